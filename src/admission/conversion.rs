@@ -1,0 +1,80 @@
+//! The apiserver's checks on a ConversionReview's `response`.
+
+use std::borrow::Cow;
+
+use super::envelope::{Envelope, Status};
+use super::go_json::Json;
+use super::verdict::Stop;
+use super::{Question, Verdict};
+use crate::record::{Cause, Note, Outcome};
+use crate::text::{capped, counted};
+
+pub fn judge(question: &Question<'_>, envelope: &Envelope<'_>, verdict: &mut Verdict) -> Result<Outcome, Stop> {
+    let (mut uid, mut result, mut converted) = (Cow::from(""), Status::default(), Json::NULL);
+    for response in &envelope.responses {
+        response.each_member(|key, value| match key {
+            "uid" if !value.is_null() => uid = value.string().unwrap_or_default(),
+            "result" => result.merge(value),
+            "convertedObjects" => converted = value,
+            _ => {}
+        });
+    }
+    verdict.response.code = result.code;
+    verdict.response.message = result.text().map(str::to_owned);
+
+    envelope.require_type()?;
+    envelope.require_response()?;
+    envelope.require_uid(question.review.request.uid.as_deref(), &uid)?;
+    let failed = |detail| Stop::from(Cause::ConversionFailed.because(detail));
+    if result.status != "Success" {
+        return Err(failed(format!("result.status is {:?}, not \"Success\"", capped(&result.status, 64))));
+    }
+    let (sent, mut returned) = (question.review.request.objects.unwrap_or(0), 0);
+    converted.each_item(|_| returned += 1);
+    if returned != sent {
+        return Err(failed(format!("the webhook returned {} for {sent}", counted(returned, "object"))));
+    }
+
+    let body = question.body.map(String::from_utf8_lossy);
+    let mut originals = Vec::new();
+    match body.as_deref().map(Json::parse) {
+        Some(Ok(review)) => review.get("request").get("objects").each_item(|object| originals.push(object)),
+        _ => verdict.note(
+            Note::AnswerNotChecked,
+            "the objects' names were not compared: the request did not fit in --check-memory".into(),
+        ),
+    }
+    let wanted = question.review.desired_api_version.as_deref().unwrap_or_default();
+    let (mut index, mut problem) = (0, None);
+    converted.each_item(|object| {
+        if problem.is_none() {
+            problem =
+                compare(object, originals.get(index).copied(), wanted).map(|what| format!("object {index} {what}"));
+        }
+        index += 1;
+    });
+    problem.map_or(Ok(Outcome::Converted), |problem| Err(failed(problem)))
+}
+
+fn compare(converted: Json<'_>, original: Option<Json<'_>>, wanted: &str) -> Option<String> {
+    let text = |object: Json<'_>, key| capped(&object.get(key).string().unwrap_or_default(), 256);
+    let version = text(converted, "apiVersion");
+    if version != wanted {
+        return Some(format!("has apiVersion {version:?}, not {wanted:?}"));
+    }
+    let original = original?;
+    let metadata = (original.get("metadata"), converted.get("metadata"));
+    let fields = [("kind", (original, converted)), ("name", metadata), ("namespace", metadata), ("uid", metadata)];
+    let changed = fields.into_iter().find_map(|(key, (before, after))| {
+        let (before, after) = (text(before, key), text(after, key));
+        (before != after).then(|| format!("changed its {key} from {before:?} to {after:?}"))
+    });
+    changed.or_else(|| {
+        ["labels", "annotations"].into_iter().find_map(|key| {
+            let map = metadata.1.get(key);
+            let mut all_text = map.is_null() || map.is_object();
+            map.each_member(|_, value| all_text &= value.is_string());
+            (!all_text).then(|| format!("has {key} that are not a map of strings"))
+        })
+    })
+}

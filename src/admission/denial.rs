@@ -1,0 +1,62 @@
+//! Denials that are probably not a policy's decision.
+
+use super::envelope::Status;
+use crate::record::Note;
+
+/// Wording of client-go, Go's network stack and common runtimes, which no policy author writes.
+const INTERNAL_ERRORS: &[&str] = &[
+    "unable to retrieve the complete list of server apis",
+    "got empty response for",
+    "the server is currently unable to handle the request",
+    "the server could not find the requested resource",
+    "the server was unable to return a response",
+    "failed to get api group resources",
+    "the cache is not started",
+    "informer to sync",
+    "client rate limiter wait",
+    "context deadline exceeded",
+    "context canceled",
+    "client.timeout exceeded",
+    "connection refused",
+    "connection reset by peer",
+    "i/o timeout",
+    "no such host",
+    "dial tcp",
+    "tls handshake timeout",
+    "x509: certificate",
+    "etcdserver:",
+    "panic:",
+    "runtime error:",
+    "nil pointer dereference",
+    "nullpointerexception",
+    "traceback (most recent call last)",
+    "internal error",
+    "internal server error",
+];
+
+/// `stated` is whether the answer held `allowed: false` at all.
+pub fn doubt(stated: bool, miscased_key: Option<&str>, status: &Status<'_>) -> Option<(Note, String)> {
+    if !stated {
+        let why = match miscased_key {
+            Some(key) => {
+                format!("the answer has the key {key:?}, but keys are case-sensitive and only \"allowed\" counts")
+            }
+            None => "the answer has no `allowed`, which the apiserver takes as a denial".to_owned(),
+        };
+        return Some((Note::AccidentalDenial, why));
+    }
+    let evidence = match status.code {
+        Some(code @ 500..) => format!("its status code is {code}"),
+        _ if status.reason == "InternalError" => "its reason is InternalError".to_owned(),
+        _ if reads_like_internal_error(&status.message) => "its message has the wording of one".to_owned(),
+        _ => return None,
+    };
+    let why = format!("this may be an error inside the webhook rather than a policy decision, since {evidence}");
+    Some((Note::InternalErrorAsDenial, why))
+}
+
+pub fn reads_like_internal_error(message: &str) -> bool {
+    let message = message[..message.floor_char_boundary(16 << 10)].to_ascii_lowercase();
+    let lacks_permission = message.contains("is forbidden: user \"system:serviceaccount:");
+    lacks_permission || INTERNAL_ERRORS.iter().any(|wording| message.contains(wording))
+}

@@ -1,0 +1,178 @@
+//! From an answer's bytes to JSON of the right type: gzip, YAML, `apiVersion` and `kind`.
+
+use std::borrow::Cow;
+use std::io::Read;
+
+use super::go_json::Json;
+use super::verdict::Stop;
+use super::{Answer, ReviewType, media_type, schema};
+use crate::record::Cause;
+use crate::text::{capped, decode};
+use crate::units::show_size;
+use crate::yaml;
+
+/// Past these an answer is passed on without a verdict.
+const MAX_INFLATED: u64 = 64 << 20;
+const MAX_YAML: usize = 16 << 20;
+
+pub fn inflated(answer: &Answer) -> Result<Cow<'_, [u8]>, Stop> {
+    if !answer.gzip || answer.body.is_empty() {
+        return Ok(Cow::Borrowed(&answer.body));
+    }
+    let stream = || flate2::read::MultiGzDecoder::new(answer.body.as_ref()).take(MAX_INFLATED + 1);
+    let broken = |error| undecodable(format!("the answer is labelled gzip but does not inflate: {error}"));
+    // Measured first, so that a bomb costs no memory.
+    let size = std::io::copy(&mut stream(), &mut std::io::sink()).map_err(broken)?;
+    if size > MAX_INFLATED {
+        return Err(Stop::Unjudged(format!("it inflates to more than {}", show_size(MAX_INFLATED))));
+    }
+    let mut body = Vec::with_capacity(size as usize);
+    stream().read_to_end(&mut body).map_err(broken)?;
+    Ok(Cow::Owned(body))
+}
+
+/// The apiserver ignores Content-Type: what starts with a brace is JSON, and the rest is YAML.
+pub fn json_text<'a>(answer: &Answer, body: &'a [u8]) -> Result<Cow<'a, str>, Stop> {
+    if let Some(header) = answer.content_type.as_deref().filter(|header| !header.is_empty())
+        && !media_type::parses(header)
+    {
+        return Err(undecodable(format!("the Content-Type {:?} does not parse", capped(header, 100))));
+    }
+    if body.is_empty() {
+        return Err(undecodable(format!("the answer is HTTP {} with an empty body", answer.status)));
+    }
+    if body.starts_with(b"k8s\0") {
+        return Err(Stop::Unjudged("it is protobuf".into()));
+    }
+    let text = String::from_utf8_lossy(body);
+    if text.trim_start().starts_with('{') {
+        return Ok(text);
+    }
+    let utf16 = matches!(body, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]);
+    let text = if utf16 || matches!(text, Cow::Borrowed(_)) { decode(body) } else { "\0".into() };
+    if text.contains(|c: char| c.is_control() && !matches!(c, '\t' | '\n' | '\r' | '\u{85}')) {
+        return Err(undecodable("the answer is neither JSON nor text".into()));
+    }
+    match yaml::first_document(&text, MAX_YAML) {
+        Ok(value) => Ok(value.to_string().into()),
+        Err(yaml::Error::Syntax(_)) => Err(undecodable("the answer is neither JSON nor YAML".into())),
+        Err(error) => Err(Stop::Unjudged(format!("it is YAML, and {error}"))),
+    }
+}
+
+/// A review that decodes.
+pub struct Envelope<'a> {
+    /// Each `response` since the last null one. Go merges repeated objects.
+    pub responses: Vec<Json<'a>>,
+    api_version: Cow<'a, str>,
+    kind: Cow<'a, str>,
+    sent: ReviewType,
+}
+
+impl<'a> Envelope<'a> {
+    pub fn open(text: &'a str, sent: ReviewType) -> Result<Self, Stop> {
+        let body = Json::parse(text).map_err(|why| undecodable(format!("the answer is not valid JSON: {why}")))?;
+        if !body.is_object() && !body.is_null() {
+            return Err(undecodable(format!("the answer is {}, not a review", body.type_name())));
+        }
+        let mut envelope = Self { responses: Vec::new(), api_version: "".into(), kind: "".into(), sent };
+        // The decoder is chosen by these two keys in any case, and then reads only the exact ones.
+        let (mut any_version, mut any_kind, mut mistyped) = (Cow::from(""), Cow::from(""), None);
+        body.each_member(|key, value| {
+            let (name, loose, exact) = match key {
+                "response" if value.is_null() => return envelope.responses.clear(),
+                "response" => return envelope.responses.push(value),
+                _ if key.eq_ignore_ascii_case("kind") => ("kind", &mut any_kind, &mut envelope.kind),
+                _ if key.eq_ignore_ascii_case("apiVersion") => {
+                    ("apiVersion", &mut any_version, &mut envelope.api_version)
+                }
+                _ => return,
+            };
+            match value.string() {
+                Some(text) if key == name => (*loose, *exact) = (text.clone(), text),
+                Some(text) => *loose = text,
+                None if value.is_null() => {}
+                None => mistyped = Some(format!("{name} is {}, not a string", value.type_name())),
+            }
+        });
+        if let Some(problem) = mistyped {
+            return Err(undecodable(format!("the answer's {problem}")));
+        }
+        let version_fits = match any_version.split_once('/') {
+            None => any_version.is_empty(),
+            Some(("", "")) => true,
+            Some((group, version)) => group == sent.group() && (version.is_empty() || version == sent.version()),
+        };
+        if !version_fits || !(any_kind.is_empty() || any_kind == sent.kind()) {
+            return Err(wrong_type(sent, &any_version, &any_kind));
+        }
+        schema::check(sent, body).map_err(|problem| undecodable(format!("the answer's {problem}")))?;
+        Ok(envelope)
+    }
+
+    pub fn require_response(&self) -> Result<(), Stop> {
+        if self.responses.is_empty() {
+            return Err(Cause::MissingResponse.because("the answer has no `response`").into());
+        }
+        Ok(())
+    }
+
+    /// v1 demands both keys; v1beta1 lets them be absent.
+    pub fn require_type(&self) -> Result<(), Stop> {
+        if self.sent.beta || ReviewType::named(&self.api_version, &self.kind) == Some(self.sent) {
+            return Ok(());
+        }
+        Err(wrong_type(self.sent, &self.api_version, &self.kind))
+    }
+
+    pub fn require_uid(&self, sent: Option<&str>, answered: &str) -> Result<(), Stop> {
+        let sent = sent.unwrap_or_default();
+        if self.sent.beta || sent == answered {
+            return Ok(());
+        }
+        let detail = format!("the request's uid was {sent:?}, but the answer's is {:?}", capped(answered, 64));
+        Err(Cause::UidMismatch.because(detail).into())
+    }
+}
+
+/// The fields of a `metav1.Status` that matter here.
+#[derive(Default)]
+pub struct Status<'a> {
+    pub status: Cow<'a, str>,
+    pub message: Cow<'a, str>,
+    pub reason: Cow<'a, str>,
+    pub code: Option<i32>,
+}
+
+impl<'a> Status<'a> {
+    pub fn merge(&mut self, object: Json<'a>) {
+        object.each_member(|key, value| match (key, value.string()) {
+            ("status", Some(text)) => self.status = text,
+            ("message", Some(text)) => self.message = text,
+            ("reason", Some(text)) => self.reason = text,
+            ("code", _) => self.code = value.literal().or(self.code),
+            _ => {}
+        });
+    }
+
+    /// What the apiserver shows the user.
+    pub fn text(&self) -> Option<&str> {
+        [&*self.message, &*self.reason].into_iter().find(|text| !text.is_empty())
+    }
+}
+
+fn undecodable(detail: String) -> Stop {
+    Cause::UndecodableReview.because(detail).into()
+}
+
+fn wrong_type(sent: ReviewType, api_version: &str, kind: &str) -> Stop {
+    let detail = format!(
+        "the request's apiVersion and kind were \"{}/{}\" and {:?}, but the answer's are {:?} and {:?}",
+        sent.group(),
+        sent.version(),
+        sent.kind(),
+        capped(api_version, 64),
+        capped(kind, 64),
+    );
+    Cause::WrongReviewType.because(detail).into()
+}

@@ -1,0 +1,68 @@
+//! Reading a review, and judging its answer as the apiserver will. No I/O happens here.
+
+mod answer;
+mod conversion;
+mod denial;
+mod envelope;
+mod go_json;
+mod media_type;
+mod patch;
+mod scan;
+mod schema;
+mod secrets;
+mod verdict;
+
+pub use scan::Scanner;
+pub use secrets::SecretValues;
+pub use verdict::{Answer, Question, Verdict, judge};
+
+use crate::record::Request;
+
+/// The type of a review: what its `apiVersion` and `kind` say.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ReviewType {
+    pub conversion: bool,
+    /// v1beta1 answers are checked less strictly.
+    pub beta: bool,
+}
+
+impl ReviewType {
+    fn named(api_version: &str, kind: &str) -> Option<Self> {
+        let (group, version) = api_version.split_once('/')?;
+        let review = Self { conversion: kind == "ConversionReview", beta: version == "v1beta1" };
+        (review.kind() == kind && review.group() == group && review.version() == version).then_some(review)
+    }
+
+    fn group(self) -> &'static str {
+        if self.conversion { "apiextensions.k8s.io" } else { "admission.k8s.io" }
+    }
+
+    fn version(self) -> &'static str {
+        if self.beta { "v1beta1" } else { "v1" }
+    }
+
+    fn kind(self) -> &'static str {
+        if self.conversion { "ConversionReview" } else { "AdmissionReview" }
+    }
+}
+
+/// What was read from a request body on its way through.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Review {
+    /// `None` for a body that is not a review.
+    pub review_type: Option<ReviewType>,
+    pub request: Request,
+    /// Whether there is an object that a patch could change.
+    pub has_object: bool,
+    pub desired_api_version: Option<String>,
+}
+
+impl Review {
+    pub fn is_conversion(&self) -> bool {
+        self.review_type.is_some_and(|review| review.conversion)
+    }
+
+    pub fn is_about_secret(&self) -> bool {
+        self.request.kind.as_deref() == Some("Secret") && self.request.group.as_deref().unwrap_or("").is_empty()
+    }
+}

@@ -1,0 +1,279 @@
+//! JSON Patch as the apiserver applies it, with evanphx/json-patch v4. That library departs from
+//! RFC 6902: `replace` and `copy` accept a missing key, `value` is optional, indices may be
+//! negative, and only `replace` and `test` can address the root.
+
+use std::collections::BTreeMap;
+
+use super::go_json::Json;
+use crate::record::{MAX_NAME, PatchStep};
+use crate::text::capped;
+
+/// The apiserver's cap on what `copy` operations may add.
+const MAX_COPIED: usize = 3 << 20;
+/// Past these the check is skipped. They bound the stack, and the time and memory of one check.
+const MAX_DEPTH: usize = 200;
+const MAX_WORK: usize = 128 << 20;
+const WORK_PER_NODE: usize = 512;
+
+pub struct Patch<'a>(Json<'a>);
+
+#[derive(Debug, PartialEq)]
+pub enum Unapplied {
+    Fails(String),
+    NotChecked(&'static str),
+}
+
+const TOO_COMPLEX: Unapplied = Unapplied::NotChecked("it is too large or too deeply nested");
+
+fn fails<T>(why: impl Into<String>) -> Result<T, Unapplied> {
+    Err(Unapplied::Fails(why.into()))
+}
+
+/// A value that is opened only where a path leads through it.
+#[derive(Clone, Debug)]
+pub enum Node<'a> {
+    Closed(Json<'a>),
+    Object(BTreeMap<String, Node<'a>>),
+    Array(Vec<Node<'a>>),
+}
+
+impl<'a> Patch<'a> {
+    pub fn parse(text: &'a str) -> Result<Self, String> {
+        let json = Json::parse(text).map_err(|why| format!("the decoded patch is not JSON: {why}"))?;
+        let mut well_formed = json.is_array() || json.is_null();
+        json.each_item(|step| well_formed &= step.is_object() || step.is_null());
+        well_formed.then_some(Self(json)).ok_or_else(|| "the decoded patch is not an array of operations".into())
+    }
+
+    pub fn steps(&self, limit: usize) -> Vec<PatchStep> {
+        let mut steps = Vec::new();
+        self.0.each_item(|step| {
+            if steps.len() < limit {
+                let text = |key| step.get(key).string().unwrap_or_default().into_owned();
+                steps.push(PatchStep { op: text("op"), path: text("path") });
+            }
+        });
+        steps
+    }
+
+    pub fn apply(&self, object: Json<'a>) -> Result<Node<'a>, Unapplied> {
+        let mut root = Node::Closed(object);
+        let mut run = Run { work: 0, copied: 0 };
+        let (mut number, mut result) = (0, Ok(()));
+        self.0.each_item(|step| {
+            if result.is_err() {
+                return;
+            }
+            number += 1;
+            result = run.step(&mut root, step).map_err(|error| match error {
+                Unapplied::Fails(why) => {
+                    let text = |key, limit| capped(&step.get(key).string().unwrap_or_default(), limit);
+                    Unapplied::Fails(format!(
+                        "operation {number} of the patch, {} {}, {why}",
+                        text("op", 32),
+                        text("path", MAX_NAME)
+                    ))
+                }
+                skipped => skipped,
+            });
+        });
+        result?;
+        run.open(&mut root)?;
+        if matches!(root, Node::Object(_)) {
+            Ok(root)
+        } else {
+            fails("the patch leaves something that is not an object")
+        }
+    }
+}
+
+struct Run {
+    work: usize,
+    copied: usize,
+}
+
+impl Run {
+    fn spend(&mut self, work: usize) -> Result<(), Unapplied> {
+        self.work += work;
+        if self.work > MAX_WORK { Err(TOO_COMPLEX) } else { Ok(()) }
+    }
+
+    fn step<'a>(&mut self, root: &mut Node<'a>, step: Json<'a>) -> Result<(), Unapplied> {
+        self.spend(WORK_PER_NODE)?;
+        let pointer = |key| step.get(key).string().map_or_else(|| fails(format!("has no `{key}`")), Ok);
+        let op = step.get("op").string().unwrap_or_default();
+        if !matches!(&*op, "add" | "remove" | "replace" | "move" | "copy" | "test") {
+            return fails("is not a JSON Patch operation");
+        }
+        let (path, value) = (pointer("path")?, Node::Closed(step.get("value")));
+        match &*op {
+            "add" => self.add(root, &path, value),
+            "remove" => self.remove(root, &path).map(drop),
+            "replace" if path.is_empty() => {
+                // The library swallows its own error for a scalar here, and changes nothing.
+                if step.get("value").is_object() || step.get("value").is_array() {
+                    *root = value;
+                }
+                Ok(())
+            }
+            "replace" => {
+                self.slot(root, &path, true).map(|slot| slot.into_iter().for_each(|slot| *slot = value.clone()))
+            }
+            "test" => {
+                let found = if path.is_empty() { Some(root) } else { self.slot(root, &path, false)? };
+                let same = self.equal(found.unwrap_or(&mut Node::Closed(Json::NULL)), &mut value.clone(), 0)?;
+                if same { Ok(()) } else { fails("finds another value there") }
+            }
+            "move" => {
+                let moved = self.remove(root, &pointer("from")?)?;
+                self.size(&moved, 0)?;
+                self.add(root, &path, moved)
+            }
+            _ => {
+                let source = self.slot(root, &pointer("from")?, false)?;
+                let copy = source.map_or(Node::Closed(Json::NULL), |source| source.clone());
+                self.copied += self.size(&copy, 0)?;
+                if self.copied > MAX_COPIED {
+                    return fails("copies more than the 3 MiB that the apiserver allows");
+                }
+                self.add(root, &path, copy)
+            }
+        }
+    }
+
+    fn open(&mut self, node: &mut Node<'_>) -> Result<(), Unapplied> {
+        let Node::Closed(json) = *node else { return Ok(()) };
+        if !json.is_object() && !json.is_array() {
+            return Ok(());
+        }
+        let mut children = 0;
+        json.each_member(|_, _| children += 1);
+        json.each_item(|_| children += 1);
+        self.spend(json.text().len() + children * WORK_PER_NODE)?;
+        let (mut members, mut items) = (BTreeMap::new(), Vec::new());
+        json.each_member(|key, value| drop(members.insert(key.to_owned(), Node::Closed(value))));
+        json.each_item(|item| items.push(Node::Closed(item)));
+        *node = if json.is_object() { Node::Object(members) } else { Node::Array(items) };
+        Ok(())
+    }
+
+    /// The opened container that holds the pointer's last key, and that key.
+    fn parent<'n, 'a>(
+        &mut self,
+        root: &'n mut Node<'a>,
+        pointer: &str,
+    ) -> Result<(&'n mut Node<'a>, String), Unapplied> {
+        let Some((parents, last)) = pointer.rsplit_once('/') else {
+            return fails("needs a path that starts with a slash");
+        };
+        let unescaped = |key: &str| key.replace("~1", "/").replace("~0", "~");
+        let (mut node, mut walked) = (root, parents.find('/').unwrap_or(0));
+        self.open(node)?;
+        for (depth, key) in parents.split('/').skip(1).enumerate() {
+            if depth > MAX_DEPTH {
+                return Err(TOO_COMPLEX);
+            }
+            walked += 1 + key.len();
+            let so_far = || capped(&parents[..walked], MAX_NAME);
+            let child = match node {
+                Node::Object(members) => members.get_mut(&unescaped(key)),
+                Node::Array(items) => index(key, items.len()).ok().and_then(|at| items.get_mut(at)),
+                Node::Closed(_) => None,
+            };
+            let Some(child) = child else {
+                return fails(format!("needs {}, which the object does not have", so_far()));
+            };
+            self.open(child)?;
+            if let Node::Closed(scalar) = child {
+                return fails(format!("leads through {}, which is {}", so_far(), scalar.type_name()));
+            }
+            node = child;
+        }
+        Ok((node, unescaped(last)))
+    }
+
+    /// A missing key is no error, but a missing index is.
+    fn slot<'n, 'a>(
+        &mut self,
+        root: &'n mut Node<'a>,
+        pointer: &str,
+        create: bool,
+    ) -> Result<Option<&'n mut Node<'a>>, Unapplied> {
+        Ok(match self.parent(root, pointer)? {
+            (Node::Object(members), key) => match create {
+                true => Some(members.entry(key).or_insert(Node::Closed(Json::NULL))),
+                false => members.get_mut(&key),
+            },
+            (Node::Array(items), key) => {
+                let at = index(&key, items.len())?;
+                items.get_mut(at)
+            }
+            (Node::Closed(_), _) => None,
+        })
+    }
+
+    fn add<'a>(&mut self, root: &mut Node<'a>, pointer: &str, value: Node<'a>) -> Result<(), Unapplied> {
+        match self.parent(root, pointer)? {
+            (Node::Object(members), key) => drop(members.insert(key, value)),
+            (Node::Array(items), key) if key == "-" => items.push(value),
+            (Node::Array(items), key) => {
+                self.spend(items.len())?;
+                items.insert(index(&key, items.len() + 1)?, value);
+            }
+            (Node::Closed(_), _) => return fails("has no object to add to"),
+        }
+        Ok(())
+    }
+
+    fn remove<'a>(&mut self, root: &mut Node<'a>, pointer: &str) -> Result<Node<'a>, Unapplied> {
+        let removed = match self.parent(root, pointer)? {
+            (Node::Object(members), key) => members.remove(&key),
+            (Node::Array(items), key) => {
+                self.spend(items.len())?;
+                Some(items.remove(index(&key, items.len())?))
+            }
+            (Node::Closed(_), _) => None,
+        };
+        removed
+            .map_or_else(|| fails(format!("needs {}, which the object does not have", capped(pointer, MAX_NAME))), Ok)
+    }
+
+    /// Scalars are compared as written, so `1` is not `1.0`.
+    fn equal(&mut self, a: &mut Node<'_>, b: &mut Node<'_>, depth: usize) -> Result<bool, Unapplied> {
+        if depth > MAX_DEPTH {
+            return Err(TOO_COMPLEX);
+        }
+        self.open(a)?;
+        self.open(b)?;
+        let pairs: Vec<_> = match (a, b) {
+            (Node::Closed(a), Node::Closed(b)) => return Ok(a.text() == b.text()),
+            (Node::Array(a), Node::Array(b)) if a.len() == b.len() => a.iter_mut().zip(b).collect(),
+            (Node::Object(a), Node::Object(b)) if a.keys().eq(b.keys()) => a.values_mut().zip(b.values_mut()).collect(),
+            _ => return Ok(false),
+        };
+        pairs.into_iter().try_fold(true, |same, (a, b)| Ok(same && self.equal(a, b, depth + 1)?))
+    }
+
+    /// The length of the node as JSON. Also refuses one that has grown too deep.
+    fn size(&mut self, node: &Node<'_>, depth: usize) -> Result<usize, Unapplied> {
+        if depth > MAX_DEPTH {
+            return Err(TOO_COMPLEX);
+        }
+        self.spend(WORK_PER_NODE)?;
+        match node {
+            Node::Closed(json) => Ok(json.text().len()),
+            Node::Array(items) => items.iter().try_fold(1, |sum, item| Ok(sum + 1 + self.size(item, depth + 1)?)),
+            Node::Object(members) => {
+                members.iter().try_fold(1, |sum, (key, value)| Ok(sum + key.len() + 4 + self.size(value, depth + 1)?))
+            }
+        }
+    }
+}
+
+fn index(key: &str, positions: usize) -> Result<usize, Unapplied> {
+    let Ok(written) = key.parse::<isize>() else {
+        return fails("needs a number as the index into a list");
+    };
+    let at = if written < 0 { positions.checked_add_signed(written) } else { Some(written.unsigned_abs()) };
+    at.filter(|at| *at < positions).map_or_else(|| fails("has an index outside the list"), Ok)
+}

@@ -1,0 +1,23 @@
+//! A proxy that shows what happened to each Kubernetes admission call, and why.
+//!
+//! The product is the `webhook-tap` command. This library exports only its entry point.
+
+mod admission;
+mod cli;
+mod demo;
+mod listen;
+mod proxy;
+mod record;
+mod sync;
+mod target;
+mod telemetry;
+mod text;
+mod tls;
+mod units;
+mod upstream;
+mod yaml;
+
+/// Runs the command that the process's arguments name, and returns its exit code.
+pub fn main() -> std::process::ExitCode {
+    cli::run()
+}

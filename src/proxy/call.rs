@@ -1,0 +1,223 @@
+//! One call. `Call` is a drop guard, since a timeout reaches us only as a hang-up that drops the
+//! call's future wherever it is. However the call ends, exactly one record is submitted.
+
+use std::future::poll_fn;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use futures_util::future::BoxFuture;
+use http::{HeaderValue, Method, Request, Response, Uri, header, response};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use jiff::Timestamp;
+
+use super::caller::Caller;
+use super::inbound::{Forwarded, Inbound, Shared, State};
+use super::observation::{Arrival, Ending, Observation};
+use super::outbound::{self, Outbound};
+use super::{Proxy, headers};
+use crate::admission::Answer;
+use crate::record::{Cause, Failure, Phase, Trace, WebhookType};
+use crate::sync::lock;
+use crate::units::show_size;
+use crate::upstream::Reply;
+
+/// For a call that states no budget. It is twice what the apiserver would wait.
+const DEFAULT_BUDGET: Duration = Duration::from_secs(60);
+
+enum Received {
+    Whole(response::Parts, Answer),
+    /// What cannot be a review's answer may be endless, like a watch, so it is not gathered.
+    Streaming(Box<Reply>),
+}
+
+type Exchange = BoxFuture<'static, Result<Received, Failure>>;
+
+pub struct Call {
+    proxy: Arc<Proxy>,
+    caller: Arc<Caller>,
+    pub shared: Arc<Shared>,
+    /// Taken when the record is submitted.
+    arrival: Option<Arrival>,
+    /// Present for as long as the webhook has not answered.
+    exchange: Option<Exchange>,
+    /// What the record will say if the call is dropped now. `None` is a hang-up.
+    pub ending: Option<Ending>,
+}
+
+impl Call {
+    pub fn begin(proxy: Arc<Proxy>, caller: Arc<Caller>, request: Request<Incoming>) -> Self {
+        let (mut head, body) = request.into_parts();
+        let arrival = arrival(&proxy, &caller, &head);
+        let limits = proxy.settings.limits;
+        let may_be_patched = arrival.route.webhook_type != Some(WebhookType::Validating);
+        let inbound = Inbound::new(body, limits.max_body, proxy.memory.clone(), may_be_patched);
+
+        let length_known = inbound.declared.is_some() || inbound.state == State::Complete;
+        headers::prepare_request(&mut head, || proxy.target.authority(), length_known);
+        if proxy.sampler.replaces_traceparent
+            && let Ok(value) = HeaderValue::try_from(arrival.trace.traceparent())
+        {
+            head.headers.insert(headers::TRACEPARENT, value);
+        }
+
+        let in_flight = proxy.in_flight.fetch_add(1, Relaxed);
+        let refusal = if inbound.is_too_large() {
+            Some(too_large(limits.max_body))
+        } else {
+            let detail = || format!("the proxy already holds {in_flight} calls, which is its limit");
+            (in_flight >= limits.max_in_flight).then(|| Cause::Overloaded.because(detail()))
+        };
+        let gather = head.method == Method::POST || arrival.from_apiserver;
+        let shared = Arc::new(Shared { inbound: Mutex::new(inbound), progress: Mutex::default() });
+        let (upstream, state) = (proxy.upstream.clone(), shared.clone());
+        let exchange = Box::pin(async move {
+            refusal.map_or(Ok(()), Err)?;
+            let request = Request::from_parts(head, Forwarded(state.clone()).boxed_unsync());
+            let reply = upstream.send(request, &state.progress).await?;
+            if !gather {
+                return Ok(Received::Streaming(Box::new(reply)));
+            }
+            let (head, answer) = reply.collect(limits.max_body, &state.progress).await?;
+            Ok(Received::Whole(head, answer))
+        });
+        Self { proxy, caller, shared, arrival: Some(arrival), exchange: Some(exchange), ending: None }
+    }
+
+    pub async fn respond(mut self) -> Response<Outbound> {
+        // The apiserver's clock started before ours, so this never cuts a call short.
+        let budget = self.arrival.as_ref().and_then(|arrival| arrival.budget).unwrap_or(DEFAULT_BUDGET);
+        let result = tokio::time::timeout(budget, poll_fn(|cx| self.poll_exchange(cx))).await;
+        let failure = match result {
+            Ok(Ok(Received::Whole(head, answer))) => {
+                self.shared.drain().await;
+                let head = self.pass_on(head);
+                let body = answer.body.clone();
+                return Response::from_parts(head, Outbound::whole(self, body, Ending::Answered(answer)));
+            }
+            Ok(Ok(Received::Streaming(mut reply))) => {
+                let head = std::mem::replace(&mut reply.head, Response::new(()).into_parts().0);
+                let head = self.pass_on(head);
+                return Response::from_parts(head, Outbound::streaming(self, reply));
+            }
+            Ok(Err(failure)) => self.blame(failure),
+            Err(_) => Some(self.out_of_time(budget)),
+        };
+        let trace_id = self.arrival.as_ref().map(|arrival| arrival.trace.id_hex()).unwrap_or_default();
+        let (mut head, body) = outbound::bad_gateway(failure.as_ref(), &trace_id);
+        let webhook_is_gone = failure
+            .as_ref()
+            .is_some_and(|failure| self.proxy.keep_alives.on_failure(failure.cause, &self.proxy.upstream));
+        // Set before draining: a hang-up from here on no longer changes the cause.
+        self.ending = failure.map(Ending::Failed);
+        self.shared.drain().await;
+        self.finish_head(&mut head, webhook_is_gone);
+        Response::from_parts(head, Outbound::error(self, body))
+    }
+
+    fn poll_exchange(&mut self, cx: &mut std::task::Context<'_>) -> Poll<Result<Received, Failure>> {
+        let result = self.exchange.as_mut().map_or(Poll::Pending, |exchange| exchange.as_mut().poll(cx));
+        if result.is_ready() {
+            self.exchange = None;
+        } else if lock(&self.shared.progress).phase() < Phase::Send {
+            lock(&self.shared.inbound).read_ahead(cx);
+        }
+        result
+    }
+
+    /// An exchange also fails when the caller's body does. `None` is a caller that went away.
+    fn blame(&self, failure: Failure) -> Option<Failure> {
+        let inbound = lock(&self.shared.inbound);
+        match inbound.state {
+            _ if inbound.is_too_large() => Some(too_large(self.proxy.settings.limits.max_body)),
+            State::Broken => None,
+            _ => Some(failure),
+        }
+    }
+
+    fn out_of_time(&self, budget: Duration) -> Failure {
+        let progress = lock(&self.shared.progress).clone();
+        let waiting_for = Observation::activity(&progress, &lock(&self.shared.inbound));
+        let budget = crate::units::show_duration(budget);
+        progress.timeout_cause().because(format!("the call's {budget} ran out while the proxy was still {waiting_for}"))
+    }
+
+    fn pass_on(&mut self, mut head: response::Parts) -> response::Parts {
+        // A webhook that ends a connection which it had kept open is draining, and wants its
+        // callers to move to another replica.
+        let is_draining = headers::says_close(&head.headers) && lock(&self.shared.progress).idled.is_some();
+        headers::remove_hop_by_hop(&mut head.headers);
+        head.version = http::Version::HTTP_11;
+        self.finish_head(&mut head, is_draining);
+        head
+    }
+
+    fn finish_head(&mut self, head: &mut response::Parts, close: bool) {
+        if close || self.proxy.keep_alives.is_retired(self.caller.id) {
+            self.caller.close_after(head);
+        }
+        if let Some(arrival) = &mut self.arrival {
+            arrival.trace.status_sent = Some(head.status.as_u16());
+        }
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        self.caller.end_call();
+        let Some(arrival) = self.arrival.take() else { return };
+        let proxy = self.proxy.clone();
+        let observation = Observation::end(arrival, self.ending.take(), &self.shared, proxy.in_flight.load(Relaxed));
+        let grace = proxy.settings.late_answer_grace;
+        let whole_request = lock(&self.shared.inbound).state == State::Complete;
+        let Some(exchange) =
+            self.exchange.take().filter(|_| whole_request && !grace.is_zero() && !proxy.stopping.is_cancelled())
+        else {
+            return observation.submit(&proxy, None);
+        };
+        self.proxy.tasks.spawn(async move {
+            let late = match proxy.stopping.run_until_cancelled(tokio::time::timeout(grace, exchange)).await {
+                Some(Ok(Ok(Received::Whole(_, answer)))) => Some(Ok(answer)),
+                Some(Ok(Err(failure))) => Some(Err(failure)),
+                _ => None,
+            };
+            observation.submit(&proxy, late);
+        });
+    }
+}
+
+fn arrival(proxy: &Proxy, caller: &Caller, head: &http::request::Parts) -> Arrival {
+    let mut trace = Trace::under(headers::text(&head.headers, headers::TRACEPARENT));
+    trace.sampled = proxy.sampler.samples(&trace);
+    trace.state = trace
+        .parent
+        .and(headers::text(&head.headers, headers::TRACESTATE))
+        .filter(|state| state.len() <= 512)
+        .map(str::to_owned);
+    trace.target = Some(proxy.target.clone());
+
+    let routes = &proxy.settings.routes;
+    // After a redirect, only the Referer still holds the configured path.
+    let redirected = || routes.find(headers::text(&head.headers, header::REFERER)?.parse::<Uri>().ok()?.path());
+    Arrival {
+        time: Timestamp::now(),
+        start: Instant::now(),
+        handshake: caller.begin_call(),
+        trace,
+        route: routes.find(head.uri.path()).or_else(redirected).unwrap_or(&routes.fallback).clone(),
+        method: head.method.clone(),
+        path: crate::text::capped(head.uri.path(), crate::record::MAX_NAME),
+        budget: headers::budget(&head.uri),
+        from_apiserver: headers::text(&head.headers, header::USER_AGENT)
+            .is_some_and(|agent| agent.starts_with("kube-apiserver-admission")),
+        peer: caller.peer,
+        http: head.version,
+        tls: caller.tls_version,
+    }
+}
+
+fn too_large(limit: u64) -> Failure {
+    Cause::TooLarge.because(format!("the request is larger than the proxy's limit of {}", show_size(limit)))
+}

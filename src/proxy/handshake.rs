@@ -1,0 +1,76 @@
+//! A caller's TLS handshake, and what else may arrive on the TLS port.
+
+use std::io;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::{sleep, timeout};
+use tokio_rustls::LazyConfigAcceptor;
+use tokio_rustls::server::TlsStream;
+
+use super::Proxy;
+use crate::record::{Cause, Failure};
+use crate::text::first_bytes;
+use crate::tls;
+
+/// Go gives up on a handshake after 10 s.
+const TIMEOUT: Duration = Duration::from_secs(11);
+const TIMEOUT_AT_SHUTDOWN: Duration = Duration::from_secs(1);
+/// A certificate that is about to be mounted is worth a short wait.
+const CERTIFICATE_WAIT: Duration = Duration::from_secs(2);
+const HANDSHAKE_RECORD: u8 = 0x16;
+
+/// `Err(None)` is a connection that closed without a word, as health checks and spare dials do.
+pub async fn accept(proxy: &Proxy, socket: TcpStream) -> Result<TlsStream<TcpStream>, Option<Failure>> {
+    crate::upstream::tune(&socket);
+    let identity = &proxy.settings.identity;
+    let (mut spoke, mut host) = (false, None);
+    let steps = async {
+        let mut first = [0; 32];
+        let length = socket.peek(&mut first).await?;
+        spoke = length > 0;
+        if spoke && first[0] != HANDSHAKE_RECORD {
+            return Ok(Err(refuse(socket, &first[..length]).await));
+        }
+        let hello = LazyConfigAcceptor::new(rustls::server::Acceptor::default(), socket).await?;
+        host = hello.client_hello().server_name().map(str::to_owned);
+        if identity.get().is_err() {
+            let _ = timeout(CERTIFICATE_WAIT, identity.available()).await;
+        }
+        hello.into_stream(proxy.server_tls.clone()).await.map(Ok)
+    };
+    let result = tokio::select! {
+        biased;
+        result = steps => result,
+        () = sleep(TIMEOUT) => Err(io::ErrorKind::TimedOut.into()),
+        () = proxy.stopping.cancelled().then(|()| sleep(TIMEOUT_AT_SHUTDOWN)) => return Err(None),
+    };
+    match result {
+        Ok(result) => result.map_err(Some),
+        Err(error) => Err(spoke.then(|| tls::diagnose_caller(&error, host.as_deref(), identity))),
+    }
+}
+
+async fn refuse(mut socket: TcpStream, first: &[u8]) -> Failure {
+    let method = first.split(|byte| *byte == b' ').next().unwrap_or_default();
+    let methods = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "PRI"];
+    let is_http = methods
+        .iter()
+        .any(|known| known.as_bytes() == method || (method == first && known.as_bytes().starts_with(method)));
+    if !is_http {
+        return Cause::CallerTlsFailed.because(format!("the caller sent {}, which is not TLS", first_bytes(first)));
+    }
+    let answer = async {
+        socket.write_all(b"HTTP/1.0 400 Bad Request\r\nContent-Type: text/plain\r\n\r\n").await?;
+        socket.write_all(b"webhook-tap: caller_spoke_http: this port speaks TLS, so use https://\n").await?;
+        socket.shutdown().await?;
+        // Closing with the request unread would reset the connection, and the answer with it.
+        tokio::io::copy(&mut socket.take(1 << 20), &mut tokio::io::sink()).await
+    };
+    let _ = timeout(Duration::from_millis(250), answer).await;
+    // Only up to the query, which could hold a token.
+    let start = first.split(|byte| matches!(byte, b'?' | b'\r' | b'\n')).next().unwrap_or_default();
+    Cause::CallerSpokeHttp.because(format!("the caller sent plain HTTP to the TLS port: {}", first_bytes(start)))
+}

@@ -1,0 +1,63 @@
+//! What must change in a head on its way through, and what is read from it.
+
+use std::time::Duration;
+
+use http::header::{self, HeaderMap, HeaderName, HeaderValue};
+use http::{Uri, Version, request};
+
+pub const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
+pub const TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
+
+pub fn text(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
+    headers.get(name)?.to_str().ok()
+}
+
+fn connection_options(headers: &HeaderMap) -> impl Iterator<Item = &str> {
+    let lists = headers.get_all(header::CONNECTION).into_iter().filter_map(|value| value.to_str().ok());
+    lists.flat_map(|list| list.split(',')).map(str::trim)
+}
+
+pub fn says_close(headers: &HeaderMap) -> bool {
+    connection_options(headers).any(|option| option.eq_ignore_ascii_case("close"))
+}
+
+pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
+    let is_hop = |name: &&HeaderName| {
+        matches!(
+            name.as_str(),
+            "connection" | "keep-alive" | "proxy-connection" | "te" | "transfer-encoding" | "upgrade"
+        )
+    };
+    let mut names: Vec<HeaderName> = headers.keys().filter(is_hop).cloned().collect();
+    if !names.is_empty() {
+        // Go reads the content headers whatever Connection says, so they must arrive.
+        let listed = connection_options(headers).filter_map(|option| HeaderName::try_from(option).ok());
+        names.extend(listed.filter(|name| !name.as_str().starts_with("content-") && name != header::HOST));
+    }
+    for name in names {
+        headers.remove(name);
+    }
+}
+
+/// Turns the caller's head into an HTTP/1.1 one for the webhook.
+pub fn prepare_request(head: &mut request::Parts, default_host: impl FnOnce() -> String, length_known: bool) {
+    remove_hop_by_hop(&mut head.headers);
+    if !head.headers.contains_key(header::HOST) {
+        let host = head.uri.authority().map_or_else(default_host, ToString::to_string);
+        head.headers.extend(HeaderValue::try_from(host).map(|host| (header::HOST, host)));
+    }
+    if !length_known {
+        // Otherwise hyper would drop the body of a GET.
+        head.headers.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+    }
+    if head.uri.scheme().is_some() {
+        head.uri = head.uri.path_and_query().cloned().map_or_else(|| Uri::from_static("/"), Uri::from);
+    }
+    head.version = Version::HTTP_11;
+}
+
+/// The `?timeout=` of a call: the time that the apiserver had left, rounded up to a second.
+pub fn budget(uri: &Uri) -> Option<Duration> {
+    let value = uri.query()?.split('&').find_map(|pair| pair.strip_prefix("timeout="))?;
+    crate::units::parse_duration(value).ok().filter(|budget| !budget.is_zero())
+}

@@ -1,0 +1,89 @@
+//! When callers' connections are let go. The apiserver picks a replica only when it dials, so a
+//! connection to us that outlived the webhook would pin it to a dead one.
+//!
+//! Closing an idle connection races with the caller's next request, so that is done only when
+//! the request would fail anyway. Otherwise a connection is retired: its next answer ends it.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use tokio::sync::watch;
+
+use super::Proxy;
+use crate::record::Cause;
+use crate::sync::lock;
+use crate::upstream::Upstream;
+
+const PROBE_PAUSE: Duration = Duration::from_millis(100);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct KeepAlives {
+    opened: AtomicU64,
+    /// Connections with a lower ID are retired.
+    first_current: AtomicU64,
+    shedding_until: Mutex<Option<Instant>>,
+    close: watch::Sender<()>,
+}
+
+impl KeepAlives {
+    /// A new connection's ID, and the signal to close it.
+    pub fn register(&self) -> (u64, watch::Receiver<()>) {
+        (self.opened.fetch_add(1, Relaxed), self.close.subscribe())
+    }
+
+    pub fn is_retired(&self, id: u64) -> bool {
+        id < self.first_current.load(Relaxed) || lock(&self.shedding_until).is_some_and(|until| Instant::now() < until)
+    }
+
+    fn retire_all(&self) {
+        self.first_current.store(self.opened.load(Relaxed), Relaxed);
+    }
+
+    /// Retires every connection, and those that open within this time.
+    pub fn shed_for(&self, duration: Duration) {
+        self.retire_all();
+        let mut until = lock(&self.shedding_until);
+        *until = (*until).max(Some(Instant::now() + duration));
+    }
+
+    /// Returns whether the failure suggests that the webhook is gone.
+    pub fn on_failure(&self, cause: Cause, upstream: &Upstream) -> bool {
+        let is_gone = means_gone(cause) || matches!(cause, Cause::EofBeforeResponse | Cause::EofInResponse);
+        if is_gone {
+            self.retire_all();
+            // With no other connection open there is nothing to close, and so nothing to ask.
+            if self.close.receiver_count() > 1 {
+                upstream.dropped.notify_one();
+            }
+        }
+        is_gone
+    }
+}
+
+fn means_gone(cause: Cause) -> bool {
+    matches!(cause, Cause::ConnectRefused | Cause::TlsHandshakeClosed | Cause::ConnectionReset)
+}
+
+/// After the webhook drops a connection, checks whether it still takes new ones.
+pub async fn close_when_webhook_dies(proxy: &Proxy) {
+    loop {
+        proxy.upstream.dropped.notified().await;
+        // Twice, since a dying process may close its connections before its listener.
+        for _ in 0..2 {
+            if proxy.keep_alives.close.receiver_count() == 0 {
+                break;
+            }
+            let probed = tokio::time::timeout(PROBE_TIMEOUT, proxy.upstream.probe()).await;
+            let is_dead = matches!(probed, Ok(Err(failure)) if means_gone(failure.cause));
+            if is_dead {
+                proxy.keep_alives.close.send_replace(());
+            }
+            tokio::time::sleep(PROBE_PAUSE).await;
+            if is_dead {
+                break;
+            }
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! The proxy: it passes calls through untouched, and hands what it saw to the recorder.
+
+mod admin;
+mod call;
+mod caller;
+mod handshake;
+mod headers;
+mod inbound;
+mod keep_alive;
+mod observation;
+mod outbound;
+mod refusals;
+mod routes;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::target::Target;
+use crate::telemetry::{Metrics, Recorder, Sampler, Telemetry};
+use crate::tls::{self, Bundle, ClientTls, Current, Identity, Verification};
+use crate::upstream::Upstream;
+use keep_alive::KeepAlives;
+use refusals::Refusals;
+pub use routes::{Routes, Webhook};
+
+/// No apiserver waits longer than 30 s, so whatever still runs after this is not a review.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(32);
+
+pub struct Settings {
+    pub identity: Current<Identity>,
+    pub client_ca: Option<Current<Bundle>>,
+    pub target: Target,
+    pub upstream_tls: Option<ClientTls>,
+    pub routes: Routes,
+    pub pod: Option<String>,
+    pub omit_messages: bool,
+    pub late_answer_grace: Duration,
+    pub limits: Limits,
+}
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub max_body: u64,
+    pub max_in_flight: usize,
+    /// The memory for requests that are kept until their answers have been judged.
+    pub check_memory: u64,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { max_body: 64 << 20, max_in_flight: 4096, check_memory: 8 << 20 }
+    }
+}
+
+impl Settings {
+    pub fn new(identity: Current<Identity>, target: Target, upstream_tls: Option<ClientTls>, routes: Routes) -> Self {
+        let limits = Limits::default();
+        Self {
+            identity,
+            client_ca: None,
+            target,
+            upstream_tls,
+            routes,
+            pod: None,
+            omit_messages: false,
+            late_answer_grace: Duration::ZERO,
+            limits,
+        }
+    }
+}
+
+pub struct Proxy {
+    settings: Settings,
+    server_tls: Arc<rustls::ServerConfig>,
+    upstream: Arc<Upstream>,
+    target: Arc<Target>,
+    recorder: Recorder,
+    metrics: Arc<Metrics>,
+    sampler: Sampler,
+    in_flight: AtomicUsize,
+    memory: Arc<inbound::Memory>,
+    keep_alives: KeepAlives,
+    refusals: Refusals,
+    tasks: TaskTracker,
+    leaving: AtomicBool,
+    stopping: CancellationToken,
+}
+
+impl Proxy {
+    pub fn new(settings: Settings, telemetry: &Telemetry, recorder: Recorder) -> Result<Arc<Self>> {
+        let proxy = Self {
+            server_tls: tls::server_config(settings.identity.clone(), settings.client_ca.clone())?,
+            upstream: Upstream::new(settings.target.clone(), settings.upstream_tls.clone()),
+            target: Arc::new(settings.target.clone()),
+            recorder,
+            metrics: telemetry.metrics.clone(),
+            sampler: telemetry.sampler,
+            in_flight: AtomicUsize::new(0),
+            memory: inbound::Memory::of(settings.limits.check_memory),
+            keep_alives: KeepAlives::default(),
+            refusals: Refusals::default(),
+            tasks: TaskTracker::new(),
+            leaving: AtomicBool::new(false),
+            stopping: CancellationToken::new(),
+            settings,
+        };
+        proxy.watch_certificates();
+        Ok(Arc::new(proxy))
+    }
+
+    /// Serves until `stop` ends, then finishes the calls in flight.
+    pub async fn serve(self: Arc<Self>, listener: TcpListener, stop: impl Future<Output = ()>) {
+        tokio::select! {
+            () = self.accept(&listener) => {}
+            () = keep_alive::close_when_webhook_dies(&self) => {}
+            () = refusals::summarise_periodically(&self) => {}
+            () = stop => {}
+        }
+        // Closing the socket would reset the connections that the kernel has already accepted.
+        if let Ok(listener) = listener.into_std() {
+            while let Ok((socket, peer)) = listener.accept() {
+                if let Ok(socket) = socket.set_nonblocking(true).and_then(|()| tokio::net::TcpStream::from_std(socket))
+                {
+                    self.tasks.spawn(caller::serve(self.clone(), socket, peer));
+                }
+            }
+        }
+        self.keep_alives.shed_for(DRAIN_TIMEOUT);
+        self.stopping.cancel();
+        self.tasks.close();
+        if tokio::time::timeout(DRAIN_TIMEOUT, self.tasks.wait()).await.is_err() {
+            tracing::warn!("giving up on the connections that are still open");
+        }
+        self.refusals.summarise(&self.recorder);
+    }
+
+    async fn accept(self: &Arc<Self>, listener: &TcpListener) {
+        let mut failing = false;
+        loop {
+            match listener.accept().await {
+                Ok((socket, peer)) => {
+                    failing = false;
+                    self.tasks.spawn(caller::serve(self.clone(), socket, peer));
+                }
+                Err(error) => {
+                    if !std::mem::replace(&mut failing, true) {
+                        tracing::warn!("cannot accept a connection, and will keep trying: {error}");
+                    }
+                    tokio::time::sleep(Duration::from_millis(20)).await;
+                }
+            }
+        }
+    }
+
+    /// Reports when certificates expire, and redials the webhook when they change.
+    fn watch_certificates(&self) {
+        let identity = |which, current: &Current<Identity>| {
+            let current = current.clone();
+            self.redial_on_change(&current);
+            self.metrics.watch_certificate(which, move || current.get().ok().map(|identity| identity.expires));
+        };
+        let bundle = |which, current: &Current<Bundle>| {
+            let current = current.clone();
+            self.redial_on_change(&current);
+            self.metrics.watch_certificate(which, move || current.get().ok()?.expires());
+        };
+        identity("serving", &self.settings.identity);
+        self.settings.client_ca.iter().for_each(|ca| bundle("client_ca", ca));
+        let Some(tls) = &self.settings.upstream_tls else { return };
+        tls.identity.iter().for_each(|ours| identity("upstream_client", ours));
+        if let Verification::Enforce(ca) | Verification::Report(ca) = &tls.verification {
+            bundle("upstream_ca", ca);
+        }
+        let upstream = self.upstream.clone();
+        self.metrics.watch_certificate("upstream", move || upstream.certificate_expires());
+    }
+
+    fn redial_on_change<T: Send + Sync + 'static>(&self, current: &Current<T>) {
+        let (mut changes, upstream) = (current.changes(), self.upstream.clone());
+        tokio::spawn(async move {
+            while changes.changed().await.is_ok() {
+                upstream.retire_connections();
+            }
+        });
+    }
+}

@@ -1,0 +1,240 @@
+//! What was seen of a call, and the record that is made of it on the recorder's thread.
+
+use std::fmt::Write;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+
+use super::Proxy;
+use super::inbound::{Inbound, Kept, Shared};
+use super::routes::Route;
+use crate::admission::{Answer, Question, Scanner, Verdict, judge};
+use crate::record::{
+    Cause, Connection, Effect, Failure, FailurePolicy, LateAnswer, Note, Phase, Record, Trace, WebhookType,
+};
+use crate::sync::lock;
+use crate::text::{capped, counted};
+use crate::units::{millis, show_duration, show_millis};
+use crate::upstream::Progress;
+
+const NEAR_DEADLINE: f64 = 0.8;
+/// The stated budget is rounded up to a second, and the request took a moment to reach us.
+const BUDGET_SLACK: Duration = Duration::from_millis(1025);
+
+/// What is known of a call from its head.
+pub struct Arrival {
+    pub time: Timestamp,
+    pub start: Instant,
+    /// The caller's handshake, if this call had to wait for it.
+    pub handshake: Duration,
+    pub trace: Trace,
+    pub route: Arc<Route>,
+    pub method: http::Method,
+    pub path: String,
+    pub budget: Option<Duration>,
+    pub from_apiserver: bool,
+    pub peer: SocketAddr,
+    pub http: http::Version,
+    pub tls: Option<&'static str>,
+}
+
+pub enum Ending {
+    Answered(Answer),
+    Streamed,
+    Failed(Failure),
+}
+
+pub struct Observation {
+    arrival: Arrival,
+    ending: Ending,
+    end: Instant,
+    progress: Progress,
+    evidence: Option<String>,
+    scanner: Option<Scanner>,
+    kept: Option<Kept>,
+    in_flight: usize,
+    late: Option<(Result<Answer, Failure>, Duration)>,
+}
+
+impl Observation {
+    pub fn end(arrival: Arrival, ending: Option<Ending>, shared: &Shared, in_flight: usize) -> Self {
+        let end = Instant::now();
+        let progress = lock(&shared.progress).clone();
+        let mut inbound = lock(&shared.inbound);
+        let ending = ending.unwrap_or_else(|| Ending::Failed(hang_up(&arrival, end, &progress, &inbound)));
+        let evidence = if matches!(ending, Ending::Failed(_)) { progress.evidence() } else { None };
+        Self {
+            arrival,
+            ending,
+            end,
+            progress,
+            evidence,
+            scanner: inbound.scanner.take(),
+            kept: inbound.kept.take(),
+            in_flight,
+            late: None,
+        }
+    }
+
+    /// Completes "the proxy was still …".
+    pub fn activity(progress: &Progress, inbound: &Inbound) -> String {
+        if progress.phase() == Phase::Send && inbound.starved {
+            return format!("waiting for the caller to send the rest of its request, after {} bytes", inbound.received);
+        }
+        progress.activity().to_owned()
+    }
+
+    pub fn submit(mut self, proxy: &Arc<Proxy>, late: Option<Result<Answer, Failure>>) {
+        proxy.in_flight.fetch_sub(1, Relaxed);
+        self.late = late.map(|late| (late, self.end.elapsed()));
+        let Some(scanner) = self.scanner.take() else {
+            return proxy.recorder.count_lost();
+        };
+        let answer = match (&self.ending, &self.late) {
+            (Ending::Answered(answer), _) | (_, Some((Ok(answer), _))) => Some(answer),
+            _ => None,
+        };
+        let answer_size = answer.map_or(0, |answer| answer.body.len());
+        // Let go of the request now where possible, so that the next call finds the memory free.
+        if answer.is_none_or(|answer| scanner.is_plain_admission() && answer_size < 4096 && !answer.may_patch()) {
+            self.kept = None;
+        }
+        let owner = proxy.clone();
+        proxy
+            .recorder
+            .submit(answer_size + self.kept.as_ref().map_or(0, Kept::size), move || self.into_record(scanner, &owner));
+    }
+
+    fn into_record(self, scanner: Scanner, proxy: &Proxy) -> Record {
+        let Self { arrival, progress, .. } = self;
+        let route = &arrival.route;
+        let review = scanner.finish();
+        let body = self.kept.as_ref().map(Kept::joined);
+        let question = Question {
+            review: &review,
+            body: body.as_deref(),
+            webhook_type: route.webhook_type,
+            from_apiserver: arrival.from_apiserver,
+        };
+
+        let mut record = proxy.new_record(arrival.time, arrival.trace, route);
+        record.method = Some(capped(arrival.method.as_str(), 32));
+        record.path = Some(arrival.path);
+        record.timing = progress.timing(arrival.start, self.end);
+        record.timing.budget_ms = arrival.budget.map(|budget| budget.as_millis() as u64);
+        record.response.http_status = progress.status;
+        record.response.bytes = progress.body_received;
+        let upstream = progress.address.map_or_else(|| proxy.target.authority(), |address| address.to_string());
+
+        match self.ending {
+            Ending::Streamed => {}
+            Ending::Answered(answer) => {
+                let Verdict { outcome, cause, detail, notes, response } = judge(&question, &answer);
+                (record.outcome, record.cause, record.detail, record.notes, record.response) =
+                    (outcome, cause, detail, notes, response);
+            }
+            Ending::Failed(mut failure) => {
+                let evidence = self.evidence.map(|evidence| evidence + ", ").unwrap_or_default();
+                let _ = write!(
+                    failure.detail,
+                    " (webhook at {upstream}, {evidence}{} in flight)",
+                    counted(self.in_flight, "call")
+                );
+                record.fail(failure);
+                record.phase = Some(progress.phase());
+            }
+        }
+        if let Some((late, after)) = self.late {
+            add_late_answer(&mut record, late.map(|answer| judge(&question, &answer)), after);
+        }
+        if let Some((note, finding)) = &progress.finding {
+            record.notes.push(*note);
+            record.remark(finding);
+        }
+        if record.budget_used().is_some_and(|used| used > NEAR_DEADLINE) {
+            record.notes.push(Note::NearDeadline);
+        }
+        if proxy.settings.omit_messages {
+            (record.response.message, record.response.warnings) = (None, Vec::new());
+        }
+
+        let is_call = review.review_type.is_some() || arrival.from_apiserver;
+        let patch_in_doubt =
+            route.mixed_types && !record.response.patch.is_empty() && review.review_type.is_some_and(|sent| !sent.beta);
+        // A conversion webhook has no failure policy: its failure always fails the request.
+        let policy = if review.is_conversion() { Some(FailurePolicy::Fail) } else { route.policy };
+        record.effect =
+            if is_call && !patch_in_doubt { Effect::of(record.outcome, record.cause, policy) } else { Effect::Unknown };
+        if review.is_conversion() {
+            record.webhook_type = Some(WebhookType::Conversion);
+        }
+        record.request = review.request;
+        record.connection = Connection {
+            caller: Some(arrival.peer),
+            http: Some(http_version(arrival.http).into()),
+            tls: arrival.tls.map(Into::into),
+            upstream: Some(upstream),
+            reused: progress.reused(),
+            idle_ms: progress.idled.map(millis),
+            in_flight: Some(self.in_flight),
+        };
+        record
+    }
+}
+
+impl Proxy {
+    pub(super) fn new_record(&self, time: Timestamp, trace: Trace, route: &Route) -> Record {
+        Record {
+            webhook: route.webhook.clone(),
+            configuration: route.configuration.clone(),
+            webhook_type: route.webhook_type,
+            pod: self.settings.pod.clone(),
+            ..Record::new(time, trace)
+        }
+    }
+}
+
+/// The apiserver gives up by hanging up, as it also does when its own client has left.
+fn hang_up(arrival: &Arrival, end: Instant, progress: &Progress, inbound: &Inbound) -> Failure {
+    let elapsed = end - arrival.start;
+    let (after, activity) = (show_duration(elapsed), Observation::activity(progress, inbound));
+    match arrival.budget {
+        Some(budget) if elapsed + arrival.handshake + BUDGET_SLACK >= budget => {
+            progress.timeout_cause().because(format!(
+                "the caller gave up after {after} of its {}, while the proxy was still {activity}",
+                show_duration(budget)
+            ))
+        }
+        Some(budget) => Cause::CallerCancelled.because(format!(
+            "the caller hung up after only {after} of its {}, while the proxy was {activity}",
+            show_duration(budget)
+        )),
+        None => Cause::CallerCancelled.because(format!(
+            "the caller, which stated no timeout, hung up after {after}, while the proxy was {activity}"
+        )),
+    }
+}
+
+fn add_late_answer(record: &mut Record, late: Result<Verdict, Failure>, after: Duration) {
+    let late_ms = millis(after);
+    let verdict = match late {
+        Ok(verdict) => verdict,
+        Err(failure) => return record.remark(&format!("{} later that ended in {failure}", show_millis(late_ms))),
+    };
+    let word = verdict.cause.map_or(verdict.outcome.as_str(), Cause::as_str);
+    record.remark(&format!("the answer came {} late, and would have been: {word}", show_millis(late_ms)));
+    record.notes.push(Note::LateAnswer);
+    record.late_answer = Some(LateAnswer { outcome: verdict.outcome, cause: verdict.cause, late_ms });
+    record.response = verdict.response;
+}
+
+fn http_version(version: http::Version) -> &'static str {
+    match version {
+        http::Version::HTTP_2 => "2",
+        http::Version::HTTP_10 => "1.0",
+        _ => "1.1",
+    }
+}

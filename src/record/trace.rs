@@ -1,0 +1,88 @@
+//! A call's place in a distributed trace (W3C Trace Context).
+
+#[derive(Clone, Debug, Default)]
+pub struct Trace {
+    pub id: u128,
+    /// The caller's span, and whether the caller sampled it.
+    pub parent: Option<(u64, bool)>,
+    pub server_span: u64,
+    pub client_span: u64,
+    /// The sampler's choice at the start. A call that turns out badly is exported regardless.
+    pub sampled: bool,
+    pub state: Option<String>,
+    /// What only the spans need: where the call went, and the status that the caller got.
+    pub target: Option<std::sync::Arc<crate::target::Target>>,
+    pub status_sent: Option<u16>,
+}
+
+impl Trace {
+    /// Continues the caller's trace, or starts one if the header is missing or malformed.
+    pub fn under(traceparent: Option<&str>) -> Self {
+        let caller = traceparent.and_then(parse);
+        Self {
+            id: caller.map_or_else(|| fastrand::u128(1..), |(id, ..)| id),
+            parent: caller.map(|(_, span, sampled)| (span, sampled)),
+            server_span: fastrand::u64(1..),
+            client_span: fastrand::u64(1..),
+            sampled: true,
+            ..Self::default()
+        }
+    }
+
+    pub fn id_hex(&self) -> String {
+        format!("{:032x}", self.id)
+    }
+
+    /// The header that makes the webhook's spans children of our client span.
+    pub fn traceparent(&self) -> String {
+        format!("00-{:032x}-{:016x}-0{}", self.id, self.client_span, u8::from(self.sampled))
+    }
+}
+
+fn parse(header: &str) -> Option<(u128, u64, bool)> {
+    let mut parts = header.trim().split('-');
+    let mut hex = |digits: usize| {
+        let part = parts.next().filter(|part| part.len() == digits)?;
+        let lower_hex = part.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f'));
+        u128::from_str_radix(part, 16).ok().filter(|_| lower_hex)
+    };
+    let (version, id, span, flags) = (hex(2)?, hex(32)?, hex(16)?, hex(2)?);
+    // Only a later version may add fields.
+    let well_formed = version != 0xff && (version != 0 || parts.next().is_none());
+    (well_formed && id != 0 && span != 0).then_some((id, span as u64, flags & 1 == 1))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ID: &str = "4bf92f3577b34da6a3ce929d0e0e4736";
+
+    #[test]
+    fn a_valid_header_is_continued() {
+        for (header, sampled) in [
+            (format!("00-{ID}-00000000000000ab-01"), true),
+            (format!("00-{ID}-00000000000000ab-00"), false),
+            (format!("01-{ID}-00000000000000ab-03-more"), true),
+        ] {
+            let trace = Trace::under(Some(&header));
+            assert_eq!((trace.id_hex().as_str(), trace.parent), (ID, Some((0xab, sampled))));
+        }
+    }
+
+    #[test]
+    fn a_malformed_header_starts_a_new_trace() {
+        for header in [
+            format!("00-{ID}-0000000000000000-01"),
+            format!("ff-{ID}-00000000000000ab-01"),
+            format!("00-{ID}-00000000000000AB-01"),
+            format!("00-{ID}-+0000000000000ab-01"),
+            format!("00-{ID}-00000000000000ab-01-more"),
+            "nonsense".to_owned(),
+        ] {
+            let trace = Trace::under(Some(&header));
+            assert_eq!(trace.parent, None, "{header}");
+            assert_ne!(trace.id_hex(), ID);
+        }
+    }
+}

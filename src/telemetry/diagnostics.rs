@@ -1,0 +1,71 @@
+//! The program's own events and spans: to stderr, and to the collector if there is one.
+
+use std::fmt::{self, Write};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use anyhow::Result;
+use opentelemetry::trace::TracerProvider;
+use opentelemetry_sdk::trace::{Sampler, SdkTracerProvider};
+use tracing::field::{Field, Visit};
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+
+use super::otlp::SpanQueue;
+use super::sink::{Sink, style_of};
+use crate::record::table::{RED, Style, YELLOW};
+use crate::text::printable;
+
+pub fn install(spans: Option<SpanQueue>) -> Result<Sink> {
+    let stderr = std::io::stderr();
+    let sink = Sink::start(stderr.as_fd().try_clone_to_owned()?.into(), false, Arc::default(), |_| {})?;
+    let traces = spans.map(|queue| {
+        let provider = SdkTracerProvider::builder().with_sampler(Sampler::AlwaysOn).with_span_processor(queue).build();
+        let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("webhook-tap"));
+        layer.with_location(false).with_threads(false).with_tracked_inactivity(false)
+    });
+    // Libraries stay out: their events could quote a body, or feed the exporter its own spans.
+    let ours = Targets::new().with_target("webhook_tap", Level::INFO);
+    let lines = Lines { sink: sink.clone(), style: style_of(&stderr) };
+    tracing::subscriber::set_global_default(tracing_subscriber::registry().with(ours).with(traces).with(lines))?;
+
+    let panics = sink.clone();
+    // The default hook writes to stderr itself, which may block, and its message may quote a body.
+    std::panic::set_hook(Box::new(move |panic| {
+        let place = panic.location().map(ToString::to_string).unwrap_or_default();
+        panics.write(format!("error: a bug in webhook-tap panicked at {place}; please report it\n").as_bytes());
+        if std::thread::current().name() == Some("main") {
+            panics.flush(std::time::Instant::now() + std::time::Duration::from_millis(20));
+        }
+    }));
+    Ok(sink)
+}
+
+struct Lines {
+    sink: Sink,
+    style: Style,
+}
+
+impl<S: Subscriber> Layer<S> for Lines {
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        let mut message = Message(String::new());
+        event.record(&mut message);
+        let label = match *event.metadata().level() {
+            Level::ERROR => self.style.paint(RED, "error: "),
+            Level::WARN => self.style.paint(YELLOW, "warning: "),
+            _ => String::new(),
+        };
+        self.sink.write(format!("{label}{}\n", printable(&message.0)).as_bytes());
+    }
+}
+
+struct Message(String);
+
+impl Visit for Message {
+    fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
+        if field.name() == "message" {
+            let _ = write!(self.0, "{value:?}");
+        }
+    }
+}

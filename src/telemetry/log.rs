@@ -1,0 +1,95 @@
+//! The log of records: a table on a terminal, JSON lines anywhere else.
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, IsTerminal};
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use anyhow::{Result, anyhow};
+
+use super::sink::{Sink, style_of};
+use crate::record::Record;
+use crate::record::table::Style;
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Format {
+    Table,
+    Json,
+}
+
+pub struct Log {
+    file: File,
+    torn: bool,
+    table: Option<Style>,
+}
+
+impl Log {
+    pub fn stdout(format: Option<Format>) -> Result<Self> {
+        Ok(Self::of(io::stdout().as_fd().try_clone_to_owned()?.into(), false, format))
+    }
+
+    pub fn append_to(path: &Path, format: Option<Format>) -> Result<Self> {
+        if path == Path::new("-") {
+            return Self::stdout(format);
+        }
+        let file = OpenOptions::new().append(true).create(true).open(path).map_err(|error| {
+            anyhow!(
+                "--log {}: cannot open it: {error}; check that its folder exists and that this user may write there",
+                path.display()
+            )
+        })?;
+        let mut last = [b'\n'];
+        if let Some(end) = file.metadata()?.len().checked_sub(1) {
+            let _ = File::open(path).and_then(|earlier| earlier.read_exact_at(&mut last, end));
+        }
+        Ok(Self::of(file, last != *b"\n", format))
+    }
+
+    fn of(file: File, torn: bool, format: Option<Format>) -> Self {
+        let is_table = format.map_or(file.is_terminal(), |format| format == Format::Table);
+        Self { table: is_table.then(|| style_of(&file)), file, torn }
+    }
+
+    pub(super) fn start(self, lost: Arc<AtomicU64>) -> Result<Writer> {
+        let failed = |error: &io::Error| {
+            tracing::warn!("cannot write the log, so records are dropped until it works again: {error}")
+        };
+        let sink = Sink::start(self.file, self.torn, lost, failed)?;
+        let batch = self.table.map(|style| style.header().into_bytes()).unwrap_or_default();
+        Ok(Writer { sink, table: self.table, batch, stalled: false })
+    }
+}
+
+pub(super) struct Writer {
+    pub sink: Sink,
+    table: Option<Style>,
+    batch: Vec<u8>,
+    stalled: bool,
+}
+
+impl Writer {
+    pub fn add(&mut self, record: &Record) {
+        match self.table {
+            Some(style) => self.batch.extend(style.row(record).as_bytes()),
+            None => record.write_json(&mut self.batch),
+        }
+        if self.batch.len() > 128 << 10 {
+            self.send();
+        }
+    }
+
+    pub fn send(&mut self) {
+        if self.batch.is_empty() {
+            return;
+        }
+        let stalled = !self.sink.write(&self.batch);
+        if stalled && !self.stalled {
+            tracing::warn!("nothing is reading the log, so records are dropped until something does");
+        }
+        self.stalled = stalled;
+        self.batch.clear();
+    }
+}

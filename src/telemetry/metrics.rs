@@ -1,0 +1,146 @@
+//! One set of instruments, read by Prometheus and by OTLP alike. Every label's values come from
+//! a fixed list or from the flags, never from a caller.
+
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+use jiff::Timestamp;
+use opentelemetry::KeyValue;
+use opentelemetry::metrics::{Counter, Histogram, MeterProvider};
+use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::metrics::{PeriodicReader, SdkMeterProvider};
+
+use super::Losses;
+use super::otlp::MetricPusher;
+use crate::record::{Phase, Record};
+use crate::sync::lock;
+
+const SECONDS: [f64; 16] =
+    [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 30.0];
+const RATIOS: [f64; 9] = [0.01, 0.05, 0.1, 0.25, 0.5, 0.65, 0.8, 0.9, 1.0];
+
+type Expiry = Box<dyn Fn() -> Option<Timestamp> + Send>;
+
+pub struct Metrics {
+    provider: SdkMeterProvider,
+    registry: prometheus::Registry,
+    is_read: bool,
+    calls: Counter<u64>,
+    duration: Histogram<f64>,
+    budget_used: Histogram<f64>,
+    empty_connections: Counter<u64>,
+    certificates: Arc<Mutex<Vec<(&'static str, Expiry)>>>,
+}
+
+impl Metrics {
+    pub(super) fn new(
+        scraped: bool,
+        pusher: Option<MetricPusher>,
+        resource: Resource,
+        losses: &Arc<Losses>,
+    ) -> Result<Self> {
+        let registry = prometheus::Registry::new();
+        let is_read = scraped || pusher.is_some();
+        let mut builder = SdkMeterProvider::builder().with_resource(resource);
+        if scraped {
+            // The names below are complete, so that they are the same over both routes.
+            let reader = opentelemetry_prometheus::exporter().with_registry(registry.clone());
+            builder = builder.with_reader(
+                reader
+                    .without_units()
+                    .without_counter_suffixes()
+                    .without_target_info()
+                    .scope_info_enabled(false)
+                    .build()?,
+            );
+        }
+        if let Some(pusher) = pusher {
+            builder = builder.with_reader(PeriodicReader::builder(pusher).build());
+        }
+        let provider = builder.build();
+        let meter = provider.meter("webhook-tap");
+
+        let losses = losses.clone();
+        meter
+            .u64_observable_counter("webhook_tap_dropped_total")
+            .with_description("Telemetry that was lost rather than hold up a call.")
+            .with_callback(move |out| {
+                losses.counts().into_iter().for_each(|(what, count)| out.observe(count, &[KeyValue::new("what", what)]))
+            })
+            .build();
+        let certificates = Arc::<Mutex<Vec<(&'static str, Expiry)>>>::default();
+        let watched = certificates.clone();
+        meter
+            .i64_observable_gauge("webhook_tap_certificate_expiry_timestamp_seconds")
+            .with_description("When each certificate in use expires.")
+            .with_callback(move |out| {
+                for (which, expiry) in lock(&watched).iter() {
+                    expiry()
+                        .into_iter()
+                        .for_each(|time| out.observe(time.as_second(), &[KeyValue::new("certificate", *which)]));
+                }
+            })
+            .build();
+        let empty_connections = meter
+            .u64_counter("webhook_tap_empty_connections_total")
+            .with_description("Connections that closed without a request. They are no failure.")
+            .build();
+        empty_connections.add(0, &[]);
+        Ok(Self {
+            calls: meter.u64_counter("webhook_tap_calls_total").with_description("Calls, by how they ended.").build(),
+            duration: meter
+                .f64_histogram("webhook_tap_call_duration_seconds")
+                .with_description("Time from a request's arrival to the end of its answer.")
+                .with_boundaries(SECONDS.to_vec())
+                .build(),
+            budget_used: meter
+                .f64_histogram("webhook_tap_budget_used_ratio")
+                .with_description("The share of its timeout that a call used.")
+                .with_boundaries(RATIOS.to_vec())
+                .build(),
+            provider,
+            registry,
+            is_read,
+            empty_connections,
+            certificates,
+        })
+    }
+
+    pub(super) fn count(&self, record: &Record) {
+        if !self.is_read {
+            return;
+        }
+        let labels = [
+            KeyValue::new("webhook", record.webhook.clone().unwrap_or_default()),
+            KeyValue::new("outcome", record.outcome.as_str()),
+            KeyValue::new("cause", record.cause.map_or("", |cause| cause.as_str())),
+            KeyValue::new("effect", record.effect.as_str()),
+        ];
+        self.calls.add(record.repeats.unwrap_or(1), &labels);
+        // A failed handshake says nothing of how long the webhook takes.
+        if record.phase != Some(Phase::Accept) {
+            self.duration.record(record.timing.total_ms / 1e3, &labels[..2]);
+        }
+        if let Some(used) = record.budget_used() {
+            self.budget_used.record(used, &labels[..1]);
+        }
+    }
+
+    pub fn count_empty_connection(&self) {
+        self.empty_connections.add(1, &[]);
+    }
+
+    pub fn watch_certificate(&self, which: &'static str, expiry: impl Fn() -> Option<Timestamp> + Send + 'static) {
+        lock(&self.certificates).push((which, Box::new(expiry)));
+    }
+
+    /// The Prometheus text format.
+    pub fn render(&self) -> String {
+        prometheus::TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
+    }
+
+    /// Pushes once more. Blocks while the collector does.
+    pub(super) fn finish(&self) {
+        let _ = self.provider.shutdown();
+    }
+}

@@ -1,0 +1,104 @@
+//! The log, spans and metrics, each made from the record. Nothing here holds up a call: every
+//! queue has a bound and a loss counter.
+
+mod diagnostics;
+mod log;
+mod metrics;
+mod otlp;
+mod recorder;
+mod sampler;
+mod sink;
+mod spans;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use crate::record::Record;
+pub use log::{Format, Log};
+pub use metrics::Metrics;
+pub use recorder::Recorder;
+pub use sampler::Sampler;
+pub use sink::style_of;
+
+/// With the time that ending the last call takes, this keeps exit within 10 s of it.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// What could not be written or exported.
+#[derive(Default)]
+pub struct Losses {
+    records: Arc<AtomicU64>,
+    log_lines: Arc<AtomicU64>,
+    spans: Arc<AtomicU64>,
+    metric_exports: Arc<AtomicU64>,
+}
+
+pub struct Telemetry {
+    pub metrics: Arc<Metrics>,
+    pub sampler: Sampler,
+    losses: Arc<Losses>,
+    otlp: otlp::Exporters,
+    stderr: sink::Sink,
+    recorders: Vec<Recorder>,
+}
+
+/// Takes each finished record, after the log has.
+pub type Listener = Box<dyn FnMut(&Record) + Send>;
+
+impl Telemetry {
+    /// Reads the `OTEL_*` variables and takes over the process's diagnostics. Call it once.
+    pub fn start(serve_metrics: bool) -> Result<Self> {
+        let losses = Arc::<Losses>::default();
+        let mut otlp = otlp::Exporters::from_env(&losses)?;
+        let sampler = Sampler::from_env(otlp.spans.is_some())?;
+        let metrics = Metrics::new(serve_metrics, otlp.metrics.take(), otlp.resource.clone(), &losses)?;
+        let stderr = diagnostics::install(otlp.spans.clone().filter(|_| !sampler.is_off()))?;
+        Ok(Self { metrics: Arc::new(metrics), sampler, losses, otlp, stderr, recorders: Vec::new() })
+    }
+
+    /// Starts the thread that turns finished calls into records, and hands those on.
+    pub fn recorder(&mut self, log: Option<Log>, slow: Duration, listeners: Vec<Listener>) -> Result<Recorder> {
+        let outputs = recorder::Outputs {
+            log: log.map(|log| log.start(self.losses.log_lines.clone())).transpose()?,
+            spans: self.otlp.spans.clone().filter(|_| !self.sampler.is_off()),
+            metrics: self.metrics.clone(),
+            slow,
+            listeners,
+        };
+        let recorder = Recorder::start(outputs, self.losses.records.clone())?;
+        self.recorders.push(recorder.clone());
+        Ok(recorder)
+    }
+
+    /// Writes and exports what is queued, and gives up on whatever is stuck.
+    pub fn finish(self) {
+        let start = Instant::now();
+        for recorder in &self.recorders {
+            recorder.finish(start + FLUSH_TIMEOUT / 2);
+        }
+        self.otlp.finish(start + FLUSH_TIMEOUT, self.metrics.clone());
+        for (what, count) in self.losses.counts().into_iter().filter(|(_, count)| *count > 0) {
+            tracing::warn!("dropped {what}: {count}");
+        }
+        self.stderr.flush(Instant::now() + Duration::from_millis(500));
+    }
+}
+
+impl Losses {
+    fn counts(&self) -> [(&'static str, u64); 4] {
+        [
+            ("records", &self.records),
+            ("log_lines", &self.log_lines),
+            ("spans", &self.spans),
+            ("metric_exports", &self.metric_exports),
+        ]
+        .map(|(what, count)| (what, count.load(std::sync::atomic::Ordering::Relaxed)))
+    }
+}
+
+/// A variable that is set and not blank, as the OpenTelemetry specification reads them.
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}

@@ -1,0 +1,126 @@
+//! The thread that judges finished calls and emits their records, off the calls' own path.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::otlp::SpanQueue;
+use super::sink::Sink;
+use super::{Listener, Metrics, log};
+use crate::record::{Note, Outcome, Record};
+use crate::sync::lock;
+use crate::units::millis;
+
+const MAX_CALLS: usize = 16_384;
+const MAX_BYTES: usize = 128 << 20;
+/// Calls are gathered for this long, since waking a thread costs more than one record does.
+const GATHER: Duration = Duration::from_millis(40);
+/// Bodies that wait to be judged are not left to pile up for that long.
+const URGENT_BYTES: usize = 512 << 10;
+
+type Job = Box<dyn FnOnce() -> Record + Send>;
+
+pub(super) struct Outputs {
+    pub log: Option<log::Writer>,
+    pub spans: Option<SpanQueue>,
+    pub metrics: Arc<Metrics>,
+    pub slow: Duration,
+    pub listeners: Vec<Listener>,
+}
+
+#[derive(Clone)]
+pub struct Recorder(Arc<Shared>);
+
+struct Shared {
+    queue: Mutex<Queue>,
+    changed: Condvar,
+    lost: Arc<AtomicU64>,
+    log: Option<Sink>,
+}
+
+#[derive(Default)]
+struct Queue {
+    jobs: Vec<Job>,
+    bytes: usize,
+    working: bool,
+}
+
+impl Recorder {
+    pub(super) fn start(mut outputs: Outputs, lost: Arc<AtomicU64>) -> std::io::Result<Self> {
+        let log = outputs.log.as_ref().map(|log| log.sink.clone());
+        let shared = Arc::new(Shared { queue: Mutex::default(), changed: Condvar::new(), lost, log });
+        let recorder = Self(shared.clone());
+        std::thread::Builder::new().name("record".into()).spawn(move || {
+            let mut jobs = Vec::new();
+            loop {
+                shared.next_batch(&mut jobs);
+                for job in jobs.drain(..) {
+                    if catch_unwind(AssertUnwindSafe(|| outputs.emit(job()))).is_err() {
+                        shared.lost.fetch_add(1, Relaxed);
+                    }
+                }
+                outputs.log.iter_mut().for_each(log::Writer::send);
+            }
+        })?;
+        Ok(recorder)
+    }
+
+    /// Queues the work of making one record. `bytes` is the memory that it holds meanwhile.
+    pub fn submit(&self, bytes: usize, job: impl FnOnce() -> Record + Send + 'static) {
+        let mut queue = lock(&self.0.queue);
+        let was_empty = queue.jobs.is_empty();
+        if queue.jobs.len() >= MAX_CALLS || queue.bytes > MAX_BYTES {
+            return self.count_lost();
+        }
+        queue.jobs.push(Box::new(job));
+        queue.bytes += bytes;
+        if was_empty || queue.bytes > URGENT_BYTES {
+            self.0.changed.notify_all();
+        }
+    }
+
+    pub fn count_lost(&self) {
+        self.0.lost.fetch_add(1, Relaxed);
+    }
+
+    /// Waits until every record so far is written, or until the deadline.
+    pub fn finish(&self, deadline: Instant) {
+        let patience = deadline.saturating_duration_since(Instant::now());
+        let busy = |queue: &mut Queue| queue.working || !queue.jobs.is_empty();
+        let waited = self.0.changed.wait_timeout_while(lock(&self.0.queue), patience, busy);
+        let unfinished = waited.unwrap_or_else(PoisonError::into_inner).0.jobs.len();
+        self.0.lost.fetch_add(unfinished as u64, Relaxed);
+        self.0.log.iter().for_each(|log| log.flush(deadline));
+    }
+}
+
+impl Shared {
+    fn next_batch(&self, jobs: &mut Vec<Job>) {
+        let mut queue = lock(&self.queue);
+        queue.working = false;
+        self.changed.notify_all();
+        let queue =
+            self.changed.wait_while(queue, |queue| queue.jobs.is_empty()).unwrap_or_else(PoisonError::into_inner);
+        let gathered = self.changed.wait_timeout_while(queue, GATHER, |queue| queue.bytes <= URGENT_BYTES);
+        let (mut queue, _) = gathered.unwrap_or_else(PoisonError::into_inner);
+        std::mem::swap(&mut queue.jobs, jobs);
+        (queue.bytes, queue.working) = (0, true);
+    }
+}
+
+impl Outputs {
+    fn emit(&mut self, record: Record) {
+        self.metrics.count(&record);
+        if let Some(log) = &mut self.log {
+            log.add(&record);
+        }
+        self.listeners.iter_mut().for_each(|listener| listener(&record));
+        let slow = record.timing.total_ms >= millis(self.slow) || record.notes.contains(&Note::NearDeadline);
+        if let Some(spans) = &self.spans
+            && (record.trace.sampled || slow || matches!(record.outcome, Outcome::Failed | Outcome::Denied))
+        {
+            spans.add_call(record);
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! Lines written by a thread of their own, so that a full disk or an unread pipe blocks nobody.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Write};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use crate::record::table::Style;
+use crate::sync::lock;
+
+const MAX_QUEUED: usize = 4 << 20;
+
+#[derive(Clone)]
+pub struct Sink(Arc<Shared>);
+
+struct Shared {
+    state: Mutex<State>,
+    changed: Condvar,
+    lost: Arc<AtomicU64>,
+}
+
+#[derive(Default)]
+struct State {
+    queued: Vec<u8>,
+    writing: bool,
+}
+
+pub fn style_of(stream: &impl IsTerminal) -> Style {
+    let plain = super::variable("NO_COLOR").is_some() || super::variable("TERM").as_deref() == Some("dumb");
+    Style { colour: stream.is_terminal() && !plain }
+}
+
+fn lines_in(bytes: &[u8]) -> u64 {
+    memchr::memchr_iter(b'\n', bytes).count() as u64
+}
+
+impl Sink {
+    /// `torn` says that the file ends in half a line. `failed` hears the first error of a run.
+    pub fn start(mut file: File, mut torn: bool, lost: Arc<AtomicU64>, failed: fn(&io::Error)) -> io::Result<Self> {
+        let shared = Arc::new(Shared { state: Mutex::default(), changed: Condvar::new(), lost });
+        let sink = Self(shared.clone());
+        std::thread::Builder::new().name("write".into()).spawn(move || {
+            let (mut batch, mut failing) = (Vec::new(), false);
+            loop {
+                shared.exchange(&mut batch);
+                let mut rest = batch.as_slice();
+                let result = write_lines(&mut file, &mut rest, &mut torn);
+                shared.lost.fetch_add(lines_in(rest), Relaxed);
+                if let (Err(error), false) = (&result, failing) {
+                    failed(error);
+                }
+                failing = result.is_err();
+            }
+        })?;
+        Ok(sink)
+    }
+
+    /// Queues whole lines. Returns false if they had to be dropped.
+    pub fn write(&self, lines: &[u8]) -> bool {
+        let mut state = lock(&self.0.state);
+        let fits = state.queued.len() + lines.len() <= MAX_QUEUED;
+        if fits {
+            state.queued.extend_from_slice(lines);
+            self.0.changed.notify_all();
+        } else {
+            self.0.lost.fetch_add(lines_in(lines), Relaxed);
+        }
+        fits
+    }
+
+    pub fn flush(&self, deadline: Instant) {
+        let patience = deadline.saturating_duration_since(Instant::now());
+        let busy = |state: &mut State| state.writing || !state.queued.is_empty();
+        let waited = self.0.changed.wait_timeout_while(lock(&self.0.state), patience, busy);
+        let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        self.0.lost.fetch_add(lines_in(&state.queued), Relaxed);
+    }
+}
+
+impl Shared {
+    /// Swaps a written batch for the next one.
+    fn exchange(&self, batch: &mut Vec<u8>) {
+        batch.clear();
+        batch.shrink_to(256 << 10);
+        let mut state = lock(&self.state);
+        state.writing = false;
+        self.changed.notify_all();
+        let mut state =
+            self.changed.wait_while(state, |state| state.queued.is_empty()).unwrap_or_else(PoisonError::into_inner);
+        std::mem::swap(&mut state.queued, batch);
+        state.writing = true;
+    }
+}
+
+/// Leaves what was not written in `rest`. A line cut short by an earlier error is ended first,
+/// so that it spoils no other.
+fn write_lines(file: &mut File, rest: &mut &[u8], torn: &mut bool) -> io::Result<()> {
+    if *torn {
+        file.write_all(b"\n")?;
+        *torn = false;
+    }
+    while !rest.is_empty() {
+        match file.write(rest) {
+            Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
+            Ok(written) => {
+                *torn = rest[written - 1] != b'\n';
+                *rest = &rest[written..];
+            }
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            // Whoever shares this pipe may have made it non-blocking.
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => std::thread::sleep(Duration::from_millis(10)),
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}

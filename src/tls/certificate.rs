@@ -1,0 +1,180 @@
+//! One certificate, read with the strictness of Go's `x509.ParseCertificate`.
+
+use jiff::Timestamp;
+use x509_parser::prelude::{FromDer, GeneralName, ParsedExtension, X509Certificate, X509Version};
+
+use super::names;
+use crate::record::{Cause, Failure};
+use crate::text::capped;
+use crate::units::show_duration;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Usage {
+    Server,
+    Client,
+}
+
+pub struct Certificate<'a> {
+    pub der: &'a [u8],
+    pub x509: X509Certificate<'a>,
+}
+
+impl<'a> Certificate<'a> {
+    pub fn parse(der: &'a [u8]) -> Result<Self, Failure> {
+        let invalid = |why: &str| Cause::CertInvalid.because(format!("Go cannot parse the certificate: {why}"));
+        let Ok(([], x509)) = X509Certificate::from_der(der) else {
+            return Err(invalid("it is not X.509"));
+        };
+        if x509.raw_serial().first().is_some_and(|byte| byte & 0x80 != 0) {
+            return Err(invalid("its serial number is negative"));
+        }
+        if x509.signature_algorithm != x509.tbs_certificate.signature {
+            return Err(invalid("it names two different signature algorithms"));
+        }
+        if x509.extensions_map().is_err() {
+            return Err(invalid("it repeats an extension"));
+        }
+        for extension in x509.extensions() {
+            let problem = match extension.parsed_extension() {
+                ParsedExtension::ParseError { .. } if go_reads(&extension.oid.to_id_string()) => "is malformed",
+                ParsedExtension::AuthorityKeyIdentifier(_)
+                | ParsedExtension::SubjectKeyIdentifier(_)
+                | ParsedExtension::AuthorityInfoAccess(_)
+                    if extension.critical =>
+                {
+                    "must not be critical"
+                }
+                ParsedExtension::SubjectAlternativeName(names)
+                    if !names.general_names.iter().all(names::is_well_formed) =>
+                {
+                    "holds a malformed name"
+                }
+                _ => continue,
+            };
+            return Err(invalid(&format!("its extension {} {problem}", extension.oid)));
+        }
+        Ok(Self { der, x509 })
+    }
+
+    pub fn subject(&self) -> String {
+        format!("{:?}", capped(&self.x509.subject().to_string(), 128))
+    }
+
+    pub fn issuer(&self) -> String {
+        format!("{:?}", capped(&self.x509.issuer().to_string(), 128))
+    }
+
+    pub fn not_after(&self) -> Timestamp {
+        Timestamp::from_second(self.x509.validity().not_after.timestamp()).unwrap_or(Timestamp::MAX)
+    }
+
+    pub fn alternative_names(&self) -> &[GeneralName<'_>] {
+        self.x509.subject_alternative_name().ok().flatten().map_or(&[], |names| &names.value.general_names)
+    }
+
+    pub fn names_issuer(&self, issuer: &Certificate<'_>) -> bool {
+        self.x509.issuer().as_raw() == issuer.x509.subject().as_raw()
+    }
+
+    /// `role` says which certificate this is, as in "the CA".
+    pub fn check_dates(&self, role: &str, now: Timestamp) -> Result<(), Failure> {
+        let not_before = Timestamp::from_second(self.x509.validity().not_before.timestamp()).unwrap_or(Timestamp::MAX);
+        let gap = |other: Timestamp| show_duration(now.duration_since(other).unsigned_abs());
+        let not_after = self.not_after();
+        if now < not_before {
+            let (subject, gap) = (self.subject(), gap(not_before));
+            return Err(Cause::CertNotYetValid
+                .because(format!("{role} {subject} is not yet valid: it starts at {not_before}, in {gap}")));
+        }
+        if now > not_after {
+            let (subject, gap) = (self.subject(), gap(not_after));
+            return Err(Cause::CertExpired.because(format!("{role} {subject} expired at {not_after}, {gap} ago")));
+        }
+        Ok(())
+    }
+
+    pub fn check_critical_extensions(&self) -> Result<(), Failure> {
+        let unhandled = self.x509.extensions().iter().filter(|extension| extension.critical).find(|extension| {
+            match extension.parsed_extension() {
+                ParsedExtension::SubjectAlternativeName(names) => !names.general_names.iter().any(names::go_knows),
+                ParsedExtension::NameConstraints(constraints) => {
+                    let subtrees = constraints.permitted_subtrees.iter().chain(&constraints.excluded_subtrees);
+                    !subtrees.flatten().all(|subtree| names::go_knows(&subtree.base))
+                }
+                _ => !go_reads(&extension.oid.to_id_string()),
+            }
+        });
+        match unhandled {
+            Some(extension) => {
+                Err(self.invalid(&format!("has the critical extension {}, which Go does not handle", extension.oid)))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Go applies extended key usages to every certificate of a chain, the root too.
+    pub fn check_usage(&self, usage: Usage) -> Result<(), Failure> {
+        let Ok(Some(listed)) = self.x509.extended_key_usage() else { return Ok(()) };
+        match usage {
+            _ if listed.value.any => Ok(()),
+            Usage::Server if !listed.value.server_auth => {
+                Err(self.invalid("has extended key usages without serverAuth"))
+            }
+            Usage::Client if !listed.value.client_auth => {
+                Err(self.invalid("has extended key usages without clientAuth"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// `below` is the number of intermediates between this certificate and the leaf.
+    pub fn check_may_sign(&self, is_root: bool, below: usize) -> Result<(), Failure> {
+        let constraints = self.x509.basic_constraints().ok().flatten().map(|found| found.value);
+        let old_root = is_root && self.x509.version() != X509Version::V3;
+        if !constraints.map_or(old_root, |constraints| constraints.ca) {
+            return Err(self.invalid("signed a certificate, but is not marked CA:TRUE"));
+        }
+        if let Ok(Some(usage)) = self.x509.key_usage()
+            && usage.value.flags != 0
+            && !usage.value.key_cert_sign()
+        {
+            return Err(self.invalid("signed a certificate, but its key usage lacks keyCertSign"));
+        }
+        match constraints.and_then(|constraints| constraints.path_len_constraint) {
+            Some(limit) if below > limit as usize => {
+                Err(self.invalid(&format!("allows {limit} intermediates below it, and has {below}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Policy trees are not evaluated here, so a chain that depends on one is refused.
+    pub fn check_needs_no_policy(&self) -> Result<(), Failure> {
+        let needs_policy = self.x509.extensions().iter().any(|extension| match extension.parsed_extension() {
+            ParsedExtension::PolicyConstraints(constraints) => constraints.require_explicit_policy.is_some(),
+            ParsedExtension::PolicyMappings(mappings) => (mappings.mappings.iter())
+                .flat_map(|mapping| [&mapping.issuer_domain_policy, &mapping.subject_domain_policy])
+                .any(|policy| policy.to_id_string() == "2.5.29.32.0"),
+            _ => false,
+        });
+        if needs_policy {
+            Err(our_limit(&format!("the certificate {} has policy constraints", self.subject())))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn invalid(&self, what: &str) -> Failure {
+        Cause::CertInvalid.because(format!("the certificate {} {what}", self.subject()))
+    }
+}
+
+pub fn our_limit(what: &str) -> Failure {
+    Cause::TlsIncompatible
+        .because(format!("{what}; this limit is ours, in webhook-tap, and the apiserver may accept it"))
+}
+
+fn go_reads(oid: &str) -> bool {
+    let arc = oid.strip_prefix("2.5.29.").and_then(|arc| arc.parse::<u8>().ok());
+    matches!(arc, Some(14 | 15 | 17 | 19 | 30..=33 | 35..=37 | 54)) || oid == "1.3.6.1.5.5.7.1.1"
+}

@@ -1,0 +1,175 @@
+//! TLS towards the webhook.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use jiff::Timestamp;
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{ResolvesClientCert, Resumption};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::sign::CertifiedKey;
+use rustls::{AlertDescription as Alert, ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
+
+use super::certificate::Certificate;
+use super::verify::{into_rustls, out_of_rustls, whole_chain};
+use super::{Bundle, Current, Identity, alert_name, is_about_certificate, provider, signature};
+use crate::record::{Cause, Failure, Note};
+
+#[derive(Clone, Debug)]
+pub enum Verification {
+    Enforce(Current<Bundle>),
+    /// Note a certificate that does not verify, and carry on.
+    Report(Current<Bundle>),
+    /// Note a certificate that is not the one that we serve ourselves, and carry on.
+    Compare(Current<Identity>),
+}
+
+#[derive(Clone, Debug)]
+pub struct ClientTls {
+    pub server_name: ServerName<'static>,
+    pub verification: Verification,
+    pub identity: Option<Current<Identity>>,
+}
+
+/// What one handshake showed.
+#[derive(Debug)]
+pub struct Handshake {
+    settings: ClientTls,
+    asked_for_certificate: AtomicBool,
+    pub finding: OnceLock<(Note, String)>,
+    pub expires: OnceLock<Timestamp>,
+}
+
+impl ClientTls {
+    /// A configuration for one connection, so that what it shows can be told apart.
+    pub fn begin(&self) -> Result<(Arc<ClientConfig>, Arc<Handshake>), Error> {
+        let handshake = Arc::new(Handshake {
+            settings: self.clone(),
+            asked_for_certificate: AtomicBool::new(false),
+            finding: OnceLock::new(),
+            expires: OnceLock::new(),
+        });
+        let mut config = ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?
+            .dangerous()
+            .with_custom_certificate_verifier(handshake.clone())
+            .with_client_cert_resolver(handshake.clone());
+        config.alpn_protocols = vec![b"http/1.1".to_vec()];
+        config.resumption = Resumption::disabled();
+        Ok((Arc::new(config), handshake))
+    }
+}
+
+impl Handshake {
+    /// The failure to report if the webhook asked for a client certificate and then gave up.
+    pub fn client_certificate_refused(&self, how: &str) -> Option<Failure> {
+        let ours = if self.settings.identity.is_some() { "got ours" } else { "got none" };
+        let detail = format!("the webhook asked for a client certificate, {ours}, and {how}");
+        self.asked_for_certificate.load(Ordering::Relaxed).then(|| Cause::TlsClientCertRequired.because(detail))
+    }
+}
+
+impl ServerCertVerifier for Handshake {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        rest: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        let parsed = Certificate::parse(leaf).map_err(into_rustls)?;
+        let _ = self.expires.set(parsed.not_after());
+        let verify = |bundle: &Current<Bundle>| {
+            let bundle = bundle.get().map_err(|missing| Cause::CertUnknownAuthority.because(missing))?;
+            bundle.verify_server(&whole_chain(leaf, rest), &name.to_str(), Timestamp::now())
+        };
+        let finding = match &self.settings.verification {
+            Verification::Enforce(bundle) => verify(bundle).map(|()| None).map_err(into_rustls)?,
+            Verification::Report(bundle) => verify(bundle).err().map(|fault| (Note::UpstreamCertificateInvalid, fault.to_string())),
+            Verification::Compare(ours) => ours.get().ok().filter(|ours| ours.leaf() != leaf.as_ref()).map(|ours| {
+                let detail = format!(
+                    "the webhook serves a different certificate (from {}, until {}) than the mounted one (from {}, until {}); if this lasts, it does not reload its certificate",
+                    parsed.issuer(),
+                    parsed.not_after(),
+                    ours.issuer,
+                    ours.expires,
+                );
+                (Note::UpstreamCertificateDiffers, detail)
+            }),
+        };
+        if let Some(finding) = finding {
+            let _ = self.finding.set(finding);
+        }
+        signature::check_key(&parsed).map_err(into_rustls)?;
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        signer: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        signature::check_handshake(false, message, signer, signed)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        signer: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        signature::check_handshake(true, message, signer, signed)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        signature::SCHEMES.to_vec()
+    }
+}
+
+impl ResolvesClientCert for Handshake {
+    fn resolve(&self, _: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
+        self.asked_for_certificate.store(true, Ordering::Relaxed);
+        Some(self.settings.identity.as_ref()?.get().ok()?.key.clone())
+    }
+
+    fn has_certs(&self) -> bool {
+        self.settings.identity.is_some()
+    }
+}
+
+/// Names a TLS error from the webhook. Under TLS 1.3 a refused client certificate shows only
+/// after the handshake, so this serves errors on an open connection too.
+pub fn diagnose_webhook(error: &Error, handshake: &Handshake) -> Failure {
+    if let Some(failure) = out_of_rustls(error) {
+        return failure.clone();
+    }
+    match error {
+        Error::AlertReceived(alert) => {
+            let sent = format!("sent the alert {}", alert_name(*alert));
+            let could_be_ours =
+                is_about_certificate(*alert) || matches!(alert, Alert::HandshakeFailure | Alert::AccessDenied);
+            if could_be_ours && let Some(failure) = handshake.client_certificate_refused(&sent) {
+                return failure;
+            }
+            match alert {
+                Alert::CertificateRequired => Cause::TlsClientCertRequired.because(format!("the webhook {sent}")),
+                Alert::ProtocolVersion => {
+                    Cause::TlsIncompatible.because(format!("the webhook {sent}: it speaks neither TLS 1.2 nor 1.3, which the apiserver needs too"))
+                }
+                Alert::HandshakeFailure | Alert::InsufficientSecurity => Cause::TlsIncompatible.because(format!(
+                    "the webhook {sent}: it shares no cipher or group with us; if it works without the proxy, it offers only CBC ciphers and this limit is ours, in webhook-tap"
+                )),
+                _ => Cause::TlsAlert.because(format!("the webhook {sent}")),
+            }
+        }
+        Error::PeerIncompatible(why) => {
+            Cause::TlsIncompatible.because(format!("the webhook chose TLS settings that we cannot use ({why:?})"))
+        }
+        Error::InvalidCertificate(why) => {
+            Cause::CertInvalid.because(format!("the webhook did not prove that it holds its certificate's key ({why})"))
+        }
+        other => Cause::TlsAlert.because(format!("the webhook broke the TLS protocol: {other}")),
+    }
+}

@@ -1,0 +1,51 @@
+//! A throwaway CA and a serving certificate under it.
+
+use anyhow::{Context, Result};
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair,
+    KeyUsagePurpose,
+};
+use time::{Duration, OffsetDateTime};
+
+use super::Identity;
+
+/// All in PEM. The CA's key is gone, so it can never sign anything else.
+pub struct Generated {
+    pub ca: String,
+    pub certificate: String,
+    pub key: String,
+}
+
+impl Generated {
+    pub fn for_names(names: &[String]) -> Result<Self> {
+        for name in names {
+            rustls::pki_types::ServerName::try_from(name.strip_prefix("*.").unwrap_or(name)).ok().with_context(
+                || format!("{name:?} is not a host name or an IP address; give one such as NAME.NAMESPACE.svc"),
+            )?;
+        }
+        let params = |common_name: &str, names: &[String]| -> Result<CertificateParams> {
+            let mut params = CertificateParams::new(names)?;
+            params.distinguished_name.push(DnType::CommonName, common_name);
+            // Backdated for clocks that differ. The pair lasts as long as the process does.
+            params.not_before = OffsetDateTime::now_utc() - Duration::hours(1);
+            params.not_after = OffsetDateTime::now_utc() + Duration::days(3650);
+            Ok(params)
+        };
+        let mut ca = params(&format!("webhook-tap CA {:08x}", fastrand::u32(..)), &[])?;
+        ca.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        ca.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+        let ca = CertifiedIssuer::self_signed(ca, KeyPair::generate()?)?;
+
+        let mut leaf = params("webhook-tap", names)?;
+        leaf.is_ca = IsCa::ExplicitNoCa;
+        leaf.use_authority_key_identifier_extension = true;
+        leaf.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        let key = KeyPair::generate()?;
+        Ok(Self { certificate: leaf.signed_by(&key, &ca)?.pem(), ca: ca.pem(), key: key.serialize_pem() })
+    }
+
+    pub fn identity(&self) -> Result<Identity> {
+        Identity::from_pem(("the generated certificate", self.certificate.as_bytes()), ("its key", self.key.as_bytes()))
+    }
+}

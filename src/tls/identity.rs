@@ -1,0 +1,62 @@
+//! A certificate chain with its private key.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail};
+use jiff::Timestamp;
+use rustls::sign::CertifiedKey;
+
+use super::certificate::Certificate;
+use super::{names, pem, provider};
+use crate::record::Failure;
+
+#[derive(Debug)]
+pub struct Identity {
+    pub(super) key: Arc<CertifiedKey>,
+    pub expires: Timestamp,
+    pub names: Vec<String>,
+    pub issuer: String,
+}
+
+impl Identity {
+    /// Each half comes with the name to blame it by, such as `--tls-key tls.key`.
+    pub fn from_pem((chain_name, chain): (&str, &[u8]), (key_name, key): (&str, &[u8])) -> Result<Self> {
+        let mut chain = pem::chain(chain).with_context(|| chain_name.to_owned())?;
+        let key = pem::private_key(key).with_context(|| key_name.to_owned())?;
+        let key = provider().key_provider.load_private_key(key).map_err(|_| {
+            anyhow!("{key_name}: the key is damaged or of a kind that rustls cannot use; give an ECDSA or Ed25519 key, or RSA of at least 2048 bits")
+        })?;
+        let parsed = chain.iter().map(|der| Certificate::parse(der)).collect::<Result<Vec<_>, _>>();
+        let parsed = parsed.map_err(|failure| anyhow!("{chain_name}: {}; issue it again", failure.detail))?;
+        let public = key.public_key();
+        let holds_key = |certificate: &Certificate<'_>| public.as_deref() == Some(certificate.x509.public_key().raw);
+        let Some(position) = parsed.iter().position(holds_key) else {
+            bail!(
+                "{key_name} does not match the certificate {} in {chain_name}; give the key that it was issued for",
+                parsed[0].subject()
+            );
+        };
+        let leaf = &parsed[position];
+        let (expires, names, issuer) = (leaf.not_after(), names::listed(leaf), leaf.issuer());
+        if let Err(fault) = leaf.check_dates("the certificate", Timestamp::now()) {
+            tracing::warn!(
+                "{chain_name}: {}; it is used all the same, but peers will refuse it until it is renewed",
+                fault.detail
+            );
+        }
+        // TLS wants the leaf first, wherever the file has it.
+        chain[..=position].rotate_right(1);
+        Ok(Self { key: Arc::new(CertifiedKey::new(chain, key)), expires, names, issuer })
+    }
+
+    pub fn leaf(&self) -> &[u8] {
+        &self.key.cert[0]
+    }
+
+    /// What a caller that asked for `host` would hold against this certificate, whatever it trusts.
+    pub fn check(&self, host: Option<&str>, now: Timestamp) -> Result<(), Failure> {
+        let leaf = Certificate::parse(self.leaf())?;
+        leaf.check_dates("our certificate", now)?;
+        host.map_or(Ok(()), |host| names::check_host(&leaf, host))
+    }
+}

@@ -1,0 +1,141 @@
+//! Certificates and bundles that follow their source while the proxy runs.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use tokio::sync::watch;
+
+use super::{Bundle, Identity};
+
+/// Contents are compared, which sees through the kubelet's symlink swap and any other way of
+/// replacing a file.
+const POLL: Duration = Duration::from_millis(500);
+const MAX_FILE: u64 = 8 << 20;
+
+/// The last good value, or what is still missing.
+#[derive(Debug)]
+pub struct Current<T>(watch::Sender<Result<Arc<T>, String>>);
+
+impl<T> Clone for Current<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<T> Current<T> {
+    pub fn fixed(value: T) -> Self {
+        Self(watch::Sender::new(Ok(Arc::new(value))))
+    }
+
+    pub fn waiting(what_for: String) -> Self {
+        Self(watch::Sender::new(Err(what_for)))
+    }
+
+    pub fn get(&self) -> Result<Arc<T>, String> {
+        self.0.borrow().clone()
+    }
+
+    pub async fn available(&self) {
+        let _ = self.0.subscribe().wait_for(Result::is_ok).await;
+    }
+
+    pub fn changes(&self) -> watch::Receiver<Result<Arc<T>, String>> {
+        self.0.subscribe()
+    }
+
+    /// Takes a new value. A bad one is reported, and never replaces a good one.
+    pub fn offer(&self, source: &str, loaded: Result<T>) {
+        let _span = tracing::info_span!("reload", source).entered();
+        let had_one = self.get().is_ok();
+        match loaded {
+            Ok(value) => {
+                drop(self.0.send_replace(Ok(Arc::new(value))));
+                tracing::info!("{} {source}", if had_one { "reloaded" } else { "loaded" });
+            }
+            Err(error) if had_one => tracing::warn!("cannot reload, so the last good one stays in use: {error:#}"),
+            Err(error) => {
+                tracing::warn!("waiting for a certificate: {error:#}");
+                drop(self.0.send_replace(Err(format!("{error:#}"))));
+            }
+        }
+    }
+}
+
+/// A file, and the flag or variable that named it.
+#[derive(Clone)]
+pub struct FileSource {
+    label: String,
+    path: PathBuf,
+}
+
+impl FileSource {
+    pub fn new(flag: &str, path: &Path) -> Self {
+        Self { label: format!("{flag} {}", path.display()), path: path.to_owned() }
+    }
+
+    pub fn read(&self) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        std::fs::File::open(&self.path).and_then(|file| file.take(MAX_FILE).read_to_end(&mut bytes)).map_err(
+            |error| anyhow!("{}: cannot read it: {error}; check the path, and that this user may read it", self.label),
+        )?;
+        if bytes.len() as u64 == MAX_FILE {
+            bail!("{}: it is too large to be a certificate or a key; check the path", self.label);
+        }
+        Ok(bytes)
+    }
+
+    pub fn bundle(&self) -> Result<Bundle> {
+        Bundle::from_pem(&self.read()?).with_context(|| self.label.clone())
+    }
+
+    pub fn identity(&self, key: &Self) -> Result<Identity> {
+        Identity::from_pem((&self.label, &self.read()?), (&key.label, &key.read()?))
+    }
+
+    pub fn follow_bundle(self) -> Result<Current<Bundle>> {
+        follow(vec![self], false, |files| files[0].bundle())
+    }
+
+    /// With `wait`, a pair that is missing or bad at the start is no error.
+    pub fn follow_identity(self, key: Self, wait: bool) -> Result<Current<Identity>> {
+        follow(vec![self, key], wait, |files| files[0].identity(&files[1]))
+    }
+}
+
+fn follow<T: Send + Sync + 'static>(
+    files: Vec<FileSource>,
+    wait: bool,
+    load: fn(&[FileSource]) -> Result<T>,
+) -> Result<Current<T>> {
+    // A pipe, as from `<(…)`, can be read only once.
+    if files.iter().any(|file| file.path.metadata().is_ok_and(|found| !found.is_file())) {
+        return load(&files).map(Current::fixed);
+    }
+    let snapshot = |files: &[FileSource]| -> Vec<_> { files.iter().map(|file| file.read().ok()).collect() };
+    let mut seen = snapshot(&files);
+    let current = match load(&files) {
+        Ok(value) => Current::fixed(value),
+        Err(error) if wait => {
+            let current = Current::waiting(String::new());
+            current.offer(&files[0].label, Err(error));
+            current
+        }
+        Err(error) => return Err(error),
+    };
+    let followed = current.clone();
+    // A thread, because a volume that hangs must not hang the calls.
+    std::thread::Builder::new().name("reload".into()).spawn(move || {
+        loop {
+            std::thread::sleep(POLL);
+            let now = snapshot(&files);
+            if now != seen {
+                seen = now;
+                followed.offer(&files[0].label, load(&files));
+            }
+        }
+    })?;
+    Ok(current)
+}

@@ -1,0 +1,171 @@
+//! Chain building as in Go's `x509.Verify`. It differs from the web's rules: a leaf may be a CA
+//! or be in the bundle itself, and the bundle's own certificates must be valid too.
+
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use jiff::Timestamp;
+use rustls::pki_types::CertificateDer;
+use rustls::{CertificateError, OtherError};
+
+use super::certificate::{Certificate, Usage};
+use super::{names, pem, signature};
+use crate::record::{Cause, Failure};
+use crate::text::some_of;
+
+/// Go's bound on the search.
+const MAX_SIGNATURE_CHECKS: usize = 100;
+
+/// Trusted certificates: a `caBundle`, or the system's roots.
+#[derive(Debug)]
+pub struct Bundle {
+    /// Each with its raw subject, so that only likely issuers are parsed again.
+    roots: Vec<(CertificateDer<'static>, Vec<u8>)>,
+    is_system: bool,
+}
+
+impl Bundle {
+    pub fn from_pem(bytes: &[u8]) -> Result<Self> {
+        let bundle = Self::of(pem::bundle(bytes)?, false);
+        if bundle.roots.is_empty() {
+            bail!(
+                "none of its CERTIFICATE blocks is a certificate that Go can parse; check it with `openssl x509 -text`"
+            );
+        }
+        Ok(bundle)
+    }
+
+    pub fn system() -> Self {
+        Self::of(rustls_native_certs::load_native_certs().certs, true)
+    }
+
+    fn of(certificates: Vec<CertificateDer<'static>>, is_system: bool) -> Self {
+        let subject = |der: &[u8]| Certificate::parse(der).ok().map(|root| root.x509.subject().as_raw().to_vec());
+        let roots = certificates.into_iter().filter_map(|der| subject(&der).map(|subject| (der, subject)));
+        Self { roots: roots.collect(), is_system }
+    }
+
+    fn parsed(&self) -> impl Iterator<Item = Certificate<'_>> {
+        self.roots.iter().filter_map(|(der, _)| Certificate::parse(der).ok())
+    }
+
+    /// When the last of its certificates expires.
+    pub fn expires(&self) -> Option<Timestamp> {
+        self.parsed().map(|root| root.not_after()).max().filter(|_| !self.is_system)
+    }
+
+    pub fn verify_server(&self, chain: &[&[u8]], host: &str, now: Timestamp) -> Result<(), Failure> {
+        self.verify(chain, Usage::Server, Some(host), now)
+    }
+
+    pub fn verify_client(&self, chain: &[&[u8]], now: Timestamp) -> Result<(), Failure> {
+        self.verify(chain, Usage::Client, None, now)
+    }
+
+    fn verify(&self, chain: &[&[u8]], usage: Usage, host: Option<&str>, now: Timestamp) -> Result<(), Failure> {
+        let presented = chain.iter().map(|der| Certificate::parse(der)).collect::<Result<Vec<_>, _>>()?;
+        let Some((leaf, intermediates)) = presented.split_first() else {
+            return Err(Cause::CertInvalid.because("no certificate was presented"));
+        };
+        leaf.check_critical_extensions()?;
+        leaf.check_dates("the certificate", now)?;
+        host.map_or(Ok(()), |host| names::check_host(leaf, host))?;
+        if !self.roots.iter().any(|(der, _)| der.as_ref() == leaf.der) {
+            let is_named = |subject: &[u8]| presented.iter().any(|child| child.x509.issuer().as_raw() == subject);
+            let roots = self.roots.iter().filter(|(_, subject)| is_named(subject));
+            let roots: Vec<_> = roots.filter_map(|(der, _)| Certificate::parse(der).ok()).collect();
+            let mut search = Search { bundle: self, roots: &roots, intermediates, usage, now, checks: 0 };
+            search.extend(&mut vec![leaf])?;
+            leaf.check_needs_no_policy()?;
+        }
+        leaf.check_usage(usage)?;
+        signature::check_key(leaf)
+    }
+
+    fn lacks_issuer_of(&self, child: &Certificate<'_>) -> Failure {
+        let origin = match child.names_issuer(child) {
+            true => format!("the certificate chain ends at the self-signed {}", child.subject()),
+            false => format!("the certificate {} was issued by {}", child.subject(), child.issuer()),
+        };
+        Cause::CertUnknownAuthority.because(if self.is_system {
+            format!("{origin}, which is not among the system's {} roots, and no CA bundle was given", self.roots.len())
+        } else {
+            let subjects: Vec<_> = self.parsed().map(|root| root.subject()).collect();
+            format!("{origin}, but the CA bundle holds only {}", some_of(&subjects, 4))
+        })
+    }
+}
+
+struct Search<'a> {
+    bundle: &'a Bundle,
+    roots: &'a [Certificate<'a>],
+    intermediates: &'a [Certificate<'a>],
+    usage: Usage,
+    now: Timestamp,
+    checks: usize,
+}
+
+impl<'a> Search<'a> {
+    /// Tries every issuer of the path's last certificate, depth first.
+    fn extend(&mut self, path: &mut Vec<&'a Certificate<'a>>) -> Result<(), Failure> {
+        let child = path[path.len() - 1];
+        let roots = self.roots.iter().map(|root| (root, true));
+        let mut best: Option<Failure> = None;
+        for (issuer, is_root) in roots.chain(self.intermediates.iter().map(|other| (other, false))) {
+            if !child.names_issuer(issuer) || path.iter().any(|earlier| same_holder(earlier, issuer)) {
+                continue;
+            }
+            self.checks += 1;
+            if self.checks > MAX_SIGNATURE_CHECKS {
+                return Err(child.invalid("has too many possible issuers"));
+            }
+            let mut result = self.check_link(path, issuer, is_root);
+            if result.is_ok() && !is_root {
+                path.push(issuer);
+                result = self.extend(path);
+                path.pop();
+            }
+            match result {
+                Ok(()) => return Ok(()),
+                // An issuer that signed but is unfit says more than one that did not sign.
+                Err(failure) if best.is_none() || failure.cause != Cause::CertUnknownAuthority => best = Some(failure),
+                Err(_) => {}
+            }
+        }
+        Err(best.unwrap_or_else(|| self.bundle.lacks_issuer_of(child)))
+    }
+
+    fn check_link(&self, path: &[&Certificate<'_>], issuer: &Certificate<'_>, is_root: bool) -> Result<(), Failure> {
+        signature::check_signed_by(path[path.len() - 1], issuer)?;
+        issuer.check_may_sign(is_root, path.len() - 1)?;
+        issuer.check_critical_extensions()?;
+        issuer.check_dates(if is_root { "the bundle's CA" } else { "the intermediate CA" }, self.now)?;
+        issuer.check_usage(self.usage)?;
+        if !is_root {
+            issuer.check_needs_no_policy()?;
+        }
+        path.iter().try_for_each(|below| names::check_constraints(issuer, below))
+    }
+}
+
+fn same_holder(a: &Certificate<'_>, b: &Certificate<'_>) -> bool {
+    a.x509.subject().as_raw() == b.x509.subject().as_raw()
+        && a.x509.public_key().raw == b.x509.public_key().raw
+        && a.alternative_names() == b.alternative_names()
+}
+
+/// Carries our finding through rustls, which also makes it send `bad_certificate` as Go does.
+pub fn into_rustls(failure: Failure) -> rustls::Error {
+    CertificateError::Other(OtherError(Arc::new(failure))).into()
+}
+
+pub fn out_of_rustls(error: &rustls::Error) -> Option<&Failure> {
+    match error {
+        rustls::Error::InvalidCertificate(CertificateError::Other(OtherError(inner))) => inner.downcast_ref(),
+        _ => None,
+    }
+}
+
+pub fn whole_chain<'a>(leaf: &'a CertificateDer<'_>, rest: &'a [CertificateDer<'_>]) -> Vec<&'a [u8]> {
+    std::iter::once(leaf).chain(rest).map(AsRef::as_ref).collect()
+}

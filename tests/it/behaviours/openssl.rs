@@ -1,0 +1,92 @@
+//! Certificates and TLS settings that only OpenSSL can make or serve.
+
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use super::{Behaviour, Running};
+use crate::support::in_repository;
+use crate::support::process::{Process, run};
+
+const P256: &str = "-newkey ec -pkeyopt ec_paramgen_curve:P-256";
+const P521: &str = "-newkey ec -pkeyopt ec_paramgen_curve:P-521";
+const RSA: &str = "-newkey rsa:2048";
+const RSA_1024: &str = "-newkey rsa:1024";
+const NAME: &str = "-addext subjectAltName=DNS:wh.default.svc";
+
+/// `script` makes `ca.crt`, `tls.crt` and `tls.key`; `options` go to the server.
+fn served(id: &str, word: &'static str, script: String, options: &'static [&'static str]) -> Behaviour {
+    Behaviour::new(id, word, move || {
+        let folder = TempDir::new().unwrap();
+        run(Command::new("sh").args(["-ec", &script]).current_dir(folder.path()));
+        let mut server = Command::new("python3");
+        let server = Process::start(
+            server.arg(in_repository("tests/backends/openssl_webhook.py")).args(options).current_dir(folder.path()),
+        );
+        let port = server.stdout.wait_for("port ").parse().unwrap();
+        let bundle = std::fs::read_to_string(folder.path().join("ca.crt")).unwrap();
+        Running { bundle, ..Running::new(port, (server, folder)) }
+    })
+}
+
+fn root(key: &str) -> String {
+    format!("openssl req -x509 -nodes {key} -subj /CN=ca -keyout ca.key -out ca.crt")
+}
+
+fn issued(root: &str, leaf: &str) -> String {
+    format!(
+        "{root}; openssl req -x509 -nodes {leaf} -subj /CN=wh {NAME} -CA ca.crt -CAkey ca.key -keyout tls.key -out tls.crt"
+    )
+}
+
+pub fn all() -> Vec<Behaviour> {
+    let keys = |id, word, ca, leaf: &str| served(id, word, issued(&root(ca), leaf), &[]);
+    let settings = |id, word, options| served(id, word, issued(&root(P256), RSA), options);
+    let beyond_us = |behaviour: Behaviour| Behaviour { beyond_us: true, ..behaviour.showing(&["limit is ours"]) };
+    let request = |name, file| {
+        format!(
+            "openssl req -new -nodes {P256} -subj /CN={name} -keyout {file}.key -out csr; openssl x509 -req -in csr -out {file}.crt"
+        )
+    };
+    let pss = "-sigopt rsa_padding_mode:pss -sigopt rsa_pss_saltlen";
+    vec![
+        served(
+            "req-x509",
+            "allowed",
+            format!(
+                "openssl req -x509 -nodes {RSA} -subj /CN=wh {NAME} -keyout tls.key -out tls.crt; cp tls.crt ca.crt"
+            ),
+            &[],
+        ),
+        served(
+            "v1-leaf",
+            "cert_name_mismatch",
+            format!("{}; {} -CA ca.crt -CAkey ca.key", root(P256), request("wh.default.svc", "tls")),
+            &[],
+        ),
+        served(
+            "v1-root",
+            "allowed",
+            issued(&format!("{} -key ca.key", request("ca", "ca")), &format!("{P256} -config /dev/null")),
+            &[],
+        ),
+        keys("sha1", "cert_invalid", RSA, &format!("{P256} -sha1")).showing(&["SHA-1"]),
+        keys("sha224", "cert_invalid", RSA, &format!("{P256} -sha224")),
+        keys("p256-sha512", "allowed", P256, &format!("{P256} -sha512")),
+        keys("p521-sha256", "allowed", P521, P256),
+        keys("rsa-pss", "allowed", RSA, &format!("{P256} {pss}:digest")),
+        keys("rsa-pss-long-salt", "cert_unknown_authority", RSA, &format!("{P256} {pss}:max")),
+        keys("negative-serial", "cert_invalid", P256, &format!("{P256} -set_serial -5")),
+        beyond_us(keys("rsa-1024", "tls_incompatible", P256, RSA_1024)),
+        beyond_us(keys("rsa-1024-ca", "tls_incompatible", RSA_1024, P256)),
+        served("p521-leaf-tls12", "allowed", issued(&root(P256), P521), &["--max", "TLSv1_2"]),
+        settings("tls12", "allowed", &["--max", "TLSv1_2"]),
+        settings("tls11", "tls_incompatible", &["--max", "TLSv1_1"]),
+        beyond_us(settings("cbc-sha1", "tls_incompatible", &["--max", "TLSv1_2", "--ciphers", "ECDHE-RSA-AES128-SHA"])),
+        settings("cbc-sha256", "tls_incompatible", &["--max", "TLSv1_2", "--ciphers", "ECDHE-RSA-AES128-SHA256"]),
+        settings("rsa-key-exchange", "tls_incompatible", &["--max", "TLSv1_2", "--ciphers", "AES128-GCM-SHA256"]),
+        settings("group-p521", "allowed", &["--curve", "secp521r1"]),
+        settings("openssl-mtls-13", "tls_client_cert_required", &["--client-ca", "ca.crt"]),
+        settings("openssl-mtls-12", "tls_client_cert_required", &["--client-ca", "ca.crt", "--max", "TLSv1_2"]),
+    ]
+}

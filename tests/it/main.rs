@@ -1,0 +1,14 @@
+//! Tests of the built binary. Those under `real` need the tools that `scripts/test` installs.
+
+mod behaviours;
+mod callers;
+mod demo;
+mod export;
+mod failures;
+mod forwarding;
+mod real;
+mod records;
+mod shutdown;
+mod start_up;
+mod support;
+mod time;

@@ -1,0 +1,7 @@
+//! Tests against the real thing. They are ignored unless `scripts/test` runs them.
+
+mod backends;
+mod conversion;
+mod differential;
+mod key_formats;
+mod traces;

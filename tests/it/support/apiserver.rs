@@ -1,0 +1,112 @@
+//! A real kube-apiserver and etcd on loopback, with a kubeconfig of their own.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::http::{Client, Message, with_length};
+use super::pki::{self, CA, SERVING};
+use super::process::run;
+use super::{free_ports, in_repository, wait_until};
+
+pub const CONFIGMAPS: &str = "/api/v1/namespaces/default/configmaps";
+
+pub struct Apiserver {
+    port: u16,
+    token: String,
+    folder: TempDir,
+}
+
+impl Apiserver {
+    pub fn start(flags: &[&str]) -> Self {
+        let (port, folder) = (free_ports(3), TempDir::new().unwrap());
+        let (certificate, key) = SERVING.write(folder.path(), "serving");
+        let mut command = Command::new(in_repository("scripts/cluster/apiserver.sh"));
+        command.arg(port.to_string()).arg(folder.path()).args(flags).env("HOME", folder.path());
+        // Served to clients that ask for `localhost`; the kubeconfig dials the address.
+        run(command.arg(format!("--tls-sni-cert-key={},{}:localhost", certificate.display(), key.display())));
+        let tokens = std::fs::read_to_string(folder.path().join("tokens.csv")).unwrap();
+        let apiserver = Self { port, token: tokens.split(',').next().unwrap().into(), folder };
+        // A Service gets HTTP/1.1 as in real clusters, where a loopback URL would get HTTP/2.
+        let service =
+            json!({"metadata": {"name": "wh"}, "spec": {"type": "ExternalName", "externalName": "localhost"}});
+        apiserver.create("/api/v1/namespaces/default/services", &service);
+        apiserver
+    }
+
+    pub fn kubeconfig(&self) -> PathBuf {
+        self.folder.path().join("kubeconfig")
+    }
+
+    pub fn request(&self, method: &str, path: &str, body: &Value) -> Message {
+        let content_type = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
+        let head = format!(
+            "{method} {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {}\r\nContent-Type: {content_type}",
+            self.token
+        );
+        let body = if body.is_null() { String::new() } else { body.to_string() };
+        Client::open(self.port, "localhost", pki::client(&CA.chain, None))
+            .unwrap()
+            .exchange(&with_length(&head, body.as_bytes()))
+    }
+
+    #[track_caller]
+    pub fn create(&self, path: &str, object: &Value) -> Value {
+        let answer = self.request("POST", path, object);
+        assert_eq!(answer.status(), 201, "{}", answer.text());
+        answer.json()
+    }
+
+    /// Registers webhooks, and waits until the apiserver calls them. `kind` is `mutating` or `validating`.
+    pub fn register(&self, kind: &str, name: &str, mut webhooks: Vec<Value>) {
+        let marker = format!("marker-{kind}-{name}");
+        webhooks.push(webhook(&marker, json!({"service": {"namespace": "default", "name": "absent"}})));
+        let path = format!("/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations");
+        self.create(&path, &json!({"metadata": {"name": name}, "webhooks": webhooks}));
+        wait_until("the configuration is in force", || self.dry_run(&marker, json!({})).status() == 500);
+    }
+
+    /// Creates, without storing it, a ConfigMap that only the webhook of this name matches.
+    pub fn dry_run(&self, webhook: &str, data: Value) -> Message {
+        self.request("POST", &format!("{CONFIGMAPS}?dryRun=All"), &config_map(webhook, data))
+    }
+}
+
+impl Drop for Apiserver {
+    fn drop(&mut self) {
+        for name in ["apiserver.pid", "etcd.pid"] {
+            let pid = std::fs::read_to_string(self.folder.path().join(name)).unwrap();
+            let _ = kill_process(Pid::from_raw(pid.trim().parse().unwrap()).unwrap(), Signal::KILL);
+        }
+    }
+}
+
+pub fn config_map(webhook: &str, data: Value) -> Value {
+    json!({"metadata": {"name": "sample", "labels": {"webhook": webhook}, "finalizers": ["example.com/a", "example.com/b"]}, "data": data})
+}
+
+/// A webhook for the ConfigMaps and Secrets that carry its name as a label.
+pub fn webhook(name: &str, client_config: Value) -> Value {
+    json!({
+        "name": format!("{name}.example.com"),
+        "clientConfig": client_config,
+        "rules": [{"operations": ["*"], "apiGroups": [""], "apiVersions": ["v1"], "resources": ["configmaps", "secrets"]}],
+        "objectSelector": {"matchLabels": {"webhook": name}},
+        "admissionReviewVersions": ["v1"],
+        "sideEffects": "None",
+        "failurePolicy": "Fail",
+    })
+}
+
+pub fn by_service(port: u16, path: &str, bundle: &str) -> Value {
+    json!({"service": {"namespace": "default", "name": "wh", "port": port, "path": path}, "caBundle": BASE64_STANDARD.encode(bundle)})
+}
+
+pub fn by_url(port: u16, path: &str, bundle: &str) -> Value {
+    json!({"url": format!("https://127.0.0.1:{port}{path}"), "caBundle": BASE64_STANDARD.encode(bundle)})
+}

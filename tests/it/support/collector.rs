@@ -1,0 +1,157 @@
+//! An OTLP receiver inside the test, for what a real collector does not show: headers, encoding
+//! and TLS, and being slow or unwell on demand.
+
+use std::convert::Infallible;
+use std::io::Read;
+use std::sync::atomic::{AtomicU16, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+
+use bytes::Bytes;
+use http::{HeaderMap, Request, Response};
+use http_body_util::{BodyExt, Full};
+use hyper::server::conn::{http1, http2};
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
+use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
+use opentelemetry_proto::tonic::common::v1::KeyValue;
+use opentelemetry_proto::tonic::common::v1::any_value::Value;
+use opentelemetry_proto::tonic::trace::v1::Span;
+use prost::Message;
+use rustls::ServerConfig;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+/// As a status: take the request, and never answer.
+pub const HANG: u16 = 0;
+
+#[derive(Clone)]
+pub struct Export {
+    pub path: String,
+    pub headers: HeaderMap,
+    pub was_gzip: bool,
+    pub body: Vec<u8>,
+}
+
+#[derive(Default)]
+struct State {
+    exports: Mutex<Vec<Export>>,
+    status: AtomicU16,
+}
+
+pub struct Collector {
+    pub url: String,
+    state: Arc<State>,
+    _runtime: tokio::runtime::Runtime,
+}
+
+impl Collector {
+    pub fn start() -> Self {
+        Self::on(0, false, None)
+    }
+
+    pub fn on(port: u16, grpc: bool, tls: Option<Arc<ServerConfig>>) -> Self {
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+        let listener = runtime.block_on(tokio::net::TcpListener::bind(super::loopback(port))).unwrap();
+        let url = format!("{}://{}", if tls.is_some() { "https" } else { "http" }, listener.local_addr().unwrap());
+        let state = Arc::new(State { status: 200.into(), ..State::default() });
+        let shared = state.clone();
+        runtime.spawn(async move {
+            while let Ok((socket, _)) = listener.accept().await {
+                match tls.clone() {
+                    None => drop(tokio::spawn(serve(socket, grpc, shared.clone()))),
+                    Some(config) => {
+                        if let Ok(stream) = tokio_rustls::TlsAcceptor::from(config).accept(socket).await {
+                            tokio::spawn(serve(stream, grpc, shared.clone()));
+                        }
+                    }
+                }
+            }
+        });
+        Self { url, state, _runtime: runtime }
+    }
+
+    pub fn answer_with(&self, status: u16) {
+        self.state.status.store(status, SeqCst);
+    }
+
+    /// `signal` is `trace` or `metrics`.
+    pub fn exports(&self, signal: &str) -> Vec<Export> {
+        self.state.exports.lock().unwrap().iter().filter(|export| export.path.contains(signal)).cloned().collect()
+    }
+
+    pub fn traces(&self) -> Vec<ExportTraceServiceRequest> {
+        self.exports("trace").iter().map(|export| Message::decode(&export.body[..]).unwrap()).collect()
+    }
+
+    pub fn spans(&self) -> Vec<Span> {
+        let scopes =
+            self.traces().into_iter().flat_map(|request| request.resource_spans).flat_map(|found| found.scope_spans);
+        scopes.flat_map(|scope| scope.spans).collect()
+    }
+
+    /// The server span of each call.
+    pub fn calls(&self) -> Vec<Span> {
+        self.spans().into_iter().filter(|span| attribute(&span.attributes, "webhook_tap.outcome").is_some()).collect()
+    }
+
+    pub fn metric_names(&self) -> Vec<String> {
+        let requests = self
+            .exports("metrics")
+            .into_iter()
+            .map(|export| ExportMetricsServiceRequest::decode(&export.body[..]).unwrap());
+        let scopes = requests.flat_map(|request| request.resource_metrics).flat_map(|found| found.scope_metrics);
+        scopes.flat_map(|scope| scope.metrics).map(|metric| metric.name).collect()
+    }
+}
+
+async fn serve(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, grpc: bool, state: Arc<State>) {
+    let service = service_fn(move |request: Request<hyper::body::Incoming>| {
+        let state = state.clone();
+        async move {
+            let (head, body) = request.into_parts();
+            let body = body.collect().await?.to_bytes();
+            let (was_gzip, payload) = match grpc {
+                true => (body[0] == 1, &body[5..]),
+                false => (head.headers.contains_key("content-encoding"), &body[..]),
+            };
+            let mut body = payload.to_vec();
+            if was_gzip {
+                body.clear();
+                flate2::read::GzDecoder::new(payload).read_to_end(&mut body).unwrap();
+            }
+            let status = state.status.load(SeqCst);
+            match status {
+                HANG => std::future::pending().await,
+                200 => state.exports.lock().unwrap().push(Export {
+                    path: head.uri.path().into(),
+                    headers: head.headers,
+                    was_gzip,
+                    body,
+                }),
+                _ => {}
+            }
+            let trailers =
+                grpc.then(|| Ok::<_, Infallible>(HeaderMap::from_iter([("grpc-status".parse().unwrap(), 0.into())])));
+            let body = Full::new(Bytes::from_static(if grpc { &[0; 5] } else { &[] }))
+                .with_trailers(std::future::ready(trailers));
+            Ok::<_, hyper::Error>(Response::builder().status(status).body(body).unwrap())
+        }
+    });
+    let _ = match grpc {
+        true => http2::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), service).await,
+        false => http1::Builder::new().serve_connection(TokioIo::new(stream), service).await,
+    };
+}
+
+pub fn attribute(attributes: &[KeyValue], key: &str) -> Option<String> {
+    Some(match attributes.iter().find(|pair| pair.key == key)?.value.clone()?.value? {
+        Value::StringValue(text) => text,
+        Value::BoolValue(flag) => flag.to_string(),
+        Value::IntValue(number) => number.to_string(),
+        other => format!("{other:?}"),
+    })
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
