@@ -1,0 +1,108 @@
+image:
+  # Required. No image is published: build one with scripts/build-image and push it.
+  repository: ""
+  # Default: the chart's appVersion.
+  tag: ""
+  # sha256:…, to pin the image whatever its tag points at.
+  digest: ""
+  pullPolicy: IfNotPresent
+# For example [{name: registry-login}].
+imagePullSecrets: []
+
+upstream:
+  # Required. The webhook, with no path: https://NAME.NAMESPACE.svc:443
+  url: ""
+  # The CAs to trust, in PEM: the webhook's caBundle, decoded. Default: the image's roots.
+  caBundle: ""
+  # The name that the webhook's certificate must have. Default: the URL's host.
+  serverName: ""
+
+# A call does not say which webhook it is for, so name the one on each path. Without
+# failurePolicy, a call that fails open is not counted as such and raises no alert.
+webhooks: []
+#  - name: policy.example.com
+#    path: /validate
+#    type: validating
+#    failurePolicy: Ignore
+#    configuration: policy
+
+# The certificate that the proxy serves, for the name SERVICE.NAMESPACE.svc. With neither
+# existingSecret nor certManager, the chart signs one and keeps it over upgrades.
+tls:
+  # A Secret with tls.crt and tls.key.
+  existingSecret: ""
+  certManager:
+    enabled: false
+    # For example {kind: ClusterIssuer, name: internal}. Default: a CA for this release alone.
+    issuerRef: {}
+  selfSigned:
+    days: 3650
+
+otlp:
+  # Export is off until this is set.
+  endpoint: ""
+  # http/protobuf or grpc.
+  protocol: http/protobuf
+  # The collector's CAs, in PEM. Default: the image's roots.
+  caBundle: ""
+  # A Secret whose key holds NAME=VALUE,… It is read when a pod starts.
+  headersSecret:
+    name: ""
+    key: headers
+  # Added to the pod's identity, for example {k8s.cluster.name: production}.
+  resourceAttributes: {}
+
+replicas: 2
+podDisruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+# How long a pod keeps serving after SIGTERM, while the apiserver learns that it is leaving.
+shutdownDelaySeconds: 10
+
+ports:
+  # The apiserver connects here, so a control-plane firewall must admit it.
+  https: 8443
+  # /healthz, /readyz and /metrics.
+  admin: 8080
+# For a control plane that cannot reach pod addresses. It needs the `privileged` Pod Security
+# level, both ports free on the nodes, and one node more than there are replicas.
+hostNetwork: false
+
+# No CPU limit, since throttling would add to the latency of every call.
+resources:
+  requests:
+    cpu: 50m
+    memory: 64Mi
+  limits:
+    memory: 256Mi
+
+serviceMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}
+# The rules cover every proxy that Prometheus scrapes, so turn them on in one release only.
+prometheusRule:
+  enabled: false
+  labels: {}
+
+# Default: spread over nodes and zones where that is possible.
+topologySpreadConstraints: []
+tolerations: []
+nodeSelector: {}
+affinity: {}
+priorityClassName: ""
+podLabels: {}
+podAnnotations: {}
+# On OpenShift, set runAsUser and runAsGroup to null.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  seccompProfile:
+    type: RuntimeDefault
+
+# More flags of `webhook-tap proxy`, and what they need.
+extraArgs: []
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
