@@ -4,10 +4,15 @@
 
 mod admission;
 mod cli;
+mod cluster;
 mod demo;
+mod follow;
+mod json;
 mod listen;
+mod manifest;
 mod proxy;
 mod record;
+mod sidecar;
 mod sync;
 mod target;
 mod telemetry;

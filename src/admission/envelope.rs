@@ -55,7 +55,9 @@ pub fn json_text<'a>(answer: &Answer, body: &'a [u8]) -> Result<Cow<'a, str>, St
     }
     match yaml::first_document(&text, MAX_YAML) {
         Ok(value) => Ok(value.to_string().into()),
-        Err(yaml::Error::Syntax(_)) => Err(undecodable("the answer is neither JSON nor YAML".into())),
+        Err(yaml::Error::Syntax(_) | yaml::Error::At { .. }) => {
+            Err(undecodable("the answer is neither JSON nor YAML".into()))
+        }
         Err(error) => Err(Stop::Unjudged(format!("it is YAML, and {error}"))),
     }
 }

@@ -1,8 +1,11 @@
 //! The command line: a file for each command, with its flags and its printing.
 
 mod demo;
+mod inject;
+mod output;
 mod proxy;
 mod proxy_tls;
+mod tail;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -31,6 +34,10 @@ enum Command {
     Demo(demo::Args),
     /// Run the proxy, as a sidecar or on its own
     Proxy(Box<proxy::Args>),
+    /// Print manifests with the sidecar added or removed
+    Inject(Box<inject::Args>),
+    /// Stream the records of sidecars already in place
+    Tail(Box<tail::Args>),
 }
 
 pub fn run() -> ExitCode {
@@ -60,6 +67,8 @@ fn execute(command: Command) -> Result<ExitCode> {
         match command {
             Command::Demo(args) => demo::run(args, &mut telemetry).await,
             Command::Proxy(args) => proxy::run(*args, &mut telemetry).await,
+            Command::Inject(args) => inject::run(*args).await,
+            Command::Tail(args) => tail::run(*args).await,
         }
     });
     // Ends what is left, so that its records are made, without waiting for a stuck name lookup.

@@ -72,6 +72,9 @@ pub struct Args {
     /// Threads that carry calls
     #[arg(long, value_name = "COUNT", default_value = "1", value_parser = clap::value_parser!(u8).range(1..), help_heading = "Limits")]
     pub threads: u8,
+
+    #[command(flatten)]
+    cluster: crate::cluster::Access,
 }
 
 fn parse_upstream(url: &str) -> Result<Target, String> {
@@ -115,7 +118,7 @@ async fn start(args: Args, telemetry: &mut Telemetry) -> Result<(Arc<Proxy>, Tcp
     }
 
     let client_ca = args.serving.client_ca()?;
-    let (identity, ca_to_write) = args.serving.identity().await?;
+    let (identity, ca_to_write) = args.serving.identity(&args.cluster).await?;
     let upstream_tls = args.upstream_tls.settings(&args.upstream, &identity, client_ca.is_some())?;
     let log = args.log.as_deref().map_or_else(|| Log::stdout(args.output), |path| Log::append_to(path, args.output))?;
     // Last, so that a start that fails leaves the file of a running proxy alone.

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow, bail};
 use rustls::pki_types::ServerName;
 
+use crate::cluster::{Access, ObjectName};
 use crate::target::Target;
 use crate::tls::generate::Generated;
 use crate::tls::{Bundle, ClientTls, Current, FileSource, Identity, Verification, pem};
@@ -18,6 +19,9 @@ pub struct ServingArgs {
     /// Its private key [default: the key in the certificate's file]
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
+    /// Serve the certificate in this Secret, and follow its changes
+    #[arg(long, value_name = "NS/NAME", conflicts_with_all = ["tls_cert", "self_signed"])]
+    tls_secret: Option<ObjectName>,
     /// Start even if the certificate is missing or empty, and serve it once it is there
     #[arg(long)]
     wait_for_cert: bool,
@@ -42,16 +46,20 @@ impl ServingArgs {
         self.client_ca.as_ref().map(|path| FileSource::new("--client-ca", path).follow_bundle()).transpose()
     }
 
-    pub async fn identity(&self) -> Result<(Current<Identity>, Option<CaFile>)> {
+    pub async fn identity(&self, cluster: &Access) -> Result<(Current<Identity>, Option<CaFile>)> {
         if let Some(path) = &self.ca_out {
             let names = self.self_signed.iter().flat_map(|list| list.split(',')).map(str::trim);
             let names: Vec<String> = names.filter(|name| !name.is_empty()).map(Into::into).collect();
             let generated = Generated::for_names(&names).context("--self-signed")?;
             return Ok((Current::fixed(generated.identity()?), Some(CaFile { path: path.clone(), pem: generated.ca })));
         }
+        if let Some(name) = &self.tls_secret {
+            let identity = async { cluster.connect().await?.follow_certificate(name, self.wait_for_cert).await };
+            return Ok((identity.await.with_context(|| format!("--tls-secret {name}"))?, None));
+        }
         let Some(chain) = &self.tls_cert else {
             bail!(
-                "the proxy needs a serving certificate: give --tls-cert and --tls-key, or --self-signed NAME and --ca-out FILE"
+                "the proxy needs a serving certificate: give --tls-cert and --tls-key, --tls-secret, or --self-signed NAME and --ca-out FILE"
             );
         };
         let key = match &self.tls_key {

@@ -49,6 +49,20 @@ impl FromStr for Webhook {
     }
 }
 
+impl std::fmt::Display for Webhook {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let fields = [
+            ("name", self.name.as_deref()),
+            ("path", self.path.as_deref()),
+            ("type", self.webhook_type.map(WebhookType::as_str)),
+            ("failure-policy", self.policy.map(FailurePolicy::as_str)),
+            ("configuration", self.configuration.as_deref()),
+        ];
+        let given: Vec<_> = fields.into_iter().filter_map(|(key, value)| Some(format!("{key}={}", value?))).collect();
+        f.write_str(&given.join(","))
+    }
+}
+
 /// What all the webhooks on one path have in common.
 #[derive(Debug, Default, PartialEq)]
 pub struct Route {

@@ -48,6 +48,9 @@ pub struct Record {
     pub response: Response,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub late_answer: Option<LateAnswer>,
+    /// What happened to the pod at that moment. Only `tail` knows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod_event: Option<String>,
     pub timing: Timing,
     pub connection: Connection,
     #[serde(skip)]

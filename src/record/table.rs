@@ -59,6 +59,9 @@ impl Style {
         } else if let Some(detail) = &record.detail {
             line(DIM, "detail:", detail);
         }
+        if let (Some(event), Some(pod)) = (&record.pod_event, &record.pod) {
+            line(RED, "pod:", &format!("{pod}: {event}"));
+        }
         if record.effect == Effect::FailedOpen {
             line(RED, "failed open:", "the apiserver went on without this webhook's check");
         }

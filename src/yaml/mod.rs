@@ -1,11 +1,17 @@
 //! YAML as Kubernetes reads it: version 1.1 scalars, merge keys, and the last duplicate wins.
 
+mod emit;
+mod layout;
+mod rewrite;
 mod scalar;
 
 use std::collections::HashMap;
 
 use granit_parser::{Event, Parser, ScalarStyle};
 use serde_json::{Map, Value};
+
+pub use emit::to_yaml;
+pub use rewrite::rewrite;
 
 /// Values nest no deeper, so that walking and dropping them cannot exhaust the stack.
 const MAX_DEPTH: usize = 200;
@@ -16,6 +22,8 @@ const NODE_WEIGHT: usize = 100;
 pub enum Error {
     #[error("{0}")]
     Syntax(String),
+    #[error("line {line}: {problem}")]
+    At { line: usize, problem: String },
     #[error("it is nested too deeply, or too large once its aliases are expanded")]
     TooComplex,
 }
@@ -23,6 +31,12 @@ pub enum Error {
 /// The first document, built in no more than about `budget` bytes.
 pub fn first_document(text: &str, budget: usize) -> Result<Value, Error> {
     Ok(Documents::new(text, budget).next_value()?.unwrap_or(Value::Null))
+}
+
+/// Every document, with room for what aliases in a real manifest expand to.
+pub fn documents(text: &str) -> Result<Vec<Value>, Error> {
+    let mut documents = Documents::new(text, text.len() * NODE_WEIGHT + (16 << 20));
+    std::iter::from_fn(|| documents.next_value().transpose()).collect()
 }
 
 struct Documents<'a> {
@@ -58,7 +72,9 @@ impl<'a> Documents<'a> {
             match self.parser.next_event() {
                 Some(Ok((Event::Comment(..), _))) => {}
                 Some(Ok((event, _))) => return Ok(event),
-                Some(Err(error)) => return Err(Error::Syntax(error.to_string())),
+                Some(Err(error)) => {
+                    return Err(Error::At { line: error.marker().line(), problem: error.info().to_string() });
+                }
                 None => return Ok(Event::StreamEnd),
             }
         }

@@ -41,7 +41,7 @@ macro_rules! exporter {
             }
             Transport::Http(client) => {
                 let builder = <$kind>::builder().with_http().with_protocol(Protocol::HttpBinary);
-                builder.with_endpoint($settings.url.to_string()).with_http_client(client).build()
+                builder.with_endpoint($settings.url.to_string()).with_http_client(*client).build()
             }
         }
         .context("cannot set up OTLP export; check the OTEL_EXPORTER_OTLP_* variables")?

@@ -23,7 +23,7 @@ const MAX_RESPONSE: usize = 1 << 20;
 
 pub enum Transport {
     Grpc(Channel),
-    Http(Http),
+    Http(Box<Http>),
 }
 
 #[derive(Debug)]
@@ -50,7 +50,7 @@ impl Transport {
         let last_error = settings.last_error.clone();
         if !settings.grpc {
             let client = Client::builder(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(connector);
-            return Ok(Self::Http(Http { client, last_error }));
+            return Ok(Self::Http(Box::new(Http { client, last_error })));
         }
         // tonic is told `http`, so that it leaves TLS to the connector.
         let url = settings.url.clone();

@@ -1,0 +1,207 @@
+//! `webhook-tap inject`
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, anyhow, bail};
+use serde_json::{Value, json};
+
+use crate::cluster::{Access, ObjectName, Selector, Version};
+use crate::json::Fields;
+use crate::manifest::{Manifests, strategic_merge_patch};
+use crate::sidecar::{self, Options, Otlp, Plan, Resources, Scope, Stage};
+use crate::yaml::to_yaml;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Output {
+    /// The manifests, in the form that they came in
+    Yaml,
+    /// One JSON List
+    Json,
+    /// Strategic merge patches, for `patches:` in a kustomization
+    Patch,
+    /// Only the objects that are new, for `resources:` beside those patches
+    Resources,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A live webhook; with -f, the one in the manifests to start from
+    webhook: Option<Selector>,
+    /// Manifests in YAML or JSON: a file, a folder, or - for stdin; repeatable
+    #[arg(long, short, value_name = "FILE")]
+    filename: Vec<PathBuf>,
+    /// Start from this Service, for a webhook that registers itself at run time
+    #[arg(long, value_name = "NS/NAME")]
+    service: Option<ObjectName>,
+    /// The webhook's port on that Service [default: the only one, or 443]
+    #[arg(long, value_name = "PORT", requires = "service")]
+    service_port: Option<u16>,
+    /// The sidecar's image
+    #[arg(long, value_name = "REF", env = "WEBHOOK_TAP_IMAGE", required_unless_present = "remove", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    image: Option<String>,
+    /// Take the sidecar out again
+    #[arg(long)]
+    remove: bool,
+    /// The step of a change that needs two applies
+    #[arg(long)]
+    stage: Option<Stage>,
+    #[arg(long, short, value_name = "FORMAT", default_value = "yaml")]
+    output: Output,
+    /// The cluster's version; from 1.33 a native sidecar is used [default: a live cluster's own]
+    #[arg(long, value_name = "VERSION")]
+    kube_version: Option<Version>,
+
+    /// The sidecar's port, which the control plane must be able to reach [default: 18443]
+    #[arg(long, help_heading = "Ports")]
+    port: Option<u16>,
+    /// Keep the old port for the sidecar, and move the webhook with this argument of its own, as in --move-listener=--port=9444
+    #[arg(long, value_name = "ARG", allow_hyphen_values = true, conflicts_with = "port", help_heading = "Ports")]
+    move_listener: Option<String>,
+    /// The port for health and metrics [default: 18081]
+    #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1024..), help_heading = "Ports")]
+    admin_port: Option<u16>,
+
+    /// Read the certificate from this Secret through the API, with a Role for it alone
+    #[arg(long, value_name = "[NS/]NAME", conflicts_with_all = ["tls_volume", "tls_keys"], help_heading = "The certificate")]
+    tls_secret: Option<ObjectName>,
+    /// The pod's volume that holds it [default: found from the webhook's arguments and mounts]
+    #[arg(long, value_name = "NAME", help_heading = "The certificate")]
+    tls_volume: Option<String>,
+    /// The names of the two files in that volume
+    #[arg(long, value_name = "CERT,KEY", value_parser = two_names, help_heading = "The certificate")]
+    tls_keys: Option<(String, String)>,
+
+    /// A pull secret to add to the pod; repeatable
+    #[arg(long, value_name = "NAME", help_heading = "The container")]
+    pull_secret: Vec<String>,
+    /// Its user; 0 leaves that to the image or to OpenShift [default: the webhook's, or 65532]
+    #[arg(long, value_name = "UID", help_heading = "The container")]
+    run_as_user: Option<u32>,
+    /// One more argument for `webhook-tap proxy`, as in --proxy-arg=--omit-messages; repeatable
+    #[arg(long, value_name = "ARG", allow_hyphen_values = true, help_heading = "The container")]
+    proxy_arg: Vec<String>,
+    #[command(flatten)]
+    resources: Resources,
+    #[command(flatten)]
+    otlp: Otlp,
+    #[command(flatten)]
+    cluster: Access,
+}
+
+fn two_names(text: &str) -> Result<(String, String), String> {
+    let pair = text.split_once(',').filter(|(certificate, key)| !certificate.is_empty() && !key.is_empty());
+    pair.map(|(certificate, key)| (certificate.into(), key.into()))
+        .ok_or_else(|| "give two names, as in tls.crt,tls.key".into())
+}
+
+pub async fn run(args: Args) -> Result<ExitCode> {
+    // A sidecar that cannot start would take the webhook's pods with it.
+    if let Some(Err(why)) =
+        args.otlp.otlp_endpoint.as_deref().filter(|url| !url.contains("$(")).map(crate::target::Target::parse_url)
+    {
+        bail!("--otlp-endpoint: {why}");
+    }
+    let mut scope = Scope { webhook: args.webhook, service: args.service, service_port: args.service_port };
+    let mut manifests = Manifests::default();
+    args.filename.iter().try_for_each(|path| read_manifests(&mut manifests, path))?;
+    let (mut given, mut kube_version, mut live) = (manifests.objects(), args.kube_version, None);
+    if args.filename.is_empty() {
+        if scope.webhook.is_none() && scope.service.is_none() {
+            bail!("give the manifests with -f FILE, or name a live WEBHOOK");
+        }
+        let cluster = live.insert(args.cluster.connect().await?);
+        given = sidecar::read_live(cluster, &mut scope).await?;
+        kube_version = kube_version.or(Some(cluster.version().await?));
+    }
+
+    let options = Options {
+        image: args.image.unwrap_or_default(),
+        pull_secrets: args.pull_secret,
+        stage: args.stage,
+        kube_version,
+        port: args.port,
+        admin_port: args.admin_port,
+        move_listener: args.move_listener,
+        tls_secret: args.tls_secret,
+        tls_volume: args.tls_volume,
+        tls_keys: args.tls_keys,
+        run_as_user: args.run_as_user,
+        proxy_args: args.proxy_arg,
+        otlp: args.otlp,
+        resources: args.resources,
+    };
+    let plan = if args.remove {
+        sidecar::remove(&given, &scope, args.stage)?
+    } else {
+        sidecar::inject(&given, &scope, &options)?
+    };
+    if let (Some(cluster), Some(Stage::Service)) = (&live, args.stage) {
+        sidecar::require_rolled_out(cluster, &given, &plan).await?;
+    }
+    advise(&given, &plan, args.output);
+    super::output::print(render(&given, &plan, live.is_none().then_some(&manifests), args.output)).await?;
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn read_manifests(manifests: &mut Manifests, path: &Path) -> Result<()> {
+    let unreadable = |error| anyhow!("-f {}: cannot read it: {error}; check the path", path.display());
+    if path == Path::new("-") {
+        let mut bytes = Vec::new();
+        std::io::stdin().read_to_end(&mut bytes).context("cannot read stdin")?;
+        return manifests.add_file("stdin", &bytes);
+    }
+    if !path.is_dir() {
+        return manifests.add_file(&path.display().to_string(), &std::fs::read(path).map_err(unreadable)?);
+    }
+    let mut files: Vec<PathBuf> = path.read_dir().map_err(unreadable)?.flatten().map(|entry| entry.path()).collect();
+    files.retain(|file| {
+        file.is_file() && file.extension().is_some_and(|ending| ending == "yaml" || ending == "yml" || ending == "json")
+    });
+    files.sort();
+    files.iter().try_for_each(|file| read_manifests(manifests, file))
+}
+
+fn advise(given: &[Value], plan: &Plan, output: Output) {
+    for (place, new) in plan.objects.iter().enumerate() {
+        match given.get(place) {
+            Some(old) if old == new => {}
+            Some(old) if new.is_null() => {
+                tracing::warn!("applying does not delete {}; after the rollout, delete it with kubectl", old.title())
+            }
+            Some(old) => tracing::info!("changed {}", old.title()),
+            None if output == Output::Patch => tracing::warn!(
+                "a patch cannot add {}; get it with -o resources, and list that under `resources:`",
+                new.title()
+            ),
+            None => tracing::info!("added {}", new.title()),
+        }
+    }
+    plan.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+}
+
+/// From a cluster, only the objects that the sidecar concerns are printed.
+fn render(given: &[Value], plan: &Plan, manifests: Option<&Manifests>, output: Output) -> String {
+    let is_shown = |(place, object): &(usize, &Value)| {
+        !object.is_null() && (manifests.is_some() || plan.concerned.contains(place))
+    };
+    let shown = plan.objects.iter().enumerate().filter(is_shown);
+    let documents: Vec<Value> = match (output, manifests) {
+        (Output::Yaml, Some(manifests)) => return manifests.render(&plan.objects),
+        (Output::Json, _) => {
+            return format!(
+                "{:#}\n",
+                json!({"apiVersion": "v1", "kind": "List", "items": shown.map(|(_, object)| object).collect::<Vec<_>>()})
+            );
+        }
+        (Output::Yaml, None) => shown.map(|(_, object)| object.clone()).collect(),
+        (Output::Resources, _) => plan.objects[given.len()..].to_vec(),
+        (Output::Patch, _) => shown
+            .filter_map(|(place, new)| {
+                given.get(place).filter(|old| *old != new).map(|old| strategic_merge_patch(old, new))
+            })
+            .collect(),
+    };
+    documents.iter().map(to_yaml).collect::<Vec<_>>().join("---\n")
+}

@@ -1,0 +1,46 @@
+//! Data on stdout.
+
+use std::io::{self, IsTerminal};
+
+use anyhow::{Context, Result};
+use tokio::io::AsyncWriteExt;
+
+use crate::record::Record;
+use crate::record::table::Style;
+use crate::telemetry::{Format, style_of};
+
+/// Returns false if the reader has gone, as `head` does, which is no error.
+pub async fn print(text: impl AsRef<[u8]>) -> Result<bool> {
+    let mut stdout = tokio::io::stdout();
+    match async { stdout.write_all(text.as_ref()).await.and(stdout.flush().await) }.await {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        other => other.map(|()| true).context("cannot write the output"),
+    }
+}
+
+/// Prints records as a table on a terminal, and as JSON lines otherwise.
+pub struct Records {
+    table: Option<Style>,
+    started: bool,
+}
+
+impl Records {
+    pub fn new(format: Option<Format>) -> Self {
+        let is_table = format.map_or(io::stdout().is_terminal(), |format| format == Format::Table);
+        Self { table: is_table.then(|| style_of(&io::stdout())), started: false }
+    }
+
+    pub async fn print(&mut self, records: &[Record]) -> Result<bool> {
+        let mut text = Vec::new();
+        for record in records {
+            match self.table {
+                Some(style) if !std::mem::replace(&mut self.started, true) => {
+                    text.extend((style.header() + &style.row(record)).bytes())
+                }
+                Some(style) => text.extend(style.row(record).bytes()),
+                None => record.write_json(&mut text),
+            }
+        }
+        print(text).await
+    }
+}

@@ -1,0 +1,315 @@
+//! Changing a document's value while its comments, anchors and layout stay. Each kind of edit is
+//! the exact inverse of another, so undoing a change gives the text back.
+
+use std::ops::Range;
+
+use granit_parser::ScalarStyle;
+use serde_json::{Map, Value};
+
+use super::emit::{self, is_block, line_break};
+use super::layout::{self, Node, Shape};
+
+/// An edit to an anchored node shows up at its aliases, which the next pass then spells out.
+const PASSES: usize = 4;
+
+/// `None` if the edit cannot be made in place. A result is always read back and compared.
+pub fn rewrite(text: &str, wanted: &Value) -> Option<String> {
+    let newline = if text.contains("\r\n") { "\r\n" } else { "\n" };
+    let mut text = text.to_owned();
+    for _ in 0..PASSES {
+        let current = super::documents(&text).ok()?.into_iter().next()?;
+        if current == *wanted {
+            return Some(text);
+        }
+        let mut edits = Edits { text: &text, list: Vec::new() };
+        edits.change(&layout::of(&text)?, &current, wanted, Place::Root)?;
+        let (mut edited, mut done) = (String::new(), 0);
+        edits.list.sort_by_key(|(range, _)| (range.start, range.end));
+        for (range, replacement) in edits.list {
+            edited += text.get(done..range.start)?;
+            edited += &replacement.replace('\n', newline);
+            done = range.end;
+        }
+        text = edited + text.get(done..)?;
+    }
+    None
+}
+
+#[derive(Clone, Copy)]
+enum Place<'a> {
+    Root,
+    InFlow,
+    BlockItem,
+    AfterKey(&'a Node),
+}
+
+struct Edits<'a> {
+    text: &'a str,
+    list: Vec<(Range<usize>, String)>,
+}
+
+/// One entry of a collection as it stands in the text, and whether it stays.
+struct Entry {
+    range: Range<usize>,
+    stays: bool,
+}
+
+impl Edits<'_> {
+    fn line_start(&self, at: usize) -> usize {
+        self.text[..at].rfind('\n').map_or(0, |newline| newline + 1)
+    }
+
+    fn line_end(&self, at: usize) -> usize {
+        self.text[at..].find(['\r', '\n']).map_or(self.text.len(), |length| at + length)
+    }
+
+    /// Where the line's own content starts, past any indentation and dashes.
+    fn column(&self, at: usize) -> usize {
+        let line = &self.text[self.line_start(at)..at];
+        line.len() - line.trim_start_matches([' ', '-']).len()
+    }
+
+    fn change(&mut self, node: &Node, old: &Value, new: &Value, place: Place<'_>) -> Option<()> {
+        match (&node.shape, old, new) {
+            _ if old == new => Some(()),
+            (Shape::Collection { flow, children }, Value::Object(old), Value::Object(new))
+                if old.keys().any(|key| new.contains_key(key)) =>
+            {
+                self.mapping(*flow, children, old, new)
+            }
+            (Shape::Collection { flow, children }, Value::Array(old), Value::Array(new))
+                if !old.is_empty() && !new.is_empty() =>
+            {
+                self.sequence(*flow, children, old, new)
+            }
+            _ => self.replace(node, new, place),
+        }
+    }
+
+    fn replace(&mut self, node: &Node, new: &Value, place: Place<'_>) -> Option<()> {
+        let was_block = matches!(node.shape, Shape::Collection { flow: false, .. });
+        let inline = match (&node.shape, new, place) {
+            (.., Place::Root) => return None,
+            (Shape::Scalar(_, ScalarStyle::SingleQuoted), Value::String(text), _) => {
+                format!("'{}'", text.replace('\'', "''"))
+            }
+            (Shape::Scalar(_, ScalarStyle::DoubleQuoted), ..) => new.to_string(),
+            (_, Value::String(text), Place::InFlow)
+                if !matches!(node.shape, Shape::Scalar(..)) || text.contains(',') =>
+            {
+                new.to_string()
+            }
+            (_, Value::String(text), Place::InFlow) if self.text.trim_start().starts_with('{') => {
+                Value::from(text.as_str()).to_string()
+            }
+            (_, Value::String(text), _) => emit::string(text),
+            _ => new.to_string(),
+        };
+        let Place::AfterKey(key) = place else {
+            self.list.push((node.range.clone(), inline));
+            return Some(());
+        };
+        if !was_block && !is_block(new) && !node.range.is_empty() {
+            self.list.push((node.range.clone(), inline));
+            return Some(());
+        }
+        // A comment on the key's line stays there, between the two edits.
+        let colon = key.range.end + self.text[key.range.end..].find(':')? + 1;
+        let key_line_end = self.line_end(colon);
+        let short = if is_block(new) || new.is_null() { String::new() } else { format!(" {inline}") };
+        let long = if is_block(new) { emit::after_colon(new, self.column(key.range.start)) } else { String::new() };
+        if node.range.end <= key_line_end {
+            self.list.extend([(colon..node.range.end, short), (key_line_end..key_line_end, long)]);
+        } else {
+            self.list.extend([(colon..colon, short), (key_line_end..self.line_end(node.range.end), long)]);
+        }
+        Some(())
+    }
+
+    fn mapping(
+        &mut self,
+        flow: bool,
+        children: &[Node],
+        old: &Map<String, Value>,
+        new: &Map<String, Value>,
+    ) -> Option<()> {
+        let pairs = children.as_chunks::<2>().0;
+        let name_of = |key: &Node| if let Shape::Scalar(name, _) = &key.shape { name.clone() } else { String::new() };
+        let mut entries = Vec::new();
+        let mut pending: Map<String, Value> = new
+            .iter()
+            .filter(|(key, value)| old.get(*key) != Some(value))
+            .map(|(key, value)| (key.clone(), value.clone()))
+            .collect();
+        // Last first, since the last of two equal keys counts, and a merge overwrites those above.
+        let mut merged = false;
+        for [key, value] in pairs.iter().rev() {
+            let name = name_of(key);
+            merged |= name == "<<";
+            entries.insert(
+                0,
+                Entry {
+                    range: key.range.start..value.range.end,
+                    stays: !old.contains_key(&name) || new.contains_key(&name),
+                },
+            );
+            if let Some(wanted) = pending.shift_remove(&name) {
+                self.change(value, old.get(&name)?, &wanted, if flow { Place::InFlow } else { Place::AfterKey(key) })?;
+            }
+        }
+        // A key that came from a merge cannot be taken out.
+        let is_written = |key: &String| pairs.iter().any(|[written, _]| name_of(written) == *key);
+        if merged && !old.keys().all(|key| new.contains_key(key) || is_written(key)) {
+            return None;
+        }
+        let indent = self.column(entries.first()?.range.start);
+        let added = pending.into_iter().map(|(key, value)| match flow {
+            true => format!("{}: {}", Value::from(key), self.flow_text(&value, &entries)),
+            false => emit::string(&key) + ":" + &emit::after_colon(&value, indent),
+        });
+        self.splice(flow, &entries, added.collect(), indent)
+    }
+
+    /// Takes out the items that are gone, changes the rest in order, and appends the new ones.
+    fn sequence(&mut self, flow: bool, children: &[Node], old: &[Value], new: &[Value]) -> Option<()> {
+        let (mut entries, mut wanted) = (Vec::new(), new.iter().peekable());
+        let mut excess = old.len().saturating_sub(new.len());
+        for (index, (node, item)) in children.iter().zip(old).enumerate() {
+            let is_same = |a: &Value, b: &Value| a == b || (!a["name"].is_null() && a["name"] == b["name"]);
+            let goes = excess > 0
+                && wanted.peek().is_none_or(|next| {
+                    !is_same(item, next) && old[index + 1..].iter().any(|later| is_same(later, next))
+                });
+            if goes {
+                excess -= 1;
+            } else {
+                self.change(node, item, wanted.next()?, if flow { Place::InFlow } else { Place::BlockItem })?;
+            }
+            entries.push(Entry { range: node.range.clone(), stays: !goes });
+        }
+        let mut indent = 0;
+        if !flow {
+            for entry in &mut entries {
+                entry.range.start = self.dash_before(entry.range.start)?;
+            }
+            indent = entries[0].range.start - self.line_start(entries[0].range.start);
+        }
+        let added = wanted.map(|item| {
+            if flow { self.flow_text(item, &entries) } else { format!("- {}", emit::block(item, indent + 2)) }
+        });
+        self.splice(flow, &entries, added.collect(), indent)
+    }
+
+    fn dash_before(&self, mut at: usize) -> Option<usize> {
+        loop {
+            let start = self.line_start(at);
+            let column = self.column(at);
+            if let Some(dash) = self.text[start..start + column].rfind('-') {
+                return Some(start + dash);
+            }
+            at = start.checked_sub(1)?;
+        }
+    }
+
+    /// The white space before a flow collection's entries, if each has a line of its own.
+    fn flow_indent(&self, entries: &[Entry]) -> Option<&str> {
+        let start = entries.first()?.range.start;
+        Some(&self.text[self.line_start(start)..start]).filter(|before| before.trim().is_empty())
+    }
+
+    fn flow_text(&self, value: &Value, entries: &[Entry]) -> String {
+        match self.flow_indent(entries) {
+            Some(indent) => format!("{value:#}").replace('\n', &format!("\n{indent}")),
+            None => value.to_string(),
+        }
+    }
+
+    /// Each entry is added or removed together with the separator before it.
+    fn splice(&mut self, flow: bool, entries: &[Entry], added: Vec<String>, indent: usize) -> Option<()> {
+        let first_staying = entries.iter().position(|entry| entry.stays)?;
+        let end_of = |entry: &Entry| if flow { entry.range.end } else { self.line_end(entry.range.end) };
+        let mut edits = vec![(entries[0].range.start..entries[first_staying].range.start, String::new())];
+        for [before, entry] in entries[first_staying..].array_windows().filter(|[_, entry]| !entry.stays) {
+            // Comments above a removed entry are someone else's, and stay.
+            let own_line = self.text[..self.line_start(entry.range.start)].trim_end_matches('\n').len();
+            let own_line = self.text[..own_line].trim_end_matches('\r').len().max(end_of(before));
+            edits.push((if flow { before.range.end } else { own_line }..end_of(entry), String::new()));
+        }
+        let separator = match self.flow_indent(entries) {
+            _ if !flow => line_break(indent),
+            Some(indent) => format!(",\n{indent}"),
+            None => ", ".to_owned(),
+        };
+        let end = end_of(entries.last()?);
+        edits.push((end..end, added.iter().flat_map(|text| [separator.as_str(), text]).collect()));
+        self.list.extend(edits);
+        Some(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[track_caller]
+    fn there_and_back(text: &str, edit: impl Fn(&mut Value), expected: &str) {
+        for newline in ["\n", "\r\n"] {
+            let text = text.replace('\n', newline);
+            let original = crate::yaml::documents(&text).unwrap().remove(0);
+            let mut wanted = original.clone();
+            edit(&mut wanted);
+            let edited = rewrite(&text, &wanted).unwrap();
+            assert_eq!(edited, expected.replace('\n', newline));
+            assert_eq!(rewrite(&edited, &original).unwrap(), text);
+        }
+    }
+
+    fn push(list: &mut Value, item: Value) {
+        list.as_array_mut().unwrap().push(item);
+    }
+
+    #[test]
+    fn block_entries_go_after_the_last_one_and_before_comments() {
+        there_and_back(
+            "a:\n  list:\n    - é: 1 # one\n      b: |\n        text\n\n# end\nz: 'q'\n",
+            |value| {
+                push(&mut value["a"]["list"], json!({"n": ["x"]}));
+                value["a"]["more"] = json!("yes");
+                value["z"] = json!("r");
+            },
+            "a:\n  list:\n    - é: 1 # one\n      b: |\n        text\n    - \"n\":\n      - x\n  more: \"yes\"\n\n# end\nz: 'r'\n",
+        );
+    }
+
+    #[test]
+    fn empty_values_become_blocks() {
+        there_and_back(
+            "a: # none\nb: [] # none\nc: {}\nd:\n",
+            |value| *value = json!({"a": {"k": 1}, "b": [1], "c": {"k": 1}, "d": null, "e": 1}),
+            "a: # none\n  k: 1\nb: # none\n- 1\nc:\n  k: 1\nd:\ne: 1\n",
+        );
+    }
+
+    #[test]
+    fn flow_and_json_stay_as_they_are() {
+        there_and_back(
+            "a: [{b: c}] # x\n",
+            |value| push(&mut value["a"], json!({"d": "e"})),
+            "a: [{b: c}, {\"d\":\"e\"}] # x\n",
+        );
+        there_and_back(
+            "{\n  \"a\": 1\n}\n",
+            |value| *value = json!({"a": "name", "b": [2]}),
+            "{\n  \"a\": \"name\",\n  \"b\": [\n    2\n  ]\n}\n",
+        );
+    }
+
+    #[test]
+    fn an_edit_to_an_anchored_node_does_not_leak_to_its_aliases() {
+        let text = "a: &shared\n  k: 1\nb: *shared\nc:\n  <<: *shared\n";
+        let wanted = json!({"a": {"k": 2}, "b": {"k": 1}, "c": {"k": 1}});
+        assert_eq!(rewrite(text, &wanted).unwrap(), "a: &shared\n  k: 2\nb:\n  k: 1\nc:\n  <<: *shared\n  k: 1\n");
+    }
+}
