@@ -13,7 +13,6 @@ mod secrets;
 mod verdict;
 
 pub use scan::Scanner;
-pub use secrets::SecretValues;
 pub use verdict::{Answer, Question, Verdict, judge};
 
 use crate::record::Request;

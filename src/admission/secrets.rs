@@ -1,4 +1,6 @@
-//! The values of a Secret under review, so that text which quotes them can be cleaned.
+//! Taking the values of a Secret under review out of text that quotes them, whole or in part.
+
+use std::collections::HashMap;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -8,66 +10,86 @@ use super::go_json::Json;
 const REDACTED: &str = "[redacted]";
 /// Shorter values occur in any sentence by chance.
 const SHORTEST: usize = 4;
+/// Any run of this many bytes from a value is hidden, which finds one line of a file, a field of
+/// a JSON value, or a value with some characters escaped.
+const RUN: usize = 8;
 /// Text is cut to this before it is searched, which bounds the search.
-const LONGEST_TEXT: usize = 8 << 10;
-/// A quotation that was cut short is still recognised by this many bytes.
-const PREFIX: usize = 24;
+const LONGEST_TEXT: usize = 4 << 10;
 
-pub struct SecretValues(Vec<String>);
-
-impl SecretValues {
-    pub fn in_review(body: &[u8]) -> Self {
-        let mut values = Self(Vec::new());
-        if let Ok(review) = Json::parse(&String::from_utf8_lossy(body)) {
-            for key in ["object", "oldObject"] {
-                let secret = review.get("request").get(key);
-                values.collect(secret);
-                let applied =
-                    secret.get("metadata").get("annotations").get("kubectl.kubernetes.io/last-applied-configuration");
-                if let Some(Ok(applied)) = applied.string().as_deref().map(Json::parse) {
-                    values.collect(applied);
-                }
+pub fn redact_secret_values(review: &[u8], texts: &mut [&mut String]) {
+    texts.iter_mut().for_each(|text| text.truncate(text.floor_char_boundary(LONGEST_TEXT)));
+    let runs = texts.iter().flat_map(|text| (SHORTEST..=RUN).flat_map(|length| text.as_bytes().windows(length)));
+    let mut is_secret: HashMap<&[u8], bool> = runs.map(|run| (run, false)).collect();
+    each_value(review, &mut |value| {
+        // As it is, as the review has it, and as Go prints a byte slice.
+        let numbers: String = value.iter().take(LONGEST_TEXT).map(|byte| format!("{byte} ")).collect();
+        for spelling in [value.trim_ascii(), BASE64_STANDARD.encode(value).as_bytes(), numbers.trim_end().as_bytes()] {
+            for run in spelling.windows(spelling.len().clamp(SHORTEST, RUN)) {
+                is_secret.get_mut(run).into_iter().for_each(|found| *found = true);
             }
         }
-        values.0.retain(|value| value.len() >= SHORTEST);
-        values.0.sort_unstable();
-        values.0.dedup();
-        values
-    }
+    });
+    let cleaned: Vec<String> = texts.iter().map(|text| without(text, &is_secret)).collect();
+    texts.iter_mut().zip(cleaned).for_each(|(text, clean)| **text = clean);
+}
 
-    fn collect(&mut self, secret: Json<'_>) {
+fn each_value(review: &[u8], visit: &mut dyn FnMut(&[u8])) {
+    let mut in_secret = |secret: Json<'_>| {
         secret.get("data").each_member(|_, value| {
             let encoded = value.string().unwrap_or_default();
-            self.add(&BASE64_STANDARD.decode(&*encoded).unwrap_or_else(|_| encoded.as_bytes().to_vec()));
+            visit(&BASE64_STANDARD.decode(&*encoded).unwrap_or_else(|_| encoded.as_bytes().to_vec()));
         });
-        secret.get("stringData").each_member(|_, value| self.add(value.string().unwrap_or_default().as_bytes()));
-    }
-
-    fn add(&mut self, value: &[u8]) {
-        let value = &value[..value.len().min(LONGEST_TEXT)];
-        let clear = String::from_utf8_lossy(value).trim().to_owned();
-        let quoted = serde_json::Value::from(clear.as_str()).to_string();
-        self.0.extend([BASE64_STANDARD.encode(value), quoted[1..quoted.len() - 1].to_owned(), clear]);
-    }
-
-    pub fn redact(&self, text: &str) -> String {
-        let text = &text[..text.floor_char_boundary(LONGEST_TEXT)];
-        let mut hidden = vec![false; text.len()];
-        for value in &self.0 {
-            let prefix = &value.as_bytes()[..value.len().min(PREFIX)];
-            for at in memchr::memmem::find_iter(text.as_bytes(), prefix) {
-                let common = text.as_bytes()[at..].iter().zip(value.as_bytes()).take_while(|(a, b)| a == b).count();
-                hidden[at..at + common].fill(true);
-            }
+        secret.get("stringData").each_member(|_, value| visit(value.string().unwrap_or_default().as_bytes()));
+    };
+    let review = String::from_utf8_lossy(review);
+    for key in ["object", "oldObject"] {
+        let secret = Json::parse(&review).unwrap_or(Json::NULL).get("request").get(key);
+        in_secret(secret);
+        let applied = secret.get("metadata").get("annotations").get("kubectl.kubernetes.io/last-applied-configuration");
+        if let Some(Ok(applied)) = applied.string().as_deref().map(Json::parse) {
+            in_secret(applied);
         }
-        let mut clean = String::new();
-        for (at, c) in text.char_indices() {
-            match hidden[at] {
-                false => clean.push(c),
-                true if at == 0 || !hidden[at - 1] => clean.push_str(REDACTED),
-                true => {}
-            }
+    }
+}
+
+fn without(text: &str, is_secret: &HashMap<&[u8], bool>) -> String {
+    let mut hidden = vec![false; text.len()];
+    for length in SHORTEST..=RUN {
+        for (at, _) in text.as_bytes().windows(length).enumerate().filter(|(_, run)| is_secret.get(run) == Some(&true))
+        {
+            hidden[at..at + length].fill(true);
         }
-        clean
+    }
+    let mut clean = String::new();
+    for (at, c) in text.char_indices() {
+        match hidden[at] {
+            false => clean.push(c),
+            true if clean.ends_with(REDACTED) => {}
+            true => clean.push_str(REDACTED),
+        }
+    }
+    clean
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_is_found_in_part_and_in_any_spelling() {
+        let values = ["USER=app\nPASSWORD=Zq8LmT0pX\n", r#"{"auth":"a&Yw7KsU1qV"}"#, "tiny!"];
+        let data: serde_json::Value =
+            values.iter().map(|value| (value.to_string(), BASE64_STANDARD.encode(value))).collect();
+        let review = serde_json::json!({"request": {"oldObject": {"data": data}}}).to_string();
+        for (text, expected) in [
+            ("line 2: Zq8LmT0pX is weak", "line 2: [redacted] is weak"),
+            (r"got a\u0026Yw7KsU1qV.", r"got a\u0026[redacted]."),
+            ("é tiny! dGlueSE= [116 105 110 121 33]", "é [redacted] [redacted] [[redacted]]"),
+            ("nothing of the kind", "nothing of the kind"),
+        ] {
+            let mut text = text.to_owned();
+            redact_secret_values(review.as_bytes(), &mut [&mut text]);
+            assert_eq!(text, expected);
+        }
     }
 }

@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use super::envelope::{self, Envelope};
 use super::go_json::Json;
-use super::{Review, SecretValues, answer, conversion};
+use super::{Review, answer, conversion, secrets};
 use crate::record::{Cause, Failure, MAX_MESSAGE, MAX_NAME, Note, Outcome, Response, WebhookType};
 use crate::text::capped;
 
@@ -137,16 +137,15 @@ impl Verdict {
     /// Caps the webhook's text, after taking out any value of the Secret under review.
     fn make_fit_to_record(&mut self, question: &Question<'_>) {
         let response = &mut self.response;
-        let has_text = response.message.is_some() || !response.warnings.is_empty();
-        let secret =
-            (has_text && question.review.is_about_secret()).then(|| question.body.map(SecretValues::in_review));
-        for text in response.message.iter_mut().chain(&mut response.warnings) {
-            *text = match &secret {
-                None => capped(text, MAX_MESSAGE),
-                Some(Some(values)) => capped(&values.redact(text), MAX_MESSAGE),
-                Some(None) => "[withheld: it may quote a Secret that was too large to compare]".into(),
-            };
+        let mut texts: Vec<&mut String> = response.message.iter_mut().chain(&mut response.warnings).collect();
+        match question.body {
+            _ if texts.is_empty() || !question.review.is_about_secret() => {}
+            Some(body) => secrets::redact_secret_values(body, &mut texts),
+            None => texts
+                .iter_mut()
+                .for_each(|text| **text = "[withheld: it may quote a Secret that was too large to compare]".into()),
         }
+        texts.into_iter().for_each(|text| *text = capped(text, MAX_MESSAGE));
         for step in &mut response.patch {
             (step.op, step.path) = (capped(&step.op, 32), capped(&step.path, MAX_NAME));
         }

@@ -77,7 +77,7 @@ impl Cluster {
                     Err(watcher::Error::WatchError(status)) if status.code == 410 => continue,
                     Err(error) => Err(anyhow!(
                         "cannot watch {source}, which needs the verbs list and watch: {}",
-                        anyhow::Error::from(error).root_cause()
+                        crate::tls::root_cause(&error)
                     )),
                 };
                 let state =

@@ -4,6 +4,7 @@
 mod certificate;
 pub mod kinds;
 pub mod labels;
+mod transport;
 mod webhooks;
 
 use std::fmt;
@@ -25,7 +26,6 @@ pub use webhooks::{Registration, Selector, ServiceReference};
 
 /// Longer than the 34 s that the apiserver allows a write.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(40);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
 #[derive(Clone, Default, clap::Args)]
@@ -62,13 +62,9 @@ impl Access {
         if self.impersonate.is_some() {
             config.auth_info.impersonate.clone_from(&self.impersonate);
         }
-        config.connect_timeout = Some(CONNECT_TIMEOUT);
-        // A followed log may be silent for hours, and each other request has its own limit.
-        config.read_timeout = None;
-        config.default_retry = false;
         let server = config.cluster_url.to_string();
-        let client = kube::Client::try_from(config)
-            .map_err(|error| anyhow!("cannot use the kubeconfig's credentials: {error}"))?;
+        let client =
+            transport::client(config).map_err(|error| anyhow!("cannot use the kubeconfig's settings: {error:#}"))?;
         Ok(Cluster { client, server })
     }
 }
@@ -136,7 +132,7 @@ impl Cluster {
         match tokio::time::timeout(REQUEST_TIMEOUT, self.client.request_text(request)).instrument(span).await {
             Ok(Ok(text)) => Ok(text),
             Ok(Err(kube::Error::Api(status))) => Err(ApiError { code: Some(status.code), message: status.message }),
-            Ok(Err(error)) => Err(unanswered(anyhow::Error::from(error).root_cause().to_string())),
+            Ok(Err(error)) => Err(unanswered(crate::tls::root_cause(&error))),
             Err(_) => Err(unanswered("it did not answer in time".into())),
         }
     }

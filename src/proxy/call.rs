@@ -92,7 +92,6 @@ impl Call {
         let result = tokio::time::timeout(budget, poll_fn(|cx| self.poll_exchange(cx))).await;
         let failure = match result {
             Ok(Ok(Received::Whole(head, answer))) => {
-                self.shared.drain().await;
                 let head = self.pass_on(head);
                 let body = answer.body.clone();
                 return Response::from_parts(head, Outbound::whole(self, body, Ending::Answered(answer)));
@@ -110,9 +109,7 @@ impl Call {
         let webhook_is_gone = failure
             .as_ref()
             .is_some_and(|failure| self.proxy.keep_alives.on_failure(failure.cause, &self.proxy.upstream));
-        // Set before draining: a hang-up from here on no longer changes the cause.
         self.ending = failure.map(Ending::Failed);
-        self.shared.drain().await;
         self.finish_head(&mut head, webhook_is_gone);
         Response::from_parts(head, Outbound::error(self, body))
     }
@@ -168,22 +165,29 @@ impl Drop for Call {
     fn drop(&mut self) {
         self.caller.end_call();
         let Some(arrival) = self.arrival.take() else { return };
-        let proxy = self.proxy.clone();
-        let observation = Observation::end(arrival, self.ending.take(), &self.shared, proxy.in_flight.load(Relaxed));
+        let (proxy, shared) = (self.proxy.clone(), self.shared.clone());
+        let observation = Observation::end(arrival, self.ending.take(), &shared, proxy.in_flight.fetch_sub(1, Relaxed));
+        let is_arriving = lock(&shared.inbound).state == State::Open;
         let grace = proxy.settings.late_answer_grace;
-        let whole_request = lock(&self.shared.inbound).state == State::Complete;
-        let Some(exchange) =
-            self.exchange.take().filter(|_| whole_request && !grace.is_zero() && !proxy.stopping.is_cancelled())
-        else {
-            return observation.submit(&proxy, None);
-        };
+        // A request that the webhook does not have yet is not delivered after its caller has left.
+        let is_delivered = || lock(&shared.progress).phase() >= Phase::Wait;
+        let exchange = self.exchange.take().filter(|_| !grace.is_zero() && is_delivered());
+        let listening =
+            exchange.and_then(|exchange| Some((exchange, proxy.late_listeners.clone().try_acquire_owned().ok()?)));
+        if listening.is_none() && !is_arriving {
+            return observation.submit(&proxy, &shared, None);
+        }
         self.proxy.tasks.spawn(async move {
-            let late = match proxy.stopping.run_until_cancelled(tokio::time::timeout(grace, exchange)).await {
-                Some(Ok(Ok(Received::Whole(_, answer)))) => Some(Ok(answer)),
-                Some(Ok(Err(failure))) => Some(Err(failure)),
-                _ => None,
-            };
-            observation.submit(&proxy, late);
+            shared.drain().await;
+            let mut late = None;
+            if let Some((exchange, _permit)) = listening {
+                late = match proxy.stopping.run_until_cancelled(tokio::time::timeout(grace, exchange)).await {
+                    Some(Ok(Ok(Received::Whole(_, answer)))) => Some(Ok(answer)),
+                    Some(Ok(Err(failure))) => Some(Err(failure)),
+                    _ => None,
+                };
+            }
+            observation.submit(&proxy, &shared, late);
         });
     }
 }
@@ -199,8 +203,9 @@ fn arrival(proxy: &Proxy, caller: &Caller, head: &http::request::Parts) -> Arriv
     trace.target = Some(proxy.target.clone());
 
     let routes = &proxy.settings.routes;
-    // After a redirect, only the Referer still holds the configured path.
-    let redirected = || routes.find(headers::text(&head.headers, header::REFERER)?.parse::<Uri>().ok()?.path());
+    // After a redirect, only the Referer still holds the configured path and the timeout.
+    let referer = headers::text(&head.headers, header::REFERER).and_then(|url| url.parse::<Uri>().ok());
+    let redirected = || routes.find(referer.as_ref()?.path());
     Arrival {
         time: Timestamp::now(),
         start: Instant::now(),
@@ -209,7 +214,7 @@ fn arrival(proxy: &Proxy, caller: &Caller, head: &http::request::Parts) -> Arriv
         route: routes.find(head.uri.path()).or_else(redirected).unwrap_or(&routes.fallback).clone(),
         method: head.method.clone(),
         path: crate::text::capped(head.uri.path(), crate::record::MAX_NAME),
-        budget: headers::budget(&head.uri),
+        budget: headers::budget(&head.uri).or_else(|| headers::budget(referer.as_ref()?)),
         from_apiserver: headers::text(&head.headers, header::USER_AGENT)
             .is_some_and(|agent| agent.starts_with("kube-apiserver-admission")),
         peer: caller.peer,

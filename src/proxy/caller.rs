@@ -70,6 +70,11 @@ impl Caller {
         }
     }
 
+    /// A new connection has its first request on the way, which must get an answer and a record.
+    async fn told_to_close(&self, mut close: watch::Receiver<()>) {
+        while close.changed().await.is_ok() && lock(&self.activity).calls == 0 {}
+    }
+
     async fn idle_for(&self, limit: Duration, period: Duration) {
         loop {
             sleep(period).await;
@@ -84,12 +89,12 @@ impl Caller {
 pub async fn serve(proxy: Arc<Proxy>, socket: TcpStream, peer: SocketAddr) {
     let start = Instant::now();
     let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
-    let (id, close) = proxy.keep_alives.register();
     let stream = match Box::pin(handshake::accept(&proxy, socket)).await {
         Ok(stream) => stream,
-        Err(Some(failure)) => return proxy.refusals.add(&proxy, peer, start, failure),
+        Err(Some(refusal)) => return proxy.refusals.add(&proxy, peer, start, refusal),
         Err(None) => return proxy.metrics.count_empty_connection(),
     };
+    let (id, close) = proxy.keep_alives.register();
     let session = stream.get_ref().1;
     let caller = Arc::new(Caller {
         id,
@@ -138,14 +143,14 @@ async fn drive<C: Future>(
     shut_down: fn(Pin<&mut C>),
     proxy: &Proxy,
     caller: &Caller,
-    mut close: watch::Receiver<()>,
+    close: watch::Receiver<()>,
 ) {
     let mut connection = pin!(connection);
     tokio::select! {
         biased;
         _ = &mut connection => return,
         () = caller.go_away.notified() => {}
-        _ = close.changed() => {}
+        () = caller.told_to_close(close) => {}
         () = caller.idle_for(IDLE_TIMEOUT, IDLE_CHECK) => {}
         () = proxy.stopping.cancelled().then(|()| sleep(LAST_CALL)) => {}
     }

@@ -11,6 +11,7 @@ use tokio_rustls::LazyConfigAcceptor;
 use tokio_rustls::server::TlsStream;
 
 use super::Proxy;
+use super::refusals::Refusal;
 use crate::record::{Cause, Failure};
 use crate::text::first_bytes;
 use crate::tls;
@@ -23,7 +24,7 @@ const CERTIFICATE_WAIT: Duration = Duration::from_secs(2);
 const HANDSHAKE_RECORD: u8 = 0x16;
 
 /// `Err(None)` is a connection that closed without a word, as health checks and spare dials do.
-pub async fn accept(proxy: &Proxy, socket: TcpStream) -> Result<TlsStream<TcpStream>, Option<Failure>> {
+pub async fn accept(proxy: &Proxy, socket: TcpStream) -> Result<TlsStream<TcpStream>, Option<Refusal>> {
     crate::upstream::tune(&socket);
     let identity = &proxy.settings.identity;
     let (mut spoke, mut host) = (false, None);
@@ -48,8 +49,12 @@ pub async fn accept(proxy: &Proxy, socket: TcpStream) -> Result<TlsStream<TcpStr
         () = proxy.stopping.cancelled().then(|()| sleep(TIMEOUT_AT_SHUTDOWN)) => return Err(None),
     };
     match result {
-        Ok(result) => result.map_err(Some),
-        Err(error) => Err(spoke.then(|| tls::diagnose_caller(&error, host.as_deref(), identity))),
+        Ok(result) => result.map_err(|failure| Some(Refusal { failure, like_apiserver: false })),
+        Err(error) => Err(spoke.then(|| Refusal {
+            failure: tls::diagnose_caller(&error, host.as_deref(), identity),
+            like_apiserver: tls::error_in(&error)
+                == Some(&rustls::Error::AlertReceived(rustls::AlertDescription::BadCertificate)),
+        })),
     }
 }
 

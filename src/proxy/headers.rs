@@ -30,9 +30,11 @@ pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
     };
     let mut names: Vec<HeaderName> = headers.keys().filter(is_hop).cloned().collect();
     if !names.is_empty() {
-        // Go reads the content headers whatever Connection says, so they must arrive.
+        // Go reads these headers whatever Connection says, so they must arrive.
         let listed = connection_options(headers).filter_map(|option| HeaderName::try_from(option).ok());
-        names.extend(listed.filter(|name| !name.as_str().starts_with("content-") && name != header::HOST));
+        let bears_on_call =
+            |name: &str| name.starts_with("content-") || matches!(name, "host" | "location" | "retry-after");
+        names.extend(listed.filter(|name| !bears_on_call(name.as_str())));
     }
     for name in names {
         headers.remove(name);

@@ -15,7 +15,7 @@ use crate::record::Cause;
 use crate::sync::lock;
 use crate::upstream::Upstream;
 
-const PROBE_PAUSE: Duration = Duration::from_millis(100);
+const PROBE_PAUSE: Duration = Duration::from_millis(40);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -66,24 +66,26 @@ fn means_gone(cause: Cause) -> bool {
     matches!(cause, Cause::ConnectRefused | Cause::TlsHandshakeClosed | Cause::ConnectionReset)
 }
 
-/// After the webhook drops a connection, checks whether it still takes new ones.
+/// After the webhook drops a connection, checks whether it still takes new ones. Only a webhook
+/// in this pod counts: behind a Service, another replica of ours would fare no better.
 pub async fn close_when_webhook_dies(proxy: &Proxy) {
+    let is_dead = async || {
+        let probed = tokio::time::timeout(PROBE_TIMEOUT, proxy.upstream.probe()).await;
+        matches!(probed, Ok(Err(failure)) if means_gone(failure.cause))
+    };
     loop {
         proxy.upstream.dropped.notified().await;
-        // Twice, since a dying process may close its connections before its listener.
-        for _ in 0..2 {
-            if proxy.keep_alives.close.receiver_count() == 0 {
-                break;
-            }
-            let probed = tokio::time::timeout(PROBE_TIMEOUT, proxy.upstream.probe()).await;
-            let is_dead = matches!(probed, Ok(Err(failure)) if means_gone(failure.cause));
-            if is_dead {
-                proxy.keep_alives.close.send_replace(());
-            }
-            tokio::time::sleep(PROBE_PAUSE).await;
-            if is_dead {
-                break;
-            }
+        if !proxy.target.is_loopback() || proxy.keep_alives.close.receiver_count() == 0 {
+            continue;
         }
+        // A dying process may close its connections before its listener, so the second look decides.
+        let was_dead = is_dead().await;
+        if !was_dead {
+            tokio::time::sleep(PROBE_PAUSE).await;
+        }
+        if is_dead().await && (was_dead || is_dead().await) {
+            proxy.keep_alives.close.send_replace(());
+        }
+        tokio::time::sleep(PROBE_PAUSE).await;
     }
 }

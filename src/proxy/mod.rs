@@ -1,6 +1,7 @@
 //! The proxy: it passes calls through untouched, and hands what it saw to the recorder.
 
 mod admin;
+mod attempts;
 mod call;
 mod caller;
 mod handshake;
@@ -18,6 +19,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -31,6 +33,8 @@ pub use routes::{Routes, Webhook};
 
 /// No apiserver waits longer than 30 s, so whatever still runs after this is not a review.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(32);
+/// Past this many calls that wait for a late answer, a hang-up is passed on at once.
+const MAX_LATE_LISTENERS: usize = 256;
 
 pub struct Settings {
     pub identity: Current<Identity>,
@@ -84,6 +88,8 @@ pub struct Proxy {
     metrics: Arc<Metrics>,
     sampler: Sampler,
     in_flight: AtomicUsize,
+    late_listeners: Arc<Semaphore>,
+    attempts: attempts::Attempts,
     memory: Arc<inbound::Memory>,
     keep_alives: KeepAlives,
     refusals: Refusals,
@@ -102,6 +108,8 @@ impl Proxy {
             metrics: telemetry.metrics.clone(),
             sampler: telemetry.sampler,
             in_flight: AtomicUsize::new(0),
+            late_listeners: Arc::new(Semaphore::new(MAX_LATE_LISTENERS)),
+            attempts: attempts::Attempts::default(),
             memory: inbound::Memory::of(settings.limits.check_memory),
             keep_alives: KeepAlives::default(),
             refusals: Refusals::default(),

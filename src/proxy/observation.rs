@@ -3,7 +3,6 @@
 use std::fmt::Write;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
@@ -13,7 +12,7 @@ use super::inbound::{Inbound, Kept, Shared};
 use super::routes::Route;
 use crate::admission::{Answer, Question, Scanner, Verdict, judge};
 use crate::record::{
-    Cause, Connection, Effect, Failure, FailurePolicy, LateAnswer, Note, Phase, Record, Trace, WebhookType,
+    Cause, Connection, Effect, Failure, FailurePolicy, LateAnswer, Note, Outcome, Phase, Record, Trace, WebhookType,
 };
 use crate::sync::lock;
 use crate::text::{capped, counted};
@@ -45,6 +44,8 @@ pub enum Ending {
     Answered(Answer),
     Streamed,
     Failed(Failure),
+    /// The caller left, while the proxy was doing this.
+    HungUp(String),
 }
 
 pub struct Observation {
@@ -53,7 +54,6 @@ pub struct Observation {
     end: Instant,
     progress: Progress,
     evidence: Option<String>,
-    scanner: Option<Scanner>,
     kept: Option<Kept>,
     in_flight: usize,
     late: Option<(Result<Answer, Failure>, Duration)>,
@@ -63,20 +63,9 @@ impl Observation {
     pub fn end(arrival: Arrival, ending: Option<Ending>, shared: &Shared, in_flight: usize) -> Self {
         let end = Instant::now();
         let progress = lock(&shared.progress).clone();
-        let mut inbound = lock(&shared.inbound);
-        let ending = ending.unwrap_or_else(|| Ending::Failed(hang_up(&arrival, end, &progress, &inbound)));
-        let evidence = if matches!(ending, Ending::Failed(_)) { progress.evidence() } else { None };
-        Self {
-            arrival,
-            ending,
-            end,
-            progress,
-            evidence,
-            scanner: inbound.scanner.take(),
-            kept: inbound.kept.take(),
-            in_flight,
-            late: None,
-        }
+        let ending = ending.unwrap_or_else(|| Ending::HungUp(Self::activity(&progress, &lock(&shared.inbound))));
+        let evidence = if matches!(ending, Ending::Answered(_)) { None } else { progress.evidence() };
+        Self { arrival, ending, end, progress, evidence, kept: None, in_flight, late: None }
     }
 
     /// Completes "the proxy was still …".
@@ -87,10 +76,11 @@ impl Observation {
         progress.activity().to_owned()
     }
 
-    pub fn submit(mut self, proxy: &Arc<Proxy>, late: Option<Result<Answer, Failure>>) {
-        proxy.in_flight.fetch_sub(1, Relaxed);
+    pub fn submit(mut self, proxy: &Arc<Proxy>, shared: &Shared, late: Option<Result<Answer, Failure>>) {
         self.late = late.map(|late| (late, self.end.elapsed()));
-        let Some(scanner) = self.scanner.take() else {
+        let mut inbound = lock(&shared.inbound);
+        self.kept = inbound.kept.take();
+        let Some(scanner) = inbound.scanner.take() else {
             return proxy.recorder.count_lost();
         };
         let answer = match (&self.ending, &self.late) {
@@ -120,32 +110,48 @@ impl Observation {
             from_apiserver: arrival.from_apiserver,
         };
 
-        let mut record = proxy.new_record(arrival.time, arrival.trace, route);
+        let mut record = proxy.new_record(arrival.time, arrival.trace.clone(), route);
         record.method = Some(capped(arrival.method.as_str(), 32));
-        record.path = Some(arrival.path);
+        record.path = Some(arrival.path.clone());
         record.timing = progress.timing(arrival.start, self.end);
         record.timing.budget_ms = arrival.budget.map(|budget| budget.as_millis() as u64);
         record.response.http_status = progress.status;
         record.response.bytes = progress.body_received;
         let upstream = progress.address.map_or_else(|| proxy.target.authority(), |address| address.to_string());
 
-        match self.ending {
-            Ending::Streamed => {}
+        let uid = review.request.uid.as_deref().unwrap_or_default();
+        let failure = match self.ending {
+            Ending::Streamed => None,
             Ending::Answered(answer) => {
                 let Verdict { outcome, cause, detail, notes, response } = judge(&question, &answer);
+                if notes.contains(&Note::RetryRequested) || (outcome == Outcome::Forwarded && answer.has_location) {
+                    proxy.attempts.expect_another(uid, arrival.start);
+                }
                 (record.outcome, record.cause, record.detail, record.notes, record.response) =
                     (outcome, cause, detail, notes, response);
+                None
             }
-            Ending::Failed(mut failure) => {
-                let evidence = self.evidence.map(|evidence| evidence + ", ").unwrap_or_default();
-                let _ = write!(
-                    failure.detail,
-                    " (webhook at {upstream}, {evidence}{} in flight)",
-                    counted(self.in_flight, "call")
-                );
-                record.fail(failure);
-                record.phase = Some(progress.phase());
+            // The detail quotes the first bytes, which are the webhook's own text.
+            Ending::Failed(Failure { cause: cause @ Cause::MalformedHttp, .. })
+                if proxy.settings.omit_messages || review.is_about_secret() =>
+            {
+                Some(cause.because("the webhook's answer is not HTTP that Go accepts"))
             }
+            Ending::Failed(failure) => Some(failure),
+            Ending::HungUp(activity) => {
+                let earlier = proxy.attempts.spent_before(uid, arrival.start, arrival.budget.unwrap_or_default());
+                Some(hang_up(&arrival, earlier + (self.end - arrival.start), &progress, &activity))
+            }
+        };
+        if let Some(mut failure) = failure {
+            let evidence = self.evidence.map(|evidence| evidence + ", ").unwrap_or_default();
+            let _ = write!(
+                failure.detail,
+                " (webhook at {upstream}, {evidence}{} in flight)",
+                counted(self.in_flight, "call")
+            );
+            record.fail(failure);
+            record.phase = Some(progress.phase());
         }
         if let Some((late, after)) = self.late {
             add_late_answer(&mut record, late.map(|answer| judge(&question, &answer)), after);
@@ -198,9 +204,8 @@ impl Proxy {
 }
 
 /// The apiserver gives up by hanging up, as it also does when its own client has left.
-fn hang_up(arrival: &Arrival, end: Instant, progress: &Progress, inbound: &Inbound) -> Failure {
-    let elapsed = end - arrival.start;
-    let (after, activity) = (show_duration(elapsed), Observation::activity(progress, inbound));
+fn hang_up(arrival: &Arrival, elapsed: Duration, progress: &Progress, activity: &str) -> Failure {
+    let after = show_duration(elapsed);
     match arrival.budget {
         Some(budget) if elapsed + arrival.handshake + BUDGET_SLACK >= budget => {
             progress.timeout_cause().because(format!(

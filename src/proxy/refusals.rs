@@ -17,20 +17,25 @@ use crate::units::millis;
 const WINDOW: Duration = Duration::from_secs(10);
 const SHOWN_IN_WINDOW: u64 = 10;
 
+pub struct Refusal {
+    pub failure: Failure,
+    /// Whether it failed as an apiserver's call would, and not as curl's or a scanner's.
+    pub like_apiserver: bool,
+}
+
 /// For each cause: how many there were in this window, and the latest that was held back.
 #[derive(Default)]
 pub struct Refusals(Mutex<BTreeMap<Cause, (u64, Option<Record>)>>);
 
 impl Refusals {
-    pub fn add(&self, proxy: &Proxy, peer: SocketAddr, start: Instant, failure: Failure) {
+    pub fn add(&self, proxy: &Proxy, peer: SocketAddr, start: Instant, Refusal { failure, like_apiserver }: Refusal) {
         let (route, cause, elapsed) = (&proxy.settings.routes.any, failure.cause, start.elapsed());
         let mut record = proxy.new_record(Timestamp::now() - elapsed, Trace::under(None), route);
         record.fail(failure);
         record.phase = Some(Phase::Accept);
         record.timing.total_ms = millis(elapsed);
         record.connection.caller = Some(peer);
-        // Only a refused certificate is likely to be the apiserver's doing.
-        if cause == Cause::CallerRejectedCertificate {
+        if like_apiserver {
             record.effect = Effect::of(record.outcome, record.cause, route.policy);
         }
         let mut causes = lock(&self.0);

@@ -22,7 +22,7 @@ pub use client::{ClientTls, Handshake, Verification, diagnose_webhook};
 pub use identity::Identity;
 pub use reload::{Current, FileSource};
 pub use server::server_config;
-pub use verify::{Bundle, out_of_rustls};
+pub use verify::Bundle;
 
 /// aws-lc-rs, with the key exchange groups that Go offers, in Go's order.
 pub fn provider() -> Arc<CryptoProvider> {
@@ -40,6 +40,21 @@ pub fn provider() -> Arc<CryptoProvider> {
 /// The TLS error inside an I/O error, if that is what it is.
 pub fn error_in(error: &std::io::Error) -> Option<&rustls::Error> {
     error.get_ref()?.downcast_ref()
+}
+
+/// The innermost error of a client's failure, with our own words for a certificate.
+pub fn root_cause(mut error: &(dyn std::error::Error + 'static)) -> String {
+    loop {
+        if let Some(failure) = error.downcast_ref().and_then(verify::out_of_rustls) {
+            return failure.detail.clone();
+        }
+        // An I/O error's `source` skips the error that it wraps.
+        let wrapped = error.downcast_ref::<std::io::Error>().and_then(|io| io.get_ref());
+        match wrapped.map(|inner| inner as _).or(error.source()) {
+            Some(inner) => error = inner,
+            None => return error.to_string(),
+        }
+    }
 }
 
 pub fn version_name(version: Option<rustls::ProtocolVersion>) -> Option<&'static str> {

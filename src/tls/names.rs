@@ -51,7 +51,7 @@ pub fn check_host(certificate: &Certificate<'_>, host: &str) -> Result<(), Failu
             let host = host.strip_suffix('.').unwrap_or(host);
             match (pattern.strip_prefix("*."), host.split_once('.')) {
                 (Some(parent), Some((_, host_parent))) => parent.eq_ignore_ascii_case(host_parent),
-                _ => pattern.eq_ignore_ascii_case(host) || *pattern == "*" && !host.contains('.'),
+                _ => pattern.eq_ignore_ascii_case(host),
             }
         }
         _ => false,

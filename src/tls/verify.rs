@@ -35,6 +35,10 @@ impl Bundle {
         Ok(bundle)
     }
 
+    pub fn from_der(certificates: Vec<Vec<u8>>) -> Self {
+        Self::of(certificates.into_iter().map(Into::into).collect(), false)
+    }
+
     pub fn system() -> Self {
         Self::of(rustls_native_certs::load_native_certs().certs, true)
     }

@@ -58,7 +58,7 @@ impl Connection {
             (Some(Ending::SpokeTls), Some(_)) => {
                 Cause::MalformedHttp.because("the webhook's answer is TLS inside TLS, not HTTP")
             }
-            (Some(Ending::BadHead(why)), _) => {
+            (Some(Ending::Malformed(why)), _) => {
                 Cause::MalformedHttp.because(format!("the webhook's answer is not HTTP that Go accepts: {why}"))
             }
             (Some(Ending::Reset), _) => {

@@ -51,8 +51,8 @@ fn is_token(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(&byte)
 }
 
-/// Appends the plain spelling of a whole head to `out`, and returns its status.
-pub fn respell(head: &[u8], out: &mut Vec<u8>) -> Result<u16, String> {
+/// Appends the plain spelling of a whole head to `out`, and returns its status and whether chunks follow.
+pub fn respell(head: &[u8], out: &mut Vec<u8>) -> Result<(u16, bool), String> {
     let mut lines = head.split_inclusive(|byte| *byte == b'\n').map(without_line_end).peekable();
     let status = StatusLine::parse(lines.next().unwrap_or_default())?;
     let digit = |place: u16| b'0' + (status.code / place % 10) as u8;
@@ -61,7 +61,7 @@ pub fn respell(head: &[u8], out: &mut Vec<u8>) -> Result<u16, String> {
     out.extend(status.reason.iter().filter(|byte| matches!(byte, b' '..=b'~')));
     out.extend_from_slice(b"\r\n");
 
-    let (mut count, mut chunked, mut length) = (0, false, None);
+    let (mut count, mut chunked, mut length, mut bad_trailer) = (0, false, None, false);
     while let Some(line) = lines.next().filter(|line| !line.is_empty()) {
         let malformed = || {
             format!(
@@ -95,6 +95,13 @@ pub fn respell(head: &[u8], out: &mut Vec<u8>) -> Result<u16, String> {
                     first_bytes(value)
                 ));
             }
+        } else if is("trailer") {
+            let is_framing = |name: &[u8]| {
+                ["content-length", "transfer-encoding", "trailer"]
+                    .iter()
+                    .any(|known| name.eq_ignore_ascii_case(known.as_bytes()))
+            };
+            bad_trailer |= value.split(|byte| *byte == b',').map(trimmed).any(is_framing);
         } else if is("content-length") {
             let is_number = !value.is_empty() && value.iter().all(u8::is_ascii_digit);
             if !is_number || length.get_or_insert_with(|| value.to_vec()) != value {
@@ -114,8 +121,11 @@ pub fn respell(head: &[u8], out: &mut Vec<u8>) -> Result<u16, String> {
             out.extend_from_slice(part);
         }
     }
+    if chunked && bad_trailer {
+        return Err("it announces a framing header as a trailer".into());
+    }
     out.extend_from_slice(b"\r\n");
-    Ok(status.code)
+    Ok((status.code, chunked))
 }
 
 fn trimmed(mut bytes: &[u8]) -> &[u8] {

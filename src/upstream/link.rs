@@ -9,6 +9,7 @@ use std::task::{Context, Poll, ready};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::Stream;
+use super::chunks::Chunks;
 use super::head::{self, StatusLine};
 use crate::sync::lock;
 
@@ -17,7 +18,7 @@ pub enum Ending {
     Closed,
     Reset,
     SpokeTls,
-    BadHead(String),
+    Malformed(String),
     Tls(rustls::Error),
     Other(String),
 }
@@ -38,6 +39,8 @@ pub struct Link {
     /// The start of a head, and how far its end has been looked for.
     partial: Vec<u8>,
     searched: usize,
+    /// Present from a head that announces chunks until their end.
+    chunks: Option<Chunks>,
     /// Bytes that are ready for hyper, and how many it has taken.
     ready: Vec<u8>,
     taken: usize,
@@ -45,7 +48,7 @@ pub struct Link {
 
 impl Link {
     pub fn new(stream: Box<dyn Stream>, traffic: Arc<Mutex<Traffic>>) -> Self {
-        Self { stream, traffic, partial: Vec::new(), searched: 0, ready: Vec::new(), taken: 0 }
+        Self { stream, traffic, partial: Vec::new(), searched: 0, chunks: None, ready: Vec::new(), taken: 0 }
     }
 
     /// Moves each whole head from `partial` to `ready`. Returns whether the final one is there.
@@ -59,29 +62,41 @@ impl Link {
             let first_line = memchr::memrchr(b'\n', &so_far[..end - 1]).is_none();
             self.searched = end;
             if first_line {
-                StatusLine::parse(head::without_line_end(so_far)).map_err(Ending::BadHead)?;
+                StatusLine::parse(head::without_line_end(so_far)).map_err(Ending::Malformed)?;
             } else if so_far.ends_with(b"\n\r\n") || so_far.ends_with(b"\n\n") {
-                let status = head::respell(so_far, &mut self.ready).map_err(Ending::BadHead)?;
+                let (status, chunked) = head::respell(so_far, &mut self.ready).map_err(Ending::Malformed)?;
                 self.partial.drain(..end);
                 self.searched = 0;
                 if status >= 200 || status == 101 {
-                    self.ready.append(&mut self.partial);
+                    self.chunks = chunked.then(Chunks::default);
+                    self.take_body()?;
                     return Ok(true);
                 }
             }
         }
         self.searched = self.partial.len();
         if self.partial.len() > head::MAX_BYTES {
-            return Err(Ending::BadHead("its headers are larger than 10 MiB".into()));
+            return Err(Ending::Malformed("its headers are larger than 10 MiB".into()));
         }
         Ok(false)
+    }
+
+    fn take_body(&mut self) -> Result<(), Ending> {
+        match self.chunks.as_mut().map(|chunks| chunks.respell(&self.partial, &mut self.ready)) {
+            None => self.ready.extend_from_slice(&self.partial),
+            Some(Ok(false)) => {}
+            Some(Ok(true)) => self.chunks = None,
+            Some(Err(why)) => return Err(Ending::Malformed(why)),
+        }
+        self.partial.clear();
+        Ok(())
     }
 
     fn ending_of(&self, read: io::Result<()>) -> Ending {
         let Err(error) = read else {
             let start = &self.partial[..self.partial.len().min(5)];
             return match StatusLine::parse(&self.partial) {
-                Err(why) if !b"HTTP/".starts_with(start) => Ending::BadHead(why),
+                Err(why) if !b"HTTP/".starts_with(start) => Ending::Malformed(why),
                 _ => Ending::Closed,
             };
         };
@@ -122,15 +137,19 @@ impl AsyncRead for Link {
             }
             let mut traffic = lock(&link.traffic);
             traffic.received += fresh.len() as u64;
-            if !traffic.expects_head {
+            let expects_head = traffic.expects_head;
+            drop(traffic);
+            if !expects_head && link.chunks.is_none() {
                 return Poll::Ready(Ok(()));
             }
-            drop(traffic);
             link.partial.extend_from_slice(fresh);
             buf.set_filled(before);
-            match link.take_heads() {
-                Ok(complete) => lock(&link.traffic).expects_head = !complete,
-                Err(ending) => return Poll::Ready(link.end(ending)),
+            let taken = match expects_head {
+                true => link.take_heads().map(|complete| lock(&link.traffic).expects_head = !complete),
+                false => link.take_body(),
+            };
+            if let Err(ending) = taken {
+                return Poll::Ready(link.end(ending));
             }
         }
         let count = buf.remaining().min(link.ready.len() - link.taken);

@@ -1,5 +1,6 @@
 //! The client that calls a webhook as the apiserver does: HTTP/1.1 over a pool of connections.
 
+mod chunks;
 mod connect;
 mod connection;
 mod head;

@@ -60,6 +60,7 @@ fn a_secrets_values_reach_no_record_span_or_log_whatever_the_webhook_does_with_t
                 Act::Send(with_length("HTTP/1.1 500 Oops", &[b"cannot handle ", &request.body[..]].concat()))
             }
             "/mistyped" => respond(request, json!({"allowed": values[0]})),
+            "/not-http" => Act::Send(format!("{}\r\n", values[0]).into()),
             _ => Act::Close,
         }]
     });
@@ -68,7 +69,7 @@ fn a_secrets_values_reach_no_record_span_or_log_whatever_the_webhook_does_with_t
         .env("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url)
         .args(&["--webhook", "name=w,path=/deny,type=validating"])
         .start();
-    let paths = ["/deny", "/patch", "/echo", "/half-echo", "/error-echo", "/mistyped", "/crash"];
+    let paths = ["/deny", "/patch", "/echo", "/half-echo", "/error-echo", "/mistyped", "/not-http", "/crash"];
     for path in paths {
         proxy.client().exchange(&post(path, "\r\nAuthorization: Bearer FAKE-bearer", &sample("secret-create")));
     }

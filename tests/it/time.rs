@@ -65,10 +65,12 @@ fn with_a_grace_the_late_answer_is_in_the_calls_one_record() {
 }
 
 #[test]
-fn shutdown_does_not_wait_for_a_late_answer_but_keeps_the_record() {
+fn waiting_for_a_late_answer_holds_up_neither_other_calls_nor_shutdown() {
     let webhook = Webhook::start(|_| vec![Act::Hang]);
-    let mut proxy = Proxy::to(&webhook.url()).args(&["--late-answer-grace", "1h"]).start();
-    proxy.client().exchange(&post("/?timeout=1s", "", &sample("configmap-create")));
-    assert_eq!(proxy.finish().iter().map(word).collect::<Vec<_>>(), ["timeout"]);
+    let mut proxy = Proxy::to(&webhook.url()).args(&["--late-answer-grace", "1h", "--max-in-flight", "1"]).start();
+    for _ in 0..2 {
+        proxy.client().exchange(&post("/?timeout=1s", "", &sample("configmap-create")));
+    }
+    assert_eq!(proxy.finish().iter().map(word).collect::<Vec<_>>(), ["timeout", "timeout"]);
     assert!(!proxy.process.stderr.text().contains("giving up"));
 }

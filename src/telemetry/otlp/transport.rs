@@ -17,7 +17,7 @@ use tower::ServiceExt;
 
 use super::settings::Settings;
 use crate::sync::lock;
-use crate::tls;
+use crate::tls::{self, root_cause};
 
 const MAX_RESPONSE: usize = 1 << 20;
 
@@ -72,19 +72,5 @@ impl HttpClient for Http {
         *lock(&self.last_error) = response.as_ref().err().map(|error| root_cause(error));
         let (head, body) = response?.into_parts();
         Ok(Response::from_parts(head, Limited::new(body, MAX_RESPONSE).collect().await?.to_bytes()))
-    }
-}
-
-fn root_cause(mut error: &(dyn std::error::Error + 'static)) -> String {
-    loop {
-        if let Some(failure) = error.downcast_ref().and_then(tls::out_of_rustls) {
-            return failure.detail.clone();
-        }
-        // An I/O error's `source` skips the error that it wraps.
-        let wrapped = error.downcast_ref::<std::io::Error>().and_then(|io| io.get_ref());
-        match wrapped.map(|inner| inner as _).or(error.source()) {
-            Some(inner) => error = inner,
-            None => return error.to_string(),
-        }
     }
 }

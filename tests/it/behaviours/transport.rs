@@ -45,9 +45,21 @@ fn redirect(status: u16, word: &'static str) -> Behaviour {
         Behaviour::acting(&format!("redirect-{status}"), word, move |request| match request.first_line.as_str() {
             "POST /moved HTTP/1.1" => allow(request),
             "GET /moved HTTP/1.1" => vec![Send(with_length("HTTP/1.1 405 No", b""))],
-            _ => vec![Send(with_length(&format!("HTTP/1.1 {status} Moved\r\nLocation: /moved"), b""))],
+            _ => vec![Send(with_length(
+                &format!("HTTP/1.1 {status} Moved\r\nLocation: /moved\r\nConnection: location"),
+                b"",
+            ))],
         });
     Behaviour { many_calls: true, ..behaviour }
+}
+
+/// Answers each review's first attempt with this head, and its second never.
+fn hanging_after(id: &str, head: &'static str) -> Behaviour {
+    let seen = std::sync::Arc::<std::sync::Mutex<std::collections::HashSet<Vec<u8>>>>::default();
+    let behaviour = Behaviour::acting(id, "timeout", move |request| {
+        vec![if seen.lock().unwrap().insert(request.body.clone()) { Send(with_length(head, b"")) } else { Hang }]
+    });
+    Behaviour { many_calls: true, timeout_seconds: 4, ..behaviour }
 }
 
 fn mutual_tls(id: &str, version: &'static rustls::SupportedProtocolVersion) -> Behaviour {
@@ -120,6 +132,19 @@ pub fn all() -> Vec<Behaviour> {
             &[],
         ),
         chunked("chunked", "allowed", "$HEX;note=1\r\n$BODY\r\n0\r\nX-Trailer: 1\r\n\r\n"),
+        chunked("trailer-folded", "allowed", "$HEX \r\n$BODY\r\n0\r\nX : a\r\n b\r\n\r\n"),
+        chunked("trailer-malformed", "malformed_http", "$HEX\r\n$BODY\r\n0\r\nnonsense\r\n\r\n"),
+        chunked("trailer-long", "malformed_http", &format!("$HEX\r\n$BODY\r\n0\r\nX: {}\r\n\r\n", "a".repeat(6000))),
+        chunked("chunk-size-17-digits", "malformed_http", "000000000000000$HEX\r\n$BODY\r\n0\r\n\r\n"),
+        chunked("chunk-space-before-extension", "malformed_http", "$HEX ;a\r\n$BODY\r\n0\r\n\r\n"),
+        chunked("chunk-extension-long", "malformed_http", &format!("$HEX;{}\r\n$BODY\r\n0\r\n\r\n", "a".repeat(5000))),
+        chunked("chunk-too-long", "malformed_http", "$HEX\r\n$BODY \r\n0\r\n\r\n"),
+        raw(
+            "trailer-announces-length",
+            "malformed_http",
+            &format!("{OK_JSON}\r\nTrailer: content-length\r\nTransfer-Encoding: chunked{chunks}"),
+            &[],
+        ),
         chunked("chunked-cut", "eof_in_response", "$HEX\r\n$BODY\r\n"),
         chunked("chunked-bad-size", "malformed_http", "zz\r\n$BODY\r\n0\r\n\r\n"),
         chunked("chunked-bare-lf", "malformed_http", "$HEX\n$BODY\n0\n\n"),
@@ -166,6 +191,8 @@ pub fn all() -> Vec<Behaviour> {
             many_calls: true,
             ..head("retry", "http_status", "HTTP/1.1 503 Busy\r\nRetry-After: 0").showing(&["retry_requested"])
         },
+        hanging_after("retry-then-hang", "HTTP/1.1 429 Wait\r\nRetry-After: 2"),
+        hanging_after("redirect-then-hang", "HTTP/1.1 307 Moved\r\nLocation: /moved"),
         redirect(302, "http_status"),
         redirect(307, "allowed"),
     ];

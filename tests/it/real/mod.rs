@@ -4,4 +4,5 @@ mod backends;
 mod conversion;
 mod differential;
 mod key_formats;
+mod sidecar;
 mod traces;

@@ -1,6 +1,7 @@
 pub mod apiserver;
 pub mod collector;
 pub mod http;
+pub mod node;
 pub mod pki;
 pub mod process;
 pub mod proxy;

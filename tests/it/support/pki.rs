@@ -70,6 +70,10 @@ impl Pair {
         Self::new(SERVICE, Some(self), KeyPair::generate().unwrap(), edit)
     }
 
+    pub fn expires(&self) -> i64 {
+        self.params.not_after.unix_timestamp()
+    }
+
     pub fn followed_by(mut self, next: &Pair) -> Self {
         self.chain += &next.chain;
         self

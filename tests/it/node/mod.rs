@@ -1,0 +1,5 @@
+//! Tests on a node that runs pods. `scripts/test-node` starts one, and runs them in its network.
+
+mod chart;
+mod crashes;
+mod sidecar;

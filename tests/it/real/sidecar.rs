@@ -1,0 +1,135 @@
+//! What `inject` prints, judged by a real apiserver and by Kustomize; and `--tls-secret`.
+
+use std::process::Command;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::inject::{CASES, fixture, inject};
+use crate::reload::serves;
+use crate::support::apiserver::Apiserver;
+use crate::support::node::IMAGE;
+use crate::support::pki::{CA, Pair, SERVING};
+use crate::support::process::{run, webhook_tap};
+use crate::support::proxy::Builder;
+use crate::support::{assert_contains, wait_until};
+
+fn kubectl(apiserver: &Apiserver, arguments: &str, input: &str) -> String {
+    let folder = TempDir::new().unwrap();
+    std::fs::write(folder.path().join("input"), input).unwrap();
+    let mut command = Command::new("kubectl");
+    command.env("KUBECONFIG", apiserver.kubeconfig()).env("HOME", apiserver.kubeconfig().parent().unwrap());
+    run(command.args(["--namespace", "hooks"]).args(arguments.split(' ')).current_dir(folder.path()))
+}
+
+fn with_namespace() -> Apiserver {
+    let apiserver = Apiserver::start(&[]);
+    apiserver.create("/api/v1/namespaces", &json!({"metadata": {"name": "hooks"}}));
+    apiserver
+}
+
+#[test]
+#[ignore = "needs kube-apiserver and kustomize: run scripts/test"]
+fn every_output_passes_a_strict_dry_run_and_the_patch_builds_the_same() {
+    let apiserver = with_namespace();
+    let kustomized = |files: &[(&str, &str)], kustomization: Value| {
+        let folder = TempDir::new().unwrap();
+        for (name, text) in files.iter().chain([&("kustomization.yaml", kustomization.to_string().as_str())]) {
+            std::fs::write(folder.path().join(name), text).unwrap();
+        }
+        run(Command::new("kustomize").arg("build").arg(folder.path()))
+    };
+    for (name, flags) in CASES {
+        let (original, output) = (fixture(name), |format| inject(&fixture(name), &[flags, &["-o", format]].concat()));
+        kubectl(&apiserver, "apply --dry-run=server --validate=strict -f input", &output("yaml"));
+        let files =
+            [("base.yaml", original.as_str()), ("new.yaml", &output("resources")), ("patch.yaml", &output("patch"))];
+        let patched =
+            kustomized(&files, json!({"resources": ["base.yaml", "new.yaml"], "patches": [{"path": "patch.yaml"}]}));
+        assert_eq!(
+            patched,
+            kustomized(&[("all.yaml", &output("yaml"))], json!({"resources": ["all.yaml"]})),
+            "{name} {flags:?}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn a_live_webhook_is_injected_and_restored_through_kubectl_apply() {
+    let apiserver = with_namespace();
+    let live =
+        |arguments: &[&str]| webhook_tap().args(arguments).env("KUBECONFIG", apiserver.kubeconfig()).output().unwrap();
+    let printed = |arguments: &[&str]| {
+        let output = live(&[&["inject", "--image", IMAGE], arguments].concat());
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    };
+    let specs =
+        || kubectl(&apiserver, "get deployments,daemonsets,services,networkpolicies -o jsonpath={.items[*].spec}", "");
+    for (name, webhook, flags) in [
+        ("named-port.yaml", "policy.example.com", &[][..]),
+        ("named-port.yaml", "validating/policy", &["--move-listener=--addr=:9444"]),
+        ("shared-pod.yaml", "mutating/edge/routes.example.com", &["--stage", "service"]),
+    ] {
+        kubectl(&apiserver, "apply -f input", &fixture(name));
+        let before = specs();
+        let first = printed(&[&[webhook], flags].concat());
+        assert_contains(&first, &["initContainers"]);
+        assert_eq!(specs(), before, "inject itself changes nothing");
+        kubectl(&apiserver, "apply -f input", &first);
+        let injected = specs();
+        kubectl(&apiserver, "apply -f input", &printed(&[&[webhook], flags].concat()));
+        assert_eq!(specs(), injected);
+        kubectl(&apiserver, "apply -f input", &printed(&[webhook, "--remove"]));
+        assert!(specs() == before && injected != before, "{}\n{before}", specs());
+    }
+    for (arguments, reason) in [
+        (&["tail", "absent"][..], "validating/policy/policy.example.com"),
+        (&["tail", "policy", "--no-follow"], "has no pods"),
+        (&["tail", "policy", "--as", "nobody"], "grant the verb list on"),
+        (&["tail", "policy", "--context", "absent"], "--context"),
+    ] {
+        let output = live(arguments);
+        assert_eq!(output.status.code(), Some(2));
+        assert_contains(String::from_utf8_lossy(&output.stderr), &[reason]);
+    }
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn a_secret_is_waited_for_and_followed_with_the_role_that_inject_prints() {
+    let apiserver = with_namespace();
+    let builder = || {
+        let flags = ["--tls-secret", "hooks/engine-pair", "--as", "system:serviceaccount:hooks:default"];
+        Builder::bare("https://127.0.0.1:1").args(&flags).env("KUBECONFIG", apiserver.kubeconfig().to_str().unwrap())
+    };
+    assert_contains(builder().refusal(), &["--tls-secret hooks/engine-pair", "grant the verb get on secrets"]);
+    let proxy = builder().args(&["--wait-for-cert"]).start();
+    let waits_for = |reason| wait_until(reason, || proxy.admin("/readyz").text().contains(reason));
+    waits_for("needs the verbs list and watch");
+    kubectl(
+        &apiserver,
+        "apply -f input",
+        &inject(&fixture("self-registering.json"), &["--service", "hooks/engine", "-o", "resources"]),
+    );
+    waits_for("does not exist");
+    let secrets = "/api/v1/namespaces/hooks/secrets";
+    apiserver.create(secrets, &json!({"metadata": {"name": "engine-pair"}}));
+    waits_for("has no tls.crt");
+
+    let store = |certificate: &Pair, key: &Pair| {
+        let data = json!({"data": {"tls.crt": BASE64_STANDARD.encode(&certificate.chain), "tls.key": BASE64_STANDARD.encode(&key.key)}});
+        assert_eq!(apiserver.request("PATCH", &format!("{secrets}/engine-pair"), &data).status(), 200);
+    };
+    store(&SERVING, &SERVING);
+    waits_for("ready");
+    let next = CA.leaf(|_| {});
+    store(&next, &SERVING);
+    proxy.process.stderr.wait_for("last good one stays");
+    assert!(serves(&proxy, &SERVING));
+    store(&next, &next);
+    wait_until("the new certificate is served", || serves(&proxy, &next));
+}
