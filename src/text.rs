@@ -69,6 +69,12 @@ pub fn first_bytes(bytes: &[u8]) -> String {
     format!("\"{}\"", bytes[..bytes.len().min(32)].escape_ascii())
 }
 
+/// One word for a POSIX shell, whatever it holds.
+pub fn shell_word(text: &str) -> Cow<'_, str> {
+    let is_plain = !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_./=:,@".contains(c));
+    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")).into() }
+}
+
 /// `1 call`, `2 calls`.
 pub fn counted(count: impl TryInto<u64>, noun: &str) -> String {
     match count.try_into().unwrap_or(u64::MAX) {

@@ -13,6 +13,12 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
     }
 }
 
+pub fn parse_lifetime(text: &str) -> Result<Duration, String> {
+    Some(parse_duration(text)?)
+        .filter(|duration| !duration.is_zero())
+        .ok_or_else(|| "give a duration above zero, such as 15m".into())
+}
+
 pub fn parse_size(text: &str) -> Result<u64, String> {
     let size = text.trim().parse::<bytesize::ByteSize>();
     size.map(|size| size.as_u64()).map_err(|_| "give a size such as 512KiB or 64MiB".into())

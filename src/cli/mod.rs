@@ -1,10 +1,15 @@
 //! The command line: a file for each command, with its flags and its printing.
 
+mod attach;
+mod bypass;
 mod demo;
+mod detach;
 mod inject;
+mod janitor;
 mod output;
 mod proxy;
 mod proxy_tls;
+mod status;
 mod tail;
 
 use std::io::Write;
@@ -13,6 +18,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
 
 use crate::telemetry::{Telemetry, style_of};
 use crate::text::printable;
@@ -38,10 +44,25 @@ enum Command {
     Inject(Box<inject::Args>),
     /// Stream the records of sidecars already in place
     Tail(Box<tail::Args>),
+    /// Redirect a live webhook through the proxy for a while, and stream its calls
+    Attach(Box<attach::Args>),
+    /// Undo a redirect or a bypass, from any machine
+    Detach(detach::Args),
+    /// List the redirects and bypasses that are active
+    Status(status::Args),
+    /// Run a command with just these webhooks' failurePolicy at Ignore
+    Bypass(bypass::Args),
+    /// Print the completion script for a shell
+    Completions { shell: clap_complete::Shell },
+    #[command(hide = true)]
+    Janitor(janitor::Args),
 }
 
 pub fn run() -> ExitCode {
     let command = Cli::command().mut_subcommand("proxy", |proxy| proxy.mut_args(also_from_environment));
+    let is_plugin =
+        std::env::args_os().next().is_some_and(|path| std::path::Path::new(&path).ends_with("kubectl-webhook_tap"));
+    let command = if is_plugin { command.bin_name("kubectl webhook-tap") } else { command };
     let cli = Cli::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit());
     execute(cli.command).unwrap_or_else(|error| {
         let mut stderr = std::io::stderr();
@@ -69,6 +90,16 @@ fn execute(command: Command) -> Result<ExitCode> {
             Command::Proxy(args) => proxy::run(*args, &mut telemetry).await,
             Command::Inject(args) => inject::run(*args).await,
             Command::Tail(args) => tail::run(*args).await,
+            Command::Attach(args) => attach::run(*args, &mut telemetry).await,
+            Command::Detach(args) => detach::run(args).await,
+            Command::Status(args) => status::run(args).await,
+            Command::Bypass(args) => bypass::run(args, &telemetry).await,
+            Command::Janitor(args) => janitor::run(args).await,
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "webhook-tap", &mut script);
+                output::print(script).await.map(|_| ExitCode::SUCCESS)
+            }
         }
     });
     // Ends what is left, so that its records are made, without waiting for a stuck name lookup.
@@ -101,4 +132,17 @@ fn interrupted() -> Result<impl Future<Output = ()>> {
             _ = terminate.recv() => {}
         }
     })
+}
+
+/// For commands that must restore first: also SIGHUP, and a second signal does not kill them.
+fn interruption() -> Result<CancellationToken> {
+    let (token, interrupted, mut hang_up) = (CancellationToken::new(), interrupted()?, signal(SignalKind::hangup())?);
+    let trigger = token.clone();
+    tokio::spawn(async move {
+        tokio::select! {
+            () = interrupted => trigger.cancel(),
+            _ = hang_up.recv() => trigger.cancel(),
+        }
+    });
+    Ok(token)
 }

@@ -4,10 +4,12 @@ use std::io::{self, IsTerminal};
 
 use anyhow::{Context, Result};
 use tokio::io::AsyncWriteExt;
+use unicode_width::UnicodeWidthStr;
 
 use crate::record::Record;
-use crate::record::table::Style;
+use crate::record::table::{Style, fitted};
 use crate::telemetry::{Format, style_of};
+use crate::text::printable;
 
 /// Returns false if the reader has gone, as `head` does, which is no error.
 pub async fn print(text: impl AsRef<[u8]>) -> Result<bool> {
@@ -43,4 +45,26 @@ impl Records {
         }
         print(text).await
     }
+}
+
+/// The format of a command that prints one document.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Document {
+    #[value(alias = "table")]
+    Text,
+    Json,
+}
+
+/// Columns as kubectl prints them.
+pub fn table(titles: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let header = titles.iter().map(ToString::to_string).collect();
+    let rows: Vec<Vec<String>> = [header].into_iter().chain(rows).collect();
+    let width = |column: usize| {
+        rows.iter().filter_map(|row| row.get(column)).map(|cell| printable(cell).width()).max().unwrap_or(0)
+    };
+    let widths: Vec<usize> = (0..titles.len()).map(width).collect();
+    let line = |row: &Vec<String>| {
+        row.iter().zip(&widths).map(|(cell, width)| fitted(cell, *width)).collect::<Vec<_>>().join("   ")
+    };
+    rows.iter().map(|row| line(row).trim_end().to_owned() + "\n").collect()
 }

@@ -15,6 +15,7 @@ use crate::listen::Address;
 use crate::proxy::{Limits, Proxy, Routes, Settings, Webhook};
 use crate::target::Target;
 use crate::telemetry::{Format, Log, Telemetry};
+use crate::tls::FileSource;
 use crate::units::{parse_duration, parse_size};
 
 #[derive(clap::Args)]
@@ -25,6 +26,13 @@ pub struct Args {
     /// The webhook, as https://HOST:PORT or http://HOST:PORT
     #[arg(long, value_name = "URL", value_parser = parse_upstream)]
     upstream: Target,
+    /// The Host header to send it [default: the caller's]
+    #[arg(long, value_name = "HOST")]
+    upstream_host: Option<http::HeaderValue>,
+    #[arg(long, hide = true)]
+    self_test_path: Option<String>,
+    #[arg(long, hide = true)]
+    self_test_cert: Option<PathBuf>,
     /// Name the webhook on a path, since a call does not say; repeatable.
     /// name=N,path=P,type=mutating|validating,failure-policy=Fail|Ignore[,configuration=C]
     #[arg(long, value_name = "FIELDS")]
@@ -77,7 +85,7 @@ pub struct Args {
     cluster: crate::cluster::Access,
 }
 
-fn parse_upstream(url: &str) -> Result<Target, String> {
+pub fn parse_upstream(url: &str) -> Result<Target, String> {
     match Target::parse_url(url)? {
         (target, path) if path == "/" => Ok(target),
         (target, _) => Err(format!("each call keeps its own path and query, so give just {target}")),
@@ -128,6 +136,13 @@ async fn start(args: Args, telemetry: &mut Telemetry) -> Result<(Arc<Proxy>, Tcp
     tracing::info!("listening on {address}, forwarding to {}", args.upstream);
     let settings = Settings {
         client_ca,
+        upstream_host: args.upstream_host,
+        self_test_path: args.self_test_path,
+        self_test_identity: args
+            .self_test_cert
+            .map(|path| FileSource::new("--self-test-cert", &path))
+            .map(|file| file.identity(&file))
+            .transpose()?,
         pod: args.pod,
         omit_messages: args.omit_messages,
         late_answer_grace: args.late_answer_grace,

@@ -33,8 +33,20 @@ pub const DAEMON_SETS: Kind = kind("apps/v1", "DaemonSet", "daemonsets");
 pub const NETWORK_POLICIES: Kind = kind("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies");
 pub const ROLES: Kind = kind("rbac.authorization.k8s.io/v1", "Role", "roles");
 pub const ROLE_BINDINGS: Kind = kind("rbac.authorization.k8s.io/v1", "RoleBinding", "rolebindings");
+pub const CLUSTER_ROLES: Kind = kind("rbac.authorization.k8s.io/v1", "ClusterRole", "clusterroles");
+pub const CLUSTER_ROLE_BINDINGS: Kind =
+    kind("rbac.authorization.k8s.io/v1", "ClusterRoleBinding", "clusterrolebindings");
+pub const SERVICE_ACCOUNTS: Kind = kind("v1", "ServiceAccount", "serviceaccounts");
+pub const CONFIG_MAPS: Kind = kind("v1", "ConfigMap", "configmaps");
+pub const NAMESPACES: Kind = kind("v1", "Namespace", "namespaces");
+pub const POD_LOGS: Kind = kind("v1", "Pod", "pods/log");
+pub const PORT_FORWARDS: Kind = kind("v1", "Pod", "pods/portforward");
 
 impl Kind {
+    pub fn version(self) -> &'static str {
+        self.api_version.rsplit('/').next().unwrap_or_default()
+    }
+
     pub fn group(self) -> &'static str {
         self.api_version.split_once('/').map_or("", |(group, _)| group)
     }

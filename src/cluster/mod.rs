@@ -1,11 +1,15 @@
 //! Webhooks, Services and workloads, read through kube. Nothing here uses discovery, which an
 //! unwell aggregated API breaks.
 
+mod backend;
 mod certificate;
+mod counters;
 pub mod kinds;
 pub mod labels;
+mod matching;
 mod transport;
 mod webhooks;
+mod write;
 
 use std::fmt;
 use std::path::PathBuf;
@@ -20,9 +24,12 @@ use serde_json::Value;
 use tracing::Instrument;
 
 use crate::json::Fields;
+pub use backend::{Backend, containers, is_ready, is_tcp, resolve_port, service_port};
 pub use certificate::KEY_NAMES;
 use kinds::Kind;
+pub use matching::Attributes;
 pub use webhooks::{Registration, Selector, ServiceReference};
+pub use write::MANAGER;
 
 /// Longer than the 34 s that the apiserver allows a write.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(40);
@@ -43,6 +50,19 @@ pub struct Access {
 }
 
 impl Access {
+    /// These settings as flags, which kubectl takes too.
+    pub fn flags(&self) -> Vec<String> {
+        let path = self.kubeconfig.as_ref().map(|path| path.display().to_string());
+        let given = [("--kubeconfig", &path), ("--context", &self.context), ("--as", &self.impersonate)];
+        given.into_iter().filter_map(|(flag, value)| Some(format!("{flag}={}", value.as_ref()?))).collect()
+    }
+
+    pub fn kubectl(&self) -> String {
+        self.flags()
+            .iter()
+            .fold("kubectl".into(), |command, flag| format!("{command} {}", crate::text::shell_word(flag)))
+    }
+
     pub async fn connect(&self) -> Result<Cluster> {
         let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
         let found = match &self.kubeconfig {

@@ -9,6 +9,7 @@ use serde_json::Value;
 use super::{Cluster, ObjectName, kinds};
 use crate::json::Fields;
 use crate::record::{FailurePolicy, WebhookType};
+use crate::target::Target;
 use crate::text::some_of;
 
 /// One entry of a webhook configuration, or a CRD's conversion webhook.
@@ -57,6 +58,18 @@ impl Registration {
 
     pub fn url(&self) -> Option<&str> {
         self.spec.at("/clientConfig/url").as_str()
+    }
+
+    /// The name that the apiserver verifies, and the port that it calls.
+    pub fn destination(&self) -> Result<Target> {
+        match self.service() {
+            Some(ServiceReference { service, port }) => {
+                Ok(Target { tls: true, host: format!("{}.{}.svc", service.name, service.namespace), port })
+            }
+            None => Target::parse_url(self.url().unwrap_or_default())
+                .map(|(target, _)| target)
+                .map_err(|why| anyhow::anyhow!("the URL of {self}: {why}")),
+        }
     }
 
     /// The path as the apiserver will send it.
@@ -132,6 +145,23 @@ impl fmt::Display for Selector {
 }
 
 impl Selector {
+    pub fn webhook_type(&self) -> Option<WebhookType> {
+        self.webhook_type
+    }
+
+    pub fn names(&self, webhook_type: WebhookType, configuration: &str, name: &str) -> bool {
+        self.webhook_type.is_none_or(|wanted| wanted == webhook_type)
+            && self.configuration.as_ref().map_or(self.name == name || self.name == configuration, |wanted| {
+                wanted == configuration && self.name == name
+            })
+    }
+
+    /// For a command that changes things: a name that several configurations use is not enough.
+    pub fn choose_in_one_place(&self, all: &[Registration]) -> Result<Vec<Registration>> {
+        let chosen = self.choose(all)?;
+        if chosen.len() > 1 && chosen[0].name == self.name { Err(self.ambiguous(&chosen)) } else { Ok(chosen) }
+    }
+
     /// At least one webhook. A webhook's own name wins over a configuration of the same name.
     pub fn choose(&self, all: &[Registration]) -> Result<Vec<Registration>> {
         let of_type = || all.iter().filter(|one| self.webhook_type.is_none_or(|wanted| wanted == one.webhook_type));

@@ -30,7 +30,7 @@ pub struct Unreliable {
 impl Unreliable {
     pub fn start(listener: TcpListener, identity: Current<Identity>) -> Result<Arc<Self>> {
         let webhook =
-            Arc::new(Self { behaviour: Mutex::default(), acceptor: tls::server_config(identity, None)?.into() });
+            Arc::new(Self { behaviour: Mutex::default(), acceptor: tls::server_config(identity, None, None)?.into() });
         let server = webhook.clone();
         tokio::spawn(async move {
             while let Ok((socket, _)) = listener.accept().await {

@@ -59,6 +59,7 @@ pub struct Follower {
     records: mpsc::Receiver<Record>,
     held: Vec<(Instant, Record)>,
     watch_is_failing: bool,
+    patience: Duration,
 }
 
 impl Follower {
@@ -67,7 +68,22 @@ impl Follower {
         let events =
             watcher::watcher(api.clone(), watcher::Config::default().labels(selector)).default_backoff().boxed();
         let (sender, records) = mpsc::channel(4096);
-        Self { api, events, since, pods: HashMap::new(), sender, records, held: Vec::new(), watch_is_failing: false }
+        Self {
+            api,
+            events,
+            since,
+            pods: HashMap::new(),
+            sender,
+            records,
+            held: Vec::new(),
+            watch_is_failing: false,
+            patience: AWAIT_REASON,
+        }
+    }
+
+    /// For pods that hold only the proxy, where no other container's end can explain a failure.
+    pub fn without_waiting_for_reasons(self) -> Self {
+        Self { patience: Duration::ZERO, ..self }
     }
 
     fn reader(&self, pod: &Value) -> LogReader {
@@ -126,7 +142,7 @@ impl Follower {
                     self.held.extend(wanted(&record).then(|| (Instant::now(), record)));
                 }
                 _ = tick.tick() => {
-                    let ready = self.release(AWAIT_REASON);
+                    let ready = self.release(self.patience);
                     if !ready.is_empty() {
                         return ready;
                     }

@@ -63,6 +63,14 @@ impl Call {
             head.headers.insert(headers::TRACEPARENT, value);
         }
 
+        head.headers.extend(proxy.settings.upstream_host.clone().map(|host| (header::HOST, host)));
+        let self_test = proxy
+            .settings
+            .self_test_path
+            .as_ref()
+            .filter(|path| **path == arrival.path)
+            .map(|_| Box::new(proxy.self_test()));
+
         let in_flight = proxy.in_flight.fetch_add(1, Relaxed);
         let refusal = if inbound.is_too_large() {
             Some(too_large(limits.max_body))
@@ -75,6 +83,10 @@ impl Call {
         let (upstream, state) = (proxy.upstream.clone(), shared.clone());
         let exchange = Box::pin(async move {
             refusal.map_or(Ok(()), Err)?;
+            if let Some(answer) = self_test {
+                state.drain().await;
+                return Ok(Received::Whole(answer.0, answer.1));
+            }
             let request = Request::from_parts(head, Forwarded(state.clone()).boxed_unsync());
             let reply = upstream.send(request, &state.progress).await?;
             if !gather {

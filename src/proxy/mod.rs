@@ -12,6 +12,7 @@ mod observation;
 mod outbound;
 mod refusals;
 mod routes;
+mod self_test;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -30,6 +31,7 @@ use crate::upstream::Upstream;
 use keep_alive::KeepAlives;
 use refusals::Refusals;
 pub use routes::{Routes, Webhook};
+pub use self_test::PASSED as SELF_TEST_PASSED;
 
 /// No apiserver waits longer than 30 s, so whatever still runs after this is not a review.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(32);
@@ -41,6 +43,11 @@ pub struct Settings {
     pub client_ca: Option<Current<Bundle>>,
     pub target: Target,
     pub upstream_tls: Option<ClientTls>,
+    /// Replaces the Host of each call.
+    pub upstream_host: Option<http::HeaderValue>,
+    /// For `attach`: a path that the proxy answers itself, and a certificate for its own name.
+    pub self_test_path: Option<String>,
+    pub self_test_identity: Option<Identity>,
     pub routes: Routes,
     pub pod: Option<String>,
     pub omit_messages: bool,
@@ -72,6 +79,9 @@ impl Settings {
             upstream_tls,
             routes,
             pod: None,
+            upstream_host: None,
+            self_test_path: None,
+            self_test_identity: None,
             omit_messages: false,
             late_answer_grace: Duration::ZERO,
             limits,
@@ -101,7 +111,11 @@ pub struct Proxy {
 impl Proxy {
     pub fn new(settings: Settings, telemetry: &Telemetry, recorder: Recorder) -> Result<Arc<Self>> {
         let proxy = Self {
-            server_tls: tls::server_config(settings.identity.clone(), settings.client_ca.clone())?,
+            server_tls: tls::server_config(
+                settings.identity.clone(),
+                settings.self_test_identity.clone(),
+                settings.client_ca.clone(),
+            )?,
             upstream: Upstream::new(settings.target.clone(), settings.upstream_tls.clone()),
             target: Arc::new(settings.target.clone()),
             recorder,

@@ -77,6 +77,9 @@ impl Observation {
     }
 
     pub fn submit(mut self, proxy: &Arc<Proxy>, shared: &Shared, late: Option<Result<Answer, Failure>>) {
+        if proxy.settings.self_test_path.as_ref() == Some(&self.arrival.path) {
+            return;
+        }
         self.late = late.map(|late| (late, self.end.elapsed()));
         let mut inbound = lock(&shared.inbound);
         self.kept = inbound.kept.take();

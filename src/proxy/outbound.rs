@@ -90,12 +90,16 @@ impl Body for Outbound {
 pub fn bad_gateway(failure: Option<&Failure>, trace_id: &str) -> (response::Parts, Bytes) {
     let broken = Cause::CallerCancelled.because("the request's body broke off");
     let Failure { cause, detail } = failure.unwrap_or(&broken);
+    status(&format!("webhook-tap: {cause}: {} (trace {trace_id})", crate::text::printable(detail)), Some(*cause))
+}
+
+pub fn status(message: &str, cause: Option<Cause>) -> (response::Parts, Bytes) {
     let status = serde_json::json!({
         "kind": "Status",
         "apiVersion": "v1",
         "metadata": {},
         "status": "Failure",
-        "message": format!("webhook-tap: {cause}: {} (trace {trace_id})", crate::text::printable(detail)),
+        "message": message,
         "reason": "InternalError",
         "details": {"causes": [{"reason": cause}]},
         "code": 502,

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize, Serializer};
 
 pub use cause::Cause;
 pub use trace::Trace;
+pub(crate) use words::words;
 pub use words::{Effect, FailurePolicy, Note, Outcome, Phase, WebhookType};
 
 /// The version of the record's JSON. Fields may be added without changing it.

@@ -7,8 +7,9 @@ use serde_json::{Value, json};
 use super::Options;
 use super::certificate::Source;
 use super::listener::Ports;
-use super::target::{Target, containers, template};
+use super::target::{Target, template};
 use super::undo::Editor;
+use crate::cluster::containers;
 use crate::json::Fields;
 use crate::proxy::Webhook;
 

@@ -4,8 +4,9 @@ use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
 use super::Options;
-use super::target::{Target, containers};
+use super::target::Target;
 use super::undo::Editor;
+use crate::cluster::containers;
 use crate::json::Fields;
 
 /// The webhook's port keeps a name, so that a patch renames it rather than delete a field.

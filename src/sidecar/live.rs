@@ -3,9 +3,9 @@
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
 
-use super::target::{containers, template};
+use super::target::template;
 use super::{CONTAINER, Plan, Scope, undo};
-use crate::cluster::{Cluster, Registration, kinds, labels};
+use crate::cluster::{Cluster, Registration, containers, kinds, labels};
 use crate::json::Fields;
 
 /// The objects are fit to apply again: nothing that the server fills in is left.
@@ -37,16 +37,7 @@ pub async fn read_live(cluster: &Cluster, scope: &mut Scope) -> Result<Vec<Value
         if !labels::service_selects(&service, template.at("/metadata/labels")) {
             continue;
         }
-        for secret in
-            template.list("/spec/volumes").iter().filter_map(|volume| volume.at("/secret/secretName").as_str())
-        {
-            let Ok(Some(found)) = cluster.get(kinds::SECRETS, &name.namespace, secret).await else { continue };
-            let keys: Value =
-                found["data"].as_object().into_iter().flatten().map(|(key, _)| (key.clone(), Value::Null)).collect();
-            extras.push(
-                json!({"kind": "Secret", "metadata": {"name": secret, "namespace": name.namespace}, "data": keys}),
-            );
-        }
+        extras.extend(mounted_secrets(cluster, &name.namespace, &template["spec"]).await);
         for kind in [kinds::ROLES, kinds::ROLE_BINDINGS] {
             let found = cluster.get(kind, &name.namespace, &format!("{}-{CONTAINER}", workload.name())).await;
             extras.extend(found.ok().flatten().filter(undo::is_marked));
@@ -55,6 +46,18 @@ pub async fn read_live(cluster: &Cluster, scope: &mut Scope) -> Result<Vec<Value
     objects.extend(extras);
     objects.iter_mut().for_each(strip);
     Ok(objects)
+}
+
+/// The Secrets that a pod mounts, with their keys and none of their values.
+pub async fn mounted_secrets(cluster: &Cluster, namespace: &str, pod: &Value) -> Vec<Value> {
+    let mut secrets = Vec::new();
+    for name in pod.list("/volumes").iter().filter_map(|volume| volume.at("/secret/secretName").as_str()) {
+        let Ok(Some(found)) = cluster.get(kinds::SECRETS, namespace, name).await else { continue };
+        let keys: Value =
+            found["data"].as_object().into_iter().flatten().map(|(key, _)| (key.clone(), Value::Null)).collect();
+        secrets.push(json!({"kind": "Secret", "metadata": {"name": name, "namespace": namespace}, "data": keys}));
+    }
+    secrets
 }
 
 fn strip(object: &mut Value) {

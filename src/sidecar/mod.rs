@@ -4,6 +4,7 @@ mod certificate;
 mod container;
 mod listener;
 mod live;
+mod mount;
 mod network;
 mod target;
 mod undo;
@@ -13,8 +14,9 @@ use serde_json::{Value, json};
 
 use crate::cluster::{ObjectName, Selector, Version};
 use crate::json::Fields;
-pub use container::{NAME as CONTAINER, Otlp, Resources};
+pub use container::{NAME as CONTAINER, Otlp, Resources, security_context};
 pub use live::{read_live, require_rolled_out};
+pub use mount::{Mount, certificate_mount};
 use target::Target;
 use undo::{Editor, Path};
 

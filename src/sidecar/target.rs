@@ -5,7 +5,9 @@ use serde_json::{Value, json};
 
 use super::undo::Path;
 use super::{CONTAINER, Scope};
-use crate::cluster::{ObjectName, Registration, ServiceReference, labels};
+use crate::cluster::{
+    ObjectName, Registration, ServiceReference, containers, is_tcp, labels, resolve_port, service_port,
+};
 use crate::json::Fields;
 
 /// A Service port that leads to the webhook's port.
@@ -33,10 +35,6 @@ pub struct Target {
 pub fn template(object: &Value) -> Option<&Value> {
     let template = if object.kind() == "Pod" { object } else { object.at("/spec/template") };
     (object.kind() != "Job" && !template.list("/spec/containers").is_empty()).then_some(template)
-}
-
-pub fn containers(pod: &Value) -> impl Iterator<Item = &Value> {
-    pod.list("/containers").iter().chain(pod.list("/initContainers"))
 }
 
 /// `helm template` leaves the namespace out, so an object without one may be in any.
@@ -94,39 +92,7 @@ impl Target {
 
     /// The pod port that a Service port leads to in these pods.
     pub fn port_behind(&self, service_port: &Value) -> Option<u16> {
-        resolve(self.pod(), service_port).map(|(_, port)| port)
-    }
-}
-
-fn is_tcp(port: &Value) -> bool {
-    matches!(port.text("/protocol"), "" | "TCP")
-}
-
-/// The number of the pod port, and the container that declares it if one does.
-fn resolve<'a>(pod: &'a Value, service_port: &Value) -> Option<(Option<&'a Value>, u16)> {
-    let declared = || {
-        containers(pod).flat_map(|container| {
-            container.list("/ports").iter().filter(|port| is_tcp(port)).map(move |port| (container, port))
-        })
-    };
-    match &service_port["targetPort"] {
-        _ if !is_tcp(service_port) => None,
-        Value::String(name) if name.parse::<u16>().is_err() => declared()
-            .find(|(_, port)| port["name"] == *name)
-            .and_then(|(container, port)| Some((Some(container), port.port("/containerPort")?))),
-        other => {
-            let number = other
-                .port("")
-                .or(other.text("").parse().ok())
-                .filter(|port| *port > 0)
-                .or(service_port.port("/port"))?;
-            Some((
-                declared()
-                    .find(|(_, port)| port.port("/containerPort") == Some(number))
-                    .map(|(container, _)| container),
-                number,
-            ))
-        }
+        resolve_port(self.pod(), service_port).map(|(_, port)| port)
     }
 }
 
@@ -206,8 +172,7 @@ fn behind(
     ServiceReference { service: name, port }: &ServiceReference,
 ) -> Result<Vec<Target>> {
     let service = &objects[service_place(objects, name)?];
-    let service_port =
-        service.list("/spec/ports").iter().find(|offered| offered.port("/port") == Some(*port) && is_tcp(offered));
+    let service_port = service_port(service, *port);
     let service_port = service_port.with_context(|| {
         format!("the webhook is called on port {port}, which the Service {name} does not offer; mend that first")
     })?;
@@ -219,7 +184,7 @@ fn behind(
             continue;
         };
         let pod = &template["spec"];
-        let Some((declaring, port)) = resolve(pod, service_port) else { continue };
+        let Some((declaring, port)) = resolve_port(pod, service_port) else { continue };
         if containers(pod).any(|container| container["name"] == CONTAINER) {
             bail!("{} has a container named {CONTAINER} that `inject` did not add; take it out first", object.title());
         }

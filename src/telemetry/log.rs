@@ -63,8 +63,8 @@ impl Log {
     }
 }
 
-pub(super) struct Writer {
-    pub sink: Sink,
+pub struct Writer {
+    pub(super) sink: Sink,
     table: Option<Style>,
     batch: Vec<u8>,
     stalled: bool,

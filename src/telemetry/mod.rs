@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use crate::record::Record;
-pub use log::{Format, Log};
+pub use log::{Format, Log, Writer as LogWriter};
 pub use metrics::Metrics;
 pub use recorder::Recorder;
 pub use sampler::Sampler;
@@ -42,6 +42,7 @@ pub struct Telemetry {
     otlp: otlp::Exporters,
     stderr: sink::Sink,
     recorders: Vec<Recorder>,
+    logs: Vec<sink::Sink>,
 }
 
 /// Takes each finished record, after the log has.
@@ -55,7 +56,7 @@ impl Telemetry {
         let sampler = Sampler::from_env(otlp.spans.is_some())?;
         let metrics = Metrics::new(serve_metrics, otlp.metrics.take(), otlp.resource.clone(), &losses)?;
         let stderr = diagnostics::install(otlp.spans.clone().filter(|_| !sampler.is_off()))?;
-        Ok(Self { metrics: Arc::new(metrics), sampler, losses, otlp, stderr, recorders: Vec::new() })
+        Ok(Self { metrics: Arc::new(metrics), sampler, losses, otlp, stderr, recorders: Vec::new(), logs: Vec::new() })
     }
 
     /// Starts the thread that turns finished calls into records, and hands those on.
@@ -72,17 +73,32 @@ impl Telemetry {
         Ok(recorder)
     }
 
+    /// A log for records that were made elsewhere.
+    pub fn log(&mut self, log: Log) -> Result<LogWriter> {
+        log.start(self.log_losses()).inspect(|writer| self.logs.push(writer.sink.clone()))
+    }
+
+    pub fn log_losses(&self) -> Arc<AtomicU64> {
+        self.losses.log_lines.clone()
+    }
+
+    /// Before another program writes to the same terminal.
+    pub fn flush_diagnostics(&self) {
+        self.stderr.flush(Instant::now() + Duration::from_millis(500));
+    }
+
     /// Writes and exports what is queued, and gives up on whatever is stuck.
     pub fn finish(self) {
         let start = Instant::now();
         for recorder in &self.recorders {
             recorder.finish(start + FLUSH_TIMEOUT / 2);
         }
+        self.logs.iter().for_each(|log| log.flush(start + FLUSH_TIMEOUT / 2));
         self.otlp.finish(start + FLUSH_TIMEOUT, self.metrics.clone());
         for (what, count) in self.losses.counts().into_iter().filter(|(_, count)| *count > 0) {
             tracing::warn!("dropped {what}: {count}");
         }
-        self.stderr.flush(Instant::now() + Duration::from_millis(500));
+        self.flush_diagnostics();
     }
 }
 

@@ -10,7 +10,7 @@ use super::certificate::Certificate;
 use super::{names, pem, provider};
 use crate::record::Failure;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Identity {
     pub(super) key: Arc<CertifiedKey>,
     pub expires: Timestamp,
@@ -51,6 +51,10 @@ impl Identity {
 
     pub fn leaf(&self) -> &[u8] {
         &self.key.cert[0]
+    }
+
+    pub fn verify(&self, bundle: &super::Bundle, host: &str) -> Result<(), Failure> {
+        bundle.verify_server(&self.key.cert.iter().map(AsRef::as_ref).collect::<Vec<_>>(), host, Timestamp::now())
     }
 
     /// What a caller that asked for `host` would hold against this certificate, whatever it trusts.

@@ -13,8 +13,10 @@ use rustls::{DigitallySignedStruct, DistinguishedName, Error, ServerConfig, Sign
 use super::verify::{into_rustls, whole_chain};
 use super::{Bundle, Current, Identity, provider, signature};
 
+/// `second` is served to callers that ask for one of its names.
 pub fn server_config(
     identity: Current<Identity>,
+    second: Option<Identity>,
     client_ca: Option<Current<Bundle>>,
 ) -> Result<Arc<ServerConfig>, Error> {
     let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
@@ -22,7 +24,7 @@ pub fn server_config(
         Some(bundle) => builder.with_client_cert_verifier(Arc::new(bundle)),
         None => builder.with_no_client_auth(),
     };
-    let mut config = builder.with_cert_resolver(Arc::new(identity));
+    let mut config = builder.with_cert_resolver(Arc::new(Served(identity, second)));
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec(), b"http/1.0".to_vec()];
     // The apiserver never resumes a session.
     config.send_tls13_tickets = 0;
@@ -30,9 +32,13 @@ pub fn server_config(
     Ok(Arc::new(config))
 }
 
-impl ResolvesServerCert for Current<Identity> {
-    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        self.get().ok().map(|identity| identity.key.clone())
+#[derive(Debug)]
+struct Served(Current<Identity>, Option<Identity>);
+
+impl ResolvesServerCert for Served {
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        let second = self.1.as_ref().filter(|second| second.names.iter().any(|name| hello.server_name() == Some(name)));
+        second.map(|second| second.key.clone()).or_else(|| Some(self.0.get().ok()?.key.clone()))
     }
 }
 

@@ -1,5 +1,6 @@
 //! Tests on a node that runs pods. `scripts/test-node` starts one, and runs them in its network.
 
+mod attach;
 mod chart;
 mod crashes;
 mod sidecar;

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use crate::support::apiserver::{Apiserver, by_service};
 use crate::support::http::with_length;
 use crate::support::pki::CA;
+use crate::support::process::Process;
 use crate::support::proxy::{Proxy, word};
 use crate::support::wait_until;
 use crate::support::webhook::{Act, OK_JSON, Webhook, review_with};
@@ -34,13 +35,13 @@ const FAULTS: [Fault; 10] = [
 
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
-fn a_conversion_fails_in_the_record_exactly_when_it_fails_in_the_apiserver() {
+fn a_conversion_fails_in_the_record_exactly_when_it_fails_in_the_apiserver_and_can_be_attached() {
     let apiserver = Apiserver::start(&[]);
     let webhook = Webhook::start(|request| {
         let sent = request.json()["request"].clone();
         let mut object = sent["objects"][0].clone();
         object["apiVersion"] = sent["desiredAPIVersion"].clone();
-        let fault = FAULTS.iter().find(|(name, ..)| object["metadata"]["name"] == *name).unwrap().2;
+        let fault = FAULTS.iter().find(|(name, ..)| object["metadata"]["name"] == *name).unwrap_or(&FAULTS[0]).2;
         let answer = review_with(request, json!({"convertedObjects": [object], "result": {"status": "Success"}}));
         let mut review = serde_json::from_slice(&answer).unwrap();
         fault(&mut review);
@@ -59,6 +60,13 @@ fn a_conversion_fails_in_the_record_exactly_when_it_fails_in_the_apiserver() {
     let widgets = |version| format!("/apis/example.com/{version}/namespaces/default/widgets");
     wait_until("the resource is served", || apiserver.request("GET", &widgets("v1"), &Value::Null).status() == 200);
 
+    let crd =
+        || apiserver.get("/apis/apiextensions.k8s.io/v1/customresourcedefinitions/widgets.example.com")["spec"].take();
+    let before = crd();
+    let mut attach =
+        Process::start(&mut apiserver.webhook_tap("attach conversion/widgets.example.com --local 127.0.0.1:0"));
+    attach.stderr.wait_for("attached until");
+
     for (name, expected, _) in FAULTS {
         let widget = json!({"apiVersion": "example.com/v1", "kind": "Widget", "metadata": {"name": name}});
         apiserver.create(&widgets("v1"), &widget);
@@ -73,4 +81,7 @@ fn a_conversion_fails_in_the_record_exactly_when_it_fails_in_the_apiserver() {
             (expected, &json!(effect), &json!("conversion"))
         );
     }
+    attach.signal(rustix::process::Signal::INT);
+    assert_eq!((attach.exit_code(), crd()), (Some(0), before));
+    assert!(attach.stdout.text().contains("conversion_failed"));
 }

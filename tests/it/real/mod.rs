@@ -1,6 +1,8 @@
 //! Tests against the real thing. They are ignored unless `scripts/test` runs them.
 
+mod attach;
 mod backends;
+mod bypass;
 mod conversion;
 mod differential;
 mod key_formats;

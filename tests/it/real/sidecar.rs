@@ -19,9 +19,7 @@ use crate::support::{assert_contains, wait_until};
 fn kubectl(apiserver: &Apiserver, arguments: &str, input: &str) -> String {
     let folder = TempDir::new().unwrap();
     std::fs::write(folder.path().join("input"), input).unwrap();
-    let mut command = Command::new("kubectl");
-    command.env("KUBECONFIG", apiserver.kubeconfig()).env("HOME", apiserver.kubeconfig().parent().unwrap());
-    run(command.args(["--namespace", "hooks"]).args(arguments.split(' ')).current_dir(folder.path()))
+    run(apiserver.kubectl(&format!("--namespace hooks {arguments}")).current_dir(folder.path()))
 }
 
 fn with_namespace() -> Apiserver {

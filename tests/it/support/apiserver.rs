@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use super::http::{Client, Message, with_length};
 use super::pki::{self, CA, SERVING};
-use super::process::run;
+use super::process::{run, webhook_tap};
 use super::{free_ports, in_repository, wait_until};
 
 pub const CONFIGMAPS: &str = "/api/v1/namespaces/default/configmaps";
@@ -41,6 +41,23 @@ impl Apiserver {
 
     pub fn kubeconfig(&self) -> PathBuf {
         self.folder.path().join("kubeconfig")
+    }
+
+    /// The binary, pointed at this cluster. `arguments` are split at spaces.
+    pub fn webhook_tap(&self, arguments: &str) -> Command {
+        let mut command = webhook_tap();
+        command.env("KUBECONFIG", self.kubeconfig()).args(arguments.split_whitespace());
+        command
+    }
+
+    pub fn kubectl(&self, arguments: &str) -> Command {
+        let mut command = Command::new("kubectl");
+        command.env("KUBECONFIG", self.kubeconfig()).env("HOME", self.folder.path()).args(arguments.split_whitespace());
+        command
+    }
+
+    pub fn get(&self, path: &str) -> Value {
+        self.request("GET", path, &Value::Null).json()
     }
 
     pub fn request(&self, method: &str, path: &str, body: &Value) -> Message {

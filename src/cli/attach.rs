@@ -1,0 +1,200 @@
+//! `webhook-tap attach`
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
+use serde_json::json;
+use tokio::sync::mpsc;
+
+use super::output::{Records, print};
+use crate::cluster::{Access, Selector};
+use crate::follow::Filter;
+use crate::listen::Address;
+use crate::record::Record;
+use crate::redirect::{self, Ending, INSTEAD, Local, Options, Plan, PodOptions, Surroundings, Via};
+use crate::summary::Summary;
+use crate::sync::lock;
+use crate::target::Target;
+use crate::telemetry::{Format, Log, Telemetry};
+use crate::text::printable;
+use crate::units::{parse_duration, parse_lifetime};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// [mutating/|validating/][CONFIGURATION/]NAME, a configuration's name, or conversion/CRD
+    webhook: Selector,
+    /// Restore this long after the switch
+    #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = parse_lifetime)]
+    ttl: Duration,
+    /// The way in [default: chosen by who owns the objects]
+    #[arg(long)]
+    via: Option<Via>,
+    /// Print the plan, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+
+    /// Run the proxy in this command, listening here, for an apiserver that can reach you
+    #[arg(long, value_name = "HOST:PORT", help_heading = "On this machine")]
+    local: Option<Address>,
+    /// The name by which the apiserver knows this machine, such as host.docker.internal
+    #[arg(long, value_name = "HOST[:PORT]", requires = "local", help_heading = "On this machine")]
+    advertise: Option<String>,
+    /// Send the calls here, such as to a webhook in your debugger [default: the real webhook]
+    #[arg(long, value_name = "URL", requires = "local", value_parser = super::proxy::parse_upstream, help_heading = "On this machine")]
+    upstream: Option<Target>,
+
+    /// Also append every record to this file, whatever the filters
+    #[arg(long, value_name = "FILE", help_heading = "Records")]
+    log: Option<PathBuf>,
+    /// The records' format [default: table on a terminal, json otherwise]
+    #[arg(long, short, value_name = "FORMAT", help_heading = "Records")]
+    output: Option<Format>,
+    /// After the apiserver gives up, wait this long to record what the answer would have been
+    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = parse_duration, help_heading = "Records")]
+    late_answer_grace: Duration,
+    /// Leave the webhook's own messages, warnings and error text out of the records
+    #[arg(long, help_heading = "Records")]
+    omit_messages: bool,
+
+    #[command(flatten)]
+    filter: Filter,
+    #[command(flatten)]
+    pods: PodOptions,
+    #[command(flatten)]
+    cluster: Access,
+}
+
+fn advertised(given: Option<&str>, bound: std::net::SocketAddr) -> Result<Target> {
+    let Some(name) = given else {
+        if bound.ip().is_unspecified() {
+            bail!(
+                "--local listens on every address, so give --advertise with the one by which the apiserver reaches this machine"
+            );
+        }
+        return Ok(Target { tls: true, host: bound.ip().to_string(), port: bound.port() });
+    };
+    let has_port = name.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+    let url = if has_port { format!("https://{name}") } else { format!("https://{name}:{}", bound.port()) };
+    Target::parse_url(&url).map(|(target, _)| target).map_err(|_| anyhow!("--advertise {name}: give HOST or HOST:PORT"))
+}
+
+pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
+    let port = args.local.map(|address| address.reserve("--local")).transpose()?;
+    let advertised = port.as_ref().map(|port| advertised(args.advertise.as_deref(), port.address()?)).transpose()?;
+    if port.is_none() && args.pods.image.as_ref().is_none_or(String::is_empty) {
+        bail!(
+            "the proxy needs a place to run: give --image REF (or set WEBHOOK_TAP_IMAGE) for pods, or --local HOST:PORT for this machine"
+        );
+    }
+    let mut options = Options {
+        via: args.via,
+        local: advertised.map(|advertised| Local { advertised, upstream: args.upstream }),
+        pods: args.pods,
+        ttl: args.ttl,
+        late_answer_grace: args.late_answer_grace,
+        omit_messages: args.omit_messages,
+    };
+    let cluster = args.cluster.connect().await?;
+    let mut plan = Plan::make(&cluster, &args.webhook, options.clone()).await?;
+    if args.dry_run {
+        return print_plan(&plan, &args.cluster, args.output).await;
+    }
+
+    let log = args.log.as_deref().map(|path| telemetry.log(Log::append_to(path, Some(Format::Json))?)).transpose()?;
+    let (sender, receiver) = mpsc::channel(8192);
+    let (arrived, summary) = (Arc::<AtomicU64>::default(), Arc::<Mutex<Summary>>::default());
+    let interrupted = super::interruption()?;
+    let screen = Screen {
+        out: Records::new(args.output),
+        filter: args.filter,
+        log,
+        arrived: arrived.clone(),
+        summary: summary.clone(),
+    };
+    // A task of its own, so that a stdout which nobody reads cannot hold up the way back.
+    let showing = tokio::spawn(screen.show(receiver, interrupted.clone()));
+    let mut listener = port.map(|port| port.listen()).transpose()?;
+    let ending = loop {
+        plan.describe().iter().for_each(|step| tracing::info!("plan: {step}"));
+        plan.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        let around = Surroundings {
+            cluster: &cluster,
+            access: &args.cluster,
+            telemetry,
+            listener: listener.take(),
+            records: sender.clone(),
+            arrived: &arrived,
+            interrupted: &interrupted,
+        };
+        match redirect::attach(&plan, around).await? {
+            Ending::CaRemoved(how) if options.via.replace(Via::Service).is_none() => {
+                plan = Plan::make(&cluster, &args.webhook, options.clone())
+                    .await
+                    .map_err(|why| anyhow!("{how}; and {why:#}. {INSTEAD}"))?;
+                tracing::warn!("{how}, so going by the Service instead");
+            }
+            ending => break ending,
+        }
+    };
+    drop(sender);
+    let _ = tokio::time::timeout(Duration::from_millis(500), showing).await;
+
+    let (why, code) = match ending {
+        Ending::CaRemoved(how) => bail!("{how}, so no traffic was moved; try --via service"),
+        Ending::Interrupted => ("interrupted".into(), ExitCode::SUCCESS),
+        Ending::Expired => ("the TTL ran out".into(), ExitCode::SUCCESS),
+        Ending::Detached => ("ended by `detach` or a janitor".into(), ExitCode::SUCCESS),
+        Ending::Fault(why) => (why, ExitCode::FAILURE),
+    };
+    tracing::info!("detached: {why}");
+    tracing::info!("summary: {}", lock(&summary).sentence());
+    Ok(code)
+}
+
+async fn print_plan(plan: &Plan, access: &Access, format: Option<Format>) -> Result<ExitCode> {
+    let (steps, undo) = (plan.describe(), plan.undo.by_hand(&access.kubectl()));
+    plan.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    let text = match format {
+        Some(Format::Json) => format!("{:#}\n", json!({"steps": steps, "undo": undo, "warnings": plan.warnings})),
+        _ => {
+            let steps: String =
+                steps.iter().zip(1..).map(|(step, number)| format!("{number}. {}\n", printable(step))).collect();
+            format!(
+                "{steps}\nTo undo by hand:\n{}",
+                undo.iter().map(|command| format!("  {}\n", printable(command))).collect::<String>()
+            )
+        }
+    };
+    print(text).await.map(|_| ExitCode::SUCCESS)
+}
+
+struct Screen {
+    out: Records,
+    filter: Filter,
+    log: Option<crate::telemetry::LogWriter>,
+    arrived: Arc<AtomicU64>,
+    summary: Arc<Mutex<Summary>>,
+}
+
+impl Screen {
+    async fn show(mut self, mut records: mpsc::Receiver<Record>, interrupted: tokio_util::sync::CancellationToken) {
+        let mut batch = Vec::new();
+        while records.recv_many(&mut batch, 1024).await > 0 {
+            batch.retain(|record| !Plan::is_own_probe(record));
+            self.arrived.fetch_add(batch.len() as u64, Relaxed);
+            for record in &batch {
+                lock(&self.summary).add(record);
+                self.log.iter_mut().for_each(|log| log.add(record));
+            }
+            self.log.iter_mut().for_each(|log| log.send());
+            batch.retain(|record| self.filter.admits(record));
+            if !self.out.print(&std::mem::take(&mut batch)).await.unwrap_or(false) {
+                interrupted.cancel();
+            }
+        }
+    }
+}

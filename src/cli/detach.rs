@@ -1,0 +1,52 @@
+//! `webhook-tap detach`
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use futures_util::future::join_all;
+
+use crate::cluster::{Access, Selector};
+use crate::redirect::{self, Entry};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The webhook, as `status` lists it
+    #[arg(required_unless_present = "all")]
+    webhook: Option<Selector>,
+    /// Every redirect and bypass in the cluster
+    #[arg(long, conflicts_with = "webhook")]
+    all: bool,
+    #[command(flatten)]
+    cluster: Access,
+}
+
+pub async fn run(args: Args) -> Result<ExitCode> {
+    let cluster = args.cluster.connect().await?;
+    let mut entries = redirect::entries(&cluster).await?;
+    if let Some(selector) = &args.webhook {
+        entries.retain(|entry| {
+            entry.as_ref().is_ok_and(|entry| {
+                entry
+                    .undo
+                    .webhooks
+                    .iter()
+                    .any(|hook| selector.names(hook.webhook_type, &hook.configuration, &hook.name))
+            })
+        });
+    }
+    if entries.is_empty() {
+        tracing::info!(
+            "nothing{} is redirected or bypassed",
+            args.webhook.map(|selector| format!(" called {selector}")).unwrap_or_default()
+        );
+    }
+    let end = async |entry: Result<Entry>| {
+        let entry = entry?;
+        redirect::finish(&cluster, &entry).await?;
+        entry.undo.webhooks.iter().for_each(|hook| {
+            tracing::info!("restored {}, ending the {} by {}", hook.name, entry.undo.kind, entry.undo.by)
+        });
+        anyhow::Ok(())
+    };
+    join_all(entries.into_iter().map(end)).await.into_iter().collect::<Result<()>>().map(|()| ExitCode::SUCCESS)
+}

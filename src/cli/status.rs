@@ -1,0 +1,53 @@
+//! `webhook-tap status`
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::output::{Document, print, table};
+use crate::cluster::Access;
+use crate::json::Fields;
+use crate::redirect::{self, State};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(long, short, value_name = "FORMAT", default_value = "text")]
+    output: Document,
+    #[command(flatten)]
+    cluster: Access,
+}
+
+pub async fn run(args: Args) -> Result<ExitCode> {
+    let entries = redirect::entries(&args.cluster.connect().await?).await?;
+    entries.iter().filter_map(|entry| entry.as_ref().err()).for_each(|error| tracing::warn!("{error}"));
+    let mut active = Vec::new();
+    for entry in entries.iter().flatten().filter(|entry| entry.state != State::Restored) {
+        active.extend(entry.undo.webhooks.iter().map(|hook| {
+            json!({
+                "webhook": hook.name, "configuration": hook.configuration, "type": hook.webhook_type,
+                "kind": entry.undo.kind, "by": entry.undo.by, "expires": format!("{:.0}", entry.expires),
+                "overdue": entry.is_overdue(), "state": entry.state, "record": entry.object.name(),
+            })
+        }));
+    }
+    let row = |one: &serde_json::Value| {
+        let state = if one["overdue"] == true {
+            format!("OVERDUE: run `webhook-tap detach {}`", one.text("/webhook"))
+        } else {
+            one.text("/state").into()
+        };
+        ["/webhook", "/kind", "/by", "/expires"]
+            .map(|field| one.text(field).to_owned())
+            .into_iter()
+            .chain([state])
+            .collect()
+    };
+    print(match args.output {
+        Document::Json => format!("{:#}\n", json!({"active": active})),
+        Document::Text if active.is_empty() => "Nothing is redirected or bypassed.\n".into(),
+        Document::Text => table(&["WEBHOOK", "KIND", "BY", "EXPIRES", "STATE"], active.iter().map(row)),
+    })
+    .await?;
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,219 @@
+//! `attach` with pods, by both ways in, and every way back.
+
+use std::process::Command;
+use std::time::Instant;
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+
+use crate::support::node::Namespace;
+use crate::support::process::{Process, run};
+use crate::support::{assert_contains, in_repository, problems_in, wait_until};
+
+/// A running webhook, and how its part of the cluster looked before.
+struct Scene {
+    namespace: Namespace,
+    before: Value,
+}
+
+impl Scene {
+    fn new(name: &'static str) -> Self {
+        let namespace = Namespace::create(name);
+        namespace.install(&namespace.manifests().replace("replicas: 2", "replicas: 1"));
+        Self { before: snapshot(&namespace), namespace }
+    }
+
+    fn start(&self, flags: &str) -> Process {
+        Process::start(&mut self.namespace.webhook_tap(&format!("attach {}.example.com {flags}", self.namespace.name)))
+    }
+
+    fn attach(&self, flags: &str) -> Process {
+        let process = self.start(flags);
+        process.stderr.wait_for("attached until");
+        process
+    }
+
+    fn wait_until_as_before(&self, attach: &Process) {
+        let record = attach.stderr.wait_for("wrote the undo record ").split('.').next().unwrap().to_owned();
+        let cluster_wide = || {
+            self.namespace.kubectl("get validatingwebhookconfigurations,mutatingwebhookconfigurations,clusterroles,clusterrolebindings -o jsonpath={.items[*].metadata}")
+        };
+        wait_until("the record and all that it owns have gone", || {
+            !cluster_wide().contains(&record) && snapshot(&self.namespace) == self.before
+        });
+        self.namespace.wait_until_served();
+    }
+
+    fn delete_pod(&self, ending: &str) {
+        let pods = self.namespace.kubectl("get pods -o name");
+        self.namespace.kubectl(&format!(
+            "delete {} --now --wait=false",
+            pods.lines().find(|name| name.contains("webhook-tap") && name.ends_with(ending)).unwrap()
+        ));
+    }
+}
+
+fn snapshot(namespace: &Namespace) -> Value {
+    json!([
+        namespace.kubectl("get pods,services,secrets,serviceaccounts,roles,rolebindings -o name"),
+        namespace.get("service/policy")["spec"],
+        namespace.get(&format!("validatingwebhookconfiguration/{}", namespace.name))["webhooks"],
+    ])
+}
+
+/// As when the laptop is closed: the command and the janitor beside it stop at once.
+fn vanish(attach: &Process) {
+    let janitor = run(Command::new("pgrep").args(["-P", &attach.pid().as_raw_nonzero().to_string()]));
+    attach.signal(Signal::STOP);
+    kill_process(Pid::from_raw(janitor.trim().parse().unwrap()).unwrap(), Signal::KILL).unwrap();
+    attach.signal(Signal::KILL);
+}
+
+#[test]
+#[ignore = "needs a node: run scripts/test"]
+fn every_way_in_and_out_fails_no_call_and_leaves_the_cluster_as_it_was() {
+    let scene = Scene::new("ways");
+    let namespace = &scene.namespace;
+    namespace.kubectl("label namespace ways pod-security.kubernetes.io/enforce=restricted");
+    run(namespace.command("kubectl").args(["apply", "-f"]).arg(in_repository("manifests/rbac")));
+    for role in ["read", "redirect", "pods"] {
+        namespace.kubectl(&format!(
+            "create clusterrolebinding on-call-{role} --clusterrole webhook-tap-{role} --user on-call"
+        ));
+    }
+    namespace.with_no_failed_call(|| {
+        for flags in ["--via client-config --replicas 2", "--via service", "--local 127.0.0.1:0"] {
+            let start = Instant::now();
+            let mut attach = scene.attach(&format!("{flags} --as on-call"));
+            if flags.contains("service") {
+                attach.stderr.wait_for("went round the proxy");
+                // More calls at once than there are open connections.
+                wait_until("a new connection comes to us", || {
+                    problems_in(&[(); 64], |()| namespace.check_call()).is_empty() && !attach.stdout.text().is_empty()
+                });
+            }
+            assert_contains(
+                attach.stdout.wait_for("{\"schema\""),
+                &["\"webhook\":\"ways.example.com\"", "\"outcome\":\"denied\""],
+            );
+            println!("{flags}: the first call was on screen after {:?}", start.elapsed());
+            for pod in
+                namespace.pods().iter().filter(|pod| pod["metadata"]["labels"]["webhook-tap/session"].is_string())
+            {
+                assert!(
+                    !pod["spec"].to_string().contains("serviceAccountToken")
+                        && pod["spec"]["containers"][0]["ports"][0]["containerPort"] == 8443
+                );
+            }
+            attach.signal(Signal::INT);
+            assert_eq!(attach.exit_code(), Some(0), "{}", attach.stderr.text());
+            scene.wait_until_as_before(&attach);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a node: run scripts/test"]
+fn sigkill_after_each_step_ends_restored() {
+    let scene = Scene::new("killed");
+    for step in [
+        "wrote the undo record",
+        "appended our CA",
+        "created the pods",
+        "janitor are running",
+        "reaches and trusts",
+        "attached until",
+    ] {
+        let attach = scene.start("");
+        attach.stderr.wait_for(step);
+        attach.signal(Signal::KILL);
+        scene.wait_until_as_before(&attach);
+    }
+}
+
+#[test]
+#[ignore = "needs a node: run scripts/test"]
+fn the_janitor_pod_restores_when_the_laptop_vanishes() {
+    let scene = Scene::new("vanished");
+    for (flags, kill_proxy, reason) in [
+        ("--via service", false, "fallen silent"),
+        ("--via client-config", true, "proxy has died"),
+        ("--ttl 5s", false, "time is up"),
+    ] {
+        let attach = scene.attach(flags);
+        let pods = scene.namespace.kubectl("get pods -o name");
+        let log = Process::start(scene.namespace.command("kubectl").args([
+            "logs",
+            "--follow",
+            pods.lines().find(|name| name.ends_with("janitor")).unwrap(),
+        ]));
+        vanish(&attach);
+        let start = Instant::now();
+        if kill_proxy {
+            scene.delete_pod("-0");
+        }
+        assert_contains(log.stdout.wait_for("restoring, since"), &[reason]);
+        println!("{reason}: restoring after {:?}", start.elapsed());
+        scene.wait_until_as_before(&attach);
+    }
+}
+
+#[test]
+#[ignore = "needs a node: run scripts/test"]
+fn a_lost_pod_or_a_reverted_service_ends_the_session_with_the_reason() {
+    let scene = Scene::new("faults");
+    let revert = || {
+        drop(
+            scene
+                .namespace
+                .kubectl(r#"patch service policy --field-manager gitops -p {"spec":{"selector":{"app":"policy"}}}"#),
+        )
+    };
+    let cases: [(&str, &dyn Fn(), &str); 2] = [
+        ("", &|| scene.delete_pod("-0"), "the proxy has died"),
+        ("--via service", &revert, "\"gitops\" wrote Service faults/policy"),
+    ];
+    for (flags, fault, reason) in cases {
+        let mut attach = scene.attach(flags);
+        fault();
+        assert_eq!(attach.exit_code(), Some(1));
+        assert_contains(attach.stderr.text(), &[reason]);
+        scene.wait_until_as_before(&attach);
+    }
+}
+
+#[test]
+#[ignore = "needs a node: run scripts/test"]
+fn the_way_in_and_the_namespace_follow_from_what_is_in_the_cluster() {
+    let namespace = Namespace::create("choices");
+    let manifests = namespace.manifests().replace("replicas: 2", "replicas: 1");
+    namespace.install(&manifests);
+    let plan = || {
+        let output = namespace.webhook_tap("attach choices --dry-run").output().unwrap();
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
+    };
+    assert_contains(plan(), &["append our CA", "can borrow that right"]);
+    namespace.kubectl("label validatingwebhookconfiguration choices gatekeeper.sh/system=yes");
+    assert_contains(plan(), &["point the selector of Service choices/policy"]);
+    namespace.apply(
+        &manifests
+            .replace("    - port: 443\n", "    - {name: metrics, port: 9090}\n    - port: 443\n      name: https\n"),
+    );
+    assert_contains(plan(), &["also has the port 9090", "Nothing was changed"]);
+
+    let gating = |operation, resource| {
+        let rule = format!("[{operation}], apiGroups: [\"\"], apiVersions: [v1], resources: [{resource}]");
+        let manifests =
+            manifests.replace("[CREATE], apiGroups: [\"\"], apiVersions: [v1], resources: [configmaps]", &rule);
+        manifests.replace(
+            "objectSelector:\n      matchLabels: {webhook:",
+            "namespaceSelector:\n      matchLabels: {kubernetes.io/metadata.name:",
+        )
+    };
+    namespace.apply(&gating("UPDATE", "services"));
+    assert_contains(plan(), &["could block the restoring write"]);
+
+    namespace.kubectl("label validatingwebhookconfiguration choices gatekeeper.sh/system-");
+    namespace.apply(&gating("CREATE", "pods").replace("service: {name: policy,", "service: {name: absent,"));
+    wait_until("an exempt namespace is chosen", || plan().contains("in the namespace kube-system"));
+}
