@@ -63,7 +63,9 @@ impl Call {
             head.headers.insert(headers::TRACEPARENT, value);
         }
 
-        head.headers.extend(proxy.settings.upstream_host.clone().map(|host| (header::HOST, host)));
+        if let Some(host) = &proxy.settings.upstream_host {
+            head.headers.insert(header::HOST, host.clone());
+        }
         let self_test = proxy
             .settings
             .self_test_path

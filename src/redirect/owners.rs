@@ -55,13 +55,14 @@ pub fn owners_of(object: &Value) -> impl Iterator<Item = &'static Owner> {
 }
 
 /// The latest writer but us. Times are in seconds, so on a tie one that owns `field` is preferred.
+/// An apply that only claims a field has no time, and is taken to be the latest.
 pub fn last_writer(object: &Value, field: &str) -> String {
     let others = object
         .list("/metadata/managedFields")
         .iter()
         .filter(|entry| entry["manager"] != MANAGER && entry["subresource"].is_null());
     let owns = |entry: &Value| entry["fieldsV1"].to_string().contains(&format!("\"f:{field}\""));
-    match others.max_by_key(|entry| (entry.text("/time"), owns(entry))) {
+    match others.max_by_key(|entry| (entry["time"].is_null(), entry.text("/time"), owns(entry))) {
         Some(entry) => format!("the writer {:?}", entry.text("/manager")),
         None => "another writer".into(),
     }

@@ -26,6 +26,8 @@ enum Reach {
     NoAnswer,
     /// The webhook answered 401 or 403.
     Unauthorised,
+    /// An answer that fails the call, as a conversion webhook gives to our review.
+    BadAnswer,
     Answered,
 }
 
@@ -81,7 +83,7 @@ fn reach(error: &str, case: &str) -> Reach {
     match () {
         () if unanswered.iter().any(|mark| why.contains(mark)) => Reach::NoAnswer,
         () if unauthorised.iter().any(|mark| why.contains(mark)) || why.contains("(post") => Reach::Unauthorised,
-        () => Reach::Answered,
+        () => Reach::BadAnswer,
     }
 }
 
@@ -105,10 +107,13 @@ pub async fn prove(guard: &Guard, plan: &Plan) -> Result<()> {
     };
 
     let (direct, proxied) = tokio::join!(dry_run(guard, plan, "direct"), dry_run(guard, plan, "proxied"));
-    // Behind the webhook's own name, the apiserver will send its token again.
-    let needed = reach(&direct, "direct");
-    let needed = if plan.via == Via::Service && needed > Reach::Unauthorised { Reach::Unauthorised } else { needed };
-    if reach(&proxied, "proxied") < needed {
+    let (needed, reached) = (reach(&direct, "direct"), reach(&proxied, "proxied"));
+    // Behind the webhook's own name the apiserver will send its token again, and a debugger may
+    // be stopped at a breakpoint.
+    let is_excused = (plan.via == Via::Service && reached == Reach::Unauthorised)
+        || (plan.options.local.as_ref().is_some_and(|local| local.upstream.is_some())
+            && proxied.contains("deadline exceeded"));
+    if reached < needed && !is_excused {
         bail!(
             "the webhook answers the apiserver directly, but not through the proxy, so no traffic was moved. Through the proxy: {proxied}. \
              The apiserver may present credentials that the proxy lacks, or something keeps the proxy from the webhook; the sidecar (`webhook-tap inject`) may work"

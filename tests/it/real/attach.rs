@@ -119,8 +119,8 @@ fn calls_stream_with_the_original_host_and_ctrl_c_leaves_no_trace() {
         hooked.call() == 201 && std::fs::read_to_string(&log).unwrap().contains("allowed")
     });
     assert_eq!(
-        hooked.webhook.requests().pop().unwrap().header("host").unwrap(),
-        format!("wh.default.svc:{}", hooked.webhook.port)
+        hooked.webhook.requests().pop().unwrap().all("host"),
+        [format!("wh.default.svc:{}", hooked.webhook.port)]
     );
     let active = status(&apiserver).remove(0);
     assert_eq!(

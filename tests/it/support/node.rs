@@ -52,7 +52,7 @@ impl Namespace {
 
     #[track_caller]
     pub fn kubectl(&self, arguments: &str) -> String {
-        run(self.command("kubectl").args(arguments.split(' ')))
+        run(self.command("kubectl").args(arguments.split_whitespace()))
     }
 
     pub fn get(&self, what: &str) -> Value {
@@ -69,7 +69,7 @@ impl Namespace {
             .env("KUBECONFIG", kubeconfig())
             .env("WEBHOOK_TAP_IMAGE", IMAGE)
             .current_dir(self.folder.path())
-            .args(arguments.split(' '));
+            .args(arguments.split_whitespace());
         command
     }
 
