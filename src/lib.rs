@@ -3,6 +3,7 @@
 //! The product is the `webhook-tap` command. This library exports only its entry point.
 
 mod admission;
+mod check;
 mod cli;
 mod cluster;
 mod demo;

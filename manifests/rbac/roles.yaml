@@ -1,6 +1,6 @@
 # What a person needs for each command. Bind the ones that fit.
 ---
-# `tail`, `status`, and `inject` from a live cluster.
+# `check`, `tail`, `status`, and `inject` from a live cluster.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -23,6 +23,9 @@ rules:
     verbs: [list]
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
+    verbs: [list]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
     verbs: [list]
   - nonResourceURLs: [/metrics]
     verbs: [get]

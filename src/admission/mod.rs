@@ -11,9 +11,11 @@ mod scan;
 mod schema;
 mod secrets;
 mod verdict;
+mod wrap;
 
 pub use scan::Scanner;
 pub use verdict::{Answer, Question, Verdict, judge};
+pub use wrap::wrap;
 
 use crate::record::Request;
 

@@ -52,7 +52,6 @@ pub struct Scanner {
 }
 
 impl Scanner {
-    #[cfg(test)]
     pub fn read(body: &[u8]) -> Review {
         let mut scanner = Self::default();
         scanner.feed(body);

@@ -129,6 +129,10 @@ fn error_text(body: &[u8]) -> Option<String> {
 }
 
 impl Verdict {
+    pub fn failure(self) -> Option<Failure> {
+        self.cause.map(|cause| cause.because(self.detail.unwrap_or_default()))
+    }
+
     pub(super) fn note(&mut self, note: Note, detail: String) {
         self.notes.push(note);
         self.detail = Some(detail);

@@ -2,6 +2,7 @@
 
 mod attach;
 mod bypass;
+mod check;
 mod demo;
 mod detach;
 mod inject;
@@ -52,6 +53,8 @@ enum Command {
     Status(status::Args),
     /// Run a command with just these webhooks' failurePolicy at Ignore
     Bypass(bypass::Args),
+    /// Find the faults that stop calls from arriving; only reads
+    Check(check::Args),
     /// Print the completion script for a shell
     Completions { shell: clap_complete::Shell },
     #[command(hide = true)]
@@ -94,6 +97,7 @@ fn execute(command: Command) -> Result<ExitCode> {
             Command::Detach(args) => detach::run(args).await,
             Command::Status(args) => status::run(args).await,
             Command::Bypass(args) => bypass::run(args, &telemetry).await,
+            Command::Check(args) => check::run(args).await,
             Command::Janitor(args) => janitor::run(args).await,
             Command::Completions { shell } => {
                 let mut script = Vec::new();

@@ -3,6 +3,7 @@
 use std::io::{self, IsTerminal};
 
 use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressStyle};
 use tokio::io::AsyncWriteExt;
 use unicode_width::UnicodeWidthStr;
 
@@ -67,4 +68,13 @@ pub fn table(titles: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> St
         row.iter().zip(&widths).map(|(cell, width)| fitted(cell, *width)).collect::<Vec<_>>().join("   ")
     };
     rows.iter().map(|row| line(row).trim_end().to_owned() + "\n").collect()
+}
+
+/// On stderr, and only if that is a terminal. It clears itself when it is dropped.
+pub fn progress_bar(length: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("{spinner} {msg} {bar:30} {pos}/{len}")
+        .unwrap_or_else(|_| ProgressStyle::default_bar());
+    let bar = ProgressBar::new(length).with_style(style).with_finish(indicatif::ProgressFinish::AndClear);
+    bar.enable_steady_tick(std::time::Duration::from_millis(150));
+    bar
 }

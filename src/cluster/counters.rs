@@ -11,8 +11,6 @@ use crate::record::WebhookType;
 pub struct Counts {
     pub calls: u64,
     pub failed_open: u64,
-    /// Calls that failed under the policy Fail.
-    pub failed_closed: u64,
 }
 
 /// By webhook name, and whether it is a mutating one. The metrics do not name the configuration.
@@ -38,7 +36,6 @@ impl Counters {
             *match metric {
                 "request_total" => &mut counts.calls,
                 "fail_open_count" => &mut counts.failed_open,
-                "rejection_count" if label("error_type") == "calling_webhook_error" => &mut counts.failed_closed,
                 _ => continue,
             } += value.parse::<f64>().unwrap_or(0.0) as u64;
         }

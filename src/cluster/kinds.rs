@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::{ApiError, escaped};
+use super::ApiError;
+use super::discovery::api_path;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Kind {
@@ -39,6 +40,9 @@ pub const CLUSTER_ROLE_BINDINGS: Kind =
 pub const SERVICE_ACCOUNTS: Kind = kind("v1", "ServiceAccount", "serviceaccounts");
 pub const CONFIG_MAPS: Kind = kind("v1", "ConfigMap", "configmaps");
 pub const NAMESPACES: Kind = kind("v1", "Namespace", "namespaces");
+pub const NODES: Kind = kind("v1", "Node", "nodes");
+pub const LEASES: Kind = kind("coordination.k8s.io/v1", "Lease", "leases");
+pub const ENDPOINT_SLICES: Kind = kind("discovery.k8s.io/v1", "EndpointSlice", "endpointslices");
 pub const POD_LOGS: Kind = kind("v1", "Pod", "pods/log");
 pub const PORT_FORWARDS: Kind = kind("v1", "Pod", "pods/portforward");
 
@@ -58,11 +62,7 @@ impl Kind {
 
     /// An empty namespace or name is left out.
     pub fn path(self, namespace: &str, name: &str) -> String {
-        let root = if self.group().is_empty() { "api" } else { "apis" };
-        let scope = if namespace.is_empty() { String::new() } else { format!("/namespaces/{}", escaped(namespace)) };
-        format!("/{root}/{}{scope}/{}/{}", self.api_version, self.plural, escaped(name))
-            .trim_end_matches('/')
-            .to_owned()
+        api_path(self.api_version, self.plural, namespace, name)
     }
 
     /// Puts `apiVersion` and `kind` first. The items of a list come without them.

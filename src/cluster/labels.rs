@@ -51,3 +51,24 @@ pub fn port_is_admitted(rule: &Value, port: u16, name: Option<&str>) -> bool {
     };
     rule.list("/ports").is_empty() || rule.list("/ports").iter().any(covers)
 }
+
+/// The label that every namespace has.
+pub const NAMESPACE_NAME: &str = "kubernetes.io/metadata.name";
+
+/// The fewest labels that meet a selector, if any can.
+pub fn witness(selector: &Value) -> Value {
+    let mut labels = selector["matchLabels"].as_object().cloned().unwrap_or_default();
+    let terms = selector.list("/matchExpressions");
+    for term in terms.iter().filter(|term| term["operator"] == "In" || term["operator"] == "Exists") {
+        let on_key = || terms.iter().filter(|other| other["key"] == term["key"]);
+        let fits = |value: &Value| {
+            matches(
+                &serde_json::json!({"matchExpressions": on_key().collect::<Vec<_>>()}),
+                &serde_json::json!({term.text("/key"): value}),
+            )
+        };
+        let value = on_key().flat_map(|other| other.list("/values")).find(|value| fits(value));
+        labels.entry(term.text("/key")).or_insert(value.cloned().unwrap_or("webhook-tap".into()));
+    }
+    labels.into()
+}

@@ -51,6 +51,22 @@ impl Registration {
         })
     }
 
+    pub fn covers(&self, resource: &super::Resource) -> bool {
+        let lists = |rule: &Value, field: &str, wanted: &str| {
+            rule[field]
+                .list("")
+                .iter()
+                .filter_map(|listed| listed.text("").split('/').next())
+                .any(|name| name == "*" || name == wanted)
+        };
+        let other_scope = if resource.namespaced { "Cluster" } else { "Namespaced" };
+        self.spec.list("/rules").iter().any(|rule| {
+            lists(rule, "apiGroups", &resource.group)
+                && lists(rule, "resources", &resource.plural)
+                && rule["scope"] != other_scope
+        })
+    }
+
     /// What keeps the request from this webhook, if anything does.
     pub fn exclusion(&self, request: &Attributes<'_>) -> Option<String> {
         if !self.has_rule_for(request) {

@@ -1,9 +1,11 @@
-//! Webhooks, Services and workloads, read through kube. Nothing here uses discovery, which an
-//! unwell aggregated API breaks.
+//! Webhooks, Services and workloads, read through kube. Known kinds are addressed without
+//! discovery, which an unwell aggregated API breaks.
 
 mod backend;
 mod certificate;
 mod counters;
+mod discovery;
+mod hook;
 pub mod kinds;
 pub mod labels;
 mod matching;
@@ -24,11 +26,14 @@ use serde_json::Value;
 use tracing::Instrument;
 
 use crate::json::Fields;
-pub use backend::{Backend, containers, is_ready, is_tcp, resolve_port, service_port};
+pub use backend::{Backend, Tunnel, containers, is_ready, is_tcp, resolve_port, service_port};
 pub use certificate::KEY_NAMES;
+pub use counters::Counters;
+pub use discovery::{Discovery, Resource};
+pub use hook::Hook;
 use kinds::Kind;
 pub use matching::Attributes;
-pub use webhooks::{Registration, Selector, ServiceReference};
+pub use webhooks::{Registration, Selector, ServiceReference, bundle_in};
 pub use write::MANAGER;
 
 /// Longer than the 34 s that the apiserver allows a write.
@@ -137,18 +142,20 @@ pub fn escaped(text: &str) -> String {
 
 impl Cluster {
     pub async fn send(&self, method: Method, path: &str, body: Option<(&str, &Value)>) -> Result<String, ApiError> {
-        let span =
-            tracing::info_span!("cluster request", http.request.method = %method, url.path = path.split('?').next());
+        let request =
+            body.iter().fold(http::Request::builder().method(method).uri(path), |request, (content_type, _)| {
+                request.header(header::CONTENT_TYPE, *content_type)
+            });
+        self.exchange(request, body.map(|(_, value)| value.to_string().into_bytes()).unwrap_or_default()).await
+    }
+
+    async fn exchange(&self, request: http::request::Builder, body: Vec<u8>) -> Result<String, ApiError> {
         let unanswered = |why: String| ApiError {
             code: None,
             message: format!("cannot reach the apiserver at {}: {why}", self.server),
         };
-        let mut request = http::Request::builder().method(method).uri(path);
-        if let Some((content_type, _)) = body {
-            request = request.header(header::CONTENT_TYPE, content_type);
-        }
-        let request = request.body(body.map(|(_, value)| value.to_string().into_bytes()).unwrap_or_default());
-        let request = request.map_err(|error| unanswered(error.to_string()))?;
+        let request = request.body(body).map_err(|error| unanswered(error.to_string()))?;
+        let span = tracing::info_span!("cluster request", http.request.method = %request.method(), url.path = request.uri().path());
         match tokio::time::timeout(REQUEST_TIMEOUT, self.client.request_text(request)).instrument(span).await {
             Ok(Ok(text)) => Ok(text),
             Ok(Err(kube::Error::Api(status))) => Err(ApiError { code: Some(status.code), message: status.message }),
@@ -170,6 +177,25 @@ impl Cluster {
 
     /// An empty namespace is all of them, and an empty selector everything.
     pub async fn list(&self, kind: Kind, namespace: &str, selector: &str) -> Result<Vec<Value>, ApiError> {
+        self.list_keeping(kind, namespace, selector, Some).await
+    }
+
+    /// Without their schemas, which run to megabytes.
+    pub async fn converting_crds(&self) -> Result<Vec<Value>, ApiError> {
+        self.list_keeping(kinds::CRDS, "", "", |mut crd| {
+            crd["spec"]["versions"] = Value::Null;
+            (crd.at("/spec/conversion/strategy") == "Webhook").then_some(crd)
+        })
+        .await
+    }
+
+    async fn list_keeping(
+        &self,
+        kind: Kind,
+        namespace: &str,
+        selector: &str,
+        keep: fn(Value) -> Option<Value>,
+    ) -> Result<Vec<Value>, ApiError> {
         let (mut objects, mut token) = (Vec::new(), String::new());
         loop {
             let path = format!(
@@ -181,7 +207,9 @@ impl Cluster {
             );
             let mut page = self.read(&path).await.map_err(|error| kind.refused("list", namespace, error))?;
             token = page.text("/metadata/continue").to_owned();
-            objects.extend(page["items"].as_array_mut().into_iter().flatten().map(|item| kind.labelled(item.take())));
+            objects.extend(
+                page["items"].as_array_mut().into_iter().flatten().filter_map(|item| keep(kind.labelled(item.take()))),
+            );
             if token.is_empty() {
                 return Ok(objects);
             }

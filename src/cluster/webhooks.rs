@@ -6,7 +6,7 @@ use std::str::FromStr;
 use anyhow::{Result, bail};
 use serde_json::Value;
 
-use super::{Cluster, ObjectName, kinds};
+use super::{Cluster, Hook, ObjectName, kinds};
 use crate::json::Fields;
 use crate::record::{FailurePolicy, WebhookType};
 use crate::target::Target;
@@ -81,9 +81,35 @@ impl Registration {
         )
     }
 
+    pub fn timeout_seconds(&self) -> u64 {
+        self.spec["timeoutSeconds"].as_u64().unwrap_or(if self.webhook_type == WebhookType::Conversion {
+            30
+        } else {
+            10
+        })
+    }
+
+    /// The version of AdmissionReview that the apiserver sends it.
+    pub fn review_version(&self) -> &str {
+        let listed = self.spec.list("/admissionReviewVersions").iter().map(|version| version.text(""));
+        listed.into_iter().find(|version| matches!(*version, "v1" | "v1beta1")).unwrap_or("v1")
+    }
+
+    pub fn kind(&self) -> kinds::Kind {
+        Hook::from(self).kind()
+    }
+
+    pub fn patch_command(&self, fields: Value) -> String {
+        Hook::from(self).patch_command("kubectl", fields)
+    }
+
     pub fn policy(&self) -> FailurePolicy {
         self.spec.text("/failurePolicy").parse().unwrap_or(FailurePolicy::Fail)
     }
+}
+
+pub fn bundle_in(client_config: &Value) -> Vec<u8> {
+    base64::Engine::decode(&base64::prelude::BASE64_STANDARD, client_config.text("/caBundle")).unwrap_or_default()
 }
 
 impl From<&Registration> for crate::proxy::Webhook {

@@ -34,33 +34,27 @@ pub const CASES: [Case; 6] = [
 ];
 
 impl Case {
-    /// A Pod creation, with its fields in the apiserver's order.
+    /// The creation of a Pod.
     pub fn review(&self) -> Value {
-        let id = format!("{:032x}", fastrand::u128(..));
-        let uid = [&id[..8], &id[8..12], &id[12..16], &id[16..20], &id[20..]].join("-");
         let name_key = if self.name.ends_with('-') { "generateName" } else { "name" };
-        let kind = json!({"group": "", "version": "v1", "kind": "Pod"});
-        let resource = json!({"group": "", "version": "v1", "resource": "pods"});
-        json!({"kind": "AdmissionReview", "apiVersion": "admission.k8s.io/v1", "request": {
-            "uid": uid, "kind": kind, "resource": resource, "requestKind": kind, "requestResource": resource,
-            "namespace": "shop", "operation": "CREATE",
-            "userInfo": {"username": self.user, "groups": ["system:authenticated"]},
-            "object": {
-                "kind": "Pod", "apiVersion": "v1",
-                "metadata": {name_key: self.name, "namespace": "shop", "labels": {"app": "shop"}},
-                "spec": {
-                    "containers": [{
-                        "name": "app", "image": "registry.example.com/shop/app:1.42.7",
-                        "ports": [{"containerPort": 8080, "protocol": "TCP"}],
-                        "resources": {},
-                        "securityContext": {"privileged": self.behaviour == Behaviour::Deny},
-                    }],
-                    "restartPolicy": "Always", "dnsPolicy": "ClusterFirst", "schedulerName": "default-scheduler",
-                },
-                "status": {},
+        let pod = json!({
+            "kind": "Pod", "apiVersion": "v1",
+            "metadata": {name_key: self.name, "namespace": "shop", "labels": {"app": "shop"}},
+            "spec": {
+                "containers": [{
+                    "name": "app", "image": "registry.example.com/shop/app:1.42.7",
+                    "ports": [{"containerPort": 8080, "protocol": "TCP"}],
+                    "resources": {},
+                    "securityContext": {"privileged": self.behaviour == Behaviour::Deny},
+                }],
+                "restartPolicy": "Always", "dnsPolicy": "ClusterFirst", "schedulerName": "default-scheduler",
             },
-            "oldObject": null, "dryRun": false,
-            "options": {"kind": "CreateOptions", "apiVersion": "meta.k8s.io/v1"},
-        }})
+            "status": {},
+        });
+        let mut review = crate::admission::wrap(&pod, "CREATE", "pods", "v1");
+        let request = &mut review["request"];
+        (request["userInfo"]["username"], request["dryRun"], request["options"]["dryRun"]) =
+            (self.user.into(), false.into(), Value::Null);
+        review
     }
 }

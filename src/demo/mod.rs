@@ -4,23 +4,22 @@ mod cases;
 mod webhook;
 
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use http::{Request, header};
-use http_body_util::{BodyExt, Full};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
 use crate::listen::Address;
 use crate::proxy::{Proxy, Routes, Settings, Webhook};
+use crate::record::Cause;
 use crate::target::Target;
 use crate::telemetry::{Recorder, Telemetry};
 use crate::tls::generate::Generated;
 use crate::tls::{Bundle, ClientTls, Current, Verification};
-use crate::upstream::Upstream;
-use cases::{CASES, Case};
+use crate::upstream::Caller;
+use cases::CASES;
 use webhook::Unreliable;
 
 const SERVICE: &str = "policy.demo.svc";
@@ -33,7 +32,7 @@ const TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Demo {
     pub address: SocketAddr,
-    apiserver: Arc<Upstream>,
+    proxy_address: (Target, ClientTls),
     webhook: Arc<Unreliable>,
     stop: CancellationToken,
     proxy: JoinHandle<()>,
@@ -64,32 +63,23 @@ impl Demo {
         let (listener, address, target) = listen()?;
         let stop = CancellationToken::new();
         let proxy = tokio::spawn(proxy.serve(listener, stop.clone().cancelled_owned()));
-        Ok(Self { address, apiserver: Upstream::new(target, Some(client_tls)), webhook, stop, proxy })
+        Ok(Self { address, proxy_address: (target, client_tls), webhook, stop, proxy })
     }
 
     pub async fn play(&self, once: bool) -> Result<()> {
         let pause = Duration::from_millis(if once { 50 } else { 900 });
         for case in CASES.iter().cycle().take(if once { CASES.len() } else { usize::MAX }) {
             self.webhook.behave(case.behaviour);
-            // Like the apiserver, hang up when the time is over.
-            match tokio::time::timeout(TIMEOUT, self.call(case)).await {
-                Ok(result) => result?,
-                Err(_) => tokio::time::sleep(TIMEOUT / 2).await,
+            let (target, tls) = self.proxy_address.clone();
+            let apiserver = Caller::new(target, Some(tls), &format!("{SERVICE}:443"), case.path, TIMEOUT, None);
+            match apiserver.send(case.review().to_string().into()).await {
+                // Like the apiserver it has hung up, and the late answer is still to come.
+                Err(failure) if failure.cause == Cause::Timeout => tokio::time::sleep(TIMEOUT / 2).await,
+                result => drop(result.context("the demo could not call its own proxy")?),
             }
             tokio::time::sleep(pause).await;
         }
         Ok(())
-    }
-
-    async fn call(&self, case: &Case) -> Result<()> {
-        let request = Request::post(format!("{}?timeout={}s", case.path, TIMEOUT.as_secs()))
-            .header(header::HOST, format!("{SERVICE}:443"))
-            .header(header::USER_AGENT, "kube-apiserver-admission")
-            .header(header::CONTENT_TYPE, "application/json")
-            .body(Full::from(case.review().to_string()).map_err(|never| match never {}).boxed_unsync())?;
-        let progress = Mutex::default();
-        let answer = async { self.apiserver.send(request, &progress).await?.collect(1 << 20, &progress).await };
-        answer.await.map(drop).context("the demo could not call its own proxy")
     }
 
     pub async fn stop(self) {

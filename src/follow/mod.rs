@@ -25,6 +25,7 @@ use crate::record::Record;
 use crate::sidecar::CONTAINER;
 pub use filter::Filter;
 use history::History;
+pub use history::statuses;
 use logs::LogReader;
 
 /// Records are gathered this long, so that those of several pods come out in order.

@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
-use super::change::{Change, Hook};
+use super::change::Change;
 use super::guard::Guard;
 use super::ledger::{self, Entry, Kind, Undo};
 use super::owners::{Rewrites, owners_of};
 use super::{monitor, permissions};
+use crate::cluster::Hook;
 use crate::cluster::{Access, Cluster, Registration, Selector};
 use crate::json::Fields;
 use crate::record::{FailurePolicy, WebhookType};

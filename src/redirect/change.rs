@@ -6,57 +6,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::cluster::kinds::{self, Kind};
-use crate::cluster::{MANAGER, Registration};
+use crate::cluster::{Hook, MANAGER, bundle_in};
 use crate::json::{Fields, includes};
-use crate::record::WebhookType;
 use crate::text::shell_word;
 
 pub const SESSION_LABEL: &str = "webhook-tap/session";
 const CA_NAME: &[u8] = b"-----BEGIN CERTIFICATE-----";
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Hook {
-    #[serde(rename = "type")]
-    pub webhook_type: WebhookType,
-    pub configuration: String,
-    pub name: String,
-}
-
-impl From<&Registration> for Hook {
-    fn from(webhook: &Registration) -> Self {
-        Self {
-            webhook_type: webhook.webhook_type,
-            configuration: webhook.configuration.clone(),
-            name: webhook.name.clone(),
-        }
-    }
-}
-
-impl Hook {
-    pub fn kind(&self) -> Kind {
-        match self.webhook_type {
-            WebhookType::Mutating => kinds::MUTATING,
-            WebhookType::Validating => kinds::VALIDATING,
-            WebhookType::Conversion => kinds::CRDS,
-        }
-    }
-
-    fn entry<'a>(&self, object: &'a mut Value) -> Option<&'a mut Value> {
-        match self.webhook_type {
-            WebhookType::Conversion => object.pointer_mut("/spec/conversion/webhook"),
-            _ => object.get_mut("webhooks")?.as_array_mut()?.iter_mut().find(|entry| entry["name"] == self.name),
-        }
-    }
-
-    /// A patch that sets these fields of the entry, and the `--type` that it needs.
-    fn patch(&self, mut fields: Value) -> (&'static str, Value) {
-        if self.webhook_type == WebhookType::Conversion {
-            return ("merge", json!({"spec": {"conversion": {"webhook": fields}}}));
-        }
-        fields["name"] = self.name.as_str().into();
-        ("strategic", json!({"webhooks": [fields]}))
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "change", rename_all = "snake_case")]
@@ -79,10 +34,6 @@ pub enum Change {
         webhook: Hook,
         uid: String,
     },
-}
-
-pub fn bundle_in(client_config: &Value) -> Vec<u8> {
-    BASE64_STANDARD.decode(client_config.text("/caBundle")).unwrap_or_default()
 }
 
 /// The bundle's blocks and the text between them. Controllers that merge also re-encode, so our
@@ -271,27 +222,25 @@ impl Change {
 
     /// `kubectl` is the command with any flags that pick the cluster.
     pub fn undo_by_hand(&self, kubectl: &str) -> String {
-        let (kind, namespace, name) = self.object();
-        let (patch_type, patch) = match self {
+        match self {
             Self::ClientConfig { webhook, original, .. } => {
                 let mut config =
                     json!({"url": original["url"], "service": original["service"], "caBundle": original["caBundle"]});
                 if config["service"].is_object() {
                     config["service"]["path"] = original.at("/service/path").clone();
                 }
-                webhook.patch(json!({"clientConfig": config}))
+                webhook.patch_command(kubectl, json!({"clientConfig": config}))
             }
-            Self::Selector { original, .. } => {
-                ("json", json!([{"op": "replace", "path": "/spec/selector", "value": original}]))
+            Self::Selector { namespace, service, original, .. } => {
+                let patch = json!([{"op": "replace", "path": "/spec/selector", "value": original}]).to_string();
+                format!(
+                    "{kubectl} patch service {} -n {} --type json -p {}",
+                    shell_word(service),
+                    shell_word(namespace),
+                    shell_word(&patch)
+                )
             }
-            Self::FailurePolicy { webhook, .. } => webhook.patch(json!({"failurePolicy": "Fail"})),
-        };
-        let scope = if namespace.is_empty() { String::new() } else { format!(" -n {}", shell_word(namespace)) };
-        format!(
-            "{kubectl} patch {} {}{scope} --type {patch_type} -p {}",
-            kind.kind.to_lowercase(),
-            shell_word(name),
-            shell_word(&patch.to_string())
-        )
+            Self::FailurePolicy { webhook, .. } => webhook.patch_command(kubectl, json!({"failurePolicy": "Fail"})),
+        }
     }
 }

@@ -6,7 +6,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::change::{Change, Hook};
+use super::change::Change;
+use crate::cluster::Hook;
 use crate::cluster::kinds::VALIDATING;
 use crate::cluster::{ApiError, Cluster};
 use crate::json::Fields;

@@ -5,12 +5,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
-use super::change::{Change, Hook, bundle_in};
+use super::change::Change;
 use super::ledger::{self, Entry, Kind, State, Undo};
 use super::objects::{self, PodOptions};
 use super::owners::{Rewrites, owners_of};
 use super::{permissions, pods};
 use crate::cluster::{Attributes, Backend, Cluster, Registration, Selector, ServiceReference, kinds};
+use crate::cluster::{Hook, bundle_in};
 use crate::json::Fields;
 use crate::record::{FailurePolicy, WebhookType};
 use crate::sidecar::{Mount, certificate_mount};

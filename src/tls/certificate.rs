@@ -169,9 +169,16 @@ impl<'a> Certificate<'a> {
     }
 }
 
+const OUR_LIMIT: &str = "this limit is ours, in webhook-tap, and the apiserver may accept it";
+
+impl Failure {
+    pub fn is_our_limit(&self) -> bool {
+        self.detail.ends_with(OUR_LIMIT)
+    }
+}
+
 pub fn our_limit(what: &str) -> Failure {
-    Cause::TlsIncompatible
-        .because(format!("{what}; this limit is ours, in webhook-tap, and the apiserver may accept it"))
+    Cause::TlsIncompatible.because(format!("{what}; {OUR_LIMIT}"))
 }
 
 fn go_reads(oid: &str) -> bool {

@@ -37,7 +37,19 @@ pub struct Handshake {
     settings: ClientTls,
     asked_for_certificate: AtomicBool,
     pub finding: OnceLock<(Note, String)>,
-    pub expires: OnceLock<Timestamp>,
+    pub served: OnceLock<Served>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Served {
+    chain: Vec<Vec<u8>>,
+    pub expires: Timestamp,
+}
+
+impl Served {
+    pub fn chain(&self) -> Vec<&[u8]> {
+        self.chain.iter().map(Vec::as_slice).collect()
+    }
 }
 
 impl ClientTls {
@@ -47,7 +59,7 @@ impl ClientTls {
             settings: self.clone(),
             asked_for_certificate: AtomicBool::new(false),
             finding: OnceLock::new(),
-            expires: OnceLock::new(),
+            served: OnceLock::new(),
         });
         let mut config = ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?
@@ -79,7 +91,10 @@ impl ServerCertVerifier for Handshake {
         _: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         let parsed = Certificate::parse(leaf).map_err(into_rustls)?;
-        let _ = self.expires.set(parsed.not_after());
+        let _ = self.served.set(Served {
+            chain: whole_chain(leaf, rest).into_iter().map(Vec::from).collect(),
+            expires: parsed.not_after(),
+        });
         let verify = |bundle: &Current<Bundle>| {
             let bundle = bundle.get().map_err(|missing| Cause::CertUnknownAuthority.because(missing))?;
             bundle.verify_server(&whole_chain(leaf, rest), &name.to_str(), Timestamp::now())

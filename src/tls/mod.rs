@@ -18,7 +18,7 @@ use std::sync::{Arc, LazyLock};
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 
 pub use caller::diagnose_caller;
-pub use client::{ClientTls, Handshake, Verification, diagnose_webhook};
+pub use client::{ClientTls, Handshake, Served, Verification, diagnose_webhook};
 pub use identity::Identity;
 pub use reload::{Current, FileSource};
 pub use server::server_config;

@@ -35,6 +35,17 @@ impl Bundle {
         Ok(bundle)
     }
 
+    /// For a `caBundle`, where Go has none of our patience with indentation and encodings.
+    pub fn from_pem_as_go(bytes: &[u8]) -> Result<Self> {
+        let bundle = Self::from_pem(bytes)?;
+        if !bytes.split(|byte| *byte == b'\n').any(|line| line.trim_ascii_end() == b"-----BEGIN CERTIFICATE-----") {
+            bail!(
+                "Go finds a block only if -----BEGIN CERTIFICATE----- is alone on its line, with no indentation or BOM"
+            );
+        }
+        Ok(bundle)
+    }
+
     pub fn from_der(certificates: Vec<Vec<u8>>) -> Self {
         Self::of(certificates.into_iter().map(Into::into).collect(), false)
     }

@@ -118,16 +118,25 @@ fn diagnose(error: &io::Error, evidence: &Evidence, handshake: &Handshake) -> Fa
     }
 }
 
+/// The certificates that a webhook presents when asked for `name`, to be verified later.
+pub async fn served_by(stream: impl Stream, name: &str) -> Result<tls::Served, Failure> {
+    let server_name =
+        name.to_owned().try_into().map_err(|_| Cause::DnsFailed.because(format!("{name:?} is not a host name")))?;
+    let settings = ClientTls {
+        server_name,
+        verification: tls::Verification::Compare(tls::Current::waiting(String::new())),
+        identity: None,
+    };
+    let (mut stream, handshake) = secure(stream, &settings).await?;
+    let _ = tokio::io::AsyncWriteExt::shutdown(&mut stream).await;
+    handshake.served.get().cloned().ok_or_else(|| Cause::CertInvalid.because("no certificate was presented"))
+}
+
 /// Whether a port that we were told to send plain HTTP to answers a TLS hello in kind.
 pub async fn speaks_tls(target: &Target) -> Option<bool> {
     const PATIENCE: Duration = Duration::from_millis(300);
-    let settings = ClientTls {
-        server_name: target.host.clone().try_into().ok()?,
-        verification: tls::Verification::Report(tls::Current::waiting(String::new())),
-        identity: None,
-    };
     let wire = Wire::new(timeout(PATIENCE, dial(target, &Mutex::default())).await.ok()?.ok()?);
     let evidence = wire.evidence();
-    let _ = timeout(PATIENCE, secure(wire, &settings)).await;
+    let _ = timeout(PATIENCE, served_by(wire, &target.host)).await;
     Some(matches!(evidence.first_bytes()[..], [0x15 | 0x16, 0x03, ..]))
 }

@@ -1,5 +1,6 @@
 //! The client that calls a webhook as the apiserver does: HTTP/1.1 over a pool of connections.
 
+mod caller;
 mod chunks;
 mod connect;
 mod connection;
@@ -25,6 +26,8 @@ use crate::record::{Cause, Failure, Phase};
 use crate::sync::lock;
 use crate::target::Target;
 use crate::tls::ClientTls;
+pub use caller::Caller;
+pub use connect::{dial, served_by};
 use connection::Connection;
 use link::Link;
 pub use progress::Progress;
@@ -158,7 +161,7 @@ impl Upstream {
             Some(settings) => {
                 lock(progress).enter(Phase::Tls);
                 let (stream, handshake) = connect::secure(socket, settings).await?;
-                *lock(&self.certificate_expires) = handshake.expires.get().copied();
+                *lock(&self.certificate_expires) = handshake.served.get().map(|served| served.expires);
                 (stream, Some(handshake))
             }
             None => (Box::new(Wire::new(socket)), None),

@@ -20,6 +20,7 @@ pub struct Reply {
     /// Gone once the body has ended.
     connection: Option<Connection>,
     upstream: Arc<Upstream>,
+    request_was_whole: bool,
 }
 
 impl Reply {
@@ -33,7 +34,7 @@ impl Reply {
         let mut progress = lock(progress);
         progress.enter(Phase::Receive);
         progress.status = Some(head.status.as_u16());
-        let mut reply = Self { head, body, connection: Some(connection), upstream };
+        let mut reply = Self { head, body, connection: Some(connection), upstream, request_was_whole: false };
         // Nobody polls a body that is known to be empty.
         if reply.body.is_end_stream() {
             reply.release(&progress);
@@ -41,9 +42,16 @@ impl Reply {
         reply
     }
 
+    /// For a request that was handed over in one piece, and so does not mark its own end.
+    pub fn after_whole_request(self) -> Self {
+        Self { request_was_whole: true, ..self }
+    }
+
     fn release(&mut self, progress: &Progress) {
         // After an early answer the rest of the request would still be on the wire.
-        if let Some(connection) = self.connection.take().filter(|_| progress.began(Phase::Wait).is_some()) {
+        if let Some(connection) =
+            self.connection.take().filter(|_| self.request_was_whole || progress.began(Phase::Wait).is_some())
+        {
             self.upstream.put_idle(connection);
         }
     }

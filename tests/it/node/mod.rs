@@ -2,5 +2,6 @@
 
 mod attach;
 mod chart;
+mod check;
 mod crashes;
 mod sidecar;

@@ -3,6 +3,7 @@
 mod attach;
 mod backends;
 mod bypass;
+pub mod check;
 mod conversion;
 mod differential;
 mod key_formats;

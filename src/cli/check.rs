@@ -1,0 +1,155 @@
+//! `webhook-tap check`
+
+use std::fmt::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+
+use super::output::{Document, print, progress_bar, table};
+use crate::check::{self, Report, Severity};
+use crate::cluster::{Access, Selector};
+use crate::manifest::Manifests;
+use crate::record::table::{BOLD, DIM, RED, Style, YELLOW};
+use crate::telemetry::style_of;
+use crate::text::{counted, printable};
+use crate::units::show_millis;
+
+/// No error was found, but something that it needed to read was refused.
+const INCOMPLETE: u8 = 3;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// [mutating/|validating/][CONFIGURATION/]NAME, a configuration's name, or conversion/CRD [default: all]
+    webhook: Option<Selector>,
+    /// Also send a server-side dry run that the webhook matches, and compare it with a direct call
+    #[arg(long, requires = "webhook")]
+    probe: bool,
+    /// Probe this many times, to catch a fault that comes and goes
+    #[arg(long, default_value = "1", requires = "probe", value_parser = clap::value_parser!(u32).range(1..=1000))]
+    count: u32,
+    /// Say which webhooks these objects meet, and probe with them; - is stdin
+    #[arg(long, short, value_name = "FILE")]
+    filename: Vec<PathBuf>,
+    #[arg(long, short, value_name = "FORMAT", default_value = "text")]
+    output: Document,
+    #[command(flatten)]
+    cluster: Access,
+}
+
+pub async fn run(args: Args) -> Result<ExitCode> {
+    let mut manifests = Manifests::default();
+    args.filename.iter().try_for_each(|path| super::inject::read_manifests(&mut manifests, path))?;
+    let objects = manifests.objects();
+    if objects.is_empty() && !args.filename.is_empty() {
+        bail!("-f holds no object; give a manifest");
+    }
+    let (cluster, progress) = (args.cluster.connect().await?, progress_bar(0));
+    let (survey, mut report) = check::check(&cluster, args.webhook.as_ref(), &progress).await?;
+    check::matches(&cluster, &survey, &objects, &mut report).await?;
+    for webhook in survey.chosen.iter().filter(|_| args.probe) {
+        progress.set_message(format!("probing {}", printable(&webhook.name)));
+        check::probe(&cluster, &survey, webhook, &objects, args.count, &mut report).await;
+    }
+    progress.finish_and_clear();
+    report.findings.sort_by_key(|finding| finding.severity);
+    print(match args.output {
+        Document::Json => format!("{}\n", crate::text::printable_json(&serde_json::to_string_pretty(&report)?)),
+        Document::Text => text(&report, style_of(&std::io::stdout())),
+    })
+    .await?;
+    Ok(match report.not_checked.iter().any(|entry| entry.refused) {
+        _ if report.has_error() => ExitCode::FAILURE,
+        true => ExitCode::from(INCOMPLETE),
+        false => ExitCode::SUCCESS,
+    })
+}
+
+fn text(report: &Report, style: Style) -> String {
+    fn known(number: Option<impl ToString>) -> String {
+        number.map_or("-".into(), |number| number.to_string())
+    }
+    let mut out = String::new();
+    if !report.webhooks.is_empty() {
+        let rows = report.webhooks.iter().map(|row| {
+            let timeout = format!("{}s", row.timeout_seconds);
+            vec![
+                row.webhook.clone(),
+                row.webhook_type.to_string(),
+                row.failure_policy.to_string(),
+                timeout,
+                row.target.clone(),
+                known(row.ready),
+                known(row.restarts),
+            ]
+        });
+        out += &(table(&["WEBHOOK", "TYPE", "POLICY", "TIMEOUT", "TARGET", "READY", "RESTARTS"], rows) + "\n");
+    }
+    for matches in report.matches.chunk_by(|a, b| a.object == b.object) {
+        let (called, others): (Vec<_>, Vec<_>) = matches.iter().partition(|one| one.matches);
+        let order = (1..=called.len()).map(|number| number.to_string()).chain(std::iter::repeat("no".into()));
+        let rows = called.iter().chain(&others).zip(order).map(|(one, order)| {
+            vec![order, one.webhook.clone(), one.webhook_type.to_string(), one.reason.clone().unwrap_or_default()]
+        });
+        let _ = writeln!(
+            out,
+            "{}\n{}",
+            style.paint(BOLD, &printable(&matches[0].object)),
+            table(&["CALLED", "WEBHOOK", "TYPE", "NOTE"], rows)
+        );
+    }
+    for probe in &report.probes {
+        let (sent, slowest) = (counted(probe.sent, "call"), show_millis(probe.slowest_ms));
+        let _ = writeln!(
+            out,
+            "{}\n",
+            printable(&format!(
+                "Probed {} with {}: {} of {sent} failed, slowest {slowest}. Nothing was stored.",
+                probe.webhook, probe.request, probe.failed
+            ))
+        );
+    }
+    for finding in &report.findings {
+        let label = style.paint(
+            if finding.severity == Severity::Error { RED } else { YELLOW },
+            &format!("{} {}", finding.severity, finding.code.as_str()),
+        );
+        let subject = finding
+            .webhook
+            .iter()
+            .zip(&finding.configuration)
+            .map(|(webhook, configuration)| format!(" {webhook} (in {configuration})"))
+            .collect::<String>();
+        let _ = writeln!(
+            out,
+            "{label}{}\n  {}\n  {} {}\n",
+            printable(&subject),
+            printable(&finding.message),
+            style.paint(DIM, "fix:"),
+            printable(&finding.fix)
+        );
+    }
+    for entry in &report.not_checked {
+        let _ = writeln!(
+            out,
+            "{} {}: {}",
+            style.paint(YELLOW, "not checked:"),
+            printable(&entry.what),
+            printable(&entry.reason)
+        );
+    }
+    let count = |severity| {
+        counted(report.findings.iter().filter(|finding| finding.severity == severity).count(), severity.as_str())
+    };
+    let gaps = if report.not_checked.is_empty() {
+        String::new()
+    } else {
+        format!(", {} not checked", report.not_checked.len())
+    };
+    out + &format!(
+        "{}: {}, {}{gaps}.\n",
+        counted(report.webhooks.len(), "webhook"),
+        count(Severity::Error),
+        count(Severity::Warning)
+    )
+}
