@@ -5,7 +5,9 @@
 mod admission;
 mod cli;
 mod cluster;
+mod code;
 mod demo;
+mod explain;
 mod follow;
 mod json;
 mod listen;

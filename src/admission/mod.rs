@@ -12,6 +12,7 @@ mod schema;
 mod secrets;
 mod verdict;
 
+pub use denial::reads_like_internal_error;
 pub use scan::Scanner;
 pub use verdict::{Answer, Question, Verdict, judge};
 

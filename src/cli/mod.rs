@@ -4,6 +4,7 @@ mod attach;
 mod bypass;
 mod demo;
 mod detach;
+mod explain;
 mod inject;
 mod janitor;
 mod output;
@@ -52,6 +53,8 @@ enum Command {
     Status(status::Args),
     /// Run a command with just these webhooks' failurePolicy at Ignore
     Bypass(bypass::Args),
+    /// Read a pasted error, and say what may have caused it; needs no cluster
+    Explain(explain::Args),
     /// Print the completion script for a shell
     Completions { shell: clap_complete::Shell },
     #[command(hide = true)]
@@ -94,6 +97,7 @@ fn execute(command: Command) -> Result<ExitCode> {
             Command::Detach(args) => detach::run(args).await,
             Command::Status(args) => status::run(args).await,
             Command::Bypass(args) => bypass::run(args, &telemetry).await,
+            Command::Explain(args) => explain::run(args).await,
             Command::Janitor(args) => janitor::run(args).await,
             Command::Completions { shell } => {
                 let mut script = Vec::new();

@@ -3,6 +3,7 @@
 mod behaviours;
 mod callers;
 mod demo;
+mod explain;
 mod export;
 mod failures;
 mod forwarding;

@@ -1,0 +1,69 @@
+//! `webhook-tap explain`
+
+use std::ffi::OsString;
+use std::io::{IsTerminal, Read};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+
+use super::output::{Document, print};
+use crate::explain::{Diagnosis, diagnose};
+use crate::text::{counted, decode, printable, printable_json};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The error, from kubectl, Helm, an event or a log. With none, or `-`, it is read from stdin
+    text: Vec<OsString>,
+    #[arg(long, short, value_name = "FORMAT", default_value = "text")]
+    output: Document,
+}
+
+pub async fn run(args: Args) -> Result<ExitCode> {
+    let errors = diagnose(&read(&args.text)?);
+    print(match args.output {
+        Document::Json => printable_json(&format!("{:#}\n", json!({"errors": errors}))).into_owned(),
+        Document::Text if errors.is_empty() => {
+            "This text holds no webhook error that is known. `webhook-tap check` looks at the cluster itself.\n".into()
+        }
+        Document::Text => errors.iter().map(describe).collect::<Vec<_>>().join("\n"),
+    })
+    .await?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn read(words: &[OsString]) -> Result<String> {
+    if !words.is_empty() && words != ["-"] {
+        return Ok(words.iter().map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" "));
+    }
+    let mut stdin = std::io::stdin();
+    if stdin.is_terminal() {
+        ensure!(
+            !words.is_empty(),
+            "there is no error to explain. Give it in single quotes, pipe it in \
+             (`kubectl apply -f FILE 2>&1 | webhook-tap explain`), or paste it into `webhook-tap explain -`"
+        );
+        eprintln!("Paste the error, then press Enter and Ctrl-D.");
+    }
+    let mut bytes = Vec::new();
+    stdin.read_to_end(&mut bytes).context("cannot read stdin")?;
+    Ok(decode(&bytes).into_owned())
+}
+
+fn describe(error: &Diagnosis) -> String {
+    let webhook = error.webhook.as_deref().unwrap_or("No webhook is named");
+    let mut lines = vec![
+        format!("{webhook} ({})", counted(error.count, "time")),
+        format!("  > {}", error.excerpt),
+        format!("  {}", error.established),
+    ];
+    match error.causes.len() {
+        0 => {}
+        1 => lines.push("  The cause that fits:".into()),
+        _ => lines.push("  Possible causes, most likely first:".into()),
+    }
+    let width = error.causes.iter().map(|code| code.as_str().len()).max().unwrap_or(0);
+    lines.extend(error.meanings().map(|(code, meaning)| format!("    {:width$}  {meaning}", code.as_str())));
+    lines.push(format!("  Next: {}", error.next));
+    lines.iter().map(|line| format!("{}\n", printable(line))).collect()
+}

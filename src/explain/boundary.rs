@@ -1,0 +1,68 @@
+//! Where a message that a webhook wrote ends. It is free text, so only the layout can tell.
+
+use super::paste::Paste;
+use super::pattern;
+
+/// No terminal wraps later than this.
+const WIDEST: usize = 240;
+
+pub struct Boundaries {
+    /// Where another error or log entry starts.
+    entries: Vec<usize>,
+    /// Those, and the lines that do not continue the one before.
+    lines: Vec<usize>,
+    end: usize,
+}
+
+impl Boundaries {
+    pub fn new(paste: &Paste, starts_error: &regex::Regex) -> Self {
+        // How Helm, Argo CD and Go's aggregate errors join several.
+        let joint = pattern!(
+            r"&&(?:cannot|failed|admission|internal|conversion)|[,;](?:errorwhen|internalerroroccurred|admissionwebhook|failedtocreate|cannotpatch)|originalupgradeerror"
+        );
+        let entry = pattern!(
+            r#"^\s*(?:Error\b|error: |ERROR\b|Warning\b|Normal\b|[EWIF]\d{4} |\{"|\* |[$#] |\[?\d{4}[-/]\d\d[-/]\d\d|(?:time|ts|level)=|(?:\S+ +)?\d\w* +(?:Warning|Normal) |(?:- )?"?[Mm]essage"?:)"#
+        );
+        let mut entries: Vec<usize> = joint.find_iter(&paste.key).map(|found| found.start()).collect();
+        let mut lines = Vec::new();
+        let width = paste.clean.lines().map(|line| line.chars().count()).max().unwrap_or(0);
+        let (mut origin, mut previous) = (0, "");
+        for line in paste.clean.split('\n') {
+            let (start, end) = (paste.position(origin), paste.position(origin + line.len()));
+            origin += line.len() + 1;
+            let word = line.split(' ').next().unwrap_or_default();
+            let is_wrapped = width <= WIDEST && previous.chars().count() + 1 + word.len() > width;
+            let is_announced = previous.trim_end().ends_with(':');
+            let is_fresh = !is_wrapped && !is_announced && !line.starts_with([' ', '\t']) && start < end;
+            let repeats_opening = line.get(..12).is_some_and(|opening| previous.starts_with(opening));
+            if (!is_announced && entry.is_match(line))
+                || ((is_fresh || repeats_opening) && starts_error.is_match(&paste.key[start..end]))
+            {
+                entries.push(start);
+            } else if is_fresh {
+                lines.push(start);
+            }
+            previous = line;
+        }
+        entries.sort_unstable();
+        lines.extend(&entries);
+        lines.sort_unstable();
+        Self { entries, lines, end: paste.key.len() }
+    }
+
+    pub fn entry_start(&self, at: usize) -> usize {
+        self.entries[..self.entries.partition_point(|start| *start <= at)].last().copied().unwrap_or(0)
+    }
+
+    pub fn entry_end(&self, at: usize) -> usize {
+        self.after(&self.entries, at)
+    }
+
+    pub fn line_end(&self, at: usize) -> usize {
+        self.after(&self.lines, at)
+    }
+
+    fn after(&self, starts: &[usize], at: usize) -> usize {
+        starts.get(starts.partition_point(|start| *start <= at)).copied().unwrap_or(self.end)
+    }
+}

@@ -1,0 +1,79 @@
+//! Reading a pasted error: which webhook, and what may have caused it. No I/O happens here.
+
+mod answer;
+mod boundary;
+mod call;
+mod conversion;
+mod meaning;
+mod paste;
+mod rule;
+mod scan;
+mod transport;
+
+use std::collections::BTreeMap;
+
+use crate::code::{Code, Fault};
+
+/// One fault of one webhook, however often the text repeats it.
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct Diagnosis {
+    /// `None` if the text does not name it.
+    pub webhook: Option<String>,
+    pub count: usize,
+    /// Most likely first. Empty if the text ends before the reason, or gives one that is not known.
+    pub causes: Vec<Code>,
+    /// The command that tells the causes apart.
+    pub next: String,
+    /// What the error establishes, whatever its cause.
+    pub established: String,
+    /// The first occurrence, as pasted. It may hold any character.
+    pub excerpt: String,
+}
+
+impl Diagnosis {
+    pub fn meanings(&self) -> impl Iterator<Item = (Code, &'static str)> {
+        self.causes.iter().map(|code| (*code, meaning::of(*code)))
+    }
+}
+
+/// The webhook errors in `text`, in the order in which they first appear.
+pub fn diagnose(text: &str) -> Vec<Diagnosis> {
+    let paste = paste::Paste::new(text);
+    let (mut diagnoses, mut seen) = (Vec::<Diagnosis>::new(), BTreeMap::new());
+    let mut announced = None;
+    for found in scan::errors(&paste) {
+        let key = (found.webhook.clone(), found.reading.causes.clone(), found.reading.established);
+        let index = *seen.entry(key).or_insert_with(|| {
+            let guess = if found.name_is_guessed { conversion::GUESSED } else { "" };
+            diagnoses.push(Diagnosis {
+                webhook: found.webhook.clone(),
+                count: 0,
+                causes: found.reading.causes.clone(),
+                next: found.reading.next.command(found.webhook.as_deref()),
+                established: format!("{}{guess}", found.reading.established),
+                excerpt: paste.excerpt(found.span.clone()),
+            });
+            diagnoses.len() - 1
+        });
+        let diagnosis = &mut diagnoses[index];
+        // The apiserver logs a call that fails open twice: as a warning that says so, then as an error.
+        let is_echo = !found.failed_open && announced == Some(index);
+        announced = found.failed_open.then_some(index);
+        diagnosis.count += usize::from(!is_echo);
+        if found.failed_open && !diagnosis.causes.contains(&Fault::FailingOpen.into()) {
+            diagnosis.causes.push(Fault::FailingOpen.into());
+            diagnosis.established += " The request went on without this webhook.";
+        }
+    }
+    diagnoses
+}
+
+/// A pattern that is written in this module, compiled on first use.
+macro_rules! pattern {
+    ($source:expr) => {{
+        static COMPILED: std::sync::LazyLock<regex::Regex> =
+            std::sync::LazyLock::new(|| regex::Regex::new($source).expect("the pattern is valid"));
+        &*COMPILED
+    }};
+}
+use pattern;

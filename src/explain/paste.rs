@@ -1,0 +1,107 @@
+//! Undoing what terminals, loggers and editors do to an error.
+
+use std::ops::Range;
+
+use regex::Captures;
+
+use super::pattern;
+use crate::text::capped;
+
+pub struct Paste {
+    /// The text without escapes, colour and margins.
+    pub clean: String,
+    /// `clean` in lower-case ASCII without spaces and quotes, so that neither wrapping nor quoting
+    /// affects a match. Positions are offsets into this, unless said otherwise.
+    pub key: String,
+    /// Where each byte of `key` is in `clean`.
+    origins: Vec<usize>,
+}
+
+impl Paste {
+    pub fn new(text: &str) -> Self {
+        let text = unescaped(text);
+        let text =
+            pattern!(r"(?:\x1b\[|\x{9b}|\^\[\[|[␛�]\[)[0-9;?]*[A-Za-z]|\[[0-9;]+m|\x1b\][^\x07\x1b\n]*[\x07\x1b]")
+                .replace_all(&text, "");
+        // A CI log puts its time before Terraform's margin.
+        let text = pattern!(r"(?m)^(?:[0-9T:.Z-]{8,} )?[ \t]*(?:[│┃|>] ?)+| *[│┃]\r?$").replace_all(&text, "");
+        let clean: String = text.chars().filter_map(plain).collect();
+        let (mut key, mut origins) = (String::new(), Vec::new());
+        for (origin, c) in clean.char_indices().filter(|(_, c)| !c.is_whitespace() && !is_quote(*c)) {
+            key.push(if c.is_ascii() { c.to_ascii_lowercase() } else { '~' });
+            origins.push(origin);
+        }
+        Self { clean, key, origins }
+    }
+
+    /// A bounded look ahead, which keeps the whole scan linear.
+    pub fn ahead(&self, at: usize, length: usize) -> &str {
+        &self.key[at..self.key.len().min(at + length)]
+    }
+
+    /// The first position at or after an offset into `clean`.
+    pub fn position(&self, origin: usize) -> usize {
+        self.origins.partition_point(|other| *other < origin)
+    }
+
+    fn origin(&self, at: usize) -> usize {
+        self.origins.get(at).copied().unwrap_or(self.clean.len())
+    }
+
+    pub fn original(&self, span: Range<usize>) -> &str {
+        &self.clean[self.origin(span.start)..self.origin(span.end)]
+    }
+
+    /// The spaces and quotes that were dropped just before a position, which follows an ASCII character.
+    pub fn gap(&self, at: usize) -> &str {
+        self.original(at - 1..at).get(1..).unwrap_or_default()
+    }
+
+    /// The text between the quotes that open just before `at`, and the position after them.
+    pub fn quoted(&self, at: usize) -> Option<(&str, usize)> {
+        let rest = self.original(at..self.key.len().min(at + 300));
+        let length = rest.find(is_quote).filter(|_| self.gap(at).contains(is_quote))?;
+        Some((&rest[..length], self.position(self.origin(at) + length)))
+    }
+
+    pub fn excerpt(&self, span: Range<usize>) -> String {
+        let text = self.original(span.start..span.end.min(span.start + 500));
+        capped(&text.split_whitespace().collect::<Vec<_>>().join(" "), 400)
+    }
+}
+
+pub fn is_quote(c: char) -> bool {
+    matches!(c, '"' | '\'' | '`')
+}
+
+/// Takes any number of backslashes as one, since each logger on the way doubles them.
+fn unescaped(text: &str) -> String {
+    let escape = pattern!(r"\\+(?:u([0-9a-fA-F]{4})|x([0-7][0-9a-fA-F])|(033|[nrt]))?|&(quot|#34|#39|amp|gt|lt);");
+    let replace = |found: &Captures<'_>| {
+        let number = found.get(1).or(found.get(2)).and_then(|hex| u32::from_str_radix(hex.as_str(), 16).ok());
+        let named = found.get(3).or(found.get(4)).map(|name| match name.as_str() {
+            "033" => '\x1b',
+            "n" => '\n',
+            "r" => '\r',
+            "t" => '\t',
+            "amp" => '&',
+            "gt" => '>',
+            "lt" => '<',
+            _ => '"',
+        });
+        number.and_then(char::from_u32).or(named).map(String::from).unwrap_or_default()
+    };
+    escape.replace_all(&text.replace('…', "..."), replace).into_owned()
+}
+
+fn plain(c: char) -> Option<char> {
+    match c {
+        '“' | '”' | '„' | '«' | '»' => Some('"'),
+        '‘' | '’' => Some('\''),
+        '\u{2010}'..='\u{2014}' => Some('-'),
+        '\u{a0}' | '\u{2500}'..='\u{257f}' => Some(' '),
+        // NUL is what remains of UTF-16 without a byte order mark.
+        '\r' | '\0' | '\u{ad}' | '\u{200b}' | '\u{feff}' => None,
+        _ => Some(c),
+    }
+}
