@@ -13,6 +13,7 @@ mod secrets;
 mod verdict;
 mod wrap;
 
+pub use denial::reads_like_internal_error;
 pub use scan::Scanner;
 pub use verdict::{Answer, Question, Verdict, judge};
 pub use wrap::wrap;

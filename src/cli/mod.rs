@@ -5,6 +5,7 @@ mod bypass;
 mod check;
 mod demo;
 mod detach;
+mod explain;
 mod inject;
 mod janitor;
 mod output;
@@ -55,6 +56,8 @@ enum Command {
     Bypass(bypass::Args),
     /// Find the faults that stop calls from arriving; only reads
     Check(check::Args),
+    /// Read a pasted error, and say what may have caused it; needs no cluster
+    Explain(explain::Args),
     /// Print the completion script for a shell
     Completions { shell: clap_complete::Shell },
     #[command(hide = true)]
@@ -98,6 +101,7 @@ fn execute(command: Command) -> Result<ExitCode> {
             Command::Status(args) => status::run(args).await,
             Command::Bypass(args) => bypass::run(args, &telemetry).await,
             Command::Check(args) => check::run(args).await,
+            Command::Explain(args) => explain::run(args).await,
             Command::Janitor(args) => janitor::run(args).await,
             Command::Completions { shell } => {
                 let mut script = Vec::new();
