@@ -19,12 +19,12 @@ pub struct Paste {
 
 impl Paste {
     pub fn new(text: &str) -> Self {
-        let text = unescaped(text);
+        let text = unescaped(text).replace("\r\n", "\n").replace('\r', "\n");
         let text =
             pattern!(r"(?:\x1b\[|\x{9b}|\^\[\[|[␛�]\[)[0-9;?]*[A-Za-z]|\[[0-9;]+m|\x1b\][^\x07\x1b\n]*[\x07\x1b]")
                 .replace_all(&text, "");
         // A CI log puts its time before Terraform's margin.
-        let text = pattern!(r"(?m)^(?:[0-9T:.Z-]{8,} )?[ \t]*(?:[│┃|>] ?)+| *[│┃]\r?$").replace_all(&text, "");
+        let text = pattern!(r"(?m)^(?:[0-9T:.Z-]{8,} )?[ \t]*(?:[│┃|>] ?)+| *[│┃]$").replace_all(&text, "");
         let clean: String = text.chars().filter_map(plain).collect();
         let (mut key, mut origins) = (String::new(), Vec::new());
         for (origin, c) in clean.char_indices().filter(|(_, c)| !c.is_whitespace() && !is_quote(*c)) {
@@ -101,7 +101,7 @@ fn plain(c: char) -> Option<char> {
         '\u{2010}'..='\u{2014}' => Some('-'),
         '\u{a0}' | '\u{2500}'..='\u{257f}' => Some(' '),
         // NUL is what remains of UTF-16 without a byte order mark.
-        '\r' | '\0' | '\u{ad}' | '\u{200b}' | '\u{feff}' => None,
+        '\0' | '\u{ad}' | '\u{200b}' | '\u{feff}' => None,
         _ => Some(c),
     }
 }

@@ -119,6 +119,7 @@ fn repeats_fold_by_webhook_and_fault() {
     ]);
     assert_eq!(summary(parts.join(" && ")), expected);
     assert_eq!(summary(parts.join("\n")), expected);
+    assert_eq!(summary(parts.join("\r")), expected);
 }
 
 #[test]
