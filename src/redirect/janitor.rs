@@ -49,6 +49,10 @@ pub async fn watch_over(
             (Ok(Ok(None)), Some(earlier)) => return restore(cluster, &earlier).await,
             // The record may have been on its way when the command died.
             (Ok(Ok(None)), None) if released_at.is_some_and(|at| at.elapsed() > 2 * LOOK) => return Ok(()),
+            // Its rights were deleted with everything else.
+            (Ok(Err(error)), _) if in_cluster && released_at.is_some() && matches!(error.code, Some(401 | 403)) => {
+                return Ok(());
+            }
             (_, earlier) if released_at.is_none_or(|at| at.elapsed() < PERSISTENCE) => {
                 last = earlier;
                 continue;
