@@ -3,6 +3,8 @@
 //! The product is the `webhook-tap` command. This library exports only its entry point.
 
 mod admission;
+mod bench;
+mod capture;
 mod check;
 mod cli;
 mod cluster;

@@ -136,6 +136,7 @@ fn judge_patch(
 ) -> Result<Outcome, Stop> {
     let text = String::from_utf8_lossy(patch);
     let patch = patch::Patch::parse(&text).map_err(|why| Cause::InvalidPatch.because(why))?;
+    verdict.changes = Some(text.to_string());
     verdict.response.patch = patch.steps(MAX_PATCH_STEPS);
     if verdict.response.patch.is_empty() {
         return Ok(Outcome::Allowed);

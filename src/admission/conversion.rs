@@ -53,6 +53,7 @@ pub fn judge(question: &Question<'_>, envelope: &Envelope<'_>, verdict: &mut Ver
         }
         index += 1;
     });
+    verdict.changes = problem.is_none().then(|| converted.text().to_owned());
     problem.map_or(Ok(Outcome::Converted), |problem| Err(failed(problem)))
 }
 

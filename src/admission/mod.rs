@@ -14,9 +14,11 @@ mod verdict;
 mod wrap;
 
 pub use denial::reads_like_internal_error;
+pub use patch::patched_object;
 pub use scan::Scanner;
+pub use secrets::redact_secret_values;
 pub use verdict::{Answer, Question, Verdict, judge};
-pub use wrap::wrap;
+pub use wrap::{new_uid, wrap};
 
 use crate::record::Request;
 

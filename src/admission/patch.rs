@@ -4,6 +4,8 @@
 
 use std::collections::BTreeMap;
 
+use serde_json::Value;
+
 use super::go_json::Json;
 use crate::record::{MAX_NAME, PatchStep};
 use crate::text::capped;
@@ -85,6 +87,19 @@ impl<'a> Patch<'a> {
             fails("the patch leaves something that is not an object")
         }
     }
+}
+
+/// The object as the apiserver would have it after the patch.
+pub fn patched_object(object: &Value, patch: &Value) -> Option<Value> {
+    fn value_of(node: Node<'_>) -> Option<Value> {
+        match node {
+            Node::Closed(json) => serde_json::from_str(json.text()).ok(),
+            Node::Object(members) => members.into_iter().map(|(key, member)| Some((key, value_of(member)?))).collect(),
+            Node::Array(items) => items.into_iter().map(value_of).collect(),
+        }
+    }
+    let (object, patch) = (object.to_string(), patch.to_string());
+    value_of(Patch::parse(&patch).ok()?.apply(Json::parse(&object).ok()?).ok()?)
 }
 
 struct Run {

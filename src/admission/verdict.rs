@@ -48,6 +48,8 @@ pub struct Verdict {
     pub detail: Option<String>,
     pub notes: Vec<Note>,
     pub response: Response,
+    /// The patch or the converted objects, as JSON. They hold values, and so never enter a record.
+    pub changes: Option<String>,
 }
 
 /// Why judging ended early.

@@ -16,6 +16,7 @@ use anyhow::Result;
 use crate::cluster::{Cluster, Selector};
 pub use probe::{matches, probe};
 pub use report::{Report, Severity};
+pub use specimen::Specimen;
 pub use survey::Survey;
 
 /// With a selector, only what bears on the chosen webhooks is reported.

@@ -7,7 +7,7 @@ use super::survey::Survey;
 use crate::cluster::{ApiError, Attributes, Cluster, Registration, Resource, labels};
 use crate::json::Fields;
 
-const NAME: &str = "webhook-tap-probe";
+const NAME: &str = crate::record::PROBE_NAME;
 /// Kinds for which a minimal object is valid, the simplest first.
 const BUILT: [&str; 10] = [
     "configmaps",

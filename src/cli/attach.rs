@@ -63,6 +63,8 @@ pub struct Args {
     #[command(flatten)]
     filter: Filter,
     #[command(flatten)]
+    capture: crate::capture::Options,
+    #[command(flatten)]
     pods: PodOptions,
     #[command(flatten)]
     cluster: Access,
@@ -85,9 +87,14 @@ fn advertised(given: Option<&str>, bound: std::net::SocketAddr) -> Result<Target
 pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
     let port = args.local.map(|address| address.reserve("--local")).transpose()?;
     let advertised = port.as_ref().map(|port| advertised(args.advertise.as_deref(), port.address()?)).transpose()?;
-    if port.is_none() && args.pods.image.as_ref().is_none_or(String::is_empty) {
+    if port.is_none() && args.pods.placement.image.as_ref().is_none_or(String::is_empty) {
         bail!(
             "the proxy needs a place to run: give --image REF (or set WEBHOOK_TAP_IMAGE) for pods, or --local HOST:PORT for this machine"
+        );
+    }
+    if args.capture.capture.is_some() && args.pods.host_network {
+        bail!(
+            "with --host-network, anything on the node could read the capture on its way out of the pod; leave one of them out"
         );
     }
     let mut options = Options {
@@ -97,6 +104,7 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
         ttl: args.ttl,
         late_answer_grace: args.late_answer_grace,
         omit_messages: args.omit_messages,
+        capture: args.capture.clone(),
     };
     let cluster = args.cluster.connect().await?;
     let mut plan = Plan::make(&cluster, &args.webhook, options.clone()).await?;
@@ -105,6 +113,7 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
     }
 
     let log = args.log.as_deref().map(|path| telemetry.log(Log::append_to(path, Some(Format::Json))?)).transpose()?;
+    let capture = telemetry.capture(&args.capture, None)?;
     let (sender, receiver) = mpsc::channel(8192);
     let (arrived, summary) = (Arc::<AtomicU64>::default(), Arc::<Mutex<Summary>>::default());
     let interrupted = super::interruption()?;
@@ -128,6 +137,7 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
             listener: listener.take(),
             records: sender.clone(),
             arrived: &arrived,
+            capture: capture.as_ref(),
             interrupted: &interrupted,
         };
         match redirect::attach(&plan, around).await? {
@@ -184,7 +194,7 @@ impl Screen {
     async fn show(mut self, mut records: mpsc::Receiver<Record>, interrupted: tokio_util::sync::CancellationToken) {
         let mut batch = Vec::new();
         while records.recv_many(&mut batch, 1024).await > 0 {
-            batch.retain(|record| !Plan::is_own_probe(record));
+            batch.retain(|record| !record.is_own_probe());
             self.arrived.fetch_add(batch.len() as u64, Relaxed);
             for record in &batch {
                 lock(&self.summary).add(record);

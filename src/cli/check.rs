@@ -38,9 +38,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let mut manifests = Manifests::default();
-    args.filename.iter().try_for_each(|path| super::inject::read_manifests(&mut manifests, path))?;
-    let objects = manifests.objects();
+    let objects = Manifests::read(&args.filename)?.objects();
     if objects.is_empty() && !args.filename.is_empty() {
         bail!("-f holds no object; give a manifest");
     }

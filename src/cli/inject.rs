@@ -1,10 +1,9 @@
 //! `webhook-tap inject`
 
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, bail};
 use serde_json::{Value, json};
 
 use crate::cluster::{Access, ObjectName, Selector, Version};
@@ -104,8 +103,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         bail!("--otlp-endpoint: {why}");
     }
     let mut scope = Scope { webhook: args.webhook, service: args.service, service_port: args.service_port };
-    let mut manifests = Manifests::default();
-    args.filename.iter().try_for_each(|path| read_manifests(&mut manifests, path))?;
+    let manifests = Manifests::read(&args.filename)?;
     let (mut given, mut kube_version, mut live) = (manifests.objects(), args.kube_version, None);
     if args.filename.is_empty() {
         if scope.webhook.is_none() && scope.service.is_none() {
@@ -143,24 +141,6 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     advise(&given, &plan, args.output);
     super::output::print(render(&given, &plan, live.is_none().then_some(&manifests), args.output)).await?;
     Ok(ExitCode::SUCCESS)
-}
-
-pub fn read_manifests(manifests: &mut Manifests, path: &Path) -> Result<()> {
-    let unreadable = |error| anyhow!("-f {}: cannot read it: {error}; check the path", path.display());
-    if path == Path::new("-") {
-        let mut bytes = Vec::new();
-        std::io::stdin().read_to_end(&mut bytes).context("cannot read stdin")?;
-        return manifests.add_file("stdin", &bytes);
-    }
-    if !path.is_dir() {
-        return manifests.add_file(&path.display().to_string(), &std::fs::read(path).map_err(unreadable)?);
-    }
-    let mut files: Vec<PathBuf> = path.read_dir().map_err(unreadable)?.flatten().map(|entry| entry.path()).collect();
-    files.retain(|file| {
-        file.is_file() && file.extension().is_some_and(|ending| ending == "yaml" || ending == "yml" || ending == "json")
-    });
-    files.sort();
-    files.iter().try_for_each(|file| read_manifests(manifests, file))
 }
 
 fn advise(given: &[Value], plan: &Plan, output: Output) {

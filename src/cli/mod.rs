@@ -1,6 +1,7 @@
 //! The command line: a file for each command, with its flags and its printing.
 
 mod attach;
+mod bench;
 mod bypass;
 mod check;
 mod demo;
@@ -11,6 +12,7 @@ mod janitor;
 mod output;
 mod proxy;
 mod proxy_tls;
+mod replay;
 mod status;
 mod tail;
 
@@ -52,6 +54,10 @@ enum Command {
     Detach(detach::Args),
     /// List the redirects and bypasses that are active
     Status(status::Args),
+    /// Measure a webhook's latency under a steady load
+    Bench(Box<bench::Args>),
+    /// Send captured calls to another build, and list what it decides differently
+    Replay(Box<replay::Args>),
     /// Run a command with just these webhooks' failurePolicy at Ignore
     Bypass(bypass::Args),
     /// Find the faults that stop calls from arriving; only reads
@@ -80,6 +86,7 @@ pub fn run() -> ExitCode {
 }
 
 fn execute(command: Command) -> Result<ExitCode> {
+    raise_open_file_limit();
     let _ = crate::tls::provider().as_ref().clone().install_default();
     let (serve_metrics, threads) = match &command {
         Command::Proxy(args) => (args.admin_listen.is_some(), usize::from(args.threads)),
@@ -97,6 +104,8 @@ fn execute(command: Command) -> Result<ExitCode> {
             Command::Inject(args) => inject::run(*args).await,
             Command::Tail(args) => tail::run(*args).await,
             Command::Attach(args) => attach::run(*args, &mut telemetry).await,
+            Command::Bench(args) => bench::run(*args).await,
+            Command::Replay(args) => replay::run(*args).await,
             Command::Detach(args) => detach::run(args).await,
             Command::Status(args) => status::run(args).await,
             Command::Bypass(args) => bypass::run(args, &telemetry).await,
@@ -153,4 +162,12 @@ fn interruption() -> Result<CancellationToken> {
         }
     });
     Ok(token)
+}
+
+/// Each call in flight takes two descriptors, and the usual soft limit is 1024 or less.
+fn raise_open_file_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let limit = getrlimit(Resource::Nofile);
+    // macOS reports no maximum, but refuses more than 10240.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum.or(limit.current.max(Some(10_240))), ..limit });
 }

@@ -81,6 +81,10 @@ pub struct Args {
     #[arg(long, value_name = "COUNT", default_value = "1", value_parser = clap::value_parser!(u8).range(1..), help_heading = "Limits")]
     pub threads: u8,
 
+    #[arg(long, hide = true)]
+    capture_port: Option<u16>,
+    #[command(flatten)]
+    capture: crate::capture::Options,
     #[command(flatten)]
     cluster: crate::cluster::Access,
 }
@@ -129,6 +133,7 @@ async fn start(args: Args, telemetry: &mut Telemetry) -> Result<(Arc<Proxy>, Tcp
     let (identity, ca_to_write) = args.serving.identity(&args.cluster).await?;
     let upstream_tls = args.upstream_tls.settings(&args.upstream, &identity, client_ca.is_some())?;
     let log = args.log.as_deref().map_or_else(|| Log::stdout(args.output), |path| Log::append_to(path, args.output))?;
+    let capture = telemetry.capture(&args.capture, args.capture_port)?;
     // Last, so that a start that fails leaves the file of a running proxy alone.
     ca_to_write.iter().try_for_each(|file| file.write())?;
 
@@ -144,6 +149,7 @@ async fn start(args: Args, telemetry: &mut Telemetry) -> Result<(Arc<Proxy>, Tcp
             .map(|file| file.identity(&file))
             .transpose()?,
         pod: args.pod,
+        capture,
         omit_messages: args.omit_messages,
         late_answer_grace: args.late_answer_grace,
         limits: Limits {

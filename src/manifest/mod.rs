@@ -3,7 +3,10 @@
 
 mod patch;
 
-use anyhow::{Result, anyhow, bail};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail};
 use serde_json::Value;
 
 use crate::json::Fields;
@@ -46,7 +49,33 @@ impl Document {
 }
 
 impl Manifests {
-    pub fn add_file(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
+    /// Each path is a file, a folder of them, or `-` for stdin.
+    pub fn read(paths: &[PathBuf]) -> Result<Self> {
+        let mut manifests = Self::default();
+        paths.iter().try_for_each(|path| manifests.add_path(path)).map(|()| manifests)
+    }
+
+    fn add_path(&mut self, path: &Path) -> Result<()> {
+        let unreadable = |error| anyhow!("{}: cannot read it: {error}; check the path", path.display());
+        if path == Path::new("-") {
+            let mut bytes = Vec::new();
+            std::io::stdin().read_to_end(&mut bytes).context("cannot read stdin")?;
+            return self.add_file("stdin", &bytes);
+        }
+        if !path.is_dir() {
+            return self.add_file(&path.display().to_string(), &std::fs::read(path).map_err(unreadable)?);
+        }
+        let mut files: Vec<PathBuf> =
+            path.read_dir().map_err(unreadable)?.flatten().map(|entry| entry.path()).collect();
+        files.retain(|file| {
+            file.is_file()
+                && file.extension().is_some_and(|ending| ending == "yaml" || ending == "yml" || ending == "json")
+        });
+        files.sort();
+        files.iter().try_for_each(|file| self.add_path(file))
+    }
+
+    fn add_file(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
         let is_utf16 = matches!(bytes, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]);
         if let (false, Err(error)) = (is_utf16, str::from_utf8(bytes)) {
             let line = 1 + memchr::memchr_iter(b'\n', &bytes[..error.valid_up_to()]).count();

@@ -52,8 +52,9 @@ impl Call {
         let (mut head, body) = request.into_parts();
         let arrival = arrival(&proxy, &caller, &head);
         let limits = proxy.settings.limits;
-        let may_be_patched = arrival.route.webhook_type != Some(WebhookType::Validating);
-        let inbound = Inbound::new(body, limits.max_body, proxy.memory.clone(), may_be_patched);
+        let always_kept =
+            proxy.settings.capture.is_some() || arrival.route.webhook_type != Some(WebhookType::Validating);
+        let inbound = Inbound::new(body, limits.max_body, proxy.memory.clone(), always_kept);
 
         let length_known = inbound.declared.is_some() || inbound.state == State::Complete;
         headers::prepare_request(&mut head, || proxy.target.authority(), length_known);

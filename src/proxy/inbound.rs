@@ -93,7 +93,7 @@ pub struct Inbound {
     /// `None` once taken, or after a panic.
     pub scanner: Option<Scanner>,
     pub kept: Option<Kept>,
-    may_be_patched: bool,
+    always_kept: bool,
     /// Whether the last poll found that the caller had sent nothing more yet.
     pub starved: bool,
 }
@@ -105,7 +105,7 @@ pub struct Shared {
 }
 
 impl Inbound {
-    pub fn new(body: Incoming, limit: u64, memory: Arc<Memory>, may_be_patched: bool) -> Self {
+    pub fn new(body: Incoming, limit: u64, memory: Arc<Memory>, always_kept: bool) -> Self {
         let declared = body.size_hint().exact();
         let mut kept = Kept { pieces: Vec::new(), used: 0, reserved: 0, memory };
         Self {
@@ -118,7 +118,7 @@ impl Inbound {
             limit,
             forwarding: true,
             scanner: Some(Scanner::default()),
-            may_be_patched,
+            always_kept,
             starved: false,
         }
     }
@@ -149,7 +149,7 @@ impl Inbound {
     fn observe(&mut self, data: &Bytes) {
         self.received += data.len() as u64;
         self.scanner.take_if(|scanner| catch_unwind(AssertUnwindSafe(|| scanner.feed(data))).is_err());
-        let needless = !self.may_be_patched && self.scanner.as_ref().is_some_and(Scanner::is_plain_admission);
+        let needless = !self.always_kept && self.scanner.as_ref().is_some_and(Scanner::is_plain_admission);
         self.kept.take_if(|kept| needless || !kept.push(data));
     }
 

@@ -37,6 +37,9 @@ pub use self_test::PASSED as SELF_TEST_PASSED;
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(32);
 /// Past this many calls that wait for a late answer, a hang-up is passed on at once.
 const MAX_LATE_LISTENERS: usize = 256;
+const MAX_IDLE: usize = 128;
+/// A capture needs every request kept, and one may be 19 MB.
+const CAPTURE_MEMORY: u64 = 64 << 20;
 
 pub struct Settings {
     pub identity: Current<Identity>,
@@ -51,6 +54,7 @@ pub struct Settings {
     pub routes: Routes,
     pub pod: Option<String>,
     pub omit_messages: bool,
+    pub capture: Option<crate::capture::Capture>,
     pub late_answer_grace: Duration,
     pub limits: Limits,
 }
@@ -79,6 +83,7 @@ impl Settings {
             upstream_tls,
             routes,
             pod: None,
+            capture: None,
             upstream_host: None,
             self_test_path: None,
             self_test_identity: None,
@@ -116,7 +121,7 @@ impl Proxy {
                 settings.self_test_identity.clone(),
                 settings.client_ca.clone(),
             )?,
-            upstream: Upstream::new(settings.target.clone(), settings.upstream_tls.clone()),
+            upstream: Upstream::new(settings.target.clone(), settings.upstream_tls.clone(), MAX_IDLE),
             target: Arc::new(settings.target.clone()),
             recorder,
             metrics: telemetry.metrics.clone(),
@@ -124,7 +129,11 @@ impl Proxy {
             in_flight: AtomicUsize::new(0),
             late_listeners: Arc::new(Semaphore::new(MAX_LATE_LISTENERS)),
             attempts: attempts::Attempts::default(),
-            memory: inbound::Memory::of(settings.limits.check_memory),
+            memory: inbound::Memory::of(settings.limits.check_memory.max(if settings.capture.is_some() {
+                CAPTURE_MEMORY
+            } else {
+                0
+            })),
             keep_alives: KeepAlives::default(),
             refusals: Refusals::default(),
             tasks: TaskTracker::new(),

@@ -92,7 +92,9 @@ impl Observation {
         };
         let answer_size = answer.map_or(0, |answer| answer.body.len());
         // Let go of the request now where possible, so that the next call finds the memory free.
-        if answer.is_none_or(|answer| scanner.is_plain_admission() && answer_size < 4096 && !answer.may_patch()) {
+        if proxy.settings.capture.is_none()
+            && answer.is_none_or(|answer| scanner.is_plain_admission() && answer_size < 4096 && !answer.may_patch())
+        {
             self.kept = None;
         }
         let owner = proxy.clone();
@@ -123,10 +125,12 @@ impl Observation {
         let upstream = progress.address.map_or_else(|| proxy.target.authority(), |address| address.to_string());
 
         let uid = review.request.uid.as_deref().unwrap_or_default();
+        let mut captured_changes = None;
         let failure = match self.ending {
             Ending::Streamed => None,
             Ending::Answered(answer) => {
-                let Verdict { outcome, cause, detail, notes, response } = judge(&question, &answer);
+                let Verdict { outcome, cause, detail, notes, response, changes } = judge(&question, &answer);
+                captured_changes = changes;
                 if notes.contains(&Note::RetryRequested) || (outcome == Outcome::Forwarded && answer.has_location) {
                     proxy.attempts.expect_another(uid, arrival.start);
                 }
@@ -190,6 +194,11 @@ impl Observation {
             idle_ms: progress.idled.map(millis),
             in_flight: Some(self.in_flight),
         };
+        let is_replayable =
+            review.review_type.is_some() && record.outcome != Outcome::Forwarded && !record.is_own_probe();
+        if let Some(capture) = proxy.settings.capture.as_ref().filter(|_| is_replayable) {
+            capture.add(&record, body, captured_changes);
+        }
         record
     }
 }

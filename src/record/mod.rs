@@ -16,6 +16,8 @@ pub use words::{Effect, FailurePolicy, Note, Outcome, Phase, WebhookType};
 /// The version of the record's JSON. Fields may be added without changing it.
 pub const SCHEMA: u32 = 1;
 
+pub const PROBE_NAME: &str = "webhook-tap-probe";
+
 /// Caps, in bytes, on text that others choose.
 pub const MAX_NAME: usize = 512;
 pub const MAX_MESSAGE: usize = 1024;
@@ -171,6 +173,11 @@ impl Record {
             Some(detail) => format!("{detail}; {remark}"),
             None => remark.to_owned(),
         });
+    }
+
+    /// Whether this is one of the dry runs with which `attach` and `check` try a webhook.
+    pub fn is_own_probe(&self) -> bool {
+        self.request.name.as_deref() == Some(PROBE_NAME) && self.request.dry_run == Some(true)
     }
 
     pub fn budget_used(&self) -> Option<f64> {

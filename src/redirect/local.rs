@@ -31,6 +31,7 @@ impl LocalProxy {
         listener: TcpListener,
         telemetry: &mut Telemetry,
         records: mpsc::Sender<Record>,
+        capture: Option<crate::capture::Capture>,
     ) -> Result<Self> {
         let target = match (&local.upstream, &plan.reference, plan.backend.external_name()) {
             (Some(upstream), ..) => upstream.clone(),
@@ -50,6 +51,7 @@ impl LocalProxy {
             upstream_host: Some(plan.original_host().try_into()?),
             self_test_path: Some(plan.self_test_path()),
             late_answer_grace: plan.options.late_answer_grace,
+            capture,
             omit_messages: plan.options.omit_messages,
             ..Settings::new(Current::fixed(plan.generated.identity()?), target, tls, routes)
         };

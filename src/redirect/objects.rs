@@ -5,85 +5,40 @@ use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 
 use super::change::SESSION_LABEL;
+use super::placement::Placement;
 use super::plan::{Plan, Via};
 use super::restore::by_object;
 use crate::cluster::ObjectName;
 use crate::cluster::kinds::{self, Kind};
 use crate::json::Fields;
 use crate::proxy::Webhook;
-use crate::sidecar::{CONTAINER, Otlp, Resources, security_context};
+use crate::sidecar::Otlp;
 use crate::target::Target;
 
 const OURS: &str = "/var/run/webhook-tap/session";
 const THEIRS: &str = "/var/run/webhook-tap/tls";
+/// On the loopback of the pod, which only a port-forward reaches.
+pub const CAPTURE_PORT: u16 = 18082;
 pub const UPSTREAM_CA: &str = "upstream-ca.crt";
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "The pods")]
 pub struct PodOptions {
-    /// The image of the proxy and the janitor
-    #[arg(long, value_name = "REF", env = "WEBHOOK_TAP_IMAGE")]
-    pub image: Option<String>,
     #[arg(long, value_name = "COUNT", default_value = "1", value_parser = clap::value_parser!(u8).range(1..=20))]
     replicas: u8,
-    /// Where to run them [default: the webhook's namespace, or one that it exempts]
-    #[arg(long, short)]
-    pub namespace: Option<String>,
-    /// A pull secret in that namespace; repeatable
-    #[arg(long, value_name = "NAME", alias = "image-pull-secret")]
-    pull_secret: Vec<String>,
-    /// A taint to tolerate: KEY[=VALUE][:EFFECT], or * for all; repeatable
-    #[arg(long, value_name = "TAINT")]
-    toleration: Vec<String>,
     /// Run the proxy on the node's network, for a control plane that cannot reach pod addresses
     #[arg(long)]
-    host_network: bool,
+    pub host_network: bool,
     /// The proxy's port [default: the webhook's own pod port]
     #[arg(long)]
     pub port: Option<u16>,
-    /// Their user; 0 leaves that to the image or to OpenShift [default: 65532]
-    #[arg(long, value_name = "UID")]
-    run_as_user: Option<u32>,
     /// With --via service: the Secret with the webhook's certificate [default: found from its pods]
     #[arg(long, value_name = "NAME")]
     pub tls_secret: Option<ObjectName>,
     #[command(flatten)]
-    resources: Resources,
+    pub placement: Placement,
     #[command(flatten)]
     otlp: Otlp,
-}
-
-impl PodOptions {
-    fn tolerations(&self) -> Vec<Value> {
-        let toleration = |text: &String| {
-            let (taint, effect) = text.split_once(':').unwrap_or((text, ""));
-            let (key, value) = taint.split_once('=').unwrap_or((taint.trim_matches('*'), ""));
-            json!({"key": key, "operator": if value.is_empty() { "Exists" } else { "Equal" }, "value": value, "effect": effect})
-        };
-        self.toleration.iter().map(toleration).collect()
-    }
-
-    /// A pod of one container, which passes the `restricted` level and stays out of any mesh.
-    pub fn pod(&self, mut metadata: Value, args: Vec<String>) -> Value {
-        metadata["labels"]["sidecar.istio.io/inject"] = "false".into();
-        metadata["annotations"] =
-            json!({"linkerd.io/inject": "disabled", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"});
-        let container = json!({
-            "name": CONTAINER, "image": self.image, "args": args,
-            "resources": self.resources.spec(),
-            "securityContext": security_context(self.run_as_user.map(u64::from)),
-            "terminationMessagePolicy": "FallbackToLogsOnError",
-        });
-        kinds::PODS.labelled(json!({"metadata": metadata, "spec": {
-            "containers": [container],
-            "restartPolicy": "Never",
-            "automountServiceAccountToken": false,
-            "enableServiceLinks": false,
-            "terminationGracePeriodSeconds": 45,
-            "imagePullSecrets": self.pull_secret.iter().map(|name| json!({"name": name})).collect::<Vec<_>>(),
-            "tolerations": self.tolerations(),
-        }}))
-    }
 }
 
 pub fn is_proxy(object: &Value) -> bool {
@@ -164,7 +119,8 @@ fn janitor_rights(plan: &Plan, namespace: &str, proxies: &[String]) -> Vec<(Kind
 fn janitor(plan: &Plan, namespace: &str) -> Value {
     let args = ["janitor", "--in-cluster", "--record", &plan.undo.record_name(), "--session", &plan.undo.session]
         .map(String::from);
-    let mut pod = plan.options.pods.pod(metadata(&format!("{}-janitor", plan.name()), namespace), args.into());
+    let mut pod =
+        plan.options.pods.placement.pod(metadata(&format!("{}-janitor", plan.name()), namespace), args.into());
     let spec = &mut pod["spec"];
     spec["serviceAccountName"] = plan.name().into();
     spec["automountServiceAccountToken"] = true.into();
@@ -202,6 +158,11 @@ fn proxy(plan: &Plan, mut metadata: Value, origin_address: &str) -> Value {
     args.extend(crate::tls::Bundle::from_pem(&plan.bundle).ok().map(|_| format!("--upstream-ca={OURS}/{UPSTREAM_CA}")));
     args.extend(plan.options.omit_messages.then(|| "--omit-messages".into()));
     args.extend(plan.routed.iter().map(|webhook| format!("--webhook={}", Webhook::from(webhook))));
+    if plan.options.capture.capture.is_some() {
+        args.push(format!("--capture-port={CAPTURE_PORT}"));
+        // The kubelet would expand `$(NAME)` in an argument.
+        args.extend(plan.options.capture.redact.iter().map(|path| format!("--redact={}", path.replace('$', "$$"))));
+    }
     let mut volumes = vec![(json!({"name": "session", "secret": {"secretName": plan.name()}}), OURS)];
     volumes.extend(options.otlp.volume());
     match &plan.own_certificate {
@@ -217,7 +178,7 @@ fn proxy(plan: &Plan, mut metadata: Value, origin_address: &str) -> Value {
     }
 
     metadata["labels"][SESSION_LABEL] = plan.undo.session.as_str().into();
-    let mut pod = options.pod(metadata, args);
+    let mut pod = options.placement.pod(metadata, args);
     let spec = &mut pod["spec"];
     let container = &mut spec["containers"][0];
     container["env"] = options.otlp.environment(&Value::Null).into();

@@ -41,6 +41,11 @@ pub async fn check(cluster: &Cluster, plan: &Plan) -> Result<Option<String>> {
         (None, _) => {
             add(&["get", "list", "watch"], kinds::PODS, &plan.namespace);
             add(&["get"], kinds::POD_LOGS, &plan.namespace);
+            add(
+                if plan.options.capture.capture.is_some() { &["get"] } else { &[] },
+                kinds::PORT_FORWARDS,
+                &plan.namespace,
+            );
         }
         (Some(local), Some(reference)) if local.upstream.is_none() && plan.backend.external_name().is_none() => {
             add(&["get"], kinds::PORT_FORWARDS, &reference.service.namespace);

@@ -43,6 +43,7 @@ pub struct Options {
     pub ttl: Duration,
     pub late_answer_grace: Duration,
     pub omit_messages: bool,
+    pub capture: crate::capture::Options,
 }
 
 pub struct Plan {
@@ -94,6 +95,7 @@ impl Plan {
             routed: chosen.clone(),
             namespace: options
                 .pods
+                .placement
                 .namespace
                 .clone()
                 .or(reference.as_ref().map(|found| found.service.namespace.clone()))
@@ -185,7 +187,7 @@ impl Plan {
         if self.options.local.is_some() {
             bail!("it can select only pods, and --local runs none");
         }
-        if self.options.pods.namespace.as_ref().is_some_and(|wanted| wanted != namespace) {
+        if self.options.pods.placement.namespace.as_ref().is_some_and(|wanted| wanted != namespace) {
             bail!("it selects only pods in its own namespace, {namespace}; leave out --namespace");
         }
         if port.is_null() || crate::cluster::labels::service_query(service).is_none() {

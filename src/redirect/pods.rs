@@ -6,12 +6,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use futures_util::future::join_all;
 use serde_json::{Value, json};
+use tokio::io::AsyncBufReadExt;
 use tokio::time::{sleep, timeout};
 
 use super::guard::Guard;
 use super::ledger::JANITOR;
 use super::objects;
 use super::plan::{Plan, Via};
+use crate::capture::Capture;
 use crate::cluster::kinds::{self, Kind};
 use crate::cluster::{Attributes, Cluster, Registration, is_ready};
 use crate::json::Fields;
@@ -29,7 +31,7 @@ pub async fn choose_namespace(cluster: &Cluster, plan: &Plan, all: &[Registratio
         None => return Ok(plan.namespace.clone()),
         Some(refusal) => refusal,
     };
-    let may_move = plan.options.pods.namespace.is_none() && plan.via == Via::ClientConfig;
+    let may_move = plan.options.pods.placement.namespace.is_none() && plan.via == Via::ClientConfig;
     let mut others =
         if may_move { cluster.list(kinds::NAMESPACES, "", "").await.unwrap_or_default() } else { Vec::new() };
     let suspects: Vec<_> = all
@@ -105,7 +107,7 @@ pub async fn start(guard: &Guard, plan: &Plan) -> Result<()> {
 
     let start = Instant::now();
     for path in pods {
-        wait_until_ready(cluster, &path, start).await?;
+        wait_until(is_ready, cluster, &path, start).await?;
     }
     while guard.current().await?.context("the session was ended")?.annotation(JANITOR).is_empty() {
         if start.elapsed() > START_TIMEOUT {
@@ -119,7 +121,36 @@ pub async fn start(guard: &Guard, plan: &Plan) -> Result<()> {
     Ok(())
 }
 
-pub async fn wait_until_ready(cluster: &Cluster, path: &str, start: Instant) -> Result<()> {
+/// For a pod that may finish before anyone looks.
+pub async fn wait_until_started(cluster: &Cluster, path: &str, start: Instant) -> Result<()> {
+    wait_until(
+        |pod| {
+            ["running", "terminated"].iter().any(|state| pod.at("/status/containerStatuses/0/state")[state].is_object())
+        },
+        cluster,
+        path,
+        start,
+    )
+    .await
+}
+
+/// Copies what a proxy pod captures, for as long as the pod runs.
+pub async fn fetch_capture(cluster: Cluster, path: String, capture: Capture) {
+    while let Some(pod) = living(&cluster, &path).await {
+        match cluster.tunnel(&pod, objects::CAPTURE_PORT).await {
+            Ok(tunnel) => {
+                let (mut lines, mut line) = (tokio::io::BufReader::new(tunnel.stream), Vec::new());
+                while lines.read_until(b'\n', &mut line).await.is_ok() && line.ends_with(b"\n") {
+                    capture.add_line(std::mem::take(&mut line));
+                }
+            }
+            Err(error) => tracing::warn!("calls may be missing from the capture: {error}"),
+        }
+        sleep(Duration::from_secs(2)).await;
+    }
+}
+
+async fn wait_until(is_done: fn(&Value) -> bool, cluster: &Cluster, path: &str, start: Instant) -> Result<()> {
     loop {
         let pod = cluster.read(path).await?;
         let state = pod.at("/status/containerStatuses/0/state");
@@ -129,7 +160,7 @@ pub async fn wait_until_ready(cluster: &Cluster, path: &str, start: Instant) -> 
             .find(|condition| condition["status"] == "False")
             .unwrap_or(&Value::Null);
         match (state.text("/waiting/reason"), &state["terminated"]) {
-            _ if is_ready(&pod) => return Ok(()),
+            _ if is_done(&pod) => return Ok(()),
             (reason @ ("ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" | "ErrImageNeverPull"), _) => {
                 bail!(
                     "{} cannot start ({reason}): {}; check --image and --pull-secret",

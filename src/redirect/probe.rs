@@ -13,7 +13,6 @@ use super::plan::{Plan, Via};
 use crate::cluster::kinds;
 use crate::proxy::SELF_TEST_PASSED;
 
-pub const OBJECT_NAME: &str = "webhook-tap-probe";
 const LABEL: &str = "webhook-tap/probe";
 const CALL_TIMEOUT: u64 = 2;
 /// A new Service needs a moment, and a new configuration a shorter one.
@@ -61,7 +60,7 @@ fn configuration(guard: &Guard, plan: &Plan) -> Value {
 
 /// The error that a dry run with this label gets. It is empty if there is none.
 async fn dry_run(guard: &Guard, plan: &Plan, case: &str) -> String {
-    let object = json!({"metadata": {"name": OBJECT_NAME, "namespace": plan.namespace, "labels": {LABEL: format!("{}-{case}", plan.undo.session)}}});
+    let object = json!({"metadata": {"name": crate::record::PROBE_NAME, "namespace": plan.namespace, "labels": {LABEL: format!("{}-{case}", plan.undo.session)}}});
     // The timeout cuts short a hanging webhook that is called before our configuration is in force.
     let query = format!("&dryRun=All&timeout={}s", 2 * CALL_TIMEOUT + 1);
     guard

@@ -15,6 +15,7 @@ use super::local::LocalProxy;
 use super::plan::{Plan, Via};
 use super::restore::{by_object, edit};
 use super::{monitor, pods, probe};
+use crate::capture::Capture;
 use crate::cluster::{Access, Cluster};
 use crate::follow::Follower;
 use crate::record::Record;
@@ -41,26 +42,23 @@ pub struct Surroundings<'a> {
     pub records: mpsc::Sender<Record>,
     /// The calls that have come out of `records`.
     pub arrived: &'a AtomicU64,
+    pub capture: Option<&'a Capture>,
     pub interrupted: &'a CancellationToken,
-}
-
-impl Plan {
-    pub fn is_own_probe(record: &Record) -> bool {
-        record.request.name.as_deref() == Some(probe::OBJECT_NAME) && record.request.dry_run == Some(true)
-    }
 }
 
 /// Whatever happens in between, the cluster is restored before this returns.
 pub async fn attach(plan: &Plan, around: Surroundings<'_>) -> Result<Ending> {
-    let Surroundings { cluster, access, telemetry, listener, records, arrived, interrupted } = around;
-    let start_local = |(local, listener)| LocalProxy::start(cluster, plan, local, listener, telemetry, records.clone());
+    let Surroundings { cluster, access, telemetry, listener, records, arrived, capture, interrupted } = around;
+    let start_local = |(local, listener)| {
+        LocalProxy::start(cluster, plan, local, listener, telemetry, records.clone(), capture.cloned())
+    };
     let local = plan.options.local.as_ref().zip(listener).map(start_local).transpose()?;
     let guard = Guard::open(cluster, access, &plan.undo).await?;
     let done = CancellationToken::new();
     let session = async {
         let _done = done.clone().drop_guard();
         let ending = interrupted
-            .run_until_cancelled(run(&guard, plan, local.as_ref(), arrived))
+            .run_until_cancelled(run(&guard, plan, local.as_ref(), arrived, capture))
             .await
             .unwrap_or(Ok(Ending::Interrupted));
         guard.restore().await?;
@@ -91,10 +89,21 @@ async fn stream(cluster: &Cluster, plan: &Plan, records: &mpsc::Sender<Record>, 
     follower.release(Duration::ZERO).into_iter().for_each(|record| drop(records.try_send(record)));
 }
 
-async fn run(guard: &Guard, plan: &Plan, local: Option<&LocalProxy>, arrived: &AtomicU64) -> Result<Ending> {
+async fn run(
+    guard: &Guard,
+    plan: &Plan,
+    local: Option<&LocalProxy>,
+    arrived: &AtomicU64,
+    capture: Option<&Capture>,
+) -> Result<Ending> {
     let prepare = async {
         if local.is_none() {
             pods::start(guard, plan).await?;
+            for (capture, path) in
+                capture.iter().flat_map(|capture| plan.undo.proxies.iter().map(move |path| (*capture, path)))
+            {
+                tokio::spawn(pods::fetch_capture(guard.cluster.clone(), path.clone(), capture.clone()));
+            }
         }
         tracing::info!("the proxy and the janitor are running");
         probe::prove(guard, plan).await?;

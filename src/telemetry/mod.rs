@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
+use crate::capture::{self, Capture};
 use crate::record::Record;
 pub use log::{Format, Log, Writer as LogWriter};
 pub use metrics::Metrics;
@@ -33,6 +34,7 @@ pub struct Losses {
     log_lines: Arc<AtomicU64>,
     spans: Arc<AtomicU64>,
     metric_exports: Arc<AtomicU64>,
+    captured_calls: Arc<AtomicU64>,
 }
 
 pub struct Telemetry {
@@ -43,6 +45,7 @@ pub struct Telemetry {
     stderr: sink::Sink,
     recorders: Vec<Recorder>,
     logs: Vec<sink::Sink>,
+    capture: Option<Capture>,
 }
 
 /// Takes each finished record, after the log has.
@@ -56,7 +59,16 @@ impl Telemetry {
         let sampler = Sampler::from_env(otlp.spans.is_some())?;
         let metrics = Metrics::new(serve_metrics, otlp.metrics.take(), otlp.resource.clone(), &losses)?;
         let stderr = diagnostics::install(otlp.spans.clone().filter(|_| !sampler.is_off()))?;
-        Ok(Self { metrics: Arc::new(metrics), sampler, losses, otlp, stderr, recorders: Vec::new(), logs: Vec::new() })
+        Ok(Self {
+            metrics: Arc::new(metrics),
+            sampler,
+            losses,
+            otlp,
+            stderr,
+            recorders: Vec::new(),
+            logs: Vec::new(),
+            capture: None,
+        })
     }
 
     /// Starts the thread that turns finished calls into records, and hands those on.
@@ -78,6 +90,14 @@ impl Telemetry {
         log.start(self.log_losses()).inspect(|writer| self.logs.push(writer.sink.clone()))
     }
 
+    /// To the file that the options name, or else to whoever connects to `port`.
+    pub fn capture(&mut self, options: &capture::Options, port: Option<u16>) -> Result<Option<Capture>> {
+        let lost = self.losses.captured_calls.clone();
+        self.capture =
+            port.map_or_else(|| options.open(lost.clone()), |port| options.serve(port, lost.clone()).map(Some))?;
+        Ok(self.capture.clone())
+    }
+
     pub fn log_losses(&self) -> Arc<AtomicU64> {
         self.losses.log_lines.clone()
     }
@@ -94,6 +114,7 @@ impl Telemetry {
             recorder.finish(start + FLUSH_TIMEOUT / 2);
         }
         self.logs.iter().for_each(|log| log.flush(start + FLUSH_TIMEOUT / 2));
+        self.capture.iter().for_each(Capture::flush);
         self.otlp.finish(start + FLUSH_TIMEOUT, self.metrics.clone());
         for (what, count) in self.losses.counts().into_iter().filter(|(_, count)| *count > 0) {
             tracing::warn!("dropped {what}: {count}");
@@ -103,12 +124,13 @@ impl Telemetry {
 }
 
 impl Losses {
-    fn counts(&self) -> [(&'static str, u64); 4] {
+    fn counts(&self) -> [(&'static str, u64); 5] {
         [
             ("records", &self.records),
             ("log_lines", &self.log_lines),
             ("spans", &self.spans),
             ("metric_exports", &self.metric_exports),
+            ("captured_calls", &self.captured_calls),
         ]
         .map(|(what, count)| (what, count.load(std::sync::atomic::Ordering::Relaxed)))
     }

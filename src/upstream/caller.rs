@@ -15,6 +15,8 @@ use crate::target::Target;
 use crate::tls::ClientTls;
 use crate::units::show_duration;
 
+/// As many idle connections as the apiserver keeps.
+const MAX_IDLE: usize = 25;
 const MAX_ANSWER: u64 = 64 << 20;
 
 pub struct Caller {
@@ -37,7 +39,7 @@ impl Caller {
     ) -> Self {
         let path =
             format!("{path}{}timeout={}s", if path.contains('?') { '&' } else { '?' }, timeout.as_secs_f64().ceil());
-        Self { upstream: Upstream::new(target, tls), host: host.into(), path, timeout, webhook_type }
+        Self { upstream: Upstream::new(target, tls, MAX_IDLE), host: host.into(), path, timeout, webhook_type }
     }
 
     pub async fn handshake(&self) -> Result<(), Failure> {

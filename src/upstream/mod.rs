@@ -36,7 +36,6 @@ use wire::Wire;
 
 /// The apiserver's own idle limit, so a webhook that suits it suits us.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
-const MAX_IDLE: usize = 128;
 
 pub type Body = http_body_util::combinators::UnsyncBoxBody<Bytes, std::io::Error>;
 
@@ -48,6 +47,7 @@ pub struct Upstream {
     tls: Option<ClientTls>,
     /// The most recently used comes last, and is taken first.
     idle: Mutex<Vec<Connection>>,
+    max_idle: usize,
     opened: AtomicU64,
     /// Connections with a lower ID are not used again.
     first_current: AtomicU64,
@@ -58,10 +58,11 @@ pub struct Upstream {
 }
 
 impl Upstream {
-    pub fn new(target: Target, tls: Option<ClientTls>) -> Arc<Self> {
+    pub fn new(target: Target, tls: Option<ClientTls>, max_idle: usize) -> Arc<Self> {
         let upstream = Arc::new(Self {
             target,
             tls,
+            max_idle,
             idle: Mutex::default(),
             opened: AtomicU64::new(0),
             first_current: AtomicU64::new(0),
@@ -131,7 +132,7 @@ impl Upstream {
     fn put_idle(&self, mut connection: Connection) {
         connection.idle_since = Some(Instant::now());
         let mut idle = lock(&self.idle);
-        if idle.len() == MAX_IDLE {
+        if idle.len() == self.max_idle {
             idle.remove(0);
         }
         let is_current = connection.id >= self.first_current.load(Relaxed);

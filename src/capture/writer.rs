@@ -1,0 +1,163 @@
+//! Redacting and writing on a thread of their own, so that a capture never holds up a record.
+
+use std::fs::{File, OpenOptions, Permissions};
+use std::io::{self, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, bail};
+use bytes::Bytes;
+
+use super::{Call, FieldPath, HEADER_KEY, VERSION, version_of};
+use crate::record::Record;
+use crate::units::{parse_size, show_size};
+
+const MAX_QUEUED: usize = 32 << 20;
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Default, clap::Args)]
+#[command(next_help_heading = "Capture")]
+#[group(id = "capture_options")]
+pub struct Options {
+    /// Also keep redacted requests and answers in this file, for `replay` and `bench`
+    #[arg(long, value_name = "FILE")]
+    pub capture: Option<PathBuf>,
+    /// Stop capturing at this size
+    #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = parse_size, alias = "capture-max-size")]
+    capture_limit: u64,
+    /// One more place in the object to redact, such as /spec/users/*/password; repeatable
+    #[arg(long, value_name = "PATH")]
+    pub redact: Vec<String>,
+}
+
+enum Job {
+    Call(Box<Record>, Bytes, Option<String>),
+    /// Already redacted, by a proxy in the cluster.
+    Line(Vec<u8>),
+}
+
+#[derive(Clone)]
+pub struct Capture {
+    jobs: mpsc::Sender<(Job, usize)>,
+    queued: Arc<AtomicUsize>,
+    lost: Arc<AtomicU64>,
+}
+
+impl Options {
+    pub fn open(&self, lost: Arc<AtomicU64>) -> Result<Option<Capture>> {
+        let Some(path) = &self.capture else { return Ok(None) };
+        let mut file = open(path).map_err(|error| anyhow!("--capture {}: {error}", path.display()))?;
+        let (mut size, limit, mut stopped) = (file.metadata()?.len(), self.capture_limit, false);
+        self.start(lost, move |line| {
+            if !stopped && size + line.len() as u64 > limit {
+                tracing::warn!(
+                    "the capture has reached its limit of {}, and stops here; raise --capture-limit for more",
+                    show_size(limit)
+                );
+                stopped = true;
+            }
+            match if stopped { Ok(()) } else { file.write_all(line) } {
+                Ok(()) if !stopped => size += line.len() as u64,
+                Ok(()) => return false,
+                Err(error) => {
+                    tracing::warn!("cannot write the capture, which stops here: {error}");
+                    stopped = true;
+                }
+            }
+            !stopped
+        })
+        .map(Some)
+    }
+
+    /// For `attach`, which reads the lines through a port-forward and so keeps them out of pod logs.
+    pub fn serve(&self, port: u16, lost: Arc<AtomicU64>) -> Result<Capture> {
+        let listener = TcpListener::bind((std::net::Ipv4Addr::LOCALHOST, port))?;
+        let mut reader: Option<TcpStream> = None;
+        self.start(lost, move |line| {
+            reader = reader.take().or_else(|| listener.accept().ok().map(|(socket, _)| socket));
+            reader.take_if(|socket| socket.write_all(line).is_err());
+            reader.is_some()
+        })
+    }
+
+    fn start(&self, lost: Arc<AtomicU64>, mut write: impl FnMut(&[u8]) -> bool + Send + 'static) -> Result<Capture> {
+        let named = self.redact.iter().filter(|path| !path.trim().is_empty());
+        let named: Vec<FieldPath> =
+            named.map(|path| path.parse().map_err(|why| anyhow!("--redact {path}: {why}"))).collect::<Result<_>>()?;
+        let (jobs, waiting) = mpsc::channel();
+        let capture = Capture { jobs, queued: Arc::default(), lost: lost.clone() };
+        let queued = capture.queued.clone();
+        std::thread::Builder::new().name("capture".into()).spawn(move || {
+            for (job, weight) in waiting {
+                let line = match job {
+                    Job::Call(record, body, changes) => {
+                        Call::of(*record, &body, changes, &named).and_then(|call| serde_json::to_vec(&call).ok())
+                    }
+                    Job::Line(line) => Some(line),
+                };
+                if !line.is_some_and(|line| write(&[line.trim_ascii_end(), b"\n"].concat())) {
+                    lost.fetch_add(1, Relaxed);
+                }
+                queued.fetch_sub(weight, Relaxed);
+            }
+        })?;
+        Ok(capture)
+    }
+}
+
+/// Appends to an earlier capture, and to nothing else.
+fn open(path: &Path) -> Result<File> {
+    let unusable = |error: io::Error| {
+        anyhow!("cannot open it: {error}; check that its folder exists and that this user may write there")
+    };
+    let mut file = OpenOptions::new().read(true).append(true).create(true).mode(0o600).open(path).map_err(unusable)?;
+    if !file.metadata()?.is_file() {
+        bail!("it is not a plain file, and bodies must stay out of logs; give a file");
+    }
+    let (mut start, mut last) = (Vec::new(), [b'\n']);
+    (&file).take(256).read_to_end(&mut start)?;
+    if start.is_empty() {
+        writeln!(file, "{{\"{HEADER_KEY}\":{VERSION}}}")?;
+    } else if version_of(&String::from_utf8_lossy(&start)) != Some(VERSION) {
+        bail!("it holds something other than a capture of this version; choose another file");
+    }
+    file.read_exact_at(&mut last, file.metadata()?.len() - 1)?;
+    file.write_all(if last == *b"\n" { b"" } else { b"\n" })?;
+    file.set_permissions(Permissions::from_mode(0o600))?;
+    Ok(file)
+}
+
+impl Capture {
+    /// `body` is `None` for a request that was too large to keep.
+    pub fn add(&self, record: &Record, body: Option<Bytes>, changes: Option<String>) {
+        match body {
+            Some(body) => self.queue(
+                body.len() + changes.as_ref().map_or(0, String::len),
+                Job::Call(Box::new(record.clone()), body, changes),
+            ),
+            None => drop(self.lost.fetch_add(1, Relaxed)),
+        }
+    }
+
+    pub fn add_line(&self, line: Vec<u8>) {
+        self.queue(line.len(), Job::Line(line));
+    }
+
+    fn queue(&self, weight: usize, job: Job) {
+        if self.queued.fetch_add(weight, Relaxed) > MAX_QUEUED || self.jobs.send((job, weight)).is_err() {
+            self.queued.fetch_sub(weight, Relaxed);
+            self.lost.fetch_add(1, Relaxed);
+        }
+    }
+
+    pub fn flush(&self) {
+        let start = Instant::now();
+        while self.queued.load(Relaxed) > 0 && start.elapsed() < FLUSH_TIMEOUT {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+    }
+}
