@@ -16,5 +16,5 @@ pub use inputs::Inputs;
 pub use replay::replay;
 pub use results::{Measured, Results};
 pub use run::{Run, through_apiserver};
-pub use subject::{Guards, Subject, Where};
+pub use subject::{Guards, Where};
 pub use threshold::Threshold;

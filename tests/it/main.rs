@@ -1,7 +1,9 @@
 //! Tests of the built binary. Those under `real` need the tools that `scripts/test` installs.
 
 mod behaviours;
+mod bench;
 mod callers;
+mod capture;
 mod demo;
 mod explain;
 mod export;

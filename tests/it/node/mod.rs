@@ -1,6 +1,7 @@
 //! Tests on a node that runs pods. `scripts/test-node` starts one, and runs them in its network.
 
 mod attach;
+mod bench;
 mod chart;
 mod check;
 mod crashes;

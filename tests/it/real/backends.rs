@@ -31,11 +31,16 @@ impl Backend {
     }
 
     pub fn opa() -> Self {
+        Self::opa_with(include_str!("../../backends/policy.rego"))
+    }
+
+    pub fn opa_with(policy: &str) -> Self {
+        let file = tempfile::NamedTempFile::with_suffix(".rego").unwrap();
+        std::fs::write(&file, policy).unwrap();
         Self::start(|port| {
             let mut opa = Command::new("opa");
             opa.args(["run", "--server", "--skip-version-check", "--addr", &loopback(port).to_string()]);
-            opa.args(["--tls-cert-file", "tls.crt", "--tls-private-key-file", "tls.key"])
-                .arg(in_repository("tests/backends/policy.rego"));
+            opa.args(["--tls-cert-file", "tls.crt", "--tls-private-key-file", "tls.key"]).arg(file.path());
             opa
         })
     }

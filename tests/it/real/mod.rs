@@ -2,6 +2,7 @@
 
 mod attach;
 mod backends;
+mod bench;
 mod bypass;
 pub mod check;
 mod conversion;
