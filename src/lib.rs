@@ -25,6 +25,7 @@ mod text;
 mod tls;
 mod units;
 mod upstream;
+mod view;
 mod yaml;
 
 /// Runs the command that the process's arguments name, and returns its exit code.

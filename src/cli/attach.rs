@@ -36,6 +36,8 @@ pub struct Args {
     /// Print the plan, and change nothing
     #[arg(long)]
     dry_run: bool,
+    #[command(flatten)]
+    live: crate::view::LiveArgs,
 
     /// Run the proxy in this command, listening here, for an apiserver that can reach you
     #[arg(long, value_name = "HOST:PORT", help_heading = "On this machine")]
@@ -111,6 +113,7 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
     let screen = Screen {
         out: Records::new(args.output),
         filter: args.filter,
+        live: args.live.start()?,
         log,
         arrived: arrived.clone(),
         summary: summary.clone(),
@@ -175,6 +178,7 @@ async fn print_plan(plan: &Plan, access: &Access, format: Option<Format>) -> Res
 struct Screen {
     out: Records,
     filter: Filter,
+    live: crate::view::LiveView,
     log: Option<crate::telemetry::LogWriter>,
     arrived: Arc<AtomicU64>,
     summary: Arc<Mutex<Summary>>,
@@ -192,6 +196,7 @@ impl Screen {
             }
             self.log.iter_mut().for_each(|log| log.send());
             batch.retain(|record| self.filter.admits(record));
+            self.live.show(&batch);
             if !self.out.print(&std::mem::take(&mut batch)).await.unwrap_or(false) {
                 interrupted.cancel();
             }

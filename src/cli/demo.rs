@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use crate::demo::Demo;
 use crate::telemetry::{Format, Log, Telemetry};
+use crate::view::LiveView;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,7 +21,8 @@ pub struct Args {
 
 pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
     let interrupted = super::interrupted()?;
-    let recorder = telemetry.recorder(Some(Log::stdout(args.output)?), Duration::from_secs(1), Vec::new())?;
+    let live = LiveView::on_free_port()?;
+    let recorder = telemetry.recorder(Some(Log::stdout(args.output)?), Duration::from_secs(1), live.listeners())?;
     let demo = Demo::start(telemetry, recorder)?;
     tracing::info!("a stand-in apiserver calls an unreliable webhook through the real proxy at {}", demo.address);
     if !args.once {

@@ -11,6 +11,7 @@ mod janitor;
 mod output;
 mod proxy;
 mod proxy_tls;
+mod report;
 mod status;
 mod tail;
 
@@ -58,6 +59,8 @@ enum Command {
     Check(check::Args),
     /// Read a pasted error, and say what may have caused it; needs no cluster
     Explain(explain::Args),
+    /// Sum up call records, as text, JSON or one page of HTML
+    Report(report::Args),
     /// Print the completion script for a shell
     Completions { shell: clap_complete::Shell },
     #[command(hide = true)]
@@ -102,6 +105,7 @@ fn execute(command: Command) -> Result<ExitCode> {
             Command::Bypass(args) => bypass::run(args, &telemetry).await,
             Command::Check(args) => check::run(args).await,
             Command::Explain(args) => explain::run(args).await,
+            Command::Report(args) => report::run(args).await,
             Command::Janitor(args) => janitor::run(args).await,
             Command::Completions { shell } => {
                 let mut script = Vec::new();

@@ -40,6 +40,8 @@ pub struct Args {
     /// Serve /healthz, /readyz and /metrics here
     #[arg(long, value_name = "ADDR")]
     pub admin_listen: Option<Address>,
+    #[command(flatten)]
+    live: crate::view::LiveArgs,
     /// After SIGTERM, keep serving this long while endpoints update
     #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = parse_duration)]
     shutdown_delay: Duration,
@@ -125,6 +127,7 @@ async fn start(args: Args, telemetry: &mut Telemetry) -> Result<(Arc<Proxy>, Tcp
         bail!("--admin-listen and --listen name the same port; choose two");
     }
 
+    let live = args.live.start()?;
     let client_ca = args.serving.client_ca()?;
     let (identity, ca_to_write) = args.serving.identity(&args.cluster).await?;
     let upstream_tls = args.upstream_tls.settings(&args.upstream, &identity, client_ca.is_some())?;
@@ -153,7 +156,7 @@ async fn start(args: Args, telemetry: &mut Telemetry) -> Result<(Arc<Proxy>, Tcp
         },
         ..Settings::new(identity, args.upstream, upstream_tls, Routes::new(&webhooks))
     };
-    let recorder = telemetry.recorder(Some(log), args.slow_call, Vec::new())?;
+    let recorder = telemetry.recorder(Some(log), args.slow_call, live.listeners())?;
     let proxy = Proxy::new(settings, telemetry, recorder)?;
     if let Some(admin) = admin {
         let address = admin.address()?;

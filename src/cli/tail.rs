@@ -33,6 +33,8 @@ pub struct Args {
     #[arg(long, short, value_name = "FORMAT")]
     output: Option<Format>,
     #[command(flatten)]
+    live: crate::view::LiveArgs,
+    #[command(flatten)]
     filter: Filter,
     #[command(flatten)]
     cluster: Access,
@@ -78,12 +80,13 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     };
 
     let mut follower = Follower::new(&cluster, &name.namespace, &selector, Timestamp::now() - args.since);
+    let live = args.live.start()?;
     let mut out = Records::new(args.output);
-    if !out.print(&follower.backlog(&pods, wanted).await?).await? || args.no_follow {
+    if !out.print(live.show(&follower.backlog(&pods, wanted).await?)).await? || args.no_follow {
         return Ok(ExitCode::SUCCESS);
     }
     let streaming = async {
-        while out.print(&follower.next(wanted).await).await? {}
+        while out.print(live.show(&follower.next(wanted).await)).await? {}
         anyhow::Ok(())
     };
     tokio::select! {

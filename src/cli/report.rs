@@ -1,0 +1,150 @@
+//! `webhook-tap report`
+
+use std::fs::{self, File};
+use std::io::{self, IsTerminal};
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail};
+
+use super::output::{Document, print, table};
+use crate::record::Outcome;
+use crate::record::table::{BOLD, DIM, RED, Style, YELLOW, subject};
+use crate::telemetry::style_of;
+use crate::text::{counted, printable, printable_json};
+use crate::units::show_millis;
+use crate::view::{self, Report, Tally, Totals};
+
+/// A terminal gets this many rows of a list. JSON and HTML have them all.
+const ROWS: usize = 20;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Files of call records, also with the prefixes of `kubectl logs`; - is stdin
+    #[arg(value_name = "LOG", default_value = "-")]
+    logs: Vec<PathBuf>,
+    /// Also write the report here, as one self-contained page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    #[arg(long, short, value_name = "FORMAT", default_value = "text")]
+    output: Document,
+}
+
+pub async fn run(args: Args) -> Result<ExitCode> {
+    let identity = |file: fs::Metadata| file.is_file().then(|| (file.dev(), file.ino()));
+    let page = args.html.as_ref().and_then(|path| fs::metadata(path).ok()).and_then(identity);
+    let mut tally = Tally::default();
+    for path in &args.logs {
+        let problem = || format!("cannot read {}", path.display());
+        let log = open(path).with_context(problem)?;
+        if page.is_some() && page == log.metadata().ok().and_then(identity) {
+            bail!("--html would overwrite the log {}; name another file", path.display());
+        }
+        view::read(log, &mut tally).with_context(problem)?;
+    }
+    let report = tally.report();
+    if let Some(path) = &args.html {
+        fs::write(path, view::report_page(&report)?).with_context(|| format!("cannot write {}", path.display()))?;
+        tracing::info!("wrote {}", path.display());
+    }
+    print(match args.output {
+        Document::Text => text(&report, style_of(&io::stdout())),
+        Document::Json => {
+            report.caveats.iter().for_each(|caveat| tracing::warn!("{caveat}"));
+            format!("{}\n", printable_json(&serde_json::to_string_pretty(&report)?))
+        }
+    })
+    .await?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn open(path: &Path) -> io::Result<File> {
+    if path != Path::new("-") {
+        return File::open(path);
+    }
+    if io::stdin().is_terminal() {
+        tracing::info!("reading records from stdin; end with Ctrl-D");
+    }
+    io::stdin().as_fd().try_clone_to_owned().map(File::from)
+}
+
+fn text(report: &Report, style: Style) -> String {
+    let mut out = style.paint(BOLD, &counted(report.totals.calls, "call"));
+    if let (Some(from), Some(to)) = (report.from, report.to) {
+        out += &format!(" from {from:.0} to {to:.0}");
+    }
+    let outcomes = report.totals.outcomes.iter().map(|(outcome, count)| format!("{count} {outcome}"));
+    let notes = report.notes.iter().map(|(note, count)| format!("{count} {note}"));
+    for (lead, words) in [(": ", outcomes.collect::<Vec<_>>()), ("\nNotes: ", notes.collect())] {
+        if !words.is_empty() {
+            out += &format!("{lead}{}", words.join(", "));
+        }
+    }
+    out.push('\n');
+    if !report.failures.is_empty() {
+        out += &format!("\n{}\n", style.paint(BOLD, "Why calls failed"));
+    }
+    for failure in &report.failures {
+        let cause = style.paint(RED, failure.cause.as_str());
+        out += &format!("{cause}, {}: {}\n", counted(failure.calls, "call"), failure.meaning);
+        for (label, line) in [("seen:", failure.example), ("next:", Some(failure.next))] {
+            out.extend(line.map(|line| format!("  {} {}\n", style.paint(DIM, label), printable(line))));
+        }
+    }
+
+    let mut section = |title: &str, titles: &[&str], rows: Vec<Vec<String>>| {
+        let count = rows.len();
+        if count > 0 {
+            out += &format!("\n{}\n{}", style.paint(BOLD, title), table(titles, rows.into_iter().take(ROWS)));
+        }
+        if count > ROWS {
+            out += &format!("and {} more: see -o json or --html\n", count - ROWS);
+        }
+    };
+    let or_dash = |text: Option<&str>| text.unwrap_or("-").to_owned();
+    for (title, column, groups) in [("By webhook", "WEBHOOK", &report.webhooks), ("By kind", "KIND", &report.kinds)] {
+        let all = (column == "WEBHOOK" && groups.len() > 1).then(|| row("(all)", &report.totals));
+        let rows = all.into_iter().chain(groups.iter().map(|group| row(group.name, &group.totals))).collect();
+        section(title, &[column, "CALLS", "DENIED", "FAILED", "P50", "P90", "P99", "P99.9", "MAX"], rows);
+    }
+    let unchecked = report.unchecked.iter().map(|entry| {
+        let it = entry.object;
+        let mut cells = [&it.namespace, &it.kind, &it.name, &it.operation, &it.user, &it.webhook]
+            .map(|cell| or_dash(cell.as_deref()))
+            .to_vec();
+        cells[3] += if it.dry_run { " (dry run)" } else { "" };
+        cells.extend([or_dash(it.cause.map(|cause| cause.as_str())), entry.calls.to_string()]);
+        cells
+    });
+    section(
+        &format!("Admitted unchecked: {} failed open", counted(report.totals.failed_open, "call")),
+        &["NAMESPACE", "KIND", "NAME", "VERB", "USER", "WEBHOOK", "CAUSE", "CALLS"],
+        unchecked.collect(),
+    );
+    let senders = report.senders.iter().map(|sender| vec![sender.user.to_owned(), sender.calls.to_string()]);
+    section("Who sends the most", &["USER", "CALLS"], senders.collect());
+    let slowest = report.slowest.iter().map(|call| call.record).map(|record| {
+        vec![
+            show_millis(record.timing.total_ms),
+            if record.time.as_second() == 0 { or_dash(None) } else { format!("{:.3}", record.time) },
+            record.cause.map_or(record.outcome.as_str(), |cause| cause.as_str()).to_owned(),
+            or_dash(record.webhook.as_deref().or(record.path.as_deref())),
+            subject(record),
+        ]
+    });
+    section("Slowest calls", &["TOOK", "TIME", "RESULT", "WEBHOOK", "OBJECT"], slowest.collect());
+    if !report.caveats.is_empty() {
+        out += &format!("\n{}\n", style.paint(YELLOW, &report.caveats.join("\n")));
+    }
+    out
+}
+
+fn row(name: &str, totals: &Totals) -> Vec<String> {
+    let count = |outcome| totals.outcomes.get(&outcome).copied().unwrap_or(0);
+    let counts = [totals.calls, count(Outcome::Denied), count(Outcome::Failed)].map(|count| count.to_string());
+    let ms = &totals.latency_ms;
+    let times = [ms.p50, ms.p90, ms.p99, ms.p999, ms.max].map(|ms| ms.map_or_else(|| "-".to_owned(), show_millis));
+    [name.to_owned()].into_iter().chain(counts).chain(times).collect()
+}

@@ -1,0 +1,57 @@
+import { badge, bar, byId, el, subject, took } from "./common.js";
+
+const PHASES = { dns: "DNS", connect: "Connect", tls: "TLS", send: "Send", wait: "Wait", receive: "Receive" };
+/** @type {Record<string, string | undefined>} */
+const EFFECTS = {
+  admitted: "This webhook admitted the request.",
+  rejected: "The apiserver rejected the request.",
+  failed_open: "Failed open: the apiserver went on without this webhook's check.",
+};
+
+/** @param {import("./common.js").Call} call */
+function waterfall(call) {
+  const { timing } = call;
+  const phases = Object.entries(PHASES).flatMap(([name, label]) => {
+    const ms = timing[`${name}_ms`];
+    return typeof ms === "number" ? [{ name, label, ms }] : [];
+  });
+  const whole = Math.max(timing.total_ms, phases.reduce((sum, phase) => sum + phase.ms, 0), 0.001);
+  const rows = [];
+  let offset = 0;
+  for (const { name, label, ms } of phases) {
+    const tone = call.cause && call.phase === name ? "failed" : "patched";
+    rows.push(el("span", label), bar(ms / whole, tone, offset / whole), el("span.number", took(ms)));
+    offset += ms;
+  }
+  rows.push(el("b", "Total"), bar(timing.total_ms / whole, "forwarded"), el("b.number", took(timing.total_ms)));
+  return el("div.waterfall", ...rows);
+}
+
+/** @param {import("./common.js").Call} call */
+export function showCall(call) {
+  const { request, response, timing, connection, late_answer: late } = call;
+  /** @type {(title: string, text: string | null | undefined, style: string) => HTMLElement[]} */
+  const block = (title, text, style) => (text ? [el("h3", title), el(style, text)] : []);
+  const facts = Object.entries({
+    Timeout: timing.budget_ms && `${took(timing.budget_ms)}, ${Math.round((100 * timing.total_ms) / timing.budget_ms)}% used`,
+    "Late answer": late && `${late.outcome}, ${took(late.late_ms)} too late`,
+    Notes: call.notes.join(", "),
+    Webhook: [call.webhook, call.path].filter(Boolean).join(" "),
+    User: request.user,
+    Pod: [call.pod, call.pod_event].filter(Boolean).join(": "),
+    Upstream: connection.upstream && connection.upstream + (connection.reused ? ", reused connection" : ""),
+    Trace: call.trace_id,
+    UID: request.uid,
+  });
+  byId("detail").replaceChildren(
+    el("div.title", el("h2", [request.operation, subject(request), request.dry_run && "(dry run)"].filter(Boolean).join(" ")), badge(call)),
+    el("p.dim", [call.meaning, EFFECTS[call.effect]].filter(Boolean).join(" ")),
+    waterfall(call),
+    ...block("Evidence", call.detail, "pre"),
+    ...block("Message", response.message, "pre.message"),
+    ...block("Next step", call.next, "p.next"),
+    ...block("Warnings", response.warnings.join("\n"), "pre"),
+    ...block("Patch", response.patch.map((step) => `${step.op} ${step.path}`).join("\n"), "pre"),
+    el("dl.facts", ...facts.flatMap(([name, value]) => (value ? [el("dt", name), el("dd", value)] : []))),
+  );
+}
