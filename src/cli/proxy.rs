@@ -117,6 +117,7 @@ async fn start(args: Args, telemetry: &mut Telemetry) -> Result<(Arc<Proxy>, Tcp
     let webhooks = lines
         .map(|line| line.parse().map_err(|why| anyhow!("--webhook {line}: {why}")))
         .collect::<Result<Vec<Webhook>>>()?;
+    let live = args.live.start()?;
     let port = args.listen.reserve("--listen")?;
     let admin = args.admin_listen.map(|address| address.reserve("--admin-listen")).transpose()?;
     let address = port.address()?;
@@ -127,7 +128,6 @@ async fn start(args: Args, telemetry: &mut Telemetry) -> Result<(Arc<Proxy>, Tcp
         bail!("--admin-listen and --listen name the same port; choose two");
     }
 
-    let live = args.live.start()?;
     let client_ca = args.serving.client_ca()?;
     let (identity, ca_to_write) = args.serving.identity(&args.cluster).await?;
     let upstream_tls = args.upstream_tls.settings(&args.upstream, &identity, client_ca.is_some())?;

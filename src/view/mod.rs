@@ -9,9 +9,11 @@ mod senders;
 mod source;
 mod timeline;
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 
-use crate::record::Record;
+use crate::record::{Cause, Effect, Outcome, Phase, Record};
 use crate::summary::Summary;
 pub use live::{LiveArgs, LiveView};
 pub use page::report as report_page;
@@ -39,9 +41,11 @@ impl<'a> From<&'a Record> for Call<'a> {
 #[derive(Serialize)]
 pub struct Totals {
     pub calls: u64,
-    pub outcomes: std::collections::BTreeMap<crate::record::Outcome, u64>,
-    pub causes: std::collections::BTreeMap<crate::record::Cause, u64>,
+    pub outcomes: BTreeMap<Outcome, u64>,
+    pub causes: BTreeMap<Cause, u64>,
     pub failed_open: u64,
+    /// Failed calls that may have failed open too.
+    pub unknown_effect: u64,
     pub latency_ms: Latency,
 }
 
@@ -59,24 +63,27 @@ pub struct Latency {
 struct Counts {
     summary: Summary,
     max_ms: Option<f64>,
+    unknown_effect: u64,
 }
 
 impl Counts {
     fn add(&mut self, record: &Record) {
         self.summary.add(record);
         if is_timed(record) {
+            self.unknown_effect += u64::from(record.outcome == Outcome::Failed && record.effect == Effect::Unknown);
             self.max_ms = Some(self.max_ms.unwrap_or(0.0).max(record.timing.total_ms));
         }
     }
 
     fn totals(&self) -> Totals {
-        let Self { summary, max_ms: max } = self;
+        let Self { summary, max_ms: max, unknown_effect } = self;
         let [p50, p90, p99, p999] = [0.5, 0.9, 0.99, 0.999].map(|at| Some(summary.percentile(at)?.min((*max)?)));
         Totals {
             calls: summary.calls,
             outcomes: summary.outcomes.clone(),
             causes: summary.causes.clone(),
             failed_open: summary.failed_open,
+            unknown_effect: *unknown_effect,
             latency_ms: Latency { p50, p90, p99, p999, max: *max },
         }
     }
@@ -84,5 +91,5 @@ impl Counts {
 
 /// A handshake that failed says nothing about the webhook's latency.
 fn is_timed(record: &Record) -> bool {
-    record.phase != Some(crate::record::Phase::Accept)
+    record.phase != Some(Phase::Accept)
 }

@@ -27,7 +27,6 @@ pub struct Tally {
     notes: BTreeMap<Note, u64>,
     unchecked: BTreeMap<Object, u64>,
     unchecked_unlisted: u64,
-    unknown_effect: u64,
     senders: Senders,
     slowest: Vec<Record>,
     timeline: Timeline,
@@ -131,10 +130,8 @@ impl Tally {
         if let (Some(cause), Some(detail)) = (record.cause, &record.detail) {
             self.examples.entry(cause).or_insert_with(|| capped(detail, MAX_MESSAGE));
         }
-        match record.effect {
-            Effect::FailedOpen => self.add_unchecked(&record),
-            Effect::Unknown if record.cause.is_some() && is_timed(&record) => self.unknown_effect += 1,
-            _ => {}
+        if record.effect == Effect::FailedOpen {
+            self.add_unchecked(&record);
         }
         // The epoch is what a record without a time reads as.
         if record.time != Timestamp::UNIX_EPOCH {
@@ -212,9 +209,9 @@ impl Tally {
                 "This version reads schema {SCHEMA}, and found schema {schema} on {lines}: upgrade webhook-tap."
             ));
         }
-        if self.unknown_effect > 0 {
-            let calls = counted(self.unknown_effect, "failed call");
-            caveats.push(format!("The records of {calls} do not say whether the object was admitted unchecked."));
+        if self.all.unknown_effect > 0 {
+            let calls = counted(self.all.unknown_effect, "failed call");
+            caveats.push(format!("For {calls}, the log does not say whether the object was admitted unchecked."));
         }
         for (groups, what) in [(&self.webhooks, "webhooks"), (&self.kinds, "kinds")] {
             if groups.others.is_some() {

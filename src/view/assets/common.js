@@ -25,6 +25,7 @@
  * @typedef {object} Totals
  * @property {number} calls
  * @property {number} failed_open
+ * @property {number} unknown_effect
  * @property {Record<string, number | undefined>} outcomes
  * @property {Record<"p50" | "p90" | "p99" | "p999" | "max", number | null>} latency_ms
  */
@@ -47,6 +48,15 @@ export function el(shape, ...children) {
     else if (child) node.append(child);
   }
   return node;
+}
+
+/**
+ * Our own advice, which puts code in backticks.
+ * @param {string} shape
+ * @param {string} text
+ */
+export function prose(shape, text) {
+  return el(shape, ...text.split("`").map((part, index) => (index % 2 ? el("code", part) : part)));
 }
 
 /** @param {string} id */
@@ -91,15 +101,16 @@ export function bar(share, tone, offset = 0) {
 }
 
 /** @param {Totals} totals */
-export function showTotals({ calls, outcomes, failed_open, latency_ms }) {
+export function showTotals({ calls, outcomes, failed_open, unknown_effect, latency_ms }) {
   /** @type {(label: string, value: string, tone?: string) => HTMLElement} */
   const tile = (label, value, tone) =>
     el(tone && value !== "0" ? `div.${tone}` : "div", el("dt", label), el("dd", value));
+  const unchecked = unknown_effect === 0 ? count(failed_open) : failed_open ? `≥ ${count(failed_open)}` : "unknown";
   byId("totals").replaceChildren(
     tile("Calls", count(calls)),
     tile("Denied", count(outcomes.denied), "denied"),
     tile("Failed", count(outcomes.failed), "failed"),
-    tile("Admitted unchecked", count(failed_open), "failed"),
+    tile("Admitted unchecked", unchecked, failed_open ? "failed" : undefined),
     tile("p50", took(latency_ms.p50)),
     tile("p99", took(latency_ms.p99)),
     tile("Slowest", took(latency_ms.max)),

@@ -1,4 +1,4 @@
-import { badge, bar, byId, el, subject, took } from "./common.js";
+import { badge, bar, byId, el, prose, subject, took } from "./common.js";
 
 const PHASES = { dns: "DNS", connect: "Connect", tls: "TLS", send: "Send", wait: "Wait", receive: "Receive" };
 /** @type {Record<string, string | undefined>} */
@@ -15,7 +15,11 @@ function waterfall(call) {
     const ms = timing[`${name}_ms`];
     return typeof ms === "number" ? [{ name, label, ms }] : [];
   });
-  const whole = Math.max(timing.total_ms, phases.reduce((sum, phase) => sum + phase.ms, 0), 0.001);
+  const whole = Math.max(
+    timing.total_ms,
+    phases.reduce((sum, phase) => sum + phase.ms, 0),
+    0.001,
+  );
   const rows = [];
   let offset = 0;
   for (const { name, label, ms } of phases) {
@@ -32,11 +36,13 @@ export function showCall(call) {
   const { request, response, timing, connection, late_answer: late } = call;
   /** @type {(title: string, text: string | null | undefined, style: string) => HTMLElement[]} */
   const block = (title, text, style) => (text ? [el("h3", title), el(style, text)] : []);
+  const budget = timing.budget_ms;
   const facts = Object.entries({
-    Timeout: timing.budget_ms && `${took(timing.budget_ms)}, ${Math.round((100 * timing.total_ms) / timing.budget_ms)}% used`,
+    Timeout: budget && `${took(budget)}, ${((100 * timing.total_ms) / budget).toFixed(1)}% used`,
     "Late answer": late && `${late.outcome}, ${took(late.late_ms)} too late`,
     Notes: call.notes.join(", "),
     Webhook: [call.webhook, call.path].filter(Boolean).join(" "),
+    Started: !call.time.startsWith("1970") && call.time,
     User: request.user,
     Pod: [call.pod, call.pod_event].filter(Boolean).join(": "),
     Upstream: connection.upstream && connection.upstream + (connection.reused ? ", reused connection" : ""),
@@ -44,12 +50,16 @@ export function showCall(call) {
     UID: request.uid,
   });
   byId("detail").replaceChildren(
-    el("div.title", el("h2", [request.operation, subject(request), request.dry_run && "(dry run)"].filter(Boolean).join(" ")), badge(call)),
-    el("p.dim", [call.meaning, EFFECTS[call.effect]].filter(Boolean).join(" ")),
+    el(
+      "div.title",
+      el("h2", [request.operation, subject(request), request.dry_run && "(dry run)"].filter(Boolean).join(" ")),
+      badge(call),
+    ),
+    prose("p.dim", [call.meaning, EFFECTS[call.effect]].filter(Boolean).join(" ")),
     waterfall(call),
     ...block("Evidence", call.detail, "pre"),
     ...block("Message", response.message, "pre.message"),
-    ...block("Next step", call.next, "p.next"),
+    ...(call.next ? [el("h3", "Next step"), prose("p.next", call.next)] : []),
     ...block("Warnings", response.warnings.join("\n"), "pre"),
     ...block("Patch", response.patch.map((step) => `${step.op} ${step.path}`).join("\n"), "pre"),
     el("dl.facts", ...facts.flatMap(([name, value]) => (value ? [el("dt", name), el("dd", value)] : []))),

@@ -16,9 +16,26 @@ const rowOf = new WeakMap();
 function matches(call) {
   const is = view.only === "all" || [call.outcome, call.effect, call.slow && "slow"].includes(view.only);
   const { request, response } = call;
-  const fields = [call.webhook, call.path, call.pod, call.outcome, call.cause, call.detail, call.trace_id, ...call.notes];
-  const text = [...fields, subject(request), request.operation, request.user, request.uid, response.message].join(" ").toLowerCase();
-  return is && search.value.toLowerCase().split(/\s+/).every((word) => text.includes(word));
+  const fields = [
+    call.webhook,
+    call.path,
+    call.pod,
+    call.outcome,
+    call.cause,
+    call.detail,
+    call.trace_id,
+    ...call.notes,
+  ];
+  const text = [...fields, subject(request), request.operation, request.user, request.uid, response.message]
+    .join(" ")
+    .toLowerCase();
+  return (
+    is &&
+    search.value
+      .toLowerCase()
+      .split(/\s+/)
+      .every((word) => text.includes(word))
+  );
 }
 
 /** @param {Kept} call */
@@ -30,12 +47,15 @@ function choose(call) {
 
 function render() {
   const calls = view.calls.filter(matches);
-  const rows = calls.slice(-ROWS).reverse().map((call) => {
-    const row = rowOf.get(call) ?? callRow(call, () => choose(call));
-    rowOf.set(call, row);
-    row.classList.toggle("chosen", call.id === view.chosen);
-    return row;
-  });
+  const rows = calls
+    .slice(-ROWS)
+    .reverse()
+    .map((call) => {
+      const row = rowOf.get(call) ?? callRow(call, () => choose(call));
+      rowOf.set(call, row);
+      row.classList.toggle("chosen", call.id === view.chosen);
+      return row;
+    });
   // Rows that stay are left in place, so that focus and a click under way survive an update.
   const [body, wanted] = [byId("calls"), new Set(/** @type {Element[]} */ (rows))];
   for (const row of Array.from(body.children)) if (!wanted.has(row)) row.remove();

@@ -1,5 +1,5 @@
 import { drawChart } from "./chart.js";
-import { bar, byId, callHead, callRow, count, el, showTotals, subject, took } from "./common.js";
+import { bar, byId, callHead, callRow, count, el, prose, showTotals, subject, took } from "./common.js";
 import { showCall } from "./detail.js";
 
 /** @typedef {import("./common.js").Totals & {name: string}} Group */
@@ -25,14 +25,22 @@ const report = JSON.parse(byId("data").textContent ?? "");
  * @param {string} title
  * @param {string[]} columns A leading `#` marks a column of numbers.
  * @param {import("./common.js").Child[][]} rows
+ * @param {string} [place]
  */
-function section(title, columns, rows) {
+function section(title, columns, rows, place = "sections") {
   if (rows.length === 0) return;
   /** @type {(tag: string, cells: import("./common.js").Child[]) => HTMLElement} */
-  const line = (tag, cells) => el("tr", ...cells.map((cell, at) => el(columns[at][0] === "#" ? `${tag}.number` : tag, cell)));
-  const head = el("thead", line("th", columns.map((column) => column.replace("#", ""))));
+  const line = (tag, cells) =>
+    el("tr", ...cells.map((cell, at) => el(columns[at][0] === "#" ? `${tag}.number` : tag, cell)));
+  const head = el(
+    "thead",
+    line(
+      "th",
+      columns.map((column) => column.replace("#", "")),
+    ),
+  );
   const table = el("table", head, el("tbody", ...rows.map((cells) => line("td", cells))));
-  byId("sections").append(el("section.card", el("h2", title), el("div.scroll", table)));
+  byId(place).append(el("section.card", el("h2", title), el("div.scroll", table)));
 }
 
 /** @type {(title: string, column: string, groups: Group[]) => void} */
@@ -53,7 +61,13 @@ function plot() {
   drawChart(
     report.timeline.flatMap(({ start_unix_ms: at, budget_ms: budget, calls, failed, mean_ms, max_ms }) => [
       { at, budget, ms: mean_ms, tone: "patched", label: `mean of ${count(calls)}` },
-      { at, budget, ms: max_ms, tone: failed ? "failed" : "forwarded", label: `slowest of ${count(calls)}, ${count(failed)} failed` },
+      {
+        at,
+        budget,
+        ms: max_ms,
+        tone: failed ? "failed" : "forwarded",
+        label: `slowest of ${count(calls)}, ${count(failed)} failed`,
+      },
     ]),
   );
 }
@@ -68,14 +82,21 @@ section(
   report.failures.map(({ cause, calls, meaning, example, next }) => [
     el("span.badge.failed", cause),
     count(calls),
-    el("div", meaning, example && el("div.dim.mono", example)),
-    next,
+    el("div", prose("div", meaning), example && el("div.dim.mono", example)),
+    prose("div", next),
   ]),
 );
 section(
   "Admitted unchecked",
   ["Object", "Verb", "User", "Webhook", "Cause", "#Calls"],
-  report.unchecked.map((it) => [subject(it), (it.operation ?? "–") + (it.dry_run ? " (dry run)" : ""), it.user, it.webhook, it.cause, count(it.calls)]),
+  report.unchecked.map((it) => [
+    subject(it),
+    (it.operation ?? "–") + (it.dry_run ? " (dry run)" : ""),
+    it.user,
+    it.webhook,
+    it.cause,
+    count(it.calls),
+  ]),
 );
 percentiles("By webhook", "Webhook", report.webhooks);
 percentiles("By kind", "Kind", report.kinds);
@@ -83,8 +104,14 @@ section(
   "Who sends the most",
   ["User", "Share", "#Calls"],
   report.senders.map(({ user, calls }) => [user, bar(calls / report.calls, "patched"), count(calls)]),
+  "side-by-side",
 );
-section("Notes", ["Note", "#Calls"], Object.entries(report.notes).map(([note, calls]) => [note, count(calls)]));
+section(
+  "Notes",
+  ["Note", "#Calls"],
+  Object.entries(report.notes).map(([note, calls]) => [note, count(calls)]),
+  "side-by-side",
+);
 
 const slowest = report.slowest.map((call, chosen) =>
   callRow(call, () => {
