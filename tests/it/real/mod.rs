@@ -2,6 +2,7 @@
 
 mod attach;
 mod backends;
+mod browser;
 mod bypass;
 pub mod check;
 mod conversion;
