@@ -40,6 +40,8 @@ pub struct Args {
     /// Serve /healthz, /readyz and /metrics here
     #[arg(long, value_name = "ADDR")]
     pub admin_listen: Option<Address>,
+    #[command(flatten)]
+    live: crate::view::LiveArgs,
     /// After SIGTERM, keep serving this long while endpoints update
     #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = parse_duration)]
     shutdown_delay: Duration,
@@ -119,6 +121,7 @@ async fn start(args: Args, telemetry: &mut Telemetry) -> Result<(Arc<Proxy>, Tcp
     let webhooks = lines
         .map(|line| line.parse().map_err(|why| anyhow!("--webhook {line}: {why}")))
         .collect::<Result<Vec<Webhook>>>()?;
+    let live = args.live.start()?;
     let port = args.listen.reserve("--listen")?;
     let admin = args.admin_listen.map(|address| address.reserve("--admin-listen")).transpose()?;
     let address = port.address()?;
@@ -159,7 +162,7 @@ async fn start(args: Args, telemetry: &mut Telemetry) -> Result<(Arc<Proxy>, Tcp
         },
         ..Settings::new(identity, args.upstream, upstream_tls, Routes::new(&webhooks))
     };
-    let recorder = telemetry.recorder(Some(log), args.slow_call, Vec::new())?;
+    let recorder = telemetry.recorder(Some(log), args.slow_call, live.listeners())?;
     let proxy = Proxy::new(settings, telemetry, recorder)?;
     if let Some(admin) = admin {
         let address = admin.address()?;

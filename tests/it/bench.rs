@@ -75,7 +75,7 @@ fn each_call_is_a_dry_run_with_its_own_uid_as_the_apiserver_sends_it() {
 fn a_200_with_the_wrong_uid_is_a_failure() {
     let webhook = Webhook::start(|request| {
         let mut another = request.clone();
-        another.body = sample("configmap-create.json");
+        another.body = sample("configmap-create");
         allow(&another)
     });
     let desk = Desk::new();

@@ -3,6 +3,7 @@
 mod attach;
 mod backends;
 mod bench;
+mod browser;
 mod bypass;
 pub mod check;
 mod conversion;
