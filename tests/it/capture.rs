@@ -68,7 +68,6 @@ fn no_secret_is_left_wherever_it_recurs() {
         _ => allow(request),
     });
     let capture = captured(&webhook, &["--redact", "/spec/users/*/password"], &reviews);
-    std::fs::write("/tmp/w/cap1", &capture).unwrap(); // TEMP
     assert_eq!(capture.lines().count(), 5);
     for secret in ["hunter2", &BASE64_STANDARD.encode("hunter")] {
         assert!(!capture.contains(secret), "{capture}");

@@ -4,6 +4,8 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::bench::{Desk, Finished};
+use crate::live_view::view_port;
+use crate::support::http::get_plain;
 use crate::support::node::{IMAGE, Namespace};
 use crate::support::process::Process;
 use crate::support::{assert_contains, wait_until};
@@ -24,13 +26,16 @@ fn load_reaches_every_replica_and_a_capture_reaches_the_laptop() {
 
     let desk = Desk::new();
     let file = desk.0.path().join("calls.cap");
-    let flags = format!("--capture {} --redact /data/token", file.display());
+    let flags = format!("--capture {} --redact /data/token --ui-listen :0", file.display());
     let mut attach = Process::start(&mut namespace.webhook_tap(&format!("attach bench.example.com {flags}")));
     attach.stderr.wait_for("attached until");
     let capture = || std::fs::read_to_string(&file).unwrap();
     wait_until("a call is captured", || {
         namespace.call(json!({"note": "only-in-the-body", "token": "hunter2"}));
         capture().contains("only-in-the-body")
+    });
+    wait_until("the live view has a call", || {
+        get_plain(view_port(&attach), "/calls").json()["last"].as_u64() > Some(0)
     });
     for pod in namespace.kubectl("get pods -o name").lines().filter(|name| name.contains("webhook-tap")) {
         assert!(!namespace.kubectl(&format!("logs {pod}")).contains("only-in-the-body"));

@@ -64,7 +64,9 @@ fn load_on_a_live_webhook_is_guarded() {
     assert_eq!(stopped.code, 1);
     assert_contains(stopped.stderr, &["stops at 1%"]);
 
-    let desk = Desk::new().with("object.json", config_map("good", json!({})).to_string());
+    let mut manifest = config_map("good", json!({}));
+    (manifest["apiVersion"], manifest["kind"]) = ("v1".into(), "ConfigMap".into());
+    let desk = Desk::new().with("object.json", manifest.to_string());
     let object = desk.0.path().join("object.json");
     let felt = bench(&format!("good.example.com --yes --duration 1s --through-apiserver -f {}", object.display()));
     assert_eq!((felt.code, &felt.json["outcomes"]), (0, &json!({"allowed": 20})), "{}", felt.stderr);
