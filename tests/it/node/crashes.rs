@@ -6,6 +6,8 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::inject::inject;
+use crate::live_view::view_port;
+use crate::support::http::get_plain;
 use crate::support::node::{IMAGE, Namespace};
 use crate::support::process::{Process, run};
 use crate::support::{assert_contains, problems_in, wait_until};
@@ -16,13 +18,14 @@ fn tail_joins_a_failed_call_to_the_oom_kill() {
     let namespace = Namespace::create("oom");
     namespace.install(&inject(&namespace.manifests(), &["--kube-version", "1.34"]));
     let mut tail = Process::start(
-        &mut namespace.webhook_tap("tail oom.example.com --failed --kind ConfigMap --namespace default"),
+        &mut namespace.webhook_tap("tail oom.example.com --failed --kind ConfigMap --namespace default --ui-listen :0"),
     );
     tail.stderr.wait_for("reading 2 pods");
 
     let error = namespace.call(json!({"hog": "900000000"})).text();
     assert_contains(&error, &["webhook-tap: eof_before_response"]);
     tail.stdout.wait_for("OOM-killed");
+    wait_until("the live view has it", || get_plain(view_port(&tail), "/calls").text().contains("OOM-killed"));
     tail.signal(Signal::INT);
     assert_eq!(tail.exit_code(), Some(0));
     let record: Value = serde_json::from_str(&tail.stdout.text()).unwrap();
