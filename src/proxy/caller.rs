@@ -27,6 +27,7 @@ const IDLE_CHECK: Duration = Duration::from_secs(10);
 const LAST_CALL: Duration = Duration::from_millis(250);
 /// And a connection with no call gets this long to flush its last answer and close.
 const LINGER: Duration = Duration::from_secs(2);
+const FIRST_REQUEST: Duration = Duration::from_secs(2);
 /// Larger reads save no time, and cost this much memory for each connection.
 const BUFFER: usize = 128 << 10;
 
@@ -70,9 +71,17 @@ impl Caller {
         }
     }
 
-    /// A new connection has its first request on the way, which must get an answer and a record.
+    /// A new connection has its first request on the way, which must get an answer and a record. One that stays
+    /// unused is a spare, which Go keeps when another connection came free while it dialled.
     async fn told_to_close(&self, mut close: watch::Receiver<()>) {
-        while close.changed().await.is_ok() && lock(&self.activity).calls == 0 {}
+        let is_unused = || lock(&self.activity).calls == 0;
+        while close.changed().await.is_ok() && is_unused() {
+            let opened = lock(&self.activity).last;
+            tokio::time::sleep_until((opened + FIRST_REQUEST).into()).await;
+            if is_unused() {
+                return;
+            }
+        }
     }
 
     async fn idle_for(&self, limit: Duration, period: Duration) {

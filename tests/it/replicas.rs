@@ -11,10 +11,13 @@ fn when_the_webhook_dies_idle_callers_are_closed_without_a_failed_call() {
     let mut proxy = Proxy::to(&webhook.url()).start();
     let mut clients = [proxy.client(), proxy.client(), proxy.client()];
     assert!(clients.iter_mut().all(|client| client.review(&sample("configmap-create")).status() == 200));
+    let mut never_used = proxy.client();
+    // A call on another connection, so that the proxy has finished that handshake.
+    assert_eq!(proxy.client().review(&sample("configmap-create")).status(), 200);
     drop(webhook);
-    assert!(clients.iter_mut().all(|client| client.is_closed()));
+    assert!(clients.iter_mut().all(|client| client.is_closed()) && never_used.is_closed());
     assert_eq!(proxy.admin("/readyz").status(), 200);
-    assert_eq!(proxy.finish().len(), 3);
+    assert_eq!(proxy.finish().len(), 4);
 }
 
 #[test]

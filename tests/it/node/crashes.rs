@@ -60,6 +60,8 @@ fn once_a_dead_replica_has_left_the_service_no_call_fails_with_or_without_us() {
         wait_until("kube-proxy has dropped it", || {
             !run(&mut Command::new("iptables-save")).contains(&format!("{address}:"))
         });
-        assert_eq!(many_calls(), "", "{name}");
+        let failures = many_calls();
+        let log = || namespace.kubectl(&format!("logs {victim} -c webhook-tap --tail=3"));
+        assert!(failures.is_empty(), "{name}: {failures}\nthe dead replica's sidecar logged:\n{}", log());
     }
 }
