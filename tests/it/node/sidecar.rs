@@ -19,7 +19,7 @@ fn inject_rotate_restart_and_remove_fail_no_call() {
         namespace.rolled_out("policy");
     };
     namespace.with_no_failed_call(|| {
-        apply("inject lifecycle.example.com");
+        namespace.rolled_out_past_direct_connections(|| apply("inject lifecycle.example.com"));
         let record = namespace.tail().pop().unwrap();
         assert_eq!(
             json!([word(&record), record["webhook"], record["notes"]]),
@@ -60,14 +60,16 @@ fn an_ordinary_container_behind_a_numbered_port_goes_in_and_out_in_stages() {
             namespace.apply(&manifests);
             namespace.rolled_out("policy");
         };
-        step(&["--stage", "pods"]);
+        let restart = || drop(namespace.kubectl("rollout restart deployment/policy"));
+        namespace.rolled_out_past_direct_connections(|| step(&["--stage", "pods"]));
         step(&["--stage", "service"]);
         // Open connections still go straight to the webhook, until its pods are replaced.
-        namespace.kubectl("rollout restart deployment/policy");
+        namespace.rolled_out_past_direct_connections(restart);
+        restart();
         namespace.rolled_out("policy");
         assert!(!namespace.tail().is_empty());
         step(&["--remove", "--stage", "service"]);
-        step(&["--remove", "--stage", "pods"]);
+        namespace.rolled_out_past_direct_connections(|| step(&["--remove", "--stage", "pods"]));
         assert_eq!(manifests, original);
     });
 }

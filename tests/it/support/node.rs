@@ -26,6 +26,7 @@ pub struct Namespace {
     pub name: &'static str,
     pub folder: TempDir,
     api_port: u16,
+    closes_directly: AtomicBool,
     _kubectl_proxy: Process,
 }
 
@@ -33,12 +34,21 @@ fn kubeconfig() -> String {
     std::env::var("WEBHOOK_TAP_TEST_KUBECONFIG").expect("scripts/test-node names the cluster to test on")
 }
 
+/// The pod's port that the connection in a Go error such as `write tcp 10.0.0.1:35472->…` led to.
+fn port_behind(error: &str) -> Option<String> {
+    let local_port = error.split(" tcp ").nth(1)?.split([':', '-']).nth(1)?;
+    let table = std::fs::read_to_string("/proc/net/nf_conntrack").ok()?;
+    let entry = table.lines().find(|line| line.contains(&format!("sport={local_port} dport=443 ")))?;
+    println!("{entry}");
+    Some(entry.rsplit("sport=").next()?.split(' ').next()?.into())
+}
+
 impl Namespace {
     pub fn create(name: &'static str) -> Self {
         let folder = TempDir::new().unwrap();
         let proxy = Process::start(Command::new("kubectl").args(["proxy", "--port=0", "--kubeconfig", &kubeconfig()]));
         let api_port = proxy.stdout.wait_for("127.0.0.1:").parse().unwrap();
-        let namespace = Self { name, folder, api_port, _kubectl_proxy: proxy };
+        let namespace = Self { name, folder, api_port, closes_directly: AtomicBool::new(false), _kubectl_proxy: proxy };
         namespace.kubectl(&format!("create namespace {name}"));
         namespace
     }
@@ -85,6 +95,29 @@ impl Namespace {
         wait_until("the old pods have gone", || {
             self.pods().iter().all(|pod| pod["metadata"]["deletionTimestamp"].is_null())
         });
+    }
+
+    /// For a rollout of pods that the apiserver is connected to directly. OPA, like any Go server, closes its idle
+    /// connections as it stops, which races with the next call. No proxy is in that path, so that alone is excused.
+    pub fn rolled_out_past_direct_connections(&self, start: impl FnOnce()) {
+        self.closes_directly.store(true, SeqCst);
+        start();
+        self.rolled_out("policy");
+        self.closes_directly.store(false, SeqCst);
+    }
+
+    fn is_excused(&self, answer: &str) -> bool {
+        let races = [
+            "broken pipe",
+            "connection reset by peer",
+            "server closed idle connection",
+            "use of closed network",
+            ": EOF",
+        ];
+        self.closes_directly.load(SeqCst)
+            && !answer.contains("webhook-tap")
+            && port_behind(answer).is_none_or(|port| port == "8443")
+            && races.iter().any(|race| answer.contains(race))
     }
 
     /// OPA as this test's webhook: Deployment and Service `policy`, configuration NAME.
@@ -149,6 +182,7 @@ impl Namespace {
                     while !done.load(SeqCst) && start.elapsed() < LONGEST_TRAFFIC {
                         let failure =
                             self.check_call().err().map(|answer| format!("{} {answer}", jiff::Timestamp::now()));
+                        let failure = failure.inspect(|line| println!("{line}")).filter(|line| !self.is_excused(line));
                         failures.lock().unwrap().extend(failure);
                         calls.fetch_add(1, SeqCst);
                         // The pace of the traffic, not a wait.
@@ -168,7 +202,7 @@ impl Namespace {
             failures.len(),
             &failures[..failures.len().min(5)]
         );
-        println!("{}: {calls:?} calls, none failed", self.name);
+        println!("{}: {calls:?} calls, and the proxy failed none", self.name);
     }
 
     /// What the sidecars have logged so far.
