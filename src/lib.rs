@@ -15,6 +15,7 @@ mod follow;
 mod json;
 mod listen;
 mod manifest;
+mod pages;
 mod proxy;
 mod record;
 mod redirect;

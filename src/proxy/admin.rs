@@ -1,17 +1,12 @@
 //! `/healthz`, `/readyz`, `/metrics` and `/drain`.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use http::{Request, Response, StatusCode, header};
 use hyper::body::Incoming;
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
 
 use super::Proxy;
 
@@ -22,23 +17,8 @@ const DRAIN_FOR: Duration = Duration::from_secs(30);
 
 impl Proxy {
     pub async fn serve_admin(self: Arc<Self>, listener: TcpListener) {
-        let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        while let Ok(slot) = slots.clone().acquire_owned().await {
-            let Ok((socket, _)) = listener.accept().await else {
-                tokio::time::sleep(Duration::from_millis(20)).await;
-                continue;
-            };
-            let proxy = self.clone();
-            tokio::spawn(async move {
-                let service = service_fn(|request| std::future::ready(Ok::<_, Infallible>(proxy.admin_page(&request))));
-                let connection = http1::Builder::new()
-                    .keep_alive(false)
-                    .half_close(true)
-                    .serve_connection(TokioIo::new(socket), service);
-                let _ = tokio::time::timeout(REQUEST_TIMEOUT, connection).await;
-                drop(slot);
-            });
-        }
+        let answer = move |request| std::future::ready(self.admin_page(&request));
+        crate::pages::serve(listener, MAX_CONNECTIONS, REQUEST_TIMEOUT, answer).await;
     }
 
     fn admin_page(&self, request: &Request<Incoming>) -> Response<String> {

@@ -1,6 +1,5 @@
 //! The live view's server: one page, and the calls that it polls for.
 
-use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr};
 use std::str::FromStr;
 use std::sync::Arc;
@@ -10,11 +9,7 @@ use anyhow::Result;
 use http::uri::Authority;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use hyper::body::Incoming;
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
 
 use super::page::{self, Page};
 use super::recent::Recent;
@@ -95,23 +90,11 @@ struct Server {
 
 impl Server {
     async fn serve(self: Arc<Self>, listener: TcpListener) {
-        let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        while let Ok(slot) = slots.clone().acquire_owned().await {
-            let Ok((socket, _)) = listener.accept().await else {
-                tokio::time::sleep(Duration::from_millis(20)).await;
-                continue;
-            };
+        let answer = move |request| {
             let server = self.clone();
-            tokio::spawn(async move {
-                let service = service_fn(|request| async { Ok::<_, Infallible>(server.answer(request).await) });
-                let connection = http1::Builder::new()
-                    .keep_alive(false)
-                    .half_close(true)
-                    .serve_connection(TokioIo::new(socket), service);
-                let _ = tokio::time::timeout(REQUEST_TIMEOUT, connection).await;
-                drop(slot);
-            });
-        }
+            async move { server.answer(request).await }
+        };
+        crate::pages::serve(listener, MAX_CONNECTIONS, REQUEST_TIMEOUT, answer).await;
     }
 
     /// DNS rebinding needs a name that a stranger controls, so any address is safe. So is any
