@@ -65,6 +65,8 @@ pub async fn drive<T>(
                     tally.late += u64::from(due.elapsed() > LATE);
                     in_flight.push(timed(tally.sent, due));
                     tally.sent += 1;
+                    // Lets connections come free. Otherwise each call of a backlog dials, and that makes a larger one.
+                    tokio::task::yield_now().await;
                 }
                 None => sending = false,
             },
