@@ -104,6 +104,12 @@ pub fn by_own_url<'a>(apiserver: &'a Apiserver, name: &str) -> Hooked<'a> {
     Hooked::with(apiserver, name, Webhook::start(allow), |port| by_url(port, "/hook", &CA.chain))
 }
 
+#[track_caller]
+fn assert_no_mutating_configuration_of_ours(apiserver: &Apiserver) {
+    let all = apiserver.get("/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations").to_string();
+    assert!(!all.contains("webhook-tap"), "{all}");
+}
+
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn calls_stream_with_the_original_host_and_ctrl_c_leaves_no_trace() {
@@ -137,12 +143,7 @@ fn calls_stream_with_the_original_host_and_ctrl_c_leaves_no_trace() {
     assert_contains(attach.stderr.text(), &["summary: ", " allowed; p50"]);
     assert_eq!(attach.stdout.text(), "");
     hooked.wait_until_restored();
-    assert!(
-        !apiserver
-            .get("/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations")
-            .to_string()
-            .contains("webhook-tap")
-    );
+    assert_no_mutating_configuration_of_ours(&apiserver);
 }
 
 #[test]
@@ -160,12 +161,7 @@ fn sigkill_after_each_step_ends_restored() {
             });
         }
     });
-    assert!(
-        !apiserver
-            .get("/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations")
-            .to_string()
-            .contains("webhook-tap")
-    );
+    assert_no_mutating_configuration_of_ours(&apiserver);
 }
 
 #[test]
