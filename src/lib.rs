@@ -12,9 +12,12 @@ mod code;
 mod demo;
 mod explain;
 mod follow;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod json;
 mod listen;
 mod manifest;
+mod memory;
 mod pages;
 mod proxy;
 mod record;

@@ -17,6 +17,11 @@ pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
     }
 }
 
+/// `String::from_utf8_lossy`, which is several times slower on text that is valid.
+pub fn lossy(bytes: &[u8]) -> Cow<'_, str> {
+    str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)
+}
+
 /// Cuts `text` to `limit` bytes, and marks the cut.
 pub fn capped(text: &str, limit: usize) -> String {
     if text.len() <= limit {

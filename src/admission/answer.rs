@@ -11,7 +11,7 @@ use super::patch::{self, Unapplied};
 use super::verdict::{MAX_PATCH_STEPS, MAX_WARNINGS, Stop};
 use super::{Question, ReviewType, Verdict, denial};
 use crate::record::{Cause, Note, Outcome, WebhookType};
-use crate::text::capped;
+use crate::text::{capped, lossy};
 
 /// Go demands padding, but not that the unused bits are zero.
 const GO_BASE64: GeneralPurpose =
@@ -134,7 +134,7 @@ fn judge_patch(
     patch_type: Option<&str>,
     verdict: &mut Verdict,
 ) -> Result<Outcome, Stop> {
-    let text = String::from_utf8_lossy(patch);
+    let text = lossy(patch);
     let patch = patch::Patch::parse(&text).map_err(|why| Cause::InvalidPatch.because(why))?;
     verdict.changes = Some(text.to_string());
     verdict.response.patch = patch.steps(MAX_PATCH_STEPS);
@@ -150,7 +150,7 @@ fn judge_patch(
         let detail = format!("the patchType is {:?}, and only \"JSONPatch\" is supported", capped(other, 64));
         return Err(Cause::InvalidPatch.because(detail).into());
     }
-    let body = question.body.map(String::from_utf8_lossy);
+    let body = question.body.map(lossy);
     let applied = match body.as_deref().map(Json::parse) {
         None => Err(Unapplied::NotChecked("the request did not fit in --check-memory")),
         Some(Err(_)) => Err(Unapplied::NotChecked("the request is not valid JSON")),

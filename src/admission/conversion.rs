@@ -7,7 +7,7 @@ use super::go_json::Json;
 use super::verdict::Stop;
 use super::{Question, Verdict};
 use crate::record::{Cause, Note, Outcome};
-use crate::text::{capped, counted};
+use crate::text::{capped, counted, lossy};
 
 pub fn judge(question: &Question<'_>, envelope: &Envelope<'_>, verdict: &mut Verdict) -> Result<Outcome, Stop> {
     let (mut uid, mut result, mut converted) = (Cow::from(""), Status::default(), Json::NULL);
@@ -35,7 +35,7 @@ pub fn judge(question: &Question<'_>, envelope: &Envelope<'_>, verdict: &mut Ver
         return Err(failed(format!("the webhook returned {} for {sent}", counted(returned, "object"))));
     }
 
-    let body = question.body.map(String::from_utf8_lossy);
+    let body = question.body.map(lossy);
     let mut originals = Vec::new();
     match body.as_deref().map(Json::parse) {
         Some(Ok(review)) => review.get("request").get("objects").each_item(|object| originals.push(object)),

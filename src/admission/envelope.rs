@@ -7,24 +7,26 @@ use super::go_json::Json;
 use super::verdict::Stop;
 use super::{Answer, ReviewType, media_type, schema};
 use crate::record::Cause;
-use crate::text::{capped, decode};
+use crate::text::{capped, decode, lossy};
 use crate::units::show_size;
 use crate::yaml;
 
 /// Past these an answer is passed on without a verdict.
-const MAX_INFLATED: u64 = 64 << 20;
-const MAX_YAML: usize = 16 << 20;
+const MAX_JUDGED: usize = 32 << 20;
+/// For text that is not valid JSON as it stands, which takes many times its size to read.
+const MAX_RECODED: usize = 512 << 10;
+const MAX_YAML_VALUES: usize = 16 << 20;
 
 pub fn inflated(answer: &Answer) -> Result<Cow<'_, [u8]>, Stop> {
     if !answer.gzip || answer.body.is_empty() {
         return Ok(Cow::Borrowed(&answer.body));
     }
-    let stream = || flate2::read::MultiGzDecoder::new(answer.body.as_ref()).take(MAX_INFLATED + 1);
+    let stream = || flate2::read::MultiGzDecoder::new(answer.body.as_ref()).take(MAX_JUDGED as u64 + 1);
     let broken = |error| undecodable(format!("the answer is labelled gzip but does not inflate: {error}"));
     // Measured first, so that a bomb costs no memory.
     let size = std::io::copy(&mut stream(), &mut std::io::sink()).map_err(broken)?;
-    if size > MAX_INFLATED {
-        return Err(Stop::Unjudged(format!("it inflates to more than {}", show_size(MAX_INFLATED))));
+    if size > MAX_JUDGED as u64 {
+        return Err(Stop::Unjudged(format!("it inflates to more than {}", show_size(MAX_JUDGED as u64))));
     }
     let mut body = Vec::with_capacity(size as usize);
     stream().read_to_end(&mut body).map_err(broken)?;
@@ -44,7 +46,14 @@ pub fn json_text<'a>(answer: &Answer, body: &'a [u8]) -> Result<Cow<'a, str>, St
     if body.starts_with(b"k8s\0") {
         return Err(Stop::Unjudged("it is protobuf".into()));
     }
-    let text = String::from_utf8_lossy(body);
+    let is_json = || body.trim_ascii_start().starts_with(b"{") && str::from_utf8(body).is_ok();
+    if body.len() > MAX_JUDGED {
+        return Err(Stop::Unjudged(format!("it is larger than {}", show_size(MAX_JUDGED as u64))));
+    } else if body.len() > MAX_RECODED && !is_json() {
+        let limit = show_size(MAX_RECODED as u64);
+        return Err(Stop::Unjudged(format!("it is larger than {limit}, and is not JSON in valid UTF-8")));
+    }
+    let text = lossy(body);
     if text.trim_start().starts_with('{') {
         return Ok(text);
     }
@@ -53,7 +62,7 @@ pub fn json_text<'a>(answer: &Answer, body: &'a [u8]) -> Result<Cow<'a, str>, St
     if text.contains(|c: char| c.is_control() && !matches!(c, '\t' | '\n' | '\r' | '\u{85}')) {
         return Err(undecodable("the answer is neither JSON nor text".into()));
     }
-    match yaml::first_document(&text, MAX_YAML) {
+    match yaml::first_document(&text, MAX_YAML_VALUES) {
         Ok(value) => Ok(value.to_string().into()),
         Err(yaml::Error::Syntax(_) | yaml::Error::At { .. }) => {
             Err(undecodable("the answer is neither JSON nor YAML".into()))

@@ -124,30 +124,39 @@ impl<'a> Visitor<'a> for Children<'_, 'a> {
 
 /// The inside of a JSON string as text. Whatever is not valid Unicode becomes U+FFFD.
 pub fn unescape(inner: &[u8]) -> Cow<'_, str> {
-    let text = String::from_utf8_lossy(inner);
-    if !text.contains('\\') {
+    let text = crate::text::lossy(inner);
+    if !inner.contains(&b'\\') {
         return text;
     }
-    let mut units = Vec::with_capacity(text.len());
-    let mut chars = text.chars();
-    while let Some(c) = chars.next() {
-        let c = match (c == '\\').then(|| chars.next()) {
-            None => c,
-            Some(Some('u')) => {
-                let digits: String = chars.by_ref().take(4).collect();
-                units.push(u16::from_str_radix(&digits, 16).unwrap_or(0xfffd));
-                continue;
-            }
-            Some(Some('n')) => '\n',
-            Some(Some('r')) => '\r',
-            Some(Some('t')) => '\t',
-            Some(Some('b')) => '\u{8}',
-            Some(Some('f')) => '\u{c}',
-            Some(other) => other.unwrap_or(char::REPLACEMENT_CHARACTER),
-        };
-        units.extend_from_slice(c.encode_utf16(&mut [0; 2]));
+    let (mut plain, mut rest) = (String::with_capacity(text.len()), &*text);
+    while let Some((before, escape)) = rest.split_once('\\') {
+        plain.push_str(before);
+        let mut chars = escape.chars();
+        plain.push(match chars.next() {
+            Some('u') => code_point(&mut chars).unwrap_or(char::REPLACEMENT_CHARACTER),
+            Some('n') => '\n',
+            Some('r') => '\r',
+            Some('t') => '\t',
+            Some('b') => '\u{8}',
+            Some('f') => '\u{c}',
+            other => other.unwrap_or(char::REPLACEMENT_CHARACTER),
+        });
+        rest = chars.as_str();
     }
-    Cow::Owned(String::from_utf16_lossy(&units))
+    Cow::Owned(plain + rest)
+}
+
+/// Takes four digits, and a second escape if the two make a pair.
+fn code_point(chars: &mut std::str::Chars<'_>) -> Option<char> {
+    let unit = |text: &str| u16::from_str_radix(text.get(..4)?, 16).ok();
+    let first = unit(chars.as_str());
+    chars.nth(3);
+    let second = chars.as_str().strip_prefix("\\u").and_then(unit);
+    let decoded = char::decode_utf16([first?].into_iter().chain(second)).next()?.ok()?;
+    if decoded.len_utf16() == 2 {
+        chars.nth(5);
+    }
+    Some(decoded)
 }
 
 /// The depth after each bracket outside a string, counted from the start of `bytes`.

@@ -36,8 +36,9 @@ pub struct Answer {
 impl Answer {
     /// False only where the answer plainly cannot hold a patch.
     pub fn may_patch(&self) -> bool {
-        let holds = |needle: &[u8]| memchr::memmem::find(&self.body, needle).is_some();
-        self.gzip || !self.body.starts_with(b"{") || holds(b"\"patch\"") || holds(b"\\u")
+        let mut starts = memchr::memchr2_iter(b'h', b'\\', &self.body);
+        let is_telling = |at: usize| self.body[at..].starts_with(b"\\u") || self.body[..at].ends_with(b"\"patc");
+        self.gzip || !self.body.starts_with(b"{") || starts.any(is_telling)
     }
 }
 

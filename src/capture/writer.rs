@@ -4,6 +4,7 @@ use std::fs::{File, OpenOptions, Permissions};
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
@@ -51,7 +52,8 @@ impl Options {
     pub fn open(&self, lost: Arc<AtomicU64>) -> Result<Option<Capture>> {
         let Some(path) = &self.capture else { return Ok(None) };
         let mut file = open(path).map_err(|error| anyhow!("--capture {}: {error}", path.display()))?;
-        let (mut size, limit, mut stopped) = (file.metadata()?.len(), self.capture_limit, false);
+        let (mut size, limit) = (file.metadata()?.len(), self.capture_limit);
+        let (mut stopped, mut failing) = (false, false);
         self.start(lost, move |line| {
             if !stopped && size + line.len() as u64 > limit {
                 tracing::warn!(
@@ -60,15 +62,23 @@ impl Options {
                 );
                 stopped = true;
             }
-            match if stopped { Ok(()) } else { file.write_all(line) } {
-                Ok(()) if !stopped => size += line.len() as u64,
-                Ok(()) => return false,
+            if stopped {
+                return false;
+            }
+            let end = file.metadata().map_or(size, |metadata| metadata.len());
+            let written = file.write_all(line);
+            match &written {
+                Ok(()) => size += line.len() as u64,
                 Err(error) => {
-                    tracing::warn!("cannot write the capture, which stops here: {error}");
-                    stopped = true;
+                    // Half a line would spoil the next one.
+                    stopped = file.set_len(end).is_err();
+                    if !failing {
+                        tracing::warn!("cannot write the capture, so calls are left out until it works again: {error}");
+                    }
                 }
             }
-            !stopped
+            failing = written.is_err();
+            !failing
         })
         .map(Some)
     }
@@ -95,7 +105,8 @@ impl Options {
             for (job, weight) in waiting {
                 let line = match job {
                     Job::Call(record, body, changes) => {
-                        Call::of(*record, &body, changes, &named).and_then(|call| serde_json::to_vec(&call).ok())
+                        let call = catch_unwind(AssertUnwindSafe(|| Call::of(*record, &body, changes, &named)));
+                        call.ok().flatten().and_then(|call| serde_json::to_vec(&call).ok())
                     }
                     Job::Line(line) => Some(line),
                 };

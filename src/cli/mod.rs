@@ -101,6 +101,8 @@ fn execute(command: Command) -> Result<ExitCode> {
     };
     let mut telemetry = Telemetry::start(serve_metrics)?;
     let result = runtime.block_on(async {
+        // A file that reaches `ulimit -f` must fail the write, and not end the process.
+        let _ignored = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
         match command {
             Command::Demo(args) => demo::run(args, &mut telemetry).await,
             Command::Proxy(args) => proxy::run(*args, &mut telemetry).await,

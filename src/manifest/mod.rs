@@ -75,7 +75,7 @@ impl Manifests {
         files.iter().try_for_each(|file| self.add_path(file))
     }
 
-    fn add_file(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
+    pub fn add_file(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
         let is_utf16 = matches!(bytes, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]);
         if let (false, Err(error)) = (is_utf16, str::from_utf8(bytes)) {
             let line = 1 + memchr::memchr_iter(b'\n', &bytes[..error.valid_up_to()]).count();

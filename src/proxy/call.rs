@@ -17,7 +17,7 @@ use super::caller::Caller;
 use super::inbound::{Forwarded, Inbound, Shared, State};
 use super::observation::{Arrival, Ending, Observation};
 use super::outbound::{self, Outbound};
-use super::{Proxy, headers};
+use super::{Proxy, headers, patience};
 use crate::admission::Answer;
 use crate::record::{Cause, Failure, Phase, Trace, WebhookType};
 use crate::sync::lock;
@@ -30,7 +30,7 @@ const DEFAULT_BUDGET: Duration = Duration::from_secs(60);
 enum Received {
     Whole(response::Parts, Answer),
     /// What cannot be a review's answer may be endless, like a watch, so it is not gathered.
-    Streaming(Box<Reply>),
+    Streaming(Box<Reply>, Ending),
 }
 
 type Exchange = BoxFuture<'static, Result<Received, Failure>>;
@@ -54,10 +54,9 @@ impl Call {
         let limits = proxy.settings.limits;
         let always_kept =
             proxy.settings.capture.is_some() || arrival.route.webhook_type != Some(WebhookType::Validating);
-        let inbound = Inbound::new(body, limits.max_body, proxy.memory.clone(), always_kept);
+        let inbound = Inbound::new(body, limits.max_body, &proxy.request_memory, always_kept);
 
-        let length_known = inbound.declared.is_some() || inbound.state == State::Complete;
-        headers::prepare_request(&mut head, || proxy.target.authority(), length_known);
+        headers::prepare_request(&mut head, || proxy.target.authority());
         if proxy.sampler.replaces_traceparent
             && let Ok(value) = HeaderValue::try_from(arrival.trace.traceparent())
         {
@@ -83,7 +82,7 @@ impl Call {
         };
         let gather = head.method == Method::POST || arrival.from_apiserver;
         let shared = Arc::new(Shared { inbound: Mutex::new(inbound), progress: Mutex::default() });
-        let (upstream, state) = (proxy.upstream.clone(), shared.clone());
+        let (owner, state) = (proxy.clone(), shared.clone());
         let exchange = Box::pin(async move {
             refusal.map_or(Ok(()), Err)?;
             if let Some(answer) = self_test {
@@ -91,49 +90,54 @@ impl Call {
                 return Ok(Received::Whole(answer.0, answer.1));
             }
             let request = Request::from_parts(head, Forwarded(state.clone()).boxed_unsync());
-            let reply = upstream.send(request, &state.progress).await?;
+            let mut reply = owner.upstream.send(request, &state.progress).await?;
             if !gather {
-                return Ok(Received::Streaming(Box::new(reply)));
+                return Ok(Received::Streaming(Box::new(reply), Ending::Streamed));
             }
-            let (head, answer) = reply.collect(limits.max_body, &state.progress).await?;
+            if !reply.gather(limits.max_body, &owner.answer_memory, &state.progress).await? {
+                return Ok(Received::Streaming(Box::new(reply), Ending::Unchecked));
+            }
+            let (head, answer) = reply.into_answer();
             Ok(Received::Whole(head, answer))
         });
         Self { proxy, caller, shared, arrival: Some(arrival), exchange: Some(exchange), ending: None }
     }
 
     pub async fn respond(mut self) -> Response<Outbound> {
-        // The apiserver's clock started before ours, so this never cuts a call short.
         let budget = self.arrival.as_ref().and_then(|arrival| arrival.budget).unwrap_or(DEFAULT_BUDGET);
-        let result = tokio::time::timeout(budget, poll_fn(|cx| self.poll_exchange(cx))).await;
+        let (proxy, shared) = (self.proxy.clone(), self.shared.clone());
+        let result = tokio::select! {
+            biased;
+            result = poll_fn(|cx| self.poll_exchange(cx)) => result.map_err(|failure| self.blame(failure)),
+            failure = patience::runs_out(&proxy, &shared, budget) => Err(Some(failure)),
+        };
         let failure = match result {
-            Ok(Ok(Received::Whole(head, answer))) => {
+            Ok(Received::Whole(head, answer)) => {
                 let head = self.pass_on(head);
                 let body = answer.body.clone();
-                return Response::from_parts(head, Outbound::whole(self, body, Ending::Answered(answer)));
+                return Response::from_parts(head, Outbound::whole(self, body, Some(Ending::Answered(answer))));
             }
-            Ok(Ok(Received::Streaming(mut reply))) => {
+            Ok(Received::Streaming(mut reply, ending)) => {
                 let head = std::mem::replace(&mut reply.head, Response::new(()).into_parts().0);
                 let head = self.pass_on(head);
-                return Response::from_parts(head, Outbound::streaming(self, reply));
+                return Response::from_parts(head, Outbound::streaming(self, reply, Some(ending)));
             }
-            Ok(Err(failure)) => self.blame(failure),
-            Err(_) => Some(self.out_of_time(budget)),
+            Err(failure) => failure,
         };
         let trace_id = self.arrival.as_ref().map(|arrival| arrival.trace.id_hex()).unwrap_or_default();
         let (mut head, body) = outbound::bad_gateway(failure.as_ref(), &trace_id);
         let webhook_is_gone = failure
             .as_ref()
             .is_some_and(|failure| self.proxy.keep_alives.on_failure(failure.cause, &self.proxy.upstream));
-        self.ending = failure.map(Ending::Failed);
         self.finish_head(&mut head, webhook_is_gone);
-        Response::from_parts(head, Outbound::error(self, body))
+        Response::from_parts(head, Outbound::whole(self, body, failure.map(Ending::Failed)))
     }
 
     fn poll_exchange(&mut self, cx: &mut std::task::Context<'_>) -> Poll<Result<Received, Failure>> {
         let result = self.exchange.as_mut().map_or(Poll::Pending, |exchange| exchange.as_mut().poll(cx));
         if result.is_ready() {
             self.exchange = None;
-        } else if lock(&self.shared.progress).phase() < Phase::Send {
+        } else if lock(&self.shared.progress).phase() <= Phase::Send {
             lock(&self.shared.inbound).read_ahead(cx);
         }
         result
@@ -147,13 +151,6 @@ impl Call {
             State::Broken => None,
             _ => Some(failure),
         }
-    }
-
-    fn out_of_time(&self, budget: Duration) -> Failure {
-        let progress = lock(&self.shared.progress).clone();
-        let waiting_for = Observation::activity(&progress, &lock(&self.shared.inbound));
-        let budget = crate::units::show_duration(budget);
-        progress.timeout_cause().because(format!("the call's {budget} ran out while the proxy was still {waiting_for}"))
     }
 
     fn pass_on(&mut self, mut head: response::Parts) -> response::Parts {
@@ -192,8 +189,10 @@ impl Drop for Call {
         if listening.is_none() && !is_arriving {
             return observation.submit(&proxy, &shared, None);
         }
+        let caller = self.caller.clone();
         self.proxy.tasks.spawn(async move {
             shared.drain().await;
+            caller.end_request();
             let mut late = None;
             if let Some((exchange, _permit)) = listening {
                 late = match proxy.stopping.run_until_cancelled(tokio::time::timeout(grace, exchange)).await {

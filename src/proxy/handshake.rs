@@ -6,12 +6,15 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::LazyConfigAcceptor;
 use tokio_rustls::server::TlsStream;
 
 use super::Proxy;
+use super::reads::Buffered;
 use super::refusals::Refusal;
+use super::room::Seat;
 use crate::record::{Cause, Failure};
 use crate::text::first_bytes;
 use crate::tls;
@@ -21,11 +24,24 @@ const TIMEOUT: Duration = Duration::from_secs(11);
 const TIMEOUT_AT_SHUTDOWN: Duration = Duration::from_secs(1);
 /// A certificate that is about to be mounted is worth a short wait.
 const CERTIFICATE_WAIT: Duration = Duration::from_secs(2);
+/// While others wait for a seat, a caller gets this long for its hello, and then this long for its first request.
+pub const HELLO_PATIENCE: Duration = Duration::from_millis(100);
+const REQUEST_PATIENCE: Duration = Duration::from_secs(1);
+/// A caller that reads no more of its answer would hold the answer's memory for good.
+#[cfg(target_os = "linux")]
+const UNREAD_TIMEOUT: Duration = Duration::from_secs(60);
 const HANDSHAKE_RECORD: u8 = 0x16;
 
 /// `Err(None)` is a connection that closed without a word, as health checks and spare dials do.
-pub async fn accept(proxy: &Proxy, socket: TcpStream) -> Result<TlsStream<TcpStream>, Option<Refusal>> {
+pub async fn accept(
+    proxy: &Proxy,
+    socket: TcpStream,
+    seat: &mut Seat,
+    evicted: &Notify,
+) -> Result<TlsStream<Buffered<TcpStream>>, Option<Refusal>> {
     crate::upstream::tune(&socket);
+    #[cfg(target_os = "linux")]
+    let _ = socket2::SockRef::from(&socket).set_tcp_user_timeout(Some(UNREAD_TIMEOUT));
     let identity = &proxy.settings.identity;
     let (mut spoke, mut host) = (false, None);
     let steps = async {
@@ -35,7 +51,8 @@ pub async fn accept(proxy: &Proxy, socket: TcpStream) -> Result<TlsStream<TcpStr
         if spoke && first[0] != HANDSHAKE_RECORD {
             return Ok(Err(refuse(socket, &first[..length]).await));
         }
-        let hello = LazyConfigAcceptor::new(rustls::server::Acceptor::default(), socket).await?;
+        let hello = LazyConfigAcceptor::new(rustls::server::Acceptor::default(), Buffered::new(socket)).await?;
+        seat.extend(REQUEST_PATIENCE);
         host = hello.client_hello().server_name().map(str::to_owned);
         if identity.get().is_err() {
             let _ = timeout(CERTIFICATE_WAIT, identity.available()).await;
@@ -46,6 +63,7 @@ pub async fn accept(proxy: &Proxy, socket: TcpStream) -> Result<TlsStream<TcpStr
         biased;
         result = steps => result,
         () = sleep(TIMEOUT) => Err(io::ErrorKind::TimedOut.into()),
+        () = evicted.notified() => return Err(None),
         () = proxy.stopping.cancelled().then(|()| sleep(TIMEOUT_AT_SHUTDOWN)) => return Err(None),
     };
     match result {

@@ -42,15 +42,11 @@ pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
 }
 
 /// Turns the caller's head into an HTTP/1.1 one for the webhook.
-pub fn prepare_request(head: &mut request::Parts, default_host: impl FnOnce() -> String, length_known: bool) {
+pub fn prepare_request(head: &mut request::Parts, default_host: impl FnOnce() -> String) {
     remove_hop_by_hop(&mut head.headers);
     if !head.headers.contains_key(header::HOST) {
         let host = head.uri.authority().map_or_else(default_host, ToString::to_string);
         head.headers.extend(HeaderValue::try_from(host).map(|host| (header::HOST, host)));
-    }
-    if !length_known {
-        // Otherwise hyper would drop the body of a GET.
-        head.headers.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
     }
     if head.uri.scheme().is_some() {
         head.uri = head.uri.path_and_query().cloned().map_or_else(|| Uri::from_static("/"), Uri::from);

@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
@@ -13,64 +12,32 @@ use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 
 use crate::admission::Scanner;
-use crate::record::Phase;
+use crate::memory::{Memory, Share};
 use crate::sync::lock;
 use crate::upstream::Progress;
 
 /// hyper sees a hang-up only while it reads, so this much is read even if the webhook takes none.
 const READ_AHEAD: u64 = 256 << 10;
-/// What holding one more piece of a body costs, beside its bytes.
-const PIECE_OVERHEAD: u64 = 64;
 /// After a failure the rest of the request is read, or closing would reset the connection before
 /// the caller had seen our answer. These bound that.
 const DRAIN_PAUSE: Duration = Duration::from_millis(250);
 const DRAIN_TOTAL: Duration = Duration::from_secs(2);
 
-/// What is left of `--check-memory`.
-pub struct Memory(AtomicU64);
-
-impl Memory {
-    pub fn of(bytes: u64) -> Arc<Self> {
-        Arc::new(Self(AtomicU64::new(bytes)))
-    }
-}
-
+/// A copy of the request, within `--check-memory`. Holding hyper's own pieces would pin its larger buffers.
 pub struct Kept {
-    pieces: Vec<Bytes>,
-    used: u64,
-    reserved: u64,
-    memory: Arc<Memory>,
+    pub bytes: Vec<u8>,
+    share: Share,
 }
 
 impl Kept {
-    fn reserve(&mut self, total: u64) -> bool {
-        let more = total.saturating_sub(self.reserved);
-        let granted = more == 0 || self.memory.0.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(more)).is_ok();
-        self.reserved += if granted { more } else { 0 };
-        granted
-    }
-
-    fn push(&mut self, piece: &Bytes) -> bool {
-        self.used += piece.len() as u64 + PIECE_OVERHEAD;
-        self.pieces.push(piece.clone());
-        self.reserve(self.used)
-    }
-
-    pub fn size(&self) -> usize {
-        self.used as usize
-    }
-
-    pub fn joined(&self) -> Bytes {
-        match self.pieces.as_slice() {
-            [whole] => whole.clone(),
-            pieces => pieces.concat().into(),
+    fn push(&mut self, piece: &[u8], declared: Option<u64>) -> bool {
+        let size = declared.unwrap_or(0).max((self.bytes.len() + piece.len()) as u64);
+        let has_room = self.share.grow_to(size);
+        if has_room {
+            self.bytes.reserve(size as usize - self.bytes.len());
+            self.bytes.extend_from_slice(piece);
         }
-    }
-}
-
-impl Drop for Kept {
-    fn drop(&mut self) {
-        self.memory.0.fetch_add(self.reserved, Relaxed);
+        has_room
     }
 }
 
@@ -105,12 +72,11 @@ pub struct Shared {
 }
 
 impl Inbound {
-    pub fn new(body: Incoming, limit: u64, memory: Arc<Memory>, always_kept: bool) -> Self {
+    pub fn new(body: Incoming, limit: u64, memory: &Arc<Memory>, always_kept: bool) -> Self {
         let declared = body.size_hint().exact();
-        let mut kept = Kept { pieces: Vec::new(), used: 0, reserved: 0, memory };
         Self {
             state: if body.is_end_stream() { State::Complete } else { State::Open },
-            kept: kept.reserve(declared.unwrap_or(0)).then_some(kept),
+            kept: Some(Kept { bytes: Vec::new(), share: memory.share() }),
             body,
             ahead: VecDeque::new(),
             declared,
@@ -148,9 +114,14 @@ impl Inbound {
 
     fn observe(&mut self, data: &Bytes) {
         self.received += data.len() as u64;
-        self.scanner.take_if(|scanner| catch_unwind(AssertUnwindSafe(|| scanner.feed(data))).is_err());
+        let scan = |scanner: &mut Scanner| {
+            #[cfg(test)]
+            assert_ne!(data, super::panic_tests::PANIC_IN_SCANNER, "this panic is planted");
+            scanner.feed(data);
+        };
+        self.scanner.take_if(|scanner| catch_unwind(AssertUnwindSafe(|| scan(scanner))).is_err());
         let needless = !self.always_kept && self.scanner.as_ref().is_some_and(Scanner::is_plain_admission);
-        self.kept.take_if(|kept| needless || !kept.push(data));
+        self.kept.take_if(|kept| needless || !kept.push(data, self.declared));
     }
 
     pub fn read_ahead(&mut self, cx: &mut Context<'_>) {
@@ -183,15 +154,6 @@ impl Shared {
 /// The request body as the webhook's connection sees it.
 pub struct Forwarded(pub Arc<Shared>);
 
-impl Forwarded {
-    fn mark_if_sent(&self, is_forwarded: bool) -> bool {
-        if is_forwarded {
-            lock(&self.0.progress).enter(Phase::Wait);
-        }
-        is_forwarded
-    }
-}
-
 impl Body for Forwarded {
     type Data = Bytes;
     type Error = io::Error;
@@ -204,17 +166,13 @@ impl Body for Forwarded {
         };
         // An error, so that the webhook never takes a part of a request for the whole.
         if !inbound.forwarding || inbound.state == State::Broken || inbound.is_too_large() {
-            return Poll::Ready(Some(Err(io::ErrorKind::ConnectionAborted.into())));
+            return Poll::Ready(Some(Err(io::Error::other("the request's body broke off"))));
         }
-        let is_forwarded = inbound.is_forwarded();
-        drop(inbound);
-        self.mark_if_sent(is_forwarded);
         Poll::Ready(frame.map(Ok))
     }
 
     fn is_end_stream(&self) -> bool {
-        let is_forwarded = lock(&self.0.inbound).is_forwarded();
-        self.mark_if_sent(is_forwarded)
+        lock(&self.0.inbound).is_forwarded()
     }
 
     fn size_hint(&self) -> SizeHint {

@@ -10,7 +10,12 @@ mod inbound;
 mod keep_alive;
 mod observation;
 mod outbound;
+#[cfg(test)]
+mod panic_tests;
+mod patience;
+mod reads;
 mod refusals;
+mod room;
 mod routes;
 mod self_test;
 
@@ -24,12 +29,14 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::memory::Memory;
 use crate::target::Target;
 use crate::telemetry::{Metrics, Recorder, Sampler, Telemetry};
 use crate::tls::{self, Bundle, ClientTls, Current, Identity, Verification};
 use crate::upstream::Upstream;
 use keep_alive::KeepAlives;
 use refusals::Refusals;
+use room::Room;
 pub use routes::{Routes, Webhook};
 pub use self_test::PASSED as SELF_TEST_PASSED;
 
@@ -40,6 +47,10 @@ const MAX_LATE_LISTENERS: usize = 256;
 const MAX_IDLE: usize = 128;
 /// A capture needs every request kept, and one may be 19 MB.
 const CAPTURE_MEMORY: u64 = 64 << 20;
+/// For all the answers that are gathered or wait to be judged.
+const ANSWER_MEMORY: u64 = 64 << 20;
+/// Connections with no call: those that have had none yet, and as many that idle.
+const MAX_WAITING: u64 = 1024;
 
 pub struct Settings {
     pub identity: Current<Identity>,
@@ -105,7 +116,11 @@ pub struct Proxy {
     in_flight: AtomicUsize,
     late_listeners: Arc<Semaphore>,
     attempts: attempts::Attempts,
-    memory: Arc<inbound::Memory>,
+    request_memory: Arc<Memory>,
+    answer_memory: Arc<Memory>,
+    newcomers: Arc<Room>,
+    idlers: Arc<Room>,
+    slow_senders: Arc<Room>,
     keep_alives: KeepAlives,
     refusals: Refusals,
     tasks: TaskTracker,
@@ -115,6 +130,11 @@ pub struct Proxy {
 
 impl Proxy {
     pub fn new(settings: Settings, telemetry: &Telemetry, recorder: Recorder) -> Result<Arc<Self>> {
+        let limits = settings.limits;
+        // Whatever waits may take only a share of the descriptors, so that calls can still reach the webhook.
+        let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX);
+        let waiting = MAX_WAITING.min(descriptors / 4) as usize;
+        let capture_memory = if settings.capture.is_some() { CAPTURE_MEMORY } else { 0 };
         let proxy = Self {
             server_tls: tls::server_config(
                 settings.identity.clone(),
@@ -129,11 +149,11 @@ impl Proxy {
             in_flight: AtomicUsize::new(0),
             late_listeners: Arc::new(Semaphore::new(MAX_LATE_LISTENERS)),
             attempts: attempts::Attempts::default(),
-            memory: inbound::Memory::of(settings.limits.check_memory.max(if settings.capture.is_some() {
-                CAPTURE_MEMORY
-            } else {
-                0
-            })),
+            request_memory: Memory::of(limits.check_memory.max(capture_memory)),
+            answer_memory: Memory::of(limits.max_body.max(ANSWER_MEMORY)),
+            newcomers: Room::new(waiting, "connections have yet to send a request"),
+            idlers: Room::new(waiting, "connections are idle"),
+            slow_senders: Room::new((limits.max_in_flight / 4).min(waiting), "callers are slow to send their requests"),
             keep_alives: KeepAlives::default(),
             refusals: Refusals::default(),
             tasks: TaskTracker::new(),
@@ -158,7 +178,7 @@ impl Proxy {
             while let Ok((socket, peer)) = listener.accept() {
                 if let Ok(socket) = socket.set_nonblocking(true).and_then(|()| tokio::net::TcpStream::from_std(socket))
                 {
-                    self.tasks.spawn(caller::serve(self.clone(), socket, peer));
+                    caller::spawn(&self, socket, peer);
                 }
             }
         }
@@ -174,10 +194,11 @@ impl Proxy {
     async fn accept(self: &Arc<Self>, listener: &TcpListener) {
         let mut failing = false;
         loop {
+            self.newcomers.has_space().await;
             match listener.accept().await {
                 Ok((socket, peer)) => {
                     failing = false;
-                    self.tasks.spawn(caller::serve(self.clone(), socket, peer));
+                    caller::spawn(self, socket, peer);
                 }
                 Err(error) => {
                     if !std::mem::replace(&mut failing, true) {

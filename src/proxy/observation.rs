@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use jiff::Timestamp;
 
 use super::Proxy;
@@ -43,6 +44,8 @@ pub struct Arrival {
 pub enum Ending {
     Answered(Answer),
     Streamed,
+    /// An answer that had to be streamed, for lack of memory to gather it in.
+    Unchecked,
     Failed(Failure),
     /// The caller left, while the proxy was doing this.
     HungUp(String),
@@ -98,16 +101,16 @@ impl Observation {
             self.kept = None;
         }
         let owner = proxy.clone();
-        proxy
-            .recorder
-            .submit(answer_size + self.kept.as_ref().map_or(0, Kept::size), move || self.into_record(scanner, &owner));
+        proxy.recorder.submit(answer_size + self.kept.as_ref().map_or(0, |kept| kept.bytes.len()), move || {
+            self.into_record(scanner, &owner)
+        });
     }
 
-    fn into_record(self, scanner: Scanner, proxy: &Proxy) -> Record {
+    fn into_record(mut self, scanner: Scanner, proxy: &Proxy) -> Record {
         let Self { arrival, progress, .. } = self;
         let route = &arrival.route;
         let review = scanner.finish();
-        let body = self.kept.as_ref().map(Kept::joined);
+        let body = self.kept.as_mut().map(|kept| Bytes::from(std::mem::take(&mut kept.bytes)));
         let question = Question {
             review: &review,
             body: body.as_deref(),
@@ -128,6 +131,11 @@ impl Observation {
         let mut captured_changes = None;
         let failure = match self.ending {
             Ending::Streamed => None,
+            Ending::Unchecked => {
+                record.notes.push(Note::AnswerNotChecked);
+                record.remark("the answer was passed on but not checked: other large answers took up the memory");
+                None
+            }
             Ending::Answered(answer) => {
                 let Verdict { outcome, cause, detail, notes, response, changes } = judge(&question, &answer);
                 captured_changes = changes;

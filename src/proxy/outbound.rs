@@ -19,30 +19,25 @@ const PIECE: usize = 256 << 10;
 pub struct Outbound {
     call: Call,
     source: Source,
+    /// Applies once the last byte is handed over.
+    ending: Option<Ending>,
 }
 
 enum Source {
-    /// The ending applies once the last byte is handed over.
-    Whole(Bytes, Option<Ending>),
+    Whole(Bytes),
     Streaming(Box<Reply>),
 }
 
 impl Outbound {
-    pub fn whole(mut call: Call, body: Bytes, ending: Ending) -> Self {
-        let mut pending = Some(ending);
-        if body.len() <= PIECE {
-            call.ending = pending.take();
-        }
-        Self { call, source: Source::Whole(body, pending) }
+    pub fn whole(mut call: Call, body: Bytes, mut ending: Option<Ending>) -> Self {
+        call.ending = ending.take_if(|_| body.len() <= PIECE);
+        Self { call, source: Source::Whole(body), ending }
     }
 
-    pub fn error(call: Call, body: Bytes) -> Self {
-        Self { call, source: Source::Whole(body, None) }
-    }
-
-    pub fn streaming(mut call: Call, reply: Box<Reply>) -> Self {
-        call.ending = Some(Ending::Streamed);
-        Self { call, source: Source::Streaming(reply) }
+    /// A caller may leave a watch whenever it likes, but to leave a review's answer is to hang up.
+    pub fn streaming(mut call: Call, reply: Box<Reply>, mut ending: Option<Ending>) -> Self {
+        call.ending = ending.take_if(|ending| matches!(ending, Ending::Streamed));
+        Self { call, source: Source::Streaming(reply), ending }
     }
 }
 
@@ -51,35 +46,30 @@ impl Body for Outbound {
     type Error = io::Error;
 
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        let Self { call, source } = self.get_mut();
-        Poll::Ready(match source {
-            Source::Whole(body, _) if body.is_empty() => None,
-            Source::Whole(body, pending) => {
-                let piece = body.split_to(body.len().min(PIECE));
-                if let Some(ending) = pending.take_if(|_| body.is_empty()) {
-                    call.ending = Some(ending);
-                }
-                Some(Ok(Frame::data(piece)))
-            }
-            Source::Streaming(reply) => ready!(reply.poll_frame(cx, &call.shared.progress))
-                .map_err(|failure| {
-                    call.ending = Some(Ending::Failed(failure));
-                    io::ErrorKind::ConnectionAborted.into()
-                })
-                .transpose(),
-        })
+        let this = self.get_mut();
+        let piece = match &mut this.source {
+            Source::Whole(body) => (!body.is_empty()).then(|| body.split_to(body.len().min(PIECE))),
+            Source::Streaming(reply) => ready!(reply.poll_data(cx, &this.call.shared.progress)).map_err(|failure| {
+                this.call.ending = Some(Ending::Failed(failure));
+                io::ErrorKind::ConnectionAborted
+            })?,
+        };
+        if this.ending.is_some() && this.is_end_stream() {
+            this.call.ending = this.ending.take();
+        }
+        Poll::Ready(piece.map(|piece| Ok(Frame::data(piece))))
     }
 
     fn is_end_stream(&self) -> bool {
         match &self.source {
-            Source::Whole(body, _) => body.is_empty(),
+            Source::Whole(body) => body.is_empty(),
             Source::Streaming(reply) => reply.is_end_stream(),
         }
     }
 
     fn size_hint(&self) -> SizeHint {
         match &self.source {
-            Source::Whole(body, _) => SizeHint::with_exact(body.len() as u64),
+            Source::Whole(body) => SizeHint::with_exact(body.len() as u64),
             Source::Streaming(_) => SizeHint::default(),
         }
     }

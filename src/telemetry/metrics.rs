@@ -144,3 +144,24 @@ impl Metrics {
         let _ = self.provider.shutdown();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_million_distinct_paths_kinds_and_users_make_one_series() {
+        let metrics = Metrics::new(true, None, Resource::builder_empty().build(), &Arc::default()).unwrap();
+        let mut record = Record::default();
+        for number in 0..1_000_000 {
+            let name = Some(number.to_string());
+            (record.path, record.request.kind, record.request.user) = (name.clone(), name.clone(), name);
+            metrics.count(&record);
+        }
+        let page = metrics.render();
+        for name in ["webhook_tap_calls_total", "webhook_tap_call_duration_seconds_count"] {
+            let series: Vec<_> = page.lines().filter(|line| line.starts_with(name)).collect();
+            assert!(matches!(series[..], [only] if only.ends_with(" 1000000")), "{page}");
+        }
+    }
+}

@@ -5,6 +5,7 @@ mod diagnostics;
 mod log;
 mod metrics;
 mod otlp;
+mod protobuf;
 mod recorder;
 mod sampler;
 mod sink;
@@ -54,11 +55,21 @@ pub type Listener = Box<dyn FnMut(&Record) + Send>;
 impl Telemetry {
     /// Reads the `OTEL_*` variables and takes over the process's diagnostics. Call it once.
     pub fn start(serve_metrics: bool) -> Result<Self> {
+        Self::with(serve_metrics, diagnostics::install)
+    }
+
+    /// Leaves the process's diagnostics to the test harness.
+    #[cfg(test)]
+    pub fn silent() -> Result<Self> {
+        Self::with(true, |_| Ok(sink::Sink::start(std::fs::File::create("/dev/null")?, false, Arc::default(), |_| {})?))
+    }
+
+    fn with(serve_metrics: bool, diagnostics: fn(Option<otlp::SpanQueue>) -> Result<sink::Sink>) -> Result<Self> {
         let losses = Arc::<Losses>::default();
         let mut otlp = otlp::Exporters::from_env(&losses)?;
         let sampler = Sampler::from_env(otlp.spans.is_some())?;
         let metrics = Metrics::new(serve_metrics, otlp.metrics.take(), otlp.resource.clone(), &losses)?;
-        let stderr = diagnostics::install(otlp.spans.clone().filter(|_| !sampler.is_off()))?;
+        let stderr = diagnostics(otlp.spans.clone().filter(|_| !sampler.is_off()))?;
         Ok(Self {
             metrics: Arc::new(metrics),
             sampler,

@@ -13,7 +13,7 @@ use crate::sync::lock;
 use crate::units::millis;
 
 const MAX_CALLS: usize = 16_384;
-const MAX_BYTES: usize = 128 << 20;
+const MAX_BYTES: usize = 80 << 20;
 /// Calls are gathered for this long, since waking a thread costs more than one record does.
 const GATHER: Duration = Duration::from_millis(40);
 /// Bodies that wait to be judged are not left to pile up for that long.
@@ -120,7 +120,7 @@ impl Outputs {
         if let Some(spans) = &self.spans
             && (record.trace.sampled || slow || matches!(record.outcome, Outcome::Failed | Outcome::Denied))
         {
-            spans.add_call(record);
+            spans.add_call(&record);
         }
     }
 }

@@ -1,111 +1,120 @@
-//! A call's two spans, built from its finished record.
+//! A call's two spans, written from its finished record. The field numbers are those of OTLP's trace.proto.
 
-use std::sync::LazyLock;
-use std::time::{Duration, SystemTime};
+use std::io::Write;
 
-use opentelemetry::trace::{SpanContext, SpanKind, Status, TraceFlags, TraceState};
-use opentelemetry::{Array, InstrumentationScope, KeyValue, StringValue, Value};
-use opentelemetry_sdk::trace::{SpanData, SpanEvents, SpanLinks};
+use opentelemetry::trace::TraceState;
+use opentelemetry_proto::tonic::trace::v1::span::SpanKind;
+use opentelemetry_proto::tonic::trace::v1::status::StatusCode;
 
+use super::protobuf::Fields;
 use crate::record::{Outcome, Phase, Record};
-use crate::target::Target;
 
-static SCOPE: LazyLock<InstrumentationScope> =
-    LazyLock::new(|| InstrumentationScope::builder("webhook-tap").with_version(env!("CARGO_PKG_VERSION")).build());
+/// The field of `ScopeSpans` that holds a span.
+pub const SPAN: u8 = 2;
+const SAMPLED_AND_KNOWS_PARENT: u32 = 0x101;
+const PARENT_IS_REMOTE: u32 = 0x200;
 
 const METHODS: [&str; 9] = ["POST", "GET", "HEAD", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "TRACE"];
 
-/// A call that never got as far as dialling has no client span.
-pub fn count(record: &Record) -> u64 {
-    1 + u64::from(record.timing.phases().next().is_some())
-}
-
-struct Attributes(Vec<KeyValue>);
-
-impl Attributes {
-    fn add(&mut self, key: &'static str, value: Option<impl Into<Value>>) {
-        self.0.extend(value.map(|value| KeyValue::new(key, value)));
-    }
-
-    fn add_list(&mut self, key: &'static str, items: impl IntoIterator<Item = impl Into<StringValue>>) {
-        let items: Vec<StringValue> = items.into_iter().map(Into::into).collect();
-        self.add(key, (!items.is_empty()).then_some(Value::Array(Array::String(items))));
-    }
-}
-
-pub fn build(record: Record, out: &mut Vec<SpanData>) {
+/// Appends the spans, and returns how many. A call that never got as far as dialling has no client span.
+pub fn write(record: &Record, out: &mut Vec<u8>) -> u64 {
     let method =
         record.method.as_deref().map(|method| METHODS.into_iter().find(|known| *known == method).unwrap_or("_OTHER"));
     let verb = method.map_or("TLS handshake", |method| if method == "_OTHER" { "HTTP" } else { method });
-    let status = match &record.cause {
-        Some(cause) => Status::error(record.detail.clone().unwrap_or_else(|| cause.meaning().into())),
-        None => Status::Unset,
+    let (trace, total_ms) = (&record.trace, record.timing.total_ms);
+    let state = trace.state.as_ref().and_then(|state| state.parse::<TraceState>().ok()).map(|state| state.header());
+    let after = |ms: f64| (record.time.as_nanosecond() as u64).saturating_add((ms * 1e6).round() as u64);
+    let frame = |span: &mut Vec<u8>, kind: SpanKind, id: u64, parent: Option<u64>, start_ms: f64| {
+        span.bytes(1, trace.id.to_be_bytes());
+        span.bytes(2, id.to_be_bytes());
+        state.iter().for_each(|state| span.bytes(3, state));
+        parent.iter().for_each(|parent| span.bytes(4, parent.to_be_bytes()));
+        span.varint(6, kind as u64);
+        span.fixed64(7, after(start_ms));
+        span.fixed64(8, after(total_ms));
+        span.message(15, |status| {
+            if let Some(cause) = record.cause {
+                status.bytes(2, record.detail.as_deref().unwrap_or(cause.meaning()));
+                status.varint(3, StatusCode::Error as u64);
+            }
+        });
+        let is_remote = kind == SpanKind::Server && parent.is_some();
+        span.fixed32(16, SAMPLED_AND_KNOWS_PARENT | if is_remote { PARENT_IS_REMOTE } else { 0 });
     };
-    let after = |ms: f64| SystemTime::from(record.time) + Duration::from_secs_f64(ms.max(0.0) / 1e3);
-    let trace = &record.trace;
-    let state = trace.state.as_ref().and_then(|state| state.parse::<TraceState>().ok()).unwrap_or_default();
-    let mut server = SpanData {
-        span_context: SpanContext::new(
-            trace.id.into(),
-            trace.server_span.into(),
-            TraceFlags::SAMPLED,
-            false,
-            state.clone(),
-        ),
-        parent_span_id: trace.parent.map_or(0, |(span, _)| span).into(),
-        parent_span_is_remote: trace.parent.is_some(),
-        span_kind: SpanKind::Server,
-        // A caller chooses the path freely, so only a configured name may be part of a span's.
-        name: record.webhook.as_ref().map_or(verb.into(), |webhook| format!("{verb} {webhook}").into()),
-        start_time: after(0.0),
-        end_time: after(record.timing.total_ms),
-        attributes: Vec::new(),
-        dropped_attributes_count: 0,
-        events: SpanEvents::default(),
-        links: SpanLinks::default(),
-        status,
-        instrumentation_scope: SCOPE.clone(),
-    };
-    if count(&record) == 2 {
-        let upstream_ms: f64 = record.timing.phases().map(|(_, ms)| ms).sum();
-        out.push(SpanData {
-            span_context: SpanContext::new(
-                trace.id.into(),
-                trace.client_span.into(),
-                TraceFlags::SAMPLED,
-                false,
-                state,
-            ),
-            parent_span_id: trace.server_span.into(),
-            parent_span_is_remote: false,
-            span_kind: SpanKind::Client,
-            name: verb.into(),
-            start_time: after(record.timing.total_ms - upstream_ms),
-            attributes: client_attributes(&record, method),
-            ..server.clone()
+
+    let upstream_ms = record.timing.phases().map(|(_, ms)| ms).reduce(|sum, ms| sum + ms);
+    if let Some(upstream_ms) = upstream_ms {
+        out.message(SPAN, |span| {
+            frame(span, SpanKind::Client, trace.client_span, Some(trace.server_span), total_ms - upstream_ms);
+            span.bytes(5, verb);
+            client_attributes(record, method, Attributes(span));
         });
     }
-    server.attributes = server_attributes(record, method);
-    out.push(server);
+    out.message(SPAN, |span| {
+        frame(span, SpanKind::Server, trace.server_span, trace.parent.map(|(id, _)| id), 0.0);
+        // A caller chooses the path freely, so only a configured name may be part of a span's.
+        span.message(5, |name| {
+            name.extend_from_slice(verb.as_bytes());
+            let parts = record.webhook.iter().flat_map(|webhook| [" ", webhook]);
+            parts.for_each(|part| name.extend_from_slice(part.as_bytes()));
+        });
+        server_attributes(record, method, Attributes(span));
+    });
+    1 + u64::from(upstream_ms.is_some())
 }
 
-fn client_attributes(record: &Record, method: Option<&'static str>) -> Vec<KeyValue> {
-    let mut all = Attributes(Vec::with_capacity(14));
-    let connection = &record.connection;
-    all.add("http.request.method", method);
-    all.add("http.response.status_code", record.response.http_status.map(i64::from));
-    all.add("network.protocol.version", Some("1.1"));
-    if let Some(Target { host, port, .. }) = record.trace.target.as_deref() {
-        all.add("server.address", Some(host.clone()));
-        all.add("server.port", Some(i64::from(*port)));
+/// An absent value adds nothing.
+struct Attributes<'a>(&'a mut Vec<u8>);
+
+impl Attributes<'_> {
+    fn add<T>(&mut self, key: &str, value: Option<T>, write: impl FnOnce(&mut Vec<u8>, T)) {
+        let Some(value) = value else { return };
+        self.0.message(9, |pair| {
+            pair.bytes(1, key);
+            pair.message(2, |any| write(any, value));
+        });
     }
-    all.add(
-        "url.full",
-        record.trace.target.as_ref().map(|target| format!("{target}{}", record.path.as_deref().unwrap_or("/"))),
-    );
-    all.add("error.type", record.cause.map(|cause| cause.as_str()));
-    all.add("webhook_tap.connection.reused", connection.reused);
-    all.add("webhook_tap.connection.idle_ms", connection.idle_ms);
+
+    fn text(&mut self, key: &str, value: Option<&str>) {
+        self.add(key, value, |any, text| any.bytes(1, text));
+    }
+
+    fn shown(&mut self, key: &str, value: Option<impl std::fmt::Display>) {
+        self.add(key, value, |any, value| any.message(1, |text| drop(write!(text, "{value}"))));
+    }
+
+    fn flag(&mut self, key: &str, value: Option<bool>) {
+        self.add(key, value, |any, flag| any.varint(2, flag.into()));
+    }
+
+    fn whole(&mut self, key: &str, value: Option<i64>) {
+        self.add(key, value, |any, number| any.varint(3, number as u64));
+    }
+
+    fn real(&mut self, key: &str, value: Option<f64>) {
+        self.add(key, value, |any, number| any.fixed64(4, number.to_bits()));
+    }
+
+    fn list(&mut self, key: &str, items: impl ExactSizeIterator<Item = impl AsRef<[u8]>>) {
+        self.add(key, (items.len() > 0).then_some(items), |any, items| {
+            any.message(5, |array| items.for_each(|item| array.message(1, |any| any.bytes(1, item))));
+        });
+    }
+}
+
+fn client_attributes(record: &Record, method: Option<&str>, mut all: Attributes<'_>) {
+    let (connection, target) = (&record.connection, record.trace.target.as_deref());
+    all.text("http.request.method", method);
+    all.whole("http.response.status_code", record.response.http_status.map(i64::from));
+    all.text("network.protocol.version", Some("1.1"));
+    if let Some(target) = target {
+        all.text("server.address", Some(&target.host));
+        all.whole("server.port", Some(target.port.into()));
+        all.shown("url.full", Some(format_args!("{target}{}", record.path.as_deref().unwrap_or("/"))));
+    }
+    all.text("error.type", record.cause.map(|cause| cause.as_str()));
+    all.flag("webhook_tap.connection.reused", connection.reused);
+    all.real("webhook_tap.connection.idle_ms", connection.idle_ms);
     for (phase, ms) in record.timing.phases() {
         let key = match phase {
             Phase::Accept | Phase::Dns => "webhook_tap.timing.dns_ms",
@@ -115,48 +124,45 @@ fn client_attributes(record: &Record, method: Option<&'static str>) -> Vec<KeyVa
             Phase::Wait => "webhook_tap.timing.wait_ms",
             Phase::Receive => "webhook_tap.timing.receive_ms",
         };
-        all.add(key, Some(ms));
+        all.real(key, Some(ms));
     }
-    all.0
 }
 
-fn server_attributes(record: Record, method: Option<&'static str>) -> Vec<KeyValue> {
-    let mut all = Attributes(Vec::with_capacity(28));
+fn server_attributes(record: &Record, method: Option<&str>, mut all: Attributes<'_>) {
     let Record { request, response, connection, .. } = record;
-    all.add("http.request.method", method);
-    all.add("url.scheme", method.map(|_| "https"));
-    all.add("url.path", record.path);
-    all.add("http.response.status_code", record.trace.status_sent.map(i64::from));
-    all.add("http.request.body.size", method.map(|_| request.bytes as i64));
-    all.add("http.response.body.size", response.http_status.map(|_| response.bytes as i64));
-    all.add("network.protocol.version", connection.http);
-    all.add("tls.protocol.version", connection.tls);
-    all.add("client.address", connection.caller.map(|caller| caller.ip().to_string()));
-    all.add("error.type", record.cause.map(|cause| cause.as_str()));
+    all.text("http.request.method", method);
+    all.text("url.scheme", method.map(|_| "https"));
+    all.text("url.path", record.path.as_deref());
+    all.whole("http.response.status_code", record.trace.status_sent.map(i64::from));
+    all.whole("http.request.body.size", method.map(|_| request.bytes as i64));
+    all.whole("http.response.body.size", response.http_status.map(|_| response.bytes as i64));
+    all.text("network.protocol.version", connection.http.as_deref());
+    all.text("tls.protocol.version", connection.tls.as_deref());
+    all.shown("client.address", connection.caller.map(|caller| caller.ip()));
+    all.text("error.type", record.cause.map(|cause| cause.as_str()));
 
-    all.add("admission.request.uid", request.uid);
-    all.add("admission.request.name", request.name);
-    all.add("admission.request.namespace", request.namespace);
-    all.add("admission.request.operation", request.operation);
-    all.add("admission.request.dryrun", request.dry_run);
-    all.add("admission.request.kind.kind", request.kind);
-    all.add("admission.request.user.name", request.user);
+    all.text("admission.request.uid", request.uid.as_deref());
+    all.text("admission.request.name", request.name.as_deref());
+    all.text("admission.request.namespace", request.namespace.as_deref());
+    all.text("admission.request.operation", request.operation.as_deref());
+    all.flag("admission.request.dryrun", request.dry_run);
+    all.text("admission.request.kind.kind", request.kind.as_deref());
+    all.text("admission.request.user.name", request.user.as_deref());
     let decided = matches!(record.outcome, Outcome::Allowed | Outcome::Patched | Outcome::Denied);
-    all.add("admission.response.allowed", decided.then_some(record.outcome != Outcome::Denied));
-    all.add("admission.response.result.code", response.code.map(i64::from));
-    all.add("admission.response.result.message", response.message);
-    all.add_list("admission.response.warnings", response.warnings);
+    all.flag("admission.response.allowed", decided.then_some(record.outcome != Outcome::Denied));
+    all.whole("admission.response.result.code", response.code.map(i64::from));
+    all.text("admission.response.result.message", response.message.as_deref());
+    all.list("admission.response.warnings", response.warnings.iter());
 
-    all.add("webhook_tap.webhook", record.webhook);
-    all.add("webhook_tap.configuration", record.configuration);
-    all.add("webhook_tap.type", record.webhook_type.map(|kind| kind.as_str()));
-    all.add("webhook_tap.outcome", Some(record.outcome.as_str()));
-    all.add("webhook_tap.effect", Some(record.effect.as_str()));
-    all.add("webhook_tap.detail", record.detail.filter(|_| record.cause.is_none()));
-    all.add("webhook_tap.phase", record.phase.map(|phase| phase.as_str()));
-    all.add("webhook_tap.repeats", record.repeats.map(|count| count as i64));
-    all.add("webhook_tap.budget_ms", record.timing.budget_ms.map(|ms| ms as i64));
-    all.add_list("webhook_tap.notes", record.notes.iter().map(|note| note.as_str()));
-    all.add_list("webhook_tap.patch", response.patch.iter().map(|step| format!("{} {}", step.op, step.path)));
-    all.0
+    all.text("webhook_tap.webhook", record.webhook.as_deref());
+    all.text("webhook_tap.configuration", record.configuration.as_deref());
+    all.text("webhook_tap.type", record.webhook_type.map(|kind| kind.as_str()));
+    all.text("webhook_tap.outcome", Some(record.outcome.as_str()));
+    all.text("webhook_tap.effect", Some(record.effect.as_str()));
+    all.text("webhook_tap.detail", record.detail.as_deref().filter(|_| record.cause.is_none()));
+    all.text("webhook_tap.phase", record.phase.map(|phase| phase.as_str()));
+    all.whole("webhook_tap.repeats", record.repeats.map(|count| count as i64));
+    all.whole("webhook_tap.budget_ms", record.timing.budget_ms.map(|ms| ms as i64));
+    all.list("webhook_tap.notes", record.notes.iter().map(|note| note.as_str()));
+    all.list("webhook_tap.patch", response.patch.iter().map(|step| format!("{} {}", step.op, step.path)));
 }

@@ -9,6 +9,7 @@ use http_body_util::{BodyExt, Full};
 
 use super::Upstream;
 use crate::admission::{Answer, Question, Scanner, Verdict, judge};
+use crate::memory::Memory;
 use crate::record::{Cause, Failure, Outcome, WebhookType};
 use crate::sync::lock;
 use crate::target::Target;
@@ -57,10 +58,12 @@ impl Caller {
             .map_err(|error| Cause::ConnectFailed.because(format!("the request cannot be written: {error}")))?;
         let progress = Mutex::default();
         let exchange = async {
-            self.upstream.send(request, &progress).await?.after_whole_request().collect(MAX_ANSWER, &progress).await
+            let mut reply = self.upstream.send(request, &progress).await?;
+            reply.gather(MAX_ANSWER, &Memory::of(u64::MAX), &progress).await?;
+            Ok(reply.into_answer().1)
         };
         match tokio::time::timeout(self.timeout, exchange).await {
-            Ok(result) => result.map(|(_, answer)| answer),
+            Ok(result) => result,
             Err(_) => {
                 Err(lock(&progress).timeout_cause().because(format!("no answer in {}", show_duration(self.timeout))))
             }

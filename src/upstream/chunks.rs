@@ -1,7 +1,5 @@
-//! Chunked bodies by Go's rules, respelled for hyper as heads are. Extensions and trailers are
-//! checked and dropped, since the apiserver reads neither.
-
-use std::io::Write;
+//! Chunked bodies by Go's rules. Extensions and trailers are checked and dropped, since the
+//! apiserver reads neither.
 
 use super::head;
 
@@ -28,32 +26,31 @@ enum State {
 }
 
 impl Chunks {
-    /// Returns whether the body has ended. Whatever follows its end is passed on as it is.
-    pub fn respell(&mut self, mut bytes: &[u8], out: &mut Vec<u8>) -> Result<bool, String> {
+    /// Takes bytes up to the body's end, appends the data in them, and returns whether it has ended.
+    pub fn decode(&mut self, bytes: &mut &[u8], out: &mut Vec<u8>) -> Result<bool, String> {
         while !bytes.is_empty() && self.state != State::Done {
             if let State::Data(left) = self.state {
                 let (data, rest) = bytes.split_at(left.min(bytes.len() as u64) as usize);
                 out.extend_from_slice(data);
                 self.state =
                     Some(left - data.len() as u64).filter(|left| *left > 0).map_or(State::AfterData, State::Data);
-                bytes = rest;
+                *bytes = rest;
                 continue;
             }
             let (piece, rest) = bytes.split_at(memchr::memchr(b'\n', bytes).map_or(bytes.len(), |end| end + 1));
             self.line.extend_from_slice(piece);
-            bytes = rest;
+            *bytes = rest;
             if self.line.len() > MAX_LINE || (self.state == State::AfterData && !b"\r\n".starts_with(&self.line)) {
                 return Err("a chunk is longer than its size says, or its framing is longer than 4 KiB".into());
             }
             if self.line.ends_with(b"\n") {
-                self.end_line(out)?;
+                self.end_line()?;
             }
         }
-        out.extend_from_slice(bytes);
         Ok(self.state == State::Done)
     }
 
-    fn end_line(&mut self, out: &mut Vec<u8>) -> Result<(), String> {
+    fn end_line(&mut self) -> Result<(), String> {
         self.state = match self.state {
             State::Size => {
                 let size = self.size().ok_or("a chunk's size line is malformed")?;
@@ -62,18 +59,16 @@ impl Chunks {
                 if self.overhead > MAX_OVERHEAD {
                     return Err("its chunks are mostly framing".into());
                 }
-                let _ = write!(out, "{size:x}");
                 if size == 0 { State::Trailer } else { State::Data(size) }
             }
             State::Trailer if self.line != b"\r\n" && !self.line.ends_with(b"\r\n\r\n") => return Ok(()),
             State::Trailer => {
                 // An HTTP/1.0 head has the same grammar, and no framing rules.
-                head::respell(&[b"HTTP/1.0 200\r\n", &self.line[..]].concat(), &mut Vec::new())?;
+                head::parse([b"HTTP/1.0 200\r\n", &self.line[..]].concat().into())?;
                 State::Done
             }
             _ => State::Size,
         };
-        out.extend_from_slice(b"\r\n");
         self.line.clear();
         Ok(())
     }

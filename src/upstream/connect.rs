@@ -9,6 +9,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
+use super::link::Plaintext;
 use super::wire::{Evidence, Wire};
 use super::{Progress, Stream, Target};
 use crate::record::{Cause, Failure, Phase};
@@ -78,7 +79,10 @@ async fn first_to_connect(addresses: &[SocketAddr]) -> io::Result<TcpStream> {
     }
 }
 
-pub async fn secure(socket: impl Stream, settings: &ClientTls) -> Result<(Box<dyn Stream>, Arc<Handshake>), Failure> {
+pub async fn secure(
+    socket: impl Stream,
+    settings: &ClientTls,
+) -> Result<(Box<dyn Plaintext>, Arc<Handshake>), Failure> {
     let (config, handshake) = settings.begin().map_err(|error| Cause::TlsIncompatible.because(error.to_string()))?;
     let wire = Wire::new(socket);
     let evidence = wire.evidence();

@@ -1,195 +1,103 @@
-//! The plaintext side of a connection to the webhook. It hands hyper each head as Go would read
-//! it, and remembers how the connection ended, so that no failure is told by its error text.
+//! The plaintext side of a connection to the webhook. It says how the connection ended, so that
+//! no failure is told by its error text.
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::AsyncBufRead;
 
 use super::Stream;
-use super::chunks::Chunks;
-use super::head::{self, StatusLine};
-use crate::sync::lock;
+use super::head::{Framing, Head, HeadReader, Unreadable};
 
-#[derive(Clone, Debug)]
+pub trait Plaintext: Stream + AsyncBufRead {}
+impl<S: Stream + AsyncBufRead> Plaintext for S {}
+
+#[derive(Debug)]
 pub enum Ending {
     Closed,
     Reset,
-    SpokeTls,
-    Malformed(String),
+    Unreadable(Unreadable),
     Tls(rustls::Error),
     Other(String),
 }
 
-/// The exchange now on a connection.
-#[derive(Clone, Debug, Default)]
-pub struct Traffic {
-    pub sent: u64,
-    pub received: u64,
-    pub ending: Option<Ending>,
-    /// False while the connection idles, when any byte that arrives must reach hyper at once.
-    pub expects_head: bool,
+impl From<io::Error> for Ending {
+    fn from(error: io::Error) -> Self {
+        match (crate::tls::error_in(&error), error.kind()) {
+            (Some(tls), _) => Self::Tls(tls.clone()),
+            // Go takes a FIN without close_notify as a plain end, and Python's servers rely on it.
+            (None, io::ErrorKind::UnexpectedEof) => Self::Closed,
+            (None, io::ErrorKind::ConnectionReset | io::ErrorKind::ConnectionAborted) => Self::Reset,
+            (None, _) => Self::Other(error.to_string()),
+        }
+    }
 }
 
 pub struct Link {
-    stream: Box<dyn Stream>,
-    traffic: Arc<Mutex<Traffic>>,
-    /// The start of a head, and how far its end has been looked for.
-    partial: Vec<u8>,
-    searched: usize,
-    /// Present from a head that announces chunks until their end.
-    chunks: Option<Chunks>,
-    /// Bytes that are ready for hyper, and how many it has taken.
-    ready: Vec<u8>,
-    taken: usize,
+    pub stream: Box<dyn Plaintext>,
+    /// In the present exchange.
+    pub received: u64,
 }
 
 impl Link {
-    pub fn new(stream: Box<dyn Stream>, traffic: Arc<Mutex<Traffic>>) -> Self {
-        Self { stream, traffic, partial: Vec::new(), searched: 0, chunks: None, ready: Vec::new(), taken: 0 }
+    /// Whether the webhook has neither closed nor spoken out of turn. `waker` hears when that may have changed.
+    pub fn is_quiet(&mut self, waker: &Waker) -> bool {
+        Pin::new(&mut self.stream).poll_fill_buf(&mut Context::from_waker(waker)).is_pending()
     }
 
-    /// Moves each whole head from `partial` to `ready`. Returns whether the final one is there.
-    fn take_heads(&mut self) -> Result<bool, Ending> {
-        if matches!(self.partial[..], [0x15 | 0x16, 0x03, ..]) {
-            return Err(Ending::SpokeTls);
-        }
-        while let Some(length) = memchr::memchr(b'\n', &self.partial[self.searched..]) {
-            let end = self.searched + length + 1;
-            let so_far = &self.partial[..end];
-            let first_line = memchr::memrchr(b'\n', &so_far[..end - 1]).is_none();
-            self.searched = end;
-            if first_line {
-                StatusLine::parse(head::without_line_end(so_far)).map_err(Ending::Malformed)?;
-            } else if so_far.ends_with(b"\n\r\n") || so_far.ends_with(b"\n\n") {
-                let (status, chunked) = head::respell(so_far, &mut self.ready).map_err(Ending::Malformed)?;
-                self.partial.drain(..end);
-                self.searched = 0;
-                if status >= 200 || status == 101 {
-                    self.chunks = chunked.then(Chunks::default);
-                    self.take_body()?;
-                    return Ok(true);
+    pub fn poll_head(&mut self, cx: &mut Context<'_>, reader: &mut HeadReader) -> Poll<Result<Head, Ending>> {
+        loop {
+            match ready!(self.poll_feed(cx, |bytes| reader.feed(bytes))) {
+                Ok(None) => {}
+                Ok(Some(head)) => return Poll::Ready(Ok(head)),
+                Err(Ending::Closed) => {
+                    return Poll::Ready(Err(reader.fault().map_or(Ending::Closed, Ending::Unreadable)));
                 }
+                Err(ending) => return Poll::Ready(Err(ending)),
             }
         }
-        self.searched = self.partial.len();
-        if self.partial.len() > head::MAX_BYTES {
-            return Err(Ending::Malformed("its headers are larger than 10 MiB".into()));
-        }
-        Ok(false)
     }
 
-    fn take_body(&mut self) -> Result<(), Ending> {
-        match self.chunks.as_mut().map(|chunks| chunks.respell(&self.partial, &mut self.ready)) {
-            None => self.ready.extend_from_slice(&self.partial),
-            Some(Ok(false)) => {}
-            Some(Ok(true)) => self.chunks = None,
-            Some(Err(why)) => return Err(Ending::Malformed(why)),
-        }
-        self.partial.clear();
-        Ok(())
-    }
-
-    fn ending_of(&self, read: io::Result<()>) -> Ending {
-        let Err(error) = read else {
-            let start = &self.partial[..self.partial.len().min(5)];
-            return match StatusLine::parse(&self.partial) {
-                Err(why) if !b"HTTP/".starts_with(start) => Ending::Malformed(why),
-                _ => Ending::Closed,
-            };
-        };
-        match (crate::tls::error_in(&error), error.kind()) {
-            (Some(tls), _) => Ending::Tls(tls.clone()),
-            // Go takes a FIN without close_notify as a plain end, and Python's servers rely on it.
-            (None, io::ErrorKind::UnexpectedEof) => self.ending_of(Ok(())),
-            (None, io::ErrorKind::ConnectionReset | io::ErrorKind::ConnectionAborted) => Ending::Reset,
-            (None, _) => Ending::Other(error.to_string()),
-        }
-    }
-
-    fn end(&self, ending: Ending) -> io::Result<()> {
-        let clean = matches!(ending, Ending::Closed);
-        lock(&self.traffic).ending.get_or_insert(ending);
-        if clean { Ok(()) } else { Err(io::ErrorKind::InvalidData.into()) }
-    }
-
-    fn count_sent(&self, written: io::Result<usize>) -> Poll<io::Result<usize>> {
-        let mut traffic = lock(&self.traffic);
-        match &written {
-            Ok(count) => traffic.sent += *count as u64,
-            Err(error) => drop(traffic.ending.get_or_insert(Ending::Other(error.to_string()))),
-        }
-        Poll::Ready(written)
-    }
-}
-
-impl AsyncRead for Link {
-    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let link = self.get_mut();
-        while link.ready.is_empty() {
-            let before = buf.filled().len();
-            let read = ready!(Pin::new(&mut link.stream).poll_read(cx, buf));
-            let fresh = &buf.filled()[before..];
-            if fresh.is_empty() {
-                return Poll::Ready(link.end(link.ending_of(read)));
-            }
-            let mut traffic = lock(&link.traffic);
-            traffic.received += fresh.len() as u64;
-            let expects_head = traffic.expects_head;
-            drop(traffic);
-            if !expects_head && link.chunks.is_none() {
-                return Poll::Ready(Ok(()));
-            }
-            link.partial.extend_from_slice(fresh);
-            buf.set_filled(before);
-            let taken = match expects_head {
-                true => link.take_heads().map(|complete| lock(&link.traffic).expects_head = !complete),
-                false => link.take_body(),
-            };
-            if let Err(ending) = taken {
-                return Poll::Ready(link.end(ending));
-            }
-        }
-        let count = buf.remaining().min(link.ready.len() - link.taken);
-        buf.put_slice(&link.ready[link.taken..][..count]);
-        link.taken += count;
-        if link.taken == link.ready.len() {
-            link.taken = 0;
-            for buffer in [&mut link.ready, &mut link.partial] {
-                buffer.shrink_to(1024);
-            }
-            link.ready.clear();
-        }
-        Poll::Ready(Ok(()))
-    }
-}
-
-impl AsyncWrite for Link {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        let written = ready!(Pin::new(&mut self.stream).poll_write(cx, buf));
-        self.count_sent(written)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
+    /// Appends what one read holds of the body, and returns whether the body has ended.
+    pub fn poll_body(
+        &mut self,
         cx: &mut Context<'_>,
-        bufs: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        let written = ready!(Pin::new(&mut self.stream).poll_write_vectored(cx, bufs));
-        self.count_sent(written)
+        framing: &mut Framing,
+        out: &mut Vec<u8>,
+    ) -> Poll<Result<bool, Ending>> {
+        let read = ready!(self.poll_feed(cx, |bytes| {
+            let wanted = match framing {
+                Framing::Chunked(chunks) => return chunks.decode(bytes, out).map_err(Unreadable::Malformed),
+                Framing::Length(left) => (*left).min(bytes.len() as u64) as usize,
+                Framing::UntilClose => bytes.len(),
+            };
+            out.extend_from_slice(bytes.split_off(..wanted).unwrap_or_default());
+            let Framing::Length(left) = framing else { return Ok(false) };
+            *left -= wanted as u64;
+            Ok(*left == 0)
+        }));
+        Poll::Ready(match (read, framing) {
+            (Err(Ending::Closed), Framing::UntilClose) => Ok(true),
+            (read, _) => read,
+        })
     }
 
-    fn is_write_vectored(&self) -> bool {
-        self.stream.is_write_vectored()
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
+    /// Shows `take` the bytes that have arrived. Those that it leaves stay unread.
+    fn poll_feed<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        take: impl FnOnce(&mut &[u8]) -> Result<T, Unreadable>,
+    ) -> Poll<Result<T, Ending>> {
+        let mut bytes = ready!(Pin::new(&mut self.stream).poll_fill_buf(cx))?;
+        let arrived = bytes.len();
+        if arrived == 0 {
+            return Poll::Ready(Err(Ending::Closed));
+        }
+        let taken = take(&mut bytes);
+        let used = if taken.is_ok() { arrived - bytes.len() } else { arrived };
+        Pin::new(&mut self.stream).consume(used);
+        self.received += used as u64;
+        Poll::Ready(taken.map_err(Ending::Unreadable))
     }
 }

@@ -1,26 +1,26 @@
 //! The client that calls a webhook as the apiserver does: HTTP/1.1 over a pool of connections.
 
 mod caller;
-mod chunks;
+pub mod chunks;
 mod connect;
 mod connection;
-mod head;
+pub mod head;
 mod link;
 mod progress;
 mod reply;
+mod sending;
 mod wire;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
+use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::Request;
-use hyper_util::rt::TokioIo;
 use jiff::Timestamp;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, BufReader};
 use tokio::sync::Notify;
-use tokio_util::task::AbortOnDropHandle;
 
 use crate::record::{Cause, Failure, Phase};
 use crate::sync::lock;
@@ -29,7 +29,7 @@ use crate::tls::ClientTls;
 pub use caller::Caller;
 pub use connect::{dial, served_by};
 use connection::Connection;
-use link::Link;
+use link::{Link, Plaintext};
 pub use progress::Progress;
 pub use reply::Reply;
 use wire::Wire;
@@ -48,6 +48,8 @@ pub struct Upstream {
     /// The most recently used comes last, and is taken first.
     idle: Mutex<Vec<Connection>>,
     max_idle: usize,
+    /// Has the idle connections looked at.
+    alarm: Waker,
     opened: AtomicU64,
     /// Connections with a lower ID are not used again.
     first_current: AtomicU64,
@@ -59,7 +61,9 @@ pub struct Upstream {
 
 impl Upstream {
     pub fn new(target: Target, tls: Option<ClientTls>, max_idle: usize) -> Arc<Self> {
+        let alarm = Arc::<Alarm>::default();
         let upstream = Arc::new(Self {
+            alarm: alarm.clone().into(),
             target,
             tls,
             max_idle,
@@ -70,7 +74,7 @@ impl Upstream {
             certificate_expires: Mutex::default(),
             dropped: Notify::new(),
         });
-        tokio::spawn(close_expired(Arc::downgrade(&upstream)));
+        tokio::spawn(tend_idle(Arc::downgrade(&upstream), alarm));
         upstream
     }
 
@@ -94,36 +98,20 @@ impl Upstream {
         result
     }
 
-    async fn exchange(
-        self: &Arc<Self>,
-        mut request: Request<Body>,
-        progress: &Mutex<Progress>,
-    ) -> Result<Reply, Failure> {
-        loop {
-            let mut connection = match self.take_idle() {
-                Some(connection) => connection,
-                None => Box::pin(self.open(progress)).await?,
-            };
-            connection.begin_exchange(&mut lock(progress));
-            let mut error = match connection.sender.try_send_request(request).await {
-                Ok(response) => return Ok(Reply::new(self.clone(), connection, response, progress)),
-                Err(error) => error,
-            };
-            // hyper gives the request back only if none of it was written.
-            match error.take_message().filter(|_| connection.idle_since.is_some()) {
-                Some(unsent) => request = unsent,
-                None => return Err(connection.diagnose(&error.into_error(), &lock(progress))),
-            }
-            *lock(progress) = Progress::default();
-        }
+    async fn exchange(self: &Arc<Self>, request: Request<Body>, progress: &Mutex<Progress>) -> Result<Reply, Failure> {
+        let mut connection = match self.take_idle() {
+            Some(connection) => connection,
+            None => Box::pin(self.open(progress)).await?,
+        };
+        connection.begin_exchange(&mut lock(progress));
+        Reply::to(request, connection, self, progress).await
     }
 
     fn take_idle(&self) -> Option<Connection> {
         let mut idle = lock(&self.idle);
         loop {
-            let ready = idle.iter().rposition(|connection| connection.sender.is_ready())?;
-            let connection = idle.remove(ready);
-            if connection.is_reusable() {
+            let mut connection = idle.pop()?;
+            if self.is_usable(&mut connection) {
                 return Some(connection);
             }
         }
@@ -132,11 +120,20 @@ impl Upstream {
     fn put_idle(&self, mut connection: Connection) {
         connection.idle_since = Some(Instant::now());
         let mut idle = lock(&self.idle);
-        if idle.len() == self.max_idle {
-            idle.remove(0);
+        if connection.id >= self.first_current.load(Relaxed) && self.is_usable(&mut connection) {
+            if idle.len() == self.max_idle {
+                idle.remove(0);
+            }
+            idle.push(connection);
         }
-        let is_current = connection.id >= self.first_current.load(Relaxed);
-        idle.extend((is_current && connection.is_reusable()).then_some(connection));
+    }
+
+    fn is_usable(&self, connection: &mut Connection) -> bool {
+        let is_quiet = connection.link.is_quiet(&self.alarm);
+        if !is_quiet {
+            self.dropped.notify_one();
+        }
+        is_quiet && connection.is_reusable()
     }
 
     /// Makes the next call dial again, so that it is verified with new certificates.
@@ -150,62 +147,51 @@ impl Upstream {
     }
 
     /// Connects and closes again. The handshake is completed, so the webhook logs no error.
-    pub async fn probe(self: &Arc<Self>) -> Result<(), Failure> {
+    pub async fn probe(&self) -> Result<(), Failure> {
         self.open(&Mutex::default()).await.map(drop)
     }
 
-    async fn open(self: &Arc<Self>, progress: &Mutex<Progress>) -> Result<Connection, Failure> {
+    async fn open(&self, progress: &Mutex<Progress>) -> Result<Connection, Failure> {
         let socket = connect::dial(&self.target, progress)
             .await
             .inspect_err(|_| self.speaks_plain_http.store(false, Relaxed))?;
-        let (stream, handshake): (Box<dyn Stream>, _) = match &self.tls {
+        let (stream, handshake): (Box<dyn Plaintext>, _) = match &self.tls {
             Some(settings) => {
                 lock(progress).enter(Phase::Tls);
                 let (stream, handshake) = connect::secure(socket, settings).await?;
                 *lock(&self.certificate_expires) = handshake.served.get().map(|served| served.expires);
                 (stream, Some(handshake))
             }
-            None => (Box::new(Wire::new(socket)), None),
+            None => (Box::new(BufReader::new(Wire::new(socket))), None),
         };
-        let traffic = Arc::<Mutex<link::Traffic>>::default();
-        let (sender, driver) = hyper::client::conn::http1::Builder::new()
-            // As Go writes them; some webhooks look headers up by that exact spelling.
-            .title_case_headers(true)
-            .max_headers(head::MAX_HEADERS)
-            .max_buf_size(2 * head::MAX_BYTES)
-            .handshake(TokioIo::new(Link::new(stream, traffic.clone())))
-            .await
-            .map_err(|error| Cause::ConnectFailed.because(error.to_string()))?;
-        let (id, upstream) = (self.opened.fetch_add(1, Relaxed), Arc::downgrade(self));
-        let driver = tokio::spawn(async move {
-            let _ = driver.await;
-            if let Some(upstream) = upstream.upgrade()
-                && lock(&upstream.idle).extract_if(.., |idle| idle.id == id).count() > 0
-            {
-                upstream.dropped.notify_one();
-            }
-        });
-        let address = lock(progress).address;
         Ok(Connection {
-            id,
-            sender,
-            traffic,
+            id: self.opened.fetch_add(1, Relaxed),
+            link: Link { stream, received: 0 },
             handshake,
-            address,
+            address: lock(progress).address,
             opened: Instant::now(),
             idle_since: None,
-            _driver: AbortOnDropHandle::new(driver),
         })
     }
 }
 
-async fn close_expired(upstream: Weak<Upstream>) {
+#[derive(Default)]
+struct Alarm(Notify);
+
+impl Wake for Alarm {
+    fn wake(self: Arc<Self>) {
+        self.0.notify_one();
+    }
+}
+
+/// Lets go of idle connections as the webhook closes them, or as they expire.
+async fn tend_idle(upstream: Weak<Upstream>, alarm: Arc<Alarm>) {
     const PERIOD: Duration = Duration::from_secs(2);
     loop {
-        tokio::time::sleep(PERIOD).await;
+        let _ = tokio::time::timeout(PERIOD, alarm.0.notified()).await;
         let Some(upstream) = upstream.upgrade() else { return };
-        lock(&upstream.idle)
-            .retain(|idle| idle.idle_since.is_some_and(|since| since.elapsed() + PERIOD < IDLE_TIMEOUT));
+        let is_fresh = |since: Instant| since.elapsed() + PERIOD < IDLE_TIMEOUT;
+        lock(&upstream.idle).retain_mut(|idle| idle.idle_since.is_some_and(is_fresh) && upstream.is_usable(idle));
     }
 }
 

@@ -2,12 +2,9 @@
 //! drops at any point.
 
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use super::link::Traffic;
 use crate::record::{Cause, Note, Phase, Timing};
-use crate::sync::lock;
 use crate::units::{millis, show_duration};
 
 #[derive(Clone, Default)]
@@ -20,7 +17,9 @@ pub struct Progress {
     pub status: Option<u16>,
     pub body_received: u64,
     pub finding: Option<(Note, String)>,
-    pub(super) traffic: Option<Arc<Mutex<Traffic>>>,
+    /// Bytes of HTTP on the connection.
+    pub(super) sent: u64,
+    pub(super) received: u64,
 }
 
 const PHASES: [Phase; 6] = [Phase::Dns, Phase::Connect, Phase::Tls, Phase::Send, Phase::Wait, Phase::Receive];
@@ -45,7 +44,7 @@ impl Progress {
 
     /// Whether the call had a connection, and if so whether it was a reused one.
     pub fn reused(&self) -> Option<bool> {
-        self.traffic.as_ref().map(|_| self.idled.is_some())
+        self.began(Phase::Send).map(|_| self.idled.is_some())
     }
 
     pub fn timing(&self, start: Instant, end: Instant) -> Timing {
@@ -95,11 +94,11 @@ impl Progress {
 
     /// The connection's part in a failure, for its detail.
     pub fn evidence(&self) -> Option<String> {
-        let traffic = lock(self.traffic.as_ref()?);
+        self.began(Phase::Send)?;
         let connection = match self.idled {
             Some(idled) => format!("a reused connection that had idled for {}", show_duration(idled)),
             None => "a new connection".to_owned(),
         };
-        Some(format!("{connection}, {} bytes sent and {} received", traffic.sent, traffic.received))
+        Some(format!("{connection}, {} bytes sent and {} received", self.sent, self.received))
     }
 }

@@ -1,104 +1,166 @@
-//! An answer whose head has arrived.
+//! One exchange on a connection, and the answer whose head it has brought.
 
-use std::pin::Pin;
+use std::future::poll_fn;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use http::header;
-use hyper::body::{Body, Frame, Incoming};
+use http::{Method, Request, StatusCode, header};
 
-use super::{Connection, Progress, Upstream};
+use super::head::{Framing, Head, HeadReader};
+use super::link::{Ending, Link};
+use super::sending::Sending;
+use super::{Body, Connection, Progress, Upstream};
 use crate::admission::Answer;
+use crate::memory::{Memory, Share};
 use crate::record::{Cause, Failure, Phase};
 use crate::sync::lock;
 use crate::units::show_size;
 
+/// An answer up to this size is always gathered, however many others are.
+const ALWAYS_GATHERED: u64 = 16 << 10;
+
+/// Dropping it closes the connection, which is how a cancellation is passed on.
+struct Exchange {
+    connection: Connection,
+    /// A webhook may answer while it still reads.
+    sending: Option<Sending>,
+}
+
+impl Exchange {
+    fn poll<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        progress: &Mutex<Progress>,
+        read: impl FnOnce(&mut Link, &mut Context<'_>) -> Poll<Result<T, Ending>>,
+    ) -> Poll<Result<T, Failure>> {
+        let link = &mut self.connection.link;
+        let sent = self.sending.as_mut().map_or(Poll::Pending, |sending| sending.poll(cx, &mut link.stream));
+        let mut progress = lock(progress);
+        progress.sent = self.sending.as_ref().map_or(progress.sent, |sending| sending.sent);
+        let result = match sent {
+            Poll::Ready(Err(error)) => Poll::Ready(Err(error.into())),
+            Poll::Ready(Ok(())) => {
+                self.sending = None;
+                progress.enter(Phase::Wait);
+                read(link, cx)
+            }
+            Poll::Pending => read(link, cx),
+        };
+        progress.received = link.received;
+        result.map_err(|ending| self.connection.diagnose(ending, &progress))
+    }
+}
+
 pub struct Reply {
     pub head: http::response::Parts,
-    body: Incoming,
+    framing: Framing,
+    keeps_alive: bool,
     /// Gone once the body has ended.
-    connection: Option<Connection>,
+    exchange: Option<Exchange>,
     upstream: Arc<Upstream>,
-    request_was_whole: bool,
+    /// Read, and not yet handed on.
+    body: Vec<u8>,
+    limit: u64,
+    share: Option<Share>,
 }
 
 impl Reply {
-    pub(super) fn new(
-        upstream: Arc<Upstream>,
+    pub(super) async fn to(
+        request: Request<Body>,
         connection: Connection,
-        response: http::Response<Incoming>,
+        upstream: &Arc<Upstream>,
         progress: &Mutex<Progress>,
-    ) -> Self {
-        let (head, body) = response.into_parts();
+    ) -> Result<Self, Failure> {
+        let method = request.method().clone();
+        let mut exchange = Exchange { connection, sending: Some(Sending::new(request)) };
+        let mut reader = HeadReader::default();
+        let Head { parts: head, mut framing, mut keeps_alive } =
+            poll_fn(|cx| exchange.poll(cx, progress, |link, cx| link.poll_head(cx, &mut reader))).await?;
         let mut progress = lock(progress);
         progress.enter(Phase::Receive);
         progress.status = Some(head.status.as_u16());
-        let mut reply = Self { head, body, connection: Some(connection), upstream, request_was_whole: false };
-        // Nobody polls a body that is known to be empty.
-        if reply.body.is_end_stream() {
-            reply.release(&progress);
+
+        let leaves_http =
+            head.status == StatusCode::SWITCHING_PROTOCOLS || (method == Method::CONNECT && head.status.is_success());
+        if leaves_http || method == Method::HEAD || matches!(head.status.as_u16(), 204 | 304) {
+            framing = Framing::Length(0);
         }
-        reply
+        keeps_alive &= !leaves_http && !matches!(framing, Framing::UntilClose);
+        let (exchange, upstream) = (Some(exchange), upstream.clone());
+        let mut reply =
+            Self { head, framing, keeps_alive, exchange, upstream, body: Vec::new(), limit: u64::MAX, share: None };
+        if matches!(reply.framing, Framing::Length(0)) {
+            reply.release();
+        }
+        Ok(reply)
     }
 
-    /// For a request that was handed over in one piece, and so does not mark its own end.
-    pub fn after_whole_request(self) -> Self {
-        Self { request_was_whole: true, ..self }
-    }
-
-    fn release(&mut self, progress: &Progress) {
+    fn release(&mut self) {
         // After an early answer the rest of the request would still be on the wire.
-        if let Some(connection) =
-            self.connection.take().filter(|_| self.request_was_whole || progress.began(Phase::Wait).is_some())
-        {
+        if let Some(Exchange { connection, sending: None }) = self.exchange.take().filter(|_| self.keeps_alive) {
             self.upstream.put_idle(connection);
         }
     }
 
-    pub fn poll_frame(
+    fn poll_more(&mut self, cx: &mut Context<'_>, progress: &Mutex<Progress>) -> Poll<Result<(), Failure>> {
+        let Self { exchange: Some(exchange), framing, body, .. } = self else { return Poll::Ready(Ok(())) };
+        let before = body.len();
+        let has_ended = ready!(exchange.poll(cx, progress, |link, cx| link.poll_body(cx, framing, body)))?;
+        let mut progress = lock(progress);
+        progress.body_received += (body.len() - before) as u64;
+        self.check_size(progress.body_received)?;
+        if has_ended {
+            self.release();
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn check_size(&self, size: u64) -> Result<(), Failure> {
+        let detail = || format!("the webhook's answer is larger than the limit of {}", show_size(self.limit));
+        if size > self.limit { Err(Cause::TooLarge.because(detail())) } else { Ok(()) }
+    }
+
+    /// The next piece of a body that is passed on as it comes.
+    pub fn poll_data(
         &mut self,
         cx: &mut Context<'_>,
         progress: &Mutex<Progress>,
-    ) -> Poll<Result<Option<Frame<Bytes>>, Failure>> {
-        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx)).transpose();
-        let mut progress = lock(progress);
-        let frame = match (frame, &self.connection) {
-            (Err(error), Some(connection)) => return Poll::Ready(Err(connection.diagnose(&error, &progress))),
-            (frame, _) => frame.ok().flatten(),
-        };
-        progress.body_received += frame.as_ref().and_then(Frame::data_ref).map_or(0, |data| data.len() as u64);
-        if frame.is_none() || self.body.is_end_stream() {
-            self.release(&progress);
+    ) -> Poll<Result<Option<Bytes>, Failure>> {
+        while self.body.is_empty() && self.exchange.is_some() {
+            ready!(self.poll_more(cx, progress))?;
         }
-        Poll::Ready(Ok(frame))
+        Poll::Ready(Ok((!self.body.is_empty()).then(|| self.take_body())))
     }
 
     pub fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        self.exchange.is_none() && self.body.is_empty()
     }
 
-    /// Reads the whole body, so that a fault in it can still become an error of our own.
-    pub async fn collect(
-        mut self,
+    /// Reads the whole body, so that a fault in it can still become an error of our own. Returns false, with the rest
+    /// unread, if `memory` has no room for it.
+    pub async fn gather(
+        &mut self,
         limit: u64,
+        memory: &Arc<Memory>,
         progress: &Mutex<Progress>,
-    ) -> Result<(http::response::Parts, Answer), Failure> {
-        let too_large = || {
-            Cause::TooLarge.because(format!("the webhook's answer is larger than the limit of {}", show_size(limit)))
-        };
-        let declared = self.body.size_hint().lower();
-        if declared > limit {
-            return Err(too_large());
-        }
-        let mut body = Vec::with_capacity(declared as usize);
-        while let Some(frame) = std::future::poll_fn(|cx| self.poll_frame(cx, progress)).await? {
-            let data = frame.into_data().unwrap_or_default();
-            if (body.len() + data.len()) as u64 > limit {
-                return Err(too_large());
+    ) -> Result<bool, Failure> {
+        self.limit = limit;
+        let declared = if let Framing::Length(length) = self.framing { length } else { 0 };
+        self.check_size(declared)?;
+        while self.exchange.is_some() {
+            let size = declared.max(self.body.len() as u64);
+            if size > ALWAYS_GATHERED && !self.share.get_or_insert_with(|| memory.share()).grow_to(size) {
+                return Ok(false);
             }
-            body.extend_from_slice(&data);
+            self.body.reserve_exact(size as usize - self.body.len());
+            poll_fn(|cx| self.poll_more(cx, progress)).await?;
         }
+        Ok(true)
+    }
+
+    pub fn into_answer(mut self) -> (http::response::Parts, Answer) {
+        let body = self.take_body();
         let text = |name| self.head.headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
         let answer = Answer {
             status: self.head.status.as_u16(),
@@ -106,8 +168,28 @@ impl Reply {
             gzip: text(header::CONTENT_ENCODING).is_some_and(|coding| coding.eq_ignore_ascii_case("gzip")),
             has_location: text(header::LOCATION).is_some_and(|location| !location.is_empty()),
             has_retry_after: text(header::RETRY_AFTER).is_some_and(|seconds| seconds.parse::<i64>().is_ok()),
-            body: body.into(),
+            body,
         };
-        Ok((self.head, answer))
+        (self.head, answer)
+    }
+
+    fn take_body(&mut self) -> Bytes {
+        let bytes = std::mem::take(&mut self.body);
+        match self.share.take() {
+            Some(share) => Bytes::from_owner(Charged { bytes, _share: share }),
+            None => bytes.into(),
+        }
+    }
+}
+
+/// Bytes that count against the budget for as long as anything holds them.
+struct Charged {
+    bytes: Vec<u8>,
+    _share: Share,
+}
+
+impl AsRef<[u8]> for Charged {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
     }
 }

@@ -3,6 +3,7 @@
 mod health;
 mod queue;
 mod settings;
+mod traces;
 mod transport;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -10,21 +11,24 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use futures_util::TryFutureExt;
 use opentelemetry::KeyValue;
-use opentelemetry_otlp::{MetricExporter, Protocol, SpanExporter, WithExportConfig, WithHttpConfig, WithTonicConfig};
+use opentelemetry_otlp::{MetricExporter, Protocol, WithExportConfig, WithHttpConfig, WithTonicConfig};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::metrics::Temporality;
 use opentelemetry_sdk::metrics::data::ResourceMetrics;
 use opentelemetry_sdk::metrics::exporter::PushMetricExporter;
-use opentelemetry_sdk::trace::SpanExporter as _;
 use tokio::runtime::Handle;
 
 use super::{Losses, Metrics, variable};
 use health::Health;
 pub use queue::SpanQueue;
 use settings::{Settings, Signal};
+use traces::TraceExporter;
 use transport::Transport;
+
+const USER_AGENT: &str = concat!("webhook-tap/", env!("CARGO_PKG_VERSION"));
 
 pub struct Exporters {
     pub resource: Resource,
@@ -32,20 +36,16 @@ pub struct Exporters {
     pub metrics: Option<MetricPusher>,
 }
 
-/// The two exporters' builders are alike, but share no trait.
-macro_rules! exporter {
-    ($kind:ty, $settings:expr) => {
-        match Transport::to($settings)? {
-            Transport::Grpc(channel) => {
-                <$kind>::builder().with_tonic().with_protocol(Protocol::Grpc).with_channel(channel).build()
-            }
-            Transport::Http(client) => {
-                let builder = <$kind>::builder().with_http().with_protocol(Protocol::HttpBinary);
-                builder.with_endpoint($settings.url.to_string()).with_http_client(*client).build()
-            }
+fn metric_exporter(settings: &Settings) -> Result<MetricExporter> {
+    let builder = MetricExporter::builder();
+    match Transport::to(settings)? {
+        Transport::Grpc(channel) => builder.with_tonic().with_protocol(Protocol::Grpc).with_channel(channel).build(),
+        Transport::Http(client) => {
+            let builder = builder.with_http().with_protocol(Protocol::HttpBinary);
+            builder.with_endpoint(settings.url.to_string()).with_http_client(*client).build()
         }
-        .context("cannot set up OTLP export; check the OTEL_EXPORTER_OTLP_* variables")?
-    };
+    }
+    .context("cannot set up OTLP export; check the OTEL_EXPORTER_OTLP_* variables")
 }
 
 impl Exporters {
@@ -60,12 +60,11 @@ impl Exporters {
         let _context = handle.enter();
         let health = Arc::<Health>::default();
         if let Some(settings) = traces {
-            let mut exporter = exporter!(SpanExporter, &settings);
-            exporter.set_resource(&exporters.resource);
-            exporters.spans = Some(SpanQueue::start(exporter, settings, health.clone(), losses.spans.clone())?);
+            let exporter = TraceExporter::new(settings, &exporters.resource)?;
+            exporters.spans = Some(SpanQueue::start(exporter, health.clone(), losses.spans.clone())?);
         }
         if let Some(settings) = metrics {
-            let exporter = exporter!(MetricExporter, &settings);
+            let exporter = metric_exporter(&settings)?;
             let lost = losses.metric_exports.clone();
             exporters.metrics = Some(MetricPusher { exporter, settings, runtime: handle.clone(), health, lost });
         }
@@ -105,7 +104,8 @@ pub struct MetricPusher {
 
 impl PushMetricExporter for MetricPusher {
     async fn export(&self, metrics: &ResourceMetrics) -> OTelSdkResult {
-        if !self.runtime.block_on(self.health.attempt(&self.settings, self.exporter.export(metrics))) {
+        let export = self.exporter.export(metrics).map_err(|error| error.to_string());
+        if self.runtime.block_on(self.health.attempt(&self.settings, export)).is_none() {
             self.lost.fetch_add(1, Relaxed);
         }
         Ok(())

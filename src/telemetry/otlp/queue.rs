@@ -1,35 +1,35 @@
 //! Spans waiting for export. The SDK's batch processor cannot say what it lost, so this is ours.
 
 use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use opentelemetry_proto::tonic::trace::v1 as proto;
 use opentelemetry_sdk::error::OTelSdkResult;
-use opentelemetry_sdk::trace::{Span, SpanData, SpanExporter, SpanProcessor};
+use opentelemetry_sdk::trace::{Span, SpanData, SpanProcessor};
+use prost::Message;
 use tokio::sync::Notify;
 
 use super::health::Health;
-use super::settings::{Settings, number};
+use super::settings::number;
+use super::traces::TraceExporter;
 use crate::record::Record;
 use crate::sync::lock;
+use crate::telemetry::protobuf::Fields;
 use crate::telemetry::spans;
 
 /// Calls with long messages would otherwise fill memory, or pass gRPC's 4 MiB for a message.
-const MAX_QUEUED_TEXT: usize = 8 << 20;
-const MAX_BATCH_TEXT: usize = 1 << 20;
+const MAX_QUEUED_BYTES: usize = 10 << 20;
+const MAX_BATCH_BYTES: usize = 1 << 20;
 
-/// A call waits as its record, which is smaller than its spans.
-enum Item {
-    Call(Box<Record>),
-    Own(Box<SpanData>),
-}
-
-#[derive(Clone, Copy, Default)]
-struct Weight {
+/// Spans wait encoded, which is their smallest form.
+#[derive(Default)]
+struct Batch {
+    bytes: Vec<u8>,
     spans: u64,
-    text: usize,
 }
 
 #[derive(Clone)]
@@ -46,20 +46,25 @@ struct Shared {
 
 #[derive(Default)]
 struct State {
-    items: VecDeque<(Item, Weight)>,
-    queued: Weight,
+    full: VecDeque<Batch>,
+    /// Its buffer is used again and again.
+    open: Batch,
+    queued_spans: u64,
+    queued_bytes: usize,
     exporting: u64,
     finishing: bool,
 }
 
+impl State {
+    fn close_batch(&mut self) {
+        self.full.push_back(Batch { bytes: self.open.bytes.clone(), spans: std::mem::take(&mut self.open.spans) });
+        self.open.bytes.clear();
+    }
+}
+
 impl SpanQueue {
     /// Must be called within the exporter's runtime.
-    pub(super) fn start(
-        exporter: impl SpanExporter + 'static,
-        settings: Settings,
-        health: Arc<Health>,
-        lost: Arc<AtomicU64>,
-    ) -> Result<Self> {
+    pub(super) fn start(exporter: TraceExporter, health: Arc<Health>, lost: Arc<AtomicU64>) -> Result<Self> {
         let delay = Duration::from_millis(number("OTEL_BSP_SCHEDULE_DELAY")?.unwrap_or(1000));
         let capacity = number("OTEL_BSP_MAX_QUEUE_SIZE")?.unwrap_or(16_384);
         let batch_size = number("OTEL_BSP_MAX_EXPORT_BATCH_SIZE")?.unwrap_or(512).min(capacity);
@@ -74,33 +79,38 @@ impl SpanQueue {
         let queue = Self(shared.clone());
         tokio::spawn(async move {
             loop {
-                let is_due = tokio::time::timeout(delay, shared.wake.notified()).await.is_err();
-                while let Some(batch) = shared.next_batch(is_due) {
-                    let exported = health.attempt(&settings, exporter.export(batch)).await;
-                    shared.settle(exported);
+                let mut is_due = tokio::time::timeout(delay, shared.wake.notified()).await.is_err();
+                while let Some(Batch { bytes, spans }) = shared.next_batch(std::mem::take(&mut is_due)) {
+                    let response = health.attempt(&exporter.settings, exporter.export(bytes)).await;
+                    let rejected = response.map(|response| health.rejected(response.partial_success));
+                    shared.settle(rejected.map_or(spans, |rejected| rejected.min(spans)));
                 }
             }
         });
         Ok(queue)
     }
 
-    pub fn add_call(&self, record: Record) {
-        let response = &record.response;
-        let texts =
-            response.message.iter().chain(&response.warnings).chain(response.patch.iter().map(|step| &step.path));
-        let weight = Weight { spans: spans::count(&record), text: texts.map(|text| text.len() + 48).sum() };
-        self.add(Item::Call(Box::new(record)), weight);
+    pub fn add_call(&self, record: &Record) {
+        self.add(|out| spans::write(record, out));
     }
 
-    fn add(&self, item: Item, weight: Weight) {
+    /// `write` returns how many spans it wrote.
+    fn add(&self, write: impl FnOnce(&mut Vec<u8>) -> u64) {
         let mut state = lock(&self.0.state);
-        if state.queued.spans + weight.spans > self.0.capacity || state.queued.text > MAX_QUEUED_TEXT {
-            self.0.lost.fetch_add(weight.spans, Relaxed);
+        let before = state.open.bytes.len();
+        // Half a span would spoil its whole batch.
+        let written = catch_unwind(AssertUnwindSafe(|| write(&mut state.open.bytes)));
+        let fits = |spans: &u64| state.queued_spans + spans <= self.0.capacity && state.queued_bytes < MAX_QUEUED_BYTES;
+        let Some(spans) = written.as_ref().ok().copied().filter(fits) else {
+            state.open.bytes.truncate(before);
+            self.0.lost.fetch_add(written.unwrap_or(1), Relaxed);
             return;
-        }
-        state.items.push_back((item, weight));
-        state.queued = Weight { spans: state.queued.spans + weight.spans, text: state.queued.text + weight.text };
-        if self.0.fills_batch(state.queued) {
+        };
+        state.open.spans += spans;
+        state.queued_spans += spans;
+        state.queued_bytes += state.open.bytes.len() - before;
+        if state.open.spans >= self.0.batch_size || state.open.bytes.len() >= MAX_BATCH_BYTES {
+            state.close_batch();
             self.0.wake.notify_one();
         }
     }
@@ -111,49 +121,29 @@ impl SpanQueue {
         self.0.wake.notify_one();
         let patience = deadline.saturating_duration_since(Instant::now());
         let waited =
-            self.0.drained.wait_timeout_while(state, patience, |state| state.queued.spans + state.exporting > 0);
+            self.0.drained.wait_timeout_while(state, patience, |state| state.queued_spans + state.exporting > 0);
         let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        self.0.lost.fetch_add(state.queued.spans + state.exporting, Relaxed);
+        self.0.lost.fetch_add(state.queued_spans + state.exporting, Relaxed);
     }
 }
 
 impl Shared {
-    fn fills_batch(&self, weight: Weight) -> bool {
-        weight.spans >= self.batch_size || weight.text >= MAX_BATCH_TEXT
-    }
-
-    fn next_batch(&self, is_due: bool) -> Option<Vec<SpanData>> {
+    fn next_batch(&self, is_due: bool) -> Option<Batch> {
         let mut state = lock(&self.state);
-        if state.items.is_empty() || !(is_due || state.finishing || self.fills_batch(state.queued)) {
-            return None;
+        if state.open.spans > 0 && (is_due || state.finishing) {
+            state.close_batch();
         }
-        let (mut items, mut taken) = (Vec::new(), Weight::default());
-        while !self.fills_batch(taken)
-            && let Some((item, weight)) = state.items.pop_front()
-        {
-            items.push(item);
-            taken = Weight { spans: taken.spans + weight.spans, text: taken.text + weight.text };
-        }
-        state.queued = Weight { spans: state.queued.spans - taken.spans, text: state.queued.text - taken.text };
-        state.exporting = taken.spans;
-        drop(state);
-
-        let mut batch = Vec::with_capacity(taken.spans as usize);
-        for item in items {
-            match item {
-                Item::Call(record) => spans::build(*record, &mut batch),
-                Item::Own(span) => batch.push(*span),
-            }
-        }
+        let batch = state.full.pop_front()?;
+        state.queued_spans -= batch.spans;
+        state.queued_bytes -= batch.bytes.len();
+        state.exporting = batch.spans;
         Some(batch)
     }
 
-    fn settle(&self, exported: bool) {
+    fn settle(&self, lost: u64) {
         let mut state = lock(&self.state);
-        let spans = std::mem::take(&mut state.exporting);
-        if !exported {
-            self.lost.fetch_add(spans, Relaxed);
-        }
+        state.exporting = 0;
+        self.lost.fetch_add(lost, Relaxed);
         self.drained.notify_all();
     }
 }
@@ -163,7 +153,10 @@ impl SpanProcessor for SpanQueue {
     fn on_start(&self, _: &mut Span, _: &opentelemetry::Context) {}
 
     fn on_end(&self, span: SpanData) {
-        self.add(Item::Own(Box::new(span)), Weight { spans: 1, text: 0 });
+        self.add(|out| {
+            out.bytes(spans::SPAN, proto::Span::from(span).encode_to_vec());
+            1
+        });
     }
 
     fn force_flush(&self) -> OTelSdkResult {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use http::{HeaderName, HeaderValue, Uri};
+use http::{HeaderMap, HeaderName, HeaderValue, Uri};
 
 use crate::target::Target;
 use crate::telemetry::variable;
@@ -43,6 +43,8 @@ pub struct Settings {
     pub url: Uri,
     pub tls: Option<ClientTls>,
     pub timeout: Duration,
+    pub gzip: bool,
+    pub headers: HeaderMap,
     /// The exporter reports every connection error as "network error", so the transport keeps it.
     pub last_error: Arc<Mutex<Option<String>>>,
 }
@@ -77,14 +79,11 @@ impl Settings {
             }
             _ => false,
         };
-        if let Some((name, other)) = signal.option("COMPRESSION")
-            && !["gzip", "none"].contains(&other.as_str())
-        {
-            bail!("{name} is {other:?}; use gzip or none");
-        }
-        if let Some((name, headers)) = signal.option("HEADERS") {
-            check_headers(&headers).with_context(|| name)?;
-        }
+        let gzip = match signal.option("COMPRESSION") {
+            Some((name, other)) if other != "gzip" && other != "none" => bail!("{name} is {other:?}; use gzip or none"),
+            chosen => chosen.is_some_and(|(_, compression)| compression == "gzip"),
+        };
+        let headers = signal.option("HEADERS").map(|(name, list)| headers_in(&list).context(name)).transpose()?;
         if grpc && !endpoint.contains("://") {
             let insecure = is_true(signal.option("INSECURE").map(|(_, value)| value));
             endpoint = format!("{}://{endpoint}", if insecure { "http" } else { "https" });
@@ -101,6 +100,8 @@ impl Settings {
             url: endpoint.parse().with_context(|| endpoint_name)?,
             tls: target.tls.then(|| tls(signal, &target)).transpose()?,
             timeout: Duration::from_millis(timeout.unwrap_or(10_000)),
+            gzip,
+            headers: headers.unwrap_or_default(),
             last_error: Arc::default(),
         }))
     }
@@ -119,16 +120,19 @@ fn tls(signal: Signal, target: &Target) -> Result<ClientTls> {
     Ok(ClientTls { server_name, verification: Verification::Enforce(bundle), identity })
 }
 
-/// The exporter would skip a bad pair in silence. The values are credentials, so none is quoted.
-fn check_headers(list: &str) -> Result<()> {
+/// The values are credentials, so an error quotes none.
+fn headers_in(list: &str) -> Result<HeaderMap> {
+    let header = |pair: &str| {
+        let (name, value) = pair.split_once('=')?;
+        let value: Vec<u8> = percent_encoding::percent_decode_str(value.trim()).collect();
+        Some((HeaderName::try_from(name.trim()).ok()?, HeaderValue::from_bytes(&value).ok()?))
+    };
+    let mut headers = HeaderMap::new();
     for (position, pair) in list.split(',').enumerate().filter(|(_, pair)| !pair.trim().is_empty()) {
-        let is_valid = pair.split_once('=').is_some_and(|(name, value)| {
-            let value: Vec<u8> = percent_encoding::percent_decode_str(value.trim()).collect();
-            HeaderName::try_from(name.trim()).is_ok() && HeaderValue::from_bytes(&value).is_ok()
-        });
-        if !is_valid {
+        let Some((name, value)) = header(pair) else {
             bail!("entry {} is not a valid header; write NAME=VALUE pairs with commas between them", position + 1);
-        }
+        };
+        headers.insert(name, value);
     }
-    Ok(())
+    Ok(headers)
 }

@@ -13,7 +13,9 @@ use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
-use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
+use opentelemetry_proto::tonic::collector::trace::v1::{
+    ExportTracePartialSuccess, ExportTraceServiceRequest, ExportTraceServiceResponse,
+};
 use opentelemetry_proto::tonic::common::v1::KeyValue;
 use opentelemetry_proto::tonic::common::v1::any_value::Value;
 use opentelemetry_proto::tonic::trace::v1::Span;
@@ -21,7 +23,7 @@ use prost::Message;
 use rustls::ServerConfig;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-/// As a status: take the request, and never answer.
+/// As a status: take the request, and answer only when the status changes.
 pub const HANG: u16 = 0;
 
 #[derive(Clone)]
@@ -32,10 +34,26 @@ pub struct Export {
     pub body: Vec<u8>,
 }
 
+impl Export {
+    fn traces(&self) -> ExportTraceServiceRequest {
+        Message::decode(&self.body[..]).unwrap()
+    }
+
+    fn spans(&self) -> impl Iterator<Item = Span> {
+        self.traces().resource_spans.into_iter().flat_map(|found| found.scope_spans).flat_map(|scope| scope.spans)
+    }
+}
+
+fn is_call(span: &Span) -> bool {
+    attribute(&span.attributes, "webhook_tap.outcome").is_some()
+}
+
 #[derive(Default)]
 struct State {
     exports: Mutex<Vec<Export>>,
     status: AtomicU16,
+    rejected: AtomicU16,
+    changes: tokio::sync::watch::Sender<()>,
 }
 
 pub struct Collector {
@@ -72,6 +90,12 @@ impl Collector {
 
     pub fn answer_with(&self, status: u16) {
         self.state.status.store(status, SeqCst);
+        self.state.changes.send_replace(());
+    }
+
+    /// Of each batch, with the status 200.
+    pub fn reject_spans(&self, count: u16) {
+        self.state.rejected.store(count, SeqCst);
     }
 
     /// `signal` is `trace` or `metrics`.
@@ -80,18 +104,22 @@ impl Collector {
     }
 
     pub fn traces(&self) -> Vec<ExportTraceServiceRequest> {
-        self.exports("trace").iter().map(|export| Message::decode(&export.body[..]).unwrap()).collect()
+        self.exports("trace").iter().map(Export::traces).collect()
     }
 
     pub fn spans(&self) -> Vec<Span> {
-        let scopes =
-            self.traces().into_iter().flat_map(|request| request.resource_spans).flat_map(|found| found.scope_spans);
-        scopes.flat_map(|scope| scope.spans).collect()
+        self.exports("trace").iter().flat_map(Export::spans).collect()
     }
 
     /// The server span of each call.
     pub fn calls(&self) -> Vec<Span> {
-        self.spans().into_iter().filter(|span| attribute(&span.attributes, "webhook_tap.outcome").is_some()).collect()
+        self.spans().into_iter().filter(is_call).collect()
+    }
+
+    /// Forgets every export so far, and returns how many calls they held.
+    pub fn take_calls(&self) -> usize {
+        let exports = std::mem::take(&mut *self.state.exports.lock().unwrap());
+        exports.iter().filter(|export| export.path.contains("trace")).flat_map(Export::spans).filter(is_call).count()
     }
 
     pub fn metric_names(&self) -> Vec<String> {
@@ -119,20 +147,20 @@ async fn serve(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, grp
                 body.clear();
                 flate2::read::GzDecoder::new(payload).read_to_end(&mut body).unwrap();
             }
+            let _ = state.changes.subscribe().wait_for(|()| state.status.load(SeqCst) != HANG).await;
             let status = state.status.load(SeqCst);
-            match status {
-                HANG => std::future::pending().await,
-                200 => state.exports.lock().unwrap().push(Export {
-                    path: head.uri.path().into(),
-                    headers: head.headers,
-                    was_gzip,
-                    body,
-                }),
-                _ => {}
+            if status == 200 {
+                let export = Export { path: head.uri.path().into(), headers: head.headers, was_gzip, body };
+                state.exports.lock().unwrap().push(export);
             }
+            let rejected_spans = i64::from(state.rejected.load(SeqCst));
+            let partial_success = (rejected_spans > 0)
+                .then(|| ExportTracePartialSuccess { rejected_spans, error_message: "too old".into() });
+            let answer = ExportTraceServiceResponse { partial_success }.encode_to_vec();
+            let frame = [0, 0, 0, 0, answer.len() as u8];
             let trailers =
                 grpc.then(|| Ok::<_, Infallible>(HeaderMap::from_iter([("grpc-status".parse().unwrap(), 0.into())])));
-            let body = Full::new(Bytes::from_static(if grpc { &[0; 5] } else { &[] }))
+            let body = Full::new(Bytes::from([if grpc { &frame[..] } else { &[] }, &answer].concat()))
                 .with_trailers(std::future::ready(trailers));
             Ok::<_, hyper::Error>(Response::builder().status(status).body(body).unwrap())
         }

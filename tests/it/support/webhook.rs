@@ -57,6 +57,7 @@ pub struct Seen {
     pub hang_ups: AtomicUsize,
     sockets: Mutex<Vec<Weak<TcpStream>>>,
     stopped: AtomicBool,
+    is_forgetful: AtomicBool,
 }
 
 pub struct Webhook {
@@ -112,6 +113,12 @@ impl Webhook {
         Self { port, seen, acceptor: Some(acceptor) }
     }
 
+    /// Keeps no request, for tests that send more than memory holds.
+    pub fn forgetful(self) -> Self {
+        self.seen.is_forgetful.store(true, SeqCst);
+        self
+    }
+
     pub fn url(&self) -> String {
         format!("https://127.0.0.1:{}", self.port)
     }
@@ -148,7 +155,7 @@ fn serve(stream: impl Read + Write, socket: &TcpStream, seen: &Seen, script: &Sc
         seen.heads.fetch_add(1, SeqCst);
         let request = head.read_body(&mut stream)?;
         let acts = script(&request);
-        seen.requests.lock().unwrap().push(request);
+        seen.requests.lock().unwrap().extend((!seen.is_forgetful.load(SeqCst)).then_some(request));
         perform(&acts, stream.get_mut(), seen).inspect_err(|_| reset_if_told(&acts, socket))?;
     }
 }

@@ -1,0 +1,80 @@
+//! One round of load from h2load.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+pub struct Case {
+    pub name: &'static str,
+    review: &'static str,
+    connections: usize,
+    pub calls: usize,
+    option: Option<&'static str>,
+    pub cpu_bound: Option<f64>,
+}
+
+const fn case(name: &'static str, review: &'static str, connections: usize, calls: usize, bound: f64) -> Case {
+    Case { name, review, connections, calls, option: None, cpu_bound: Some(bound) }
+}
+
+pub const CASES: [Case; 8] = [
+    case("8k/1", "8k.json", 1, 768, 1.25),
+    case("8k/32", "8k.json", 32, 2048, 1.25),
+    case("100k/1", "100k.json", 1, 256, 1.1),
+    case("100k/32", "100k.json", 32, 512, 1.1),
+    case("1.5M/1", "1500k.json", 1, 24, 1.1),
+    case("1.5M/32", "1500k.json", 32, 64, 1.1),
+    Case { option: Some("--header=connection:close"), ..case("new", "8k.json", 1, 128, 0.8) },
+    Case { option: Some("--rps=200"), cpu_bound: None, ..case("paced", "8k.json", 1, 128, 0.0) },
+];
+
+/// In microseconds.
+pub struct Round {
+    pub cpu: f64,
+    pub p50: f64,
+    pub p99: f64,
+}
+
+impl Case {
+    /// On many connections the load generator saturates its core, and latency says nothing of a proxy.
+    pub fn compares_latency(&self) -> bool {
+        matches!(self.name, "8k/1" | "paced")
+    }
+
+    pub fn run(&self, folder: &Path, port: u16) -> Result<Round> {
+        let log = folder.join("latencies.tsv");
+        let output = h2load(folder, port, self.review, self.connections, self.calls)
+            .args(self.option)
+            .arg("--log-file")
+            .arg(&log)
+            .output()?;
+        let said = String::from_utf8_lossy(&output.stdout);
+        ensure!(
+            said.contains(&format!("status codes: {} 2xx", self.calls)),
+            "{} on port {port}: {said}{}",
+            self.name,
+            String::from_utf8_lossy(&output.stderr)
+        );
+        let lines = std::fs::read_to_string(&log)?;
+        std::fs::remove_file(&log)?;
+        let latencies: Option<Vec<u32>> = lines.lines().map(|line| line.split('\t').nth(2)?.parse().ok()).collect();
+        let mut latencies = latencies.context("h2load's log has no latency in its third column")?;
+        latencies.sort_unstable();
+        let percentile = |share: usize| f64::from(latencies[latencies.len() * share / 100]);
+        Ok(Round { cpu: 0.0, p50: percentile(50), p99: percentile(99) })
+    }
+}
+
+pub fn h2load(folder: &Path, port: u16, review: &str, connections: usize, calls: usize) -> Command {
+    let mut command = Command::new("taskset");
+    command
+        .current_dir(folder)
+        .args(["-c", "0", "timeout", "60", "h2load", "--h1", "--data", review])
+        .args([format!("--clients={connections}"), format!("--requests={calls}")])
+        .arg("--header=content-type:application/json")
+        // So that every server does the same cryptography.
+        .args(["--groups=X25519", "--tls13-ciphers=TLS_AES_128_GCM_SHA256"])
+        .arg(format!("https://127.0.0.1:{port}/validate?timeout=30s"));
+    command
+}

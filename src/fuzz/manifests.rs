@@ -1,0 +1,40 @@
+//! `inject`, from the text that it reads to the text that it prints.
+
+use serde_json::Value;
+
+use crate::cluster::Version;
+use crate::manifest::Manifests;
+use crate::sidecar::{self, Options, Scope, Stage};
+
+pub fn inject(data: &[u8]) {
+    let Some(manifests) = read(data) else { return };
+    let given = manifests.objects();
+    if !matches!(data, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
+        assert_eq!(manifests.render(&given), String::from_utf8_lossy(data));
+    }
+    let scope = Scope::default();
+    let options = Options {
+        image: "webhook-tap:1".into(),
+        stage: Some(Stage::All),
+        kube_version: Some(Version(1, 32 + data.len() as u32 % 2)),
+        ..Options::default()
+    };
+    let original = sidecar::remove(&given, &scope, None);
+    let Ok(plan) = sidecar::inject(&given, &scope, &options) else { return };
+    let printed = manifests.render(&plan.objects);
+    let injected = read(printed.as_bytes()).expect("what inject prints can be read").objects();
+    assert_eq!(present(&injected), present(&plan.objects), "{printed}");
+    let again = sidecar::inject(&injected, &scope, &options).expect("inject takes its own output");
+    assert_eq!(present(&again.objects), present(&injected));
+    let removed = sidecar::remove(&injected, &scope, None).expect("the sidecar can be removed");
+    assert_eq!(present(&removed.objects), present(&original.expect("inject read the same records").objects));
+}
+
+fn read(data: &[u8]) -> Option<Manifests> {
+    let mut manifests = Manifests::default();
+    manifests.add_file("input", data).ok().map(|()| manifests)
+}
+
+fn present(objects: &[Value]) -> Vec<&Value> {
+    objects.iter().filter(|object| !object.is_null()).collect()
+}

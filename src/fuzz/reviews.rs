@@ -1,0 +1,61 @@
+//! Reviews, answers and patches.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use serde_json::{Value, json};
+
+use crate::admission::{Answer, Question, Scanner, Verdict, judge};
+use crate::record::{MAX_MESSAGE, MAX_NAME, Outcome};
+
+const POD: &[u8] = include_bytes!("../../tests/samples/reviews/pod-create-generatename.json");
+const REQUESTS: [&[u8]; 4] = [
+    POD,
+    include_bytes!("../../tests/samples/reviews/configmap-create-v1beta1.json"),
+    include_bytes!("../../tests/samples/reviews/conversion-review.json"),
+    include_bytes!("../../tests/samples/reviews/secret-create.json"),
+];
+const CUT_MARK: usize = '…'.len_utf8();
+
+pub fn review(data: &[u8]) {
+    let (whole, mut scanner) = (Scanner::read(data), Scanner::default());
+    super::pieces(data).for_each(|piece| scanner.feed(piece));
+    assert_eq!(scanner.finish(), whole);
+    assert_eq!(whole.request.bytes, data.len() as u64);
+    let request = whole.request;
+    let names = [request.uid, request.name, request.namespace, request.kind, request.user];
+    assert!(names.iter().flatten().all(|name| name.len() <= MAX_NAME + CUT_MARK));
+}
+
+/// What comes before a NUL is the Content-Type.
+pub fn answer(data: &[u8]) {
+    let (content_type, body) = match data.iter().position(|byte| *byte == 0).filter(|_| data.starts_with(b"a")) {
+        Some(end) => (Some(String::from_utf8_lossy(&data[..end]).into_owned()), &data[end + 1..]),
+        None => (None, data),
+    };
+    let gzip = body.starts_with(&[0x1f, 0x8b]);
+    let answer = Answer { status: 200, content_type, gzip, body: body.to_vec().into(), ..Answer::default() };
+    REQUESTS.iter().for_each(|request| drop(judged(request, &answer)));
+    assert_eq!(judged(POD, &Answer { status: 500, ..answer }).outcome, Outcome::Failed);
+}
+
+pub fn patch(data: &[u8]) {
+    let uid = Scanner::read(POD).request.uid;
+    let response =
+        json!({"uid": uid, "allowed": true, "patchType": "JSONPatch", "patch": BASE64_STANDARD.encode(data)});
+    let review: Value = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response});
+    let verdict = judged(POD, &Answer { status: 200, body: review.to_string().into(), ..Answer::default() });
+    assert_ne!(verdict.outcome, Outcome::Denied);
+}
+
+fn judged(request: &[u8], answer: &Answer) -> Verdict {
+    let review = Scanner::read(request);
+    let verdict =
+        judge(&Question { review: &review, body: Some(request), webhook_type: None, from_apiserver: true }, answer);
+    assert_eq!(verdict.cause.is_some(), verdict.outcome == Outcome::Failed);
+    // The proxy lets go of the request on this promise.
+    assert!(answer.may_patch() || verdict.response.patch.is_empty());
+    let mut texts = verdict.response.message.iter().chain(&verdict.response.warnings);
+    assert!(texts.all(|text| text.len() <= MAX_MESSAGE + CUT_MARK));
+    assert!(verdict.detail.as_ref().is_none_or(|detail| detail.len() <= 8 * MAX_MESSAGE));
+    verdict
+}

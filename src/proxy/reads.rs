@@ -1,0 +1,121 @@
+//! Fewer, larger reads from a caller. rustls asks its socket for 4 KiB at a time, and yields one record at a time.
+
+use std::cell::Cell;
+use std::io::{self, IoSlice};
+use std::ops::Range;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::{Context, Poll, ready};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+const SOCKET_READ: usize = 64 << 10;
+/// With one more record this stays within 64 KiB, so hyper's buffer grows no further.
+const JOINED: usize = 47 << 10;
+
+thread_local! {
+    /// A connection holds a buffer only while there is something in it.
+    static SPARE: Cell<Option<Box<[u8]>>> = const { Cell::new(None) };
+}
+
+/// Goes under TLS.
+pub struct Buffered<S> {
+    stream: S,
+    unread: Option<(Box<[u8]>, Range<usize>)>,
+}
+
+/// Goes above TLS.
+pub struct Joined<S> {
+    stream: S,
+    /// Met after bytes that had to be returned first.
+    error: Option<io::Error>,
+    has_read: Arc<AtomicBool>,
+}
+
+impl<S> Buffered<S> {
+    pub fn new(stream: S) -> Self {
+        Self { stream, unread: None }
+    }
+}
+
+impl<S> Joined<S> {
+    /// `has_read` is set whenever bytes arrive.
+    pub fn new(stream: S, has_read: Arc<AtomicBool>) -> Self {
+        Self { stream, error: None, has_read }
+    }
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for Buffered<S> {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let (buffer, mut unread, result) = match self.unread.take() {
+            Some((buffer, unread)) => (buffer, unread, Poll::Ready(Ok(()))),
+            None => {
+                let mut buffer = SPARE.take().unwrap_or_else(|| vec![0; SOCKET_READ].into());
+                let mut read = ReadBuf::new(&mut buffer);
+                let result = Pin::new(&mut self.stream).poll_read(cx, &mut read);
+                let unread = 0..read.filled().len();
+                (buffer, unread, result)
+            }
+        };
+        let count = unread.len().min(out.remaining());
+        out.put_slice(&buffer[unread.start..][..count]);
+        unread.start += count;
+        if unread.is_empty() {
+            SPARE.set(Some(buffer));
+        } else {
+            self.unread = Some((buffer, unread));
+        }
+        result
+    }
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for Joined<S> {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        self.error.take().map_or(Ok(()), Err)?;
+        let start = out.filled().len();
+        ready!(Pin::new(&mut self.stream).poll_read(cx, out))?;
+        self.has_read.store(true, Relaxed);
+        let mut before = start;
+        while out.filled().len() > before && out.remaining() > 0 && out.filled().len() - start < JOINED {
+            before = out.filled().len();
+            if let Poll::Ready(Err(error)) = Pin::new(&mut self.stream).poll_read(cx, out) {
+                self.error = Some(error);
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+macro_rules! writes_pass_through {
+    ($wrapper:ident) => {
+        impl<S: AsyncWrite + Unpin> AsyncWrite for $wrapper<S> {
+            fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+                Pin::new(&mut self.stream).poll_write(cx, bytes)
+            }
+
+            fn poll_write_vectored(
+                mut self: Pin<&mut Self>,
+                cx: &mut Context<'_>,
+                pieces: &[IoSlice<'_>],
+            ) -> Poll<io::Result<usize>> {
+                Pin::new(&mut self.stream).poll_write_vectored(cx, pieces)
+            }
+
+            fn is_write_vectored(&self) -> bool {
+                self.stream.is_write_vectored()
+            }
+
+            fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+                Pin::new(&mut self.stream).poll_flush(cx)
+            }
+
+            fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+                Pin::new(&mut self.stream).poll_shutdown(cx)
+            }
+        }
+    };
+}
+
+writes_pass_through!(Buffered);
+writes_pass_through!(Joined);
