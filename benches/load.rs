@@ -35,12 +35,13 @@ async fn answer(request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Inf
 }
 
 async fn serve(folder: &Path) -> Result<u16> {
-    let pair = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()])?;
-    std::fs::write(folder.join("ca.pem"), pair.cert.pem())?;
+    let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+    let certificate = rcgen::CertificateParams::new(["127.0.0.1".to_owned()])?.self_signed(&key)?;
+    std::fs::write(folder.join("ca.pem"), certificate.pem())?;
     let config = rustls::ServerConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()))
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
-        .with_single_cert(vec![pair.cert.der().clone()], pair.signing_key.into())?;
+        .with_single_cert(vec![certificate.der().clone()], key.into())?;
     let (tls, listener) = (TlsAcceptor::from(Arc::new(config)), tokio::net::TcpListener::bind("127.0.0.1:0").await?);
     let port = listener.local_addr()?.port();
     tokio::spawn(async move {

@@ -16,7 +16,7 @@ use load::{CASES, Case, Round};
 use servers::{Rig, Server};
 
 /// Longer than the proxy gathers records for, so that its deferred work slows nobody else's round.
-const SETTLE: Duration = Duration::from_millis(60);
+const SETTLE: Duration = Duration::from_millis(120);
 
 fn main() -> Result<ExitCode> {
     let arguments: Vec<String> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();

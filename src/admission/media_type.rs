@@ -24,7 +24,7 @@ pub fn parses(header: &str) -> bool {
 }
 
 fn is_token_char(c: char) -> bool {
-    c.is_ascii_graphic() && !r#"()<>@,;:\"/[]?="#.contains(c)
+    c.is_ascii_graphic() && !br#"()<>@,;:\"/[]?="#.contains(&(c as u8))
 }
 
 fn token(text: &str) -> Option<(&str, &str)> {

@@ -8,6 +8,7 @@ use crate::text::capped;
 const TAIL: usize = 2048;
 /// An escape takes up to six bytes for each byte of a name.
 const MAX_TOKEN: usize = 6 * MAX_NAME + 12;
+const USUAL_TOKEN: usize = 96;
 
 /// The containers that hold something the record needs. All others are skipped.
 #[derive(Clone, Copy, PartialEq)]
@@ -156,7 +157,10 @@ impl Scanner {
     fn structure(&mut self, byte: u8) {
         match (byte, self.places.last()) {
             (b' ' | b'\t' | b'\r' | b'\n', _) => self.has_whitespace = true,
-            (b'{', None) => self.places.push(Place::Root),
+            (b'{', None) => {
+                self.places.push(Place::Root);
+                (self.key, self.token) = (Vec::with_capacity(USUAL_TOKEN), Vec::with_capacity(USUAL_TOKEN));
+            }
             (_, None) => self.state = State::Done,
             (b'"', _) => self.state = State::String,
             (b':', _) => self.in_value = true,
@@ -278,8 +282,8 @@ impl Scanner {
 /// and not one in `options` or in the object.
 fn dry_run_in(tail: &[u8]) -> Option<bool> {
     const KEY: &[u8] = b",\"dryRun\":";
-    memchr::memmem::rfind_iter(tail, KEY).find_map(|at| {
-        let rest = &tail[at + KEY.len()..];
+    memchr::memrchr_iter(b',', tail).find_map(|at| {
+        let rest = tail[at..].strip_prefix(KEY)?;
         let flag = rest.starts_with(b"true");
         let is_boolean = flag || rest.starts_with(b"false");
         (is_boolean && go_json::depths(rest).last() == Some(-2)).then_some(flag)

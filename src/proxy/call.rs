@@ -45,6 +45,7 @@ pub struct Call {
     exchange: Option<Exchange>,
     /// What the record will say if the call is dropped now. `None` is a hang-up.
     pub ending: Option<Ending>,
+    is_answering: bool,
 }
 
 impl Call {
@@ -58,7 +59,7 @@ impl Call {
 
         headers::prepare_request(&mut head, || proxy.target.authority());
         if proxy.sampler.replaces_traceparent
-            && let Ok(value) = HeaderValue::try_from(arrival.trace.traceparent())
+            && let Ok(value) = HeaderValue::from_bytes(&arrival.trace.traceparent())
         {
             head.headers.insert(headers::TRACEPARENT, value);
         }
@@ -100,7 +101,15 @@ impl Call {
             let (head, answer) = reply.into_answer();
             Ok(Received::Whole(head, answer))
         });
-        Self { proxy, caller, shared, arrival: Some(arrival), exchange: Some(exchange), ending: None }
+        Self {
+            proxy,
+            caller,
+            shared,
+            arrival: Some(arrival),
+            exchange: Some(exchange),
+            ending: None,
+            is_answering: false,
+        }
     }
 
     pub async fn respond(mut self) -> Response<Outbound> {
@@ -111,6 +120,11 @@ impl Call {
             result = poll_fn(|cx| self.poll_exchange(cx)) => result.map_err(|failure| self.blame(failure)),
             failure = patience::runs_out(&proxy, &shared, budget) => Err(Some(failure)),
         };
+        // A watch may rightly last for hours.
+        if !matches!(result, Ok(Received::Streaming(_, Ending::Streamed))) {
+            self.caller.begin_answer();
+            self.is_answering = true;
+        }
         let failure = match result {
             Ok(Received::Whole(head, answer)) => {
                 let head = self.pass_on(head);
@@ -175,7 +189,7 @@ impl Call {
 
 impl Drop for Call {
     fn drop(&mut self) {
-        self.caller.end_call();
+        self.caller.end_call(self.is_answering);
         let Some(arrival) = self.arrival.take() else { return };
         let (proxy, shared) = (self.proxy.clone(), self.shared.clone());
         let observation = Observation::end(arrival, self.ending.take(), &shared, proxy.in_flight.fetch_sub(1, Relaxed));

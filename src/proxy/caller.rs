@@ -27,8 +27,8 @@ use crate::tls;
 /// The apiserver closes an idle connection after 90 s. Closing first would race with its next call.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 const IDLE_CHECK: Duration = Duration::from_secs(4);
-/// For a request's head, from the check that saw its first byte. No apiserver waits longer.
-const HEAD_TIMEOUT: Duration = Duration::from_secs(30);
+/// For sending a request's head, and for taking an answer. No apiserver waits longer.
+const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// At shutdown, a request that is already on its way gets this long to arrive.
 const LAST_CALL: Duration = Duration::from_millis(250);
 /// And a connection with no call gets this long to flush its last answer and close.
@@ -52,6 +52,8 @@ pub struct Caller {
 struct Activity {
     calls: u64,
     open_calls: usize,
+    /// Of those, the ones whose answer only the caller still holds up.
+    answering: usize,
     last: Instant,
     /// Held before the first call, and while the connection idles.
     seat: Option<Seat>,
@@ -60,6 +62,7 @@ struct Activity {
 enum Close {
     Gracefully,
     UnlessBusy,
+    Now,
 }
 
 impl Caller {
@@ -72,8 +75,15 @@ impl Caller {
         if activity.calls == 1 { self.handshake } else { Duration::ZERO }
     }
 
-    pub fn end_call(&self) {
+    pub fn begin_answer(&self) {
         let mut activity = lock(&self.activity);
+        activity.answering += 1;
+        activity.last = Instant::now();
+    }
+
+    pub fn end_call(&self, was_answering: bool) {
+        let mut activity = lock(&self.activity);
+        activity.answering -= usize::from(was_answering);
         activity.open_calls -= 1;
         activity.last = Instant::now();
         self.end_request();
@@ -111,6 +121,11 @@ impl Caller {
         (activity.open_calls == 0).then(|| activity.last.elapsed())
     }
 
+    fn takes_no_answer(&self) -> bool {
+        let activity = lock(&self.activity);
+        activity.answering > 0 && activity.last.elapsed() >= STALL_TIMEOUT
+    }
+
     async fn outstays_welcome(&self, proxy: &Proxy) -> Close {
         let mut head_began = None;
         loop {
@@ -119,7 +134,9 @@ impl Caller {
             // HTTP/2 speaks between requests as well.
             let is_in_head = idle >= IDLE_CHECK && !self.is_h2 && self.has_spoken.load(Relaxed);
             head_began = is_in_head.then(|| head_began.unwrap_or_else(Instant::now));
-            if head_began.is_some_and(|began| began.elapsed() >= HEAD_TIMEOUT) {
+            if self.takes_no_answer() {
+                return Close::Now;
+            } else if head_began.is_some_and(|began| began.elapsed() >= STALL_TIMEOUT) {
                 return Close::UnlessBusy;
             } else if idle >= IDLE_TIMEOUT {
                 return Close::Gracefully;
@@ -167,7 +184,13 @@ async fn serve(proxy: Arc<Proxy>, socket: TcpStream, peer: SocketAddr, mut seat:
         go_away: Notify::new(),
         evicted,
         has_spoken: Arc::default(),
-        activity: Mutex::new(Activity { calls: 0, open_calls: 0, last: Instant::now(), seat: Some(seat) }),
+        activity: Mutex::new(Activity {
+            calls: 0,
+            open_calls: 0,
+            answering: 0,
+            last: Instant::now(),
+            seat: Some(seat),
+        }),
     });
     // A task of its own, so that its timers and signals are not polled with every call.
     let close = AbortOnDropHandle::new(tokio::spawn(caller.clone().must_close(proxy.clone(), close)));
@@ -209,12 +232,13 @@ async fn drive<C: Future>(connection: C, shut_down: fn(Pin<&mut C>), caller: &Ca
         _ = &mut connection => return,
         how = close => how,
     };
-    if matches!(how, Ok(Close::UnlessBusy)) && caller.idle_time().is_some() {
-        return;
+    match how {
+        Ok(Close::Now) => return,
+        Ok(Close::UnlessBusy) if caller.idle_time().is_some() => return,
+        _ => shut_down(connection.as_mut()),
     }
-    shut_down(connection.as_mut());
     while tokio::time::timeout(LINGER, &mut connection).await.is_err() {
-        if caller.idle_time().is_some_and(|idle| idle >= LINGER) {
+        if caller.takes_no_answer() || caller.idle_time().is_some_and(|idle| idle >= LINGER) {
             return;
         }
     }

@@ -27,9 +27,6 @@ const CERTIFICATE_WAIT: Duration = Duration::from_secs(2);
 /// While others wait for a seat, a caller gets this long for its hello, and then this long for its first request.
 pub const HELLO_PATIENCE: Duration = Duration::from_millis(100);
 const REQUEST_PATIENCE: Duration = Duration::from_secs(1);
-/// A caller that reads no more of its answer would hold the answer's memory for good.
-#[cfg(target_os = "linux")]
-const UNREAD_TIMEOUT: Duration = Duration::from_secs(60);
 const HANDSHAKE_RECORD: u8 = 0x16;
 
 /// `Err(None)` is a connection that closed without a word, as health checks and spare dials do.
@@ -40,8 +37,6 @@ pub async fn accept(
     evicted: &Notify,
 ) -> Result<TlsStream<Buffered<TcpStream>>, Option<Refusal>> {
     crate::upstream::tune(&socket);
-    #[cfg(target_os = "linux")]
-    let _ = socket2::SockRef::from(&socket).set_tcp_user_timeout(Some(UNREAD_TIMEOUT));
     let identity = &proxy.settings.identity;
     let (mut spoke, mut host) = (false, None);
     let steps = async {

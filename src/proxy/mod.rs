@@ -133,7 +133,7 @@ impl Proxy {
         let limits = settings.limits;
         // Whatever waits may take only a share of the descriptors, so that calls can still reach the webhook.
         let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX);
-        let waiting = MAX_WAITING.min(descriptors / 4) as usize;
+        let waiting = MAX_WAITING.min(descriptors / 8) as usize;
         let capture_memory = if settings.capture.is_some() { CAPTURE_MEMORY } else { 0 };
         let proxy = Self {
             server_tls: tls::server_config(
@@ -162,6 +162,8 @@ impl Proxy {
             settings,
         };
         proxy.watch_certificates();
+        // aws-lc gathers entropy for tens of milliseconds at first use, which no call should wait for.
+        let _ = aws_lc_rs::rand::fill(&mut [0]);
         Ok(Arc::new(proxy))
     }
 

@@ -13,6 +13,8 @@ use crate::record::{Cause, Failure};
 use crate::sync::lock;
 use crate::units::show_duration;
 
+/// A caller is slow while it sends less than this much in this time.
+const SLOW_BYTES: u64 = 16 << 10;
 const SLOW: Duration = Duration::from_secs(1);
 /// No apiserver waits longer than 30 s, whatever timeout a caller states.
 const LONGEST_REQUEST: Duration = Duration::from_secs(32);
@@ -30,11 +32,12 @@ pub async fn runs_out(proxy: &Proxy, shared: &Shared, budget: Duration) -> Failu
 }
 
 async fn while_request_arrives(proxy: &Proxy, shared: &Shared, start: Instant, budget: Duration) -> Option<Failure> {
-    let (evicted, mut seat) = (Arc::new(Notify::new()), None);
+    let (evicted, mut seat, mut received) = (Arc::new(Notify::new()), None, 0);
     while start.elapsed() + SLOW < budget {
         let was_evicted = timeout_at(Instant::now() + SLOW, evicted.notified()).await.is_ok();
         let inbound = lock(&shared.inbound);
         let (is_open, starved) = (inbound.state == State::Open, inbound.starved);
+        let is_slow = starved && inbound.received - std::mem::replace(&mut received, inbound.received) < SLOW_BYTES;
         drop(inbound);
         if !is_open {
             break;
@@ -43,9 +46,9 @@ async fn while_request_arrives(proxy: &Proxy, shared: &Shared, start: Instant, b
             return Some(Cause::Overloaded.because(detail));
         } else if starved && start.elapsed() >= LONGEST_REQUEST {
             return Some(out_of_time(shared, LONGEST_REQUEST));
-        } else if starved {
-            seat.get_or_insert_with(|| proxy.slow_senders.enter(Duration::ZERO, evicted.clone()));
         }
+        let enter = || proxy.slow_senders.enter(Duration::ZERO, evicted.clone());
+        seat = is_slow.then(|| seat.unwrap_or_else(enter));
     }
     None
 }

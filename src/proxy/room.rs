@@ -8,15 +8,17 @@ use tokio::sync::Notify;
 
 use crate::sync::lock;
 
-/// Patience is counted in ticks that pass only while the room is full. A tick is longer when the proxy is short of CPU,
-/// so its own slowness is not held against a caller.
+/// Patience runs out by a tick for each pause of the accept loop. A pause is longer when the proxy is short of CPU, so
+/// its own slowness is not held against a caller. Real time counts too, but slowed down.
 const TICK: Duration = Duration::from_millis(5);
+const SLOWED: u32 = 5;
 const WARNING_PAUSE: Duration = Duration::from_secs(60);
 
 pub struct Room {
     capacity: usize,
     /// Completes "100 …", for the warning.
     occupants: &'static str,
+    opened: Instant,
     state: Mutex<State>,
 }
 
@@ -24,12 +26,12 @@ pub struct Room {
 struct State {
     seats: BTreeMap<Place, Arc<Notify>>,
     entered: u64,
-    ticks: u64,
+    ticks: Duration,
     warned: Option<Instant>,
 }
 
-/// The tick at which a seat is overdue, and its number.
-type Place = (u64, u64);
+/// When a seat is overdue, and its number.
+type Place = (Duration, u64);
 
 pub struct Seat {
     room: Arc<Room>,
@@ -38,7 +40,7 @@ pub struct Seat {
 
 impl Room {
     pub fn new(capacity: usize, occupants: &'static str) -> Arc<Self> {
-        Arc::new(Self { capacity: capacity.max(1), occupants, state: Mutex::default() })
+        Arc::new(Self { capacity: capacity.max(1), occupants, opened: Instant::now(), state: Mutex::default() })
     }
 
     /// `evicted` is signalled if the seat is taken away.
@@ -46,7 +48,7 @@ impl Room {
         let mut state = lock(&self.state);
         self.evict_if_full(&mut state);
         state.entered += 1;
-        let place = (state.ticks + patience.div_duration_f32(TICK) as u64, state.entered);
+        let place = (self.clock(&state) + patience, state.entered);
         state.seats.insert(place, evicted);
         Seat { room: self.clone(), place }
     }
@@ -59,18 +61,27 @@ impl Room {
                 return tokio::task::yield_now().await;
             }
             tokio::time::sleep(TICK).await;
-            lock(&self.state).ticks += 1;
+            lock(&self.state).ticks += TICK;
         }
+    }
+
+    fn clock(&self, state: &State) -> Duration {
+        state.ticks + self.opened.elapsed() / SLOWED
     }
 
     /// Whether the first seat is overdue.
     fn first_if_full(&self) -> Option<bool> {
         let state = lock(&self.state);
-        state.seats.keys().next().filter(|_| state.seats.len() >= self.capacity).map(|(due, _)| *due <= state.ticks)
+        state
+            .seats
+            .keys()
+            .next()
+            .filter(|_| state.seats.len() >= self.capacity)
+            .map(|(due, _)| *due <= self.clock(&state))
     }
 
     fn evict_if_full(&self, state: &mut State) {
-        let (is_full, now) = (state.seats.len() >= self.capacity, state.ticks);
+        let (is_full, now) = (state.seats.len() >= self.capacity, self.clock(state));
         let Some(first) = state.seats.first_entry().filter(|first| is_full && first.key().0 <= now) else { return };
         first.remove().notify_one();
         if state.warned.is_none_or(|time| time.elapsed() > WARNING_PAUSE) {
@@ -85,7 +96,7 @@ impl Seat {
     pub fn extend(&mut self, patience: Duration) {
         let mut state = lock(&self.room.state);
         if let Some(evicted) = state.seats.remove(&self.place) {
-            self.place.0 = state.ticks + patience.div_duration_f32(TICK) as u64;
+            self.place.0 = self.room.clock(&state) + patience;
             state.seats.insert(self.place, evicted);
         }
     }

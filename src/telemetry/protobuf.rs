@@ -1,4 +1,4 @@
-//! Writing protobuf straight into a buffer. Building prost's messages first costs five times as much for a span.
+//! Writing protobuf straight into a buffer. Building prost's messages first takes dozens of allocations for a span.
 
 const VARINT: u64 = 0;
 const FIXED64: u64 = 1;
@@ -28,28 +28,34 @@ fn key(out: &mut Vec<u8>, field: u8, wire_type: u64) {
     put(out, u64::from(field) << 3 | wire_type);
 }
 
+// Inlined, a constant key is copied with a few moves and no call.
 impl Fields for Vec<u8> {
+    #[inline(always)]
     fn varint(&mut self, field: u8, value: u64) {
         key(self, field, VARINT);
         put(self, value);
     }
 
+    #[inline(always)]
     fn fixed32(&mut self, field: u8, value: u32) {
         key(self, field, FIXED32);
         self.extend_from_slice(&value.to_le_bytes());
     }
 
+    #[inline(always)]
     fn fixed64(&mut self, field: u8, value: u64) {
         key(self, field, FIXED64);
         self.extend_from_slice(&value.to_le_bytes());
     }
 
+    #[inline(always)]
     fn bytes(&mut self, field: u8, value: impl AsRef<[u8]>) {
         key(self, field, DELIMITED);
         put(self, value.as_ref().len() as u64);
         self.extend_from_slice(value.as_ref());
     }
 
+    #[inline(always)]
     fn message(&mut self, field: u8, write: impl FnOnce(&mut Self)) {
         key(self, field, DELIMITED);
         self.push(0);

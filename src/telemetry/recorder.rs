@@ -15,7 +15,7 @@ use crate::units::millis;
 const MAX_CALLS: usize = 16_384;
 const MAX_BYTES: usize = 80 << 20;
 /// Calls are gathered for this long, since waking a thread costs more than one record does.
-const GATHER: Duration = Duration::from_millis(40);
+const GATHER: Duration = Duration::from_millis(100);
 /// Bodies that wait to be judged are not left to pile up for that long.
 const URGENT_BYTES: usize = 512 << 10;
 

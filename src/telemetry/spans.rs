@@ -67,6 +67,7 @@ pub fn write(record: &Record, out: &mut Vec<u8>) -> u64 {
 struct Attributes<'a>(&'a mut Vec<u8>);
 
 impl Attributes<'_> {
+    #[inline(always)]
     fn add<T>(&mut self, key: &str, value: Option<T>, write: impl FnOnce(&mut Vec<u8>, T)) {
         let Some(value) = value else { return };
         self.0.message(9, |pair| {
@@ -75,6 +76,7 @@ impl Attributes<'_> {
         });
     }
 
+    #[inline(always)]
     fn text(&mut self, key: &str, value: Option<&str>) {
         self.add(key, value, |any, text| any.bytes(1, text));
     }
@@ -87,6 +89,7 @@ impl Attributes<'_> {
         self.add(key, value, |any, flag| any.varint(2, flag.into()));
     }
 
+    #[inline(always)]
     fn whole(&mut self, key: &str, value: Option<i64>) {
         self.add(key, value, |any, number| any.varint(3, number as u64));
     }

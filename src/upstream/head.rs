@@ -163,6 +163,7 @@ pub fn parse(text: Bytes) -> Result<Head, String> {
     let mut lines = text.split_inclusive(|byte| *byte == b'\n').map(without_line_end).peekable();
     let status = StatusLine::parse(lines.next().unwrap_or_default())?;
     let (mut parts, mut transfer) = (status.parts(), Transfer::default());
+    parts.headers.reserve(6);
     while let Some(line) = lines.next().filter(|line| !line.is_empty()) {
         let colon = line.iter().position(|byte| *byte == b':');
         let written = &line[..colon.unwrap_or(line.len())];

@@ -16,6 +16,7 @@ pub struct Progress {
     pub idled: Option<Duration>,
     pub status: Option<u16>,
     pub body_received: u64,
+    pub(super) has_whole_body: bool,
     pub finding: Option<(Note, String)>,
     /// Bytes of HTTP on the connection.
     pub(super) sent: u64,
@@ -88,6 +89,7 @@ impl Progress {
             Phase::Tls => "in the TLS handshake with the webhook",
             Phase::Send => "sending the request to the webhook",
             Phase::Wait => "waiting for the webhook's answer",
+            Phase::Receive if self.has_whole_body => "passing the answer on to the caller",
             Phase::Receive => "reading the body of the webhook's answer",
         }
     }

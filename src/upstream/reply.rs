@@ -111,6 +111,7 @@ impl Reply {
         progress.body_received += (body.len() - before) as u64;
         self.check_size(progress.body_received)?;
         if has_ended {
+            progress.has_whole_body = true;
             self.release();
         }
         Poll::Ready(Ok(()))

@@ -23,11 +23,8 @@ pub struct Sending {
 
 impl Sending {
     pub fn new(request: Request<Body>) -> Self {
-        let (mut head, body) = request.into_parts();
+        let (head, body) = request.into_parts();
         let length = if body.is_end_stream() { Some(0) } else { body.size_hint().exact() };
-        // The framing follows from the body alone, so that no header can contradict it.
-        let stated_length = head.headers.remove(header::CONTENT_LENGTH).is_some();
-        head.headers.remove(header::TRANSFER_ENCODING);
 
         let mut text = Vec::with_capacity(512);
         let target = head.uri.path_and_query().map_or_else(|| head.uri.host().unwrap_or("/"), |path| path.as_str());
@@ -36,7 +33,7 @@ impl Sending {
         }
         write_headers(&head.headers, &mut text);
         let _ = match length {
-            Some(0) if !stated_length => text.write_all(b"\r\n"),
+            Some(0) if !head.headers.contains_key(header::CONTENT_LENGTH) => text.write_all(b"\r\n"),
             Some(length) => write!(text, "Content-Length: {length}\r\n\r\n"),
             None => text.write_all(b"Transfer-Encoding: chunked\r\n\r\n"),
         };
@@ -110,7 +107,9 @@ impl Sending {
 
 /// In Title-Case, as Go writes them; some webhooks look headers up by that exact spelling.
 fn write_headers(headers: &HeaderMap, out: &mut Vec<u8>) {
-    for (name, value) in headers {
+    // The framing follows from the body alone, so that no header can contradict it.
+    let is_framing = |name| name == header::CONTENT_LENGTH || name == header::TRANSFER_ENCODING;
+    for (name, value) in headers.iter().filter(|(name, _)| !is_framing(*name)) {
         let mut previous = b'-';
         out.extend(name.as_str().bytes().map(|byte| match std::mem::replace(&mut previous, byte) {
             b'-' => byte.to_ascii_uppercase(),

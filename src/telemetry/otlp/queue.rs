@@ -21,9 +21,10 @@ use crate::sync::lock;
 use crate::telemetry::protobuf::Fields;
 use crate::telemetry::spans;
 
-/// Calls with long messages would otherwise fill memory, or pass gRPC's 4 MiB for a message.
+/// Calls with long messages would otherwise fill memory.
 const MAX_QUEUED_BYTES: usize = 10 << 20;
-const MAX_BATCH_BYTES: usize = 1 << 20;
+/// With one more call, this stays within the 1 MiB that nginx takes by default.
+const MAX_BATCH_BYTES: usize = 768 << 10;
 
 /// Spans wait encoded, which is their smallest form.
 #[derive(Default)]
@@ -67,7 +68,7 @@ impl SpanQueue {
     pub(super) fn start(exporter: TraceExporter, health: Arc<Health>, lost: Arc<AtomicU64>) -> Result<Self> {
         let delay = Duration::from_millis(number("OTEL_BSP_SCHEDULE_DELAY")?.unwrap_or(1000));
         let capacity = number("OTEL_BSP_MAX_QUEUE_SIZE")?.unwrap_or(16_384);
-        let batch_size = number("OTEL_BSP_MAX_EXPORT_BATCH_SIZE")?.unwrap_or(512).min(capacity);
+        let batch_size = number("OTEL_BSP_MAX_EXPORT_BATCH_SIZE")?.unwrap_or(2048).min(capacity);
         let shared = Arc::new(Shared {
             state: Mutex::default(),
             wake: Notify::new(),
@@ -81,9 +82,11 @@ impl SpanQueue {
             loop {
                 let mut is_due = tokio::time::timeout(delay, shared.wake.notified()).await.is_err();
                 while let Some(Batch { bytes, spans }) = shared.next_batch(std::mem::take(&mut is_due)) {
-                    let response = health.attempt(&exporter.settings, exporter.export(bytes)).await;
+                    let mut rest = Duration::ZERO;
+                    let response = health.attempt(&exporter.settings, exporter.export(bytes, &mut rest)).await;
                     let rejected = response.map(|response| health.rejected(response.partial_success));
                     shared.settle(rejected.map_or(spans, |rejected| rejected.min(spans)));
+                    shared.rest_for(rest).await;
                 }
             }
         });
@@ -138,6 +141,13 @@ impl Shared {
         state.queued_bytes -= batch.bytes.len();
         state.exporting = batch.spans;
         Some(batch)
+    }
+
+    async fn rest_for(&self, pause: Duration) {
+        let until = Instant::now() + pause;
+        while Instant::now() < until && !lock(&self.state).finishing {
+            let _ = tokio::time::timeout_at(until.into(), self.wake.notified()).await;
+        }
     }
 
     fn settle(&self, lost: u64) {

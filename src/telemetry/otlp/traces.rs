@@ -24,6 +24,7 @@ use crate::telemetry::protobuf::Fields;
 
 const METHOD: &str = "/opentelemetry.proto.collector.trace.v1.TraceService/Export";
 const RETRIES: u32 = 3;
+const LONGEST_REST: Duration = Duration::from_secs(60);
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 
 pub struct TraceExporter {
@@ -51,7 +52,8 @@ impl TraceExporter {
         })
     }
 
-    pub async fn export(&self, spans: Vec<u8>) -> Result<ExportTraceServiceResponse, String> {
+    /// On giving up, `rest` is the pause that the collector last asked for.
+    pub async fn export(&self, spans: Vec<u8>, rest: &mut Duration) -> Result<ExportTraceServiceResponse, String> {
         let (start, request) = (Instant::now(), self.request_with(spans));
         let mut attempt = 0;
         loop {
@@ -67,7 +69,10 @@ impl TraceExporter {
             let time_left = self.settings.timeout.saturating_sub(start.elapsed());
             match retry_after.map(|asked| asked.max(backoff)) {
                 Some(pause) if attempt < RETRIES && pause < time_left => tokio::time::sleep(pause).await,
-                _ => return Err(why),
+                _ => {
+                    *rest = retry_after.unwrap_or_default().min(LONGEST_REST);
+                    return Err(why);
+                }
             }
             attempt += 1;
         }

@@ -48,6 +48,8 @@ pub fn all() -> Vec<Behaviour> {
             "openssl req -new -nodes {P256} -subj /CN={name} -keyout {file}.key -out csr; openssl x509 -req -in csr -out {file}.crt"
         )
     };
+    // From OpenSSL 3.2 on, version 1 must be asked for.
+    let v1_root = format!("{} -x509v1 -config /dev/null || {{ {} -key ca.key; }}", root(P256), request("ca", "ca"));
     let pss = "-sigopt rsa_padding_mode:pss -sigopt rsa_pss_saltlen";
     vec![
         served(
@@ -64,12 +66,7 @@ pub fn all() -> Vec<Behaviour> {
             format!("{}; {} -CA ca.crt -CAkey ca.key", root(P256), request("wh.default.svc", "tls")),
             &[],
         ),
-        served(
-            "v1-root",
-            "allowed",
-            issued(&format!("{} -key ca.key", request("ca", "ca")), &format!("{P256} -config /dev/null")),
-            &[],
-        ),
+        served("v1-root", "allowed", issued(&v1_root, &format!("{P256} -config /dev/null")), &[]),
         keys("sha1", "cert_invalid", RSA, &format!("{P256} -sha1")).showing(&["SHA-1"]),
         keys("sha224", "cert_invalid", RSA, &format!("{P256} -sha224")),
         keys("p256-sha512", "allowed", P256, &format!("{P256} -sha512")),

@@ -6,10 +6,10 @@ use std::net::TcpStream;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::{cap, capped};
-use crate::support::http::{Client, connect, post};
+use crate::support::http::{Client, connect, post, with_length};
 use crate::support::process::Process;
 use crate::support::proxy::{Proxy, detail, word};
-use crate::support::webhook::{Act, Gate, Webhook, allow};
+use crate::support::webhook::{Act, Gate, OK_JSON, Webhook, allow};
 use crate::support::{assert_contains, sample, wait_until};
 
 const HALF_A_HELLO: &[u8] = b"\x16\x03\x01\x02\x00\x01";
@@ -43,12 +43,12 @@ fn with_descriptors(webhook: &Webhook, limit: u32) -> Proxy {
 #[test]
 fn more_stalled_connections_than_descriptors_starve_no_caller() {
     let webhook = Webhook::start(allow);
-    let (proxy, review) = (with_descriptors(&webhook, 256), sample("configmap-create"));
+    let (proxy, review) = (with_descriptors(&webhook, 512), sample("configmap-create"));
     let mut regular = proxy.client();
     assert_eq!(regular.review(&review).status(), 200);
     let mut held = (Vec::new(), Vec::new());
     for _ in 0..4 {
-        held.0.extend((0..200).map(|index| stalled_handshake(&proxy, &HALF_A_HELLO[..index % 2 * 6])));
+        held.0.extend((0..300).map(|index| stalled_handshake(&proxy, &HALF_A_HELLO[..index % 2 * 6])));
         held.1.extend((0..80).map(|_| sending(&proxy, HALF_A_HEAD)));
         // So that the call needs a descriptor for the webhook as well.
         webhook.close_connections();
@@ -92,7 +92,10 @@ fn a_burst_of_callers_beyond_the_room_for_stalled_ones_loses_none() {
 #[test]
 #[ignore = "waits for the proxy's own timeouts, which take 35 s"]
 fn each_kind_of_stall_times_out_and_an_idle_caller_stays() {
-    let webhook = Webhook::start(allow);
+    let webhook = Webhook::start(|request| match request.second_word() {
+        "/large" => vec![Act::Send(with_length(OK_JSON, &vec![b' '; 40 << 20]))],
+        _ => allow(request),
+    });
     let (proxy, review) = (capped(Proxy::to(&webhook.url())), sample("configmap-create"));
     let (mut idle, mut spare, mut later_head) = (proxy.client(), proxy.client(), proxy.client());
     idle.review(&review);
@@ -100,12 +103,14 @@ fn each_kind_of_stall_times_out_and_an_idle_caller_stays() {
     later_head.send(HALF_A_HEAD).unwrap();
     let handshakes = [stalled_handshake(&proxy, b""), stalled_handshake(&proxy, HALF_A_HELLO)];
     let (mut head, mut body) = (sending(&proxy, HALF_A_HEAD), sending(&proxy, HALF_A_BODY));
+    let _unread = sending(&proxy, &post("/large", "", &review));
 
     // A byte now and then buys no time.
     wait_until("the trickled head is cut off", || head.send(b"x").is_err());
     assert!(handshakes.iter().all(|mut socket| matches!(socket.read(&mut [0]), Ok(0))));
     assert!(later_head.is_closed());
     assert_contains(body.answer().unwrap().text(), &["timeout", "waiting for the caller to send the rest"]);
+    proxy.process.stdout.wait_for("passing the answer on to the caller");
     for client in [&mut idle, &mut spare] {
         assert_eq!(client.exchange(&post("/", "", &review)).status(), 200);
     }

@@ -51,6 +51,22 @@ fn with_a_sick_collector_each_span_is_exported_or_counted_and_export_resumes() {
 }
 
 #[test]
+fn a_collector_that_asks_for_a_pause_gets_it_and_the_spans_wait() {
+    let (webhook, collector) = (Webhook::start(allow), Collector::start());
+    collector.answer_with(503);
+    let builder = Proxy::to(&webhook.url()).env("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url);
+    let mut proxy = capped(builder.env("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", "1"));
+    wait_until("the start-up span is given up", || dropped(&proxy, "spans") == 1);
+    for index in 0..5 {
+        call(&proxy, 1);
+        proxy.record(index);
+    }
+    collector.answer_with(200);
+    proxy.finish();
+    assert_eq!(collector.calls().len(), 5);
+}
+
+#[test]
 fn spans_that_the_collector_rejects_in_a_200_are_counted() {
     let webhook = Webhook::start(allow);
     for protocol in ["grpc", "http/protobuf"] {

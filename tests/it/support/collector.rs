@@ -88,6 +88,7 @@ impl Collector {
         Self { url, state, _runtime: runtime }
     }
 
+    /// 503 also asks for an hour's pause.
     pub fn answer_with(&self, status: u16) {
         self.state.status.store(status, SeqCst);
         self.state.changes.send_replace(());
@@ -162,7 +163,13 @@ async fn serve(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, grp
                 grpc.then(|| Ok::<_, Infallible>(HeaderMap::from_iter([("grpc-status".parse().unwrap(), 0.into())])));
             let body = Full::new(Bytes::from([if grpc { &frame[..] } else { &[] }, &answer].concat()))
                 .with_trailers(std::future::ready(trailers));
-            Ok::<_, hyper::Error>(Response::builder().status(status).body(body).unwrap())
+            Ok::<_, hyper::Error>(
+                Response::builder()
+                    .status(status)
+                    .header("retry-after", if status == 503 { 3600 } else { 0 })
+                    .body(body)
+                    .unwrap(),
+            )
         }
     });
     let _ = match grpc {
