@@ -9,7 +9,8 @@ use crate::sidecar::{self, Options, Scope, Stage};
 pub fn inject(data: &[u8]) {
     let Some(manifests) = read(data) else { return };
     let given = manifests.objects();
-    if !matches!(data, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
+    // UTF-16 comes out as UTF-8, and a lone BOM as nothing.
+    if !matches!(data, [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [0xef, 0xbb, 0xbf]) {
         assert_eq!(manifests.render(&given), String::from_utf8_lossy(data));
     }
     let scope = Scope::default();

@@ -136,7 +136,8 @@ impl Manifests {
             if document.is_list() {
                 let adopted = if self.documents.len() == 1 { std::mem::take(&mut added) } else { Vec::new() };
                 let items = if wanted.is_array() { &mut wanted } else { &mut wanted["items"] };
-                *items = mine.iter().filter(|object| !object.is_null()).chain(adopted).cloned().collect();
+                let kept = mine.iter().zip(document.objects()).filter(|(now, was)| !now.is_null() || was.is_null());
+                *items = kept.map(|(now, _)| now).chain(adopted).cloned().collect();
             } else if let [object] = mine {
                 wanted = object.clone();
             }

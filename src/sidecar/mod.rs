@@ -79,7 +79,7 @@ impl Plan {
     fn edit(&mut self, place: usize, edit: impl FnOnce(&mut Editor<'_>)) -> Result<()> {
         let mut editor = Editor::new(&mut self.objects[place])?;
         edit(&mut editor);
-        editor.finish();
+        editor.finish()?;
         self.concerned.push(place);
         Ok(())
     }

@@ -122,20 +122,23 @@ impl<'a> Editor<'a> {
         }
     }
 
-    pub fn finish(mut self) {
+    pub fn finish(mut self) -> Result<()> {
         if !self.changes.is_empty() {
             self.ensure(&Path::of("metadata.annotations"), json!({}));
+            if !self.object["metadata"]["annotations"].is_object() {
+                bail!(
+                    "{}: its metadata is missing, or metadata.annotations is not a map, so the change could not be undone; mend the manifest",
+                    self.object.title().trim()
+                );
+            }
             annotate(self.object, Record { version: VERSION, created: false, changes: self.changes });
         }
+        Ok(())
     }
 }
 
 fn annotate(object: &mut Value, record: Record) {
-    if let Some(annotations @ (Value::Null | Value::Object(_))) =
-        object["metadata"].as_object_mut().map(|metadata| metadata.entry("annotations").or_insert(Value::Null))
-    {
-        annotations[ANNOTATION] = json!(record).to_string().into();
-    }
+    object["metadata"]["annotations"][ANNOTATION] = json!(record).to_string().into();
 }
 
 pub fn mark_as_created(mut object: Value) -> Value {
