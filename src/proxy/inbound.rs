@@ -18,6 +18,8 @@ use crate::upstream::Progress;
 
 /// hyper sees a hang-up only while it reads, so this much is read even if the webhook takes none.
 const READ_AHEAD: u64 = 256 << 10;
+/// What holding one more piece of a body costs, beside its bytes.
+const PIECE_OVERHEAD: u64 = 64;
 /// After a failure the rest of the request is read, or closing would reset the connection before
 /// the caller had seen our answer. These bound that.
 const DRAIN_PAUSE: Duration = Duration::from_millis(250);
@@ -25,19 +27,28 @@ const DRAIN_TOTAL: Duration = Duration::from_secs(2);
 
 /// A copy of the request, within `--check-memory`. Holding hyper's own pieces would pin its larger buffers.
 pub struct Kept {
-    pub bytes: Vec<u8>,
+    pieces: Vec<Bytes>,
+    used: u64,
     share: Share,
 }
 
 impl Kept {
     fn push(&mut self, piece: &[u8], declared: Option<u64>) -> bool {
-        let size = declared.unwrap_or(0).max((self.bytes.len() + piece.len()) as u64);
-        let has_room = self.share.grow_to(size);
-        if has_room {
-            self.bytes.reserve(size as usize - self.bytes.len());
-            self.bytes.extend_from_slice(piece);
-        }
+        self.used += piece.len() as u64 + PIECE_OVERHEAD;
+        let has_room = self.share.grow_to(self.used.max(declared.unwrap_or(0)));
+        self.pieces.extend(has_room.then(|| Bytes::copy_from_slice(piece)));
         has_room
+    }
+
+    pub fn size(&self) -> usize {
+        self.used as usize
+    }
+
+    pub fn joined(&self) -> Bytes {
+        match self.pieces.as_slice() {
+            [whole] => whole.clone(),
+            pieces => pieces.concat().into(),
+        }
     }
 }
 
@@ -76,7 +87,7 @@ impl Inbound {
         let declared = body.size_hint().exact();
         Self {
             state: if body.is_end_stream() { State::Complete } else { State::Open },
-            kept: Some(Kept { bytes: Vec::new(), share: memory.share() }),
+            kept: Some(Kept { pieces: Vec::new(), used: 0, share: memory.share() }),
             body,
             ahead: VecDeque::new(),
             declared,

@@ -2,16 +2,16 @@
 
 use std::fmt::Write;
 use std::net::SocketAddr;
+use std::panic::catch_unwind;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use jiff::Timestamp;
 
 use super::Proxy;
 use super::inbound::{Inbound, Kept, Shared};
 use super::routes::Route;
-use crate::admission::{Answer, Question, Scanner, Verdict, judge};
+use crate::admission::{Answer, Question, Review, Scanner, Verdict, judge};
 use crate::record::{
     Cause, Connection, Effect, Failure, FailurePolicy, LateAnswer, Note, Outcome, Phase, Record, Trace, WebhookType,
 };
@@ -86,7 +86,9 @@ impl Observation {
         self.late = late.map(|late| (late, self.end.elapsed()));
         let mut inbound = lock(&shared.inbound);
         self.kept = inbound.kept.take();
-        let Some(scanner) = inbound.scanner.take() else {
+        // Finished here, so that its buffers do not wait in the recorder's queue.
+        let finish = |scanner: Scanner| catch_unwind(|| (scanner.is_plain_admission(), scanner.finish())).ok();
+        let Some((is_plain_admission, review)) = inbound.scanner.take().and_then(finish) else {
             return proxy.recorder.count_lost();
         };
         let answer = match (&self.ending, &self.late) {
@@ -96,21 +98,20 @@ impl Observation {
         let answer_size = answer.map_or(0, |answer| answer.body.len());
         // Let go of the request now where possible, so that the next call finds the memory free.
         if proxy.settings.capture.is_none()
-            && answer.is_none_or(|answer| scanner.is_plain_admission() && answer_size < 4096 && !answer.may_patch())
+            && answer.is_none_or(|answer| is_plain_admission && answer_size < 4096 && !answer.may_patch())
         {
             self.kept = None;
         }
         let owner = proxy.clone();
-        proxy.recorder.submit(answer_size + self.kept.as_ref().map_or(0, |kept| kept.bytes.len()), move || {
-            self.into_record(scanner, &owner)
-        });
+        proxy
+            .recorder
+            .submit(answer_size + self.kept.as_ref().map_or(0, Kept::size), move || self.into_record(review, &owner));
     }
 
-    fn into_record(mut self, scanner: Scanner, proxy: &Proxy) -> Record {
+    fn into_record(self, review: Review, proxy: &Proxy) -> Record {
         let Self { arrival, progress, .. } = self;
         let route = &arrival.route;
-        let review = scanner.finish();
-        let body = self.kept.as_mut().map(|kept| Bytes::from(std::mem::take(&mut kept.bytes)));
+        let body = self.kept.as_ref().map(Kept::joined);
         let question = Question {
             review: &review,
             body: body.as_deref(),

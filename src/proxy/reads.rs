@@ -10,9 +10,9 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-const SOCKET_READ: usize = 64 << 10;
-/// With one more record this stays within 64 KiB, so hyper's buffer grows no further.
-const JOINED: usize = 47 << 10;
+/// Two full records. Larger reads save little time, and every busy connection holds their memory.
+const SOCKET_READ: usize = 33 << 10;
+const JOINED: usize = 31 << 10;
 
 thread_local! {
     /// A connection holds a buffer only while there is something in it.

@@ -16,7 +16,8 @@ const MAX_CALLS: usize = 16_384;
 const MAX_BYTES: usize = 80 << 20;
 /// Calls are gathered for this long, since waking a thread costs more than one record does.
 const GATHER: Duration = Duration::from_millis(100);
-/// Bodies that wait to be judged are not left to pile up for that long.
+/// More than this is not left to pile up for that long.
+const URGENT_CALLS: usize = 512;
 const URGENT_BYTES: usize = 512 << 10;
 
 type Job = Box<dyn FnOnce() -> Record + Send>;
@@ -44,6 +45,14 @@ struct Queue {
     jobs: Vec<Job>,
     bytes: usize,
     working: bool,
+    /// While calls keep coming the thread wakes by itself, so that none of them pays for waking it.
+    is_parked: bool,
+}
+
+impl Queue {
+    fn is_urgent(&self) -> bool {
+        self.jobs.len() >= URGENT_CALLS || self.bytes > URGENT_BYTES
+    }
 }
 
 impl Recorder {
@@ -69,13 +78,13 @@ impl Recorder {
     /// Queues the work of making one record. `bytes` is the memory that it holds meanwhile.
     pub fn submit(&self, bytes: usize, job: impl FnOnce() -> Record + Send + 'static) {
         let mut queue = lock(&self.0.queue);
-        let was_empty = queue.jobs.is_empty();
+        let was_urgent = queue.is_urgent();
         if queue.jobs.len() >= MAX_CALLS || queue.bytes > MAX_BYTES {
             return self.count_lost();
         }
         queue.jobs.push(Box::new(job));
         queue.bytes += bytes;
-        if was_empty || queue.bytes > URGENT_BYTES {
+        if std::mem::take(&mut queue.is_parked) || queue.is_urgent() != was_urgent {
             self.0.changed.notify_all();
         }
     }
@@ -100,10 +109,15 @@ impl Shared {
         let mut queue = lock(&self.queue);
         queue.working = false;
         self.changed.notify_all();
-        let queue =
-            self.changed.wait_while(queue, |queue| queue.jobs.is_empty()).unwrap_or_else(PoisonError::into_inner);
-        let gathered = self.changed.wait_timeout_while(queue, GATHER, |queue| queue.bytes <= URGENT_BYTES);
-        let (mut queue, _) = gathered.unwrap_or_else(PoisonError::into_inner);
+        loop {
+            let gathered = self.changed.wait_timeout_while(queue, GATHER, |queue| !queue.is_urgent());
+            queue = gathered.unwrap_or_else(PoisonError::into_inner).0;
+            if !queue.jobs.is_empty() {
+                break;
+            }
+            queue.is_parked = true;
+            queue = self.changed.wait_while(queue, |queue| queue.is_parked).unwrap_or_else(PoisonError::into_inner);
+        }
         std::mem::swap(&mut queue.jobs, jobs);
         (queue.bytes, queue.working) = (0, true);
     }

@@ -48,7 +48,6 @@ struct Shared {
 #[derive(Default)]
 struct State {
     full: VecDeque<Batch>,
-    /// Its buffer is used again and again.
     open: Batch,
     queued_spans: u64,
     queued_bytes: usize,
@@ -58,8 +57,8 @@ struct State {
 
 impl State {
     fn close_batch(&mut self) {
-        self.full.push_back(Batch { bytes: self.open.bytes.clone(), spans: std::mem::take(&mut self.open.spans) });
-        self.open.bytes.clear();
+        self.open.bytes.shrink_to_fit();
+        self.full.push_back(std::mem::take(&mut self.open));
     }
 }
 
