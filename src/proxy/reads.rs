@@ -1,4 +1,4 @@
-//! Fewer, larger reads from a caller. rustls asks its socket for 4 KiB at a time, and yields one record at a time.
+//! Sizes the reads from a caller. Left alone, rustls takes 4 KiB from its socket at a time, and hyper up to 128 KiB.
 
 use std::cell::Cell;
 use std::io::{self, IoSlice};
@@ -6,13 +6,14 @@ use std::ops::Range;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 
 /// Two full records. Larger reads save little time, and every busy connection holds their memory.
 const SOCKET_READ: usize = 33 << 10;
-const JOINED: usize = 31 << 10;
+/// hyper doubles its buffers whenever a read fills one, so a read stops just short of 32 KiB.
+const JOINED: usize = (32 << 10) - 1;
 
 thread_local! {
     /// A connection holds a buffer only while there is something in it.
@@ -70,19 +71,28 @@ impl<S: AsyncRead + Unpin> AsyncRead for Buffered<S> {
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Joined<S> {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        self.error.take().map_or(Ok(()), Err)?;
-        let start = out.filled().len();
-        ready!(Pin::new(&mut self.stream).poll_read(cx, out))?;
-        self.has_read.store(true, Relaxed);
-        let mut before = start;
-        while out.filled().len() > before && out.remaining() > 0 && out.filled().len() - start < JOINED {
-            before = out.filled().len();
-            if let Poll::Ready(Err(error)) = Pin::new(&mut self.stream).poll_read(cx, out) {
-                self.error = Some(error);
-            }
+impl<S: AsyncBufRead + Unpin> AsyncRead for Joined<S> {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let Self { stream, error, has_read } = self.get_mut();
+        error.take().map_or(Ok(()), Err)?;
+        let (wanted, mut taken) = (out.remaining().min(JOINED), 0);
+        while taken < wanted {
+            let arrived = match Pin::new(&mut *stream).poll_fill_buf(cx) {
+                Poll::Ready(Ok([])) => break,
+                Poll::Ready(Ok(arrived)) => arrived,
+                nothing if taken == 0 => return nothing.map_ok(drop),
+                Poll::Pending => break,
+                Poll::Ready(Err(late)) => {
+                    *error = Some(late);
+                    break;
+                }
+            };
+            let count = arrived.len().min(wanted - taken);
+            out.put_slice(&arrived[..count]);
+            Pin::new(&mut *stream).consume(count);
+            taken += count;
         }
+        has_read.store(true, Relaxed);
         Poll::Ready(Ok(()))
     }
 }
@@ -119,3 +129,22 @@ macro_rules! writes_pass_through {
 
 writes_pass_through!(Buffered);
 writes_pass_through!(Joined);
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, BufReader};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn records_are_joined_up_to_a_size_that_keeps_hyper_from_growing() {
+        let sent: Vec<u8> = (0..70_000_u32).map(|index| (index % 251) as u8).collect();
+        let mut joined = Joined::new(BufReader::with_capacity(16 << 10, sent.as_slice()), Arc::default());
+        let (mut buffer, mut received) = (vec![0; 128 << 10], Vec::new());
+        for expected in [32_767, 32_767, 4_466, 0] {
+            assert_eq!(joined.read(&mut buffer).await.unwrap(), expected);
+            received.extend_from_slice(&buffer[..expected]);
+        }
+        assert!(received == sent);
+    }
+}

@@ -22,6 +22,8 @@ use crate::units::show_duration;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const HEAD_START: Duration = Duration::from_millis(300);
+/// What rustls may hold for a full socket: one read from the caller, and a head.
+const UNSENT: usize = 36 << 10;
 
 pub async fn dial(target: &Target, progress: &Mutex<Progress>) -> Result<TcpStream, Failure> {
     let addresses = resolve(target, progress).await?;
@@ -87,7 +89,10 @@ pub async fn secure(
     let wire = Wire::new(socket);
     let evidence = wire.evidence();
     match timeout(HANDSHAKE_TIMEOUT, TlsConnector::from(config).connect(settings.server_name.clone(), wire)).await {
-        Ok(Ok(stream)) => Ok((Box::new(stream), handshake)),
+        Ok(Ok(mut stream)) => {
+            stream.get_mut().1.set_buffer_limit(Some(UNSENT));
+            Ok((Box::new(stream), handshake))
+        }
         Ok(Err(error)) => Err(diagnose(&error, &evidence, &handshake)),
         Err(_) => Err(Cause::TlsHandshakeTimeout.because(format!(
             "the webhook accepted the connection, but {} after our TLS hello it had sent {} bytes",
