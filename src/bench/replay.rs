@@ -88,6 +88,9 @@ pub async fn replay(
         (callers[&(&call.path, call.webhook_type)].call(body).await, uid)
     };
 
+    if let Some(caller) = callers.values().next() {
+        caller.warm_up().await;
+    }
     progress.set_length(calls.len() as u64);
     let (mut changed, mut before, mut after) = (Vec::new(), Summary::default(), Summary::default());
     let schedule = Schedule { rate, calls: calls.len() as u64, patience: subject.timeout * 10 };

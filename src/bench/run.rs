@@ -19,7 +19,6 @@ use crate::record::{Cause, Outcome};
 use crate::summary::Summary;
 use crate::units::millis;
 
-const WARM_UP: Duration = Duration::from_secs(1);
 const STRETCHES: usize = 20;
 const SWEEP_STEP: f64 = 1.5;
 
@@ -42,8 +41,7 @@ impl Run {
         let templates: Vec<Template> =
             inputs.reviews(version).into_iter().map(|review| Template::new(review, dry_run)).collect::<Result<_>>()?;
         let callers: Vec<_> = subjects.iter().map(|subject| subject.caller(&subject.path, None)).collect();
-        // A process's first handshake sets up its cryptography, which is not the webhook's latency.
-        let _ = tokio::time::timeout(WARM_UP, callers[0].handshake()).await;
+        callers[0].warm_up().await;
         let names: Vec<&str> = subjects.iter().map(|subject| subject.name.as_str()).collect();
         Ok(self
             .measure(&names, async |target, round| {

@@ -19,6 +19,7 @@ use crate::units::show_duration;
 /// As many idle connections as the apiserver keeps.
 const MAX_IDLE: usize = 25;
 const MAX_ANSWER: u64 = 64 << 20;
+const WARM_UP: Duration = Duration::from_secs(1);
 
 pub struct Caller {
     upstream: Arc<Upstream>,
@@ -45,6 +46,11 @@ impl Caller {
 
     pub async fn handshake(&self) -> Result<(), Failure> {
         self.upstream.probe().await
+    }
+
+    /// A process's first handshake sets up its cryptography, which is not the webhook's latency.
+    pub async fn warm_up(&self) {
+        let _ = tokio::time::timeout(WARM_UP, self.handshake()).await;
     }
 
     pub async fn send(&self, review: Bytes) -> Result<Answer, Failure> {

@@ -10,7 +10,7 @@ use crate::bench::{Desk, Finished};
 use crate::support::http::Message;
 use crate::support::proxy::Proxy;
 use crate::support::webhook::{Act, Webhook, allow, respond};
-use crate::support::{assert_contains, in_repository};
+use crate::support::{assert_contains, in_repository, wait_until};
 
 fn review(kind: &str, object: Value) -> Vec<u8> {
     let request = json!({
@@ -110,6 +110,16 @@ fn patches_are_compared_by_the_object_that_they_leave() {
     let changed = &ran.json["changed"][0];
     assert_eq!((ran.code, &changed["what"], &changed["paths"]), (1, &json!(["object"]), &json!(["/spec/b"])));
     assert_eq!(changed["redaction_may_be_the_reason"], false);
+}
+
+#[test]
+fn a_replay_makes_one_untimed_handshake() {
+    let webhook = Webhook::start(allow);
+    let capture = captured(&webhook, &[], &[review("ConfigMap", json!({}))]);
+    let counter = Proxy::to(&webhook.url()).start();
+    let arguments = format!("replay calls.cap --to https://127.0.0.1:{}", counter.port);
+    assert_eq!(Finished::of(&mut Desk::new().with("calls.cap", capture).command(&arguments)).code, 0);
+    wait_until("the handshake is counted", || counter.metric("webhook_tap_empty_connections_total", &[]) == 1.0);
 }
 
 #[test]
