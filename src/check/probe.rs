@@ -8,7 +8,7 @@ use super::report::{Match, Probed, Report};
 use super::specimen::Specimen;
 use super::survey::Survey;
 use super::tls::outside_address;
-use crate::admission::wrap;
+use crate::admission::{Answer, wrap};
 use crate::cluster::{ApiError, Cluster, Registration, bundle_in};
 use crate::code::{Code, Fault};
 use crate::explain::diagnose;
@@ -215,10 +215,12 @@ async fn call_directly(
         );
         for _ in 0..count {
             let failure = match specimen {
-                Some(Specimen { operation, resource, object }) => caller
-                    .call(wrap(object, operation, &resource.plural, webhook.review_version()).to_string().into())
-                    .await
-                    .failure(),
+                Some(Specimen { operation, resource, object }) => {
+                    let review = wrap(object, operation, &resource.plural, webhook.review_version()).to_string();
+                    let answer = caller.send(review.clone().into()).await;
+                    let judged = || caller.judge(review.as_bytes(), answer.as_ref()).failure();
+                    answer.as_ref().ok().and_then(named_by_proxy).or_else(judged)
+                }
                 None => caller.handshake().await.err(),
             };
             if failure.is_some() {
@@ -227,6 +229,13 @@ async fn call_directly(
         }
     }
     Ok(None)
+}
+
+/// Our proxy's own 502 says what went wrong behind it.
+fn named_by_proxy(answer: &Answer) -> Option<Failure> {
+    let status: Value = serde_json::from_slice(&answer.body).ok().filter(|_| answer.status == 502)?;
+    let (cause, detail) = status.text("/message").strip_prefix("webhook-tap: ")?.split_once(": ")?;
+    Some(cause.parse::<Cause>().ok()?.because(format!("the proxy in front of it says: {}", capped(detail, 600))))
 }
 
 fn conclude(

@@ -10,6 +10,7 @@ use crate::support::apiserver::{Apiserver, by_service, by_url, config_map, webho
 use crate::support::http::with_length;
 use crate::support::pki::{CA, Pair, days, for_names};
 use crate::support::process::run;
+use crate::support::proxy::Proxy;
 use crate::support::webhook::{Act, OK_JSON, Webhook, allow, refusing_port};
 use crate::support::{assert_contains, in_repository, wait_until};
 
@@ -398,6 +399,27 @@ fn faults_of_the_cluster_as_a_whole_are_found_and_a_refusal_is_not_taken_for_hea
         text.contains("is unavailable (ServiceNotFound")
             && text.contains("v1.empty.example.com, served by default/wh, is available but lists no resources")
     });
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn a_probe_through_the_proxy_gives_the_cause_that_the_proxy_saw() {
+    let (apiserver, (_held, dead)) = (Apiserver::start(&[]), refusing_port());
+    let proxy = Proxy::to(&format!("https://127.0.0.1:{dead}")).start();
+    let hook = |policy: &str| {
+        let mut hook = webhook(&policy.to_lowercase(), by_service(proxy.port, "/", &CA.chain));
+        hook["failurePolicy"] = policy.into();
+        hook
+    };
+    apiserver.register("validating", "tapped", vec![hook("Fail"), hook("Ignore")]);
+    for name in ["fail", "ignore"] {
+        let probed = check(&apiserver, &format!("{name}.example.com --probe"));
+        assert_eq!(probed.about(name), ["error connect_refused"]);
+        assert_contains(
+            probed.text(name),
+            &[&format!("the proxy in front of it says: nothing listens at 127.0.0.1:{dead}")],
+        );
+    }
 }
 
 #[test]
