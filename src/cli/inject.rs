@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::cluster::{Access, ObjectName, Selector, Version};
 use crate::json::Fields;
 use crate::manifest::{Manifests, strategic_merge_patch};
-use crate::sidecar::{self, Options, Otlp, Plan, Resources, Scope, Stage};
+use crate::sidecar::{self, Live, Options, Otlp, Plan, Resources, Scope, Stage};
 use crate::yaml::to_yaml;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -105,12 +105,13 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let mut scope = Scope { webhook: args.webhook, service: args.service, service_port: args.service_port };
     let manifests = Manifests::read(&args.filename)?;
     let (mut given, mut kube_version, mut live) = (manifests.objects(), args.kube_version, None);
+    let mut beyond_apply = Vec::new();
     if args.filename.is_empty() {
         if scope.webhook.is_none() && scope.service.is_none() {
             bail!("give the manifests with -f FILE, or name a live WEBHOOK");
         }
         let cluster = live.insert(args.cluster.connect().await?);
-        given = sidecar::read_live(cluster, &mut scope).await?;
+        Live { objects: given, beyond_apply } = sidecar::read_live(cluster, &mut scope).await?;
         kube_version = kube_version.or(Some(cluster.version().await?));
     }
 
@@ -139,6 +140,14 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         sidecar::require_rolled_out(cluster, &given, &plan).await?;
     }
     advise(&given, &plan, args.output);
+    let is_restored = |place: &usize| args.remove && ![&given[*place], &Value::Null].contains(&&plan.objects[*place]);
+    for place in beyond_apply.into_iter().filter(is_restored) {
+        tracing::warn!(
+            "`kubectl apply` WILL NOT RESTORE {}, which was changed by other means, such as Helm or a server-side apply; \
+             pipe this output to `kubectl replace -f -`",
+            given[place].title()
+        );
+    }
     super::output::print(render(&given, &plan, live.is_none().then_some(&manifests), args.output)).await?;
     Ok(ExitCode::SUCCESS)
 }

@@ -8,8 +8,16 @@ use super::{CONTAINER, Plan, Scope, undo};
 use crate::cluster::{Cluster, Registration, containers, kinds, labels};
 use crate::json::Fields;
 
-/// The objects are fit to apply again: nothing that the server fills in is left.
-pub async fn read_live(cluster: &Cluster, scope: &mut Scope) -> Result<Vec<Value>> {
+const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+
+pub struct Live {
+    /// Fit to apply again: nothing that the server fills in is left.
+    pub objects: Vec<Value>,
+    /// The places of those from which `kubectl apply` would not take our changes, since it deletes only what it added.
+    pub beyond_apply: Vec<usize>,
+}
+
+pub async fn read_live(cluster: &Cluster, scope: &mut Scope) -> Result<Live> {
     let mut objects = cluster.configurations(scope.webhook.as_ref()).await?;
     let name = match (&mut scope.service, &scope.webhook) {
         (Some(name), _) => {
@@ -44,8 +52,14 @@ pub async fn read_live(cluster: &Cluster, scope: &mut Scope) -> Result<Vec<Value
         }
     }
     objects.extend(extras);
+    let beyond_apply = (0..objects.len()).filter(|place| is_beyond_apply(&objects[*place])).collect();
     objects.iter_mut().for_each(strip);
-    Ok(objects)
+    Ok(Live { objects, beyond_apply })
+}
+
+fn is_beyond_apply(object: &Value) -> bool {
+    let applied = object["metadata"]["annotations"][LAST_APPLIED].as_str().unwrap_or_default();
+    undo::is_marked(object) && !undo::is_marked(&serde_json::from_str(applied).unwrap_or_default())
 }
 
 /// The Secrets that a pod mounts, with their keys and none of their values.
@@ -68,10 +82,7 @@ fn strip(object: &mut Value) {
     };
     remove("", &["status"]);
     remove("/metadata", &["uid", "resourceVersion", "generation", "creationTimestamp", "managedFields"]);
-    remove(
-        "/metadata/annotations",
-        &["kubectl.kubernetes.io/last-applied-configuration", "deployment.kubernetes.io/revision"],
-    );
+    remove("/metadata/annotations", &[LAST_APPLIED, "deployment.kubernetes.io/revision"]);
     remove("/spec/template/metadata", &["creationTimestamp"]);
     if object.at("/metadata/annotations") == &json!({})
         && let Some(metadata) = object["metadata"].as_object_mut()

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use crate::cluster::{ObjectName, Selector, Version};
 use crate::json::Fields;
 pub use container::{NAME as CONTAINER, Otlp, Resources, security_context};
-pub use live::{read_live, require_rolled_out};
+pub use live::{Live, read_live, require_rolled_out};
 pub use mount::{Mount, certificate_mount};
 use target::Target;
 use undo::{Editor, Path};

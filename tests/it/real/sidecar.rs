@@ -1,6 +1,6 @@
 //! What `inject` prints, judged by a real apiserver and by Kustomize; and `--tls-secret`.
 
-use std::process::Command;
+use std::process::{Command, Output};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -94,6 +94,36 @@ fn a_live_webhook_is_injected_and_restored_through_kubectl_apply() {
         assert_eq!(output.status.code(), Some(2));
         assert_contains(String::from_utf8_lossy(&output.stderr), &[reason]);
     }
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn a_sidecar_that_kubectl_apply_cannot_remove_gets_advice_that_works() {
+    let apiserver = with_namespace();
+    let remove = || {
+        let mut command = webhook_tap();
+        let output = command.args(["inject", "policy", "--remove"]).env("KUBECONFIG", apiserver.kubeconfig()).output();
+        let Output { stdout, stderr, .. } = output.unwrap();
+        (String::from_utf8(stdout).unwrap(), String::from_utf8(stderr).unwrap().contains("`kubectl replace -f -`"))
+    };
+    let specs = || kubectl(&apiserver, "get deployments,services,networkpolicies -o jsonpath={.items[*].spec}", "");
+    let (original, injected) = (fixture("named-port.yaml"), inject(&fixture("named-port.yaml"), &[]));
+    kubectl(&apiserver, "apply --server-side -f input", &original);
+    let before = specs();
+
+    kubectl(&apiserver, "apply --server-side -f input", &injected);
+    let (removal, is_warned) = remove();
+    assert!(is_warned);
+    kubectl(&apiserver, "apply -f input", &removal);
+    assert_contains(specs(), &["webhook-tap"]);
+    // It works even for one who has missed the first warning.
+    let (removal, is_warned) = remove();
+    assert!(is_warned);
+    kubectl(&apiserver, "replace -f input", &removal);
+    assert_eq!(specs(), before);
+
+    kubectl(&apiserver, "apply -f input", &injected);
+    assert!(!remove().1);
 }
 
 #[test]
