@@ -34,10 +34,10 @@ pub struct Args {
     #[arg(long, hide = true)]
     self_test_cert: Option<PathBuf>,
     /// Name the webhook on a path, since a call does not say; repeatable.
-    /// name=N,path=P,type=mutating|validating,failure-policy=Fail|Ignore[,configuration=C]
+    /// Any of name=N,path=P,type=mutating|validating|conversion,failure-policy=Fail|Ignore,configuration=C
     #[arg(long, value_name = "FIELDS")]
     webhook: Vec<String>,
-    /// Serve /healthz, /readyz and /metrics here
+    /// Serve /healthz, /readyz, /metrics and /drain here
     #[arg(long, value_name = "ADDR")]
     pub admin_listen: Option<Address>,
     #[command(flatten)]
