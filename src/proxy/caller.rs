@@ -18,7 +18,7 @@ use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::call::Call;
-use super::reads::Joined;
+use super::reads::Capped;
 use super::room::Seat;
 use super::{Proxy, handshake};
 use crate::sync::lock;
@@ -196,7 +196,7 @@ async fn serve(proxy: Arc<Proxy>, socket: TcpStream, peer: SocketAddr, mut seat:
     let close = AbortOnDropHandle::new(tokio::spawn(caller.clone().must_close(proxy.clone(), close)));
     let service =
         service_fn(|request| Call::begin(proxy.clone(), caller.clone(), request).respond().map(Ok::<_, Infallible>));
-    let stream = TokioIo::new(Joined::new(stream, caller.has_spoken.clone()));
+    let stream = TokioIo::new(Capped::new(stream, caller.has_spoken.clone()));
     if caller.is_h2 {
         let mut builder = http2::Builder::new(TokioExecutor::new());
         builder.auto_date_header(false).max_concurrent_streams(1000).max_header_list_size(MAX_HEAD as u32);

@@ -6,14 +6,14 @@ use std::ops::Range;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
-use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
 /// Two full records. Larger reads save little time, and every busy connection holds their memory.
 const SOCKET_READ: usize = 33 << 10;
 /// hyper doubles its buffers whenever a read fills one, so a read stops just short of 32 KiB.
-const JOINED: usize = (32 << 10) - 1;
+const LARGEST_READ: u64 = (32 << 10) - 1;
 
 thread_local! {
     /// A connection holds a buffer only while there is something in it.
@@ -26,11 +26,9 @@ pub struct Buffered<S> {
     unread: Option<(Box<[u8]>, Range<usize>)>,
 }
 
-/// Goes above TLS.
-pub struct Joined<S> {
+/// Goes above TLS, which joins as many records as a read has room for.
+pub struct Capped<S> {
     stream: S,
-    /// Met after bytes that had to be returned first.
-    error: Option<io::Error>,
     has_read: Arc<AtomicBool>,
 }
 
@@ -40,10 +38,10 @@ impl<S> Buffered<S> {
     }
 }
 
-impl<S> Joined<S> {
+impl<S> Capped<S> {
     /// `has_read` is set whenever bytes arrive.
     pub fn new(stream: S, has_read: Arc<AtomicBool>) -> Self {
-        Self { stream, error: None, has_read }
+        Self { stream, has_read }
     }
 }
 
@@ -71,28 +69,10 @@ impl<S: AsyncRead + Unpin> AsyncRead for Buffered<S> {
     }
 }
 
-impl<S: AsyncBufRead + Unpin> AsyncRead for Joined<S> {
-    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let Self { stream, error, has_read } = self.get_mut();
-        error.take().map_or(Ok(()), Err)?;
-        let (wanted, mut taken) = (out.remaining().min(JOINED), 0);
-        while taken < wanted {
-            let arrived = match Pin::new(&mut *stream).poll_fill_buf(cx) {
-                Poll::Ready(Ok([])) => break,
-                Poll::Ready(Ok(arrived)) => arrived,
-                nothing if taken == 0 => return nothing.map_ok(drop),
-                Poll::Pending => break,
-                Poll::Ready(Err(late)) => {
-                    *error = Some(late);
-                    break;
-                }
-            };
-            let count = arrived.len().min(wanted - taken);
-            out.put_slice(&arrived[..count]);
-            Pin::new(&mut *stream).consume(count);
-            taken += count;
-        }
-        has_read.store(true, Relaxed);
+impl<S: AsyncRead + Unpin> AsyncRead for Capped<S> {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        ready!(Pin::new(&mut (&mut self.stream).take(LARGEST_READ)).poll_read(cx, out))?;
+        self.has_read.store(true, Relaxed);
         Poll::Ready(Ok(()))
     }
 }
@@ -128,21 +108,19 @@ macro_rules! writes_pass_through {
 }
 
 writes_pass_through!(Buffered);
-writes_pass_through!(Joined);
+writes_pass_through!(Capped);
 
 #[cfg(test)]
 mod tests {
-    use tokio::io::{AsyncReadExt, BufReader};
-
     use super::*;
 
     #[tokio::test]
-    async fn records_are_joined_up_to_a_size_that_keeps_hyper_from_growing() {
+    async fn reads_stop_at_a_size_that_keeps_hyper_from_growing() {
         let sent: Vec<u8> = (0..70_000_u32).map(|index| (index % 251) as u8).collect();
-        let mut joined = Joined::new(BufReader::with_capacity(16 << 10, sent.as_slice()), Arc::default());
+        let mut capped = Capped::new(sent.as_slice(), Arc::default());
         let (mut buffer, mut received) = (vec![0; 128 << 10], Vec::new());
         for expected in [32_767, 32_767, 4_466, 0] {
-            assert_eq!(joined.read(&mut buffer).await.unwrap(), expected);
+            assert_eq!(capped.read(&mut buffer).await.unwrap(), expected);
             received.extend_from_slice(&buffer[..expected]);
         }
         assert!(received == sent);
