@@ -44,8 +44,9 @@ impl Kept {
         self.used as usize
     }
 
-    pub fn joined(&self) -> Bytes {
-        match self.pieces.as_slice() {
+    /// Frees the pieces, so that the request is held once while it is judged.
+    pub fn take_joined(&mut self) -> Bytes {
+        match std::mem::take(&mut self.pieces).as_slice() {
             [whole] => whole.clone(),
             pieces => pieces.concat().into(),
         }

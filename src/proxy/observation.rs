@@ -108,10 +108,10 @@ impl Observation {
             .submit(answer_size + self.kept.as_ref().map_or(0, Kept::size), move || self.into_record(review, &owner));
     }
 
-    fn into_record(self, review: Review, proxy: &Proxy) -> Record {
+    fn into_record(mut self, review: Review, proxy: &Proxy) -> Record {
         let Self { arrival, progress, .. } = self;
         let route = &arrival.route;
-        let body = self.kept.as_ref().map(Kept::joined);
+        let body = self.kept.as_mut().map(Kept::take_joined);
         let question = Question {
             review: &review,
             body: body.as_deref(),
