@@ -140,7 +140,10 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         sidecar::require_rolled_out(cluster, &given, &plan).await?;
     }
     advise(&given, &plan, args.output);
-    let is_restored = |place: &usize| args.remove && ![&given[*place], &Value::Null].contains(&&plan.objects[*place]);
+    let is_restored = |place: &usize| {
+        let new = &plan.objects[*place];
+        args.remove && !new.is_null() && *new != given[*place]
+    };
     for place in beyond_apply.into_iter().filter(is_restored) {
         tracing::warn!(
             "`kubectl apply` WILL NOT RESTORE {}, which was changed by other means, such as Helm or a server-side apply; \
