@@ -5,11 +5,11 @@
 #[path = "../src"]
 mod source {
     pub mod admission;
-    pub mod json;
     pub mod record;
-    pub mod target;
-    pub mod text;
-    pub mod units;
+    pub mod net {
+        pub mod target;
+    }
+    pub mod util;
     pub mod yaml;
     pub mod telemetry {
         pub mod protobuf;
@@ -29,7 +29,7 @@ use serde_json::{Value, json};
 
 use admission::{Answer, Question, Scanner, Verdict, judge};
 use record::{Outcome, Record, Trace};
-use source::{admission, json, record, target, telemetry, text, units, yaml};
+use source::{admission, net, record, telemetry, util, yaml};
 
 const SIZES: [usize; 3] = [8 << 10, 80 << 10, 800 << 10];
 

@@ -3,35 +3,20 @@
 //! The product is the `webhook-tap` command. This library exports only its entry point.
 
 mod admission;
-mod bench;
 mod capture;
-mod check;
 mod cli;
-mod cluster;
-mod code;
-mod demo;
+mod commands;
 mod explain;
-mod follow;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-mod json;
-mod listen;
-mod manifest;
-mod memory;
-mod pages;
+mod k8s;
+mod net;
 mod proxy;
 mod record;
-mod redirect;
-mod sidecar;
-mod summary;
-mod sync;
-mod target;
 mod telemetry;
-mod text;
 mod tls;
-mod units;
 mod upstream;
-mod view;
+mod util;
 mod yaml;
 
 /// Runs the command that the process's arguments name, and returns its exit code.

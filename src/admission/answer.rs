@@ -11,7 +11,7 @@ use super::patch::{self, Unapplied};
 use super::verdict::{MAX_PATCH_STEPS, MAX_WARNINGS, Stop};
 use super::{Question, ReviewType, Verdict, denial};
 use crate::record::{Cause, Note, Outcome, WebhookType};
-use crate::text::{capped, lossy};
+use crate::util::text::{capped, lossy};
 
 /// Go demands padding, but not that the unused bits are zero.
 const GO_BASE64: GeneralPurpose =

@@ -7,7 +7,7 @@ use super::go_json::Json;
 use super::verdict::Stop;
 use super::{Question, Verdict};
 use crate::record::{Cause, Note, Outcome};
-use crate::text::{capped, counted, lossy};
+use crate::util::text::{capped, counted, lossy};
 
 pub fn judge(question: &Question<'_>, envelope: &Envelope<'_>, verdict: &mut Verdict) -> Result<Outcome, Stop> {
     let (mut uid, mut result, mut converted) = (Cow::from(""), Status::default(), Json::NULL);

@@ -7,8 +7,8 @@ use super::go_json::Json;
 use super::verdict::Stop;
 use super::{Answer, ReviewType, media_type, schema};
 use crate::record::Cause;
-use crate::text::{capped, decode, lossy};
-use crate::units::show_size;
+use crate::util::text::{capped, decode, lossy};
+use crate::util::units::show_size;
 use crate::yaml;
 
 /// Past these an answer is passed on without a verdict.

@@ -124,7 +124,7 @@ impl<'a> Visitor<'a> for Children<'_, 'a> {
 
 /// The inside of a JSON string as text. Whatever is not valid Unicode becomes U+FFFD.
 pub fn unescape(inner: &[u8]) -> Cow<'_, str> {
-    let text = crate::text::lossy(inner);
+    let text = crate::util::text::lossy(inner);
     if !inner.contains(&b'\\') {
         return text;
     }

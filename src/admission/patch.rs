@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::go_json::Json;
 use crate::record::{MAX_NAME, PatchStep};
-use crate::text::capped;
+use crate::util::text::capped;
 
 /// The apiserver's cap on what `copy` operations may add.
 const MAX_COPIED: usize = 3 << 20;

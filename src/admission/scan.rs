@@ -2,7 +2,7 @@
 
 use super::{Review, ReviewType, go_json};
 use crate::record::MAX_NAME;
-use crate::text::capped;
+use crate::util::text::capped;
 
 /// Enough of the body's end to hold `dryRun` and the `options` after it.
 const TAIL: usize = 2048;

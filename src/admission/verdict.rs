@@ -6,7 +6,7 @@ use super::envelope::{self, Envelope};
 use super::go_json::Json;
 use super::{Review, answer, conversion, secrets};
 use crate::record::{Cause, Failure, MAX_MESSAGE, MAX_NAME, Note, Outcome, Response, WebhookType};
-use crate::text::capped;
+use crate::util::text::capped;
 
 /// The record lists no more warnings, or steps of a patch, than these.
 pub const MAX_WARNINGS: usize = 16;
@@ -118,7 +118,7 @@ fn decide(question: &Question<'_>, answer: &Answer, verdict: &mut Verdict) -> Re
 /// The words in a body that is not a usable review. Structured text may echo the object or hold
 /// a patch, so only its message is taken.
 fn error_text(body: &[u8]) -> Option<String> {
-    let text = crate::text::decode(&body[..body.len().min(64 * MAX_MESSAGE)]);
+    let text = crate::util::text::decode(&body[..body.len().min(64 * MAX_MESSAGE)]);
     let text = text.trim();
     if let Ok(json) = Json::parse(text) {
         let denial = json.get("response").get("status").get("message");

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::json::Fields;
+use crate::util::json::Fields;
 
 pub fn new_uid() -> String {
     let id = format!("{:032x}", fastrand::u128(..));

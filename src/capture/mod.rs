@@ -104,7 +104,7 @@ fn version_of(text: &str) -> Option<u64> {
 
 /// `None` if the bytes are not a capture. A line that a crash cut short is passed over.
 pub fn parse(path: &Path, bytes: &[u8]) -> Result<Option<Vec<Call>>> {
-    let text = crate::text::decode(bytes);
+    let text = crate::util::text::decode(bytes);
     match version_of(&text) {
         None => return Ok(None),
         Some(VERSION) => {}
@@ -119,7 +119,7 @@ pub fn parse(path: &Path, bytes: &[u8]) -> Result<Option<Vec<Call>>> {
         tracing::warn!(
             "{}: skipped {} cut short or damaged",
             path.display(),
-            crate::text::counted(lines.len() - calls.len(), "line")
+            crate::util::text::counted(lines.len() - calls.len(), "line")
         );
     }
     Ok(Some(calls))

@@ -9,7 +9,7 @@ use base64::prelude::BASE64_STANDARD;
 use serde_json::Value;
 
 use crate::admission::redact_secret_values;
-use crate::json::Fields;
+use crate::util::json::Fields;
 
 const PLACEHOLDER: &str = "REDACTED";
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";

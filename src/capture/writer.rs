@@ -15,7 +15,7 @@ use bytes::Bytes;
 
 use super::{Call, FieldPath, HEADER_KEY, VERSION, version_of};
 use crate::record::Record;
-use crate::units::{parse_size, show_size};
+use crate::util::units::{parse_size, show_size};
 
 const MAX_QUEUED: usize = 32 << 20;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);

@@ -11,17 +11,17 @@ use serde_json::json;
 use tokio::sync::mpsc;
 
 use super::output::{Records, print};
-use crate::cluster::{Access, Selector};
-use crate::follow::Filter;
-use crate::listen::Address;
+use crate::commands::redirect::{self, Ending, INSTEAD, Local, Options, Plan, PodOptions, Surroundings, Via};
+use crate::k8s::{Access, Selector};
+use crate::net::listen::Address;
+use crate::net::target::Target;
+use crate::record::Filter;
 use crate::record::Record;
-use crate::redirect::{self, Ending, INSTEAD, Local, Options, Plan, PodOptions, Surroundings, Via};
-use crate::summary::Summary;
-use crate::sync::lock;
-use crate::target::Target;
+use crate::record::summary::Summary;
 use crate::telemetry::{Format, Log, Telemetry};
-use crate::text::printable;
-use crate::units::{parse_duration, parse_lifetime};
+use crate::util::sync::lock;
+use crate::util::text::printable;
+use crate::util::units::{parse_duration, parse_lifetime};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -37,7 +37,7 @@ pub struct Args {
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
-    live: crate::view::LiveArgs,
+    live: crate::commands::view::LiveArgs,
 
     /// Run the proxy in this command, listening here, for an apiserver that can reach you
     #[arg(long, value_name = "HOST:PORT", help_heading = "On this machine")]
@@ -188,7 +188,7 @@ async fn print_plan(plan: &Plan, access: &Access, format: Option<Format>) -> Res
 struct Screen {
     out: Records,
     filter: Filter,
-    live: crate::view::LiveView,
+    live: crate::commands::view::LiveView,
     log: Option<crate::telemetry::LogWriter>,
     arrived: Arc<AtomicU64>,
     summary: Arc<Mutex<Summary>>,

@@ -7,10 +7,10 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 
 use super::output::{Document, print, progress_bar};
-use crate::bench::{self, Guards, Inputs, Results, Run, Threshold, Where, plot};
-use crate::redirect::Placement;
-use crate::text::printable_json;
-use crate::units::{parse_lifetime, show_duration};
+use crate::commands::bench::{self, Guards, Inputs, Results, Run, Threshold, Where, plot};
+use crate::commands::redirect::Placement;
+use crate::util::text::printable_json;
+use crate::util::units::{parse_lifetime, show_duration};
 
 #[derive(clap::Args)]
 pub struct Args {

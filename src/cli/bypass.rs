@@ -8,10 +8,10 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::cluster::{Access, Selector};
-use crate::redirect::Bypass;
+use crate::commands::redirect::Bypass;
+use crate::k8s::{Access, Selector};
 use crate::telemetry::Telemetry;
-use crate::units::parse_lifetime;
+use crate::util::units::parse_lifetime;
 
 /// A Ctrl-C at the terminal reaches the command too, which gets this long to act on it.
 const OWN_SIGNAL_GRACE: Duration = Duration::from_secs(3);

@@ -7,13 +7,13 @@ use std::process::ExitCode;
 use anyhow::{Result, bail};
 
 use super::output::{Document, print, progress_bar, table};
-use crate::check::{self, Report, Severity};
-use crate::cluster::{Access, Selector};
-use crate::manifest::Manifests;
+use crate::commands::check::{self, Report, Severity};
+use crate::k8s::manifest::Manifests;
+use crate::k8s::{Access, Selector};
 use crate::record::table::{BOLD, DIM, RED, Style, YELLOW};
 use crate::telemetry::style_of;
-use crate::text::{counted, printable};
-use crate::units::show_millis;
+use crate::util::text::{counted, printable};
+use crate::util::units::show_millis;
 
 /// No error was found, but something that it needed to read was refused.
 const INCOMPLETE: u8 = 3;
@@ -52,7 +52,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     progress.finish_and_clear();
     report.findings.sort_by_key(|finding| finding.severity);
     print(match args.output {
-        Document::Json => format!("{}\n", crate::text::printable_json(&serde_json::to_string_pretty(&report)?)),
+        Document::Json => format!("{}\n", crate::util::text::printable_json(&serde_json::to_string_pretty(&report)?)),
         Document::Text => text(&report, style_of(&std::io::stdout())),
     })
     .await?;

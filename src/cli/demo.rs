@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::demo::Demo;
+use crate::commands::demo::Demo;
+use crate::commands::view::LiveView;
 use crate::telemetry::{Format, Log, Telemetry};
-use crate::view::LiveView;
 
 #[derive(clap::Args)]
 pub struct Args {

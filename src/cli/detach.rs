@@ -5,8 +5,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use futures_util::future::join_all;
 
-use crate::cluster::{Access, Selector};
-use crate::redirect::{self, Entry};
+use crate::commands::redirect::{self, Entry};
+use crate::k8s::{Access, Selector};
 
 #[derive(clap::Args)]
 pub struct Args {

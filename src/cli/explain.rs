@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::output::{Document, print};
 use crate::explain::{Diagnosis, diagnose};
-use crate::text::{counted, decode, printable, printable_json};
+use crate::util::text::{counted, decode, printable, printable_json};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -6,10 +6,10 @@ use std::process::ExitCode;
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
 
-use crate::cluster::{Access, ObjectName, Selector, Version};
-use crate::json::Fields;
-use crate::manifest::{Manifests, strategic_merge_patch};
-use crate::sidecar::{self, Live, Options, Otlp, Plan, Resources, Scope, Stage};
+use crate::commands::inject::{self, Live, Options, Otlp, Plan, Resources, Scope, Stage};
+use crate::k8s::manifest::{Manifests, strategic_merge_patch};
+use crate::k8s::{Access, ObjectName, Selector, Version};
+use crate::util::json::Fields;
 use crate::yaml::to_yaml;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -98,7 +98,7 @@ fn two_names(text: &str) -> Result<(String, String), String> {
 pub async fn run(args: Args) -> Result<ExitCode> {
     // A sidecar that cannot start would take the webhook's pods with it.
     if let Some(Err(why)) =
-        args.otlp.otlp_endpoint.as_deref().filter(|url| !url.contains("$(")).map(crate::target::Target::parse_url)
+        args.otlp.otlp_endpoint.as_deref().filter(|url| !url.contains("$(")).map(crate::net::target::Target::parse_url)
     {
         bail!("--otlp-endpoint: {why}");
     }
@@ -111,7 +111,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             bail!("give the manifests with -f FILE, or name a live WEBHOOK");
         }
         let cluster = live.insert(args.cluster.connect().await?);
-        Live { objects: given, beyond_apply } = sidecar::read_live(cluster, &mut scope).await?;
+        Live { objects: given, beyond_apply } = inject::read_live(cluster, &mut scope).await?;
         kube_version = kube_version.or(Some(cluster.version().await?));
     }
 
@@ -132,12 +132,12 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         resources: args.resources,
     };
     let plan = if args.remove {
-        sidecar::remove(&given, &scope, args.stage)?
+        inject::remove(&given, &scope, args.stage)?
     } else {
-        sidecar::inject(&given, &scope, &options)?
+        inject::inject(&given, &scope, &options)?
     };
     if let (Some(cluster), Some(Stage::Service)) = (&live, args.stage) {
-        sidecar::require_rolled_out(cluster, &given, &plan).await?;
+        inject::require_rolled_out(cluster, &given, &plan).await?;
     }
     advise(&given, &plan, args.output);
     let is_restored = |place: &usize| {

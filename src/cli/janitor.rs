@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::cluster::Access;
+use crate::k8s::Access;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,7 +36,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             () = command_gone => {}
         }
     };
-    crate::redirect::watch_over(&cluster, &args.record, &args.session, args.in_cluster, released)
+    crate::commands::redirect::watch_over(&cluster, &args.record, &args.session, args.in_cluster, released)
         .await
         .map(|()| ExitCode::SUCCESS)
 }

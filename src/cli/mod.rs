@@ -26,7 +26,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use crate::telemetry::{Telemetry, style_of};
-use crate::text::printable;
+use crate::util::text::printable;
 
 /// The command could not run. 1 is for one that ran and found a failure.
 const COULD_NOT_RUN: u8 = 2;

@@ -10,7 +10,7 @@ use unicode_width::UnicodeWidthStr;
 use crate::record::Record;
 use crate::record::table::{Style, fitted};
 use crate::telemetry::{Format, style_of};
-use crate::text::printable;
+use crate::util::text::printable;
 
 /// Returns false if the reader has gone, as `head` does, which is no error.
 pub async fn print(text: impl AsRef<[u8]>) -> Result<bool> {

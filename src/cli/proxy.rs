@@ -11,12 +11,12 @@ use tokio::net::TcpListener;
 use tracing::Instrument;
 
 use super::proxy_tls::{ServingArgs, UpstreamArgs};
-use crate::listen::Address;
+use crate::net::listen::Address;
+use crate::net::target::Target;
 use crate::proxy::{Limits, Proxy, Routes, Settings, Webhook};
-use crate::target::Target;
 use crate::telemetry::{Format, Log, Telemetry};
 use crate::tls::FileSource;
-use crate::units::{parse_duration, parse_size};
+use crate::util::units::{parse_duration, parse_size};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -41,7 +41,7 @@ pub struct Args {
     #[arg(long, value_name = "ADDR")]
     pub admin_listen: Option<Address>,
     #[command(flatten)]
-    live: crate::view::LiveArgs,
+    live: crate::commands::view::LiveArgs,
     /// After SIGTERM, keep serving this long while endpoints update
     #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = parse_duration)]
     shutdown_delay: Duration,
@@ -88,7 +88,7 @@ pub struct Args {
     #[command(flatten)]
     capture: crate::capture::Options,
     #[command(flatten)]
-    cluster: crate::cluster::Access,
+    cluster: crate::k8s::Access,
 }
 
 pub fn parse_upstream(url: &str) -> Result<Target, String> {

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow, bail};
 use rustls::pki_types::ServerName;
 
-use crate::cluster::{Access, ObjectName};
-use crate::target::Target;
+use crate::k8s::{Access, ObjectName};
+use crate::net::target::Target;
 use crate::tls::generate::Generated;
 use crate::tls::{Bundle, ClientTls, Current, FileSource, Identity, Verification, pem};
 

@@ -8,10 +8,10 @@ use anyhow::Result;
 use serde_json::Value;
 
 use super::output::{Document, print, progress_bar};
-use crate::bench::{Guards, Where, replay};
-use crate::json::Fields;
-use crate::text::{counted, printable, printable_json, some_of};
-use crate::units::show_millis;
+use crate::commands::bench::{Guards, Where, replay};
+use crate::util::json::Fields;
+use crate::util::text::{counted, printable, printable_json, some_of};
+use crate::util::units::show_millis;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -10,12 +10,12 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail};
 
 use super::output::{Document, print, table};
+use crate::commands::view::{self, Report, Tally, Totals};
 use crate::record::Outcome;
 use crate::record::table::{BOLD, DIM, RED, Style, YELLOW, subject};
 use crate::telemetry::style_of;
-use crate::text::{counted, printable, printable_json};
-use crate::units::show_millis;
-use crate::view::{self, Report, Tally, Totals};
+use crate::util::text::{counted, printable, printable_json};
+use crate::util::units::show_millis;
 
 /// A terminal gets this many rows of a list. JSON and HTML have them all.
 const ROWS: usize = 20;

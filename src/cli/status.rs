@@ -6,9 +6,9 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::output::{Document, print, table};
-use crate::cluster::Access;
-use crate::json::Fields;
-use crate::redirect::{self, State};
+use crate::commands::redirect::{self, State};
+use crate::k8s::Access;
+use crate::util::json::Fields;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -7,12 +7,12 @@ use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 
 use super::output::Records;
-use crate::cluster::{Access, ObjectName, Selector, kinds, labels};
-use crate::follow::{Filter, Follower, has_sidecar};
-use crate::record::Record;
+use crate::k8s::pod_logs::{Follower, has_sidecar};
+use crate::k8s::{Access, ObjectName, Selector, kinds, labels};
+use crate::record::{Filter, Record};
 use crate::telemetry::Format;
-use crate::text::counted;
-use crate::units::parse_duration;
+use crate::util::text::counted;
+use crate::util::units::parse_duration;
 
 #[derive(clap::Args)]
 #[command(mut_arg("object_namespace", |arg| arg.visible_alias("namespace").short('n')))]
@@ -33,7 +33,7 @@ pub struct Args {
     #[arg(long, short, value_name = "FORMAT")]
     output: Option<Format>,
     #[command(flatten)]
-    live: crate::view::LiveArgs,
+    live: crate::commands::view::LiveArgs,
     #[command(flatten)]
     filter: Filter,
     #[command(flatten)]

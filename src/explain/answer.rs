@@ -3,8 +3,8 @@
 use std::sync::LazyLock;
 
 use super::rule::{Rules, reading};
-use crate::code::Fault::*;
 use crate::record::Cause::*;
+use crate::record::finding_code::Fault::*;
 
 #[rustfmt::skip]
 pub static RULES: LazyLock<Rules> = LazyLock::new(|| Rules::new(vec![

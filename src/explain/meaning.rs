@@ -1,6 +1,6 @@
 //! Each code in a sentence.
 
-use crate::code::{Code, Fault};
+use crate::record::finding_code::{Code, Fault};
 
 pub fn of(code: Code) -> &'static str {
     let fault = match code {

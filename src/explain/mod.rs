@@ -12,7 +12,7 @@ mod transport;
 
 use std::collections::BTreeMap;
 
-use crate::code::{Code, Fault};
+use crate::record::finding_code::{Code, Fault};
 
 /// One fault of one webhook, however often the text repeats it.
 #[derive(Clone, Debug, serde::Serialize)]

@@ -5,7 +5,7 @@ use std::ops::Range;
 use regex::Captures;
 
 use super::pattern;
-use crate::text::capped;
+use crate::util::text::capped;
 
 pub struct Paste {
     /// The text without escapes, colour and margins.

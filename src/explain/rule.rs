@@ -3,8 +3,8 @@
 use regex::RegexSet;
 
 use super::pattern;
-use crate::code::Code;
-use crate::text::shell_word;
+use crate::record::finding_code::Code;
+use crate::util::text::shell_word;
 
 #[derive(Clone, Copy)]
 pub enum Next {

@@ -7,8 +7,8 @@ use super::paste::{Paste, is_quote};
 use super::rule::{Reading, reading};
 use super::{call, conversion, pattern};
 use crate::admission::reads_like_internal_error;
-use crate::code::Fault::*;
 use crate::record::Cause::*;
+use crate::record::finding_code::Fault::*;
 
 pub struct Found {
     pub webhook: Option<String>,

@@ -2,9 +2,9 @@
 
 use serde_json::Value;
 
-use crate::cluster::Version;
-use crate::manifest::Manifests;
-use crate::sidecar::{self, Options, Scope, Stage};
+use crate::commands::inject::{self, Options, Scope, Stage};
+use crate::k8s::Version;
+use crate::k8s::manifest::Manifests;
 
 pub fn inject(data: &[u8]) {
     let Some(manifests) = read(data) else { return };
@@ -20,14 +20,14 @@ pub fn inject(data: &[u8]) {
         kube_version: Some(Version(1, 32 + data.len() as u32 % 2)),
         ..Options::default()
     };
-    let original = sidecar::remove(&given, &scope, None);
-    let Ok(plan) = sidecar::inject(&given, &scope, &options) else { return };
+    let original = inject::remove(&given, &scope, None);
+    let Ok(plan) = inject::inject(&given, &scope, &options) else { return };
     let printed = manifests.render(&plan.objects);
     let injected = read(printed.as_bytes()).expect("what inject prints can be read").objects();
     assert_eq!(present(&injected), present(&plan.objects), "{printed}");
-    let again = sidecar::inject(&injected, &scope, &options).expect("inject takes its own output");
+    let again = inject::inject(&injected, &scope, &options).expect("inject takes its own output");
     assert_eq!(present(&again.objects), present(&injected));
-    let removed = sidecar::remove(&injected, &scope, None).expect("the sidecar can be removed");
+    let removed = inject::remove(&injected, &scope, None).expect("the sidecar can be removed");
     assert_eq!(present(&removed.objects), present(&original.expect("inject read the same records").objects));
 }
 

@@ -1,20 +1,20 @@
 //! What `scripts/fuzz` feeds, and what must hold of each parser for any input. No release has this module.
 
 mod manifests;
+mod protocols;
 mod redaction;
 mod reviews;
-mod wire;
 
 pub use manifests::inject;
+pub use protocols::{certificates, http};
 pub use redaction::redaction;
 pub use reviews::{answer, patch, review};
-pub use wire::{certificates, http};
 
 pub fn explain(data: &[u8]) {
-    for diagnosis in crate::explain::diagnose(&crate::text::decode(data)) {
+    for diagnosis in crate::explain::diagnose(&crate::util::text::decode(data)) {
         assert!(diagnosis.count > 0);
         // People paste this into a shell.
-        assert!(!diagnosis.next.contains(crate::text::steers_terminal), "{:?}", diagnosis.next);
+        assert!(!diagnosis.next.contains(crate::util::text::steers_terminal), "{:?}", diagnosis.next);
     }
 }
 

@@ -18,7 +18,7 @@ const DRAIN_FOR: Duration = Duration::from_secs(30);
 impl Proxy {
     pub async fn serve_admin(self: Arc<Self>, listener: TcpListener) {
         let answer = move |request| std::future::ready(self.admin_page(&request));
-        crate::pages::serve(listener, MAX_CONNECTIONS, REQUEST_TIMEOUT, answer).await;
+        crate::net::http_server::serve(listener, MAX_CONNECTIONS, REQUEST_TIMEOUT, answer).await;
     }
 
     fn admin_page(&self, request: &Request<Incoming>) -> Response<String> {

@@ -13,16 +13,16 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use jiff::Timestamp;
 
-use super::caller::Caller;
-use super::inbound::{Forwarded, Inbound, Shared, State};
+use super::connection::Caller;
 use super::observation::{Arrival, Ending, Observation};
-use super::outbound::{self, Outbound};
-use super::{Proxy, headers, patience};
+use super::request_body::{Forwarded, Inbound, Shared, State};
+use super::response_body::{self, Outbound};
+use super::{Proxy, deadline, headers};
 use crate::admission::Answer;
 use crate::record::{Cause, Failure, Phase, Trace, WebhookType};
-use crate::sync::lock;
-use crate::units::show_size;
 use crate::upstream::Reply;
+use crate::util::sync::lock;
+use crate::util::units::show_size;
 
 /// For a call that states no budget. It is twice what the apiserver would wait.
 const DEFAULT_BUDGET: Duration = Duration::from_secs(60);
@@ -118,7 +118,7 @@ impl Call {
         let result = tokio::select! {
             biased;
             result = poll_fn(|cx| self.poll_exchange(cx)) => result.map_err(|failure| self.blame(failure)),
-            failure = patience::runs_out(&proxy, &shared, budget) => Err(Some(failure)),
+            failure = deadline::runs_out(&proxy, &shared, budget) => Err(Some(failure)),
         };
         // A watch may rightly last for hours.
         if !matches!(result, Ok(Received::Streaming(_, Ending::Streamed))) {
@@ -139,7 +139,7 @@ impl Call {
             Err(failure) => failure,
         };
         let trace_id = self.arrival.as_ref().map(|arrival| arrival.trace.id_hex()).unwrap_or_default();
-        let (mut head, body) = outbound::bad_gateway(failure.as_ref(), &trace_id);
+        let (mut head, body) = response_body::bad_gateway(failure.as_ref(), &trace_id);
         let webhook_is_gone = failure
             .as_ref()
             .is_some_and(|failure| self.proxy.keep_alives.on_failure(failure.cause, &self.proxy.upstream));
@@ -241,7 +241,7 @@ fn arrival(proxy: &Proxy, caller: &Caller, head: &http::request::Parts) -> Arriv
         trace,
         route: routes.find(head.uri.path()).or_else(redirected).unwrap_or(&routes.fallback).clone(),
         method: head.method.clone(),
-        path: crate::text::capped(head.uri.path(), crate::record::MAX_NAME),
+        path: crate::util::text::capped(head.uri.path(), crate::record::MAX_NAME),
         budget: headers::budget(&head.uri).or_else(|| headers::budget(referer.as_ref()?)),
         from_apiserver: headers::text(&head.headers, header::USER_AGENT)
             .is_some_and(|agent| agent.starts_with("kube-apiserver-admission")),

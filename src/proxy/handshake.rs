@@ -12,12 +12,12 @@ use tokio_rustls::LazyConfigAcceptor;
 use tokio_rustls::server::TlsStream;
 
 use super::Proxy;
-use super::reads::Buffered;
-use super::refusals::Refusal;
-use super::room::Seat;
+use super::connection_limit::Seat;
+use super::failed_handshakes::Refusal;
+use super::read_size::Buffered;
 use crate::record::{Cause, Failure};
-use crate::text::first_bytes;
 use crate::tls;
+use crate::util::text::first_bytes;
 
 /// Go gives up on a handshake after 10 s.
 const TIMEOUT: Duration = Duration::from_secs(11);

@@ -57,5 +57,5 @@ pub fn prepare_request(head: &mut request::Parts, default_host: impl FnOnce() ->
 /// The `?timeout=` of a call: the time that the apiserver had left, rounded up to a second.
 pub fn budget(uri: &Uri) -> Option<Duration> {
     let value = uri.query()?.split('&').find_map(|pair| pair.strip_prefix("timeout="))?;
-    crate::units::parse_duration(value).ok().filter(|budget| !budget.is_zero())
+    crate::util::units::parse_duration(value).ok().filter(|budget| !budget.is_zero())
 }

@@ -12,8 +12,8 @@ use tokio::sync::watch;
 
 use super::Proxy;
 use crate::record::Cause;
-use crate::sync::lock;
 use crate::upstream::Upstream;
+use crate::util::sync::lock;
 
 const PROBE_PAUSE: Duration = Duration::from_millis(40);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);

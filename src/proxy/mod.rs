@@ -1,21 +1,21 @@
 //! The proxy: it passes calls through untouched, and hands what it saw to the recorder.
 
 mod admin;
-mod attempts;
 mod call;
-mod caller;
+mod connection;
+mod connection_limit;
+mod deadline;
+mod failed_handshakes;
 mod handshake;
 mod headers;
-mod inbound;
 mod keep_alive;
 mod observation;
-mod outbound;
 #[cfg(test)]
 mod panic_tests;
-mod patience;
-mod reads;
-mod refusals;
-mod room;
+mod read_size;
+mod request_body;
+mod response_body;
+mod retried_calls;
 mod routes;
 mod self_test;
 
@@ -29,14 +29,14 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::memory::Memory;
-use crate::target::Target;
+use crate::net::target::Target;
 use crate::telemetry::{Metrics, Recorder, Sampler, Telemetry};
 use crate::tls::{self, Bundle, ClientTls, Current, Identity, Verification};
 use crate::upstream::Upstream;
+use crate::util::memory_budget::Memory;
+use connection_limit::Room;
+use failed_handshakes::Refusals;
 use keep_alive::KeepAlives;
-use refusals::Refusals;
-use room::Room;
 pub use routes::{Routes, Webhook};
 pub use self_test::PASSED as SELF_TEST_PASSED;
 
@@ -115,7 +115,7 @@ pub struct Proxy {
     sampler: Sampler,
     in_flight: AtomicUsize,
     late_listeners: Arc<Semaphore>,
-    attempts: attempts::Attempts,
+    attempts: retried_calls::Attempts,
     request_memory: Arc<Memory>,
     answer_memory: Arc<Memory>,
     newcomers: Arc<Room>,
@@ -148,7 +148,7 @@ impl Proxy {
             sampler: telemetry.sampler,
             in_flight: AtomicUsize::new(0),
             late_listeners: Arc::new(Semaphore::new(MAX_LATE_LISTENERS)),
-            attempts: attempts::Attempts::default(),
+            attempts: retried_calls::Attempts::default(),
             request_memory: Memory::of(limits.check_memory.max(capture_memory)),
             answer_memory: Memory::of(limits.max_body.max(ANSWER_MEMORY)),
             newcomers: Room::new(waiting, "connections have yet to send a request"),
@@ -172,7 +172,7 @@ impl Proxy {
         tokio::select! {
             () = self.accept(&listener) => {}
             () = keep_alive::close_when_webhook_dies(&self) => {}
-            () = refusals::summarise_periodically(&self) => {}
+            () = failed_handshakes::summarise_periodically(&self) => {}
             () = stop => {}
         }
         // Closing the socket would reset the connections that the kernel has already accepted.
@@ -180,7 +180,7 @@ impl Proxy {
             while let Ok((socket, peer)) = listener.accept() {
                 if let Ok(socket) = socket.set_nonblocking(true).and_then(|()| tokio::net::TcpStream::from_std(socket))
                 {
-                    caller::spawn(&self, socket, peer);
+                    connection::spawn(&self, socket, peer);
                 }
             }
         }
@@ -200,7 +200,7 @@ impl Proxy {
             match listener.accept().await {
                 Ok((socket, peer)) => {
                     failing = false;
-                    caller::spawn(self, socket, peer);
+                    connection::spawn(self, socket, peer);
                 }
                 Err(error) => {
                     if !std::mem::replace(&mut failing, true) {

@@ -9,16 +9,16 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 
 use super::Proxy;
-use super::inbound::{Inbound, Kept, Shared};
+use super::request_body::{Inbound, Kept, Shared};
 use super::routes::Route;
 use crate::admission::{Answer, Question, Review, Scanner, Verdict, judge};
 use crate::record::{
     Cause, Connection, Effect, Failure, FailurePolicy, LateAnswer, Note, Outcome, Phase, Record, Trace, WebhookType,
 };
-use crate::sync::lock;
-use crate::text::{capped, counted};
-use crate::units::{millis, show_duration, show_millis};
 use crate::upstream::Progress;
+use crate::util::sync::lock;
+use crate::util::text::{capped, counted};
+use crate::util::units::{millis, show_duration, show_millis};
 
 const NEAR_DEADLINE: f64 = 0.8;
 /// The stated budget is rounded up to a second, and the request took a moment to reach us.

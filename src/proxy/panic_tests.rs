@@ -3,7 +3,7 @@
 use std::sync::mpsc;
 
 use super::*;
-use crate::listen::Address;
+use crate::net::listen::Address;
 use crate::record::Record;
 use crate::tls::generate::Generated;
 use crate::upstream::Caller;
@@ -25,7 +25,7 @@ async fn a_panic_while_observing_costs_that_record_and_not_the_call() {
         let body = http_body_util::BodyExt::collect(request).await.unwrap().to_bytes();
         http::Response::new(String::from_utf8(body.into()).unwrap())
     };
-    tokio::spawn(crate::pages::serve(listener, 8, PATIENCE, echo));
+    tokio::spawn(crate::net::http_server::serve(listener, 8, PATIENCE, echo));
 
     let (mut telemetry, (sizes, recorded)) = (Telemetry::silent().unwrap(), mpsc::channel());
     let listener = move |record: &Record| {

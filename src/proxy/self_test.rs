@@ -3,7 +3,7 @@
 
 use http::response;
 
-use super::{Proxy, outbound};
+use super::{Proxy, response_body};
 use crate::admission::Answer;
 use crate::tls::Verification;
 
@@ -20,7 +20,7 @@ impl Proxy {
                 },
             );
         let (head, body) =
-            outbound::status(&fault.map_or(PASSED.into(), |fault| format!("{PASSED}, but {fault}")), None);
+            response_body::status(&fault.map_or(PASSED.into(), |fault| format!("{PASSED}, but {fault}")), None);
         (head, Answer { status: 502, body, ..Answer::default() })
     }
 }

@@ -1,6 +1,6 @@
 //! Why a call failed, what that means, and what to do next.
 
-use super::words::words;
+use super::enums::words;
 
 macro_rules! causes {
     ($($variant:ident = $code:literal, $meaning:literal, $next:literal;)+) => {

@@ -1,17 +1,21 @@
 //! The call record. The log line, spans and metrics are all derived from it.
 
 mod cause;
+mod enums;
+mod filter;
+pub mod finding_code;
+pub mod summary;
 pub mod table;
 mod trace;
-mod words;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize, Serializer};
 
 pub use cause::Cause;
+pub(crate) use enums::words;
+pub use enums::{Effect, FailurePolicy, Note, Outcome, Phase, WebhookType};
+pub use filter::Filter;
 pub use trace::Trace;
-pub(crate) use words::words;
-pub use words::{Effect, FailurePolicy, Note, Outcome, Phase, WebhookType};
 
 /// The version of the record's JSON. Fields may be added without changing it.
 pub const SCHEMA: u32 = 1;
@@ -192,7 +196,7 @@ impl Record {
         let _ = serde_json::to_writer(&mut *out, self);
         if out[start..].iter().fold(false, |found, byte| found | (*byte >= 0x7f)) {
             let json = out.split_off(start);
-            out.extend(crate::text::printable_json(&String::from_utf8_lossy(&json)).as_bytes());
+            out.extend(crate::util::text::printable_json(&String::from_utf8_lossy(&json)).as_bytes());
         }
         out.push(b'\n');
     }

@@ -5,8 +5,8 @@ use std::fmt::Write;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use super::{Effect, Outcome, Record};
-use crate::text::{printable, some_of};
-use crate::units::show_millis;
+use crate::util::text::{printable, some_of};
+use crate::util::units::show_millis;
 
 pub const RED: &str = "31";
 pub const GREEN: &str = "32";

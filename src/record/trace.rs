@@ -11,7 +11,7 @@ pub struct Trace {
     pub sampled: bool,
     pub state: Option<String>,
     /// What only the spans need: where the call went, and the status that the caller got.
-    pub target: Option<std::sync::Arc<crate::target::Target>>,
+    pub target: Option<std::sync::Arc<crate::net::target::Target>>,
     pub status_sent: Option<u16>,
 }
 

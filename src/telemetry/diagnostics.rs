@@ -15,7 +15,7 @@ use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use super::otlp::SpanQueue;
 use super::sink::{Sink, style_of};
 use crate::record::table::{RED, Style, YELLOW};
-use crate::text::printable;
+use crate::util::text::printable;
 
 pub fn install(spans: Option<SpanQueue>) -> Result<Sink> {
     let stderr = std::io::stderr();

@@ -9,8 +9,8 @@ use super::otlp::SpanQueue;
 use super::sink::Sink;
 use super::{Listener, Metrics, log};
 use crate::record::{Note, Outcome, Record};
-use crate::sync::lock;
-use crate::units::millis;
+use crate::util::sync::lock;
+use crate::util::units::millis;
 
 const MAX_CALLS: usize = 16_384;
 const MAX_BYTES: usize = 80 << 20;

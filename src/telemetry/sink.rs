@@ -7,7 +7,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use crate::record::table::Style;
-use crate::sync::lock;
+use crate::util::sync::lock;
 
 const MAX_QUEUED: usize = 4 << 20;
 

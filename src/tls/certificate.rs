@@ -5,8 +5,8 @@ use x509_parser::prelude::{FromDer, GeneralName, ParsedExtension, X509Certificat
 
 use super::names;
 use crate::record::{Cause, Failure};
-use crate::text::capped;
-use crate::units::show_duration;
+use crate::util::text::capped;
+use crate::util::units::show_duration;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Usage {

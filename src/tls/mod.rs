@@ -1,6 +1,5 @@
 //! Certificates: loading and reloading them, making them, and verifying them as Go does.
 
-mod caller;
 mod certificate;
 mod client;
 pub mod generate;
@@ -10,6 +9,7 @@ mod p521;
 pub mod pem;
 mod reload;
 mod server;
+mod server_errors;
 mod signature;
 mod verify;
 
@@ -17,11 +17,11 @@ use std::sync::{Arc, LazyLock};
 
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 
-pub use caller::diagnose_caller;
 pub use client::{ClientTls, Handshake, Served, Verification, diagnose_webhook};
 pub use identity::Identity;
 pub use reload::{Current, FileSource};
 pub use server::server_config;
+pub use server_errors::diagnose_caller;
 pub use verify::Bundle;
 
 /// aws-lc-rs, with the key exchange groups that Go offers, in Go's order.

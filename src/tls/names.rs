@@ -6,7 +6,7 @@ use x509_parser::prelude::{GeneralName, GeneralSubtree};
 
 use super::certificate::{Certificate, our_limit};
 use crate::record::{Cause, Failure};
-use crate::text::{capped, some_of};
+use crate::util::text::{capped, some_of};
 
 pub fn go_knows(name: &GeneralName<'_>) -> bool {
     matches!(

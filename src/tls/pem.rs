@@ -4,7 +4,7 @@ use anyhow::{Result, anyhow, bail};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use crate::text;
+use crate::util::text;
 
 fn tidied(bytes: &[u8]) -> String {
     // `cat` joins files with no newline between them, and leaves the second one's BOM inside.

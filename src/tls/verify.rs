@@ -11,7 +11,7 @@ use rustls::{CertificateError, OtherError};
 use super::certificate::{Certificate, Usage};
 use super::{names, pem, signature};
 use crate::record::{Cause, Failure};
-use crate::text::some_of;
+use crate::util::text::some_of;
 
 /// Go's bound on the search.
 const MAX_SIGNATURE_CHECKS: usize = 100;

@@ -9,14 +9,14 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
-use super::link::Plaintext;
-use super::wire::{Evidence, Wire};
+use super::counting_socket::{Evidence, Wire};
+use super::response_reader::Plaintext;
 use super::{Progress, Stream, Target};
 use crate::record::{Cause, Failure, Phase};
-use crate::sync::lock;
-use crate::text::first_bytes;
 use crate::tls::{self, ClientTls, Handshake};
-use crate::units::show_duration;
+use crate::util::sync::lock;
+use crate::util::text::first_bytes;
+use crate::util::units::show_duration;
 
 /// Go's limits on dialling and on the handshake, and its head start for each address.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use super::Progress;
 use super::head::Unreadable;
-use super::link::{Ending, Link};
+use super::response_reader::{Ending, Link};
 use crate::record::{Cause, Failure, Phase};
 use crate::tls::{self, Handshake};
-use crate::units::show_duration;
+use crate::util::units::show_duration;
 
 /// A finding about a certificate is looked at again this often, on a new connection.
 const FINDING_LIFE: Duration = Duration::from_secs(2);

@@ -8,7 +8,7 @@ use http::{HeaderName, HeaderValue, Response, StatusCode, header, response};
 use hyper::ext::ReasonPhrase;
 
 use super::chunks::Chunks;
-use crate::text::first_bytes;
+use crate::util::text::first_bytes;
 
 /// Go's limit on a head.
 const MAX_BYTES: usize = 10 << 20;

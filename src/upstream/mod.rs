@@ -1,15 +1,15 @@
 //! The client that calls a webhook as the apiserver does: HTTP/1.1 over a pool of connections.
 
-mod caller;
 pub mod chunks;
 mod connect;
 mod connection;
+mod counting_socket;
 pub mod head;
-mod link;
 mod progress;
 mod reply;
+mod response_reader;
+mod review_client;
 mod sending;
-mod wire;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
@@ -22,17 +22,17 @@ use jiff::Timestamp;
 use tokio::io::{AsyncRead, AsyncWrite, BufReader};
 use tokio::sync::Notify;
 
+use crate::net::target::Target;
 use crate::record::{Cause, Failure, Phase};
-use crate::sync::lock;
-use crate::target::Target;
 use crate::tls::ClientTls;
-pub use caller::Caller;
+use crate::util::sync::lock;
 pub use connect::{dial, served_by};
 use connection::Connection;
-use link::{Link, Plaintext};
+use counting_socket::Wire;
 pub use progress::Progress;
 pub use reply::Reply;
-use wire::Wire;
+use response_reader::{Link, Plaintext};
+pub use review_client::Caller;
 
 /// The apiserver's own idle limit, so a webhook that suits it suits us.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(90);

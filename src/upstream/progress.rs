@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use crate::record::{Cause, Note, Phase, Timing};
-use crate::units::{millis, show_duration};
+use crate::util::units::{millis, show_duration};
 
 #[derive(Clone, Default)]
 pub struct Progress {

@@ -8,14 +8,14 @@ use bytes::Bytes;
 use http::{Method, Request, StatusCode, header};
 
 use super::head::{Framing, Head, HeadReader};
-use super::link::{Ending, Link};
+use super::response_reader::{Ending, Link};
 use super::sending::Sending;
 use super::{Body, Connection, Progress, Upstream};
 use crate::admission::Answer;
-use crate::memory::{Memory, Share};
 use crate::record::{Cause, Failure, Phase};
-use crate::sync::lock;
-use crate::units::show_size;
+use crate::util::memory_budget::{Memory, Share};
+use crate::util::sync::lock;
+use crate::util::units::show_size;
 
 /// An answer up to this size is always gathered, however many others are.
 const ALWAYS_GATHERED: u64 = 16 << 10;

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::scalar;
-use crate::text::printable_json;
+use crate::util::text::printable_json;
 
 pub fn to_yaml(value: &Value) -> String {
     block(value, 0) + "\n"

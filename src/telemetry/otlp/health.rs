@@ -5,9 +5,9 @@ use std::sync::Mutex;
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTracePartialSuccess;
 
 use super::settings::Settings;
-use crate::sync::lock;
-use crate::text::capped;
-use crate::units::show_duration;
+use crate::util::sync::lock;
+use crate::util::text::capped;
+use crate::util::units::show_duration;
 
 #[derive(Default)]
 pub struct Health(Mutex<State>);

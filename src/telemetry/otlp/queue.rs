@@ -17,9 +17,9 @@ use super::health::Health;
 use super::settings::number;
 use super::traces::TraceExporter;
 use crate::record::Record;
-use crate::sync::lock;
 use crate::telemetry::protobuf::Fields;
 use crate::telemetry::spans;
+use crate::util::sync::lock;
 
 /// Calls with long messages would otherwise fill memory.
 const MAX_QUEUED_BYTES: usize = 10 << 20;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use http::{HeaderMap, HeaderName, HeaderValue, Uri};
 
-use crate::target::Target;
+use crate::net::target::Target;
 use crate::telemetry::variable;
 use crate::tls::{Bundle, ClientTls, Current, FileSource, Verification};
 

@@ -16,8 +16,8 @@ use tonic::transport::{Channel, Endpoint};
 use tower::ServiceExt;
 
 use super::settings::Settings;
-use crate::sync::lock;
 use crate::tls::{self, root_cause};
+use crate::util::sync::lock;
 
 const MAX_RESPONSE: usize = 1 << 20;
 

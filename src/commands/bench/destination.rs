@@ -1,0 +1,197 @@
+//! What load is sent to, and the guards before any is.
+
+use std::io::{BufRead, IsTerminal, Write};
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+
+use crate::k8s::{Access, Cluster, Registration, Selector, bundle_in};
+use crate::net::target::Target;
+use crate::record::WebhookType;
+use crate::tls::{Bundle, ClientTls, Current, FileSource, Verification};
+use crate::upstream::Caller;
+use crate::util::json::Fields;
+use crate::util::text::printable;
+use crate::util::units::parse_lifetime;
+
+#[derive(Clone)]
+pub enum Where {
+    Url(Target, String),
+    Webhook(Selector),
+}
+
+impl FromStr for Where {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.contains("://") {
+            Target::parse_url(text).map(|(target, path)| Self::Url(target, path))
+        } else {
+            text.parse().map(Self::Webhook)
+        }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "The target")]
+pub struct Guards {
+    /// With a URL: the CAs to trust [default: the system's roots]
+    #[arg(long, value_name = "FILE")]
+    ca: Option<PathBuf>,
+    /// With a URL: the name that its certificate must have [default: the URL's host]
+    #[arg(long, value_name = "NAME")]
+    server_name: Option<String>,
+    /// With a URL: mutating or validating [default: a patch is taken to be legal]
+    #[arg(long = "type", value_name = "TYPE")]
+    webhook_type: Option<WebhookType>,
+    /// Each call's time budget [default: the webhook's timeoutSeconds, or 10s]
+    #[arg(long, value_name = "DURATION", value_parser = parse_lifetime)]
+    timeout: Option<Duration>,
+    /// Do not mark the calls as dry runs, so that the webhook may act on them
+    #[arg(long)]
+    pub no_dry_run: bool,
+    /// Send load to a live webhook without asking
+    #[arg(long, short)]
+    yes: bool,
+    #[command(flatten)]
+    pub cluster: Access,
+}
+
+pub struct Subject {
+    pub name: String,
+    pub path: String,
+    pub timeout: Duration,
+    pub webhook: Option<Registration>,
+    target: Target,
+    tls: Option<ClientTls>,
+    host: String,
+    webhook_type: Option<WebhookType>,
+}
+
+impl Guards {
+    /// The one live webhook that is meant, if it may be sent load.
+    pub async fn webhook(&self, selector: &Selector) -> Result<(Cluster, Registration)> {
+        let cluster =
+            self.cluster.connect().await.with_context(|| {
+                format!("{selector} is not a URL with https://, so it is taken for a webhook's name")
+            })?;
+        let chosen = selector.choose(&cluster.webhooks(Some(selector)).await?)?;
+        let [webhook] = &chosen[..] else { return Err(selector.ambiguous(&chosen)) };
+        match webhook.spec.text("/sideEffects") {
+            "None" | "" => {}
+            "NoneOnDryRun" if !self.no_dry_run => {}
+            "NoneOnDryRun" => {
+                bail!("{webhook} declares side effects for calls that are not dry runs; leave out --no-dry-run")
+            }
+            other => bail!(
+                "{webhook} declares side effects ({other}), so it is sent no load; run a copy of it, and give that one's URL"
+            ),
+        }
+        Ok((cluster, webhook.clone()))
+    }
+
+    pub fn confirm(&self, webhook: &Registration, load: &str) -> Result<()> {
+        let question = format!("{webhook} is live, with failurePolicy {}, and would get {load}", webhook.policy());
+        if self.yes {
+            return Ok(());
+        }
+        if !std::io::stdin().is_terminal() {
+            bail!("{question}; add --yes if that is what you want");
+        }
+        write!(
+            std::io::stderr(),
+            "{}. If that overloads it, real requests suffer too. Go on? [y/N] ",
+            printable(&question)
+        )?;
+        let answer = std::io::stdin().lock().lines().next().transpose()?.unwrap_or_default();
+        if matches!(answer.trim(), "y" | "Y" | "yes") { Ok(()) } else { bail!("nothing was sent") }
+    }
+
+    pub fn timeout(&self, webhook: Option<&Registration>) -> Duration {
+        self.timeout.unwrap_or(Duration::from_secs(webhook.map_or(10, Registration::timeout_seconds)))
+    }
+
+    pub fn at_url(&self, target: &Target, path: &str) -> Result<Subject> {
+        let bundle =
+            self.ca.as_ref().map_or_else(|| Ok(Bundle::system()), |path| FileSource::new("--ca", path).bundle())?;
+        let named = Target { host: self.server_name.clone().unwrap_or(target.host.clone()), ..target.clone() };
+        Subject::new(
+            format!("{target}{path}"),
+            target.clone(),
+            &named,
+            bundle,
+            path,
+            self.timeout(None),
+            self.webhook_type,
+        )
+    }
+
+    pub async fn at_webhook(&self, cluster: &Cluster, webhook: &Registration) -> Result<Subject> {
+        let destination = webhook.destination()?;
+        let mut target = destination.clone();
+        if let Some(reference) = webhook.service() {
+            match cluster.backend(&reference).await?.external_name() {
+                Some(host) => target.host = host.into(),
+                None => {
+                    tracing::warn!(
+                        "this goes through a port-forward, so it measures the tunnel too, and only one replica; `bench --in-cluster` has neither limit"
+                    );
+                    target = cluster.forward(&reference)?;
+                }
+            }
+        }
+        if let Some(why) =
+            cluster.why_not_dial(&target).await.filter(|_| webhook.service().is_none() || !target.is_loopback())
+        {
+            bail!("{why}; use --in-cluster or --through-apiserver");
+        }
+        let bundle = Bundle::from_pem(&bundle_in(&webhook.spec["clientConfig"])).unwrap_or_else(|_| Bundle::system());
+        let subject = Subject::new(
+            webhook.to_string(),
+            target,
+            &destination,
+            bundle,
+            &webhook.path(),
+            self.timeout(Some(webhook)),
+            Some(webhook.webhook_type),
+        )?;
+        Ok(Subject { webhook: Some(webhook.clone()), ..subject })
+    }
+}
+
+impl Subject {
+    fn new(
+        name: String,
+        target: Target,
+        named: &Target,
+        bundle: Bundle,
+        path: &str,
+        timeout: Duration,
+        webhook_type: Option<WebhookType>,
+    ) -> Result<Self> {
+        let server_name = named
+            .host
+            .clone()
+            .try_into()
+            .map_err(|_| anyhow!("{:?} is not a host name; check --server-name", named.host))?;
+        let tls = target.tls.then(|| ClientTls {
+            server_name,
+            verification: Verification::Enforce(Current::fixed(bundle)),
+            identity: None,
+        });
+        Ok(Self { name, path: path.into(), timeout, webhook: None, target, tls, host: named.authority(), webhook_type })
+    }
+
+    pub fn caller(&self, path: &str, webhook_type: Option<WebhookType>) -> Caller {
+        Caller::new(
+            self.target.clone(),
+            self.tls.clone(),
+            &self.host,
+            path,
+            self.timeout,
+            self.webhook_type.or(webhook_type),
+        )
+    }
+}

@@ -1,0 +1,140 @@
+//! The same benchmark from a short-lived pod, against every replica.
+
+use std::io::Write;
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use futures_util::AsyncReadExt;
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::{Api, LogParams};
+use serde_json::{Value, json};
+
+use super::{Inputs, Results, Run};
+use crate::commands::redirect::{Placement, wait_until_started};
+use crate::k8s::{Cluster, Registration, bundle_in, is_ready, kinds};
+use crate::net::target::Target;
+use crate::util::json::Fields;
+
+const FOLDER: &str = "/var/run/webhook-tap";
+/// A Secret holds 1 MiB.
+const MAX_INPUT: usize = 900 << 10;
+/// A sweep has at most this many steps, at the highest rate that can be asked for.
+const MOST_STEPS: u32 = 40;
+
+pub async fn run_in_cluster(
+    run: &Run,
+    cluster: &Cluster,
+    webhook: &Registration,
+    placement: &Placement,
+    inputs: &Inputs,
+    dry_run: bool,
+) -> Result<Results> {
+    let mut input = Vec::new();
+    inputs.reviews(webhook.review_version()).iter().try_for_each(|review| writeln!(input, "{review}"))?;
+    if input.len() > MAX_INPUT {
+        bail!(
+            "the reviews take {}, and a pod can be given 900 KiB; give fewer",
+            crate::util::units::show_size(input.len() as u64)
+        );
+    }
+    let bundle = bundle_in(&webhook.spec["clientConfig"]);
+    let namespace = placement
+        .namespace
+        .clone()
+        .or(webhook.service().map(|found| found.service.namespace))
+        .unwrap_or(cluster.client.default_namespace().into());
+    let name = format!("webhook-tap-bench-{:08x}", fastrand::u32(..));
+    let mut args = arguments(run, cluster, webhook).await?;
+    args.extend((!dry_run).then(|| "--no-dry-run".into()));
+    args.extend((!bundle.is_empty()).then(|| format!("--ca={FOLDER}/ca.crt")));
+
+    let mut pod = placement.pod(
+        json!({"name": name, "namespace": namespace, "labels": {"app.kubernetes.io/managed-by": "webhook-tap"}}),
+        args,
+    );
+    // Should this command be killed, the load still ends.
+    let longest = (run.duration + 2 * run.timeout) * if run.sweep_to.is_some() { MOST_STEPS } else { 1 };
+    pod["spec"]["activeDeadlineSeconds"] = (longest.as_secs() + 180).into();
+    pod["spec"]["volumes"] = json!([{"name": "input", "secret": {"secretName": name}}]);
+    pod["spec"]["containers"][0]["volumeMounts"] = json!([{"name": "input", "mountPath": FOLDER, "readOnly": true}]);
+    let pod = cluster.create(kinds::PODS, &pod).await.context("cannot create the pod; try another --namespace")?;
+    let path = kinds::PODS.path(&namespace, &name);
+    tracing::info!("running the load in {}", pod.title());
+
+    let measure = async {
+        let owner = json!({"apiVersion": "v1", "kind": "Pod", "name": name, "uid": pod.at("/metadata/uid")});
+        let data = json!({"reviews.json": BASE64_STANDARD.encode(&input), "ca.crt": BASE64_STANDARD.encode(&bundle)});
+        cluster
+            .create(
+                kinds::SECRETS,
+                &json!({"metadata": {"name": name, "namespace": namespace, "ownerReferences": [owner]}, "data": data}),
+            )
+            .await?;
+        run.interrupted
+            .run_until_cancelled(wait_until_started(cluster, &path, Instant::now()))
+            .await
+            .context("interrupted before the pod started")??;
+        results_of(run, cluster, &pod).await
+    };
+    let results = measure.await;
+    cluster
+        .delete(&path)
+        .await
+        .and(cluster.delete(&kinds::SECRETS.path(&namespace, &name)).await)
+        .with_context(|| format!("cannot remove {}", pod.title()))?;
+    results
+}
+
+async fn arguments(run: &Run, cluster: &Cluster, webhook: &Registration) -> Result<Vec<String>> {
+    let destination = webhook.destination()?;
+    let mut targets = vec![destination.clone()];
+    if let Some(reference) = webhook.service() {
+        let backend = cluster.backend(&reference).await?;
+        let address = |pod: &Value| {
+            Some(Target { tls: true, host: pod.at("/status/podIP").as_str()?.into(), port: backend.port_of(pod)? })
+        };
+        targets = backend.pods.iter().filter(|pod| is_ready(pod)).filter_map(address).collect();
+    }
+    let urls: Vec<String> = targets.iter().map(|target| format!("{target}{}", webhook.path())).collect();
+    let (first, others) =
+        urls.split_first().with_context(|| format!("{webhook} has no ready pod; see `webhook-tap check`"))?;
+    let mut args = vec![
+        "bench".into(),
+        first.clone(),
+        "--output=json".into(),
+        "--careful".into(),
+        format!("--review={FOLDER}/reviews.json"),
+        format!("--server-name={}", destination.host),
+        format!("--type={}", webhook.webhook_type),
+        format!("--rate={}", run.rate),
+        format!("--duration={}ms", run.duration.as_millis()),
+        format!("--timeout={}ms", run.timeout.as_millis()),
+    ];
+    args.extend(others.iter().map(|url| format!("--replica={url}")));
+    args.extend(run.sweep_to.into_iter().flat_map(|rate| ["--sweep".into(), format!("--max-rate={rate}")]));
+    Ok(args)
+}
+
+/// On Ctrl-C the pod is deleted, which makes it print what it has.
+async fn results_of(run: &Run, cluster: &Cluster, pod: &Value) -> Result<Results> {
+    let pods = Api::<Pod>::namespaced(cluster.client.clone(), pod.namespace());
+    let (mut log, mut text) = (
+        std::pin::pin!(pods.log_stream(pod.name(), &LogParams { follow: true, ..LogParams::default() }).await?),
+        String::new(),
+    );
+    let stop = async {
+        run.interrupted.cancelled().await;
+        let _ = cluster.delete(&kinds::PODS.path(pod.namespace(), pod.name())).await;
+        std::future::pending().await
+    };
+    tokio::select! {
+        read = log.read_to_string(&mut text) => drop(read),
+        () = stop => {}
+    }
+    text.lines()
+        .filter(|line| line.starts_with('{'))
+        .find_map(|line| serde_json::from_str(line).ok())
+        .with_context(|| format!("the pod gave no result: {}", text.trim()))
+}

@@ -1,0 +1,194 @@
+//! One run, a comparison, or a sweep.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use indicatif::ProgressBar;
+use tokio_util::sync::CancellationToken;
+
+use super::destination::Subject;
+use super::inputs::{Inputs, Template};
+use super::load::{Schedule, drive};
+use super::results::{Difference, Measured, Results};
+use crate::admission::Verdict;
+use crate::commands::check::{Report, Specimen, Survey};
+use crate::k8s::{ApiError, Cluster, Registration, Selector};
+use crate::record::finding_code::{Code, Fault};
+use crate::record::summary::Summary;
+use crate::record::{Cause, Outcome};
+use crate::util::units::millis;
+
+const STRETCHES: usize = 20;
+const SWEEP_STEP: f64 = 1.5;
+
+pub struct Run {
+    pub rate: f64,
+    pub duration: Duration,
+    /// Sweep up to this rate.
+    pub sweep_to: Option<f64>,
+    /// Each target gets the full rate, and they are compared. Otherwise they are replicas that share it.
+    pub comparing: bool,
+    pub careful: bool,
+    pub timeout: Duration,
+    pub progress: ProgressBar,
+    pub interrupted: CancellationToken,
+}
+
+impl Run {
+    pub async fn direct(&self, subjects: &[Subject], inputs: &Inputs, dry_run: bool) -> Result<Results> {
+        let version = subjects[0].webhook.as_ref().map_or("v1", Registration::review_version);
+        let templates: Vec<Template> =
+            inputs.reviews(version).into_iter().map(|review| Template::new(review, dry_run)).collect::<Result<_>>()?;
+        let callers: Vec<_> = subjects.iter().map(|subject| subject.caller(&subject.path, None)).collect();
+        callers[0].warm_up().await;
+        let names: Vec<&str> = subjects.iter().map(|subject| subject.name.as_str()).collect();
+        Ok(self
+            .measure(&names, async |target, round| {
+                callers[target].call(templates[round % templates.len()].fresh().0).await
+            })
+            .await)
+    }
+
+    async fn measure(&self, names: &[&str], call: impl AsyncFn(usize, usize) -> Verdict) -> Results {
+        let Some(highest) = self.sweep_to else { return self.at_rate(self.rate, names, &call).await };
+        let (mut best, mut sweep, mut rate) = (None, Vec::new(), self.rate);
+        loop {
+            let step = self.at_rate(rate, names, &call).await;
+            sweep.push(step.overall.clone());
+            let fits = step.overall.fits() && step.overall.latency_ms.max.is_some_and(|ms| ms <= millis(self.timeout));
+            if fits || best.is_none() {
+                best = Some(Results { highest_rate: fits.then_some(rate), ..step });
+            }
+            if !fits || rate >= highest {
+                return Results { sweep, ..best.unwrap_or_default() };
+            }
+            rate = (rate * SWEEP_STEP).ceil().min(highest);
+        }
+    }
+
+    async fn at_rate(&self, rate: f64, names: &[&str], call: &impl AsyncFn(usize, usize) -> Verdict) -> Results {
+        let (targets, factor) = (names.len() as u64, if self.comparing { 2 } else { 1 });
+        let calls = ((rate * self.duration.as_secs_f64()).round() as u64).max(1) * factor;
+        let schedule = Schedule { rate: rate * factor as f64, calls, patience: self.timeout };
+        self.progress.reset();
+        self.progress.set_length(calls);
+        self.progress.set_message(format!("{rate} calls/s"));
+
+        let (mut all, mut each, mut first_failure) = (Summary::default(), vec![Summary::default(); names.len()], None);
+        let mut stretches = vec![[Summary::default(), Summary::default()]; STRETCHES];
+        let send = async |index: u64| call((index % targets) as usize, (index / targets) as usize).await;
+        let tally = drive(&schedule, self.careful, &self.interrupted, send, |index, latency, verdict: Verdict| {
+            let target = (index % targets) as usize;
+            let shared = if self.comparing {
+                &mut stretches[(index * STRETCHES as u64 / calls) as usize][target]
+            } else {
+                &mut all
+            };
+            for summary in [shared, &mut each[target]] {
+                summary.add_call(verdict.outcome, verdict.cause, millis(latency));
+            }
+            self.progress.inc(1);
+            let failed = verdict.outcome == Outcome::Failed;
+            first_failure = first_failure
+                .take()
+                .or_else(|| verdict.failure().map(|failure| format!("{}: {failure}", names[target])));
+            failed
+        })
+        .await;
+
+        let share = if self.comparing { rate } else { rate / targets as f64 };
+        let mut each: Vec<Measured> =
+            names.iter().zip(&each).map(|(name, summary)| Measured::new(name, share, summary, &tally)).collect();
+        let mut results = match self.comparing {
+            true => Results {
+                compared: each.pop(),
+                overall: each.remove(0),
+                difference: Difference::of(&stretches),
+                ..Results::default()
+            },
+            false => Results {
+                overall: Measured::new(&names.join(", "), rate, &all, &tally),
+                replicas: if targets > 1 { each } else { Vec::new() },
+                ..Results::default()
+            },
+        };
+        results.overall.first_failure = first_failure;
+        results
+    }
+}
+
+/// Server-side dry runs, which pass every webhook that matches and store nothing.
+pub async fn through_apiserver(run: &Run, cluster: &Cluster, selector: &Selector, inputs: &Inputs) -> Result<Results> {
+    let survey = Survey::take(cluster, Some(selector), &mut Report::default()).await?;
+    let webhook = survey.chosen.first().context("the webhook configurations cannot be listed")?;
+    let mut specimens = Vec::new();
+    for object in inputs.objects() {
+        let specimen = Specimen::given(cluster, &survey, object).await.map_err(anyhow::Error::msg)?;
+        if let Some(why) = specimen.exclusion(&survey, webhook) {
+            bail!("{webhook} is not called for a {}: {why}; give an object that it matches", specimen.title());
+        }
+        specimens.push(specimen);
+    }
+    if specimens.is_empty() {
+        specimens.push(Specimen::for_webhook(cluster, &survey, webhook).await.map_err(anyhow::Error::msg)?);
+    }
+    for specimen in &specimens {
+        if let Err(error) = specimen.dry_run(cluster).await
+            && crate::explain::diagnose(&error.message).is_empty()
+        {
+            bail!(
+                "a dry-run {} fails before the webhook has a say: {error}; give another object with --review",
+                specimen.title()
+            );
+        }
+    }
+
+    // Under Ignore a failure shows only in the apiserver's metrics.
+    let count = async || cluster.counters().await.ok().map(|counters| counters.of(webhook).failed_open);
+    let (before, hidden, reported) = (count().await, Cell::new(0), Cell::new(0));
+    let watch = async {
+        loop {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            hidden.set(count().await.zip(before).map_or(hidden.get(), |(now, before)| now.saturating_sub(before)));
+        }
+    };
+    let call = async |_, round: usize| match specimens[round % specimens.len()].dry_run(cluster).await {
+        Ok(()) if reported.get() < hidden.get() => {
+            reported.set(reported.get() + 1);
+            Verdict { outcome: Outcome::Failed, ..Verdict::default() }
+        }
+        result => verdict_of(result),
+    };
+    let name = format!("{webhook}, through the apiserver");
+    let names = [name.as_str()];
+    let mut results = tokio::select! {
+        results = run.measure(&names, call) => results,
+        never = watch => never,
+    };
+    results.failed_open = count().await.zip(before).map(|(now, before)| now.saturating_sub(before));
+    if before.is_none() {
+        tracing::warn!("calls that fail open cannot be seen without the right to get /metrics");
+    }
+    Ok(results)
+}
+
+/// The apiserver has only prose, so a cause is the likeliest one.
+fn verdict_of(result: Result<(), ApiError>) -> Verdict {
+    let Err(error) = result else { return Verdict { outcome: Outcome::Allowed, ..Verdict::default() } };
+    let causes =
+        crate::explain::diagnose(&error.message).into_iter().next().map(|found| found.causes).unwrap_or_default();
+    if matches!(
+        causes.first(),
+        Some(Code::Fault(Fault::Denied | Fault::InternalErrorAsDenial | Fault::AccidentalDenial))
+    ) {
+        return Verdict { outcome: Outcome::Denied, ..Verdict::default() };
+    }
+    let cause = causes.into_iter().find_map(|code| if let Code::Cause(cause) = code { Some(cause) } else { None });
+    Verdict {
+        outcome: Outcome::Failed,
+        cause: cause.or(error.code.map(|_| Cause::HttpStatus)),
+        detail: Some(error.message),
+        ..Verdict::default()
+    }
+}

@@ -1,0 +1,172 @@
+//! A dry run that a webhook will be asked about.
+
+use http::Method;
+use serde_json::{Value, json};
+
+use super::survey::Survey;
+use crate::k8s::{ApiError, Attributes, Cluster, Registration, Resource, labels};
+use crate::util::json::Fields;
+
+const NAME: &str = crate::record::PROBE_NAME;
+/// Kinds for which a minimal object is valid, the simplest first.
+const BUILT: [&str; 10] = [
+    "configmaps",
+    "pods",
+    "secrets",
+    "serviceaccounts",
+    "deployments",
+    "services",
+    "namespaces",
+    "ingresses",
+    "jobs",
+    "persistentvolumeclaims",
+];
+const RESOURCES_TRIED: usize = 12;
+
+pub struct Specimen {
+    pub operation: &'static str,
+    pub resource: Resource,
+    pub object: Value,
+}
+
+impl Specimen {
+    /// As `kubectl apply` would: an update if the object exists, and otherwise a creation.
+    pub async fn given(cluster: &Cluster, survey: &Survey, mut object: Value) -> Result<Self, String> {
+        let resources = survey.discovery.iter().flat_map(|discovery| &discovery.resources);
+        let mut served = resources
+            .filter(|resource| resource.api_version() == object.text("/apiVersion") && resource.kind == object.kind());
+        let resource = served
+            .next()
+            .ok_or_else(|| {
+                format!("the cluster does not serve {} in {:?}", object.title(), object.text("/apiVersion"))
+            })?
+            .clone();
+        if !object["metadata"].is_object() {
+            return Err(format!("the {} has no metadata", object.kind()));
+        }
+        if resource.namespaced && object.namespace().is_empty() {
+            object["metadata"]["namespace"] = cluster.client.default_namespace().into();
+        }
+        let existing = if object.name().is_empty() {
+            None
+        } else {
+            cluster.read(&resource.path(object.namespace(), object.name())).await.ok()
+        };
+        Ok(Self { operation: if existing.is_some() { "UPDATE" } else { "CREATE" }, resource, object })
+    }
+
+    /// Made up where the kind is simple, and otherwise borrowed from an object in the cluster.
+    pub async fn for_webhook(cluster: &Cluster, survey: &Survey, webhook: &Registration) -> Result<Self, String> {
+        let resources = survey.discovery.iter().flat_map(|discovery| &discovery.resources);
+        let mut covered: Vec<&Resource> = resources.filter(|resource| webhook.covers(resource)).collect();
+        covered.sort_by_key(|resource| BUILT.iter().position(|built| *built == resource.plural).unwrap_or(BUILT.len()));
+        let mut namespaces =
+            survey.namespaces.clone().unwrap_or_else(|| vec![survey.namespace(cluster.client.default_namespace())]);
+        namespaces.sort_by_key(|namespace| {
+            (namespace.name() != cluster.client.default_namespace(), namespace.name().starts_with("kube-"))
+        });
+        let home = namespaces.iter().find(|namespace| {
+            namespace.at("/status/phase") != "Terminating"
+                && labels::matches(&webhook.spec["namespaceSelector"], namespace.at("/metadata/labels"))
+        });
+
+        let mut last_resort = None;
+        for resource in covered.into_iter().take(RESOURCES_TRIED) {
+            let specimen = |operation, object| {
+                Some(Self { operation, resource: resource.clone(), object })
+                    .filter(|specimen| specimen.exclusion(survey, webhook).is_none())
+            };
+            let fresh = |body: Value| {
+                let selector = if resource.plural == "namespaces" { "namespaceSelector" } else { "objectSelector" };
+                let mut object = json!({"apiVersion": resource.api_version(), "kind": resource.kind, "metadata": {"name": NAME, "labels": labels::witness(&webhook.spec[selector])}});
+                if resource.namespaced {
+                    object["metadata"]["namespace"] = home?.name().into();
+                }
+                let rest = body
+                    .as_object()
+                    .into_iter()
+                    .flatten()
+                    .filter(|(key, _)| !matches!(key.as_str(), "metadata" | "status" | "kind" | "apiVersion"));
+                rest.for_each(|(key, value)| object[key] = value.clone());
+                specimen("CREATE", object)
+            };
+            if let Some(found) = minimal(&resource.plural).and_then(fresh) {
+                return Ok(found);
+            }
+            let listed = cluster.read(&format!("{}?limit=50", resource.path("", ""))).await.unwrap_or_default();
+            for mut object in listed.list("/items").iter().cloned() {
+                (object["apiVersion"], object["kind"]) = (resource.api_version().into(), resource.kind.as_str().into());
+                if let Some(found) = specimen("UPDATE", object.clone())
+                    .or_else(|| fresh(object.clone()))
+                    .or_else(|| specimen("DELETE", object))
+                {
+                    return Ok(found);
+                }
+            }
+            last_resort = last_resort.or_else(|| fresh(Value::Null));
+        }
+        last_resort.ok_or_else(|| {
+            "no request that it matches could be built from its rules and selectors; give one with -f FILE".into()
+        })
+    }
+
+    pub fn exclusion(&self, survey: &Survey, webhook: &Registration) -> Option<String> {
+        let Resource { group, version, plural, namespaced, .. } = &self.resource;
+        let mut namespace = namespaced.then(|| survey.namespace(self.object.namespace()));
+        if plural == "namespaces" {
+            namespace.insert(self.object.clone())["metadata"]["labels"][labels::NAMESPACE_NAME] =
+                self.object.name().into();
+        }
+        let (namespace_labels, labels) =
+            (namespace.as_ref().map(|namespace| namespace.at("/metadata/labels")), self.object.at("/metadata/labels"));
+        webhook.exclusion(&Attributes {
+            operation: self.operation,
+            group,
+            version,
+            resource: plural,
+            namespace_labels,
+            labels,
+        })
+    }
+
+    pub fn title(&self) -> String {
+        format!("{} of {}", self.operation, self.object.title())
+    }
+
+    /// Nothing is stored.
+    pub async fn dry_run(&self, cluster: &Cluster) -> Result<(), ApiError> {
+        let path = |name| format!("{}?dryRun=All", self.resource.path(self.object.namespace(), name));
+        let mut object = self.object.clone();
+        object["metadata"]
+            .as_object_mut()
+            .into_iter()
+            .for_each(|metadata| metadata.retain(|key, _| key != "resourceVersion" && key != "managedFields"));
+        let sent = match self.operation {
+            "CREATE" => cluster.send(Method::POST, &path(""), Some(("application/json", &object))).await,
+            "UPDATE" => {
+                cluster.send(Method::PATCH, &path(object.name()), Some(("application/merge-patch+json", &object))).await
+            }
+            _ => cluster.send(Method::DELETE, &path(object.name()), None).await,
+        };
+        sent.map(drop)
+    }
+}
+
+fn minimal(plural: &str) -> Option<Value> {
+    let pod = |restart| json!({"restartPolicy": restart, "containers": [{"name": "probe", "image": "probe.invalid/none:1", "securityContext": crate::commands::inject::security_context(None)}]});
+    let labels = json!({"app": NAME});
+    Some(match plural {
+        "pods" => json!({"spec": pod("Never")}),
+        "deployments" => {
+            json!({"spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod("Always")}}})
+        }
+        "jobs" => json!({"spec": {"template": {"spec": pod("Never")}}}),
+        "services" => json!({"spec": {"ports": [{"port": 80}]}}),
+        "ingresses" => json!({"spec": {"defaultBackend": {"service": {"name": NAME, "port": {"number": 80}}}}}),
+        "persistentvolumeclaims" => {
+            json!({"spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Mi"}}}})
+        }
+        _ if BUILT.contains(&plural) => Value::Null,
+        _ => return None,
+    })
+}

@@ -1,0 +1,312 @@
+//! A dry run through the apiserver beside a direct call, which shows the hop that fails.
+
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+use super::dry_run::Specimen;
+use super::report::{Match, Probed, Report};
+use super::survey::Survey;
+use super::tls::outside_address;
+use crate::admission::{Answer, wrap};
+use crate::explain::diagnose;
+use crate::k8s::{ApiError, Cluster, Registration, bundle_in};
+use crate::record::finding_code::{Code, Fault};
+use crate::record::{Cause, Failure, FailurePolicy, WebhookType};
+use crate::tls::{Bundle, ClientTls, Current, Verification};
+use crate::upstream::Caller;
+use crate::util::json::Fields;
+use crate::util::text::{capped, counted};
+use crate::util::units::millis;
+
+/// Which webhooks each object meets, in the apiserver's order, and what keeps it from the others.
+pub async fn matches(cluster: &Cluster, survey: &Survey, objects: &[Value], report: &mut Report) -> anyhow::Result<()> {
+    let mut ordered: Vec<&Registration> =
+        survey.all.iter().filter(|webhook| webhook.webhook_type != WebhookType::Conversion).collect();
+    ordered.sort_by_key(|webhook| (webhook.webhook_type, &webhook.configuration));
+    for object in objects {
+        let specimen =
+            Specimen::given(cluster, survey, object.clone()).await.map_err(|why| anyhow::anyhow!("-f: {why}"))?;
+        for webhook in &ordered {
+            let exclusion = specimen.exclusion(survey, webhook);
+            let caveat = (!webhook.spec.list("/matchConditions").is_empty())
+                .then(|| "if its matchConditions hold, which are not evaluated".to_owned());
+            let is_once =
+                webhook.webhook_type == WebhookType::Mutating && webhook.spec["reinvocationPolicy"] != "IfNeeded";
+            report.matches.push(Match {
+                object: specimen.title(),
+                webhook: webhook.name.clone(),
+                configuration: webhook.configuration.clone(),
+                webhook_type: webhook.webhook_type,
+                matches: exclusion.is_none(),
+                reason: exclusion
+                    .or(caveat)
+                    .or(is_once.then(|| "not reinvoked, so it never sees what later webhooks add".into())),
+            });
+        }
+    }
+    Ok(())
+}
+
+enum Attempt {
+    Answered,
+    /// With the apiserver's error, which the policy Ignore hides.
+    Failed(Option<String>),
+    Prevented(String, bool),
+}
+
+#[tracing::instrument(skip_all)]
+pub async fn probe(
+    cluster: &Cluster,
+    survey: &Survey,
+    webhook: &Registration,
+    objects: &[Value],
+    count: u32,
+    report: &mut Report,
+) {
+    let what = format!("the probe of {webhook}");
+    let specimen = match choose(cluster, survey, webhook, objects).await {
+        Ok(specimen) => specimen,
+        Err(why) => return report.skip(what, why, false),
+    };
+    let request = specimen
+        .as_ref()
+        .map_or("a list in each served version".into(), |specimen| format!("a dry-run {}", specimen.title()));
+    let mut probed = Probed { webhook: webhook.name.clone(), request, sent: 0, failed: 0, slowest_ms: 0.0 };
+    let mut error = None;
+    for _ in 0..count {
+        let start = Instant::now();
+        match attempt(cluster, survey, webhook, specimen.as_ref()).await {
+            Attempt::Answered => {}
+            Attempt::Failed(message) => (probed.failed, error) = (probed.failed + 1, message.or(error)),
+            Attempt::Prevented(why, refused) => {
+                report.skip(what, why, refused);
+                break;
+            }
+        }
+        (probed.sent, probed.slowest_ms) = (probed.sent + 1, probed.slowest_ms.max(millis(start.elapsed())));
+    }
+    if probed.failed > 0 {
+        let direct = call_directly(cluster, survey, webhook, specimen.as_ref(), count).await;
+        conclude(survey, webhook, &probed, error.as_deref(), direct, report);
+    }
+    report.probes.extend((probed.sent > 0).then_some(probed));
+}
+
+async fn choose(
+    cluster: &Cluster,
+    survey: &Survey,
+    webhook: &Registration,
+    objects: &[Value],
+) -> Result<Option<Specimen>, String> {
+    if webhook.webhook_type == WebhookType::Conversion {
+        return Ok(None);
+    }
+    if !matches!(webhook.spec.text("/sideEffects"), "None" | "NoneOnDryRun") {
+        return Err(format!(
+            "its sideEffects is {}, so the apiserver refuses dry runs for it",
+            webhook.spec["sideEffects"]
+        ));
+    }
+    let mut exclusion = None;
+    for object in objects {
+        let specimen = Specimen::given(cluster, survey, object.clone()).await?;
+        match specimen.exclusion(survey, webhook) {
+            None => return Ok(Some(specimen)),
+            found => exclusion = exclusion.or(found),
+        }
+    }
+    match exclusion {
+        Some(why) => Err(format!("it is not called for the object given: {why}")),
+        None => Specimen::for_webhook(cluster, survey, webhook).await.map(Some),
+    }
+}
+
+/// Reading an object in a version other than the stored one converts it.
+async fn list_in_each_version(cluster: &Cluster, survey: &Survey, webhook: &Registration) -> Result<(), ApiError> {
+    let served = survey.discovery.iter().flat_map(|discovery| &discovery.resources);
+    let mut converted = 0;
+    for resource in served.filter(|resource| format!("{}.{}", resource.plural, resource.group) == webhook.name) {
+        converted += cluster.read(&format!("{}?limit=1", resource.path("", ""))).await?.list("/items").len();
+    }
+    if converted > 1 {
+        Ok(())
+    } else {
+        Err(ApiError { code: None, message: "there is no object, or no second version, to convert".into() })
+    }
+}
+
+async fn attempt(cluster: &Cluster, survey: &Survey, webhook: &Registration, specimen: Option<&Specimen>) -> Attempt {
+    let counts =
+        async || cluster.counters().await.ok().filter(|_| specimen.is_some()).map(|counters| counters.of(webhook));
+    let (before, start) = (counts().await, Instant::now());
+    let result = match specimen {
+        Some(specimen) => specimen.dry_run(cluster).await,
+        None => list_in_each_version(cluster, survey, webhook).await,
+    };
+    let timed_out = start.elapsed() >= Duration::from_secs(webhook.timeout_seconds());
+    let change = before
+        .zip(counts().await)
+        .map(|(before, after)| (after.calls > before.calls, after.failed_open > before.failed_open));
+    let error = result.err();
+    let diagnosis = error.as_ref().and_then(|error| diagnose(&error.message).into_iter().next());
+    let is_ours = diagnosis.as_ref().is_some_and(|found| {
+        found.webhook.as_ref().map_or(change.is_none_or(|(called, _)| called), |name| *name == webhook.name)
+            || specimen.is_none()
+    });
+    let is_denial = diagnosis.as_ref().is_some_and(|found| {
+        matches!(
+            found.causes.first(),
+            Some(Code::Fault(Fault::Denied | Fault::InternalErrorAsDenial | Fault::AccidentalDenial))
+        )
+    });
+    match (error, change) {
+        (_, Some((_, true))) => Attempt::Failed(None),
+        (Some(_), _) if is_ours && is_denial => Attempt::Answered,
+        (Some(error), _) if is_ours => Attempt::Failed(Some(error.message)),
+        (_, Some((true, _))) => Attempt::Answered,
+        (Some(error), _) => match diagnosis.and_then(|found| found.webhook) {
+            Some(other) => Attempt::Prevented(format!("an earlier webhook, {other}, stops the request first: {}", capped(&error.message, 300)), false),
+            None => Attempt::Prevented(format!("the request does not get as far as the webhook: {}", capped(&error.message, 300)), error.code == Some(403)),
+        },
+        (None, Some(_)) => Attempt::Prevented("the apiserver did not call it for this request; its matchConditions or an earlier mutation may exclude it, so give another with -f".into(), false),
+        (None, None) if webhook.policy() == FailurePolicy::Fail => Attempt::Answered,
+        (None, None) if timed_out => Attempt::Failed(None),
+        (None, None) => Attempt::Prevented("under Ignore only the apiserver's metrics show a failure: grant the verb get on the non-resource URL /metrics".into(), true),
+    }
+}
+
+/// The first failure of `count` calls that go round the apiserver. `Err` if there is no such way.
+async fn call_directly(
+    cluster: &Cluster,
+    survey: &Survey,
+    webhook: &Registration,
+    specimen: Option<&Specimen>,
+    count: u32,
+) -> Result<Option<Failure>, String> {
+    let (destination, mut targets) = (webhook.destination().map_err(|error| error.to_string())?, Vec::new());
+    if let Some(target) = outside_address(survey, webhook) {
+        cluster.why_not_dial(&target).await.map_or(Ok(()), Err)?;
+        targets.push(target);
+    }
+    for (pod, port) in
+        survey.replicas(webhook).into_iter().flatten().filter_map(|replica| Some((replica.pod?, replica.port))).take(5)
+    {
+        cluster.tunnel(pod, port).await.map_err(|error| error.message)?;
+        targets.push(cluster.forward_to_pod(pod, port).map_err(|error| error.to_string())?);
+    }
+    let bundle = Bundle::from_pem_as_go(&bundle_in(&webhook.spec["clientConfig"])).unwrap_or_else(|_| Bundle::system());
+    let tls = ClientTls {
+        server_name: destination.host.clone().try_into().map_err(|_| "its name is not valid")?,
+        verification: Verification::Enforce(Current::fixed(bundle)),
+        identity: None,
+    };
+    if targets.is_empty() {
+        return Err("it has no ready pod".into());
+    }
+    for target in targets {
+        let caller = Caller::new(
+            target,
+            Some(tls.clone()),
+            &destination.authority(),
+            &webhook.path(),
+            Duration::from_secs(webhook.timeout_seconds()),
+            Some(webhook.webhook_type),
+        );
+        for _ in 0..count {
+            let failure = match specimen {
+                Some(Specimen { operation, resource, object }) => {
+                    let review = wrap(object, operation, &resource.plural, webhook.review_version()).to_string();
+                    let answer = caller.send(review.clone().into()).await;
+                    let judged = || caller.judge(review.as_bytes(), answer.as_ref()).failure();
+                    answer.as_ref().ok().and_then(named_by_proxy).or_else(judged)
+                }
+                None => caller.handshake().await.err(),
+            };
+            if failure.is_some() {
+                return Ok(failure);
+            }
+        }
+    }
+    Ok(None)
+}
+
+/// Our proxy's own 502 says what went wrong behind it.
+fn named_by_proxy(answer: &Answer) -> Option<Failure> {
+    let status: Value = serde_json::from_slice(&answer.body).ok().filter(|_| answer.status == 502)?;
+    let (cause, detail) = status.text("/message").strip_prefix("webhook-tap: ")?.split_once(": ")?;
+    Some(cause.parse::<Cause>().ok()?.because(format!("the proxy in front of it says: {}", capped(detail, 600))))
+}
+
+fn conclude(
+    survey: &Survey,
+    webhook: &Registration,
+    probed: &Probed,
+    error: Option<&str>,
+    direct: Result<Option<Failure>, String>,
+    report: &mut Report,
+) {
+    let said = error.map_or(
+        format!(" open, the slowest request taking {}", crate::util::units::show_millis(probed.slowest_ms)),
+        |error| format!(": {}", capped(error, 600)),
+    );
+    let through = format!("through the apiserver, {} of {} failed{said}", probed.failed, counted(probed.sent, "call"));
+    let causes =
+        error.and_then(|error| diagnose(error).into_iter().next()).map(|found| found.causes).unwrap_or_default();
+    let on_the_way = |code: &Code| {
+        use Cause::{
+            ConnectFailed, ConnectRefused, ConnectTimeout, DnsFailed, HttpInsteadOfHttps, TlsHandshakeClosed,
+            TlsHandshakeTimeout,
+        };
+        matches!(
+            code,
+            Code::Fault(Fault::UnreachableFromApiserver)
+                | Code::Cause(
+                    ConnectFailed
+                        | ConnectRefused
+                        | ConnectTimeout
+                        | DnsFailed
+                        | HttpInsteadOfHttps
+                        | TlsHandshakeClosed
+                        | TlsHandshakeTimeout
+                )
+        )
+    };
+    let see_calls = format!("see each call: webhook-tap attach {webhook}");
+    let likeliest = causes.first().copied().unwrap_or(Fault::FailingOpen.into());
+    match direct {
+        Ok(Some(Failure { cause, detail })) => report.error(
+            cause,
+            webhook,
+            format!("the webhook itself is at fault, since a direct call fails too ({detail}); {through}"),
+            cause.next_step(),
+        ),
+        Ok(None) if error.is_none() || causes.iter().any(on_the_way) => {
+            let port = survey.replicas(webhook).and_then(|replicas| Some(replicas.first()?.port));
+            let place = port.map_or_else(|| survey.row(webhook).target, |port| format!("pod port {port}"));
+            let reach = if probed.failed < probed.sent { "does not always reach" } else { "cannot reach" };
+            let fix = format!(
+                "let the control plane reach {place}{}: look at its firewall or security group, NetworkPolicies, a mesh sidecar, and the apiserver's HTTPS_PROXY",
+                if port.is_some() { " (the targetPort, not the Service's port)" } else { "" },
+            );
+            report.error(
+                Fault::UnreachableFromApiserver,
+                webhook,
+                format!("the webhook answers directly, but the apiserver {reach} {place}; {through}"),
+                fix,
+            );
+        }
+        Ok(None) => {
+            report.error(likeliest, webhook, format!("a direct call is answered well, but {through}"), see_calls)
+        }
+        Err(why) => {
+            report.skip(format!("a direct call to {webhook}"), &why, why.starts_with("permission denied"));
+            let doubt = if causes.len() > 1 {
+                ", and with no direct call to compare, this is only the likeliest cause"
+            } else {
+                ""
+            };
+            report.error(likeliest, webhook, format!("{through}{doubt}"), see_calls);
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! What a check found, and what it could not look at.
+
+use serde::Serialize;
+
+use crate::k8s::{ApiError, Registration};
+use crate::record::finding_code::Code;
+use crate::record::{FailurePolicy, WebhookType, words};
+
+words! {
+    Severity {
+        /// Calls fail now.
+        Error = "error",
+        Warning = "warning",
+        Info = "info",
+    }
+}
+
+#[derive(Serialize)]
+pub struct Finding {
+    pub code: Code,
+    pub severity: Severity,
+    pub webhook: Option<String>,
+    pub configuration: Option<String>,
+    #[serde(rename = "type")]
+    pub webhook_type: Option<WebhookType>,
+    pub message: String,
+    pub fix: String,
+}
+
+#[derive(PartialEq, Serialize)]
+pub struct NotChecked {
+    pub what: String,
+    pub reason: String,
+    /// For want of a permission.
+    pub refused: bool,
+}
+
+#[derive(Serialize)]
+pub struct Row {
+    pub webhook: String,
+    pub configuration: String,
+    #[serde(rename = "type")]
+    pub webhook_type: WebhookType,
+    pub failure_policy: FailurePolicy,
+    pub timeout_seconds: u64,
+    pub target: String,
+    pub ready: Option<usize>,
+    pub restarts: Option<u64>,
+}
+
+#[derive(Serialize)]
+pub struct Match {
+    pub object: String,
+    pub webhook: String,
+    pub configuration: String,
+    #[serde(rename = "type")]
+    pub webhook_type: WebhookType,
+    pub matches: bool,
+    pub reason: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct Probed {
+    pub webhook: String,
+    pub request: String,
+    pub sent: u32,
+    pub failed: u32,
+    pub slowest_ms: f64,
+}
+
+#[derive(Default, Serialize)]
+pub struct Report {
+    pub findings: Vec<Finding>,
+    pub not_checked: Vec<NotChecked>,
+    pub webhooks: Vec<Row>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub matches: Vec<Match>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub probes: Vec<Probed>,
+}
+
+impl Report {
+    pub fn add(
+        &mut self,
+        severity: Severity,
+        code: impl Into<Code>,
+        webhook: Option<&Registration>,
+        message: String,
+        fix: impl Into<String>,
+    ) {
+        let ignored =
+            severity == Severity::Error && webhook.is_some_and(|webhook| webhook.policy() == FailurePolicy::Ignore);
+        self.findings.push(Finding {
+            code: code.into(),
+            severity,
+            webhook: webhook.map(|webhook| webhook.name.clone()),
+            configuration: webhook.map(|webhook| webhook.configuration.clone()),
+            webhook_type: webhook.map(|webhook| webhook.webhook_type),
+            message: if ignored {
+                message + ". Under failurePolicy Ignore nobody sees an error, and objects go unchecked"
+            } else {
+                message
+            },
+            fix: fix.into(),
+        });
+    }
+
+    pub fn error(&mut self, code: impl Into<Code>, webhook: &Registration, message: String, fix: impl Into<String>) {
+        self.add(Severity::Error, code, Some(webhook), message, fix);
+    }
+
+    pub fn warn(&mut self, code: impl Into<Code>, webhook: &Registration, message: String, fix: impl Into<String>) {
+        self.add(Severity::Warning, code, Some(webhook), message, fix);
+    }
+
+    pub fn skip(&mut self, what: String, reason: impl Into<String>, refused: bool) {
+        let entry = NotChecked { what, reason: reason.into(), refused };
+        if !self.not_checked.contains(&entry) {
+            self.not_checked.push(entry);
+        }
+    }
+
+    /// Refused is not empty: `None` stands for what could not be read, and the report says so.
+    pub fn read<T>(&mut self, what: &str, result: Result<T, ApiError>) -> Option<T> {
+        result.map_err(|error| self.skip(what.into(), error.message, error.code == Some(403))).ok()
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        self.findings.extend(other.findings);
+        other.not_checked.into_iter().for_each(|entry| self.skip(entry.what, entry.reason, entry.refused));
+    }
+
+    pub fn has_error(&self) -> bool {
+        self.findings.iter().any(|finding| finding.severity == Severity::Error)
+    }
+}

@@ -1,0 +1,117 @@
+//! Reading from a cluster the objects that a webhook's manifests would hold.
+
+use anyhow::{Result, bail};
+use serde_json::{Value, json};
+
+use super::target::template;
+use super::{CONTAINER, Plan, Scope, undo};
+use crate::k8s::{Cluster, Registration, containers, kinds, labels};
+use crate::util::json::Fields;
+
+const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+
+pub struct Live {
+    /// Fit to apply again: nothing that the server fills in is left.
+    pub objects: Vec<Value>,
+    /// The places of those from which `kubectl apply` would not take our changes, since it deletes only what it added.
+    pub beyond_apply: Vec<usize>,
+}
+
+pub async fn read_live(cluster: &Cluster, scope: &mut Scope) -> Result<Live> {
+    let mut objects = cluster.configurations(scope.webhook.as_ref()).await?;
+    let name = match (&mut scope.service, &scope.webhook) {
+        (Some(name), _) => {
+            if name.namespace.is_empty() {
+                cluster.client.default_namespace().clone_into(&mut name.namespace);
+            }
+            name.clone()
+        }
+        (None, Some(selector)) => {
+            selector
+                .one_service(&selector.choose(&objects.iter().flat_map(Registration::all_in).collect::<Vec<_>>())?)?
+                .service
+        }
+        (None, None) => bail!("give the manifests with -f FILE, or name a live WEBHOOK"),
+    };
+    let service = cluster.service(&name).await?;
+    for kind in [kinds::SERVICES, kinds::NETWORK_POLICIES, kinds::DEPLOYMENTS, kinds::STATEFUL_SETS, kinds::DAEMON_SETS]
+    {
+        objects.extend(cluster.list(kind, &name.namespace, "").await?);
+    }
+    // These only sharpen the result, so a user who may not read them still gets one.
+    objects.extend(cluster.list(kinds::API_SERVICES, "", "").await.unwrap_or_default());
+    let mut extras = Vec::new();
+    for (workload, template) in objects.iter().filter_map(|object| Some((object, template(object)?))) {
+        if !labels::service_selects(&service, template.at("/metadata/labels")) {
+            continue;
+        }
+        extras.extend(mounted_secrets(cluster, &name.namespace, &template["spec"]).await);
+        for kind in [kinds::ROLES, kinds::ROLE_BINDINGS] {
+            let found = cluster.get(kind, &name.namespace, &format!("{}-{CONTAINER}", workload.name())).await;
+            extras.extend(found.ok().flatten().filter(undo::is_marked));
+        }
+    }
+    objects.extend(extras);
+    let beyond_apply = (0..objects.len()).filter(|place| is_beyond_apply(&objects[*place])).collect();
+    objects.iter_mut().for_each(strip);
+    Ok(Live { objects, beyond_apply })
+}
+
+fn is_beyond_apply(object: &Value) -> bool {
+    let applied = object["metadata"]["annotations"][LAST_APPLIED].as_str().unwrap_or_default();
+    undo::is_marked(object) && !undo::is_marked(&serde_json::from_str(applied).unwrap_or_default())
+}
+
+/// The Secrets that a pod mounts, with their keys and none of their values.
+pub async fn mounted_secrets(cluster: &Cluster, namespace: &str, pod: &Value) -> Vec<Value> {
+    let mut secrets = Vec::new();
+    for name in pod.list("/volumes").iter().filter_map(|volume| volume.at("/secret/secretName").as_str()) {
+        let Ok(Some(found)) = cluster.get(kinds::SECRETS, namespace, name).await else { continue };
+        let keys: Value =
+            found["data"].as_object().into_iter().flatten().map(|(key, _)| (key.clone(), Value::Null)).collect();
+        secrets.push(json!({"kind": "Secret", "metadata": {"name": name, "namespace": namespace}, "data": keys}));
+    }
+    secrets
+}
+
+fn strip(object: &mut Value) {
+    let mut remove = |parent: &str, keys: &[&str]| {
+        if let Some(Value::Object(members)) = object.pointer_mut(parent) {
+            members.retain(|key, _| !keys.contains(&key.as_str()));
+        }
+    };
+    remove("", &["status"]);
+    remove("/metadata", &["uid", "resourceVersion", "generation", "creationTimestamp", "managedFields"]);
+    remove("/metadata/annotations", &[LAST_APPLIED, "deployment.kubernetes.io/revision"]);
+    remove("/spec/template/metadata", &["creationTimestamp"]);
+    if object.at("/metadata/annotations") == &json!({})
+        && let Some(metadata) = object["metadata"].as_object_mut()
+    {
+        metadata.shift_remove("annotations");
+    }
+}
+
+/// A Service that is pointed at the sidecar drops every pod that does not have one yet.
+pub async fn require_rolled_out(cluster: &Cluster, given: &[Value], plan: &Plan) -> Result<()> {
+    let repointed = given
+        .iter()
+        .zip(&plan.objects)
+        .filter(|(old, new)| old.kind() == "Service" && !undo::is_marked(old) && undo::is_marked(new));
+    for (service, _) in repointed {
+        let pods =
+            cluster.list(kinds::PODS, service.namespace(), &labels::service_query(service).unwrap_or_default()).await?;
+        let serves =
+            |pod: &&Value| pod.at("/metadata/deletionTimestamp").is_null() && pod.text("/status/phase") == "Running";
+        if let Some(pod) = pods
+            .iter()
+            .filter(serves)
+            .find(|pod| containers(&pod["spec"]).all(|container| container["name"] != CONTAINER))
+        {
+            bail!(
+                "{} has no sidecar yet; apply the output of --stage pods, and wait for the rollout to end",
+                pod.title()
+            );
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,193 @@
+//! Adding the sidecar to manifests and taking it out again, as pure functions of the objects.
+
+mod certificate;
+mod container;
+mod listener;
+mod live;
+mod mount;
+mod network;
+mod target;
+mod undo;
+
+use anyhow::{Result, bail};
+use serde_json::{Value, json};
+
+use crate::k8s::{ObjectName, Selector, Version};
+use crate::util::json::Fields;
+pub use container::{NAME as CONTAINER, Otlp, Resources, security_context};
+pub use live::{Live, read_live, require_rolled_out};
+pub use mount::{Mount, certificate_mount};
+use target::Target;
+use undo::{Editor, Path};
+
+/// Before this, a named port on a native sidecar is left out of EndpointSlices
+/// (kubernetes/kubernetes#128850), which would be a total outage.
+const NATIVE_SIDECARS: Version = Version(1, 33);
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Stage {
+    /// Change the pods, and leave the Service as it is
+    Pods,
+    /// Change the Service too, once the pods have rolled out
+    Service,
+    /// Both at once, for a fresh install
+    All,
+}
+
+/// Which webhooks to start from. With neither field, all that the objects register.
+#[derive(Default)]
+pub struct Scope {
+    pub webhook: Option<Selector>,
+    pub service: Option<ObjectName>,
+    pub service_port: Option<u16>,
+}
+
+#[derive(Default)]
+pub struct Options {
+    pub image: String,
+    pub pull_secrets: Vec<String>,
+    pub stage: Option<Stage>,
+    pub kube_version: Option<Version>,
+    pub port: Option<u16>,
+    pub admin_port: Option<u16>,
+    pub move_listener: Option<String>,
+    pub tls_secret: Option<ObjectName>,
+    pub tls_volume: Option<String>,
+    pub tls_keys: Option<(String, String)>,
+    pub run_as_user: Option<u32>,
+    pub proxy_args: Vec<String>,
+    pub otlp: Otlp,
+    pub resources: Resources,
+}
+
+/// The objects in their places: null for one that is gone, and new ones at the end.
+pub struct Plan {
+    pub objects: Vec<Value>,
+    /// The places of the objects that the sidecar concerns, changed or not.
+    pub concerned: Vec<usize>,
+    pub warnings: Vec<String>,
+}
+
+impl Plan {
+    /// The objects as they were before any injection.
+    fn original(objects: &[Value]) -> Result<Self> {
+        let mut objects = objects.to_vec();
+        objects.iter_mut().try_for_each(undo::undo)?;
+        Ok(Self { objects, concerned: Vec::new(), warnings: Vec::new() })
+    }
+
+    fn edit(&mut self, place: usize, edit: impl FnOnce(&mut Editor<'_>)) -> Result<()> {
+        let mut editor = Editor::new(&mut self.objects[place])?;
+        edit(&mut editor);
+        editor.finish()?;
+        self.concerned.push(place);
+        Ok(())
+    }
+
+    /// Objects that were injected earlier, but are outside the scope, stay as they came.
+    fn keep_the_rest(mut self, given: &[Value]) -> Self {
+        for (place, object) in given.iter().enumerate().filter(|(place, _)| !self.concerned.contains(place)) {
+            self.objects[place] = object.clone();
+        }
+        self.concerned.sort_unstable();
+        self.concerned.dedup();
+        self
+    }
+}
+
+/// Starts from the original objects, so that a second run changes only what the options do.
+pub fn inject(given: &[Value], scope: &Scope, options: &Options) -> Result<Plan> {
+    let mut plan = Plan::original(given)?;
+    for target in target::find(&plan.objects, scope)? {
+        plan.concerned.extend(target.places(given));
+        add_sidecar(&mut plan, given, &target, options)?;
+    }
+    Ok(plan.keep_the_rest(given))
+}
+
+fn add_sidecar(plan: &mut Plan, given: &[Value], target: &Target, options: &Options) -> Result<()> {
+    let ports = listener::choose_ports(target, options)?;
+    let source = certificate::find(&plan.objects, target, options)?;
+    let keeps_port = ports.sidecar == target.port;
+    let by_number: Vec<_> = target.routes.iter().filter(|route| !route.by_name && !keeps_port).collect();
+    let was_repointed = by_number.iter().all(|route| undo::is_marked(&given[route.service]));
+    if let (Some(route), None, false) = (by_number.first(), options.stage, was_repointed) {
+        bail!(
+            "{} targets the pod port {} by number, so old and new pods cannot serve side by side after one apply. \
+             Apply the output of `--stage pods`, wait for the rollout, then apply that of `--stage service`. \
+             For a fresh install use `--stage all`; to keep the port, see --move-listener",
+            plan.objects[route.service].title(),
+            target.port,
+        );
+    }
+
+    let native = options.kube_version.is_some_and(|version| version >= NATIVE_SIDECARS);
+    let port_name =
+        target.port_name.as_deref().filter(|_| keeps_port || target.routes.iter().any(|route| route.by_name));
+    let shares_pod = network::has_other_work(&plan.objects, target);
+    let sidecar = container::Sidecar {
+        target,
+        options,
+        ports,
+        source: &source,
+        native,
+        port_name: port_name.unwrap_or(CONTAINER),
+        shares_pod,
+    };
+    plan.edit(target.workload, |workload| {
+        listener::make_room(workload, target, ports, port_name.is_some(), options.move_listener.as_deref());
+        sidecar.add_to(workload);
+    })?;
+    if options.stage != Some(Stage::Pods) || was_repointed {
+        for route in &by_number {
+            let target_port = Path::of("spec.ports").item(json!({"port": route.port})).key("targetPort");
+            plan.edit(route.service, |service| service.set(&target_port, sidecar.port_name.into()))?;
+        }
+    } else if !by_number.is_empty() {
+        plan.warnings.push(
+            "no call reaches the sidecar yet: once the pods have rolled out, run this again with --stage service"
+                .into(),
+        );
+    }
+    network::open_policies(plan, target, ports, port_name.is_some())?;
+    for object in source.permissions(target) {
+        let earlier = given.iter().position(|old| old.title() == object.title()).unwrap_or(plan.objects.len());
+        plan.objects.resize(plan.objects.len().max(earlier + 1), Value::Null);
+        plan.objects[earlier] = undo::mark_as_created(object);
+        plan.concerned.push(earlier);
+    }
+    plan.warnings.extend(network::warnings(&plan.objects, target, ports, options));
+    Ok(())
+}
+
+pub fn remove(given: &[Value], scope: &Scope, stage: Option<Stage>) -> Result<Plan> {
+    let mut plan = Plan::original(given)?;
+    plan.concerned = match scope {
+        Scope { webhook: None, service: None, .. } => {
+            (0..given.len()).filter(|place| undo::is_marked(&given[*place])).collect()
+        }
+        _ => target::find(&plan.objects, scope)?.iter().flat_map(|target| target.places(given)).collect(),
+    };
+    let marked =
+        |kind: &str| plan.concerned.iter().any(|place| given[*place].kind() == kind && undo::is_marked(&given[*place]));
+    // While the Service targets a name, calls go to the sidecar until its last pod has gone.
+    let policy_is_in_use =
+        marked("NetworkPolicy") && plan.concerned.iter().any(|place| container::took_port_name(&given[*place]));
+    if !plan.concerned.iter().any(|place| undo::is_marked(&given[*place])) {
+        plan.warnings.push("no sidecar of ours is there, so nothing is changed".into());
+    }
+    match stage {
+        Some(Stage::Service) => plan.concerned.retain(|place| given[*place].kind() == "Service"),
+        Some(Stage::Pods) if policy_is_in_use => {
+            plan.concerned.retain(|place| given[*place].kind() != "NetworkPolicy");
+            plan.warnings.push("the NetworkPolicy still admits the sidecar's port: after the rollout, run --remove again".into());
+        }
+        None if policy_is_in_use => plan.warnings.push(
+            "this closes the sidecar's port in a NetworkPolicy while pods still serve on it, which FAILS CALLS during the rollout; \
+             on a running cluster, apply the output of `--remove --stage pods` first"
+                .into(),
+        ),
+        _ => {}
+    }
+    Ok(plan.keep_the_rest(given))
+}

@@ -1,0 +1,73 @@
+//! The webhook's own certificate, as a volume for a pod of ours.
+
+use anyhow::{Context, Result, bail};
+use serde_json::{Value, json};
+
+use super::certificate::{self, Source};
+use super::{Options, Scope, live, target};
+use crate::k8s::{Cluster, KEY_NAMES, ObjectName, ServiceReference, kinds};
+use crate::util::json::Fields;
+
+pub struct Mount {
+    pub volume: Value,
+    pub certificate: String,
+    pub key: String,
+}
+
+/// `objects` are the Service and one of its pods.
+pub async fn certificate_mount(
+    cluster: &Cluster,
+    mut objects: Vec<Value>,
+    reference: &ServiceReference,
+    named: Option<ObjectName>,
+) -> Result<Mount> {
+    let namespace = &reference.service.namespace;
+    let secret = |name: &str| json!({"name": "webhook-certificate", "secret": {"secretName": name}});
+    let pod = objects.iter().find(|object| object.kind() == "Pod").cloned().unwrap_or_default();
+    let name = match named {
+        Some(named) => named,
+        None if pod.is_null() => {
+            bail!("it has no pod from which to learn the webhook's certificate; name its Secret with --tls-secret")
+        }
+        None if crate::k8s::pod_logs::has_sidecar(&pod) => {
+            bail!("its pods have the sidecar already; use `webhook-tap tail`")
+        }
+        None => {
+            objects.extend(live::mounted_secrets(cluster, namespace, &pod["spec"]).await);
+            let scope =
+                Scope { service: Some(reference.service.clone()), service_port: Some(reference.port), webhook: None };
+            match certificate::find(&objects, &target::find(&objects, &scope)?.remove(0), &Options::default())? {
+                Source::Secret(name) => name,
+                Source::Volume { name, certificate, key } => {
+                    let found =
+                        pod.list("/spec/volumes").iter().find(|volume| volume["name"] == name).unwrap_or(&Value::Null);
+                    let name = found.at("/secret/secretName").as_str().with_context(|| {
+                        format!("the webhook's certificate is in the volume {name}, which is not a Secret")
+                    })?;
+                    let mut volume = secret(name);
+                    volume["secret"]["items"] = found
+                        .list("/secret/items")
+                        .iter()
+                        .map(|item| json!({"key": item["key"], "path": item["path"]}))
+                        .collect();
+                    return Ok(Mount { volume, certificate, key });
+                }
+            }
+        }
+    };
+    if !name.namespace.is_empty() && name.namespace != *namespace {
+        bail!("the webhook's certificate is in the Secret {name}, which a pod in {namespace} cannot mount");
+    }
+    // A user who may not read it can still mount it, under the usual names.
+    let data = match cluster.get(kinds::SECRETS, namespace, &name.name).await {
+        Ok(found) => found
+            .with_context(|| format!("the Secret {name} with the webhook's certificate does not exist"))?["data"]
+            .take(),
+        Err(_) => Value::Null,
+    };
+    let (certificate, key) = KEY_NAMES
+        .into_iter()
+        .find(|(certificate, key)| data[certificate].is_string() && data[key].is_string())
+        .unwrap_or(KEY_NAMES[0]);
+    Ok(Mount { volume: secret(&name.name), certificate: certificate.into(), key: key.into() })
+}

@@ -1,0 +1,175 @@
+//! The undo record. It is an annotated ValidatingWebhookConfiguration with no webhooks, because a
+//! dead catch-all webhook can block a write to anything else. It owns all that we create.
+
+use anyhow::{Result, bail};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::change::Change;
+use crate::k8s::Hook;
+use crate::k8s::kinds::VALIDATING;
+use crate::k8s::{ApiError, Cluster};
+use crate::record::words;
+use crate::util::json::Fields;
+
+const VERSION: u32 = 1;
+const LABEL: &str = "webhook-tap/undo";
+const RECORD: &str = "webhook-tap/undo";
+pub const STATE: &str = "webhook-tap/state";
+pub const EXPIRES: &str = "webhook-tap/expires";
+pub const HEARTBEAT: &str = "webhook-tap/heartbeat";
+/// Set by the janitor in the cluster, to show that it runs and has its rights.
+pub const JANITOR: &str = "webhook-tap/janitor";
+
+words! {
+    Kind {
+        Attach = "attach",
+        Bypass = "bypass",
+    }
+}
+
+words! {
+    State {
+        Preparing = "preparing",
+        Switched = "switched",
+        /// Someone has begun to restore, so nobody may switch any more.
+        Ending = "ending",
+        /// Only the cleaning up is left.
+        Restored = "restored",
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Undo {
+    pub version: u32,
+    pub kind: Kind,
+    /// Tells this run from an earlier or later one with a record of the same name.
+    pub session: String,
+    pub by: String,
+    pub webhooks: Vec<Hook>,
+    /// The Service that the webhooks are called at, as `NS/NAME`.
+    pub service: Option<String>,
+    pub changes: Vec<Change>,
+    /// The API paths of the proxy pods, and of everything else that is created.
+    pub proxies: Vec<String>,
+    pub created: Vec<String>,
+}
+
+impl Undo {
+    pub fn new(kind: Kind, session: String, by: String, webhooks: Vec<Hook>, changes: Vec<Change>) -> Self {
+        Self {
+            version: VERSION,
+            kind,
+            session,
+            by,
+            webhooks,
+            service: None,
+            changes,
+            proxies: Vec::new(),
+            created: Vec::new(),
+        }
+    }
+
+    /// The same for the same target, so that of two commands at once only one can create it.
+    pub fn record_name(&self) -> String {
+        let target = self.service.clone().unwrap_or_else(|| json!(self.webhooks.first()).to_string());
+        let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, target.as_bytes());
+        format!(
+            "webhook-tap-{}-{}",
+            self.kind,
+            digest.as_ref()[..5].iter().map(|byte| format!("{byte:02x}")).collect::<String>()
+        )
+    }
+
+    pub fn record(&self, expires: Timestamp) -> Value {
+        let annotations = json!({RECORD: json!(self).to_string(), STATE: State::Preparing, EXPIRES: expires, HEARTBEAT: Timestamp::now()});
+        VALIDATING.labelled(
+            json!({"metadata": {"name": self.record_name(), "labels": {LABEL: self.kind}, "annotations": annotations}}),
+        )
+    }
+
+    pub fn by_hand(&self, kubectl: &str) -> Vec<String> {
+        let delete = format!("{kubectl} delete validatingwebhookconfiguration {}", self.record_name());
+        self.changes.iter().map(|change| change.undo_by_hand(kubectl)).chain([delete]).collect()
+    }
+}
+
+pub fn new_session() -> String {
+    format!("{:08x}", fastrand::u32(..))
+}
+
+/// A record as it stands in the cluster.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub undo: Undo,
+    pub state: State,
+    pub expires: Timestamp,
+    pub object: Value,
+}
+
+impl Entry {
+    /// `None` for a configuration that is no record of ours.
+    pub fn read(object: &Value) -> Option<Result<Self>> {
+        let annotation = |key: &str| object.at("/metadata/annotations")[key].as_str();
+        Some(match serde_json::from_str::<Undo>(annotation(RECORD)?) {
+            Ok(undo) if undo.version == VERSION => Ok(Self {
+                undo,
+                state: annotation(STATE).and_then(|state| state.parse().ok()).unwrap_or(State::Switched),
+                expires: annotation(EXPIRES).and_then(|time| time.parse().ok()).unwrap_or_default(),
+                object: object.clone(),
+            }),
+            _ => Err(anyhow::anyhow!(
+                "the undo record {} is damaged or from a newer webhook-tap; upgrade, or read its annotation {RECORD} and undo it by hand",
+                object.name()
+            )),
+        })
+    }
+
+    /// `None` once this session's record has gone.
+    pub async fn fetch(cluster: &Cluster, name: &str, session: &str) -> Result<Option<Self>, ApiError> {
+        let object = cluster.get(VALIDATING, "", name).await?;
+        Ok(object.as_ref().and_then(Self::read).and_then(Result::ok).filter(|entry| entry.undo.session == session))
+    }
+
+    pub fn annotation(&self, key: &str) -> &str {
+        self.object.at("/metadata/annotations")[key].text("")
+    }
+
+    pub fn is_overdue(&self) -> bool {
+        self.state != State::Restored && self.expires < Timestamp::now()
+    }
+
+    /// The uid keeps the write off a later record of the same name.
+    pub async fn annotate(&self, cluster: &Cluster, annotations: Value) -> Result<Value, ApiError> {
+        let patch = json!({"metadata": {"uid": self.object.at("/metadata/uid"), "annotations": annotations}});
+        cluster.patch(VALIDATING, "", self.object.name(), &patch).await
+    }
+
+    pub fn owner_reference(&self) -> Value {
+        json!({"apiVersion": VALIDATING.api_version, "kind": VALIDATING.kind, "name": self.object.name(), "uid": self.object.at("/metadata/uid")})
+    }
+}
+
+/// Every record, or why it cannot be read.
+pub async fn entries(cluster: &Cluster) -> Result<Vec<Result<Entry>>> {
+    Ok(cluster.list(VALIDATING, "", LABEL).await?.iter().filter_map(Entry::read).collect())
+}
+
+/// Two changes of one kind to one webhook would each take the other's for the original.
+pub fn refuse_overlap(others: &[Entry], kind: Kind, webhooks: &[Hook], service: Option<&str>) -> Result<()> {
+    for other in others.iter().filter(|other| other.undo.kind == kind) {
+        let shares_service = service.is_some() && other.undo.service.as_deref() == service;
+        if let Some(Hook { name, .. }) =
+            other.undo.webhooks.iter().find(|webhook| shares_service || webhooks.contains(webhook))
+        {
+            let through = if shares_service { " on the same Service" } else { "" };
+            bail!(
+                "{} already has a {kind} of {name}{through} active, until {:.0}; wait, or end it with `webhook-tap detach {name}`",
+                other.undo.by,
+                other.expires
+            );
+        }
+    }
+    Ok(())
+}

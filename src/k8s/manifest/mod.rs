@@ -1,0 +1,194 @@
+//! Manifests as people keep them. A document that is not changed comes out byte for byte, and one
+//! that is keeps its comments and layout.
+
+mod patch;
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail};
+use serde_json::Value;
+
+use crate::util::json::Fields;
+use crate::util::text;
+use crate::yaml;
+pub use patch::strategic_merge_patch;
+
+const BOM: &str = "\u{feff}";
+
+#[derive(Default)]
+pub struct Manifests {
+    documents: Vec<Document>,
+}
+
+struct Document {
+    /// A BOM, if the file began with one.
+    prefix: &'static str,
+    /// With its `---` line, if it has one.
+    text: String,
+    value: Value,
+    starts_file: bool,
+}
+
+impl Document {
+    fn is_list(&self) -> bool {
+        self.value.is_array() || (self.value.kind().ends_with("List") && self.value["items"].is_array())
+    }
+
+    fn objects(&self) -> &[Value] {
+        match &self.value {
+            Value::Array(items) => items,
+            Value::Null => &[],
+            _ if self.is_list() => self.value.list("/items"),
+            object => std::slice::from_ref(object),
+        }
+    }
+
+    fn is_json(&self) -> bool {
+        serde_json::from_str::<serde::de::IgnoredAny>(&self.text).is_ok()
+    }
+}
+
+impl Manifests {
+    /// Each path is a file, a folder of them, or `-` for stdin.
+    pub fn read(paths: &[PathBuf]) -> Result<Self> {
+        let mut manifests = Self::default();
+        paths.iter().try_for_each(|path| manifests.add_path(path)).map(|()| manifests)
+    }
+
+    fn add_path(&mut self, path: &Path) -> Result<()> {
+        let unreadable = |error| anyhow!("{}: cannot read it: {error}; check the path", path.display());
+        if path == Path::new("-") {
+            let mut bytes = Vec::new();
+            std::io::stdin().read_to_end(&mut bytes).context("cannot read stdin")?;
+            return self.add_file("stdin", &bytes);
+        }
+        if !path.is_dir() {
+            return self.add_file(&path.display().to_string(), &std::fs::read(path).map_err(unreadable)?);
+        }
+        let mut files: Vec<PathBuf> =
+            path.read_dir().map_err(unreadable)?.flatten().map(|entry| entry.path()).collect();
+        files.retain(|file| {
+            file.is_file()
+                && file.extension().is_some_and(|ending| ending == "yaml" || ending == "yml" || ending == "json")
+        });
+        files.sort();
+        files.iter().try_for_each(|file| self.add_path(file))
+    }
+
+    pub fn add_file(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
+        let is_utf16 = matches!(bytes, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]);
+        if let (false, Err(error)) = (is_utf16, str::from_utf8(bytes)) {
+            let line = 1 + memchr::memchr_iter(b'\n', &bytes[..error.valid_up_to()]).count();
+            bail!("{name}: line {line} is not UTF-8; save the file as UTF-8");
+        }
+        let (text, mut lines_before) = (text::decode(bytes), 0);
+        for (index, piece) in split(&text).into_iter().enumerate() {
+            let value = parse(piece).map_err(|error| {
+                let hint = if piece.contains("{{") {
+                    "if this is a Helm template, render it with `helm template` first"
+                } else {
+                    "mend it, and try again"
+                };
+                match error {
+                    yaml::Error::At { line, problem } => {
+                        anyhow!("{name}: line {} is not valid YAML: {problem}; {hint}", lines_before + line)
+                    }
+                    other => {
+                        anyhow!("{name}: the document at line {} is not valid YAML: {other}; {hint}", lines_before + 1)
+                    }
+                }
+            })?;
+            let prefix =
+                if index == 0 && self.documents.is_empty() && bytes.starts_with(BOM.as_bytes()) { BOM } else { "" };
+            self.documents.push(Document { prefix, text: piece.to_owned(), value, starts_file: index == 0 });
+            lines_before += piece.matches('\n').count();
+        }
+        Ok(())
+    }
+
+    /// The objects of every document, with Lists opened.
+    pub fn objects(&self) -> Vec<Value> {
+        self.documents.iter().flat_map(Document::objects).cloned().collect()
+    }
+
+    /// Takes `objects()` after editing: null for one that is gone, and new ones at the end.
+    pub fn render(&self, edited: &[Value]) -> String {
+        let (mut own, added) = edited.split_at(self.documents.iter().map(|document| document.objects().len()).sum());
+        let mut added: Vec<&Value> = added.iter().filter(|object| !object.is_null()).collect();
+        let mut out = String::new();
+        let newline = if self.documents.iter().any(|document| document.text.contains("\r\n")) { "\r\n" } else { "\n" };
+        // kubectl reads a stream that starts as JSON as JSON throughout.
+        let all_json = !self.documents.is_empty() && self.documents.iter().all(Document::is_json);
+        let append = |out: &mut String, text: &str, needs_marker: bool| {
+            if !out.is_empty() && needs_marker {
+                *out += if out.ends_with('\n') { "" } else { newline };
+                if !all_json && !text.starts_with("---") {
+                    *out += &format!("---{newline}");
+                }
+            }
+            *out += text;
+        };
+        let fresh =
+            |value: &Value| if all_json { format!("{value:#}\n") } else { yaml::to_yaml(value) }.replace('\n', newline);
+        for document in &self.documents {
+            let mine = own.split_off(..document.objects().len()).unwrap_or_default();
+            let mut wanted = document.value.clone();
+            if document.is_list() {
+                let adopted = if self.documents.len() == 1 { std::mem::take(&mut added) } else { Vec::new() };
+                let items = if wanted.is_array() { &mut wanted } else { &mut wanted["items"] };
+                let kept = mine.iter().zip(document.objects()).filter(|(now, was)| !now.is_null() || was.is_null());
+                *items = kept.map(|(now, _)| now).chain(adopted).cloned().collect();
+            } else if let [object] = mine {
+                wanted = object.clone();
+            }
+            out += document.prefix;
+            if wanted == document.value {
+                append(&mut out, &document.text, document.starts_file && document.prefix.is_empty());
+            } else if wanted.is_null() {
+                continue;
+            } else if let Some(text) = yaml::rewrite(&document.text, &wanted) {
+                append(&mut out, &text, document.starts_file && document.prefix.is_empty());
+            } else {
+                tracing::warn!("{} had to be written afresh, so its comments are not in the output", wanted.title());
+                append(&mut out, &fresh(&wanted), true);
+            }
+        }
+        added.into_iter().for_each(|object| append(&mut out, &fresh(object), true));
+        out
+    }
+}
+
+fn parse(piece: &str) -> Result<Value, yaml::Error> {
+    // Directives come before the marker of the document that they belong to.
+    let is_directive = piece.lines().all(|line| line.starts_with(['%', '#']) || line.trim().is_empty());
+    match serde_json::from_str(piece) {
+        Ok(value) => Ok(value),
+        Err(_) if is_directive => Ok(Value::Null),
+        Err(_) => match <[Value; 1]>::try_from(yaml::documents(piece)?) {
+            Ok([value]) => Ok(value),
+            Err(none) if none.is_empty() => Ok(Value::Null),
+            Err(_) => Err(yaml::Error::Syntax("two documents have no `---` line between them".into())),
+        },
+    }
+}
+
+/// Cuts before each `---` line, or between JSON values that follow one another.
+fn split(text: &str) -> Vec<&str> {
+    let mut values = serde_json::Deserializer::from_str(text).into_iter::<serde::de::IgnoredAny>();
+    let mut cuts = Vec::new();
+    let is_json = loop {
+        match values.next() {
+            Some(Ok(_)) => cuts.push(text.len() - text[values.byte_offset()..].trim_start().len()),
+            ended => break ended.is_none(),
+        }
+    };
+    if !is_json {
+        let is_marker = |at: &usize| {
+            (*at == 0 || text[..*at].ends_with('\n')) && text[at + 3..].chars().next().is_none_or(char::is_whitespace)
+        };
+        cuts = text.match_indices("---").map(|(at, _)| at).filter(is_marker).collect();
+    }
+    let bounds: Vec<usize> = [0].into_iter().chain(cuts).chain([text.len()]).collect();
+    bounds.array_windows().map(|[start, end]| &text[*start..*end]).filter(|piece| !piece.is_empty()).collect()
+}

@@ -1,0 +1,209 @@
+//! Merging the records of proxy pods, across replicas and restarts. It only reads.
+
+mod pod_events;
+mod reader;
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use futures_util::StreamExt;
+use futures_util::stream::BoxStream;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+use kube::Api;
+use kube::runtime::WatchStreamExt;
+use kube::runtime::watcher::{self, Event};
+use serde_json::Value;
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::commands::inject::CONTAINER;
+use crate::k8s::Cluster;
+use crate::record::Record;
+use crate::util::json::Fields;
+use pod_events::History;
+pub use pod_events::statuses;
+use reader::LogReader;
+
+/// Records are gathered this long, so that those of several pods come out in order.
+const GATHER: Duration = Duration::from_millis(200);
+/// A failure waits this long for the kubelet to report what happened to the container.
+const AWAIT_REASON: Duration = Duration::from_secs(6);
+/// A deleted pod's last lines may still be on their way.
+const LINGER: Duration = Duration::from_secs(15);
+const MAX_HELD: usize = 20_000;
+
+pub fn has_sidecar(pod: &Value) -> bool {
+    ["/spec/containers", "/spec/initContainers"]
+        .iter()
+        .flat_map(|list| pod.list(list))
+        .any(|container| container["name"] == CONTAINER)
+}
+
+#[derive(Default)]
+struct Followed {
+    uid: String,
+    history: History,
+    reader: Option<AbortOnDropHandle<()>>,
+    gone: Option<Instant>,
+}
+
+pub struct Follower {
+    api: Api<Pod>,
+    events: BoxStream<'static, Result<Event<Pod>, watcher::Error>>,
+    since: Timestamp,
+    pods: HashMap<String, Followed>,
+    sender: mpsc::Sender<Record>,
+    records: mpsc::Receiver<Record>,
+    held: Vec<(Instant, Record)>,
+    watch_is_failing: bool,
+    patience: Duration,
+}
+
+impl Follower {
+    pub fn new(cluster: &Cluster, namespace: &str, selector: &str, since: Timestamp) -> Self {
+        let api = Api::<Pod>::namespaced(cluster.client.clone(), namespace);
+        let events =
+            watcher::watcher(api.clone(), watcher::Config::default().labels(selector)).default_backoff().boxed();
+        let (sender, records) = mpsc::channel(4096);
+        Self {
+            api,
+            events,
+            since,
+            pods: HashMap::new(),
+            sender,
+            records,
+            held: Vec::new(),
+            watch_is_failing: false,
+            patience: AWAIT_REASON,
+        }
+    }
+
+    /// For pods that hold only the proxy, where no other container's end can explain a failure.
+    pub fn without_waiting_for_reasons(self) -> Self {
+        Self { patience: Duration::ZERO, ..self }
+    }
+
+    fn reader(&self, pod: &Value) -> LogReader {
+        LogReader { pods: self.api.clone(), pod: pod.name().into(), records: self.sender.clone(), seen: self.since }
+    }
+
+    /// What these pods have logged so far and `wanted` admits, in order.
+    pub async fn backlog(&mut self, pods: &[Value], wanted: impl Fn(&Record) -> bool) -> Result<Vec<Record>> {
+        let mut all = Vec::new();
+        for pod in pods {
+            let (mut reader, mut history) = (self.reader(pod), History::default());
+            history.update(pod);
+            let (sender, mut records) = mpsc::channel(4096);
+            reader.records = sender;
+            let reading = async move {
+                reader.read_previous().await;
+                let result = reader.read_current().await;
+                result.map(|()| reader.seen)
+            };
+            let gathering = async {
+                while let Some(record) = records.recv().await {
+                    all.extend(wanted(&record).then(|| explained(record, Some(&history))));
+                }
+            };
+            let seen = match tokio::join!(reading, gathering).0 {
+                Ok(seen) => seen,
+                Err(kube::Error::Api(status)) if status.code == 403 => {
+                    return Err(anyhow!(
+                        "permission denied: grant the verb get on pods/log in the namespace {}",
+                        pod.namespace()
+                    ));
+                }
+                Err(error) => {
+                    tracing::warn!("cannot read the log of {}: {error}", pod.name());
+                    self.since
+                }
+            };
+            let follow = LogReader { seen, ..self.reader(pod) }.follow();
+            let reader = Some(AbortOnDropHandle::new(tokio::spawn(follow)));
+            self.pods.insert(
+                pod.name().into(),
+                Followed { uid: pod.text("/metadata/uid").into(), history, reader, gone: None },
+            );
+        }
+        all.sort_by_key(|record| record.time);
+        Ok(all)
+    }
+
+    /// Waits for more records that `wanted` admits. Dropping the future loses none.
+    pub async fn next(&mut self, wanted: impl Fn(&Record) -> bool) -> Vec<Record> {
+        let mut tick = tokio::time::interval_at(tokio::time::Instant::now() + GATHER, GATHER);
+        loop {
+            tokio::select! {
+                Some(event) = self.events.next() => self.on_event(event),
+                Some(record) = self.records.recv(), if self.held.len() < MAX_HELD => {
+                    self.held.extend(wanted(&record).then(|| (Instant::now(), record)));
+                }
+                _ = tick.tick() => {
+                    let ready = self.release(self.patience);
+                    if !ready.is_empty() {
+                        return ready;
+                    }
+                }
+            }
+        }
+    }
+
+    /// The records that are explained, need no explaining, or have waited `patience` for it.
+    pub fn release(&mut self, patience: Duration) -> Vec<Record> {
+        self.pods.retain(|_, pod| pod.gone.is_none_or(|since| since.elapsed() < LINGER));
+        let mut ready = Vec::new();
+        for (arrived, record) in std::mem::take(&mut self.held) {
+            let history = record.pod.as_ref().and_then(|pod| self.pods.get(pod)).map(|pod| &pod.history);
+            let record = explained(record, history);
+            if pod_events::may_explain(&record) && record.pod_event.is_none() && arrived.elapsed() < patience {
+                self.held.push((arrived, record));
+            } else {
+                ready.push(record);
+            }
+        }
+        ready.sort_by_key(|record| record.time);
+        ready
+    }
+
+    fn on_event(&mut self, event: Result<Event<Pod>, watcher::Error>) {
+        let was_failing = std::mem::replace(&mut self.watch_is_failing, event.is_err());
+        let (pod, is_gone) = match event {
+            Ok(Event::Apply(pod) | Event::InitApply(pod)) => (pod, false),
+            Ok(Event::Delete(pod)) => (pod, true),
+            // A pod that was deleted while the watch was down is not in the new list.
+            Ok(Event::Init) => {
+                return self.pods.values_mut().for_each(|pod| pod.gone = pod.gone.or(Some(Instant::now())));
+            }
+            Err(error) if !was_failing => {
+                return tracing::warn!("cannot watch the pods, and will keep trying: {error}");
+            }
+            _ => return,
+        };
+        let pod = serde_json::to_value(pod).unwrap_or_default();
+        let mut reader = self.reader(&pod);
+        let followed = self.pods.entry(pod.name().into()).or_default();
+        if followed.uid != pod.text("/metadata/uid") {
+            *followed = Followed { uid: pod.text("/metadata/uid").into(), ..Followed::default() };
+        }
+        followed.history.update(&pod);
+        followed.gone = is_gone.then(Instant::now);
+        let has_run =
+            pod_events::statuses(&pod).any(|status| status["name"] == CONTAINER && !status["containerID"].is_null());
+        if has_run && followed.reader.is_none() {
+            tracing::info!("following {}", pod.name());
+            followed.reader = Some(AbortOnDropHandle::new(tokio::spawn(async move {
+                reader.read_previous().await;
+                reader.follow().await;
+            })));
+        }
+    }
+}
+
+fn explained(mut record: Record, history: Option<&History>) -> Record {
+    if pod_events::may_explain(&record) {
+        record.pod_event = history.and_then(|history| history.explain(&record));
+    }
+    record
+}

@@ -1,0 +1,111 @@
+//! Changing and watching objects.
+
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::BoxStream;
+use http::Method;
+use kube::api::{Api, ApiResource, DynamicObject};
+use kube::runtime::{WatchStreamExt, watcher};
+use serde_json::{Value, json};
+
+use super::kinds::Kind;
+use super::{ApiError, Cluster, parsed};
+use crate::util::json::Fields;
+
+/// Our name in `managedFields`.
+pub const MANAGER: &str = "webhook-tap";
+const JSON: &str = "application/json";
+/// A dead webhook can hold up an access review too.
+const REVIEW_TIMEOUT: Duration = Duration::from_secs(2);
+
+impl Cluster {
+    /// `query` is more parameters, each after an ampersand.
+    pub async fn create_with(&self, kind: Kind, object: &Value, query: &str) -> Result<Value, ApiError> {
+        let path = format!("{}?fieldManager={MANAGER}{query}", kind.path(object.namespace(), ""));
+        parsed(&self.send(Method::POST, &path, Some((JSON, object))).await?)
+    }
+
+    pub async fn create(&self, kind: Kind, object: &Value) -> Result<Value, ApiError> {
+        self.create_with(kind, object, "").await
+    }
+
+    /// A JSON Patch if `patch` is a list, and otherwise a merge patch.
+    pub async fn patch(&self, kind: Kind, namespace: &str, name: &str, patch: &Value) -> Result<Value, ApiError> {
+        let content_type =
+            if patch.is_array() { "application/json-patch+json" } else { "application/merge-patch+json" };
+        parsed(
+            &self
+                .send(
+                    Method::PATCH,
+                    &format!("{}?fieldManager={MANAGER}", kind.path(namespace, name)),
+                    Some((content_type, patch)),
+                )
+                .await?,
+        )
+    }
+
+    /// Writes one field of an edited object, unless the object has changed since it was read.
+    pub async fn write_field(&self, kind: Kind, edited: &Value, pointer: &str) -> Result<Value, ApiError> {
+        let patch = json!([
+            {"op": "replace", "path": "/metadata/resourceVersion", "value": edited.at("/metadata/resourceVersion")},
+            {"op": "add", "path": pointer, "value": edited.at(pointer)},
+        ]);
+        self.patch(kind, edited.namespace(), edited.name(), &patch).await
+    }
+
+    /// One that is gone already is no error.
+    pub async fn delete(&self, path: &str) -> Result<(), ApiError> {
+        match self.send(Method::DELETE, path, None).await {
+            Err(error) if error.code != Some(404) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// Yields whenever the object may have changed. It is only a hint to look again.
+    pub fn changes(&self, kind: Kind, namespace: &str, name: &str) -> BoxStream<'static, ()> {
+        let resource = ApiResource {
+            group: kind.group().into(),
+            version: kind.version().into(),
+            api_version: kind.api_version.into(),
+            kind: kind.kind.into(),
+            plural: kind.plural.into(),
+        };
+        let api = match namespace {
+            "" => Api::<DynamicObject>::all_with(self.client.clone(), &resource),
+            _ => Api::namespaced_with(self.client.clone(), namespace, &resource),
+        };
+        watcher(api, watcher::Config::default().fields(&format!("metadata.name={name}")))
+            .default_backoff()
+            .map(drop)
+            .boxed()
+    }
+
+    async fn review(&self, path: &str, review: Value) -> Option<Value> {
+        let answer = tokio::time::timeout(REVIEW_TIMEOUT, self.send(Method::POST, path, Some((JSON, &review)))).await;
+        parsed(&answer.ok()?.ok()?).ok()
+    }
+
+    /// `None` if the question itself was blocked.
+    pub async fn may(&self, verb: &str, kind: Kind, namespace: &str, name: &str) -> Option<bool> {
+        let (resource, subresource) = kind.plural.split_once('/').unwrap_or((kind.plural, ""));
+        let attributes = json!({"verb": verb, "group": kind.group(), "resource": resource, "subresource": subresource, "namespace": namespace, "name": name});
+        let review = self.review(
+            "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews",
+            json!({"spec": {"resourceAttributes": attributes}}),
+        );
+        review.await?.at("/status/allowed").as_bool()
+    }
+
+    /// Who is running this, for others to see: `alice (alice@laptop)`.
+    pub async fn whoami(&self) -> String {
+        let review =
+            self.review("/apis/authentication.k8s.io/v1/selfsubjectreviews", json!({})).await.unwrap_or_default();
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let login = std::env::var("USER").map_or(host.clone(), |user| format!("{user}@{host}"));
+        match review.text("/status/userInfo/username") {
+            "" => login,
+            user => format!("{user} ({login})"),
+        }
+    }
+}

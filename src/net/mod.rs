@@ -1,0 +1,5 @@
+//! Addresses, listeners and the small HTTP server.
+
+pub mod http_server;
+pub mod listen;
+pub mod target;

@@ -1,0 +1,245 @@
+//! One connection from a caller: its calls, and its end.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::pin::{Pin, pin};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use futures_util::FutureExt;
+use http::{HeaderValue, header, response};
+use hyper::server::conn::{http1, http2};
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::net::TcpStream;
+use tokio::sync::{Notify, watch};
+use tokio::time::sleep;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::call::Call;
+use super::connection_limit::Seat;
+use super::read_size::Capped;
+use super::{Proxy, handshake};
+use crate::tls;
+use crate::util::sync::lock;
+
+/// The apiserver closes an idle connection after 90 s. Closing first would race with its next call.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+const IDLE_CHECK: Duration = Duration::from_secs(4);
+/// For sending a request's head, and for taking an answer. No apiserver waits longer.
+const STALL_TIMEOUT: Duration = Duration::from_secs(30);
+/// At shutdown, a request that is already on its way gets this long to arrive.
+const LAST_CALL: Duration = Duration::from_millis(250);
+/// And a connection with no call gets this long to flush its last answer and close.
+const LINGER: Duration = Duration::from_secs(2);
+const FIRST_REQUEST: Duration = Duration::from_secs(2);
+const MAX_HEAD: usize = 128 << 10;
+
+pub struct Caller {
+    pub id: u64,
+    pub peer: SocketAddr,
+    pub tls_version: Option<&'static str>,
+    handshake: Duration,
+    is_h2: bool,
+    go_away: Notify,
+    evicted: Arc<Notify>,
+    /// Whether bytes have come since the last request ended.
+    has_spoken: Arc<AtomicBool>,
+    activity: Mutex<Activity>,
+}
+
+struct Activity {
+    calls: u64,
+    open_calls: usize,
+    /// Of those, the ones whose answer only the caller still holds up.
+    answering: usize,
+    last: Instant,
+    /// Held before the first call, and while the connection idles.
+    seat: Option<Seat>,
+}
+
+enum Close {
+    Gracefully,
+    UnlessBusy,
+    Now,
+}
+
+impl Caller {
+    /// Returns the time that this call spent on the handshake.
+    pub fn begin_call(&self) -> Duration {
+        let mut activity = lock(&self.activity);
+        activity.calls += 1;
+        activity.open_calls += 1;
+        activity.seat = None;
+        if activity.calls == 1 { self.handshake } else { Duration::ZERO }
+    }
+
+    pub fn begin_answer(&self) {
+        let mut activity = lock(&self.activity);
+        activity.answering += 1;
+        activity.last = Instant::now();
+    }
+
+    pub fn end_call(&self, was_answering: bool) {
+        let mut activity = lock(&self.activity);
+        activity.answering -= usize::from(was_answering);
+        activity.open_calls -= 1;
+        activity.last = Instant::now();
+        self.end_request();
+    }
+
+    /// Whatever arrives from now on is the head of the next request.
+    pub fn end_request(&self) {
+        self.has_spoken.store(false, Relaxed);
+    }
+
+    /// Tells the caller, with this answer, not to use the connection again.
+    pub fn close_after(&self, head: &mut response::Parts) {
+        if self.is_h2 {
+            self.go_away.notify_one();
+        } else {
+            head.headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
+        }
+    }
+
+    /// A new connection has its first request on the way, which must get an answer and a record. One that stays
+    /// unused is a spare, which Go keeps when another connection came free while it dialled.
+    async fn told_to_close(&self, mut close: watch::Receiver<()>) {
+        let is_unused = || lock(&self.activity).calls == 0;
+        while close.changed().await.is_ok() && is_unused() {
+            let opened = lock(&self.activity).last;
+            tokio::time::sleep_until((opened + FIRST_REQUEST).into()).await;
+            if is_unused() {
+                return;
+            }
+        }
+    }
+
+    fn idle_time(&self) -> Option<Duration> {
+        let activity = lock(&self.activity);
+        (activity.open_calls == 0).then(|| activity.last.elapsed())
+    }
+
+    fn takes_no_answer(&self) -> bool {
+        let activity = lock(&self.activity);
+        activity.answering > 0 && activity.last.elapsed() >= STALL_TIMEOUT
+    }
+
+    async fn outstays_welcome(&self, proxy: &Proxy) -> Close {
+        let mut head_began = None;
+        loop {
+            sleep(IDLE_CHECK).await;
+            let idle = self.idle_time().unwrap_or_default();
+            // HTTP/2 speaks between requests as well.
+            let is_in_head = idle >= IDLE_CHECK && !self.is_h2 && self.has_spoken.load(Relaxed);
+            head_began = is_in_head.then(|| head_began.unwrap_or_else(Instant::now));
+            if self.takes_no_answer() {
+                return Close::Now;
+            } else if head_began.is_some_and(|began| began.elapsed() >= STALL_TIMEOUT) {
+                return Close::UnlessBusy;
+            } else if idle >= IDLE_TIMEOUT {
+                return Close::Gracefully;
+            } else if idle >= IDLE_CHECK {
+                let enter = || proxy.idlers.enter(Duration::ZERO, self.evicted.clone());
+                lock(&self.activity).seat.get_or_insert_with(enter);
+            }
+        }
+    }
+
+    async fn must_close(self: Arc<Self>, proxy: Arc<Proxy>, close: watch::Receiver<()>) -> Close {
+        tokio::select! {
+            () = self.evicted.notified() => Close::UnlessBusy,
+            how = self.outstays_welcome(&proxy) => how,
+            () = self.go_away.notified() => Close::Gracefully,
+            () = self.told_to_close(close) => Close::Gracefully,
+            () = proxy.stopping.cancelled().then(|()| sleep(LAST_CALL)) => Close::Gracefully,
+        }
+    }
+}
+
+/// Takes a seat at once, so that the next connection finds it taken.
+pub fn spawn(proxy: &Arc<Proxy>, socket: TcpStream, peer: SocketAddr) {
+    let evicted = Arc::<Notify>::default();
+    let seat = proxy.newcomers.enter(handshake::HELLO_PATIENCE, evicted.clone());
+    proxy.tasks.spawn(serve(proxy.clone(), socket, peer, seat, evicted));
+}
+
+async fn serve(proxy: Arc<Proxy>, socket: TcpStream, peer: SocketAddr, mut seat: Seat, evicted: Arc<Notify>) {
+    let start = Instant::now();
+    let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+    let stream = match Box::pin(handshake::accept(&proxy, socket, &mut seat, &evicted)).await {
+        Ok(stream) => stream,
+        Err(Some(refusal)) => return proxy.refusals.add(&proxy, peer, start, refusal),
+        Err(None) => return proxy.metrics.count_empty_connection(),
+    };
+    let (id, close) = proxy.keep_alives.register();
+    let session = stream.get_ref().1;
+    let caller = Arc::new(Caller {
+        id,
+        peer,
+        tls_version: tls::version_name(session.protocol_version()),
+        handshake: start.elapsed(),
+        is_h2: session.alpn_protocol() == Some(b"h2"),
+        go_away: Notify::new(),
+        evicted,
+        has_spoken: Arc::default(),
+        activity: Mutex::new(Activity {
+            calls: 0,
+            open_calls: 0,
+            answering: 0,
+            last: Instant::now(),
+            seat: Some(seat),
+        }),
+    });
+    // A task of its own, so that its timers and signals are not polled with every call.
+    let close = AbortOnDropHandle::new(tokio::spawn(caller.clone().must_close(proxy.clone(), close)));
+    let service =
+        service_fn(|request| Call::begin(proxy.clone(), caller.clone(), request).respond().map(Ok::<_, Infallible>));
+    let stream = TokioIo::new(Capped::new(stream, caller.has_spoken.clone()));
+    if caller.is_h2 {
+        let mut builder = http2::Builder::new(TokioExecutor::new());
+        builder.auto_date_header(false).max_concurrent_streams(1000).max_header_list_size(MAX_HEAD as u32);
+        // One call that the webhook does not read must not stall the others on the connection.
+        builder.initial_stream_window_size(256 << 10).initial_connection_window_size(16 << 20);
+        Box::pin(drive(
+            builder.serve_connection(stream, service),
+            http2::Connection::graceful_shutdown,
+            &caller,
+            close,
+        ))
+        .await;
+    } else {
+        let mut builder = http1::Builder::new();
+        builder.auto_date_header(false).title_case_headers(true).header_read_timeout(None).max_buf_size(MAX_HEAD);
+        Box::pin(drive(
+            builder.serve_connection(stream, service),
+            http1::Connection::graceful_shutdown,
+            &caller,
+            close,
+        ))
+        .await;
+    }
+    if lock(&caller.activity).calls == 0 {
+        proxy.metrics.count_empty_connection();
+    }
+}
+
+async fn drive<C: Future>(connection: C, shut_down: fn(Pin<&mut C>), caller: &Caller, close: AbortOnDropHandle<Close>) {
+    let mut connection = pin!(connection);
+    let how = tokio::select! {
+        biased;
+        _ = &mut connection => return,
+        how = close => how,
+    };
+    match how {
+        Ok(Close::Now) => return,
+        Ok(Close::UnlessBusy) if caller.idle_time().is_some() => return,
+        _ => shut_down(connection.as_mut()),
+    }
+    while tokio::time::timeout(LINGER, &mut connection).await.is_err() {
+        if caller.takes_no_answer() || caller.idle_time().is_some_and(|idle| idle >= LINGER) {
+            return;
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! The caller's request body: scanned, and kept if there is room, as it streams to the webhook.
+
+use std::collections::VecDeque;
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+
+use crate::admission::Scanner;
+use crate::upstream::Progress;
+use crate::util::memory_budget::{Memory, Share};
+use crate::util::sync::lock;
+
+/// hyper sees a hang-up only while it reads, so this much is read even if the webhook takes none.
+const READ_AHEAD: u64 = 256 << 10;
+/// What holding one more piece of a body costs, beside its bytes.
+const PIECE_OVERHEAD: u64 = 64;
+/// After a failure the rest of the request is read, or closing would reset the connection before
+/// the caller had seen our answer. These bound that.
+const DRAIN_PAUSE: Duration = Duration::from_millis(250);
+const DRAIN_TOTAL: Duration = Duration::from_secs(2);
+
+/// A copy of the request, within `--check-memory`. Holding hyper's own pieces would pin its larger buffers.
+pub struct Kept {
+    pieces: Vec<Bytes>,
+    used: u64,
+    share: Share,
+}
+
+impl Kept {
+    fn push(&mut self, piece: &[u8], declared: Option<u64>) -> bool {
+        self.used += piece.len() as u64 + PIECE_OVERHEAD;
+        let has_room = self.share.grow_to(self.used.max(declared.unwrap_or(0)));
+        self.pieces.extend(has_room.then(|| Bytes::copy_from_slice(piece)));
+        has_room
+    }
+
+    pub fn size(&self) -> usize {
+        self.used as usize
+    }
+
+    /// Frees the pieces, so that the request is held once while it is judged.
+    pub fn take_joined(&mut self) -> Bytes {
+        match std::mem::take(&mut self.pieces).as_slice() {
+            [whole] => whole.clone(),
+            pieces => pieces.concat().into(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum State {
+    Open,
+    Complete,
+    /// The caller hung up, or sent a body that is not valid HTTP.
+    Broken,
+}
+
+pub struct Inbound {
+    body: Incoming,
+    ahead: VecDeque<Frame<Bytes>>,
+    pub state: State,
+    pub declared: Option<u64>,
+    pub received: u64,
+    limit: u64,
+    forwarding: bool,
+    /// `None` once taken, or after a panic.
+    pub scanner: Option<Scanner>,
+    pub kept: Option<Kept>,
+    always_kept: bool,
+    /// Whether the last poll found that the caller had sent nothing more yet.
+    pub starved: bool,
+}
+
+/// What the call, its drop guard and the connection to the webhook all work on.
+pub struct Shared {
+    pub inbound: Mutex<Inbound>,
+    pub progress: Mutex<Progress>,
+}
+
+impl Inbound {
+    pub fn new(body: Incoming, limit: u64, memory: &Arc<Memory>, always_kept: bool) -> Self {
+        let declared = body.size_hint().exact();
+        Self {
+            state: if body.is_end_stream() { State::Complete } else { State::Open },
+            kept: Some(Kept { pieces: Vec::new(), used: 0, share: memory.share() }),
+            body,
+            ahead: VecDeque::new(),
+            declared,
+            received: 0,
+            limit,
+            forwarding: true,
+            scanner: Some(Scanner::default()),
+            always_kept,
+            starved: false,
+        }
+    }
+
+    pub fn is_too_large(&self) -> bool {
+        self.received.max(self.declared.unwrap_or(0)) > self.limit
+    }
+
+    fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<Frame<Bytes>>> {
+        if self.state != State::Open {
+            return Poll::Ready(None);
+        }
+        self.starved = true;
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
+        self.starved = false;
+        self.state = match &frame {
+            Some(Err(_)) => State::Broken,
+            Some(Ok(_)) if !self.body.is_end_stream() => State::Open,
+            _ => State::Complete,
+        };
+        let frame = frame.and_then(Result::ok);
+        if let Some(data) = frame.as_ref().and_then(Frame::data_ref) {
+            self.observe(data);
+        }
+        Poll::Ready(frame)
+    }
+
+    fn observe(&mut self, data: &Bytes) {
+        self.received += data.len() as u64;
+        let scan = |scanner: &mut Scanner| {
+            #[cfg(test)]
+            assert_ne!(data, super::panic_tests::PANIC_IN_SCANNER, "this panic is planted");
+            scanner.feed(data);
+        };
+        self.scanner.take_if(|scanner| catch_unwind(AssertUnwindSafe(|| scan(scanner))).is_err());
+        let needless = !self.always_kept && self.scanner.as_ref().is_some_and(Scanner::is_plain_admission);
+        self.kept.take_if(|kept| needless || !kept.push(data, self.declared));
+    }
+
+    pub fn read_ahead(&mut self, cx: &mut Context<'_>) {
+        while self.received < READ_AHEAD
+            && let Poll::Ready(Some(frame)) = self.poll_next(cx)
+        {
+            self.ahead.push_back(frame);
+        }
+    }
+
+    fn is_forwarded(&self) -> bool {
+        self.state == State::Complete && self.ahead.is_empty()
+    }
+}
+
+impl Shared {
+    /// Stops forwarding, and reads what the caller is still sending.
+    pub async fn drain(&self) {
+        let start = Instant::now();
+        lock(&self.inbound).forwarding = false;
+        while lock(&self.inbound).state == State::Open && start.elapsed() < DRAIN_TOTAL {
+            let next = std::future::poll_fn(|cx| lock(&self.inbound).poll_next(cx));
+            if tokio::time::timeout(DRAIN_PAUSE, next).await.is_err() {
+                return;
+            }
+        }
+    }
+}
+
+/// The request body as the webhook's connection sees it.
+pub struct Forwarded(pub Arc<Shared>);
+
+impl Body for Forwarded {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        let mut inbound = lock(&self.0.inbound);
+        let frame = match inbound.ahead.pop_front() {
+            None if inbound.forwarding => ready!(inbound.poll_next(cx)),
+            frame => frame,
+        };
+        // An error, so that the webhook never takes a part of a request for the whole.
+        if !inbound.forwarding || inbound.state == State::Broken || inbound.is_too_large() {
+            return Poll::Ready(Some(Err(io::Error::other("the request's body broke off"))));
+        }
+        Poll::Ready(frame.map(Ok))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        lock(&self.0.inbound).is_forwarded()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        lock(&self.0.inbound).declared.map_or_else(SizeHint::default, SizeHint::with_exact)
+    }
+}

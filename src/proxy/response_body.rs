@@ -1,0 +1,101 @@
+//! The answer on its way to the caller. It holds the call, which ends when hyper lets go of it.
+
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http::{HeaderValue, Response, StatusCode, header, response};
+use hyper::body::{Body, Frame, SizeHint};
+
+use super::call::Call;
+use super::observation::Ending;
+use crate::record::{Cause, Failure};
+use crate::upstream::Reply;
+
+/// A large answer is handed over in pieces, so that a hang-up in the middle of it is seen.
+const PIECE: usize = 256 << 10;
+
+pub struct Outbound {
+    call: Call,
+    source: Source,
+    /// Applies once the last byte is handed over.
+    ending: Option<Ending>,
+}
+
+enum Source {
+    Whole(Bytes),
+    Streaming(Box<Reply>),
+}
+
+impl Outbound {
+    pub fn whole(mut call: Call, body: Bytes, mut ending: Option<Ending>) -> Self {
+        call.ending = ending.take_if(|_| body.len() <= PIECE);
+        Self { call, source: Source::Whole(body), ending }
+    }
+
+    /// A caller may leave a watch whenever it likes, but to leave a review's answer is to hang up.
+    pub fn streaming(mut call: Call, reply: Box<Reply>, mut ending: Option<Ending>) -> Self {
+        call.ending = ending.take_if(|ending| matches!(ending, Ending::Streamed));
+        Self { call, source: Source::Streaming(reply), ending }
+    }
+}
+
+impl Body for Outbound {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        let this = self.get_mut();
+        let piece = match &mut this.source {
+            Source::Whole(body) => (!body.is_empty()).then(|| body.split_to(body.len().min(PIECE))),
+            Source::Streaming(reply) => ready!(reply.poll_data(cx, &this.call.shared.progress)).map_err(|failure| {
+                this.call.ending = Some(Ending::Failed(failure));
+                io::ErrorKind::ConnectionAborted
+            })?,
+        };
+        if this.ending.is_some() && this.is_end_stream() {
+            this.call.ending = this.ending.take();
+        }
+        Poll::Ready(piece.map(|piece| Ok(Frame::data(piece))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        match &self.source {
+            Source::Whole(body) => body.is_empty(),
+            Source::Streaming(reply) => reply.is_end_stream(),
+        }
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match &self.source {
+            Source::Whole(body) => SizeHint::with_exact(body.len() as u64),
+            Source::Streaming(_) => SizeHint::default(),
+        }
+    }
+}
+
+/// Our own failure. `failurePolicy` applies to it, and kubectl prints a `Status` message as it is.
+/// It never has `Retry-After`, which would make the apiserver send the call again.
+pub fn bad_gateway(failure: Option<&Failure>, trace_id: &str) -> (response::Parts, Bytes) {
+    let broken = Cause::CallerCancelled.because("the request's body broke off");
+    let Failure { cause, detail } = failure.unwrap_or(&broken);
+    status(&format!("webhook-tap: {cause}: {} (trace {trace_id})", crate::util::text::printable(detail)), Some(*cause))
+}
+
+pub fn status(message: &str, cause: Option<Cause>) -> (response::Parts, Bytes) {
+    let status = serde_json::json!({
+        "kind": "Status",
+        "apiVersion": "v1",
+        "metadata": {},
+        "status": "Failure",
+        "message": message,
+        "reason": "InternalError",
+        "details": {"causes": [{"reason": cause}]},
+        "code": 502,
+    });
+    let (mut head, ()) = Response::new(()).into_parts();
+    head.status = StatusCode::BAD_GATEWAY;
+    head.headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    (head, status.to_string().into())
+}

@@ -1,0 +1,102 @@
+//! Sending reviews as the apiserver does, and judging the answers as the proxy does.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Request, header};
+use http_body_util::{BodyExt, Full};
+
+use super::Upstream;
+use crate::admission::{Answer, Question, Scanner, Verdict, judge};
+use crate::net::target::Target;
+use crate::record::{Cause, Failure, Outcome, WebhookType};
+use crate::tls::ClientTls;
+use crate::util::memory_budget::Memory;
+use crate::util::sync::lock;
+use crate::util::units::show_duration;
+
+/// As many idle connections as the apiserver keeps.
+const MAX_IDLE: usize = 25;
+const MAX_ANSWER: u64 = 64 << 20;
+const WARM_UP: Duration = Duration::from_secs(1);
+
+pub struct Caller {
+    upstream: Arc<Upstream>,
+    host: String,
+    /// With the `?timeout=`.
+    path: String,
+    timeout: Duration,
+    webhook_type: Option<WebhookType>,
+}
+
+impl Caller {
+    pub fn new(
+        target: Target,
+        tls: Option<ClientTls>,
+        host: &str,
+        path: &str,
+        timeout: Duration,
+        webhook_type: Option<WebhookType>,
+    ) -> Self {
+        let path =
+            format!("{path}{}timeout={}s", if path.contains('?') { '&' } else { '?' }, timeout.as_secs_f64().ceil());
+        Self { upstream: Upstream::new(target, tls, MAX_IDLE), host: host.into(), path, timeout, webhook_type }
+    }
+
+    pub async fn handshake(&self) -> Result<(), Failure> {
+        self.upstream.probe().await
+    }
+
+    /// A process's first handshake sets up its cryptography, which is not the webhook's latency.
+    pub async fn warm_up(&self) {
+        let _ = tokio::time::timeout(WARM_UP, self.handshake()).await;
+    }
+
+    pub async fn send(&self, review: Bytes) -> Result<Answer, Failure> {
+        let request = Request::post(&self.path)
+            .header(header::HOST, &self.host)
+            .header(header::USER_AGENT, "kube-apiserver-admission")
+            .header(header::ACCEPT, "application/json, */*")
+            .header(header::CONTENT_TYPE, "application/json")
+            .header(header::ACCEPT_ENCODING, "gzip")
+            .body(Full::new(review).map_err(|never| match never {}).boxed_unsync())
+            .map_err(|error| Cause::ConnectFailed.because(format!("the request cannot be written: {error}")))?;
+        let progress = Mutex::default();
+        let exchange = async {
+            let mut reply = self.upstream.send(request, &progress).await?;
+            reply.gather(MAX_ANSWER, &Memory::of(u64::MAX), &progress).await?;
+            Ok(reply.into_answer().1)
+        };
+        match tokio::time::timeout(self.timeout, exchange).await {
+            Ok(result) => result,
+            Err(_) => {
+                Err(lock(&progress).timeout_cause().because(format!("no answer in {}", show_duration(self.timeout))))
+            }
+        }
+    }
+
+    pub fn judge(&self, review: &[u8], answer: Result<&Answer, &Failure>) -> Verdict {
+        match answer {
+            Ok(answer) => judge(
+                &Question {
+                    review: &Scanner::read(review),
+                    body: Some(review),
+                    webhook_type: self.webhook_type,
+                    from_apiserver: true,
+                },
+                answer,
+            ),
+            Err(Failure { cause, detail }) => Verdict {
+                outcome: Outcome::Failed,
+                cause: Some(*cause),
+                detail: Some(detail.clone()),
+                ..Verdict::default()
+            },
+        }
+    }
+
+    pub async fn call(&self, review: Bytes) -> Verdict {
+        self.judge(&review, self.send(review.clone()).await.as_ref())
+    }
+}
