@@ -6,9 +6,6 @@
 mod source {
     pub mod admission;
     pub mod record;
-    pub mod net {
-        pub mod target;
-    }
     pub mod util;
     pub mod yaml;
     pub mod telemetry {
@@ -29,7 +26,7 @@ use serde_json::{Value, json};
 
 use admission::{Answer, Question, Scanner, Verdict, judge};
 use record::{Outcome, Record, Trace};
-use source::{admission, net, record, telemetry, util, yaml};
+use source::{admission, record, telemetry, util, yaml};
 
 const SIZES: [usize; 3] = [8 << 10, 80 << 10, 800 << 10];
 

@@ -15,23 +15,16 @@ use bytes::Bytes;
 
 use super::{Call, FieldPath, HEADER_KEY, VERSION, version_of};
 use crate::record::Record;
-use crate::util::units::{parse_size, show_size};
+use crate::util::units::show_size;
 
 const MAX_QUEUED: usize = 32 << 20;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Default, clap::Args)]
-#[command(next_help_heading = "Capture")]
-#[group(id = "capture_options")]
+#[derive(Clone, Default)]
 pub struct Options {
-    /// Also keep redacted requests and answers in this file, for `replay` and `bench`
-    #[arg(long, value_name = "FILE")]
-    pub capture: Option<PathBuf>,
-    /// Stop capturing at this size
-    #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = parse_size, alias = "capture-max-size")]
-    capture_limit: u64,
-    /// One more place in the object to redact, such as /spec/users/*/password; repeatable
-    #[arg(long, value_name = "PATH")]
+    pub file: Option<PathBuf>,
+    pub size_limit: u64,
+    /// More places in the object to redact.
     pub redact: Vec<String>,
 }
 
@@ -50,9 +43,9 @@ pub struct Capture {
 
 impl Options {
     pub fn open(&self, lost: Arc<AtomicU64>) -> Result<Option<Capture>> {
-        let Some(path) = &self.capture else { return Ok(None) };
+        let Some(path) = &self.file else { return Ok(None) };
         let mut file = open(path).map_err(|error| anyhow!("--capture {}: {error}", path.display()))?;
-        let (mut size, limit) = (file.metadata()?.len(), self.capture_limit);
+        let (mut size, limit) = (file.metadata()?.len(), self.size_limit);
         let (mut stopped, mut failing) = (false, false);
         self.start(lost, move |line| {
             if !stopped && size + line.len() as u64 > limit {

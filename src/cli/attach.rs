@@ -7,12 +7,16 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
+use clap::ValueEnum;
+use clap::builder::PossibleValue;
 use serde_json::json;
 use tokio::sync::mpsc;
 
+use super::flags::{CaptureFlags, ClusterFlags, FilterFlags, LiveViewFlags, OtlpFlags, PlacementFlags};
 use super::output::{Records, print};
+use crate::capture;
 use crate::commands::redirect::{self, Ending, INSTEAD, Local, Options, Plan, PodOptions, Surroundings, Via};
-use crate::k8s::{Access, Selector};
+use crate::k8s::{Access, ObjectName, Selector};
 use crate::net::listen::Address;
 use crate::net::target::Target;
 use crate::record::Filter;
@@ -37,7 +41,7 @@ pub struct Args {
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
-    live: crate::commands::view::LiveArgs,
+    live: LiveViewFlags,
 
     /// Run the proxy in this command, listening here, for an apiserver that can reach you
     #[arg(long, value_name = "HOST:PORT", help_heading = "On this machine")]
@@ -63,13 +67,62 @@ pub struct Args {
     omit_messages: bool,
 
     #[command(flatten)]
-    filter: Filter,
+    filter: FilterFlags,
     #[command(flatten)]
-    capture: crate::capture::Options,
+    capture: CaptureFlags,
     #[command(flatten)]
-    pods: PodOptions,
+    pods: PodFlags,
     #[command(flatten)]
-    cluster: Access,
+    cluster: ClusterFlags,
+}
+
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "The pods")]
+struct PodFlags {
+    #[arg(long, value_name = "COUNT", default_value = "1", value_parser = clap::value_parser!(u8).range(1..=20))]
+    replicas: u8,
+    /// Run the proxy on the node's network, for a control plane that cannot reach pod addresses
+    #[arg(long)]
+    host_network: bool,
+    /// The proxy's port [default: the webhook's own pod port]
+    #[arg(long)]
+    port: Option<u16>,
+    /// With --via service: the Secret with the webhook's certificate [default: found from its pods]
+    #[arg(long, value_name = "NAME")]
+    tls_secret: Option<ObjectName>,
+    #[command(flatten)]
+    placement: PlacementFlags,
+    #[command(flatten)]
+    otlp: OtlpFlags,
+}
+
+impl From<PodFlags> for PodOptions {
+    fn from(flags: PodFlags) -> Self {
+        Self {
+            replicas: flags.replicas,
+            host_network: flags.host_network,
+            port: flags.port,
+            tls_secret: flags.tls_secret,
+            placement: flags.placement.into(),
+            otlp: flags.otlp.into(),
+        }
+    }
+}
+
+impl ValueEnum for Via {
+    fn value_variants<'a>() -> &'a [Self] {
+        &[Self::ClientConfig, Self::Service]
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        Some(match self {
+            Self::ClientConfig => PossibleValue::new("client-config")
+                .aliases(["config", "configuration", "clientConfig", "clientconfig"])
+                .help("Edit the webhook's clientConfig, and append a CA of ours to its caBundle"),
+            Self::Service => PossibleValue::new("service")
+                .help("Point the webhook's Service at the proxy, which serves the webhook's own certificate"),
+        })
+    }
 }
 
 fn advertised(given: Option<&str>, bound: std::net::SocketAddr) -> Result<Target> {
@@ -87,14 +140,16 @@ fn advertised(given: Option<&str>, bound: std::net::SocketAddr) -> Result<Target
 }
 
 pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
+    let (pods, capture_options) = (PodOptions::from(args.pods), capture::Options::from(args.capture));
+    let access = args.cluster.access();
     let port = args.local.map(|address| address.reserve("--local")).transpose()?;
     let advertised = port.as_ref().map(|port| advertised(args.advertise.as_deref(), port.address()?)).transpose()?;
-    if port.is_none() && args.pods.placement.image.as_ref().is_none_or(String::is_empty) {
+    if port.is_none() && pods.placement.image.as_ref().is_none_or(String::is_empty) {
         bail!(
             "the proxy needs a place to run: give --image REF (or set WEBHOOK_TAP_IMAGE) for pods, or --local HOST:PORT for this machine"
         );
     }
-    if args.capture.capture.is_some() && args.pods.host_network {
+    if capture_options.file.is_some() && pods.host_network {
         bail!(
             "with --host-network, anything on the node could read the capture on its way out of the pod; leave one of them out"
         );
@@ -102,26 +157,26 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
     let mut options = Options {
         via: args.via,
         local: advertised.map(|advertised| Local { advertised, upstream: args.upstream }),
-        pods: args.pods,
+        pods,
         ttl: args.ttl,
         late_answer_grace: args.late_answer_grace,
         omit_messages: args.omit_messages,
-        capture: args.capture.clone(),
+        capture: capture_options.clone(),
     };
-    let cluster = args.cluster.connect().await?;
+    let cluster = access.connect().await?;
     let mut plan = Plan::make(&cluster, &args.webhook, options.clone()).await?;
     if args.dry_run {
-        return print_plan(&plan, &args.cluster, args.output).await;
+        return print_plan(&plan, &access, args.output).await;
     }
 
     let log = args.log.as_deref().map(|path| telemetry.log(Log::append_to(path, Some(Format::Json))?)).transpose()?;
-    let capture = telemetry.capture(&args.capture, None)?;
+    let capture = telemetry.capture(&capture_options, None)?;
     let (sender, receiver) = mpsc::channel(8192);
     let (arrived, summary) = (Arc::<AtomicU64>::default(), Arc::<Mutex<Summary>>::default());
     let interrupted = super::interruption()?;
     let screen = Screen {
         out: Records::new(args.output),
-        filter: args.filter,
+        filter: args.filter.into(),
         live: args.live.start()?,
         log,
         arrived: arrived.clone(),
@@ -135,7 +190,7 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
         plan.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         let around = Surroundings {
             cluster: &cluster,
-            access: &args.cluster,
+            access: &access,
             telemetry,
             listener: listener.take(),
             records: sender.clone(),

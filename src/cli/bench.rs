@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
+use super::flags::{PlacementFlags, TargetFlags, parse_rate};
 use super::output::{Document, print, progress_bar};
 use crate::commands::bench::{self, Guards, Inputs, Results, Run, Threshold, Where, plot};
-use crate::commands::redirect::Placement;
+use crate::k8s::pod_spec::Placement;
 use crate::util::text::printable_json;
 use crate::util::units::{parse_lifetime, show_duration};
 
@@ -52,25 +53,21 @@ pub struct Args {
     #[arg(long, hide = true)]
     careful: bool,
     #[command(flatten)]
-    guards: Guards,
+    target_flags: TargetFlags,
     #[command(flatten)]
-    placement: Placement,
-}
-
-pub fn parse_rate(text: &str) -> Result<f64, String> {
-    let rate = text.trim().trim_end_matches("/s").parse().ok().filter(|rate| (0.01..=1e6).contains(rate));
-    rate.ok_or_else(|| "give the calls a second, from 0.01 to 1000000".into())
+    placement: PlacementFlags,
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let (inputs, guards) = (Inputs::read(&args.review)?, &args.guards);
+    let (inputs, guards) = (Inputs::read(&args.review)?, Guards::from(args.target_flags));
+    let placement = Placement::from(args.placement);
     let sweep_to = args.sweep.then(|| args.max_rate.unwrap_or(args.rate * 20.0).max(args.rate));
-    let mut subjects = Vec::new();
+    let mut destinations = Vec::new();
     for other in args.compare.iter().chain(&args.replica) {
         let Where::Url(target, path) = other else { bail!("--compare takes a URL, with https://") };
-        subjects.push(guards.at_url(target, path)?);
+        destinations.push(guards.at_url(target, path)?);
     }
-    if args.in_cluster && args.placement.image.is_none() {
+    if args.in_cluster && placement.image.is_none() {
         bail!("--in-cluster needs an image: give --image REF, or set WEBHOOK_TAP_IMAGE");
     }
     let live = match &args.target {
@@ -78,7 +75,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             bail!("--through-apiserver and --in-cluster need a live webhook's name, not a URL")
         }
         Where::Url(target, path) => {
-            subjects.insert(0, guards.at_url(target, path)?);
+            destinations.insert(0, guards.at_url(target, path)?);
             None
         }
         Where::Webhook(selector) => {
@@ -87,7 +84,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
                 format!("from {} up to {highest} calls a second, in steps of", args.rate)
             });
             guards.confirm(&webhook, &format!("{rate} {}", show_duration(args.duration)))?;
-            Some((cluster, webhook, selector))
+            Some((cluster, webhook))
         }
     };
     let run = Run {
@@ -96,23 +93,23 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         sweep_to,
         comparing: args.compare.is_some(),
         careful: args.careful || live.is_some(),
-        timeout: guards.timeout(live.as_ref().map(|(_, webhook, _)| webhook)),
+        timeout: guards.timeout(live.as_ref().map(|(_, webhook)| webhook)),
         progress: progress_bar(0),
         interrupted: super::interruption()?,
     };
     let dry_run = !guards.no_dry_run;
     let results = match &live {
-        Some((cluster, _, selector)) if args.through_apiserver => {
-            bench::through_apiserver(&run, cluster, selector, &inputs).await?
+        Some((cluster, webhook)) if args.through_apiserver => {
+            bench::through_apiserver(&run, cluster, webhook, &inputs).await?
         }
-        Some((cluster, webhook, _)) if args.in_cluster => {
-            bench::run_in_cluster(&run, cluster, webhook, &args.placement, &inputs, dry_run).await?
+        Some((cluster, webhook)) if args.in_cluster => {
+            bench::run_in_cluster(&run, cluster, webhook, &placement, &inputs, dry_run).await?
         }
-        Some((cluster, webhook, _)) => {
-            subjects.insert(0, guards.at_webhook(cluster, webhook).await?);
-            run.direct(&subjects, &inputs, dry_run).await?
+        Some((cluster, webhook)) => {
+            destinations.insert(0, guards.at_webhook(cluster, webhook).await?);
+            run.direct(&destinations, &inputs, dry_run).await?
         }
-        None => run.direct(&subjects, &inputs, dry_run).await?,
+        None => run.direct(&destinations, &inputs, dry_run).await?,
     };
     run.progress.finish_and_clear();
     print(match args.output {

@@ -8,8 +8,9 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use rustix::process::{Pid, Signal, kill_process};
 
+use super::flags::ClusterFlags;
 use crate::commands::redirect::Bypass;
-use crate::k8s::{Access, Selector};
+use crate::k8s::Selector;
 use crate::telemetry::Telemetry;
 use crate::util::units::parse_lifetime;
 
@@ -28,13 +29,13 @@ pub struct Args {
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
     #[command(flatten)]
-    cluster: Access,
+    cluster: ClusterFlags,
 }
 
 pub async fn run(args: Args, telemetry: &Telemetry) -> Result<ExitCode> {
     let cluster = args.cluster.connect().await?;
     let interrupted = super::interruption()?;
-    let bypass = Bypass::begin(&cluster, &args.cluster, &args.webhooks, args.ttl).await?;
+    let bypass = Bypass::begin(&cluster, &args.cluster.access(), &args.webhooks, args.ttl).await?;
     if interrupted.is_cancelled() {
         return bypass.end().await.and(Err(anyhow!("interrupted before the command was started")));
     }

@@ -6,10 +6,11 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 
+use super::flags::ClusterFlags;
 use super::output::{Document, print, progress_bar, table};
 use crate::commands::check::{self, Report, Severity};
+use crate::k8s::Selector;
 use crate::k8s::manifest::Manifests;
-use crate::k8s::{Access, Selector};
 use crate::record::table::{BOLD, DIM, RED, Style, YELLOW};
 use crate::telemetry::style_of;
 use crate::util::text::{counted, printable};
@@ -34,7 +35,7 @@ pub struct Args {
     #[arg(long, short, value_name = "FORMAT", default_value = "text")]
     output: Document,
     #[command(flatten)]
-    cluster: Access,
+    cluster: ClusterFlags,
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {

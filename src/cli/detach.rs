@@ -5,8 +5,10 @@ use std::process::ExitCode;
 use anyhow::Result;
 use futures_util::future::join_all;
 
-use crate::commands::redirect::{self, Entry};
-use crate::k8s::{Access, Selector};
+use super::flags::ClusterFlags;
+use crate::commands::redirect;
+use crate::k8s::Selector;
+use crate::k8s::undo_record::{self, Entry};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -17,12 +19,12 @@ pub struct Args {
     #[arg(long, conflicts_with = "webhook")]
     all: bool,
     #[command(flatten)]
-    cluster: Access,
+    cluster: ClusterFlags,
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let cluster = args.cluster.connect().await?;
-    let mut entries = redirect::entries(&cluster).await?;
+    let mut entries = undo_record::entries(&cluster).await?;
     if let Some(selector) = &args.webhook {
         entries.retain(|entry| {
             entry.as_ref().is_ok_and(|entry| {

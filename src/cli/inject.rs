@@ -4,11 +4,17 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
+use clap::ValueEnum;
+use clap::builder::PossibleValue;
 use serde_json::{Value, json};
 
-use crate::commands::inject::{self, Live, Options, Otlp, Plan, Resources, Scope, Stage};
+use super::flags::{ClusterFlags, OtlpFlags, ResourceFlags};
+use crate::commands::inject::{self, Live, Options, Plan, Stage};
 use crate::k8s::manifest::{Manifests, strategic_merge_patch};
-use crate::k8s::{Access, ObjectName, Selector, Version};
+use crate::k8s::pod_spec::Otlp;
+use crate::k8s::serving_certificate::Hints;
+use crate::k8s::workload::Scope;
+use crate::k8s::{ObjectName, Selector, Version};
 use crate::util::json::Fields;
 use crate::yaml::to_yaml;
 
@@ -82,11 +88,26 @@ pub struct Args {
     #[arg(long, value_name = "ARG", allow_hyphen_values = true, help_heading = "The container")]
     proxy_arg: Vec<String>,
     #[command(flatten)]
-    resources: Resources,
+    resources: ResourceFlags,
     #[command(flatten)]
-    otlp: Otlp,
+    otlp: OtlpFlags,
     #[command(flatten)]
-    cluster: Access,
+    cluster: ClusterFlags,
+}
+
+impl ValueEnum for Stage {
+    fn value_variants<'a>() -> &'a [Self] {
+        &[Self::Pods, Self::Service, Self::All]
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        let (name, help) = match self {
+            Self::Pods => ("pods", "Change the pods, and leave the Service as it is"),
+            Self::Service => ("service", "Change the Service too, once the pods have rolled out"),
+            Self::All => ("all", "Both at once, for a fresh install"),
+        };
+        Some(PossibleValue::new(name).help(help))
+    }
 }
 
 fn two_names(text: &str) -> Result<(String, String), String> {
@@ -96,9 +117,10 @@ fn two_names(text: &str) -> Result<(String, String), String> {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
+    let otlp = Otlp::from(args.otlp);
     // A sidecar that cannot start would take the webhook's pods with it.
     if let Some(Err(why)) =
-        args.otlp.otlp_endpoint.as_deref().filter(|url| !url.contains("$(")).map(crate::net::target::Target::parse_url)
+        otlp.endpoint.as_deref().filter(|url| !url.contains("$(")).map(crate::net::target::Target::parse_url)
     {
         bail!("--otlp-endpoint: {why}");
     }
@@ -123,13 +145,11 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         port: args.port,
         admin_port: args.admin_port,
         move_listener: args.move_listener,
-        tls_secret: args.tls_secret,
-        tls_volume: args.tls_volume,
-        tls_keys: args.tls_keys,
+        certificate: Hints { secret: args.tls_secret, volume: args.tls_volume, keys: args.tls_keys },
         run_as_user: args.run_as_user,
         proxy_args: args.proxy_arg,
-        otlp: args.otlp,
-        resources: args.resources,
+        otlp,
+        resources: args.resources.into(),
     };
     let plan = if args.remove {
         inject::remove(&given, &scope, args.stage)?

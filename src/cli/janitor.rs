@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::k8s::Access;
+use super::flags::ClusterFlags;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -17,7 +17,7 @@ pub struct Args {
     #[arg(long)]
     in_cluster: bool,
     #[command(flatten)]
-    cluster: Access,
+    cluster: ClusterFlags,
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {

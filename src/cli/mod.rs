@@ -7,6 +7,7 @@ mod check;
 mod demo;
 mod detach;
 mod explain;
+mod flags;
 mod inject;
 mod janitor;
 mod output;

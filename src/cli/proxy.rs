@@ -10,10 +10,12 @@ use anyhow::{Result, anyhow, bail};
 use tokio::net::TcpListener;
 use tracing::Instrument;
 
+use super::flags::{CaptureFlags, ClusterFlags, LiveViewFlags};
 use super::proxy_tls::{ServingArgs, UpstreamArgs};
 use crate::net::listen::Address;
 use crate::net::target::Target;
-use crate::proxy::{Limits, Proxy, Routes, Settings, Webhook};
+use crate::proxy::{Limits, Proxy, Routes, Settings};
+use crate::record::Webhook;
 use crate::telemetry::{Format, Log, Telemetry};
 use crate::tls::FileSource;
 use crate::util::units::{parse_duration, parse_size};
@@ -41,7 +43,7 @@ pub struct Args {
     #[arg(long, value_name = "ADDR")]
     pub admin_listen: Option<Address>,
     #[command(flatten)]
-    live: crate::commands::view::LiveArgs,
+    live: LiveViewFlags,
     /// After SIGTERM, keep serving this long while endpoints update
     #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = parse_duration)]
     shutdown_delay: Duration,
@@ -86,9 +88,9 @@ pub struct Args {
     #[arg(long, hide = true)]
     capture_port: Option<u16>,
     #[command(flatten)]
-    capture: crate::capture::Options,
+    capture: CaptureFlags,
     #[command(flatten)]
-    cluster: crate::k8s::Access,
+    cluster: ClusterFlags,
 }
 
 pub fn parse_upstream(url: &str) -> Result<Target, String> {
@@ -136,7 +138,7 @@ async fn start(args: Args, telemetry: &mut Telemetry) -> Result<(Arc<Proxy>, Tcp
     let (identity, ca_to_write) = args.serving.identity(&args.cluster).await?;
     let upstream_tls = args.upstream_tls.settings(&args.upstream, &identity, client_ca.is_some())?;
     let log = args.log.as_deref().map_or_else(|| Log::stdout(args.output), |path| Log::append_to(path, args.output))?;
-    let capture = telemetry.capture(&args.capture, args.capture_port)?;
+    let capture = telemetry.capture(&args.capture.into(), args.capture_port)?;
     // Last, so that a start that fails leaves the file of a running proxy alone.
     ca_to_write.iter().try_for_each(|file| file.write())?;
 

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow, bail};
 use rustls::pki_types::ServerName;
 
-use crate::k8s::{Access, ObjectName};
+use super::flags::ClusterFlags;
+use crate::k8s::ObjectName;
 use crate::net::target::Target;
 use crate::tls::generate::Generated;
 use crate::tls::{Bundle, ClientTls, Current, FileSource, Identity, Verification, pem};
@@ -46,7 +47,7 @@ impl ServingArgs {
         self.client_ca.as_ref().map(|path| FileSource::new("--client-ca", path).follow_bundle()).transpose()
     }
 
-    pub async fn identity(&self, cluster: &Access) -> Result<(Current<Identity>, Option<CaFile>)> {
+    pub async fn identity(&self, cluster: &ClusterFlags) -> Result<(Current<Identity>, Option<CaFile>)> {
         if let Some(path) = &self.ca_out {
             let names = self.self_signed.iter().flat_map(|list| list.split(',')).map(str::trim);
             let names: Vec<String> = names.filter(|name| !name.is_empty()).map(Into::into).collect();

@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use serde_json::Value;
 
+use super::flags::{TargetFlags, parse_rate};
 use super::output::{Document, print, progress_bar};
 use crate::commands::bench::{Guards, Where, replay};
 use crate::util::json::Fields;
@@ -21,12 +22,12 @@ pub struct Args {
     #[arg(long, value_name = "URL|WEBHOOK")]
     to: Where,
     /// Calls a second
-    #[arg(long, value_name = "N", default_value = "50", value_parser = super::bench::parse_rate)]
+    #[arg(long, value_name = "N", default_value = "50", value_parser = parse_rate)]
     rate: f64,
     #[arg(long, short, value_name = "FORMAT", default_value = "text")]
     output: Document,
     #[command(flatten)]
-    guards: Guards,
+    target_flags: TargetFlags,
 }
 
 fn described(answer: &Value) -> String {
@@ -35,21 +36,22 @@ fn described(answer: &Value) -> String {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let (captured, guards) = (crate::capture::read(&args.capture)?, &args.guards);
-    let subject = match &args.to {
+    let (captured, guards) = (crate::capture::read(&args.capture)?, Guards::from(args.target_flags));
+    let destination = match &args.to {
         Where::Url(target, path) => guards.at_url(target, path)?,
         Where::Webhook(selector) => {
             let (cluster, webhook) = guards.webhook(selector).await?;
-            let subject = guards.at_webhook(&cluster, &webhook).await?;
+            let destination = guards.at_webhook(&cluster, &webhook).await?;
             guards.confirm(
                 &webhook,
-                &format!("{} at {} a second", counted(subject.own_calls(&captured).len(), "call"), args.rate),
+                &format!("{} at {} a second", counted(destination.own_calls(&captured).len(), "call"), args.rate),
             )?;
-            subject
+            destination
         }
     };
     let replayed =
-        replay(&subject, &captured, args.rate, !guards.no_dry_run, &progress_bar(0), &super::interruption()?).await?;
+        replay(&destination, &captured, args.rate, !guards.no_dry_run, &progress_bar(0), &super::interruption()?)
+            .await?;
     replayed.stopped.iter().for_each(|why| tracing::warn!("stopped early: {why}"));
     if replayed.skipped > 0 {
         tracing::warn!("skipped {} to other webhooks", counted(replayed.skipped, "call"));

@@ -5,9 +5,9 @@ use std::process::ExitCode;
 use anyhow::Result;
 use serde_json::json;
 
+use super::flags::ClusterFlags;
 use super::output::{Document, print, table};
-use crate::commands::redirect::{self, State};
-use crate::k8s::Access;
+use crate::k8s::undo_record::{self, State};
 use crate::util::json::Fields;
 
 #[derive(clap::Args)]
@@ -15,11 +15,11 @@ pub struct Args {
     #[arg(long, short, value_name = "FORMAT", default_value = "text")]
     output: Document,
     #[command(flatten)]
-    cluster: Access,
+    cluster: ClusterFlags,
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let entries = redirect::entries(&args.cluster.connect().await?).await?;
+    let entries = undo_record::entries(&args.cluster.connect().await?).await?;
     entries.iter().filter_map(|entry| entry.as_ref().err()).for_each(|error| tracing::warn!("{error}"));
     let mut active = Vec::new();
     for entry in entries.iter().flatten().filter(|entry| entry.state != State::Restored) {

@@ -5,4 +5,5 @@ pub mod check;
 pub mod demo;
 pub mod inject;
 pub mod redirect;
+pub mod tail;
 pub mod view;

@@ -8,6 +8,7 @@ use kube::Api;
 use serde_json::Value;
 use tokio::io::DuplexStream;
 
+use super::pod_status::is_ready;
 use super::{ApiError, Cluster, ServiceReference, kinds, labels};
 use crate::net::listen::Address;
 use crate::net::target::Target;
@@ -19,11 +20,6 @@ pub struct Backend {
     pub service: Value,
     pub port: Value,
     pub pods: Vec<Value>,
-}
-
-pub fn is_ready(pod: &Value) -> bool {
-    let is_ready = |condition: &Value| condition["type"] == "Ready" && condition["status"] == "True";
-    pod.at("/metadata/deletionTimestamp").is_null() && pod.list("/status/conditions").iter().any(is_ready)
 }
 
 pub fn containers(pod_spec: &Value) -> impl Iterator<Item = &Value> {

@@ -3,16 +3,22 @@
 
 mod apiserver_metrics;
 mod backend;
-mod certificate;
+mod catalog;
 mod discovery;
+pub mod dry_run;
 pub mod kinds;
 pub mod labels;
 pub mod manifest;
 mod matching;
 pub mod pod_logs;
+pub mod pod_spec;
+pub mod pod_status;
+pub mod serving_certificate;
 mod transport;
+pub mod undo_record;
 mod webhook_id;
 mod webhooks;
+pub mod workload;
 mod write;
 
 use std::fmt;
@@ -29,12 +35,12 @@ use tracing::Instrument;
 
 use crate::util::json::Fields;
 pub use apiserver_metrics::Counters;
-pub use backend::{Backend, Tunnel, containers, is_ready, is_tcp, resolve_port, service_port};
-pub use certificate::KEY_NAMES;
+pub use backend::{Backend, Tunnel, containers, is_tcp, resolve_port, service_port};
+pub use catalog::Catalog;
 pub use discovery::{Discovery, Resource};
 use kinds::Kind;
 pub use matching::Attributes;
-pub use webhook_id::Hook;
+pub use webhook_id::WebhookId;
 pub use webhooks::{Registration, Selector, ServiceReference, bundle_in};
 pub use write::MANAGER;
 
@@ -42,17 +48,11 @@ pub use write::MANAGER;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(40);
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
-#[derive(Clone, Default, clap::Args)]
-#[command(next_help_heading = "Cluster")]
+/// Which cluster to reach, and as whom.
+#[derive(Clone, Default)]
 pub struct Access {
-    /// The kubeconfig to use [default: $KUBECONFIG, ~/.kube/config, or the pod's service account]
-    #[arg(long, value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
-    /// The context in it [default: its current one]
-    #[arg(long, value_name = "NAME")]
     pub context: Option<String>,
-    /// The user to impersonate
-    #[arg(long = "as", value_name = "USER")]
     pub impersonate: Option<String>,
 }
 

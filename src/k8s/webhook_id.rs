@@ -9,14 +9,14 @@ use crate::record::WebhookType;
 use crate::util::text::shell_word;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Hook {
+pub struct WebhookId {
     #[serde(rename = "type")]
     pub webhook_type: WebhookType,
     pub configuration: String,
     pub name: String,
 }
 
-impl From<&Registration> for Hook {
+impl From<&Registration> for WebhookId {
     fn from(webhook: &Registration) -> Self {
         Self {
             webhook_type: webhook.webhook_type,
@@ -26,7 +26,7 @@ impl From<&Registration> for Hook {
     }
 }
 
-impl Hook {
+impl WebhookId {
     pub fn kind(&self) -> Kind {
         match self.webhook_type {
             WebhookType::Mutating => kinds::MUTATING,

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use anyhow::{Result, bail};
 use serde_json::Value;
 
-use super::{Cluster, Hook, ObjectName, kinds};
+use super::{Cluster, ObjectName, WebhookId, kinds};
 use crate::net::target::Target;
 use crate::record::{FailurePolicy, WebhookType};
 use crate::util::json::Fields;
@@ -96,11 +96,11 @@ impl Registration {
     }
 
     pub fn kind(&self) -> kinds::Kind {
-        Hook::from(self).kind()
+        WebhookId::from(self).kind()
     }
 
     pub fn patch_command(&self, fields: Value) -> String {
-        Hook::from(self).patch_command("kubectl", fields)
+        WebhookId::from(self).patch_command("kubectl", fields)
     }
 
     pub fn policy(&self) -> FailurePolicy {
@@ -112,7 +112,7 @@ pub fn bundle_in(client_config: &Value) -> Vec<u8> {
     base64::Engine::decode(&base64::prelude::BASE64_STANDARD, client_config.text("/caBundle")).unwrap_or_default()
 }
 
-impl From<&Registration> for crate::proxy::Webhook {
+impl From<&Registration> for crate::record::Webhook {
     fn from(webhook: &Registration) -> Self {
         Self {
             name: Some(webhook.name.clone()),

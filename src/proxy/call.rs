@@ -57,7 +57,7 @@ impl Call {
             proxy.settings.capture.is_some() || arrival.route.webhook_type != Some(WebhookType::Validating);
         let inbound = Inbound::new(body, limits.max_body, &proxy.request_memory, always_kept);
 
-        headers::prepare_request(&mut head, || proxy.target.authority());
+        headers::prepare_request(&mut head, || proxy.settings.target.authority());
         if proxy.sampler.replaces_traceparent
             && let Ok(value) = HeaderValue::from_bytes(&arrival.trace.traceparent())
         {
@@ -228,7 +228,7 @@ fn arrival(proxy: &Proxy, caller: &Caller, head: &http::request::Parts) -> Arriv
         .and(headers::text(&head.headers, headers::TRACESTATE))
         .filter(|state| state.len() <= 512)
         .map(str::to_owned);
-    trace.target = Some(proxy.target.clone());
+    trace.peer = Some(proxy.peer.clone());
 
     let routes = &proxy.settings.routes;
     // After a redirect, only the Referer still holds the configured path and the timeout.

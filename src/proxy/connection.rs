@@ -18,7 +18,7 @@ use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::call::Call;
-use super::connection_limit::Seat;
+use super::connection_limit::Slot;
 use super::read_size::Capped;
 use super::{Proxy, handshake};
 use crate::tls;
@@ -56,7 +56,7 @@ struct Activity {
     answering: usize,
     last: Instant,
     /// Held before the first call, and while the connection idles.
-    seat: Option<Seat>,
+    slot: Option<Slot>,
 }
 
 enum Close {
@@ -71,7 +71,7 @@ impl Caller {
         let mut activity = lock(&self.activity);
         activity.calls += 1;
         activity.open_calls += 1;
-        activity.seat = None;
+        activity.slot = None;
         if activity.calls == 1 { self.handshake } else { Duration::ZERO }
     }
 
@@ -142,7 +142,7 @@ impl Caller {
                 return Close::Gracefully;
             } else if idle >= IDLE_CHECK {
                 let enter = || proxy.idlers.enter(Duration::ZERO, self.evicted.clone());
-                lock(&self.activity).seat.get_or_insert_with(enter);
+                lock(&self.activity).slot.get_or_insert_with(enter);
             }
         }
     }
@@ -158,17 +158,17 @@ impl Caller {
     }
 }
 
-/// Takes a seat at once, so that the next connection finds it taken.
+/// Takes a slot at once, so that the next connection finds it taken.
 pub fn spawn(proxy: &Arc<Proxy>, socket: TcpStream, peer: SocketAddr) {
     let evicted = Arc::<Notify>::default();
-    let seat = proxy.newcomers.enter(handshake::HELLO_PATIENCE, evicted.clone());
-    proxy.tasks.spawn(serve(proxy.clone(), socket, peer, seat, evicted));
+    let slot = proxy.newcomers.enter(handshake::HELLO_GRACE, evicted.clone());
+    proxy.tasks.spawn(serve(proxy.clone(), socket, peer, slot, evicted));
 }
 
-async fn serve(proxy: Arc<Proxy>, socket: TcpStream, peer: SocketAddr, mut seat: Seat, evicted: Arc<Notify>) {
+async fn serve(proxy: Arc<Proxy>, socket: TcpStream, peer: SocketAddr, mut slot: Slot, evicted: Arc<Notify>) {
     let start = Instant::now();
     let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
-    let stream = match Box::pin(handshake::accept(&proxy, socket, &mut seat, &evicted)).await {
+    let stream = match Box::pin(handshake::accept(&proxy, socket, &mut slot, &evicted)).await {
         Ok(stream) => stream,
         Err(Some(refusal)) => return proxy.refusals.add(&proxy, peer, start, refusal),
         Err(None) => return proxy.metrics.count_empty_connection(),
@@ -189,7 +189,7 @@ async fn serve(proxy: Arc<Proxy>, socket: TcpStream, peer: SocketAddr, mut seat:
             open_calls: 0,
             answering: 0,
             last: Instant::now(),
-            seat: Some(seat),
+            slot: Some(slot),
         }),
     });
     // A task of its own, so that its timers and signals are not polled with every call.

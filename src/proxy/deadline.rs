@@ -32,7 +32,7 @@ pub async fn runs_out(proxy: &Proxy, shared: &Shared, budget: Duration) -> Failu
 }
 
 async fn while_request_arrives(proxy: &Proxy, shared: &Shared, start: Instant, budget: Duration) -> Option<Failure> {
-    let (evicted, mut seat, mut received) = (Arc::new(Notify::new()), None, 0);
+    let (evicted, mut slot, mut received) = (Arc::new(Notify::new()), None, 0);
     while start.elapsed() + SLOW < budget {
         let was_evicted = timeout_at(Instant::now() + SLOW, evicted.notified()).await.is_ok();
         let inbound = lock(&shared.inbound);
@@ -48,7 +48,7 @@ async fn while_request_arrives(proxy: &Proxy, shared: &Shared, start: Instant, b
             return Some(out_of_time(shared, LONGEST_REQUEST));
         }
         let enter = || proxy.slow_senders.enter(Duration::ZERO, evicted.clone());
-        seat = is_slow.then(|| seat.unwrap_or_else(enter));
+        slot = is_slow.then(|| slot.unwrap_or_else(enter));
     }
     None
 }

@@ -12,7 +12,7 @@ use tokio_rustls::LazyConfigAcceptor;
 use tokio_rustls::server::TlsStream;
 
 use super::Proxy;
-use super::connection_limit::Seat;
+use super::connection_limit::Slot;
 use super::failed_handshakes::Refusal;
 use super::read_size::Buffered;
 use crate::record::{Cause, Failure};
@@ -24,16 +24,16 @@ const TIMEOUT: Duration = Duration::from_secs(11);
 const TIMEOUT_AT_SHUTDOWN: Duration = Duration::from_secs(1);
 /// A certificate that is about to be mounted is worth a short wait.
 const CERTIFICATE_WAIT: Duration = Duration::from_secs(2);
-/// While others wait for a seat, a caller gets this long for its hello, and then this long for its first request.
-pub const HELLO_PATIENCE: Duration = Duration::from_millis(100);
-const REQUEST_PATIENCE: Duration = Duration::from_secs(1);
+/// While others wait for a slot, a caller gets this long for its hello, and then this long for its first request.
+pub const HELLO_GRACE: Duration = Duration::from_millis(100);
+const REQUEST_GRACE: Duration = Duration::from_secs(1);
 const HANDSHAKE_RECORD: u8 = 0x16;
 
 /// `Err(None)` is a connection that closed without a word, as health checks and spare dials do.
 pub async fn accept(
     proxy: &Proxy,
     socket: TcpStream,
-    seat: &mut Seat,
+    slot: &mut Slot,
     evicted: &Notify,
 ) -> Result<TlsStream<Buffered<TcpStream>>, Option<Refusal>> {
     crate::upstream::tune(&socket);
@@ -47,7 +47,7 @@ pub async fn accept(
             return Ok(Err(refuse(socket, &first[..length]).await));
         }
         let hello = LazyConfigAcceptor::new(rustls::server::Acceptor::default(), Buffered::new(socket)).await?;
-        seat.extend(REQUEST_PATIENCE);
+        slot.extend(REQUEST_GRACE);
         host = hello.client_hello().server_name().map(str::to_owned);
         if identity.get().is_err() {
             let _ = timeout(CERTIFICATE_WAIT, identity.available()).await;

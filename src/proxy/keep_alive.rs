@@ -75,7 +75,7 @@ pub async fn close_when_webhook_dies(proxy: &Proxy) {
     };
     loop {
         proxy.upstream.dropped.notified().await;
-        if !proxy.target.is_loopback() || proxy.keep_alives.close.receiver_count() == 0 {
+        if !proxy.settings.target.is_loopback() || proxy.keep_alives.close.receiver_count() == 0 {
             continue;
         }
         // A dying process may close its connections before its listener, so the second look decides.

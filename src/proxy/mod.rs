@@ -30,14 +30,15 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::net::target::Target;
+use crate::record::Peer;
 use crate::telemetry::{Metrics, Recorder, Sampler, Telemetry};
 use crate::tls::{self, Bundle, ClientTls, Current, Identity, Verification};
 use crate::upstream::Upstream;
-use crate::util::memory_budget::Memory;
-use connection_limit::Room;
+use crate::util::memory_budget::MemoryBudget;
+use connection_limit::ConnectionLimit;
 use failed_handshakes::Refusals;
 use keep_alive::KeepAlives;
-pub use routes::{Routes, Webhook};
+pub use routes::Routes;
 pub use self_test::PASSED as SELF_TEST_PASSED;
 
 /// No apiserver waits longer than 30 s, so whatever still runs after this is not a review.
@@ -109,18 +110,18 @@ pub struct Proxy {
     settings: Settings,
     server_tls: Arc<rustls::ServerConfig>,
     upstream: Arc<Upstream>,
-    target: Arc<Target>,
+    peer: Arc<Peer>,
     recorder: Recorder,
     metrics: Arc<Metrics>,
     sampler: Sampler,
     in_flight: AtomicUsize,
     late_listeners: Arc<Semaphore>,
     attempts: retried_calls::Attempts,
-    request_memory: Arc<Memory>,
-    answer_memory: Arc<Memory>,
-    newcomers: Arc<Room>,
-    idlers: Arc<Room>,
-    slow_senders: Arc<Room>,
+    request_memory: Arc<MemoryBudget>,
+    answer_memory: Arc<MemoryBudget>,
+    newcomers: Arc<ConnectionLimit>,
+    idlers: Arc<ConnectionLimit>,
+    slow_senders: Arc<ConnectionLimit>,
     keep_alives: KeepAlives,
     refusals: Refusals,
     tasks: TaskTracker,
@@ -142,18 +143,25 @@ impl Proxy {
                 settings.client_ca.clone(),
             )?,
             upstream: Upstream::new(settings.target.clone(), settings.upstream_tls.clone(), MAX_IDLE),
-            target: Arc::new(settings.target.clone()),
+            peer: Arc::new(Peer {
+                host: settings.target.host.clone(),
+                port: settings.target.port,
+                origin: settings.target.to_string(),
+            }),
             recorder,
             metrics: telemetry.metrics.clone(),
             sampler: telemetry.sampler,
             in_flight: AtomicUsize::new(0),
             late_listeners: Arc::new(Semaphore::new(MAX_LATE_LISTENERS)),
             attempts: retried_calls::Attempts::default(),
-            request_memory: Memory::of(limits.check_memory.max(capture_memory)),
-            answer_memory: Memory::of(limits.max_body.max(ANSWER_MEMORY)),
-            newcomers: Room::new(waiting, "connections have yet to send a request"),
-            idlers: Room::new(waiting, "connections are idle"),
-            slow_senders: Room::new((limits.max_in_flight / 4).min(waiting), "callers are slow to send their requests"),
+            request_memory: MemoryBudget::of(limits.check_memory.max(capture_memory)),
+            answer_memory: MemoryBudget::of(limits.max_body.max(ANSWER_MEMORY)),
+            newcomers: ConnectionLimit::new(waiting, "connections have yet to send a request"),
+            idlers: ConnectionLimit::new(waiting, "connections are idle"),
+            slow_senders: ConnectionLimit::new(
+                (limits.max_in_flight / 4).min(waiting),
+                "callers are slow to send their requests",
+            ),
             keep_alives: KeepAlives::default(),
             refusals: Refusals::default(),
             tasks: TaskTracker::new(),

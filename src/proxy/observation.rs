@@ -126,7 +126,8 @@ impl Observation {
         record.timing.budget_ms = arrival.budget.map(|budget| budget.as_millis() as u64);
         record.response.http_status = progress.status;
         record.response.bytes = progress.body_received;
-        let upstream = progress.address.map_or_else(|| proxy.target.authority(), |address| address.to_string());
+        let upstream =
+            progress.address.map_or_else(|| proxy.settings.target.authority(), |address| address.to_string());
 
         let uid = review.request.uid.as_deref().unwrap_or_default();
         let mut captured_changes = None;

@@ -6,11 +6,11 @@ use super::*;
 use crate::net::listen::Address;
 use crate::record::Record;
 use crate::tls::generate::Generated;
-use crate::upstream::Caller;
+use crate::upstream::ReviewClient;
 
 pub const PANIC_IN_SCANNER: &[u8] = b"panic in the scanner";
 const PANIC_IN_RECORDER: &[u8] = b"panic in the recorder";
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 fn listen(tls: bool) -> (TcpListener, Target) {
     let listener = Address::LOOPBACK.reserve("").unwrap().listen().unwrap();
@@ -25,14 +25,14 @@ async fn a_panic_while_observing_costs_that_record_and_not_the_call() {
         let body = http_body_util::BodyExt::collect(request).await.unwrap().to_bytes();
         http::Response::new(String::from_utf8(body.into()).unwrap())
     };
-    tokio::spawn(crate::net::http_server::serve(listener, 8, PATIENCE, echo));
+    tokio::spawn(crate::net::http_server::serve(listener, 8, TIMEOUT, echo));
 
     let (mut telemetry, (sizes, recorded)) = (Telemetry::silent().unwrap(), mpsc::channel());
     let listener = move |record: &Record| {
         assert_ne!(record.request.bytes, PANIC_IN_RECORDER.len() as u64, "this panic is planted");
         sizes.send(record.request.bytes).unwrap();
     };
-    let recorder = telemetry.recorder(None, PATIENCE, vec![Box::new(listener)]).unwrap();
+    let recorder = telemetry.recorder(None, TIMEOUT, vec![Box::new(listener)]).unwrap();
     let identity = Current::fixed(Generated::for_names(&["proxy".into()]).unwrap().identity().unwrap());
     let verification = Verification::Compare(identity.clone());
     let proxy = Proxy::new(Settings::new(identity, webhook, None, Routes::new(&[])), &telemetry, recorder).unwrap();
@@ -40,11 +40,11 @@ async fn a_panic_while_observing_costs_that_record_and_not_the_call() {
     tokio::spawn(proxy.serve(listener, std::future::pending()));
 
     let tls = ClientTls { server_name: "proxy".try_into().unwrap(), verification, identity: None };
-    let caller = Caller::new(target, Some(tls), "proxy", "/", PATIENCE, None);
+    let caller = ReviewClient::new(target, Some(tls), "proxy", "/", TIMEOUT, None);
     for body in [PANIC_IN_SCANNER, PANIC_IN_RECORDER, b"fine"] {
         let answer = caller.send(body.into()).await.unwrap();
         assert_eq!((answer.status, &answer.body[..]), (200, body));
     }
-    assert_eq!(recorded.recv_timeout(PATIENCE), Ok(4));
+    assert_eq!(recorded.recv_timeout(TIMEOUT), Ok(4));
     assert!(telemetry.metrics.render().contains("webhook_tap_dropped_total{what=\"records\"} 2\n"));
 }

@@ -13,7 +13,7 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 
 use crate::admission::Scanner;
 use crate::upstream::Progress;
-use crate::util::memory_budget::{Memory, Share};
+use crate::util::memory_budget::{MemoryBudget, Share};
 use crate::util::sync::lock;
 
 /// hyper sees a hang-up only while it reads, so this much is read even if the webhook takes none.
@@ -84,7 +84,7 @@ pub struct Shared {
 }
 
 impl Inbound {
-    pub fn new(body: Incoming, limit: u64, memory: &Arc<Memory>, always_kept: bool) -> Self {
+    pub fn new(body: Incoming, limit: u64, memory: &Arc<MemoryBudget>, always_kept: bool) -> Self {
         let declared = body.size_hint().exact();
         Self {
             state: if body.is_end_stream() { State::Complete } else { State::Open },

@@ -1,10 +1,10 @@
 //! Why a call failed, what that means, and what to do next.
 
-use super::enums::words;
+use crate::util::string_enum;
 
 macro_rules! causes {
     ($($variant:ident = $code:literal, $meaning:literal, $next:literal;)+) => {
-        words! { Cause { $($variant = $code,)+ } }
+        string_enum! { Cause { $($variant = $code,)+ } }
 
         impl Cause {
             #[cfg(test)]

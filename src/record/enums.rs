@@ -1,43 +1,8 @@
-//! The fixed words of a record.
+//! The record's enums, each written as a fixed string.
 
-/// An enum whose variants are written as fixed words.
-macro_rules! words {
-    ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $word:literal,)+ }) => {
-        $(#[$meta])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
-        pub enum $name {
-            $($(#[$doc])* #[serde(rename = $word)] $variant,)+
-        }
+use crate::util::string_enum;
 
-        impl $name {
-            pub fn as_str(self) -> &'static str {
-                match self {
-                    $(Self::$variant => $word,)+
-                }
-            }
-        }
-
-        impl std::str::FromStr for $name {
-            type Err = String;
-
-            fn from_str(word: &str) -> Result<Self, String> {
-                $(if word.eq_ignore_ascii_case($word) {
-                    return Ok(Self::$variant);
-                })+
-                Err(format!("{word:?} is not one of {}", [$($word),+].join(", ")))
-            }
-        }
-
-        impl std::fmt::Display for $name {
-            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                f.pad(self.as_str())
-            }
-        }
-    };
-}
-pub(crate) use words;
-
-words! {
+string_enum! {
     #[derive(Default)]
     Outcome {
         Allowed = "allowed",
@@ -51,7 +16,7 @@ words! {
     }
 }
 
-words! {
+string_enum! {
     /// What the apiserver does with one answer.
     #[derive(Default)]
     Effect {
@@ -63,7 +28,7 @@ words! {
     }
 }
 
-words! {
+string_enum! {
     WebhookType {
         Mutating = "mutating",
         Validating = "validating",
@@ -71,14 +36,14 @@ words! {
     }
 }
 
-words! {
+string_enum! {
     FailurePolicy {
         Fail = "Fail",
         Ignore = "Ignore",
     }
 }
 
-words! {
+string_enum! {
     /// How far a call had come.
     Phase {
         Accept = "accept",
@@ -91,7 +56,7 @@ words! {
     }
 }
 
-words! {
+string_enum! {
     /// Something worth a look, whatever the outcome.
     Note {
         NearDeadline = "near_deadline",

@@ -3,29 +3,17 @@
 use std::time::Duration;
 
 use crate::record::{Outcome, Record};
-use crate::util::units::{millis, parse_duration};
+use crate::util::units::millis;
 
-#[derive(Clone, Default, clap::Args)]
-#[command(next_help_heading = "Filters, which must all hold")]
+/// A record must meet every field that is set, and any one item of a list.
+#[derive(Clone, Default)]
 pub struct Filter {
-    /// Only calls that failed
-    #[arg(long)]
-    failed: bool,
-    /// Only calls with this outcome; repeatable
-    #[arg(long, value_name = "OUTCOME")]
-    outcome: Vec<Outcome>,
-    /// Only calls that took longer
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    slower_than: Option<Duration>,
-    /// Only objects of this kind or resource, such as Pod or pods; repeatable
-    #[arg(long)]
-    kind: Vec<String>,
-    /// Only objects in this namespace; repeatable
-    #[arg(long, value_name = "NAMESPACE")]
-    object_namespace: Vec<String>,
-    /// Only requests by this user; repeatable
-    #[arg(long)]
-    user: Vec<String>,
+    pub failed: bool,
+    pub outcomes: Vec<Outcome>,
+    pub slower_than: Option<Duration>,
+    pub kinds: Vec<String>,
+    pub namespaces: Vec<String>,
+    pub users: Vec<String>,
 }
 
 impl Filter {
@@ -36,10 +24,10 @@ impl Filter {
                 || value.as_ref().is_some_and(|value| wanted.iter().any(|one| one.eq_ignore_ascii_case(value)))
         };
         (!self.failed || record.outcome == Outcome::Failed)
-            && (self.outcome.is_empty() || self.outcome.contains(&record.outcome))
+            && (self.outcomes.is_empty() || self.outcomes.contains(&record.outcome))
             && self.slower_than.is_none_or(|limit| record.timing.total_ms > millis(limit))
-            && (among(&self.kind, &request.kind) || among(&self.kind, &request.resource))
-            && among(&self.object_namespace, &request.namespace)
-            && among(&self.user, &request.user)
+            && (among(&self.kinds, &request.kind) || among(&self.kinds, &request.resource))
+            && among(&self.namespaces, &request.namespace)
+            && among(&self.users, &request.user)
     }
 }

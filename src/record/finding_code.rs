@@ -1,8 +1,9 @@
 //! The codes that `check` and `explain` give: every cause, and the faults that no proxy can see.
 
-use crate::record::{Cause, words};
+use crate::record::Cause;
+use crate::util::string_enum;
 
-words! {
+string_enum! {
     Fault {
         Denied = "denied",
         InternalErrorAsDenial = "internal_error_as_denial",

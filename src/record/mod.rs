@@ -7,15 +7,16 @@ pub mod finding_code;
 pub mod summary;
 pub mod table;
 mod trace;
+mod webhook;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize, Serializer};
 
 pub use cause::Cause;
-pub(crate) use enums::words;
 pub use enums::{Effect, FailurePolicy, Note, Outcome, Phase, WebhookType};
 pub use filter::Filter;
-pub use trace::Trace;
+pub use trace::{Peer, Trace};
+pub use webhook::Webhook;
 
 /// The version of the record's JSON. Fields may be added without changing it.
 pub const SCHEMA: u32 = 1;

@@ -1,5 +1,14 @@
 //! A call's place in a distributed trace (W3C Trace Context).
 
+/// Where a call was sent.
+#[derive(Debug)]
+pub struct Peer {
+    pub host: String,
+    pub port: u16,
+    /// The URL up to its path.
+    pub origin: String,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Trace {
     pub id: u128,
@@ -11,7 +20,7 @@ pub struct Trace {
     pub sampled: bool,
     pub state: Option<String>,
     /// What only the spans need: where the call went, and the status that the caller got.
-    pub target: Option<std::sync::Arc<crate::net::target::Target>>,
+    pub peer: Option<std::sync::Arc<Peer>>,
     pub status_sent: Option<u16>,
 }
 

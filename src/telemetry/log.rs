@@ -14,7 +14,7 @@ use super::sink::{Sink, style_of};
 use crate::record::Record;
 use crate::record::table::Style;
 
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Format {
     Table,
     Json,

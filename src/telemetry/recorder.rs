@@ -95,9 +95,9 @@ impl Recorder {
 
     /// Waits until every record so far is written, or until the deadline.
     pub fn finish(&self, deadline: Instant) {
-        let patience = deadline.saturating_duration_since(Instant::now());
+        let timeout = deadline.saturating_duration_since(Instant::now());
         let busy = |queue: &mut Queue| queue.working || !queue.jobs.is_empty();
-        let waited = self.0.changed.wait_timeout_while(lock(&self.0.queue), patience, busy);
+        let waited = self.0.changed.wait_timeout_while(lock(&self.0.queue), timeout, busy);
         let unfinished = waited.unwrap_or_else(PoisonError::into_inner).0.jobs.len();
         self.0.lost.fetch_add(unfinished as u64, Relaxed);
         self.0.log.iter().for_each(|log| log.flush(deadline));

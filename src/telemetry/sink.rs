@@ -70,9 +70,9 @@ impl Sink {
     }
 
     pub fn flush(&self, deadline: Instant) {
-        let patience = deadline.saturating_duration_since(Instant::now());
+        let timeout = deadline.saturating_duration_since(Instant::now());
         let busy = |state: &mut State| state.writing || !state.queued.is_empty();
-        let waited = self.0.changed.wait_timeout_while(lock(&self.0.state), patience, busy);
+        let waited = self.0.changed.wait_timeout_while(lock(&self.0.state), timeout, busy);
         let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         self.0.lost.fetch_add(lines_in(&state.queued), Relaxed);
     }

@@ -106,14 +106,14 @@ impl Attributes<'_> {
 }
 
 fn client_attributes(record: &Record, method: Option<&str>, mut all: Attributes<'_>) {
-    let (connection, target) = (&record.connection, record.trace.target.as_deref());
+    let (connection, target) = (&record.connection, record.trace.peer.as_deref());
     all.text("http.request.method", method);
     all.whole("http.response.status_code", record.response.http_status.map(i64::from));
     all.text("network.protocol.version", Some("1.1"));
     if let Some(target) = target {
         all.text("server.address", Some(&target.host));
         all.whole("server.port", Some(target.port.into()));
-        all.shown("url.full", Some(format_args!("{target}{}", record.path.as_deref().unwrap_or("/"))));
+        all.shown("url.full", Some(format_args!("{}{}", target.origin, record.path.as_deref().unwrap_or("/"))));
     }
     all.text("error.type", record.cause.map(|cause| cause.as_str()));
     all.flag("webhook_tap.connection.reused", connection.reused);

@@ -9,7 +9,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
-use super::counting_socket::{Evidence, Wire};
+use super::counting_socket::{CountingSocket, Evidence};
 use super::response_reader::Plaintext;
 use super::{Progress, Stream, Target};
 use crate::record::{Cause, Failure, Phase};
@@ -86,9 +86,9 @@ pub async fn secure(
     settings: &ClientTls,
 ) -> Result<(Box<dyn Plaintext>, Arc<Handshake>), Failure> {
     let (config, handshake) = settings.begin().map_err(|error| Cause::TlsIncompatible.because(error.to_string()))?;
-    let wire = Wire::new(socket);
-    let evidence = wire.evidence();
-    match timeout(HANDSHAKE_TIMEOUT, TlsConnector::from(config).connect(settings.server_name.clone(), wire)).await {
+    let socket = CountingSocket::new(socket);
+    let evidence = socket.evidence();
+    match timeout(HANDSHAKE_TIMEOUT, TlsConnector::from(config).connect(settings.server_name.clone(), socket)).await {
         Ok(Ok(mut stream)) => {
             stream.get_mut().1.set_buffer_limit(Some(UNSENT));
             Ok((Box::new(stream), handshake))
@@ -143,9 +143,9 @@ pub async fn served_by(stream: impl Stream, name: &str) -> Result<tls::Served, F
 
 /// Whether a port that we were told to send plain HTTP to answers a TLS hello in kind.
 pub async fn speaks_tls(target: &Target) -> Option<bool> {
-    const PATIENCE: Duration = Duration::from_millis(300);
-    let wire = Wire::new(timeout(PATIENCE, dial(target, &Mutex::default())).await.ok()?.ok()?);
-    let evidence = wire.evidence();
-    let _ = timeout(PATIENCE, served_by(wire, &target.host)).await;
+    const TIMEOUT: Duration = Duration::from_millis(300);
+    let socket = CountingSocket::new(timeout(TIMEOUT, dial(target, &Mutex::default())).await.ok()?.ok()?);
+    let evidence = socket.evidence();
+    let _ = timeout(TIMEOUT, served_by(socket, &target.host)).await;
     Some(matches!(evidence.first_bytes()[..], [0x15 | 0x16, 0x03, ..]))
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::Progress;
 use super::head::Unreadable;
-use super::response_reader::{Ending, Link};
+use super::response_reader::{Ending, ResponseReader};
 use crate::record::{Cause, Failure, Phase};
 use crate::tls::{self, Handshake};
 use crate::util::units::show_duration;
@@ -16,7 +16,7 @@ const FINDING_LIFE: Duration = Duration::from_secs(2);
 
 pub struct Connection {
     pub id: u64,
-    pub link: Link,
+    pub responses: ResponseReader,
     pub handshake: Option<Arc<Handshake>>,
     pub address: Option<SocketAddr>,
     pub opened: Instant,
@@ -26,7 +26,7 @@ pub struct Connection {
 
 impl Connection {
     pub fn begin_exchange(&mut self, progress: &mut Progress) {
-        self.link.received = 0;
+        self.responses.received = 0;
         progress.address = self.address;
         progress.idled = self.idle_since.map(|since| since.elapsed());
         progress.finding = self.handshake.as_ref().and_then(|handshake| handshake.finding.get().cloned());

@@ -26,13 +26,13 @@ impl Evidence {
     }
 }
 
-pub struct Wire<S> {
+pub struct CountingSocket<S> {
     socket: S,
     evidence: Arc<Evidence>,
     write_error: Option<io::ErrorKind>,
 }
 
-impl<S> Wire<S> {
+impl<S> CountingSocket<S> {
     pub fn new(socket: S) -> Self {
         Self { socket, evidence: Arc::default(), write_error: None }
     }
@@ -54,7 +54,7 @@ impl<S> Wire<S> {
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Wire<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for CountingSocket<S> {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let before = buf.filled().len();
         ready!(Pin::new(&mut self.socket).poll_read(cx, buf))?;
@@ -71,7 +71,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Wire<S> {
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for Wire<S> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for CountingSocket<S> {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
         let result = ready!(Pin::new(&mut self.socket).poll_write(cx, buf));
         Poll::Ready(self.forgive(result, buf.len()))

@@ -28,11 +28,11 @@ use crate::tls::ClientTls;
 use crate::util::sync::lock;
 pub use connect::{dial, served_by};
 use connection::Connection;
-use counting_socket::Wire;
+use counting_socket::CountingSocket;
 pub use progress::Progress;
 pub use reply::Reply;
-use response_reader::{Link, Plaintext};
-pub use review_client::Caller;
+use response_reader::{Plaintext, ResponseReader};
+pub use review_client::ReviewClient;
 
 /// The apiserver's own idle limit, so a webhook that suits it suits us.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
@@ -129,7 +129,7 @@ impl Upstream {
     }
 
     fn is_usable(&self, connection: &mut Connection) -> bool {
-        let is_quiet = connection.link.is_quiet(&self.alarm);
+        let is_quiet = connection.responses.is_quiet(&self.alarm);
         if !is_quiet {
             self.dropped.notify_one();
         }
@@ -162,11 +162,11 @@ impl Upstream {
                 *lock(&self.certificate_expires) = handshake.served.get().map(|served| served.expires);
                 (stream, Some(handshake))
             }
-            None => (Box::new(BufReader::new(Wire::new(socket))), None),
+            None => (Box::new(BufReader::new(CountingSocket::new(socket))), None),
         };
         Ok(Connection {
             id: self.opened.fetch_add(1, Relaxed),
-            link: Link { stream, received: 0 },
+            responses: ResponseReader { stream, received: 0 },
             handshake,
             address: lock(progress).address,
             opened: Instant::now(),

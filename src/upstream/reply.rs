@@ -8,12 +8,12 @@ use bytes::Bytes;
 use http::{Method, Request, StatusCode, header};
 
 use super::head::{Framing, Head, HeadReader};
-use super::response_reader::{Ending, Link};
+use super::response_reader::{Ending, ResponseReader};
 use super::sending::Sending;
 use super::{Body, Connection, Progress, Upstream};
 use crate::admission::Answer;
 use crate::record::{Cause, Failure, Phase};
-use crate::util::memory_budget::{Memory, Share};
+use crate::util::memory_budget::{MemoryBudget, Share};
 use crate::util::sync::lock;
 use crate::util::units::show_size;
 
@@ -32,10 +32,10 @@ impl Exchange {
         &mut self,
         cx: &mut Context<'_>,
         progress: &Mutex<Progress>,
-        read: impl FnOnce(&mut Link, &mut Context<'_>) -> Poll<Result<T, Ending>>,
+        read: impl FnOnce(&mut ResponseReader, &mut Context<'_>) -> Poll<Result<T, Ending>>,
     ) -> Poll<Result<T, Failure>> {
-        let link = &mut self.connection.link;
-        let sent = self.sending.as_mut().map_or(Poll::Pending, |sending| sending.poll(cx, &mut link.stream));
+        let responses = &mut self.connection.responses;
+        let sent = self.sending.as_mut().map_or(Poll::Pending, |sending| sending.poll(cx, &mut responses.stream));
         let mut progress = lock(progress);
         progress.sent = self.sending.as_ref().map_or(progress.sent, |sending| sending.sent);
         let result = match sent {
@@ -43,11 +43,11 @@ impl Exchange {
             Poll::Ready(Ok(())) => {
                 self.sending = None;
                 progress.enter(Phase::Wait);
-                read(link, cx)
+                read(responses, cx)
             }
-            Poll::Pending => read(link, cx),
+            Poll::Pending => read(responses, cx),
         };
-        progress.received = link.received;
+        progress.received = responses.received;
         result.map_err(|ending| self.connection.diagnose(ending, &progress))
     }
 }
@@ -76,7 +76,7 @@ impl Reply {
         let mut exchange = Exchange { connection, sending: Some(Sending::new(request)) };
         let mut reader = HeadReader::default();
         let Head { parts: head, mut framing, mut keeps_alive } =
-            poll_fn(|cx| exchange.poll(cx, progress, |link, cx| link.poll_head(cx, &mut reader))).await?;
+            poll_fn(|cx| exchange.poll(cx, progress, |responses, cx| responses.poll_head(cx, &mut reader))).await?;
         let mut progress = lock(progress);
         progress.enter(Phase::Receive);
         progress.status = Some(head.status.as_u16());
@@ -97,7 +97,7 @@ impl Reply {
     }
 
     fn release(&mut self) {
-        // After an early answer the rest of the request would still be on the wire.
+        // After an early answer the rest of the request would still be on the socket.
         if let Some(Exchange { connection, sending: None }) = self.exchange.take().filter(|_| self.keeps_alive) {
             self.upstream.put_idle(connection);
         }
@@ -106,7 +106,7 @@ impl Reply {
     fn poll_more(&mut self, cx: &mut Context<'_>, progress: &Mutex<Progress>) -> Poll<Result<(), Failure>> {
         let Self { exchange: Some(exchange), framing, body, .. } = self else { return Poll::Ready(Ok(())) };
         let before = body.len();
-        let has_ended = ready!(exchange.poll(cx, progress, |link, cx| link.poll_body(cx, framing, body)))?;
+        let has_ended = ready!(exchange.poll(cx, progress, |responses, cx| responses.poll_body(cx, framing, body)))?;
         let mut progress = lock(progress);
         progress.body_received += (body.len() - before) as u64;
         self.check_size(progress.body_received)?;
@@ -143,7 +143,7 @@ impl Reply {
     pub async fn gather(
         &mut self,
         limit: u64,
-        memory: &Arc<Memory>,
+        memory: &Arc<MemoryBudget>,
         progress: &Mutex<Progress>,
     ) -> Result<bool, Failure> {
         self.limit = limit;

@@ -34,13 +34,13 @@ impl From<io::Error> for Ending {
     }
 }
 
-pub struct Link {
+pub struct ResponseReader {
     pub stream: Box<dyn Plaintext>,
     /// In the present exchange.
     pub received: u64,
 }
 
-impl Link {
+impl ResponseReader {
     /// Whether the webhook has neither closed nor spoken out of turn. `waker` hears when that may have changed.
     pub fn is_quiet(&mut self, waker: &Waker) -> bool {
         Pin::new(&mut self.stream).poll_fill_buf(&mut Context::from_waker(waker)).is_pending()

@@ -12,7 +12,7 @@ use crate::admission::{Answer, Question, Scanner, Verdict, judge};
 use crate::net::target::Target;
 use crate::record::{Cause, Failure, Outcome, WebhookType};
 use crate::tls::ClientTls;
-use crate::util::memory_budget::Memory;
+use crate::util::memory_budget::MemoryBudget;
 use crate::util::sync::lock;
 use crate::util::units::show_duration;
 
@@ -21,7 +21,7 @@ const MAX_IDLE: usize = 25;
 const MAX_ANSWER: u64 = 64 << 20;
 const WARM_UP: Duration = Duration::from_secs(1);
 
-pub struct Caller {
+pub struct ReviewClient {
     upstream: Arc<Upstream>,
     host: String,
     /// With the `?timeout=`.
@@ -30,7 +30,7 @@ pub struct Caller {
     webhook_type: Option<WebhookType>,
 }
 
-impl Caller {
+impl ReviewClient {
     pub fn new(
         target: Target,
         tls: Option<ClientTls>,
@@ -65,7 +65,7 @@ impl Caller {
         let progress = Mutex::default();
         let exchange = async {
             let mut reply = self.upstream.send(request, &progress).await?;
-            reply.gather(MAX_ANSWER, &Memory::of(u64::MAX), &progress).await?;
+            reply.gather(MAX_ANSWER, &MemoryBudget::of(u64::MAX), &progress).await?;
             Ok(reply.into_answer().1)
         };
         match tokio::time::timeout(self.timeout, exchange).await {

@@ -4,15 +4,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// What is left of the budget.
-pub struct Memory(AtomicU64);
+pub struct MemoryBudget(AtomicU64);
 
 /// Given back when it is dropped.
 pub struct Share {
     bytes: u64,
-    memory: Arc<Memory>,
+    memory: Arc<MemoryBudget>,
 }
 
-impl Memory {
+impl MemoryBudget {
     pub fn of(bytes: u64) -> Arc<Self> {
         Arc::new(Self(AtomicU64::new(bytes)))
     }

@@ -2,6 +2,9 @@
 
 pub mod json;
 pub mod memory_budget;
+mod string_enum;
 pub mod sync;
 pub mod text;
 pub mod units;
+
+pub(crate) use string_enum::string_enum;

@@ -11,10 +11,9 @@ use crate::k8s::{Access, Cluster, Registration, Selector, bundle_in};
 use crate::net::target::Target;
 use crate::record::WebhookType;
 use crate::tls::{Bundle, ClientTls, Current, FileSource, Verification};
-use crate::upstream::Caller;
+use crate::upstream::ReviewClient;
 use crate::util::json::Fields;
 use crate::util::text::printable;
-use crate::util::units::parse_lifetime;
 
 #[derive(Clone)]
 pub enum Where {
@@ -34,32 +33,19 @@ impl FromStr for Where {
     }
 }
 
-#[derive(clap::Args)]
-#[command(next_help_heading = "The target")]
+/// How the destination is reached, and what it may be sent.
 pub struct Guards {
-    /// With a URL: the CAs to trust [default: the system's roots]
-    #[arg(long, value_name = "FILE")]
-    ca: Option<PathBuf>,
-    /// With a URL: the name that its certificate must have [default: the URL's host]
-    #[arg(long, value_name = "NAME")]
-    server_name: Option<String>,
-    /// With a URL: mutating or validating [default: a patch is taken to be legal]
-    #[arg(long = "type", value_name = "TYPE")]
-    webhook_type: Option<WebhookType>,
-    /// Each call's time budget [default: the webhook's timeoutSeconds, or 10s]
-    #[arg(long, value_name = "DURATION", value_parser = parse_lifetime)]
-    timeout: Option<Duration>,
-    /// Do not mark the calls as dry runs, so that the webhook may act on them
-    #[arg(long)]
+    pub ca: Option<PathBuf>,
+    pub server_name: Option<String>,
+    pub webhook_type: Option<WebhookType>,
+    pub timeout: Option<Duration>,
     pub no_dry_run: bool,
-    /// Send load to a live webhook without asking
-    #[arg(long, short)]
-    yes: bool,
-    #[command(flatten)]
+    /// The user has agreed already.
+    pub yes: bool,
     pub cluster: Access,
 }
 
-pub struct Subject {
+pub struct Destination {
     pub name: String,
     pub path: String,
     pub timeout: Duration,
@@ -113,11 +99,11 @@ impl Guards {
         self.timeout.unwrap_or(Duration::from_secs(webhook.map_or(10, Registration::timeout_seconds)))
     }
 
-    pub fn at_url(&self, target: &Target, path: &str) -> Result<Subject> {
+    pub fn at_url(&self, target: &Target, path: &str) -> Result<Destination> {
         let bundle =
             self.ca.as_ref().map_or_else(|| Ok(Bundle::system()), |path| FileSource::new("--ca", path).bundle())?;
         let named = Target { host: self.server_name.clone().unwrap_or(target.host.clone()), ..target.clone() };
-        Subject::new(
+        Destination::new(
             format!("{target}{path}"),
             target.clone(),
             &named,
@@ -128,7 +114,7 @@ impl Guards {
         )
     }
 
-    pub async fn at_webhook(&self, cluster: &Cluster, webhook: &Registration) -> Result<Subject> {
+    pub async fn at_webhook(&self, cluster: &Cluster, webhook: &Registration) -> Result<Destination> {
         let destination = webhook.destination()?;
         let mut target = destination.clone();
         if let Some(reference) = webhook.service() {
@@ -148,7 +134,7 @@ impl Guards {
             bail!("{why}; use --in-cluster or --through-apiserver");
         }
         let bundle = Bundle::from_pem(&bundle_in(&webhook.spec["clientConfig"])).unwrap_or_else(|_| Bundle::system());
-        let subject = Subject::new(
+        let subject = Destination::new(
             webhook.to_string(),
             target,
             &destination,
@@ -157,11 +143,11 @@ impl Guards {
             self.timeout(Some(webhook)),
             Some(webhook.webhook_type),
         )?;
-        Ok(Subject { webhook: Some(webhook.clone()), ..subject })
+        Ok(Destination { webhook: Some(webhook.clone()), ..subject })
     }
 }
 
-impl Subject {
+impl Destination {
     fn new(
         name: String,
         target: Target,
@@ -184,8 +170,8 @@ impl Subject {
         Ok(Self { name, path: path.into(), timeout, webhook: None, target, tls, host: named.authority(), webhook_type })
     }
 
-    pub fn caller(&self, path: &str, webhook_type: Option<WebhookType>) -> Caller {
-        Caller::new(
+    pub fn caller(&self, path: &str, webhook_type: Option<WebhookType>) -> ReviewClient {
+        ReviewClient::new(
             self.target.clone(),
             self.tls.clone(),
             &self.host,

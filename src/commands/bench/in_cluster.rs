@@ -12,8 +12,9 @@ use kube::api::{Api, LogParams};
 use serde_json::{Value, json};
 
 use super::{Inputs, Results, Run};
-use crate::commands::redirect::{Placement, wait_until_started};
-use crate::k8s::{Cluster, Registration, bundle_in, is_ready, kinds};
+use crate::k8s::pod_spec::Placement;
+use crate::k8s::pod_status::{is_ready, wait_until_started};
+use crate::k8s::{Cluster, Registration, bundle_in, kinds};
 use crate::net::target::Target;
 use crate::util::json::Fields;
 

@@ -85,7 +85,7 @@ fn built_in_pod() -> Value {
     let container = json!({
         "name": "app", "image": "registry.example.com/shop/app:1.0", "ports": [{"containerPort": 8080, "protocol": "TCP"}],
         "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}, "limits": {"memory": "128Mi"}},
-        "securityContext": crate::commands::inject::security_context(None),
+        "securityContext": crate::k8s::pod_spec::security_context(None),
     });
     json!({"kind": "Pod", "apiVersion": "v1", "metadata": {"name": "webhook-tap-bench", "namespace": "default", "labels": {"app": "bench"}}, "spec": {"containers": [container]}})
 }

@@ -18,7 +18,7 @@ pub struct Schedule {
     pub rate: f64,
     pub calls: u64,
     /// How far behind we may fall before the rest is given up, so that every run ends.
-    pub patience: Duration,
+    pub max_lag: Duration,
 }
 
 #[derive(Default)]
@@ -60,7 +60,7 @@ pub async fn drive<T>(
             () = interrupted.cancelled(), if sending => (sending, tally.stopped) = (false, Some("interrupted".into())),
             () = &mut given_up => break,
             due = due_times.recv(), if sending && in_flight.len() < MAX_IN_FLIGHT => match due {
-                Some(due) if due.elapsed() > schedule.patience => (sending, tally.stopped) = (false, Some("we fell too far behind the schedule".into())),
+                Some(due) if due.elapsed() > schedule.max_lag => (sending, tally.stopped) = (false, Some("we fell too far behind the schedule".into())),
                 Some(due) => {
                     tally.late += u64::from(due.elapsed() > LATE);
                     in_flight.push(timed(tally.sent, due));

@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use super::destination::Subject;
+use super::destination::Destination;
 use super::inputs::Template;
 use super::load::{Schedule, drive};
 use crate::admission::{Scanner, patched_object};
@@ -47,7 +47,7 @@ pub struct Replayed {
     pub latency_ms: Latency,
 }
 
-impl Subject {
+impl Destination {
     /// A live webhook gets only its own calls, as far as the capture tells them apart.
     pub fn own_calls<'a>(&self, captured: &'a [Call]) -> Vec<(usize, &'a Call)> {
         let is_own = |call: &Call| {
@@ -62,24 +62,24 @@ impl Subject {
 }
 
 pub async fn replay(
-    subject: &Subject,
+    destination: &Destination,
     captured: &[Call],
     rate: f64,
     dry_run: bool,
     progress: &ProgressBar,
     interrupted: &CancellationToken,
 ) -> Result<Replayed> {
-    let calls = subject.own_calls(captured);
+    let calls = destination.own_calls(captured);
     if calls.is_empty() {
-        bail!("the capture holds no call for {}; check the file, or give a URL", subject.name);
+        bail!("the capture holds no call for {}; check the file, or give a URL", destination.name);
     }
     // A URL with no path of its own takes each call's.
-    let keeps_paths = subject.webhook.is_none() && subject.path == "/";
+    let keeps_paths = destination.webhook.is_none() && destination.path == "/";
     let mut callers = BTreeMap::new();
     for (_, call) in &calls {
-        callers
-            .entry((&call.path, call.webhook_type))
-            .or_insert_with(|| subject.caller(if keeps_paths { &call.path } else { &subject.path }, call.webhook_type));
+        callers.entry((&call.path, call.webhook_type)).or_insert_with(|| {
+            destination.caller(if keeps_paths { &call.path } else { &destination.path }, call.webhook_type)
+        });
     }
     let templates: Vec<Template> =
         calls.iter().map(|(_, call)| Template::new(call.request.clone(), dry_run)).collect::<Result<_>>()?;
@@ -93,10 +93,10 @@ pub async fn replay(
     }
     progress.set_length(calls.len() as u64);
     let (mut changed, mut before, mut after) = (Vec::new(), Summary::default(), Summary::default());
-    let schedule = Schedule { rate, calls: calls.len() as u64, patience: subject.timeout * 10 };
+    let schedule = Schedule { rate, calls: calls.len() as u64, max_lag: destination.timeout * 10 };
     let tally = drive(
         &schedule,
-        subject.webhook.is_some(),
+        destination.webhook.is_some(),
         interrupted,
         send,
         |index, latency, (mut verdict, uid): (crate::admission::Verdict, String)| {

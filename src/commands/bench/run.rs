@@ -3,17 +3,17 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use indicatif::ProgressBar;
 use tokio_util::sync::CancellationToken;
 
-use super::destination::Subject;
+use super::destination::Destination;
 use super::inputs::{Inputs, Template};
 use super::load::{Schedule, drive};
 use super::results::{Difference, Measured, Results};
 use crate::admission::Verdict;
-use crate::commands::check::{Report, Specimen, Survey};
-use crate::k8s::{ApiError, Cluster, Registration, Selector};
+use crate::k8s::dry_run::DryRun;
+use crate::k8s::{ApiError, Catalog, Cluster, Registration};
 use crate::record::finding_code::{Code, Fault};
 use crate::record::summary::Summary;
 use crate::record::{Cause, Outcome};
@@ -36,13 +36,14 @@ pub struct Run {
 }
 
 impl Run {
-    pub async fn direct(&self, subjects: &[Subject], inputs: &Inputs, dry_run: bool) -> Result<Results> {
-        let version = subjects[0].webhook.as_ref().map_or("v1", Registration::review_version);
+    pub async fn direct(&self, destinations: &[Destination], inputs: &Inputs, dry_run: bool) -> Result<Results> {
+        let version = destinations[0].webhook.as_ref().map_or("v1", Registration::review_version);
         let templates: Vec<Template> =
             inputs.reviews(version).into_iter().map(|review| Template::new(review, dry_run)).collect::<Result<_>>()?;
-        let callers: Vec<_> = subjects.iter().map(|subject| subject.caller(&subject.path, None)).collect();
+        let callers: Vec<_> =
+            destinations.iter().map(|destination| destination.caller(&destination.path, None)).collect();
         callers[0].warm_up().await;
-        let names: Vec<&str> = subjects.iter().map(|subject| subject.name.as_str()).collect();
+        let names: Vec<&str> = destinations.iter().map(|destination| destination.name.as_str()).collect();
         Ok(self
             .measure(&names, async |target, round| {
                 callers[target].call(templates[round % templates.len()].fresh().0).await
@@ -70,7 +71,7 @@ impl Run {
     async fn at_rate(&self, rate: f64, names: &[&str], call: &impl AsyncFn(usize, usize) -> Verdict) -> Results {
         let (targets, factor) = (names.len() as u64, if self.comparing { 2 } else { 1 });
         let calls = ((rate * self.duration.as_secs_f64()).round() as u64).max(1) * factor;
-        let schedule = Schedule { rate: rate * factor as f64, calls, patience: self.timeout };
+        let schedule = Schedule { rate: rate * factor as f64, calls, max_lag: self.timeout };
         self.progress.reset();
         self.progress.set_length(calls);
         self.progress.set_message(format!("{rate} calls/s"));
@@ -119,27 +120,31 @@ impl Run {
 }
 
 /// Server-side dry runs, which pass every webhook that matches and store nothing.
-pub async fn through_apiserver(run: &Run, cluster: &Cluster, selector: &Selector, inputs: &Inputs) -> Result<Results> {
-    let survey = Survey::take(cluster, Some(selector), &mut Report::default()).await?;
-    let webhook = survey.chosen.first().context("the webhook configurations cannot be listed")?;
-    let mut specimens = Vec::new();
+pub async fn through_apiserver(
+    run: &Run,
+    cluster: &Cluster,
+    webhook: &Registration,
+    inputs: &Inputs,
+) -> Result<Results> {
+    let catalog = Catalog::read(cluster).await;
+    let mut requests = Vec::new();
     for object in inputs.objects() {
-        let specimen = Specimen::given(cluster, &survey, object).await.map_err(anyhow::Error::msg)?;
-        if let Some(why) = specimen.exclusion(&survey, webhook) {
-            bail!("{webhook} is not called for a {}: {why}; give an object that it matches", specimen.title());
+        let request = DryRun::given(cluster, &catalog, object).await.map_err(anyhow::Error::msg)?;
+        if let Some(why) = request.exclusion(&catalog, webhook) {
+            bail!("{webhook} is not called for a {}: {why}; give an object that it matches", request.title());
         }
-        specimens.push(specimen);
+        requests.push(request);
     }
-    if specimens.is_empty() {
-        specimens.push(Specimen::for_webhook(cluster, &survey, webhook).await.map_err(anyhow::Error::msg)?);
+    if requests.is_empty() {
+        requests.push(DryRun::for_webhook(cluster, &catalog, webhook).await.map_err(anyhow::Error::msg)?);
     }
-    for specimen in &specimens {
-        if let Err(error) = specimen.dry_run(cluster).await
+    for request in &requests {
+        if let Err(error) = request.send(cluster).await
             && crate::explain::diagnose(&error.message).is_empty()
         {
             bail!(
                 "a dry-run {} fails before the webhook has a say: {error}; give another object with --review",
-                specimen.title()
+                request.title()
             );
         }
     }
@@ -153,7 +158,7 @@ pub async fn through_apiserver(run: &Run, cluster: &Cluster, selector: &Selector
             hidden.set(count().await.zip(before).map_or(hidden.get(), |(now, before)| now.saturating_sub(before)));
         }
     };
-    let call = async |_, round: usize| match specimens[round % specimens.len()].dry_run(cluster).await {
+    let call = async |_, round: usize| match requests[round % requests.len()].send(cluster).await {
         Ok(()) if reported.get() < hidden.get() => {
             reported.set(reported.get() + 1);
             Verdict { outcome: Outcome::Failed, ..Verdict::default() }

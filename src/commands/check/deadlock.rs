@@ -32,11 +32,11 @@ pub fn check(survey: &Survey, webhook: &Registration, report: &mut Report) {
         webhook.is_called_for(&Attributes::new(
             operation,
             kind,
-            namespace.map(|name| survey.namespace(name)).as_ref(),
+            namespace.map(|name| survey.catalog.namespace(name)).as_ref(),
             object,
         ))
     };
-    let is_known = survey.namespaces.is_some() || webhook.spec["namespaceSelector"] == json!({});
+    let is_known = survey.catalog.namespaces.is_some() || webhook.spec["namespaceSelector"] == json!({});
     let own = service.namespace();
 
     if is_known && gates("CREATE", kinds::PODS, Some(own), pod) {

@@ -11,7 +11,7 @@ use crate::k8s::{Cluster, kinds};
 use crate::record::finding_code::Fault;
 use crate::util::json::Fields;
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 
 pub async fn check(cluster: &Cluster, survey: &Survey) -> Report {
     let mut report = Report::default();
@@ -45,7 +45,7 @@ async fn fault(cluster: &Cluster, api: &Value) -> Result<Option<String>, crate::
         return Ok(Some(format!("is unavailable ({}: {})", condition.text("/reason"), condition.text("/message"))));
     }
     let path = format!("/apis/{}/{}", api.text("/spec/group"), api.text("/spec/version"));
-    Ok(match tokio::time::timeout(PATIENCE, cluster.read(&path)).await {
+    Ok(match tokio::time::timeout(TIMEOUT, cluster.read(&path)).await {
         Ok(Ok(list)) => list.list("/resources").is_empty().then(|| "is available but lists no resources".into()),
         Ok(Err(error)) if error.code == Some(403) => return Err(error),
         Ok(Err(error)) => Some(format!("cannot list its resources ({})", error.message.trim())),

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::report::{Finding, Report, Severity};
 use super::survey::Survey;
 use super::wiring::scale_command;
-use crate::commands::redirect::Entry;
+use crate::k8s::undo_record::Entry;
 use crate::k8s::{Cluster, MANAGER, Registration, containers, labels};
 use crate::record::finding_code::Fault;
 use crate::record::{FailurePolicy, WebhookType};
@@ -123,20 +123,24 @@ fn never_matches(survey: &Survey, webhook: &Registration, report: &mut Report) {
         &webhook.spec,
         format!("kubectl edit {} {}", webhook.kind().kind.to_lowercase(), shell_word(&webhook.configuration)),
     );
-    let covered = survey
-        .discovery
-        .as_ref()
-        .map(|discovery| discovery.resources.iter().filter(|resource| webhook.covers(resource)).collect::<Vec<_>>());
+    let covered =
+        survey.catalog.discovery.as_ref().map(|discovery| {
+            discovery.resources.iter().filter(|resource| webhook.covers(resource)).collect::<Vec<_>>()
+        });
     // A namespaceSelector does not apply to cluster-scoped objects.
     let escapes_selector =
         covered.iter().flatten().any(|resource| !resource.namespaced && resource.plural != "namespaces");
     let unmet = |namespace: &Value| labels::unmet_term(&spec["namespaceSelector"], namespace.at("/metadata/labels"));
-    let terms: Option<Vec<String>> =
-        survey.namespaces.as_ref().filter(|_| !escapes_selector).and_then(|all| all.iter().map(unmet).collect());
+    let terms: Option<Vec<String>> = survey
+        .catalog
+        .namespaces
+        .as_ref()
+        .filter(|_| !escapes_selector)
+        .and_then(|all| all.iter().map(unmet).collect());
     let (message, fix) = if spec.list("/rules").is_empty() {
         ("it has no rules, so it is never called".into(), format!("add rules, unless its controller will: {edit}"))
     } else if covered.is_some_and(|covered| covered.is_empty())
-        && survey.discovery.as_ref().is_some_and(|discovery| discovery.is_complete)
+        && survey.catalog.discovery.as_ref().is_some_and(|discovery| discovery.is_complete)
     {
         let listed: Vec<&str> =
             spec.list("/rules").iter().flat_map(|rule| rule.list("/resources")).map(|name| name.text("")).collect();

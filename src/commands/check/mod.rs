@@ -2,7 +2,6 @@
 
 mod deadlock;
 mod discovery;
-mod dry_run;
 mod hazards;
 mod probe;
 mod report;
@@ -14,7 +13,6 @@ mod wiring;
 use anyhow::Result;
 
 use crate::k8s::{Cluster, Selector};
-pub use dry_run::Specimen;
 pub use probe::{matches, probe};
 pub use report::{Report, Severity};
 pub use survey::Survey;

@@ -4,17 +4,17 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use super::dry_run::Specimen;
 use super::report::{Match, Probed, Report};
 use super::survey::Survey;
 use super::tls::outside_address;
 use crate::admission::{Answer, wrap};
 use crate::explain::diagnose;
+use crate::k8s::dry_run::DryRun;
 use crate::k8s::{ApiError, Cluster, Registration, bundle_in};
 use crate::record::finding_code::{Code, Fault};
 use crate::record::{Cause, Failure, FailurePolicy, WebhookType};
 use crate::tls::{Bundle, ClientTls, Current, Verification};
-use crate::upstream::Caller;
+use crate::upstream::ReviewClient;
 use crate::util::json::Fields;
 use crate::util::text::{capped, counted};
 use crate::util::units::millis;
@@ -25,16 +25,17 @@ pub async fn matches(cluster: &Cluster, survey: &Survey, objects: &[Value], repo
         survey.all.iter().filter(|webhook| webhook.webhook_type != WebhookType::Conversion).collect();
     ordered.sort_by_key(|webhook| (webhook.webhook_type, &webhook.configuration));
     for object in objects {
-        let specimen =
-            Specimen::given(cluster, survey, object.clone()).await.map_err(|why| anyhow::anyhow!("-f: {why}"))?;
+        let request = DryRun::given(cluster, &survey.catalog, object.clone())
+            .await
+            .map_err(|why| anyhow::anyhow!("-f: {why}"))?;
         for webhook in &ordered {
-            let exclusion = specimen.exclusion(survey, webhook);
+            let exclusion = request.exclusion(&survey.catalog, webhook);
             let caveat = (!webhook.spec.list("/matchConditions").is_empty())
                 .then(|| "if its matchConditions hold, which are not evaluated".to_owned());
             let is_once =
                 webhook.webhook_type == WebhookType::Mutating && webhook.spec["reinvocationPolicy"] != "IfNeeded";
             report.matches.push(Match {
-                object: specimen.title(),
+                object: request.title(),
                 webhook: webhook.name.clone(),
                 configuration: webhook.configuration.clone(),
                 webhook_type: webhook.webhook_type,
@@ -65,18 +66,18 @@ pub async fn probe(
     report: &mut Report,
 ) {
     let what = format!("the probe of {webhook}");
-    let specimen = match choose(cluster, survey, webhook, objects).await {
-        Ok(specimen) => specimen,
+    let request = match choose(cluster, survey, webhook, objects).await {
+        Ok(request) => request,
         Err(why) => return report.skip(what, why, false),
     };
-    let request = specimen
+    let title = request
         .as_ref()
-        .map_or("a list in each served version".into(), |specimen| format!("a dry-run {}", specimen.title()));
-    let mut probed = Probed { webhook: webhook.name.clone(), request, sent: 0, failed: 0, slowest_ms: 0.0 };
+        .map_or("a list in each served version".into(), |request| format!("a dry-run {}", request.title()));
+    let mut probed = Probed { webhook: webhook.name.clone(), request: title, sent: 0, failed: 0, slowest_ms: 0.0 };
     let mut error = None;
     for _ in 0..count {
         let start = Instant::now();
-        match attempt(cluster, survey, webhook, specimen.as_ref()).await {
+        match attempt(cluster, survey, webhook, request.as_ref()).await {
             Attempt::Answered => {}
             Attempt::Failed(message) => (probed.failed, error) = (probed.failed + 1, message.or(error)),
             Attempt::Prevented(why, refused) => {
@@ -87,7 +88,7 @@ pub async fn probe(
         (probed.sent, probed.slowest_ms) = (probed.sent + 1, probed.slowest_ms.max(millis(start.elapsed())));
     }
     if probed.failed > 0 {
-        let direct = call_directly(cluster, survey, webhook, specimen.as_ref(), count).await;
+        let direct = call_directly(cluster, survey, webhook, request.as_ref(), count).await;
         conclude(survey, webhook, &probed, error.as_deref(), direct, report);
     }
     report.probes.extend((probed.sent > 0).then_some(probed));
@@ -98,7 +99,7 @@ async fn choose(
     survey: &Survey,
     webhook: &Registration,
     objects: &[Value],
-) -> Result<Option<Specimen>, String> {
+) -> Result<Option<DryRun>, String> {
     if webhook.webhook_type == WebhookType::Conversion {
         return Ok(None);
     }
@@ -110,21 +111,21 @@ async fn choose(
     }
     let mut exclusion = None;
     for object in objects {
-        let specimen = Specimen::given(cluster, survey, object.clone()).await?;
-        match specimen.exclusion(survey, webhook) {
-            None => return Ok(Some(specimen)),
+        let request = DryRun::given(cluster, &survey.catalog, object.clone()).await?;
+        match request.exclusion(&survey.catalog, webhook) {
+            None => return Ok(Some(request)),
             found => exclusion = exclusion.or(found),
         }
     }
     match exclusion {
         Some(why) => Err(format!("it is not called for the object given: {why}")),
-        None => Specimen::for_webhook(cluster, survey, webhook).await.map(Some),
+        None => DryRun::for_webhook(cluster, &survey.catalog, webhook).await.map(Some),
     }
 }
 
 /// Reading an object in a version other than the stored one converts it.
 async fn list_in_each_version(cluster: &Cluster, survey: &Survey, webhook: &Registration) -> Result<(), ApiError> {
-    let served = survey.discovery.iter().flat_map(|discovery| &discovery.resources);
+    let served = survey.catalog.discovery.iter().flat_map(|discovery| &discovery.resources);
     let mut converted = 0;
     for resource in served.filter(|resource| format!("{}.{}", resource.plural, resource.group) == webhook.name) {
         converted += cluster.read(&format!("{}?limit=1", resource.path("", ""))).await?.list("/items").len();
@@ -136,12 +137,12 @@ async fn list_in_each_version(cluster: &Cluster, survey: &Survey, webhook: &Regi
     }
 }
 
-async fn attempt(cluster: &Cluster, survey: &Survey, webhook: &Registration, specimen: Option<&Specimen>) -> Attempt {
+async fn attempt(cluster: &Cluster, survey: &Survey, webhook: &Registration, request: Option<&DryRun>) -> Attempt {
     let counts =
-        async || cluster.counters().await.ok().filter(|_| specimen.is_some()).map(|counters| counters.of(webhook));
+        async || cluster.counters().await.ok().filter(|_| request.is_some()).map(|counters| counters.of(webhook));
     let (before, start) = (counts().await, Instant::now());
-    let result = match specimen {
-        Some(specimen) => specimen.dry_run(cluster).await,
+    let result = match request {
+        Some(request) => request.send(cluster).await,
         None => list_in_each_version(cluster, survey, webhook).await,
     };
     let timed_out = start.elapsed() >= Duration::from_secs(webhook.timeout_seconds());
@@ -152,7 +153,7 @@ async fn attempt(cluster: &Cluster, survey: &Survey, webhook: &Registration, spe
     let diagnosis = error.as_ref().and_then(|error| diagnose(&error.message).into_iter().next());
     let is_ours = diagnosis.as_ref().is_some_and(|found| {
         found.webhook.as_ref().map_or(change.is_none_or(|(called, _)| called), |name| *name == webhook.name)
-            || specimen.is_none()
+            || request.is_none()
     });
     let is_denial = diagnosis.as_ref().is_some_and(|found| {
         matches!(
@@ -181,7 +182,7 @@ async fn call_directly(
     cluster: &Cluster,
     survey: &Survey,
     webhook: &Registration,
-    specimen: Option<&Specimen>,
+    request: Option<&DryRun>,
     count: u32,
 ) -> Result<Option<Failure>, String> {
     let (destination, mut targets) = (webhook.destination().map_err(|error| error.to_string())?, Vec::new());
@@ -205,7 +206,7 @@ async fn call_directly(
         return Err("it has no ready pod".into());
     }
     for target in targets {
-        let caller = Caller::new(
+        let caller = ReviewClient::new(
             target,
             Some(tls.clone()),
             &destination.authority(),
@@ -214,8 +215,8 @@ async fn call_directly(
             Some(webhook.webhook_type),
         );
         for _ in 0..count {
-            let failure = match specimen {
-                Some(Specimen { operation, resource, object }) => {
+            let failure = match request {
+                Some(DryRun { operation, resource, object }) => {
                     let review = wrap(object, operation, &resource.plural, webhook.review_version()).to_string();
                     let answer = caller.send(review.clone().into()).await;
                     let judged = || caller.judge(review.as_bytes(), answer.as_ref()).failure();

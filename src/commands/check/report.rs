@@ -4,9 +4,10 @@ use serde::Serialize;
 
 use crate::k8s::{ApiError, Registration};
 use crate::record::finding_code::Code;
-use crate::record::{FailurePolicy, WebhookType, words};
+use crate::record::{FailurePolicy, WebhookType};
+use crate::util::string_enum;
 
-words! {
+string_enum! {
     Severity {
         /// Calls fail now.
         Error = "error",

@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use futures_util::stream::{self, StreamExt};
 use jiff::Timestamp;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::report::{Report, Row};
-use crate::k8s::{Cluster, Counters, Discovery, ObjectName, Registration, Selector, kinds, labels, service_port};
+use crate::k8s::{Catalog, Cluster, Counters, ObjectName, Registration, Selector, kinds, labels, service_port};
 use crate::util::json::Fields;
 
 const READS_AT_ONCE: usize = 24;
@@ -34,9 +34,8 @@ pub struct Survey {
     pub all: Vec<Registration>,
     pub chosen: Vec<Registration>,
     pub is_narrowed: bool,
-    pub namespaces: Option<Vec<Value>>,
+    pub catalog: Catalog,
     pub counters: Option<Counters>,
-    pub discovery: Option<Discovery>,
     /// The apiserver's clock, which is the one that certificates are held to.
     pub now: Timestamp,
     wirings: BTreeMap<ObjectName, Wiring>,
@@ -66,9 +65,11 @@ impl Survey {
             Some(chosen) => chosen?,
         };
         let mut survey = Self {
-            namespaces: report.read("namespace selectors", namespaces),
+            catalog: Catalog {
+                namespaces: report.read("namespace selectors", namespaces),
+                discovery: report.read("rules against the resources that are served", discovery),
+            },
             counters: report.read("failing open, from the apiserver's metrics", counters),
-            discovery: report.read("rules against the resources that are served", discovery),
             is_narrowed: selector.is_some(),
             wirings: BTreeMap::new(),
             policies: BTreeMap::new(),
@@ -138,12 +139,6 @@ impl Survey {
             }
         }
         Some(replicas)
-    }
-
-    /// Every namespace has its name as a label, so that much is known even if it cannot be read.
-    pub fn namespace(&self, name: &str) -> Value {
-        let found = self.namespaces.iter().flatten().find(|namespace| namespace.name() == name);
-        found.cloned().unwrap_or_else(|| json!({"metadata": {"name": name, "labels": {labels::NAMESPACE_NAME: name}}}))
     }
 
     pub fn row(&self, webhook: &Registration) -> Row {

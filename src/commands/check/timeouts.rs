@@ -27,7 +27,7 @@ pub fn check(survey: &Survey, report: &mut Report) {
     };
     // Selectors often exclude each other, as Istio's do, so only webhooks that one object could meet count.
     let unlabelled = [json!({})];
-    let namespaces = survey.namespaces.as_deref().unwrap_or(&unlabelled).iter();
+    let namespaces = survey.catalog.namespaces.as_deref().unwrap_or(&unlabelled).iter();
     let by_namespace: BTreeSet<Group> = namespaces
         .map(|namespace| {
             group(&|webhook| labels::matches(&webhook.spec["namespaceSelector"], namespace.at("/metadata/labels")))

@@ -22,7 +22,7 @@ use crate::util::text::some_of;
 use crate::util::units::show_duration;
 
 const AT_ONCE: usize = 64;
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 const EXPIRING: SignedDuration = SignedDuration::from_hours(14 * 24);
 /// A DaemonSet may have thousands.
 const REPLICAS_TRIED: usize = 20;
@@ -80,24 +80,24 @@ pub async fn shake_hands(cluster: &Cluster, survey: &Survey, progress: &Progress
 }
 
 async fn handshake(stream: impl crate::upstream::Stream, name: &str) -> Seen {
-    match timeout(PATIENCE, served_by(stream, name)).await {
+    match timeout(TIMEOUT, served_by(stream, name)).await {
         Ok(result) => result.map_or_else(Seen::Failed, Seen::Served),
         Err(_) => Seen::Failed(
             Cause::TlsHandshakeTimeout
-                .because(format!("the TLS handshake did not finish in {}", show_duration(PATIENCE))),
+                .because(format!("the TLS handshake did not finish in {}", show_duration(TIMEOUT))),
         ),
     }
 }
 
 async fn through_tunnel(cluster: &Cluster, pod: &Value, port: u16, name: &str) -> Seen {
-    let Tunnel { stream, error } = match timeout(PATIENCE, cluster.tunnel(pod, port)).await {
+    let Tunnel { stream, error } = match timeout(TIMEOUT, cluster.tunnel(pod, port)).await {
         Ok(Ok(tunnel)) => tunnel,
         Ok(Err(error)) => return Seen::NotTried(error.message, error.code == Some(403)),
         Err(_) => return Seen::NotTried("the apiserver's port-forward did not open in time".into(), false),
     };
     let seen = handshake(stream, name).await;
     // The container runtime has only prose for this.
-    match timeout(if matches!(seen, Seen::Failed(_)) { PATIENCE / 6 } else { Duration::ZERO }, error).await {
+    match timeout(if matches!(seen, Seen::Failed(_)) { TIMEOUT / 6 } else { Duration::ZERO }, error).await {
         Ok(Some(error)) if error.contains("connection refused") => {
             Seen::Failed(Cause::ConnectRefused.because(format!("nothing listens on its port {port} (a port-forward cannot see a listener on the pod's own address alone)")))
         }
@@ -110,13 +110,13 @@ async fn directly(cluster: &Cluster, target: &Target, name: &str) -> Seen {
         return Seen::NotTried(why, false);
     }
     let progress = std::sync::Mutex::default();
-    match timeout(PATIENCE, dial(target, &progress)).await {
+    match timeout(TIMEOUT, dial(target, &progress)).await {
         Ok(Ok(socket)) => handshake(socket, name).await,
         Ok(Err(failure)) => Seen::Failed(failure),
         Err(_) => Seen::Failed(
             crate::util::sync::lock(&progress)
                 .timeout_cause()
-                .because(format!("no connection in {}", show_duration(PATIENCE))),
+                .because(format!("no connection in {}", show_duration(TIMEOUT))),
         ),
     }
 }

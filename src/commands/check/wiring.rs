@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::report::{Report, Severity};
 use super::survey::{Replica, Survey};
 use super::tls::{Handshakes, Seen};
-use crate::commands::inject::CONTAINER;
+use crate::k8s::pod_spec::CONTAINER;
 use crate::k8s::{Registration, ServiceReference, containers, labels, resolve_port};
 use crate::record::WebhookType;
 use crate::record::finding_code::Fault;
@@ -258,7 +258,7 @@ fn mixed<'a>(
 }
 
 fn oom_kills(pods: &[Value], webhook: &Registration, report: &mut Report) {
-    let statuses = pods.iter().flat_map(|pod| crate::k8s::pod_logs::statuses(pod).map(move |status| (pod, status)));
+    let statuses = pods.iter().flat_map(|pod| crate::k8s::pod_status::statuses(pod).map(move |status| (pod, status)));
     let kills = statuses.filter_map(|(pod, status)| {
         let kill = ["/state/terminated", "/lastState/terminated"]
             .iter()

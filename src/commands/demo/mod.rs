@@ -13,12 +13,13 @@ use tokio_util::sync::CancellationToken;
 
 use crate::net::listen::Address;
 use crate::net::target::Target;
-use crate::proxy::{Proxy, Routes, Settings, Webhook};
+use crate::proxy::{Proxy, Routes, Settings};
 use crate::record::Cause;
+use crate::record::Webhook;
 use crate::telemetry::{Recorder, Telemetry};
 use crate::tls::generate::Generated;
 use crate::tls::{Bundle, ClientTls, Current, Verification};
-use crate::upstream::Caller;
+use crate::upstream::ReviewClient;
 use cases::CASES;
 use webhook::Unreliable;
 
@@ -71,7 +72,7 @@ impl Demo {
         for case in CASES.iter().cycle().take(if once { CASES.len() } else { usize::MAX }) {
             self.webhook.behave(case.behaviour);
             let (target, tls) = self.proxy_address.clone();
-            let apiserver = Caller::new(target, Some(tls), &format!("{SERVICE}:443"), case.path, TIMEOUT, None);
+            let apiserver = ReviewClient::new(target, Some(tls), &format!("{SERVICE}:443"), case.path, TIMEOUT, None);
             match apiserver.send(case.review().to_string().into()).await {
                 // Like the apiserver it has hung up, and the late answer is still to come.
                 Err(failure) if failure.cause == Cause::Timeout => tokio::time::sleep(TIMEOUT / 2).await,

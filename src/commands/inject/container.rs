@@ -5,147 +5,28 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use super::Options;
-use super::certificate::Source;
 use super::listener::Ports;
-use super::target::{Target, template};
-use super::undo::Editor;
+use super::undo::{Editor, Path};
 use crate::k8s::containers;
-use crate::proxy::Webhook;
+use crate::k8s::pod_spec::{CONTAINER, security_context};
+use crate::k8s::serving_certificate::Source;
+use crate::k8s::workload::{Workload, template};
+use crate::record::Webhook;
 use crate::util::json::Fields;
 
-pub const NAME: &str = "webhook-tap";
 const ADMIN_PORT_NAME: &str = "tap-admin";
 const TLS_FOLDER: &str = "/var/run/webhook-tap/tls";
-const OTLP_FOLDER: &str = "/var/run/webhook-tap/otlp";
 const TOKEN_FOLDER: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
-const IMAGE_USER: u64 = 65532;
-
-#[derive(Clone, Default, clap::Args)]
-#[command(next_help_heading = "OTLP export from the pods")]
-pub struct Otlp {
-    /// The collector, as the pods reach it
-    #[arg(long, value_name = "URL")]
-    pub otlp_endpoint: Option<String>,
-    /// Its protocol [default: http/protobuf]
-    #[arg(long, value_name = "PROTOCOL", value_parser = ["grpc", "http/protobuf"], requires = "otlp_endpoint")]
-    otlp_protocol: Option<String>,
-    /// Its CA, in the pods' namespace: [configmap/|secret/]NAME[:KEY] [default key: ca.crt]
-    #[arg(long, value_name = "SOURCE", requires = "otlp_endpoint")]
-    otlp_ca: Option<String>,
-    /// A Secret in the pods' namespace that holds NAME=VALUE,… headers: NAME[:KEY] [default key: headers]
-    #[arg(long, value_name = "SECRET", requires = "otlp_endpoint")]
-    otlp_headers_secret: Option<String>,
-}
-
-fn name_and_key<'a>(text: &'a str, default_key: &'a str) -> (&'a str, &'a str) {
-    text.split_once([':', '/']).unwrap_or((text, default_key))
-}
-
-fn variable(name: &str, value: &str) -> Value {
-    json!({"name": name, "value": value})
-}
-
-impl Otlp {
-    /// The pod's identity and the exporter's settings.
-    pub fn environment(&self, workload: &Value) -> Vec<Value> {
-        let field = |name: &str, path: &str| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
-        let mut attributes =
-            "k8s.pod.name=$(WEBHOOK_TAP_POD),k8s.namespace.name=$(POD_NAMESPACE),k8s.node.name=$(NODE_NAME)".to_owned();
-        if matches!(workload.kind(), "Deployment" | "StatefulSet" | "DaemonSet") {
-            attributes += &format!(",k8s.{}.name={}", workload.kind().to_ascii_lowercase(), workload.name());
-        }
-        let mut variables = vec![
-            field("WEBHOOK_TAP_POD", "metadata.name"),
-            field("POD_NAMESPACE", "metadata.namespace"),
-            field("NODE_NAME", "spec.nodeName"),
-            variable("OTEL_RESOURCE_ATTRIBUTES", &attributes),
-        ];
-        let Some(endpoint) = &self.otlp_endpoint else {
-            // With no spans of ours, the webhook's own must stay children of the apiserver's.
-            variables.push(variable("OTEL_PROPAGATORS", "none"));
-            return variables;
-        };
-        variables.push(variable("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint));
-        variables.extend(self.otlp_protocol.iter().map(|protocol| variable("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)));
-        variables.extend(
-            self.otlp_ca.iter().map(|_| variable("OTEL_EXPORTER_OTLP_CERTIFICATE", &format!("{OTLP_FOLDER}/ca.crt"))),
-        );
-        variables.extend(self.otlp_headers_secret.iter().map(|secret| {
-            let (name, key) = name_and_key(secret, "headers");
-            // Optional, so that a missing Secret costs telemetry and not the pod.
-            json!({"name": "OTEL_EXPORTER_OTLP_HEADERS", "valueFrom": {"secretKeyRef": {"name": name, "key": key, "optional": true}}})
-        }));
-        variables
-    }
-
-    /// The CA's volume, and where to mount it.
-    pub fn volume(&self) -> Option<(Value, &'static str)> {
-        let source = self.otlp_ca.as_deref()?;
-        let secret = source.strip_prefix("secret/");
-        let (name, key) = name_and_key(secret.or(source.strip_prefix("configmap/")).unwrap_or(source), "ca.crt");
-        let (field, name_field) = if secret.is_some() { ("secret", "secretName") } else { ("configMap", "name") };
-        Some((
-            json!({"name": "webhook-tap-otlp", field: {name_field: name, "items": [{"key": key, "path": "ca.crt"}]}}),
-            OTLP_FOLDER,
-        ))
-    }
-}
-
-#[derive(Clone, Default, clap::Args)]
-#[command(next_help_heading = "The container's resources")]
-pub struct Resources {
-    #[arg(long, value_name = "QUANTITY", default_value = "10m", value_parser = quantity)]
-    cpu_request: String,
-    /// [default: none, since throttling would add to every call]
-    #[arg(long, value_name = "QUANTITY", value_parser = quantity)]
-    cpu_limit: Option<String>,
-    #[arg(long, value_name = "QUANTITY", default_value = "32Mi", value_parser = quantity)]
-    memory_request: String,
-    #[arg(long, value_name = "QUANTITY", default_value = "256Mi", value_parser = quantity)]
-    memory_limit: String,
-}
-
-fn quantity(text: &str) -> Result<String, String> {
-    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
-    let is_valid =
-        number.parse::<f64>().is_ok() && ["", "m", "k", "M", "G", "T", "Ki", "Mi", "Gi", "Ti"].contains(&unit);
-    if is_valid { Ok(text.into()) } else { Err("give a Kubernetes quantity, such as 50m or 128Mi".into()) }
-}
-
-impl Resources {
-    pub fn spec(&self) -> Value {
-        let mut spec = json!({"requests": {"cpu": self.cpu_request, "memory": self.memory_request}, "limits": {"memory": self.memory_limit}});
-        if let Some(limit) = &self.cpu_limit {
-            spec["limits"]["cpu"] = limit.as_str().into();
-        }
-        spec
-    }
-}
-
-/// Passes the `restricted` Pod Security level whatever the pod's own settings are.
-pub fn security_context(user: Option<u64>) -> Value {
-    let mut context = json!({
-        "allowPrivilegeEscalation": false,
-        "capabilities": {"drop": ["ALL"]},
-        "readOnlyRootFilesystem": true,
-        "runAsNonRoot": true,
-        "seccompProfile": {"type": "RuntimeDefault"},
-    });
-    if user != Some(0) {
-        context["runAsUser"] = user.unwrap_or(IMAGE_USER).into();
-    }
-    context
-}
 
 /// Whether this workload's sidecar holds a port name that was the webhook's.
 pub fn took_port_name(workload: &Value) -> bool {
     let sidecar = template(workload)
-        .and_then(|template| containers(&template["spec"]).find(|container| container["name"] == NAME));
-    sidecar.is_some_and(|sidecar| sidecar.text("/ports/0/name") != NAME)
+        .and_then(|template| containers(&template["spec"]).find(|container| container["name"] == CONTAINER));
+    sidecar.is_some_and(|sidecar| sidecar.text("/ports/0/name") != CONTAINER)
 }
 
 pub struct Sidecar<'a> {
-    pub target: &'a Target,
+    pub target: &'a Workload,
     pub options: &'a Options,
     pub ports: Ports,
     pub source: &'a Source,
@@ -156,7 +37,7 @@ pub struct Sidecar<'a> {
 
 impl Sidecar<'_> {
     pub fn add_to(&self, workload: &mut Editor<'_>) {
-        let pod = self.target.pod_path();
+        let pod = Path::of_pod(self.target);
         let mount = |name: &Value, folder: &str| json!({"name": name, "mountPath": folder, "readOnly": true});
         let mut volumes = Vec::from_iter(self.options.otlp.volume());
         let mut mounts = Vec::new();
@@ -166,7 +47,7 @@ impl Sidecar<'_> {
         }
         mounts.extend(volumes.iter().map(|(volume, folder)| mount(&volume["name"], folder)));
         let list = if self.native { "initContainers" } else { "containers" };
-        workload.append(&pod.key(list), self.container(mounts), json!({"name": NAME}));
+        workload.append(&pod.key(list), self.container(mounts), json!({"name": CONTAINER}));
         for (volume, _) in volumes {
             workload.append(&pod.key("volumes"), volume.clone(), json!({"name": volume["name"]}));
         }
@@ -187,7 +68,7 @@ impl Sidecar<'_> {
             .into_iter()
             .find_map(|spec| spec.at("/securityContext/runAsUser").as_u64());
         let mut container = json!({
-            "name": NAME,
+            "name": CONTAINER,
             "image": options.image,
             "args": self.arguments(),
             "env": options.otlp.environment(&target.object),

@@ -4,9 +4,9 @@ use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
 use super::Options;
-use super::target::Target;
-use super::undo::Editor;
+use super::undo::{Editor, Path};
 use crate::k8s::containers;
+use crate::k8s::workload::Workload;
 use crate::util::json::Fields;
 
 /// The webhook's port keeps a name, so that a patch renames it rather than delete a field.
@@ -22,7 +22,7 @@ pub struct Ports {
     pub admin: u16,
 }
 
-pub fn choose_ports(target: &Target, options: &Options) -> Result<Ports> {
+pub fn choose_ports(target: &Workload, options: &Options) -> Result<Ports> {
     let declared = containers(target.pod())
         .flat_map(|container| container.list("/ports"))
         .filter_map(|port| port.port("/containerPort"));
@@ -71,8 +71,8 @@ pub fn choose_ports(target: &Target, options: &Options) -> Result<Ports> {
 }
 
 /// Probes keep testing the webhook itself, so they are pinned to its number.
-pub fn make_room(workload: &mut Editor<'_>, target: &Target, ports: Ports, takes_name: bool, argument: Option<&str>) {
-    let container = target.container_path();
+pub fn make_room(workload: &mut Editor<'_>, target: &Workload, ports: Ports, takes_name: bool, argument: Option<&str>) {
+    let container = Path::of_container(target);
     let declared = |port: u16| container.key("ports").item(json!({"containerPort": port}));
     if takes_name {
         workload.set(&declared(target.port).key("name"), UPSTREAM_PORT_NAME.into());
@@ -103,11 +103,11 @@ pub fn make_room(workload: &mut Editor<'_>, target: &Target, ports: Ports, takes
 }
 
 /// Replaces the flag where the container has it, in either spelling, and otherwise adds it.
-fn move_listener(workload: &mut Editor<'_>, target: &Target, argument: &str) {
+fn move_listener(workload: &mut Editor<'_>, target: &Workload, argument: &str) {
     let (flag, value) = argument.split_once(['=', ' ']).unwrap_or((argument, ""));
     let joined = if value.is_empty() { argument.to_owned() } else { format!("{flag}={value}") };
     for list in ["args", "command"] {
-        let (words, path) = (target.container[list].list(""), target.container_path().key(list));
+        let (words, path) = (target.container[list].list(""), Path::of_container(target).key(list));
         for (index, word) in words.iter().enumerate().rev() {
             let (index, replacement) = match word.text("").strip_prefix(flag) {
                 Some("") if index + 1 < words.len() => (index + 1, Value::from(value)),
@@ -117,5 +117,5 @@ fn move_listener(workload: &mut Editor<'_>, target: &Target, argument: &str) {
             return workload.change(&path.index(index), path.item(replacement.clone()), replacement);
         }
     }
-    workload.append(&target.container_path().key("args"), joined.as_str().into(), joined.into());
+    workload.append(&Path::of_container(target).key("args"), joined.as_str().into(), joined.into());
 }

@@ -3,8 +3,9 @@
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
 
-use super::target::template;
 use super::{CONTAINER, Plan, Scope, undo};
+use crate::k8s::serving_certificate::mounted_secrets;
+use crate::k8s::workload::template;
 use crate::k8s::{Cluster, Registration, containers, kinds, labels};
 use crate::util::json::Fields;
 
@@ -60,18 +61,6 @@ pub async fn read_live(cluster: &Cluster, scope: &mut Scope) -> Result<Live> {
 fn is_beyond_apply(object: &Value) -> bool {
     let applied = object["metadata"]["annotations"][LAST_APPLIED].as_str().unwrap_or_default();
     undo::is_marked(object) && !undo::is_marked(&serde_json::from_str(applied).unwrap_or_default())
-}
-
-/// The Secrets that a pod mounts, with their keys and none of their values.
-pub async fn mounted_secrets(cluster: &Cluster, namespace: &str, pod: &Value) -> Vec<Value> {
-    let mut secrets = Vec::new();
-    for name in pod.list("/volumes").iter().filter_map(|volume| volume.at("/secret/secretName").as_str()) {
-        let Ok(Some(found)) = cluster.get(kinds::SECRETS, namespace, name).await else { continue };
-        let keys: Value =
-            found["data"].as_object().into_iter().flatten().map(|(key, _)| (key.clone(), Value::Null)).collect();
-        secrets.push(json!({"kind": "Secret", "metadata": {"name": name, "namespace": namespace}, "data": keys}));
-    }
-    secrets
 }
 
 fn strip(object: &mut Value) {

@@ -1,30 +1,27 @@
 //! Adding the sidecar to manifests and taking it out again, as pure functions of the objects.
 
-mod certificate;
 mod container;
 mod listener;
 mod live;
-mod mount;
 mod network;
-mod target;
 mod undo;
 
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
 
-use crate::k8s::{ObjectName, Selector, Version};
+use crate::k8s::Version;
+use crate::k8s::pod_spec::{CONTAINER, Otlp, Resources};
+use crate::k8s::serving_certificate::{self, Hints};
+use crate::k8s::workload::{self, Scope, Workload};
 use crate::util::json::Fields;
-pub use container::{NAME as CONTAINER, Otlp, Resources, security_context};
 pub use live::{Live, read_live, require_rolled_out};
-pub use mount::{Mount, certificate_mount};
-use target::Target;
 use undo::{Editor, Path};
 
 /// Before this, a named port on a native sidecar is left out of EndpointSlices
 /// (kubernetes/kubernetes#128850), which would be a total outage.
 const NATIVE_SIDECARS: Version = Version(1, 33);
 
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stage {
     /// Change the pods, and leave the Service as it is
     Pods,
@@ -32,14 +29,6 @@ pub enum Stage {
     Service,
     /// Both at once, for a fresh install
     All,
-}
-
-/// Which webhooks to start from. With neither field, all that the objects register.
-#[derive(Default)]
-pub struct Scope {
-    pub webhook: Option<Selector>,
-    pub service: Option<ObjectName>,
-    pub service_port: Option<u16>,
 }
 
 #[derive(Default)]
@@ -51,9 +40,7 @@ pub struct Options {
     pub port: Option<u16>,
     pub admin_port: Option<u16>,
     pub move_listener: Option<String>,
-    pub tls_secret: Option<ObjectName>,
-    pub tls_volume: Option<String>,
-    pub tls_keys: Option<(String, String)>,
+    pub certificate: Hints,
     pub run_as_user: Option<u32>,
     pub proxy_args: Vec<String>,
     pub otlp: Otlp,
@@ -98,16 +85,16 @@ impl Plan {
 /// Starts from the original objects, so that a second run changes only what the options do.
 pub fn inject(given: &[Value], scope: &Scope, options: &Options) -> Result<Plan> {
     let mut plan = Plan::original(given)?;
-    for target in target::find(&plan.objects, scope)? {
+    for target in workload::find(&plan.objects, scope)? {
         plan.concerned.extend(target.places(given));
         add_sidecar(&mut plan, given, &target, options)?;
     }
     Ok(plan.keep_the_rest(given))
 }
 
-fn add_sidecar(plan: &mut Plan, given: &[Value], target: &Target, options: &Options) -> Result<()> {
+fn add_sidecar(plan: &mut Plan, given: &[Value], target: &Workload, options: &Options) -> Result<()> {
     let ports = listener::choose_ports(target, options)?;
-    let source = certificate::find(&plan.objects, target, options)?;
+    let source = serving_certificate::find(&plan.objects, target, &options.certificate)?;
     let keeps_port = ports.sidecar == target.port;
     let by_number: Vec<_> = target.routes.iter().filter(|route| !route.by_name && !keeps_port).collect();
     let was_repointed = by_number.iter().all(|route| undo::is_marked(&given[route.service]));
@@ -134,7 +121,7 @@ fn add_sidecar(plan: &mut Plan, given: &[Value], target: &Target, options: &Opti
         port_name: port_name.unwrap_or(CONTAINER),
         shares_pod,
     };
-    plan.edit(target.workload, |workload| {
+    plan.edit(target.place, |workload| {
         listener::make_room(workload, target, ports, port_name.is_some(), options.move_listener.as_deref());
         sidecar.add_to(workload);
     })?;
@@ -166,7 +153,7 @@ pub fn remove(given: &[Value], scope: &Scope, stage: Option<Stage>) -> Result<Pl
         Scope { webhook: None, service: None, .. } => {
             (0..given.len()).filter(|place| undo::is_marked(&given[*place])).collect()
         }
-        _ => target::find(&plan.objects, scope)?.iter().flat_map(|target| target.places(given)).collect(),
+        _ => workload::find(&plan.objects, scope)?.iter().flat_map(|target| target.places(given)).collect(),
     };
     let marked =
         |kind: &str| plan.concerned.iter().any(|place| given[*place].kind() == kind && undo::is_marked(&given[*place]));

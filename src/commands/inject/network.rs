@@ -4,14 +4,14 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::listener::Ports;
-use super::target::Target;
 use super::undo::Path;
 use super::{Options, Plan};
 use crate::k8s::labels::port_is_admitted;
+use crate::k8s::workload::Workload;
 use crate::util::json::Fields;
 
 /// Whoever may reach the webhook's port may reach the sidecar's.
-pub fn open_policies(plan: &mut Plan, target: &Target, ports: Ports, takes_name: bool) -> Result<()> {
+pub fn open_policies(plan: &mut Plan, target: &Workload, ports: Ports, takes_name: bool) -> Result<()> {
     for place in target.places(&plan.objects) {
         let policy = plan.objects[place].clone();
         let rules = if policy.kind() == "NetworkPolicy" { policy.list("/spec/ingress") } else { &[] };
@@ -35,7 +35,7 @@ pub fn open_policies(plan: &mut Plan, target: &Target, ports: Ports, takes_name:
 }
 
 /// Whether a Service sends these pods anything but webhook calls, probes and scrapes.
-pub fn has_other_work(objects: &[Value], target: &Target) -> bool {
+pub fn has_other_work(objects: &[Value], target: &Workload) -> bool {
     let services = objects.iter().filter(|object| object.kind() == "Service" && target.is_selected_by(object));
     services.flat_map(|service| service.list("/spec/ports").iter().map(move |port| (service, port))).any(
         |(service, port)| {
@@ -46,7 +46,7 @@ pub fn has_other_work(objects: &[Value], target: &Target) -> bool {
     )
 }
 
-pub fn warnings(objects: &[Value], target: &Target, ports: Ports, options: &Options) -> Vec<String> {
+pub fn warnings(objects: &[Value], target: &Workload, ports: Ports, options: &Options) -> Vec<String> {
     let (title, mut warnings) = (target.object.title(), Vec::new());
     if ports.sidecar != target.port {
         let name = target
@@ -78,7 +78,7 @@ pub fn warnings(objects: &[Value], target: &Target, ports: Ports, options: &Opti
             && target.is_selected_by(policy)
             && policy.list("/spec/policyTypes").contains(&"Egress".into())
     };
-    if let Some(policy) = objects.iter().find(limits_egress).filter(|_| options.otlp.otlp_endpoint.is_some()) {
+    if let Some(policy) = objects.iter().find(limits_egress).filter(|_| options.otlp.endpoint.is_some()) {
         warnings.push(format!("{} limits egress; check that it lets the sidecar reach the collector", policy.title()));
     }
     if target.object.at("/spec/strategy/type") == "Recreate" {

@@ -6,6 +6,7 @@ use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::k8s::workload::Workload;
 use crate::util::json::{Fields, includes};
 
 pub const ANNOTATION: &str = "webhook-tap/injected";
@@ -26,6 +27,16 @@ pub enum Step {
 pub struct Path(Vec<Step>);
 
 impl Path {
+    pub fn of_pod(workload: &Workload) -> Self {
+        Self::of(if workload.object.kind() == "Pod" { "spec" } else { "spec.template.spec" })
+    }
+
+    pub fn of_container(workload: &Workload) -> Self {
+        let is_main = workload.pod().list("/containers").contains(&workload.container);
+        let list = if is_main { "containers" } else { "initContainers" };
+        Self::of_pod(workload).key(list).item(json!({"name": workload.container["name"]}))
+    }
+
     pub fn of(keys: &str) -> Self {
         Self::default().key(keys)
     }

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
-use super::change::Change;
 use super::guard::Guard;
 use super::owners::{Rewrites, owners_of};
-use super::undo_record::{self, Entry, Kind, Undo};
 use super::{monitor, permissions};
-use crate::k8s::Hook;
+use crate::k8s::WebhookId;
+use crate::k8s::undo_record::Change;
+use crate::k8s::undo_record::{self, Entry, Kind, Undo};
 use crate::k8s::{Access, Cluster, Registration, Selector};
 use crate::record::{FailurePolicy, WebhookType};
 use crate::util::json::Fields;
@@ -32,7 +32,7 @@ impl Bypass {
         let all: Vec<Registration> = configurations.iter().flat_map(Registration::all_in).collect();
         let chosen: Vec<Vec<Registration>> =
             selectors.iter().map(|selector| selector.choose_in_one_place(&all)).collect::<Result<_>>()?;
-        let chosen: Vec<Hook> = chosen.iter().flatten().map(Hook::from).collect();
+        let chosen: Vec<WebhookId> = chosen.iter().flatten().map(WebhookId::from).collect();
         let active: Vec<Entry> = configurations.iter().filter_map(Entry::read).collect::<Result<_>>()?;
         undo_record::refuse_overlap(&active, Kind::Bypass, &chosen, None)?;
 
@@ -51,7 +51,7 @@ impl Bypass {
                         owner.name
                     );
                 }
-                hooks.push(Hook::from(webhook));
+                hooks.push(WebhookId::from(webhook));
                 changes.push(Change::FailurePolicy {
                     webhook: webhook.into(),
                     uid: configuration.text("/metadata/uid").into(),

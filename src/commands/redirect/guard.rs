@@ -11,8 +11,8 @@ use tokio::process::{Child, Command};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::restore::{self, by_object, edit};
-use super::undo_record::{EXPIRES, Entry, HEARTBEAT, STATE, State, Undo};
 use crate::k8s::kinds::VALIDATING;
+use crate::k8s::undo_record::{EXPIRES, Entry, HEARTBEAT, STATE, State, Undo};
 use crate::k8s::{Access, Cluster};
 use crate::util::json::Fields;
 use crate::util::sync::lock;
@@ -20,7 +20,7 @@ use crate::util::sync::lock;
 const BEAT: Duration = Duration::from_secs(2);
 /// The TTL starts at the switch. Until then the record expires after this.
 pub const SET_UP_TIME: Duration = Duration::from_secs(300);
-const RESTORE_PATIENCE: Duration = Duration::from_secs(30);
+const RESTORE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Guard {
     pub cluster: Cluster,
@@ -105,7 +105,7 @@ impl Guard {
         let start = Instant::now();
         loop {
             match restore::restore(&self.cluster, &self.entry).await {
-                Err(error) if start.elapsed() > RESTORE_PATIENCE => {
+                Err(error) if start.elapsed() > RESTORE_TIMEOUT => {
                     bail!(
                         "COULD NOT RESTORE: {error:#}. The janitor keeps trying. To undo by hand:\n  {}",
                         self.by_hand.join("\n  ")

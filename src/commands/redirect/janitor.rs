@@ -12,8 +12,8 @@ use tokio::time::{sleep, timeout};
 
 use super::pods::Pulse;
 use super::restore::{clean_up, restore};
-use super::undo_record::{Entry, HEARTBEAT, JANITOR, State};
 use crate::k8s::Cluster;
+use crate::k8s::undo_record::{Entry, HEARTBEAT, JANITOR, State};
 
 const LOOK: Duration = Duration::from_secs(1);
 /// How long the command may be silent. A proxy inside the command stops when it does.

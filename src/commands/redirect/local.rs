@@ -11,8 +11,9 @@ use tokio_util::sync::CancellationToken;
 use super::plan::{Local, Plan};
 use crate::k8s::Cluster;
 use crate::net::target::Target;
-use crate::proxy::{Proxy, Routes, Settings, Webhook};
+use crate::proxy::{Proxy, Routes, Settings};
 use crate::record::Record;
+use crate::record::Webhook;
 use crate::telemetry::{Recorder, Telemetry};
 use crate::tls::{Bundle, ClientTls, Current, Verification};
 

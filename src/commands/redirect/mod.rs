@@ -4,7 +4,6 @@
 //! written, and a janitor is running, before anything changes.
 
 mod bypass;
-mod change;
 mod guard;
 mod janitor;
 mod local;
@@ -12,20 +11,15 @@ mod monitor;
 mod objects;
 mod owners;
 mod permissions;
-mod placement;
 mod plan;
 mod pods;
 mod probe;
 mod restore;
 mod session;
-mod undo_record;
 
 pub use bypass::Bypass;
 pub use janitor::watch_over;
 pub use objects::PodOptions;
-pub use placement::Placement;
 pub use plan::{INSTEAD, Local, Options, Plan, Via};
-pub use pods::wait_until_started;
 pub use restore::finish;
 pub use session::{Ending, Surroundings, attach};
-pub use undo_record::{Entry, State, entries};

@@ -9,7 +9,6 @@ use futures_util::stream::{StreamExt, select_all};
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
-use super::change::Change;
 use super::guard::Guard;
 use super::objects::UPSTREAM_CA;
 use super::owners::last_writer;
@@ -17,8 +16,9 @@ use super::plan::{Plan, Via};
 use super::pods::living;
 use super::restore::by_object;
 use super::session::Ending;
-use super::undo_record::State;
 use crate::k8s::kinds;
+use crate::k8s::undo_record::Change;
+use crate::k8s::undo_record::State;
 use crate::tls::{Bundle, Current};
 use crate::util::text::counted;
 

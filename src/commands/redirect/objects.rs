@@ -4,15 +4,14 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 
-use super::change::SESSION_LABEL;
-use super::placement::Placement;
 use super::plan::{Plan, Via};
 use super::restore::by_object;
-use crate::commands::inject::Otlp;
 use crate::k8s::ObjectName;
 use crate::k8s::kinds::{self, Kind};
+use crate::k8s::pod_spec::{Otlp, Placement};
+use crate::k8s::undo_record::SESSION_LABEL;
 use crate::net::target::Target;
-use crate::proxy::Webhook;
+use crate::record::Webhook;
 use crate::util::json::Fields;
 
 const OURS: &str = "/var/run/webhook-tap/session";
@@ -21,24 +20,14 @@ const THEIRS: &str = "/var/run/webhook-tap/tls";
 pub const CAPTURE_PORT: u16 = 18082;
 pub const UPSTREAM_CA: &str = "upstream-ca.crt";
 
-#[derive(Clone, clap::Args)]
-#[command(next_help_heading = "The pods")]
+#[derive(Clone, Default)]
 pub struct PodOptions {
-    #[arg(long, value_name = "COUNT", default_value = "1", value_parser = clap::value_parser!(u8).range(1..=20))]
-    replicas: u8,
-    /// Run the proxy on the node's network, for a control plane that cannot reach pod addresses
-    #[arg(long)]
+    pub replicas: u8,
     pub host_network: bool,
-    /// The proxy's port [default: the webhook's own pod port]
-    #[arg(long)]
     pub port: Option<u16>,
-    /// With --via service: the Secret with the webhook's certificate [default: found from its pods]
-    #[arg(long, value_name = "NAME")]
     pub tls_secret: Option<ObjectName>,
-    #[command(flatten)]
     pub placement: Placement,
-    #[command(flatten)]
-    otlp: Otlp,
+    pub otlp: Otlp,
 }
 
 pub fn is_proxy(object: &Value) -> bool {
@@ -158,7 +147,7 @@ fn proxy(plan: &Plan, mut metadata: Value, origin_address: &str) -> Value {
     args.extend(crate::tls::Bundle::from_pem(&plan.bundle).ok().map(|_| format!("--upstream-ca={OURS}/{UPSTREAM_CA}")));
     args.extend(plan.options.omit_messages.then(|| "--omit-messages".into()));
     args.extend(plan.routed.iter().map(|webhook| format!("--webhook={}", Webhook::from(webhook))));
-    if plan.options.capture.capture.is_some() {
+    if plan.options.capture.file.is_some() {
         args.push(format!("--capture-port={CAPTURE_PORT}"));
         // The kubelet would expand `$(NAME)` in an argument.
         args.extend(plan.options.capture.redact.iter().map(|path| format!("--redact={}", path.replace('$', "$$"))));

@@ -3,11 +3,11 @@
 use anyhow::{Result, bail};
 use futures_util::future::join_all;
 
-use super::change::Change;
 use super::objects;
 use super::plan::Plan;
 use crate::k8s::Cluster;
 use crate::k8s::kinds::{self, Kind};
+use crate::k8s::undo_record::Change;
 use crate::util::json::Fields;
 
 /// A verb, a kind, and a namespace and name that may be empty.
@@ -42,7 +42,7 @@ pub async fn check(cluster: &Cluster, plan: &Plan) -> Result<Option<String>> {
             add(&["get", "list", "watch"], kinds::PODS, &plan.namespace);
             add(&["get"], kinds::POD_LOGS, &plan.namespace);
             add(
-                if plan.options.capture.capture.is_some() { &["get"] } else { &[] },
+                if plan.options.capture.file.is_some() { &["get"] } else { &[] },
                 kinds::PORT_FORWARDS,
                 &plan.namespace,
             );

@@ -5,25 +5,22 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
-use super::change::Change;
 use super::objects::{self, PodOptions};
 use super::owners::{Rewrites, owners_of};
-use super::undo_record::{self, Entry, Kind, State, Undo};
 use super::{permissions, pods};
-use crate::commands::inject::{Mount, certificate_mount};
+use crate::k8s::serving_certificate::{Mount, certificate_mount};
+use crate::k8s::undo_record::Change;
+use crate::k8s::undo_record::{self, Entry, Kind, State, Undo};
 use crate::k8s::{Attributes, Backend, Cluster, Registration, Selector, ServiceReference, kinds};
-use crate::k8s::{Hook, bundle_in};
+use crate::k8s::{WebhookId, bundle_in};
 use crate::net::target::Target;
 use crate::record::{FailurePolicy, WebhookType};
 use crate::tls::generate::Generated;
 use crate::util::json::Fields;
 
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Via {
-    /// Edit the webhook's clientConfig, and append a CA of ours to its caBundle
-    #[value(alias = "config", alias = "configuration", alias = "clientConfig", alias = "clientconfig")]
     ClientConfig,
-    /// Point the webhook's Service at the proxy, which serves the webhook's own certificate
     Service,
 }
 
@@ -71,7 +68,7 @@ impl Plan {
         let configurations = cluster.configurations(Some(selector)).await?;
         let all: Vec<Registration> = configurations.iter().flat_map(Registration::all_in).collect();
         let chosen = selector.choose_in_one_place(&all)?;
-        let (first, hooks) = (&chosen[0], chosen.iter().map(Hook::from).collect::<Vec<_>>());
+        let (first, hooks) = (&chosen[0], chosen.iter().map(WebhookId::from).collect::<Vec<_>>());
         let (reference, original) = (first.service(), first.destination()?);
         let service = reference.as_ref().map(|reference| reference.service.to_string());
         let active: Vec<Entry> = configurations.iter().filter_map(Entry::read).collect::<Result<_>>()?;

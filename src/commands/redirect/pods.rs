@@ -12,15 +12,15 @@ use tokio::time::{sleep, timeout};
 use super::guard::Guard;
 use super::objects;
 use super::plan::{Plan, Via};
-use super::undo_record::JANITOR;
 use crate::capture::Capture;
 use crate::k8s::kinds::{self, Kind};
-use crate::k8s::{Attributes, Cluster, Registration, is_ready};
+use crate::k8s::pod_status::{START_TIMEOUT, is_ready, wait_until_ready};
+use crate::k8s::undo_record::JANITOR;
+use crate::k8s::{Attributes, Cluster, Registration};
 use crate::util::json::Fields;
 
 const NAMESPACES_TRIED: usize = 4;
 const TRIAL_TIMEOUT: Duration = Duration::from_secs(12);
-const START_TIMEOUT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(200);
 const MISSED_BEATS: u8 = 3;
 
@@ -107,7 +107,7 @@ pub async fn start(guard: &Guard, plan: &Plan) -> Result<()> {
 
     let start = Instant::now();
     for path in pods {
-        wait_until(is_ready, cluster, &path, start).await?;
+        wait_until_ready(cluster, &path, start).await?;
     }
     while guard.current().await?.context("the session was ended")?.annotation(JANITOR).is_empty() {
         if start.elapsed() > START_TIMEOUT {
@@ -119,19 +119,6 @@ pub async fn start(guard: &Guard, plan: &Plan) -> Result<()> {
         sleep(POLL).await;
     }
     Ok(())
-}
-
-/// For a pod that may finish before anyone looks.
-pub async fn wait_until_started(cluster: &Cluster, path: &str, start: Instant) -> Result<()> {
-    wait_until(
-        |pod| {
-            ["running", "terminated"].iter().any(|state| pod.at("/status/containerStatuses/0/state")[state].is_object())
-        },
-        cluster,
-        path,
-        start,
-    )
-    .await
 }
 
 /// Copies what a proxy pod captures, for as long as the pod runs.
@@ -147,43 +134,6 @@ pub async fn fetch_capture(cluster: Cluster, path: String, capture: Capture) {
             Err(error) => tracing::warn!("calls may be missing from the capture: {error}"),
         }
         sleep(Duration::from_secs(2)).await;
-    }
-}
-
-async fn wait_until(is_done: fn(&Value) -> bool, cluster: &Cluster, path: &str, start: Instant) -> Result<()> {
-    loop {
-        let pod = cluster.read(path).await?;
-        let state = pod.at("/status/containerStatuses/0/state");
-        let scheduling = pod
-            .list("/status/conditions")
-            .iter()
-            .find(|condition| condition["status"] == "False")
-            .unwrap_or(&Value::Null);
-        match (state.text("/waiting/reason"), &state["terminated"]) {
-            _ if is_done(&pod) => return Ok(()),
-            (reason @ ("ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" | "ErrImageNeverPull"), _) => {
-                bail!(
-                    "{} cannot start ({reason}): {}; check --image and --pull-secret",
-                    pod.title(),
-                    state.text("/waiting/message")
-                );
-            }
-            (reason @ ("CreateContainerConfigError" | "CrashLoopBackOff"), _) => {
-                bail!("{} cannot start ({reason}): {}", pod.title(), state.text("/waiting/message"))
-            }
-            (_, ended @ Value::Object(_)) => {
-                bail!("{} exited with code {}: {}", pod.title(), ended["exitCode"], ended.text("/message").trim())
-            }
-            _ if start.elapsed() > START_TIMEOUT || pod.at("/status/phase") == "Failed" => {
-                bail!(
-                    "{} is not ready: {}{}; see `kubectl describe`, and --toleration",
-                    pod.title(),
-                    pod.text("/status/message"),
-                    scheduling.text("/message")
-                );
-            }
-            _ => sleep(POLL).await,
-        }
     }
 }
 

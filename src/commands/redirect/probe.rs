@@ -16,8 +16,8 @@ use crate::proxy::SELF_TEST_PASSED;
 const LABEL: &str = "webhook-tap/probe";
 const CALL_TIMEOUT: u64 = 2;
 /// A new Service needs a moment, and a new configuration a shorter one.
-const PATIENCE_IN_CLUSTER: Duration = Duration::from_secs(20);
-const PATIENCE_LOCAL: Duration = Duration::from_secs(3);
+const TIMEOUT_IN_CLUSTER: Duration = Duration::from_secs(20);
+const TIMEOUT_LOCAL: Duration = Duration::from_secs(3);
 
 /// How far a call got, from worst to best.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
@@ -90,14 +90,14 @@ fn reach(error: &str, case: &str) -> Reach {
 pub async fn prove(guard: &Guard, plan: &Plan) -> Result<()> {
     let created = guard.cluster.create(kinds::MUTATING, &configuration(guard, plan)).await;
     created.context("cannot register the temporary webhook; if its path is the reason, use --local")?;
-    let patience = if plan.options.local.is_some() { PATIENCE_LOCAL } else { PATIENCE_IN_CLUSTER };
+    let timeout = if plan.options.local.is_some() { TIMEOUT_LOCAL } else { TIMEOUT_IN_CLUSTER };
     let start = Instant::now();
     let self_test = loop {
         tokio::time::sleep(Duration::from_millis(150)).await;
         match dry_run(guard, plan, "self-test").await {
             error if error.contains(SELF_TEST_PASSED) => break error,
-            _ if start.elapsed() < patience => {}
-            error if !error.contains("self-test.probe") && start.elapsed() < PATIENCE_IN_CLUSTER => {}
+            _ if start.elapsed() < timeout => {}
+            error if !error.contains("self-test.probe") && start.elapsed() < TIMEOUT_IN_CLUSTER => {}
             error => bail!(
                 "the apiserver cannot reach or does not trust the proxy, so no traffic was moved. It says: {error}. {}",
                 advice(plan)

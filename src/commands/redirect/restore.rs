@@ -7,9 +7,9 @@ use futures_util::future::join_all;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use super::change::Change;
-use super::undo_record::{Entry, Kind, STATE, State};
 use crate::k8s::kinds::VALIDATING;
+use crate::k8s::undo_record::Change;
+use crate::k8s::undo_record::{Entry, Kind, STATE, State};
 use crate::k8s::{ApiError, Cluster, MANAGER};
 use crate::util::json::Fields;
 

@@ -9,7 +9,6 @@ use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::change::SESSION_LABEL;
 use super::guard::Guard;
 use super::local::LocalProxy;
 use super::plan::{Plan, Via};
@@ -17,6 +16,7 @@ use super::restore::{by_object, edit};
 use super::{monitor, pods, probe};
 use crate::capture::Capture;
 use crate::k8s::pod_logs::Follower;
+use crate::k8s::undo_record::SESSION_LABEL;
 use crate::k8s::{Access, Cluster};
 use crate::record::Record;
 use crate::telemetry::Telemetry;

@@ -20,20 +20,14 @@ use crate::telemetry::Listener;
 const MAX_CONNECTIONS: usize = 16;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
-#[derive(clap::Args)]
-pub struct LiveArgs {
-    /// Serve the live view here: PORT on loopback, or HOST:PORT. It has no login
-    #[arg(long, value_name = "ADDR")]
-    ui_listen: Option<Place>,
-}
-
+/// Where the view listens, and the host name that the user gave for it.
 #[derive(Clone)]
-struct Place {
+pub struct LiveAddress {
     address: Address,
     host: String,
 }
 
-impl FromStr for Place {
+impl FromStr for LiveAddress {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -45,21 +39,19 @@ impl FromStr for Place {
     }
 }
 
-impl LiveArgs {
-    pub fn start(&self) -> Result<LiveView> {
-        self.ui_listen.clone().map_or(Ok(LiveView(None)), LiveView::start)
-    }
-}
-
 /// Takes the calls to show. If no view was asked for, it drops them.
 pub struct LiveView(Option<Arc<Recent>>);
 
 impl LiveView {
-    pub fn on_free_port() -> Result<Self> {
-        Self::start(Place { address: Address::LOOPBACK, host: String::new() })
+    pub fn at(place: Option<LiveAddress>) -> Result<Self> {
+        place.map_or(Ok(Self(None)), Self::start)
     }
 
-    fn start(place: Place) -> Result<Self> {
+    pub fn on_free_port() -> Result<Self> {
+        Self::start(LiveAddress { address: Address::LOOPBACK, host: String::new() })
+    }
+
+    fn start(place: LiveAddress) -> Result<Self> {
         let listener = place.address.reserve("--ui-listen")?.listen()?;
         let address = listener.local_addr()?;
         tracing::info!("live view at http://{address}/");

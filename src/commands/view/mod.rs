@@ -15,7 +15,7 @@ use serde::Serialize;
 
 use crate::record::summary::{Latency, Summary};
 use crate::record::{Cause, Effect, Outcome, Phase, Record};
-pub use live::{LiveArgs, LiveView};
+pub use live::{LiveAddress, LiveView};
 pub use page::report as report_page;
 pub use report::{Report, Tally};
 pub use source::read;

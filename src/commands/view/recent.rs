@@ -10,7 +10,7 @@ use crate::record::{Outcome, Record};
 use crate::util::sync::lock;
 
 /// Failed, slow, denied, and the rest.
-const ROOM: [usize; 4] = [500, 250, 250, 1000];
+const CAPACITY: [usize; 4] = [500, 250, 250, 1000];
 const SLOW_MS: f64 = 1000.0;
 const SLOW_SHARE: f64 = 0.5;
 
@@ -66,7 +66,7 @@ impl Recent {
         let state = &mut *lock(&self.state);
         state.last += 1;
         state.counts.add(&record);
-        if state.shelves[shelf].len() == ROOM[shelf] {
+        if state.shelves[shelf].len() == CAPACITY[shelf] {
             state.shelves[shelf].pop_front();
         }
         state.shelves[shelf].push_back((state.last, record));

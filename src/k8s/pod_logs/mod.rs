@@ -18,12 +18,11 @@ use serde_json::Value;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::commands::inject::CONTAINER;
 use crate::k8s::Cluster;
+use crate::k8s::pod_spec::CONTAINER;
 use crate::record::Record;
 use crate::util::json::Fields;
 use pod_events::History;
-pub use pod_events::statuses;
 use reader::LogReader;
 
 /// Records are gathered this long, so that those of several pods come out in order.
@@ -33,13 +32,6 @@ const AWAIT_REASON: Duration = Duration::from_secs(6);
 /// A deleted pod's last lines may still be on their way.
 const LINGER: Duration = Duration::from_secs(15);
 const MAX_HELD: usize = 20_000;
-
-pub fn has_sidecar(pod: &Value) -> bool {
-    ["/spec/containers", "/spec/initContainers"]
-        .iter()
-        .flat_map(|list| pod.list(list))
-        .any(|container| container["name"] == CONTAINER)
-}
 
 #[derive(Default)]
 struct Followed {
@@ -58,7 +50,7 @@ pub struct Follower {
     records: mpsc::Receiver<Record>,
     held: Vec<(Instant, Record)>,
     watch_is_failing: bool,
-    patience: Duration,
+    max_wait: Duration,
 }
 
 impl Follower {
@@ -76,13 +68,13 @@ impl Follower {
             records,
             held: Vec::new(),
             watch_is_failing: false,
-            patience: AWAIT_REASON,
+            max_wait: AWAIT_REASON,
         }
     }
 
     /// For pods that hold only the proxy, where no other container's end can explain a failure.
     pub fn without_waiting_for_reasons(self) -> Self {
-        Self { patience: Duration::ZERO, ..self }
+        Self { max_wait: Duration::ZERO, ..self }
     }
 
     fn reader(&self, pod: &Value) -> LogReader {
@@ -141,7 +133,7 @@ impl Follower {
                     self.held.extend(wanted(&record).then(|| (Instant::now(), record)));
                 }
                 _ = tick.tick() => {
-                    let ready = self.release(self.patience);
+                    let ready = self.release(self.max_wait);
                     if !ready.is_empty() {
                         return ready;
                     }
@@ -150,14 +142,14 @@ impl Follower {
         }
     }
 
-    /// The records that are explained, need no explaining, or have waited `patience` for it.
-    pub fn release(&mut self, patience: Duration) -> Vec<Record> {
+    /// The records that are explained, need no explaining, or have waited `max_wait` for it.
+    pub fn release(&mut self, max_wait: Duration) -> Vec<Record> {
         self.pods.retain(|_, pod| pod.gone.is_none_or(|since| since.elapsed() < LINGER));
         let mut ready = Vec::new();
         for (arrived, record) in std::mem::take(&mut self.held) {
             let history = record.pod.as_ref().and_then(|pod| self.pods.get(pod)).map(|pod| &pod.history);
             let record = explained(record, history);
-            if pod_events::may_explain(&record) && record.pod_event.is_none() && arrived.elapsed() < patience {
+            if pod_events::may_explain(&record) && record.pod_event.is_none() && arrived.elapsed() < max_wait {
                 self.held.push((arrived, record));
             } else {
                 ready.push(record);
@@ -189,8 +181,8 @@ impl Follower {
         }
         followed.history.update(&pod);
         followed.gone = is_gone.then(Instant::now);
-        let has_run =
-            pod_events::statuses(&pod).any(|status| status["name"] == CONTAINER && !status["containerID"].is_null());
+        let has_run = super::pod_status::statuses(&pod)
+            .any(|status| status["name"] == CONTAINER && !status["containerID"].is_null());
         if has_run && followed.reader.is_none() {
             tracing::info!("following {}", pod.name());
             followed.reader = Some(AbortOnDropHandle::new(tokio::spawn(async move {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
-use crate::commands::inject::CONTAINER;
+use crate::k8s::pod_spec::CONTAINER;
 use crate::record::{Cause, Record};
 use crate::util::json::Fields;
 
@@ -25,10 +25,6 @@ struct Exit {
 pub struct History {
     exits: Vec<Exit>,
     deleted: Option<Timestamp>,
-}
-
-pub fn statuses(pod: &Value) -> impl Iterator<Item = &Value> {
-    pod.list("/status/containerStatuses").iter().chain(pod.list("/status/initContainerStatuses"))
 }
 
 pub fn time_at(object: &Value, pointer: &str) -> Option<Timestamp> {

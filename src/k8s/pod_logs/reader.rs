@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::api::{Api, LogParams};
 use tokio::sync::mpsc;
 
-use crate::commands::inject::CONTAINER;
+use crate::k8s::pod_spec::CONTAINER;
 use crate::record::{Record, SCHEMA};
 
 const RECONNECT: Duration = Duration::from_secs(1);

@@ -121,9 +121,9 @@ impl SpanQueue {
         let mut state = lock(&self.0.state);
         state.finishing = true;
         self.0.wake.notify_one();
-        let patience = deadline.saturating_duration_since(Instant::now());
+        let timeout = deadline.saturating_duration_since(Instant::now());
         let waited =
-            self.0.drained.wait_timeout_while(state, patience, |state| state.queued_spans + state.exporting > 0);
+            self.0.drained.wait_timeout_while(state, timeout, |state| state.queued_spans + state.exporting > 0);
         let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         self.0.lost.fetch_add(state.queued_spans + state.exporting, Relaxed);
     }

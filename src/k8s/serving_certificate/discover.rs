@@ -3,12 +3,21 @@
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
-use super::Options;
-use super::target::{Target, is_in};
-use crate::k8s::{KEY_NAMES, ObjectName, kinds};
+use super::KEY_NAMES;
+use crate::k8s::workload::{Workload, is_in};
+use crate::k8s::{ObjectName, kinds};
 use crate::util::json::Fields;
 
 const OVERRIDE: &str = "name it with --tls-volume NAME and --tls-keys CERT,KEY, or with --tls-secret NAME";
+
+/// What the user has said of the certificate's place.
+#[derive(Default)]
+pub struct Hints {
+    pub secret: Option<ObjectName>,
+    pub volume: Option<String>,
+    /// The files of the certificate and of its key.
+    pub keys: Option<(String, String)>,
+}
 
 pub enum Source {
     /// The files' paths are relative to the volume's root.
@@ -21,7 +30,7 @@ pub enum Source {
 }
 
 /// Each flag or variable of the container, in lower case, with its value.
-fn settings(target: &Target) -> Vec<(String, &str)> {
+fn settings(target: &Workload) -> Vec<(String, &str)> {
     let words: Vec<&str> = target.words().flat_map(str::split_whitespace).collect();
     let flags = words.iter().enumerate().filter(|(_, word)| word.starts_with('-'));
     let flags =
@@ -40,7 +49,7 @@ fn is_for_something_else(name: &str) -> bool {
 }
 
 /// The volume that holds a path of the container's, and the path within it.
-fn locate(target: &Target, path: &str) -> Option<(String, String)> {
+fn locate(target: &Workload, path: &str) -> Option<(String, String)> {
     let holding = target.container.list("/volumeMounts").iter().filter_map(|mount| {
         let rest = path
             .strip_prefix(mount.text("/mountPath").trim_end_matches('/'))
@@ -51,12 +60,12 @@ fn locate(target: &Target, path: &str) -> Option<(String, String)> {
     Some((mount.text("/name").into(), format!("{}{rest}", mount.text("/subPath")).trim_matches('/').into()))
 }
 
-pub fn find(objects: &[Value], target: &Target, options: &Options) -> Result<Source> {
-    if let Some(secret) = &options.tls_secret {
+pub fn find(objects: &[Value], target: &Workload, hints: &Hints) -> Result<Source> {
+    if let Some(secret) = &hints.secret {
         return Source::secret(target, secret);
     }
     let volume_named = |name: &str| target.pod().list("/volumes").iter().find(|volume| volume["name"] == name);
-    let found = match &options.tls_volume {
+    let found = match &hints.volume {
         Some(name) => {
             let volume = volume_named(name)
                 .with_context(|| format!("--tls-volume {name}: {} has no such volume", target.object.title()))?;
@@ -72,7 +81,7 @@ pub fn find(objects: &[Value], target: &Target, options: &Options) -> Result<Sou
             "the volume {name} has the mode {mode:04o}, so the sidecar, which is not root, could not read it; set the pod's fsGroup, or use --tls-secret NAME"
         );
     }
-    let (certificate, key) = options.tls_keys.clone().unwrap_or((certificate, key));
+    let (certificate, key) = hints.keys.clone().unwrap_or((certificate, key));
     Ok(Source::Volume { name, certificate, key })
 }
 
@@ -86,7 +95,7 @@ fn in_volume(name: &str, folder: &str, (certificate, key): (String, String)) -> 
 }
 
 /// The best evidence: the paths that the webhook itself is given.
-fn from_settings(objects: &[Value], target: &Target) -> Option<Source> {
+fn from_settings(objects: &[Value], target: &Workload) -> Option<Source> {
     let mut settings = settings(target);
     settings.retain(|(name, _)| !is_for_something_else(name));
     settings.sort_by_key(|(name, _)| !name.contains("webhook") && !name.contains("admission"));
@@ -115,7 +124,7 @@ fn from_settings(objects: &[Value], target: &Target) -> Option<Source> {
 }
 
 /// The files of a volume, as far as its items or the Secret's keys show them.
-fn files_in<'a>(objects: &'a [Value], target: &Target, volume: &'a Value) -> Vec<&'a str> {
+fn files_in<'a>(objects: &'a [Value], target: &Workload, volume: &'a Value) -> Vec<&'a str> {
     let sources = std::iter::once(&volume["secret"])
         .chain(volume.list("/projected/sources").iter().map(|source| &source["secret"]));
     let files = |source: &'a Value| -> Vec<&'a str> {
@@ -140,7 +149,7 @@ fn files_in<'a>(objects: &'a [Value], target: &Target, volume: &'a Value) -> Vec
     sources.flat_map(files).collect()
 }
 
-fn pair_in(objects: &[Value], target: &Target, volume: &Value) -> Option<(String, String)> {
+fn pair_in(objects: &[Value], target: &Workload, volume: &Value) -> Option<(String, String)> {
     let files = files_in(objects, target, volume);
     let known = KEY_NAMES.iter().copied().find(|(certificate, key)| files.contains(certificate) && files.contains(key));
     let only = |fits: fn(&str) -> bool| match files
@@ -158,7 +167,7 @@ fn pair_in(objects: &[Value], target: &Target, volume: &Value) -> Option<(String
     known.or_else(guessed).map(|(certificate, key)| (certificate.into(), key.into()))
 }
 
-fn from_mounts(objects: &[Value], target: &Target) -> Result<Option<Source>> {
+fn from_mounts(objects: &[Value], target: &Workload) -> Result<Option<Source>> {
     let mut found: Vec<(u8, &str, (String, String))> = Vec::new();
     for volume in target.pod().list("/volumes") {
         let name = volume.text("/name");
@@ -192,7 +201,7 @@ fn from_mounts(objects: &[Value], target: &Target) -> Result<Option<Source>> {
     Ok(found.pop().map(|(_, name, pair)| in_volume(name, "", pair)))
 }
 
-fn unmounted(target: &Target) -> Result<Source> {
+fn unmounted(target: &Workload) -> Result<Source> {
     let settings = settings(target);
     let secrets = || settings.iter().filter(|(name, _)| name.contains("secret") && !name.contains("namespace"));
     let serving =
@@ -213,7 +222,7 @@ fn unmounted(target: &Target) -> Result<Source> {
 }
 
 impl Source {
-    fn secret(target: &Target, secret: &ObjectName) -> Result<Self> {
+    fn secret(target: &Workload, secret: &ObjectName) -> Result<Self> {
         let namespace = if secret.namespace.is_empty() { &target.namespace } else { &secret.namespace };
         if namespace.is_empty() || target.namespace.is_empty() {
             bail!(
@@ -225,7 +234,7 @@ impl Source {
     }
 
     /// The right to read that one Secret, for the pod's service account.
-    pub fn permissions(&self, target: &Target) -> Vec<Value> {
+    pub fn permissions(&self, target: &Workload) -> Vec<Value> {
         let Self::Secret(secret) = self else { return Vec::new() };
         let metadata = json!({"name": target.role_name(), "namespace": secret.namespace});
         let account = ["serviceAccountName", "serviceAccount"]

@@ -1,17 +1,19 @@
 //! The undo record. It is an annotated ValidatingWebhookConfiguration with no webhooks, because a
 //! dead catch-all webhook can block a write to anything else. It owns all that we create.
 
+mod change;
+
 use anyhow::{Result, bail};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::change::Change;
-use crate::k8s::Hook;
+use crate::k8s::WebhookId;
 use crate::k8s::kinds::VALIDATING;
 use crate::k8s::{ApiError, Cluster};
-use crate::record::words;
 use crate::util::json::Fields;
+use crate::util::string_enum;
+pub use change::{Change, SESSION_LABEL};
 
 const VERSION: u32 = 1;
 const LABEL: &str = "webhook-tap/undo";
@@ -22,14 +24,14 @@ pub const HEARTBEAT: &str = "webhook-tap/heartbeat";
 /// Set by the janitor in the cluster, to show that it runs and has its rights.
 pub const JANITOR: &str = "webhook-tap/janitor";
 
-words! {
+string_enum! {
     Kind {
         Attach = "attach",
         Bypass = "bypass",
     }
 }
 
-words! {
+string_enum! {
     State {
         Preparing = "preparing",
         Switched = "switched",
@@ -47,7 +49,7 @@ pub struct Undo {
     /// Tells this run from an earlier or later one with a record of the same name.
     pub session: String,
     pub by: String,
-    pub webhooks: Vec<Hook>,
+    pub webhooks: Vec<WebhookId>,
     /// The Service that the webhooks are called at, as `NS/NAME`.
     pub service: Option<String>,
     pub changes: Vec<Change>,
@@ -57,7 +59,7 @@ pub struct Undo {
 }
 
 impl Undo {
-    pub fn new(kind: Kind, session: String, by: String, webhooks: Vec<Hook>, changes: Vec<Change>) -> Self {
+    pub fn new(kind: Kind, session: String, by: String, webhooks: Vec<WebhookId>, changes: Vec<Change>) -> Self {
         Self {
             version: VERSION,
             kind,
@@ -157,10 +159,10 @@ pub async fn entries(cluster: &Cluster) -> Result<Vec<Result<Entry>>> {
 }
 
 /// Two changes of one kind to one webhook would each take the other's for the original.
-pub fn refuse_overlap(others: &[Entry], kind: Kind, webhooks: &[Hook], service: Option<&str>) -> Result<()> {
+pub fn refuse_overlap(others: &[Entry], kind: Kind, webhooks: &[WebhookId], service: Option<&str>) -> Result<()> {
     for other in others.iter().filter(|other| other.undo.kind == kind) {
         let shares_service = service.is_some() && other.undo.service.as_deref() == service;
-        if let Some(Hook { name, .. }) =
+        if let Some(WebhookId { name, .. }) =
             other.undo.webhooks.iter().find(|webhook| shares_service || webhooks.contains(webhook))
         {
             let through = if shares_service { " on the same Service" } else { "" };

@@ -3,9 +3,9 @@
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
-use super::certificate::{self, Source};
-use super::{Options, Scope, live, target};
-use crate::k8s::{Cluster, KEY_NAMES, ObjectName, ServiceReference, kinds};
+use super::{Hints, KEY_NAMES, Source, find};
+use crate::k8s::workload::{self, Scope};
+use crate::k8s::{Cluster, ObjectName, ServiceReference, kinds};
 use crate::util::json::Fields;
 
 pub struct Mount {
@@ -29,14 +29,14 @@ pub async fn certificate_mount(
         None if pod.is_null() => {
             bail!("it has no pod from which to learn the webhook's certificate; name its Secret with --tls-secret")
         }
-        None if crate::k8s::pod_logs::has_sidecar(&pod) => {
+        None if crate::k8s::pod_status::has_sidecar(&pod) => {
             bail!("its pods have the sidecar already; use `webhook-tap tail`")
         }
         None => {
-            objects.extend(live::mounted_secrets(cluster, namespace, &pod["spec"]).await);
+            objects.extend(mounted_secrets(cluster, namespace, &pod["spec"]).await);
             let scope =
                 Scope { service: Some(reference.service.clone()), service_port: Some(reference.port), webhook: None };
-            match certificate::find(&objects, &target::find(&objects, &scope)?.remove(0), &Options::default())? {
+            match find(&objects, &workload::find(&objects, &scope)?.remove(0), &Hints::default())? {
                 Source::Secret(name) => name,
                 Source::Volume { name, certificate, key } => {
                     let found =
@@ -70,4 +70,16 @@ pub async fn certificate_mount(
         .find(|(certificate, key)| data[certificate].is_string() && data[key].is_string())
         .unwrap_or(KEY_NAMES[0]);
     Ok(Mount { volume: secret(&name.name), certificate: certificate.into(), key: key.into() })
+}
+
+/// The Secrets that a pod mounts, with their keys and none of their values.
+pub async fn mounted_secrets(cluster: &Cluster, namespace: &str, pod: &Value) -> Vec<Value> {
+    let mut secrets = Vec::new();
+    for name in pod.list("/volumes").iter().filter_map(|volume| volume.at("/secret/secretName").as_str()) {
+        let Ok(Some(found)) = cluster.get(kinds::SECRETS, namespace, name).await else { continue };
+        let keys: Value =
+            found["data"].as_object().into_iter().flatten().map(|(key, _)| (key.clone(), Value::Null)).collect();
+        secrets.push(json!({"kind": "Secret", "metadata": {"name": name, "namespace": namespace}, "data": keys}));
+    }
+    secrets
 }

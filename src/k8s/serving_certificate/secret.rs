@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
 use kube::runtime::watcher::{self, Event};
 
-use super::{Cluster, ObjectName, kinds};
+use crate::k8s::{Cluster, ObjectName, kinds};
 use crate::tls::{Current, Identity};
 
 /// A fixed pause, since a growing one would delay a rotation that follows an apiserver's restart.

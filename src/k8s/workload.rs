@@ -3,10 +3,19 @@
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
-use super::undo::Path;
-use super::{CONTAINER, Scope};
-use crate::k8s::{ObjectName, Registration, ServiceReference, containers, is_tcp, labels, resolve_port, service_port};
+use super::pod_spec::CONTAINER;
+use crate::k8s::{
+    ObjectName, Registration, Selector, ServiceReference, containers, is_tcp, labels, resolve_port, service_port,
+};
 use crate::util::json::Fields;
+
+/// Which webhooks to start from. With neither field, all that the objects register.
+#[derive(Default)]
+pub struct Scope {
+    pub webhook: Option<Selector>,
+    pub service: Option<ObjectName>,
+    pub service_port: Option<u16>,
+}
 
 /// A Service port that leads to the webhook's port.
 pub struct Route {
@@ -15,10 +24,10 @@ pub struct Route {
     pub by_name: bool,
 }
 
-/// One workload to put the sidecar in.
-pub struct Target {
+/// A workload that serves webhooks.
+pub struct Workload {
     /// Its place among the objects, and the object as it was.
-    pub workload: usize,
+    pub place: usize,
     pub object: Value,
     pub namespace: String,
     pub service_name: String,
@@ -40,23 +49,13 @@ pub fn is_in(object: &Value, namespace: &str) -> bool {
     object.namespace().is_empty() || namespace.is_empty() || object.namespace() == namespace
 }
 
-impl Target {
+impl Workload {
     pub fn pod(&self) -> &Value {
         template(&self.object).map_or(&Value::Null, |template| &template["spec"])
     }
 
     pub fn labels(&self) -> &Value {
         template(&self.object).map_or(&Value::Null, |template| template.at("/metadata/labels"))
-    }
-
-    pub fn pod_path(&self) -> Path {
-        Path::of(if self.object.kind() == "Pod" { "spec" } else { "spec.template.spec" })
-    }
-
-    pub fn container_path(&self) -> Path {
-        let list =
-            if self.pod().list("/containers").contains(&self.container) { "containers" } else { "initContainers" };
-        self.pod_path().key(list).item(json!({"name": self.container["name"]}))
     }
 
     /// The container's command and arguments.
@@ -85,7 +84,7 @@ impl Target {
             _ => false,
         };
         let others = (0..objects.len()).filter(|place| is_ours(&objects[*place]));
-        self.routes.iter().map(|route| route.service).chain([self.workload]).chain(others).collect()
+        self.routes.iter().map(|route| route.service).chain([self.place]).chain(others).collect()
     }
 
     /// The pod port that a Service port leads to in these pods.
@@ -94,12 +93,12 @@ impl Target {
     }
 }
 
-pub fn find(objects: &[Value], scope: &Scope) -> Result<Vec<Target>> {
+pub fn find(objects: &[Value], scope: &Scope) -> Result<Vec<Workload>> {
     let registered: Vec<Registration> = objects.iter().flat_map(Registration::all_in).collect();
-    let mut targets: Vec<Target> = Vec::new();
+    let mut targets: Vec<Workload> = Vec::new();
     for reference in references(objects, &registered, scope)? {
         for target in behind(objects, &registered, &reference)? {
-            match targets.iter().find(|earlier| earlier.workload == target.workload) {
+            match targets.iter().find(|earlier| earlier.place == target.place) {
                 None => targets.push(target),
                 Some(earlier) if earlier.port == target.port => {}
                 Some(earlier) => bail!(
@@ -168,14 +167,14 @@ fn behind(
     objects: &[Value],
     registered: &[Registration],
     ServiceReference { service: name, port }: &ServiceReference,
-) -> Result<Vec<Target>> {
+) -> Result<Vec<Workload>> {
     let service = &objects[service_place(objects, name)?];
     let service_port = service_port(service, *port);
     let service_port = service_port.with_context(|| {
         format!("the webhook is called on port {port}, which the Service {name} does not offer; mend that first")
     })?;
     let mut targets = Vec::new();
-    for (workload, object) in objects.iter().enumerate().filter(|(_, object)| is_in(object, &name.namespace)) {
+    for (place, object) in objects.iter().enumerate().filter(|(_, object)| is_in(object, &name.namespace)) {
         let Some(template) =
             template(object).filter(|template| labels::service_selects(service, template.at("/metadata/labels")))
         else {
@@ -196,8 +195,8 @@ fn behind(
             .list("/ports")
             .iter()
             .find(|declared| declared.port("/containerPort") == Some(port) && is_tcp(declared));
-        let mut target = Target {
-            workload,
+        let mut target = Workload {
+            place,
             object: object.clone(),
             namespace: name.namespace.clone(),
             service_name: name.name.clone(),
@@ -230,7 +229,7 @@ fn likely_server(pod: &Value, port: u16) -> Option<&Value> {
 
 /// Every Service that targets the port's name will follow it to the sidecar, wanted or not.
 fn add_routes(
-    target: &mut Target,
+    target: &mut Workload,
     objects: &[Value],
     registered: &[Registration],
     chosen: (&ObjectName, &Value),

@@ -3,8 +3,7 @@
 use http::Method;
 use serde_json::{Value, json};
 
-use super::survey::Survey;
-use crate::k8s::{ApiError, Attributes, Cluster, Registration, Resource, labels};
+use super::{ApiError, Attributes, Catalog, Cluster, Registration, Resource, labels};
 use crate::util::json::Fields;
 
 const NAME: &str = crate::record::PROBE_NAME;
@@ -23,16 +22,16 @@ const BUILT: [&str; 10] = [
 ];
 const RESOURCES_TRIED: usize = 12;
 
-pub struct Specimen {
+pub struct DryRun {
     pub operation: &'static str,
     pub resource: Resource,
     pub object: Value,
 }
 
-impl Specimen {
+impl DryRun {
     /// As `kubectl apply` would: an update if the object exists, and otherwise a creation.
-    pub async fn given(cluster: &Cluster, survey: &Survey, mut object: Value) -> Result<Self, String> {
-        let resources = survey.discovery.iter().flat_map(|discovery| &discovery.resources);
+    pub async fn given(cluster: &Cluster, catalog: &Catalog, mut object: Value) -> Result<Self, String> {
+        let resources = catalog.discovery.iter().flat_map(|discovery| &discovery.resources);
         let mut served = resources
             .filter(|resource| resource.api_version() == object.text("/apiVersion") && resource.kind == object.kind());
         let resource = served
@@ -56,12 +55,12 @@ impl Specimen {
     }
 
     /// Made up where the kind is simple, and otherwise borrowed from an object in the cluster.
-    pub async fn for_webhook(cluster: &Cluster, survey: &Survey, webhook: &Registration) -> Result<Self, String> {
-        let resources = survey.discovery.iter().flat_map(|discovery| &discovery.resources);
+    pub async fn for_webhook(cluster: &Cluster, catalog: &Catalog, webhook: &Registration) -> Result<Self, String> {
+        let resources = catalog.discovery.iter().flat_map(|discovery| &discovery.resources);
         let mut covered: Vec<&Resource> = resources.filter(|resource| webhook.covers(resource)).collect();
         covered.sort_by_key(|resource| BUILT.iter().position(|built| *built == resource.plural).unwrap_or(BUILT.len()));
         let mut namespaces =
-            survey.namespaces.clone().unwrap_or_else(|| vec![survey.namespace(cluster.client.default_namespace())]);
+            catalog.namespaces.clone().unwrap_or_else(|| vec![catalog.namespace(cluster.client.default_namespace())]);
         namespaces.sort_by_key(|namespace| {
             (namespace.name() != cluster.client.default_namespace(), namespace.name().starts_with("kube-"))
         });
@@ -72,9 +71,9 @@ impl Specimen {
 
         let mut last_resort = None;
         for resource in covered.into_iter().take(RESOURCES_TRIED) {
-            let specimen = |operation, object| {
+            let request = |operation, object| {
                 Some(Self { operation, resource: resource.clone(), object })
-                    .filter(|specimen| specimen.exclusion(survey, webhook).is_none())
+                    .filter(|request| request.exclusion(catalog, webhook).is_none())
             };
             let fresh = |body: Value| {
                 let selector = if resource.plural == "namespaces" { "namespaceSelector" } else { "objectSelector" };
@@ -88,7 +87,7 @@ impl Specimen {
                     .flatten()
                     .filter(|(key, _)| !matches!(key.as_str(), "metadata" | "status" | "kind" | "apiVersion"));
                 rest.for_each(|(key, value)| object[key] = value.clone());
-                specimen("CREATE", object)
+                request("CREATE", object)
             };
             if let Some(found) = minimal(&resource.plural).and_then(fresh) {
                 return Ok(found);
@@ -96,9 +95,9 @@ impl Specimen {
             let listed = cluster.read(&format!("{}?limit=50", resource.path("", ""))).await.unwrap_or_default();
             for mut object in listed.list("/items").iter().cloned() {
                 (object["apiVersion"], object["kind"]) = (resource.api_version().into(), resource.kind.as_str().into());
-                if let Some(found) = specimen("UPDATE", object.clone())
+                if let Some(found) = request("UPDATE", object.clone())
                     .or_else(|| fresh(object.clone()))
-                    .or_else(|| specimen("DELETE", object))
+                    .or_else(|| request("DELETE", object))
                 {
                     return Ok(found);
                 }
@@ -110,9 +109,9 @@ impl Specimen {
         })
     }
 
-    pub fn exclusion(&self, survey: &Survey, webhook: &Registration) -> Option<String> {
+    pub fn exclusion(&self, catalog: &Catalog, webhook: &Registration) -> Option<String> {
         let Resource { group, version, plural, namespaced, .. } = &self.resource;
-        let mut namespace = namespaced.then(|| survey.namespace(self.object.namespace()));
+        let mut namespace = namespaced.then(|| catalog.namespace(self.object.namespace()));
         if plural == "namespaces" {
             namespace.insert(self.object.clone())["metadata"]["labels"][labels::NAMESPACE_NAME] =
                 self.object.name().into();
@@ -134,7 +133,7 @@ impl Specimen {
     }
 
     /// Nothing is stored.
-    pub async fn dry_run(&self, cluster: &Cluster) -> Result<(), ApiError> {
+    pub async fn send(&self, cluster: &Cluster) -> Result<(), ApiError> {
         let path = |name| format!("{}?dryRun=All", self.resource.path(self.object.namespace(), name));
         let mut object = self.object.clone();
         object["metadata"]
@@ -153,7 +152,7 @@ impl Specimen {
 }
 
 fn minimal(plural: &str) -> Option<Value> {
-    let pod = |restart| json!({"restartPolicy": restart, "containers": [{"name": "probe", "image": "probe.invalid/none:1", "securityContext": crate::commands::inject::security_context(None)}]});
+    let pod = |restart| json!({"restartPolicy": restart, "containers": [{"name": "probe", "image": "probe.invalid/none:1", "securityContext": crate::k8s::pod_spec::security_context(None)}]});
     let labels = json!({"app": NAME});
     Some(match plural {
         "pods" => json!({"spec": pod("Never")}),

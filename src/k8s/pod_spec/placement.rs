@@ -1,30 +1,19 @@
-//! What every pod of ours has in common.
+//! Where and as whom a pod of ours runs.
 
 use serde_json::{Value, json};
 
-use crate::commands::inject::{CONTAINER, Resources, security_context};
+use super::{CONTAINER, Resources, security_context};
 use crate::k8s::kinds;
 
-#[derive(Clone, clap::Args)]
-#[command(next_help_heading = "The pods")]
+#[derive(Clone, Default)]
 pub struct Placement {
-    /// The webhook-tap image
-    #[arg(long, value_name = "REF", env = "WEBHOOK_TAP_IMAGE")]
     pub image: Option<String>,
-    /// Where to run them [default: the webhook's namespace]
-    #[arg(long, short)]
     pub namespace: Option<String>,
-    /// A pull secret in that namespace; repeatable
-    #[arg(long, value_name = "NAME", alias = "image-pull-secret")]
-    pull_secret: Vec<String>,
-    /// A taint to tolerate: KEY[=VALUE][:EFFECT], or * for all; repeatable
-    #[arg(long, value_name = "TAINT")]
-    toleration: Vec<String>,
-    /// Their user; 0 leaves that to the image or to OpenShift [default: 65532]
-    #[arg(long, value_name = "UID")]
-    run_as_user: Option<u32>,
-    #[command(flatten)]
-    resources: Resources,
+    pub pull_secrets: Vec<String>,
+    /// `KEY[=VALUE][:EFFECT]`, or `*`
+    pub tolerations: Vec<String>,
+    pub run_as_user: Option<u32>,
+    pub resources: Resources,
 }
 
 impl Placement {
@@ -34,7 +23,7 @@ impl Placement {
             let (key, value) = taint.split_once('=').unwrap_or((taint.trim_matches('*'), ""));
             json!({"key": key, "operator": if value.is_empty() { "Exists" } else { "Equal" }, "value": value, "effect": effect})
         };
-        self.toleration.iter().map(toleration).collect()
+        self.tolerations.iter().map(toleration).collect()
     }
 
     /// A pod of one container, which passes the `restricted` level and stays out of any mesh.
@@ -54,7 +43,7 @@ impl Placement {
             "automountServiceAccountToken": false,
             "enableServiceLinks": false,
             "terminationGracePeriodSeconds": 45,
-            "imagePullSecrets": self.pull_secret.iter().map(|name| json!({"name": name})).collect::<Vec<_>>(),
+            "imagePullSecrets": self.pull_secrets.iter().map(|name| json!({"name": name})).collect::<Vec<_>>(),
             "tolerations": self.tolerations(),
         }}))
     }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::k8s::kinds::{self, Kind};
-use crate::k8s::{Hook, MANAGER, bundle_in};
+use crate::k8s::{MANAGER, WebhookId, bundle_in};
 use crate::util::json::{Fields, includes};
 use crate::util::text::shell_word;
 
@@ -18,7 +18,7 @@ const CA_NAME: &[u8] = b"-----BEGIN CERTIFICATE-----";
 pub enum Change {
     /// `ours` holds a `service` or a `url`, and `ca` is the PEM that is appended to the bundle.
     ClientConfig {
-        webhook: Hook,
+        webhook: WebhookId,
         original: Value,
         ours: Value,
         ca: String,
@@ -31,7 +31,7 @@ pub enum Change {
     },
     /// From Fail to Ignore, in the configuration that has this uid.
     FailurePolicy {
-        webhook: Hook,
+        webhook: WebhookId,
         uid: String,
     },
 }

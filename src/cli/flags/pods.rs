@@ -1,0 +1,98 @@
+//! The flags for containers and pods of ours.
+
+use crate::k8s::pod_spec::{Otlp, Placement, Resources};
+
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "The pods")]
+pub struct PlacementFlags {
+    /// The webhook-tap image
+    #[arg(long, value_name = "REF", env = "WEBHOOK_TAP_IMAGE")]
+    image: Option<String>,
+    /// Where to run them [default: the webhook's namespace]
+    #[arg(long, short)]
+    namespace: Option<String>,
+    /// A pull secret in that namespace; repeatable
+    #[arg(long, value_name = "NAME", alias = "image-pull-secret")]
+    pull_secret: Vec<String>,
+    /// A taint to tolerate: KEY[=VALUE][:EFFECT], or * for all; repeatable
+    #[arg(long, value_name = "TAINT")]
+    toleration: Vec<String>,
+    /// Their user; 0 leaves that to the image or to OpenShift [default: 65532]
+    #[arg(long, value_name = "UID")]
+    run_as_user: Option<u32>,
+    #[command(flatten)]
+    resources: ResourceFlags,
+}
+
+impl From<PlacementFlags> for Placement {
+    fn from(flags: PlacementFlags) -> Self {
+        Self {
+            image: flags.image,
+            namespace: flags.namespace,
+            pull_secrets: flags.pull_secret,
+            tolerations: flags.toleration,
+            run_as_user: flags.run_as_user,
+            resources: flags.resources.into(),
+        }
+    }
+}
+
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "The container's resources")]
+pub struct ResourceFlags {
+    #[arg(long, value_name = "QUANTITY", default_value = "10m", value_parser = quantity)]
+    cpu_request: String,
+    /// [default: none, since throttling would add to every call]
+    #[arg(long, value_name = "QUANTITY", value_parser = quantity)]
+    cpu_limit: Option<String>,
+    #[arg(long, value_name = "QUANTITY", default_value = "32Mi", value_parser = quantity)]
+    memory_request: String,
+    #[arg(long, value_name = "QUANTITY", default_value = "256Mi", value_parser = quantity)]
+    memory_limit: String,
+}
+
+impl From<ResourceFlags> for Resources {
+    fn from(flags: ResourceFlags) -> Self {
+        Self {
+            cpu_request: flags.cpu_request,
+            cpu_limit: flags.cpu_limit,
+            memory_request: flags.memory_request,
+            memory_limit: flags.memory_limit,
+        }
+    }
+}
+
+fn quantity(text: &str) -> Result<String, String> {
+    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let is_valid =
+        number.parse::<f64>().is_ok() && ["", "m", "k", "M", "G", "T", "Ki", "Mi", "Gi", "Ti"].contains(&unit);
+    if is_valid { Ok(text.into()) } else { Err("give a Kubernetes quantity, such as 50m or 128Mi".into()) }
+}
+
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "OTLP export from the pods")]
+pub struct OtlpFlags {
+    /// The collector, as the pods reach it
+    #[arg(long, value_name = "URL")]
+    otlp_endpoint: Option<String>,
+    /// Its protocol [default: http/protobuf]
+    #[arg(long, value_name = "PROTOCOL", value_parser = ["grpc", "http/protobuf"], requires = "otlp_endpoint")]
+    otlp_protocol: Option<String>,
+    /// Its CA, in the pods' namespace: [configmap/|secret/]NAME[:KEY] [default key: ca.crt]
+    #[arg(long, value_name = "SOURCE", requires = "otlp_endpoint")]
+    otlp_ca: Option<String>,
+    /// A Secret in the pods' namespace that holds NAME=VALUE,… headers: NAME[:KEY] [default key: headers]
+    #[arg(long, value_name = "SECRET", requires = "otlp_endpoint")]
+    otlp_headers_secret: Option<String>,
+}
+
+impl From<OtlpFlags> for Otlp {
+    fn from(flags: OtlpFlags) -> Self {
+        Self {
+            endpoint: flags.otlp_endpoint,
+            protocol: flags.otlp_protocol,
+            ca: flags.otlp_ca,
+            headers_secret: flags.otlp_headers_secret,
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! How a pod of ours reaches the collector.
+
+use serde_json::{Value, json};
+
+use crate::util::json::Fields;
+
+const OTLP_FOLDER: &str = "/var/run/webhook-tap/otlp";
+
+#[derive(Clone, Default)]
+pub struct Otlp {
+    pub endpoint: Option<String>,
+    pub protocol: Option<String>,
+    /// `[configmap/|secret/]NAME[:KEY]`
+    pub ca: Option<String>,
+    /// `NAME[:KEY]`
+    pub headers_secret: Option<String>,
+}
+
+fn name_and_key<'a>(text: &'a str, default_key: &'a str) -> (&'a str, &'a str) {
+    text.split_once([':', '/']).unwrap_or((text, default_key))
+}
+
+fn variable(name: &str, value: &str) -> Value {
+    json!({"name": name, "value": value})
+}
+
+impl Otlp {
+    /// The pod's identity and the exporter's settings.
+    pub fn environment(&self, workload: &Value) -> Vec<Value> {
+        let field = |name: &str, path: &str| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
+        let mut attributes =
+            "k8s.pod.name=$(WEBHOOK_TAP_POD),k8s.namespace.name=$(POD_NAMESPACE),k8s.node.name=$(NODE_NAME)".to_owned();
+        if matches!(workload.kind(), "Deployment" | "StatefulSet" | "DaemonSet") {
+            attributes += &format!(",k8s.{}.name={}", workload.kind().to_ascii_lowercase(), workload.name());
+        }
+        let mut variables = vec![
+            field("WEBHOOK_TAP_POD", "metadata.name"),
+            field("POD_NAMESPACE", "metadata.namespace"),
+            field("NODE_NAME", "spec.nodeName"),
+            variable("OTEL_RESOURCE_ATTRIBUTES", &attributes),
+        ];
+        let Some(endpoint) = &self.endpoint else {
+            // With no spans of ours, the webhook's own must stay children of the apiserver's.
+            variables.push(variable("OTEL_PROPAGATORS", "none"));
+            return variables;
+        };
+        variables.push(variable("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint));
+        variables.extend(self.protocol.iter().map(|protocol| variable("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)));
+        variables.extend(
+            self.ca.iter().map(|_| variable("OTEL_EXPORTER_OTLP_CERTIFICATE", &format!("{OTLP_FOLDER}/ca.crt"))),
+        );
+        variables.extend(self.headers_secret.iter().map(|secret| {
+            let (name, key) = name_and_key(secret, "headers");
+            // Optional, so that a missing Secret costs telemetry and not the pod.
+            json!({"name": "OTEL_EXPORTER_OTLP_HEADERS", "valueFrom": {"secretKeyRef": {"name": name, "key": key, "optional": true}}})
+        }));
+        variables
+    }
+
+    /// The CA's volume, and where to mount it.
+    pub fn volume(&self) -> Option<(Value, &'static str)> {
+        let source = self.ca.as_deref()?;
+        let secret = source.strip_prefix("secret/");
+        let (name, key) = name_and_key(secret.or(source.strip_prefix("configmap/")).unwrap_or(source), "ca.crt");
+        let (field, name_field) = if secret.is_some() { ("secret", "secretName") } else { ("configMap", "name") };
+        Some((
+            json!({"name": "webhook-tap-otlp", field: {name_field: name, "items": [{"key": key, "path": "ca.crt"}]}}),
+            OTLP_FOLDER,
+        ))
+    }
+}
