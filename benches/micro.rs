@@ -31,51 +31,113 @@ use source::{admission, record, telemetry, util, yaml};
 const SIZES: [usize; 3] = [8 << 10, 80 << 10, 800 << 10];
 
 fn main() -> Result<()> {
-    let reviews = SIZES.into_iter().map(fixtures::review).collect::<Result<Vec<_>>>()?;
+    let reviews = SIZES
+        .into_iter()
+        .map(fixtures::review)
+        .collect::<Result<Vec<_>>>()?;
     let baseline = micros(|| serde_json::from_slice::<Value>(&reviews[0]));
     println!("serde_json parses the 8 KB review in {baseline:.1} µs.\n");
-    println!("| Work | 8 KB, µs | Share of serde_json | At 10× the size | At 100× |\n|---|---|---|---|---|");
+    println!(
+        "| Work | 8 KB, µs | Share of serde_json | At 10× the size | At 100× |\n|---|---|---|---|---|"
+    );
     let row = |work: &str, times: Vec<f64>| {
-        let growth: String = times[1..].iter().map(|time| format!(" {:.1}× |", time / times[0])).collect();
-        println!("| {work} | {:.1} | {:.2} |{growth}", times[0], times[0] / baseline);
+        let growth: String = times[1..]
+            .iter()
+            .map(|time| format!(" {:.1}× |", time / times[0]))
+            .collect();
+        println!(
+            "| {work} | {:.1} | {:.2} |{growth}",
+            times[0],
+            times[0] / baseline
+        );
     };
 
-    row("Read a review", reviews.iter().map(|review| micros(|| Scanner::read(review))).collect());
+    row(
+        "Read a review",
+        reviews
+            .iter()
+            .map(|review| micros(|| Scanner::read(review)))
+            .collect(),
+    );
     let spaced = |review: &Vec<u8>| [b" ", &review[..]].concat();
-    let times = reviews.iter().map(spaced).map(|review| micros(|| Scanner::read(&review)));
-    row("Read one that is not laid out as the apiserver does", times.collect());
+    let times = reviews
+        .iter()
+        .map(spaced)
+        .map(|review| micros(|| Scanner::read(&review)));
+    row(
+        "Read one that is not laid out as the apiserver does",
+        times.collect(),
+    );
 
     let mut patched: Value = serde_json::from_str(fixtures::ANSWER)?;
-    let patch = json!([{"op": "add", "path": "/spec/containers/0/workingDir", "value": "/"}]).to_string();
+    let patch =
+        json!([{"op": "add", "path": "/spec/containers/0/workingDir", "value": "/"}]).to_string();
     patched["response"]["patch"] = base64::prelude::BASE64_STANDARD.encode(patch).into();
     patched["response"]["patchType"] = "JSONPatch".into();
     for (work, body, outcome) in [
-        ("Judge an answer that allows", fixtures::ANSWER.to_owned(), Outcome::Allowed),
-        ("Judge a patch, by applying it", patched.to_string(), Outcome::Patched),
+        (
+            "Judge an answer that allows",
+            fixtures::ANSWER.to_owned(),
+            Outcome::Allowed,
+        ),
+        (
+            "Judge a patch, by applying it",
+            patched.to_string(),
+            Outcome::Patched,
+        ),
     ] {
-        let answer = Answer { status: 200, body: body.into(), ..Answer::default() };
+        let answer = Answer {
+            status: 200,
+            body: body.into(),
+            ..Answer::default()
+        };
         let time = |body: &Vec<u8>| {
             let review = Scanner::read(body);
-            let question = Question { review: &review, body: Some(body), webhook_type: None, from_apiserver: true };
-            let Verdict { outcome: found, notes, .. } = judge(&question, &answer);
-            ensure!(found == outcome && notes.is_empty(), "{work}: {found:?} {notes:?}");
+            let question = Question {
+                review: &review,
+                body: Some(body),
+                webhook_type: None,
+                from_apiserver: true,
+            };
+            let Verdict {
+                outcome: found,
+                notes,
+                ..
+            } = judge(&question, &answer);
+            ensure!(
+                found == outcome && notes.is_empty(),
+                "{work}: {found:?} {notes:?}"
+            );
             Ok(micros(|| judge(&question, &answer)))
         };
         row(work, reviews.iter().map(time).collect::<Result<_>>()?);
     }
 
     let record_of = |review: &Vec<u8>| -> Result<Record> {
-        let sample = include_str!("../tests/samples/formats/records-v1.jsonl").lines().next().unwrap_or_default();
+        let sample = include_str!("../tests/samples/formats/records-v1.jsonl")
+            .lines()
+            .next()
+            .unwrap_or_default();
         let request = Scanner::read(review).request;
-        Ok(Record { request, trace: Trace::under(None), ..serde_json::from_str(sample)? })
+        Ok(Record {
+            request,
+            trace: Trace::under(None),
+            ..serde_json::from_str(sample)?
+        })
     };
     let records = reviews.iter().map(record_of).collect::<Result<Vec<_>>>()?;
     let emitting = |write: fn(&Record, &mut Vec<u8>)| {
         let mut out = Vec::new();
-        records.iter().map(|record| micros(|| (out.clear(), write(record, black_box(&mut out))))).collect()
+        records
+            .iter()
+            .map(|record| micros(|| (out.clear(), write(record, black_box(&mut out)))))
+            .collect()
     };
     row("Write a record as a log line", emitting(Record::write_json));
-    row("Write a record as two spans", emitting(|record, out| _ = telemetry::spans::write(record, out)));
+    row(
+        "Write a record as two spans",
+        emitting(|record, out| _ = telemetry::spans::write(record, out)),
+    );
     Ok(())
 }
 

@@ -14,8 +14,21 @@ pub struct Case {
     pub cpu_bound: Option<f64>,
 }
 
-const fn case(name: &'static str, review: &'static str, connections: usize, calls: usize, bound: f64) -> Case {
-    Case { name, review, connections, calls, option: None, cpu_bound: Some(bound) }
+const fn case(
+    name: &'static str,
+    review: &'static str,
+    connections: usize,
+    calls: usize,
+    bound: f64,
+) -> Case {
+    Case {
+        name,
+        review,
+        connections,
+        calls,
+        option: None,
+        cpu_bound: Some(bound),
+    }
 }
 
 pub const CASES: [Case; 8] = [
@@ -25,8 +38,15 @@ pub const CASES: [Case; 8] = [
     case("100k/32", "100k.json", 32, 512, 1.1),
     case("1.5M/1", "1500k.json", 1, 24, 1.1),
     case("1.5M/32", "1500k.json", 32, 64, 1.1),
-    Case { option: Some("--header=connection:close"), ..case("new", "8k.json", 1, 128, 0.8) },
-    Case { option: Some("--rps=200"), cpu_bound: None, ..case("paced", "8k.json", 1, 128, 0.0) },
+    Case {
+        option: Some("--header=connection:close"),
+        ..case("new", "8k.json", 1, 128, 0.8)
+    },
+    Case {
+        option: Some("--rps=200"),
+        cpu_bound: None,
+        ..case("paced", "8k.json", 1, 128, 0.0)
+    },
 ];
 
 /// In microseconds.
@@ -58,11 +78,18 @@ impl Case {
         );
         let lines = std::fs::read_to_string(&log)?;
         std::fs::remove_file(&log)?;
-        let latencies: Option<Vec<u32>> = lines.lines().map(|line| line.split('\t').nth(2)?.parse().ok()).collect();
+        let latencies: Option<Vec<u32>> = lines
+            .lines()
+            .map(|line| line.split('\t').nth(2)?.parse().ok())
+            .collect();
         let mut latencies = latencies.context("h2load's log has no latency in its third column")?;
         latencies.sort_unstable();
         let percentile = |share: usize| f64::from(latencies[latencies.len() * share / 100]);
-        Ok(Round { cpu: 0.0, p50: percentile(50), p99: percentile(99) })
+        Ok(Round {
+            cpu: 0.0,
+            p50: percentile(50),
+            p99: percentile(99),
+        })
     }
 }
 
@@ -70,8 +97,13 @@ pub fn h2load(folder: &Path, port: u16, review: &str, connections: usize, calls:
     let mut command = Command::new("taskset");
     command
         .current_dir(folder)
-        .args(["-c", "0", "timeout", "60", "h2load", "--h1", "--data", review])
-        .args([format!("--clients={connections}"), format!("--requests={calls}")])
+        .args([
+            "-c", "0", "timeout", "60", "h2load", "--h1", "--data", review,
+        ])
+        .args([
+            format!("--clients={connections}"),
+            format!("--requests={calls}"),
+        ])
         .arg("--header=content-type:application/json")
         // So that every server does the same cryptography.
         .args(["--groups=X25519", "--tls13-ciphers=TLS_AES_128_GCM_SHA256"])

@@ -19,37 +19,76 @@ use servers::{Rig, Server};
 const SETTLE: Duration = Duration::from_millis(120);
 
 fn main() -> Result<ExitCode> {
-    let arguments: Vec<String> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
-    let rounds = arguments.iter().find_map(|argument| argument.parse().ok()).unwrap_or(30);
-    let named: Vec<&String> = arguments.iter().filter(|argument| argument.parse::<usize>().is_err()).collect();
+    let arguments: Vec<String> = std::env::args()
+        .skip(1)
+        .filter(|argument| argument != "--bench")
+        .collect();
+    let rounds = arguments
+        .iter()
+        .find_map(|argument| argument.parse().ok())
+        .unwrap_or(30);
+    let named: Vec<&String> = arguments
+        .iter()
+        .filter(|argument| argument.parse::<usize>().is_err())
+        .collect();
     let names = CASES.map(|case| case.name);
-    ensure!(named.iter().all(|name| names.contains(&name.as_str())), "the cases are {}", names.join(", "));
+    ensure!(
+        named.iter().all(|name| names.contains(&name.as_str())),
+        "the cases are {}",
+        names.join(", ")
+    );
 
     let rig = Rig::start()?;
     let mut table = Table::default();
     let idle = rig.tap.memory_mb("VmRSS")?;
-    println!("| Case | Measure | webhook-tap | nginx | HAProxy | Ratio | Bound |\n|---|---|---|---|---|---|---|");
+    println!(
+        "| Case | Measure | webhook-tap | nginx | HAProxy | Ratio | Bound |\n|---|---|---|---|---|---|---|"
+    );
     let mut calls = 0;
-    for case in CASES.iter().filter(|case| named.is_empty() || named.iter().any(|name| *name == case.name)) {
+    for case in CASES
+        .iter()
+        .filter(|case| named.is_empty() || named.iter().any(|name| *name == case.name))
+    {
         compare(&rig, case, rounds, &mut table)?;
         calls += (rounds + 1) * case.calls;
     }
     table.memory("idle", idle, 16.0);
     table.memory("through the runs", rig.tap.memory_mb("VmHWM")?, 32.0);
-    table.memory("500 calls in flight", memory::with_calls_in_flight(&rig, 500)?, 64.0);
+    table.memory(
+        "500 calls in flight",
+        memory::with_calls_in_flight(&rig, 500)?,
+        64.0,
+    );
     rig.check_nothing_was_dropped(calls)?;
-    println!("\n{calls} calls were logged, counted and exported, with none dropped. Bounds missed: {}.", table.missed);
-    Ok(if table.missed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    println!(
+        "\n{calls} calls were logged, counted and exported, with none dropped. Bounds missed: {}.",
+        table.missed
+    );
+    Ok(if table.missed == 0 {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
 }
 
 fn compare(rig: &Rig, case: &Case, rounds: usize, table: &mut Table) -> Result<()> {
-    let servers: Vec<&Server> = [&rig.webhook, &rig.tap].into_iter().chain(&rig.nginx).chain(&rig.haproxy).collect();
+    let servers: Vec<&Server> = [&rig.webhook, &rig.tap]
+        .into_iter()
+        .chain(&rig.nginx)
+        .chain(&rig.haproxy)
+        .collect();
     let mut results: Vec<Vec<Round>> = servers.iter().map(|_| Vec::new()).collect();
     let mut order: Vec<usize> = (0..servers.len()).collect();
     for _ in 0..=rounds {
         fastrand::shuffle(&mut order);
-        let before = servers.iter().map(|server| server.cpu_us()).collect::<Result<Vec<_>>>()?;
-        for &at in order.iter().filter(|at| **at > 0 || case.compares_latency()) {
+        let before = servers
+            .iter()
+            .map(|server| server.cpu_us())
+            .collect::<Result<Vec<_>>>()?;
+        for &at in order
+            .iter()
+            .filter(|at| **at > 0 || case.compares_latency())
+        {
             results[at].push(case.run(rig.folder(), servers[at].port)?);
             std::thread::sleep(SETTLE);
         }
@@ -62,21 +101,34 @@ fn compare(rig: &Rig, case: &Case, rounds: usize, table: &mut Table) -> Result<(
     }
     // The first round only warms up.
     let series = |at: usize, value: &dyn Fn(usize, &Round) -> f64| -> Vec<f64> {
-        results[at].iter().enumerate().skip(1).map(|(index, round)| value(index, round)).collect()
+        results[at]
+            .iter()
+            .enumerate()
+            .skip(1)
+            .map(|(index, round)| value(index, round))
+            .collect()
     };
     let mut row = |measure, bound, value: &dyn Fn(usize, &Round) -> f64| {
         let faster = |a: Vec<f64>, b: Vec<f64>| if median(&a) <= median(&b) { a } else { b };
         let [nginx, haproxy] = [2, 4].map(|at| faster(series(at, value), series(at + 1, value)));
         let ours = series(1, value);
         let figures = [&ours, &nginx, &haproxy].map(|values| median(values));
-        let ratios: Vec<f64> = ours.iter().zip(faster(nginx, haproxy)).map(|(ours, peer)| ours / peer).collect();
+        let ratios: Vec<f64> = ours
+            .iter()
+            .zip(faster(nginx, haproxy))
+            .map(|(ours, peer)| ours / peer)
+            .collect();
         table.speed(case.name, measure, figures, median(&ratios), bound);
     };
     row("CPU a call", case.cpu_bound, &|_, round| round.cpu);
     if case.compares_latency() {
         // A stall in the direct round could make a difference negative.
-        row("added p50", Some(1.25), &|index, round| (round.p50 - results[0][index].p50).max(1.0));
-        row("added p99", Some(1.5), &|index, round| (round.p99 - results[0][index].p99).max(1.0));
+        row("added p50", Some(1.25), &|index, round| {
+            (round.p50 - results[0][index].p50).max(1.0)
+        });
+        row("added p99", Some(1.5), &|index, round| {
+            (round.p99 - results[0][index].p99).max(1.0)
+        });
     }
     Ok(())
 }
@@ -93,13 +145,27 @@ struct Table {
 }
 
 impl Table {
-    fn speed(&mut self, case: &str, measure: &str, [ours, nginx, haproxy]: [f64; 3], ratio: f64, bound: Option<f64>) {
-        let bound = bound.map(|bound| self.judge(ratio, bound)).unwrap_or_default();
-        println!("| {case} | {measure}, µs | {ours:.0} | {nginx:.0} | {haproxy:.0} | {ratio:.2} | {bound} |");
+    fn speed(
+        &mut self,
+        case: &str,
+        measure: &str,
+        [ours, nginx, haproxy]: [f64; 3],
+        ratio: f64,
+        bound: Option<f64>,
+    ) {
+        let bound = bound
+            .map(|bound| self.judge(ratio, bound))
+            .unwrap_or_default();
+        println!(
+            "| {case} | {measure}, µs | {ours:.0} | {nginx:.0} | {haproxy:.0} | {ratio:.2} | {bound} |"
+        );
     }
 
     fn memory(&mut self, case: &str, mb: f64, bound: f64) {
-        println!("| {case} | resident, MB | {mb:.1} | | | | {} |", self.judge(mb, bound));
+        println!(
+            "| {case} | resident, MB | {mb:.1} | | | | {} |",
+            self.judge(mb, bound)
+        );
     }
 
     fn judge(&mut self, value: f64, bound: f64) -> String {

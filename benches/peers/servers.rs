@@ -34,7 +34,9 @@ impl Rig {
     pub fn start() -> Result<Self> {
         for program in ["taskset", "nginx", "haproxy", "h2load"] {
             let found = Command::new(program).arg("-h").output();
-            found.with_context(|| format!("cannot run {program}; docs/performance.md says where to get it"))?;
+            found.with_context(|| {
+                format!("cannot run {program}; docs/performance.md says where to get it")
+            })?;
         }
         let folder = tempfile::tempdir()?;
         let path = folder.path();
@@ -64,36 +66,80 @@ impl Rig {
     pub fn check_nothing_was_dropped(&self, calls: usize) -> Result<()> {
         // Spans wait up to a second for their batch.
         std::thread::sleep(Duration::from_secs(2));
-        let (mut socket, mut page) = (TcpStream::connect(("127.0.0.1", self.admin_port))?, String::new());
+        let (mut socket, mut page) = (
+            TcpStream::connect(("127.0.0.1", self.admin_port))?,
+            String::new(),
+        );
         socket.write_all(b"GET /metrics HTTP/1.1\r\nHost: localhost\r\n\r\n")?;
         socket.read_to_string(&mut page)?;
         let sum = |name: &str| -> usize {
             let series = page.lines().filter(|line| line.starts_with(name));
-            series.filter_map(|line| line.rsplit(' ').next()?.parse::<usize>().ok()).sum()
+            series
+                .filter_map(|line| line.rsplit(' ').next()?.parse::<usize>().ok())
+                .sum()
         };
-        ensure!(sum("webhook_tap_dropped_total") == 0 && sum("webhook_tap_calls_total") == calls, "{calls}: {page}");
-        let log = BufReader::new(File::open(self.folder().join(format!("{}.log", self.tap.port)))?);
-        let allowed = log.lines().map_while(Result::ok).filter(|line| line.contains(r#""outcome":"allowed""#)).count();
-        ensure!(allowed == calls, "{allowed} of {calls} calls were logged as allowed");
+        ensure!(
+            sum("webhook_tap_dropped_total") == 0 && sum("webhook_tap_calls_total") == calls,
+            "{calls}: {page}"
+        );
+        let log = BufReader::new(File::open(
+            self.folder().join(format!("{}.log", self.tap.port)),
+        )?);
+        let allowed = log
+            .lines()
+            .map_while(Result::ok)
+            .filter(|line| line.contains(r#""outcome":"allowed""#))
+            .count();
+        ensure!(
+            allowed == calls,
+            "{allowed} of {calls} calls were logged as allowed"
+        );
         // Even the IDs and times of a call's two spans take this much.
         let exports = std::fs::read_to_string(self.folder().join("exports.log"))?;
-        let exported: usize = exports.lines().filter_map(|line| line.parse::<usize>().ok()).sum();
-        ensure!(exported > calls * 100, "only {exported} bytes were exported for {calls} calls");
+        let exported: usize = exports
+            .lines()
+            .filter_map(|line| line.parse::<usize>().ok())
+            .sum();
+        ensure!(
+            exported > calls * 100,
+            "only {exported} bytes were exported for {calls} calls"
+        );
         Ok(())
     }
 }
 
 impl Server {
     /// Its stdout goes to `PORT.log`.
-    fn start(folder: &Path, core: &str, port: u16, line: &str, variables: &[(&str, String)]) -> Result<Self> {
+    fn start(
+        folder: &Path,
+        core: &str,
+        port: u16,
+        line: &str,
+        variables: &[(&str, String)],
+    ) -> Result<Self> {
         let mut command = Command::new("taskset");
-        command.args(["-c", core]).args(line.split('\n')).envs(variables.to_vec()).current_dir(folder);
+        command
+            .args(["-c", core])
+            .args(line.split('\n'))
+            .envs(variables.to_vec())
+            .current_dir(folder);
         let errors = folder.join(format!("{port}.err"));
-        command.stdout(File::create(folder.join(format!("{port}.log")))?).stderr(File::create(&errors)?);
-        let (mut server, start) = (Self { child: command.spawn()?, port }, Instant::now());
+        command
+            .stdout(File::create(folder.join(format!("{port}.log")))?)
+            .stderr(File::create(&errors)?);
+        let (mut server, start) = (
+            Self {
+                child: command.spawn()?,
+                port,
+            },
+            Instant::now(),
+        );
         while TcpStream::connect(("127.0.0.1", port)).is_err() {
             if server.child.try_wait()?.is_some() || start.elapsed() > Duration::from_secs(20) {
-                bail!("{command:?} did not start: {}", std::fs::read_to_string(errors)?);
+                bail!(
+                    "{command:?} did not start: {}",
+                    std::fs::read_to_string(errors)?
+                );
             }
             std::thread::sleep(Duration::from_millis(10));
         }
@@ -105,15 +151,28 @@ impl Server {
         let mut nanoseconds = 0.0;
         for thread in std::fs::read_dir(format!("/proc/{}/task", self.child.id()))? {
             let figures = std::fs::read_to_string(thread?.path().join("schedstat"))?;
-            nanoseconds += figures.split(' ').next().unwrap_or_default().parse::<f64>()?;
+            nanoseconds += figures
+                .split(' ')
+                .next()
+                .unwrap_or_default()
+                .parse::<f64>()?;
         }
         Ok(nanoseconds / 1e3)
     }
 
     pub fn memory_mb(&self, field: &str) -> Result<f64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id()))?;
-        let line = status.lines().find(|line| line.starts_with(field)).context("no such field")?;
-        Ok(line.split_whitespace().nth(1).unwrap_or_default().parse::<f64>()? * 1024.0 / 1e6)
+        let line = status
+            .lines()
+            .find(|line| line.starts_with(field))
+            .context("no such field")?;
+        Ok(line
+            .split_whitespace()
+            .nth(1)
+            .unwrap_or_default()
+            .parse::<f64>()?
+            * 1024.0
+            / 1e6)
     }
 }
 
@@ -136,14 +195,32 @@ fn tap(folder: &Path, webhook_port: u16, sink_port: u16, admin_port: u16) -> Res
          --upstream https://127.0.0.1:{webhook_port} --upstream-ca ca.pem --upstream-server-name {NAME} \
          --webhook name=policy.example.com,path=/validate,type=mutating,failure-policy=Fail"
     );
-    let line = format!("{}\n{}", env!("CARGO_BIN_EXE_webhook-tap"), flags.replace(' ', "\n"));
-    Server::start(folder, "1", port, &line, &[("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://127.0.0.1:{sink_port}"))])
+    let line = format!(
+        "{}\n{}",
+        env!("CARGO_BIN_EXE_webhook-tap"),
+        flags.replace(' ', "\n")
+    );
+    Server::start(
+        folder,
+        "1",
+        port,
+        &line,
+        &[(
+            "OTEL_EXPORTER_OTLP_ENDPOINT",
+            format!("http://127.0.0.1:{sink_port}"),
+        )],
+    )
 }
 
 fn start_nginx(folder: &Path, core: &str, port: u16, http: &str) -> Result<Server> {
-    let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path spool;"));
+    let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+        .map(|kind| format!("{kind}_temp_path spool;"));
     // Started as root, nginx looks this user up although it has no worker to hand over to.
-    let user = if rustix::process::geteuid().is_root() { "user root;" } else { "" };
+    let user = if rustix::process::geteuid().is_root() {
+        "user root;"
+    } else {
+        ""
+    };
     let config = format!(
         "{user} daemon off; master_process off; pid {port}.pid;
          events {{ worker_connections 4096; }}
@@ -157,7 +234,16 @@ fn start_nginx(folder: &Path, core: &str, port: u16, http: &str) -> Result<Serve
         temporary.join(" ")
     );
     std::fs::write(folder.join(format!("{port}.conf")), config)?;
-    Server::start(folder, core, port, &format!("nginx\n-e\nstderr\n-p\n{}/\n-c\n{port}.conf", folder.display()), &[])
+    Server::start(
+        folder,
+        core,
+        port,
+        &format!(
+            "nginx\n-e\nstderr\n-p\n{}/\n-c\n{port}.conf",
+            folder.display()
+        ),
+        &[],
+    )
 }
 
 fn webhook(folder: &Path, sink_port: u16) -> Result<Server> {
@@ -226,5 +312,11 @@ fn haproxy(folder: &Path, webhook_port: u16, buffer: usize) -> Result<Server> {
         \n"
     );
     std::fs::write(folder.join(format!("{port}.conf")), config)?;
-    Server::start(folder, "1", port, &format!("haproxy\n-db\n-f\n{port}.conf"), &[])
+    Server::start(
+        folder,
+        "1",
+        port,
+        &format!("haproxy\n-db\n-f\n{port}.conf"),
+        &[],
+    )
 }

@@ -14,8 +14,10 @@ use crate::record::{Cause, Note, Outcome, WebhookType};
 use crate::util::text::{capped, lossy};
 
 /// Go demands padding, but not that the unused bits are zero.
-const GO_BASE64: GeneralPurpose =
-    GeneralPurpose::new(&base64::alphabet::STANDARD, GeneralPurposeConfig::new().with_decode_allow_trailing_bits(true));
+const GO_BASE64: GeneralPurpose = GeneralPurpose::new(
+    &base64::alphabet::STANDARD,
+    GeneralPurposeConfig::new().with_decode_allow_trailing_bits(true),
+);
 
 #[derive(Default)]
 struct Response<'a> {
@@ -50,7 +52,9 @@ impl<'a> Response<'a> {
                     }
                 });
             }
-            _ if key.eq_ignore_ascii_case("allowed") => self.miscased_allowed = Some(key.to_owned()),
+            _ if key.eq_ignore_ascii_case("allowed") => {
+                self.miscased_allowed = Some(key.to_owned())
+            }
             _ => {}
         });
     }
@@ -73,13 +77,17 @@ impl<'a> Response<'a> {
 fn go_bytes(value: Json<'_>) -> Result<Vec<u8>, &'static str> {
     if let Some(text) = value.string() {
         let joined = text.replace(['\r', '\n'], "");
-        return GO_BASE64.decode(joined).map_err(|_| "the patch is not standard base64 with padding");
+        return GO_BASE64
+            .decode(joined)
+            .map_err(|_| "the patch is not standard base64 with padding");
     }
     let mut bytes = (value.is_array() || value.is_null()).then(Vec::new);
-    value.each_item(|item| match (item.literal().or(item.is_null().then_some(0)), &mut bytes) {
-        (Some(byte), Some(bytes)) => bytes.push(byte),
-        _ => bytes = None,
-    });
+    value.each_item(
+        |item| match (item.literal().or(item.is_null().then_some(0)), &mut bytes) {
+            (Some(byte), Some(bytes)) => bytes.push(byte),
+            _ => bytes = None,
+        },
+    );
     bytes.ok_or("the patch is bare JSON, where base64 text is needed")
 }
 
@@ -90,7 +98,10 @@ pub fn judge(
     verdict: &mut Verdict,
 ) -> Result<Outcome, Stop> {
     let mut response = Response::default();
-    envelope.responses.iter().for_each(|object| response.merge(*object));
+    envelope
+        .responses
+        .iter()
+        .for_each(|object| response.merge(*object));
     verdict.response.code = response.status.code;
     verdict.response.message = response.status.text().map(str::to_owned);
     verdict.response.warnings = std::mem::take(&mut response.warnings);
@@ -103,7 +114,11 @@ pub fn judge(
         envelope.require_response()?;
         envelope.require_uid(question.review.request.uid.as_deref(), &response.uid)?;
         envelope.require_type()?;
-        if sent.beta { Ok(()) } else { response.check_patch_fields(mutating) }
+        if sent.beta {
+            Ok(())
+        } else {
+            response.check_patch_fields(mutating)
+        }
     };
     checks().inspect_err(|_| {
         if response.allowed == Some(false) {
@@ -118,9 +133,11 @@ pub fn judge(
         }
         Some(true) => Ok(Outcome::Allowed),
         stated => {
-            if let Some((note, why)) =
-                denial::doubt(stated.is_some(), response.miscased_allowed.as_deref(), &response.status)
-            {
+            if let Some((note, why)) = denial::doubt(
+                stated.is_some(),
+                response.miscased_allowed.as_deref(),
+                &response.status,
+            ) {
                 verdict.note(note, why);
             }
             Ok(Outcome::Denied)
@@ -147,21 +164,27 @@ fn judge_patch(
             .into());
     }
     if let Some(other) = patch_type.filter(|name| *name != "JSONPatch") {
-        let detail = format!("the patchType is {:?}, and only \"JSONPatch\" is supported", capped(other, 64));
+        let detail = format!(
+            "the patchType is {:?}, and only \"JSONPatch\" is supported",
+            capped(other, 64)
+        );
         return Err(Cause::InvalidPatch.because(detail).into());
     }
     let body = question.body.map(lossy);
     let applied = match body.as_deref().map(Json::parse) {
-        None => Err(Unapplied::NotChecked("the request did not fit in --check-memory")),
+        None => Err(Unapplied::NotChecked(
+            "the request did not fit in --check-memory",
+        )),
         Some(Err(_)) => Err(Unapplied::NotChecked("the request is not valid JSON")),
         Some(Ok(review)) => patch.apply(review.get("request").get("object")).map(drop),
     };
     match applied {
         Ok(()) => {}
         Err(Unapplied::Fails(why)) => return Err(Cause::PatchDoesNotApply.because(why).into()),
-        Err(Unapplied::NotChecked(why)) => {
-            verdict.note(Note::PatchNotChecked, format!("the patch was not tried on the object: {why}"))
-        }
+        Err(Unapplied::NotChecked(why)) => verdict.note(
+            Note::PatchNotChecked,
+            format!("the patch was not tried on the object: {why}"),
+        ),
     }
     Ok(Outcome::Patched)
 }

@@ -9,7 +9,11 @@ use super::{Question, Verdict};
 use crate::record::{Cause, Note, Outcome};
 use crate::util::text::{capped, counted, lossy};
 
-pub fn judge(question: &Question<'_>, envelope: &Envelope<'_>, verdict: &mut Verdict) -> Result<Outcome, Stop> {
+pub fn judge(
+    question: &Question<'_>,
+    envelope: &Envelope<'_>,
+    verdict: &mut Verdict,
+) -> Result<Outcome, Stop> {
     let (mut uid, mut result, mut converted) = (Cow::from(""), Status::default(), Json::NULL);
     for response in &envelope.responses {
         response.each_member(|key, value| match key {
@@ -27,29 +31,43 @@ pub fn judge(question: &Question<'_>, envelope: &Envelope<'_>, verdict: &mut Ver
     envelope.require_uid(question.review.request.uid.as_deref(), &uid)?;
     let failed = |detail| Stop::from(Cause::ConversionFailed.because(detail));
     if result.status != "Success" {
-        return Err(failed(format!("result.status is {:?}, not \"Success\"", capped(&result.status, 64))));
+        return Err(failed(format!(
+            "result.status is {:?}, not \"Success\"",
+            capped(&result.status, 64)
+        )));
     }
     let (sent, mut returned) = (question.review.request.objects.unwrap_or(0), 0);
     converted.each_item(|_| returned += 1);
     if returned != sent {
-        return Err(failed(format!("the webhook returned {} for {sent}", counted(returned, "object"))));
+        return Err(failed(format!(
+            "the webhook returned {} for {sent}",
+            counted(returned, "object")
+        )));
     }
 
     let body = question.body.map(lossy);
     let mut originals = Vec::new();
     match body.as_deref().map(Json::parse) {
-        Some(Ok(review)) => review.get("request").get("objects").each_item(|object| originals.push(object)),
+        Some(Ok(review)) => review
+            .get("request")
+            .get("objects")
+            .each_item(|object| originals.push(object)),
         _ => verdict.note(
             Note::AnswerNotChecked,
-            "the objects' names were not compared: the request did not fit in --check-memory".into(),
+            "the objects' names were not compared: the request did not fit in --check-memory"
+                .into(),
         ),
     }
-    let wanted = question.review.desired_api_version.as_deref().unwrap_or_default();
+    let wanted = question
+        .review
+        .desired_api_version
+        .as_deref()
+        .unwrap_or_default();
     let (mut index, mut problem) = (0, None);
     converted.each_item(|object| {
         if problem.is_none() {
-            problem =
-                compare(object, originals.get(index).copied(), wanted).map(|what| format!("object {index} {what}"));
+            problem = compare(object, originals.get(index).copied(), wanted)
+                .map(|what| format!("object {index} {what}"));
         }
         index += 1;
     });
@@ -65,7 +83,12 @@ fn compare(converted: Json<'_>, original: Option<Json<'_>>, wanted: &str) -> Opt
     }
     let original = original?;
     let metadata = (original.get("metadata"), converted.get("metadata"));
-    let fields = [("kind", (original, converted)), ("name", metadata), ("namespace", metadata), ("uid", metadata)];
+    let fields = [
+        ("kind", (original, converted)),
+        ("name", metadata),
+        ("namespace", metadata),
+        ("uid", metadata),
+    ];
     let changed = fields.into_iter().find_map(|(key, (before, after))| {
         let (before, after) = (text(before, key), text(after, key));
         (before != after).then(|| format!("changed its {key} from {before:?} to {after:?}"))

@@ -35,11 +35,17 @@ const INTERNAL_ERRORS: &[&str] = &[
 ];
 
 /// `stated` is whether the answer held `allowed: false` at all.
-pub fn doubt(stated: bool, miscased_key: Option<&str>, status: &Status<'_>) -> Option<(Note, String)> {
+pub fn doubt(
+    stated: bool,
+    miscased_key: Option<&str>,
+    status: &Status<'_>,
+) -> Option<(Note, String)> {
     if !stated {
         let why = match miscased_key {
             Some(key) => {
-                format!("the answer has the key {key:?}, but keys are case-sensitive and only \"allowed\" counts")
+                format!(
+                    "the answer has the key {key:?}, but keys are case-sensitive and only \"allowed\" counts"
+                )
             }
             None => "the answer has no `allowed`, which the apiserver takes as a denial".to_owned(),
         };
@@ -48,15 +54,22 @@ pub fn doubt(stated: bool, miscased_key: Option<&str>, status: &Status<'_>) -> O
     let evidence = match status.code {
         Some(code @ 500..) => format!("its status code is {code}"),
         _ if status.reason == "InternalError" => "its reason is InternalError".to_owned(),
-        _ if reads_like_internal_error(&status.message) => "its message has the wording of one".to_owned(),
+        _ if reads_like_internal_error(&status.message) => {
+            "its message has the wording of one".to_owned()
+        }
         _ => return None,
     };
-    let why = format!("this may be an error inside the webhook rather than a policy decision, since {evidence}");
+    let why = format!(
+        "this may be an error inside the webhook rather than a policy decision, since {evidence}"
+    );
     Some((Note::InternalErrorAsDenial, why))
 }
 
 pub fn reads_like_internal_error(message: &str) -> bool {
     let message = message[..message.floor_char_boundary(16 << 10)].to_ascii_lowercase();
     let lacks_permission = message.contains("is forbidden: user \"system:serviceaccount:");
-    lacks_permission || INTERNAL_ERRORS.iter().any(|wording| message.contains(wording))
+    lacks_permission
+        || INTERNAL_ERRORS
+            .iter()
+            .any(|wording| message.contains(wording))
 }

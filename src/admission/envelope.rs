@@ -21,12 +21,20 @@ pub fn inflated(answer: &Answer) -> Result<Cow<'_, [u8]>, Stop> {
     if !answer.gzip || answer.body.is_empty() {
         return Ok(Cow::Borrowed(&answer.body));
     }
-    let stream = || flate2::read::MultiGzDecoder::new(answer.body.as_ref()).take(MAX_JUDGED as u64 + 1);
-    let broken = |error| undecodable(format!("the answer is labelled gzip but does not inflate: {error}"));
+    let stream =
+        || flate2::read::MultiGzDecoder::new(answer.body.as_ref()).take(MAX_JUDGED as u64 + 1);
+    let broken = |error| {
+        undecodable(format!(
+            "the answer is labelled gzip but does not inflate: {error}"
+        ))
+    };
     // Measured first, so that a bomb costs no memory.
     let size = std::io::copy(&mut stream(), &mut std::io::sink()).map_err(broken)?;
     if size > MAX_JUDGED as u64 {
-        return Err(Stop::Unjudged(format!("it inflates to more than {}", show_size(MAX_JUDGED as u64))));
+        return Err(Stop::Unjudged(format!(
+            "it inflates to more than {}",
+            show_size(MAX_JUDGED as u64)
+        )));
     }
     let mut body = Vec::with_capacity(size as usize);
     stream().read_to_end(&mut body).map_err(broken)?;
@@ -35,30 +43,48 @@ pub fn inflated(answer: &Answer) -> Result<Cow<'_, [u8]>, Stop> {
 
 /// The apiserver ignores Content-Type: what starts with a brace is JSON, and the rest is YAML.
 pub fn json_text<'a>(answer: &Answer, body: &'a [u8]) -> Result<Cow<'a, str>, Stop> {
-    if let Some(header) = answer.content_type.as_deref().filter(|header| !header.is_empty())
+    if let Some(header) = answer
+        .content_type
+        .as_deref()
+        .filter(|header| !header.is_empty())
         && !media_type::parses(header)
     {
-        return Err(undecodable(format!("the Content-Type {:?} does not parse", capped(header, 100))));
+        return Err(undecodable(format!(
+            "the Content-Type {:?} does not parse",
+            capped(header, 100)
+        )));
     }
     if body.is_empty() {
-        return Err(undecodable(format!("the answer is HTTP {} with an empty body", answer.status)));
+        return Err(undecodable(format!(
+            "the answer is HTTP {} with an empty body",
+            answer.status
+        )));
     }
     if body.starts_with(b"k8s\0") {
         return Err(Stop::Unjudged("it is protobuf".into()));
     }
     let is_json = || body.trim_ascii_start().starts_with(b"{") && str::from_utf8(body).is_ok();
     if body.len() > MAX_JUDGED {
-        return Err(Stop::Unjudged(format!("it is larger than {}", show_size(MAX_JUDGED as u64))));
+        return Err(Stop::Unjudged(format!(
+            "it is larger than {}",
+            show_size(MAX_JUDGED as u64)
+        )));
     } else if body.len() > MAX_RECODED && !is_json() {
         let limit = show_size(MAX_RECODED as u64);
-        return Err(Stop::Unjudged(format!("it is larger than {limit}, and is not JSON in valid UTF-8")));
+        return Err(Stop::Unjudged(format!(
+            "it is larger than {limit}, and is not JSON in valid UTF-8"
+        )));
     }
     let text = lossy(body);
     if text.trim_start().starts_with('{') {
         return Ok(text);
     }
     let utf16 = matches!(body, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]);
-    let text = if utf16 || matches!(text, Cow::Borrowed(_)) { decode(body) } else { "\0".into() };
+    let text = if utf16 || matches!(text, Cow::Borrowed(_)) {
+        decode(body)
+    } else {
+        "\0".into()
+    };
     if text.contains(|c: char| c.is_control() && !matches!(c, '\t' | '\n' | '\r' | '\u{85}')) {
         return Err(undecodable("the answer is neither JSON nor text".into()));
     }
@@ -82,18 +108,29 @@ pub struct Envelope<'a> {
 
 impl<'a> Envelope<'a> {
     pub fn open(text: &'a str, sent: ReviewType) -> Result<Self, Stop> {
-        let body = Json::parse(text).map_err(|why| undecodable(format!("the answer is not valid JSON: {why}")))?;
+        let body = Json::parse(text)
+            .map_err(|why| undecodable(format!("the answer is not valid JSON: {why}")))?;
         if !body.is_object() && !body.is_null() {
-            return Err(undecodable(format!("the answer is {}, not a review", body.type_name())));
+            return Err(undecodable(format!(
+                "the answer is {}, not a review",
+                body.type_name()
+            )));
         }
-        let mut envelope = Self { responses: Vec::new(), api_version: "".into(), kind: "".into(), sent };
+        let mut envelope = Self {
+            responses: Vec::new(),
+            api_version: "".into(),
+            kind: "".into(),
+            sent,
+        };
         // The decoder is chosen by these two keys in any case, and then reads only the exact ones.
         let (mut any_version, mut any_kind, mut mistyped) = (Cow::from(""), Cow::from(""), None);
         body.each_member(|key, value| {
             let (name, loose, exact) = match key {
                 "response" if value.is_null() => return envelope.responses.clear(),
                 "response" => return envelope.responses.push(value),
-                _ if key.eq_ignore_ascii_case("kind") => ("kind", &mut any_kind, &mut envelope.kind),
+                _ if key.eq_ignore_ascii_case("kind") => {
+                    ("kind", &mut any_kind, &mut envelope.kind)
+                }
                 _ if key.eq_ignore_ascii_case("apiVersion") => {
                     ("apiVersion", &mut any_version, &mut envelope.api_version)
                 }
@@ -112,18 +149,23 @@ impl<'a> Envelope<'a> {
         let version_fits = match any_version.split_once('/') {
             None => any_version.is_empty(),
             Some(("", "")) => true,
-            Some((group, version)) => group == sent.group() && (version.is_empty() || version == sent.version()),
+            Some((group, version)) => {
+                group == sent.group() && (version.is_empty() || version == sent.version())
+            }
         };
         if !version_fits || !(any_kind.is_empty() || any_kind == sent.kind()) {
             return Err(wrong_type(sent, &any_version, &any_kind));
         }
-        schema::check(sent, body).map_err(|problem| undecodable(format!("the answer's {problem}")))?;
+        schema::check(sent, body)
+            .map_err(|problem| undecodable(format!("the answer's {problem}")))?;
         Ok(envelope)
     }
 
     pub fn require_response(&self) -> Result<(), Stop> {
         if self.responses.is_empty() {
-            return Err(Cause::MissingResponse.because("the answer has no `response`").into());
+            return Err(Cause::MissingResponse
+                .because("the answer has no `response`")
+                .into());
         }
         Ok(())
     }
@@ -141,7 +183,10 @@ impl<'a> Envelope<'a> {
         if self.sent.beta || sent == answered {
             return Ok(());
         }
-        let detail = format!("the request's uid was {sent:?}, but the answer's is {:?}", capped(answered, 64));
+        let detail = format!(
+            "the request's uid was {sent:?}, but the answer's is {:?}",
+            capped(answered, 64)
+        );
         Err(Cause::UidMismatch.because(detail).into())
     }
 }
@@ -168,7 +213,9 @@ impl<'a> Status<'a> {
 
     /// What the apiserver shows the user.
     pub fn text(&self) -> Option<&str> {
-        [&*self.message, &*self.reason].into_iter().find(|text| !text.is_empty())
+        [&*self.message, &*self.reason]
+            .into_iter()
+            .find(|text| !text.is_empty())
     }
 }
 

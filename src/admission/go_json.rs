@@ -19,7 +19,8 @@ impl<'a> Json<'a> {
 
     /// The error gives a position, and never quotes the text.
     pub fn parse(text: &'a str) -> Result<Self, String> {
-        if text.len() > MAX_DEPTH as usize && depths(text.as_bytes()).any(|depth| depth > MAX_DEPTH) {
+        if text.len() > MAX_DEPTH as usize && depths(text.as_bytes()).any(|depth| depth > MAX_DEPTH)
+        {
             return Err(format!("it is nested more than {MAX_DEPTH} deep"));
         }
         serde_json::from_str::<IgnoredAny>(text).map_err(|error| error.to_string())?;
@@ -59,7 +60,11 @@ impl<'a> Json<'a> {
 
     pub fn string(self) -> Option<Cow<'a, str>> {
         let inner = self.0.strip_prefix('"')?.strip_suffix('"')?;
-        Some(if inner.contains('\\') { unescape(inner.as_bytes()) } else { Cow::Borrowed(inner) })
+        Some(if inner.contains('\\') {
+            unescape(inner.as_bytes())
+        } else {
+            Cow::Borrowed(inner)
+        })
     }
 
     /// A boolean or a number. As in Go, `1.0` is not an integer.
@@ -152,7 +157,9 @@ fn code_point(chars: &mut std::str::Chars<'_>) -> Option<char> {
     let first = unit(chars.as_str());
     chars.nth(3);
     let second = chars.as_str().strip_prefix("\\u").and_then(unit);
-    let decoded = char::decode_utf16([first?].into_iter().chain(second)).next()?.ok()?;
+    let decoded = char::decode_utf16([first?].into_iter().chain(second))
+        .next()?
+        .ok()?;
     if decoded.len_utf16() == 2 {
         chars.nth(5);
     }

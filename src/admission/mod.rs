@@ -33,12 +33,20 @@ pub struct ReviewType {
 impl ReviewType {
     fn named(api_version: &str, kind: &str) -> Option<Self> {
         let (group, version) = api_version.split_once('/')?;
-        let review = Self { conversion: kind == "ConversionReview", beta: version == "v1beta1" };
-        (review.kind() == kind && review.group() == group && review.version() == version).then_some(review)
+        let review = Self {
+            conversion: kind == "ConversionReview",
+            beta: version == "v1beta1",
+        };
+        (review.kind() == kind && review.group() == group && review.version() == version)
+            .then_some(review)
     }
 
     fn group(self) -> &'static str {
-        if self.conversion { "apiextensions.k8s.io" } else { "admission.k8s.io" }
+        if self.conversion {
+            "apiextensions.k8s.io"
+        } else {
+            "admission.k8s.io"
+        }
     }
 
     fn version(self) -> &'static str {
@@ -46,7 +54,11 @@ impl ReviewType {
     }
 
     fn kind(self) -> &'static str {
-        if self.conversion { "ConversionReview" } else { "AdmissionReview" }
+        if self.conversion {
+            "ConversionReview"
+        } else {
+            "AdmissionReview"
+        }
     }
 }
 
@@ -67,6 +79,7 @@ impl Review {
     }
 
     pub fn is_about_secret(&self) -> bool {
-        self.request.kind.as_deref() == Some("Secret") && self.request.group.as_deref().unwrap_or("").is_empty()
+        self.request.kind.as_deref() == Some("Secret")
+            && self.request.group.as_deref().unwrap_or("").is_empty()
     }
 }

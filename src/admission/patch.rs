@@ -41,10 +41,13 @@ pub enum Node<'a> {
 
 impl<'a> Patch<'a> {
     pub fn parse(text: &'a str) -> Result<Self, String> {
-        let json = Json::parse(text).map_err(|why| format!("the decoded patch is not JSON: {why}"))?;
+        let json =
+            Json::parse(text).map_err(|why| format!("the decoded patch is not JSON: {why}"))?;
         let mut well_formed = json.is_array() || json.is_null();
         json.each_item(|step| well_formed &= step.is_object() || step.is_null());
-        well_formed.then_some(Self(json)).ok_or_else(|| "the decoded patch is not an array of operations".into())
+        well_formed
+            .then_some(Self(json))
+            .ok_or_else(|| "the decoded patch is not an array of operations".into())
     }
 
     pub fn steps(&self, limit: usize) -> Vec<PatchStep> {
@@ -52,7 +55,10 @@ impl<'a> Patch<'a> {
         self.0.each_item(|step| {
             if steps.len() < limit {
                 let text = |key| step.get(key).string().unwrap_or_default().into_owned();
-                steps.push(PatchStep { op: text("op"), path: text("path") });
+                steps.push(PatchStep {
+                    op: text("op"),
+                    path: text("path"),
+                });
             }
         });
         steps
@@ -69,7 +75,8 @@ impl<'a> Patch<'a> {
             number += 1;
             result = run.step(&mut root, step).map_err(|error| match error {
                 Unapplied::Fails(why) => {
-                    let text = |key, limit| capped(&step.get(key).string().unwrap_or_default(), limit);
+                    let text =
+                        |key, limit| capped(&step.get(key).string().unwrap_or_default(), limit);
                     Unapplied::Fails(format!(
                         "operation {number} of the patch, {} {}, {why}",
                         text("op", 32),
@@ -94,12 +101,20 @@ pub fn patched_object(object: &Value, patch: &Value) -> Option<Value> {
     fn value_of(node: Node<'_>) -> Option<Value> {
         match node {
             Node::Closed(json) => serde_json::from_str(json.text()).ok(),
-            Node::Object(members) => members.into_iter().map(|(key, member)| Some((key, value_of(member)?))).collect(),
+            Node::Object(members) => members
+                .into_iter()
+                .map(|(key, member)| Some((key, value_of(member)?)))
+                .collect(),
             Node::Array(items) => items.into_iter().map(value_of).collect(),
         }
     }
     let (object, patch) = (object.to_string(), patch.to_string());
-    value_of(Patch::parse(&patch).ok()?.apply(Json::parse(&object).ok()?).ok()?)
+    value_of(
+        Patch::parse(&patch)
+            .ok()?
+            .apply(Json::parse(&object).ok()?)
+            .ok()?,
+    )
 }
 
 struct Run {
@@ -110,14 +125,25 @@ struct Run {
 impl Run {
     fn spend(&mut self, work: usize) -> Result<(), Unapplied> {
         self.work += work;
-        if self.work > MAX_WORK { Err(TOO_COMPLEX) } else { Ok(()) }
+        if self.work > MAX_WORK {
+            Err(TOO_COMPLEX)
+        } else {
+            Ok(())
+        }
     }
 
     fn step<'a>(&mut self, root: &mut Node<'a>, step: Json<'a>) -> Result<(), Unapplied> {
         self.spend(WORK_PER_NODE)?;
-        let pointer = |key| step.get(key).string().map_or_else(|| fails(format!("has no `{key}`")), Ok);
+        let pointer = |key| {
+            step.get(key)
+                .string()
+                .map_or_else(|| fails(format!("has no `{key}`")), Ok)
+        };
         let op = step.get("op").string().unwrap_or_default();
-        if !matches!(&*op, "add" | "remove" | "replace" | "move" | "copy" | "test") {
+        if !matches!(
+            &*op,
+            "add" | "remove" | "replace" | "move" | "copy" | "test"
+        ) {
             return fails("is not a JSON Patch operation");
         }
         let (path, value) = (pointer("path")?, Node::Closed(step.get("value")));
@@ -131,13 +157,25 @@ impl Run {
                 }
                 Ok(())
             }
-            "replace" => {
-                self.slot(root, &path, true).map(|slot| slot.into_iter().for_each(|slot| *slot = value.clone()))
-            }
+            "replace" => self
+                .slot(root, &path, true)
+                .map(|slot| slot.into_iter().for_each(|slot| *slot = value.clone())),
             "test" => {
-                let found = if path.is_empty() { Some(root) } else { self.slot(root, &path, false)? };
-                let same = self.equal(found.unwrap_or(&mut Node::Closed(Json::NULL)), &mut value.clone(), 0)?;
-                if same { Ok(()) } else { fails("finds another value there") }
+                let found = if path.is_empty() {
+                    Some(root)
+                } else {
+                    self.slot(root, &path, false)?
+                };
+                let same = self.equal(
+                    found.unwrap_or(&mut Node::Closed(Json::NULL)),
+                    &mut value.clone(),
+                    0,
+                )?;
+                if same {
+                    Ok(())
+                } else {
+                    fails("finds another value there")
+                }
             }
             "move" => {
                 let moved = self.remove(root, &pointer("from")?)?;
@@ -157,7 +195,9 @@ impl Run {
     }
 
     fn open(&mut self, node: &mut Node<'_>) -> Result<(), Unapplied> {
-        let Node::Closed(json) = *node else { return Ok(()) };
+        let Node::Closed(json) = *node else {
+            return Ok(());
+        };
         if !json.is_object() && !json.is_array() {
             return Ok(());
         }
@@ -168,7 +208,11 @@ impl Run {
         let (mut members, mut items) = (BTreeMap::new(), Vec::new());
         json.each_member(|key, value| drop(members.insert(key.to_owned(), Node::Closed(value))));
         json.each_item(|item| items.push(Node::Closed(item)));
-        *node = if json.is_object() { Node::Object(members) } else { Node::Array(items) };
+        *node = if json.is_object() {
+            Node::Object(members)
+        } else {
+            Node::Array(items)
+        };
         Ok(())
     }
 
@@ -192,15 +236,24 @@ impl Run {
             let so_far = || capped(&parents[..walked], MAX_NAME);
             let child = match node {
                 Node::Object(members) => members.get_mut(&unescaped(key)),
-                Node::Array(items) => index(key, items.len()).ok().and_then(|at| items.get_mut(at)),
+                Node::Array(items) => index(key, items.len())
+                    .ok()
+                    .and_then(|at| items.get_mut(at)),
                 Node::Closed(_) => None,
             };
             let Some(child) = child else {
-                return fails(format!("needs {}, which the object does not have", so_far()));
+                return fails(format!(
+                    "needs {}, which the object does not have",
+                    so_far()
+                ));
             };
             self.open(child)?;
             if let Node::Closed(scalar) = child {
-                return fails(format!("leads through {}, which is {}", so_far(), scalar.type_name()));
+                return fails(format!(
+                    "leads through {}, which is {}",
+                    so_far(),
+                    scalar.type_name()
+                ));
             }
             node = child;
         }
@@ -227,7 +280,12 @@ impl Run {
         })
     }
 
-    fn add<'a>(&mut self, root: &mut Node<'a>, pointer: &str, value: Node<'a>) -> Result<(), Unapplied> {
+    fn add<'a>(
+        &mut self,
+        root: &mut Node<'a>,
+        pointer: &str,
+        value: Node<'a>,
+    ) -> Result<(), Unapplied> {
         match self.parent(root, pointer)? {
             (Node::Object(members), key) => drop(members.insert(key, value)),
             (Node::Array(items), key) if key == "-" => items.push(value),
@@ -249,12 +307,24 @@ impl Run {
             }
             (Node::Closed(_), _) => None,
         };
-        removed
-            .map_or_else(|| fails(format!("needs {}, which the object does not have", capped(pointer, MAX_NAME))), Ok)
+        removed.map_or_else(
+            || {
+                fails(format!(
+                    "needs {}, which the object does not have",
+                    capped(pointer, MAX_NAME)
+                ))
+            },
+            Ok,
+        )
     }
 
     /// Scalars are compared as written, so `1` is not `1.0`.
-    fn equal(&mut self, a: &mut Node<'_>, b: &mut Node<'_>, depth: usize) -> Result<bool, Unapplied> {
+    fn equal(
+        &mut self,
+        a: &mut Node<'_>,
+        b: &mut Node<'_>,
+        depth: usize,
+    ) -> Result<bool, Unapplied> {
         if depth > MAX_DEPTH {
             return Err(TOO_COMPLEX);
         }
@@ -263,10 +333,15 @@ impl Run {
         let pairs: Vec<_> = match (a, b) {
             (Node::Closed(a), Node::Closed(b)) => return Ok(a.text() == b.text()),
             (Node::Array(a), Node::Array(b)) if a.len() == b.len() => a.iter_mut().zip(b).collect(),
-            (Node::Object(a), Node::Object(b)) if a.keys().eq(b.keys()) => a.values_mut().zip(b.values_mut()).collect(),
+            (Node::Object(a), Node::Object(b)) if a.keys().eq(b.keys()) => {
+                a.values_mut().zip(b.values_mut()).collect()
+            }
             _ => return Ok(false),
         };
-        pairs.into_iter().try_fold(true, |same, (a, b)| Ok(same && self.equal(a, b, depth + 1)?))
+        pairs.into_iter().try_fold(
+            true,
+            |same, (a, b)| Ok(same && self.equal(a, b, depth + 1)?),
+        )
     }
 
     /// The length of the node as JSON. Also refuses one that has grown too deep.
@@ -277,10 +352,12 @@ impl Run {
         self.spend(WORK_PER_NODE)?;
         match node {
             Node::Closed(json) => Ok(json.text().len()),
-            Node::Array(items) => items.iter().try_fold(1, |sum, item| Ok(sum + 1 + self.size(item, depth + 1)?)),
-            Node::Object(members) => {
-                members.iter().try_fold(1, |sum, (key, value)| Ok(sum + key.len() + 4 + self.size(value, depth + 1)?))
-            }
+            Node::Array(items) => items
+                .iter()
+                .try_fold(1, |sum, item| Ok(sum + 1 + self.size(item, depth + 1)?)),
+            Node::Object(members) => members.iter().try_fold(1, |sum, (key, value)| {
+                Ok(sum + key.len() + 4 + self.size(value, depth + 1)?)
+            }),
         }
     }
 }
@@ -289,6 +366,11 @@ fn index(key: &str, positions: usize) -> Result<usize, Unapplied> {
     let Ok(written) = key.parse::<isize>() else {
         return fails("needs a number as the index into a list");
     };
-    let at = if written < 0 { positions.checked_add_signed(written) } else { Some(written.unsigned_abs()) };
-    at.filter(|at| *at < positions).map_or_else(|| fails("has an index outside the list"), Ok)
+    let at = if written < 0 {
+        positions.checked_add_signed(written)
+    } else {
+        Some(written.unsigned_abs())
+    };
+    at.filter(|at| *at < positions)
+        .map_or_else(|| fails("has an index outside the list"), Ok)
 }

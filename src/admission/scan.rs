@@ -100,15 +100,24 @@ impl Scanner {
         }
         review.review_type = review_type;
         let request = &mut review.request;
-        request.name = request.name.take().or(self.object_name).or(self.generate_name);
-        if let Some((group, version)) = review.desired_api_version.as_ref().and_then(|v| v.split_once('/')) {
+        request.name = request
+            .name
+            .take()
+            .or(self.object_name)
+            .or(self.generate_name);
+        if let Some((group, version)) = review
+            .desired_api_version
+            .as_ref()
+            .and_then(|v| v.split_once('/'))
+        {
             (request.group, request.version) = (Some(group.to_owned()), Some(version.to_owned()));
         }
         review
     }
 
     fn review_type(&self) -> Option<ReviewType> {
-        ReviewType::named(self.api_version.as_ref()?, self.kind.as_ref()?).filter(|_| self.has_request)
+        ReviewType::named(self.api_version.as_ref()?, self.kind.as_ref()?)
+            .filter(|_| self.has_request)
     }
 
     fn skip(&mut self, bytes: &[u8]) -> usize {
@@ -150,7 +159,8 @@ impl Scanner {
     fn collect(&mut self, bytes: &[u8]) {
         if self.skipped_depth == 0 {
             let room = MAX_TOKEN.saturating_sub(self.token.len());
-            self.token.extend_from_slice(&bytes[..bytes.len().min(room)]);
+            self.token
+                .extend_from_slice(&bytes[..bytes.len().min(room)]);
         }
     }
 
@@ -159,7 +169,10 @@ impl Scanner {
             (b' ' | b'\t' | b'\r' | b'\n', _) => self.has_whitespace = true,
             (b'{', None) => {
                 self.places.push(Place::Root);
-                (self.key, self.token) = (Vec::with_capacity(USUAL_TOKEN), Vec::with_capacity(USUAL_TOKEN));
+                (self.key, self.token) = (
+                    Vec::with_capacity(USUAL_TOKEN),
+                    Vec::with_capacity(USUAL_TOKEN),
+                );
             }
             (_, None) => self.state = State::Done,
             (b'"', _) => self.state = State::String,
@@ -246,7 +259,9 @@ impl Scanner {
             *slot = Some(capped(&go_json::unescape(&self.token), MAX_NAME));
         }
         // A DELETE always has a name, which a custom resource lists after its `generateName`.
-        if self.places.last() == Some(&Place::Metadata) && (self.review.has_object || self.key == b"name") {
+        if self.places.last() == Some(&Place::Metadata)
+            && (self.review.has_object || self.key == b"name")
+        {
             self.coast_if_all_is_known();
         }
     }
@@ -255,9 +270,17 @@ impl Scanner {
     /// layout is read only up to the object's name. Any other layout is read to its end.
     fn coast_if_all_is_known(&mut self) {
         let request = &self.review.request;
-        let named = request.name.is_some() || self.object_name.is_some() || self.generate_name.is_some();
-        let head = [&request.uid, &request.kind, &request.resource, &request.operation, &request.user];
-        let object_is_known = self.review.has_object || request.operation.as_deref() == Some("DELETE");
+        let named =
+            request.name.is_some() || self.object_name.is_some() || self.generate_name.is_some();
+        let head = [
+            &request.uid,
+            &request.kind,
+            &request.resource,
+            &request.operation,
+            &request.user,
+        ];
+        let object_is_known =
+            self.review.has_object || request.operation.as_deref() == Some("DELETE");
         let apiserver_layout = self.has_request_kind && !self.has_whitespace;
         if apiserver_layout
             && named

@@ -5,10 +5,16 @@ use crate::admission::{Answer, Question, judge};
 
 fn samples() -> Vec<Vec<u8>> {
     let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/samples/reviews");
-    let mut paths: Vec<_> = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+    let mut paths: Vec<_> = std::fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .collect();
     paths.sort();
     assert!(paths.len() >= 14);
-    paths.iter().map(|path| std::fs::read(path).unwrap()).collect()
+    paths
+        .iter()
+        .map(|path| std::fs::read(path).unwrap())
+        .collect()
 }
 
 fn in_pieces(mut body: &[u8], rng: &mut fastrand::Rng) -> Review {
@@ -31,7 +37,13 @@ fn every_sample_reads_as_a_full_parser_reads_it() {
         let read = serde_json::to_value(&review.request).unwrap();
         assert_eq!(read["uid"], sent["uid"]);
         if review.is_conversion() {
-            let seen = json!([read["kind"], read["name"], read["namespace"], read["version"], read["objects"]]);
+            let seen = json!([
+                read["kind"],
+                read["name"],
+                read["namespace"],
+                read["version"],
+                read["objects"]
+            ]);
             assert_eq!(seen, json!(["Widget", "w1", "default", "v2", 1]));
             continue;
         }
@@ -45,10 +57,21 @@ fn every_sample_reads_as_a_full_parser_reads_it() {
             ("user", "/userInfo/username"),
             ("dry_run", "/dryRun"),
         ] {
-            assert_eq!(&read[ours], sent.pointer(theirs).unwrap_or(&Value::Null), "{ours} of {sent}");
+            assert_eq!(
+                &read[ours],
+                sent.pointer(theirs).unwrap_or(&Value::Null),
+                "{ours} of {sent}"
+            );
         }
-        let names = ["/name", "/oldObject/metadata/name", "/object/metadata/generateName"];
-        assert_eq!(Some(&read["name"]), names.iter().find_map(|path| sent.pointer(path)));
+        let names = [
+            "/name",
+            "/oldObject/metadata/name",
+            "/object/metadata/generateName",
+        ];
+        assert_eq!(
+            Some(&read["name"]),
+            names.iter().find_map(|path| sent.pointer(path))
+        );
         assert_eq!(review.has_object, sent["object"].is_object());
     }
 }
@@ -75,7 +98,12 @@ fn a_dry_run_key_inside_the_object_is_not_the_requests() {
     request.shift_remove("dryRun");
     request["object"]["spec"] = json!({"a": 1, "dryRun": true});
     request["options"] = json!({"fieldManager": ",\"dryRun\":true}}", "dryRun": ["All"]});
-    assert_eq!(Scanner::read(&serde_json::to_vec(&review).unwrap()).request.dry_run, None);
+    assert_eq!(
+        Scanner::read(&serde_json::to_vec(&review).unwrap())
+            .request
+            .dry_run,
+        None
+    );
 }
 
 #[test]
@@ -87,7 +115,11 @@ fn other_bodies_are_not_reviews() {
         r#"{"kind":"TokenReview","apiVersion":"admission.k8s.io/v1","request":{"name":"x"}}"#,
     ] {
         let review = Scanner::read(body.as_bytes());
-        assert_eq!((review.review_type, review.request.name), (None, None), "{body}");
+        assert_eq!(
+            (review.review_type, review.request.name),
+            (None, None),
+            "{body}"
+        );
     }
 }
 
@@ -108,8 +140,24 @@ fn damaged_reviews_never_panic_and_read_alike_however_they_are_split() {
         }
         let review = Scanner::read(&body);
         assert_eq!(in_pieces(&body, &mut rng), review, "seed {seed}");
-        let question = Question { review: &review, body: Some(&body), webhook_type: None, from_apiserver: true };
-        let echoed = judge(&question, &Answer { status: 200, body: body.clone().into(), ..Answer::default() });
-        assert_ne!(echoed.outcome, crate::record::Outcome::Allowed, "seed {seed}");
+        let question = Question {
+            review: &review,
+            body: Some(&body),
+            webhook_type: None,
+            from_apiserver: true,
+        };
+        let echoed = judge(
+            &question,
+            &Answer {
+                status: 200,
+                body: body.clone().into(),
+                ..Answer::default()
+            },
+        );
+        assert_ne!(
+            echoed.outcome,
+            crate::record::Outcome::Allowed,
+            "seed {seed}"
+        );
     }
 }

@@ -18,15 +18,31 @@ use Type::{Any, Flag, Int32, Int64, List, Map, Struct, Text};
 
 const KIND: Type = Struct(&[("group", Text), ("version", Text), ("kind", Text)]);
 const RESOURCE: Type = Struct(&[("group", Text), ("version", Text), ("resource", Text)]);
-const USER: Type = Struct(&[("username", Text), ("uid", Text), ("groups", List(&Text)), ("extra", Map(&List(&Text)))]);
-const LIST_META: Type =
-    Struct(&[("selfLink", Text), ("resourceVersion", Text), ("continue", Text), ("remainingItemCount", Int64)]);
+const USER: Type = Struct(&[
+    ("username", Text),
+    ("uid", Text),
+    ("groups", List(&Text)),
+    ("extra", Map(&List(&Text))),
+]);
+const LIST_META: Type = Struct(&[
+    ("selfLink", Text),
+    ("resourceVersion", Text),
+    ("continue", Text),
+    ("remainingItemCount", Int64),
+]);
 const DETAILS: Type = Struct(&[
     ("name", Text),
     ("group", Text),
     ("kind", Text),
     ("uid", Text),
-    ("causes", List(&Struct(&[("reason", Text), ("message", Text), ("field", Text)]))),
+    (
+        "causes",
+        List(&Struct(&[
+            ("reason", Text),
+            ("message", Text),
+            ("field", Text),
+        ])),
+    ),
     ("retryAfterSeconds", Int32),
 ]);
 const STATUS: Type = Struct(&[
@@ -62,16 +78,39 @@ const ADMISSION_RESPONSE: Type = Struct(&[
     ("auditAnnotations", Map(&Text)),
     ("warnings", List(&Text)),
 ]);
-const ADMISSION: Type = Struct(&[("request", ADMISSION_REQUEST), ("response", ADMISSION_RESPONSE)]);
+const ADMISSION: Type = Struct(&[
+    ("request", ADMISSION_REQUEST),
+    ("response", ADMISSION_RESPONSE),
+]);
 const CONVERSION: Type = Struct(&[
-    ("request", Struct(&[("uid", Text), ("desiredAPIVersion", Text), ("objects", List(&Any))])),
-    ("response", Struct(&[("uid", Text), ("convertedObjects", List(&Any)), ("result", STATUS)])),
+    (
+        "request",
+        Struct(&[
+            ("uid", Text),
+            ("desiredAPIVersion", Text),
+            ("objects", List(&Any)),
+        ]),
+    ),
+    (
+        "response",
+        Struct(&[
+            ("uid", Text),
+            ("convertedObjects", List(&Any)),
+            ("result", STATUS),
+        ]),
+    ),
 ]);
 
 /// Names the first field whose value Go could not decode.
 pub fn check(review: ReviewType, body: Json<'_>) -> Result<(), String> {
-    let schema = if review.conversion { &CONVERSION } else { &ADMISSION };
-    schema.check(body).map_err(|problem| problem.trim_start_matches('.').to_owned())
+    let schema = if review.conversion {
+        &CONVERSION
+    } else {
+        &ADMISSION
+    };
+    schema
+        .check(body)
+        .map_err(|problem| problem.trim_start_matches('.').to_owned())
 }
 
 impl Type {
@@ -91,7 +130,10 @@ impl Type {
         let mut problem = None;
         let mut descend = |inner: &Type, value, separator: &str, step: &str| {
             if problem.is_none() {
-                problem = inner.check(value).err().map(|rest| format!("{separator}{step}{rest}"));
+                problem = inner
+                    .check(value)
+                    .err()
+                    .map(|rest| format!("{separator}{step}{rest}"));
             }
         };
         match self {

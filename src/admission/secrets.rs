@@ -17,35 +17,65 @@ const RUN: usize = 8;
 const LONGEST_TEXT: usize = 4 << 10;
 
 pub fn redact_secret_values(review: &[u8], texts: &mut [&mut String]) {
-    texts.iter_mut().for_each(|text| text.truncate(text.floor_char_boundary(LONGEST_TEXT)));
-    let runs = texts.iter().flat_map(|text| (SHORTEST..=RUN).flat_map(|length| text.as_bytes().windows(length)));
+    texts
+        .iter_mut()
+        .for_each(|text| text.truncate(text.floor_char_boundary(LONGEST_TEXT)));
+    let runs = texts
+        .iter()
+        .flat_map(|text| (SHORTEST..=RUN).flat_map(|length| text.as_bytes().windows(length)));
     let mut is_secret: HashMap<&[u8], bool> = runs.map(|run| (run, false)).collect();
     each_value(review, &mut |value| {
         // As it is, as the review has it, and as Go prints a byte slice.
-        let numbers: String = value.iter().take(LONGEST_TEXT).map(|byte| format!("{byte} ")).collect();
-        for spelling in [value.trim_ascii(), BASE64_STANDARD.encode(value).as_bytes(), numbers.trim_end().as_bytes()] {
+        let numbers: String = value
+            .iter()
+            .take(LONGEST_TEXT)
+            .map(|byte| format!("{byte} "))
+            .collect();
+        for spelling in [
+            value.trim_ascii(),
+            BASE64_STANDARD.encode(value).as_bytes(),
+            numbers.trim_end().as_bytes(),
+        ] {
             for run in spelling.windows(spelling.len().clamp(SHORTEST, RUN)) {
-                is_secret.get_mut(run).into_iter().for_each(|found| *found = true);
+                is_secret
+                    .get_mut(run)
+                    .into_iter()
+                    .for_each(|found| *found = true);
             }
         }
     });
     let cleaned: Vec<String> = texts.iter().map(|text| without(text, &is_secret)).collect();
-    texts.iter_mut().zip(cleaned).for_each(|(text, clean)| **text = clean);
+    texts
+        .iter_mut()
+        .zip(cleaned)
+        .for_each(|(text, clean)| **text = clean);
 }
 
 fn each_value(review: &[u8], visit: &mut dyn FnMut(&[u8])) {
     let mut in_secret = |secret: Json<'_>| {
         secret.get("data").each_member(|_, value| {
             let encoded = value.string().unwrap_or_default();
-            visit(&BASE64_STANDARD.decode(&*encoded).unwrap_or_else(|_| encoded.as_bytes().to_vec()));
+            visit(
+                &BASE64_STANDARD
+                    .decode(&*encoded)
+                    .unwrap_or_else(|_| encoded.as_bytes().to_vec()),
+            );
         });
-        secret.get("stringData").each_member(|_, value| visit(value.string().unwrap_or_default().as_bytes()));
+        secret
+            .get("stringData")
+            .each_member(|_, value| visit(value.string().unwrap_or_default().as_bytes()));
     };
     let review = String::from_utf8_lossy(review);
     for key in ["object", "oldObject"] {
-        let secret = Json::parse(&review).unwrap_or(Json::NULL).get("request").get(key);
+        let secret = Json::parse(&review)
+            .unwrap_or(Json::NULL)
+            .get("request")
+            .get(key);
         in_secret(secret);
-        let applied = secret.get("metadata").get("annotations").get("kubectl.kubernetes.io/last-applied-configuration");
+        let applied = secret
+            .get("metadata")
+            .get("annotations")
+            .get("kubectl.kubernetes.io/last-applied-configuration");
         if let Some(Ok(applied)) = applied.string().as_deref().map(Json::parse) {
             in_secret(applied);
         }
@@ -55,7 +85,11 @@ fn each_value(review: &[u8], visit: &mut dyn FnMut(&[u8])) {
 fn without(text: &str, is_secret: &HashMap<&[u8], bool>) -> String {
     let mut hidden = vec![false; text.len()];
     for length in SHORTEST..=RUN {
-        for (at, _) in text.as_bytes().windows(length).enumerate().filter(|(_, run)| is_secret.get(run) == Some(&true))
+        for (at, _) in text
+            .as_bytes()
+            .windows(length)
+            .enumerate()
+            .filter(|(_, run)| is_secret.get(run) == Some(&true))
         {
             hidden[at..at + length].fill(true);
         }
@@ -77,14 +111,23 @@ mod tests {
 
     #[test]
     fn a_value_is_found_in_part_and_in_any_spelling() {
-        let values = ["USER=app\nPASSWORD=Zq8LmT0pX\n", r#"{"auth":"a&Yw7KsU1qV"}"#, "tiny!"];
-        let data: serde_json::Value =
-            values.iter().map(|value| (value.to_string(), BASE64_STANDARD.encode(value))).collect();
+        let values = [
+            "USER=app\nPASSWORD=Zq8LmT0pX\n",
+            r#"{"auth":"a&Yw7KsU1qV"}"#,
+            "tiny!",
+        ];
+        let data: serde_json::Value = values
+            .iter()
+            .map(|value| (value.to_string(), BASE64_STANDARD.encode(value)))
+            .collect();
         let review = serde_json::json!({"request": {"oldObject": {"data": data}}}).to_string();
         for (text, expected) in [
             ("line 2: Zq8LmT0pX is weak", "line 2: [redacted] is weak"),
             (r"got a\u0026Yw7KsU1qV.", r"got a\u0026[redacted]."),
-            ("é tiny! dGlueSE= [116 105 110 121 33]", "é [redacted] [redacted] [[redacted]]"),
+            (
+                "é tiny! dGlueSE= [116 105 110 121 33]",
+                "é [redacted] [redacted] [[redacted]]",
+            ),
             ("nothing of the kind", "nothing of the kind"),
         ] {
             let mut text = text.to_owned();

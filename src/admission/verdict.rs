@@ -37,7 +37,8 @@ impl Answer {
     /// False only where the answer plainly cannot hold a patch.
     pub fn may_patch(&self) -> bool {
         let mut starts = memchr::memchr2_iter(b'h', b'\\', &self.body);
-        let is_telling = |at: usize| self.body[at..].starts_with(b"\\u") || self.body[..at].ends_with(b"\"patc");
+        let is_telling =
+            |at: usize| self.body[at..].starts_with(b"\\u") || self.body[..at].ends_with(b"\"patc");
         self.gzip || !self.body.starts_with(b"{") || starts.any(is_telling)
     }
 }
@@ -78,14 +79,21 @@ pub fn judge(question: &Question<'_>, answer: &Answer) -> Verdict {
             verdict.detail = Some(failure.detail);
         }
         Err(Stop::Unjudged(why)) => {
-            verdict.note(Note::AnswerNotChecked, format!("the answer was passed on but not checked: {why}"));
+            verdict.note(
+                Note::AnswerNotChecked,
+                format!("the answer was passed on but not checked: {why}"),
+            );
         }
     }
     verdict.make_fit_to_record(question);
     verdict
 }
 
-fn decide(question: &Question<'_>, answer: &Answer, verdict: &mut Verdict) -> Result<Outcome, Stop> {
+fn decide(
+    question: &Question<'_>,
+    answer: &Answer,
+    verdict: &mut Verdict,
+) -> Result<Outcome, Stop> {
     let review_type = question.review.review_type;
     let redirected = matches!(answer.status, 301..=303 | 307 | 308) && answer.has_location;
     if redirected || (review_type.is_none() && !question.from_apiserver) {
@@ -97,8 +105,14 @@ fn decide(question: &Question<'_>, answer: &Answer, verdict: &mut Verdict) -> Re
         if answer.has_retry_after && (answer.status == 429 || answer.status >= 500) {
             verdict.notes.push(Note::RetryRequested);
         }
-        let reason = http::StatusCode::from_u16(answer.status).ok().and_then(|status| status.canonical_reason());
-        let detail = format!("the webhook answered HTTP {} {}", answer.status, reason.unwrap_or_default());
+        let reason = http::StatusCode::from_u16(answer.status)
+            .ok()
+            .and_then(|status| status.canonical_reason());
+        let detail = format!(
+            "the webhook answered HTTP {} {}",
+            answer.status,
+            reason.unwrap_or_default()
+        );
         return Err(Cause::HttpStatus.because(detail.trim_end()).into());
     }
     let Some(review_type) = review_type else {
@@ -122,18 +136,29 @@ fn error_text(body: &[u8]) -> Option<String> {
     let text = text.trim();
     if let Ok(json) = Json::parse(text) {
         let denial = json.get("response").get("status").get("message");
-        let places = [json, json.get("message"), json.get("error"), json.get("detail"), denial];
+        let places = [
+            json,
+            json.get("message"),
+            json.get("error"),
+            json.get("detail"),
+            denial,
+        ];
         return places.into_iter().find_map(Json::string).map(Into::into);
     }
     // Prose may lead into an echo of the request.
     let structure = ["{\"", "{\n", "{ \"", "{'", "apiVersion:", "response:"];
-    let end = structure.iter().filter_map(|start| text.find(start)).min().unwrap_or(text.len());
+    let end = structure
+        .iter()
+        .filter_map(|start| text.find(start))
+        .min()
+        .unwrap_or(text.len());
     Some(text[..end].trim_end().to_owned()).filter(|prose| !prose.is_empty())
 }
 
 impl Verdict {
     pub fn failure(self) -> Option<Failure> {
-        self.cause.map(|cause| cause.because(self.detail.unwrap_or_default()))
+        self.cause
+            .map(|cause| cause.because(self.detail.unwrap_or_default()))
     }
 
     pub(super) fn note(&mut self, note: Note, detail: String) {
@@ -144,15 +169,21 @@ impl Verdict {
     /// Caps the webhook's text, after taking out any value of the Secret under review.
     fn make_fit_to_record(&mut self, question: &Question<'_>) {
         let response = &mut self.response;
-        let mut texts: Vec<&mut String> = response.message.iter_mut().chain(&mut response.warnings).collect();
+        let mut texts: Vec<&mut String> = response
+            .message
+            .iter_mut()
+            .chain(&mut response.warnings)
+            .collect();
         match question.body {
             _ if texts.is_empty() || !question.review.is_about_secret() => {}
             Some(body) => secrets::redact_secret_values(body, &mut texts),
-            None => texts
-                .iter_mut()
-                .for_each(|text| **text = "[withheld: it may quote a Secret that was too large to compare]".into()),
+            None => texts.iter_mut().for_each(|text| {
+                **text = "[withheld: it may quote a Secret that was too large to compare]".into()
+            }),
         }
-        texts.into_iter().for_each(|text| *text = capped(text, MAX_MESSAGE));
+        texts
+            .into_iter()
+            .for_each(|text| *text = capped(text, MAX_MESSAGE));
         for step in &mut response.patch {
             (step.op, step.path) = (capped(&step.op, 32), capped(&step.path, MAX_NAME));
         }

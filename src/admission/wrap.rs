@@ -11,8 +11,10 @@ pub fn new_uid() -> String {
 
 /// It is marked as a dry run. `version` is the review's own: `v1` or `v1beta1`.
 pub fn wrap(object: &Value, operation: &str, plural: &str, version: &str) -> Value {
-    let (group, object_version) =
-        object.text("/apiVersion").rsplit_once('/').unwrap_or(("", object.text("/apiVersion")));
+    let (group, object_version) = object
+        .text("/apiVersion")
+        .rsplit_once('/')
+        .unwrap_or(("", object.text("/apiVersion")));
     let kind = json!({"group": group, "version": object_version, "kind": object.kind()});
     let resource = json!({"group": group, "version": object_version, "resource": plural});
     let options = match operation {
@@ -29,6 +31,9 @@ pub fn wrap(object: &Value, operation: &str, plural: &str, version: &str) -> Val
         "dryRun": true,
         "options": {"kind": options, "apiVersion": "meta.k8s.io/v1", "dryRun": ["All"]},
     });
-    request.as_object_mut().into_iter().for_each(|members| members.retain(|_, value| value != ""));
+    request
+        .as_object_mut()
+        .into_iter()
+        .for_each(|members| members.retain(|_, value| value != ""));
     json!({"kind": "AdmissionReview", "apiVersion": format!("admission.k8s.io/{version}"), "request": request})
 }

@@ -48,8 +48,16 @@ pub struct Answer {
 
 impl Answer {
     pub fn of(verdict: Verdict, redactor: &mut Redactor<'_>) -> Self {
-        let Verdict { outcome, cause, response, changes, .. } = verdict;
-        let changes = changes.and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default();
+        let Verdict {
+            outcome,
+            cause,
+            response,
+            changes,
+            ..
+        } = verdict;
+        let changes = changes
+            .and_then(|text| serde_json::from_str(&text).ok())
+            .unwrap_or_default();
         let mut answer = Self {
             outcome,
             cause,
@@ -60,18 +68,27 @@ impl Answer {
             changes,
         };
         match answer.changes.as_array_mut() {
-            Some(objects) if outcome == Outcome::Converted => {
-                objects.iter_mut().for_each(|object| redactor.object(object))
-            }
+            Some(objects) if outcome == Outcome::Converted => objects
+                .iter_mut()
+                .for_each(|object| redactor.object(object)),
             _ => redactor.patch(&mut answer.changes),
         }
-        answer.message.iter_mut().chain(&mut answer.warnings).for_each(|text| redactor.echoes(text));
+        answer
+            .message
+            .iter_mut()
+            .chain(&mut answer.warnings)
+            .for_each(|text| redactor.echoes(text));
         answer
     }
 }
 
 impl Call {
-    fn of(record: Record, body: &[u8], changes: Option<String>, named: &[FieldPath]) -> Option<Self> {
+    fn of(
+        record: Record,
+        body: &[u8],
+        changes: Option<String>,
+        named: &[FieldPath],
+    ) -> Option<Self> {
         let mut request: Value = serde_json::from_slice(body).ok()?;
         let mut redactor = Redactor::new(named, &request, body);
         redactor.review(&mut request);
@@ -108,13 +125,21 @@ pub fn parse(path: &Path, bytes: &[u8]) -> Result<Option<Vec<Call>>> {
     match version_of(&text) {
         None => return Ok(None),
         Some(VERSION) => {}
-        Some(other) => bail!("{} is a capture of version {other}; upgrade webhook-tap to read it", path.display()),
+        Some(other) => bail!(
+            "{} is a capture of version {other}; upgrade webhook-tap to read it",
+            path.display()
+        ),
     }
     let lines: Vec<&str> = text
         .lines()
-        .filter(|line| !line.trim().is_empty() && version_of(line.get(..64).unwrap_or(line)).is_none())
+        .filter(|line| {
+            !line.trim().is_empty() && version_of(line.get(..64).unwrap_or(line)).is_none()
+        })
         .collect();
-    let calls: Vec<Call> = lines.iter().filter_map(|line| serde_json::from_str(line).ok()).collect();
+    let calls: Vec<Call> = lines
+        .iter()
+        .filter_map(|line| serde_json::from_str(line).ok())
+        .collect();
     if calls.len() < lines.len() {
         tracing::warn!(
             "{}: skipped {} cut short or damaged",
@@ -126,8 +151,12 @@ pub fn parse(path: &Path, bytes: &[u8]) -> Result<Option<Vec<Call>>> {
 }
 
 pub fn read(path: &Path) -> Result<Vec<Call>> {
-    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}; check the path", path.display()))?;
+    let bytes = std::fs::read(path)
+        .with_context(|| format!("cannot read {}; check the path", path.display()))?;
     parse(path, &bytes)?.with_context(|| {
-        format!("{} is not a capture; make one with `proxy --capture` or `attach --capture`", path.display())
+        format!(
+            "{} is not a capture; make one with `proxy --capture` or `attach --capture`",
+            path.display()
+        )
     })
 }

@@ -22,7 +22,11 @@ const MOST_ECHOES: usize = 2000;
 pub struct FieldPath(Vec<String>);
 
 fn steps(pointer: &str) -> Vec<String> {
-    pointer.split('/').skip(1).map(|step| step.replace("~1", "/").replace("~0", "~")).collect()
+    pointer
+        .split('/')
+        .skip(1)
+        .map(|step| step.replace("~1", "/").replace("~0", "~"))
+        .collect()
 }
 
 impl FromStr for FieldPath {
@@ -30,14 +34,20 @@ impl FromStr for FieldPath {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let text = text.trim();
-        let mut path =
-            if text.starts_with('/') { steps(text) } else { text.split(['.', '[', ']']).map(Into::into).collect() };
+        let mut path = if text.starts_with('/') {
+            steps(text)
+        } else {
+            text.split(['.', '[', ']']).map(Into::into).collect()
+        };
         path.retain(|step| !step.is_empty() && step != "$");
         for prefix in ["request", "object"] {
             path.drain(..usize::from(path.len() > 1 && path[0] == prefix));
         }
         if path.is_empty() {
-            Err("give a path within the object, such as /spec/token or /spec/users/*/password".into())
+            Err(
+                "give a path within the object, such as /spec/token or /spec/users/*/password"
+                    .into(),
+            )
         } else {
             Ok(Self(path))
         }
@@ -70,7 +80,10 @@ impl<'a> Redactor<'a> {
         // Twice, so that a value is known by the time that its echo is met.
         for _ in 0..2 {
             for pointer in ["/request/object", "/request/oldObject"] {
-                review.pointer_mut(pointer).into_iter().for_each(|object| self.object(object));
+                review
+                    .pointer_mut(pointer)
+                    .into_iter()
+                    .for_each(|object| self.object(object));
             }
             review
                 .pointer_mut("/request/objects")
@@ -99,9 +112,15 @@ impl<'a> Redactor<'a> {
     pub fn echoes(&mut self, text: &mut String) {
         let before = text.clone();
         // The longest first, since one value may hold another.
-        let mut found: Vec<&String> = self.removed.iter().filter(|value| text.contains(*value)).collect();
+        let mut found: Vec<&String> = self
+            .removed
+            .iter()
+            .filter(|value| text.contains(*value))
+            .collect();
         found.sort_by_key(|value| std::cmp::Reverse(value.len()));
-        found.into_iter().for_each(|value| *text = text.replace(value, PLACEHOLDER));
+        found
+            .into_iter()
+            .for_each(|value| *text = text.replace(value, PLACEHOLDER));
         if let Some(review) = self.secret_review.filter(|_| !is_placeholder(text)) {
             redact_secret_values(review, &mut [text]);
             *text = text.replace("[redacted]", PLACEHOLDER);
@@ -111,9 +130,14 @@ impl<'a> Redactor<'a> {
 
     fn walk(&mut self, path: &mut Vec<String>, value: &mut Value) {
         let is_named = |FieldPath(named): &FieldPath| {
-            named.len() <= path.len() && named.iter().zip(path.iter()).all(|(want, step)| want == "*" || want == step)
+            named.len() <= path.len()
+                && named
+                    .iter()
+                    .zip(path.iter())
+                    .all(|(want, step)| want == "*" || want == step)
         };
-        let is_secret_data = self.kind == "Secret" && path.first().is_some_and(|first| first == "data");
+        let is_secret_data =
+            self.kind == "Secret" && path.first().is_some_and(|first| first == "data");
         let is_sensitive = match path.as_slice() {
             [.., list, _, field] if list == "env" && field == "value" => true,
             [first, ..] => {
@@ -132,10 +156,13 @@ impl<'a> Redactor<'a> {
             path.pop();
         };
         match value {
-            Value::Object(members) => members.iter_mut().for_each(|(key, member)| descend(key.clone(), member)),
-            Value::Array(items) => {
-                items.iter_mut().enumerate().for_each(|(index, item)| descend(index.to_string(), item))
-            }
+            Value::Object(members) => members
+                .iter_mut()
+                .for_each(|(key, member)| descend(key.clone(), member)),
+            Value::Array(items) => items
+                .iter_mut()
+                .enumerate()
+                .for_each(|(index, item)| descend(index.to_string(), item)),
             Value::String(text) if matches!(path.as_slice(), [.., map, _] if map == "annotations") => {
                 self.annotation(path.last().is_some_and(|key| key == LAST_APPLIED), text)
             }
@@ -164,8 +191,12 @@ impl<'a> Redactor<'a> {
     /// Keeps the shape, so that a webhook can still decode the object.
     fn blank(&mut self, value: &mut Value, as_base64: bool) {
         match value {
-            Value::Object(members) => members.values_mut().for_each(|member| self.blank(member, as_base64)),
-            Value::Array(items) => items.iter_mut().for_each(|item| self.blank(item, as_base64)),
+            Value::Object(members) => members
+                .values_mut()
+                .for_each(|member| self.blank(member, as_base64)),
+            Value::Array(items) => items
+                .iter_mut()
+                .for_each(|item| self.blank(item, as_base64)),
             Value::String(text) => self.blank_text(text, as_base64),
             Value::Number(_) => (*value, self.changed) = (0.into(), true),
             _ => {}
@@ -176,9 +207,18 @@ impl<'a> Redactor<'a> {
         if text.is_empty() || is_placeholder(text) {
             return;
         }
-        let original =
-            std::mem::replace(text, if as_base64 { BASE64_STANDARD.encode(PLACEHOLDER) } else { PLACEHOLDER.into() });
-        self.removed.extend((original.len() >= SHORTEST_ECHO && self.removed.len() < MOST_ECHOES).then_some(original));
+        let original = std::mem::replace(
+            text,
+            if as_base64 {
+                BASE64_STANDARD.encode(PLACEHOLDER)
+            } else {
+                PLACEHOLDER.into()
+            },
+        );
+        self.removed.extend(
+            (original.len() >= SHORTEST_ECHO && self.removed.len() < MOST_ECHOES)
+                .then_some(original),
+        );
         self.changed = true;
     }
 }
@@ -189,7 +229,9 @@ fn is_placeholder(text: &str) -> bool {
 
 fn each_string(value: &mut Value, visit: &mut dyn FnMut(&mut String)) {
     match value {
-        Value::Object(members) => members.values_mut().for_each(|member| each_string(member, visit)),
+        Value::Object(members) => members
+            .values_mut()
+            .for_each(|member| each_string(member, visit)),
         Value::Array(items) => items.iter_mut().for_each(|item| each_string(item, visit)),
         Value::String(text) => visit(text),
         _ => {}

@@ -43,8 +43,11 @@ pub struct Capture {
 
 impl Options {
     pub fn open(&self, lost: Arc<AtomicU64>) -> Result<Option<Capture>> {
-        let Some(path) = &self.file else { return Ok(None) };
-        let mut file = open(path).map_err(|error| anyhow!("--capture {}: {error}", path.display()))?;
+        let Some(path) = &self.file else {
+            return Ok(None);
+        };
+        let mut file =
+            open(path).map_err(|error| anyhow!("--capture {}: {error}", path.display()))?;
         let (mut size, limit) = (file.metadata()?.len(), self.size_limit);
         let (mut stopped, mut failing) = (false, false);
         self.start(lost, move |line| {
@@ -81,34 +84,54 @@ impl Options {
         let listener = TcpListener::bind((std::net::Ipv4Addr::LOCALHOST, port))?;
         let mut reader: Option<TcpStream> = None;
         self.start(lost, move |line| {
-            reader = reader.take().or_else(|| listener.accept().ok().map(|(socket, _)| socket));
+            reader = reader
+                .take()
+                .or_else(|| listener.accept().ok().map(|(socket, _)| socket));
             reader.take_if(|socket| socket.write_all(line).is_err());
             reader.is_some()
         })
     }
 
-    fn start(&self, lost: Arc<AtomicU64>, mut write: impl FnMut(&[u8]) -> bool + Send + 'static) -> Result<Capture> {
+    fn start(
+        &self,
+        lost: Arc<AtomicU64>,
+        mut write: impl FnMut(&[u8]) -> bool + Send + 'static,
+    ) -> Result<Capture> {
         let named = self.redact.iter().filter(|path| !path.trim().is_empty());
-        let named: Vec<FieldPath> =
-            named.map(|path| path.parse().map_err(|why| anyhow!("--redact {path}: {why}"))).collect::<Result<_>>()?;
+        let named: Vec<FieldPath> = named
+            .map(|path| {
+                path.parse()
+                    .map_err(|why| anyhow!("--redact {path}: {why}"))
+            })
+            .collect::<Result<_>>()?;
         let (jobs, waiting) = mpsc::channel();
-        let capture = Capture { jobs, queued: Arc::default(), lost: lost.clone() };
+        let capture = Capture {
+            jobs,
+            queued: Arc::default(),
+            lost: lost.clone(),
+        };
         let queued = capture.queued.clone();
-        std::thread::Builder::new().name("capture".into()).spawn(move || {
-            for (job, weight) in waiting {
-                let line = match job {
-                    Job::Call(record, body, changes) => {
-                        let call = catch_unwind(AssertUnwindSafe(|| Call::of(*record, &body, changes, &named)));
-                        call.ok().flatten().and_then(|call| serde_json::to_vec(&call).ok())
+        std::thread::Builder::new()
+            .name("capture".into())
+            .spawn(move || {
+                for (job, weight) in waiting {
+                    let line = match job {
+                        Job::Call(record, body, changes) => {
+                            let call = catch_unwind(AssertUnwindSafe(|| {
+                                Call::of(*record, &body, changes, &named)
+                            }));
+                            call.ok()
+                                .flatten()
+                                .and_then(|call| serde_json::to_vec(&call).ok())
+                        }
+                        Job::Line(line) => Some(line),
+                    };
+                    if !line.is_some_and(|line| write(&[line.trim_ascii_end(), b"\n"].concat())) {
+                        lost.fetch_add(1, Relaxed);
                     }
-                    Job::Line(line) => Some(line),
-                };
-                if !line.is_some_and(|line| write(&[line.trim_ascii_end(), b"\n"].concat())) {
-                    lost.fetch_add(1, Relaxed);
+                    queued.fetch_sub(weight, Relaxed);
                 }
-                queued.fetch_sub(weight, Relaxed);
-            }
-        })?;
+            })?;
         Ok(capture)
     }
 }
@@ -116,9 +139,17 @@ impl Options {
 /// Appends to an earlier capture, and to nothing else.
 fn open(path: &Path) -> Result<File> {
     let unusable = |error: io::Error| {
-        anyhow!("cannot open it: {error}; check that its folder exists and that this user may write there")
+        anyhow!(
+            "cannot open it: {error}; check that its folder exists and that this user may write there"
+        )
     };
-    let mut file = OpenOptions::new().read(true).append(true).create(true).mode(0o600).open(path).map_err(unusable)?;
+    let mut file = OpenOptions::new()
+        .read(true)
+        .append(true)
+        .create(true)
+        .mode(0o600)
+        .open(path)
+        .map_err(unusable)?;
     if !file.metadata()?.is_file() {
         bail!("it is not a plain file, and bodies must stay out of logs; give a file");
     }
@@ -152,7 +183,9 @@ impl Capture {
     }
 
     fn queue(&self, weight: usize, job: Job) {
-        if self.queued.fetch_add(weight, Relaxed) > MAX_QUEUED || self.jobs.send((job, weight)).is_err() {
+        if self.queued.fetch_add(weight, Relaxed) > MAX_QUEUED
+            || self.jobs.send((job, weight)).is_err()
+        {
             self.queued.fetch_sub(weight, Relaxed);
             self.lost.fetch_add(1, Relaxed);
         }

@@ -12,10 +12,14 @@ use clap::builder::PossibleValue;
 use serde_json::json;
 use tokio::sync::mpsc;
 
-use super::flags::{CaptureFlags, ClusterFlags, FilterFlags, LiveViewFlags, OtlpFlags, PlacementFlags};
+use super::flags::{
+    CaptureFlags, ClusterFlags, FilterFlags, LiveViewFlags, OtlpFlags, PlacementFlags,
+};
 use super::output::{Records, print};
 use crate::capture;
-use crate::commands::redirect::{self, Ending, INSTEAD, Local, Options, Plan, PodOptions, Surroundings, Via};
+use crate::commands::redirect::{
+    self, Ending, INSTEAD, Local, Options, Plan, PodOptions, Surroundings, Via,
+};
 use crate::k8s::{Access, ObjectName, Selector};
 use crate::net::listen::Address;
 use crate::net::target::Target;
@@ -47,7 +51,12 @@ pub struct Args {
     #[arg(long, value_name = "HOST:PORT", help_heading = "On this machine")]
     local: Option<Address>,
     /// The name by which the apiserver knows this machine, such as host.docker.internal
-    #[arg(long, value_name = "HOST[:PORT]", requires = "local", help_heading = "On this machine")]
+    #[arg(
+        long,
+        value_name = "HOST[:PORT]",
+        requires = "local",
+        help_heading = "On this machine"
+    )]
     advertise: Option<String>,
     /// Send the calls here, such as to a webhook in your debugger [default: the real webhook]
     #[arg(long, value_name = "URL", requires = "local", value_parser = super::proxy::parse_upstream, help_heading = "On this machine")]
@@ -132,18 +141,39 @@ fn advertised(given: Option<&str>, bound: std::net::SocketAddr) -> Result<Target
                 "--local listens on every address, so give --advertise with the one by which the apiserver reaches this machine"
             );
         }
-        return Ok(Target { tls: true, host: bound.ip().to_string(), port: bound.port() });
+        return Ok(Target {
+            tls: true,
+            host: bound.ip().to_string(),
+            port: bound.port(),
+        });
     };
-    let has_port = name.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
-    let url = if has_port { format!("https://{name}") } else { format!("https://{name}:{}", bound.port()) };
-    Target::parse_url(&url).map(|(target, _)| target).map_err(|_| anyhow!("--advertise {name}: give HOST or HOST:PORT"))
+    let has_port = name
+        .rsplit_once(':')
+        .is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+    let url = if has_port {
+        format!("https://{name}")
+    } else {
+        format!("https://{name}:{}", bound.port())
+    };
+    Target::parse_url(&url)
+        .map(|(target, _)| target)
+        .map_err(|_| anyhow!("--advertise {name}: give HOST or HOST:PORT"))
 }
 
 pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
-    let (pods, capture_options) = (PodOptions::from(args.pods), capture::Options::from(args.capture));
+    let (pods, capture_options) = (
+        PodOptions::from(args.pods),
+        capture::Options::from(args.capture),
+    );
     let access = args.cluster.access();
-    let port = args.local.map(|address| address.reserve("--local")).transpose()?;
-    let advertised = port.as_ref().map(|port| advertised(args.advertise.as_deref(), port.address()?)).transpose()?;
+    let port = args
+        .local
+        .map(|address| address.reserve("--local"))
+        .transpose()?;
+    let advertised = port
+        .as_ref()
+        .map(|port| advertised(args.advertise.as_deref(), port.address()?))
+        .transpose()?;
     if port.is_none() && pods.placement.image.as_ref().is_none_or(String::is_empty) {
         bail!(
             "the proxy needs a place to run: give --image REF (or set WEBHOOK_TAP_IMAGE) for pods, or --local HOST:PORT for this machine"
@@ -156,7 +186,10 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
     }
     let mut options = Options {
         via: args.via,
-        local: advertised.map(|advertised| Local { advertised, upstream: args.upstream }),
+        local: advertised.map(|advertised| Local {
+            advertised,
+            upstream: args.upstream,
+        }),
         pods,
         ttl: args.ttl,
         late_answer_grace: args.late_answer_grace,
@@ -169,10 +202,17 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
         return print_plan(&plan, &access, args.output).await;
     }
 
-    let log = args.log.as_deref().map(|path| telemetry.log(Log::append_to(path, Some(Format::Json))?)).transpose()?;
+    let log = args
+        .log
+        .as_deref()
+        .map(|path| telemetry.log(Log::append_to(path, Some(Format::Json))?))
+        .transpose()?;
     let capture = telemetry.capture(&capture_options, None)?;
     let (sender, receiver) = mpsc::channel(8192);
-    let (arrived, summary) = (Arc::<AtomicU64>::default(), Arc::<Mutex<Summary>>::default());
+    let (arrived, summary) = (
+        Arc::<AtomicU64>::default(),
+        Arc::<Mutex<Summary>>::default(),
+    );
     let interrupted = super::interruption()?;
     let screen = Screen {
         out: Records::new(args.output),
@@ -186,8 +226,12 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
     let showing = tokio::spawn(screen.show(receiver, interrupted.clone()));
     let mut listener = port.map(|port| port.listen()).transpose()?;
     let ending = loop {
-        plan.describe().iter().for_each(|step| tracing::info!("plan: {step}"));
-        plan.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        plan.describe()
+            .iter()
+            .for_each(|step| tracing::info!("plan: {step}"));
+        plan.warnings
+            .iter()
+            .for_each(|warning| tracing::warn!("{warning}"));
         let around = Surroundings {
             cluster: &cluster,
             access: &access,
@@ -225,15 +269,25 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
 
 async fn print_plan(plan: &Plan, access: &Access, format: Option<Format>) -> Result<ExitCode> {
     let (steps, undo) = (plan.describe(), plan.undo.by_hand(&access.kubectl()));
-    plan.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    plan.warnings
+        .iter()
+        .for_each(|warning| tracing::warn!("{warning}"));
     let text = match format {
-        Some(Format::Json) => format!("{:#}\n", json!({"steps": steps, "undo": undo, "warnings": plan.warnings})),
+        Some(Format::Json) => format!(
+            "{:#}\n",
+            json!({"steps": steps, "undo": undo, "warnings": plan.warnings})
+        ),
         _ => {
-            let steps: String =
-                steps.iter().zip(1..).map(|(step, number)| format!("{number}. {}\n", printable(step))).collect();
+            let steps: String = steps
+                .iter()
+                .zip(1..)
+                .map(|(step, number)| format!("{number}. {}\n", printable(step)))
+                .collect();
             format!(
                 "{steps}\nTo undo by hand:\n{}",
-                undo.iter().map(|command| format!("  {}\n", printable(command))).collect::<String>()
+                undo.iter()
+                    .map(|command| format!("  {}\n", printable(command)))
+                    .collect::<String>()
             )
         }
     };
@@ -250,7 +304,11 @@ struct Screen {
 }
 
 impl Screen {
-    async fn show(mut self, mut records: mpsc::Receiver<Record>, interrupted: tokio_util::sync::CancellationToken) {
+    async fn show(
+        mut self,
+        mut records: mpsc::Receiver<Record>,
+        interrupted: tokio_util::sync::CancellationToken,
+    ) {
         let mut batch = Vec::new();
         while records.recv_many(&mut batch, 1024).await > 0 {
             batch.retain(|record| !record.is_own_probe());
@@ -262,7 +320,12 @@ impl Screen {
             self.log.iter_mut().for_each(|log| log.send());
             batch.retain(|record| self.filter.admits(record));
             self.live.show(&batch);
-            if !self.out.print(&std::mem::take(&mut batch)).await.unwrap_or(false) {
+            if !self
+                .out
+                .print(&std::mem::take(&mut batch))
+                .await
+                .unwrap_or(false)
+            {
                 interrupted.cancel();
             }
         }

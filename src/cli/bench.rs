@@ -61,10 +61,14 @@ pub struct Args {
 pub async fn run(args: Args) -> Result<ExitCode> {
     let (inputs, guards) = (Inputs::read(&args.review)?, Guards::from(args.target_flags));
     let placement = Placement::from(args.placement);
-    let sweep_to = args.sweep.then(|| args.max_rate.unwrap_or(args.rate * 20.0).max(args.rate));
+    let sweep_to = args
+        .sweep
+        .then(|| args.max_rate.unwrap_or(args.rate * 20.0).max(args.rate));
     let mut destinations = Vec::new();
     for other in args.compare.iter().chain(&args.replica) {
-        let Where::Url(target, path) = other else { bail!("--compare takes a URL, with https://") };
+        let Where::Url(target, path) = other else {
+            bail!("--compare takes a URL, with https://")
+        };
         destinations.push(guards.at_url(target, path)?);
     }
     if args.in_cluster && placement.image.is_none() {
@@ -81,9 +85,15 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         Where::Webhook(selector) => {
             let (cluster, webhook) = guards.webhook(selector).await?;
             let rate = sweep_to.map_or(format!("{} calls a second for", args.rate), |highest| {
-                format!("from {} up to {highest} calls a second, in steps of", args.rate)
+                format!(
+                    "from {} up to {highest} calls a second, in steps of",
+                    args.rate
+                )
             });
-            guards.confirm(&webhook, &format!("{rate} {}", show_duration(args.duration)))?;
+            guards.confirm(
+                &webhook,
+                &format!("{rate} {}", show_duration(args.duration)),
+            )?;
             Some((cluster, webhook))
         }
     };
@@ -117,7 +127,11 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         Document::Text => plot::text(&results),
     })
     .await?;
-    Ok(if is_failure(&results, &args.fail_if) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    Ok(if is_failure(&results, &args.fail_if) {
+        ExitCode::FAILURE
+    } else {
+        ExitCode::SUCCESS
+    })
 }
 
 /// Any failed call is a failure, unless a threshold says how many may fail.
@@ -129,19 +143,29 @@ fn is_failure(results: &Results, thresholds: &[Threshold]) -> bool {
             last.rate
         );
     }
-    last.stopped.iter().for_each(|why| tracing::warn!("stopped early: {why}"));
-    last.first_failure.iter().for_each(|failure| tracing::warn!("the first failure was at {failure}"));
+    last.stopped
+        .iter()
+        .for_each(|why| tracing::warn!("stopped early: {why}"));
+    last.first_failure
+        .iter()
+        .for_each(|failure| tracing::warn!("the first failure was at {failure}"));
     let failed_open = results
         .failed_open
         .filter(|count| *count > 0)
-        .inspect(|count| tracing::warn!("the apiserver counted {count} calls that failed open meanwhile"));
+        .inspect(|count| {
+            tracing::warn!("the apiserver counted {count} calls that failed open meanwhile")
+        });
 
     let measured = || [&results.overall].into_iter().chain(&results.compared);
-    let breaches: Vec<String> =
-        thresholds.iter().flat_map(|threshold| measured().filter_map(|measured| threshold.breach(measured))).collect();
-    breaches.iter().for_each(|breach| tracing::error!("{breach}"));
-    let any_failed =
-        measured().any(|measured| measured.failed() > 0) || (failed_open.is_some() && results.highest_rate.is_none());
+    let breaches: Vec<String> = thresholds
+        .iter()
+        .flat_map(|threshold| measured().filter_map(|measured| threshold.breach(measured)))
+        .collect();
+    breaches
+        .iter()
+        .for_each(|breach| tracing::error!("{breach}"));
+    let any_failed = measured().any(|measured| measured.failed() > 0)
+        || (failed_open.is_some() && results.highest_rate.is_none());
     !breaches.is_empty()
         || (any_failed && !thresholds.iter().any(Threshold::is_about_failures))
         || (!results.sweep.is_empty() && results.highest_rate.is_none())

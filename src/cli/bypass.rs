@@ -37,16 +37,22 @@ pub async fn run(args: Args, telemetry: &Telemetry) -> Result<ExitCode> {
     let interrupted = super::interruption()?;
     let bypass = Bypass::begin(&cluster, &args.cluster.access(), &args.webhooks, args.ttl).await?;
     if interrupted.is_cancelled() {
-        return bypass.end().await.and(Err(anyhow!("interrupted before the command was started")));
+        return bypass
+            .end()
+            .await
+            .and(Err(anyhow!("interrupted before the command was started")));
     }
     telemetry.flush_diagnostics();
-    let mut child = match tokio::process::Command::new(&args.command[0]).args(&args.command[1..]).spawn() {
+    let mut child = match tokio::process::Command::new(&args.command[0])
+        .args(&args.command[1..])
+        .spawn()
+    {
         Ok(child) => child,
         Err(error) => {
-            return bypass
-                .end()
-                .await
-                .and(Err(anyhow!("cannot run {:?}: {error}; check its name and PATH", args.command[0])));
+            return bypass.end().await.and(Err(anyhow!(
+                "cannot run {:?}: {error}; check its name and PATH",
+                args.command[0]
+            )));
         }
     };
     tokio::select! {
@@ -62,5 +68,6 @@ pub async fn run(args: Args, telemetry: &Telemetry) -> Result<ExitCode> {
         }
     }
     let status = child.wait().await?;
-    restored.map(|()| ExitCode::from(status.code().unwrap_or(128 + status.signal().unwrap_or(0)) as u8))
+    restored
+        .map(|()| ExitCode::from(status.code().unwrap_or(128 + status.signal().unwrap_or(0)) as u8))
 }

@@ -48,12 +48,23 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     check::matches(&cluster, &survey, &objects, &mut report).await?;
     for webhook in survey.chosen.iter().filter(|_| args.probe) {
         progress.set_message(format!("probing {}", printable(&webhook.name)));
-        check::probe(&cluster, &survey, webhook, &objects, args.count, &mut report).await;
+        check::probe(
+            &cluster,
+            &survey,
+            webhook,
+            &objects,
+            args.count,
+            &mut report,
+        )
+        .await;
     }
     progress.finish_and_clear();
     report.findings.sort_by_key(|finding| finding.severity);
     print(match args.output {
-        Document::Json => format!("{}\n", crate::util::text::printable_json(&serde_json::to_string_pretty(&report)?)),
+        Document::Json => format!(
+            "{}\n",
+            crate::util::text::printable_json(&serde_json::to_string_pretty(&report)?)
+        ),
         Document::Text => text(&report, style_of(&std::io::stdout())),
     })
     .await?;
@@ -82,13 +93,25 @@ fn text(report: &Report, style: Style) -> String {
                 known(row.restarts),
             ]
         });
-        out += &(table(&["WEBHOOK", "TYPE", "POLICY", "TIMEOUT", "TARGET", "READY", "RESTARTS"], rows) + "\n");
+        out += &(table(
+            &[
+                "WEBHOOK", "TYPE", "POLICY", "TIMEOUT", "TARGET", "READY", "RESTARTS",
+            ],
+            rows,
+        ) + "\n");
     }
     for matches in report.matches.chunk_by(|a, b| a.object == b.object) {
         let (called, others): (Vec<_>, Vec<_>) = matches.iter().partition(|one| one.matches);
-        let order = (1..=called.len()).map(|number| number.to_string()).chain(std::iter::repeat("no".into()));
+        let order = (1..=called.len())
+            .map(|number| number.to_string())
+            .chain(std::iter::repeat("no".into()));
         let rows = called.iter().chain(&others).zip(order).map(|(one, order)| {
-            vec![order, one.webhook.clone(), one.webhook_type.to_string(), one.reason.clone().unwrap_or_default()]
+            vec![
+                order,
+                one.webhook.clone(),
+                one.webhook_type.to_string(),
+                one.reason.clone().unwrap_or_default(),
+            ]
         });
         let _ = writeln!(
             out,
@@ -110,7 +133,11 @@ fn text(report: &Report, style: Style) -> String {
     }
     for finding in &report.findings {
         let label = style.paint(
-            if finding.severity == Severity::Error { RED } else { YELLOW },
+            if finding.severity == Severity::Error {
+                RED
+            } else {
+                YELLOW
+            },
             &format!("{} {}", finding.severity, finding.code.as_str()),
         );
         let subject = finding
@@ -138,7 +165,14 @@ fn text(report: &Report, style: Style) -> String {
         );
     }
     let count = |severity| {
-        counted(report.findings.iter().filter(|finding| finding.severity == severity).count(), severity.as_str())
+        counted(
+            report
+                .findings
+                .iter()
+                .filter(|finding| finding.severity == severity)
+                .count(),
+            severity.as_str(),
+        )
     };
     let gaps = if report.not_checked.is_empty() {
         String::new()

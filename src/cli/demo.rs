@@ -22,9 +22,16 @@ pub struct Args {
 pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
     let interrupted = super::interrupted()?;
     let live = LiveView::on_free_port()?;
-    let recorder = telemetry.recorder(Some(Log::stdout(args.output)?), Duration::from_secs(1), live.listeners())?;
+    let recorder = telemetry.recorder(
+        Some(Log::stdout(args.output)?),
+        Duration::from_secs(1),
+        live.listeners(),
+    )?;
     let demo = Demo::start(telemetry, recorder)?;
-    tracing::info!("a stand-in apiserver calls an unreliable webhook through the real proxy at {}", demo.address);
+    tracing::info!(
+        "a stand-in apiserver calls an unreliable webhook through the real proxy at {}",
+        demo.address
+    );
     if !args.once {
         tracing::info!("press Ctrl-C to stop");
     }

@@ -39,16 +39,27 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     if entries.is_empty() {
         tracing::info!(
             "nothing{} is redirected or bypassed",
-            args.webhook.map(|selector| format!(" called {selector}")).unwrap_or_default()
+            args.webhook
+                .map(|selector| format!(" called {selector}"))
+                .unwrap_or_default()
         );
     }
     let end = async |entry: Result<Entry>| {
         let entry = entry?;
         redirect::finish(&cluster, &entry).await?;
         entry.undo.webhooks.iter().for_each(|hook| {
-            tracing::info!("restored {}, ending the {} by {}", hook.name, entry.undo.kind, entry.undo.by)
+            tracing::info!(
+                "restored {}, ending the {} by {}",
+                hook.name,
+                entry.undo.kind,
+                entry.undo.by
+            )
         });
         anyhow::Ok(())
     };
-    join_all(entries.into_iter().map(end)).await.into_iter().collect::<Result<()>>().map(|()| ExitCode::SUCCESS)
+    join_all(entries.into_iter().map(end))
+        .await
+        .into_iter()
+        .collect::<Result<()>>()
+        .map(|()| ExitCode::SUCCESS)
 }

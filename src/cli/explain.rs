@@ -34,7 +34,11 @@ pub async fn run(args: Args) -> Result<ExitCode> {
 
 fn read(words: &[OsString]) -> Result<String> {
     if !words.is_empty() && words != ["-"] {
-        return Ok(words.iter().map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" "));
+        return Ok(words
+            .iter()
+            .map(|word| word.to_string_lossy())
+            .collect::<Vec<_>>()
+            .join(" "));
     }
     let mut stdin = std::io::stdin();
     if stdin.is_terminal() {
@@ -62,8 +66,20 @@ fn describe(error: &Diagnosis) -> String {
         1 => lines.push("  The cause that fits:".into()),
         _ => lines.push("  Possible causes, most likely first:".into()),
     }
-    let width = error.causes.iter().map(|code| code.as_str().len()).max().unwrap_or(0);
-    lines.extend(error.meanings().map(|(code, meaning)| format!("    {:width$}  {meaning}", code.as_str())));
+    let width = error
+        .causes
+        .iter()
+        .map(|code| code.as_str().len())
+        .max()
+        .unwrap_or(0);
+    lines.extend(
+        error
+            .meanings()
+            .map(|(code, meaning)| format!("    {:width$}  {meaning}", code.as_str())),
+    );
     lines.push(format!("  Next: {}", error.next));
-    lines.iter().map(|line| format!("{}\n", printable(line))).collect()
+    lines
+        .iter()
+        .map(|line| format!("{}\n", printable(line)))
+        .collect()
 }

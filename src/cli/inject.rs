@@ -62,7 +62,13 @@ pub struct Args {
     #[arg(long, help_heading = "Ports")]
     port: Option<u16>,
     /// Keep the old port for the sidecar, and move the webhook with this argument of its own, as in --move-listener=--port=9444
-    #[arg(long, value_name = "ARG", allow_hyphen_values = true, conflicts_with = "port", help_heading = "Ports")]
+    #[arg(
+        long,
+        value_name = "ARG",
+        allow_hyphen_values = true,
+        conflicts_with = "port",
+        help_heading = "Ports"
+    )]
     move_listener: Option<String>,
     /// The port for health and metrics [default: 18081]
     #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1024..), help_heading = "Ports")]
@@ -85,7 +91,12 @@ pub struct Args {
     #[arg(long, value_name = "UID", help_heading = "The container")]
     run_as_user: Option<u32>,
     /// One more argument for `webhook-tap proxy`, as in --proxy-arg=--omit-messages; repeatable
-    #[arg(long, value_name = "ARG", allow_hyphen_values = true, help_heading = "The container")]
+    #[arg(
+        long,
+        value_name = "ARG",
+        allow_hyphen_values = true,
+        help_heading = "The container"
+    )]
     proxy_arg: Vec<String>,
     #[command(flatten)]
     resources: ResourceFlags,
@@ -103,7 +114,10 @@ impl ValueEnum for Stage {
     fn to_possible_value(&self) -> Option<PossibleValue> {
         let (name, help) = match self {
             Self::Pods => ("pods", "Change the pods, and leave the Service as it is"),
-            Self::Service => ("service", "Change the Service too, once the pods have rolled out"),
+            Self::Service => (
+                "service",
+                "Change the Service too, once the pods have rolled out",
+            ),
             Self::All => ("all", "Both at once, for a fresh install"),
         };
         Some(PossibleValue::new(name).help(help))
@@ -111,7 +125,9 @@ impl ValueEnum for Stage {
 }
 
 fn two_names(text: &str) -> Result<(String, String), String> {
-    let pair = text.split_once(',').filter(|(certificate, key)| !certificate.is_empty() && !key.is_empty());
+    let pair = text
+        .split_once(',')
+        .filter(|(certificate, key)| !certificate.is_empty() && !key.is_empty());
     pair.map(|(certificate, key)| (certificate.into(), key.into()))
         .ok_or_else(|| "give two names, as in tls.crt,tls.key".into())
 }
@@ -119,12 +135,19 @@ fn two_names(text: &str) -> Result<(String, String), String> {
 pub async fn run(args: Args) -> Result<ExitCode> {
     let otlp = Otlp::from(args.otlp);
     // A sidecar that cannot start would take the webhook's pods with it.
-    if let Some(Err(why)) =
-        otlp.endpoint.as_deref().filter(|url| !url.contains("$(")).map(crate::net::target::Target::parse_url)
+    if let Some(Err(why)) = otlp
+        .endpoint
+        .as_deref()
+        .filter(|url| !url.contains("$("))
+        .map(crate::net::target::Target::parse_url)
     {
         bail!("--otlp-endpoint: {why}");
     }
-    let mut scope = Scope { webhook: args.webhook, service: args.service, service_port: args.service_port };
+    let mut scope = Scope {
+        webhook: args.webhook,
+        service: args.service,
+        service_port: args.service_port,
+    };
     let manifests = Manifests::read(&args.filename)?;
     let (mut given, mut kube_version, mut live) = (manifests.objects(), args.kube_version, None);
     let mut beyond_apply = Vec::new();
@@ -133,7 +156,10 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             bail!("give the manifests with -f FILE, or name a live WEBHOOK");
         }
         let cluster = live.insert(args.cluster.connect().await?);
-        Live { objects: given, beyond_apply } = inject::read_live(cluster, &mut scope).await?;
+        Live {
+            objects: given,
+            beyond_apply,
+        } = inject::read_live(cluster, &mut scope).await?;
         kube_version = kube_version.or(Some(cluster.version().await?));
     }
 
@@ -145,7 +171,11 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         port: args.port,
         admin_port: args.admin_port,
         move_listener: args.move_listener,
-        certificate: Hints { secret: args.tls_secret, volume: args.tls_volume, keys: args.tls_keys },
+        certificate: Hints {
+            secret: args.tls_secret,
+            volume: args.tls_volume,
+            keys: args.tls_keys,
+        },
         run_as_user: args.run_as_user,
         proxy_args: args.proxy_arg,
         otlp,
@@ -171,7 +201,13 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             given[place].title()
         );
     }
-    super::output::print(render(&given, &plan, live.is_none().then_some(&manifests), args.output)).await?;
+    super::output::print(render(
+        &given,
+        &plan,
+        live.is_none().then_some(&manifests),
+        args.output,
+    ))
+    .await?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -180,7 +216,10 @@ fn advise(given: &[Value], plan: &Plan, output: Output) {
         match given.get(place) {
             Some(old) if old == new => {}
             Some(old) if new.is_null() => {
-                tracing::warn!("applying does not delete {}; after the rollout, delete it with kubectl", old.title())
+                tracing::warn!(
+                    "applying does not delete {}; after the rollout, delete it with kubectl",
+                    old.title()
+                )
             }
             Some(old) => tracing::info!("changed {}", old.title()),
             None if output == Output::Patch => tracing::warn!(
@@ -190,7 +229,9 @@ fn advise(given: &[Value], plan: &Plan, output: Output) {
             None => tracing::info!("added {}", new.title()),
         }
     }
-    plan.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    plan.warnings
+        .iter()
+        .for_each(|warning| tracing::warn!("{warning}"));
 }
 
 /// From a cluster, only the objects that the sidecar concerns are printed.
@@ -211,9 +252,16 @@ fn render(given: &[Value], plan: &Plan, manifests: Option<&Manifests>, output: O
         (Output::Resources, _) => plan.objects[given.len()..].to_vec(),
         (Output::Patch, _) => shown
             .filter_map(|(place, new)| {
-                given.get(place).filter(|old| *old != new).map(|old| strategic_merge_patch(old, new))
+                given
+                    .get(place)
+                    .filter(|old| *old != new)
+                    .map(|old| strategic_merge_patch(old, new))
             })
             .collect(),
     };
-    documents.iter().map(to_yaml).collect::<Vec<_>>().join("---\n")
+    documents
+        .iter()
+        .map(to_yaml)
+        .collect::<Vec<_>>()
+        .join("---\n")
 }

@@ -36,7 +36,13 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             () = command_gone => {}
         }
     };
-    crate::commands::redirect::watch_over(&cluster, &args.record, &args.session, args.in_cluster, released)
-        .await
-        .map(|()| ExitCode::SUCCESS)
+    crate::commands::redirect::watch_over(
+        &cluster,
+        &args.record,
+        &args.session,
+        args.in_cluster,
+        released,
+    )
+    .await
+    .map(|()| ExitCode::SUCCESS)
 }

@@ -75,15 +75,24 @@ enum Command {
 }
 
 pub fn run() -> ExitCode {
-    let command = Cli::command().mut_subcommand("proxy", |proxy| proxy.mut_args(also_from_environment));
-    let is_plugin =
-        std::env::args_os().next().is_some_and(|path| std::path::Path::new(&path).ends_with("kubectl-webhook_tap"));
-    let command = if is_plugin { command.bin_name("kubectl webhook-tap") } else { command };
+    let command =
+        Cli::command().mut_subcommand("proxy", |proxy| proxy.mut_args(also_from_environment));
+    let is_plugin = std::env::args_os()
+        .next()
+        .is_some_and(|path| std::path::Path::new(&path).ends_with("kubectl-webhook_tap"));
+    let command = if is_plugin {
+        command.bin_name("kubectl webhook-tap")
+    } else {
+        command
+    };
     let cli = Cli::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit());
     execute(cli.command).unwrap_or_else(|error| {
         let mut stderr = std::io::stderr();
         let label = style_of(&stderr).paint(crate::record::table::RED, "error:");
-        let lines: Vec<_> = format!("{error:#}").lines().map(|line| printable(line).into_owned()).collect();
+        let lines: Vec<_> = format!("{error:#}")
+            .lines()
+            .map(|line| printable(line).into_owned())
+            .collect();
         let _ = writeln!(stderr, "{label} {}", lines.join("\n"));
         ExitCode::from(COULD_NOT_RUN)
     })
@@ -97,8 +106,13 @@ fn execute(command: Command) -> Result<ExitCode> {
         _ => (false, 1),
     };
     let runtime = match threads {
-        1 => tokio::runtime::Builder::new_current_thread().enable_all().build()?,
-        _ => tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?,
+        1 => tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?,
+        _ => tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(threads)
+            .enable_all()
+            .build()?,
     };
     let mut telemetry = Telemetry::start(serve_metrics)?;
     let result = runtime.block_on(async {
@@ -134,7 +148,9 @@ fn execute(command: Command) -> Result<ExitCode> {
 
 /// `--upstream-ca` is also `WEBHOOK_TAP_UPSTREAM_CA`. A blank variable counts as unset.
 fn also_from_environment(arg: Arg) -> Arg {
-    let Some(flag) = arg.get_long() else { return arg };
+    let Some(flag) = arg.get_long() else {
+        return arg;
+    };
     let name = format!("WEBHOOK_TAP_{}", flag.to_uppercase().replace('-', "_"));
     if std::env::var(&name).is_ok_and(|value| value.trim().is_empty()) {
         return arg;
@@ -149,7 +165,10 @@ fn also_from_environment(arg: Arg) -> Arg {
 
 /// Starts listening for SIGINT and SIGTERM at once, and ends when one arrives.
 fn interrupted() -> Result<impl Future<Output = ()>> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let (mut interrupt, mut terminate) = (
+        signal(SignalKind::interrupt())?,
+        signal(SignalKind::terminate())?,
+    );
     Ok(async move {
         tokio::select! {
             _ = interrupt.recv() => {}
@@ -160,7 +179,11 @@ fn interrupted() -> Result<impl Future<Output = ()>> {
 
 /// For commands that must restore first: also SIGHUP, and a second signal does not kill them.
 fn interruption() -> Result<CancellationToken> {
-    let (token, interrupted, mut hang_up) = (CancellationToken::new(), interrupted()?, signal(SignalKind::hangup())?);
+    let (token, interrupted, mut hang_up) = (
+        CancellationToken::new(),
+        interrupted()?,
+        signal(SignalKind::hangup())?,
+    );
     let trigger = token.clone();
     tokio::spawn(async move {
         tokio::select! {
@@ -176,5 +199,11 @@ fn raise_open_file_limit() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let limit = getrlimit(Resource::Nofile);
     // macOS reports no maximum, but refuses more than 10240.
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum.or(limit.current.max(Some(10_240))), ..limit });
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: limit.maximum.or(limit.current.max(Some(10_240))),
+            ..limit
+        },
+    );
 }

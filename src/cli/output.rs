@@ -15,7 +15,14 @@ use crate::util::text::printable;
 /// Returns false if the reader has gone, as `head` does, which is no error.
 pub async fn print(text: impl AsRef<[u8]>) -> Result<bool> {
     let mut stdout = tokio::io::stdout();
-    match async { stdout.write_all(text.as_ref()).await.and(stdout.flush().await) }.await {
+    match async {
+        stdout
+            .write_all(text.as_ref())
+            .await
+            .and(stdout.flush().await)
+    }
+    .await
+    {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
         other => other.map(|()| true).context("cannot write the output"),
     }
@@ -30,7 +37,10 @@ pub struct Records {
 impl Records {
     pub fn new(format: Option<Format>) -> Self {
         let is_table = format.map_or(io::stdout().is_terminal(), |format| format == Format::Table);
-        Self { table: is_table.then(|| style_of(&io::stdout())), started: false }
+        Self {
+            table: is_table.then(|| style_of(&io::stdout())),
+            started: false,
+        }
     }
 
     pub async fn print(&mut self, records: &[Record]) -> Result<bool> {
@@ -61,20 +71,32 @@ pub fn table(titles: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> St
     let header = titles.iter().map(ToString::to_string).collect();
     let rows: Vec<Vec<String>> = [header].into_iter().chain(rows).collect();
     let width = |column: usize| {
-        rows.iter().filter_map(|row| row.get(column)).map(|cell| printable(cell).width()).max().unwrap_or(0)
+        rows.iter()
+            .filter_map(|row| row.get(column))
+            .map(|cell| printable(cell).width())
+            .max()
+            .unwrap_or(0)
     };
     let widths: Vec<usize> = (0..titles.len()).map(width).collect();
     let line = |row: &Vec<String>| {
-        row.iter().zip(&widths).map(|(cell, width)| fitted(cell, *width)).collect::<Vec<_>>().join("   ")
+        row.iter()
+            .zip(&widths)
+            .map(|(cell, width)| fitted(cell, *width))
+            .collect::<Vec<_>>()
+            .join("   ")
     };
-    rows.iter().map(|row| line(row).trim_end().to_owned() + "\n").collect()
+    rows.iter()
+        .map(|row| line(row).trim_end().to_owned() + "\n")
+        .collect()
 }
 
 /// On stderr, and only if that is a terminal. It clears itself when it is dropped.
 pub fn progress_bar(length: u64) -> ProgressBar {
     let style = ProgressStyle::with_template("{spinner} {msg} {bar:30} {pos}/{len}")
         .unwrap_or_else(|_| ProgressStyle::default_bar());
-    let bar = ProgressBar::new(length).with_style(style).with_finish(indicatif::ProgressFinish::AndClear);
+    let bar = ProgressBar::new(length)
+        .with_style(style)
+        .with_finish(indicatif::ProgressFinish::AndClear);
     bar.enable_steady_tick(std::time::Duration::from_millis(150));
     bar
 }

@@ -96,7 +96,9 @@ pub struct Args {
 pub fn parse_upstream(url: &str) -> Result<Target, String> {
     match Target::parse_url(url)? {
         (target, path) if path == "/" => Ok(target),
-        (target, _) => Err(format!("each call keeps its own path and query, so give just {target}")),
+        (target, _) => Err(format!(
+            "each call keeps its own path and query, so give just {target}"
+        )),
     }
 }
 
@@ -108,7 +110,9 @@ fn parse_body_limit(text: &str) -> Result<u64, String> {
 
 pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
     let (interrupted, delay) = (super::interrupted()?, args.shutdown_delay);
-    let (proxy, listener) = start(args, telemetry).instrument(tracing::info_span!("start-up")).await?;
+    let (proxy, listener) = start(args, telemetry)
+        .instrument(tracing::info_span!("start-up"))
+        .await?;
     let stop = async {
         interrupted.await;
         tracing::info!("shutting down once the calls in flight have ended");
@@ -121,23 +125,41 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
 async fn start(args: Args, telemetry: &mut Telemetry) -> Result<(Arc<Proxy>, TcpListener)> {
     let lines = args.webhook.iter().filter(|line| !line.trim().is_empty());
     let webhooks = lines
-        .map(|line| line.parse().map_err(|why| anyhow!("--webhook {line}: {why}")))
+        .map(|line| {
+            line.parse()
+                .map_err(|why| anyhow!("--webhook {line}: {why}"))
+        })
         .collect::<Result<Vec<Webhook>>>()?;
     let live = args.live.start()?;
     let port = args.listen.reserve("--listen")?;
-    let admin = args.admin_listen.map(|address| address.reserve("--admin-listen")).transpose()?;
+    let admin = args
+        .admin_listen
+        .map(|address| address.reserve("--admin-listen"))
+        .transpose()?;
     let address = port.address()?;
     if is_own_address(&args.upstream, address) {
-        bail!("--upstream {} is the proxy's own --listen address; give the webhook's port", args.upstream);
+        bail!(
+            "--upstream {} is the proxy's own --listen address; give the webhook's port",
+            args.upstream
+        );
     }
-    if admin.as_ref().is_some_and(|admin| admin.address().is_ok_and(|admin| admin.port() == address.port())) {
+    if admin.as_ref().is_some_and(|admin| {
+        admin
+            .address()
+            .is_ok_and(|admin| admin.port() == address.port())
+    }) {
         bail!("--admin-listen and --listen name the same port; choose two");
     }
 
     let client_ca = args.serving.client_ca()?;
     let (identity, ca_to_write) = args.serving.identity(&args.cluster).await?;
-    let upstream_tls = args.upstream_tls.settings(&args.upstream, &identity, client_ca.is_some())?;
-    let log = args.log.as_deref().map_or_else(|| Log::stdout(args.output), |path| Log::append_to(path, args.output))?;
+    let upstream_tls =
+        args.upstream_tls
+            .settings(&args.upstream, &identity, client_ca.is_some())?;
+    let log = args.log.as_deref().map_or_else(
+        || Log::stdout(args.output),
+        |path| Log::append_to(path, args.output),
+    )?;
     let capture = telemetry.capture(&args.capture.into(), args.capture_port)?;
     // Last, so that a start that fails leaves the file of a running proxy alone.
     ca_to_write.iter().try_for_each(|file| file.write())?;
@@ -162,7 +184,12 @@ async fn start(args: Args, telemetry: &mut Telemetry) -> Result<(Arc<Proxy>, Tcp
             max_in_flight: args.max_in_flight as usize,
             check_memory: args.check_memory,
         },
-        ..Settings::new(identity, args.upstream, upstream_tls, Routes::new(&webhooks))
+        ..Settings::new(
+            identity,
+            args.upstream,
+            upstream_tls,
+            Routes::new(&webhooks),
+        )
     };
     let recorder = telemetry.recorder(Some(log), args.slow_call, live.listeners())?;
     let proxy = Proxy::new(settings, telemetry, recorder)?;

@@ -27,7 +27,12 @@ pub struct ServingArgs {
     #[arg(long)]
     wait_for_cert: bool,
     /// Make a CA, and a certificate for this name or address; repeatable
-    #[arg(long, value_name = "NAME", requires = "ca_out", conflicts_with = "tls_cert")]
+    #[arg(
+        long,
+        value_name = "NAME",
+        requires = "ca_out",
+        conflicts_with = "tls_cert"
+    )]
     self_signed: Vec<String>,
     /// Where to write that CA's certificate, for the webhook's caBundle
     #[arg(long, value_name = "FILE", requires = "self_signed")]
@@ -44,19 +49,49 @@ pub struct CaFile {
 
 impl ServingArgs {
     pub fn client_ca(&self) -> Result<Option<Current<Bundle>>> {
-        self.client_ca.as_ref().map(|path| FileSource::new("--client-ca", path).follow_bundle()).transpose()
+        self.client_ca
+            .as_ref()
+            .map(|path| FileSource::new("--client-ca", path).follow_bundle())
+            .transpose()
     }
 
-    pub async fn identity(&self, cluster: &ClusterFlags) -> Result<(Current<Identity>, Option<CaFile>)> {
+    pub async fn identity(
+        &self,
+        cluster: &ClusterFlags,
+    ) -> Result<(Current<Identity>, Option<CaFile>)> {
         if let Some(path) = &self.ca_out {
-            let names = self.self_signed.iter().flat_map(|list| list.split(',')).map(str::trim);
-            let names: Vec<String> = names.filter(|name| !name.is_empty()).map(Into::into).collect();
+            let names = self
+                .self_signed
+                .iter()
+                .flat_map(|list| list.split(','))
+                .map(str::trim);
+            let names: Vec<String> = names
+                .filter(|name| !name.is_empty())
+                .map(Into::into)
+                .collect();
             let generated = Generated::for_names(&names).context("--self-signed")?;
-            return Ok((Current::fixed(generated.identity()?), Some(CaFile { path: path.clone(), pem: generated.ca })));
+            return Ok((
+                Current::fixed(generated.identity()?),
+                Some(CaFile {
+                    path: path.clone(),
+                    pem: generated.ca,
+                }),
+            ));
         }
         if let Some(name) = &self.tls_secret {
-            let identity = async { cluster.connect().await?.follow_certificate(name, self.wait_for_cert).await };
-            return Ok((identity.await.with_context(|| format!("--tls-secret {name}"))?, None));
+            let identity = async {
+                cluster
+                    .connect()
+                    .await?
+                    .follow_certificate(name, self.wait_for_cert)
+                    .await
+            };
+            return Ok((
+                identity
+                    .await
+                    .with_context(|| format!("--tls-secret {name}"))?,
+                None,
+            ));
         }
         let Some(chain) = &self.tls_cert else {
             bail!(
@@ -67,7 +102,8 @@ impl ServingArgs {
             Some(key) => FileSource::new("--tls-key", key),
             None => FileSource::new("no --tls-key was given, so the key must be in", chain),
         };
-        let identity = FileSource::new("--tls-cert", chain).follow_identity(key, self.wait_for_cert)?;
+        let identity =
+            FileSource::new("--tls-cert", chain).follow_identity(key, self.wait_for_cert)?;
         Ok((identity, None))
     }
 }
@@ -76,9 +112,15 @@ impl CaFile {
     pub fn write(&self) -> Result<()> {
         let path = self.path.display();
         let is_file = self.path.metadata().is_ok_and(|found| found.is_file());
-        let earlier = if is_file { std::fs::read(&self.path).unwrap_or_default() } else { Vec::new() };
+        let earlier = if is_file {
+            std::fs::read(&self.path).unwrap_or_default()
+        } else {
+            Vec::new()
+        };
         let is_ours = |der: &[u8]| memchr::memmem::find(der, b"webhook-tap CA").is_some();
-        if !earlier.is_empty() && !pem::chain(&earlier).is_ok_and(|chain| chain.iter().all(|der| is_ours(der))) {
+        if !earlier.is_empty()
+            && !pem::chain(&earlier).is_ok_and(|chain| chain.iter().all(|der| is_ours(der)))
+        {
             bail!(
                 "--ca-out {path}: it holds something other than an earlier CA of ours; choose another file, or remove this one"
             );
@@ -151,8 +193,11 @@ impl UpstreamArgs {
         let name = self.upstream_server_name.as_ref().unwrap_or(&target.host);
         let server_name = ServerName::try_from(name.clone())
             .map_err(|_| anyhow!("{name:?} is not a host name or an IP address; give --upstream-server-name as NAME.NAMESPACE.svc, with no port"))?;
-        let bundle =
-            self.upstream_ca.as_ref().map(|path| FileSource::new("--upstream-ca", path).follow_bundle()).transpose()?;
+        let bundle = self
+            .upstream_ca
+            .as_ref()
+            .map(|path| FileSource::new("--upstream-ca", path).follow_bundle())
+            .transpose()?;
         let verification = match (self.upstream_verify, bundle) {
             (Verify::Enforce, bundle) => {
                 Verification::Enforce(bundle.unwrap_or_else(|| Current::fixed(Bundle::system())))
@@ -161,9 +206,16 @@ impl UpstreamArgs {
             (Verify::Report, None) => Verification::Compare(serving.clone()),
         };
         let identity = self.upstream_client_cert.as_ref().map(|chain| {
-            let key = FileSource::new("--upstream-client-key", self.upstream_client_key.as_ref().unwrap_or(chain));
+            let key = FileSource::new(
+                "--upstream-client-key",
+                self.upstream_client_key.as_ref().unwrap_or(chain),
+            );
             FileSource::new("--upstream-client-cert", chain).follow_identity(key, false)
         });
-        Ok(Some(ClientTls { server_name, verification, identity: identity.transpose()? }))
+        Ok(Some(ClientTls {
+            server_name,
+            verification,
+            identity: identity.transpose()?,
+        }))
     }
 }

@@ -31,12 +31,24 @@ pub struct Args {
 }
 
 fn described(answer: &Value) -> String {
-    let texts = [&answer["message"]].into_iter().chain(answer.list("/warnings")).filter(|text| text.is_string());
-    texts.fold(answer["cause"].as_str().unwrap_or(answer.text("/outcome")).into(), |all, text| format!("{all} {text}"))
+    let texts = [&answer["message"]]
+        .into_iter()
+        .chain(answer.list("/warnings"))
+        .filter(|text| text.is_string());
+    texts.fold(
+        answer["cause"]
+            .as_str()
+            .unwrap_or(answer.text("/outcome"))
+            .into(),
+        |all, text| format!("{all} {text}"),
+    )
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let (captured, guards) = (crate::capture::read(&args.capture)?, Guards::from(args.target_flags));
+    let (captured, guards) = (
+        crate::capture::read(&args.capture)?,
+        Guards::from(args.target_flags),
+    );
     let destination = match &args.to {
         Where::Url(target, path) => guards.at_url(target, path)?,
         Where::Webhook(selector) => {
@@ -44,17 +56,33 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             let destination = guards.at_webhook(&cluster, &webhook).await?;
             guards.confirm(
                 &webhook,
-                &format!("{} at {} a second", counted(destination.own_calls(&captured).len(), "call"), args.rate),
+                &format!(
+                    "{} at {} a second",
+                    counted(destination.own_calls(&captured).len(), "call"),
+                    args.rate
+                ),
             )?;
             destination
         }
     };
-    let replayed =
-        replay(&destination, &captured, args.rate, !guards.no_dry_run, &progress_bar(0), &super::interruption()?)
-            .await?;
-    replayed.stopped.iter().for_each(|why| tracing::warn!("stopped early: {why}"));
+    let replayed = replay(
+        &destination,
+        &captured,
+        args.rate,
+        !guards.no_dry_run,
+        &progress_bar(0),
+        &super::interruption()?,
+    )
+    .await?;
+    replayed
+        .stopped
+        .iter()
+        .for_each(|why| tracing::warn!("stopped early: {why}"));
     if replayed.skipped > 0 {
-        tracing::warn!("skipped {} to other webhooks", counted(replayed.skipped, "call"));
+        tracing::warn!(
+            "skipped {} to other webhooks",
+            counted(replayed.skipped, "call")
+        );
     }
 
     let mut text = String::new();
@@ -73,7 +101,11 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             printable(&described(&changed.after))
         );
         if !changed.paths.is_empty() {
-            let _ = writeln!(text, "  the object differs at {}", printable(&some_of(&changed.paths, 6)));
+            let _ = writeln!(
+                text,
+                "  the object differs at {}",
+                printable(&some_of(&changed.paths, 6))
+            );
         }
         text += if changed.redaction_may_be_the_reason {
             "  this call was redacted, which may be the reason\n\n"
@@ -81,7 +113,12 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             "\n"
         };
     }
-    let _ = write!(text, "{} of {} changed.", replayed.changed.len(), counted(replayed.calls, "call"));
+    let _ = write!(
+        text,
+        "{} of {} changed.",
+        replayed.changed.len(),
+        counted(replayed.calls, "call")
+    );
     let (before, after) = (&replayed.latency_before_ms, &replayed.latency_ms);
     if let [Some(a), Some(b), Some(c), Some(d)] =
         [before.p50, after.p50, before.p99, after.p99].map(|ms| ms.map(show_millis))
@@ -96,5 +133,9 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         } + "\n",
     )
     .await?;
-    Ok(if replayed.changed.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if replayed.changed.is_empty() {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
 }

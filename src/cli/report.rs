@@ -34,26 +34,40 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let identity = |file: fs::Metadata| file.is_file().then(|| (file.dev(), file.ino()));
-    let page = args.html.as_ref().and_then(|path| fs::metadata(path).ok()).and_then(identity);
+    let page = args
+        .html
+        .as_ref()
+        .and_then(|path| fs::metadata(path).ok())
+        .and_then(identity);
     let mut tally = Tally::default();
     for path in &args.logs {
         let problem = || format!("cannot read {}", path.display());
         let log = open(path).with_context(problem)?;
         if page.is_some() && page == log.metadata().ok().and_then(identity) {
-            bail!("--html would overwrite the log {}; name another file", path.display());
+            bail!(
+                "--html would overwrite the log {}; name another file",
+                path.display()
+            );
         }
         view::read(log, &mut tally).with_context(problem)?;
     }
     let report = tally.report();
     if let Some(path) = &args.html {
-        fs::write(path, view::report_page(&report)?).with_context(|| format!("cannot write {}", path.display()))?;
+        fs::write(path, view::report_page(&report)?)
+            .with_context(|| format!("cannot write {}", path.display()))?;
         tracing::info!("wrote {}", path.display());
     }
     print(match args.output {
         Document::Text => text(&report, style_of(&io::stdout())),
         Document::Json => {
-            report.caveats.iter().for_each(|caveat| tracing::warn!("{caveat}"));
-            format!("{}\n", printable_json(&serde_json::to_string_pretty(&report)?))
+            report
+                .caveats
+                .iter()
+                .for_each(|caveat| tracing::warn!("{caveat}"));
+            format!(
+                "{}\n",
+                printable_json(&serde_json::to_string_pretty(&report)?)
+            )
         }
     })
     .await?;
@@ -75,9 +89,19 @@ fn text(report: &Report, style: Style) -> String {
     if let (Some(from), Some(to)) = (report.from, report.to) {
         out += &format!(" from {from:.0} to {to:.0}");
     }
-    let outcomes = report.totals.outcomes.iter().map(|(outcome, count)| format!("{count} {outcome}"));
-    let notes = report.notes.iter().map(|(note, count)| format!("{count} {note}"));
-    for (lead, words) in [(": ", outcomes.collect::<Vec<_>>()), ("\nNotes: ", notes.collect())] {
+    let outcomes = report
+        .totals
+        .outcomes
+        .iter()
+        .map(|(outcome, count)| format!("{count} {outcome}"));
+    let notes = report
+        .notes
+        .iter()
+        .map(|(note, count)| format!("{count} {note}"));
+    for (lead, words) in [
+        (": ", outcomes.collect::<Vec<_>>()),
+        ("\nNotes: ", notes.collect()),
+    ] {
         if !words.is_empty() {
             out += &format!("{lead}{}", words.join(", "));
         }
@@ -88,53 +112,111 @@ fn text(report: &Report, style: Style) -> String {
     }
     for failure in &report.failures {
         let cause = style.paint(RED, failure.cause.as_str());
-        out += &format!("{cause}, {}: {}\n", counted(failure.calls, "call"), failure.meaning);
+        out += &format!(
+            "{cause}, {}: {}\n",
+            counted(failure.calls, "call"),
+            failure.meaning
+        );
         for (label, line) in [("seen:", failure.example), ("next:", Some(failure.next))] {
-            out.extend(line.map(|line| format!("  {} {}\n", style.paint(DIM, label), printable(line))));
+            out.extend(
+                line.map(|line| format!("  {} {}\n", style.paint(DIM, label), printable(line))),
+            );
         }
     }
 
     let mut section = |title: &str, titles: &[&str], rows: Vec<Vec<String>>| {
         let count = rows.len();
         if count > 0 {
-            out += &format!("\n{}\n{}", style.paint(BOLD, title), table(titles, rows.into_iter().take(ROWS)));
+            out += &format!(
+                "\n{}\n{}",
+                style.paint(BOLD, title),
+                table(titles, rows.into_iter().take(ROWS))
+            );
         }
         if count > ROWS {
             out += &format!("and {} more: see -o json or --html\n", count - ROWS);
         }
     };
     let or_dash = |text: Option<&str>| text.unwrap_or("-").to_owned();
-    for (title, column, groups) in [("By webhook", "WEBHOOK", &report.webhooks), ("By kind", "KIND", &report.kinds)] {
+    for (title, column, groups) in [
+        ("By webhook", "WEBHOOK", &report.webhooks),
+        ("By kind", "KIND", &report.kinds),
+    ] {
         let all = (column == "WEBHOOK" && groups.len() > 1).then(|| row("(all)", &report.totals));
-        let rows = all.into_iter().chain(groups.iter().map(|group| row(group.name, &group.totals))).collect();
-        section(title, &[column, "CALLS", "DENIED", "FAILED", "P50", "P90", "P99", "P99.9", "MAX"], rows);
+        let rows = all
+            .into_iter()
+            .chain(groups.iter().map(|group| row(group.name, &group.totals)))
+            .collect();
+        section(
+            title,
+            &[
+                column, "CALLS", "DENIED", "FAILED", "P50", "P90", "P99", "P99.9", "MAX",
+            ],
+            rows,
+        );
     }
     let unchecked = report.unchecked.iter().map(|entry| {
         let it = entry.object;
-        let mut cells = [&it.namespace, &it.kind, &it.name, &it.operation, &it.user, &it.webhook]
-            .map(|cell| or_dash(cell.as_deref()))
-            .to_vec();
+        let mut cells = [
+            &it.namespace,
+            &it.kind,
+            &it.name,
+            &it.operation,
+            &it.user,
+            &it.webhook,
+        ]
+        .map(|cell| or_dash(cell.as_deref()))
+        .to_vec();
         cells[3] += if it.dry_run { " (dry run)" } else { "" };
-        cells.extend([or_dash(it.cause.map(|cause| cause.as_str())), entry.calls.to_string()]);
+        cells.extend([
+            or_dash(it.cause.map(|cause| cause.as_str())),
+            entry.calls.to_string(),
+        ]);
         cells
     });
     section(
-        &format!("Admitted unchecked: {} failed open", counted(report.totals.failed_open, "call")),
-        &["NAMESPACE", "KIND", "NAME", "VERB", "USER", "WEBHOOK", "CAUSE", "CALLS"],
+        &format!(
+            "Admitted unchecked: {} failed open",
+            counted(report.totals.failed_open, "call")
+        ),
+        &[
+            "NAMESPACE",
+            "KIND",
+            "NAME",
+            "VERB",
+            "USER",
+            "WEBHOOK",
+            "CAUSE",
+            "CALLS",
+        ],
         unchecked.collect(),
     );
-    let senders = report.senders.iter().map(|sender| vec![sender.user.to_owned(), sender.calls.to_string()]);
+    let senders = report
+        .senders
+        .iter()
+        .map(|sender| vec![sender.user.to_owned(), sender.calls.to_string()]);
     section("Who sends the most", &["USER", "CALLS"], senders.collect());
     let slowest = report.slowest.iter().map(|call| call.record).map(|record| {
         vec![
             show_millis(record.timing.total_ms),
-            if record.time.as_second() == 0 { or_dash(None) } else { format!("{:.3}", record.time) },
-            record.cause.map_or(record.outcome.as_str(), |cause| cause.as_str()).to_owned(),
+            if record.time.as_second() == 0 {
+                or_dash(None)
+            } else {
+                format!("{:.3}", record.time)
+            },
+            record
+                .cause
+                .map_or(record.outcome.as_str(), |cause| cause.as_str())
+                .to_owned(),
             or_dash(record.webhook.as_deref().or(record.path.as_deref())),
             subject(record),
         ]
     });
-    section("Slowest calls", &["TOOK", "TIME", "RESULT", "WEBHOOK", "OBJECT"], slowest.collect());
+    section(
+        "Slowest calls",
+        &["TOOK", "TIME", "RESULT", "WEBHOOK", "OBJECT"],
+        slowest.collect(),
+    );
     if !report.caveats.is_empty() {
         out += &format!("\n{}\n", style.paint(YELLOW, &report.caveats.join("\n")));
     }
@@ -143,8 +225,14 @@ fn text(report: &Report, style: Style) -> String {
 
 fn row(name: &str, totals: &Totals) -> Vec<String> {
     let count = |outcome| totals.outcomes.get(&outcome).copied().unwrap_or(0);
-    let counts = [totals.calls, count(Outcome::Denied), count(Outcome::Failed)].map(|count| count.to_string());
+    let counts = [totals.calls, count(Outcome::Denied), count(Outcome::Failed)]
+        .map(|count| count.to_string());
     let ms = &totals.latency_ms;
-    let times = [ms.p50, ms.p90, ms.p99, ms.p999, ms.max].map(|ms| ms.map_or_else(|| "-".to_owned(), show_millis));
-    [name.to_owned()].into_iter().chain(counts).chain(times).collect()
+    let times = [ms.p50, ms.p90, ms.p99, ms.p999, ms.max]
+        .map(|ms| ms.map_or_else(|| "-".to_owned(), show_millis));
+    [name.to_owned()]
+        .into_iter()
+        .chain(counts)
+        .chain(times)
+        .collect()
 }

@@ -20,9 +20,16 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let entries = undo_record::entries(&args.cluster.connect().await?).await?;
-    entries.iter().filter_map(|entry| entry.as_ref().err()).for_each(|error| tracing::warn!("{error}"));
+    entries
+        .iter()
+        .filter_map(|entry| entry.as_ref().err())
+        .for_each(|error| tracing::warn!("{error}"));
     let mut active = Vec::new();
-    for entry in entries.iter().flatten().filter(|entry| entry.state != State::Restored) {
+    for entry in entries
+        .iter()
+        .flatten()
+        .filter(|entry| entry.state != State::Restored)
+    {
         active.extend(entry.undo.webhooks.iter().map(|hook| {
             json!({
                 "webhook": hook.name, "configuration": hook.configuration, "type": hook.webhook_type,
@@ -46,7 +53,10 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     print(match args.output {
         Document::Json => format!("{:#}\n", json!({"active": active})),
         Document::Text if active.is_empty() => "Nothing is redirected or bypassed.\n".into(),
-        Document::Text => table(&["WEBHOOK", "KIND", "BY", "EXPIRES", "STATE"], active.iter().map(row)),
+        Document::Text => table(
+            &["WEBHOOK", "KIND", "BY", "EXPIRES", "STATE"],
+            active.iter().map(row),
+        ),
     })
     .await?;
     Ok(ExitCode::SUCCESS)

@@ -39,38 +39,63 @@ impl Tail {
             webhooks = selector.choose(&cluster.webhooks(Some(selector)).await?)?;
             name = selector.one_service(&webhooks)?.service;
         } else if name.namespace.is_empty() {
-            cluster.client.default_namespace().clone_into(&mut name.namespace);
+            cluster
+                .client
+                .default_namespace()
+                .clone_into(&mut name.namespace);
         }
         let service = cluster.service(&name).await?;
-        let selector = labels::service_query(&service)
-            .with_context(|| format!("the Service {name} has no selector, so it has no pods to follow"))?;
-        let mut pods = cluster.list(kinds::PODS, &name.namespace, &selector).await?;
+        let selector = labels::service_query(&service).with_context(|| {
+            format!("the Service {name} has no selector, so it has no pods to follow")
+        })?;
+        let mut pods = cluster
+            .list(kinds::PODS, &name.namespace, &selector)
+            .await?;
         let total = pods.len();
         pods.retain(has_sidecar);
         match (pods.len(), total) {
-            (0, 1..) => bail!("no pod behind the Service {name} has the sidecar; add it with `webhook-tap inject`"),
-            (0, 0) if !options.follow => bail!("the Service {name} has no pods; start its workload"),
+            (0, 1..) => bail!(
+                "no pod behind the Service {name} has the sidecar; add it with `webhook-tap inject`"
+            ),
+            (0, 0) if !options.follow => {
+                bail!("the Service {name} has no pods; start its workload")
+            }
             (with, _) if with < total => tracing::warn!(
                 "only {with} of {} have the sidecar; calls to the others are not shown",
                 counted(total, "pod")
             ),
-            _ => tracing::info!("reading {} behind the Service {name}", counted(total, "pod")),
+            _ => tracing::info!(
+                "reading {} behind the Service {name}",
+                counted(total, "pod")
+            ),
         }
 
         Ok(Self {
-            follower: Follower::new(cluster, &name.namespace, &selector, Timestamp::now() - options.since),
+            follower: Follower::new(
+                cluster,
+                &name.namespace,
+                &selector,
+                Timestamp::now() - options.since,
+            ),
             pods,
-            wanted: Wanted { webhooks, filter: options.filter },
+            wanted: Wanted {
+                webhooks,
+                filter: options.filter,
+            },
         })
     }
 
     /// What has been logged so far. Call it once, before `next`.
     pub async fn backlog(&mut self) -> Result<Vec<Record>> {
-        self.follower.backlog(&self.pods, |record| self.wanted.admits(record)).await
+        self.follower
+            .backlog(&self.pods, |record| self.wanted.admits(record))
+            .await
     }
 
     pub async fn next(&mut self) -> Vec<Record> {
-        self.follower.next(|record| self.wanted.admits(record)).await
+        self.follower
+            .next(|record| self.wanted.admits(record))
+            .await
     }
 
     /// The failures that were still waiting for the kubelet to explain them.
@@ -83,10 +108,12 @@ impl Wanted {
     fn admits(&self, record: &Record) -> bool {
         // By path too, since a sidecar does not know the names of webhooks that register themselves.
         let is_call_to = |webhook: &Registration| {
-            let same_path = |path: &str| path.trim_end_matches('/') == webhook.path().trim_end_matches('/');
+            let same_path =
+                |path: &str| path.trim_end_matches('/') == webhook.path().trim_end_matches('/');
             let mut names = record.webhook.iter().flat_map(|names| names.split(','));
             record.path.as_deref().is_none_or(same_path) || names.any(|name| name == webhook.name)
         };
-        (self.webhooks.is_empty() || self.webhooks.iter().any(is_call_to)) && self.filter.admits(record)
+        (self.webhooks.is_empty() || self.webhooks.iter().any(is_call_to))
+            && self.filter.admits(record)
     }
 }

@@ -23,9 +23,17 @@ impl Boundaries {
         let entry = pattern!(
             r#"^\s*(?:Error\b|error: |ERROR\b|Warning\b|Normal\b|[EWIF]\d{4} |\{"|\* |[$#] |\[?\d{4}[-/]\d\d[-/]\d\d|(?:time|ts|level)=|(?:\S+ +)?\d\w* +(?:Warning|Normal) |(?:- )?"?[Mm]essage"?:)"#
         );
-        let mut entries: Vec<usize> = joint.find_iter(&paste.key).map(|found| found.start()).collect();
+        let mut entries: Vec<usize> = joint
+            .find_iter(&paste.key)
+            .map(|found| found.start())
+            .collect();
         let mut lines = Vec::new();
-        let width = paste.clean.lines().map(|line| line.chars().count()).max().unwrap_or(0);
+        let width = paste
+            .clean
+            .lines()
+            .map(|line| line.chars().count())
+            .max()
+            .unwrap_or(0);
         let (mut origin, mut previous) = (0, "");
         for line in paste.clean.split('\n') {
             let (start, end) = (paste.position(origin), paste.position(origin + line.len()));
@@ -33,8 +41,11 @@ impl Boundaries {
             let word = line.split(' ').next().unwrap_or_default();
             let is_wrapped = width <= WIDEST && previous.chars().count() + 1 + word.len() > width;
             let is_announced = previous.trim_end().ends_with(':');
-            let is_fresh = !is_wrapped && !is_announced && !line.starts_with([' ', '\t']) && start < end;
-            let repeats_opening = line.get(..12).is_some_and(|opening| previous.starts_with(opening));
+            let is_fresh =
+                !is_wrapped && !is_announced && !line.starts_with([' ', '\t']) && start < end;
+            let repeats_opening = line
+                .get(..12)
+                .is_some_and(|opening| previous.starts_with(opening));
             if (!is_announced && entry.is_match(line))
                 || ((is_fresh || repeats_opening) && starts_error.is_match(&paste.key[start..end]))
             {
@@ -47,11 +58,18 @@ impl Boundaries {
         entries.sort_unstable();
         lines.extend(&entries);
         lines.sort_unstable();
-        Self { entries, lines, end: paste.key.len() }
+        Self {
+            entries,
+            lines,
+            end: paste.key.len(),
+        }
     }
 
     pub fn entry_start(&self, at: usize) -> usize {
-        self.entries[..self.entries.partition_point(|start| *start <= at)].last().copied().unwrap_or(0)
+        self.entries[..self.entries.partition_point(|start| *start <= at)]
+            .last()
+            .copied()
+            .unwrap_or(0)
     }
 
     pub fn entry_end(&self, at: usize) -> usize {
@@ -63,6 +81,9 @@ impl Boundaries {
     }
 
     fn after(&self, starts: &[usize], at: usize) -> usize {
-        starts.get(starts.partition_point(|start| *start <= at)).copied().unwrap_or(self.end)
+        starts
+            .get(starts.partition_point(|start| *start <= at))
+            .copied()
+            .unwrap_or(self.end)
     }
 }

@@ -18,8 +18,15 @@ pub struct Reason {
 
 /// `relayed` is the reading of a message that is the webhook's and not the apiserver's.
 pub fn reason(paste: &Paste, mut at: usize, relayed: Reading) -> Reason {
-    let mut skip = |layer: &regex::Regex| layer.find(paste.ahead(at, REACH)).map(|found| at += found.end()).is_some();
-    let is_layered = skip(pattern!(r"^(?:failedtocallwebhook|receivedinvalidwebhookresponse|couldnotgetrestclient):"));
+    let mut skip = |layer: &regex::Regex| {
+        layer
+            .find(paste.ahead(at, REACH))
+            .map(|found| at += found.end())
+            .is_some()
+    };
+    let is_layered = skip(pattern!(
+        r"^(?:failedtocallwebhook|receivedinvalidwebhookresponse|couldnotgetrestclient):"
+    ));
     let is_shortened = skip(pattern!(r"^\[?\.\.\.\]?:?"));
     let has_url = skip(pattern!(
         r"^post(?:https://[^?,]*\?timeout=[0-9a-z.]+|https://(?:\[[0-9a-f:]+\])?[^:]*(?::[0-9]+[^:]*)?|<[^:]*>|\.\.\.):"
@@ -28,19 +35,33 @@ pub fn reason(paste: &Paste, mut at: usize, relayed: Reading) -> Reason {
         r"^(?:tls:failedtoverifycertificate:|net/http:http/1\.xtransportconnectionbroken:|errortryingtoreachservice:|rpcerror:code=[a-z]+desc=)+"
     ));
     let text = paste.ahead(at, REACH);
-    let transport = || transport::RULES.read(text).or_else(|| transport::RULES.complete(text));
+    let transport = || {
+        transport::RULES
+            .read(text)
+            .or_else(|| transport::RULES.complete(text))
+    };
     let known = if has_url {
         transport()
     } else {
         // Without a URL, the words of a network error are the webhook's, unless somebody shortened the text.
         from_proxy(text)
             .or_else(|| answer::RULES.read(text))
-            .or_else(|| if is_shortened || !is_layered { transport() } else { None })
+            .or_else(|| {
+                if is_shortened || !is_layered {
+                    transport()
+                } else {
+                    None
+                }
+            })
             .or_else(|| answer::RULES.complete(text))
     };
-    let is_cut = ["failedtocallwebhook:", "posthttps://", "receivedinvalidwebhookresponse:"]
-        .iter()
-        .any(|layer| layer.starts_with(stump(text)));
+    let is_cut = [
+        "failedtocallwebhook:",
+        "posthttps://",
+        "receivedinvalidwebhookresponse:",
+    ]
+    .iter()
+    .any(|layer| layer.starts_with(stump(text)));
     let is_unknown = has_url || is_shortened || is_cut || text.starts_with("posthttps://");
     let is_quotation = match known {
         Some(_) => text.starts_with("anerrorontheserver") || text.starts_with("webhook-tap:"),
@@ -48,14 +69,28 @@ pub fn reason(paste: &Paste, mut at: usize, relayed: Reading) -> Reason {
     };
     let reading = match known {
         Some(reading) => reading,
-        None if is_unknown => reading!([], Probe, "The call failed. The reason is cut off, or is not a known one."),
+        None if is_unknown => reading!(
+            [],
+            Probe,
+            "The call failed. The reason is cut off, or is not a known one."
+        ),
         None => relayed,
     };
-    Reason { reading, start: at, is_quotation }
+    Reason {
+        reading,
+        start: at,
+        is_quotation,
+    }
 }
 
 /// The proxy's own 502, which states the cause.
 pub fn from_proxy(text: &str) -> Option<Reading> {
-    let cause: Cause = pattern!(r"^webhook-tap:([a-z_]+):").captures(text)?[1].parse().ok()?;
-    Some(reading!([cause], Tail, "The call reached the webhook-tap proxy, which saw this cause itself."))
+    let cause: Cause = pattern!(r"^webhook-tap:([a-z_]+):").captures(text)?[1]
+        .parse()
+        .ok()?;
+    Some(reading!(
+        [cause],
+        Tail,
+        "The call reached the webhook-tap proxy, which saw this cause itself."
+    ))
 }

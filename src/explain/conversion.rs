@@ -1,13 +1,17 @@
 //! Naming a conversion webhook, whose errors give a kind where commands take a CRD.
 
-pub const GUESSED: &str = " The CRD's plural is guessed from the kind; `kubectl get crd` has the real one.";
+pub const GUESSED: &str =
+    " The CRD's plural is guessed from the kind; `kubectl get crd` has the real one.";
 
 /// `kind` is in lower case.
 pub fn webhook(group: &str, kind: &str) -> String {
     let is_consonant_y = |stem: &&str| !stem.ends_with(['a', 'e', 'i', 'o', 'u']);
     let plural = match kind.strip_suffix('y').filter(is_consonant_y) {
         Some(stem) => format!("{stem}ies"),
-        None if ["ss", "us", "is", "as", "x", "z", "ch", "sh"].iter().any(|end| kind.ends_with(end)) => {
+        None if ["ss", "us", "is", "as", "x", "z", "ch", "sh"]
+            .iter()
+            .any(|end| kind.ends_with(end)) =>
+        {
             format!("{kind}es")
         }
         None if kind.ends_with('s') => kind.to_owned(),

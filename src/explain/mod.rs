@@ -42,9 +42,17 @@ pub fn diagnose(text: &str) -> Vec<Diagnosis> {
     let (mut diagnoses, mut seen) = (Vec::<Diagnosis>::new(), BTreeMap::new());
     let mut announced = None;
     for found in scan::errors(&paste) {
-        let key = (found.webhook.clone(), found.reading.causes.clone(), found.reading.established);
+        let key = (
+            found.webhook.clone(),
+            found.reading.causes.clone(),
+            found.reading.established,
+        );
         let index = *seen.entry(key).or_insert_with(|| {
-            let guess = if found.name_is_guessed { conversion::GUESSED } else { "" };
+            let guess = if found.name_is_guessed {
+                conversion::GUESSED
+            } else {
+                ""
+            };
             diagnoses.push(Diagnosis {
                 webhook: found.webhook.clone(),
                 count: 0,

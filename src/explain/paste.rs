@@ -24,14 +24,26 @@ impl Paste {
             pattern!(r"(?:\x1b\[|\x{9b}|\^\[\[|[␛�]\[)[0-9;?]*[A-Za-z]|\[[0-9;]+m|\x1b\][^\x07\x1b\n]*[\x07\x1b]")
                 .replace_all(&text, "");
         // A CI log puts its time before Terraform's margin.
-        let text = pattern!(r"(?m)^(?:[0-9T:.Z-]{8,} )?[ \t]*(?:[│┃|>] ?)+| *[│┃]$").replace_all(&text, "");
+        let text = pattern!(r"(?m)^(?:[0-9T:.Z-]{8,} )?[ \t]*(?:[│┃|>] ?)+| *[│┃]$")
+            .replace_all(&text, "");
         let clean: String = text.chars().filter_map(plain).collect();
         let (mut key, mut origins) = (String::new(), Vec::new());
-        for (origin, c) in clean.char_indices().filter(|(_, c)| !c.is_whitespace() && !is_quote(*c)) {
-            key.push(if c.is_ascii() { c.to_ascii_lowercase() } else { '~' });
+        for (origin, c) in clean
+            .char_indices()
+            .filter(|(_, c)| !c.is_whitespace() && !is_quote(*c))
+        {
+            key.push(if c.is_ascii() {
+                c.to_ascii_lowercase()
+            } else {
+                '~'
+            });
             origins.push(origin);
         }
-        Self { clean, key, origins }
+        Self {
+            clean,
+            key,
+            origins,
+        }
     }
 
     /// A bounded look ahead, which keeps the whole scan linear.
@@ -60,7 +72,9 @@ impl Paste {
     /// The text between the quotes that open just before `at`, and the position after them.
     pub fn quoted(&self, at: usize) -> Option<(&str, usize)> {
         let rest = self.original(at..self.key.len().min(at + 300));
-        let length = rest.find(is_quote).filter(|_| self.gap(at).contains(is_quote))?;
+        let length = rest
+            .find(is_quote)
+            .filter(|_| self.gap(at).contains(is_quote))?;
         Some((&rest[..length], self.position(self.origin(at) + length)))
     }
 
@@ -76,22 +90,36 @@ pub fn is_quote(c: char) -> bool {
 
 /// Takes any number of backslashes as one, since each logger on the way doubles them.
 fn unescaped(text: &str) -> String {
-    let escape = pattern!(r"\\+(?:u([0-9a-fA-F]{4})|x([0-7][0-9a-fA-F])|(033|[nrt]))?|&(quot|#34|#39|amp|gt|lt);");
+    let escape = pattern!(
+        r"\\+(?:u([0-9a-fA-F]{4})|x([0-7][0-9a-fA-F])|(033|[nrt]))?|&(quot|#34|#39|amp|gt|lt);"
+    );
     let replace = |found: &Captures<'_>| {
-        let number = found.get(1).or(found.get(2)).and_then(|hex| u32::from_str_radix(hex.as_str(), 16).ok());
-        let named = found.get(3).or(found.get(4)).map(|name| match name.as_str() {
-            "033" => '\x1b',
-            "n" => '\n',
-            "r" => '\r',
-            "t" => '\t',
-            "amp" => '&',
-            "gt" => '>',
-            "lt" => '<',
-            _ => '"',
-        });
-        number.and_then(char::from_u32).or(named).map(String::from).unwrap_or_default()
+        let number = found
+            .get(1)
+            .or(found.get(2))
+            .and_then(|hex| u32::from_str_radix(hex.as_str(), 16).ok());
+        let named = found
+            .get(3)
+            .or(found.get(4))
+            .map(|name| match name.as_str() {
+                "033" => '\x1b',
+                "n" => '\n',
+                "r" => '\r',
+                "t" => '\t',
+                "amp" => '&',
+                "gt" => '>',
+                "lt" => '<',
+                _ => '"',
+            });
+        number
+            .and_then(char::from_u32)
+            .or(named)
+            .map(String::from)
+            .unwrap_or_default()
     };
-    escape.replace_all(&text.replace('…', "..."), replace).into_owned()
+    escape
+        .replace_all(&text.replace('…', "..."), replace)
+        .into_owned()
 }
 
 fn plain(c: char) -> Option<char> {

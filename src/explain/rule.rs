@@ -23,7 +23,9 @@ impl Next {
             (_, None) => "webhook-tap check".into(),
             (Self::Check, Some(name)) => format!("webhook-tap check {name}"),
             (Self::Probe, Some(name)) => format!("webhook-tap check {name} --probe"),
-            (Self::ProbeOften, Some(name)) => format!("webhook-tap check {name} --probe --count 20"),
+            (Self::ProbeOften, Some(name)) => {
+                format!("webhook-tap check {name} --probe --count 20")
+            }
             (Self::Attach, Some(name)) => format!("webhook-tap attach {name}"),
             (Self::Tail, Some(name)) => format!("webhook-tap tail {name}"),
         }
@@ -62,25 +64,40 @@ impl Rules {
         let (mut patterns, mut rows) = (Vec::new(), Vec::new());
         for (wordings, reading) in table {
             for wording in wordings.iter().map(|wording| wording.replace(' ', "")) {
-                let literal = wording.split(['\\', '.', '[', '(', '?']).next().unwrap_or_default();
+                let literal = wording
+                    .split(['\\', '.', '[', '(', '?'])
+                    .next()
+                    .unwrap_or_default();
                 rows.push((literal.to_owned(), reading.clone()));
                 patterns.push(format!("^(?:{wording})"));
             }
         }
-        Self { patterns: RegexSet::new(patterns).expect("the patterns are valid"), rows }
+        Self {
+            patterns: RegexSet::new(patterns).expect("the patterns are valid"),
+            rows,
+        }
     }
 
     pub fn read(&self, reason: &str) -> Option<Reading> {
-        self.patterns.matches(reason).iter().next().map(|row| self.rows[row].1.clone())
+        self.patterns
+            .matches(reason)
+            .iter()
+            .next()
+            .map(|row| self.rows[row].1.clone())
     }
 
     /// For a reason that is cut short: the causes of every wording that starts that way.
     pub fn complete(&self, reason: &str) -> Option<Reading> {
         let stump = stump(reason);
-        let mut fitting: Vec<_> =
-            self.rows.iter().filter(|(literal, _)| stump.len() >= 4 && literal.starts_with(stump)).collect();
+        let mut fitting: Vec<_> = self
+            .rows
+            .iter()
+            .filter(|(literal, _)| stump.len() >= 4 && literal.starts_with(stump))
+            .collect();
         // Of wordings that start alike, the last is the general one, and so the likeliest.
-        fitting.chunk_by_mut(|one, other| one.0 == other.0).for_each(<[_]>::reverse);
+        fitting
+            .chunk_by_mut(|one, other| one.0 == other.0)
+            .for_each(<[_]>::reverse);
         let mut fitting = fitting.into_iter();
         let mut reading = fitting.next()?.1.clone();
         for cause in fitting.flat_map(|(_, other)| &other.causes) {
@@ -89,12 +106,15 @@ impl Rules {
                 reading.next = Next::Probe;
             }
         }
-        reading.established = "The call failed. The reason is cut short, so these causes fit only its first words.";
+        reading.established =
+            "The call failed. The reason is cut short, so these causes fit only its first words.";
         Some(reading)
     }
 }
 
 /// What comes before a mark of truncation.
 pub fn stump(reason: &str) -> &str {
-    pattern!(r"[\[(<]?(?:\.\.\.|truncated)").find(reason).map_or(reason, |mark| &reason[..mark.start()])
+    pattern!(r"[\[(<]?(?:\.\.\.|truncated)")
+        .find(reason)
+        .map_or(reason, |mark| &reason[..mark.start()])
 }

@@ -11,7 +11,10 @@ pub fn inject(data: &[u8]) {
     let Some(manifests) = read(data) else { return };
     let given = manifests.objects();
     // UTF-16 comes out as UTF-8, and a lone BOM as nothing.
-    if !matches!(data, [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [0xef, 0xbb, 0xbf]) {
+    if !matches!(
+        data,
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [0xef, 0xbb, 0xbf]
+    ) {
         assert_eq!(manifests.render(&given), String::from_utf8_lossy(data));
     }
     let scope = Scope::default();
@@ -22,14 +25,21 @@ pub fn inject(data: &[u8]) {
         ..Options::default()
     };
     let original = inject::remove(&given, &scope, None);
-    let Ok(plan) = inject::inject(&given, &scope, &options) else { return };
+    let Ok(plan) = inject::inject(&given, &scope, &options) else {
+        return;
+    };
     let printed = manifests.render(&plan.objects);
-    let injected = read(printed.as_bytes()).expect("what inject prints can be read").objects();
+    let injected = read(printed.as_bytes())
+        .expect("what inject prints can be read")
+        .objects();
     assert_eq!(present(&injected), present(&plan.objects), "{printed}");
     let again = inject::inject(&injected, &scope, &options).expect("inject takes its own output");
     assert_eq!(present(&again.objects), present(&injected));
     let removed = inject::remove(&injected, &scope, None).expect("the sidecar can be removed");
-    assert_eq!(present(&removed.objects), present(&original.expect("inject read the same records").objects));
+    assert_eq!(
+        present(&removed.objects),
+        present(&original.expect("inject read the same records").objects)
+    );
 }
 
 fn read(data: &[u8]) -> Option<Manifests> {

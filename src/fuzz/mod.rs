@@ -14,7 +14,11 @@ pub fn explain(data: &[u8]) {
     for diagnosis in crate::explain::diagnose(&crate::util::text::decode(data)) {
         assert!(diagnosis.count > 0);
         // People paste this into a shell.
-        assert!(!diagnosis.next.contains(crate::util::text::steers_terminal), "{:?}", diagnosis.next);
+        assert!(
+            !diagnosis.next.contains(crate::util::text::steers_terminal),
+            "{:?}",
+            diagnosis.next
+        );
     }
 }
 
@@ -42,7 +46,10 @@ mod tests {
         ];
         for (name, target) in targets {
             let folder = format!("{}/tests/samples/fuzz/{name}", env!("CARGO_MANIFEST_DIR"));
-            let paths: Vec<_> = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+            let paths: Vec<_> = std::fs::read_dir(folder)
+                .unwrap()
+                .map(|entry| entry.unwrap().path())
+                .collect();
             assert!(!paths.is_empty(), "{name}");
             for path in paths {
                 println!("{}", path.display());

@@ -14,15 +14,23 @@ pub fn certificates(data: &[u8]) {
         let generated = Generated::for_names(&[]).expect("a CA can be made");
         Bundle::from_pem(generated.ca.as_bytes()).expect("a generated CA loads")
     });
-    let _ = (Bundle::from_pem_as_go(data), pem::private_key(data), Identity::from_pem(("", data), ("", data)));
+    let _ = (
+        Bundle::from_pem_as_go(data),
+        pem::private_key(data),
+        Identity::from_pem(("", data), ("", data)),
+    );
     let (mut rest, mut all) = (data, Vec::new());
     while let [0x30, 0x82, high, low, ..] = *rest {
         let certificate;
-        (certificate, rest) = rest.split_at((4 + usize::from(u16::from_be_bytes([high, low]))).min(rest.len()));
+        (certificate, rest) =
+            rest.split_at((4 + usize::from(u16::from_be_bytes([high, low]))).min(rest.len()));
         all.push(certificate);
     }
     let Some(root) = all.last() else { return };
-    let (bundle, now) = (Bundle::from_der(vec![root.to_vec()]), Timestamp::constant(1_900_000_000, 0));
+    let (bundle, now) = (
+        Bundle::from_der(vec![root.to_vec()]),
+        Timestamp::constant(1_900_000_000, 0),
+    );
     let _ = (bundle.expires(), bundle.verify_client(&all, now));
     for host in ["wh.default.svc", "127.0.0.1"] {
         let _ = bundle.verify_server(&all, host, now);
@@ -38,18 +46,30 @@ pub fn http(data: &[u8]) {
         Ok(head.map(|head| (head.parts.status, head.parts.headers, head.keeps_alive)))
     };
     let read = until_end([data], |bytes| head(&mut whole, bytes));
-    assert_eq!(read, until_end(super::pieces(data), |bytes| head(&mut pieced, bytes)));
+    assert_eq!(
+        read,
+        until_end(super::pieces(data), |bytes| head(&mut pieced, bytes))
+    );
     if let Ok(Some(((_, headers, _), _))) = read {
         // The caller's connection has its own framing, which nothing passed on may contradict.
-        assert!(!headers.contains_key("transfer-encoding") && headers.get_all("content-length").iter().count() < 2);
+        assert!(
+            !headers.contains_key("transfer-encoding")
+                && headers.get_all("content-length").iter().count() < 2
+        );
     }
 
     let (mut whole, mut pieced) = Default::default();
     let body = |(chunks, out): &mut (Chunks, Vec<u8>), bytes: &mut &[u8]| {
-        Ok(chunks.decode(bytes, out).map_err(drop)?.then(|| out.clone()))
+        Ok(chunks
+            .decode(bytes, out)
+            .map_err(drop)?
+            .then(|| out.clone()))
     };
     let read = until_end([data], |bytes| body(&mut whole, bytes));
-    assert_eq!(read, until_end(super::pieces(data), |bytes| body(&mut pieced, bytes)));
+    assert_eq!(
+        read,
+        until_end(super::pieces(data), |bytes| body(&mut pieced, bytes))
+    );
 }
 
 /// What was read, and from how many bytes.

@@ -22,40 +22,98 @@ pub fn review(data: &[u8]) {
     assert_eq!(scanner.finish(), whole);
     assert_eq!(whole.request.bytes, data.len() as u64);
     let request = whole.request;
-    let names = [request.uid, request.name, request.namespace, request.kind, request.user];
-    assert!(names.iter().flatten().all(|name| name.len() <= MAX_NAME + CUT_MARK));
+    let names = [
+        request.uid,
+        request.name,
+        request.namespace,
+        request.kind,
+        request.user,
+    ];
+    assert!(
+        names
+            .iter()
+            .flatten()
+            .all(|name| name.len() <= MAX_NAME + CUT_MARK)
+    );
 }
 
 /// What comes before a NUL is the Content-Type.
 pub fn answer(data: &[u8]) {
-    let (content_type, body) = match data.iter().position(|byte| *byte == 0).filter(|_| data.starts_with(b"a")) {
-        Some(end) => (Some(String::from_utf8_lossy(&data[..end]).into_owned()), &data[end + 1..]),
+    let (content_type, body) = match data
+        .iter()
+        .position(|byte| *byte == 0)
+        .filter(|_| data.starts_with(b"a"))
+    {
+        Some(end) => (
+            Some(String::from_utf8_lossy(&data[..end]).into_owned()),
+            &data[end + 1..],
+        ),
         None => (None, data),
     };
     let gzip = body.starts_with(&[0x1f, 0x8b]);
-    let answer = Answer { status: 200, content_type, gzip, body: body.to_vec().into(), ..Answer::default() };
-    REQUESTS.iter().for_each(|request| drop(judged(request, &answer)));
-    assert_eq!(judged(POD, &Answer { status: 500, ..answer }).outcome, Outcome::Failed);
+    let answer = Answer {
+        status: 200,
+        content_type,
+        gzip,
+        body: body.to_vec().into(),
+        ..Answer::default()
+    };
+    REQUESTS
+        .iter()
+        .for_each(|request| drop(judged(request, &answer)));
+    assert_eq!(
+        judged(
+            POD,
+            &Answer {
+                status: 500,
+                ..answer
+            }
+        )
+        .outcome,
+        Outcome::Failed
+    );
 }
 
 pub fn patch(data: &[u8]) {
     let uid = Scanner::read(POD).request.uid;
-    let response =
-        json!({"uid": uid, "allowed": true, "patchType": "JSONPatch", "patch": BASE64_STANDARD.encode(data)});
+    let response = json!({"uid": uid, "allowed": true, "patchType": "JSONPatch", "patch": BASE64_STANDARD.encode(data)});
     let review: Value = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response});
-    let verdict = judged(POD, &Answer { status: 200, body: review.to_string().into(), ..Answer::default() });
+    let verdict = judged(
+        POD,
+        &Answer {
+            status: 200,
+            body: review.to_string().into(),
+            ..Answer::default()
+        },
+    );
     assert_ne!(verdict.outcome, Outcome::Denied);
 }
 
 fn judged(request: &[u8], answer: &Answer) -> Verdict {
     let review = Scanner::read(request);
-    let verdict =
-        judge(&Question { review: &review, body: Some(request), webhook_type: None, from_apiserver: true }, answer);
+    let verdict = judge(
+        &Question {
+            review: &review,
+            body: Some(request),
+            webhook_type: None,
+            from_apiserver: true,
+        },
+        answer,
+    );
     assert_eq!(verdict.cause.is_some(), verdict.outcome == Outcome::Failed);
     // The proxy lets go of the request on this promise.
     assert!(answer.may_patch() || verdict.response.patch.is_empty());
-    let mut texts = verdict.response.message.iter().chain(&verdict.response.warnings);
+    let mut texts = verdict
+        .response
+        .message
+        .iter()
+        .chain(&verdict.response.warnings);
     assert!(texts.all(|text| text.len() <= MAX_MESSAGE + CUT_MARK));
-    assert!(verdict.detail.as_ref().is_none_or(|detail| detail.len() <= 8 * MAX_MESSAGE));
+    assert!(
+        verdict
+            .detail
+            .as_ref()
+            .is_none_or(|detail| detail.len() <= 8 * MAX_MESSAGE)
+    );
     verdict
 }

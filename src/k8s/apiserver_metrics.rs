@@ -20,19 +20,30 @@ pub struct Counters(BTreeMap<(String, bool), Counts>);
 impl Counters {
     fn parse(page: &str) -> Self {
         let mut counters = Self::default();
-        for line in page.lines().filter_map(|line| line.strip_prefix("apiserver_admission_webhook_")) {
-            let Some((metric, (labels, value))) =
-                line.split_once('{').and_then(|(metric, rest)| Some((metric, rest.rsplit_once("} ")?)))
+        for line in page
+            .lines()
+            .filter_map(|line| line.strip_prefix("apiserver_admission_webhook_"))
+        {
+            let Some((metric, (labels, value))) = line
+                .split_once('{')
+                .and_then(|(metric, rest)| Some((metric, rest.rsplit_once("} ")?)))
             else {
                 continue;
             };
             let label = |key: &str| {
                 labels
                     .split(',')
-                    .find_map(|pair| pair.strip_prefix(key)?.strip_prefix("=\"")?.strip_suffix('"'))
+                    .find_map(|pair| {
+                        pair.strip_prefix(key)?
+                            .strip_prefix("=\"")?
+                            .strip_suffix('"')
+                    })
                     .unwrap_or_default()
             };
-            let counts = counters.0.entry((label("name").into(), label("type") == "admit")).or_default();
+            let counts = counters
+                .0
+                .entry((label("name").into(), label("type") == "admit"))
+                .or_default();
             *match metric {
                 "request_total" => &mut counts.calls,
                 "fail_open_count" => &mut counts.failed_open,
@@ -43,17 +54,28 @@ impl Counters {
     }
 
     pub fn of(&self, webhook: &Registration) -> Counts {
-        self.0.get(&(webhook.name.clone(), webhook.webhook_type == WebhookType::Mutating)).copied().unwrap_or_default()
+        self.0
+            .get(&(
+                webhook.name.clone(),
+                webhook.webhook_type == WebhookType::Mutating,
+            ))
+            .copied()
+            .unwrap_or_default()
     }
 }
 
 impl Cluster {
     pub async fn counters(&self) -> Result<Counters, ApiError> {
-        self.send(Method::GET, "/metrics", None).await.map(|page| Counters::parse(&page)).map_err(|mut error| {
-            if error.code == Some(403) {
-                error.message = "permission denied: grant the verb get on the non-resource URL /metrics".into();
-            }
-            error
-        })
+        self.send(Method::GET, "/metrics", None)
+            .await
+            .map(|page| Counters::parse(&page))
+            .map_err(|mut error| {
+                if error.code == Some(403) {
+                    error.message =
+                        "permission denied: grant the verb get on the non-resource URL /metrics"
+                            .into();
+                }
+                error
+            })
     }
 }

@@ -23,7 +23,10 @@ pub struct Backend {
 }
 
 pub fn containers(pod_spec: &Value) -> impl Iterator<Item = &Value> {
-    pod_spec.list("/containers").iter().chain(pod_spec.list("/initContainers"))
+    pod_spec
+        .list("/containers")
+        .iter()
+        .chain(pod_spec.list("/initContainers"))
 }
 
 pub fn is_tcp(port: &Value) -> bool {
@@ -31,14 +34,24 @@ pub fn is_tcp(port: &Value) -> bool {
 }
 
 pub fn service_port(service: &Value, port: u16) -> Option<&Value> {
-    service.list("/spec/ports").iter().find(|offered| offered.port("/port") == Some(port) && is_tcp(offered))
+    service
+        .list("/spec/ports")
+        .iter()
+        .find(|offered| offered.port("/port") == Some(port) && is_tcp(offered))
 }
 
 /// The number of the pod port behind a Service port, and the container that declares it if one does.
-pub fn resolve_port<'a>(pod_spec: &'a Value, service_port: &Value) -> Option<(Option<&'a Value>, u16)> {
+pub fn resolve_port<'a>(
+    pod_spec: &'a Value,
+    service_port: &Value,
+) -> Option<(Option<&'a Value>, u16)> {
     let declared = || {
         containers(pod_spec).flat_map(|container| {
-            container.list("/ports").iter().filter(|port| is_tcp(port)).map(move |port| (container, port))
+            container
+                .list("/ports")
+                .iter()
+                .filter(|port| is_tcp(port))
+                .map(move |port| (container, port))
         })
     };
     match &service_port["targetPort"] {
@@ -68,11 +81,17 @@ impl Backend {
     }
 
     pub fn pod_port(&self) -> Option<u16> {
-        self.pods.iter().chain([&Value::Null]).find_map(|pod| self.port_of(pod))
+        self.pods
+            .iter()
+            .chain([&Value::Null])
+            .find_map(|pod| self.port_of(pod))
     }
 
     pub fn external_name(&self) -> Option<&str> {
-        self.service.at("/spec/externalName").as_str().filter(|_| self.service.at("/spec/type") == "ExternalName")
+        self.service
+            .at("/spec/externalName")
+            .as_str()
+            .filter(|_| self.service.at("/spec/type") == "ExternalName")
     }
 }
 
@@ -90,39 +109,63 @@ enum Destination {
 impl Cluster {
     pub async fn backend(&self, reference: &ServiceReference) -> Result<Backend, ApiError> {
         let name = &reference.service;
-        let service = self.get(kinds::SERVICES, &name.namespace, &name.name).await?.unwrap_or_default();
+        let service = self
+            .get(kinds::SERVICES, &name.namespace, &name.name)
+            .await?
+            .unwrap_or_default();
         let pods = match labels::service_query(&service) {
             Some(query) => self.list(kinds::PODS, &name.namespace, &query).await?,
             None => Vec::new(),
         };
-        Ok(Backend { port: service_port(&service, reference.port).cloned().unwrap_or_default(), service, pods })
+        Ok(Backend {
+            port: service_port(&service, reference.port)
+                .cloned()
+                .unwrap_or_default(),
+            service,
+            pods,
+        })
     }
 
     pub async fn tunnel(&self, pod: &Value, port: u16) -> Result<Tunnel, ApiError> {
         let (namespace, name) = (pod.namespace(), pod.name());
-        let broken =
-            |why: String| ApiError { code: None, message: format!("cannot port-forward to {namespace}/{name}: {why}") };
+        let broken = |why: String| ApiError {
+            code: None,
+            message: format!("cannot port-forward to {namespace}/{name}: {why}"),
+        };
         let mut forward = Api::<Pod>::namespaced(self.client.clone(), namespace)
             .portforward(name, &[port])
             .await
             .map_err(|error| match error {
-                kube::Error::UpgradeConnection(kube::client::UpgradeConnectionError::ProtocolSwitch(
-                    http::StatusCode::FORBIDDEN,
-                )) => kinds::PORT_FORWARDS.refused(
+                kube::Error::UpgradeConnection(
+                    kube::client::UpgradeConnectionError::ProtocolSwitch(
+                        http::StatusCode::FORBIDDEN,
+                    ),
+                ) => kinds::PORT_FORWARDS.refused(
                     "get and create",
                     namespace,
-                    ApiError { code: Some(403), message: String::new() },
+                    ApiError {
+                        code: Some(403),
+                        message: String::new(),
+                    },
                 ),
                 kube::Error::Api(status) => kinds::PORT_FORWARDS.refused(
                     "get and create",
                     namespace,
-                    ApiError { code: Some(status.code), message: status.message },
+                    ApiError {
+                        code: Some(status.code),
+                        message: status.message,
+                    },
                 ),
                 other => broken(crate::tls::root_cause(&other)),
             })?;
-        let (stream, error) =
-            forward.take_stream(port).zip(forward.take_error(port)).ok_or_else(|| broken("it has no stream".into()))?;
-        Ok(Tunnel { stream, error: Box::pin(error) })
+        let (stream, error) = forward
+            .take_stream(port)
+            .zip(forward.take_error(port))
+            .ok_or_else(|| broken("it has no stream".into()))?;
+        Ok(Tunnel {
+            stream,
+            error: Box::pin(error),
+        })
     }
 
     /// Why this machine must not dial an address: it would mean something else here.
@@ -130,23 +173,34 @@ impl Cluster {
         let host = target.host.trim_end_matches('.');
         let is_cluster_address = match host.parse::<std::net::IpAddr>() {
             _ if target.is_loopback() => {
-                let is_same_machine = Target::parse_url(&self.server).is_ok_and(|(server, _)| server.is_loopback());
-                return (!is_same_machine).then(|| format!("{host} is the control plane's own loopback"));
+                let is_same_machine =
+                    Target::parse_url(&self.server).is_ok_and(|(server, _)| server.is_loopback());
+                return (!is_same_machine)
+                    .then(|| format!("{host} is the control plane's own loopback"));
             }
-            Err(_) => host.ends_with(".svc") || host.contains(".svc.") || host.ends_with(".cluster.local"),
+            Err(_) => {
+                host.ends_with(".svc") || host.contains(".svc.") || host.ends_with(".cluster.local")
+            }
             Ok(_) => {
-                let pods = format!("/api/v1/pods?limit=1&fieldSelector=status.podIP={}", super::escaped(host));
-                let (pods, services) = tokio::join!(self.read(&pods), self.list(kinds::SERVICES, "", ""));
+                let pods = format!(
+                    "/api/v1/pods?limit=1&fieldSelector=status.podIP={}",
+                    super::escaped(host)
+                );
+                let (pods, services) =
+                    tokio::join!(self.read(&pods), self.list(kinds::SERVICES, "", ""));
                 let (Ok(pods), Ok(services)) = (pods, services) else {
                     return Some(format!(
                         "{host} may be a cluster address; listing pods and services in all namespaces would tell"
                     ));
                 };
                 !pods.list("/items").is_empty()
-                    || services.iter().any(|service| service.list("/spec/clusterIPs").contains(&host.into()))
+                    || services
+                        .iter()
+                        .any(|service| service.list("/spec/clusterIPs").contains(&host.into()))
             }
         };
-        is_cluster_address.then(|| format!("{host} is a cluster address, which is never dialled from here"))
+        is_cluster_address
+            .then(|| format!("{host} is a cluster address, which is never dialled from here"))
     }
 
     /// A loopback port that leads to a ready pod, chosen anew for each connection.
@@ -160,7 +214,11 @@ impl Cluster {
 
     fn listen_for(&self, destination: Destination) -> Result<Target> {
         let listener = Address::LOOPBACK.reserve("the port-forward")?.listen()?;
-        let target = Target { tls: true, host: "127.0.0.1".into(), port: listener.local_addr()?.port() };
+        let target = Target {
+            tls: true,
+            host: "127.0.0.1".into(),
+            port: listener.local_addr()?.port(),
+        };
         let shared = Arc::new((self.clone(), destination));
         tokio::spawn(async move {
             while let Ok((mut socket, _)) = listener.accept().await {
@@ -177,7 +235,11 @@ impl Cluster {
         Ok(target)
     }
 
-    async fn carry(&self, destination: &Destination, socket: &mut tokio::net::TcpStream) -> Result<()> {
+    async fn carry(
+        &self,
+        destination: &Destination,
+        socket: &mut tokio::net::TcpStream,
+    ) -> Result<()> {
         let (pod, port) = match destination {
             Destination::Pod(pod, port) => (pod.clone(), *port),
             Destination::Service(reference) => {
@@ -188,7 +250,11 @@ impl Cluster {
                     .filter(|pod| is_ready(pod))
                     .find_map(|pod| Some((pod.clone(), backend.port_of(pod)?)));
                 chosen.ok_or_else(|| {
-                    anyhow!("the Service {} has no ready pod on its port {}", reference.service, reference.port)
+                    anyhow!(
+                        "the Service {} has no ready pod on its port {}",
+                        reference.service,
+                        reference.port
+                    )
                 })?
             }
         };

@@ -14,13 +14,23 @@ pub struct Catalog {
 
 impl Catalog {
     pub async fn read(cluster: &Cluster) -> Self {
-        let (discovery, namespaces) = tokio::join!(cluster.discovery(), cluster.list(kinds::NAMESPACES, "", ""));
-        Self { discovery: discovery.ok(), namespaces: namespaces.ok() }
+        let (discovery, namespaces) =
+            tokio::join!(cluster.discovery(), cluster.list(kinds::NAMESPACES, "", ""));
+        Self {
+            discovery: discovery.ok(),
+            namespaces: namespaces.ok(),
+        }
     }
 
     /// Every namespace has its name as a label, so that much is known even if it cannot be read.
     pub fn namespace(&self, name: &str) -> Value {
-        let found = self.namespaces.iter().flatten().find(|namespace| namespace.name() == name);
-        found.cloned().unwrap_or_else(|| json!({"metadata": {"name": name, "labels": {labels::NAMESPACE_NAME: name}}}))
+        let found = self
+            .namespaces
+            .iter()
+            .flatten()
+            .find(|namespace| namespace.name() == name);
+        found.cloned().unwrap_or_else(
+            || json!({"metadata": {"name": name, "labels": {labels::NAMESPACE_NAME: name}}}),
+        )
     }
 }

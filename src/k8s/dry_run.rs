@@ -30,14 +30,26 @@ pub struct DryRun {
 
 impl DryRun {
     /// As `kubectl apply` would: an update if the object exists, and otherwise a creation.
-    pub async fn given(cluster: &Cluster, catalog: &Catalog, mut object: Value) -> Result<Self, String> {
-        let resources = catalog.discovery.iter().flat_map(|discovery| &discovery.resources);
-        let mut served = resources
-            .filter(|resource| resource.api_version() == object.text("/apiVersion") && resource.kind == object.kind());
+    pub async fn given(
+        cluster: &Cluster,
+        catalog: &Catalog,
+        mut object: Value,
+    ) -> Result<Self, String> {
+        let resources = catalog
+            .discovery
+            .iter()
+            .flat_map(|discovery| &discovery.resources);
+        let mut served = resources.filter(|resource| {
+            resource.api_version() == object.text("/apiVersion") && resource.kind == object.kind()
+        });
         let resource = served
             .next()
             .ok_or_else(|| {
-                format!("the cluster does not serve {} in {:?}", object.title(), object.text("/apiVersion"))
+                format!(
+                    "the cluster does not serve {} in {:?}",
+                    object.title(),
+                    object.text("/apiVersion")
+                )
             })?
             .clone();
         if !object["metadata"].is_object() {
@@ -49,52 +61,95 @@ impl DryRun {
         let existing = if object.name().is_empty() {
             None
         } else {
-            cluster.read(&resource.path(object.namespace(), object.name())).await.ok()
+            cluster
+                .read(&resource.path(object.namespace(), object.name()))
+                .await
+                .ok()
         };
-        Ok(Self { operation: if existing.is_some() { "UPDATE" } else { "CREATE" }, resource, object })
+        Ok(Self {
+            operation: if existing.is_some() {
+                "UPDATE"
+            } else {
+                "CREATE"
+            },
+            resource,
+            object,
+        })
     }
 
     /// Made up where the kind is simple, and otherwise borrowed from an object in the cluster.
-    pub async fn for_webhook(cluster: &Cluster, catalog: &Catalog, webhook: &Registration) -> Result<Self, String> {
-        let resources = catalog.discovery.iter().flat_map(|discovery| &discovery.resources);
-        let mut covered: Vec<&Resource> = resources.filter(|resource| webhook.covers(resource)).collect();
-        covered.sort_by_key(|resource| BUILT.iter().position(|built| *built == resource.plural).unwrap_or(BUILT.len()));
-        let mut namespaces =
-            catalog.namespaces.clone().unwrap_or_else(|| vec![catalog.namespace(cluster.client.default_namespace())]);
+    pub async fn for_webhook(
+        cluster: &Cluster,
+        catalog: &Catalog,
+        webhook: &Registration,
+    ) -> Result<Self, String> {
+        let resources = catalog
+            .discovery
+            .iter()
+            .flat_map(|discovery| &discovery.resources);
+        let mut covered: Vec<&Resource> = resources
+            .filter(|resource| webhook.covers(resource))
+            .collect();
+        covered.sort_by_key(|resource| {
+            BUILT
+                .iter()
+                .position(|built| *built == resource.plural)
+                .unwrap_or(BUILT.len())
+        });
+        let mut namespaces = catalog
+            .namespaces
+            .clone()
+            .unwrap_or_else(|| vec![catalog.namespace(cluster.client.default_namespace())]);
         namespaces.sort_by_key(|namespace| {
-            (namespace.name() != cluster.client.default_namespace(), namespace.name().starts_with("kube-"))
+            (
+                namespace.name() != cluster.client.default_namespace(),
+                namespace.name().starts_with("kube-"),
+            )
         });
         let home = namespaces.iter().find(|namespace| {
             namespace.at("/status/phase") != "Terminating"
-                && labels::matches(&webhook.spec["namespaceSelector"], namespace.at("/metadata/labels"))
+                && labels::matches(
+                    &webhook.spec["namespaceSelector"],
+                    namespace.at("/metadata/labels"),
+                )
         });
 
         let mut last_resort = None;
         for resource in covered.into_iter().take(RESOURCES_TRIED) {
             let request = |operation, object| {
-                Some(Self { operation, resource: resource.clone(), object })
-                    .filter(|request| request.exclusion(catalog, webhook).is_none())
+                Some(Self {
+                    operation,
+                    resource: resource.clone(),
+                    object,
+                })
+                .filter(|request| request.exclusion(catalog, webhook).is_none())
             };
             let fresh = |body: Value| {
-                let selector = if resource.plural == "namespaces" { "namespaceSelector" } else { "objectSelector" };
+                let selector = if resource.plural == "namespaces" {
+                    "namespaceSelector"
+                } else {
+                    "objectSelector"
+                };
                 let mut object = json!({"apiVersion": resource.api_version(), "kind": resource.kind, "metadata": {"name": NAME, "labels": labels::witness(&webhook.spec[selector])}});
                 if resource.namespaced {
                     object["metadata"]["namespace"] = home?.name().into();
                 }
-                let rest = body
-                    .as_object()
-                    .into_iter()
-                    .flatten()
-                    .filter(|(key, _)| !matches!(key.as_str(), "metadata" | "status" | "kind" | "apiVersion"));
+                let rest = body.as_object().into_iter().flatten().filter(|(key, _)| {
+                    !matches!(key.as_str(), "metadata" | "status" | "kind" | "apiVersion")
+                });
                 rest.for_each(|(key, value)| object[key] = value.clone());
                 request("CREATE", object)
             };
             if let Some(found) = minimal(&resource.plural).and_then(fresh) {
                 return Ok(found);
             }
-            let listed = cluster.read(&format!("{}?limit=50", resource.path("", ""))).await.unwrap_or_default();
+            let listed = cluster
+                .read(&format!("{}?limit=50", resource.path("", "")))
+                .await
+                .unwrap_or_default();
             for mut object in listed.list("/items").iter().cloned() {
-                (object["apiVersion"], object["kind"]) = (resource.api_version().into(), resource.kind.as_str().into());
+                (object["apiVersion"], object["kind"]) =
+                    (resource.api_version().into(), resource.kind.as_str().into());
                 if let Some(found) = request("UPDATE", object.clone())
                     .or_else(|| fresh(object.clone()))
                     .or_else(|| request("DELETE", object))
@@ -110,14 +165,24 @@ impl DryRun {
     }
 
     pub fn exclusion(&self, catalog: &Catalog, webhook: &Registration) -> Option<String> {
-        let Resource { group, version, plural, namespaced, .. } = &self.resource;
+        let Resource {
+            group,
+            version,
+            plural,
+            namespaced,
+            ..
+        } = &self.resource;
         let mut namespace = namespaced.then(|| catalog.namespace(self.object.namespace()));
         if plural == "namespaces" {
             namespace.insert(self.object.clone())["metadata"]["labels"][labels::NAMESPACE_NAME] =
                 self.object.name().into();
         }
-        let (namespace_labels, labels) =
-            (namespace.as_ref().map(|namespace| namespace.at("/metadata/labels")), self.object.at("/metadata/labels"));
+        let (namespace_labels, labels) = (
+            namespace
+                .as_ref()
+                .map(|namespace| namespace.at("/metadata/labels")),
+            self.object.at("/metadata/labels"),
+        );
         webhook.exclusion(&Attributes {
             operation: self.operation,
             group,
@@ -134,18 +199,39 @@ impl DryRun {
 
     /// Nothing is stored.
     pub async fn send(&self, cluster: &Cluster) -> Result<(), ApiError> {
-        let path = |name| format!("{}?dryRun=All", self.resource.path(self.object.namespace(), name));
+        let path = |name| {
+            format!(
+                "{}?dryRun=All",
+                self.resource.path(self.object.namespace(), name)
+            )
+        };
         let mut object = self.object.clone();
         object["metadata"]
             .as_object_mut()
             .into_iter()
-            .for_each(|metadata| metadata.retain(|key, _| key != "resourceVersion" && key != "managedFields"));
+            .for_each(|metadata| {
+                metadata.retain(|key, _| key != "resourceVersion" && key != "managedFields")
+            });
         let sent = match self.operation {
-            "CREATE" => cluster.send(Method::POST, &path(""), Some(("application/json", &object))).await,
-            "UPDATE" => {
-                cluster.send(Method::PATCH, &path(object.name()), Some(("application/merge-patch+json", &object))).await
+            "CREATE" => {
+                cluster
+                    .send(Method::POST, &path(""), Some(("application/json", &object)))
+                    .await
             }
-            _ => cluster.send(Method::DELETE, &path(object.name()), None).await,
+            "UPDATE" => {
+                cluster
+                    .send(
+                        Method::PATCH,
+                        &path(object.name()),
+                        Some(("application/merge-patch+json", &object)),
+                    )
+                    .await
+            }
+            _ => {
+                cluster
+                    .send(Method::DELETE, &path(object.name()), None)
+                    .await
+            }
         };
         sent.map(drop)
     }
@@ -161,7 +247,9 @@ fn minimal(plural: &str) -> Option<Value> {
         }
         "jobs" => json!({"spec": {"template": {"spec": pod("Never")}}}),
         "services" => json!({"spec": {"ports": [{"port": 80}]}}),
-        "ingresses" => json!({"spec": {"defaultBackend": {"service": {"name": NAME, "port": {"number": 80}}}}}),
+        "ingresses" => {
+            json!({"spec": {"defaultBackend": {"service": {"name": NAME, "port": {"number": 80}}}}})
+        }
         "persistentvolumeclaims" => {
             json!({"spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Mi"}}}})
         }

@@ -13,20 +13,29 @@ pub fn service_selects(service: &Value, labels: &Value) -> bool {
 /// A Service's selector as a query, unless it has none.
 pub fn service_query(service: &Value) -> Option<String> {
     let terms = service.at("/spec/selector").as_object()?.iter();
-    let terms: Vec<_> = terms.map(|(key, value)| format!("{key}={}", value.text(""))).collect();
+    let terms: Vec<_> = terms
+        .map(|(key, value)| format!("{key}={}", value.text("")))
+        .collect();
     Some(terms.join(",")).filter(|query| !query.is_empty())
 }
 
 /// The first term of a `LabelSelector` that the labels do not meet.
 pub fn unmet_term(selector: &Value, labels: &Value) -> Option<String> {
     let mut equalities = selector["matchLabels"].as_object().into_iter().flatten();
-    let unequal =
-        equalities.find(|(key, value)| labels[key] != **value).map(|(key, value)| format!("{key}={}", value.text("")));
+    let unequal = equalities
+        .find(|(key, value)| labels[key] != **value)
+        .map(|(key, value)| format!("{key}={}", value.text("")));
     unequal.or_else(|| {
         selector.list("/matchExpressions").iter().find_map(|term| {
             let (key, operator) = (term.text("/key"), term.text("/operator"));
             let listed = term.list("/values").contains(&labels[key]);
-            let values = || term.list("/values").iter().map(|value| value.text("")).collect::<Vec<_>>().join(", ");
+            let values = || {
+                term.list("/values")
+                    .iter()
+                    .map(|value| value.text(""))
+                    .collect::<Vec<_>>()
+                    .join(", ")
+            };
             match operator {
                 "In" if !listed => Some(format!("{key} in ({})", values())),
                 "NotIn" if listed => Some(format!("{key} notin ({})", values())),
@@ -57,9 +66,15 @@ pub const NAMESPACE_NAME: &str = "kubernetes.io/metadata.name";
 
 /// The fewest labels that meet a selector, if any can.
 pub fn witness(selector: &Value) -> Value {
-    let mut labels = selector["matchLabels"].as_object().cloned().unwrap_or_default();
+    let mut labels = selector["matchLabels"]
+        .as_object()
+        .cloned()
+        .unwrap_or_default();
     let terms = selector.list("/matchExpressions");
-    for term in terms.iter().filter(|term| term["operator"] == "In" || term["operator"] == "Exists") {
+    for term in terms
+        .iter()
+        .filter(|term| term["operator"] == "In" || term["operator"] == "Exists")
+    {
         let on_key = || terms.iter().filter(|other| other["key"] == term["key"]);
         let fits = |value: &Value| {
             matches(
@@ -67,8 +82,12 @@ pub fn witness(selector: &Value) -> Value {
                 &serde_json::json!({term.text("/key"): value}),
             )
         };
-        let value = on_key().flat_map(|other| other.list("/values")).find(|value| fits(value));
-        labels.entry(term.text("/key")).or_insert(value.cloned().unwrap_or("webhook-tap".into()));
+        let value = on_key()
+            .flat_map(|other| other.list("/values"))
+            .find(|value| fits(value));
+        labels
+            .entry(term.text("/key"))
+            .or_insert(value.cloned().unwrap_or("webhook-tap".into()));
     }
     labels.into()
 }

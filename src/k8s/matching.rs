@@ -17,7 +17,12 @@ pub struct Attributes<'a> {
 }
 
 impl<'a> Attributes<'a> {
-    pub fn new(operation: &'a str, kind: super::kinds::Kind, namespace: Option<&'a Value>, object: &'a Value) -> Self {
+    pub fn new(
+        operation: &'a str,
+        kind: super::kinds::Kind,
+        namespace: Option<&'a Value>,
+        object: &'a Value,
+    ) -> Self {
         let namespace_labels = namespace.map(|namespace| namespace.at("/metadata/labels"));
         Self {
             operation,
@@ -35,12 +40,22 @@ impl Registration {
         // By default a request is converted to whichever version the webhook lists.
         let any_version = self.spec.text("/matchPolicy") != "Exact";
         let namespaced = request.namespace_labels.is_some() && request.resource != "namespaces";
-        let (resource, subresource) = request.resource.split_once('/').unwrap_or((request.resource, ""));
+        let (resource, subresource) = request
+            .resource
+            .split_once('/')
+            .unwrap_or((request.resource, ""));
         self.spec.list("/rules").iter().any(|rule| {
-            let lists =
-                |field: &str, wanted: &str| rule[field].list("").iter().any(|listed| listed == "*" || listed == wanted);
+            let lists = |field: &str, wanted: &str| {
+                rule[field]
+                    .list("")
+                    .iter()
+                    .any(|listed| listed == "*" || listed == wanted)
+            };
             let names_resource = rule.list("/resources").iter().any(|listed| {
-                let (name, sub) = listed.text("").split_once('/').unwrap_or((listed.text(""), ""));
+                let (name, sub) = listed
+                    .text("")
+                    .split_once('/')
+                    .unwrap_or((listed.text(""), ""));
                 (name == "*" || name == resource) && (sub == "*" || sub == subresource)
             });
             lists("operations", request.operation)
@@ -59,7 +74,11 @@ impl Registration {
                 .filter_map(|listed| listed.text("").split('/').next())
                 .any(|name| name == "*" || name == wanted)
         };
-        let other_scope = if resource.namespaced { "Cluster" } else { "Namespaced" };
+        let other_scope = if resource.namespaced {
+            "Cluster"
+        } else {
+            "Namespaced"
+        };
         self.spec.list("/rules").iter().any(|rule| {
             lists(rule, "apiGroups", &resource.group)
                 && lists(rule, "resources", &resource.plural)
@@ -70,15 +89,21 @@ impl Registration {
     /// What keeps the request from this webhook, if anything does.
     pub fn exclusion(&self, request: &Attributes<'_>) -> Option<String> {
         if !self.has_rule_for(request) {
-            return Some(format!("no rule covers {} of {}", request.operation, request.resource));
+            return Some(format!(
+                "no rule covers {} of {}",
+                request.operation, request.resource
+            ));
         }
-        let by_namespace =
-            request.namespace_labels.and_then(|labels| labels::unmet_term(&self.spec["namespaceSelector"], labels));
+        let by_namespace = request
+            .namespace_labels
+            .and_then(|labels| labels::unmet_term(&self.spec["namespaceSelector"], labels));
         let by_object = || {
             labels::unmet_term(&self.spec["objectSelector"], request.labels)
                 .map(|term| format!("its objectSelector wants {term}"))
         };
-        by_namespace.map(|term| format!("its namespaceSelector wants {term}")).or_else(by_object)
+        by_namespace
+            .map(|term| format!("its namespaceSelector wants {term}"))
+            .or_else(by_object)
     }
 
     pub fn is_called_for(&self, request: &Attributes<'_>) -> bool {

@@ -59,19 +59,32 @@ pub struct Access {
 impl Access {
     /// These settings as flags, which kubectl takes too.
     pub fn flags(&self) -> Vec<String> {
-        let path = self.kubeconfig.as_ref().map(|path| path.display().to_string());
-        let given = [("--kubeconfig", &path), ("--context", &self.context), ("--as", &self.impersonate)];
-        given.into_iter().filter_map(|(flag, value)| Some(format!("{flag}={}", value.as_ref()?))).collect()
+        let path = self
+            .kubeconfig
+            .as_ref()
+            .map(|path| path.display().to_string());
+        let given = [
+            ("--kubeconfig", &path),
+            ("--context", &self.context),
+            ("--as", &self.impersonate),
+        ];
+        given
+            .into_iter()
+            .filter_map(|(flag, value)| Some(format!("{flag}={}", value.as_ref()?)))
+            .collect()
     }
 
     pub fn kubectl(&self) -> String {
-        self.flags()
-            .iter()
-            .fold("kubectl".into(), |command, flag| format!("{command} {}", crate::util::text::shell_word(flag)))
+        self.flags().iter().fold("kubectl".into(), |command, flag| {
+            format!("{command} {}", crate::util::text::shell_word(flag))
+        })
     }
 
     pub async fn connect(&self) -> Result<Cluster> {
-        let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
+        let options = KubeConfigOptions {
+            context: self.context.clone(),
+            ..KubeConfigOptions::default()
+        };
         let found = match &self.kubeconfig {
             Some(path) => Kubeconfig::read_from(path),
             None => Kubeconfig::read(),
@@ -83,15 +96,16 @@ impl Access {
             Ok(file) => Config::from_custom_kubeconfig(file, &options)
                 .await
                 .map_err(|error| anyhow!("cannot use the kubeconfig: {error}; check --context"))?,
-            Err(error) => (Config::incluster().ok().filter(|_| !is_named))
-                .ok_or_else(|| anyhow!("cannot read a kubeconfig: {error}; give --kubeconfig or set KUBECONFIG"))?,
+            Err(error) => (Config::incluster().ok().filter(|_| !is_named)).ok_or_else(|| {
+                anyhow!("cannot read a kubeconfig: {error}; give --kubeconfig or set KUBECONFIG")
+            })?,
         };
         if self.impersonate.is_some() {
             config.auth_info.impersonate.clone_from(&self.impersonate);
         }
         let server = config.cluster_url.to_string();
-        let client =
-            transport::client(config).map_err(|error| anyhow!("cannot use the kubeconfig's settings: {error:#}"))?;
+        let client = transport::client(config)
+            .map_err(|error| anyhow!("cannot use the kubeconfig's settings: {error:#}"))?;
         Ok(Cluster { client, server })
     }
 }
@@ -108,18 +122,27 @@ impl FromStr for ObjectName {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let (namespace, name) = text.trim().split_once('/').unwrap_or(("", text.trim()));
-        let is_name =
-            |part: &str| part.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-' || c == '.');
+        let is_name = |part: &str| {
+            part.chars()
+                .all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-' || c == '.')
+        };
         if name.is_empty() || !is_name(namespace) || !is_name(name) {
             return Err("give NAMESPACE/NAME, in lower case".into());
         }
-        Ok(Self { namespace: namespace.into(), name: name.into() })
+        Ok(Self {
+            namespace: namespace.into(),
+            name: name.into(),
+        })
     }
 }
 
 impl fmt::Display for ObjectName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.namespace.is_empty() { f.write_str(&self.name) } else { write!(f, "{}/{}", self.namespace, self.name) }
+        if self.namespace.is_empty() {
+            f.write_str(&self.name)
+        } else {
+            write!(f, "{}/{}", self.namespace, self.name)
+        }
     }
 }
 
@@ -143,24 +166,46 @@ pub fn escaped(text: &str) -> String {
 }
 
 impl Cluster {
-    pub async fn send(&self, method: Method, path: &str, body: Option<(&str, &Value)>) -> Result<String, ApiError> {
-        let request =
-            body.iter().fold(http::Request::builder().method(method).uri(path), |request, (content_type, _)| {
-                request.header(header::CONTENT_TYPE, *content_type)
-            });
-        self.exchange(request, body.map(|(_, value)| value.to_string().into_bytes()).unwrap_or_default()).await
+    pub async fn send(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<(&str, &Value)>,
+    ) -> Result<String, ApiError> {
+        let request = body.iter().fold(
+            http::Request::builder().method(method).uri(path),
+            |request, (content_type, _)| request.header(header::CONTENT_TYPE, *content_type),
+        );
+        self.exchange(
+            request,
+            body.map(|(_, value)| value.to_string().into_bytes())
+                .unwrap_or_default(),
+        )
+        .await
     }
 
-    async fn exchange(&self, request: http::request::Builder, body: Vec<u8>) -> Result<String, ApiError> {
+    async fn exchange(
+        &self,
+        request: http::request::Builder,
+        body: Vec<u8>,
+    ) -> Result<String, ApiError> {
         let unanswered = |why: String| ApiError {
             code: None,
             message: format!("cannot reach the apiserver at {}: {why}", self.server),
         };
-        let request = request.body(body).map_err(|error| unanswered(error.to_string()))?;
+        let request = request
+            .body(body)
+            .map_err(|error| unanswered(error.to_string()))?;
         let span = tracing::info_span!("cluster request", http.request.method = %request.method(), url.path = request.uri().path());
-        match tokio::time::timeout(REQUEST_TIMEOUT, self.client.request_text(request)).instrument(span).await {
+        match tokio::time::timeout(REQUEST_TIMEOUT, self.client.request_text(request))
+            .instrument(span)
+            .await
+        {
             Ok(Ok(text)) => Ok(text),
-            Ok(Err(kube::Error::Api(status))) => Err(ApiError { code: Some(status.code), message: status.message }),
+            Ok(Err(kube::Error::Api(status))) => Err(ApiError {
+                code: Some(status.code),
+                message: status.message,
+            }),
             Ok(Err(error)) => Err(unanswered(crate::tls::root_cause(&error))),
             Err(_) => Err(unanswered("it did not answer in time".into())),
         }
@@ -170,15 +215,27 @@ impl Cluster {
         parsed(&self.send(Method::GET, path, None).await?)
     }
 
-    pub async fn get(&self, kind: Kind, namespace: &str, name: &str) -> Result<Option<Value>, ApiError> {
+    pub async fn get(
+        &self,
+        kind: Kind,
+        namespace: &str,
+        name: &str,
+    ) -> Result<Option<Value>, ApiError> {
         match self.read(&kind.path(namespace, name)).await {
             Err(error) if error.code == Some(404) => Ok(None),
-            other => other.map(Some).map_err(|error| kind.refused("get", namespace, error)),
+            other => other
+                .map(Some)
+                .map_err(|error| kind.refused("get", namespace, error)),
         }
     }
 
     /// An empty namespace is all of them, and an empty selector everything.
-    pub async fn list(&self, kind: Kind, namespace: &str, selector: &str) -> Result<Vec<Value>, ApiError> {
+    pub async fn list(
+        &self,
+        kind: Kind,
+        namespace: &str,
+        selector: &str,
+    ) -> Result<Vec<Value>, ApiError> {
         self.list_keeping(kind, namespace, selector, Some).await
     }
 
@@ -207,10 +264,17 @@ impl Cluster {
                 escaped(selector),
                 escaped(&token)
             );
-            let mut page = self.read(&path).await.map_err(|error| kind.refused("list", namespace, error))?;
+            let mut page = self
+                .read(&path)
+                .await
+                .map_err(|error| kind.refused("list", namespace, error))?;
             token = page.text("/metadata/continue").to_owned();
             objects.extend(
-                page["items"].as_array_mut().into_iter().flatten().filter_map(|item| keep(kind.labelled(item.take()))),
+                page["items"]
+                    .as_array_mut()
+                    .into_iter()
+                    .flatten()
+                    .filter_map(|item| keep(kind.labelled(item.take()))),
             );
             if token.is_empty() {
                 return Ok(objects);
@@ -219,20 +283,30 @@ impl Cluster {
     }
 
     pub async fn service(&self, name: &ObjectName) -> Result<Value> {
-        let found = self.get(kinds::SERVICES, &name.namespace, &name.name).await?;
+        let found = self
+            .get(kinds::SERVICES, &name.namespace, &name.name)
+            .await?;
         found.with_context(|| {
-            format!("the Service {name} does not exist; check the name, or install what it belongs to")
+            format!(
+                "the Service {name} does not exist; check the name, or install what it belongs to"
+            )
         })
     }
 
     pub async fn version(&self) -> Result<Version> {
-        self.read("/version").await?.text("/gitVersion").parse().map_err(anyhow::Error::msg)
+        self.read("/version")
+            .await?
+            .text("/gitVersion")
+            .parse()
+            .map_err(anyhow::Error::msg)
     }
 }
 
 fn parsed(text: &str) -> Result<Value, ApiError> {
-    serde_json::from_str(text)
-        .map_err(|error| ApiError { code: None, message: format!("the apiserver's answer is not JSON: {error}") })
+    serde_json::from_str(text).map_err(|error| ApiError {
+        code: None,
+        message: format!("the apiserver's answer is not JSON: {error}"),
+    })
 }
 
 /// The major and minor version of Kubernetes.
@@ -243,10 +317,16 @@ impl FromStr for Version {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let mut numbers = text.trim().trim_start_matches('v').split(['.', '-', '+']).map(str::parse);
+        let mut numbers = text
+            .trim()
+            .trim_start_matches('v')
+            .split(['.', '-', '+'])
+            .map(str::parse);
         match (numbers.next(), numbers.next()) {
             (Some(Ok(major)), Some(Ok(minor))) => Ok(Self(major, minor)),
-            _ => Err(format!("{text:?} is not a Kubernetes version; give one such as 1.34")),
+            _ => Err(format!(
+                "{text:?} is not a Kubernetes version; give one such as 1.34"
+            )),
         }
     }
 }

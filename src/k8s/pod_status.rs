@@ -14,12 +14,16 @@ pub const START_TIMEOUT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(200);
 
 pub fn is_ready(pod: &Value) -> bool {
-    let is_ready = |condition: &Value| condition["type"] == "Ready" && condition["status"] == "True";
-    pod.at("/metadata/deletionTimestamp").is_null() && pod.list("/status/conditions").iter().any(is_ready)
+    let is_ready =
+        |condition: &Value| condition["type"] == "Ready" && condition["status"] == "True";
+    pod.at("/metadata/deletionTimestamp").is_null()
+        && pod.list("/status/conditions").iter().any(is_ready)
 }
 
 pub fn statuses(pod: &Value) -> impl Iterator<Item = &Value> {
-    pod.list("/status/containerStatuses").iter().chain(pod.list("/status/initContainerStatuses"))
+    pod.list("/status/containerStatuses")
+        .iter()
+        .chain(pod.list("/status/initContainerStatuses"))
 }
 
 pub fn has_sidecar(pod: &Value) -> bool {
@@ -37,7 +41,9 @@ pub async fn wait_until_ready(cluster: &Cluster, path: &str, start: Instant) -> 
 pub async fn wait_until_started(cluster: &Cluster, path: &str, start: Instant) -> Result<()> {
     wait_until(
         |pod| {
-            ["running", "terminated"].iter().any(|state| pod.at("/status/containerStatuses/0/state")[state].is_object())
+            ["running", "terminated"]
+                .iter()
+                .any(|state| pod.at("/status/containerStatuses/0/state")[state].is_object())
         },
         cluster,
         path,
@@ -46,7 +52,12 @@ pub async fn wait_until_started(cluster: &Cluster, path: &str, start: Instant) -
     .await
 }
 
-async fn wait_until(is_done: fn(&Value) -> bool, cluster: &Cluster, path: &str, start: Instant) -> Result<()> {
+async fn wait_until(
+    is_done: fn(&Value) -> bool,
+    cluster: &Cluster,
+    path: &str,
+    start: Instant,
+) -> Result<()> {
     loop {
         let pod = cluster.read(path).await?;
         let state = pod.at("/status/containerStatuses/0/state");
@@ -57,7 +68,11 @@ async fn wait_until(is_done: fn(&Value) -> bool, cluster: &Cluster, path: &str, 
             .unwrap_or(&Value::Null);
         match (state.text("/waiting/reason"), &state["terminated"]) {
             _ if is_done(&pod) => return Ok(()),
-            (reason @ ("ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" | "ErrImageNeverPull"), _) => {
+            (
+                reason @ ("ErrImagePull" | "ImagePullBackOff" | "InvalidImageName"
+                | "ErrImageNeverPull"),
+                _,
+            ) => {
                 bail!(
                     "{} cannot start ({reason}): {}; check --image and --pull-secret",
                     pod.title(),
@@ -65,10 +80,19 @@ async fn wait_until(is_done: fn(&Value) -> bool, cluster: &Cluster, path: &str, 
                 );
             }
             (reason @ ("CreateContainerConfigError" | "CrashLoopBackOff"), _) => {
-                bail!("{} cannot start ({reason}): {}", pod.title(), state.text("/waiting/message"))
+                bail!(
+                    "{} cannot start ({reason}): {}",
+                    pod.title(),
+                    state.text("/waiting/message")
+                )
             }
             (_, ended @ Value::Object(_)) => {
-                bail!("{} exited with code {}: {}", pod.title(), ended["exitCode"], ended.text("/message").trim())
+                bail!(
+                    "{} exited with code {}: {}",
+                    pod.title(),
+                    ended["exitCode"],
+                    ended.text("/message").trim()
+                )
             }
             _ if start.elapsed() > START_TIMEOUT || pod.at("/status/phase") == "Failed" => {
                 bail!(

@@ -19,24 +19,39 @@ use crate::tls::{Bundle, ClientTls, Current, FileSource, Verification};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn client(mut config: Config) -> Result<kube::Client> {
-    let (target, _) =
-        Target::parse_url(&config.cluster_url.to_string()).map_err(|why| anyhow!("the server's URL: {why}"))?;
+    let (target, _) = Target::parse_url(&config.cluster_url.to_string())
+        .map_err(|why| anyhow!("the server's URL: {why}"))?;
     let proxy = proxy_for(&config, &target);
-    if proxy.as_ref().is_some_and(|proxy| proxy.uri().scheme_str() == Some("https")) {
+    if proxy
+        .as_ref()
+        .is_some_and(|proxy| proxy.uri().scheme_str() == Some("https"))
+    {
         config.read_timeout = None;
         return Ok(config.try_into()?);
     }
 
-    let server_name = config.tls_server_name.clone().unwrap_or(target.host).try_into()?;
-    let bundle = match (config.root_cert_file.take(), config.root_cert.replace(Vec::new())) {
+    let server_name = config
+        .tls_server_name
+        .clone()
+        .unwrap_or(target.host)
+        .try_into()?;
+    let bundle = match (
+        config.root_cert_file.take(),
+        config.root_cert.replace(Vec::new()),
+    ) {
         (Some(path), _) => FileSource::new("the cluster's CA", &path).follow_bundle()?,
         (None, Some(roots)) => Current::fixed(Bundle::from_der(roots)),
         (None, None) => Current::fixed(Bundle::system()),
     };
     let mut tls = config.rustls_client_config()?;
-    let verifying = ClientTls { server_name, verification: Verification::Enforce(bundle), identity: None };
+    let verifying = ClientTls {
+        server_name,
+        verification: Verification::Enforce(bundle),
+        identity: None,
+    };
     if !config.accept_invalid_certs {
-        tls.dangerous().set_certificate_verifier(verifying.begin()?.1);
+        tls.dangerous()
+            .set_certificate_verifier(verifying.begin()?.1);
     }
 
     let mut tcp = HttpConnector::new();
@@ -61,7 +76,10 @@ pub fn client(mut config: Config) -> Result<kube::Client> {
         .layer(config.base_uri_layer())
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?);
-    Ok(kube::Client::new(layers.map_err(BoxError::from).service(http), config.default_namespace))
+    Ok(kube::Client::new(
+        layers.map_err(BoxError::from).service(http),
+        config.default_namespace,
+    ))
 }
 
 /// The kubeconfig's `proxy-url`, or else the environment's, which Go never uses for loopback.
@@ -72,9 +90,18 @@ fn proxy_for(config: &Config, target: &Target) -> Option<Intercept> {
             .filter_map(|name| std::env::var(name).ok())
             .any(|value| value.parse::<http::Uri>().is_ok_and(|value| value == **url))
     };
-    match config.proxy_url.as_ref().filter(|url| !from_environment(url)) {
-        Some(url) => Matcher::builder().all(url.to_string()).build().intercept(&config.cluster_url),
-        None => Matcher::from_env().intercept(&config.cluster_url).filter(|_| !target.is_loopback()),
+    match config
+        .proxy_url
+        .as_ref()
+        .filter(|url| !from_environment(url))
+    {
+        Some(url) => Matcher::builder()
+            .all(url.to_string())
+            .build()
+            .intercept(&config.cluster_url),
+        None => Matcher::from_env()
+            .intercept(&config.cluster_url)
+            .filter(|_| !target.is_loopback()),
     }
 }
 
@@ -83,14 +110,20 @@ async fn dial(
     proxy: Option<Intercept>,
     uri: http::Uri,
 ) -> Result<hyper_util::rt::TokioIo<tokio::net::TcpStream>, BoxError> {
-    let Some(proxy) = proxy else { return Ok(tcp.oneshot(uri).await?) };
+    let Some(proxy) = proxy else {
+        return Ok(tcp.oneshot(uri).await?);
+    };
     if proxy.uri().scheme_str() == Some("http") {
-        let tunnel =
-            proxy.basic_auth().into_iter().cloned().fold(Tunnel::new(proxy.uri().clone(), tcp), Tunnel::with_auth);
+        let tunnel = proxy
+            .basic_auth()
+            .into_iter()
+            .cloned()
+            .fold(Tunnel::new(proxy.uri().clone(), tcp), Tunnel::with_auth);
         return Ok(tunnel.oneshot(uri).await?);
     }
-    let socks = proxy.raw_auth().into_iter().fold(SocksV5::new(proxy.uri().clone(), tcp), |socks, (user, password)| {
-        socks.with_auth(user.into(), password.into())
-    });
+    let socks = proxy.raw_auth().into_iter().fold(
+        SocksV5::new(proxy.uri().clone(), tcp),
+        |socks, (user, password)| socks.with_auth(user.into(), password.into()),
+    );
     Ok(socks.oneshot(uri).await?)
 }

@@ -38,14 +38,21 @@ impl WebhookId {
     pub fn entry<'a>(&self, object: &'a mut Value) -> Option<&'a mut Value> {
         match self.webhook_type {
             WebhookType::Conversion => object.pointer_mut("/spec/conversion/webhook"),
-            _ => object.get_mut("webhooks")?.as_array_mut()?.iter_mut().find(|entry| entry["name"] == self.name),
+            _ => object
+                .get_mut("webhooks")?
+                .as_array_mut()?
+                .iter_mut()
+                .find(|entry| entry["name"] == self.name),
         }
     }
 
     /// A command that sets these fields of the entry. `kubectl` may carry flags that pick the cluster.
     pub fn patch_command(&self, kubectl: &str, mut fields: Value) -> String {
         let (patch_type, patch) = if self.webhook_type == WebhookType::Conversion {
-            ("merge", json!({"spec": {"conversion": {"webhook": fields}}}))
+            (
+                "merge",
+                json!({"spec": {"conversion": {"webhook": fields}}}),
+            )
         } else {
             fields["name"] = self.name.as_str().into();
             ("strategic", json!({"webhooks": [fields]}))

@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 
 use super::pod_spec::CONTAINER;
 use crate::k8s::{
-    ObjectName, Registration, Selector, ServiceReference, containers, is_tcp, labels, resolve_port, service_port,
+    ObjectName, Registration, Selector, ServiceReference, containers, is_tcp, labels, resolve_port,
+    service_port,
 };
 use crate::util::json::Fields;
 
@@ -40,7 +41,11 @@ pub struct Workload {
 
 /// The pod template of anything that runs pods for good.
 pub fn template(object: &Value) -> Option<&Value> {
-    let template = if object.kind() == "Pod" { object } else { object.at("/spec/template") };
+    let template = if object.kind() == "Pod" {
+        object
+    } else {
+        object.at("/spec/template")
+    };
     (object.kind() != "Job" && !template.list("/spec/containers").is_empty()).then_some(template)
 }
 
@@ -60,7 +65,11 @@ impl Workload {
 
     /// The container's command and arguments.
     pub fn words(&self) -> impl Iterator<Item = &str> {
-        self.container.list("/command").iter().chain(self.container.list("/args")).filter_map(Value::as_str)
+        self.container
+            .list("/command")
+            .iter()
+            .chain(self.container.list("/args"))
+            .filter_map(Value::as_str)
     }
 
     pub fn role_name(&self) -> String {
@@ -80,11 +89,18 @@ impl Workload {
     pub fn places(&self, objects: &[Value]) -> Vec<usize> {
         let is_ours = |object: &Value| match object.kind() {
             "NetworkPolicy" => self.is_selected_by(object),
-            "Role" | "RoleBinding" => object.name() == self.role_name() && is_in(object, &self.namespace),
+            "Role" | "RoleBinding" => {
+                object.name() == self.role_name() && is_in(object, &self.namespace)
+            }
             _ => false,
         };
         let others = (0..objects.len()).filter(|place| is_ours(&objects[*place]));
-        self.routes.iter().map(|route| route.service).chain([self.place]).chain(others).collect()
+        self.routes
+            .iter()
+            .map(|route| route.service)
+            .chain([self.place])
+            .chain(others)
+            .collect()
     }
 
     /// The pod port that a Service port leads to in these pods.
@@ -114,23 +130,44 @@ pub fn find(objects: &[Value], scope: &Scope) -> Result<Vec<Workload>> {
 }
 
 fn service_place(objects: &[Value], name: &ObjectName) -> Result<usize> {
-    let is_it =
-        |object: &Value| object.kind() == "Service" && object.name() == name.name && is_in(object, &name.namespace);
-    let exact = objects.iter().position(|object| is_it(object) && !object.namespace().is_empty());
-    exact
-        .or(objects.iter().position(is_it))
-        .with_context(|| format!("the Service {name} is not in the input; add the manifest that holds it"))
+    let is_it = |object: &Value| {
+        object.kind() == "Service" && object.name() == name.name && is_in(object, &name.namespace)
+    };
+    let exact = objects
+        .iter()
+        .position(|object| is_it(object) && !object.namespace().is_empty());
+    exact.or(objects.iter().position(is_it)).with_context(|| {
+        format!("the Service {name} is not in the input; add the manifest that holds it")
+    })
 }
 
-fn references(objects: &[Value], registered: &[Registration], scope: &Scope) -> Result<Vec<ServiceReference>> {
-    let mut named: Vec<ServiceReference> = registered.iter().filter_map(Registration::service).collect();
+fn references(
+    objects: &[Value],
+    registered: &[Registration],
+    scope: &Scope,
+) -> Result<Vec<ServiceReference>> {
+    let mut named: Vec<ServiceReference> = registered
+        .iter()
+        .filter_map(Registration::service)
+        .collect();
     if let Some(name) = &scope.service {
         let service = &objects[service_place(objects, name)?];
-        let namespace = if name.namespace.is_empty() { service.namespace() } else { &name.namespace };
-        let name = ObjectName { namespace: namespace.into(), name: name.name.clone() };
+        let namespace = if name.namespace.is_empty() {
+            service.namespace()
+        } else {
+            &name.namespace
+        };
+        let name = ObjectName {
+            namespace: namespace.into(),
+            name: name.name.clone(),
+        };
         named.retain(|reference| reference.service == name);
         if named.is_empty() || scope.service_port.is_some() {
-            let ports: Vec<u16> = service.list("/spec/ports").iter().filter_map(|port| port.port("/port")).collect();
+            let ports: Vec<u16> = service
+                .list("/spec/ports")
+                .iter()
+                .filter_map(|port| port.port("/port"))
+                .collect();
             let port = scope.service_port.or(if let [only] = ports[..] {
                 Some(only)
             } else {
@@ -139,7 +176,10 @@ fn references(objects: &[Value], registered: &[Registration], scope: &Scope) -> 
             let port = port.with_context(|| {
                 format!("the Service {name} has the ports {ports:?}; say which is the webhook's with --service-port")
             })?;
-            named = vec![ServiceReference { service: name, port }];
+            named = vec![ServiceReference {
+                service: name,
+                port,
+            }];
         }
     } else if let Some(selector) = &scope.webhook {
         named = vec![selector.one_service(&selector.choose(registered)?)?];
@@ -166,7 +206,10 @@ fn references(objects: &[Value], registered: &[Registration], scope: &Scope) -> 
 fn behind(
     objects: &[Value],
     registered: &[Registration],
-    ServiceReference { service: name, port }: &ServiceReference,
+    ServiceReference {
+        service: name,
+        port,
+    }: &ServiceReference,
 ) -> Result<Vec<Workload>> {
     let service = &objects[service_place(objects, name)?];
     let service_port = service_port(service, *port);
@@ -174,16 +217,25 @@ fn behind(
         format!("the webhook is called on port {port}, which the Service {name} does not offer; mend that first")
     })?;
     let mut targets = Vec::new();
-    for (place, object) in objects.iter().enumerate().filter(|(_, object)| is_in(object, &name.namespace)) {
-        let Some(template) =
-            template(object).filter(|template| labels::service_selects(service, template.at("/metadata/labels")))
+    for (place, object) in objects
+        .iter()
+        .enumerate()
+        .filter(|(_, object)| is_in(object, &name.namespace))
+    {
+        let Some(template) = template(object)
+            .filter(|template| labels::service_selects(service, template.at("/metadata/labels")))
         else {
             continue;
         };
         let pod = &template["spec"];
-        let Some((declaring, port)) = resolve_port(pod, service_port) else { continue };
+        let Some((declaring, port)) = resolve_port(pod, service_port) else {
+            continue;
+        };
         if containers(pod).any(|container| container["name"] == CONTAINER) {
-            bail!("{} has a container named {CONTAINER} that `inject` did not add; take it out first", object.title());
+            bail!(
+                "{} has a container named {CONTAINER} that `inject` did not add; take it out first",
+                object.title()
+            );
         }
         let container = declaring.or_else(|| likely_server(pod, port)).with_context(|| {
             format!(
@@ -202,7 +254,9 @@ fn behind(
             service_name: name.name.clone(),
             container: container.clone(),
             port,
-            port_name: declared.and_then(|declared| declared["name"].as_str()).map(Into::into),
+            port_name: declared
+                .and_then(|declared| declared["name"].as_str())
+                .map(Into::into),
             routes: Vec::new(),
             webhooks: Vec::new(),
         };
@@ -222,7 +276,9 @@ fn likely_server(pod: &Value, port: u16) -> Option<&Value> {
     match pod.list("/containers") {
         [only] => Some(only),
         several => several.iter().find(|container| {
-            json!([container["command"], container["args"], container["env"]]).to_string().contains(&port.to_string())
+            json!([container["command"], container["args"], container["env"]])
+                .to_string()
+                .contains(&port.to_string())
         }),
     }
 }
@@ -234,22 +290,31 @@ fn add_routes(
     registered: &[Registration],
     chosen: (&ObjectName, &Value),
 ) -> Result<()> {
-    for (place, service) in objects.iter().enumerate().filter(|(_, object)| object.kind() == "Service") {
+    for (place, service) in objects
+        .iter()
+        .enumerate()
+        .filter(|(_, object)| object.kind() == "Service")
+    {
         for offered in service.list("/spec/ports") {
-            let Some(port) = offered
-                .port("/port")
-                .filter(|_| target.is_selected_by(service) && target.port_behind(offered) == Some(target.port))
-            else {
+            let Some(port) = offered.port("/port").filter(|_| {
+                target.is_selected_by(service) && target.port_behind(offered) == Some(target.port)
+            }) else {
                 continue;
             };
             let reference = ServiceReference {
-                service: ObjectName { namespace: target.namespace.clone(), name: service.name().into() },
+                service: ObjectName {
+                    namespace: target.namespace.clone(),
+                    name: service.name().into(),
+                },
                 port,
             };
-            let webhooks: Vec<_> =
-                registered.iter().filter(|webhook| webhook.service().as_ref() == Some(&reference)).cloned().collect();
-            let by_name =
-                offered["targetPort"].is_string() && offered["targetPort"].as_str() == target.port_name.as_deref();
+            let webhooks: Vec<_> = registered
+                .iter()
+                .filter(|webhook| webhook.service().as_ref() == Some(&reference))
+                .cloned()
+                .collect();
+            let by_name = offered["targetPort"].is_string()
+                && offered["targetPort"].as_str() == target.port_name.as_deref();
             if webhooks.is_empty() && !by_name && (&reference.service, offered) != chosen {
                 continue;
             }
@@ -267,7 +332,11 @@ fn add_routes(
                 );
             }
             target.webhooks.extend(webhooks);
-            target.routes.push(Route { service: place, port, by_name });
+            target.routes.push(Route {
+                service: place,
+                port,
+                by_name,
+            });
         }
     }
     Ok(())

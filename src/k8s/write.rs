@@ -21,8 +21,16 @@ const REVIEW_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Cluster {
     /// `query` is more parameters, each after an ampersand.
-    pub async fn create_with(&self, kind: Kind, object: &Value, query: &str) -> Result<Value, ApiError> {
-        let path = format!("{}?fieldManager={MANAGER}{query}", kind.path(object.namespace(), ""));
+    pub async fn create_with(
+        &self,
+        kind: Kind,
+        object: &Value,
+        query: &str,
+    ) -> Result<Value, ApiError> {
+        let path = format!(
+            "{}?fieldManager={MANAGER}{query}",
+            kind.path(object.namespace(), "")
+        );
         parsed(&self.send(Method::POST, &path, Some((JSON, object))).await?)
     }
 
@@ -31,9 +39,18 @@ impl Cluster {
     }
 
     /// A JSON Patch if `patch` is a list, and otherwise a merge patch.
-    pub async fn patch(&self, kind: Kind, namespace: &str, name: &str, patch: &Value) -> Result<Value, ApiError> {
-        let content_type =
-            if patch.is_array() { "application/json-patch+json" } else { "application/merge-patch+json" };
+    pub async fn patch(
+        &self,
+        kind: Kind,
+        namespace: &str,
+        name: &str,
+        patch: &Value,
+    ) -> Result<Value, ApiError> {
+        let content_type = if patch.is_array() {
+            "application/json-patch+json"
+        } else {
+            "application/merge-patch+json"
+        };
         parsed(
             &self
                 .send(
@@ -46,12 +63,18 @@ impl Cluster {
     }
 
     /// Writes one field of an edited object, unless the object has changed since it was read.
-    pub async fn write_field(&self, kind: Kind, edited: &Value, pointer: &str) -> Result<Value, ApiError> {
+    pub async fn write_field(
+        &self,
+        kind: Kind,
+        edited: &Value,
+        pointer: &str,
+    ) -> Result<Value, ApiError> {
         let patch = json!([
             {"op": "replace", "path": "/metadata/resourceVersion", "value": edited.at("/metadata/resourceVersion")},
             {"op": "add", "path": pointer, "value": edited.at(pointer)},
         ]);
-        self.patch(kind, edited.namespace(), edited.name(), &patch).await
+        self.patch(kind, edited.namespace(), edited.name(), &patch)
+            .await
     }
 
     /// One that is gone already is no error.
@@ -75,14 +98,21 @@ impl Cluster {
             "" => Api::<DynamicObject>::all_with(self.client.clone(), &resource),
             _ => Api::namespaced_with(self.client.clone(), namespace, &resource),
         };
-        watcher(api, watcher::Config::default().fields(&format!("metadata.name={name}")))
-            .default_backoff()
-            .map(drop)
-            .boxed()
+        watcher(
+            api,
+            watcher::Config::default().fields(&format!("metadata.name={name}")),
+        )
+        .default_backoff()
+        .map(drop)
+        .boxed()
     }
 
     async fn review(&self, path: &str, review: Value) -> Option<Value> {
-        let answer = tokio::time::timeout(REVIEW_TIMEOUT, self.send(Method::POST, path, Some((JSON, &review)))).await;
+        let answer = tokio::time::timeout(
+            REVIEW_TIMEOUT,
+            self.send(Method::POST, path, Some((JSON, &review))),
+        )
+        .await;
         parsed(&answer.ok()?.ok()?).ok()
     }
 
@@ -99,9 +129,17 @@ impl Cluster {
 
     /// Who is running this, for others to see: `alice (alice@laptop)`.
     pub async fn whoami(&self) -> String {
-        let review =
-            self.review("/apis/authentication.k8s.io/v1/selfsubjectreviews", json!({})).await.unwrap_or_default();
-        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let review = self
+            .review(
+                "/apis/authentication.k8s.io/v1/selfsubjectreviews",
+                json!({}),
+            )
+            .await
+            .unwrap_or_default();
+        let host = rustix::system::uname()
+            .nodename()
+            .to_string_lossy()
+            .into_owned();
         let login = std::env::var("USER").map_or(host.clone(), |user| format!("{user}@{host}"));
         match review.text("/status/userInfo/username") {
             "" => login,

@@ -27,8 +27,10 @@ pub async fn serve<A: Future<Output = Response<String>> + Send + 'static>(
         };
         let answer = answer.clone();
         let service = service_fn(move |request| answer(request).map(Ok::<_, Infallible>));
-        let connection =
-            http1::Builder::new().keep_alive(false).half_close(true).serve_connection(TokioIo::new(socket), service);
+        let connection = http1::Builder::new()
+            .keep_alive(false)
+            .half_close(true)
+            .serve_connection(TokioIo::new(socket), service);
         tokio::spawn(async move {
             let _ = tokio::time::timeout(timeout, connection).await;
             drop(slot);

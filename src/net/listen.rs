@@ -23,8 +23,13 @@ impl FromStr for Address {
         if let Ok(port) = text.strip_prefix(':').unwrap_or(text).parse() {
             return Ok(Self::Everywhere(port));
         }
-        let found = text.to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
-        found.map(Self::At).ok_or_else(|| "give HOST:PORT, such as 127.0.0.1:8443, or :8443 for every address".into())
+        let found = text
+            .to_socket_addrs()
+            .ok()
+            .and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
+        found.map(Self::At).ok_or_else(|| {
+            "give HOST:PORT, such as 127.0.0.1:8443, or :8443 for every address".into()
+        })
     }
 }
 
@@ -32,14 +37,20 @@ impl FromStr for Address {
 pub struct Reserved(Socket);
 
 impl Address {
-    pub const LOOPBACK: Self = Self::At(SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 0));
+    pub const LOOPBACK: Self = Self::At(SocketAddr::new(
+        std::net::IpAddr::V4(Ipv4Addr::LOCALHOST),
+        0,
+    ));
 
     pub fn reserve(self, flag: &str) -> Result<Reserved> {
         let (shown, socket) = match self {
             Self::At(address) => (address.to_string(), bind(address)),
             Self::Everywhere(port) => {
                 let ipv4_only = |_| bind((Ipv4Addr::UNSPECIFIED, port).into());
-                (format!(":{port}"), bind((Ipv6Addr::UNSPECIFIED, port).into()).or_else(ipv4_only))
+                (
+                    format!(":{port}"),
+                    bind((Ipv6Addr::UNSPECIFIED, port).into()).or_else(ipv4_only),
+                )
             }
         };
         socket.map(Reserved).map_err(|error| {
@@ -55,7 +66,10 @@ impl Address {
 
 impl Reserved {
     pub fn address(&self) -> Result<SocketAddr> {
-        self.0.local_addr()?.as_socket().ok_or_else(|| anyhow!("the socket has no IP address"))
+        self.0
+            .local_addr()?
+            .as_socket()
+            .ok_or_else(|| anyhow!("the socket has no IP address"))
     }
 
     pub fn listen(self) -> Result<TcpListener> {

@@ -15,14 +15,19 @@ impl Target {
     /// The address in a URL, and its path and query.
     pub fn parse_url(url: &str) -> Result<(Self, String), String> {
         const FORM: &str = "give a URL such as https://127.0.0.1:8443";
-        let uri: http::Uri = url.trim().parse().map_err(|error| format!("{error}; {FORM}"))?;
+        let uri: http::Uri = url
+            .trim()
+            .parse()
+            .map_err(|error| format!("{error}; {FORM}"))?;
         let tls = match uri.scheme_str() {
             Some("https") => true,
             Some("http") => false,
             _ => return Err(format!("it must start with https:// or http://; {FORM}")),
         };
-        let authority =
-            uri.authority().filter(|found| !found.host().is_empty()).ok_or(format!("it has no host; {FORM}"))?;
+        let authority = uri
+            .authority()
+            .filter(|found| !found.host().is_empty())
+            .ok_or(format!("it has no host; {FORM}"))?;
         if authority.as_str().contains('@') {
             return Err(
                 "a user name or password cannot be part of it; the caller's Authorization header is passed on".into()
@@ -39,22 +44,43 @@ impl Target {
             Some(port @ 1..) => port,
             _ => return Err("its port must be a number from 1 to 65535".into()),
         };
-        let host = authority.host().trim_matches(['[', ']']).to_ascii_lowercase();
-        Ok((Self { tls, host, port }, uri.path_and_query().map_or("/", |path| path.as_str()).to_owned()))
+        let host = authority
+            .host()
+            .trim_matches(['[', ']'])
+            .to_ascii_lowercase();
+        Ok((
+            Self { tls, host, port },
+            uri.path_and_query()
+                .map_or("/", |path| path.as_str())
+                .to_owned(),
+        ))
     }
 
     pub fn is_loopback(&self) -> bool {
-        self.host == "localhost" || self.host.parse::<IpAddr>().is_ok_and(|ip| ip.to_canonical().is_loopback())
+        self.host == "localhost"
+            || self
+                .host
+                .parse::<IpAddr>()
+                .is_ok_and(|ip| ip.to_canonical().is_loopback())
     }
 
     pub fn authority(&self) -> String {
         let Self { host, port, .. } = self;
-        if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+        if host.contains(':') {
+            format!("[{host}]:{port}")
+        } else {
+            format!("{host}:{port}")
+        }
     }
 }
 
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}://{}", if self.tls { "https" } else { "http" }, self.authority())
+        write!(
+            f,
+            "{}://{}",
+            if self.tls { "https" } else { "http" },
+            self.authority()
+        )
     }
 }

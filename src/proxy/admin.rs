@@ -26,24 +26,31 @@ impl Proxy {
             "/healthz" => (StatusCode::OK, "ok\n".into()),
             // Never the webhook or the collector: a proxy that is ready can still name their faults.
             "/readyz" => match self.settings.identity.get() {
-                _ if self.leaving.load(Relaxed) => (StatusCode::SERVICE_UNAVAILABLE, "shutting down\n".into()),
-                Ok(_) => (StatusCode::OK, "ready\n".into()),
-                Err(missing) => {
-                    (StatusCode::SERVICE_UNAVAILABLE, format!("waiting for the serving certificate: {missing}\n"))
+                _ if self.leaving.load(Relaxed) => {
+                    (StatusCode::SERVICE_UNAVAILABLE, "shutting down\n".into())
                 }
+                Ok(_) => (StatusCode::OK, "ready\n".into()),
+                Err(missing) => (
+                    StatusCode::SERVICE_UNAVAILABLE,
+                    format!("waiting for the serving certificate: {missing}\n"),
+                ),
             },
             "/metrics" => (StatusCode::OK, self.metrics.render()),
             "/drain" => {
                 self.keep_alives.shed_for(DRAIN_FOR);
                 (StatusCode::OK, "draining\n".into())
             }
-            _ => (StatusCode::NOT_FOUND, "try /healthz, /readyz or /metrics\n".into()),
+            _ => (
+                StatusCode::NOT_FOUND,
+                "try /healthz, /readyz or /metrics\n".into(),
+            ),
         };
         let mut response = Response::new(body);
         *response.status_mut() = status;
-        response
-            .headers_mut()
-            .insert(header::CONTENT_TYPE, http::HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8"));
+        response.headers_mut().insert(
+            header::CONTENT_TYPE,
+            http::HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8"),
+        );
         response
     }
 

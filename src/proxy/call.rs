@@ -53,8 +53,8 @@ impl Call {
         let (mut head, body) = request.into_parts();
         let arrival = arrival(&proxy, &caller, &head);
         let limits = proxy.settings.limits;
-        let always_kept =
-            proxy.settings.capture.is_some() || arrival.route.webhook_type != Some(WebhookType::Validating);
+        let always_kept = proxy.settings.capture.is_some()
+            || arrival.route.webhook_type != Some(WebhookType::Validating);
         let inbound = Inbound::new(body, limits.max_body, &proxy.request_memory, always_kept);
 
         headers::prepare_request(&mut head, || proxy.settings.target.authority());
@@ -78,11 +78,15 @@ impl Call {
         let refusal = if inbound.is_too_large() {
             Some(too_large(limits.max_body))
         } else {
-            let detail = || format!("the proxy already holds {in_flight} calls, which is its limit");
+            let detail =
+                || format!("the proxy already holds {in_flight} calls, which is its limit");
             (in_flight >= limits.max_in_flight).then(|| Cause::Overloaded.because(detail()))
         };
         let gather = head.method == Method::POST || arrival.from_apiserver;
-        let shared = Arc::new(Shared { inbound: Mutex::new(inbound), progress: Mutex::default() });
+        let shared = Arc::new(Shared {
+            inbound: Mutex::new(inbound),
+            progress: Mutex::default(),
+        });
         let (owner, state) = (proxy.clone(), shared.clone());
         let exchange = Box::pin(async move {
             refusal.map_or(Ok(()), Err)?;
@@ -95,7 +99,10 @@ impl Call {
             if !gather {
                 return Ok(Received::Streaming(Box::new(reply), Ending::Streamed));
             }
-            if !reply.gather(limits.max_body, &owner.answer_memory, &state.progress).await? {
+            if !reply
+                .gather(limits.max_body, &owner.answer_memory, &state.progress)
+                .await?
+            {
                 return Ok(Received::Streaming(Box::new(reply), Ending::Unchecked));
             }
             let (head, answer) = reply.into_answer();
@@ -113,7 +120,11 @@ impl Call {
     }
 
     pub async fn respond(mut self) -> Response<Outbound> {
-        let budget = self.arrival.as_ref().and_then(|arrival| arrival.budget).unwrap_or(DEFAULT_BUDGET);
+        let budget = self
+            .arrival
+            .as_ref()
+            .and_then(|arrival| arrival.budget)
+            .unwrap_or(DEFAULT_BUDGET);
         let (proxy, shared) = (self.proxy.clone(), self.shared.clone());
         let result = tokio::select! {
             biased;
@@ -129,7 +140,10 @@ impl Call {
             Ok(Received::Whole(head, answer)) => {
                 let head = self.pass_on(head);
                 let body = answer.body.clone();
-                return Response::from_parts(head, Outbound::whole(self, body, Some(Ending::Answered(answer))));
+                return Response::from_parts(
+                    head,
+                    Outbound::whole(self, body, Some(Ending::Answered(answer))),
+                );
             }
             Ok(Received::Streaming(mut reply, ending)) => {
                 let head = std::mem::replace(&mut reply.head, Response::new(()).into_parts().0);
@@ -138,17 +152,32 @@ impl Call {
             }
             Err(failure) => failure,
         };
-        let trace_id = self.arrival.as_ref().map(|arrival| arrival.trace.id_hex()).unwrap_or_default();
-        let (mut head, body) = response_body::bad_gateway(failure.as_ref(), &trace_id);
-        let webhook_is_gone = failure
+        let trace_id = self
+            .arrival
             .as_ref()
-            .is_some_and(|failure| self.proxy.keep_alives.on_failure(failure.cause, &self.proxy.upstream));
+            .map(|arrival| arrival.trace.id_hex())
+            .unwrap_or_default();
+        let (mut head, body) = response_body::bad_gateway(failure.as_ref(), &trace_id);
+        let webhook_is_gone = failure.as_ref().is_some_and(|failure| {
+            self.proxy
+                .keep_alives
+                .on_failure(failure.cause, &self.proxy.upstream)
+        });
         self.finish_head(&mut head, webhook_is_gone);
-        Response::from_parts(head, Outbound::whole(self, body, failure.map(Ending::Failed)))
+        Response::from_parts(
+            head,
+            Outbound::whole(self, body, failure.map(Ending::Failed)),
+        )
     }
 
-    fn poll_exchange(&mut self, cx: &mut std::task::Context<'_>) -> Poll<Result<Received, Failure>> {
-        let result = self.exchange.as_mut().map_or(Poll::Pending, |exchange| exchange.as_mut().poll(cx));
+    fn poll_exchange(
+        &mut self,
+        cx: &mut std::task::Context<'_>,
+    ) -> Poll<Result<Received, Failure>> {
+        let result = self
+            .exchange
+            .as_mut()
+            .map_or(Poll::Pending, |exchange| exchange.as_mut().poll(cx));
         if result.is_ready() {
             self.exchange = None;
         } else if lock(&self.shared.progress).phase() <= Phase::Send {
@@ -170,7 +199,8 @@ impl Call {
     fn pass_on(&mut self, mut head: response::Parts) -> response::Parts {
         // A webhook that ends a connection which it had kept open is draining, and wants its
         // callers to move to another replica.
-        let is_draining = headers::says_close(&head.headers) && lock(&self.shared.progress).idled.is_some();
+        let is_draining =
+            headers::says_close(&head.headers) && lock(&self.shared.progress).idled.is_some();
         headers::remove_hop_by_hop(&mut head.headers);
         head.version = http::Version::HTTP_11;
         self.finish_head(&mut head, is_draining);
@@ -190,16 +220,30 @@ impl Call {
 impl Drop for Call {
     fn drop(&mut self) {
         self.caller.end_call(self.is_answering);
-        let Some(arrival) = self.arrival.take() else { return };
+        let Some(arrival) = self.arrival.take() else {
+            return;
+        };
         let (proxy, shared) = (self.proxy.clone(), self.shared.clone());
-        let observation = Observation::end(arrival, self.ending.take(), &shared, proxy.in_flight.fetch_sub(1, Relaxed));
+        let observation = Observation::end(
+            arrival,
+            self.ending.take(),
+            &shared,
+            proxy.in_flight.fetch_sub(1, Relaxed),
+        );
         let is_arriving = lock(&shared.inbound).state == State::Open;
         let grace = proxy.settings.late_answer_grace;
         // A request that the webhook does not have yet is not delivered after its caller has left.
         let is_delivered = || lock(&shared.progress).phase() >= Phase::Wait;
-        let exchange = self.exchange.take().filter(|_| !grace.is_zero() && is_delivered());
-        let listening =
-            exchange.and_then(|exchange| Some((exchange, proxy.late_listeners.clone().try_acquire_owned().ok()?)));
+        let exchange = self
+            .exchange
+            .take()
+            .filter(|_| !grace.is_zero() && is_delivered());
+        let listening = exchange.and_then(|exchange| {
+            Some((
+                exchange,
+                proxy.late_listeners.clone().try_acquire_owned().ok()?,
+            ))
+        });
         if listening.is_none() && !is_arriving {
             return observation.submit(&proxy, &shared, None);
         }
@@ -209,7 +253,11 @@ impl Drop for Call {
             caller.end_request();
             let mut late = None;
             if let Some((exchange, _permit)) = listening {
-                late = match proxy.stopping.run_until_cancelled(tokio::time::timeout(grace, exchange)).await {
+                late = match proxy
+                    .stopping
+                    .run_until_cancelled(tokio::time::timeout(grace, exchange))
+                    .await
+                {
                     Some(Ok(Ok(Received::Whole(_, answer)))) => Some(Ok(answer)),
                     Some(Ok(Err(failure))) => Some(Err(failure)),
                     _ => None,
@@ -232,14 +280,19 @@ fn arrival(proxy: &Proxy, caller: &Caller, head: &http::request::Parts) -> Arriv
 
     let routes = &proxy.settings.routes;
     // After a redirect, only the Referer still holds the configured path and the timeout.
-    let referer = headers::text(&head.headers, header::REFERER).and_then(|url| url.parse::<Uri>().ok());
+    let referer =
+        headers::text(&head.headers, header::REFERER).and_then(|url| url.parse::<Uri>().ok());
     let redirected = || routes.find(referer.as_ref()?.path());
     Arrival {
         time: Timestamp::now(),
         start: Instant::now(),
         handshake: caller.begin_call(),
         trace,
-        route: routes.find(head.uri.path()).or_else(redirected).unwrap_or(&routes.fallback).clone(),
+        route: routes
+            .find(head.uri.path())
+            .or_else(redirected)
+            .unwrap_or(&routes.fallback)
+            .clone(),
         method: head.method.clone(),
         path: crate::util::text::capped(head.uri.path(), crate::record::MAX_NAME),
         budget: headers::budget(&head.uri).or_else(|| headers::budget(referer.as_ref()?)),
@@ -252,5 +305,8 @@ fn arrival(proxy: &Proxy, caller: &Caller, head: &http::request::Parts) -> Arriv
 }
 
 fn too_large(limit: u64) -> Failure {
-    Cause::TooLarge.because(format!("the request is larger than the proxy's limit of {}", show_size(limit)))
+    Cause::TooLarge.because(format!(
+        "the request is larger than the proxy's limit of {}",
+        show_size(limit)
+    ))
 }

@@ -72,7 +72,11 @@ impl Caller {
         activity.calls += 1;
         activity.open_calls += 1;
         activity.slot = None;
-        if activity.calls == 1 { self.handshake } else { Duration::ZERO }
+        if activity.calls == 1 {
+            self.handshake
+        } else {
+            Duration::ZERO
+        }
     }
 
     pub fn begin_answer(&self) {
@@ -99,7 +103,8 @@ impl Caller {
         if self.is_h2 {
             self.go_away.notify_one();
         } else {
-            head.headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
+            head.headers
+                .insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
     }
 
@@ -161,11 +166,21 @@ impl Caller {
 /// Takes a slot at once, so that the next connection finds it taken.
 pub fn spawn(proxy: &Arc<Proxy>, socket: TcpStream, peer: SocketAddr) {
     let evicted = Arc::<Notify>::default();
-    let slot = proxy.newcomers.enter(handshake::HELLO_GRACE, evicted.clone());
-    proxy.tasks.spawn(serve(proxy.clone(), socket, peer, slot, evicted));
+    let slot = proxy
+        .newcomers
+        .enter(handshake::HELLO_GRACE, evicted.clone());
+    proxy
+        .tasks
+        .spawn(serve(proxy.clone(), socket, peer, slot, evicted));
 }
 
-async fn serve(proxy: Arc<Proxy>, socket: TcpStream, peer: SocketAddr, mut slot: Slot, evicted: Arc<Notify>) {
+async fn serve(
+    proxy: Arc<Proxy>,
+    socket: TcpStream,
+    peer: SocketAddr,
+    mut slot: Slot,
+    evicted: Arc<Notify>,
+) {
     let start = Instant::now();
     let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
     let stream = match Box::pin(handshake::accept(&proxy, socket, &mut slot, &evicted)).await {
@@ -193,15 +208,25 @@ async fn serve(proxy: Arc<Proxy>, socket: TcpStream, peer: SocketAddr, mut slot:
         }),
     });
     // A task of its own, so that its timers and signals are not polled with every call.
-    let close = AbortOnDropHandle::new(tokio::spawn(caller.clone().must_close(proxy.clone(), close)));
-    let service =
-        service_fn(|request| Call::begin(proxy.clone(), caller.clone(), request).respond().map(Ok::<_, Infallible>));
+    let close = AbortOnDropHandle::new(tokio::spawn(
+        caller.clone().must_close(proxy.clone(), close),
+    ));
+    let service = service_fn(|request| {
+        Call::begin(proxy.clone(), caller.clone(), request)
+            .respond()
+            .map(Ok::<_, Infallible>)
+    });
     let stream = TokioIo::new(Capped::new(stream, caller.has_spoken.clone()));
     if caller.is_h2 {
         let mut builder = http2::Builder::new(TokioExecutor::new());
-        builder.auto_date_header(false).max_concurrent_streams(1000).max_header_list_size(MAX_HEAD as u32);
+        builder
+            .auto_date_header(false)
+            .max_concurrent_streams(1000)
+            .max_header_list_size(MAX_HEAD as u32);
         // One call that the webhook does not read must not stall the others on the connection.
-        builder.initial_stream_window_size(256 << 10).initial_connection_window_size(16 << 20);
+        builder
+            .initial_stream_window_size(256 << 10)
+            .initial_connection_window_size(16 << 20);
         Box::pin(drive(
             builder.serve_connection(stream, service),
             http2::Connection::graceful_shutdown,
@@ -211,7 +236,11 @@ async fn serve(proxy: Arc<Proxy>, socket: TcpStream, peer: SocketAddr, mut slot:
         .await;
     } else {
         let mut builder = http1::Builder::new();
-        builder.auto_date_header(false).title_case_headers(true).header_read_timeout(None).max_buf_size(MAX_HEAD);
+        builder
+            .auto_date_header(false)
+            .title_case_headers(true)
+            .header_read_timeout(None)
+            .max_buf_size(MAX_HEAD);
         Box::pin(drive(
             builder.serve_connection(stream, service),
             http1::Connection::graceful_shutdown,
@@ -225,7 +254,12 @@ async fn serve(proxy: Arc<Proxy>, socket: TcpStream, peer: SocketAddr, mut slot:
     }
 }
 
-async fn drive<C: Future>(connection: C, shut_down: fn(Pin<&mut C>), caller: &Caller, close: AbortOnDropHandle<Close>) {
+async fn drive<C: Future>(
+    connection: C,
+    shut_down: fn(Pin<&mut C>),
+    caller: &Caller,
+    close: AbortOnDropHandle<Close>,
+) {
     let mut connection = pin!(connection);
     let how = tokio::select! {
         biased;

@@ -40,7 +40,12 @@ pub struct Slot {
 
 impl ConnectionLimit {
     pub fn new(capacity: usize, holders: &'static str) -> Arc<Self> {
-        Arc::new(Self { capacity: capacity.max(1), holders, opened: Instant::now(), state: Mutex::default() })
+        Arc::new(Self {
+            capacity: capacity.max(1),
+            holders,
+            opened: Instant::now(),
+            state: Mutex::default(),
+        })
     }
 
     /// `evicted` is signalled if the slot is taken away.
@@ -50,7 +55,10 @@ impl ConnectionLimit {
         state.entered += 1;
         let place = (self.clock(&state) + grace, state.entered);
         state.slots.insert(place, evicted);
-        Slot { limit: self.clone(), place }
+        Slot {
+            limit: self.clone(),
+            place,
+        }
     }
 
     /// Waits until a slot is free or overdue.
@@ -82,11 +90,24 @@ impl ConnectionLimit {
 
     fn evict_if_full(&self, state: &mut State) {
         let (is_full, now) = (state.slots.len() >= self.capacity, self.clock(state));
-        let Some(first) = state.slots.first_entry().filter(|first| is_full && first.key().0 <= now) else { return };
+        let Some(first) = state
+            .slots
+            .first_entry()
+            .filter(|first| is_full && first.key().0 <= now)
+        else {
+            return;
+        };
         first.remove().notify_one();
-        if state.warned.is_none_or(|time| time.elapsed() > WARNING_PAUSE) {
+        if state
+            .warned
+            .is_none_or(|time| time.elapsed() > WARNING_PAUSE)
+        {
             state.warned = Some(Instant::now());
-            tracing::warn!("{} {}, so the proxy is closing the oldest", self.capacity, self.holders);
+            tracing::warn!(
+                "{} {}, so the proxy is closing the oldest",
+                self.capacity,
+                self.holders
+            );
         }
     }
 }

@@ -31,13 +31,21 @@ pub async fn runs_out(proxy: &Proxy, shared: &Shared, budget: Duration) -> Failu
     out_of_time(shared, budget)
 }
 
-async fn while_request_arrives(proxy: &Proxy, shared: &Shared, start: Instant, budget: Duration) -> Option<Failure> {
+async fn while_request_arrives(
+    proxy: &Proxy,
+    shared: &Shared,
+    start: Instant,
+    budget: Duration,
+) -> Option<Failure> {
     let (evicted, mut slot, mut received) = (Arc::new(Notify::new()), None, 0);
     while start.elapsed() + SLOW < budget {
-        let was_evicted = timeout_at(Instant::now() + SLOW, evicted.notified()).await.is_ok();
+        let was_evicted = timeout_at(Instant::now() + SLOW, evicted.notified())
+            .await
+            .is_ok();
         let inbound = lock(&shared.inbound);
         let (is_open, starved) = (inbound.state == State::Open, inbound.starved);
-        let is_slow = starved && inbound.received - std::mem::replace(&mut received, inbound.received) < SLOW_BYTES;
+        let is_slow = starved
+            && inbound.received - std::mem::replace(&mut received, inbound.received) < SLOW_BYTES;
         drop(inbound);
         if !is_open {
             break;
@@ -57,5 +65,7 @@ fn out_of_time(shared: &Shared, budget: Duration) -> Failure {
     let progress = lock(&shared.progress).clone();
     let waiting_for = Observation::activity(&progress, &lock(&shared.inbound));
     let budget = show_duration(budget);
-    progress.timeout_cause().because(format!("the call's {budget} ran out while the proxy was still {waiting_for}"))
+    progress.timeout_cause().because(format!(
+        "the call's {budget} ran out while the proxy was still {waiting_for}"
+    ))
 }

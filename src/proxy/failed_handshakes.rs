@@ -28,7 +28,16 @@ pub struct Refusal {
 pub struct Refusals(Mutex<BTreeMap<Cause, (u64, Option<Record>)>>);
 
 impl Refusals {
-    pub fn add(&self, proxy: &Proxy, peer: SocketAddr, start: Instant, Refusal { failure, like_apiserver }: Refusal) {
+    pub fn add(
+        &self,
+        proxy: &Proxy,
+        peer: SocketAddr,
+        start: Instant,
+        Refusal {
+            failure,
+            like_apiserver,
+        }: Refusal,
+    ) {
         let (route, cause, elapsed) = (&proxy.settings.routes.any, failure.cause, start.elapsed());
         let mut record = proxy.new_record(Timestamp::now() - elapsed, Trace::under(None), route);
         record.fail(failure);
@@ -50,10 +59,15 @@ impl Refusals {
 
     pub fn summarise(&self, recorder: &Recorder) {
         for (count, held_back) in std::mem::take(&mut *lock(&self.0)).into_values() {
-            let Some(mut record) = held_back else { continue };
+            let Some(mut record) = held_back else {
+                continue;
+            };
             let repeats = count - SHOWN_IN_WINDOW;
             record.repeats = Some(repeats);
-            record.remark(&format!("this is the last of {repeats} more like it in {} s", WINDOW.as_secs()));
+            record.remark(&format!(
+                "this is the last of {repeats} more like it in {} s",
+                WINDOW.as_secs()
+            ));
             recorder.submit(0, || record);
         }
     }

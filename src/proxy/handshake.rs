@@ -46,7 +46,9 @@ pub async fn accept(
         if spoke && first[0] != HANDSHAKE_RECORD {
             return Ok(Err(refuse(socket, &first[..length]).await));
         }
-        let hello = LazyConfigAcceptor::new(rustls::server::Acceptor::default(), Buffered::new(socket)).await?;
+        let hello =
+            LazyConfigAcceptor::new(rustls::server::Acceptor::default(), Buffered::new(socket))
+                .await?;
         slot.extend(REQUEST_GRACE);
         host = hello.client_hello().server_name().map(str::to_owned);
         if identity.get().is_err() {
@@ -62,33 +64,55 @@ pub async fn accept(
         () = proxy.stopping.cancelled().then(|()| sleep(TIMEOUT_AT_SHUTDOWN)) => return Err(None),
     };
     match result {
-        Ok(result) => result.map_err(|failure| Some(Refusal { failure, like_apiserver: false })),
+        Ok(result) => result.map_err(|failure| {
+            Some(Refusal {
+                failure,
+                like_apiserver: false,
+            })
+        }),
         Err(error) => Err(spoke.then(|| Refusal {
             failure: tls::diagnose_caller(&error, host.as_deref(), identity),
             like_apiserver: tls::error_in(&error)
-                == Some(&rustls::Error::AlertReceived(rustls::AlertDescription::BadCertificate)),
+                == Some(&rustls::Error::AlertReceived(
+                    rustls::AlertDescription::BadCertificate,
+                )),
         })),
     }
 }
 
 async fn refuse(mut socket: TcpStream, first: &[u8]) -> Failure {
     let method = first.split(|byte| *byte == b' ').next().unwrap_or_default();
-    let methods = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "PRI"];
-    let is_http = methods
-        .iter()
-        .any(|known| known.as_bytes() == method || (method == first && known.as_bytes().starts_with(method)));
+    let methods = [
+        "GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "PRI",
+    ];
+    let is_http = methods.iter().any(|known| {
+        known.as_bytes() == method || (method == first && known.as_bytes().starts_with(method))
+    });
     if !is_http {
-        return Cause::CallerTlsFailed.because(format!("the caller sent {}, which is not TLS", first_bytes(first)));
+        return Cause::CallerTlsFailed.because(format!(
+            "the caller sent {}, which is not TLS",
+            first_bytes(first)
+        ));
     }
     let answer = async {
-        socket.write_all(b"HTTP/1.0 400 Bad Request\r\nContent-Type: text/plain\r\n\r\n").await?;
-        socket.write_all(b"webhook-tap: caller_spoke_http: this port speaks TLS, so use https://\n").await?;
+        socket
+            .write_all(b"HTTP/1.0 400 Bad Request\r\nContent-Type: text/plain\r\n\r\n")
+            .await?;
+        socket
+            .write_all(b"webhook-tap: caller_spoke_http: this port speaks TLS, so use https://\n")
+            .await?;
         socket.shutdown().await?;
         // Closing with the request unread would reset the connection, and the answer with it.
         tokio::io::copy(&mut socket.take(1 << 20), &mut tokio::io::sink()).await
     };
     let _ = timeout(Duration::from_millis(250), answer).await;
     // Only up to the query, which could hold a token.
-    let start = first.split(|byte| matches!(byte, b'?' | b'\r' | b'\n')).next().unwrap_or_default();
-    Cause::CallerSpokeHttp.because(format!("the caller sent plain HTTP to the TLS port: {}", first_bytes(start)))
+    let start = first
+        .split(|byte| matches!(byte, b'?' | b'\r' | b'\n'))
+        .next()
+        .unwrap_or_default();
+    Cause::CallerSpokeHttp.because(format!(
+        "the caller sent plain HTTP to the TLS port: {}",
+        first_bytes(start)
+    ))
 }

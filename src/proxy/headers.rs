@@ -13,7 +13,10 @@ pub fn text(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
 }
 
 fn connection_options(headers: &HeaderMap) -> impl Iterator<Item = &str> {
-    let lists = headers.get_all(header::CONNECTION).into_iter().filter_map(|value| value.to_str().ok());
+    let lists = headers
+        .get_all(header::CONNECTION)
+        .into_iter()
+        .filter_map(|value| value.to_str().ok());
     lists.flat_map(|list| list.split(',')).map(str::trim)
 }
 
@@ -25,15 +28,22 @@ pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
     let is_hop = |name: &&HeaderName| {
         matches!(
             name.as_str(),
-            "connection" | "keep-alive" | "proxy-connection" | "te" | "transfer-encoding" | "upgrade"
+            "connection"
+                | "keep-alive"
+                | "proxy-connection"
+                | "te"
+                | "transfer-encoding"
+                | "upgrade"
         )
     };
     let mut names: Vec<HeaderName> = headers.keys().filter(is_hop).cloned().collect();
     if !names.is_empty() {
         // Go reads these headers whatever Connection says, so they must arrive.
-        let listed = connection_options(headers).filter_map(|option| HeaderName::try_from(option).ok());
-        let bears_on_call =
-            |name: &str| name.starts_with("content-") || matches!(name, "host" | "location" | "retry-after");
+        let listed =
+            connection_options(headers).filter_map(|option| HeaderName::try_from(option).ok());
+        let bears_on_call = |name: &str| {
+            name.starts_with("content-") || matches!(name, "host" | "location" | "retry-after")
+        };
         names.extend(listed.filter(|name| !bears_on_call(name.as_str())));
     }
     for name in names {
@@ -45,17 +55,30 @@ pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
 pub fn prepare_request(head: &mut request::Parts, default_host: impl FnOnce() -> String) {
     remove_hop_by_hop(&mut head.headers);
     if !head.headers.contains_key(header::HOST) {
-        let host = head.uri.authority().map_or_else(default_host, ToString::to_string);
-        head.headers.extend(HeaderValue::try_from(host).map(|host| (header::HOST, host)));
+        let host = head
+            .uri
+            .authority()
+            .map_or_else(default_host, ToString::to_string);
+        head.headers
+            .extend(HeaderValue::try_from(host).map(|host| (header::HOST, host)));
     }
     if head.uri.scheme().is_some() {
-        head.uri = head.uri.path_and_query().cloned().map_or_else(|| Uri::from_static("/"), Uri::from);
+        head.uri = head
+            .uri
+            .path_and_query()
+            .cloned()
+            .map_or_else(|| Uri::from_static("/"), Uri::from);
     }
     head.version = Version::HTTP_11;
 }
 
 /// The `?timeout=` of a call: the time that the apiserver had left, rounded up to a second.
 pub fn budget(uri: &Uri) -> Option<Duration> {
-    let value = uri.query()?.split('&').find_map(|pair| pair.strip_prefix("timeout="))?;
-    crate::util::units::parse_duration(value).ok().filter(|budget| !budget.is_zero())
+    let value = uri
+        .query()?
+        .split('&')
+        .find_map(|pair| pair.strip_prefix("timeout="))?;
+    crate::util::units::parse_duration(value)
+        .ok()
+        .filter(|budget| !budget.is_zero())
 }

@@ -34,7 +34,8 @@ impl KeepAlives {
     }
 
     pub fn is_retired(&self, id: u64) -> bool {
-        id < self.first_current.load(Relaxed) || lock(&self.shedding_until).is_some_and(|until| Instant::now() < until)
+        id < self.first_current.load(Relaxed)
+            || lock(&self.shedding_until).is_some_and(|until| Instant::now() < until)
     }
 
     fn retire_all(&self) {
@@ -50,7 +51,8 @@ impl KeepAlives {
 
     /// Returns whether the failure suggests that the webhook is gone.
     pub fn on_failure(&self, cause: Cause, upstream: &Upstream) -> bool {
-        let is_gone = means_gone(cause) || matches!(cause, Cause::EofBeforeResponse | Cause::EofInResponse);
+        let is_gone =
+            means_gone(cause) || matches!(cause, Cause::EofBeforeResponse | Cause::EofInResponse);
         if is_gone {
             self.retire_all();
             // With no other connection open there is nothing to close, and so nothing to ask.
@@ -63,7 +65,10 @@ impl KeepAlives {
 }
 
 fn means_gone(cause: Cause) -> bool {
-    matches!(cause, Cause::ConnectRefused | Cause::TlsHandshakeClosed | Cause::ConnectionReset)
+    matches!(
+        cause,
+        Cause::ConnectRefused | Cause::TlsHandshakeClosed | Cause::ConnectionReset
+    )
 }
 
 /// After the webhook drops a connection, checks whether it still takes new ones. Only a webhook

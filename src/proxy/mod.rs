@@ -81,12 +81,21 @@ pub struct Limits {
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { max_body: 64 << 20, max_in_flight: 4096, check_memory: 8 << 20 }
+        Self {
+            max_body: 64 << 20,
+            max_in_flight: 4096,
+            check_memory: 8 << 20,
+        }
     }
 }
 
 impl Settings {
-    pub fn new(identity: Current<Identity>, target: Target, upstream_tls: Option<ClientTls>, routes: Routes) -> Self {
+    pub fn new(
+        identity: Current<Identity>,
+        target: Target,
+        upstream_tls: Option<ClientTls>,
+        routes: Routes,
+    ) -> Self {
         let limits = Limits::default();
         Self {
             identity,
@@ -133,16 +142,26 @@ impl Proxy {
     pub fn new(settings: Settings, telemetry: &Telemetry, recorder: Recorder) -> Result<Arc<Self>> {
         let limits = settings.limits;
         // Whatever waits may take only a share of the descriptors, so that calls can still reach the webhook.
-        let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX);
+        let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile)
+            .current
+            .unwrap_or(u64::MAX);
         let waiting = MAX_WAITING.min(descriptors / 8) as usize;
-        let capture_memory = if settings.capture.is_some() { CAPTURE_MEMORY } else { 0 };
+        let capture_memory = if settings.capture.is_some() {
+            CAPTURE_MEMORY
+        } else {
+            0
+        };
         let proxy = Self {
             server_tls: tls::server_config(
                 settings.identity.clone(),
                 settings.self_test_identity.clone(),
                 settings.client_ca.clone(),
             )?,
-            upstream: Upstream::new(settings.target.clone(), settings.upstream_tls.clone(), MAX_IDLE),
+            upstream: Upstream::new(
+                settings.target.clone(),
+                settings.upstream_tls.clone(),
+                MAX_IDLE,
+            ),
             peer: Arc::new(Peer {
                 host: settings.target.host.clone(),
                 port: settings.target.port,
@@ -186,7 +205,9 @@ impl Proxy {
         // Closing the socket would reset the connections that the kernel has already accepted.
         if let Ok(listener) = listener.into_std() {
             while let Ok((socket, peer)) = listener.accept() {
-                if let Ok(socket) = socket.set_nonblocking(true).and_then(|()| tokio::net::TcpStream::from_std(socket))
+                if let Ok(socket) = socket
+                    .set_nonblocking(true)
+                    .and_then(|()| tokio::net::TcpStream::from_std(socket))
                 {
                     connection::spawn(&self, socket, peer);
                 }
@@ -195,7 +216,10 @@ impl Proxy {
         self.keep_alives.shed_for(DRAIN_TIMEOUT);
         self.stopping.cancel();
         self.tasks.close();
-        if tokio::time::timeout(DRAIN_TIMEOUT, self.tasks.wait()).await.is_err() {
+        if tokio::time::timeout(DRAIN_TIMEOUT, self.tasks.wait())
+            .await
+            .is_err()
+        {
             tracing::warn!("giving up on the connections that are still open");
         }
         self.refusals.summarise(&self.recorder);
@@ -225,22 +249,33 @@ impl Proxy {
         let identity = |which, current: &Current<Identity>| {
             let current = current.clone();
             self.redial_on_change(&current);
-            self.metrics.watch_certificate(which, move || current.get().ok().map(|identity| identity.expires));
+            self.metrics.watch_certificate(which, move || {
+                current.get().ok().map(|identity| identity.expires)
+            });
         };
         let bundle = |which, current: &Current<Bundle>| {
             let current = current.clone();
             self.redial_on_change(&current);
-            self.metrics.watch_certificate(which, move || current.get().ok()?.expires());
+            self.metrics
+                .watch_certificate(which, move || current.get().ok()?.expires());
         };
         identity("serving", &self.settings.identity);
-        self.settings.client_ca.iter().for_each(|ca| bundle("client_ca", ca));
-        let Some(tls) = &self.settings.upstream_tls else { return };
-        tls.identity.iter().for_each(|ours| identity("upstream_client", ours));
+        self.settings
+            .client_ca
+            .iter()
+            .for_each(|ca| bundle("client_ca", ca));
+        let Some(tls) = &self.settings.upstream_tls else {
+            return;
+        };
+        tls.identity
+            .iter()
+            .for_each(|ours| identity("upstream_client", ours));
         if let Verification::Enforce(ca) | Verification::Report(ca) = &tls.verification {
             bundle("upstream_ca", ca);
         }
         let upstream = self.upstream.clone();
-        self.metrics.watch_certificate("upstream", move || upstream.certificate_expires());
+        self.metrics
+            .watch_certificate("upstream", move || upstream.certificate_expires());
     }
 
     fn redial_on_change<T: Send + Sync + 'static>(&self, current: &Current<T>) {

@@ -13,7 +13,8 @@ use super::request_body::{Inbound, Kept, Shared};
 use super::routes::Route;
 use crate::admission::{Answer, Question, Review, Scanner, Verdict, judge};
 use crate::record::{
-    Cause, Connection, Effect, Failure, FailurePolicy, LateAnswer, Note, Outcome, Phase, Record, Trace, WebhookType,
+    Cause, Connection, Effect, Failure, FailurePolicy, LateAnswer, Note, Outcome, Phase, Record,
+    Trace, WebhookType,
 };
 use crate::upstream::Progress;
 use crate::util::sync::lock;
@@ -63,23 +64,50 @@ pub struct Observation {
 }
 
 impl Observation {
-    pub fn end(arrival: Arrival, ending: Option<Ending>, shared: &Shared, in_flight: usize) -> Self {
+    pub fn end(
+        arrival: Arrival,
+        ending: Option<Ending>,
+        shared: &Shared,
+        in_flight: usize,
+    ) -> Self {
         let end = Instant::now();
         let progress = lock(&shared.progress).clone();
-        let ending = ending.unwrap_or_else(|| Ending::HungUp(Self::activity(&progress, &lock(&shared.inbound))));
-        let evidence = if matches!(ending, Ending::Answered(_)) { None } else { progress.evidence() };
-        Self { arrival, ending, end, progress, evidence, kept: None, in_flight, late: None }
+        let ending = ending
+            .unwrap_or_else(|| Ending::HungUp(Self::activity(&progress, &lock(&shared.inbound))));
+        let evidence = if matches!(ending, Ending::Answered(_)) {
+            None
+        } else {
+            progress.evidence()
+        };
+        Self {
+            arrival,
+            ending,
+            end,
+            progress,
+            evidence,
+            kept: None,
+            in_flight,
+            late: None,
+        }
     }
 
     /// Completes "the proxy was still …".
     pub fn activity(progress: &Progress, inbound: &Inbound) -> String {
         if progress.phase() == Phase::Send && inbound.starved {
-            return format!("waiting for the caller to send the rest of its request, after {} bytes", inbound.received);
+            return format!(
+                "waiting for the caller to send the rest of its request, after {} bytes",
+                inbound.received
+            );
         }
         progress.activity().to_owned()
     }
 
-    pub fn submit(mut self, proxy: &Arc<Proxy>, shared: &Shared, late: Option<Result<Answer, Failure>>) {
+    pub fn submit(
+        mut self,
+        proxy: &Arc<Proxy>,
+        shared: &Shared,
+        late: Option<Result<Answer, Failure>>,
+    ) {
         if proxy.settings.self_test_path.as_ref() == Some(&self.arrival.path) {
             return;
         }
@@ -87,7 +115,9 @@ impl Observation {
         let mut inbound = lock(&shared.inbound);
         self.kept = inbound.kept.take();
         // Finished here, so that its buffers do not wait in the recorder's queue.
-        let finish = |scanner: Scanner| catch_unwind(|| (scanner.is_plain_admission(), scanner.finish())).ok();
+        let finish = |scanner: Scanner| {
+            catch_unwind(|| (scanner.is_plain_admission(), scanner.finish())).ok()
+        };
         let Some((is_plain_admission, review)) = inbound.scanner.take().and_then(finish) else {
             return proxy.recorder.count_lost();
         };
@@ -98,18 +128,23 @@ impl Observation {
         let answer_size = answer.map_or(0, |answer| answer.body.len());
         // Let go of the request now where possible, so that the next call finds the memory free.
         if proxy.settings.capture.is_none()
-            && answer.is_none_or(|answer| is_plain_admission && answer_size < 4096 && !answer.may_patch())
+            && answer.is_none_or(|answer| {
+                is_plain_admission && answer_size < 4096 && !answer.may_patch()
+            })
         {
             self.kept = None;
         }
         let owner = proxy.clone();
-        proxy
-            .recorder
-            .submit(answer_size + self.kept.as_ref().map_or(0, Kept::size), move || self.into_record(review, &owner));
+        proxy.recorder.submit(
+            answer_size + self.kept.as_ref().map_or(0, Kept::size),
+            move || self.into_record(review, &owner),
+        );
     }
 
     fn into_record(mut self, review: Review, proxy: &Proxy) -> Record {
-        let Self { arrival, progress, .. } = self;
+        let Self {
+            arrival, progress, ..
+        } = self;
         let route = &arrival.route;
         let body = self.kept.as_mut().map(Kept::take_joined);
         let question = Question {
@@ -126,8 +161,10 @@ impl Observation {
         record.timing.budget_ms = arrival.budget.map(|budget| budget.as_millis() as u64);
         record.response.http_status = progress.status;
         record.response.bytes = progress.body_received;
-        let upstream =
-            progress.address.map_or_else(|| proxy.settings.target.authority(), |address| address.to_string());
+        let upstream = progress.address.map_or_else(
+            || proxy.settings.target.authority(),
+            |address| address.to_string(),
+        );
 
         let uid = review.request.uid.as_deref().unwrap_or_default();
         let mut captured_changes = None;
@@ -139,29 +176,56 @@ impl Observation {
                 None
             }
             Ending::Answered(answer) => {
-                let Verdict { outcome, cause, detail, notes, response, changes } = judge(&question, &answer);
+                let Verdict {
+                    outcome,
+                    cause,
+                    detail,
+                    notes,
+                    response,
+                    changes,
+                } = judge(&question, &answer);
                 captured_changes = changes;
-                if notes.contains(&Note::RetryRequested) || (outcome == Outcome::Forwarded && answer.has_location) {
+                if notes.contains(&Note::RetryRequested)
+                    || (outcome == Outcome::Forwarded && answer.has_location)
+                {
                     proxy.attempts.expect_another(uid, arrival.start);
                 }
-                (record.outcome, record.cause, record.detail, record.notes, record.response) =
-                    (outcome, cause, detail, notes, response);
+                (
+                    record.outcome,
+                    record.cause,
+                    record.detail,
+                    record.notes,
+                    record.response,
+                ) = (outcome, cause, detail, notes, response);
                 None
             }
             // The detail quotes the first bytes, which are the webhook's own text.
-            Ending::Failed(Failure { cause: cause @ Cause::MalformedHttp, .. })
-                if proxy.settings.omit_messages || review.is_about_secret() =>
-            {
+            Ending::Failed(Failure {
+                cause: cause @ Cause::MalformedHttp,
+                ..
+            }) if proxy.settings.omit_messages || review.is_about_secret() => {
                 Some(cause.because("the webhook's answer is not HTTP that Go accepts"))
             }
             Ending::Failed(failure) => Some(failure),
             Ending::HungUp(activity) => {
-                let earlier = proxy.attempts.spent_before(uid, arrival.start, arrival.budget.unwrap_or_default());
-                Some(hang_up(&arrival, earlier + (self.end - arrival.start), &progress, &activity))
+                let earlier = proxy.attempts.spent_before(
+                    uid,
+                    arrival.start,
+                    arrival.budget.unwrap_or_default(),
+                );
+                Some(hang_up(
+                    &arrival,
+                    earlier + (self.end - arrival.start),
+                    &progress,
+                    &activity,
+                ))
             }
         };
         if let Some(mut failure) = failure {
-            let evidence = self.evidence.map(|evidence| evidence + ", ").unwrap_or_default();
+            let evidence = self
+                .evidence
+                .map(|evidence| evidence + ", ")
+                .unwrap_or_default();
             let _ = write!(
                 failure.detail,
                 " (webhook at {upstream}, {evidence}{} in flight)",
@@ -171,13 +235,20 @@ impl Observation {
             record.phase = Some(progress.phase());
         }
         if let Some((late, after)) = self.late {
-            add_late_answer(&mut record, late.map(|answer| judge(&question, &answer)), after);
+            add_late_answer(
+                &mut record,
+                late.map(|answer| judge(&question, &answer)),
+                after,
+            );
         }
         if let Some((note, finding)) = &progress.finding {
             record.notes.push(*note);
             record.remark(finding);
         }
-        if record.budget_used().is_some_and(|used| used > NEAR_DEADLINE) {
+        if record
+            .budget_used()
+            .is_some_and(|used| used > NEAR_DEADLINE)
+        {
             record.notes.push(Note::NearDeadline);
         }
         if proxy.settings.omit_messages {
@@ -185,12 +256,20 @@ impl Observation {
         }
 
         let is_call = review.review_type.is_some() || arrival.from_apiserver;
-        let patch_in_doubt =
-            route.mixed_types && !record.response.patch.is_empty() && review.review_type.is_some_and(|sent| !sent.beta);
+        let patch_in_doubt = route.mixed_types
+            && !record.response.patch.is_empty()
+            && review.review_type.is_some_and(|sent| !sent.beta);
         // A conversion webhook has no failure policy: its failure always fails the request.
-        let policy = if review.is_conversion() { Some(FailurePolicy::Fail) } else { route.policy };
-        record.effect =
-            if is_call && !patch_in_doubt { Effect::of(record.outcome, record.cause, policy) } else { Effect::Unknown };
+        let policy = if review.is_conversion() {
+            Some(FailurePolicy::Fail)
+        } else {
+            route.policy
+        };
+        record.effect = if is_call && !patch_in_doubt {
+            Effect::of(record.outcome, record.cause, policy)
+        } else {
+            Effect::Unknown
+        };
         if review.is_conversion() {
             record.webhook_type = Some(WebhookType::Conversion);
         }
@@ -204,8 +283,9 @@ impl Observation {
             idle_ms: progress.idled.map(millis),
             in_flight: Some(self.in_flight),
         };
-        let is_replayable =
-            review.review_type.is_some() && record.outcome != Outcome::Forwarded && !record.is_own_probe();
+        let is_replayable = review.review_type.is_some()
+            && record.outcome != Outcome::Forwarded
+            && !record.is_own_probe();
         if let Some(capture) = proxy.settings.capture.as_ref().filter(|_| is_replayable) {
             capture.add(&record, body, captured_changes);
         }
@@ -249,12 +329,26 @@ fn add_late_answer(record: &mut Record, late: Result<Verdict, Failure>, after: D
     let late_ms = millis(after);
     let verdict = match late {
         Ok(verdict) => verdict,
-        Err(failure) => return record.remark(&format!("{} later that ended in {failure}", show_millis(late_ms))),
+        Err(failure) => {
+            return record.remark(&format!(
+                "{} later that ended in {failure}",
+                show_millis(late_ms)
+            ));
+        }
     };
-    let word = verdict.cause.map_or(verdict.outcome.as_str(), Cause::as_str);
-    record.remark(&format!("the answer came {} late, and would have been: {word}", show_millis(late_ms)));
+    let word = verdict
+        .cause
+        .map_or(verdict.outcome.as_str(), Cause::as_str);
+    record.remark(&format!(
+        "the answer came {} late, and would have been: {word}",
+        show_millis(late_ms)
+    ));
     record.notes.push(Note::LateAnswer);
-    record.late_answer = Some(LateAnswer { outcome: verdict.outcome, cause: verdict.cause, late_ms });
+    record.late_answer = Some(LateAnswer {
+        outcome: verdict.outcome,
+        cause: verdict.cause,
+        late_ms,
+    });
     record.response = verdict.response;
 }
 

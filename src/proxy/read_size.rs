@@ -34,7 +34,10 @@ pub struct Capped<S> {
 
 impl<S> Buffered<S> {
     pub fn new(stream: S) -> Self {
-        Self { stream, unread: None }
+        Self {
+            stream,
+            unread: None,
+        }
     }
 }
 
@@ -46,7 +49,11 @@ impl<S> Capped<S> {
 }
 
 impl<S: AsyncRead + Unpin> AsyncRead for Buffered<S> {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        out: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         let (buffer, mut unread, result) = match self.unread.take() {
             Some((buffer, unread)) => (buffer, unread, Poll::Ready(Ok(()))),
             None => {
@@ -70,7 +77,11 @@ impl<S: AsyncRead + Unpin> AsyncRead for Buffered<S> {
 }
 
 impl<S: AsyncRead + Unpin> AsyncRead for Capped<S> {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        out: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         ready!(Pin::new(&mut (&mut self.stream).take(LARGEST_READ)).poll_read(cx, out))?;
         self.has_read.store(true, Relaxed);
         Poll::Ready(Ok(()))
@@ -80,7 +91,11 @@ impl<S: AsyncRead + Unpin> AsyncRead for Capped<S> {
 macro_rules! writes_pass_through {
     ($wrapper:ident) => {
         impl<S: AsyncWrite + Unpin> AsyncWrite for $wrapper<S> {
-            fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+            fn poll_write(
+                mut self: Pin<&mut Self>,
+                cx: &mut Context<'_>,
+                bytes: &[u8],
+            ) -> Poll<io::Result<usize>> {
                 Pin::new(&mut self.stream).poll_write(cx, bytes)
             }
 
@@ -100,7 +115,10 @@ macro_rules! writes_pass_through {
                 Pin::new(&mut self.stream).poll_flush(cx)
             }
 
-            fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+            fn poll_shutdown(
+                mut self: Pin<&mut Self>,
+                cx: &mut Context<'_>,
+            ) -> Poll<io::Result<()>> {
                 Pin::new(&mut self.stream).poll_shutdown(cx)
             }
         }

@@ -36,7 +36,8 @@ impl Kept {
     fn push(&mut self, piece: &[u8], declared: Option<u64>) -> bool {
         self.used += piece.len() as u64 + PIECE_OVERHEAD;
         let has_room = self.share.grow_to(self.used.max(declared.unwrap_or(0)));
-        self.pieces.extend(has_room.then(|| Bytes::copy_from_slice(piece)));
+        self.pieces
+            .extend(has_room.then(|| Bytes::copy_from_slice(piece)));
         has_room
     }
 
@@ -87,8 +88,16 @@ impl Inbound {
     pub fn new(body: Incoming, limit: u64, memory: &Arc<MemoryBudget>, always_kept: bool) -> Self {
         let declared = body.size_hint().exact();
         Self {
-            state: if body.is_end_stream() { State::Complete } else { State::Open },
-            kept: Some(Kept { pieces: Vec::new(), used: 0, share: memory.share() }),
+            state: if body.is_end_stream() {
+                State::Complete
+            } else {
+                State::Open
+            },
+            kept: Some(Kept {
+                pieces: Vec::new(),
+                used: 0,
+                share: memory.share(),
+            }),
             body,
             ahead: VecDeque::new(),
             declared,
@@ -128,12 +137,22 @@ impl Inbound {
         self.received += data.len() as u64;
         let scan = |scanner: &mut Scanner| {
             #[cfg(test)]
-            assert_ne!(data, super::panic_tests::PANIC_IN_SCANNER, "this panic is planted");
+            assert_ne!(
+                data,
+                super::panic_tests::PANIC_IN_SCANNER,
+                "this panic is planted"
+            );
             scanner.feed(data);
         };
-        self.scanner.take_if(|scanner| catch_unwind(AssertUnwindSafe(|| scan(scanner))).is_err());
-        let needless = !self.always_kept && self.scanner.as_ref().is_some_and(Scanner::is_plain_admission);
-        self.kept.take_if(|kept| needless || !kept.push(data, self.declared));
+        self.scanner
+            .take_if(|scanner| catch_unwind(AssertUnwindSafe(|| scan(scanner))).is_err());
+        let needless = !self.always_kept
+            && self
+                .scanner
+                .as_ref()
+                .is_some_and(Scanner::is_plain_admission);
+        self.kept
+            .take_if(|kept| needless || !kept.push(data, self.declared));
     }
 
     pub fn read_ahead(&mut self, cx: &mut Context<'_>) {
@@ -170,7 +189,10 @@ impl Body for Forwarded {
     type Data = Bytes;
     type Error = io::Error;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         let mut inbound = lock(&self.0.inbound);
         let frame = match inbound.ahead.pop_front() {
             None if inbound.forwarding => ready!(inbound.poll_next(cx)),
@@ -188,6 +210,8 @@ impl Body for Forwarded {
     }
 
     fn size_hint(&self) -> SizeHint {
-        lock(&self.0.inbound).declared.map_or_else(SizeHint::default, SizeHint::with_exact)
+        lock(&self.0.inbound)
+            .declared
+            .map_or_else(SizeHint::default, SizeHint::with_exact)
     }
 }

@@ -31,13 +31,21 @@ enum Source {
 impl Outbound {
     pub fn whole(mut call: Call, body: Bytes, mut ending: Option<Ending>) -> Self {
         call.ending = ending.take_if(|_| body.len() <= PIECE);
-        Self { call, source: Source::Whole(body), ending }
+        Self {
+            call,
+            source: Source::Whole(body),
+            ending,
+        }
     }
 
     /// A caller may leave a watch whenever it likes, but to leave a review's answer is to hang up.
     pub fn streaming(mut call: Call, reply: Box<Reply>, mut ending: Option<Ending>) -> Self {
         call.ending = ending.take_if(|ending| matches!(ending, Ending::Streamed));
-        Self { call, source: Source::Streaming(reply), ending }
+        Self {
+            call,
+            source: Source::Streaming(reply),
+            ending,
+        }
     }
 }
 
@@ -45,14 +53,18 @@ impl Body for Outbound {
     type Data = Bytes;
     type Error = io::Error;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         let this = self.get_mut();
         let piece = match &mut this.source {
             Source::Whole(body) => (!body.is_empty()).then(|| body.split_to(body.len().min(PIECE))),
-            Source::Streaming(reply) => ready!(reply.poll_data(cx, &this.call.shared.progress)).map_err(|failure| {
-                this.call.ending = Some(Ending::Failed(failure));
-                io::ErrorKind::ConnectionAborted
-            })?,
+            Source::Streaming(reply) => ready!(reply.poll_data(cx, &this.call.shared.progress))
+                .map_err(|failure| {
+                    this.call.ending = Some(Ending::Failed(failure));
+                    io::ErrorKind::ConnectionAborted
+                })?,
         };
         if this.ending.is_some() && this.is_end_stream() {
             this.call.ending = this.ending.take();
@@ -80,7 +92,13 @@ impl Body for Outbound {
 pub fn bad_gateway(failure: Option<&Failure>, trace_id: &str) -> (response::Parts, Bytes) {
     let broken = Cause::CallerCancelled.because("the request's body broke off");
     let Failure { cause, detail } = failure.unwrap_or(&broken);
-    status(&format!("webhook-tap: {cause}: {} (trace {trace_id})", crate::util::text::printable(detail)), Some(*cause))
+    status(
+        &format!(
+            "webhook-tap: {cause}: {} (trace {trace_id})",
+            crate::util::text::printable(detail)
+        ),
+        Some(*cause),
+    )
 }
 
 pub fn status(message: &str, cause: Option<Cause>) -> (response::Parts, Bytes) {
@@ -96,6 +114,9 @@ pub fn status(message: &str, cause: Option<Cause>) -> (response::Parts, Bytes) {
     });
     let (mut head, ()) = Response::new(()).into_parts();
     head.status = StatusCode::BAD_GATEWAY;
-    head.headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    head.headers.insert(
+        header::CONTENT_TYPE,
+        HeaderValue::from_static("application/json"),
+    );
     (head, status.to_string().into())
 }

@@ -20,11 +20,17 @@ impl Route {
     fn shared_by(webhooks: &[&Webhook]) -> Arc<Self> {
         fn agreed<T: PartialEq>(mut values: impl Iterator<Item = Option<T>>) -> Option<T> {
             let first = values.next()?;
-            if values.all(|value| value == first) { first } else { None }
+            if values.all(|value| value == first) {
+                first
+            } else {
+                None
+            }
         }
         let joined = |field: fn(&Webhook) -> &Option<String>| {
-            let names: std::collections::BTreeSet<&str> =
-                webhooks.iter().filter_map(|webhook| field(webhook).as_deref()).collect();
+            let names: std::collections::BTreeSet<&str> = webhooks
+                .iter()
+                .filter_map(|webhook| field(webhook).as_deref())
+                .collect();
             Some(Vec::from_iter(names).join(",")).filter(|names| !names.is_empty())
         };
         let webhook_type = agreed(webhooks.iter().map(|webhook| webhook.webhook_type));
@@ -33,7 +39,9 @@ impl Route {
             configuration: joined(|webhook| &webhook.configuration),
             policy: agreed(webhooks.iter().map(|webhook| webhook.policy)),
             mixed_types: webhook_type.is_none()
-                && webhooks.iter().any(|webhook| webhook.webhook_type == Some(WebhookType::Validating)),
+                && webhooks
+                    .iter()
+                    .any(|webhook| webhook.webhook_type == Some(WebhookType::Validating)),
             webhook_type,
         })
     }
@@ -49,12 +57,19 @@ pub struct Routes {
 impl Routes {
     pub fn new(webhooks: &[Webhook]) -> Self {
         let on = |path: Option<&str>| {
-            let sharing: Vec<_> = webhooks.iter().filter(|webhook| webhook.path.as_deref().map(key) == path).collect();
+            let sharing: Vec<_> = webhooks
+                .iter()
+                .filter(|webhook| webhook.path.as_deref().map(key) == path)
+                .collect();
             Route::shared_by(&sharing)
         };
-        let paths = webhooks.iter().filter_map(|webhook| webhook.path.as_deref().map(key));
+        let paths = webhooks
+            .iter()
+            .filter_map(|webhook| webhook.path.as_deref().map(key));
         Self {
-            by_path: paths.map(|path| (path.to_owned(), on(Some(path)))).collect(),
+            by_path: paths
+                .map(|path| (path.to_owned(), on(Some(path))))
+                .collect(),
             fallback: on(None),
             any: Route::shared_by(&Vec::from_iter(webhooks)),
         }

@@ -143,7 +143,13 @@ mod tests {
     #[test]
     fn the_manual_has_every_cause_with_its_meaning_and_next_step() {
         let manual = include_str!("../../docs/failures.md");
-        let causes = manual.split("\n## Causes\n").nth(1).unwrap().split("\n## ").next().unwrap();
+        let causes = manual
+            .split("\n## Causes\n")
+            .nth(1)
+            .unwrap()
+            .split("\n## ")
+            .next()
+            .unwrap();
         let rows: Vec<Vec<&str>> = causes
             .lines()
             .filter(|line| line.starts_with("| `"))

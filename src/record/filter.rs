@@ -21,11 +21,15 @@ impl Filter {
         let request = &record.request;
         let among = |wanted: &[String], value: &Option<String>| {
             wanted.is_empty()
-                || value.as_ref().is_some_and(|value| wanted.iter().any(|one| one.eq_ignore_ascii_case(value)))
+                || value
+                    .as_ref()
+                    .is_some_and(|value| wanted.iter().any(|one| one.eq_ignore_ascii_case(value)))
         };
         (!self.failed || record.outcome == Outcome::Failed)
             && (self.outcomes.is_empty() || self.outcomes.contains(&record.outcome))
-            && self.slower_than.is_none_or(|limit| record.timing.total_ms > millis(limit))
+            && self
+                .slower_than
+                .is_none_or(|limit| record.timing.total_ms > millis(limit))
             && (among(&self.kinds, &request.kind) || among(&self.kinds, &request.resource))
             && among(&self.namespaces, &request.namespace)
             && among(&self.users, &request.user)

@@ -157,13 +157,22 @@ pub struct Failure {
 
 impl Cause {
     pub fn because(self, detail: impl Into<String>) -> Failure {
-        Failure { cause: self, detail: detail.into() }
+        Failure {
+            cause: self,
+            detail: detail.into(),
+        }
     }
 }
 
 impl Record {
     pub fn new(time: Timestamp, trace: Trace) -> Self {
-        Self { schema: SCHEMA, time, trace_id: trace.id_hex(), trace, ..Self::default() }
+        Self {
+            schema: SCHEMA,
+            time,
+            trace_id: trace.id_hex(),
+            trace,
+            ..Self::default()
+        }
     }
 
     pub fn fail(&mut self, failure: Failure) {
@@ -195,9 +204,14 @@ impl Record {
         let start = out.len();
         // Writing plain structs to memory cannot fail.
         let _ = serde_json::to_writer(&mut *out, self);
-        if out[start..].iter().fold(false, |found, byte| found | (*byte >= 0x7f)) {
+        if out[start..]
+            .iter()
+            .fold(false, |found, byte| found | (*byte >= 0x7f))
+        {
             let json = out.split_off(start);
-            out.extend(crate::util::text::printable_json(&String::from_utf8_lossy(&json)).as_bytes());
+            out.extend(
+                crate::util::text::printable_json(&String::from_utf8_lossy(&json)).as_bytes(),
+            );
         }
         out.push(b'\n');
     }
@@ -225,9 +239,9 @@ impl Effect {
         match (outcome, cause, policy) {
             (Outcome::Allowed | Outcome::Patched | Outcome::Converted, ..) => Self::Admitted,
             (Outcome::Forwarded, ..) => Self::Unknown,
-            (Outcome::Denied, ..) | (_, Some(Cause::PatchDoesNotApply), _) | (.., Some(FailurePolicy::Fail)) => {
-                Self::Rejected
-            }
+            (Outcome::Denied, ..)
+            | (_, Some(Cause::PatchDoesNotApply), _)
+            | (.., Some(FailurePolicy::Fail)) => Self::Rejected,
             // The apiserver drops a request whose client has left, but fails open if only
             // the path to the proxy broke. Both look the same from here.
             (_, Some(Cause::CallerCancelled), _) | (.., None) => Self::Unknown,

@@ -33,26 +33,51 @@ pub struct Latency {
 
 /// `10 allowed, 2 failed`
 pub fn listed(counts: &BTreeMap<impl std::fmt::Display, u64>) -> String {
-    counts.iter().map(|(word, count)| format!("{count} {word}")).collect::<Vec<_>>().join(", ")
+    counts
+        .iter()
+        .map(|(word, count)| format!("{count} {word}"))
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 impl Summary {
     pub fn add_call(&mut self, outcome: Outcome, cause: Option<Cause>, total_ms: f64) {
-        self.add(&Record { outcome, cause, timing: Timing { total_ms, ..Timing::default() }, ..Record::default() });
+        self.add(&Record {
+            outcome,
+            cause,
+            timing: Timing {
+                total_ms,
+                ..Timing::default()
+            },
+            ..Record::default()
+        });
     }
 
     pub fn latency(&self) -> Latency {
-        let [p50, p90, p99, p999, max] = [0.5, 0.9, 0.99, 0.999, 1.0].map(|quantile| self.percentile(quantile));
-        Latency { p50, p90, p99, p999, max }
+        let [p50, p90, p99, p999, max] =
+            [0.5, 0.9, 0.99, 0.999, 1.0].map(|quantile| self.percentile(quantile));
+        Latency {
+            p50,
+            p90,
+            p99,
+            p999,
+            max,
+        }
     }
 
     /// From the first bucket with a call to the last: each one's upper bound in milliseconds, and its calls.
     pub fn buckets(&self) -> Vec<(f64, u64)> {
-        let Some(micros) = &self.micros else { return Vec::new() };
+        let Some(micros) = &self.micros else {
+            return Vec::new();
+        };
         let (mut buckets, mut counted) = (Vec::new(), 0);
-        for bound in (2..10).flat_map(|power| [1, 2, 3, 5, 7].map(|digit| digit * 10u64.pow(power))) {
+        for bound in (2..10).flat_map(|power| [1, 2, 3, 5, 7].map(|digit| digit * 10u64.pow(power)))
+        {
             let so_far = micros.count_between(0, bound);
-            buckets.extend((so_far > 0 && counted < micros.len()).then_some((bound as f64 / 1e3, so_far - counted)));
+            buckets.extend(
+                (so_far > 0 && counted < micros.len())
+                    .then_some((bound as f64 / 1e3, so_far - counted)),
+            );
             counted = so_far;
         }
         buckets
@@ -63,24 +88,36 @@ impl Summary {
         self.calls = self.calls.saturating_add(count);
         for tally in [
             Some(self.outcomes.entry(record.outcome).or_default()),
-            record.cause.map(|cause| self.causes.entry(cause).or_default()),
+            record
+                .cause
+                .map(|cause| self.causes.entry(cause).or_default()),
         ]
         .into_iter()
         .flatten()
         {
             *tally = tally.saturating_add(count);
         }
-        self.failed_open = self.failed_open.saturating_add(if record.effect == Effect::FailedOpen { count } else { 0 });
+        self.failed_open =
+            self.failed_open
+                .saturating_add(if record.effect == Effect::FailedOpen {
+                    count
+                } else {
+                    0
+                });
         if record.phase != Some(crate::record::Phase::Accept) {
             self.micros = self.micros.take().or_else(|| Histogram::new(3).ok());
-            let _ =
-                self.micros.as_mut().map(|micros| micros.record(((record.timing.total_ms * 1e3) as u64).min(LONGEST)));
+            let _ = self
+                .micros
+                .as_mut()
+                .map(|micros| micros.record(((record.timing.total_ms * 1e3) as u64).min(LONGEST)));
         }
     }
 
     /// In milliseconds, good to three digits. `None` with no calls.
     pub fn percentile(&self, quantile: f64) -> Option<f64> {
-        self.micros.as_ref().map(|micros| micros.value_at_quantile(quantile) as f64 / 1e3)
+        self.micros
+            .as_ref()
+            .map(|micros| micros.value_at_quantile(quantile) as f64 / 1e3)
     }
 
     /// `12 calls: 10 allowed, 2 failed (2 timeout); p50 3.1 ms, p99 2 s`

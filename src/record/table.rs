@@ -22,12 +22,18 @@ pub struct Style {
 
 impl Style {
     pub fn paint(self, code: &str, text: &str) -> String {
-        if self.colour { format!("\x1b[{code}m{text}\x1b[0m") } else { text.to_owned() }
+        if self.colour {
+            format!("\x1b[{code}m{text}\x1b[0m")
+        } else {
+            text.to_owned()
+        }
     }
 
     pub fn header(self) -> String {
-        let titles =
-            format!("{:12}  {:9}  {:>8}  {:26}  {:7}  OBJECT", "TIME (UTC)", "OUTCOME", "TOOK", "WEBHOOK", "VERB");
+        let titles = format!(
+            "{:12}  {:9}  {:>8}  {:26}  {:7}  OBJECT",
+            "TIME (UTC)", "OUTCOME", "TOOK", "WEBHOOK", "VERB"
+        );
         self.paint(BOLD, &titles) + "\n"
     }
 
@@ -52,10 +58,20 @@ impl Style {
             printable(&subject(record)),
         );
         let mut line = |colour: &str, label: &str, text: &str| {
-            let _ = writeln!(row, "{:14}{} {}", "", self.paint(colour, label), printable(text));
+            let _ = writeln!(
+                row,
+                "{:14}{} {}",
+                "",
+                self.paint(colour, label),
+                printable(text)
+            );
         };
         if let Some(cause) = record.cause {
-            line(RED, &format!("{cause}:"), record.detail.as_deref().unwrap_or(cause.meaning()));
+            line(
+                RED,
+                &format!("{cause}:"),
+                record.detail.as_deref().unwrap_or(cause.meaning()),
+            );
         } else if let Some(detail) = &record.detail {
             line(DIM, "detail:", detail);
         }
@@ -63,7 +79,11 @@ impl Style {
             line(RED, "pod:", &format!("{pod}: {event}"));
         }
         if record.effect == Effect::FailedOpen {
-            line(RED, "failed open:", "the apiserver went on without this webhook's check");
+            line(
+                RED,
+                "failed open:",
+                "the apiserver went on without this webhook's check",
+            );
         }
         if let Some(message) = &record.response.message
             && !matches!(record.outcome, Outcome::Allowed | Outcome::Patched)
@@ -74,7 +94,11 @@ impl Style {
             line(YELLOW, "warning:", warning);
         }
         if !record.response.patch.is_empty() {
-            let steps = record.response.patch.iter().map(|step| format!("{} {}", step.op, step.path));
+            let steps = record
+                .response
+                .patch
+                .iter()
+                .map(|step| format!("{} {}", step.op, step.path));
             line(CYAN, "patch:", &some_of(&steps.collect::<Vec<_>>(), 3));
         }
         if !record.notes.is_empty() {

@@ -45,8 +45,14 @@ impl Trace {
     /// The header that makes the webhook's spans children of our client span.
     pub fn traceparent(&self) -> [u8; 55] {
         let mut header = *b"00-00000000000000000000000000000000-0000000000000000-00";
-        for (start, digits) in [(3, hex(self.id, 32)), (36, hex(self.client_span.into(), 16))] {
-            header[start..].iter_mut().zip(digits).for_each(|(place, digit)| *place = digit);
+        for (start, digits) in [
+            (3, hex(self.id, 32)),
+            (36, hex(self.client_span.into(), 16)),
+        ] {
+            header[start..]
+                .iter_mut()
+                .zip(digits)
+                .for_each(|(place, digit)| *place = digit);
         }
         header[54] += u8::from(self.sampled);
         header
@@ -54,7 +60,9 @@ impl Trace {
 }
 
 fn hex(value: u128, digits: u32) -> impl Iterator<Item = u8> {
-    (0..digits).rev().map(move |place| b"0123456789abcdef"[(value >> (4 * place)) as usize & 0xf])
+    (0..digits)
+        .rev()
+        .map(move |place| b"0123456789abcdef"[(value >> (4 * place)) as usize & 0xf])
 }
 
 fn parse(header: &str) -> Option<(u128, u64, bool)> {
@@ -84,7 +92,10 @@ mod tests {
             (format!("01-{ID}-00000000000000ab-03-more"), true),
         ] {
             let trace = Trace::under(Some(&header));
-            assert_eq!((trace.id_hex().as_str(), trace.parent), (ID, Some((0xab, sampled))));
+            assert_eq!(
+                (trace.id_hex().as_str(), trace.parent),
+                (ID, Some((0xab, sampled)))
+            );
         }
     }
 

@@ -19,10 +19,17 @@ impl FromStr for Webhook {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        const FORM: &str = "write name=N,path=P,type=mutating|validating,failure-policy=Fail|Ignore";
+        const FORM: &str =
+            "write name=N,path=P,type=mutating|validating,failure-policy=Fail|Ignore";
         let mut webhook = Self::default();
-        for field in text.split(',').map(str::trim).filter(|field| !field.is_empty()) {
-            let (key, value) = field.split_once('=').map_or(("name", field), |(key, value)| (key.trim(), value.trim()));
+        for field in text
+            .split(',')
+            .map(str::trim)
+            .filter(|field| !field.is_empty())
+        {
+            let (key, value) = field
+                .split_once('=')
+                .map_or(("name", field), |(key, value)| (key.trim(), value.trim()));
             let repeated = match key {
                 "path" if !value.is_empty() && !value.starts_with('/') => {
                     return Err(format!("the path {value:?} must start with a slash"));
@@ -31,16 +38,24 @@ impl FromStr for Webhook {
                 _ if value.is_empty() => return Err(format!("{key} has no value; {FORM}")),
                 "name" => webhook.name.replace(value.to_owned()).is_some(),
                 "configuration" => webhook.configuration.replace(value.to_owned()).is_some(),
-                "type" => {
-                    webhook.webhook_type.replace(value.parse().map_err(|why| format!("the type {why}"))?).is_some()
-                }
-                "failure-policy" => {
-                    webhook.policy.replace(value.parse().map_err(|why| format!("the failure-policy {why}"))?).is_some()
-                }
+                "type" => webhook
+                    .webhook_type
+                    .replace(value.parse().map_err(|why| format!("the type {why}"))?)
+                    .is_some(),
+                "failure-policy" => webhook
+                    .policy
+                    .replace(
+                        value
+                            .parse()
+                            .map_err(|why| format!("the failure-policy {why}"))?,
+                    )
+                    .is_some(),
                 _ => return Err(format!("{key:?} is not a known key; {FORM}")),
             };
             if repeated {
-                return Err(format!("{key} is given twice; {FORM}, with one --webhook for each webhook and path"));
+                return Err(format!(
+                    "{key} is given twice; {FORM}, with one --webhook for each webhook and path"
+                ));
             }
         }
         Ok(webhook)
@@ -56,7 +71,10 @@ impl std::fmt::Display for Webhook {
             ("failure-policy", self.policy.map(FailurePolicy::as_str)),
             ("configuration", self.configuration.as_deref()),
         ];
-        let given: Vec<_> = fields.into_iter().filter_map(|(key, value)| Some(format!("{key}={}", value?))).collect();
+        let given: Vec<_> = fields
+            .into_iter()
+            .filter_map(|(key, value)| Some(format!("{key}={}", value?)))
+            .collect();
         f.write_str(&given.join(","))
     }
 }

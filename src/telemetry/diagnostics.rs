@@ -19,22 +19,47 @@ use crate::util::text::printable;
 
 pub fn install(spans: Option<SpanQueue>) -> Result<Sink> {
     let stderr = std::io::stderr();
-    let sink = Sink::start(stderr.as_fd().try_clone_to_owned()?.into(), false, Arc::default(), |_| {})?;
+    let sink = Sink::start(
+        stderr.as_fd().try_clone_to_owned()?.into(),
+        false,
+        Arc::default(),
+        |_| {},
+    )?;
     let traces = spans.map(|queue| {
-        let provider = SdkTracerProvider::builder().with_sampler(Sampler::AlwaysOn).with_span_processor(queue).build();
+        let provider = SdkTracerProvider::builder()
+            .with_sampler(Sampler::AlwaysOn)
+            .with_span_processor(queue)
+            .build();
         let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("webhook-tap"));
-        layer.with_location(false).with_threads(false).with_tracked_inactivity(false)
+        layer
+            .with_location(false)
+            .with_threads(false)
+            .with_tracked_inactivity(false)
     });
     // Libraries stay out: their events could quote a body, or feed the exporter its own spans.
     let ours = Targets::new().with_target("webhook_tap", Level::INFO);
-    let lines = Lines { sink: sink.clone(), style: style_of(&stderr) };
-    tracing::subscriber::set_global_default(tracing_subscriber::registry().with(ours).with(traces).with(lines))?;
+    let lines = Lines {
+        sink: sink.clone(),
+        style: style_of(&stderr),
+    };
+    tracing::subscriber::set_global_default(
+        tracing_subscriber::registry()
+            .with(ours)
+            .with(traces)
+            .with(lines),
+    )?;
 
     let panics = sink.clone();
     // The default hook writes to stderr itself, which may block, and its message may quote a body.
     std::panic::set_hook(Box::new(move |panic| {
-        let place = panic.location().map(ToString::to_string).unwrap_or_default();
-        panics.write(format!("error: a bug in webhook-tap panicked at {place}; please report it\n").as_bytes());
+        let place = panic
+            .location()
+            .map(ToString::to_string)
+            .unwrap_or_default();
+        panics.write(
+            format!("error: a bug in webhook-tap panicked at {place}; please report it\n")
+                .as_bytes(),
+        );
         if std::thread::current().name() == Some("main") {
             panics.flush(std::time::Instant::now() + std::time::Duration::from_millis(20));
         }
@@ -56,7 +81,8 @@ impl<S: Subscriber> Layer<S> for Lines {
             Level::WARN => self.style.paint(YELLOW, "warning: "),
             _ => String::new(),
         };
-        self.sink.write(format!("{label}{}\n", printable(&message.0)).as_bytes());
+        self.sink
+            .write(format!("{label}{}\n", printable(&message.0)).as_bytes());
     }
 }
 

@@ -28,7 +28,11 @@ pub struct Log {
 
 impl Log {
     pub fn stdout(format: Option<Format>) -> Result<Self> {
-        Ok(Self::of(io::stdout().as_fd().try_clone_to_owned()?.into(), false, format))
+        Ok(Self::of(
+            io::stdout().as_fd().try_clone_to_owned()?.into(),
+            false,
+            format,
+        ))
     }
 
     pub fn append_to(path: &Path, format: Option<Format>) -> Result<Self> {
@@ -50,16 +54,30 @@ impl Log {
 
     fn of(file: File, torn: bool, format: Option<Format>) -> Self {
         let is_table = format.map_or(file.is_terminal(), |format| format == Format::Table);
-        Self { table: is_table.then(|| style_of(&file)), file, torn }
+        Self {
+            table: is_table.then(|| style_of(&file)),
+            file,
+            torn,
+        }
     }
 
     pub(super) fn start(self, lost: Arc<AtomicU64>) -> Result<Writer> {
         let failed = |error: &io::Error| {
-            tracing::warn!("cannot write the log, so records are dropped until it works again: {error}")
+            tracing::warn!(
+                "cannot write the log, so records are dropped until it works again: {error}"
+            )
         };
         let sink = Sink::start(self.file, self.torn, lost, failed)?;
-        let batch = self.table.map(|style| style.header().into_bytes()).unwrap_or_default();
-        Ok(Writer { sink, table: self.table, batch, stalled: false })
+        let batch = self
+            .table
+            .map(|style| style.header().into_bytes())
+            .unwrap_or_default();
+        Ok(Writer {
+            sink,
+            table: self.table,
+            batch,
+            stalled: false,
+        })
     }
 }
 
@@ -87,7 +105,9 @@ impl Writer {
         }
         let stalled = !self.sink.write(&self.batch);
         if stalled && !self.stalled {
-            tracing::warn!("nothing is reading the log, so records are dropped until something does");
+            tracing::warn!(
+                "nothing is reading the log, so records are dropped until something does"
+            );
         }
         self.stalled = stalled;
         self.batch.clear();

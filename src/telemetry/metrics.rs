@@ -15,8 +15,10 @@ use super::otlp::MetricPusher;
 use crate::record::{Phase, Record};
 use crate::util::sync::lock;
 
-const SECONDS: [f64; 16] =
-    [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 30.0];
+const SECONDS: [f64; 16] = [
+    0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0,
+    30.0,
+];
 const RATIOS: [f64; 9] = [0.01, 0.05, 0.1, 0.25, 0.5, 0.65, 0.8, 0.9, 1.0];
 
 type Expiry = Box<dyn Fn() -> Option<Timestamp> + Send>;
@@ -65,7 +67,10 @@ impl Metrics {
             .u64_observable_counter("webhook_tap_dropped_total")
             .with_description("Telemetry that was lost rather than hold up a call.")
             .with_callback(move |out| {
-                losses.counts().into_iter().for_each(|(what, count)| out.observe(count, &[KeyValue::new("what", what)]))
+                losses
+                    .counts()
+                    .into_iter()
+                    .for_each(|(what, count)| out.observe(count, &[KeyValue::new("what", what)]))
             })
             .build();
         let certificates = Arc::<Mutex<Vec<(&'static str, Expiry)>>>::default();
@@ -75,9 +80,9 @@ impl Metrics {
             .with_description("When each certificate in use expires.")
             .with_callback(move |out| {
                 for (which, expiry) in lock(&watched).iter() {
-                    expiry()
-                        .into_iter()
-                        .for_each(|time| out.observe(time.as_second(), &[KeyValue::new("certificate", *which)]));
+                    expiry().into_iter().for_each(|time| {
+                        out.observe(time.as_second(), &[KeyValue::new("certificate", *which)])
+                    });
                 }
             })
             .build();
@@ -87,7 +92,10 @@ impl Metrics {
             .build();
         empty_connections.add(0, &[]);
         Ok(Self {
-            calls: meter.u64_counter("webhook_tap_calls_total").with_description("Calls, by how they ended.").build(),
+            calls: meter
+                .u64_counter("webhook_tap_calls_total")
+                .with_description("Calls, by how they ended.")
+                .build(),
             duration: meter
                 .f64_histogram("webhook_tap_call_duration_seconds")
                 .with_description("Time from a request's arrival to the end of its answer.")
@@ -119,7 +127,8 @@ impl Metrics {
         self.calls.add(record.repeats.unwrap_or(1), &labels);
         // A failed handshake says nothing of how long the webhook takes.
         if record.phase != Some(Phase::Accept) {
-            self.duration.record(record.timing.total_ms / 1e3, &labels[..2]);
+            self.duration
+                .record(record.timing.total_ms / 1e3, &labels[..2]);
         }
         if let Some(used) = record.budget_used() {
             self.budget_used.record(used, &labels[..1]);
@@ -130,13 +139,19 @@ impl Metrics {
         self.empty_connections.add(1, &[]);
     }
 
-    pub fn watch_certificate(&self, which: &'static str, expiry: impl Fn() -> Option<Timestamp> + Send + 'static) {
+    pub fn watch_certificate(
+        &self,
+        which: &'static str,
+        expiry: impl Fn() -> Option<Timestamp> + Send + 'static,
+    ) {
         lock(&self.certificates).push((which, Box::new(expiry)));
     }
 
     /// The Prometheus text format.
     pub fn render(&self) -> String {
-        prometheus::TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
+        prometheus::TextEncoder::new()
+            .encode_to_string(&self.registry.gather())
+            .unwrap_or_default()
     }
 
     /// Pushes once more. Blocks while the collector does.
@@ -151,17 +166,30 @@ mod tests {
 
     #[test]
     fn a_million_distinct_paths_kinds_and_users_make_one_series() {
-        let metrics = Metrics::new(true, None, Resource::builder_empty().build(), &Arc::default()).unwrap();
+        let metrics = Metrics::new(
+            true,
+            None,
+            Resource::builder_empty().build(),
+            &Arc::default(),
+        )
+        .unwrap();
         let mut record = Record::default();
         for number in 0..1_000_000 {
             let name = Some(number.to_string());
-            (record.path, record.request.kind, record.request.user) = (name.clone(), name.clone(), name);
+            (record.path, record.request.kind, record.request.user) =
+                (name.clone(), name.clone(), name);
             metrics.count(&record);
         }
         let page = metrics.render();
-        for name in ["webhook_tap_calls_total", "webhook_tap_call_duration_seconds_count"] {
+        for name in [
+            "webhook_tap_calls_total",
+            "webhook_tap_call_duration_seconds_count",
+        ] {
             let series: Vec<_> = page.lines().filter(|line| line.starts_with(name)).collect();
-            assert!(matches!(series[..], [only] if only.ends_with(" 1000000")), "{page}");
+            assert!(
+                matches!(series[..], [only] if only.ends_with(" 1000000")),
+                "{page}"
+            );
         }
     }
 }

@@ -61,14 +61,29 @@ impl Telemetry {
     /// Leaves the process's diagnostics to the test harness.
     #[cfg(test)]
     pub fn silent() -> Result<Self> {
-        Self::with(true, |_| Ok(sink::Sink::start(std::fs::File::create("/dev/null")?, false, Arc::default(), |_| {})?))
+        Self::with(true, |_| {
+            Ok(sink::Sink::start(
+                std::fs::File::create("/dev/null")?,
+                false,
+                Arc::default(),
+                |_| {},
+            )?)
+        })
     }
 
-    fn with(serve_metrics: bool, diagnostics: fn(Option<otlp::SpanQueue>) -> Result<sink::Sink>) -> Result<Self> {
+    fn with(
+        serve_metrics: bool,
+        diagnostics: fn(Option<otlp::SpanQueue>) -> Result<sink::Sink>,
+    ) -> Result<Self> {
         let losses = Arc::<Losses>::default();
         let mut otlp = otlp::Exporters::from_env(&losses)?;
         let sampler = Sampler::from_env(otlp.spans.is_some())?;
-        let metrics = Metrics::new(serve_metrics, otlp.metrics.take(), otlp.resource.clone(), &losses)?;
+        let metrics = Metrics::new(
+            serve_metrics,
+            otlp.metrics.take(),
+            otlp.resource.clone(),
+            &losses,
+        )?;
         let stderr = diagnostics(otlp.spans.clone().filter(|_| !sampler.is_off()))?;
         Ok(Self {
             metrics: Arc::new(metrics),
@@ -83,9 +98,16 @@ impl Telemetry {
     }
 
     /// Starts the thread that turns finished calls into records, and hands those on.
-    pub fn recorder(&mut self, log: Option<Log>, slow: Duration, listeners: Vec<Listener>) -> Result<Recorder> {
+    pub fn recorder(
+        &mut self,
+        log: Option<Log>,
+        slow: Duration,
+        listeners: Vec<Listener>,
+    ) -> Result<Recorder> {
         let outputs = recorder::Outputs {
-            log: log.map(|log| log.start(self.losses.log_lines.clone())).transpose()?,
+            log: log
+                .map(|log| log.start(self.losses.log_lines.clone()))
+                .transpose()?,
             spans: self.otlp.spans.clone().filter(|_| !self.sampler.is_off()),
             metrics: self.metrics.clone(),
             slow,
@@ -98,14 +120,21 @@ impl Telemetry {
 
     /// A log for records that were made elsewhere.
     pub fn log(&mut self, log: Log) -> Result<LogWriter> {
-        log.start(self.log_losses()).inspect(|writer| self.logs.push(writer.sink.clone()))
+        log.start(self.log_losses())
+            .inspect(|writer| self.logs.push(writer.sink.clone()))
     }
 
     /// To the file that the options name, or else to whoever connects to `port`.
-    pub fn capture(&mut self, options: &capture::Options, port: Option<u16>) -> Result<Option<Capture>> {
+    pub fn capture(
+        &mut self,
+        options: &capture::Options,
+        port: Option<u16>,
+    ) -> Result<Option<Capture>> {
         let lost = self.losses.captured_calls.clone();
-        self.capture =
-            port.map_or_else(|| options.open(lost.clone()), |port| options.serve(port, lost.clone()).map(Some))?;
+        self.capture = port.map_or_else(
+            || options.open(lost.clone()),
+            |port| options.serve(port, lost.clone()).map(Some),
+        )?;
         Ok(self.capture.clone())
     }
 
@@ -115,7 +144,8 @@ impl Telemetry {
 
     /// Before another program writes to the same terminal.
     pub fn flush_diagnostics(&self) {
-        self.stderr.flush(Instant::now() + Duration::from_millis(500));
+        self.stderr
+            .flush(Instant::now() + Duration::from_millis(500));
     }
 
     /// Writes and exports what is queued, and gives up on whatever is stuck.
@@ -124,10 +154,18 @@ impl Telemetry {
         for recorder in &self.recorders {
             recorder.finish(start + FLUSH_TIMEOUT / 2);
         }
-        self.logs.iter().for_each(|log| log.flush(start + FLUSH_TIMEOUT / 2));
+        self.logs
+            .iter()
+            .for_each(|log| log.flush(start + FLUSH_TIMEOUT / 2));
         self.capture.iter().for_each(Capture::flush);
-        self.otlp.finish(start + FLUSH_TIMEOUT, self.metrics.clone());
-        for (what, count) in self.losses.counts().into_iter().filter(|(_, count)| *count > 0) {
+        self.otlp
+            .finish(start + FLUSH_TIMEOUT, self.metrics.clone());
+        for (what, count) in self
+            .losses
+            .counts()
+            .into_iter()
+            .filter(|(_, count)| *count > 0)
+        {
             tracing::warn!("dropped {what}: {count}");
         }
         self.flush_diagnostics();
@@ -149,5 +187,8 @@ impl Losses {
 
 /// A variable that is set and not blank, as the OpenTelemetry specification reads them.
 fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+    std::env::var(name)
+        .ok()
+        .map(|value| value.trim().to_owned())
+        .filter(|value| !value.is_empty())
 }

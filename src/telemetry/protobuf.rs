@@ -94,7 +94,12 @@ mod tests {
             });
             out.fixed32(16, 0x301);
             let status = Some(Status { message, code: -2 });
-            let span = Span { start_time_unix_nano: u64::MAX - 1, status, flags: 0x301, ..Span::default() };
+            let span = Span {
+                start_time_unix_nano: u64::MAX - 1,
+                status,
+                flags: 0x301,
+                ..Span::default()
+            };
             assert!(out == span.encode_to_vec(), "{length}");
         }
     }

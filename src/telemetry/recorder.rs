@@ -58,20 +58,27 @@ impl Queue {
 impl Recorder {
     pub(super) fn start(mut outputs: Outputs, lost: Arc<AtomicU64>) -> std::io::Result<Self> {
         let log = outputs.log.as_ref().map(|log| log.sink.clone());
-        let shared = Arc::new(Shared { queue: Mutex::default(), changed: Condvar::new(), lost, log });
+        let shared = Arc::new(Shared {
+            queue: Mutex::default(),
+            changed: Condvar::new(),
+            lost,
+            log,
+        });
         let recorder = Self(shared.clone());
-        std::thread::Builder::new().name("record".into()).spawn(move || {
-            let mut jobs = Vec::new();
-            loop {
-                shared.next_batch(&mut jobs);
-                for job in jobs.drain(..) {
-                    if catch_unwind(AssertUnwindSafe(|| outputs.emit(job()))).is_err() {
-                        shared.lost.fetch_add(1, Relaxed);
+        std::thread::Builder::new()
+            .name("record".into())
+            .spawn(move || {
+                let mut jobs = Vec::new();
+                loop {
+                    shared.next_batch(&mut jobs);
+                    for job in jobs.drain(..) {
+                        if catch_unwind(AssertUnwindSafe(|| outputs.emit(job()))).is_err() {
+                            shared.lost.fetch_add(1, Relaxed);
+                        }
                     }
+                    outputs.log.iter_mut().for_each(log::Writer::send);
                 }
-                outputs.log.iter_mut().for_each(log::Writer::send);
-            }
-        })?;
+            })?;
         Ok(recorder)
     }
 
@@ -97,7 +104,10 @@ impl Recorder {
     pub fn finish(&self, deadline: Instant) {
         let timeout = deadline.saturating_duration_since(Instant::now());
         let busy = |queue: &mut Queue| queue.working || !queue.jobs.is_empty();
-        let waited = self.0.changed.wait_timeout_while(lock(&self.0.queue), timeout, busy);
+        let waited = self
+            .0
+            .changed
+            .wait_timeout_while(lock(&self.0.queue), timeout, busy);
         let unfinished = waited.unwrap_or_else(PoisonError::into_inner).0.jobs.len();
         self.0.lost.fetch_add(unfinished as u64, Relaxed);
         self.0.log.iter().for_each(|log| log.flush(deadline));
@@ -110,13 +120,18 @@ impl Shared {
         queue.working = false;
         self.changed.notify_all();
         loop {
-            let gathered = self.changed.wait_timeout_while(queue, GATHER, |queue| !queue.is_urgent());
+            let gathered = self
+                .changed
+                .wait_timeout_while(queue, GATHER, |queue| !queue.is_urgent());
             queue = gathered.unwrap_or_else(PoisonError::into_inner).0;
             if !queue.jobs.is_empty() {
                 break;
             }
             queue.is_parked = true;
-            queue = self.changed.wait_while(queue, |queue| queue.is_parked).unwrap_or_else(PoisonError::into_inner);
+            queue = self
+                .changed
+                .wait_while(queue, |queue| queue.is_parked)
+                .unwrap_or_else(PoisonError::into_inner);
         }
         std::mem::swap(&mut queue.jobs, jobs);
         (queue.bytes, queue.working) = (0, true);
@@ -129,10 +144,15 @@ impl Outputs {
         if let Some(log) = &mut self.log {
             log.add(&record);
         }
-        self.listeners.iter_mut().for_each(|listener| listener(&record));
-        let slow = record.timing.total_ms >= millis(self.slow) || record.notes.contains(&Note::NearDeadline);
+        self.listeners
+            .iter_mut()
+            .for_each(|listener| listener(&record));
+        let slow = record.timing.total_ms >= millis(self.slow)
+            || record.notes.contains(&Note::NearDeadline);
         if let Some(spans) = &self.spans
-            && (record.trace.sampled || slow || matches!(record.outcome, Outcome::Failed | Outcome::Denied))
+            && (record.trace.sampled
+                || slow
+                || matches!(record.outcome, Outcome::Failed | Outcome::Denied))
         {
             spans.add_call(&record);
         }

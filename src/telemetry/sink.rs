@@ -27,8 +27,11 @@ struct State {
 }
 
 pub fn style_of(stream: &impl IsTerminal) -> Style {
-    let plain = super::variable("NO_COLOR").is_some() || super::variable("TERM").as_deref() == Some("dumb");
-    Style { colour: stream.is_terminal() && !plain }
+    let plain =
+        super::variable("NO_COLOR").is_some() || super::variable("TERM").as_deref() == Some("dumb");
+    Style {
+        colour: stream.is_terminal() && !plain,
+    }
 }
 
 fn lines_in(bytes: &[u8]) -> u64 {
@@ -37,22 +40,33 @@ fn lines_in(bytes: &[u8]) -> u64 {
 
 impl Sink {
     /// `torn` says that the file ends in half a line. `failed` hears the first error of a run.
-    pub fn start(mut file: File, mut torn: bool, lost: Arc<AtomicU64>, failed: fn(&io::Error)) -> io::Result<Self> {
-        let shared = Arc::new(Shared { state: Mutex::default(), changed: Condvar::new(), lost });
+    pub fn start(
+        mut file: File,
+        mut torn: bool,
+        lost: Arc<AtomicU64>,
+        failed: fn(&io::Error),
+    ) -> io::Result<Self> {
+        let shared = Arc::new(Shared {
+            state: Mutex::default(),
+            changed: Condvar::new(),
+            lost,
+        });
         let sink = Self(shared.clone());
-        std::thread::Builder::new().name("write".into()).spawn(move || {
-            let (mut batch, mut failing) = (Vec::new(), false);
-            loop {
-                shared.exchange(&mut batch);
-                let mut rest = batch.as_slice();
-                let result = write_lines(&mut file, &mut rest, &mut torn);
-                shared.lost.fetch_add(lines_in(rest), Relaxed);
-                if let (Err(error), false) = (&result, failing) {
-                    failed(error);
+        std::thread::Builder::new()
+            .name("write".into())
+            .spawn(move || {
+                let (mut batch, mut failing) = (Vec::new(), false);
+                loop {
+                    shared.exchange(&mut batch);
+                    let mut rest = batch.as_slice();
+                    let result = write_lines(&mut file, &mut rest, &mut torn);
+                    shared.lost.fetch_add(lines_in(rest), Relaxed);
+                    if let (Err(error), false) = (&result, failing) {
+                        failed(error);
+                    }
+                    failing = result.is_err();
                 }
-                failing = result.is_err();
-            }
-        })?;
+            })?;
         Ok(sink)
     }
 
@@ -72,7 +86,10 @@ impl Sink {
     pub fn flush(&self, deadline: Instant) {
         let timeout = deadline.saturating_duration_since(Instant::now());
         let busy = |state: &mut State| state.writing || !state.queued.is_empty();
-        let waited = self.0.changed.wait_timeout_while(lock(&self.0.state), timeout, busy);
+        let waited = self
+            .0
+            .changed
+            .wait_timeout_while(lock(&self.0.state), timeout, busy);
         let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         self.0.lost.fetch_add(lines_in(&state.queued), Relaxed);
     }
@@ -86,8 +103,10 @@ impl Shared {
         let mut state = lock(&self.state);
         state.writing = false;
         self.changed.notify_all();
-        let mut state =
-            self.changed.wait_while(state, |state| state.queued.is_empty()).unwrap_or_else(PoisonError::into_inner);
+        let mut state = self
+            .changed
+            .wait_while(state, |state| state.queued.is_empty())
+            .unwrap_or_else(PoisonError::into_inner);
         std::mem::swap(&mut state.queued, batch);
         state.writing = true;
     }
@@ -109,7 +128,9 @@ fn write_lines(file: &mut File, rest: &mut &[u8], torn: &mut bool) -> io::Result
             }
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             // Whoever shares this pipe may have made it non-blocking.
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => std::thread::sleep(Duration::from_millis(10)),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                std::thread::sleep(Duration::from_millis(10))
+            }
             Err(error) => return Err(error),
         }
     }

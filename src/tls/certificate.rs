@@ -21,11 +21,17 @@ pub struct Certificate<'a> {
 
 impl<'a> Certificate<'a> {
     pub fn parse(der: &'a [u8]) -> Result<Self, Failure> {
-        let invalid = |why: &str| Cause::CertInvalid.because(format!("Go cannot parse the certificate: {why}"));
+        let invalid = |why: &str| {
+            Cause::CertInvalid.because(format!("Go cannot parse the certificate: {why}"))
+        };
         let Ok(([], x509)) = X509Certificate::from_der(der) else {
             return Err(invalid("it is not X.509"));
         };
-        if x509.raw_serial().first().is_some_and(|byte| byte & 0x80 != 0) {
+        if x509
+            .raw_serial()
+            .first()
+            .is_some_and(|byte| byte & 0x80 != 0)
+        {
             return Err(invalid("its serial number is negative"));
         }
         if x509.signature_algorithm != x509.tbs_certificate.signature {
@@ -36,7 +42,9 @@ impl<'a> Certificate<'a> {
         }
         for extension in x509.extensions() {
             let problem = match extension.parsed_extension() {
-                ParsedExtension::ParseError { .. } if go_reads(&extension.oid.to_id_string()) => "is malformed",
+                ParsedExtension::ParseError { .. } if go_reads(&extension.oid.to_id_string()) => {
+                    "is malformed"
+                }
                 ParsedExtension::AuthorityKeyIdentifier(_)
                 | ParsedExtension::SubjectKeyIdentifier(_)
                 | ParsedExtension::AuthorityInfoAccess(_)
@@ -51,7 +59,10 @@ impl<'a> Certificate<'a> {
                 }
                 _ => continue,
             };
-            return Err(invalid(&format!("its extension {} {problem}", extension.oid)));
+            return Err(invalid(&format!(
+                "its extension {} {problem}",
+                extension.oid
+            )));
         }
         Ok(Self { der, x509 })
     }
@@ -69,7 +80,11 @@ impl<'a> Certificate<'a> {
     }
 
     pub fn alternative_names(&self) -> &[GeneralName<'_>] {
-        self.x509.subject_alternative_name().ok().flatten().map_or(&[], |names| &names.value.general_names)
+        self.x509
+            .subject_alternative_name()
+            .ok()
+            .flatten()
+            .map_or(&[], |names| &names.value.general_names)
     }
 
     pub fn names_issuer(&self, issuer: &Certificate<'_>) -> bool {
@@ -78,43 +93,60 @@ impl<'a> Certificate<'a> {
 
     /// `role` says which certificate this is, as in "the CA".
     pub fn check_dates(&self, role: &str, now: Timestamp) -> Result<(), Failure> {
-        let not_before = Timestamp::from_second(self.x509.validity().not_before.timestamp()).unwrap_or(Timestamp::MAX);
+        let not_before = Timestamp::from_second(self.x509.validity().not_before.timestamp())
+            .unwrap_or(Timestamp::MAX);
         let gap = |other: Timestamp| show_duration(now.duration_since(other).unsigned_abs());
         let not_after = self.not_after();
         if now < not_before {
             let (subject, gap) = (self.subject(), gap(not_before));
-            return Err(Cause::CertNotYetValid
-                .because(format!("{role} {subject} is not yet valid: it starts at {not_before}, in {gap}")));
+            return Err(Cause::CertNotYetValid.because(format!(
+                "{role} {subject} is not yet valid: it starts at {not_before}, in {gap}"
+            )));
         }
         if now > not_after {
             let (subject, gap) = (self.subject(), gap(not_after));
-            return Err(Cause::CertExpired.because(format!("{role} {subject} expired at {not_after}, {gap} ago")));
+            return Err(Cause::CertExpired.because(format!(
+                "{role} {subject} expired at {not_after}, {gap} ago"
+            )));
         }
         Ok(())
     }
 
     pub fn check_critical_extensions(&self) -> Result<(), Failure> {
-        let unhandled = self.x509.extensions().iter().filter(|extension| extension.critical).find(|extension| {
-            match extension.parsed_extension() {
-                ParsedExtension::SubjectAlternativeName(names) => !names.general_names.iter().any(names::go_knows),
+        let unhandled = self
+            .x509
+            .extensions()
+            .iter()
+            .filter(|extension| extension.critical)
+            .find(|extension| match extension.parsed_extension() {
+                ParsedExtension::SubjectAlternativeName(names) => {
+                    !names.general_names.iter().any(names::go_knows)
+                }
                 ParsedExtension::NameConstraints(constraints) => {
-                    let subtrees = constraints.permitted_subtrees.iter().chain(&constraints.excluded_subtrees);
-                    !subtrees.flatten().all(|subtree| names::go_knows(&subtree.base))
+                    let subtrees = constraints
+                        .permitted_subtrees
+                        .iter()
+                        .chain(&constraints.excluded_subtrees);
+                    !subtrees
+                        .flatten()
+                        .all(|subtree| names::go_knows(&subtree.base))
                 }
                 _ => !go_reads(&extension.oid.to_id_string()),
-            }
-        });
+            });
         match unhandled {
-            Some(extension) => {
-                Err(self.invalid(&format!("has the critical extension {}, which Go does not handle", extension.oid)))
-            }
+            Some(extension) => Err(self.invalid(&format!(
+                "has the critical extension {}, which Go does not handle",
+                extension.oid
+            ))),
             None => Ok(()),
         }
     }
 
     /// Go applies extended key usages to every certificate of a chain, the root too.
     pub fn check_usage(&self, usage: Usage) -> Result<(), Failure> {
-        let Ok(Some(listed)) = self.x509.extended_key_usage() else { return Ok(()) };
+        let Ok(Some(listed)) = self.x509.extended_key_usage() else {
+            return Ok(());
+        };
         match usage {
             _ if listed.value.any => Ok(()),
             Usage::Server if !listed.value.server_auth => {
@@ -129,7 +161,12 @@ impl<'a> Certificate<'a> {
 
     /// `below` is the number of intermediates between this certificate and the leaf.
     pub fn check_may_sign(&self, is_root: bool, below: usize) -> Result<(), Failure> {
-        let constraints = self.x509.basic_constraints().ok().flatten().map(|found| found.value);
+        let constraints = self
+            .x509
+            .basic_constraints()
+            .ok()
+            .flatten()
+            .map(|found| found.value);
         let old_root = is_root && self.x509.version() != X509Version::V3;
         if !constraints.map_or(old_root, |constraints| constraints.ca) {
             return Err(self.invalid("signed a certificate, but is not marked CA:TRUE"));
@@ -141,24 +178,38 @@ impl<'a> Certificate<'a> {
             return Err(self.invalid("signed a certificate, but its key usage lacks keyCertSign"));
         }
         match constraints.and_then(|constraints| constraints.path_len_constraint) {
-            Some(limit) if below > limit as usize => {
-                Err(self.invalid(&format!("allows {limit} intermediates below it, and has {below}")))
-            }
+            Some(limit) if below > limit as usize => Err(self.invalid(&format!(
+                "allows {limit} intermediates below it, and has {below}"
+            ))),
             _ => Ok(()),
         }
     }
 
     /// Policy trees are not evaluated here, so a chain that depends on one is refused.
     pub fn check_needs_no_policy(&self) -> Result<(), Failure> {
-        let needs_policy = self.x509.extensions().iter().any(|extension| match extension.parsed_extension() {
-            ParsedExtension::PolicyConstraints(constraints) => constraints.require_explicit_policy.is_some(),
-            ParsedExtension::PolicyMappings(mappings) => (mappings.mappings.iter())
-                .flat_map(|mapping| [&mapping.issuer_domain_policy, &mapping.subject_domain_policy])
-                .any(|policy| policy.to_id_string() == "2.5.29.32.0"),
-            _ => false,
-        });
+        let needs_policy =
+            self.x509
+                .extensions()
+                .iter()
+                .any(|extension| match extension.parsed_extension() {
+                    ParsedExtension::PolicyConstraints(constraints) => {
+                        constraints.require_explicit_policy.is_some()
+                    }
+                    ParsedExtension::PolicyMappings(mappings) => (mappings.mappings.iter())
+                        .flat_map(|mapping| {
+                            [
+                                &mapping.issuer_domain_policy,
+                                &mapping.subject_domain_policy,
+                            ]
+                        })
+                        .any(|policy| policy.to_id_string() == "2.5.29.32.0"),
+                    _ => false,
+                });
         if needs_policy {
-            Err(our_limit(&format!("the certificate {} has policy constraints", self.subject())))
+            Err(our_limit(&format!(
+                "the certificate {} has policy constraints",
+                self.subject()
+            )))
         } else {
             Ok(())
         }
@@ -182,6 +233,8 @@ pub fn our_limit(what: &str) -> Failure {
 }
 
 fn go_reads(oid: &str) -> bool {
-    let arc = oid.strip_prefix("2.5.29.").and_then(|arc| arc.parse::<u8>().ok());
+    let arc = oid
+        .strip_prefix("2.5.29.")
+        .and_then(|arc| arc.parse::<u8>().ok());
     matches!(arc, Some(14 | 15 | 17 | 19 | 30..=33 | 35..=37 | 54)) || oid == "1.3.6.1.5.5.7.1.1"
 }

@@ -8,7 +8,9 @@ use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, Server
 use rustls::client::{ResolvesClientCert, Resumption};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::sign::CertifiedKey;
-use rustls::{AlertDescription as Alert, ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
+use rustls::{
+    AlertDescription as Alert, ClientConfig, DigitallySignedStruct, Error, SignatureScheme,
+};
 
 use super::certificate::Certificate;
 use super::verify::{into_rustls, out_of_rustls, whole_chain};
@@ -75,9 +77,15 @@ impl ClientTls {
 impl Handshake {
     /// The failure to report if the webhook asked for a client certificate and then gave up.
     pub fn client_certificate_refused(&self, how: &str) -> Option<Failure> {
-        let ours = if self.settings.identity.is_some() { "got ours" } else { "got none" };
+        let ours = if self.settings.identity.is_some() {
+            "got ours"
+        } else {
+            "got none"
+        };
         let detail = format!("the webhook asked for a client certificate, {ours}, and {how}");
-        self.asked_for_certificate.load(Ordering::Relaxed).then(|| Cause::TlsClientCertRequired.because(detail))
+        self.asked_for_certificate
+            .load(Ordering::Relaxed)
+            .then(|| Cause::TlsClientCertRequired.because(detail))
     }
 }
 
@@ -96,7 +104,9 @@ impl ServerCertVerifier for Handshake {
             expires: parsed.not_after(),
         });
         let verify = |bundle: &Current<Bundle>| {
-            let bundle = bundle.get().map_err(|missing| Cause::CertUnknownAuthority.because(missing))?;
+            let bundle = bundle
+                .get()
+                .map_err(|missing| Cause::CertUnknownAuthority.because(missing))?;
             bundle.verify_server(&whole_chain(leaf, rest), &name.to_str(), Timestamp::now())
         };
         let finding = match &self.settings.verification {
@@ -163,8 +173,8 @@ pub fn diagnose_webhook(error: &Error, handshake: &Handshake) -> Failure {
     match error {
         Error::AlertReceived(alert) => {
             let sent = format!("sent the alert {}", alert_name(*alert));
-            let could_be_ours =
-                is_about_certificate(*alert) || matches!(alert, Alert::HandshakeFailure | Alert::AccessDenied);
+            let could_be_ours = is_about_certificate(*alert)
+                || matches!(alert, Alert::HandshakeFailure | Alert::AccessDenied);
             if could_be_ours && let Some(failure) = handshake.client_certificate_refused(&sent) {
                 return failure;
             }
@@ -179,12 +189,12 @@ pub fn diagnose_webhook(error: &Error, handshake: &Handshake) -> Failure {
                 _ => Cause::TlsAlert.because(format!("the webhook {sent}")),
             }
         }
-        Error::PeerIncompatible(why) => {
-            Cause::TlsIncompatible.because(format!("the webhook chose TLS settings that we cannot use ({why:?})"))
-        }
-        Error::InvalidCertificate(why) => {
-            Cause::CertInvalid.because(format!("the webhook did not prove that it holds its certificate's key ({why})"))
-        }
+        Error::PeerIncompatible(why) => Cause::TlsIncompatible.because(format!(
+            "the webhook chose TLS settings that we cannot use ({why:?})"
+        )),
+        Error::InvalidCertificate(why) => Cause::CertInvalid.because(format!(
+            "the webhook did not prove that it holds its certificate's key ({why})"
+        )),
         other => Cause::TlsAlert.because(format!("the webhook broke the TLS protocol: {other}")),
     }
 }

@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result};
 use rcgen::{
-    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair,
-    KeyUsagePurpose,
+    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa,
+    KeyPair, KeyUsagePurpose,
 };
 use time::{Duration, OffsetDateTime};
 
@@ -25,7 +25,9 @@ impl Generated {
         }
         let params = |common_name: &str, names: &[String]| -> Result<CertificateParams> {
             let mut params = CertificateParams::new(names)?;
-            params.distinguished_name.push(DnType::CommonName, common_name);
+            params
+                .distinguished_name
+                .push(DnType::CommonName, common_name);
             // Backdated for clocks that differ. The pair lasts as long as the process does.
             params.not_before = OffsetDateTime::now_utc() - Duration::hours(1);
             params.not_after = OffsetDateTime::now_utc() + Duration::days(3650);
@@ -34,7 +36,10 @@ impl Generated {
         let mut ca = params(&format!("webhook-tap CA {:08x}", fastrand::u32(..)), &[])?;
         ca.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         ca.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-        let ca = CertifiedIssuer::self_signed(ca, KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)?;
+        let ca = CertifiedIssuer::self_signed(
+            ca,
+            KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?,
+        )?;
 
         let mut leaf = params("webhook-tap", names)?;
         leaf.is_ca = IsCa::ExplicitNoCa;
@@ -42,10 +47,17 @@ impl Generated {
         leaf.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
-        Ok(Self { certificate: leaf.signed_by(&key, &ca)?.pem(), ca: ca.pem(), key: key.serialize_pem() })
+        Ok(Self {
+            certificate: leaf.signed_by(&key, &ca)?.pem(),
+            ca: ca.pem(),
+            key: key.serialize_pem(),
+        })
     }
 
     pub fn identity(&self) -> Result<Identity> {
-        Identity::from_pem(("the generated certificate", self.certificate.as_bytes()), ("its key", self.key.as_bytes()))
+        Identity::from_pem(
+            ("the generated certificate", self.certificate.as_bytes()),
+            ("its key", self.key.as_bytes()),
+        )
     }
 }

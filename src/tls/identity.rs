@@ -20,16 +20,25 @@ pub struct Identity {
 
 impl Identity {
     /// Each half comes with the name to blame it by, such as `--tls-key tls.key`.
-    pub fn from_pem((chain_name, chain): (&str, &[u8]), (key_name, key): (&str, &[u8])) -> Result<Self> {
+    pub fn from_pem(
+        (chain_name, chain): (&str, &[u8]),
+        (key_name, key): (&str, &[u8]),
+    ) -> Result<Self> {
         let mut chain = pem::chain(chain).with_context(|| chain_name.to_owned())?;
         let key = pem::private_key(key).with_context(|| key_name.to_owned())?;
         let key = provider().key_provider.load_private_key(key).map_err(|_| {
             anyhow!("{key_name}: the key is damaged or of a kind that rustls cannot use; give an ECDSA or Ed25519 key, or RSA of at least 2048 bits")
         })?;
-        let parsed = chain.iter().map(|der| Certificate::parse(der)).collect::<Result<Vec<_>, _>>();
-        let parsed = parsed.map_err(|failure| anyhow!("{chain_name}: {}; issue it again", failure.detail))?;
+        let parsed = chain
+            .iter()
+            .map(|der| Certificate::parse(der))
+            .collect::<Result<Vec<_>, _>>();
+        let parsed = parsed
+            .map_err(|failure| anyhow!("{chain_name}: {}; issue it again", failure.detail))?;
         let public = key.public_key();
-        let holds_key = |certificate: &Certificate<'_>| public.as_deref() == Some(certificate.x509.public_key().raw);
+        let holds_key = |certificate: &Certificate<'_>| {
+            public.as_deref() == Some(certificate.x509.public_key().raw)
+        };
         let Some(position) = parsed.iter().position(holds_key) else {
             bail!(
                 "{key_name} does not match the certificate {} in {chain_name}; give the key that it was issued for",
@@ -46,7 +55,12 @@ impl Identity {
         }
         // TLS wants the leaf first, wherever the file has it.
         chain[..=position].rotate_right(1);
-        Ok(Self { key: Arc::new(CertifiedKey::new(chain, key)), expires, names, issuer })
+        Ok(Self {
+            key: Arc::new(CertifiedKey::new(chain, key)),
+            expires,
+            names,
+            issuer,
+        })
     }
 
     pub fn leaf(&self) -> &[u8] {
@@ -54,7 +68,11 @@ impl Identity {
     }
 
     pub fn verify(&self, bundle: &super::Bundle, host: &str) -> Result<(), Failure> {
-        bundle.verify_server(&self.key.cert.iter().map(AsRef::as_ref).collect::<Vec<_>>(), host, Timestamp::now())
+        bundle.verify_server(
+            &self.key.cert.iter().map(AsRef::as_ref).collect::<Vec<_>>(),
+            host,
+            Timestamp::now(),
+        )
     }
 
     /// What a caller that asked for `host` would hold against this certificate, whatever it trusts.

@@ -31,7 +31,9 @@ pub fn provider() -> Arc<CryptoProvider> {
         let mut provider = aws_lc_rs::default_provider();
         provider.kx_groups = vec![X25519MLKEM768, X25519, SECP256R1, SECP384R1, &p521::P521];
         // Go prefers AES-128, which is also the cheapest.
-        provider.cipher_suites.sort_by_key(|suite| suite.suite() != rustls::CipherSuite::TLS13_AES_128_GCM_SHA256);
+        provider
+            .cipher_suites
+            .sort_by_key(|suite| suite.suite() != rustls::CipherSuite::TLS13_AES_128_GCM_SHA256);
         Arc::new(provider)
     });
     PROVIDER.clone()
@@ -49,7 +51,9 @@ pub fn root_cause(mut error: &(dyn std::error::Error + 'static)) -> String {
             return failure.detail.clone();
         }
         // An I/O error's `source` skips the error that it wraps.
-        let wrapped = error.downcast_ref::<std::io::Error>().and_then(|io| io.get_ref());
+        let wrapped = error
+            .downcast_ref::<std::io::Error>()
+            .and_then(|io| io.get_ref());
         match wrapped.map(|inner| inner as _).or(error.source()) {
             Some(inner) => error = inner,
             None => return error.to_string(),

@@ -11,13 +11,18 @@ use crate::util::text::{capped, some_of};
 pub fn go_knows(name: &GeneralName<'_>) -> bool {
     matches!(
         name,
-        GeneralName::DNSName(_) | GeneralName::IPAddress(_) | GeneralName::RFC822Name(_) | GeneralName::URI(_)
+        GeneralName::DNSName(_)
+            | GeneralName::IPAddress(_)
+            | GeneralName::RFC822Name(_)
+            | GeneralName::URI(_)
     )
 }
 
 pub fn is_well_formed(name: &GeneralName<'_>) -> bool {
     match name {
-        GeneralName::DNSName(text) | GeneralName::RFC822Name(text) | GeneralName::URI(text) => text.is_ascii(),
+        GeneralName::DNSName(text) | GeneralName::RFC822Name(text) | GeneralName::URI(text) => {
+            text.is_ascii()
+        }
         GeneralName::IPAddress(bytes) => address(bytes).is_some(),
         GeneralName::Invalid(..) => false,
         _ => true,
@@ -26,7 +31,9 @@ pub fn is_well_formed(name: &GeneralName<'_>) -> bool {
 
 fn address(bytes: &[u8]) -> Option<IpAddr> {
     let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
-    v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok().map(|ip| ip.to_canonical())
+    v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from))
+        .ok()
+        .map(|ip| ip.to_canonical())
 }
 
 fn shown(name: &GeneralName<'_>) -> Option<String> {
@@ -39,23 +46,32 @@ fn shown(name: &GeneralName<'_>) -> Option<String> {
 
 /// The host names and addresses that a certificate is for.
 pub fn listed(certificate: &Certificate<'_>) -> Vec<String> {
-    certificate.alternative_names().iter().filter_map(shown).collect()
+    certificate
+        .alternative_names()
+        .iter()
+        .filter_map(shown)
+        .collect()
 }
 
 /// The Common Name never counts, and a wildcard stands for the whole first label.
 pub fn check_host(certificate: &Certificate<'_>, host: &str) -> Result<(), Failure> {
     let ip = host.parse::<IpAddr>().ok().map(|ip| ip.to_canonical());
-    let matches = certificate.alternative_names().iter().any(|name| match (name, ip) {
-        (GeneralName::IPAddress(bytes), Some(_)) => address(bytes) == ip,
-        (GeneralName::DNSName(pattern), None) => {
-            let host = host.strip_suffix('.').unwrap_or(host);
-            match (pattern.strip_prefix("*."), host.split_once('.')) {
-                (Some(parent), Some((_, host_parent))) => parent.eq_ignore_ascii_case(host_parent),
-                _ => pattern.eq_ignore_ascii_case(host),
+    let matches = certificate
+        .alternative_names()
+        .iter()
+        .any(|name| match (name, ip) {
+            (GeneralName::IPAddress(bytes), Some(_)) => address(bytes) == ip,
+            (GeneralName::DNSName(pattern), None) => {
+                let host = host.strip_suffix('.').unwrap_or(host);
+                match (pattern.strip_prefix("*."), host.split_once('.')) {
+                    (Some(parent), Some((_, host_parent))) => {
+                        parent.eq_ignore_ascii_case(host_parent)
+                    }
+                    _ => pattern.eq_ignore_ascii_case(host),
+                }
             }
-        }
-        _ => false,
-    });
+            _ => false,
+        });
     if matches {
         return Ok(());
     }
@@ -70,23 +86,40 @@ pub fn check_host(certificate: &Certificate<'_>, host: &str) -> Result<(), Failu
 
 /// A CA's constraints bind every name below it, not only the one that was dialled.
 pub fn check_constraints(ca: &Certificate<'_>, below: &Certificate<'_>) -> Result<(), Failure> {
-    let Ok(Some(constraints)) = ca.x509.name_constraints() else { return Ok(()) };
-    for name in below.alternative_names().iter().filter(|name| go_knows(name)) {
-        let verdicts = |subtrees: &Option<Vec<GeneralSubtree<'_>>>, excluding| -> Result<Vec<bool>, Failure> {
-            let bases = subtrees.iter().flatten().map(|subtree| &subtree.base);
-            let same_kind = bases.filter(|base| std::mem::discriminant(*base) == std::mem::discriminant(name));
-            same_kind.map(|base| covers(base, name, excluding)).collect()
-        };
+    let Ok(Some(constraints)) = ca.x509.name_constraints() else {
+        return Ok(());
+    };
+    for name in below
+        .alternative_names()
+        .iter()
+        .filter(|name| go_knows(name))
+    {
+        let verdicts =
+            |subtrees: &Option<Vec<GeneralSubtree<'_>>>, excluding| -> Result<Vec<bool>, Failure> {
+                let bases = subtrees.iter().flatten().map(|subtree| &subtree.base);
+                let same_kind = bases
+                    .filter(|base| std::mem::discriminant(*base) == std::mem::discriminant(name));
+                same_kind
+                    .map(|base| covers(base, name, excluding))
+                    .collect()
+            };
         let permitted = verdicts(&constraints.value.permitted_subtrees, false)?;
         let excluded = verdicts(&constraints.value.excluded_subtrees, true)?;
         if excluded.contains(&true) || !(permitted.is_empty() || permitted.contains(&true)) {
-            return Err(ca.invalid(&format!("has name constraints that rule out {}", shown(name).unwrap_or_default())));
+            return Err(ca.invalid(&format!(
+                "has name constraints that rule out {}",
+                shown(name).unwrap_or_default()
+            )));
         }
     }
     Ok(())
 }
 
-fn covers(constraint: &GeneralName<'_>, name: &GeneralName<'_>, excluding: bool) -> Result<bool, Failure> {
+fn covers(
+    constraint: &GeneralName<'_>,
+    name: &GeneralName<'_>,
+    excluding: bool,
+) -> Result<bool, Failure> {
     match (constraint, name) {
         (GeneralName::DNSName(constraint), GeneralName::DNSName(name)) => {
             let (constraint, name) = (constraint.to_ascii_lowercase(), name.to_ascii_lowercase());
@@ -96,12 +129,22 @@ fn covers(constraint: &GeneralName<'_>, name: &GeneralName<'_>, excluding: bool)
                 && name
                     .strip_prefix("*.")
                     .is_some_and(|rest| parent.split_once('.').is_some_and(|(_, own)| own == rest));
-            Ok(constraint.is_empty() || name == constraint || name.ends_with(&format!(".{parent}")) || reaches)
+            Ok(constraint.is_empty()
+                || name == constraint
+                || name.ends_with(&format!(".{parent}"))
+                || reaches)
         }
         (GeneralName::IPAddress(range), GeneralName::IPAddress(ip)) => {
             let (network, mask) = range.split_at(range.len() / 2);
-            Ok(network.len() == ip.len() && ip.iter().zip(network).zip(mask).all(|((a, b), mask)| a & mask == b & mask))
+            Ok(network.len() == ip.len()
+                && ip
+                    .iter()
+                    .zip(network)
+                    .zip(mask)
+                    .all(|((a, b), mask)| a & mask == b & mask))
         }
-        _ => Err(our_limit("a CA constrains the e-mail or URI names in the certificate")),
+        _ => Err(our_limit(
+            "a CA constrains the e-mail or URI names in the certificate",
+        )),
     }
 }

@@ -1,6 +1,8 @@
 //! Key exchange on P-521, which Go offers and aws-lc-rs implements, but rustls does not wire up.
 
-use aws_lc_rs::agreement::{ECDH_P521, EphemeralPrivateKey, PublicKey, UnparsedPublicKey, agree_ephemeral};
+use aws_lc_rs::agreement::{
+    ECDH_P521, EphemeralPrivateKey, PublicKey, UnparsedPublicKey, agree_ephemeral,
+};
 use rustls::crypto::{ActiveKeyExchange, SharedSecret, SupportedKxGroup};
 use rustls::{Error, NamedGroup, PeerMisbehaved};
 
@@ -15,8 +17,11 @@ struct Exchange {
 impl SupportedKxGroup for P521 {
     fn start(&self) -> Result<Box<dyn ActiveKeyExchange>, Error> {
         let random = aws_lc_rs::rand::SystemRandom::new();
-        let private = EphemeralPrivateKey::generate(&ECDH_P521, &random).map_err(|_| Error::FailedToGetRandomBytes)?;
-        let public = private.compute_public_key().map_err(|_| Error::FailedToGetRandomBytes)?;
+        let private = EphemeralPrivateKey::generate(&ECDH_P521, &random)
+            .map_err(|_| Error::FailedToGetRandomBytes)?;
+        let public = private
+            .compute_public_key()
+            .map_err(|_| Error::FailedToGetRandomBytes)?;
         Ok(Box::new(Exchange { private, public }))
     }
 
@@ -32,7 +37,12 @@ impl ActiveKeyExchange for Exchange {
         if peer.first() != Some(&UNCOMPRESSED_POINT) {
             return Err(invalid);
         }
-        agree_ephemeral(self.private, UnparsedPublicKey::new(&ECDH_P521, peer), invalid, |secret| Ok(secret.into()))
+        agree_ephemeral(
+            self.private,
+            UnparsedPublicKey::new(&ECDH_P521, peer),
+            invalid,
+            |secret| Ok(secret.into()),
+        )
     }
 
     fn pub_key(&self) -> &[u8] {

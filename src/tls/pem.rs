@@ -8,8 +8,13 @@ use crate::util::text;
 
 fn tidied(bytes: &[u8]) -> String {
     // `cat` joins files with no newline between them, and leaves the second one's BOM inside.
-    let text = text::decode(bytes).replace('\u{feff}', "").replace("-----BEGIN", "\n-----BEGIN");
-    let lines = text.split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty());
+    let text = text::decode(bytes)
+        .replace('\u{feff}', "")
+        .replace("-----BEGIN", "\n-----BEGIN");
+    let lines = text
+        .split(['\r', '\n'])
+        .map(str::trim)
+        .filter(|line| !line.is_empty());
     lines.flat_map(|line| [line, "\n"]).collect()
 }
 
@@ -18,8 +23,9 @@ fn blocks(bytes: &[u8]) -> Vec<Result<CertificateDer<'static>>> {
     const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
     let text = tidied(bytes);
     let decode = |(at, _)| {
-        CertificateDer::from_pem_slice(&text.as_bytes()[at..])
-            .map_err(|_| anyhow!("a CERTIFICATE block is cut short or is not base64; copy the file again"))
+        CertificateDer::from_pem_slice(&text.as_bytes()[at..]).map_err(|_| {
+            anyhow!("a CERTIFICATE block is cut short or is not base64; copy the file again")
+        })
     };
     text.match_indices(BEGIN).map(decode).collect()
 }
@@ -36,7 +42,11 @@ pub fn chain(bytes: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
 /// A CA bundle. As in Go, damaged blocks are passed over if a good one is left.
 pub fn bundle(bytes: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
     let good: Vec<_> = blocks(bytes).into_iter().flatten().collect();
-    if good.is_empty() { chain(bytes) } else { Ok(good) }
+    if good.is_empty() {
+        chain(bytes)
+    } else {
+        Ok(good)
+    }
 }
 
 pub fn private_key(bytes: &[u8]) -> Result<PrivateKeyDer<'static>> {
@@ -45,7 +55,10 @@ pub fn private_key(bytes: &[u8]) -> Result<PrivateKeyDer<'static>> {
         bail!("the key is encrypted; decrypt it with `openssl pkey -in FILE -out plain.key`");
     }
     if !text.contains("PRIVATE KEY-----") || text.contains("OPENSSH PRIVATE KEY") {
-        bail!("it holds no PKCS#1, PKCS#8 or SEC1 PRIVATE KEY block: {}", hint(bytes));
+        bail!(
+            "it holds no PKCS#1, PKCS#8 or SEC1 PRIVATE KEY block: {}",
+            hint(bytes)
+        );
     }
     PrivateKeyDer::from_pem_slice(text.as_bytes())
         .map_err(|_| anyhow!("a block in it is cut short or is not base64; copy the file again"))

@@ -55,7 +55,9 @@ impl<T> Current<T> {
                 drop(self.0.send_replace(Ok(Arc::new(value))));
                 tracing::info!("{} {source}", if had_one { "reloaded" } else { "loaded" });
             }
-            Err(error) if had_one => tracing::warn!("cannot reload, so the last good one stays in use: {error:#}"),
+            Err(error) if had_one => {
+                tracing::warn!("cannot reload, so the last good one stays in use: {error:#}")
+            }
             Err(error) => {
                 tracing::warn!("waiting for a certificate: {error:#}");
                 drop(self.0.send_replace(Err(format!("{error:#}"))));
@@ -73,16 +75,27 @@ pub struct FileSource {
 
 impl FileSource {
     pub fn new(flag: &str, path: &Path) -> Self {
-        Self { label: format!("{flag} {}", path.display()), path: path.to_owned() }
+        Self {
+            label: format!("{flag} {}", path.display()),
+            path: path.to_owned(),
+        }
     }
 
     pub fn read(&self) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        std::fs::File::open(&self.path).and_then(|file| file.take(MAX_FILE).read_to_end(&mut bytes)).map_err(
-            |error| anyhow!("{}: cannot read it: {error}; check the path, and that this user may read it", self.label),
-        )?;
+        std::fs::File::open(&self.path)
+            .and_then(|file| file.take(MAX_FILE).read_to_end(&mut bytes))
+            .map_err(|error| {
+                anyhow!(
+                    "{}: cannot read it: {error}; check the path, and that this user may read it",
+                    self.label
+                )
+            })?;
         if bytes.len() as u64 == MAX_FILE {
-            bail!("{}: it is too large to be a certificate or a key; check the path", self.label);
+            bail!(
+                "{}: it is too large to be a certificate or a key; check the path",
+                self.label
+            );
         }
         Ok(bytes)
     }
@@ -111,10 +124,14 @@ fn follow<T: Send + Sync + 'static>(
     load: fn(&[FileSource]) -> Result<T>,
 ) -> Result<Current<T>> {
     // A pipe, as from `<(…)`, can be read only once.
-    if files.iter().any(|file| file.path.metadata().is_ok_and(|found| !found.is_file())) {
+    if files
+        .iter()
+        .any(|file| file.path.metadata().is_ok_and(|found| !found.is_file()))
+    {
         return load(&files).map(Current::fixed);
     }
-    let snapshot = |files: &[FileSource]| -> Vec<_> { files.iter().map(|file| file.read().ok()).collect() };
+    let snapshot =
+        |files: &[FileSource]| -> Vec<_> { files.iter().map(|file| file.read().ok()).collect() };
     let mut seen = snapshot(&files);
     let current = match load(&files) {
         Ok(value) => Current::fixed(value),
@@ -127,15 +144,17 @@ fn follow<T: Send + Sync + 'static>(
     };
     let followed = current.clone();
     // A thread, because a volume that hangs must not hang the calls.
-    std::thread::Builder::new().name("reload".into()).spawn(move || {
-        loop {
-            std::thread::sleep(POLL);
-            let now = snapshot(&files);
-            if now != seen {
-                seen = now;
-                followed.offer(&files[0].label, load(&files));
+    std::thread::Builder::new()
+        .name("reload".into())
+        .spawn(move || {
+            loop {
+                std::thread::sleep(POLL);
+                let now = snapshot(&files);
+                if now != seen {
+                    seen = now;
+                    followed.offer(&files[0].label, load(&files));
+                }
             }
-        }
-    })?;
+        })?;
     Ok(current)
 }

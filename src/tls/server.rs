@@ -19,7 +19,8 @@ pub fn server_config(
     second: Option<Identity>,
     client_ca: Option<Current<Bundle>>,
 ) -> Result<Arc<ServerConfig>, Error> {
-    let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+    let builder =
+        ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
     let builder = match client_ca {
         Some(bundle) => builder.with_client_cert_verifier(Arc::new(bundle)),
         None => builder.with_no_client_auth(),
@@ -37,8 +38,15 @@ struct Served(Current<Identity>, Option<Identity>);
 
 impl ResolvesServerCert for Served {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        let second = self.1.as_ref().filter(|second| second.names.iter().any(|name| hello.server_name() == Some(name)));
-        second.map(|second| second.key.clone()).or_else(|| Some(self.0.get().ok()?.key.clone()))
+        let second = self.1.as_ref().filter(|second| {
+            second
+                .names
+                .iter()
+                .any(|name| hello.server_name() == Some(name))
+        });
+        second
+            .map(|second| second.key.clone())
+            .or_else(|| Some(self.0.get().ok()?.key.clone()))
     }
 }
 
@@ -54,7 +62,9 @@ impl ClientCertVerifier for Current<Bundle> {
         _: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
         let bundle = self.get().map_err(Error::General)?;
-        bundle.verify_client(&whole_chain(leaf, rest), Timestamp::now()).map_err(into_rustls)?;
+        bundle
+            .verify_client(&whole_chain(leaf, rest), Timestamp::now())
+            .map_err(into_rustls)?;
         Ok(ClientCertVerified::assertion())
     }
 

@@ -15,7 +15,9 @@ pub fn diagnose_caller(error: &io::Error, host: Option<&str>, ours: &Current<Ide
     let identity = match ours.get() {
         Ok(identity) => identity,
         Err(missing) => {
-            return Cause::CallerTlsFailed.because(format!("the proxy has no certificate to serve yet: {missing}"));
+            return Cause::CallerTlsFailed.because(format!(
+                "the proxy has no certificate to serve yet: {missing}"
+            ));
         }
     };
     Cause::CallerTlsFailed.because(match error_in(error) {

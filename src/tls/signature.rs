@@ -35,39 +35,55 @@ fn verifies(
 ) -> bool {
     let key = SubjectPublicKeyInfoDer::from(signer.x509.public_key().raw);
     let key = RawPublicKeyEntity::try_from(&key);
-    key.is_ok_and(|key| candidates.iter().any(|algorithm| key.verify_signature(*algorithm, message, signature).is_ok()))
+    key.is_ok_and(|key| {
+        candidates
+            .iter()
+            .any(|algorithm| key.verify_signature(*algorithm, message, signature).is_ok())
+    })
 }
 
 fn of_scheme(scheme: SignatureScheme) -> Algorithms {
     let mapping = provider().signature_verification_algorithms.mapping;
-    let found = mapping.iter().find(|(known, _)| *known == scheme && SCHEMES.contains(&scheme));
+    let found = mapping
+        .iter()
+        .find(|(known, _)| *known == scheme && SCHEMES.contains(&scheme));
     found.map_or(&[], |(_, algorithms)| algorithms)
 }
 
 pub fn check_signed_by(child: &Certificate<'_>, issuer: &Certificate<'_>) -> Result<(), Failure> {
     use SignatureScheme as Scheme;
     let algorithm = &child.x509.signature_algorithm;
-    let candidates: &[&dyn SignatureVerificationAlgorithm] = match algorithm.algorithm.to_id_string().as_str() {
-        "1.2.840.113549.1.1.11" => of_scheme(Scheme::RSA_PKCS1_SHA256),
-        "1.2.840.113549.1.1.12" => of_scheme(Scheme::RSA_PKCS1_SHA384),
-        "1.2.840.113549.1.1.13" => of_scheme(Scheme::RSA_PKCS1_SHA512),
-        "1.2.840.10045.4.3.2" => of_scheme(Scheme::ECDSA_NISTP256_SHA256),
-        "1.2.840.10045.4.3.3" => of_scheme(Scheme::ECDSA_NISTP384_SHA384),
-        "1.2.840.10045.4.3.4" => of_scheme(Scheme::ECDSA_NISTP521_SHA512),
-        "1.3.101.112" => of_scheme(Scheme::ED25519),
-        // Like Go, these take only a salt as long as the hash.
-        "1.2.840.113549.1.1.10" => &[
-            algorithms::RSA_PSS_2048_8192_SHA256_LEGACY_KEY,
-            algorithms::RSA_PSS_2048_8192_SHA384_LEGACY_KEY,
-            algorithms::RSA_PSS_2048_8192_SHA512_LEGACY_KEY,
-        ],
-        "1.2.840.113549.1.1.5" | "1.2.840.10045.4.1" => {
-            return Err(child.invalid("is signed with SHA-1, which Go refuses"));
-        }
-        other => return Err(child.invalid(&format!("is signed with the algorithm {other}, which Go refuses"))),
-    };
+    let candidates: &[&dyn SignatureVerificationAlgorithm] =
+        match algorithm.algorithm.to_id_string().as_str() {
+            "1.2.840.113549.1.1.11" => of_scheme(Scheme::RSA_PKCS1_SHA256),
+            "1.2.840.113549.1.1.12" => of_scheme(Scheme::RSA_PKCS1_SHA384),
+            "1.2.840.113549.1.1.13" => of_scheme(Scheme::RSA_PKCS1_SHA512),
+            "1.2.840.10045.4.3.2" => of_scheme(Scheme::ECDSA_NISTP256_SHA256),
+            "1.2.840.10045.4.3.3" => of_scheme(Scheme::ECDSA_NISTP384_SHA384),
+            "1.2.840.10045.4.3.4" => of_scheme(Scheme::ECDSA_NISTP521_SHA512),
+            "1.3.101.112" => of_scheme(Scheme::ED25519),
+            // Like Go, these take only a salt as long as the hash.
+            "1.2.840.113549.1.1.10" => &[
+                algorithms::RSA_PSS_2048_8192_SHA256_LEGACY_KEY,
+                algorithms::RSA_PSS_2048_8192_SHA384_LEGACY_KEY,
+                algorithms::RSA_PSS_2048_8192_SHA512_LEGACY_KEY,
+            ],
+            "1.2.840.113549.1.1.5" | "1.2.840.10045.4.1" => {
+                return Err(child.invalid("is signed with SHA-1, which Go refuses"));
+            }
+            other => {
+                return Err(child.invalid(&format!(
+                    "is signed with the algorithm {other}, which Go refuses"
+                )));
+            }
+        };
     check_key(issuer)?;
-    if verifies(issuer, candidates, child.x509.tbs_certificate.as_ref(), &child.x509.signature_value.data) {
+    if verifies(
+        issuer,
+        candidates,
+        child.x509.tbs_certificate.as_ref(),
+        &child.x509.signature_value.data,
+    ) {
         return Ok(());
     }
     Err(Cause::CertUnknownAuthority.because(format!(
@@ -77,13 +93,20 @@ pub fn check_signed_by(child: &Certificate<'_>, issuer: &Certificate<'_>) -> Res
 }
 
 pub fn check_key(certificate: &Certificate<'_>) -> Result<(), Failure> {
-    let Ok(PublicKey::RSA(key)) = certificate.x509.public_key().parsed() else { return Ok(()) };
+    let Ok(PublicKey::RSA(key)) = certificate.x509.public_key().parsed() else {
+        return Ok(());
+    };
     let modulus: Vec<_> = key.modulus.iter().skip_while(|byte| **byte == 0).collect();
-    match modulus.len() * 8 - modulus.first().map_or(0, |byte| byte.leading_zeros() as usize) {
+    match modulus.len() * 8
+        - modulus
+            .first()
+            .map_or(0, |byte| byte.leading_zeros() as usize)
+    {
         2048..=8192 => Ok(()),
-        bits @ 1024..2048 => {
-            Err(our_limit(&format!("the certificate {} has an RSA key of only {bits} bits", certificate.subject())))
-        }
+        bits @ 1024..2048 => Err(our_limit(&format!(
+            "the certificate {} has an RSA key of only {bits} bits",
+            certificate.subject()
+        ))),
         bits => Err(certificate.invalid(&format!("has an RSA key of {bits} bits"))),
     }
 }
@@ -106,7 +129,12 @@ pub fn check_handshake(
             &provider().signature_verification_algorithms,
         );
     }
-    if verifies(&certificate, of_scheme(signed.scheme), message, signed.signature()) {
+    if verifies(
+        &certificate,
+        of_scheme(signed.scheme),
+        message,
+        signed.signature(),
+    ) {
         Ok(HandshakeSignatureValid::assertion())
     } else {
         Err(CertificateError::BadSignature.into())

@@ -38,7 +38,10 @@ impl Bundle {
     /// For a `caBundle`, where Go has none of our patience with indentation and encodings.
     pub fn from_pem_as_go(bytes: &[u8]) -> Result<Self> {
         let bundle = Self::from_pem(bytes)?;
-        if !bytes.split(|byte| *byte == b'\n').any(|line| line.trim_ascii_end() == b"-----BEGIN CERTIFICATE-----") {
+        if !bytes
+            .split(|byte| *byte == b'\n')
+            .any(|line| line.trim_ascii_end() == b"-----BEGIN CERTIFICATE-----")
+        {
             bail!(
                 "Go finds a block only if -----BEGIN CERTIFICATE----- is alone on its line, with no indentation or BOM"
             );
@@ -55,21 +58,40 @@ impl Bundle {
     }
 
     fn of(certificates: Vec<CertificateDer<'static>>, is_system: bool) -> Self {
-        let subject = |der: &[u8]| Certificate::parse(der).ok().map(|root| root.x509.subject().as_raw().to_vec());
-        let roots = certificates.into_iter().filter_map(|der| subject(&der).map(|subject| (der, subject)));
-        Self { roots: roots.collect(), is_system }
+        let subject = |der: &[u8]| {
+            Certificate::parse(der)
+                .ok()
+                .map(|root| root.x509.subject().as_raw().to_vec())
+        };
+        let roots = certificates
+            .into_iter()
+            .filter_map(|der| subject(&der).map(|subject| (der, subject)));
+        Self {
+            roots: roots.collect(),
+            is_system,
+        }
     }
 
     fn parsed(&self) -> impl Iterator<Item = Certificate<'_>> {
-        self.roots.iter().filter_map(|(der, _)| Certificate::parse(der).ok())
+        self.roots
+            .iter()
+            .filter_map(|(der, _)| Certificate::parse(der).ok())
     }
 
     /// When the last of its certificates expires.
     pub fn expires(&self) -> Option<Timestamp> {
-        self.parsed().map(|root| root.not_after()).max().filter(|_| !self.is_system)
+        self.parsed()
+            .map(|root| root.not_after())
+            .max()
+            .filter(|_| !self.is_system)
     }
 
-    pub fn verify_server(&self, chain: &[&[u8]], host: &str, now: Timestamp) -> Result<(), Failure> {
+    pub fn verify_server(
+        &self,
+        chain: &[&[u8]],
+        host: &str,
+        now: Timestamp,
+    ) -> Result<(), Failure> {
         self.verify(chain, Usage::Server, Some(host), now)
     }
 
@@ -77,8 +99,17 @@ impl Bundle {
         self.verify(chain, Usage::Client, None, now)
     }
 
-    fn verify(&self, chain: &[&[u8]], usage: Usage, host: Option<&str>, now: Timestamp) -> Result<(), Failure> {
-        let presented = chain.iter().map(|der| Certificate::parse(der)).collect::<Result<Vec<_>, _>>()?;
+    fn verify(
+        &self,
+        chain: &[&[u8]],
+        usage: Usage,
+        host: Option<&str>,
+        now: Timestamp,
+    ) -> Result<(), Failure> {
+        let presented = chain
+            .iter()
+            .map(|der| Certificate::parse(der))
+            .collect::<Result<Vec<_>, _>>()?;
         let Some((leaf, intermediates)) = presented.split_first() else {
             return Err(Cause::CertInvalid.because("no certificate was presented"));
         };
@@ -86,10 +117,23 @@ impl Bundle {
         leaf.check_dates("the certificate", now)?;
         host.map_or(Ok(()), |host| names::check_host(leaf, host))?;
         if !self.roots.iter().any(|(der, _)| der.as_ref() == leaf.der) {
-            let is_named = |subject: &[u8]| presented.iter().any(|child| child.x509.issuer().as_raw() == subject);
+            let is_named = |subject: &[u8]| {
+                presented
+                    .iter()
+                    .any(|child| child.x509.issuer().as_raw() == subject)
+            };
             let roots = self.roots.iter().filter(|(_, subject)| is_named(subject));
-            let roots: Vec<_> = roots.filter_map(|(der, _)| Certificate::parse(der).ok()).collect();
-            let mut search = Search { bundle: self, roots: &roots, intermediates, usage, now, checks: 0 };
+            let roots: Vec<_> = roots
+                .filter_map(|(der, _)| Certificate::parse(der).ok())
+                .collect();
+            let mut search = Search {
+                bundle: self,
+                roots: &roots,
+                intermediates,
+                usage,
+                now,
+                checks: 0,
+            };
             search.extend(&mut vec![leaf])?;
             leaf.check_needs_no_policy()?;
         }
@@ -99,14 +143,27 @@ impl Bundle {
 
     fn lacks_issuer_of(&self, child: &Certificate<'_>) -> Failure {
         let origin = match child.names_issuer(child) {
-            true => format!("the certificate chain ends at the self-signed {}", child.subject()),
-            false => format!("the certificate {} was issued by {}", child.subject(), child.issuer()),
+            true => format!(
+                "the certificate chain ends at the self-signed {}",
+                child.subject()
+            ),
+            false => format!(
+                "the certificate {} was issued by {}",
+                child.subject(),
+                child.issuer()
+            ),
         };
         Cause::CertUnknownAuthority.because(if self.is_system {
-            format!("{origin}, which is not among the system's {} roots, and no CA bundle was given", self.roots.len())
+            format!(
+                "{origin}, which is not among the system's {} roots, and no CA bundle was given",
+                self.roots.len()
+            )
         } else {
             let subjects: Vec<_> = self.parsed().map(|root| root.subject()).collect();
-            format!("{origin}, but the CA bundle holds only {}", some_of(&subjects, 4))
+            format!(
+                "{origin}, but the CA bundle holds only {}",
+                some_of(&subjects, 4)
+            )
         })
     }
 }
@@ -126,8 +183,11 @@ impl<'a> Search<'a> {
         let child = path[path.len() - 1];
         let roots = self.roots.iter().map(|root| (root, true));
         let mut best: Option<Failure> = None;
-        for (issuer, is_root) in roots.chain(self.intermediates.iter().map(|other| (other, false))) {
-            if !child.names_issuer(issuer) || path.iter().any(|earlier| same_holder(earlier, issuer)) {
+        for (issuer, is_root) in roots.chain(self.intermediates.iter().map(|other| (other, false)))
+        {
+            if !child.names_issuer(issuer)
+                || path.iter().any(|earlier| same_holder(earlier, issuer))
+            {
                 continue;
             }
             self.checks += 1;
@@ -143,23 +203,38 @@ impl<'a> Search<'a> {
             match result {
                 Ok(()) => return Ok(()),
                 // An issuer that signed but is unfit says more than one that did not sign.
-                Err(failure) if best.is_none() || failure.cause != Cause::CertUnknownAuthority => best = Some(failure),
+                Err(failure) if best.is_none() || failure.cause != Cause::CertUnknownAuthority => {
+                    best = Some(failure)
+                }
                 Err(_) => {}
             }
         }
         Err(best.unwrap_or_else(|| self.bundle.lacks_issuer_of(child)))
     }
 
-    fn check_link(&self, path: &[&Certificate<'_>], issuer: &Certificate<'_>, is_root: bool) -> Result<(), Failure> {
+    fn check_link(
+        &self,
+        path: &[&Certificate<'_>],
+        issuer: &Certificate<'_>,
+        is_root: bool,
+    ) -> Result<(), Failure> {
         signature::check_signed_by(path[path.len() - 1], issuer)?;
         issuer.check_may_sign(is_root, path.len() - 1)?;
         issuer.check_critical_extensions()?;
-        issuer.check_dates(if is_root { "the bundle's CA" } else { "the intermediate CA" }, self.now)?;
+        issuer.check_dates(
+            if is_root {
+                "the bundle's CA"
+            } else {
+                "the intermediate CA"
+            },
+            self.now,
+        )?;
         issuer.check_usage(self.usage)?;
         if !is_root {
             issuer.check_needs_no_policy()?;
         }
-        path.iter().try_for_each(|below| names::check_constraints(issuer, below))
+        path.iter()
+            .try_for_each(|below| names::check_constraints(issuer, below))
     }
 }
 
@@ -176,11 +251,19 @@ pub fn into_rustls(failure: Failure) -> rustls::Error {
 
 pub fn out_of_rustls(error: &rustls::Error) -> Option<&Failure> {
     match error {
-        rustls::Error::InvalidCertificate(CertificateError::Other(OtherError(inner))) => inner.downcast_ref(),
+        rustls::Error::InvalidCertificate(CertificateError::Other(OtherError(inner))) => {
+            inner.downcast_ref()
+        }
         _ => None,
     }
 }
 
-pub fn whole_chain<'a>(leaf: &'a CertificateDer<'_>, rest: &'a [CertificateDer<'_>]) -> Vec<&'a [u8]> {
-    std::iter::once(leaf).chain(rest).map(AsRef::as_ref).collect()
+pub fn whole_chain<'a>(
+    leaf: &'a CertificateDer<'_>,
+    rest: &'a [CertificateDer<'_>],
+) -> Vec<&'a [u8]> {
+    std::iter::once(leaf)
+        .chain(rest)
+        .map(AsRef::as_ref)
+        .collect()
 }

@@ -31,14 +31,15 @@ pub async fn dial(target: &Target, progress: &Mutex<Progress>) -> Result<TcpStre
     lock(progress).address = addresses.first().copied();
     let connected = timeout(CONNECT_TIMEOUT, first_to_connect(&addresses)).await;
     let place = target.authority();
-    let socket =
-        connected.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())).map_err(|error| match error.kind() {
-            io::ErrorKind::ConnectionRefused => {
-                Cause::ConnectRefused.because(format!("nothing listens at {place}: the connection was refused"))
-            }
-            io::ErrorKind::TimedOut => {
-                Cause::ConnectTimeout.because(format!("nothing at {place} replied to the connection attempt"))
-            }
+    let socket = connected
+        .unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
+        .map_err(|error| match error.kind() {
+            io::ErrorKind::ConnectionRefused => Cause::ConnectRefused.because(format!(
+                "nothing listens at {place}: the connection was refused"
+            )),
+            io::ErrorKind::TimedOut => Cause::ConnectTimeout.because(format!(
+                "nothing at {place} replied to the connection attempt"
+            )),
             // The peer accepted and reset before the kernel had told us of the connection.
             io::ErrorKind::ConnectionReset => {
                 Cause::ConnectionReset.because(format!("{place} reset the connection as it opened"))
@@ -56,9 +57,9 @@ async fn resolve(target: &Target, progress: &Mutex<Progress>) -> Result<Vec<Sock
     }
     lock(progress).enter(Phase::Dns);
     let found = tokio::net::lookup_host((target.host.as_str(), target.port)).await;
-    found
-        .map(Iterator::collect)
-        .map_err(|error| Cause::DnsFailed.because(format!("the name {} did not resolve: {error}", target.host)))
+    found.map(Iterator::collect).map_err(|error| {
+        Cause::DnsFailed.because(format!("the name {} did not resolve: {error}", target.host))
+    })
 }
 
 /// Tries the addresses in order, without letting a silent one hold up the next.
@@ -72,7 +73,9 @@ async fn first_to_connect(addresses: &[SocketAddr]) -> io::Result<TcpStream> {
         match timeout(HEAD_START, attempts.next()).await {
             Ok(Some(Ok(socket))) => return Ok(socket),
             // A refusal says more than an address family that this host lacks.
-            Ok(Some(Err(new))) if error.is_none() || new.kind() == io::ErrorKind::ConnectionRefused => {
+            Ok(Some(Err(new)))
+                if error.is_none() || new.kind() == io::ErrorKind::ConnectionRefused =>
+            {
                 error = Some(new)
             }
             Ok(None) => return Err(error.unwrap_or_else(|| io::ErrorKind::AddrNotAvailable.into())),
@@ -85,10 +88,17 @@ pub async fn secure(
     socket: impl Stream,
     settings: &ClientTls,
 ) -> Result<(Box<dyn Plaintext>, Arc<Handshake>), Failure> {
-    let (config, handshake) = settings.begin().map_err(|error| Cause::TlsIncompatible.because(error.to_string()))?;
+    let (config, handshake) = settings
+        .begin()
+        .map_err(|error| Cause::TlsIncompatible.because(error.to_string()))?;
     let socket = CountingSocket::new(socket);
     let evidence = socket.evidence();
-    match timeout(HANDSHAKE_TIMEOUT, TlsConnector::from(config).connect(settings.server_name.clone(), socket)).await {
+    match timeout(
+        HANDSHAKE_TIMEOUT,
+        TlsConnector::from(config).connect(settings.server_name.clone(), socket),
+    )
+    .await
+    {
         Ok(Ok(mut stream)) => {
             stream.get_mut().1.set_buffer_limit(Some(UNSENT));
             Ok((Box::new(stream), handshake))
@@ -110,9 +120,15 @@ fn diagnose(error: &io::Error, evidence: &Evidence, handshake: &Handshake) -> Fa
         first[..shared].eq_ignore_ascii_case(&start[..shared])
     });
     match (first.as_slice(), tls::error_in(error)) {
-        ([] | [0x14..=0x17] | [0x14..=0x17, 0x03, ..], Some(error)) => tls::diagnose_webhook(error, handshake),
+        ([] | [0x14..=0x17] | [0x14..=0x17, 0x03, ..], Some(error)) => {
+            tls::diagnose_webhook(error, handshake)
+        }
         ([] | [0x14..=0x17] | [0x14..=0x17, 0x03, ..], None) => {
-            let how = if error.kind() == io::ErrorKind::ConnectionReset { "reset" } else { "closed" };
+            let how = if error.kind() == io::ErrorKind::ConnectionReset {
+                "reset"
+            } else {
+                "closed"
+            };
             handshake.client_certificate_refused(&format!("{how} the connection")).unwrap_or_else(|| {
                 let received = evidence.received();
                 Cause::TlsHandshakeClosed.because(format!(
@@ -120,17 +136,23 @@ fn diagnose(error: &io::Error, evidence: &Evidence, handshake: &Handshake) -> Fa
                 ))
             })
         }
-        _ if is_http => Cause::HttpInsteadOfHttps
-            .because(format!("the webhook answered our TLS hello in plain HTTP: {}", first_bytes(&first))),
-        _ => Cause::NotTls
-            .because(format!("the webhook answered our TLS hello with {}, which is not TLS", first_bytes(&first))),
+        _ if is_http => Cause::HttpInsteadOfHttps.because(format!(
+            "the webhook answered our TLS hello in plain HTTP: {}",
+            first_bytes(&first)
+        )),
+        _ => Cause::NotTls.because(format!(
+            "the webhook answered our TLS hello with {}, which is not TLS",
+            first_bytes(&first)
+        )),
     }
 }
 
 /// The certificates that a webhook presents when asked for `name`, to be verified later.
 pub async fn served_by(stream: impl Stream, name: &str) -> Result<tls::Served, Failure> {
-    let server_name =
-        name.to_owned().try_into().map_err(|_| Cause::DnsFailed.because(format!("{name:?} is not a host name")))?;
+    let server_name = name
+        .to_owned()
+        .try_into()
+        .map_err(|_| Cause::DnsFailed.because(format!("{name:?} is not a host name")))?;
     let settings = ClientTls {
         server_name,
         verification: tls::Verification::Compare(tls::Current::waiting(String::new())),
@@ -138,14 +160,26 @@ pub async fn served_by(stream: impl Stream, name: &str) -> Result<tls::Served, F
     };
     let (mut stream, handshake) = secure(stream, &settings).await?;
     let _ = tokio::io::AsyncWriteExt::shutdown(&mut stream).await;
-    handshake.served.get().cloned().ok_or_else(|| Cause::CertInvalid.because("no certificate was presented"))
+    handshake
+        .served
+        .get()
+        .cloned()
+        .ok_or_else(|| Cause::CertInvalid.because("no certificate was presented"))
 }
 
 /// Whether a port that we were told to send plain HTTP to answers a TLS hello in kind.
 pub async fn speaks_tls(target: &Target) -> Option<bool> {
     const TIMEOUT: Duration = Duration::from_millis(300);
-    let socket = CountingSocket::new(timeout(TIMEOUT, dial(target, &Mutex::default())).await.ok()?.ok()?);
+    let socket = CountingSocket::new(
+        timeout(TIMEOUT, dial(target, &Mutex::default()))
+            .await
+            .ok()?
+            .ok()?,
+    );
     let evidence = socket.evidence();
     let _ = timeout(TIMEOUT, served_by(socket, &target.host)).await;
-    Some(matches!(evidence.first_bytes()[..], [0x15 | 0x16, 0x03, ..]))
+    Some(matches!(
+        evidence.first_bytes()[..],
+        [0x15 | 0x16, 0x03, ..]
+    ))
 }

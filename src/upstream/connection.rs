@@ -29,12 +29,18 @@ impl Connection {
         self.responses.received = 0;
         progress.address = self.address;
         progress.idled = self.idle_since.map(|since| since.elapsed());
-        progress.finding = self.handshake.as_ref().and_then(|handshake| handshake.finding.get().cloned());
+        progress.finding = self
+            .handshake
+            .as_ref()
+            .and_then(|handshake| handshake.finding.get().cloned());
         progress.enter(Phase::Send);
     }
 
     pub fn is_reusable(&self) -> bool {
-        let has_finding = self.handshake.as_ref().is_some_and(|handshake| handshake.finding.get().is_some());
+        let has_finding = self
+            .handshake
+            .as_ref()
+            .is_some_and(|handshake| handshake.finding.get().is_some());
         !has_finding || self.opened.elapsed() <= FINDING_LIFE
     }
 
@@ -49,20 +55,26 @@ impl Connection {
             (Ending::Unreadable(Unreadable::Tls), Some(_)) => {
                 Cause::MalformedHttp.because("the webhook's answer is TLS inside TLS, not HTTP")
             }
-            (Ending::Unreadable(Unreadable::Malformed(why)), _) => {
-                Cause::MalformedHttp.because(format!("the webhook's answer is not HTTP that Go accepts: {why}"))
+            (Ending::Unreadable(Unreadable::Malformed(why)), _) => Cause::MalformedHttp.because(
+                format!("the webhook's answer is not HTTP that Go accepts: {why}"),
+            ),
+            (Ending::Reset, _) => {
+                Cause::ConnectionReset.because(format!("the webhook reset the connection {when}"))
             }
-            (Ending::Reset, _) => Cause::ConnectionReset.because(format!("the webhook reset the connection {when}")),
-            (Ending::Other(why), _) => {
-                Cause::ConnectionReset.because(format!("the connection to the webhook broke {when}: {why}"))
-            }
-            _ if progress.received == 0 => {
-                Cause::EofBeforeResponse.because(format!("the webhook closed the connection {when}, without answering"))
-            }
+            (Ending::Other(why), _) => Cause::ConnectionReset
+                .because(format!("the connection to the webhook broke {when}: {why}")),
+            _ if progress.received == 0 => Cause::EofBeforeResponse.because(format!(
+                "the webhook closed the connection {when}, without answering"
+            )),
             _ => {
-                let part = if progress.status.is_some() { "body" } else { "headers" };
-                Cause::EofInResponse
-                    .because(format!("the webhook closed the connection {when}, in the middle of its answer's {part}"))
+                let part = if progress.status.is_some() {
+                    "body"
+                } else {
+                    "headers"
+                };
+                Cause::EofInResponse.because(format!(
+                    "the webhook closed the connection {when}, in the middle of its answer's {part}"
+                ))
             }
         }
     }

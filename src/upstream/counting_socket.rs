@@ -22,7 +22,10 @@ impl Evidence {
     }
 
     pub fn first_bytes(&self) -> Vec<u8> {
-        self.first.iter().map_while(|byte| byte.get().copied()).collect()
+        self.first
+            .iter()
+            .map_while(|byte| byte.get().copied())
+            .collect()
     }
 }
 
@@ -34,7 +37,11 @@ pub struct CountingSocket<S> {
 
 impl<S> CountingSocket<S> {
     pub fn new(socket: S) -> Self {
-        Self { socket, evidence: Arc::default(), write_error: None }
+        Self {
+            socket,
+            evidence: Arc::default(),
+            write_error: None,
+        }
     }
 
     pub fn evidence(&self) -> Arc<Evidence> {
@@ -45,7 +52,12 @@ impl<S> CountingSocket<S> {
     /// the failed write is set aside so that its last words are still read.
     fn forgive(&mut self, result: io::Result<usize>, offered: usize) -> io::Result<usize> {
         match result {
-            Err(error) if matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) => {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset
+                ) =>
+            {
                 self.write_error.get_or_insert(error.kind());
                 Ok(offered)
             }
@@ -55,7 +67,11 @@ impl<S> CountingSocket<S> {
 }
 
 impl<S: AsyncRead + Unpin> AsyncRead for CountingSocket<S> {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         let before = buf.filled().len();
         ready!(Pin::new(&mut self.socket).poll_read(cx, buf))?;
         let fresh = &buf.filled()[before..];
@@ -63,8 +79,17 @@ impl<S: AsyncRead + Unpin> AsyncRead for CountingSocket<S> {
         if fresh.is_empty() && self.write_error == Some(io::ErrorKind::ConnectionReset) {
             return Poll::Ready(Err(io::ErrorKind::ConnectionReset.into()));
         }
-        let earlier = self.evidence.received.fetch_add(fresh.len() as u64, Relaxed);
-        for (slot, byte) in self.evidence.first.iter().skip(earlier.min(FIRST_BYTES as u64) as usize).zip(fresh) {
+        let earlier = self
+            .evidence
+            .received
+            .fetch_add(fresh.len() as u64, Relaxed);
+        for (slot, byte) in self
+            .evidence
+            .first
+            .iter()
+            .skip(earlier.min(FIRST_BYTES as u64) as usize)
+            .zip(fresh)
+        {
             let _ = slot.set(*byte);
         }
         Poll::Ready(Ok(()))
@@ -72,7 +97,11 @@ impl<S: AsyncRead + Unpin> AsyncRead for CountingSocket<S> {
 }
 
 impl<S: AsyncWrite + Unpin> AsyncWrite for CountingSocket<S> {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
         let result = ready!(Pin::new(&mut self.socket).poll_write(cx, buf));
         Poll::Ready(self.forgive(result, buf.len()))
     }

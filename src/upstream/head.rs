@@ -56,19 +56,26 @@ impl HeadReader {
         self.partial.reserve(bytes.len().min(512));
         while !bytes.is_empty() {
             let end = memchr::memchr(b'\n', bytes).map_or(bytes.len(), |end| end + 1);
-            self.partial.extend_from_slice(bytes.split_off(..end).unwrap_or_default());
+            self.partial
+                .extend_from_slice(bytes.split_off(..end).unwrap_or_default());
             match self.partial[..] {
                 [0x15 | 0x16, 0x03, ..] => return Err(Unreadable::Tls),
                 _ if self.partial.len() > MAX_BYTES => {
-                    return Err(Unreadable::Malformed("its headers are larger than 10 MiB".into()));
+                    return Err(Unreadable::Malformed(
+                        "its headers are larger than 10 MiB".into(),
+                    ));
                 }
                 [.., b'\n'] if !self.is_past_status => {
-                    StatusLine::parse(without_line_end(&self.partial)).map_err(Unreadable::Malformed)?;
+                    StatusLine::parse(without_line_end(&self.partial))
+                        .map_err(Unreadable::Malformed)?;
                     self.is_past_status = true;
                 }
                 [.., b'\n', b'\n'] | [.., b'\n', b'\r', b'\n'] => {
-                    let head = parse(std::mem::take(self).partial.into()).map_err(Unreadable::Malformed)?;
-                    if !head.parts.status.is_informational() || head.parts.status == StatusCode::SWITCHING_PROTOCOLS {
+                    let head = parse(std::mem::take(self).partial.into())
+                        .map_err(Unreadable::Malformed)?;
+                    if !head.parts.status.is_informational()
+                        || head.parts.status == StatusCode::SWITCHING_PROTOCOLS
+                    {
                         return Ok(Some(head));
                     }
                 }
@@ -81,7 +88,10 @@ impl HeadReader {
     /// At the end of the input: why what came could not even be the start of a head.
     pub fn fault(&self) -> Option<Unreadable> {
         let may_be_http = b"HTTP/".starts_with(&self.partial[..self.partial.len().min(5)]);
-        StatusLine::parse(&self.partial).err().filter(|_| !may_be_http).map(Unreadable::Malformed)
+        StatusLine::parse(&self.partial)
+            .err()
+            .filter(|_| !may_be_http)
+            .map(Unreadable::Malformed)
     }
 }
 
@@ -95,22 +105,45 @@ struct StatusLine<'a> {
 impl<'a> StatusLine<'a> {
     fn parse(line: &'a [u8]) -> Result<Self, String> {
         let malformed = || format!("it starts with {}, not a status line", first_bytes(line));
-        let [b'H', b'T', b'T', b'P', b'/', major @ b'0'..=b'9', b'.', minor @ b'0'..=b'9', b' ', rest @ ..] = line
+        let [
+            b'H',
+            b'T',
+            b'T',
+            b'P',
+            b'/',
+            major @ b'0'..=b'9',
+            b'.',
+            minor @ b'0'..=b'9',
+            b' ',
+            rest @ ..,
+        ] = line
         else {
             return Err(malformed());
         };
         let spaces = rest.iter().take_while(|byte| **byte == b' ').count();
         let mut words = rest[spaces..].splitn(2, |byte| *byte == b' ');
-        let code = StatusCode::from_bytes(words.next().unwrap_or_default()).map_err(|_| malformed())?;
-        Ok(Self { code, reason: words.next().unwrap_or_default(), modern: (*major, *minor) >= (b'1', b'1') })
+        let code =
+            StatusCode::from_bytes(words.next().unwrap_or_default()).map_err(|_| malformed())?;
+        Ok(Self {
+            code,
+            reason: words.next().unwrap_or_default(),
+            modern: (*major, *minor) >= (b'1', b'1'),
+        })
     }
 
     fn parts(&self) -> response::Parts {
         let (mut parts, ()) = Response::new(()).into_parts();
         parts.status = self.code;
         if self.code.canonical_reason().map(str::as_bytes) != Some(self.reason) {
-            let printable: Vec<u8> = self.reason.iter().copied().filter(|byte| matches!(byte, b' '..=b'~')).collect();
-            ReasonPhrase::try_from(printable).into_iter().for_each(|reason| drop(parts.extensions.insert(reason)));
+            let printable: Vec<u8> = self
+                .reason
+                .iter()
+                .copied()
+                .filter(|byte| matches!(byte, b' '..=b'~'))
+                .collect();
+            ReasonPhrase::try_from(printable)
+                .into_iter()
+                .for_each(|reason| drop(parts.extensions.insert(reason)));
         }
         parts
     }
@@ -128,10 +161,18 @@ struct Transfer {
 
 impl Transfer {
     /// Returns whether the header is passed on as it is.
-    fn note(&mut self, name: &HeaderName, value: &HeaderValue, modern: bool) -> Result<bool, String> {
+    fn note(
+        &mut self,
+        name: &HeaderName,
+        value: &HeaderValue,
+        modern: bool,
+    ) -> Result<bool, String> {
         let shown = || first_bytes(value.as_bytes());
         let lists = |word: &str| {
-            value.as_bytes().split(|byte| *byte == b',').any(|item| trimmed(item).eq_ignore_ascii_case(word.as_bytes()))
+            value
+                .as_bytes()
+                .split(|byte| *byte == b',')
+                .any(|item| trimmed(item).eq_ignore_ascii_case(word.as_bytes()))
         };
         if name == header::TRANSFER_ENCODING {
             let is_chunked = value.as_bytes().eq_ignore_ascii_case(b"chunked");
@@ -144,12 +185,18 @@ impl Transfer {
             return Ok(false);
         } else if name == header::CONTENT_LENGTH {
             let is_first = self.length.is_none();
-            if number(value).is_none() || self.length.get_or_insert_with(|| value.clone()) != value {
-                return Err(format!("its Content-Length {} is not one plain number", shown()));
+            if number(value).is_none() || self.length.get_or_insert_with(|| value.clone()) != value
+            {
+                return Err(format!(
+                    "its Content-Length {} is not one plain number",
+                    shown()
+                ));
             }
             return Ok(is_first);
         } else if name == header::TRAILER {
-            self.bad_trailer |= ["content-length", "transfer-encoding", "trailer"].into_iter().any(lists);
+            self.bad_trailer |= ["content-length", "transfer-encoding", "trailer"]
+                .into_iter()
+                .any(lists);
         } else if name == header::CONNECTION {
             self.close |= lists("close");
             self.keep_alive |= lists("keep-alive");
@@ -160,7 +207,10 @@ impl Transfer {
 
 /// Reads a whole head.
 pub fn parse(text: Bytes) -> Result<Head, String> {
-    let mut lines = text.split_inclusive(|byte| *byte == b'\n').map(without_line_end).peekable();
+    let mut lines = text
+        .split_inclusive(|byte| *byte == b'\n')
+        .map(without_line_end)
+        .peekable();
     let status = StatusLine::parse(lines.next().unwrap_or_default())?;
     let (mut parts, mut transfer) = (status.parts(), Transfer::default());
     parts.headers.reserve(6);
@@ -168,9 +218,15 @@ pub fn parse(text: Bytes) -> Result<Head, String> {
         let colon = line.iter().position(|byte| *byte == b':');
         let written = &line[..colon.unwrap_or(line.len())];
         let name = HeaderName::from_bytes(written).ok();
-        let is_spaced = || written.first().is_some_and(is_token) && written.iter().all(|b| is_token(b) || *b == b' ');
+        let is_spaced = || {
+            written.first().is_some_and(is_token)
+                && written.iter().all(|b| is_token(b) || *b == b' ')
+        };
         if colon.is_none() || (name.is_none() && !is_spaced()) {
-            return Err(format!("a header line starts with {}", first_bytes(written)));
+            return Err(format!(
+                "a header line starts with {}",
+                first_bytes(written)
+            ));
         }
         let mut value = Cow::Borrowed(trimmed(&line[written.len() + 1..]));
         while let Some(folded) = lines.next_if(|next| matches!(next.first(), Some(b' ' | b'\t'))) {
@@ -181,22 +237,31 @@ pub fn parse(text: Bytes) -> Result<Head, String> {
             Cow::Borrowed(value) => HeaderValue::from_maybe_shared(text.slice_ref(value)),
             Cow::Owned(value) => HeaderValue::from_bytes(trimmed(&value)),
         };
-        let value = value.map_err(|_| format!("the header {} holds a control character", first_bytes(written)))?;
+        let value = value.map_err(|_| {
+            format!(
+                "the header {} holds a control character",
+                first_bytes(written)
+            )
+        })?;
         let name = match name {
             Some(name) => transfer.note(&name, &value, status.modern)?.then_some(name),
             // To Go, `Content-Length : 5` is some other header. Passing it on without the space
             // would give it a meaning that it did not have.
-            None => HeaderName::from_bytes(trimmed(written)).ok().filter(|name| !BEARING.contains(name)),
+            None => HeaderName::from_bytes(trimmed(written))
+                .ok()
+                .filter(|name| !BEARING.contains(name)),
         };
         let has_room = parts.headers.len() < MAX_HEADERS;
-        if let Some(name) =
-            name.filter(|name| has_room || (BEARING.contains(name) && !parts.headers.contains_key(name)))
-        {
+        if let Some(name) = name.filter(|name| {
+            has_room || (BEARING.contains(name) && !parts.headers.contains_key(name))
+        }) {
             parts.headers.append(name, value);
         }
     }
     let framing = match (transfer.chunked, transfer.length.as_ref().and_then(number)) {
-        (true, _) if transfer.bad_trailer => return Err("it announces a framing header as a trailer".into()),
+        (true, _) if transfer.bad_trailer => {
+            return Err("it announces a framing header as a trailer".into());
+        }
         (true, _) => {
             parts.headers.remove(header::CONTENT_LENGTH);
             Framing::Chunked(Box::default())
@@ -204,11 +269,18 @@ pub fn parse(text: Bytes) -> Result<Head, String> {
         (false, Some(length)) => Framing::Length(length),
         (false, None) => Framing::UntilClose,
     };
-    Ok(Head { parts, framing, keeps_alive: !transfer.close && (status.modern || transfer.keep_alive) })
+    Ok(Head {
+        parts,
+        framing,
+        keeps_alive: !transfer.close && (status.modern || transfer.keep_alive),
+    })
 }
 
 fn number(value: &HeaderValue) -> Option<u64> {
-    let digits = value.to_str().ok().filter(|text| text.bytes().all(|byte| byte.is_ascii_digit()))?;
+    let digits = value
+        .to_str()
+        .ok()
+        .filter(|text| text.bytes().all(|byte| byte.is_ascii_digit()))?;
     digits.parse::<i64>().ok().map(i64::unsigned_abs)
 }
 

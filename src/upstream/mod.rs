@@ -79,7 +79,11 @@ impl Upstream {
     }
 
     /// Sends a request and waits for the head of the answer.
-    pub async fn send(self: &Arc<Self>, request: Request<Body>, progress: &Mutex<Progress>) -> Result<Reply, Failure> {
+    pub async fn send(
+        self: &Arc<Self>,
+        request: Request<Body>,
+        progress: &Mutex<Progress>,
+    ) -> Result<Reply, Failure> {
         let result = self.exchange(request, progress).await;
         if self.tls.is_some() || self.speaks_plain_http.load(Relaxed) {
             return result;
@@ -87,10 +91,21 @@ impl Upstream {
         // A TLS server that is sent plain HTTP answers 400 or hangs up, so only a hello can tell.
         let suspect = match &result {
             Ok(reply) => reply.head.status == http::StatusCode::BAD_REQUEST,
-            Err(failure) if matches!(failure.cause, Cause::EofBeforeResponse | Cause::ConnectionReset) => true,
+            Err(failure)
+                if matches!(
+                    failure.cause,
+                    Cause::EofBeforeResponse | Cause::ConnectionReset
+                ) =>
+            {
+                true
+            }
             Err(_) => return result,
         };
-        match if suspect { Box::pin(connect::speaks_tls(&self.target)).await } else { Some(false) } {
+        match if suspect {
+            Box::pin(connect::speaks_tls(&self.target)).await
+        } else {
+            Some(false)
+        } {
             Some(true) => return Err(connection::speaks_tls()),
             Some(false) => self.speaks_plain_http.store(true, Relaxed),
             None => {}
@@ -98,7 +113,11 @@ impl Upstream {
         result
     }
 
-    async fn exchange(self: &Arc<Self>, request: Request<Body>, progress: &Mutex<Progress>) -> Result<Reply, Failure> {
+    async fn exchange(
+        self: &Arc<Self>,
+        request: Request<Body>,
+        progress: &Mutex<Progress>,
+    ) -> Result<Reply, Failure> {
         let mut connection = match self.take_idle() {
             Some(connection) => connection,
             None => Box::pin(self.open(progress)).await?,
@@ -159,14 +178,18 @@ impl Upstream {
             Some(settings) => {
                 lock(progress).enter(Phase::Tls);
                 let (stream, handshake) = connect::secure(socket, settings).await?;
-                *lock(&self.certificate_expires) = handshake.served.get().map(|served| served.expires);
+                *lock(&self.certificate_expires) =
+                    handshake.served.get().map(|served| served.expires);
                 (stream, Some(handshake))
             }
             None => (Box::new(BufReader::new(CountingSocket::new(socket))), None),
         };
         Ok(Connection {
             id: self.opened.fetch_add(1, Relaxed),
-            responses: ResponseReader { stream, received: 0 },
+            responses: ResponseReader {
+                stream,
+                received: 0,
+            },
             handshake,
             address: lock(progress).address,
             opened: Instant::now(),
@@ -189,15 +212,20 @@ async fn tend_idle(upstream: Weak<Upstream>, alarm: Arc<Alarm>) {
     const PERIOD: Duration = Duration::from_secs(2);
     loop {
         let _ = tokio::time::timeout(PERIOD, alarm.0.notified()).await;
-        let Some(upstream) = upstream.upgrade() else { return };
+        let Some(upstream) = upstream.upgrade() else {
+            return;
+        };
         let is_fresh = |since: Instant| since.elapsed() + PERIOD < IDLE_TIMEOUT;
-        lock(&upstream.idle).retain_mut(|idle| idle.idle_since.is_some_and(is_fresh) && upstream.is_usable(idle));
+        lock(&upstream.idle)
+            .retain_mut(|idle| idle.idle_since.is_some_and(is_fresh) && upstream.is_usable(idle));
     }
 }
 
 /// Go's socket settings: no delay, and keep-alive probes that find a vanished peer.
 pub fn tune(socket: &tokio::net::TcpStream) {
-    let probes = socket2::TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(15));
+    let probes = socket2::TcpKeepalive::new()
+        .with_time(Duration::from_secs(30))
+        .with_interval(Duration::from_secs(15));
     let _ = socket.set_nodelay(true);
     let _ = socket2::SockRef::from(socket).set_tcp_keepalive(&probes);
 }

@@ -23,7 +23,14 @@ pub struct Progress {
     pub(super) received: u64,
 }
 
-const PHASES: [Phase; 6] = [Phase::Dns, Phase::Connect, Phase::Tls, Phase::Send, Phase::Wait, Phase::Receive];
+const PHASES: [Phase; 6] = [
+    Phase::Dns,
+    Phase::Connect,
+    Phase::Tls,
+    Phase::Send,
+    Phase::Wait,
+    Phase::Receive,
+];
 
 impl Progress {
     /// Never goes back: a webhook may answer before the request is fully sent.
@@ -36,7 +43,10 @@ impl Progress {
     }
 
     pub fn phase(&self) -> Phase {
-        self.marks.iter().rposition(Option::is_some).map_or(Phase::Accept, |at| PHASES[at])
+        self.marks
+            .iter()
+            .rposition(Option::is_some)
+            .map_or(Phase::Accept, |at| PHASES[at])
     }
 
     pub fn began(&self, phase: Phase) -> Option<Instant> {
@@ -98,9 +108,15 @@ impl Progress {
     pub fn evidence(&self) -> Option<String> {
         self.began(Phase::Send)?;
         let connection = match self.idled {
-            Some(idled) => format!("a reused connection that had idled for {}", show_duration(idled)),
+            Some(idled) => format!(
+                "a reused connection that had idled for {}",
+                show_duration(idled)
+            ),
             None => "a new connection".to_owned(),
         };
-        Some(format!("{connection}, {} bytes sent and {} received", self.sent, self.received))
+        Some(format!(
+            "{connection}, {} bytes sent and {} received",
+            self.sent, self.received
+        ))
     }
 }

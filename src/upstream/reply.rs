@@ -35,9 +35,14 @@ impl Exchange {
         read: impl FnOnce(&mut ResponseReader, &mut Context<'_>) -> Poll<Result<T, Ending>>,
     ) -> Poll<Result<T, Failure>> {
         let responses = &mut self.connection.responses;
-        let sent = self.sending.as_mut().map_or(Poll::Pending, |sending| sending.poll(cx, &mut responses.stream));
+        let sent = self.sending.as_mut().map_or(Poll::Pending, |sending| {
+            sending.poll(cx, &mut responses.stream)
+        });
         let mut progress = lock(progress);
-        progress.sent = self.sending.as_ref().map_or(progress.sent, |sending| sending.sent);
+        progress.sent = self
+            .sending
+            .as_ref()
+            .map_or(progress.sent, |sending| sending.sent);
         let result = match sent {
             Poll::Ready(Err(error)) => Poll::Ready(Err(error.into())),
             Poll::Ready(Ok(())) => {
@@ -73,23 +78,42 @@ impl Reply {
         progress: &Mutex<Progress>,
     ) -> Result<Self, Failure> {
         let method = request.method().clone();
-        let mut exchange = Exchange { connection, sending: Some(Sending::new(request)) };
+        let mut exchange = Exchange {
+            connection,
+            sending: Some(Sending::new(request)),
+        };
         let mut reader = HeadReader::default();
-        let Head { parts: head, mut framing, mut keeps_alive } =
-            poll_fn(|cx| exchange.poll(cx, progress, |responses, cx| responses.poll_head(cx, &mut reader))).await?;
+        let Head {
+            parts: head,
+            mut framing,
+            mut keeps_alive,
+        } = poll_fn(|cx| {
+            exchange.poll(cx, progress, |responses, cx| {
+                responses.poll_head(cx, &mut reader)
+            })
+        })
+        .await?;
         let mut progress = lock(progress);
         progress.enter(Phase::Receive);
         progress.status = Some(head.status.as_u16());
 
-        let leaves_http =
-            head.status == StatusCode::SWITCHING_PROTOCOLS || (method == Method::CONNECT && head.status.is_success());
+        let leaves_http = head.status == StatusCode::SWITCHING_PROTOCOLS
+            || (method == Method::CONNECT && head.status.is_success());
         if leaves_http || method == Method::HEAD || matches!(head.status.as_u16(), 204 | 304) {
             framing = Framing::Length(0);
         }
         keeps_alive &= !leaves_http && !matches!(framing, Framing::UntilClose);
         let (exchange, upstream) = (Some(exchange), upstream.clone());
-        let mut reply =
-            Self { head, framing, keeps_alive, exchange, upstream, body: Vec::new(), limit: u64::MAX, share: None };
+        let mut reply = Self {
+            head,
+            framing,
+            keeps_alive,
+            exchange,
+            upstream,
+            body: Vec::new(),
+            limit: u64::MAX,
+            share: None,
+        };
         if matches!(reply.framing, Framing::Length(0)) {
             reply.release();
         }
@@ -98,15 +122,33 @@ impl Reply {
 
     fn release(&mut self) {
         // After an early answer the rest of the request would still be on the socket.
-        if let Some(Exchange { connection, sending: None }) = self.exchange.take().filter(|_| self.keeps_alive) {
+        if let Some(Exchange {
+            connection,
+            sending: None,
+        }) = self.exchange.take().filter(|_| self.keeps_alive)
+        {
             self.upstream.put_idle(connection);
         }
     }
 
-    fn poll_more(&mut self, cx: &mut Context<'_>, progress: &Mutex<Progress>) -> Poll<Result<(), Failure>> {
-        let Self { exchange: Some(exchange), framing, body, .. } = self else { return Poll::Ready(Ok(())) };
+    fn poll_more(
+        &mut self,
+        cx: &mut Context<'_>,
+        progress: &Mutex<Progress>,
+    ) -> Poll<Result<(), Failure>> {
+        let Self {
+            exchange: Some(exchange),
+            framing,
+            body,
+            ..
+        } = self
+        else {
+            return Poll::Ready(Ok(()));
+        };
         let before = body.len();
-        let has_ended = ready!(exchange.poll(cx, progress, |responses, cx| responses.poll_body(cx, framing, body)))?;
+        let has_ended = ready!(exchange.poll(cx, progress, |responses, cx| {
+            responses.poll_body(cx, framing, body)
+        }))?;
         let mut progress = lock(progress);
         progress.body_received += (body.len() - before) as u64;
         self.check_size(progress.body_received)?;
@@ -118,8 +160,17 @@ impl Reply {
     }
 
     fn check_size(&self, size: u64) -> Result<(), Failure> {
-        let detail = || format!("the webhook's answer is larger than the limit of {}", show_size(self.limit));
-        if size > self.limit { Err(Cause::TooLarge.because(detail())) } else { Ok(()) }
+        let detail = || {
+            format!(
+                "the webhook's answer is larger than the limit of {}",
+                show_size(self.limit)
+            )
+        };
+        if size > self.limit {
+            Err(Cause::TooLarge.because(detail()))
+        } else {
+            Ok(())
+        }
     }
 
     /// The next piece of a body that is passed on as it comes.
@@ -147,11 +198,20 @@ impl Reply {
         progress: &Mutex<Progress>,
     ) -> Result<bool, Failure> {
         self.limit = limit;
-        let declared = if let Framing::Length(length) = self.framing { length } else { 0 };
+        let declared = if let Framing::Length(length) = self.framing {
+            length
+        } else {
+            0
+        };
         self.check_size(declared)?;
         while self.exchange.is_some() {
             let size = declared.max(self.body.len() as u64);
-            if size > ALWAYS_GATHERED && !self.share.get_or_insert_with(|| memory.share()).grow_to(size) {
+            if size > ALWAYS_GATHERED
+                && !self
+                    .share
+                    .get_or_insert_with(|| memory.share())
+                    .grow_to(size)
+            {
                 return Ok(false);
             }
             self.body.reserve_exact(size as usize - self.body.len());
@@ -162,13 +222,20 @@ impl Reply {
 
     pub fn into_answer(mut self) -> (http::response::Parts, Answer) {
         let body = self.take_body();
-        let text = |name| self.head.headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
+        let text = |name| {
+            self.head
+                .headers
+                .get(name)
+                .map(|value| String::from_utf8_lossy(value.as_bytes()))
+        };
         let answer = Answer {
             status: self.head.status.as_u16(),
             content_type: text(header::CONTENT_TYPE).map(Into::into),
-            gzip: text(header::CONTENT_ENCODING).is_some_and(|coding| coding.eq_ignore_ascii_case("gzip")),
+            gzip: text(header::CONTENT_ENCODING)
+                .is_some_and(|coding| coding.eq_ignore_ascii_case("gzip")),
             has_location: text(header::LOCATION).is_some_and(|location| !location.is_empty()),
-            has_retry_after: text(header::RETRY_AFTER).is_some_and(|seconds| seconds.parse::<i64>().is_ok()),
+            has_retry_after: text(header::RETRY_AFTER)
+                .is_some_and(|seconds| seconds.parse::<i64>().is_ok()),
             body,
         };
         (self.head, answer)
@@ -177,7 +244,10 @@ impl Reply {
     fn take_body(&mut self) -> Bytes {
         let bytes = std::mem::take(&mut self.body);
         match self.share.take() {
-            Some(share) => Bytes::from_owner(Charged { bytes, _share: share }),
+            Some(share) => Bytes::from_owner(Charged {
+                bytes,
+                _share: share,
+            }),
             None => bytes.into(),
         }
     }

@@ -28,7 +28,9 @@ impl From<io::Error> for Ending {
             (Some(tls), _) => Self::Tls(tls.clone()),
             // Go takes a FIN without close_notify as a plain end, and Python's servers rely on it.
             (None, io::ErrorKind::UnexpectedEof) => Self::Closed,
-            (None, io::ErrorKind::ConnectionReset | io::ErrorKind::ConnectionAborted) => Self::Reset,
+            (None, io::ErrorKind::ConnectionReset | io::ErrorKind::ConnectionAborted) => {
+                Self::Reset
+            }
             (None, _) => Self::Other(error.to_string()),
         }
     }
@@ -43,16 +45,24 @@ pub struct ResponseReader {
 impl ResponseReader {
     /// Whether the webhook has neither closed nor spoken out of turn. `waker` hears when that may have changed.
     pub fn is_quiet(&mut self, waker: &Waker) -> bool {
-        Pin::new(&mut self.stream).poll_fill_buf(&mut Context::from_waker(waker)).is_pending()
+        Pin::new(&mut self.stream)
+            .poll_fill_buf(&mut Context::from_waker(waker))
+            .is_pending()
     }
 
-    pub fn poll_head(&mut self, cx: &mut Context<'_>, reader: &mut HeadReader) -> Poll<Result<Head, Ending>> {
+    pub fn poll_head(
+        &mut self,
+        cx: &mut Context<'_>,
+        reader: &mut HeadReader,
+    ) -> Poll<Result<Head, Ending>> {
         loop {
             match ready!(self.poll_feed(cx, |bytes| reader.feed(bytes))) {
                 Ok(None) => {}
                 Ok(Some(head)) => return Poll::Ready(Ok(head)),
                 Err(Ending::Closed) => {
-                    return Poll::Ready(Err(reader.fault().map_or(Ending::Closed, Ending::Unreadable)));
+                    return Poll::Ready(Err(reader
+                        .fault()
+                        .map_or(Ending::Closed, Ending::Unreadable)));
                 }
                 Err(ending) => return Poll::Ready(Err(ending)),
             }
@@ -68,12 +78,16 @@ impl ResponseReader {
     ) -> Poll<Result<bool, Ending>> {
         let read = ready!(self.poll_feed(cx, |bytes| {
             let wanted = match framing {
-                Framing::Chunked(chunks) => return chunks.decode(bytes, out).map_err(Unreadable::Malformed),
+                Framing::Chunked(chunks) => {
+                    return chunks.decode(bytes, out).map_err(Unreadable::Malformed);
+                }
                 Framing::Length(left) => (*left).min(bytes.len() as u64) as usize,
                 Framing::UntilClose => bytes.len(),
             };
             out.extend_from_slice(bytes.split_off(..wanted).unwrap_or_default());
-            let Framing::Length(left) = framing else { return Ok(false) };
+            let Framing::Length(left) = framing else {
+                return Ok(false);
+            };
             *left -= wanted as u64;
             Ok(*left == 0)
         }));
@@ -95,7 +109,11 @@ impl ResponseReader {
             return Poll::Ready(Err(Ending::Closed));
         }
         let taken = take(&mut bytes);
-        let used = if taken.is_ok() { arrived - bytes.len() } else { arrived };
+        let used = if taken.is_ok() {
+            arrived - bytes.len()
+        } else {
+            arrived
+        };
         Pin::new(&mut self.stream).consume(used);
         self.received += used as u64;
         Poll::Ready(taken.map_err(Ending::Unreadable))

@@ -39,9 +39,18 @@ impl ReviewClient {
         timeout: Duration,
         webhook_type: Option<WebhookType>,
     ) -> Self {
-        let path =
-            format!("{path}{}timeout={}s", if path.contains('?') { '&' } else { '?' }, timeout.as_secs_f64().ceil());
-        Self { upstream: Upstream::new(target, tls, MAX_IDLE), host: host.into(), path, timeout, webhook_type }
+        let path = format!(
+            "{path}{}timeout={}s",
+            if path.contains('?') { '&' } else { '?' },
+            timeout.as_secs_f64().ceil()
+        );
+        Self {
+            upstream: Upstream::new(target, tls, MAX_IDLE),
+            host: host.into(),
+            path,
+            timeout,
+            webhook_type,
+        }
     }
 
     pub async fn handshake(&self) -> Result<(), Failure> {
@@ -60,19 +69,27 @@ impl ReviewClient {
             .header(header::ACCEPT, "application/json, */*")
             .header(header::CONTENT_TYPE, "application/json")
             .header(header::ACCEPT_ENCODING, "gzip")
-            .body(Full::new(review).map_err(|never| match never {}).boxed_unsync())
-            .map_err(|error| Cause::ConnectFailed.because(format!("the request cannot be written: {error}")))?;
+            .body(
+                Full::new(review)
+                    .map_err(|never| match never {})
+                    .boxed_unsync(),
+            )
+            .map_err(|error| {
+                Cause::ConnectFailed.because(format!("the request cannot be written: {error}"))
+            })?;
         let progress = Mutex::default();
         let exchange = async {
             let mut reply = self.upstream.send(request, &progress).await?;
-            reply.gather(MAX_ANSWER, &MemoryBudget::of(u64::MAX), &progress).await?;
+            reply
+                .gather(MAX_ANSWER, &MemoryBudget::of(u64::MAX), &progress)
+                .await?;
             Ok(reply.into_answer().1)
         };
         match tokio::time::timeout(self.timeout, exchange).await {
             Ok(result) => result,
-            Err(_) => {
-                Err(lock(&progress).timeout_cause().because(format!("no answer in {}", show_duration(self.timeout))))
-            }
+            Err(_) => Err(lock(&progress)
+                .timeout_cause()
+                .because(format!("no answer in {}", show_duration(self.timeout)))),
         }
     }
 

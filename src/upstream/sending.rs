@@ -24,26 +24,45 @@ pub struct Sending {
 impl Sending {
     pub fn new(request: Request<Body>) -> Self {
         let (head, body) = request.into_parts();
-        let length = if body.is_end_stream() { Some(0) } else { body.size_hint().exact() };
+        let length = if body.is_end_stream() {
+            Some(0)
+        } else {
+            body.size_hint().exact()
+        };
 
         let mut text = Vec::with_capacity(512);
-        let target = head.uri.path_and_query().map_or_else(|| head.uri.host().unwrap_or("/"), |path| path.as_str());
+        let target = head
+            .uri
+            .path_and_query()
+            .map_or_else(|| head.uri.host().unwrap_or("/"), |path| path.as_str());
         for part in [head.method.as_str(), " ", target, " HTTP/1.1\r\n"] {
             text.extend_from_slice(part.as_bytes());
         }
         write_headers(&head.headers, &mut text);
         let _ = match length {
-            Some(0) if !head.headers.contains_key(header::CONTENT_LENGTH) => text.write_all(b"\r\n"),
+            Some(0) if !head.headers.contains_key(header::CONTENT_LENGTH) => {
+                text.write_all(b"\r\n")
+            }
             Some(length) => write!(text, "Content-Length: {length}\r\n\r\n"),
             None => text.write_all(b"Transfer-Encoding: chunked\r\n\r\n"),
         };
         let mut queue = VecDeque::with_capacity(4);
         queue.push_back(text.into());
-        Self { body: (length != Some(0)).then_some(body), chunked: length.is_none(), queue, holds_data: false, sent: 0 }
+        Self {
+            body: (length != Some(0)).then_some(body),
+            chunked: length.is_none(),
+            queue,
+            holds_data: false,
+            sent: 0,
+        }
     }
 
     /// Ends once the socket has taken the whole request.
-    pub fn poll(&mut self, cx: &mut Context<'_>, stream: &mut (impl AsyncWrite + Unpin)) -> Poll<io::Result<()>> {
+    pub fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        stream: &mut (impl AsyncWrite + Unpin),
+    ) -> Poll<io::Result<()>> {
         loop {
             if let Some(body) = self.body.as_mut().filter(|_| !self.holds_data)
                 && let Poll::Ready(frame) = Pin::new(body).poll_frame(cx)?
@@ -53,10 +72,17 @@ impl Sending {
             }
             if self.queue.is_empty() {
                 ready!(Pin::new(&mut *stream).poll_flush(cx))?;
-                return if self.body.is_none() { Poll::Ready(Ok(())) } else { Poll::Pending };
+                return if self.body.is_none() {
+                    Poll::Ready(Ok(()))
+                } else {
+                    Poll::Pending
+                };
             }
             let mut slices = [IoSlice::new(&[]); 5];
-            slices.iter_mut().zip(&self.queue).for_each(|(slice, piece)| *slice = IoSlice::new(piece));
+            slices
+                .iter_mut()
+                .zip(&self.queue)
+                .for_each(|(slice, piece)| *slice = IoSlice::new(piece));
             let pieces = &slices[..self.queue.len().min(slices.len())];
             match ready!(Pin::new(&mut *stream).poll_write_vectored(cx, pieces))? {
                 0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
@@ -71,7 +97,11 @@ impl Sending {
             Some(Ok(data)) => {
                 self.holds_data = true;
                 match self.chunked {
-                    true => self.queue.extend([format!("{:x}\r\n", data.len()).into(), data, "\r\n".into()]),
+                    true => self.queue.extend([
+                        format!("{:x}\r\n", data.len()).into(),
+                        data,
+                        "\r\n".into(),
+                    ]),
                     false => self.queue.push_back(data),
                 }
                 if self.body.as_ref().is_some_and(|body| body.is_end_stream()) {
@@ -86,7 +116,9 @@ impl Sending {
         self.body = None;
         if self.chunked {
             let mut text = b"0\r\n".to_vec();
-            trailers.iter().for_each(|trailers| write_headers(trailers, &mut text));
+            trailers
+                .iter()
+                .for_each(|trailers| write_headers(trailers, &mut text));
             text.extend_from_slice(b"\r\n");
             self.queue.push_back(text.into());
         }
@@ -111,9 +143,11 @@ fn write_headers(headers: &HeaderMap, out: &mut Vec<u8>) {
     let is_framing = |name| name == header::CONTENT_LENGTH || name == header::TRANSFER_ENCODING;
     for (name, value) in headers.iter().filter(|(name, _)| !is_framing(*name)) {
         let mut previous = b'-';
-        out.extend(name.as_str().bytes().map(|byte| match std::mem::replace(&mut previous, byte) {
-            b'-' => byte.to_ascii_uppercase(),
-            _ => byte,
+        out.extend(name.as_str().bytes().map(|byte| {
+            match std::mem::replace(&mut previous, byte) {
+                b'-' => byte.to_ascii_uppercase(),
+                _ => byte,
+            }
         }));
         for part in [b": ", value.as_bytes(), b"\r\n"] {
             out.extend_from_slice(part);

@@ -52,7 +52,9 @@ impl Fields for Value {
 /// Whether `value` has all that `part` has. For anything but objects, that is equality.
 pub fn includes(value: &Value, part: &Value) -> bool {
     match part {
-        Value::Object(members) => members.iter().all(|(key, member)| includes(&value[key], member)),
+        Value::Object(members) => members
+            .iter()
+            .all(|(key, member)| includes(&value[key], member)),
         _ => value == part,
     }
 }

@@ -18,7 +18,10 @@ impl MemoryBudget {
     }
 
     pub fn share(self: &Arc<Self>) -> Share {
-        Share { bytes: 0, memory: self.clone() }
+        Share {
+            bytes: 0,
+            memory: self.clone(),
+        }
     }
 }
 
@@ -26,7 +29,12 @@ impl Share {
     /// Returns whether there was room.
     pub fn grow_to(&mut self, total: u64) -> bool {
         let more = total.saturating_sub(self.bytes);
-        let granted = more == 0 || self.memory.0.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(more)).is_ok();
+        let granted = more == 0
+            || self
+                .memory
+                .0
+                .fetch_update(Relaxed, Relaxed, |left| left.checked_sub(more))
+                .is_ok();
         self.bytes += if granted { more } else { 0 };
         granted
     }

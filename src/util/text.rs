@@ -76,8 +76,15 @@ pub fn first_bytes(bytes: &[u8]) -> String {
 
 /// One word for a POSIX shell, whatever it holds.
 pub fn shell_word(text: &str) -> Cow<'_, str> {
-    let is_plain = !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_./=:,@".contains(c));
-    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")).into() }
+    let is_plain = !text.is_empty()
+        && text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-_./=:,@".contains(c));
+    if is_plain {
+        text.into()
+    } else {
+        format!("'{}'", text.replace('\'', r"'\''")).into()
+    }
 }
 
 /// `1 call`, `2 calls`.
@@ -103,7 +110,10 @@ mod tests {
 
     #[test]
     fn terminal_escapes_are_spelled_out() {
-        assert_eq!(printable("a\x1b[2J\n\u{9b}\u{202e}é"), r"a\u{1b}[2J\n\u{9b}\u{202e}é");
+        assert_eq!(
+            printable("a\x1b[2J\n\u{9b}\u{202e}é"),
+            r"a\u{1b}[2J\n\u{9b}\u{202e}é"
+        );
         assert_eq!(printable_json("\"\u{9b}\u{7f}é\""), r#""\u009b\u007fé""#);
     }
 

@@ -21,7 +21,8 @@ pub fn parse_lifetime(text: &str) -> Result<Duration, String> {
 
 pub fn parse_size(text: &str) -> Result<u64, String> {
     let size = text.trim().parse::<bytesize::ByteSize>();
-    size.map(|size| size.as_u64()).map_err(|_| "give a size such as 512KiB or 64MiB".into())
+    size.map(|size| size.as_u64())
+        .map_err(|_| "give a size such as 512KiB or 64MiB".into())
 }
 
 /// Milliseconds, to the microsecond.

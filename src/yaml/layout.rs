@@ -25,7 +25,12 @@ pub enum Shape {
 pub fn of(text: &str) -> Option<Node> {
     let mut events = Parser::new_from_str(text)
         .map_while(Result::ok)
-        .filter(|(event, _)| !matches!(event, Event::Comment(..) | Event::StreamStart | Event::DocumentStart(..)));
+        .filter(|(event, _)| {
+            !matches!(
+                event,
+                Event::Comment(..) | Event::StreamStart | Event::DocumentStart(..)
+            )
+        });
     let first = events.next()?;
     node(text, first, &mut events, 0)
 }
@@ -61,7 +66,11 @@ fn node<'a>(
                     last.range = mark..mark;
                 }
             };
-            range.end = if flow { end + 1 } else { children.last()?.range.end };
+            range.end = if flow {
+                end + 1
+            } else {
+                children.last()?.range.end
+            };
             Shape::Collection { flow, children }
         }
         _ => return None,

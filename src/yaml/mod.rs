@@ -30,7 +30,9 @@ pub enum Error {
 
 /// The first document, built in no more than about `budget` bytes.
 pub fn first_document(text: &str, budget: usize) -> Result<Value, Error> {
-    Ok(Documents::new(text, budget).next_value()?.unwrap_or(Value::Null))
+    Ok(Documents::new(text, budget)
+        .next_value()?
+        .unwrap_or(Value::Null))
 }
 
 /// Every document, with room for what aliases in a real manifest expand to.
@@ -54,7 +56,11 @@ struct Built {
 
 impl<'a> Documents<'a> {
     fn new(text: &'a str, budget: usize) -> Self {
-        Self { parser: Parser::new_from_str(text), anchors: HashMap::new(), budget }
+        Self {
+            parser: Parser::new_from_str(text),
+            anchors: HashMap::new(),
+            budget,
+        }
     }
 
     fn next_value(&mut self) -> Result<Option<Value>, Error> {
@@ -73,7 +79,10 @@ impl<'a> Documents<'a> {
                 Some(Ok((Event::Comment(..), _))) => {}
                 Some(Ok((event, _))) => return Ok(event),
                 Some(Err(error)) => {
-                    return Err(Error::At { line: error.marker().line(), problem: error.info().to_string() });
+                    return Err(Error::At {
+                        line: error.marker().line(),
+                        problem: error.info().to_string(),
+                    });
                 }
                 None => return Ok(Event::StreamEnd),
             }
@@ -96,7 +105,11 @@ impl<'a> Documents<'a> {
             Event::Scalar(text, style, anchor, tag) => {
                 self.spend(text.len())?;
                 let tag = tag.as_ref().map(|tag| tag.suffix());
-                (scalar::resolve(&text, style == ScalarStyle::Plain, tag)?, 0, anchor)
+                (
+                    scalar::resolve(&text, style == ScalarStyle::Plain, tag)?,
+                    0,
+                    anchor,
+                )
             }
             Event::SequenceStart(_, anchor, _) => {
                 let (items, height) = self.children(depth)?;
@@ -106,9 +119,17 @@ impl<'a> Documents<'a> {
                 let (items, height) = self.children(depth)?;
                 (Value::Object(mapping(items)?), height, anchor)
             }
-            _ => return Err(Error::Syntax("an alias has no anchor, or the text ends early".into())),
+            _ => {
+                return Err(Error::Syntax(
+                    "an alias has no anchor, or the text ends early".into(),
+                ));
+            }
         };
-        let built = Built { value, weight: before - self.budget, height };
+        let built = Built {
+            value,
+            weight: before - self.budget,
+            height,
+        };
         if anchor != 0 {
             self.spend(built.weight)?;
             self.anchors.insert(anchor, built.clone());
@@ -160,8 +181,15 @@ fn mapping(items: Vec<Value>) -> Result<Map<String, Value>, Error> {
 fn merge(into: &mut Map<String, Value>, source: Value) -> Result<(), Error> {
     match source {
         Value::Object(map) => into.extend(map),
-        Value::Array(maps) => maps.into_iter().rev().try_for_each(|map| merge(into, map))?,
-        _ => return Err(Error::Syntax("`<<` needs a mapping or a list of mappings".into())),
+        Value::Array(maps) => maps
+            .into_iter()
+            .rev()
+            .try_for_each(|map| merge(into, map))?,
+        _ => {
+            return Err(Error::Syntax(
+                "`<<` needs a mapping or a list of mappings".into(),
+            ));
+        }
     }
     Ok(())
 }
@@ -177,14 +205,19 @@ mod tests {
         let text = "[yes, 'yes', Off, ~, 0644, 0x1F, 1_000, 403.0, 1.5, 1.2.3, !!str 7, inf]";
         assert_eq!(
             first_document(text, 1 << 20).unwrap(),
-            json!([true, "yes", false, null, 420, 31, 1000, 403, 1.5, "1.2.3", "7", "inf"])
+            json!([
+                true, "yes", false, null, 420, 31, 1000, 403, 1.5, "1.2.3", "7", "inf"
+            ])
         );
     }
 
     #[test]
     fn anchors_and_merge_keys_expand() {
         let text = "a: &base {x: 1, z: 1}\nb:\n  <<: *base\n  z: 2\n---\nignored: [";
-        assert_eq!(first_document(text, 1 << 20).unwrap()["b"], json!({"x": 1, "z": 2}));
+        assert_eq!(
+            first_document(text, 1 << 20).unwrap()["b"],
+            json!({"x": 1, "z": 2})
+        );
     }
 
     #[test]
@@ -193,6 +226,9 @@ mod tests {
         for level in 1..60 {
             text += &format!("a{level}: &a{level} [*a{0}, *a{0}]\n", level - 1);
         }
-        assert!(matches!(first_document(&text, 1 << 20), Err(Error::TooComplex)));
+        assert!(matches!(
+            first_document(&text, 1 << 20),
+            Err(Error::TooComplex)
+        ));
     }
 }

@@ -21,10 +21,15 @@ pub fn rewrite(text: &str, wanted: &Value) -> Option<String> {
         if current == *wanted {
             return Some(text);
         }
-        let mut edits = Edits { text: &text, list: Vec::new() };
+        let mut edits = Edits {
+            text: &text,
+            list: Vec::new(),
+        };
         edits.change(&layout::of(&text)?, &current, wanted, Place::Root)?;
         let (mut edited, mut done) = (String::new(), 0);
-        edits.list.sort_by_key(|(range, _)| (range.start, range.end));
+        edits
+            .list
+            .sort_by_key(|(range, _)| (range.start, range.end));
         for (range, replacement) in edits.list {
             edited += text.get(done..range.start)?;
             edited += &replacement.replace('\n', newline);
@@ -60,7 +65,9 @@ impl Edits<'_> {
     }
 
     fn line_end(&self, at: usize) -> usize {
-        self.text[at..].find(['\r', '\n']).map_or(self.text.len(), |length| at + length)
+        self.text[at..]
+            .find(['\r', '\n'])
+            .map_or(self.text.len(), |length| at + length)
     }
 
     /// Where the line's own content starts, past any indentation and dashes.
@@ -116,12 +123,26 @@ impl Edits<'_> {
         // A comment on the key's line stays there, between the two edits.
         let colon = key.range.end + self.text[key.range.end..].find(':')? + 1;
         let key_line_end = self.line_end(colon);
-        let short = if is_block(new) || new.is_null() { String::new() } else { format!(" {inline}") };
-        let long = if is_block(new) { emit::after_colon(new, self.column(key.range.start)) } else { String::new() };
-        if node.range.end <= key_line_end {
-            self.list.extend([(colon..node.range.end, short), (key_line_end..key_line_end, long)]);
+        let short = if is_block(new) || new.is_null() {
+            String::new()
         } else {
-            self.list.extend([(colon..colon, short), (key_line_end..self.line_end(node.range.end), long)]);
+            format!(" {inline}")
+        };
+        let long = if is_block(new) {
+            emit::after_colon(new, self.column(key.range.start))
+        } else {
+            String::new()
+        };
+        if node.range.end <= key_line_end {
+            self.list.extend([
+                (colon..node.range.end, short),
+                (key_line_end..key_line_end, long),
+            ]);
+        } else {
+            self.list.extend([
+                (colon..colon, short),
+                (key_line_end..self.line_end(node.range.end), long),
+            ]);
         }
         Some(())
     }
@@ -134,7 +155,13 @@ impl Edits<'_> {
         new: &Map<String, Value>,
     ) -> Option<()> {
         let pairs = children.as_chunks::<2>().0;
-        let name_of = |key: &Node| if let Shape::Scalar(name, _) = &key.shape { name.clone() } else { String::new() };
+        let name_of = |key: &Node| {
+            if let Shape::Scalar(name, _) = &key.shape {
+                name.clone()
+            } else {
+                String::new()
+            }
+        };
         let mut entries = Vec::new();
         let mut pending: Map<String, Value> = new
             .iter()
@@ -154,12 +181,25 @@ impl Edits<'_> {
                 },
             );
             if let Some(wanted) = pending.shift_remove(&name) {
-                self.change(value, old.get(&name)?, &wanted, if flow { Place::InFlow } else { Place::AfterKey(key) })?;
+                self.change(
+                    value,
+                    old.get(&name)?,
+                    &wanted,
+                    if flow {
+                        Place::InFlow
+                    } else {
+                        Place::AfterKey(key)
+                    },
+                )?;
             }
         }
         // A key that came from a merge cannot be taken out.
         let is_written = |key: &String| pairs.iter().any(|[written, _]| name_of(written) == *key);
-        if merged && !old.keys().all(|key| new.contains_key(key) || is_written(key)) {
+        if merged
+            && !old
+                .keys()
+                .all(|key| new.contains_key(key) || is_written(key))
+        {
             return None;
         }
         let indent = self.column(entries.first()?.range.start);
@@ -171,21 +211,41 @@ impl Edits<'_> {
     }
 
     /// Takes out the items that are gone, changes the rest in order, and appends the new ones.
-    fn sequence(&mut self, flow: bool, children: &[Node], old: &[Value], new: &[Value]) -> Option<()> {
+    fn sequence(
+        &mut self,
+        flow: bool,
+        children: &[Node],
+        old: &[Value],
+        new: &[Value],
+    ) -> Option<()> {
         let (mut entries, mut wanted) = (Vec::new(), new.iter().peekable());
         let mut excess = old.len().saturating_sub(new.len());
         for (index, (node, item)) in children.iter().zip(old).enumerate() {
-            let is_same = |a: &Value, b: &Value| a == b || (!a["name"].is_null() && a["name"] == b["name"]);
+            let is_same =
+                |a: &Value, b: &Value| a == b || (!a["name"].is_null() && a["name"] == b["name"]);
             let goes = excess > 0
                 && wanted.peek().is_none_or(|next| {
-                    !is_same(item, next) && old[index + 1..].iter().any(|later| is_same(later, next))
+                    !is_same(item, next)
+                        && old[index + 1..].iter().any(|later| is_same(later, next))
                 });
             if goes {
                 excess -= 1;
             } else {
-                self.change(node, item, wanted.next()?, if flow { Place::InFlow } else { Place::BlockItem })?;
+                self.change(
+                    node,
+                    item,
+                    wanted.next()?,
+                    if flow {
+                        Place::InFlow
+                    } else {
+                        Place::BlockItem
+                    },
+                )?;
             }
-            entries.push(Entry { range: node.range.clone(), stays: !goes });
+            entries.push(Entry {
+                range: node.range.clone(),
+                stays: !goes,
+            });
         }
         let mut indent = 0;
         if !flow {
@@ -195,7 +255,11 @@ impl Edits<'_> {
             indent = entries[0].range.start - self.line_start(entries[0].range.start);
         }
         let added = wanted.map(|item| {
-            if flow { self.flow_text(item, &entries) } else { format!("- {}", emit::block(item, indent + 2)) }
+            if flow {
+                self.flow_text(item, &entries)
+            } else {
+                format!("- {}", emit::block(item, indent + 2))
+            }
         });
         self.splice(flow, &entries, added.collect(), indent)
     }
@@ -225,15 +289,41 @@ impl Edits<'_> {
     }
 
     /// Each entry is added or removed together with the separator before it.
-    fn splice(&mut self, flow: bool, entries: &[Entry], added: Vec<String>, indent: usize) -> Option<()> {
+    fn splice(
+        &mut self,
+        flow: bool,
+        entries: &[Entry],
+        added: Vec<String>,
+        indent: usize,
+    ) -> Option<()> {
         let first_staying = entries.iter().position(|entry| entry.stays)?;
-        let end_of = |entry: &Entry| if flow { entry.range.end } else { self.line_end(entry.range.end) };
-        let mut edits = vec![(entries[0].range.start..entries[first_staying].range.start, String::new())];
-        for [before, entry] in entries[first_staying..].array_windows().filter(|[_, entry]| !entry.stays) {
+        let end_of = |entry: &Entry| {
+            if flow {
+                entry.range.end
+            } else {
+                self.line_end(entry.range.end)
+            }
+        };
+        let mut edits = vec![(
+            entries[0].range.start..entries[first_staying].range.start,
+            String::new(),
+        )];
+        for [before, entry] in entries[first_staying..]
+            .array_windows()
+            .filter(|[_, entry]| !entry.stays)
+        {
             // Comments above a removed entry are someone else's, and stay.
-            let own_line = self.text[..self.line_start(entry.range.start)].trim_end_matches('\n').len();
-            let own_line = self.text[..own_line].trim_end_matches('\r').len().max(end_of(before));
-            edits.push((if flow { before.range.end } else { own_line }..end_of(entry), String::new()));
+            let own_line = self.text[..self.line_start(entry.range.start)]
+                .trim_end_matches('\n')
+                .len();
+            let own_line = self.text[..own_line]
+                .trim_end_matches('\r')
+                .len()
+                .max(end_of(before));
+            edits.push((
+                if flow { before.range.end } else { own_line }..end_of(entry),
+                String::new(),
+            ));
         }
         let separator = match self.flow_indent(entries) {
             _ if !flow => line_break(indent),
@@ -241,7 +331,13 @@ impl Edits<'_> {
             None => ", ".to_owned(),
         };
         let end = end_of(entries.last()?);
-        edits.push((end..end, added.iter().flat_map(|text| [separator.as_str(), text]).collect()));
+        edits.push((
+            end..end,
+            added
+                .iter()
+                .flat_map(|text| [separator.as_str(), text])
+                .collect(),
+        ));
         self.list.extend(edits);
         Some(())
     }
@@ -310,6 +406,9 @@ mod tests {
     fn an_edit_to_an_anchored_node_does_not_leak_to_its_aliases() {
         let text = "a: &shared\n  k: 1\nb: *shared\nc:\n  <<: *shared\n";
         let wanted = json!({"a": {"k": 2}, "b": {"k": 1}, "c": {"k": 1}});
-        assert_eq!(rewrite(text, &wanted).unwrap(), "a: &shared\n  k: 2\nb:\n  k: 1\nc:\n  <<: *shared\n  k: 1\n");
+        assert_eq!(
+            rewrite(text, &wanted).unwrap(),
+            "a: &shared\n  k: 2\nb:\n  k: 1\nc:\n  <<: *shared\n  k: 1\n"
+        );
     }
 }

@@ -5,15 +5,25 @@ use serde_json::Value;
 use super::Error;
 
 pub fn resolve(text: &str, plain: bool, tag: Option<&str>) -> Result<Value, Error> {
-    let typed = tag.map_or(plain, |tag| matches!(tag, "bool" | "int" | "float" | "null"));
+    let typed = tag.map_or(plain, |tag| {
+        matches!(tag, "bool" | "int" | "float" | "null")
+    });
     if !typed {
         return Ok(text.into());
     }
     Ok(match text {
         "" | "~" | "null" | "Null" | "NULL" => Value::Null,
-        "y" | "Y" | "yes" | "Yes" | "YES" | "on" | "On" | "ON" | "true" | "True" | "TRUE" => true.into(),
-        "n" | "N" | "no" | "No" | "NO" | "off" | "Off" | "OFF" | "false" | "False" | "FALSE" => false.into(),
-        _ if matches!(text.trim_start_matches(['+', '-']), ".inf" | ".Inf" | ".INF" | ".nan" | ".NaN" | ".NAN") => {
+        "y" | "Y" | "yes" | "Yes" | "YES" | "on" | "On" | "ON" | "true" | "True" | "TRUE" => {
+            true.into()
+        }
+        "n" | "N" | "no" | "No" | "NO" | "off" | "Off" | "OFF" | "false" | "False" | "FALSE" => {
+            false.into()
+        }
+        _ if matches!(
+            text.trim_start_matches(['+', '-']),
+            ".inf" | ".Inf" | ".INF" | ".nan" | ".NaN" | ".NAN"
+        ) =>
+        {
             return Err(Error::Syntax(format!("{text} has no JSON form")));
         }
         _ => number(text).unwrap_or_else(|| text.into()),
@@ -37,7 +47,15 @@ fn number(text: &str) -> Option<Value> {
     if let Ok(integer) = i64::from_str_radix(body, radix) {
         return Some(integer.wrapping_mul(sign).into());
     }
-    let float = digits.parse::<f64>().ok().filter(|float| float.is_finite())? * sign as f64;
+    let float = digits
+        .parse::<f64>()
+        .ok()
+        .filter(|float| float.is_finite())?
+        * sign as f64;
     // Go writes a whole float without its fraction, so it then decodes as an integer.
-    Some(if float.fract() == 0.0 && float.abs() < 9e15 { (float as i64).into() } else { float.into() })
+    Some(if float.fract() == 0.0 && float.abs() < 9e15 {
+        (float as i64).into()
+    } else {
+        float.into()
+    })
 }

@@ -18,18 +18,35 @@ fn explain(input: impl AsRef<[u8]>, args: &[&str]) -> String {
 }
 
 fn errors(input: impl AsRef<[u8]>) -> Vec<Value> {
-    serde_json::from_str::<Value>(&explain(input, &["-o", "json"])).unwrap()["errors"].as_array().unwrap().clone()
+    serde_json::from_str::<Value>(&explain(input, &["-o", "json"])).unwrap()["errors"]
+        .as_array()
+        .unwrap()
+        .clone()
 }
 
 /// The webhook, count and first cause of each error.
 fn summary(input: impl AsRef<[u8]>) -> Value {
-    errors(input).iter().map(|error| json!([error["webhook"], error["count"], error["causes"][0]])).collect()
+    errors(input)
+        .iter()
+        .map(|error| json!([error["webhook"], error["count"], error["causes"][0]]))
+        .collect()
 }
 
 fn samples(name: &str) -> Vec<[String; 3]> {
-    let table = std::fs::read_to_string(in_repository(&format!("tests/samples/errors/{name}.tsv"))).unwrap();
-    let row = |line: &str| line.split('\t').map(String::from).collect::<Vec<_>>().try_into().unwrap();
-    let rows: Vec<_> = table.lines().filter(|line| !line.starts_with('#')).map(row).collect();
+    let table = std::fs::read_to_string(in_repository(&format!("tests/samples/errors/{name}.tsv")))
+        .unwrap();
+    let row = |line: &str| {
+        line.split('\t')
+            .map(String::from)
+            .collect::<Vec<_>>()
+            .try_into()
+            .unwrap()
+    };
+    let rows: Vec<_> = table
+        .lines()
+        .filter(|line| !line.starts_with('#'))
+        .map(row)
+        .collect();
     assert!(rows.len() > 20);
     rows
 }
@@ -42,7 +59,9 @@ fn assert_causes(table: &str) {
         let is_right = match &found[..] {
             [] => expected == "-",
             [error] => {
-                causes.iter().all(|cause| error["causes"].as_array().unwrap().contains(&json!(cause)))
+                causes
+                    .iter()
+                    .all(|cause| error["causes"].as_array().unwrap().contains(&json!(cause)))
                     && (expected.starts_with('?') || error["causes"][0] == causes[0])
                     && error["count"] == 1
                     && error["webhook"].as_str()
@@ -50,7 +69,9 @@ fn assert_causes(table: &str) {
                             .split_once("webhook \"")
                             .and_then(|(_, rest)| rest.split('"').next())
                             .filter(|name| name.contains('.'))
-                            .or(text.starts_with("conversion").then_some("conversion/policies.example.com"))
+                            .or(text
+                                .starts_with("conversion")
+                                .then_some("conversion/policies.example.com"))
             }
             _ => false,
         };
@@ -78,26 +99,63 @@ fn other_wordings_and_quotations_get_their_causes() {
 
 #[test]
 fn the_way_of_pasting_changes_nothing() {
-    let texts: Vec<String> = samples("faults").into_iter().map(|[.., text]| text).collect();
+    let texts: Vec<String> = samples("faults")
+        .into_iter()
+        .map(|[.., text]| text)
+        .collect();
     let fold = |text: &str, width: usize| -> Vec<String> {
-        text.as_bytes().chunks(width).map(|line| String::from_utf8_lossy(line).into()).collect()
+        text.as_bytes()
+            .chunks(width)
+            .map(|line| String::from_utf8_lossy(line).into())
+            .collect()
     };
-    let logged = |text: &str| json!({"level": "error", "msg": text}).to_string().replace('>', r"\u003e");
-    let each = |change: &dyn Fn(&str) -> String| texts.iter().map(|text| change(text) + "\n").collect::<String>();
+    let logged = |text: &str| {
+        json!({"level": "error", "msg": text})
+            .to_string()
+            .replace('>', r"\u003e")
+    };
+    let each = |change: &dyn Fn(&str) -> String| {
+        texts
+            .iter()
+            .map(|text| change(text) + "\n")
+            .collect::<String>()
+    };
     let plain = each(&str::to_owned);
     let expected = summary(&plain);
     assert!(expected.as_array().unwrap().len() > 60);
     let ways: [(&str, Vec<u8>); 10] = [
         ("JSON", each(&logged).into()),
         ("JSON twice", each(&|text| logged(&logged(text))).into()),
-        ("klog", each(&|text| format!("E0219 15:31:38.889156 1 sync.go:5] \"Failed\" err={text:?}")).into()),
-        ("colour", each(&|text| format!("\x1b[31m{}\x1b[0m", text.replace(": ", ":\x1b[1;33m "))).into()),
+        (
+            "klog",
+            each(&|text| format!("E0219 15:31:38.889156 1 sync.go:5] \"Failed\" err={text:?}"))
+                .into(),
+        ),
+        (
+            "colour",
+            each(&|text| format!("\x1b[31m{}\x1b[0m", text.replace(": ", ":\x1b[1;33m "))).into(),
+        ),
         ("wrapped", each(&|text| fold(text, 37).join("\r\n")).into()),
-        ("Terraform", each(&|text| format!("╷\n│ {}\n│ \n╵", fold(text, 76).join("\n│ "))).into()),
-        ("smart quotes", plain.replace(" \"", " “").replace('"', "”").into()),
+        (
+            "Terraform",
+            each(&|text| format!("╷\n│ {}\n│ \n╵", fold(text, 76).join("\n│ "))).into(),
+        ),
+        (
+            "smart quotes",
+            plain.replace(" \"", " “").replace('"', "”").into(),
+        ),
         ("no quotes", plain.replace('"', "").into()),
-        ("quoted in a thread", each(&|text| format!("> {}", fold(text, 60).join("\n> "))).into()),
-        ("UTF-16", format!("\u{feff}{plain}").encode_utf16().flat_map(u16::to_le_bytes).collect()),
+        (
+            "quoted in a thread",
+            each(&|text| format!("> {}", fold(text, 60).join("\n> "))).into(),
+        ),
+        (
+            "UTF-16",
+            format!("\u{feff}{plain}")
+                .encode_utf16()
+                .flat_map(u16::to_le_bytes)
+                .collect(),
+        ),
     ];
     for (way, pasted) in ways {
         assert_eq!(summary(pasted), expected, "{way}");
@@ -107,9 +165,13 @@ fn the_way_of_pasting_changes_nothing() {
 #[test]
 fn repeats_fold_by_webhook_and_fault() {
     let reset = |n| {
-        format!("cannot patch \"r{n}\": {CALL}read tcp 192.0.2.1:{n}->192.0.2.2:443: read: connection reset by peer")
+        format!(
+            "cannot patch \"r{n}\": {CALL}read tcp 192.0.2.1:{n}->192.0.2.2:443: read: connection reset by peer"
+        )
     };
-    let mut parts = vec![r#"cannot patch "x": admission webhook "b.example.com" denied the request: no"#.to_owned()];
+    let mut parts = vec![
+        r#"cannot patch "x": admission webhook "b.example.com" denied the request: no"#.to_owned(),
+    ];
     parts.extend((40000..40022).map(reset));
     parts.push(format!("cannot patch \"y\": {CALL}EOF"));
     let expected = json!([
@@ -129,17 +191,32 @@ fn a_call_that_fails_open_counts_once() {
         "W0101 10:00:00.1 1 dispatcher.go:210] Failed calling webhook, failing open a.example.com: {error}\n\
          E0101 10:00:00.2 1 dispatcher.go:214] {error}\n"
     );
-    assert_eq!(summary(log.repeat(2)), json!([["a.example.com", 2, "timeout"]]));
-    assert!(errors(log)[0]["causes"].as_array().unwrap().contains(&json!("failing_open")));
+    assert_eq!(
+        summary(log.repeat(2)),
+        json!([["a.example.com", 2, "timeout"]])
+    );
+    assert!(
+        errors(log)[0]["causes"]
+            .as_array()
+            .unwrap()
+            .contains(&json!("failing_open"))
+    );
 }
 
 #[test]
 fn a_denial_ends_where_the_next_log_line_starts() {
     let denial = r#"admission webhook "a.example.com" denied the request: "#;
-    let log = format!("{denial}no\nE0101 10:00:00.2 1 db.go:2] dial tcp 192.0.2.1:5432: connection refused");
+    let log = format!(
+        "{denial}no\nE0101 10:00:00.2 1 db.go:2] dial tcp 192.0.2.1:5432: connection refused"
+    );
     assert_eq!(summary(log), json!([["a.example.com", 1, "denied"]]));
-    let long = format!("{denial}\n\nresource Pod/a was blocked\n\nimages:\n  verify: 'dial tcp: i/o timeout'");
-    assert_eq!(summary(long), json!([["a.example.com", 1, "internal_error_as_denial"]]));
+    let long = format!(
+        "{denial}\n\nresource Pod/a was blocked\n\nimages:\n  verify: 'dial tcp: i/o timeout'"
+    );
+    assert_eq!(
+        summary(long),
+        json!([["a.example.com", 1, "internal_error_as_denial"]])
+    );
 }
 
 #[test]
@@ -154,7 +231,12 @@ fn an_error_cut_before_its_reason_gets_no_guess() {
 fn words_are_joined_and_the_text_gives_the_next_command() {
     let error = format!("{CALL}EOF");
     let text = explain("", &error.split(' ').collect::<Vec<_>>());
-    for part in ["a.example.com (1 time)", "Possible causes", "tls_handshake_closed", "check a.example.com --probe"] {
+    for part in [
+        "a.example.com (1 time)",
+        "Possible causes",
+        "tls_handshake_closed",
+        "check a.example.com --probe",
+    ] {
         assert!(text.contains(part), "{part} is not in {text}");
     }
     assert_eq!(explain(&error, &["-"]), text);
@@ -176,7 +258,11 @@ fn a_terminal_with_no_text_is_told_what_to_do() {
     let master = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY).unwrap();
     grantpt(&master).and(unlockpt(&master)).unwrap();
     let terminal = std::fs::File::open(ptsname(&master, []).unwrap().to_str().unwrap()).unwrap();
-    let output = webhook_tap().arg("explain").stdin(terminal).output().unwrap();
+    let output = webhook_tap()
+        .arg("explain")
+        .stdin(terminal)
+        .output()
+        .unwrap();
     assert_eq!(output.status.code(), Some(2));
     assert!(String::from_utf8_lossy(&output.stderr).contains("| webhook-tap explain"));
 }
@@ -184,6 +270,9 @@ fn a_terminal_with_no_text_is_told_what_to_do() {
 #[test]
 fn a_long_log_on_one_line_is_read_in_time() {
     let start = Instant::now();
-    assert_eq!(errors(format!("{CALL}EOF ").repeat(10_000))[0]["count"], 10_000);
+    assert_eq!(
+        errors(format!("{CALL}EOF ").repeat(10_000))[0]["count"],
+        10_000
+    );
     assert!(start.elapsed() < PATIENCE);
 }

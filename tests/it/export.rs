@@ -15,7 +15,10 @@ const PARENT: &str = "00f067aa0ba902b7";
 
 fn by_path(request: &Message) -> Vec<Act> {
     match request.second_word() {
-        "/deny" => vec![respond(request, json!({"allowed": false, "status": {"code": 403, "message": "no"}}))],
+        "/deny" => vec![respond(
+            request,
+            json!({"allowed": false, "status": {"code": 403, "message": "no"}}),
+        )],
         "/crash" => vec![Act::Close],
         _ => allow(request),
     }
@@ -28,24 +31,42 @@ fn exporting(webhook: &Webhook, endpoint: &str) -> Builder {
 /// A call under a parent that is not sampled, as an apiserver with tracing at rate 0 sends.
 fn call(proxy: &Proxy, path: &str) -> u16 {
     let context = format!("\r\nTraceparent: 00-{TRACE}-{PARENT}-00\r\nTracestate: vendor=1");
-    proxy.client().exchange(&post(path, &context, &sample("configmap-create"))).status()
+    proxy
+        .client()
+        .exchange(&post(path, &context, &sample("configmap-create")))
+        .status()
 }
 
 #[test]
 fn the_callers_trace_runs_through_both_spans_to_the_webhook() {
     let (webhook, collector) = (Webhook::start(by_path), Collector::start());
-    let mut proxy = exporting(&webhook, &collector.url).env("OTEL_RESOURCE_ATTRIBUTES", "k8s.pod.name=p1").start();
+    let mut proxy = exporting(&webhook, &collector.url)
+        .env("OTEL_RESOURCE_ATTRIBUTES", "k8s.pod.name=p1")
+        .start();
     call(&proxy, "/deny");
     call(&proxy, "/crash");
     assert_eq!(proxy.finish()[0]["trace_id"], TRACE);
 
-    let [denied, crashed] = &collector.calls()[..] else { panic!("{:?}", collector.calls()) };
-    let client = collector.spans().into_iter().find(|span| span.parent_span_id == denied.span_id).unwrap();
+    let [denied, crashed] = &collector.calls()[..] else {
+        panic!("{:?}", collector.calls())
+    };
+    let client = collector
+        .spans()
+        .into_iter()
+        .find(|span| span.parent_span_id == denied.span_id)
+        .unwrap();
     assert_eq!(
-        (hex(&denied.trace_id), hex(&denied.parent_span_id), denied.trace_state.as_str()),
+        (
+            hex(&denied.trace_id),
+            hex(&denied.parent_span_id),
+            denied.trace_state.as_str()
+        ),
         (TRACE.into(), PARENT.into(), "vendor=1")
     );
-    assert_eq!(webhook.requests()[0].header("traceparent").unwrap(), format!("00-{TRACE}-{}-01", hex(&client.span_id)));
+    assert_eq!(
+        webhook.requests()[0].header("traceparent").unwrap(),
+        format!("00-{TRACE}-{}-01", hex(&client.span_id))
+    );
     assert!(
         denied.start_time_unix_nano <= client.start_time_unix_nano
             && client.end_time_unix_nano <= denied.end_time_unix_nano
@@ -64,13 +85,30 @@ fn the_callers_trace_runs_through_both_spans_to_the_webhook() {
         ("url.path", "/deny"),
         ("tls.protocol.version", "1.3"),
     ] {
-        assert_eq!(attribute(&denied.attributes, key).as_deref(), Some(value), "{key}");
+        assert_eq!(
+            attribute(&denied.attributes, key).as_deref(),
+            Some(value),
+            "{key}"
+        );
     }
     assert_eq!(denied.status.as_ref().unwrap().code(), StatusCode::Unset);
     assert_eq!(crashed.status.as_ref().unwrap().code(), StatusCode::Error);
-    assert_eq!(attribute(&crashed.attributes, "error.type").unwrap(), "eof_before_response");
-    let resource = collector.traces().remove(0).resource_spans.remove(0).resource.unwrap().attributes;
-    assert_eq!(["service.name", "k8s.pod.name"].map(|key| attribute(&resource, key).unwrap()), ["webhook-tap", "p1"]);
+    assert_eq!(
+        attribute(&crashed.attributes, "error.type").unwrap(),
+        "eof_before_response"
+    );
+    let resource = collector
+        .traces()
+        .remove(0)
+        .resource_spans
+        .remove(0)
+        .resource
+        .unwrap()
+        .attributes;
+    assert_eq!(
+        ["service.name", "k8s.pod.name"].map(|key| attribute(&resource, key).unwrap()),
+        ["webhook-tap", "p1"]
+    );
 }
 
 #[test]
@@ -88,10 +126,16 @@ fn a_sampler_thins_out_only_calls_that_went_well_and_fast() {
             .env("OTEL_TRACES_SAMPLER", sampler)
             .env("OTEL_TRACES_SAMPLER_ARG", "0.01");
         let mut proxy = builder.args(&["--slow-call", slow]).start();
-        assert_eq!(["/", "/deny", "/crash"].map(|path| call(&proxy, path)), [200, 200, 502]);
+        assert_eq!(
+            ["/", "/deny", "/crash"].map(|path| call(&proxy, path)),
+            [200, 200, 502]
+        );
         assert_eq!(proxy.finish().len(), 3);
-        let paths: Vec<_> =
-            collector.calls().iter().map(|span| attribute(&span.attributes, "url.path").unwrap()).collect();
+        let paths: Vec<_> = collector
+            .calls()
+            .iter()
+            .map(|span| attribute(&span.attributes, "url.path").unwrap())
+            .collect();
         assert_eq!(paths, expected, "{sampler}");
     }
 }
@@ -100,8 +144,11 @@ fn a_sampler_thins_out_only_calls_that_went_well_and_fast() {
 fn both_protocols_take_mutual_tls_headers_and_gzip() {
     let webhook = Webhook::start(allow);
     for protocol in ["grpc", "http/protobuf"] {
-        let collector =
-            Collector::on(0, protocol == "grpc", Some(SERVING.server_with(rustls::ALL_VERSIONS, Some(&CA))));
+        let collector = Collector::on(
+            0,
+            protocol == "grpc",
+            Some(SERVING.server_with(rustls::ALL_VERSIONS, Some(&CA))),
+        );
         let mut builder = exporting(&webhook, &collector.url);
         for (suffix, value) in [
             ("PROTOCOL", protocol),
@@ -116,33 +163,71 @@ fn both_protocols_take_mutual_tls_headers_and_gzip() {
         let mut proxy = builder.start();
         call(&proxy, "/");
         proxy.finish();
-        assert_eq!(collector.calls().len(), 1, "{}", proxy.process.stderr.text());
-        assert!(collector.metric_names().contains(&"webhook_tap_calls_total".into()));
+        assert_eq!(
+            collector.calls().len(),
+            1,
+            "{}",
+            proxy.process.stderr.text()
+        );
+        assert!(
+            collector
+                .metric_names()
+                .contains(&"webhook_tap_calls_total".into())
+        );
         for export in collector.exports("") {
             assert!(export.was_gzip);
-            assert_eq!([&export.headers["authorization"], &export.headers["x-team"]], ["Bearer abc==", "a"]);
+            assert_eq!(
+                [&export.headers["authorization"], &export.headers["x-team"]],
+                ["Bearer abc==", "a"]
+            );
         }
     }
 }
 
 #[test]
 fn an_untrusted_collector_gets_nothing_and_the_reason_is_given() {
-    let (webhook, collector) = (Webhook::start(allow), Collector::on(0, false, Some(SERVING.server())));
+    let (webhook, collector) = (
+        Webhook::start(allow),
+        Collector::on(0, false, Some(SERVING.server())),
+    );
     let proxy = exporting(&webhook, &collector.url).start();
-    assert_contains(proxy.process.stderr.wait_for("cannot export"), &["issued by \"CN=test CA\""]);
+    assert_contains(
+        proxy.process.stderr.wait_for("cannot export"),
+        &["issued by \"CN=test CA\""],
+    );
     assert!(collector.exports("").is_empty());
 }
 
 #[test]
 fn export_can_be_switched_off() {
     let webhook = Webhook::start(allow);
-    for (name, value, metrics) in [("OTEL_SDK_DISABLED", "true", false), ("OTEL_TRACES_EXPORTER", "none", true)] {
+    for (name, value, metrics) in [
+        ("OTEL_SDK_DISABLED", "true", false),
+        ("OTEL_TRACES_EXPORTER", "none", true),
+    ] {
         let collector = Collector::start();
-        let mut proxy = exporting(&webhook, &collector.url).env(name, value).env("OTEL_PROPAGATORS", "none").start();
+        let mut proxy = exporting(&webhook, &collector.url)
+            .env(name, value)
+            .env("OTEL_PROPAGATORS", "none")
+            .start();
         call(&proxy, "/");
         proxy.finish();
-        assert_eq!((collector.spans().len(), !collector.metric_names().is_empty()), (0, metrics));
-        assert_eq!(webhook.requests().pop().unwrap().header("traceparent").unwrap(), format!("00-{TRACE}-{PARENT}-00"));
+        assert_eq!(
+            (
+                collector.spans().len(),
+                !collector.metric_names().is_empty()
+            ),
+            (0, metrics)
+        );
+        assert_eq!(
+            webhook
+                .requests()
+                .pop()
+                .unwrap()
+                .header("traceparent")
+                .unwrap(),
+            format!("00-{TRACE}-{PARENT}-00")
+        );
     }
 }
 
@@ -154,7 +239,9 @@ fn eager(builder: Builder) -> Builder {
 }
 
 fn wait_for_dropped_spans(proxy: &Proxy, count: f64) {
-    wait_until("the lost spans are counted", || proxy.metric("webhook_tap_dropped_total", &["\"spans\""]) == count);
+    wait_until("the lost spans are counted", || {
+        proxy.metric("webhook_tap_dropped_total", &["\"spans\""]) == count
+    });
 }
 
 #[test]
@@ -170,11 +257,16 @@ fn a_collector_that_is_down_is_said_once_and_counted_and_export_resumes() {
             // Two for each call, and the start-up span.
             wait_for_dropped_spans(&proxy, f64::from(2 * round + 1));
         }
-        assert_contains(proxy.process.stderr.wait_for("cannot export"), &["Connection refused"]);
+        assert_contains(
+            proxy.process.stderr.wait_for("cannot export"),
+            &["Connection refused"],
+        );
         assert_eq!(proxy.process.stderr.text().matches("warning").count(), 1);
 
         let collector = Collector::on(port, protocol == "grpc", None);
-        wait_until("export resumes", || call(&proxy, "/") == 200 && !collector.calls().is_empty());
+        wait_until("export resumes", || {
+            call(&proxy, "/") == 200 && !collector.calls().is_empty()
+        });
     }
 }
 
@@ -184,15 +276,21 @@ fn a_collector_that_hangs_or_throttles_costs_spans_and_never_a_call_or_the_exit(
     for status in [HANG, 429] {
         let collector = Collector::start();
         collector.answer_with(status);
-        let proxy = eager(exporting(&webhook, &collector.url)).env("OTEL_BSP_MAX_QUEUE_SIZE", "8").start();
+        let proxy = eager(exporting(&webhook, &collector.url))
+            .env("OTEL_BSP_MAX_QUEUE_SIZE", "8")
+            .start();
         assert!((0..30).all(|_| call(&proxy, "/") == 200));
         wait_for_dropped_spans(&proxy, 61.0);
         collector.answer_with(200);
-        wait_until("export resumes", || call(&proxy, "/") == 200 && !collector.calls().is_empty());
+        wait_until("export resumes", || {
+            call(&proxy, "/") == 200 && !collector.calls().is_empty()
+        });
     }
     let collector = Collector::start();
     collector.answer_with(HANG);
-    let mut proxy = exporting(&webhook, &collector.url).env("OTEL_EXPORTER_OTLP_TIMEOUT", "600000").start();
+    let mut proxy = exporting(&webhook, &collector.url)
+        .env("OTEL_EXPORTER_OTLP_TIMEOUT", "600000")
+        .start();
     call(&proxy, "/");
     assert_eq!(proxy.finish().len(), 1);
     assert_contains(proxy.process.stderr.text(), &["dropped spans: 3"]);

@@ -23,10 +23,16 @@ pub const CASES: [(&str, &[&str]); 7] = [
         ],
     ),
     ("named-port.yaml", &["--move-listener", "--addr=:{port}"]),
-    ("shared-pod.yaml", &["--stage", "pods", "--pull-secret", "registry"]),
+    (
+        "shared-pod.yaml",
+        &["--stage", "pods", "--pull-secret", "registry"],
+    ),
     ("shared-pod.yaml", &["--stage", "service"]),
     ("shared-pod.yaml", &["--move-listener=--webhook-port=9444"]),
-    ("self-registering.json", &["--service", "hooks/engine", "--kube-version", "1.34"]),
+    (
+        "self-registering.json",
+        &["--service", "hooks/engine", "--kube-version", "1.34"],
+    ),
 ];
 
 pub fn fixture(name: &str) -> String {
@@ -38,8 +44,16 @@ fn try_inject(input: impl AsRef<[u8]>, flags: &[&str]) -> Result<(String, String
     let folder = TempDir::new().unwrap();
     std::fs::write(folder.path().join("input"), input).unwrap();
     let input = std::fs::File::open(folder.path().join("input")).unwrap();
-    let output = webhook_tap().args(["inject", "-f", "-", "--image", IMAGE]).args(flags).stdin(input).output().unwrap();
-    let (stdout, stderr) = (String::from_utf8(output.stdout).unwrap(), String::from_utf8(output.stderr).unwrap());
+    let output = webhook_tap()
+        .args(["inject", "-f", "-", "--image", IMAGE])
+        .args(flags)
+        .stdin(input)
+        .output()
+        .unwrap();
+    let (stdout, stderr) = (
+        String::from_utf8(output.stdout).unwrap(),
+        String::from_utf8(output.stderr).unwrap(),
+    );
     match output.status.code() {
         Some(0) => Ok((stdout, stderr)),
         Some(2) if stdout.is_empty() => Err(stderr),
@@ -55,8 +69,15 @@ pub fn inject(input: &str, flags: &[&str]) -> String {
 }
 
 fn injected(input: &str, flags: &[&str], kind: &str) -> Value {
-    let list: Value = serde_json::from_str(&inject(input, &[flags, &["-o", "json"]].concat())).unwrap();
-    list["items"].as_array().unwrap().iter().find(|object| object["kind"] == kind).unwrap().clone()
+    let list: Value =
+        serde_json::from_str(&inject(input, &[flags, &["-o", "json"]].concat())).unwrap();
+    list["items"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|object| object["kind"] == kind)
+        .unwrap()
+        .clone()
 }
 
 fn pod(input: &str, flags: &[&str], kind: &str) -> Value {
@@ -67,11 +88,18 @@ fn pod(input: &str, flags: &[&str], kind: &str) -> Value {
 fn a_second_run_changes_nothing_and_remove_gives_back_every_byte() {
     for (name, flags) in CASES {
         let plain = fixture(name);
-        for original in [plain.clone(), format!("\u{feff}{}", plain.replace('\n', "\r\n")), plain.trim_end().to_owned()]
-        {
+        for original in [
+            plain.clone(),
+            format!("\u{feff}{}", plain.replace('\n', "\r\n")),
+            plain.trim_end().to_owned(),
+        ] {
             let once = inject(&original, flags);
             assert!(once.contains(IMAGE) && once != original);
-            assert_eq!(once.contains('\r'), once.replace("\r\n", "").find('\n').is_none(), "mixed line endings");
+            assert_eq!(
+                once.contains('\r'),
+                once.replace("\r\n", "").find('\n').is_none(),
+                "mixed line endings"
+            );
             assert_eq!(inject(&once, flags), once, "{name} {flags:?}");
             assert_eq!(inject(&once, &["--remove"]), original, "{name} {flags:?}");
         }
@@ -82,12 +110,20 @@ fn a_second_run_changes_nothing_and_remove_gives_back_every_byte() {
 fn the_sidecar_takes_the_ports_name_and_probes_keep_the_number() {
     let input = fixture("named-port.yaml");
     let pod = pod(&input, &[], "Deployment");
-    let [webhook, sidecar] = &pod["containers"].as_array().unwrap()[..] else { panic!("{pod}") };
+    let [webhook, sidecar] = &pod["containers"].as_array().unwrap()[..] else {
+        panic!("{pod}")
+    };
     assert_eq!(
-        json!([webhook["ports"][0]["name"], webhook["readinessProbe"]["httpGet"]["port"]]),
+        json!([
+            webhook["ports"][0]["name"],
+            webhook["readinessProbe"]["httpGet"]["port"]
+        ]),
         json!(["tap-upstream", 8443])
     );
-    assert_eq!(sidecar["ports"][0], json!({"name": "https", "containerPort": 18443, "protocol": "TCP"}));
+    assert_eq!(
+        sidecar["ports"][0],
+        json!({"name": "https", "containerPort": 18443, "protocol": "TCP"})
+    );
     assert_contains(
         sidecar["args"].to_string(),
         &[
@@ -107,16 +143,32 @@ fn the_sidecar_takes_the_ports_name_and_probes_keep_the_number() {
     assert_contains(advice, &["POD PORT 10250", "To verify", "--move-listener"]);
     assert_contains(
         output,
-        &[input.split("kind: Deployment").next().unwrap(), "# The certificate.", "labels: *labels"],
+        &[
+            input.split("kind: Deployment").next().unwrap(),
+            "# The certificate.",
+            "labels: *labels",
+        ],
     );
 }
 
 #[test]
 fn a_native_sidecar_is_used_only_from_1_33() {
-    for (version, is_native) in [("1.9", false), ("v1.32.9", false), ("1.33", true), ("2.0", true)] {
-        let pod = pod(&fixture("named-port.yaml"), &["--kube-version", version], "Deployment");
+    for (version, is_native) in [
+        ("1.9", false),
+        ("v1.32.9", false),
+        ("1.33", true),
+        ("2.0", true),
+    ] {
+        let pod = pod(
+            &fixture("named-port.yaml"),
+            &["--kube-version", version],
+            "Deployment",
+        );
         assert_eq!(
-            (pod["initContainers"][0]["restartPolicy"] == "Always", pod["containers"][1].is_null()),
+            (
+                pod["initContainers"][0]["restartPolicy"] == "Always",
+                pod["containers"][1].is_null()
+            ),
             (is_native, is_native),
             "{version}"
         );
@@ -126,8 +178,13 @@ fn a_native_sidecar_is_used_only_from_1_33() {
 #[test]
 fn a_port_that_is_targeted_by_number_takes_two_stages_in_and_out() {
     let input = fixture("shared-pod.yaml");
-    assert_contains(try_inject(&input, &[]).unwrap_err(), &["--stage pods", "--stage service"]);
-    let target_port = |input: &str, flags| injected(input, flags, "Service")["spec"]["ports"][1]["targetPort"].take();
+    assert_contains(
+        try_inject(&input, &[]).unwrap_err(),
+        &["--stage pods", "--stage service"],
+    );
+    let target_port = |input: &str, flags| {
+        injected(input, flags, "Service")["spec"]["ports"][1]["targetPort"].take()
+    };
     assert_eq!(target_port(&input, &["--stage", "pods"]), 8443);
     let first = inject(&input, &["--stage", "pods"]);
     let second = inject(&first, &["--stage", "service"]);
@@ -138,7 +195,11 @@ fn a_port_that_is_targeted_by_number_takes_two_stages_in_and_out() {
     let sidecar = &pod(&second, &[], "DaemonSet")["containers"][1];
     assert_contains(
         sidecar["args"].to_string(),
-        &["tls/cert\"", "tls/key\"", "path=/routes,type=mutating,failure-policy=Ignore"],
+        &[
+            "tls/cert\"",
+            "tls/key\"",
+            "path=/routes,type=mutating,failure-policy=Ignore",
+        ],
     );
     let seen = json!([
         sidecar["volumeMounts"][0]["name"],
@@ -151,7 +212,10 @@ fn a_port_that_is_targeted_by_number_takes_two_stages_in_and_out() {
 #[test]
 fn a_network_policy_stays_open_until_the_sidecars_have_gone() {
     let once = inject(&fixture("named-port.yaml"), &[]);
-    assert_contains(try_inject(&once, &["--remove"]).unwrap().1, &["FAILS CALLS", "--remove --stage pods"]);
+    assert_contains(
+        try_inject(&once, &["--remove"]).unwrap().1,
+        &["FAILS CALLS", "--remove --stage pods"],
+    );
     let halfway = inject(&once, &["--remove", "--stage", "pods"]);
     assert!(!halfway.contains(IMAGE) && halfway.contains("18443"));
     assert_eq!(inject(&halfway, &["--remove"]), fixture("named-port.yaml"));
@@ -159,7 +223,10 @@ fn a_network_policy_stays_open_until_the_sidecars_have_gone() {
 
 #[test]
 fn moving_the_listener_keeps_the_old_port_and_leaves_the_service_alone() {
-    let (input, flags) = (fixture("shared-pod.yaml"), ["--move-listener=--webhook-port=9444"]);
+    let (input, flags) = (
+        fixture("shared-pod.yaml"),
+        ["--move-listener=--webhook-port=9444"],
+    );
     let pod = pod(&input, &flags, "DaemonSet");
     let (webhook, sidecar) = (&pod["containers"][0], &pod["containers"][1]);
     let seen = json!([
@@ -175,12 +242,19 @@ fn moving_the_listener_keeps_the_old_port_and_leaves_the_service_alone() {
 
 #[test]
 fn an_unmounted_certificate_gets_a_role_for_that_one_secret() {
-    let (input, flags) = (fixture("self-registering.json"), ["--service", "hooks/engine"]);
+    let (input, flags) = (
+        fixture("self-registering.json"),
+        ["--service", "hooks/engine"],
+    );
     let rules = json!([{"apiGroups": [""], "resources": ["secrets"], "resourceNames": ["engine-pair"], "verbs": ["get", "list", "watch"]}]);
     assert_eq!(injected(&input, &flags, "Role")["rules"], rules);
     assert_contains(
         pod(&input, &flags, "Deployment")["containers"][1].to_string(),
-        &["--tls-secret=hooks/engine-pair", "serviceaccount", "/readyz"],
+        &[
+            "--tls-secret=hooks/engine-pair",
+            "serviceaccount",
+            "/readyz",
+        ],
     );
     assert!(serde_json::from_str::<Value>(&inject(&input, &flags)).is_ok());
     assert_contains(
@@ -192,8 +266,10 @@ fn an_unmounted_certificate_gets_a_role_for_that_one_secret() {
 #[test]
 fn edits_made_after_the_injection_survive_its_removal() {
     let edit = |text: &str| {
-        text.replace("replicas: 2", "replicas: 5")
-            .replace("            - run\n", "            - run\n            - --added\n")
+        text.replace("replicas: 2", "replicas: 5").replace(
+            "            - run\n",
+            "            - run\n            - --added\n",
+        )
     };
     let original = fixture("named-port.yaml");
     let once = inject(&original, &["--move-listener", "--addr=:9444"]);
@@ -202,11 +278,19 @@ fn edits_made_after_the_injection_survive_its_removal() {
 
 #[test]
 fn a_manifest_injected_with_record_version_1_is_restored() {
-    let stored = std::fs::read_to_string(in_repository("tests/samples/formats/injected-v1.yaml")).unwrap();
-    let original = std::fs::read_to_string(in_repository("tests/samples/formats/injected-v1.original.yaml")).unwrap();
+    let stored =
+        std::fs::read_to_string(in_repository("tests/samples/formats/injected-v1.yaml")).unwrap();
+    let original = std::fs::read_to_string(in_repository(
+        "tests/samples/formats/injected-v1.original.yaml",
+    ))
+    .unwrap();
     assert_eq!(inject(&stored, &["--remove"]), original);
     assert_contains(
-        try_inject(stored.replace(r#""version":1"#, r#""version":99"#), &["--remove"]).unwrap_err(),
+        try_inject(
+            stored.replace(r#""version":1"#, r#""version":99"#),
+            &["--remove"],
+        )
+        .unwrap_err(),
         &["newer webhook-tap"],
     );
 }
@@ -219,19 +303,58 @@ fn what_cannot_be_done_safely_is_refused_with_the_reason() {
     let cases: [(String, &[&str], &[&str]); 12] = [
         (String::new(), &[], &["registers no webhook"]),
         (engine.clone(), &[], &["--service NS/NAME", "hooks/engine"]),
-        (engine.replace("--tlsSecretName", "--other"), &service, &["found no serving certificate", "--tls-secret"]),
-        (engine.replace("--tlsSecretName", "--dynamic-serving-ca-secret-name"), &service, &["in memory"]),
-        (named.replace("kind: Service", "kind: Other"), &[], &["Service hooks/policy is not in the input"]),
-        (named.replace("port: 443", "port: 8080"), &[], &["port 443", "does not offer"]),
-        (named.replace("selector: {app: policy}", "selector: {app: other}"), &[], &["selects no Deployment"]),
-        (named.replace("policy-tls}", "policy-tls, defaultMode: 0400}"), &[], &["mode 0400", "fsGroup"]),
-        (named.clone() + aggregated, &[], &["aggregated API v1.x.example.com"]),
+        (
+            engine.replace("--tlsSecretName", "--other"),
+            &service,
+            &["found no serving certificate", "--tls-secret"],
+        ),
+        (
+            engine.replace("--tlsSecretName", "--dynamic-serving-ca-secret-name"),
+            &service,
+            &["in memory"],
+        ),
+        (
+            named.replace("kind: Service", "kind: Other"),
+            &[],
+            &["Service hooks/policy is not in the input"],
+        ),
+        (
+            named.replace("port: 443", "port: 8080"),
+            &[],
+            &["port 443", "does not offer"],
+        ),
+        (
+            named.replace("selector: {app: policy}", "selector: {app: other}"),
+            &[],
+            &["selects no Deployment"],
+        ),
+        (
+            named.replace("policy-tls}", "policy-tls, defaultMode: 0400}"),
+            &[],
+            &["mode 0400", "fsGroup"],
+        ),
+        (
+            named.clone() + aggregated,
+            &[],
+            &["aggregated API v1.x.example.com"],
+        ),
         (named.clone(), &["--port", "8443"], &["already use"]),
-        (named.clone(), &["other.example.com"], &["validating/policy/policy.example.com"]),
-        (named.replace("  replicas: 2", "  replicas: [2"), &[], &["stdin: line 2", "not valid YAML"]),
+        (
+            named.clone(),
+            &["other.example.com"],
+            &["validating/policy/policy.example.com"],
+        ),
+        (
+            named.replace("  replicas: 2", "  replicas: [2"),
+            &[],
+            &["stdin: line 2", "not valid YAML"],
+        ),
     ];
     for (input, flags, parts) in cases {
         assert_contains(try_inject(input, flags).unwrap_err(), parts);
     }
-    assert_contains(try_inject(b"a: 1\n# caf\xe9\n", &[]).unwrap_err(), &["line 2 is not UTF-8"]);
+    assert_contains(
+        try_inject(b"a: 1\n# caf\xe9\n", &[]).unwrap_err(),
+        &["line 2 is not UTF-8"],
+    );
 }

@@ -16,19 +16,37 @@ use crate::support::{assert_contains, edited_sample, sample, wait_until};
 #[test]
 fn a_record_has_the_documented_fields() {
     let webhook = Webhook::start(allow);
-    let flag = "name=policy.example.com,configuration=policy,path=/hook,type=mutating,failure-policy=Fail";
-    let proxy = Proxy::to(&webhook.url()).args(&["--webhook", flag]).env("WEBHOOK_TAP_POD", "policy-x2k4q").start();
+    let flag =
+        "name=policy.example.com,configuration=policy,path=/hook,type=mutating,failure-policy=Fail";
+    let proxy = Proxy::to(&webhook.url())
+        .args(&["--webhook", flag])
+        .env("WEBHOOK_TAP_POD", "policy-x2k4q")
+        .start();
     let review = sample("pod-create-generatename");
     let answer = proxy.client().review(&review);
     let mut record = proxy.record(0);
     let mut take = |key: &str| record.as_object_mut().unwrap().remove(key).unwrap();
-    let (time, trace_id, timing, _) = (take("time"), take("trace_id"), take("timing"), take("connection"));
-    assert_eq!((time.as_str().unwrap().len(), trace_id.as_str().unwrap().len()), (24, 32));
+    let (time, trace_id, timing, _) = (
+        take("time"),
+        take("trace_id"),
+        take("timing"),
+        take("connection"),
+    );
+    assert_eq!(
+        (
+            time.as_str().unwrap().len(),
+            trace_id.as_str().unwrap().len()
+        ),
+        (24, 32)
+    );
     let phases: f64 = ["connect_ms", "tls_ms", "send_ms", "wait_ms", "receive_ms"]
         .iter()
         .map(|key| timing[key].as_f64().unwrap())
         .sum();
-    assert!(phases <= timing["total_ms"].as_f64().unwrap() + 0.001 && timing["budget_ms"] == 30_000, "{timing}");
+    assert!(
+        phases <= timing["total_ms"].as_f64().unwrap() + 0.001 && timing["budget_ms"] == 30_000,
+        "{timing}"
+    );
     assert_eq!(
         record,
         json!({
@@ -48,17 +66,28 @@ fn a_record_has_the_documented_fields() {
 fn a_secrets_values_reach_no_record_span_or_log_whatever_the_webhook_does_with_them() {
     let values = ["FAKE-secret-password", "FAKE-secret-token"];
     let webhook = Webhook::start(move |request| {
-        let quoted = format!("weak {} and {}", values[0], BASE64_STANDARD.encode(values[1]));
-        let patch =
-            BASE64_STANDARD.encode(json!([{"op": "add", "path": "/data/copy", "value": values[0]}]).to_string());
+        let quoted = format!(
+            "weak {} and {}",
+            values[0],
+            BASE64_STANDARD.encode(values[1])
+        );
+        let patch = BASE64_STANDARD
+            .encode(json!([{"op": "add", "path": "/data/copy", "value": values[0]}]).to_string());
         vec![match request.second_word() {
-            "/deny" => respond(request, json!({"allowed": false, "status": {"message": quoted}, "warnings": [quoted]})),
-            "/patch" => respond(request, json!({"allowed": true, "patchType": "JSONPatch", "patch": patch})),
+            "/deny" => respond(
+                request,
+                json!({"allowed": false, "status": {"message": quoted}, "warnings": [quoted]}),
+            ),
+            "/patch" => respond(
+                request,
+                json!({"allowed": true, "patchType": "JSONPatch", "patch": patch}),
+            ),
             "/echo" => Act::Send(with_length(OK_JSON, &request.body)),
             "/half-echo" => Act::Send(with_length(OK_JSON, &request.body[..1300])),
-            "/error-echo" => {
-                Act::Send(with_length("HTTP/1.1 500 Oops", &[b"cannot handle ", &request.body[..]].concat()))
-            }
+            "/error-echo" => Act::Send(with_length(
+                "HTTP/1.1 500 Oops",
+                &[b"cannot handle ", &request.body[..]].concat(),
+            )),
             "/mistyped" => respond(request, json!({"allowed": values[0]})),
             "/not-http" => Act::Send(format!("{}\r\n", values[0]).into()),
             _ => Act::Close,
@@ -69,18 +98,46 @@ fn a_secrets_values_reach_no_record_span_or_log_whatever_the_webhook_does_with_t
         .env("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url)
         .args(&["--webhook", "name=w,path=/deny,type=validating"])
         .start();
-    let paths = ["/deny", "/patch", "/echo", "/half-echo", "/error-echo", "/mistyped", "/not-http", "/crash"];
+    let paths = [
+        "/deny",
+        "/patch",
+        "/echo",
+        "/half-echo",
+        "/error-echo",
+        "/mistyped",
+        "/not-http",
+        "/crash",
+    ];
     for path in paths {
-        proxy.client().exchange(&post(path, "\r\nAuthorization: Bearer FAKE-bearer", &sample("secret-create")));
+        proxy.client().exchange(&post(
+            path,
+            "\r\nAuthorization: Bearer FAKE-bearer",
+            &sample("secret-create"),
+        ));
     }
     let records = proxy.finish();
-    assert_eq!((records.len(), collector.calls().len()), (paths.len(), paths.len()));
-    assert_eq!(records[0]["response"]["message"], "weak [redacted] and [redacted]");
+    assert_eq!(
+        (records.len(), collector.calls().len()),
+        (paths.len(), paths.len())
+    );
+    assert_eq!(
+        records[0]["response"]["message"],
+        "weak [redacted] and [redacted]"
+    );
 
-    let exported: Vec<u8> = collector.exports("").into_iter().flat_map(|export| export.body).collect();
-    let everything = proxy.process.stdout.text() + &proxy.process.stderr.text() + &String::from_utf8_lossy(&exported);
+    let exported: Vec<u8> = collector
+        .exports("")
+        .into_iter()
+        .flat_map(|export| export.body)
+        .collect();
+    let everything = proxy.process.stdout.text()
+        + &proxy.process.stderr.text()
+        + &String::from_utf8_lossy(&exported);
     for value in ["FAKE-".to_owned(), BASE64_STANDARD.encode("FAKE-secret-")] {
-        assert!(!everything.contains(&value), "{value} leaked into {everything}");
+        assert!(
+            !everything.contains(&value),
+            "{value} leaked into {everything}"
+        );
     }
 }
 
@@ -97,7 +154,14 @@ fn talkative() -> Webhook {
 fn the_webhooks_text_is_capped_in_the_record_only() {
     let webhook = talkative();
     let proxy = Proxy::to(&webhook.url()).start();
-    assert!(proxy.client().review(&sample("configmap-create")).body.len() > 4 << 20);
+    assert!(
+        proxy
+            .client()
+            .review(&sample("configmap-create"))
+            .body
+            .len()
+            > 4 << 20
+    );
     let record = proxy.record(0);
     assert_eq!(record["response"]["message"], "é".repeat(512) + "…");
     assert!(record.to_string().len() < 20_000);
@@ -106,43 +170,69 @@ fn the_webhooks_text_is_capped_in_the_record_only() {
 #[test]
 fn omit_messages_drops_the_webhooks_text() {
     let webhook = talkative();
-    let proxy = Proxy::to(&webhook.url()).env("WEBHOOK_TAP_OMIT_MESSAGES", "1").start();
+    let proxy = Proxy::to(&webhook.url())
+        .env("WEBHOOK_TAP_OMIT_MESSAGES", "1")
+        .start();
     proxy.client().review(&sample("configmap-create"));
     let response = &proxy.record(0)["response"];
-    assert_eq!((&response["message"], &response["warnings"]), (&Value::Null, &json!([])));
+    assert_eq!(
+        (&response["message"], &response["warnings"]),
+        (&Value::Null, &json!([]))
+    );
 }
 
 #[test]
 fn a_terminal_gets_a_table_with_no_control_character_of_anyone_elses() {
     use rustix::pty::{OpenptFlags, grantpt, openpt, ptsname, unlockpt};
     let controller = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY).unwrap();
-    grantpt(&controller).and_then(|()| unlockpt(&controller)).unwrap();
-    let terminal =
-        std::fs::File::options().write(true).open(ptsname(&controller, Vec::new()).unwrap().to_str().unwrap()).unwrap();
+    grantpt(&controller)
+        .and_then(|()| unlockpt(&controller))
+        .unwrap();
+    let terminal = std::fs::File::options()
+        .write(true)
+        .open(ptsname(&controller, Vec::new()).unwrap().to_str().unwrap())
+        .unwrap();
     let screen = Output::default();
     screen.gather(std::fs::File::from(controller));
 
     let hostile = "a\x1b]0;title\x07\u{9b}2J\r\u{202e}z";
     let webhook = Webhook::start(move |request| {
-        vec![respond(request, json!({"allowed": false, "status": {"message": hostile}, "warnings": [hostile]}))]
+        vec![respond(
+            request,
+            json!({"allowed": false, "status": {"message": hostile}, "warnings": [hostile]}),
+        )]
     });
     let mut builder = Proxy::to(&webhook.url()).env("NO_COLOR", "1");
     let process = Process::start_with(builder.command.stdin(Stdio::null()).stdout(terminal));
     let proxy = builder.attach(process);
-    proxy.client().review(&edited_sample("configmap-create", |request| request["name"] = hostile.into()));
+    proxy
+        .client()
+        .review(&edited_sample("configmap-create", |request| {
+            request["name"] = hostile.into()
+        }));
     screen.wait_for("warning:");
     let text = screen.text().replace("\r\n", " ");
     assert_contains(
         &text,
-        &["OUTCOME", "denied", r"ConfigMap default/a\u{1b}]0;title\u{7}\u{9b}2J\r\u{202e}z by admin"],
+        &[
+            "OUTCOME",
+            "denied",
+            r"ConfigMap default/a\u{1b}]0;title\u{7}\u{9b}2J\r\u{202e}z by admin",
+        ],
     );
-    assert!(!text.contains(|c: char| c.is_control() || c == '\u{202e}'), "{text:?}");
+    assert!(
+        !text.contains(|c: char| c.is_control() || c == '\u{202e}'),
+        "{text:?}"
+    );
 }
 
 #[test]
 fn the_log_is_appended_to_even_after_a_torn_line() {
     let webhook = Webhook::start(allow);
-    let proxy = Proxy::to(&webhook.url()).file("calls.jsonl", "{}\n{\"torn").args(&["--log", "calls.jsonl"]).start();
+    let proxy = Proxy::to(&webhook.url())
+        .file("calls.jsonl", "{}\n{\"torn")
+        .args(&["--log", "calls.jsonl"])
+        .start();
     proxy.client().review(&sample("configmap-create"));
     let log = || std::fs::read_to_string(proxy.path("calls.jsonl")).unwrap();
     wait_until("the record is written", || log().ends_with("}\n"));

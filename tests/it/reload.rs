@@ -14,7 +14,9 @@ use crate::support::{SERVICE, assert_contains, sample, wait_until};
 
 pub fn serves(proxy: &Proxy, pair: &Pair) -> bool {
     let client = Client::open(proxy.port, SERVICE, pki::client(&CA.chain, None));
-    client.is_ok_and(|client| client.0.get_ref().conn.peer_certificates().unwrap() == pki::ders(&pair.chain))
+    client.is_ok_and(|client| {
+        client.0.get_ref().conn.peer_certificates().unwrap() == pki::ders(&pair.chain)
+    })
 }
 
 /// As the kubelet does: a new folder, and one symlink that is swapped in a single step.
@@ -31,29 +33,45 @@ fn mount(folder: &Path, version: &str, pair: &Pair) {
 #[test]
 fn a_rotation_and_a_bad_pair_fail_no_call() {
     let webhook = Webhook::start(allow);
-    let builder =
-        Builder::bare(&webhook.url()).trusting(&CA.chain).args(&["--tls-cert", "tls.crt", "--tls-key", "tls.key"]);
+    let builder = Builder::bare(&webhook.url()).trusting(&CA.chain).args(&[
+        "--tls-cert",
+        "tls.crt",
+        "--tls-key",
+        "tls.key",
+    ]);
     mount(builder.folder(), "..1", &SERVING);
     let proxy = builder.start();
     let expiry = days(7);
-    let (next, done) = (CA.leaf(|params| params.not_after = expiry), AtomicBool::new(false));
+    let (next, done) = (
+        CA.leaf(|params| params.not_after = expiry),
+        AtomicBool::new(false),
+    );
     std::thread::scope(|scope| {
         scope.spawn(|| {
             for _ in (0..20_000).take_while(|_| !done.load(SeqCst)) {
-                assert_eq!(proxy.client().review(&sample("configmap-create")).status(), 200);
+                assert_eq!(
+                    proxy.client().review(&sample("configmap-create")).status(),
+                    200
+                );
             }
         });
         let mut mismatched = next.clone();
         mismatched.key = SERVING.key.clone();
         mount(proxy.folder.path(), "..2", &mismatched);
-        assert_contains(proxy.process.stderr.wait_for("last good one stays"), &["does not match"]);
+        assert_contains(
+            proxy.process.stderr.wait_for("last good one stays"),
+            &["does not match"],
+        );
         assert!(serves(&proxy, &SERVING));
         mount(proxy.folder.path(), "..3", &next);
         wait_until("the new certificate is served", || serves(&proxy, &next));
         done.store(true, SeqCst);
     });
     assert_eq!(
-        proxy.metric("webhook_tap_certificate_expiry_timestamp_seconds", &["\"serving\""]),
+        proxy.metric(
+            "webhook_tap_certificate_expiry_timestamp_seconds",
+            &["\"serving\""]
+        ),
         expiry.unix_timestamp() as f64
     );
 }
@@ -64,7 +82,10 @@ fn a_new_ca_bundle_governs_the_next_call() {
     let proxy = Proxy::to(&webhook.url()).start();
     let status = || proxy.client().review(&sample("configmap-create")).status();
     assert_eq!(status(), 200);
-    for (bundle, expected) in [(Pair::ca("other", None, |_| {}).chain, 502), (CA.chain.clone(), 200)] {
+    for (bundle, expected) in [
+        (Pair::ca("other", None, |_| {}).chain, 502),
+        (CA.chain.clone(), 200),
+    ] {
         std::fs::write(proxy.path("ca.crt"), bundle).unwrap();
         wait_until("the bundle is in force", || status() == expected);
     }
@@ -74,24 +95,45 @@ fn a_new_ca_bundle_governs_the_next_call() {
 fn a_missing_certificate_is_waited_for_and_readiness_says_so() {
     let proxy = Builder::bare("https://127.0.0.1:1")
         .file("tls.crt", "")
-        .args(&["--tls-cert", "tls.crt", "--tls-key", "tls.key", "--wait-for-cert"])
+        .args(&[
+            "--tls-cert",
+            "tls.crt",
+            "--tls-key",
+            "tls.key",
+            "--wait-for-cert",
+        ])
         .start();
     let ready = proxy.admin("/readyz");
-    assert_eq!((ready.status(), proxy.admin("/healthz").status()), (503, 200));
-    assert_contains(ready.text(), &["waiting for the serving certificate", "tls.key"]);
+    assert_eq!(
+        (ready.status(), proxy.admin("/healthz").status()),
+        (503, 200)
+    );
+    assert_contains(
+        ready.text(),
+        &["waiting for the serving certificate", "tls.key"],
+    );
     SERVING.write(proxy.folder.path(), "tls");
-    wait_until("it is ready, though the webhook is not", || proxy.admin("/readyz").status() == 200);
+    wait_until("it is ready, though the webhook is not", || {
+        proxy.admin("/readyz").status() == 200
+    });
     assert!(serves(&proxy, &SERVING));
 }
 
 #[test]
 fn report_mode_notes_a_stale_or_bad_certificate_and_carries_on() {
     let webhook = Webhook::start(allow);
-    let reporting =
-        |served: &Pair| Builder::bare(&webhook.url()).serving(served).args(&["--upstream-verify", "report"]);
+    let reporting = |served: &Pair| {
+        Builder::bare(&webhook.url())
+            .serving(served)
+            .args(&["--upstream-verify", "report"])
+    };
     for (builder, notes, evidence) in [
         (reporting(&SERVING), json!([]), ""),
-        (reporting(&CA.leaf(|_| {})), json!(["upstream_certificate_differs"]), "than the mounted one"),
+        (
+            reporting(&CA.leaf(|_| {})),
+            json!(["upstream_certificate_differs"]),
+            "than the mounted one",
+        ),
         (
             reporting(&SERVING).trusting(&Pair::ca("other", None, |_| {}).chain),
             json!(["upstream_certificate_invalid"]),
@@ -99,9 +141,15 @@ fn report_mode_notes_a_stale_or_bad_certificate_and_carries_on() {
         ),
     ] {
         let proxy = builder.start();
-        assert_eq!(proxy.client().review(&sample("configmap-create")).status(), 200);
+        assert_eq!(
+            proxy.client().review(&sample("configmap-create")).status(),
+            200
+        );
         let record = proxy.record(0);
-        assert_eq!((&record["outcome"], &record["notes"]), (&json!("allowed"), &notes));
+        assert_eq!(
+            (&record["outcome"], &record["notes"]),
+            (&json!("allowed"), &notes)
+        );
         assert_contains(detail(&record), &[evidence]);
     }
 }
@@ -109,11 +157,20 @@ fn report_mode_notes_a_stale_or_bad_certificate_and_carries_on() {
 #[test]
 fn metrics_have_the_fixed_names_and_no_label_that_a_caller_chose() {
     let webhook = Webhook::start(allow);
-    let proxy = Proxy::to(&webhook.url()).args(&["--webhook", "name=w,path=/hook"]).start();
+    let proxy = Proxy::to(&webhook.url())
+        .args(&["--webhook", "name=w,path=/hook"])
+        .start();
     proxy.client().review(&sample("configmap-create"));
-    proxy.client().exchange(&crate::support::http::post("/chosen-by-caller", "", &sample("configmap-create")));
+    proxy.client().exchange(&crate::support::http::post(
+        "/chosen-by-caller",
+        "",
+        &sample("configmap-create"),
+    ));
     wait_until("both are counted", || {
-        proxy.metric("webhook_tap_calls_total", &["outcome=\"allowed\"", "effect=\"admitted\"", "cause=\"\""]) == 2.0
+        proxy.metric(
+            "webhook_tap_calls_total",
+            &["outcome=\"allowed\"", "effect=\"admitted\"", "cause=\"\""],
+        ) == 2.0
     });
     let page = proxy.admin("/metrics").text();
     assert_contains(
@@ -125,6 +182,9 @@ fn metrics_have_the_fixed_names_and_no_label_that_a_caller_chose() {
             "webhook_tap_dropped_total{what=\"records\"} 0",
         ],
     );
-    assert_eq!(proxy.metric("webhook_tap_budget_used_ratio_count", &["webhook=\"w\""]), 1.0);
+    assert_eq!(
+        proxy.metric("webhook_tap_budget_used_ratio_count", &["webhook=\"w\""]),
+        1.0
+    );
     assert!(!page.contains("chosen-by-caller"));
 }

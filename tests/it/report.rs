@@ -17,7 +17,10 @@ fn call(ms: u64) -> Value {
 }
 
 fn lines(records: impl IntoIterator<Item = Value>) -> String {
-    records.into_iter().map(|record| format!("{record}\n")).collect()
+    records
+        .into_iter()
+        .map(|record| format!("{record}\n"))
+        .collect()
 }
 
 /// The log is both the file `log` and stdin.
@@ -27,7 +30,16 @@ fn report(log: impl AsRef<[u8]>, args: &[&str]) -> (Output, TempDir) {
     std::fs::write(&path, log).unwrap();
     std::fs::hard_link(&path, folder.path().join("link")).unwrap();
     let stdin = File::open(path).unwrap();
-    (webhook_tap().current_dir(&folder).arg("report").args(args).stdin(stdin).output().unwrap(), folder)
+    (
+        webhook_tap()
+            .current_dir(&folder)
+            .arg("report")
+            .args(args)
+            .stdin(stdin)
+            .output()
+            .unwrap(),
+        folder,
+    )
 }
 
 fn summed(log: impl AsRef<[u8]>, args: &[&str]) -> Value {
@@ -39,21 +51,54 @@ fn summed(log: impl AsRef<[u8]>, args: &[&str]) -> Value {
 #[test]
 fn several_logs_add_up_to_percentiles_causes_and_unchecked_objects() {
     let mut failed = call(2000);
-    (failed["outcome"], failed["cause"], failed["effect"]) = ("failed".into(), "timeout".into(), "failed_open".into());
+    (failed["outcome"], failed["cause"], failed["effect"]) =
+        ("failed".into(), "timeout".into(), "failed_open".into());
     (failed["webhook"], failed["request"]["name"]) = ("images".into(), "pay\x1b[2J".into());
     let log = lines((1..100).map(call).chain([failed]));
     let sum = summed(&log, &["log", "-"]);
-    assert_eq!([&sum["calls"], &sum["failed_open"], &sum["causes"]["timeout"]], [200, 2, 2]);
+    assert_eq!(
+        [
+            &sum["calls"],
+            &sum["failed_open"],
+            &sum["causes"]["timeout"]
+        ],
+        [200, 2, 2]
+    );
     assert_eq!(sum["outcomes"], json!({"allowed": 198, "failed": 2}));
-    for (name, ms) in [("p50", 50.0), ("p90", 90.0), ("p99", 99.0), ("p999", 2000.0), ("max", 2000.0)] {
-        assert!((sum["latency_ms"][name].as_f64().unwrap() - ms).abs() < 0.1, "{name}: {}", sum["latency_ms"]);
+    for (name, ms) in [
+        ("p50", 50.0),
+        ("p90", 90.0),
+        ("p99", 99.0),
+        ("p999", 2000.0),
+        ("max", 2000.0),
+    ] {
+        assert!(
+            (sum["latency_ms"][name].as_f64().unwrap() - ms).abs() < 0.1,
+            "{name}: {}",
+            sum["latency_ms"]
+        );
     }
     assert_eq!(sum["webhooks"][0]["latency_ms"]["max"], 99.0);
-    assert_eq!([&sum["unchecked"][0]["webhook"], &sum["slowest"][0]["webhook"]], ["images"; 2]);
+    assert_eq!(
+        [
+            &sum["unchecked"][0]["webhook"],
+            &sum["slowest"][0]["webhook"]
+        ],
+        ["images"; 2]
+    );
     assert_eq!(sum["senders"], json!([{"user": "alice", "calls": 200}]));
 
     let text = String::from_utf8(report(&log, &[]).0.stdout).unwrap();
-    assert_contains(&text, &["100 calls", "next: See which phase", "1 call failed open", r"pay\u{1b}[2J", "By kind"]);
+    assert_contains(
+        &text,
+        &[
+            "100 calls",
+            "next: See which phase",
+            "1 call failed open",
+            r"pay\u{1b}[2J",
+            "By kind",
+        ],
+    );
     assert!(!text.contains('\x1b'));
 }
 
@@ -67,10 +112,23 @@ fn prefixes_and_encodings_are_read_and_other_lines_are_counted() {
         + "\n"
         + &record[..40];
     let marked = format!("\u{feff}{log}");
-    let utf16 = |bytes: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(bytes).collect::<Vec<u8>>();
-    for bytes in [log.into_bytes(), marked.clone().into_bytes(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)] {
+    let utf16 =
+        |bytes: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(bytes).collect::<Vec<u8>>();
+    for bytes in [
+        log.into_bytes(),
+        marked.clone().into_bytes(),
+        utf16(u16::to_le_bytes),
+        utf16(u16::to_be_bytes),
+    ] {
         let sum = summed(bytes, &[]);
-        assert_eq!([&sum["calls"], &sum["skipped_lines"], &sum["senders"][0]["calls"]], [602, 5, 600]);
+        assert_eq!(
+            [
+                &sum["calls"],
+                &sum["skipped_lines"],
+                &sum["senders"][0]["calls"]
+            ],
+            [602, 5, 600]
+        );
         assert_contains(sum["caveats"].to_string(), &["schema 2", "upgrade"]);
     }
 }
@@ -85,19 +143,34 @@ fn lists_stay_bounded_and_say_so() {
         })),
         &[],
     );
-    assert_eq!(["webhooks", "kinds", "unchecked"].map(|list| sum[list].as_array().unwrap().len()), [129, 129, 1000]);
-    assert_eq!([&sum["failed_open"], &sum["kinds"][128]["calls"]], [20_000, 20_000 - 128]);
+    assert_eq!(
+        ["webhooks", "kinds", "unchecked"].map(|list| sum[list].as_array().unwrap().len()),
+        [129, 129, 1000]
+    );
+    assert_eq!(
+        [&sum["failed_open"], &sum["kinds"][128]["calls"]],
+        [20_000, 20_000 - 128]
+    );
     assert_eq!(sum["senders"][0], json!({"user": "busy", "calls": 2000}));
-    assert_contains(sum["caveats"].to_string(), &["128 webhooks", "128 kinds", "cut at 1000", "approximate"]);
+    assert_contains(
+        sum["caveats"].to_string(),
+        &["128 webhooks", "128 kinds", "cut at 1000", "approximate"],
+    );
 }
 
 #[test]
 fn an_empty_log_has_no_latency_and_an_unreadable_one_is_an_error() {
     let sum = summed("", &[]);
-    assert_eq!((&sum["calls"], &sum["latency_ms"]["p50"]), (&json!(0), &Value::Null));
+    assert_eq!(
+        (&sum["calls"], &sum["latency_ms"]["p50"]),
+        (&json!(0), &Value::Null)
+    );
     let (output, _) = report("", &["log", "missing"]);
     assert_eq!(output.status.code(), Some(2));
-    assert_contains(String::from_utf8_lossy(&output.stderr), &["cannot read missing"]);
+    assert_contains(
+        String::from_utf8_lossy(&output.stderr),
+        &["cannot read missing"],
+    );
 }
 
 #[test]
@@ -106,6 +179,9 @@ fn the_page_never_overwrites_a_log() {
     for [input, page] in [["log", "log"], ["log", "link"], ["-", "log"]] {
         let (output, folder) = report(&log, &[input, "--html", page]);
         assert_eq!(output.status.code(), Some(2));
-        assert_eq!(std::fs::read_to_string(folder.path().join("log")).unwrap(), log);
+        assert_eq!(
+            std::fs::read_to_string(folder.path().join("log")).unwrap(),
+            log
+        );
     }
 }

@@ -11,10 +11,13 @@ use crate::support::{sample, wait_until};
 fn calls_in_flight_finish_and_idle_connections_do_not_hold_up_the_exit() {
     let gate = Gate::default();
     let held = gate.clone();
-    let webhook = Webhook::start(move |request| [vec![Act::WaitFor(held.clone())], allow(request)].concat());
+    let webhook =
+        Webhook::start(move |request| [vec![Act::WaitFor(held.clone())], allow(request)].concat());
     let mut proxy = Proxy::to(&webhook.url()).start();
-    let (mut busy, mut idle, _silent) = (proxy.client(), proxy.client(), connect(proxy.port).unwrap());
-    busy.send(&post("/", "", &sample("configmap-create"))).unwrap();
+    let (mut busy, mut idle, _silent) =
+        (proxy.client(), proxy.client(), connect(proxy.port).unwrap());
+    busy.send(&post("/", "", &sample("configmap-create")))
+        .unwrap();
     webhook.wait_for_requests(1);
 
     proxy.process.signal(Signal::TERM);
@@ -22,23 +25,40 @@ fn calls_in_flight_finish_and_idle_connections_do_not_hold_up_the_exit() {
     assert!(idle.is_closed() && proxy.process.is_running());
     gate.open();
     let answer = busy.answer().unwrap();
-    assert_eq!((answer.status(), answer.header("connection")), (200, Some("close")));
+    assert_eq!(
+        (answer.status(), answer.header("connection")),
+        (200, Some("close"))
+    );
     assert_eq!(proxy.process.exit_code(), Some(0));
-    assert_eq!(proxy.records().iter().map(word).collect::<Vec<_>>(), ["allowed"]);
+    assert_eq!(
+        proxy.records().iter().map(word).collect::<Vec<_>>(),
+        ["allowed"]
+    );
     assert!(!proxy.process.stderr.text().contains("giving up"));
 }
 
 #[test]
 fn during_the_shutdown_delay_calls_are_served_and_callers_are_sent_elsewhere() {
     let webhook = Webhook::start(allow);
-    let proxy = Proxy::to(&webhook.url()).args(&["--shutdown-delay", "10m"]).start();
+    let proxy = Proxy::to(&webhook.url())
+        .args(&["--shutdown-delay", "10m"])
+        .start();
     let mut warm = proxy.client();
-    assert_eq!(warm.review(&sample("configmap-create")).header("connection"), None);
+    assert_eq!(
+        warm.review(&sample("configmap-create"))
+            .header("connection"),
+        None
+    );
     proxy.process.signal(Signal::TERM);
-    wait_until("it is no longer ready", || proxy.admin("/readyz").status() == 503);
+    wait_until("it is no longer ready", || {
+        proxy.admin("/readyz").status() == 503
+    });
     for mut client in [warm, proxy.client()] {
         let answer = client.review(&sample("configmap-create"));
-        assert_eq!((answer.status(), answer.header("connection")), (200, Some("close")));
+        assert_eq!(
+            (answer.status(), answer.header("connection")),
+            (200, Some("close"))
+        );
     }
     assert_eq!(proxy.admin("/healthz").status(), 200);
 }

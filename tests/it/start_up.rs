@@ -19,22 +19,44 @@ fn pem_files_work_as_people_save_them() {
         |pem| pem.replace('\n', "\r").into(),
         |pem| format!("\u{feff}{pem}").into(),
         |pem| format!("Bag Attributes\n  note: é\n{pem}the end").into(),
-        |pem| pem.lines().map(|line| format!("    {line} \n\n")).collect::<String>().into(),
+        |pem| {
+            pem.lines()
+                .map(|line| format!("    {line} \n\n"))
+                .collect::<String>()
+                .into()
+        },
         |pem| pem.trim_end().into(),
-        |pem| format!("\u{feff}{pem}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        |pem| {
+            format!("\u{feff}{pem}")
+                .encode_utf16()
+                .flat_map(u16::to_le_bytes)
+                .collect()
+        },
     ];
     for (index, save) in ways.iter().enumerate() {
-        let builder =
-            Proxy::to(&webhook.url()).file("tls.crt", save(&SERVING.chain)).file("tls.key", save(&SERVING.key));
+        let builder = Proxy::to(&webhook.url())
+            .file("tls.crt", save(&SERVING.chain))
+            .file("tls.key", save(&SERVING.key));
         let proxy = builder.file("ca.crt", save(&CA.chain)).start();
-        assert_eq!(proxy.client().review(&sample("configmap-create")).status(), 200, "way {index}");
+        assert_eq!(
+            proxy.client().review(&sample("configmap-create")).status(),
+            200,
+            "way {index}"
+        );
     }
 }
 
 #[test]
 fn key_and_chain_may_share_a_file_in_any_order() {
-    let (key, leaf, ca) = (SERVING.key.trim_end(), SERVING.chain.trim_end(), CA.chain.trim_end());
-    for (parts, key_flag) in [([key, leaf, ca], &["--tls-key", "all.pem"][..]), ([ca, leaf, key], &[])] {
+    let (key, leaf, ca) = (
+        SERVING.key.trim_end(),
+        SERVING.chain.trim_end(),
+        CA.chain.trim_end(),
+    );
+    for (parts, key_flag) in [
+        ([key, leaf, ca], &["--tls-key", "all.pem"][..]),
+        ([ca, leaf, key], &[]),
+    ] {
         let proxy = Builder::bare(NOWHERE)
             .file("all.pem", parts.concat())
             .args(&["--tls-cert", "all.pem"])
@@ -46,15 +68,24 @@ fn key_and_chain_may_share_a_file_in_any_order() {
 
 #[test]
 fn an_expired_certificate_is_served_with_a_warning() {
-    let proxy = Builder::bare(NOWHERE).serving(&CA.leaf(|params| params.not_after = days(-3))).start();
-    assert_contains(proxy.process.stderr.text(), &["warning: --tls-cert tls.crt", "expired"]);
-    let refusal = Client::open(proxy.port, SERVICE, pki::client(&CA.chain, None)).err().unwrap();
+    let proxy = Builder::bare(NOWHERE)
+        .serving(&CA.leaf(|params| params.not_after = days(-3)))
+        .start();
+    assert_contains(
+        proxy.process.stderr.text(),
+        &["warning: --tls-cert tls.crt", "expired"],
+    );
+    let refusal = Client::open(proxy.port, SERVICE, pki::client(&CA.chain, None))
+        .err()
+        .unwrap();
     assert_contains(refusal.to_string(), &["certificate expired"]);
 }
 
 #[test]
 fn self_signed_writes_a_ca_that_verifies_it_and_no_key() {
-    let builder = || Builder::bare(NOWHERE).args(&["--self-signed", "a.b.svc,127.0.0.1", "--ca-out", "out.crt"]);
+    let builder = || {
+        Builder::bare(NOWHERE).args(&["--self-signed", "a.b.svc,127.0.0.1", "--ca-out", "out.crt"])
+    };
     let proxy = builder().start();
     let ca = std::fs::read_to_string(proxy.path("out.crt")).unwrap();
     assert!(!ca.contains("PRIVATE"));
@@ -63,7 +94,10 @@ fn self_signed_writes_a_ca_that_verifies_it_and_no_key() {
     }
     let again = builder().file("out.crt", &ca).start();
     assert_ne!(std::fs::read_to_string(again.path("out.crt")).unwrap(), ca);
-    assert_contains(builder().file("out.crt", &CA.chain).refusal(), &["--ca-out out.crt", "choose another file"]);
+    assert_contains(
+        builder().file("out.crt", &CA.chain).refusal(),
+        &["--ca-out out.crt", "choose another file"],
+    );
 }
 
 #[test]
@@ -75,35 +109,102 @@ fn bad_input_is_named_with_the_next_step() {
         builder.command = crate::support::process::webhook_tap();
         builder.args(&["proxy", "--upstream", NOWHERE, "--listen", address])
     };
-    let otlp = |name, value| proxy().env("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:1").env(name, value);
+    let otlp = |name, value| {
+        proxy()
+            .env("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:1")
+            .env(name, value)
+    };
     let cases: Vec<(Builder, &[&str])> = vec![
         (Builder::bare(NOWHERE), &["--tls-cert", "--self-signed"]),
-        (Builder::bare(NOWHERE).args(&["--tls-cert", "absent.crt"]), &["--tls-cert absent.crt", "check the path"]),
+        (
+            Builder::bare(NOWHERE).args(&["--tls-cert", "absent.crt"]),
+            &["--tls-cert absent.crt", "check the path"],
+        ),
         (
             Builder::bare(NOWHERE).args(&["--self-signed", "no good", "--ca-out", "ca"]),
             &["--self-signed", "\"no good\""],
         ),
-        (proxy().file("tls.crt", ""), &["--tls-cert tls.crt", "empty"]),
-        (proxy().file("tls.crt", &SERVING.key), &["--tls-cert tls.crt", "swapped"]),
-        (proxy().file("tls.crt", &SERVING.chain[..200]), &["--tls-cert tls.crt", "cut short"]),
-        (proxy().file("tls.crt", &pki::ders(&SERVING.chain)[0]), &["--tls-cert tls.crt", "DER"]),
-        (proxy().file("tls.key", &CA.key), &["--tls-key tls.key does not match", "tls.crt"]),
-        (proxy().file("ca.crt", "not PEM"), &["--upstream-ca ca.crt", "PEM"]),
-        (proxy().file("ca.crt", BASE64_STANDARD.encode(&CA.chain)), &["--upstream-ca ca.crt", "base64 -d"]),
+        (
+            proxy().file("tls.crt", ""),
+            &["--tls-cert tls.crt", "empty"],
+        ),
+        (
+            proxy().file("tls.crt", &SERVING.key),
+            &["--tls-cert tls.crt", "swapped"],
+        ),
+        (
+            proxy().file("tls.crt", &SERVING.chain[..200]),
+            &["--tls-cert tls.crt", "cut short"],
+        ),
+        (
+            proxy().file("tls.crt", &pki::ders(&SERVING.chain)[0]),
+            &["--tls-cert tls.crt", "DER"],
+        ),
+        (
+            proxy().file("tls.key", &CA.key),
+            &["--tls-key tls.key does not match", "tls.crt"],
+        ),
+        (
+            proxy().file("ca.crt", "not PEM"),
+            &["--upstream-ca ca.crt", "PEM"],
+        ),
+        (
+            proxy().file("ca.crt", BASE64_STANDARD.encode(&CA.chain)),
+            &["--upstream-ca ca.crt", "base64 -d"],
+        ),
         (Proxy::to("localhost:8443"), &["--upstream", "https://"]),
-        (Proxy::to("https://localhost:99999"), &["--upstream", "port"]),
-        (Proxy::to("https://localhost/validate"), &["--upstream", "give just https://localhost:443"]),
-        (Proxy::to("https://webhook.invalid").args(&["--upstream-verify", "report"]), &["loopback only"]),
-        (proxy().args(&["--webhook", "name=a,type=both"]), &["--webhook", "mutating, validating"]),
-        (proxy().args(&["--webhook", "name=a,policy=Fail"]), &["--webhook", "failure-policy="]),
-        (proxy().args(&["--log", "absent/calls.jsonl"]), &["--log absent/calls.jsonl", "folder exists"]),
-        (proxy().env("WEBHOOK_TAP_MAX_BODY", "lots"), &["--max-body", "64MiB"]),
-        (proxy().args(&["--shutdown-delay", "5"]), &["--shutdown-delay", "unit"]),
-        (listening_on(&format!("127.0.0.1:{}", taken.port)), &["--listen", "another port"]),
-        (otlp("OTEL_EXPORTER_OTLP_ENDPOINT", "collector:4318"), &["OTEL_EXPORTER_OTLP_ENDPOINT", "http://"]),
-        (otlp("OTEL_EXPORTER_OTLP_PROTOCOL", "udp"), &["OTEL_EXPORTER_OTLP_PROTOCOL", "grpc or http/protobuf"]),
-        (otlp("OTEL_EXPORTER_OTLP_HEADERS", "Authorization: hunter2"), &["OTEL_EXPORTER_OTLP_HEADERS", "NAME=VALUE"]),
-        (otlp("OTEL_TRACES_SAMPLER", "sometimes"), &["OTEL_TRACES_SAMPLER", "traceidratio"]),
+        (
+            Proxy::to("https://localhost:99999"),
+            &["--upstream", "port"],
+        ),
+        (
+            Proxy::to("https://localhost/validate"),
+            &["--upstream", "give just https://localhost:443"],
+        ),
+        (
+            Proxy::to("https://webhook.invalid").args(&["--upstream-verify", "report"]),
+            &["loopback only"],
+        ),
+        (
+            proxy().args(&["--webhook", "name=a,type=both"]),
+            &["--webhook", "mutating, validating"],
+        ),
+        (
+            proxy().args(&["--webhook", "name=a,policy=Fail"]),
+            &["--webhook", "failure-policy="],
+        ),
+        (
+            proxy().args(&["--log", "absent/calls.jsonl"]),
+            &["--log absent/calls.jsonl", "folder exists"],
+        ),
+        (
+            proxy().env("WEBHOOK_TAP_MAX_BODY", "lots"),
+            &["--max-body", "64MiB"],
+        ),
+        (
+            proxy().args(&["--shutdown-delay", "5"]),
+            &["--shutdown-delay", "unit"],
+        ),
+        (
+            listening_on(&format!("127.0.0.1:{}", taken.port)),
+            &["--listen", "another port"],
+        ),
+        (
+            otlp("OTEL_EXPORTER_OTLP_ENDPOINT", "collector:4318"),
+            &["OTEL_EXPORTER_OTLP_ENDPOINT", "http://"],
+        ),
+        (
+            otlp("OTEL_EXPORTER_OTLP_PROTOCOL", "udp"),
+            &["OTEL_EXPORTER_OTLP_PROTOCOL", "grpc or http/protobuf"],
+        ),
+        (
+            otlp("OTEL_EXPORTER_OTLP_HEADERS", "Authorization: hunter2"),
+            &["OTEL_EXPORTER_OTLP_HEADERS", "NAME=VALUE"],
+        ),
+        (
+            otlp("OTEL_TRACES_SAMPLER", "sometimes"),
+            &["OTEL_TRACES_SAMPLER", "traceidratio"],
+        ),
     ];
     for (builder, parts) in cases {
         let message = builder.refusal();

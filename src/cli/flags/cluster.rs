@@ -22,8 +22,16 @@ pub struct ClusterFlags {
 
 impl ClusterFlags {
     pub fn access(&self) -> Access {
-        let Self { kubeconfig, context, impersonate } = self.clone();
-        Access { kubeconfig, context, impersonate }
+        let Self {
+            kubeconfig,
+            context,
+            impersonate,
+        } = self.clone();
+        Access {
+            kubeconfig,
+            context,
+            impersonate,
+        }
     }
 
     pub async fn connect(&self) -> Result<Cluster> {

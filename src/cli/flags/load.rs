@@ -48,6 +48,11 @@ impl From<TargetFlags> for Guards {
 }
 
 pub fn parse_rate(text: &str) -> Result<f64, String> {
-    let rate = text.trim().trim_end_matches("/s").parse().ok().filter(|rate| (0.01..=1e6).contains(rate));
+    let rate = text
+        .trim()
+        .trim_end_matches("/s")
+        .parse()
+        .ok()
+        .filter(|rate| (0.01..=1e6).contains(rate));
     rate.ok_or_else(|| "give the calls a second, from 0.01 to 1000000".into())
 }

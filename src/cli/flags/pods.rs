@@ -63,10 +63,17 @@ impl From<ResourceFlags> for Resources {
 }
 
 fn quantity(text: &str) -> Result<String, String> {
-    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
-    let is_valid =
-        number.parse::<f64>().is_ok() && ["", "m", "k", "M", "G", "T", "Ki", "Mi", "Gi", "Ti"].contains(&unit);
-    if is_valid { Ok(text.into()) } else { Err("give a Kubernetes quantity, such as 50m or 128Mi".into()) }
+    let (number, unit) = text.split_at(
+        text.find(|c: char| !c.is_ascii_digit() && c != '.')
+            .unwrap_or(text.len()),
+    );
+    let is_valid = number.parse::<f64>().is_ok()
+        && ["", "m", "k", "M", "G", "T", "Ki", "Mi", "Gi", "Ti"].contains(&unit);
+    if is_valid {
+        Ok(text.into())
+    } else {
+        Err("give a Kubernetes quantity, such as 50m or 128Mi".into())
+    }
 }
 
 #[derive(Clone, clap::Args)]

@@ -78,7 +78,11 @@ pub struct CaptureFlags {
 
 impl From<CaptureFlags> for capture::Options {
     fn from(flags: CaptureFlags) -> Self {
-        Self { file: flags.capture, size_limit: flags.capture_limit, redact: flags.redact }
+        Self {
+            file: flags.capture,
+            size_limit: flags.capture_limit,
+            redact: flags.redact,
+        }
     }
 }
 

@@ -59,17 +59,20 @@ pub struct Destination {
 impl Guards {
     /// The one live webhook that is meant, if it may be sent load.
     pub async fn webhook(&self, selector: &Selector) -> Result<(Cluster, Registration)> {
-        let cluster =
-            self.cluster.connect().await.with_context(|| {
-                format!("{selector} is not a URL with https://, so it is taken for a webhook's name")
-            })?;
+        let cluster = self.cluster.connect().await.with_context(|| {
+            format!("{selector} is not a URL with https://, so it is taken for a webhook's name")
+        })?;
         let chosen = selector.choose(&cluster.webhooks(Some(selector)).await?)?;
-        let [webhook] = &chosen[..] else { return Err(selector.ambiguous(&chosen)) };
+        let [webhook] = &chosen[..] else {
+            return Err(selector.ambiguous(&chosen));
+        };
         match webhook.spec.text("/sideEffects") {
             "None" | "" => {}
             "NoneOnDryRun" if !self.no_dry_run => {}
             "NoneOnDryRun" => {
-                bail!("{webhook} declares side effects for calls that are not dry runs; leave out --no-dry-run")
+                bail!(
+                    "{webhook} declares side effects for calls that are not dry runs; leave out --no-dry-run"
+                )
             }
             other => bail!(
                 "{webhook} declares side effects ({other}), so it is sent no load; run a copy of it, and give that one's URL"
@@ -79,7 +82,10 @@ impl Guards {
     }
 
     pub fn confirm(&self, webhook: &Registration, load: &str) -> Result<()> {
-        let question = format!("{webhook} is live, with failurePolicy {}, and would get {load}", webhook.policy());
+        let question = format!(
+            "{webhook} is live, with failurePolicy {}, and would get {load}",
+            webhook.policy()
+        );
         if self.yes {
             return Ok(());
         }
@@ -91,18 +97,34 @@ impl Guards {
             "{}. If that overloads it, real requests suffer too. Go on? [y/N] ",
             printable(&question)
         )?;
-        let answer = std::io::stdin().lock().lines().next().transpose()?.unwrap_or_default();
-        if matches!(answer.trim(), "y" | "Y" | "yes") { Ok(()) } else { bail!("nothing was sent") }
+        let answer = std::io::stdin()
+            .lock()
+            .lines()
+            .next()
+            .transpose()?
+            .unwrap_or_default();
+        if matches!(answer.trim(), "y" | "Y" | "yes") {
+            Ok(())
+        } else {
+            bail!("nothing was sent")
+        }
     }
 
     pub fn timeout(&self, webhook: Option<&Registration>) -> Duration {
-        self.timeout.unwrap_or(Duration::from_secs(webhook.map_or(10, Registration::timeout_seconds)))
+        self.timeout.unwrap_or(Duration::from_secs(
+            webhook.map_or(10, Registration::timeout_seconds),
+        ))
     }
 
     pub fn at_url(&self, target: &Target, path: &str) -> Result<Destination> {
-        let bundle =
-            self.ca.as_ref().map_or_else(|| Ok(Bundle::system()), |path| FileSource::new("--ca", path).bundle())?;
-        let named = Target { host: self.server_name.clone().unwrap_or(target.host.clone()), ..target.clone() };
+        let bundle = self.ca.as_ref().map_or_else(
+            || Ok(Bundle::system()),
+            |path| FileSource::new("--ca", path).bundle(),
+        )?;
+        let named = Target {
+            host: self.server_name.clone().unwrap_or(target.host.clone()),
+            ..target.clone()
+        };
         Destination::new(
             format!("{target}{path}"),
             target.clone(),
@@ -114,7 +136,11 @@ impl Guards {
         )
     }
 
-    pub async fn at_webhook(&self, cluster: &Cluster, webhook: &Registration) -> Result<Destination> {
+    pub async fn at_webhook(
+        &self,
+        cluster: &Cluster,
+        webhook: &Registration,
+    ) -> Result<Destination> {
         let destination = webhook.destination()?;
         let mut target = destination.clone();
         if let Some(reference) = webhook.service() {
@@ -128,12 +154,15 @@ impl Guards {
                 }
             }
         }
-        if let Some(why) =
-            cluster.why_not_dial(&target).await.filter(|_| webhook.service().is_none() || !target.is_loopback())
+        if let Some(why) = cluster
+            .why_not_dial(&target)
+            .await
+            .filter(|_| webhook.service().is_none() || !target.is_loopback())
         {
             bail!("{why}; use --in-cluster or --through-apiserver");
         }
-        let bundle = Bundle::from_pem(&bundle_in(&webhook.spec["clientConfig"])).unwrap_or_else(|_| Bundle::system());
+        let bundle = Bundle::from_pem(&bundle_in(&webhook.spec["clientConfig"]))
+            .unwrap_or_else(|_| Bundle::system());
         let subject = Destination::new(
             webhook.to_string(),
             target,
@@ -143,7 +172,10 @@ impl Guards {
             self.timeout(Some(webhook)),
             Some(webhook.webhook_type),
         )?;
-        Ok(Destination { webhook: Some(webhook.clone()), ..subject })
+        Ok(Destination {
+            webhook: Some(webhook.clone()),
+            ..subject
+        })
     }
 }
 
@@ -167,7 +199,16 @@ impl Destination {
             verification: Verification::Enforce(Current::fixed(bundle)),
             identity: None,
         });
-        Ok(Self { name, path: path.into(), timeout, webhook: None, target, tls, host: named.authority(), webhook_type })
+        Ok(Self {
+            name,
+            path: path.into(),
+            timeout,
+            webhook: None,
+            target,
+            tls,
+            host: named.authority(),
+            webhook_type,
+        })
     }
 
     pub fn caller(&self, path: &str, webhook_type: Option<WebhookType>) -> ReviewClient {

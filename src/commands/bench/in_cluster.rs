@@ -33,7 +33,10 @@ pub async fn run_in_cluster(
     dry_run: bool,
 ) -> Result<Results> {
     let mut input = Vec::new();
-    inputs.reviews(webhook.review_version()).iter().try_for_each(|review| writeln!(input, "{review}"))?;
+    inputs
+        .reviews(webhook.review_version())
+        .iter()
+        .try_for_each(|review| writeln!(input, "{review}"))?;
     if input.len() > MAX_INPUT {
         bail!(
             "the reviews take {}, and a pod can be given 900 KiB; give fewer",
@@ -56,11 +59,20 @@ pub async fn run_in_cluster(
         args,
     );
     // Should this command be killed, the load still ends.
-    let longest = (run.duration + 2 * run.timeout) * if run.sweep_to.is_some() { MOST_STEPS } else { 1 };
+    let longest = (run.duration + 2 * run.timeout)
+        * if run.sweep_to.is_some() {
+            MOST_STEPS
+        } else {
+            1
+        };
     pod["spec"]["activeDeadlineSeconds"] = (longest.as_secs() + 180).into();
     pod["spec"]["volumes"] = json!([{"name": "input", "secret": {"secretName": name}}]);
-    pod["spec"]["containers"][0]["volumeMounts"] = json!([{"name": "input", "mountPath": FOLDER, "readOnly": true}]);
-    let pod = cluster.create(kinds::PODS, &pod).await.context("cannot create the pod; try another --namespace")?;
+    pod["spec"]["containers"][0]["volumeMounts"] =
+        json!([{"name": "input", "mountPath": FOLDER, "readOnly": true}]);
+    let pod = cluster
+        .create(kinds::PODS, &pod)
+        .await
+        .context("cannot create the pod; try another --namespace")?;
     let path = kinds::PODS.path(&namespace, &name);
     tracing::info!("running the load in {}", pod.title());
 
@@ -83,7 +95,11 @@ pub async fn run_in_cluster(
     cluster
         .delete(&path)
         .await
-        .and(cluster.delete(&kinds::SECRETS.path(&namespace, &name)).await)
+        .and(
+            cluster
+                .delete(&kinds::SECRETS.path(&namespace, &name))
+                .await,
+        )
         .with_context(|| format!("cannot remove {}", pod.title()))?;
     results
 }
@@ -94,13 +110,26 @@ async fn arguments(run: &Run, cluster: &Cluster, webhook: &Registration) -> Resu
     if let Some(reference) = webhook.service() {
         let backend = cluster.backend(&reference).await?;
         let address = |pod: &Value| {
-            Some(Target { tls: true, host: pod.at("/status/podIP").as_str()?.into(), port: backend.port_of(pod)? })
+            Some(Target {
+                tls: true,
+                host: pod.at("/status/podIP").as_str()?.into(),
+                port: backend.port_of(pod)?,
+            })
         };
-        targets = backend.pods.iter().filter(|pod| is_ready(pod)).filter_map(address).collect();
+        targets = backend
+            .pods
+            .iter()
+            .filter(|pod| is_ready(pod))
+            .filter_map(address)
+            .collect();
     }
-    let urls: Vec<String> = targets.iter().map(|target| format!("{target}{}", webhook.path())).collect();
-    let (first, others) =
-        urls.split_first().with_context(|| format!("{webhook} has no ready pod; see `webhook-tap check`"))?;
+    let urls: Vec<String> = targets
+        .iter()
+        .map(|target| format!("{target}{}", webhook.path()))
+        .collect();
+    let (first, others) = urls
+        .split_first()
+        .with_context(|| format!("{webhook} has no ready pod; see `webhook-tap check`"))?;
     let mut args = vec![
         "bench".into(),
         first.clone(),
@@ -114,7 +143,11 @@ async fn arguments(run: &Run, cluster: &Cluster, webhook: &Registration) -> Resu
         format!("--timeout={}ms", run.timeout.as_millis()),
     ];
     args.extend(others.iter().map(|url| format!("--replica={url}")));
-    args.extend(run.sweep_to.into_iter().flat_map(|rate| ["--sweep".into(), format!("--max-rate={rate}")]));
+    args.extend(
+        run.sweep_to
+            .into_iter()
+            .flat_map(|rate| ["--sweep".into(), format!("--max-rate={rate}")]),
+    );
     Ok(args)
 }
 
@@ -122,12 +155,23 @@ async fn arguments(run: &Run, cluster: &Cluster, webhook: &Registration) -> Resu
 async fn results_of(run: &Run, cluster: &Cluster, pod: &Value) -> Result<Results> {
     let pods = Api::<Pod>::namespaced(cluster.client.clone(), pod.namespace());
     let (mut log, mut text) = (
-        std::pin::pin!(pods.log_stream(pod.name(), &LogParams { follow: true, ..LogParams::default() }).await?),
+        std::pin::pin!(
+            pods.log_stream(
+                pod.name(),
+                &LogParams {
+                    follow: true,
+                    ..LogParams::default()
+                }
+            )
+            .await?
+        ),
         String::new(),
     );
     let stop = async {
         run.interrupted.cancelled().await;
-        let _ = cluster.delete(&kinds::PODS.path(pod.namespace(), pod.name())).await;
+        let _ = cluster
+            .delete(&kinds::PODS.path(pod.namespace(), pod.name()))
+            .await;
         std::future::pending().await
     };
     tokio::select! {

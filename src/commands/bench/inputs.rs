@@ -24,7 +24,9 @@ fn is_review(item: &Value) -> bool {
 fn plural(kind: &str) -> String {
     match kind.to_ascii_lowercase() {
         name if name == "endpoints" => name,
-        name if name.ends_with(['s', 'x']) || name.ends_with("ch") || name.ends_with("sh") => name + "es",
+        name if name.ends_with(['s', 'x']) || name.ends_with("ch") || name.ends_with("sh") => {
+            name + "es"
+        }
         name if name.ends_with('y') && !name.ends_with("ay") && !name.ends_with("ey") => {
             format!("{}ies", &name[..name.len() - 1])
         }
@@ -36,7 +38,11 @@ impl Inputs {
     pub fn read(paths: &[PathBuf]) -> Result<Self> {
         let mut items = Vec::new();
         for path in paths {
-            let bytes = if path.is_file() { std::fs::read(path).unwrap_or_default() } else { Vec::new() };
+            let bytes = if path.is_file() {
+                std::fs::read(path).unwrap_or_default()
+            } else {
+                Vec::new()
+            };
             let found = match crate::capture::parse(path, &bytes)? {
                 Some(calls) => calls.into_iter().map(|call| call.request).collect(),
                 None => Manifests::read(std::slice::from_ref(path))?.objects(),
@@ -61,12 +67,20 @@ impl Inputs {
     /// `version` is that of the reviews that are made here.
     pub fn reviews(&self, version: &str) -> Vec<Value> {
         let built_in = [built_in_pod()];
-        let items = if self.items.is_empty() { &built_in[..] } else { &self.items };
+        let items = if self.items.is_empty() {
+            &built_in[..]
+        } else {
+            &self.items
+        };
         items
             .iter()
-            .map(
-                |item| if is_review(item) { item.clone() } else { wrap(item, "CREATE", &plural(item.kind()), version) },
-            )
+            .map(|item| {
+                if is_review(item) {
+                    item.clone()
+                } else {
+                    wrap(item, "CREATE", &plural(item.kind()), version)
+                }
+            })
             .collect()
     }
 
@@ -74,7 +88,13 @@ impl Inputs {
     pub fn objects(&self) -> Vec<Value> {
         self.items
             .iter()
-            .map(|item| if is_review(item) { item.at("/request/object") } else { item })
+            .map(|item| {
+                if is_review(item) {
+                    item.at("/request/object")
+                } else {
+                    item
+                }
+            })
             .filter(|object| object.is_object())
             .cloned()
             .collect()
@@ -99,8 +119,10 @@ pub struct Template {
 impl Template {
     pub fn new(mut review: Value, dry_run: bool) -> Result<Self> {
         let (uid, is_admission) = (new_uid(), review.kind() == "AdmissionReview");
-        let request =
-            review.get_mut("request").filter(|request| request.is_object()).context("a review has no `request`")?;
+        let request = review
+            .get_mut("request")
+            .filter(|request| request.is_object())
+            .context("a review has no `request`")?;
         request["uid"] = uid.as_str().into();
         if is_admission {
             request["dryRun"] = dry_run.into();
@@ -111,7 +133,10 @@ impl Template {
             }
         }
         let text = review.to_string();
-        Ok(Self { uid_at: text.find(&uid).context("the uid is not in the review")?, text: text.into() })
+        Ok(Self {
+            uid_at: text.find(&uid).context("the uid is not in the review")?,
+            text: text.into(),
+        })
     }
 
     /// The body, and its uid.

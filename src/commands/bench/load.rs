@@ -37,7 +37,8 @@ pub async fn drive<T>(
     call: impl AsyncFn(u64) -> T,
     mut done: impl FnMut(u64, Duration, T) -> bool,
 ) -> Tally {
-    let (mut due_times, mut in_flight, mut tally) = (pace(schedule), FuturesUnordered::new(), Tally::default());
+    let (mut due_times, mut in_flight, mut tally) =
+        (pace(schedule), FuturesUnordered::new(), Tally::default());
     let (mut finished, mut failed, mut sending) = (0, 0, true);
     let mut given_up = std::pin::pin!(async {
         interrupted.cancelled().await;

@@ -20,8 +20,20 @@ fn shown(ms: Option<f64>) -> String {
 }
 
 fn figures(measured: &Measured) -> String {
-    let Measured { target, rate, sent, outcomes, causes, latency_ms: latency, .. } = measured;
-    let causes = if causes.is_empty() { String::new() } else { format!(" ({})", listed(causes)) };
+    let Measured {
+        target,
+        rate,
+        sent,
+        outcomes,
+        causes,
+        latency_ms: latency,
+        ..
+    } = measured;
+    let causes = if causes.is_empty() {
+        String::new()
+    } else {
+        format!(" ({})", listed(causes))
+    };
     let percentiles = [
         ("p50", latency.p50),
         ("p90", latency.p90),
@@ -29,7 +41,9 @@ fn figures(measured: &Measured) -> String {
         ("p99.9", latency.p999),
         ("max", latency.max),
     ];
-    let percentiles = percentiles.map(|(name, ms)| format!("{name} {}", shown(ms))).join("   ");
+    let percentiles = percentiles
+        .map(|(name, ms)| format!("{name} {}", shown(ms)))
+        .join("   ");
     format!(
         "{}\n  {} at {rate:.0}/s: {}{causes}\n  {percentiles}\n",
         printable(target),
@@ -39,11 +53,23 @@ fn figures(measured: &Measured) -> String {
 }
 
 fn histogram(measured: &Measured) -> String {
-    let most = measured.histogram.iter().map(|(_, calls)| *calls).max().unwrap_or(1).max(1) as f64;
+    let most = measured
+        .histogram
+        .iter()
+        .map(|(_, calls)| *calls)
+        .max()
+        .unwrap_or(1)
+        .max(1) as f64;
     measured
         .histogram
         .iter()
-        .map(|(bound, calls)| format!("  ≤ {:>8} {calls:>8} {}\n", show_millis(*bound), bar(*calls as f64 / most)))
+        .map(|(bound, calls)| {
+            format!(
+                "  ≤ {:>8} {calls:>8} {}\n",
+                show_millis(*bound),
+                bar(*calls as f64 / most)
+            )
+        })
         .collect()
 }
 
@@ -52,7 +78,10 @@ pub fn text(results: &Results) -> String {
     for measured in [&results.overall].into_iter().chain(&results.compared) {
         let _ = writeln!(out, "{}\n{}", figures(measured), histogram(measured));
     }
-    results.replicas.iter().for_each(|replica| out += &figures(replica));
+    results
+        .replicas
+        .iter()
+        .for_each(|replica| out += &figures(replica));
     if let Some(difference) = &results.difference {
         let verdict = match difference.uncertainty_ms {
             Some(margin) if difference.p50_ms.abs() <= margin => {
@@ -60,15 +89,31 @@ pub fn text(results: &Results) -> String {
             }
             Some(margin) => format!(
                 " ± {margin:.2} ms at 95% confidence, so it is {}",
-                if difference.p50_ms > 0.0 { "slower" } else { "faster" }
+                if difference.p50_ms > 0.0 {
+                    "slower"
+                } else {
+                    "faster"
+                }
             ),
             None => ", from too few calls to say how sure that is".into(),
         };
-        let _ = writeln!(out, "The second target's median differs by {:+.2} ms{verdict}.", difference.p50_ms);
+        let _ = writeln!(
+            out,
+            "The second target's median differs by {:+.2} ms{verdict}.",
+            difference.p50_ms
+        );
     }
     if !results.sweep.is_empty() {
-        let longest = results.sweep.iter().filter_map(|step| step.latency_ms.p99).fold(1.0, f64::max);
-        let _ = writeln!(out, "{:>8} {:>9} {:>9} {:>7}  p99, on a log scale", "calls/s", "p50", "p99", "failed");
+        let longest = results
+            .sweep
+            .iter()
+            .filter_map(|step| step.latency_ms.p99)
+            .fold(1.0, f64::max);
+        let _ = writeln!(
+            out,
+            "{:>8} {:>9} {:>9} {:>7}  p99, on a log scale",
+            "calls/s", "p50", "p99", "failed"
+        );
         for step in &results.sweep {
             let share = step.latency_ms.p99.unwrap_or(0.0).ln_1p() / longest.ln_1p();
             let _ = writeln!(
@@ -83,11 +128,18 @@ pub fn text(results: &Results) -> String {
         }
         out += &match (
             results.highest_rate,
-            results.sweep.last().is_some_and(|last| Some(last.rate) == results.highest_rate),
+            results
+                .sweep
+                .last()
+                .is_some_and(|last| Some(last.rate) == results.highest_rate),
         ) {
             (None, _) => "\nEven the first rate did not fit the timeout.\n".into(),
-            (Some(rate), true) => format!("\nEvery rate fitted the timeout, up to --max-rate {rate}.\n"),
-            (Some(rate), false) => format!("\nThe highest rate that fitted the timeout is {rate} calls/s.\n"),
+            (Some(rate), true) => {
+                format!("\nEvery rate fitted the timeout, up to --max-rate {rate}.\n")
+            }
+            (Some(rate), false) => {
+                format!("\nThe highest rate that fitted the timeout is {rate} calls/s.\n")
+            }
         };
     }
     out

@@ -70,8 +70,10 @@ impl Difference {
         let variance = gaps.iter().map(|gap| (gap - mean).powi(2)).sum::<f64>() / (count - 1.0);
         // Student's t at 97.5%, to within 2% from five stretches on.
         let t = 1.96 + 2.4 / (count - 1.0) + 3.0 / (count - 1.0).powi(2);
-        (!gaps.is_empty())
-            .then(|| Self { p50_ms: mean, uncertainty_ms: (gaps.len() >= 5).then(|| t * (variance / count).sqrt()) })
+        (!gaps.is_empty()).then(|| Self {
+            p50_ms: mean,
+            uncertainty_ms: (gaps.len() >= 5).then(|| t * (variance / count).sqrt()),
+        })
     }
 }
 

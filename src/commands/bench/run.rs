@@ -36,71 +36,135 @@ pub struct Run {
 }
 
 impl Run {
-    pub async fn direct(&self, destinations: &[Destination], inputs: &Inputs, dry_run: bool) -> Result<Results> {
-        let version = destinations[0].webhook.as_ref().map_or("v1", Registration::review_version);
-        let templates: Vec<Template> =
-            inputs.reviews(version).into_iter().map(|review| Template::new(review, dry_run)).collect::<Result<_>>()?;
-        let callers: Vec<_> =
-            destinations.iter().map(|destination| destination.caller(&destination.path, None)).collect();
+    pub async fn direct(
+        &self,
+        destinations: &[Destination],
+        inputs: &Inputs,
+        dry_run: bool,
+    ) -> Result<Results> {
+        let version = destinations[0]
+            .webhook
+            .as_ref()
+            .map_or("v1", Registration::review_version);
+        let templates: Vec<Template> = inputs
+            .reviews(version)
+            .into_iter()
+            .map(|review| Template::new(review, dry_run))
+            .collect::<Result<_>>()?;
+        let callers: Vec<_> = destinations
+            .iter()
+            .map(|destination| destination.caller(&destination.path, None))
+            .collect();
         callers[0].warm_up().await;
-        let names: Vec<&str> = destinations.iter().map(|destination| destination.name.as_str()).collect();
+        let names: Vec<&str> = destinations
+            .iter()
+            .map(|destination| destination.name.as_str())
+            .collect();
         Ok(self
             .measure(&names, async |target, round| {
-                callers[target].call(templates[round % templates.len()].fresh().0).await
+                callers[target]
+                    .call(templates[round % templates.len()].fresh().0)
+                    .await
             })
             .await)
     }
 
-    async fn measure(&self, names: &[&str], call: impl AsyncFn(usize, usize) -> Verdict) -> Results {
-        let Some(highest) = self.sweep_to else { return self.at_rate(self.rate, names, &call).await };
+    async fn measure(
+        &self,
+        names: &[&str],
+        call: impl AsyncFn(usize, usize) -> Verdict,
+    ) -> Results {
+        let Some(highest) = self.sweep_to else {
+            return self.at_rate(self.rate, names, &call).await;
+        };
         let (mut best, mut sweep, mut rate) = (None, Vec::new(), self.rate);
         loop {
             let step = self.at_rate(rate, names, &call).await;
             sweep.push(step.overall.clone());
-            let fits = step.overall.fits() && step.overall.latency_ms.max.is_some_and(|ms| ms <= millis(self.timeout));
+            let fits = step.overall.fits()
+                && step
+                    .overall
+                    .latency_ms
+                    .max
+                    .is_some_and(|ms| ms <= millis(self.timeout));
             if fits || best.is_none() {
-                best = Some(Results { highest_rate: fits.then_some(rate), ..step });
+                best = Some(Results {
+                    highest_rate: fits.then_some(rate),
+                    ..step
+                });
             }
             if !fits || rate >= highest {
-                return Results { sweep, ..best.unwrap_or_default() };
+                return Results {
+                    sweep,
+                    ..best.unwrap_or_default()
+                };
             }
             rate = (rate * SWEEP_STEP).ceil().min(highest);
         }
     }
 
-    async fn at_rate(&self, rate: f64, names: &[&str], call: &impl AsyncFn(usize, usize) -> Verdict) -> Results {
+    async fn at_rate(
+        &self,
+        rate: f64,
+        names: &[&str],
+        call: &impl AsyncFn(usize, usize) -> Verdict,
+    ) -> Results {
         let (targets, factor) = (names.len() as u64, if self.comparing { 2 } else { 1 });
         let calls = ((rate * self.duration.as_secs_f64()).round() as u64).max(1) * factor;
-        let schedule = Schedule { rate: rate * factor as f64, calls, max_lag: self.timeout };
+        let schedule = Schedule {
+            rate: rate * factor as f64,
+            calls,
+            max_lag: self.timeout,
+        };
         self.progress.reset();
         self.progress.set_length(calls);
         self.progress.set_message(format!("{rate} calls/s"));
 
-        let (mut all, mut each, mut first_failure) = (Summary::default(), vec![Summary::default(); names.len()], None);
+        let (mut all, mut each, mut first_failure) = (
+            Summary::default(),
+            vec![Summary::default(); names.len()],
+            None,
+        );
         let mut stretches = vec![[Summary::default(), Summary::default()]; STRETCHES];
-        let send = async |index: u64| call((index % targets) as usize, (index / targets) as usize).await;
-        let tally = drive(&schedule, self.careful, &self.interrupted, send, |index, latency, verdict: Verdict| {
-            let target = (index % targets) as usize;
-            let shared = if self.comparing {
-                &mut stretches[(index * STRETCHES as u64 / calls) as usize][target]
-            } else {
-                &mut all
-            };
-            for summary in [shared, &mut each[target]] {
-                summary.add_call(verdict.outcome, verdict.cause, millis(latency));
-            }
-            self.progress.inc(1);
-            let failed = verdict.outcome == Outcome::Failed;
-            first_failure = first_failure
-                .take()
-                .or_else(|| verdict.failure().map(|failure| format!("{}: {failure}", names[target])));
-            failed
-        })
+        let send =
+            async |index: u64| call((index % targets) as usize, (index / targets) as usize).await;
+        let tally = drive(
+            &schedule,
+            self.careful,
+            &self.interrupted,
+            send,
+            |index, latency, verdict: Verdict| {
+                let target = (index % targets) as usize;
+                let shared = if self.comparing {
+                    &mut stretches[(index * STRETCHES as u64 / calls) as usize][target]
+                } else {
+                    &mut all
+                };
+                for summary in [shared, &mut each[target]] {
+                    summary.add_call(verdict.outcome, verdict.cause, millis(latency));
+                }
+                self.progress.inc(1);
+                let failed = verdict.outcome == Outcome::Failed;
+                first_failure = first_failure.take().or_else(|| {
+                    verdict
+                        .failure()
+                        .map(|failure| format!("{}: {failure}", names[target]))
+                });
+                failed
+            },
+        )
         .await;
 
-        let share = if self.comparing { rate } else { rate / targets as f64 };
-        let mut each: Vec<Measured> =
-            names.iter().zip(&each).map(|(name, summary)| Measured::new(name, share, summary, &tally)).collect();
+        let share = if self.comparing {
+            rate
+        } else {
+            rate / targets as f64
+        };
+        let mut each: Vec<Measured> = names
+            .iter()
+            .zip(&each)
+            .map(|(name, summary)| Measured::new(name, share, summary, &tally))
+            .collect();
         let mut results = match self.comparing {
             true => Results {
                 compared: each.pop(),
@@ -129,14 +193,23 @@ pub async fn through_apiserver(
     let catalog = Catalog::read(cluster).await;
     let mut requests = Vec::new();
     for object in inputs.objects() {
-        let request = DryRun::given(cluster, &catalog, object).await.map_err(anyhow::Error::msg)?;
+        let request = DryRun::given(cluster, &catalog, object)
+            .await
+            .map_err(anyhow::Error::msg)?;
         if let Some(why) = request.exclusion(&catalog, webhook) {
-            bail!("{webhook} is not called for a {}: {why}; give an object that it matches", request.title());
+            bail!(
+                "{webhook} is not called for a {}: {why}; give an object that it matches",
+                request.title()
+            );
         }
         requests.push(request);
     }
     if requests.is_empty() {
-        requests.push(DryRun::for_webhook(cluster, &catalog, webhook).await.map_err(anyhow::Error::msg)?);
+        requests.push(
+            DryRun::for_webhook(cluster, &catalog, webhook)
+                .await
+                .map_err(anyhow::Error::msg)?,
+        );
     }
     for request in &requests {
         if let Err(error) = request.send(cluster).await
@@ -150,18 +223,32 @@ pub async fn through_apiserver(
     }
 
     // Under Ignore a failure shows only in the apiserver's metrics.
-    let count = async || cluster.counters().await.ok().map(|counters| counters.of(webhook).failed_open);
+    let count = async || {
+        cluster
+            .counters()
+            .await
+            .ok()
+            .map(|counters| counters.of(webhook).failed_open)
+    };
     let (before, hidden, reported) = (count().await, Cell::new(0), Cell::new(0));
     let watch = async {
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
-            hidden.set(count().await.zip(before).map_or(hidden.get(), |(now, before)| now.saturating_sub(before)));
+            hidden.set(
+                count()
+                    .await
+                    .zip(before)
+                    .map_or(hidden.get(), |(now, before)| now.saturating_sub(before)),
+            );
         }
     };
     let call = async |_, round: usize| match requests[round % requests.len()].send(cluster).await {
         Ok(()) if reported.get() < hidden.get() => {
             reported.set(reported.get() + 1);
-            Verdict { outcome: Outcome::Failed, ..Verdict::default() }
+            Verdict {
+                outcome: Outcome::Failed,
+                ..Verdict::default()
+            }
         }
         result => verdict_of(result),
     };
@@ -171,7 +258,10 @@ pub async fn through_apiserver(
         results = run.measure(&names, call) => results,
         never = watch => never,
     };
-    results.failed_open = count().await.zip(before).map(|(now, before)| now.saturating_sub(before));
+    results.failed_open = count()
+        .await
+        .zip(before)
+        .map(|(now, before)| now.saturating_sub(before));
     if before.is_none() {
         tracing::warn!("calls that fail open cannot be seen without the right to get /metrics");
     }
@@ -180,16 +270,35 @@ pub async fn through_apiserver(
 
 /// The apiserver has only prose, so a cause is the likeliest one.
 fn verdict_of(result: Result<(), ApiError>) -> Verdict {
-    let Err(error) = result else { return Verdict { outcome: Outcome::Allowed, ..Verdict::default() } };
-    let causes =
-        crate::explain::diagnose(&error.message).into_iter().next().map(|found| found.causes).unwrap_or_default();
+    let Err(error) = result else {
+        return Verdict {
+            outcome: Outcome::Allowed,
+            ..Verdict::default()
+        };
+    };
+    let causes = crate::explain::diagnose(&error.message)
+        .into_iter()
+        .next()
+        .map(|found| found.causes)
+        .unwrap_or_default();
     if matches!(
         causes.first(),
-        Some(Code::Fault(Fault::Denied | Fault::InternalErrorAsDenial | Fault::AccidentalDenial))
+        Some(Code::Fault(
+            Fault::Denied | Fault::InternalErrorAsDenial | Fault::AccidentalDenial
+        ))
     ) {
-        return Verdict { outcome: Outcome::Denied, ..Verdict::default() };
+        return Verdict {
+            outcome: Outcome::Denied,
+            ..Verdict::default()
+        };
     }
-    let cause = causes.into_iter().find_map(|code| if let Code::Cause(cause) = code { Some(cause) } else { None });
+    let cause = causes.into_iter().find_map(|code| {
+        if let Code::Cause(cause) = code {
+            Some(cause)
+        } else {
+            None
+        }
+    });
     Verdict {
         outcome: Outcome::Failed,
         cause: cause.or(error.code.map(|_| Cause::HttpStatus)),

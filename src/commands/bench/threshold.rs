@@ -19,14 +19,27 @@ impl FromStr for Threshold {
 
     fn from_str(text: &str) -> Result<Self, String> {
         const FORM: &str = "write p50, p90, p99, p999 or max, then >, then a duration, as in 'p99>200ms'; or 'failed>1%'. Quote it, or the shell takes the >";
-        let (figure, limit) = text.split_once('>').map(|(figure, limit)| (figure.trim(), limit)).ok_or(FORM)?;
+        let (figure, limit) = text
+            .split_once('>')
+            .map(|(figure, limit)| (figure.trim(), limit))
+            .ok_or(FORM)?;
         let (inclusive, limit) = (limit.starts_with('='), limit.trim_start_matches('=').trim());
         let limit = match figure {
             "p50" | "p90" | "p99" | "p999" | "p99.9" | "max" => millis(parse_duration(limit)?),
-            "failed" => limit.trim_end_matches('%').parse().ok().filter(|limit: &f64| limit.is_finite()).ok_or(FORM)?,
+            "failed" => limit
+                .trim_end_matches('%')
+                .parse()
+                .ok()
+                .filter(|limit: &f64| limit.is_finite())
+                .ok_or(FORM)?,
             _ => return Err(FORM.into()),
         };
-        Ok(Self { text: text.trim().into(), figure: figure.into(), limit, inclusive })
+        Ok(Self {
+            text: text.trim().into(),
+            figure: figure.into(),
+            limit,
+            inclusive,
+        })
     }
 }
 
@@ -46,9 +59,16 @@ impl Threshold {
             "max" => latency.max?,
             _ => latency.p999?,
         };
-        let shown =
-            if self.is_about_failures() { format!("{failed} of {}", measured.sent) } else { show_millis(value) };
-        (value > self.limit || (self.inclusive && value == self.limit))
-            .then(|| format!("{} holds for {}: {} is {shown}", self.text, measured.target, self.figure))
+        let shown = if self.is_about_failures() {
+            format!("{failed} of {}", measured.sent)
+        } else {
+            show_millis(value)
+        };
+        (value > self.limit || (self.inclusive && value == self.limit)).then(|| {
+            format!(
+                "{} holds for {}: {} is {shown}",
+                self.text, measured.target, self.figure
+            )
+        })
     }
 }

@@ -32,22 +32,35 @@ pub fn check(survey: &Survey, webhook: &Registration, report: &mut Report) {
         webhook.is_called_for(&Attributes::new(
             operation,
             kind,
-            namespace.map(|name| survey.catalog.namespace(name)).as_ref(),
+            namespace
+                .map(|name| survey.catalog.namespace(name))
+                .as_ref(),
             object,
         ))
     };
-    let is_known = survey.catalog.namespaces.is_some() || webhook.spec["namespaceSelector"] == json!({});
+    let is_known =
+        survey.catalog.namespaces.is_some() || webhook.spec["namespaceSelector"] == json!({});
     let own = service.namespace();
 
     if is_known && gates("CREATE", kinds::PODS, Some(own), pod) {
-        let is_stuck = survey.replicas(webhook).is_some_and(|replicas| replicas.is_empty())
+        let is_stuck = survey
+            .replicas(webhook)
+            .is_some_and(|replicas| replicas.is_empty())
             && survey.pods(webhook).is_empty()
             && caveat.is_empty();
-        let state =
-            if is_stuck { "it has none now, so it cannot come back" } else { "if all of them go, it cannot come back" };
-        let message = format!("it fails closed and must approve its own pods in {own}{caveat}; {state}");
+        let state = if is_stuck {
+            "it has none now, so it cannot come back"
+        } else {
+            "if all of them go, it cannot come back"
+        };
+        let message =
+            format!("it fails closed and must approve its own pods in {own}{caveat}; {state}");
         report.add(
-            if is_stuck { Severity::Error } else { Severity::Warning },
+            if is_stuck {
+                Severity::Error
+            } else {
+                Severity::Warning
+            },
             Fault::SelfDeadlock,
             Some(webhook),
             message,
@@ -55,7 +68,9 @@ pub fn check(survey: &Survey, webhook: &Registration, report: &mut Report) {
         );
     }
     if *pod.at("/spec/hostNetwork") != true
-        && ["CREATE", "UPDATE"].into_iter().any(|operation| gates(operation, kinds::NODES, None, &Value::Null))
+        && ["CREATE", "UPDATE"]
+            .into_iter()
+            .any(|operation| gates(operation, kinds::NODES, None, &Value::Null))
     {
         let message = format!(
             "it fails closed on Nodes{caveat} and runs on the pod network, so a node that joins or reboots may be unable to bring that network up"
@@ -71,13 +86,20 @@ pub fn check(survey: &Survey, webhook: &Registration, report: &mut Report) {
         );
     }
     let mut gated = vec!["kube-node-lease", "kube-system"];
-    gated.retain(|namespace| is_known && gates("UPDATE", kinds::LEASES, Some(namespace), &Value::Null));
+    gated.retain(|namespace| {
+        is_known && gates("UPDATE", kinds::LEASES, Some(namespace), &Value::Null)
+    });
     if !gated.is_empty() {
         let message = format!(
             "it fails closed on Leases in {}{caveat}, so when it is down, nodes stop reporting or the controllers that would restart it lose their lead",
             gated.join(" and ")
         );
-        report.warn(Fault::SelfDeadlock, webhook, message, exemption(webhook, &gated));
+        report.warn(
+            Fault::SelfDeadlock,
+            webhook,
+            message,
+            exemption(webhook, &gated),
+        );
     }
 }
 
@@ -85,6 +107,15 @@ pub fn check(survey: &Survey, webhook: &Registration, report: &mut Report) {
 fn exemption(webhook: &Registration, namespaces: &[&str]) -> String {
     let mut selector = webhook.spec["namespaceSelector"].clone();
     let term = json!({"key": labels::NAMESPACE_NAME, "operator": "NotIn", "values": namespaces});
-    selector["matchExpressions"] = selector.list("/matchExpressions").iter().cloned().chain([term]).collect();
-    format!("exempt {}: {}", namespaces.join(" and "), webhook.patch_command(json!({"namespaceSelector": selector})))
+    selector["matchExpressions"] = selector
+        .list("/matchExpressions")
+        .iter()
+        .cloned()
+        .chain([term])
+        .collect();
+    format!(
+        "exempt {}: {}",
+        namespaces.join(" and "),
+        webhook.patch_command(json!({"namespaceSelector": selector}))
+    )
 }

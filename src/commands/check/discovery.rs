@@ -15,23 +15,50 @@ const TIMEOUT: Duration = Duration::from_secs(3);
 
 pub async fn check(cluster: &Cluster, survey: &Survey) -> Report {
     let mut report = Report::default();
-    let apis = report.read("aggregated APIs", cluster.list(kinds::API_SERVICES, "", "").await).unwrap_or_default();
-    let aggregated = apis.iter().filter(|api| api.at("/spec/service").is_object());
-    let faults: Vec<_> =
-        stream::iter(aggregated).map(async |api| (api, fault(cluster, api).await)).buffered(32).collect().await;
+    let apis = report
+        .read(
+            "aggregated APIs",
+            cluster.list(kinds::API_SERVICES, "", "").await,
+        )
+        .unwrap_or_default();
+    let aggregated = apis
+        .iter()
+        .filter(|api| api.at("/spec/service").is_object());
+    let faults: Vec<_> = stream::iter(aggregated)
+        .map(async |api| (api, fault(cluster, api).await))
+        .buffered(32)
+        .collect()
+        .await;
     for (api, fault) in faults {
-        let Some(Some(fault)) = report.read(&format!("the resources of {}", api.name()), fault) else { continue };
-        let service = format!("{}/{}", api.text("/spec/service/namespace"), api.text("/spec/service/name"));
+        let Some(Some(fault)) = report.read(&format!("the resources of {}", api.name()), fault)
+        else {
+            continue;
+        };
+        let service = format!(
+            "{}/{}",
+            api.text("/spec/service/namespace"),
+            api.text("/spec/service/name")
+        );
         let message = format!(
             "the aggregated API {}, served by {service}, {fault}; clients that need complete discovery fail, and a webhook may turn that into a denial{}",
             api.name(),
-            if survey.is_narrowed { " (whether this one does is not known)" } else { "" },
+            if survey.is_narrowed {
+                " (whether this one does is not known)"
+            } else {
+                ""
+            },
         );
         let fix = format!(
             "mend or upgrade what serves {service}; or, if that was uninstalled: kubectl delete apiservice {}",
             api.name()
         );
-        report.add(Severity::Warning, Fault::ApiDiscoveryBroken, None, message, fix);
+        report.add(
+            Severity::Warning,
+            Fault::ApiDiscoveryBroken,
+            None,
+            message,
+            fix,
+        );
     }
     report
 }
@@ -42,13 +69,29 @@ async fn fault(cluster: &Cluster, api: &Value) -> Result<Option<String>, crate::
         .iter()
         .find(|condition| condition["type"] == "Available" && condition["status"] != "True")
     {
-        return Ok(Some(format!("is unavailable ({}: {})", condition.text("/reason"), condition.text("/message"))));
+        return Ok(Some(format!(
+            "is unavailable ({}: {})",
+            condition.text("/reason"),
+            condition.text("/message")
+        )));
     }
-    let path = format!("/apis/{}/{}", api.text("/spec/group"), api.text("/spec/version"));
-    Ok(match tokio::time::timeout(TIMEOUT, cluster.read(&path)).await {
-        Ok(Ok(list)) => list.list("/resources").is_empty().then(|| "is available but lists no resources".into()),
-        Ok(Err(error)) if error.code == Some(403) => return Err(error),
-        Ok(Err(error)) => Some(format!("cannot list its resources ({})", error.message.trim())),
-        Err(_) => Some("does not answer".into()),
-    })
+    let path = format!(
+        "/apis/{}/{}",
+        api.text("/spec/group"),
+        api.text("/spec/version")
+    );
+    Ok(
+        match tokio::time::timeout(TIMEOUT, cluster.read(&path)).await {
+            Ok(Ok(list)) => list
+                .list("/resources")
+                .is_empty()
+                .then(|| "is available but lists no resources".into()),
+            Ok(Err(error)) if error.code == Some(403) => return Err(error),
+            Ok(Err(error)) => Some(format!(
+                "cannot list its resources ({})",
+                error.message.trim()
+            )),
+            Err(_) => Some("does not answer".into()),
+        },
+    )
 }

@@ -23,11 +23,17 @@ const WATCH: Duration = Duration::from_secs(2);
 const MANY_REWRITES: i64 = 10;
 
 pub fn check(survey: &Survey, webhook: &Registration, report: &mut Report) {
-    if let Some([only]) = survey.replicas(webhook).as_deref().filter(|_| webhook.policy() == FailurePolicy::Fail) {
+    if let Some([only]) = survey
+        .replicas(webhook)
+        .as_deref()
+        .filter(|_| webhook.policy() == FailurePolicy::Fail)
+    {
         let fix = only
             .pod
             .and_then(scale_command)
-            .map_or("run a second replica".into(), |command| format!("run a second replica: {command}"));
+            .map_or("run a second replica".into(), |command| {
+                format!("run a second replica: {command}")
+            });
         report.warn(
             Fault::SingleReplica,
             webhook,
@@ -41,12 +47,16 @@ pub fn check(survey: &Survey, webhook: &Registration, report: &mut Report) {
 }
 
 fn failing_open(survey: &Survey, webhook: &Registration, report: &mut Report) {
-    let Some(counts) =
-        survey.counters.as_ref().map(|counters| counters.of(webhook)).filter(|counts| counts.failed_open > 0)
+    let Some(counts) = survey
+        .counters
+        .as_ref()
+        .map(|counters| counters.of(webhook))
+        .filter(|counts| counts.failed_open > 0)
     else {
         return;
     };
-    let never_worked = counts.failed_open >= counts.calls && webhook.policy() == FailurePolicy::Ignore;
+    let never_worked =
+        counts.failed_open >= counts.calls && webhook.policy() == FailurePolicy::Ignore;
     let message = format!(
         "{} of {} failed open, and those objects were admitted without it; these counters are one apiserver's, since its start",
         counts.failed_open,
@@ -54,7 +64,11 @@ fn failing_open(survey: &Survey, webhook: &Registration, report: &mut Report) {
     );
     let fix = format!("see whether it still does, and why: webhook-tap check {webhook} --probe");
     report.add(
-        if never_worked { Severity::Error } else { Severity::Warning },
+        if never_worked {
+            Severity::Error
+        } else {
+            Severity::Warning
+        },
         Fault::FailingOpen,
         Some(webhook),
         message,
@@ -63,9 +77,17 @@ fn failing_open(survey: &Survey, webhook: &Registration, report: &mut Report) {
 }
 
 fn network_policy(survey: &Survey, webhook: &Registration, report: &mut Report) {
-    let Some(offered) = survey.service_port(webhook) else { return };
-    for pod in survey.pods(webhook).iter().filter(|pod| *pod.at("/spec/hostNetwork") != true) {
-        let Some((_, port)) = crate::k8s::resolve_port(&pod["spec"], offered) else { continue };
+    let Some(offered) = survey.service_port(webhook) else {
+        return;
+    };
+    for pod in survey
+        .pods(webhook)
+        .iter()
+        .filter(|pod| *pod.at("/spec/hostNetwork") != true)
+    {
+        let Some((_, port)) = crate::k8s::resolve_port(&pod["spec"], offered) else {
+            continue;
+        };
         let name = containers(&pod["spec"])
             .flat_map(|container| container.list("/ports"))
             .find(|declared| declared["containerPort"] == port)
@@ -74,8 +96,13 @@ fn network_policy(survey: &Survey, webhook: &Registration, report: &mut Report) 
             policy.list("/spec/policyTypes").contains(&"Ingress".into())
                 && labels::matches(policy.at("/spec/podSelector"), pod.at("/metadata/labels"))
         };
-        let policies: Vec<&Value> =
-            survey.policies.get(pod.namespace()).into_iter().flatten().filter(isolates).collect();
+        let policies: Vec<&Value> = survey
+            .policies
+            .get(pod.namespace())
+            .into_iter()
+            .flatten()
+            .filter(isolates)
+            .collect();
         let open: Vec<&Value> = policies
             .iter()
             .flat_map(|policy| policy.list("/spec/ingress"))
@@ -83,7 +110,11 @@ fn network_policy(survey: &Survey, webhook: &Registration, report: &mut Report) 
             .collect();
         // The apiserver is no pod, so no selector of pods or namespaces is sure to let it in.
         let admits_hosts = |rule: &&Value| {
-            rule.list("/from").is_empty() || rule.list("/from").iter().any(|peer| peer["ipBlock"].is_object())
+            rule.list("/from").is_empty()
+                || rule
+                    .list("/from")
+                    .iter()
+                    .any(|peer| peer["ipBlock"].is_object())
         };
         if policies.is_empty() || open.iter().any(admits_hosts) {
             continue;
@@ -110,7 +141,10 @@ fn network_policy(survey: &Survey, webhook: &Registration, report: &mut Report) 
             Fault::NetworkPolicy,
             webhook,
             message,
-            format!("admit that one port: echo {} | kubectl apply -f -", shell_word(&policy.to_string())),
+            format!(
+                "admit that one port: echo {} | kubectl apply -f -",
+                shell_word(&policy.to_string())
+            ),
         );
     }
 }
@@ -121,16 +155,27 @@ fn never_matches(survey: &Survey, webhook: &Registration, report: &mut Report) {
     }
     let (spec, edit) = (
         &webhook.spec,
-        format!("kubectl edit {} {}", webhook.kind().kind.to_lowercase(), shell_word(&webhook.configuration)),
+        format!(
+            "kubectl edit {} {}",
+            webhook.kind().kind.to_lowercase(),
+            shell_word(&webhook.configuration)
+        ),
     );
-    let covered =
-        survey.catalog.discovery.as_ref().map(|discovery| {
-            discovery.resources.iter().filter(|resource| webhook.covers(resource)).collect::<Vec<_>>()
-        });
+    let covered = survey.catalog.discovery.as_ref().map(|discovery| {
+        discovery
+            .resources
+            .iter()
+            .filter(|resource| webhook.covers(resource))
+            .collect::<Vec<_>>()
+    });
     // A namespaceSelector does not apply to cluster-scoped objects.
-    let escapes_selector =
-        covered.iter().flatten().any(|resource| !resource.namespaced && resource.plural != "namespaces");
-    let unmet = |namespace: &Value| labels::unmet_term(&spec["namespaceSelector"], namespace.at("/metadata/labels"));
+    let escapes_selector = covered
+        .iter()
+        .flatten()
+        .any(|resource| !resource.namespaced && resource.plural != "namespaces");
+    let unmet = |namespace: &Value| {
+        labels::unmet_term(&spec["namespaceSelector"], namespace.at("/metadata/labels"))
+    };
     let terms: Option<Vec<String>> = survey
         .catalog
         .namespaces
@@ -138,25 +183,48 @@ fn never_matches(survey: &Survey, webhook: &Registration, report: &mut Report) {
         .filter(|_| !escapes_selector)
         .and_then(|all| all.iter().map(unmet).collect());
     let (message, fix) = if spec.list("/rules").is_empty() {
-        ("it has no rules, so it is never called".into(), format!("add rules, unless its controller will: {edit}"))
-    } else if covered.is_some_and(|covered| covered.is_empty())
-        && survey.catalog.discovery.as_ref().is_some_and(|discovery| discovery.is_complete)
-    {
-        let listed: Vec<&str> =
-            spec.list("/rules").iter().flat_map(|rule| rule.list("/resources")).map(|name| name.text("")).collect();
         (
-            format!("its rules name no resource that this cluster serves ({})", some_of(&listed, 6)),
+            "it has no rules, so it is never called".into(),
+            format!("add rules, unless its controller will: {edit}"),
+        )
+    } else if covered.is_some_and(|covered| covered.is_empty())
+        && survey
+            .catalog
+            .discovery
+            .as_ref()
+            .is_some_and(|discovery| discovery.is_complete)
+    {
+        let listed: Vec<&str> = spec
+            .list("/rules")
+            .iter()
+            .flat_map(|rule| rule.list("/resources"))
+            .map(|name| name.text(""))
+            .collect();
+        (
+            format!(
+                "its rules name no resource that this cluster serves ({})",
+                some_of(&listed, 6)
+            ),
             format!("use the plural and group from `kubectl api-resources`: {edit}"),
         )
     } else if let Some(mut terms) = terms {
         terms.sort();
         terms.dedup();
         (
-            format!("no namespace matches its namespaceSelector at present; they fail on: {}", some_of(&terms, 4)),
+            format!(
+                "no namespace matches its namespaceSelector at present; they fail on: {}",
+                some_of(&terms, 4)
+            ),
             format!("label the namespaces that it should cover, or mend the selector: {edit}"),
         )
-    } else if let Some(term) = labels::unmet_term(&spec["objectSelector"], &labels::witness(&spec["objectSelector"])) {
-        (format!("its objectSelector contradicts itself, at {term}"), edit)
+    } else if let Some(term) = labels::unmet_term(
+        &spec["objectSelector"],
+        &labels::witness(&spec["objectSelector"]),
+    ) {
+        (
+            format!("its objectSelector contradicts itself, at {term}"),
+            edit,
+        )
     } else {
         return;
     };
@@ -178,32 +246,44 @@ pub async fn contests(cluster: &Cluster, survey: &Survey) -> Report {
             .collect()
     };
     let watch = async |object: &Value| {
-        let webhook = survey
-            .chosen
-            .iter()
-            .find(|webhook| webhook.configuration == object.name() && webhook.kind().kind == object.kind())?;
+        let webhook = survey.chosen.iter().find(|webhook| {
+            webhook.configuration == object.name() && webhook.kind().kind == object.kind()
+        })?;
         let (mut writers, mut latest) = (recent_writers(object), generation(object));
         for _ in (0..10).filter(|_| !recent_writers(object).is_empty()) {
             tokio::time::sleep(WATCH / 10).await;
-            let now = cluster.get(webhook.kind(), "", object.name()).await.ok()??;
+            let now = cluster
+                .get(webhook.kind(), "", object.name())
+                .await
+                .ok()??;
             writers.extend(recent_writers(&now));
             latest = generation(&now);
         }
         writers.sort();
         writers.dedup();
-        let age = survey.now.duration_since(time(object.text("/metadata/creationTimestamp")));
+        let age = survey
+            .now
+            .duration_since(time(object.text("/metadata/creationTimestamp")));
         let changes = latest - generation(object);
-        let is_restless = !writers.is_empty() && latest >= MANY_REWRITES && age.as_secs() / latest < RECENT.as_secs();
+        let is_restless = !writers.is_empty()
+            && latest >= MANY_REWRITES
+            && age.as_secs() / latest < RECENT.as_secs();
         (changes >= 2 || is_restless).then(|| {
             let age = crate::util::units::show_duration(age.unsigned_abs());
             (webhook, format!("{} has been rewritten {} times in {age}, {changes} of them while we looked; the latest writers are {}", object.title(), latest - 1, writers.join(", ")))
         })
     };
     let mut report = Report::default();
-    for (webhook, message) in join_all(survey.configurations.iter().filter(|object| generation(object) > 1).map(watch))
-        .await
-        .into_iter()
-        .flatten()
+    for (webhook, message) in join_all(
+        survey
+            .configurations
+            .iter()
+            .filter(|object| generation(object) > 1)
+            .map(watch),
+    )
+    .await
+    .into_iter()
+    .flatten()
     {
         let fix = "leave each field to one writer: have Argo CD or Flux ignore caBundle, or give all replicas one certificate source";
         report.warn(Fault::ContestedConfiguration, webhook, message, fix);
@@ -212,13 +292,16 @@ pub async fn contests(cluster: &Cluster, survey: &Survey) -> Report {
 }
 
 pub fn overdue(survey: &Survey, report: &mut Report) {
-    for entry in survey.configurations.iter().filter_map(Entry::read).flatten().filter(Entry::is_overdue) {
-        for hook in entry
-            .undo
-            .webhooks
-            .iter()
-            .filter(|hook| !survey.is_narrowed || survey.chosen.iter().any(|chosen| chosen.name == hook.name))
-        {
+    for entry in survey
+        .configurations
+        .iter()
+        .filter_map(Entry::read)
+        .flatten()
+        .filter(Entry::is_overdue)
+    {
+        for hook in entry.undo.webhooks.iter().filter(|hook| {
+            !survey.is_narrowed || survey.chosen.iter().any(|chosen| chosen.name == hook.name)
+        }) {
             report.findings.push(Finding {
                 code: Fault::OverdueChange.into(),
                 severity: Severity::Warning,

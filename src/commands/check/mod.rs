@@ -43,6 +43,10 @@ pub async fn check(
     hazards::overdue(&survey, &mut report);
     report.merge(discovery);
     report.merge(contests);
-    report.webhooks = survey.chosen.iter().map(|webhook| survey.row(webhook)).collect();
+    report.webhooks = survey
+        .chosen
+        .iter()
+        .map(|webhook| survey.row(webhook))
+        .collect();
     Ok((survey, report))
 }

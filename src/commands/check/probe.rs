@@ -20,9 +20,17 @@ use crate::util::text::{capped, counted};
 use crate::util::units::millis;
 
 /// Which webhooks each object meets, in the apiserver's order, and what keeps it from the others.
-pub async fn matches(cluster: &Cluster, survey: &Survey, objects: &[Value], report: &mut Report) -> anyhow::Result<()> {
-    let mut ordered: Vec<&Registration> =
-        survey.all.iter().filter(|webhook| webhook.webhook_type != WebhookType::Conversion).collect();
+pub async fn matches(
+    cluster: &Cluster,
+    survey: &Survey,
+    objects: &[Value],
+    report: &mut Report,
+) -> anyhow::Result<()> {
+    let mut ordered: Vec<&Registration> = survey
+        .all
+        .iter()
+        .filter(|webhook| webhook.webhook_type != WebhookType::Conversion)
+        .collect();
     ordered.sort_by_key(|webhook| (webhook.webhook_type, &webhook.configuration));
     for object in objects {
         let request = DryRun::given(cluster, &survey.catalog, object.clone())
@@ -32,17 +40,16 @@ pub async fn matches(cluster: &Cluster, survey: &Survey, objects: &[Value], repo
             let exclusion = request.exclusion(&survey.catalog, webhook);
             let caveat = (!webhook.spec.list("/matchConditions").is_empty())
                 .then(|| "if its matchConditions hold, which are not evaluated".to_owned());
-            let is_once =
-                webhook.webhook_type == WebhookType::Mutating && webhook.spec["reinvocationPolicy"] != "IfNeeded";
+            let is_once = webhook.webhook_type == WebhookType::Mutating
+                && webhook.spec["reinvocationPolicy"] != "IfNeeded";
             report.matches.push(Match {
                 object: request.title(),
                 webhook: webhook.name.clone(),
                 configuration: webhook.configuration.clone(),
                 webhook_type: webhook.webhook_type,
                 matches: exclusion.is_none(),
-                reason: exclusion
-                    .or(caveat)
-                    .or(is_once.then(|| "not reinvoked, so it never sees what later webhooks add".into())),
+                reason: exclusion.or(caveat).or(is_once
+                    .then(|| "not reinvoked, so it never sees what later webhooks add".into())),
             });
         }
     }
@@ -72,20 +79,33 @@ pub async fn probe(
     };
     let title = request
         .as_ref()
-        .map_or("a list in each served version".into(), |request| format!("a dry-run {}", request.title()));
-    let mut probed = Probed { webhook: webhook.name.clone(), request: title, sent: 0, failed: 0, slowest_ms: 0.0 };
+        .map_or("a list in each served version".into(), |request| {
+            format!("a dry-run {}", request.title())
+        });
+    let mut probed = Probed {
+        webhook: webhook.name.clone(),
+        request: title,
+        sent: 0,
+        failed: 0,
+        slowest_ms: 0.0,
+    };
     let mut error = None;
     for _ in 0..count {
         let start = Instant::now();
         match attempt(cluster, survey, webhook, request.as_ref()).await {
             Attempt::Answered => {}
-            Attempt::Failed(message) => (probed.failed, error) = (probed.failed + 1, message.or(error)),
+            Attempt::Failed(message) => {
+                (probed.failed, error) = (probed.failed + 1, message.or(error))
+            }
             Attempt::Prevented(why, refused) => {
                 report.skip(what, why, refused);
                 break;
             }
         }
-        (probed.sent, probed.slowest_ms) = (probed.sent + 1, probed.slowest_ms.max(millis(start.elapsed())));
+        (probed.sent, probed.slowest_ms) = (
+            probed.sent + 1,
+            probed.slowest_ms.max(millis(start.elapsed())),
+        );
     }
     if probed.failed > 0 {
         let direct = call_directly(cluster, survey, webhook, request.as_ref(), count).await;
@@ -119,46 +139,88 @@ async fn choose(
     }
     match exclusion {
         Some(why) => Err(format!("it is not called for the object given: {why}")),
-        None => DryRun::for_webhook(cluster, &survey.catalog, webhook).await.map(Some),
+        None => DryRun::for_webhook(cluster, &survey.catalog, webhook)
+            .await
+            .map(Some),
     }
 }
 
 /// Reading an object in a version other than the stored one converts it.
-async fn list_in_each_version(cluster: &Cluster, survey: &Survey, webhook: &Registration) -> Result<(), ApiError> {
-    let served = survey.catalog.discovery.iter().flat_map(|discovery| &discovery.resources);
+async fn list_in_each_version(
+    cluster: &Cluster,
+    survey: &Survey,
+    webhook: &Registration,
+) -> Result<(), ApiError> {
+    let served = survey
+        .catalog
+        .discovery
+        .iter()
+        .flat_map(|discovery| &discovery.resources);
     let mut converted = 0;
-    for resource in served.filter(|resource| format!("{}.{}", resource.plural, resource.group) == webhook.name) {
-        converted += cluster.read(&format!("{}?limit=1", resource.path("", ""))).await?.list("/items").len();
+    for resource in
+        served.filter(|resource| format!("{}.{}", resource.plural, resource.group) == webhook.name)
+    {
+        converted += cluster
+            .read(&format!("{}?limit=1", resource.path("", "")))
+            .await?
+            .list("/items")
+            .len();
     }
     if converted > 1 {
         Ok(())
     } else {
-        Err(ApiError { code: None, message: "there is no object, or no second version, to convert".into() })
+        Err(ApiError {
+            code: None,
+            message: "there is no object, or no second version, to convert".into(),
+        })
     }
 }
 
-async fn attempt(cluster: &Cluster, survey: &Survey, webhook: &Registration, request: Option<&DryRun>) -> Attempt {
-    let counts =
-        async || cluster.counters().await.ok().filter(|_| request.is_some()).map(|counters| counters.of(webhook));
+async fn attempt(
+    cluster: &Cluster,
+    survey: &Survey,
+    webhook: &Registration,
+    request: Option<&DryRun>,
+) -> Attempt {
+    let counts = async || {
+        cluster
+            .counters()
+            .await
+            .ok()
+            .filter(|_| request.is_some())
+            .map(|counters| counters.of(webhook))
+    };
     let (before, start) = (counts().await, Instant::now());
     let result = match request {
         Some(request) => request.send(cluster).await,
         None => list_in_each_version(cluster, survey, webhook).await,
     };
     let timed_out = start.elapsed() >= Duration::from_secs(webhook.timeout_seconds());
-    let change = before
-        .zip(counts().await)
-        .map(|(before, after)| (after.calls > before.calls, after.failed_open > before.failed_open));
+    let change = before.zip(counts().await).map(|(before, after)| {
+        (
+            after.calls > before.calls,
+            after.failed_open > before.failed_open,
+        )
+    });
     let error = result.err();
-    let diagnosis = error.as_ref().and_then(|error| diagnose(&error.message).into_iter().next());
+    let diagnosis = error
+        .as_ref()
+        .and_then(|error| diagnose(&error.message).into_iter().next());
     let is_ours = diagnosis.as_ref().is_some_and(|found| {
-        found.webhook.as_ref().map_or(change.is_none_or(|(called, _)| called), |name| *name == webhook.name)
+        found
+            .webhook
+            .as_ref()
+            .map_or(change.is_none_or(|(called, _)| called), |name| {
+                *name == webhook.name
+            })
             || request.is_none()
     });
     let is_denial = diagnosis.as_ref().is_some_and(|found| {
         matches!(
             found.causes.first(),
-            Some(Code::Fault(Fault::Denied | Fault::InternalErrorAsDenial | Fault::AccidentalDenial))
+            Some(Code::Fault(
+                Fault::Denied | Fault::InternalErrorAsDenial | Fault::AccidentalDenial
+            ))
         )
     });
     match (error, change) {
@@ -185,20 +247,39 @@ async fn call_directly(
     request: Option<&DryRun>,
     count: u32,
 ) -> Result<Option<Failure>, String> {
-    let (destination, mut targets) = (webhook.destination().map_err(|error| error.to_string())?, Vec::new());
+    let (destination, mut targets) = (
+        webhook.destination().map_err(|error| error.to_string())?,
+        Vec::new(),
+    );
     if let Some(target) = outside_address(survey, webhook) {
         cluster.why_not_dial(&target).await.map_or(Ok(()), Err)?;
         targets.push(target);
     }
-    for (pod, port) in
-        survey.replicas(webhook).into_iter().flatten().filter_map(|replica| Some((replica.pod?, replica.port))).take(5)
+    for (pod, port) in survey
+        .replicas(webhook)
+        .into_iter()
+        .flatten()
+        .filter_map(|replica| Some((replica.pod?, replica.port)))
+        .take(5)
     {
-        cluster.tunnel(pod, port).await.map_err(|error| error.message)?;
-        targets.push(cluster.forward_to_pod(pod, port).map_err(|error| error.to_string())?);
+        cluster
+            .tunnel(pod, port)
+            .await
+            .map_err(|error| error.message)?;
+        targets.push(
+            cluster
+                .forward_to_pod(pod, port)
+                .map_err(|error| error.to_string())?,
+        );
     }
-    let bundle = Bundle::from_pem_as_go(&bundle_in(&webhook.spec["clientConfig"])).unwrap_or_else(|_| Bundle::system());
+    let bundle = Bundle::from_pem_as_go(&bundle_in(&webhook.spec["clientConfig"]))
+        .unwrap_or_else(|_| Bundle::system());
     let tls = ClientTls {
-        server_name: destination.host.clone().try_into().map_err(|_| "its name is not valid")?,
+        server_name: destination
+            .host
+            .clone()
+            .try_into()
+            .map_err(|_| "its name is not valid")?,
         verification: Verification::Enforce(Current::fixed(bundle)),
         identity: None,
     };
@@ -216,11 +297,25 @@ async fn call_directly(
         );
         for _ in 0..count {
             let failure = match request {
-                Some(DryRun { operation, resource, object }) => {
-                    let review = wrap(object, operation, &resource.plural, webhook.review_version()).to_string();
+                Some(DryRun {
+                    operation,
+                    resource,
+                    object,
+                }) => {
+                    let review = wrap(
+                        object,
+                        operation,
+                        &resource.plural,
+                        webhook.review_version(),
+                    )
+                    .to_string();
                     let answer = caller.send(review.clone().into()).await;
                     let judged = || caller.judge(review.as_bytes(), answer.as_ref()).failure();
-                    answer.as_ref().ok().and_then(named_by_proxy).or_else(judged)
+                    answer
+                        .as_ref()
+                        .ok()
+                        .and_then(named_by_proxy)
+                        .or_else(judged)
                 }
                 None => caller.handshake().await.err(),
             };
@@ -234,9 +329,17 @@ async fn call_directly(
 
 /// Our proxy's own 502 says what went wrong behind it.
 fn named_by_proxy(answer: &Answer) -> Option<Failure> {
-    let status: Value = serde_json::from_slice(&answer.body).ok().filter(|_| answer.status == 502)?;
-    let (cause, detail) = status.text("/message").strip_prefix("webhook-tap: ")?.split_once(": ")?;
-    Some(cause.parse::<Cause>().ok()?.because(format!("the proxy in front of it says: {}", capped(detail, 600))))
+    let status: Value = serde_json::from_slice(&answer.body)
+        .ok()
+        .filter(|_| answer.status == 502)?;
+    let (cause, detail) = status
+        .text("/message")
+        .strip_prefix("webhook-tap: ")?
+        .split_once(": ")?;
+    Some(cause.parse::<Cause>().ok()?.because(format!(
+        "the proxy in front of it says: {}",
+        capped(detail, 600)
+    )))
 }
 
 fn conclude(
@@ -248,16 +351,25 @@ fn conclude(
     report: &mut Report,
 ) {
     let said = error.map_or(
-        format!(" open, the slowest request taking {}", crate::util::units::show_millis(probed.slowest_ms)),
+        format!(
+            " open, the slowest request taking {}",
+            crate::util::units::show_millis(probed.slowest_ms)
+        ),
         |error| format!(": {}", capped(error, 600)),
     );
-    let through = format!("through the apiserver, {} of {} failed{said}", probed.failed, counted(probed.sent, "call"));
-    let causes =
-        error.and_then(|error| diagnose(error).into_iter().next()).map(|found| found.causes).unwrap_or_default();
+    let through = format!(
+        "through the apiserver, {} of {} failed{said}",
+        probed.failed,
+        counted(probed.sent, "call")
+    );
+    let causes = error
+        .and_then(|error| diagnose(error).into_iter().next())
+        .map(|found| found.causes)
+        .unwrap_or_default();
     let on_the_way = |code: &Code| {
         use Cause::{
-            ConnectFailed, ConnectRefused, ConnectTimeout, DnsFailed, HttpInsteadOfHttps, TlsHandshakeClosed,
-            TlsHandshakeTimeout,
+            ConnectFailed, ConnectRefused, ConnectTimeout, DnsFailed, HttpInsteadOfHttps,
+            TlsHandshakeClosed, TlsHandshakeTimeout,
         };
         matches!(
             code,

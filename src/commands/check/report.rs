@@ -89,8 +89,8 @@ impl Report {
         message: String,
         fix: impl Into<String>,
     ) {
-        let ignored =
-            severity == Severity::Error && webhook.is_some_and(|webhook| webhook.policy() == FailurePolicy::Ignore);
+        let ignored = severity == Severity::Error
+            && webhook.is_some_and(|webhook| webhook.policy() == FailurePolicy::Ignore);
         self.findings.push(Finding {
             code: code.into(),
             severity,
@@ -98,7 +98,8 @@ impl Report {
             configuration: webhook.map(|webhook| webhook.configuration.clone()),
             webhook_type: webhook.map(|webhook| webhook.webhook_type),
             message: if ignored {
-                message + ". Under failurePolicy Ignore nobody sees an error, and objects go unchecked"
+                message
+                    + ". Under failurePolicy Ignore nobody sees an error, and objects go unchecked"
             } else {
                 message
             },
@@ -106,16 +107,32 @@ impl Report {
         });
     }
 
-    pub fn error(&mut self, code: impl Into<Code>, webhook: &Registration, message: String, fix: impl Into<String>) {
+    pub fn error(
+        &mut self,
+        code: impl Into<Code>,
+        webhook: &Registration,
+        message: String,
+        fix: impl Into<String>,
+    ) {
         self.add(Severity::Error, code, Some(webhook), message, fix);
     }
 
-    pub fn warn(&mut self, code: impl Into<Code>, webhook: &Registration, message: String, fix: impl Into<String>) {
+    pub fn warn(
+        &mut self,
+        code: impl Into<Code>,
+        webhook: &Registration,
+        message: String,
+        fix: impl Into<String>,
+    ) {
         self.add(Severity::Warning, code, Some(webhook), message, fix);
     }
 
     pub fn skip(&mut self, what: String, reason: impl Into<String>, refused: bool) {
-        let entry = NotChecked { what, reason: reason.into(), refused };
+        let entry = NotChecked {
+            what,
+            reason: reason.into(),
+            refused,
+        };
         if !self.not_checked.contains(&entry) {
             self.not_checked.push(entry);
         }
@@ -123,15 +140,22 @@ impl Report {
 
     /// Refused is not empty: `None` stands for what could not be read, and the report says so.
     pub fn read<T>(&mut self, what: &str, result: Result<T, ApiError>) -> Option<T> {
-        result.map_err(|error| self.skip(what.into(), error.message, error.code == Some(403))).ok()
+        result
+            .map_err(|error| self.skip(what.into(), error.message, error.code == Some(403)))
+            .ok()
     }
 
     pub fn merge(&mut self, other: Self) {
         self.findings.extend(other.findings);
-        other.not_checked.into_iter().for_each(|entry| self.skip(entry.what, entry.reason, entry.refused));
+        other
+            .not_checked
+            .into_iter()
+            .for_each(|entry| self.skip(entry.what, entry.reason, entry.refused));
     }
 
     pub fn has_error(&self) -> bool {
-        self.findings.iter().any(|finding| finding.severity == Severity::Error)
+        self.findings
+            .iter()
+            .any(|finding| finding.severity == Severity::Error)
     }
 }

@@ -23,19 +23,33 @@ type Group = BTreeSet<usize>;
 pub fn check(survey: &Survey, report: &mut Report) {
     let all = &survey.all;
     let group = |admits: &dyn Fn(&Registration) -> bool| -> Group {
-        (0..all.len()).filter(|index| admits(&all[*index])).collect()
+        (0..all.len())
+            .filter(|index| admits(&all[*index]))
+            .collect()
     };
     // Selectors often exclude each other, as Istio's do, so only webhooks that one object could meet count.
     let unlabelled = [json!({})];
-    let namespaces = survey.catalog.namespaces.as_deref().unwrap_or(&unlabelled).iter();
+    let namespaces = survey
+        .catalog
+        .namespaces
+        .as_deref()
+        .unwrap_or(&unlabelled)
+        .iter();
     let by_namespace: BTreeSet<Group> = namespaces
         .map(|namespace| {
-            group(&|webhook| labels::matches(&webhook.spec["namespaceSelector"], namespace.at("/metadata/labels")))
+            group(&|webhook| {
+                labels::matches(
+                    &webhook.spec["namespaceSelector"],
+                    namespace.at("/metadata/labels"),
+                )
+            })
         })
         .collect();
-    let by_labels: BTreeSet<Group> = (all.iter().map(|webhook| labels::witness(&webhook.spec["objectSelector"])))
-        .map(|witness| group(&|webhook| labels::matches(&webhook.spec["objectSelector"], &witness)))
-        .collect();
+    let by_labels: BTreeSet<Group> = (all
+        .iter()
+        .map(|webhook| labels::witness(&webhook.spec["objectSelector"])))
+    .map(|witness| group(&|webhook| labels::matches(&webhook.spec["objectSelector"], &witness)))
+    .collect();
 
     let (mut chains, mut tried) = (Vec::new(), BTreeSet::new());
     for (operation, api_group, resource) in requests(all) {
@@ -56,13 +70,21 @@ pub fn check(survey: &Survey, report: &mut Report) {
             .map(|admitted| &covering & admitted)
             .filter(|group| longest(all, group) > DEADLINE)
             .collect();
-        let for_one_object =
-            in_one_namespace.iter().flat_map(|group| by_labels.iter().map(move |admitted| group & admitted));
+        let for_one_object = in_one_namespace
+            .iter()
+            .flat_map(|group| by_labels.iter().map(move |admitted| group & admitted));
         let concerns_us = |chain: &Group| {
-            chain.iter().any(|index| survey.chosen.iter().any(|chosen| chosen.to_string() == all[*index].to_string()))
+            chain.iter().any(|index| {
+                survey
+                    .chosen
+                    .iter()
+                    .any(|chosen| chosen.to_string() == all[*index].to_string())
+            })
         };
         let worst = for_one_object
-            .filter(|chain| longest(all, chain) > DEADLINE && (!survey.is_narrowed || concerns_us(chain)))
+            .filter(|chain| {
+                longest(all, chain) > DEADLINE && (!survey.is_narrowed || concerns_us(chain))
+            })
             .max_by_key(|chain| longest(all, chain));
         chains.extend(
             worst
@@ -73,9 +95,16 @@ pub fn check(survey: &Survey, report: &mut Report) {
     chains.sort_by_key(|(chain, _)| std::cmp::Reverse(longest(all, chain)));
     for (chain, request) in chains.iter().take(REPORTED) {
         let mut members: Vec<&Registration> = chain.iter().map(|index| &all[*index]).collect();
-        members.sort_by_key(|webhook| (webhook.webhook_type, std::cmp::Reverse(webhook.timeout_seconds())));
-        let listed: Vec<String> =
-            members.iter().map(|webhook| format!("{} {} s", webhook.name, webhook.timeout_seconds())).collect();
+        members.sort_by_key(|webhook| {
+            (
+                webhook.webhook_type,
+                std::cmp::Reverse(webhook.timeout_seconds()),
+            )
+        });
+        let listed: Vec<String> = members
+            .iter()
+            .map(|webhook| format!("{} {} s", webhook.name, webhook.timeout_seconds()))
+            .collect();
         let message = format!(
             "for a {request}, webhooks can take {} s together, and the request ends after {DEADLINE} s, so if they hang even failurePolicy Ignore will not save it; mutating ones run in turn, then validating ones at once: {}",
             longest(all, chain),
@@ -83,7 +112,9 @@ pub fn check(survey: &Survey, report: &mut Report) {
         );
         let fix = format!(
             "lower their timeouts, for example: {}",
-            members[0].patch_command(json!({"timeoutSeconds": (members[0].timeout_seconds() / 2).max(1)}))
+            members[0].patch_command(
+                json!({"timeoutSeconds": (members[0].timeout_seconds() / 2).max(1)})
+            )
         );
         report.warn(Fault::TimeoutBudget, members[0], message, fix);
     }
@@ -97,7 +128,8 @@ fn longest(all: &[Registration], group: &Group) -> u64 {
             .filter(move |webhook| webhook.webhook_type == kind)
             .map(Registration::timeout_seconds)
     };
-    timeouts(WebhookType::Mutating).sum::<u64>() + timeouts(WebhookType::Validating).max().unwrap_or(0)
+    timeouts(WebhookType::Mutating).sum::<u64>()
+        + timeouts(WebhookType::Validating).max().unwrap_or(0)
 }
 
 /// Each operation, group and resource that a rule names. A Pod stands in for a wildcard.
@@ -107,15 +139,24 @@ fn requests(all: &[Registration]) -> BTreeSet<(&str, &str, &str)> {
             .list("")
             .iter()
             .map(|name| name.text(""))
-            .map(|name| if name.starts_with('*') { stand_in } else { name })
+            .map(|name| {
+                if name.starts_with('*') {
+                    stand_in
+                } else {
+                    name
+                }
+            })
             .collect()
     }
     let mut requests = BTreeSet::new();
     for rule in all.iter().flat_map(|webhook| webhook.spec.list("/rules")) {
         for operation in named(rule, "operations", "CREATE") {
             for group in named(rule, "apiGroups", "") {
-                requests
-                    .extend(named(rule, "resources", "pods").into_iter().map(|resource| (operation, group, resource)));
+                requests.extend(
+                    named(rule, "resources", "pods")
+                        .into_iter()
+                        .map(|resource| (operation, group, resource)),
+                );
             }
         }
     }

@@ -42,7 +42,11 @@ pub struct Handshakes(HashMap<Place, Seen>);
 
 impl Handshakes {
     pub fn of_replica(&self, webhook: &Registration, replica: &Replica<'_>) -> Option<&Seen> {
-        self.0.get(&(replica.pod?.title(), replica.port, webhook.destination().ok()?.host))
+        self.0.get(&(
+            replica.pod?.title(),
+            replica.port,
+            webhook.destination().ok()?.host,
+        ))
     }
 }
 
@@ -51,41 +55,79 @@ pub fn outside_address(survey: &Survey, webhook: &Registration) -> Option<Target
     let target = webhook.destination().ok()?;
     match survey.wiring(webhook) {
         None => Some(target),
-        Some(wiring) => {
-            Some(Target { host: wiring.service.as_ref()?.at("/spec/externalName").as_str()?.into(), ..target })
-        }
+        Some(wiring) => Some(Target {
+            host: wiring
+                .service
+                .as_ref()?
+                .at("/spec/externalName")
+                .as_str()?
+                .into(),
+            ..target
+        }),
     }
 }
 
 #[tracing::instrument(skip_all)]
 pub async fn shake_hands(cluster: &Cluster, survey: &Survey, progress: &ProgressBar) -> Handshakes {
     let mut places: HashMap<Place, Option<&Value>> = HashMap::new();
-    for (webhook, name) in survey.chosen.iter().filter_map(|webhook| Some((webhook, webhook.destination().ok()?.host)))
+    for (webhook, name) in survey
+        .chosen
+        .iter()
+        .filter_map(|webhook| Some((webhook, webhook.destination().ok()?.host)))
     {
-        places.extend(outside_address(survey, webhook).map(|target| ((target.host, target.port, name.clone()), None)));
-        for replica in survey.replicas(webhook).into_iter().flatten().take(REPLICAS_TRIED) {
-            places.extend(replica.pod.map(|pod| ((pod.title(), replica.port, name.clone()), Some(pod))));
+        places.extend(
+            outside_address(survey, webhook)
+                .map(|target| ((target.host, target.port, name.clone()), None)),
+        );
+        for replica in survey
+            .replicas(webhook)
+            .into_iter()
+            .flatten()
+            .take(REPLICAS_TRIED)
+        {
+            places.extend(
+                replica
+                    .pod
+                    .map(|pod| ((pod.title(), replica.port, name.clone()), Some(pod))),
+            );
         }
     }
     progress.set_length(places.len() as u64);
     let one = async |(place, pod): (Place, Option<&Value>)| {
         let seen = match pod {
             Some(pod) => through_tunnel(cluster, pod, place.1, &place.2).await,
-            None => directly(cluster, &Target { tls: true, host: place.0.clone(), port: place.1 }, &place.2).await,
+            None => {
+                directly(
+                    cluster,
+                    &Target {
+                        tls: true,
+                        host: place.0.clone(),
+                        port: place.1,
+                    },
+                    &place.2,
+                )
+                .await
+            }
         };
         progress.inc(1);
         (place, seen)
     };
-    Handshakes(stream::iter(places).map(one).buffer_unordered(AT_ONCE).collect().await)
+    Handshakes(
+        stream::iter(places)
+            .map(one)
+            .buffer_unordered(AT_ONCE)
+            .collect()
+            .await,
+    )
 }
 
 async fn handshake(stream: impl crate::upstream::Stream, name: &str) -> Seen {
     match timeout(TIMEOUT, served_by(stream, name)).await {
         Ok(result) => result.map_or_else(Seen::Failed, Seen::Served),
-        Err(_) => Seen::Failed(
-            Cause::TlsHandshakeTimeout
-                .because(format!("the TLS handshake did not finish in {}", show_duration(TIMEOUT))),
-        ),
+        Err(_) => Seen::Failed(Cause::TlsHandshakeTimeout.because(format!(
+            "the TLS handshake did not finish in {}",
+            show_duration(TIMEOUT)
+        ))),
     }
 }
 
@@ -93,7 +135,12 @@ async fn through_tunnel(cluster: &Cluster, pod: &Value, port: u16, name: &str) -
     let Tunnel { stream, error } = match timeout(TIMEOUT, cluster.tunnel(pod, port)).await {
         Ok(Ok(tunnel)) => tunnel,
         Ok(Err(error)) => return Seen::NotTried(error.message, error.code == Some(403)),
-        Err(_) => return Seen::NotTried("the apiserver's port-forward did not open in time".into(), false),
+        Err(_) => {
+            return Seen::NotTried(
+                "the apiserver's port-forward did not open in time".into(),
+                false,
+            );
+        }
     };
     let seen = handshake(stream, name).await;
     // The container runtime has only prose for this.
@@ -122,8 +169,7 @@ async fn directly(cluster: &Cluster, target: &Target, name: &str) -> Seen {
 }
 
 fn bundle(survey: &Survey, webhook: &Registration, report: &mut Report) -> Option<Bundle> {
-    const FIX: &str =
-        "run whatever fills it in (cert-manager's injector, or the chart's patch job), rather than delete the webhook";
+    const FIX: &str = "run whatever fills it in (cert-manager's injector, or the chart's patch job), rather than delete the webhook";
     let pem = bundle_in(&webhook.spec["clientConfig"]);
     match Bundle::from_pem_as_go(&pem) {
         _ if pem.is_empty() && webhook.service().is_none() => Some(Bundle::system()),
@@ -170,31 +216,44 @@ fn bundle(survey: &Survey, webhook: &Registration, report: &mut Report) -> Optio
     }
 }
 
-pub fn check(survey: &Survey, webhook: &Registration, handshakes: &Handshakes, report: &mut Report) {
-    let (bundle, Ok(Target { host: name, .. })) = (bundle(survey, webhook, report), webhook.destination()) else {
+pub fn check(
+    survey: &Survey,
+    webhook: &Registration,
+    handshakes: &Handshakes,
+    report: &mut Report,
+) {
+    let (bundle, Ok(Target { host: name, .. })) =
+        (bundle(survey, webhook, report), webhook.destination())
+    else {
         return;
     };
     let outside = outside_address(survey, webhook);
-    let mut seen = Vec::from_iter(
-        outside
-            .iter()
-            .map(|target| (target.authority(), handshakes.0.get(&(target.host.clone(), target.port, name.clone())))),
-    );
+    let mut seen = Vec::from_iter(outside.iter().map(|target| {
+        (
+            target.authority(),
+            handshakes
+                .0
+                .get(&(target.host.clone(), target.port, name.clone())),
+        )
+    }));
     let replicas = survey.replicas(webhook).unwrap_or_default();
     seen.extend(replicas.iter().map(|replica| {
         (
-            replica.pod.map_or(replica.address.into(), |pod| format!("pod {}", pod.name())),
+            replica
+                .pod
+                .map_or(replica.address.into(), |pod| format!("pod {}", pod.name())),
             handshakes.of_replica(webhook, replica),
         )
     }));
 
-    let (mut passed, mut failed, mut soonest) = (Vec::new(), Vec::<(Failure, Vec<String>)>::new(), None);
+    let (mut passed, mut failed, mut soonest) =
+        (Vec::new(), Vec::<(Failure, Vec<String>)>::new(), None);
     let what = format!("TLS of {}", survey.row(webhook).target);
     for (place, seen) in seen {
         let verdict = match (seen, &bundle) {
-            (Some(Seen::Served(served)), Some(bundle)) => {
-                bundle.verify_server(&served.chain(), &name, survey.now).map(|()| served.expires)
-            }
+            (Some(Seen::Served(served)), Some(bundle)) => bundle
+                .verify_server(&served.chain(), &name, survey.now)
+                .map(|()| served.expires),
             (Some(Seen::Served(_)), None) => continue,
             (Some(Seen::Failed(failure)), _) => Err(failure.clone()),
             (Some(Seen::NotTried(why, refused)), _) => {
@@ -212,17 +271,26 @@ pub fn check(survey: &Survey, webhook: &Registration, handshakes: &Handshakes, r
                 passed.push(place);
             }
             // The apiserver may have a client certificate, and more ciphers than we do.
-            Err(failure) if failure.cause == Cause::TlsClientCertRequired || failure.is_our_limit() => {
+            Err(failure)
+                if failure.cause == Cause::TlsClientCertRequired || failure.is_our_limit() =>
+            {
                 report.skip(what.clone(), failure.to_string(), false)
             }
-            Err(failure) => match failed.iter_mut().find(|(earlier, _)| earlier.cause == failure.cause) {
+            Err(failure) => match failed
+                .iter_mut()
+                .find(|(earlier, _)| earlier.cause == failure.cause)
+            {
                 Some((_, places)) => places.push(place),
                 None => failed.push((failure, vec![place])),
             },
         }
     }
 
-    let view = if outside.is_some() { format!(" ({OUR_VIEW})") } else { String::new() };
+    let view = if outside.is_some() {
+        format!(" ({OUR_VIEW})")
+    } else {
+        String::new()
+    };
     if let (Some((failure, places)), [_, ..]) = (failed.first(), &passed[..]) {
         let message = format!(
             "{} passes, but {} fails with {}, so some calls fail and others do not",
@@ -239,22 +307,29 @@ pub fn check(survey: &Survey, webhook: &Registration, handshakes: &Handshakes, r
     }
     for (Failure { cause, detail }, places) in failed {
         // That this machine cannot reach a host says little of whether the control plane can.
-        let is_only_ours = matches!(cause, Cause::DnsFailed | Cause::ConnectTimeout | Cause::ConnectFailed)
-            && outside.as_ref().is_some_and(|target| !target.is_loopback());
+        let is_only_ours = matches!(
+            cause,
+            Cause::DnsFailed | Cause::ConnectTimeout | Cause::ConnectFailed
+        ) && outside.as_ref().is_some_and(|target| !target.is_loopback());
         let fix = if is_only_ours {
             format!("see what the apiserver gets: webhook-tap check {webhook} --probe")
         } else {
             cause.next_step().into()
         };
         report.add(
-            if is_only_ours { Severity::Warning } else { Severity::Error },
+            if is_only_ours {
+                Severity::Warning
+            } else {
+                Severity::Error
+            },
             cause,
             Some(webhook),
             format!("{}: {detail}{view}", some_of(&places, 3)),
             fix,
         );
     }
-    if let Some((end, place)) = soonest.filter(|(end, _)| end.duration_since(survey.now) < EXPIRING) {
+    if let Some((end, place)) = soonest.filter(|(end, _)| end.duration_since(survey.now) < EXPIRING)
+    {
         let message = format!(
             "the certificate of {place} expires at {end}, in {}{view}",
             show_duration(end.duration_since(survey.now).unsigned_abs())

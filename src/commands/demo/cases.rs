@@ -25,18 +25,52 @@ const CONTROLLER: &str = "system:serviceaccount:kube-system:replicaset-controlle
 
 /// The crash comes just before plain HTTP, so that the proxy has to dial again.
 pub const CASES: [Case; 6] = [
-    Case { path: "/validate", behaviour: Behaviour::Allow, user: "alice", name: "web" },
-    Case { path: "/mutate", behaviour: Behaviour::Patch, user: CONTROLLER, name: "checkout-7d9f8-" },
-    Case { path: "/validate", behaviour: Behaviour::Deny, user: "bob", name: "debug-shell" },
-    Case { path: "/verify", behaviour: Behaviour::AnswerLate, user: "ci", name: "payments" },
-    Case { path: "/validate", behaviour: Behaviour::Crash, user: "alice", name: "search" },
-    Case { path: "/validate", behaviour: Behaviour::SpeakPlainHttp, user: "alice", name: "search" },
+    Case {
+        path: "/validate",
+        behaviour: Behaviour::Allow,
+        user: "alice",
+        name: "web",
+    },
+    Case {
+        path: "/mutate",
+        behaviour: Behaviour::Patch,
+        user: CONTROLLER,
+        name: "checkout-7d9f8-",
+    },
+    Case {
+        path: "/validate",
+        behaviour: Behaviour::Deny,
+        user: "bob",
+        name: "debug-shell",
+    },
+    Case {
+        path: "/verify",
+        behaviour: Behaviour::AnswerLate,
+        user: "ci",
+        name: "payments",
+    },
+    Case {
+        path: "/validate",
+        behaviour: Behaviour::Crash,
+        user: "alice",
+        name: "search",
+    },
+    Case {
+        path: "/validate",
+        behaviour: Behaviour::SpeakPlainHttp,
+        user: "alice",
+        name: "search",
+    },
 ];
 
 impl Case {
     /// The creation of a Pod.
     pub fn review(&self) -> Value {
-        let name_key = if self.name.ends_with('-') { "generateName" } else { "name" };
+        let name_key = if self.name.ends_with('-') {
+            "generateName"
+        } else {
+            "name"
+        };
         let pod = json!({
             "kind": "Pod", "apiVersion": "v1",
             "metadata": {name_key: self.name, "namespace": "shop", "labels": {"app": "shop"}},
@@ -53,8 +87,11 @@ impl Case {
         });
         let mut review = crate::admission::wrap(&pod, "CREATE", "pods", "v1");
         let request = &mut review["request"];
-        (request["userInfo"]["username"], request["dryRun"], request["options"]["dryRun"]) =
-            (self.user.into(), false.into(), Value::Null);
+        (
+            request["userInfo"]["username"],
+            request["dryRun"],
+            request["options"]["dryRun"],
+        ) = (self.user.into(), false.into(), Value::Null);
         review
     }
 }

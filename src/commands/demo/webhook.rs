@@ -29,8 +29,10 @@ pub struct Unreliable {
 
 impl Unreliable {
     pub fn start(listener: TcpListener, identity: Current<Identity>) -> Result<Arc<Self>> {
-        let webhook =
-            Arc::new(Self { behaviour: Mutex::default(), acceptor: tls::server_config(identity, None, None)?.into() });
+        let webhook = Arc::new(Self {
+            behaviour: Mutex::default(),
+            acceptor: tls::server_config(identity, None, None)?.into(),
+        });
         let server = webhook.clone();
         tokio::spawn(async move {
             while let Ok((socket, _)) = listener.accept().await {
@@ -48,7 +50,9 @@ impl Unreliable {
         socket.set_nodelay(true)?;
         if *lock(&self.behaviour) == Behaviour::SpeakPlainHttp {
             let _hello = socket.read(&mut [0; 4096]).await?;
-            return socket.write_all(b"HTTP/1.1 400 Bad Request\r\nConnection: close\r\n\r\n").await;
+            return socket
+                .write_all(b"HTTP/1.1 400 Bad Request\r\nConnection: close\r\n\r\n")
+                .await;
         }
         let stream = TokioIo::new(self.acceptor.accept(socket).await?);
         http1::Builder::new()
@@ -59,19 +63,22 @@ impl Unreliable {
 
     /// An error makes hyper close the connection without a word.
     async fn answer(&self, request: Request<Incoming>) -> io::Result<Response<String>> {
-        let body = Limited::new(request.into_body(), 1 << 20).collect().await.map_err(io::Error::other)?;
+        let body = Limited::new(request.into_body(), 1 << 20)
+            .collect()
+            .await
+            .map_err(io::Error::other)?;
         let review: Value = serde_json::from_slice(&body.to_bytes())?;
         let behaviour = *lock(&self.behaviour);
         let (think_ms, response) = match behaviour {
             Behaviour::Allow => (2..8, Some(json!({"allowed": true}))),
             Behaviour::AnswerLate => (1250..1350, Some(json!({"allowed": true}))),
             Behaviour::Deny => {
-                let status = json!({"code": 403, "message": "container app must not be privileged"});
+                let status =
+                    json!({"code": 403, "message": "container app must not be privileged"});
                 (3..12, Some(json!({"allowed": false, "status": status})))
             }
             Behaviour::Patch => {
-                let patch =
-                    json!([{"op": "add", "path": "/spec/containers/0/resources/limits", "value": {"memory": "256Mi"}}]);
+                let patch = json!([{"op": "add", "path": "/spec/containers/0/resources/limits", "value": {"memory": "256Mi"}}]);
                 (
                     8..30,
                     Some(

@@ -20,8 +20,9 @@ const TOKEN_FOLDER: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 /// Whether this workload's sidecar holds a port name that was the webhook's.
 pub fn took_port_name(workload: &Value) -> bool {
-    let sidecar = template(workload)
-        .and_then(|template| containers(&template["spec"]).find(|container| container["name"] == CONTAINER));
+    let sidecar = template(workload).and_then(|template| {
+        containers(&template["spec"]).find(|container| container["name"] == CONTAINER)
+    });
     sidecar.is_some_and(|sidecar| sidecar.text("/ports/0/name") != CONTAINER)
 }
 
@@ -45,25 +46,59 @@ impl Sidecar<'_> {
             Source::Volume { name, .. } => mounts.push(mount(&json!(name), TLS_FOLDER)),
             Source::Secret(_) => volumes.push((token_volume(), TOKEN_FOLDER)),
         }
-        mounts.extend(volumes.iter().map(|(volume, folder)| mount(&volume["name"], folder)));
-        let list = if self.native { "initContainers" } else { "containers" };
-        workload.append(&pod.key(list), self.container(mounts), json!({"name": CONTAINER}));
+        mounts.extend(
+            volumes
+                .iter()
+                .map(|(volume, folder)| mount(&volume["name"], folder)),
+        );
+        let list = if self.native {
+            "initContainers"
+        } else {
+            "containers"
+        };
+        workload.append(
+            &pod.key(list),
+            self.container(mounts),
+            json!({"name": CONTAINER}),
+        );
         for (volume, _) in volumes {
-            workload.append(&pod.key("volumes"), volume.clone(), json!({"name": volume["name"]}));
+            workload.append(
+                &pod.key("volumes"),
+                volume.clone(),
+                json!({"name": volume["name"]}),
+            );
         }
-        for secret in self.options.pull_secrets.iter().map(|name| json!({"name": name})) {
-            if !self.target.pod().list("/imagePullSecrets").contains(&secret) {
+        for secret in self
+            .options
+            .pull_secrets
+            .iter()
+            .map(|name| json!({"name": name}))
+        {
+            if !self
+                .target
+                .pod()
+                .list("/imagePullSecrets")
+                .contains(&secret)
+            {
                 workload.append(&pod.key("imagePullSecrets"), secret.clone(), secret);
             }
         }
     }
 
     fn container(&self, mounts: Vec<Value>) -> Value {
-        let Self { target, options, ports, .. } = self;
+        let Self {
+            target,
+            options,
+            ports,
+            ..
+        } = self;
         // Waiting for the certificate stops a rollout that would break the webhook. But a pod
         // with other work must not be held back by files that the webhook lacks just as much.
-        let probe =
-            if self.shares_pod && matches!(self.source, Source::Volume { .. }) { "/healthz" } else { "/readyz" };
+        let probe = if self.shares_pod && matches!(self.source, Source::Volume { .. }) {
+            "/healthz"
+        } else {
+            "/readyz"
+        };
         let own_user = [&target.container, target.pod()]
             .into_iter()
             .find_map(|spec| spec.at("/securityContext/runAsUser").as_u64());
@@ -85,7 +120,8 @@ impl Sidecar<'_> {
         if self.native {
             container["restartPolicy"] = "Always".into();
             // A native sidecar gets SIGTERM only after the webhook has gone, too late to move callers.
-            container["lifecycle"] = json!({"preStop": {"httpGet": {"path": "/drain", "port": ports.admin}}});
+            container["lifecycle"] =
+                json!({"preStop": {"httpGet": {"path": "/drain", "port": ports.admin}}});
         }
         container
     }
@@ -100,16 +136,25 @@ impl Sidecar<'_> {
             "--upstream-verify=report".into(),
         ];
         if !target.namespace.is_empty() {
-            arguments.push(format!("--upstream-server-name={}.{}.svc", target.service_name, target.namespace));
+            arguments.push(format!(
+                "--upstream-server-name={}.{}.svc",
+                target.service_name, target.namespace
+            ));
         }
         match self.source {
-            Source::Volume { certificate, key, .. } => arguments
-                .extend([format!("--tls-cert={TLS_FOLDER}/{certificate}"), format!("--tls-key={TLS_FOLDER}/{key}")]),
+            Source::Volume {
+                certificate, key, ..
+            } => arguments.extend([
+                format!("--tls-cert={TLS_FOLDER}/{certificate}"),
+                format!("--tls-key={TLS_FOLDER}/{key}"),
+            ]),
             Source::Secret(secret) => arguments.push(format!("--tls-secret={secret}")),
         }
         arguments.push("--wait-for-cert".into());
         if !self.native {
-            let grace = target.pod()["terminationGracePeriodSeconds"].as_u64().unwrap_or(30);
+            let grace = target.pod()["terminationGracePeriodSeconds"]
+                .as_u64()
+                .unwrap_or(30);
             arguments.push(format!("--shutdown-delay={}s", grace.div_ceil(2).min(10)));
         }
         arguments.extend(

@@ -12,8 +12,13 @@ use crate::util::json::Fields;
 /// The webhook's port keeps a name, so that a patch renames it rather than delete a field.
 const UPSTREAM_PORT_NAME: &str = "tap-upstream";
 const PLACEHOLDER: &str = "{port}";
-const HANDLERS: [&str; 5] =
-    ["readinessProbe", "livenessProbe", "startupProbe", "lifecycle/postStart", "lifecycle/preStop"];
+const HANDLERS: [&str; 5] = [
+    "readinessProbe",
+    "livenessProbe",
+    "startupProbe",
+    "lifecycle/postStart",
+    "lifecycle/preStop",
+];
 
 #[derive(Clone, Copy)]
 pub struct Ports {
@@ -32,9 +37,13 @@ pub fn choose_ports(target: &Workload, options: &Options) -> Result<Ports> {
     let reserved = [options.port, options.admin_port];
     let mut claim = |flag: &str, wanted: Option<u16>, first_choice: u16| {
         let is_free = |port: &u16| {
-            !taken.contains(port) && !reserved.contains(&Some(*port)) && !mentioned.contains(&port.to_string())
+            !taken.contains(port)
+                && !reserved.contains(&Some(*port))
+                && !mentioned.contains(&port.to_string())
         };
-        let port = wanted.or_else(|| (first_choice..u16::MAX).find(is_free)).context("no port is free")?;
+        let port = wanted
+            .or_else(|| (first_choice..u16::MAX).find(is_free))
+            .context("no port is free")?;
         if taken.contains(&port) {
             bail!(
                 "{flag} gives the port {port}, which the pods of {} already use; choose another, or see --move-listener",
@@ -46,7 +55,9 @@ pub fn choose_ports(target: &Workload, options: &Options) -> Result<Ports> {
     };
     let (sidecar, webhook) = match &options.move_listener {
         None => (claim("--port", options.port, 18443)?, target.port),
-        Some(argument) if argument.contains(PLACEHOLDER) => (target.port, claim("--move-listener", None, 18443)?),
+        Some(argument) if argument.contains(PLACEHOLDER) => {
+            (target.port, claim("--move-listener", None, 18443)?)
+        }
         Some(argument) => {
             let port = argument
                 .rsplit(|c: char| !c.is_ascii_digit())
@@ -60,37 +71,58 @@ pub fn choose_ports(target: &Workload, options: &Options) -> Result<Ports> {
         }
     };
     if sidecar < 1024 {
-        bail!("the sidecar is not root, so it cannot listen on port {sidecar}; choose one above 1023 with --port");
+        bail!(
+            "the sidecar is not root, so it cannot listen on port {sidecar}; choose one above 1023 with --port"
+        );
     }
     if options.move_listener.is_some() && target.words().any(|word| word == "-c") {
         bail!(
             "the webhook is started by a shell script, so --move-listener cannot add an argument to it; change the port there, and use --port"
         );
     }
-    Ok(Ports { sidecar, webhook, admin: claim("--admin-port", options.admin_port, 18081)? })
+    Ok(Ports {
+        sidecar,
+        webhook,
+        admin: claim("--admin-port", options.admin_port, 18081)?,
+    })
 }
 
 /// Probes keep testing the webhook itself, so they are pinned to its number.
-pub fn make_room(workload: &mut Editor<'_>, target: &Workload, ports: Ports, takes_name: bool, argument: Option<&str>) {
+pub fn make_room(
+    workload: &mut Editor<'_>,
+    target: &Workload,
+    ports: Ports,
+    takes_name: bool,
+    argument: Option<&str>,
+) {
     let container = Path::of_container(target);
     let declared = |port: u16| container.key("ports").item(json!({"containerPort": port}));
     if takes_name {
-        workload.set(&declared(target.port).key("name"), UPSTREAM_PORT_NAME.into());
+        workload.set(
+            &declared(target.port).key("name"),
+            UPSTREAM_PORT_NAME.into(),
+        );
     }
-    for handler in HANDLERS
-        .iter()
-        .flat_map(|handler| ["httpGet", "tcpSocket", "grpc"].map(|action| format!("{handler}/{action}/port")))
-    {
+    for handler in HANDLERS.iter().flat_map(|handler| {
+        ["httpGet", "tcpSocket", "grpc"].map(|action| format!("{handler}/{action}/port"))
+    }) {
         let port = target.container.at(&format!("/{handler}"));
         let by_name = takes_name && port.as_str() == target.port_name.as_deref();
         if by_name || (*port == target.port && ports.webhook != target.port) {
-            workload.set(&container.key(&handler.replace('/', ".")), ports.webhook.into());
+            workload.set(
+                &container.key(&handler.replace('/', ".")),
+                ports.webhook.into(),
+            );
         }
     }
     let Some(argument) = argument else { return };
     // With hostNetwork the two must be equal, and the apiserver fills in the first.
     if target.pod()["hostNetwork"] == true
-        && target.container.list("/ports").iter().any(|port| port["hostPort"] == target.port)
+        && target
+            .container
+            .list("/ports")
+            .iter()
+            .any(|port| port["hostPort"] == target.port)
     {
         workload.set(&declared(target.port).key("hostPort"), ports.webhook.into());
     }
@@ -99,23 +131,42 @@ pub fn make_room(workload: &mut Editor<'_>, target: &Workload, ports: Ports, tak
         declared(ports.webhook).key("containerPort"),
         ports.webhook.into(),
     );
-    move_listener(workload, target, &argument.replace(PLACEHOLDER, &ports.webhook.to_string()));
+    move_listener(
+        workload,
+        target,
+        &argument.replace(PLACEHOLDER, &ports.webhook.to_string()),
+    );
 }
 
 /// Replaces the flag where the container has it, in either spelling, and otherwise adds it.
 fn move_listener(workload: &mut Editor<'_>, target: &Workload, argument: &str) {
     let (flag, value) = argument.split_once(['=', ' ']).unwrap_or((argument, ""));
-    let joined = if value.is_empty() { argument.to_owned() } else { format!("{flag}={value}") };
+    let joined = if value.is_empty() {
+        argument.to_owned()
+    } else {
+        format!("{flag}={value}")
+    };
     for list in ["args", "command"] {
-        let (words, path) = (target.container[list].list(""), Path::of_container(target).key(list));
+        let (words, path) = (
+            target.container[list].list(""),
+            Path::of_container(target).key(list),
+        );
         for (index, word) in words.iter().enumerate().rev() {
             let (index, replacement) = match word.text("").strip_prefix(flag) {
                 Some("") if index + 1 < words.len() => (index + 1, Value::from(value)),
                 Some(rest) if rest.starts_with('=') => (index, joined.as_str().into()),
                 _ => continue,
             };
-            return workload.change(&path.index(index), path.item(replacement.clone()), replacement);
+            return workload.change(
+                &path.index(index),
+                path.item(replacement.clone()),
+                replacement,
+            );
         }
     }
-    workload.append(&Path::of_container(target).key("args"), joined.as_str().into(), joined.into());
+    workload.append(
+        &Path::of_container(target).key("args"),
+        joined.as_str().into(),
+        joined.into(),
+    );
 }

@@ -23,43 +23,79 @@ pub async fn read_live(cluster: &Cluster, scope: &mut Scope) -> Result<Live> {
     let name = match (&mut scope.service, &scope.webhook) {
         (Some(name), _) => {
             if name.namespace.is_empty() {
-                cluster.client.default_namespace().clone_into(&mut name.namespace);
+                cluster
+                    .client
+                    .default_namespace()
+                    .clone_into(&mut name.namespace);
             }
             name.clone()
         }
         (None, Some(selector)) => {
             selector
-                .one_service(&selector.choose(&objects.iter().flat_map(Registration::all_in).collect::<Vec<_>>())?)?
+                .one_service(
+                    &selector.choose(
+                        &objects
+                            .iter()
+                            .flat_map(Registration::all_in)
+                            .collect::<Vec<_>>(),
+                    )?,
+                )?
                 .service
         }
         (None, None) => bail!("give the manifests with -f FILE, or name a live WEBHOOK"),
     };
     let service = cluster.service(&name).await?;
-    for kind in [kinds::SERVICES, kinds::NETWORK_POLICIES, kinds::DEPLOYMENTS, kinds::STATEFUL_SETS, kinds::DAEMON_SETS]
-    {
+    for kind in [
+        kinds::SERVICES,
+        kinds::NETWORK_POLICIES,
+        kinds::DEPLOYMENTS,
+        kinds::STATEFUL_SETS,
+        kinds::DAEMON_SETS,
+    ] {
         objects.extend(cluster.list(kind, &name.namespace, "").await?);
     }
     // These only sharpen the result, so a user who may not read them still gets one.
-    objects.extend(cluster.list(kinds::API_SERVICES, "", "").await.unwrap_or_default());
+    objects.extend(
+        cluster
+            .list(kinds::API_SERVICES, "", "")
+            .await
+            .unwrap_or_default(),
+    );
     let mut extras = Vec::new();
-    for (workload, template) in objects.iter().filter_map(|object| Some((object, template(object)?))) {
+    for (workload, template) in objects
+        .iter()
+        .filter_map(|object| Some((object, template(object)?)))
+    {
         if !labels::service_selects(&service, template.at("/metadata/labels")) {
             continue;
         }
         extras.extend(mounted_secrets(cluster, &name.namespace, &template["spec"]).await);
         for kind in [kinds::ROLES, kinds::ROLE_BINDINGS] {
-            let found = cluster.get(kind, &name.namespace, &format!("{}-{CONTAINER}", workload.name())).await;
+            let found = cluster
+                .get(
+                    kind,
+                    &name.namespace,
+                    &format!("{}-{CONTAINER}", workload.name()),
+                )
+                .await;
             extras.extend(found.ok().flatten().filter(undo::is_marked));
         }
     }
     objects.extend(extras);
-    let beyond_apply = (0..objects.len()).filter(|place| is_beyond_apply(&objects[*place])).collect();
+    let beyond_apply = (0..objects.len())
+        .filter(|place| is_beyond_apply(&objects[*place]))
+        .collect();
     objects.iter_mut().for_each(strip);
-    Ok(Live { objects, beyond_apply })
+    Ok(Live {
+        objects,
+        beyond_apply,
+    })
 }
 
 fn is_beyond_apply(object: &Value) -> bool {
-    let applied = object["metadata"]["annotations"][LAST_APPLIED].as_str().unwrap_or_default();
+    let applied = object["metadata"]["annotations"][LAST_APPLIED]
+        .as_str()
+        .unwrap_or_default();
     undo::is_marked(object) && !undo::is_marked(&serde_json::from_str(applied).unwrap_or_default())
 }
 
@@ -70,8 +106,20 @@ fn strip(object: &mut Value) {
         }
     };
     remove("", &["status"]);
-    remove("/metadata", &["uid", "resourceVersion", "generation", "creationTimestamp", "managedFields"]);
-    remove("/metadata/annotations", &[LAST_APPLIED, "deployment.kubernetes.io/revision"]);
+    remove(
+        "/metadata",
+        &[
+            "uid",
+            "resourceVersion",
+            "generation",
+            "creationTimestamp",
+            "managedFields",
+        ],
+    );
+    remove(
+        "/metadata/annotations",
+        &[LAST_APPLIED, "deployment.kubernetes.io/revision"],
+    );
     remove("/spec/template/metadata", &["creationTimestamp"]);
     if object.at("/metadata/annotations") == &json!({})
         && let Some(metadata) = object["metadata"].as_object_mut()
@@ -82,15 +130,21 @@ fn strip(object: &mut Value) {
 
 /// A Service that is pointed at the sidecar drops every pod that does not have one yet.
 pub async fn require_rolled_out(cluster: &Cluster, given: &[Value], plan: &Plan) -> Result<()> {
-    let repointed = given
-        .iter()
-        .zip(&plan.objects)
-        .filter(|(old, new)| old.kind() == "Service" && !undo::is_marked(old) && undo::is_marked(new));
+    let repointed = given.iter().zip(&plan.objects).filter(|(old, new)| {
+        old.kind() == "Service" && !undo::is_marked(old) && undo::is_marked(new)
+    });
     for (service, _) in repointed {
-        let pods =
-            cluster.list(kinds::PODS, service.namespace(), &labels::service_query(service).unwrap_or_default()).await?;
-        let serves =
-            |pod: &&Value| pod.at("/metadata/deletionTimestamp").is_null() && pod.text("/status/phase") == "Running";
+        let pods = cluster
+            .list(
+                kinds::PODS,
+                service.namespace(),
+                &labels::service_query(service).unwrap_or_default(),
+            )
+            .await?;
+        let serves = |pod: &&Value| {
+            pod.at("/metadata/deletionTimestamp").is_null()
+                && pod.text("/status/phase") == "Running"
+        };
         if let Some(pod) = pods
             .iter()
             .filter(serves)

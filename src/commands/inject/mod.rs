@@ -60,7 +60,11 @@ impl Plan {
     fn original(objects: &[Value]) -> Result<Self> {
         let mut objects = objects.to_vec();
         objects.iter_mut().try_for_each(undo::undo)?;
-        Ok(Self { objects, concerned: Vec::new(), warnings: Vec::new() })
+        Ok(Self {
+            objects,
+            concerned: Vec::new(),
+            warnings: Vec::new(),
+        })
     }
 
     fn edit(&mut self, place: usize, edit: impl FnOnce(&mut Editor<'_>)) -> Result<()> {
@@ -73,7 +77,11 @@ impl Plan {
 
     /// Objects that were injected earlier, but are outside the scope, stay as they came.
     fn keep_the_rest(mut self, given: &[Value]) -> Self {
-        for (place, object) in given.iter().enumerate().filter(|(place, _)| !self.concerned.contains(place)) {
+        for (place, object) in given
+            .iter()
+            .enumerate()
+            .filter(|(place, _)| !self.concerned.contains(place))
+        {
             self.objects[place] = object.clone();
         }
         self.concerned.sort_unstable();
@@ -92,12 +100,23 @@ pub fn inject(given: &[Value], scope: &Scope, options: &Options) -> Result<Plan>
     Ok(plan.keep_the_rest(given))
 }
 
-fn add_sidecar(plan: &mut Plan, given: &[Value], target: &Workload, options: &Options) -> Result<()> {
+fn add_sidecar(
+    plan: &mut Plan,
+    given: &[Value],
+    target: &Workload,
+    options: &Options,
+) -> Result<()> {
     let ports = listener::choose_ports(target, options)?;
     let source = serving_certificate::find(&plan.objects, target, &options.certificate)?;
     let keeps_port = ports.sidecar == target.port;
-    let by_number: Vec<_> = target.routes.iter().filter(|route| !route.by_name && !keeps_port).collect();
-    let was_repointed = by_number.iter().all(|route| undo::is_marked(&given[route.service]));
+    let by_number: Vec<_> = target
+        .routes
+        .iter()
+        .filter(|route| !route.by_name && !keeps_port)
+        .collect();
+    let was_repointed = by_number
+        .iter()
+        .all(|route| undo::is_marked(&given[route.service]));
     if let (Some(route), None, false) = (by_number.first(), options.stage, was_repointed) {
         bail!(
             "{} targets the pod port {} by number, so old and new pods cannot serve side by side after one apply. \
@@ -108,9 +127,13 @@ fn add_sidecar(plan: &mut Plan, given: &[Value], target: &Workload, options: &Op
         );
     }
 
-    let native = options.kube_version.is_some_and(|version| version >= NATIVE_SIDECARS);
-    let port_name =
-        target.port_name.as_deref().filter(|_| keeps_port || target.routes.iter().any(|route| route.by_name));
+    let native = options
+        .kube_version
+        .is_some_and(|version| version >= NATIVE_SIDECARS);
+    let port_name = target
+        .port_name
+        .as_deref()
+        .filter(|_| keeps_port || target.routes.iter().any(|route| route.by_name));
     let shares_pod = network::has_other_work(&plan.objects, target);
     let sidecar = container::Sidecar {
         target,
@@ -122,13 +145,23 @@ fn add_sidecar(plan: &mut Plan, given: &[Value], target: &Workload, options: &Op
         shares_pod,
     };
     plan.edit(target.place, |workload| {
-        listener::make_room(workload, target, ports, port_name.is_some(), options.move_listener.as_deref());
+        listener::make_room(
+            workload,
+            target,
+            ports,
+            port_name.is_some(),
+            options.move_listener.as_deref(),
+        );
         sidecar.add_to(workload);
     })?;
     if options.stage != Some(Stage::Pods) || was_repointed {
         for route in &by_number {
-            let target_port = Path::of("spec.ports").item(json!({"port": route.port})).key("targetPort");
-            plan.edit(route.service, |service| service.set(&target_port, sidecar.port_name.into()))?;
+            let target_port = Path::of("spec.ports")
+                .item(json!({"port": route.port}))
+                .key("targetPort");
+            plan.edit(route.service, |service| {
+                service.set(&target_port, sidecar.port_name.into())
+            })?;
         }
     } else if !by_number.is_empty() {
         plan.warnings.push(
@@ -138,30 +171,53 @@ fn add_sidecar(plan: &mut Plan, given: &[Value], target: &Workload, options: &Op
     }
     network::open_policies(plan, target, ports, port_name.is_some())?;
     for object in source.permissions(target) {
-        let earlier = given.iter().position(|old| old.title() == object.title()).unwrap_or(plan.objects.len());
-        plan.objects.resize(plan.objects.len().max(earlier + 1), Value::Null);
+        let earlier = given
+            .iter()
+            .position(|old| old.title() == object.title())
+            .unwrap_or(plan.objects.len());
+        plan.objects
+            .resize(plan.objects.len().max(earlier + 1), Value::Null);
         plan.objects[earlier] = undo::mark_as_created(object);
         plan.concerned.push(earlier);
     }
-    plan.warnings.extend(network::warnings(&plan.objects, target, ports, options));
+    plan.warnings
+        .extend(network::warnings(&plan.objects, target, ports, options));
     Ok(())
 }
 
 pub fn remove(given: &[Value], scope: &Scope, stage: Option<Stage>) -> Result<Plan> {
     let mut plan = Plan::original(given)?;
     plan.concerned = match scope {
-        Scope { webhook: None, service: None, .. } => {
-            (0..given.len()).filter(|place| undo::is_marked(&given[*place])).collect()
-        }
-        _ => workload::find(&plan.objects, scope)?.iter().flat_map(|target| target.places(given)).collect(),
+        Scope {
+            webhook: None,
+            service: None,
+            ..
+        } => (0..given.len())
+            .filter(|place| undo::is_marked(&given[*place]))
+            .collect(),
+        _ => workload::find(&plan.objects, scope)?
+            .iter()
+            .flat_map(|target| target.places(given))
+            .collect(),
     };
-    let marked =
-        |kind: &str| plan.concerned.iter().any(|place| given[*place].kind() == kind && undo::is_marked(&given[*place]));
+    let marked = |kind: &str| {
+        plan.concerned
+            .iter()
+            .any(|place| given[*place].kind() == kind && undo::is_marked(&given[*place]))
+    };
     // While the Service targets a name, calls go to the sidecar until its last pod has gone.
-    let policy_is_in_use =
-        marked("NetworkPolicy") && plan.concerned.iter().any(|place| container::took_port_name(&given[*place]));
-    if !plan.concerned.iter().any(|place| undo::is_marked(&given[*place])) {
-        plan.warnings.push("no sidecar of ours is there, so nothing is changed".into());
+    let policy_is_in_use = marked("NetworkPolicy")
+        && plan
+            .concerned
+            .iter()
+            .any(|place| container::took_port_name(&given[*place]));
+    if !plan
+        .concerned
+        .iter()
+        .any(|place| undo::is_marked(&given[*place]))
+    {
+        plan.warnings
+            .push("no sidecar of ours is there, so nothing is changed".into());
     }
     match stage {
         Some(Stage::Service) => plan.concerned.retain(|place| given[*place].kind() == "Service"),

@@ -28,13 +28,26 @@ pub struct Path(Vec<Step>);
 
 impl Path {
     pub fn of_pod(workload: &Workload) -> Self {
-        Self::of(if workload.object.kind() == "Pod" { "spec" } else { "spec.template.spec" })
+        Self::of(if workload.object.kind() == "Pod" {
+            "spec"
+        } else {
+            "spec.template.spec"
+        })
     }
 
     pub fn of_container(workload: &Workload) -> Self {
-        let is_main = workload.pod().list("/containers").contains(&workload.container);
-        let list = if is_main { "containers" } else { "initContainers" };
-        Self::of_pod(workload).key(list).item(json!({"name": workload.container["name"]}))
+        let is_main = workload
+            .pod()
+            .list("/containers")
+            .contains(&workload.container);
+        let list = if is_main {
+            "containers"
+        } else {
+            "initContainers"
+        };
+        Self::of_pod(workload)
+            .key(list)
+            .item(json!({"name": workload.container["name"]}))
     }
 
     pub fn of(keys: &str) -> Self {
@@ -43,7 +56,13 @@ impl Path {
 
     /// One key, or several with dots between them.
     pub fn key(&self, keys: &str) -> Self {
-        Self(self.0.iter().cloned().chain(keys.split('.').map(|key| Step::Key(key.into()))).collect())
+        Self(
+            self.0
+                .iter()
+                .cloned()
+                .chain(keys.split('.').map(|key| Step::Key(key.into())))
+                .collect(),
+        )
     }
 
     pub fn index(&self, index: usize) -> Self {
@@ -97,7 +116,12 @@ pub struct Editor<'a> {
 impl<'a> Editor<'a> {
     /// Adds to the record that the object already has.
     pub fn new(object: &'a mut Value) -> Result<Self> {
-        Ok(Self { changes: record_of(object)?.map(|record| record.changes).unwrap_or_default(), object })
+        Ok(Self {
+            changes: record_of(object)?
+                .map(|record| record.changes)
+                .unwrap_or_default(),
+            object,
+        })
     }
 
     pub fn set(&mut self, path: &Path, value: Value) {
@@ -109,7 +133,9 @@ impl<'a> Editor<'a> {
         let was = match (find(self.object, &before.0), before.0.split_last()) {
             (Some(slot), _) => Some([std::mem::replace(slot, value)]),
             (None, Some((Step::Key(key), parent))) => {
-                let Some(Value::Object(members)) = find(self.object, parent) else { return };
+                let Some(Value::Object(members)) = find(self.object, parent) else {
+                    return;
+                };
                 members.insert(key.clone(), value);
                 None
             }
@@ -123,7 +149,10 @@ impl<'a> Editor<'a> {
         self.ensure(list, json!([]));
         if let Some(Value::Array(items)) = find(self.object, &list.0) {
             items.push(item);
-            self.changes.push(Change { at: list.item(with), was: None });
+            self.changes.push(Change {
+                at: list.item(with),
+                was: None,
+            });
         }
     }
 
@@ -142,7 +171,14 @@ impl<'a> Editor<'a> {
                     self.object.title().trim()
                 );
             }
-            annotate(self.object, Record { version: VERSION, created: false, changes: self.changes });
+            annotate(
+                self.object,
+                Record {
+                    version: VERSION,
+                    created: false,
+                    changes: self.changes,
+                },
+            );
         }
         Ok(())
     }
@@ -153,7 +189,14 @@ fn annotate(object: &mut Value, record: Record) {
 }
 
 pub fn mark_as_created(mut object: Value) -> Value {
-    annotate(&mut object, Record { version: VERSION, created: true, changes: Vec::new() });
+    annotate(
+        &mut object,
+        Record {
+            version: VERSION,
+            created: true,
+            changes: Vec::new(),
+        },
+    );
     object
 }
 
@@ -162,7 +205,9 @@ pub fn is_marked(object: &Value) -> bool {
 }
 
 fn record_of(object: &Value) -> Result<Option<Record>> {
-    let Some(text) = object["metadata"]["annotations"][ANNOTATION].as_str() else { return Ok(None) };
+    let Some(text) = object["metadata"]["annotations"][ANNOTATION].as_str() else {
+        return Ok(None);
+    };
     match serde_json::from_str::<Record>(text) {
         Ok(record) if record.version == VERSION => Ok(Some(record)),
         _ => bail!(
@@ -174,27 +219,38 @@ fn record_of(object: &Value) -> Result<Option<Record>> {
 
 /// Takes our changes back. An object that we created becomes null.
 pub fn undo(object: &mut Value) -> Result<()> {
-    let Some(record) = record_of(object)? else { return Ok(()) };
+    let Some(record) = record_of(object)? else {
+        return Ok(());
+    };
     if record.created {
         *object = Value::Null;
         return Ok(());
     }
-    object["metadata"]["annotations"].as_object_mut().and_then(|annotations| annotations.shift_remove(ANNOTATION));
+    object["metadata"]["annotations"]
+        .as_object_mut()
+        .and_then(|annotations| annotations.shift_remove(ANNOTATION));
     for Change { at, was } in record.changes.into_iter().rev() {
-        let Some((last, parent)) = at.0.split_last() else { continue };
+        let Some((last, parent)) = at.0.split_last() else {
+            continue;
+        };
         // A list or map that we began stays if others have added to it since.
         let is_in_use = |value: &Value| {
             matches!(last, Step::Key(_))
-                && (!value.list("").is_empty() || value.as_object().is_some_and(|map| !map.is_empty()))
+                && (!value.list("").is_empty()
+                    || value.as_object().is_some_and(|map| !map.is_empty()))
         };
-        let Some(current) = find(object, &at.0).filter(|current| !is_in_use(current)) else { continue };
+        let Some(current) = find(object, &at.0).filter(|current| !is_in_use(current)) else {
+            continue;
+        };
         if let Some([was]) = was {
             *current = was;
             continue;
         }
         match (find(object, parent), last) {
             (Some(Value::Object(members)), Step::Key(key)) => drop(members.shift_remove(key)),
-            (Some(list), step) => drop(position(list, step).and_then(|at| Some(list.as_array_mut()?.remove(at)))),
+            (Some(list), step) => {
+                drop(position(list, step).and_then(|at| Some(list.as_array_mut()?.remove(at))))
+            }
             (None, _) => {}
         }
     }

@@ -22,30 +22,47 @@ pub struct Bypass(Option<Guard>);
 
 impl Bypass {
     #[tracing::instrument(name = "bypass", skip_all)]
-    pub async fn begin(cluster: &Cluster, access: &Access, selectors: &[Selector], ttl: Duration) -> Result<Self> {
-        if let Some(selector) =
-            selectors.iter().find(|selector| selector.webhook_type() == Some(WebhookType::Conversion))
+    pub async fn begin(
+        cluster: &Cluster,
+        access: &Access,
+        selectors: &[Selector],
+        ttl: Duration,
+    ) -> Result<Self> {
+        if let Some(selector) = selectors
+            .iter()
+            .find(|selector| selector.webhook_type() == Some(WebhookType::Conversion))
         {
             bail!("{selector} is a conversion webhook, which has no failurePolicy to change");
         }
         let configurations = cluster.configurations(None).await?;
-        let all: Vec<Registration> = configurations.iter().flat_map(Registration::all_in).collect();
-        let chosen: Vec<Vec<Registration>> =
-            selectors.iter().map(|selector| selector.choose_in_one_place(&all)).collect::<Result<_>>()?;
+        let all: Vec<Registration> = configurations
+            .iter()
+            .flat_map(Registration::all_in)
+            .collect();
+        let chosen: Vec<Vec<Registration>> = selectors
+            .iter()
+            .map(|selector| selector.choose_in_one_place(&all))
+            .collect::<Result<_>>()?;
         let chosen: Vec<WebhookId> = chosen.iter().flatten().map(WebhookId::from).collect();
-        let active: Vec<Entry> = configurations.iter().filter_map(Entry::read).collect::<Result<_>>()?;
+        let active: Vec<Entry> = configurations
+            .iter()
+            .filter_map(Entry::read)
+            .collect::<Result<_>>()?;
         undo_record::refuse_overlap(&active, Kind::Bypass, &chosen, None)?;
 
         let (mut hooks, mut changes) = (Vec::new(), Vec::new());
         for configuration in &configurations {
-            for webhook in
-                Registration::all_in(configuration).iter().filter(|webhook| chosen.contains(&(*webhook).into()))
+            for webhook in Registration::all_in(configuration)
+                .iter()
+                .filter(|webhook| chosen.contains(&(*webhook).into()))
             {
                 if webhook.policy() == FailurePolicy::Ignore {
                     tracing::info!("{webhook} is at Ignore already, and stays so");
                     continue;
                 }
-                for owner in owners_of(configuration).filter(|owner| owner.rewrites != Rewrites::CaBundle) {
+                for owner in
+                    owners_of(configuration).filter(|owner| owner.rewrites != Rewrites::CaBundle)
+                {
                     tracing::warn!(
                         "{} manages {webhook}, and may set it back to Fail before the command ends",
                         owner.name
@@ -61,17 +78,30 @@ impl Bypass {
         if changes.is_empty() {
             return Ok(Self(None));
         }
-        let undo = Undo::new(Kind::Bypass, undo_record::new_session(), cluster.whoami().await, hooks, changes);
-        permissions::require(cluster, permissions::for_changes(&undo.changes, &undo.record_name()))
-            .await?
-            .into_iter()
-            .for_each(|warning| tracing::warn!("{warning}"));
+        let undo = Undo::new(
+            Kind::Bypass,
+            undo_record::new_session(),
+            cluster.whoami().await,
+            hooks,
+            changes,
+        );
+        permissions::require(
+            cluster,
+            permissions::for_changes(&undo.changes, &undo.record_name()),
+        )
+        .await?
+        .into_iter()
+        .for_each(|warning| tracing::warn!("{warning}"));
         let guard = Guard::open(cluster, access, &undo).await?;
         if let Err(error) = guard.switch(ttl).await {
             guard.restore().await?;
             return guard.close().await.and(Err(error));
         }
-        let names: Vec<&str> = undo.webhooks.iter().map(|webhook| webhook.name.as_str()).collect();
+        let names: Vec<&str> = undo
+            .webhooks
+            .iter()
+            .map(|webhook| webhook.name.as_str())
+            .collect();
         tracing::warn!(
             "{}: failurePolicy is Ignore until the command ends, for at most {}. Meanwhile ANYONE'S OBJECTS GO UNCHECKED whenever a call fails; a denial still holds",
             names.join(", "),
@@ -91,7 +121,12 @@ impl Bypass {
         } else {
             for change in &guard.entry.undo.changes {
                 let (kind, namespace, name) = change.object();
-                let Ok(object) = guard.cluster.get(kind, namespace, name).await.map(Option::unwrap_or_default) else {
+                let Ok(object) = guard
+                    .cluster
+                    .get(kind, namespace, name)
+                    .await
+                    .map(Option::unwrap_or_default)
+                else {
                     continue;
                 };
                 if let Some(deed) = change.damage(&object) {

@@ -34,18 +34,27 @@ pub struct Guard {
 
 impl Guard {
     pub async fn open(cluster: &Cluster, access: &Access, undo: &Undo) -> Result<Self> {
-        let mut janitor =
-            start_janitor(access, undo).await.context("cannot start the janitor process, so nothing was changed")?;
-        let object = match cluster.create(VALIDATING, &undo.record(Timestamp::now() + SET_UP_TIME)).await {
+        let mut janitor = start_janitor(access, undo)
+            .await
+            .context("cannot start the janitor process, so nothing was changed")?;
+        let object = match cluster
+            .create(VALIDATING, &undo.record(Timestamp::now() + SET_UP_TIME))
+            .await
+        {
             Err(error) if error.code == Some(409) => {
-                bail!("another {} of this webhook is active; see `webhook-tap status`", undo.kind)
+                bail!(
+                    "another {} of this webhook is active; see `webhook-tap status`",
+                    undo.kind
+                )
             }
             created => created.context("cannot write the undo record, so nothing was changed")?,
         };
         let entry = Entry::read(&object).context("the undo record lost its annotation")??;
         let by_hand = undo.by_hand(&access.kubectl());
         tracing::info!("wrote the undo record {}. To undo by hand:", object.name());
-        by_hand.iter().for_each(|command| tracing::info!("  {command}"));
+        by_hand
+            .iter()
+            .for_each(|command| tracing::info!("  {command}"));
 
         let (beating, client) = (entry.clone(), cluster.clone());
         let heartbeat = tokio::spawn(async move {
@@ -53,8 +62,11 @@ impl Guard {
             beat.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
             loop {
                 beat.tick().await;
-                let _ = tokio::time::timeout(2 * BEAT, beating.annotate(&client, json!({HEARTBEAT: Timestamp::now()})))
-                    .await;
+                let _ = tokio::time::timeout(
+                    2 * BEAT,
+                    beating.annotate(&client, json!({HEARTBEAT: Timestamp::now()})),
+                )
+                .await;
             }
         });
         Ok(Self {
@@ -73,7 +85,12 @@ impl Guard {
 
     /// The record as it is now, unless it has gone.
     pub async fn current(&self) -> Result<Option<Entry>> {
-        Ok(Entry::fetch(&self.cluster, self.entry.object.name(), &self.entry.undo.session).await?)
+        Ok(Entry::fetch(
+            &self.cluster,
+            self.entry.object.name(),
+            &self.entry.undo.session,
+        )
+        .await?)
     }
 
     /// Makes the changes, unless a janitor or `detach` has ended the session meanwhile.
@@ -92,9 +109,14 @@ impl Guard {
             .await
             .context("the session was ended before the switch")?;
         for changes in by_object(&self.entry.undo.changes) {
-            edit(&self.cluster, &changes[0], |object| match changes.iter().all(|change| change.make(object)) {
-                true => Ok(()),
-                false => bail!("{} has changed since it was read; try again", changes[0].title()),
+            edit(&self.cluster, &changes[0], |object| {
+                match changes.iter().all(|change| change.make(object)) {
+                    true => Ok(()),
+                    false => bail!(
+                        "{} has changed since it was read; try again",
+                        changes[0].title()
+                    ),
+                }
             })
             .await?;
         }
@@ -128,10 +150,22 @@ impl Guard {
 
 async fn start_janitor(access: &Access, undo: &Undo) -> Result<Child> {
     let mut command = Command::new(std::env::current_exe()?);
-    command.args(["janitor", "--record", &undo.record_name(), "--session", &undo.session]).args(access.flags());
+    command
+        .args([
+            "janitor",
+            "--record",
+            &undo.record_name(),
+            "--session",
+            &undo.session,
+        ])
+        .args(access.flags());
     // In a group of its own, so that what the terminal sends to ours does not reach it.
-    let mut janitor =
-        command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+    let mut janitor = command
+        .process_group(0)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()?;
     let mut said = janitor.stdout.take().context("it has no stdout")?;
     tokio::time::timeout(Duration::from_secs(60), said.read_u8())
         .await?

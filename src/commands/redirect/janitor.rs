@@ -32,15 +32,21 @@ pub async fn watch_over(
 ) -> Result<()> {
     let mut released = pin!(released.fuse());
     let mut released_at: Option<Instant> = None;
-    let (mut last, mut heard, mut pulse): (Option<Entry>, _, _) = (None, Instant::now(), Pulse::default());
+    let (mut last, mut heard, mut pulse): (Option<Entry>, _, _) =
+        (None, Instant::now(), Pulse::default());
     loop {
         tokio::select! {
             () = &mut released => released_at = Some(Instant::now()),
             () = sleep(if last.is_some() { LOOK } else { LOOK / 10 }) => {}
         }
-        let entry = match (timeout(5 * LOOK, Entry::fetch(cluster, record, session)).await, last.take()) {
+        let entry = match (
+            timeout(5 * LOOK, Entry::fetch(cluster, record, session)).await,
+            last.take(),
+        ) {
             (Ok(Ok(Some(entry))), earlier) => {
-                if earlier.is_none_or(|earlier| earlier.annotation(HEARTBEAT) != entry.annotation(HEARTBEAT)) {
+                if earlier.is_none_or(|earlier| {
+                    earlier.annotation(HEARTBEAT) != entry.annotation(HEARTBEAT)
+                }) {
                     heard = Instant::now();
                 }
                 entry
@@ -48,9 +54,13 @@ pub async fn watch_over(
             // Deleted by hand, which takes the proxies with it. What we remember still undoes it.
             (Ok(Ok(None)), Some(earlier)) => return restore(cluster, &earlier).await,
             // The record may have been on its way when the command died.
-            (Ok(Ok(None)), None) if released_at.is_some_and(|at| at.elapsed() > 2 * LOOK) => return Ok(()),
+            (Ok(Ok(None)), None) if released_at.is_some_and(|at| at.elapsed() > 2 * LOOK) => {
+                return Ok(());
+            }
             // Its rights were deleted with everything else.
-            (Ok(Err(error)), _) if in_cluster && released_at.is_some() && matches!(error.code, Some(401 | 403)) => {
+            (Ok(Err(error)), _)
+                if in_cluster && released_at.is_some() && matches!(error.code, Some(401 | 403)) =>
+            {
                 return Ok(());
             }
             (_, earlier) if released_at.is_none_or(|at| at.elapsed() < PERSISTENCE) => {
@@ -62,7 +72,11 @@ pub async fn watch_over(
         if in_cluster && entry.annotation(JANITOR).is_empty() {
             let _ = entry.annotate(cluster, json!({JANITOR: "watching"})).await;
         }
-        let silence = if entry.undo.proxies.is_empty() { SILENCE_LOCAL } else { SILENCE_REMOTE };
+        let silence = if entry.undo.proxies.is_empty() {
+            SILENCE_LOCAL
+        } else {
+            SILENCE_REMOTE
+        };
         let reason = match entry.state {
             State::Restored if in_cluster && released_at.is_some() => return Ok(()),
             _ if released_at.is_some() => Some("the command has gone, or the janitor is stopping"),
@@ -72,7 +86,9 @@ pub async fn watch_over(
             State::Ending => Some("a restore was begun"),
             // A moment late, so that a command that is alive comes first.
             _ if entry.expires + LOOK < Timestamp::now() => Some("the time is up"),
-            State::Switched if in_cluster && !pulse.any_alive(cluster, &entry.undo.proxies).await => {
+            State::Switched
+                if in_cluster && !pulse.any_alive(cluster, &entry.undo.proxies).await =>
+            {
                 Some("the proxy has died")
             }
             _ => None,

@@ -34,27 +34,49 @@ impl LocalProxy {
         records: mpsc::Sender<Record>,
         capture: Option<crate::capture::Capture>,
     ) -> Result<Self> {
-        let target = match (&local.upstream, &plan.reference, plan.backend.external_name()) {
+        let target = match (
+            &local.upstream,
+            &plan.reference,
+            plan.backend.external_name(),
+        ) {
             (Some(upstream), ..) => upstream.clone(),
-            (None, Some(_), Some(host)) => Target { host: host.into(), ..plan.original.clone() },
+            (None, Some(_), Some(host)) => Target {
+                host: host.into(),
+                ..plan.original.clone()
+            },
             (None, Some(reference), None) => cluster.forward(reference)?,
             (None, None, _) => plan.original.clone(),
         };
-        let bundle = Current::fixed(Bundle::from_pem(&plan.bundle).unwrap_or_else(|_| Bundle::system()));
+        let bundle =
+            Current::fixed(Bundle::from_pem(&plan.bundle).unwrap_or_else(|_| Bundle::system()));
         // A webhook in a debugger on this machine rarely has the cluster's certificate.
         let in_debugger = local.upstream.as_ref().is_some_and(Target::is_loopback);
-        let verification =
-            if in_debugger { Verification::Report(bundle.clone()) } else { Verification::Enforce(bundle.clone()) };
-        let tls = ClientTls { server_name: plan.original.host.clone().try_into()?, verification, identity: None };
-        let (routes, tls) =
-            (Routes::new(&plan.routed.iter().map(Webhook::from).collect::<Vec<_>>()), target.tls.then_some(tls));
+        let verification = if in_debugger {
+            Verification::Report(bundle.clone())
+        } else {
+            Verification::Enforce(bundle.clone())
+        };
+        let tls = ClientTls {
+            server_name: plan.original.host.clone().try_into()?,
+            verification,
+            identity: None,
+        };
+        let (routes, tls) = (
+            Routes::new(&plan.routed.iter().map(Webhook::from).collect::<Vec<_>>()),
+            target.tls.then_some(tls),
+        );
         let settings = Settings {
             upstream_host: Some(plan.original_host().try_into()?),
             self_test_path: Some(plan.self_test_path()),
             late_answer_grace: plan.options.late_answer_grace,
             capture,
             omit_messages: plan.options.omit_messages,
-            ..Settings::new(Current::fixed(plan.generated.identity()?), target, tls, routes)
+            ..Settings::new(
+                Current::fixed(plan.generated.identity()?),
+                target,
+                tls,
+                routes,
+            )
         };
         let lost = telemetry.log_losses();
         let show = move |record: &Record| {
@@ -65,9 +87,15 @@ impl LocalProxy {
         let recorder = telemetry.recorder(None, Duration::from_secs(1), vec![Box::new(show)])?;
         let stop = CancellationToken::new();
         let serving = tokio::spawn(
-            Proxy::new(settings, telemetry, recorder.clone())?.serve(listener, stop.clone().cancelled_owned()),
+            Proxy::new(settings, telemetry, recorder.clone())?
+                .serve(listener, stop.clone().cancelled_owned()),
         );
-        Ok(Self { bundle, recorder, stop, serving })
+        Ok(Self {
+            bundle,
+            recorder,
+            stop,
+            serving,
+        })
     }
 
     /// Finishes the calls in flight, and hands on their records.
@@ -75,7 +103,8 @@ impl LocalProxy {
         self.stop.cancel();
         let _ = self.serving.await;
         let _ = tokio::task::spawn_blocking(move || {
-            self.recorder.finish(std::time::Instant::now() + Duration::from_secs(2))
+            self.recorder
+                .finish(std::time::Instant::now() + Duration::from_secs(2))
         })
         .await;
     }

@@ -28,7 +28,10 @@ const LATER_HINTS: Duration = Duration::from_secs(60);
 
 /// Calls `inspect` with each changed object: at once, on every change to it, and now and then in
 /// case watching is not allowed. Ends with the first finding.
-pub async fn inspect_until<T>(guard: &Guard, mut inspect: impl AsyncFnMut(&Change, &Value) -> Option<T>) -> T {
+pub async fn inspect_until<T>(
+    guard: &Guard,
+    mut inspect: impl AsyncFnMut(&Change, &Value) -> Option<T>,
+) -> T {
     let groups: Vec<&[Change]> = by_object(&guard.entry.undo.changes).collect();
     let mut hints = select_all(
         groups
@@ -39,7 +42,12 @@ pub async fn inspect_until<T>(guard: &Guard, mut inspect: impl AsyncFnMut(&Chang
     loop {
         for changes in &groups {
             let (kind, namespace, name) = changes[0].object();
-            let Ok(object) = guard.cluster.get(kind, namespace, name).await.map(Option::unwrap_or_default) else {
+            let Ok(object) = guard
+                .cluster
+                .get(kind, namespace, name)
+                .await
+                .map(Option::unwrap_or_default)
+            else {
                 continue;
             };
             for change in *changes {
@@ -53,23 +61,40 @@ pub async fn inspect_until<T>(guard: &Guard, mut inspect: impl AsyncFnMut(&Chang
 }
 
 pub fn blame(change: &Change, object: &Value, deed: &str) -> String {
-    let field = if matches!(change, Change::Selector { .. }) { "selector" } else { "caBundle" };
-    format!("{} wrote {} and {deed}", last_writer(object, field), change.title())
+    let field = if matches!(change, Change::Selector { .. }) {
+        "selector"
+    } else {
+        "caBundle"
+    };
+    format!(
+        "{} wrote {} and {deed}",
+        last_writer(object, field),
+        change.title()
+    )
 }
 
 /// Whether a janitor or `detach` has begun to restore.
 pub async fn is_ended(guard: &Guard) -> bool {
-    guard.current().await.is_ok_and(|entry| entry.is_none_or(|entry| entry.state > State::Switched))
+    guard
+        .current()
+        .await
+        .is_ok_and(|entry| entry.is_none_or(|entry| entry.state > State::Switched))
 }
 
-pub async fn until_reverted(guard: &Guard, plan: &Plan, local_bundle: Option<&Current<Bundle>>) -> Ending {
+pub async fn until_reverted(
+    guard: &Guard,
+    plan: &Plan,
+    local_bundle: Option<&Current<Bundle>>,
+) -> Ending {
     let mut trusted = plan.bundle.clone();
     let reverted = inspect_until(guard, async |change, object| {
         if let Some(deed) = change.damage(object) {
             return Some(blame(change, object, deed));
         }
         // A CA that is rotated meanwhile must be trusted by the proxy too.
-        let (bundle, _) = change.their_bundle(object).filter(|_| *change == plan.undo.changes[0])?;
+        let (bundle, _) = change
+            .their_bundle(object)
+            .filter(|_| *change == plan.undo.changes[0])?;
         if bundle.trim_ascii() != trusted.trim_ascii() {
             match local_bundle {
                 Some(current) => current.offer("the webhook's caBundle", Bundle::from_pem(&bundle)),
@@ -105,7 +130,10 @@ async fn fault(guard: &Guard) -> Option<String> {
     }
     match undo.created.iter().find(|path| path.ends_with("-janitor")) {
         _ if !alive => Some("the proxy has died".into()),
-        Some(janitor) => living(&guard.cluster, janitor).await.is_none().then(|| "the janitor pod has gone".into()),
+        Some(janitor) => living(&guard.cluster, janitor)
+            .await
+            .is_none()
+            .then(|| "the janitor pod has gone".into()),
         None => (!guard.has_janitor()).then(|| "the janitor process has gone".into()),
     }
 }
@@ -125,12 +153,12 @@ pub async fn until_broken(guard: &Guard) -> Ending {
 /// Says when nothing arrives, and when the apiserver counts calls that the proxy has not seen.
 pub async fn give_hints(guard: &Guard, plan: &Plan, arrived: &AtomicU64) -> Ending {
     let made = async || match plan.via {
-        Via::Service => guard
-            .cluster
-            .counters()
-            .await
-            .ok()
-            .map(|counters| plan.chosen.iter().map(|webhook| counters.of(webhook).calls).sum::<u64>()),
+        Via::Service => guard.cluster.counters().await.ok().map(|counters| {
+            plan.chosen
+                .iter()
+                .map(|webhook| counters.of(webhook).calls)
+                .sum::<u64>()
+        }),
         Via::ClientConfig => None,
     };
     let (mut before, mut seen_before, mut pause) = (made().await, 0, FIRST_HINT);
@@ -139,7 +167,10 @@ pub async fn give_hints(guard: &Guard, plan: &Plan, arrived: &AtomicU64) -> Endi
         let now = made().await;
         sleep(LOOK).await;
         let seen = arrived.load(Relaxed);
-        match now.zip(before).map(|(now, before)| now.saturating_sub(before).saturating_sub(seen - seen_before)) {
+        match now.zip(before).map(|(now, before)| {
+            now.saturating_sub(before)
+                .saturating_sub(seen - seen_before)
+        }) {
             Some(missed @ 1..) => tracing::warn!(
                 "about {} went round the proxy, over connections that were open before the switch; they move when they close: after 90 s idle, or when the webhook's pods restart",
                 counted(missed, "call"),

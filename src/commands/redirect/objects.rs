@@ -70,9 +70,16 @@ pub fn all_in(plan: &Plan, namespace: &str, origin_address: &str) -> Vec<(Kind, 
         object["metadata"] = metadata(&name, namespace);
         objects.push((kind, kind.labelled(object)));
     }
-    let proxies: Vec<String> = (0..plan.options.pods.replicas).map(|index| format!("{name}-{index}")).collect();
+    let proxies: Vec<String> = (0..plan.options.pods.replicas)
+        .map(|index| format!("{name}-{index}"))
+        .collect();
     objects.extend(janitor_rights(plan, namespace, &proxies));
-    objects.extend(proxies.iter().map(|pod| (kinds::PODS, proxy(plan, metadata(pod, namespace), origin_address))));
+    objects.extend(proxies.iter().map(|pod| {
+        (
+            kinds::PODS,
+            proxy(plan, metadata(pod, namespace), origin_address),
+        )
+    }));
     objects.push((kinds::PODS, janitor(plan, namespace)));
     objects
 }
@@ -80,36 +87,65 @@ pub fn all_in(plan: &Plan, namespace: &str, origin_address: &str) -> Vec<(Kind, 
 /// The right to patch a webhook configuration is powerful, so every rule names its objects.
 fn janitor_rights(plan: &Plan, namespace: &str, proxies: &[String]) -> Vec<(Kind, Value)> {
     let rule = |kind: Kind, names: Value, verbs: &[&str]| json!({"apiGroups": [kind.group()], "resources": [kind.plural], "resourceNames": names, "verbs": verbs});
-    let mut cluster_wide = vec![rule(kinds::VALIDATING, json!([plan.undo.record_name()]), &["get", "patch", "delete"])];
+    let mut cluster_wide = vec![rule(
+        kinds::VALIDATING,
+        json!([plan.undo.record_name()]),
+        &["get", "patch", "delete"],
+    )];
     let mut here = vec![rule(kinds::PODS, json!(proxies), &["get", "delete"])];
-    for (kind, namespace, name) in by_object(&plan.undo.changes).map(|changes| changes[0].object()) {
-        if namespace.is_empty() { &mut cluster_wide } else { &mut here }.push(rule(
-            kind,
-            json!([name]),
-            &["get", "patch"],
-        ));
+    for (kind, namespace, name) in by_object(&plan.undo.changes).map(|changes| changes[0].object())
+    {
+        if namespace.is_empty() {
+            &mut cluster_wide
+        } else {
+            &mut here
+        }
+        .push(rule(kind, json!([name]), &["get", "patch"]));
     }
     let scopes = [
-        (kinds::CLUSTER_ROLES, kinds::CLUSTER_ROLE_BINDINGS, "", cluster_wide),
+        (
+            kinds::CLUSTER_ROLES,
+            kinds::CLUSTER_ROLE_BINDINGS,
+            "",
+            cluster_wide,
+        ),
         (kinds::ROLES, kinds::ROLE_BINDINGS, namespace, here),
     ];
     let pair = |(role, binding, scope, rules): (Kind, Kind, &str, Vec<Value>)| {
         let metadata = metadata(&plan.name(), scope);
-        let subjects = json!([{"kind": "ServiceAccount", "name": plan.name(), "namespace": namespace}]);
+        let subjects =
+            json!([{"kind": "ServiceAccount", "name": plan.name(), "namespace": namespace}]);
         let reference = json!({"apiGroup": role.group(), "kind": role.kind, "name": plan.name()});
         [
-            (role, role.labelled(json!({"metadata": metadata, "rules": rules}))),
-            (binding, binding.labelled(json!({"metadata": metadata, "roleRef": reference, "subjects": subjects}))),
+            (
+                role,
+                role.labelled(json!({"metadata": metadata, "rules": rules})),
+            ),
+            (
+                binding,
+                binding.labelled(
+                    json!({"metadata": metadata, "roleRef": reference, "subjects": subjects}),
+                ),
+            ),
         ]
     };
     scopes.into_iter().flat_map(pair).collect()
 }
 
 fn janitor(plan: &Plan, namespace: &str) -> Value {
-    let args = ["janitor", "--in-cluster", "--record", &plan.undo.record_name(), "--session", &plan.undo.session]
-        .map(String::from);
-    let mut pod =
-        plan.options.pods.placement.pod(metadata(&format!("{}-janitor", plan.name()), namespace), args.into());
+    let args = [
+        "janitor",
+        "--in-cluster",
+        "--record",
+        &plan.undo.record_name(),
+        "--session",
+        &plan.undo.session,
+    ]
+    .map(String::from);
+    let mut pod = plan.options.pods.placement.pod(
+        metadata(&format!("{}-janitor", plan.name()), namespace),
+        args.into(),
+    );
     let spec = &mut pod["spec"];
     spec["serviceAccountName"] = plan.name().into();
     spec["automountServiceAccountToken"] = true.into();
@@ -127,8 +163,14 @@ fn upstream(plan: &Plan, origin_address: &str) -> Target {
         plan.backend.service.text("/spec/clusterIP"),
         plan.backend.external_name().unwrap_or_default(),
     ];
-    let host = known.into_iter().find(|host| !matches!(*host, "" | "None")).unwrap_or(&plan.original.host);
-    Target { host: host.into(), ..plan.original.clone() }
+    let host = known
+        .into_iter()
+        .find(|host| !matches!(*host, "" | "None"))
+        .unwrap_or(&plan.original.host);
+    Target {
+        host: host.into(),
+        ..plan.original.clone()
+    }
 }
 
 fn proxy(plan: &Plan, mut metadata: Value, origin_address: &str) -> Value {
@@ -139,20 +181,43 @@ fn proxy(plan: &Plan, mut metadata: Value, origin_address: &str) -> Value {
         format!("--upstream={}", upstream(plan, origin_address)),
         format!("--upstream-server-name={}", plan.original.host),
         format!("--upstream-host={}", plan.original_host()),
-        format!("--late-answer-grace={}ms", plan.options.late_answer_grace.as_millis()),
+        format!(
+            "--late-answer-grace={}ms",
+            plan.options.late_answer_grace.as_millis()
+        ),
         format!("--self-test-path={}", plan.self_test_path()),
         // Connections that are open ignore a Service that has moved, and must be sent away.
-        format!("--shutdown-delay={}s", if plan.via == Via::Service { 4 } else { 1 }),
+        format!(
+            "--shutdown-delay={}s",
+            if plan.via == Via::Service { 4 } else { 1 }
+        ),
     ];
-    args.extend(crate::tls::Bundle::from_pem(&plan.bundle).ok().map(|_| format!("--upstream-ca={OURS}/{UPSTREAM_CA}")));
+    args.extend(
+        crate::tls::Bundle::from_pem(&plan.bundle)
+            .ok()
+            .map(|_| format!("--upstream-ca={OURS}/{UPSTREAM_CA}")),
+    );
     args.extend(plan.options.omit_messages.then(|| "--omit-messages".into()));
-    args.extend(plan.routed.iter().map(|webhook| format!("--webhook={}", Webhook::from(webhook))));
+    args.extend(
+        plan.routed
+            .iter()
+            .map(|webhook| format!("--webhook={}", Webhook::from(webhook))),
+    );
     if plan.options.capture.file.is_some() {
         args.push(format!("--capture-port={CAPTURE_PORT}"));
         // The kubelet would expand `$(NAME)` in an argument.
-        args.extend(plan.options.capture.redact.iter().map(|path| format!("--redact={}", path.replace('$', "$$"))));
+        args.extend(
+            plan.options
+                .capture
+                .redact
+                .iter()
+                .map(|path| format!("--redact={}", path.replace('$', "$$"))),
+        );
     }
-    let mut volumes = vec![(json!({"name": "session", "secret": {"secretName": plan.name()}}), OURS)];
+    let mut volumes = vec![(
+        json!({"name": "session", "secret": {"secretName": plan.name()}}),
+        OURS,
+    )];
     volumes.extend(options.otlp.volume());
     match &plan.own_certificate {
         None => args.push(format!("--tls-cert={OURS}/tls.pem")),
@@ -171,9 +236,9 @@ fn proxy(plan: &Plan, mut metadata: Value, origin_address: &str) -> Value {
     let spec = &mut pod["spec"];
     let container = &mut spec["containers"][0];
     container["env"] = options.otlp.environment(&Value::Null).into();
-    container["ports"] =
-        json!([{"name": plan.backend.port["targetPort"].as_str().unwrap_or("https"), "containerPort": port}]);
-    container["readinessProbe"] = json!({"tcpSocket": {"port": port}, "periodSeconds": 1, "timeoutSeconds": 2});
+    container["ports"] = json!([{"name": plan.backend.port["targetPort"].as_str().unwrap_or("https"), "containerPort": port}]);
+    container["readinessProbe"] =
+        json!({"tcpSocket": {"port": port}, "periodSeconds": 1, "timeoutSeconds": 2});
     container["volumeMounts"] = volumes
         .iter()
         .map(|(volume, path)| json!({"name": volume["name"], "mountPath": path, "readOnly": true}))
@@ -183,7 +248,8 @@ fn proxy(plan: &Plan, mut metadata: Value, origin_address: &str) -> Value {
         spec["hostNetwork"] = true.into();
         spec["dnsPolicy"] = "ClusterFirstWithHostNet".into();
     } else if port < 1024 {
-        spec["securityContext"] = json!({"sysctls": [{"name": "net.ipv4.ip_unprivileged_port_start", "value": "0"}]});
+        spec["securityContext"] =
+            json!({"sysctls": [{"name": "net.ipv4.ip_unprivileged_port_start", "value": "0"}]});
     }
     pod
 }

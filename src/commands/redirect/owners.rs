@@ -23,7 +23,12 @@ pub struct Owner {
 }
 
 const fn owner(name: &'static str, rewrites: Rewrites, marks: &'static [&'static str]) -> Owner {
-    Owner { name, rewrites, marks, to_pause: "" }
+    Owner {
+        name,
+        rewrites,
+        marks,
+        to_pause: "",
+    }
 }
 
 // cert-manager's injector is not here: whether it keeps an appended CA depends on its version, so
@@ -32,12 +37,27 @@ const OWNERS: [Owner; 7] = [
     owner("Kyverno", Rewrites::Everything, &["kyverno"]),
     owner("Gatekeeper", Rewrites::CaBundle, &["gatekeeper"]),
     owner("KEDA", Rewrites::CaBundle, &["keda"]),
-    owner("istiod", Rewrites::CaBundle, &["pilot-discovery", "istiod", "istio.io/rev"]),
+    owner(
+        "istiod",
+        Rewrites::CaBundle,
+        &["pilot-discovery", "istiod", "istio.io/rev"],
+    ),
     owner("Knative", Rewrites::CaBundle, &["knative"]),
-    Owner { to_pause: "argocd app set APP --sync-policy none", ..owner("Argo CD", Rewrites::Drift, &["argocd"]) },
+    Owner {
+        to_pause: "argocd app set APP --sync-policy none",
+        ..owner("Argo CD", Rewrites::Drift, &["argocd"])
+    },
     Owner {
         to_pause: "flux suspend kustomization NAME, or flux suspend helmrelease NAME",
-        ..owner("Flux", Rewrites::Drift, &["toolkit.fluxcd.io", "kustomize-controller", "helm-controller"])
+        ..owner(
+            "Flux",
+            Rewrites::Drift,
+            &[
+                "toolkit.fluxcd.io",
+                "kustomize-controller",
+                "helm-controller",
+            ],
+        )
     },
 ];
 
@@ -46,12 +66,24 @@ pub fn owners_of(object: &Value) -> impl Iterator<Item = &'static Owner> {
         .into_iter()
         .filter_map(|map| object.at(map).as_object())
         .flat_map(|map| map.keys());
-    let managers = object.list("/metadata/managedFields").iter().map(|entry| entry.text("/manager"));
+    let managers = object
+        .list("/metadata/managedFields")
+        .iter()
+        .map(|entry| entry.text("/manager"));
     let claimed = ["managed-by", "part-of", "name"]
         .map(|label| object.at("/metadata/labels")[format!("app.kubernetes.io/{label}")].text(""));
-    let evidence: Vec<String> =
-        keys.map(String::as_str).chain(managers).chain(claimed).map(str::to_ascii_lowercase).collect();
-    OWNERS.iter().filter(move |owner| owner.marks.iter().any(|mark| evidence.iter().any(|found| found.contains(mark))))
+    let evidence: Vec<String> = keys
+        .map(String::as_str)
+        .chain(managers)
+        .chain(claimed)
+        .map(str::to_ascii_lowercase)
+        .collect();
+    OWNERS.iter().filter(move |owner| {
+        owner
+            .marks
+            .iter()
+            .any(|mark| evidence.iter().any(|found| found.contains(mark)))
+    })
 }
 
 /// The latest writer but us. Times are in seconds, so on a tie one that owns `field` is preferred.
@@ -61,7 +93,11 @@ pub fn last_writer(object: &Value, field: &str) -> String {
         .list("/metadata/managedFields")
         .iter()
         .filter(|entry| entry["manager"] != MANAGER && entry["subresource"].is_null());
-    let owns = |entry: &Value| entry["fieldsV1"].to_string().contains(&format!("\"f:{field}\""));
+    let owns = |entry: &Value| {
+        entry["fieldsV1"]
+            .to_string()
+            .contains(&format!("\"f:{field}\""))
+    };
     match others.max_by_key(|entry| (entry["time"].is_null(), entry.text("/time"), owns(entry))) {
         Some(entry) => format!("the writer {:?}", entry.text("/manager")),
         None => "another writer".into(),

@@ -15,11 +15,18 @@ pub type Need = (&'static str, Kind, String, String);
 
 /// What any change with an undo record needs.
 pub fn for_changes(changes: &[Change], record: &str) -> Vec<Need> {
-    let on_record = [("create", ""), ("get", record), ("patch", record), ("delete", record)];
+    let on_record = [
+        ("create", ""),
+        ("get", record),
+        ("patch", record),
+        ("delete", record),
+    ];
     let on_objects = changes
         .iter()
         .map(Change::object)
-        .flat_map(|(kind, namespace, name)| ["get", "patch"].map(|verb| (verb, kind, namespace.into(), name.into())));
+        .flat_map(|(kind, namespace, name)| {
+            ["get", "patch"].map(|verb| (verb, kind, namespace.into(), name.into()))
+        });
     on_record
         .into_iter()
         .map(|(verb, name)| (verb, kinds::VALIDATING, String::new(), name.into()))
@@ -30,7 +37,11 @@ pub fn for_changes(changes: &[Change], record: &str) -> Vec<Need> {
 pub async fn check(cluster: &Cluster, plan: &Plan) -> Result<Option<String>> {
     let mut needs = for_changes(&plan.undo.changes, &plan.undo.record_name());
     let mut add = |verbs: &[&'static str], kind: Kind, namespace: &str| {
-        needs.extend(verbs.iter().map(|verb| (*verb, kind, namespace.into(), String::new())))
+        needs.extend(
+            verbs
+                .iter()
+                .map(|verb| (*verb, kind, namespace.into(), String::new())),
+        )
     };
     add(&["create", "delete"], kinds::MUTATING, "");
     add(&["create"], kinds::CONFIG_MAPS, &plan.namespace);
@@ -42,12 +53,18 @@ pub async fn check(cluster: &Cluster, plan: &Plan) -> Result<Option<String>> {
             add(&["get", "list", "watch"], kinds::PODS, &plan.namespace);
             add(&["get"], kinds::POD_LOGS, &plan.namespace);
             add(
-                if plan.options.capture.file.is_some() { &["get"] } else { &[] },
+                if plan.options.capture.file.is_some() {
+                    &["get"]
+                } else {
+                    &[]
+                },
                 kinds::PORT_FORWARDS,
                 &plan.namespace,
             );
         }
-        (Some(local), Some(reference)) if local.upstream.is_none() && plan.backend.external_name().is_none() => {
+        (Some(local), Some(reference))
+            if local.upstream.is_none() && plan.backend.external_name().is_none() =>
+        {
             add(&["get"], kinds::PORT_FORWARDS, &reference.service.namespace);
         }
         _ => {}
@@ -57,17 +74,27 @@ pub async fn check(cluster: &Cluster, plan: &Plan) -> Result<Option<String>> {
 
 /// Returns a warning if some could not be checked, as when a dead webhook blocks the question.
 pub async fn require(cluster: &Cluster, mut needs: Vec<Need>) -> Result<Option<String>> {
-    needs.sort_by_key(|(verb, kind, namespace, name)| (kind.plural, namespace.clone(), name.clone(), *verb));
+    needs.sort_by_key(|(verb, kind, namespace, name)| {
+        (kind.plural, namespace.clone(), name.clone(), *verb)
+    });
     needs.dedup();
-    let answers =
-        join_all(needs.iter().map(|(verb, kind, namespace, name)| cluster.may(verb, *kind, namespace, name))).await;
+    let answers = join_all(
+        needs
+            .iter()
+            .map(|(verb, kind, namespace, name)| cluster.may(verb, *kind, namespace, name)),
+    )
+    .await;
     let missing: String = (needs.iter().zip(&answers))
         .filter(|(_, allowed)| **allowed == Some(false))
         .map(|((verb, kind, namespace, _), _)| {
             format!(
                 "\n  {verb} {}{}",
                 kind.resource(),
-                if namespace.is_empty() { String::new() } else { format!(" in {namespace}") }
+                if namespace.is_empty() {
+                    String::new()
+                } else {
+                    format!(" in {namespace}")
+                }
             )
         })
         .collect();
@@ -76,7 +103,8 @@ pub async fn require(cluster: &Cluster, mut needs: Vec<Need>) -> Result<Option<S
             "these permissions are missing, so nothing was changed; manifests/rbac has roles that grant them:{missing}"
         );
     }
-    Ok(answers
-        .contains(&None)
-        .then(|| "permissions not checked: the access review was itself blocked, probably by a webhook".into()))
+    Ok(answers.contains(&None).then(|| {
+        "permissions not checked: the access review was itself blocked, probably by a webhook"
+            .into()
+    }))
 }

@@ -66,26 +66,53 @@ impl Plan {
     #[tracing::instrument(name = "plan", skip_all)]
     pub async fn make(cluster: &Cluster, selector: &Selector, options: Options) -> Result<Self> {
         let configurations = cluster.configurations(Some(selector)).await?;
-        let all: Vec<Registration> = configurations.iter().flat_map(Registration::all_in).collect();
+        let all: Vec<Registration> = configurations
+            .iter()
+            .flat_map(Registration::all_in)
+            .collect();
         let chosen = selector.choose_in_one_place(&all)?;
-        let (first, hooks) = (&chosen[0], chosen.iter().map(WebhookId::from).collect::<Vec<_>>());
+        let (first, hooks) = (
+            &chosen[0],
+            chosen.iter().map(WebhookId::from).collect::<Vec<_>>(),
+        );
         let (reference, original) = (first.service(), first.destination()?);
-        let service = reference.as_ref().map(|reference| reference.service.to_string());
-        let active: Vec<Entry> = configurations.iter().filter_map(Entry::read).collect::<Result<_>>()?;
+        let service = reference
+            .as_ref()
+            .map(|reference| reference.service.to_string());
+        let active: Vec<Entry> = configurations
+            .iter()
+            .filter_map(Entry::read)
+            .collect::<Result<_>>()?;
         undo_record::refuse_overlap(&active, Kind::Attach, &hooks, service.as_deref())?;
         let bundle = bundle_in(&first.spec["clientConfig"]);
         if chosen.iter().any(|other| {
-            other.destination().ok().as_ref() != Some(&original) || bundle_in(&other.spec["clientConfig"]) != bundle
+            other.destination().ok().as_ref() != Some(&original)
+                || bundle_in(&other.spec["clientConfig"]) != bundle
         }) {
             return Err(selector.ambiguous(&chosen));
         }
 
-        let needs_backend = options.local.as_ref().is_none_or(|local| local.upstream.is_none());
+        let needs_backend = options
+            .local
+            .as_ref()
+            .is_none_or(|local| local.upstream.is_none());
         let (backend, by) = tokio::join!(
-            async { Some(cluster.backend(reference.as_ref().filter(|_| needs_backend)?).await) },
+            async {
+                Some(
+                    cluster
+                        .backend(reference.as_ref().filter(|_| needs_backend)?)
+                        .await,
+                )
+            },
             cluster.whoami()
         );
-        let mut undo = Undo::new(Kind::Attach, undo_record::new_session(), by, hooks, Vec::new());
+        let mut undo = Undo::new(
+            Kind::Attach,
+            undo_record::new_session(),
+            by,
+            hooks,
+            Vec::new(),
+        );
         undo.service = service;
         let mut plan = Self {
             via: Via::ClientConfig,
@@ -95,7 +122,9 @@ impl Plan {
                 .placement
                 .namespace
                 .clone()
-                .or(reference.as_ref().map(|found| found.service.namespace.clone()))
+                .or(reference
+                    .as_ref()
+                    .map(|found| found.service.namespace.clone()))
                 .unwrap_or(cluster.client.default_namespace().into()),
             backend: backend.transpose()?.unwrap_or_default(),
             generated: Generated::for_names(&[])?,
@@ -111,7 +140,9 @@ impl Plan {
         let owned: Vec<&Value> = configurations
             .iter()
             .filter(|object| {
-                Registration::all_in(object).iter().any(|webhook| plan.undo.webhooks.contains(&webhook.into()))
+                Registration::all_in(object)
+                    .iter()
+                    .any(|webhook| plan.undo.webhooks.contains(&webhook.into()))
             })
             .collect();
         plan.choose_way(cluster, &owned, &all, &active).await?;
@@ -132,10 +163,16 @@ impl Plan {
         active: &[Entry],
     ) -> Result<()> {
         let owners: Vec<_> = owned.iter().flat_map(|object| owners_of(object)).collect();
-        let obstacle = match owners.iter().find(|owner| owner.rewrites != Rewrites::Drift) {
+        let obstacle = match owners
+            .iter()
+            .find(|owner| owner.rewrites != Rewrites::Drift)
+        {
             _ if self.options.via == Some(Via::Service) => Some(String::new()),
             Some(owner) if self.options.via.is_none() && owner.rewrites == Rewrites::CaBundle => {
-                Some(format!("{} rewrites caBundle, so an edit of clientConfig would be half reverted", owner.name))
+                Some(format!(
+                    "{} rewrites caBundle, so an edit of clientConfig would be half reverted",
+                    owner.name
+                ))
             }
             Some(owner) if self.options.via.is_none() => Some(format!(
                 "{} rewrites the whole configuration, so an edit of clientConfig would not last",
@@ -147,17 +184,30 @@ impl Plan {
             let refusal = self.take_service(cluster, all).await.err();
             match (refusal, self.options.via) {
                 (_, Some(Via::ClientConfig)) => bail!("{obstacle}; end that other attach first"),
-                (Some(why), Some(_)) => bail!("the Service cannot be repointed: {why:#}. Nothing was changed"),
-                (Some(why), None) => {
-                    bail!("{obstacle}; and the Service cannot be repointed: {why:#}. Nothing was changed. {INSTEAD}")
+                (Some(why), Some(_)) => {
+                    bail!("the Service cannot be repointed: {why:#}. Nothing was changed")
                 }
-                (None, _) => self
-                    .warnings
-                    .extend(Some(format!("going by the Service, since {obstacle}")).filter(|_| !obstacle.is_empty())),
+                (Some(why), None) => {
+                    bail!(
+                        "{obstacle}; and the Service cannot be repointed: {why:#}. Nothing was changed. {INSTEAD}"
+                    )
+                }
+                (None, _) => self.warnings.extend(
+                    Some(format!("going by the Service, since {obstacle}"))
+                        .filter(|_| !obstacle.is_empty()),
+                ),
             }
         }
-        let edited = if self.via == Via::Service { vec![&self.backend.service] } else { owned.to_vec() };
-        if let Some(owner) = edited.into_iter().flat_map(owners_of).find(|owner| owner.rewrites == Rewrites::Drift) {
+        let edited = if self.via == Via::Service {
+            vec![&self.backend.service]
+        } else {
+            owned.to_vec()
+        };
+        if let Some(owner) = edited
+            .into_iter()
+            .flat_map(owners_of)
+            .find(|owner| owner.rewrites == Rewrites::Drift)
+        {
             let (name, pause) = (owner.name, owner.to_pause);
             self.warnings.push(format!("{name} manages this object, and may revert the change, which ends the session; pause it first with `{pause}`"));
         }
@@ -165,53 +215,112 @@ impl Plan {
     }
 
     /// A CRD, unlike a webhook configuration, is written through webhooks, and those may be ours.
-    fn blocker_of_crd_write(&self, owned: &[&Value], all: &[Registration], active: &[Entry]) -> Option<String> {
-        let crd = owned.first().filter(|_| self.chosen[0].webhook_type == WebhookType::Conversion)?;
+    fn blocker_of_crd_write(
+        &self,
+        owned: &[&Value],
+        all: &[Registration],
+        active: &[Entry],
+    ) -> Option<String> {
+        let crd = owned
+            .first()
+            .filter(|_| self.chosen[0].webhook_type == WebhookType::Conversion)?;
         let is_routed = |webhook: &&Registration| {
-            let mut attached =
-                active.iter().filter(|entry| entry.undo.kind == Kind::Attach && entry.state != State::Restored);
-            let service = webhook.service().map(|reference| reference.service.to_string());
+            let mut attached = active
+                .iter()
+                .filter(|entry| entry.undo.kind == Kind::Attach && entry.state != State::Restored);
+            let service = webhook
+                .service()
+                .map(|reference| reference.service.to_string());
             attached.any(|entry| {
-                entry.undo.webhooks.contains(&(*webhook).into()) || (service.is_some() && entry.undo.service == service)
+                entry.undo.webhooks.contains(&(*webhook).into())
+                    || (service.is_some() && entry.undo.service == service)
             })
         };
-        blocker(all.iter().filter(is_routed), &Attributes::new("UPDATE", kinds::CRDS, None, crd))
+        blocker(
+            all.iter().filter(is_routed),
+            &Attributes::new("UPDATE", kinds::CRDS, None, crd),
+        )
     }
 
     async fn take_service(&mut self, cluster: &Cluster, all: &[Registration]) -> Result<()> {
-        let reference = self.reference.clone().context("the webhook is called at a URL")?;
-        let (Backend { service, port, pods }, namespace) = (&self.backend, &reference.service.namespace);
+        let reference = self
+            .reference
+            .clone()
+            .context("the webhook is called at a URL")?;
+        let (
+            Backend {
+                service,
+                port,
+                pods,
+            },
+            namespace,
+        ) = (&self.backend, &reference.service.namespace);
         if self.options.local.is_some() {
             bail!("it can select only pods, and --local runs none");
         }
-        if self.options.pods.placement.namespace.as_ref().is_some_and(|wanted| wanted != namespace) {
+        if self
+            .options
+            .pods
+            .placement
+            .namespace
+            .as_ref()
+            .is_some_and(|wanted| wanted != namespace)
+        {
             bail!("it selects only pods in its own namespace, {namespace}; leave out --namespace");
         }
         if port.is_null() || crate::k8s::labels::service_query(service).is_none() {
-            bail!("{} does not exist, has no selector, or lacks the port {}", reference.service, reference.port);
+            bail!(
+                "{} does not exist, has no selector, or lacks the port {}",
+                reference.service,
+                reference.port
+            );
         }
-        if let Some(other) = service
-            .list("/spec/ports")
-            .iter()
-            .find(|other| other["targetPort"] != port["targetPort"] || other["protocol"] != port["protocol"])
-        {
-            bail!("it also has the port {}, which the proxy would not carry", other["port"]);
+        if let Some(other) = service.list("/spec/ports").iter().find(|other| {
+            other["targetPort"] != port["targetPort"] || other["protocol"] != port["protocol"]
+        }) {
+            bail!(
+                "it also has the port {}, which the proxy would not carry",
+                other["port"]
+            );
         }
         self.routed = all
             .iter()
-            .filter(|webhook| webhook.service().is_some_and(|other| other.service == reference.service))
+            .filter(|webhook| {
+                webhook
+                    .service()
+                    .is_some_and(|other| other.service == reference.service)
+            })
             .cloned()
             .collect();
-        let own_namespace = cluster.get(kinds::NAMESPACES, "", namespace).await?.unwrap_or_default();
-        if let Some(blocker) =
-            blocker(self.routed.iter(), &Attributes::new("UPDATE", kinds::SERVICES, Some(&own_namespace), service))
-        {
+        let own_namespace = cluster
+            .get(kinds::NAMESPACES, "", namespace)
+            .await?
+            .unwrap_or_default();
+        if let Some(blocker) = blocker(
+            self.routed.iter(),
+            &Attributes::new("UPDATE", kinds::SERVICES, Some(&own_namespace), service),
+        ) {
             bail!(blocker);
         }
-        let aggregated = cluster.list(kinds::API_SERVICES, "", "").await.unwrap_or_default();
-        let objects: Vec<Value> = [service].into_iter().chain(pods.first()).chain(&aggregated).cloned().collect();
-        self.own_certificate =
-            Some(certificate_mount(cluster, objects, &reference, self.options.pods.tls_secret.clone()).await?);
+        let aggregated = cluster
+            .list(kinds::API_SERVICES, "", "")
+            .await
+            .unwrap_or_default();
+        let objects: Vec<Value> = [service]
+            .into_iter()
+            .chain(pods.first())
+            .chain(&aggregated)
+            .cloned()
+            .collect();
+        self.own_certificate = Some(
+            certificate_mount(
+                cluster,
+                objects,
+                &reference,
+                self.options.pods.tls_secret.clone(),
+            )
+            .await?,
+        );
         self.via = Via::Service;
         Ok(())
     }
@@ -238,7 +347,11 @@ impl Plan {
         self.undo.created = vec![kinds::MUTATING.path("", &self.probe_name())];
         for (kind, object) in objects::all(self, "") {
             let path = kind.path(object.namespace(), object.name());
-            if objects::is_proxy(&object) { self.undo.proxies.push(path) } else { self.undo.created.push(path) }
+            if objects::is_proxy(&object) {
+                self.undo.proxies.push(path)
+            } else {
+                self.undo.created.push(path)
+            }
         }
         Ok(())
     }
@@ -258,18 +371,30 @@ impl Plan {
 
     /// Where the apiserver finds the proxy under a name of its own.
     pub fn front(&self) -> Target {
-        let in_cluster =
-            || Target { tls: true, host: format!("{}.{}.svc", self.name(), self.namespace), port: self.front_port() };
-        self.options.local.as_ref().map_or_else(in_cluster, |local| local.advertised.clone())
+        let in_cluster = || Target {
+            tls: true,
+            host: format!("{}.{}.svc", self.name(), self.namespace),
+            port: self.front_port(),
+        };
+        self.options
+            .local
+            .as_ref()
+            .map_or_else(in_cluster, |local| local.advertised.clone())
     }
 
     pub fn front_port(&self) -> u16 {
-        self.reference.as_ref().map_or(443, |reference| reference.port)
+        self.reference
+            .as_ref()
+            .map_or(443, |reference| reference.port)
     }
 
     /// The webhook's own, since a control plane's firewall often admits no other.
     pub fn pod_port(&self) -> u16 {
-        self.options.pods.port.or(self.backend.pod_port()).unwrap_or(8443)
+        self.options
+            .pods
+            .port
+            .or(self.backend.pod_port())
+            .unwrap_or(8443)
     }
 
     pub fn client_config(&self, path: &str) -> Value {
@@ -283,14 +408,25 @@ impl Plan {
 
     /// The Host header as the apiserver writes it.
     pub fn original_host(&self) -> String {
-        let url = self.chosen[0].url().and_then(|url| url.parse::<http::Uri>().ok());
-        url.and_then(|url| Some(url.authority()?.to_string())).unwrap_or_else(|| self.original.authority())
+        let url = self.chosen[0]
+            .url()
+            .and_then(|url| url.parse::<http::Uri>().ok());
+        url.and_then(|url| Some(url.authority()?.to_string()))
+            .unwrap_or_else(|| self.original.authority())
     }
 
     pub fn describe(&self) -> Vec<String> {
-        let names = |webhooks: &[Registration]| webhooks.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
-        let mut steps =
-            vec![format!("write the undo record {}, which owns all that is created", self.undo.record_name())];
+        let names = |webhooks: &[Registration]| {
+            webhooks
+                .iter()
+                .map(ToString::to_string)
+                .collect::<Vec<_>>()
+                .join(", ")
+        };
+        let mut steps = vec![format!(
+            "write the undo record {}, which owns all that is created",
+            self.undo.record_name()
+        )];
         match &self.options.local {
             Some(local) => steps.extend([
                 format!("run the proxy in this process, where the apiserver finds it at {}", local.advertised),
@@ -328,11 +464,14 @@ impl Plan {
     }
 }
 
-pub const INSTEAD: &str =
-    "Instead, add the sidecar with `webhook-tap inject`, or pause that controller and use --via client-config";
+pub const INSTEAD: &str = "Instead, add the sidecar with `webhook-tap inject`, or pause that controller and use --via client-config";
 
-fn blocker<'a>(mut routed: impl Iterator<Item = &'a Registration>, write: &Attributes<'_>) -> Option<String> {
-    let webhook = routed.find(|webhook| webhook.policy() == FailurePolicy::Fail && webhook.is_called_for(write))?;
+fn blocker<'a>(
+    mut routed: impl Iterator<Item = &'a Registration>,
+    write: &Attributes<'_>,
+) -> Option<String> {
+    let webhook = routed
+        .find(|webhook| webhook.policy() == FailurePolicy::Fail && webhook.is_called_for(write))?;
     Some(format!(
         "{webhook} has failurePolicy Fail, would be routed through the proxy, and gates updates of {}, so it could block the restoring write",
         write.resource

@@ -26,14 +26,24 @@ const MISSED_BEATS: u8 = 3;
 
 /// The first namespace in which dry runs show that our objects can be created. A webhook that is
 /// broken may block them, but usually exempts some namespace.
-pub async fn choose_namespace(cluster: &Cluster, plan: &Plan, all: &[Registration]) -> Result<String> {
+pub async fn choose_namespace(
+    cluster: &Cluster,
+    plan: &Plan,
+    all: &[Registration],
+) -> Result<String> {
     let first_refusal = match refusal_in(cluster, plan, &plan.namespace).await {
         None => return Ok(plan.namespace.clone()),
         Some(refusal) => refusal,
     };
     let may_move = plan.options.pods.placement.namespace.is_none() && plan.via == Via::ClientConfig;
-    let mut others =
-        if may_move { cluster.list(kinds::NAMESPACES, "", "").await.unwrap_or_default() } else { Vec::new() };
+    let mut others = if may_move {
+        cluster
+            .list(kinds::NAMESPACES, "", "")
+            .await
+            .unwrap_or_default()
+    } else {
+        Vec::new()
+    };
     let suspects: Vec<_> = all
         .iter()
         .filter(|webhook| first_refusal.contains(&format!("{:?}", webhook.name)))
@@ -47,13 +57,20 @@ pub async fn choose_namespace(cluster: &Cluster, plan: &Plan, all: &[Registratio
             .map(|(kind, object)| Attributes::new("CREATE", *kind, Some(namespace), object));
         namespace.name() != plan.namespace
             && namespace.at("/status/phase") == "Active"
-            && requests.all(|request| !suspects.iter().any(|webhook| webhook.is_called_for(&request)))
+            && requests.all(|request| {
+                !suspects
+                    .iter()
+                    .any(|webhook| webhook.is_called_for(&request))
+            })
     });
     // Many can create pods in `default`, and so borrow the janitor's right.
     others.sort_by_key(|namespace| namespace.name() != "kube-system");
     for namespace in others.iter().take(NAMESPACES_TRIED) {
         if refusal_in(cluster, plan, namespace.name()).await.is_none() {
-            tracing::warn!("using the namespace {}, since {first_refusal}", namespace.name());
+            tracing::warn!(
+                "using the namespace {}, since {first_refusal}",
+                namespace.name()
+            );
             return Ok(namespace.name().into());
         }
     }
@@ -69,20 +86,33 @@ async fn refusal_in(cluster: &Cluster, plan: &Plan, namespace: &str) -> Option<S
         !kind.kind.ends_with("Binding") && (*kind != kinds::PODS || objects::is_proxy(object))
     });
     let refusal = async |(kind, object): &(Kind, Value)| {
-        let why = match timeout(TRIAL_TIMEOUT, cluster.create_with(*kind, object, "&dryRun=All")).await {
+        let why = match timeout(
+            TRIAL_TIMEOUT,
+            cluster.create_with(*kind, object, "&dryRun=All"),
+        )
+        .await
+        {
             // Missing permissions are listed together, later.
             Ok(Err(error))
                 if error.code == Some(403)
-                    && cluster.may("create", *kind, object.namespace(), "").await == Some(false) =>
+                    && cluster.may("create", *kind, object.namespace(), "").await
+                        == Some(false) =>
             {
                 return None;
             }
             Ok(result) => result.err()?.message,
             Err(_) => "the request hangs".into(),
         };
-        Some(format!("a {} of ours cannot be created in {namespace}: {why}", kind.kind))
+        Some(format!(
+            "a {} of ours cannot be created in {namespace}: {why}",
+            kind.kind
+        ))
     };
-    join_all(objects.iter().map(refusal)).await.into_iter().flatten().next()
+    join_all(objects.iter().map(refusal))
+        .await
+        .into_iter()
+        .flatten()
+        .next()
 }
 
 #[tracing::instrument(name = "start pods", skip_all)]
@@ -90,15 +120,19 @@ pub async fn start(guard: &Guard, plan: &Plan) -> Result<()> {
     let cluster = &guard.cluster;
     let create = async |kind: Kind, mut object: Value| {
         object["metadata"]["ownerReferences"] = json!([guard.entry.owner_reference()]);
-        cluster.create(kind, &object).await.with_context(|| format!("cannot create {}", object.title()))
+        cluster
+            .create(kind, &object)
+            .await
+            .with_context(|| format!("cannot create {}", object.title()))
     };
     let origin = match objects::origin(plan) {
         Some(service) => create(kinds::SERVICES, service).await?,
         None => Value::Null,
     };
     let mut pods = Vec::new();
-    for (kind, object) in
-        objects::all(plan, origin.text("/spec/clusterIP")).into_iter().skip(usize::from(!origin.is_null()))
+    for (kind, object) in objects::all(plan, origin.text("/spec/clusterIP"))
+        .into_iter()
+        .skip(usize::from(!origin.is_null()))
     {
         let created = create(kind, object).await?;
         pods.extend((kind == kinds::PODS).then(|| kind.path(created.namespace(), created.name())));
@@ -109,7 +143,13 @@ pub async fn start(guard: &Guard, plan: &Plan) -> Result<()> {
     for path in pods {
         wait_until_ready(cluster, &path, start).await?;
     }
-    while guard.current().await?.context("the session was ended")?.annotation(JANITOR).is_empty() {
+    while guard
+        .current()
+        .await?
+        .context("the session was ended")?
+        .annotation(JANITOR)
+        .is_empty()
+    {
         if start.elapsed() > START_TIMEOUT {
             bail!(
                 "the janitor pod runs but cannot reach the apiserver; look for a NetworkPolicy in {}, or choose another --namespace",
@@ -153,11 +193,17 @@ impl Pulse {
     /// From inside the cluster. A pod on a dead node stays Ready for a minute, so it is dialled too.
     pub async fn any_alive(&mut self, cluster: &Cluster, proxies: &[String]) -> bool {
         for path in proxies {
-            let Some(pod) = living(cluster, path).await else { continue };
-            let Some(port) = pod.port("/spec/containers/0/ports/0/containerPort") else { return true };
-            let dialled =
-                timeout(Duration::from_secs(1), tokio::net::TcpStream::connect((pod.text("/status/podIP"), port)))
-                    .await;
+            let Some(pod) = living(cluster, path).await else {
+                continue;
+            };
+            let Some(port) = pod.port("/spec/containers/0/ports/0/containerPort") else {
+                return true;
+            };
+            let dialled = timeout(
+                Duration::from_secs(1),
+                tokio::net::TcpStream::connect((pod.text("/status/podIP"), port)),
+            )
+            .await;
             if matches!(dialled, Ok(Ok(_))) {
                 self.0.insert(path.clone(), 0);
             } else if let Some(missed) = self.0.get_mut(path) {

@@ -32,7 +32,10 @@ enum Reach {
 
 fn configuration(guard: &Guard, plan: &Plan) -> Value {
     let webhook = |name: &str, client_config: Value, cases: &[&str]| {
-        let values: Vec<String> = cases.iter().map(|case| format!("{}-{case}", plan.undo.session)).collect();
+        let values: Vec<String> = cases
+            .iter()
+            .map(|case| format!("{}-{case}", plan.undo.session))
+            .collect();
         json!({
             "name": format!("{name}.probe.webhook-tap.invalid"),
             "clientConfig": client_config,
@@ -74,30 +77,53 @@ async fn dry_run(guard: &Guard, plan: &Plan, case: &str) -> String {
 
 /// The apiserver has only prose for this.
 fn reach(error: &str, case: &str) -> Reach {
-    let Some((_, why)) = error.split_once(&format!("failed calling webhook \"{case}.probe.")) else {
+    let Some((_, why)) = error.split_once(&format!("failed calling webhook \"{case}.probe."))
+    else {
         return Reach::Answered;
     };
-    let unanswered = ["Post \"", "webhook-tap: ", "could not get REST client", "reading response body"];
-    let unauthorised = ["provide credentials", "webhook: unknown", "Unauthorized", "Forbidden", "forbidden"];
+    let unanswered = [
+        "Post \"",
+        "webhook-tap: ",
+        "could not get REST client",
+        "reading response body",
+    ];
+    let unauthorised = [
+        "provide credentials",
+        "webhook: unknown",
+        "Unauthorized",
+        "Forbidden",
+        "forbidden",
+    ];
     match () {
         () if unanswered.iter().any(|mark| why.contains(mark)) => Reach::NoAnswer,
-        () if unauthorised.iter().any(|mark| why.contains(mark)) || why.contains("(post") => Reach::Unauthorised,
+        () if unauthorised.iter().any(|mark| why.contains(mark)) || why.contains("(post") => {
+            Reach::Unauthorised
+        }
         () => Reach::BadAnswer,
     }
 }
 
 #[tracing::instrument(name = "probe", skip_all)]
 pub async fn prove(guard: &Guard, plan: &Plan) -> Result<()> {
-    let created = guard.cluster.create(kinds::MUTATING, &configuration(guard, plan)).await;
-    created.context("cannot register the temporary webhook; if its path is the reason, use --local")?;
-    let timeout = if plan.options.local.is_some() { TIMEOUT_LOCAL } else { TIMEOUT_IN_CLUSTER };
+    let created = guard
+        .cluster
+        .create(kinds::MUTATING, &configuration(guard, plan))
+        .await;
+    created
+        .context("cannot register the temporary webhook; if its path is the reason, use --local")?;
+    let timeout = if plan.options.local.is_some() {
+        TIMEOUT_LOCAL
+    } else {
+        TIMEOUT_IN_CLUSTER
+    };
     let start = Instant::now();
     let self_test = loop {
         tokio::time::sleep(Duration::from_millis(150)).await;
         match dry_run(guard, plan, "self-test").await {
             error if error.contains(SELF_TEST_PASSED) => break error,
             _ if start.elapsed() < timeout => {}
-            error if !error.contains("self-test.probe") && start.elapsed() < TIMEOUT_IN_CLUSTER => {}
+            error if !error.contains("self-test.probe") && start.elapsed() < TIMEOUT_IN_CLUSTER => {
+            }
             error => bail!(
                 "the apiserver cannot reach or does not trust the proxy, so no traffic was moved. It says: {error}. {}",
                 advice(plan)
@@ -105,12 +131,19 @@ pub async fn prove(guard: &Guard, plan: &Plan) -> Result<()> {
         }
     };
 
-    let (direct, proxied) = tokio::join!(dry_run(guard, plan, "direct"), dry_run(guard, plan, "proxied"));
+    let (direct, proxied) = tokio::join!(
+        dry_run(guard, plan, "direct"),
+        dry_run(guard, plan, "proxied")
+    );
     let (needed, reached) = (reach(&direct, "direct"), reach(&proxied, "proxied"));
     // Behind the webhook's own name the apiserver will send its token again, and a debugger may
     // be stopped at a breakpoint.
     let is_excused = (plan.via == Via::Service && reached == Reach::Unauthorised)
-        || (plan.options.local.as_ref().is_some_and(|local| local.upstream.is_some())
+        || (plan
+            .options
+            .local
+            .as_ref()
+            .is_some_and(|local| local.upstream.is_some())
             && proxied.contains("deadline exceeded"));
     if reached < needed && !is_excused {
         bail!(
@@ -118,8 +151,9 @@ pub async fn prove(guard: &Guard, plan: &Plan) -> Result<()> {
              The apiserver may present credentials that the proxy lacks, or something keeps the proxy from the webhook; the sidecar (`webhook-tap inject`) may work"
         );
     }
-    if let Some((_, fault)) =
-        self_test.split_once(", but ").filter(|_| plan.via == Via::Service && needed > Reach::NoAnswer)
+    if let Some((_, fault)) = self_test
+        .split_once(", but ")
+        .filter(|_| plan.via == Via::Service && needed > Reach::NoAnswer)
     {
         bail!(
             "the apiserver would not trust the certificate that was found for the webhook, so no traffic was moved: {fault}; name its Secret with --tls-secret"
@@ -128,10 +162,15 @@ pub async fn prove(guard: &Guard, plan: &Plan) -> Result<()> {
     if needed == Reach::NoAnswer {
         tracing::warn!(
             "the webhook is failing already: {}",
-            direct.split_once("invalid\": ").map_or(&*direct, |(_, why)| why)
+            direct
+                .split_once("invalid\": ")
+                .map_or(&*direct, |(_, why)| why)
         );
     }
-    Ok(guard.cluster.delete(&kinds::MUTATING.path("", &plan.probe_name())).await?)
+    Ok(guard
+        .cluster
+        .delete(&kinds::MUTATING.path("", &plan.probe_name()))
+        .await?)
 }
 
 fn advice(plan: &Plan) -> String {

@@ -21,17 +21,26 @@ const PODS_GONE: Duration = Duration::from_secs(40);
 
 /// Reads, edits and writes the object of these changes, again if someone else wrote in between.
 /// Returns it as it then is, or null if it does not exist.
-pub async fn edit(cluster: &Cluster, change: &Change, mut edit: impl FnMut(&mut Value) -> Result<()>) -> Result<Value> {
+pub async fn edit(
+    cluster: &Cluster,
+    change: &Change,
+    mut edit: impl FnMut(&mut Value) -> Result<()>,
+) -> Result<Value> {
     let (kind, namespace, name) = change.object();
     for attempt in 0.. {
-        let found = cluster.get(kind, namespace, name).await?.unwrap_or_default();
+        let found = cluster
+            .get(kind, namespace, name)
+            .await?
+            .unwrap_or_default();
         let mut edited = found.clone();
         edit(&mut edited)?;
         if edited == found {
             return Ok(found);
         }
         match cluster.write_field(kind, &edited, change.field()).await {
-            Err(ApiError { code: Some(409), .. }) if attempt < CONFLICT_RETRIES => {
+            Err(ApiError {
+                code: Some(409), ..
+            }) if attempt < CONFLICT_RETRIES => {
                 sleep(Duration::from_millis(fastrand::u64(..50))).await
             }
             written => return written.with_context(|| format!("cannot change {}", change.title())),
@@ -54,14 +63,27 @@ async fn undo_changes(cluster: &Cluster, changes: &[Change]) -> Result<()> {
         .await?;
         // Fields left under our name would make their owner's next server-side apply conflict.
         let managers = object.list("/metadata/managedFields");
-        let others: Vec<Value> = managers.iter().filter(|entry| entry["manager"] != MANAGER).cloned().collect();
+        let others: Vec<Value> = managers
+            .iter()
+            .filter(|entry| entry["manager"] != MANAGER)
+            .cloned()
+            .collect();
         if others.len() < managers.len() {
-            object["metadata"]["managedFields"] = if others.is_empty() { json!([{}]) } else { others.into() };
-            let _ = cluster.write_field(changes[0].object().0, &object, "/metadata/managedFields").await;
+            object["metadata"]["managedFields"] = if others.is_empty() {
+                json!([{}])
+            } else {
+                others.into()
+            };
+            let _ = cluster
+                .write_field(changes[0].object().0, &object, "/metadata/managedFields")
+                .await;
         }
         anyhow::Ok(())
     };
-    join_all(by_object(changes).map(undo_in_one)).await.into_iter().collect()
+    join_all(by_object(changes).map(undo_in_one))
+        .await
+        .into_iter()
+        .collect()
 }
 
 /// Takes the changes back, and leaves the cleaning up.
@@ -73,7 +95,9 @@ pub async fn restore(cluster: &Cluster, entry: &Entry) -> Result<()> {
     // The record only coordinates. Failing to write it must not stand in the way.
     let _ = entry.annotate(cluster, json!({STATE: State::Ending})).await;
     undo_changes(cluster, &entry.undo.changes).await?;
-    let _ = entry.annotate(cluster, json!({STATE: State::Restored})).await;
+    let _ = entry
+        .annotate(cluster, json!({STATE: State::Restored}))
+        .await;
     Ok(())
 }
 
@@ -86,17 +110,37 @@ pub async fn clean_up(cluster: &Cluster, entry: &Entry) -> Result<Vec<String>> {
         // Again, for a write that was still on its way when its sender was stopped.
         undo_changes(cluster, &undo.changes).await?;
     }
-    let delete = async |path: &String| cluster.delete(path).await.err().map(|error| format!("{path}: {error}"));
-    let mut left: Vec<String> = join_all(undo.proxies.iter().map(delete)).await.into_iter().flatten().collect();
+    let delete = async |path: &String| {
+        cluster
+            .delete(path)
+            .await
+            .err()
+            .map(|error| format!("{path}: {error}"))
+    };
+    let mut left: Vec<String> = join_all(undo.proxies.iter().map(delete))
+        .await
+        .into_iter()
+        .flatten()
+        .collect();
     let start = Instant::now();
     for path in undo.proxies.iter().filter(|_| left.is_empty()) {
         while start.elapsed() < PODS_GONE && cluster.read(path).await.is_ok() {
             sleep(Duration::from_millis(250)).await;
         }
     }
-    left.extend(join_all(undo.created.iter().map(delete)).await.into_iter().flatten());
-    if Entry::fetch(cluster, entry.object.name(), &undo.session).await?.is_some() {
-        cluster.delete(&VALIDATING.path("", entry.object.name())).await?;
+    left.extend(
+        join_all(undo.created.iter().map(delete))
+            .await
+            .into_iter()
+            .flatten(),
+    );
+    if Entry::fetch(cluster, entry.object.name(), &undo.session)
+        .await?
+        .is_some()
+    {
+        cluster
+            .delete(&VALIDATING.path("", entry.object.name()))
+            .await?;
     }
     Ok(left)
 }

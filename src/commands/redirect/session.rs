@@ -48,11 +48,34 @@ pub struct Surroundings<'a> {
 
 /// Whatever happens in between, the cluster is restored before this returns.
 pub async fn attach(plan: &Plan, around: Surroundings<'_>) -> Result<Ending> {
-    let Surroundings { cluster, access, telemetry, listener, records, arrived, capture, interrupted } = around;
+    let Surroundings {
+        cluster,
+        access,
+        telemetry,
+        listener,
+        records,
+        arrived,
+        capture,
+        interrupted,
+    } = around;
     let start_local = |(local, listener)| {
-        LocalProxy::start(cluster, plan, local, listener, telemetry, records.clone(), capture.cloned())
+        LocalProxy::start(
+            cluster,
+            plan,
+            local,
+            listener,
+            telemetry,
+            records.clone(),
+            capture.cloned(),
+        )
     };
-    let local = plan.options.local.as_ref().zip(listener).map(start_local).transpose()?;
+    let local = plan
+        .options
+        .local
+        .as_ref()
+        .zip(listener)
+        .map(start_local)
+        .transpose()?;
     let guard = Guard::open(cluster, access, &plan.undo).await?;
     let done = CancellationToken::new();
     let session = async {
@@ -77,16 +100,24 @@ pub async fn attach(plan: &Plan, around: Surroundings<'_>) -> Result<Ending> {
     ending
 }
 
-async fn stream(cluster: &Cluster, plan: &Plan, records: &mpsc::Sender<Record>, done: &CancellationToken) {
+async fn stream(
+    cluster: &Cluster,
+    plan: &Plan,
+    records: &mpsc::Sender<Record>,
+    done: &CancellationToken,
+) {
     let selector = format!("{SESSION_LABEL}={}", plan.undo.session);
-    let mut follower =
-        Follower::new(cluster, &plan.namespace, &selector, Timestamp::UNIX_EPOCH).without_waiting_for_reasons();
+    let mut follower = Follower::new(cluster, &plan.namespace, &selector, Timestamp::UNIX_EPOCH)
+        .without_waiting_for_reasons();
     while let Some(batch) = done.run_until_cancelled(follower.next(|_| true)).await {
         for record in batch {
             done.run_until_cancelled(records.send(record)).await;
         }
     }
-    follower.release(Duration::ZERO).into_iter().for_each(|record| drop(records.try_send(record)));
+    follower
+        .release(Duration::ZERO)
+        .into_iter()
+        .for_each(|record| drop(records.try_send(record)));
 }
 
 async fn run(
@@ -99,10 +130,15 @@ async fn run(
     let prepare = async {
         if local.is_none() {
             pods::start(guard, plan).await?;
-            for (capture, path) in
-                capture.iter().flat_map(|capture| plan.undo.proxies.iter().map(move |path| (*capture, path)))
+            for (capture, path) in capture
+                .iter()
+                .flat_map(|capture| plan.undo.proxies.iter().map(move |path| (*capture, path)))
             {
-                tokio::spawn(pods::fetch_capture(guard.cluster.clone(), path.clone(), capture.clone()));
+                tokio::spawn(pods::fetch_capture(
+                    guard.cluster.clone(),
+                    path.clone(),
+                    capture.clone(),
+                ));
             }
         }
         tracing::info!("the proxy and the janitor are running");
@@ -131,7 +167,9 @@ async fn run(
     let expires = guard.switch(plan.options.ttl).await?;
     tracing::info!("attached until {expires:.0}; Ctrl-C restores");
     if plan.via == Via::Service {
-        tracing::warn!("connections that the apiserver has open still go round the proxy, until they close");
+        tracing::warn!(
+            "connections that the apiserver has open still go round the proxy, until they close"
+        );
     }
     Ok(tokio::select! {
         biased;

@@ -10,14 +10,27 @@ pub fn for_each(mut input: impl Read, each: impl FnMut(Option<&[u8]>)) -> io::Re
     let mut mark = Vec::new();
     input.by_ref().take(2).read_to_end(&mut mark)?;
     match mark[..] {
-        [0xff, 0xfe] | [0xfe, 0xff] => split(Utf16 { input, mark, raw: Vec::new(), text: Default::default() }, each),
+        [0xff, 0xfe] | [0xfe, 0xff] => split(
+            Utf16 {
+                input,
+                mark,
+                raw: Vec::new(),
+                text: Default::default(),
+            },
+            each,
+        ),
         _ => split(mark.chain(input), each),
     }
 }
 
 fn split(input: impl Read, mut each: impl FnMut(Option<&[u8]>)) -> io::Result<()> {
     let (mut input, mut line) = (BufReader::with_capacity(1 << 16, input), Vec::new());
-    while input.by_ref().take(LONGEST as u64).read_until(b'\n', &mut line)? > 0 {
+    while input
+        .by_ref()
+        .take(LONGEST as u64)
+        .read_until(b'\n', &mut line)?
+        > 0
+    {
         if line.len() == LONGEST && !line.ends_with(b"\n") {
             input.skip_until(b'\n')?;
             each(None);
@@ -41,7 +54,10 @@ impl<R: Read> Read for Utf16<R> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
         if self.text.fill_buf()?.is_empty() {
             self.raw.clone_from(&self.mark);
-            self.input.by_ref().take(1 << 16).read_to_end(&mut self.raw)?;
+            self.input
+                .by_ref()
+                .take(1 << 16)
+                .read_to_end(&mut self.raw)?;
             // A surrogate pair must not be split between two chunks.
             let high_byte = self.raw[self.raw.len() - if self.mark[0] == 0xff { 1 } else { 2 }];
             if (0xd8..0xdc).contains(&high_byte) {

@@ -31,11 +31,22 @@ impl FromStr for LiveAddress {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let address = match text.parse().map_err(|_| "give PORT for loopback, or HOST:PORT")? {
+        let address = match text
+            .parse()
+            .map_err(|_| "give PORT for loopback, or HOST:PORT")?
+        {
             Address::Everywhere(port) => Address::At((Ipv4Addr::LOCALHOST, port).into()),
             address => address,
         };
-        Ok(Self { address, host: text.trim().rsplit_once(':').unwrap_or_default().0.to_owned() })
+        Ok(Self {
+            address,
+            host: text
+                .trim()
+                .rsplit_once(':')
+                .unwrap_or_default()
+                .0
+                .to_owned(),
+        })
     }
 }
 
@@ -48,7 +59,10 @@ impl LiveView {
     }
 
     pub fn on_free_port() -> Result<Self> {
-        Self::start(LiveAddress { address: Address::LOOPBACK, host: String::new() })
+        Self::start(LiveAddress {
+            address: Address::LOOPBACK,
+            host: String::new(),
+        })
     }
 
     fn start(place: LiveAddress) -> Result<Self> {
@@ -56,21 +70,35 @@ impl LiveView {
         let address = listener.local_addr()?;
         tracing::info!("live view at http://{address}/");
         if !address.ip().is_loopback() {
-            tracing::warn!("the live view has no login: whoever reaches {address} can read names and messages");
+            tracing::warn!(
+                "the live view has no login: whoever reaches {address} can read names and messages"
+            );
         }
         let recent = Arc::new(Recent::new());
-        tokio::spawn(Arc::new(Server { recent: recent.clone(), host: place.host, page: page::live() }).serve(listener));
+        tokio::spawn(
+            Arc::new(Server {
+                recent: recent.clone(),
+                host: place.host,
+                page: page::live(),
+            })
+            .serve(listener),
+        );
         Ok(Self(Some(recent)))
     }
 
     /// Shows the records, and hands them back.
     pub fn show<'a>(&self, records: &'a [Record]) -> &'a [Record] {
-        self.0.iter().for_each(|recent| records.iter().for_each(|record| recent.add(record)));
+        self.0
+            .iter()
+            .for_each(|recent| records.iter().for_each(|record| recent.add(record)));
         records
     }
 
     pub fn listeners(self) -> Vec<Listener> {
-        self.0.into_iter().map(|recent| Box::new(move |record: &Record| recent.add(record)) as Listener).collect()
+        self.0
+            .into_iter()
+            .map(|recent| Box::new(move |record: &Record| recent.add(record)) as Listener)
+            .collect()
     }
 }
 
@@ -92,24 +120,37 @@ impl Server {
     /// DNS rebinding needs a name that a stranger controls, so any address is safe. So is any
     /// port, which a port-forward changes.
     fn is_ours(&self, host: Option<&HeaderValue>) -> bool {
-        let Some(authority) = host.and_then(|host| Authority::try_from(host.as_bytes()).ok()) else { return false };
+        let Some(authority) = host.and_then(|host| Authority::try_from(host.as_bytes()).ok())
+        else {
+            return false;
+        };
         let host = authority.host();
         host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
-            || ["localhost", &self.host].iter().any(|name| !name.is_empty() && host.eq_ignore_ascii_case(name))
+            || ["localhost", &self.host]
+                .iter()
+                .any(|name| !name.is_empty() && host.eq_ignore_ascii_case(name))
     }
 
     async fn answer(&self, request: Request<Incoming>) -> Response<String> {
         let refusal = |status, why: &str| (status, "text/plain; charset=utf-8", format!("{why}\n"));
         let (status, media_type, body) = match request.uri().path() {
-            _ if !self.is_ours(request.headers().get(header::HOST)) => {
-                refusal(StatusCode::FORBIDDEN, "use localhost, an IP address, or the name given to --ui-listen")
-            }
+            _ if !self.is_ours(request.headers().get(header::HOST)) => refusal(
+                StatusCode::FORBIDDEN,
+                "use localhost, an IP address, or the name given to --ui-listen",
+            ),
             _ if ![Method::GET, Method::HEAD].contains(request.method()) => {
                 refusal(StatusCode::METHOD_NOT_ALLOWED, "the live view is read-only")
             }
-            "/" => (StatusCode::OK, "text/html; charset=utf-8", self.page.html.clone()),
+            "/" => (
+                StatusCode::OK,
+                "text/html; charset=utf-8",
+                self.page.html.clone(),
+            ),
             "/calls" => {
-                let after = request.uri().query().and_then(|query| query.strip_prefix("after=")?.parse().ok());
+                let after = request
+                    .uri()
+                    .query()
+                    .and_then(|query| query.strip_prefix("after=")?.parse().ok());
                 let recent = self.recent.clone();
                 // Off the thread that carries admission calls.
                 match tokio::task::spawn_blocking(move || recent.since(after.unwrap_or(0))).await {
@@ -123,7 +164,10 @@ impl Server {
         *response.status_mut() = status;
         let headers = [
             ("content-type", media_type),
-            ("content-security-policy", &format!("{}; frame-ancestors 'none'", self.page.policy)),
+            (
+                "content-security-policy",
+                &format!("{}; frame-ancestors 'none'", self.page.policy),
+            ),
             ("cross-origin-resource-policy", "same-origin"),
             ("x-content-type-options", "nosniff"),
             ("cache-control", "no-store"),

@@ -34,7 +34,11 @@ pub struct Call<'a> {
 impl<'a> From<&'a Record> for Call<'a> {
     fn from(record: &'a Record) -> Self {
         let cause = record.cause;
-        Self { record, meaning: cause.map(|cause| cause.meaning()), next: cause.map(|cause| cause.next_step()) }
+        Self {
+            record,
+            meaning: cause.map(|cause| cause.meaning()),
+            next: cause.map(|cause| cause.next_step()),
+        }
     }
 }
 
@@ -61,21 +65,33 @@ impl Counts {
     fn add(&mut self, record: &Record) {
         self.summary.add(record);
         if is_timed(record) {
-            self.unknown_effect += u64::from(record.outcome == Outcome::Failed && record.effect == Effect::Unknown);
+            self.unknown_effect +=
+                u64::from(record.outcome == Outcome::Failed && record.effect == Effect::Unknown);
             self.max_ms = Some(self.max_ms.unwrap_or(0.0).max(record.timing.total_ms));
         }
     }
 
     fn totals(&self) -> Totals {
-        let Self { summary, max_ms: max, unknown_effect } = self;
-        let [p50, p90, p99, p999] = [0.5, 0.9, 0.99, 0.999].map(|at| Some(summary.percentile(at)?.min((*max)?)));
+        let Self {
+            summary,
+            max_ms: max,
+            unknown_effect,
+        } = self;
+        let [p50, p90, p99, p999] =
+            [0.5, 0.9, 0.99, 0.999].map(|at| Some(summary.percentile(at)?.min((*max)?)));
         Totals {
             calls: summary.calls,
             outcomes: summary.outcomes.clone(),
             causes: summary.causes.clone(),
             failed_open: summary.failed_open,
             unknown_effect: *unknown_effect,
-            latency_ms: Latency { p50, p90, p99, p999, max: *max },
+            latency_ms: Latency {
+                p50,
+                p90,
+                p99,
+                p999,
+                max: *max,
+            },
         }
     }
 }

@@ -6,8 +6,11 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use super::Report;
 
 const STYLE: &str = include_str!("assets/style.css");
-const SHARED: [&str; 3] =
-    [include_str!("assets/common.js"), include_str!("assets/chart.js"), include_str!("assets/detail.js")];
+const SHARED: [&str; 3] = [
+    include_str!("assets/common.js"),
+    include_str!("assets/chart.js"),
+    include_str!("assets/detail.js"),
+];
 
 pub struct Page {
     pub html: String,
@@ -15,7 +18,12 @@ pub struct Page {
 }
 
 pub fn live() -> Page {
-    assemble("live", include_str!("assets/live.html"), include_str!("assets/live.js"), "'self'")
+    assemble(
+        "live",
+        include_str!("assets/live.html"),
+        include_str!("assets/live.js"),
+        "'self'",
+    )
 }
 
 pub fn report(report: &Report) -> serde_json::Result<String> {
@@ -28,7 +36,11 @@ pub fn report(report: &Report) -> serde_json::Result<String> {
 
 fn assemble(title: &str, body: &str, script: &str, connect: &str) -> Page {
     // The modules become one, so their imports of each other go. Each must be on one line.
-    let lines = SHARED.into_iter().chain([script]).flat_map(str::lines).filter(|line| !line.starts_with("import "));
+    let lines = SHARED
+        .into_iter()
+        .chain([script])
+        .flat_map(str::lines)
+        .filter(|line| !line.starts_with("import "));
     let script = lines.collect::<Vec<_>>().join("\n");
     // A browser hashes the text after it has turned CRLF, which a checkout may have, into LF.
     let style = STYLE.replace('\r', "");

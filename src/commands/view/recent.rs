@@ -47,12 +47,18 @@ struct Entry<'a> {
 }
 
 fn is_slow(record: &Record) -> bool {
-    record.timing.total_ms >= SLOW_MS || record.budget_used().is_some_and(|share| share >= SLOW_SHARE)
+    record.timing.total_ms >= SLOW_MS
+        || record
+            .budget_used()
+            .is_some_and(|share| share >= SLOW_SHARE)
 }
 
 impl Recent {
     pub fn new() -> Self {
-        Self { run: fastrand::u32(..), state: Mutex::default() }
+        Self {
+            run: fastrand::u32(..),
+            state: Mutex::default(),
+        }
     }
 
     pub fn add(&self, record: &Record) {
@@ -76,7 +82,10 @@ impl Recent {
     pub fn since(&self, after: u64) -> String {
         let state = lock(&self.state);
         let (last, counts) = (state.last, state.counts.clone());
-        let oldest = state.shelves.each_ref().map(|shelf| shelf.front().map_or(0, |(id, _)| *id));
+        let oldest = state
+            .shelves
+            .each_ref()
+            .map(|shelf| shelf.front().map_or(0, |(id, _)| *id));
         let mut fresh = Vec::new();
         for (shelf, calls) in state.shelves.iter().enumerate() {
             let newer = calls.iter().rev().take_while(|(id, _)| *id > after);
@@ -92,7 +101,13 @@ impl Recent {
                 call: (&**record).into(),
             })
             .collect();
-        serde_json::to_string(&Update { run: self.run, last, oldest, totals: counts.totals(), calls })
-            .unwrap_or_default()
+        serde_json::to_string(&Update {
+            run: self.run,
+            last,
+            oldest,
+            totals: counts.totals(),
+            calls,
+        })
+        .unwrap_or_default()
     }
 }

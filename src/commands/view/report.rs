@@ -106,10 +106,19 @@ impl Groups {
     }
 
     fn rows(&self) -> Vec<Group<'_>> {
-        let mut rows: Vec<_> =
-            self.named.iter().map(|(name, counts)| Group { name, totals: counts.totals() }).collect();
+        let mut rows: Vec<_> = self
+            .named
+            .iter()
+            .map(|(name, counts)| Group {
+                name,
+                totals: counts.totals(),
+            })
+            .collect();
         rows.sort_by_key(|row| Reverse(row.totals.calls));
-        rows.extend(self.others.iter().map(|counts| Group { name: "(others)", totals: counts.totals() }));
+        rows.extend(self.others.iter().map(|counts| Group {
+            name: "(others)",
+            totals: counts.totals(),
+        }));
         rows
     }
 }
@@ -123,12 +132,23 @@ impl Tally {
     pub fn add(&mut self, record: Record) {
         let request = &record.request;
         self.all.add(&record);
-        self.webhooks.add(record.webhook.as_deref().or(record.path.as_deref()), &record);
+        self.webhooks.add(
+            record.webhook.as_deref().or(record.path.as_deref()),
+            &record,
+        );
         self.kinds.add(request.kind.as_deref(), &record);
-        request.user.iter().for_each(|user| self.senders.add(short(user)));
-        record.notes.iter().for_each(|note| *self.notes.entry(*note).or_default() += 1);
+        request
+            .user
+            .iter()
+            .for_each(|user| self.senders.add(short(user)));
+        record
+            .notes
+            .iter()
+            .for_each(|note| *self.notes.entry(*note).or_default() += 1);
         if let (Some(cause), Some(detail)) = (record.cause, &record.detail) {
-            self.examples.entry(cause).or_insert_with(|| capped(detail, MAX_MESSAGE));
+            self.examples
+                .entry(cause)
+                .or_insert_with(|| capped(detail, MAX_MESSAGE));
         }
         if record.effect == Effect::FailedOpen {
             self.add_unchecked(&record);
@@ -141,7 +161,9 @@ impl Tally {
                 self.timeline.add(&record);
             }
         }
-        let place = self.slowest.partition_point(|slow| slow.timing.total_ms >= record.timing.total_ms);
+        let place = self
+            .slowest
+            .partition_point(|slow| slow.timing.total_ms >= record.timing.total_ms);
         if place < TOP && is_timed(&record) {
             self.slowest.insert(place, record);
             self.slowest.truncate(TOP);
@@ -149,7 +171,9 @@ impl Tally {
     }
 
     fn add_unchecked(&mut self, record: &Record) {
-        let (request, text) = (&record.request, |text: &Option<String>| text.as_deref().map(short).map(str::to_owned));
+        let (request, text) = (&record.request, |text: &Option<String>| {
+            text.as_deref().map(short).map(str::to_owned)
+        });
         let object = Object {
             namespace: text(&request.namespace),
             kind: text(&request.kind),
@@ -170,14 +194,22 @@ impl Tally {
     pub fn skip(&mut self, newer_schema: Option<u64>) {
         self.skipped += 1;
         if let Some(schema) = newer_schema {
-            self.newer = Some(self.newer.map_or((schema, 1), |(newest, lines)| (newest.max(schema), lines + 1)));
+            self.newer = Some(self.newer.map_or((schema, 1), |(newest, lines)| {
+                (newest.max(schema), lines + 1)
+            }));
         }
     }
 
     pub fn report(&self) -> Report<'_> {
         let failure = |(&cause, &calls): (&Cause, &u64)| {
             let example = self.examples.get(&cause).map(String::as_str);
-            Failures { cause, calls, meaning: cause.meaning(), example, next: cause.next_step() }
+            Failures {
+                cause,
+                calls,
+                meaning: cause.meaning(),
+                example,
+                next: cause.next_step(),
+            }
         };
         let mut failures: Vec<_> = self.all.summary.causes.iter().map(failure).collect();
         failures.sort_by_key(|failure| Reverse(failure.calls));
@@ -191,7 +223,11 @@ impl Tally {
             kinds: self.kinds.rows(),
             failures,
             notes: &self.notes,
-            unchecked: self.unchecked.iter().map(|(object, &calls)| Unchecked { object, calls }).collect(),
+            unchecked: self
+                .unchecked
+                .iter()
+                .map(|(object, &calls)| Unchecked { object, calls })
+                .collect(),
             senders: self.senders.top(TOP),
             slowest: self.slowest.iter().map(Call::from).collect(),
             timeline: self.timeline.steps(),
@@ -201,7 +237,10 @@ impl Tally {
     fn caveats(&self) -> Vec<String> {
         let mut caveats = Vec::new();
         if self.skipped > 0 {
-            caveats.push(format!("Skipped {} with no call record.", counted(self.skipped, "line")));
+            caveats.push(format!(
+                "Skipped {} with no call record.",
+                counted(self.skipped, "line")
+            ));
         }
         if let Some((schema, lines)) = self.newer {
             let lines = counted(lines, "line");
@@ -211,19 +250,27 @@ impl Tally {
         }
         if self.all.unknown_effect > 0 {
             let calls = counted(self.all.unknown_effect, "failed call");
-            caveats.push(format!("For {calls}, the log does not say whether the object was admitted unchecked."));
+            caveats.push(format!(
+                "For {calls}, the log does not say whether the object was admitted unchecked."
+            ));
         }
         for (groups, what) in [(&self.webhooks, "webhooks"), (&self.kinds, "kinds")] {
             if groups.others.is_some() {
-                caveats.push(format!("The first {GROUPS} {what} seen have a row each; the rest share (others)."));
+                caveats.push(format!(
+                    "The first {GROUPS} {what} seen have a row each; the rest share (others)."
+                ));
             }
         }
         if self.unchecked_unlisted > 0 {
             let calls = counted(self.unchecked_unlisted, "more call");
-            caveats.push(format!("The list of objects admitted unchecked is cut at {UNCHECKED}: {calls} failed open."));
+            caveats.push(format!(
+                "The list of objects admitted unchecked is cut at {UNCHECKED}: {calls} failed open."
+            ));
         }
         if let error @ 1.. = self.senders.error() {
-            caveats.push(format!("Counts by user are approximate: each may be too low by up to {error}."));
+            caveats.push(format!(
+                "Counts by user are approximate: each may be too low by up to {error}."
+            ));
         }
         caveats
     }

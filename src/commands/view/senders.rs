@@ -32,11 +32,22 @@ impl Senders {
             return;
         }
         if self.counts.len() == TRACKED {
-            let mut bounds: Vec<u64> = self.counts.values().map(|count| count.seen + count.missed).collect();
+            let mut bounds: Vec<u64> = self
+                .counts
+                .values()
+                .map(|count| count.seen + count.missed)
+                .collect();
             self.floor = *bounds.select_nth_unstable(TRACKED / 2).1;
-            self.counts.retain(|_, count| count.seen + count.missed > self.floor);
+            self.counts
+                .retain(|_, count| count.seen + count.missed > self.floor);
         }
-        self.counts.insert(user.to_owned(), Count { seen: 1, missed: self.floor });
+        self.counts.insert(
+            user.to_owned(),
+            Count {
+                seen: 1,
+                missed: self.floor,
+            },
+        );
     }
 
     /// By how much a count may be too low.
@@ -45,7 +56,14 @@ impl Senders {
     }
 
     pub fn top(&self, count: usize) -> Vec<Sender<'_>> {
-        let mut all: Vec<_> = self.counts.iter().map(|(user, count)| Sender { user, calls: count.seen }).collect();
+        let mut all: Vec<_> = self
+            .counts
+            .iter()
+            .map(|(user, count)| Sender {
+                user,
+                calls: count.seen,
+            })
+            .collect();
         all.sort_unstable_by_key(|sender| (std::cmp::Reverse(sender.calls), sender.user));
         all.truncate(count);
         all

@@ -39,7 +39,9 @@ fn parse(line: &[u8]) -> Result<Record, Option<u64>> {
 
 /// A schema allows null for any field, and its lists of words may grow. Such a call still counts.
 fn drop_unknown(value: &mut Value) {
-    let Some(fields) = value.as_object_mut() else { return };
+    let Some(fields) = value.as_object_mut() else {
+        return;
+    };
     fields.retain(|name, value| {
         drop_unknown(value);
         match (name.as_str(), value) {

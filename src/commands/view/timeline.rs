@@ -29,17 +29,32 @@ pub struct Step {
 impl Timeline {
     pub fn add(&mut self, record: &Record) {
         let (ms, budget_ms) = (record.timing.total_ms, record.timing.budget_ms);
-        let (start_unix_ms, failed) = (record.time.as_millisecond(), u64::from(record.outcome == Outcome::Failed));
-        self.merge(Step { start_unix_ms, calls: 1, failed, mean_ms: ms, max_ms: ms, budget_ms });
+        let (start_unix_ms, failed) = (
+            record.time.as_millisecond(),
+            u64::from(record.outcome == Outcome::Failed),
+        );
+        self.merge(Step {
+            start_unix_ms,
+            calls: 1,
+            failed,
+            mean_ms: ms,
+            max_ms: ms,
+            budget_ms,
+        });
         while self.steps.len() > STEPS {
             self.doublings += 1;
-            std::mem::take(&mut self.steps).into_values().for_each(|step| self.merge(step));
+            std::mem::take(&mut self.steps)
+                .into_values()
+                .for_each(|step| self.merge(step));
         }
     }
 
     fn merge(&mut self, more: Step) {
         let start_unix_ms = more.start_unix_ms >> self.doublings << self.doublings;
-        let step = self.steps.entry(start_unix_ms).or_insert(Step { start_unix_ms, ..Step::default() });
+        let step = self.steps.entry(start_unix_ms).or_insert(Step {
+            start_unix_ms,
+            ..Step::default()
+        });
         step.calls += more.calls;
         step.failed += more.failed;
         step.mean_ms += (more.mean_ms - step.mean_ms) * (more.calls as f64 / step.calls as f64);

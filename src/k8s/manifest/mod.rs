@@ -32,7 +32,8 @@ struct Document {
 
 impl Document {
     fn is_list(&self) -> bool {
-        self.value.is_array() || (self.value.kind().ends_with("List") && self.value["items"].is_array())
+        self.value.is_array()
+            || (self.value.kind().ends_with("List") && self.value["items"].is_array())
     }
 
     fn objects(&self) -> &[Value] {
@@ -53,24 +54,43 @@ impl Manifests {
     /// Each path is a file, a folder of them, or `-` for stdin.
     pub fn read(paths: &[PathBuf]) -> Result<Self> {
         let mut manifests = Self::default();
-        paths.iter().try_for_each(|path| manifests.add_path(path)).map(|()| manifests)
+        paths
+            .iter()
+            .try_for_each(|path| manifests.add_path(path))
+            .map(|()| manifests)
     }
 
     fn add_path(&mut self, path: &Path) -> Result<()> {
-        let unreadable = |error| anyhow!("{}: cannot read it: {error}; check the path", path.display());
+        let unreadable = |error| {
+            anyhow!(
+                "{}: cannot read it: {error}; check the path",
+                path.display()
+            )
+        };
         if path == Path::new("-") {
             let mut bytes = Vec::new();
-            std::io::stdin().read_to_end(&mut bytes).context("cannot read stdin")?;
+            std::io::stdin()
+                .read_to_end(&mut bytes)
+                .context("cannot read stdin")?;
             return self.add_file("stdin", &bytes);
         }
         if !path.is_dir() {
-            return self.add_file(&path.display().to_string(), &std::fs::read(path).map_err(unreadable)?);
+            return self.add_file(
+                &path.display().to_string(),
+                &std::fs::read(path).map_err(unreadable)?,
+            );
         }
-        let mut files: Vec<PathBuf> =
-            path.read_dir().map_err(unreadable)?.flatten().map(|entry| entry.path()).collect();
+        let mut files: Vec<PathBuf> = path
+            .read_dir()
+            .map_err(unreadable)?
+            .flatten()
+            .map(|entry| entry.path())
+            .collect();
         files.retain(|file| {
             file.is_file()
-                && file.extension().is_some_and(|ending| ending == "yaml" || ending == "yml" || ending == "json")
+                && file
+                    .extension()
+                    .is_some_and(|ending| ending == "yaml" || ending == "yml" || ending == "json")
         });
         files.sort();
         files.iter().try_for_each(|file| self.add_path(file))
@@ -92,16 +112,31 @@ impl Manifests {
                 };
                 match error {
                     yaml::Error::At { line, problem } => {
-                        anyhow!("{name}: line {} is not valid YAML: {problem}; {hint}", lines_before + line)
+                        anyhow!(
+                            "{name}: line {} is not valid YAML: {problem}; {hint}",
+                            lines_before + line
+                        )
                     }
                     other => {
-                        anyhow!("{name}: the document at line {} is not valid YAML: {other}; {hint}", lines_before + 1)
+                        anyhow!(
+                            "{name}: the document at line {} is not valid YAML: {other}; {hint}",
+                            lines_before + 1
+                        )
                     }
                 }
             })?;
             let prefix =
-                if index == 0 && self.documents.is_empty() && bytes.starts_with(BOM.as_bytes()) { BOM } else { "" };
-            self.documents.push(Document { prefix, text: piece.to_owned(), value, starts_file: index == 0 });
+                if index == 0 && self.documents.is_empty() && bytes.starts_with(BOM.as_bytes()) {
+                    BOM
+                } else {
+                    ""
+                };
+            self.documents.push(Document {
+                prefix,
+                text: piece.to_owned(),
+                value,
+                starts_file: index == 0,
+            });
             lines_before += piece.matches('\n').count();
         }
         Ok(())
@@ -109,15 +144,32 @@ impl Manifests {
 
     /// The objects of every document, with Lists opened.
     pub fn objects(&self) -> Vec<Value> {
-        self.documents.iter().flat_map(Document::objects).cloned().collect()
+        self.documents
+            .iter()
+            .flat_map(Document::objects)
+            .cloned()
+            .collect()
     }
 
     /// Takes `objects()` after editing: null for one that is gone, and new ones at the end.
     pub fn render(&self, edited: &[Value]) -> String {
-        let (mut own, added) = edited.split_at(self.documents.iter().map(|document| document.objects().len()).sum());
+        let (mut own, added) = edited.split_at(
+            self.documents
+                .iter()
+                .map(|document| document.objects().len())
+                .sum(),
+        );
         let mut added: Vec<&Value> = added.iter().filter(|object| !object.is_null()).collect();
         let mut out = String::new();
-        let newline = if self.documents.iter().any(|document| document.text.contains("\r\n")) { "\r\n" } else { "\n" };
+        let newline = if self
+            .documents
+            .iter()
+            .any(|document| document.text.contains("\r\n"))
+        {
+            "\r\n"
+        } else {
+            "\n"
+        };
         // kubectl reads a stream that starts as JSON as JSON throughout.
         let all_json = !self.documents.is_empty() && self.documents.iter().all(Document::is_json);
         let append = |out: &mut String, text: &str, needs_marker: bool| {
@@ -129,46 +181,82 @@ impl Manifests {
             }
             *out += text;
         };
-        let fresh =
-            |value: &Value| if all_json { format!("{value:#}\n") } else { yaml::to_yaml(value) }.replace('\n', newline);
+        let fresh = |value: &Value| {
+            if all_json {
+                format!("{value:#}\n")
+            } else {
+                yaml::to_yaml(value)
+            }
+            .replace('\n', newline)
+        };
         for document in &self.documents {
-            let mine = own.split_off(..document.objects().len()).unwrap_or_default();
+            let mine = own
+                .split_off(..document.objects().len())
+                .unwrap_or_default();
             let mut wanted = document.value.clone();
             if document.is_list() {
-                let adopted = if self.documents.len() == 1 { std::mem::take(&mut added) } else { Vec::new() };
-                let items = if wanted.is_array() { &mut wanted } else { &mut wanted["items"] };
-                let kept = mine.iter().zip(document.objects()).filter(|(now, was)| !now.is_null() || was.is_null());
+                let adopted = if self.documents.len() == 1 {
+                    std::mem::take(&mut added)
+                } else {
+                    Vec::new()
+                };
+                let items = if wanted.is_array() {
+                    &mut wanted
+                } else {
+                    &mut wanted["items"]
+                };
+                let kept = mine
+                    .iter()
+                    .zip(document.objects())
+                    .filter(|(now, was)| !now.is_null() || was.is_null());
                 *items = kept.map(|(now, _)| now).chain(adopted).cloned().collect();
             } else if let [object] = mine {
                 wanted = object.clone();
             }
             out += document.prefix;
             if wanted == document.value {
-                append(&mut out, &document.text, document.starts_file && document.prefix.is_empty());
+                append(
+                    &mut out,
+                    &document.text,
+                    document.starts_file && document.prefix.is_empty(),
+                );
             } else if wanted.is_null() {
                 continue;
             } else if let Some(text) = yaml::rewrite(&document.text, &wanted) {
-                append(&mut out, &text, document.starts_file && document.prefix.is_empty());
+                append(
+                    &mut out,
+                    &text,
+                    document.starts_file && document.prefix.is_empty(),
+                );
             } else {
-                tracing::warn!("{} had to be written afresh, so its comments are not in the output", wanted.title());
+                tracing::warn!(
+                    "{} had to be written afresh, so its comments are not in the output",
+                    wanted.title()
+                );
                 append(&mut out, &fresh(&wanted), true);
             }
         }
-        added.into_iter().for_each(|object| append(&mut out, &fresh(object), true));
+        added
+            .into_iter()
+            .for_each(|object| append(&mut out, &fresh(object), true));
         out
     }
 }
 
 fn parse(piece: &str) -> Result<Value, yaml::Error> {
     // Directives come before the marker of the document that they belong to.
-    let is_directive = piece.lines().all(|line| line.starts_with(['%', '#']) || line.trim().is_empty());
+    let is_directive = piece
+        .lines()
+        .all(|line| line.starts_with(['%', '#']) || line.trim().is_empty());
     match serde_json::from_str(piece) {
         Ok(value) => Ok(value),
         Err(_) if is_directive => Ok(Value::Null),
         Err(_) => match <[Value; 1]>::try_from(yaml::documents(piece)?) {
             Ok([value]) => Ok(value),
             Err(none) if none.is_empty() => Ok(Value::Null),
-            Err(_) => Err(yaml::Error::Syntax("two documents have no `---` line between them".into())),
+            Err(_) => Err(yaml::Error::Syntax(
+                "two documents have no `---` line between them".into(),
+            )),
         },
     }
 }
@@ -185,10 +273,22 @@ fn split(text: &str) -> Vec<&str> {
     };
     if !is_json {
         let is_marker = |at: &usize| {
-            (*at == 0 || text[..*at].ends_with('\n')) && text[at + 3..].chars().next().is_none_or(char::is_whitespace)
+            (*at == 0 || text[..*at].ends_with('\n'))
+                && text[at + 3..]
+                    .chars()
+                    .next()
+                    .is_none_or(char::is_whitespace)
         };
-        cuts = text.match_indices("---").map(|(at, _)| at).filter(is_marker).collect();
+        cuts = text
+            .match_indices("---")
+            .map(|(at, _)| at)
+            .filter(is_marker)
+            .collect();
     }
     let bounds: Vec<usize> = [0].into_iter().chain(cuts).chain([text.len()]).collect();
-    bounds.array_windows().map(|[start, end]| &text[*start..*end]).filter(|piece| !piece.is_empty()).collect()
+    bounds
+        .array_windows()
+        .map(|[start, end]| &text[*start..*end])
+        .filter(|piece| !piece.is_empty())
+        .collect()
 }

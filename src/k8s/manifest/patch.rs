@@ -22,19 +22,31 @@ pub fn strategic_merge_patch(old: &Value, new: &Value) -> Value {
 
 fn difference(old: &Value, new: &Value, keyed: bool) -> Map<String, Value> {
     let members = |value: &Value| value.as_object().cloned().unwrap_or_default();
-    let gone = members(old).into_iter().filter(|(key, _)| new.get(key).is_none()).map(|(key, _)| (key, Value::Null));
-    let changed = members(new).into_iter().filter(|(key, value)| old[key] != *value).map(|(key, value)| {
-        let change = match (&old[&key], &value) {
-            (before @ Value::Object(_), Value::Object(_)) => difference(before, &value, keyed).into(),
-            (Value::Array(before), Value::Array(after))
-                if keyed && matches!(key.as_str(), "containers" | "initContainers" | "volumes" | "ports") =>
-            {
-                merged_list(before, after)
-            }
-            _ => value,
-        };
-        (key, change)
-    });
+    let gone = members(old)
+        .into_iter()
+        .filter(|(key, _)| new.get(key).is_none())
+        .map(|(key, _)| (key, Value::Null));
+    let changed = members(new)
+        .into_iter()
+        .filter(|(key, value)| old[key] != *value)
+        .map(|(key, value)| {
+            let change = match (&old[&key], &value) {
+                (before @ Value::Object(_), Value::Object(_)) => {
+                    difference(before, &value, keyed).into()
+                }
+                (Value::Array(before), Value::Array(after))
+                    if keyed
+                        && matches!(
+                            key.as_str(),
+                            "containers" | "initContainers" | "volumes" | "ports"
+                        ) =>
+                {
+                    merged_list(before, after)
+                }
+                _ => value,
+            };
+            (key, change)
+        });
     changed.chain(gone).collect()
 }
 
@@ -42,13 +54,34 @@ fn difference(old: &Value, new: &Value, keyed: bool) -> Map<String, Value> {
 fn merged_list(before: &[Value], after: &[Value]) -> Value {
     let identity = |item: &Value| -> Map<String, Value> {
         let is_port = item.get("port").or(item.get("containerPort")).is_some();
-        let keys = if is_port { &["port", "containerPort", "protocol"][..] } else { &["name"] };
-        keys.iter().filter_map(|key| Some((key.to_string(), item.get(key)?.clone()))).collect()
+        let keys = if is_port {
+            &["port", "containerPort", "protocol"][..]
+        } else {
+            &["name"]
+        };
+        keys.iter()
+            .filter_map(|key| Some((key.to_string(), item.get(key)?.clone())))
+            .collect()
     };
-    let staying = after.iter().map(|item| match before.iter().find(|old| identity(old) == identity(item)) {
-        Some(old) => identity(item).into_iter().chain(difference(old, item, true)).collect(),
-        None => item.clone(),
-    });
-    let gone = before.iter().map(identity).filter(|old| after.iter().all(|item| identity(item) != *old));
-    staying.chain(gone.map(|old| old.into_iter().chain([("$patch".into(), "delete".into())]).collect())).collect()
+    let staying =
+        after.iter().map(
+            |item| match before.iter().find(|old| identity(old) == identity(item)) {
+                Some(old) => identity(item)
+                    .into_iter()
+                    .chain(difference(old, item, true))
+                    .collect(),
+                None => item.clone(),
+            },
+        );
+    let gone = before
+        .iter()
+        .map(identity)
+        .filter(|old| after.iter().all(|item| identity(item) != *old));
+    staying
+        .chain(gone.map(|old| {
+            old.into_iter()
+                .chain([("$patch".into(), "delete".into())])
+                .collect()
+        }))
+        .collect()
 }

@@ -56,8 +56,9 @@ pub struct Follower {
 impl Follower {
     pub fn new(cluster: &Cluster, namespace: &str, selector: &str, since: Timestamp) -> Self {
         let api = Api::<Pod>::namespaced(cluster.client.clone(), namespace);
-        let events =
-            watcher::watcher(api.clone(), watcher::Config::default().labels(selector)).default_backoff().boxed();
+        let events = watcher::watcher(api.clone(), watcher::Config::default().labels(selector))
+            .default_backoff()
+            .boxed();
         let (sender, records) = mpsc::channel(4096);
         Self {
             api,
@@ -74,15 +75,27 @@ impl Follower {
 
     /// For pods that hold only the proxy, where no other container's end can explain a failure.
     pub fn without_waiting_for_reasons(self) -> Self {
-        Self { max_wait: Duration::ZERO, ..self }
+        Self {
+            max_wait: Duration::ZERO,
+            ..self
+        }
     }
 
     fn reader(&self, pod: &Value) -> LogReader {
-        LogReader { pods: self.api.clone(), pod: pod.name().into(), records: self.sender.clone(), seen: self.since }
+        LogReader {
+            pods: self.api.clone(),
+            pod: pod.name().into(),
+            records: self.sender.clone(),
+            seen: self.since,
+        }
     }
 
     /// What these pods have logged so far and `wanted` admits, in order.
-    pub async fn backlog(&mut self, pods: &[Value], wanted: impl Fn(&Record) -> bool) -> Result<Vec<Record>> {
+    pub async fn backlog(
+        &mut self,
+        pods: &[Value],
+        wanted: impl Fn(&Record) -> bool,
+    ) -> Result<Vec<Record>> {
         let mut all = Vec::new();
         for pod in pods {
             let (mut reader, mut history) = (self.reader(pod), History::default());
@@ -112,11 +125,20 @@ impl Follower {
                     self.since
                 }
             };
-            let follow = LogReader { seen, ..self.reader(pod) }.follow();
+            let follow = LogReader {
+                seen,
+                ..self.reader(pod)
+            }
+            .follow();
             let reader = Some(AbortOnDropHandle::new(tokio::spawn(follow)));
             self.pods.insert(
                 pod.name().into(),
-                Followed { uid: pod.text("/metadata/uid").into(), history, reader, gone: None },
+                Followed {
+                    uid: pod.text("/metadata/uid").into(),
+                    history,
+                    reader,
+                    gone: None,
+                },
             );
         }
         all.sort_by_key(|record| record.time);
@@ -144,12 +166,20 @@ impl Follower {
 
     /// The records that are explained, need no explaining, or have waited `max_wait` for it.
     pub fn release(&mut self, max_wait: Duration) -> Vec<Record> {
-        self.pods.retain(|_, pod| pod.gone.is_none_or(|since| since.elapsed() < LINGER));
+        self.pods
+            .retain(|_, pod| pod.gone.is_none_or(|since| since.elapsed() < LINGER));
         let mut ready = Vec::new();
         for (arrived, record) in std::mem::take(&mut self.held) {
-            let history = record.pod.as_ref().and_then(|pod| self.pods.get(pod)).map(|pod| &pod.history);
+            let history = record
+                .pod
+                .as_ref()
+                .and_then(|pod| self.pods.get(pod))
+                .map(|pod| &pod.history);
             let record = explained(record, history);
-            if pod_events::may_explain(&record) && record.pod_event.is_none() && arrived.elapsed() < max_wait {
+            if pod_events::may_explain(&record)
+                && record.pod_event.is_none()
+                && arrived.elapsed() < max_wait
+            {
                 self.held.push((arrived, record));
             } else {
                 ready.push(record);
@@ -166,7 +196,10 @@ impl Follower {
             Ok(Event::Delete(pod)) => (pod, true),
             // A pod that was deleted while the watch was down is not in the new list.
             Ok(Event::Init) => {
-                return self.pods.values_mut().for_each(|pod| pod.gone = pod.gone.or(Some(Instant::now())));
+                return self
+                    .pods
+                    .values_mut()
+                    .for_each(|pod| pod.gone = pod.gone.or(Some(Instant::now())));
             }
             Err(error) if !was_failing => {
                 return tracing::warn!("cannot watch the pods, and will keep trying: {error}");
@@ -177,7 +210,10 @@ impl Follower {
         let mut reader = self.reader(&pod);
         let followed = self.pods.entry(pod.name().into()).or_default();
         if followed.uid != pod.text("/metadata/uid") {
-            *followed = Followed { uid: pod.text("/metadata/uid").into(), ..Followed::default() };
+            *followed = Followed {
+                uid: pod.text("/metadata/uid").into(),
+                ..Followed::default()
+            };
         }
         followed.history.update(&pod);
         followed.gone = is_gone.then(Instant::now);

@@ -41,7 +41,10 @@ impl LogReader {
                 // 400 is a container that is waiting to run again, and 404 a pod that has gone.
                 Err(kube::Error::Api(status)) if matches!(status.code, 400 | 404) => {}
                 Err(error) if !std::mem::replace(&mut complained, true) => {
-                    tracing::warn!("cannot read the log of {}, and will keep trying: {error}", self.pod)
+                    tracing::warn!(
+                        "cannot read the log of {}, and will keep trying: {error}",
+                        self.pod
+                    )
                 }
                 Err(_) => {}
                 Ok(()) => complained = false,
@@ -63,20 +66,34 @@ impl LogReader {
         };
         let mut log = std::pin::pin!(self.pods.log_stream(&self.pod, &params).await?);
         let (already_seen, mut line, mut complained) = (self.seen, Vec::new(), false);
-        while (&mut log).take(MAX_LINE).read_until(b'\n', &mut line).await.is_ok_and(|count| count > 0) {
+        while (&mut log)
+            .take(MAX_LINE)
+            .read_until(b'\n', &mut line)
+            .await
+            .is_ok_and(|count| count > 0)
+        {
             let text = String::from_utf8_lossy(&line);
             // A line without its end was cut off, and comes again after reconnecting.
             let stamped = text
                 .strip_suffix('\n')
                 .and_then(|text| text.split_once(' '))
                 .and_then(|(time, rest)| Some((time.parse().ok()?, rest)));
-            if let Some((time, rest)) = stamped.filter(|(time, _): &(Timestamp, _)| *time > already_seen) {
+            if let Some((time, rest)) =
+                stamped.filter(|(time, _): &(Timestamp, _)| *time > already_seen)
+            {
                 self.seen = self.seen.max(time);
                 match serde_json::from_str::<Record>(rest) {
-                    Ok(record) if record.schema == SCHEMA => {
-                        drop(self.records.send(Record { pod: Some(self.pod.clone()), ..record }).await)
-                    }
-                    _ if rest.starts_with("{\"schema\"") && !std::mem::replace(&mut complained, true) => {
+                    Ok(record) if record.schema == SCHEMA => drop(
+                        self.records
+                            .send(Record {
+                                pod: Some(self.pod.clone()),
+                                ..record
+                            })
+                            .await,
+                    ),
+                    _ if rest.starts_with("{\"schema\"")
+                        && !std::mem::replace(&mut complained, true) =>
+                    {
                         tracing::warn!(
                             "{} writes records that this version cannot read; upgrade webhook-tap",
                             self.pod

@@ -31,7 +31,11 @@ impl Otlp {
         let mut attributes =
             "k8s.pod.name=$(WEBHOOK_TAP_POD),k8s.namespace.name=$(POD_NAMESPACE),k8s.node.name=$(NODE_NAME)".to_owned();
         if matches!(workload.kind(), "Deployment" | "StatefulSet" | "DaemonSet") {
-            attributes += &format!(",k8s.{}.name={}", workload.kind().to_ascii_lowercase(), workload.name());
+            attributes += &format!(
+                ",k8s.{}.name={}",
+                workload.kind().to_ascii_lowercase(),
+                workload.name()
+            );
         }
         let mut variables = vec![
             field("WEBHOOK_TAP_POD", "metadata.name"),
@@ -45,10 +49,17 @@ impl Otlp {
             return variables;
         };
         variables.push(variable("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint));
-        variables.extend(self.protocol.iter().map(|protocol| variable("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)));
         variables.extend(
-            self.ca.iter().map(|_| variable("OTEL_EXPORTER_OTLP_CERTIFICATE", &format!("{OTLP_FOLDER}/ca.crt"))),
+            self.protocol
+                .iter()
+                .map(|protocol| variable("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)),
         );
+        variables.extend(self.ca.iter().map(|_| {
+            variable(
+                "OTEL_EXPORTER_OTLP_CERTIFICATE",
+                &format!("{OTLP_FOLDER}/ca.crt"),
+            )
+        }));
         variables.extend(self.headers_secret.iter().map(|secret| {
             let (name, key) = name_and_key(secret, "headers");
             // Optional, so that a missing Secret costs telemetry and not the pod.
@@ -61,8 +72,17 @@ impl Otlp {
     pub fn volume(&self) -> Option<(Value, &'static str)> {
         let source = self.ca.as_deref()?;
         let secret = source.strip_prefix("secret/");
-        let (name, key) = name_and_key(secret.or(source.strip_prefix("configmap/")).unwrap_or(source), "ca.crt");
-        let (field, name_field) = if secret.is_some() { ("secret", "secretName") } else { ("configMap", "name") };
+        let (name, key) = name_and_key(
+            secret
+                .or(source.strip_prefix("configmap/"))
+                .unwrap_or(source),
+            "ca.crt",
+        );
+        let (field, name_field) = if secret.is_some() {
+            ("secret", "secretName")
+        } else {
+            ("configMap", "name")
+        };
         Some((
             json!({"name": "webhook-tap-otlp", field: {name_field: name, "items": [{"key": key, "path": "ca.crt"}]}}),
             OTLP_FOLDER,

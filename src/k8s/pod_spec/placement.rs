@@ -20,7 +20,9 @@ impl Placement {
     fn tolerations(&self) -> Vec<Value> {
         let toleration = |text: &String| {
             let (taint, effect) = text.split_once(':').unwrap_or((text, ""));
-            let (key, value) = taint.split_once('=').unwrap_or((taint.trim_matches('*'), ""));
+            let (key, value) = taint
+                .split_once('=')
+                .unwrap_or((taint.trim_matches('*'), ""));
             json!({"key": key, "operator": if value.is_empty() { "Exists" } else { "Equal" }, "value": value, "effect": effect})
         };
         self.tolerations.iter().map(toleration).collect()
@@ -29,8 +31,7 @@ impl Placement {
     /// A pod of one container, which passes the `restricted` level and stays out of any mesh.
     pub fn pod(&self, mut metadata: Value, args: Vec<String>) -> Value {
         metadata["labels"]["sidecar.istio.io/inject"] = "false".into();
-        metadata["annotations"] =
-            json!({"linkerd.io/inject": "disabled", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"});
+        metadata["annotations"] = json!({"linkerd.io/inject": "disabled", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"});
         let container = json!({
             "name": CONTAINER, "image": self.image, "args": args,
             "resources": self.resources.spec(),

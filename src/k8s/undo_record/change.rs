@@ -30,30 +30,38 @@ pub enum Change {
         session: String,
     },
     /// From Fail to Ignore, in the configuration that has this uid.
-    FailurePolicy {
-        webhook: WebhookId,
-        uid: String,
-    },
+    FailurePolicy { webhook: WebhookId, uid: String },
 }
 
 /// The bundle's blocks and the text between them. Controllers that merge also re-encode, so our
 /// CA is known by its content and not by its bytes.
 fn without_ca(bundle: &[u8], ca: &str) -> Vec<u8> {
-    let bare = |pem: &[u8]| -> Vec<u8> { pem.iter().copied().filter(|byte| !byte.is_ascii_whitespace()).collect() };
+    let bare = |pem: &[u8]| -> Vec<u8> {
+        pem.iter()
+            .copied()
+            .filter(|byte| !byte.is_ascii_whitespace())
+            .collect()
+    };
     let (ours, mut rest) = (bare(ca.as_bytes()), bundle.to_vec());
     for start in memchr::memmem::rfind_iter(bundle, CA_NAME) {
         let ends = (start + ours.len()..=rest.len().min(start + 2 * ours.len())).rev();
-        let length = ends.into_iter().find(|end| bare(&rest[start..*end]) == ours);
-        length.into_iter().for_each(|end| drop(rest.drain(start..end)));
+        let length = ends
+            .into_iter()
+            .find(|end| bare(&rest[start..*end]) == ours);
+        length
+            .into_iter()
+            .for_each(|end| drop(rest.drain(start..end)));
     }
     rest
 }
 
 fn points_at(client_config: &Value, ours: &Value) -> bool {
-    match ours["url"].as_str().and_then(|url| crate::net::target::Target::parse_url(url).ok()) {
-        Some((ours, _)) => {
-            crate::net::target::Target::parse_url(client_config.text("/url")).is_ok_and(|(found, _)| found == ours)
-        }
+    match ours["url"]
+        .as_str()
+        .and_then(|url| crate::net::target::Target::parse_url(url).ok())
+    {
+        Some((ours, _)) => crate::net::target::Target::parse_url(client_config.text("/url"))
+            .is_ok_and(|(found, _)| found == ours),
         None => includes(
             &client_config["service"],
             &json!({"namespace": ours.at("/service/namespace"), "name": ours.at("/service/name")}),
@@ -65,7 +73,9 @@ fn point_at(client_config: &mut Value, destination: &Value) {
     if let Value::Object(members) = client_config {
         members.retain(|key, _| key != "url" && key != "service");
         members.extend(
-            ["url", "service"].into_iter().filter_map(|key| Some((key.to_owned(), destination.get(key)?.clone()))),
+            ["url", "service"]
+                .into_iter()
+                .filter_map(|key| Some((key.to_owned(), destination.get(key)?.clone()))),
         );
     }
 }
@@ -77,7 +87,9 @@ impl Change {
             Self::ClientConfig { webhook, .. } | Self::FailurePolicy { webhook, .. } => {
                 (webhook.kind(), "", &webhook.configuration)
             }
-            Self::Selector { namespace, service, .. } => (kinds::SERVICES, namespace, service),
+            Self::Selector {
+                namespace, service, ..
+            } => (kinds::SERVICES, namespace, service),
         }
     }
 
@@ -96,13 +108,17 @@ impl Change {
     }
 
     fn client_config<'a>(&self, object: &'a mut Value) -> Option<&'a mut Value> {
-        let Self::ClientConfig { webhook, .. } = self else { return None };
+        let Self::ClientConfig { webhook, .. } = self else {
+            return None;
+        };
         webhook.entry(object)?.get_mut("clientConfig")
     }
 
     /// The bundle as others have made it, and whether our CA is in it too.
     pub fn their_bundle(&self, object: &Value) -> Option<(Vec<u8>, bool)> {
-        let Self::ClientConfig { ca, .. } = self else { return None };
+        let Self::ClientConfig { ca, .. } = self else {
+            return None;
+        };
         let bundle = bundle_in(self.client_config(&mut object.clone())?);
         let theirs = without_ca(&bundle, ca);
         Some((theirs.clone(), theirs != bundle))
@@ -110,11 +126,14 @@ impl Change {
 
     /// Appends our CA, which moves no traffic yet.
     pub fn trust(&self, object: &mut Value) {
-        if let (Self::ClientConfig { ca, .. }, Some((mut bundle, false))) = (self, self.their_bundle(object))
+        if let (Self::ClientConfig { ca, .. }, Some((mut bundle, false))) =
+            (self, self.their_bundle(object))
             && let Some(config) = self.client_config(object)
         {
             bundle.extend(bundle.last().filter(|last| **last != b'\n').map(|_| b'\n'));
-            config["caBundle"] = BASE64_STANDARD.encode([&bundle, ca.as_bytes()].concat()).into();
+            config["caBundle"] = BASE64_STANDARD
+                .encode([&bundle, ca.as_bytes()].concat())
+                .into();
         }
     }
 
@@ -123,18 +142,27 @@ impl Change {
         self.trust(object);
         match self {
             Self::ClientConfig { original, ours, .. } => {
-                let unmoved = self
-                    .client_config(object)
-                    .filter(|config| ["url", "service"].iter().all(|key| config[key] == original[key]));
+                let unmoved = self.client_config(object).filter(|config| {
+                    ["url", "service"]
+                        .iter()
+                        .all(|key| config[key] == original[key])
+                });
                 unmoved.map(|config| point_at(config, ours)).is_some()
             }
-            Self::Selector { original, session, .. } => {
-                let unmoved = object.pointer_mut("/spec/selector").filter(|selector| *selector == original);
-                unmoved.map(|selector| *selector = json!({SESSION_LABEL: session})).is_some()
+            Self::Selector {
+                original, session, ..
+            } => {
+                let unmoved = object
+                    .pointer_mut("/spec/selector")
+                    .filter(|selector| *selector == original);
+                unmoved
+                    .map(|selector| *selector = json!({SESSION_LABEL: session}))
+                    .is_some()
             }
-            Self::FailurePolicy { webhook, .. } => {
-                webhook.entry(object).map(|entry| entry["failurePolicy"] = "Ignore".into()).is_some()
-            }
+            Self::FailurePolicy { webhook, .. } => webhook
+                .entry(object)
+                .map(|entry| entry["failurePolicy"] = "Ignore".into())
+                .is_some(),
         }
     }
 
@@ -144,7 +172,11 @@ impl Change {
         match self {
             _ if object.is_null() => Some("deleted it"),
             Self::ClientConfig { ours, .. } => {
-                match (self.client_config(&mut copy).map(|config| points_at(config, ours)), self.their_bundle(object)) {
+                match (
+                    self.client_config(&mut copy)
+                        .map(|config| points_at(config, ours)),
+                    self.their_bundle(object),
+                ) {
                     (Some(true), Some((_, true))) => None,
                     (Some(true), _) => Some(
                         "took our CA out of caBundle, so that the apiserver called the proxy but no longer trusted it",
@@ -153,13 +185,14 @@ impl Change {
                     (None, _) => Some("removed the webhook"),
                 }
             }
-            Self::Selector { session, .. } => {
-                (*object.at("/spec/selector") != json!({SESSION_LABEL: session})).then_some("changed the selector")
-            }
+            Self::Selector { session, .. } => (*object.at("/spec/selector")
+                != json!({SESSION_LABEL: session}))
+            .then_some("changed the selector"),
             Self::FailurePolicy { webhook, uid } => {
                 let key = format!("k:{}", json!({"name": webhook.name}));
                 let claims = |entry: &Value| {
-                    entry["manager"] != MANAGER && entry["fieldsV1"]["f:webhooks"][&key]["f:failurePolicy"].is_object()
+                    entry["manager"] != MANAGER
+                        && entry["fieldsV1"]["f:webhooks"][&key]["f:failurePolicy"].is_object()
                 };
                 match webhook.entry(&mut copy) {
                     None => Some("removed the webhook"),
@@ -181,27 +214,42 @@ impl Change {
         match self {
             Self::ClientConfig { original, ours, .. } => {
                 let bundle = self.their_bundle(object);
-                let Some(config) = self.client_config(object) else { return };
+                let Some(config) = self.client_config(object) else {
+                    return;
+                };
                 if points_at(config, ours) {
                     point_at(config, original);
                 }
                 match (bundle, config.as_object_mut()) {
-                    (Some((rest, true)), Some(config)) if rest.is_empty() => drop(config.shift_remove("caBundle")),
-                    (Some((rest, true)), _) if rest.trim_ascii() == bundle_in(original).trim_ascii() => {
+                    (Some((rest, true)), Some(config)) if rest.is_empty() => {
+                        drop(config.shift_remove("caBundle"))
+                    }
+                    (Some((rest, true)), _)
+                        if rest.trim_ascii() == bundle_in(original).trim_ascii() =>
+                    {
                         config["caBundle"] = original["caBundle"].clone()
                     }
-                    (Some((rest, true)), _) => config["caBundle"] = BASE64_STANDARD.encode(rest).into(),
+                    (Some((rest, true)), _) => {
+                        config["caBundle"] = BASE64_STANDARD.encode(rest).into()
+                    }
                     _ => {}
                 }
             }
-            Self::Selector { original, session, .. } => {
-                let Some(selector) =
-                    object.pointer_mut("/spec/selector").filter(|selector| selector[SESSION_LABEL] == *session)
+            Self::Selector {
+                original, session, ..
+            } => {
+                let Some(selector) = object
+                    .pointer_mut("/spec/selector")
+                    .filter(|selector| selector[SESSION_LABEL] == *session)
                 else {
                     return;
                 };
                 // A merge may have put its owner's keys back beside ours.
-                let theirs = selector.as_object().into_iter().flatten().filter(|(key, _)| *key != SESSION_LABEL);
+                let theirs = selector
+                    .as_object()
+                    .into_iter()
+                    .flatten()
+                    .filter(|(key, _)| *key != SESSION_LABEL);
                 *selector = original
                     .as_object()
                     .into_iter()
@@ -223,16 +271,23 @@ impl Change {
     /// `kubectl` is the command with any flags that pick the cluster.
     pub fn undo_by_hand(&self, kubectl: &str) -> String {
         match self {
-            Self::ClientConfig { webhook, original, .. } => {
-                let mut config =
-                    json!({"url": original["url"], "service": original["service"], "caBundle": original["caBundle"]});
+            Self::ClientConfig {
+                webhook, original, ..
+            } => {
+                let mut config = json!({"url": original["url"], "service": original["service"], "caBundle": original["caBundle"]});
                 if config["service"].is_object() {
                     config["service"]["path"] = original.at("/service/path").clone();
                 }
                 webhook.patch_command(kubectl, json!({"clientConfig": config}))
             }
-            Self::Selector { namespace, service, original, .. } => {
-                let patch = json!([{"op": "replace", "path": "/spec/selector", "value": original}]).to_string();
+            Self::Selector {
+                namespace,
+                service,
+                original,
+                ..
+            } => {
+                let patch = json!([{"op": "replace", "path": "/spec/selector", "value": original}])
+                    .to_string();
                 format!(
                     "{kubectl} patch service {} -n {} --type json -p {}",
                     shell_word(service),
@@ -240,7 +295,9 @@ impl Change {
                     shell_word(&patch)
                 )
             }
-            Self::FailurePolicy { webhook, .. } => webhook.patch_command(kubectl, json!({"failurePolicy": "Fail"})),
+            Self::FailurePolicy { webhook, .. } => {
+                webhook.patch_command(kubectl, json!({"failurePolicy": "Fail"}))
+            }
         }
     }
 }

@@ -59,7 +59,13 @@ pub struct Undo {
 }
 
 impl Undo {
-    pub fn new(kind: Kind, session: String, by: String, webhooks: Vec<WebhookId>, changes: Vec<Change>) -> Self {
+    pub fn new(
+        kind: Kind,
+        session: String,
+        by: String,
+        webhooks: Vec<WebhookId>,
+        changes: Vec<Change>,
+    ) -> Self {
         Self {
             version: VERSION,
             kind,
@@ -75,12 +81,18 @@ impl Undo {
 
     /// The same for the same target, so that of two commands at once only one can create it.
     pub fn record_name(&self) -> String {
-        let target = self.service.clone().unwrap_or_else(|| json!(self.webhooks.first()).to_string());
+        let target = self
+            .service
+            .clone()
+            .unwrap_or_else(|| json!(self.webhooks.first()).to_string());
         let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, target.as_bytes());
         format!(
             "webhook-tap-{}-{}",
             self.kind,
-            digest.as_ref()[..5].iter().map(|byte| format!("{byte:02x}")).collect::<String>()
+            digest.as_ref()[..5]
+                .iter()
+                .map(|byte| format!("{byte:02x}"))
+                .collect::<String>()
         )
     }
 
@@ -92,8 +104,15 @@ impl Undo {
     }
 
     pub fn by_hand(&self, kubectl: &str) -> Vec<String> {
-        let delete = format!("{kubectl} delete validatingwebhookconfiguration {}", self.record_name());
-        self.changes.iter().map(|change| change.undo_by_hand(kubectl)).chain([delete]).collect()
+        let delete = format!(
+            "{kubectl} delete validatingwebhookconfiguration {}",
+            self.record_name()
+        );
+        self.changes
+            .iter()
+            .map(|change| change.undo_by_hand(kubectl))
+            .chain([delete])
+            .collect()
     }
 }
 
@@ -117,8 +136,12 @@ impl Entry {
         Some(match serde_json::from_str::<Undo>(annotation(RECORD)?) {
             Ok(undo) if undo.version == VERSION => Ok(Self {
                 undo,
-                state: annotation(STATE).and_then(|state| state.parse().ok()).unwrap_or(State::Switched),
-                expires: annotation(EXPIRES).and_then(|time| time.parse().ok()).unwrap_or_default(),
+                state: annotation(STATE)
+                    .and_then(|state| state.parse().ok())
+                    .unwrap_or(State::Switched),
+                expires: annotation(EXPIRES)
+                    .and_then(|time| time.parse().ok())
+                    .unwrap_or_default(),
                 object: object.clone(),
             }),
             _ => Err(anyhow::anyhow!(
@@ -129,9 +152,17 @@ impl Entry {
     }
 
     /// `None` once this session's record has gone.
-    pub async fn fetch(cluster: &Cluster, name: &str, session: &str) -> Result<Option<Self>, ApiError> {
+    pub async fn fetch(
+        cluster: &Cluster,
+        name: &str,
+        session: &str,
+    ) -> Result<Option<Self>, ApiError> {
         let object = cluster.get(VALIDATING, "", name).await?;
-        Ok(object.as_ref().and_then(Self::read).and_then(Result::ok).filter(|entry| entry.undo.session == session))
+        Ok(object
+            .as_ref()
+            .and_then(Self::read)
+            .and_then(Result::ok)
+            .filter(|entry| entry.undo.session == session))
     }
 
     pub fn annotation(&self, key: &str) -> &str {
@@ -145,7 +176,9 @@ impl Entry {
     /// The uid keeps the write off a later record of the same name.
     pub async fn annotate(&self, cluster: &Cluster, annotations: Value) -> Result<Value, ApiError> {
         let patch = json!({"metadata": {"uid": self.object.at("/metadata/uid"), "annotations": annotations}});
-        cluster.patch(VALIDATING, "", self.object.name(), &patch).await
+        cluster
+            .patch(VALIDATING, "", self.object.name(), &patch)
+            .await
     }
 
     pub fn owner_reference(&self) -> Value {
@@ -155,17 +188,34 @@ impl Entry {
 
 /// Every record, or why it cannot be read.
 pub async fn entries(cluster: &Cluster) -> Result<Vec<Result<Entry>>> {
-    Ok(cluster.list(VALIDATING, "", LABEL).await?.iter().filter_map(Entry::read).collect())
+    Ok(cluster
+        .list(VALIDATING, "", LABEL)
+        .await?
+        .iter()
+        .filter_map(Entry::read)
+        .collect())
 }
 
 /// Two changes of one kind to one webhook would each take the other's for the original.
-pub fn refuse_overlap(others: &[Entry], kind: Kind, webhooks: &[WebhookId], service: Option<&str>) -> Result<()> {
+pub fn refuse_overlap(
+    others: &[Entry],
+    kind: Kind,
+    webhooks: &[WebhookId],
+    service: Option<&str>,
+) -> Result<()> {
     for other in others.iter().filter(|other| other.undo.kind == kind) {
         let shares_service = service.is_some() && other.undo.service.as_deref() == service;
-        if let Some(WebhookId { name, .. }) =
-            other.undo.webhooks.iter().find(|webhook| shares_service || webhooks.contains(webhook))
+        if let Some(WebhookId { name, .. }) = other
+            .undo
+            .webhooks
+            .iter()
+            .find(|webhook| shares_service || webhooks.contains(webhook))
         {
-            let through = if shares_service { " on the same Service" } else { "" };
+            let through = if shares_service {
+                " on the same Service"
+            } else {
+                ""
+            };
             bail!(
                 "{} already has a {kind} of {name}{through} active, until {:.0}; wait, or end it with `webhook-tap detach {name}`",
                 other.undo.by,

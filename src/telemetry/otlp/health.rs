@@ -23,7 +23,11 @@ struct State {
 
 impl Health {
     /// Runs one export, and returns its answer if it got through.
-    pub async fn attempt<T>(&self, settings: &Settings, export: impl Future<Output = Result<T, String>>) -> Option<T> {
+    pub async fn attempt<T>(
+        &self,
+        settings: &Settings,
+        export: impl Future<Output = Result<T, String>>,
+    ) -> Option<T> {
         let result = match tokio::time::timeout(settings.timeout, export).await {
             Ok(result) => result.map_err(|why| lock(&settings.last_error).take().unwrap_or(why)),
             Err(_) => Err(format!("no answer in {}", show_duration(settings.timeout))),
@@ -31,12 +35,17 @@ impl Health {
         let problem = result.as_ref().err();
         let (signal, url) = (settings.signal.name(), &settings.url);
         let mut state = lock(&self.0);
-        let was_failing = std::mem::replace(&mut state.failing[settings.signal as usize], problem.is_some());
+        let was_failing = std::mem::replace(
+            &mut state.failing[settings.signal as usize],
+            problem.is_some(),
+        );
         match problem {
-            Some(why) if !was_failing && !std::mem::replace(&mut state.said, true) => tracing::warn!(
-                "cannot export {signal} to the OTLP collector at {url}: {}; calls are not affected, and losses are counted",
-                capped(why, 300),
-            ),
+            Some(why) if !was_failing && !std::mem::replace(&mut state.said, true) => {
+                tracing::warn!(
+                    "cannot export {signal} to the OTLP collector at {url}: {}; calls are not affected, and losses are counted",
+                    capped(why, 300),
+                )
+            }
             Some(_) => {}
             None => {
                 if std::mem::take(&mut state.said) && was_failing {
@@ -49,9 +58,14 @@ impl Health {
 
     /// How many spans the collector refused of a batch that it took.
     pub fn rejected(&self, partial: Option<ExportTracePartialSuccess>) -> u64 {
-        let Some(partial) = partial.filter(|partial| partial.rejected_spans > 0) else { return 0 };
+        let Some(partial) = partial.filter(|partial| partial.rejected_spans > 0) else {
+            return 0;
+        };
         if !std::mem::replace(&mut lock(&self.0).has_rejected, true) {
-            tracing::warn!("the OTLP collector rejects some spans: {}", capped(&partial.error_message, 300));
+            tracing::warn!(
+                "the OTLP collector rejects some spans: {}",
+                capped(&partial.error_message, 300)
+            );
         }
         partial.rejected_spans.unsigned_abs()
     }

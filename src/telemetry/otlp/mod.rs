@@ -13,7 +13,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use futures_util::TryFutureExt;
 use opentelemetry::KeyValue;
-use opentelemetry_otlp::{MetricExporter, Protocol, WithExportConfig, WithHttpConfig, WithTonicConfig};
+use opentelemetry_otlp::{
+    MetricExporter, Protocol, WithExportConfig, WithHttpConfig, WithTonicConfig,
+};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::metrics::Temporality;
@@ -39,10 +41,17 @@ pub struct Exporters {
 fn metric_exporter(settings: &Settings) -> Result<MetricExporter> {
     let builder = MetricExporter::builder();
     match Transport::to(settings)? {
-        Transport::Grpc(channel) => builder.with_tonic().with_protocol(Protocol::Grpc).with_channel(channel).build(),
+        Transport::Grpc(channel) => builder
+            .with_tonic()
+            .with_protocol(Protocol::Grpc)
+            .with_channel(channel)
+            .build(),
         Transport::Http(client) => {
             let builder = builder.with_http().with_protocol(Protocol::HttpBinary);
-            builder.with_endpoint(settings.url.to_string()).with_http_client(*client).build()
+            builder
+                .with_endpoint(settings.url.to_string())
+                .with_http_client(*client)
+                .build()
         }
     }
     .context("cannot set up OTLP export; check the OTEL_EXPORTER_OTLP_* variables")
@@ -50,23 +59,42 @@ fn metric_exporter(settings: &Settings) -> Result<MetricExporter> {
 
 impl Exporters {
     pub fn from_env(losses: &Losses) -> Result<Self> {
-        let (traces, metrics) = (Settings::from_env(Signal::Traces)?, Settings::from_env(Signal::Metrics)?);
-        let mut exporters = Self { resource: resource(), spans: None, metrics: None };
+        let (traces, metrics) = (
+            Settings::from_env(Signal::Traces)?,
+            Settings::from_env(Signal::Metrics)?,
+        );
+        let mut exporters = Self {
+            resource: resource(),
+            spans: None,
+            metrics: None,
+        };
         if traces.is_none() && metrics.is_none() {
             return Ok(exporters);
         }
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
         let handle = runtime.handle().clone();
         let _context = handle.enter();
         let health = Arc::<Health>::default();
         if let Some(settings) = traces {
             let exporter = TraceExporter::new(settings, &exporters.resource)?;
-            exporters.spans = Some(SpanQueue::start(exporter, health.clone(), losses.spans.clone())?);
+            exporters.spans = Some(SpanQueue::start(
+                exporter,
+                health.clone(),
+                losses.spans.clone(),
+            )?);
         }
         if let Some(settings) = metrics {
             let exporter = metric_exporter(&settings)?;
             let lost = losses.metric_exports.clone();
-            exporters.metrics = Some(MetricPusher { exporter, settings, runtime: handle.clone(), health, lost });
+            exporters.metrics = Some(MetricPusher {
+                exporter,
+                settings,
+                runtime: handle.clone(),
+                health,
+                lost,
+            });
         }
         std::thread::Builder::new()
             .name("otlp".into())
@@ -83,13 +111,19 @@ impl Exporters {
 }
 
 fn resource() -> Resource {
-    let builder = Resource::builder().with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")));
+    let builder = Resource::builder()
+        .with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")));
     let attributes = variable("OTEL_RESOURCE_ATTRIBUTES").unwrap_or_default();
-    let is_named =
-        attributes.split(',').any(|pair| pair.split('=').next().is_some_and(|key| key.trim() == "service.name"));
+    let is_named = attributes.split(',').any(|pair| {
+        pair.split('=')
+            .next()
+            .is_some_and(|key| key.trim() == "service.name")
+    });
     match variable("OTEL_SERVICE_NAME") {
         None if is_named => builder.build(),
-        name => builder.with_service_name(name.unwrap_or("webhook-tap".into())).build(),
+        name => builder
+            .with_service_name(name.unwrap_or("webhook-tap".into()))
+            .build(),
     }
 }
 
@@ -104,8 +138,15 @@ pub struct MetricPusher {
 
 impl PushMetricExporter for MetricPusher {
     async fn export(&self, metrics: &ResourceMetrics) -> OTelSdkResult {
-        let export = self.exporter.export(metrics).map_err(|error| error.to_string());
-        if self.runtime.block_on(self.health.attempt(&self.settings, export)).is_none() {
+        let export = self
+            .exporter
+            .export(metrics)
+            .map_err(|error| error.to_string());
+        if self
+            .runtime
+            .block_on(self.health.attempt(&self.settings, export))
+            .is_none()
+        {
             self.lost.fetch_add(1, Relaxed);
         }
         Ok(())

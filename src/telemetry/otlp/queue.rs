@@ -64,10 +64,16 @@ impl State {
 
 impl SpanQueue {
     /// Must be called within the exporter's runtime.
-    pub(super) fn start(exporter: TraceExporter, health: Arc<Health>, lost: Arc<AtomicU64>) -> Result<Self> {
+    pub(super) fn start(
+        exporter: TraceExporter,
+        health: Arc<Health>,
+        lost: Arc<AtomicU64>,
+    ) -> Result<Self> {
         let delay = Duration::from_millis(number("OTEL_BSP_SCHEDULE_DELAY")?.unwrap_or(1000));
         let capacity = number("OTEL_BSP_MAX_QUEUE_SIZE")?.unwrap_or(16_384);
-        let batch_size = number("OTEL_BSP_MAX_EXPORT_BATCH_SIZE")?.unwrap_or(2048).min(capacity);
+        let batch_size = number("OTEL_BSP_MAX_EXPORT_BATCH_SIZE")?
+            .unwrap_or(2048)
+            .min(capacity);
         let shared = Arc::new(Shared {
             state: Mutex::default(),
             wake: Notify::new(),
@@ -79,11 +85,18 @@ impl SpanQueue {
         let queue = Self(shared.clone());
         tokio::spawn(async move {
             loop {
-                let mut is_due = tokio::time::timeout(delay, shared.wake.notified()).await.is_err();
-                while let Some(Batch { bytes, spans }) = shared.next_batch(std::mem::take(&mut is_due)) {
+                let mut is_due = tokio::time::timeout(delay, shared.wake.notified())
+                    .await
+                    .is_err();
+                while let Some(Batch { bytes, spans }) =
+                    shared.next_batch(std::mem::take(&mut is_due))
+                {
                     let mut rest = Duration::ZERO;
-                    let response = health.attempt(&exporter.settings, exporter.export(bytes, &mut rest)).await;
-                    let rejected = response.map(|response| health.rejected(response.partial_success));
+                    let response = health
+                        .attempt(&exporter.settings, exporter.export(bytes, &mut rest))
+                        .await;
+                    let rejected =
+                        response.map(|response| health.rejected(response.partial_success));
                     shared.settle(rejected.map_or(spans, |rejected| rejected.min(spans)));
                     shared.rest_for(rest).await;
                 }
@@ -102,7 +115,9 @@ impl SpanQueue {
         let before = state.open.bytes.len();
         // Half a span would spoil its whole batch.
         let written = catch_unwind(AssertUnwindSafe(|| write(&mut state.open.bytes)));
-        let fits = |spans: &u64| state.queued_spans + spans <= self.0.capacity && state.queued_bytes < MAX_QUEUED_BYTES;
+        let fits = |spans: &u64| {
+            state.queued_spans + spans <= self.0.capacity && state.queued_bytes < MAX_QUEUED_BYTES
+        };
         let Some(spans) = written.as_ref().ok().copied().filter(fits) else {
             state.open.bytes.truncate(before);
             self.0.lost.fetch_add(written.unwrap_or(1), Relaxed);
@@ -122,10 +137,13 @@ impl SpanQueue {
         state.finishing = true;
         self.0.wake.notify_one();
         let timeout = deadline.saturating_duration_since(Instant::now());
-        let waited =
-            self.0.drained.wait_timeout_while(state, timeout, |state| state.queued_spans + state.exporting > 0);
+        let waited = self.0.drained.wait_timeout_while(state, timeout, |state| {
+            state.queued_spans + state.exporting > 0
+        });
         let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        self.0.lost.fetch_add(state.queued_spans + state.exporting, Relaxed);
+        self.0
+            .lost
+            .fetch_add(state.queued_spans + state.exporting, Relaxed);
     }
 }
 

@@ -46,14 +46,27 @@ impl TraceExporter {
         let (name, version) = ("webhook-tap".into(), env!("CARGO_PKG_VERSION").into());
         Ok(Self {
             transport: Transport::to(&settings)?,
-            resource: Resource { attributes, ..Resource::default() }.encode_to_vec(),
-            scope: InstrumentationScope { name, version, ..InstrumentationScope::default() }.encode_to_vec(),
+            resource: Resource {
+                attributes,
+                ..Resource::default()
+            }
+            .encode_to_vec(),
+            scope: InstrumentationScope {
+                name,
+                version,
+                ..InstrumentationScope::default()
+            }
+            .encode_to_vec(),
             settings,
         })
     }
 
     /// On giving up, `rest` is the pause that the collector last asked for.
-    pub async fn export(&self, spans: Vec<u8>, rest: &mut Duration) -> Result<ExportTraceServiceResponse, String> {
+    pub async fn export(
+        &self,
+        spans: Vec<u8>,
+        rest: &mut Duration,
+    ) -> Result<ExportTraceServiceResponse, String> {
         let (start, request) = (Instant::now(), self.request_with(spans));
         let mut attempt = 0;
         loop {
@@ -68,7 +81,9 @@ impl TraceExporter {
             let backoff = FIRST_PAUSE.mul_f64(f64::from(1 << attempt) + fastrand::f64());
             let time_left = self.settings.timeout.saturating_sub(start.elapsed());
             match retry_after.map(|asked| asked.max(backoff)) {
-                Some(pause) if attempt < RETRIES && pause < time_left => tokio::time::sleep(pause).await,
+                Some(pause) if attempt < RETRIES && pause < time_left => {
+                    tokio::time::sleep(pause).await
+                }
                 _ => {
                     *rest = retry_after.unwrap_or_default().min(LONGEST_REST);
                     return Err(why);
@@ -79,7 +94,8 @@ impl TraceExporter {
     }
 
     fn request_with(&self, spans: Vec<u8>) -> Bytes {
-        let mut request = Vec::with_capacity(self.resource.len() + self.scope.len() + spans.len() + 32);
+        let mut request =
+            Vec::with_capacity(self.resource.len() + self.scope.len() + spans.len() + 32);
         request.message(1, |resource_spans| {
             resource_spans.bytes(1, &self.resource);
             resource_spans.message(2, |scope_spans| {
@@ -90,15 +106,33 @@ impl TraceExporter {
         request.into()
     }
 
-    async fn post(&self, client: &Http, body: Bytes) -> Result<ExportTraceServiceResponse, Refusal> {
-        let mut request = Request::new(if self.settings.gzip { gzip(&body) } else { body });
-        (*request.method_mut(), *request.uri_mut()) = (http::Method::POST, self.settings.url.clone());
+    async fn post(
+        &self,
+        client: &Http,
+        body: Bytes,
+    ) -> Result<ExportTraceServiceResponse, Refusal> {
+        let mut request = Request::new(if self.settings.gzip {
+            gzip(&body)
+        } else {
+            body
+        });
+        (*request.method_mut(), *request.uri_mut()) =
+            (http::Method::POST, self.settings.url.clone());
         let headers = request.headers_mut();
-        headers.insert(header::USER_AGENT, const { header::HeaderValue::from_static(super::USER_AGENT) });
+        headers.insert(
+            header::USER_AGENT,
+            const { header::HeaderValue::from_static(super::USER_AGENT) },
+        );
         headers.extend(self.settings.headers.clone());
-        headers.insert(header::CONTENT_TYPE, header::HeaderValue::from_static("application/x-protobuf"));
+        headers.insert(
+            header::CONTENT_TYPE,
+            header::HeaderValue::from_static("application/x-protobuf"),
+        );
         if self.settings.gzip {
-            headers.insert(header::CONTENT_ENCODING, header::HeaderValue::from_static("gzip"));
+            headers.insert(
+                header::CONTENT_ENCODING,
+                header::HeaderValue::from_static("gzip"),
+            );
         }
         let unreachable = |error: opentelemetry_http::HttpError| Refusal {
             why: error.to_string(),
@@ -108,8 +142,11 @@ impl TraceExporter {
         if response.status().is_success() {
             return Ok(Message::decode(response.into_body()).unwrap_or_default());
         }
-        let asked =
-            response.headers().get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()).and_then(pause_in);
+        let asked = response
+            .headers()
+            .get(header::RETRY_AFTER)
+            .and_then(|value| value.to_str().ok())
+            .and_then(pause_in);
         let is_passing = matches!(response.status().as_u16(), 429 | 502..=504);
         Err(Refusal {
             why: format!("it answered HTTP {}", response.status()),
@@ -117,19 +154,34 @@ impl TraceExporter {
         })
     }
 
-    async fn call(&self, channel: &Channel, body: Bytes) -> Result<ExportTraceServiceResponse, Refusal> {
-        let mut client = tonic::client::Grpc::new(channel.clone()).accept_compressed(CompressionEncoding::Gzip);
+    async fn call(
+        &self,
+        channel: &Channel,
+        body: Bytes,
+    ) -> Result<ExportTraceServiceResponse, Refusal> {
+        let mut client =
+            tonic::client::Grpc::new(channel.clone()).accept_compressed(CompressionEncoding::Gzip);
         if self.settings.gzip {
             client = client.send_compressed(CompressionEncoding::Gzip);
         }
         let metadata = MetadataMap::from_headers(self.settings.headers.clone());
         let request = tonic::Request::from_parts(metadata, http::Extensions::new(), body);
         let answer = match client.ready().await {
-            Ok(()) => client.unary(request, http::uri::PathAndQuery::from_static(METHOD), Encoded).await,
+            Ok(()) => {
+                client
+                    .unary(
+                        request,
+                        http::uri::PathAndQuery::from_static(METHOD),
+                        Encoded,
+                    )
+                    .await
+            }
             Err(error) => Err(Status::unavailable(error.to_string())),
         };
         answer.map(tonic::Response::into_inner).map_err(|status| {
-            let asked = status.get_details_retry_info().and_then(|info| info.retry_delay);
+            let asked = status
+                .get_details_retry_info()
+                .and_then(|info| info.retry_delay);
             let retry_after = match status.code() {
                 Code::ResourceExhausted => asked,
                 Code::Cancelled
@@ -140,7 +192,10 @@ impl TraceExporter {
                 | Code::DataLoss => Some(asked.unwrap_or_default()),
                 _ => None,
             };
-            Refusal { why: format!("gRPC status {:?}: {}", status.code(), status.message()), retry_after }
+            Refusal {
+                why: format!("gRPC status {:?}: {}", status.code(), status.message()),
+                retry_after,
+            }
         })
     }
 }
@@ -148,15 +203,25 @@ impl TraceExporter {
 fn gzip(bytes: &[u8]) -> Bytes {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
     // Writing to memory cannot fail.
-    encoder.write_all(bytes).and_then(|()| encoder.finish()).unwrap_or_default().into()
+    encoder
+        .write_all(bytes)
+        .and_then(|()| encoder.finish())
+        .unwrap_or_default()
+        .into()
 }
 
 /// `Retry-After` holds seconds or a date.
 fn pause_in(retry_after: &str) -> Option<Duration> {
-    retry_after.parse().map(Duration::from_secs).ok().or_else(|| {
-        let time = jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(retry_after).ok()?;
-        time.duration_since(jiff::Timestamp::now()).try_into().ok()
-    })
+    retry_after
+        .parse()
+        .map(Duration::from_secs)
+        .ok()
+        .or_else(|| {
+            let time = jiff::fmt::rfc2822::DateTimeParser::new()
+                .parse_timestamp(retry_after)
+                .ok()?;
+            time.duration_since(jiff::Timestamp::now()).try_into().ok()
+        })
 }
 
 /// Hands tonic a request as it is.
@@ -193,6 +258,8 @@ impl Decoder for Encoded {
     type Error = Status;
 
     fn decode(&mut self, bytes: &mut DecodeBuf<'_>) -> Result<Option<Self::Item>, Status> {
-        Message::decode(bytes).map(Some).map_err(|error| Status::internal(error.to_string()))
+        Message::decode(bytes)
+            .map(Some)
+            .map_err(|error| Status::internal(error.to_string()))
     }
 }

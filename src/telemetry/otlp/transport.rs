@@ -41,7 +41,11 @@ impl Transport {
                 .with_root_certificates(rustls::RootCertStore::empty())
                 .with_no_client_auth(),
         };
-        config.alpn_protocols = vec![if settings.grpc { b"h2".to_vec() } else { b"http/1.1".to_vec() }];
+        config.alpn_protocols = vec![if settings.grpc {
+            b"h2".to_vec()
+        } else {
+            b"http/1.1".to_vec()
+        }];
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
@@ -49,19 +53,35 @@ impl Transport {
         let connector = HttpsConnector::from((tcp, config));
         let last_error = settings.last_error.clone();
         if !settings.grpc {
-            let client = Client::builder(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(connector);
+            let client = Client::builder(TokioExecutor::new())
+                .pool_timer(TokioTimer::new())
+                .build(connector);
             return Ok(Self::Http(Box::new(Http { client, last_error })));
         }
         // tonic is told `http`, so that it leaves TLS to the connector.
         let url = settings.url.clone();
-        let plain = Uri::try_from(format!("http://{}", url.authority().map_or("", |found| found.as_str())))?;
-        let endpoint = Endpoint::from(plain).origin(url.clone()).connect_timeout(settings.timeout);
+        let plain = Uri::try_from(format!(
+            "http://{}",
+            url.authority().map_or("", |found| found.as_str())
+        ))?;
+        let endpoint = Endpoint::from(plain)
+            .origin(url.clone())
+            .connect_timeout(settings.timeout);
         // Without pings, a collector that vanished would hold its connection for good.
-        let endpoint = endpoint.http2_keep_alive_interval(settings.timeout * 30).keep_alive_timeout(settings.timeout);
-        Ok(Self::Grpc(endpoint.connect_with_connector_lazy(tower::service_fn(move |_: Uri| {
-            let (connecting, last_error) = (connector.clone().oneshot(url.clone()), last_error.clone());
-            async move { connecting.await.inspect_err(|error| *lock(&last_error) = Some(root_cause(error.as_ref()))) }
-        }))))
+        let endpoint = endpoint
+            .http2_keep_alive_interval(settings.timeout * 30)
+            .keep_alive_timeout(settings.timeout);
+        Ok(Self::Grpc(endpoint.connect_with_connector_lazy(
+            tower::service_fn(move |_: Uri| {
+                let (connecting, last_error) =
+                    (connector.clone().oneshot(url.clone()), last_error.clone());
+                async move {
+                    connecting
+                        .await
+                        .inspect_err(|error| *lock(&last_error) = Some(root_cause(error.as_ref())))
+                }
+            }),
+        )))
     }
 }
 
@@ -71,6 +91,9 @@ impl HttpClient for Http {
         let response = self.client.request(request.map(Full::new)).await;
         *lock(&self.last_error) = response.as_ref().err().map(|error| root_cause(error));
         let (head, body) = response?.into_parts();
-        Ok(Response::from_parts(head, Limited::new(body, MAX_RESPONSE).collect().await?.to_bytes()))
+        Ok(Response::from_parts(
+            head,
+            Limited::new(body, MAX_RESPONSE).collect().await?.to_bytes(),
+        ))
     }
 }

@@ -9,16 +9,28 @@ pub fn all() -> Vec<Behaviour> {
     let (body, response) = (Behaviour::body, Behaviour::response);
     let body = |id, word, text: &str| body(id, word, text.to_owned());
     let typed = |id, word, members: &str| {
-        body(id, word, &format!(r#"{{{members}"response":{{"uid":"$UID","allowed":true}}}}"#))
+        body(
+            id,
+            word,
+            &format!(r#"{{{members}"response":{{"uid":"$UID","allowed":true}}}}"#),
+        )
     };
     let yaml = |id, word, allowed| {
         body(
             id,
             word,
-            &format!("apiVersion: admission.k8s.io/v1\nkind: AdmissionReview\nresponse:\n  uid: '$UID'\n  {allowed}\n"),
+            &format!(
+                "apiVersion: admission.k8s.io/v1\nkind: AdmissionReview\nresponse:\n  uid: '$UID'\n  {allowed}\n"
+            ),
         )
     };
-    let nested = |depth| format!(r#""allowed":true,"x":{}{}"#, "[".repeat(depth), "]".repeat(depth));
+    let nested = |depth| {
+        format!(
+            r#""allowed":true,"x":{}{}"#,
+            "[".repeat(depth),
+            "]".repeat(depth)
+        )
+    };
     vec![
         body("empty", UNDECODABLE, ""),
         body("text", UNDECODABLE, "ok").showing(&[r#""message":"ok""#]),

@@ -26,7 +26,11 @@ pub struct Running {
 
 impl Running {
     fn new(port: u16, alive: impl Any + Send + Sync) -> Self {
-        Self { port, bundle: CA.chain.clone(), _alive: Box::new(alive) }
+        Self {
+            port,
+            bundle: CA.chain.clone(),
+            _alive: Box::new(alive),
+        }
     }
 
     fn of(webhook: Webhook) -> Self {
@@ -53,7 +57,11 @@ pub struct Behaviour {
 }
 
 impl Behaviour {
-    fn new(id: &str, word: &'static str, start: impl Fn() -> Running + Send + Sync + 'static) -> Self {
+    fn new(
+        id: &str,
+        word: &'static str,
+        start: impl Fn() -> Running + Send + Sync + 'static,
+    ) -> Self {
         let timeout_seconds = if word.ends_with("timeout") { 3 } else { 30 };
         let (id, start) = (id.to_owned(), Arc::new(start));
         Self {
@@ -75,13 +83,17 @@ impl Behaviour {
         word: &'static str,
         script: impl Fn(&Message) -> Vec<Act> + Clone + Send + Sync + 'static,
     ) -> Self {
-        Self::new(id, word, move || Running::of(Webhook::start(script.clone())))
+        Self::new(id, word, move || {
+            Running::of(Webhook::start(script.clone()))
+        })
     }
 
     /// Answers with this head and body. See `fill` for the body's placeholders.
     fn answering(id: &str, word: &'static str, head: &str, body: impl Into<Vec<u8>>) -> Self {
         let (head, body) = (head.to_owned(), body.into());
-        Self::acting(id, word, move |request| vec![Act::Send(with_length(&head, &fill(&body, request)))])
+        Self::acting(id, word, move |request| {
+            vec![Act::Send(with_length(&head, &fill(&body, request)))]
+        })
     }
 
     fn body(id: &str, word: &'static str, body: impl Into<Vec<u8>>) -> Self {
@@ -90,7 +102,11 @@ impl Behaviour {
 
     /// A well-formed review whose response has the right uid and these members.
     fn response(id: &str, word: &'static str, members: &str) -> Self {
-        Self::body(id, word, format!(r#"{{$TYPE,"response":{{"uid":"$UID",{members}}}}}"#))
+        Self::body(
+            id,
+            word,
+            format!(r#"{{$TYPE,"response":{{"uid":"$UID",{members}}}}}"#),
+        )
     }
 
     fn showing(self, evidence: &'static [&'static str]) -> Self {
@@ -98,7 +114,10 @@ impl Behaviour {
     }
 
     fn mutating(self) -> Self {
-        Self { mutating: true, ..self }
+        Self {
+            mutating: true,
+            ..self
+        }
     }
 
     fn beta(self) -> Self {
@@ -110,12 +129,17 @@ impl Behaviour {
     }
 
     pub fn kind(&self) -> &'static str {
-        if self.mutating { "mutating" } else { "validating" }
+        if self.mutating {
+            "mutating"
+        } else {
+            "validating"
+        }
     }
 
     /// A proxy that knows `/fail` and `/ignore` by those policies.
     pub fn proxy(&self, webhook: &Running) -> Proxy {
-        let mut builder = Builder::bare(&format!("https://127.0.0.1:{}", webhook.port)).serving(&SERVING);
+        let mut builder =
+            Builder::bare(&format!("https://127.0.0.1:{}", webhook.port)).serving(&SERVING);
         builder = match webhook.bundle.as_str() {
             "" => builder.args(&["--upstream-server-name", SERVICE]),
             bundle => builder.trusting(bundle),
@@ -123,7 +147,11 @@ impl Behaviour {
         for policy in ["fail", "ignore"] {
             builder = builder.args(&[
                 "--webhook",
-                &format!("name={},path=/{policy},type={},failure-policy={policy}", self.id, self.kind()),
+                &format!(
+                    "name={},path=/{policy},type={},failure-policy={policy}",
+                    self.id,
+                    self.kind()
+                ),
             ]);
         }
         builder.start()
@@ -131,12 +159,15 @@ impl Behaviour {
 
     pub fn check_record(&self, record: &serde_json::Value) -> Result<(), String> {
         let text = record.to_string();
-        let is_right =
-            crate::support::proxy::word(record) == self.word && self.evidence.iter().all(|part| text.contains(part));
+        let is_right = crate::support::proxy::word(record) == self.word
+            && self.evidence.iter().all(|part| text.contains(part));
         if is_right {
             Ok(())
         } else {
-            Err(format!("{}: wanted {} with {:?}, got {text}", self.id, self.word, self.evidence))
+            Err(format!(
+                "{}: wanted {} with {:?}, got {text}",
+                self.id, self.word, self.evidence
+            ))
         }
     }
 }
@@ -147,12 +178,30 @@ pub const ALLOW: &str = r#"{$TYPE,"response":{"uid":"$UID","allowed":true}}"#;
 fn fill(template: &[u8], request: &Message) -> Vec<u8> {
     let review = request.json();
     let text = String::from_utf8_lossy(template)
-        .replace("$UID", review["request"]["uid"].as_str().unwrap_or_default())
-        .replace("$TYPE", &format!(r#""apiVersion":{},"kind":{}"#, review["apiVersion"], review["kind"]));
-    text.split("$FF").map(str::as_bytes).collect::<Vec<_>>().join(&0xff)
+        .replace(
+            "$UID",
+            review["request"]["uid"].as_str().unwrap_or_default(),
+        )
+        .replace(
+            "$TYPE",
+            &format!(
+                r#""apiVersion":{},"kind":{}"#,
+                review["apiVersion"], review["kind"]
+            ),
+        );
+    text.split("$FF")
+        .map(str::as_bytes)
+        .collect::<Vec<_>>()
+        .join(&0xff)
 }
 
 /// All but those that need OpenSSL.
 pub fn all() -> Vec<Behaviour> {
-    [transport::all(), certificates::all(), answers::all(), patches::all()].concat()
+    [
+        transport::all(),
+        certificates::all(),
+        answers::all(),
+        patches::all(),
+    ]
+    .concat()
 }

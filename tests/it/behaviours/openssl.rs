@@ -15,17 +15,30 @@ const RSA_1024: &str = "-newkey rsa:1024";
 const NAME: &str = "-addext subjectAltName=DNS:wh.default.svc";
 
 /// `script` makes `ca.crt`, `tls.crt` and `tls.key`; `options` go to the server.
-fn served(id: &str, word: &'static str, script: String, options: &'static [&'static str]) -> Behaviour {
+fn served(
+    id: &str,
+    word: &'static str,
+    script: String,
+    options: &'static [&'static str],
+) -> Behaviour {
     Behaviour::new(id, word, move || {
         let folder = TempDir::new().unwrap();
-        run(Command::new("sh").args(["-ec", &script]).current_dir(folder.path()));
+        run(Command::new("sh")
+            .args(["-ec", &script])
+            .current_dir(folder.path()));
         let mut server = Command::new("python3");
         let server = Process::start(
-            server.arg(in_repository("tests/backends/openssl_webhook.py")).args(options).current_dir(folder.path()),
+            server
+                .arg(in_repository("tests/backends/openssl_webhook.py"))
+                .args(options)
+                .current_dir(folder.path()),
         );
         let port = server.stdout.wait_for("port ").parse().unwrap();
         let bundle = std::fs::read_to_string(folder.path().join("ca.crt")).unwrap();
-        Running { bundle, ..Running::new(port, (server, folder)) }
+        Running {
+            bundle,
+            ..Running::new(port, (server, folder))
+        }
     })
 }
 
@@ -42,14 +55,21 @@ fn issued(root: &str, leaf: &str) -> String {
 pub fn all() -> Vec<Behaviour> {
     let keys = |id, word, ca, leaf: &str| served(id, word, issued(&root(ca), leaf), &[]);
     let settings = |id, word, options| served(id, word, issued(&root(P256), RSA), options);
-    let beyond_us = |behaviour: Behaviour| Behaviour { beyond_us: true, ..behaviour.showing(&["limit is ours"]) };
+    let beyond_us = |behaviour: Behaviour| Behaviour {
+        beyond_us: true,
+        ..behaviour.showing(&["limit is ours"])
+    };
     let request = |name, file| {
         format!(
             "openssl req -new -nodes {P256} -subj /CN={name} -keyout {file}.key -out csr; openssl x509 -req -in csr -out {file}.crt"
         )
     };
     // From OpenSSL 3.2 on, version 1 must be asked for.
-    let v1_root = format!("{} -x509v1 -config /dev/null || {{ {} -key ca.key; }}", root(P256), request("ca", "ca"));
+    let v1_root = format!(
+        "{} -x509v1 -config /dev/null || {{ {} -key ca.key; }}",
+        root(P256),
+        request("ca", "ca")
+    );
     let pss = "-sigopt rsa_padding_mode:pss -sigopt rsa_pss_saltlen";
     vec![
         served(
@@ -63,27 +83,71 @@ pub fn all() -> Vec<Behaviour> {
         served(
             "v1-leaf",
             "cert_name_mismatch",
-            format!("{}; {} -CA ca.crt -CAkey ca.key", root(P256), request("wh.default.svc", "tls")),
+            format!(
+                "{}; {} -CA ca.crt -CAkey ca.key",
+                root(P256),
+                request("wh.default.svc", "tls")
+            ),
             &[],
         ),
-        served("v1-root", "allowed", issued(&v1_root, &format!("{P256} -config /dev/null")), &[]),
+        served(
+            "v1-root",
+            "allowed",
+            issued(&v1_root, &format!("{P256} -config /dev/null")),
+            &[],
+        ),
         keys("sha1", "cert_invalid", RSA, &format!("{P256} -sha1")).showing(&["SHA-1"]),
         keys("sha224", "cert_invalid", RSA, &format!("{P256} -sha224")),
         keys("p256-sha512", "allowed", P256, &format!("{P256} -sha512")),
         keys("p521-sha256", "allowed", P521, P256),
         keys("rsa-pss", "allowed", RSA, &format!("{P256} {pss}:digest")),
-        keys("rsa-pss-long-salt", "cert_unknown_authority", RSA, &format!("{P256} {pss}:max")),
-        keys("negative-serial", "cert_invalid", P256, &format!("{P256} -set_serial -5")),
+        keys(
+            "rsa-pss-long-salt",
+            "cert_unknown_authority",
+            RSA,
+            &format!("{P256} {pss}:max"),
+        ),
+        keys(
+            "negative-serial",
+            "cert_invalid",
+            P256,
+            &format!("{P256} -set_serial -5"),
+        ),
         beyond_us(keys("rsa-1024", "tls_incompatible", P256, RSA_1024)),
         beyond_us(keys("rsa-1024-ca", "tls_incompatible", RSA_1024, P256)),
-        served("p521-leaf-tls12", "allowed", issued(&root(P256), P521), &["--max", "TLSv1_2"]),
+        served(
+            "p521-leaf-tls12",
+            "allowed",
+            issued(&root(P256), P521),
+            &["--max", "TLSv1_2"],
+        ),
         settings("tls12", "allowed", &["--max", "TLSv1_2"]),
         settings("tls11", "tls_incompatible", &["--max", "TLSv1_1"]),
-        beyond_us(settings("cbc-sha1", "tls_incompatible", &["--max", "TLSv1_2", "--ciphers", "ECDHE-RSA-AES128-SHA"])),
-        settings("cbc-sha256", "tls_incompatible", &["--max", "TLSv1_2", "--ciphers", "ECDHE-RSA-AES128-SHA256"]),
-        settings("rsa-key-exchange", "tls_incompatible", &["--max", "TLSv1_2", "--ciphers", "AES128-GCM-SHA256"]),
+        beyond_us(settings(
+            "cbc-sha1",
+            "tls_incompatible",
+            &["--max", "TLSv1_2", "--ciphers", "ECDHE-RSA-AES128-SHA"],
+        )),
+        settings(
+            "cbc-sha256",
+            "tls_incompatible",
+            &["--max", "TLSv1_2", "--ciphers", "ECDHE-RSA-AES128-SHA256"],
+        ),
+        settings(
+            "rsa-key-exchange",
+            "tls_incompatible",
+            &["--max", "TLSv1_2", "--ciphers", "AES128-GCM-SHA256"],
+        ),
         settings("group-p521", "allowed", &["--curve", "secp521r1"]),
-        settings("openssl-mtls-13", "tls_client_cert_required", &["--client-ca", "ca.crt"]),
-        settings("openssl-mtls-12", "tls_client_cert_required", &["--client-ca", "ca.crt", "--max", "TLSv1_2"]),
+        settings(
+            "openssl-mtls-13",
+            "tls_client_cert_required",
+            &["--client-ca", "ca.crt"],
+        ),
+        settings(
+            "openssl-mtls-12",
+            "tls_client_cert_required",
+            &["--client-ca", "ca.crt", "--max", "TLSv1_2"],
+        ),
     ]
 }

@@ -23,7 +23,10 @@ fn cap(proxy: Proxy) -> Proxy {
 }
 
 fn set_limit(proxy: &Proxy, resource: Resource, current: Option<u64>) {
-    let limit = Rlimit { current, ..rustix::process::getrlimit(resource) };
+    let limit = Rlimit {
+        current,
+        ..rustix::process::getrlimit(resource)
+    };
     prlimit(Some(proxy.process.pid()), resource, limit).unwrap();
 }
 

@@ -22,7 +22,9 @@ impl KeepAlive {
         self.client.take_if(|client| {
             let socket = &client.0.get_ref().sock;
             socket.set_nonblocking(true).unwrap();
-            let is_quiet = socket.peek(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+            let is_quiet = socket
+                .peek(&mut [0])
+                .is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
             socket.set_nonblocking(false).unwrap();
             !is_quiet
         });
@@ -33,9 +35,13 @@ impl KeepAlive {
         if !self.is_connected() {
             self.client = Client::open(self.port, SERVICE, pki::client(&CA.chain, None)).ok();
         }
-        let Some(mut client) = self.client.take() else { return false };
+        let Some(mut client) = self.client.take() else {
+            return false;
+        };
         let request = post("/", "", &sample("configmap-create"));
-        let Ok(answer) = client.send(&request).and_then(|()| client.answer()) else { return false };
+        let Ok(answer) = client.send(&request).and_then(|()| client.answer()) else {
+            return false;
+        };
         self.client = answer.header("connection").is_none().then_some(client);
         answer.status() == 200
     }
@@ -54,7 +60,9 @@ fn play(webhook_port: u16, port: u16) -> Vec<bool> {
         }
         drop(webhook);
         results.push(callers[0].succeeds());
-        wait_until("no caller is tied to the dead webhook", || !callers.iter_mut().any(KeepAlive::is_connected));
+        wait_until("no caller is tied to the dead webhook", || {
+            !callers.iter_mut().any(KeepAlive::is_connected)
+        });
     }
     results
 }
@@ -63,7 +71,10 @@ fn play(webhook_port: u16, port: u16) -> Vec<bool> {
 fn restarts_and_early_closes_fail_only_the_calls_that_find_nobody_listening() {
     let port = free_ports(1);
     let direct = play(port, port);
-    assert_eq!(direct.iter().filter(|succeeded| !**succeeded).count(), ROUNDS);
+    assert_eq!(
+        direct.iter().filter(|succeeded| !**succeeded).count(),
+        ROUNDS
+    );
     let proxy = capped(Proxy::to(&format!("https://127.0.0.1:{port}")));
     assert_eq!(play(port, proxy.port), direct);
 }

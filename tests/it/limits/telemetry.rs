@@ -17,7 +17,12 @@ use crate::support::{assert_contains, free_ports, sample, wait_until};
 const CALLS: usize = 700;
 
 fn wordy_webhook() -> Webhook {
-    Webhook::start(|request| vec![respond(request, json!({"allowed": true, "warnings": vec!["w".repeat(1024); 16]}))])
+    Webhook::start(|request| {
+        vec![respond(
+            request,
+            json!({"allowed": true, "warnings": vec!["w".repeat(1024); 16]}),
+        )]
+    })
 }
 
 fn call(proxy: &Proxy, count: usize) {
@@ -31,17 +36,34 @@ fn with_a_sick_collector_each_span_is_exported_or_counted_and_export_resumes() {
     for status in [None, Some(HANG), Some(429)] {
         let port = free_ports(1);
         let collector = status.map(|status| (Collector::on(port, false, None), status));
-        collector.iter().for_each(|(collector, status)| collector.answer_with(*status));
-        let builder = Proxy::to(&webhook.url()).env("OTEL_EXPORTER_OTLP_ENDPOINT", &format!("http://127.0.0.1:{port}"));
-        let timeout = if status == Some(HANG) { "600000" } else { "1000" };
-        let proxy = capped(builder.env("OTEL_EXPORTER_OTLP_TIMEOUT", timeout).env("OTEL_BSP_SCHEDULE_DELAY", "20"));
+        collector
+            .iter()
+            .for_each(|(collector, status)| collector.answer_with(*status));
+        let builder = Proxy::to(&webhook.url()).env(
+            "OTEL_EXPORTER_OTLP_ENDPOINT",
+            &format!("http://127.0.0.1:{port}"),
+        );
+        let timeout = if status == Some(HANG) {
+            "600000"
+        } else {
+            "1000"
+        };
+        let proxy = capped(
+            builder
+                .env("OTEL_EXPORTER_OTLP_TIMEOUT", timeout)
+                .env("OTEL_BSP_SCHEDULE_DELAY", "20"),
+        );
         call(&proxy, CALLS);
         wait_until("a loss is counted", || dropped(&proxy, "spans") > 0);
 
-        let collector = collector.map_or_else(|| Collector::on(port, false, None), |(collector, _)| collector);
+        let collector = collector.map_or_else(
+            || Collector::on(port, false, None),
+            |(collector, _)| collector,
+        );
         collector.answer_with(200);
         // Two for each call, and the start-up span.
-        let is_settled = |calls| collector.spans().len() + dropped(&proxy, "spans") == 2 * calls + 1;
+        let is_settled =
+            |calls| collector.spans().len() + dropped(&proxy, "spans") == 2 * calls + 1;
         wait_until("every span is accounted for", || is_settled(CALLS));
         let lost = dropped(&proxy, "spans");
         call(&proxy, 10);
@@ -56,7 +78,9 @@ fn a_collector_that_asks_for_a_pause_gets_it_and_the_spans_wait() {
     collector.answer_with(503);
     let builder = Proxy::to(&webhook.url()).env("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url);
     let mut proxy = capped(builder.env("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", "1"));
-    wait_until("the start-up span is given up", || dropped(&proxy, "spans") == 1);
+    wait_until("the start-up span is given up", || {
+        dropped(&proxy, "spans") == 1
+    });
     for index in 0..5 {
         call(&proxy, 1);
         proxy.record(index);
@@ -73,11 +97,17 @@ fn spans_that_the_collector_rejects_in_a_200_are_counted() {
         let collector = Collector::on(0, protocol == "grpc", None);
         collector.reject_spans(2);
         let builder = Proxy::to(&webhook.url()).env("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url);
-        let mut proxy =
-            capped(builder.env("OTEL_EXPORTER_OTLP_PROTOCOL", protocol).env("OTEL_BSP_SCHEDULE_DELAY", "600000"));
+        let mut proxy = capped(
+            builder
+                .env("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)
+                .env("OTEL_BSP_SCHEDULE_DELAY", "600000"),
+        );
         call(&proxy, 3);
         proxy.finish();
-        assert_contains(proxy.process.stderr.text(), &["too old", "dropped spans: 2"]);
+        assert_contains(
+            proxy.process.stderr.text(),
+            &["too old", "dropped spans: 2"],
+        );
     }
 }
 
@@ -105,20 +135,39 @@ fn a_full_disk_costs_log_lines_and_captured_calls_but_no_call() {
     let webhook = Webhook::start(allow);
     let proxy = capped(Proxy::to(&webhook.url()).args(&["--log", "/dev/full"]));
     call(&proxy, 50);
-    wait_until("each line is counted", || dropped(&proxy, "log_lines") == 50);
-    assert_contains(proxy.process.stderr.wait_for("cannot write the log"), &["No space left"]);
+    wait_until("each line is counted", || {
+        dropped(&proxy, "log_lines") == 50
+    });
+    assert_contains(
+        proxy.process.stderr.wait_for("cannot write the log"),
+        &["No space left"],
+    );
 
     // A limit on file size fills a disk in the middle of a line, and can be lifted again.
-    let mut proxy = capped(Proxy::to(&webhook.url()).args(&["--log", "calls.jsonl", "--capture", "capture.jsonl"]));
+    let mut proxy = capped(Proxy::to(&webhook.url()).args(&[
+        "--log",
+        "calls.jsonl",
+        "--capture",
+        "capture.jsonl",
+    ]));
     set_limit(&proxy, Resource::Fsize, Some(10_000));
     call(&proxy, 50);
     let whole_lines = |proxy: &Proxy, name| {
-        let lines = BufReader::new(std::fs::File::open(proxy.path(name)).unwrap()).lines().map(Result::unwrap);
-        lines.filter(|line| line.contains("\"uid\"") && serde_json::from_str::<Value>(line).is_ok()).count()
+        let lines = BufReader::new(std::fs::File::open(proxy.path(name)).unwrap())
+            .lines()
+            .map(Result::unwrap);
+        lines
+            .filter(|line| line.contains("\"uid\"") && serde_json::from_str::<Value>(line).is_ok())
+            .count()
     };
-    let outputs = [("calls.jsonl", "log_lines"), ("capture.jsonl", "captured_calls")];
+    let outputs = [
+        ("calls.jsonl", "log_lines"),
+        ("capture.jsonl", "captured_calls"),
+    ];
     for (name, what) in outputs {
-        wait_until(what, || dropped(&proxy, what) > 0 && whole_lines(&proxy, name) + dropped(&proxy, what) == 50);
+        wait_until(what, || {
+            dropped(&proxy, what) > 0 && whole_lines(&proxy, name) + dropped(&proxy, what) == 50
+        });
     }
     let before = outputs.map(|(name, _)| whole_lines(&proxy, name) + 10);
     set_limit(&proxy, Resource::Fsize, None);

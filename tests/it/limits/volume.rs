@@ -23,7 +23,10 @@ fn request(number: usize, fault: &str, padding: usize) -> Vec<u8> {
         r#"{{"kind":"AdmissionReview","apiVersion":"admission.k8s.io/v1","request":{{"uid":"u","kind":{{"kind":"Kind{number:0480}"}},"userInfo":{{"username":"user{number:0480}"}},"object":{{"a":"{}"}}}}}}"#,
         "a".repeat(padding)
     );
-    with_length(&format!("POST /{fault}/{number:0480}?timeout=30s HTTP/1.1\r\nHost: a"), review.as_bytes())
+    with_length(
+        &format!("POST /{fault}/{number:0480}?timeout=30s HTTP/1.1\r\nHost: a"),
+        review.as_bytes(),
+    )
 }
 
 fn act_out(request: &Message) -> Vec<Act> {
@@ -37,11 +40,16 @@ fn act_out(request: &Message) -> Vec<Act> {
         "deny" => vec![answer(r#""allowed":false,"status":{"message":"no"}"#)],
         // Removes /a.
         "patch" => {
-            vec![answer(r#""allowed":true,"patchType":"JSONPatch","patch":"W3sib3AiOiJyZW1vdmUiLCJwYXRoIjoiL2EifV0=""#)]
+            vec![answer(
+                r#""allowed":true,"patchType":"JSONPatch","patch":"W3sib3AiOiJyZW1vdmUiLCJwYXRoIjoiL2EifV0=""#,
+            )]
         }
         "500" => vec![Act::Send(with_length("HTTP/1.1 500 Oops", b"oops"))],
         "garbage" => vec![Act::Send(b"nonsense\r\n".into())],
-        "half" => vec![Act::Send(format!("{OK_JSON}\r\nContent-Length: 9\r\n\r\n{{").into()), Act::Close],
+        "half" => vec![
+            Act::Send(format!("{OK_JSON}\r\nContent-Length: 9\r\n\r\n{{").into()),
+            Act::Close,
+        ],
         "close" => vec![Act::Close],
         "reset" => vec![Act::Reset],
         "leave" => vec![Act::Hang],
@@ -50,7 +58,12 @@ fn act_out(request: &Message) -> Vec<Act> {
 }
 
 fn series(proxy: &Proxy) -> Vec<String> {
-    proxy.admin("/metrics").text().lines().map(|line| line.rsplit_once(' ').unwrap().0.to_owned()).collect()
+    proxy
+        .admin("/metrics")
+        .text()
+        .lines()
+        .map(|line| line.rsplit_once(' ').unwrap().0.to_owned())
+        .collect()
 }
 
 fn counted(proxy: &Proxy) -> usize {
@@ -75,13 +88,17 @@ fn distinct_paths_kinds_and_users_add_no_series_and_no_memory() {
     let call = || {
         let mut client = proxy.client();
         while let first @ ..CALLS = next.fetch_add(PIPELINED, SeqCst) {
-            let requests: Vec<_> = (first..first + PIPELINED).map(|number| request(number, "ok", 0)).collect();
+            let requests: Vec<_> = (first..first + PIPELINED)
+                .map(|number| request(number, "ok", 0))
+                .collect();
             client.send(&requests.concat()).unwrap();
             assert!((0..PIPELINED).all(|_| client.answer().unwrap().status() == 200));
         }
     };
     std::thread::scope(|scope| (0..CALLERS).for_each(|_| drop(scope.spawn(call))));
-    wait_until("every call is counted", || counted(&proxy) + dropped(&proxy, "records") == 1 + CALLS);
+    wait_until("every call is counted", || {
+        counted(&proxy) + dropped(&proxy, "records") == 1 + CALLS
+    });
     assert!(counted(&proxy) > CALLS / 2);
     assert_eq!(series(&proxy), before);
 }
@@ -90,8 +107,17 @@ fn distinct_paths_kinds_and_users_add_no_series_and_no_memory() {
 fn holdings(proxy: &Proxy) -> (usize, usize) {
     let folder = format!("/proc/{}", proxy.process.pid().as_raw_nonzero());
     let status = std::fs::read_to_string(format!("{folder}/status")).unwrap();
-    let resident = status.split("VmRSS:").nth(1).unwrap().split_whitespace().next().unwrap();
-    (resident.parse().unwrap(), std::fs::read_dir(format!("{folder}/fd")).unwrap().count())
+    let resident = status
+        .split("VmRSS:")
+        .nth(1)
+        .unwrap()
+        .split_whitespace()
+        .next()
+        .unwrap();
+    (
+        resident.parse().unwrap(),
+        std::fs::read_dir(format!("{folder}/fd")).unwrap().count(),
+    )
 }
 
 /// One call in a hundred is a fault, and one in a thousand is large.
@@ -105,9 +131,22 @@ fn call_with_faults(proxy: &Proxy, next: &AtomicUsize, calls: usize) {
             5..15 => ("patch", Some(200)),
             _ => ("ok", Some(200)),
         };
-        client.send(&request(number, kind, if number % 997 == 0 { 300_000 } else { 4000 })).unwrap();
+        client
+            .send(&request(
+                number,
+                kind,
+                if number % 997 == 0 { 300_000 } else { 4000 },
+            ))
+            .unwrap();
         let answer = (kind != "leave").then(|| client.answer().unwrap());
-        assert_eq!(answer.as_ref().map(Message::status).filter(|status| *status == 200), status, "{kind}");
+        assert_eq!(
+            answer
+                .as_ref()
+                .map(Message::status)
+                .filter(|status| *status == 200),
+            status,
+            "{kind}"
+        );
         if answer.is_none_or(|answer| answer.header("connection").is_some()) {
             client = proxy.client();
         }
@@ -128,12 +167,16 @@ fn soak() {
     let (next, start) = (AtomicUsize::new(0), Instant::now());
     let (mut samples, mut exported) = (Vec::new(), 0);
     std::thread::scope(|scope| {
-        let callers: Vec<_> = (0..CALLERS).map(|_| scope.spawn(|| call_with_faults(&proxy, &next, calls))).collect();
+        let callers: Vec<_> = (0..CALLERS)
+            .map(|_| scope.spawn(|| call_with_faults(&proxy, &next, calls)))
+            .collect();
         while !callers.iter().any(|caller| caller.is_finished()) {
             // A pace for the rotations, and no wait for a condition.
             std::thread::sleep(Duration::from_secs(2));
             CA.leaf(|_| {}).write(proxy.folder.path(), "tls");
-            let bundle = CA.clone().followed_by(&pki::Pair::ca("another CA", None, |_| {}));
+            let bundle = CA
+                .clone()
+                .followed_by(&pki::Pair::ca("another CA", None, |_| {}));
             std::fs::write(proxy.path("next.crt"), bundle.chain).unwrap();
             std::fs::rename(proxy.path("next.crt"), proxy.path("ca.crt")).unwrap();
             samples.push(holdings(&proxy));
@@ -145,19 +188,42 @@ fn soak() {
     let series = series(&proxy).len();
     proxy.finish();
     exported += collector.take_calls();
-    let (lines, reloads) = (lines.join().unwrap(), proxy.process.stderr.text().matches("reloaded").count());
-    println!("{calls} calls in {:.0?}, {failed} failed: {lines} log lines, {exported} traces", start.elapsed());
-    println!("{reloads} certificate reloads, {series} lines of metrics\nquarter  most kB resident  most descriptors");
-    let peaks = |part: &[(usize, usize)]| part.iter().fold((0, 0), |a, b| (a.0.max(b.0), a.1.max(b.1)));
-    let quarters: Vec<_> = samples.chunks(samples.len().div_ceil(4)).map(peaks).collect();
-    quarters.iter().zip(1..).for_each(|((resident, open), quarter)| println!("{quarter:7} {resident:17} {open:17}"));
+    let (lines, reloads) = (
+        lines.join().unwrap(),
+        proxy.process.stderr.text().matches("reloaded").count(),
+    );
+    println!(
+        "{calls} calls in {:.0?}, {failed} failed: {lines} log lines, {exported} traces",
+        start.elapsed()
+    );
+    println!(
+        "{reloads} certificate reloads, {series} lines of metrics\nquarter  most kB resident  most descriptors"
+    );
+    let peaks = |part: &[(usize, usize)]| {
+        part.iter()
+            .fold((0, 0), |a, b| (a.0.max(b.0), a.1.max(b.1)))
+    };
+    let quarters: Vec<_> = samples
+        .chunks(samples.len().div_ceil(4))
+        .map(peaks)
+        .collect();
+    quarters
+        .iter()
+        .zip(1..)
+        .for_each(|((resident, open), quarter)| println!("{quarter:7} {resident:17} {open:17}"));
 
-    assert_eq!((lines, exported, failed as usize), (calls, calls, calls.div_ceil(100)));
+    assert_eq!(
+        (lines, exported, failed as usize),
+        (calls, calls, calls.div_ceil(100))
+    );
     assert!(
         series < 200 && reloads > 0 && !proxy.process.stderr.text().contains("dropped"),
         "{}",
         proxy.process.stderr.text()
     );
     let (early, late) = (quarters[1], quarters[quarters.len() - 1]);
-    assert!(late.0 <= early.0 * 11 / 10 && late.1 <= early.1 + 2 * CALLERS, "memory or descriptors grew");
+    assert!(
+        late.0 <= early.0 * 11 / 10 && late.1 <= early.1 + 2 * CALLERS,
+        "memory or descriptors grew"
+    );
 }

@@ -20,11 +20,17 @@ impl Scene {
     fn new(name: &'static str) -> Self {
         let namespace = Namespace::create(name);
         namespace.install(&namespace.manifests().replace("replicas: 2", "replicas: 1"));
-        Self { before: snapshot(&namespace), namespace }
+        Self {
+            before: snapshot(&namespace),
+            namespace,
+        }
     }
 
     fn start(&self, flags: &str) -> Process {
-        Process::start(&mut self.namespace.webhook_tap(&format!("attach {}.example.com {flags}", self.namespace.name)))
+        Process::start(&mut self.namespace.webhook_tap(&format!(
+            "attach {}.example.com {flags}",
+            self.namespace.name
+        )))
     }
 
     fn attach(&self, flags: &str) -> Process {
@@ -34,7 +40,13 @@ impl Scene {
     }
 
     fn wait_until_as_before(&self, attach: &Process) {
-        let record = attach.stderr.wait_for("wrote the undo record ").split('.').next().unwrap().to_owned();
+        let record = attach
+            .stderr
+            .wait_for("wrote the undo record ")
+            .split('.')
+            .next()
+            .unwrap()
+            .to_owned();
         let cluster_wide = || {
             self.namespace.kubectl("get validatingwebhookconfigurations,mutatingwebhookconfigurations,clusterroles,clusterrolebindings -o jsonpath={.items[*].metadata}")
         };
@@ -48,7 +60,9 @@ impl Scene {
         let pods = self.namespace.kubectl("get pods -o name");
         self.namespace.kubectl(&format!(
             "delete {} --now --wait=false",
-            pods.lines().find(|name| name.contains("webhook-tap") && name.ends_with(ending)).unwrap()
+            pods.lines()
+                .find(|name| name.contains("webhook-tap") && name.ends_with(ending))
+                .unwrap()
         ));
     }
 }
@@ -57,15 +71,23 @@ fn snapshot(namespace: &Namespace) -> Value {
     json!([
         namespace.kubectl("get pods,services,secrets,serviceaccounts,roles,rolebindings -o name"),
         namespace.get("service/policy")["spec"],
-        namespace.get(&format!("validatingwebhookconfiguration/{}", namespace.name))["webhooks"],
+        namespace.get(&format!(
+            "validatingwebhookconfiguration/{}",
+            namespace.name
+        ))["webhooks"],
     ])
 }
 
 /// As when the laptop is closed: the command and the janitor beside it stop at once.
 fn vanish(attach: &Process) {
-    let janitor = run(Command::new("pgrep").args(["-P", &attach.pid().as_raw_nonzero().to_string()]));
+    let janitor =
+        run(Command::new("pgrep").args(["-P", &attach.pid().as_raw_nonzero().to_string()]));
     attach.signal(Signal::STOP);
-    kill_process(Pid::from_raw(janitor.trim().parse().unwrap()).unwrap(), Signal::KILL).unwrap();
+    kill_process(
+        Pid::from_raw(janitor.trim().parse().unwrap()).unwrap(),
+        Signal::KILL,
+    )
+    .unwrap();
     attach.signal(Signal::KILL);
 }
 
@@ -75,30 +97,43 @@ fn every_way_in_and_out_fails_no_call_and_leaves_the_cluster_as_it_was() {
     let scene = Scene::new("ways");
     let namespace = &scene.namespace;
     namespace.kubectl("label namespace ways pod-security.kubernetes.io/enforce=restricted");
-    run(namespace.command("kubectl").args(["apply", "-f"]).arg(in_repository("manifests/rbac")));
+    run(namespace
+        .command("kubectl")
+        .args(["apply", "-f"])
+        .arg(in_repository("manifests/rbac")));
     for role in ["read", "redirect", "pods"] {
         namespace.kubectl(&format!(
             "create clusterrolebinding on-call-{role} --clusterrole webhook-tap-{role} --user on-call"
         ));
     }
     namespace.with_no_failed_call(|| {
-        for flags in ["--via client-config --replicas 2", "--via service", "--local 127.0.0.1:0"] {
+        for flags in [
+            "--via client-config --replicas 2",
+            "--via service",
+            "--local 127.0.0.1:0",
+        ] {
             let start = Instant::now();
             let mut attach = scene.attach(&format!("{flags} --as on-call"));
             if flags.contains("service") {
                 attach.stderr.wait_for("went round the proxy");
                 // More calls at once than there are open connections.
                 wait_until("a new connection comes to us", || {
-                    problems_in(&[(); 64], |()| namespace.check_call()).is_empty() && !attach.stdout.text().is_empty()
+                    problems_in(&[(); 64], |()| namespace.check_call()).is_empty()
+                        && !attach.stdout.text().is_empty()
                 });
             }
             assert_contains(
                 attach.stdout.wait_for("{\"schema\""),
                 &["\"webhook\":\"ways.example.com\"", "\"outcome\":\"denied\""],
             );
-            println!("{flags}: the first call was on screen after {:?}", start.elapsed());
-            for pod in
-                namespace.pods().iter().filter(|pod| pod["metadata"]["labels"]["webhook-tap/session"].is_string())
+            println!(
+                "{flags}: the first call was on screen after {:?}",
+                start.elapsed()
+            );
+            for pod in namespace
+                .pods()
+                .iter()
+                .filter(|pod| pod["metadata"]["labels"]["webhook-tap/session"].is_string())
             {
                 assert!(
                     !pod["spec"].to_string().contains("serviceAccountToken")
@@ -171,7 +206,11 @@ fn a_lost_pod_or_a_reverted_service_ends_the_session_with_the_reason() {
     };
     let cases: [(&str, &dyn Fn(), &str); 2] = [
         ("", &|| scene.delete_pod("-0"), "the proxy has died"),
-        ("--via service", &revert, "\"gitops\" wrote Service faults/policy"),
+        (
+            "--via service",
+            &revert,
+            "\"gitops\" wrote Service faults/policy",
+        ),
     ];
     for (flags, fault, reason) in cases {
         let mut attach = scene.attach(flags);
@@ -189,22 +228,28 @@ fn the_way_in_and_the_namespace_follow_from_what_is_in_the_cluster() {
     let manifests = namespace.manifests().replace("replicas: 2", "replicas: 1");
     namespace.install(&manifests);
     let plan = || {
-        let output = namespace.webhook_tap("attach choices --dry-run").output().unwrap();
+        let output = namespace
+            .webhook_tap("attach choices --dry-run")
+            .output()
+            .unwrap();
         String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
     };
     assert_contains(plan(), &["append our CA", "can borrow that right"]);
     namespace.kubectl("label validatingwebhookconfiguration choices gatekeeper.sh/system=yes");
     assert_contains(plan(), &["point the selector of Service choices/policy"]);
-    namespace.apply(
-        &manifests
-            .replace("    - port: 443\n", "    - {name: metrics, port: 9090}\n    - port: 443\n      name: https\n"),
-    );
+    namespace.apply(&manifests.replace(
+        "    - port: 443\n",
+        "    - {name: metrics, port: 9090}\n    - port: 443\n      name: https\n",
+    ));
     assert_contains(plan(), &["also has the port 9090", "Nothing was changed"]);
 
     let gating = |operation, resource| {
-        let rule = format!("[{operation}], apiGroups: [\"\"], apiVersions: [v1], resources: [{resource}]");
-        let manifests =
-            manifests.replace("[CREATE], apiGroups: [\"\"], apiVersions: [v1], resources: [configmaps]", &rule);
+        let rule =
+            format!("[{operation}], apiGroups: [\"\"], apiVersions: [v1], resources: [{resource}]");
+        let manifests = manifests.replace(
+            "[CREATE], apiGroups: [\"\"], apiVersions: [v1], resources: [configmaps]",
+            &rule,
+        );
         manifests.replace(
             "objectSelector:\n      matchLabels: {webhook:",
             "namespaceSelector:\n      matchLabels: {kubernetes.io/metadata.name:",
@@ -214,6 +259,10 @@ fn the_way_in_and_the_namespace_follow_from_what_is_in_the_cluster() {
     assert_contains(plan(), &["could block the restoring write"]);
 
     namespace.kubectl("label validatingwebhookconfiguration choices gatekeeper.sh/system-");
-    namespace.apply(&gating("CREATE", "pods").replace("service: {name: policy,", "service: {name: absent,"));
-    wait_until("an exempt namespace is chosen", || plan().contains("in the namespace kube-system"));
+    namespace.apply(
+        &gating("CREATE", "pods").replace("service: {name: policy,", "service: {name: absent,"),
+    );
+    wait_until("an exempt namespace is chosen", || {
+        plan().contains("in the namespace kube-system")
+    });
 }

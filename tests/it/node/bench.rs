@@ -19,15 +19,32 @@ fn load_reaches_every_replica_and_a_capture_reaches_the_laptop() {
     let before = objects();
     let run = |arguments: &str| Finished::of(&mut namespace.webhook_tap(arguments));
 
-    let ran = run(&format!("bench bench.example.com --yes --duration 1s --in-cluster --image {IMAGE}"));
-    assert_eq!((ran.code, &ran.json["outcomes"]), (0, &json!({"allowed": 20})), "{}", ran.stderr);
-    assert_eq!([&ran.json["replicas"][0]["sent"], &ran.json["replicas"][1]["sent"]], [10, 10]);
+    let ran = run(&format!(
+        "bench bench.example.com --yes --duration 1s --in-cluster --image {IMAGE}"
+    ));
+    assert_eq!(
+        (ran.code, &ran.json["outcomes"]),
+        (0, &json!({"allowed": 20})),
+        "{}",
+        ran.stderr
+    );
+    assert_eq!(
+        [
+            &ran.json["replicas"][0]["sent"],
+            &ran.json["replicas"][1]["sent"]
+        ],
+        [10, 10]
+    );
     wait_until("the pod has gone", || objects() == before);
 
     let desk = Desk::new();
     let file = desk.0.path().join("calls.cap");
-    let flags = format!("--capture {} --redact /data/token --ui-listen :0", file.display());
-    let mut attach = Process::start(&mut namespace.webhook_tap(&format!("attach bench.example.com {flags}")));
+    let flags = format!(
+        "--capture {} --redact /data/token --ui-listen :0",
+        file.display()
+    );
+    let mut attach =
+        Process::start(&mut namespace.webhook_tap(&format!("attach bench.example.com {flags}")));
     attach.stderr.wait_for("attached until");
     let capture = || std::fs::read_to_string(&file).unwrap();
     wait_until("a call is captured", || {
@@ -37,14 +54,30 @@ fn load_reaches_every_replica_and_a_capture_reaches_the_laptop() {
     wait_until("the live view has a call", || {
         get_plain(view_port(&attach), "/calls").json()["last"].as_u64() > Some(0)
     });
-    for pod in namespace.kubectl("get pods -o name").lines().filter(|name| name.contains("webhook-tap")) {
-        assert!(!namespace.kubectl(&format!("logs {pod}")).contains("only-in-the-body"));
+    for pod in namespace
+        .kubectl("get pods -o name")
+        .lines()
+        .filter(|name| name.contains("webhook-tap"))
+    {
+        assert!(
+            !namespace
+                .kubectl(&format!("logs {pod}"))
+                .contains("only-in-the-body")
+        );
     }
     attach.signal(Signal::INT);
     assert_eq!(attach.exit_code(), Some(0));
     assert!(!capture().contains("hunter2"));
 
-    let replayed = run(&format!("replay {} --to bench.example.com --yes", file.display()));
-    assert_eq!((replayed.code, &replayed.json["changed"]), (0, &json!([])), "{}", replayed.stderr);
+    let replayed = run(&format!(
+        "replay {} --to bench.example.com --yes",
+        file.display()
+    ));
+    assert_eq!(
+        (replayed.code, &replayed.json["changed"]),
+        (0, &json!([])),
+        "{}",
+        replayed.stderr
+    );
     assert_contains(replayed.stderr, &["port-forward", "only one replica"]);
 }

@@ -25,8 +25,12 @@ fn the_chart_is_installed_wired_in_and_out_and_carries_calls() {
         .args(["install", "webhook-tap", "--values", "values.json"])
         .arg(in_repository("manifests/chart")));
     proxy.rolled_out("webhook-tap");
-    let routed =
-        || run(&mut std::process::Command::new("iptables-save")).matches("chart/webhook-tap:https ->").count() == 2;
+    let routed = || {
+        run(&mut std::process::Command::new("iptables-save"))
+            .matches("chart/webhook-tap:https ->")
+            .count()
+            == 2
+    };
     wait_until("kube-proxy routes to both replicas", routed);
 
     let configuration = "validatingwebhookconfiguration/charted";

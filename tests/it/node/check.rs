@@ -19,7 +19,10 @@ fn a_port_that_is_dropped_for_the_apiserver_only_is_found_under_ignore() {
     namespace.install(
         &namespace
             .manifests()
-            .replace("    sideEffects:", "    failurePolicy: Ignore\n    timeoutSeconds: 2\n    sideEffects:")
+            .replace(
+                "    sideEffects:",
+                "    failurePolicy: Ignore\n    timeoutSeconds: 2\n    sideEffects:",
+            )
             .replace("8443", "8000")
             .replace(
                 "httpGet: {path: /health, port: https, scheme: HTTPS}",
@@ -29,7 +32,11 @@ fn a_port_that_is_dropped_for_the_apiserver_only_is_found_under_ignore() {
     let healthy = check(&namespace, "--probe");
     assert_eq!(
         (
-            healthy.about("walled").iter().filter(|found| found.starts_with("error")).count(),
+            healthy
+                .about("walled")
+                .iter()
+                .filter(|found| found.starts_with("error"))
+                .count(),
             &healthy.report["probes"][0]["failed"]
         ),
         (0, &0.into())
@@ -40,7 +47,10 @@ fn a_port_that_is_dropped_for_the_apiserver_only_is_found_under_ignore() {
     let walled = check(&namespace, "--probe");
     run(Command::new("iptables").args("-D OUTPUT -p tcp --dport 8000 -j DROP".split(' ')));
     assert!(
-        walled.code == 1 && walled.about("walled").contains(&"error unreachable_from_apiserver".into()),
+        walled.code == 1
+            && walled
+                .about("walled")
+                .contains(&"error unreachable_from_apiserver".into()),
         "{}",
         walled.report
     );
@@ -56,20 +66,43 @@ fn each_replicas_certificate_and_port_is_tried() {
     let namespace = Namespace::create("replicas");
     let manifests = namespace.manifests().replace("replicas: 2", "replicas: 1");
     namespace.install(&manifests);
-    assert_eq!(check(&namespace, "").about("replicas"), ["warning single_replica"]);
+    assert_eq!(
+        check(&namespace, "").about("replicas"),
+        ["warning single_replica"]
+    );
 
     Pair::ca("stranger", None, |_| {})
         .leaf(for_names(&["policy.replicas.svc"]))
         .write(namespace.folder.path(), "other");
     namespace.kubectl("create secret tls other-tls --cert other.crt --key other.key");
-    let deployment = manifests.split("---\n").find(|document| document.contains("kind: Deployment")).unwrap();
-    namespace.apply(&deployment.replace("  name: policy\n", "  name: other\n").replace("policy-tls", "other-tls"));
-    let expected = ["error cert_unknown_authority", "error replicas_disagree", "warning mixed_endpoints"];
-    wait_until("the stranger is found", || check(&namespace, "").about("replicas") == expected);
-
-    namespace.kubectl(r#"patch service policy -p {"spec":{"ports":[{"port":443,"targetPort":9090}]}}"#);
-    wait_until("the port is found closed", || {
-        check(&namespace, "").about("replicas").starts_with(&["error connect_refused".into()])
+    let deployment = manifests
+        .split("---\n")
+        .find(|document| document.contains("kind: Deployment"))
+        .unwrap();
+    namespace.apply(
+        &deployment
+            .replace("  name: policy\n", "  name: other\n")
+            .replace("policy-tls", "other-tls"),
+    );
+    let expected = [
+        "error cert_unknown_authority",
+        "error replicas_disagree",
+        "warning mixed_endpoints",
+    ];
+    wait_until("the stranger is found", || {
+        check(&namespace, "").about("replicas") == expected
     });
-    assert!(check(&namespace, "").about("replicas").contains(&"error target_port_mismatch".into()));
+
+    namespace
+        .kubectl(r#"patch service policy -p {"spec":{"ports":[{"port":443,"targetPort":9090}]}}"#);
+    wait_until("the port is found closed", || {
+        check(&namespace, "")
+            .about("replicas")
+            .starts_with(&["error connect_refused".into()])
+    });
+    assert!(
+        check(&namespace, "")
+            .about("replicas")
+            .contains(&"error target_port_mismatch".into())
+    );
 }

@@ -26,13 +26,18 @@ fn inject_rotate_restart_and_remove_fail_no_call() {
             json!(["denied", "lifecycle.example.com", []])
         );
 
-        let serving = format!("{{certificate=\"serving\"}} {}", namespace.issue_certificate().expires());
+        let serving = format!(
+            "{{certificate=\"serving\"}} {}",
+            namespace.issue_certificate().expires()
+        );
         for pod in namespace.pods() {
             let metrics = format!(
                 "get --raw /api/v1/namespaces/lifecycle/pods/{}:18081/proxy/metrics",
                 pod["metadata"]["name"].as_str().unwrap()
             );
-            wait_until("the sidecar serves the new certificate", || namespace.kubectl(&metrics).contains(&serving));
+            wait_until("the sidecar serves the new certificate", || {
+                namespace.kubectl(&metrics).contains(&serving)
+            });
         }
 
         namespace.kubectl("rollout restart deployment/policy");
@@ -41,7 +46,10 @@ fn inject_rotate_restart_and_remove_fail_no_call() {
         apply("inject lifecycle.example.com --remove");
     });
     let mut after = namespace.get("deployment/policy")["spec"].take();
-    after["template"]["metadata"].as_object_mut().unwrap().remove("annotations");
+    after["template"]["metadata"]
+        .as_object_mut()
+        .unwrap()
+        .remove("annotations");
     assert_eq!(after, before);
 }
 
@@ -49,11 +57,19 @@ fn inject_rotate_restart_and_remove_fail_no_call() {
 #[ignore = "needs a node: run scripts/test"]
 fn an_ordinary_container_behind_a_numbered_port_goes_in_and_out_in_stages() {
     let namespace = Namespace::create("staged");
-    let original = namespace.manifests().replace("targetPort: https", "targetPort: 8443");
+    let original = namespace
+        .manifests()
+        .replace("targetPort: https", "targetPort: 8443");
     namespace.install(&original);
     namespace.with_no_failed_call(|| {
-        let early = namespace.webhook_tap("inject staged --stage service").output().unwrap();
-        assert!(String::from_utf8_lossy(&early.stderr).contains("has no sidecar yet") && early.stdout.is_empty());
+        let early = namespace
+            .webhook_tap("inject staged --stage service")
+            .output()
+            .unwrap();
+        assert!(
+            String::from_utf8_lossy(&early.stderr).contains("has no sidecar yet")
+                && early.stdout.is_empty()
+        );
         let mut manifests = original.clone();
         let mut step = |flags: &[&str]| {
             manifests = inject(&manifests, flags);
@@ -77,7 +93,10 @@ fn an_ordinary_container_behind_a_numbered_port_goes_in_and_out_in_stages() {
 #[test]
 #[ignore = "needs a node: run scripts/test"]
 fn a_fresh_install_comes_up_when_the_certificate_is_made_after_the_start() {
-    for (name, flags) in [("fresh-mounted", &[][..]), ("fresh-watched", &["--tls-secret", "policy-tls"])] {
+    for (name, flags) in [
+        ("fresh-mounted", &[][..]),
+        ("fresh-watched", &["--tls-secret", "policy-tls"]),
+    ] {
         let namespace = Namespace::create(name);
         // Like Gatekeeper, this webhook starts on an empty Secret and serves once it is filled.
         let front = json!({
@@ -87,11 +106,20 @@ fn a_fresh_install_comes_up_when_the_certificate_is_made_after_the_start() {
         });
         let opa = json!({"name": "opa", "image": "localhost/opa:1", "args": ["run", "--server", "--skip-version-check", "--addr=127.0.0.1:8181", "/policy.rego"]});
         let manifests = namespace.manifests().replace("replicas: 2", "replicas: 1");
-        let (start, end) =
-            (manifests.find("        - name: opa").unwrap(), manifests.find("      # The certificate").unwrap());
-        let manifests = format!("{}        - {front}\n        - {opa}\n{}", &manifests[..start], &manifests[end..]);
+        let (start, end) = (
+            manifests.find("        - name: opa").unwrap(),
+            manifests.find("      # The certificate").unwrap(),
+        );
+        let manifests = format!(
+            "{}        - {front}\n        - {opa}\n{}",
+            &manifests[..start],
+            &manifests[end..]
+        );
         namespace.kubectl("create secret generic policy-tls");
-        namespace.apply(&inject(&manifests, &[flags, &["--kube-version", "1.34"]].concat()));
+        namespace.apply(&inject(
+            &manifests,
+            &[flags, &["--kube-version", "1.34"]].concat(),
+        ));
 
         let status = || namespace.pods().pop().unwrap_or_default()["status"].take();
         wait_until("the webhook's containers run", || {
@@ -101,6 +129,11 @@ fn a_fresh_install_comes_up_when_the_certificate_is_made_after_the_start() {
         namespace.issue_certificate();
         namespace.wait_until_served();
         assert_eq!(status()["initContainerStatuses"][0]["restartCount"], 0);
-        wait_until("the sidecar has the calls", || namespace.tail().iter().any(|record| word(record) == "denied"));
+        wait_until("the sidecar has the calls", || {
+            namespace
+                .tail()
+                .iter()
+                .any(|record| word(record) == "denied")
+        });
     }
 }

@@ -15,9 +15,15 @@ use crate::support::proxy::word;
 use crate::support::webhook::{Webhook, allow, refusing_port};
 use crate::support::{assert_contains, in_repository, poll, wait_until};
 
-pub const CONFIGURATIONS: &str = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
-const STEPS: [&str; 5] =
-    ["wrote the undo record", "appended our CA", "janitor are running", "reaches and trusts", "attached until"];
+pub const CONFIGURATIONS: &str =
+    "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
+const STEPS: [&str; 5] = [
+    "wrote the undo record",
+    "appended our CA",
+    "janitor are running",
+    "reaches and trusts",
+    "attached until",
+];
 
 /// A working webhook `NAME.example.com` in the configuration NAME.
 pub struct Hooked<'a> {
@@ -29,18 +35,32 @@ pub struct Hooked<'a> {
 
 impl<'a> Hooked<'a> {
     pub fn new(apiserver: &'a Apiserver, name: &str) -> Self {
-        Self::with(apiserver, name, Webhook::start(allow), |port| by_service(port, "/hook", &CA.chain))
+        Self::with(apiserver, name, Webhook::start(allow), |port| {
+            by_service(port, "/hook", &CA.chain)
+        })
     }
 
-    pub fn with(apiserver: &'a Apiserver, name: &str, server: Webhook, config: impl Fn(u16) -> Value) -> Self {
+    pub fn with(
+        apiserver: &'a Apiserver,
+        name: &str,
+        server: Webhook,
+        config: impl Fn(u16) -> Value,
+    ) -> Self {
         apiserver.register("validating", name, vec![webhook(name, config(server.port))]);
-        let mut hooked = Self { apiserver, name: name.into(), webhook: server, original: Value::Null };
+        let mut hooked = Self {
+            apiserver,
+            name: name.into(),
+            webhook: server,
+            original: Value::Null,
+        };
         hooked.original = hooked.entry();
         hooked
     }
 
     pub fn entry(&self) -> Value {
-        self.apiserver.get(&format!("{CONFIGURATIONS}/{}", self.name))["webhooks"][0].take()
+        self.apiserver
+            .get(&format!("{CONFIGURATIONS}/{}", self.name))["webhooks"][0]
+            .take()
     }
 
     /// Writes as a controller would, under its own name.
@@ -49,12 +69,22 @@ impl<'a> Hooked<'a> {
         wait_until("the write meets no conflict", || {
             let mut object = self.apiserver.get(&path);
             edit(&mut object);
-            self.apiserver.request("PUT", &format!("{path}?fieldManager=some-controller"), &object).status() == 200
+            self.apiserver
+                .request(
+                    "PUT",
+                    &format!("{path}?fieldManager=some-controller"),
+                    &object,
+                )
+                .status()
+                == 200
         });
     }
 
     fn command(&self, flags: &str) -> Command {
-        self.apiserver.webhook_tap(&format!("attach {}.example.com --local 127.0.0.1:0 {flags}", self.name))
+        self.apiserver.webhook_tap(&format!(
+            "attach {}.example.com --local 127.0.0.1:0 {flags}",
+            self.name
+        ))
     }
 
     fn attach(&self, flags: &str) -> Process {
@@ -77,13 +107,25 @@ impl<'a> Hooked<'a> {
     #[track_caller]
     pub fn wait_until_restored(&self) {
         let is_ours = |object: &Value| {
-            object["metadata"]["annotations"].to_string().contains(&format!("\\\"{}.example.com", self.name))
+            object["metadata"]["annotations"]
+                .to_string()
+                .contains(&format!("\\\"{}.example.com", self.name))
         };
         wait_until("the record has gone", || {
-            !self.apiserver.get(CONFIGURATIONS)["items"].as_array().unwrap().iter().any(is_ours)
+            !self.apiserver.get(CONFIGURATIONS)["items"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .any(is_ours)
         });
         assert_eq!(self.entry(), self.original);
-        assert!(!self.apiserver.get(&format!("{CONFIGURATIONS}/{}", self.name)).to_string().contains("webhook-tap"));
+        assert!(
+            !self
+                .apiserver
+                .get(&format!("{CONFIGURATIONS}/{}", self.name))
+                .to_string()
+                .contains("webhook-tap")
+        );
     }
 }
 
@@ -101,12 +143,16 @@ fn status(apiserver: &Apiserver) -> Vec<Value> {
 
 /// By URL, since two webhooks on one Service cannot be attached at once.
 pub fn by_own_url<'a>(apiserver: &'a Apiserver, name: &str) -> Hooked<'a> {
-    Hooked::with(apiserver, name, Webhook::start(allow), |port| by_url(port, "/hook", &CA.chain))
+    Hooked::with(apiserver, name, Webhook::start(allow), |port| {
+        by_url(port, "/hook", &CA.chain)
+    })
 }
 
 #[track_caller]
 fn assert_no_mutating_configuration_of_ours(apiserver: &Apiserver) {
-    let all = apiserver.get("/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations").to_string();
+    let all = apiserver
+        .get("/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations")
+        .to_string();
     assert!(!all.contains("webhook-tap"), "{all}");
 }
 
@@ -116,7 +162,14 @@ fn calls_stream_with_the_original_host_and_ctrl_c_leaves_no_trace() {
     let apiserver = Apiserver::start(&[]);
     let (hooked, neighbour) = (Hooked::new(&apiserver, "a"), Hooked::new(&apiserver, "b"));
     let plan = run(&mut hooked.command("--dry-run"));
-    assert_contains(plan, &["undo record", "machine vanishes", "kubectl patch validatingwebhookconfiguration a"]);
+    assert_contains(
+        plan,
+        &[
+            "undo record",
+            "machine vanishes",
+            "kubectl patch validatingwebhookconfiguration a",
+        ],
+    );
     assert!(hooked.entry() == hooked.original && status(&apiserver).is_empty());
 
     let log = apiserver.kubeconfig().with_file_name("calls.jsonl");
@@ -134,7 +187,10 @@ fn calls_stream_with_the_original_host_and_ctrl_c_leaves_no_trace() {
         json!(["a.example.com", "attach", false])
     );
     assert_contains(active["by"].as_str().unwrap(), &["admin"]);
-    assert_contains(hooked.refusal(""), &["already has", "webhook-tap detach a.example.com"]);
+    assert_contains(
+        hooked.refusal(""),
+        &["already has", "webhook-tap detach a.example.com"],
+    );
     assert_contains(neighbour.refusal(""), &["on the same Service"]);
 
     attach.signal(Signal::INT);
@@ -179,17 +235,49 @@ fn signals_the_ttl_a_frozen_command_detach_and_the_printed_commands_all_restore(
         assert_contains(attach.stderr.text(), &[said]);
     };
     at_once(&[
-        &|| ends("term", "", &|_, attach| attach.signal(Signal::TERM), "detached: interrupted"),
-        &|| ends("hup", "", &|_, attach| attach.signal(Signal::HUP), "detached: interrupted"),
         &|| {
-            ends("ttl", "--ttl 7s", &|_, attach| drop(attach.stderr.wait_for("no call has arrived")), "the TTL ran out")
+            ends(
+                "term",
+                "",
+                &|_, attach| attach.signal(Signal::TERM),
+                "detached: interrupted",
+            )
         },
-        &|| ends("frozen", "", &|_, attach| attach.signal(Signal::STOP), "detached: "),
+        &|| {
+            ends(
+                "hup",
+                "",
+                &|_, attach| attach.signal(Signal::HUP),
+                "detached: interrupted",
+            )
+        },
+        &|| {
+            ends(
+                "ttl",
+                "--ttl 7s",
+                &|_, attach| drop(attach.stderr.wait_for("no call has arrived")),
+                "the TTL ran out",
+            )
+        },
+        &|| {
+            ends(
+                "frozen",
+                "",
+                &|_, attach| attach.signal(Signal::STOP),
+                "detached: ",
+            )
+        },
         &|| {
             ends(
                 "detached",
                 "",
-                &|_, _| (0..2).for_each(|_| drop(run(&mut apiserver.webhook_tap("detach detached.example.com")))),
+                &|_, _| {
+                    (0..2).for_each(|_| {
+                        drop(run(
+                            &mut apiserver.webhook_tap("detach detached.example.com")
+                        ))
+                    })
+                },
                 "ended by `detach`",
             )
         },
@@ -197,7 +285,10 @@ fn signals_the_ttl_a_frozen_command_detach_and_the_printed_commands_all_restore(
             let by_hand = |hooked: &Hooked<'_>, attach: &Process| {
                 attach.signal(Signal::STOP);
                 let text = attach.stderr.text();
-                let commands: Vec<_> = text.lines().filter(|line| line.starts_with("  kubectl")).collect();
+                let commands: Vec<_> = text
+                    .lines()
+                    .filter(|line| line.starts_with("  kubectl"))
+                    .collect();
                 let shell = |command| {
                     run(Command::new("sh")
                         .args(["-c", command])
@@ -223,10 +314,17 @@ fn other_writers_are_named_never_fought_and_their_changes_survive() {
         let hooked = by_own_url(&apiserver, name);
         let mut attach = hooked.attach("");
         hooked.edit(|object| {
-            *object["webhooks"][0].pointer_mut(field).unwrap() = hooked.original.pointer(field).unwrap().clone()
+            *object["webhooks"][0].pointer_mut(field).unwrap() =
+                hooked.original.pointer(field).unwrap().clone()
         });
         assert_eq!(attach.exit_code(), Some(1));
-        assert_contains(attach.stderr.text(), &["\"some-controller\" wrote ValidatingWebhookConfiguration", deed]);
+        assert_contains(
+            attach.stderr.text(),
+            &[
+                "\"some-controller\" wrote ValidatingWebhookConfiguration",
+                deed,
+            ],
+        );
         hooked.wait_until_restored();
     };
     at_once(&[
@@ -248,7 +346,10 @@ fn other_writers_are_named_never_fought_and_their_changes_survive() {
             };
             std::thread::scope(|scope| {
                 scope.spawn(|| poll(crate::support::PATIENCE, put_back));
-                assert_contains(hooked.refusal(""), &["\"some-controller\"", "appended CA", "webhook-tap inject"]);
+                assert_contains(
+                    hooked.refusal(""),
+                    &["\"some-controller\"", "appended CA", "webhook-tap inject"],
+                );
                 done.store(true, SeqCst);
             });
             hooked.wait_until_restored();
@@ -256,17 +357,23 @@ fn other_writers_are_named_never_fought_and_their_changes_survive() {
         &|| {
             let mut hooked = by_own_url(&apiserver, "rotated");
             let (mut attach, next) = (hooked.attach(""), Pair::ca("next", None, |_| {}).chain);
-            let selector = json!({"matchExpressions": [{"key": "control-plane", "operator": "DoesNotExist"}]});
+            let selector =
+                json!({"matchExpressions": [{"key": "control-plane", "operator": "DoesNotExist"}]});
             hooked.edit(|object| {
                 let entry = &mut object["webhooks"][0];
-                let bundle = BASE64_STANDARD.decode(entry["clientConfig"]["caBundle"].as_str().unwrap()).unwrap();
-                entry["clientConfig"]["caBundle"] = BASE64_STANDARD.encode([&bundle, next.as_bytes()].concat()).into();
+                let bundle = BASE64_STANDARD
+                    .decode(entry["clientConfig"]["caBundle"].as_str().unwrap())
+                    .unwrap();
+                entry["clientConfig"]["caBundle"] = BASE64_STANDARD
+                    .encode([&bundle, next.as_bytes()].concat())
+                    .into();
                 entry["namespaceSelector"] = selector.clone();
             });
             attach.stderr.wait_for("reloaded the webhook's caBundle");
             attach.signal(Signal::INT);
             assert_eq!(attach.exit_code(), Some(0));
-            hooked.original["clientConfig"]["caBundle"] = BASE64_STANDARD.encode(CA.chain.clone() + &next).into();
+            hooked.original["clientConfig"]["caBundle"] =
+                BASE64_STANDARD.encode(CA.chain.clone() + &next).into();
             hooked.original["namespaceSelector"] = selector;
             hooked.wait_until_restored();
         },
@@ -278,26 +385,44 @@ fn other_writers_are_named_never_fought_and_their_changes_survive() {
 fn what_is_not_safe_is_refused_and_nothing_is_left_changed() {
     let folder = tempfile::TempDir::new().unwrap();
     let (certificate, key) = SERVING.write(folder.path(), "client");
-    let (kubeconfig, admission) = (folder.path().join("credentials.json"), folder.path().join("admission.json"));
+    let (kubeconfig, admission) = (
+        folder.path().join("credentials.json"),
+        folder.path().join("admission.json"),
+    );
     std::fs::write(
         &kubeconfig,
         json!({"users": [{"name": "*", "user": {"client-certificate": certificate, "client-key": key}}]}).to_string(),
     )
     .unwrap();
     let plugin = |name| json!({"name": name, "configuration": {"apiVersion": "apiserver.config.k8s.io/v1", "kind": "WebhookAdmissionConfiguration", "kubeConfigFile": kubeconfig}});
-    let plugins = [plugin("ValidatingAdmissionWebhook"), plugin("MutatingAdmissionWebhook")];
+    let plugins = [
+        plugin("ValidatingAdmissionWebhook"),
+        plugin("MutatingAdmissionWebhook"),
+    ];
     std::fs::write(
         &admission,
         json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "AdmissionConfiguration", "plugins": plugins})
             .to_string(),
     )
     .unwrap();
-    let apiserver = Apiserver::start(&["--admission-control-config-file", admission.to_str().unwrap()]);
+    let apiserver = Apiserver::start(&[
+        "--admission-control-config-file",
+        admission.to_str().unwrap(),
+    ]);
 
-    let mutual = Webhook::on(0, Some(SERVING.server_with(rustls::ALL_VERSIONS, Some(&CA))), allow);
-    let hooked = Hooked::with(&apiserver, "mutual", mutual, |port| by_url(port, "/", &CA.chain));
+    let mutual = Webhook::on(
+        0,
+        Some(SERVING.server_with(rustls::ALL_VERSIONS, Some(&CA))),
+        allow,
+    );
+    let hooked = Hooked::with(&apiserver, "mutual", mutual, |port| {
+        by_url(port, "/", &CA.chain)
+    });
     assert_eq!(hooked.call(), 201);
-    assert_contains(hooked.refusal(""), &["not through the proxy", "tls_client_cert_required"]);
+    assert_contains(
+        hooked.refusal(""),
+        &["not through the proxy", "tls_client_cert_required"],
+    );
     hooked.wait_until_restored();
 
     let (hooked, (_socket, closed)) = (Hooked::new(&apiserver, "plain"), refusing_port());
@@ -305,15 +430,22 @@ fn what_is_not_safe_is_refused_and_nothing_is_left_changed() {
         hooked.refusal(&format!("--advertise 127.0.0.1:{closed}")),
         &["cannot reach", "connection refused", "--advertise"],
     );
-    run(apiserver.kubectl("create -f").arg(in_repository("manifests/rbac")));
+    run(apiserver
+        .kubectl("create -f")
+        .arg(in_repository("manifests/rbac")));
     let grant = |role| {
-        run(&mut apiserver
-            .kubectl(&format!("create clusterrolebinding {role} --clusterrole webhook-tap-{role} --user on-call")))
+        run(&mut apiserver.kubectl(&format!(
+            "create clusterrolebinding {role} --clusterrole webhook-tap-{role} --user on-call"
+        )))
     };
     grant("read");
     assert_contains(
         hooked.refusal("--as on-call"),
-        &["permissions are missing", "patch validatingwebhookconfigurations", "create configmaps in default"],
+        &[
+            "permissions are missing",
+            "patch validatingwebhookconfigurations",
+            "create configmaps in default",
+        ],
     );
     grant("redirect");
     drop(hooked.attach("--as on-call"));
@@ -321,13 +453,24 @@ fn what_is_not_safe_is_refused_and_nothing_is_left_changed() {
 
     for (label, owner) in [
         ("gatekeeper.sh/system", "Gatekeeper rewrites caBundle"),
-        ("webhook.kyverno.io/managed-by", "Kyverno rewrites the whole"),
+        (
+            "webhook.kyverno.io/managed-by",
+            "Kyverno rewrites the whole",
+        ),
     ] {
         hooked.edit(|object| object["metadata"]["labels"] = json!({label: "yes"}));
-        assert_contains(hooked.refusal(""), &[owner, "Nothing was changed", "webhook-tap inject"]);
+        assert_contains(
+            hooked.refusal(""),
+            &[owner, "Nothing was changed", "webhook-tap inject"],
+        );
     }
-    hooked.edit(|object| object["metadata"]["labels"] = json!({"argocd.argoproj.io/instance": "app"}));
-    assert_contains(run(&mut hooked.command("--dry-run -o json")), &["Argo CD", "pause it"]);
+    hooked.edit(|object| {
+        object["metadata"]["labels"] = json!({"argocd.argoproj.io/instance": "app"})
+    });
+    assert_contains(
+        run(&mut hooked.command("--dry-run -o json")),
+        &["Argo CD", "pause it"],
+    );
     hooked.wait_until_restored();
 }
 
@@ -336,19 +479,29 @@ fn what_is_not_safe_is_refused_and_nothing_is_left_changed() {
 fn a_dead_catch_all_webhook_can_be_attached_and_shows_its_cause() {
     let (apiserver, (_socket, closed)) = (Apiserver::start(&[]), refusing_port());
     let mut everything = webhook("all", by_url(closed, "/", ""));
-    everything["rules"] =
-        json!([{"operations": ["*"], "apiGroups": ["*"], "apiVersions": ["*"], "resources": ["*/*"]}]);
+    everything["rules"] = json!([{"operations": ["*"], "apiGroups": ["*"], "apiVersions": ["*"], "resources": ["*/*"]}]);
     everything["objectSelector"] = json!({});
     let path = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
-    let original =
-        apiserver.create(path, &json!({"metadata": {"name": "all"}, "webhooks": [everything]}))["webhooks"].take();
-    wait_until("it blocks writes", || apiserver.dry_run("any", json!({})).status() == 500);
+    let original = apiserver.create(
+        path,
+        &json!({"metadata": {"name": "all"}, "webhooks": [everything]}),
+    )["webhooks"]
+        .take();
+    wait_until("it blocks writes", || {
+        apiserver.dry_run("any", json!({})).status() == 500
+    });
 
     let mut attach = Process::start(&mut apiserver.webhook_tap("attach all --local 127.0.0.1:0"));
     attach.stderr.wait_for("attached until");
-    assert_contains(attach.stderr.text(), &["permissions not checked", "failing already"]);
+    assert_contains(
+        attach.stderr.text(),
+        &["permissions not checked", "failing already"],
+    );
     wait_until("kubectl gets the cause", || {
-        apiserver.dry_run("any", json!({})).text().contains("webhook-tap: connect_refused")
+        apiserver
+            .dry_run("any", json!({}))
+            .text()
+            .contains("webhook-tap: connect_refused")
     });
     attach.signal(Signal::INT);
     assert_eq!(attach.exit_code(), Some(0));
@@ -364,21 +517,38 @@ fn a_dead_catch_all_webhook_can_be_attached_and_shows_its_cause() {
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn records_of_version_1_are_overdue_and_detach_undoes_them() {
     let apiserver = Apiserver::start(&[]);
-    run(apiserver.kubectl("create -f").arg(in_repository("tests/samples/formats/undo-v1.json")));
+    run(apiserver
+        .kubectl("create -f")
+        .arg(in_repository("tests/samples/formats/undo-v1.json")));
     assert_eq!(
-        status(&apiserver).iter().map(|entry| json!([entry["kind"], entry["overdue"]])).collect::<Vec<_>>(),
+        status(&apiserver)
+            .iter()
+            .map(|entry| json!([entry["kind"], entry["overdue"]]))
+            .collect::<Vec<_>>(),
         [json!(["attach", true]), json!(["bypass", true])]
     );
     assert_contains(run(&mut apiserver.webhook_tap("status")), &["OVERDUE"]);
     // A bypass is tied to its configuration's uid, which a sample cannot know.
-    let uid = apiserver.get(&format!("{CONFIGURATIONS}/sample"))["metadata"]["uid"].to_string().replace('"', "");
+    let uid = apiserver.get(&format!("{CONFIGURATIONS}/sample"))["metadata"]["uid"]
+        .to_string()
+        .replace('"', "");
     let record = format!("{CONFIGURATIONS}/webhook-tap-bypass-sample");
     apiserver.request(
         "PUT",
         &record,
-        &serde_json::from_str(&apiserver.get(&record).to_string().replace("SAMPLE-UID", &uid)).unwrap(),
+        &serde_json::from_str(
+            &apiserver
+                .get(&record)
+                .to_string()
+                .replace("SAMPLE-UID", &uid),
+        )
+        .unwrap(),
     );
-    apiserver.request("PATCH", &format!("{CONFIGURATIONS}/sample"), &json!({"metadata": {"managedFields": [{}]}}));
+    apiserver.request(
+        "PATCH",
+        &format!("{CONFIGURATIONS}/sample"),
+        &json!({"metadata": {"managedFields": [{}]}}),
+    );
 
     run(&mut apiserver.webhook_tap("detach --all"));
     let entry = apiserver.get(&format!("{CONFIGURATIONS}/sample"))["webhooks"][0].take();
@@ -390,7 +560,13 @@ fn records_of_version_1_are_overdue_and_detach_undoes_them() {
         apiserver.get("/api/v1/namespaces/default/services/sample")["spec"]["selector"],
         json!({"app": "sample"})
     );
-    assert_eq!(apiserver.get(CONFIGURATIONS)["items"].as_array().unwrap().len(), 1);
+    assert_eq!(
+        apiserver.get(CONFIGURATIONS)["items"]
+            .as_array()
+            .unwrap()
+            .len(),
+        1
+    );
 }
 
 #[test]
@@ -399,12 +575,17 @@ fn it_works_as_a_kubectl_plugin_with_an_exec_credential() {
     let apiserver = Apiserver::start(&[]);
     let folder = apiserver.kubeconfig().with_file_name("");
     std::os::unix::fs::symlink(crate::support::BINARY, folder.join("kubectl-webhook_tap")).unwrap();
-    let mut config: Value = serde_json::from_str(&run(&mut apiserver.kubectl("config view --raw -o json"))).unwrap();
+    let mut config: Value =
+        serde_json::from_str(&run(&mut apiserver.kubectl("config view --raw -o json"))).unwrap();
     let credential = json!({"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": config["users"][0]["user"]});
     config["users"][0]["user"] = json!({"exec": {"apiVersion": credential["apiVersion"], "command": "echo", "args": [credential.to_string()], "interactiveMode": "Never"}});
     std::fs::write(apiserver.kubeconfig(), config.to_string()).unwrap();
     let path = format!("{}:{}", folder.display(), std::env::var("PATH").unwrap());
-    let plugin = |arguments: &str| run(apiserver.kubectl(&format!("webhook-tap {arguments}")).env("PATH", &path));
+    let plugin = |arguments: &str| {
+        run(apiserver
+            .kubectl(&format!("webhook-tap {arguments}"))
+            .env("PATH", &path))
+    };
     assert_contains(plugin("status"), &["Nothing is redirected"]);
     assert_contains(plugin("attach --help"), &["kubectl webhook-tap attach"]);
     assert_contains(plugin("completions bash"), &["--late-answer-grace"]);

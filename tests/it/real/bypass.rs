@@ -13,10 +13,18 @@ use crate::support::{assert_contains, wait_until};
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn only_the_named_webhook_is_bypassed_and_only_while_the_command_runs() {
     let apiserver = Apiserver::start(&[]);
-    let broken = |name| Hooked::with(&apiserver, name, Webhook::raw(vec![Act::Close]), |port| by_url(port, "/", ""));
+    let broken = |name| {
+        Hooked::with(&apiserver, name, Webhook::raw(vec![Act::Close]), |port| {
+            by_url(port, "/", "")
+        })
+    };
     let bypass = |arguments: &str, script: &str| {
         let mut command = apiserver.webhook_tap(&format!("bypass {arguments} -- sh -c"));
-        Process::start(command.arg(script).env("HOME", apiserver.kubeconfig().with_file_name("")))
+        Process::start(
+            command
+                .arg(script)
+                .env("HOME", apiserver.kubeconfig().with_file_name("")),
+        )
     };
     let create = |name| {
         format!(
@@ -29,17 +37,32 @@ fn only_the_named_webhook_is_bypassed_and_only_while_the_command_runs() {
     at_once(&[
         &|| {
             let (named, other) = (broken("named"), broken("other"));
-            let mut process =
-                bypass("named.example.com", &format!("{} && ! {} && exit 7", create("named"), create("other")));
+            let mut process = bypass(
+                "named.example.com",
+                &format!("{} && ! {} && exit 7", create("named"), create("other")),
+            );
             assert_eq!(process.exit_code(), Some(7), "{}", process.stderr.text());
-            assert_contains(process.stderr.text(), &["UNCHECKED", "machine vanishes", "\"failurePolicy\":\"Fail\""]);
+            assert_contains(
+                process.stderr.text(),
+                &[
+                    "UNCHECKED",
+                    "machine vanishes",
+                    "\"failurePolicy\":\"Fail\"",
+                ],
+            );
             [named, other].iter().for_each(Hooked::wait_until_restored);
         },
         &|| {
             let hooked = broken("killed");
-            let process = bypass("killed.example.com", "echo started; while kill -0 $PPID; do sleep 0.1; done");
+            let process = bypass(
+                "killed.example.com",
+                "echo started; while kill -0 $PPID; do sleep 0.1; done",
+            );
             process.stdout.wait_for("started");
-            assert_contains(run(&mut apiserver.webhook_tap("status")), &["killed.example.com", "bypass"]);
+            assert_contains(
+                run(&mut apiserver.webhook_tap("status")),
+                &["killed.example.com", "bypass"],
+            );
             assert_eq!(bypass("killed", "true").exit_code(), Some(2));
             drop(process);
             hooked.wait_until_restored();
@@ -58,7 +81,9 @@ fn only_the_named_webhook_is_bypassed_and_only_while_the_command_runs() {
             let applied = json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingWebhookConfiguration", "metadata": {"name": "rewritten"}, "webhooks": [{"name": "rewritten.example.com", "failurePolicy": "Ignore"}]});
             let mut process = bypass(
                 "rewritten.example.com",
-                &format!("echo '{applied}' | kubectl apply --server-side --field-manager helm -f -"),
+                &format!(
+                    "echo '{applied}' | kubectl apply --server-side --field-manager helm -f -"
+                ),
             );
             assert_eq!(process.exit_code(), Some(0));
             assert_contains(process.stderr.text(), &["\"helm\"", "left as it is"]);
@@ -66,10 +91,15 @@ fn only_the_named_webhook_is_bypassed_and_only_while_the_command_runs() {
         },
         &|| {
             let hooked = broken("absent");
-            let output = apiserver.webhook_tap("bypass absent.example.com -- no-such-program").output().unwrap();
+            let output = apiserver
+                .webhook_tap("bypass absent.example.com -- no-such-program")
+                .output()
+                .unwrap();
             assert_eq!(output.status.code(), Some(2));
             hooked.wait_until_restored();
         },
     ]);
-    wait_until("nothing is listed", || run(&mut apiserver.webhook_tap("status")).starts_with("Nothing"));
+    wait_until("nothing is listed", || {
+        run(&mut apiserver.webhook_tap("status")).starts_with("Nothing")
+    });
 }

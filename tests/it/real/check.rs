@@ -24,12 +24,23 @@ impl Checked {
         let output = command.args(["-o", "json"]).output().unwrap();
         let report = serde_json::from_slice(&output.stdout)
             .unwrap_or_else(|_| panic!("{}", String::from_utf8_lossy(&output.stderr)));
-        Self { code: output.status.code().unwrap(), report }
+        Self {
+            code: output.status.code().unwrap(),
+            report,
+        }
     }
 
     fn findings<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a Value> {
-        let webhook = if name.is_empty() { Value::Null } else { format!("{name}.example.com").into() };
-        self.report["findings"].as_array().unwrap().iter().filter(move |finding| finding["webhook"] == webhook)
+        let webhook = if name.is_empty() {
+            Value::Null
+        } else {
+            format!("{name}.example.com").into()
+        };
+        self.report["findings"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(move |finding| finding["webhook"] == webhook)
     }
 
     /// Each as `severity code`, sorted.
@@ -44,7 +55,13 @@ impl Checked {
 
     pub fn text(&self, name: &str) -> String {
         self.findings(name)
-            .map(|finding| format!("{}\n{}\n", finding["message"].as_str().unwrap(), finding["fix"].as_str().unwrap()))
+            .map(|finding| {
+                format!(
+                    "{}\n{}\n",
+                    finding["message"].as_str().unwrap(),
+                    finding["fix"].as_str().unwrap()
+                )
+            })
             .collect()
     }
 }
@@ -76,7 +93,8 @@ impl Install {
             name,
             json!({"service": {"namespace": name, "name": "hook"}, "caBundle": BASE64_STANDARD.encode(&CA.chain)}),
         );
-        webhook["namespaceSelector"] = json!({"matchLabels": {"kubernetes.io/metadata.name": name}});
+        webhook["namespaceSelector"] =
+            json!({"matchLabels": {"kubernetes.io/metadata.name": name}});
         Self {
             webhook,
             service: json!({"metadata": {"name": "hook"}, "spec": {"selector": {"app": "hook"}, "ports": [{"port": 443, "targetPort": "https"}]}}),
@@ -105,15 +123,26 @@ impl Install {
             apiserver.create(&path, pod);
             apiserver.request(
                 "PATCH",
-                &format!("{path}/{}/status", pod["metadata"]["name"].as_str().unwrap()),
+                &format!(
+                    "{path}/{}/status",
+                    pod["metadata"]["name"].as_str().unwrap()
+                ),
                 &json!({"status": pod["status"]}),
             );
         }
-        apiserver.create(CONFIGURATIONS, &json!({"metadata": {"name": name}, "webhooks": [self.webhook]}));
+        apiserver.create(
+            CONFIGURATIONS,
+            &json!({"metadata": {"name": name}, "webhooks": [self.webhook]}),
+        );
     }
 }
 
-type Case = (&'static str, fn(&mut Install), &'static [&'static str], &'static [&'static str]);
+type Case = (
+    &'static str,
+    fn(&mut Install),
+    &'static [&'static str],
+    &'static [&'static str],
+);
 
 const CASES: &[Case] = &[
     ("healthy", |_| {}, &[], &[]),
@@ -121,7 +150,10 @@ const CASES: &[Case] = &[
         "no-service",
         |it| it.service["metadata"]["name"] = "other".into(),
         &["error service_not_found"],
-        &["no-service/hook", "kubectl delete validatingwebhookconfiguration no-service"],
+        &[
+            "no-service/hook",
+            "kubectl delete validatingwebhookconfiguration no-service",
+        ],
     ),
     (
         "no-port",
@@ -129,7 +161,12 @@ const CASES: &[Case] = &[
         &["error service_port_missing"],
         &["port 443", "only 8080"],
     ),
-    ("headless", |it| it.service["spec"]["clusterIP"] = "None".into(), &["error no_endpoints"], &["headless"]),
+    (
+        "headless",
+        |it| it.service["spec"]["clusterIP"] = "None".into(),
+        &["error no_endpoints"],
+        &["headless"],
+    ),
     (
         "no-pods",
         |it| (it.pods, it.slice["endpoints"]) = (Vec::new(), json!([])),
@@ -141,22 +178,31 @@ const CASES: &[Case] = &[
         |it| {
             it.pods.truncate(1);
             it.pods[0]["status"]["containerStatuses"][0] = json!({"name": "hook", "ready": false, "restartCount": 4, "image": "hook", "imageID": "", "state": {"waiting": {"reason": "CrashLoopBackOff"}}});
-            it.slice["endpoints"] = json!([{"addresses": ["192.0.2.1"], "conditions": {"ready": false}}]);
+            it.slice["endpoints"] =
+                json!([{"addresses": ["192.0.2.1"], "conditions": {"ready": false}}]);
         },
         &["error no_endpoints"],
         &["CrashLoopBackOff, 4 restarts"],
     ),
     (
         "wrong-name",
-        |it| (it.service["spec"]["ports"][0]["targetPort"], it.slice["ports"]) = ("webhook".into(), json!([])),
+        |it| {
+            (
+                it.service["spec"]["ports"][0]["targetPort"],
+                it.slice["ports"],
+            ) = ("webhook".into(), json!([]))
+        },
         &["error target_port_mismatch"],
         &["9443 https", "\"targetPort\":9443"],
     ),
     (
         "wrong-number",
         |it| {
-            (it.service["spec"]["ports"][0]["targetPort"], it.slice["ports"][0]["port"], it.policy["spec"]["ingress"]) =
-                (8443.into(), 8443.into(), json!([{}]))
+            (
+                it.service["spec"]["ports"][0]["targetPort"],
+                it.slice["ports"][0]["port"],
+                it.policy["spec"]["ingress"],
+            ) = (8443.into(), 8443.into(), json!([{}]))
         },
         &["warning target_port_mismatch"],
         &["8443", "could not be tried"],
@@ -182,8 +228,9 @@ const CASES: &[Case] = &[
     (
         "old-bundle",
         |it| {
-            it.webhook["clientConfig"]["caBundle"] =
-                BASE64_STANDARD.encode(Pair::ca("old", None, |ca| ca.not_after = days(-1)).chain).into()
+            it.webhook["clientConfig"]["caBundle"] = BASE64_STANDARD
+                .encode(Pair::ca("old", None, |ca| ca.not_after = days(-1)).chain)
+                .into()
         },
         &["error cert_expired"],
         &[],
@@ -197,17 +244,29 @@ const CASES: &[Case] = &[
         &["warning pod_oom_killed"],
         &["hook-1", "64Mi"],
     ),
-    ("single", |it| it.slice["endpoints"][1]["conditions"]["ready"] = false.into(), &["warning single_replica"], &[]),
+    (
+        "single",
+        |it| it.slice["endpoints"][1]["conditions"]["ready"] = false.into(),
+        &["warning single_replica"],
+        &[],
+    ),
     (
         "single-ignored",
         |it| {
-            (it.slice["endpoints"][1]["conditions"]["ready"], it.webhook["failurePolicy"]) =
-                (false.into(), "Ignore".into())
+            (
+                it.slice["endpoints"][1]["conditions"]["ready"],
+                it.webhook["failurePolicy"],
+            ) = (false.into(), "Ignore".into())
         },
         &[],
         &[],
     ),
-    ("own-pods", |it| it.gate("", "pods"), &["warning self_deadlock"], &["its own pods", "NotIn"]),
+    (
+        "own-pods",
+        |it| it.gate("", "pods"),
+        &["warning self_deadlock"],
+        &["its own pods", "NotIn"],
+    ),
     (
         "stuck",
         |it| {
@@ -221,17 +280,24 @@ const CASES: &[Case] = &[
         "other-pods",
         |it| {
             it.gate("", "pods");
-            it.webhook["namespaceSelector"]["matchLabels"]["kubernetes.io/metadata.name"] = "default".into();
+            it.webhook["namespaceSelector"]["matchLabels"]["kubernetes.io/metadata.name"] =
+                "default".into();
         },
         &[],
         &[],
     ),
-    ("nodes", |it| it.gate("", "nodes"), &["warning self_deadlock"], &["Nodes"]),
+    (
+        "nodes",
+        |it| it.gate("", "nodes"),
+        &["warning self_deadlock"],
+        &["Nodes"],
+    ),
     (
         "leases",
         |it| {
             it.gate("coordination.k8s.io", "leases");
-            it.webhook["namespaceSelector"]["matchLabels"]["kubernetes.io/metadata.name"] = "kube-node-lease".into();
+            it.webhook["namespaceSelector"]["matchLabels"]["kubernetes.io/metadata.name"] =
+                "kube-node-lease".into();
         },
         &["warning self_deadlock"],
         &["Leases in kube-node-lease"],
@@ -248,17 +314,30 @@ const CASES: &[Case] = &[
         &["warning network_policy"],
         &["only other pods"],
     ),
-    ("port-range", |it| it.policy["spec"]["ingress"] = json!([{"ports": [{"port": 9000, "endPort": 9999}]}]), &[], &[]),
+    (
+        "port-range",
+        |it| it.policy["spec"]["ingress"] = json!([{"ports": [{"port": 9000, "endPort": 9999}]}]),
+        &[],
+        &[],
+    ),
     (
         "no-namespace",
         |it| it.webhook["namespaceSelector"] = json!({"matchLabels": {"istio.io/rev": "1-9"}}),
         &["warning never_matches"],
         &["istio.io/rev=1-9"],
     ),
-    ("no-resource", |it| it.gate("", "pod"), &["warning never_matches"], &["(pod)"]),
+    (
+        "no-resource",
+        |it| it.gate("", "pod"),
+        &["warning never_matches"],
+        &["(pod)"],
+    ),
     (
         "contradiction",
-        |it| it.webhook["objectSelector"]["matchExpressions"] = json!([{"key": "webhook", "operator": "DoesNotExist"}]),
+        |it| {
+            it.webhook["objectSelector"]["matchExpressions"] =
+                json!([{"key": "webhook", "operator": "DoesNotExist"}])
+        },
         &["warning never_matches"],
         &[],
     ),
@@ -275,13 +354,29 @@ fn each_fault_in_the_wiring_and_each_hazard_is_found_and_no_other() {
     }
     let checked = check(&apiserver, "");
     for (name, _, expected, evidence) in CASES {
-        assert_eq!(checked.about(name), *expected, "{name}: {}", checked.text(name));
+        assert_eq!(
+            checked.about(name),
+            *expected,
+            "{name}: {}",
+            checked.text(name)
+        );
         assert_contains(checked.text(name), evidence);
     }
-    assert_eq!((checked.code, check(&apiserver, "healthy").code, check(&apiserver, "single").code), (1, 0, 0));
+    assert_eq!(
+        (
+            checked.code,
+            check(&apiserver, "healthy").code,
+            check(&apiserver, "single").code
+        ),
+        (1, 0, 0)
+    );
     assert_contains(
         run(&mut apiserver.webhook_tap("check healthy")),
-        &["healthy.example.com   validating   Fail", "not checked: TLS of healthy/hook:443", "0 errors"],
+        &[
+            "healthy.example.com   validating   Fail",
+            "not checked: TLS of healthy/hook:443",
+            "0 errors",
+        ],
     );
 
     for name in ["no-port", "own-pods", "denied-port"] {
@@ -292,7 +387,9 @@ fn each_fault_in_the_wiring_and_each_hazard_is_found_and_no_other() {
             .env("KUBECONFIG", apiserver.kubeconfig())
             .env("HOME", apiserver.kubeconfig().with_file_name("")));
         assert!(
-            !check(&apiserver, name).about(name).contains(&checked.about(name)[0]),
+            !check(&apiserver, name)
+                .about(name)
+                .contains(&checked.about(name)[0]),
             "the fix for {name} does not fix it"
         );
     }
@@ -304,42 +401,81 @@ fn url_webhooks_are_dialled_and_200_of_them_with_dead_ones_are_all_reported() {
     let (apiserver, (_socket, closed)) = (Apiserver::start(&[]), refusing_port());
     let serving = |pair: Pair| Webhook::on(0, Some(pair.server()), allow);
     let cases = [
-        ("expired", serving(CA.leaf(|leaf| leaf.not_after = days(-2))), "error cert_expired"),
-        ("expiring", serving(CA.leaf(|leaf| leaf.not_after = days(3))), "warning cert_expiring"),
-        ("misnamed", serving(CA.leaf(for_names(&["other"]))), "error cert_name_mismatch"),
-        ("stranger", serving(Pair::ca("stranger", None, |_| {}).leaf(|_| {})), "error cert_unknown_authority"),
+        (
+            "expired",
+            serving(CA.leaf(|leaf| leaf.not_after = days(-2))),
+            "error cert_expired",
+        ),
+        (
+            "expiring",
+            serving(CA.leaf(|leaf| leaf.not_after = days(3))),
+            "warning cert_expiring",
+        ),
+        (
+            "misnamed",
+            serving(CA.leaf(for_names(&["other"]))),
+            "error cert_name_mismatch",
+        ),
+        (
+            "stranger",
+            serving(Pair::ca("stranger", None, |_| {}).leaf(|_| {})),
+            "error cert_unknown_authority",
+        ),
         (
             "plain",
-            Webhook::raw(vec![Act::Send("HTTP/1.1 400 Bad\r\n\r\n".into()), Act::Close]),
+            Webhook::raw(vec![
+                Act::Send("HTTP/1.1 400 Bad\r\n\r\n".into()),
+                Act::Close,
+            ]),
             "error http_instead_of_https",
         ),
-        ("frozen", Webhook::raw(vec![Act::Hang]), "error tls_handshake_timeout"),
+        (
+            "frozen",
+            Webhook::raw(vec![Act::Hang]),
+            "error tls_handshake_timeout",
+        ),
     ];
     let good = Webhook::start(allow);
-    let mut webhooks: Vec<Value> =
-        cases.iter().map(|(name, server, _)| webhook(name, by_url(server.port, "/", &CA.chain))).collect();
+    let mut webhooks: Vec<Value> = cases
+        .iter()
+        .map(|(name, server, _)| webhook(name, by_url(server.port, "/", &CA.chain)))
+        .collect();
     webhooks.extend([
         webhook("dead", by_url(closed, "/", "")),
         webhook("inside", json!({"url": "https://hook.default.svc/"})),
     ]);
-    webhooks.extend((0..192).map(|index| webhook(&format!("good-{index}"), by_service(good.port, "/", &CA.chain))));
+    webhooks.extend((0..192).map(|index| {
+        webhook(
+            &format!("good-{index}"),
+            by_service(good.port, "/", &CA.chain),
+        )
+    }));
     for (index, some) in webhooks.chunks(2).enumerate() {
-        apiserver.create(CONFIGURATIONS, &json!({"metadata": {"name": format!("c{index}")}, "webhooks": some}));
+        apiserver.create(
+            CONFIGURATIONS,
+            &json!({"metadata": {"name": format!("c{index}")}, "webhooks": some}),
+        );
     }
     let start = std::time::Instant::now();
     let checked = check(&apiserver, "");
     println!("200 webhooks took {:?}", start.elapsed());
-    for (name, expected) in
-        cases.iter().map(|(name, _, expected)| (*name, *expected)).chain([("dead", "error connect_refused")])
+    for (name, expected) in cases
+        .iter()
+        .map(|(name, _, expected)| (*name, *expected))
+        .chain([("dead", "error connect_refused")])
     {
         assert_eq!(checked.about(name), [expected]);
         assert_contains(checked.text(name), &["our view"]);
     }
     assert_eq!(
-        ["findings", "webhooks", "not_checked"].map(|list| checked.report[list].as_array().unwrap().len()),
+        ["findings", "webhooks", "not_checked"]
+            .map(|list| checked.report[list].as_array().unwrap().len()),
         [7, 200, 1]
     );
-    assert_contains(checked.report["not_checked"].to_string(), &["hook.default.svc is a cluster address"]);
+    assert_contains(
+        checked.report["not_checked"].to_string(),
+        &["hook.default.svc is a cluster address"],
+    );
     assert!(good.requests().is_empty());
 }
 
@@ -350,7 +486,11 @@ fn faults_of_the_cluster_as_a_whole_are_found_and_a_refusal_is_not_taken_for_hea
     let hooked = by_own_url(&apiserver, "calm");
     let healthy = check(&apiserver, "calm.example.com");
     assert_eq!(
-        (healthy.code, &healthy.report["findings"], &healthy.report["not_checked"]),
+        (
+            healthy.code,
+            &healthy.report["findings"],
+            &healthy.report["not_checked"]
+        ),
         (0, &json!([]), &json!([]))
     );
 
@@ -358,7 +498,11 @@ fn faults_of_the_cluster_as_a_whole_are_found_and_a_refusal_is_not_taken_for_hea
     assert_eq!((blind.code, &blind.report["findings"]), (3, &json!([])));
     assert_contains(
         blind.report["not_checked"].to_string(),
-        &["verb list on validatingwebhookconfigurations", "/metrics", "verb list on apiservices"],
+        &[
+            "verb list on validatingwebhookconfigurations",
+            "/metrics",
+            "verb list on apiservices",
+        ],
     );
 
     let server = Webhook::start(allow);
@@ -367,27 +511,49 @@ fn faults_of_the_cluster_as_a_whole_are_found_and_a_refusal_is_not_taken_for_hea
         slow["objectSelector"] = json!({"matchLabels": {"chain": label}});
         slow
     };
-    let mutators =
-        |name: &str, labels: [&str; 4]| (0..4).map(|index| slow(&format!("{name}-{index}"), labels[index])).collect();
+    let mutators = |name: &str, labels: [&str; 4]| {
+        (0..4)
+            .map(|index| slow(&format!("{name}-{index}"), labels[index]))
+            .collect()
+    };
     apiserver.register("mutating", "apart", mutators("apart", ["a", "b", "c", "d"]));
-    assert!(!check(&apiserver, "").report.to_string().contains("timeout_budget"));
+    assert!(
+        !check(&apiserver, "")
+            .report
+            .to_string()
+            .contains("timeout_budget")
+    );
     apiserver.register("mutating", "chained", mutators("chained", ["x"; 4]));
-    assert_contains(check(&apiserver, "").text("chained-0"), &["40 s together", "chained-3.example.com 10 s"]);
+    assert_contains(
+        check(&apiserver, "").text("chained-0"),
+        &["40 s together", "chained-3.example.com 10 s"],
+    );
 
     for round in 0..12 {
         hooked.edit(|object| object["webhooks"][0]["timeoutSeconds"] = (1 + round % 2).into());
     }
-    assert_eq!(check(&apiserver, "calm.example.com").about("calm"), ["warning contested_configuration"]);
-    run(apiserver.kubectl("create -f").arg(in_repository("tests/samples/formats/undo-v1.json")));
+    assert_eq!(
+        check(&apiserver, "calm.example.com").about("calm"),
+        ["warning contested_configuration"]
+    );
+    run(apiserver
+        .kubectl("create -f")
+        .arg(in_repository("tests/samples/formats/undo-v1.json")));
     assert_contains(
         check(&apiserver, "sample").text("sample"),
         &["should have ended", "webhook-tap detach sample.example.com"],
     );
 
     let empty = Webhook::start(|_| {
-        vec![Act::Send(with_length(OK_JSON, br#"{"kind":"APIResourceList","apiVersion":"v1","resources":[]}"#))]
+        vec![Act::Send(with_length(
+            OK_JSON,
+            br#"{"kind":"APIResourceList","apiVersion":"v1","resources":[]}"#,
+        ))]
     });
-    for (group, service, port) in [("gone.example.com", "absent", 443), ("empty.example.com", "wh", empty.port)] {
+    for (group, service, port) in [
+        ("gone.example.com", "absent", 443),
+        ("empty.example.com", "wh", empty.port),
+    ] {
         let spec = json!({"group": group, "version": "v1", "groupPriorityMinimum": 100, "versionPriority": 1, "insecureSkipTLSVerify": true, "service": {"namespace": "default", "name": service, "port": port}});
         apiserver.create(
             "/apis/apiregistration.k8s.io/v1/apiservices",
@@ -397,7 +563,9 @@ fn faults_of_the_cluster_as_a_whole_are_found_and_a_refusal_is_not_taken_for_hea
     wait_until("both APIs are named", || {
         let text = check(&apiserver, "apart").text("");
         text.contains("is unavailable (ServiceNotFound")
-            && text.contains("v1.empty.example.com, served by default/wh, is available but lists no resources")
+            && text.contains(
+                "v1.empty.example.com, served by default/wh, is available but lists no resources",
+            )
     });
 }
 
@@ -407,7 +575,10 @@ fn a_probe_through_the_proxy_gives_the_cause_that_the_proxy_saw() {
     let (apiserver, (_held, dead)) = (Apiserver::start(&[]), refusing_port());
     let proxy = Proxy::to(&format!("https://127.0.0.1:{dead}")).start();
     let hook = |policy: &str| {
-        let mut hook = webhook(&policy.to_lowercase(), by_service(proxy.port, "/", &CA.chain));
+        let mut hook = webhook(
+            &policy.to_lowercase(),
+            by_service(proxy.port, "/", &CA.chain),
+        );
         hook["failurePolicy"] = policy.into();
         hook
     };
@@ -417,7 +588,9 @@ fn a_probe_through_the_proxy_gives_the_cause_that_the_proxy_saw() {
         assert_eq!(probed.about(name), ["error connect_refused"]);
         assert_contains(
             probed.text(name),
-            &[&format!("the proxy in front of it says: nothing listens at 127.0.0.1:{dead}")],
+            &[&format!(
+                "the proxy in front of it says: nothing listens at 127.0.0.1:{dead}"
+            )],
         );
     }
 }
@@ -427,13 +600,20 @@ fn a_probe_through_the_proxy_gives_the_cause_that_the_proxy_saw() {
 fn a_probe_names_the_hop_that_fails_under_either_policy_and_stores_nothing() {
     let apiserver = Apiserver::start(&[]);
     let calls = std::sync::atomic::AtomicUsize::new(0);
-    let server = Webhook::start(move |request| match request.second_word().split('?').next().unwrap() {
-        "/missing" => vec![Act::Send(with_length("HTTP/1.1 404 No", b""))],
-        "/flaky" if calls.fetch_add(1, std::sync::atomic::Ordering::SeqCst) % 3 == 2 => vec![Act::Close],
-        // Only the apiserver's calls go unanswered, as behind a firewall.
-        "/walled" if request.json()["request"]["userInfo"]["username"] != "webhook-tap" => vec![Act::Hang],
-        _ => allow(request),
-    });
+    let server =
+        Webhook::start(
+            move |request| match request.second_word().split('?').next().unwrap() {
+                "/missing" => vec![Act::Send(with_length("HTTP/1.1 404 No", b""))],
+                "/flaky" if calls.fetch_add(1, std::sync::atomic::Ordering::SeqCst) % 3 == 2 => {
+                    vec![Act::Close]
+                }
+                // Only the apiserver's calls go unanswered, as behind a firewall.
+                "/walled" if request.json()["request"]["userInfo"]["username"] != "webhook-tap" => {
+                    vec![Act::Hang]
+                }
+                _ => allow(request),
+            },
+        );
     let hook = |name: &str, path: &str, policy: &str| {
         let mut hook = webhook(name, by_service(server.port, path, &CA.chain));
         (hook["failurePolicy"], hook["timeoutSeconds"]) = (policy.into(), 2.into());
@@ -441,7 +621,11 @@ fn a_probe_names_the_hop_that_fails_under_either_policy_and_stores_nothing() {
     };
     let mut shadowed = hook("shadowed", "/", "Fail");
     shadowed["objectSelector"]["matchLabels"]["webhook"] = "earlier".into();
-    apiserver.register("mutating", "first", vec![hook("earlier", "/missing", "Fail")]);
+    apiserver.register(
+        "mutating",
+        "first",
+        vec![hook("earlier", "/missing", "Fail")],
+    );
     let hooks = vec![
         hook("good", "/", "Ignore"),
         hook("missing", "/missing", "Ignore"),
@@ -451,14 +635,28 @@ fn a_probe_names_the_hop_that_fails_under_either_policy_and_stores_nothing() {
         shadowed,
     ];
     apiserver.register("validating", "second", hooks);
-    let probe = |name: &str, flags: &str| check(&apiserver, &format!("{name}.example.com --probe {flags}"));
+    let probe =
+        |name: &str, flags: &str| check(&apiserver, &format!("{name}.example.com --probe {flags}"));
 
     let good = probe("good", "--count 3");
-    assert_eq!((good.code, &good.report["probes"][0]["sent"], server.requests().len()), (0, &json!(3), 3));
+    assert_eq!(
+        (
+            good.code,
+            &good.report["probes"][0]["sent"],
+            server.requests().len()
+        ),
+        (0, &json!(3), 3)
+    );
     assert_eq!(probe("missing", "").about("missing"), ["error http_status"]);
-    assert_contains(probe("flaky", "--count 6").text("flaky"), &["2 of 6 calls failed", "without answering"]);
+    assert_contains(
+        probe("flaky", "--count 6").text("flaky"),
+        &["2 of 6 calls failed", "without answering"],
+    );
     for name in ["walled", "walled-fail"] {
-        assert_eq!(probe(name, "").about(name), ["error unreachable_from_apiserver"]);
+        assert_eq!(
+            probe(name, "").about(name),
+            ["error unreachable_from_apiserver"]
+        );
     }
     assert_contains(
         probe("shadowed", "").report["not_checked"].to_string(),
@@ -469,9 +667,20 @@ fn a_probe_names_the_hop_that_fails_under_either_policy_and_stores_nothing() {
         (afterwards.about("walled"), afterwards.about("good")),
         (vec!["error failing_open".to_owned()], Vec::new())
     );
-    assert_contains(afterwards.text("walled"), &["1 of 1 call", "one apiserver's, since its start"]);
-    assert!(server.requests().iter().all(|request| request.json()["request"]["dryRun"] == true));
-    assert_eq!(apiserver.get(crate::support::apiserver::CONFIGMAPS)["items"], json!([]));
+    assert_contains(
+        afterwards.text("walled"),
+        &["1 of 1 call", "one apiserver's, since its start"],
+    );
+    assert!(
+        server
+            .requests()
+            .iter()
+            .all(|request| request.json()["request"]["dryRun"] == true)
+    );
+    assert_eq!(
+        apiserver.get(crate::support::apiserver::CONFIGMAPS)["items"],
+        json!([])
+    );
 
     let file = apiserver.kubeconfig().with_file_name("object.json");
     let mut object = config_map("earlier", json!({}));
@@ -486,5 +695,8 @@ fn a_probe_names_the_hop_that_fails_under_either_policy_and_stores_nothing() {
         .map(|one| &one["webhook"])
         .collect();
     assert_eq!(called, ["earlier.example.com", "shadowed.example.com"]);
-    assert_contains(given["not_checked"].to_string(), &["its objectSelector wants webhook=good"]);
+    assert_contains(
+        given["not_checked"].to_string(),
+        &["its objectSelector wants webhook=good"],
+    );
 }

@@ -31,17 +31,30 @@ impl Case {
     }
 
     fn webhooks(&self) -> Vec<Value> {
-        let routes = [("direct", self.webhook.port, &self.webhook.bundle), ("proxied", self.proxy.port, &CA.chain)];
+        let routes = [
+            ("direct", self.webhook.port, &self.webhook.bundle),
+            ("proxied", self.proxy.port, &CA.chain),
+        ];
         let one = |(route, port, bundle): (&str, u16, &String), policy: &str| {
-            let mut webhook =
-                webhook(&self.name(route, policy), by_service(port, &format!("/{policy}").to_lowercase(), bundle));
+            let mut webhook = webhook(
+                &self.name(route, policy),
+                by_service(port, &format!("/{policy}").to_lowercase(), bundle),
+            );
             webhook["failurePolicy"] = policy.into();
             webhook["timeoutSeconds"] = self.behaviour.timeout_seconds.into();
-            webhook["admissionReviewVersions"] = json!([if self.behaviour.beta { "v1beta1" } else { "v1" }]);
-            webhook["rules"][0]["operations"] = json!([if self.behaviour.delete { "DELETE" } else { "CREATE" }]);
+            webhook["admissionReviewVersions"] =
+                json!([if self.behaviour.beta { "v1beta1" } else { "v1" }]);
+            webhook["rules"][0]["operations"] = json!([if self.behaviour.delete {
+                "DELETE"
+            } else {
+                "CREATE"
+            }]);
             webhook
         };
-        routes.into_iter().flat_map(|route| POLICIES.map(|policy| one(route, policy))).collect()
+        routes
+            .into_iter()
+            .flat_map(|route| POLICIES.map(|policy| one(route, policy)))
+            .collect()
     }
 
     /// The decision, and the whole error text.
@@ -51,18 +64,29 @@ impl Case {
             let mut object = config_map(&name, data);
             object["metadata"]["name"] = name.as_str().into();
             apiserver.create(CONFIGMAPS, &object);
-            apiserver.request("DELETE", &format!("{CONFIGMAPS}/{name}?dryRun=All"), &Value::Null)
+            apiserver.request(
+                "DELETE",
+                &format!("{CONFIGMAPS}/{name}?dryRun=All"),
+                &Value::Null,
+            )
         } else {
             apiserver.dry_run(&name, data)
         };
         let body = answer.json();
-        let error = body["message"].as_str().unwrap_or_default().replace(&name, "NAME");
+        let error = body["message"]
+            .as_str()
+            .unwrap_or_default()
+            .replace(&name, "NAME");
         let decision = Decision {
             status: answer.status(),
             // A failed call's text differs on purpose: ours names the cause.
             message: (!error.contains("failed calling webhook")).then(|| error.clone()),
             warnings: answer.all("warning").into_iter().map(Into::into).collect(),
-            object: json!([body["data"], body["metadata"]["finalizers"], body["metadata"]["annotations"]]),
+            object: json!([
+                body["data"],
+                body["metadata"]["finalizers"],
+                body["metadata"]["annotations"]
+            ]),
         };
         (decision, error)
     }
@@ -74,7 +98,11 @@ impl Case {
             let (direct, direct_error) = self.decide(apiserver, "direct", policy);
             let earlier = self.proxy.records().len();
             let (proxied, error) = self.decide(apiserver, "proxied", policy);
-            let agrees = if self.behaviour.beyond_us { direct.status == 201 } else { direct == proxied };
+            let agrees = if self.behaviour.beyond_us {
+                direct.status == 201
+            } else {
+                direct == proxied
+            };
             if !agrees {
                 return Err(format!(
                     "{id} under {policy}: directly {direct:?} {direct_error}\n  but through the proxy {proxied:?} {error}"
@@ -92,21 +120,33 @@ impl Case {
                 _ if self.behaviour.many_calls => 2,
                 _ => 1,
             };
-            let records = poll(PATIENCE, || Some(self.proxy.records()).filter(|all| all.len() >= earlier + calls));
-            let record = records.filter(|all| all.len() == earlier + calls).and_then(|mut all| all.pop());
+            let records = poll(PATIENCE, || {
+                Some(self.proxy.records()).filter(|all| all.len() >= earlier + calls)
+            });
+            let record = records
+                .filter(|all| all.len() == earlier + calls)
+                .and_then(|mut all| all.pop());
             let record = record.ok_or_else(|| {
-                format!("{id}: wanted {calls} more records than {earlier}: {:?}", self.proxy.records())
+                format!(
+                    "{id}: wanted {calls} more records than {earlier}: {:?}",
+                    self.proxy.records()
+                )
             })?;
             self.behaviour.check_record(&record)?;
             if record["effect"] != effect {
-                return Err(format!("{id} under {policy}: the effect was {effect}, but the record is {record}"));
+                return Err(format!(
+                    "{id} under {policy}: the effect was {effect}, but the record is {record}"
+                ));
             }
             let is_ours = !record["phase"].is_null() && !self.behaviour.word.ends_with("timeout");
             if is_ours
                 && policy == "Fail"
-                && !(error.contains(self.behaviour.word) && error.contains(record["trace_id"].as_str().unwrap()))
+                && !(error.contains(self.behaviour.word)
+                    && error.contains(record["trace_id"].as_str().unwrap()))
             {
-                return Err(format!("{id}: the user did not get the cause and trace: {error}"));
+                return Err(format!(
+                    "{id}: the user did not get the cause and trace: {error}"
+                ));
             }
         }
         Ok(())
@@ -123,11 +163,18 @@ fn the_proxy_changes_no_decision_and_names_each_one() {
     for (number, batch) in behaviours.chunks(32).enumerate() {
         let start = |behaviour: &Behaviour| {
             let webhook = behaviour.start();
-            Case { proxy: behaviour.proxy(&webhook), behaviour: behaviour.clone(), webhook }
+            Case {
+                proxy: behaviour.proxy(&webhook),
+                behaviour: behaviour.clone(),
+                webhook,
+            }
         };
         let cases: Vec<Case> = batch.iter().map(start).collect();
         for kind in ["mutating", "validating"] {
-            let webhooks = cases.iter().filter(|case| case.behaviour.kind() == kind).flat_map(Case::webhooks);
+            let webhooks = cases
+                .iter()
+                .filter(|case| case.behaviour.kind() == kind)
+                .flat_map(Case::webhooks);
             apiserver.register(kind, &format!("batch-{number}"), webhooks.collect());
         }
         problems += &problems_in(&cases, |case| case.check(&apiserver));

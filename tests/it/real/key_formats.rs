@@ -9,7 +9,12 @@ use crate::support::proxy::Builder;
 use crate::support::{SERVICE, assert_contains};
 
 fn with_key(generate: &str) -> Builder {
-    let builder = Builder::bare("http://127.0.0.1:1").args(&["--tls-cert", "tls.crt", "--tls-key", "tls.key"]);
+    let builder = Builder::bare("http://127.0.0.1:1").args(&[
+        "--tls-cert",
+        "tls.crt",
+        "--tls-key",
+        "tls.key",
+    ]);
     CA.write(builder.folder(), "ca");
     let issue = format!(
         "openssl req -x509 -key tls.key -passin pass:word -subj /CN=wh -CA ca.crt -CAkey ca.key -text -out tls.crt -addext subjectAltName=DNS:{SERVICE} -addext basicConstraints=CA:FALSE"
@@ -31,7 +36,10 @@ fn pkcs1_pkcs8_and_sec1_keys_are_served() {
         "genpkey -algorithm ed25519",
     ] {
         let proxy = with_key(generate).start();
-        assert!(Client::open(proxy.port, SERVICE, pki::client(&CA.chain, None)).is_ok(), "{generate}");
+        assert!(
+            Client::open(proxy.port, SERVICE, pki::client(&CA.chain, None)).is_ok(),
+            "{generate}"
+        );
     }
 }
 
@@ -40,7 +48,10 @@ fn pkcs1_pkcs8_and_sec1_keys_are_served() {
 fn encrypted_and_weak_keys_are_refused_with_the_way_out() {
     for (generate, advice) in [
         ("genrsa -aes128 -passout pass:word 2048", "openssl pkey"),
-        ("genrsa -traditional -aes128 -passout pass:word 2048", "openssl pkey"),
+        (
+            "genrsa -traditional -aes128 -passout pass:word 2048",
+            "openssl pkey",
+        ),
         ("genrsa 1024", "at least 2048 bits"),
     ] {
         assert_contains(with_key(generate).refusal(), &["--tls-key tls.key", advice]);

@@ -19,12 +19,17 @@ use crate::support::{assert_contains, wait_until};
 fn kubectl(apiserver: &Apiserver, arguments: &str, input: &str) -> String {
     let folder = TempDir::new().unwrap();
     std::fs::write(folder.path().join("input"), input).unwrap();
-    run(apiserver.kubectl(&format!("--namespace hooks {arguments}")).current_dir(folder.path()))
+    run(apiserver
+        .kubectl(&format!("--namespace hooks {arguments}"))
+        .current_dir(folder.path()))
 }
 
 fn with_namespace() -> Apiserver {
     let apiserver = Apiserver::start(&[]);
-    apiserver.create("/api/v1/namespaces", &json!({"metadata": {"name": "hooks"}}));
+    apiserver.create(
+        "/api/v1/namespaces",
+        &json!({"metadata": {"name": "hooks"}}),
+    );
     apiserver
 }
 
@@ -34,21 +39,38 @@ fn every_output_passes_a_strict_dry_run_and_the_patch_builds_the_same() {
     let apiserver = with_namespace();
     let kustomized = |files: &[(&str, &str)], kustomization: Value| {
         let folder = TempDir::new().unwrap();
-        for (name, text) in files.iter().chain([&("kustomization.yaml", kustomization.to_string().as_str())]) {
+        for (name, text) in files
+            .iter()
+            .chain([&("kustomization.yaml", kustomization.to_string().as_str())])
+        {
             std::fs::write(folder.path().join(name), text).unwrap();
         }
         run(Command::new("kustomize").arg("build").arg(folder.path()))
     };
     for (name, flags) in CASES {
-        let (original, output) = (fixture(name), |format| inject(&fixture(name), &[flags, &["-o", format]].concat()));
-        kubectl(&apiserver, "apply --dry-run=server --validate=strict -f input", &output("yaml"));
-        let files =
-            [("base.yaml", original.as_str()), ("new.yaml", &output("resources")), ("patch.yaml", &output("patch"))];
-        let patched =
-            kustomized(&files, json!({"resources": ["base.yaml", "new.yaml"], "patches": [{"path": "patch.yaml"}]}));
+        let (original, output) = (fixture(name), |format| {
+            inject(&fixture(name), &[flags, &["-o", format]].concat())
+        });
+        kubectl(
+            &apiserver,
+            "apply --dry-run=server --validate=strict -f input",
+            &output("yaml"),
+        );
+        let files = [
+            ("base.yaml", original.as_str()),
+            ("new.yaml", &output("resources")),
+            ("patch.yaml", &output("patch")),
+        ];
+        let patched = kustomized(
+            &files,
+            json!({"resources": ["base.yaml", "new.yaml"], "patches": [{"path": "patch.yaml"}]}),
+        );
         assert_eq!(
             patched,
-            kustomized(&[("all.yaml", &output("yaml"))], json!({"resources": ["all.yaml"]})),
+            kustomized(
+                &[("all.yaml", &output("yaml"))],
+                json!({"resources": ["all.yaml"]})
+            ),
             "{name} {flags:?}"
         );
     }
@@ -58,19 +80,41 @@ fn every_output_passes_a_strict_dry_run_and_the_patch_builds_the_same() {
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn a_live_webhook_is_injected_and_restored_through_kubectl_apply() {
     let apiserver = with_namespace();
-    let live =
-        |arguments: &[&str]| webhook_tap().args(arguments).env("KUBECONFIG", apiserver.kubeconfig()).output().unwrap();
+    let live = |arguments: &[&str]| {
+        webhook_tap()
+            .args(arguments)
+            .env("KUBECONFIG", apiserver.kubeconfig())
+            .output()
+            .unwrap()
+    };
     let printed = |arguments: &[&str]| {
         let output = live(&[&["inject", "--image", IMAGE], arguments].concat());
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        assert!(
+            output.status.success(),
+            "{}",
+            String::from_utf8_lossy(&output.stderr)
+        );
         String::from_utf8(output.stdout).unwrap()
     };
-    let specs =
-        || kubectl(&apiserver, "get deployments,daemonsets,services,networkpolicies -o jsonpath={.items[*].spec}", "");
+    let specs = || {
+        kubectl(
+            &apiserver,
+            "get deployments,daemonsets,services,networkpolicies -o jsonpath={.items[*].spec}",
+            "",
+        )
+    };
     for (name, webhook, flags) in [
         ("named-port.yaml", "policy.example.com", &[][..]),
-        ("named-port.yaml", "validating/policy", &["--move-listener=--addr=:9444"]),
-        ("shared-pod.yaml", "mutating/edge/routes.example.com", &["--stage", "service"]),
+        (
+            "named-port.yaml",
+            "validating/policy",
+            &["--move-listener=--addr=:9444"],
+        ),
+        (
+            "shared-pod.yaml",
+            "mutating/edge/routes.example.com",
+            &["--stage", "service"],
+        ),
     ] {
         kubectl(&apiserver, "apply -f input", &fixture(name));
         let before = specs();
@@ -79,15 +123,33 @@ fn a_live_webhook_is_injected_and_restored_through_kubectl_apply() {
         assert_eq!(specs(), before, "inject itself changes nothing");
         kubectl(&apiserver, "apply -f input", &first);
         let injected = specs();
-        kubectl(&apiserver, "apply -f input", &printed(&[&[webhook], flags].concat()));
+        kubectl(
+            &apiserver,
+            "apply -f input",
+            &printed(&[&[webhook], flags].concat()),
+        );
         assert_eq!(specs(), injected);
-        kubectl(&apiserver, "apply -f input", &printed(&[webhook, "--remove"]));
-        assert!(specs() == before && injected != before, "{}\n{before}", specs());
+        kubectl(
+            &apiserver,
+            "apply -f input",
+            &printed(&[webhook, "--remove"]),
+        );
+        assert!(
+            specs() == before && injected != before,
+            "{}\n{before}",
+            specs()
+        );
     }
     for (arguments, reason) in [
-        (&["tail", "absent"][..], "validating/policy/policy.example.com"),
+        (
+            &["tail", "absent"][..],
+            "validating/policy/policy.example.com",
+        ),
         (&["tail", "policy", "--no-follow"], "has no pods"),
-        (&["tail", "policy", "--as", "nobody"], "grant the verb list on"),
+        (
+            &["tail", "policy", "--as", "nobody"],
+            "grant the verb list on",
+        ),
         (&["tail", "policy", "--context", "absent"], "--context"),
     ] {
         let output = live(arguments);
@@ -102,12 +164,29 @@ fn a_sidecar_that_kubectl_apply_cannot_remove_gets_advice_that_works() {
     let apiserver = with_namespace();
     let remove = || {
         let mut command = webhook_tap();
-        let output = command.args(["inject", "policy", "--remove"]).env("KUBECONFIG", apiserver.kubeconfig()).output();
+        let output = command
+            .args(["inject", "policy", "--remove"])
+            .env("KUBECONFIG", apiserver.kubeconfig())
+            .output();
         let Output { stdout, stderr, .. } = output.unwrap();
-        (String::from_utf8(stdout).unwrap(), String::from_utf8(stderr).unwrap().contains("`kubectl replace -f -`"))
+        (
+            String::from_utf8(stdout).unwrap(),
+            String::from_utf8(stderr)
+                .unwrap()
+                .contains("`kubectl replace -f -`"),
+        )
     };
-    let specs = || kubectl(&apiserver, "get deployments,services,networkpolicies -o jsonpath={.items[*].spec}", "");
-    let (original, injected) = (fixture("named-port.yaml"), inject(&fixture("named-port.yaml"), &[]));
+    let specs = || {
+        kubectl(
+            &apiserver,
+            "get deployments,services,networkpolicies -o jsonpath={.items[*].spec}",
+            "",
+        )
+    };
+    let (original, injected) = (
+        fixture("named-port.yaml"),
+        inject(&fixture("named-port.yaml"), &[]),
+    );
     kubectl(&apiserver, "apply --server-side -f input", &original);
     let before = specs();
 
@@ -131,17 +210,33 @@ fn a_sidecar_that_kubectl_apply_cannot_remove_gets_advice_that_works() {
 fn a_secret_is_waited_for_and_followed_with_the_role_that_inject_prints() {
     let apiserver = with_namespace();
     let builder = || {
-        let flags = ["--tls-secret", "hooks/engine-pair", "--as", "system:serviceaccount:hooks:default"];
-        Builder::bare("https://127.0.0.1:1").args(&flags).env("KUBECONFIG", apiserver.kubeconfig().to_str().unwrap())
+        let flags = [
+            "--tls-secret",
+            "hooks/engine-pair",
+            "--as",
+            "system:serviceaccount:hooks:default",
+        ];
+        Builder::bare("https://127.0.0.1:1")
+            .args(&flags)
+            .env("KUBECONFIG", apiserver.kubeconfig().to_str().unwrap())
     };
-    assert_contains(builder().refusal(), &["--tls-secret hooks/engine-pair", "grant the verb get on secrets"]);
+    assert_contains(
+        builder().refusal(),
+        &[
+            "--tls-secret hooks/engine-pair",
+            "grant the verb get on secrets",
+        ],
+    );
     let proxy = builder().args(&["--wait-for-cert"]).start();
     let waits_for = |reason| wait_until(reason, || proxy.admin("/readyz").text().contains(reason));
     waits_for("needs the verbs list and watch");
     kubectl(
         &apiserver,
         "apply -f input",
-        &inject(&fixture("self-registering.json"), &["--service", "hooks/engine", "-o", "resources"]),
+        &inject(
+            &fixture("self-registering.json"),
+            &["--service", "hooks/engine", "-o", "resources"],
+        ),
     );
     waits_for("does not exist");
     let secrets = "/api/v1/namespaces/hooks/secrets";
@@ -150,7 +245,12 @@ fn a_secret_is_waited_for_and_followed_with_the_role_that_inject_prints() {
 
     let store = |certificate: &Pair, key: &Pair| {
         let data = json!({"data": {"tls.crt": BASE64_STANDARD.encode(&certificate.chain), "tls.key": BASE64_STANDARD.encode(&key.key)}});
-        assert_eq!(apiserver.request("PATCH", &format!("{secrets}/engine-pair"), &data).status(), 200);
+        assert_eq!(
+            apiserver
+                .request("PATCH", &format!("{secrets}/engine-pair"), &data)
+                .status(),
+            200
+        );
     };
     store(&SERVING, &SERVING);
     waits_for("ready");

@@ -33,20 +33,32 @@ impl Rotel {
             "--debug-log-verbosity",
             "detailed",
         ]);
-        for (flag, port) in [("--otlp-grpc-endpoint", grpc_port), ("--otlp-http-endpoint", grpc_port + 1)] {
+        for (flag, port) in [
+            ("--otlp-grpc-endpoint", grpc_port),
+            ("--otlp-http-endpoint", grpc_port + 1),
+        ] {
             command.args([flag, &loopback(port).to_string()]);
         }
         let process = Process::start(&mut command);
-        wait_until("rotel listens", || (0..2).all(|offset| TcpStream::connect(loopback(grpc_port + offset)).is_ok()));
+        wait_until("rotel listens", || {
+            (0..2).all(|offset| TcpStream::connect(loopback(grpc_port + offset)).is_ok())
+        });
         Self { grpc_port, process }
     }
 
     /// The first span with this field, as rotel prints them.
     fn span(&self, key: &str, value: &str) -> Span {
         let fields = |text: &str| -> Span {
-            let pairs =
-                text.lines().take_while(|line| !line.starts_with("Resource")).filter_map(|line| line.split_once(':'));
-            let pairs = pairs.map(|(key, value)| (key.trim().trim_start_matches("-> ").into(), value.trim().into()));
+            let pairs = text
+                .lines()
+                .take_while(|line| !line.starts_with("Resource"))
+                .filter_map(|line| line.split_once(':'));
+            let pairs = pairs.map(|(key, value)| {
+                (
+                    key.trim().trim_start_matches("-> ").into(),
+                    value.trim().into(),
+                )
+            });
             pairs.collect::<Vec<_>>().into_iter().rev().collect()
         };
         let find = || {
@@ -69,22 +81,39 @@ impl Rotel {
 #[ignore = "needs rotel and OPA: run scripts/test"]
 fn spans_arrive_over_both_protocols_with_and_without_gzip() {
     let opa = Backend::opa();
-    for (protocol, offset, compression) in
-        [("grpc", 0, "none"), ("grpc", 0, "gzip"), ("http/protobuf", 1, "none"), ("http/protobuf", 1, "gzip")]
-    {
+    for (protocol, offset, compression) in [
+        ("grpc", 0, "none"),
+        ("grpc", 0, "gzip"),
+        ("http/protobuf", 1, "none"),
+        ("http/protobuf", 1, "gzip"),
+    ] {
         let rotel = Rotel::start();
         let mut proxy = Proxy::to(&opa.url())
-            .env("OTEL_EXPORTER_OTLP_ENDPOINT", &format!("http://{}", loopback(rotel.grpc_port + offset)))
+            .env(
+                "OTEL_EXPORTER_OTLP_ENDPOINT",
+                &format!("http://{}", loopback(rotel.grpc_port + offset)),
+            )
             .env("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)
             .env("OTEL_EXPORTER_OTLP_COMPRESSION", compression)
             .start();
-        proxy.client().exchange(&crate::support::http::post("/", "", &sample("configmap-create")));
+        proxy.client().exchange(&crate::support::http::post(
+            "/",
+            "",
+            &sample("configmap-create"),
+        ));
         let record = proxy.finish().remove(0);
-        assert!(!proxy.process.stderr.text().contains("warning"), "{}", proxy.process.stderr.text());
+        assert!(
+            !proxy.process.stderr.text().contains("warning"),
+            "{}",
+            proxy.process.stderr.text()
+        );
 
         let server = rotel.span("webhook_tap.outcome", "Str(allowed)");
         assert_eq!(server["Trace ID"], record["trace_id"].as_str().unwrap());
-        assert_eq!(rotel.span("Parent ID", &server["ID"])["Kind"], "SPAN_KIND_CLIENT");
+        assert_eq!(
+            rotel.span("Parent ID", &server["ID"])["Kind"],
+            "SPAN_KIND_CLIENT"
+        );
         assert_eq!(rotel.span("Name", "start-up")["Kind"], "SPAN_KIND_INTERNAL");
     }
 }
@@ -92,7 +121,11 @@ fn spans_arrive_over_both_protocols_with_and_without_gzip() {
 #[test]
 #[ignore = "needs kube-apiserver, rotel and OPA: run scripts/test"]
 fn our_spans_sit_under_the_apiservers_own() {
-    let (rotel, opa, folder) = (Rotel::start(), Backend::opa(), tempfile::TempDir::new().unwrap());
+    let (rotel, opa, folder) = (
+        Rotel::start(),
+        Backend::opa(),
+        tempfile::TempDir::new().unwrap(),
+    );
     let config = json!({
         "apiVersion": "apiserver.config.k8s.io/v1beta1", "kind": "TracingConfiguration",
         "endpoint": loopback(rotel.grpc_port), "samplingRatePerMillion": 1_000_000,
@@ -101,13 +134,22 @@ fn our_spans_sit_under_the_apiservers_own() {
     std::fs::write(&path, config.to_string()).unwrap();
     let apiserver = Apiserver::start(&["--tracing-config-file", path.to_str().unwrap()]);
     let endpoint = format!("http://{}", loopback(rotel.grpc_port + 1));
-    let proxy = Proxy::to(&opa.url()).env("OTEL_EXPORTER_OTLP_ENDPOINT", &endpoint).start();
-    apiserver.register("validating", "opa", vec![webhook("opa", by_service(proxy.port, "/", &CA.chain))]);
+    let proxy = Proxy::to(&opa.url())
+        .env("OTEL_EXPORTER_OTLP_ENDPOINT", &endpoint)
+        .start();
+    apiserver.register(
+        "validating",
+        "opa",
+        vec![webhook("opa", by_service(proxy.port, "/", &CA.chain))],
+    );
     assert_eq!(apiserver.dry_run("opa", json!({})).status(), 201);
 
     let ours = rotel.span("webhook_tap.outcome", "Str(allowed)");
     let http_client = rotel.span("ID", &ours["Parent ID"]);
     let call = rotel.span("ID", &http_client["Parent ID"]);
     assert_eq!(call["Name"], "Call validating webhook");
-    assert_eq!((&call["Trace ID"], &call["UID"]), (&ours["Trace ID"], &ours["admission.request.uid"]));
+    assert_eq!(
+        (&call["Trace ID"], &call["UID"]),
+        (&ours["Trace ID"], &ours["admission.request.uid"])
+    );
 }

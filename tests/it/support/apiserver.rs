@@ -27,14 +27,25 @@ impl Apiserver {
         let (port, folder) = (free_ports(3), TempDir::new().unwrap());
         let (certificate, key) = SERVING.write(folder.path(), "serving");
         let mut command = Command::new(in_repository("scripts/cluster/apiserver.sh"));
-        command.arg(port.to_string()).arg(folder.path()).args(flags).env("HOME", folder.path());
+        command
+            .arg(port.to_string())
+            .arg(folder.path())
+            .args(flags)
+            .env("HOME", folder.path());
         // Served to clients that ask for `localhost`; the kubeconfig dials the address.
-        run(command.arg(format!("--tls-sni-cert-key={},{}:localhost", certificate.display(), key.display())));
+        run(command.arg(format!(
+            "--tls-sni-cert-key={},{}:localhost",
+            certificate.display(),
+            key.display()
+        )));
         let tokens = std::fs::read_to_string(folder.path().join("tokens.csv")).unwrap();
-        let apiserver = Self { port, token: tokens.split(',').next().unwrap().into(), folder };
+        let apiserver = Self {
+            port,
+            token: tokens.split(',').next().unwrap().into(),
+            folder,
+        };
         // A Service gets HTTP/1.1 as in real clusters, where a loopback URL would get HTTP/2.
-        let service =
-            json!({"metadata": {"name": "wh"}, "spec": {"type": "ExternalName", "externalName": "localhost"}});
+        let service = json!({"metadata": {"name": "wh"}, "spec": {"type": "ExternalName", "externalName": "localhost"}});
         apiserver.create("/api/v1/namespaces/default/services", &service);
         apiserver
     }
@@ -46,13 +57,18 @@ impl Apiserver {
     /// The binary, pointed at this cluster. `arguments` are split at spaces.
     pub fn webhook_tap(&self, arguments: &str) -> Command {
         let mut command = webhook_tap();
-        command.env("KUBECONFIG", self.kubeconfig()).args(arguments.split_whitespace());
+        command
+            .env("KUBECONFIG", self.kubeconfig())
+            .args(arguments.split_whitespace());
         command
     }
 
     pub fn kubectl(&self, arguments: &str) -> Command {
         let mut command = Command::new("kubectl");
-        command.env("KUBECONFIG", self.kubeconfig()).env("HOME", self.folder.path()).args(arguments.split_whitespace());
+        command
+            .env("KUBECONFIG", self.kubeconfig())
+            .env("HOME", self.folder.path())
+            .args(arguments.split_whitespace());
         command
     }
 
@@ -61,12 +77,20 @@ impl Apiserver {
     }
 
     pub fn request(&self, method: &str, path: &str, body: &Value) -> Message {
-        let content_type = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
+        let content_type = if method == "PATCH" {
+            "application/merge-patch+json"
+        } else {
+            "application/json"
+        };
         let head = format!(
             "{method} {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {}\r\nContent-Type: {content_type}",
             self.token
         );
-        let body = if body.is_null() { String::new() } else { body.to_string() };
+        let body = if body.is_null() {
+            String::new()
+        } else {
+            body.to_string()
+        };
         Client::open(self.port, "localhost", pki::client(&CA.chain, None))
             .unwrap()
             .exchange(&with_length(&head, body.as_bytes()))
@@ -82,15 +106,27 @@ impl Apiserver {
     /// Registers webhooks, and waits until the apiserver calls them. `kind` is `mutating` or `validating`.
     pub fn register(&self, kind: &str, name: &str, mut webhooks: Vec<Value>) {
         let marker = format!("marker-{kind}-{name}");
-        webhooks.push(webhook(&marker, json!({"service": {"namespace": "default", "name": "absent"}})));
+        webhooks.push(webhook(
+            &marker,
+            json!({"service": {"namespace": "default", "name": "absent"}}),
+        ));
         let path = format!("/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations");
-        self.create(&path, &json!({"metadata": {"name": name}, "webhooks": webhooks}));
-        wait_until("the configuration is in force", || self.dry_run(&marker, json!({})).status() == 500);
+        self.create(
+            &path,
+            &json!({"metadata": {"name": name}, "webhooks": webhooks}),
+        );
+        wait_until("the configuration is in force", || {
+            self.dry_run(&marker, json!({})).status() == 500
+        });
     }
 
     /// Creates, without storing it, a ConfigMap that only the webhook of this name matches.
     pub fn dry_run(&self, webhook: &str, data: Value) -> Message {
-        self.request("POST", &format!("{CONFIGMAPS}?dryRun=All"), &config_map(webhook, data))
+        self.request(
+            "POST",
+            &format!("{CONFIGMAPS}?dryRun=All"),
+            &config_map(webhook, data),
+        )
     }
 }
 
@@ -98,7 +134,10 @@ impl Drop for Apiserver {
     fn drop(&mut self) {
         for name in ["apiserver.pid", "etcd.pid"] {
             let pid = std::fs::read_to_string(self.folder.path().join(name)).unwrap();
-            let _ = kill_process(Pid::from_raw(pid.trim().parse().unwrap()).unwrap(), Signal::KILL);
+            let _ = kill_process(
+                Pid::from_raw(pid.trim().parse().unwrap()).unwrap(),
+                Signal::KILL,
+            );
         }
     }
 }

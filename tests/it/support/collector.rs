@@ -40,7 +40,11 @@ impl Export {
     }
 
     fn spans(&self) -> impl Iterator<Item = Span> {
-        self.traces().resource_spans.into_iter().flat_map(|found| found.scope_spans).flat_map(|scope| scope.spans)
+        self.traces()
+            .resource_spans
+            .into_iter()
+            .flat_map(|found| found.scope_spans)
+            .flat_map(|scope| scope.spans)
     }
 }
 
@@ -68,24 +72,43 @@ impl Collector {
     }
 
     pub fn on(port: u16, grpc: bool, tls: Option<Arc<ServerConfig>>) -> Self {
-        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-        let listener = runtime.block_on(tokio::net::TcpListener::bind(super::loopback(port))).unwrap();
-        let url = format!("{}://{}", if tls.is_some() { "https" } else { "http" }, listener.local_addr().unwrap());
-        let state = Arc::new(State { status: 200.into(), ..State::default() });
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(1)
+            .enable_all()
+            .build()
+            .unwrap();
+        let listener = runtime
+            .block_on(tokio::net::TcpListener::bind(super::loopback(port)))
+            .unwrap();
+        let url = format!(
+            "{}://{}",
+            if tls.is_some() { "https" } else { "http" },
+            listener.local_addr().unwrap()
+        );
+        let state = Arc::new(State {
+            status: 200.into(),
+            ..State::default()
+        });
         let shared = state.clone();
         runtime.spawn(async move {
             while let Ok((socket, _)) = listener.accept().await {
                 match tls.clone() {
                     None => drop(tokio::spawn(serve(socket, grpc, shared.clone()))),
                     Some(config) => {
-                        if let Ok(stream) = tokio_rustls::TlsAcceptor::from(config).accept(socket).await {
+                        if let Ok(stream) =
+                            tokio_rustls::TlsAcceptor::from(config).accept(socket).await
+                        {
                             tokio::spawn(serve(stream, grpc, shared.clone()));
                         }
                     }
                 }
             }
         });
-        Self { url, state, _runtime: runtime }
+        Self {
+            url,
+            state,
+            _runtime: runtime,
+        }
     }
 
     /// 503 also asks for an hour's pause.
@@ -101,7 +124,14 @@ impl Collector {
 
     /// `signal` is `trace` or `metrics`.
     pub fn exports(&self, signal: &str) -> Vec<Export> {
-        self.state.exports.lock().unwrap().iter().filter(|export| export.path.contains(signal)).cloned().collect()
+        self.state
+            .exports
+            .lock()
+            .unwrap()
+            .iter()
+            .filter(|export| export.path.contains(signal))
+            .cloned()
+            .collect()
     }
 
     pub fn traces(&self) -> Vec<ExportTraceServiceRequest> {
@@ -109,7 +139,10 @@ impl Collector {
     }
 
     pub fn spans(&self) -> Vec<Span> {
-        self.exports("trace").iter().flat_map(Export::spans).collect()
+        self.exports("trace")
+            .iter()
+            .flat_map(Export::spans)
+            .collect()
     }
 
     /// The server span of each call.
@@ -120,7 +153,12 @@ impl Collector {
     /// Forgets every export so far, and returns how many calls they held.
     pub fn take_calls(&self) -> usize {
         let exports = std::mem::take(&mut *self.state.exports.lock().unwrap());
-        exports.iter().filter(|export| export.path.contains("trace")).flat_map(Export::spans).filter(is_call).count()
+        exports
+            .iter()
+            .filter(|export| export.path.contains("trace"))
+            .flat_map(Export::spans)
+            .filter(is_call)
+            .count()
     }
 
     pub fn metric_names(&self) -> Vec<String> {
@@ -128,12 +166,21 @@ impl Collector {
             .exports("metrics")
             .into_iter()
             .map(|export| ExportMetricsServiceRequest::decode(&export.body[..]).unwrap());
-        let scopes = requests.flat_map(|request| request.resource_metrics).flat_map(|found| found.scope_metrics);
-        scopes.flat_map(|scope| scope.metrics).map(|metric| metric.name).collect()
+        let scopes = requests
+            .flat_map(|request| request.resource_metrics)
+            .flat_map(|found| found.scope_metrics);
+        scopes
+            .flat_map(|scope| scope.metrics)
+            .map(|metric| metric.name)
+            .collect()
     }
 }
 
-async fn serve(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, grpc: bool, state: Arc<State>) {
+async fn serve(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    grpc: bool,
+    state: Arc<State>,
+) {
     let service = service_fn(move |request: Request<hyper::body::Incoming>| {
         let state = state.clone();
         async move {
@@ -146,23 +193,42 @@ async fn serve(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, grp
             let mut body = payload.to_vec();
             if was_gzip {
                 body.clear();
-                flate2::read::GzDecoder::new(payload).read_to_end(&mut body).unwrap();
+                flate2::read::GzDecoder::new(payload)
+                    .read_to_end(&mut body)
+                    .unwrap();
             }
-            let _ = state.changes.subscribe().wait_for(|()| state.status.load(SeqCst) != HANG).await;
+            let _ = state
+                .changes
+                .subscribe()
+                .wait_for(|()| state.status.load(SeqCst) != HANG)
+                .await;
             let status = state.status.load(SeqCst);
             if status == 200 {
-                let export = Export { path: head.uri.path().into(), headers: head.headers, was_gzip, body };
+                let export = Export {
+                    path: head.uri.path().into(),
+                    headers: head.headers,
+                    was_gzip,
+                    body,
+                };
                 state.exports.lock().unwrap().push(export);
             }
             let rejected_spans = i64::from(state.rejected.load(SeqCst));
-            let partial_success = (rejected_spans > 0)
-                .then(|| ExportTracePartialSuccess { rejected_spans, error_message: "too old".into() });
+            let partial_success = (rejected_spans > 0).then(|| ExportTracePartialSuccess {
+                rejected_spans,
+                error_message: "too old".into(),
+            });
             let answer = ExportTraceServiceResponse { partial_success }.encode_to_vec();
             let frame = [0, 0, 0, 0, answer.len() as u8];
-            let trailers =
-                grpc.then(|| Ok::<_, Infallible>(HeaderMap::from_iter([("grpc-status".parse().unwrap(), 0.into())])));
-            let body = Full::new(Bytes::from([if grpc { &frame[..] } else { &[] }, &answer].concat()))
-                .with_trailers(std::future::ready(trailers));
+            let trailers = grpc.then(|| {
+                Ok::<_, Infallible>(HeaderMap::from_iter([(
+                    "grpc-status".parse().unwrap(),
+                    0.into(),
+                )]))
+            });
+            let body = Full::new(Bytes::from(
+                [if grpc { &frame[..] } else { &[] }, &answer].concat(),
+            ))
+            .with_trailers(std::future::ready(trailers));
             Ok::<_, hyper::Error>(
                 Response::builder()
                     .status(status)
@@ -173,18 +239,34 @@ async fn serve(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, grp
         }
     });
     let _ = match grpc {
-        true => http2::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), service).await,
-        false => http1::Builder::new().serve_connection(TokioIo::new(stream), service).await,
+        true => {
+            http2::Builder::new(TokioExecutor::new())
+                .serve_connection(TokioIo::new(stream), service)
+                .await
+        }
+        false => {
+            http1::Builder::new()
+                .serve_connection(TokioIo::new(stream), service)
+                .await
+        }
     };
 }
 
 pub fn attribute(attributes: &[KeyValue], key: &str) -> Option<String> {
-    Some(match attributes.iter().find(|pair| pair.key == key)?.value.clone()?.value? {
-        Value::StringValue(text) => text,
-        Value::BoolValue(flag) => flag.to_string(),
-        Value::IntValue(number) => number.to_string(),
-        other => format!("{other:?}"),
-    })
+    Some(
+        match attributes
+            .iter()
+            .find(|pair| pair.key == key)?
+            .value
+            .clone()?
+            .value?
+        {
+            Value::StringValue(text) => text,
+            Value::BoolValue(flag) => flag.to_string(),
+            Value::IntValue(number) => number.to_string(),
+            other => format!("{other:?}"),
+        },
+    )
 }
 
 pub fn hex(bytes: &[u8]) -> String {

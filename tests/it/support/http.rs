@@ -25,9 +25,14 @@ fn line(stream: &mut impl BufRead) -> io::Result<String> {
 
 impl Message {
     pub fn read_head(stream: &mut impl BufRead) -> io::Result<Self> {
-        let mut message = Self { first_line: line(stream)?, ..Self::default() };
+        let mut message = Self {
+            first_line: line(stream)?,
+            ..Self::default()
+        };
         while let Some((name, value)) = line(stream)?.split_once(':') {
-            message.headers.push((name.to_owned(), value.trim().to_owned()));
+            message
+                .headers
+                .push((name.to_owned(), value.trim().to_owned()));
         }
         Ok(message)
     }
@@ -37,7 +42,9 @@ impl Message {
         loop {
             let length = match chunked {
                 true => usize::from_str_radix(&line(stream)?, 16).map_err(io::Error::other)?,
-                false => self.header("content-length").map_or(0, |length| length.parse().unwrap()),
+                false => self
+                    .header("content-length")
+                    .map_or(0, |length| length.parse().unwrap()),
             };
             if stream.take(length as u64).read_to_end(&mut self.body)? < length {
                 return Err(io::ErrorKind::UnexpectedEof.into());
@@ -53,7 +60,11 @@ impl Message {
     }
 
     pub fn all(&self, name: &str) -> Vec<&str> {
-        self.headers.iter().filter(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value.as_str()).collect()
+        self.headers
+            .iter()
+            .filter(|(key, _)| key.eq_ignore_ascii_case(name))
+            .map(|(_, value)| value.as_str())
+            .collect()
     }
 
     pub fn header(&self, name: &str) -> Option<&str> {
@@ -79,13 +90,20 @@ impl Message {
 }
 
 pub fn with_length(head: &str, body: &[u8]) -> Vec<u8> {
-    [format!("{head}\r\nContent-Length: {}\r\n\r\n", body.len()).as_bytes(), body].concat()
+    [
+        format!("{head}\r\nContent-Length: {}\r\n\r\n", body.len()).as_bytes(),
+        body,
+    ]
+    .concat()
 }
 
 /// A request as the apiserver sends it. `extra` is more header lines, each after a CRLF.
 pub fn post(target: &str, extra: &str, body: &[u8]) -> Vec<u8> {
     let headers = "User-Agent: kube-apiserver-admission\r\nContent-Type: application/json\r\nAccept-Encoding: gzip";
-    with_length(&format!("POST {target} HTTP/1.1\r\nHost: {SERVICE}:443\r\n{headers}{extra}"), body)
+    with_length(
+        &format!("POST {target} HTTP/1.1\r\nHost: {SERVICE}:443\r\n{headers}{extra}"),
+        body,
+    )
 }
 
 pub fn connect(port: u16) -> io::Result<TcpStream> {
@@ -97,7 +115,9 @@ pub fn connect(port: u16) -> io::Result<TcpStream> {
 
 pub fn get_plain(port: u16, path: &str) -> Message {
     let mut socket = connect(port).unwrap();
-    socket.write_all(format!("GET {path} HTTP/1.1\r\nHost: localhost:{port}\r\n\r\n").as_bytes()).unwrap();
+    socket
+        .write_all(format!("GET {path} HTTP/1.1\r\nHost: localhost:{port}\r\n\r\n").as_bytes())
+        .unwrap();
     Message::read(&mut BufReader::new(socket)).unwrap()
 }
 
@@ -109,7 +129,8 @@ impl Client {
     }
 
     pub fn open(port: u16, name: &str, config: ClientConfig) -> io::Result<Self> {
-        let mut session = ClientConnection::new(config.into(), name.to_owned().try_into().unwrap()).unwrap();
+        let mut session =
+            ClientConnection::new(config.into(), name.to_owned().try_into().unwrap()).unwrap();
         let mut socket = connect(port)?;
         while session.is_handshaking() {
             session.complete_io(&mut socket)?;
@@ -139,6 +160,9 @@ impl Client {
 
     /// Waits for the other side to close. False if it sends something, or never does.
     pub fn is_closed(&mut self) -> bool {
-        self.0.read(&mut [0]).map_or_else(|error| error.kind() != io::ErrorKind::WouldBlock, |count| count == 0)
+        self.0.read(&mut [0]).map_or_else(
+            |error| error.kind() != io::ErrorKind::WouldBlock,
+            |count| count == 0,
+        )
     }
 }

@@ -46,7 +46,10 @@ pub fn poll<T>(patience: Duration, mut probe: impl FnMut() -> Option<T>) -> Opti
 
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
-    assert!(poll(PATIENCE, || condition().then_some(())).is_some(), "gave up waiting until {what}");
+    assert!(
+        poll(PATIENCE, || condition().then_some(())).is_some(),
+        "gave up waiting until {what}"
+    );
 }
 
 pub fn loopback(port: u16) -> SocketAddr {
@@ -58,7 +61,9 @@ pub fn loopback(port: u16) -> SocketAddr {
 pub fn free_ports(count: u16) -> u16 {
     static USED: AtomicU16 = AtomicU16::new(0);
     loop {
-        let first = 10_000 + (std::process::id() % 400) as u16 * 50 + USED.fetch_add(count, Ordering::Relaxed);
+        let first = 10_000
+            + (std::process::id() % 400) as u16 * 50
+            + USED.fetch_add(count, Ordering::Relaxed);
         if (first..first + count).all(|port| TcpListener::bind(loopback(port)).is_ok()) {
             return first;
         }
@@ -68,7 +73,11 @@ pub fn free_ports(count: u16) -> u16 {
 #[track_caller]
 pub fn assert_contains(text: impl AsRef<str>, parts: &[&str]) {
     for part in parts {
-        assert!(text.as_ref().contains(part), "{part:?} is not in:\n{}", text.as_ref());
+        assert!(
+            text.as_ref().contains(part),
+            "{part:?} is not in:\n{}",
+            text.as_ref()
+        );
     }
 }
 
@@ -84,6 +93,9 @@ pub fn problems_in<T: Sync>(items: &[T], work: impl Fn(&T) -> Result<(), String>
                 .collect::<String>()
         };
         let workers: Vec<_> = (0..8).map(|_| scope.spawn(worker)).collect();
-        workers.into_iter().map(|worker| worker.join().unwrap()).collect()
+        workers
+            .into_iter()
+            .map(|worker| worker.join().unwrap())
+            .collect()
     })
 }

@@ -31,14 +31,17 @@ pub struct Namespace {
 }
 
 fn kubeconfig() -> String {
-    std::env::var("WEBHOOK_TAP_TEST_KUBECONFIG").expect("scripts/test-node names the cluster to test on")
+    std::env::var("WEBHOOK_TAP_TEST_KUBECONFIG")
+        .expect("scripts/test-node names the cluster to test on")
 }
 
 /// The pod's port that the connection in a Go error such as `write tcp 10.0.0.1:35472->…` led to.
 fn port_behind(error: &str) -> Option<String> {
     let local_port = error.split(" tcp ").nth(1)?.split([':', '-']).nth(1)?;
     let table = std::fs::read_to_string("/proc/net/nf_conntrack").ok()?;
-    let entry = table.lines().find(|line| line.contains(&format!("sport={local_port} dport=443 ")))?;
+    let entry = table
+        .lines()
+        .find(|line| line.contains(&format!("sport={local_port} dport=443 ")))?;
     println!("{entry}");
     Some(entry.rsplit("sport=").next()?.split(' ').next()?.into())
 }
@@ -46,16 +49,30 @@ fn port_behind(error: &str) -> Option<String> {
 impl Namespace {
     pub fn create(name: &'static str) -> Self {
         let folder = TempDir::new().unwrap();
-        let proxy = Process::start(Command::new("kubectl").args(["proxy", "--port=0", "--kubeconfig", &kubeconfig()]));
+        let proxy = Process::start(Command::new("kubectl").args([
+            "proxy",
+            "--port=0",
+            "--kubeconfig",
+            &kubeconfig(),
+        ]));
         let api_port = proxy.stdout.wait_for("127.0.0.1:").parse().unwrap();
-        let namespace = Self { name, folder, api_port, closes_directly: AtomicBool::new(false), _kubectl_proxy: proxy };
+        let namespace = Self {
+            name,
+            folder,
+            api_port,
+            closes_directly: AtomicBool::new(false),
+            _kubectl_proxy: proxy,
+        };
         namespace.kubectl(&format!("create namespace {name}"));
         namespace
     }
 
     pub fn command(&self, program: &str) -> Command {
         let mut command = Command::new(program);
-        command.env("KUBECONFIG", kubeconfig()).env("HOME", self.folder.path()).current_dir(self.folder.path());
+        command
+            .env("KUBECONFIG", kubeconfig())
+            .env("HOME", self.folder.path())
+            .current_dir(self.folder.path());
         command.args(["--namespace", self.name]);
         command
     }
@@ -91,9 +108,13 @@ impl Namespace {
 
     /// Waits until the old pods have gone too.
     pub fn rolled_out(&self, deployment: &str) {
-        self.kubectl(&format!("rollout status deployment/{deployment} --timeout=180s"));
+        self.kubectl(&format!(
+            "rollout status deployment/{deployment} --timeout=180s"
+        ));
         wait_until("the old pods have gone", || {
-            self.pods().iter().all(|pod| pod["metadata"]["deletionTimestamp"].is_null())
+            self.pods()
+                .iter()
+                .all(|pod| pod["metadata"]["deletionTimestamp"].is_null())
         });
     }
 
@@ -125,10 +146,16 @@ impl Namespace {
         let (name, bundle) = (self.name, BASE64_STANDARD.encode(&CA.chain));
         crate::inject::fixture("named-port.yaml")
             .replace("namespace: hooks", &format!("namespace: {name}"))
-            .replace("  name: policy\nwebhooks", &format!("  name: {name}\nwebhooks"))
+            .replace(
+                "  name: policy\nwebhooks",
+                &format!("  name: {name}\nwebhooks"),
+            )
             .replace("policy.example.com", &format!("{name}.example.com"))
             .replace("webhook: policy", &format!("webhook: {name}"))
-            .replace("    clientConfig:\n", &format!("    clientConfig:\n      caBundle: {bundle}\n"))
+            .replace(
+                "    clientConfig:\n",
+                &format!("    clientConfig:\n      caBundle: {bundle}\n"),
+            )
     }
 
     pub fn issue_certificate(&self) -> Pair {
@@ -149,29 +176,45 @@ impl Namespace {
     }
 
     pub fn wait_until_served(&self) {
-        wait_until("the webhook is called", || (0..10).all(|_| self.check_call().is_ok()));
+        wait_until("the webhook is called", || {
+            (0..10).all(|_| self.check_call().is_ok())
+        });
     }
 
     /// A dry run that this test's webhook is asked about.
     pub fn call(&self, data: Value) -> Message {
-        let head =
-            format!("POST {CONFIGMAPS}?dryRun=All HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json");
+        let head = format!(
+            "POST {CONFIGMAPS}?dryRun=All HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
+        );
         let mut socket = connect(self.api_port).unwrap();
-        socket.write_all(&with_length(&head, config_map(self.name, data).to_string().as_bytes())).unwrap();
+        socket
+            .write_all(&with_length(
+                &head,
+                config_map(self.name, data).to_string().as_bytes(),
+            ))
+            .unwrap();
         Message::read(&mut BufReader::new(socket)).unwrap()
     }
 
     /// Only a denial shows that the call got to the webhook and back.
     pub fn check_call(&self) -> Result<(), String> {
         let answer = self.call(json!({"forbidden": "x"})).text();
-        if answer.contains("denied the request: key 'forbidden'") { Ok(()) } else { Err(answer) }
+        if answer.contains("denied the request: key 'forbidden'") {
+            Ok(())
+        } else {
+            Err(answer)
+        }
     }
 
     /// Runs `work` under steady traffic, and fails if any call does.
     #[track_caller]
     pub fn with_no_failed_call(&self, work: impl FnOnce()) {
-        let (done, calls, failures, start) =
-            (AtomicBool::new(false), AtomicUsize::new(0), Mutex::new(Vec::new()), Instant::now());
+        let (done, calls, failures, start) = (
+            AtomicBool::new(false),
+            AtomicUsize::new(0),
+            Mutex::new(Vec::new()),
+            Instant::now(),
+        );
         let more_calls = || {
             let so_far = calls.load(SeqCst);
             wait_until("calls flow", || calls.load(SeqCst) > so_far + 10 * CALLERS);
@@ -180,9 +223,13 @@ impl Namespace {
             for _ in 0..CALLERS {
                 scope.spawn(|| {
                     while !done.load(SeqCst) && start.elapsed() < LONGEST_TRAFFIC {
-                        let failure =
-                            self.check_call().err().map(|answer| format!("{} {answer}", jiff::Timestamp::now()));
-                        let failure = failure.inspect(|line| println!("{line}")).filter(|line| !self.is_excused(line));
+                        let failure = self
+                            .check_call()
+                            .err()
+                            .map(|answer| format!("{} {answer}", jiff::Timestamp::now()));
+                        let failure = failure
+                            .inspect(|line| println!("{line}"))
+                            .filter(|line| !self.is_excused(line));
                         failures.lock().unwrap().extend(failure);
                         calls.fetch_add(1, SeqCst);
                         // The pace of the traffic, not a wait.
@@ -190,8 +237,9 @@ impl Namespace {
                     }
                 });
             }
-            let outcome =
-                std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| (more_calls(), work(), more_calls())));
+            let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+                (more_calls(), work(), more_calls())
+            }));
             done.store(true, SeqCst);
             outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         });
@@ -207,20 +255,29 @@ impl Namespace {
 
     /// What the sidecars have logged so far.
     pub fn tail(&self) -> Vec<Value> {
-        let log = run(&mut self.webhook_tap(&format!("tail {}.example.com --no-follow", self.name)));
-        log.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+        let log =
+            run(&mut self.webhook_tap(&format!("tail {}.example.com --no-follow", self.name)));
+        log.lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
     }
 }
 
 impl Drop for Namespace {
     fn drop(&mut self) {
         if std::thread::panicking()
-            && let Ok(state) = self.command("kubectl").args(["get", "pods,endpointslices", "-o", "wide"]).output()
+            && let Ok(state) = self
+                .command("kubectl")
+                .args(["get", "pods,endpointslices", "-o", "wide"])
+                .output()
         {
             println!("{}", String::from_utf8_lossy(&state.stdout));
         }
         for kind in ["validatingwebhookconfiguration", "namespace"] {
-            let _ = self.command("kubectl").args(["delete", kind, self.name, "--wait=false"]).output();
+            let _ = self
+                .command("kubectl")
+                .args(["delete", kind, self.name, "--wait=false"])
+                .output();
         }
     }
 }

@@ -31,7 +31,13 @@ pub fn days(offset: i64) -> OffsetDateTime {
 }
 
 pub fn for_names(names: &[&str]) -> impl FnOnce(&mut CertificateParams) + use<> {
-    let params = CertificateParams::new(names.iter().map(|name| name.to_string()).collect::<Vec<_>>()).unwrap();
+    let params = CertificateParams::new(
+        names
+            .iter()
+            .map(|name| name.to_string())
+            .collect::<Vec<_>>(),
+    )
+    .unwrap();
     |edited| edited.subject_alt_names = params.subject_alt_names
 }
 
@@ -44,21 +50,39 @@ pub fn provider() -> Arc<CryptoProvider> {
 }
 
 impl Pair {
-    pub fn new(name: &str, issuer: Option<&Pair>, key: KeyPair, edit: impl FnOnce(&mut CertificateParams)) -> Self {
-        let mut params = CertificateParams::new([SERVICE, "localhost", "127.0.0.1"].map(String::from)).unwrap();
+    pub fn new(
+        name: &str,
+        issuer: Option<&Pair>,
+        key: KeyPair,
+        edit: impl FnOnce(&mut CertificateParams),
+    ) -> Self {
+        let mut params =
+            CertificateParams::new([SERVICE, "localhost", "127.0.0.1"].map(String::from)).unwrap();
         params.distinguished_name.push(DnType::CommonName, name);
         (params.not_before, params.not_after) = (days(-30), days(300));
         edit(&mut params);
         let certificate = match issuer {
-            Some(issuer) => {
-                params.signed_by(&key, &Issuer::new(issuer.params.clone(), KeyPair::from_pem(&issuer.key).unwrap()))
-            }
+            Some(issuer) => params.signed_by(
+                &key,
+                &Issuer::new(
+                    issuer.params.clone(),
+                    KeyPair::from_pem(&issuer.key).unwrap(),
+                ),
+            ),
             None => params.self_signed(&key),
         };
-        Self { chain: certificate.unwrap().pem(), key: key.serialize_pem(), params }
+        Self {
+            chain: certificate.unwrap().pem(),
+            key: key.serialize_pem(),
+            params,
+        }
     }
 
-    pub fn ca(name: &str, issuer: Option<&Pair>, edit: impl FnOnce(&mut CertificateParams)) -> Self {
+    pub fn ca(
+        name: &str,
+        issuer: Option<&Pair>,
+        edit: impl FnOnce(&mut CertificateParams),
+    ) -> Self {
         Self::new(name, issuer, KeyPair::generate().unwrap(), |params| {
             as_ca(params);
             params.subject_alt_names.clear();
@@ -81,14 +105,19 @@ impl Pair {
 
     /// Writes `NAME.crt` and `NAME.key`.
     pub fn write(&self, folder: &Path, name: &str) -> (PathBuf, PathBuf) {
-        let paths = (folder.join(format!("{name}.crt")), folder.join(format!("{name}.key")));
+        let paths = (
+            folder.join(format!("{name}.crt")),
+            folder.join(format!("{name}.key")),
+        );
         std::fs::write(&paths.0, &self.chain).unwrap();
         std::fs::write(&paths.1, &self.key).unwrap();
         paths
     }
 
     fn certified(&self) -> Arc<SingleCertAndKey> {
-        let key = provider().key_provider.load_private_key(PrivateKeyDer::from_pem_slice(self.key.as_bytes()).unwrap());
+        let key = provider()
+            .key_provider
+            .load_private_key(PrivateKeyDer::from_pem_slice(self.key.as_bytes()).unwrap());
         Arc::new(CertifiedKey::new(ders(&self.chain), key.unwrap()).into())
     }
 
@@ -102,15 +131,25 @@ impl Pair {
         client_ca: Option<&Pair>,
     ) -> Arc<ServerConfig> {
         let verifier = client_ca.map_or_else(WebPkiClientVerifier::no_client_auth, |ca| {
-            WebPkiClientVerifier::builder_with_provider(roots(&ca.chain).into(), provider()).build().unwrap()
+            WebPkiClientVerifier::builder_with_provider(roots(&ca.chain).into(), provider())
+                .build()
+                .unwrap()
         });
-        let builder = ServerConfig::builder_with_provider(provider()).with_protocol_versions(versions).unwrap();
-        Arc::new(builder.with_client_cert_verifier(verifier).with_cert_resolver(self.certified()))
+        let builder = ServerConfig::builder_with_provider(provider())
+            .with_protocol_versions(versions)
+            .unwrap();
+        Arc::new(
+            builder
+                .with_client_cert_verifier(verifier)
+                .with_cert_resolver(self.certified()),
+        )
     }
 }
 
 pub fn ders(pem: &str) -> Vec<CertificateDer<'static>> {
-    CertificateDer::pem_slice_iter(pem.as_bytes()).map(Result::unwrap).collect()
+    CertificateDer::pem_slice_iter(pem.as_bytes())
+        .map(Result::unwrap)
+        .collect()
 }
 
 fn roots(pem: &str) -> RootCertStore {
@@ -120,7 +159,9 @@ fn roots(pem: &str) -> RootCertStore {
 }
 
 pub fn client(ca: &str, identity: Option<&Pair>) -> ClientConfig {
-    let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions().unwrap();
+    let builder = ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .unwrap();
     let builder = builder.with_root_certificates(roots(ca));
     match identity {
         Some(pair) => builder.with_client_cert_resolver(pair.certified()),

@@ -12,7 +12,10 @@ use super::{BINARY, PATIENCE, poll};
 /// The binary, with none of the environment's settings and no way to a real cluster.
 pub fn webhook_tap() -> Command {
     let mut command = Command::new(BINARY);
-    command.env_clear().env("KUBECONFIG", "/nonexistent").env("PATH", std::env::var_os("PATH").unwrap());
+    command
+        .env_clear()
+        .env("KUBECONFIG", "/nonexistent")
+        .env("PATH", std::env::var_os("PATH").unwrap());
     command
 }
 
@@ -36,8 +39,19 @@ impl Output {
     /// The rest of the first line that holds `marker`.
     #[track_caller]
     pub fn wait_for(&self, marker: &str) -> String {
-        let rest = || Some(self.text().split_once(marker)?.1.lines().next().unwrap_or_default().to_owned());
-        poll(PATIENCE, rest).unwrap_or_else(|| panic!("{marker:?} never appeared in:\n{}", self.text()))
+        let rest = || {
+            Some(
+                self.text()
+                    .split_once(marker)?
+                    .1
+                    .lines()
+                    .next()
+                    .unwrap_or_default()
+                    .to_owned(),
+            )
+        };
+        poll(PATIENCE, rest)
+            .unwrap_or_else(|| panic!("{marker:?} never appeared in:\n{}", self.text()))
     }
 }
 
@@ -56,11 +70,19 @@ impl Process {
     /// Leaves stdin and stdout as the command has them.
     pub fn start_with(command: &mut Command) -> Self {
         let spawned = command.stderr(Stdio::piped()).spawn();
-        let mut child = spawned.unwrap_or_else(|error| panic!("cannot start {:?}: {error}", command.get_program()));
+        let mut child = spawned
+            .unwrap_or_else(|error| panic!("cannot start {:?}: {error}", command.get_program()));
         let (stdout, stderr) = (Output::default(), Output::default());
-        let readers =
-            [child.stdout.take().map(|out| stdout.gather(out)), child.stderr.take().map(|out| stderr.gather(out))];
-        Self { child, readers: readers.into_iter().flatten().collect(), stdout, stderr }
+        let readers = [
+            child.stdout.take().map(|out| stdout.gather(out)),
+            child.stderr.take().map(|out| stderr.gather(out)),
+        ];
+        Self {
+            child,
+            readers: readers.into_iter().flatten().collect(),
+            stdout,
+            stderr,
+        }
     }
 
     pub fn pid(&self) -> Pid {
@@ -79,7 +101,9 @@ impl Process {
     pub fn exit_code(&mut self) -> Option<i32> {
         let status = poll(PATIENCE, || self.child.try_wait().unwrap());
         let status = status.unwrap_or_else(|| panic!("it did not exit:\n{}", self.stderr.text()));
-        self.readers.drain(..).for_each(|reader| reader.join().unwrap());
+        self.readers
+            .drain(..)
+            .for_each(|reader| reader.join().unwrap());
         status.code()
     }
 }
@@ -94,8 +118,14 @@ impl Drop for Process {
 /// Runs a command that must succeed, and returns its stdout.
 #[track_caller]
 pub fn run(command: &mut Command) -> String {
-    let output = command.output().unwrap_or_else(|error| panic!("cannot start {:?}: {error}", command.get_program()));
+    let output = command
+        .output()
+        .unwrap_or_else(|error| panic!("cannot start {:?}: {error}", command.get_program()));
     let stdout = String::from_utf8_lossy(&output.stdout).into_owned();
-    assert!(output.status.success(), "{command:?} failed:\n{stdout}{}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{command:?} failed:\n{stdout}{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     stdout
 }

@@ -29,7 +29,15 @@ impl Builder {
     pub fn bare(upstream: &str) -> Self {
         let (mut command, folder) = (webhook_tap(), TempDir::new().unwrap());
         command.current_dir(folder.path());
-        command.args(["proxy", "--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0", "--upstream", upstream]);
+        command.args([
+            "proxy",
+            "--listen",
+            "127.0.0.1:0",
+            "--admin-listen",
+            "127.0.0.1:0",
+            "--upstream",
+            upstream,
+        ]);
         Self { command, folder }
     }
 
@@ -58,7 +66,12 @@ impl Builder {
     }
 
     pub fn trusting(self, bundle: &str) -> Self {
-        self.file("ca.crt", bundle).args(&["--upstream-ca", "ca.crt", "--upstream-server-name", SERVICE])
+        self.file("ca.crt", bundle).args(&[
+            "--upstream-ca",
+            "ca.crt",
+            "--upstream-server-name",
+            SERVICE,
+        ])
     }
 
     #[track_caller]
@@ -69,7 +82,16 @@ impl Builder {
 
     #[track_caller]
     pub fn attach(self, process: Process) -> Proxy {
-        let port = |marker| process.stderr.wait_for(marker).split(',').next().unwrap().parse().unwrap();
+        let port = |marker| {
+            process
+                .stderr
+                .wait_for(marker)
+                .split(',')
+                .next()
+                .unwrap()
+                .parse()
+                .unwrap()
+        };
         Proxy {
             port: port("listening on 127.0.0.1:"),
             admin_port: port("metrics on 127.0.0.1:"),
@@ -90,7 +112,9 @@ impl Builder {
 
 impl Proxy {
     pub fn to(upstream: &str) -> Builder {
-        Builder::bare(upstream).serving(&SERVING).trusting(&CA.chain)
+        Builder::bare(upstream)
+            .serving(&SERVING)
+            .trusting(&CA.chain)
     }
 
     pub fn client(&self) -> Client {
@@ -102,14 +126,23 @@ impl Proxy {
     }
 
     pub fn records(&self) -> Vec<Value> {
-        self.process.stdout.text().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+        self.process
+            .stdout
+            .text()
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
     }
 
     #[track_caller]
     pub fn record(&self, index: usize) -> Value {
         let found = poll(PATIENCE, || self.records().into_iter().nth(index));
         found.unwrap_or_else(|| {
-            panic!("no record {index}:\n{}{}", self.process.stdout.text(), self.process.stderr.text())
+            panic!(
+                "no record {index}:\n{}{}",
+                self.process.stdout.text(),
+                self.process.stderr.text()
+            )
         })
     }
 
@@ -117,7 +150,12 @@ impl Proxy {
     #[track_caller]
     pub fn finish(&mut self) -> Vec<Value> {
         self.process.signal(Signal::TERM);
-        assert_eq!(self.process.exit_code(), Some(0), "{}", self.process.stderr.text());
+        assert_eq!(
+            self.process.exit_code(),
+            Some(0),
+            "{}",
+            self.process.stderr.text()
+        );
         self.records()
     }
 
@@ -128,15 +166,22 @@ impl Proxy {
     /// The sum of the series with this name that have all these labels.
     pub fn metric(&self, name: &str, labels: &[&str]) -> f64 {
         let page = self.admin("/metrics").text();
-        let series = page.lines().filter(|line| line.split(['{', ' ']).next() == Some(name));
+        let series = page
+            .lines()
+            .filter(|line| line.split(['{', ' ']).next() == Some(name));
         let chosen = series.filter(|line| labels.iter().all(|label| line.contains(label)));
-        chosen.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+        chosen
+            .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
+            .sum()
     }
 }
 
 /// A failed call's cause, or any other's outcome.
 pub fn word(record: &Value) -> &str {
-    record["cause"].as_str().or(record["outcome"].as_str()).unwrap()
+    record["cause"]
+        .as_str()
+        .or(record["outcome"].as_str())
+        .unwrap()
 }
 
 pub fn detail(record: &Value) -> &str {

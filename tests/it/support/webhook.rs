@@ -38,7 +38,9 @@ pub const OK_JSON: &str = "HTTP/1.1 200 OK\r\nContent-Type: application/json";
 pub fn review_with(request: &Message, mut response: Value) -> Vec<u8> {
     let review = request.json();
     response["uid"] = review["request"]["uid"].clone();
-    json!({"apiVersion": review["apiVersion"], "kind": review["kind"], "response": response}).to_string().into()
+    json!({"apiVersion": review["apiVersion"], "kind": review["kind"], "response": response})
+        .to_string()
+        .into()
 }
 
 pub fn respond(request: &Message, response: Value) -> Act {
@@ -80,7 +82,10 @@ impl Webhook {
     ) -> Self {
         Self::accept(port, move |socket, seen| match &tls {
             Some(config) => serve(
-                StreamOwned::new(ServerConnection::new(config.clone()).unwrap(), &mut &*socket),
+                StreamOwned::new(
+                    ServerConnection::new(config.clone()).unwrap(),
+                    &mut &*socket,
+                ),
                 socket,
                 seen,
                 &script,
@@ -97,12 +102,23 @@ impl Webhook {
         })
     }
 
-    fn accept(port: u16, handle: impl Fn(&TcpStream, &Seen) -> io::Result<()> + Send + Sync + 'static) -> Self {
+    fn accept(
+        port: u16,
+        handle: impl Fn(&TcpStream, &Seen) -> io::Result<()> + Send + Sync + 'static,
+    ) -> Self {
         let listener = TcpListener::bind(loopback(port)).unwrap();
-        let (port, seen, handle) = (listener.local_addr().unwrap().port(), Arc::<Seen>::default(), Arc::new(handle));
+        let (port, seen, handle) = (
+            listener.local_addr().unwrap().port(),
+            Arc::<Seen>::default(),
+            Arc::new(handle),
+        );
         let shared = seen.clone();
         let acceptor = std::thread::spawn(move || {
-            for socket in listener.incoming().flatten().take_while(|_| !shared.stopped.load(SeqCst)) {
+            for socket in listener
+                .incoming()
+                .flatten()
+                .take_while(|_| !shared.stopped.load(SeqCst))
+            {
                 let (socket, seen, handle) = (Arc::new(socket), shared.clone(), handle.clone());
                 let _ = socket.set_nodelay(true);
                 seen.connections.fetch_add(1, SeqCst);
@@ -110,7 +126,11 @@ impl Webhook {
                 std::thread::spawn(move || handle(&socket, &seen));
             }
         });
-        Self { port, seen, acceptor: Some(acceptor) }
+        Self {
+            port,
+            seen,
+            acceptor: Some(acceptor),
+        }
     }
 
     /// Keeps no request, for tests that send more than memory holds.
@@ -128,11 +148,20 @@ impl Webhook {
     }
 
     pub fn wait_for_requests(&self, count: usize) {
-        super::wait_until("the webhook has the requests", || self.seen.requests.lock().unwrap().len() >= count);
+        super::wait_until("the webhook has the requests", || {
+            self.seen.requests.lock().unwrap().len() >= count
+        });
     }
 
     pub fn close_connections(&self) {
-        for socket in self.seen.sockets.lock().unwrap().drain(..).filter_map(|socket| socket.upgrade()) {
+        for socket in self
+            .seen
+            .sockets
+            .lock()
+            .unwrap()
+            .drain(..)
+            .filter_map(|socket| socket.upgrade())
+        {
             let _ = socket.shutdown(Shutdown::Both);
         }
     }
@@ -148,14 +177,22 @@ impl Drop for Webhook {
     }
 }
 
-fn serve(stream: impl Read + Write, socket: &TcpStream, seen: &Seen, script: &Script) -> io::Result<()> {
+fn serve(
+    stream: impl Read + Write,
+    socket: &TcpStream,
+    seen: &Seen,
+    script: &Script,
+) -> io::Result<()> {
     let mut stream = BufReader::new(stream);
     loop {
         let head = Message::read_head(&mut stream)?;
         seen.heads.fetch_add(1, SeqCst);
         let request = head.read_body(&mut stream)?;
         let acts = script(&request);
-        seen.requests.lock().unwrap().extend((!seen.is_forgetful.load(SeqCst)).then_some(request));
+        seen.requests
+            .lock()
+            .unwrap()
+            .extend((!seen.is_forgetful.load(SeqCst)).then_some(request));
         perform(&acts, stream.get_mut(), seen).inspect_err(|_| reset_if_told(&acts, socket))?;
     }
 }
