@@ -11,6 +11,7 @@ mod failures;
 mod forwarding;
 mod inject;
 #[cfg(target_os = "linux")]
+mod layout;
 mod limits;
 mod live_view;
 mod node;
