@@ -9,7 +9,6 @@ mod source {
     pub mod util;
     pub mod yaml;
     pub mod telemetry {
-        pub mod protobuf;
         pub mod spans;
     }
 }
@@ -22,6 +21,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use base64::Engine;
+use opentelemetry_proto::tonic::trace::v1::Span;
+use prost::Message;
 use serde_json::{Value, json};
 
 use admission::{Answer, Question, Scanner, Verdict, judge};
@@ -134,11 +135,16 @@ fn main() -> Result<()> {
             .collect()
     };
     row("Write a record as a log line", emitting(Record::write_json));
-    row(
-        "Write a record as two spans",
-        emitting(|record, out| _ = telemetry::spans::write(record, out)),
-    );
+    row("Write a record as two spans", emitting(encode_spans));
     Ok(())
+}
+
+/// As the exporter does, but for the copy of the record.
+fn encode_spans(record: &Record, out: &mut Vec<u8>) {
+    let spans = telemetry::spans::of_call(record.clone());
+    for span in spans.into_iter().flatten() {
+        let _ = Span::from(span).encode(out);
+    }
 }
 
 /// The median of 15 rounds of about 20 ms each.

@@ -38,6 +38,9 @@ const COULD_NOT_RUN: u8 = 2;
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    /// Print API requests, connections and exports on stderr; -vv prints more
+    #[arg(long, short, global = true, action = ArgAction::Count, display_order = 900)]
+    verbose: u8,
 }
 
 #[derive(Subcommand)]
@@ -86,7 +89,7 @@ pub fn run() -> ExitCode {
         command
     };
     let cli = Cli::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit());
-    execute(cli.command).unwrap_or_else(|error| {
+    execute(cli.command, cli.verbose).unwrap_or_else(|error| {
         let mut stderr = std::io::stderr();
         let label = style_of(&stderr).paint(crate::record::table::RED, "error:");
         let lines: Vec<_> = format!("{error:#}")
@@ -98,7 +101,7 @@ pub fn run() -> ExitCode {
     })
 }
 
-fn execute(command: Command) -> Result<ExitCode> {
+fn execute(command: Command, verbose: u8) -> Result<ExitCode> {
     raise_open_file_limit();
     let _ = crate::tls::provider().as_ref().clone().install_default();
     let (serve_metrics, threads) = match &command {
@@ -114,7 +117,7 @@ fn execute(command: Command) -> Result<ExitCode> {
             .enable_all()
             .build()?,
     };
-    let mut telemetry = Telemetry::start(serve_metrics)?;
+    let mut telemetry = Telemetry::start(serve_metrics, verbose)?;
     let result = runtime.block_on(async {
         // A file that reaches `ulimit -f` must fail the write, and not end the process.
         let _ignored = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;

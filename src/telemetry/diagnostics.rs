@@ -12,12 +12,19 @@ use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
-use super::otlp::SpanQueue;
+use super::otlp::CountingProcessor;
 use super::sink::{Sink, style_of};
+use super::verbose::Verbosity;
 use crate::record::table::{RED, Style, YELLOW};
 use crate::util::text::printable;
 
-pub fn install(spans: Option<SpanQueue>) -> Result<Sink> {
+/// Libraries stay out at every level: their events could quote a body or a token, or feed the
+/// exporter its own spans.
+pub fn ours(level: Level) -> Targets {
+    Targets::new().with_target("webhook_tap", level)
+}
+
+pub fn install(spans: Option<CountingProcessor>, verbosity: &Verbosity) -> Result<Sink> {
     let stderr = std::io::stderr();
     let sink = Sink::start(
         stderr.as_fd().try_clone_to_owned()?.into(),
@@ -25,29 +32,33 @@ pub fn install(spans: Option<SpanQueue>) -> Result<Sink> {
         Arc::default(),
         |_| {},
     )?;
-    let traces = spans.map(|queue| {
+    let traces = spans.map(|processor| {
         let provider = SdkTracerProvider::builder()
             .with_sampler(Sampler::AlwaysOn)
-            .with_span_processor(queue)
+            .with_span_processor(processor)
             .build();
-        let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("webhook-tap"));
-        layer
+        tracing_opentelemetry::layer()
+            .with_tracer(provider.tracer_with_scope(super::spans::scope()))
             .with_location(false)
             .with_threads(false)
             .with_tracked_inactivity(false)
+            .with_filter(ours(Level::INFO))
     });
-    // Libraries stay out: their events could quote a body, or feed the exporter its own spans.
-    let ours = Targets::new().with_target("webhook_tap", Level::INFO);
     let lines = Lines {
         sink: sink.clone(),
         style: style_of(&stderr),
     };
     tracing::subscriber::set_global_default(
         tracing_subscriber::registry()
-            .with(ours)
             .with(traces)
-            .with(lines),
+            .with(lines.with_filter(ours(Level::INFO)))
+            .with(verbosity.layer(sink.clone())),
     )?;
+    for part in &verbosity.unreadable {
+        tracing::warn!("ignoring {part:?} in RUST_LOG; write it like webhook_tap=debug, or use -v");
+    }
+    let (os, arch) = (std::env::consts::OS, std::env::consts::ARCH);
+    tracing::debug!("webhook-tap {} on {os}/{arch}", env!("CARGO_PKG_VERSION"));
 
     let panics = sink.clone();
     // The default hook writes to stderr itself, which may block, and its message may quote a body.

@@ -5,11 +5,11 @@ mod diagnostics;
 mod log;
 mod metrics;
 mod otlp;
-mod protobuf;
 mod recorder;
 mod sampler;
 mod sink;
 mod spans;
+mod verbose;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -53,9 +53,14 @@ pub struct Telemetry {
 pub type Listener = Box<dyn FnMut(&Record) + Send>;
 
 impl Telemetry {
-    /// Reads the `OTEL_*` variables and takes over the process's diagnostics. Call it once.
-    pub fn start(serve_metrics: bool) -> Result<Self> {
-        Self::with(serve_metrics, diagnostics::install)
+    /// Reads `RUST_LOG` and the `OTEL_*` variables, and takes over the process's diagnostics.
+    /// Call it once. `verbose` is how often `-v` was given.
+    pub fn start(serve_metrics: bool, verbose: u8) -> Result<Self> {
+        let rust_log = variable("RUST_LOG").unwrap_or_default();
+        let verbosity = verbose::Verbosity::new(verbose, &rust_log);
+        Self::with(serve_metrics, |spans| {
+            diagnostics::install(spans, &verbosity)
+        })
     }
 
     /// Leaves the process's diagnostics to the test harness.
@@ -73,7 +78,7 @@ impl Telemetry {
 
     fn with(
         serve_metrics: bool,
-        diagnostics: fn(Option<otlp::SpanQueue>) -> Result<sink::Sink>,
+        diagnostics: impl FnOnce(Option<otlp::CountingProcessor>) -> Result<sink::Sink>,
     ) -> Result<Self> {
         let losses = Arc::<Losses>::default();
         let mut otlp = otlp::Exporters::from_env(&losses)?;

@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::otlp::SpanQueue;
+use super::otlp::CountingProcessor;
 use super::sink::Sink;
-use super::{Listener, Metrics, log};
+use super::{Listener, Metrics, log, spans};
 use crate::record::{Note, Outcome, Record};
 use crate::util::sync::lock;
 use crate::util::units::millis;
@@ -24,7 +24,7 @@ type Job = Box<dyn FnOnce() -> Record + Send>;
 
 pub(super) struct Outputs {
     pub log: Option<log::Writer>,
-    pub spans: Option<SpanQueue>,
+    pub spans: Option<CountingProcessor>,
     pub metrics: Arc<Metrics>,
     pub slow: Duration,
     pub listeners: Vec<Listener>,
@@ -149,12 +149,12 @@ impl Outputs {
             .for_each(|listener| listener(&record));
         let slow = record.timing.total_ms >= millis(self.slow)
             || record.notes.contains(&Note::NearDeadline);
-        if let Some(spans) = &self.spans
+        if let Some(processor) = &self.spans
             && (record.trace.sampled
                 || slow
                 || matches!(record.outcome, Outcome::Failed | Outcome::Denied))
         {
-            spans.add_call(&record);
+            processor.add(spans::of_call(record));
         }
     }
 }

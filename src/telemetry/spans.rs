@@ -1,172 +1,136 @@
-//! A call's two spans, written from its finished record. The field numbers are those of OTLP's trace.proto.
+//! A call's two spans, made from its finished record. The record is taken apart, so that its
+//! strings are not copied.
 
-use std::io::Write;
+use std::borrow::Cow;
+use std::time::{Duration, SystemTime};
 
-use opentelemetry::trace::TraceState;
-use opentelemetry_proto::tonic::trace::v1::span::SpanKind;
-use opentelemetry_proto::tonic::trace::v1::status::StatusCode;
+use opentelemetry::trace::{SpanContext, SpanId, SpanKind, Status, TraceFlags, TraceState};
+use opentelemetry::{Array, InstrumentationScope, KeyValue, StringValue, Value};
+use opentelemetry_sdk::trace::SpanData;
 
-use super::protobuf::Fields;
 use crate::record::{Outcome, Phase, Record};
-
-/// The field of `ScopeSpans` that holds a span.
-pub const SPAN: u8 = 2;
-const SAMPLED_AND_KNOWS_PARENT: u32 = 0x101;
-const PARENT_IS_REMOTE: u32 = 0x200;
 
 const METHODS: [&str; 9] = [
     "POST", "GET", "HEAD", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "TRACE",
 ];
+const OTHER_METHOD: &str = "_OTHER";
 
-/// Appends the spans, and returns how many. A call that never got as far as dialling has no client span.
-pub fn write(record: &Record, out: &mut Vec<u8>) -> u64 {
-    let method = record.method.as_deref().map(|method| {
-        METHODS
-            .into_iter()
-            .find(|known| *known == method)
-            .unwrap_or("_OTHER")
-    });
-    let verb = method.map_or("TLS handshake", |method| {
-        if method == "_OTHER" { "HTTP" } else { method }
-    });
-    let (trace, total_ms) = (&record.trace, record.timing.total_ms);
-    let state = trace
-        .state
-        .as_ref()
-        .and_then(|state| state.parse::<TraceState>().ok())
-        .map(|state| state.header());
-    let after =
-        |ms: f64| (record.time.as_nanosecond() as u64).saturating_add((ms * 1e6).round() as u64);
-    let frame =
-        |span: &mut Vec<u8>, kind: SpanKind, id: u64, parent: Option<u64>, start_ms: f64| {
-            span.bytes(1, trace.id.to_be_bytes());
-            span.bytes(2, id.to_be_bytes());
-            state.iter().for_each(|state| span.bytes(3, state));
-            parent
-                .iter()
-                .for_each(|parent| span.bytes(4, parent.to_be_bytes()));
-            span.varint(6, kind as u64);
-            span.fixed64(7, after(start_ms));
-            span.fixed64(8, after(total_ms));
-            span.message(15, |status| {
-                if let Some(cause) = record.cause {
-                    status.bytes(2, record.detail.as_deref().unwrap_or(cause.meaning()));
-                    status.varint(3, StatusCode::Error as u64);
-                }
-            });
-            let is_remote = kind == SpanKind::Server && parent.is_some();
-            span.fixed32(
-                16,
-                SAMPLED_AND_KNOWS_PARENT | if is_remote { PARENT_IS_REMOTE } else { 0 },
-            );
-        };
-
-    let upstream_ms = record
-        .timing
-        .phases()
-        .map(|(_, ms)| ms)
-        .reduce(|sum, ms| sum + ms);
-    if let Some(upstream_ms) = upstream_ms {
-        out.message(SPAN, |span| {
-            frame(
-                span,
-                SpanKind::Client,
-                trace.client_span,
-                Some(trace.server_span),
-                total_ms - upstream_ms,
-            );
-            span.bytes(5, verb);
-            client_attributes(record, method, Attributes(span));
-        });
-    }
-    out.message(SPAN, |span| {
-        frame(
-            span,
-            SpanKind::Server,
-            trace.server_span,
-            trace.parent.map(|(id, _)| id),
-            0.0,
-        );
-        // A caller chooses the path freely, so only a configured name may be part of a span's.
-        span.message(5, |name| {
-            name.extend_from_slice(verb.as_bytes());
-            let parts = record.webhook.iter().flat_map(|webhook| [" ", webhook]);
-            parts.for_each(|part| name.extend_from_slice(part.as_bytes()));
-        });
-        server_attributes(record, method, Attributes(span));
-    });
-    1 + u64::from(upstream_ms.is_some())
+pub fn scope() -> InstrumentationScope {
+    InstrumentationScope::builder("webhook-tap")
+        .with_version(env!("CARGO_PKG_VERSION"))
+        .build()
 }
 
-/// An absent value adds nothing.
-struct Attributes<'a>(&'a mut Vec<u8>);
+/// The client span and the server span. A call that never got as far as dialling has only the latter.
+pub fn of_call(record: Record) -> [Option<SpanData>; 2] {
+    let method = record.method.as_deref().map(known_method);
+    let verb = match method {
+        None => "TLS handshake",
+        Some(OTHER_METHOD) => "HTTP",
+        Some(method) => method,
+    };
+    let phases = record.timing.phases().map(|(_, ms)| ms);
+    let client = phases.reduce(|sum, ms| sum + ms).map(|upstream_ms| {
+        let start_ms = record.timing.total_ms - upstream_ms;
+        SpanData {
+            parent_span_id: record.trace.server_span.into(),
+            span_kind: SpanKind::Client,
+            start_time: time_after(&record, start_ms),
+            attributes: client_attributes(&record, method),
+            ..bare_span(&record, record.trace.client_span, verb.into())
+        }
+    });
 
-impl Attributes<'_> {
-    #[inline(always)]
-    fn add<T>(&mut self, key: &str, value: Option<T>, write: impl FnOnce(&mut Vec<u8>, T)) {
-        let Some(value) = value else { return };
-        self.0.message(9, |pair| {
-            pair.bytes(1, key);
-            pair.message(2, |any| write(any, value));
-        });
+    // A caller chooses the path freely, so only a configured name may be part of a span's.
+    let name = match &record.webhook {
+        Some(webhook) => [verb, webhook].join(" ").into(),
+        None => verb.into(),
+    };
+    let mut server = bare_span(&record, record.trace.server_span, name);
+    if let Some((parent, _)) = record.trace.parent {
+        server.parent_span_id = parent.into();
+        server.parent_span_is_remote = true;
     }
+    server.attributes = server_attributes(record, method);
+    [client, Some(server)]
+}
 
-    #[inline(always)]
-    fn text(&mut self, key: &str, value: Option<&str>) {
-        self.add(key, value, |any, text| any.bytes(1, text));
-    }
+fn known_method(method: &str) -> &'static str {
+    let known = METHODS.into_iter().find(|known| *known == method);
+    known.unwrap_or(OTHER_METHOD)
+}
 
-    fn shown(&mut self, key: &str, value: Option<impl std::fmt::Display>) {
-        self.add(key, value, |any, value| {
-            any.message(1, |text| drop(write!(text, "{value}")))
-        });
-    }
+fn time_after(record: &Record, ms: f64) -> SystemTime {
+    SystemTime::from(record.time) + Duration::from_nanos((ms * 1e6).round() as u64)
+}
 
-    fn flag(&mut self, key: &str, value: Option<bool>) {
-        self.add(key, value, |any, flag| any.varint(2, flag.into()));
-    }
-
-    #[inline(always)]
-    fn whole(&mut self, key: &str, value: Option<i64>) {
-        self.add(key, value, |any, number| any.varint(3, number as u64));
-    }
-
-    fn real(&mut self, key: &str, value: Option<f64>) {
-        self.add(key, value, |any, number| any.fixed64(4, number.to_bits()));
-    }
-
-    fn list(&mut self, key: &str, items: impl ExactSizeIterator<Item = impl AsRef<[u8]>>) {
-        self.add(key, (items.len() > 0).then_some(items), |any, items| {
-            any.message(5, |array| {
-                items.for_each(|item| array.message(1, |any| any.bytes(1, item)))
-            });
-        });
+/// A server span for the whole call, with no parent and no attributes. It is not started from a
+/// tracer, since its ID was sent to the webhook before we knew whether it would be exported.
+fn bare_span(record: &Record, id: u64, name: Cow<'static, str>) -> SpanData {
+    let trace = &record.trace;
+    let state: Option<TraceState> = trace.state.as_ref().and_then(|state| state.parse().ok());
+    let status = record.cause.map_or(Status::Unset, |cause| {
+        Status::error(
+            record
+                .detail
+                .as_deref()
+                .unwrap_or(cause.meaning())
+                .to_owned(),
+        )
+    });
+    SpanData {
+        span_context: SpanContext::new(
+            trace.id.into(),
+            id.into(),
+            TraceFlags::SAMPLED,
+            false,
+            state.unwrap_or_default(),
+        ),
+        parent_span_id: SpanId::INVALID,
+        parent_span_is_remote: false,
+        span_kind: SpanKind::Server,
+        name,
+        start_time: record.time.into(),
+        end_time: time_after(record, record.timing.total_ms),
+        attributes: Vec::new(),
+        dropped_attributes_count: 0,
+        events: Default::default(),
+        links: Default::default(),
+        status,
+        instrumentation_scope: scope(),
     }
 }
 
-fn client_attributes(record: &Record, method: Option<&str>, mut all: Attributes<'_>) {
-    let (connection, target) = (&record.connection, record.trace.peer.as_deref());
-    all.text("http.request.method", method);
-    all.whole(
-        "http.response.status_code",
-        record.response.http_status.map(i64::from),
-    );
-    all.text("network.protocol.version", Some("1.1"));
-    if let Some(target) = target {
-        all.text("server.address", Some(&target.host));
-        all.whole("server.port", Some(target.port.into()));
-        all.shown(
-            "url.full",
-            Some(format_args!(
-                "{}{}",
-                target.origin,
-                record.path.as_deref().unwrap_or("/")
-            )),
-        );
+/// An absent value, or an empty list, adds nothing.
+struct Attributes(Vec<KeyValue>);
+
+impl Attributes {
+    fn add(&mut self, key: &'static str, value: Option<impl Into<Value>>) {
+        self.0.extend(value.map(|value| KeyValue::new(key, value)));
     }
-    all.text("error.type", record.cause.map(|cause| cause.as_str()));
-    all.flag("webhook_tap.connection.reused", connection.reused);
-    all.real("webhook_tap.connection.idle_ms", connection.idle_ms);
+
+    fn add_list(&mut self, key: &'static str, items: impl IntoIterator<Item: Into<StringValue>>) {
+        let items: Vec<StringValue> = items.into_iter().map(Into::into).collect();
+        let list = (!items.is_empty()).then_some(Value::Array(Array::String(items)));
+        self.add(key, list);
+    }
+}
+
+fn client_attributes(record: &Record, method: Option<&'static str>) -> Vec<KeyValue> {
+    let mut all = Attributes(Vec::with_capacity(12));
+    let status = record.response.http_status;
+    all.add("http.request.method", method);
+    all.add("http.response.status_code", status.map(i64::from));
+    all.add("network.protocol.version", Some("1.1"));
+    if let Some(peer) = &record.trace.peer {
+        let url = [&peer.origin, record.path.as_deref().unwrap_or("/")].concat();
+        all.add("server.address", Some(peer.host.clone()));
+        all.add("server.port", Some(i64::from(peer.port)));
+        all.add("url.full", Some(url));
+    }
+    all.add("error.type", record.cause.map(|cause| cause.as_str()));
+    all.add("webhook_tap.connection.reused", record.connection.reused);
+    all.add("webhook_tap.connection.idle_ms", record.connection.idle_ms);
     for (phase, ms) in record.timing.phases() {
         let key = match phase {
             Phase::Accept | Phase::Dns => "webhook_tap.timing.dns_ms",
@@ -176,98 +140,67 @@ fn client_attributes(record: &Record, method: Option<&str>, mut all: Attributes<
             Phase::Wait => "webhook_tap.timing.wait_ms",
             Phase::Receive => "webhook_tap.timing.receive_ms",
         };
-        all.real(key, Some(ms));
+        all.add(key, Some(ms));
     }
+    all.0
 }
 
-fn server_attributes(record: &Record, method: Option<&str>, mut all: Attributes<'_>) {
-    let Record {
-        request,
-        response,
-        connection,
-        ..
-    } = record;
-    all.text("http.request.method", method);
-    all.text("url.scheme", method.map(|_| "https"));
-    all.text("url.path", record.path.as_deref());
-    all.whole(
-        "http.response.status_code",
-        record.trace.status_sent.map(i64::from),
-    );
-    all.whole(
-        "http.request.body.size",
-        method.map(|_| request.bytes as i64),
-    );
-    all.whole(
-        "http.response.body.size",
-        response.http_status.map(|_| response.bytes as i64),
-    );
-    all.text("network.protocol.version", connection.http.as_deref());
-    all.text("tls.protocol.version", connection.tls.as_deref());
-    all.shown(
-        "client.address",
-        connection.caller.map(|caller| caller.ip()),
-    );
-    all.text("error.type", record.cause.map(|cause| cause.as_str()));
+fn server_attributes(record: Record, method: Option<&'static str>) -> Vec<KeyValue> {
+    let mut all = Attributes(Vec::with_capacity(28));
+    let (request, response, connection) = (record.request, record.response, record.connection);
 
-    all.text("admission.request.uid", request.uid.as_deref());
-    all.text("admission.request.name", request.name.as_deref());
-    all.text("admission.request.namespace", request.namespace.as_deref());
-    all.text("admission.request.operation", request.operation.as_deref());
-    all.flag("admission.request.dryrun", request.dry_run);
-    all.text("admission.request.kind.kind", request.kind.as_deref());
-    all.text("admission.request.user.name", request.user.as_deref());
-    let decided = matches!(
-        record.outcome,
-        Outcome::Allowed | Outcome::Patched | Outcome::Denied
-    );
-    all.flag(
-        "admission.response.allowed",
-        decided.then_some(record.outcome != Outcome::Denied),
-    );
-    all.whole(
-        "admission.response.result.code",
-        response.code.map(i64::from),
-    );
-    all.text(
-        "admission.response.result.message",
-        response.message.as_deref(),
-    );
-    all.list("admission.response.warnings", response.warnings.iter());
+    let status = record.trace.status_sent.map(i64::from);
+    let request_size = method.map(|_| request.bytes as i64);
+    let response_size = response.http_status.map(|_| response.bytes as i64);
+    let caller = connection.caller.map(|caller| caller.ip().to_string());
+    all.add("http.request.method", method);
+    all.add("url.scheme", method.map(|_| "https"));
+    all.add("url.path", record.path);
+    all.add("http.response.status_code", status);
+    all.add("http.request.body.size", request_size);
+    all.add("http.response.body.size", response_size);
+    all.add("network.protocol.version", connection.http);
+    all.add("tls.protocol.version", connection.tls);
+    all.add("client.address", caller);
+    all.add("error.type", record.cause.map(|cause| cause.as_str()));
 
-    all.text("webhook_tap.webhook", record.webhook.as_deref());
-    all.text("webhook_tap.configuration", record.configuration.as_deref());
-    all.text(
-        "webhook_tap.type",
-        record.webhook_type.map(|kind| kind.as_str()),
-    );
-    all.text("webhook_tap.outcome", Some(record.outcome.as_str()));
-    all.text("webhook_tap.effect", Some(record.effect.as_str()));
-    all.text(
-        "webhook_tap.detail",
-        record.detail.as_deref().filter(|_| record.cause.is_none()),
-    );
-    all.text(
-        "webhook_tap.phase",
-        record.phase.map(|phase| phase.as_str()),
-    );
-    all.whole(
-        "webhook_tap.repeats",
-        record.repeats.map(|count| count as i64),
-    );
-    all.whole(
-        "webhook_tap.budget_ms",
-        record.timing.budget_ms.map(|ms| ms as i64),
-    );
-    all.list(
-        "webhook_tap.notes",
-        record.notes.iter().map(|note| note.as_str()),
-    );
-    all.list(
-        "webhook_tap.patch",
-        response
-            .patch
-            .iter()
-            .map(|step| format!("{} {}", step.op, step.path)),
-    );
+    let allowed = match record.outcome {
+        Outcome::Allowed | Outcome::Patched => Some(true),
+        Outcome::Denied => Some(false),
+        _ => None,
+    };
+    let code = response.code.map(i64::from);
+    all.add("admission.request.uid", request.uid);
+    all.add("admission.request.name", request.name);
+    all.add("admission.request.namespace", request.namespace);
+    all.add("admission.request.operation", request.operation);
+    all.add("admission.request.dryrun", request.dry_run);
+    all.add("admission.request.kind.kind", request.kind);
+    all.add("admission.request.user.name", request.user);
+    all.add("admission.response.allowed", allowed);
+    all.add("admission.response.result.code", code);
+    all.add("admission.response.result.message", response.message);
+    all.add_list("admission.response.warnings", response.warnings);
+
+    let webhook_type = record.webhook_type.map(|kind| kind.as_str());
+    // A failure's detail is the span's status message.
+    let detail = record.detail.filter(|_| record.cause.is_none());
+    let phase = record.phase.map(|phase| phase.as_str());
+    let repeats = record.repeats.map(|count| count as i64);
+    let budget_ms = record.timing.budget_ms.map(|ms| ms as i64);
+    let notes = record.notes.iter().map(|note| note.as_str());
+    let steps = response.patch.iter();
+    let patch = steps.map(|step| format!("{} {}", step.op, step.path));
+    all.add("webhook_tap.webhook", record.webhook);
+    all.add("webhook_tap.configuration", record.configuration);
+    all.add("webhook_tap.type", webhook_type);
+    all.add("webhook_tap.outcome", Some(record.outcome.as_str()));
+    all.add("webhook_tap.effect", Some(record.effect.as_str()));
+    all.add("webhook_tap.detail", detail);
+    all.add("webhook_tap.phase", phase);
+    all.add("webhook_tap.repeats", repeats);
+    all.add("webhook_tap.budget_ms", budget_ms);
+    all.add_list("webhook_tap.notes", notes);
+    all.add_list("webhook_tap.patch", patch);
+    all.0
 }

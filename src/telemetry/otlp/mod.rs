@@ -1,60 +1,55 @@
-//! Export over OTLP, on a thread and a runtime of its own.
+//! Export over OTLP, by the OpenTelemetry SDK and its exporter, on a runtime of its own.
 
-mod health;
-mod queue;
+mod collector;
+mod feedback;
 mod settings;
-mod traces;
+mod span_processor;
 mod transport;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use futures_util::TryFutureExt;
 use opentelemetry::KeyValue;
-use opentelemetry_otlp::{
-    MetricExporter, Protocol, WithExportConfig, WithHttpConfig, WithTonicConfig,
-};
+use opentelemetry_otlp::{MetricExporter, SpanExporter};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::metrics::Temporality;
 use opentelemetry_sdk::metrics::data::ResourceMetrics;
 use opentelemetry_sdk::metrics::exporter::PushMetricExporter;
-use tokio::runtime::Handle;
+use opentelemetry_sdk::trace::SpanExporter as _;
 
 use super::{Losses, Metrics, variable};
-use health::Health;
-pub use queue::SpanQueue;
+use collector::{Collector, Health};
 use settings::{Settings, Signal};
-use traces::TraceExporter;
-use transport::Transport;
+pub use span_processor::CountingProcessor;
+use transport::{over_grpc, over_http};
 
-const USER_AGENT: &str = concat!("webhook-tap/", env!("CARGO_PKG_VERSION"));
+const CANNOT_SET_UP: &str = "cannot set up OTLP export; check the OTEL_EXPORTER_OTLP_* variables";
 
 pub struct Exporters {
     pub resource: Resource,
-    pub spans: Option<SpanQueue>,
+    pub spans: Option<CountingProcessor>,
     pub metrics: Option<MetricPusher>,
+}
+
+fn span_exporter(settings: &Settings) -> Result<SpanExporter> {
+    let builder = SpanExporter::builder();
+    let built = match settings.grpc {
+        true => over_grpc(builder.with_tonic(), settings)?.build(),
+        false => over_http(builder.with_http(), settings)?.build(),
+    };
+    built.context(CANNOT_SET_UP)
 }
 
 fn metric_exporter(settings: &Settings) -> Result<MetricExporter> {
     let builder = MetricExporter::builder();
-    match Transport::to(settings)? {
-        Transport::Grpc(channel) => builder
-            .with_tonic()
-            .with_protocol(Protocol::Grpc)
-            .with_channel(channel)
-            .build(),
-        Transport::Http(client) => {
-            let builder = builder.with_http().with_protocol(Protocol::HttpBinary);
-            builder
-                .with_endpoint(settings.url.to_string())
-                .with_http_client(*client)
-                .build()
-        }
-    }
-    .context("cannot set up OTLP export; check the OTEL_EXPORTER_OTLP_* variables")
+    let built = match settings.grpc {
+        true => over_grpc(builder.with_tonic(), settings)?.build(),
+        false => over_http(builder.with_http(), settings)?.build(),
+    };
+    built.context(CANNOT_SET_UP)
 }
 
 impl Exporters {
@@ -76,24 +71,19 @@ impl Exporters {
             .build()?;
         let handle = runtime.handle().clone();
         let _context = handle.enter();
-        let health = Arc::<Health>::default();
+        let health = Arc::<Mutex<Health>>::default();
         if let Some(settings) = traces {
-            let exporter = TraceExporter::new(settings, &exporters.resource)?;
-            exporters.spans = Some(SpanQueue::start(
-                exporter,
-                health.clone(),
-                losses.spans.clone(),
-            )?);
+            let mut exporter = span_exporter(&settings)?;
+            exporter.set_resource(&exporters.resource);
+            let collector = Collector::new(settings, health.clone());
+            let lost = losses.spans.clone();
+            exporters.spans = Some(CountingProcessor::start(exporter, collector, lost)?);
         }
         if let Some(settings) = metrics {
-            let exporter = metric_exporter(&settings)?;
-            let lost = losses.metric_exports.clone();
             exporters.metrics = Some(MetricPusher {
-                exporter,
-                settings,
-                runtime: handle.clone(),
-                health,
-                lost,
+                exporter: metric_exporter(&settings)?,
+                collector: Collector::new(settings, health),
+                lost: losses.metric_exports.clone(),
             });
         }
         std::thread::Builder::new()
@@ -127,26 +117,17 @@ fn resource() -> Resource {
     }
 }
 
-/// Lets the SDK's reader, a plain thread, use an exporter that needs a runtime.
+/// The metric exporter, with a count of the exports that failed.
 pub struct MetricPusher {
     exporter: MetricExporter,
-    settings: Settings,
-    runtime: Handle,
-    health: Arc<Health>,
+    collector: Collector,
     lost: Arc<AtomicU64>,
 }
 
 impl PushMetricExporter for MetricPusher {
     async fn export(&self, metrics: &ResourceMetrics) -> OTelSdkResult {
-        let export = self
-            .exporter
-            .export(metrics)
-            .map_err(|error| error.to_string());
-        if self
-            .runtime
-            .block_on(self.health.attempt(&self.settings, export))
-            .is_none()
-        {
+        let export = self.exporter.export(metrics);
+        if self.collector.attempt(export).is_err() {
             self.lost.fetch_add(1, Relaxed);
         }
         Ok(())

@@ -7,11 +7,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use http::{HeaderMap, HeaderName, HeaderValue, Uri};
 
+use super::feedback::Feedback;
 use crate::net::target::Target;
 use crate::telemetry::variable;
 use crate::tls::{Bundle, ClientTls, Current, FileSource, Verification};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub enum Signal {
     Traces,
     Metrics,
@@ -49,8 +50,8 @@ pub struct Settings {
     pub timeout: Duration,
     pub gzip: bool,
     pub headers: HeaderMap,
-    /// The exporter reports every connection error as "network error", so the transport keeps it.
-    pub last_error: Arc<Mutex<Option<String>>>,
+    /// Filled by the transport, and taken after each export.
+    pub feedback: Arc<Mutex<Feedback>>,
 }
 
 pub fn number(name: &str) -> Result<Option<u64>> {
@@ -122,7 +123,7 @@ impl Settings {
             timeout: Duration::from_millis(timeout.unwrap_or(10_000)),
             gzip,
             headers: headers.unwrap_or_default(),
-            last_error: Arc::default(),
+            feedback: Arc::default(),
         }))
     }
 }

@@ -1,99 +1,151 @@
-//! The connection to the collector. Both protocols share one connector, and so one way of
-//! reading and verifying certificates.
+//! The connection that an exporter is given. Both protocols share one connector, and so one way
+//! of reading and verifying certificates.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::Result;
 use bytes::Bytes;
-use http::{Request, Response, Uri};
+use http::{HeaderMap, HeaderValue, Request, Response, Uri, header};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper_rustls::HttpsConnector;
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use opentelemetry_http::{HttpClient, HttpError};
-use tonic::transport::{Channel, Endpoint};
+use opentelemetry_otlp::{
+    Compression, Protocol, WithExportConfig, WithHttpConfig, WithTonicConfig,
+};
+use tonic::metadata::MetadataMap;
+use tonic::transport::Endpoint;
 use tower::ServiceExt;
 
+use super::feedback::Feedback;
 use super::settings::Settings;
 use crate::tls::{self, root_cause};
 use crate::util::sync::lock;
 
 const MAX_RESPONSE: usize = 1 << 20;
+const USER_AGENT: &str = concat!("webhook-tap/", env!("CARGO_PKG_VERSION"));
 
-pub enum Transport {
-    Grpc(Channel),
-    Http(Box<Http>),
+pub fn over_grpc<B: WithExportConfig + WithTonicConfig>(
+    builder: B,
+    settings: &Settings,
+) -> Result<B> {
+    let (connector, url) = (connector(settings, b"h2")?, settings.url.clone());
+    // tonic is told `http`, so that it leaves TLS to the connector.
+    let authority = url.authority().map_or("", |found| found.as_str());
+    let endpoint = Endpoint::from(Uri::try_from(format!("http://{authority}"))?)
+        .origin(url.clone())
+        .connect_timeout(settings.timeout)
+        // Without pings, a collector that vanished would hold its connection for good.
+        .http2_keep_alive_interval(settings.timeout * 30)
+        .keep_alive_timeout(settings.timeout);
+    let feedback = settings.feedback.clone();
+    let connect = tower::service_fn(move |_: Uri| {
+        let (connecting, feedback) = (connector.clone().oneshot(url.clone()), feedback.clone());
+        async move {
+            let result = connecting.await;
+            let error = result.as_ref().err();
+            lock(&feedback).problem = error.map(|error| root_cause(error.as_ref()));
+            result
+        }
+    });
+    let builder = builder
+        .with_protocol(Protocol::Grpc)
+        .with_timeout(settings.timeout)
+        .with_metadata(MetadataMap::from_headers(settings.headers.clone()))
+        .with_channel(endpoint.connect_with_connector_lazy(connect));
+    Ok(match settings.gzip {
+        true => builder.with_compression(Compression::Gzip),
+        false => builder,
+    })
+}
+
+pub fn over_http<B: WithExportConfig + WithHttpConfig>(
+    builder: B,
+    settings: &Settings,
+) -> Result<B> {
+    let client = Client::builder(TokioExecutor::new())
+        .pool_timer(TokioTimer::new())
+        .build(connector(settings, b"http/1.1")?);
+    let mut headers = settings.headers.clone();
+    let user_agent = headers.entry(header::USER_AGENT);
+    user_agent.or_insert(HeaderValue::from_static(USER_AGENT));
+    let builder = builder
+        .with_protocol(Protocol::HttpBinary)
+        .with_timeout(settings.timeout)
+        .with_endpoint(settings.url.to_string())
+        .with_http_client(Http {
+            client,
+            headers,
+            feedback: settings.feedback.clone(),
+        });
+    Ok(match settings.gzip {
+        true => builder.with_compression(Compression::Gzip),
+        false => builder,
+    })
+}
+
+fn connector(settings: &Settings, alpn: &[u8]) -> Result<HttpsConnector<HttpConnector>> {
+    let mut config = match &settings.tls {
+        Some(tls) => Arc::unwrap_or_clone(tls.begin()?.0),
+        None => rustls::ClientConfig::builder_with_provider(tls::provider())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(rustls::RootCertStore::empty())
+            .with_no_client_auth(),
+    };
+    config.alpn_protocols = vec![alpn.to_vec()];
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_connect_timeout(Some(settings.timeout));
+    Ok(HttpsConnector::from((tcp, config)))
 }
 
 #[derive(Debug)]
-pub struct Http {
+struct Http {
     client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
-    last_error: Arc<Mutex<Option<String>>>,
-}
-
-impl Transport {
-    pub fn to(settings: &Settings) -> Result<Self> {
-        let mut config = match &settings.tls {
-            Some(tls) => Arc::unwrap_or_clone(tls.begin()?.0),
-            None => rustls::ClientConfig::builder_with_provider(tls::provider())
-                .with_safe_default_protocol_versions()?
-                .with_root_certificates(rustls::RootCertStore::empty())
-                .with_no_client_auth(),
-        };
-        config.alpn_protocols = vec![if settings.grpc {
-            b"h2".to_vec()
-        } else {
-            b"http/1.1".to_vec()
-        }];
-        let mut tcp = HttpConnector::new();
-        tcp.enforce_http(false);
-        tcp.set_nodelay(true);
-        tcp.set_connect_timeout(Some(settings.timeout));
-        let connector = HttpsConnector::from((tcp, config));
-        let last_error = settings.last_error.clone();
-        if !settings.grpc {
-            let client = Client::builder(TokioExecutor::new())
-                .pool_timer(TokioTimer::new())
-                .build(connector);
-            return Ok(Self::Http(Box::new(Http { client, last_error })));
-        }
-        // tonic is told `http`, so that it leaves TLS to the connector.
-        let url = settings.url.clone();
-        let plain = Uri::try_from(format!(
-            "http://{}",
-            url.authority().map_or("", |found| found.as_str())
-        ))?;
-        let endpoint = Endpoint::from(plain)
-            .origin(url.clone())
-            .connect_timeout(settings.timeout);
-        // Without pings, a collector that vanished would hold its connection for good.
-        let endpoint = endpoint
-            .http2_keep_alive_interval(settings.timeout * 30)
-            .keep_alive_timeout(settings.timeout);
-        Ok(Self::Grpc(endpoint.connect_with_connector_lazy(
-            tower::service_fn(move |_: Uri| {
-                let (connecting, last_error) =
-                    (connector.clone().oneshot(url.clone()), last_error.clone());
-                async move {
-                    connecting
-                        .await
-                        .inspect_err(|error| *lock(&last_error) = Some(root_cause(error.as_ref())))
-                }
-            }),
-        )))
-    }
+    headers: HeaderMap,
+    feedback: Arc<Mutex<Feedback>>,
 }
 
 #[async_trait::async_trait]
 impl HttpClient for Http {
-    async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
+    async fn send_bytes(&self, mut request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
+        request.headers_mut().extend(self.headers.clone());
         let response = self.client.request(request.map(Full::new)).await;
-        *lock(&self.last_error) = response.as_ref().err().map(|error| root_cause(error));
+        *lock(&self.feedback) = match &response {
+            Ok(response) => feedback_in(response),
+            Err(error) => Feedback {
+                problem: Some(root_cause(error)),
+                ..Feedback::default()
+            },
+        };
         let (head, body) = response?.into_parts();
-        Ok(Response::from_parts(
-            head,
-            Limited::new(body, MAX_RESPONSE).collect().await?.to_bytes(),
-        ))
+        let body = Limited::new(body, MAX_RESPONSE).collect().await?;
+        Ok(Response::from_parts(head, body.to_bytes()))
     }
+}
+
+fn feedback_in<B>(response: &Response<B>) -> Feedback {
+    let status = response.status();
+    let is_passing = matches!(status.as_u16(), 429 | 502..=504);
+    let retry_after = response.headers().get(header::RETRY_AFTER);
+    let pause = retry_after.and_then(|value| pause_in(value.to_str().ok()?));
+    Feedback {
+        problem: (!status.is_success()).then(|| format!("it answered HTTP {status}")),
+        pause: pause.filter(|_| is_passing).unwrap_or_default(),
+        ..Feedback::default()
+    }
+}
+
+/// `Retry-After` holds seconds or a date.
+fn pause_in(retry_after: &str) -> Option<Duration> {
+    if let Ok(seconds) = retry_after.parse() {
+        return Some(Duration::from_secs(seconds));
+    }
+    let parser = jiff::fmt::rfc2822::DateTimeParser::new();
+    let time = parser.parse_timestamp(retry_after).ok()?;
+    time.duration_since(jiff::Timestamp::now()).try_into().ok()
 }

@@ -74,20 +74,60 @@ fn with_a_sick_collector_each_span_is_exported_or_counted_and_export_resumes() {
 
 #[test]
 fn a_collector_that_asks_for_a_pause_gets_it_and_the_spans_wait() {
-    let (webhook, collector) = (Webhook::start(allow), Collector::start());
-    collector.answer_with(503);
-    let builder = Proxy::to(&webhook.url()).env("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url);
-    let mut proxy = capped(builder.env("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", "1"));
-    wait_until("the start-up span is given up", || {
-        dropped(&proxy, "spans") == 1
-    });
-    for index in 0..5 {
-        call(&proxy, 1);
-        proxy.record(index);
+    let webhook = Webhook::start(allow);
+    for (protocol, why) in [
+        ("grpc", "gRPC status Unavailable: busy"),
+        ("http/protobuf", "it answered HTTP 503"),
+    ] {
+        let collector = Collector::on(0, protocol == "grpc", None);
+        collector.answer_with(503);
+        let builder = Proxy::to(&webhook.url())
+            .env("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url)
+            .env("OTEL_EXPORTER_OTLP_PROTOCOL", protocol);
+        let mut proxy = capped(builder.env("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", "1"));
+        wait_until("the start-up span is given up", || {
+            dropped(&proxy, "spans") == 1
+        });
+        for index in 0..5 {
+            call(&proxy, 1);
+            proxy.record(index);
+        }
+        collector.answer_with(200);
+        proxy.finish();
+        assert_eq!((collector.refusals(), collector.calls().len()), (1, 5));
+        assert_contains(proxy.process.stderr.text(), &[why]);
     }
-    collector.answer_with(200);
+}
+
+#[test]
+fn a_batch_is_tried_four_times_unless_the_refusal_is_final() {
+    let webhook = Webhook::start(allow);
+    for (status, tries) in [(429, 4), (502, 4), (400, 1)] {
+        let collector = Collector::start();
+        collector.answer_with(status);
+        let builder = Proxy::to(&webhook.url()).env("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url);
+        let proxy = capped(builder.env("OTEL_BSP_SCHEDULE_DELAY", "20"));
+        wait_until("the start-up span is given up", || {
+            dropped(&proxy, "spans") == 1
+        });
+        assert_eq!(collector.refusals(), tries, "{status}");
+    }
+}
+
+#[test]
+fn no_request_is_over_a_mebibyte_and_no_queue_size_takes_all_memory() {
+    let (webhook, collector) = (wordy_webhook(), Collector::start());
+    let builder = Proxy::to(&webhook.url())
+        .env("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url)
+        .env("OTEL_BSP_MAX_QUEUE_SIZE", "4000000000")
+        .env("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", "4000000000")
+        .env("OTEL_BSP_SCHEDULE_DELAY", "600000");
+    let mut proxy = capped(builder);
+    call(&proxy, 200);
     proxy.finish();
-    assert_eq!(collector.calls().len(), 5);
+    assert_eq!(collector.calls().len(), 200);
+    let requests = collector.exports("trace");
+    assert!(requests.iter().all(|request| request.body.len() < 1 << 20));
 }
 
 #[test]

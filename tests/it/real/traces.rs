@@ -4,14 +4,19 @@ use std::collections::HashMap;
 use std::net::TcpStream;
 use std::process::Command;
 
+use rustix::process::Signal;
 use serde_json::json;
 
 use super::backends::Backend;
 use crate::support::apiserver::{Apiserver, by_service, webhook};
+use crate::support::http::{Message, get_plain, post, with_length};
 use crate::support::pki::CA;
 use crate::support::process::Process;
 use crate::support::proxy::Proxy;
+use crate::support::webhook::{Act, OK_JSON, Webhook, allow, respond};
 use crate::support::{free_ports, loopback, sample, wait_until};
+
+const TRACEPARENT: &str = "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-00";
 
 struct Rotel {
     grpc_port: u16,
@@ -75,6 +80,92 @@ impl Rotel {
         });
         find().unwrap()
     }
+
+    /// Stops rotel once it has this many spans, and returns them without what differs between runs.
+    fn stable_spans(mut self, count: usize) -> String {
+        let output = self.process.stdout.clone();
+        wait_until("rotel has every span", || {
+            output.text().matches("\nSpan #").count() >= count
+        });
+        self.process.signal(Signal::TERM);
+        self.process.exit_code();
+        let text = output.text();
+        let spans = text.split("\nSpan #").skip(1).map(|span| {
+            // A span ends where rotel begins a new batch, or a coloured line of its own log.
+            let is_own = |line: &&str| !line.starts_with(['R', '\x1b']) && !line.is_empty();
+            let lines = span.lines().skip(1).take_while(is_own);
+            lines.map(stable_line).collect::<String>()
+        });
+        let mut calls: Vec<_> = spans.filter(|span| !span.contains("start-up")).collect();
+        calls.sort();
+        calls.join("\n")
+    }
+}
+
+/// Ports, times and random IDs become `*`.
+fn stable_line(line: &str) -> String {
+    let (key, value) = line.split_once(':').unwrap_or((line, ""));
+    let (key, value) = (key.trim().trim_start_matches("-> "), value.trim());
+    let is_random_id = key.ends_with("ID") && !value.is_empty() && !TRACEPARENT.contains(value);
+    let is_time = key.ends_with(" time") || value.starts_with("Double");
+    let value = match is_random_id || is_time || key == "server.port" {
+        true => "*",
+        false => value,
+    };
+    let line = format!("{key}: {value}");
+    let varying = regex::Regex::new(r"127\.0\.0\.1:\d+|[\d.]+ (µs|ms|s)\b").unwrap();
+    varying.replace_all(line.trim_end(), "*").into_owned() + "\n"
+}
+
+fn by_path(request: &Message) -> Vec<Act> {
+    let answer = |response| vec![respond(request, response)];
+    // [{"op":"add","path":"/data/a","value":"b"}]
+    let patch = "W3sib3AiOiJhZGQiLCJwYXRoIjoiL2RhdGEvYSIsInZhbHVlIjoiYiJ9XQ==";
+    match request.second_word() {
+        "/deny" => answer(
+            json!({"allowed": false, "status": {"code": 403, "message": "nö"}, "warnings": ["a", "b"]}),
+        ),
+        "/patch" => answer(json!({"allowed": true, "patchType": "JSONPatch", "patch": patch})),
+        "/crash" => vec![Act::Close],
+        "/other" => vec![Act::Send(with_length(OK_JSON, b"{}"))],
+        _ => allow(request),
+    }
+}
+
+/// The sample is what rotel printed for the same calls through the first release.
+#[test]
+#[ignore = "needs rotel: run scripts/test"]
+fn both_protocols_carry_the_spans_that_were_released() {
+    let webhook = Webhook::start(by_path);
+    let context = format!("\r\nTraceparent: {TRACEPARENT}\r\nTracestate: vendor=1");
+    let review = sample("configmap-create");
+    for (protocol, offset) in [("grpc", 0), ("http/protobuf", 1)] {
+        let rotel = Rotel::start();
+        let endpoint = format!("http://{}", loopback(rotel.grpc_port + offset));
+        let mut proxy = Proxy::to(&webhook.url())
+            .args(&[
+                "--webhook",
+                "name=a.example.com,path=/patch,type=mutating,configuration=c",
+            ])
+            .env("OTEL_EXPORTER_OTLP_ENDPOINT", &endpoint)
+            .env("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)
+            .start();
+        for request in [
+            post("/?timeout=30s", "", &review),
+            post("/deny", &context, &review),
+            post("/patch", &context, &review),
+            with_length("PURGE /other HTTP/1.1\r\nHost: a", b""),
+            post("/crash", &context, &review),
+        ] {
+            proxy.client().exchange(&request);
+        }
+        get_plain(proxy.port, "/");
+        proxy.finish();
+        // Two for each call, one for the failed handshake, and the start-up span.
+        let spans = rotel.stable_spans(12);
+        let released = include_str!("../../samples/spans/rotel.txt");
+        assert!(spans == released, "over {protocol}:\n{spans}");
+    }
 }
 
 #[test]
@@ -96,11 +187,9 @@ fn spans_arrive_over_both_protocols_with_and_without_gzip() {
             .env("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)
             .env("OTEL_EXPORTER_OTLP_COMPRESSION", compression)
             .start();
-        proxy.client().exchange(&crate::support::http::post(
-            "/",
-            "",
-            &sample("configmap-create"),
-        ));
+        proxy
+            .client()
+            .exchange(&post("/", "", &sample("configmap-create")));
         let record = proxy.finish().remove(0);
         assert!(
             !proxy.process.stderr.text().contains("warning"),

@@ -5,10 +5,11 @@ use std::convert::Infallible;
 use std::io::Read;
 use std::sync::atomic::{AtomicU16, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::{HeaderMap, Request, Response};
-use http_body_util::{BodyExt, Full};
+use http_body_util::{BodyExt, Either, Empty, Full};
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -22,6 +23,8 @@ use opentelemetry_proto::tonic::trace::v1::Span;
 use prost::Message;
 use rustls::ServerConfig;
 use tokio::io::{AsyncRead, AsyncWrite};
+use tonic::{Code, Status};
+use tonic_types::{ErrorDetails, StatusExt};
 
 /// As a status: take the request, and answer only when the status changes.
 pub const HANG: u16 = 0;
@@ -57,6 +60,7 @@ struct State {
     exports: Mutex<Vec<Export>>,
     status: AtomicU16,
     rejected: AtomicU16,
+    refusals: AtomicU16,
     changes: tokio::sync::watch::Sender<()>,
 }
 
@@ -120,6 +124,11 @@ impl Collector {
     /// Of each batch, with the status 200.
     pub fn reject_spans(&self, count: u16) {
         self.state.rejected.store(count, SeqCst);
+    }
+
+    /// How many requests with spans got a status other than 200.
+    pub fn refusals(&self) -> u16 {
+        self.state.refusals.load(SeqCst)
     }
 
     /// `signal` is `trace` or `metrics`.
@@ -203,6 +212,9 @@ async fn serve(
                 .wait_for(|()| state.status.load(SeqCst) != HANG)
                 .await;
             let status = state.status.load(SeqCst);
+            if status != 200 && head.uri.path().contains("trace") {
+                state.refusals.fetch_add(1, SeqCst);
+            }
             if status == 200 {
                 let export = Export {
                     path: head.uri.path().into(),
@@ -211,6 +223,15 @@ async fn serve(
                     body,
                 };
                 state.exports.lock().unwrap().push(export);
+            }
+            if grpc && status == 503 {
+                let details = ErrorDetails::with_retry_info(Some(Duration::from_secs(3600)));
+                let busy = Status::with_error_details(Code::Unavailable, "busy", details);
+                let (head, ()) = busy.into_http::<()>().into_parts();
+                return Ok(Response::from_parts(
+                    head,
+                    Either::Left(Empty::<Bytes>::new()),
+                ));
             }
             let rejected_spans = i64::from(state.rejected.load(SeqCst));
             let partial_success = (rejected_spans > 0).then(|| ExportTracePartialSuccess {
@@ -233,7 +254,7 @@ async fn serve(
                 Response::builder()
                     .status(status)
                     .header("retry-after", if status == 503 { 3600 } else { 0 })
-                    .body(body)
+                    .body(Either::Right(body))
                     .unwrap(),
             )
         }

@@ -1,0 +1,221 @@
+//! The SDK's batch processor, with what it lacks: a count of lost spans, and limits in bytes.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use opentelemetry::trace::Status;
+use opentelemetry::{Array, Value};
+use opentelemetry_sdk::error::OTelSdkResult;
+use opentelemetry_sdk::trace::{
+    BatchConfigBuilder, BatchSpanProcessor, Span, SpanData, SpanExporter, SpanProcessor,
+};
+use tokio_util::sync::CancellationToken;
+
+use super::collector::Collector;
+use super::settings::number;
+use crate::util::sync::lock;
+
+/// Calls with long messages would otherwise fill memory.
+const MAX_QUEUED_BYTES: usize = 10 << 20;
+/// The SDK allocates its whole queue at once, and more spans than this never fit those bytes.
+const MAX_QUEUED_SPANS: u64 = 65_536;
+/// With one more span, this stays within the 1 MiB that nginx takes by default.
+const MAX_REQUEST_BYTES: usize = 768 << 10;
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug)]
+pub struct CountingProcessor {
+    batches: Arc<BatchSpanProcessor>,
+    capacity: usize,
+    shared: Arc<Shared>,
+}
+
+#[derive(Debug)]
+struct CountingExporter {
+    exporter: opentelemetry_otlp::SpanExporter,
+    collector: Collector,
+    shared: Arc<Shared>,
+}
+
+#[derive(Debug)]
+struct Shared {
+    backlog: Mutex<Backlog>,
+    lost: Arc<AtomicU64>,
+    finishing: CancellationToken,
+}
+
+#[derive(Debug, Default)]
+struct Backlog {
+    queued: usize,
+    queued_bytes: usize,
+    exporting: usize,
+}
+
+impl CountingProcessor {
+    pub(super) fn start(
+        exporter: opentelemetry_otlp::SpanExporter,
+        collector: Collector,
+        lost: Arc<AtomicU64>,
+    ) -> Result<Self> {
+        let delay = number("OTEL_BSP_SCHEDULE_DELAY")?.unwrap_or(1000);
+        let capacity = number("OTEL_BSP_MAX_QUEUE_SIZE")?.unwrap_or(16_384);
+        let capacity = capacity.min(MAX_QUEUED_SPANS) as usize;
+        let batch_size = number("OTEL_BSP_MAX_EXPORT_BATCH_SIZE")?.unwrap_or(2048);
+        let config = BatchConfigBuilder::default()
+            .with_scheduled_delay(Duration::from_millis(delay))
+            .with_max_queue_size(capacity)
+            .with_max_export_batch_size(batch_size as usize)
+            .build();
+        let shared = Arc::new(Shared {
+            backlog: Mutex::default(),
+            lost,
+            finishing: CancellationToken::new(),
+        });
+        let exporter = CountingExporter {
+            exporter,
+            collector,
+            shared: shared.clone(),
+        };
+        Ok(Self {
+            batches: Arc::new(BatchSpanProcessor::new(exporter, config)),
+            capacity,
+            shared,
+        })
+    }
+
+    /// Takes all or none. The SDK's queue would drop a span without telling, so it never gets one too many.
+    pub fn add<const N: usize>(&self, spans: [Option<SpanData>; N]) {
+        let count = spans.iter().flatten().count();
+        let bytes: usize = spans.iter().flatten().map(encoded_size).sum();
+        let mut backlog = lock(&self.shared.backlog);
+        if backlog.queued + count > self.capacity || backlog.queued_bytes >= MAX_QUEUED_BYTES {
+            self.shared.lost.fetch_add(count as u64, Relaxed);
+            return;
+        }
+        backlog.queued += count;
+        backlog.queued_bytes += bytes;
+        drop(backlog);
+        for span in spans.into_iter().flatten() {
+            self.batches.on_end(span);
+        }
+    }
+
+    pub(super) fn finish(&self, deadline: Instant) {
+        self.shared.finishing.cancel();
+        let time_left = deadline.saturating_duration_since(Instant::now());
+        // Its result says nothing of what got through.
+        let _ = self.batches.shutdown_with_timeout(time_left);
+        let backlog = lock(&self.shared.backlog);
+        let unsent = backlog.queued + backlog.exporting;
+        self.shared.lost.fetch_add(unsent as u64, Relaxed);
+    }
+}
+
+/// How the program's own `tracing` spans join those of calls.
+impl SpanProcessor for CountingProcessor {
+    fn on_start(&self, _: &mut Span, _: &opentelemetry::Context) {}
+
+    fn on_end(&self, span: SpanData) {
+        self.add([Some(span)]);
+    }
+
+    fn force_flush(&self) -> OTelSdkResult {
+        self.batches.force_flush()
+    }
+
+    /// Left to `finish`, since calls' spans outlive the tracer.
+    fn shutdown_with_timeout(&self, _: Duration) -> OTelSdkResult {
+        Ok(())
+    }
+}
+
+impl SpanExporter for CountingExporter {
+    async fn export(&self, mut batch: Vec<SpanData>) -> OTelSdkResult {
+        while !batch.is_empty() {
+            let (count, bytes) = first_request(batch.iter().map(encoded_size));
+            let rest = batch.split_off(count);
+            self.send(std::mem::replace(&mut batch, rest), bytes);
+        }
+        Ok(())
+    }
+}
+
+impl CountingExporter {
+    fn send(&self, spans: Vec<SpanData>, bytes: usize) {
+        let count = spans.len();
+        let mut backlog = lock(&self.shared.backlog);
+        backlog.queued -= count;
+        backlog.queued_bytes -= bytes;
+        backlog.exporting = count;
+        drop(backlog);
+
+        let result = self.collector.attempt(self.exporter.export(spans));
+        let lost = match &result {
+            Ok(rejected) => (count as u64).min(*rejected),
+            Err(_) => count as u64,
+        };
+        lock(&self.shared.backlog).exporting = 0;
+        self.shared.lost.fetch_add(lost, Relaxed);
+
+        // The exporter forgets a pause that outlasts its timeout, and would send the next batch at once.
+        if let Err(asked) = result {
+            let pause = async { tokio::time::sleep(asked.min(LONGEST_PAUSE)).await };
+            let pause = self.shared.finishing.run_until_cancelled(pause);
+            self.collector.runtime.block_on(pause);
+        }
+    }
+}
+
+/// How many spans of these sizes go in one request, and their bytes.
+fn first_request(sizes: impl Iterator<Item = usize>) -> (usize, usize) {
+    let (mut count, mut bytes) = (0, 0);
+    for size in sizes {
+        (count, bytes) = (count + 1, bytes + size);
+        if bytes >= MAX_REQUEST_BYTES {
+            break;
+        }
+    }
+    (count, bytes)
+}
+
+/// Slightly more than the span takes in a request.
+fn encoded_size(span: &SpanData) -> usize {
+    const IDS_AND_TIMES: usize = 80;
+    const TAGS: usize = 12;
+    let text_size = |value: &Value| match value {
+        Value::String(text) => text.as_str().len(),
+        Value::Array(Array::String(list)) => {
+            list.iter().map(|text| TAGS + text.as_str().len()).sum()
+        }
+        _ => size_of::<f64>(),
+    };
+    let pairs = span.attributes.iter();
+    let attributes = pairs.map(|pair| TAGS + pair.key.as_str().len() + text_size(&pair.value));
+    let events = span.events.iter();
+    let events = events.map(|event| IDS_AND_TIMES + event.name.len());
+    let status = match &span.status {
+        Status::Error { description } => description.len(),
+        _ => 0,
+    };
+    let state = span.span_context.trace_state().header().len();
+    IDS_AND_TIMES + span.name.len() + status + state + attributes.chain(events).sum::<usize>()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_ends_with_the_span_that_fills_it() {
+        let half = MAX_REQUEST_BYTES / 2;
+        for (sizes, expected) in [
+            (vec![1, 2, 3], (3, 6)),
+            (vec![half, half, 1], (2, 2 * half)),
+            (vec![4 * half, 1], (1, 4 * half)),
+        ] {
+            assert_eq!(first_request(sizes.into_iter()), expected);
+        }
+    }
+}
