@@ -13,6 +13,7 @@ mod matching;
 pub mod pod_logs;
 pub mod pod_spec;
 pub mod pod_status;
+mod request_log;
 pub mod serving_certificate;
 mod transport;
 pub mod undo_record;

@@ -10,9 +10,11 @@ use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::Config;
-use kube::client::ConfigExt;
+use kube::client::{ClientBuilder, ConfigExt};
+use tower::layer::layer_fn;
 use tower::{BoxError, ServiceBuilder, ServiceExt};
 
+use super::request_log::RequestLog;
 use crate::net::target::Target;
 use crate::tls::{Bundle, ClientTls, Current, FileSource, Verification};
 
@@ -22,12 +24,15 @@ pub fn client(mut config: Config) -> Result<kube::Client> {
     let (target, _) = Target::parse_url(&config.cluster_url.to_string())
         .map_err(|why| anyhow!("the server's URL: {why}"))?;
     let proxy = proxy_for(&config, &target);
+    let through = proxy.as_ref().and_then(|proxy| proxy.uri().host());
+    tracing::debug!(through, "the apiserver is at {}", target.authority());
     if proxy
         .as_ref()
         .is_some_and(|proxy| proxy.uri().scheme_str() == Some("https"))
     {
         config.read_timeout = None;
-        return Ok(config.try_into()?);
+        let builder = ClientBuilder::try_from(config)?;
+        return Ok(builder.with_layer(&layer_fn(RequestLog)).build());
     }
 
     let server_name = config
@@ -73,6 +78,7 @@ pub fn client(mut config: Config) -> Result<kube::Client> {
         .pool_timer(TokioTimer::new())
         .build(connector);
     let layers = ServiceBuilder::new()
+        .layer_fn(RequestLog)
         .layer(config.base_uri_layer())
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?);

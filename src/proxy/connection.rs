@@ -59,6 +59,7 @@ struct Activity {
     slot: Option<Slot>,
 }
 
+#[derive(Debug)]
 enum Close {
     Gracefully,
     UnlessBusy,
@@ -183,10 +184,18 @@ async fn serve(
 ) {
     let start = Instant::now();
     let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+    tracing::trace!(%peer, "accepted a connection");
     let stream = match Box::pin(handshake::accept(&proxy, socket, &mut slot, &evicted)).await {
         Ok(stream) => stream,
-        Err(Some(refusal)) => return proxy.refusals.add(&proxy, peer, start, refusal),
-        Err(None) => return proxy.metrics.count_empty_connection(),
+        Err(Some(refusal)) => {
+            let cause = refusal.failure.cause.as_str();
+            tracing::debug!(%peer, cause, "a caller's handshake failed");
+            return proxy.refusals.add(&proxy, peer, start, refusal);
+        }
+        Err(None) => {
+            tracing::debug!(%peer, "a connection ended with no handshake");
+            return proxy.metrics.count_empty_connection();
+        }
     };
     let (id, close) = proxy.keep_alives.register();
     let session = stream.get_ref().1;
@@ -207,6 +216,13 @@ async fn serve(
             slot: Some(slot),
         }),
     });
+    tracing::debug!(
+        %peer,
+        tls = caller.tls_version,
+        http2 = caller.is_h2,
+        took = ?caller.handshake,
+        "a caller finished its handshake"
+    );
     // A task of its own, so that its timers and signals are not polled with every call.
     let close = AbortOnDropHandle::new(tokio::spawn(
         caller.clone().must_close(proxy.clone(), close),
@@ -249,7 +265,9 @@ async fn serve(
         ))
         .await;
     }
-    if lock(&caller.activity).calls == 0 {
+    let calls = lock(&caller.activity).calls;
+    tracing::debug!(%peer, calls, lasted = ?start.elapsed(), "a caller's connection closed");
+    if calls == 0 {
         proxy.metrics.count_empty_connection();
     }
 }
@@ -266,6 +284,9 @@ async fn drive<C: Future>(
         _ = &mut connection => return,
         how = close => how,
     };
+    if let Ok(how) = &how {
+        tracing::trace!(peer = %caller.peer, ?how, "closing a caller's connection");
+    }
     match how {
         Ok(Close::Now) => return,
         Ok(Close::UnlessBusy) if caller.idle_time().is_some() => return,

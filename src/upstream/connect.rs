@@ -3,7 +3,7 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -26,6 +26,29 @@ const HEAD_START: Duration = Duration::from_millis(300);
 const UNSENT: usize = 36 << 10;
 
 pub async fn dial(target: &Target, progress: &Mutex<Progress>) -> Result<TcpStream, Failure> {
+    let start = Instant::now();
+    tracing::trace!("dialling {}", target.authority());
+    let result = connect(target, progress).await;
+    let address = lock(progress).address;
+    tracing::debug!(
+        address = address.map(tracing::field::display),
+        result = %ending(&result),
+        took = ?start.elapsed(),
+        "dialled {}",
+        target.authority()
+    );
+    result
+}
+
+/// For a debug line. A failure's detail stays out, since it can quote what the peer sent.
+fn ending<T>(result: &Result<T, Failure>) -> &'static str {
+    match result {
+        Ok(_) => "ok",
+        Err(failure) => failure.cause.as_str(),
+    }
+}
+
+async fn connect(target: &Target, progress: &Mutex<Progress>) -> Result<TcpStream, Failure> {
     let addresses = resolve(target, progress).await?;
     lock(progress).enter(Phase::Connect);
     lock(progress).address = addresses.first().copied();
@@ -85,6 +108,21 @@ async fn first_to_connect(addresses: &[SocketAddr]) -> io::Result<TcpStream> {
 }
 
 pub async fn secure(
+    socket: impl Stream,
+    settings: &ClientTls,
+) -> Result<(Box<dyn Plaintext>, Arc<Handshake>), Failure> {
+    let start = Instant::now();
+    let result = shake_hands(socket, settings).await;
+    tracing::debug!(
+        result = %ending(&result),
+        took = ?start.elapsed(),
+        "TLS handshake with {}",
+        settings.server_name.to_str()
+    );
+    result
+}
+
+async fn shake_hands(
     socket: impl Stream,
     settings: &ClientTls,
 ) -> Result<(Box<dyn Plaintext>, Arc<Handshake>), Failure> {

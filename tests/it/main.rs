@@ -24,3 +24,4 @@ mod shutdown;
 mod start_up;
 mod support;
 mod time;
+mod verbose;

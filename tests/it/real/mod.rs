@@ -11,3 +11,4 @@ mod differential;
 mod key_formats;
 mod sidecar;
 mod traces;
+mod verbose;
