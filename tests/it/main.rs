@@ -10,8 +10,8 @@ mod export;
 mod failures;
 mod forwarding;
 mod inject;
-#[cfg(target_os = "linux")]
 mod layout;
+#[cfg(target_os = "linux")]
 mod limits;
 mod live_view;
 mod node;

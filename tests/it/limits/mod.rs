@@ -31,5 +31,10 @@ fn set_limit(proxy: &Proxy, resource: Resource, current: Option<u64>) {
 }
 
 fn dropped(proxy: &Proxy, what: &str) -> usize {
-    proxy.metric("webhook_tap_dropped_total", &[&format!("\"{what}\"")]) as usize
+    let series = format!("webhook_tap_dropped_total{{what=\"{what}\"}} ");
+    let page = proxy.admin("/metrics").text();
+    let count = page.lines().find_map(|line| line.strip_prefix(&series));
+    // A counter that has gone must not pass for one at zero.
+    let count = count.unwrap_or_else(|| panic!("{series}is not in:\n{page}"));
+    count.parse().unwrap()
 }

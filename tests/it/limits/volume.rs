@@ -75,6 +75,8 @@ fn counted(proxy: &Proxy) -> usize {
 fn distinct_paths_kinds_and_users_add_no_series_and_no_memory() {
     const CALLS: usize = 70_000;
     const PIPELINED: usize = 10;
+    /// Fewer than the recorder queues, so that no record may be lost however slow the machine is.
+    const ROUND: usize = 5_000;
     let webhook = Webhook::on(0, None, act_out).forgetful();
     let builder = Builder::bare(&webhook.url().replace("https", "http")).serving(&pki::SERVING);
     let proxy = builder.args(&["--log", "/dev/null"]).start();
@@ -84,10 +86,10 @@ fn distinct_paths_kinds_and_users_add_no_series_and_no_memory() {
     wait_until("the first call is counted", || counted(&proxy) == 1);
     let before = series(&proxy);
 
-    let next = AtomicUsize::new(0);
-    let call = || {
+    let call = |next: &AtomicUsize, end: usize| {
         let mut client = proxy.client();
-        while let first @ ..CALLS = next.fetch_add(PIPELINED, SeqCst) {
+        let batches = std::iter::repeat_with(|| next.fetch_add(PIPELINED, SeqCst));
+        for first in batches.take_while(|first| *first < end) {
             let requests: Vec<_> = (first..first + PIPELINED)
                 .map(|number| request(number, "ok", 0))
                 .collect();
@@ -95,11 +97,18 @@ fn distinct_paths_kinds_and_users_add_no_series_and_no_memory() {
             assert!((0..PIPELINED).all(|_| client.answer().unwrap().status() == 200));
         }
     };
-    std::thread::scope(|scope| (0..CALLERS).for_each(|_| drop(scope.spawn(call))));
-    wait_until("every call is counted", || {
-        counted(&proxy) + dropped(&proxy, "records") == 1 + CALLS
-    });
-    assert!(counted(&proxy) > CALLS / 2);
+    for start in (0..CALLS).step_by(ROUND) {
+        let (next, end) = (AtomicUsize::new(start), start + ROUND);
+        std::thread::scope(|scope| {
+            for _ in 0..CALLERS {
+                scope.spawn(|| call(&next, end));
+            }
+        });
+        wait_until("every call is counted", || {
+            assert_eq!(dropped(&proxy, "records"), 0);
+            counted(&proxy) == 1 + end
+        });
+    }
     assert_eq!(series(&proxy), before);
 }
 

@@ -66,6 +66,7 @@ fn an_ordinary_container_behind_a_numbered_port_goes_in_and_out_in_stages() {
             .webhook_tap("inject staged --stage service")
             .output()
             .unwrap();
+        assert_eq!(early.status.code(), Some(2));
         assert!(
             String::from_utf8_lossy(&early.stderr).contains("has no sidecar yet")
                 && early.stdout.is_empty()

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
 use crate::support::apiserver::{Apiserver, by_service, by_url, webhook};
@@ -220,89 +220,77 @@ fn sigkill_after_each_step_ends_restored() {
     assert_no_mutating_configuration_of_ours(&apiserver);
 }
 
+fn janitor_of(attach: &Process) -> Pid {
+    let parent = attach.pid().as_raw_nonzero().to_string();
+    let child = run(Command::new("pgrep").args(["-P", &parent]));
+    Pid::from_raw(child.trim().parse().unwrap()).unwrap()
+}
+
+/// The exit code depends on whether the janitor is still there, so the command thaws only after it.
+fn freeze_until_the_janitor_has_exited(_: &Hooked<'_>, attach: &Process) {
+    let stat = format!("/proc/{}/stat", janitor_of(attach).as_raw_nonzero());
+    attach.signal(Signal::STOP);
+    wait_until("the janitor has exited", || {
+        std::fs::read_to_string(&stat).unwrap().contains(") Z ")
+    });
+}
+
+/// The janitor is frozen too, so that only the printed commands can have restored the webhook.
+fn undo_by_hand(hooked: &Hooked<'_>, attach: &Process) {
+    let (janitor, kubeconfig) = (janitor_of(attach), hooked.apiserver.kubeconfig());
+    attach.signal(Signal::STOP);
+    kill_process(janitor, Signal::STOP).unwrap();
+    let text = attach.stderr.text();
+    let is_command = |line: &&str| line.starts_with("  kubectl");
+    let commands: Vec<_> = text.lines().filter(is_command).collect();
+    let shell = |command| {
+        run(Command::new("sh")
+            .args(["-c", command])
+            .env("KUBECONFIG", &kubeconfig)
+            .env("HOME", kubeconfig.with_file_name("")))
+    };
+    shell(commands[0]);
+    assert_eq!(hooked.entry(), hooked.original);
+    shell(commands[1]);
+    attach.signal(Signal::CONT);
+    attach.stderr.wait_for("restored the webhook");
+    kill_process(janitor, Signal::CONT).unwrap();
+}
+
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn signals_the_ttl_a_frozen_command_detach_and_the_printed_commands_all_restore() {
+    type End<'a> = &'a dyn Fn(&Hooked<'_>, &Process);
     let apiserver = Apiserver::start(&[]);
-    let ends = |name: &str, flags: &str, end: &dyn Fn(&Hooked<'_>, &Process), said: &str| {
+    let ends = |name: &str, flags: &str, end: End<'_>, code: i32, reason: &str| {
         let hooked = by_own_url(&apiserver, name);
         let mut attach = hooked.attach(flags);
         assert_ne!(hooked.entry(), hooked.original);
         end(&hooked, &attach);
         hooked.wait_until_restored();
         attach.signal(Signal::CONT);
-        assert!(attach.exit_code().is_some());
-        assert_contains(attach.stderr.text(), &[said]);
+        let exit_code = attach.exit_code();
+        assert_eq!(exit_code, Some(code), "{name}: {}", attach.stderr.text());
+        assert_contains(attach.stderr.wait_for("detached: "), &[reason]);
     };
+    let terminate = |_: &Hooked<'_>, attach: &Process| attach.signal(Signal::TERM);
+    let hang_up = |_: &Hooked<'_>, attach: &Process| attach.signal(Signal::HUP);
+    let idle = |_: &Hooked<'_>, attach: &Process| {
+        attach.stderr.wait_for("no call has arrived");
+    };
+    let detach_twice = |_: &Hooked<'_>, _: &Process| {
+        for _ in 0..2 {
+            run(&mut apiserver.webhook_tap("detach detached.example.com"));
+        }
+    };
+    let freeze = freeze_until_the_janitor_has_exited;
     at_once(&[
-        &|| {
-            ends(
-                "term",
-                "",
-                &|_, attach| attach.signal(Signal::TERM),
-                "detached: interrupted",
-            )
-        },
-        &|| {
-            ends(
-                "hup",
-                "",
-                &|_, attach| attach.signal(Signal::HUP),
-                "detached: interrupted",
-            )
-        },
-        &|| {
-            ends(
-                "ttl",
-                "--ttl 7s",
-                &|_, attach| drop(attach.stderr.wait_for("no call has arrived")),
-                "the TTL ran out",
-            )
-        },
-        &|| {
-            ends(
-                "frozen",
-                "",
-                &|_, attach| attach.signal(Signal::STOP),
-                "detached: ",
-            )
-        },
-        &|| {
-            ends(
-                "detached",
-                "",
-                &|_, _| {
-                    (0..2).for_each(|_| {
-                        drop(run(
-                            &mut apiserver.webhook_tap("detach detached.example.com")
-                        ))
-                    })
-                },
-                "ended by `detach`",
-            )
-        },
-        &|| {
-            let by_hand = |hooked: &Hooked<'_>, attach: &Process| {
-                attach.signal(Signal::STOP);
-                let text = attach.stderr.text();
-                let commands: Vec<_> = text
-                    .lines()
-                    .filter(|line| line.starts_with("  kubectl"))
-                    .collect();
-                let shell = |command| {
-                    run(Command::new("sh")
-                        .args(["-c", command])
-                        .env("KUBECONFIG", apiserver.kubeconfig())
-                        .env("HOME", apiserver.kubeconfig().with_file_name("")))
-                };
-                shell(commands[0]);
-                assert_eq!(hooked.entry(), hooked.original);
-                shell(commands[1]);
-                attach.signal(Signal::CONT);
-                attach.stderr.wait_for("detached: ");
-            };
-            ends("by-hand", "", &by_hand, "detached: ");
-        },
+        &|| ends("term", "", &terminate, 0, "interrupted"),
+        &|| ends("hup", "", &hang_up, 0, "interrupted"),
+        &|| ends("ttl", "--ttl 7s", &idle, 0, "the TTL ran out"),
+        &|| ends("frozen", "", &freeze, 1, "janitor"),
+        &|| ends("detached", "", &detach_twice, 0, "ended by `detach`"),
+        &|| ends("by-hand", "", &undo_by_hand, 0, "ended by `detach`"),
     ]);
 }
 
@@ -594,8 +582,7 @@ fn it_works_as_a_kubectl_plugin_with_an_exec_credential() {
     let (_socket, closed) = refusing_port();
     config["clusters"][0]["cluster"]["proxy-url"] = format!("http://127.0.0.1:{closed}").into();
     std::fs::write(apiserver.kubeconfig(), config.to_string()).unwrap();
-    assert_contains(
-        String::from_utf8_lossy(&apiserver.webhook_tap("status").output().unwrap().stderr),
-        &["cannot reach the apiserver"],
-    );
+    let mut status = Process::start(&mut apiserver.webhook_tap("status"));
+    assert_eq!(status.exit_code(), Some(2));
+    assert_contains(status.stderr.text(), &["cannot reach the apiserver"]);
 }

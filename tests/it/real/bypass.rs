@@ -63,7 +63,9 @@ fn only_the_named_webhook_is_bypassed_and_only_while_the_command_runs() {
                 run(&mut apiserver.webhook_tap("status")),
                 &["killed.example.com", "bypass"],
             );
-            assert_eq!(bypass("killed", "true").exit_code(), Some(2));
+            let mut second = bypass("killed", "true");
+            assert_eq!(second.exit_code(), Some(2));
+            assert_contains(second.stderr.text(), &["already has"]);
             drop(process);
             hooked.wait_until_restored();
         },
@@ -96,6 +98,8 @@ fn only_the_named_webhook_is_bypassed_and_only_while_the_command_runs() {
                 .output()
                 .unwrap();
             assert_eq!(output.status.code(), Some(2));
+            let said = String::from_utf8_lossy(&output.stderr);
+            assert_contains(said, &["cannot run \"no-such-program\""]);
             hooked.wait_until_restored();
         },
     ]);

@@ -168,7 +168,9 @@ fn a_sidecar_that_kubectl_apply_cannot_remove_gets_advice_that_works() {
             .args(["inject", "policy", "--remove"])
             .env("KUBECONFIG", apiserver.kubeconfig())
             .output();
-        let Output { stdout, stderr, .. } = output.unwrap();
+        let output = output.unwrap();
+        assert_eq!(output.status.code(), Some(0), "{output:?}");
+        let Output { stdout, stderr, .. } = output;
         (
             String::from_utf8(stdout).unwrap(),
             String::from_utf8(stderr)
