@@ -7,7 +7,7 @@ use super::go_json::Json;
 use super::verdict::Stop;
 use super::{Answer, ReviewType, media_type, schema};
 use crate::record::Cause;
-use crate::util::text::{capped, decode, lossy};
+use crate::util::text::{capped, lossy};
 use crate::util::units::show_size;
 use crate::yaml;
 
@@ -79,13 +79,9 @@ pub fn json_text<'a>(answer: &Answer, body: &'a [u8]) -> Result<Cow<'a, str>, St
     if text.trim_start().starts_with('{') {
         return Ok(text);
     }
-    let utf16 = matches!(body, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]);
-    let text = if utf16 || matches!(text, Cow::Borrowed(_)) {
-        decode(body)
-    } else {
-        "\0".into()
-    };
-    if text.contains(|c: char| c.is_control() && !matches!(c, '\t' | '\n' | '\r' | '\u{85}')) {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(body);
+    let is_binary = |c: char| c.is_control() && !matches!(c, '\t' | '\n' | '\r' | '\u{85}');
+    if is_malformed || text.contains(is_binary) {
         return Err(undecodable("the answer is neither JSON nor text".into()));
     }
     match yaml::first_document(&text, MAX_YAML_VALUES) {

@@ -59,7 +59,7 @@ impl Call {
 
         headers::prepare_request(&mut head, || proxy.settings.target.authority());
         if proxy.sampler.replaces_traceparent
-            && let Ok(value) = HeaderValue::from_bytes(&arrival.trace.traceparent())
+            && let Ok(value) = HeaderValue::try_from(arrival.trace.traceparent())
         {
             head.headers.insert(headers::TRACEPARENT, value);
         }

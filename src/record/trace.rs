@@ -39,32 +39,17 @@ impl Trace {
     }
 
     pub fn id_hex(&self) -> String {
-        hex(self.id, 32).map(char::from).collect()
+        format!("{:032x}", self.id)
     }
 
     /// The header that makes the webhook's spans children of our client span.
-    pub fn traceparent(&self) -> [u8; 55] {
-        let mut header = *b"00-00000000000000000000000000000000-0000000000000000-00";
-        for (start, digits) in [
-            (3, hex(self.id, 32)),
-            (36, hex(self.client_span.into(), 16)),
-        ] {
-            header[start..]
-                .iter_mut()
-                .zip(digits)
-                .for_each(|(place, digit)| *place = digit);
-        }
-        header[54] += u8::from(self.sampled);
-        header
+    pub fn traceparent(&self) -> String {
+        let flags = u8::from(self.sampled);
+        format!("00-{:032x}-{:016x}-{flags:02x}", self.id, self.client_span)
     }
 }
 
-fn hex(value: u128, digits: u32) -> impl Iterator<Item = u8> {
-    (0..digits)
-        .rev()
-        .map(move |place| b"0123456789abcdef"[(value >> (4 * place)) as usize & 0xf])
-}
-
+/// OpenTelemetry's propagator also takes ids that are too short or signed, which W3C forbids.
 fn parse(header: &str) -> Option<(u128, u64, bool)> {
     let mut parts = header.trim().split('-');
     let mut hex = |digits: usize| {

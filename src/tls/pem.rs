@@ -6,22 +6,18 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use crate::util::text;
 
-fn tidied(bytes: &[u8]) -> String {
-    // `cat` joins files with no newline between them, and leaves the second one's BOM inside.
-    let text = text::decode(bytes)
-        .replace('\u{feff}', "")
-        .replace("-----BEGIN", "\n-----BEGIN");
-    let lines = text
-        .split(['\r', '\n'])
-        .map(str::trim)
-        .filter(|line| !line.is_empty());
-    lines.flat_map(|line| [line, "\n"]).collect()
+/// rustls finds a marker only at the start of a line, where indentation or `cat` may not leave it.
+fn unindented(bytes: &[u8]) -> String {
+    let text = text::decode(bytes).replace("-----BEGIN", "\n-----BEGIN");
+    let lines = text.split(['\r', '\n']);
+    lines.flat_map(|line| [line.trim(), "\n"]).collect()
 }
 
-/// Each certificate block, or why it does not decode.
+/// Each certificate block, or why it does not decode. As in Go, one that is cut short does not
+/// take the next with it.
 fn blocks(bytes: &[u8]) -> Vec<Result<CertificateDer<'static>>> {
     const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
-    let text = tidied(bytes);
+    let text = unindented(bytes);
     let decode = |(at, _)| {
         CertificateDer::from_pem_slice(&text.as_bytes()[at..]).map_err(|_| {
             anyhow!("a CERTIFICATE block is cut short or is not base64; copy the file again")
@@ -50,18 +46,17 @@ pub fn bundle(bytes: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
 }
 
 pub fn private_key(bytes: &[u8]) -> Result<PrivateKeyDer<'static>> {
-    let text = tidied(bytes);
-    if text.contains("BEGIN ENCRYPTED PRIVATE KEY") || text.contains("Proc-Type: 4,ENCRYPTED") {
-        bail!("the key is encrypted; decrypt it with `openssl pkey -in FILE -out plain.key`");
-    }
-    if !text.contains("PRIVATE KEY-----") || text.contains("OPENSSH PRIVATE KEY") {
-        bail!(
-            "it holds no PKCS#1, PKCS#8 or SEC1 PRIVATE KEY block: {}",
-            hint(bytes)
-        );
-    }
-    PrivateKeyDer::from_pem_slice(text.as_bytes())
-        .map_err(|_| anyhow!("a block in it is cut short or is not base64; copy the file again"))
+    let text = unindented(bytes);
+    PrivateKeyDer::from_pem_slice(text.as_bytes()).map_err(|_| {
+        if text.contains("BEGIN ENCRYPTED PRIVATE KEY") || text.contains("Proc-Type: 4,ENCRYPTED") {
+            anyhow!("the key is encrypted; decrypt it with `openssl pkey -in FILE -out plain.key`")
+        } else if text.contains("PRIVATE KEY-----") && !text.contains("OPENSSH PRIVATE KEY") {
+            anyhow!("a block in it is cut short or is not base64; copy the file again")
+        } else {
+            let hint = hint(bytes);
+            anyhow!("it holds no PKCS#1, PKCS#8 or SEC1 PRIVATE KEY block: {hint}")
+        }
+    })
 }
 
 fn hint(bytes: &[u8]) -> &'static str {

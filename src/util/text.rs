@@ -3,23 +3,16 @@
 use std::borrow::Cow;
 use std::fmt::Write;
 
+use encoding_rs::UTF_8;
+
 /// Decodes a file's bytes: UTF-8 with or without a BOM, or UTF-16 as PowerShell writes it.
 pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
-    let utf16 = |units: &[u8], read: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = units.as_chunks().0.iter().copied().map(read).collect();
-        Cow::Owned(String::from_utf16_lossy(&units))
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] => String::from_utf8_lossy(rest),
-        _ => String::from_utf8_lossy(bytes),
-    }
+    UTF_8.decode(bytes).0
 }
 
-/// `String::from_utf8_lossy`, which is several times slower on text that is valid.
+/// As `String::from_utf8_lossy`, which is several times slower on text that is valid.
 pub fn lossy(bytes: &[u8]) -> Cow<'_, str> {
-    str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)
+    UTF_8.decode_without_bom_handling(bytes).0
 }
 
 /// Cuts `text` to `limit` bytes, and marks the cut.

@@ -14,7 +14,9 @@ const NOWHERE: &str = "https://127.0.0.1:1";
 #[test]
 fn pem_files_work_as_people_save_them() {
     let webhook = Webhook::start(allow);
-    let ways: [fn(&str) -> Vec<u8>; 7] = [
+    let ways: [fn(&str) -> Vec<u8>; 9] = [
+        |pem| format!("\u{feff}{}\u{feff}{pem}", pem.trim_end()).into(),
+        |pem| pem.replace('\n', "\t\n\u{a0}\u{a0}").into(),
         |pem| pem.replace('\n', "\r\n").into(),
         |pem| pem.replace('\n', "\r").into(),
         |pem| format!("\u{feff}{pem}").into(),

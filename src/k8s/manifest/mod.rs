@@ -7,10 +7,10 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
+use encoding_rs::{Encoding, UTF_8};
 use serde_json::Value;
 
 use crate::util::json::Fields;
-use crate::util::text;
 use crate::yaml;
 pub use patch::strategic_merge_patch;
 
@@ -97,12 +97,13 @@ impl Manifests {
     }
 
     pub fn add_file(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
-        let is_utf16 = matches!(bytes, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]);
-        if let (false, Err(error)) = (is_utf16, str::from_utf8(bytes)) {
-            let line = 1 + memchr::memchr_iter(b'\n', &bytes[..error.valid_up_to()]).count();
+        let (text, encoding, is_malformed) = UTF_8.decode(bytes);
+        if is_malformed && encoding == UTF_8 {
+            let valid = &bytes[..Encoding::utf8_valid_up_to(bytes)];
+            let line = 1 + memchr::memchr_iter(b'\n', valid).count();
             bail!("{name}: line {line} is not UTF-8; save the file as UTF-8");
         }
-        let (text, mut lines_before) = (text::decode(bytes), 0);
+        let mut lines_before = 0;
         for (index, piece) in split(&text).into_iter().enumerate() {
             let value = parse(piece).map_err(|error| {
                 let hint = if piece.contains("{{") {
