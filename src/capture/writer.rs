@@ -111,28 +111,31 @@ impl Options {
             lost: lost.clone(),
         };
         let queued = capture.queued.clone();
-        std::thread::Builder::new()
-            .name("capture".into())
-            .spawn(move || {
-                for (job, weight) in waiting {
-                    let line = match job {
-                        Job::Call(record, body, changes) => {
-                            let call = catch_unwind(AssertUnwindSafe(|| {
-                                Call::of(*record, &body, changes, &named)
-                            }));
-                            call.ok()
-                                .flatten()
-                                .and_then(|call| serde_json::to_vec(&call).ok())
-                        }
-                        Job::Line(line) => Some(line),
-                    };
-                    if !line.is_some_and(|line| write(&[line.trim_ascii_end(), b"\n"].concat())) {
-                        lost.fetch_add(1, Relaxed);
-                    }
-                    queued.fetch_sub(weight, Relaxed);
+        let write_each = move || {
+            for (job, weight) in waiting {
+                let line = job.into_line(&named);
+                if !line.is_some_and(|line| write(&[line.trim_ascii_end(), b"\n"].concat())) {
+                    lost.fetch_add(1, Relaxed);
                 }
-            })?;
+                queued.fetch_sub(weight, Relaxed);
+            }
+        };
+        let thread = std::thread::Builder::new().name("capture".into());
+        thread.spawn(write_each)?;
         Ok(capture)
+    }
+}
+
+impl Job {
+    fn into_line(self, named: &[FieldPath]) -> Option<Vec<u8>> {
+        match self {
+            Self::Call(record, body, changes) => {
+                let redact = AssertUnwindSafe(|| Call::of(*record, &body, changes, named));
+                let call = catch_unwind(redact).ok()??;
+                serde_json::to_vec(&call).ok()
+            }
+            Self::Line(line) => Some(line),
+        }
     }
 }
 

@@ -94,32 +94,29 @@ fn unescaped(text: &str) -> String {
         r"\\+(?:u([0-9a-fA-F]{4})|x([0-7][0-9a-fA-F])|(033|[nrt]))?|&(quot|#34|#39|amp|gt|lt);"
     );
     let replace = |found: &Captures<'_>| {
-        let number = found
-            .get(1)
-            .or(found.get(2))
-            .and_then(|hex| u32::from_str_radix(hex.as_str(), 16).ok());
-        let named = found
-            .get(3)
-            .or(found.get(4))
-            .map(|name| match name.as_str() {
-                "033" => '\x1b',
-                "n" => '\n',
-                "r" => '\r',
-                "t" => '\t',
-                "amp" => '&',
-                "gt" => '>',
-                "lt" => '<',
-                _ => '"',
-            });
-        number
-            .and_then(char::from_u32)
-            .or(named)
-            .map(String::from)
-            .unwrap_or_default()
+        let hex = found.get(1).or(found.get(2));
+        let number = hex.and_then(|hex| u32::from_str_radix(hex.as_str(), 16).ok());
+        let name = found.get(3).or(found.get(4));
+        let named = name.map(|name| escaped_as(name.as_str()));
+        let character = number.and_then(char::from_u32).or(named);
+        character.map(String::from).unwrap_or_default()
     };
     escape
         .replace_all(&text.replace('…', "..."), replace)
         .into_owned()
+}
+
+fn escaped_as(name: &str) -> char {
+    match name {
+        "033" => '\x1b',
+        "n" => '\n',
+        "r" => '\r',
+        "t" => '\t',
+        "amp" => '&',
+        "gt" => '>',
+        "lt" => '<',
+        _ => '"',
+    }
 }
 
 fn plain(c: char) -> Option<char> {

@@ -5,6 +5,7 @@ use http::response;
 
 use super::{Proxy, response_body};
 use crate::admission::Answer;
+use crate::record::Failure;
 use crate::tls::Verification;
 
 pub const PASSED: &str = "webhook-tap self-test: reached";
@@ -12,33 +13,26 @@ pub const PASSED: &str = "webhook-tap self-test: reached";
 impl Proxy {
     /// Also says whether the certificate that we serve would pass for the webhook's own.
     pub(super) fn self_test(&self) -> (response::Parts, Answer) {
-        let fault = self
-            .settings
-            .upstream_tls
-            .as_ref()
-            .filter(|_| self.settings.self_test_identity.is_some())
-            .and_then(|tls| {
-                let Verification::Enforce(bundle) = &tls.verification else {
-                    return None;
-                };
-                self.settings
-                    .identity
-                    .get()
-                    .ok()?
-                    .verify(&*bundle.get().ok()?, &tls.server_name.to_str())
-                    .err()
-            });
-        let (head, body) = response_body::status(
-            &fault.map_or(PASSED.into(), |fault| format!("{PASSED}, but {fault}")),
-            None,
-        );
-        (
-            head,
-            Answer {
-                status: 502,
-                body,
-                ..Answer::default()
-            },
-        )
+        let message = match self.served_certificate_fault() {
+            Some(fault) => format!("{PASSED}, but {fault}"),
+            None => PASSED.into(),
+        };
+        let (head, body) = response_body::status(&message, None);
+        let answer = Answer {
+            status: 502,
+            body,
+            ..Answer::default()
+        };
+        (head, answer)
+    }
+
+    fn served_certificate_fault(&self) -> Option<Failure> {
+        self.settings.self_test_identity.as_ref()?;
+        let tls = self.settings.upstream_tls.as_ref()?;
+        let Verification::Enforce(bundle) = &tls.verification else {
+            return None;
+        };
+        let (served, bundle) = (self.settings.identity.get().ok()?, bundle.get().ok()?);
+        served.verify(&bundle, &tls.server_name.to_str()).err()
     }
 }

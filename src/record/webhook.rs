@@ -30,6 +30,7 @@ impl FromStr for Webhook {
             let (key, value) = field
                 .split_once('=')
                 .map_or(("name", field), |(key, value)| (key.trim(), value.trim()));
+            let in_field = |why: String| format!("the {key} {why}");
             let repeated = match key {
                 "path" if !value.is_empty() && !value.starts_with('/') => {
                     return Err(format!("the path {value:?} must start with a slash"));
@@ -38,18 +39,14 @@ impl FromStr for Webhook {
                 _ if value.is_empty() => return Err(format!("{key} has no value; {FORM}")),
                 "name" => webhook.name.replace(value.to_owned()).is_some(),
                 "configuration" => webhook.configuration.replace(value.to_owned()).is_some(),
-                "type" => webhook
-                    .webhook_type
-                    .replace(value.parse().map_err(|why| format!("the type {why}"))?)
-                    .is_some(),
-                "failure-policy" => webhook
-                    .policy
-                    .replace(
-                        value
-                            .parse()
-                            .map_err(|why| format!("the failure-policy {why}"))?,
-                    )
-                    .is_some(),
+                "type" => {
+                    let webhook_type = value.parse().map_err(in_field)?;
+                    webhook.webhook_type.replace(webhook_type).is_some()
+                }
+                "failure-policy" => {
+                    let policy = value.parse().map_err(in_field)?;
+                    webhook.policy.replace(policy).is_some()
+                }
                 _ => return Err(format!("{key:?} is not a known key; {FORM}")),
             };
             if repeated {

@@ -1,7 +1,9 @@
 //! One certificate, read with the strictness of Go's `x509.ParseCertificate`.
 
 use jiff::Timestamp;
-use x509_parser::prelude::{FromDer, GeneralName, ParsedExtension, X509Certificate, X509Version};
+use x509_parser::prelude::{
+    FromDer, GeneralName, ParsedExtension, X509Certificate, X509Extension, X509Version,
+};
 
 use super::names;
 use crate::record::{Cause, Failure};
@@ -113,26 +115,8 @@ impl<'a> Certificate<'a> {
     }
 
     pub fn check_critical_extensions(&self) -> Result<(), Failure> {
-        let unhandled = self
-            .x509
-            .extensions()
-            .iter()
-            .filter(|extension| extension.critical)
-            .find(|extension| match extension.parsed_extension() {
-                ParsedExtension::SubjectAlternativeName(names) => {
-                    !names.general_names.iter().any(names::go_knows)
-                }
-                ParsedExtension::NameConstraints(constraints) => {
-                    let subtrees = constraints
-                        .permitted_subtrees
-                        .iter()
-                        .chain(&constraints.excluded_subtrees);
-                    !subtrees
-                        .flatten()
-                        .all(|subtree| names::go_knows(&subtree.base))
-                }
-                _ => !go_reads(&extension.oid.to_id_string()),
-            });
+        let mut extensions = self.x509.extensions().iter();
+        let unhandled = extensions.find(|extension| extension.critical && !go_handles(extension));
         match unhandled {
             Some(extension) => Err(self.invalid(&format!(
                 "has the critical extension {}, which Go does not handle",
@@ -187,25 +171,7 @@ impl<'a> Certificate<'a> {
 
     /// Policy trees are not evaluated here, so a chain that depends on one is refused.
     pub fn check_needs_no_policy(&self) -> Result<(), Failure> {
-        let needs_policy =
-            self.x509
-                .extensions()
-                .iter()
-                .any(|extension| match extension.parsed_extension() {
-                    ParsedExtension::PolicyConstraints(constraints) => {
-                        constraints.require_explicit_policy.is_some()
-                    }
-                    ParsedExtension::PolicyMappings(mappings) => (mappings.mappings.iter())
-                        .flat_map(|mapping| {
-                            [
-                                &mapping.issuer_domain_policy,
-                                &mapping.subject_domain_policy,
-                            ]
-                        })
-                        .any(|policy| policy.to_id_string() == "2.5.29.32.0"),
-                    _ => false,
-                });
-        if needs_policy {
+        if self.x509.extensions().iter().any(needs_policy) {
             Err(our_limit(&format!(
                 "the certificate {} has policy constraints",
                 self.subject()
@@ -230,6 +196,34 @@ impl Failure {
 
 pub fn our_limit(what: &str) -> Failure {
     Cause::TlsIncompatible.because(format!("{what}; {OUR_LIMIT}"))
+}
+
+fn go_handles(extension: &X509Extension<'_>) -> bool {
+    match extension.parsed_extension() {
+        ParsedExtension::SubjectAlternativeName(names) => {
+            names.general_names.iter().any(names::go_knows)
+        }
+        ParsedExtension::NameConstraints(constraints) => {
+            let permitted = constraints.permitted_subtrees.iter();
+            let mut subtrees = permitted.chain(&constraints.excluded_subtrees).flatten();
+            subtrees.all(|subtree| names::go_knows(&subtree.base))
+        }
+        _ => go_reads(&extension.oid.to_id_string()),
+    }
+}
+
+fn needs_policy(extension: &X509Extension<'_>) -> bool {
+    const ANY_POLICY: &str = "2.5.29.32.0";
+    match extension.parsed_extension() {
+        ParsedExtension::PolicyConstraints(constraints) => {
+            constraints.require_explicit_policy.is_some()
+        }
+        ParsedExtension::PolicyMappings(all) => all.mappings.iter().any(|mapping| {
+            mapping.issuer_domain_policy.to_id_string() == ANY_POLICY
+                || mapping.subject_domain_policy.to_id_string() == ANY_POLICY
+        }),
+        _ => false,
+    }
 }
 
 fn go_reads(oid: &str) -> bool {

@@ -53,26 +53,24 @@ pub fn listed(certificate: &Certificate<'_>) -> Vec<String> {
         .collect()
 }
 
-/// The Common Name never counts, and a wildcard stands for the whole first label.
+/// A wildcard stands for the whole first label.
+fn matches_host(pattern: &str, host: &str) -> bool {
+    let host = host.strip_suffix('.').unwrap_or(host);
+    match (pattern.strip_prefix("*."), host.split_once('.')) {
+        (Some(parent), Some((_, host_parent))) => parent.eq_ignore_ascii_case(host_parent),
+        _ => pattern.eq_ignore_ascii_case(host),
+    }
+}
+
+/// The Common Name never counts.
 pub fn check_host(certificate: &Certificate<'_>, host: &str) -> Result<(), Failure> {
     let ip = host.parse::<IpAddr>().ok().map(|ip| ip.to_canonical());
-    let matches = certificate
-        .alternative_names()
-        .iter()
-        .any(|name| match (name, ip) {
-            (GeneralName::IPAddress(bytes), Some(_)) => address(bytes) == ip,
-            (GeneralName::DNSName(pattern), None) => {
-                let host = host.strip_suffix('.').unwrap_or(host);
-                match (pattern.strip_prefix("*."), host.split_once('.')) {
-                    (Some(parent), Some((_, host_parent))) => {
-                        parent.eq_ignore_ascii_case(host_parent)
-                    }
-                    _ => pattern.eq_ignore_ascii_case(host),
-                }
-            }
-            _ => false,
-        });
-    if matches {
+    let is_for_host = |name: &GeneralName<'_>| match (name, ip) {
+        (GeneralName::IPAddress(bytes), Some(_)) => address(bytes) == ip,
+        (GeneralName::DNSName(pattern), None) => matches_host(pattern, host),
+        _ => false,
+    };
+    if certificate.alternative_names().iter().any(is_for_host) {
         return Ok(());
     }
     let names = listed(certificate);

@@ -53,25 +53,28 @@ async fn connect(target: &Target, progress: &Mutex<Progress>) -> Result<TcpStrea
     lock(progress).enter(Phase::Connect);
     lock(progress).address = addresses.first().copied();
     let connected = timeout(CONNECT_TIMEOUT, first_to_connect(&addresses)).await;
-    let place = target.authority();
     let socket = connected
         .unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
-        .map_err(|error| match error.kind() {
-            io::ErrorKind::ConnectionRefused => Cause::ConnectRefused.because(format!(
-                "nothing listens at {place}: the connection was refused"
-            )),
-            io::ErrorKind::TimedOut => Cause::ConnectTimeout.because(format!(
-                "nothing at {place} replied to the connection attempt"
-            )),
-            // The peer accepted and reset before the kernel had told us of the connection.
-            io::ErrorKind::ConnectionReset => {
-                Cause::ConnectionReset.because(format!("{place} reset the connection as it opened"))
-            }
-            _ => Cause::ConnectFailed.because(format!("cannot connect to {place}: {error}")),
-        })?;
+        .map_err(|error| connect_failure(&error, &target.authority()))?;
     lock(progress).address = socket.peer_addr().ok();
     super::tune(&socket);
     Ok(socket)
+}
+
+fn connect_failure(error: &io::Error, place: &str) -> Failure {
+    match error.kind() {
+        io::ErrorKind::ConnectionRefused => Cause::ConnectRefused.because(format!(
+            "nothing listens at {place}: the connection was refused"
+        )),
+        io::ErrorKind::TimedOut => Cause::ConnectTimeout.because(format!(
+            "nothing at {place} replied to the connection attempt"
+        )),
+        // The peer accepted and reset before the kernel had told us of the connection.
+        io::ErrorKind::ConnectionReset => {
+            Cause::ConnectionReset.because(format!("{place} reset the connection as it opened"))
+        }
+        _ => Cause::ConnectFailed.because(format!("cannot connect to {place}: {error}")),
+    }
 }
 
 async fn resolve(target: &Target, progress: &Mutex<Progress>) -> Result<Vec<SocketAddr>, Failure> {

@@ -63,17 +63,14 @@ impl ReviewClient {
     }
 
     pub async fn send(&self, review: Bytes) -> Result<Answer, Failure> {
+        let body = Full::new(review).map_err(|never| match never {});
         let request = Request::post(&self.path)
             .header(header::HOST, &self.host)
             .header(header::USER_AGENT, "kube-apiserver-admission")
             .header(header::ACCEPT, "application/json, */*")
             .header(header::CONTENT_TYPE, "application/json")
             .header(header::ACCEPT_ENCODING, "gzip")
-            .body(
-                Full::new(review)
-                    .map_err(|never| match never {})
-                    .boxed_unsync(),
-            )
+            .body(body.boxed_unsync())
             .map_err(|error| {
                 Cause::ConnectFailed.because(format!("the request cannot be written: {error}"))
             })?;

@@ -20,6 +20,11 @@ fn is_review(item: &Value) -> bool {
     item.kind().ends_with("Review") && item["request"].is_object()
 }
 
+fn can_be_sent(item: &Value) -> bool {
+    let has_type = !item.kind().is_empty() && !item.text("/apiVersion").is_empty();
+    has_type && (item.kind() != "AdmissionReview" || is_review(item))
+}
+
 /// Right for every built-in kind that a webhook is likely to see.
 fn plural(kind: &str) -> String {
     match kind.to_ascii_lowercase() {
@@ -47,13 +52,7 @@ impl Inputs {
                 Some(calls) => calls.into_iter().map(|call| call.request).collect(),
                 None => Manifests::read(std::slice::from_ref(path))?.objects(),
             };
-            if found.is_empty()
-                || found.iter().any(|item| {
-                    item.kind().is_empty()
-                        || item.text("/apiVersion").is_empty()
-                        || (item.kind() == "AdmissionReview" && !is_review(item))
-                })
-            {
+            if found.is_empty() || !found.iter().all(can_be_sent) {
                 bail!(
                     "{} is not a review with a `request`, a capture with calls, or a manifest with apiVersion and kind; give one of those",
                     path.display()
@@ -72,29 +71,20 @@ impl Inputs {
         } else {
             &self.items
         };
-        items
-            .iter()
-            .map(|item| {
-                if is_review(item) {
-                    item.clone()
-                } else {
-                    wrap(item, "CREATE", &plural(item.kind()), version)
-                }
-            })
-            .collect()
+        let as_review = |item: &Value| match is_review(item) {
+            true => item.clone(),
+            false => wrap(item, "CREATE", &plural(item.kind()), version),
+        };
+        items.iter().map(as_review).collect()
     }
 
     /// The objects themselves, for the apiserver to build its own reviews.
     pub fn objects(&self) -> Vec<Value> {
-        self.items
-            .iter()
-            .map(|item| {
-                if is_review(item) {
-                    item.at("/request/object")
-                } else {
-                    item
-                }
-            })
+        let objects = self.items.iter().map(|item| match is_review(item) {
+            true => item.at("/request/object"),
+            false => item,
+        });
+        objects
             .filter(|object| object.is_object())
             .cloned()
             .collect()

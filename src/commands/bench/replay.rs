@@ -90,18 +90,13 @@ pub async fn replay(
     let keeps_paths = destination.webhook.is_none() && destination.path == "/";
     let mut callers = BTreeMap::new();
     for (_, call) in &calls {
-        callers
-            .entry((&call.path, call.webhook_type))
-            .or_insert_with(|| {
-                destination.caller(
-                    if keeps_paths {
-                        &call.path
-                    } else {
-                        &destination.path
-                    },
-                    call.webhook_type,
-                )
-            });
+        let path = if keeps_paths {
+            &call.path
+        } else {
+            &destination.path
+        };
+        let caller = callers.entry((&call.path, call.webhook_type));
+        caller.or_insert_with(|| destination.caller(path, call.webhook_type));
     }
     let templates: Vec<Template> = calls
         .iter()
