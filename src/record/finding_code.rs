@@ -57,3 +57,18 @@ impl From<Fault> for Code {
         Self::Fault(fault)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::Fault;
+
+    /// The other released names are tried on the binary, in `tests/it/released`.
+    #[test]
+    fn every_released_code_is_kept() {
+        let released = include_str!("../../tests/samples/released-names.txt");
+        let (_, codes) = released.split_once("[codes of findings]\n").unwrap();
+        for code in codes.lines().take_while(|line| !line.is_empty()) {
+            assert_eq!(code.parse().map(Fault::as_str), Ok(code));
+        }
+    }
+}

@@ -17,6 +17,7 @@ mod live_view;
 mod node;
 mod real;
 mod records;
+mod released;
 mod reload;
 mod replicas;
 mod report;

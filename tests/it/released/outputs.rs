@@ -1,0 +1,59 @@
+//! `-o json` of the commands that need no cluster.
+
+use std::process::Command;
+
+use serde_json::json;
+
+use super::{assert_kept, fields, json_lines};
+use crate::bench::{Desk, Finished};
+use crate::support::process::webhook_tap;
+use crate::support::wait_until;
+use crate::support::webhook::{Webhook, allow};
+
+#[track_caller]
+pub fn fields_printed_by(command: &mut Command) -> Vec<String> {
+    let finished = Finished::of(command);
+    assert!(finished.json.is_object(), "{}", finished.stderr);
+    fields(&finished.json)
+}
+
+#[test]
+fn report_keeps_its_fields() {
+    let mut records = json_lines(include_str!("../../samples/formats/records-v1.jsonl"));
+    // Only `tail` writes this field.
+    records[4]["pod_event"] = json!("OOMKilled");
+    let log: String = records.iter().map(|record| format!("{record}\n")).collect();
+    let desk = Desk::new().with("log", log);
+    let printed = fields_printed_by(webhook_tap().arg("report").arg(desk.0.path().join("log")));
+    assert_kept("fields of report", printed);
+}
+
+#[test]
+fn explain_keeps_its_fields() {
+    let error = r#"failed calling webhook "a.example.com": failed to call webhook: Post "https://a.b.svc:443/?timeout=10s": EOF"#;
+    let printed = fields_printed_by(webhook_tap().args(["explain", error]));
+    assert_kept("fields of explain", printed);
+}
+
+#[test]
+fn bench_keeps_its_fields() {
+    let (webhook, desk) = (Webhook::start(allow), Desk::new());
+    let url = webhook.url();
+    let bench = |flags: &str| fields_printed_by(&mut desk.command(&format!("bench {url} {flags}")));
+    let mut printed = bench(&format!("--duration 1s --compare {url}"));
+    printed.extend(bench(&format!("--duration 1s --replica {url}")));
+    // A sweep has a highest rate only if the machine let its one call leave on time.
+    wait_until("a sweep keeps up", || {
+        printed.extend(bench("--sweep --rate 1 --max-rate 1 --duration 1s"));
+        printed.iter().any(|path| path == ".highest_rate")
+    });
+    assert_kept("fields of bench", printed);
+}
+
+#[test]
+fn replay_keeps_its_fields() {
+    let capture = include_str!("../../samples/formats/capture-v1.jsonl");
+    let (webhook, desk) = (Webhook::start(allow), Desk::new().with("capture", capture));
+    let mut replay = desk.command(&format!("replay capture --to {}", webhook.url()));
+    assert_kept("fields of replay", fields_printed_by(&mut replay));
+}
