@@ -74,7 +74,9 @@ fn faults(file: &str, text: &str) -> Vec<String> {
     let does_io = ["tokio::", "std::fs", "std::process", "TcpStream"]
         .iter()
         .any(|mark| text.contains(mark));
-    if does_io && Some(own_floor) >= floor(FIRST_FLOOR_WITHOUT_IO) {
+    // Tests read their samples from files.
+    let is_test = file.ends_with("_tests.rs");
+    if does_io && !is_test && Some(own_floor) >= floor(FIRST_FLOOR_WITHOUT_IO) {
         faults.push(format!("{file} does I/O"));
     }
     faults
