@@ -1,6 +1,7 @@
 //! Reading a review, and judging its answer as the apiserver will. No I/O happens here.
 
 mod answer;
+mod build_review;
 mod conversion;
 mod denial;
 mod envelope;
@@ -11,14 +12,13 @@ mod scan;
 mod schema;
 mod secrets;
 mod verdict;
-mod wrap;
 
+pub use build_review::{new_uid, wrap};
 pub use denial::reads_like_internal_error;
 pub use patch::patched_object;
 pub use scan::Scanner;
 pub use secrets::redact_secret_values;
 pub use verdict::{Answer, Question, Verdict, judge};
-pub use wrap::{new_uid, wrap};
 
 use crate::record::Request;
 

@@ -197,7 +197,7 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
         capture: capture_options.clone(),
     };
     let cluster = access.connect().await?;
-    let mut plan = Plan::make(&cluster, &args.webhook, options.clone()).await?;
+    let mut plan = redirect::prepare(&cluster, &args.webhook, options.clone()).await?;
     if args.dry_run {
         return print_plan(&plan, &access, args.output).await;
     }
@@ -244,7 +244,7 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
         };
         match redirect::attach(&plan, around).await? {
             Ending::CaRemoved(how) if options.via.replace(Via::Service).is_none() => {
-                plan = Plan::make(&cluster, &args.webhook, options.clone())
+                plan = redirect::prepare(&cluster, &args.webhook, options.clone())
                     .await
                     .map_err(|why| anyhow!("{how}; and {why:#}. {INSTEAD}"))?;
                 tracing::warn!("{how}, so going by the Service instead");

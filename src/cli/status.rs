@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::flags::ClusterFlags;
 use super::output::{Document, print, table};
+use crate::k8s::Object;
 use crate::k8s::undo_record::{self, State};
 use crate::util::json::Fields;
 
@@ -34,7 +35,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             json!({
                 "webhook": hook.name, "configuration": hook.configuration, "type": hook.webhook_type,
                 "kind": entry.undo.kind, "by": entry.undo.by, "expires": format!("{:.0}", entry.expires),
-                "overdue": entry.is_overdue(), "state": entry.state, "record": entry.object.name(),
+                "overdue": entry.is_overdue(), "state": entry.state, "record": entry.name(),
             })
         }));
     }

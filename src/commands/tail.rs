@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
-use serde_json::Value;
+use k8s_openapi::api::core::v1::Pod;
 
 use crate::k8s::pod_logs::Follower;
-use crate::k8s::pod_status::has_sidecar;
-use crate::k8s::{Cluster, ObjectName, Registration, Selector, kinds, labels};
+
+use crate::k8s::{Cluster, ObjectName, PodFields, Registration, Selector, ServiceFields};
 use crate::record::{Filter, Record};
 use crate::util::text::counted;
 
@@ -23,7 +23,7 @@ pub struct Options {
 
 pub struct Tail {
     follower: Follower,
-    pods: Vec<Value>,
+    pods: Vec<Pod>,
     wanted: Wanted,
 }
 
@@ -45,14 +45,15 @@ impl Tail {
                 .clone_into(&mut name.namespace);
         }
         let service = cluster.service(&name).await?;
-        let selector = labels::service_query(&service).with_context(|| {
-            format!("the Service {name} has no selector, so it has no pods to follow")
-        })?;
-        let mut pods = cluster
-            .list(kinds::PODS, &name.namespace, &selector)
-            .await?;
+        let selector = service
+            .pod_selector()
+            .map(|selector| selector.to_string())
+            .with_context(|| {
+                format!("the Service {name} has no selector, so it has no pods to follow")
+            })?;
+        let mut pods = cluster.pods_of(&service).await?;
         let total = pods.len();
-        pods.retain(has_sidecar);
+        pods.retain(PodFields::has_sidecar);
         match (pods.len(), total) {
             (0, 1..) => bail!(
                 "no pod behind the Service {name} has the sidecar; add it with `webhook-tap inject`"

@@ -2,96 +2,39 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow};
-use k8s_openapi::api::core::v1::Pod;
+use anyhow::{Context, Result, anyhow};
+use k8s_openapi::api::core::v1::{Pod, Service, ServicePort};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::Api;
-use serde_json::Value;
+use kube::api::ListParams;
 use tokio::io::DuplexStream;
 
-use super::pod_status::is_ready;
-use super::{ApiError, Cluster, ServiceReference, kinds, labels};
+use super::{ApiError, Cluster, Object, PodFields, ServiceFields, ServiceReference, kinds, ports};
 use crate::net::listen::Address;
 use crate::net::target::Target;
-use crate::util::json::Fields;
 
 /// A Service port and the pods that it selects. Any part may be missing in a broken webhook.
 #[derive(Clone, Default)]
 pub struct Backend {
-    pub service: Value,
-    pub port: Value,
-    pub pods: Vec<Value>,
-}
-
-pub fn containers(pod_spec: &Value) -> impl Iterator<Item = &Value> {
-    pod_spec
-        .list("/containers")
-        .iter()
-        .chain(pod_spec.list("/initContainers"))
-}
-
-pub fn is_tcp(port: &Value) -> bool {
-    matches!(port.text("/protocol"), "" | "TCP")
-}
-
-pub fn service_port(service: &Value, port: u16) -> Option<&Value> {
-    service
-        .list("/spec/ports")
-        .iter()
-        .find(|offered| offered.port("/port") == Some(port) && is_tcp(offered))
-}
-
-/// The number of the pod port behind a Service port, and the container that declares it if one does.
-pub fn resolve_port<'a>(
-    pod_spec: &'a Value,
-    service_port: &Value,
-) -> Option<(Option<&'a Value>, u16)> {
-    let declared = || {
-        containers(pod_spec).flat_map(|container| {
-            container
-                .list("/ports")
-                .iter()
-                .filter(|port| is_tcp(port))
-                .map(move |port| (container, port))
-        })
-    };
-    match &service_port["targetPort"] {
-        _ if !is_tcp(service_port) => None,
-        Value::String(name) if name.parse::<u16>().is_err() => declared()
-            .find(|(_, port)| port["name"] == *name)
-            .and_then(|(container, port)| Some((Some(container), port.port("/containerPort")?))),
-        other => {
-            let number = other
-                .port("")
-                .or(other.text("").parse().ok())
-                .filter(|port| *port > 0)
-                .or(service_port.port("/port"))?;
-            Some((
-                declared()
-                    .find(|(_, port)| port.port("/containerPort") == Some(number))
-                    .map(|(container, _)| container),
-                number,
-            ))
-        }
-    }
+    pub service: Option<Service>,
+    pub port: Option<ServicePort>,
+    pub pods: Vec<Pod>,
 }
 
 impl Backend {
-    pub fn port_of(&self, pod: &Value) -> Option<u16> {
-        resolve_port(&pod["spec"], &self.port).map(|(_, port)| port)
+    pub fn pod_port(&self) -> Option<u16> {
+        let declared = self.pods.iter().flat_map(PodFields::declared_ports);
+        ports::target_number(self.port.as_ref()?, declared)
     }
 
-    pub fn pod_port(&self) -> Option<u16> {
-        self.pods
-            .iter()
-            .chain([&Value::Null])
-            .find_map(|pod| self.port_of(pod))
+    /// Each ready pod, with the port on it.
+    pub fn ready(&self) -> impl Iterator<Item = (&Pod, u16)> {
+        let ready = self.pods.iter().filter(|pod| pod.is_ready());
+        ready.filter_map(|pod| Some((pod, pod.port_behind(self.port.as_ref()?)?)))
     }
 
     pub fn external_name(&self) -> Option<&str> {
-        self.service
-            .at("/spec/externalName")
-            .as_str()
-            .filter(|_| self.service.at("/spec/type") == "ExternalName")
+        self.service.as_ref()?.external_name()
     }
 }
 
@@ -103,30 +46,35 @@ pub struct Tunnel {
 
 enum Destination {
     Service(ServiceReference),
-    Pod(Value, u16),
+    Pod(Box<Pod>, u16),
 }
 
 impl Cluster {
     pub async fn backend(&self, reference: &ServiceReference) -> Result<Backend, ApiError> {
         let name = &reference.service;
-        let service = self
-            .get(kinds::SERVICES, &name.namespace, &name.name)
-            .await?
-            .unwrap_or_default();
-        let pods = match labels::service_query(&service) {
-            Some(query) => self.list(kinds::PODS, &name.namespace, &query).await?,
-            None => Vec::new(),
+        let Some(service) = self.get::<Service>(&name.namespace, &name.name).await? else {
+            return Ok(Backend::default());
         };
         Ok(Backend {
-            port: service_port(&service, reference.port)
-                .cloned()
-                .unwrap_or_default(),
-            service,
-            pods,
+            pods: self.pods_of(&service).await?,
+            port: service.tcp_port(reference.port).cloned(),
+            service: Some(service),
         })
     }
 
-    pub async fn tunnel(&self, pod: &Value, port: u16) -> Result<Tunnel, ApiError> {
+    pub async fn slices_of(&self, service: &Service) -> Result<Vec<EndpointSlice>, ApiError> {
+        let selector = format!("{}={}", ports::SERVICE_NAME_LABEL, service.name());
+        self.list(service.namespace(), &selector).await
+    }
+
+    pub async fn pods_of(&self, service: &Service) -> Result<Vec<Pod>, ApiError> {
+        match service.pod_selector() {
+            Some(selector) => self.list(service.namespace(), &selector.to_string()).await,
+            None => Ok(Vec::new()),
+        }
+    }
+
+    pub async fn tunnel(&self, pod: &Pod, port: u16) -> Result<Tunnel, ApiError> {
         let (namespace, name) = (pod.namespace(), pod.name());
         let broken = |why: String| ApiError {
             code: None,
@@ -181,26 +129,30 @@ impl Cluster {
             Err(_) => {
                 host.ends_with(".svc") || host.contains(".svc.") || host.ends_with(".cluster.local")
             }
-            Ok(_) => {
-                let pods = format!(
-                    "/api/v1/pods?limit=1&fieldSelector=status.podIP={}",
-                    super::escaped(host)
-                );
-                let (pods, services) =
-                    tokio::join!(self.read(&pods), self.list(kinds::SERVICES, "", ""));
-                let (Ok(pods), Ok(services)) = (pods, services) else {
+            Ok(_) => match self.is_cluster_ip(host).await {
+                Ok(answer) => answer,
+                Err(_) => {
                     return Some(format!(
                         "{host} may be a cluster address; listing pods and services in all namespaces would tell"
                     ));
-                };
-                !pods.list("/items").is_empty()
-                    || services
-                        .iter()
-                        .any(|service| service.list("/spec/clusterIPs").contains(&host.into()))
-            }
+                }
+            },
         };
         is_cluster_address
             .then(|| format!("{host} is a cluster address, which is never dialled from here"))
+    }
+
+    async fn is_cluster_ip(&self, ip: &str) -> Result<bool, ApiError> {
+        let with_that_ip = ListParams::default()
+            .fields(&format!("status.podIP={ip}"))
+            .limit(1);
+        let (pods, services) = tokio::try_join!(
+            self.list_page::<Pod>(kinds::PODS, "", &with_that_ip),
+            self.list::<Service>("", "")
+        )?;
+        let specs = services.into_iter().filter_map(|service| service.spec);
+        let mut service_ips = specs.filter_map(|spec| spec.cluster_ips).flatten();
+        Ok(!pods.items.is_empty() || service_ips.any(|found| found == ip))
     }
 
     /// A loopback port that leads to a ready pod, chosen anew for each connection.
@@ -208,8 +160,8 @@ impl Cluster {
         self.listen_for(Destination::Service(reference.clone()))
     }
 
-    pub fn forward_to_pod(&self, pod: &Value, port: u16) -> Result<Target> {
-        self.listen_for(Destination::Pod(pod.clone(), port))
+    pub fn forward_to_pod(&self, pod: &Pod, port: u16) -> Result<Target> {
+        self.listen_for(Destination::Pod(pod.clone().into(), port))
     }
 
     fn listen_for(&self, destination: Destination) -> Result<Target> {
@@ -241,21 +193,16 @@ impl Cluster {
         socket: &mut tokio::net::TcpStream,
     ) -> Result<()> {
         let (pod, port) = match destination {
-            Destination::Pod(pod, port) => (pod.clone(), *port),
+            Destination::Pod(pod, port) => (Pod::clone(pod), *port),
             Destination::Service(reference) => {
                 let backend = self.backend(reference).await?;
-                let chosen = backend
-                    .pods
-                    .iter()
-                    .filter(|pod| is_ready(pod))
-                    .find_map(|pod| Some((pod.clone(), backend.port_of(pod)?)));
-                chosen.ok_or_else(|| {
-                    anyhow!(
+                let (pod, port) = backend.ready().next().with_context(|| {
+                    format!(
                         "the Service {} has no ready pod on its port {}",
-                        reference.service,
-                        reference.port
+                        reference.service, reference.port
                     )
-                })?
+                })?;
+                (pod.clone(), port)
             }
         };
         let Tunnel { mut stream, error } = self.tunnel(&pod, port).await?;

@@ -1,36 +1,37 @@
 //! The resources and namespaces of a cluster, which rules and selectors are held against.
 
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::Namespace;
 
-use super::{Cluster, Discovery, kinds, labels};
-use crate::util::json::Fields;
+use super::{Cluster, Discovery, Labels, Object, Resource, labels};
 
 /// A field is `None` where it could not be read.
 #[derive(Default)]
 pub struct Catalog {
     pub discovery: Option<Discovery>,
-    pub namespaces: Option<Vec<Value>>,
+    pub namespaces: Option<Vec<Namespace>>,
 }
 
 impl Catalog {
     pub async fn read(cluster: &Cluster) -> Self {
-        let (discovery, namespaces) =
-            tokio::join!(cluster.discovery(), cluster.list(kinds::NAMESPACES, "", ""));
+        let (discovery, namespaces) = tokio::join!(cluster.discovery(), cluster.list("", ""));
         Self {
             discovery: discovery.ok(),
             namespaces: namespaces.ok(),
         }
     }
 
-    /// Every namespace has its name as a label, so that much is known even if it cannot be read.
-    pub fn namespace(&self, name: &str) -> Value {
-        let found = self
-            .namespaces
+    pub fn resources(&self) -> impl Iterator<Item = &Resource> {
+        self.discovery
             .iter()
-            .flatten()
-            .find(|namespace| namespace.name() == name);
-        found.cloned().unwrap_or_else(
-            || json!({"metadata": {"name": name, "labels": {labels::NAMESPACE_NAME: name}}}),
-        )
+            .flat_map(|discovery| &discovery.resources)
+    }
+
+    /// Every namespace has its name as a label, so that much is known even if it cannot be read.
+    pub fn namespace_labels(&self, name: &str) -> Labels {
+        let mut all = self.namespaces.iter().flatten();
+        match all.find(|namespace| namespace.name() == name) {
+            Some(namespace) => namespace.labels().clone(),
+            None => Labels::from([(labels::NAMESPACE_NAME.into(), name.into())]),
+        }
     }
 }

@@ -3,10 +3,12 @@
 use anyhow::Result;
 use http::{Request, header};
 use jiff::Timestamp;
-use serde_json::Value;
+use kube::Resource as _;
+use kube::api::{ApiResource, DynamicObject, GetParams, GroupVersionKind};
+use kube::core::discovery::v2::APIGroupDiscoveryList;
 
-use super::{ApiError, Cluster, escaped};
-use crate::util::json::Fields;
+use super::read::parsed;
+use super::{ApiError, Cluster};
 
 /// One request for all groups, which an unwell aggregated API only marks as stale.
 const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,application/json;g=apidiscovery.k8s.io;v=v2beta1;as=APIGroupDiscoveryList";
@@ -33,60 +35,52 @@ impl Resource {
     }
 
     pub fn path(&self, namespace: &str, name: &str) -> String {
+        let kind = GroupVersionKind::gvk(&self.group, &self.version, &self.kind);
+        let namespace = if self.namespaced { namespace } else { "" };
         api_path(
-            &self.api_version(),
-            &self.plural,
-            if self.namespaced { namespace } else { "" },
+            &ApiResource::from_gvk_with_plural(&kind, &self.plural),
+            namespace,
             name,
         )
     }
 }
 
 /// An empty namespace or name is left out.
-pub(super) fn api_path(api_version: &str, plural: &str, namespace: &str, name: &str) -> String {
-    let root = if api_version.contains('/') {
-        "apis"
-    } else {
-        "api"
-    };
-    let scope = if namespace.is_empty() {
-        String::new()
-    } else {
-        format!("/namespaces/{}", escaped(namespace))
-    };
-    format!("/{root}/{api_version}{scope}/{plural}/{}", escaped(name))
-        .trim_end_matches('/')
-        .to_owned()
+pub(super) fn api_path(resource: &ApiResource, namespace: &str, name: &str) -> String {
+    let collection =
+        DynamicObject::url_path(resource, Some(namespace).filter(|name| !name.is_empty()));
+    let request = kube::core::Request::new(&collection).get(name, &GetParams::default());
+    request.map_or(collection, |request| request.uri().path().into())
 }
 
 impl Cluster {
     pub async fn discovery(&self) -> Result<Discovery, ApiError> {
         let groups = async |path| {
-            super::parsed(
-                &self
-                    .exchange(
-                        Request::get(path).header(header::ACCEPT, AGGREGATED),
-                        Vec::new(),
-                    )
-                    .await?,
-            )
+            let request = Request::get(path).header(header::ACCEPT, AGGREGATED);
+            parsed::<APIGroupDiscoveryList>(&self.exchange(request, Vec::new()).await?)
         };
-        let (core, others): (Value, Value) = tokio::try_join!(groups("/api"), groups("/apis"))?;
+        let (core, others) = tokio::try_join!(groups("/api"), groups("/apis"))?;
         let mut discovery = Discovery {
             resources: Vec::new(),
             is_complete: true,
         };
-        for group in core.list("/items").iter().chain(others.list("/items")) {
-            for version in group.list("/versions") {
-                discovery.is_complete &= version["freshness"] != "Stale";
+        for group in core.items.into_iter().chain(others.items) {
+            let name = group.metadata.and_then(|metadata| metadata.name);
+            for version in group.versions {
+                discovery.is_complete &= version.freshness.as_deref() != Some("Stale");
                 discovery
                     .resources
-                    .extend(version.list("/resources").iter().map(|resource| Resource {
-                        group: group.name().into(),
-                        version: version.text("/version").into(),
-                        plural: resource.text("/resource").into(),
-                        kind: resource.text("/responseKind/kind").into(),
-                        namespaced: resource["scope"] == "Namespaced",
+                    .extend(version.resources.into_iter().map(|resource| {
+                        Resource {
+                            group: name.clone().unwrap_or_default(),
+                            version: version.version.clone().unwrap_or_default(),
+                            plural: resource.resource.unwrap_or_default(),
+                            kind: resource
+                                .response_kind
+                                .and_then(|kind| kind.kind)
+                                .unwrap_or_default(),
+                            namespaced: resource.scope.as_deref() == Some("Namespaced"),
+                        }
                     }));
             }
         }
@@ -95,7 +89,7 @@ impl Cluster {
 
     /// From the Date of an answer. This also shows that the apiserver can be reached at all.
     pub async fn clock(&self) -> Result<Timestamp> {
-        self.read("/version").await?;
+        self.send(http::Method::GET, "/version", None).await?;
         let answer = self
             .client
             .send(Request::get("/version").body(kube::client::Body::empty())?)

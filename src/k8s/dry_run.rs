@@ -1,10 +1,14 @@
 //! A dry run that a webhook will be asked about.
 
 use http::Method;
+use kube::core::SelectorExt;
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use super::{ApiError, Attributes, Catalog, Cluster, Registration, Resource, labels};
-use crate::util::json::Fields;
+use super::{
+    ApiError, Attributes, Catalog, Cluster, Labels, Object, Registration, Resource, labels,
+};
+use crate::util::json::{Fields, typed};
 
 const NAME: &str = crate::record::PROBE_NAME;
 /// Kinds for which a minimal object is valid, the simplest first.
@@ -35,10 +39,7 @@ impl DryRun {
         catalog: &Catalog,
         mut object: Value,
     ) -> Result<Self, String> {
-        let resources = catalog
-            .discovery
-            .iter()
-            .flat_map(|discovery| &discovery.resources);
+        let resources = catalog.resources();
         let mut served = resources.filter(|resource| {
             resource.api_version() == object.text("/apiVersion") && resource.kind == object.kind()
         });
@@ -62,7 +63,7 @@ impl DryRun {
             None
         } else {
             cluster
-                .read(&resource.path(object.namespace(), object.name()))
+                .read::<IgnoredAny>(&resource.path(object.namespace(), object.name()))
                 .await
                 .ok()
         };
@@ -83,10 +84,7 @@ impl DryRun {
         catalog: &Catalog,
         webhook: &Registration,
     ) -> Result<Self, String> {
-        let resources = catalog
-            .discovery
-            .iter()
-            .flat_map(|discovery| &discovery.resources);
+        let resources = catalog.resources();
         let mut covered: Vec<&Resource> = resources
             .filter(|resource| webhook.covers(resource))
             .collect();
@@ -96,24 +94,7 @@ impl DryRun {
                 .position(|built| *built == resource.plural)
                 .unwrap_or(BUILT.len())
         });
-        let mut namespaces = catalog
-            .namespaces
-            .clone()
-            .unwrap_or_else(|| vec![catalog.namespace(cluster.client.default_namespace())]);
-        namespaces.sort_by_key(|namespace| {
-            (
-                namespace.name() != cluster.client.default_namespace(),
-                namespace.name().starts_with("kube-"),
-            )
-        });
-        let home = namespaces.iter().find(|namespace| {
-            namespace.at("/status/phase") != "Terminating"
-                && labels::matches(
-                    &webhook.spec["namespaceSelector"],
-                    namespace.at("/metadata/labels"),
-                )
-        });
-
+        let home = home_for(webhook, catalog, cluster.client.default_namespace());
         let mut last_resort = None;
         for resource in covered.into_iter().take(RESOURCES_TRIED) {
             let request = |operation, object| {
@@ -125,14 +106,14 @@ impl DryRun {
                 .filter(|request| request.exclusion(catalog, webhook).is_none())
             };
             let fresh = |body: Value| {
-                let selector = if resource.plural == "namespaces" {
-                    "namespaceSelector"
-                } else {
-                    "objectSelector"
+                let selector = match resource.plural.as_str() {
+                    "namespaces" => &webhook.namespace_selector,
+                    _ => &webhook.object_selector,
                 };
-                let mut object = json!({"apiVersion": resource.api_version(), "kind": resource.kind, "metadata": {"name": NAME, "labels": labels::witness(&webhook.spec[selector])}});
+                let metadata = json!({"name": NAME, "labels": labels::witness(selector)});
+                let mut object = json!({"apiVersion": resource.api_version(), "kind": resource.kind, "metadata": metadata});
                 if resource.namespaced {
-                    object["metadata"]["namespace"] = home?.name().into();
+                    object["metadata"]["namespace"] = home?.into();
                 }
                 let rest = body.as_object().into_iter().flatten().filter(|(key, _)| {
                     !matches!(key.as_str(), "metadata" | "status" | "kind" | "apiVersion")
@@ -143,7 +124,7 @@ impl DryRun {
             if let Some(found) = minimal(&resource.plural).and_then(fresh) {
                 return Ok(found);
             }
-            let listed = cluster
+            let listed: Value = cluster
                 .read(&format!("{}?limit=50", resource.path("", "")))
                 .await
                 .unwrap_or_default();
@@ -172,24 +153,20 @@ impl DryRun {
             namespaced,
             ..
         } = &self.resource;
-        let mut namespace = namespaced.then(|| catalog.namespace(self.object.namespace()));
+        let mut labels: Labels = typed(self.object.at("/metadata/labels"));
+        let mut namespace_labels =
+            namespaced.then(|| catalog.namespace_labels(self.object.namespace()));
         if plural == "namespaces" {
-            namespace.insert(self.object.clone())["metadata"]["labels"][labels::NAMESPACE_NAME] =
-                self.object.name().into();
+            labels.insert(labels::NAMESPACE_NAME.into(), self.object.name().into());
+            namespace_labels = Some(labels.clone());
         }
-        let (namespace_labels, labels) = (
-            namespace
-                .as_ref()
-                .map(|namespace| namespace.at("/metadata/labels")),
-            self.object.at("/metadata/labels"),
-        );
         webhook.exclusion(&Attributes {
             operation: self.operation,
             group,
             version,
             resource: plural,
-            namespace_labels,
-            labels,
+            namespace_labels: namespace_labels.as_ref(),
+            labels: &labels,
         })
     }
 
@@ -235,6 +212,20 @@ impl DryRun {
         };
         sent.map(drop)
     }
+}
+
+/// A namespace that the webhook covers: the user's own if it can be, and a system one last.
+fn home_for<'a>(webhook: &Registration, catalog: &'a Catalog, own: &'a str) -> Option<&'a str> {
+    let covers = |labels: &Labels| webhook.namespace_selector.matches(labels);
+    let Some(namespaces) = &catalog.namespaces else {
+        return covers(&catalog.namespace_labels(own)).then_some(own);
+    };
+    let usable = namespaces
+        .iter()
+        .filter(|namespace| !namespace.is_terminating() && covers(namespace.labels()));
+    usable
+        .map(Object::name)
+        .min_by_key(|name| (*name != own, name.starts_with("kube-")))
 }
 
 fn minimal(plural: &str) -> Option<Value> {

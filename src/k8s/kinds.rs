@@ -1,5 +1,9 @@
 //! The kinds of object that the commands read, and where the API serves them.
 
+use k8s_openapi::api::{admissionregistration, apps, coordination, core, networking, rbac};
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use k8s_openapi::kube_aggregator::pkg::apis::apiregistration::v1::APIService;
+use kube::api::{ApiResource, GroupVersionKind};
 use serde_json::{Value, json};
 
 use super::ApiError;
@@ -8,93 +12,74 @@ use super::discovery::api_path;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Kind {
     pub api_version: &'static str,
+    pub group: &'static str,
+    pub version: &'static str,
     pub kind: &'static str,
     pub plural: &'static str,
-    /// How many to list at a time.
-    pub(super) page: usize,
 }
 
-const fn kind(api_version: &'static str, kind: &'static str, plural: &'static str) -> Kind {
-    Kind {
-        api_version,
-        kind,
-        plural,
-        page: 500,
-    }
-}
-
-pub const MUTATING: Kind = kind(
-    "admissionregistration.k8s.io/v1",
-    "MutatingWebhookConfiguration",
-    "mutatingwebhookconfigurations",
-);
-pub const VALIDATING: Kind = kind(
-    "admissionregistration.k8s.io/v1",
-    "ValidatingWebhookConfiguration",
-    "validatingwebhookconfigurations",
-);
-pub const CRDS: Kind = Kind {
-    page: 50,
-    ..kind(
-        "apiextensions.k8s.io/v1",
-        "CustomResourceDefinition",
-        "customresourcedefinitions",
-    )
+pub const MUTATING: Kind = Kind::of::<admissionregistration::v1::MutatingWebhookConfiguration>();
+pub const VALIDATING: Kind =
+    Kind::of::<admissionregistration::v1::ValidatingWebhookConfiguration>();
+pub const CRDS: Kind = Kind::of::<CustomResourceDefinition>();
+pub const API_SERVICES: Kind = Kind::of::<APIService>();
+pub const SERVICES: Kind = Kind::of::<core::v1::Service>();
+pub const SECRETS: Kind = Kind::of::<core::v1::Secret>();
+pub const PODS: Kind = Kind::of::<core::v1::Pod>();
+pub const SERVICE_ACCOUNTS: Kind = Kind::of::<core::v1::ServiceAccount>();
+pub const CONFIG_MAPS: Kind = Kind::of::<core::v1::ConfigMap>();
+pub const NODES: Kind = Kind::of::<core::v1::Node>();
+pub const DEPLOYMENTS: Kind = Kind::of::<apps::v1::Deployment>();
+pub const STATEFUL_SETS: Kind = Kind::of::<apps::v1::StatefulSet>();
+pub const DAEMON_SETS: Kind = Kind::of::<apps::v1::DaemonSet>();
+pub const NETWORK_POLICIES: Kind = Kind::of::<networking::v1::NetworkPolicy>();
+pub const ROLES: Kind = Kind::of::<rbac::v1::Role>();
+pub const ROLE_BINDINGS: Kind = Kind::of::<rbac::v1::RoleBinding>();
+pub const CLUSTER_ROLES: Kind = Kind::of::<rbac::v1::ClusterRole>();
+pub const CLUSTER_ROLE_BINDINGS: Kind = Kind::of::<rbac::v1::ClusterRoleBinding>();
+pub const LEASES: Kind = Kind::of::<coordination::v1::Lease>();
+pub const POD_LOGS: Kind = Kind {
+    plural: "pods/log",
+    ..PODS
 };
-pub const API_SERVICES: Kind = kind("apiregistration.k8s.io/v1", "APIService", "apiservices");
-pub const SERVICES: Kind = kind("v1", "Service", "services");
-pub const SECRETS: Kind = kind("v1", "Secret", "secrets");
-pub const PODS: Kind = kind("v1", "Pod", "pods");
-pub const DEPLOYMENTS: Kind = kind("apps/v1", "Deployment", "deployments");
-pub const STATEFUL_SETS: Kind = kind("apps/v1", "StatefulSet", "statefulsets");
-pub const DAEMON_SETS: Kind = kind("apps/v1", "DaemonSet", "daemonsets");
-pub const NETWORK_POLICIES: Kind = kind("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies");
-pub const ROLES: Kind = kind("rbac.authorization.k8s.io/v1", "Role", "roles");
-pub const ROLE_BINDINGS: Kind = kind(
-    "rbac.authorization.k8s.io/v1",
-    "RoleBinding",
-    "rolebindings",
-);
-pub const CLUSTER_ROLES: Kind = kind(
-    "rbac.authorization.k8s.io/v1",
-    "ClusterRole",
-    "clusterroles",
-);
-pub const CLUSTER_ROLE_BINDINGS: Kind = kind(
-    "rbac.authorization.k8s.io/v1",
-    "ClusterRoleBinding",
-    "clusterrolebindings",
-);
-pub const SERVICE_ACCOUNTS: Kind = kind("v1", "ServiceAccount", "serviceaccounts");
-pub const CONFIG_MAPS: Kind = kind("v1", "ConfigMap", "configmaps");
-pub const NAMESPACES: Kind = kind("v1", "Namespace", "namespaces");
-pub const NODES: Kind = kind("v1", "Node", "nodes");
-pub const LEASES: Kind = kind("coordination.k8s.io/v1", "Lease", "leases");
-pub const ENDPOINT_SLICES: Kind = kind("discovery.k8s.io/v1", "EndpointSlice", "endpointslices");
-pub const POD_LOGS: Kind = kind("v1", "Pod", "pods/log");
-pub const PORT_FORWARDS: Kind = kind("v1", "Pod", "pods/portforward");
+pub const PORT_FORWARDS: Kind = Kind {
+    plural: "pods/portforward",
+    ..PODS
+};
 
 impl Kind {
-    pub fn version(self) -> &'static str {
-        self.api_version.rsplit('/').next().unwrap_or_default()
+    pub const fn of<K: k8s_openapi::Resource>() -> Self {
+        Self {
+            api_version: K::API_VERSION,
+            group: K::GROUP,
+            version: K::VERSION,
+            kind: K::KIND,
+            plural: K::URL_PATH_SEGMENT,
+        }
     }
 
-    pub fn group(self) -> &'static str {
-        self.api_version
-            .split_once('/')
-            .map_or("", |(group, _)| group)
+    pub(super) fn api_resource(self) -> ApiResource {
+        ApiResource::from_gvk_with_plural(
+            &GroupVersionKind::gvk(self.group, self.version, self.kind),
+            self.plural,
+        )
+    }
+
+    /// A CRD's schemas run to megabytes.
+    pub(super) fn page_size(self) -> u32 {
+        if self == CRDS { 50 } else { 500 }
     }
 
     /// As RBAC and kubectl write it: `deployments.apps`.
     pub fn resource(self) -> String {
-        format!("{}.{}", self.plural, self.group())
+        format!("{}.{}", self.plural, self.group)
             .trim_end_matches('.')
             .to_owned()
     }
 
     /// An empty namespace or name is left out.
     pub fn path(self, namespace: &str, name: &str) -> String {
-        api_path(self.api_version, self.plural, namespace, name)
+        api_path(&self.api_resource(), namespace, name)
     }
 
     /// Puts `apiVersion` and `kind` first. The items of a list come without them.

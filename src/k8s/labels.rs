@@ -1,93 +1,81 @@
-//! Selectors of labels and of ports.
+//! Label selectors, as kube evaluates them, and what to say when one is not met.
 
-use serde_json::Value;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::core::{Expression, Selector, SelectorExt};
 
-use crate::util::json::{Fields, includes};
-
-/// A Service with no selector selects nothing.
-pub fn service_selects(service: &Value, labels: &Value) -> bool {
-    let selector = service.at("/spec/selector");
-    selector.as_object().is_some_and(|terms| !terms.is_empty()) && includes(labels, selector)
-}
-
-/// A Service's selector as a query, unless it has none.
-pub fn service_query(service: &Value) -> Option<String> {
-    let terms = service.at("/spec/selector").as_object()?.iter();
-    let terms: Vec<_> = terms
-        .map(|(key, value)| format!("{key}={}", value.text("")))
-        .collect();
-    Some(terms.join(",")).filter(|query| !query.is_empty())
-}
-
-/// The first term of a `LabelSelector` that the labels do not meet.
-pub fn unmet_term(selector: &Value, labels: &Value) -> Option<String> {
-    let mut equalities = selector["matchLabels"].as_object().into_iter().flatten();
-    let unequal = equalities
-        .find(|(key, value)| labels[key] != **value)
-        .map(|(key, value)| format!("{key}={}", value.text("")));
-    unequal.or_else(|| {
-        selector.list("/matchExpressions").iter().find_map(|term| {
-            let (key, operator) = (term.text("/key"), term.text("/operator"));
-            let listed = term.list("/values").contains(&labels[key]);
-            let values = || {
-                term.list("/values")
-                    .iter()
-                    .map(|value| value.text(""))
-                    .collect::<Vec<_>>()
-                    .join(", ")
-            };
-            match operator {
-                "In" if !listed => Some(format!("{key} in ({})", values())),
-                "NotIn" if listed => Some(format!("{key} notin ({})", values())),
-                "Exists" if labels[key].is_null() => Some(format!("{key} exists")),
-                "DoesNotExist" if !labels[key].is_null() => Some(format!("{key} does not exist")),
-                _ => None,
-            }
-        })
-    })
-}
-
-pub fn matches(selector: &Value, labels: &Value) -> bool {
-    unmet_term(selector, labels).is_none()
-}
-
-/// Whether a NetworkPolicy rule's `ports` cover this TCP port, by number, range or name.
-pub fn port_is_admitted(rule: &Value, port: u16, name: Option<&str>) -> bool {
-    let covers = |entry: &Value| match (&entry["port"], entry.port("/port")) {
-        _ if !matches!(entry.text("/protocol"), "" | "TCP") => false,
-        (_, Some(first)) => (first..=entry.port("/endPort").unwrap_or(first)).contains(&port),
-        (named, None) => named.is_null() || named.as_str() == name,
-    };
-    rule.list("/ports").is_empty() || rule.list("/ports").iter().any(covers)
-}
+use super::Labels;
 
 /// The label that every namespace has.
 pub const NAMESPACE_NAME: &str = "kubernetes.io/metadata.name";
 
+/// A selector that the apiserver would refuse has no terms.
+pub fn parse(selector: LabelSelector) -> Selector {
+    selector.try_into().unwrap_or_default()
+}
+
+/// The first term that the labels do not meet.
+pub fn unmet_term(selector: &Selector, labels: &Labels) -> Option<String> {
+    let mut terms = selector.clone().into_iter();
+    Some(match terms.find(|term| !term.matches(labels))? {
+        Expression::Exists(key) => format!("{key} exists"),
+        Expression::DoesNotExist(key) => format!("{key} does not exist"),
+        term => term.to_string().replace(',', ", "),
+    })
+}
+
 /// The fewest labels that meet a selector, if any can.
-pub fn witness(selector: &Value) -> Value {
-    let mut labels = selector["matchLabels"]
-        .as_object()
-        .cloned()
-        .unwrap_or_default();
-    let terms = selector.list("/matchExpressions");
-    for term in terms
-        .iter()
-        .filter(|term| term["operator"] == "In" || term["operator"] == "Exists")
-    {
-        let on_key = || terms.iter().filter(|other| other["key"] == term["key"]);
-        let fits = |value: &Value| {
-            matches(
-                &serde_json::json!({"matchExpressions": on_key().collect::<Vec<_>>()}),
-                &serde_json::json!({term.text("/key"): value}),
-            )
+pub fn witness(selector: &Selector) -> Labels {
+    let mut labels = Labels::new();
+    let terms = Vec::from_iter(selector.clone());
+    for term in &terms {
+        let (key, candidates) = match term {
+            Expression::Equal(key, value) => (key, vec![value.as_str()]),
+            Expression::In(key, values) => (key, values.iter().map(String::as_str).collect()),
+            Expression::Exists(key) => (key, vec!["webhook-tap"]),
+            _ => continue,
         };
-        let value = on_key()
-            .flat_map(|other| other.list("/values"))
-            .find(|value| fits(value));
-        labels
-            .entry(term.text("/key"))
-            .or_insert(value.cloned().unwrap_or("webhook-tap".into()));
+        let unmet_with = |value: &str| {
+            let trial = Labels::from([(key.clone(), value.to_owned())]);
+            terms.iter().filter(|term| !term.matches(&trial)).count()
+        };
+        let earlier = labels.get(key).map(String::as_str);
+        let best = earlier
+            .into_iter()
+            .chain(candidates)
+            .min_by_key(|value| unmet_with(value));
+        labels.extend(best.map(|value| (key.clone(), value.to_owned())));
     }
-    labels.into()
+    labels
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::util::json::typed;
+
+    #[test]
+    fn a_witness_meets_every_selector_that_can_be_met() {
+        let term =
+            |operator, values: &[&str]| json!({"key": "a", "operator": operator, "values": values});
+        for (terms, unmet) in [
+            (vec![term("In", &["x", "y"]), term("NotIn", &["x"])], None),
+            (vec![term("Exists", &[]), term("In", &["y"])], None),
+            (vec![term("In", &["x", "y"]), term("In", &["y", "z"])], None),
+            (
+                vec![term("In", &["x"]), term("NotIn", &["x", "y"])],
+                Some("a notin (x, y)"),
+            ),
+            (
+                vec![term("Exists", &[]), term("DoesNotExist", &[])],
+                Some("a does not exist"),
+            ),
+        ] {
+            let selector = parse(typed(
+                &json!({"matchLabels": {"b": "1"}, "matchExpressions": terms}),
+            ));
+            assert_eq!(unmet_term(&selector, &witness(&selector)).as_deref(), unmet);
+        }
+    }
 }

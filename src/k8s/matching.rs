@@ -1,9 +1,9 @@
 //! Whether the apiserver calls a webhook for a request. `matchConditions` are not evaluated.
 
-use serde_json::Value;
+use k8s_openapi::api::admissionregistration::v1::RuleWithOperations;
 
-use super::{Registration, labels};
-use crate::util::json::Fields;
+use super::kinds::Kind;
+use super::{Labels, Registration, Resource, labels};
 
 pub struct Attributes<'a> {
     pub operation: &'a str,
@@ -12,77 +12,73 @@ pub struct Attributes<'a> {
     /// With its subresource, as in `pods/exec`.
     pub resource: &'a str,
     /// `None` for a cluster-scoped object. A Namespace is its own namespace.
-    pub namespace_labels: Option<&'a Value>,
-    pub labels: &'a Value,
+    pub namespace_labels: Option<&'a Labels>,
+    pub labels: &'a Labels,
 }
 
 impl<'a> Attributes<'a> {
     pub fn new(
         operation: &'a str,
-        kind: super::kinds::Kind,
-        namespace: Option<&'a Value>,
-        object: &'a Value,
+        kind: Kind,
+        namespace_labels: Option<&'a Labels>,
+        labels: &'a Labels,
     ) -> Self {
-        let namespace_labels = namespace.map(|namespace| namespace.at("/metadata/labels"));
         Self {
             operation,
-            group: kind.group(),
-            version: kind.version(),
+            group: kind.group,
+            version: kind.version,
             resource: kind.plural,
             namespace_labels,
-            labels: object.at("/metadata/labels"),
+            labels,
         }
     }
 }
 
+fn fits(pattern: &str, wanted: &str) -> bool {
+    pattern == "*" || pattern == wanted
+}
+
+fn lists(patterns: &Option<Vec<String>>, wanted: &str) -> bool {
+    patterns
+        .iter()
+        .flatten()
+        .any(|pattern| fits(pattern, wanted))
+}
+
+fn with_subresource(resource: &str) -> (&str, &str) {
+    resource.split_once('/').unwrap_or((resource, ""))
+}
+
+fn resources(rule: &RuleWithOperations) -> impl Iterator<Item = (&str, &str)> {
+    rule.resources
+        .iter()
+        .flatten()
+        .map(|listed| with_subresource(listed))
+}
+
+fn is_in_scope(rule: &RuleWithOperations, namespaced: bool) -> bool {
+    rule.scope.as_deref() != Some(if namespaced { "Cluster" } else { "Namespaced" })
+}
+
 impl Registration {
     pub fn has_rule_for(&self, request: &Attributes<'_>) -> bool {
-        // By default a request is converted to whichever version the webhook lists.
-        let any_version = self.spec.text("/matchPolicy") != "Exact";
         let namespaced = request.namespace_labels.is_some() && request.resource != "namespaces";
-        let (resource, subresource) = request
-            .resource
-            .split_once('/')
-            .unwrap_or((request.resource, ""));
-        self.spec.list("/rules").iter().any(|rule| {
-            let lists = |field: &str, wanted: &str| {
-                rule[field]
-                    .list("")
-                    .iter()
-                    .any(|listed| listed == "*" || listed == wanted)
-            };
-            let names_resource = rule.list("/resources").iter().any(|listed| {
-                let (name, sub) = listed
-                    .text("")
-                    .split_once('/')
-                    .unwrap_or((listed.text(""), ""));
-                (name == "*" || name == resource) && (sub == "*" || sub == subresource)
-            });
-            lists("operations", request.operation)
-                && lists("apiGroups", request.group)
-                && (any_version || lists("apiVersions", request.version))
-                && names_resource
-                && rule["scope"] != if namespaced { "Cluster" } else { "Namespaced" }
+        let (resource, subresource) = with_subresource(request.resource);
+        self.rules.iter().any(|rule| {
+            lists(&rule.operations, request.operation)
+                && lists(&rule.api_groups, request.group)
+                // By default a request is converted to whichever version the webhook lists.
+                && (!self.matches_exact_version || lists(&rule.api_versions, request.version))
+                && resources(rule).any(|(name, sub)| fits(name, resource) && fits(sub, subresource))
+                && is_in_scope(rule, namespaced)
         })
     }
 
-    pub fn covers(&self, resource: &super::Resource) -> bool {
-        let lists = |rule: &Value, field: &str, wanted: &str| {
-            rule[field]
-                .list("")
-                .iter()
-                .filter_map(|listed| listed.text("").split('/').next())
-                .any(|name| name == "*" || name == wanted)
-        };
-        let other_scope = if resource.namespaced {
-            "Cluster"
-        } else {
-            "Namespaced"
-        };
-        self.spec.list("/rules").iter().any(|rule| {
-            lists(rule, "apiGroups", &resource.group)
-                && lists(rule, "resources", &resource.plural)
-                && rule["scope"] != other_scope
+    pub fn covers(&self, resource: &Resource) -> bool {
+        self.rules.iter().any(|rule| {
+            lists(&rule.api_groups, &resource.group)
+                && resources(rule).any(|(name, _)| fits(name, &resource.plural))
+                && is_in_scope(rule, resource.namespaced)
         })
     }
 
@@ -96,14 +92,12 @@ impl Registration {
         }
         let by_namespace = request
             .namespace_labels
-            .and_then(|labels| labels::unmet_term(&self.spec["namespaceSelector"], labels));
-        let by_object = || {
-            labels::unmet_term(&self.spec["objectSelector"], request.labels)
-                .map(|term| format!("its objectSelector wants {term}"))
-        };
-        by_namespace
-            .map(|term| format!("its namespaceSelector wants {term}"))
-            .or_else(by_object)
+            .and_then(|labels| labels::unmet_term(&self.namespace_selector, labels));
+        if let Some(term) = by_namespace {
+            return Some(format!("its namespaceSelector wants {term}"));
+        }
+        let term = labels::unmet_term(&self.object_selector, request.labels)?;
+        Some(format!("its objectSelector wants {term}"))
     }
 
     pub fn is_called_for(&self, request: &Attributes<'_>) -> bool {

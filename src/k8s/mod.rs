@@ -10,10 +10,14 @@ pub mod kinds;
 pub mod labels;
 pub mod manifest;
 mod matching;
+mod metadata;
 pub mod pod_logs;
 pub mod pod_spec;
 pub mod pod_status;
+pub mod ports;
+mod read;
 mod request_log;
+mod selector;
 pub mod serving_certificate;
 mod transport;
 pub mod undo_record;
@@ -27,27 +31,27 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use http::{Method, header};
 use kube::config::{Config, KubeConfigOptions, Kubeconfig};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 use tracing::Instrument;
 
-use crate::util::json::Fields;
-pub use apiserver_metrics::Counters;
-pub use backend::{Backend, Tunnel, containers, is_tcp, resolve_port, service_port};
+pub use apiserver_metrics::{Counters, Counts};
+pub use backend::{Backend, Tunnel};
 pub use catalog::Catalog;
 pub use discovery::{Discovery, Resource};
-use kinds::Kind;
 pub use matching::Attributes;
+pub use metadata::{Labels, NO_LABELS, Object, other_writers};
+pub use pod_status::PodFields;
+pub use ports::ServiceFields;
+pub use selector::Selector;
 pub use webhook_id::WebhookId;
-pub use webhooks::{Registration, Selector, ServiceReference, bundle_in};
+pub use webhooks::{ClientConfig, Configuration, Registration, ServiceReference};
 pub use write::MANAGER;
 
 /// Longer than the 34 s that the apiserver allows a write.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(40);
-const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
 /// Which cluster to reach, and as whom.
 #[derive(Clone, Default)]
@@ -162,10 +166,6 @@ pub struct Cluster {
     server: String,
 }
 
-pub fn escaped(text: &str) -> String {
-    utf8_percent_encode(text, RESERVED).to_string()
-}
-
 impl Cluster {
     pub async fn send(
         &self,
@@ -211,103 +211,6 @@ impl Cluster {
             Err(_) => Err(unanswered("it did not answer in time".into())),
         }
     }
-
-    pub async fn read(&self, path: &str) -> Result<Value, ApiError> {
-        parsed(&self.send(Method::GET, path, None).await?)
-    }
-
-    pub async fn get(
-        &self,
-        kind: Kind,
-        namespace: &str,
-        name: &str,
-    ) -> Result<Option<Value>, ApiError> {
-        match self.read(&kind.path(namespace, name)).await {
-            Err(error) if error.code == Some(404) => Ok(None),
-            other => other
-                .map(Some)
-                .map_err(|error| kind.refused("get", namespace, error)),
-        }
-    }
-
-    /// An empty namespace is all of them, and an empty selector everything.
-    pub async fn list(
-        &self,
-        kind: Kind,
-        namespace: &str,
-        selector: &str,
-    ) -> Result<Vec<Value>, ApiError> {
-        self.list_keeping(kind, namespace, selector, Some).await
-    }
-
-    /// Without their schemas, which run to megabytes.
-    pub async fn converting_crds(&self) -> Result<Vec<Value>, ApiError> {
-        self.list_keeping(kinds::CRDS, "", "", |mut crd| {
-            crd["spec"]["versions"] = Value::Null;
-            (crd.at("/spec/conversion/strategy") == "Webhook").then_some(crd)
-        })
-        .await
-    }
-
-    async fn list_keeping(
-        &self,
-        kind: Kind,
-        namespace: &str,
-        selector: &str,
-        keep: fn(Value) -> Option<Value>,
-    ) -> Result<Vec<Value>, ApiError> {
-        let (mut objects, mut token) = (Vec::new(), String::new());
-        loop {
-            let path = format!(
-                "{}?limit={}&labelSelector={}&continue={}",
-                kind.path(namespace, ""),
-                kind.page,
-                escaped(selector),
-                escaped(&token)
-            );
-            let mut page = self
-                .read(&path)
-                .await
-                .map_err(|error| kind.refused("list", namespace, error))?;
-            token = page.text("/metadata/continue").to_owned();
-            objects.extend(
-                page["items"]
-                    .as_array_mut()
-                    .into_iter()
-                    .flatten()
-                    .filter_map(|item| keep(kind.labelled(item.take()))),
-            );
-            if token.is_empty() {
-                return Ok(objects);
-            }
-        }
-    }
-
-    pub async fn service(&self, name: &ObjectName) -> Result<Value> {
-        let found = self
-            .get(kinds::SERVICES, &name.namespace, &name.name)
-            .await?;
-        found.with_context(|| {
-            format!(
-                "the Service {name} does not exist; check the name, or install what it belongs to"
-            )
-        })
-    }
-
-    pub async fn version(&self) -> Result<Version> {
-        self.read("/version")
-            .await?
-            .text("/gitVersion")
-            .parse()
-            .map_err(anyhow::Error::msg)
-    }
-}
-
-fn parsed(text: &str) -> Result<Value, ApiError> {
-    serde_json::from_str(text).map_err(|error| ApiError {
-        code: None,
-        message: format!("the apiserver's answer is not JSON: {error}"),
-    })
 }
 
 /// The major and minor version of Kubernetes.

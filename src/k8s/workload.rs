@@ -1,14 +1,13 @@
 //! From a webhook's registration, through its Service, to the container that serves it.
 
 use anyhow::{Context, Result, bail};
+use k8s_openapi::api::core::v1::ContainerPort;
+use kube::core::SelectorExt;
 use serde_json::{Value, json};
 
 use super::pod_spec::CONTAINER;
-use crate::k8s::{
-    ObjectName, Registration, Selector, ServiceReference, containers, is_tcp, labels, resolve_port,
-    service_port,
-};
-use crate::util::json::Fields;
+use super::{Labels, ObjectName, Registration, Selector, ServiceReference, labels, ports};
+use crate::util::json::{Fields, typed};
 
 /// Which webhooks to start from. With neither field, all that the objects register.
 #[derive(Default)]
@@ -49,6 +48,40 @@ pub fn template(object: &Value) -> Option<&Value> {
     (object.kind() != "Job" && !template.list("/spec/containers").is_empty()).then_some(template)
 }
 
+pub fn containers(pod_spec: &Value) -> impl Iterator<Item = &Value> {
+    pod_spec
+        .list("/containers")
+        .iter()
+        .chain(pod_spec.list("/initContainers"))
+}
+
+fn pod_labels(workload: &Value) -> Labels {
+    template(workload).map_or_else(Labels::new, |template| {
+        typed(template.at("/metadata/labels"))
+    })
+}
+
+/// A Service with no selector selects nothing.
+pub fn service_selects(service: &Value, workload: &Value) -> bool {
+    let wanted: Labels = typed(service.at("/spec/selector"));
+    !wanted.is_empty() && kube::core::Selector::from_iter(wanted).matches(&pod_labels(workload))
+}
+
+fn is_tcp(port: &Value) -> bool {
+    ports::is_tcp(&typed(&port["protocol"]))
+}
+
+fn port_behind(pod_spec: &Value, service_port: &Value) -> Option<u16> {
+    let declared = containers(pod_spec).flat_map(|container| container.list("/ports"));
+    let declared: Vec<ContainerPort> = declared.map(typed).collect();
+    ports::target_number(&typed(service_port), &declared).filter(|port| *port > 0)
+}
+
+fn declaration(container: &Value, port: u16) -> Option<&Value> {
+    let mut declared = container.list("/ports").iter();
+    declared.find(|declared| declared.port("/containerPort") == Some(port) && is_tcp(declared))
+}
+
 /// `helm template` leaves the namespace out, so an object without one may be in any.
 pub fn is_in(object: &Value, namespace: &str) -> bool {
     object.namespace().is_empty() || namespace.is_empty() || object.namespace() == namespace
@@ -57,10 +90,6 @@ pub fn is_in(object: &Value, namespace: &str) -> bool {
 impl Workload {
     pub fn pod(&self) -> &Value {
         template(&self.object).map_or(&Value::Null, |template| &template["spec"])
-    }
-
-    pub fn labels(&self) -> &Value {
-        template(&self.object).map_or(&Value::Null, |template| template.at("/metadata/labels"))
     }
 
     /// The container's command and arguments.
@@ -79,8 +108,9 @@ impl Workload {
     pub fn is_selected_by(&self, object: &Value) -> bool {
         is_in(object, &self.namespace)
             && match object.kind() {
-                "Service" => labels::service_selects(object, self.labels()),
-                "NetworkPolicy" => labels::matches(object.at("/spec/podSelector"), self.labels()),
+                "Service" => service_selects(object, &self.object),
+                "NetworkPolicy" => labels::parse(typed(object.at("/spec/podSelector")))
+                    .matches(&pod_labels(&self.object)),
                 _ => false,
             }
     }
@@ -105,12 +135,12 @@ impl Workload {
 
     /// The pod port that a Service port leads to in these pods.
     pub fn port_behind(&self, service_port: &Value) -> Option<u16> {
-        resolve_port(self.pod(), service_port).map(|(_, port)| port)
+        port_behind(self.pod(), service_port)
     }
 }
 
 pub fn find(objects: &[Value], scope: &Scope) -> Result<Vec<Workload>> {
-    let registered: Vec<Registration> = objects.iter().flat_map(Registration::all_in).collect();
+    let registered: Vec<Registration> = Registration::in_manifests(objects);
     let mut targets: Vec<Workload> = Vec::new();
     for reference in references(objects, &registered, scope)? {
         for target in behind(objects, &registered, &reference)? {
@@ -212,7 +242,10 @@ fn behind(
     }: &ServiceReference,
 ) -> Result<Vec<Workload>> {
     let service = &objects[service_place(objects, name)?];
-    let service_port = service_port(service, *port);
+    let service_port = service
+        .list("/spec/ports")
+        .iter()
+        .find(|offered| offered.port("/port") == Some(*port) && is_tcp(offered));
     let service_port = service_port.with_context(|| {
         format!("the webhook is called on port {port}, which the Service {name} does not offer; mend that first")
     })?;
@@ -222,15 +255,14 @@ fn behind(
         .enumerate()
         .filter(|(_, object)| is_in(object, &name.namespace))
     {
-        let Some(template) = template(object)
-            .filter(|template| labels::service_selects(service, template.at("/metadata/labels")))
-        else {
+        let Some(template) = template(object).filter(|_| service_selects(service, object)) else {
             continue;
         };
         let pod = &template["spec"];
-        let Some((declaring, port)) = resolve_port(pod, service_port) else {
+        let Some(port) = port_behind(pod, service_port) else {
             continue;
         };
+        let declaring = containers(pod).find(|container| declaration(container, port).is_some());
         if containers(pod).any(|container| container["name"] == CONTAINER) {
             bail!(
                 "{} has a container named {CONTAINER} that `inject` did not add; take it out first",
@@ -243,10 +275,7 @@ fn behind(
                 object.title()
             )
         })?;
-        let declared = container
-            .list("/ports")
-            .iter()
-            .find(|declared| declared.port("/containerPort") == Some(port) && is_tcp(declared));
+        let declared = declaration(container, port);
         let mut target = Workload {
             place,
             object: object.clone(),

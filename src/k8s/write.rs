@@ -5,12 +5,13 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
 use http::Method;
-use kube::api::{Api, ApiResource, DynamicObject};
+use kube::api::{Api, DynamicObject};
 use kube::runtime::{WatchStreamExt, watcher};
 use serde_json::{Value, json};
 
 use super::kinds::Kind;
-use super::{ApiError, Cluster, parsed};
+use super::read::parsed;
+use super::{ApiError, Cluster};
 use crate::util::json::Fields;
 
 /// Our name in `managedFields`.
@@ -21,12 +22,12 @@ const REVIEW_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Cluster {
     /// `query` is more parameters, each after an ampersand.
-    pub async fn create_with(
+    pub async fn create_with<T: serde::de::DeserializeOwned>(
         &self,
         kind: Kind,
         object: &Value,
         query: &str,
-    ) -> Result<Value, ApiError> {
+    ) -> Result<T, ApiError> {
         let path = format!(
             "{}?fieldManager={MANAGER}{query}",
             kind.path(object.namespace(), "")
@@ -87,13 +88,7 @@ impl Cluster {
 
     /// Yields whenever the object may have changed. It is only a hint to look again.
     pub fn changes(&self, kind: Kind, namespace: &str, name: &str) -> BoxStream<'static, ()> {
-        let resource = ApiResource {
-            group: kind.group().into(),
-            version: kind.version().into(),
-            api_version: kind.api_version.into(),
-            kind: kind.kind.into(),
-            plural: kind.plural.into(),
-        };
+        let resource = kind.api_resource();
         let api = match namespace {
             "" => Api::<DynamicObject>::all_with(self.client.clone(), &resource),
             _ => Api::namespaced_with(self.client.clone(), namespace, &resource),
@@ -105,6 +100,13 @@ impl Cluster {
         .default_backoff()
         .map(drop)
         .boxed()
+    }
+
+    pub async fn create_as<K>(&self, object: &Value) -> Result<K, ApiError>
+    where
+        K: k8s_openapi::Resource + serde::de::DeserializeOwned,
+    {
+        self.create_with(Kind::of::<K>(), object, "").await
     }
 
     async fn review(&self, path: &str, review: Value) -> Option<Value> {
@@ -119,7 +121,7 @@ impl Cluster {
     /// `None` if the question itself was blocked.
     pub async fn may(&self, verb: &str, kind: Kind, namespace: &str, name: &str) -> Option<bool> {
         let (resource, subresource) = kind.plural.split_once('/').unwrap_or((kind.plural, ""));
-        let attributes = json!({"verb": verb, "group": kind.group(), "resource": resource, "subresource": subresource, "namespace": namespace, "name": name});
+        let attributes = json!({"verb": verb, "group": kind.group, "resource": resource, "subresource": subresource, "namespace": namespace, "name": name});
         let review = self.review(
             "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews",
             json!({"spec": {"resourceAttributes": attributes}}),

@@ -1,7 +1,12 @@
-//! Reading Kubernetes objects as JSON. Manifests may be partial and may come from any version,
-//! and typed structs would drop the fields that they do not know.
+//! Reading objects as JSON, where they are edited. Types would drop the fields that they do not know.
 
+use serde::de::DeserializeOwned;
 use serde_json::Value;
+
+/// A part of a manifest as its type. One that is absent, or that the apiserver would refuse, is the default.
+pub fn typed<T: DeserializeOwned + Default>(part: &Value) -> T {
+    T::deserialize(part).unwrap_or_default()
+}
 
 pub trait Fields {
     /// The string at a JSON Pointer, or an empty one.

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 
-use crate::k8s::{Access, Cluster, Registration, Selector, bundle_in};
+use crate::k8s::{Access, Cluster, Registration, Selector};
 use crate::net::target::Target;
 use crate::record::WebhookType;
 use crate::tls::{Bundle, ClientTls, Current, FileSource, Verification};
 use crate::upstream::ReviewClient;
-use crate::util::json::Fields;
+
 use crate::util::text::printable;
 
 #[derive(Clone)]
@@ -66,8 +66,8 @@ impl Guards {
         let [webhook] = &chosen[..] else {
             return Err(selector.ambiguous(&chosen));
         };
-        match webhook.spec.text("/sideEffects") {
-            "None" | "" => {}
+        match webhook.side_effects.as_str() {
+            "None" => {}
             "NoneOnDryRun" if !self.no_dry_run => {}
             "NoneOnDryRun" => {
                 bail!(
@@ -84,7 +84,7 @@ impl Guards {
     pub fn confirm(&self, webhook: &Registration, load: &str) -> Result<()> {
         let question = format!(
             "{webhook} is live, with failurePolicy {}, and would get {load}",
-            webhook.policy()
+            webhook.policy
         );
         if self.yes {
             return Ok(());
@@ -112,7 +112,7 @@ impl Guards {
 
     pub fn timeout(&self, webhook: Option<&Registration>) -> Duration {
         self.timeout.unwrap_or(Duration::from_secs(
-            webhook.map_or(10, Registration::timeout_seconds),
+            webhook.map_or(10, |webhook| webhook.timeout_seconds),
         ))
     }
 
@@ -161,8 +161,8 @@ impl Guards {
         {
             bail!("{why}; use --in-cluster or --through-apiserver");
         }
-        let bundle = Bundle::from_pem(&bundle_in(&webhook.spec["clientConfig"]))
-            .unwrap_or_else(|_| Bundle::system());
+        let bundle =
+            Bundle::from_pem(&webhook.client_config.bundle()).unwrap_or_else(|_| Bundle::system());
         let subject = Destination::new(
             webhook.to_string(),
             target,

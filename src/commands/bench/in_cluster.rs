@@ -1,7 +1,6 @@
 //! The same benchmark from a short-lived pod, against every replica.
 
 use std::io::Write;
-use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use base64::Engine;
@@ -9,14 +8,13 @@ use base64::prelude::BASE64_STANDARD;
 use futures_util::AsyncReadExt;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{Api, LogParams};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{Inputs, Results, Run};
 use crate::k8s::pod_spec::Placement;
-use crate::k8s::pod_status::{is_ready, wait_until_started};
-use crate::k8s::{Cluster, Registration, bundle_in, kinds};
+use crate::k8s::pod_status::wait_until_started;
+use crate::k8s::{Cluster, Object, PodFields, Registration, kinds};
 use crate::net::target::Target;
-use crate::util::json::Fields;
 
 const FOLDER: &str = "/var/run/webhook-tap";
 /// A Secret holds 1 MiB.
@@ -43,7 +41,7 @@ pub async fn run_in_cluster(
             crate::util::units::show_size(input.len() as u64)
         );
     }
-    let bundle = bundle_in(&webhook.spec["clientConfig"]);
+    let bundle = webhook.client_config.bundle();
     let namespace = placement
         .namespace
         .clone()
@@ -70,14 +68,14 @@ pub async fn run_in_cluster(
     pod["spec"]["containers"][0]["volumeMounts"] =
         json!([{"name": "input", "mountPath": FOLDER, "readOnly": true}]);
     let pod = cluster
-        .create(kinds::PODS, &pod)
+        .create_as::<Pod>(&pod)
         .await
         .context("cannot create the pod; try another --namespace")?;
     let path = kinds::PODS.path(&namespace, &name);
     tracing::info!("running the load in {}", pod.title());
 
     let measure = async {
-        let owner = json!({"apiVersion": "v1", "kind": "Pod", "name": name, "uid": pod.at("/metadata/uid")});
+        let owner = json!({"apiVersion": "v1", "kind": "Pod", "name": name, "uid": pod.uid()});
         let data = json!({"reviews.json": BASE64_STANDARD.encode(&input), "ca.crt": BASE64_STANDARD.encode(&bundle)});
         cluster
             .create(
@@ -86,7 +84,7 @@ pub async fn run_in_cluster(
             )
             .await?;
         run.interrupted
-            .run_until_cancelled(wait_until_started(cluster, &path, Instant::now()))
+            .run_until_cancelled(wait_until_started(cluster, &pod))
             .await
             .context("interrupted before the pod started")??;
         results_of(run, cluster, &pod).await
@@ -109,19 +107,14 @@ async fn arguments(run: &Run, cluster: &Cluster, webhook: &Registration) -> Resu
     let mut targets = vec![destination.clone()];
     if let Some(reference) = webhook.service() {
         let backend = cluster.backend(&reference).await?;
-        let address = |pod: &Value| {
+        let address = |(pod, port): (&Pod, u16)| {
             Some(Target {
                 tls: true,
-                host: pod.at("/status/podIP").as_str()?.into(),
-                port: backend.port_of(pod)?,
+                host: pod.ip()?.into(),
+                port,
             })
         };
-        targets = backend
-            .pods
-            .iter()
-            .filter(|pod| is_ready(pod))
-            .filter_map(address)
-            .collect();
+        targets = backend.ready().filter_map(address).collect();
     }
     let urls: Vec<String> = targets
         .iter()
@@ -152,7 +145,7 @@ async fn arguments(run: &Run, cluster: &Cluster, webhook: &Registration) -> Resu
 }
 
 /// On Ctrl-C the pod is deleted, which makes it print what it has.
-async fn results_of(run: &Run, cluster: &Cluster, pod: &Value) -> Result<Results> {
+async fn results_of(run: &Run, cluster: &Cluster, pod: &Pod) -> Result<Results> {
     let pods = Api::<Pod>::namespaced(cluster.client.clone(), pod.namespace());
     let (mut log, mut text) = (
         std::pin::pin!(

@@ -1,93 +1,69 @@
 //! A webhook that fails closed on what it needs in order to run.
 
-use serde_json::{Value, json};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::core::Expression;
+use serde_json::json;
 
 use super::report::{Report, Severity};
 use super::survey::Survey;
-use crate::k8s::{Attributes, Registration, kinds, labels};
+use crate::k8s::{
+    Attributes, Labels, NO_LABELS, Object, PodFields, Registration, ServiceFields, kinds, labels,
+};
 use crate::record::FailurePolicy;
 use crate::record::finding_code::Fault;
-use crate::util::json::Fields;
 
 pub fn check(survey: &Survey, webhook: &Registration, report: &mut Report) {
-    let Some(service) = survey
-        .wiring(webhook)
-        .and_then(|wiring| wiring.service.as_ref())
-        .filter(|_| webhook.policy() == FailurePolicy::Fail)
-    else {
+    let Some(service) = survey.service(webhook) else {
         return;
     };
+    let pod = survey.pods(webhook).first();
     // With no pod left, the Service's selector is what is known of their labels.
-    let stand_in = json!({"metadata": {"labels": service.at("/spec/selector")}});
-    let pod = survey.pods(webhook).first().unwrap_or(&stand_in);
-    if pod.at("/metadata/labels").is_null() {
+    let pod_labels = pod.map(Object::labels).or(service.pod_labels());
+    let Some(pod_labels) = pod_labels.filter(|_| webhook.policy == FailurePolicy::Fail) else {
         return;
-    }
-    let caveat = if webhook.spec.list("/matchConditions").is_empty() {
-        ""
-    } else {
-        " (unless its matchConditions exempt them, which is not evaluated)"
     };
-    let gates = |operation, kind, namespace: Option<&str>, object: &Value| {
+    let caveat = match webhook.match_conditions[..] {
+        [] => "",
+        _ => " (unless its matchConditions exempt them, which is not evaluated)",
+    };
+    let gates = |operation, kind, namespace: Option<&str>, labels: &Labels| {
+        let namespace_labels = namespace.map(|name| survey.catalog.namespace_labels(name));
         webhook.is_called_for(&Attributes::new(
             operation,
             kind,
-            namespace
-                .map(|name| survey.catalog.namespace(name))
-                .as_ref(),
-            object,
+            namespace_labels.as_ref(),
+            labels,
         ))
     };
-    let is_known =
-        survey.catalog.namespaces.is_some() || webhook.spec["namespaceSelector"] == json!({});
+    let is_known = survey.catalog.namespaces.is_some() || webhook.namespace_selector.selects_all();
     let own = service.namespace();
-
-    if is_known && gates("CREATE", kinds::PODS, Some(own), pod) {
-        let is_stuck = survey
+    if is_known && gates("CREATE", kinds::PODS, Some(own), pod_labels) {
+        let has_no_replica = survey
             .replicas(webhook)
-            .is_some_and(|replicas| replicas.is_empty())
-            && survey.pods(webhook).is_empty()
-            && caveat.is_empty();
-        let state = if is_stuck {
-            "it has none now, so it cannot come back"
-        } else {
-            "if all of them go, it cannot come back"
+            .is_some_and(|replicas| replicas.is_empty());
+        let (severity, state) = match has_no_replica && pod.is_none() && caveat.is_empty() {
+            true => (Severity::Error, "it has none now, so it cannot come back"),
+            false => (Severity::Warning, "if all of them go, it cannot come back"),
         };
         let message =
             format!("it fails closed and must approve its own pods in {own}{caveat}; {state}");
-        report.add(
-            if is_stuck {
-                Severity::Error
-            } else {
-                Severity::Warning
-            },
-            Fault::SelfDeadlock,
-            Some(webhook),
-            message,
-            exemption(webhook, &[own]),
-        );
+        let fix = exemption(webhook, &[own]);
+        report.add(severity, Fault::SelfDeadlock, Some(webhook), message, fix);
     }
-    if *pod.at("/spec/hostNetwork") != true
-        && ["CREATE", "UPDATE"]
-            .into_iter()
-            .any(|operation| gates(operation, kinds::NODES, None, &Value::Null))
+    let gates_nodes = |operation| gates(operation, kinds::NODES, None, &NO_LABELS);
+    if !pod.is_some_and(PodFields::is_on_host_network)
+        && (gates_nodes("CREATE") || gates_nodes("UPDATE"))
     {
         let message = format!(
             "it fails closed on Nodes{caveat} and runs on the pod network, so a node that joins or reboots may be unable to bring that network up"
         );
-        report.warn(
-            Fault::SelfDeadlock,
-            webhook,
-            message,
-            format!(
-                "remove or narrow the rule that covers nodes; or {}",
-                webhook.patch_command(json!({"failurePolicy": "Ignore"}))
-            ),
-        );
+        let fail_open = webhook.patch_command(json!({"failurePolicy": "Ignore"}));
+        let fix = format!("remove or narrow the rule that covers nodes; or {fail_open}");
+        report.warn(Fault::SelfDeadlock, webhook, message, fix);
     }
     let mut gated = vec!["kube-node-lease", "kube-system"];
     gated.retain(|namespace| {
-        is_known && gates("UPDATE", kinds::LEASES, Some(namespace), &Value::Null)
+        is_known && gates("UPDATE", kinds::LEASES, Some(namespace), &NO_LABELS)
     });
     if !gated.is_empty() {
         let message = format!(
@@ -105,17 +81,9 @@ pub fn check(survey: &Survey, webhook: &Registration, report: &mut Report) {
 
 /// A selector is replaced as a whole, so the patch repeats its other terms.
 fn exemption(webhook: &Registration, namespaces: &[&str]) -> String {
-    let mut selector = webhook.spec["namespaceSelector"].clone();
-    let term = json!({"key": labels::NAMESPACE_NAME, "operator": "NotIn", "values": namespaces});
-    selector["matchExpressions"] = selector
-        .list("/matchExpressions")
-        .iter()
-        .cloned()
-        .chain([term])
-        .collect();
-    format!(
-        "exempt {}: {}",
-        namespaces.join(" and "),
-        webhook.patch_command(json!({"namespaceSelector": selector}))
-    )
+    let names = namespaces.iter().map(ToString::to_string).collect();
+    let mut selector = webhook.namespace_selector.clone();
+    selector.extend(Expression::NotIn(labels::NAMESPACE_NAME.into(), names));
+    let patch = webhook.patch_command(json!({"namespaceSelector": LabelSelector::from(selector)}));
+    format!("exempt {}: {patch}", namespaces.join(" and "))
 }

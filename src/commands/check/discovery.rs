@@ -3,54 +3,88 @@
 use std::time::Duration;
 
 use futures_util::stream::{self, StreamExt};
-use serde_json::Value;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
+use k8s_openapi::kube_aggregator::pkg::apis::apiregistration::v1::APIService;
 
 use super::report::{Report, Severity};
-use super::survey::Survey;
-use crate::k8s::{Cluster, kinds};
+use crate::k8s::{ApiError, Cluster, Object};
 use crate::record::finding_code::Fault;
-use crate::util::json::Fields;
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 
-pub async fn check(cluster: &Cluster, survey: &Survey) -> Report {
-    let mut report = Report::default();
-    let apis = report
-        .read(
-            "aggregated APIs",
-            cluster.list(kinds::API_SERVICES, "", "").await,
-        )
-        .unwrap_or_default();
-    let aggregated = apis
-        .iter()
-        .filter(|api| api.at("/spec/service").is_object());
-    let faults: Vec<_> = stream::iter(aggregated)
-        .map(async |api| (api, fault(cluster, api).await))
-        .buffered(32)
-        .collect()
-        .await;
-    for (api, fault) in faults {
-        let Some(Some(fault)) = report.read(&format!("the resources of {}", api.name()), fault)
-        else {
-            continue;
-        };
-        let service = format!(
-            "{}/{}",
-            api.text("/spec/service/namespace"),
-            api.text("/spec/service/name")
+pub struct AggregatedApi {
+    pub api: APIService,
+    /// What it said when it was asked for its resources, if it said anything in time.
+    pub listing: Option<Result<APIResourceList, ApiError>>,
+}
+
+pub async fn read(cluster: &Cluster) -> Result<Vec<AggregatedApi>, ApiError> {
+    let mut apis = cluster.list::<APIService>("", "").await?;
+    apis.retain(|api| service_of(api).is_some());
+    let ask = async |api: APIService| {
+        let spec = api.spec.clone().unwrap_or_default();
+        let path = format!(
+            "/apis/{}/{}",
+            spec.group.unwrap_or_default(),
+            spec.version.unwrap_or_default()
         );
+        let listing = match unavailability(&api) {
+            Some(_) => None,
+            None => tokio::time::timeout(TIMEOUT, cluster.read(&path))
+                .await
+                .ok(),
+        };
+        AggregatedApi { api, listing }
+    };
+    Ok(stream::iter(apis).map(ask).buffered(32).collect().await)
+}
+
+fn service_of(api: &APIService) -> Option<String> {
+    let service = api.spec.as_ref()?.service.as_ref()?;
+    Some(format!(
+        "{}/{}",
+        service.namespace.as_ref()?,
+        service.name.as_ref()?
+    ))
+}
+
+fn unavailability(api: &APIService) -> Option<String> {
+    let mut conditions = api.status.as_ref()?.conditions.iter().flatten();
+    let unmet = conditions
+        .find(|condition| condition.type_ == "Available" && condition.status != "True")?;
+    let [reason, message] =
+        [&unmet.reason, &unmet.message].map(|text| text.as_deref().unwrap_or_default());
+    Some(format!("is unavailable ({reason}: {message})"))
+}
+
+pub fn check(apis: Vec<AggregatedApi>, is_narrowed: bool, report: &mut Report) {
+    for AggregatedApi { api, listing } in apis {
+        let (name, service) = (api.name(), service_of(&api).unwrap_or_default());
+        let fault = match (unavailability(&api), listing) {
+            (Some(why), _) => why,
+            (_, None) => "does not answer".into(),
+            (_, Some(Ok(list))) if list.resources.is_empty() => {
+                "is available but lists no resources".into()
+            }
+            (_, Some(Ok(_))) => continue,
+            (_, Some(Err(error))) if error.code == Some(403) => {
+                report.skip(format!("the resources of {name}"), error.message, true);
+                continue;
+            }
+            (_, Some(Err(error))) => {
+                format!("cannot list its resources ({})", error.message.trim())
+            }
+        };
+        let doubt = if is_narrowed {
+            " (whether this one does is not known)"
+        } else {
+            ""
+        };
         let message = format!(
-            "the aggregated API {}, served by {service}, {fault}; clients that need complete discovery fail, and a webhook may turn that into a denial{}",
-            api.name(),
-            if survey.is_narrowed {
-                " (whether this one does is not known)"
-            } else {
-                ""
-            },
+            "the aggregated API {name}, served by {service}, {fault}; clients that need complete discovery fail, and a webhook may turn that into a denial{doubt}",
         );
         let fix = format!(
-            "mend or upgrade what serves {service}; or, if that was uninstalled: kubectl delete apiservice {}",
-            api.name()
+            "mend or upgrade what serves {service}; or, if that was uninstalled: kubectl delete apiservice {name}"
         );
         report.add(
             Severity::Warning,
@@ -60,38 +94,4 @@ pub async fn check(cluster: &Cluster, survey: &Survey) -> Report {
             fix,
         );
     }
-    report
-}
-
-async fn fault(cluster: &Cluster, api: &Value) -> Result<Option<String>, crate::k8s::ApiError> {
-    if let Some(condition) = api
-        .list("/status/conditions")
-        .iter()
-        .find(|condition| condition["type"] == "Available" && condition["status"] != "True")
-    {
-        return Ok(Some(format!(
-            "is unavailable ({}: {})",
-            condition.text("/reason"),
-            condition.text("/message")
-        )));
-    }
-    let path = format!(
-        "/apis/{}/{}",
-        api.text("/spec/group"),
-        api.text("/spec/version")
-    );
-    Ok(
-        match tokio::time::timeout(TIMEOUT, cluster.read(&path)).await {
-            Ok(Ok(list)) => list
-                .list("/resources")
-                .is_empty()
-                .then(|| "is available but lists no resources".into()),
-            Ok(Err(error)) if error.code == Some(403) => return Err(error),
-            Ok(Err(error)) => Some(format!(
-                "cannot list its resources ({})",
-                error.message.trim()
-            )),
-            Err(_) => Some("does not answer".into()),
-        },
-    )
 }

@@ -1,13 +1,20 @@
 //! Finding the faults that stop calls from arriving. It only reads, and installs nothing.
+//!
+//! The cluster is read first. Each `check` is then a pure function from what was read to findings.
 
+mod certificates;
+mod contention;
 mod deadlock;
 mod discovery;
+mod handshakes;
 mod hazards;
 mod probe;
+mod probe_verdict;
 mod report;
 mod survey;
+#[cfg(test)]
+mod tests;
 mod timeouts;
-mod tls;
 mod wiring;
 
 use anyhow::Result;
@@ -28,21 +35,24 @@ pub async fn check(
     progress.set_message("reading the cluster");
     let survey = Survey::take(cluster, selector, &mut report).await?;
     progress.set_message("shaking hands with each replica");
-    let (handshakes, discovery, contests) = tokio::join!(
-        tls::shake_hands(cluster, &survey, progress),
-        discovery::check(cluster, &survey),
-        hazards::contests(cluster, &survey)
+    let (handshakes, apis, rewritten) = tokio::join!(
+        handshakes::shake_hands(cluster, &survey, progress),
+        discovery::read(cluster),
+        contention::watch(cluster, &survey)
     );
     for webhook in &survey.chosen {
         wiring::check(&survey, webhook, &handshakes, &mut report);
-        tls::check(&survey, webhook, &handshakes, &mut report);
+        certificates::check(&survey, webhook, &handshakes, &mut report);
         hazards::check(&survey, webhook, &mut report);
         deadlock::check(&survey, webhook, &mut report);
     }
     timeouts::check(&survey, &mut report);
     hazards::overdue(&survey, &mut report);
-    report.merge(discovery);
-    report.merge(contests);
+    let apis = report.read("aggregated APIs", apis).unwrap_or_default();
+    discovery::check(apis, survey.is_narrowed, &mut report);
+    for looks in &rewritten {
+        contention::check(&survey, looks, &mut report);
+    }
     report.webhooks = survey
         .chosen
         .iter()

@@ -4,19 +4,20 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
+use super::handshakes::outside_address;
+use super::probe_verdict::{Attempt, conclude, judge};
 use super::report::{Match, Probed, Report};
 use super::survey::Survey;
-use super::tls::outside_address;
 use crate::admission::{Answer, wrap};
-use crate::explain::diagnose;
+
 use crate::k8s::dry_run::DryRun;
-use crate::k8s::{ApiError, Cluster, Registration, bundle_in};
-use crate::record::finding_code::{Code, Fault};
-use crate::record::{Cause, Failure, FailurePolicy, WebhookType};
+use crate::k8s::{ApiError, Cluster, Registration};
+
+use crate::record::{Cause, Failure, WebhookType};
 use crate::tls::{Bundle, ClientTls, Current, Verification};
 use crate::upstream::ReviewClient;
 use crate::util::json::Fields;
-use crate::util::text::{capped, counted};
+use crate::util::text::capped;
 use crate::util::units::millis;
 
 /// Which webhooks each object meets, in the apiserver's order, and what keeps it from the others.
@@ -38,10 +39,9 @@ pub async fn matches(
             .map_err(|why| anyhow::anyhow!("-f: {why}"))?;
         for webhook in &ordered {
             let exclusion = request.exclusion(&survey.catalog, webhook);
-            let caveat = (!webhook.spec.list("/matchConditions").is_empty())
+            let caveat = (!webhook.match_conditions.is_empty())
                 .then(|| "if its matchConditions hold, which are not evaluated".to_owned());
-            let is_once = webhook.webhook_type == WebhookType::Mutating
-                && webhook.spec["reinvocationPolicy"] != "IfNeeded";
+            let is_once = webhook.webhook_type == WebhookType::Mutating && !webhook.is_reinvoked;
             report.matches.push(Match {
                 object: request.title(),
                 webhook: webhook.name.clone(),
@@ -54,13 +54,6 @@ pub async fn matches(
         }
     }
     Ok(())
-}
-
-enum Attempt {
-    Answered,
-    /// With the apiserver's error, which the policy Ignore hides.
-    Failed(Option<String>),
-    Prevented(String, bool),
 }
 
 #[tracing::instrument(skip_all)]
@@ -123,10 +116,10 @@ async fn choose(
     if webhook.webhook_type == WebhookType::Conversion {
         return Ok(None);
     }
-    if !matches!(webhook.spec.text("/sideEffects"), "None" | "NoneOnDryRun") {
+    if !matches!(webhook.side_effects.as_str(), "None" | "NoneOnDryRun") {
         return Err(format!(
-            "its sideEffects is {}, so the apiserver refuses dry runs for it",
-            webhook.spec["sideEffects"]
+            "its sideEffects is {:?}, so the apiserver refuses dry runs for it",
+            webhook.side_effects
         ));
     }
     let mut exclusion = None;
@@ -151,17 +144,13 @@ async fn list_in_each_version(
     survey: &Survey,
     webhook: &Registration,
 ) -> Result<(), ApiError> {
-    let served = survey
-        .catalog
-        .discovery
-        .iter()
-        .flat_map(|discovery| &discovery.resources);
+    let served = survey.catalog.resources();
     let mut converted = 0;
     for resource in
         served.filter(|resource| format!("{}.{}", resource.plural, resource.group) == webhook.name)
     {
         converted += cluster
-            .read(&format!("{}?limit=1", resource.path("", "")))
+            .read::<Value>(&format!("{}?limit=1", resource.path("", "")))
             .await?
             .list("/items")
             .len();
@@ -195,48 +184,9 @@ async fn attempt(
         Some(request) => request.send(cluster).await,
         None => list_in_each_version(cluster, survey, webhook).await,
     };
-    let timed_out = start.elapsed() >= Duration::from_secs(webhook.timeout_seconds());
-    let change = before.zip(counts().await).map(|(before, after)| {
-        (
-            after.calls > before.calls,
-            after.failed_open > before.failed_open,
-        )
-    });
-    let error = result.err();
-    let diagnosis = error
-        .as_ref()
-        .and_then(|error| diagnose(&error.message).into_iter().next());
-    let is_ours = diagnosis.as_ref().is_some_and(|found| {
-        found
-            .webhook
-            .as_ref()
-            .map_or(change.is_none_or(|(called, _)| called), |name| {
-                *name == webhook.name
-            })
-            || request.is_none()
-    });
-    let is_denial = diagnosis.as_ref().is_some_and(|found| {
-        matches!(
-            found.causes.first(),
-            Some(Code::Fault(
-                Fault::Denied | Fault::InternalErrorAsDenial | Fault::AccidentalDenial
-            ))
-        )
-    });
-    match (error, change) {
-        (_, Some((_, true))) => Attempt::Failed(None),
-        (Some(_), _) if is_ours && is_denial => Attempt::Answered,
-        (Some(error), _) if is_ours => Attempt::Failed(Some(error.message)),
-        (_, Some((true, _))) => Attempt::Answered,
-        (Some(error), _) => match diagnosis.and_then(|found| found.webhook) {
-            Some(other) => Attempt::Prevented(format!("an earlier webhook, {other}, stops the request first: {}", capped(&error.message, 300)), false),
-            None => Attempt::Prevented(format!("the request does not get as far as the webhook: {}", capped(&error.message, 300)), error.code == Some(403)),
-        },
-        (None, Some(_)) => Attempt::Prevented("the apiserver did not call it for this request; its matchConditions or an earlier mutation may exclude it, so give another with -f".into(), false),
-        (None, None) if webhook.policy() == FailurePolicy::Fail => Attempt::Answered,
-        (None, None) if timed_out => Attempt::Failed(None),
-        (None, None) => Attempt::Prevented("under Ignore only the apiserver's metrics show a failure: grant the verb get on the non-resource URL /metrics".into(), true),
-    }
+    let took = start.elapsed();
+    let counted = before.zip(counts().await);
+    judge(webhook, result.err(), counted, took)
 }
 
 /// The first failure of `count` calls that go round the apiserver. `Err` if there is no such way.
@@ -272,7 +222,7 @@ async fn call_directly(
                 .map_err(|error| error.to_string())?,
         );
     }
-    let bundle = Bundle::from_pem_as_go(&bundle_in(&webhook.spec["clientConfig"]))
+    let bundle = Bundle::from_pem_as_go(&webhook.client_config.bundle())
         .unwrap_or_else(|_| Bundle::system());
     let tls = ClientTls {
         server_name: destination
@@ -292,7 +242,7 @@ async fn call_directly(
             Some(tls.clone()),
             &destination.authority(),
             &webhook.path(),
-            Duration::from_secs(webhook.timeout_seconds()),
+            Duration::from_secs(webhook.timeout_seconds),
             Some(webhook.webhook_type),
         );
         for _ in 0..count {
@@ -340,86 +290,4 @@ fn named_by_proxy(answer: &Answer) -> Option<Failure> {
         "the proxy in front of it says: {}",
         capped(detail, 600)
     )))
-}
-
-fn conclude(
-    survey: &Survey,
-    webhook: &Registration,
-    probed: &Probed,
-    error: Option<&str>,
-    direct: Result<Option<Failure>, String>,
-    report: &mut Report,
-) {
-    let said = error.map_or(
-        format!(
-            " open, the slowest request taking {}",
-            crate::util::units::show_millis(probed.slowest_ms)
-        ),
-        |error| format!(": {}", capped(error, 600)),
-    );
-    let through = format!(
-        "through the apiserver, {} of {} failed{said}",
-        probed.failed,
-        counted(probed.sent, "call")
-    );
-    let causes = error
-        .and_then(|error| diagnose(error).into_iter().next())
-        .map(|found| found.causes)
-        .unwrap_or_default();
-    let on_the_way = |code: &Code| {
-        use Cause::{
-            ConnectFailed, ConnectRefused, ConnectTimeout, DnsFailed, HttpInsteadOfHttps,
-            TlsHandshakeClosed, TlsHandshakeTimeout,
-        };
-        matches!(
-            code,
-            Code::Fault(Fault::UnreachableFromApiserver)
-                | Code::Cause(
-                    ConnectFailed
-                        | ConnectRefused
-                        | ConnectTimeout
-                        | DnsFailed
-                        | HttpInsteadOfHttps
-                        | TlsHandshakeClosed
-                        | TlsHandshakeTimeout
-                )
-        )
-    };
-    let see_calls = format!("see each call: webhook-tap attach {webhook}");
-    let likeliest = causes.first().copied().unwrap_or(Fault::FailingOpen.into());
-    match direct {
-        Ok(Some(Failure { cause, detail })) => report.error(
-            cause,
-            webhook,
-            format!("the webhook itself is at fault, since a direct call fails too ({detail}); {through}"),
-            cause.next_step(),
-        ),
-        Ok(None) if error.is_none() || causes.iter().any(on_the_way) => {
-            let port = survey.replicas(webhook).and_then(|replicas| Some(replicas.first()?.port));
-            let place = port.map_or_else(|| survey.row(webhook).target, |port| format!("pod port {port}"));
-            let reach = if probed.failed < probed.sent { "does not always reach" } else { "cannot reach" };
-            let fix = format!(
-                "let the control plane reach {place}{}: look at its firewall or security group, NetworkPolicies, a mesh sidecar, and the apiserver's HTTPS_PROXY",
-                if port.is_some() { " (the targetPort, not the Service's port)" } else { "" },
-            );
-            report.error(
-                Fault::UnreachableFromApiserver,
-                webhook,
-                format!("the webhook answers directly, but the apiserver {reach} {place}; {through}"),
-                fix,
-            );
-        }
-        Ok(None) => {
-            report.error(likeliest, webhook, format!("a direct call is answered well, but {through}"), see_calls)
-        }
-        Err(why) => {
-            report.skip(format!("a direct call to {webhook}"), &why, why.starts_with("permission denied"));
-            let doubt = if causes.len() > 1 {
-                ", and with no direct call to compare, this is only the likeliest cause"
-            } else {
-                ""
-            };
-            report.error(likeliest, webhook, format!("{through}{doubt}"), see_calls);
-        }
-    }
 }

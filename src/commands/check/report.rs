@@ -90,7 +90,7 @@ impl Report {
         fix: impl Into<String>,
     ) {
         let ignored = severity == Severity::Error
-            && webhook.is_some_and(|webhook| webhook.policy() == FailurePolicy::Ignore);
+            && webhook.is_some_and(|webhook| webhook.policy == FailurePolicy::Ignore);
         self.findings.push(Finding {
             code: code.into(),
             severity,

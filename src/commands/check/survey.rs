@@ -1,38 +1,42 @@
-//! Reading what the checks need, once. A field is `None` where it could not be read.
+//! What the checks are told of a cluster. A field is `None` where it could not be read.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use futures_util::stream::{self, StreamExt};
 use jiff::Timestamp;
-use serde_json::Value;
+use k8s_openapi::api::core::v1::{Pod, Service, ServicePort};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use k8s_openapi::api::networking::v1::NetworkPolicy;
 
 use super::report::{Report, Row};
+use crate::k8s::ports::ready_endpoints;
 use crate::k8s::{
-    Catalog, Cluster, Counters, ObjectName, Registration, Selector, kinds, labels, service_port,
+    Catalog, Cluster, Configuration, Counters, Object, ObjectName, PodFields, Registration,
+    Selector, ServiceFields, kinds,
 };
-use crate::util::json::Fields;
 
 const READS_AT_ONCE: usize = 24;
 
-/// A Service and what stands behind it. `service` is null if it does not exist.
+/// A Service and what stands behind it.
 #[derive(Default)]
 pub struct Wiring {
-    pub service: Option<Value>,
-    pub slices: Option<Vec<Value>>,
-    pub pods: Option<Vec<Value>>,
+    pub is_missing: bool,
+    pub service: Option<Service>,
+    pub slices: Option<Vec<EndpointSlice>>,
+    pub pods: Option<Vec<Pod>>,
 }
 
 /// One ready endpoint of a Service port.
 pub struct Replica<'a> {
     pub address: &'a str,
     pub port: u16,
-    pub pod: Option<&'a Value>,
+    pub pod: Option<&'a Pod>,
 }
 
+#[derive(Default)]
 pub struct Survey {
-    /// Webhook configurations, and the CRDs that have a conversion webhook.
-    pub configurations: Vec<Value>,
+    pub configurations: Vec<Configuration>,
     pub all: Vec<Registration>,
     pub chosen: Vec<Registration>,
     pub is_narrowed: bool,
@@ -40,8 +44,8 @@ pub struct Survey {
     pub counters: Option<Counters>,
     /// The apiserver's clock, which is the one that certificates are held to.
     pub now: Timestamp,
-    wirings: BTreeMap<ObjectName, Wiring>,
-    pub policies: BTreeMap<String, Vec<Value>>,
+    pub wirings: BTreeMap<ObjectName, Wiring>,
+    pub policies: BTreeMap<String, Vec<NetworkPolicy>>,
 }
 
 impl Survey {
@@ -52,10 +56,10 @@ impl Survey {
     ) -> Result<Self> {
         let now = cluster.clock().await?;
         let (mutating, validating, crds, namespaces, counters, discovery) = tokio::join!(
-            cluster.list(kinds::MUTATING, "", ""),
-            cluster.list(kinds::VALIDATING, "", ""),
-            cluster.converting_crds(),
-            cluster.list(kinds::NAMESPACES, "", ""),
+            cluster.configurations_of(kinds::MUTATING),
+            cluster.configurations_of(kinds::VALIDATING),
+            cluster.configurations_of(kinds::CRDS),
+            cluster.list("", ""),
             cluster.counters(),
             cluster.discovery(),
         );
@@ -64,15 +68,12 @@ impl Survey {
             ("validating webhooks", validating),
             ("conversion webhooks", crds),
         ];
-        let configurations: Vec<Value> = lists
+        let configurations: Vec<Configuration> = lists
             .into_iter()
             .filter_map(|(what, list)| report.read(what, list))
             .flatten()
             .collect();
-        let all: Vec<Registration> = configurations
-            .iter()
-            .flat_map(Registration::all_in)
-            .collect();
+        let all = Registration::all_in(&configurations);
         let chosen = match selector.map(|selector| selector.choose(&all)) {
             None => all.clone(),
             // It may be among those that could not be listed.
@@ -106,12 +107,8 @@ impl Survey {
             .collect();
         let namespaces: BTreeSet<&String> =
             services.iter().map(|service| &service.namespace).collect();
-        let policies = stream::iter(namespaces).map(async |namespace| {
-            (
-                namespace.clone(),
-                cluster.list(kinds::NETWORK_POLICIES, namespace, "").await,
-            )
-        });
+        let policies = stream::iter(namespaces)
+            .map(async |namespace| (namespace.clone(), cluster.list(namespace, "").await));
         let wirings = stream::iter(&services)
             .map(async |name| (name.clone(), read_wiring(cluster, name).await));
         let (policies, wirings): (Vec<_>, Vec<_>) = tokio::join!(
@@ -131,118 +128,96 @@ impl Survey {
         }
     }
 
+    pub fn chosen_in(&self, configuration: &Configuration) -> Option<&Registration> {
+        let mut chosen = self.chosen.iter();
+        chosen.find(|webhook| {
+            webhook.configuration == configuration.name() && webhook.kind() == configuration.kind
+        })
+    }
+
     pub fn wiring(&self, webhook: &Registration) -> Option<&Wiring> {
         self.wirings.get(&webhook.service()?.service)
     }
 
-    pub fn service_port(&self, webhook: &Registration) -> Option<&Value> {
-        service_port(
-            self.wiring(webhook)?.service.as_ref()?,
-            webhook.service()?.port,
-        )
+    pub fn service(&self, webhook: &Registration) -> Option<&Service> {
+        self.wiring(webhook)?.service.as_ref()
     }
 
-    pub fn pods(&self, webhook: &Registration) -> &[Value] {
-        self.wiring(webhook)
-            .and_then(|wiring| wiring.pods.as_deref())
-            .unwrap_or_default()
+    pub fn service_port(&self, webhook: &Registration) -> Option<&ServicePort> {
+        self.service(webhook)?.tcp_port(webhook.service()?.port)
+    }
+
+    pub fn pods(&self, webhook: &Registration) -> &[Pod] {
+        self.pods_if_read(webhook).unwrap_or_default()
+    }
+
+    pub fn pods_if_read(&self, webhook: &Registration) -> Option<&[Pod]> {
+        self.wiring(webhook)?.pods.as_deref()
     }
 
     /// The ready endpoints, each pod once though it may have an address of each family.
     pub fn replicas(&self, webhook: &Registration) -> Option<Vec<Replica<'_>>> {
-        let name = self.service_port(webhook)?.text("/name");
+        let offered = self.service_port(webhook)?;
         let (mut replicas, mut seen) = (Vec::new(), BTreeSet::new());
         for slice in self.wiring(webhook)?.slices.as_ref()? {
-            let Some(port) = slice
-                .list("/ports")
-                .iter()
-                .find(|port| port.text("/name") == name)
-                .and_then(|port| port.port("/port"))
-            else {
-                continue;
-            };
-            for endpoint in slice
-                .list("/endpoints")
-                .iter()
-                .filter(|endpoint| *endpoint.at("/conditions/ready") != false)
-            {
-                let (address, target) = (
-                    endpoint.text("/addresses/0"),
-                    endpoint.text("/targetRef/name"),
-                );
-                let pod = self.pods(webhook).iter().find(|pod| {
-                    pod.name() == target
-                        || (target.is_empty() && pod.text("/status/podIP") == address)
-                });
-                replicas.extend(
-                    seen.insert(if target.is_empty() { address } else { target })
-                        .then_some(Replica { address, port, pod }),
-                );
+            for (endpoint, port) in ready_endpoints(slice, offered) {
+                let address = endpoint.addresses.first().map_or("", String::as_str);
+                let target = endpoint
+                    .target_ref
+                    .as_ref()
+                    .and_then(|target| target.name.as_deref());
+                let is_target = |pod: &&Pod| {
+                    target.map_or(pod.ip() == Some(address), |name| pod.name() == name)
+                };
+                if seen.insert(target.unwrap_or(address)) {
+                    let pod = self.pods(webhook).iter().find(is_target);
+                    replicas.push(Replica { address, port, pod });
+                }
             }
         }
         Some(replicas)
     }
 
     pub fn row(&self, webhook: &Registration) -> Row {
-        let restarts = |pods: &Vec<Value>| {
-            pods.iter()
-                .flat_map(|pod| pod.list("/status/containerStatuses"))
-                .filter_map(|status| status["restartCount"].as_u64())
+        let restarts = |pods: &[Pod]| {
+            let statuses = pods.iter().flat_map(PodFields::main_statuses);
+            statuses
+                .map(|status| u64::from(status.restart_count.unsigned_abs()))
                 .sum()
+        };
+        let target = match webhook.service() {
+            Some(reference) => format!("{}:{}", reference.service, reference.port),
+            None => webhook.url().unwrap_or_default().into(),
         };
         Row {
             webhook: webhook.name.clone(),
             configuration: webhook.configuration.clone(),
             webhook_type: webhook.webhook_type,
-            failure_policy: webhook.policy(),
-            timeout_seconds: webhook.timeout_seconds(),
-            target: webhook.service().map_or_else(
-                || webhook.url().unwrap_or_default().into(),
-                |found| format!("{}:{}", found.service, found.port),
-            ),
+            failure_policy: webhook.policy,
+            timeout_seconds: webhook.timeout_seconds,
+            target,
             ready: self.replicas(webhook).map(|replicas| replicas.len()),
-            restarts: self
-                .wiring(webhook)
-                .and_then(|wiring| wiring.pods.as_ref())
-                .map(restarts),
+            restarts: self.pods_if_read(webhook).map(restarts),
         }
     }
 }
 
 async fn read_wiring(cluster: &Cluster, name: &ObjectName) -> (Wiring, Report) {
     let (mut wiring, mut gaps) = (Wiring::default(), Report::default());
-    wiring.service = gaps
-        .read(
-            &format!("the Service {name}"),
-            cluster
-                .get(kinds::SERVICES, &name.namespace, &name.name)
-                .await,
-        )
-        .map(Option::unwrap_or_default);
+    let found = cluster.get::<Service>(&name.namespace, &name.name).await;
+    wiring.is_missing = matches!(found, Ok(None));
+    wiring.service = gaps.read(&format!("the Service {name}"), found).flatten();
     let Some(service) = wiring
         .service
         .as_ref()
-        .filter(|service| !service.is_null() && service.at("/spec/type") != "ExternalName")
+        .filter(|service| service.external_name().is_none())
     else {
         return (wiring, gaps);
     };
-    let by_service = format!("kubernetes.io/service-name={}", name.name);
-    let pods = async {
-        Some(
-            cluster
-                .list(
-                    kinds::PODS,
-                    &name.namespace,
-                    &labels::service_query(service)?,
-                )
-                .await,
-        )
-    };
-    let (slices, pods) = tokio::join!(
-        cluster.list(kinds::ENDPOINT_SLICES, &name.namespace, &by_service),
-        pods
-    );
+    let (slices, pods) = tokio::join!(cluster.slices_of(service), cluster.pods_of(service));
     wiring.slices = gaps.read(&format!("the endpoints of {name}"), slices);
-    wiring.pods = pods.and_then(|pods| gaps.read(&format!("the pods of {name}"), pods));
+    if service.pod_labels().is_some() {
+        wiring.pods = gaps.read(&format!("the pods of {name}"), pods);
+    }
     (wiring, gaps)
 }

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::{Value, json};
+use kube::core::SelectorExt;
+use serde_json::json;
 
 use super::report::Report;
 use super::survey::Survey;
-use crate::k8s::{Attributes, Registration, labels};
+use crate::k8s::{Attributes, Labels, NO_LABELS, Object, Registration, labels};
 use crate::record::WebhookType;
 use crate::record::finding_code::Fault;
-use crate::util::json::Fields;
+
 use crate::util::text::some_of;
 
 /// The apiserver's limit on a write.
@@ -28,29 +29,21 @@ pub fn check(survey: &Survey, report: &mut Report) {
             .collect()
     };
     // Selectors often exclude each other, as Istio's do, so only webhooks that one object could meet count.
-    let unlabelled = [json!({})];
-    let namespaces = survey
-        .catalog
-        .namespaces
-        .as_deref()
-        .unwrap_or(&unlabelled)
-        .iter();
-    let by_namespace: BTreeSet<Group> = namespaces
-        .map(|namespace| {
-            group(&|webhook| {
-                labels::matches(
-                    &webhook.spec["namespaceSelector"],
-                    namespace.at("/metadata/labels"),
-                )
-            })
-        })
-        .collect();
-    let by_labels: BTreeSet<Group> = (all
+    let in_namespace =
+        |labels: &Labels| group(&|webhook| webhook.namespace_selector.matches(labels));
+    let by_namespace: BTreeSet<Group> = match &survey.catalog.namespaces {
+        Some(namespaces) => namespaces
+            .iter()
+            .map(Object::labels)
+            .map(in_namespace)
+            .collect(),
+        None => [in_namespace(&NO_LABELS)].into(),
+    };
+    let witnesses = all
         .iter()
-        .map(|webhook| labels::witness(&webhook.spec["objectSelector"])))
-    .map(|witness| group(&|webhook| labels::matches(&webhook.spec["objectSelector"], &witness)))
-    .collect();
-
+        .map(|webhook| labels::witness(&webhook.object_selector));
+    let with_labels = |labels: Labels| group(&|webhook| webhook.object_selector.matches(&labels));
+    let by_labels: BTreeSet<Group> = witnesses.map(with_labels).collect();
     let (mut chains, mut tried) = (Vec::new(), BTreeSet::new());
     for (operation, api_group, resource) in requests(all) {
         let request = Attributes {
@@ -58,8 +51,8 @@ pub fn check(survey: &Survey, report: &mut Report) {
             group: api_group,
             version: "v1",
             resource,
-            namespace_labels: Some(&Value::Null),
-            labels: &Value::Null,
+            namespace_labels: Some(&NO_LABELS),
+            labels: &NO_LABELS,
         };
         let covering = group(&|webhook| webhook.has_rule_for(&request));
         if longest(all, &covering) <= DEADLINE || !tried.insert(covering.clone()) {
@@ -98,12 +91,12 @@ pub fn check(survey: &Survey, report: &mut Report) {
         members.sort_by_key(|webhook| {
             (
                 webhook.webhook_type,
-                std::cmp::Reverse(webhook.timeout_seconds()),
+                std::cmp::Reverse(webhook.timeout_seconds),
             )
         });
         let listed: Vec<String> = members
             .iter()
-            .map(|webhook| format!("{} {} s", webhook.name, webhook.timeout_seconds()))
+            .map(|webhook| format!("{} {} s", webhook.name, webhook.timeout_seconds))
             .collect();
         let message = format!(
             "for a {request}, webhooks can take {} s together, and the request ends after {DEADLINE} s, so if they hang even failurePolicy Ignore will not save it; mutating ones run in turn, then validating ones at once: {}",
@@ -112,9 +105,8 @@ pub fn check(survey: &Survey, report: &mut Report) {
         );
         let fix = format!(
             "lower their timeouts, for example: {}",
-            members[0].patch_command(
-                json!({"timeoutSeconds": (members[0].timeout_seconds() / 2).max(1)})
-            )
+            members[0]
+                .patch_command(json!({"timeoutSeconds": (members[0].timeout_seconds / 2).max(1)}))
         );
         report.warn(Fault::TimeoutBudget, members[0], message, fix);
     }
@@ -126,7 +118,7 @@ fn longest(all: &[Registration], group: &Group) -> u64 {
             .iter()
             .map(|index| &all[*index])
             .filter(move |webhook| webhook.webhook_type == kind)
-            .map(Registration::timeout_seconds)
+            .map(|webhook| webhook.timeout_seconds)
     };
     timeouts(WebhookType::Mutating).sum::<u64>()
         + timeouts(WebhookType::Validating).max().unwrap_or(0)
@@ -134,28 +126,25 @@ fn longest(all: &[Registration], group: &Group) -> u64 {
 
 /// Each operation, group and resource that a rule names. A Pod stands in for a wildcard.
 fn requests(all: &[Registration]) -> BTreeSet<(&str, &str, &str)> {
-    fn named<'a>(rule: &'a Value, field: &str, stand_in: &'static str) -> Vec<&'a str> {
-        rule[field]
-            .list("")
-            .iter()
-            .map(|name| name.text(""))
-            .map(|name| {
-                if name.starts_with('*') {
-                    stand_in
-                } else {
-                    name
-                }
-            })
-            .collect()
+    fn named<'a>(
+        names: &'a Option<Vec<String>>,
+        stand_in: &'a str,
+    ) -> impl Iterator<Item = &'a str> {
+        let names = names.iter().flatten();
+        names.map(move |name| {
+            if name.starts_with('*') {
+                stand_in
+            } else {
+                name
+            }
+        })
     }
     let mut requests = BTreeSet::new();
-    for rule in all.iter().flat_map(|webhook| webhook.spec.list("/rules")) {
-        for operation in named(rule, "operations", "CREATE") {
-            for group in named(rule, "apiGroups", "") {
+    for rule in all.iter().flat_map(|webhook| &webhook.rules) {
+        for operation in named(&rule.operations, "CREATE") {
+            for group in named(&rule.api_groups, "") {
                 requests.extend(
-                    named(rule, "resources", "pods")
-                        .into_iter()
-                        .map(|resource| (operation, group, resource)),
+                    named(&rule.resources, "pods").map(|resource| (operation, group, resource)),
                 );
             }
         }

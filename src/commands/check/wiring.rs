@@ -2,16 +2,18 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::{ContainerPort, ContainerStatus, Pod, Service, ServicePort};
+use serde_json::json;
 
+use super::handshakes::{Handshakes, Seen};
 use super::report::{Report, Severity};
 use super::survey::{Replica, Survey};
-use super::tls::{Handshakes, Seen};
 use crate::k8s::pod_spec::CONTAINER;
-use crate::k8s::{Registration, ServiceReference, containers, labels, resolve_port};
+use crate::k8s::pod_status::exits;
+use crate::k8s::ports::is_tcp;
+use crate::k8s::{Object, PodFields, Registration, ServiceFields, ServiceReference};
 use crate::record::WebhookType;
 use crate::record::finding_code::Fault;
-use crate::util::json::Fields;
 use crate::util::text::{counted, shell_word, some_of};
 
 pub fn check(
@@ -20,19 +22,14 @@ pub fn check(
     handshakes: &Handshakes,
     report: &mut Report,
 ) {
-    let (Some(reference), Some(service)) = (
-        webhook.service(),
-        survey
-            .wiring(webhook)
-            .and_then(|wiring| wiring.service.as_ref()),
-    ) else {
+    let (Some(reference), Some(wiring)) = (webhook.service(), survey.wiring(webhook)) else {
         return;
     };
     let ServiceReference {
         service: name,
         port,
     } = &reference;
-    if service.is_null() {
+    if wiring.is_missing {
         return report.error(
             Fault::ServiceNotFound,
             webhook,
@@ -40,24 +37,34 @@ pub fn check(
             removal(survey, webhook),
         );
     }
-    if service.at("/spec/type") == "ExternalName" {
+    let Some(service) = wiring
+        .service
+        .as_ref()
+        .filter(|service| service.external_name().is_none())
+    else {
         return;
-    }
+    };
     let Some(offered) = survey.service_port(webhook) else {
         let ports: Vec<String> = service
-            .list("/spec/ports")
+            .ports()
             .iter()
-            .map(|port| format!("{}/{}", port["port"], port.text("/protocol")))
+            .map(|port| {
+                format!(
+                    "{}/{}",
+                    port.port,
+                    port.protocol.as_deref().unwrap_or("TCP")
+                )
+            })
             .collect();
         let message = format!(
             "it is called on port {port} of the Service {name}, which offers only {}; retries and longer timeouts will not help",
             some_of(&ports, 8)
         );
-        let fix = match service.list("/spec/ports") {
-            [only] if only["protocol"] == "TCP" => format!(
+        let fix = match service.ports() {
+            [only] if is_tcp(&only.protocol) => format!(
                 "add port {port} to the Service (in a chart, this often means turning TLS on); or, if port {} serves the webhook over TLS: {}",
-                only["port"],
-                webhook.patch_command(json!({"clientConfig": {"service": {"port": only["port"]}}})),
+                only.port,
+                webhook.patch_command(json!({"clientConfig": {"service": {"port": only.port}}})),
             ),
             _ => format!(
                 "add port {port} to the Service, or call one that it has: kubectl -n {} edit service {}",
@@ -66,7 +73,7 @@ pub fn check(
         };
         return report.error(Fault::ServicePortMissing, webhook, message, fix);
     };
-    if service.at("/spec/clusterIP") == "None" {
+    if service.cluster_ip() == Some("None") {
         let message = format!(
             "the Service {name} is headless, so the apiserver has no address to call unless it runs with --enable-aggregator-routing"
         );
@@ -111,15 +118,12 @@ fn removal(survey: &Survey, webhook: &Registration) -> String {
     )
 }
 
-fn declared_ports(pod: &Value) -> String {
-    let ports = containers(&pod["spec"]).flat_map(|container| container.list("/ports"));
-    let ports: Vec<String> = ports
-        .map(|port| {
-            format!("{} {}", port["containerPort"], port.text("/name"))
-                .trim_end()
-                .to_owned()
-        })
-        .collect();
+fn declared_ports(pod: &Pod) -> String {
+    let described = |port: &ContainerPort| match &port.name {
+        Some(name) => format!("{} {name}", port.container_port),
+        None => port.container_port.to_string(),
+    };
+    let ports: Vec<String> = pod.declared_ports().map(described).collect();
     if ports.is_empty() {
         "no ports".into()
     } else {
@@ -127,22 +131,19 @@ fn declared_ports(pod: &Value) -> String {
     }
 }
 
-fn retarget(service: &Value, offered: &Value, pod: &Value) -> String {
-    let ports: Vec<&Value> = containers(&pod["spec"])
-        .flat_map(|container| container.list("/ports"))
-        .collect();
-    let serves_webhook = |port: &&&Value| {
-        ports.len() == 1
+fn retarget(service: &Service, offered: &ServicePort, pod: &Pod) -> String {
+    let is_only = pod.declared_ports().count() == 1;
+    let serves_webhook = |port: &&ContainerPort| {
+        let name = port.name.as_deref().unwrap_or_default();
+        is_only
             || ["webhook", "https", "admission"]
                 .iter()
-                .any(|word| port.text("/name").contains(word))
+                .any(|word| name.contains(word))
     };
-    let target = ports
-        .iter()
-        .find(serves_webhook)
-        .map_or("PORT".into(), |port| port["containerPort"].clone());
+    let found = pod.declared_ports().find(serves_webhook);
+    let target = found.map_or(json!("PORT"), |port| port.container_port.into());
     let patch =
-        json!({"spec": {"ports": [{"port": offered["port"], "targetPort": target}]}}).to_string();
+        json!({"spec": {"ports": [{"port": offered.port, "targetPort": target}]}}).to_string();
     format!(
         "point the Service at the port that the webhook listens on: kubectl -n {} patch service {} -p {}",
         service.namespace(),
@@ -154,24 +155,17 @@ fn retarget(service: &Value, offered: &Value, pod: &Value) -> String {
 fn no_endpoints(
     survey: &Survey,
     webhook: &Registration,
-    service: &Value,
-    offered: &Value,
+    service: &Service,
+    offered: &ServicePort,
     report: &mut Report,
 ) {
-    let (name, pods) = (
-        service.title(),
-        survey
-            .wiring(webhook)
-            .and_then(|wiring| wiring.pods.as_deref()),
-    );
+    let (name, pods) = (service.title(), survey.pods_if_read(webhook));
     if let Some(pods @ [pod, ..]) = pods
-        && pods
-            .iter()
-            .all(|pod| resolve_port(&pod["spec"], offered).is_none())
+        && pods.iter().all(|pod| pod.port_behind(offered).is_none())
     {
         let message = format!(
             "{name} targets the port named {}, but its pods declare {}",
-            offered["targetPort"],
+            json!(offered.target_port),
             declared_ports(pod)
         );
         return report.error(
@@ -181,7 +175,7 @@ fn no_endpoints(
             retarget(service, offered, pod),
         );
     }
-    let selector = labels::service_query(service);
+    let selector = service.pod_selector().map(|selector| selector.to_string());
     let why = match (pods, &selector) {
         (_, None) => {
             "it has no selector, and no EndpointSlice gives it a ready address on this port".into()
@@ -217,50 +211,41 @@ fn no_endpoints(
     );
 }
 
-fn condition(pod: &Value) -> String {
-    let statuses = pod
-        .list("/status/initContainerStatuses")
-        .iter()
-        .chain(pod.list("/status/containerStatuses"));
-    let unready = statuses
-        .filter(|status| status["ready"] != true)
-        .map(|status| {
-            let reason = ["/state/waiting/reason", "/state/terminated/reason"]
-                .iter()
-                .find_map(|at| status.at(at).as_str())
-                .unwrap_or("not ready");
-            format!(
-                "{}: {reason}, {}",
-                status.text("/name"),
-                counted(status["restartCount"].as_u64().unwrap_or(0), "restart")
-            )
-        });
-    let unmet = pod
-        .list("/status/conditions")
-        .iter()
-        .filter(|condition| condition["status"] == "False")
-        .map(|condition| condition.text("/message").to_owned());
-    let state = if pod.at("/metadata/deletionTimestamp").is_null() {
-        pod.text("/status/phase")
-    } else {
+fn unreadiness(status: &ContainerStatus) -> String {
+    let state = status.state.clone().unwrap_or_default();
+    let waiting = state.waiting.and_then(|state| state.reason);
+    let reason = waiting.or(state.terminated.and_then(|state| state.reason));
+    let restarts = counted(status.restart_count, "restart");
+    format!(
+        "{}: {}, {restarts}",
+        status.name,
+        reason.as_deref().unwrap_or("not ready")
+    )
+}
+
+fn condition(pod: &Pod) -> String {
+    let mut statuses = pod.init_statuses().iter().chain(pod.main_statuses());
+    let unready = statuses.find(|status| !status.ready).map(unreadiness);
+    let state = if pod.is_terminating() {
         "Terminating"
+    } else {
+        pod.phase()
     };
-    unready
-        .chain(unmet)
-        .find(|why| !why.is_empty())
-        .map_or(format!("is {state}"), |why| format!("is {state} ({why})"))
+    match unready.as_deref().or(pod.complaints().next()) {
+        Some(why) => format!("is {state} ({why})"),
+        None => format!("is {state}"),
+    }
 }
 
 fn declares(replica: &Replica<'_>) -> Option<bool> {
-    resolve_port(&replica.pod?["spec"], &json!({"targetPort": replica.port}))
-        .map(|(container, _)| container.is_some())
+    Some(replica.pod?.declared_port(replica.port).is_some())
 }
 
 /// A pod may listen on a port that it does not declare, so only a refusal makes this an error.
 fn ports<'a>(
     webhook: &Registration,
-    service: &Value,
-    offered: &Value,
+    service: &Service,
+    offered: &ServicePort,
     replicas: &[Replica<'_>],
     seen: &dyn Fn(&Replica<'_>) -> Option<&'a Seen>,
     report: &mut Report,
@@ -299,27 +284,23 @@ fn ports<'a>(
 }
 
 /// What runs a pod, the same across a Deployment's revisions.
-fn workload(pod: &Value) -> String {
-    let owner = pod.at("/metadata/ownerReferences/0");
-    match owner.text("/name").rsplit_once('-') {
-        Some((deployment, _)) if owner["kind"] == "ReplicaSet" => {
-            format!("Deployment {deployment}")
-        }
-        _ if owner.is_object() => format!("{} {}", owner.kind(), owner.text("/name")),
-        _ => {
-            let names = pod
-                .list("/spec/containers")
-                .iter()
-                .map(|container| container.text("/name"))
-                .filter(|name| *name != CONTAINER);
-            format!("pods that run {}", names.collect::<Vec<_>>().join(" and "))
-        }
+fn workload(pod: &Pod) -> String {
+    let Some(owner) = pod.metadata.owner_references.iter().flatten().next() else {
+        let containers = pod.spec.iter().flat_map(|spec| &spec.containers);
+        let names = containers
+            .map(|container| container.name.as_str())
+            .filter(|name| *name != CONTAINER);
+        return format!("pods that run {}", Vec::from_iter(names).join(" and "));
+    };
+    match owner.name.rsplit_once('-') {
+        Some((deployment, _)) if owner.kind == "ReplicaSet" => format!("Deployment {deployment}"),
+        _ => format!("{} {}", owner.kind, owner.name),
     }
 }
 
 fn mixed<'a>(
     webhook: &Registration,
-    service: &Value,
+    service: &Service,
     replicas: &[Replica<'_>],
     seen: &dyn Fn(&Replica<'_>) -> Option<&'a Seen>,
     report: &mut Report,
@@ -343,7 +324,7 @@ fn mixed<'a>(
         let pods: Vec<&str> = replicas
             .iter()
             .filter_map(|replica| replica.pod)
-            .map(Fields::name)
+            .map(Object::name)
             .collect();
         let message = format!(
             "{} selects pods of different workloads, so some calls may go to the wrong one: {} (pods {})",
@@ -370,26 +351,22 @@ fn mixed<'a>(
     }
 }
 
-fn oom_kills(pods: &[Value], webhook: &Registration, report: &mut Report) {
+fn oom_kills(pods: &[Pod], webhook: &Registration, report: &mut Report) {
     let statuses = pods
         .iter()
-        .flat_map(|pod| crate::k8s::pod_status::statuses(pod).map(move |status| (pod, status)));
+        .flat_map(|pod| pod.statuses().map(move |status| (pod, status)));
     let kills = statuses.filter_map(|(pod, status)| {
-        let kill = ["/state/terminated", "/lastState/terminated"]
-            .iter()
-            .map(|at| status.at(at))
-            .find(|ended| ended["reason"] == "OOMKilled")?;
-        Some((pod, status, kill.text("/finishedAt")))
+        let kill = exits(status)
+            .filter(|ended| ended.reason.as_deref() == Some("OOMKilled"))
+            .last()?;
+        Some((pod, status, kill.finished_at.as_ref().map(|time| time.0)))
     });
     let Some((pod, status, at)) = kills.max_by_key(|(.., at)| *at) else {
         return;
     };
-    let container = status.text("/name");
-    let limit = containers(&pod["spec"])
-        .find(|spec| spec["name"] == container)
-        .and_then(|spec| spec.at("/resources/limits/memory").as_str())
-        .unwrap_or("none");
-    let restarts = counted(status["restartCount"].as_u64().unwrap_or(0), "restart");
+    let at = at.map_or("an unknown time".into(), |at| at.to_string());
+    let (container, restarts) = (&status.name, counted(status.restart_count, "restart"));
+    let limit = pod.memory_limit(container).unwrap_or("none");
     let message = format!(
         "the container {container} of {} was OOM-killed at {at} (memory limit {limit}, {restarts}); calls in flight then fail with EOF",
         pod.title()
@@ -408,7 +385,7 @@ fn oom_kills(pods: &[Value], webhook: &Registration, report: &mut Report) {
 }
 
 /// The command that scales whatever runs this pod.
-pub fn scale_command(pod: &Value) -> Option<String> {
+pub fn scale_command(pod: &Pod) -> Option<String> {
     let workload = workload(pod);
     let (kind, name) = workload
         .split_once(' ')

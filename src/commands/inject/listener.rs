@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 
 use super::Options;
 use super::undo::{Editor, Path};
-use crate::k8s::containers;
 use crate::k8s::workload::Workload;
+use crate::k8s::workload::containers;
 use crate::util::json::Fields;
 
 /// The webhook's port keeps a name, so that a patch renames it rather than delete a field.

@@ -5,9 +5,9 @@ use serde_json::{Value, json};
 
 use super::{CONTAINER, Plan, Scope, undo};
 use crate::k8s::serving_certificate::mounted_secrets;
-use crate::k8s::workload::template;
-use crate::k8s::{Cluster, Registration, containers, kinds, labels};
-use crate::util::json::Fields;
+use crate::k8s::workload::{service_selects, template};
+use crate::k8s::{Cluster, Object, PodFields, Registration, kinds};
+use crate::util::json::{Fields, typed};
 
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
@@ -19,7 +19,7 @@ pub struct Live {
 }
 
 pub async fn read_live(cluster: &Cluster, scope: &mut Scope) -> Result<Live> {
-    let mut objects = cluster.configurations(scope.webhook.as_ref()).await?;
+    let mut objects = cluster.configurations_json(scope.webhook.as_ref()).await?;
     let name = match (&mut scope.service, &scope.webhook) {
         (Some(name), _) => {
             if name.namespace.is_empty() {
@@ -32,19 +32,12 @@ pub async fn read_live(cluster: &Cluster, scope: &mut Scope) -> Result<Live> {
         }
         (None, Some(selector)) => {
             selector
-                .one_service(
-                    &selector.choose(
-                        &objects
-                            .iter()
-                            .flat_map(Registration::all_in)
-                            .collect::<Vec<_>>(),
-                    )?,
-                )?
+                .one_service(&selector.choose(&Registration::in_manifests(&objects))?)?
                 .service
         }
         (None, None) => bail!("give the manifests with -f FILE, or name a live WEBHOOK"),
     };
-    let service = cluster.service(&name).await?;
+    let service = json!(cluster.service(&name).await?);
     for kind in [
         kinds::SERVICES,
         kinds::NETWORK_POLICIES,
@@ -52,12 +45,12 @@ pub async fn read_live(cluster: &Cluster, scope: &mut Scope) -> Result<Live> {
         kinds::STATEFUL_SETS,
         kinds::DAEMON_SETS,
     ] {
-        objects.extend(cluster.list(kind, &name.namespace, "").await?);
+        objects.extend(cluster.list_json(kind, &name.namespace, "").await?);
     }
     // These only sharpen the result, so a user who may not read them still gets one.
     objects.extend(
         cluster
-            .list(kinds::API_SERVICES, "", "")
+            .list_json(kinds::API_SERVICES, "", "")
             .await
             .unwrap_or_default(),
     );
@@ -66,13 +59,13 @@ pub async fn read_live(cluster: &Cluster, scope: &mut Scope) -> Result<Live> {
         .iter()
         .filter_map(|object| Some((object, template(object)?)))
     {
-        if !labels::service_selects(&service, template.at("/metadata/labels")) {
+        if !service_selects(&service, workload) {
             continue;
         }
         extras.extend(mounted_secrets(cluster, &name.namespace, &template["spec"]).await);
         for kind in [kinds::ROLES, kinds::ROLE_BINDINGS] {
             let found = cluster
-                .get(
+                .get_as::<Value>(
                     kind,
                     &name.namespace,
                     &format!("{}-{CONTAINER}", workload.name()),
@@ -134,22 +127,11 @@ pub async fn require_rolled_out(cluster: &Cluster, given: &[Value], plan: &Plan)
         old.kind() == "Service" && !undo::is_marked(old) && undo::is_marked(new)
     });
     for (service, _) in repointed {
-        let pods = cluster
-            .list(
-                kinds::PODS,
-                service.namespace(),
-                &labels::service_query(service).unwrap_or_default(),
-            )
-            .await?;
-        let serves = |pod: &&Value| {
-            pod.at("/metadata/deletionTimestamp").is_null()
-                && pod.text("/status/phase") == "Running"
-        };
-        if let Some(pod) = pods
+        let pods = cluster.pods_of(&typed(service)).await?;
+        let mut serving = pods
             .iter()
-            .filter(serves)
-            .find(|pod| containers(&pod["spec"]).all(|container| container["name"] != CONTAINER))
-        {
+            .filter(|pod| !pod.is_terminating() && pod.phase() == "Running");
+        if let Some(pod) = serving.find(|pod| !pod.has_sidecar()) {
             bail!(
                 "{} has no sidecar yet; apply the output of --stage pods, and wait for the rollout to end",
                 pod.title()

@@ -6,9 +6,9 @@ use serde_json::{Value, json};
 use super::listener::Ports;
 use super::undo::Path;
 use super::{Options, Plan};
-use crate::k8s::labels::port_is_admitted;
+use crate::k8s::ports::is_admitted;
 use crate::k8s::workload::Workload;
-use crate::util::json::Fields;
+use crate::util::json::{Fields, typed};
 
 /// Whoever may reach the webhook's port may reach the sidecar's.
 pub fn open_policies(
@@ -26,8 +26,8 @@ pub fn open_policies(
         };
         for (index, rule) in rules.iter().enumerate() {
             let name = target.port_name.as_deref();
-            if port_is_admitted(rule, target.port, name)
-                && !port_is_admitted(rule, ports.sidecar, name.filter(|_| takes_name))
+            if is_admitted(&typed(rule), target.port, name)
+                && !is_admitted(&typed(rule), ports.sidecar, name.filter(|_| takes_name))
             {
                 let list = Path::of("spec.ingress").index(index).key("ports");
                 plan.edit(place, |policy| {

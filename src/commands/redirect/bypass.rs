@@ -10,9 +10,8 @@ use super::{monitor, permissions};
 use crate::k8s::WebhookId;
 use crate::k8s::undo_record::Change;
 use crate::k8s::undo_record::{self, Entry, Kind, Undo};
-use crate::k8s::{Access, Cluster, Registration, Selector};
+use crate::k8s::{Access, Cluster, Object, Registration, Selector};
 use crate::record::{FailurePolicy, WebhookType};
-use crate::util::json::Fields;
 
 /// For every apiserver to see the change before the command starts.
 const PROPAGATION: Duration = Duration::from_millis(500);
@@ -35,10 +34,7 @@ impl Bypass {
             bail!("{selector} is a conversion webhook, which has no failurePolicy to change");
         }
         let configurations = cluster.configurations(None).await?;
-        let all: Vec<Registration> = configurations
-            .iter()
-            .flat_map(Registration::all_in)
-            .collect();
+        let all = Registration::all_in(&configurations);
         let chosen: Vec<Vec<Registration>> = selectors
             .iter()
             .map(|selector| selector.choose_in_one_place(&all))
@@ -52,16 +48,18 @@ impl Bypass {
 
         let (mut hooks, mut changes) = (Vec::new(), Vec::new());
         for configuration in &configurations {
-            for webhook in Registration::all_in(configuration)
+            for webhook in configuration
+                .webhooks
                 .iter()
                 .filter(|webhook| chosen.contains(&(*webhook).into()))
             {
-                if webhook.policy() == FailurePolicy::Ignore {
+                if webhook.policy == FailurePolicy::Ignore {
                     tracing::info!("{webhook} is at Ignore already, and stays so");
                     continue;
                 }
-                for owner in
-                    owners_of(configuration).filter(|owner| owner.rewrites != Rewrites::CaBundle)
+                for owner in owners_of(configuration)
+                    .iter()
+                    .filter(|owner| owner.rewrites != Rewrites::CaBundle)
                 {
                     tracing::warn!(
                         "{} manages {webhook}, and may set it back to Fail before the command ends",
@@ -71,7 +69,7 @@ impl Bypass {
                 hooks.push(WebhookId::from(webhook));
                 changes.push(Change::FailurePolicy {
                     webhook: webhook.into(),
-                    uid: configuration.text("/metadata/uid").into(),
+                    uid: configuration.uid().into(),
                 });
             }
         }
@@ -121,12 +119,7 @@ impl Bypass {
         } else {
             for change in &guard.entry.undo.changes {
                 let (kind, namespace, name) = change.object();
-                let Ok(object) = guard
-                    .cluster
-                    .get(kind, namespace, name)
-                    .await
-                    .map(Option::unwrap_or_default)
-                else {
+                let Ok(object) = guard.cluster.get_json(kind, namespace, name).await else {
                     continue;
                 };
                 if let Some(deed) = change.damage(&object) {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
+use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
 use serde_json::json;
 use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
@@ -13,8 +14,8 @@ use tokio_util::task::AbortOnDropHandle;
 use super::restore::{self, by_object, edit};
 use crate::k8s::kinds::VALIDATING;
 use crate::k8s::undo_record::{EXPIRES, Entry, HEARTBEAT, STATE, State, Undo};
-use crate::k8s::{Access, Cluster};
-use crate::util::json::Fields;
+use crate::k8s::{Access, Cluster, Object};
+
 use crate::util::sync::lock;
 
 const BEAT: Duration = Duration::from_secs(2);
@@ -38,7 +39,9 @@ impl Guard {
             .await
             .context("cannot start the janitor process, so nothing was changed")?;
         let object = match cluster
-            .create(VALIDATING, &undo.record(Timestamp::now() + SET_UP_TIME))
+            .create_as::<ValidatingWebhookConfiguration>(
+                &undo.record(Timestamp::now() + SET_UP_TIME),
+            )
             .await
         {
             Err(error) if error.code == Some(409) => {
@@ -85,12 +88,7 @@ impl Guard {
 
     /// The record as it is now, unless it has gone.
     pub async fn current(&self) -> Result<Option<Entry>> {
-        Ok(Entry::fetch(
-            &self.cluster,
-            self.entry.object.name(),
-            &self.entry.undo.session,
-        )
-        .await?)
+        Ok(Entry::fetch(&self.cluster, self.entry.name(), &self.entry.undo.session).await?)
     }
 
     /// Makes the changes, unless a janitor or `detach` has ended the session meanwhile.
@@ -99,13 +97,13 @@ impl Guard {
         let expires = Timestamp::now() + ttl;
         let at = |key: &str| format!("/metadata/annotations/{}", key.replace('/', "~1"));
         let patch = json!([
-            {"op": "test", "path": "/metadata/uid", "value": self.entry.object.at("/metadata/uid")},
+            {"op": "test", "path": "/metadata/uid", "value": self.entry.uid()},
             {"op": "test", "path": at(STATE), "value": State::Preparing},
             {"op": "replace", "path": at(STATE), "value": State::Switched},
             {"op": "replace", "path": at(EXPIRES), "value": expires},
         ]);
         self.cluster
-            .patch(VALIDATING, "", self.entry.object.name(), &patch)
+            .patch(VALIDATING, "", self.entry.name(), &patch)
             .await
             .context("the session was ended before the switch")?;
         for changes in by_object(&self.entry.undo.changes) {

@@ -12,8 +12,8 @@ use tokio::time::{sleep, timeout};
 
 use super::pods::Pulse;
 use super::restore::{clean_up, restore};
-use crate::k8s::Cluster;
 use crate::k8s::undo_record::{Entry, HEARTBEAT, JANITOR, State};
+use crate::k8s::{Cluster, Object};
 
 const LOOK: Duration = Duration::from_secs(1);
 /// How long the command may be silent. A proxy inside the command stops when it does.
@@ -69,7 +69,7 @@ pub async fn watch_over(
             }
             _ => anyhow::bail!("gave up on reaching the cluster"),
         };
-        if in_cluster && entry.annotation(JANITOR).is_empty() {
+        if in_cluster && entry.annotation(JANITOR).is_none() {
             let _ = entry.annotate(cluster, json!({JANITOR: "watching"})).await;
         }
         let silence = if entry.undo.proxies.is_empty() {

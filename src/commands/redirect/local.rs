@@ -8,7 +8,8 @@ use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-use super::plan::{Local, Plan};
+use super::options::Local;
+use super::plan::Plan;
 use crate::k8s::Cluster;
 use crate::net::target::Target;
 use crate::proxy::{Proxy, Routes, Settings};
@@ -36,19 +37,19 @@ impl LocalProxy {
     ) -> Result<Self> {
         let target = match (
             &local.upstream,
-            &plan.reference,
-            plan.backend.external_name(),
+            &plan.situation.reference,
+            plan.situation.backend.external_name(),
         ) {
             (Some(upstream), ..) => upstream.clone(),
             (None, Some(_), Some(host)) => Target {
                 host: host.into(),
-                ..plan.original.clone()
+                ..plan.situation.destination.clone()
             },
             (None, Some(reference), None) => cluster.forward(reference)?,
-            (None, None, _) => plan.original.clone(),
+            (None, None, _) => plan.situation.destination.clone(),
         };
         let bundle =
-            Current::fixed(Bundle::from_pem(&plan.bundle).unwrap_or_else(|_| Bundle::system()));
+            Current::fixed(Bundle::from_pem(&plan.bundle()).unwrap_or_else(|_| Bundle::system()));
         // A webhook in a debugger on this machine rarely has the cluster's certificate.
         let in_debugger = local.upstream.as_ref().is_some_and(Target::is_loopback);
         let verification = if in_debugger {
@@ -57,12 +58,19 @@ impl LocalProxy {
             Verification::Enforce(bundle.clone())
         };
         let tls = ClientTls {
-            server_name: plan.original.host.clone().try_into()?,
+            server_name: plan.situation.destination.host.clone().try_into()?,
             verification,
             identity: None,
         };
         let (routes, tls) = (
-            Routes::new(&plan.routed.iter().map(Webhook::from).collect::<Vec<_>>()),
+            Routes::new(
+                &plan
+                    .way
+                    .routed
+                    .iter()
+                    .map(Webhook::from)
+                    .collect::<Vec<_>>(),
+            ),
             target.tls.then_some(tls),
         );
         let settings = Settings {

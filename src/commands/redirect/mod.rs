@@ -4,22 +4,32 @@
 //! written, and a janitor is running, before anything changes.
 
 mod bypass;
+mod describe;
 mod guard;
 mod janitor;
 mod local;
 mod monitor;
 mod objects;
+mod options;
 mod owners;
 mod permissions;
 mod plan;
+#[cfg(test)]
+mod plan_tests;
 mod pods;
+mod prepare;
 mod probe;
 mod restore;
 mod session;
+mod situation;
+mod way;
 
 pub use bypass::Bypass;
 pub use janitor::watch_over;
-pub use objects::PodOptions;
-pub use plan::{INSTEAD, Local, Options, Plan, Via};
+
+pub use options::{Local, Options, PodOptions, Via};
+pub use plan::Plan;
+pub use prepare::prepare;
 pub use restore::finish;
 pub use session::{Ending, Surroundings, attach};
+pub use way::INSTEAD;

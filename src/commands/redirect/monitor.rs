@@ -11,15 +11,17 @@ use tokio::time::{sleep, timeout};
 
 use super::guard::Guard;
 use super::objects::UPSTREAM_CA;
+use super::options::Via;
 use super::owners::last_writer;
-use super::plan::{Plan, Via};
-use super::pods::living;
+use super::plan::Plan;
+use super::pods::is_alive;
 use super::restore::by_object;
 use super::session::Ending;
 use crate::k8s::kinds;
 use crate::k8s::undo_record::Change;
 use crate::k8s::undo_record::State;
 use crate::tls::{Bundle, Current};
+use crate::util::json::typed;
 use crate::util::text::counted;
 
 const LOOK: Duration = Duration::from_secs(1);
@@ -42,12 +44,7 @@ pub async fn inspect_until<T>(
     loop {
         for changes in &groups {
             let (kind, namespace, name) = changes[0].object();
-            let Ok(object) = guard
-                .cluster
-                .get(kind, namespace, name)
-                .await
-                .map(Option::unwrap_or_default)
-            else {
+            let Ok(object) = guard.cluster.get_json(kind, namespace, name).await else {
                 continue;
             };
             for change in *changes {
@@ -68,7 +65,7 @@ pub fn blame(change: &Change, object: &Value, deed: &str) -> String {
     };
     format!(
         "{} wrote {} and {deed}",
-        last_writer(object, field),
+        last_writer(&typed(&object["metadata"]), field),
         change.title()
     )
 }
@@ -86,7 +83,7 @@ pub async fn until_reverted(
     plan: &Plan,
     local_bundle: Option<&Current<Bundle>>,
 ) -> Ending {
-    let mut trusted = plan.bundle.clone();
+    let mut trusted = plan.bundle();
     let reverted = inspect_until(guard, async |change, object| {
         if let Some(deed) = change.damage(object) {
             return Some(blame(change, object, deed));
@@ -126,14 +123,13 @@ async fn fault(guard: &Guard) -> Option<String> {
     let undo = &guard.entry.undo;
     let mut alive = undo.proxies.is_empty();
     for path in &undo.proxies {
-        alive = alive || living(&guard.cluster, path).await.is_some();
+        alive = alive || is_alive(&guard.cluster, path).await;
     }
     match undo.created.iter().find(|path| path.ends_with("-janitor")) {
         _ if !alive => Some("the proxy has died".into()),
-        Some(janitor) => living(&guard.cluster, janitor)
-            .await
-            .is_none()
-            .then(|| "the janitor pod has gone".into()),
+        Some(janitor) => {
+            (!is_alive(&guard.cluster, janitor).await).then(|| "the janitor pod has gone".into())
+        }
         None => (!guard.has_janitor()).then(|| "the janitor process has gone".into()),
     }
 }
@@ -152,9 +148,10 @@ pub async fn until_broken(guard: &Guard) -> Ending {
 
 /// Says when nothing arrives, and when the apiserver counts calls that the proxy has not seen.
 pub async fn give_hints(guard: &Guard, plan: &Plan, arrived: &AtomicU64) -> Ending {
-    let made = async || match plan.via {
+    let made = async || match plan.way.via {
         Via::Service => guard.cluster.counters().await.ok().map(|counters| {
-            plan.chosen
+            plan.situation
+                .chosen
                 .iter()
                 .map(|webhook| counters.of(webhook).calls)
                 .sum::<u64>()

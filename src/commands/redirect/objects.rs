@@ -4,11 +4,12 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 
-use super::plan::{Plan, Via};
+use super::options::Via;
+use super::plan::Plan;
 use super::restore::by_object;
-use crate::k8s::ObjectName;
 use crate::k8s::kinds::{self, Kind};
-use crate::k8s::pod_spec::{Otlp, Placement};
+use crate::k8s::{ServiceFields, ports};
+
 use crate::k8s::undo_record::SESSION_LABEL;
 use crate::net::target::Target;
 use crate::record::Webhook;
@@ -20,16 +21,6 @@ const THEIRS: &str = "/var/run/webhook-tap/tls";
 pub const CAPTURE_PORT: u16 = 18082;
 pub const UPSTREAM_CA: &str = "upstream-ca.crt";
 
-#[derive(Clone, Default)]
-pub struct PodOptions {
-    pub replicas: u8,
-    pub host_network: bool,
-    pub port: Option<u16>,
-    pub tls_secret: Option<ObjectName>,
-    pub placement: Placement,
-    pub otlp: Otlp,
-}
-
 pub fn is_proxy(object: &Value) -> bool {
     object.kind() == "Pod" && object.at("/metadata/labels")[SESSION_LABEL].is_string()
 }
@@ -40,9 +31,10 @@ fn metadata(name: &str, namespace: &str) -> Value {
 
 /// Keeps the webhook's pods within reach while their own Service points at us.
 pub fn origin(plan: &Plan) -> Option<Value> {
-    let port = json!({"port": plan.front_port(), "targetPort": plan.backend.port["targetPort"]});
-    let spec = json!({"selector": plan.backend.service.at("/spec/selector"), "ports": [port]});
-    (plan.via == Via::Service).then(|| {
+    let backend = &plan.situation.backend;
+    let (service, port) = backend.service.as_ref().zip(backend.port.as_ref())?;
+    let spec = json!({"selector": service.pod_labels(), "ports": [{"port": port.port, "targetPort": port.target_port}]});
+    (plan.way.via == Via::Service).then(|| {
         kinds::SERVICES
             .labelled(json!({"metadata": metadata(&format!("{}-origin", plan.name()), &plan.namespace), "spec": spec}))
     })
@@ -50,16 +42,13 @@ pub fn origin(plan: &Plan) -> Option<Value> {
 
 /// In the order of their creation. `origin_address` is the cluster IP of the first, if it is made.
 pub fn all(plan: &Plan, origin_address: &str) -> Vec<(Kind, Value)> {
-    all_in(plan, &plan.namespace, origin_address)
-}
-
-pub fn all_in(plan: &Plan, namespace: &str, origin_address: &str) -> Vec<(Kind, Value)> {
+    let namespace = plan.namespace.as_str();
     if plan.options.local.is_some() {
         return Vec::new();
     }
     let (name, session) = (plan.name(), &plan.undo.session);
     let ours = format!("{}{}", plan.generated.certificate, plan.generated.key);
-    let data = json!({"tls.pem": BASE64_STANDARD.encode(ours), UPSTREAM_CA: BASE64_STANDARD.encode(&plan.bundle)});
+    let data = json!({"tls.pem": BASE64_STANDARD.encode(ours), UPSTREAM_CA: BASE64_STANDARD.encode(&plan.bundle())});
     let front = json!({"selector": {SESSION_LABEL: session}, "ports": [{"port": plan.front_port(), "targetPort": plan.pod_port()}]});
     let mut objects = Vec::from_iter(origin(plan).map(|service| (kinds::SERVICES, service)));
     for (kind, mut object) in [
@@ -86,7 +75,7 @@ pub fn all_in(plan: &Plan, namespace: &str, origin_address: &str) -> Vec<(Kind, 
 
 /// The right to patch a webhook configuration is powerful, so every rule names its objects.
 fn janitor_rights(plan: &Plan, namespace: &str, proxies: &[String]) -> Vec<(Kind, Value)> {
-    let rule = |kind: Kind, names: Value, verbs: &[&str]| json!({"apiGroups": [kind.group()], "resources": [kind.plural], "resourceNames": names, "verbs": verbs});
+    let rule = |kind: Kind, names: Value, verbs: &[&str]| json!({"apiGroups": [kind.group], "resources": [kind.plural], "resourceNames": names, "verbs": verbs});
     let mut cluster_wide = vec![rule(
         kinds::VALIDATING,
         json!([plan.undo.record_name()]),
@@ -115,7 +104,7 @@ fn janitor_rights(plan: &Plan, namespace: &str, proxies: &[String]) -> Vec<(Kind
         let metadata = metadata(&plan.name(), scope);
         let subjects =
             json!([{"kind": "ServiceAccount", "name": plan.name(), "namespace": namespace}]);
-        let reference = json!({"apiGroup": role.group(), "kind": role.kind, "name": plan.name()});
+        let reference = json!({"apiGroup": role.group, "kind": role.kind, "name": plan.name()});
         [
             (
                 role,
@@ -158,18 +147,21 @@ fn janitor(plan: &Plan, namespace: &str) -> Value {
 
 /// By address where there is one, as the apiserver does, so that cluster DNS is not needed.
 fn upstream(plan: &Plan, origin_address: &str) -> Target {
+    let service = plan.situation.backend.service.as_ref();
     let known = [
         origin_address,
-        plan.backend.service.text("/spec/clusterIP"),
-        plan.backend.external_name().unwrap_or_default(),
+        service
+            .and_then(ServiceFields::cluster_ip)
+            .unwrap_or_default(),
+        plan.situation.backend.external_name().unwrap_or_default(),
     ];
     let host = known
         .into_iter()
         .find(|host| !matches!(*host, "" | "None"))
-        .unwrap_or(&plan.original.host);
+        .unwrap_or(&plan.situation.destination.host);
     Target {
         host: host.into(),
-        ..plan.original.clone()
+        ..plan.situation.destination.clone()
     }
 }
 
@@ -179,7 +171,7 @@ fn proxy(plan: &Plan, mut metadata: Value, origin_address: &str) -> Value {
         "proxy".to_owned(),
         format!("--listen=:{port}"),
         format!("--upstream={}", upstream(plan, origin_address)),
-        format!("--upstream-server-name={}", plan.original.host),
+        format!("--upstream-server-name={}", plan.situation.destination.host),
         format!("--upstream-host={}", plan.original_host()),
         format!(
             "--late-answer-grace={}ms",
@@ -189,17 +181,18 @@ fn proxy(plan: &Plan, mut metadata: Value, origin_address: &str) -> Value {
         // Connections that are open ignore a Service that has moved, and must be sent away.
         format!(
             "--shutdown-delay={}s",
-            if plan.via == Via::Service { 4 } else { 1 }
+            if plan.way.via == Via::Service { 4 } else { 1 }
         ),
     ];
     args.extend(
-        crate::tls::Bundle::from_pem(&plan.bundle)
+        crate::tls::Bundle::from_pem(&plan.bundle())
             .ok()
             .map(|_| format!("--upstream-ca={OURS}/{UPSTREAM_CA}")),
     );
     args.extend(plan.options.omit_messages.then(|| "--omit-messages".into()));
     args.extend(
-        plan.routed
+        plan.way
+            .routed
             .iter()
             .map(|webhook| format!("--webhook={}", Webhook::from(webhook))),
     );
@@ -236,7 +229,7 @@ fn proxy(plan: &Plan, mut metadata: Value, origin_address: &str) -> Value {
     let spec = &mut pod["spec"];
     let container = &mut spec["containers"][0];
     container["env"] = options.otlp.environment(&Value::Null).into();
-    container["ports"] = json!([{"name": plan.backend.port["targetPort"].as_str().unwrap_or("https"), "containerPort": port}]);
+    container["ports"] = json!([{"name": plan.situation.backend.port.as_ref().and_then(ports::target_name).unwrap_or("https"), "containerPort": port}]);
     container["readinessProbe"] =
         json!({"tcpSocket": {"port": port}, "periodSeconds": 1, "timeoutSeconds": 2});
     container["volumeMounts"] = volumes

@@ -1,9 +1,9 @@
 //! Who else writes an object, and what they would do to a change of ours.
 
-use serde_json::Value;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde_json::json;
 
-use crate::k8s::MANAGER;
-use crate::util::json::Fields;
+use crate::k8s::{Object, other_writers};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rewrites {
@@ -61,45 +61,37 @@ const OWNERS: [Owner; 7] = [
     },
 ];
 
-pub fn owners_of(object: &Value) -> impl Iterator<Item = &'static Owner> {
-    let keys = ["/metadata/labels", "/metadata/annotations"]
-        .into_iter()
-        .filter_map(|map| object.at(map).as_object())
-        .flat_map(|map| map.keys());
-    let managers = object
-        .list("/metadata/managedFields")
+pub fn owners_of(object: &impl Object) -> Vec<&'static Owner> {
+    let metadata = object.meta();
+    let maps = metadata.labels.iter().chain(&metadata.annotations);
+    let keys = maps.flat_map(|map| map.keys());
+    let managers = metadata
+        .managed_fields
         .iter()
-        .map(|entry| entry.text("/manager"));
-    let claimed = ["managed-by", "part-of", "name"]
-        .map(|label| object.at("/metadata/labels")[format!("app.kubernetes.io/{label}")].text(""));
-    let evidence: Vec<String> = keys
-        .map(String::as_str)
-        .chain(managers)
-        .chain(claimed)
-        .map(str::to_ascii_lowercase)
-        .collect();
-    OWNERS.iter().filter(move |owner| {
-        owner
-            .marks
-            .iter()
-            .any(|mark| evidence.iter().any(|found| found.contains(mark)))
-    })
+        .flatten()
+        .filter_map(|entry| entry.manager.as_ref());
+    let claims = ["managed-by", "part-of", "name"]
+        .map(|label| object.labels().get(&format!("app.kubernetes.io/{label}")));
+    let evidence = keys.chain(managers).chain(claims.into_iter().flatten());
+    let evidence: Vec<String> = evidence.map(|text| text.to_ascii_lowercase()).collect();
+    let is_seen = |mark: &&str| evidence.iter().any(|found| found.contains(mark));
+    OWNERS
+        .iter()
+        .filter(|owner| owner.marks.iter().any(is_seen))
+        .collect()
 }
 
 /// The latest writer but us. Times are in seconds, so on a tie one that owns `field` is preferred.
 /// An apply that only claims a field has no time, and is taken to be the latest.
-pub fn last_writer(object: &Value, field: &str) -> String {
-    let others = object
-        .list("/metadata/managedFields")
-        .iter()
-        .filter(|entry| entry["manager"] != MANAGER && entry["subresource"].is_null());
-    let owns = |entry: &Value| {
-        entry["fieldsV1"]
+pub fn last_writer(metadata: &ObjectMeta, field: &str) -> String {
+    let latest = other_writers(metadata).max_by_key(|(_, entry)| {
+        let owns = json!(entry.fields_v1)
             .to_string()
-            .contains(&format!("\"f:{field}\""))
-    };
-    match others.max_by_key(|entry| (entry["time"].is_null(), entry.text("/time"), owns(entry))) {
-        Some(entry) => format!("the writer {:?}", entry.text("/manager")),
+            .contains(&format!("\"f:{field}\""));
+        (entry.time.is_none(), &entry.time, owns)
+    });
+    match latest {
+        Some((name, _)) => format!("the writer {name:?}"),
         None => "another writer".into(),
     }
 }

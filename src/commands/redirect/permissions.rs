@@ -48,7 +48,7 @@ pub async fn check(cluster: &Cluster, plan: &Plan) -> Result<Option<String>> {
     for (kind, object) in objects::all(plan, "") {
         add(&["create", "delete"], kind, object.namespace());
     }
-    match (&plan.options.local, &plan.reference) {
+    match (&plan.options.local, &plan.situation.reference) {
         (None, _) => {
             add(&["get", "list", "watch"], kinds::PODS, &plan.namespace);
             add(&["get"], kinds::POD_LOGS, &plan.namespace);
@@ -63,7 +63,7 @@ pub async fn check(cluster: &Cluster, plan: &Plan) -> Result<Option<String>> {
             );
         }
         (Some(local), Some(reference))
-            if local.upstream.is_none() && plan.backend.external_name().is_none() =>
+            if local.upstream.is_none() && plan.situation.backend.external_name().is_none() =>
         {
             add(&["get"], kinds::PORT_FORWARDS, &reference.service.namespace);
         }

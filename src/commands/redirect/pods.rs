@@ -1,119 +1,28 @@
-//! The proxy pods: finding a place for them, starting them, and telling whether they live.
+//! The proxy pods: starting them, and telling whether they live.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use futures_util::future::join_all;
+use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 use tokio::io::AsyncBufReadExt;
+use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
 use super::guard::Guard;
 use super::objects;
-use super::plan::{Plan, Via};
+
+use super::plan::Plan;
 use crate::capture::Capture;
 use crate::k8s::kinds::{self, Kind};
-use crate::k8s::pod_status::{START_TIMEOUT, is_ready, wait_until_ready};
+use crate::k8s::pod_status::{START_TIMEOUT, wait_until_ready};
 use crate::k8s::undo_record::JANITOR;
-use crate::k8s::{Attributes, Cluster, Registration};
-use crate::util::json::Fields;
+use crate::k8s::{ApiError, Cluster, Object, PodFields};
+use crate::util::json::{Fields, typed};
 
-const NAMESPACES_TRIED: usize = 4;
-const TRIAL_TIMEOUT: Duration = Duration::from_secs(12);
 const POLL: Duration = Duration::from_millis(200);
 const MISSED_BEATS: u8 = 3;
-
-/// The first namespace in which dry runs show that our objects can be created. A webhook that is
-/// broken may block them, but usually exempts some namespace.
-pub async fn choose_namespace(
-    cluster: &Cluster,
-    plan: &Plan,
-    all: &[Registration],
-) -> Result<String> {
-    let first_refusal = match refusal_in(cluster, plan, &plan.namespace).await {
-        None => return Ok(plan.namespace.clone()),
-        Some(refusal) => refusal,
-    };
-    let may_move = plan.options.pods.placement.namespace.is_none() && plan.via == Via::ClientConfig;
-    let mut others = if may_move {
-        cluster
-            .list(kinds::NAMESPACES, "", "")
-            .await
-            .unwrap_or_default()
-    } else {
-        Vec::new()
-    };
-    let suspects: Vec<_> = all
-        .iter()
-        .filter(|webhook| first_refusal.contains(&format!("{:?}", webhook.name)))
-        .chain(&plan.chosen)
-        .collect();
-    others.retain(|namespace| {
-        let objects = objects::all_in(plan, namespace.name(), "");
-        let mut requests = objects
-            .iter()
-            .filter(|(_, object)| !object.namespace().is_empty())
-            .map(|(kind, object)| Attributes::new("CREATE", *kind, Some(namespace), object));
-        namespace.name() != plan.namespace
-            && namespace.at("/status/phase") == "Active"
-            && requests.all(|request| {
-                !suspects
-                    .iter()
-                    .any(|webhook| webhook.is_called_for(&request))
-            })
-    });
-    // Many can create pods in `default`, and so borrow the janitor's right.
-    others.sort_by_key(|namespace| namespace.name() != "kube-system");
-    for namespace in others.iter().take(NAMESPACES_TRIED) {
-        if refusal_in(cluster, plan, namespace.name()).await.is_none() {
-            tracing::warn!(
-                "using the namespace {}, since {first_refusal}",
-                namespace.name()
-            );
-            return Ok(namespace.name().into());
-        }
-    }
-    bail!(
-        "{first_refusal}. Nothing was changed. Choose a namespace that is exempt with --namespace, or run the proxy on this machine with --local HOST:PORT"
-    )
-}
-
-async fn refusal_in(cluster: &Cluster, plan: &Plan, namespace: &str) -> Option<String> {
-    // The janitor's pod and the bindings refer to what a dry run has not created.
-    let mut objects = objects::all_in(plan, namespace, "");
-    objects.retain(|(kind, object)| {
-        !kind.kind.ends_with("Binding") && (*kind != kinds::PODS || objects::is_proxy(object))
-    });
-    let refusal = async |(kind, object): &(Kind, Value)| {
-        let why = match timeout(
-            TRIAL_TIMEOUT,
-            cluster.create_with(*kind, object, "&dryRun=All"),
-        )
-        .await
-        {
-            // Missing permissions are listed together, later.
-            Ok(Err(error))
-                if error.code == Some(403)
-                    && cluster.may("create", *kind, object.namespace(), "").await
-                        == Some(false) =>
-            {
-                return None;
-            }
-            Ok(result) => result.err()?.message,
-            Err(_) => "the request hangs".into(),
-        };
-        Some(format!(
-            "a {} of ours cannot be created in {namespace}: {why}",
-            kind.kind
-        ))
-    };
-    join_all(objects.iter().map(refusal))
-        .await
-        .into_iter()
-        .flatten()
-        .next()
-}
 
 #[tracing::instrument(name = "start pods", skip_all)]
 pub async fn start(guard: &Guard, plan: &Plan) -> Result<()> {
@@ -129,26 +38,27 @@ pub async fn start(guard: &Guard, plan: &Plan) -> Result<()> {
         Some(service) => create(kinds::SERVICES, service).await?,
         None => Value::Null,
     };
-    let mut pods = Vec::new();
-    for (kind, object) in objects::all(plan, origin.text("/spec/clusterIP"))
-        .into_iter()
-        .skip(usize::from(!origin.is_null()))
-    {
+    let mut pods: Vec<Pod> = Vec::new();
+    let objects = objects::all(plan, origin.text("/spec/clusterIP"));
+    for (kind, object) in objects.into_iter().skip(usize::from(!origin.is_null())) {
         let created = create(kind, object).await?;
-        pods.extend((kind == kinds::PODS).then(|| kind.path(created.namespace(), created.name())));
+        pods.extend((kind == kinds::PODS).then(|| Pod {
+            metadata: typed(&created["metadata"]),
+            ..Pod::default()
+        }));
     }
     tracing::info!("created the pods in the namespace {}", plan.namespace);
 
     let start = Instant::now();
-    for path in pods {
-        wait_until_ready(cluster, &path, start).await?;
+    for pod in &pods {
+        wait_until_ready(cluster, pod).await?;
     }
     while guard
         .current()
         .await?
         .context("the session was ended")?
         .annotation(JANITOR)
-        .is_empty()
+        .is_none()
     {
         if start.elapsed() > START_TIMEOUT {
             bail!(
@@ -163,8 +73,13 @@ pub async fn start(guard: &Guard, plan: &Plan) -> Result<()> {
 
 /// Copies what a proxy pod captures, for as long as the pod runs.
 pub async fn fetch_capture(cluster: Cluster, path: String, capture: Capture) {
-    while let Some(pod) = living(&cluster, &path).await {
-        match cluster.tunnel(&pod, objects::CAPTURE_PORT).await {
+    while is_alive(&cluster, &path).await {
+        let tunnel = async {
+            cluster
+                .tunnel(&cluster.read(&path).await?, objects::CAPTURE_PORT)
+                .await
+        };
+        match tunnel.await {
             Ok(tunnel) => {
                 let (mut lines, mut line) = (tokio::io::BufReader::new(tunnel.stream), Vec::new());
                 while lines.read_until(b'\n', &mut line).await.is_ok() && line.ends_with(b"\n") {
@@ -181,29 +96,34 @@ pub async fn fetch_capture(cluster: Cluster, path: String, capture: Capture) {
 #[derive(Default)]
 pub struct Pulse(HashMap<String, u8>);
 
-/// The pod, if the API takes it for ready. An API that does not answer is no evidence of death.
-pub async fn living(cluster: &Cluster, path: &str) -> Option<Value> {
-    match cluster.read(path).await {
-        Ok(pod) => Some(pod).filter(is_ready),
-        Err(error) => (error.code != Some(404)).then_some(Value::Null),
-    }
+/// Whether the API takes the pod for ready. An API that does not answer is no evidence of death.
+pub async fn is_alive(cluster: &Cluster, path: &str) -> bool {
+    seems_alive(&cluster.read(path).await)
+}
+
+fn seems_alive(found: &Result<Pod, ApiError>) -> bool {
+    found
+        .as_ref()
+        .map_or_else(|error| error.code != Some(404), Pod::is_ready)
+}
+
+fn address_of(pod: &Pod) -> Option<(&str, u16)> {
+    let port = pod.declared_ports().next()?.container_port;
+    Some((pod.ip()?, port.try_into().ok()?))
 }
 
 impl Pulse {
     /// From inside the cluster. A pod on a dead node stays Ready for a minute, so it is dialled too.
     pub async fn any_alive(&mut self, cluster: &Cluster, proxies: &[String]) -> bool {
         for path in proxies {
-            let Some(pod) = living(cluster, path).await else {
+            let found = cluster.read(path).await;
+            if !seems_alive(&found) {
                 continue;
-            };
-            let Some(port) = pod.port("/spec/containers/0/ports/0/containerPort") else {
+            }
+            let Some(address) = found.as_ref().ok().and_then(address_of) else {
                 return true;
             };
-            let dialled = timeout(
-                Duration::from_secs(1),
-                tokio::net::TcpStream::connect((pod.text("/status/podIP"), port)),
-            )
-            .await;
+            let dialled = timeout(Duration::from_secs(1), TcpStream::connect(address)).await;
             if matches!(dialled, Ok(Ok(_))) {
                 self.0.insert(path.clone(), 0);
             } else if let Some(missed) = self.0.get_mut(path) {

@@ -9,7 +9,8 @@ use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 
 use super::guard::Guard;
-use super::plan::{Plan, Via};
+use super::options::Via;
+use super::plan::Plan;
 use crate::k8s::kinds;
 use crate::proxy::SELF_TEST_PASSED;
 
@@ -41,7 +42,7 @@ fn configuration(guard: &Guard, plan: &Plan) -> Value {
             "clientConfig": client_config,
             "rules": [{"operations": ["CREATE"], "apiGroups": [""], "apiVersions": ["v1"], "resources": ["configmaps"]}],
             "objectSelector": {"matchExpressions": [{"key": LABEL, "operator": "In", "values": values}]},
-            "admissionReviewVersions": plan.chosen[0].spec.get("admissionReviewVersions").unwrap_or(&json!(["v1"])),
+            "admissionReviewVersions": [plan.webhook().review_version()],
             "sideEffects": "None", "failurePolicy": "Fail", "timeoutSeconds": CALL_TIMEOUT,
         })
     };
@@ -54,8 +55,8 @@ fn configuration(guard: &Guard, plan: &Plan) -> Value {
     kinds::MUTATING.labelled(json!({
         "metadata": {"name": plan.probe_name(), "ownerReferences": [guard.entry.owner_reference()]},
         "webhooks": [
-            webhook("direct", plan.chosen[0].spec["clientConfig"].clone(), &["direct"]),
-            webhook("proxied", ours(&plan.chosen[0].path()), &["proxied"]),
+            webhook("direct", json!(plan.webhook().client_config), &["direct"]),
+            webhook("proxied", ours(&plan.webhook().path()), &["proxied"]),
             webhook("self-test", ours(&plan.self_test_path()), &["direct", "proxied", "self-test"]),
         ],
     }))
@@ -68,7 +69,7 @@ async fn dry_run(guard: &Guard, plan: &Plan, case: &str) -> String {
     let query = format!("&dryRun=All&timeout={}s", 2 * CALL_TIMEOUT + 1);
     guard
         .cluster
-        .create_with(kinds::CONFIG_MAPS, &object, &query)
+        .create_with::<Value>(kinds::CONFIG_MAPS, &object, &query)
         .await
         .err()
         .map(|error| error.message)
@@ -138,7 +139,7 @@ pub async fn prove(guard: &Guard, plan: &Plan) -> Result<()> {
     let (needed, reached) = (reach(&direct, "direct"), reach(&proxied, "proxied"));
     // Behind the webhook's own name the apiserver will send its token again, and a debugger may
     // be stopped at a breakpoint.
-    let is_excused = (plan.via == Via::Service && reached == Reach::Unauthorised)
+    let is_excused = (plan.way.via == Via::Service && reached == Reach::Unauthorised)
         || (plan
             .options
             .local
@@ -153,7 +154,7 @@ pub async fn prove(guard: &Guard, plan: &Plan) -> Result<()> {
     }
     if let Some((_, fault)) = self_test
         .split_once(", but ")
-        .filter(|_| plan.via == Via::Service && needed > Reach::NoAnswer)
+        .filter(|_| plan.way.via == Via::Service && needed > Reach::NoAnswer)
     {
         bail!(
             "the apiserver would not trust the certificate that was found for the webhook, so no traffic was moved: {fault}; name its Secret with --tls-secret"

@@ -10,7 +10,7 @@ use tokio::time::sleep;
 use crate::k8s::kinds::VALIDATING;
 use crate::k8s::undo_record::Change;
 use crate::k8s::undo_record::{Entry, Kind, STATE, State};
-use crate::k8s::{ApiError, Cluster, MANAGER};
+use crate::k8s::{ApiError, Cluster, MANAGER, Object};
 use crate::util::json::Fields;
 
 const CONFLICT_RETRIES: usize = 30;
@@ -28,10 +28,7 @@ pub async fn edit(
 ) -> Result<Value> {
     let (kind, namespace, name) = change.object();
     for attempt in 0.. {
-        let found = cluster
-            .get(kind, namespace, name)
-            .await?
-            .unwrap_or_default();
+        let found = cluster.get_json(kind, namespace, name).await?;
         let mut edited = found.clone();
         edit(&mut edited)?;
         if edited == found {
@@ -124,7 +121,7 @@ pub async fn clean_up(cluster: &Cluster, entry: &Entry) -> Result<Vec<String>> {
         .collect();
     let start = Instant::now();
     for path in undo.proxies.iter().filter(|_| left.is_empty()) {
-        while start.elapsed() < PODS_GONE && cluster.read(path).await.is_ok() {
+        while start.elapsed() < PODS_GONE && cluster.read::<Value>(path).await.is_ok() {
             sleep(Duration::from_millis(250)).await;
         }
     }
@@ -134,13 +131,11 @@ pub async fn clean_up(cluster: &Cluster, entry: &Entry) -> Result<Vec<String>> {
             .into_iter()
             .flatten(),
     );
-    if Entry::fetch(cluster, entry.object.name(), &undo.session)
+    if Entry::fetch(cluster, entry.name(), &undo.session)
         .await?
         .is_some()
     {
-        cluster
-            .delete(&VALIDATING.path("", entry.object.name()))
-            .await?;
+        cluster.delete(&VALIDATING.path("", entry.name())).await?;
     }
     Ok(left)
 }

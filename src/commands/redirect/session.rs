@@ -11,7 +11,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::guard::Guard;
 use super::local::LocalProxy;
-use super::plan::{Plan, Via};
+use super::options::Via;
+use super::plan::Plan;
 use super::restore::{by_object, edit};
 use super::{monitor, pods, probe};
 use crate::capture::Capture;
@@ -147,7 +148,7 @@ async fn run(
         anyhow::Ok(())
     };
     // With no bundle the apiserver trusts the system's roots, and our CA alone would end that.
-    if plan.via == Via::ClientConfig && !plan.bundle.is_empty() {
+    if plan.way.via == Via::ClientConfig && !plan.bundle().is_empty() {
         append_ca(guard).await?;
         let removed = monitor::inspect_until(guard, async |change, object| {
             (!change.their_bundle(object)?.1)
@@ -166,7 +167,7 @@ async fn run(
 
     let expires = guard.switch(plan.options.ttl).await?;
     tracing::info!("attached until {expires:.0}; Ctrl-C restores");
-    if plan.via == Via::Service {
+    if plan.way.via == Via::Service {
         tracing::warn!(
             "connections that the apiserver has open still go round the proxy, until they close"
         );

@@ -14,14 +14,12 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
 use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, Event};
-use serde_json::Value;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::k8s::Cluster;
 use crate::k8s::pod_spec::CONTAINER;
+use crate::k8s::{Cluster, Object, PodFields};
 use crate::record::Record;
-use crate::util::json::Fields;
 use pod_events::History;
 use reader::LogReader;
 
@@ -81,7 +79,7 @@ impl Follower {
         }
     }
 
-    fn reader(&self, pod: &Value) -> LogReader {
+    fn reader(&self, pod: &Pod) -> LogReader {
         LogReader {
             pods: self.api.clone(),
             pod: pod.name().into(),
@@ -93,7 +91,7 @@ impl Follower {
     /// What these pods have logged so far and `wanted` admits, in order.
     pub async fn backlog(
         &mut self,
-        pods: &[Value],
+        pods: &[Pod],
         wanted: impl Fn(&Record) -> bool,
     ) -> Result<Vec<Record>> {
         let mut all = Vec::new();
@@ -134,7 +132,7 @@ impl Follower {
             self.pods.insert(
                 pod.name().into(),
                 Followed {
-                    uid: pod.text("/metadata/uid").into(),
+                    uid: pod.uid().into(),
                     history,
                     reader,
                     gone: None,
@@ -206,19 +204,19 @@ impl Follower {
             }
             _ => return,
         };
-        let pod = serde_json::to_value(pod).unwrap_or_default();
         let mut reader = self.reader(&pod);
         let followed = self.pods.entry(pod.name().into()).or_default();
-        if followed.uid != pod.text("/metadata/uid") {
+        if followed.uid != pod.uid() {
             *followed = Followed {
-                uid: pod.text("/metadata/uid").into(),
+                uid: pod.uid().into(),
                 ..Followed::default()
             };
         }
         followed.history.update(&pod);
         followed.gone = is_gone.then(Instant::now);
-        let has_run = super::pod_status::statuses(&pod)
-            .any(|status| status["name"] == CONTAINER && !status["containerID"].is_null());
+        let has_run = pod
+            .statuses()
+            .any(|status| status.name == CONTAINER && status.container_id.is_some());
         if has_run && followed.reader.is_none() {
             tracing::info!("following {}", pod.name());
             followed.reader = Some(AbortOnDropHandle::new(tokio::spawn(async move {

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
-use serde_json::Value;
+use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, Pod};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use crate::k8s::pod_spec::CONTAINER;
+use crate::k8s::pod_status::{PodFields, exits};
 use crate::record::{Cause, Record};
-use crate::util::json::Fields;
 
 /// The kubelet gives times in whole seconds, and notices an exit a moment after it.
 const SLACK: SignedDuration = SignedDuration::from_secs(2);
@@ -27,10 +28,6 @@ pub struct History {
     deleted: Option<Timestamp>,
 }
 
-pub fn time_at(object: &Value, pointer: &str) -> Option<Timestamp> {
-    object.text(pointer).parse().ok()
-}
-
 /// Whether a container's end could be what made this call fail.
 pub fn may_explain(record: &Record) -> bool {
     use Cause::{
@@ -48,77 +45,71 @@ pub fn may_explain(record: &Record) -> bool {
     )
 }
 
+/// When the container's latest run began.
+fn start_of(status: &ContainerStatus) -> Option<Timestamp> {
+    let state = status.state.as_ref()?;
+    let running = state
+        .running
+        .as_ref()
+        .and_then(|state| state.started_at.as_ref());
+    Some(
+        running
+            .or_else(|| state.terminated.as_ref()?.started_at.as_ref())?
+            .0,
+    )
+}
+
 impl History {
-    pub fn update(&mut self, pod: &Value) {
-        let grace = SignedDuration::from_secs(
-            pod.at("/metadata/deletionGracePeriodSeconds")
-                .as_i64()
-                .unwrap_or(0),
-        );
-        self.deleted = self.deleted.or_else(|| {
-            time_at(pod, "/metadata/deletionTimestamp")?
-                .checked_sub(grace)
-                .ok()
-        });
+    pub fn update(&mut self, pod: &Pod) {
+        let grace =
+            SignedDuration::from_secs(pod.metadata.deletion_grace_period_seconds.unwrap_or(0));
+        let deadline = pod.metadata.deletion_timestamp.as_ref();
+        self.deleted = self.deleted.or_else(|| deadline?.0.checked_sub(grace).ok());
         for status in pod
-            .list("/status/containerStatuses")
+            .main_statuses()
             .iter()
-            .filter(|status| status["name"] != CONTAINER)
+            .filter(|status| status.name != CONTAINER)
         {
-            let container = status.text("/name");
-            for ended in [
-                status.at("/lastState/terminated"),
-                status.at("/state/terminated"),
-            ] {
-                let Some(at) = time_at(ended, "/finishedAt") else {
-                    continue;
-                };
-                if self
-                    .exits
-                    .iter()
-                    .any(|known| known.container == container && known.at == at)
-                {
-                    continue;
-                }
-                let spec = pod
-                    .list("/spec/containers")
-                    .iter()
-                    .find(|spec| spec["name"] == container)
-                    .unwrap_or(&Value::Null);
-                let (how, particulars) =
-                    match (ended.text("/reason"), spec.text("/resources/limits/memory")) {
-                        ("OOMKilled", "") => {
-                            ("was OOM-killed", "OOMKilled, no memory limit".into())
-                        }
-                        ("OOMKilled", limit) => {
-                            ("was OOM-killed", format!("OOMKilled, memory limit {limit}"))
-                        }
-                        (reason, _) => (
-                            "exited",
-                            format!("{reason}, exit code {}", ended["exitCode"]),
-                        ),
-                    };
-                self.exits.push(Exit {
-                    container: container.into(),
-                    at,
-                    how,
-                    particulars,
-                    restarted: None,
-                });
+            for ended in exits(status) {
+                self.add_exit(pod, &status.name, ended);
             }
-            let started = ["/state/running/startedAt", "/state/terminated/startedAt"]
-                .iter()
-                .find_map(|pointer| time_at(status, pointer));
-            for exit in self
-                .exits
-                .iter_mut()
-                .filter(|exit| exit.container == container && started >= Some(exit.at))
-            {
+            let started = start_of(status);
+            let is_over =
+                |exit: &&mut Exit| exit.container == status.name && started >= Some(exit.at);
+            for exit in self.exits.iter_mut().filter(is_over) {
                 exit.restarted = exit.restarted.or(started);
             }
         }
         self.exits
             .drain(..self.exits.len().saturating_sub(REMEMBERED));
+    }
+
+    fn add_exit(&mut self, pod: &Pod, container: &str, ended: &ContainerStateTerminated) {
+        let Some(Time(at)) = ended.finished_at else {
+            return;
+        };
+        if self
+            .exits
+            .iter()
+            .any(|known| known.container == container && known.at == at)
+        {
+            return;
+        }
+        let reason = ended.reason.as_deref().unwrap_or_default();
+        let (how, particulars) = match (reason, pod.memory_limit(container)) {
+            ("OOMKilled", None) => ("was OOM-killed", "OOMKilled, no memory limit".into()),
+            ("OOMKilled", Some(limit)) => {
+                ("was OOM-killed", format!("OOMKilled, memory limit {limit}"))
+            }
+            _ => ("exited", format!("{reason}, exit code {}", ended.exit_code)),
+        };
+        self.exits.push(Exit {
+            container: container.into(),
+            at,
+            how,
+            particulars,
+            restarted: None,
+        });
     }
 
     pub fn explain(&self, record: &Record) -> Option<String> {

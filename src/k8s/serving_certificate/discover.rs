@@ -373,7 +373,7 @@ impl Source {
             kinds::ROLES.labelled(json!({"metadata": metadata, "rules": [rule]})),
             kinds::ROLE_BINDINGS.labelled(json!({
                 "metadata": metadata,
-                "roleRef": {"apiGroup": kinds::ROLES.group(), "kind": "Role", "name": target.role_name()},
+                "roleRef": {"apiGroup": kinds::ROLES.group, "kind": "Role", "name": target.role_name()},
                 "subjects": [{"kind": "ServiceAccount", "name": account, "namespace": target.namespace}],
             })),
         ]

@@ -5,30 +5,26 @@ use serde_json::{Value, json};
 
 use super::{Hints, KEY_NAMES, Source, find};
 use crate::k8s::workload::{self, Scope};
-use crate::k8s::{Cluster, ObjectName, ServiceReference, kinds};
+use crate::k8s::{Backend, Cluster, ObjectName, PodFields, ServiceReference, kinds};
 use crate::util::json::Fields;
 
+#[derive(Clone)]
 pub struct Mount {
     pub volume: Value,
     pub certificate: String,
     pub key: String,
 }
 
-/// `objects` are the Service and one of its pods.
 pub async fn certificate_mount(
     cluster: &Cluster,
-    mut objects: Vec<Value>,
+    backend: &Backend,
     reference: &ServiceReference,
     named: Option<ObjectName>,
 ) -> Result<Mount> {
     let namespace = &reference.service.namespace;
     let secret =
         |name: &str| json!({"name": "webhook-certificate", "secret": {"secretName": name}});
-    let pod = objects
-        .iter()
-        .find(|object| object.kind() == "Pod")
-        .cloned()
-        .unwrap_or_default();
+    let pod = json!(backend.pods.first());
     let name = match named {
         Some(named) => named,
         None if pod.is_null() => {
@@ -36,10 +32,17 @@ pub async fn certificate_mount(
                 "it has no pod from which to learn the webhook's certificate; name its Secret with --tls-secret"
             )
         }
-        None if crate::k8s::pod_status::has_sidecar(&pod) => {
+        None if backend.pods.iter().any(PodFields::has_sidecar) => {
             bail!("its pods have the sidecar already; use `webhook-tap tail`")
         }
         None => {
+            let mut objects = vec![json!(backend.service), pod.clone()];
+            objects.extend(
+                cluster
+                    .list_json(kinds::API_SERVICES, "", "")
+                    .await
+                    .unwrap_or_default(),
+            );
             objects.extend(mounted_secrets(cluster, namespace, &pod["spec"]).await);
             let scope = Scope {
                 service: Some(reference.service.clone()),
@@ -86,7 +89,10 @@ pub async fn certificate_mount(
         );
     }
     // A user who may not read it can still mount it, under the usual names.
-    let data = match cluster.get(kinds::SECRETS, namespace, &name.name).await {
+    let data = match cluster
+        .get_as::<Value>(kinds::SECRETS, namespace, &name.name)
+        .await
+    {
         Ok(found) => found.with_context(|| {
             format!("the Secret {name} with the webhook's certificate does not exist")
         })?["data"]
@@ -112,7 +118,10 @@ pub async fn mounted_secrets(cluster: &Cluster, namespace: &str, pod: &Value) ->
         .iter()
         .filter_map(|volume| volume.at("/secret/secretName").as_str())
     {
-        let Ok(Some(found)) = cluster.get(kinds::SECRETS, namespace, name).await else {
+        let Ok(Some(found)) = cluster
+            .get_as::<Value>(kinds::SECRETS, namespace, name)
+            .await
+        else {
             continue;
         };
         let keys: Value = found["data"]

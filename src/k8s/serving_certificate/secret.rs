@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
 use kube::runtime::watcher::{self, Event};
 
-use crate::k8s::{Cluster, ObjectName, kinds};
+use crate::k8s::{Cluster, ObjectName};
 use crate::tls::{Current, Identity};
 
 /// A fixed pause, since a growing one would delay a rotation that follows an apiserver's restart.
@@ -68,11 +68,7 @@ impl Cluster {
         let current = if wait {
             Current::waiting(format!("the Secret {name} has not been read yet"))
         } else {
-            let secret: Option<Secret> = self
-                .get(kinds::SECRETS, &name.namespace, &name.name)
-                .await?
-                .map(serde_json::from_value)
-                .transpose()?;
+            let secret: Option<Secret> = self.get(&name.namespace, &name.name).await?;
             let identity = identity_in(&name, secret.as_ref())
                 .map_err(|error| anyhow!("{error:#}; mend it, or start with --wait-for-cert"))?;
             seen = Some(Ok(secret.map(|secret| secret.data)));

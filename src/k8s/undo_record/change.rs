@@ -6,11 +6,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::k8s::kinds::{self, Kind};
-use crate::k8s::{MANAGER, WebhookId, bundle_in};
-use crate::util::json::{Fields, includes};
+use crate::k8s::{ClientConfig, MANAGER, WebhookId};
+use crate::util::json::{Fields, includes, typed};
 use crate::util::text::shell_word;
 
 pub const SESSION_LABEL: &str = "webhook-tap/session";
+fn bundle_in(client_config: &Value) -> Vec<u8> {
+    typed::<ClientConfig>(client_config).bundle()
+}
+
 const CA_NAME: &[u8] = b"-----BEGIN CERTIFICATE-----";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -5,13 +5,15 @@ mod change;
 
 use anyhow::{Result, bail};
 use jiff::Timestamp;
+use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::k8s::WebhookId;
 use crate::k8s::kinds::VALIDATING;
-use crate::k8s::{ApiError, Cluster};
-use crate::util::json::Fields;
+use crate::k8s::{ApiError, Cluster, Object};
+
 use crate::util::string_enum;
 pub use change::{Change, SESSION_LABEL};
 
@@ -96,6 +98,11 @@ impl Undo {
         )
     }
 
+    /// What the names of the objects that this session creates are made from.
+    pub fn object_name(&self) -> String {
+        format!("webhook-tap-{}", self.session)
+    }
+
     pub fn record(&self, expires: Timestamp) -> Value {
         let annotations = json!({RECORD: json!(self).to_string(), STATE: State::Preparing, EXPIRES: expires, HEARTBEAT: Timestamp::now()});
         VALIDATING.labelled(
@@ -126,13 +133,23 @@ pub struct Entry {
     pub undo: Undo,
     pub state: State,
     pub expires: Timestamp,
-    pub object: Value,
+    pub metadata: ObjectMeta,
+}
+
+impl Object for Entry {
+    fn meta(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn kind_name(&self) -> &str {
+        VALIDATING.kind
+    }
 }
 
 impl Entry {
     /// `None` for a configuration that is no record of ours.
-    pub fn read(object: &Value) -> Option<Result<Self>> {
-        let annotation = |key: &str| object.at("/metadata/annotations")[key].as_str();
+    pub fn read(object: &impl Object) -> Option<Result<Self>> {
+        let annotation = |key: &str| object.annotation(key);
         Some(match serde_json::from_str::<Undo>(annotation(RECORD)?) {
             Ok(undo) if undo.version == VERSION => Ok(Self {
                 undo,
@@ -142,7 +159,7 @@ impl Entry {
                 expires: annotation(EXPIRES)
                     .and_then(|time| time.parse().ok())
                     .unwrap_or_default(),
-                object: object.clone(),
+                metadata: object.meta().clone(),
             }),
             _ => Err(anyhow::anyhow!(
                 "the undo record {} is damaged or from a newer webhook-tap; upgrade, or read its annotation {RECORD} and undo it by hand",
@@ -157,16 +174,14 @@ impl Entry {
         name: &str,
         session: &str,
     ) -> Result<Option<Self>, ApiError> {
-        let object = cluster.get(VALIDATING, "", name).await?;
+        let object = cluster
+            .get::<ValidatingWebhookConfiguration>("", name)
+            .await?;
         Ok(object
             .as_ref()
             .and_then(Self::read)
             .and_then(Result::ok)
             .filter(|entry| entry.undo.session == session))
-    }
-
-    pub fn annotation(&self, key: &str) -> &str {
-        self.object.at("/metadata/annotations")[key].text("")
     }
 
     pub fn is_overdue(&self) -> bool {
@@ -175,21 +190,19 @@ impl Entry {
 
     /// The uid keeps the write off a later record of the same name.
     pub async fn annotate(&self, cluster: &Cluster, annotations: Value) -> Result<Value, ApiError> {
-        let patch = json!({"metadata": {"uid": self.object.at("/metadata/uid"), "annotations": annotations}});
-        cluster
-            .patch(VALIDATING, "", self.object.name(), &patch)
-            .await
+        let patch = json!({"metadata": {"uid": self.uid(), "annotations": annotations}});
+        cluster.patch(VALIDATING, "", self.name(), &patch).await
     }
 
     pub fn owner_reference(&self) -> Value {
-        json!({"apiVersion": VALIDATING.api_version, "kind": VALIDATING.kind, "name": self.object.name(), "uid": self.object.at("/metadata/uid")})
+        json!({"apiVersion": VALIDATING.api_version, "kind": VALIDATING.kind, "name": self.name(), "uid": self.uid()})
     }
 }
 
 /// Every record, or why it cannot be read.
 pub async fn entries(cluster: &Cluster) -> Result<Vec<Result<Entry>>> {
     Ok(cluster
-        .list(VALIDATING, "", LABEL)
+        .list::<ValidatingWebhookConfiguration>("", LABEL)
         .await?
         .iter()
         .filter_map(Entry::read)

@@ -1,0 +1,200 @@
+//! The checks as tables: from what was read to the findings.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::handshakes::Handshakes;
+use super::probe_verdict::{Attempt, judge};
+use super::survey::Wiring;
+use super::*;
+use crate::k8s::{ApiError, Configuration, Counts, Registration};
+use crate::util::json::typed;
+
+/// A healthy webhook with two replicas.
+fn healthy() -> Value {
+    let pod = |name: &str| {
+        json!({
+            "metadata": {"name": name, "namespace": "hooks", "labels": {"app": "policy"}},
+            "spec": {"containers": [{"name": "main", "ports": [{"name": "https", "containerPort": 8443}]}]},
+            "status": {"containerStatuses": [{"name": "main", "lastState": {}}]},
+        })
+    };
+    let endpoint = |name: &str| json!({"addresses": ["10.0.0.1"], "targetRef": {"name": name}});
+    json!({
+        "webhook": {
+            "name": "policy.example.com",
+            "clientConfig": {"service": {"namespace": "hooks", "name": "policy", "port": 443}},
+            "rules": [{"operations": ["CREATE"], "apiGroups": [""], "resources": ["secrets"]}],
+        },
+        "service": {
+            "metadata": {"name": "policy", "namespace": "hooks"},
+            "spec": {"selector": {"app": "policy"}, "ports": [{"port": 443, "targetPort": "https"}]},
+        },
+        "slices": [{"ports": [{"port": 8443}], "endpoints": [endpoint("a"), endpoint("b")]}],
+        "pods": [pod("a"), pod("b")],
+        "policies": [],
+    })
+}
+
+fn configuration(webhook: &Value, metadata: Value) -> Configuration {
+    let object = json!({"kind": "ValidatingWebhookConfiguration", "metadata": metadata, "webhooks": [webhook]});
+    Configuration::read(&object).unwrap()
+}
+
+fn survey_of(objects: &Value) -> Survey {
+    let configurations = vec![configuration(
+        &objects["webhook"],
+        json!({"name": "policy"}),
+    )];
+    let wiring = Wiring {
+        is_missing: objects["service"].is_null(),
+        service: typed(&objects["service"]),
+        slices: typed(&objects["slices"]),
+        pods: typed(&objects["pods"]),
+    };
+    Survey {
+        chosen: Registration::all_in(&configurations),
+        all: Registration::all_in(&configurations),
+        wirings: [("hooks/policy".parse().unwrap(), wiring)].into(),
+        policies: [("hooks".into(), typed(&objects["policies"]))].into(),
+        configurations,
+        ..Survey::default()
+    }
+}
+
+fn codes(report: &Report) -> Vec<&str> {
+    report
+        .findings
+        .iter()
+        .map(|finding| finding.code.as_str())
+        .collect()
+}
+
+#[test]
+fn each_fault_gives_its_finding_and_no_other() {
+    let policy = |rule: Value| json!([{"spec": {"podSelector": {}, "policyTypes": ["Ingress"], "ingress": [rule]}}]);
+    let oom_kill = json!({"terminated": {"reason": "OOMKilled"}});
+    let cases: [(&str, Value, &[&str]); 14] = [
+        ("/policies", json!([]), &[]),
+        ("/service", Value::Null, &["service_not_found"]),
+        (
+            "/service/spec/ports/0/port",
+            json!(80),
+            &["service_port_missing"],
+        ),
+        ("/slices", json!([]), &["no_endpoints"]),
+        // What could not be read is no finding.
+        ("/slices", Value::Null, &[]),
+        (
+            "/slices/0/endpoints/1/targetRef/name",
+            json!("a"),
+            &["single_replica"],
+        ),
+        (
+            "/slices/0/ports/0/port",
+            json!(9443),
+            &["target_port_mismatch"],
+        ),
+        (
+            "/pods/1/spec/containers/0/name",
+            json!("other"),
+            &["mixed_endpoints"],
+        ),
+        (
+            "/pods/0/status/containerStatuses/0/lastState",
+            oom_kill,
+            &["pod_oom_killed"],
+        ),
+        (
+            "/policies",
+            policy(json!({"ports": [{"port": 80}]})),
+            &["network_policy"],
+        ),
+        (
+            "/policies",
+            policy(json!({"ports": [{"port": "https"}]})),
+            &[],
+        ),
+        (
+            "/policies",
+            policy(json!({"from": [{"podSelector": {}}]})),
+            &["network_policy"],
+        ),
+        (
+            "/webhook/rules/0/resources/0",
+            json!("pods"),
+            &["self_deadlock"],
+        ),
+        ("/webhook/rules", json!([]), &["never_matches"]),
+    ];
+    for (pointer, value, expected) in cases {
+        let mut objects = healthy();
+        *objects.pointer_mut(pointer).unwrap() = value;
+        let (survey, mut report) = (survey_of(&objects), Report::default());
+        let webhook = &survey.chosen[0];
+        wiring::check(&survey, webhook, &Handshakes::default(), &mut report);
+        hazards::check(&survey, webhook, &mut report);
+        deadlock::check(&survey, webhook, &mut report);
+        assert_eq!(codes(&report), expected, "{pointer}");
+    }
+}
+
+#[test]
+fn a_configuration_is_contested_if_it_changes_twice_or_has_changed_often() {
+    let (objects, now) = (healthy(), "2030-01-02T00:00:00Z".parse().unwrap());
+    let survey = Survey {
+        now,
+        ..survey_of(&objects)
+    };
+    for (generations, is_contested) in [
+        ([2, 3], false),
+        ([2, 4], true),
+        ([20, 20], false),
+        ([200, 200], true),
+    ] {
+        let looks = generations.map(|generation| {
+            let metadata = json!({"name": "policy", "generation": generation, "creationTimestamp": "2030-01-01T00:00:00Z"});
+            configuration(&objects["webhook"], metadata)
+        });
+        let mut report = Report::default();
+        contention::check(&survey, &looks, &mut report);
+        assert_eq!(!codes(&report).is_empty(), is_contested, "{generations:?}");
+    }
+}
+
+#[test]
+fn a_probe_blames_the_webhook_only_for_its_own_failure() {
+    let survey = survey_of(&healthy());
+    let eof = |name: &str| {
+        format!(
+            r#"Internal error occurred: failed calling webhook "{name}": failed to call webhook: Post "https://policy.hooks.svc:443/?timeout=10s": EOF"#
+        )
+    };
+    let denial = r#"admission webhook "policy.example.com" denied the request: no"#.to_owned();
+    for (error, calls, failed_open, expected) in [
+        (None, 1, 0, "answered"),
+        (Some(denial), 1, 0, "answered"),
+        (None, 1, 1, "failed"),
+        (Some(eof("policy.example.com")), 1, 0, "failed"),
+        (Some(eof("other.example.com")), 0, 0, "prevented"),
+        (None, 0, 0, "prevented"),
+    ] {
+        let error = error.map(|message| ApiError {
+            code: Some(500),
+            message,
+        });
+        let counts = (Counts::default(), Counts { calls, failed_open });
+        let found = match judge(
+            &survey.chosen[0],
+            error.clone(),
+            Some(counts),
+            Duration::ZERO,
+        ) {
+            Attempt::Answered => "answered",
+            Attempt::Failed(_) => "failed",
+            Attempt::Prevented(..) => "prevented",
+        };
+        assert_eq!(found, expected, "{error:?}");
+    }
+}

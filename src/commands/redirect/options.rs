@@ -1,0 +1,42 @@
+//! What the user asked of an attach.
+
+use std::time::Duration;
+
+use crate::k8s::ObjectName;
+use crate::k8s::pod_spec::{Otlp, Placement};
+use crate::net::target::Target;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Via {
+    ClientConfig,
+    Service,
+}
+
+/// The proxy runs in this process.
+#[derive(Clone)]
+pub struct Local {
+    /// Where the apiserver finds it.
+    pub advertised: Target,
+    pub upstream: Option<Target>,
+}
+
+#[derive(Clone, Default)]
+pub struct Options {
+    pub via: Option<Via>,
+    pub local: Option<Local>,
+    pub pods: PodOptions,
+    pub ttl: Duration,
+    pub late_answer_grace: Duration,
+    pub omit_messages: bool,
+    pub capture: crate::capture::Options,
+}
+
+#[derive(Clone, Default)]
+pub struct PodOptions {
+    pub replicas: u8,
+    pub host_network: bool,
+    pub port: Option<u16>,
+    pub tls_secret: Option<ObjectName>,
+    pub placement: Placement,
+    pub otlp: Otlp,
+}
