@@ -13,10 +13,11 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use jiff::Timestamp;
 
+use super::bad_gateway;
 use super::connection::Caller;
 use super::observation::{Arrival, Ending, Observation};
 use super::request_body::{Forwarded, Inbound, Shared, State};
-use super::response_body::{self, Outbound};
+use super::response_body::Outbound;
 use super::{Proxy, deadline, headers};
 use crate::admission::Answer;
 use crate::record::{Cause, Failure, Phase, Trace, WebhookType};
@@ -157,7 +158,7 @@ impl Call {
             .as_ref()
             .map(|arrival| arrival.trace.id_hex())
             .unwrap_or_default();
-        let (mut head, body) = response_body::bad_gateway(failure.as_ref(), &trace_id);
+        let (mut head, body) = bad_gateway::for_failure(failure.as_ref(), &trace_id);
         let webhook_is_gone = failure.as_ref().is_some_and(|failure| {
             self.proxy
                 .keep_alives

@@ -1,6 +1,7 @@
 //! The proxy: it passes calls through untouched, and hands what it saw to the recorder.
 
 mod admin;
+mod bad_gateway;
 mod call;
 mod connection;
 mod connection_limit;

@@ -5,12 +5,11 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use http::{HeaderValue, Response, StatusCode, header, response};
 use hyper::body::{Body, Frame, SizeHint};
 
 use super::call::Call;
 use super::observation::Ending;
-use crate::record::{Cause, Failure};
+
 use crate::upstream::Reply;
 
 /// A large answer is handed over in pieces, so that a hang-up in the middle of it is seen.
@@ -85,38 +84,4 @@ impl Body for Outbound {
             Source::Streaming(_) => SizeHint::default(),
         }
     }
-}
-
-/// Our own failure. `failurePolicy` applies to it, and kubectl prints a `Status` message as it is.
-/// It never has `Retry-After`, which would make the apiserver send the call again.
-pub fn bad_gateway(failure: Option<&Failure>, trace_id: &str) -> (response::Parts, Bytes) {
-    let broken = Cause::CallerCancelled.because("the request's body broke off");
-    let Failure { cause, detail } = failure.unwrap_or(&broken);
-    status(
-        &format!(
-            "webhook-tap: {cause}: {} (trace {trace_id})",
-            crate::util::text::printable(detail)
-        ),
-        Some(*cause),
-    )
-}
-
-pub fn status(message: &str, cause: Option<Cause>) -> (response::Parts, Bytes) {
-    let status = serde_json::json!({
-        "kind": "Status",
-        "apiVersion": "v1",
-        "metadata": {},
-        "status": "Failure",
-        "message": message,
-        "reason": "InternalError",
-        "details": {"causes": [{"reason": cause}]},
-        "code": 502,
-    });
-    let (mut head, ()) = Response::new(()).into_parts();
-    head.status = StatusCode::BAD_GATEWAY;
-    head.headers.insert(
-        header::CONTENT_TYPE,
-        HeaderValue::from_static("application/json"),
-    );
-    (head, status.to_string().into())
 }

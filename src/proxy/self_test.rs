@@ -3,7 +3,7 @@
 
 use http::response;
 
-use super::{Proxy, response_body};
+use super::{Proxy, bad_gateway};
 use crate::admission::Answer;
 use crate::record::Failure;
 use crate::tls::Verification;
@@ -17,7 +17,7 @@ impl Proxy {
             Some(fault) => format!("{PASSED}, but {fault}"),
             None => PASSED.into(),
         };
-        let (head, body) = response_body::status(&message, None);
+        let (head, body) = bad_gateway::with_message(&message, None);
         let answer = Answer {
             status: 502,
             body,

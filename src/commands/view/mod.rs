@@ -1,6 +1,6 @@
 //! Pictures of calls: the report on logs, and the live view.
 
-mod lines;
+mod line_reader;
 mod live;
 mod page;
 mod recent;

@@ -5,12 +5,12 @@ use std::io::{self, Read};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Tally, lines};
+use super::{Tally, line_reader};
 use crate::record::{Cause, Effect, Note, Outcome, Phase, Record, SCHEMA, WebhookType};
 
 /// Adds a log's records to `tally`, and counts the lines that are none.
 pub fn read(log: impl Read, tally: &mut Tally) -> io::Result<()> {
-    lines::for_each(log, |line| match line.map(<[u8]>::trim_ascii) {
+    line_reader::for_each(log, |line| match line.map(<[u8]>::trim_ascii) {
         Some([]) => {}
         line => match line.ok_or(None).and_then(parse) {
             Ok(record) => tally.add(record),

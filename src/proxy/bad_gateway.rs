@@ -1,0 +1,40 @@
+//! The 502 with which the proxy reports a failed call.
+
+use bytes::Bytes;
+use http::{HeaderValue, Response, StatusCode, header, response};
+
+use crate::record::{Cause, Failure};
+
+/// Our own failure. `failurePolicy` applies to it, and kubectl prints a `Status` message as it is.
+/// It never has `Retry-After`, which would make the apiserver send the call again.
+pub fn for_failure(failure: Option<&Failure>, trace_id: &str) -> (response::Parts, Bytes) {
+    let broken = Cause::CallerCancelled.because("the request's body broke off");
+    let Failure { cause, detail } = failure.unwrap_or(&broken);
+    with_message(
+        &format!(
+            "webhook-tap: {cause}: {} (trace {trace_id})",
+            crate::util::text::printable(detail)
+        ),
+        Some(*cause),
+    )
+}
+
+pub fn with_message(message: &str, cause: Option<Cause>) -> (response::Parts, Bytes) {
+    let status = serde_json::json!({
+        "kind": "Status",
+        "apiVersion": "v1",
+        "metadata": {},
+        "status": "Failure",
+        "message": message,
+        "reason": "InternalError",
+        "details": {"causes": [{"reason": cause}]},
+        "code": 502,
+    });
+    let (mut head, ()) = Response::new(()).into_parts();
+    head.status = StatusCode::BAD_GATEWAY;
+    head.headers.insert(
+        header::CONTENT_TYPE,
+        HeaderValue::from_static("application/json"),
+    );
+    (head, status.to_string().into())
+}
