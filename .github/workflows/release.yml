@@ -54,21 +54,21 @@ jobs:
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
       - name: Compile a static binary
         if: matrix.os == 'linux'
-        run: cargo rustc --locked --release --bin webhook-tap -- -C target-feature=+crt-static
+        run: cargo rustc --locked --profile dist --bin webhook-tap -- -C target-feature=+crt-static
       - name: Compile
         if: matrix.os == 'darwin'
-        run: cargo build --locked --release
+        run: cargo build --locked --profile dist
       - name: Run the demo, and pack the binary
         run: |
-          target/release/webhook-tap demo --once
+          target/dist/webhook-tap demo --once
           mkdir dist
-          tar -czf "dist/webhook-tap-${GITHUB_REF_NAME#v}-$OS-$ARCH.tar.gz" LICENSE -C target/release webhook-tap
+          tar -czf "dist/webhook-tap-${GITHUB_REF_NAME#v}-$OS-$ARCH.tar.gz" LICENSE -C target/dist webhook-tap
       - name: Build the image, and run the demo in it
         if: matrix.os == 'linux'
         run: |
           version=${GITHUB_REF_NAME#v}
           archive=dist/webhook-tap-$version-image-$ARCH.tar
-          CONTAINER_TOOL=docker scripts/build-image --binary target/release/webhook-tap --archive "$archive" \
+          CONTAINER_TOOL=docker scripts/build-image --binary target/dist/webhook-tap --archive "$archive" \
             "$IMAGE:$version-$ARCH"
           docker run --rm --read-only --network none "$IMAGE:$version-$ARCH" demo --once
           gzip "$archive"
