@@ -40,7 +40,7 @@ pub fn fixture(name: &str) -> String {
 }
 
 /// Stdout and stderr, or the message of a refusal.
-fn try_inject(input: impl AsRef<[u8]>, flags: &[&str]) -> Result<(String, String), String> {
+pub fn try_inject(input: impl AsRef<[u8]>, flags: &[&str]) -> Result<(String, String), String> {
     let folder = TempDir::new().unwrap();
     std::fs::write(folder.path().join("input"), input).unwrap();
     let input = std::fs::File::open(folder.path().join("input")).unwrap();

@@ -10,6 +10,7 @@ mod export;
 mod failures;
 mod forwarding;
 mod inject;
+mod inject_certificates;
 mod layout;
 #[cfg(target_os = "linux")]
 mod limits;

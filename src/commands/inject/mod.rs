@@ -108,6 +108,7 @@ fn add_sidecar(
 ) -> Result<()> {
     let ports = listener::choose_ports(target, options)?;
     let source = serving_certificate::find(&plan.objects, target, &options.certificate)?;
+    plan.warnings.extend(source.warnings(&plan.objects, target));
     let keeps_port = ports.sidecar == target.port;
     let by_number: Vec<_> = target
         .routes

@@ -2,8 +2,13 @@
 
 mod discover;
 mod mount;
+mod names;
 mod secret;
+mod settings;
+mod source;
+mod volume;
 
-pub use discover::{Hints, Source, find};
+pub use discover::{Hints, find};
 pub use mount::{Mount, certificate_mount, mounted_secrets};
-use secret::KEY_NAMES;
+use names::KEY_NAMES;
+pub use source::Source;

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
-use super::{Hints, KEY_NAMES, Source, find};
+use super::{Hints, KEY_NAMES, Source, find, volume};
 use crate::k8s::workload::{self, Scope};
 use crate::k8s::{Backend, Cluster, ObjectName, PodFields, ServiceReference, kinds};
 use crate::util::json::Fields;
@@ -113,11 +113,7 @@ pub async fn certificate_mount(
 /// The Secrets that a pod mounts, with their keys and none of their values.
 pub async fn mounted_secrets(cluster: &Cluster, namespace: &str, pod: &Value) -> Vec<Value> {
     let mut secrets = Vec::new();
-    for name in pod
-        .list("/volumes")
-        .iter()
-        .filter_map(|volume| volume.at("/secret/secretName").as_str())
-    {
+    for name in pod.list("/volumes").iter().flat_map(volume::secret_names) {
         let Ok(Some(found)) = cluster
             .get_as::<Value>(kinds::SECRETS, namespace, name)
             .await

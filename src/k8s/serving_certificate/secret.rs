@@ -1,54 +1,46 @@
 //! A serving certificate in a Secret.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use futures_util::StreamExt;
 use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
 use kube::runtime::watcher::{self, Event};
 
+use super::names;
 use crate::k8s::{Cluster, ObjectName};
 use crate::tls::{Current, Identity};
 
 /// A fixed pause, since a growing one would delay a rotation that follows an apiserver's restart.
 const RETRY: Duration = Duration::from_secs(2);
 
-/// What issuers call the certificate and its key.
-pub const KEY_NAMES: [(&str, &str); 7] = [
-    ("tls.crt", "tls.key"),
-    ("cert", "key"),
-    ("cert.pem", "key.pem"),
-    ("server-cert.pem", "server-key.pem"),
-    ("serverCert.pem", "serverKey.pem"),
-    ("server.crt", "server.key"),
-    ("apiserver.crt", "apiserver.key"),
-];
-
 pub fn identity_in(name: &ObjectName, secret: Option<&Secret>) -> Result<Identity> {
     let secret = secret.with_context(|| format!("the Secret {name} does not exist"))?;
-    let entry = |key: &'static str| {
-        Some((
-            format!("{key} in the Secret {name}"),
-            secret.data.as_ref()?.get(key)?.0.as_slice(),
-        ))
+    let entries = secret.data.iter().flatten();
+    let entries: BTreeMap<&str, &[u8]> = entries
+        .map(|(key, value)| (key.as_str(), value.0.as_slice()))
+        .collect();
+    let keys: Vec<&str> = entries.keys().copied().collect();
+    let identity = |chain: &str, key: &str| {
+        let place = |key| format!("{key} in the Secret {name}");
+        Identity::from_pem((&place(chain), entries[chain]), (&place(key), entries[key]))
     };
-    let (chain, key) = KEY_NAMES
-        .iter()
-        .find_map(|(chain, key)| entry(chain).zip(entry(key)))
-        .ok_or_else(|| {
-            let keys: Vec<&str> = secret
-                .data
-                .iter()
-                .flatten()
-                .map(|(key, _)| key.as_str())
-                .collect();
-            anyhow!(
-                "the Secret {name} has no tls.crt and tls.key; its keys are [{}]",
-                keys.join(", ")
-            )
-        })?;
-    Identity::from_pem((&chain.0, chain.1), (&key.0, key.1))
+    if let Some((chain, key)) = names::pair_among(&keys) {
+        return identity(chain, key);
+    }
+    // Under any other names, the pair is the one certificate that has its key beside it.
+    let own = || keys.iter().filter(|key| !names::is_for_something_else(key));
+    let pairs = own().flat_map(|chain| own().map(move |key| (chain, key)));
+    let mut matching = pairs.filter_map(|(chain, key)| identity(chain, key).ok());
+    match (matching.next(), matching.next()) {
+        (Some(only), None) => Ok(only),
+        _ => bail!(
+            "the Secret {name} has no tls.crt and tls.key; its keys are [{}]",
+            keys.join(", ")
+        ),
+    }
 }
 
 impl Cluster {
