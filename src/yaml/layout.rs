@@ -5,6 +5,7 @@ use std::ops::Range;
 use granit_parser::{Event, Parser, ScalarStyle, Span, StructureStyle};
 
 use super::MAX_DEPTH;
+use super::dialect::Respelled;
 
 pub struct Node {
     /// Without an anchor or tag before it, and without comments or blank lines after it.
@@ -23,7 +24,8 @@ pub enum Shape {
 }
 
 pub fn of(text: &str) -> Option<Node> {
-    let mut events = Parser::new_from_str(text)
+    let respelled = Respelled::of(text);
+    let mut events = Parser::new_from_str(&respelled.text)
         .map_while(Result::ok)
         .filter(|(event, _)| {
             !matches!(
@@ -32,7 +34,19 @@ pub fn of(text: &str) -> Option<Node> {
             )
         });
     let first = events.next()?;
-    node(text, first, &mut events, 0)
+    let mut root = node(&respelled.text, first, &mut events, 0)?;
+    place_in_original(&mut root, &respelled);
+    Some(root)
+}
+
+fn place_in_original(node: &mut Node, respelled: &Respelled<'_>) {
+    let Range { start, end } = node.range;
+    node.range = respelled.original_offset(start)..respelled.original_offset(end);
+    if let Shape::Collection { children, .. } = &mut node.shape {
+        for child in children {
+            place_in_original(child, respelled);
+        }
+    }
 }
 
 fn node<'a>(

@@ -1,5 +1,6 @@
 //! YAML as Kubernetes reads it: version 1.1 scalars, merge keys, and the last duplicate wins.
 
+mod dialect;
 mod emit;
 mod layout;
 mod rewrite;
@@ -37,7 +38,8 @@ pub fn first_document(text: &str, budget: usize) -> Result<Value, Error> {
 
 /// Every document, with room for what aliases in a real manifest expand to.
 pub fn documents(text: &str) -> Result<Vec<Value>, Error> {
-    let mut documents = Documents::new(text, text.len() * NODE_WEIGHT + (16 << 20));
+    let text = dialect::Respelled::of(text).text;
+    let mut documents = Documents::new(&text, text.len() * NODE_WEIGHT + (16 << 20));
     std::iter::from_fn(|| documents.next_value().transpose()).collect()
 }
 

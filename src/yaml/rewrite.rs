@@ -89,8 +89,52 @@ impl Edits<'_> {
             {
                 self.sequence(*flow, children, old, new)
             }
+            (Shape::Scalar(_, style), Value::String(old_text), Value::String(new_text)) => self
+                .change_list_end(node, *style, (old_text, new_text), place)
+                .or_else(|| self.replace(node, new, place)),
             _ => self.replace(node, new, place),
         }
+    }
+
+    /// Adds or removes the last entry of a string such as `80,443`, however the string is written.
+    fn change_list_end(
+        &mut self,
+        node: &Node,
+        style: ScalarStyle,
+        (old, new): (&str, &str),
+        place: Place<'_>,
+    ) -> Option<()> {
+        // In a flow collection a comma needs quotes, and the tag says that they were not there.
+        const QUOTED_BY_US: &str = "!!str ";
+        let (old, new) = (old.trim_end(), new.trim_end());
+        let (removed, added) = match new.strip_prefix(old) {
+            Some(added) => ("", added),
+            None => (old.strip_prefix(new)?, ""),
+        };
+        let entry = [removed, added].concat();
+        entry.strip_prefix(',')?.parse::<u16>().ok()?;
+        let Range { start, end } = node.range;
+        let is_quoted = matches!(style, ScalarStyle::SingleQuoted | ScalarStyle::DoubleQuoted);
+        let untagged = self.text[..start].strip_suffix(QUOTED_BY_US);
+        let edit = match (place, untagged) {
+            (Place::InFlow, _) if !is_quoted => (start..end, format!("{QUOTED_BY_US}'{new}'")),
+            (Place::InFlow, Some(before)) if !new.contains(',') && new.contains('-') => {
+                (before.len()..end, new.to_owned())
+            }
+            _ if style == ScalarStyle::Plain
+                && new.parse::<u16>().is_ok()
+                && untagged.is_none() =>
+            {
+                return None;
+            }
+            _ => {
+                let end = end - usize::from(is_quoted);
+                let kept = self.text[..end].strip_suffix(removed)?;
+                (kept.len()..end, added.to_owned())
+            }
+        };
+        self.list.push(edit);
+        Some(())
     }
 
     fn replace(&mut self, node: &Node, new: &Value, place: Place<'_>) -> Option<()> {
@@ -385,6 +429,34 @@ mod tests {
             "a: # none\nb: [] # none\nc: {}\nd:\n",
             |value| *value = json!({"a": {"k": 1}, "b": [1], "c": {"k": 1}, "d": null, "e": 1}),
             "a: # none\n  k: 1\nb: # none\n- 1\nc:\n  k: 1\nd:\ne: 1\n",
+        );
+    }
+
+    #[test]
+    fn a_list_in_a_string_keeps_its_style() {
+        for (text, expected) in [
+            ("a: 1,2 # c\n", "a: 1,2,9 # c\n"),
+            ("a: '1'\n", "a: '1,9'\n"),
+            ("a: >-\n  1,\n  2\nb: 1\n", "a: >-\n  1,\n  2,9\nb: 1\n"),
+            ("{a: 1-2}\n", "{a: !!str '1-2,9'}\n"),
+        ] {
+            let extend = |value: &mut Value| {
+                value["a"] = format!("{},9", value["a"].as_str().unwrap()).into();
+            };
+            there_and_back(text, extend, expected);
+        }
+    }
+
+    #[test]
+    fn what_only_go_reads_is_edited_in_place() {
+        there_and_back(
+            "---# c\n\u{feff}a: [-, -]# c\nb: \"\\'\"\nc: [\n\t1]\n",
+            |value| {
+                assert_eq!(*value, json!({"a": ["-", "-"], "b": "'", "c": [1]}));
+                push(&mut value["a"], json!(1));
+                value["d"] = json!(2);
+            },
+            "---# c\n\u{feff}a: [-, -, 1]# c\nb: \"\\'\"\nc: [\n\t1]\nd: 2\n",
         );
     }
 

@@ -1,10 +1,16 @@
 //! What a scalar means to go-yaml, which follows YAML 1.1.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 
 use super::Error;
 
 pub fn resolve(text: &str, plain: bool, tag: Option<&str>) -> Result<Value, Error> {
+    if tag == Some("binary") {
+        let bytes = BASE64_STANDARD.decode(text.replace(['\r', '\n'], ""));
+        let bytes = bytes.map_err(|_| Error::Syntax("a !!binary value is not base64".into()))?;
+        return Ok(String::from_utf8_lossy(&bytes).into());
+    }
     let typed = tag.map_or(plain, |tag| {
         matches!(tag, "bool" | "int" | "float" | "null")
     });
@@ -19,10 +25,11 @@ pub fn resolve(text: &str, plain: bool, tag: Option<&str>) -> Result<Value, Erro
         "n" | "N" | "no" | "No" | "NO" | "off" | "Off" | "OFF" | "false" | "False" | "FALSE" => {
             false.into()
         }
-        _ if matches!(
-            text.trim_start_matches(['+', '-']),
-            ".inf" | ".Inf" | ".INF" | ".nan" | ".NaN" | ".NAN"
-        ) =>
+        _ if matches!(text, ".nan" | ".NaN" | ".NAN")
+            || matches!(
+                text.trim_start_matches(['+', '-']),
+                ".inf" | ".Inf" | ".INF"
+            ) =>
         {
             return Err(Error::Syntax(format!("{text} has no JSON form")));
         }

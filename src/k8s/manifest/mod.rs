@@ -46,7 +46,7 @@ impl Document {
     }
 
     fn is_json(&self) -> bool {
-        serde_json::from_str::<serde::de::IgnoredAny>(&self.text).is_ok()
+        serde_json::from_str::<serde::de::IgnoredAny>(unmarked(&self.text)).is_ok()
     }
 }
 
@@ -244,12 +244,17 @@ impl Manifests {
     }
 }
 
+/// Without the byte order marks that joining files leaves between documents.
+fn unmarked(piece: &str) -> &str {
+    piece.trim_matches(|c: char| c.is_whitespace() || BOM.contains(c))
+}
+
 fn parse(piece: &str) -> Result<Value, yaml::Error> {
     // Directives come before the marker of the document that they belong to.
     let is_directive = piece
         .lines()
         .all(|line| line.starts_with(['%', '#']) || line.trim().is_empty());
-    match serde_json::from_str(piece) {
+    match serde_json::from_str(unmarked(piece)) {
         Ok(value) => Ok(value),
         Err(_) if is_directive => Ok(Value::Null),
         Err(_) => match <[Value; 1]>::try_from(yaml::documents(piece)?) {
@@ -264,27 +269,27 @@ fn parse(piece: &str) -> Result<Value, yaml::Error> {
 
 /// Cuts before each `---` line, or between JSON values that follow one another.
 fn split(text: &str) -> Vec<&str> {
-    let mut values = serde_json::Deserializer::from_str(text).into_iter::<serde::de::IgnoredAny>();
+    let spaced = text.replace(BOM, &" ".repeat(BOM.len()));
+    let mut values =
+        serde_json::Deserializer::from_str(&spaced).into_iter::<serde::de::IgnoredAny>();
     let mut cuts = Vec::new();
     let is_json = loop {
         match values.next() {
-            Some(Ok(_)) => cuts.push(text.len() - text[values.byte_offset()..].trim_start().len()),
+            Some(Ok(_)) => {
+                cuts.push(text.len() - spaced[values.byte_offset()..].trim_start().len())
+            }
             ended => break ended.is_none(),
         }
     };
     if !is_json {
-        let is_marker = |at: &usize| {
-            (*at == 0 || text[..*at].ends_with('\n'))
-                && text[at + 3..]
-                    .chars()
-                    .next()
-                    .is_none_or(char::is_whitespace)
+        let marker_line = |(at, marker): (usize, &str)| {
+            let before = text[..at].trim_end_matches(BOM);
+            let next = text[at + marker.len()..].chars().next();
+            let is_marker = (before.is_empty() || before.ends_with('\n'))
+                && next.is_none_or(|next| next.is_whitespace() || next == '#');
+            is_marker.then_some(before.len())
         };
-        cuts = text
-            .match_indices("---")
-            .map(|(at, _)| at)
-            .filter(is_marker)
-            .collect();
+        cuts = text.match_indices("---").filter_map(marker_line).collect();
     }
     let bounds: Vec<usize> = [0].into_iter().chain(cuts).chain([text.len()]).collect();
     bounds
