@@ -38,6 +38,26 @@ fn call(proxy: &Proxy, path: &str) -> u16 {
 }
 
 #[test]
+fn each_process_has_an_instance_id_unless_the_user_gives_one() {
+    let webhook = Webhook::start(by_path);
+    let id_with = |attributes: &str| {
+        let collector = Collector::start();
+        let builder = exporting(&webhook, &collector.url);
+        let mut proxy = builder.env("OTEL_RESOURCE_ATTRIBUTES", attributes).start();
+        call(&proxy, "/");
+        proxy.finish();
+        let resource = collector.traces()[0].resource_spans[0].resource.clone();
+        attribute(&resource.unwrap().attributes, "service.instance.id").unwrap()
+    };
+    assert_ne!(id_with("team=a"), id_with("team=a"));
+    // The chart puts the user's attributes after its own.
+    assert_eq!(
+        id_with("service.instance.id=uid, service.instance.id=mine"),
+        "mine"
+    );
+}
+
+#[test]
 fn the_callers_trace_runs_through_both_spans_to_the_webhook() {
     let (webhook, collector) = (Webhook::start(by_path), Collector::start());
     let mut proxy = exporting(&webhook, &collector.url)

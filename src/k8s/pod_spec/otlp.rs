@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::CONTAINER;
 use crate::util::json::Fields;
 
 const OTLP_FOLDER: &str = "/var/run/webhook-tap/otlp";
@@ -37,6 +38,9 @@ impl Otlp {
                 workload.name()
             );
         }
+        // The form that OpenTelemetry's conventions for Kubernetes give it.
+        attributes +=
+            &format!(",service.instance.id=$(POD_NAMESPACE).$(WEBHOOK_TAP_POD).{CONTAINER}");
         let mut variables = vec![
             field("WEBHOOK_TAP_POD", "metadata.name"),
             field("POD_NAMESPACE", "metadata.namespace"),

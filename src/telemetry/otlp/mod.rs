@@ -101,20 +101,36 @@ impl Exporters {
 }
 
 fn resource() -> Resource {
-    let builder = Resource::builder()
+    let mut builder = Resource::builder()
         .with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")));
     let attributes = variable("OTEL_RESOURCE_ATTRIBUTES").unwrap_or_default();
-    let is_named = attributes.split(',').any(|pair| {
-        pair.split('=')
-            .next()
-            .is_some_and(|key| key.trim() == "service.name")
-    });
+    let is_given = |wanted: &str| {
+        let mut pairs = attributes
+            .split(',')
+            .filter_map(|pair| pair.split_once('='));
+        pairs.any(|(key, _)| key.trim() == wanted)
+    };
+    if !is_given("service.instance.id") {
+        builder = builder.with_attribute(KeyValue::new("service.instance.id", random_uuid()));
+    }
     match variable("OTEL_SERVICE_NAME") {
-        None if is_named => builder.build(),
+        None if is_given("service.name") => builder.build(),
         name => builder
             .with_service_name(name.unwrap_or("webhook-tap".into()))
             .build(),
     }
+}
+
+/// Version 4, which OpenTelemetry recommends for a process that has no name of its own.
+fn random_uuid() -> String {
+    format!(
+        "{:08x}-{:04x}-4{:03x}-{:04x}-{:012x}",
+        fastrand::u32(..),
+        fastrand::u16(..),
+        fastrand::u16(..0x1000),
+        fastrand::u16(0x8000..0xc000),
+        fastrand::u64(..1 << 48)
+    )
 }
 
 /// The metric exporter, with a count of the exports that failed.
