@@ -13,7 +13,7 @@ use crate::commands::inject::{self, Live, Options, Plan, Stage};
 use crate::k8s::manifest::{Manifests, strategic_merge_patch};
 use crate::k8s::pod_spec::Otlp;
 use crate::k8s::serving_certificate::Hints;
-use crate::k8s::workload::Scope;
+use crate::k8s::workload::{Scope, WorkloadName};
 use crate::k8s::{ObjectName, Selector, Version};
 use crate::util::json::Fields;
 use crate::yaml::to_yaml;
@@ -43,6 +43,20 @@ pub struct Args {
     /// The webhook's port on that Service [default: the only one, or 443]
     #[arg(long, value_name = "PORT", requires = "service")]
     service_port: Option<u16>,
+    /// Start from this workload, for a webhook whose Service is not in the input
+    #[arg(
+        long,
+        value_name = "KIND/NAME",
+        requires = "webhook_port",
+        conflicts_with = "service"
+    )]
+    workload: Option<WorkloadName>,
+    /// The pod port on which that workload serves the webhook
+    #[arg(long, value_name = "PORT", requires = "workload", value_parser = clap::value_parser!(u16).range(1..))]
+    webhook_port: Option<u16>,
+    /// The namespace of --service or --workload, where neither it nor its manifest names one
+    #[arg(long, short, value_name = "NS")]
+    namespace: Option<String>,
     /// The sidecar's image
     #[arg(long, value_name = "REF", env = "WEBHOOK_TAP_IMAGE", required_unless_present = "remove", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     image: Option<String>,
@@ -87,7 +101,7 @@ pub struct Args {
     /// A pull secret to add to the pod; repeatable
     #[arg(long, value_name = "NAME", help_heading = "The container")]
     pull_secret: Vec<String>,
-    /// Its user; 0 leaves that to the image or to OpenShift [default: the webhook's, or 65532]
+    /// Its user; 0 leaves that to the image or to OpenShift [default: the webhook's, or 65532 if that is root]
     #[arg(long, value_name = "UID", help_heading = "The container")]
     run_as_user: Option<u32>,
     /// One more argument for `webhook-tap proxy`, as in --proxy-arg=--omit-messages; repeatable
@@ -147,19 +161,26 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         webhook: args.webhook,
         service: args.service,
         service_port: args.service_port,
+        workload: args.workload.zip(args.webhook_port),
+        namespace: args.namespace,
     };
     let manifests = Manifests::read(&args.filename)?;
     let (mut given, mut kube_version, mut live) = (manifests.objects(), args.kube_version, None);
     let mut beyond_apply = Vec::new();
     if args.filename.is_empty() {
-        if scope.webhook.is_none() && scope.service.is_none() {
+        if scope.webhook.is_none() && scope.service.is_none() && scope.workload.is_none() {
             bail!("give the manifests with -f FILE, or name a live WEBHOOK");
         }
         let cluster = live.insert(args.cluster.connect().await?);
+        let not_checked;
         Live {
             objects: given,
             beyond_apply,
+            not_checked,
         } = inject::read_live(cluster, &mut scope).await?;
+        for reason in not_checked.iter().filter(|_| !args.remove) {
+            tracing::warn!("not checked for rules that may block the sidecar: {reason}");
+        }
         kube_version = kube_version.or(Some(cluster.version().await?));
     }
 

@@ -1,5 +1,7 @@
 //! From a webhook's registration, through its Service, to the container that serves it.
 
+use std::str::FromStr;
+
 use anyhow::{Context, Result, bail};
 use k8s_openapi::api::core::v1::ContainerPort;
 use kube::core::SelectorExt;
@@ -8,13 +10,53 @@ use serde_json::{Value, json};
 use super::pod_spec::CONTAINER;
 use super::{Labels, ObjectName, Registration, Selector, ServiceReference, labels, ports};
 use crate::util::json::{Fields, typed};
+use crate::util::text::some_of;
 
-/// Which webhooks to start from. With neither field, all that the objects register.
+const NAME_THE_WORKLOAD: &str = "--workload KIND/NAME --webhook-port PORT";
+
+/// Which webhooks to start from. With no field, all that the objects register.
 #[derive(Default)]
 pub struct Scope {
     pub webhook: Option<Selector>,
     pub service: Option<ObjectName>,
     pub service_port: Option<u16>,
+    /// With the pod port that serves the webhook.
+    pub workload: Option<(WorkloadName, u16)>,
+    /// For objects that name none.
+    pub namespace: Option<String>,
+}
+
+/// `KIND/NAME`, with the kind as kubectl takes it.
+#[derive(Clone)]
+pub struct WorkloadName {
+    kind: String,
+    name: String,
+}
+
+impl FromStr for WorkloadName {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let parts = text.trim().split_once('/');
+        let (kind, name) = parts.ok_or("give KIND/NAME, as in Deployment/policy")?;
+        let kind = kind.split('.').next().unwrap_or(kind).to_ascii_lowercase();
+        let kind = match kind.as_str() {
+            "deploy" => "deployment",
+            "ds" => "daemonset",
+            "sts" => "statefulset",
+            other => other.trim_end_matches('s'),
+        };
+        Ok(Self {
+            kind: kind.into(),
+            name: name.into(),
+        })
+    }
+}
+
+impl WorkloadName {
+    pub fn names(&self, object: &Value) -> bool {
+        object.kind().eq_ignore_ascii_case(&self.kind) && object.name() == self.name
+    }
 }
 
 /// A Service port that leads to the webhook's port.
@@ -30,6 +72,7 @@ pub struct Workload {
     pub place: usize,
     pub object: Value,
     pub namespace: String,
+    /// Empty if it is not known.
     pub service_name: String,
     pub container: Value,
     pub port: u16,
@@ -67,6 +110,13 @@ pub fn service_selects(service: &Value, workload: &Value) -> bool {
     !wanted.is_empty() && kube::core::Selector::from_iter(wanted).matches(&pod_labels(workload))
 }
 
+/// Calico and Antrea each have a kind of the same name.
+pub fn is_network_policy(object: &Value) -> bool {
+    let group = object.text("/apiVersion").split('/').next();
+    object.kind() == "NetworkPolicy"
+        && matches!(group, Some("" | "networking.k8s.io" | "extensions"))
+}
+
 fn is_tcp(port: &Value) -> bool {
     ports::is_tcp(&typed(&port["protocol"]))
 }
@@ -88,6 +138,41 @@ pub fn is_in(object: &Value, namespace: &str) -> bool {
 }
 
 impl Workload {
+    /// With no routes and no webhooks yet.
+    fn serving(objects: &[Value], place: usize, port: u16, service: &ObjectName) -> Result<Self> {
+        let object = &objects[place];
+        let pod = template(object).map_or(&Value::Null, |template| &template["spec"]);
+        if containers(pod).any(|container| container["name"] == CONTAINER) {
+            bail!(
+                "{} has a container named {CONTAINER} that `inject` did not add; take it out first",
+                object.title()
+            );
+        }
+        let declaring = containers(pod).find(|container| declaration(container, port).is_some());
+        let container = declaring.or_else(|| likely_server(pod, port)).with_context(|| {
+            format!(
+                "no container of {} declares the port {port}; add it to the `ports` of the one that serves the webhook",
+                object.title()
+            )
+        })?;
+        let port_name = declaration(container, port).and_then(|declared| declared["name"].as_str());
+        Ok(Self {
+            place,
+            object: object.clone(),
+            namespace: service.namespace.clone(),
+            service_name: service.name.clone(),
+            container: container.clone(),
+            port,
+            port_name: port_name.map(Into::into),
+            routes: Vec::new(),
+            webhooks: Vec::new(),
+        })
+    }
+
+    pub fn pod_labels(&self) -> Labels {
+        pod_labels(&self.object)
+    }
+
     pub fn pod(&self) -> &Value {
         template(&self.object).map_or(&Value::Null, |template| &template["spec"])
     }
@@ -109,8 +194,10 @@ impl Workload {
         is_in(object, &self.namespace)
             && match object.kind() {
                 "Service" => service_selects(object, &self.object),
-                "NetworkPolicy" => labels::parse(typed(object.at("/spec/podSelector")))
-                    .matches(&pod_labels(&self.object)),
+                _ if is_network_policy(object) => {
+                    labels::parse(typed(object.at("/spec/podSelector")))
+                        .matches(&pod_labels(&self.object))
+                }
                 _ => false,
             }
     }
@@ -141,6 +228,9 @@ impl Workload {
 
 pub fn find(objects: &[Value], scope: &Scope) -> Result<Vec<Workload>> {
     let registered: Vec<Registration> = Registration::in_manifests(objects);
+    if let Some((name, port)) = &scope.workload {
+        return Ok(vec![named(objects, &registered, scope, name, *port)?]);
+    }
     let mut targets: Vec<Workload> = Vec::new();
     for reference in references(objects, &registered, scope)? {
         for target in behind(objects, &registered, &reference)? {
@@ -159,6 +249,87 @@ pub fn find(objects: &[Value], scope: &Scope) -> Result<Vec<Workload>> {
     Ok(targets)
 }
 
+/// For a webhook whose Service is made at run time, or has no selector.
+fn named(
+    objects: &[Value],
+    registered: &[Registration],
+    scope: &Scope,
+    name: &WorkloadName,
+    port: u16,
+) -> Result<Workload> {
+    let given_namespace = scope.namespace.as_deref().unwrap_or_default();
+    let is_it = |place: &usize| {
+        let object = &objects[*place];
+        name.names(object) && template(object).is_some() && is_in(object, given_namespace)
+    };
+    let place = match Vec::from_iter((0..objects.len()).filter(is_it))[..] {
+        [place] => place,
+        [] => bail!(
+            "--workload: there is no {} {} ({})",
+            name.kind,
+            name.name,
+            workloads_in(objects)
+        ),
+        _ => bail!(
+            "--workload: several namespaces have a {} {}; choose one with --namespace",
+            name.kind,
+            name.name
+        ),
+    };
+    let own_namespace = Some(objects[place].namespace()).filter(|own| !own.is_empty());
+    let service = ObjectName {
+        namespace: own_namespace.unwrap_or(given_namespace).into(),
+        name: String::new(),
+    };
+    let mut target = Workload::serving(objects, place, port, &service)?;
+    add_routes(&mut target, objects, registered, None)?;
+    if let Some(route) = target.routes.first() {
+        target.service_name = objects[route.service].name().into();
+        return Ok(target);
+    }
+    target.webhooks = match &scope.webhook {
+        Some(selector) => selector.choose(registered)?,
+        None => without_pods(objects, registered, &target.namespace),
+    };
+    if let Some(reference) = target.webhooks.first().and_then(Registration::service) {
+        target.service_name = reference.service.name;
+    }
+    Ok(target)
+}
+
+/// The webhooks of the one Service port in the namespace that leads to no workload here.
+fn without_pods(
+    objects: &[Value],
+    registered: &[Registration],
+    namespace: &str,
+) -> Vec<Registration> {
+    let leads_nowhere = |webhook: &&Registration| {
+        webhook
+            .service()
+            .is_some_and(|ServiceReference { service, .. }| {
+                let place = service_place(objects, &service).ok();
+                service.namespace == namespace
+                    && place.is_none_or(|place| objects[place].at("/spec/selector").is_null())
+            })
+    };
+    let found: Vec<Registration> = registered.iter().filter(leads_nowhere).cloned().collect();
+    let share_a_port = found
+        .iter()
+        .all(|other| other.service() == found[0].service());
+    if share_a_port { found } else { Vec::new() }
+}
+
+fn workloads_in(objects: &[Value]) -> String {
+    let workloads = objects.iter().filter(|object| template(object).is_some());
+    let names =
+        Vec::from_iter(workloads.map(|object| format!("{}/{}", object.kind(), object.name())));
+    if names.is_empty() {
+        "there is no workload".into()
+    } else {
+        format!("the workloads are {}", some_of(&names, 12))
+    }
+}
+
 fn service_place(objects: &[Value], name: &ObjectName) -> Result<usize> {
     let is_it = |object: &Value| {
         object.kind() == "Service" && object.name() == name.name && is_in(object, &name.namespace)
@@ -167,7 +338,7 @@ fn service_place(objects: &[Value], name: &ObjectName) -> Result<usize> {
         .iter()
         .position(|object| is_it(object) && !object.namespace().is_empty());
     exact.or(objects.iter().position(is_it)).with_context(|| {
-        format!("the Service {name} is not in the input; add the manifest that holds it")
+        format!("the Service {name} is not in the input; add the manifest that holds it, or if it is made at run time, give {NAME_THE_WORKLOAD}")
     })
 }
 
@@ -183,7 +354,8 @@ fn references(
     if let Some(name) = &scope.service {
         let service = &objects[service_place(objects, name)?];
         let namespace = if name.namespace.is_empty() {
-            service.namespace()
+            let own = Some(service.namespace()).filter(|own| !own.is_empty());
+            own.or(scope.namespace.as_deref()).unwrap_or_default()
         } else {
             &name.namespace
         };
@@ -225,7 +397,9 @@ fn references(
             format!("its Services are {}", services.join(", "))
         };
         bail!(
-            "the input registers no webhook that is called through a Service; if the webhook registers itself at run time, give --service NS/NAME ({known})"
+            "the input registers no webhook that is called through a Service; if the webhook registers itself at run time, give --service NS/NAME ({known}), \
+             or if it makes its Service too, {NAME_THE_WORKLOAD} ({})",
+            workloads_in(objects)
         );
     }
     named.sort();
@@ -262,39 +436,13 @@ fn behind(
         let Some(port) = port_behind(pod, service_port) else {
             continue;
         };
-        let declaring = containers(pod).find(|container| declaration(container, port).is_some());
-        if containers(pod).any(|container| container["name"] == CONTAINER) {
-            bail!(
-                "{} has a container named {CONTAINER} that `inject` did not add; take it out first",
-                object.title()
-            );
-        }
-        let container = declaring.or_else(|| likely_server(pod, port)).with_context(|| {
-            format!(
-                "no container of {} declares the port {port}; add it to the `ports` of the one that serves the webhook",
-                object.title()
-            )
-        })?;
-        let declared = declaration(container, port);
-        let mut target = Workload {
-            place,
-            object: object.clone(),
-            namespace: name.namespace.clone(),
-            service_name: name.name.clone(),
-            container: container.clone(),
-            port,
-            port_name: declared
-                .and_then(|declared| declared["name"].as_str())
-                .map(Into::into),
-            routes: Vec::new(),
-            webhooks: Vec::new(),
-        };
-        add_routes(&mut target, objects, registered, (name, service_port))?;
+        let mut target = Workload::serving(objects, place, port, name)?;
+        add_routes(&mut target, objects, registered, Some((name, service_port)))?;
         targets.push(target);
     }
     if targets.is_empty() {
         bail!(
-            "the Service {name} selects no Deployment, StatefulSet or DaemonSet here that has its target port; check its selector, and that the workload is in the input"
+            "the Service {name} selects no Deployment, StatefulSet or DaemonSet here that has its target port; check its selector, and that the workload is in the input, or give {NAME_THE_WORKLOAD}"
         );
     }
     Ok(targets)
@@ -313,11 +461,12 @@ fn likely_server(pod: &Value, port: u16) -> Option<&Value> {
 }
 
 /// Every Service that targets the port's name will follow it to the sidecar, wanted or not.
+/// With none `chosen`, so does every one that targets its number.
 fn add_routes(
     target: &mut Workload,
     objects: &[Value],
     registered: &[Registration],
-    chosen: (&ObjectName, &Value),
+    chosen: Option<(&ObjectName, &Value)>,
 ) -> Result<()> {
     for (place, service) in objects
         .iter()
@@ -344,7 +493,8 @@ fn add_routes(
                 .collect();
             let by_name = offered["targetPort"].is_string()
                 && offered["targetPort"].as_str() == target.port_name.as_deref();
-            if webhooks.is_empty() && !by_name && (&reference.service, offered) != chosen {
+            let is_chosen = chosen.is_none_or(|chosen| chosen == (&reference.service, offered));
+            if webhooks.is_empty() && !by_name && !is_chosen {
                 continue;
             }
             let aggregated = objects.iter().find(|object| {

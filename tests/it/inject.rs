@@ -7,7 +7,7 @@ use crate::support::node::IMAGE;
 use crate::support::process::webhook_tap;
 use crate::support::{assert_contains, in_repository};
 
-pub const CASES: [(&str, &[&str]); 7] = [
+pub const CASES: [(&str, &[&str]); 11] = [
     ("named-port.yaml", &[]),
     (
         "named-port.yaml",
@@ -33,6 +33,10 @@ pub const CASES: [(&str, &[&str]); 7] = [
         "self-registering.json",
         &["--service", "hooks/engine", "--kube-version", "1.34"],
     ),
+    ("policy-by-name.yaml", &["--kube-version", "1.34"]),
+    ("mesh-istio.yaml", &["--kube-version", "1.34"]),
+    ("no-user.yaml", &["--kube-version", "1.34"]),
+    ("no-path.yaml", &["--kube-version", "1.34"]),
 ];
 
 pub fn fixture(name: &str) -> String {
@@ -68,7 +72,7 @@ pub fn inject(input: &str, flags: &[&str]) -> String {
     stdout
 }
 
-fn injected(input: &str, flags: &[&str], kind: &str) -> Value {
+pub fn injected(input: &str, flags: &[&str], kind: &str) -> Value {
     let list: Value =
         serde_json::from_str(&inject(input, &[flags, &["-o", "json"]].concat())).unwrap();
     list["items"]
@@ -80,7 +84,7 @@ fn injected(input: &str, flags: &[&str], kind: &str) -> Value {
         .clone()
 }
 
-fn pod(input: &str, flags: &[&str], kind: &str) -> Value {
+pub fn pod(input: &str, flags: &[&str], kind: &str) -> Value {
     injected(input, flags, kind)["spec"]["template"]["spec"].take()
 }
 

@@ -11,6 +11,7 @@ mod failures;
 mod forwarding;
 mod inject;
 mod inject_certificates;
+mod inject_surroundings;
 mod layout;
 #[cfg(target_os = "linux")]
 mod limits;

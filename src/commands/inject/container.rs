@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use super::Options;
 use super::listener::Ports;
 use super::undo::{Editor, Path};
-use crate::k8s::pod_spec::{CONTAINER, security_context};
+use crate::k8s::Registration;
+use crate::k8s::pod_spec::{CONTAINER, IMAGE_USER, security_context};
 use crate::k8s::serving_certificate::Source;
 use crate::k8s::workload::containers;
 use crate::k8s::workload::{Workload, template};
@@ -99,9 +100,6 @@ impl Sidecar<'_> {
         } else {
             "/readyz"
         };
-        let own_user = [&target.container, target.pod()]
-            .into_iter()
-            .find_map(|spec| spec.at("/securityContext/runAsUser").as_u64());
         let mut container = json!({
             "name": CONTAINER,
             "image": options.image,
@@ -114,7 +112,7 @@ impl Sidecar<'_> {
             // Once ready it stays so through a busy spell. There is no liveness probe to kill it.
             "readinessProbe": {"httpGet": {"path": probe, "port": ports.admin}, "periodSeconds": 2, "timeoutSeconds": 2, "failureThreshold": 15},
             "resources": options.resources.spec(),
-            "securityContext": security_context(options.run_as_user.map(u64::from).or(own_user.filter(|user| *user > 0))),
+            "securityContext": security_context(Some(self.user())),
             "volumeMounts": mounts,
         });
         if self.native {
@@ -126,6 +124,20 @@ impl Sidecar<'_> {
         container
     }
 
+    /// 0 names none: OpenShift then assigns one, and refuses a pod that names any other.
+    fn user(&self) -> u64 {
+        let named = |spec: &Value| spec.at("/securityContext/runAsUser").as_u64();
+        let of_pod = named(self.target.pod());
+        let of_webhook = named(&self.target.container).or(of_pod);
+        match (self.options.run_as_user, of_webhook) {
+            // With none of its own, the sidecar would inherit root and not be started.
+            (Some(0), _) if of_pod == Some(0) => IMAGE_USER,
+            (Some(user), _) => user.into(),
+            (None, Some(0)) => IMAGE_USER,
+            (None, user) => user.unwrap_or(0),
+        }
+    }
+
     fn arguments(&self) -> Vec<String> {
         let Self { target, ports, .. } = self;
         let mut arguments = vec![
@@ -135,7 +147,7 @@ impl Sidecar<'_> {
             format!("--upstream=https://127.0.0.1:{}", ports.webhook),
             "--upstream-verify=report".into(),
         ];
-        if !target.namespace.is_empty() {
+        if !target.namespace.is_empty() && !target.service_name.is_empty() {
             arguments.push(format!(
                 "--upstream-server-name={}.{}.svc",
                 target.service_name, target.namespace
@@ -161,12 +173,27 @@ impl Sidecar<'_> {
             target
                 .webhooks
                 .iter()
-                .map(|webhook| format!("--webhook={}", Webhook::from(webhook)))
+                .flat_map(descriptions)
+                .map(|webhook| format!("--webhook={webhook}"))
                 .collect::<BTreeSet<_>>(),
         );
         arguments.extend(self.options.proxy_args.iter().cloned());
         arguments
     }
+}
+
+/// A webhook that has no path is called at `/`, unless its server fills one in as it starts, as Knative's does.
+fn descriptions(registration: &Registration) -> Vec<Webhook> {
+    let described = Webhook::from(registration);
+    let service = registration.client_config.service.as_ref();
+    if service.is_none_or(|service| service.path.as_ref().is_some_and(|path| !path.is_empty())) {
+        return vec![described];
+    }
+    let on_other_paths = Webhook {
+        path: None,
+        ..described.clone()
+    };
+    vec![described, on_other_paths]
 }
 
 /// A token for the sidecar alone, which works whether or not the pod mounts one by itself.

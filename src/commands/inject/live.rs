@@ -1,9 +1,14 @@
 //! Reading from a cluster the objects that a webhook's manifests would hold.
 
 use anyhow::{Result, bail};
+use k8s_openapi::api::core::v1::Namespace;
+use k8s_openapi::api::discovery::v1::EndpointSlice;
 use serde_json::{Value, json};
 
+use super::obstacles::{ISTIO_ROOT, POLICY_KINDS, PolicyKind};
 use super::{CONTAINER, Plan, Scope, undo};
+use crate::k8s::kinds::Kind;
+use crate::k8s::ports::SERVICE_NAME_LABEL;
 use crate::k8s::serving_certificate::mounted_secrets;
 use crate::k8s::workload::{service_selects, template};
 use crate::k8s::{Cluster, Object, PodFields, Registration, kinds};
@@ -16,28 +21,33 @@ pub struct Live {
     pub objects: Vec<Value>,
     /// The places of those from which `kubectl apply` would not take our changes, since it deletes only what it added.
     pub beyond_apply: Vec<usize>,
+    /// What may stand in the sidecar's way, and could not be read.
+    pub not_checked: Vec<String>,
 }
 
 pub async fn read_live(cluster: &Cluster, scope: &mut Scope) -> Result<Live> {
     let mut objects = cluster.configurations_json(scope.webhook.as_ref()).await?;
+    let default_namespace = cluster.client.default_namespace();
+    let mut namespace = scope.namespace.clone().unwrap_or(default_namespace.into());
     let name = match (&mut scope.service, &scope.webhook) {
+        _ if scope.workload.is_some() => None,
         (Some(name), _) => {
             if name.namespace.is_empty() {
-                cluster
-                    .client
-                    .default_namespace()
-                    .clone_into(&mut name.namespace);
+                name.namespace.clone_from(&namespace);
             }
-            name.clone()
+            Some(name.clone())
         }
         (None, Some(selector)) => {
-            selector
-                .one_service(&selector.choose(&Registration::in_manifests(&objects))?)?
-                .service
+            let chosen = selector.choose(&Registration::in_manifests(&objects))?;
+            Some(selector.one_service(&chosen)?.service)
         }
         (None, None) => bail!("give the manifests with -f FILE, or name a live WEBHOOK"),
     };
-    let service = json!(cluster.service(&name).await?);
+    let mut service = Value::Null;
+    if let Some(name) = name {
+        service = json!(cluster.service(&name).await?);
+        namespace = name.namespace;
+    }
     for kind in [
         kinds::SERVICES,
         kinds::NETWORK_POLICIES,
@@ -45,7 +55,7 @@ pub async fn read_live(cluster: &Cluster, scope: &mut Scope) -> Result<Live> {
         kinds::STATEFUL_SETS,
         kinds::DAEMON_SETS,
     ] {
-        objects.extend(cluster.list_json(kind, &name.namespace, "").await?);
+        objects.extend(cluster.list_json(kind, &namespace, "").await?);
     }
     // These only sharpen the result, so a user who may not read them still gets one.
     objects.extend(
@@ -59,22 +69,25 @@ pub async fn read_live(cluster: &Cluster, scope: &mut Scope) -> Result<Live> {
         .iter()
         .filter_map(|object| Some((object, template(object)?)))
     {
-        if !service_selects(&service, workload) {
+        let is_named = scope.workload.iter().any(|(name, _)| name.names(workload));
+        if !is_named && !service_selects(&service, workload) {
             continue;
         }
-        extras.extend(mounted_secrets(cluster, &name.namespace, &template["spec"]).await);
+        extras.extend(mounted_secrets(cluster, &namespace, &template["spec"]).await);
         for kind in [kinds::ROLES, kinds::ROLE_BINDINGS] {
             let found = cluster
                 .get_as::<Value>(
                     kind,
-                    &name.namespace,
+                    &namespace,
                     &format!("{}-{CONTAINER}", workload.name()),
                 )
                 .await;
             extras.extend(found.ok().flatten().filter(undo::is_marked));
         }
     }
-    objects.extend(extras);
+    extras.extend(read_surroundings(cluster, &namespace, &objects).await);
+    let (policies, not_checked) = read_policies(cluster, &namespace).await;
+    objects.extend(extras.into_iter().chain(policies));
     let beyond_apply = (0..objects.len())
         .filter(|place| is_beyond_apply(&objects[*place]))
         .collect();
@@ -82,7 +95,88 @@ pub async fn read_live(cluster: &Cluster, scope: &mut Scope) -> Result<Live> {
     Ok(Live {
         objects,
         beyond_apply,
+        not_checked,
     })
+}
+
+/// The namespace, for a mesh's annotations, and the endpoints of Services that have no selector.
+async fn read_surroundings(cluster: &Cluster, namespace: &str, objects: &[Value]) -> Vec<Value> {
+    let own = cluster
+        .get_json(Kind::of::<Namespace>(), "", namespace)
+        .await;
+    let mut found = Vec::from_iter(own.ok().filter(Value::is_object));
+    let is_by_hand =
+        |object: &&Value| object.kind() == "Service" && object.at("/spec/selector").is_null();
+    let names = Vec::from_iter(objects.iter().filter(is_by_hand).map(Fields::name));
+    if !names.is_empty() {
+        // Endpoints that are written by hand are mirrored into slices.
+        let selector = format!("{SERVICE_NAME_LABEL} in ({})", names.join(","));
+        let slices = cluster.list_json(Kind::of::<EndpointSlice>(), namespace, &selector);
+        found.extend(slices.await.unwrap_or_default());
+    }
+    found
+}
+
+/// The policies of the network plugins and meshes that are installed, and the kinds that could not be listed.
+async fn read_policies(cluster: &Cluster, namespace: &str) -> (Vec<Value>, Vec<String>) {
+    let served: Value = match cluster.read("/apis").await {
+        Ok(served) => served,
+        Err(error) => {
+            return (
+                Vec::new(),
+                vec![format!(
+                    "the policies of network plugins and meshes: {error}"
+                )],
+            );
+        }
+    };
+    let mut lists = Vec::new();
+    for kind in &POLICY_KINDS {
+        let Some(group) = served
+            .list("/groups")
+            .iter()
+            .find(|group| group["name"] == kind.group)
+        else {
+            continue;
+        };
+        let scope = if kind.is_namespaced { namespace } else { "" };
+        lists.push(list_policies(cluster, kind, group, scope));
+        if kind.group.ends_with("istio.io") && namespace != ISTIO_ROOT {
+            lists.push(list_policies(cluster, kind, group, ISTIO_ROOT));
+        }
+    }
+    let (mut policies, mut not_checked) = (Vec::new(), Vec::new());
+    for list in futures_util::future::join_all(lists).await {
+        match list {
+            Ok(items) => policies.extend(items),
+            Err(reason) => not_checked.push(reason),
+        }
+    }
+    (policies, not_checked)
+}
+
+async fn list_policies(
+    cluster: &Cluster,
+    kind: &PolicyKind,
+    group: &Value,
+    namespace: &str,
+) -> Result<Vec<Value>, String> {
+    let scope = match namespace {
+        "" => String::new(),
+        _ => format!("namespaces/{namespace}/"),
+    };
+    // Not every version of a group serves each of its kinds.
+    for version in group.list("/versions") {
+        let version = version.text("/groupVersion");
+        let path = format!("/apis/{version}/{scope}{}", kind.plural);
+        let labelled = |item: &Value| json!({"apiVersion": version, "kind": kind.kind, "metadata": item["metadata"], "spec": item["spec"], "specs": item["specs"]});
+        match cluster.read::<Value>(&path).await {
+            Ok(list) => return Ok(list.list("/items").iter().map(labelled).collect()),
+            Err(error) if error.code == Some(404) => {}
+            Err(error) => return Err(format!("{}.{}: {error}", kind.plural, kind.group)),
+        }
+    }
+    Ok(Vec::new())
 }
 
 fn is_beyond_apply(object: &Value) -> bool {

@@ -3,7 +3,9 @@
 mod container;
 mod listener;
 mod live;
+mod mesh;
 mod network;
+mod obstacles;
 mod undo;
 
 use anyhow::{Result, bail};
@@ -128,13 +130,26 @@ fn add_sidecar(
         );
     }
 
+    if target.routes.is_empty() && target.port_name.is_none() && !keeps_port {
+        bail!(
+            "the port {} of {} has no name and no Service here, so nothing would lead to the sidecar; \
+             give the sidecar that port with --move-listener, or add the Service to the input",
+            target.port,
+            target.object.title(),
+        );
+    }
+
     let native = options
         .kube_version
         .is_some_and(|version| version >= NATIVE_SIDECARS);
+    let is_called_by_name =
+        target.routes.is_empty() || target.routes.iter().any(|route| route.by_name);
     let port_name = target
         .port_name
         .as_deref()
-        .filter(|_| keeps_port || target.routes.iter().any(|route| route.by_name));
+        .filter(|_| keeps_port || is_called_by_name);
+    // Most network plugins do not resolve the port names of a native sidecar.
+    let name_follows = port_name.is_some() && !native;
     let shares_pod = network::has_other_work(&plan.objects, target);
     let sidecar = container::Sidecar {
         target,
@@ -155,6 +170,7 @@ fn add_sidecar(
         );
         sidecar.add_to(workload);
     })?;
+    network::open_policies(plan, target, ports, port_name.is_some(), name_follows)?;
     if options.stage != Some(Stage::Pods) || was_repointed {
         for route in &by_number {
             let target_port = Path::of("spec.ports")
@@ -170,7 +186,13 @@ fn add_sidecar(
                 .into(),
         );
     }
-    network::open_policies(plan, target, ports, port_name.is_some())?;
+    mesh::extend_port_lists(plan, target, ports)?;
+    plan.warnings.extend(obstacles::warnings(
+        &plan.objects,
+        target,
+        ports,
+        name_follows,
+    ));
     for object in source.permissions(target) {
         let earlier = given
             .iter()
@@ -192,6 +214,7 @@ pub fn remove(given: &[Value], scope: &Scope, stage: Option<Stage>) -> Result<Pl
         Scope {
             webhook: None,
             service: None,
+            workload: None,
             ..
         } => (0..given.len())
             .filter(|place| undo::is_marked(&given[*place]))

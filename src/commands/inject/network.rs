@@ -7,7 +7,7 @@ use super::listener::Ports;
 use super::undo::Path;
 use super::{Options, Plan};
 use crate::k8s::ports::is_admitted;
-use crate::k8s::workload::Workload;
+use crate::k8s::workload::{Workload, is_network_policy};
 use crate::util::json::{Fields, typed};
 
 /// Whoever may reach the webhook's port may reach the sidecar's.
@@ -16,31 +16,51 @@ pub fn open_policies(
     target: &Workload,
     ports: Ports,
     takes_name: bool,
+    name_follows: bool,
 ) -> Result<()> {
+    let name = target.port_name.as_deref();
+    let mut needed = vec![ports.sidecar];
+    // The webhook's port loses its name, and with it the rules that admit it by name.
+    if takes_name && ports.sidecar != target.port && is_targeted_by_number(&plan.objects, target) {
+        needed.push(target.port);
+    }
+    let name_is_enough = name_follows && ports.sidecar == target.port;
     for place in target.places(&plan.objects) {
         let policy = plan.objects[place].clone();
-        let rules = if policy.kind() == "NetworkPolicy" {
-            policy.list("/spec/ingress")
-        } else {
-            &[]
-        };
-        for (index, rule) in rules.iter().enumerate() {
-            let name = target.port_name.as_deref();
-            if is_admitted(&typed(rule), target.port, name)
-                && !is_admitted(&typed(rule), ports.sidecar, name.filter(|_| takes_name))
+        if !is_network_policy(&policy) || name_is_enough {
+            continue;
+        }
+        for (index, rule) in policy.list("/spec/ingress").iter().enumerate() {
+            let (rule, list) = (
+                typed(rule),
+                Path::of("spec.ingress").index(index).key("ports"),
+            );
+            if !is_admitted(&rule, target.port, name) {
+                continue;
+            }
+            for port in needed
+                .iter()
+                .filter(|port| !is_admitted(&rule, **port, None))
             {
-                let list = Path::of("spec.ingress").index(index).key("ports");
+                let entry = json!({"port": port, "protocol": "TCP"});
                 plan.edit(place, |policy| {
-                    policy.append(
-                        &list,
-                        json!({"port": ports.sidecar, "protocol": "TCP"}),
-                        json!({"port": ports.sidecar}),
-                    )
+                    policy.append(&list, entry, json!({"port": port}))
                 })?;
             }
         }
     }
     Ok(())
+}
+
+fn is_targeted_by_number(objects: &[Value], target: &Workload) -> bool {
+    let services = objects
+        .iter()
+        .filter(|object| object.kind() == "Service" && target.is_selected_by(object));
+    services
+        .flat_map(|service| service.list("/spec/ports"))
+        .any(|port| {
+            !port["targetPort"].is_string() && target.port_behind(port) == Some(target.port)
+        })
 }
 
 /// Whether a Service sends these pods anything but webhook calls, probes and scrapes.
@@ -79,16 +99,26 @@ pub fn warnings(
 ) -> Vec<String> {
     let (title, mut warnings) = (target.object.title(), Vec::new());
     if ports.sidecar != target.port {
-        let name = target.webhooks.first().map_or(
-            format!("--service {}/{}", target.namespace, target.service_name),
-            ToString::to_string,
-        );
+        let name = match target.webhooks.first() {
+            Some(webhook) => webhook.to_string(),
+            None if target.service_name.is_empty() => "WEBHOOK".into(),
+            None => format!("--service {}/{}", target.namespace, target.service_name),
+        };
         warnings.push(format!(
             "THE CONTROL PLANE MUST BE ABLE TO REACH POD PORT {} of {title}, where it now reaches {}. Its firewall often admits only the old \
              port (private GKE, EKS security groups); calls then time out, and under failurePolicy Ignore the policy is off without a word. \
              To verify: after the rollout, make a matching request with `kubectl apply --dry-run=server` and see it in `webhook-tap tail {name}`. \
              Choose an open port with --port, or keep the old one with --move-listener",
             ports.sidecar, target.port,
+        ));
+    }
+    if let (Some(name), []) = (&target.port_name, &target.routes[..])
+        && ports.sidecar != target.port
+    {
+        warnings.push(format!(
+            "no Service here leads to the port {} of {title}. Calls reach the sidecar only through one whose targetPort is the name {name}; \
+             if it is the number, use --move-listener",
+            target.port
         ));
     }
     if target.pod()["hostNetwork"] == true {

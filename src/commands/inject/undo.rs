@@ -35,6 +35,14 @@ impl Path {
         })
     }
 
+    pub fn of_pod_annotation(workload: &Workload, key: &str) -> Self {
+        let mut path = Self::of_pod(workload);
+        path.0.pop();
+        path = path.key("metadata.annotations");
+        path.0.push(Step::Key(key.into()));
+        path
+    }
+
     pub fn of_container(workload: &Workload) -> Self {
         let is_main = workload
             .pod()

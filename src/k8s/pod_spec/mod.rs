@@ -10,7 +10,8 @@ pub use placement::Placement;
 
 /// The name of our container, wherever it runs.
 pub const CONTAINER: &str = "webhook-tap";
-const IMAGE_USER: u64 = 65532;
+/// The Containerfile gives it as a number, so the kubelet can tell that it is not root.
+pub const IMAGE_USER: u64 = 65532;
 
 #[derive(Clone, Default)]
 pub struct Resources {

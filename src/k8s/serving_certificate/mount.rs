@@ -47,7 +47,7 @@ pub async fn certificate_mount(
             let scope = Scope {
                 service: Some(reference.service.clone()),
                 service_port: Some(reference.port),
-                webhook: None,
+                ..Scope::default()
             };
             match find(
                 &objects,

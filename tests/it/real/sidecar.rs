@@ -78,6 +78,79 @@ fn every_output_passes_a_strict_dry_run_and_the_patch_builds_the_same() {
 
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
+fn outputs_in_kubectls_dialect_and_without_a_user_are_admitted_as_restricted() {
+    let apiserver = with_namespace();
+    let dry_run = "apply --dry-run=server --validate=strict --warnings-as-errors -f input";
+    for input in crate::inject_surroundings::dialects() {
+        kubectl(&apiserver, dry_run, &inject(&input, &[]));
+    }
+    kubectl(
+        &apiserver,
+        "label namespace hooks pod-security.kubernetes.io/warn=restricted",
+        "",
+    );
+    kubectl(
+        &apiserver,
+        dry_run,
+        &inject(&fixture("no-user.yaml"), &["--kube-version=1.34"]),
+    );
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn a_live_workload_is_injected_and_what_may_block_it_is_named() {
+    let apiserver = with_namespace();
+    let version = json!({"name": "v2", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}}});
+    let names = json!({"kind": "CiliumNetworkPolicy", "plural": "ciliumnetworkpolicies"});
+    apiserver.create(
+        "/apis/apiextensions.k8s.io/v1/customresourcedefinitions",
+        &json!({"metadata": {"name": "ciliumnetworkpolicies.cilium.io"}, "spec": {"group": "cilium.io", "scope": "Namespaced", "names": names, "versions": [version]}}),
+    );
+    wait_until("the kind is served", || {
+        apiserver.get("/apis").to_string().contains("cilium.io")
+    });
+    let rules =
+        json!({"endpointSelector": {}, "ingress": [{"toPorts": [{"ports": [{"port": "9502"}]}]}]});
+    apiserver.create(
+        "/apis/cilium.io/v2/namespaces/hooks/ciliumnetworkpolicies",
+        &json!({"apiVersion": "cilium.io/v2", "kind": "CiliumNetworkPolicy", "metadata": {"name": "fence"}, "spec": rules}),
+    );
+    kubectl(&apiserver, "apply -f input", &fixture("workload-only.yaml"));
+    let live = |flags: &str| {
+        let mut command =
+            apiserver.webhook_tap(&format!("inject -n hooks --image {IMAGE} {flags}"));
+        let output = command
+            .args(crate::inject_surroundings::STORAGE)
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{output:?}");
+        [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap())
+    };
+    let [output, advice] = live("");
+    assert_contains(advice, &["CiliumNetworkPolicy hooks/fence"]);
+    assert_contains(
+        kubectl(&apiserver, "apply -f input", &output),
+        &[
+            "daemonset.apps/storage configured",
+            "storage-webhook-tap created",
+        ],
+    );
+
+    let read = "--verb=get,list --resource=services,deployments,daemonsets,statefulsets,networkpolicies,mutatingwebhookconfigurations,validatingwebhookconfigurations";
+    kubectl(&apiserver, &format!("create clusterrole reader {read}"), "");
+    kubectl(
+        &apiserver,
+        "create clusterrolebinding reader --clusterrole=reader --user=reader",
+        "",
+    );
+    assert_contains(
+        &live("--as reader")[1],
+        &["not checked", "ciliumnetworkpolicies.cilium.io"],
+    );
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
 fn a_live_webhook_is_injected_and_restored_through_kubectl_apply() {
     let apiserver = with_namespace();
     let live = |arguments: &[&str]| {

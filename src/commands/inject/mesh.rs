@@ -1,0 +1,94 @@
+//! The lists by which a service mesh treats some of a pod's ports apart from the rest.
+
+use anyhow::Result;
+use serde_json::Value;
+
+use super::Plan;
+use super::listener::Ports;
+use super::undo::Path;
+use crate::k8s::workload::{Workload, template};
+use crate::util::json::Fields;
+
+/// Linkerd reads its own from the pod's namespace too.
+const LINKERD: &str = "config.linkerd.io/";
+const PORT_LISTS: [&str; 7] = [
+    "traffic.sidecar.istio.io/excludeInboundPorts",
+    "traffic.sidecar.istio.io/includeInboundPorts",
+    "config.linkerd.io/skip-inbound-ports",
+    "config.linkerd.io/opaque-ports",
+    "traffic.kuma.io/exclude-inbound-ports",
+    "consul.hashicorp.com/transparent-proxy-exclude-inbound-ports",
+    "openservicemesh.io/inbound-port-exclusion-list",
+];
+
+/// Whether a list such as `80, 9440-9449` or `*` holds the port. Calico writes a range with a colon.
+pub fn holds(list: &str, port: u16) -> bool {
+    list.split(',').any(|entry| {
+        let (first, last) = entry.split_once(['-', ':']).unwrap_or((entry, entry));
+        match (first.trim().parse::<u16>(), last.trim().parse()) {
+            (Ok(first), Ok(last)) => (first..=last).contains(&port),
+            _ => entry.trim() == "*",
+        }
+    })
+}
+
+/// The mesh treats the sidecar's port as it does the webhook's.
+pub fn extend_port_lists(plan: &mut Plan, target: &Workload, ports: Ports) -> Result<()> {
+    let annotations = template(&target.object).map_or(&Value::Null, |template| {
+        template.at("/metadata/annotations")
+    });
+    let is_namespace =
+        |object: &&Value| object.kind() == "Namespace" && object.name() == target.namespace;
+    let namespace = plan.objects.iter().find(is_namespace).cloned();
+    let namespace = namespace.unwrap_or_default();
+    for key in PORT_LISTS {
+        let own = annotations[key].as_str();
+        let inherited = namespace["metadata"]["annotations"][key].as_str();
+        let Some(list) = own.or(inherited.filter(|_| key.starts_with(LINKERD))) else {
+            continue;
+        };
+        let is_named = |entry: &str| Some(entry.trim()) == target.port_name.as_deref();
+        let holds_webhook = holds(list, target.port) || list.split(',').any(is_named);
+        if holds_webhook == holds(list, ports.sidecar) {
+            continue;
+        }
+        if holds_webhook && own.is_some() {
+            let (entries, ending) = list.split_at(list.trim_end_matches([',', ' ', '\n']).len());
+            let extended = format!("{entries},{}{ending}", ports.sidecar);
+            let path = Path::of_pod_annotation(target, key);
+            plan.edit(target.place, |workload| {
+                workload.set(&path, extended.into())
+            })?;
+        } else {
+            let owner = own.map_or(&namespace, |_| &target.object).title();
+            plan.warnings.push(format!(
+                "the annotation {key} of {owner} holds only one of the webhook's port {} and the sidecar's port {}, \
+                 so the mesh may refuse the apiserver's calls; make it hold both or neither, or see --port and --move-listener",
+                target.port, ports.sidecar
+            ));
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_holds_its_numbers_and_ranges() {
+        for list in [
+            "9443",
+            "80, 9443 ",
+            "1,9440-9449",
+            "9443 - 9444",
+            "9000:9443",
+            "*",
+        ] {
+            assert!(holds(list, 9443), "{list}");
+        }
+        for list in ["", "19443", "944", "9444-9449", "https", "a-9443"] {
+            assert!(!holds(list, 9443), "{list}");
+        }
+    }
+}
