@@ -327,6 +327,10 @@ fn what_the_input_does_not_establish_is_refused() {
     let unnamed = "which files in the volume tls";
     let cases = [
         (given(""), unnamed),
+        (
+            given("--tls-cert=/v/a.pem").secret("tls", "a.pem tls.crt tls.key"),
+            unnamed,
+        ),
         (given("--cert-dir=/v"), unnamed),
         (given("").flags("--tls-volume tls"), unnamed),
         (
@@ -430,6 +434,8 @@ fn what_may_keep_the_sidecar_out_gets_a_warning() {
     assert_contains(advice(written), &["may read b", "--run-as-user"]);
     let mutual = webhook(&format!("{files} --client-ca-name=ca.crt")).mounts("v", "/v");
     assert_contains(advice(mutual), &["--client-ca-name", "client certificate"]);
+    let spare = webhook(files).volume("v", "/v", optional("v"));
+    assert_contains(advice(spare), &["serves no call until it exists"]);
     let plain = advice(webhook(files).mounts("v", "/v"));
     assert!(!plain.contains("--run-as-user") && !plain.contains("client certificate"));
 }

@@ -152,9 +152,7 @@ impl Settings {
     pub fn lone_file(&self) -> Option<&Setting> {
         self.own().find(|setting| {
             let is_tls_key = setting.is_key_file() && is_for_tls(&setting.name);
-            (setting.is_certificate_file() || is_tls_key)
-                && setting.has_extension()
-                && !matches!(setting.value.as_str(), "tls.crt" | "tls.key")
+            (setting.is_certificate_file() || is_tls_key) && setting.has_extension()
         })
     }
 

@@ -55,16 +55,21 @@ impl Source {
         });
         mutual
             .into_iter()
-            .chain(self.unknown_mode(target))
+            .chain(self.doubt(objects, target))
             .collect()
     }
 
-    /// Files that a program writes, unlike a Secret's, have an owner and a mode that no manifest shows.
-    fn unknown_mode(&self, target: &Workload) -> Option<String> {
+    fn doubt(&self, objects: &[Value], target: &Workload) -> Option<String> {
         let Self::Volume { name, key, .. } = self else {
             return None;
         };
         let volume = volume::named(target, name)?;
+        if volume::Contents::of(objects, target, volume).may_be_absent {
+            return Some(format!(
+                "the Secret of the volume {name} is optional and was not found; the sidecar serves no call until it exists"
+            ));
+        }
+        // Files that a program writes have an owner and a mode that no manifest shows.
         let is_from_kubelet = ["secret", "projected", "configMap"]
             .iter()
             .any(|kind| volume[kind].is_object());
