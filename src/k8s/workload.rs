@@ -74,6 +74,8 @@ pub struct Workload {
     pub namespace: String,
     /// Empty if it is not known.
     pub service_name: String,
+    /// Labels that its pods give themselves once they serve.
+    late_labels: Labels,
     pub container: Value,
     pub port: u16,
     pub port_name: Option<String>,
@@ -106,8 +108,12 @@ fn pod_labels(workload: &Value) -> Labels {
 
 /// A Service with no selector selects nothing.
 pub fn service_selects(service: &Value, workload: &Value) -> bool {
+    selects(service, &pod_labels(workload))
+}
+
+fn selects(service: &Value, labels: &Labels) -> bool {
     let wanted: Labels = typed(service.at("/spec/selector"));
-    !wanted.is_empty() && kube::core::Selector::from_iter(wanted).matches(&pod_labels(workload))
+    !wanted.is_empty() && kube::core::Selector::from_iter(wanted).matches(labels)
 }
 
 /// Calico and Antrea each have a kind of the same name.
@@ -161,6 +167,7 @@ impl Workload {
             object: object.clone(),
             namespace: service.namespace.clone(),
             service_name: service.name.clone(),
+            late_labels: Labels::new(),
             container: container.clone(),
             port,
             port_name: port_name.map(Into::into),
@@ -170,7 +177,9 @@ impl Workload {
     }
 
     pub fn pod_labels(&self) -> Labels {
-        pod_labels(&self.object)
+        let mut labels = pod_labels(&self.object);
+        labels.extend(self.late_labels.clone());
+        labels
     }
 
     pub fn pod(&self) -> &Value {
@@ -193,10 +202,9 @@ impl Workload {
     pub fn is_selected_by(&self, object: &Value) -> bool {
         is_in(object, &self.namespace)
             && match object.kind() {
-                "Service" => service_selects(object, &self.object),
+                "Service" => selects(object, &self.pod_labels()),
                 _ if is_network_policy(object) => {
-                    labels::parse(typed(object.at("/spec/podSelector")))
-                        .matches(&pod_labels(&self.object))
+                    labels::parse(typed(object.at("/spec/podSelector"))).matches(&self.pod_labels())
                 }
                 _ => false,
             }
@@ -282,6 +290,7 @@ fn named(
         name: String::new(),
     };
     let mut target = Workload::serving(objects, place, port, &service)?;
+    target.late_labels = late_labels(objects, &target);
     add_routes(&mut target, objects, registered, None)?;
     if let Some(route) = target.routes.first() {
         target.service_name = objects[route.service].name().into();
@@ -295,6 +304,28 @@ fn named(
         target.service_name = reference.service.name;
     }
     Ok(target)
+}
+
+/// A Service that targets the port's name, yet selects no workload, waits for pods that label themselves,
+/// as Longhorn's do. NetworkPolicies may select the same labels.
+fn late_labels(objects: &[Value], target: &Workload) -> Labels {
+    let targets_name = |port: &Value| {
+        let name = port["targetPort"].as_str();
+        name.is_some() && name == target.port_name.as_deref()
+    };
+    let waiting = objects.iter().filter(|service| {
+        service.kind() == "Service"
+            && is_in(service, &target.namespace)
+            && service.list("/spec/ports").iter().any(targets_name)
+            && !objects.iter().any(|other| service_selects(service, other))
+    });
+    let own = target.pod_labels();
+    let wanted = waiting.map(|service| typed::<Labels>(service.at("/spec/selector")));
+    let agrees = |(name, value): (&String, &String)| own.get(name).is_none_or(|own| own == value);
+    wanted
+        .filter(|wanted| wanted.iter().all(agrees))
+        .flatten()
+        .collect()
 }
 
 /// The webhooks of the one Service port in the namespace that leads to no workload here.

@@ -296,3 +296,27 @@ fn what_kubectl_reads_is_injected_and_restored() {
         );
     }
 }
+
+#[test]
+fn a_policy_for_labels_that_the_pods_give_themselves_is_opened() {
+    let by_late_label = "
+---
+apiVersion: v1
+kind: Service
+metadata: {name: storage-webhook}
+spec:
+  selector: {serves: admission}
+  ports: [{port: 9502, targetPort: admission}]
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {name: storage-webhook}
+spec:
+  podSelector: {matchLabels: {serves: admission}}
+  ingress: [{ports: [{port: 9502}]}]
+";
+    let input = fixture("workload-only.yaml") + by_late_label;
+    let policy = injected(&input, STORAGE, "NetworkPolicy");
+    assert_eq!(policy["spec"]["ingress"][0]["ports"][1]["port"], 18443);
+    assert_eq!(inject(&inject(&input, STORAGE), &["--remove"]), input);
+}
