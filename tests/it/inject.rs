@@ -7,7 +7,7 @@ use crate::support::node::IMAGE;
 use crate::support::process::webhook_tap;
 use crate::support::{assert_contains, in_repository};
 
-pub const CASES: [(&str, &[&str]); 11] = [
+pub const CASES: [(&str, &[&str]); 12] = [
     ("named-port.yaml", &[]),
     (
         "named-port.yaml",
@@ -37,6 +37,7 @@ pub const CASES: [(&str, &[&str]); 11] = [
     ("mesh-istio.yaml", &["--kube-version", "1.34"]),
     ("no-user.yaml", &["--kube-version", "1.34"]),
     ("no-path.yaml", &["--kube-version", "1.34"]),
+    ("workload-only.yaml", crate::inject_surroundings::STORAGE),
 ];
 
 pub fn fixture(name: &str) -> String {

@@ -108,6 +108,8 @@ impl Manifests {
             let value = parse(piece).map_err(|error| {
                 let hint = if piece.contains("{{") {
                     "if this is a Helm template, render it with `helm template` first"
+                } else if piece.contains('\r') && !piece.contains('\n') {
+                    "its lines end in CR alone, so save it with LF or CRLF"
                 } else {
                     "mend it, and try again"
                 };
@@ -240,6 +242,11 @@ impl Manifests {
         added
             .into_iter()
             .for_each(|object| append(&mut out, &fresh(object), true));
+        // A file with no final line break stays so, whichever document now comes last.
+        let last = self.documents.last();
+        if last.is_some_and(|last| !last.text.ends_with('\n')) && out.ends_with(newline) {
+            out.truncate(out.len() - newline.len());
+        }
         out
     }
 }
@@ -252,7 +259,7 @@ fn unmarked(piece: &str) -> &str {
 fn parse(piece: &str) -> Result<Value, yaml::Error> {
     // Directives come before the marker of the document that they belong to.
     let is_directive = piece
-        .lines()
+        .split(['\r', '\n'])
         .all(|line| line.starts_with(['%', '#']) || line.trim().is_empty());
     match serde_json::from_str(unmarked(piece)) {
         Ok(value) => Ok(value),
