@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 
 use super::flags::ClusterFlags;
 use super::output::{Document, print, progress_bar, table};
-use crate::commands::check::{self, Report, Severity};
+use crate::commands::check::{self, Report, Severity, Sidecars};
 use crate::k8s::Selector;
 use crate::k8s::manifest::Manifests;
 use crate::record::table::{BOLD, DIM, RED, Style, YELLOW};
@@ -65,7 +65,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             "{}\n",
             crate::util::text::printable_json(&serde_json::to_string_pretty(&report)?)
         ),
-        Document::Text => text(&report, style_of(&std::io::stdout())),
+        Document::Text => text(&report, survey.is_narrowed, style_of(&std::io::stdout())),
     })
     .await?;
     Ok(match report.not_checked.iter().any(|entry| entry.refused) {
@@ -75,7 +75,23 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     })
 }
 
-fn text(report: &Report, style: Style) -> String {
+fn sidecar_summary(found: &Sidecars) -> String {
+    let place = format!("in {} of {}", found.injected, counted(found.pods, "pod"));
+    let path = match found.in_path {
+        _ if found.injected == 0 => return format!("not in the path, and {place}"),
+        Some(true) => "in the path",
+        Some(false) => "NOT in the path of every call",
+        None => "path not checked",
+    };
+    let certificate = match found.has_certificate {
+        Some(true) => "has its certificate",
+        Some(false) => "has NO certificate",
+        None => "certificate not checked",
+    };
+    format!("{place}, {path}, {certificate}")
+}
+
+fn text(report: &Report, is_narrowed: bool, style: Style) -> String {
     fn known(number: Option<impl ToString>) -> String {
         number.map_or("-".into(), |number| number.to_string())
     }
@@ -99,6 +115,20 @@ fn text(report: &Report, style: Style) -> String {
             ],
             rows,
         ) + "\n");
+    }
+    for row in &report.webhooks {
+        if let Some(found) = row
+            .sidecar
+            .as_ref()
+            .filter(|found| is_narrowed || found.injected > 0)
+        {
+            let _ = writeln!(
+                out,
+                "Sidecar of {}: {}.\n",
+                printable(&row.webhook),
+                sidecar_summary(found)
+            );
+        }
     }
     for matches in report.matches.chunk_by(|a, b| a.object == b.object) {
         let (called, others): (Vec<_>, Vec<_>) = matches.iter().partition(|one| one.matches);

@@ -49,6 +49,8 @@ pub fn of(code: Code) -> &'static str {
         Fault::UnreachableFromApiserver => {
             "A firewall, proxy, tunnel or mesh keeps the apiserver from the webhook."
         }
+        Fault::SidecarNotInPath => "Calls go round the sidecar, so they are not recorded.",
+        Fault::SidecarNoCertificate => "The sidecar has no certificate to serve.",
         Fault::OverdueChange => "A redirect or bypass has outlived its time.",
     }
 }

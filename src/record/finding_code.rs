@@ -27,6 +27,8 @@ string_enum! {
         FailingOpen = "failing_open",
         UnreachableFromApiserver = "unreachable_from_apiserver",
         OverdueChange = "overdue_change",
+        SidecarNotInPath = "sidecar_not_in_path",
+        SidecarNoCertificate = "sidecar_no_certificate",
     }
 }
 

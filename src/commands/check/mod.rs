@@ -11,6 +11,7 @@ mod hazards;
 mod probe;
 mod probe_verdict;
 mod report;
+mod sidecar;
 mod survey;
 #[cfg(test)]
 mod tests;
@@ -22,6 +23,7 @@ use anyhow::Result;
 use crate::k8s::{Cluster, Selector};
 pub use probe::{matches, probe};
 pub use report::{Report, Severity};
+pub use sidecar::Sidecars;
 pub use survey::Survey;
 
 /// With a selector, only what bears on the chosen webhooks is reported.
@@ -35,12 +37,18 @@ pub async fn check(
     progress.set_message("reading the cluster");
     let survey = Survey::take(cluster, selector, &mut report).await?;
     progress.set_message("shaking hands with each replica");
-    let (handshakes, apis, rewritten) = tokio::join!(
+    let (handshakes, apis, rewritten, readiness) = tokio::join!(
         handshakes::shake_hands(cluster, &survey, progress),
         discovery::read(cluster),
-        contention::watch(cluster, &survey)
+        contention::watch(cluster, &survey),
+        sidecar::ask(cluster, &survey)
     );
     for webhook in &survey.chosen {
+        let sidecar = sidecar::check(&survey, webhook, &readiness, &mut report);
+        report.webhooks.push(report::Row {
+            sidecar,
+            ..survey.row(webhook)
+        });
         wiring::check(&survey, webhook, &handshakes, &mut report);
         certificates::check(&survey, webhook, &handshakes, &mut report);
         hazards::check(&survey, webhook, &mut report);
@@ -53,10 +61,5 @@ pub async fn check(
     for looks in &rewritten {
         contention::check(&survey, looks, &mut report);
     }
-    report.webhooks = survey
-        .chosen
-        .iter()
-        .map(|webhook| survey.row(webhook))
-        .collect();
     Ok((survey, report))
 }

@@ -47,6 +47,7 @@ pub struct Row {
     pub target: String,
     pub ready: Option<usize>,
     pub restarts: Option<u64>,
+    pub sidecar: Option<super::Sidecars>,
 }
 
 #[derive(Serialize)]

@@ -198,6 +198,7 @@ impl Survey {
             target,
             ready: self.replicas(webhook).map(|replicas| replicas.len()),
             restarts: self.pods_if_read(webhook).map(restarts),
+            sidecar: None,
         }
     }
 }

@@ -140,6 +140,70 @@ fn each_fault_gives_its_finding_and_no_other() {
     }
 }
 
+/// `healthy` after a rollout of the sidecar.
+fn injected() -> Value {
+    let mut objects = healthy();
+    for pod in objects["pods"].as_array_mut().unwrap() {
+        pod["spec"]["containers"][0]["ports"][0]["name"] = "tap-upstream".into();
+        pod["spec"]["initContainers"] = json!([{
+            "name": "webhook-tap",
+            "args": ["proxy", "--listen=:18443"],
+            "ports": [{"name": "https", "containerPort": 18443}],
+            "readinessProbe": {"httpGet": {"path": "/readyz", "port": 18081}},
+        }]);
+        pod["status"]["initContainerStatuses"] =
+            json!([{"name": "webhook-tap", "ready": true, "state": {"running": {}}}]);
+    }
+    objects["slices"][0]["ports"][0]["port"] = 18443.into();
+    objects
+}
+
+#[test]
+fn the_sidecar_is_in_the_path_with_its_certificate_or_the_gap_is_named() {
+    const WAITING: &str = "waiting for the serving certificate: no such file";
+    let (ready, probe) = (
+        "/pods/1/status/initContainerStatuses/0/ready",
+        "/pods/1/spec/initContainers/0/readinessProbe/httpGet/path",
+    );
+    let not_pulled =
+        json!({"name": "webhook-tap", "state": {"waiting": {"reason": "ErrImagePull"}}});
+    let (round, none) = ("sidecar_not_in_path", "sidecar_no_certificate");
+    // The change, what pod b's /readyz says; then pods with it, in the path, has a certificate, findings, not checked.
+    #[rustfmt::skip]
+    let cases = [
+        ("/policies", json!([]), None, json!([2, true, true, [], 0])),
+        ("/pods", healthy()["pods"].take(), None, json!([0, false, null, [], 0])),
+        ("/pods/1", healthy()["pods"][1].take(), None, json!([1, false, true, [round], 0])),
+        ("/service/spec/ports/0/targetPort", json!(8443), None, json!([2, false, true, [round], 0])),
+        ("/slices/0/ports/0/port", json!(8443), None, json!([2, false, true, [round], 0])),
+        ("/slices", json!([]), None, json!([2, false, true, [], 0])),
+        ("/slices", Value::Null, None, json!([2, null, true, [], 1])),
+        ("/pods/1/status/initContainerStatuses/0", not_pulled, None, json!([2, false, null, [round], 1])),
+        (ready, json!(false), Some(WAITING), json!([2, true, false, [none], 0])),
+        (ready, json!(false), None, json!([2, true, null, [], 1])),
+        (probe, json!("/healthz"), Some(WAITING), json!([2, true, false, [none], 0])),
+        (probe, json!("/healthz"), Some("ready"), json!([2, true, true, [], 0])),
+        (probe, json!("/healthz"), None, json!([2, true, null, [], 1])),
+    ];
+    for (pointer, value, answer, expected) in cases {
+        let mut objects = injected();
+        *objects.pointer_mut(pointer).unwrap() = value;
+        let (survey, mut report) = (survey_of(&objects), Report::default());
+        let readiness = answer.map(|body: &str| ("Pod hooks/b".to_owned(), Ok(body.to_owned())));
+        let readiness = readiness.into_iter().collect();
+        let found = sidecar::check(&survey, &survey.chosen[0], &readiness, &mut report).unwrap();
+        let seen = json!([
+            found.injected,
+            found.in_path,
+            found.has_certificate,
+            codes(&report),
+            report.not_checked.len()
+        ]);
+        assert_eq!(seen, expected, "{pointer} {answer:?}");
+        assert_eq!(report.has_error(), answer == Some(WAITING));
+    }
+}
+
 #[test]
 fn a_configuration_is_contested_if_it_changes_twice_or_has_changed_often() {
     let (objects, now) = (healthy(), "2030-01-02T00:00:00Z".parse().unwrap());

@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use crate::inject::inject;
+use crate::real::check::Checked;
 use crate::support::node::{IMAGE, Namespace};
 use crate::support::process::run;
 use crate::support::proxy::word;
@@ -24,6 +25,13 @@ fn inject_rotate_restart_and_remove_fail_no_call() {
         assert_eq!(
             json!([word(&record), record["webhook"], record["notes"]]),
             json!(["denied", "lifecycle.example.com", []])
+        );
+
+        let checked = Checked::by(&mut namespace.webhook_tap("check lifecycle.example.com"));
+        let sidecar = &checked.report["webhooks"][0]["sidecar"];
+        assert_eq!(
+            json!([sidecar["in_path"], sidecar["has_certificate"]]),
+            json!([true, true])
         );
 
         let serving = format!(
@@ -51,6 +59,21 @@ fn inject_rotate_restart_and_remove_fail_no_call() {
         .unwrap()
         .remove("annotations");
     assert_eq!(after, before);
+}
+
+#[test]
+#[ignore = "needs a node: run scripts/test"]
+fn check_names_the_certificate_that_a_sidecar_waits_for() {
+    let namespace = Namespace::create("keyless");
+    namespace.install(&namespace.manifests());
+    namespace.apply(&run(
+        &mut namespace.webhook_tap("inject keyless.example.com --tls-secret absent")
+    ));
+    wait_until("check reports it", || {
+        let checked = Checked::by(&mut namespace.webhook_tap("check keyless.example.com"));
+        checked.report["webhooks"][0]["sidecar"]["has_certificate"] == false
+            && checked.text("keyless").contains("absent")
+    });
 }
 
 #[test]
