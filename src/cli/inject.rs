@@ -63,6 +63,9 @@ pub struct Args {
     /// Take the sidecar out again
     #[arg(long)]
     remove: bool,
+    /// Run as Helm's post-renderer, on the manifests from stdin; see also `helm-plugin`
+    #[arg(long, conflicts_with_all = ["filename", "output"])]
+    post_render: bool,
     /// The step of a change that needs two applies
     #[arg(long)]
     stage: Option<Stage>,
@@ -146,7 +149,15 @@ fn two_names(text: &str) -> Result<(String, String), String> {
         .ok_or_else(|| "give two names, as in tls.crt,tls.key".into())
 }
 
-pub async fn run(args: Args) -> Result<ExitCode> {
+pub async fn run(mut args: Args) -> Result<ExitCode> {
+    if args.post_render {
+        args.filename.push("-".into());
+        if args.remove && args.stage == Some(Stage::Service) && args.image.is_none() {
+            bail!(
+                "--remove --stage service keeps the sidecar in the pods; give the flags that added it, with --image"
+            );
+        }
+    }
     let otlp = Otlp::from(args.otlp);
     // A sidecar that cannot start would take the webhook's pods with it.
     if let Some(Err(why)) = otlp
@@ -202,7 +213,9 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         otlp,
         resources: args.resources.into(),
     };
-    let plan = if args.remove {
+    let plan = if args.remove && args.post_render {
+        inject::remove_from_chart(&given, &scope, options)?
+    } else if args.remove {
         inject::remove(&given, &scope, args.stage)?
     } else {
         inject::inject(&given, &scope, &options)?
@@ -243,6 +256,7 @@ fn advise(given: &[Value], plan: &Plan, output: Output) {
                 )
             }
             Some(old) => tracing::info!("changed {}", old.title()),
+            None if new.is_null() => {}
             None if output == Output::Patch => tracing::warn!(
                 "a patch cannot add {}; get it with -o resources, and list that under `resources:`",
                 new.title()

@@ -8,6 +8,7 @@ mod demo;
 mod detach;
 mod explain;
 mod flags;
+mod helm_plugin;
 mod inject;
 mod janitor;
 mod output;
@@ -51,6 +52,8 @@ enum Command {
     Proxy(Box<proxy::Args>),
     /// Print manifests with the sidecar added or removed
     Inject(Box<inject::Args>),
+    /// Install the plugin with which Helm 4 adds the sidecar on every upgrade
+    HelmPlugin(helm_plugin::Args),
     /// Stream the records of sidecars already in place
     Tail(Box<tail::Args>),
     /// Redirect a live webhook through the proxy for a while, and stream its calls
@@ -125,6 +128,7 @@ fn execute(command: Command, verbose: u8) -> Result<ExitCode> {
             Command::Demo(args) => demo::run(args, &mut telemetry).await,
             Command::Proxy(args) => proxy::run(*args, &mut telemetry).await,
             Command::Inject(args) => inject::run(*args).await,
+            Command::HelmPlugin(args) => helm_plugin::run(args),
             Command::Tail(args) => tail::run(*args).await,
             Command::Attach(args) => attach::run(*args, &mut telemetry).await,
             Command::Bench(args) => bench::run(*args).await,

@@ -90,7 +90,9 @@ pub fn template(object: &Value) -> Option<&Value> {
     } else {
         object.at("/spec/template")
     };
-    (object.kind() != "Job" && !template.list("/spec/containers").is_empty()).then_some(template)
+    let is_helm_hook = object["metadata"]["annotations"]["helm.sh/hook"].is_string();
+    let ends = object.kind() == "Job" || (object.kind() == "Pod" && is_helm_hook);
+    (!ends && !template.list("/spec/containers").is_empty()).then_some(template)
 }
 
 pub fn containers(pod_spec: &Value) -> impl Iterator<Item = &Value> {

@@ -1,6 +1,7 @@
 //! Adding the sidecar to manifests and taking it out again, as pure functions of the objects.
 
 mod container;
+pub mod helm_plugin;
 mod listener;
 mod live;
 mod mesh;
@@ -206,6 +207,16 @@ fn add_sidecar(
     plan.warnings
         .extend(network::warnings(&plan.objects, target, ports, options));
     Ok(())
+}
+
+/// Helm renders the chart afresh each time, so a stage of the removal starts from an injection.
+pub fn remove_from_chart(given: &[Value], scope: &Scope, options: Options) -> Result<Plan> {
+    let stage = options.stage;
+    let whole = Options {
+        stage: Some(Stage::All),
+        ..options
+    };
+    remove(&inject(given, scope, &whole)?.objects, scope, stage)
 }
 
 pub fn remove(given: &[Value], scope: &Scope, stage: Option<Stage>) -> Result<Plan> {

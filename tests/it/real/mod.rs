@@ -9,6 +9,7 @@ pub mod check;
 mod conversion;
 mod differential;
 mod key_formats;
+mod post_renderer;
 mod sidecar;
 mod traces;
 mod verbose;

@@ -24,7 +24,7 @@ fn kubectl(apiserver: &Apiserver, arguments: &str, input: &str) -> String {
         .current_dir(folder.path()))
 }
 
-fn with_namespace() -> Apiserver {
+pub fn with_namespace() -> Apiserver {
     let apiserver = Apiserver::start(&[]);
     apiserver.create(
         "/api/v1/namespaces",
