@@ -58,10 +58,13 @@ metadata:
   name: webhook-tap-pods
 rules:
   - apiGroups: [""]
-    resources: [pods, serviceaccounts]
+    resources: [serviceaccounts]
     verbs: [create, delete]
   - apiGroups: [""]
-    resources: [secrets, services]
+    resources: [pods, secrets, services]
+    verbs: [create, patch, delete]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
     verbs: [create, patch, delete]
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [roles, rolebindings, clusterroles, clusterrolebindings]

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -17,8 +17,8 @@ use super::flags::{
 };
 use super::output::{Records, print};
 use crate::capture;
-use crate::commands::redirect::{
-    self, Ending, INSTEAD, Local, Options, Plan, PodOptions, Surroundings, Via,
+use crate::commands::redirect::attach::{
+    self, Ending, Local, Options, Plan, PodOptions, Surroundings, Via,
 };
 use crate::k8s::{Access, ObjectName, Selector};
 use crate::net::listen::Address;
@@ -96,7 +96,7 @@ struct PodFlags {
     /// The proxy's port [default: the webhook's own pod port]
     #[arg(long)]
     port: Option<u16>,
-    /// With --via service: the Secret with the webhook's certificate [default: found from its pods]
+    /// With --via port or service: the Secret with the webhook's certificate [default: found from its pods]
     #[arg(long, value_name = "NAME")]
     tls_secret: Option<ObjectName>,
     #[command(flatten)]
@@ -120,7 +120,7 @@ impl From<PodFlags> for PodOptions {
 
 impl ValueEnum for Via {
     fn value_variants<'a>() -> &'a [Self] {
-        &[Self::ClientConfig, Self::Service]
+        &[Self::ClientConfig, Self::Port, Self::Service]
     }
 
     fn to_possible_value(&self) -> Option<PossibleValue> {
@@ -128,6 +128,8 @@ impl ValueEnum for Via {
             Self::ClientConfig => PossibleValue::new("client-config")
                 .aliases(["config", "configuration", "clientConfig", "clientconfig"])
                 .help("Edit the webhook's clientConfig, and append a CA of ours to its caBundle"),
+            Self::Port => PossibleValue::new("port")
+                .help("Add a port to the webhook's Service that leads to the proxy, and set it in clientConfig"),
             Self::Service => PossibleValue::new("service")
                 .help("Point the webhook's Service at the proxy, which serves the webhook's own certificate"),
         })
@@ -186,6 +188,7 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
     }
     let mut options = Options {
         via: args.via,
+        closed: Vec::new(),
         local: advertised.map(|advertised| Local {
             advertised,
             upstream: args.upstream,
@@ -197,7 +200,7 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
         capture: capture_options.clone(),
     };
     let cluster = access.connect().await?;
-    let mut plan = redirect::prepare(&cluster, &args.webhook, options.clone()).await?;
+    let mut plan = attach::prepare(&cluster, &args.webhook, &options).await?;
     if args.dry_run {
         return print_plan(&plan, &access, args.output).await;
     }
@@ -209,17 +212,14 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
         .transpose()?;
     let capture = telemetry.capture(&capture_options, None)?;
     let (sender, receiver) = mpsc::channel(8192);
-    let (arrived, summary) = (
-        Arc::<AtomicU64>::default(),
-        Arc::<Mutex<Summary>>::default(),
-    );
+    let summary = Arc::<Mutex<Summary>>::default();
     let interrupted = super::interruption()?;
     let screen = Screen {
         out: Records::new(args.output),
         filter: args.filter.into(),
         live: args.live.start()?,
         log,
-        arrived: arrived.clone(),
+
         summary: summary.clone(),
     };
     // A task of its own, so that a stdout which nobody reads cannot hold up the way back.
@@ -237,17 +237,15 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
             access: &access,
             telemetry,
             listener: listener.take(),
-            records: sender.clone(),
-            arrived: &arrived,
+            records: &sender,
+
             capture: capture.as_ref(),
             interrupted: &interrupted,
         };
-        match redirect::attach(&plan, around).await? {
-            Ending::CaRemoved(how) if options.via.replace(Via::Service).is_none() => {
-                plan = redirect::prepare(&cluster, &args.webhook, options.clone())
-                    .await
-                    .map_err(|why| anyhow!("{how}; and {why:#}. {INSTEAD}"))?;
-                tracing::warn!("{how}, so going by the Service instead");
+        match attach::attach(&plan, around).await? {
+            Ending::Closed(closed) if options.via.is_none() => {
+                options.closed.push(closed);
+                plan = attach::prepare(&cluster, &args.webhook, &options).await?;
             }
             ending => break ending,
         }
@@ -256,7 +254,10 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
     let _ = tokio::time::timeout(Duration::from_millis(500), showing).await;
 
     let (why, code) = match ending {
-        Ending::CaRemoved(how) => bail!("{how}, so no traffic was moved; try --via service"),
+        Ending::Closed(closed) => bail!(
+            "{}, so it did not attach; leave out --via, or try --via service",
+            closed.reason
+        ),
         Ending::Interrupted => ("interrupted".into(), ExitCode::SUCCESS),
         Ending::Expired => ("the TTL ran out".into(), ExitCode::SUCCESS),
         Ending::Detached => ("ended by `detach` or a janitor".into(), ExitCode::SUCCESS),
@@ -299,7 +300,7 @@ struct Screen {
     filter: Filter,
     live: crate::commands::view::LiveView,
     log: Option<crate::telemetry::LogWriter>,
-    arrived: Arc<AtomicU64>,
+
     summary: Arc<Mutex<Summary>>,
 }
 
@@ -311,8 +312,6 @@ impl Screen {
     ) {
         let mut batch = Vec::new();
         while records.recv_many(&mut batch, 1024).await > 0 {
-            batch.retain(|record| !record.is_own_probe());
-            self.arrived.fetch_add(batch.len() as u64, Relaxed);
             for record in &batch {
                 lock(&self.summary).add(record);
                 self.log.iter_mut().for_each(|log| log.add(record));

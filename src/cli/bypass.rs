@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::flags::ClusterFlags;
-use crate::commands::redirect::Bypass;
+use crate::commands::redirect::bypass::{Bypass, Options};
 use crate::k8s::Selector;
 use crate::telemetry::Telemetry;
 use crate::util::units::parse_lifetime;
@@ -25,6 +25,12 @@ pub struct Args {
     /// Restore after this long, even if the command is still running
     #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = parse_lifetime)]
     ttl: Duration,
+    /// Only for your own requests. Controllers create pods under their own names
+    #[arg(long)]
+    only_me: bool,
+    /// Only for this user's requests; repeatable
+    #[arg(long, value_name = "USER")]
+    only_user: Vec<String>,
     /// What to run meanwhile. Its exit code is passed on
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
@@ -32,13 +38,25 @@ pub struct Args {
     cluster: ClusterFlags,
 }
 
+async fn end(bypass: Option<Bypass>) -> Result<()> {
+    match bypass {
+        Some(bypass) => bypass.end().await,
+        None => Ok(()),
+    }
+}
+
 pub async fn run(args: Args, telemetry: &Telemetry) -> Result<ExitCode> {
     let cluster = args.cluster.connect().await?;
     let interrupted = super::interruption()?;
-    let bypass = Bypass::begin(&cluster, &args.cluster.access(), &args.webhooks, args.ttl).await?;
+    let options = Options {
+        webhooks: args.webhooks,
+        ttl: args.ttl,
+        only_me: args.only_me,
+        only_users: args.only_user,
+    };
+    let mut bypass = Bypass::begin(&cluster, &args.cluster.access(), &options).await?;
     if interrupted.is_cancelled() {
-        return bypass
-            .end()
+        return end(bypass)
             .await
             .and(Err(anyhow!("interrupted before the command was started")));
     }
@@ -49,7 +67,7 @@ pub async fn run(args: Args, telemetry: &Telemetry) -> Result<ExitCode> {
     {
         Ok(child) => child,
         Err(error) => {
-            return bypass.end().await.and(Err(anyhow!(
+            return end(bypass).await.and(Err(anyhow!(
                 "cannot run {:?}: {error}; check its name and PATH",
                 args.command[0]
             )));
@@ -57,10 +75,11 @@ pub async fn run(args: Args, telemetry: &Telemetry) -> Result<ExitCode> {
     };
     tokio::select! {
         _ = child.wait() => {}
+        Some(reason) = async { Some(bypass.as_mut()?.keep_up().await) } => tracing::warn!("{reason}; the command goes on"),
         () = interrupted.cancelled() => {}
         () = tokio::time::sleep(args.ttl) => tracing::warn!("the TTL ran out, so the bypass ends while the command goes on"),
     }
-    let restored = bypass.end().await;
+    let restored = end(bypass).await;
     tokio::select! {
         _ = child.wait() => {}
         () = async { interrupted.cancelled().await; tokio::time::sleep(OWN_SIGNAL_GRACE).await } => {

@@ -14,7 +14,7 @@ use super::flags::{CaptureFlags, ClusterFlags, LiveViewFlags};
 use super::proxy_tls::{ServingArgs, UpstreamArgs};
 use crate::net::listen::Address;
 use crate::net::target::Target;
-use crate::proxy::{Limits, Proxy, Routes, Settings};
+use crate::proxy::{Limits, Passthrough, Proxy, Routes, Settings};
 use crate::record::Webhook;
 use crate::telemetry::{Format, Log, Telemetry};
 use crate::tls::FileSource;
@@ -85,6 +85,8 @@ pub struct Args {
     #[arg(long, value_name = "COUNT", default_value = "1", value_parser = clap::value_parser!(u8).range(1..), help_heading = "Limits")]
     pub threads: u8,
 
+    #[arg(long, hide = true)]
+    pass_through: Vec<Passthrough>,
     #[arg(long, hide = true)]
     capture_port: Option<u16>,
     #[command(flatten)]
@@ -164,6 +166,10 @@ async fn start(args: Args, telemetry: &mut Telemetry) -> Result<(Arc<Proxy>, Tcp
     // Last, so that a start that fails leaves the file of a running proxy alone.
     ca_to_write.iter().try_for_each(|file| file.write())?;
 
+    for other in args.pass_through {
+        let port = Address::Everywhere(other.port).reserve("--pass-through")?;
+        tokio::spawn(other.serve(port.listen()?));
+    }
     let listener = port.listen()?;
     tracing::info!("listening on {address}, forwarding to {}", args.upstream);
     let settings = Settings {

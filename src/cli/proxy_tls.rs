@@ -159,6 +159,9 @@ pub struct UpstreamArgs {
     /// Present that certificate on behalf of any caller, without --client-ca
     #[arg(long)]
     allow_any_caller: bool,
+    /// For `attach`, which serves the webhook's own certificate: trust each renewal of it too
+    #[arg(long, hide = true)]
+    upstream_trust_renewals: bool,
 }
 
 impl UpstreamArgs {
@@ -200,7 +203,11 @@ impl UpstreamArgs {
             .transpose()?;
         let verification = match (self.upstream_verify, bundle) {
             (Verify::Enforce, bundle) => {
-                Verification::Enforce(bundle.unwrap_or_else(|| Current::fixed(Bundle::system())))
+                let bundle = bundle.unwrap_or_else(|| Current::fixed(Bundle::system()));
+                if self.upstream_trust_renewals {
+                    tokio::spawn(bundle.clone().trust_renewals_of(serving.clone()));
+                }
+                Verification::Enforce(bundle)
             }
             (Verify::Report, Some(bundle)) => Verification::Report(bundle),
             (Verify::Report, None) => Verification::Compare(serving.clone()),

@@ -15,11 +15,21 @@ pub struct Counts {
 
 /// By webhook name, and whether it is a mutating one. The metrics do not name the configuration.
 #[derive(Default)]
-pub struct Counters(BTreeMap<(String, bool), Counts>);
+pub struct Counters {
+    counts: BTreeMap<(String, bool), Counts>,
+    /// When the apiserver started, which tells it from the others behind one address.
+    pub apiserver: String,
+}
 
 impl Counters {
     fn parse(page: &str) -> Self {
-        let mut counters = Self::default();
+        let started = page
+            .lines()
+            .find_map(|line| line.strip_prefix("process_start_time_seconds "));
+        let mut counters = Self {
+            apiserver: started.unwrap_or_default().into(),
+            ..Self::default()
+        };
         for line in page
             .lines()
             .filter_map(|line| line.strip_prefix("apiserver_admission_webhook_"))
@@ -41,7 +51,7 @@ impl Counters {
                     .unwrap_or_default()
             };
             let counts = counters
-                .0
+                .counts
                 .entry((label("name").into(), label("type") == "admit"))
                 .or_default();
             *match metric {
@@ -54,7 +64,7 @@ impl Counters {
     }
 
     pub fn of(&self, webhook: &Registration) -> Counts {
-        self.0
+        self.counts
             .get(&(
                 webhook.name.clone(),
                 webhook.webhook_type == WebhookType::Mutating,

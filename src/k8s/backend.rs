@@ -23,8 +23,13 @@ pub struct Backend {
 
 impl Backend {
     pub fn pod_port(&self) -> Option<u16> {
+        self.port_behind(self.port.as_ref()?)
+    }
+
+    /// For any port of the Service.
+    pub fn port_behind(&self, offered: &ServicePort) -> Option<u16> {
         let declared = self.pods.iter().flat_map(PodFields::declared_ports);
-        ports::target_number(self.port.as_ref()?, declared)
+        ports::target_number(offered, declared)
     }
 
     /// Each ready pod, with the port on it.

@@ -1,6 +1,8 @@
 //! The kinds of object that the commands read, and where the API serves them.
 
-use k8s_openapi::api::{admissionregistration, apps, coordination, core, networking, rbac};
+use k8s_openapi::api::{
+    admissionregistration, apps, coordination, core, discovery, networking, rbac,
+};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use k8s_openapi::kube_aggregator::pkg::apis::apiregistration::v1::APIService;
 use kube::api::{ApiResource, GroupVersionKind};
@@ -37,6 +39,7 @@ pub const ROLES: Kind = Kind::of::<rbac::v1::Role>();
 pub const ROLE_BINDINGS: Kind = Kind::of::<rbac::v1::RoleBinding>();
 pub const CLUSTER_ROLES: Kind = Kind::of::<rbac::v1::ClusterRole>();
 pub const CLUSTER_ROLE_BINDINGS: Kind = Kind::of::<rbac::v1::ClusterRoleBinding>();
+pub const ENDPOINT_SLICES: Kind = Kind::of::<discovery::v1::EndpointSlice>();
 pub const LEASES: Kind = Kind::of::<coordination::v1::Lease>();
 pub const POD_LOGS: Kind = Kind {
     plural: "pods/log",

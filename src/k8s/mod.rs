@@ -47,7 +47,9 @@ pub use pod_status::PodFields;
 pub use ports::ServiceFields;
 pub use selector::Selector;
 pub use webhook_id::WebhookId;
-pub use webhooks::{ClientConfig, Configuration, Registration, ServiceReference};
+pub use webhooks::{
+    AKS_ENFORCER_OFF, COPY_LABEL, ClientConfig, Configuration, Registration, ServiceReference,
+};
 pub use write::MANAGER;
 
 /// Longer than the 34 s that the apiserver allows a write.

@@ -57,10 +57,6 @@ impl fmt::Display for Selector {
 }
 
 impl Selector {
-    pub fn webhook_type(&self) -> Option<WebhookType> {
-        self.webhook_type
-    }
-
     /// The CRD that it names, if it names a conversion webhook.
     pub fn crd(&self) -> Option<&str> {
         (self.webhook_type == Some(WebhookType::Conversion)).then_some(&self.name)

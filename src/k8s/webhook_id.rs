@@ -35,7 +35,17 @@ impl WebhookId {
         }
     }
 
-    pub fn entry<'a>(&self, object: &'a mut Value) -> Option<&'a mut Value> {
+    pub fn entry<'a>(&self, object: &'a Value) -> Option<&'a Value> {
+        match self.webhook_type {
+            WebhookType::Conversion => object.pointer("/spec/conversion/webhook"),
+            _ => object["webhooks"]
+                .as_array()?
+                .iter()
+                .find(|entry| entry["name"] == self.name),
+        }
+    }
+
+    pub fn entry_mut<'a>(&self, object: &'a mut Value) -> Option<&'a mut Value> {
         match self.webhook_type {
             WebhookType::Conversion => object.pointer_mut("/spec/conversion/webhook"),
             _ => object

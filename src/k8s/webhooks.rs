@@ -17,6 +17,11 @@ use crate::net::target::Target;
 use crate::record::{FailurePolicy, WebhookType};
 use crate::util::json::{Fields, typed};
 
+/// The annotation without which AKS rewrites the selectors of a configuration of ours.
+pub const AKS_ENFORCER_OFF: &str = "admissions.enforcer/disabled";
+/// Marks the copy that `bypass` makes of a configuration. Commands go by the original.
+pub const COPY_LABEL: &str = "webhook-tap/bypass-copy";
+
 /// A webhook configuration, or a CRD with a conversion webhook.
 #[derive(Clone, Debug)]
 pub struct Configuration {
@@ -243,7 +248,7 @@ impl fmt::Display for Registration {
 impl Cluster {
     /// Those of one kind. Of CRDs, only those with a conversion webhook.
     pub async fn configurations_of(&self, kind: Kind) -> Result<Vec<Configuration>, ApiError> {
-        self.list_keeping(kind, "", "", |item| {
+        self.list_keeping(kind, "", &format!("!{COPY_LABEL}"), |item| {
             Configuration::read(&kind.labelled(item))
         })
         .await
@@ -251,10 +256,10 @@ impl Cluster {
 
     /// Every webhook configuration, and the CRD that the selector names, if it names one.
     pub async fn configurations_json(&self, selector: Option<&Selector>) -> Result<Vec<Value>> {
-        let (mut objects, validating) = tokio::try_join!(
-            self.list_json(kinds::MUTATING, "", ""),
-            self.list_json(kinds::VALIDATING, "", "")
-        )?;
+        let not_copies = format!("!{COPY_LABEL}");
+        let list = |kind| self.list_json(kind, "", &not_copies);
+        let (mut objects, validating) =
+            tokio::try_join!(list(kinds::MUTATING), list(kinds::VALIDATING))?;
         objects.extend(validating);
         if let Some(name) = selector.and_then(Selector::crd) {
             objects.extend(self.get_as(kinds::CRDS, "", name).await?);

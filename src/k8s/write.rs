@@ -129,23 +129,27 @@ impl Cluster {
         review.await?.at("/status/allowed").as_bool()
     }
 
-    /// Who is running this, for others to see: `alice (alice@laptop)`.
-    pub async fn whoami(&self) -> String {
+    /// `None` if the question was blocked.
+    pub async fn username(&self) -> Option<String> {
         let review = self
             .review(
                 "/apis/authentication.k8s.io/v1/selfsubjectreviews",
                 json!({}),
             )
-            .await
-            .unwrap_or_default();
+            .await?;
+        Some(review.at("/status/userInfo/username").as_str()?.into())
+    }
+
+    /// Who is running this, for others to see: `alice (alice@laptop)`.
+    pub async fn whoami(&self) -> String {
         let host = rustix::system::uname()
             .nodename()
             .to_string_lossy()
             .into_owned();
         let login = std::env::var("USER").map_or(host.clone(), |user| format!("{user}@{host}"));
-        match review.text("/status/userInfo/username") {
-            "" => login,
-            user => format!("{user} ({login})"),
+        match self.username().await {
+            None => login,
+            Some(user) => format!("{user} ({login})"),
         }
     }
 }

@@ -13,6 +13,7 @@ mod keep_alive;
 mod observation;
 #[cfg(test)]
 mod panic_tests;
+mod passthrough;
 mod read_size;
 mod request_body;
 mod response_body;
@@ -39,6 +40,7 @@ use crate::util::memory_budget::MemoryBudget;
 use connection_limit::ConnectionLimit;
 use failed_handshakes::Refusals;
 use keep_alive::KeepAlives;
+pub use passthrough::Passthrough;
 pub use routes::Routes;
 pub use self_test::PASSED as SELF_TEST_PASSED;
 

@@ -66,6 +66,24 @@ impl<T> Current<T> {
     }
 }
 
+impl Current<Bundle> {
+    /// Adds each certificate that `served` changes to. The apiserver holds that one against
+    /// `caBundle` when we serve it, so the webhook is as good as verified when it shows the same.
+    pub fn trust_renewals_of(self, served: Current<Identity>) -> impl Future<Output = ()> {
+        let mut changes = served.changes();
+        async move {
+            while changes.changed().await.is_ok() {
+                if let (Ok(bundle), Ok(renewed)) = (self.get(), served.get()) {
+                    drop(
+                        self.0
+                            .send_replace(Ok(Arc::new(bundle.with(renewed.leaf())))),
+                    );
+                }
+            }
+        }
+    }
+}
+
 /// A file, and the flag or variable that named it.
 #[derive(Clone)]
 pub struct FileSource {

@@ -53,6 +53,12 @@ impl Bundle {
         Self::of(certificates.into_iter().map(Into::into).collect(), false)
     }
 
+    pub(super) fn with(&self, certificate: &[u8]) -> Self {
+        let mut bundle = Self::of(vec![certificate.to_vec().into()], self.is_system);
+        bundle.roots.extend_from_slice(&self.roots);
+        bundle
+    }
+
     pub fn system() -> Self {
         Self::of(rustls_native_certs::load_native_certs().certs, true)
     }

@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::restore::{self, by_object, edit};
+use super::restore::{self, edit};
 use crate::k8s::kinds::VALIDATING;
-use crate::k8s::undo_record::{EXPIRES, Entry, HEARTBEAT, STATE, State, Undo};
+use crate::k8s::undo_record::{EXPIRES, Entry, HEARTBEAT, STATE, State, Step, Undo, by_object};
 use crate::k8s::{Access, Cluster, Object};
 
 use crate::util::sync::lock;
@@ -106,19 +106,26 @@ impl Guard {
             .patch(VALIDATING, "", self.entry.name(), &patch)
             .await
             .context("the session was ended before the switch")?;
-        for changes in by_object(&self.entry.undo.changes) {
-            edit(&self.cluster, &changes[0], |object| {
-                match changes.iter().all(|change| change.make(object)) {
-                    true => Ok(()),
-                    false => bail!(
-                        "{} has changed since it was read; try again",
-                        changes[0].title()
-                    ),
-                }
-            })
-            .await?;
-        }
+        self.make(Step::Switch).await?;
         Ok(expires)
+    }
+
+    pub async fn make(&self, step: Step) -> Result<()> {
+        for changes in by_object(&self.entry.undo.changes_of(step)) {
+            let place = changes[0].place();
+            let make = |object: &mut Value| match changes.iter().all(|change| change.make(object)) {
+                true => Ok(()),
+                false => bail!("{place} has changed since it was read; try again"),
+            };
+            edit(&self.cluster, place, make).await?;
+        }
+        Ok(())
+    }
+
+    /// Whether a janitor or `detach` has begun to restore.
+    pub async fn is_ended(&self) -> bool {
+        let current = self.current().await;
+        current.is_ok_and(|entry| entry.is_none_or(|entry| entry.state > State::Switched))
     }
 
     pub async fn restore(&self) -> Result<()> {

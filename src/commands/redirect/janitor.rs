@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
-use super::pods::Pulse;
+use super::liveness::Pulse;
 use super::restore::{clean_up, restore};
 use crate::k8s::undo_record::{Entry, HEARTBEAT, JANITOR, State};
 use crate::k8s::{Cluster, Object};

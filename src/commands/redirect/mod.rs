@@ -3,33 +3,15 @@
 //! A change left behind could block every write, so the way back comes first. The undo record is
 //! written, and a janitor is running, before anything changes.
 
-mod bypass;
-mod describe;
+pub mod attach;
+pub mod bypass;
 mod guard;
 mod janitor;
-mod local;
-mod monitor;
-mod objects;
-mod options;
+mod liveness;
 mod owners;
 mod permissions;
-mod plan;
-#[cfg(test)]
-mod plan_tests;
-mod pods;
-mod prepare;
-mod probe;
 mod restore;
-mod session;
-mod situation;
-mod way;
+mod watch;
 
-pub use bypass::Bypass;
 pub use janitor::watch_over;
-
-pub use options::{Local, Options, PodOptions, Via};
-pub use plan::Plan;
-pub use prepare::prepare;
 pub use restore::finish;
-pub use session::{Ending, Surroundings, attach};
-pub use way::INSTEAD;

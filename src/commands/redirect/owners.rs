@@ -1,6 +1,6 @@
 //! Who else writes an object, and what they would do to a change of ours.
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ManagedFieldsEntry, ObjectMeta};
 use serde_json::json;
 
 use crate::k8s::{Object, other_writers};
@@ -83,15 +83,16 @@ pub fn owners_of(object: &impl Object) -> Vec<&'static Owner> {
 
 /// The latest writer but us. Times are in seconds, so on a tie one that owns `field` is preferred.
 /// An apply that only claims a field has no time, and is taken to be the latest.
-pub fn last_writer(metadata: &ObjectMeta, field: &str) -> String {
-    let latest = other_writers(metadata).max_by_key(|(_, entry)| {
-        let owns = json!(entry.fields_v1)
-            .to_string()
-            .contains(&format!("\"f:{field}\""));
-        (entry.time.is_none(), &entry.time, owns)
-    });
-    match latest {
-        Some((name, _)) => format!("the writer {name:?}"),
-        None => "another writer".into(),
-    }
+pub fn last_writer<'a>(
+    metadata: &'a ObjectMeta,
+    field: &str,
+) -> Option<(&'a str, &'a ManagedFieldsEntry)> {
+    other_writers(metadata)
+        .max_by_key(|(_, entry)| (entry.time.is_none(), &entry.time, owns(entry, field)))
+}
+
+pub fn owns(writer: &ManagedFieldsEntry, field: &str) -> bool {
+    json!(writer.fields_v1)
+        .to_string()
+        .contains(&format!("\"f:{field}\""))
 }

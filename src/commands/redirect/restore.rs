@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use crate::k8s::kinds::VALIDATING;
-use crate::k8s::undo_record::Change;
-use crate::k8s::undo_record::{Entry, Kind, STATE, State};
+
+use crate::k8s::undo_record::{Change, Entry, Kind, Place, STATE, State, Step, Undo, by_object};
 use crate::k8s::{ApiError, Cluster, MANAGER, Object};
 use crate::util::json::Fields;
 
@@ -19,14 +19,19 @@ const PROPAGATION: Duration = Duration::from_millis(1500);
 /// A proxy finishes its calls in flight, which take at most 30 s.
 const PODS_GONE: Duration = Duration::from_secs(40);
 
-/// Reads, edits and writes the object of these changes, again if someone else wrote in between.
+/// Reads, edits and writes an object, again if someone else wrote in between.
 /// Returns it as it then is, or null if it does not exist.
 pub async fn edit(
     cluster: &Cluster,
-    change: &Change,
+    place: Place<'_>,
     mut edit: impl FnMut(&mut Value) -> Result<()>,
 ) -> Result<Value> {
-    let (kind, namespace, name) = change.object();
+    let Place {
+        kind,
+        namespace,
+        name,
+        field,
+    } = place;
     for attempt in 0.. {
         let found = cluster.get_json(kind, namespace, name).await?;
         let mut edited = found.clone();
@@ -34,26 +39,21 @@ pub async fn edit(
         if edited == found {
             return Ok(found);
         }
-        match cluster.write_field(kind, &edited, change.field()).await {
+        match cluster.write_field(kind, &edited, field).await {
             Err(ApiError {
                 code: Some(409), ..
             }) if attempt < CONFLICT_RETRIES => {
                 sleep(Duration::from_millis(fastrand::u64(..50))).await
             }
-            written => return written.with_context(|| format!("cannot change {}", change.title())),
+            written => return written.with_context(|| format!("cannot change {place}")),
         }
     }
     Ok(Value::Null)
 }
 
-/// The changes, grouped by their object, so that each object is written once.
-pub fn by_object(changes: &[Change]) -> impl Iterator<Item = &[Change]> {
-    changes.chunk_by(|a, b| a.object() == b.object())
-}
-
 async fn undo_changes(cluster: &Cluster, changes: &[Change]) -> Result<()> {
     let undo_in_one = async |changes: &[Change]| {
-        let mut object = edit(cluster, &changes[0], |object| {
+        let mut object = edit(cluster, changes[0].place(), |object| {
             changes.iter().for_each(|change| change.undo(object));
             Ok(())
         })
@@ -72,7 +72,7 @@ async fn undo_changes(cluster: &Cluster, changes: &[Change]) -> Result<()> {
                 others.into()
             };
             let _ = cluster
-                .write_field(changes[0].object().0, &object, "/metadata/managedFields")
+                .write_field(changes[0].place().kind, &object, "/metadata/managedFields")
                 .await;
         }
         anyhow::Ok(())
@@ -83,6 +83,10 @@ async fn undo_changes(cluster: &Cluster, changes: &[Change]) -> Result<()> {
         .collect()
 }
 
+fn moving_calls(undo: &Undo) -> Vec<Change> {
+    [undo.changes_of(Step::Switch), undo.changes_of(Step::Redial)].concat()
+}
+
 /// Takes the changes back, and leaves the cleaning up.
 #[tracing::instrument(skip_all)]
 pub async fn restore(cluster: &Cluster, entry: &Entry) -> Result<()> {
@@ -91,7 +95,7 @@ pub async fn restore(cluster: &Cluster, entry: &Entry) -> Result<()> {
     }
     // The record only coordinates. Failing to write it must not stand in the way.
     let _ = entry.annotate(cluster, json!({STATE: State::Ending})).await;
-    undo_changes(cluster, &entry.undo.changes).await?;
+    undo_changes(cluster, &moving_calls(&entry.undo)).await?;
     let _ = entry
         .annotate(cluster, json!({STATE: State::Restored}))
         .await;
@@ -105,7 +109,7 @@ pub async fn clean_up(cluster: &Cluster, entry: &Entry) -> Result<Vec<String>> {
     if undo.kind == Kind::Attach {
         sleep(PROPAGATION).await;
         // Again, for a write that was still on its way when its sender was stopped.
-        undo_changes(cluster, &undo.changes).await?;
+        undo_changes(cluster, &moving_calls(undo)).await?;
     }
     let delete = async |path: &String| {
         cluster
@@ -125,6 +129,7 @@ pub async fn clean_up(cluster: &Cluster, entry: &Entry) -> Result<Vec<String>> {
             sleep(Duration::from_millis(250)).await;
         }
     }
+    undo_changes(cluster, &undo.changes_of(Step::Preparation)).await?;
     left.extend(
         join_all(undo.created.iter().map(delete))
             .await

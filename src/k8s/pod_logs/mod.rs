@@ -1,5 +1,6 @@
 //! Merging the records of proxy pods, across replicas and restarts. It only reads.
 
+mod held;
 mod pod_events;
 mod reader;
 
@@ -20,16 +21,15 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::k8s::pod_spec::CONTAINER;
 use crate::k8s::{Cluster, Object, PodFields};
 use crate::record::Record;
-use pod_events::History;
+pub use held::{AWAIT_REASON, Held};
+pub use pod_events::History;
 use reader::LogReader;
 
 /// Records are gathered this long, so that those of several pods come out in order.
 const GATHER: Duration = Duration::from_millis(200);
-/// A failure waits this long for the kubelet to report what happened to the container.
-const AWAIT_REASON: Duration = Duration::from_secs(6);
+
 /// A deleted pod's last lines may still be on their way.
 const LINGER: Duration = Duration::from_secs(15);
-const MAX_HELD: usize = 20_000;
 
 #[derive(Default)]
 struct Followed {
@@ -46,7 +46,7 @@ pub struct Follower {
     pods: HashMap<String, Followed>,
     sender: mpsc::Sender<Record>,
     records: mpsc::Receiver<Record>,
-    held: Vec<(Instant, Record)>,
+    held: Held,
     watch_is_failing: bool,
     max_wait: Duration,
 }
@@ -65,7 +65,7 @@ impl Follower {
             pods: HashMap::new(),
             sender,
             records,
-            held: Vec::new(),
+            held: Held::default(),
             watch_is_failing: false,
             max_wait: AWAIT_REASON,
         }
@@ -107,7 +107,7 @@ impl Follower {
             };
             let gathering = async {
                 while let Some(record) = records.recv().await {
-                    all.extend(wanted(&record).then(|| explained(record, Some(&history))));
+                    all.extend(wanted(&record).then(|| explained(record, &history)));
                 }
             };
             let seen = match tokio::join!(reading, gathering).0 {
@@ -149,8 +149,10 @@ impl Follower {
         loop {
             tokio::select! {
                 Some(event) = self.events.next() => self.on_event(event),
-                Some(record) = self.records.recv(), if self.held.len() < MAX_HELD => {
-                    self.held.extend(wanted(&record).then(|| (Instant::now(), record)));
+                Some(record) = self.records.recv(), if self.held.has_space() => {
+                    if wanted(&record) {
+                        self.held.add(record);
+                    }
                 }
                 _ = tick.tick() => {
                     let ready = self.release(self.max_wait);
@@ -166,25 +168,9 @@ impl Follower {
     pub fn release(&mut self, max_wait: Duration) -> Vec<Record> {
         self.pods
             .retain(|_, pod| pod.gone.is_none_or(|since| since.elapsed() < LINGER));
-        let mut ready = Vec::new();
-        for (arrived, record) in std::mem::take(&mut self.held) {
-            let history = record
-                .pod
-                .as_ref()
-                .and_then(|pod| self.pods.get(pod))
-                .map(|pod| &pod.history);
-            let record = explained(record, history);
-            if pod_events::may_explain(&record)
-                && record.pod_event.is_none()
-                && arrived.elapsed() < max_wait
-            {
-                self.held.push((arrived, record));
-            } else {
-                ready.push(record);
-            }
-        }
-        ready.sort_by_key(|record| record.time);
-        ready
+        self.held.release(max_wait, |record| {
+            self.pods.get(record.pod.as_ref()?)?.history.explain(record)
+        })
     }
 
     fn on_event(&mut self, event: Result<Event<Pod>, watcher::Error>) {
@@ -227,9 +213,9 @@ impl Follower {
     }
 }
 
-fn explained(mut record: Record, history: Option<&History>) -> Record {
+fn explained(mut record: Record, history: &History) -> Record {
     if pod_events::may_explain(&record) {
-        record.pod_event = history.and_then(|history| history.explain(&record));
+        record.pod_event = history.explain(&record);
     }
     record
 }

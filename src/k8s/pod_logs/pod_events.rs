@@ -12,6 +12,7 @@ use crate::record::{Cause, Record};
 
 /// The kubelet gives times in whole seconds, and notices an exit a moment after it.
 const SLACK: SignedDuration = SignedDuration::from_secs(2);
+const USUAL_GRACE_PERIOD: SignedDuration = SignedDuration::from_secs(30);
 const REMEMBERED: usize = 32;
 
 struct Exit {
@@ -110,6 +111,13 @@ impl History {
             particulars,
             restarted: None,
         });
+    }
+
+    /// For a call that went to any one of a Service's pods, where an old deletion says nothing.
+    pub fn explain_in_service(&self, record: &Record) -> Option<String> {
+        let is_long_gone = |deleted| record.time.duration_since(deleted) > USUAL_GRACE_PERIOD;
+        self.explain(record)
+            .filter(|_| !self.deleted.is_some_and(is_long_gone))
     }
 
     pub fn explain(&self, record: &Record) -> Option<String> {

@@ -1,6 +1,7 @@
-//! The webhook's own certificate, as a volume for a pod of ours.
+//! The webhook's own certificate, for a pod of ours to serve.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
+use k8s_openapi::api::core::v1::{Pod, Secret};
 use serde_json::{Value, json};
 
 use super::{Hints, KEY_NAMES, Source, find, volume};
@@ -8,106 +9,131 @@ use crate::k8s::workload::{self, Scope};
 use crate::k8s::{Backend, Cluster, ObjectName, PodFields, ServiceReference, kinds};
 use crate::util::json::Fields;
 
+/// A Secret in the webhook's namespace, and two of its keys.
 #[derive(Clone)]
-pub struct Mount {
-    pub volume: Value,
+pub struct OwnCertificate {
+    pub secret: String,
     pub certificate: String,
     pub key: String,
+    /// Whether the pod can be allowed to watch it. A volume is refreshed too late for a rotation.
+    pub can_be_watched: bool,
 }
 
-pub async fn certificate_mount(
+pub async fn own_certificate(
     cluster: &Cluster,
     backend: &Backend,
     reference: &ServiceReference,
     named: Option<ObjectName>,
-) -> Result<Mount> {
+) -> Result<OwnCertificate> {
     let namespace = &reference.service.namespace;
-    let secret =
-        |name: &str| json!({"name": "webhook-certificate", "secret": {"secretName": name}});
-    let pod = json!(backend.pods.first());
-    let name = match named {
-        Some(named) => named,
-        None if pod.is_null() => {
-            bail!(
-                "it has no pod from which to learn the webhook's certificate; name its Secret with --tls-secret"
-            )
-        }
-        None if backend.pods.iter().any(PodFields::has_sidecar) => {
-            bail!("its pods have the sidecar already; use `webhook-tap tail`")
-        }
-        None => {
-            let mut objects = vec![json!(backend.service), pod.clone()];
-            objects.extend(
-                cluster
-                    .list_json(kinds::API_SERVICES, "", "")
-                    .await
-                    .unwrap_or_default(),
-            );
-            objects.extend(mounted_secrets(cluster, namespace, &pod["spec"]).await);
-            let scope = Scope {
-                service: Some(reference.service.clone()),
-                service_port: Some(reference.port),
-                ..Scope::default()
-            };
-            match find(
-                &objects,
-                &workload::find(&objects, &scope)?.remove(0),
-                &Hints::default(),
-            )? {
-                Source::Secret(name) => name,
-                Source::Volume {
-                    name,
-                    certificate,
-                    key,
-                } => {
-                    let found = pod
-                        .list("/spec/volumes")
-                        .iter()
-                        .find(|volume| volume["name"] == name)
-                        .unwrap_or(&Value::Null);
-                    let name = found.at("/secret/secretName").as_str().with_context(|| {
-                        format!("the webhook's certificate is in the volume {name}, which is not a Secret")
-                    })?;
-                    let mut volume = secret(name);
-                    volume["secret"]["items"] = found
-                        .list("/secret/items")
-                        .iter()
-                        .map(|item| json!({"key": item["key"], "path": item["path"]}))
-                        .collect();
-                    return Ok(Mount {
-                        volume,
-                        certificate,
-                        key,
-                    });
-                }
-            }
-        }
+    let (name, served_keys) = match named {
+        Some(name) => (name, None),
+        None => served_by_pods(cluster, backend, reference).await?,
     };
     if !name.namespace.is_empty() && name.namespace != *namespace {
         bail!(
             "the webhook's certificate is in the Secret {name}, which a pod in {namespace} cannot mount"
         );
     }
-    // A user who may not read it can still mount it, under the usual names.
-    let data = match cluster
-        .get_as::<Value>(kinds::SECRETS, namespace, &name.name)
-        .await
-    {
-        Ok(found) => found.with_context(|| {
-            format!("the Secret {name} with the webhook's certificate does not exist")
-        })?["data"]
-            .take(),
-        Err(_) => Value::Null,
+    // A user who may not read it can still mount it. Wrong keys stop the pod before any call moves.
+    let data = match cluster.get::<Secret>(namespace, &name.name).await {
+        Ok(None) => bail!("the Secret {name} with the webhook's certificate does not exist"),
+        found => found
+            .ok()
+            .flatten()
+            .and_then(|secret| secret.data)
+            .unwrap_or_default(),
     };
-    let (certificate, key) = KEY_NAMES
-        .into_iter()
-        .find(|(certificate, key)| data[certificate].is_string() && data[key].is_string())
-        .unwrap_or(KEY_NAMES[0]);
-    Ok(Mount {
-        volume: secret(&name.name),
-        certificate: certificate.into(),
-        key: key.into(),
+    let is_there = |(certificate, key): &(&str, &str)| {
+        data.contains_key(*certificate) && data.contains_key(*key)
+    };
+    let owned = |(certificate, key): (&str, &str)| (certificate.to_owned(), key.to_owned());
+    let usual_keys = KEY_NAMES.into_iter().find(is_there).map(owned);
+    let keys = served_keys
+        .or(usual_keys.clone())
+        .unwrap_or(owned(KEY_NAMES[0]));
+    // Nobody can grant a right that they lack.
+    let may = async |verb| {
+        cluster
+            .may(verb, kinds::SECRETS, namespace, &name.name)
+            .await
+            != Some(false)
+    };
+    let can_be_watched = usual_keys.as_ref() == Some(&keys)
+        && tokio::join!(may("list"), may("watch")) == (true, true);
+    Ok(OwnCertificate {
+        secret: name.name,
+        certificate: keys.0,
+        key: keys.1,
+        can_be_watched,
     })
+}
+
+/// The Secret, and its two keys where the pod mounts it.
+async fn served_by_pods(
+    cluster: &Cluster,
+    backend: &Backend,
+    reference: &ServiceReference,
+) -> Result<(ObjectName, Option<(String, String)>)> {
+    let pod = backend.pods.first().context(
+        "it has no pod from which to learn the webhook's certificate; name its Secret with --tls-secret",
+    )?;
+    if backend.pods.iter().any(PodFields::has_sidecar) {
+        bail!("its pods have the sidecar already; use `webhook-tap tail`");
+    }
+    let mut objects = vec![json!(backend.service), json!(pod)];
+    objects.extend(
+        cluster
+            .list_json(kinds::API_SERVICES, "", "")
+            .await
+            .unwrap_or_default(),
+    );
+    objects.extend(mounted_secrets(cluster, &reference.service.namespace, &json!(pod.spec)).await);
+    let scope = Scope {
+        service: Some(reference.service.clone()),
+        service_port: Some(reference.port),
+        ..Scope::default()
+    };
+    let workload = workload::find(&objects, &scope)?.remove(0);
+    // Its advice names the flags of `inject`.
+    let found = find(&objects, &workload, &Hints::default()).map_err(|why| {
+        let why = why.to_string();
+        anyhow!(
+            "{}; name its Secret with --tls-secret",
+            why.split("; ").next().unwrap_or_default()
+        )
+    });
+    match found? {
+        Source::Secret(name) => Ok((name, None)),
+        Source::Volume {
+            name,
+            certificate,
+            key,
+        } => in_secret_volume(pod, &name, [certificate, key]).with_context(|| {
+            format!("the webhook's certificate is in the volume {name}, which is not a Secret")
+        }),
+    }
+}
+
+fn in_secret_volume(
+    pod: &Pod,
+    volume: &str,
+    files: [String; 2],
+) -> Option<(ObjectName, Option<(String, String)>)> {
+    let mut volumes = pod.spec()?.volumes.iter().flatten();
+    let source = volumes
+        .find(|found| found.name == volume)?
+        .secret
+        .as_ref()?;
+    let key_of = |file: String| {
+        let item = source.items.iter().flatten().find(|item| item.path == file);
+        item.map_or(file, |item| item.key.clone())
+    };
+    let name = ObjectName {
+        name: source.secret_name.clone()?,
+        ..ObjectName::default()
+    };
+    Some((name, Some(files.map(key_of).into())))
 }
 
 /// The Secrets that a pod mounts, with their keys and none of their values.

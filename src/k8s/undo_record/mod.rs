@@ -12,12 +12,13 @@ use serde_json::{Value, json};
 
 use crate::k8s::WebhookId;
 use crate::k8s::kinds::VALIDATING;
-use crate::k8s::{ApiError, Cluster, Object};
+use crate::k8s::{AKS_ENFORCER_OFF, ApiError, Cluster, Object};
 
 use crate::util::string_enum;
-pub use change::{Change, SESSION_LABEL};
+use crate::util::text::shell_word;
+pub use change::*;
 
-const VERSION: u32 = 1;
+const NEWEST_VERSION: u32 = 2;
 const LABEL: &str = "webhook-tap/undo";
 const RECORD: &str = "webhook-tap/undo";
 pub const STATE: &str = "webhook-tap/state";
@@ -69,7 +70,7 @@ impl Undo {
         changes: Vec<Change>,
     ) -> Self {
         Self {
-            version: VERSION,
+            version: NEWEST_VERSION,
             kind,
             session,
             by,
@@ -104,22 +105,43 @@ impl Undo {
     }
 
     pub fn record(&self, expires: Timestamp) -> Value {
-        let annotations = json!({RECORD: json!(self).to_string(), STATE: State::Preparing, EXPIRES: expires, HEARTBEAT: Timestamp::now()});
+        // The oldest version that holds it, so that an older `detach` or janitor can undo it too.
+        let version = self
+            .changes
+            .iter()
+            .map(Change::since_version)
+            .max()
+            .unwrap_or(1);
+        let undo = Self {
+            version,
+            ..self.clone()
+        };
+        let annotations = json!({RECORD: json!(undo).to_string(), AKS_ENFORCER_OFF: "true", STATE: State::Preparing, EXPIRES: expires, HEARTBEAT: Timestamp::now()});
         VALIDATING.labelled(
             json!({"metadata": {"name": self.record_name(), "labels": {LABEL: self.kind}, "annotations": annotations}}),
         )
     }
 
+    pub fn changes_of(&self, step: Step) -> Vec<Change> {
+        let changes = self.changes.iter().filter(|change| change.step() == step);
+        changes.cloned().collect()
+    }
+
     pub fn by_hand(&self, kubectl: &str) -> Vec<String> {
-        let delete = format!(
-            "{kubectl} delete validatingwebhookconfiguration {}",
-            self.record_name()
-        );
-        self.changes
+        let mut commands: Vec<_> = self
+            .changes
             .iter()
             .map(|change| change.undo_by_hand(kubectl))
-            .chain([delete])
-            .collect()
+            .collect();
+        // What an attach creates goes with its record. A bypass's copies must outlast that.
+        for path in self.created.iter().filter(|_| self.kind == Kind::Bypass) {
+            commands.push(format!("{kubectl} delete --raw {}", shell_word(path)));
+        }
+        commands.push(format!(
+            "{kubectl} delete validatingwebhookconfiguration {}",
+            self.record_name()
+        ));
+        commands
     }
 }
 
@@ -151,7 +173,7 @@ impl Entry {
     pub fn read(object: &impl Object) -> Option<Result<Self>> {
         let annotation = |key: &str| object.annotation(key);
         Some(match serde_json::from_str::<Undo>(annotation(RECORD)?) {
-            Ok(undo) if undo.version == VERSION => Ok(Self {
+            Ok(undo) if (1..=NEWEST_VERSION).contains(&undo.version) => Ok(Self {
                 undo,
                 state: annotation(STATE)
                     .and_then(|state| state.parse().ok())

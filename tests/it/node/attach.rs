@@ -1,82 +1,14 @@
-//! `attach` with pods, by both ways in, and every way back.
+//! `attach` with pods, by the usual ways in, and every way back.
 
 use std::process::Command;
 use std::time::Instant;
 
 use rustix::process::{Pid, Signal, kill_process};
-use serde_json::{Value, json};
 
+use super::scene::Scene;
 use crate::support::node::Namespace;
 use crate::support::process::{Process, run};
-use crate::support::{assert_contains, in_repository, problems_in, wait_until};
-
-/// A running webhook, and how its part of the cluster looked before.
-struct Scene {
-    namespace: Namespace,
-    before: Value,
-}
-
-impl Scene {
-    fn new(name: &'static str) -> Self {
-        let namespace = Namespace::create(name);
-        namespace.install(&namespace.manifests().replace("replicas: 2", "replicas: 1"));
-        Self {
-            before: snapshot(&namespace),
-            namespace,
-        }
-    }
-
-    fn start(&self, flags: &str) -> Process {
-        Process::start(&mut self.namespace.webhook_tap(&format!(
-            "attach {}.example.com {flags}",
-            self.namespace.name
-        )))
-    }
-
-    fn attach(&self, flags: &str) -> Process {
-        let process = self.start(flags);
-        process.stderr.wait_for("attached until");
-        process
-    }
-
-    fn wait_until_as_before(&self, attach: &Process) {
-        let record = attach
-            .stderr
-            .wait_for("wrote the undo record ")
-            .split('.')
-            .next()
-            .unwrap()
-            .to_owned();
-        let cluster_wide = || {
-            self.namespace.kubectl("get validatingwebhookconfigurations,mutatingwebhookconfigurations,clusterroles,clusterrolebindings -o jsonpath={.items[*].metadata}")
-        };
-        wait_until("the record and all that it owns have gone", || {
-            !cluster_wide().contains(&record) && snapshot(&self.namespace) == self.before
-        });
-        self.namespace.wait_until_served();
-    }
-
-    fn delete_pod(&self, ending: &str) {
-        let pods = self.namespace.kubectl("get pods -o name");
-        self.namespace.kubectl(&format!(
-            "delete {} --now --wait=false",
-            pods.lines()
-                .find(|name| name.contains("webhook-tap") && name.ends_with(ending))
-                .unwrap()
-        ));
-    }
-}
-
-fn snapshot(namespace: &Namespace) -> Value {
-    json!([
-        namespace.kubectl("get pods,services,secrets,serviceaccounts,roles,rolebindings -o name"),
-        namespace.get("service/policy")["spec"],
-        namespace.get(&format!(
-            "validatingwebhookconfiguration/{}",
-            namespace.name
-        ))["webhooks"],
-    ])
-}
+use crate::support::{assert_contains, in_repository, wait_until};
 
 /// As when the laptop is closed: the command and the janitor beside it stop at once.
 fn vanish(attach: &Process) {
@@ -114,14 +46,6 @@ fn every_way_in_and_out_fails_no_call_and_leaves_the_cluster_as_it_was() {
         ] {
             let start = Instant::now();
             let mut attach = scene.attach(&format!("{flags} --as on-call"));
-            if flags.contains("service") {
-                attach.stderr.wait_for("went round the proxy");
-                // More calls at once than there are open connections.
-                wait_until("a new connection comes to us", || {
-                    problems_in(&[(); 64], |()| namespace.check_call()).is_empty()
-                        && !attach.stdout.text().is_empty()
-                });
-            }
             assert_contains(
                 attach.stdout.wait_for("{\"schema\""),
                 &["\"webhook\":\"ways.example.com\"", "\"outcome\":\"denied\""],
@@ -241,7 +165,7 @@ fn the_way_in_and_the_namespace_follow_from_what_is_in_the_cluster() {
         "    - port: 443\n",
         "    - {name: metrics, port: 9090}\n    - port: 443\n      name: https\n",
     ));
-    assert_contains(plan(), &["also has the port 9090", "Nothing was changed"]);
+    assert_contains(plan(), &["add the port 14443 to Service choices/policy"]);
 
     let gating = |operation, resource| {
         let rule =

@@ -5,4 +5,6 @@ mod bench;
 mod chart;
 mod check;
 mod crashes;
+mod owners;
+mod scene;
 mod sidecar;

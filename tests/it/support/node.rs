@@ -159,7 +159,11 @@ impl Namespace {
     }
 
     pub fn issue_certificate(&self) -> Pair {
-        let pair = CA.leaf(for_names(&[&format!("policy.{}.svc", self.name)]));
+        self.issue_certificate_from(&CA)
+    }
+
+    pub fn issue_certificate_from(&self, ca: &Pair) -> Pair {
+        let pair = ca.leaf(for_names(&[&format!("policy.{}.svc", self.name)]));
         let data = json!({"tls.crt": pair.chain, "tls.key": pair.key});
         self.apply(
             &json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "policy-tls"}, "stringData": data})
@@ -183,15 +187,25 @@ impl Namespace {
 
     /// A dry run that this test's webhook is asked about.
     pub fn call(&self, data: Value) -> Message {
+        self.request(
+            "POST",
+            &format!("{CONFIGMAPS}?dryRun=All"),
+            &config_map(self.name, data),
+        )
+    }
+
+    pub fn request(&self, method: &str, path: &str, body: &Value) -> Message {
         let head = format!(
-            "POST {CONFIGMAPS}?dryRun=All HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
+            "{method} {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
         );
+        let body = if body.is_null() {
+            String::new()
+        } else {
+            body.to_string()
+        };
         let mut socket = connect(self.api_port).unwrap();
         socket
-            .write_all(&with_length(
-                &head,
-                config_map(self.name, data).to_string().as_bytes(),
-            ))
+            .write_all(&with_length(&head, body.as_bytes()))
             .unwrap();
         Message::read(&mut BufReader::new(socket)).unwrap()
     }

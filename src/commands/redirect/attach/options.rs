@@ -9,7 +9,14 @@ use crate::net::target::Target;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Via {
     ClientConfig,
+    Port,
     Service,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Closed {
+    pub ways: Vec<Via>,
+    pub reason: String,
 }
 
 /// The proxy runs in this process.
@@ -23,6 +30,8 @@ pub struct Local {
 #[derive(Clone, Default)]
 pub struct Options {
     pub via: Option<Via>,
+    /// The ways that this command has tried and found closed.
+    pub closed: Vec<Closed>,
     pub local: Option<Local>,
     pub pods: PodOptions,
     pub ttl: Duration,

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::options::{Local, Options, Via};
+use super::options::{Closed, Local, Options, Via};
 use super::plan::{Choices, Plan};
 use super::situation::Situation;
-use super::way::Way;
+use super::way::{Candidates, Way};
 use crate::k8s::{Backend, Configuration, ServiceFields};
 use crate::net::target::Target;
 use crate::util::json::{Fields, typed};
@@ -50,13 +50,26 @@ fn plan(edits: &[Edit]) -> anyhow::Result<Plan> {
         port,
         pods: Vec::new(),
     };
+    let candidates = Candidates::of(&situation, &options);
+    let ways = candidates
+        .ways
+        .iter()
+        .map(|via| Way::new(*via, &situation, &options));
+    let way = ways.reduce(Result::or).unwrap();
     let choices = Choices {
-        way: Way::choose(&situation, &options)?,
+        way: way.map_err(|why| candidates.refusal(why))?,
         session: "0a1b2c3d".into(),
         namespace: "hooks".into(),
         own_certificate: None,
     };
     Plan::new(Arc::new(situation), options, choices)
+}
+
+fn closed(via: Via) -> Vec<Closed> {
+    vec![Closed {
+        ways: vec![via],
+        reason: "it was tried".into(),
+    }]
 }
 
 const GATEKEEPER: Edit = |objects, _| {
@@ -80,6 +93,13 @@ const SECOND_PORT: Edit = |objects, _| {
 const NEIGHBOUR_GATES_SERVICES: Edit = |objects, _| {
     objects["configuration"]["webhooks"][1]["rules"][0]["resources"] = json!(["services"])
 };
+const UDP: Edit = |objects, _| objects["service"]["spec"]["ports"][1]["protocol"] = "UDP".into();
+const UNNAMED_PORT: Edit =
+    |objects, _| objects["service"]["spec"]["ports"][0]["name"] = Value::Null;
+const LOAD_BALANCER: Edit = |objects, _| objects["service"]["spec"]["type"] = "LoadBalancer".into();
+const OTHER_POD_PORT: Edit = |_, options| options.pods.port = Some(10250);
+const CA_WAS_REMOVED: Edit = |_, options| options.closed = closed(Via::ClientConfig);
+const PORT_WAS_CLOSED: Edit = |_, options| options.closed = closed(Via::Port);
 const VIA_SERVICE: Edit = |_, options| options.via = Some(Via::Service);
 const VIA_CLIENT_CONFIG: Edit = |_, options| options.via = Some(Via::ClientConfig);
 const ELSEWHERE: Edit = |_, options| options.pods.placement.namespace = Some("other".into());
@@ -99,7 +119,29 @@ fn the_changes_follow_from_the_owner_and_the_flags() {
         (&[NO_SERVICE], &["client_config"], 1),
         (&[ARGO, LOCAL], &["client_config"], 1),
         (&[GATEKEEPER, VIA_CLIENT_CONFIG], &["client_config"], 1),
-        (&[GATEKEEPER], &["selector"], 2),
+        (&[GATEKEEPER], &["webhook_port", "service_port"], 1),
+        (
+            &[GATEKEEPER, SECOND_PORT, NEIGHBOUR_GATES_SERVICES],
+            &["webhook_port", "service_port"],
+            1,
+        ),
+        (
+            &[GATEKEEPER, UNNAMED_PORT],
+            &["selector", "webhook_path"],
+            2,
+        ),
+        (
+            &[GATEKEEPER, LOAD_BALANCER],
+            &["selector", "webhook_path"],
+            2,
+        ),
+        (&[CA_WAS_REMOVED], &["webhook_port", "service_port"], 1),
+        (
+            &[GATEKEEPER, PORT_WAS_CLOSED],
+            &["selector", "webhook_path"],
+            2,
+        ),
+        (&[KYVERNO, SECOND_PORT], &["selector"], 2),
         (&[KYVERNO], &["selector"], 2),
         (&[VIA_SERVICE], &["selector"], 2),
     ];
@@ -126,7 +168,8 @@ fn what_cannot_be_done_safely_is_refused_with_the_reason() {
         (&[KYVERNO, BY_URL], "called at a URL"),
         (&[VIA_SERVICE, NO_SERVICE], "does not exist"),
         (&[VIA_SERVICE, ELSEWHERE], "leave out --namespace"),
-        (&[VIA_SERVICE, SECOND_PORT], "also has the port 9090"),
+        (&[VIA_SERVICE, SECOND_PORT, UDP], "also has the port 9090"),
+        (&[VIA_SERVICE, OTHER_POD_PORT], "leave out --port"),
         (
             &[KYVERNO, NEIGHBOUR_GATES_SERVICES],
             "could block the restoring write",

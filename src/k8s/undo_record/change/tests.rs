@@ -1,0 +1,64 @@
+//! What must hold of every kind of change.
+
+use serde_json::{Value, json};
+
+use super::Change;
+
+/// Each kind, as a record holds it, with an object that it applies to.
+fn every_kind() -> Vec<(Change, Value)> {
+    let webhook = json!({"type": "validating", "configuration": "policy", "name": "a"});
+    let config = json!({"service": {"namespace": "hooks", "name": "policy", "port": 443}, "caBundle": "Y2EK"});
+    let entry = json!({"name": "a", "clientConfig": config, "failurePolicy": "Fail"});
+    let configuration = json!({"metadata": {"uid": "1"}, "webhooks": [entry]});
+    let service =
+        json!({"spec": {"selector": {"app": "a"}, "ports": [{"name": "https", "port": 443}]}});
+    let ca = "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n";
+    let changes = json!([
+        {"change": "client_config", "webhook": webhook, "original": config, "ours": {"url": "https://a:1/"}, "ca": ca},
+        {"change": "failure_policy", "webhook": webhook, "uid": "1"},
+        {"change": "webhook_port", "webhook": webhook, "field": "port", "original": 443, "ours": 14443},
+        {"change": "webhook_path", "webhook": webhook, "field": "path", "original": null, "ours": "/"},
+        {"change": "match_condition", "webhook": webhook, "name": "ours", "expression": "false"},
+        {"change": "selector", "namespace": "hooks", "service": "policy", "original": {"app": "a"}, "session": "1"},
+        {"change": "service_port", "namespace": "hooks", "service": "policy", "name": "tap-1", "port": 14443},
+    ]);
+    let with_object = |change: Change| {
+        let object = if change.place().namespace.is_empty() {
+            &configuration
+        } else {
+            &service
+        };
+        (change, object.clone())
+    };
+    let changes: Vec<Change> = serde_json::from_value(changes).unwrap();
+    changes.into_iter().map(with_object).collect()
+}
+
+#[test]
+fn making_twice_is_making_once_and_undoing_gives_the_original() {
+    for (change, original) in every_kind() {
+        let mut object = original.clone();
+        assert!(change.damage(&object).is_some(), "{change:?}");
+        assert!(change.make(&mut object), "{change:?}");
+        let made = object.clone();
+        assert!(
+            made != original && change.damage(&made).is_none(),
+            "{change:?}"
+        );
+        assert!(change.make(&mut object) && object == made, "{change:?}");
+        for _ in 0..2 {
+            change.undo(&mut object);
+            assert_eq!(object, original, "{change:?}");
+        }
+    }
+}
+
+#[test]
+fn an_object_that_has_gone_is_neither_changed_nor_brought_back() {
+    for (change, _) in every_kind() {
+        let mut object = Value::Null;
+        assert!(!change.make(&mut object) && change.damage(&object).is_some());
+        change.undo(&mut object);
+        assert_eq!(object, Value::Null, "{change:?}");
+    }
+}

@@ -1,0 +1,337 @@
+//! `attach` to busy webhooks whose configuration a controller keeps as it wants it.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use super::scene::{Scene, snapshot};
+use crate::support::node::Namespace;
+use crate::support::pki::{CA, Pair};
+use crate::support::process::Process;
+use crate::support::webhook::silent_port;
+use crate::support::{PATIENCE, assert_contains, poll, problems_in, wait_until};
+
+const CONFIGURATIONS: &str =
+    "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
+const OTHER_PORTS: [u16; 2] = [9090, 8008];
+const COUNTED_CALLS: usize = 200;
+
+/// The parts of each webhook's entry that an owner writes back.
+const GATEKEEPER: &[&str] = &["/clientConfig/caBundle"];
+const KNATIVE: &[&str] = &["/clientConfig/caBundle", "/clientConfig/service/path"];
+const KYVERNO: &[&str] = &[""];
+
+fn with_path(manifests: String) -> String {
+    manifests.replace(
+        "service: {name: policy,",
+        "service: {name: policy, path: /v0/data/system/main,",
+    )
+}
+
+fn with_named_port(manifests: String) -> String {
+    with_path(manifests).replace("    - port: 443\n", "    - port: 443\n      name: https\n")
+}
+
+fn with_three_ports(manifests: String) -> String {
+    let ports = "    - {name: metrics, port: 9090, targetPort: metrics}\n    - {name: profiling, port: 8008}\n    - port: 443\n";
+    let listeners =
+        "- --addr=:8443\n            - --addr=http://:9091\n            - --addr=http://:8008\n";
+    with_named_port(manifests)
+        .replace("    - port: 443\n", ports)
+        .replace("- --addr=:8443\n", listeners)
+        .replace(
+            "containerPort: 8443\n",
+            "containerPort: 8443\n            - {name: metrics, containerPort: 9091}\n",
+        )
+}
+
+/// Runs `work` while `background` is repeated.
+fn meanwhile(background: impl Fn() + Sync, work: impl FnOnce()) {
+    struct Stop<'a>(&'a AtomicBool);
+    impl Drop for Stop<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, SeqCst);
+        }
+    }
+    let done = AtomicBool::new(false);
+    let repeat = || {
+        background();
+        done.load(SeqCst).then_some(())
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| poll(Duration::from_secs(600), repeat));
+        let _stop = Stop(&done);
+        work();
+    });
+}
+
+fn reconcile(scene: &Scene, owned: &[&str]) {
+    let (namespace, wanted) = (&scene.namespace, &scene.before[3][0]);
+    let path = format!("{CONFIGURATIONS}/{}", namespace.name);
+    let found = namespace.request("GET", &path, &Value::Null).json();
+    let mut object = found.clone();
+    for pointer in owned {
+        *object["webhooks"][0].pointer_mut(pointer).unwrap() =
+            wanted.pointer(pointer).unwrap().clone();
+    }
+    if object != found {
+        namespace.request("PUT", &format!("{path}?fieldManager=manager"), &object);
+    }
+}
+
+fn assert_other_ports_serve(scene: &Scene) {
+    let spec = &scene.before[2];
+    let offered = |port: &&u16| {
+        spec["ports"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|offered| offered["port"] == **port)
+    };
+    for port in OTHER_PORTS.iter().filter(offered) {
+        let mut socket = TcpStream::connect((spec["clusterIP"].as_str().unwrap(), *port)).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.write_all(b"GET /health HTTP/1.0\r\n\r\n").unwrap();
+        let mut answer = String::new();
+        socket.read_to_string(&mut answer).unwrap();
+        assert_contains(answer, &["200 OK"]);
+    }
+}
+
+/// The steady calls are denied, so the allowed ones can be counted.
+fn assert_nearly_all_calls_are_seen(namespace: &Namespace, attach: &Process) {
+    let seen = || {
+        attach
+            .stdout
+            .text()
+            .matches("\"outcome\":\"allowed\"")
+            .count()
+    };
+    let earlier = seen();
+    let call = |_: &()| match namespace.call(json!({})) {
+        answer if answer.status() == 201 => Ok(()),
+        answer => Err(answer.text()),
+    };
+    assert_eq!(problems_in(&[(); COUNTED_CALLS], call), "");
+    let is_enough = || ((seen() - earlier) * 100 >= COUNTED_CALLS * 95).then_some(());
+    let result = poll(PATIENCE, is_enough);
+    assert!(
+        result.is_some(),
+        "{} were seen:\n{}",
+        seen() - earlier,
+        attach.stderr.text()
+    );
+}
+
+fn attach_under(scene: &Scene, owned: &[&str], way: &str, while_attached: impl Fn()) {
+    let namespace = &scene.namespace;
+    let session = |signal: Signal, code: Option<i32>| {
+        // Calls at once, so that the apiserver has several connections open.
+        assert_eq!(problems_in(&[(); 64], |()| namespace.check_call()), "");
+        let start = Instant::now();
+        let mut attach = scene.attach("-v");
+        println!("{}: attached after {:?}", namespace.name, start.elapsed());
+        assert_contains(attach.stderr.text(), &[way]);
+        assert_nearly_all_calls_are_seen(namespace, &attach);
+        while_attached();
+        attach.signal(signal);
+        assert_eq!(attach.exit_code(), code, "{}", attach.stderr.text());
+        println!("{}", attach.stderr.text());
+        scene.wait_until_as_before(&attach);
+    };
+    let both_endings = || {
+        session(Signal::INT, Some(0));
+        session(Signal::KILL, None);
+    };
+    meanwhile(
+        || reconcile(scene, owned),
+        || namespace.with_no_failed_call(both_endings),
+    );
+}
+
+fn mark(scene: &Scene, label: &str) {
+    let name = scene.namespace.name;
+    scene.namespace.kubectl(&format!(
+        "label validatingwebhookconfiguration {name} {label}"
+    ));
+}
+
+#[test]
+#[ignore = "needs a node: run scripts/test"]
+fn under_an_unknown_owner_like_gatekeeper() {
+    let scene = Scene::edited("like-gatekeeper", with_named_port);
+    attach_under(&scene, GATEKEEPER, "add the port 14443", || {});
+}
+
+#[test]
+#[ignore = "needs a node: run scripts/test"]
+fn under_gatekeeper_with_a_port_that_has_no_name() {
+    let scene = Scene::edited("unnamed-port", with_path);
+    mark(&scene, "gatekeeper.sh/system=yes");
+    attach_under(&scene, GATEKEEPER, "trailing slash", || {});
+}
+
+#[test]
+#[ignore = "needs a node: run scripts/test"]
+fn under_knative_whose_other_ports_serve_throughout() {
+    let scene = Scene::edited("three-ports", with_three_ports);
+    mark(&scene, "app.kubernetes.io/name=knative-serving");
+    let attaching = || attach_under(&scene, KNATIVE, "add the port 14443", || {});
+    meanwhile(|| assert_other_ports_serve(&scene), attaching);
+}
+
+#[test]
+#[ignore = "needs a node: run scripts/test"]
+fn under_kyverno() {
+    let scene = Scene::edited("rewritten", with_three_ports);
+    mark(&scene, "webhook.kyverno.io/managed-by=kyverno");
+    attach_under(&scene, KYVERNO, "point the selector", || {
+        assert_other_ports_serve(&scene)
+    });
+}
+
+#[test]
+#[ignore = "needs a node: run scripts/test"]
+fn under_an_unknown_owner_like_kyverno() {
+    let scene = Scene::edited("all-rewritten", with_named_port);
+    attach_under(&scene, KYVERNO, "point the selector", || {});
+}
+
+#[test]
+#[ignore = "needs a node: run scripts/test"]
+fn a_mutating_webhooks_connections_move_too() {
+    let as_mutating = |manifests: String| {
+        let entry = manifests
+            .rsplit_once("---\n")
+            .unwrap()
+            .1
+            .replace("Validating", "Mutating");
+        let never_called = manifests.replace("resources: [configmaps]", "resources: [limitranges]");
+        format!("{never_called}---\n{entry}")
+    };
+    let scene = Scene::edited("mutating", as_mutating);
+    let namespace = &scene.namespace;
+    namespace.with_no_failed_call(|| {
+        assert_eq!(problems_in(&[(); 64], |()| namespace.check_call()), "");
+        let mut attach = Process::start(
+            &mut namespace.webhook_tap("attach mutating/mutating.example.com --via service"),
+        );
+        attach.stderr.wait_for("attached until");
+        assert_nearly_all_calls_are_seen(namespace, &attach);
+        attach.signal(Signal::INT);
+        assert_eq!(attach.exit_code(), Some(0));
+        scene.wait_until_as_before(&attach);
+    });
+    namespace.kubectl("delete mutatingwebhookconfiguration mutating");
+}
+
+#[test]
+#[ignore = "needs a node: run scripts/test"]
+fn a_rotation_of_the_certificate_and_its_ca_fails_no_call() {
+    let mut scene = Scene::edited("rotated", with_named_port);
+    let mut trusted = CA.chain.clone();
+    for via in ["service", "port"] {
+        let (namespace, next) = (&scene.namespace, Pair::ca(via, None, |_| {}));
+        let set_bundle = |pem: &str| {
+            let bundle = BASE64_STANDARD.encode(pem);
+            let patch = json!({"webhooks": [{"name": "rotated.example.com", "clientConfig": {"caBundle": bundle}}]});
+            namespace.kubectl(&format!(
+                "patch validatingwebhookconfiguration rotated -p {patch}"
+            ));
+        };
+        let address = format!(
+            "{}:8443",
+            namespace.pods()[0]["status"]["podIP"].as_str().unwrap()
+        );
+        let (ca_file, _) = next.write(namespace.folder.path(), via);
+        let serves_next = || {
+            let mut openssl = Command::new("openssl");
+            openssl
+                .args([
+                    "s_client",
+                    "-verify_return_error",
+                    "-connect",
+                    &address,
+                    "-CAfile",
+                ])
+                .arg(&ca_file);
+            openssl
+                .stdin(Stdio::null())
+                .output()
+                .unwrap()
+                .status
+                .success()
+        };
+        let mut attach = scene.attach(&format!("--via {via}"));
+        namespace.with_no_failed_call(|| {
+            set_bundle(&(trusted.clone() + &next.chain));
+            namespace.issue_certificate_from(&next);
+            wait_until("the webhook serves the new certificate", serves_next);
+            set_bundle(&next.chain);
+            // Its own connections to the webhook are not enough for these.
+            std::thread::scope(|scope| {
+                for _ in 0..6 {
+                    scope.spawn(|| {
+                        assert_eq!(problems_in(&[(); 24], |()| namespace.check_call()), "")
+                    });
+                }
+            });
+            assert_nearly_all_calls_are_seen(namespace, &attach);
+            attach.signal(Signal::INT);
+            assert_eq!(attach.exit_code(), Some(0), "{}", attach.stderr.text());
+        });
+        scene.before[3][0]["clientConfig"]["caBundle"] = BASE64_STANDARD.encode(&next.chain).into();
+        scene.wait_until_as_before(&attach);
+        trusted = next.chain;
+    }
+}
+
+#[test]
+#[ignore = "needs a node: run scripts/test"]
+fn an_ignore_webhook_that_hangs_on_pods_only_slows_the_start() {
+    let (scene, (_listener, port)) = (Scene::new("hanging"), silent_port());
+    let namespace = &scene.namespace;
+    let hanging = json!({
+        "name": "pods.hanging.example.com",
+        "clientConfig": {"url": format!("https://127.0.0.1:{port}/")},
+        "rules": [{"operations": ["CREATE"], "apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"]}],
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "hanging"}},
+        "admissionReviewVersions": ["v1"], "sideEffects": "None", "failurePolicy": "Ignore", "timeoutSeconds": 30,
+    });
+    let patch = json!([{"op": "add", "path": "/webhooks/-", "value": hanging}]);
+    namespace.kubectl(&format!(
+        "patch validatingwebhookconfiguration hanging --type json -p {patch}"
+    ));
+    let before = snapshot(namespace);
+    let mut attach = scene.attach("--namespace hanging");
+    assert_contains(attach.stderr.text(), &["holds up the creation of a Pod"]);
+    attach.signal(Signal::INT);
+    assert_eq!(attach.exit_code(), Some(0));
+    assert_eq!(snapshot(namespace)[3], before[3]);
+}
+
+#[test]
+#[ignore = "needs a node: run scripts/test"]
+fn a_failed_call_is_joined_to_the_oom_kill() {
+    let patient = |manifests: String| manifests + "    timeoutSeconds: 30\n";
+    let scene = Scene::edited("attached-oom", patient);
+    let mut attach = scene.attach("--failed");
+    let hog = || scene.namespace.call(json!({"hog": "900000000"})).text();
+    assert_contains(hog(), &["webhook-tap: eof_before_response"]);
+    let event = attach.stdout.wait_for("\"pod_event\":");
+    assert_contains(
+        event,
+        &[
+            "the container opa was OOM-killed at that moment",
+            "in the pod policy-",
+        ],
+    );
+    attach.signal(Signal::INT);
+    assert_eq!(attach.exit_code(), Some(0));
+}
