@@ -120,7 +120,7 @@ impl From<PodFlags> for PodOptions {
 
 impl ValueEnum for Via {
     fn value_variants<'a>() -> &'a [Self] {
-        &[Self::ClientConfig, Self::Port, Self::Service]
+        &[Self::ClientConfig, Self::Port, Self::Service, Self::Copy]
     }
 
     fn to_possible_value(&self) -> Option<PossibleValue> {
@@ -130,6 +130,8 @@ impl ValueEnum for Via {
                 .help("Edit the webhook's clientConfig, and append a CA of ours to its caBundle"),
             Self::Port => PossibleValue::new("port")
                 .help("Add a port to the webhook's Service that leads to the proxy, and set it in clientConfig"),
+            Self::Copy => PossibleValue::new("copy")
+                .help("Skip the webhook with a matchCondition, and call the proxy from a copy of it"),
             Self::Service => PossibleValue::new("service")
                 .help("Point the webhook's Service at the proxy, which serves the webhook's own certificate"),
         })

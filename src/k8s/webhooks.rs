@@ -19,8 +19,8 @@ use crate::util::json::{Fields, typed};
 
 /// The annotation without which AKS rewrites the selectors of a configuration of ours.
 pub const AKS_ENFORCER_OFF: &str = "admissions.enforcer/disabled";
-/// Marks the copy that `bypass` makes of a configuration. Commands go by the original.
-pub const COPY_LABEL: &str = "webhook-tap/bypass-copy";
+/// Marks a copy that we make of a configuration. Commands go by the original.
+pub const COPY_LABEL: &str = "webhook-tap/copy";
 
 /// A webhook configuration, or a CRD with a conversion webhook.
 #[derive(Clone, Debug)]
@@ -69,6 +69,17 @@ pub struct ServiceReference {
 }
 
 impl ClientConfig {
+    /// As the apiserver will send it.
+    pub fn path(&self) -> String {
+        let url = self
+            .url
+            .as_ref()
+            .and_then(|url| url.parse::<http::Uri>().ok());
+        let on_service = || self.service.as_ref()?.path.as_deref();
+        let path = url.as_ref().map(http::Uri::path).or_else(on_service);
+        format!("/{}", path.unwrap_or_default().trim_matches('/'))
+    }
+
     pub fn bundle(&self) -> Vec<u8> {
         let encoded = self.ca_bundle.as_deref().unwrap_or_default();
         BASE64_STANDARD.decode(encoded).unwrap_or_default()
@@ -198,12 +209,8 @@ impl Registration {
         }
     }
 
-    /// The path as the apiserver will send it.
     pub fn path(&self) -> String {
-        let url = self.url().and_then(|url| url.parse::<http::Uri>().ok());
-        let on_service = || self.client_config.service.as_ref()?.path.as_deref();
-        let path = url.as_ref().map(http::Uri::path).or_else(on_service);
-        format!("/{}", path.unwrap_or_default().trim_matches('/'))
+        self.client_config.path()
     }
 
     /// The version of AdmissionReview that the apiserver sends it.

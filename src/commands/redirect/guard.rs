@@ -11,6 +11,7 @@ use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::copies::Copies;
 use super::restore::{self, edit};
 use crate::k8s::kinds::VALIDATING;
 use crate::k8s::undo_record::{EXPIRES, Entry, HEARTBEAT, STATE, State, Step, Undo, by_object};
@@ -93,7 +94,7 @@ impl Guard {
 
     /// Makes the changes, unless a janitor or `detach` has ended the session meanwhile.
     #[tracing::instrument(skip_all)]
-    pub async fn switch(&self, ttl: Duration) -> Result<Timestamp> {
+    pub async fn switch(&self, ttl: Duration, copies: &Copies<'_>) -> Result<Timestamp> {
         let expires = Timestamp::now() + ttl;
         let at = |key: &str| format!("/metadata/annotations/{}", key.replace('/', "~1"));
         let patch = json!([
@@ -106,6 +107,7 @@ impl Guard {
             .patch(VALIDATING, "", self.entry.name(), &patch)
             .await
             .context("the session was ended before the switch")?;
+        copies.create(&self.cluster).await?;
         self.make(Step::Switch).await?;
         Ok(expires)
     }

@@ -5,6 +5,7 @@
 
 pub mod attach;
 pub mod bypass;
+mod copies;
 mod guard;
 mod janitor;
 mod liveness;

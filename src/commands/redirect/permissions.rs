@@ -3,30 +3,32 @@
 use anyhow::{Result, bail};
 use futures_util::future::join_all;
 
+use super::watch::places;
 use crate::k8s::Cluster;
 use crate::k8s::kinds::{self, Kind};
-use crate::k8s::undo_record::Change;
+use crate::k8s::undo_record::Undo;
 
 /// A verb, a kind, and a namespace and name that may be empty.
 pub type Need = (&'static str, Kind, String, String);
 
 /// What any change with an undo record needs.
-pub fn for_changes(changes: &[Change], record: &str) -> Vec<Need> {
-    let on_record = [
-        ("create", ""),
-        ("get", record),
-        ("patch", record),
-        ("delete", record),
-    ];
-    let places = changes.iter().map(|change| change.place());
-    let on_objects = places.flat_map(|place| {
-        ["get", "patch"].map(|verb| (verb, place.kind, place.namespace.into(), place.name.into()))
-    });
-    on_record
-        .into_iter()
-        .map(|(verb, name)| (verb, kinds::VALIDATING, String::new(), name.into()))
-        .chain(on_objects)
-        .collect()
+pub fn for_undo(undo: &Undo) -> Vec<Need> {
+    let mut needs = vec![("create", kinds::VALIDATING, String::new(), String::new())];
+    let on_record = |verb| (verb, kinds::VALIDATING, String::new(), undo.record_name());
+    needs.extend(["get", "patch", "delete"].map(on_record));
+    for place in places(&undo.changes) {
+        needs.extend(
+            ["get", "patch"]
+                .map(|verb| (verb, place.kind, place.namespace.into(), place.name.into())),
+        );
+        if !undo.copies.is_empty() {
+            needs.extend(
+                ["create", "patch", "delete"]
+                    .map(|verb| (verb, place.kind, String::new(), String::new())),
+            );
+        }
+    }
+    needs
 }
 
 /// Returns a warning if some could not be checked, as when a dead webhook blocks the question.

@@ -96,6 +96,9 @@ pub async fn restore(cluster: &Cluster, entry: &Entry) -> Result<()> {
     // The record only coordinates. Failing to write it must not stand in the way.
     let _ = entry.annotate(cluster, json!({STATE: State::Ending})).await;
     undo_changes(cluster, &moving_calls(&entry.undo)).await?;
+    for copy in &entry.undo.copies {
+        cluster.delete(copy).await?;
+    }
     let _ = entry
         .annotate(cluster, json!({STATE: State::Restored}))
         .await;

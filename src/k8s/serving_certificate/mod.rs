@@ -9,6 +9,6 @@ mod source;
 mod volume;
 
 pub use discover::{Hints, find};
-pub use mount::{OwnCertificate, mounted_secrets, own_certificate};
+pub use mount::{NotInASecret, OwnCertificate, mounted_secrets, own_certificate};
 use names::KEY_NAMES;
 pub use source::Source;

@@ -1,6 +1,6 @@
 //! The webhook's own certificate, for a pod of ours to serve.
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use k8s_openapi::api::core::v1::{Pod, Secret};
 use serde_json::{Value, json};
 
@@ -18,6 +18,11 @@ pub struct OwnCertificate {
     /// Whether the pod can be allowed to watch it. A volume is refreshed too late for a rotation.
     pub can_be_watched: bool,
 }
+
+/// The webhook may hold its key only in memory, as istiod does.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct NotInASecret(String);
 
 pub async fn own_certificate(
     cluster: &Cluster,
@@ -75,9 +80,9 @@ async fn served_by_pods(
     backend: &Backend,
     reference: &ServiceReference,
 ) -> Result<(ObjectName, Option<(String, String)>)> {
-    let pod = backend.pods.first().context(
-        "it has no pod from which to learn the webhook's certificate; name its Secret with --tls-secret",
-    )?;
+    let pod = backend.pods.first().ok_or(NotInASecret(
+        "it has no pod from which to learn the webhook's certificate; name its Secret with --tls-secret".into(),
+    ))?;
     if backend.pods.iter().any(PodFields::has_sidecar) {
         bail!("its pods have the sidecar already; use `webhook-tap tail`");
     }
@@ -95,22 +100,19 @@ async fn served_by_pods(
         ..Scope::default()
     };
     let workload = workload::find(&objects, &scope)?.remove(0);
-    // Its advice names the flags of `inject`.
-    let found = find(&objects, &workload, &Hints::default()).map_err(|why| {
-        let why = why.to_string();
-        anyhow!(
-            "{}; name its Secret with --tls-secret",
-            why.split("; ").next().unwrap_or_default()
-        )
-    });
-    match found? {
+    let found = find(&objects, &workload, &Hints::default());
+    match found
+        .map_err(|why| NotInASecret(format!("{why:#}. Of such flags, `attach` has --tls-secret")))?
+    {
         Source::Secret(name) => Ok((name, None)),
         Source::Volume {
             name,
             certificate,
             key,
         } => in_secret_volume(pod, &name, [certificate, key]).with_context(|| {
-            format!("the webhook's certificate is in the volume {name}, which is not a Secret")
+            NotInASecret(format!(
+                "the webhook's certificate is in the volume {name}, which is not a Secret"
+            ))
         }),
     }
 }

@@ -59,6 +59,10 @@ pub struct Undo {
     /// The API paths of the proxy pods, and of everything else that is created.
     pub proxies: Vec<String>,
     pub created: Vec<String>,
+    /// Those of the configurations that take the calls which our conditions skip. They have no
+    /// owner: if the record were deleted by hand, the conditions must not outlive them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub copies: Vec<String>,
 }
 
 impl Undo {
@@ -79,6 +83,7 @@ impl Undo {
             changes,
             proxies: Vec::new(),
             created: Vec::new(),
+            copies: Vec::new(),
         }
     }
 
@@ -133,8 +138,7 @@ impl Undo {
             .iter()
             .map(|change| change.undo_by_hand(kubectl))
             .collect();
-        // What an attach creates goes with its record. A bypass's copies must outlast that.
-        for path in self.created.iter().filter(|_| self.kind == Kind::Bypass) {
+        for path in &self.copies {
             commands.push(format!("{kubectl} delete --raw {}", shell_word(path)));
         }
         commands.push(format!(

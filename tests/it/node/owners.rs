@@ -188,6 +188,21 @@ fn under_knative_whose_other_ports_serve_throughout() {
 
 #[test]
 #[ignore = "needs a node: run scripts/test"]
+fn under_istiod_whose_key_is_in_no_secret() {
+    // A projected volume stands in for memory: no pod of ours is given it.
+    let out_of_reach = |manifests: String| {
+        let projected = "projected: {sources: [{secret: {name: policy-tls}}]}";
+        with_three_ports(manifests).replace("secret: {secretName: policy-tls}", projected)
+    };
+    let scene = Scene::edited("in-memory", out_of_reach);
+    mark(&scene, "istio.io/rev=default");
+    attach_under(&scene, GATEKEEPER, "going by a copy", || {
+        assert_other_ports_serve(&scene)
+    });
+}
+
+#[test]
+#[ignore = "needs a node: run scripts/test"]
 fn under_kyverno() {
     let scene = Scene::edited("rewritten", with_three_ports);
     mark(&scene, "webhook.kyverno.io/managed-by=kyverno");

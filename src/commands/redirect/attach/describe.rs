@@ -19,6 +19,9 @@ impl Plan {
             Via::ClientConfig => format!(
                 "append our CA to caBundle, see that it stays, then point the clientConfig of {routed} at the proxy"
             ),
+            Via::Copy => format!(
+                "copy {routed} to a configuration of ours that points at the proxy, then skip the original with a matchCondition. For a moment at the start and the end, both may be called"
+            ),
             Via::Port => format!(
                 "add the port {} to Service {service}, with an EndpointSlice that leads to the proxy, which serves the webhook's own certificate; then set that port in the clientConfig of {routed}",
                 self.front_port()

@@ -32,13 +32,14 @@ use tokio::sync::mpsc;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
+use super::copies::Copies;
 use super::guard::Guard;
 use super::owners::{last_writer, owns};
 use super::restore::edit;
 use super::watch::{Damage, until_damaged};
 use crate::capture::Capture;
 use crate::k8s::undo_record::{Change, Step, by_object};
-use crate::k8s::{Access, Cluster};
+use crate::k8s::{Access, ClientConfig, Cluster};
 use crate::record::Record;
 use crate::telemetry::Telemetry;
 use crate::util::json::typed;
@@ -229,13 +230,21 @@ impl Session<'_> {
             arrivals,
             ..
         } = *self;
-        let expires = guard.switch(plan.options.ttl).await?;
-        let is_on_trial = Cell::new(plan.way.via == Via::Port);
+        let point_at_proxy = |entry: &mut Value| {
+            let path = typed::<ClientConfig>(&entry["clientConfig"]).path();
+            entry["clientConfig"] = plan.trusted_client_config(&path);
+        };
+        let copies = Copies {
+            undo: &plan.undo,
+            edit: &point_at_proxy,
+        };
+        let expires = guard.switch(plan.options.ttl, &copies).await?;
+        let is_on_trial = Cell::new(matches!(plan.way.via, Via::Port | Via::Copy));
         let keep_calls_coming = async {
             let mut path_edits = Vec::new();
             match plan.way.via {
                 Via::ClientConfig => {}
-                Via::Port => sleep(OWNER_WATCH).await,
+                Via::Port | Via::Copy => sleep(OWNER_WATCH).await,
                 Via::Service => {
                     path_edits = missed_calls::move_connections(guard, plan, arrivals).await
                 }
@@ -258,6 +267,10 @@ impl Session<'_> {
                 ending => ending,
             },
             ending = monitor::follow_rotation(guard, plan, local_bundle) => ending,
+            reason = copies.follow_originals(&guard.cluster) => match guard.is_ended().await {
+                true => monitor::ended_by_others(guard).await,
+                false => Ending::Fault(reason),
+            },
             ending = monitor::until_broken(guard) => ending,
         })
     }
@@ -267,11 +280,11 @@ impl Session<'_> {
             return monitor::ended_by_others(self.guard).await;
         }
         let mut ways = vec![self.plan.way.via];
-        // One that wrote the whole entry would put the port back too.
+        // One that wrote the whole entry would revert those too.
         let metadata = typed(&damage.object["metadata"]);
         if last_writer(&metadata, "caBundle").is_some_and(|(_, writer)| owns(writer, "sideEffects"))
         {
-            ways.push(Via::Port);
+            ways.extend([Via::Port, Via::Copy]);
         }
         Ending::Closed(Closed {
             ways,

@@ -10,7 +10,7 @@ use serde_json::Value;
 use tokio::time::timeout;
 
 use super::objects;
-use super::options::Via;
+
 use super::plan::Plan;
 use crate::k8s::kinds::{self, Kind};
 use crate::k8s::{Attributes, Cluster, Labels, Object, Registration};
@@ -58,7 +58,7 @@ pub async fn choose(
 
 /// Those in which the webhook that refused, and the chosen ones, would not be asked about our objects.
 fn exempt_namespaces<'a>(plan: &'a Plan, refusal: &str) -> Vec<&'a str> {
-    if plan.options.pods.placement.namespace.is_some() || plan.way.via != Via::ClientConfig {
+    if plan.options.pods.placement.namespace.is_some() || plan.way.via.uses_their_service() {
         return Vec::new();
     }
     let situation = &plan.situation;

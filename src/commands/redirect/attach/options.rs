@@ -11,6 +11,14 @@ pub enum Via {
     ClientConfig,
     Port,
     Service,
+    Copy,
+}
+
+impl Via {
+    /// Whether the proxy stands behind the webhook's Service, and so must serve its certificate.
+    pub fn uses_their_service(self) -> bool {
+        matches!(self, Self::Port | Self::Service)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use super::objects;
 use super::options::{Options, Via};
 use super::situation::Situation;
 use super::way::Way;
+use crate::commands::redirect::copies;
 use crate::commands::redirect::owners::{Rewrites, owners_of};
 use crate::k8s::serving_certificate::OwnCertificate;
 use crate::k8s::undo_record::{
@@ -70,6 +72,13 @@ impl Plan {
             undo,
         };
         plan.undo.changes = plan.changes();
+        for configuration in plan
+            .situation
+            .chosen_configurations()
+            .filter(|_| plan.way.via == Via::Copy)
+        {
+            copies::plan(&mut plan.undo, configuration, &[])?;
+        }
         plan.undo.created = vec![kinds::MUTATING.path("", &plan.probe_name())];
         if plan.way.via == Via::Service {
             let redial =
@@ -113,6 +122,7 @@ impl Plan {
                 }
                 changes
             }
+            (Via::Copy, _) => Vec::new(),
             _ => chosen
                 .map(|webhook| self.pointed_at_proxy(webhook))
                 .collect(),
@@ -126,6 +136,13 @@ impl Plan {
             ours: self.client_config(&webhook.path()),
             ca: self.generated.ca.clone(),
         })
+    }
+
+    /// For an entry in a configuration of ours.
+    pub fn trusted_client_config(&self, path: &str) -> Value {
+        let mut config = self.client_config(path);
+        config["caBundle"] = BASE64_STANDARD.encode(&self.generated.ca).into();
+        config
     }
 
     pub fn proxy_selector(&self) -> String {
@@ -247,7 +264,7 @@ fn warnings(situation: &Situation, choices: &Choices) -> Vec<String> {
     if via != Via::Service {
         owners.extend(situation.chosen_configurations().flat_map(owners_of));
     }
-    if via != Via::ClientConfig {
+    if via.uses_their_service() {
         owners.extend(situation.backend.service.iter().flat_map(owners_of));
     }
     if let Some(owner) = owners

@@ -51,9 +51,11 @@ fn plan(edits: &[Edit]) -> anyhow::Result<Plan> {
         pods: Vec::new(),
     };
     let candidates = Candidates::of(&situation, &options);
+    let is_tried = |via: &&Via| **via != Via::Copy || options.via.is_some();
     let ways = candidates
         .ways
         .iter()
+        .filter(is_tried)
         .map(|via| Way::new(*via, &situation, &options));
     let way = ways.reduce(Result::or).unwrap();
     let choices = Choices {
@@ -102,6 +104,7 @@ const CA_WAS_REMOVED: Edit = |_, options| options.closed = closed(Via::ClientCon
 const PORT_WAS_CLOSED: Edit = |_, options| options.closed = closed(Via::Port);
 const VIA_SERVICE: Edit = |_, options| options.via = Some(Via::Service);
 const VIA_CLIENT_CONFIG: Edit = |_, options| options.via = Some(Via::ClientConfig);
+const VIA_COPY: Edit = |_, options| options.via = Some(Via::Copy);
 const ELSEWHERE: Edit = |_, options| options.pods.placement.namespace = Some("other".into());
 const LOCAL: Edit = |_, options| {
     let (advertised, _) = Target::parse_url("https://laptop:9443").unwrap();
@@ -144,6 +147,7 @@ fn the_changes_follow_from_the_owner_and_the_flags() {
         (&[KYVERNO, SECOND_PORT], &["selector"], 2),
         (&[KYVERNO], &["selector"], 2),
         (&[VIA_SERVICE], &["selector"], 2),
+        (&[VIA_COPY, LOCAL], &["match_condition"], 1),
     ];
     for (row, (edits, expected, routed)) in cases.iter().enumerate() {
         let plan = plan(edits).unwrap();

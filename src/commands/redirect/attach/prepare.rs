@@ -11,7 +11,7 @@ use super::way::{self, Candidates, Way};
 use super::{namespace, objects};
 use crate::commands::redirect::permissions::{self, Need};
 use crate::k8s::kinds::{self, Kind};
-use crate::k8s::serving_certificate::own_certificate;
+use crate::k8s::serving_certificate::{NotInASecret, own_certificate};
 use crate::k8s::undo_record::new_session;
 use crate::k8s::{Backend, Cluster, Selector};
 use crate::util::json::Fields;
@@ -22,13 +22,17 @@ pub async fn prepare(cluster: &Cluster, selector: &Selector, options: &Options) 
     let situation = Arc::new(read(cluster, selector, options).await?);
     let candidates = Candidates::of(&situation, options);
     let mut refusal = anyhow!("no other way is left");
+    let mut lacks_certificate = false;
     for via in &candidates.ways {
+        if *via == Via::Copy && options.via.is_none() && !lacks_certificate {
+            break;
+        }
         match prepare_way(cluster, &situation, options, *via).await {
             Ok(mut plan) => {
-                let way = if *via == Via::Port {
-                    "a port of our own on the Service"
-                } else {
-                    "the Service"
+                let way = match via {
+                    Via::Port => "a port of our own on the Service",
+                    Via::Copy => "a copy of the webhook",
+                    _ => "the Service",
                 };
                 let reason = candidates
                     .obstacle
@@ -36,7 +40,14 @@ pub async fn prepare(cluster: &Cluster, selector: &Selector, options: &Options) 
                 plan.warnings.splice(..0, reason);
                 return Ok(plan);
             }
-            Err(error) => refusal = error,
+            Err(error) => {
+                lacks_certificate |= error.is::<NotInASecret>();
+                refusal = if lacks_certificate && via.uses_their_service() {
+                    way::refusal(*via, error)
+                } else {
+                    error
+                };
+            }
         }
         tracing::debug!("{refusal:#}");
     }
@@ -51,11 +62,17 @@ async fn prepare_way(
 ) -> Result<Plan> {
     let way = Way::new(via, situation, options)?;
     let reference = situation.reference.as_ref();
-    let own_certificate = match reference.filter(|_| via != Via::ClientConfig) {
+    let own_certificate = match reference.filter(|_| via.uses_their_service()) {
         Some(reference) => {
             let named = options.pods.tls_secret.clone();
             let found = own_certificate(cluster, &situation.backend, reference, named).await;
-            Some(found.map_err(|why| way::refusal(via, &why))?)
+            Some(found.map_err(|why| {
+                if why.is::<NotInASecret>() {
+                    why
+                } else {
+                    way::refusal(via, why)
+                }
+            })?)
         }
         None => None,
     };
@@ -82,7 +99,7 @@ async fn prepare_way(
 }
 
 fn needs(plan: &Plan) -> Vec<Need> {
-    let mut needs = permissions::for_changes(&plan.undo.changes, &plan.undo.record_name());
+    let mut needs = permissions::for_undo(&plan.undo);
     let mut add = |verbs: &[&'static str], kind: Kind, namespace: &str| {
         needs.extend(
             verbs
@@ -93,7 +110,7 @@ fn needs(plan: &Plan) -> Vec<Need> {
     add(&["create", "delete"], kinds::MUTATING, "");
     add(&["create"], kinds::CONFIG_MAPS, &plan.namespace);
     match plan.way.via {
-        Via::ClientConfig => {}
+        Via::ClientConfig | Via::Copy => {}
         Via::Port => add(&["patch"], kinds::ENDPOINT_SLICES, &plan.namespace),
         Via::Service => add(&["create", "delete"], kinds::VALIDATING, ""),
     }

@@ -3,8 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
+
 use serde_json::{Value, json};
 
 use super::options::Via;
@@ -70,8 +69,7 @@ fn webhooks(plan: &Plan) -> Vec<Value> {
             config["service"]["port"] = plan.front_port().into();
             config["service"]["path"] = path.into();
         } else {
-            config = plan.client_config(path);
-            config["caBundle"] = BASE64_STANDARD.encode(&plan.generated.ca).into();
+            config = plan.trusted_client_config(path);
         }
         config
     };

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::objects::metadata;
 use super::plan::Plan;
+use crate::commands::redirect::copies::name_of_copy;
 use crate::commands::redirect::watch::places;
 use crate::k8s::kinds::{self, Kind};
 
@@ -59,6 +60,13 @@ pub fn of_janitor(plan: &Plan, proxies: &[String]) -> Vec<(Kind, Value)> {
             &mut here
         };
         rules.push(rule(place.kind, json!([place.name]), &["get", "patch"]));
+    }
+    for place in places(&plan.undo.changes)
+        .iter()
+        .filter(|_| !plan.undo.copies.is_empty())
+    {
+        let copy = name_of_copy(&plan.undo, place.name);
+        cluster_wide.push(rule(place.kind, json!([copy]), &["get", "delete"]));
     }
     account(plan, &plan.name(), cluster_wide, here)
 }

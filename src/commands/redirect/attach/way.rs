@@ -22,7 +22,7 @@ pub struct Way {
     pub may_edit_path: bool,
 }
 
-/// The ways to try, the best first.
+/// The ways to try, the best first. Unless the user chose it, a copy is only for want of a certificate.
 pub struct Candidates {
     pub ways: Vec<Via>,
     /// Why `clientConfig` is not simply pointed at the proxy, unless the user chose so.
@@ -39,7 +39,7 @@ impl Candidates {
         }
         let by_owner = owner(situation).map(|owner| match owner.rewrites {
             Rewrites::Everything => Closed {
-                ways: vec![Via::ClientConfig, Via::Port],
+                ways: vec![Via::ClientConfig, Via::Port, Via::Copy],
                 reason: format!("{} rewrites the whole configuration, so an edit of clientConfig would not last", owner.name),
             },
             _ => Closed {
@@ -48,7 +48,7 @@ impl Candidates {
             },
         });
         let by_blocker = blocker_of_crd_write(situation).map(|reason| Closed {
-            ways: vec![Via::ClientConfig, Via::Port],
+            ways: vec![Via::ClientConfig, Via::Port, Via::Copy],
             reason,
         });
         let closed: Vec<&Closed> = by_owner
@@ -62,7 +62,7 @@ impl Candidates {
                 obstacle: None,
             };
         };
-        let mut ways = vec![Via::Port, Via::Service];
+        let mut ways = vec![Via::Port, Via::Service, Via::Copy];
         ways.retain(|via| !closed.iter().any(|closed| closed.ways.contains(via)));
         Self {
             ways,
@@ -86,7 +86,10 @@ impl Way {
             bail!("{blocker}; end that other attach first");
         }
         let routed = match via {
-            Via::ClientConfig => Ok(situation.chosen.clone()),
+            Via::Copy if situation.chosen[0].webhook_type == WebhookType::Conversion => {
+                bail!("a conversion webhook cannot be copied")
+            }
+            Via::ClientConfig | Via::Copy => Ok(situation.chosen.clone()),
             Via::Port => behind_a_new_port(situation, options),
             Via::Service => behind_the_service(situation, options),
         };
@@ -97,13 +100,13 @@ impl Way {
             options.via.is_none() || situation.chosen[0].webhook_type == WebhookType::Conversion;
         Ok(Self {
             via,
-            routed: routed.map_err(|why| refusal(via, &why))?,
+            routed: routed.map_err(|why| refusal(via, why))?,
             may_edit_path: via == Via::Service && is_wanted && !is_rewritten && blocker.is_none(),
         })
     }
 }
 
-pub fn refusal(via: Via, why: &anyhow::Error) -> anyhow::Error {
+pub fn refusal(via: Via, why: anyhow::Error) -> anyhow::Error {
     let what = if via == Via::Port {
         "given another port"
     } else {

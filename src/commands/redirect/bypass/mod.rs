@@ -2,18 +2,19 @@
 
 mod plan;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use serde_json::{Value, json};
+use serde_json::Value;
 
+use super::copies::Copies;
 use super::guard::Guard;
 use super::permissions;
 use super::watch::{blame, inspect_until, places};
-use crate::k8s::undo_record::{Place, by_object, new_session};
+use crate::k8s::undo_record::{Place, new_session};
 use crate::k8s::{Access, Cluster, Selector, Version};
-use crate::util::json::Fields;
+
 use plan::{Plan, Request};
 
 /// For every apiserver to see the change before the command starts.
@@ -71,16 +72,7 @@ impl Bypass {
         if undo.changes.is_empty() {
             return Ok(None);
         }
-        let mut needs = permissions::for_changes(&undo.changes, &undo.record_name());
-        for place in places(&undo.changes)
-            .iter()
-            .filter(|_| !undo.created.is_empty())
-        {
-            needs.extend(
-                ["create", "patch", "delete"]
-                    .map(|verb| (verb, place.kind, String::new(), String::new())),
-            );
-        }
+        let needs = permissions::for_undo(undo);
         let unchecked = permissions::require(cluster, needs).await?;
         for warning in plan.warnings.iter().chain(&unchecked) {
             tracing::warn!("{warning}");
@@ -91,31 +83,17 @@ impl Bypass {
             plan,
             reported: BTreeSet::new(),
         };
-        if let Err(error) = bypass.switch(options.ttl).await {
+        if let Err(error) = bypass
+            .guard
+            .switch(options.ttl, &copies(&bypass.plan))
+            .await
+        {
             bypass.guard.restore().await?;
             return bypass.guard.close().await.and(Err(error));
         }
         bypass.announce(options.ttl);
         tokio::time::sleep(PROPAGATION).await;
         Ok(Some(bypass))
-    }
-
-    /// The copies come first, so that no request goes unchecked by both.
-    async fn switch(&self, ttl: Duration) -> Result<()> {
-        let (cluster, undo) = (&self.guard.cluster, &self.plan.undo);
-        for changes in by_object(&undo.changes).filter(|_| !undo.created.is_empty()) {
-            let Place { kind, name, .. } = changes[0].place();
-            let mut skipped = cluster.get_json(kind, "", name).await?;
-            for change in changes {
-                change.make(&mut skipped);
-            }
-            let copy = self.plan.copy_of(kind, name, &skipped);
-            cluster
-                .create(kind, &copy)
-                .await
-                .with_context(|| format!("cannot create {}", copy.title()))?;
-        }
-        self.guard.switch(ttl).await.map(drop)
     }
 
     fn announce(&self, ttl: Duration) {
@@ -151,41 +129,22 @@ impl Bypass {
             plan,
             reported,
         } = self;
-        let mut copied = HashMap::new();
-        inspect_until(
-            &guard.cluster,
-            &places(&plan.undo.changes),
-            async |place, original| {
-                if guard.is_ended().await {
-                    return Some("the bypass was ended by `detach` or a janitor".into());
-                }
-                report_damage(plan, place, &original, reported);
-                if plan.undo.created.is_empty() {
-                    return None;
-                }
-                let mut copy = plan.copy_of(place.kind, place.name, &original);
-                let (name, webhooks) = (copy.name().to_owned(), copy["webhooks"].take());
-                let key = place.to_string();
-                let result = match copied.get(&key) == Some(&webhooks) {
-                    true => guard.cluster.read(&place.kind.path("", &name)).await,
-                    false => {
-                        guard
-                            .cluster
-                            .patch(place.kind, "", &name, &json!({"webhooks": webhooks}))
-                            .await
-                    }
-                };
-                match result {
-                    Ok(_) => drop(copied.insert(key, webhooks)),
-                    Err(error) if error.code == Some(404) => {
-                        return Some(format!("its copy {name} was deleted, so the bypass ends"));
-                    }
-                    Err(_) => {}
-                }
-                None
-            },
-        )
-        .await
+        let (copies, places) = (copies(plan), places(&plan.undo.changes));
+        let reporting = inspect_until(&guard.cluster, &places, async |place, original| {
+            if guard.is_ended().await {
+                return Some(());
+            }
+            report_damage(plan, place, &original, reported);
+            None
+        });
+        let reason = tokio::select! {
+            () = reporting => None,
+            reason = copies.follow_originals(&guard.cluster) => Some(reason),
+        };
+        match reason {
+            Some(reason) if !guard.is_ended().await => format!("{reason}, so the bypass ends"),
+            _ => "the bypass was ended by `detach` or a janitor".into(),
+        }
     }
 
     pub async fn end(mut self) -> Result<()> {
@@ -201,6 +160,13 @@ impl Bypass {
         guard.close().await?;
         tracing::info!("the bypass is over, and what it changed is restored");
         Ok(())
+    }
+}
+
+fn copies(plan: &Plan) -> Copies<'_> {
+    Copies {
+        undo: &plan.undo,
+        edit: &|entry| entry["failurePolicy"] = "Ignore".into(),
     }
 }
 

@@ -7,7 +7,7 @@ use super::{Edit, Place};
 use crate::k8s::{MANAGER, WebhookId};
 use crate::util::json::Fields;
 
-pub const CONDITION_PREFIX: &str = "webhook-tap/bypass-";
+pub const CONDITION_PREFIX: &str = "webhook-tap/copied-";
 
 /// A `matchCondition` that keeps requests from a webhook while a copy of it takes them. Helm and
 /// `kubectl apply` merge that list by name, so they neither remove it nor conflict with it.
