@@ -135,14 +135,14 @@ fn attach_under(scene: &Scene, owned: &[&str], way: &str, while_attached: impl F
         // Calls at once, so that the apiserver has several connections open.
         assert_eq!(problems_in(&[(); 64], |()| namespace.check_call()), "");
         let start = Instant::now();
-        let mut attach = scene.attach("-v");
+        let mut attach = scene.attach("");
         println!("{}: attached after {:?}", namespace.name, start.elapsed());
         assert_contains(attach.stderr.text(), &[way]);
         assert_nearly_all_calls_are_seen(namespace, &attach);
         while_attached();
         attach.signal(signal);
         assert_eq!(attach.exit_code(), code, "{}", attach.stderr.text());
-        println!("{}", attach.stderr.text());
+
         scene.wait_until_as_before(&attach);
     };
     let both_endings = || {

@@ -25,6 +25,7 @@ const WIDTH: usize = 28;
 const VALIDATING_COPIES: usize = 7;
 const ABORTED_ROUNDS: usize = 8;
 const ATTEMPTS: usize = 4;
+const MAX_DEADLINE: Duration = Duration::from_millis(900);
 const MIN_DEADLINE: Duration = Duration::from_millis(1);
 /// For a record to come out of a pod's log.
 const RECORD_DELAY: Duration = Duration::from_secs(1);
@@ -105,10 +106,18 @@ async fn empty_pool(
         (begun.elapsed(), errors.filter(is_aborted).count())
     };
     // Too long at first, since it holds the way to the apiserver and back.
-    let (mut took, _) = round(&|| REQUEST_TIMEOUT).await;
-    for attempt in 0..ATTEMPTS {
+    let (mut took, timed_out) = round(&|| REQUEST_TIMEOUT).await;
+    if timed_out == requests {
+        // A webhook that hangs keeps no connection open.
+        return true;
+    }
+    for _ in 0..ATTEMPTS {
         for _ in 0..ABORTED_ROUNDS {
-            let (_, aborted) = round(&|| MIN_DEADLINE + took.mul_f64(fastrand::f64())).await;
+            let (_, aborted) = round(&|| {
+                took.mul_f64(fastrand::f64())
+                    .clamp(MIN_DEADLINE, MAX_DEADLINE)
+            })
+            .await;
             // Deadlines are best spread over the time in which the apiserver works on a request.
             took = took.mul_f64(if aborted * 4 > requests * 3 { 1.5 } else { 0.6 });
         }
@@ -120,10 +129,7 @@ async fn empty_pool(
         while missing() > 0 && sent.elapsed() < RECORD_DELAY {
             sleep(RECORD_DELAY / 20).await;
         }
-        tracing::debug!(
-            "attempt {attempt}: {} of {WIDTH} calls went round the proxy; {took:?}",
-            missing()
-        );
+        tracing::debug!("{} of {WIDTH} calls went round the proxy", missing());
         if missing() == 0 {
             return true;
         }
