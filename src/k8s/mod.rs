@@ -1,11 +1,13 @@
 //! Webhooks, Services and workloads, read through kube. Known kinds are addressed without
 //! discovery, which an unwell aggregated API breaks.
 
+mod access;
 mod apiserver_metrics;
 mod backend;
 mod catalog;
 mod discovery;
 pub mod dry_run;
+mod handover;
 pub mod kinds;
 pub mod labels;
 pub mod manifest;
@@ -27,16 +29,15 @@ pub mod workload;
 mod write;
 
 use std::fmt;
-use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
 use http::{Method, header};
-use kube::config::{Config, KubeConfigOptions, Kubeconfig};
 use serde_json::Value;
 use tracing::Instrument;
 
+pub use access::Access;
 pub use apiserver_metrics::{Counters, Counts};
 pub use backend::{Backend, Tunnel};
 pub use catalog::Catalog;
@@ -54,68 +55,6 @@ pub use write::MANAGER;
 
 /// Longer than the 34 s that the apiserver allows a write.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(40);
-
-/// Which cluster to reach, and as whom.
-#[derive(Clone, Default)]
-pub struct Access {
-    pub kubeconfig: Option<PathBuf>,
-    pub context: Option<String>,
-    pub impersonate: Option<String>,
-}
-
-impl Access {
-    /// These settings as flags, which kubectl takes too.
-    pub fn flags(&self) -> Vec<String> {
-        let path = self
-            .kubeconfig
-            .as_ref()
-            .map(|path| path.display().to_string());
-        let given = [
-            ("--kubeconfig", &path),
-            ("--context", &self.context),
-            ("--as", &self.impersonate),
-        ];
-        given
-            .into_iter()
-            .filter_map(|(flag, value)| Some(format!("{flag}={}", value.as_ref()?)))
-            .collect()
-    }
-
-    pub fn kubectl(&self) -> String {
-        self.flags().iter().fold("kubectl".into(), |command, flag| {
-            format!("{command} {}", crate::util::text::shell_word(flag))
-        })
-    }
-
-    pub async fn connect(&self) -> Result<Cluster> {
-        let options = KubeConfigOptions {
-            context: self.context.clone(),
-            ..KubeConfigOptions::default()
-        };
-        let found = match &self.kubeconfig {
-            Some(path) => Kubeconfig::read_from(path),
-            None => Kubeconfig::read(),
-        };
-        let is_named = self.kubeconfig.is_some()
-            || self.context.is_some()
-            || std::env::var_os("KUBECONFIG").is_some_and(|list| !list.is_empty());
-        let mut config = match found {
-            Ok(file) => Config::from_custom_kubeconfig(file, &options)
-                .await
-                .map_err(|error| anyhow!("cannot use the kubeconfig: {error}; check --context"))?,
-            Err(error) => (Config::incluster().ok().filter(|_| !is_named)).ok_or_else(|| {
-                anyhow!("cannot read a kubeconfig: {error}; give --kubeconfig or set KUBECONFIG")
-            })?,
-        };
-        if self.impersonate.is_some() {
-            config.auth_info.impersonate.clone_from(&self.impersonate);
-        }
-        let server = config.cluster_url.to_string();
-        let client = transport::client(config)
-            .map_err(|error| anyhow!("cannot use the kubeconfig's settings: {error:#}"))?;
-        Ok(Cluster { client, server })
-    }
-}
 
 /// `NS/NAME`, or just `NAME`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -166,6 +105,7 @@ pub struct ApiError {
 pub struct Cluster {
     pub client: kube::Client,
     server: String,
+    login: Arc<Mutex<access::Login>>,
 }
 
 impl Cluster {
