@@ -10,6 +10,7 @@ mod conversion;
 mod differential;
 mod key_formats;
 mod post_renderer;
+mod relay;
 mod sidecar;
 mod traces;
 mod verbose;

@@ -17,8 +17,8 @@ use super::{free_ports, in_repository, wait_until};
 pub const CONFIGMAPS: &str = "/api/v1/namespaces/default/configmaps";
 
 pub struct Apiserver {
-    port: u16,
-    token: String,
+    pub port: u16,
+    pub token: String,
     folder: TempDir,
 }
 

@@ -5,6 +5,7 @@ pub mod node;
 pub mod pki;
 pub mod process;
 pub mod proxy;
+pub mod relay;
 pub mod webhook;
 
 use std::net::{SocketAddr, TcpListener};

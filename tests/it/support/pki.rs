@@ -125,6 +125,17 @@ impl Pair {
         self.server_with(rustls::ALL_VERSIONS, None)
     }
 
+    /// As an apiserver does, it also serves a client that has none.
+    pub fn server_asking_for_a_certificate_from(&self, ca: &Pair) -> Arc<ServerConfig> {
+        let verifier =
+            WebPkiClientVerifier::builder_with_provider(roots(&ca.chain).into(), provider());
+        let config = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_client_cert_verifier(verifier.allow_unauthenticated().build().unwrap());
+        Arc::new(config.with_cert_resolver(self.certified()))
+    }
+
     pub fn server_with(
         &self,
         versions: &[&'static SupportedProtocolVersion],
