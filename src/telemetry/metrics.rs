@@ -57,7 +57,9 @@ impl Metrics {
             );
         }
         if let Some(pusher) = pusher {
-            builder = builder.with_reader(PeriodicReader::builder(pusher).build());
+            let interval = pusher.interval;
+            let reader = PeriodicReader::builder(pusher).with_interval(interval);
+            builder = builder.with_reader(reader.build());
         }
         let provider = builder.build();
         let meter = provider.meter("webhook-tap");

@@ -2,6 +2,7 @@
 //! queue has a bound and a loss counter.
 
 mod diagnostics;
+mod environment;
 mod log;
 mod metrics;
 mod otlp;
@@ -19,6 +20,7 @@ use anyhow::Result;
 
 use crate::capture::{self, Capture};
 use crate::record::Record;
+use environment::{Environment, variable};
 pub use log::{Format, Log, Writer as LogWriter};
 pub use metrics::Metrics;
 pub use recorder::Recorder;
@@ -81,8 +83,9 @@ impl Telemetry {
         diagnostics: impl FnOnce(Option<otlp::CountingProcessor>) -> Result<sink::Sink>,
     ) -> Result<Self> {
         let losses = Arc::<Losses>::default();
-        let mut otlp = otlp::Exporters::from_env(&losses)?;
-        let sampler = Sampler::from_env(otlp.spans.is_some())?;
+        let mut environment = Environment::default();
+        let mut otlp = otlp::Exporters::from_env(&mut environment, &losses)?;
+        let sampler = Sampler::from_env(&mut environment, otlp.spans.is_some());
         let metrics = Metrics::new(
             serve_metrics,
             otlp.metrics.take(),
@@ -90,6 +93,7 @@ impl Telemetry {
             &losses,
         )?;
         let stderr = diagnostics(otlp.spans.clone().filter(|_| !sampler.is_off()))?;
+        environment.log_warnings();
         Ok(Self {
             metrics: Arc::new(metrics),
             sampler,
@@ -188,12 +192,4 @@ impl Losses {
         ]
         .map(|(what, count)| (what, count.load(std::sync::atomic::Ordering::Relaxed)))
     }
-}
-
-/// A variable that is set and not blank, as the OpenTelemetry specification reads them.
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name)
-        .ok()
-        .map(|value| value.trim().to_owned())
-        .filter(|value| !value.is_empty())
 }

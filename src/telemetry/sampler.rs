@@ -1,8 +1,6 @@
 //! Which calls are exported, and what the webhook is told of it.
 
-use anyhow::{Result, bail};
-
-use super::variable;
+use super::{Environment, variable};
 use crate::record::Trace;
 
 #[derive(Clone, Copy, Debug)]
@@ -14,45 +12,49 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    pub(super) fn from_env(exporting: bool) -> Result<Self> {
-        // Not the SDK's default, which follows the parent: an apiserver with tracing at rate 0
-        // marks every call as unsampled.
-        let name = variable("OTEL_TRACES_SAMPLER")
-            .unwrap_or("always_on".into())
-            .to_ascii_lowercase();
-        let base = name.strip_prefix("parentbased_");
-        let ratio = match base.unwrap_or(&name) {
-            "always_on" => Some(1.0),
-            "always_off" => base.map(|_| 0.0),
-            "traceidratio" => {
-                match variable("OTEL_TRACES_SAMPLER_ARG").map(|text| (text.parse(), text)) {
-                    None => Some(1.0),
-                    Some((Ok(ratio @ 0.0..=1.0), _)) => Some(ratio),
-                    Some((_, text)) => bail!(
-                        "OTEL_TRACES_SAMPLER_ARG is {text:?}; give a ratio from 0 to 1, such as 0.1"
-                    ),
-                }
-            }
-            _ => bail!(
-                "OTEL_TRACES_SAMPLER is {name:?}; use always_on, always_off or traceidratio, with or without parentbased_ before it"
-            ),
-        };
+    pub(super) fn from_env(environment: &mut Environment, exporting: bool) -> Self {
         let propagators = variable("OTEL_PROPAGATORS");
         let replaces_traceparent = propagators
             .is_none_or(|list| list.split(',').any(|name| name.trim() == "tracecontext"));
-        Ok(match exporting {
-            true => Self {
-                follows_parent: base.is_some(),
-                ratio,
-                replaces_traceparent,
-            },
-            // With no spans of our own, the webhook samples as it would without us.
-            false => Self {
+        // With no spans of our own, the webhook samples as it would without us.
+        if !exporting {
+            return Self {
                 follows_parent: true,
                 ratio: Some(1.0),
                 replaces_traceparent,
-            },
-        })
+            };
+        }
+        let advice =
+            "use always_on, always_off or traceidratio, with or without parentbased_ before it";
+        let chosen = environment.read("OTEL_TRACES_SAMPLER", advice, |name| {
+            let base = name.strip_prefix("parentbased_");
+            let known = ["always_on", "always_off", "traceidratio"];
+            let root = known
+                .into_iter()
+                .find(|root| *root == base.unwrap_or(name))?;
+            Some((base.is_some(), root))
+        });
+        // Not the SDK's default, which follows the parent: an apiserver with tracing at rate 0
+        // marks every call as unsampled.
+        let (follows_parent, root) = chosen.unwrap_or((false, "always_on"));
+        let ratio = match root {
+            "always_off" => follows_parent.then_some(0.0),
+            "traceidratio" => {
+                let advice = "give a ratio from 0 to 1, such as 0.1";
+                let given = environment.read("OTEL_TRACES_SAMPLER_ARG", advice, |text| {
+                    text.parse()
+                        .ok()
+                        .filter(|ratio| (0.0..=1.0).contains(ratio))
+                });
+                given.or(Some(1.0))
+            }
+            _ => Some(1.0),
+        };
+        Self {
+            follows_parent,
+            ratio,
+            replaces_traceparent,
+        }
     }
 
     pub(super) fn is_off(self) -> bool {

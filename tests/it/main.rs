@@ -26,5 +26,6 @@ mod report;
 mod shutdown;
 mod start_up;
 mod support;
+mod telemetry_variables;
 mod time;
 mod verbose;

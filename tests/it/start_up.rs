@@ -111,11 +111,6 @@ fn bad_input_is_named_with_the_next_step() {
         builder.command = crate::support::process::webhook_tap();
         builder.args(&["proxy", "--upstream", NOWHERE, "--listen", address])
     };
-    let otlp = |name, value| {
-        proxy()
-            .env("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:1")
-            .env(name, value)
-    };
     let cases: Vec<(Builder, &[&str])> = vec![
         (Builder::bare(NOWHERE), &["--tls-cert", "--self-signed"]),
         (
@@ -191,26 +186,8 @@ fn bad_input_is_named_with_the_next_step() {
             listening_on(&format!("127.0.0.1:{}", taken.port)),
             &["--listen", "another port"],
         ),
-        (
-            otlp("OTEL_EXPORTER_OTLP_ENDPOINT", "collector:4318"),
-            &["OTEL_EXPORTER_OTLP_ENDPOINT", "http://"],
-        ),
-        (
-            otlp("OTEL_EXPORTER_OTLP_PROTOCOL", "udp"),
-            &["OTEL_EXPORTER_OTLP_PROTOCOL", "grpc or http/protobuf"],
-        ),
-        (
-            otlp("OTEL_EXPORTER_OTLP_HEADERS", "Authorization: hunter2"),
-            &["OTEL_EXPORTER_OTLP_HEADERS", "NAME=VALUE"],
-        ),
-        (
-            otlp("OTEL_TRACES_SAMPLER", "sometimes"),
-            &["OTEL_TRACES_SAMPLER", "traceidratio"],
-        ),
     ];
     for (builder, parts) in cases {
-        let message = builder.refusal();
-        assert_contains(&message, parts);
-        assert!(!message.contains("hunter2"));
+        assert_contains(builder.refusal(), parts);
     }
 }

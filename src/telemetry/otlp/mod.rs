@@ -20,13 +20,13 @@ use opentelemetry_sdk::metrics::data::ResourceMetrics;
 use opentelemetry_sdk::metrics::exporter::PushMetricExporter;
 use opentelemetry_sdk::trace::SpanExporter as _;
 
-use super::{Losses, Metrics, variable};
+use super::{Environment, Losses, Metrics, variable};
 use collector::{Collector, Health};
 use settings::{Settings, Signal};
 pub use span_processor::CountingProcessor;
 use transport::{over_grpc, over_http};
 
-const CANNOT_SET_UP: &str = "cannot set up OTLP export; check the OTEL_EXPORTER_OTLP_* variables";
+const CANNOT_SET_UP: &str = "check the OTEL_EXPORTER_OTLP_* variables";
 
 pub struct Exporters {
     pub resource: Resource,
@@ -52,12 +52,18 @@ fn metric_exporter(settings: &Settings) -> Result<MetricExporter> {
     built.context(CANNOT_SET_UP)
 }
 
+/// An export that cannot be made as asked is off: to go on unverified, or elsewhere, would be worse.
+fn unless_failed<T>(result: Result<T>, signal: Signal, environment: &mut Environment) -> Option<T> {
+    let warn = |error| environment.warn(format!("not exporting {}: {error:#}", signal.name()));
+    result.map_err(warn).ok()
+}
+
 impl Exporters {
-    pub fn from_env(losses: &Losses) -> Result<Self> {
-        let (traces, metrics) = (
-            Settings::from_env(Signal::Traces)?,
-            Settings::from_env(Signal::Metrics)?,
-        );
+    pub fn from_env(environment: &mut Environment, losses: &Losses) -> Result<Self> {
+        let [traces, metrics] = [Signal::Traces, Signal::Metrics].map(|signal| {
+            let settings = Settings::from_env(signal, environment);
+            unless_failed(settings, signal, environment).flatten()
+        });
         let mut exporters = Self {
             resource: resource(),
             spans: None,
@@ -72,20 +78,28 @@ impl Exporters {
         let handle = runtime.handle().clone();
         let _context = handle.enter();
         let health = Arc::<Mutex<Health>>::default();
-        if let Some(settings) = traces {
-            let mut exporter = span_exporter(&settings)?;
+        exporters.spans = traces.and_then(|settings| {
+            let mut exporter =
+                unless_failed(span_exporter(&settings), Signal::Traces, environment)?;
             exporter.set_resource(&exporters.resource);
             let collector = Collector::new(settings, health.clone());
             let lost = losses.spans.clone();
-            exporters.spans = Some(CountingProcessor::start(exporter, collector, lost)?);
-        }
-        if let Some(settings) = metrics {
-            exporters.metrics = Some(MetricPusher {
-                exporter: metric_exporter(&settings)?,
+            Some(CountingProcessor::start(
+                exporter,
+                collector,
+                lost,
+                environment,
+            ))
+        });
+        exporters.metrics = metrics.and_then(|settings| {
+            let interval = environment.number("OTEL_METRIC_EXPORT_INTERVAL");
+            Some(MetricPusher {
+                exporter: unless_failed(metric_exporter(&settings), Signal::Metrics, environment)?,
                 collector: Collector::new(settings, health),
                 lost: losses.metric_exports.clone(),
-            });
-        }
+                interval: Duration::from_millis(interval.unwrap_or(60_000)),
+            })
+        });
         std::thread::Builder::new()
             .name("otlp".into())
             .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
@@ -138,6 +152,7 @@ pub struct MetricPusher {
     exporter: MetricExporter,
     collector: Collector,
     lost: Arc<AtomicU64>,
+    pub interval: Duration,
 }
 
 impl PushMetricExporter for MetricPusher {

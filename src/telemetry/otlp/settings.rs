@@ -9,7 +9,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Uri};
 
 use super::feedback::Feedback;
 use crate::net::target::Target;
-use crate::telemetry::variable;
+use crate::telemetry::{Environment, variable};
 use crate::tls::{Bundle, ClientTls, Current, FileSource, Verification};
 
 #[derive(Clone, Copy, Debug)]
@@ -26,14 +26,43 @@ impl Signal {
         }
     }
 
-    /// The signal's own variable, or else the general one, with the name that was used.
+    /// The signal's own variable, and then the general one.
+    fn variables(self, suffix: &str) -> impl Iterator<Item = String> + use<> {
+        let own = format!("OTEL_EXPORTER_OTLP_{}_{suffix}", self.name().to_uppercase());
+        [own, format!("OTEL_EXPORTER_OTLP_{suffix}")].into_iter()
+    }
+
+    /// The first of them that is set, with its name.
     fn option(self, suffix: &str) -> Option<(String, String)> {
-        [
-            format!("OTEL_EXPORTER_OTLP_{}_{suffix}", self.name().to_uppercase()),
-            format!("OTEL_EXPORTER_OTLP_{suffix}"),
-        ]
-        .into_iter()
-        .find_map(|name| variable(&name).map(|value| (name, value)))
+        self.variables(suffix)
+            .find_map(|name| variable(&name).map(|value| (name, value)))
+    }
+
+    /// Whether the first of them that holds one of the two words holds `other`.
+    fn prefers(
+        self,
+        suffix: &str,
+        [default, other]: [&str; 2],
+        environment: &mut Environment,
+    ) -> bool {
+        let advice = format!("use {other} or {default}");
+        let parse = |word: &str| [default, other].contains(&word).then_some(word == other);
+        self.variables(suffix)
+            .find_map(|name| environment.read(&name, &advice, parse))
+            .unwrap_or(false)
+    }
+
+    fn is_switched_off(self, environment: &mut Environment) -> bool {
+        let name = format!("OTEL_{}_EXPORTER", self.name().to_uppercase());
+        let is_off = |list: &str| match list {
+            "none" | "prometheus" => Some(true),
+            _ => list
+                .split(',')
+                .any(|name| name.trim() == "otlp")
+                .then_some(false),
+        };
+        environment.flag("OTEL_SDK_DISABLED") == Some(true)
+            || environment.read(&name, "use otlp or none", is_off) == Some(true)
     }
 
     fn file(self, suffix: &str) -> Option<FileSource> {
@@ -54,55 +83,21 @@ pub struct Settings {
     pub feedback: Arc<Mutex<Feedback>>,
 }
 
-pub fn number(name: &str) -> Result<Option<u64>> {
-    let parse = |text: String| {
-        text.parse::<u32>()
-            .map_err(|_| anyhow!("{name} is {text:?}; give a whole number, with no unit"))
-    };
-    Ok(variable(name)
-        .map(parse)
-        .transpose()?
-        .map(u64::from)
-        .filter(|number| *number > 0))
-}
-
 impl Settings {
     /// `None` unless an endpoint is named and the signal is not switched off.
-    pub fn from_env(signal: Signal) -> Result<Option<Self>> {
-        let is_true =
-            |value: Option<String>| value.is_some_and(|value| value.eq_ignore_ascii_case("true"));
-        let Some((endpoint_name, mut endpoint)) = signal
-            .option("ENDPOINT")
-            .filter(|_| !is_true(variable("OTEL_SDK_DISABLED")))
+    pub fn from_env(signal: Signal, environment: &mut Environment) -> Result<Option<Self>> {
+        let endpoint = signal.option("ENDPOINT");
+        let Some((endpoint_name, mut endpoint)) =
+            endpoint.filter(|_| !signal.is_switched_off(environment))
         else {
             return Ok(None);
         };
-        let exporter_name = format!("OTEL_{}_EXPORTER", signal.name().to_uppercase());
-        match variable(&exporter_name).map(|list| list.to_ascii_lowercase()) {
-            Some(list) if list.split(',').any(|name| name.trim() == "otlp") => {}
-            Some(list) if list == "none" || list == "prometheus" => return Ok(None),
-            Some(other) => bail!("{exporter_name} is {other:?}; use otlp or none"),
-            None => {}
-        }
-        let grpc = match signal.option("PROTOCOL") {
-            Some((_, protocol)) if protocol.eq_ignore_ascii_case("grpc") => true,
-            Some((name, other)) if !other.eq_ignore_ascii_case("http/protobuf") => {
-                bail!("{name} is {other:?}; use grpc or http/protobuf")
-            }
-            _ => false,
-        };
-        let gzip = match signal.option("COMPRESSION") {
-            Some((name, other)) if other != "gzip" && other != "none" => {
-                bail!("{name} is {other:?}; use gzip or none")
-            }
-            chosen => chosen.is_some_and(|(_, compression)| compression == "gzip"),
-        };
-        let headers = signal
-            .option("HEADERS")
-            .map(|(name, list)| headers_in(&list).context(name))
-            .transpose()?;
+        let grpc = signal.prefers("PROTOCOL", ["http/protobuf", "grpc"], environment);
+        let gzip = signal.prefers("COMPRESSION", ["none", "gzip"], environment);
+        let headers = signal.option("HEADERS");
+        let headers = headers.map(|(name, list)| headers_in(&name, &list, environment));
         if grpc && !endpoint.contains("://") {
-            let insecure = is_true(signal.option("INSECURE").map(|(_, value)| value));
+            let insecure = signal.prefers("INSECURE", ["false", "true"], environment);
             endpoint = format!("{}://{endpoint}", if insecure { "http" } else { "https" });
         }
         let (target, _) = Target::parse_url(&endpoint)
@@ -111,10 +106,8 @@ impl Settings {
             endpoint = format!("{}/v1/{}", endpoint.trim_end_matches('/'), signal.name());
         }
         let timeout = signal
-            .option("TIMEOUT")
-            .map(|(name, _)| number(&name))
-            .transpose()?
-            .flatten();
+            .variables("TIMEOUT")
+            .find_map(|name| environment.number(&name));
         Ok(Some(Self {
             signal,
             grpc,
@@ -152,8 +145,8 @@ fn tls(signal: Signal, target: &Target) -> Result<ClientTls> {
     })
 }
 
-/// The values are credentials, so an error quotes none.
-fn headers_in(list: &str) -> Result<HeaderMap> {
+/// The values are credentials, so a warning quotes none.
+fn headers_in(variable: &str, list: &str, environment: &mut Environment) -> HeaderMap {
     let header = |pair: &str| {
         let (name, value) = pair.split_once('=')?;
         let value: Vec<u8> = percent_encoding::percent_decode_str(value.trim()).collect();
@@ -169,12 +162,13 @@ fn headers_in(list: &str) -> Result<HeaderMap> {
         .filter(|(_, pair)| !pair.trim().is_empty())
     {
         let Some((name, value)) = header(pair) else {
-            bail!(
-                "entry {} is not a valid header; write NAME=VALUE pairs with commas between them",
+            environment.warn(format!(
+                "ignoring entry {} of {variable}, which is not a valid header; write NAME=VALUE pairs with commas between them",
                 position + 1
-            );
+            ));
+            continue;
         };
         headers.insert(name, value);
     }
-    Ok(headers)
+    headers
 }

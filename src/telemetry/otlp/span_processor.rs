@@ -4,7 +4,6 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
 use opentelemetry::trace::Status;
 use opentelemetry::{Array, Value};
 use opentelemetry_sdk::error::OTelSdkResult;
@@ -14,7 +13,7 @@ use opentelemetry_sdk::trace::{
 use tokio_util::sync::CancellationToken;
 
 use super::collector::Collector;
-use super::settings::number;
+use crate::telemetry::Environment;
 use crate::util::sync::lock;
 
 /// Calls with long messages would otherwise fill memory.
@@ -58,11 +57,13 @@ impl CountingProcessor {
         exporter: opentelemetry_otlp::SpanExporter,
         collector: Collector,
         lost: Arc<AtomicU64>,
-    ) -> Result<Self> {
-        let delay = number("OTEL_BSP_SCHEDULE_DELAY")?.unwrap_or(1000);
-        let capacity = number("OTEL_BSP_MAX_QUEUE_SIZE")?.unwrap_or(16_384);
+        environment: &mut Environment,
+    ) -> Self {
+        let mut number = |name| environment.number(name);
+        let delay = number("OTEL_BSP_SCHEDULE_DELAY").unwrap_or(1000);
+        let capacity = number("OTEL_BSP_MAX_QUEUE_SIZE").unwrap_or(16_384);
         let capacity = capacity.min(MAX_QUEUED_SPANS) as usize;
-        let batch_size = number("OTEL_BSP_MAX_EXPORT_BATCH_SIZE")?.unwrap_or(2048);
+        let batch_size = number("OTEL_BSP_MAX_EXPORT_BATCH_SIZE").unwrap_or(2048);
         let config = BatchConfigBuilder::default()
             .with_scheduled_delay(Duration::from_millis(delay))
             .with_max_queue_size(capacity)
@@ -78,11 +79,11 @@ impl CountingProcessor {
             collector,
             shared: shared.clone(),
         };
-        Ok(Self {
+        Self {
             batches: Arc::new(BatchSpanProcessor::new(exporter, config)),
             capacity,
             shared,
-        })
+        }
     }
 
     /// Takes all or none. The SDK's queue would drop a span without telling, so it never gets one too many.

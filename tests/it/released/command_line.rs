@@ -54,7 +54,8 @@ fn every_variable_still_sets_its_flag() {
     );
 }
 
-fn proxy_starts_with(variables: &[&str]) -> bool {
+/// Whether the proxy starts, and what it says of its `OTEL_*` variables.
+fn start_with(variables: &[&str]) -> (bool, Vec<String>) {
     let (_socket, port) = refusing_port();
     let nowhere = format!("127.0.0.1:{port}");
     let mut builder = Proxy::to(&format!("https://{nowhere}"));
@@ -66,13 +67,15 @@ fn proxy_starts_with(variables: &[&str]) -> bool {
     wait_until("it listens or exits", || {
         proxy.stderr.text().contains("listening on") || !proxy.is_running()
     });
-    proxy.is_running()
+    let said = proxy.stderr.text();
+    let warnings = said.lines().filter(|line| line.contains("OTEL_"));
+    (proxy.is_running(), warnings.map(String::from).collect())
 }
 
 #[test]
 fn every_variable_that_help_does_not_show_is_read() {
     let problems = problems_in(&released("variables that decide the start"), |line| {
-        let [with, without] = with_and_without(line).map(|all| proxy_starts_with(&all));
+        let [with, without] = with_and_without(line).map(|all| start_with(&all));
         match with == without {
             true => Err(format!("the first makes no difference: {line}")),
             false => Ok(()),
