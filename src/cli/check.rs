@@ -16,7 +16,7 @@ use crate::telemetry::style_of;
 use crate::util::text::{counted, printable};
 use crate::util::units::show_millis;
 
-/// No error was found, but something that it needed to read was refused.
+/// No error was found, but something that it needed to read was refused or did not get through.
 const INCOMPLETE: u8 = 3;
 
 #[derive(clap::Args)]
@@ -59,6 +59,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         .await;
     }
     progress.finish_and_clear();
+    report.note_lost_request(cluster.lost_request());
     report.findings.sort_by_key(|finding| finding.severity);
     print(match args.output {
         Document::Json => format!(
@@ -68,7 +69,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         Document::Text => text(&report, survey.is_narrowed, style_of(&std::io::stdout())),
     })
     .await?;
-    Ok(match report.not_checked.iter().any(|entry| entry.refused) {
+    Ok(match report.is_incomplete() {
         _ if report.has_error() => ExitCode::FAILURE,
         true => ExitCode::from(INCOMPLETE),
         false => ExitCode::SUCCESS,

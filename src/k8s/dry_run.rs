@@ -6,7 +6,8 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::{
-    ApiError, Attributes, Catalog, Cluster, Labels, Object, Registration, Resource, labels,
+    ApiError, Attributes, Catalog, Cluster, Labels, Object, Registration, Resource, if_permitted,
+    labels,
 };
 use crate::util::json::{Fields, typed};
 
@@ -62,10 +63,9 @@ impl DryRun {
         let existing = if object.name().is_empty() {
             None
         } else {
-            cluster
-                .read::<IgnoredAny>(&resource.path(object.namespace(), object.name()))
-                .await
-                .ok()
+            let path = resource.path(object.namespace(), object.name());
+            if_permitted(cluster.read::<Option<IgnoredAny>>(&path).await)
+                .map_err(|error| error.message)?
         };
         Ok(Self {
             operation: if existing.is_some() {
@@ -174,8 +174,9 @@ impl DryRun {
         format!("{} of {}", self.operation, self.object.title())
     }
 
-    /// Nothing is stored.
+    /// Nothing is stored. It is sent once, since its callers time and count it.
     pub async fn send(&self, cluster: &Cluster) -> Result<(), ApiError> {
+        let cluster = cluster.without_retries();
         let path = |name| {
             format!(
                 "{}?dryRun=All",

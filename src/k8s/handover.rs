@@ -1,63 +1,80 @@
 //! Passing a cluster and its credentials to the janitor, which has nobody to ask.
 
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use kube::config::ExecInteractiveMode;
+use serde_json::json;
 
+use super::Cluster;
 use super::access::Login;
-use super::{Cluster, transport};
-use crate::util::sync::lock;
+use super::credentials::{Credentials, Obtained, Source};
+use super::retry::Presence;
+use super::session::Session;
 use crate::util::units::show_duration;
 
-impl Cluster {
-    pub(super) async fn begin(login: Login) -> Result<Self> {
-        let config = login.config()?;
-        let server = config.cluster_url.to_string();
-        let client = transport::client(config)
-            .map_err(|error| anyhow!("cannot use the kubeconfig's settings: {error:#}"))?;
-        Ok(Self {
-            client,
-            server,
-            login: Arc::new(Mutex::new(login)),
-        })
-    }
+/// The undoing itself comes after the TTL.
+const UNDO_MARGIN: Duration = Duration::from_secs(10);
 
+impl Cluster {
     /// `kubectl` with the flags that pick this very cluster and identity.
     pub fn kubectl(&self) -> String {
-        lock(&self.login).access.kubectl()
+        self.session.credentials.login.access.kubectl()
     }
 
     /// One line that holds secrets, so it may only go down a pipe.
     pub fn handover(&self) -> String {
-        serde_json::json!(*lock(&self.login)).to_string()
+        let credentials = &self.session.credentials;
+        json!([credentials.login, *credentials.current()]).to_string()
     }
 
     pub async fn from_handover(line: &str) -> Result<Self> {
-        let mut login: Login =
-            serde_json::from_str(line).map_err(|_| anyhow!("cannot read the handover"))?;
-        if let Some(exec) = &mut login.user.exec {
-            exec.interactive_mode = Some(ExecInteractiveMode::Never);
-        }
-        Self::begin(login).await
+        let (login, obtained) = parse(line)?;
+        Session::open(Credentials::unattended(login, obtained), Presence::known())
     }
 
-    /// A later handover.
+    /// A later handover, with a credential that the command renewed.
     pub fn take_over(&self, line: &str) {
-        if let Ok(login) = serde_json::from_str(line) {
-            *lock(&self.login) = login;
+        let credentials = &self.session.credentials;
+        if let Ok((login, obtained)) = parse(line)
+            && login.has_cluster_of(&credentials.login)
+        {
+            credentials.offer(obtained);
         }
     }
 
     /// If the credentials may not outlast `ttl`, and the janitor could not renew them.
     pub fn renewal_warning(&self, ttl: Duration) -> Option<String> {
-        let mode = lock(&self.login).user.exec.clone()?.interactive_mode;
-        (mode == Some(ExecInteractiveMode::Always)).then(|| {
-            format!(
-                "the credentials may not last {}, and their plugin needs a terminal",
-                show_duration(ttl)
-            )
-        })
+        let credentials = &self.session.credentials;
+        let current = credentials.current();
+        let left = current.credential.time_left()?;
+        let mode = (current.user.exec.as_ref()).and_then(|exec| exec.interactive_mode.as_ref());
+        let obstacle = match current.credential.source {
+            _ if left > ttl.saturating_add(UNDO_MARGIN) || credentials.login.is_in_pod() => {
+                return None;
+            }
+            Source::Plugin {
+                had_terminal: false,
+            } => return None,
+            Source::Plugin { .. } if mode == Some(&ExecInteractiveMode::Always) => {
+                "Their plugin needs a terminal, which the janitor lacks, so"
+            }
+            Source::Plugin { .. } => {
+                "The janitor has no terminal, so if their plugin asks for anything,"
+            }
+            Source::File => "Unless their file is renewed by then,",
+            Source::Kubeconfig => "Unless the kubeconfig gets new ones by then,",
+        };
+        Some(format!(
+            "the credentials expire in {}, and may not outlast the TTL of {}. {obstacle} the change may stay until \
+             someone runs `webhook-tap detach`; log in again first, or give a shorter --ttl",
+            show_duration(Duration::from_secs(left.as_secs())),
+            show_duration(ttl)
+        ))
     }
+}
+
+/// serde's errors quote values.
+fn parse(line: &str) -> Result<(Login, Obtained)> {
+    serde_json::from_str(line).map_err(|_| anyhow!("cannot read the cluster that was handed over"))
 }

@@ -5,6 +5,7 @@ mod access;
 mod apiserver_metrics;
 mod backend;
 mod catalog;
+mod credentials;
 mod discovery;
 pub mod dry_run;
 mod handover;
@@ -19,8 +20,10 @@ pub mod pod_status;
 pub mod ports;
 mod read;
 mod request_log;
+mod retry;
 mod selector;
 pub mod serving_certificate;
+mod session;
 mod transport;
 pub mod undo_record;
 mod webhook_id;
@@ -30,7 +33,7 @@ mod write;
 
 use std::fmt;
 use std::str::FromStr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::{Method, header};
@@ -101,14 +104,43 @@ pub struct ApiError {
     pub message: String,
 }
 
+impl ApiError {
+    /// Whether the apiserver said nothing about what was asked, as it does with a 403 or a 404.
+    pub fn is_inconclusive(&self) -> bool {
+        matches!(self.code, None | Some(401 | 408 | 410 | 429 | 500..))
+    }
+}
+
+/// For a read that a user without the permission can do without. One that failed is still an error.
+pub fn if_permitted<T: Default>(read: Result<T, ApiError>) -> Result<T, ApiError> {
+    match read {
+        Err(error) if !error.is_inconclusive() => Ok(T::default()),
+        other => other,
+    }
+}
+
 #[derive(Clone)]
 pub struct Cluster {
     pub client: kube::Client,
     server: String,
-    login: Arc<Mutex<access::Login>>,
+    session: Arc<session::Session>,
+    sends_once: bool,
 }
 
 impl Cluster {
+    /// For requests that are timed or counted.
+    pub fn without_retries(&self) -> Self {
+        Self {
+            sends_once: true,
+            ..self.clone()
+        }
+    }
+
+    /// The first request that was given up, because the apiserver was away or turned it away.
+    pub fn lost_request(&self) -> Option<String> {
+        self.session.presence.first_lost()
+    }
+
     pub async fn send(
         &self,
         method: Method,
@@ -136,9 +168,12 @@ impl Cluster {
             code: None,
             message: format!("cannot reach the apiserver at {}: {why}", self.server),
         };
-        let request = request
+        let mut request = request
             .body(body)
             .map_err(|error| unanswered(error.to_string()))?;
+        if self.sends_once {
+            request.extensions_mut().insert(retry::SendOnce);
+        }
         let span = tracing::info_span!("cluster request", http.request.method = %request.method(), url.path = request.uri().path());
         match tokio::time::timeout(REQUEST_TIMEOUT, self.client.request_text(request))
             .instrument(span)

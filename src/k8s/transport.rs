@@ -31,6 +31,7 @@ pub fn client(mut config: Config) -> Result<kube::Client> {
         .is_some_and(|proxy| proxy.uri().scheme_str() == Some("https"))
     {
         config.read_timeout = None;
+        config.default_retry = false;
         let builder = ClientBuilder::try_from(config)?;
         return Ok(builder.with_layer(&layer_fn(RequestLog)).build());
     }

@@ -30,9 +30,17 @@ pub async fn read(cluster: &Cluster) -> Result<Vec<AggregatedApi>, ApiError> {
         );
         let listing = match unavailability(&api) {
             Some(_) => None,
-            None => tokio::time::timeout(TIMEOUT, cluster.read(&path))
-                .await
-                .ok(),
+            None => {
+                let listing = tokio::time::timeout(TIMEOUT, cluster.read(&path)).await;
+                // The time may have gone on the apiserver's own throttling.
+                let lost = |message| {
+                    Err(ApiError {
+                        code: Some(429),
+                        message,
+                    })
+                };
+                listing.ok().or_else(|| cluster.lost_request().map(lost))
+            }
         };
         AggregatedApi { api, listing }
     };
@@ -67,8 +75,8 @@ pub fn check(apis: Vec<AggregatedApi>, is_narrowed: bool, report: &mut Report) {
                 "is available but lists no resources".into()
             }
             (_, Some(Ok(_))) => continue,
-            (_, Some(Err(error))) if error.code == Some(403) => {
-                report.skip(format!("the resources of {name}"), error.message, true);
+            (_, Some(Err(error))) if matches!(error.code, Some(401 | 403 | 429)) => {
+                report.read::<()>(&format!("the resources of {name}"), Err(error));
                 continue;
             }
             (_, Some(Err(error))) => {

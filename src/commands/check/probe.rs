@@ -144,7 +144,7 @@ async fn list_in_each_version(
     survey: &Survey,
     webhook: &Registration,
 ) -> Result<(), ApiError> {
-    let served = survey.catalog.resources();
+    let (cluster, served) = (cluster.without_retries(), survey.catalog.resources());
     let mut converted = 0;
     for resource in
         served.filter(|resource| format!("{}.{}", resource.plural, resource.group) == webhook.name)

@@ -34,6 +34,8 @@ pub struct NotChecked {
     pub reason: String,
     /// For want of a permission.
     pub refused: bool,
+    /// The read never got through.
+    pub failed: bool,
 }
 
 #[derive(Serialize)]
@@ -129,11 +131,15 @@ impl Report {
     }
 
     pub fn skip(&mut self, what: String, reason: impl Into<String>, refused: bool) {
-        let entry = NotChecked {
+        self.add_gap(NotChecked {
             what,
             reason: reason.into(),
             refused,
-        };
+            failed: false,
+        });
+    }
+
+    fn add_gap(&mut self, entry: NotChecked) {
         if !self.not_checked.contains(&entry) {
             self.not_checked.push(entry);
         }
@@ -141,9 +147,31 @@ impl Report {
 
     /// Refused is not empty: `None` stands for what could not be read, and the report says so.
     pub fn read<T>(&mut self, what: &str, result: Result<T, ApiError>) -> Option<T> {
-        result
-            .map_err(|error| self.skip(what.into(), error.message, error.code == Some(403)))
-            .ok()
+        let gap = |error: ApiError| NotChecked {
+            what: what.into(),
+            refused: error.code == Some(403),
+            failed: error.is_inconclusive(),
+            reason: error.message,
+        };
+        result.map_err(|error| self.add_gap(gap(error))).ok()
+    }
+
+    /// Covers the checks that go on without a read: the client knows of every request that it lost.
+    pub fn note_lost_request(&mut self, lost: Option<String>) {
+        let is_told = self.not_checked.iter().any(|entry| entry.failed);
+        self.not_checked
+            .extend(lost.filter(|_| !is_told).map(|reason| NotChecked {
+                what: "all that depends on a request that did not get through".into(),
+                reason,
+                refused: false,
+                failed: true,
+            }));
+    }
+
+    pub fn is_incomplete(&self) -> bool {
+        self.not_checked
+            .iter()
+            .any(|entry| entry.refused || entry.failed)
     }
 
     pub fn merge(&mut self, other: Self) {
@@ -151,7 +179,7 @@ impl Report {
         other
             .not_checked
             .into_iter()
-            .for_each(|entry| self.skip(entry.what, entry.reason, entry.refused));
+            .for_each(|entry| self.add_gap(entry));
     }
 
     pub fn has_error(&self) -> bool {

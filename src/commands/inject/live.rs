@@ -11,7 +11,7 @@ use crate::k8s::kinds::Kind;
 use crate::k8s::ports::SERVICE_NAME_LABEL;
 use crate::k8s::serving_certificate::mounted_secrets;
 use crate::k8s::workload::{service_selects, template};
-use crate::k8s::{Cluster, Object, PodFields, Registration, kinds};
+use crate::k8s::{Cluster, Object, PodFields, Registration, if_permitted, kinds};
 use crate::util::json::{Fields, typed};
 
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
@@ -58,12 +58,9 @@ pub async fn read_live(cluster: &Cluster, scope: &mut Scope) -> Result<Live> {
         objects.extend(cluster.list_json(kind, &namespace, "").await?);
     }
     // These only sharpen the result, so a user who may not read them still gets one.
-    objects.extend(
-        cluster
-            .list_json(kinds::API_SERVICES, "", "")
-            .await
-            .unwrap_or_default(),
-    );
+    objects.extend(if_permitted(
+        cluster.list_json(kinds::API_SERVICES, "", "").await,
+    )?);
     let mut extras = Vec::new();
     for (workload, template) in objects
         .iter()
@@ -73,7 +70,7 @@ pub async fn read_live(cluster: &Cluster, scope: &mut Scope) -> Result<Live> {
         if !is_named && !service_selects(&service, workload) {
             continue;
         }
-        extras.extend(mounted_secrets(cluster, &namespace, &template["spec"]).await);
+        extras.extend(mounted_secrets(cluster, &namespace, &template["spec"]).await?);
         for kind in [kinds::ROLES, kinds::ROLE_BINDINGS] {
             let found = cluster
                 .get_as::<Value>(
@@ -82,10 +79,10 @@ pub async fn read_live(cluster: &Cluster, scope: &mut Scope) -> Result<Live> {
                     &format!("{}-{CONTAINER}", workload.name()),
                 )
                 .await;
-            extras.extend(found.ok().flatten().filter(undo::is_marked));
+            extras.extend(if_permitted(found)?.filter(undo::is_marked));
         }
     }
-    extras.extend(read_surroundings(cluster, &namespace, &objects).await);
+    extras.extend(read_surroundings(cluster, &namespace, &objects).await?);
     let (policies, not_checked) = read_policies(cluster, &namespace).await;
     objects.extend(extras.into_iter().chain(policies));
     let beyond_apply = (0..objects.len())
@@ -100,11 +97,15 @@ pub async fn read_live(cluster: &Cluster, scope: &mut Scope) -> Result<Live> {
 }
 
 /// The namespace, for a mesh's annotations, and the endpoints of Services that have no selector.
-async fn read_surroundings(cluster: &Cluster, namespace: &str, objects: &[Value]) -> Vec<Value> {
+async fn read_surroundings(
+    cluster: &Cluster,
+    namespace: &str,
+    objects: &[Value],
+) -> Result<Vec<Value>> {
     let own = cluster
         .get_json(Kind::of::<Namespace>(), "", namespace)
         .await;
-    let mut found = Vec::from_iter(own.ok().filter(Value::is_object));
+    let mut found = Vec::from_iter(Some(if_permitted(own)?).filter(Value::is_object));
     let is_by_hand =
         |object: &&Value| object.kind() == "Service" && object.at("/spec/selector").is_null();
     let names = Vec::from_iter(objects.iter().filter(is_by_hand).map(Fields::name));
@@ -112,9 +113,9 @@ async fn read_surroundings(cluster: &Cluster, namespace: &str, objects: &[Value]
         // Endpoints that are written by hand are mirrored into slices.
         let selector = format!("{SERVICE_NAME_LABEL} in ({})", names.join(","));
         let slices = cluster.list_json(Kind::of::<EndpointSlice>(), namespace, &selector);
-        found.extend(slices.await.unwrap_or_default());
+        found.extend(if_permitted(slices.await)?);
     }
-    found
+    Ok(found)
 }
 
 /// The policies of the network plugins and meshes that are installed, and the kinds that could not be listed.

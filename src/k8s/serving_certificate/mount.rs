@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{Hints, KEY_NAMES, Source, find, volume};
 use crate::k8s::workload::{self, Scope};
-use crate::k8s::{Backend, Cluster, ObjectName, PodFields, ServiceReference, kinds};
+use crate::k8s::{Backend, Cluster, ObjectName, PodFields, ServiceReference, if_permitted, kinds};
 use crate::util::json::Fields;
 
 /// A Secret in the webhook's namespace, and two of its keys.
@@ -43,9 +43,7 @@ pub async fn own_certificate(
     // A user who may not read it can still mount it. Wrong keys stop the pod before any call moves.
     let data = match cluster.get::<Secret>(namespace, &name.name).await {
         Ok(None) => bail!("the Secret {name} with the webhook's certificate does not exist"),
-        found => found
-            .ok()
-            .flatten()
+        found => if_permitted(found)?
             .and_then(|secret| secret.data)
             .unwrap_or_default(),
     };
@@ -87,13 +85,10 @@ async fn served_by_pods(
         bail!("its pods have the sidecar already; use `webhook-tap tail`");
     }
     let mut objects = vec![json!(backend.service), json!(pod)];
-    objects.extend(
-        cluster
-            .list_json(kinds::API_SERVICES, "", "")
-            .await
-            .unwrap_or_default(),
-    );
-    objects.extend(mounted_secrets(cluster, &reference.service.namespace, &json!(pod.spec)).await);
+    objects.extend(if_permitted(
+        cluster.list_json(kinds::API_SERVICES, "", "").await,
+    )?);
+    objects.extend(mounted_secrets(cluster, &reference.service.namespace, &json!(pod.spec)).await?);
     let scope = Scope {
         service: Some(reference.service.clone()),
         service_port: Some(reference.port),
@@ -139,13 +134,17 @@ fn in_secret_volume(
 }
 
 /// The Secrets that a pod mounts, with their keys and none of their values.
-pub async fn mounted_secrets(cluster: &Cluster, namespace: &str, pod: &Value) -> Vec<Value> {
+pub async fn mounted_secrets(
+    cluster: &Cluster,
+    namespace: &str,
+    pod: &Value,
+) -> Result<Vec<Value>> {
     let mut secrets = Vec::new();
     for name in pod.list("/volumes").iter().flat_map(volume::secret_names) {
-        let Ok(Some(found)) = cluster
+        let found = cluster
             .get_as::<Value>(kinds::SECRETS, namespace, name)
-            .await
-        else {
+            .await;
+        let Some(found) = if_permitted(found)? else {
             continue;
         };
         let keys: Value = found["data"]
@@ -156,5 +155,5 @@ pub async fn mounted_secrets(cluster: &Cluster, namespace: &str, pod: &Value) ->
             .collect();
         secrets.push(json!({"kind": "Secret", "metadata": {"name": name, "namespace": namespace}, "data": keys}));
     }
-    secrets
+    Ok(secrets)
 }

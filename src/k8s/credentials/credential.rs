@@ -1,0 +1,181 @@
+//! What proves who we are, and reading it from where a kubeconfig's user keeps it.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine};
+use http::HeaderValue;
+use jiff::Timestamp;
+use kube::config::AuthInfo;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::util::json::Fields;
+use crate::util::text::decode;
+
+/// It has no `Debug`, so that it cannot be logged.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Credential {
+    pub authorization: Option<String>,
+    pub connection: ConnectionProof,
+    pub expires: Option<Timestamp>,
+    pub source: Source,
+}
+
+/// The part that is fixed when a client is built, so that a new one needs new connections.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct ConnectionProof {
+    /// A chain and its key, as PEM.
+    pub certificate: Option<(String, String)>,
+    /// The older `auth-provider`, which kube renews by itself.
+    pub provider: Option<Value>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub enum Source {
+    #[default]
+    Kubeconfig,
+    File,
+    Plugin {
+        had_terminal: bool,
+    },
+}
+
+impl Credential {
+    /// All that needs no plugin. A pipe can be read only once, and would then block.
+    pub fn stored(user: &AuthInfo, is_first: bool) -> Result<Self> {
+        let user = json!(user);
+        let field = |name: &str| user[name].as_str().filter(|text| !text.is_empty());
+        let read = |path: &str| {
+            ensure!(
+                is_first || Path::new(path).is_file(),
+                "{path} is gone, or is not a file"
+            );
+            let bytes = std::fs::read(path).with_context(|| format!("cannot read {path}"))?;
+            Ok(decode(&bytes).trim().to_owned())
+        };
+        let pem = |name: &str| match field(&format!("{name}-data")) {
+            Some(data) => {
+                let bytes = BASE64_STANDARD.decode(data).ok();
+                let bytes = bytes.with_context(|| format!("{name}-data is not base64"))?;
+                Ok(Some(decode(&bytes).into_owned()))
+            }
+            None => field(name).map(read).transpose(),
+        };
+
+        let mut credential = Self::default();
+        credential.set_certificate(pem("client-certificate")?, pem("client-key")?)?;
+        if field("tokenFile").or(field("client-certificate")).is_some() {
+            credential.source = Source::File;
+        }
+        let token = match (field("tokenFile").map(read), field("token")) {
+            (Some(Err(_)) | None, Some(inline)) => Some(inline.to_owned()),
+            (from_file, _) => from_file.transpose()?,
+        };
+        if let Some(provider) = user.get("auth-provider") {
+            if provider.text("/config/refresh-token").is_empty() {
+                credential.expire_by(jwt_expiry(provider.text("/config/id-token")));
+            }
+            credential.connection.provider = Some(provider.clone());
+        } else if let Some((name, password)) = field("username").zip(field("password")) {
+            let pair = BASE64_STANDARD.encode(format!("{name}:{password}"));
+            credential.authorization = Some(format!("Basic {pair}"));
+        } else if let Some(token) = token {
+            credential.set_token(&token)?;
+        }
+        Ok(credential)
+    }
+
+    pub fn set_token(&mut self, token: &str) -> Result<()> {
+        let token = token.trim();
+        ensure!(!token.is_empty(), "the token is empty");
+        ensure!(
+            HeaderValue::from_str(token).is_ok(),
+            "the token holds a line break or a control character"
+        );
+        self.authorization = Some(format!("Bearer {token}"));
+        self.expire_by(jwt_expiry(token));
+        Ok(())
+    }
+
+    pub fn set_certificate(&mut self, chain: Option<String>, key: Option<String>) -> Result<()> {
+        ensure!(
+            chain.is_some() == key.is_some(),
+            "there is a client certificate or its key, but not both"
+        );
+        if let Some((chain, key)) = chain.zip(key) {
+            let ders =
+                crate::tls::pem::chain(chain.as_bytes()).context("the client certificate")?;
+            self.expire_by(ders.first().and_then(|leaf| certificate_expiry(leaf)));
+            let private = crate::tls::pem::private_key(key.as_bytes()).context("the client key")?;
+            // Two files are not replaced in one step, and half a renewal must not displace a whole pair.
+            rustls::sign::CertifiedKey::from_der(ders, private, &crate::tls::provider())
+                .context("the client key does not go with its certificate")?;
+            self.connection.certificate = Some((chain, key));
+        }
+        Ok(())
+    }
+
+    pub fn expire_by(&mut self, time: Option<Timestamp>) {
+        self.expires = self.expires.into_iter().chain(time).min();
+    }
+
+    /// Zero once it has expired, and `None` if it names no end.
+    pub fn time_left(&self) -> Option<Duration> {
+        let left = self.expires?.duration_since(Timestamp::now());
+        Some(left.try_into().unwrap_or_default())
+    }
+}
+
+fn jwt_expiry(token: &str) -> Option<Timestamp> {
+    let claims = BASE64_URL_SAFE_NO_PAD
+        .decode(token.split('.').nth(1)?)
+        .ok()?;
+    let claims: Value = serde_json::from_slice(&claims).ok()?;
+    Timestamp::from_second(claims["exp"].as_f64()? as i64).ok()
+}
+
+fn certificate_expiry(der: &[u8]) -> Option<Timestamp> {
+    let (_, certificate) = x509_parser::parse_x509_certificate(der).ok()?;
+    Timestamp::from_second(certificate.validity().not_after.timestamp()).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_jwt_says_when_it_expires() {
+        let jwt = |claims: &str| format!("e30.{}.c2ln", BASE64_URL_SAFE_NO_PAD.encode(claims));
+        assert_eq!(
+            jwt_expiry(&jwt(r#"{"exp":60}"#)),
+            Timestamp::from_second(60).ok()
+        );
+        for token in [
+            &jwt("{}"),
+            "k8s-aws-v1.aHR0cHM",
+            "abcdef.0123456789abcdef",
+            "",
+        ] {
+            assert_eq!(jwt_expiry(token), None);
+        }
+    }
+
+    #[test]
+    fn a_token_file_is_read_as_editors_save_it() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let user =
+            serde_json::from_value(json!({"tokenFile": file.path(), "token": "old"})).unwrap();
+        for saved in [
+            &b"abc"[..],
+            b"abc\r\n",
+            b"\xef\xbb\xbfabc\n",
+            b"\xff\xfea\0b\0c\0",
+        ] {
+            std::fs::write(&file, saved).unwrap();
+            let credential = Credential::stored(&user, false).unwrap();
+            assert_eq!(credential.authorization.unwrap(), "Bearer abc");
+        }
+    }
+}
