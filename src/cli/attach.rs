@@ -20,7 +20,7 @@ use crate::capture;
 use crate::commands::redirect::attach::{
     self, Ending, Local, Options, Plan, PodOptions, Surroundings, Via,
 };
-use crate::k8s::{Access, ObjectName, Selector};
+use crate::k8s::{Cluster, ObjectName, Selector};
 use crate::net::listen::Address;
 use crate::net::target::Target;
 use crate::record::Filter;
@@ -169,7 +169,7 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
         PodOptions::from(args.pods),
         capture::Options::from(args.capture),
     );
-    let access = args.cluster.access();
+
     let port = args
         .local
         .map(|address| address.reserve("--local"))
@@ -201,10 +201,10 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
         omit_messages: args.omit_messages,
         capture: capture_options.clone(),
     };
-    let cluster = access.connect().await?;
+    let cluster = args.cluster.connect().await?;
     let mut plan = attach::prepare(&cluster, &args.webhook, &options).await?;
     if args.dry_run {
-        return print_plan(&plan, &access, args.output).await;
+        return print_plan(&plan, &cluster, args.output).await;
     }
 
     let log = args
@@ -236,7 +236,7 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
             .for_each(|warning| tracing::warn!("{warning}"));
         let around = Surroundings {
             cluster: &cluster,
-            access: &access,
+
             telemetry,
             listener: listener.take(),
             records: &sender,
@@ -270,8 +270,8 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
     Ok(code)
 }
 
-async fn print_plan(plan: &Plan, access: &Access, format: Option<Format>) -> Result<ExitCode> {
-    let (steps, undo) = (plan.describe(), plan.undo.by_hand(&access.kubectl()));
+async fn print_plan(plan: &Plan, cluster: &Cluster, format: Option<Format>) -> Result<ExitCode> {
+    let (steps, undo) = (plan.describe(), plan.undo.by_hand(&cluster.kubectl()));
     plan.warnings
         .iter()
         .for_each(|warning| tracing::warn!("{warning}"));

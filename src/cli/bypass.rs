@@ -5,17 +5,13 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
-use rustix::process::{Pid, Signal, kill_process};
+use anyhow::{Result, bail};
 
 use super::flags::ClusterFlags;
-use crate::commands::redirect::bypass::{Bypass, Options};
+use crate::commands::redirect::bypass::{self, Bypass, Options};
 use crate::k8s::Selector;
 use crate::telemetry::Telemetry;
 use crate::util::units::parse_lifetime;
-
-/// A Ctrl-C at the terminal reaches the command too, which gets this long to act on it.
-const OWN_SIGNAL_GRACE: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -54,39 +50,32 @@ pub async fn run(args: Args, telemetry: &Telemetry) -> Result<ExitCode> {
         only_me: args.only_me,
         only_users: args.only_user,
     };
-    let mut bypass = Bypass::begin(&cluster, &args.cluster.access(), &options).await?;
+    let mut bypass = Bypass::begin(&cluster, &options).await?;
     if interrupted.is_cancelled() {
-        return end(bypass)
-            .await
-            .and(Err(anyhow!("interrupted before the command was started")));
+        end(bypass).await?;
+        bail!("interrupted before the command was started");
     }
     telemetry.flush_diagnostics();
-    let mut child = match tokio::process::Command::new(&args.command[0])
-        .args(&args.command[1..])
-        .spawn()
-    {
+    let (program, arguments) = (&args.command[0], &args.command[1..]);
+    let mut child = match bypass::spawn(program, arguments) {
         Ok(child) => child,
         Err(error) => {
-            return end(bypass).await.and(Err(anyhow!(
-                "cannot run {:?}: {error}; check its name and PATH",
-                args.command[0]
-            )));
+            end(bypass).await?;
+            bail!("cannot run {program:?}: {error}; check its name and PATH");
         }
     };
+    let mut finished = None;
     tokio::select! {
-        _ = child.wait() => {}
+        status = &mut child => finished = Some(status),
         Some(reason) = async { Some(bypass.as_mut()?.keep_up().await) } => tracing::warn!("{reason}; the command goes on"),
         () = interrupted.cancelled() => {}
         () = tokio::time::sleep(args.ttl) => tracing::warn!("the TTL ran out, so the bypass ends while the command goes on"),
     }
     let restored = end(bypass).await;
-    tokio::select! {
-        _ = child.wait() => {}
-        () = async { interrupted.cancelled().await; tokio::time::sleep(OWN_SIGNAL_GRACE).await } => {
-            let _ = child.id().and_then(|id| Pid::from_raw(id as i32)).map(|pid| kill_process(pid, Signal::TERM));
-        }
-    }
-    let status = child.wait().await?;
-    restored
-        .map(|()| ExitCode::from(status.code().unwrap_or(128 + status.signal().unwrap_or(0)) as u8))
+    let status = match finished {
+        Some(status) => status??,
+        None => child.await??,
+    };
+    let code = status.code().unwrap_or(128 + status.signal().unwrap_or(0));
+    restored.map(|()| ExitCode::from(code as u8))
 }

@@ -1,11 +1,14 @@
 //! `webhook-tap janitor`, which `attach` and `bypass` start.
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
 
 use super::flags::ClusterFlags;
+use crate::commands::redirect::{Janitor, lifeline};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -13,7 +16,7 @@ pub struct Args {
     record: String,
     #[arg(long)]
     session: String,
-    /// In a pod. Otherwise the end of stdin means that the command has gone
+    /// In a pod. Otherwise the command is heard on stdin
     #[arg(long)]
     in_cluster: bool,
     #[command(flatten)]
@@ -21,28 +24,29 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let cluster = args.cluster.connect().await?;
     let (_ignored, interrupted) = (signal(SignalKind::hangup())?, super::interrupted()?);
-    let command_gone = async {
-        super::output::print("ready\n").await.ok();
-        match args.in_cluster {
-            true => std::future::pending().await,
-            false => drop(tokio::io::copy(&mut tokio::io::stdin(), &mut tokio::io::sink()).await),
-        }
+    let (cluster, lifeline) = match args.in_cluster {
+        true => (args.cluster.connect().await?, None),
+        false => lifeline::listen()
+            .await
+            .map(|(cluster, lifeline)| (cluster, Some(lifeline)))?,
     };
-    let released = async {
-        tokio::select! {
-            () = interrupted => {}
-            () = command_gone => {}
-        }
+    // The command reads these lines, if it is still there.
+    let tell = |line: &str| drop(writeln!(std::io::stdout(), "{line}"));
+    let stopping = CancellationToken::new();
+    let stop = stopping.clone();
+    tokio::spawn(async move {
+        interrupted.await;
+        stop.cancel();
+    });
+    tell("ready");
+    let janitor = Janitor {
+        cluster: &cluster,
+        record: &args.record,
+        session: &args.session,
+        lifeline,
+        stopping,
+        tell: &tell,
     };
-    crate::commands::redirect::watch_over(
-        &cluster,
-        &args.record,
-        &args.session,
-        args.in_cluster,
-        released,
-    )
-    .await
-    .map(|()| ExitCode::SUCCESS)
+    janitor.run().await.map(|()| ExitCode::SUCCESS)
 }

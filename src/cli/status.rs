@@ -8,7 +8,7 @@ use serde_json::json;
 use super::flags::ClusterFlags;
 use super::output::{Document, print, table};
 use crate::k8s::Object;
-use crate::k8s::undo_record::{self, State};
+use crate::k8s::undo_record;
 use crate::util::json::Fields;
 
 #[derive(clap::Args)]
@@ -26,11 +26,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         .filter_map(|entry| entry.as_ref().err())
         .for_each(|error| tracing::warn!("{error}"));
     let mut active = Vec::new();
-    for entry in entries
-        .iter()
-        .flatten()
-        .filter(|entry| entry.state != State::Restored)
-    {
+    for entry in entries.iter().flatten() {
         active.extend(entry.undo.webhooks.iter().map(|hook| {
             json!({
                 "webhook": hook.name, "configuration": hook.configuration, "type": hook.webhook_type,
@@ -42,6 +38,8 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let row = |one: &serde_json::Value| {
         let state = if one["overdue"] == true {
             format!("OVERDUE: run `webhook-tap detach {}`", one.text("/webhook"))
+        } else if one["state"] == "restored" {
+            "restored, cleaning up".into()
         } else {
             one.text("/state").into()
         };

@@ -86,6 +86,18 @@ impl Cluster {
         }
     }
 
+    /// Only the object that was read, and not a later one of its name.
+    pub async fn delete_exactly(&self, path: &str, uid: &str) -> Result<(), ApiError> {
+        let options = json!({"preconditions": {"uid": uid}});
+        match self
+            .send(Method::DELETE, path, Some((JSON, &options)))
+            .await
+        {
+            Err(error) if !matches!(error.code, Some(404 | 409)) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
     /// Yields whenever the object may have changed. It is only a hint to look again.
     pub fn changes(&self, kind: Kind, namespace: &str, name: &str) -> BoxStream<'static, ()> {
         let resource = kind.api_resource();

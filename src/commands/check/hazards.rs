@@ -10,7 +10,7 @@ use serde_json::json;
 use super::report::{Finding, Report, Severity};
 use super::survey::Survey;
 use super::wiring::scale_command;
-use crate::k8s::undo_record::Entry;
+use crate::k8s::undo_record::{Entry, entries_in};
 use crate::k8s::{Object, PodFields, Registration, ServiceFields, kinds, labels, ports};
 use crate::record::finding_code::Fault;
 use crate::record::{FailurePolicy, WebhookType};
@@ -197,10 +197,8 @@ fn never_matches(survey: &Survey, webhook: &Registration, report: &mut Report) {
 }
 
 pub fn overdue(survey: &Survey, report: &mut Report) {
-    for entry in survey
-        .configurations
-        .iter()
-        .filter_map(Entry::read)
+    for entry in entries_in(&survey.configurations)
+        .into_iter()
         .flatten()
         .filter(Entry::is_overdue)
     {

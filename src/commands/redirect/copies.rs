@@ -48,14 +48,9 @@ pub fn plan(undo: &mut Undo, configuration: &Configuration, users: &[String]) ->
             expression,
         }));
     }
-    let copy = name_of_copy(undo, configuration.name());
+    let copy = undo.name_of_copy(configuration.name());
     undo.copies.push(configuration.kind.path("", &copy));
     Ok(())
-}
-
-/// No character of a name sorts before the dash.
-pub fn name_of_copy(undo: &Undo, original: &str) -> String {
-    format!("{original}--{}", undo.object_name())
 }
 
 pub struct Copies<'a> {
@@ -104,7 +99,7 @@ impl Copies<'_> {
                 change.make(&mut skipped);
             }
             let metadata = json!({
-                "name": name_of_copy(self.undo, place.name),
+                "name": self.undo.name_of_copy( place.name),
                 "labels": {COPY_LABEL: "true", SESSION_LABEL: self.undo.session},
                 "annotations": {AKS_ENFORCER_OFF: "true"},
             });
@@ -130,7 +125,7 @@ impl Copies<'_> {
         };
         inspect_until(cluster, &originals, async |place, original| {
             let (name, webhooks) = (
-                name_of_copy(self.undo, place.name),
+                self.undo.name_of_copy(place.name),
                 self.webhooks(place, &original),
             );
             let path = place.kind.path("", &name);
@@ -169,7 +164,7 @@ mod tests {
         let mut undo = Undo::new(Kind::Bypass, "1".into(), String::new(), chosen, Vec::new());
         plan(&mut undo, &configuration, users).unwrap();
         assert!(undo.changes.iter().all(|change| change.make(&mut object)));
-        assert!(("hooks".."hooks-0").contains(&name_of_copy(&undo, "hooks").as_str()));
+        assert!(("hooks".."hooks-0").contains(&undo.name_of_copy("hooks").as_str()));
         let copies = Copies {
             undo: &undo,
             edit: &|entry| entry["failurePolicy"] = "Ignore".into(),

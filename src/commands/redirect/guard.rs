@@ -1,50 +1,60 @@
 //! The command's hold on a change: its janitor process, its undo record and its heartbeat.
 
-use std::process::Stdio;
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
 use serde_json::{Value, json};
-use tokio::io::AsyncReadExt;
-use tokio::process::{Child, Command};
+use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::copies::Copies;
-use super::restore::{self, edit};
-use crate::k8s::kinds::VALIDATING;
-use crate::k8s::undo_record::{EXPIRES, Entry, HEARTBEAT, STATE, State, Step, Undo, by_object};
-use crate::k8s::{Access, Cluster, Object};
-
-use crate::util::sync::lock;
+use super::lifeline::JanitorProcess;
+use super::restore::{clean_up, restore};
+use super::undo::LateWrite;
+use crate::k8s::undo_record::{
+    Change, EXPIRES, Entry, HEARTBEAT, STATE, State, Step, Undo, by_object,
+};
+use crate::k8s::{Cluster, Object};
 
 const BEAT: Duration = Duration::from_secs(2);
 /// The TTL starts at the switch. Until then the record expires after this.
-pub const SET_UP_TIME: Duration = Duration::from_secs(300);
+const SET_UP_TIME: Duration = Duration::from_secs(300);
 const RESTORE_TIMEOUT: Duration = Duration::from_secs(30);
+const CONFLICT_RETRIES: usize = 30;
+const ENDED: &str = "the session was ended by `detach` or a janitor before the switch";
 
 pub struct Guard {
     pub cluster: Cluster,
     pub entry: Entry,
-    janitor: std::sync::Mutex<Child>,
-    /// The janitor takes the end of this pipe for our death.
-    _lifeline: Option<tokio::process::ChildStdin>,
+    pub janitor: JanitorProcess,
+    /// Writes that were sent and never answered.
+    in_doubt: Cell<u32>,
     by_hand: Vec<String>,
     _heartbeat: AbortOnDropHandle<()>,
 }
 
 impl Guard {
-    pub async fn open(cluster: &Cluster, access: &Access, undo: &Undo) -> Result<Self> {
-        let mut janitor = start_janitor(access, undo)
-            .await
-            .context("cannot start the janitor process, so nothing was changed")?;
-        let object = match cluster
-            .create_as::<ValidatingWebhookConfiguration>(
-                &undo.record(Timestamp::now() + SET_UP_TIME),
-            )
-            .await
+    pub async fn open(cluster: &Cluster, undo: &Undo, ttl: Duration) -> Result<Self> {
+        if let Some(warning) = cluster.renewal_warning(ttl) {
+            tracing::warn!("{warning}");
+        }
+        let janitor = JanitorProcess::start(cluster, undo).await;
+        let janitor =
+            janitor.context("cannot start the janitor process, so nothing was changed")?;
+        let record = undo.record(Timestamp::now() + SET_UP_TIME);
+        let created = cluster
+            .create_as::<ValidatingWebhookConfiguration>(&record)
+            .await;
+        if created
+            .as_ref()
+            .is_err_and(|error| matches!(error.code, Some(400..500)))
         {
+            janitor.dismiss().await;
+        }
+        let object = match created {
             Err(error) if error.code == Some(409) => {
                 bail!(
                     "another {} of this webhook is active; see `webhook-tap status`",
@@ -54,37 +64,20 @@ impl Guard {
             created => created.context("cannot write the undo record, so nothing was changed")?,
         };
         let entry = Entry::read(&object).context("the undo record lost its annotation")??;
-        let by_hand = undo.by_hand(&access.kubectl());
+        let by_hand = undo.by_hand(&cluster.kubectl());
         tracing::info!("wrote the undo record {}. To undo by hand:", object.name());
         by_hand
             .iter()
             .for_each(|command| tracing::info!("  {command}"));
-
-        let (beating, client) = (entry.clone(), cluster.clone());
-        let heartbeat = tokio::spawn(async move {
-            let mut beat = tokio::time::interval_at(tokio::time::Instant::now() + BEAT, BEAT);
-            beat.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-            loop {
-                beat.tick().await;
-                let _ = tokio::time::timeout(
-                    2 * BEAT,
-                    beating.annotate(&client, json!({HEARTBEAT: Timestamp::now()})),
-                )
-                .await;
-            }
-        });
+        let heartbeat = tokio::spawn(beat(cluster.clone(), entry.clone()));
         Ok(Self {
             cluster: cluster.clone(),
             entry,
-            _lifeline: janitor.stdin.take(),
-            janitor: janitor.into(),
+            janitor,
+            in_doubt: Cell::new(0),
             by_hand,
             _heartbeat: AbortOnDropHandle::new(heartbeat),
         })
-    }
-
-    pub fn has_janitor(&self) -> bool {
-        matches!(lock(&self.janitor).try_wait(), Ok(None))
     }
 
     /// The record as it is now, unless it has gone.
@@ -92,90 +85,152 @@ impl Guard {
         Ok(Entry::fetch(&self.cluster, self.entry.name(), &self.entry.undo.session).await?)
     }
 
+    async fn check_ended(&self) -> Result<bool> {
+        Ok(self
+            .current()
+            .await?
+            .is_none_or(|entry| entry.state > State::Switched))
+    }
+
+    /// Whether a janitor or `detach` is known to have begun to restore.
+    pub async fn is_ended(&self) -> bool {
+        self.check_ended().await.unwrap_or(false)
+    }
+
     /// Makes the changes, unless a janitor or `detach` has ended the session meanwhile.
     #[tracing::instrument(skip_all)]
     pub async fn switch(&self, ttl: Duration, copies: &Copies<'_>) -> Result<Timestamp> {
         let expires = Timestamp::now() + ttl;
-        let at = |key: &str| format!("/metadata/annotations/{}", key.replace('/', "~1"));
-        let patch = json!([
-            {"op": "test", "path": "/metadata/uid", "value": self.entry.uid()},
-            {"op": "test", "path": at(STATE), "value": State::Preparing},
-            {"op": "replace", "path": at(STATE), "value": State::Switched},
-            {"op": "replace", "path": at(EXPIRES), "value": expires},
-        ]);
-        self.cluster
-            .patch(VALIDATING, "", self.entry.name(), &patch)
-            .await
-            .context("the session was ended before the switch")?;
+        let switched = [(STATE, json!(State::Switched)), (EXPIRES, json!(expires))];
+        if !self
+            .entry
+            .annotate(&self.cluster, Some(State::Preparing), &switched)
+            .await?
+        {
+            bail!(ENDED);
+        }
+        self.in_doubt.update(|count| count + 1);
         copies.create(&self.cluster).await?;
+        self.in_doubt.update(|count| count - 1);
         self.make(Step::Switch).await?;
         Ok(expires)
     }
 
     pub async fn make(&self, step: Step) -> Result<()> {
-        for changes in by_object(&self.entry.undo.changes_of(step)) {
-            let place = changes[0].place();
-            let make = |object: &mut Value| match changes.iter().all(|change| change.make(object)) {
-                true => Ok(()),
-                false => bail!("{place} has changed since it was read; try again"),
-            };
-            edit(&self.cluster, place, make).await?;
+        self.edit(&self.entry.undo.changes_of(step), |change, object| {
+            change.make(object)
+        })
+        .await
+    }
+
+    /// Writes each object once, and again if someone else wrote in between.
+    pub async fn edit(
+        &self,
+        changes: &[Change],
+        apply: impl Fn(&Change, &mut Value) -> bool,
+    ) -> Result<()> {
+        for changes in by_object(changes) {
+            let mut attempts = 0;
+            while !self.try_edit(changes, &apply).await? {
+                attempts += 1;
+                if attempts > CONFLICT_RETRIES {
+                    bail!("another writer keeps changing {}", changes[0].place());
+                }
+                sleep(Duration::from_millis(fastrand::u64(..50))).await;
+            }
         }
         Ok(())
     }
 
-    /// Whether a janitor or `detach` has begun to restore.
-    pub async fn is_ended(&self) -> bool {
-        let current = self.current().await;
-        current.is_ok_and(|entry| entry.is_none_or(|entry| entry.state > State::Switched))
+    /// False on a conflict.
+    async fn try_edit(
+        &self,
+        changes: &[Change],
+        apply: impl Fn(&Change, &mut Value) -> bool,
+    ) -> Result<bool> {
+        let place = changes[0].place();
+        let mut object = self
+            .cluster
+            .get_json(place.kind, place.namespace, place.name)
+            .await?;
+        // Between the read and the write, which is what lets a restore shut the write out.
+        if self.check_ended().await? {
+            bail!(ENDED);
+        }
+        if !changes.iter().all(|change| apply(change, &mut object)) {
+            bail!("{place} has changed since it was read; try again");
+        }
+        self.in_doubt.update(|count| count + 1);
+        let result = self
+            .cluster
+            .write_field(place.kind, &object, place.field)
+            .await;
+        if result
+            .as_ref()
+            .err()
+            .is_none_or(|error| matches!(error.code, Some(400..500)))
+        {
+            self.in_doubt.update(|count| count - 1);
+        }
+        match result {
+            Err(error) if error.code == Some(409) => Ok(false),
+            result => result
+                .map(|_| true)
+                .with_context(|| format!("cannot change {place}")),
+        }
     }
 
-    pub async fn restore(&self) -> Result<()> {
-        let start = Instant::now();
-        loop {
-            match restore::restore(&self.cluster, &self.entry).await {
-                Err(error) if start.elapsed() > RESTORE_TIMEOUT => {
-                    bail!(
-                        "COULD NOT RESTORE: {error:#}. The janitor keeps trying. To undo by hand:\n  {}",
-                        self.by_hand.join("\n  ")
-                    );
-                }
-                Err(error) => tracing::warn!("cannot restore yet: {error:#}"),
-                Ok(()) => return Ok(()),
-            }
-            tokio::time::sleep(BEAT).await;
+    fn late_write(&self) -> LateWrite {
+        match self.in_doubt.get() {
+            0 => LateWrite::RuledOut,
+            _ => LateWrite::Possible,
         }
+    }
+
+    /// Ends once the objects have been read back without our changes.
+    pub async fn restore(&self) -> Result<()> {
+        let result = keep_trying("restore", async || {
+            restore(&self.cluster, &self.entry, self.late_write()).await
+        });
+        result.await.map_err(|error| {
+            let by_hand = self.by_hand.join("\n  ");
+            anyhow::anyhow!("COULD NOT RESTORE: {error:#}. The janitor keeps trying. To undo by hand:\n  {by_hand}")
+        })
     }
 
     /// If this fails or is never reached, the janitor process takes over when we exit.
     pub async fn close(&self) -> Result<()> {
-        restore::report_leftovers(restore::clean_up(&self.cluster, &self.entry).await?);
-        let _ = lock(&self.janitor).start_kill();
+        let result = keep_trying("clean up", async || {
+            clean_up(&self.cluster, &self.entry, self.late_write()).await
+        });
+        result
+            .await
+            .context("it is restored, but the janitor has to finish cleaning up")?;
+        if self.late_write() == LateWrite::RuledOut || self.entry.undo.copies.is_empty() {
+            self.janitor.dismiss().await;
+        }
         Ok(())
     }
 }
 
-async fn start_janitor(access: &Access, undo: &Undo) -> Result<Child> {
-    let mut command = Command::new(std::env::current_exe()?);
-    command
-        .args([
-            "janitor",
-            "--record",
-            &undo.record_name(),
-            "--session",
-            &undo.session,
-        ])
-        .args(access.flags());
-    // In a group of its own, so that what the terminal sends to ours does not reach it.
-    let mut janitor = command
-        .process_group(0)
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::null())
-        .spawn()?;
-    let mut said = janitor.stdout.take().context("it has no stdout")?;
-    tokio::time::timeout(Duration::from_secs(60), said.read_u8())
-        .await?
-        .context("it exited; run the command again with a kubeconfig that is a file")?;
-    Ok(janitor)
+async fn keep_trying(what: &str, attempt: impl AsyncFn() -> Result<()>) -> Result<()> {
+    let start = Instant::now();
+    loop {
+        match attempt().await {
+            Err(error) if start.elapsed() < RESTORE_TIMEOUT => {
+                tracing::warn!("cannot {what} yet: {error:#}")
+            }
+            result => return result,
+        }
+        sleep(BEAT).await;
+    }
+}
+
+/// For the janitor in the cluster.
+async fn beat(cluster: Cluster, entry: Entry) {
+    loop {
+        sleep(BEAT).await;
+        let now = [(HEARTBEAT, json!(Timestamp::now()))];
+        let _ = timeout(2 * BEAT, entry.annotate(&cluster, None, &now)).await;
+    }
 }

@@ -6,13 +6,16 @@
 pub mod attach;
 pub mod bypass;
 mod copies;
+mod created;
 mod guard;
 mod janitor;
+pub mod lifeline;
 mod liveness;
 mod owners;
 mod permissions;
 mod restore;
+mod undo;
 mod watch;
 
-pub use janitor::watch_over;
+pub use janitor::Janitor;
 pub use restore::finish;

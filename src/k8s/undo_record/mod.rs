@@ -2,6 +2,7 @@
 //! dead catch-all webhook can block a write to anything else. It owns all that we create.
 
 mod change;
+mod orphans;
 
 use anyhow::{Result, bail};
 use jiff::Timestamp;
@@ -11,8 +12,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::k8s::WebhookId;
-use crate::k8s::kinds::VALIDATING;
-use crate::k8s::{AKS_ENFORCER_OFF, ApiError, Cluster, Object};
+use crate::k8s::kinds::{MUTATING, VALIDATING};
+use crate::k8s::{AKS_ENFORCER_OFF, ApiError, Cluster, Configuration, Object};
 
 use crate::util::string_enum;
 use crate::util::text::shell_word;
@@ -107,6 +108,11 @@ impl Undo {
     /// What the names of the objects that this session creates are made from.
     pub fn object_name(&self) -> String {
         format!("webhook-tap-{}", self.session)
+    }
+
+    /// No character of a name sorts before the dash, so the copy is called right after the original.
+    pub fn name_of_copy(&self, original: &str) -> String {
+        format!("{original}--{}", self.object_name())
     }
 
     pub fn record(&self, expires: Timestamp) -> Value {
@@ -214,10 +220,37 @@ impl Entry {
         self.state != State::Restored && self.expires < Timestamp::now()
     }
 
-    /// The uid keeps the write off a later record of the same name.
-    pub async fn annotate(&self, cluster: &Cluster, annotations: Value) -> Result<Value, ApiError> {
-        let patch = json!({"metadata": {"uid": self.uid(), "annotations": annotations}});
-        cluster.patch(VALIDATING, "", self.name(), &patch).await
+    /// False if the record has gone or is another session's by now, or is not in the state `only_in`.
+    pub async fn annotate(
+        &self,
+        cluster: &Cluster,
+        only_in: Option<State>,
+        annotations: &[(&str, Value)],
+    ) -> Result<bool, ApiError> {
+        let step = |op: &str, key: &str, value: Value| {
+            let path = format!("/metadata/annotations/{}", key.replace('/', "~1"));
+            json!({"op": op, "path": path, "value": value})
+        };
+        // Not by uid, which `kubectl replace --force` changes.
+        let mut patch = vec![step("test", RECORD, self.annotation(RECORD).into())];
+        patch.extend(only_in.map(|state| step("test", STATE, json!(state))));
+        patch.extend(
+            annotations
+                .iter()
+                .map(|(key, value)| step("add", key, value.clone())),
+        );
+        match cluster
+            .patch(VALIDATING, "", self.name(), &patch.into())
+            .await
+        {
+            Ok(_) => Ok(true),
+            Err(error) if matches!(error.code, Some(404 | 422)) => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub async fn set_state(&self, cluster: &Cluster, state: State) -> Result<bool, ApiError> {
+        self.annotate(cluster, None, &[(STATE, json!(state))]).await
     }
 
     pub fn owner_reference(&self) -> Value {
@@ -225,14 +258,37 @@ impl Entry {
     }
 }
 
-/// Every record, or why it cannot be read.
+/// Every record or why it cannot be read, and a stand-in for each that was lost.
 pub async fn entries(cluster: &Cluster) -> Result<Vec<Result<Entry>>> {
-    Ok(cluster
-        .list::<ValidatingWebhookConfiguration>("", LABEL)
-        .await?
+    // The records come last, so that one which was written meanwhile is not missed.
+    let mut objects = match cluster.list_json(MUTATING, "", "").await {
+        Err(error) if error.code == Some(403) => Vec::new(),
+        listed => listed?,
+    };
+    objects.extend(cluster.list_json(VALIDATING, "", "").await?);
+    let configurations: Vec<_> = objects.iter().filter_map(Configuration::read).collect();
+    Ok(entries_in(&configurations))
+}
+
+pub fn entries_in(configurations: &[Configuration]) -> Vec<Result<Entry>> {
+    let is_record =
+        |found: &&Configuration| found.kind == VALIDATING && found.labels().contains_key(LABEL);
+    let mut entries: Vec<_> = configurations
         .iter()
+        .filter(is_record)
         .filter_map(Entry::read)
-        .collect())
+        .collect();
+    // One that cannot be read may be the one that they belong to.
+    if entries.iter().all(Result::is_ok) {
+        let sessions: Vec<&str> = entries
+            .iter()
+            .flatten()
+            .map(|entry| entry.undo.session.as_str())
+            .collect();
+        let orphans = orphans::find(configurations, &sessions);
+        entries.extend(orphans.into_iter().map(Ok));
+    }
+    entries
 }
 
 /// Two changes of one kind to one webhook would each take the other's for the original.
@@ -255,6 +311,12 @@ pub fn refuse_overlap(
             } else {
                 ""
             };
+            if other.state == State::Restored {
+                bail!(
+                    "{}'s {kind} of {name}{through} is restored but still cleaning up; wait, or finish it with `webhook-tap detach {name}`",
+                    other.undo.by
+                );
+            }
             bail!(
                 "{} already has a {kind} of {name}{through} active, until {:.0}; wait, or end it with `webhook-tap detach {name}`",
                 other.undo.by,

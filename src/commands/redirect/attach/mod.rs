@@ -35,11 +35,11 @@ use tokio_util::sync::CancellationToken;
 use super::copies::Copies;
 use super::guard::Guard;
 use super::owners::{last_writer, owns};
-use super::restore::edit;
+
 use super::watch::{Damage, until_damaged};
 use crate::capture::Capture;
-use crate::k8s::undo_record::{Change, Step, by_object};
-use crate::k8s::{Access, ClientConfig, Cluster};
+use crate::k8s::undo_record::{Change, Step};
+use crate::k8s::{ClientConfig, Cluster};
 use crate::record::Record;
 use crate::telemetry::Telemetry;
 use crate::util::json::typed;
@@ -68,7 +68,7 @@ pub enum Ending {
 
 pub struct Surroundings<'a> {
     pub cluster: &'a Cluster,
-    pub access: &'a Access,
+
     pub telemetry: &'a mut Telemetry,
     pub listener: Option<TcpListener>,
     pub records: &'a mpsc::Sender<Record>,
@@ -88,7 +88,6 @@ struct Session<'a> {
 pub async fn attach(plan: &Plan, around: Surroundings<'_>) -> Result<Ending> {
     let Surroundings {
         cluster,
-        access,
         telemetry,
         listener,
         records,
@@ -114,7 +113,7 @@ pub async fn attach(plan: &Plan, around: Surroundings<'_>) -> Result<Ending> {
         .zip(listener)
         .map(start_local)
         .transpose()?;
-    let guard = Guard::open(cluster, access, &plan.undo).await?;
+    let guard = Guard::open(cluster, &plan.undo, plan.options.ttl).await?;
     let (arrivals, closed, drained) = (
         Arrivals::default(),
         CancellationToken::new(),
@@ -179,21 +178,20 @@ impl Session<'_> {
                 reason,
             }));
         }
-        if !guard.has_janitor() {
+        if !guard.janitor.is_running() {
             bail!("the janitor process has gone, so no traffic was moved");
         }
         self.stay_attached().await
     }
 
     async fn append_ca(&self) -> Result<()> {
-        for changes in by_object(&self.plan.undo.changes) {
-            let append = |object: &mut Value| {
-                let redirects = changes.iter().filter_map(Change::as_redirect);
-                redirects.for_each(|redirect| redirect.trust(object));
-                Ok(())
-            };
-            edit(&self.guard.cluster, changes[0].place(), append).await?;
-        }
+        let append = |change: &Change, object: &mut Value| {
+            change
+                .as_redirect()
+                .map(|redirect| redirect.trust(object))
+                .is_some()
+        };
+        self.guard.edit(&self.plan.undo.changes, append).await?;
         tracing::info!("appended our CA to caBundle, and watching whether it stays");
         Ok(())
     }

@@ -96,6 +96,9 @@ async fn send_to_pods(guard: &Guard, plan: &Plan, bundle: &[u8]) {
 }
 
 async fn fault(guard: &Guard) -> Option<String> {
+    if let Some(reason) = guard.janitor.reason() {
+        return Some(format!("the janitor restored, since {reason}"));
+    }
     let undo = &guard.entry.undo;
     let mut alive = undo.proxies.is_empty();
     for path in &undo.proxies {
@@ -106,7 +109,9 @@ async fn fault(guard: &Guard) -> Option<String> {
         Some(janitor) => {
             (!is_alive(&guard.cluster, janitor).await).then(|| "the janitor pod has gone".into())
         }
-        None => (!guard.has_janitor()).then(|| "the janitor process has gone".into()),
+        // It also exits when it sees that the record has gone.
+        None => (!guard.janitor.is_running() && !guard.is_ended().await)
+            .then(|| "the janitor process has gone".into()),
     }
 }
 

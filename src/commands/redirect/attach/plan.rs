@@ -150,7 +150,7 @@ impl Plan {
     }
 
     pub fn added_port_name(&self) -> String {
-        format!("tap-{}", self.undo.session)
+        format!("{}{}", AddedPort::PREFIX, self.undo.session)
     }
 
     /// The temporary configuration through which open connections are closed.

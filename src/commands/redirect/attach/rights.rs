@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::objects::metadata;
 use super::plan::Plan;
-use crate::commands::redirect::copies::name_of_copy;
+
 use crate::commands::redirect::watch::places;
 use crate::k8s::kinds::{self, Kind};
 
@@ -65,7 +65,7 @@ pub fn of_janitor(plan: &Plan, proxies: &[String]) -> Vec<(Kind, Value)> {
         .iter()
         .filter(|_| !plan.undo.copies.is_empty())
     {
-        let copy = name_of_copy(&plan.undo, place.name);
+        let copy = plan.undo.name_of_copy(place.name);
         cluster_wide.push(rule(place.kind, json!([copy]), &["get", "delete"]));
     }
     account(plan, &plan.name(), cluster_wide, here)

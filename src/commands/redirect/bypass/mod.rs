@@ -1,5 +1,6 @@
 //! Webhooks that fail open for as long as a command runs.
 
+mod child;
 mod plan;
 
 use std::collections::BTreeSet;
@@ -13,8 +14,9 @@ use super::guard::Guard;
 use super::permissions;
 use super::watch::{blame, inspect_until, places};
 use crate::k8s::undo_record::{Place, new_session};
-use crate::k8s::{Access, Cluster, Selector, Version};
+use crate::k8s::{Cluster, Selector, Version};
 
+pub use child::spawn;
 use plan::{Plan, Request};
 
 /// For every apiserver to see the change before the command starts.
@@ -61,11 +63,7 @@ async fn prepare(cluster: &Cluster, options: &Options) -> Result<Plan> {
 impl Bypass {
     /// `None` if every webhook is at Ignore already.
     #[tracing::instrument(name = "bypass", skip_all)]
-    pub async fn begin(
-        cluster: &Cluster,
-        access: &Access,
-        options: &Options,
-    ) -> Result<Option<Self>> {
+    pub async fn begin(cluster: &Cluster, options: &Options) -> Result<Option<Self>> {
         let plan = prepare(cluster, options).await?;
         plan.notes.iter().for_each(|note| tracing::info!("{note}"));
         let undo = &plan.undo;
@@ -77,7 +75,7 @@ impl Bypass {
         for warning in plan.warnings.iter().chain(&unchecked) {
             tracing::warn!("{warning}");
         }
-        let guard = Guard::open(cluster, access, undo).await?;
+        let guard = Guard::open(cluster, undo, options.ttl).await?;
         let bypass = Self {
             guard,
             plan,
@@ -143,7 +141,10 @@ impl Bypass {
         };
         match reason {
             Some(reason) if !guard.is_ended().await => format!("{reason}, so the bypass ends"),
-            _ => "the bypass was ended by `detach` or a janitor".into(),
+            _ => match guard.janitor.reason() {
+                Some(reason) => format!("the janitor ended the bypass, since {reason}"),
+                None => "the bypass was ended by `detach` or a janitor".into(),
+            },
         }
     }
 

@@ -130,6 +130,14 @@ impl Change {
         }
     }
 
+    /// Whether no other session could have made the same change.
+    pub fn names_its_session(&self) -> bool {
+        matches!(
+            self,
+            Self::Selector(_) | Self::ServicePort(_) | Self::MatchCondition(_)
+        )
+    }
+
     pub fn as_redirect(&self) -> Option<&Redirect> {
         match self {
             Self::ClientConfig(redirect) => Some(redirect),

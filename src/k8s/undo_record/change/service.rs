@@ -86,8 +86,11 @@ impl Edit for Repoint {
 }
 
 impl AddedPort {
+    /// A record cannot have any other port removed.
+    pub const PREFIX: &str = "tap-";
+
     fn is(&self, port: &Value) -> bool {
-        port["name"] == self.name
+        self.name.starts_with(Self::PREFIX) && port["name"] == self.name
     }
 }
 
