@@ -271,7 +271,7 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
 }
 
 async fn print_plan(plan: &Plan, cluster: &Cluster, format: Option<Format>) -> Result<ExitCode> {
-    let (steps, undo) = (plan.describe(), plan.undo.by_hand(&cluster.kubectl()));
+    let (steps, undo) = (plan.describe(), plan.undo.by_hand(cluster));
     plan.warnings
         .iter()
         .for_each(|warning| tracing::warn!("{warning}"));

@@ -13,7 +13,6 @@ use super::Cluster;
 use super::credentials::Credentials;
 use super::retry::Presence;
 use super::session::Session;
-use crate::util::text::shell_word;
 
 /// Which cluster to reach, and as whom.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -39,12 +38,6 @@ impl Access {
             .into_iter()
             .filter_map(|(flag, value)| Some(format!("{flag}={}", value.as_ref()?)))
             .collect()
-    }
-
-    pub fn kubectl(&self) -> String {
-        self.flags().iter().fold("kubectl".into(), |command, flag| {
-            format!("{command} {}", shell_word(flag))
-        })
     }
 
     pub async fn connect(&self) -> Result<Cluster> {

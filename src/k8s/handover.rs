@@ -11,15 +11,18 @@ use super::access::Login;
 use super::credentials::{Credentials, Obtained, Source};
 use super::retry::Presence;
 use super::session::Session;
+use crate::util::text::shell_word;
 use crate::util::units::show_duration;
 
 /// The undoing itself comes after the TTL.
 const UNDO_MARGIN: Duration = Duration::from_secs(10);
 
 impl Cluster {
-    /// `kubectl` with the flags that pick this very cluster and identity.
-    pub fn kubectl(&self) -> String {
-        self.session.credentials.login.access.kubectl()
+    /// A kubectl command with the flags that pick this very cluster and identity.
+    pub fn aim(&self, command: &str) -> String {
+        let flags = self.session.credentials.login.access.flags();
+        let words = flags.iter().map(|flag| format!(" {}", shell_word(flag)));
+        command.to_owned() + &words.collect::<String>()
     }
 
     /// One line that holds secrets, so it may only go down a pipe.

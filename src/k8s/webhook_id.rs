@@ -56,8 +56,8 @@ impl WebhookId {
         }
     }
 
-    /// A command that sets these fields of the entry. `kubectl` may carry flags that pick the cluster.
-    pub fn patch_command(&self, kubectl: &str, mut fields: Value) -> String {
+    /// A command that sets these fields of the entry.
+    pub fn patch_command(&self, mut fields: Value) -> String {
         let (patch_type, patch) = if self.webhook_type == WebhookType::Conversion {
             (
                 "merge",
@@ -69,7 +69,7 @@ impl WebhookId {
         };
         let kind = self.kind().kind.to_lowercase();
         format!(
-            "{kubectl} patch {kind} {} --type {patch_type} -p {}",
+            "kubectl patch {kind} {} --type {patch_type} -p {}",
             shell_word(&self.configuration),
             shell_word(&patch.to_string())
         )

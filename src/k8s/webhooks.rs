@@ -226,7 +226,7 @@ impl Registration {
     }
 
     pub fn patch_command(&self, fields: Value) -> String {
-        WebhookId::from(self).patch_command("kubectl", fields)
+        WebhookId::from(self).patch_command(fields)
     }
 }
 

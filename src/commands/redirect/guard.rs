@@ -64,7 +64,7 @@ impl Guard {
             created => created.context("cannot write the undo record, so nothing was changed")?,
         };
         let entry = Entry::read(&object).context("the undo record lost its annotation")??;
-        let by_hand = undo.by_hand(&cluster.kubectl());
+        let by_hand = undo.by_hand(cluster);
         tracing::info!("wrote the undo record {}. To undo by hand:", object.name());
         by_hand
             .iter()

@@ -138,20 +138,23 @@ impl Undo {
         changes.cloned().collect()
     }
 
-    pub fn by_hand(&self, kubectl: &str) -> Vec<String> {
+    pub fn by_hand(&self, cluster: &Cluster) -> Vec<String> {
         let mut commands: Vec<_> = self
             .changes
             .iter()
-            .map(|change| change.undo_by_hand(kubectl))
+            .map(|change| change.undo_by_hand())
             .collect();
         for path in &self.copies {
-            commands.push(format!("{kubectl} delete --raw {}", shell_word(path)));
+            commands.push(format!("kubectl delete --raw {}", shell_word(path)));
         }
         commands.push(format!(
-            "{kubectl} delete validatingwebhookconfiguration {}",
+            "kubectl delete validatingwebhookconfiguration {}",
             self.record_name()
         ));
         commands
+            .iter()
+            .map(|command| cluster.aim(command))
+            .collect()
     }
 }
 

@@ -80,7 +80,7 @@ fn sigkill_after_each_step_ends_restored() {
         "appended our CA",
         "created the pods",
         "janitor are running",
-        "reaches and trusts",
+        "\nthe apiserver reaches and trusts",
         "attached until",
     ] {
         let attach = scene.start("");

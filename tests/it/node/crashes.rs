@@ -16,7 +16,9 @@ use crate::support::{assert_contains, problems_in, wait_until};
 #[ignore = "needs a node: run scripts/test"]
 fn tail_joins_a_failed_call_to_the_oom_kill() {
     let namespace = Namespace::create("oom");
-    namespace.install(&inject(&namespace.manifests(), &["--kube-version", "1.34"]));
+    // On a busy machine it takes a while to fill the memory.
+    let manifests = namespace.manifests() + "    timeoutSeconds: 30\n";
+    namespace.install(&inject(&manifests, &["--kube-version", "1.34"]));
     let mut tail = Process::start(&mut namespace.webhook_tap(
         "tail oom.example.com --failed --kind ConfigMap --namespace default --ui-listen :0",
     ));

@@ -21,7 +21,7 @@ const STEPS: [&str; 5] = [
     "wrote the undo record",
     "appended our CA",
     "janitor are running",
-    "reaches and trusts",
+    "\nthe apiserver reaches and trusts",
     "attached until",
 ];
 

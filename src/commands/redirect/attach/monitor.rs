@@ -122,7 +122,7 @@ pub async fn until_broken(guard: &Guard) -> Ending {
             return Ending::Fault(fault);
         }
         if guard.current().await.is_ok_and(|entry| entry.is_none()) {
-            return Ending::Detached;
+            return ended_by_others(guard).await;
         }
     }
 }

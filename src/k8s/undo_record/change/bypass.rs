@@ -88,9 +88,9 @@ impl Edit for SkipCondition {
         }
     }
 
-    fn undo_by_hand(&self, kubectl: &str) -> String {
+    fn undo_by_hand(&self) -> String {
         let fields = json!({"matchConditions": [{"name": self.name, "$patch": "delete"}]});
-        self.webhook.patch_command(kubectl, fields)
+        self.webhook.patch_command(fields)
     }
 }
 
@@ -135,8 +135,7 @@ impl Edit for FailOpen {
         }
     }
 
-    fn undo_by_hand(&self, kubectl: &str) -> String {
-        self.webhook
-            .patch_command(kubectl, json!({"failurePolicy": "Fail"}))
+    fn undo_by_hand(&self) -> String {
+        self.webhook.patch_command(json!({"failurePolicy": "Fail"}))
     }
 }

@@ -157,13 +157,12 @@ impl Edit for Redirect {
         }
     }
 
-    fn undo_by_hand(&self, kubectl: &str) -> String {
+    fn undo_by_hand(&self) -> String {
         let original = &self.original;
         let mut config = json!({"url": original["url"], "service": original["service"], "caBundle": original["caBundle"]});
         if config["service"].is_object() {
             config["service"]["path"] = original.at("/service/path").clone();
         }
-        self.webhook
-            .patch_command(kubectl, json!({"clientConfig": config}))
+        self.webhook.patch_command(json!({"clientConfig": config}))
     }
 }

@@ -49,8 +49,8 @@ pub trait Edit {
     /// Takes back whatever of ours is still there, and nothing of anyone else's.
     fn undo(&self, object: &mut Value);
 
-    /// `kubectl` is the command with any flags that pick the cluster.
-    fn undo_by_hand(&self, kubectl: &str) -> String;
+    /// A kubectl command.
+    fn undo_by_hand(&self) -> String;
 }
 
 /// When a change is made and taken back.

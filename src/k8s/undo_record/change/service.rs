@@ -26,9 +26,9 @@ pub struct AddedPort {
     pub port: u16,
 }
 
-fn patch_command(kubectl: &str, place: Place<'_>, patch_type: &str, patch: &Value) -> String {
+fn patch_command(place: Place<'_>, patch_type: &str, patch: &Value) -> String {
     format!(
-        "{kubectl} patch service {} -n {} --type {patch_type} -p {}",
+        "kubectl patch service {} -n {} --type {patch_type} -p {}",
         shell_word(place.name),
         shell_word(place.namespace),
         shell_word(&patch.to_string())
@@ -79,9 +79,9 @@ impl Edit for Repoint {
         }
     }
 
-    fn undo_by_hand(&self, kubectl: &str) -> String {
+    fn undo_by_hand(&self) -> String {
         let patch = json!([{"op": "replace", "path": "/spec/selector", "value": self.original}]);
-        patch_command(kubectl, self.place(), "json", &patch)
+        patch_command(self.place(), "json", &patch)
     }
 }
 
@@ -129,8 +129,8 @@ impl Edit for AddedPort {
         }
     }
 
-    fn undo_by_hand(&self, kubectl: &str) -> String {
+    fn undo_by_hand(&self) -> String {
         let patch = json!({"spec": {"ports": [{"port": self.port, "$patch": "delete"}]}});
-        patch_command(kubectl, self.place(), "strategic", &patch)
+        patch_command(self.place(), "strategic", &patch)
     }
 }

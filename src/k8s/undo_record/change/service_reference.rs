@@ -68,8 +68,8 @@ impl Edit for ReferenceField {
         self.replace(object, &self.ours, &self.original);
     }
 
-    fn undo_by_hand(&self, kubectl: &str) -> String {
+    fn undo_by_hand(&self) -> String {
         let fields = json!({"clientConfig": {"service": {&self.field: self.original}}});
-        self.webhook.patch_command(kubectl, fields)
+        self.webhook.patch_command(fields)
     }
 }
