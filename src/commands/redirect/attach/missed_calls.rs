@@ -91,7 +91,7 @@ fn calls_made(plan: &Plan, counters: &Counters) -> u64 {
         .sum()
 }
 
-/// Says when nothing arrives, and when an apiserver counts calls that the proxy has not seen. The
+/// Says when an apiserver counts calls that the proxy has not seen. The
 /// proxy sees those of every apiserver, so the number is a lower bound. It never ends.
 pub async fn count<Never>(guard: &Guard, plan: &Plan, arrivals: &Arrivals) -> Never {
     let seen = || arrivals.calls.load(Relaxed);
@@ -131,14 +131,22 @@ pub async fn count<Never>(guard: &Guard, plan: &Plan, arrivals: &Arrivals) -> Ne
                 missed(),
                 "they move when they close: after 90 s idle, or when the webhook's pods restart",
             );
-        } else if seen() == 0 && [FIRST_PAUSE, LONGEST_PAUSE].contains(&pause) {
-            tracing::warn!(
-                "no call has arrived yet; make a request that the webhook matches, such as with `kubectl apply --dry-run=server`"
-            );
         }
         pause = (pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
         sleep(pause).await;
     }
+}
+
+/// It never ends.
+pub async fn hint_while_idle<Never>(arrivals: &Arrivals) -> Never {
+    sleep(FIRST_PAUSE + RECORD_DELAY).await;
+    while arrivals.calls.load(Relaxed) == 0 {
+        tracing::warn!(
+            "no call has arrived yet; make a request that the webhook matches, such as with `kubectl apply --dry-run=server`"
+        );
+        sleep(LONGEST_PAUSE).await;
+    }
+    std::future::pending().await
 }
 
 fn warn_of(missed: u64, remedy: &str) {

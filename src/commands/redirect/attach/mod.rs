@@ -252,6 +252,7 @@ impl Session<'_> {
             tokio::select! {
                 never = missed_calls::follow_path(guard, plan, &path_edits, arrivals) => never,
                 never = missed_calls::count(guard, plan, arrivals) => never,
+                never = missed_calls::hint_while_idle(arrivals) => never,
                 never = endpoints::keep_published(&guard.cluster, plan) => never,
             }
         };
