@@ -221,7 +221,7 @@ fn read_merged(files: &[PathBuf]) -> Result<Kubeconfig> {
             KubeconfigError::Parse(fault) => {
                 let place = fault.location().map(|at| format!(" at line {}", at.line()));
                 anyhow!(
-                    "{} is not a valid kubeconfig{}",
+                    "{} is not a valid kubeconfig{} (look for tabs, stray text or a wrong indent)",
                     path.display(),
                     place.unwrap_or_default()
                 )

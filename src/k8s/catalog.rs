@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::core::v1::Namespace;
 
-use super::{Cluster, Discovery, Labels, Object, Resource, labels};
+use super::{ApiError, Cluster, Discovery, Labels, Object, Resource, if_permitted, labels};
 
 /// A field is `None` where it could not be read.
 #[derive(Default)]
@@ -12,12 +12,12 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    pub async fn read(cluster: &Cluster) -> Self {
+    pub async fn read(cluster: &Cluster) -> Result<Self, ApiError> {
         let (discovery, namespaces) = tokio::join!(cluster.discovery(), cluster.list("", ""));
-        Self {
-            discovery: discovery.ok(),
-            namespaces: namespaces.ok(),
-        }
+        Ok(Self {
+            discovery: if_permitted(discovery.map(Some))?,
+            namespaces: if_permitted(namespaces.map(Some))?,
+        })
     }
 
     pub fn resources(&self) -> impl Iterator<Item = &Resource> {

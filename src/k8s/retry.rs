@@ -159,9 +159,15 @@ async fn attempt(
     let (head, body) = response.into_parts();
     let body = body.collect_bytes().await?;
     Ok(Answer {
-        is_denial: is_refusal && memchr::memmem::find(&body, b"admission webhook").is_some(),
+        is_denial: is_refusal && is_from_admission(&body),
         response: Response::from_parts(head, body.into()),
     })
+}
+
+/// Only the message tells: the code and `Retry-After` are the webhook's or the policy's own.
+fn is_from_admission(body: &[u8]) -> bool {
+    let text = crate::util::text::lossy(body);
+    text.contains("admission webhook") || text.contains("ValidatingAdmissionPolicy '")
 }
 
 fn is_stream<B>(request: &Request<B>) -> bool {

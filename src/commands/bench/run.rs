@@ -190,7 +190,7 @@ pub async fn through_apiserver(
     webhook: &Registration,
     inputs: &Inputs,
 ) -> Result<Results> {
-    let catalog = Catalog::read(cluster).await;
+    let catalog = Catalog::read(cluster).await?;
     let mut requests = Vec::new();
     for object in inputs.objects() {
         let request = DryRun::given(cluster, &catalog, object)

@@ -301,5 +301,54 @@ fn a_janitor_restores_with_credentials_that_the_command_never_had() {
             hooked.wait_until_restored();
             assert_eq!(runs(&relay).len(), 1);
         },
+        &|| {
+            // It takes 6 s, and each token is good for less than that again.
+            let (relay, hooked) = (relay(), by_own_url(&apiserver, "short"));
+            use_plugin(&relay, "Never", "sleep 6");
+            let issue = || {
+                answer(
+                    &relay,
+                    json!({"token": FIRST_TOKEN, "expirationTimestamp": in_seconds(5)}),
+                )
+            };
+            std::thread::scope(|scope| {
+                let session = scope.spawn(|| {
+                    let process = Process::start(&mut bypass(&relay, "short"));
+                    process.stdout.wait_for("started");
+                    wait_until("it has renewed twice", || runs(&relay).len() > 3);
+                    assert_ne!(hooked.entry(), hooked.original);
+                    drop(process);
+                    hooked.wait_until_restored();
+                });
+                while !session.is_finished() {
+                    issue();
+                    std::thread::sleep(std::time::Duration::from_millis(200));
+                }
+            });
+        },
+        &|| {
+            // Only the command can ask for the second token, so it must pass it on.
+            let (relay, (mut keyboard, stdin)) = (relay(), terminal());
+            let hooked = by_own_url(&apiserver, "passed");
+            use_plugin(&relay, "Always", "read -r typed");
+            answer(&relay, json!({"token": FIRST_TOKEN}));
+            keyboard.write_all(b"once\ntwice\n").unwrap();
+            let mut command = bypass(&relay, "passed");
+            let process =
+                Process::start_with(command.stdin(stdin).stdout(std::process::Stdio::piped()));
+            process.stdout.wait_for("started");
+            answer(&relay, json!({"token": SECOND_TOKEN}));
+            rotate(&relay);
+            wait_until("the command has used the second token for a while", || {
+                let requests = relay.requests().into_iter();
+                requests
+                    .filter(|seen| seen.token.as_deref() == Some(SECOND_TOKEN))
+                    .count()
+                    > 4
+            });
+            drop(process);
+            hooked.wait_until_restored();
+            assert_eq!(runs(&relay).len(), 2);
+        },
     ]);
 }

@@ -69,6 +69,15 @@ fn throttling_and_absence_are_waited_out_and_a_lost_read_is_no_pass() {
         },
         &|| {
             let relay = relay();
+            relay.throttle(usize::MAX, 0, |seen| seen.path.contains("/namespaces?"));
+            let mut bench = Process::start(
+                &mut relay.webhook_tap("bench quota.example.com --yes --through-apiserver"),
+            );
+            assert_eq!(bench.exit_code(), Some(2));
+            assert_contains(bench.stderr.text(), &["cannot list namespaces"]);
+        },
+        &|| {
+            let relay = relay();
             check(&relay, "quota.example.com --probe --count 3", 0);
             assert_eq!(count(&relay, |seen| seen.status == Some(429)), 3);
             relay.throttle(1, 0, is_dry_run);

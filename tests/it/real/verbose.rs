@@ -44,7 +44,8 @@ fn each_request_is_told_with_its_status_and_time_and_with_no_token_or_body() {
         assert_contains(
             stderr,
             &[
-                &format!("GET {CONFIGURATIONS} status=200 took="),
+                &format!("GET {CONFIGURATIONS}"),
+                "GET /version status=200 took=",
                 "/services/absent status=404 took=",
             ],
         );
