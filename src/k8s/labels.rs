@@ -15,6 +15,9 @@ pub fn parse(selector: LabelSelector) -> Selector {
 
 /// The first term that the labels do not meet.
 pub fn unmet_term(selector: &Selector, labels: &Labels) -> Option<String> {
+    if selector.matches(labels) {
+        return None;
+    }
     let mut terms = selector.clone().into_iter();
     Some(match terms.find(|term| !term.matches(labels))? {
         Expression::Exists(key) => format!("{key} exists"),

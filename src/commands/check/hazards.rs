@@ -158,7 +158,11 @@ fn never_matches(survey: &Survey, webhook: &Registration, report: &mut Report) {
     let escapes_selector = covered
         .iter()
         .any(|resource| !resource.namespaced && resource.plural != "namespaces");
-    let namespaces = catalog.namespaces.as_ref().filter(|_| !escapes_selector);
+    let is_covered = |namespace: &Namespace| webhook.namespace_selector.matches(namespace.labels());
+    let namespaces = catalog
+        .namespaces
+        .as_ref()
+        .filter(|all| !escapes_selector && !all.iter().any(is_covered));
     let unmet =
         |namespace: &Namespace| labels::unmet_term(&webhook.namespace_selector, namespace.labels());
     let unmet_everywhere: Option<BTreeSet<String>> =

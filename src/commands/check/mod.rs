@@ -8,6 +8,7 @@ mod deadlock;
 mod discovery;
 mod handshakes;
 mod hazards;
+mod index;
 mod probe;
 mod probe_verdict;
 mod report;

@@ -1,5 +1,7 @@
 //! What a check found, and what it could not look at.
 
+use std::collections::HashSet;
+
 use serde::Serialize;
 
 use crate::k8s::{ApiError, Registration};
@@ -28,7 +30,7 @@ pub struct Finding {
     pub fix: String,
 }
 
-#[derive(PartialEq, Serialize)]
+#[derive(Clone, PartialEq, Eq, Hash, Serialize)]
 pub struct NotChecked {
     pub what: String,
     pub reason: String,
@@ -76,6 +78,8 @@ pub struct Probed {
 pub struct Report {
     pub findings: Vec<Finding>,
     pub not_checked: Vec<NotChecked>,
+    #[serde(skip)]
+    known_gaps: HashSet<NotChecked>,
     pub webhooks: Vec<Row>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub matches: Vec<Match>,
@@ -140,7 +144,7 @@ impl Report {
     }
 
     fn add_gap(&mut self, entry: NotChecked) {
-        if !self.not_checked.contains(&entry) {
+        if self.known_gaps.insert(entry.clone()) {
             self.not_checked.push(entry);
         }
     }

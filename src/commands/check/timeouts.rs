@@ -1,16 +1,15 @@
 //! Webhooks whose timeouts, for one request, add up past the request's own deadline.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use kube::core::SelectorExt;
 use serde_json::json;
 
+use super::index::{Group, RuleIndex, SelectorIndex};
 use super::report::Report;
 use super::survey::Survey;
 use crate::k8s::{Attributes, Labels, NO_LABELS, Object, Registration, labels};
 use crate::record::WebhookType;
 use crate::record::finding_code::Fault;
-
 use crate::util::text::some_of;
 
 /// The apiserver's limit on a write.
@@ -18,74 +17,101 @@ const DEADLINE: u64 = 34;
 /// The worst chains stand for the rest.
 const REPORTED: usize = 5;
 
-/// Indices into all the webhooks.
-type Group = BTreeSet<usize>;
+/// The webhooks that one object could meet. Selectors often exclude each other, as Istio's do.
+struct Encounters {
+    by_namespace: BTreeSet<Group>,
+    /// For the fewest labels that meet an objectSelector: one group for each distinct set of them.
+    by_labels: Vec<Group>,
+    /// Which of those is each webhook's.
+    own_labels: Vec<usize>,
+}
+
+impl Encounters {
+    fn of(survey: &Survey) -> Self {
+        let all = &survey.all;
+        let by_namespace = SelectorIndex::new(
+            all.iter()
+                .map(|webhook| &webhook.namespace_selector)
+                .collect(),
+        );
+        let by_object =
+            SelectorIndex::new(all.iter().map(|webhook| &webhook.object_selector).collect());
+        let namespaces: Vec<&Labels> = match &survey.catalog.namespaces {
+            Some(namespaces) => namespaces.iter().map(Object::labels).collect(),
+            None => vec![&NO_LABELS],
+        };
+        let (mut by_labels, mut known) = (Vec::new(), BTreeMap::new());
+        let mut place_of = |labels: Labels| {
+            *known.entry(labels).or_insert_with_key(|labels| {
+                by_labels.push(by_object.matching(labels));
+                by_labels.len() - 1
+            })
+        };
+        let witnesses = all
+            .iter()
+            .map(|webhook| labels::witness(&webhook.object_selector));
+        let own_labels = witnesses.map(&mut place_of).collect();
+        let in_namespaces = namespaces
+            .into_iter()
+            .map(|labels| by_namespace.matching(labels));
+        Self {
+            by_namespace: in_namespaces
+                .filter(|group| longest(all, group) > DEADLINE)
+                .collect(),
+            by_labels,
+            own_labels,
+        }
+    }
+
+    /// Those that are too long, among the webhooks whose rules cover a request.
+    fn long_chains(&self, all: &[Registration], covering: &Group) -> Vec<Group> {
+        let is_long = |group: &Group| longest(all, group) > DEADLINE;
+        let in_namespaces = self.by_namespace.iter().map(|admitted| covering & admitted);
+        let mut chains = Vec::new();
+        for group in in_namespaces.filter(is_long).collect::<BTreeSet<_>>() {
+            let label_sets: BTreeSet<usize> =
+                group.iter().map(|index| self.own_labels[*index]).collect();
+            let for_objects = label_sets
+                .iter()
+                .map(|place| &group & &self.by_labels[*place]);
+            chains.extend(for_objects.filter(is_long));
+        }
+        chains
+    }
+}
 
 pub fn check(survey: &Survey, report: &mut Report) {
     let all = &survey.all;
-    let group = |admits: &dyn Fn(&Registration) -> bool| -> Group {
-        (0..all.len())
-            .filter(|index| admits(&all[*index]))
-            .collect()
-    };
-    // Selectors often exclude each other, as Istio's do, so only webhooks that one object could meet count.
-    let in_namespace =
-        |labels: &Labels| group(&|webhook| webhook.namespace_selector.matches(labels));
-    let by_namespace: BTreeSet<Group> = match &survey.catalog.namespaces {
-        Some(namespaces) => namespaces
+    let (rules, encounters) = (RuleIndex::new(all), Encounters::of(survey));
+    let chosen: HashSet<String> = survey.chosen.iter().map(ToString::to_string).collect();
+    let concerns_us = |chain: &Group| {
+        chain
             .iter()
-            .map(Object::labels)
-            .map(in_namespace)
-            .collect(),
-        None => [in_namespace(&NO_LABELS)].into(),
+            .any(|index| chosen.contains(&all[*index].to_string()))
     };
-    let witnesses = all
-        .iter()
-        .map(|webhook| labels::witness(&webhook.object_selector));
-    let with_labels = |labels: Labels| group(&|webhook| webhook.object_selector.matches(&labels));
-    let by_labels: BTreeSet<Group> = witnesses.map(with_labels).collect();
-    let (mut chains, mut tried) = (Vec::new(), BTreeSet::new());
-    for (operation, api_group, resource) in requests(all) {
-        let request = Attributes {
+    let (mut chains, mut tried, mut found) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
+    for (operation, group, resource) in requests(all) {
+        let covering = rules.covering(&Attributes {
             operation,
-            group: api_group,
+            group,
             version: "v1",
             resource,
             namespace_labels: Some(&NO_LABELS),
             labels: &NO_LABELS,
-        };
-        let covering = group(&|webhook| webhook.has_rule_for(&request));
+        });
         if longest(all, &covering) <= DEADLINE || !tried.insert(covering.clone()) {
             continue;
         }
-        let in_one_namespace: BTreeSet<Group> = by_namespace
-            .iter()
-            .map(|admitted| &covering & admitted)
-            .filter(|group| longest(all, group) > DEADLINE)
-            .collect();
-        let for_one_object = in_one_namespace
-            .iter()
-            .flat_map(|group| by_labels.iter().map(move |admitted| group & admitted));
-        let concerns_us = |chain: &Group| {
-            chain.iter().any(|index| {
-                survey
-                    .chosen
-                    .iter()
-                    .any(|chosen| chosen.to_string() == all[*index].to_string())
-            })
-        };
-        let worst = for_one_object
-            .filter(|chain| {
-                longest(all, chain) > DEADLINE && (!survey.is_narrowed || concerns_us(chain))
-            })
-            .max_by_key(|chain| longest(all, chain));
-        chains.extend(
-            worst
-                .filter(|worst| chains.iter().all(|(known, _)| known != worst))
-                .map(|chain| (chain, format!("{operation} of {resource}"))),
-        );
+        let long = encounters.long_chains(all, &covering).into_iter();
+        if let Some(worst) = long
+            .filter(concerns_us)
+            .max_by_key(|chain| longest(all, chain))
+            && found.insert(worst.clone())
+        {
+            chains.push((worst, format!("{operation} of {resource}")));
+        }
     }
-    chains.sort_by_key(|(chain, _)| std::cmp::Reverse(longest(all, chain)));
+    chains.sort_by_cached_key(|(chain, _)| std::cmp::Reverse(longest(all, chain)));
     for (chain, request) in chains.iter().take(REPORTED) {
         let mut members: Vec<&Registration> = chain.iter().map(|index| &all[*index]).collect();
         members.sort_by_key(|webhook| {

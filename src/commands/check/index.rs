@@ -1,0 +1,147 @@
+//! Finding the webhooks that a request or a set of labels meets, without trying each of thousands.
+
+use std::collections::{BTreeSet, HashMap};
+
+use kube::core::{Expression, Selector, SelectorExt};
+
+use crate::k8s::{Attributes, Labels, Registration};
+
+/// Indices into all the webhooks.
+pub type Group = BTreeSet<usize>;
+
+pub struct RuleIndex<'a> {
+    all: &'a [Registration],
+    /// By API group and resource, either of which may be `*`.
+    naming: HashMap<(&'a str, &'a str), Vec<usize>>,
+}
+
+fn without_subresource(resource: &str) -> &str {
+    resource.split('/').next().unwrap_or_default()
+}
+
+impl<'a> RuleIndex<'a> {
+    pub fn new(all: &'a [Registration]) -> Self {
+        let mut naming = HashMap::<_, Vec<usize>>::new();
+        for (index, webhook) in all.iter().enumerate() {
+            for rule in &webhook.rules {
+                for group in rule.api_groups.iter().flatten() {
+                    for resource in rule.resources.iter().flatten() {
+                        let key = (group.as_str(), without_subresource(resource));
+                        naming.entry(key).or_default().push(index);
+                    }
+                }
+            }
+        }
+        Self { all, naming }
+    }
+
+    pub fn covering(&self, request: &Attributes<'a>) -> Group {
+        let (group, resource) = (request.group, without_subresource(request.resource));
+        let keys = [(group, resource), (group, "*"), ("*", resource), ("*", "*")];
+        let candidates = keys.iter().filter_map(|key| self.naming.get(key)).flatten();
+        candidates
+            .copied()
+            .filter(|index| self.all[*index].has_rule_for(request))
+            .collect()
+    }
+}
+
+/// A label's key, with its value unless any will do.
+type Label = (String, Option<String>);
+
+pub struct SelectorIndex<'a> {
+    selectors: Vec<&'a Selector>,
+    /// Each selector is under the labels of its rarest term, or under `None` if it needs no label.
+    needing: HashMap<Option<Label>, Vec<usize>>,
+}
+
+/// For each term that needs a label, those that would do.
+fn needs(selector: &Selector) -> Vec<Vec<Label>> {
+    let alternatives = |term| match term {
+        Expression::Equal(key, value) => Some(vec![(key, Some(value))]),
+        Expression::In(key, values) => Some(
+            values
+                .into_iter()
+                .map(|value| (key.clone(), Some(value)))
+                .collect(),
+        ),
+        Expression::Exists(key) => Some(vec![(key, None)]),
+        _ => None,
+    };
+    selector
+        .clone()
+        .into_iter()
+        .filter_map(alternatives)
+        .collect()
+}
+
+impl<'a> SelectorIndex<'a> {
+    pub fn new(selectors: Vec<&'a Selector>) -> Self {
+        let all_needs: Vec<_> = selectors.iter().map(|selector| needs(selector)).collect();
+        let mut uses = HashMap::<&Label, usize>::new();
+        for label in all_needs.iter().flatten().flatten() {
+            *uses.entry(label).or_default() += 1;
+        }
+        let mut needing = HashMap::<_, Vec<usize>>::new();
+        for (index, terms) in all_needs.iter().enumerate() {
+            let commonness =
+                |labels: &&Vec<Label>| labels.iter().map(|label| uses[label]).sum::<usize>();
+            let keys = match terms.iter().min_by_key(commonness) {
+                Some(labels) => labels.iter().cloned().map(Some).collect(),
+                None => vec![None],
+            };
+            for key in keys {
+                needing.entry(key).or_default().push(index);
+            }
+        }
+        Self { selectors, needing }
+    }
+
+    pub fn matching(&self, labels: &Labels) -> Group {
+        let offered = labels.iter().flat_map(|(key, value)| {
+            [Some(value.clone()), None].map(|value| Some((key.clone(), value)))
+        });
+        let candidates = offered
+            .chain([None])
+            .filter_map(|key| self.needing.get(&key))
+            .flatten();
+        candidates
+            .copied()
+            .filter(|index| self.selectors[*index].matches(labels))
+            .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_index_finds_what_trying_each_selector_would() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut word = |words: &[&str]| random.choice(words).unwrap().to_string();
+        let mut term = || {
+            let (key, values) = (
+                word(&["a", "b", "c"]),
+                [word(&["1", "2", "3"]), word(&["1", "2"])],
+            );
+            match word(&["=", "in", "notin", "exists", "absent"]).as_str() {
+                "=" => Expression::Equal(key, values[0].clone()),
+                "in" => Expression::In(key, values.into()),
+                "notin" => Expression::NotIn(key, values.into()),
+                "exists" => Expression::Exists(key),
+                _ => Expression::DoesNotExist(key),
+            }
+        };
+        let selectors: Vec<Selector> = (0..300)
+            .map(|number| (0..number % 4).map(|_| term()).collect())
+            .collect();
+        let index = SelectorIndex::new(selectors.iter().collect());
+        for labels in selectors.iter().map(crate::k8s::labels::witness) {
+            let tried: Group = (0..selectors.len())
+                .filter(|index| selectors[*index].matches(&labels))
+                .collect();
+            assert_eq!(index.matching(&labels), tried, "{labels:?}");
+        }
+    }
+}
