@@ -81,12 +81,14 @@ pub async fn publish(cluster: &Cluster, plan: &Plan, published: &mut Vec<Value>)
 
 /// No controller takes a dead replica out of our slice, so this does. It never ends.
 pub async fn keep_published<Never>(cluster: &Cluster, plan: &Plan) -> Never {
+    if plan.way.via != Via::Port || plan.options.pods.replicas == 1 {
+        return std::future::pending().await;
+    }
     let mut published = Vec::new();
-    while plan.way.via == Via::Port && plan.options.pods.replicas > 1 {
+    loop {
         sleep(LOOK).await;
         let _ = publish(cluster, plan, &mut published).await;
     }
-    std::future::pending().await
 }
 
 /// Until the controller has given a repointed Service only our pods, or should have.
