@@ -29,8 +29,9 @@ fn save(relay: &Relay, name: &str, text: &str) {
 
 /// A plugin that notes its run, does `script`, and prints what `answer` last saved.
 fn use_plugin(relay: &Relay, mode: &str, script: &str) {
-    let script =
-        format!(r#"cd "$FOLDER"; echo "$KUBERNETES_EXEC_INFO" >> runs; {script}; cat answer"#);
+    let script = format!(
+        r#"cd "$FOLDER" || exit; echo "$KUBERNETES_EXEC_INFO" >> runs; {script}; cat answer"#
+    );
     relay.set_user(json!({"exec": {
         "apiVersion": VERSION,
         "command": "sh",
