@@ -134,7 +134,7 @@ pub fn at_once(cases: &[&(dyn Fn() + Sync)]) {
     std::thread::scope(|scope| cases.iter().for_each(|case| drop(scope.spawn(case))));
 }
 
-fn status(apiserver: &Apiserver) -> Vec<Value> {
+pub fn status(apiserver: &Apiserver) -> Vec<Value> {
     serde_json::from_str::<Value>(&run(&mut apiserver.webhook_tap("status -o json"))).unwrap()["active"]
         .as_array()
         .unwrap()

@@ -12,6 +12,8 @@ mod differential;
 mod key_formats;
 mod post_renderer;
 mod relay;
+#[cfg(target_os = "linux")]
+mod restore;
 mod retries;
 mod sidecar;
 mod traces;

@@ -1,0 +1,283 @@
+//! Sessions under random orders of faults. A seed fixes the order and the pauses, though not how
+//! far the command has got when each fault comes. `scripts/test-faults` runs many.
+
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use super::MUTATING;
+use super::scene::{Scene, Session, WAYS, Way};
+use crate::real::attach::CONFIGURATIONS;
+use crate::support::apiserver::Apiserver;
+use crate::support::process::run;
+use crate::support::relay::{FIRST_TOKEN, Held, Outage};
+use crate::support::{poll, wait_until};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fault {
+    Throttle(usize),
+    /// Holds a write, after letting this many pass.
+    Hold(usize),
+    Release,
+    ReplaceToken,
+    GoAway(Outage),
+    ComeBack,
+    KillCommand,
+    KillJanitor,
+    KillBoth,
+    Freeze,
+    Thaw,
+    Interrupt,
+    Detach,
+    EditAnotherField,
+    Revert,
+}
+
+#[derive(Debug)]
+struct Plan {
+    way: Way,
+    /// This many faults come before the command starts.
+    early: usize,
+    waits_until_begun: bool,
+    /// Each with the pause after it.
+    faults: Vec<(Fault, Duration)>,
+}
+
+impl Plan {
+    fn new(seed: u64) -> Self {
+        use Fault::*;
+        let mut random = fastrand::Rng::with_seed(seed);
+        let early = [None, None, Some(Hold(random.usize(..6))), Some(Throttle(3))];
+        let early = random
+            .choice(early)
+            .unwrap()
+            .map(|fault| (fault, Duration::ZERO));
+        let mut faults = Vec::from_iter(early);
+        for _ in 0..random.usize(2..7) {
+            let kinds = [
+                Throttle(random.usize(1..8)),
+                Hold(random.usize(..3)),
+                Release,
+                ReplaceToken,
+                GoAway(Outage::Refusing),
+                GoAway(Outage::Hanging),
+                ComeBack,
+                KillCommand,
+                KillJanitor,
+                KillBoth,
+                Freeze,
+                Thaw,
+                Interrupt,
+                Detach,
+                EditAnotherField,
+                Revert,
+            ];
+            let longest = random.choice([50, 500, 2000, 9000]).unwrap();
+            let pause = Duration::from_millis(random.u64(..longest));
+            faults.push((random.choice(kinds).unwrap(), pause));
+        }
+        let holds_early = matches!(early, Some((Hold(_), _)));
+        Self {
+            way: WAYS[seed as usize % WAYS.len()],
+            early: usize::from(early.is_some()),
+            waits_until_begun: !holds_early && random.u8(..3) > 0,
+            faults,
+        }
+    }
+
+    fn has(&self, wanted: impl Fn(Fault) -> bool) -> bool {
+        self.faults.iter().any(|(fault, _)| wanted(*fault))
+    }
+
+    /// Whether nobody may be left to restore, or a write may land when all have gone.
+    fn may_leave_something(&self) -> bool {
+        use Fault::*;
+        self.has(|fault| matches!(fault, KillBoth | Hold(_)))
+            || self.has(|fault| fault == KillJanitor)
+                && self.has(|fault| matches!(fault, KillCommand | Interrupt))
+    }
+}
+
+struct Run<'a> {
+    scene: Scene<'a>,
+    held: Vec<Held>,
+    token: String,
+}
+
+impl Run<'_> {
+    fn cause(&mut self, fault: Fault, session: Option<&mut Session>) {
+        let Scene { relay, hooked, .. } = &mut self.scene;
+        match (fault, session) {
+            (Fault::Throttle(times), _) => relay.throttle(times, 1, |_| true),
+            (Fault::Hold(passing), _) => {
+                let writes = AtomicUsize::new(0);
+                self.held.push(
+                    relay.hold(move |seen| {
+                        seen.is_write() && writes.fetch_add(1, SeqCst) >= passing
+                    }),
+                );
+            }
+            (Fault::Release, _) => self.release(),
+            (Fault::ReplaceToken, _) => {
+                let next = format!("{}-next", self.token);
+                relay.accept_token(&next);
+                relay.set_user(json!({"token": next}));
+                relay.revoke_token(&std::mem::replace(&mut self.token, next));
+            }
+            (Fault::GoAway(outage), _) => relay.go_away(outage),
+            (Fault::ComeBack, _) => relay.come_back(),
+            (Fault::Detach, _) => self.scene.detach(),
+            (Fault::EditAnotherField, _) => {
+                let timeout = hooked.original["timeoutSeconds"].as_u64().unwrap() + 1;
+                hooked.original["timeoutSeconds"] = timeout.into();
+                hooked.edit(|object| object["webhooks"][0]["timeoutSeconds"] = timeout.into());
+            }
+            (Fault::Revert, _) => {
+                hooked.edit(|object| object["webhooks"][0] = hooked.original.clone())
+            }
+            (Fault::KillCommand, Some(session)) => session.signal(Signal::KILL),
+            (Fault::KillJanitor, Some(session)) => session.signal_janitor(Signal::KILL),
+            (Fault::KillBoth, Some(session)) => session.kill_both(),
+            (Fault::Freeze, Some(session)) => session.signal(Signal::STOP),
+            (Fault::Thaw, Some(session)) => session.signal(Signal::CONT),
+            (Fault::Interrupt, Some(session)) => session.signal(Signal::INT),
+            (_, None) => panic!("{fault:?} needs a command"),
+        }
+    }
+
+    fn release(&mut self) {
+        for held in self.held.drain(..).filter(Held::has_arrived) {
+            held.release();
+        }
+    }
+
+    /// A janitor may stay on for half a minute, to look for late writes.
+    fn has_settled(&self, session: &mut Session) -> bool {
+        !session.process.is_running() && (!session.has_janitor() || self.scene.is_as_it_began())
+    }
+
+    /// Also returns whether something is left, which `status` then shows.
+    fn play(&mut self, plan: &Plan) -> (Session, bool) {
+        let (early, later) = plan.faults.split_at(plan.early);
+        early.iter().for_each(|(fault, _)| self.cause(*fault, None));
+        let mut session = self.scene.launch(plan.way);
+        assert!(session.wait_for_janitor(), "it did not start");
+        if plan.waits_until_begun {
+            assert!(session.wait_until_begun(), "it did not begin");
+        } else if plan.early > 0 {
+            poll(Duration::from_secs(5), || {
+                self.held.iter().any(Held::has_arrived).then_some(())
+            });
+        }
+        for (fault, pause) in later {
+            self.cause(*fault, Some(&mut session));
+            std::thread::sleep(*pause);
+        }
+
+        self.scene.relay.come_back();
+        self.scene.relay.stop_throttling();
+        session.signal(Signal::CONT);
+        session.ask_to_end();
+        // What is held lands last of all, unless they wait for it.
+        poll(Duration::from_secs(6), || {
+            self.has_settled(&mut session).then_some(())
+        });
+        self.release();
+        wait_until("nobody has anything left to do", || {
+            self.has_settled(&mut session)
+        });
+        assert!(!session.said().contains("panicked"));
+
+        let left = self.scene.leftovers();
+        if !left.is_empty() {
+            assert!(plan.may_leave_something(), "left: {left:?}");
+            assert!(!self.scene.states().is_empty(), "status hides {left:?}");
+            let claims_restored = session.said().contains("restored");
+            assert!(
+                !(claims_restored && self.scene.is_changed()),
+                "not restored: {left:?}"
+            );
+        }
+        (session, !left.is_empty())
+    }
+}
+
+/// The paths of all webhook configurations.
+fn configurations(apiserver: &Apiserver) -> Vec<String> {
+    let mut paths = Vec::new();
+    for collection in [CONFIGURATIONS, MUTATING] {
+        for object in apiserver.get(collection)["items"].as_array().unwrap() {
+            let name = object["metadata"]["name"].as_str().unwrap();
+            paths.push(format!("{collection}/{name}"));
+        }
+    }
+    paths
+}
+
+/// Plays these seeds at once, and then lets `detach --all` clear up. Returns the failures.
+fn play_round(apiserver: &Apiserver, seeds: &[u64]) -> Vec<String> {
+    let play = |seed| {
+        let mut run = Run {
+            scene: Scene::new(apiserver, &format!("seed-{seed}")),
+            held: Vec::new(),
+            token: FIRST_TOKEN.into(),
+        };
+        let (session, needs_detach) = run.play(&Plan::new(seed));
+        (run.scene, session, needs_detach)
+    };
+    let results: Vec<_> = std::thread::scope(|scope| {
+        let start = |&seed: &u64| {
+            let thread = std::thread::Builder::new().name(format!("seed {seed}"));
+            thread.spawn_scoped(scope, move || play(seed)).unwrap()
+        };
+        let threads: Vec<_> = seeds.iter().map(start).collect();
+        threads.into_iter().map(|thread| thread.join()).collect()
+    });
+    run(&mut apiserver.webhook_tap("detach --all"));
+
+    let mut failures = Vec::new();
+    for (&seed, result) in seeds.iter().zip(&results) {
+        let problem = match result {
+            Ok((scene, ..)) if scene.leftovers().is_empty() => continue,
+            Ok((scene, ..)) => format!("detach --all left {:?}", scene.leftovers()),
+            Err(_) => "see its panic above".into(),
+        };
+        failures.push(format!("seed {seed}: {problem}\n  {:?}", Plan::new(seed)));
+    }
+    // Whoever is killed between setting and removing its fence leaves that annotation.
+    let marked = results
+        .iter()
+        .flatten()
+        .filter(|(scene, ..)| scene.has_marks())
+        .count();
+    for path in configurations(apiserver) {
+        if path.contains("webhook-tap") {
+            failures.push(format!("one of the seeds {seeds:?} left {path}"));
+        }
+        apiserver.request("DELETE", &path, &Value::Null);
+    }
+    let detached = results
+        .iter()
+        .flatten()
+        .filter(|(.., needed)| *needed)
+        .count();
+    let (first, runs, failed) = (seeds[0], seeds.len(), failures.len());
+    println!(
+        "{runs} runs from seed {first}: {detached} needed detach, {marked} kept a mark, {failed} failures"
+    );
+    failures
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn every_run_ends_as_it_began_or_with_status_showing_what_is_left() {
+    let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
+    let first: u64 = setting("FAULTS_FIRST_SEED", 0);
+    let seeds = Vec::from_iter(first..first + setting("FAULTS_RUNS", 9));
+    let apiserver = Apiserver::start(&[]);
+    let rounds = seeds.chunks(setting("FAULTS_AT_ONCE", 20) as usize);
+    let failures = Vec::from_iter(rounds.flat_map(|seeds| play_round(&apiserver, seeds)));
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
