@@ -6,9 +6,10 @@ use futures_util::stream::{StreamExt, select_all};
 use serde_json::Value;
 use tokio::time::timeout;
 
+use super::guard::Guard;
 use super::owners::last_writer;
 use crate::k8s::Cluster;
-use crate::k8s::undo_record::{Change, Place, by_object};
+use crate::k8s::undo_record::{Change, Entry, Place, by_object};
 use crate::util::json::typed;
 
 const LOOK: Duration = Duration::from_secs(1);
@@ -53,23 +54,30 @@ pub fn places(changes: &[Change]) -> Vec<Place<'_>> {
 
 /// Ends when `deed` finds that someone has done something to one of the changes.
 pub async fn until_damaged(
-    cluster: &Cluster,
+    guard: &Guard,
     changes: &[Change],
     deed: impl Fn(&Change, &Value) -> Option<&'static str>,
 ) -> Damage {
-    inspect_until(cluster, &places(changes), async |place, object| {
+    inspect_until(&guard.cluster, &places(changes), async |place, object| {
         let mut here = changes.iter().filter(|change| change.place() == place);
-        let blame = here.find_map(|change| Some(blame(change, &object, deed(change, &object)?)))?;
+        let blame = here.find_map(|change| {
+            Some(blame(&guard.entry, change, &object, deed(change, &object)?))
+        })?;
         Some(Damage { blame, object })
     })
     .await
 }
 
-pub fn blame(change: &Change, object: &Value, deed: &str) -> String {
+pub fn blame(record: &Entry, change: &Change, object: &Value, deed: &str) -> String {
     if object.is_null() {
         return format!("{} was deleted", change.place());
     }
+    let began = &record.metadata.creation_timestamp;
     let writer = match last_writer(&typed(&object["metadata"]), change.key()) {
+        // The apiserver records no name for a write that only removes something.
+        Some((name, write)) if write.time.is_some() && write.time < *began => {
+            format!("an unrecorded writer (the last before this session was {name:?})")
+        }
         Some((name, _)) => format!("the writer {name:?}"),
         None => "another writer".into(),
     };

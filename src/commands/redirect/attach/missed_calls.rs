@@ -30,9 +30,7 @@ pub async fn move_connections(guard: &Guard, plan: &Plan, arrivals: &Arrivals) -
     sleep(KUBE_PROXY_DELAY).await;
     if plan.way.may_edit_path && guard.make(Step::Redial).await.is_ok() {
         let edits = plan.undo.changes_of(Step::Redial);
-        let reverted = until_damaged(&guard.cluster, &edits, |change, object| {
-            change.damage(object)
-        });
+        let reverted = until_damaged(guard, &edits, |change, object| change.damage(object));
         if timeout(OWNER_WATCH, reverted).await.is_err() {
             return edits;
         }
@@ -48,10 +46,7 @@ pub async fn follow_path<Never>(
     edits: &[Change],
     arrivals: &Arrivals,
 ) -> Never {
-    let damage = until_damaged(&guard.cluster, edits, |change, object| {
-        change.damage(object)
-    })
-    .await;
+    let damage = until_damaged(guard, edits, |change, object| change.damage(object)).await;
     if !guard.is_ended().await {
         tracing::debug!("{}", damage.blame);
         close_connections(guard, plan, arrivals).await;

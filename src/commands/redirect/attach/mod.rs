@@ -165,7 +165,7 @@ impl Session<'_> {
                 sleep(OWNER_HEAD_START).await;
                 self.set_up().await
             };
-            tokio::select! { damage = until_damaged(&guard.cluster, &plan.undo.changes, took_ca) => return Ok(self.closed_by(damage).await),
+            tokio::select! { damage = until_damaged(guard, &plan.undo.changes, took_ca) => return Ok(self.closed_by(damage).await),
                 (set_up, ()) = futures_util::future::join(set_up, sleep(OWNER_WATCH)) => set_up,
             }
         } else {

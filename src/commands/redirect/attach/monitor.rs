@@ -28,10 +28,7 @@ pub async fn until_reverted(guard: &Guard) -> Damage {
         undo.changes_of(Step::Preparation),
     ]
     .concat();
-    until_damaged(&guard.cluster, &changes, |change, object| {
-        change.damage(object)
-    })
-    .await
+    until_damaged(guard, &changes, |change, object| change.damage(object)).await
 }
 
 /// For a session that someone else has restored.

@@ -13,7 +13,7 @@ use super::copies::Copies;
 use super::guard::Guard;
 use super::permissions;
 use super::watch::{blame, inspect_until, places};
-use crate::k8s::undo_record::{Place, new_session};
+use crate::k8s::undo_record::{Entry, Place, new_session};
 use crate::k8s::{Cluster, Selector, Version};
 
 pub use child::spawn;
@@ -132,7 +132,7 @@ impl Bypass {
             if guard.is_ended().await {
                 return Some(());
             }
-            report_damage(plan, place, &original, reported);
+            report_damage(&guard.entry, plan, place, &original, reported);
             None
         });
         let reason = tokio::select! {
@@ -153,7 +153,7 @@ impl Bypass {
         if !guard.is_ended().await {
             for place in places(&self.plan.undo.changes) {
                 if let Ok(object) = guard.cluster.get_json(place.kind, "", place.name).await {
-                    report_damage(&self.plan, place, &object, &mut self.reported);
+                    report_damage(&guard.entry, &self.plan, place, &object, &mut self.reported);
                 }
             }
         }
@@ -171,7 +171,13 @@ fn copies(plan: &Plan) -> Copies<'_> {
     }
 }
 
-fn report_damage(plan: &Plan, place: Place<'_>, object: &Value, reported: &mut BTreeSet<String>) {
+fn report_damage(
+    record: &Entry,
+    plan: &Plan,
+    place: Place<'_>,
+    object: &Value,
+    reported: &mut BTreeSet<String>,
+) {
     for change in plan
         .undo
         .changes
@@ -183,7 +189,7 @@ fn report_damage(plan: &Plan, place: Place<'_>, object: &Value, reported: &mut B
         {
             tracing::warn!(
                 "{}, which ends the bypass there; its value is left as it is",
-                blame(change, object, deed)
+                blame(record, change, object, deed)
             );
         }
     }

@@ -4,7 +4,6 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use rustix::process::{Signal, kill_process_group};
-use serde_json::json;
 
 use super::for_each;
 use super::scene::{COMMANDS_EXIT_CODE, Scene, WAYS, Way};
@@ -133,14 +132,24 @@ fn a_bypass_that_is_read_and_written_back_still_ends_and_the_users_own_value_sta
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn a_writer_that_drops_the_bypass_is_named_while_the_command_runs() {
     let apiserver = Apiserver::start(&[]);
-    let scene = Scene::new(&apiserver, "dropped");
-    let mut session = scene.begin(Way::Bypass);
-    scene
-        .hooked
-        .edit(|object| object["webhooks"][0]["matchConditions"] = json!([]));
-    session.process.stderr.wait_for("\"some-controller\" wrote");
-    assert_eq!(session.end(), COMMANDS_EXIT_CODE);
-    assert_eq!(scene.leftovers(), [""; 0]);
+    // The apiserver records no name for a write that only removes, and the creator is not to blame.
+    let cases = [
+        (9, "the writer \"some-controller\" wrote"),
+        (10, "an unrecorded writer"),
+    ];
+    for_each(&cases, |&(timeout, blame)| {
+        let mut scene = Scene::new(&apiserver, &format!("timeout-{timeout}"));
+        // Times of writes are in whole seconds.
+        std::thread::sleep(Duration::from_secs(1));
+        let mut session = scene.begin(Way::Bypass);
+        scene.hooked.original["timeoutSeconds"] = timeout.into();
+        scene
+            .hooked
+            .edit(|object| object["webhooks"][0] = scene.hooked.original.clone());
+        session.process.stderr.wait_for(blame);
+        assert_eq!(session.end(), COMMANDS_EXIT_CODE);
+        assert_eq!(scene.leftovers(), [""; 0]);
+    });
 }
 
 #[test]
