@@ -50,10 +50,10 @@ pub async fn run(args: Args, telemetry: &Telemetry) -> Result<ExitCode> {
         only_me: args.only_me,
         only_users: args.only_user,
     };
-    let mut bypass = Bypass::begin(&cluster, &options).await?;
+    let mut bypass = Bypass::begin(&cluster, &options, &interrupted).await?;
     if interrupted.is_cancelled() {
         end(bypass).await?;
-        bail!("interrupted before the command was started");
+        bail!(bypass::INTERRUPTED);
     }
     telemetry.flush_diagnostics();
     let (program, arguments) = (&args.command[0], &args.command[1..]);

@@ -6,7 +6,7 @@ use anyhow::Result;
 use futures_util::future::join_all;
 
 use super::flags::ClusterFlags;
-use crate::commands::redirect;
+use crate::commands::redirect::{self, LateWrite};
 use crate::k8s::Selector;
 use crate::k8s::undo_record::{self, Entry};
 
@@ -26,15 +26,13 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let cluster = args.cluster.connect().await?;
     let mut entries = undo_record::entries(&cluster).await?;
     if let Some(selector) = &args.webhook {
-        entries.retain(|entry| {
-            entry.as_ref().is_ok_and(|entry| {
-                entry
-                    .undo
-                    .webhooks
-                    .iter()
-                    .any(|hook| selector.names(hook.webhook_type, &hook.configuration, &hook.name))
-            })
-        });
+        let is_named = |entry: &Entry| {
+            let mut webhooks = entry.undo.webhooks.iter();
+            webhooks.any(|hook| selector.names(hook.webhook_type, &hook.configuration, &hook.name))
+        };
+        // If none is, a record that cannot be read may be the one.
+        let is_found = entries.iter().flatten().any(is_named);
+        entries.retain(|entry| entry.as_ref().map_or(!is_found, is_named));
     }
     if entries.is_empty() {
         tracing::info!(
@@ -46,7 +44,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     }
     let end = async |entry: Result<Entry>| {
         let entry = entry?;
-        redirect::finish(&cluster, &entry).await?;
+        redirect::finish(&cluster, &entry, LateWrite::Possible).await?;
         entry.undo.webhooks.iter().for_each(|hook| {
             tracing::info!(
                 "restored {}, ending the {} by {}",

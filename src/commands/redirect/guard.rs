@@ -13,7 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::copies::Copies;
 use super::lifeline::JanitorProcess;
 use super::restore::{clean_up, restore};
-use super::undo::LateWrite;
+use super::revert_object::LateWrite;
 use crate::k8s::undo_record::{
     Change, EXPIRES, Entry, HEARTBEAT, STATE, State, Step, Undo, by_object,
 };

@@ -11,8 +11,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::lifeline::Sign;
 use super::liveness::Pulse;
-use super::restore::{clean_up, delete_all, finish, restore};
-use super::undo::LateWrite;
+use super::restore::{delete_all, finish};
+use super::revert_object::LateWrite;
 use crate::k8s::undo_record::{Entry, HEARTBEAT, JANITOR, State};
 use crate::k8s::{ApiError, Cluster, Object};
 
@@ -143,7 +143,13 @@ impl Janitor<'_> {
                 bail!("gave up on reaching the cluster");
             }
             let asked = Instant::now();
-            let found = timeout(5 * LOOK, Entry::fetch(cluster, self.record, self.session)).await;
+            // With no earlier sight of the record there is nothing to do but wait for it.
+            let max_wait = if last.is_some() {
+                5 * LOOK
+            } else {
+                PERSISTENCE
+            };
+            let found = timeout(max_wait, Entry::fetch(cluster, self.record, self.session)).await;
             if self.sign() == Some(Sign::Dismissed) {
                 return Ok(None);
             }
@@ -155,7 +161,7 @@ impl Janitor<'_> {
                 (Ok(Ok(Some(entry))), _) => entry,
                 // If it was deleted by hand, what we remember still undoes it.
                 (Ok(Ok(None)), Some(earlier)) => {
-                    match restore(cluster, earlier, LateWrite::RuledOut).await {
+                    match finish(cluster, earlier, LateWrite::RuledOut).await {
                         Ok(()) => return Ok(last),
                         Err(_) => continue,
                     }
@@ -170,7 +176,9 @@ impl Janitor<'_> {
                     })),
                     _,
                 ) if in_cluster && released_at.is_some() => return Ok(None),
-                _ => continue,
+                // A slow apiserver may still take the restoring write.
+                (_, Some(earlier)) => earlier.clone(),
+                (_, None) => continue,
             };
             let earlier = last.replace(entry.clone());
             if earlier
@@ -210,11 +218,7 @@ impl Janitor<'_> {
             if reason == Reason::Silent && entry.state <= State::Switched {
                 (self.tell)("this command had stopped responding");
             }
-            let result = match entry.state {
-                State::Restored => clean_up(cluster, &entry, LateWrite::Possible).await,
-                _ => finish(cluster, &entry).await,
-            };
-            match result {
+            match finish(cluster, &entry, LateWrite::Possible).await {
                 Ok(()) => return Ok(last),
                 Err(error) => tracing::warn!("{error:#}; trying again"),
             }

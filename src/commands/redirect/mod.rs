@@ -14,8 +14,9 @@ mod liveness;
 mod owners;
 mod permissions;
 mod restore;
-mod undo;
+mod revert_object;
 mod watch;
 
 pub use janitor::Janitor;
 pub use restore::finish;
+pub use revert_object::LateWrite;

@@ -4,17 +4,21 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use futures_util::future::join_all;
+use k8s_openapi::api::discovery::v1::EndpointSlice;
 use serde::de::IgnoredAny;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::created;
-use super::undo::{LateWrite, undo};
+use super::revert_object::{LateWrite, revert};
 use crate::k8s::kinds::VALIDATING;
-use crate::k8s::undo_record::{Change, Entry, Kind, State, Step, by_object};
+use crate::k8s::ports::SERVICE_NAME_LABEL;
+use crate::k8s::undo_record::{Change, Entry, Kind, Repoint, State, Step, by_object};
 use crate::k8s::{Cluster, Object};
 
 /// For every apiserver, and kube-proxy, to see the change.
 const PROPAGATION: Duration = Duration::from_millis(1500);
+const POLL: Duration = Duration::from_millis(250);
+const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(30);
 /// A proxy finishes its calls in flight, which take at most 30 s.
 const PODS_GONE: Duration = Duration::from_secs(40);
 
@@ -24,7 +28,7 @@ async fn undo_all(
     changes: &[Change],
     late_write: LateWrite,
 ) -> Result<()> {
-    let each = by_object(changes).map(|changes| undo(cluster, entry, changes, late_write));
+    let each = by_object(changes).map(|changes| revert(cluster, entry, changes, late_write));
     join_all(each).await.into_iter().collect()
 }
 
@@ -62,16 +66,39 @@ pub async fn restore(cluster: &Cluster, entry: &Entry, late_write: LateWrite) ->
     Ok(())
 }
 
+/// Until the Service's endpoints name no proxy. The janitor's pod may not look, and does not wait.
+async fn until_pointing_back(cluster: &Cluster, entry: &Entry, repoint: &Repoint) -> Result<()> {
+    let selector = format!("{SERVICE_NAME_LABEL}={}", repoint.service);
+    loop {
+        let slices: Vec<EndpointSlice> = cluster.list(&repoint.namespace, &selector).await?;
+        let endpoints = slices.iter().flat_map(|slice| &slice.endpoints);
+        let mut pods = endpoints.filter_map(|endpoint| endpoint.target_ref.as_ref()?.name.as_ref());
+        if !pods.any(|pod| pod.starts_with(&entry.undo.object_name())) {
+            return Ok(());
+        }
+        sleep(POLL).await;
+    }
+}
+
 /// Lets the calls drain, and removes all that was created.
 #[tracing::instrument(skip_all)]
 pub async fn clean_up(cluster: &Cluster, entry: &Entry, late_write: LateWrite) -> Result<()> {
+    for change in &entry.undo.changes {
+        if let Change::Selector(repoint) = change {
+            let _ = timeout(
+                CONTROLLER_TIMEOUT,
+                until_pointing_back(cluster, entry, repoint),
+            )
+            .await;
+        }
+    }
     if entry.undo.kind == Kind::Attach {
         sleep(PROPAGATION).await;
     }
     let start = Instant::now();
     for pod in delete_all(cluster, entry, &entry.undo.proxies).await? {
         while start.elapsed() < PODS_GONE && cluster.read::<IgnoredAny>(pod).await.is_ok() {
-            sleep(Duration::from_millis(250)).await;
+            sleep(POLL).await;
         }
     }
     undo_all(
@@ -90,8 +117,7 @@ pub async fn clean_up(cluster: &Cluster, entry: &Entry, late_write: LateWrite) -
     Ok(())
 }
 
-/// For anyone but the command, who cannot know what it has sent.
-pub async fn finish(cluster: &Cluster, entry: &Entry) -> Result<()> {
-    restore(cluster, entry, LateWrite::Possible).await?;
-    clean_up(cluster, entry, LateWrite::Possible).await
+pub async fn finish(cluster: &Cluster, entry: &Entry, late_write: LateWrite) -> Result<()> {
+    restore(cluster, entry, late_write).await?;
+    clean_up(cluster, entry, late_write).await
 }

@@ -130,7 +130,16 @@ pub async fn attach(plan: &Plan, around: Surroundings<'_>) -> Result<Ending> {
         let changing = async {
             let _closed = closed.clone().drop_guard();
             let ending = interrupted.run_until_cancelled(session.run()).await;
-            guard.restore().await?;
+            while let Err(error) = guard.restore().await {
+                if local.is_none() || interrupted.is_cancelled() {
+                    return Err(error);
+                }
+                // Our exit would leave the webhook pointing at a closed port.
+                for line in format!("{error:#}").lines() {
+                    tracing::warn!("{line}");
+                }
+                tracing::warn!("the proxy keeps serving until it is restored, or until Ctrl-C");
+            }
             tracing::info!("restored the webhook; draining and cleaning up");
             guard.close().await?;
             ending.unwrap_or(Ok(Ending::Interrupted))

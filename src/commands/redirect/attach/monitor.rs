@@ -15,7 +15,7 @@ use crate::commands::redirect::guard::Guard;
 use crate::commands::redirect::liveness::is_alive;
 use crate::commands::redirect::watch::{Damage, inspect_until, until_damaged};
 use crate::k8s::undo_record::{Place, Step};
-use crate::k8s::{ClientConfig, WebhookId, kinds};
+use crate::k8s::{ApiError, ClientConfig, WebhookId, kinds};
 use crate::tls::{Bundle, Current};
 use crate::util::json::typed;
 
@@ -63,7 +63,11 @@ pub async fn follow_rotation(
                 return Some(Ending::Fault("caBundle has changed, and the proxy cannot follow a rotation; attach again once it is over".into()));
             }
             Some(current) => current.offer("the webhook's caBundle", Bundle::from_pem(&bundle)),
-            None => send_to_pods(guard, plan, &bundle).await,
+            None => {
+                if let Err(error) = send_to_pods(guard, plan, &bundle).await {
+                    return Some(Ending::Fault(format!("the proxy cannot be given the new caBundle: {error}")));
+                }
+            }
         }
         trusted = bundle;
         None
@@ -71,15 +75,12 @@ pub async fn follow_rotation(
     .await
 }
 
-async fn send_to_pods(guard: &Guard, plan: &Plan, bundle: &[u8]) {
+async fn send_to_pods(guard: &Guard, plan: &Plan, bundle: &[u8]) -> Result<(), ApiError> {
     let (cluster, namespace) = (&guard.cluster, &plan.namespace);
     let secret = json!({"data": {UPSTREAM_CA: BASE64_STANDARD.encode(bundle)}});
-    if let Err(error) = cluster
+    cluster
         .patch(kinds::SECRETS, namespace, &plan.name(), &secret)
-        .await
-    {
-        return tracing::warn!("cannot give the proxy the new caBundle: {error}");
-    }
+        .await?;
     // Any change to a pod has the kubelet refresh its volumes, which otherwise takes a minute.
     let touch = json!({"metadata": {"annotations": {"webhook-tap/refreshed": Timestamp::now()}}});
     for pod in plan
@@ -90,6 +91,7 @@ async fn send_to_pods(guard: &Guard, plan: &Plan, bundle: &[u8]) {
     {
         let _ = cluster.patch(kinds::PODS, namespace, pod, &touch).await;
     }
+    Ok(())
 }
 
 async fn fault(guard: &Guard) -> Option<String> {

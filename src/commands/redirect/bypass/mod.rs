@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
+use tokio_util::sync::CancellationToken;
 
 use super::copies::Copies;
 use super::guard::Guard;
@@ -21,6 +22,7 @@ use plan::{Plan, Request};
 
 /// For every apiserver to see the change before the command starts.
 const PROPAGATION: Duration = Duration::from_millis(500);
+pub const INTERRUPTED: &str = "interrupted before the command was started";
 const MATCH_CONDITIONS: Version = Version(1, 28);
 
 pub struct Options {
@@ -63,15 +65,23 @@ async fn prepare(cluster: &Cluster, options: &Options) -> Result<Plan> {
 impl Bypass {
     /// `None` if every webhook is at Ignore already.
     #[tracing::instrument(name = "bypass", skip_all)]
-    pub async fn begin(cluster: &Cluster, options: &Options) -> Result<Option<Self>> {
-        let plan = prepare(cluster, options).await?;
+    pub async fn begin(
+        cluster: &Cluster,
+        options: &Options,
+        interrupted: &CancellationToken,
+    ) -> Result<Option<Self>> {
+        let plan = interrupted
+            .run_until_cancelled(prepare(cluster, options))
+            .await
+            .context(INTERRUPTED)??;
         plan.notes.iter().for_each(|note| tracing::info!("{note}"));
         let undo = &plan.undo;
         if undo.changes.is_empty() {
             return Ok(None);
         }
         let needs = permissions::for_undo(undo);
-        let unchecked = permissions::require(cluster, needs).await?;
+        let unchecked = interrupted.run_until_cancelled(permissions::require(cluster, needs));
+        let unchecked = unchecked.await.context(INTERRUPTED)??;
         for warning in plan.warnings.iter().chain(&unchecked) {
             tracing::warn!("{warning}");
         }
@@ -81,11 +91,11 @@ impl Bypass {
             plan,
             reported: BTreeSet::new(),
         };
-        if let Err(error) = bypass
-            .guard
-            .switch(options.ttl, &copies(&bypass.plan))
-            .await
-        {
+        let copies = copies(&bypass.plan);
+        let switched = interrupted
+            .run_until_cancelled(bypass.guard.switch(options.ttl, &copies))
+            .await;
+        if let Err(error) = switched.context(INTERRUPTED).flatten() {
             bypass.guard.restore().await?;
             return bypass.guard.close().await.and(Err(error));
         }

@@ -63,10 +63,17 @@ impl Edit for SkipCondition {
         let Some(entry) = self.webhook.entry_mut(object) else {
             return false;
         };
-        if !self.is_in(entry) {
+        if self.is_in(entry) {
+            return true;
+        }
+        // Under two sessions' conditions the webhook and both its copies would be skipped.
+        let mut conditions = entry.list("/matchConditions").iter();
+        let is_free =
+            !conditions.any(|condition| condition.text("/name").starts_with(CONDITION_PREFIX));
+        if is_free {
             self.add_to(entry);
         }
-        true
+        is_free
     }
 
     fn damage(&self, object: &Value) -> Option<&'static str> {

@@ -143,7 +143,12 @@ impl Edit for Redirect {
             return;
         };
         if points_at(config, &self.ours) {
+            let path = config.at("/service/path").clone();
             point_at(config, &self.original);
+            // Someone has changed the path meanwhile.
+            if path != *self.ours.at("/service/path") && config["service"].is_object() {
+                config["service"]["path"] = path;
+            }
         }
         let (Some((theirs, true)), Some(config)) = (bundle, config.as_object_mut()) else {
             return;

@@ -62,3 +62,31 @@ fn an_object_that_has_gone_is_neither_changed_nor_brought_back() {
         assert_eq!(object, Value::Null, "{change:?}");
     }
 }
+
+#[test]
+fn a_second_sessions_condition_is_refused() {
+    let (_, mut object) = every_kind().remove(0);
+    let condition = |session: &str| -> Change {
+        let webhook = json!({"type": "validating", "configuration": "policy", "name": "a"});
+        let name = format!("{}{session}", super::CONDITION_PREFIX);
+        let change = json!({"change": "match_condition", "webhook": webhook, "name": name, "expression": "false"});
+        serde_json::from_value(change).unwrap()
+    };
+    assert!(condition("1").make(&mut object));
+    assert!(!condition("2").make(&mut object));
+    assert!(condition("2").damage(&object).is_some());
+}
+
+#[test]
+fn a_path_that_was_changed_during_a_redirect_stays() {
+    let (Change::ClientConfig(mut redirect), mut object) = every_kind().remove(0) else {
+        panic!()
+    };
+    redirect.ours = json!({"service": {"namespace": "hooks", "name": "ours", "path": "/"}});
+    let change = Change::ClientConfig(redirect);
+    assert!(change.make(&mut object));
+    object["webhooks"][0]["clientConfig"]["service"]["path"] = "/v2".into();
+    change.undo(&mut object);
+    let expected = json!({"namespace": "hooks", "name": "policy", "port": 443, "path": "/v2"});
+    assert_eq!(object["webhooks"][0]["clientConfig"]["service"], expected);
+}

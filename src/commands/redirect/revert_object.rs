@@ -24,7 +24,7 @@ pub enum LateWrite {
 }
 
 /// Ends once the object has been read back without them. `changes` are all to one object.
-pub async fn undo(
+pub async fn revert(
     cluster: &Cluster,
     entry: &Entry,
     changes: &[Change],
