@@ -225,7 +225,10 @@ fn a_denial_holds_a_repair_takes_effect_and_other_users_can_stay_blocked() {
         (201, calls + 1)
     );
 
-    hooked.edit(|object| object["webhooks"][0]["matchConditions"] = json!([]));
+    hooked.edit(|object| {
+        object["webhooks"][0]["matchConditions"] =
+            json!([{"name": "its-own", "expression": "true"}])
+    });
     assert_contains(
         bypass.stderr.wait_for("\"some-controller\" wrote"),
         &["removed our matchCondition"],

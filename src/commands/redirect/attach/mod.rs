@@ -26,6 +26,7 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use futures_util::future::join;
 use serde_json::Value;
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
@@ -174,8 +175,10 @@ impl Session<'_> {
                 sleep(OWNER_HEAD_START).await;
                 self.set_up().await
             };
-            tokio::select! { damage = until_damaged(guard, &plan.undo.changes, took_ca) => return Ok(self.closed_by(damage).await),
-                (set_up, ()) = futures_util::future::join(set_up, sleep(OWNER_WATCH)) => set_up,
+            let removed = until_damaged(guard, &plan.undo.changes, took_ca);
+            tokio::select! {
+                damage = removed => return Ok(self.closed_by(damage).await),
+                (set_up, ()) = join(set_up, sleep(OWNER_WATCH)) => set_up,
             }
         } else {
             self.set_up().await
