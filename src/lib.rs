@@ -7,6 +7,7 @@ mod capture;
 mod cli;
 mod commands;
 mod explain;
+mod files;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod k8s;

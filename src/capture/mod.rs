@@ -1,17 +1,16 @@
 //! Captures: redacted requests with their answers, a line of JSON each, under a line that gives
 //! the format's version.
 
+mod reader;
 mod redact;
 mod writer;
 
-use std::path::Path;
-
-use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::admission::Verdict;
 use crate::record::{Cause, Outcome, Record, WebhookType};
+pub use reader::{Bookmark, Reader};
 pub use redact::{FieldPath, Redactor};
 pub use writer::{Capture, Options};
 
@@ -115,48 +114,6 @@ impl Call {
 }
 
 /// The version that a file's first line states, if it is a capture.
-fn version_of(text: &str) -> Option<u64> {
+pub fn version_of(text: &str) -> Option<u64> {
     serde_json::from_str::<Value>(text.lines().next()?).ok()?[HEADER_KEY].as_u64()
-}
-
-/// `None` if the bytes are not a capture. A line that a crash cut short is passed over.
-pub fn parse(path: &Path, bytes: &[u8]) -> Result<Option<Vec<Call>>> {
-    let text = crate::util::text::decode(bytes);
-    match version_of(&text) {
-        None => return Ok(None),
-        Some(VERSION) => {}
-        Some(other) => bail!(
-            "{} is a capture of version {other}; upgrade webhook-tap to read it",
-            path.display()
-        ),
-    }
-    let lines: Vec<&str> = text
-        .lines()
-        .filter(|line| {
-            !line.trim().is_empty() && version_of(line.get(..64).unwrap_or(line)).is_none()
-        })
-        .collect();
-    let calls: Vec<Call> = lines
-        .iter()
-        .filter_map(|line| serde_json::from_str(line).ok())
-        .collect();
-    if calls.len() < lines.len() {
-        tracing::warn!(
-            "{}: skipped {} cut short or damaged",
-            path.display(),
-            crate::util::text::counted(lines.len() - calls.len(), "line")
-        );
-    }
-    Ok(Some(calls))
-}
-
-pub fn read(path: &Path) -> Result<Vec<Call>> {
-    let bytes = std::fs::read(path)
-        .with_context(|| format!("cannot read {}; check the path", path.display()))?;
-    parse(path, &bytes)?.with_context(|| {
-        format!(
-            "{} is not a capture; make one with `proxy --capture` or `attach --capture`",
-            path.display()
-        )
-    })
 }

@@ -1,7 +1,7 @@
 //! Redacting and writing on a thread of their own, so that a capture never holds up a record.
 
 use std::fs::{File, OpenOptions, Permissions};
-use std::io::{self, Read, Write};
+use std::io::Write;
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -14,6 +14,7 @@ use anyhow::{Result, anyhow, bail};
 use bytes::Bytes;
 
 use super::{Call, FieldPath, HEADER_KEY, VERSION, version_of};
+use crate::files::FileKind;
 use crate::record::Record;
 use crate::util::units::show_size;
 
@@ -141,28 +142,22 @@ impl Job {
 
 /// Appends to an earlier capture, and to nothing else.
 fn open(path: &Path) -> Result<File> {
-    let unusable = |error: io::Error| {
-        anyhow!(
-            "cannot open it: {error}; check that its folder exists and that this user may write there"
-        )
+    const CAPTURE: FileKind = FileKind {
+        name: "a capture of this version",
+        starts_like: |start| version_of(start) == Some(VERSION),
     };
-    let mut file = OpenOptions::new()
-        .read(true)
-        .append(true)
-        .create(true)
-        .mode(0o600)
-        .open(path)
-        .map_err(unusable)?;
+    let mut options = OpenOptions::new();
+    let mut file = CAPTURE.open(
+        path,
+        options.read(true).append(true).create(true).mode(0o600),
+    )?;
     if !file.metadata()?.is_file() {
         bail!("it is not a plain file, and bodies must stay out of logs; give a file");
     }
-    let (mut start, mut last) = (Vec::new(), [b'\n']);
-    (&file).take(256).read_to_end(&mut start)?;
-    if start.is_empty() {
+    if file.metadata()?.len() == 0 {
         writeln!(file, "{{\"{HEADER_KEY}\":{VERSION}}}")?;
-    } else if version_of(&String::from_utf8_lossy(&start)) != Some(VERSION) {
-        bail!("it holds something other than a capture of this version; choose another file");
     }
+    let mut last = [b'\n'];
     file.read_exact_at(&mut last, file.metadata()?.len() - 1)?;
     file.write_all(if last == *b"\n" { b"" } else { b"\n" })?;
     file.set_permissions(Permissions::from_mode(0o600))?;

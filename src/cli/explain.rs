@@ -1,15 +1,20 @@
 //! `webhook-tap explain`
 
 use std::ffi::OsString;
-use std::io::{IsTerminal, Read};
+use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use super::output::{Document, print};
-use crate::explain::{Diagnosis, diagnose};
+use crate::explain::{Diagnosis, MOST_DIAGNOSES, diagnose};
+use crate::files::input;
 use crate::util::text::{counted, decode, printable, printable_json};
+use crate::util::units::show_size;
+
+const MAX_TEXT: usize = 64 << 20;
+const GIVE_LESS: &str = "give the part that matters, as with `tail -n 10000` or `grep -i webhook`";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,6 +26,10 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let errors = diagnose(&read(&args.text)?);
+    ensure!(
+        errors.len() < MOST_DIAGNOSES,
+        "the text reaches the limit of {MOST_DIAGNOSES} different errors; {GIVE_LESS}"
+    );
     print(match args.output {
         Document::Json => printable_json(&format!("{:#}\n", json!({"errors": errors}))).into_owned(),
         Document::Text if errors.is_empty() => {
@@ -40,7 +49,7 @@ fn read(words: &[OsString]) -> Result<String> {
             .collect::<Vec<_>>()
             .join(" "));
     }
-    let mut stdin = std::io::stdin();
+    let stdin = std::io::stdin();
     if stdin.is_terminal() {
         ensure!(
             !words.is_empty(),
@@ -49,8 +58,11 @@ fn read(words: &[OsString]) -> Result<String> {
         );
         eprintln!("Paste the error, then press Enter and Ctrl-D.");
     }
-    let mut bytes = Vec::new();
-    stdin.read_to_end(&mut bytes).context("cannot read stdin")?;
+    let bytes = input::unpacked(stdin).and_then(|text| input::at_most(text, MAX_TEXT));
+    let bytes = bytes.context("cannot read stdin")?.with_context(|| {
+        let limit = show_size(MAX_TEXT as u64);
+        format!("the text is over the limit of {limit}; {GIVE_LESS}")
+    })?;
     Ok(decode(&bytes).into_owned())
 }
 

@@ -278,10 +278,9 @@ fn render(given: &[Value], plan: &Plan, manifests: Option<&Manifests>, output: O
     let documents: Vec<Value> = match (output, manifests) {
         (Output::Yaml, Some(manifests)) => return manifests.render(&plan.objects),
         (Output::Json, _) => {
-            return format!(
-                "{:#}\n",
-                json!({"apiVersion": "v1", "kind": "List", "items": shown.map(|(_, object)| object).collect::<Vec<_>>()})
-            );
+            let mut list = json!({"apiVersion": "v1", "kind": "List"});
+            list["items"] = shown.map(|(_, object)| object.clone()).collect();
+            return format!("{list:#}\n");
         }
         (Output::Yaml, None) => shown.map(|(_, object)| object.clone()).collect(),
         (Output::Resources, _) => plan.objects[given.len()..].to_vec(),

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use rustls::pki_types::ServerName;
 
 use super::flags::ClusterFlags;
+use crate::files::FileKind;
 use crate::k8s::ObjectName;
 use crate::net::target::Target;
 use crate::tls::generate::Generated;
@@ -110,24 +111,20 @@ impl ServingArgs {
 
 impl CaFile {
     pub fn write(&self) -> Result<()> {
-        let path = self.path.display();
-        let is_file = self.path.metadata().is_ok_and(|found| found.is_file());
-        let earlier = if is_file {
-            std::fs::read(&self.path).unwrap_or_default()
-        } else {
-            Vec::new()
+        const CA: FileKind = FileKind {
+            name: "a CA of ours",
+            starts_like: is_our_ca,
         };
-        let is_ours = |der: &[u8]| memchr::memmem::find(der, b"webhook-tap CA").is_some();
-        if !earlier.is_empty()
-            && !pem::chain(&earlier).is_ok_and(|chain| chain.iter().all(|der| is_ours(der)))
-        {
-            bail!(
-                "--ca-out {path}: it holds something other than an earlier CA of ours; choose another file, or remove this one"
-            );
-        }
-        std::fs::write(&self.path, &self.pem)
-            .map_err(|error| anyhow!("--ca-out {path}: cannot write it: {error}; check that its folder exists and that this user may write there"))
+        CA.replace(&self.path, &self.pem)
+            .map_err(|error| anyhow!("--ca-out {}: {error}", self.path.display()))
     }
+}
+
+/// With no key or other certificate beside it.
+fn is_our_ca(text: &str) -> bool {
+    let is_ours = |der: &[u8]| memchr::memmem::find(der, b"webhook-tap CA").is_some();
+    let chain = pem::chain(text.as_bytes());
+    text.matches("-----BEGIN").count() == 1 && chain.is_ok_and(|chain| is_ours(&chain[0]))
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]

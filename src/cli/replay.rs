@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::flags::{TargetFlags, parse_rate};
 use super::output::{Document, print, progress_bar};
-use crate::commands::bench::{Guards, Where, replay};
+use crate::commands::bench::{Captured, Guards, Where, replay};
 use crate::util::json::Fields;
 use crate::util::text::{counted, printable, printable_json, some_of};
 use crate::util::units::show_millis;
@@ -46,7 +46,7 @@ fn described(answer: &Value) -> String {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let (captured, guards) = (
-        crate::capture::read(&args.capture)?,
+        Captured::read(&args.capture)?,
         Guards::from(args.target_flags),
     );
     let destination = match &args.to {
@@ -58,7 +58,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
                 &webhook,
                 &format!(
                     "{} at {} a second",
-                    counted(destination.own_calls(&captured).len(), "call"),
+                    counted(captured.places_for(&destination).len(), "call"),
                     args.rate
                 ),
             )?;
@@ -82,6 +82,12 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         tracing::warn!(
             "skipped {} to other webhooks",
             counted(replayed.skipped, "call")
+        );
+    }
+    if replayed.changed_unlisted > 0 {
+        tracing::warn!(
+            "only the first {} changed calls are listed",
+            replayed.changed.len()
         );
     }
 
@@ -116,7 +122,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let _ = write!(
         text,
         "{} of {} changed.",
-        replayed.changed.len(),
+        replayed.changed.len() + replayed.changed_unlisted,
         counted(replayed.calls, "call")
     );
     let (before, after) = (&replayed.latency_before_ms, &replayed.latency_ms);

@@ -1,20 +1,18 @@
 //! `webhook-tap report`
 
-use std::fs::{self, File};
 use std::io::{self, IsTerminal};
-use std::os::fd::AsFd;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 
 use super::output::{Document, print, table};
-use crate::commands::view::{self, Report, Tally, Totals};
+use crate::commands::view::{self, REPORT_FILE, Report, Tally, Totals};
+use crate::files::input;
 use crate::record::Outcome;
 use crate::record::table::{BOLD, DIM, RED, Style, YELLOW, subject};
 use crate::telemetry::style_of;
-use crate::util::text::{counted, printable, printable_json};
+use crate::util::text::{counted, printable, printable_json, some_of};
 use crate::util::units::show_millis;
 
 /// A terminal gets this many rows of a list. JSON and HTML have them all.
@@ -22,7 +20,7 @@ const ROWS: usize = 20;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Files of call records, also with the prefixes of `kubectl logs`; - is stdin
+    /// Files of call records, plain or gzipped, also with the prefixes of `kubectl logs`; - is stdin
     #[arg(value_name = "LOG", default_value = "-")]
     logs: Vec<PathBuf>,
     /// Also write the report here, as one self-contained page
@@ -33,28 +31,42 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let identity = |file: fs::Metadata| file.is_file().then(|| (file.dev(), file.ino()));
-    let page = args
-        .html
-        .as_ref()
-        .and_then(|path| fs::metadata(path).ok())
-        .and_then(identity);
-    let mut tally = Tally::default();
-    for path in &args.logs {
-        let problem = || format!("cannot read {}", path.display());
-        let log = open(path).with_context(problem)?;
-        if page.is_some() && page == log.metadata().ok().and_then(identity) {
-            bail!(
-                "--html would overwrite the log {}; name another file",
-                path.display()
-            );
-        }
-        view::read(log, &mut tally).with_context(problem)?;
-    }
-    let report = tally.report();
+    let html_problem = |path: &Path| format!("--html {}", path.display());
     if let Some(path) = &args.html {
-        fs::write(path, view::report_page(&report)?)
-            .with_context(|| format!("cannot write {}", path.display()))?;
+        REPORT_FILE
+            .check(path)
+            .with_context(|| html_problem(path))?;
+    }
+    let (mut tally, mut without_records) = (Tally::default(), Vec::new());
+    for path in &args.logs {
+        let is_stdin = path == Path::new("-");
+        let name = if is_stdin {
+            "stdin".into()
+        } else {
+            path.display().to_string()
+        };
+        if is_stdin && io::stdin().is_terminal() {
+            tracing::info!("reading records from stdin; end with Ctrl-D");
+        }
+        let problem = || format!("cannot read {name}");
+        let log = input::open(path).with_context(problem)?;
+        if view::read(log, &mut tally).with_context(problem)? {
+            without_records.push(name);
+        }
+    }
+    let mut report = tally.report();
+    if !without_records.is_empty() {
+        let names = some_of(&without_records, 6);
+        ensure!(
+            report.totals.calls > 0,
+            "no line of {names} is a call record; give the JSON that `proxy`, `attach` or `tail` wrote. If this is that, no call has come yet"
+        );
+        let caveat = format!("No line of {} is a call record.", printable(&names));
+        report.caveats.push(caveat);
+    }
+    if let Some(path) = &args.html {
+        let written = REPORT_FILE.replace(path, &view::report_page(&report)?);
+        written.with_context(|| html_problem(path))?;
         tracing::info!("wrote {}", path.display());
     }
     print(match args.output {
@@ -72,16 +84,6 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     })
     .await?;
     Ok(ExitCode::SUCCESS)
-}
-
-fn open(path: &Path) -> io::Result<File> {
-    if path != Path::new("-") {
-        return File::open(path);
-    }
-    if io::stdin().is_terminal() {
-        tracing::info!("reading records from stdin; end with Ctrl-D");
-    }
-    io::stdin().as_fd().try_clone_to_owned().map(File::from)
 }
 
 fn text(report: &Report, style: Style) -> String {

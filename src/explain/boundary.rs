@@ -14,14 +14,19 @@ pub struct Boundaries {
     end: usize,
 }
 
+/// Whether a line starts as an error, an event or a log entry does.
+pub fn starts_entry(line: &str) -> bool {
+    let entry = pattern!(
+        r#"^\s*(?:Error\b|error: |ERROR\b|Warning\b|Normal\b|[EWIF]\d{4} |\{"|\* |[$#] |\[?\d{4}[-/]\d\d[-/]\d\d|(?:time|ts|level)=|(?:\S+ +)?\d\w* +(?:Warning|Normal) |(?:- )?"?[Mm]essage"?:)"#
+    );
+    entry.is_match(line)
+}
+
 impl Boundaries {
     pub fn new(paste: &Paste, starts_error: &regex::Regex) -> Self {
         // How Helm, Argo CD and Go's aggregate errors join several.
         let joint = pattern!(
             r"&&(?:cannot|failed|admission|internal|conversion)|[,;](?:errorwhen|internalerroroccurred|admissionwebhook|failedtocreate|cannotpatch)|originalupgradeerror"
-        );
-        let entry = pattern!(
-            r#"^\s*(?:Error\b|error: |ERROR\b|Warning\b|Normal\b|[EWIF]\d{4} |\{"|\* |[$#] |\[?\d{4}[-/]\d\d[-/]\d\d|(?:time|ts|level)=|(?:\S+ +)?\d\w* +(?:Warning|Normal) |(?:- )?"?[Mm]essage"?:)"#
         );
         let mut entries: Vec<usize> = joint
             .find_iter(&paste.key)
@@ -46,7 +51,7 @@ impl Boundaries {
             let repeats_opening = line
                 .get(..12)
                 .is_some_and(|opening| previous.starts_with(opening));
-            if (!is_announced && entry.is_match(line))
+            if (!is_announced && starts_entry(line))
                 || ((is_fresh || repeats_opening) && starts_error.is_match(&paste.key[start..end]))
             {
                 entries.push(start);

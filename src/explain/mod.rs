@@ -6,6 +6,7 @@ mod call;
 mod conversion;
 mod meaning;
 mod paste;
+mod pieces;
 mod rule;
 mod scan;
 mod transport;
@@ -36,12 +37,39 @@ impl Diagnosis {
     }
 }
 
+/// The search ends at this many different errors.
+pub const MOST_DIAGNOSES: usize = 10_000;
+
 /// The webhook errors in `text`, in the order in which they first appear.
 pub fn diagnose(text: &str) -> Vec<Diagnosis> {
-    let paste = paste::Paste::new(text);
-    let (mut diagnoses, mut seen) = (Vec::<Diagnosis>::new(), BTreeMap::new());
-    let mut announced = None;
-    for found in scan::errors(&paste) {
+    let mut tally = Tally::default();
+    for piece in pieces::of(text) {
+        let paste = paste::Paste::new(piece);
+        for found in scan::errors(&paste) {
+            tally.add(&found, &paste);
+            if tally.diagnoses.len() == MOST_DIAGNOSES {
+                return tally.diagnoses;
+            }
+        }
+    }
+    tally.diagnoses
+}
+
+#[derive(Default)]
+struct Tally {
+    diagnoses: Vec<Diagnosis>,
+    seen: BTreeMap<(Option<String>, Vec<Code>, &'static str), usize>,
+    /// The diagnosis of the last error, if that said that it failed open.
+    announced: Option<usize>,
+}
+
+impl Tally {
+    fn add(&mut self, found: &scan::Found, paste: &paste::Paste) {
+        let Self {
+            diagnoses,
+            seen,
+            announced,
+        } = self;
         let key = (
             found.webhook.clone(),
             found.reading.causes.clone(),
@@ -65,15 +93,14 @@ pub fn diagnose(text: &str) -> Vec<Diagnosis> {
         });
         let diagnosis = &mut diagnoses[index];
         // The apiserver logs a call that fails open twice: as a warning that says so, then as an error.
-        let is_echo = !found.failed_open && announced == Some(index);
-        announced = found.failed_open.then_some(index);
+        let is_echo = !found.failed_open && *announced == Some(index);
+        *announced = found.failed_open.then_some(index);
         diagnosis.count += usize::from(!is_echo);
         if found.failed_open && !diagnosis.causes.contains(&Fault::FailingOpen.into()) {
             diagnosis.causes.push(Fault::FailingOpen.into());
             diagnosis.established += " The request went on without this webhook.";
         }
     }
-    diagnoses
 }
 
 /// A pattern that is written in this module, compiled on first use.

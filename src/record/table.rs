@@ -20,6 +20,15 @@ pub struct Style {
     pub colour: bool,
 }
 
+/// Whether a line is the header of such a table, or starts one of its rows.
+pub fn is_line(line: &str) -> bool {
+    let is_row = |(time, rest): (&str, &str)| {
+        let outcome = rest.split(' ').next().unwrap_or_default();
+        time.parse::<jiff::civil::Time>().is_ok() && outcome.parse::<Outcome>().is_ok()
+    };
+    line.starts_with("TIME (UTC)    OUTCOME") || line.split_once("  ").is_some_and(is_row)
+}
+
 impl Style {
     pub fn paint(self, code: &str, text: &str) -> String {
         if self.colour {

@@ -1,6 +1,6 @@
 //! The log of records: a table on a terminal, JSON lines anywhere else.
 
-use std::fs::{File, OpenOptions};
+use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
@@ -10,6 +10,7 @@ use std::sync::atomic::AtomicU64;
 
 use anyhow::{Result, anyhow};
 
+use super::log_file::LOG_FILE;
 use super::sink::{Sink, style_of};
 use crate::record::Record;
 use crate::record::table::Style;
@@ -39,12 +40,9 @@ impl Log {
         if path == Path::new("-") {
             return Self::stdout(format);
         }
-        let file = OpenOptions::new().append(true).create(true).open(path).map_err(|error| {
-            anyhow!(
-                "--log {}: cannot open it: {error}; check that its folder exists and that this user may write there",
-                path.display()
-            )
-        })?;
+        let file = LOG_FILE
+            .append_to(path)
+            .map_err(|error| anyhow!("--log {}: {error}", path.display()))?;
         let mut last = [b'\n'];
         if let Some(end) = file.metadata()?.len().checked_sub(1) {
             let _ = File::open(path).and_then(|earlier| earlier.read_exact_at(&mut last, end));

@@ -4,6 +4,7 @@
 mod diagnostics;
 mod environment;
 mod log;
+mod log_file;
 mod metrics;
 mod otlp;
 mod recorder;

@@ -54,6 +54,36 @@ impl Fields for Value {
     }
 }
 
+/// What a parsed value takes in memory beside its text, roughly. A list or a map takes twice that.
+const VALUE_WEIGHT: usize = 200;
+
+/// The bytes of memory that a value takes, roughly.
+pub fn weight(value: &Value) -> usize {
+    let member = |(key, value): (&String, &Value)| key.len() + weight(value);
+    let own = match value {
+        Value::String(text) => text.len(),
+        Value::Array(items) => VALUE_WEIGHT + items.iter().map(weight).sum::<usize>(),
+        Value::Object(members) => VALUE_WEIGHT + members.iter().map(member).sum::<usize>(),
+        _ => 0,
+    };
+    VALUE_WEIGHT + own
+}
+
+/// The `weight` that JSON would have, found without building it.
+pub fn weight_of_text(json: &[u8]) -> usize {
+    let (mut values, mut is_quoted, mut bytes) = (1, false, json.iter());
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => is_quoted = !is_quoted,
+            b'\\' => drop(bytes.next()),
+            b',' if !is_quoted => values += 1,
+            b'[' | b'{' if !is_quoted => values += 2,
+            _ => {}
+        }
+    }
+    values * VALUE_WEIGHT + json.len()
+}
+
 /// Whether `value` has all that `part` has. For anything but objects, that is equality.
 pub fn includes(value: &Value, part: &Value) -> bool {
     match part {
@@ -61,5 +91,18 @@ pub fn includes(value: &Value, part: &Value) -> bool {
             .iter()
             .all(|(key, member)| includes(&value[key], member)),
         _ => value == part,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_weighs_what_its_value_does() {
+        let json = r#"{"a":[1,[2],"x,\"[{"],"b":{"c":null}}"#;
+        let values = weight(&serde_json::from_str(json).unwrap()) / VALUE_WEIGHT;
+        assert_eq!(values, 12);
+        assert_eq!(weight_of_text(json.as_bytes()) / VALUE_WEIGHT, values);
     }
 }

@@ -38,8 +38,13 @@ pub fn first_document(text: &str, budget: usize) -> Result<Value, Error> {
 
 /// Every document, with room for what aliases in a real manifest expand to.
 pub fn documents(text: &str) -> Result<Vec<Value>, Error> {
+    documents_within(text, text.len() * NODE_WEIGHT + (16 << 20))
+}
+
+/// Every document, built in no more than about `budget` bytes.
+pub fn documents_within(text: &str, budget: usize) -> Result<Vec<Value>, Error> {
     let text = dialect::Respelled::of(text).text;
-    let mut documents = Documents::new(&text, text.len() * NODE_WEIGHT + (16 << 20));
+    let mut documents = Documents::new(&text, budget);
     std::iter::from_fn(|| documents.next_value().transpose()).collect()
 }
 

@@ -11,7 +11,7 @@ const FLOORS: &[&[&str]] = &[
     &["k8s", "proxy"],
     &["telemetry"],
     &["capture", "upstream"],
-    &["tls", "net"],
+    &["tls", "net", "files"],
     &["explain"],
     &["admission"],
     &["record", "yaml"],

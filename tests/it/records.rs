@@ -230,7 +230,7 @@ fn a_terminal_gets_a_table_with_no_control_character_of_anyone_elses() {
 fn the_log_is_appended_to_even_after_a_torn_line() {
     let webhook = Webhook::start(allow);
     let proxy = Proxy::to(&webhook.url())
-        .file("calls.jsonl", "{}\n{\"torn")
+        .file("calls.jsonl", "{\"schema\":1}\n{\"torn")
         .args(&["--log", "calls.jsonl"])
         .start();
     proxy.client().review(&sample("configmap-create"));
@@ -238,7 +238,8 @@ fn the_log_is_appended_to_even_after_a_torn_line() {
     wait_until("the record is written", || log().ends_with("}\n"));
     let log = log();
     assert_eq!(
-        serde_json::from_str::<Value>(log.strip_prefix("{}\n{\"torn\n").unwrap()).unwrap()["outcome"],
+        serde_json::from_str::<Value>(log.strip_prefix("{\"schema\":1}\n{\"torn\n").unwrap())
+            .unwrap()["outcome"],
         "allowed"
     );
     assert_eq!(proxy.process.stdout.text(), "");

@@ -33,7 +33,6 @@ pub async fn run_in_cluster(
     let mut input = Vec::new();
     inputs
         .reviews(webhook.review_version())
-        .iter()
         .try_for_each(|review| writeln!(input, "{review}"))?;
     if input.len() > MAX_INPUT {
         bail!(

@@ -1,19 +1,28 @@
 //! The reviews to send: from review files, captures, or plain manifests.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use serde_json::{Value, json};
 
 use crate::admission::{new_uid, wrap};
+use crate::capture::Reader;
 use crate::k8s::manifest::Manifests;
-use crate::util::json::Fields;
+use crate::util::json::{Fields, weight};
+use crate::util::text::counted;
+use crate::util::units::show_size;
+
+/// Reviews are made ready beforehand, so that reading them never counts as latency.
+const MAX_TEXT: usize = 64 << 20;
+/// For the objects of dry runs, which are kept parsed.
+const MAX_WEIGHT: usize = 64 << 20;
 
 #[derive(Default)]
 pub struct Inputs {
-    /// Reviews, and objects that still need one around them.
-    pub items: Vec<Value>,
+    /// Reviews, and objects that still need one around them. As JSON, which takes a tenth of the memory.
+    items: Vec<Box<str>>,
+    bytes: usize,
 }
 
 fn is_review(item: &Value) -> bool {
@@ -41,53 +50,106 @@ fn plural(kind: &str) -> String {
 
 impl Inputs {
     pub fn read(paths: &[PathBuf]) -> Result<Self> {
-        let mut items = Vec::new();
+        let mut inputs = Self::default();
         for path in paths {
-            let bytes = if path.is_file() {
-                std::fs::read(path).unwrap_or_default()
-            } else {
-                Vec::new()
-            };
-            let found = match crate::capture::parse(path, &bytes)? {
-                Some(calls) => calls.into_iter().map(|call| call.request).collect(),
-                None => Manifests::read(std::slice::from_ref(path))?.objects(),
-            };
-            if found.is_empty() || !found.iter().all(can_be_sent) {
-                bail!(
-                    "{} is not a review with a `request`, a capture with calls, or a manifest with apiVersion and kind; give one of those",
+            if !inputs.add_file(path)? {
+                tracing::warn!(
+                    "only the first {} are sent: they reach the limit of {} in {}",
+                    counted(inputs.items.len(), "review"),
+                    show_size(MAX_TEXT as u64),
                     path.display()
                 );
+                break;
             }
-            items.extend(found);
         }
-        Ok(Self { items })
+        Ok(inputs)
+    }
+
+    /// Returns whether there was room for all of it.
+    fn add_file(&mut self, path: &Path) -> Result<bool> {
+        // A pipe cannot be read twice, so it is taken for manifests.
+        let mut capture = if path.is_file() {
+            Reader::open(path)?
+        } else {
+            None
+        };
+        let items: Box<dyn Iterator<Item = Result<Value>>> = match &mut capture {
+            Some(reader) => {
+                let calls = std::iter::from_fn(|| reader.next_call().transpose());
+                Box::new(calls.map(|call| Ok(call?.request)))
+            }
+            None => Box::new(
+                Manifests::read(&[path.into()])?
+                    .objects()
+                    .into_iter()
+                    .map(Ok),
+            ),
+        };
+        let unusable = || {
+            format!(
+                "{} is not a review with a `request`, a capture with calls, or a manifest with apiVersion and kind; give one of those",
+                path.display()
+            )
+        };
+        let (before, mut has_room) = (self.items.len(), true);
+        for item in items {
+            let item = item?;
+            ensure!(can_be_sent(&item), unusable());
+            let text = item.to_string();
+            has_room = self.bytes + text.len() <= MAX_TEXT || self.items.is_empty();
+            if !has_room {
+                break;
+            }
+            self.bytes += text.len();
+            self.items.push(text.as_str().into());
+        }
+        capture.iter().for_each(Reader::warn_of_skipped);
+        ensure!(!has_room || self.items.len() > before, unusable());
+        Ok(has_room)
+    }
+
+    /// The size of the longest.
+    pub fn largest(&self) -> usize {
+        self.items.iter().map(|item| item.len()).max().unwrap_or(0)
+    }
+
+    /// One that is too deep to read back is null, which `Template` refuses.
+    fn parsed(&self) -> impl Iterator<Item = Value> {
+        let parse = |text: &str| serde_json::from_str(text).unwrap_or_default();
+        self.items.iter().map(move |text| parse(text))
     }
 
     /// `version` is that of the reviews that are made here.
-    pub fn reviews(&self, version: &str) -> Vec<Value> {
-        let built_in = [built_in_pod()];
-        let items = if self.items.is_empty() {
-            &built_in[..]
-        } else {
-            &self.items
-        };
-        let as_review = |item: &Value| match is_review(item) {
-            true => item.clone(),
-            false => wrap(item, "CREATE", &plural(item.kind()), version),
-        };
-        items.iter().map(as_review).collect()
+    pub fn reviews(&self, version: &str) -> impl Iterator<Item = Value> {
+        let built_in = self.items.is_empty().then(built_in_pod);
+        self.parsed().chain(built_in).map(move |item| {
+            if is_review(&item) || item.is_null() {
+                item
+            } else {
+                wrap(&item, "CREATE", &plural(item.kind()), version)
+            }
+        })
     }
 
     /// The objects themselves, for the apiserver to build its own reviews.
     pub fn objects(&self) -> Vec<Value> {
-        let objects = self.items.iter().map(|item| match is_review(item) {
-            true => item.at("/request/object"),
+        let all = self.parsed().map(|mut item| match is_review(&item) {
+            true => item["request"]["object"].take(),
             false => item,
         });
+        let (mut objects, mut total) = (Vec::new(), 0);
+        for object in all.filter(Value::is_object) {
+            if total > MAX_WEIGHT {
+                tracing::warn!(
+                    "only the first {} are sent: they reach the limit of about 300,000 values",
+                    counted(objects.len(), "object")
+                );
+                break;
+            }
+            total += weight(&object);
+            objects.push(object);
+        }
         objects
-            .filter(|object| object.is_object())
-            .cloned()
-            .collect()
     }
 }
 
@@ -125,7 +187,7 @@ impl Template {
         let text = review.to_string();
         Ok(Self {
             uid_at: text.find(&uid).context("the uid is not in the review")?,
-            text: text.into(),
+            text: text.as_bytes().into(),
         })
     }
 

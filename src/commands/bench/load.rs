@@ -9,6 +9,8 @@ use tokio_util::sync::CancellationToken;
 
 /// Each call in flight holds a connection.
 const MAX_IN_FLIGHT: usize = 8000;
+/// Each also holds its body.
+const MAX_BYTES_IN_FLIGHT: usize = 128 << 20;
 /// A call that starts later than this was held up by us.
 const LATE: Duration = Duration::from_millis(10);
 /// After Ctrl-C, calls in flight get this long.
@@ -19,6 +21,7 @@ pub struct Schedule {
     pub calls: u64,
     /// How far behind we may fall before the rest is given up, so that every run ends.
     pub max_lag: Duration,
+    pub largest_body: usize,
 }
 
 #[derive(Default)]
@@ -40,6 +43,8 @@ pub async fn drive<T>(
     let (mut due_times, mut in_flight, mut tally) =
         (pace(schedule), FuturesUnordered::new(), Tally::default());
     let (mut finished, mut failed, mut sending) = (0, 0, true);
+    let most_in_flight =
+        (MAX_BYTES_IN_FLIGHT / schedule.largest_body.max(1)).clamp(1, MAX_IN_FLIGHT);
     let mut given_up = std::pin::pin!(async {
         interrupted.cancelled().await;
         tokio::time::sleep(LAST_CALLS).await;
@@ -60,7 +65,7 @@ pub async fn drive<T>(
             }
             () = interrupted.cancelled(), if sending => (sending, tally.stopped) = (false, Some("interrupted".into())),
             () = &mut given_up => break,
-            due = due_times.recv(), if sending && in_flight.len() < MAX_IN_FLIGHT => match due {
+            due = due_times.recv(), if sending && in_flight.len() < most_in_flight => match due {
                 Some(due) if due.elapsed() > schedule.max_lag => (sending, tally.stopped) = (false, Some("we fell too far behind the schedule".into())),
                 Some(due) => {
                     tally.late += u64::from(due.elapsed() > LATE);

@@ -1,6 +1,7 @@
 //! Measuring a webhook, and replaying captured calls to one, without causing the outage that
 //! this is meant to prevent.
 
+mod captured;
 mod destination;
 mod in_cluster;
 mod inputs;
@@ -11,6 +12,7 @@ mod results;
 mod run;
 mod threshold;
 
+pub use captured::Captured;
 pub use destination::{Guards, Where};
 pub use in_cluster::run_in_cluster;
 pub use inputs::Inputs;

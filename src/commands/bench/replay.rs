@@ -1,6 +1,9 @@
 //! Sending captured calls to another build, and listing those that it decides differently.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Instant;
 
 use anyhow::{Result, bail};
 use indicatif::ProgressBar;
@@ -8,6 +11,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
+use super::captured::Captured;
 use super::destination::Destination;
 use super::inputs::Template;
 use super::load::{Schedule, drive};
@@ -19,6 +23,9 @@ use crate::util::json::Fields;
 use crate::util::units::millis;
 
 const MOST_PATHS: usize = 20;
+const MOST_LISTED: usize = 10_000;
+/// Each keeps connections open.
+const MOST_CALLERS: usize = 256;
 
 #[derive(Serialize)]
 pub struct Changed {
@@ -40,6 +47,8 @@ pub struct Changed {
 pub struct Replayed {
     pub calls: u64,
     pub changed: Vec<Changed>,
+    /// Changed calls that the list has no room for.
+    pub changed_unlisted: usize,
     /// Captured calls that were for another webhook.
     pub skipped: usize,
     pub stopped: Option<String>,
@@ -47,39 +56,15 @@ pub struct Replayed {
     pub latency_ms: Latency,
 }
 
-impl Destination {
-    /// A live webhook gets only its own calls, as far as the capture tells them apart.
-    pub fn own_calls<'a>(&self, captured: &'a [Call]) -> Vec<(usize, &'a Call)> {
-        let is_own = |call: &Call| {
-            let by_name = |name: &str| {
-                call.webhook
-                    .iter()
-                    .flat_map(|names| names.split(','))
-                    .any(|known| known == name)
-            };
-            self.webhook.as_ref().is_none_or(|webhook| {
-                by_name(&webhook.name)
-                    || call.path == self.path
-                    || captured.iter().all(|other| other.path == call.path)
-            })
-        };
-        captured
-            .iter()
-            .enumerate()
-            .filter(|(_, call)| is_own(call))
-            .collect()
-    }
-}
-
 pub async fn replay(
     destination: &Destination,
-    captured: &[Call],
+    captured: &Captured,
     rate: f64,
     dry_run: bool,
     progress: &ProgressBar,
     interrupted: &CancellationToken,
 ) -> Result<Replayed> {
-    let calls = destination.own_calls(captured);
+    let calls = captured.places_for(destination);
     if calls.is_empty() {
         bail!(
             "the capture holds no call for {}; check the file, or give a URL",
@@ -88,45 +73,58 @@ pub async fn replay(
     }
     // A URL with no path of its own takes each call's.
     let keeps_paths = destination.webhook.is_none() && destination.path == "/";
-    let mut callers = BTreeMap::new();
-    for (_, call) in &calls {
+    let callers = RefCell::new(BTreeMap::new());
+    let caller_for = |call: &Call| {
         let path = if keeps_paths {
             &call.path
         } else {
             &destination.path
         };
-        let caller = callers.entry((&call.path, call.webhook_type));
-        caller.or_insert_with(|| destination.caller(path, call.webhook_type));
-    }
-    let templates: Vec<Template> = calls
-        .iter()
-        .map(|(_, call)| Template::new(call.request.clone(), dry_run))
-        .collect::<Result<_>>()?;
-    let send = async |index: u64| {
-        let (call, (body, uid)) = (calls[index as usize].1, templates[index as usize].fresh());
-        (
-            callers[&(&call.path, call.webhook_type)].call(body).await,
-            uid,
-        )
+        let mut callers = callers.borrow_mut();
+        if callers.len() > MOST_CALLERS {
+            callers.clear();
+        }
+        let caller = callers.entry((path.clone(), call.webhook_type));
+        let new = || Rc::new(destination.caller(path, call.webhook_type));
+        Rc::clone(caller.or_insert_with(new))
+    };
+    let send = async |index: u64| -> Result<_> {
+        let call = captured.call(calls[index as usize])?;
+        let caller = caller_for(&call);
+        let (body, uid) = Template::new(call.request, dry_run)?.fresh();
+        // Reading the capture is no part of the webhook's latency.
+        let start = Instant::now();
+        let verdict = caller.call(body).await;
+        Ok((verdict, uid, start.elapsed()))
     };
 
-    if let Some(caller) = callers.values().next() {
-        caller.warm_up().await;
-    }
+    let first_caller = caller_for(&captured.call(calls[0])?);
+    first_caller.warm_up().await;
     progress.set_length(calls.len() as u64);
     let (mut changed, mut before, mut after) = (Vec::new(), Summary::default(), Summary::default());
     let schedule = Schedule {
         rate,
         calls: calls.len() as u64,
         max_lag: destination.timeout * 10,
+        largest_body: captured.largest,
     };
+    let (stop, mut unreadable, mut changed_unlisted) = (interrupted.child_token(), None, 0);
     let tally = drive(
         &schedule,
         destination.webhook.is_some(),
-        interrupted,
+        &stop,
         send,
-        |index, latency, (mut verdict, uid): (crate::admission::Verdict, String)| {
-            let (place, call) = calls[index as usize];
+        |index, _, sent: Result<(crate::admission::Verdict, String, std::time::Duration)>| {
+            let place = calls[index as usize];
+            let with_call = sent.and_then(|sent| Ok((sent, captured.call(place)?)));
+            let ((mut verdict, uid, latency), call) = match with_call {
+                Ok(both) => both,
+                Err(error) => {
+                    unreadable = Some(error);
+                    stop.cancel();
+                    return false;
+                }
+            };
             before.add_call(call.answer.outcome, call.answer.cause, call.latency_ms);
             after.add_call(verdict.outcome, verdict.cause, millis(latency));
             progress.inc(1);
@@ -140,16 +138,23 @@ pub async fn replay(
                 *text = text.replace(&uid, call.request.text("/request/uid"));
             }
             let answer = Answer::of(verdict, &mut Redactor::new(&[], &call.request, b""));
-            changed.extend(compare(place + 1, call, &answer, millis(latency)));
+            match compare(place + 1, &call, &answer, millis(latency)) {
+                Some(_) if changed.len() == MOST_LISTED => changed_unlisted += 1,
+                change => changed.extend(change),
+            }
             answer.outcome == Outcome::Failed && call.answer.outcome != Outcome::Failed
         },
     )
     .await;
+    if let Some(error) = unreadable {
+        return Err(error);
+    }
     changed.sort_by_key(|changed: &Changed| changed.call);
     Ok(Replayed {
         calls: after.calls,
         changed,
-        skipped: captured.len() - calls.len(),
+        changed_unlisted,
+        skipped: captured.count() - calls.len(),
         stopped: tally.stopped,
         latency_before_ms: before.latency(),
         latency_ms: after.latency(),

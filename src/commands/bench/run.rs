@@ -48,7 +48,6 @@ impl Run {
             .map_or("v1", Registration::review_version);
         let templates: Vec<Template> = inputs
             .reviews(version)
-            .into_iter()
             .map(|review| Template::new(review, dry_run))
             .collect::<Result<_>>()?;
         let callers: Vec<_> = destinations
@@ -61,7 +60,7 @@ impl Run {
             .map(|destination| destination.name.as_str())
             .collect();
         Ok(self
-            .measure(&names, async |target, round| {
+            .measure(&names, inputs.largest(), async |target, round| {
                 callers[target]
                     .call(templates[round % templates.len()].fresh().0)
                     .await
@@ -72,14 +71,15 @@ impl Run {
     async fn measure(
         &self,
         names: &[&str],
+        largest_body: usize,
         call: impl AsyncFn(usize, usize) -> Verdict,
     ) -> Results {
         let Some(highest) = self.sweep_to else {
-            return self.at_rate(self.rate, names, &call).await;
+            return self.at_rate(self.rate, names, largest_body, &call).await;
         };
         let (mut best, mut sweep, mut rate) = (None, Vec::new(), self.rate);
         loop {
-            let step = self.at_rate(rate, names, &call).await;
+            let step = self.at_rate(rate, names, largest_body, &call).await;
             sweep.push(step.overall.clone());
             let fits = step.overall.fits()
                 && step
@@ -107,6 +107,7 @@ impl Run {
         &self,
         rate: f64,
         names: &[&str],
+        largest_body: usize,
         call: &impl AsyncFn(usize, usize) -> Verdict,
     ) -> Results {
         let (targets, factor) = (names.len() as u64, if self.comparing { 2 } else { 1 });
@@ -115,6 +116,7 @@ impl Run {
             rate: rate * factor as f64,
             calls,
             max_lag: self.timeout,
+            largest_body,
         };
         self.progress.reset();
         self.progress.set_length(calls);
@@ -255,7 +257,7 @@ pub async fn through_apiserver(
     let name = format!("{webhook}, through the apiserver");
     let names = [name.as_str()];
     let mut results = tokio::select! {
-        results = run.measure(&names, call) => results,
+        results = run.measure(&names, inputs.largest(), call) => results,
         never = watch => never,
     };
     results.failed_open = count()

@@ -7,10 +7,25 @@ use std::process::Command;
 use anyhow::{Context, Result, bail};
 use serde_json::json;
 
+use crate::files::FileKind;
 use crate::yaml::to_yaml;
 
 pub const NAME: &str = "webhook-tap";
 const SCRIPT: &str = "post-renderer";
+
+const MANIFEST_FILE: FileKind = FileKind {
+    name: "the manifest of our plugin",
+    starts_like: |start| {
+        let has_line = |wanted: &str| start.lines().any(|line| line == wanted);
+        has_line(&format!("name: {NAME}")) && start.contains("postrenderer/v1")
+    },
+};
+const SCRIPT_FILE: FileKind = FileKind {
+    name: "the script of our plugin",
+    starts_like: |start| {
+        start.starts_with("#!") && start.contains(r#"/webhook-tap" inject --post-render"#)
+    },
+};
 
 /// Where the `helm` on the PATH would find it.
 pub fn default_folder() -> Result<PathBuf> {
@@ -54,22 +69,35 @@ pub fn write(folder: &Path) -> Result<()> {
         "runtime": "subprocess",
         "runtimeConfig": {"platformCommand": [command]},
     });
-    if std::fs::read_to_string(&manifest).is_ok_and(|old| !old.contains(&format!("name: {NAME}\n")))
-    {
+    let files = [
+        (MANIFEST_FILE, &manifest, to_yaml(&plugin)),
+        (
+            SCRIPT_FILE,
+            &script,
+            include_str!("post-renderer.sh").into(),
+        ),
+    ];
+    for (kind, path, _) in &files {
+        kind.check(path)
+            .with_context(|| path.display().to_string())?;
+    }
+    if link.exists() && !link.is_symlink() {
         bail!(
-            "{} belongs to another plugin; give an empty folder",
-            manifest.display()
+            "{} is in the way, and is left as it is; give an empty folder",
+            link.display()
         );
     }
-    let write_all = || {
+    let write_all = || -> Result<()> {
         std::fs::create_dir_all(folder)?;
         if link.is_symlink() {
             std::fs::remove_file(&link)?;
         }
         std::os::unix::fs::symlink(std::env::current_exe()?, &link)?;
-        std::fs::write(&script, include_str!("post-renderer.sh"))?;
-        std::fs::set_permissions(&script, std::fs::Permissions::from_mode(0o755))?;
-        std::fs::write(&manifest, to_yaml(&plugin))
+        for (kind, path, content) in &files {
+            kind.replace(path, content)?;
+        }
+        let executable = std::fs::Permissions::from_mode(0o755);
+        Ok(std::fs::set_permissions(&script, executable)?)
     };
     write_all().with_context(|| format!("cannot write the plugin to {}", folder.display()))
 }

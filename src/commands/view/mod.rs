@@ -1,8 +1,8 @@
 //! Pictures of calls: the report on logs, and the live view.
 
-mod line_reader;
 mod live;
 mod page;
+mod passages;
 mod recent;
 mod report;
 mod senders;
@@ -16,7 +16,7 @@ use serde::Serialize;
 use crate::record::summary::{Latency, Summary};
 use crate::record::{Cause, Effect, Outcome, Phase, Record};
 pub use live::{LiveAddress, LiveView};
-pub use page::report as report_page;
+pub use page::{REPORT_FILE, report as report_page};
 pub use report::{Report, Tally};
 pub use source::read;
 

@@ -4,6 +4,14 @@ use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::Report;
+use crate::files::FileKind;
+
+pub const REPORT_FILE: FileKind = FileKind {
+    name: "a report's page",
+    starts_like: |start| {
+        start.starts_with("<!doctype html>") && start.contains("<title>webhook-tap report</title>")
+    },
+};
 
 const STYLE: &str = include_str!("assets/style.css");
 const SHARED: [&str; 3] = [

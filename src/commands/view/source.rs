@@ -1,33 +1,93 @@
 //! Finding the records in a log.
 
-use std::io::{self, Read};
+use std::io::Read;
 
+use anyhow::{Result, bail};
 use serde::Deserialize;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
-use super::{Tally, line_reader};
-use crate::record::{Cause, Effect, Note, Outcome, Phase, Record, SCHEMA, WebhookType};
+use super::{Tally, passages};
+use crate::record::{Cause, Effect, Note, Outcome, Phase, Record, SCHEMA, WebhookType, table};
+use crate::util::text::lossy;
 
-/// Adds a log's records to `tally`, and counts the lines that are none.
-pub fn read(log: impl Read, tally: &mut Tally) -> io::Result<()> {
-    line_reader::for_each(log, |line| match line.map(<[u8]>::trim_ascii) {
-        Some([]) => {}
-        line => match line.ok_or(None).and_then(parse) {
-            Ok(record) => tally.add(record),
-            Err(newer_schema) => tally.skip(newer_schema),
-        },
+/// Adds a log's records to `tally`, and counts the lines that are none. A file of another kind is
+/// an error. Returns whether it has text but no record, as the log of an idle proxy has.
+pub fn read(log: impl Read + 'static, tally: &mut Tally) -> Result<bool> {
+    let (mut has_text, mut has_records, mut mistake) = (false, false, None);
+    passages::for_each(log, |passage| {
+        has_text = true;
+        let Some(passage) = passage.map(lossy) else {
+            mistake.get_or_insert(TOO_LONG);
+            return tally.skip(None);
+        };
+        let mut take = |parsed: Result<Record, Option<u64>>| match parsed {
+            Ok(record) => {
+                has_records = true;
+                tally.add(record);
+            }
+            Err(newer_schema) => {
+                if !has_records && mistake.is_none() {
+                    mistake = newer_schema.map(|_| NEWER).or_else(|| other_kind(&passage));
+                }
+                tally.skip(newer_schema);
+            }
+        };
+        // No prefix that kubectl or a container runtime adds has a brace in it.
+        let json = passage.find('{').map_or("", |start| &passage[start..]);
+        match parse(json) {
+            Err(None) => objects_in(json).for_each(|object| take(parse(object))),
+            parsed => take(parsed),
+        }
+    })?;
+    match mistake {
+        Some(mistake) if !has_records => bail!("it holds no call record: {mistake}"),
+        _ => Ok(has_text && !has_records),
+    }
+}
+
+const TOO_LONG: &str =
+    "it has a line of over 1 MiB; if that is a JSON array, unpack it with `jq -c '.[]'`";
+const NEWER: &str = "its records have a newer schema; upgrade webhook-tap";
+
+/// What a line shows its file to be, with the next step.
+fn other_kind(line: &str) -> Option<&'static str> {
+    if crate::capture::version_of(line).is_some() {
+        Some("it is a capture, which `replay` and `bench` read; give the file that --log wrote")
+    } else if table::is_line(line) {
+        Some("it is a table of calls; write the log with `-o json`")
+    } else if line.contains('\0') {
+        Some(
+            "it is an archive, other binary data, or UTF-16 with no BOM; give UTF-8 text, plain or gzipped",
+        )
+    } else if line.contains(r#"{\"schema\":"#) {
+        Some("its records are quoted inside other JSON; unwrap them, as with `jq -r .log`")
+    } else {
+        None
+    }
+}
+
+/// The objects on one line, as in an array. Text that is no JSON comes last, as one piece.
+fn objects_in(line: &str) -> impl Iterator<Item = &str> {
+    let mut left = Some(line);
+    std::iter::from_fn(move || {
+        let text = left.take()?;
+        let mut values = serde_json::Deserializer::from_str(text).into_iter::<&RawValue>();
+        let Some(Ok(object)) = values.next() else {
+            return Some(text);
+        };
+        let rest = text[values.byte_offset()..].trim_start_matches([',', ']', ' ', '\r']);
+        left = Some(rest).filter(|rest| !rest.is_empty());
+        Some(object.get())
     })
 }
 
-/// The error is the line's schema, if that is newer than ours.
-fn parse(line: &[u8]) -> Result<Record, Option<u64>> {
-    // No prefix that kubectl or a container runtime adds has a brace in it.
-    let json = &line[memchr::memchr(b'{', line).ok_or(None)?..];
-    let json = String::from_utf8_lossy(json);
-    if let Ok(record @ Record { schema: SCHEMA, .. }) = serde_json::from_str(&json) {
+/// The error is the object's schema, if that is newer than ours.
+fn parse(json: &str) -> Result<Record, Option<u64>> {
+    if let Ok(record @ Record { schema: SCHEMA, .. }) = serde_json::from_str(json) {
         return Ok(record);
     }
-    let mut value: Value = serde_json::from_str(&json).map_err(|_| None)?;
+    let mut value: Value = serde_json::from_str(json).map_err(|_| None)?;
     match value["schema"].as_u64() {
         Some(schema) if schema == u64::from(SCHEMA) => {
             drop_unknown(&mut value);

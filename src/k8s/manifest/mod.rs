@@ -3,22 +3,31 @@
 
 mod patch;
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use encoding_rs::{Encoding, UTF_8};
 use serde_json::Value;
 
-use crate::util::json::Fields;
+use crate::files::input;
+use crate::util::json::{Fields, weight, weight_of_text};
+use crate::util::units::show_size;
 use crate::yaml;
 pub use patch::strategic_merge_patch;
 
 const BOM: &str = "\u{feff}";
 
+// `inject` holds three copies of every object, and three more of the document that it edits.
+const MAX_TEXT: usize = 16 << 20;
+const MAX_WEIGHT: usize = 96 << 20;
+const MAX_DOCUMENT_WEIGHT: usize = 48 << 20;
+const GIVE_LESS: &str = "give only the objects that matter here; CRDs are usually the bulk";
+
 #[derive(Default)]
 pub struct Manifests {
     documents: Vec<Document>,
+    bytes: usize,
+    weight: usize,
 }
 
 struct Document {
@@ -67,18 +76,21 @@ impl Manifests {
                 path.display()
             )
         };
-        if path == Path::new("-") {
-            let mut bytes = Vec::new();
-            std::io::stdin()
-                .read_to_end(&mut bytes)
-                .context("cannot read stdin")?;
-            return self.add_file("stdin", &bytes);
-        }
-        if !path.is_dir() {
-            return self.add_file(
-                &path.display().to_string(),
-                &std::fs::read(path).map_err(unreadable)?,
-            );
+        let is_stdin = path == Path::new("-");
+        if is_stdin || !path.is_dir() {
+            let name = if is_stdin {
+                "stdin".into()
+            } else {
+                path.display().to_string()
+            };
+            let file = input::open(path).map_err(unreadable)?;
+            let Some(bytes) = input::at_most(file, MAX_TEXT - self.bytes).map_err(unreadable)?
+            else {
+                let limit = show_size(MAX_TEXT as u64);
+                bail!("{name}: the manifests are over the limit of {limit}; {GIVE_LESS}");
+            };
+            self.bytes += bytes.len();
+            return self.add_file(&name, &bytes);
         }
         let mut files: Vec<PathBuf> = path
             .read_dir()
@@ -104,7 +116,7 @@ impl Manifests {
             bail!("{name}: line {line} is not UTF-8; save the file as UTF-8");
         }
         let mut lines_before = 0;
-        for (index, piece) in split(&text).into_iter().enumerate() {
+        for (index, piece) in split(&text).enumerate() {
             let value = parse(piece).map_err(|error| {
                 let hint = if piece.contains("{{") {
                     "if this is a Helm template, render it with `helm template` first"
@@ -120,6 +132,11 @@ impl Manifests {
                             lines_before + line
                         )
                     }
+                    yaml::Error::TooComplex => anyhow!(
+                        "{name}: the document at line {} is over the limit of about 250,000 values with its aliases expanded, \
+                         or of 200 levels; if it is a List, give its items as documents of their own",
+                        lines_before + 1
+                    ),
                     other => {
                         anyhow!(
                             "{name}: the document at line {} is not valid YAML: {other}; {hint}",
@@ -128,6 +145,11 @@ impl Manifests {
                     }
                 }
             })?;
+            self.weight += size_of::<Document>() + weight(&value);
+            ensure!(
+                self.weight <= MAX_WEIGHT,
+                "{name}: the manifests are over the limit of about 500,000 values; {GIVE_LESS}"
+            );
             let prefix =
                 if index == 0 && self.documents.is_empty() && bytes.starts_with(BOM.as_bytes()) {
                     BOM
@@ -257,6 +279,18 @@ fn unmarked(piece: &str) -> &str {
 }
 
 fn parse(piece: &str) -> Result<Value, yaml::Error> {
+    // Neither parser can be stopped within one long `[…]`.
+    if weight_of_text(piece.as_bytes()) > MAX_DOCUMENT_WEIGHT {
+        return Err(yaml::Error::TooComplex);
+    }
+    let value = parse_json_or_yaml(piece)?;
+    if weight(&value) > MAX_DOCUMENT_WEIGHT {
+        return Err(yaml::Error::TooComplex);
+    }
+    Ok(value)
+}
+
+fn parse_json_or_yaml(piece: &str) -> Result<Value, yaml::Error> {
     // Directives come before the marker of the document that they belong to.
     let is_directive = piece
         .split(['\r', '\n'])
@@ -264,7 +298,8 @@ fn parse(piece: &str) -> Result<Value, yaml::Error> {
     match serde_json::from_str(unmarked(piece)) {
         Ok(value) => Ok(value),
         Err(_) if is_directive => Ok(Value::Null),
-        Err(_) => match <[Value; 1]>::try_from(yaml::documents(piece)?) {
+        Err(_) => match <[Value; 1]>::try_from(yaml::documents_within(piece, MAX_DOCUMENT_WEIGHT)?)
+        {
             Ok([value]) => Ok(value),
             Err(none) if none.is_empty() => Ok(Value::Null),
             Err(_) => Err(yaml::Error::Syntax(
@@ -275,7 +310,7 @@ fn parse(piece: &str) -> Result<Value, yaml::Error> {
 }
 
 /// Cuts before each `---` line, or between JSON values that follow one another.
-fn split(text: &str) -> Vec<&str> {
+fn split(text: &str) -> impl Iterator<Item = &str> {
     let spaced = text.replace(BOM, &" ".repeat(BOM.len()));
     let mut values =
         serde_json::Deserializer::from_str(&spaced).into_iter::<serde::de::IgnoredAny>();
@@ -298,10 +333,9 @@ fn split(text: &str) -> Vec<&str> {
         };
         cuts = text.match_indices("---").filter_map(marker_line).collect();
     }
-    let bounds: Vec<usize> = [0].into_iter().chain(cuts).chain([text.len()]).collect();
-    bounds
-        .array_windows()
-        .map(|[start, end]| &text[*start..*end])
+    let mut start = 0;
+    cuts.into_iter()
+        .chain([text.len()])
+        .map(move |end| &text[std::mem::replace(&mut start, end)..end])
         .filter(|piece| !piece.is_empty())
-        .collect()
 }

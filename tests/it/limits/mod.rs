@@ -1,6 +1,8 @@
 //! What docs/limits.md promises. Every proxy here has the sidecar's default memory limit.
 
 mod bodies;
+mod files;
+mod inputs;
 mod restarts;
 mod slow_callers;
 mod telemetry;

@@ -1,0 +1,86 @@
+//! Input of any length, in bounded memory.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::os::fd::AsFd;
+use std::path::Path;
+
+use encoding_rs_io::DecodeReaderBytes;
+use flate2::read::MultiGzDecoder;
+
+const GZIP: [u8; 2] = [0x1f, 0x8b];
+
+/// `-` is stdin.
+pub fn open(path: &Path) -> io::Result<File> {
+    if path == Path::new("-") {
+        return io::stdin().as_fd().try_clone_to_owned().map(File::from);
+    }
+    File::open(path)
+}
+
+/// All of the input, or `None` as soon as it is longer than `limit`.
+pub fn at_most(input: impl Read, limit: usize) -> io::Result<Option<Vec<u8>>> {
+    let mut bytes = Vec::new();
+    input.take(limit as u64 + 1).read_to_end(&mut bytes)?;
+    Ok((bytes.len() <= limit).then_some(bytes))
+}
+
+/// The input, unpacked if it is gzipped, as a rotated log is.
+pub fn unpacked(mut input: impl Read + 'static) -> io::Result<Box<dyn Read>> {
+    let mut start = Vec::new();
+    input.by_ref().take(2).read_to_end(&mut start)?;
+    let is_packed = start == GZIP;
+    let whole = Cursor::new(start).chain(input);
+    Ok(if is_packed {
+        Box::new(MultiGzDecoder::new(whole))
+    } else {
+        Box::new(whole)
+    })
+}
+
+pub enum Line<'a> {
+    /// With its line break.
+    Text(&'a [u8]),
+    TooLong,
+}
+
+/// The lines of a text that may be gzipped or in UTF-16.
+pub struct Lines {
+    input: Box<dyn BufRead>,
+    line: Vec<u8>,
+    longest: usize,
+    offset: u64,
+}
+
+impl Lines {
+    pub fn of(input: impl Read + 'static, longest: usize) -> io::Result<Self> {
+        let decoded = DecodeReaderBytes::new(unpacked(input)?);
+        Ok(Self {
+            input: Box::new(BufReader::with_capacity(1 << 16, decoded)),
+            line: Vec::new(),
+            longest,
+            offset: 0,
+        })
+    }
+
+    /// How much of the text has been read.
+    pub fn offset(&self) -> u64 {
+        self.offset
+    }
+
+    pub fn read(&mut self) -> io::Result<Option<Line<'_>>> {
+        let is_unfinished = |line: &[u8]| line.len() == self.longest && !line.ends_with(b"\n");
+        // Only now, so that a caller can give up on a line that never ends.
+        if is_unfinished(&self.line) {
+            self.offset += self.input.skip_until(b'\n')? as u64;
+        }
+        self.line.clear();
+        let mut bounded = self.input.by_ref().take(self.longest as u64);
+        self.offset += bounded.read_until(b'\n', &mut self.line)? as u64;
+        Ok(match &self.line[..] {
+            [] => None,
+            line if is_unfinished(line) => Some(Line::TooLong),
+            line => Some(Line::Text(line)),
+        })
+    }
+}

@@ -1,0 +1,6 @@
+//! The files that users name: reading them within a bound, and writing over none of another kind.
+
+pub mod input;
+mod output;
+
+pub use output::FileKind;
