@@ -28,8 +28,13 @@ pub struct FileKind {
 }
 
 impl FileKind {
-    /// Passes a file of this kind, one that is new or empty, a pipe and a terminal.
+    /// Whether `append_to` and `replace` would take it, for a refusal before any work is done.
     pub fn check(&self, path: &Path) -> Result<()> {
+        redirected_to(path).map_or_else(|| self.check_content(path), |_| Ok(()))
+    }
+
+    /// Passes a file of this kind, one that is new or empty, a pipe and a terminal.
+    fn check_content(&self, path: &Path) -> Result<()> {
         let (Ok(found), Ok(real_path)) = (path.metadata(), path.canonicalize()) else {
             return Ok(());
         };
@@ -62,7 +67,7 @@ impl FileKind {
     }
 
     pub fn open(&self, path: &Path, options: &OpenOptions) -> Result<File> {
-        self.check(path)?;
+        self.check_content(path)?;
         let file = options.open(path).map_err(|error| {
             anyhow!(
                 "cannot open it: {error}; check that its folder exists and that this user may write there"

@@ -15,17 +15,9 @@ pub trait Fields {
     fn list(&self, pointer: &str) -> &[Value];
     fn at(&self, pointer: &str) -> &Value;
 
-    fn kind(&self) -> &str {
-        self.text("/kind")
-    }
-
-    fn name(&self) -> &str {
-        self.text("/metadata/name")
-    }
-
-    fn namespace(&self) -> &str {
-        self.text("/metadata/namespace")
-    }
+    fn kind(&self) -> &str;
+    fn name(&self) -> &str;
+    fn namespace(&self) -> &str;
 
     /// `Deployment shop/web`
     fn title(&self) -> String {
@@ -41,6 +33,19 @@ pub trait Fields {
 }
 
 impl Fields for Value {
+    // Searches ask these three of every object, and following a pointer allocates at each step.
+    fn kind(&self) -> &str {
+        self["kind"].as_str().unwrap_or_default()
+    }
+
+    fn name(&self) -> &str {
+        self["metadata"]["name"].as_str().unwrap_or_default()
+    }
+
+    fn namespace(&self) -> &str {
+        self["metadata"]["namespace"].as_str().unwrap_or_default()
+    }
+
     fn text(&self, pointer: &str) -> &str {
         self.at(pointer).as_str().unwrap_or_default()
     }
