@@ -120,9 +120,9 @@ fn selects(service: &Value, labels: &Labels) -> bool {
 
 /// Calico and Antrea each have a kind of the same name.
 pub fn is_network_policy(object: &Value) -> bool {
-    let group = object.text("/apiVersion").split('/').next();
+    let group = || object.text("/apiVersion").split('/').next();
     object.kind() == "NetworkPolicy"
-        && matches!(group, Some("" | "networking.k8s.io" | "extensions"))
+        && matches!(group(), Some("" | "networking.k8s.io" | "extensions"))
 }
 
 fn is_tcp(port: &Value) -> bool {
@@ -142,7 +142,8 @@ fn declaration(container: &Value, port: u16) -> Option<&Value> {
 
 /// `helm template` leaves the namespace out, so an object without one may be in any.
 pub fn is_in(object: &Value, namespace: &str) -> bool {
-    object.namespace().is_empty() || namespace.is_empty() || object.namespace() == namespace
+    let own = object.namespace();
+    own.is_empty() || namespace.is_empty() || own == namespace
 }
 
 impl Workload {
@@ -504,7 +505,7 @@ fn add_routes(
     for (place, service) in objects
         .iter()
         .enumerate()
-        .filter(|(_, object)| object.kind() == "Service")
+        .filter(|(_, object)| object.kind() == "Service" && is_in(object, &target.namespace))
     {
         for offered in service.list("/spec/ports") {
             let Some(port) = offered.port("/port").filter(|_| {

@@ -80,15 +80,13 @@ impl Plan {
 
     /// Objects that were injected earlier, but are outside the scope, stay as they came.
     fn keep_the_rest(mut self, given: &[Value]) -> Self {
-        for (place, object) in given
-            .iter()
-            .enumerate()
-            .filter(|(place, _)| !self.concerned.contains(place))
-        {
-            self.objects[place] = object.clone();
-        }
         self.concerned.sort_unstable();
         self.concerned.dedup();
+        for (place, object) in given.iter().enumerate() {
+            if self.concerned.binary_search(&place).is_err() {
+                self.objects[place] = object.clone();
+            }
+        }
         self
     }
 }
@@ -197,7 +195,7 @@ fn add_sidecar(
     for object in source.permissions(target) {
         let earlier = given
             .iter()
-            .position(|old| old.title() == object.title())
+            .position(|old| old.name() == object.name() && old.title() == object.title())
             .unwrap_or(plan.objects.len());
         plan.objects
             .resize(plan.objects.len().max(earlier + 1), Value::Null);

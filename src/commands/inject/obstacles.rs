@@ -92,8 +92,8 @@ pub fn warnings(
     };
     let Move { from, to, .. } = change;
     let warning = |object: &Value| {
-        let title = object.title();
         if from != to && lists_endpoints_by_hand(object, objects, target) {
+            let title = object.title();
             return Some(format!(
                 "{title} lists the port {from} for a Service with no selector. If its addresses are these pods, \
                  calls through it go round the sidecar; after the rollout, change the port to {to}"
@@ -114,6 +114,7 @@ pub fn warnings(
         } else {
             return None;
         };
+        let title = object.title();
         Some(format!(
             "{title} ({}) {subject}, and MAY BLOCK THE SIDECAR. `inject` does not edit it: before the rollout, \
              {step} the port {to} by number wherever the webhook's port is admitted",
@@ -130,18 +131,22 @@ fn group(object: &Value) -> &str {
 
 /// The parts of a policy of a known kind that may apply to the workload's pods.
 fn specs_for<'a>(object: &'a Value, target: &Workload) -> Vec<&'a Value> {
-    let is_it = |known: &&PolicyKind| known.group == group(object) && known.kind == object.kind();
+    let kind = object.kind();
+    let is_it = |known: &&PolicyKind| known.kind == kind && known.group == group(object);
     let reaches = POLICY_KINDS.iter().find(is_it).is_some_and(|known| {
         let is_mesh_wide = known.group.ends_with("istio.io") && object.namespace() == ISTIO_ROOT;
         !known.is_namespaced || is_mesh_wide || is_in(object, &target.namespace)
     });
+    if !reaches {
+        return Vec::new();
+    }
     let specs = object
         .get("spec")
         .filter(|spec| spec.is_object())
         .into_iter()
         .chain(object.list("/specs"));
     let selects = |spec: &&Value| SELECTORS.iter().all(|at| may_select(spec.at(at), target));
-    specs.filter(|_| reaches).filter(selects).collect()
+    specs.filter(selects).collect()
 }
 
 /// A selector that cannot be judged here, such as Calico's expression, may select anything.
@@ -177,9 +182,9 @@ fn limits_callers(object: &Value, target: &Workload, change: Move<'_>) -> bool {
         let is_near = !peer["namespaceSelector"].is_null() || is_in(object, &target.namespace);
         is_near && peer["podSelector"].is_object() && may_select(&peer["podSelector"], target)
     };
-    let mut rules = object.list("/spec/egress").iter();
-    is_network_policy(object)
-        && rules.any(|rule| rule.list("/to").iter().any(is_these_pods) && tells_apart(rule, change))
+    let limits =
+        |rule: &Value| rule.list("/to").iter().any(is_these_pods) && tells_apart(rule, change);
+    is_network_policy(object) && object.list("/spec/egress").iter().any(limits)
 }
 
 fn lists_endpoints_by_hand(object: &Value, objects: &[Value], target: &Workload) -> bool {
