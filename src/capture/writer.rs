@@ -6,8 +6,8 @@ use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, mpsc};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
@@ -16,9 +16,15 @@ use bytes::Bytes;
 use super::{Call, FieldPath, HEADER_KEY, VERSION, version_of};
 use crate::files::FileKind;
 use crate::record::Record;
+use crate::util::memory_budget::{MemoryBudget, POOL, Priority, Share};
+use crate::util::sync::lock;
 use crate::util::units::show_size;
 
-const MAX_QUEUED: usize = 32 << 20;
+const QUEUE_MEMORY: u64 = 32 << 20;
+/// For the record that waits with each body.
+const JOB_OVERHEAD: u64 = 2 << 10;
+/// The redacted copy of a call, and the line that grows from it.
+const COPIES: u64 = 3;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Default)]
@@ -37,9 +43,18 @@ enum Job {
 
 #[derive(Clone)]
 pub struct Capture {
-    jobs: mpsc::Sender<(Job, usize)>,
-    queued: Arc<AtomicUsize>,
+    jobs: mpsc::Sender<(Job, Share)>,
+    queue_memory: Arc<MemoryBudget>,
+    backlog: Arc<Mutex<Backlog>>,
     lost: Arc<AtomicU64>,
+}
+
+#[derive(Default)]
+struct Backlog {
+    /// Queued, or being written.
+    calls: u64,
+    /// What was left has been counted as lost, and so must not be written.
+    is_abandoned: bool,
 }
 
 impl Options {
@@ -108,17 +123,30 @@ impl Options {
         let (jobs, waiting) = mpsc::channel();
         let capture = Capture {
             jobs,
-            queued: Arc::default(),
+            queue_memory: MemoryBudget::of(QUEUE_MEMORY),
+            backlog: Arc::default(),
             lost: lost.clone(),
         };
-        let queued = capture.queued.clone();
+        let backlog = capture.backlog.clone();
         let write_each = move || {
-            for (job, weight) in waiting {
-                let line = job.into_line(&named);
-                if !line.is_some_and(|line| write(&[line.trim_ascii_end(), b"\n"].concat())) {
-                    lost.fetch_add(1, Relaxed);
+            let mut warned = false;
+            for (job, _queued) in waiting {
+                let mut working = POOL.share(Priority::Optional);
+                let has_room = working.grow_to(COPIES * job.size());
+                if !has_room && !std::mem::replace(&mut warned, true) {
+                    tracing::warn!(
+                        "calls that there is no memory to redact are left out of the capture; raise the memory limit to keep them"
+                    );
                 }
-                queued.fetch_sub(weight, Relaxed);
+                let line = has_room.then(|| job.into_line(&named)).flatten();
+                let is_wanted = !lock(&backlog).is_abandoned;
+                let is_written = is_wanted && line.is_some_and(|line| write(&ended(line)));
+                let mut backlog = lock(&backlog);
+                if backlog.is_abandoned {
+                    return;
+                }
+                backlog.calls -= 1;
+                lost.fetch_add(u64::from(!is_written), Relaxed);
             }
         };
         let thread = std::thread::Builder::new().name("capture".into());
@@ -127,7 +155,21 @@ impl Options {
     }
 }
 
+fn ended(mut line: Vec<u8>) -> Vec<u8> {
+    line.truncate(line.trim_ascii_end().len());
+    line.push(b'\n');
+    line
+}
+
 impl Job {
+    fn size(&self) -> u64 {
+        let bytes = match self {
+            Self::Call(_, body, changes) => body.len() + changes.as_ref().map_or(0, String::len),
+            Self::Line(line) => line.len(),
+        };
+        bytes as u64
+    }
+
     fn into_line(self, named: &[FieldPath]) -> Option<Vec<u8>> {
         match self {
             Self::Call(record, body, changes) => {
@@ -168,31 +210,34 @@ impl Capture {
     /// `body` is `None` for a request that was too large to keep.
     pub fn add(&self, record: &Record, body: Option<Bytes>, changes: Option<String>) {
         match body {
-            Some(body) => self.queue(
-                body.len() + changes.as_ref().map_or(0, String::len),
-                Job::Call(Box::new(record.clone()), body, changes),
-            ),
+            Some(body) => self.queue(Job::Call(Box::new(record.clone()), body, changes)),
             None => drop(self.lost.fetch_add(1, Relaxed)),
         }
     }
 
     pub fn add_line(&self, line: Vec<u8>) {
-        self.queue(line.len(), Job::Line(line));
+        self.queue(Job::Line(line));
     }
 
-    fn queue(&self, weight: usize, job: Job) {
-        if self.queued.fetch_add(weight, Relaxed) > MAX_QUEUED
-            || self.jobs.send((job, weight)).is_err()
-        {
-            self.queued.fetch_sub(weight, Relaxed);
+    fn queue(&self, job: Job) {
+        let mut share = self.queue_memory.share();
+        let mut backlog = lock(&self.backlog);
+        if share.grow_to(job.size() + JOB_OVERHEAD) && self.jobs.send((job, share)).is_ok() {
+            backlog.calls += 1;
+        } else {
             self.lost.fetch_add(1, Relaxed);
         }
     }
 
+    /// Waits a while for the backlog to be written, and counts the rest as lost.
     pub fn flush(&self) {
         let start = Instant::now();
-        while self.queued.load(Relaxed) > 0 && start.elapsed() < FLUSH_TIMEOUT {
+        while lock(&self.backlog).calls > 0 && start.elapsed() < FLUSH_TIMEOUT {
             std::thread::sleep(Duration::from_millis(5));
         }
+        let mut backlog = lock(&self.backlog);
+        let unwritten = std::mem::take(&mut backlog.calls);
+        backlog.is_abandoned |= unwritten > 0;
+        self.lost.fetch_add(unwritten, Relaxed);
     }
 }

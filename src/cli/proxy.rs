@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use tokio::net::TcpListener;
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::Instrument;
 
 use super::flags::{CaptureFlags, ClusterFlags, LiveViewFlags};
@@ -16,8 +17,9 @@ use crate::net::listen::Address;
 use crate::net::target::Target;
 use crate::proxy::{Limits, Passthrough, Proxy, Routes, Settings};
 use crate::record::Webhook;
-use crate::telemetry::{Format, Log, Telemetry};
+use crate::telemetry::{Format, Log, Recorder, Telemetry};
 use crate::tls::FileSource;
+use crate::util::memory_budget::POOL;
 use crate::util::units::{parse_duration, parse_size};
 
 #[derive(clap::Args)]
@@ -53,7 +55,7 @@ pub struct Args {
     #[command(flatten)]
     upstream_tls: UpstreamArgs,
 
-    /// Append records to this file instead of stdout
+    /// Append records to this file instead of stdout; SIGHUP reopens it
     #[arg(long, value_name = "FILE", help_heading = "Records")]
     log: Option<PathBuf>,
     /// The records' format [default: table on a terminal, json otherwise]
@@ -78,6 +80,9 @@ pub struct Args {
     /// Fail a call that arrives while this many are open
     #[arg(long, value_name = "COUNT", default_value_t = Limits::default().max_in_flight as u32, value_parser = clap::value_parser!(u32).range(1..), help_heading = "Limits")]
     max_in_flight: u32,
+    /// Fail a call that would take the proxy past this much memory [default: the container's limit]
+    #[arg(long, value_name = "SIZE", value_parser = parse_memory_limit, help_heading = "Limits")]
+    max_memory: Option<u64>,
     /// Memory for keeping requests until their patches are checked; past it the check is skipped
     #[arg(long, value_name = "SIZE", default_value = "8MiB", value_parser = parse_size, help_heading = "Limits")]
     check_memory: u64,
@@ -110,6 +115,12 @@ fn parse_body_limit(text: &str) -> Result<u64, String> {
         .ok_or_else(|| "that would fail every call; give a size such as 64MiB".into())
 }
 
+fn parse_memory_limit(text: &str) -> Result<u64, String> {
+    Some(parse_size(text)?)
+        .filter(|size| *size >= 32 << 20)
+        .ok_or_else(|| "the proxy needs at least 32MiB; give a size such as 256MiB".into())
+}
+
 pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
     let (interrupted, delay) = (super::interrupted()?, args.shutdown_delay);
     let (proxy, listener) = start(args, telemetry)
@@ -125,6 +136,8 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
 }
 
 async fn start(args: Args, telemetry: &mut Telemetry) -> Result<(Arc<Proxy>, TcpListener)> {
+    let hang_ups = signal(SignalKind::hangup())?;
+    POOL.keep_within(args.max_memory);
     let lines = args.webhook.iter().filter(|line| !line.trim().is_empty());
     let webhooks = lines
         .map(|line| {
@@ -198,6 +211,10 @@ async fn start(args: Args, telemetry: &mut Telemetry) -> Result<(Arc<Proxy>, Tcp
         )
     };
     let recorder = telemetry.recorder(Some(log), args.slow_call, live.listeners())?;
+    // With no file there is nothing to do, and tokio goes on catching the signal.
+    if let Some(path) = args.log {
+        tokio::spawn(reopen_log(hang_ups, path, args.output, recorder.clone()));
+    }
     let proxy = Proxy::new(settings, telemetry, recorder)?;
     if let Some(admin) = admin {
         let address = admin.address()?;
@@ -205,6 +222,26 @@ async fn start(args: Args, telemetry: &mut Telemetry) -> Result<(Arc<Proxy>, Tcp
         tracing::info!("health and metrics on {address}");
     }
     Ok((proxy, listener))
+}
+
+async fn reopen_log(
+    mut hang_ups: Signal,
+    path: PathBuf,
+    format: Option<Format>,
+    recorder: Recorder,
+) {
+    while hang_ups.recv().await.is_some() {
+        let (path, recorder) = (path.clone(), recorder.clone());
+        // Opening can block, as on a pipe that nobody reads.
+        let reopened = tokio::task::spawn_blocking(move || match Log::append_to(&path, format) {
+            Ok(log) => {
+                recorder.switch_log(log);
+                tracing::info!("reopened the log {}", path.display());
+            }
+            Err(error) => tracing::warn!("records still go to the file that was open: {error:#}"),
+        });
+        let _ = reopened.await;
+    }
 }
 
 fn is_own_address(upstream: &Target, ours: SocketAddr) -> bool {

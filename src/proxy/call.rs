@@ -18,10 +18,11 @@ use super::connection::Caller;
 use super::observation::{Arrival, Ending, Observation};
 use super::request_body::{Forwarded, Inbound, Shared, State};
 use super::response_body::Outbound;
-use super::{Proxy, deadline, headers};
+use super::{Proxy, call_memory, deadline, headers};
 use crate::admission::Answer;
 use crate::record::{Cause, Failure, Phase, Trace, WebhookType};
 use crate::upstream::Reply;
+use crate::util::memory_budget::POOL;
 use crate::util::sync::lock;
 use crate::util::units::show_size;
 
@@ -57,9 +58,10 @@ impl Call {
         let always_kept = proxy.settings.capture.is_some()
             || arrival.route.webhook_type != Some(WebhookType::Validating);
         let inbound = Inbound::new(body, limits.max_body, &proxy.request_memory, always_kept);
+        let reserved = call_memory::reserve(&head, inbound.declared);
 
         headers::prepare_request(&mut head, || proxy.settings.target.authority());
-        if proxy.sampler.replaces_traceparent
+        if proxy.sampler.replaces_traceparent(&arrival.trace)
             && let Ok(value) = HeaderValue::try_from(arrival.trace.traceparent())
         {
             head.headers.insert(headers::TRACEPARENT, value);
@@ -76,17 +78,23 @@ impl Call {
             .map(|_| Box::new(proxy.self_test()));
 
         let in_flight = proxy.in_flight.fetch_add(1, Relaxed);
-        let refusal = if inbound.is_too_large() {
-            Some(too_large(limits.max_body))
+        let reserved = if inbound.is_too_large() {
+            Err(too_large(limits.max_body))
+        } else if in_flight >= limits.max_in_flight {
+            let detail = format!("the proxy already holds {in_flight} calls, which is its limit");
+            Err(Cause::Overloaded.because(detail))
         } else {
-            let detail =
-                || format!("the proxy already holds {in_flight} calls, which is its limit");
-            (in_flight >= limits.max_in_flight).then(|| Cause::Overloaded.because(detail()))
+            reserved
+        };
+        let (memory, refusal) = match reserved {
+            Ok(share) => (Some(share), None),
+            Err(failure) => (None, Some(failure)),
         };
         let gather = head.method == Method::POST || arrival.from_apiserver;
         let shared = Arc::new(Shared {
             inbound: Mutex::new(inbound),
             progress: Mutex::default(),
+            memory,
         });
         let (owner, state) = (proxy.clone(), shared.clone());
         let exchange = Box::pin(async move {
@@ -164,7 +172,10 @@ impl Call {
                 .keep_alives
                 .on_failure(failure.cause, &self.proxy.upstream)
         });
-        self.finish_head(&mut head, webhook_is_gone);
+        // The connections of refused calls would otherwise pile up in the memory that is left.
+        let frees_memory =
+            self.shared.memory.is_none() && !self.caller.is_h2 && POOL.is_under_pressure();
+        self.finish_head(&mut head, webhook_is_gone || frees_memory);
         Response::from_parts(
             head,
             Outbound::whole(self, body, failure.map(Ending::Failed)),
@@ -182,7 +193,7 @@ impl Call {
         if result.is_ready() {
             self.exchange = None;
         } else if lock(&self.shared.progress).phase() <= Phase::Send {
-            lock(&self.shared.inbound).read_ahead(cx);
+            lock(&self.shared.inbound).read_ahead(cx, &self.proxy.read_ahead_memory);
         }
         result
     }

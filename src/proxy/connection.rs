@@ -11,7 +11,7 @@ use futures_util::FutureExt;
 use http::{HeaderValue, header, response};
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
@@ -20,28 +20,33 @@ use tokio_util::task::AbortOnDropHandle;
 use super::call::Call;
 use super::connection_limit::Slot;
 use super::read_size::Capped;
-use super::{Proxy, handshake};
+use super::stalled_answers::{StreamExecutor, unless_stalled};
+use super::{Proxy, call_memory, handshake};
 use crate::tls;
+use crate::util::memory_budget::Share;
 use crate::util::sync::lock;
 
 /// The apiserver closes an idle connection after 90 s. Closing first would race with its next call.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 const IDLE_CHECK: Duration = Duration::from_secs(4);
 /// For sending a request's head, and for taking an answer. No apiserver waits longer.
-const STALL_TIMEOUT: Duration = Duration::from_secs(30);
+pub const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// At shutdown, a request that is already on its way gets this long to arrive.
 const LAST_CALL: Duration = Duration::from_millis(250);
 /// And a connection with no call gets this long to flush its last answer and close.
 const LINGER: Duration = Duration::from_secs(2);
 const FIRST_REQUEST: Duration = Duration::from_secs(2);
 const MAX_HEAD: usize = 128 << 10;
+const H2_STREAMS: u32 = 1000;
+pub const H2_STREAM_WINDOW: u32 = 256 << 10;
+const H2_SEND_BUFFER: usize = 64 << 10;
 
 pub struct Caller {
     pub id: u64,
     pub peer: SocketAddr,
     pub tls_version: Option<&'static str>,
     handshake: Duration,
-    is_h2: bool,
+    pub is_h2: bool,
     go_away: Notify,
     evicted: Arc<Notify>,
     /// Whether bytes have come since the last request ended.
@@ -182,6 +187,7 @@ async fn serve(
     mut slot: Slot,
     evicted: Arc<Notify>,
 ) {
+    let _memory = Share::regardless(call_memory::CONNECTION);
     let start = Instant::now();
     let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
     tracing::trace!(%peer, "accepted a connection");
@@ -234,15 +240,20 @@ async fn serve(
     });
     let stream = TokioIo::new(Capped::new(stream, caller.has_spoken.clone()));
     if caller.is_h2 {
-        let mut builder = http2::Builder::new(TokioExecutor::new());
+        let mut builder = http2::Builder::new(StreamExecutor(proxy.slow_receivers.clone()));
         builder
             .auto_date_header(false)
-            .max_concurrent_streams(1000)
+            .max_concurrent_streams(H2_STREAMS)
+            // Past this many streams that are cancelled before we get to them, the connection
+            // ends with all its calls. A caller may rightly cancel all that it has open, and more.
+            .max_pending_accept_reset_streams(2 * H2_STREAMS as usize)
+            .max_send_buf_size(H2_SEND_BUFFER)
             .max_header_list_size(MAX_HEAD as u32);
-        // One call that the webhook does not read must not stall the others on the connection.
+        // Calls that the webhook does not read must not stall the others on the connection.
+        // Each has reserved the memory for its window.
         builder
-            .initial_stream_window_size(256 << 10)
-            .initial_connection_window_size(16 << 20);
+            .initial_stream_window_size(H2_STREAM_WINDOW)
+            .initial_connection_window_size(H2_STREAMS * H2_STREAM_WINDOW);
         Box::pin(drive(
             builder.serve_connection(stream, service),
             http2::Connection::graceful_shutdown,
@@ -257,13 +268,13 @@ async fn serve(
             .title_case_headers(true)
             .header_read_timeout(None)
             .max_buf_size(MAX_HEAD);
-        Box::pin(drive(
+        let serving = Box::pin(drive(
             builder.serve_connection(stream, service),
             http1::Connection::graceful_shutdown,
             &caller,
             close,
-        ))
-        .await;
+        ));
+        unless_stalled(serving, &proxy.slow_receivers).await;
     }
     let calls = lock(&caller.activity).calls;
     tracing::debug!(%peer, calls, lasted = ?start.elapsed(), "a caller's connection closed");

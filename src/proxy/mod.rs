@@ -3,6 +3,7 @@
 mod admin;
 mod bad_gateway;
 mod call;
+mod call_memory;
 mod connection;
 mod connection_limit;
 mod deadline;
@@ -14,12 +15,14 @@ mod observation;
 #[cfg(test)]
 mod panic_tests;
 mod passthrough;
+mod read_ahead;
 mod read_size;
 mod request_body;
 mod response_body;
 mod retried_calls;
 mod routes;
 mod self_test;
+mod stalled_answers;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -36,7 +39,7 @@ use crate::record::Peer;
 use crate::telemetry::{Metrics, Recorder, Sampler, Telemetry};
 use crate::tls::{self, Bundle, ClientTls, Current, Identity, Verification};
 use crate::upstream::Upstream;
-use crate::util::memory_budget::MemoryBudget;
+use crate::util::memory_budget::{MemoryBudget, POOL};
 use connection_limit::ConnectionLimit;
 use failed_handshakes::Refusals;
 use keep_alive::KeepAlives;
@@ -53,6 +56,10 @@ const MAX_IDLE: usize = 128;
 const CAPTURE_MEMORY: u64 = 64 << 20;
 /// For all the answers that are gathered or wait to be judged.
 const ANSWER_MEMORY: u64 = 64 << 20;
+/// For all the requests that are read while the webhook takes none.
+const READ_AHEAD_MEMORY: u64 = 16 << 20;
+/// Between connections, while those that are open take more memory than there is for them.
+const OVERDRAWN_PAUSE: Duration = Duration::from_millis(2);
 /// Connections with no call: those that have had none yet, and as many that idle.
 const MAX_WAITING: u64 = 1024;
 
@@ -131,9 +138,11 @@ pub struct Proxy {
     attempts: retried_calls::Attempts,
     request_memory: Arc<MemoryBudget>,
     answer_memory: Arc<MemoryBudget>,
+    read_ahead_memory: Arc<MemoryBudget>,
     newcomers: Arc<ConnectionLimit>,
     idlers: Arc<ConnectionLimit>,
     slow_senders: Arc<ConnectionLimit>,
+    slow_receivers: Arc<ConnectionLimit>,
     keep_alives: KeepAlives,
     refusals: Refusals,
     tasks: TaskTracker,
@@ -144,11 +153,12 @@ pub struct Proxy {
 impl Proxy {
     pub fn new(settings: Settings, telemetry: &Telemetry, recorder: Recorder) -> Result<Arc<Self>> {
         let limits = settings.limits;
-        // Whatever waits may take only a share of the descriptors, so that calls can still reach the webhook.
+        // Whatever waits may take only a share of the descriptors and the memory, so that calls still pass.
         let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile)
             .current
             .unwrap_or(u64::MAX);
-        let waiting = MAX_WAITING.min(descriptors / 8) as usize;
+        let fit_in_memory = POOL.limit() / call_memory::CONNECTION;
+        let waiting = MAX_WAITING.min(descriptors.min(fit_in_memory) / 8) as usize;
         let capture_memory = if settings.capture.is_some() {
             CAPTURE_MEMORY
         } else {
@@ -178,11 +188,16 @@ impl Proxy {
             attempts: retried_calls::Attempts::default(),
             request_memory: MemoryBudget::of(limits.check_memory.max(capture_memory)),
             answer_memory: MemoryBudget::of(limits.max_body.max(ANSWER_MEMORY)),
+            read_ahead_memory: MemoryBudget::of(READ_AHEAD_MEMORY),
             newcomers: ConnectionLimit::new(waiting, "connections have yet to send a request"),
             idlers: ConnectionLimit::new(waiting, "connections are idle"),
             slow_senders: ConnectionLimit::new(
                 (limits.max_in_flight / 4).min(waiting),
                 "callers are slow to send their requests",
+            ),
+            slow_receivers: ConnectionLimit::new(
+                limits.max_in_flight.min(waiting) / 4,
+                "callers are slow to take their answers",
             ),
             keep_alives: KeepAlives::default(),
             refusals: Refusals::default(),
@@ -232,6 +247,9 @@ impl Proxy {
         let mut failing = false;
         loop {
             self.newcomers.has_space().await;
+            if POOL.is_overdrawn() {
+                tokio::time::sleep(OVERDRAWN_PAUSE).await;
+            }
             match listener.accept().await {
                 Ok((socket, peer)) => {
                     failing = false;

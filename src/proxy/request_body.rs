@@ -1,6 +1,5 @@
 //! The caller's request body: scanned, and kept if there is room, as it streams to the webhook.
 
-use std::collections::VecDeque;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
@@ -11,13 +10,14 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 
+use super::read_ahead::{READ_AHEAD, ReadAhead};
 use crate::admission::Scanner;
 use crate::upstream::Progress;
 use crate::util::memory_budget::{MemoryBudget, Share};
 use crate::util::sync::lock;
 
-/// hyper sees a hang-up only while it reads, so this much is read even if the webhook takes none.
-const READ_AHEAD: u64 = 256 << 10;
+/// Neighbouring pieces shorter than this are kept as one.
+const SHORT_PIECE: usize = 4 << 10;
 /// What holding one more piece of a body costs, beside its bytes.
 const PIECE_OVERHEAD: u64 = 64;
 /// After a failure the rest of the request is read, or closing would reset the connection before
@@ -27,18 +27,31 @@ const DRAIN_TOTAL: Duration = Duration::from_secs(2);
 
 /// A copy of the request, within `--check-memory`. Holding hyper's own pieces would pin its larger buffers.
 pub struct Kept {
-    pieces: Vec<Bytes>,
+    pieces: Vec<Vec<u8>>,
     used: u64,
     share: Share,
 }
 
 impl Kept {
     fn push(&mut self, piece: &[u8], declared: Option<u64>) -> bool {
-        self.used += piece.len() as u64 + PIECE_OVERHEAD;
-        let has_room = self.share.grow_to(self.used.max(declared.unwrap_or(0)));
-        self.pieces
-            .extend(has_room.then(|| Bytes::copy_from_slice(piece)));
-        has_room
+        let needed = (self.used + piece.len() as u64).max(declared.unwrap_or(0));
+        if !self.share.grow_to(needed) {
+            return false;
+        }
+        let is_short = |piece: &[u8]| piece.len() < SHORT_PIECE;
+        let last = self
+            .pieces
+            .last_mut()
+            .filter(|last| is_short(last) && is_short(piece));
+        if let Some(last) = last {
+            let before = last.capacity();
+            last.extend_from_slice(piece);
+            self.used += (last.capacity() - before) as u64;
+        } else {
+            self.used += piece.len() as u64 + PIECE_OVERHEAD;
+            self.pieces.push(piece.to_vec());
+        }
+        true
     }
 
     pub fn size(&self) -> usize {
@@ -47,8 +60,8 @@ impl Kept {
 
     /// Frees the pieces, so that the request is held once while it is judged.
     pub fn take_joined(&mut self) -> Bytes {
-        match std::mem::take(&mut self.pieces).as_slice() {
-            [whole] => whole.clone(),
+        match std::mem::take(&mut self.pieces).as_mut_slice() {
+            [whole] => std::mem::take(whole).into(),
             pieces => pieces.concat().into(),
         }
     }
@@ -64,7 +77,7 @@ pub enum State {
 
 pub struct Inbound {
     body: Incoming,
-    ahead: VecDeque<Frame<Bytes>>,
+    ahead: ReadAhead,
     pub state: State,
     pub declared: Option<u64>,
     pub received: u64,
@@ -82,6 +95,8 @@ pub struct Inbound {
 pub struct Shared {
     pub inbound: Mutex<Inbound>,
     pub progress: Mutex<Progress>,
+    /// Held here, since the buffers may outlive the call. `None` for a call that was refused.
+    pub memory: Option<Share>,
 }
 
 impl Inbound {
@@ -99,7 +114,7 @@ impl Inbound {
                 share: memory.share(),
             }),
             body,
-            ahead: VecDeque::new(),
+            ahead: ReadAhead::default(),
             declared,
             received: 0,
             limit,
@@ -155,11 +170,17 @@ impl Inbound {
             .take_if(|kept| needless || !kept.push(data, self.declared));
     }
 
-    pub fn read_ahead(&mut self, cx: &mut Context<'_>) {
-        while self.received < READ_AHEAD
+    /// With no room in `memory` the rest waits in the kernel, and a hang-up is seen only later.
+    pub fn read_ahead(&mut self, cx: &mut Context<'_>, memory: &Arc<MemoryBudget>) {
+        let end = self.declared.unwrap_or(u64::MAX).min(READ_AHEAD);
+        while self.state == State::Open
+            && self.received < READ_AHEAD
+            && self
+                .ahead
+                .make_room(end.saturating_sub(self.received), memory)
             && let Poll::Ready(Some(frame)) = self.poll_next(cx)
         {
-            self.ahead.push_back(frame);
+            self.ahead.push(frame);
         }
     }
 
@@ -194,7 +215,7 @@ impl Body for Forwarded {
         cx: &mut Context<'_>,
     ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         let mut inbound = lock(&self.0.inbound);
-        let frame = match inbound.ahead.pop_front() {
+        let frame = match inbound.ahead.pop() {
             None if inbound.forwarding => ready!(inbound.poll_next(cx)),
             frame => frame,
         };

@@ -8,9 +8,11 @@ use bytes::Bytes;
 use hyper::body::{Body, Frame, SizeHint};
 
 use super::call::Call;
+use super::call_memory::STREAMED_ANSWER;
 use super::observation::Ending;
-
+use super::stalled_answers::{self, Piece};
 use crate::upstream::Reply;
+use crate::util::memory_budget::Share;
 
 /// A large answer is handed over in pieces, so that a hang-up in the middle of it is seen.
 const PIECE: usize = 256 << 10;
@@ -20,6 +22,7 @@ pub struct Outbound {
     source: Source,
     /// Applies once the last byte is handed over.
     ending: Option<Ending>,
+    _buffers: Option<Share>,
 }
 
 enum Source {
@@ -34,6 +37,7 @@ impl Outbound {
             call,
             source: Source::Whole(body),
             ending,
+            _buffers: None,
         }
     }
 
@@ -44,7 +48,14 @@ impl Outbound {
             call,
             source: Source::Streaming(reply),
             ending,
+            _buffers: Some(Share::regardless(STREAMED_ANSWER)),
         }
+    }
+}
+
+impl Drop for Outbound {
+    fn drop(&mut self) {
+        stalled_answers::note(Piece::Taken);
     }
 }
 
@@ -57,6 +68,7 @@ impl Body for Outbound {
         cx: &mut Context<'_>,
     ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         let this = self.get_mut();
+        stalled_answers::note(Piece::Taken);
         let piece = match &mut this.source {
             Source::Whole(body) => (!body.is_empty()).then(|| body.split_to(body.len().min(PIECE))),
             Source::Streaming(reply) => ready!(reply.poll_data(cx, &this.call.shared.progress))
@@ -67,6 +79,9 @@ impl Body for Outbound {
         };
         if this.ending.is_some() && this.is_end_stream() {
             this.call.ending = this.ending.take();
+        }
+        if piece.is_some() {
+            stalled_answers::note(Piece::Offered);
         }
         Poll::Ready(piece.map(|piece| Ok(Frame::data(piece))))
     }

@@ -59,6 +59,15 @@ impl Log {
         }
     }
 
+    pub(super) fn take_over(self, sink: &Sink) {
+        let is_new = self.file.metadata().is_ok_and(|file| file.len() == 0);
+        if let Some(style) = self.table.filter(|_| is_new) {
+            // A file that refuses this refuses the rows too, which is reported.
+            let _ = io::Write::write_all(&mut &self.file, style.header().as_bytes());
+        }
+        sink.switch_to(self.file, self.torn);
+    }
+
     pub(super) fn start(self, lost: Arc<AtomicU64>) -> Result<Writer> {
         let failed = |error: &io::Error| {
             tracing::warn!(

@@ -96,6 +96,13 @@ impl Recorder {
         }
     }
 
+    /// Writes the records to this log from now on, in the format that they had.
+    pub fn switch_log(&self, log: log::Log) {
+        if let Some(sink) = &self.0.log {
+            log.take_over(sink);
+        }
+    }
+
     pub fn count_lost(&self) {
         self.0.lost.fetch_add(1, Relaxed);
     }

@@ -8,20 +8,20 @@ pub struct Sampler {
     follows_parent: bool,
     /// `None` exports nothing at all, not even failures.
     ratio: Option<f64>,
-    pub replaces_traceparent: bool,
+    propagates: bool,
 }
 
 impl Sampler {
     pub(super) fn from_env(environment: &mut Environment, exporting: bool) -> Self {
         let propagators = variable("OTEL_PROPAGATORS");
-        let replaces_traceparent = propagators
+        let propagates = propagators
             .is_none_or(|list| list.split(',').any(|name| name.trim() == "tracecontext"));
         // With no spans of our own, the webhook samples as it would without us.
         if !exporting {
             return Self {
                 follows_parent: true,
                 ratio: Some(1.0),
-                replaces_traceparent,
+                propagates: false,
             };
         }
         let advice =
@@ -53,12 +53,18 @@ impl Sampler {
         Self {
             follows_parent,
             ratio,
-            replaces_traceparent,
+            propagates,
         }
     }
 
     pub(super) fn is_off(self) -> bool {
         self.ratio.is_none()
+    }
+
+    /// Only a span that will be exported may become the webhook's parent. Otherwise the header
+    /// stays as the caller sent it, and with it the caller's choice to sample.
+    pub fn replaces_traceparent(self, trace: &Trace) -> bool {
+        self.propagates && trace.sampled && !self.is_off()
     }
 
     pub fn samples(self, trace: &Trace) -> bool {

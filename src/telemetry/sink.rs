@@ -24,6 +24,8 @@ struct Shared {
 struct State {
     queued: Vec<u8>,
     writing: bool,
+    /// The file to go on with, and whether it ends in half a line.
+    next_file: Option<(File, bool)>,
 }
 
 pub fn style_of(stream: &impl IsTerminal) -> Style {
@@ -57,7 +59,9 @@ impl Sink {
             .spawn(move || {
                 let (mut batch, mut failing) = (Vec::new(), false);
                 loop {
-                    shared.exchange(&mut batch);
+                    if let Some(next) = shared.exchange(&mut batch) {
+                        (file, torn) = next;
+                    }
                     let mut rest = batch.as_slice();
                     let result = write_lines(&mut file, &mut rest, &mut torn);
                     shared.lost.fetch_add(lines_in(rest), Relaxed);
@@ -83,6 +87,12 @@ impl Sink {
         fits
     }
 
+    /// Takes effect between batches, so that no line is lost or split.
+    pub fn switch_to(&self, file: File, torn: bool) {
+        lock(&self.0.state).next_file = Some((file, torn));
+        self.0.changed.notify_all();
+    }
+
     pub fn flush(&self, deadline: Instant) {
         let timeout = deadline.saturating_duration_since(Instant::now());
         let busy = |state: &mut State| state.writing || !state.queued.is_empty();
@@ -96,8 +106,8 @@ impl Sink {
 }
 
 impl Shared {
-    /// Swaps a written batch for the next one.
-    fn exchange(&self, batch: &mut Vec<u8>) {
+    /// Swaps a written batch for the next one. Returns the file to write it to, if that is a new one.
+    fn exchange(&self, batch: &mut Vec<u8>) -> Option<(File, bool)> {
         batch.clear();
         batch.shrink_to(256 << 10);
         let mut state = lock(&self.state);
@@ -105,10 +115,13 @@ impl Shared {
         self.changed.notify_all();
         let mut state = self
             .changed
-            .wait_while(state, |state| state.queued.is_empty())
+            .wait_while(state, |state| {
+                state.queued.is_empty() && state.next_file.is_none()
+            })
             .unwrap_or_else(PoisonError::into_inner);
         std::mem::swap(&mut state.queued, batch);
         state.writing = true;
+        state.next_file.take()
     }
 }
 

@@ -244,23 +244,8 @@ impl Reply {
     fn take_body(&mut self) -> Bytes {
         let bytes = std::mem::take(&mut self.body);
         match self.share.take() {
-            Some(share) => Bytes::from_owner(Charged {
-                bytes,
-                _share: share,
-            }),
+            Some(share) => share.attach(bytes),
             None => bytes.into(),
         }
-    }
-}
-
-/// Bytes that count against the budget for as long as anything holds them.
-struct Charged {
-    bytes: Vec<u8>,
-    _share: Share,
-}
-
-impl AsRef<[u8]> for Charged {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
     }
 }

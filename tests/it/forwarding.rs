@@ -13,7 +13,7 @@ use crate::support::webhook::{Act, Gate, Webhook, allow};
 use crate::support::{SERVICE, edited_sample, loopback, sample, wait_until};
 
 #[test]
-fn the_head_passes_but_for_hop_by_hop_headers_and_traceparent() {
+fn the_head_passes_but_for_hop_by_hop_headers() {
     let webhook = Webhook::start(|_| {
         vec![Act::Send(with_length(
             "HTTP/1.1 418 Teapot\r\nX-Two: a\r\nX-Two: b\r\nKeep-Alive: timeout=5",
@@ -40,16 +40,11 @@ fn the_head_passes_but_for_hop_by_hop_headers_and_traceparent() {
     );
     let others = |message: &Message, hops: &[&str]| {
         let mut headers = message.headers.clone();
-        headers.retain(|(name, _)| name != "Traceparent" && !hops.contains(&name.as_str()));
+        headers.retain(|(name, _)| !hops.contains(&name.as_str()));
         headers.sort();
         (message.first_line.clone(), headers, message.body.clone())
     };
     assert_eq!(others(&got, &[]), others(&sent, &["Connection", "X-Hop"]));
-    let passed = got.header("traceparent").unwrap();
-    assert!(
-        passed != traceparent && passed.starts_with(&traceparent[..36]) && passed.ends_with("-00"),
-        "{passed}"
-    );
 }
 
 fn split(bytes: &[u8], rng: &mut fastrand::Rng) -> Vec<Vec<u8>> {
@@ -224,11 +219,7 @@ fn what_is_no_review_is_forwarded_and_its_answer_streams() {
     let head = Message::read_head(&mut client.0).unwrap();
     gate.open();
     assert_eq!(head.read_body(&mut client.0).unwrap().text(), "a");
-    assert_eq!(
-        webhook.requests()[0].headers.len(),
-        2,
-        "only Host and traceparent"
-    );
+    assert_eq!(webhook.requests()[0].headers.len(), 1, "only Host");
     let record = proxy.record(0);
     assert_eq!(
         json!([

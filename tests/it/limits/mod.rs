@@ -2,13 +2,16 @@
 
 mod bodies;
 mod files;
+mod http2;
 mod inputs;
+mod memory;
+mod neighbours;
 mod restarts;
 mod slow_callers;
 mod telemetry;
 mod volume;
 
-use rustix::process::{Resource, Rlimit, prlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, prlimit, setrlimit};
 
 use crate::support::proxy::{Builder, Proxy};
 
@@ -27,9 +30,29 @@ fn cap(proxy: Proxy) -> Proxy {
 fn set_limit(proxy: &Proxy, resource: Resource, current: Option<u64>) {
     let limit = Rlimit {
         current,
-        ..rustix::process::getrlimit(resource)
+        ..getrlimit(resource)
     };
     prlimit(Some(proxy.process.pid()), resource, limit).unwrap();
+}
+
+fn raise_open_file_limit() {
+    let ours = getrlimit(Resource::Nofile);
+    let current = ours.maximum;
+    setrlimit(Resource::Nofile, Rlimit { current, ..ours }).unwrap();
+}
+
+/// A field of `/proc/PID/status`.
+fn kibibytes(proxy: &Proxy, field: &str) -> u64 {
+    let path = format!("/proc/{}/status", proxy.process.pid().as_raw_nonzero());
+    let status = std::fs::read_to_string(path).unwrap();
+    let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse().unwrap()
+}
+
+fn review_of_size(bytes: usize) -> Vec<u8> {
+    crate::support::edited_sample("configmap-create", |request| {
+        request["object"]["data"]["padding"] = "a".repeat(bytes).into();
+    })
 }
 
 fn dropped(proxy: &Proxy, what: &str) -> usize {

@@ -3,8 +3,6 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-
 use super::{cap, capped};
 use crate::support::http::{Client, connect, post, with_length};
 use crate::support::process::Process;
@@ -30,15 +28,7 @@ fn sending(proxy: &Proxy, start: &[u8]) -> Client {
 }
 
 fn with_descriptors(webhook: &Webhook, limit: u32) -> Proxy {
-    let ours = getrlimit(Resource::Nofile);
-    setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: ours.maximum,
-            ..ours
-        },
-    )
-    .unwrap();
+    super::raise_open_file_limit();
     let mut builder = Proxy::to(&webhook.url());
     let mut shell = std::process::Command::new("sh");
     shell.env_clear().current_dir(builder.folder()).args([

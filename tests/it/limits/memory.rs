@@ -1,0 +1,157 @@
+//! More calls than the memory holds.
+
+use std::net::TcpListener;
+
+use rustix::process::Resource;
+
+use super::{capped, dropped, kibibytes, review_of_size, set_limit};
+use crate::support::http::{Client, post};
+use crate::support::proxy::{Proxy, detail, word};
+use crate::support::webhook::{Act, Webhook, allow};
+use crate::support::{assert_contains, loopback, sample, wait_until};
+
+/// Hangs up on nobody and answers only `/hook`.
+pub fn hanging_webhook() -> Webhook {
+    let webhook = Webhook::start(|request| match request.second_word() {
+        target if target.starts_with("/hook") => allow(request),
+        _ => vec![Act::Hang],
+    });
+    webhook.forgetful()
+}
+
+/// The kernel accepts its connections, and nothing reads them.
+fn frozen_webhook() -> (TcpListener, String) {
+    let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
+    socket.bind(&loopback(0).into()).unwrap();
+    socket.listen(4096).unwrap();
+    let listener = TcpListener::from(socket);
+    let url = format!("https://{}", listener.local_addr().unwrap());
+    (listener, url)
+}
+
+fn flood(proxy: &Proxy, calls: usize, request: &[u8]) -> Vec<Client> {
+    super::raise_open_file_limit();
+    let send = |_| {
+        let mut client = proxy.client();
+        client.send(request).unwrap();
+        client
+    };
+    (0..calls).map(send).collect()
+}
+
+fn large_call() -> Vec<u8> {
+    post("/hang?timeout=120s", "", &review_of_size(200_000))
+}
+
+fn assert_last_is_overloaded(callers: &mut [Client]) {
+    let answer = callers.last_mut().unwrap().answer().unwrap();
+    assert_eq!(answer.status(), 502);
+    assert_contains(answer.text(), &["overloaded", "of memory"]);
+}
+
+#[test]
+fn large_calls_to_a_frozen_webhook_are_refused_before_the_memory_runs_out() {
+    let (_webhook, url) = frozen_webhook();
+    let mut proxy = capped(Proxy::to(&url));
+    let callers = flood(&proxy, 1000, &large_call());
+    let refusal = proxy.process.stdout.wait_for("overloaded");
+    assert_contains(refusal, &["256", "of memory"]);
+    drop(callers);
+    assert_eq!(proxy.finish().len(), 1000);
+}
+
+#[test]
+fn small_calls_pass_while_large_ones_are_refused_and_the_memory_comes_back() {
+    let webhook = hanging_webhook();
+    let proxy = capped(Proxy::to(&webhook.url()));
+    let mut callers = flood(&proxy, 800, &large_call());
+    assert_last_is_overloaded(&mut callers);
+    let small = sample("configmap-create");
+    assert_eq!(proxy.client().review(&small).status(), 200);
+
+    drop(callers);
+    proxy.record(800);
+    let large = review_of_size(200_000);
+    assert_eq!(proxy.client().review(&large).status(), 200);
+}
+
+#[test]
+fn small_calls_are_bounded_too() {
+    let webhook = hanging_webhook();
+    let proxy = capped(Proxy::to(&webhook.url()));
+    set_limit(&proxy, Resource::Data, Some(64 << 20));
+    let request = post("/hang?timeout=120s", "", &sample("configmap-create"));
+    assert_last_is_overloaded(&mut flood(&proxy, 1000, &request));
+}
+
+#[test]
+fn the_limit_may_come_from_the_flag_or_the_address_space() {
+    let webhook = hanging_webhook();
+    let flagged = capped(Proxy::to(&webhook.url()).args(&["--max-memory", "32MiB"]));
+    assert_last_is_overloaded(&mut flood(&flagged, 60, &large_call()));
+    assert_contains(detail(&flagged.record(0)), &["32"]);
+
+    let confined = Proxy::to(&webhook.url()).start();
+    confined.client().review(&sample("configmap-create"));
+    confined.record(0);
+    let address_space = (kibibytes(&confined, "VmSize") << 10) + (40 << 20);
+    set_limit(&confined, Resource::As, Some(address_space));
+    assert_last_is_overloaded(&mut flood(&confined, 300, &large_call()));
+}
+
+#[test]
+fn a_body_in_single_bytes_takes_no_more_memory_and_arrives_whole() {
+    let body = review_of_size(100_000);
+    let mut request =
+        b"POST /hook HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n".to_vec();
+    for byte in &body {
+        request.extend([b'1', b'\r', b'\n', *byte, b'\r', b'\n']);
+    }
+    request.extend(b"0\r\n\r\n");
+
+    // While the webhook is frozen, the proxy reads all of it ahead.
+    let (webhook, (frozen, url)) = (Webhook::start(allow), frozen_webhook());
+    let proxy = capped(Proxy::to(&url));
+    let before = kibibytes(&proxy, "VmData");
+    drop(flood(&proxy, 4, &request));
+    assert_eq!(proxy.record(3)["request"]["bytes"], body.len());
+    let grown = kibibytes(&proxy, "VmData") - before;
+    assert!(grown < 6 << 10, "{grown} KiB");
+    drop(frozen);
+
+    let proxy = capped(Proxy::to(&webhook.url()));
+    assert_eq!(proxy.client().exchange(&request).status(), 200);
+    assert!(webhook.requests()[0].body == body);
+}
+
+#[test]
+fn a_review_too_large_to_redact_is_counted_and_the_capture_goes_on() {
+    let webhook = Webhook::start(allow);
+    let flags = ["--capture", "calls.cap", "--max-memory", "32MiB"];
+    let mut proxy = capped(Proxy::to(&webhook.url()).args(&flags));
+    for body in [&review_of_size(2 << 20), &sample("configmap-create")] {
+        assert_eq!(proxy.client().review(body).status(), 200);
+    }
+    wait_until("the call is counted", || {
+        dropped(&proxy, "captured_calls") == 1
+    });
+    assert!(
+        proxy
+            .finish()
+            .iter()
+            .all(|record| word(record) == "allowed")
+    );
+    let capture = std::fs::read_to_string(proxy.path("calls.cap")).unwrap();
+    assert_eq!(capture.lines().count(), 2);
+}
+
+#[test]
+fn calls_that_the_capture_still_holds_at_shutdown_are_counted() {
+    let (webhook, port) = (Webhook::start(allow), crate::support::free_ports(1));
+    let mut proxy = capped(Proxy::to(&webhook.url()).args(&["--capture-port", &port.to_string()]));
+    for _ in 0..5 {
+        proxy.client().review(&sample("configmap-create"));
+    }
+    proxy.finish();
+    assert_contains(proxy.process.stderr.text(), &["dropped captured_calls: 5"]);
+}
