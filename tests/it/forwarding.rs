@@ -129,6 +129,7 @@ fn arbitrary_bytes_pass_both_ways_however_they_are_split() {
                 .map(|request| request.body)
                 .eq(sent)
         );
+        proxy.record(CALLS as usize - 1);
         assert_eq!(proxy.finish().len() as u64, CALLS);
         assert_eq!(webhook.seen.connections.load(SeqCst), 1);
     }
