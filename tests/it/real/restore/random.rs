@@ -253,7 +253,14 @@ fn play_round(apiserver: &Apiserver, seeds: &[u64]) -> Vec<String> {
         .filter(|(scene, ..)| scene.has_marks())
         .count();
     for path in configurations(apiserver) {
-        if path.contains("webhook-tap") {
+        // A probe that was created late goes with its record, but no garbage collector runs here.
+        let owner = apiserver.get(&path)["metadata"]["ownerReferences"][0].clone();
+        let is_garbage = owner["name"].as_str().is_some_and(|record| {
+            apiserver.get(&format!("{CONFIGURATIONS}/{record}"))["code"] == 404
+        });
+        if is_garbage {
+            println!("left to the garbage collector: {path}");
+        } else if path.contains("webhook-tap") {
             failures.push(format!("one of the seeds {seeds:?} left {path}"));
         }
         apiserver.request("DELETE", &path, &Value::Null);
