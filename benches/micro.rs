@@ -5,6 +5,11 @@
 #[path = "../src"]
 mod source {
     pub mod admission;
+    pub mod capture {
+        mod echoes;
+        pub mod redact;
+        mod rules;
+    }
     pub mod record;
     pub mod util;
     pub mod yaml;
@@ -26,8 +31,8 @@ use prost::Message;
 use serde_json::{Value, json};
 
 use admission::{Answer, Question, Scanner, Verdict, judge};
-use record::{Outcome, Record, Trace};
-use source::{admission, record, telemetry, util, yaml};
+use record::{Outcome, Record, TextPolicy, Trace};
+use source::{admission, capture, record, telemetry, util, yaml};
 
 const SIZES: [usize; 3] = [8 << 10, 80 << 10, 800 << 10];
 
@@ -99,6 +104,7 @@ fn main() -> Result<()> {
                 body: Some(body),
                 webhook_type: None,
                 from_apiserver: true,
+                text_policy: TextPolicy::default(),
             };
             let Verdict {
                 outcome: found,
@@ -112,6 +118,28 @@ fn main() -> Result<()> {
             Ok(micros(|| judge(&question, &answer)))
         };
         row(work, reviews.iter().map(time).collect::<Result<_>>()?);
+    }
+
+    for (work, kind, item) in [
+        (
+            "Redact `env` values that an annotation repeats",
+            "Pod",
+            env_entry as fn(usize) -> Value,
+        ),
+        ("Redact a Secret of many values", "Secret", env_entry),
+        ("Redact an object of tiny arrays", "Widget", |_| json!([0])),
+    ] {
+        let time = |size: usize| {
+            let body = review_of_many(kind, item, size);
+            let review = Scanner::read(&body);
+            let redact = || capture::redact::Redactor::new(&[], &review).review(&body);
+            ensure!(
+                redact().is_some_and(|text| !text.contains("hunter2")),
+                "{work}"
+            );
+            Ok(micros(redact))
+        };
+        row(work, SIZES.into_iter().map(time).collect::<Result<_>>()?);
     }
 
     let record_of = |review: &Vec<u8>| -> Result<Record> {
@@ -137,6 +165,22 @@ fn main() -> Result<()> {
     row("Write a record as a log line", emitting(Record::write_json));
     row("Write a record as two spans", emitting(encode_spans));
     Ok(())
+}
+
+fn env_entry(number: usize) -> Value {
+    json!({"name": "A", "value": format!("hunter2-{number:08}")})
+}
+
+/// A review of about `size` bytes, whose object has a list of items and an annotation that quotes it.
+fn review_of_many(kind: &str, item: fn(usize) -> Value, size: usize) -> Vec<u8> {
+    let items: Value = (0..size / 2 / (item(0).to_string().len() + 1))
+        .map(item)
+        .collect();
+    let object = json!({"metadata": {"annotations": {"note": items.to_string()}}, "env": items});
+    let request = json!({"uid": "1", "kind": {"kind": kind}, "object": object});
+    let review =
+        json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request});
+    review.to_string().into()
 }
 
 /// As the exporter does, but for the copy of the record.

@@ -8,10 +8,11 @@ use base64::engine::{GeneralPurpose, GeneralPurposeConfig};
 use super::envelope::{Envelope, Status};
 use super::go_json::Json;
 use super::patch::{self, Unapplied};
-use super::verdict::{MAX_PATCH_STEPS, MAX_WARNINGS, Stop};
-use super::{Question, ReviewType, Verdict, denial};
-use crate::record::{Cause, Note, Outcome, WebhookType};
-use crate::util::text::{capped, lossy};
+use super::verdict::{Draft, MAX_PATCH_STEPS, MAX_WARNINGS, Stop};
+use super::{Question, ReviewType, denial};
+use crate::record::gate::WebhookText;
+use crate::record::{Cause, Detail, Note, Outcome, WebhookType};
+use crate::util::text::lossy;
 
 /// Go demands padding, but not that the unused bits are zero.
 const GO_BASE64: GeneralPurpose = GeneralPurpose::new(
@@ -25,7 +26,7 @@ struct Response<'a> {
     allowed: Option<bool>,
     miscased_allowed: Option<String>,
     status: Status<'a>,
-    warnings: Vec<String>,
+    warnings: Vec<WebhookText>,
     patch: Vec<u8>,
     patch_type: Option<Cow<'a, str>>,
     bad_patch: Option<&'static str>,
@@ -48,7 +49,8 @@ impl<'a> Response<'a> {
                 self.warnings.clear();
                 value.each_item(|warning| {
                     if self.warnings.len() < MAX_WARNINGS {
-                        self.warnings.extend(warning.string().map(Cow::into_owned));
+                        self.warnings
+                            .extend(warning.string().map(WebhookText::from));
                     }
                 });
             }
@@ -95,16 +97,16 @@ pub fn judge(
     question: &Question<'_>,
     sent: ReviewType,
     envelope: &Envelope<'_>,
-    verdict: &mut Verdict,
+    draft: &mut Draft,
 ) -> Result<Outcome, Stop> {
     let mut response = Response::default();
     envelope
         .responses
         .iter()
         .for_each(|object| response.merge(*object));
-    verdict.response.code = response.status.code;
-    verdict.response.message = response.status.text().map(str::to_owned);
-    verdict.response.warnings = std::mem::take(&mut response.warnings);
+    draft.code = response.status.code;
+    draft.said.message = response.status.text().map(Into::into);
+    draft.said.warnings = std::mem::take(&mut response.warnings);
 
     let mutating = question.webhook_type != Some(WebhookType::Validating);
     let checks = || {
@@ -122,14 +124,14 @@ pub fn judge(
     };
     checks().inspect_err(|_| {
         if response.allowed == Some(false) {
-            verdict.notes.push(Note::DiscardedDenial);
+            draft.notes.push(Note::DiscardedDenial);
         }
     })?;
 
     match response.allowed {
         Some(true) if mutating && !response.patch.is_empty() => {
             let patch_type = response.patch_type.as_deref().filter(|_| !sent.beta);
-            judge_patch(question, &response.patch, patch_type, verdict)
+            judge_patch(question, &response.patch, patch_type, draft)
         }
         Some(true) => Ok(Outcome::Allowed),
         stated => {
@@ -138,7 +140,7 @@ pub fn judge(
                 response.miscased_allowed.as_deref(),
                 &response.status,
             ) {
-                verdict.note(note, why);
+                draft.note(note, why);
             }
             Ok(Outcome::Denied)
         }
@@ -149,13 +151,13 @@ fn judge_patch(
     question: &Question<'_>,
     patch: &[u8],
     patch_type: Option<&str>,
-    verdict: &mut Verdict,
+    draft: &mut Draft,
 ) -> Result<Outcome, Stop> {
     let text = lossy(patch);
     let patch = patch::Patch::parse(&text).map_err(|why| Cause::InvalidPatch.because(why))?;
-    verdict.changes = Some(text.to_string());
-    verdict.response.patch = patch.steps(MAX_PATCH_STEPS);
-    if verdict.response.patch.is_empty() {
+    draft.changes = Some(text.to_string());
+    draft.said.patch = patch.steps(MAX_PATCH_STEPS);
+    if draft.said.patch.is_empty() {
         return Ok(Outcome::Allowed);
     }
     if !question.review.has_object {
@@ -164,11 +166,10 @@ fn judge_patch(
             .into());
     }
     if let Some(other) = patch_type.filter(|name| *name != "JSONPatch") {
-        let detail = format!(
-            "the patchType is {:?}, and only \"JSONPatch\" is supported",
-            capped(other, 64)
-        );
-        return Err(Cause::InvalidPatch.because(detail).into());
+        let detail = Detail::from("the patchType is ")
+            .quoted(other)
+            .then(", and only \"JSONPatch\" is supported");
+        return Err(Cause::InvalidPatch.quoting(detail).into());
     }
     let body = question.body.map(lossy);
     let applied = match body.as_deref().map(Json::parse) {
@@ -180,8 +181,8 @@ fn judge_patch(
     };
     match applied {
         Ok(()) => {}
-        Err(Unapplied::Fails(why)) => return Err(Cause::PatchDoesNotApply.because(why).into()),
-        Err(Unapplied::NotChecked(why)) => verdict.note(
+        Err(Unapplied::Fails(why)) => return Err(Cause::PatchDoesNotApply.quoting(why).into()),
+        Err(Unapplied::NotChecked(why)) => draft.note(
             Note::PatchNotChecked,
             format!("the patch was not tried on the object: {why}"),
         ),

@@ -2,17 +2,17 @@
 
 use std::borrow::Cow;
 
+use super::Question;
 use super::envelope::{Envelope, Status};
 use super::go_json::Json;
-use super::verdict::Stop;
-use super::{Question, Verdict};
-use crate::record::{Cause, Note, Outcome};
+use super::verdict::{Draft, Stop};
+use crate::record::{Cause, Detail, Note, Outcome};
 use crate::util::text::{capped, counted, lossy};
 
 pub fn judge(
     question: &Question<'_>,
     envelope: &Envelope<'_>,
-    verdict: &mut Verdict,
+    draft: &mut Draft,
 ) -> Result<Outcome, Stop> {
     let (mut uid, mut result, mut converted) = (Cow::from(""), Status::default(), Json::NULL);
     for response in &envelope.responses {
@@ -23,26 +23,27 @@ pub fn judge(
             _ => {}
         });
     }
-    verdict.response.code = result.code;
-    verdict.response.message = result.text().map(str::to_owned);
+    draft.code = result.code;
+    draft.said.message = result.text().map(Into::into);
 
     envelope.require_type()?;
     envelope.require_response()?;
     envelope.require_uid(question.review.request.uid.as_deref(), &uid)?;
-    let failed = |detail| Stop::from(Cause::ConversionFailed.because(detail));
+    let failed = |detail: Detail| Stop::from(Cause::ConversionFailed.quoting(detail));
     if result.status != "Success" {
-        return Err(failed(format!(
-            "result.status is {:?}, not \"Success\"",
-            capped(&result.status, 64)
-        )));
+        let detail = Detail::from("result.status is ").quoted(result.status);
+        return Err(failed(detail.then(", not \"Success\"")));
     }
     let (sent, mut returned) = (question.review.request.objects.unwrap_or(0), 0);
     converted.each_item(|_| returned += 1);
     if returned != sent {
-        return Err(failed(format!(
-            "the webhook returned {} for {sent}",
-            counted(returned, "object")
-        )));
+        return Err(failed(
+            format!(
+                "the webhook returned {} for {sent}",
+                counted(returned, "object")
+            )
+            .into(),
+        ));
     }
 
     let body = question.body.map(lossy);
@@ -52,7 +53,7 @@ pub fn judge(
             .get("request")
             .get("objects")
             .each_item(|object| originals.push(object)),
-        _ => verdict.note(
+        _ => draft.note(
             Note::AnswerNotChecked,
             "the objects' names were not compared: the request did not fit in --check-memory"
                 .into(),
@@ -67,19 +68,23 @@ pub fn judge(
     converted.each_item(|object| {
         if problem.is_none() {
             problem = compare(object, originals.get(index).copied(), wanted)
-                .map(|what| format!("object {index} {what}"));
+                .map(|what| Detail::from(format!("object {index} ")).then(what));
         }
         index += 1;
     });
-    verdict.changes = problem.is_none().then(|| converted.text().to_owned());
+    draft.changes = problem.is_none().then(|| converted.text().to_owned());
     problem.map_or(Ok(Outcome::Converted), |problem| Err(failed(problem)))
 }
 
-fn compare(converted: Json<'_>, original: Option<Json<'_>>, wanted: &str) -> Option<String> {
+fn compare(converted: Json<'_>, original: Option<Json<'_>>, wanted: &str) -> Option<Detail> {
     let text = |object: Json<'_>, key| capped(&object.get(key).string().unwrap_or_default(), 256);
     let version = text(converted, "apiVersion");
     if version != wanted {
-        return Some(format!("has apiVersion {version:?}, not {wanted:?}"));
+        return Some(
+            Detail::from("has apiVersion ")
+                .quoted(version)
+                .then(format!(", not {wanted:?}")),
+        );
     }
     let original = original?;
     let metadata = (original.get("metadata"), converted.get("metadata"));
@@ -91,14 +96,15 @@ fn compare(converted: Json<'_>, original: Option<Json<'_>>, wanted: &str) -> Opt
     ];
     let changed = fields.into_iter().find_map(|(key, (before, after))| {
         let (before, after) = (text(before, key), text(after, key));
-        (before != after).then(|| format!("changed its {key} from {before:?} to {after:?}"))
+        (before != after)
+            .then(|| Detail::from(format!("changed its {key} from {before:?} to ")).quoted(after))
     });
     changed.or_else(|| {
         ["labels", "annotations"].into_iter().find_map(|key| {
             let map = metadata.1.get(key);
             let mut all_text = map.is_null() || map.is_object();
             map.each_member(|_, value| all_text &= value.is_string());
-            (!all_text).then(|| format!("has {key} that are not a map of strings"))
+            (!all_text).then(|| format!("has {key} that are not a map of strings").into())
         })
     })
 }

@@ -6,8 +6,8 @@ use std::io::Read;
 use super::go_json::Json;
 use super::verdict::Stop;
 use super::{Answer, ReviewType, media_type, schema};
-use crate::record::Cause;
-use crate::util::text::{capped, lossy};
+use crate::record::{Cause, Detail};
+use crate::util::text::lossy;
 use crate::util::units::show_size;
 use crate::yaml;
 
@@ -49,10 +49,8 @@ pub fn json_text<'a>(answer: &Answer, body: &'a [u8]) -> Result<Cow<'a, str>, St
         .filter(|header| !header.is_empty())
         && !media_type::parses(header)
     {
-        return Err(undecodable(format!(
-            "the Content-Type {:?} does not parse",
-            capped(header, 100)
-        )));
+        let detail = Detail::from("the Content-Type ").quoted(header);
+        return Err(undecodable(detail.then(" does not parse")));
     }
     if body.is_empty() {
         return Err(undecodable(format!(
@@ -82,12 +80,12 @@ pub fn json_text<'a>(answer: &Answer, body: &'a [u8]) -> Result<Cow<'a, str>, St
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(body);
     let is_binary = |c: char| c.is_control() && !matches!(c, '\t' | '\n' | '\r' | '\u{85}');
     if is_malformed || text.contains(is_binary) {
-        return Err(undecodable("the answer is neither JSON nor text".into()));
+        return Err(undecodable("the answer is neither JSON nor text"));
     }
     match yaml::first_document(&text, MAX_YAML_VALUES) {
         Ok(value) => Ok(value.to_string().into()),
         Err(yaml::Error::Syntax(_) | yaml::Error::At { .. }) => {
-            Err(undecodable("the answer is neither JSON nor YAML".into()))
+            Err(undecodable("the answer is neither JSON nor YAML"))
         }
         Err(error) => Err(Stop::Unjudged(format!("it is YAML, and {error}"))),
     }
@@ -179,11 +177,9 @@ impl<'a> Envelope<'a> {
         if self.sent.beta || sent == answered {
             return Ok(());
         }
-        let detail = format!(
-            "the request's uid was {sent:?}, but the answer's is {:?}",
-            capped(answered, 64)
-        );
-        Err(Cause::UidMismatch.because(detail).into())
+        let ours = format!("the request's uid was {sent:?}, but the answer's is ");
+        let detail = Detail::from(ours).quoted(answered);
+        Err(Cause::UidMismatch.quoting(detail).into())
     }
 }
 
@@ -215,18 +211,20 @@ impl<'a> Status<'a> {
     }
 }
 
-fn undecodable(detail: String) -> Stop {
-    Cause::UndecodableReview.because(detail).into()
+fn undecodable(detail: impl Into<Detail>) -> Stop {
+    Cause::UndecodableReview.quoting(detail).into()
 }
 
 fn wrong_type(sent: ReviewType, api_version: &str, kind: &str) -> Stop {
-    let detail = format!(
-        "the request's apiVersion and kind were \"{}/{}\" and {:?}, but the answer's are {:?} and {:?}",
+    let ours = format!(
+        "the request's apiVersion and kind were \"{}/{}\" and {:?}, but the answer's are ",
         sent.group(),
         sent.version(),
         sent.kind(),
-        capped(api_version, 64),
-        capped(kind, 64),
     );
-    Cause::WrongReviewType.because(detail).into()
+    let detail = Detail::from(ours)
+        .quoted(api_version)
+        .then(" and ")
+        .quoted(kind);
+    Cause::WrongReviewType.quoting(detail).into()
 }

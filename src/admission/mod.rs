@@ -3,6 +3,7 @@
 mod answer;
 mod build_review;
 mod conversion;
+mod credentials;
 mod denial;
 mod envelope;
 mod go_json;
@@ -14,10 +15,12 @@ mod secrets;
 mod verdict;
 
 pub use build_review::{new_uid, wrap};
+pub use credentials::{gate_for, withheld_changes};
 pub use denial::reads_like_internal_error;
+pub use go_json::Json;
 pub use patch::patched_object;
 pub use scan::Scanner;
-pub use secrets::redact_secret_values;
+pub use secrets::{redact_secret_values, with_marks};
 pub use verdict::{Answer, Question, Verdict, judge};
 
 use crate::record::Request;
@@ -71,15 +74,11 @@ pub struct Review {
     /// Whether there is an object that a patch could change.
     pub has_object: bool,
     pub desired_api_version: Option<String>,
+    pub is_cut_short: bool,
 }
 
 impl Review {
     pub fn is_conversion(&self) -> bool {
         self.review_type.is_some_and(|review| review.conversion)
-    }
-
-    pub fn is_about_secret(&self) -> bool {
-        self.request.kind.as_deref() == Some("Secret")
-            && self.request.group.as_deref().unwrap_or("").is_empty()
     }
 }

@@ -7,7 +7,8 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use super::go_json::Json;
-use crate::record::{MAX_NAME, PatchStep};
+use crate::record::gate::WebhookText;
+use crate::record::{Detail, MAX_NAME};
 use crate::util::text::capped;
 
 /// The apiserver's cap on what `copy` operations may add.
@@ -21,14 +22,23 @@ pub struct Patch<'a>(Json<'a>);
 
 #[derive(Debug, PartialEq)]
 pub enum Unapplied {
-    Fails(String),
+    Fails(Detail),
     NotChecked(&'static str),
 }
 
 const TOO_COMPLEX: Unapplied = Unapplied::NotChecked("it is too large or too deeply nested");
 
-fn fails<T>(why: impl Into<String>) -> Result<T, Unapplied> {
+fn fails<T>(why: impl Into<Detail>) -> Result<T, Unapplied> {
     Err(Unapplied::Fails(why.into()))
+}
+
+fn lacks<T>(pointer: &str) -> Result<T, Unapplied> {
+    let detail = Detail::from("needs ").pointer(pointer);
+    fails(detail.then(", which the object does not have"))
+}
+
+fn member(step: Json<'_>, key: &str) -> WebhookText {
+    capped(&step.get(key).string().unwrap_or_default(), 2 * MAX_NAME).into()
 }
 
 /// A value that is opened only where a path leads through it.
@@ -50,15 +60,12 @@ impl<'a> Patch<'a> {
             .ok_or_else(|| "the decoded patch is not an array of operations".into())
     }
 
-    pub fn steps(&self, limit: usize) -> Vec<PatchStep> {
+    /// Each one's `op` and `path`.
+    pub fn steps(&self, limit: usize) -> Vec<(WebhookText, WebhookText)> {
         let mut steps = Vec::new();
         self.0.each_item(|step| {
             if steps.len() < limit {
-                let text = |key| step.get(key).string().unwrap_or_default().into_owned();
-                steps.push(PatchStep {
-                    op: text("op"),
-                    path: text("path"),
-                });
+                steps.push((member(step, "op"), member(step, "path")));
             }
         });
         steps
@@ -75,13 +82,12 @@ impl<'a> Patch<'a> {
             number += 1;
             result = run.step(&mut root, step).map_err(|error| match error {
                 Unapplied::Fails(why) => {
-                    let text =
-                        |key, limit| capped(&step.get(key).string().unwrap_or_default(), limit);
-                    Unapplied::Fails(format!(
-                        "operation {number} of the patch, {} {}, {why}",
-                        text("op", 32),
-                        text("path", MAX_NAME)
-                    ))
+                    let detail = Detail::from(format!("operation {number} of the patch, "))
+                        .prose(member(step, "op"))
+                        .then(" ")
+                        .pointer(member(step, "path"))
+                        .then(", ");
+                    Unapplied::Fails(detail.then(why))
                 }
                 skipped => skipped,
             });
@@ -233,7 +239,7 @@ impl Run {
                 return Err(TOO_COMPLEX);
             }
             walked += 1 + key.len();
-            let so_far = || capped(&parents[..walked], MAX_NAME);
+            let so_far = || &parents[..walked];
             let child = match node {
                 Node::Object(members) => members.get_mut(&unescaped(key)),
                 Node::Array(items) => index(key, items.len())
@@ -242,18 +248,12 @@ impl Run {
                 Node::Closed(_) => None,
             };
             let Some(child) = child else {
-                return fails(format!(
-                    "needs {}, which the object does not have",
-                    so_far()
-                ));
+                return lacks(so_far());
             };
             self.open(child)?;
             if let Node::Closed(scalar) = child {
-                return fails(format!(
-                    "leads through {}, which is {}",
-                    so_far(),
-                    scalar.type_name()
-                ));
+                let detail = Detail::from("leads through ").pointer(so_far());
+                return fails(detail.then(format!(", which is {}", scalar.type_name())));
             }
             node = child;
         }
@@ -307,15 +307,7 @@ impl Run {
             }
             (Node::Closed(_), _) => None,
         };
-        removed.map_or_else(
-            || {
-                fails(format!(
-                    "needs {}, which the object does not have",
-                    capped(pointer, MAX_NAME)
-                ))
-            },
-            Ok,
-        )
+        removed.map_or_else(|| lacks(pointer), Ok)
     }
 
     /// Scalars are compared as written, so `1` is not `1.0`.

@@ -1,5 +1,6 @@
 //! Reads a review's identity from a body that arrives in pieces, without holding the body.
 
+use super::credentials::holds_credentials;
 use super::{Review, ReviewType, go_json};
 use crate::record::MAX_NAME;
 use crate::util::text::capped;
@@ -47,6 +48,7 @@ pub struct Scanner {
     has_request: bool,
     has_request_kind: bool,
     has_whitespace: bool,
+    holds_credentials: bool,
     object_name: Option<String>,
     generate_name: Option<String>,
     review: Review,
@@ -83,7 +85,7 @@ impl Scanner {
 
     /// Whether judging the answer can do without the body, unless the answer holds a patch.
     pub fn is_plain_admission(&self) -> bool {
-        self.state == State::Coasting && !self.review.is_about_secret()
+        self.state == State::Coasting && !self.holds_credentials
     }
 
     pub fn finish(mut self) -> Review {
@@ -99,6 +101,7 @@ impl Scanner {
             return review;
         }
         review.review_type = review_type;
+        review.is_cut_short = !matches!(self.state, State::Done | State::Coasting);
         let request = &mut review.request;
         request.name = request
             .name
@@ -288,6 +291,7 @@ impl Scanner {
             && head.iter().all(|field| field.is_some())
             && self.review_type().is_some_and(|review| !review.conversion)
         {
+            self.holds_credentials = holds_credentials(request);
             self.state = State::Coasting;
             self.token.clear();
         }

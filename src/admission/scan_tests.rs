@@ -145,6 +145,7 @@ fn damaged_reviews_never_panic_and_read_alike_however_they_are_split() {
             body: Some(&body),
             webhook_type: None,
             from_apiserver: true,
+            text_policy: crate::record::TextPolicy::Keep,
         };
         let echoed = judge(
             &question,

@@ -1,4 +1,4 @@
-//! Taking the values of a Secret under review out of text that quotes them, whole or in part.
+//! Taking the credentials under review out of text that quotes them, whole or in part.
 
 use std::collections::HashMap;
 
@@ -15,8 +15,13 @@ const SHORTEST: usize = 4;
 const RUN: usize = 8;
 /// Text is cut to this before it is searched, which bounds the search.
 const LONGEST_TEXT: usize = 4 << 10;
+/// What lies deeper is taken as one value, which bounds how often a byte is read.
+const DEEPEST: usize = 8;
 
 pub fn redact_secret_values(review: &[u8], texts: &mut [&mut String]) {
+    if texts.is_empty() {
+        return;
+    }
     texts
         .iter_mut()
         .for_each(|text| text.truncate(text.floor_char_boundary(LONGEST_TEXT)));
@@ -61,16 +66,11 @@ fn each_value(review: &[u8], visit: &mut dyn FnMut(&[u8])) {
                     .unwrap_or_else(|_| encoded.as_bytes().to_vec()),
             );
         });
-        secret
-            .get("stringData")
-            .each_member(|_, value| visit(value.string().unwrap_or_default().as_bytes()));
+        for key in ["stringData", "spec", "status"] {
+            each_string(secret.get(key), DEEPEST, visit);
+        }
     };
-    let review = String::from_utf8_lossy(review);
-    for key in ["object", "oldObject"] {
-        let secret = Json::parse(&review)
-            .unwrap_or(Json::NULL)
-            .get("request")
-            .get(key);
+    let mut with_copy = |secret: Json<'_>| {
         in_secret(secret);
         let applied = secret
             .get("metadata")
@@ -78,6 +78,24 @@ fn each_value(review: &[u8], visit: &mut dyn FnMut(&[u8])) {
             .get("kubectl.kubernetes.io/last-applied-configuration");
         if let Some(Ok(applied)) = applied.string().as_deref().map(Json::parse) {
             in_secret(applied);
+        }
+    };
+    let review = String::from_utf8_lossy(review);
+    let request = Json::parse(&review).unwrap_or(Json::NULL).get("request");
+    request.each_member(|key, value| match key {
+        "object" | "oldObject" => with_copy(value),
+        "objects" => value.each_item(&mut with_copy),
+        _ => {}
+    });
+}
+
+fn each_string(value: Json<'_>, depth: usize, visit: &mut dyn FnMut(&[u8])) {
+    match value.string() {
+        Some(text) => visit(text.as_bytes()),
+        None if depth == 0 => visit(value.text().as_bytes()),
+        None => {
+            value.each_member(|_, member| each_string(member, depth - 1, visit));
+            value.each_item(|item| each_string(item, depth - 1, visit));
         }
     }
 }
@@ -94,12 +112,17 @@ fn without(text: &str, is_secret: &HashMap<&[u8], bool>) -> String {
             hidden[at..at + length].fill(true);
         }
     }
+    with_marks(text, &hidden, REDACTED)
+}
+
+/// The text with one mark for each stretch of hidden bytes.
+pub fn with_marks(text: &str, hidden: &[bool], mark: &str) -> String {
     let mut clean = String::new();
     for (at, c) in text.char_indices() {
-        match hidden[at] {
+        match hidden[at..at + c.len_utf8()].contains(&true) {
             false => clean.push(c),
-            true if clean.ends_with(REDACTED) => {}
-            true => clean.push_str(REDACTED),
+            true if clean.ends_with(mark) => {}
+            true => clean.push_str(mark),
         }
     }
     clean

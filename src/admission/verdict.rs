@@ -4,9 +4,11 @@ use bytes::Bytes;
 
 use super::envelope::{self, Envelope};
 use super::go_json::Json;
-use super::{Review, answer, conversion, secrets};
-use crate::record::{Cause, Failure, MAX_MESSAGE, MAX_NAME, Note, Outcome, Response, WebhookType};
-use crate::util::text::capped;
+use super::{Review, answer, conversion, credentials};
+use crate::record::gate::{Said, WebhookText};
+use crate::record::{
+    Cause, Failure, Gate, MAX_MESSAGE, Note, Outcome, Response, TextPolicy, WebhookType,
+};
 
 /// The record lists no more warnings, or steps of a patch, than these.
 pub const MAX_WARNINGS: usize = 16;
@@ -20,6 +22,16 @@ pub struct Question<'a> {
     pub webhook_type: Option<WebhookType>,
     /// The apiserver follows a 302 with a GET, which is no review but still decides the call.
     pub from_apiserver: bool,
+    pub text_policy: TextPolicy,
+}
+
+impl Question<'_> {
+    pub fn gate(&self) -> Gate<'_> {
+        // A request with no body has nothing to quote, unless it follows a review's redirect.
+        let is_quotable = self.review.request.bytes > 0 || self.from_apiserver;
+        let reason = self.review.reason_to_withhold().filter(|_| is_quotable);
+        credentials::gate(reason, self.body, self.text_policy)
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -43,6 +55,7 @@ impl Answer {
     }
 }
 
+/// Its text has passed the gate.
 #[derive(Debug, Default)]
 pub struct Verdict {
     pub outcome: Outcome,
@@ -51,6 +64,15 @@ pub struct Verdict {
     pub notes: Vec<Note>,
     pub response: Response,
     /// The patch or the converted objects, as JSON. They hold values, and so never enter a record.
+    pub changes: Option<String>,
+}
+
+/// A verdict in the making, whose text has not passed the gate yet.
+#[derive(Default)]
+pub struct Draft {
+    pub notes: Vec<Note>,
+    pub code: Option<i32>,
+    pub said: Said,
     pub changes: Option<String>,
 }
 
@@ -68,32 +90,25 @@ impl From<Failure> for Stop {
 }
 
 pub fn judge(question: &Question<'_>, answer: &Answer) -> Verdict {
-    let mut verdict = Verdict::default();
-    verdict.response.http_status = Some(answer.status);
-    verdict.response.bytes = answer.body.len() as u64;
-    match decide(question, answer, &mut verdict) {
-        Ok(outcome) => verdict.outcome = outcome,
-        Err(Stop::Failed(failure)) => {
-            verdict.outcome = Outcome::Failed;
-            verdict.cause = Some(failure.cause);
-            verdict.detail = Some(failure.detail);
-        }
+    let mut draft = Draft::default();
+    let result = match decide(question, answer, &mut draft) {
+        Ok(outcome) => Ok(outcome),
+        Err(Stop::Failed(failure)) => Err(failure),
         Err(Stop::Unjudged(why)) => {
-            verdict.note(
+            draft.note(
                 Note::AnswerNotChecked,
                 format!("the answer was passed on but not checked: {why}"),
             );
+            Ok(Outcome::Forwarded)
         }
-    }
-    verdict.make_fit_to_record(question);
+    };
+    let mut verdict = draft.finish(result, question);
+    verdict.response.http_status = Some(answer.status);
+    verdict.response.bytes = answer.body.len() as u64;
     verdict
 }
 
-fn decide(
-    question: &Question<'_>,
-    answer: &Answer,
-    verdict: &mut Verdict,
-) -> Result<Outcome, Stop> {
+fn decide(question: &Question<'_>, answer: &Answer, draft: &mut Draft) -> Result<Outcome, Stop> {
     let review_type = question.review.review_type;
     let redirected = matches!(answer.status, 301..=303 | 307 | 308) && answer.has_location;
     if redirected || (review_type.is_none() && !question.from_apiserver) {
@@ -101,9 +116,9 @@ fn decide(
     }
     let body = envelope::inflated(answer);
     if !(200..=206).contains(&answer.status) {
-        verdict.response.message = body.ok().and_then(|body| error_text(&body));
+        draft.said.message = body.ok().and_then(|body| error_text(&body));
         if answer.has_retry_after && (answer.status == 429 || answer.status >= 500) {
-            verdict.notes.push(Note::RetryRequested);
+            draft.notes.push(Note::RetryRequested);
         }
         let reason = http::StatusCode::from_u16(answer.status)
             .ok()
@@ -119,19 +134,19 @@ fn decide(
         return Ok(Outcome::Forwarded);
     };
     let body = body?;
-    let mut keep_error_text = |_: &Stop| verdict.response.message = error_text(&body);
+    let mut keep_error_text = |_: &Stop| draft.said.message = error_text(&body);
     let text = envelope::json_text(answer, &body).inspect_err(&mut keep_error_text)?;
     let envelope = Envelope::open(&text, review_type).inspect_err(&mut keep_error_text)?;
     if review_type.conversion {
-        conversion::judge(question, &envelope, verdict)
+        conversion::judge(question, &envelope, draft)
     } else {
-        answer::judge(question, review_type, &envelope, verdict)
+        answer::judge(question, review_type, &envelope, draft)
     }
 }
 
 /// The words in a body that is not a usable review. Structured text may echo the object or hold
 /// a patch, so only its message is taken.
-fn error_text(body: &[u8]) -> Option<String> {
+fn error_text(body: &[u8]) -> Option<WebhookText> {
     let text = crate::util::text::decode(&body[..body.len().min(64 * MAX_MESSAGE)]);
     let text = text.trim();
     if let Ok(json) = Json::parse(text) {
@@ -152,40 +167,61 @@ fn error_text(body: &[u8]) -> Option<String> {
         .filter_map(|start| text.find(start))
         .min()
         .unwrap_or(text.len());
-    Some(text[..end].trim_end().to_owned()).filter(|prose| !prose.is_empty())
+    let prose = text[..end].trim_end();
+    (!prose.is_empty()).then(|| prose.into())
 }
 
 impl Verdict {
+    /// For a call that got no answer to judge.
+    pub fn of_failure(failure: Failure, question: &Question<'_>) -> Self {
+        Draft::default().finish(Err(failure), question)
+    }
+
     pub fn failure(self) -> Option<Failure> {
         self.cause
             .map(|cause| cause.because(self.detail.unwrap_or_default()))
     }
+}
 
-    pub(super) fn note(&mut self, note: Note, detail: String) {
+impl Draft {
+    pub fn note(&mut self, note: Note, detail: String) {
         self.notes.push(note);
-        self.detail = Some(detail);
+        self.said.detail = Some(detail.into());
     }
 
-    /// Caps the webhook's text, after taking out any value of the Secret under review.
-    fn make_fit_to_record(&mut self, question: &Question<'_>) {
-        let response = &mut self.response;
-        let mut texts: Vec<&mut String> = response
-            .message
-            .iter_mut()
-            .chain(&mut response.warnings)
-            .collect();
-        match question.body {
-            _ if texts.is_empty() || !question.review.is_about_secret() => {}
-            Some(body) => secrets::redact_secret_values(body, &mut texts),
-            None => texts.iter_mut().for_each(|text| {
-                **text = "[withheld: it may quote a Secret that was too large to compare]".into()
-            }),
+    fn finish(mut self, result: Result<Outcome, Failure>, question: &Question<'_>) -> Verdict {
+        let (outcome, cause) = match result {
+            Ok(outcome) => (outcome, None),
+            Err(failure) => {
+                let cause = failure.cause;
+                self.said.detail = Some(failure.into_detail());
+                (Outcome::Failed, Some(cause))
+            }
+        };
+        let gate = question.gate();
+        let shown = gate.pass(self.said);
+        self.notes
+            .extend(shown.is_withheld.then_some(Note::TextWithheld));
+        // `--omit-messages` alone leaves a capture the patches that `replay` compares.
+        if let Some(changes) = &mut self.changes
+            && matches!(gate, Gate::Closed(_))
+            && question.review.reason_to_withhold().is_some()
+        {
+            *changes = credentials::withheld_changes(changes, outcome).to_string();
         }
-        texts
-            .into_iter()
-            .for_each(|text| *text = capped(text, MAX_MESSAGE));
-        for step in &mut response.patch {
-            (step.op, step.path) = (capped(&step.op, 32), capped(&step.path, MAX_NAME));
+        Verdict {
+            outcome,
+            cause,
+            detail: shown.detail,
+            notes: self.notes,
+            response: Response {
+                code: self.code,
+                message: shown.message,
+                warnings: shown.warnings,
+                patch: shown.patch,
+                ..Response::default()
+            },
+            changes: self.changes,
         }
     }
 }

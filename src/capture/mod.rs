@@ -1,24 +1,32 @@
 //! Captures: redacted requests with their answers, a line of JSON each, under a line that gives
 //! the format's version.
 
+mod echoes;
 mod reader;
 mod redact;
+mod rules;
 mod writer;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use serde_json::value::RawValue;
 
-use crate::admission::Verdict;
-use crate::record::{Cause, Outcome, Record, WebhookType};
+use crate::admission::{Scanner, Verdict, withheld_changes};
+use crate::record::gate::WITHHELD_START;
+use crate::record::{Cause, Gate, Outcome, Record, WebhookType};
 pub use reader::{Bookmark, Reader};
-pub use redact::{FieldPath, Redactor};
+pub use redact::Redactor;
+pub use rules::FieldPath;
 pub use writer::{Capture, Options};
 
 const VERSION: u64 = 1;
 const HEADER_KEY: &str = "webhook_tap_capture";
 
+/// The proxy writes its JSON as text, since it has no memory to spare for a tree.
 #[derive(Serialize, Deserialize)]
-pub struct Call {
+#[serde(bound(deserialize = "Json: Deserialize<'de> + Default"))]
+pub struct Call<Json = Value> {
     pub time: jiff::Timestamp,
     pub webhook: Option<String>,
     #[serde(rename = "type")]
@@ -27,14 +35,14 @@ pub struct Call {
     pub latency_ms: f64,
     /// Whether anything was taken out of the request.
     pub redacted: bool,
-    pub request: Value,
-    pub answer: Answer,
+    pub request: Json,
+    pub answer: Answer<Json>,
 }
 
 /// An answer as the apiserver understood it, whatever its encoding was.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Answer {
+pub struct Answer<Json = Value> {
     pub outcome: Outcome,
     pub cause: Option<Cause>,
     pub http_status: Option<u16>,
@@ -42,55 +50,63 @@ pub struct Answer {
     pub message: Option<String>,
     pub warnings: Vec<String>,
     /// The JSON Patch, or the converted objects.
-    pub changes: Value,
+    pub changes: Json,
 }
 
-impl Answer {
+impl<Json: DeserializeOwned + Default> Answer<Json> {
     pub fn of(verdict: Verdict, redactor: &mut Redactor<'_>) -> Self {
-        let Verdict {
-            outcome,
-            cause,
-            response,
-            changes,
-            ..
-        } = verdict;
-        let changes = changes
-            .and_then(|text| serde_json::from_str(&text).ok())
-            .unwrap_or_default();
-        let mut answer = Self {
-            outcome,
-            cause,
+        let changes = verdict
+            .changes
+            .and_then(|changes| redactor.changes(&changes, verdict.outcome))
+            .and_then(|changes| serde_json::from_str(&changes).ok());
+        let mut cleaned = |text: &String| {
+            let text = redactor.without_echoes(text);
+            text.replace("[redacted]", "REDACTED")
+        };
+        let response = verdict.response;
+        Self {
+            outcome: verdict.outcome,
+            cause: verdict.cause,
             http_status: response.http_status,
             code: response.code,
-            message: response.message,
-            warnings: response.warnings,
-            changes,
-        };
-        match answer.changes.as_array_mut() {
-            Some(objects) if outcome == Outcome::Converted => objects
-                .iter_mut()
-                .for_each(|object| redactor.object(object)),
-            _ => redactor.patch(&mut answer.changes),
+            message: response.message.as_ref().map(&mut cleaned),
+            warnings: response.warnings.iter().map(cleaned).collect(),
+            changes: changes.unwrap_or_default(),
         }
-        answer
-            .message
-            .iter_mut()
-            .chain(&mut answer.warnings)
-            .for_each(|text| redactor.echoes(text));
-        answer
     }
 }
 
-impl Call {
+impl Answer {
+    /// Whether a closed gate left marks in the place of its text.
+    pub fn is_withheld(&self) -> bool {
+        let mut texts = self.message.iter().chain(&self.warnings);
+        texts.any(|text| text.starts_with(WITHHELD_START))
+            || self.changes.to_string().contains(WITHHELD_START)
+    }
+
+    /// As it would have been captured behind this gate.
+    pub fn behind(mut self, gate: Gate<'_>) -> Self {
+        if matches!(gate, Gate::Closed(_)) && !self.is_withheld() {
+            for text in self.message.iter_mut().chain(&mut self.warnings) {
+                *text = gate.prose(&*text);
+            }
+            if !self.changes.is_null() {
+                self.changes = withheld_changes(&self.changes.to_string(), self.outcome);
+            }
+        }
+        self
+    }
+}
+
+impl Call<Box<RawValue>> {
     fn of(
         record: Record,
         body: &[u8],
         changes: Option<String>,
         named: &[FieldPath],
     ) -> Option<Self> {
-        let mut request: Value = serde_json::from_slice(body).ok()?;
-        let mut redactor = Redactor::new(named, &request, body);
-        redactor.review(&mut request);
+        let mut redactor = Redactor::new(named, &Scanner::read(body));
+        let request = RawValue::from_string(redactor.review(body)?).ok()?;
         let redacted = redactor.changed;
         let verdict = Verdict {
             outcome: record.outcome,

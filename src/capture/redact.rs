@@ -1,239 +1,351 @@
 //! Taking secrets out of a review and its answer. The same value always becomes the same
 //! placeholder, so that two answers to one redacted request can be compared.
+//!
+//! JSON is rewritten as it is read. A tree of it would take up to a hundred times its size.
 
-use std::collections::BTreeSet;
-use std::str::FromStr;
+use std::borrow::Cow;
+use std::fmt;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use serde_json::Value;
+use serde::Serialize;
+use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
-use crate::admission::redact_secret_values;
-use crate::util::json::Fields;
+use super::echoes::Echoes;
+use super::rules::{FieldPath, Rule, Rules, steps};
+use crate::admission::{Json, Review};
+use crate::record::Outcome;
+use crate::record::gate::WITHHELD;
 
 const PLACEHOLDER: &str = "REDACTED";
+const PLACEHOLDER_AS_BASE64: &str = "UkVEQUNURUQ=";
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
-/// Shorter values, such as `true` or `8080`, occur anywhere by chance.
-const SHORTEST_ECHO: usize = 6;
-const MOST_ECHOES: usize = 2000;
-
-/// A place in an object, in which `*` stands for any key or index.
-#[derive(Clone, Debug)]
-pub struct FieldPath(Vec<String>);
-
-fn steps(pointer: &str) -> Vec<String> {
-    pointer
-        .split('/')
-        .skip(1)
-        .map(|step| step.replace("~1", "/").replace("~0", "~"))
-        .collect()
-}
-
-impl FromStr for FieldPath {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let text = text.trim();
-        let mut path = if text.starts_with('/') {
-            steps(text)
-        } else {
-            text.split(['.', '[', ']']).map(Into::into).collect()
-        };
-        path.retain(|step| !step.is_empty() && step != "$");
-        for prefix in ["request", "object"] {
-            path.drain(..usize::from(path.len() > 1 && path[0] == prefix));
-        }
-        if path.is_empty() {
-            Err(
-                "give a path within the object, such as /spec/token or /spec/users/*/password"
-                    .into(),
-            )
-        } else {
-            Ok(Self(path))
-        }
-    }
-}
+/// How gzip and zip start in base64. Rancher and others keep a copy of the object in that form.
+const PACKED: [&str; 2] = ["H4sI", "UEsDB"];
+/// A copy of the object may hold an earlier copy. Deeper ones are blanked unread.
+const DEEPEST_COPY: usize = 3;
 
 pub struct Redactor<'a> {
-    named: &'a [FieldPath],
-    kind: String,
-    /// The request as it came, if it is about a Secret.
-    secret_review: Option<&'a [u8]>,
+    rules: Rules<'a>,
     /// What was taken out, so that it is also taken out where it recurs.
-    removed: BTreeSet<String>,
+    removed: Echoes,
+    /// A first reading only gathers the values, so that each is known when its echo is met.
+    is_gathering: bool,
+    is_in_answer: bool,
+    copy_depth: usize,
     pub changed: bool,
 }
 
 impl<'a> Redactor<'a> {
-    pub fn new(named: &'a [FieldPath], review: &Value, bytes: &'a [u8]) -> Self {
-        let kind = review.text("/request/kind/kind").to_owned();
+    pub fn new(named: &'a [FieldPath], review: &Review) -> Self {
         Self {
-            named,
-            secret_review: (kind == "Secret").then_some(bytes),
-            kind,
-            removed: BTreeSet::new(),
+            rules: Rules {
+                named,
+                kind: review.request.kind.clone().unwrap_or_default(),
+                only_known_safe: review.reason_to_withhold().is_some(),
+            },
+            removed: Echoes::default(),
+            is_gathering: false,
+            is_in_answer: false,
+            copy_depth: 0,
             changed: false,
         }
     }
 
-    pub fn review(&mut self, review: &mut Value) {
-        // Twice, so that a value is known by the time that its echo is met.
-        for _ in 0..2 {
-            for pointer in ["/request/object", "/request/oldObject"] {
-                review
-                    .pointer_mut(pointer)
-                    .into_iter()
-                    .for_each(|object| self.object(object));
-            }
-            review
-                .pointer_mut("/request/objects")
-                .and_then(Value::as_array_mut)
-                .into_iter()
-                .flatten()
-                .for_each(|object| self.object(object));
-        }
+    /// Takes out only the places that are known to be secret. Nothing that it gives may be stored.
+    pub fn for_comparing(mut self) -> Self {
+        self.rules.only_known_safe = false;
+        self
     }
 
-    pub fn object(&mut self, object: &mut Value) {
-        self.walk(&mut Vec::new(), object);
+    /// `None` if the review is not JSON.
+    pub fn review(&mut self, review: &[u8]) -> Option<String> {
+        self.is_in_answer = false;
+        self.twice(|redactor| redactor.rewrite(review, Place::Review, Vec::new()))
     }
 
-    pub fn patch(&mut self, patch: &mut Value) {
-        for operation in patch.as_array_mut().into_iter().flatten() {
-            let mut path = steps(operation.text("/path"));
-            if let Some(value) = operation.get_mut("value") {
-                self.walk(&mut path, value);
-                each_string(value, &mut |text| self.echoes(text));
-            }
-        }
+    /// A patch, or converted objects.
+    pub fn changes(&mut self, changes: &str, outcome: Outcome) -> Option<String> {
+        self.is_in_answer = true;
+        let patch = Json::parse(changes).ok()?;
+        self.twice(|redactor| match outcome {
+            Outcome::Converted => redactor.rewrite(changes.as_bytes(), Place::Objects, Vec::new()),
+            _ => redactor.patch(patch),
+        })
     }
 
     /// Cleans text that may quote what was taken out.
-    pub fn echoes(&mut self, text: &mut String) {
-        let before = text.clone();
-        // The longest first, since one value may hold another.
-        let mut found: Vec<&String> = self
-            .removed
-            .iter()
-            .filter(|value| text.contains(*value))
-            .collect();
-        found.sort_by_key(|value| std::cmp::Reverse(value.len()));
-        found
-            .into_iter()
-            .for_each(|value| *text = text.replace(value, PLACEHOLDER));
-        if let Some(review) = self.secret_review.filter(|_| !is_placeholder(text)) {
-            redact_secret_values(review, &mut [text]);
-            *text = text.replace("[redacted]", PLACEHOLDER);
+    pub fn without_echoes<'t>(&mut self, text: &'t str) -> Cow<'t, str> {
+        if self.is_gathering {
+            return text.into();
         }
-        self.changed |= *text != before;
+        let replaced = self.removed.replaced(text, PLACEHOLDER);
+        self.changed |= replaced.is_some();
+        replaced.map_or(text.into(), Cow::Owned)
     }
 
-    fn walk(&mut self, path: &mut Vec<String>, value: &mut Value) {
-        let is_named = |FieldPath(named): &FieldPath| {
-            named.len() <= path.len()
-                && named
-                    .iter()
-                    .zip(path.iter())
-                    .all(|(want, step)| want == "*" || want == step)
-        };
-        let is_secret_data =
-            self.kind == "Secret" && path.first().is_some_and(|first| first == "data");
-        let is_sensitive = match path.as_slice() {
-            [.., list, _, field] if list == "env" && field == "value" => true,
-            [first, ..] => {
-                is_secret_data
-                    || (self.kind == "Secret" && first == "stringData")
-                    || (self.kind == "PodExecOptions" && first == "command")
+    fn twice(&mut self, read: impl Fn(&mut Self) -> Option<String>) -> Option<String> {
+        self.is_gathering = true;
+        let is_json = read(self).is_some();
+        self.is_gathering = false;
+        is_json.then(|| read(self))?
+    }
+
+    fn patch(&mut self, patch: Json<'_>) -> Option<String> {
+        let mut operations = Some(Vec::new());
+        patch.each_item(
+            |operation| match (self.operation(operation), &mut operations) {
+                (Some(operation), Some(operations)) => operations.push(operation),
+                _ => operations = None,
+            },
+        );
+        Some(format!("[{}]", operations?.join(",")))
+    }
+
+    fn operation(&mut self, operation: Json<'_>) -> Option<String> {
+        let mut members = Vec::new();
+        for key in ["op", "path", "from"] {
+            if let Some(text) = operation.get(key).string() {
+                let text = serde_json::to_string(&self.name(&text)).ok()?;
+                members.push(format!("\"{key}\":{text}"));
             }
-            [] => false,
-        };
-        if is_sensitive || self.named.iter().any(is_named) {
-            return self.blank(value, is_secret_data);
         }
-        let mut descend = |step: String, inner: &mut Value| {
-            path.push(step);
-            self.walk(path, inner);
-            path.pop();
+        let mut value = None;
+        operation.each_member(|key, member| value = (key == "value").then_some(member).or(value));
+        if let Some(value) = value {
+            let path = steps(&operation.get("path").string().unwrap_or_default());
+            let rule = (1..=path.len()).fold(self.rules.at_root(), |around, depth| {
+                self.rules.at(&path[..depth], around)
+            });
+            let value = self.rewrite(value.text().as_bytes(), Place::Object(rule), path)?;
+            members.push(format!("\"value\":{value}"));
+        }
+        Some(format!("{{{}}}", members.join(",")))
+    }
+
+    fn rewrite(&mut self, json: &[u8], place: Place, mut path: Vec<String>) -> Option<String> {
+        let (mut out, mut reader) = (Vec::new(), serde_json::Deserializer::from_slice(json));
+        let rewriter = Rewriter {
+            redactor: self,
+            out: &mut out,
+            path: &mut path,
+            place,
         };
-        match value {
-            Value::Object(members) => members
-                .iter_mut()
-                .for_each(|(key, member)| descend(key.clone(), member)),
-            Value::Array(items) => items
-                .iter_mut()
-                .enumerate()
-                .for_each(|(index, item)| descend(index.to_string(), item)),
-            Value::String(text) if matches!(path.as_slice(), [.., map, _] if map == "annotations") => {
-                self.annotation(path.last().is_some_and(|key| key == LAST_APPLIED), text)
-            }
-            _ => {}
+        rewriter.deserialize(&mut reader).ok()?;
+        reader.end().ok()?;
+        String::from_utf8(out).ok()
+    }
+
+    /// A key or a path. In other objects than credentials, one that equals a value does so by chance.
+    fn name<'t>(&mut self, name: &'t str) -> Cow<'t, str> {
+        if self.is_in_answer && self.rules.only_known_safe {
+            self.without_echoes(name)
+        } else {
+            name.into()
+        }
+    }
+
+    fn string<'t>(&mut self, text: &'t str, path: &[String], rule: Rule) -> Cow<'t, str> {
+        match (rule, path) {
+            (Rule::Keep, [.., map, key]) if map == "annotations" => self.annotation(key, text),
+            (Rule::Keep, _) if self.is_in_answer => self.without_echoes(text),
+            (Rule::Keep, _) => text.into(),
+            // A webhook could not decode a placeholder as a time.
+            (Rule::Doubt, _) if is_time(text) => text.into(),
+            _ => self.blank(text, rule).into(),
         }
     }
 
     /// kubectl and other tools keep a copy of the whole object in an annotation.
-    fn annotation(&mut self, is_last_applied: bool, text: &mut String) {
-        match serde_json::from_str::<Value>(text) {
-            Ok(original @ Value::Object(_)) => {
-                let mut copy = original.clone();
-                self.object(&mut copy);
-                if copy != original {
-                    *text = copy.to_string();
-                }
-                if !is_last_applied {
-                    self.echoes(text);
-                }
-            }
-            _ if is_last_applied => self.blank_text(text, false),
-            _ => self.echoes(text),
+    fn annotation<'t>(&mut self, key: &str, text: &'t str) -> Cow<'t, str> {
+        let is_object = text.trim_start().starts_with('{');
+        let is_unreadable = PACKED.iter().any(|start| text.starts_with(start))
+            || (is_object && self.copy_depth == DEEPEST_COPY);
+        if is_unreadable {
+            return self.blank(text, Rule::Blank).into();
+        }
+        match is_object.then(|| self.copy(text)).flatten() {
+            Some(copy) if key == LAST_APPLIED => copy,
+            Some(copy) => self.without_echoes(&copy).into_owned().into(),
+            None if key == LAST_APPLIED => self.blank(text, Rule::Blank).into(),
+            None => self.without_echoes(text),
         }
     }
 
-    /// Keeps the shape, so that a webhook can still decode the object.
-    fn blank(&mut self, value: &mut Value, as_base64: bool) {
-        match value {
-            Value::Object(members) => members
-                .values_mut()
-                .for_each(|member| self.blank(member, as_base64)),
-            Value::Array(items) => items
-                .iter_mut()
-                .for_each(|item| self.blank(item, as_base64)),
-            Value::String(text) => self.blank_text(text, as_base64),
-            Value::Number(_) => (*value, self.changed) = (0.into(), true),
-            _ => {}
-        }
-    }
-
-    fn blank_text(&mut self, text: &mut String, as_base64: bool) {
-        if text.is_empty() || is_placeholder(text) {
-            return;
-        }
-        let original = std::mem::replace(
-            text,
-            if as_base64 {
-                BASE64_STANDARD.encode(PLACEHOLDER)
+    /// A copy with nothing to take out stays as it was written.
+    fn copy<'t>(&mut self, text: &'t str) -> Option<Cow<'t, str>> {
+        let changed_before = std::mem::take(&mut self.changed);
+        self.copy_depth += 1;
+        let root = Place::Object(self.rules.at_root());
+        let copy = self.rewrite(text.as_bytes(), root, Vec::new());
+        self.copy_depth -= 1;
+        let copy = copy.map(|copy| {
+            if self.changed {
+                copy.into()
             } else {
-                PLACEHOLDER.into()
-            },
-        );
-        self.removed.extend(
-            (original.len() >= SHORTEST_ECHO && self.removed.len() < MOST_ECHOES)
-                .then_some(original),
-        );
+                text.into()
+            }
+        });
+        self.changed |= changed_before;
+        copy
+    }
+
+    fn blank<'t>(&mut self, text: &'t str, rule: Rule) -> &'t str {
+        if matches!(text, "" | PLACEHOLDER | PLACEHOLDER_AS_BASE64 | WITHHELD) {
+            return text;
+        }
         self.changed = true;
+        let is_base64 = rule == Rule::BlankAsBase64;
+        if self.is_gathering {
+            self.removed.remember(text.as_bytes());
+            if is_base64 && let Ok(plain) = BASE64_STANDARD.decode(text) {
+                self.removed.remember(plain.trim_ascii());
+            }
+        }
+        if is_base64 {
+            PLACEHOLDER_AS_BASE64
+        } else {
+            PLACEHOLDER
+        }
     }
 }
 
-fn is_placeholder(text: &str) -> bool {
-    text == PLACEHOLDER || text == BASE64_STANDARD.encode(PLACEHOLDER)
+/// In the one form that Kubernetes writes, which has no room for anything else.
+fn is_time(text: &str) -> bool {
+    text.len() == "2006-01-02T15:04:05Z".len() && text.parse::<jiff::Timestamp>().is_ok()
 }
 
-fn each_string(value: &mut Value, visit: &mut dyn FnMut(&mut String)) {
-    match value {
-        Value::Object(members) => members
-            .values_mut()
-            .for_each(|member| each_string(member, visit)),
-        Value::Array(items) => items.iter_mut().for_each(|item| each_string(item, visit)),
-        Value::String(text) => visit(text),
-        _ => {}
+#[derive(Clone, Copy, PartialEq)]
+enum Place {
+    Review,
+    Request,
+    Objects,
+    /// The rest of the review: who asked for what.
+    Envelope,
+    Object(Rule),
+}
+
+/// Writes the value that it reads to `out`, redacted.
+struct Rewriter<'r, 'a> {
+    redactor: &'r mut Redactor<'a>,
+    out: &'r mut Vec<u8>,
+    /// Within the object.
+    path: &'r mut Vec<String>,
+    place: Place,
+}
+
+impl<'a> Rewriter<'_, 'a> {
+    fn write<E: serde::de::Error>(&mut self, value: impl Serialize) -> Result<(), E> {
+        serde_json::to_writer(&mut *self.out, &value).map_err(E::custom)
+    }
+
+    fn number<E: serde::de::Error>(mut self, number: impl Serialize) -> Result<(), E> {
+        if matches!(self.place, Place::Object(rule) if rule != Rule::Keep) {
+            self.redactor.changed = true;
+            return self.write(0);
+        }
+        self.write(number)
+    }
+
+    /// Reads the member or item at `step`.
+    fn descend<T>(&mut self, step: String, read: impl FnOnce(Rewriter<'_, 'a>) -> T) -> T {
+        let (depth, root) = (self.path.len(), self.redactor.rules.at_root());
+        let place = match (self.place, step.as_str()) {
+            (Place::Review, "request") => Place::Request,
+            (Place::Request, "objects") => Place::Objects,
+            (Place::Request, "object" | "oldObject") | (Place::Objects, _) => Place::Object(root),
+            (Place::Object(around), _) => {
+                self.path.push(step);
+                Place::Object(self.redactor.rules.at(self.path, around))
+            }
+            _ => Place::Envelope,
+        };
+        let result = read(Rewriter {
+            redactor: self.redactor,
+            out: self.out,
+            path: self.path,
+            place,
+        });
+        self.path.truncate(depth);
+        result
+    }
+
+    fn close(self, bracket: u8) {
+        self.out.pop_if(|last| *last == b',');
+        self.out.push(bracket);
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for Rewriter<'_, '_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(mut self, reader: D) -> Result<(), D::Error> {
+        if self.place == Place::Object(Rule::Drop) {
+            reader.deserialize_ignored_any(IgnoredAny)?;
+            self.redactor.changed = true;
+            return self.write(());
+        }
+        reader.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Rewriter<'_, '_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("JSON")
+    }
+
+    fn visit_unit<E: serde::de::Error>(mut self) -> Result<(), E> {
+        self.write(())
+    }
+
+    fn visit_bool<E: serde::de::Error>(mut self, flag: bool) -> Result<(), E> {
+        self.write(flag)
+    }
+
+    fn visit_u64<E: serde::de::Error>(self, number: u64) -> Result<(), E> {
+        self.number(number)
+    }
+
+    fn visit_i64<E: serde::de::Error>(self, number: i64) -> Result<(), E> {
+        self.number(number)
+    }
+
+    fn visit_f64<E: serde::de::Error>(self, number: f64) -> Result<(), E> {
+        self.number(number)
+    }
+
+    fn visit_str<E: serde::de::Error>(mut self, text: &str) -> Result<(), E> {
+        let text = match self.place {
+            Place::Object(rule) => self.redactor.string(text, self.path, rule),
+            _ => text.into(),
+        };
+        self.write(text)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<(), A::Error> {
+        self.out.push(b'[');
+        for index in 0_usize.. {
+            match self.descend(index.to_string(), |item| items.next_element_seed(item))? {
+                Some(()) => self.out.push(b','),
+                None => break,
+            }
+        }
+        self.close(b']');
+        Ok(())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut members: A) -> Result<(), A::Error> {
+        self.out.push(b'{');
+        while let Some(key) = members.next_key::<String>()? {
+            let name = self.redactor.name(&key);
+            self.write::<A::Error>(name)?;
+            self.out.push(b':');
+            self.descend(key, |member| members.next_value_seed(member))?;
+            self.out.push(b',');
+        }
+        self.close(b'}');
+        Ok(())
     }
 }

@@ -74,6 +74,9 @@ pub struct Args {
     /// Leave the webhook's own messages, warnings and error text out of the records
     #[arg(long, help_heading = "Records")]
     omit_messages: bool,
+    /// Keep the webhook's text for Secrets, tokens and unreadable reviews too. It may quote them
+    #[arg(long, help_heading = "Records")]
+    keep_messages: bool,
 
     #[command(flatten)]
     filter: FilterFlags,
@@ -198,7 +201,7 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
         pods,
         ttl: args.ttl,
         late_answer_grace: args.late_answer_grace,
-        omit_messages: args.omit_messages,
+        text_policy: crate::record::TextPolicy::from_flags(args.keep_messages, args.omit_messages),
         capture: capture_options.clone(),
     };
     let cluster = args.cluster.connect().await?;

@@ -104,6 +104,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         comparing: args.compare.is_some(),
         careful: args.careful || live.is_some(),
         timeout: guards.timeout(live.as_ref().map(|(_, webhook)| webhook)),
+        text_policy: guards.text_policy,
         progress: progress_bar(0),
         interrupted: super::interruption()?,
     };

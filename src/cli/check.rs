@@ -11,6 +11,7 @@ use super::output::{Document, print, progress_bar, table};
 use crate::commands::check::{self, Report, Severity, Sidecars};
 use crate::k8s::Selector;
 use crate::k8s::manifest::Manifests;
+use crate::record::TextPolicy;
 use crate::record::table::{BOLD, DIM, RED, Style, YELLOW};
 use crate::telemetry::style_of;
 use crate::util::text::{counted, printable};
@@ -29,6 +30,9 @@ pub struct Args {
     /// Probe this many times, to catch a fault that comes and goes
     #[arg(long, default_value = "1", requires = "probe", value_parser = clap::value_parser!(u32).range(1..=1000))]
     count: u32,
+    /// Keep the webhook's text for Secrets, tokens and unreadable reviews too. It may quote them
+    #[arg(long, requires = "probe")]
+    keep_messages: bool,
     /// Say which webhooks these objects meet, and probe with them; - is stdin
     #[arg(long, short, value_name = "FILE")]
     filename: Vec<PathBuf>,
@@ -54,6 +58,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             webhook,
             &objects,
             args.count,
+            TextPolicy::from_flags(args.keep_messages, false),
             &mut report,
         )
         .await;

@@ -64,6 +64,9 @@ pub struct Args {
     /// Leave the webhook's own messages, warnings and error text out of records and spans
     #[arg(long, help_heading = "Records")]
     omit_messages: bool,
+    /// Keep the webhook's text for Secrets, tokens and unreadable reviews too. It may quote them
+    #[arg(long, help_heading = "Records")]
+    keep_messages: bool,
     /// After the caller gives up, wait this long to record what the answer would have been
     #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = parse_duration, help_heading = "Records")]
     late_answer_grace: Duration,
@@ -196,7 +199,7 @@ async fn start(args: Args, telemetry: &mut Telemetry) -> Result<(Arc<Proxy>, Tcp
             .transpose()?,
         pod: args.pod,
         capture,
-        omit_messages: args.omit_messages,
+        text_policy: crate::record::TextPolicy::from_flags(args.keep_messages, args.omit_messages),
         late_answer_grace: args.late_answer_grace,
         limits: Limits {
             max_body: args.max_body,

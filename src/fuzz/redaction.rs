@@ -4,8 +4,9 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 
-use crate::admission::redact_secret_values;
+use crate::admission::{Scanner, redact_secret_values};
 use crate::capture::Redactor;
+use crate::record::Outcome;
 
 /// Where the input says `$`, it quotes this.
 const SECRET: &str = "Zq8\u{10ffff}LmT0pX";
@@ -28,15 +29,21 @@ pub fn redaction(data: &[u8]) {
         .collect::<Vec<_>>();
     object.insert("env".into(), json!([{"name": "TOKEN", "value": SECRET}]));
     for kind in ["Pod", "Secret", "PodExecOptions"] {
-        let mut review =
-            json!({"request": {"kind": {"kind": kind}, "object": object, "oldObject": object}});
-        let bytes = review.to_string();
-        let mut redactor = Redactor::new(&named, &review, bytes.as_bytes());
-        redactor.review(&mut review);
+        let request = json!({"kind": {"kind": kind}, "object": object, "oldObject": object});
+        let review = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request}).to_string();
+        let mut redactor = Redactor::new(&named, &Scanner::read(review.as_bytes()));
+        let Some(redacted) = redactor.review(review.as_bytes()) else {
+            // Only depth can stop it, and a capture that deep could not be read either.
+            return assert!(serde_json::from_str::<Value>(&review).is_err());
+        };
         assert!(redactor.changed);
-        assert!(text.contains("LmT0pX") || !review.to_string().contains(SECRET));
-        let mut patch = json!([{"op": "add", "path": text, "value": format!("{text}{SECRET}")}]);
-        redactor.patch(&mut patch);
+        assert!(serde_json::from_str::<Value>(&redacted).is_ok());
+        assert!(text.contains("LmT0pX") || !redacted.contains(SECRET));
+        let patch = json!([{"op": "add", "path": text, "value": format!("{text}{SECRET}")}]);
+        let patch = redactor
+            .changes(&patch.to_string(), Outcome::Patched)
+            .unwrap();
+        let patch: Value = serde_json::from_str(&patch).unwrap();
         assert!(!patch[0]["value"].to_string().contains(SECRET));
     }
 }

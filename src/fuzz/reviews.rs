@@ -5,7 +5,7 @@ use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 
 use crate::admission::{Answer, Question, Scanner, Verdict, judge};
-use crate::record::{MAX_MESSAGE, MAX_NAME, Outcome};
+use crate::record::{MAX_MESSAGE, MAX_NAME, Outcome, TextPolicy};
 
 const POD: &[u8] = include_bytes!("../../tests/samples/reviews/pod-create-generatename.json");
 const REQUESTS: [&[u8]; 4] = [
@@ -97,6 +97,7 @@ fn judged(request: &[u8], answer: &Answer) -> Verdict {
             body: Some(request),
             webhook_type: None,
             from_apiserver: true,
+            text_policy: TextPolicy::Keep,
         },
         answer,
     );

@@ -9,6 +9,8 @@ use super::{
     ApiError, Attributes, Catalog, Cluster, Labels, Object, Registration, Resource, if_permitted,
     labels,
 };
+use crate::admission::wrap;
+use crate::record::Gate;
 use crate::util::json::{Fields, typed};
 
 const NAME: &str = crate::record::PROBE_NAME;
@@ -170,6 +172,23 @@ impl DryRun {
         })
     }
 
+    /// The review that the apiserver makes of it.
+    pub fn review(&self, version: &str) -> String {
+        wrap(&self.object, self.operation, &self.resource.plural, version).to_string()
+    }
+
+    /// Whether it has nothing but the metadata that was made up here, and so nothing to give away.
+    pub fn is_empty_probe(&self) -> bool {
+        let mut keys = self
+            .object
+            .as_object()
+            .into_iter()
+            .flat_map(|object| object.keys());
+        self.object.name() == NAME
+            && self.object.at("/metadata/annotations").is_null()
+            && keys.all(|key| matches!(key.as_str(), "apiVersion" | "kind" | "metadata"))
+    }
+
     pub fn title(&self) -> String {
         format!("{} of {}", self.operation, self.object.title())
     }
@@ -212,6 +231,17 @@ impl DryRun {
             }
         };
         sent.map(drop)
+    }
+}
+
+impl ApiError {
+    /// The refusal of a dry run, in which the apiserver and any webhook may quote the object.
+    pub fn shown(&self, gate: Gate<'_>) -> String {
+        let message = gate.prose(&self.message);
+        match (gate, self.code) {
+            (Gate::Closed(_), Some(code)) => format!("HTTP {code} {message}"),
+            _ => message,
+        }
     }
 }
 

@@ -3,19 +3,21 @@
 use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header, response};
 
-use crate::record::{Cause, Failure};
+use crate::record::{Cause, Failure, Gate};
 
 /// Our own failure. `failurePolicy` applies to it, and kubectl prints a `Status` message as it is.
 /// It never has `Retry-After`, which would make the apiserver send the call again.
 pub fn for_failure(failure: Option<&Failure>, trace_id: &str) -> (response::Parts, Bytes) {
     let broken = Cause::CallerCancelled.because("the request's body broke off");
-    let Failure { cause, detail } = failure.unwrap_or(&broken);
+    let failure = failure.unwrap_or(&broken);
+    // Only the caller gets this, and without us it would have had the webhook's own bytes.
+    let (cause, detail) = (failure.cause, Gate::Open.detail_of(failure));
     with_message(
         &format!(
             "webhook-tap: {cause}: {} (trace {trace_id})",
-            crate::util::text::printable(detail)
+            crate::util::text::printable(&detail)
         ),
-        Some(*cause),
+        Some(cause),
     )
 }
 

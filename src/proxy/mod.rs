@@ -75,7 +75,7 @@ pub struct Settings {
     pub self_test_identity: Option<Identity>,
     pub routes: Routes,
     pub pod: Option<String>,
-    pub omit_messages: bool,
+    pub text_policy: crate::record::TextPolicy,
     pub capture: Option<crate::capture::Capture>,
     pub late_answer_grace: Duration,
     pub limits: Limits,
@@ -118,7 +118,7 @@ impl Settings {
             upstream_host: None,
             self_test_path: None,
             self_test_identity: None,
-            omit_messages: false,
+            text_policy: crate::record::TextPolicy::default(),
             late_answer_grace: Duration::ZERO,
             limits,
         }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 
 use super::Proxy;
-use super::request_body::{Inbound, Kept, Shared};
+use super::request_body::{Inbound, Kept, Shared, State};
 use super::routes::Route;
 use crate::admission::{Answer, Question, Review, Scanner, Verdict, judge};
 use crate::record::{
@@ -118,9 +118,10 @@ impl Observation {
         let finish = |scanner: Scanner| {
             catch_unwind(|| (scanner.is_plain_admission(), scanner.finish())).ok()
         };
-        let Some((is_plain_admission, review)) = inbound.scanner.take().and_then(finish) else {
+        let Some((is_plain_admission, mut review)) = inbound.scanner.take().and_then(finish) else {
             return proxy.recorder.count_lost();
         };
+        review.is_cut_short |= inbound.state != State::Complete;
         let answer = match (&self.ending, &self.late) {
             (Ending::Answered(answer), _) | (_, Some((Ok(answer), _))) => Some(answer),
             _ => None,
@@ -152,6 +153,7 @@ impl Observation {
             body: body.as_deref(),
             webhook_type: route.webhook_type,
             from_apiserver: arrival.from_apiserver,
+            text_policy: proxy.settings.text_policy,
         };
 
         let mut record = proxy.new_record(arrival.time, arrival.trace.clone(), route);
@@ -199,14 +201,11 @@ impl Observation {
                 ) = (outcome, cause, detail, notes, response);
                 None
             }
-            // The detail quotes the first bytes, which are the webhook's own text.
-            Ending::Failed(Failure {
-                cause: cause @ Cause::MalformedHttp,
-                ..
-            }) if proxy.settings.omit_messages || review.is_about_secret() => {
-                Some(cause.because("the webhook's answer is not HTTP that Go accepts"))
+            Ending::Failed(failure) => {
+                let mut verdict = Verdict::of_failure(failure, &question);
+                record.notes.append(&mut verdict.notes);
+                verdict.failure()
             }
-            Ending::Failed(failure) => Some(failure),
             Ending::HungUp(activity) => {
                 let earlier = proxy.attempts.spent_before(
                     uid,
@@ -235,11 +234,7 @@ impl Observation {
             record.phase = Some(progress.phase());
         }
         if let Some((late, after)) = self.late {
-            add_late_answer(
-                &mut record,
-                late.map(|answer| judge(&question, &answer)),
-                after,
-            );
+            add_late_answer(&mut record, late, &question, after);
         }
         if let Some((note, finding)) = &progress.finding {
             record.notes.push(*note);
@@ -250,9 +245,6 @@ impl Observation {
             .is_some_and(|used| used > NEAR_DEADLINE)
         {
             record.notes.push(Note::NearDeadline);
-        }
-        if proxy.settings.omit_messages {
-            (record.response.message, record.response.warnings) = (None, Vec::new());
         }
 
         let is_call = review.review_type.is_some() || arrival.from_apiserver;
@@ -325,14 +317,21 @@ fn hang_up(arrival: &Arrival, elapsed: Duration, progress: &Progress, activity: 
     }
 }
 
-fn add_late_answer(record: &mut Record, late: Result<Verdict, Failure>, after: Duration) {
+fn add_late_answer(
+    record: &mut Record,
+    late: Result<Answer, Failure>,
+    question: &Question<'_>,
+    after: Duration,
+) {
     let late_ms = millis(after);
     let verdict = match late {
-        Ok(verdict) => verdict,
+        Ok(answer) => judge(question, &answer),
         Err(failure) => {
             return record.remark(&format!(
-                "{} later that ended in {failure}",
-                show_millis(late_ms)
+                "{} later that ended in {}: {}",
+                show_millis(late_ms),
+                failure.cause,
+                question.gate().detail_of(&failure)
             ));
         }
     };
@@ -344,6 +343,9 @@ fn add_late_answer(record: &mut Record, late: Result<Verdict, Failure>, after: D
         show_millis(late_ms)
     ));
     record.notes.push(Note::LateAnswer);
+    if verdict.notes.contains(&Note::TextWithheld) {
+        record.notes.push(Note::TextWithheld);
+    }
     record.late_answer = Some(LateAnswer {
         outcome: verdict.outcome,
         cause: verdict.cause,

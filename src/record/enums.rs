@@ -67,6 +67,7 @@ string_enum! {
         RetryRequested = "retry_requested",
         PatchNotChecked = "patch_not_checked",
         AnswerNotChecked = "answer_not_checked",
+        TextWithheld = "text_withheld",
         UpstreamCertificateInvalid = "upstream_certificate_invalid",
         UpstreamCertificateDiffers = "upstream_certificate_differs",
     }

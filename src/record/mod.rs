@@ -4,6 +4,8 @@ mod cause;
 mod enums;
 mod filter;
 pub mod finding_code;
+pub mod gate;
+mod known_words;
 pub mod summary;
 pub mod table;
 mod trace;
@@ -15,6 +17,7 @@ use serde::{Deserialize, Serialize, Serializer};
 pub use cause::Cause;
 pub use enums::{Effect, FailurePolicy, Note, Outcome, Phase, WebhookType};
 pub use filter::Filter;
+pub use gate::{Detail, Gate, TextPolicy};
 pub use trace::{Peer, Trace};
 pub use webhook::Webhook;
 
@@ -152,7 +155,10 @@ pub struct Connection {
 #[error("{cause}: {detail}")]
 pub struct Failure {
     pub cause: Cause,
+    /// Holds no text of the webhook's answer.
     pub detail: String,
+    /// The detail with that text, where it quotes any.
+    quotes: Option<Detail>,
 }
 
 impl Cause {
@@ -160,6 +166,7 @@ impl Cause {
         Failure {
             cause: self,
             detail: detail.into(),
+            quotes: None,
         }
     }
 }

@@ -2,6 +2,7 @@
 //! apiserver reads neither.
 
 use super::head;
+use crate::record::Detail;
 
 /// Go reads a size line, and the whole trailer, within its 4 KiB buffer.
 const MAX_LINE: usize = 4096;
@@ -27,7 +28,7 @@ enum State {
 
 impl Chunks {
     /// Takes bytes up to the body's end, appends the data in them, and returns whether it has ended.
-    pub fn decode(&mut self, bytes: &mut &[u8], out: &mut Vec<u8>) -> Result<bool, String> {
+    pub fn decode(&mut self, bytes: &mut &[u8], out: &mut Vec<u8>) -> Result<bool, Detail> {
         while !bytes.is_empty() && self.state != State::Done {
             if let State::Data(left) = self.state {
                 let (data, rest) = bytes.split_at(left.min(bytes.len() as u64) as usize);
@@ -57,7 +58,7 @@ impl Chunks {
         Ok(self.state == State::Done)
     }
 
-    fn end_line(&mut self) -> Result<(), String> {
+    fn end_line(&mut self) -> Result<(), Detail> {
         self.state = match self.state {
             State::Size => {
                 let size = self.size().ok_or("a chunk's size line is malformed")?;

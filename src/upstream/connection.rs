@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::Progress;
 use super::head::Unreadable;
 use super::response_reader::{Ending, ResponseReader};
-use crate::record::{Cause, Failure, Phase};
+use crate::record::{Cause, Detail, Failure, Phase};
 use crate::tls::{self, Handshake};
 use crate::util::units::show_duration;
 
@@ -55,8 +55,8 @@ impl Connection {
             (Ending::Unreadable(Unreadable::Tls), Some(_)) => {
                 Cause::MalformedHttp.because("the webhook's answer is TLS inside TLS, not HTTP")
             }
-            (Ending::Unreadable(Unreadable::Malformed(why)), _) => Cause::MalformedHttp.because(
-                format!("the webhook's answer is not HTTP that Go accepts: {why}"),
+            (Ending::Unreadable(Unreadable::Malformed(why)), _) => Cause::MalformedHttp.quoting(
+                Detail::from("the webhook's answer is not HTTP that Go accepts: ").then(why),
             ),
             (Ending::Reset, _) => {
                 Cause::ConnectionReset.because(format!("the webhook reset the connection {when}"))

@@ -8,7 +8,7 @@ use http::{HeaderName, HeaderValue, Response, StatusCode, header, response};
 use hyper::ext::ReasonPhrase;
 
 use super::chunks::Chunks;
-use crate::util::text::first_bytes;
+use crate::record::Detail;
 
 /// Go's limit on a head.
 const MAX_BYTES: usize = 10 << 20;
@@ -27,7 +27,7 @@ const BEARING: [HeaderName; 7] = [
 #[derive(Debug, PartialEq)]
 pub enum Unreadable {
     Tls,
-    Malformed(String),
+    Malformed(Detail),
 }
 
 pub enum Framing {
@@ -103,8 +103,12 @@ struct StatusLine<'a> {
 }
 
 impl<'a> StatusLine<'a> {
-    fn parse(line: &'a [u8]) -> Result<Self, String> {
-        let malformed = || format!("it starts with {}, not a status line", first_bytes(line));
+    fn parse(line: &'a [u8]) -> Result<Self, Detail> {
+        let malformed = || {
+            Detail::from("it starts with ")
+                .first_bytes(line)
+                .then(", not a status line")
+        };
         let [
             b'H',
             b'T',
@@ -166,8 +170,8 @@ impl Transfer {
         name: &HeaderName,
         value: &HeaderValue,
         modern: bool,
-    ) -> Result<bool, String> {
-        let shown = || first_bytes(value.as_bytes());
+    ) -> Result<bool, Detail> {
+        let about = |start: &str| Detail::from(start).first_bytes(value.as_bytes());
         let lists = |word: &str| {
             value
                 .as_bytes()
@@ -177,20 +181,15 @@ impl Transfer {
         if name == header::TRANSFER_ENCODING {
             let is_chunked = value.as_bytes().eq_ignore_ascii_case(b"chunked");
             if modern && (std::mem::replace(&mut self.chunked, true) || !is_chunked) {
-                return Err(format!(
-                    "it has the Transfer-Encoding {}, and Go takes only a single \"chunked\"",
-                    shown()
-                ));
+                return Err(about("it has the Transfer-Encoding ")
+                    .then(", and Go takes only a single \"chunked\""));
             }
             return Ok(false);
         } else if name == header::CONTENT_LENGTH {
             let is_first = self.length.is_none();
             if number(value).is_none() || self.length.get_or_insert_with(|| value.clone()) != value
             {
-                return Err(format!(
-                    "its Content-Length {} is not one plain number",
-                    shown()
-                ));
+                return Err(about("its Content-Length ").then(" is not one plain number"));
             }
             return Ok(is_first);
         } else if name == header::TRAILER {
@@ -206,7 +205,7 @@ impl Transfer {
 }
 
 /// Reads a whole head.
-pub fn parse(text: Bytes) -> Result<Head, String> {
+pub fn parse(text: Bytes) -> Result<Head, Detail> {
     let mut lines = text
         .split_inclusive(|byte| *byte == b'\n')
         .map(without_line_end)
@@ -223,10 +222,7 @@ pub fn parse(text: Bytes) -> Result<Head, String> {
                 && written.iter().all(|b| is_token(b) || *b == b' ')
         };
         if colon.is_none() || (name.is_none() && !is_spaced()) {
-            return Err(format!(
-                "a header line starts with {}",
-                first_bytes(written)
-            ));
+            return Err(Detail::from("a header line starts with ").first_bytes(written));
         }
         let mut value = Cow::Borrowed(trimmed(&line[written.len() + 1..]));
         while let Some(folded) = lines.next_if(|next| matches!(next.first(), Some(b' ' | b'\t'))) {
@@ -238,10 +234,9 @@ pub fn parse(text: Bytes) -> Result<Head, String> {
             Cow::Owned(value) => HeaderValue::from_bytes(trimmed(&value)),
         };
         let value = value.map_err(|_| {
-            format!(
-                "the header {} holds a control character",
-                first_bytes(written)
-            )
+            Detail::from("the header ")
+                .first_bytes(written)
+                .then(" holds a control character")
         })?;
         let name = match name {
             Some(name) => transfer.note(&name, &value, status.modern)?.then_some(name),

@@ -10,7 +10,7 @@ use http_body_util::{BodyExt, Full};
 use super::Upstream;
 use crate::admission::{Answer, Question, Scanner, Verdict, judge};
 use crate::net::target::Target;
-use crate::record::{Cause, Failure, Outcome, WebhookType};
+use crate::record::{Cause, Failure, TextPolicy, WebhookType};
 use crate::tls::ClientTls;
 use crate::util::memory_budget::MemoryBudget;
 use crate::util::sync::lock;
@@ -28,6 +28,7 @@ pub struct ReviewClient {
     path: String,
     timeout: Duration,
     webhook_type: Option<WebhookType>,
+    text_policy: TextPolicy,
 }
 
 impl ReviewClient {
@@ -50,7 +51,13 @@ impl ReviewClient {
             path,
             timeout,
             webhook_type,
+            text_policy: TextPolicy::default(),
         }
+    }
+
+    pub fn with_text_policy(mut self, text_policy: TextPolicy) -> Self {
+        self.text_policy = text_policy;
+        self
     }
 
     pub async fn handshake(&self) -> Result<(), Failure> {
@@ -91,22 +98,16 @@ impl ReviewClient {
     }
 
     pub fn judge(&self, review: &[u8], answer: Result<&Answer, &Failure>) -> Verdict {
+        let question = Question {
+            review: &Scanner::read(review),
+            body: Some(review),
+            webhook_type: self.webhook_type,
+            from_apiserver: true,
+            text_policy: self.text_policy,
+        };
         match answer {
-            Ok(answer) => judge(
-                &Question {
-                    review: &Scanner::read(review),
-                    body: Some(review),
-                    webhook_type: self.webhook_type,
-                    from_apiserver: true,
-                },
-                answer,
-            ),
-            Err(Failure { cause, detail }) => Verdict {
-                outcome: Outcome::Failed,
-                cause: Some(*cause),
-                detail: Some(detail.clone()),
-                ..Verdict::default()
-            },
+            Ok(answer) => judge(&question, answer),
+            Err(failure) => Verdict::of_failure(failure.clone(), &question),
         }
     }
 

@@ -23,6 +23,7 @@ mod released;
 mod reload;
 mod replicas;
 mod report;
+mod secrets;
 mod shutdown;
 mod start_up;
 mod support;

@@ -96,7 +96,11 @@ fn a_secrets_values_reach_no_record_span_or_log_whatever_the_webhook_does_with_t
     let collector = Collector::start();
     let mut proxy = Proxy::to(&webhook.url())
         .env("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url)
-        .args(&["--webhook", "name=w,path=/deny,type=validating"])
+        .args(&[
+            "--webhook",
+            "name=w,path=/deny,type=validating",
+            "--keep-messages",
+        ])
         .start();
     let paths = [
         "/deny",

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::ClusterFlags;
 use crate::commands::bench::Guards;
-use crate::record::WebhookType;
+use crate::record::{TextPolicy, WebhookType};
 use crate::util::units::parse_lifetime;
 
 #[derive(Clone, clap::Args)]
@@ -29,6 +29,9 @@ pub struct TargetFlags {
     /// Send load to a live webhook without asking
     #[arg(long, short)]
     yes: bool,
+    /// Keep the webhook's text for Secrets, tokens and unreadable reviews too. It may quote them
+    #[arg(long)]
+    keep_messages: bool,
     #[command(flatten)]
     cluster: ClusterFlags,
 }
@@ -42,6 +45,7 @@ impl From<TargetFlags> for Guards {
             timeout: flags.timeout,
             no_dry_run: flags.no_dry_run,
             yes: flags.yes,
+            text_policy: TextPolicy::from_flags(flags.keep_messages, false),
             cluster: flags.cluster.access(),
         }
     }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, bail};
 
 use crate::k8s::{Access, Cluster, Registration, Selector};
 use crate::net::target::Target;
-use crate::record::WebhookType;
+use crate::record::{TextPolicy, WebhookType};
 use crate::tls::{Bundle, ClientTls, Current, FileSource, Verification};
 use crate::upstream::ReviewClient;
 
@@ -42,6 +42,7 @@ pub struct Guards {
     pub no_dry_run: bool,
     /// The user has agreed already.
     pub yes: bool,
+    pub text_policy: TextPolicy,
     pub cluster: Access,
 }
 
@@ -50,6 +51,7 @@ pub struct Destination {
     pub path: String,
     pub timeout: Duration,
     pub webhook: Option<Registration>,
+    pub text_policy: TextPolicy,
     target: Target,
     tls: Option<ClientTls>,
     host: String,
@@ -125,7 +127,7 @@ impl Guards {
             host: self.server_name.clone().unwrap_or(target.host.clone()),
             ..target.clone()
         };
-        Destination::new(
+        let destination = Destination::new(
             format!("{target}{path}"),
             target.clone(),
             &named,
@@ -133,7 +135,11 @@ impl Guards {
             path,
             self.timeout(None),
             self.webhook_type,
-        )
+        )?;
+        Ok(Destination {
+            text_policy: self.text_policy,
+            ..destination
+        })
     }
 
     pub async fn at_webhook(
@@ -174,6 +180,7 @@ impl Guards {
         )?;
         Ok(Destination {
             webhook: Some(webhook.clone()),
+            text_policy: self.text_policy,
             ..subject
         })
     }
@@ -204,6 +211,7 @@ impl Destination {
             path: path.into(),
             timeout,
             webhook: None,
+            text_policy: TextPolicy::default(),
             target,
             tls,
             host: named.authority(),
@@ -220,5 +228,6 @@ impl Destination {
             self.timeout,
             self.webhook_type.or(webhook_type),
         )
+        .with_text_policy(self.text_policy)
     }
 }

@@ -134,6 +134,7 @@ async fn arguments(run: &Run, cluster: &Cluster, webhook: &Registration) -> Resu
         format!("--duration={}ms", run.duration.as_millis()),
         format!("--timeout={}ms", run.timeout.as_millis()),
     ];
+    args.extend(run.text_policy.flag());
     args.extend(others.iter().map(|url| format!("--replica={url}")));
     args.extend(
         run.sweep_to

@@ -15,10 +15,11 @@ use super::captured::Captured;
 use super::destination::Destination;
 use super::inputs::Template;
 use super::load::{Schedule, drive};
-use crate::admission::{Scanner, patched_object};
+use crate::admission::{Scanner, Verdict, gate_for, patched_object};
 use crate::capture::{Answer, Call, Redactor};
+use crate::record::gate::Reason;
 use crate::record::summary::{Latency, Summary};
-use crate::record::{Outcome, Record, table};
+use crate::record::{Gate, Outcome, Record, TextPolicy, table};
 use crate::util::json::Fields;
 use crate::util::units::millis;
 
@@ -85,7 +86,11 @@ pub async fn replay(
             callers.clear();
         }
         let caller = callers.entry((path.clone(), call.webhook_type));
-        let new = || Rc::new(destination.caller(path, call.webhook_type));
+        let new = || {
+            // Answers are compared with their text, and pass the user's gate when they are listed.
+            let caller = destination.caller(path, call.webhook_type);
+            Rc::new(caller.with_text_policy(TextPolicy::Keep))
+        };
         Rc::clone(caller.or_insert_with(new))
     };
     let send = async |index: u64| -> Result<_> {
@@ -114,7 +119,7 @@ pub async fn replay(
         destination.webhook.is_some(),
         &stop,
         send,
-        |index, _, sent: Result<(crate::admission::Verdict, String, std::time::Duration)>| {
+        |index, _, sent: Result<(Verdict, String, std::time::Duration)>| {
             let place = calls[index as usize];
             let with_call = sent.and_then(|sent| Ok((sent, captured.call(place)?)));
             let ((mut verdict, uid, latency), call) = match with_call {
@@ -137,8 +142,10 @@ pub async fn replay(
             {
                 *text = text.replace(&uid, call.request.text("/request/uid"));
             }
-            let answer = Answer::of(verdict, &mut Redactor::new(&[], &call.request, b""));
-            match compare(place + 1, &call, &answer, millis(latency)) {
+            let review = call.request.to_string();
+            let answer = as_captured(verdict, &call, review.as_bytes());
+            let gate = gate_for(review.as_bytes(), destination.text_policy);
+            match compare(place + 1, &call, &answer, millis(latency), gate) {
                 Some(_) if changed.len() == MOST_LISTED => changed_unlisted += 1,
                 change => changed.extend(change),
             }
@@ -161,6 +168,24 @@ pub async fn replay(
     })
 }
 
+/// The new answer with as much taken out as the captured one has, so that like is compared with like.
+fn as_captured(verdict: Verdict, call: &Call, review: &[u8]) -> Answer {
+    let mut redactor = Redactor::new(&[], &Scanner::read(review));
+    // Earlier releases kept more of a patch to credentials.
+    redactor.changes(&call.answer.changes.to_string(), call.answer.outcome);
+    let kept_more = redactor.changed;
+    let mut redactor = Redactor::new(&[], &Scanner::read(review));
+    if kept_more {
+        redactor = redactor.for_comparing();
+    }
+    let answer: Answer = Answer::of(verdict, &mut redactor);
+    if call.answer.is_withheld() {
+        answer.behind(Gate::Closed(Reason::Credentials))
+    } else {
+        answer
+    }
+}
+
 /// Two patches are the same if they leave the same object.
 fn result_of(call: &Call, answer: &Answer) -> Value {
     let object = call.request.at("/request/object");
@@ -173,7 +198,13 @@ fn result_of(call: &Call, answer: &Answer) -> Value {
     }
 }
 
-fn compare(place: usize, call: &Call, after: &Answer, latency_ms: f64) -> Option<Changed> {
+fn compare(
+    place: usize,
+    call: &Call,
+    after: &Answer,
+    latency_ms: f64,
+    gate: Gate<'_>,
+) -> Option<Changed> {
     let before = &call.answer;
     let is_admitted = |answer: &Answer| {
         matches!(
@@ -201,18 +232,28 @@ fn compare(place: usize, call: &Call, after: &Answer, latency_ms: f64) -> Option
             answer.warnings.clone(),
         )
     };
+    // The size of withheld text changes with the values that it quotes, so only its presence counts.
+    let same_text = match (shown(before), shown(after)) {
+        (old, new) if before.is_withheld() => {
+            (old.0.is_some(), old.1.len()) == (new.0.is_some(), new.1.len())
+        }
+        (old, new) => old == new,
+    };
     let same_verdict = (is_admitted(before) && is_admitted(after))
         || (before.outcome, before.cause) == (after.outcome, after.cause);
     let aspects = [
         ("verdict", !same_verdict),
-        ("message", shown(before) != shown(after)),
+        ("message", !same_text),
         ("object", !paths.is_empty()),
     ];
     let what: Vec<_> = aspects
         .into_iter()
         .filter_map(|(aspect, differs)| differs.then_some(aspect))
         .collect();
-    let brief = |answer: &Answer| json!({"outcome": answer.outcome, "cause": answer.cause, "message": shown(answer).0, "warnings": answer.warnings});
+    let brief = |answer: &Answer| {
+        let (message, warnings) = shown(&answer.clone().behind(gate));
+        json!({"outcome": answer.outcome, "cause": answer.cause, "message": message, "warnings": warnings})
+    };
     (!what.is_empty()).then(|| Changed {
         call: place,
         uid: call.request.text("/request/uid").into(),
@@ -223,7 +264,7 @@ fn compare(place: usize, call: &Call, after: &Answer, latency_ms: f64) -> Option
         what,
         before: brief(before),
         after: brief(after),
-        paths,
+        paths: paths.iter().map(|path| gate.pointer(path)).collect(),
         latency_change_ms: latency_ms - call.latency_ms,
         redaction_may_be_the_reason: call.redacted
             || before.changes.to_string().contains("REDACTED"),

@@ -11,12 +11,12 @@ use super::destination::Destination;
 use super::inputs::{Inputs, Template};
 use super::load::{Schedule, drive};
 use super::results::{Difference, Measured, Results};
-use crate::admission::Verdict;
+use crate::admission::{Verdict, gate_for};
 use crate::k8s::dry_run::DryRun;
 use crate::k8s::{ApiError, Catalog, Cluster, Registration};
 use crate::record::finding_code::{Code, Fault};
 use crate::record::summary::Summary;
-use crate::record::{Cause, Outcome};
+use crate::record::{Cause, Gate, Outcome, TextPolicy};
 use crate::util::units::millis;
 
 const STRETCHES: usize = 20;
@@ -31,6 +31,7 @@ pub struct Run {
     pub comparing: bool,
     pub careful: bool,
     pub timeout: Duration,
+    pub text_policy: TextPolicy,
     pub progress: ProgressBar,
     pub interrupted: CancellationToken,
 }
@@ -213,13 +214,22 @@ pub async fn through_apiserver(
                 .map_err(anyhow::Error::msg)?,
         );
     }
-    for request in &requests {
+    let reviews: Vec<String> = requests
+        .iter()
+        .map(|request| request.review("v1"))
+        .collect();
+    let gates: Vec<Gate<'_>> = reviews
+        .iter()
+        .map(|review| gate_for(review.as_bytes(), run.text_policy))
+        .collect();
+    for (request, gate) in requests.iter().zip(&gates) {
         if let Err(error) = request.send(cluster).await
             && crate::explain::diagnose(&error.message).is_empty()
         {
             bail!(
-                "a dry-run {} fails before the webhook has a say: {error}; give another object with --review",
-                request.title()
+                "a dry-run {} fails before the webhook has a say: {}; give another object with --review",
+                request.title(),
+                error.shown(*gate)
             );
         }
     }
@@ -252,7 +262,7 @@ pub async fn through_apiserver(
                 ..Verdict::default()
             }
         }
-        result => verdict_of(result),
+        result => verdict_of(result, gates[round % gates.len()]),
     };
     let name = format!("{webhook}, through the apiserver");
     let names = [name.as_str()];
@@ -271,7 +281,7 @@ pub async fn through_apiserver(
 }
 
 /// The apiserver has only prose, so a cause is the likeliest one.
-fn verdict_of(result: Result<(), ApiError>) -> Verdict {
+fn verdict_of(result: Result<(), ApiError>, gate: Gate<'_>) -> Verdict {
     let Err(error) = result else {
         return Verdict {
             outcome: Outcome::Allowed,
@@ -304,7 +314,7 @@ fn verdict_of(result: Result<(), ApiError>) -> Verdict {
     Verdict {
         outcome: Outcome::Failed,
         cause: cause.or(error.code.map(|_| Cause::HttpStatus)),
-        detail: Some(error.message),
+        detail: Some(error.shown(gate)),
         ..Verdict::default()
     }
 }

@@ -150,7 +150,7 @@ pub fn check(
             "give every replica the same certificate source, then restart those that differ",
         );
     }
-    for (Failure { cause, detail }, places) in failed {
+    for (Failure { cause, detail, .. }, places) in failed {
         // That this machine cannot reach a host says little of whether the control plane can.
         let is_only_ours = matches!(
             cause,

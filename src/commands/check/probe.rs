@@ -2,22 +2,21 @@
 
 use std::time::{Duration, Instant};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::handshakes::outside_address;
 use super::probe_verdict::{Attempt, conclude, judge};
 use super::report::{Match, Probed, Report};
 use super::survey::Survey;
-use crate::admission::{Answer, wrap};
+use crate::admission::{Answer, gate_for, wrap};
 
 use crate::k8s::dry_run::DryRun;
-use crate::k8s::{ApiError, Cluster, Registration};
+use crate::k8s::{ApiError, Cluster, Registration, Resource};
 
-use crate::record::{Cause, Failure, WebhookType};
+use crate::record::{Cause, Detail, Failure, Gate, TextPolicy, WebhookType};
 use crate::tls::{Bundle, ClientTls, Current, Verification};
 use crate::upstream::ReviewClient;
 use crate::util::json::Fields;
-use crate::util::text::capped;
 use crate::util::units::millis;
 
 /// Which webhooks each object meets, in the apiserver's order, and what keeps it from the others.
@@ -63,6 +62,7 @@ pub async fn probe(
     webhook: &Registration,
     objects: &[Value],
     count: u32,
+    text_policy: TextPolicy,
     report: &mut Report,
 ) {
     let what = format!("the probe of {webhook}");
@@ -82,10 +82,19 @@ pub async fn probe(
         failed: 0,
         slowest_ms: 0.0,
     };
+    let text_policy = match &request {
+        Some(request) if request.is_empty_probe() => TextPolicy::Keep,
+        _ => text_policy,
+    };
+    let review = request.as_ref().map_or_else(
+        || review_of_converted_kind(survey, webhook),
+        |request| request.review(webhook.review_version()),
+    );
+    let gate = gate_for(review.as_bytes(), text_policy);
     let mut error = None;
     for _ in 0..count {
         let start = Instant::now();
-        match attempt(cluster, survey, webhook, request.as_ref()).await {
+        match attempt(cluster, survey, webhook, request.as_ref(), gate).await {
             Attempt::Answered => {}
             Attempt::Failed(message) => {
                 (probed.failed, error) = (probed.failed + 1, message.or(error))
@@ -101,8 +110,24 @@ pub async fn probe(
         );
     }
     if probed.failed > 0 {
-        let direct = call_directly(cluster, survey, webhook, request.as_ref(), count).await;
-        conclude(survey, webhook, &probed, error.as_deref(), direct, report);
+        let direct = call_directly(
+            cluster,
+            survey,
+            webhook,
+            request.as_ref(),
+            count,
+            text_policy,
+        )
+        .await;
+        conclude(
+            survey,
+            webhook,
+            &probed,
+            error.as_deref(),
+            gate,
+            direct,
+            report,
+        );
     }
     report.probes.extend((probed.sent > 0).then_some(probed));
 }
@@ -138,6 +163,20 @@ async fn choose(
     }
 }
 
+/// The objects that a list converts are not at hand, so their kind alone sets the gate.
+fn review_of_converted_kind(survey: &Survey, webhook: &Registration) -> String {
+    let mut served = survey.catalog.resources();
+    let converted = served.find(|resource| is_converted_by(resource, webhook));
+    converted.map_or_else(String::new, |resource| {
+        let object = json!({"apiVersion": resource.api_version(), "kind": resource.kind});
+        wrap(&object, "UPDATE", &resource.plural, "v1").to_string()
+    })
+}
+
+fn is_converted_by(resource: &Resource, webhook: &Registration) -> bool {
+    format!("{}.{}", resource.plural, resource.group) == webhook.name
+}
+
 /// Reading an object in a version other than the stored one converts it.
 async fn list_in_each_version(
     cluster: &Cluster,
@@ -146,9 +185,7 @@ async fn list_in_each_version(
 ) -> Result<(), ApiError> {
     let (cluster, served) = (cluster.without_retries(), survey.catalog.resources());
     let mut converted = 0;
-    for resource in
-        served.filter(|resource| format!("{}.{}", resource.plural, resource.group) == webhook.name)
-    {
+    for resource in served.filter(|resource| is_converted_by(resource, webhook)) {
         converted += cluster
             .read::<Value>(&format!("{}?limit=1", resource.path("", "")))
             .await?
@@ -170,6 +207,7 @@ async fn attempt(
     survey: &Survey,
     webhook: &Registration,
     request: Option<&DryRun>,
+    gate: Gate<'_>,
 ) -> Attempt {
     let counts = async || {
         cluster
@@ -186,7 +224,7 @@ async fn attempt(
     };
     let took = start.elapsed();
     let counted = before.zip(counts().await);
-    judge(webhook, result.err(), counted, took)
+    judge(webhook, result.err(), counted, took, gate)
 }
 
 /// The first failure of `count` calls that go round the apiserver. `Err` if there is no such way.
@@ -196,6 +234,7 @@ async fn call_directly(
     webhook: &Registration,
     request: Option<&DryRun>,
     count: u32,
+    text_policy: TextPolicy,
 ) -> Result<Option<Failure>, String> {
     let (destination, mut targets) = (
         webhook.destination().map_err(|error| error.to_string())?,
@@ -244,28 +283,16 @@ async fn call_directly(
             &webhook.path(),
             Duration::from_secs(webhook.timeout_seconds),
             Some(webhook.webhook_type),
-        );
+        )
+        .with_text_policy(text_policy);
         for _ in 0..count {
             let failure = match request {
-                Some(DryRun {
-                    operation,
-                    resource,
-                    object,
-                }) => {
-                    let review = wrap(
-                        object,
-                        operation,
-                        &resource.plural,
-                        webhook.review_version(),
-                    )
-                    .to_string();
+                Some(request) => {
+                    let review = request.review(webhook.review_version());
                     let answer = caller.send(review.clone().into()).await;
-                    let judged = || caller.judge(review.as_bytes(), answer.as_ref()).failure();
-                    answer
-                        .as_ref()
-                        .ok()
-                        .and_then(named_by_proxy)
-                        .or_else(judged)
+                    let answer =
+                        answer.and_then(|answer| named_by_proxy(&answer).map_or(Ok(answer), Err));
+                    caller.judge(review.as_bytes(), answer.as_ref()).failure()
                 }
                 None => caller.handshake().await.err(),
             };
@@ -286,8 +313,6 @@ fn named_by_proxy(answer: &Answer) -> Option<Failure> {
         .text("/message")
         .strip_prefix("webhook-tap: ")?
         .split_once(": ")?;
-    Some(cause.parse::<Cause>().ok()?.because(format!(
-        "the proxy in front of it says: {}",
-        capped(detail, 600)
-    )))
+    let detail = Detail::from("the proxy in front of it says: ").prose(detail);
+    Some(cause.parse::<Cause>().ok()?.quoting(detail))
 }

@@ -7,7 +7,7 @@ use super::survey::Survey;
 use crate::explain::diagnose;
 use crate::k8s::{ApiError, Counts, Registration};
 use crate::record::finding_code::{Code, Fault};
-use crate::record::{Cause, Failure, FailurePolicy, WebhookType};
+use crate::record::{Cause, Failure, FailurePolicy, Gate, WebhookType};
 use crate::util::text::{capped, counted};
 
 #[derive(Debug, PartialEq)]
@@ -24,6 +24,7 @@ pub fn judge(
     error: Option<ApiError>,
     counts: Option<(Counts, Counts)>,
     took: Duration,
+    gate: Gate<'_>,
 ) -> Attempt {
     let timed_out = took >= Duration::from_secs(webhook.timeout_seconds);
     let change = counts.map(|(before, after)| {
@@ -58,8 +59,8 @@ pub fn judge(
         (Some(error), _) if is_ours => Attempt::Failed(Some(error.message)),
         (_, Some((true, _))) => Attempt::Answered,
         (Some(error), _) => match diagnosis.and_then(|found| found.webhook) {
-            Some(other) => Attempt::Prevented(format!("an earlier webhook, {other}, stops the request first: {}", capped(&error.message, 300)), false),
-            None => Attempt::Prevented(format!("the request does not get as far as the webhook: {}", capped(&error.message, 300)), error.code == Some(403)),
+            Some(other) => Attempt::Prevented(format!("an earlier webhook, {other}, stops the request first: {}", capped(&error.shown(gate), 300)), false),
+            None => Attempt::Prevented(format!("the request does not get as far as the webhook: {}", capped(&error.shown(gate), 300)), error.code == Some(403)),
         },
         (None, Some(_)) => Attempt::Prevented("the apiserver did not call it for this request; its matchConditions or an earlier mutation may exclude it, so give another with -f".into(), false),
         (None, None) if webhook.policy == FailurePolicy::Fail => Attempt::Answered,
@@ -73,6 +74,7 @@ pub fn conclude(
     webhook: &Registration,
     probed: &Probed,
     error: Option<&str>,
+    gate: Gate<'_>,
     direct: Result<Option<Failure>, String>,
     report: &mut Report,
 ) {
@@ -81,7 +83,7 @@ pub fn conclude(
             " open, the slowest request taking {}",
             crate::util::units::show_millis(probed.slowest_ms)
         ),
-        |error| format!(": {}", capped(error, 600)),
+        |error| format!(": {}", capped(&gate.prose(error), 600)),
     );
     let through = format!(
         "through the apiserver, {} of {} failed{said}",
@@ -114,7 +116,7 @@ pub fn conclude(
     let see_calls = format!("see each call: webhook-tap attach {webhook}");
     let likeliest = causes.first().copied().unwrap_or(Fault::FailingOpen.into());
     match direct {
-        Ok(Some(Failure { cause, detail })) => report.error(
+        Ok(Some(Failure { cause, detail, .. })) => report.error(
             cause,
             webhook,
             format!("the webhook itself is at fault, since a direct call fails too ({detail}); {through}"),

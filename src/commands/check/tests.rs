@@ -254,6 +254,7 @@ fn a_probe_blames_the_webhook_only_for_its_own_failure() {
             error.clone(),
             Some(counts),
             Duration::ZERO,
+            crate::record::Gate::Open,
         ) {
             Attempt::Answered => "answered",
             Attempt::Failed(_) => "failed",

@@ -6,6 +6,7 @@ mod http2;
 mod inputs;
 mod memory;
 mod neighbours;
+mod redaction;
 mod restarts;
 mod slow_callers;
 mod telemetry;

@@ -700,3 +700,27 @@ fn a_probe_names_the_hop_that_fails_under_either_policy_and_stores_nothing() {
         &["its objectSelector wants webhook=good"],
     );
 }
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn a_probe_with_a_secret_withholds_what_the_webhook_and_the_apiserver_quote() {
+    let (apiserver, hex) = (Apiserver::start(&[]), "68756e74657232");
+    let server = Webhook::start(move |_| {
+        let answer = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": {"uid": hex}});
+        let body = answer.to_string();
+        vec![Act::Send(with_length("HTTP/1.1 200 OK", body.as_bytes()))]
+    });
+    let hook = webhook("quoting", by_service(server.port, "/", &CA.chain));
+    apiserver.register("validating", "quoting", vec![hook]);
+    let file = apiserver.kubeconfig().with_file_name("secret.json");
+    let metadata = json!({"name": "db", "labels": {"webhook": "quoting"}});
+    let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": {"password": "hunter2"}});
+    std::fs::write(&file, secret.to_string()).unwrap();
+    for (flag, quotes) in [("", 0), ("--keep-messages", 2)] {
+        let arguments = format!("quoting.example.com --probe -f {} {flag}", file.display());
+        let probed = check(&apiserver, &arguments);
+        assert_eq!(probed.about("quoting"), ["error uid_mismatch"]);
+        let report = probed.report.to_string();
+        assert_eq!(report.matches(hex).count(), quotes, "{report}");
+    }
+}

@@ -78,7 +78,7 @@ impl LocalProxy {
             self_test_path: Some(plan.self_test_path()),
             late_answer_grace: plan.options.late_answer_grace,
             capture,
-            omit_messages: plan.options.omit_messages,
+            text_policy: plan.options.text_policy,
             ..Settings::new(
                 Current::fixed(plan.generated.identity()?),
                 target,

@@ -44,7 +44,7 @@ pub struct Options {
     pub pods: PodOptions,
     pub ttl: Duration,
     pub late_answer_grace: Duration,
-    pub omit_messages: bool,
+    pub text_policy: crate::record::TextPolicy,
     pub capture: crate::capture::Options,
 }
 

@@ -59,9 +59,7 @@ fn arguments(plan: &Plan, origin_address: &str) -> Vec<String> {
     if Bundle::from_pem(&plan.bundle()).is_ok() {
         args.push(format!("--upstream-ca={OURS}/{UPSTREAM_CA}"));
     }
-    if plan.options.omit_messages {
-        args.push("--omit-messages".into());
-    }
+    args.extend(plan.options.text_policy.flag());
     let routed = plan.way.routed.iter();
     args.extend(routed.map(|webhook| format!("--webhook={}", Webhook::from(webhook))));
     let by_pod_port: BTreeMap<u16, _> = other_ports(plan)
