@@ -15,7 +15,7 @@ use super::flags::{CaptureFlags, ClusterFlags, LiveViewFlags};
 use super::proxy_tls::{ServingArgs, UpstreamArgs};
 use crate::net::listen::Address;
 use crate::net::target::Target;
-use crate::proxy::{Limits, Passthrough, Proxy, Routes, Settings};
+use crate::proxy::{Limits, Passthrough, Proxy, Routes, Settings, memory_limit};
 use crate::record::Webhook;
 use crate::telemetry::{Format, Log, Recorder, Telemetry};
 use crate::tls::FileSource;
@@ -140,7 +140,7 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
 
 async fn start(args: Args, telemetry: &mut Telemetry) -> Result<(Arc<Proxy>, TcpListener)> {
     let hang_ups = signal(SignalKind::hangup())?;
-    POOL.keep_within(args.max_memory);
+    POOL.keep_within(args.max_memory, memory_limit::of_this_process);
     let lines = args.webhook.iter().filter(|line| !line.trim().is_empty());
     let webhooks = lines
         .map(|line| {

@@ -11,6 +11,7 @@ mod failed_handshakes;
 mod handshake;
 mod headers;
 mod keep_alive;
+pub mod memory_limit;
 mod observation;
 #[cfg(test)]
 mod panic_tests;

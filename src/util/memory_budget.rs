@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::memory_limit;
 use super::sync::lock;
 
 /// What the program takes with no load.
@@ -28,11 +27,13 @@ pub enum Priority {
     Small = 100,
 }
 
+type ReadLimit = fn() -> Option<u64>;
+
 pub struct Pool {
     used: AtomicU64,
     limit: AtomicU64,
-    /// When the system's limit may next be read. `None` if it is not followed.
-    next_reading: Mutex<Option<Instant>>,
+    /// When the system's limit may next be read, and how. `None` if it is not followed.
+    next_reading: Mutex<Option<(Instant, ReadLimit)>>,
 }
 
 /// The rest of the limit is for the program, its bounded queues and the allocator's waste.
@@ -51,9 +52,9 @@ impl Pool {
     }
 
     /// Keeps the process within `limit`, or else within the limit that the system sets.
-    pub fn keep_within(&self, limit: Option<u64>) {
-        *lock(&self.next_reading) = limit.is_none().then(Instant::now);
-        let limit = limit.or_else(memory_limit::of_this_process);
+    pub fn keep_within(&self, limit: Option<u64>, read_limit: ReadLimit) {
+        *lock(&self.next_reading) = limit.is_none().then(|| (Instant::now(), read_limit));
+        let limit = limit.or_else(read_limit);
         self.limit.store(limit.unwrap_or(u64::MAX), Relaxed);
     }
 
@@ -97,11 +98,13 @@ impl Pool {
 
     fn reread_limit(&self) {
         let (mut next_reading, now) = (lock(&self.next_reading), Instant::now());
-        if next_reading.is_some_and(|due| due <= now) {
-            *next_reading = Some(now + REREAD_PAUSE);
+        if let Some((due, read_limit)) = *next_reading
+            && due <= now
+        {
+            *next_reading = Some((now + REREAD_PAUSE, read_limit));
             drop(next_reading);
             // Out of descriptors, the files cannot be read, which must not lift the limit.
-            if let Some(limit) = memory_limit::of_this_process() {
+            if let Some(limit) = read_limit() {
                 self.limit.store(limit, Relaxed);
             }
         }
@@ -213,7 +216,7 @@ mod tests {
     #[test]
     fn each_priority_leaves_room_for_those_above_it() {
         static POOL: Pool = Pool::unlimited();
-        POOL.keep_within(Some(160 * MIB));
+        POOL.keep_within(Some(160 * MIB), || None);
         let fill = |priority| {
             let mut share = POOL.share(priority);
             while share.grow_to(share.bytes + MIB / 2) {}

@@ -2,7 +2,6 @@
 
 pub mod json;
 pub mod memory_budget;
-mod memory_limit;
 mod string_enum;
 pub mod sync;
 pub mod text;
