@@ -1,6 +1,9 @@
 //! Ten times the input may cost at most fifteen times the CPU. Runs the built binary, and needs Linux.
 //!
-//! `cargo bench --bench scaling -- WORD` runs only the cases whose name holds that word.
+//! `cargo bench --bench scaling -- WORD` runs only the cases whose name holds that word. Those
+//! of `check` need the tools that `scripts/install-tools` prints on `PATH`.
+
+mod cluster;
 
 use std::convert::Infallible;
 use std::path::Path;
@@ -17,8 +20,8 @@ use serde_json::{Value, json};
 const BINARY: &str = env!("CARGO_BIN_EXE_webhook-tap");
 const BOUND: f64 = 15.0;
 const ROUNDS: usize = 3;
-const WEBHOOK: &str = include_str!("../tests/samples/manifests/named-port.yaml");
-const REVIEW: &str = include_str!("../tests/samples/reviews/configmap-create.json");
+const WEBHOOK: &str = include_str!("../../tests/samples/manifests/named-port.yaml");
+const REVIEW: &str = include_str!("../../tests/samples/reviews/configmap-create.json");
 
 struct Case {
     name: &'static str,
@@ -56,6 +59,13 @@ fn cases(webhook: &str) -> Vec<Case> {
             };
             (0..count).map(copy).collect()
         }),
+        case(
+            "check, selectors",
+            "check",
+            200,
+            cluster::differing_in_selectors,
+        ),
+        case("check, groups", "check", 200, cluster::differing_in_groups),
         case("replay, calls", &replay, 200, |count| capture(count, 1)),
         case("replay, keys in each object", &replay, 1000, |keys| {
             capture(10, keys)
@@ -125,6 +135,7 @@ fn cpu_of_run(folder: &Path, arguments: &str) -> Result<f64> {
     let mut child = Command::new(BINARY)
         .args(arguments.split(' '))
         .current_dir(folder)
+        .env("KUBECONFIG", folder.join("kubeconfig"))
         .stdin(std::fs::File::open(folder.join("input"))?)
         .stdout(Stdio::null())
         .stderr(std::fs::File::create(folder.join("stderr"))?)
@@ -134,7 +145,12 @@ fn cpu_of_run(folder: &Path, arguments: &str) -> Result<f64> {
     waitid(WaitId::Pid(Pid::from_child(&child)), ended)?;
     let stat = std::fs::read_to_string(format!("/proc/{}/stat", child.id()))?;
     let stderr = std::fs::read_to_string(folder.join("stderr"))?;
-    ensure!(child.wait()?.success(), "{arguments}: {stderr}");
+    // The webhooks that `check` looks at are down, which it reports with 1.
+    let expected = i32::from(arguments == "check");
+    ensure!(
+        child.wait()?.code() == Some(expected),
+        "{arguments}: {stderr}"
+    );
     let (_, fields) = stat.rsplit_once(')').context("/proc has another layout")?;
     let ticks = fields.split_whitespace().skip(11).take(2);
     Ok(ticks.map(str::parse::<f64>).sum::<Result<f64, _>>()? / 100.0)
@@ -144,6 +160,10 @@ fn cpu_of_run(folder: &Path, arguments: &str) -> Result<f64> {
 fn cpu_at(case: &Case, size: usize) -> Result<f64> {
     let folder = tempfile::tempdir()?;
     std::fs::write(folder.path().join("input"), (case.input)(size))?;
+    let needs_cluster = case.arguments == "check";
+    let _apiserver = needs_cluster
+        .then(|| cluster::Apiserver::with_input(folder.path()))
+        .transpose()?;
     (0..ROUNDS).try_fold(f64::INFINITY, |least, _| {
         Ok(least.min(cpu_of_run(folder.path(), &case.arguments)?))
     })
