@@ -263,10 +263,17 @@ mod tests {
     /// Each context is a server, its CA and a user. The first is the current one.
     fn kubeconfig(contexts: &[(&str, &str, &str)]) -> Kubeconfig {
         let mut file = json!({"current-context": "0", "users": [{"name": "admin", "user": {}}]});
-        let entries = contexts.iter().enumerate().map(|(index, (server, ca, user))| {
-            let name = index.to_string();
-            json!({"name": name, "context": {"cluster": name, "user": user}, "cluster": {"server": server, "certificate-authority-data": ca}})
-        });
+        let entries = contexts
+            .iter()
+            .enumerate()
+            .map(|(index, (server, ca, user))| {
+                let name = index.to_string();
+                json!({
+                    "name": name,
+                    "context": {"cluster": name, "user": user},
+                    "cluster": {"server": server, "certificate-authority-data": ca},
+                })
+            });
         file["contexts"] = entries.collect();
         file["clusters"] = file["contexts"].clone();
         serde_json::from_value(file).unwrap()

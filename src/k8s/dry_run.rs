@@ -113,7 +113,11 @@ impl DryRun {
                     _ => &webhook.object_selector,
                 };
                 let metadata = json!({"name": NAME, "labels": labels::witness(selector)});
-                let mut object = json!({"apiVersion": resource.api_version(), "kind": resource.kind, "metadata": metadata});
+                let mut object = json!({
+                    "apiVersion": resource.api_version(),
+                    "kind": resource.kind,
+                    "metadata": metadata,
+                });
                 if resource.namespaced {
                     object["metadata"]["namespace"] = home?.into();
                 }
@@ -260,7 +264,12 @@ fn home_for<'a>(webhook: &Registration, catalog: &'a Catalog, own: &'a str) -> O
 }
 
 fn minimal(plural: &str) -> Option<Value> {
-    let pod = |restart| json!({"restartPolicy": restart, "containers": [{"name": "probe", "image": "probe.invalid/none:1", "securityContext": crate::k8s::pod_spec::security_context(None)}]});
+    let pod = |restart| {
+        json!({
+            "restartPolicy": restart,
+            "containers": [{"name": "probe", "image": "probe.invalid/none:1", "securityContext": crate::k8s::pod_spec::security_context(None)}],
+        })
+    };
     let labels = json!({"app": NAME});
     Some(match plural {
         "pods" => json!({"spec": pod("Never")}),

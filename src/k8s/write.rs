@@ -133,7 +133,14 @@ impl Cluster {
     /// `None` if the question itself was blocked.
     pub async fn may(&self, verb: &str, kind: Kind, namespace: &str, name: &str) -> Option<bool> {
         let (resource, subresource) = kind.plural.split_once('/').unwrap_or((kind.plural, ""));
-        let attributes = json!({"verb": verb, "group": kind.group, "resource": resource, "subresource": subresource, "namespace": namespace, "name": name});
+        let attributes = json!({
+            "verb": verb,
+            "group": kind.group,
+            "resource": resource,
+            "subresource": subresource,
+            "namespace": namespace,
+            "name": name,
+        });
         let review = self.review(
             "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews",
             json!({"spec": {"resourceAttributes": attributes}}),

@@ -42,7 +42,11 @@ pub async fn run(
         }
         _ => has_terminal,
     };
-    let mut info = json!({"apiVersion": exec.api_version, "kind": "ExecCredential", "spec": {"interactive": interactive}});
+    let mut info = json!({
+        "apiVersion": exec.api_version,
+        "kind": "ExecCredential",
+        "spec": {"interactive": interactive},
+    });
     if exec.provide_cluster_info {
         info["spec"]["cluster"] = json!(cluster);
     }

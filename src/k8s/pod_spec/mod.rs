@@ -23,7 +23,10 @@ pub struct Resources {
 
 impl Resources {
     pub fn spec(&self) -> Value {
-        let mut spec = json!({"requests": {"cpu": self.cpu_request, "memory": self.memory_request}, "limits": {"memory": self.memory_limit}});
+        let mut spec = json!({
+            "requests": {"cpu": self.cpu_request, "memory": self.memory_request},
+            "limits": {"memory": self.memory_limit},
+        });
         if let Some(limit) = &self.cpu_limit {
             spec["limits"]["cpu"] = limit.as_str().into();
         }

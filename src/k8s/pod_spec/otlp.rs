@@ -28,7 +28,12 @@ fn variable(name: &str, value: &str) -> Value {
 impl Otlp {
     /// The pod's identity and the exporter's settings.
     pub fn environment(&self, workload: &Value) -> Vec<Value> {
-        let field = |name: &str, path: &str| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
+        let field = |name: &str, path: &str| {
+            json!({
+                "name": name,
+                "valueFrom": {"fieldRef": {"fieldPath": path}},
+            })
+        };
         let mut attributes =
             "k8s.pod.name=$(WEBHOOK_TAP_POD),k8s.namespace.name=$(POD_NAMESPACE),k8s.node.name=$(NODE_NAME)".to_owned();
         if matches!(workload.kind(), "Deployment" | "StatefulSet" | "DaemonSet") {
@@ -67,7 +72,10 @@ impl Otlp {
         variables.extend(self.headers_secret.iter().map(|secret| {
             let (name, key) = name_and_key(secret, "headers");
             // Optional, so that a missing Secret costs telemetry and not the pod.
-            json!({"name": "OTEL_EXPORTER_OTLP_HEADERS", "valueFrom": {"secretKeyRef": {"name": name, "key": key, "optional": true}}})
+            json!({
+                "name": "OTEL_EXPORTER_OTLP_HEADERS",
+                "valueFrom": {"secretKeyRef": {"name": name, "key": key, "optional": true}},
+            })
         }));
         variables
     }
@@ -88,7 +96,10 @@ impl Otlp {
             ("configMap", "name")
         };
         Some((
-            json!({"name": "webhook-tap-otlp", field: {name_field: name, "items": [{"key": key, "path": "ca.crt"}]}}),
+            json!({
+                "name": "webhook-tap-otlp",
+                field: {name_field: name, "items": [{"key": key, "path": "ca.crt"}]},
+            }),
             OTLP_FOLDER,
         ))
     }

@@ -23,7 +23,12 @@ impl Placement {
             let (key, value) = taint
                 .split_once('=')
                 .unwrap_or((taint.trim_matches('*'), ""));
-            json!({"key": key, "operator": if value.is_empty() { "Exists" } else { "Equal" }, "value": value, "effect": effect})
+            json!({
+                "key": key,
+                "operator": if value.is_empty() { "Exists" } else { "Equal" },
+                "value": value,
+                "effect": effect,
+            })
         };
         self.tolerations.iter().map(toleration).collect()
     }
@@ -31,7 +36,10 @@ impl Placement {
     /// A pod of one container, which passes the `restricted` level and stays out of any mesh.
     pub fn pod(&self, mut metadata: Value, args: Vec<String>) -> Value {
         metadata["labels"]["sidecar.istio.io/inject"] = "false".into();
-        metadata["annotations"] = json!({"linkerd.io/inject": "disabled", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"});
+        metadata["annotations"] = json!({
+            "linkerd.io/inject": "disabled",
+            "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+        });
         let container = json!({
             "name": CONTAINER, "image": self.image, "args": args,
             "resources": self.resources.spec(),

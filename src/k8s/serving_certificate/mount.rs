@@ -153,7 +153,11 @@ pub async fn mounted_secrets(
             .flatten()
             .map(|(key, _)| (key.clone(), Value::Null))
             .collect();
-        secrets.push(json!({"kind": "Secret", "metadata": {"name": name, "namespace": namespace}, "data": keys}));
+        secrets.push(json!({
+            "kind": "Secret",
+            "metadata": {"name": name, "namespace": namespace},
+            "data": keys,
+        }));
     }
     Ok(secrets)
 }

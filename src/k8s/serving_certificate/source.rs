@@ -91,7 +91,12 @@ impl Source {
             .iter()
             .find_map(|field| target.pod()[field].as_str())
             .unwrap_or("default");
-        let rule = json!({"apiGroups": [""], "resources": ["secrets"], "resourceNames": [secret.name], "verbs": ["get", "list", "watch"]});
+        let rule = json!({
+            "apiGroups": [""],
+            "resources": ["secrets"],
+            "resourceNames": [secret.name],
+            "verbs": ["get", "list", "watch"],
+        });
         vec![
             kinds::ROLES.labelled(json!({"metadata": metadata, "rules": [rule]})),
             kinds::ROLE_BINDINGS.labelled(json!({

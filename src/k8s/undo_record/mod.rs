@@ -127,7 +127,13 @@ impl Undo {
             version,
             ..self.clone()
         };
-        let annotations = json!({RECORD: json!(undo).to_string(), AKS_ENFORCER_OFF: "true", STATE: State::Preparing, EXPIRES: expires, HEARTBEAT: Timestamp::now()});
+        let annotations = json!({
+            RECORD: json!(undo).to_string(),
+            AKS_ENFORCER_OFF: "true",
+            STATE: State::Preparing,
+            EXPIRES: expires,
+            HEARTBEAT: Timestamp::now(),
+        });
         VALIDATING.labelled(
             json!({"metadata": {"name": self.record_name(), "labels": {LABEL: self.kind}, "annotations": annotations}}),
         )
@@ -257,7 +263,12 @@ impl Entry {
     }
 
     pub fn owner_reference(&self) -> Value {
-        json!({"apiVersion": VALIDATING.api_version, "kind": VALIDATING.kind, "name": self.name(), "uid": self.uid()})
+        json!({
+            "apiVersion": VALIDATING.api_version,
+            "kind": VALIDATING.kind,
+            "name": self.name(),
+            "uid": self.uid(),
+        })
     }
 }
 

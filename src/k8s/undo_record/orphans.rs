@@ -102,8 +102,14 @@ mod tests {
         let condition = json!({"name": format!("{CONDITION_PREFIX}1"), "expression": "false"});
         let labels = json!({COPY_LABEL: "true", SESSION_LABEL: "1"});
         let [original, copy] = [
-            json!({"metadata": {"name": "hooks"}, "webhooks": [{"name": "a", "matchConditions": [condition]}]}),
-            json!({"metadata": {"name": "hooks--webhook-tap-1", "labels": labels}, "webhooks": [{"name": "a"}]}),
+            json!({
+                "metadata": {"name": "hooks"},
+                "webhooks": [{"name": "a", "matchConditions": [condition]}],
+            }),
+            json!({
+                "metadata": {"name": "hooks--webhook-tap-1", "labels": labels},
+                "webhooks": [{"name": "a"}],
+            }),
         ]
         .map(|object| Configuration::read(&kinds::MUTATING.labelled(object)).unwrap());
         let both = [original, copy];

@@ -32,7 +32,11 @@ fn only_the_named_webhook_is_bypassed_and_only_while_the_command_runs() {
     let create = |name| {
         format!(
             r#"echo '{}' | kubectl create --dry-run=server -f -"#,
-            json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "x", "labels": {"webhook": name}}})
+            json!({
+                "apiVersion": "v1",
+                "kind": "ConfigMap",
+                "metadata": {"name": "x", "labels": {"webhook": name}},
+            })
         )
     };
     // Ends by itself, should it be orphaned.
@@ -79,7 +83,12 @@ fn only_the_named_webhook_is_bypassed_and_only_while_the_command_runs() {
         },
         &|| {
             let hooked = broken("rewritten");
-            let applied = json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingWebhookConfiguration", "metadata": {"name": "rewritten"}, "webhooks": [{"name": "rewritten.example.com", "failurePolicy": "Ignore"}]});
+            let applied = json!({
+                "apiVersion": "admissionregistration.k8s.io/v1",
+                "kind": "ValidatingWebhookConfiguration",
+                "metadata": {"name": "rewritten"},
+                "webhooks": [{"name": "rewritten.example.com", "failurePolicy": "Ignore"}],
+            });
             let mut process = bypass(
                 "rewritten.example.com",
                 &format!(
@@ -124,8 +133,18 @@ fn helm_upgrades_and_rolls_back_past_the_charts_own_dead_webhook() {
         let write_chart = |port: u16, timeout: u8| {
             let mut entry = webhook(name, by_url(port, "/", &CA.chain));
             entry["timeoutSeconds"] = timeout.into();
-            let configuration = json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingWebhookConfiguration", "metadata": {"name": name}, "webhooks": [entry]});
-            let gated = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name, "labels": {"webhook": name}}, "data": {"version": format!("{port}-{timeout}")}});
+            let configuration = json!({
+                "apiVersion": "admissionregistration.k8s.io/v1",
+                "kind": "ValidatingWebhookConfiguration",
+                "metadata": {"name": name},
+                "webhooks": [entry],
+            });
+            let gated = json!({
+                "apiVersion": "v1",
+                "kind": "ConfigMap",
+                "metadata": {"name": name, "labels": {"webhook": name}},
+                "data": {"version": format!("{port}-{timeout}")},
+            });
             std::fs::create_dir_all(chart.path().join("templates")).unwrap();
             let about = json!({"apiVersion": "v2", "name": name, "version": "1.0.0"});
             for (file, content) in [

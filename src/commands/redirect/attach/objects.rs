@@ -22,7 +22,11 @@ pub fn is_proxy(object: &Value) -> bool {
 }
 
 pub fn metadata(name: &str, namespace: &str) -> Value {
-    json!({"name": name, "namespace": namespace, "labels": {"app.kubernetes.io/managed-by": "webhook-tap"}})
+    json!({
+        "name": name,
+        "namespace": namespace,
+        "labels": {"app.kubernetes.io/managed-by": "webhook-tap"},
+    })
 }
 
 /// Keeps the webhook's pods within reach while their own Service points at us.
@@ -70,7 +74,10 @@ pub fn all(plan: &Plan, origin_address: &str) -> Vec<(Kind, Value)> {
         (kind, kind.labelled(object))
     };
     let ours = format!("{}{}", plan.generated.certificate, plan.generated.key);
-    let data = json!({OUR_CERTIFICATE: BASE64_STANDARD.encode(ours), UPSTREAM_CA: BASE64_STANDARD.encode(plan.bundle())});
+    let data = json!({
+        OUR_CERTIFICATE: BASE64_STANDARD.encode(ours),
+        UPSTREAM_CA: BASE64_STANDARD.encode(plan.bundle()),
+    });
     let mut objects = Vec::from_iter(origin(plan).map(|service| (kinds::SERVICES, service)));
     objects.push(named(kinds::SECRETS, json!({"data": data})));
     objects.push(match plan.way.via {
@@ -111,7 +118,10 @@ fn janitor(plan: &Plan, namespace: &str) -> Value {
     spec["automountServiceAccountToken"] = true.into();
     spec["restartPolicy"] = "OnFailure".into();
     // So that one node's death does not take both.
-    let apart = json!({"labelSelector": {"matchLabels": {SESSION_LABEL: plan.undo.session}}, "topologyKey": "kubernetes.io/hostname"});
+    let apart = json!({
+        "labelSelector": {"matchLabels": {SESSION_LABEL: plan.undo.session}},
+        "topologyKey": "kubernetes.io/hostname",
+    });
     spec["affinity"] = json!({"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": apart}]}});
     pod
 }

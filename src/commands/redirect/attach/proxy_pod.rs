@@ -157,7 +157,13 @@ pub fn pod(plan: &Plan, name: &str, origin_address: &str) -> Value {
         .collect();
     container["readinessProbe"] =
         json!({"tcpSocket": {"port": plan.pod_port()}, "periodSeconds": 1, "timeoutSeconds": 2});
-    let mount = |(volume, path): &(Value, &str)| json!({"name": volume["name"], "mountPath": path, "readOnly": true});
+    let mount = |(volume, path): &(Value, &str)| {
+        json!({
+            "name": volume["name"],
+            "mountPath": path,
+            "readOnly": true,
+        })
+    };
     container["volumeMounts"] = volumes.iter().map(mount).collect();
     spec["volumes"] = volumes.into_iter().map(|(volume, _)| volume).collect();
     if options.host_network {

@@ -9,7 +9,12 @@ use crate::commands::redirect::watch::places;
 use crate::k8s::kinds::{self, Kind};
 
 fn rule(kind: Kind, names: Value, verbs: &[&str]) -> Value {
-    json!({"apiGroups": [kind.group], "resources": [kind.plural], "resourceNames": names, "verbs": verbs})
+    json!({
+        "apiGroups": [kind.group],
+        "resources": [kind.plural],
+        "resourceNames": names,
+        "verbs": verbs,
+    })
 }
 
 /// A service account, with a role and a binding for each scope that has rules.

@@ -164,7 +164,11 @@ impl Edit for Redirect {
 
     fn undo_by_hand(&self) -> String {
         let original = &self.original;
-        let mut config = json!({"url": original["url"], "service": original["service"], "caBundle": original["caBundle"]});
+        let mut config = json!({
+            "url": original["url"],
+            "service": original["service"],
+            "caBundle": original["caBundle"],
+        });
         if config["service"].is_object() {
             config["service"]["path"] = original.at("/service/path").clone();
         }

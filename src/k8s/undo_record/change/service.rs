@@ -113,7 +113,12 @@ impl Edit for AddedPort {
             return false;
         };
         if !ports.iter().any(|port| self.is(port)) {
-            ports.push(json!({"name": self.name, "port": self.port, "protocol": "TCP", "targetPort": self.name}));
+            ports.push(json!({
+                "name": self.name,
+                "port": self.port,
+                "protocol": "TCP",
+                "targetPort": self.name,
+            }));
         }
         true
     }

@@ -7,7 +7,10 @@ use super::Change;
 /// Each kind, as a record holds it, with an object that it applies to.
 fn every_kind() -> Vec<(Change, Value)> {
     let webhook = json!({"type": "validating", "configuration": "policy", "name": "a"});
-    let config = json!({"service": {"namespace": "hooks", "name": "policy", "port": 443}, "caBundle": "Y2EK"});
+    let config = json!({
+        "service": {"namespace": "hooks", "name": "policy", "port": 443},
+        "caBundle": "Y2EK",
+    });
     let entry = json!({"name": "a", "clientConfig": config, "failurePolicy": "Fail"});
     let configuration = json!({"metadata": {"uid": "1"}, "webhooks": [entry]});
     let service =
@@ -69,7 +72,12 @@ fn a_second_sessions_condition_is_refused() {
     let condition = |session: &str| -> Change {
         let webhook = json!({"type": "validating", "configuration": "policy", "name": "a"});
         let name = format!("{}{session}", super::CONDITION_PREFIX);
-        let change = json!({"change": "match_condition", "webhook": webhook, "name": name, "expression": "false"});
+        let change = json!({
+            "change": "match_condition",
+            "webhook": webhook,
+            "name": name,
+            "expression": "false",
+        });
         serde_json::from_value(change).unwrap()
     };
     assert!(condition("1").make(&mut object));
