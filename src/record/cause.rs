@@ -132,8 +132,8 @@ causes! {
         "The request or the answer is larger than the proxy's limit.",
         "Raise `--max-body`.";
     Overloaded = "overloaded",
-        "The proxy already holds as many calls as it may.",
-        "Find out why calls pile up at the webhook, then add replicas or raise `--max-in-flight`.";
+        "The proxy already holds as many calls as it may, or as its memory has room for.",
+        "Find out why calls pile up at the webhook, then add replicas or raise --max-in-flight or the memory limit.";
 }
 
 #[cfg(test)]
