@@ -133,7 +133,7 @@ causes! {
         "Raise `--max-body`.";
     Overloaded = "overloaded",
         "The proxy already holds as many calls as it may, or as its memory has room for.",
-        "Find out why calls pile up at the webhook, then add replicas or raise --max-in-flight or the memory limit.";
+        "Find out why calls pile up at the webhook, then add replicas or raise `--max-in-flight` or the memory limit.";
 }
 
 #[cfg(test)]
