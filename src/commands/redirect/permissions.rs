@@ -63,7 +63,7 @@ pub async fn require(cluster: &Cluster, mut needs: Vec<Need>) -> Result<Option<S
         );
     }
     Ok(answers.contains(&None).then(|| {
-        "permissions not checked: the access review was itself blocked, probably by a webhook"
+        "permissions not checked: the access review failed or was slow, as when a dead webhook blocks it"
             .into()
     }))
 }
