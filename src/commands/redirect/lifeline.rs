@@ -1,6 +1,6 @@
 //! The pipes between a command and its janitor process.
 //!
-//! The command writes a line each second, which holds its credentials whenever they have changed.
+//! The command keeps writing lines, each empty or with its credentials if they have changed.
 //! So the janitor knows a frozen command from an apiserver that is away, and needs no login.
 
 use std::process::Stdio;
@@ -18,7 +18,8 @@ use tokio_util::sync::CancellationToken;
 use crate::k8s::Cluster;
 use crate::k8s::undo_record::Undo;
 
-const BEAT: Duration = Duration::from_secs(1);
+const BEAT: Duration = Duration::from_millis(200);
+const DISMISSAL_TIMEOUT: Duration = Duration::from_secs(1);
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 /// The command has restored and cleaned up.
 const DISMISSED: &str = "done";
@@ -94,7 +95,7 @@ impl JanitorProcess {
     /// It is not killed, since it may be in the middle of a write. Undismissed, it takes over when we exit.
     pub async fn dismiss(&self) {
         self.dismissed.cancel();
-        let _ = timeout(BEAT, self.told.cancelled()).await;
+        let _ = timeout(DISMISSAL_TIMEOUT, self.told.cancelled()).await;
     }
 }
 

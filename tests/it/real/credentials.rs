@@ -344,8 +344,9 @@ fn a_janitor_restores_with_credentials_that_the_command_never_had() {
                 let requests = relay.requests().into_iter();
                 requests
                     .filter(|seen| seen.token.as_deref() == Some(SECOND_TOKEN))
+                    .filter(|seen| seen.body.contains("heartbeat"))
                     .count()
-                    > 4
+                    > 1
             });
             drop(process);
             hooked.wait_until_restored();
