@@ -6,8 +6,8 @@ use anyhow::Result;
 use futures_util::future::join_all;
 
 use super::flags::ClusterFlags;
-use crate::commands::redirect::{self, LateWrite};
 use crate::k8s::Selector;
+use crate::k8s::undo::{self, LateWrite};
 use crate::k8s::undo_record::{self, Entry};
 
 #[derive(clap::Args)]
@@ -44,7 +44,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     }
     let end = async |entry: Result<Entry>| {
         let entry = entry?;
-        redirect::finish(&cluster, &entry, LateWrite::Possible).await?;
+        undo::finish(&cluster, &entry, LateWrite::Possible).await?;
         entry.undo.webhooks.iter().for_each(|hook| {
             tracing::info!(
                 "restored {}, ending the {} by {}",

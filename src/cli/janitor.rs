@@ -8,7 +8,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use super::flags::ClusterFlags;
-use crate::commands::redirect::{Janitor, lifeline};
+use crate::k8s::undo::{Janitor, lifeline};
 
 #[derive(clap::Args)]
 pub struct Args {

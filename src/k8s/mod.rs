@@ -25,6 +25,7 @@ mod selector;
 pub mod serving_certificate;
 mod session;
 mod transport;
+pub mod undo;
 pub mod undo_record;
 mod webhook_id;
 mod webhooks;

@@ -3,8 +3,8 @@
 use super::objects::other_ports;
 use super::options::Via;
 use super::plan::Plan;
-use crate::commands::redirect::watch::places;
 use crate::k8s::Registration;
+use crate::k8s::undo::watch::places;
 use crate::util::text::counted;
 
 fn names(webhooks: &[Registration]) -> String {

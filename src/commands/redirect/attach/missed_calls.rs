@@ -10,9 +10,9 @@ use super::options::Via;
 use super::plan::Plan;
 use super::records::Arrivals;
 use super::{OWNER_WATCH, endpoints, redial};
-use crate::commands::redirect::guard::Guard;
-use crate::commands::redirect::watch::until_damaged;
 use crate::k8s::Counters;
+use crate::k8s::undo::guard::Guard;
+use crate::k8s::undo::watch::until_damaged;
 use crate::k8s::undo_record::{Change, Step};
 use crate::util::text::counted;
 

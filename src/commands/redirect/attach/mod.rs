@@ -33,12 +33,12 @@ use tokio::sync::mpsc;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::copies::Copies;
-use super::guard::Guard;
-use super::owners::{last_writer, owns};
+use crate::k8s::undo::copies::Copies;
+use crate::k8s::undo::guard::Guard;
+use crate::k8s::undo::owners::{last_writer, owns};
 
-use super::watch::{Damage, until_damaged};
 use crate::capture::Capture;
+use crate::k8s::undo::watch::{Damage, until_damaged};
 use crate::k8s::undo_record::{Change, Step};
 use crate::k8s::{ClientConfig, Cluster};
 use crate::record::Record;

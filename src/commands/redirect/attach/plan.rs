@@ -10,9 +10,9 @@ use super::objects;
 use super::options::{Options, Via};
 use super::situation::Situation;
 use super::way::Way;
-use crate::commands::redirect::copies;
-use crate::commands::redirect::owners::{Rewrites, owners_of};
 use crate::k8s::serving_certificate::OwnCertificate;
+use crate::k8s::undo::copies;
+use crate::k8s::undo::owners::{Rewrites, owners_of};
 use crate::k8s::undo_record::{
     AddedPort, Change, Kind, Redirect, ReferenceField, Repoint, SESSION_LABEL, Undo,
 };

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use super::options::Via;
 use super::plan::Plan;
 use super::temporary_webhook::{self, REQUEST_TIMEOUT, webhook};
-use crate::commands::redirect::guard::Guard;
 use crate::k8s::kinds;
+use crate::k8s::undo::guard::Guard;
 use crate::proxy::SELF_TEST_PASSED;
 
 /// A new Service needs a moment, and a new configuration or EndpointSlice a shorter one.

@@ -15,7 +15,7 @@ use tokio::time::sleep;
 use super::plan::Plan;
 use super::records::Arrivals;
 use super::temporary_webhook::{self, REQUEST_TIMEOUT, dry_run, webhook};
-use crate::commands::redirect::guard::Guard;
+use crate::k8s::undo::guard::Guard;
 use crate::k8s::{ApiError, Cluster, Registration};
 use crate::record::WebhookType;
 

@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 use super::objects::metadata;
 use super::plan::Plan;
 
-use crate::commands::redirect::watch::places;
 use crate::k8s::kinds::{self, Kind};
+use crate::k8s::undo::watch::places;
 
 fn rule(kind: Kind, names: Value, verbs: &[&str]) -> Value {
     json!({

@@ -7,8 +7,8 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::plan::Plan;
-use crate::commands::redirect::guard::Guard;
 use crate::k8s::kinds::{self, Kind};
+use crate::k8s::undo::guard::Guard;
 use crate::k8s::{AKS_ENFORCER_OFF, ApiError, Cluster, Labels};
 use crate::record::PROBE_NAME;
 

@@ -5,8 +5,8 @@ use k8s_openapi::api::core::v1::{Service, ServicePort, ServiceSpec};
 
 use super::options::{Closed, Options, Via};
 use super::situation::Situation;
-use crate::commands::redirect::owners::{Owner, Rewrites, owners_of};
 use crate::k8s::ports::{is_tcp, target_name};
+use crate::k8s::undo::owners::{Owner, Rewrites, owners_of};
 use crate::k8s::undo_record::{Kind, State};
 use crate::k8s::{Attributes, Object, Registration, ServiceFields, ServiceReference, kinds};
 use crate::record::{FailurePolicy, WebhookType};

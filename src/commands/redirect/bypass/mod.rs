@@ -10,10 +10,10 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
-use super::copies::Copies;
-use super::guard::Guard;
-use super::permissions;
-use super::watch::{blame, inspect_until, places};
+use crate::k8s::undo::copies::Copies;
+use crate::k8s::undo::guard::Guard;
+use crate::k8s::undo::permissions;
+use crate::k8s::undo::watch::{blame, inspect_until, places};
 use crate::k8s::undo_record::{Entry, Place, new_session};
 use crate::k8s::{Cluster, Selector, Version};
 

@@ -5,8 +5,8 @@
 
 use anyhow::{Result, bail};
 
-use crate::commands::redirect::copies;
-use crate::commands::redirect::owners::{Rewrites, owners_of};
+use crate::k8s::undo::copies;
+use crate::k8s::undo::owners::{Rewrites, owners_of};
 use crate::k8s::undo_record::{self, Change, Entry, FailOpen, Undo};
 use crate::k8s::{Configuration, Object, Registration, Selector, WebhookId};
 use crate::record::FailurePolicy;
