@@ -8,15 +8,14 @@ use base64::prelude::BASE64_STANDARD;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
-use crate::support::apiserver::{Apiserver, by_service, by_url, webhook};
+use crate::support::apiserver::{Apiserver, by_url, webhook};
+use crate::support::hooked::{CONFIGURATIONS, Hooked, at_once, by_own_url, status};
 use crate::support::pki::{CA, Pair, SERVING};
 use crate::support::process::{Process, run};
 use crate::support::proxy::word;
 use crate::support::webhook::{Webhook, allow, refusing_port};
 use crate::support::{assert_contains, in_repository, poll, wait_until};
 
-pub const CONFIGURATIONS: &str =
-    "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
 const STEPS: [&str; 5] = [
     "wrote the undo record",
     "appended our CA",
@@ -25,61 +24,7 @@ const STEPS: [&str; 5] = [
     "attached until",
 ];
 
-/// A working webhook `NAME.example.com` in the configuration NAME.
-pub struct Hooked<'a> {
-    pub apiserver: &'a Apiserver,
-    name: String,
-    webhook: Webhook,
-    pub original: Value,
-}
-
-impl<'a> Hooked<'a> {
-    pub fn new(apiserver: &'a Apiserver, name: &str) -> Self {
-        Self::with(apiserver, name, Webhook::start(allow), |port| {
-            by_service(port, "/hook", &CA.chain)
-        })
-    }
-
-    pub fn with(
-        apiserver: &'a Apiserver,
-        name: &str,
-        server: Webhook,
-        config: impl Fn(u16) -> Value,
-    ) -> Self {
-        apiserver.register("validating", name, vec![webhook(name, config(server.port))]);
-        let mut hooked = Self {
-            apiserver,
-            name: name.into(),
-            webhook: server,
-            original: Value::Null,
-        };
-        hooked.original = hooked.entry();
-        hooked
-    }
-
-    pub fn entry(&self) -> Value {
-        self.apiserver
-            .get(&format!("{CONFIGURATIONS}/{}", self.name))["webhooks"][0]
-            .take()
-    }
-
-    /// Writes as a controller would, under its own name.
-    pub fn edit(&self, edit: impl Fn(&mut Value)) {
-        let path = format!("{CONFIGURATIONS}/{}", self.name);
-        wait_until("the write meets no conflict", || {
-            let mut object = self.apiserver.get(&path);
-            edit(&mut object);
-            self.apiserver
-                .request(
-                    "PUT",
-                    &format!("{path}?fieldManager=some-controller"),
-                    &object,
-                )
-                .status()
-                == 200
-        });
-    }
-
+impl Hooked<'_> {
     fn command(&self, flags: &str) -> Command {
         self.apiserver.webhook_tap(&format!(
             "attach {}.example.com --local 127.0.0.1:0 {flags}",
@@ -103,49 +48,6 @@ impl<'a> Hooked<'a> {
     fn call(&self) -> u16 {
         self.apiserver.dry_run(&self.name, json!({})).status()
     }
-
-    #[track_caller]
-    pub fn wait_until_restored(&self) {
-        let is_ours = |object: &Value| {
-            object["metadata"]["annotations"]
-                .to_string()
-                .contains(&format!("\\\"{}.example.com", self.name))
-        };
-        wait_until("the record has gone", || {
-            !self.apiserver.get(CONFIGURATIONS)["items"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .any(is_ours)
-        });
-        assert_eq!(self.entry(), self.original);
-        assert!(
-            !self
-                .apiserver
-                .get(&format!("{CONFIGURATIONS}/{}", self.name))
-                .to_string()
-                .contains("webhook-tap")
-        );
-    }
-}
-
-/// Each case has a webhook of its own, so they can run at once.
-pub fn at_once(cases: &[&(dyn Fn() + Sync)]) {
-    std::thread::scope(|scope| cases.iter().for_each(|case| drop(scope.spawn(case))));
-}
-
-pub fn status(apiserver: &Apiserver) -> Vec<Value> {
-    serde_json::from_str::<Value>(&run(&mut apiserver.webhook_tap("status -o json"))).unwrap()["active"]
-        .as_array()
-        .unwrap()
-        .clone()
-}
-
-/// By URL, since two webhooks on one Service cannot be attached at once.
-pub fn by_own_url<'a>(apiserver: &'a Apiserver, name: &str) -> Hooked<'a> {
-    Hooked::with(apiserver, name, Webhook::start(allow), |port| {
-        by_url(port, "/hook", &CA.chain)
-    })
 }
 
 #[track_caller]

@@ -5,8 +5,8 @@ use std::process::Command;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use super::attach::{CONFIGURATIONS, Hooked, at_once};
 use crate::support::apiserver::{Apiserver, by_url, config_map, webhook};
+use crate::support::hooked::{CONFIGURATIONS, Hooked, at_once};
 use crate::support::pki::CA;
 use crate::support::process::{Process, run};
 use crate::support::webhook::{Act, Webhook, refusing_port, respond};

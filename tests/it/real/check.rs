@@ -5,8 +5,8 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 
-use super::attach::{CONFIGURATIONS, by_own_url};
 use crate::support::apiserver::{Apiserver, by_service, by_url, config_map, webhook};
+use crate::support::hooked::{CONFIGURATIONS, by_own_url};
 use crate::support::http::with_length;
 use crate::support::pki::{CA, Pair, days, for_names};
 use crate::support::process::run;

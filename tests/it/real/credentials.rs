@@ -8,8 +8,8 @@ use rustix::pty::{OpenptFlags, grantpt, openpt, ptsname, unlockpt};
 use serde_json::{Value, json};
 use time::{Duration, OffsetDateTime};
 
-use super::attach::{at_once, by_own_url};
 use crate::support::apiserver::Apiserver;
+use crate::support::hooked::{at_once, by_own_url};
 use crate::support::pki::{CA, Pair};
 use crate::support::process::Process;
 use crate::support::relay::{CONTEXT, FIRST_TOKEN, Relay};

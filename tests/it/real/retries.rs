@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::attach::{Hooked, at_once};
 use crate::support::apiserver::{Apiserver, by_url};
+use crate::support::hooked::{Hooked, at_once};
 use crate::support::pki::CA;
 use crate::support::process::{Process, run};
 use crate::support::relay::{Outage, Relay, Seen};

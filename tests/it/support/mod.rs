@@ -1,5 +1,6 @@
 pub mod apiserver;
 pub mod collector;
+pub mod hooked;
 pub mod http;
 pub mod node;
 pub mod pki;

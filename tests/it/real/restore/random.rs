@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 
 use super::MUTATING;
 use super::scene::{Scene, Session, WAYS, Way};
-use crate::real::attach::CONFIGURATIONS;
 use crate::support::apiserver::Apiserver;
+use crate::support::hooked::CONFIGURATIONS;
 use crate::support::process::run;
 use crate::support::relay::{FIRST_TOKEN, Held, Outage};
 use crate::support::{poll, wait_until};

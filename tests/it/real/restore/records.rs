@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{MUTATING, for_each};
-use crate::real::attach::{CONFIGURATIONS, status};
 use crate::support::apiserver::Apiserver;
+use crate::support::hooked::{CONFIGURATIONS, status};
 use crate::support::in_repository;
 use crate::support::process::{Process, run};
 

@@ -8,8 +8,8 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use crate::real::attach::{CONFIGURATIONS, Hooked, by_own_url, status};
 use crate::support::apiserver::Apiserver;
+use crate::support::hooked::{CONFIGURATIONS, Hooked, by_own_url, status};
 use crate::support::process::{Process, run};
 use crate::support::relay::{Relay, Seen};
 use crate::support::{PATIENCE, poll, wait_until};
