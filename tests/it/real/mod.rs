@@ -11,6 +11,7 @@ mod credentials;
 mod differential;
 mod key_formats;
 mod post_renderer;
+mod probe;
 mod relay;
 #[cfg(target_os = "linux")]
 mod restore;
