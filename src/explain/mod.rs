@@ -32,6 +32,17 @@ pub struct Diagnosis {
 }
 
 impl Diagnosis {
+    /// Whether the webhook most likely answered with a denial, meant or not.
+    pub fn is_denial(&self) -> bool {
+        use Fault::{AccidentalDenial, Denied, InternalErrorAsDenial};
+        matches!(
+            self.causes.first(),
+            Some(Code::Fault(
+                Denied | InternalErrorAsDenial | AccidentalDenial
+            ))
+        )
+    }
+
     pub fn meanings(&self) -> impl Iterator<Item = (Code, &'static str)> {
         self.causes.iter().map(|code| (*code, meaning::of(*code)))
     }

@@ -12,9 +12,10 @@ use super::inputs::{Inputs, Template};
 use super::load::{Schedule, drive};
 use super::results::{Difference, Measured, Results};
 use crate::admission::{Verdict, gate_for};
+use crate::explain::{Diagnosis, diagnose};
 use crate::k8s::dry_run::DryRun;
 use crate::k8s::{ApiError, Catalog, Cluster, Registration};
-use crate::record::finding_code::{Code, Fault};
+use crate::record::finding_code::Code;
 use crate::record::summary::Summary;
 use crate::record::{Cause, Gate, Outcome, TextPolicy};
 use crate::util::units::millis;
@@ -288,22 +289,14 @@ fn verdict_of(result: Result<(), ApiError>, gate: Gate<'_>) -> Verdict {
             ..Verdict::default()
         };
     };
-    let causes = crate::explain::diagnose(&error.message)
-        .into_iter()
-        .next()
-        .map(|found| found.causes)
-        .unwrap_or_default();
-    if matches!(
-        causes.first(),
-        Some(Code::Fault(
-            Fault::Denied | Fault::InternalErrorAsDenial | Fault::AccidentalDenial
-        ))
-    ) {
+    let diagnosis = diagnose(&error.message).into_iter().next();
+    if diagnosis.as_ref().is_some_and(Diagnosis::is_denial) {
         return Verdict {
             outcome: Outcome::Denied,
             ..Verdict::default()
         };
     }
+    let causes = diagnosis.map(|found| found.causes).unwrap_or_default();
     let cause = causes.into_iter().find_map(|code| {
         if let Code::Cause(cause) = code {
             Some(cause)

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::report::{Probed, Report};
 use super::survey::Survey;
-use crate::explain::diagnose;
+use crate::explain::{Diagnosis, diagnose};
 use crate::k8s::{ApiError, Counts, Registration};
 use crate::record::finding_code::{Code, Fault};
 use crate::record::{Cause, Failure, FailurePolicy, Gate, WebhookType};
@@ -45,14 +45,7 @@ pub fn judge(
             })
             || webhook.webhook_type == WebhookType::Conversion
     });
-    let is_denial = diagnosis.as_ref().is_some_and(|found| {
-        matches!(
-            found.causes.first(),
-            Some(Code::Fault(
-                Fault::Denied | Fault::InternalErrorAsDenial | Fault::AccidentalDenial
-            ))
-        )
-    });
+    let is_denial = diagnosis.as_ref().is_some_and(Diagnosis::is_denial);
     match (error, change) {
         (_, Some((_, true))) => Attempt::Failed(None),
         (Some(_), _) if is_ours && is_denial => Attempt::Answered,
