@@ -142,7 +142,7 @@ impl Bypass {
             if guard.is_ended().await {
                 return Some(());
             }
-            report_damage(&guard.entry, plan, place, &original, reported);
+            report_damage(&guard.entry, place, &original, reported);
             None
         });
         let reason = tokio::select! {
@@ -163,7 +163,7 @@ impl Bypass {
         if !guard.is_ended().await {
             for place in places(&self.plan.undo.changes) {
                 if let Ok(object) = guard.cluster.get_json(place.kind, "", place.name).await {
-                    report_damage(&guard.entry, &self.plan, place, &object, &mut self.reported);
+                    report_damage(&guard.entry, place, &object, &mut self.reported);
                 }
             }
         }
@@ -183,12 +183,11 @@ fn copies(plan: &Plan) -> Copies<'_> {
 
 fn report_damage(
     record: &Entry,
-    plan: &Plan,
     place: Place<'_>,
     object: &Value,
     reported: &mut BTreeSet<String>,
 ) {
-    for change in plan
+    for change in record
         .undo
         .changes
         .iter()
