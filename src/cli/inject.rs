@@ -8,7 +8,7 @@ use clap::ValueEnum;
 use clap::builder::PossibleValue;
 use serde_json::{Value, json};
 
-use super::flags::{ClusterFlags, OtlpFlags, ResourceFlags};
+use super::flags::{ClusterFlags, OtlpFlags, ResourceFlags, default_image};
 use crate::commands::inject::{self, Live, Options, Plan, Stage};
 use crate::k8s::manifest::{Manifests, strategic_merge_patch};
 use crate::k8s::pod_spec::Otlp;
@@ -57,8 +57,8 @@ pub struct Args {
     /// The namespace of --service or --workload, where neither it nor its manifest names one
     #[arg(long, short, value_name = "NS")]
     namespace: Option<String>,
-    /// The sidecar's image
-    #[arg(long, value_name = "REF", env = "WEBHOOK_TAP_IMAGE", required_unless_present = "remove", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    /// The sidecar's image [default: the one that `version` names]
+    #[arg(long, value_name = "REF", env = "WEBHOOK_TAP_IMAGE", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     image: Option<String>,
     /// Take the sidecar out again
     #[arg(long)]
@@ -150,6 +150,12 @@ fn two_names(text: &str) -> Result<(String, String), String> {
 }
 
 pub async fn run(mut args: Args) -> Result<ExitCode> {
+    args.image = args.image.or_else(default_image);
+    if args.image.is_none() && !args.remove {
+        bail!(
+            "the sidecar needs an image, and only a release build has a default one: give --image REF, or set WEBHOOK_TAP_IMAGE. scripts/build-image in the source makes one. To watch calls for a while with no image, use `attach`"
+        );
+    }
     if args.post_render {
         args.filename.push("-".into());
         if args.remove && args.stage == Some(Stage::Service) && args.image.is_none() {

@@ -4,6 +4,7 @@ mod attach;
 mod bench;
 mod bypass;
 mod check;
+mod completion;
 mod demo;
 mod detach;
 mod explain;
@@ -18,6 +19,7 @@ mod replay;
 mod report;
 mod status;
 mod tail;
+mod version;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -74,6 +76,8 @@ enum Command {
     Explain(explain::Args),
     /// Sum up call records, as text, JSON or one page of HTML
     Report(report::Args),
+    /// Print the version, the target and the default image
+    Version(version::Args),
     /// Print the completion script for a shell
     Completions { shell: clap_complete::Shell },
     #[command(hide = true)]
@@ -81,12 +85,12 @@ enum Command {
 }
 
 pub fn run() -> ExitCode {
+    if let Some(code) = completion::answer_if_asked() {
+        return code;
+    }
     let command =
         Cli::command().mut_subcommand("proxy", |proxy| proxy.mut_args(also_from_environment));
-    let is_plugin = std::env::args_os()
-        .next()
-        .is_some_and(|path| std::path::Path::new(&path).ends_with("kubectl-webhook_tap"));
-    let command = if is_plugin {
+    let command = if started_as("kubectl-webhook_tap") {
         command.bin_name("kubectl webhook-tap")
     } else {
         command
@@ -102,6 +106,11 @@ pub fn run() -> ExitCode {
         let _ = writeln!(stderr, "{label} {}", lines.join("\n"));
         ExitCode::from(COULD_NOT_RUN)
     })
+}
+
+fn started_as(name: &str) -> bool {
+    let program = std::env::args_os().next();
+    program.is_some_and(|path| std::path::Path::new(&path).ends_with(name))
 }
 
 fn execute(command: Command, verbose: u8) -> Result<ExitCode> {
@@ -140,11 +149,8 @@ fn execute(command: Command, verbose: u8) -> Result<ExitCode> {
             Command::Explain(args) => explain::run(args).await,
             Command::Report(args) => report::run(args).await,
             Command::Janitor(args) => janitor::run(args).await,
-            Command::Completions { shell } => {
-                let mut script = Vec::new();
-                clap_complete::generate(shell, &mut Cli::command(), "webhook-tap", &mut script);
-                output::print(script).await.map(|_| ExitCode::SUCCESS)
-            }
+            Command::Version(args) => version::run(args).await,
+            Command::Completions { shell } => completion::print_script(shell).await,
         }
     });
     // Ends what is left, so that its records are made, without waiting for a stuck name lookup.

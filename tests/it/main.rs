@@ -30,3 +30,4 @@ mod support;
 mod telemetry_variables;
 mod time;
 mod verbose;
+mod version;

@@ -7,5 +7,5 @@ mod records;
 
 pub use cluster::ClusterFlags;
 pub use load::{TargetFlags, parse_rate};
-pub use pods::{OtlpFlags, PlacementFlags, ResourceFlags};
+pub use pods::{OtlpFlags, PlacementFlags, ResourceFlags, default_image};
 pub use records::{CaptureFlags, FilterFlags, LiveViewFlags};

@@ -2,6 +2,12 @@
 
 use crate::k8s::pod_spec::{Otlp, Placement, Resources};
 
+/// The image that a release was built with, and is published with.
+pub fn default_image() -> Option<String> {
+    let image = option_env!("WEBHOOK_TAP_DEFAULT_IMAGE")?.trim();
+    (!image.is_empty()).then(|| image.into())
+}
+
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "The pods")]
 pub struct PlacementFlags {
@@ -27,7 +33,7 @@ pub struct PlacementFlags {
 impl From<PlacementFlags> for Placement {
     fn from(flags: PlacementFlags) -> Self {
         Self {
-            image: flags.image,
+            image: flags.image.or_else(default_image),
             namespace: flags.namespace,
             pull_secrets: flags.pull_secret,
             tolerations: flags.toleration,

@@ -478,7 +478,7 @@ fn it_works_as_a_kubectl_plugin_with_an_exec_credential() {
     };
     assert_contains(plugin("status"), &["Nothing is redirected"]);
     assert_contains(plugin("attach --help"), &["kubectl webhook-tap attach"]);
-    assert_contains(plugin("completions bash"), &["--late-answer-grace"]);
+    assert_contains(plugin("completions bash"), &["complete -o default"]);
 
     // The kubeconfig's proxy is used: one that is down makes the apiserver unreachable.
     let (_socket, closed) = refusing_port();

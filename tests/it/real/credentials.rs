@@ -99,12 +99,16 @@ fn check_across(relay: &Relay, code: i32, meanwhile: impl FnOnce()) {
 }
 
 /// The side to type into, and the side for a process.
-fn terminal() -> (File, File) {
+pub fn terminal() -> (File, File) {
     let keyboard = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY).unwrap();
     grantpt(&keyboard).unwrap();
     unlockpt(&keyboard).unwrap();
     let name = ptsname(&keyboard, Vec::new()).unwrap();
-    (keyboard.into(), File::open(name.to_str().unwrap()).unwrap())
+    let side = File::options()
+        .read(true)
+        .write(true)
+        .open(name.to_str().unwrap());
+    (keyboard.into(), side.unwrap())
 }
 
 #[test]

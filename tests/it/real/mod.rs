@@ -6,6 +6,8 @@ mod bench;
 mod browser;
 mod bypass;
 pub mod check;
+#[cfg(target_os = "linux")]
+mod completion;
 mod conversion;
 mod credentials;
 mod differential;

@@ -1,0 +1,146 @@
+//! Webhooks' names, from the cluster that the line selects.
+//!
+//! A child process fetches them in a session of its own. A credential plugin then has no terminal
+//! to prompt on or write to, and ends with the child when the time is up.
+
+use std::collections::BTreeSet;
+use std::io::Write;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::error::ErrorKind;
+use clap::{CommandFactory, FromArgMatches};
+use rustix::process::{Signal, kill_current_process_group, setsid};
+
+use super::{Cli, Line, PROGRAM};
+use crate::cli::flags::ClusterFlags;
+use crate::k8s::{Registration, kinds};
+use crate::util::text::lossy;
+
+/// The child's only argument.
+pub const ENTRY: &str = "__complete-webhooks";
+/// The shell is frozen meanwhile. A cloud's credential plugin takes a second or two of this.
+const TIMEOUT: Duration = Duration::from_secs(3);
+
+/// A name a line.
+pub fn ask_cluster(line: &Line) -> Result<String> {
+    let mut child = Command::new(std::env::current_exe()?)
+        .arg0(PROGRAM)
+        .arg(ENTRY)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()?;
+    let stdin = child.stdin.take();
+    stdin
+        .context("the child has no stdin")?
+        .write_all(&serde_json::to_vec(line)?)?;
+    Ok(lossy(&child.wait_with_output()?.stdout).into_owned())
+}
+
+/// The child's side of [`ask_cluster`].
+pub fn fetch(request: &str) -> Result<String> {
+    setsid()?;
+    std::thread::spawn(|| {
+        std::thread::sleep(TIMEOUT);
+        kill_current_process_group(Signal::KILL)
+    });
+    let line: Line = serde_json::from_str(request)?;
+    let (flags, typed) = (cluster_flags(&line)?, line.flag_and_value().1);
+    let _ = crate::tls::provider().as_ref().clone().install_default();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let webhooks = runtime.block_on(async {
+        let cluster = flags.connect().await?.without_retries();
+        // CRDs are many and large, so they are listed only on request.
+        if typed.starts_with("conversion/") {
+            let crds = cluster.configurations_of(kinds::CRDS).await?;
+            Ok(Registration::all_in(&crds))
+        } else {
+            cluster.webhooks(None).await
+        }
+    });
+    runtime.shutdown_background();
+    let names = names_for(typed, &webhooks?);
+    Ok(names.iter().map(|name| format!("{name}\n")).collect())
+}
+
+fn cluster_flags(line: &Line) -> Result<ClusterFlags> {
+    let stand_in = format!("{}name", line.flag_and_value().0);
+    let after = line.after.iter().map(String::as_str);
+    let words = Vec::from_iter(line.up_to(&stand_in).chain(after));
+    // Parsing stops at a wrong word, and a `--context` after it would be missed.
+    if let Err(error) = Cli::command().try_get_matches_from(&words)
+        && error.kind() != ErrorKind::MissingRequiredArgument
+    {
+        return Err(error.into());
+    }
+    let matches = Cli::command()
+        .ignore_errors(true)
+        .try_get_matches_from(&words)?;
+    let (_, of_command) = matches.subcommand().context("no command is named")?;
+    Ok(ClusterFlags::from_arg_matches(of_command)?)
+}
+
+/// The plainest way of naming webhooks that fits what is typed.
+fn names_for(typed: &str, webhooks: &[Registration]) -> BTreeSet<String> {
+    let forms: [fn(&Registration) -> String; 4] = [
+        |webhook| webhook.name.clone(),
+        |webhook| webhook.configuration.clone(),
+        |webhook| format!("{}/{}", webhook.configuration, webhook.name),
+        Registration::to_string,
+    ];
+    let fits = |name: &String| name.starts_with(typed) && is_plain(name);
+    let mut lists = forms
+        .iter()
+        .map(|form| BTreeSet::from_iter(webhooks.iter().map(form).filter(fits)));
+    lists.find(|names| !names.is_empty()).unwrap_or_default()
+}
+
+/// Every name that an apiserver accepts is. Bash puts a choice on the line without quotes.
+fn is_plain(name: &str) -> bool {
+    name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "./-_".contains(c))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_plainest_form_that_fits_is_offered_and_nothing_that_a_shell_would_run() {
+        let names = ["a.io", "b.io", "a$(id).io", "a b", "a\nb", "a*", "--all"];
+        let configuration = |kind: &str, name: &str, names: &[&str]| {
+            let entry = |name| json!({"name": name, "clientConfig": {"url": "https://a"}});
+            json!({
+                "apiVersion": "admissionregistration.k8s.io/v1",
+                "kind": format!("{kind}WebhookConfiguration"),
+                "metadata": {"name": name},
+                "webhooks": Vec::from_iter(names.iter().map(entry)),
+            })
+        };
+        let webhooks = Registration::in_manifests(&[
+            configuration("Validating", "policy", &names),
+            configuration("Mutating", "labels", &["a.io"]),
+        ]);
+        assert_eq!(webhooks.len(), 8);
+        for (typed, offered) in [
+            ("", "a.io b.io"),
+            ("a", "a.io"),
+            ("po", "policy"),
+            ("policy/", "policy/a.io policy/b.io"),
+            ("mut", "mutating/labels/a.io"),
+            ("z", ""),
+        ] {
+            let names = Vec::from_iter(names_for(typed, &webhooks));
+            assert_eq!(names.join(" "), offered, "{typed}");
+        }
+    }
+}
