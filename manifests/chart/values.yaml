@@ -1,5 +1,5 @@
 image:
-  # Required. No image is published: build one with scripts/build-image and push it.
+  # Required, and set in a release's chart. From the source, build one with scripts/build-image and push it.
   repository: ""
   # Default: the chart's appVersion.
   tag: ""
