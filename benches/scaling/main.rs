@@ -59,6 +59,14 @@ fn cases(webhook: &str) -> Vec<Case> {
             };
             (0..count).map(copy).collect()
         }),
+        case("inject, webhooks in one namespace", inject, 20, |count| {
+            let own_pods = WEBHOOK.replace(
+                "podSelector: {}",
+                "podSelector: {matchLabels: {app: policy}}",
+            );
+            let copy = |number| own_pods.replace("policy", &format!("policy-{number}"));
+            (0..count).map(copy).collect()
+        }),
         case(
             "check, selectors",
             "check",

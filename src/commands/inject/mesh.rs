@@ -37,10 +37,11 @@ pub fn extend_port_lists(plan: &mut Plan, target: &Workload, ports: Ports) -> Re
     let annotations = template(&target.object).map_or(&Value::Null, |template| {
         template.at("/metadata/annotations")
     });
-    let is_namespace =
-        |object: &&Value| object.kind() == "Namespace" && object.name() == target.namespace;
-    let namespace = plan.objects.iter().find(is_namespace).cloned();
-    let namespace = namespace.unwrap_or_default();
+    let namespace = plan
+        .indexed()
+        .named("Namespace", &target.namespace, "")
+        .next();
+    let namespace = namespace.map_or(Value::Null, |(_, namespace)| namespace.clone());
     for key in PORT_LISTS {
         let own = annotations[key].as_str();
         let inherited = namespace["metadata"]["annotations"][key].as_str();

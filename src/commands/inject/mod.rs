@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use crate::k8s::Version;
 use crate::k8s::pod_spec::{CONTAINER, Otlp, Resources};
 use crate::k8s::serving_certificate::{self, Hints};
-use crate::k8s::workload::{self, Scope, Workload};
+use crate::k8s::workload::{self, Index, Objects, Scope, Workload};
 use crate::util::json::Fields;
 pub use live::{Live, read_live, require_rolled_out};
 use undo::{Editor, Path};
@@ -56,6 +56,8 @@ pub struct Plan {
     /// The places of the objects that the sidecar concerns, changed or not.
     pub concerned: Vec<usize>,
     pub warnings: Vec<String>,
+    /// Of the original objects, without those that we add.
+    index: Index,
 }
 
 impl Plan {
@@ -64,10 +66,15 @@ impl Plan {
         let mut objects = objects.to_vec();
         objects.iter_mut().try_for_each(undo::undo)?;
         Ok(Self {
+            index: Index::of(&objects),
             objects,
             concerned: Vec::new(),
             warnings: Vec::new(),
         })
+    }
+
+    fn indexed(&self) -> Objects<'_> {
+        self.index.over(&self.objects)
     }
 
     fn edit(&mut self, place: usize, edit: impl FnOnce(&mut Editor<'_>)) -> Result<()> {
@@ -94,22 +101,25 @@ impl Plan {
 /// Starts from the original objects, so that a second run changes only what the options do.
 pub fn inject(given: &[Value], scope: &Scope, options: &Options) -> Result<Plan> {
     let mut plan = Plan::original(given)?;
-    for target in workload::find(&plan.objects, scope)? {
+    let index = Index::of(given);
+    let given = index.over(given);
+    for target in workload::find(plan.indexed(), scope)? {
         plan.concerned.extend(target.places(given));
         add_sidecar(&mut plan, given, &target, options)?;
     }
-    Ok(plan.keep_the_rest(given))
+    Ok(plan.keep_the_rest(&given))
 }
 
 fn add_sidecar(
     plan: &mut Plan,
-    given: &[Value],
+    given: Objects<'_>,
     target: &Workload,
     options: &Options,
 ) -> Result<()> {
     let ports = listener::choose_ports(target, options)?;
-    let source = serving_certificate::find(&plan.objects, target, &options.certificate)?;
-    plan.warnings.extend(source.warnings(&plan.objects, target));
+    let source = serving_certificate::find(plan.indexed(), target, &options.certificate)?;
+    plan.warnings
+        .extend(source.warnings(plan.indexed(), target));
     let keeps_port = ports.sidecar == target.port;
     let by_number: Vec<_> = target
         .routes
@@ -149,7 +159,7 @@ fn add_sidecar(
         .filter(|_| keeps_port || is_called_by_name);
     // Most network plugins do not resolve the port names of a native sidecar.
     let name_follows = port_name.is_some() && !native;
-    let shares_pod = network::has_other_work(&plan.objects, target);
+    let shares_pod = network::has_other_work(plan.indexed(), target);
     let sidecar = container::Sidecar {
         target,
         options,
@@ -187,23 +197,23 @@ fn add_sidecar(
     }
     mesh::extend_port_lists(plan, target, ports)?;
     plan.warnings.extend(obstacles::warnings(
-        &plan.objects,
+        plan.indexed(),
         target,
         ports,
         name_follows,
     ));
     for object in source.permissions(target) {
         let earlier = given
-            .iter()
-            .position(|old| old.name() == object.name() && old.title() == object.title())
-            .unwrap_or(plan.objects.len());
+            .named(object.kind(), object.name(), object.namespace())
+            .find(|(_, old)| old.namespace() == object.namespace())
+            .map_or(plan.objects.len(), |(place, _)| place);
         plan.objects
             .resize(plan.objects.len().max(earlier + 1), Value::Null);
         plan.objects[earlier] = undo::mark_as_created(object);
         plan.concerned.push(earlier);
     }
     plan.warnings
-        .extend(network::warnings(&plan.objects, target, ports, options));
+        .extend(network::warnings(plan.indexed(), target, ports, options));
     Ok(())
 }
 
@@ -219,6 +229,7 @@ pub fn remove_from_chart(given: &[Value], scope: &Scope, options: Options) -> Re
 
 pub fn remove(given: &[Value], scope: &Scope, stage: Option<Stage>) -> Result<Plan> {
     let mut plan = Plan::original(given)?;
+    let index = Index::of(given);
     plan.concerned = match scope {
         Scope {
             webhook: None,
@@ -228,9 +239,9 @@ pub fn remove(given: &[Value], scope: &Scope, stage: Option<Stage>) -> Result<Pl
         } => (0..given.len())
             .filter(|place| undo::is_marked(&given[*place]))
             .collect(),
-        _ => workload::find(&plan.objects, scope)?
+        _ => workload::find(plan.indexed(), scope)?
             .iter()
-            .flat_map(|target| target.places(given))
+            .flat_map(|target| target.places(index.over(given)))
             .collect(),
     };
     let marked = |kind: &str| {

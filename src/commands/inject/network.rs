@@ -7,7 +7,7 @@ use super::listener::Ports;
 use super::undo::Path;
 use super::{Options, Plan};
 use crate::k8s::ports::is_admitted;
-use crate::k8s::workload::{Workload, is_network_policy};
+use crate::k8s::workload::{Objects, Workload};
 use crate::util::json::{Fields, typed};
 
 /// Whoever may reach the webhook's port may reach the sidecar's.
@@ -21,15 +21,16 @@ pub fn open_policies(
     let name = target.port_name.as_deref();
     let mut needed = vec![ports.sidecar];
     // The webhook's port loses its name, and with it the rules that admit it by name.
-    if takes_name && ports.sidecar != target.port && is_targeted_by_number(&plan.objects, target) {
+    if takes_name && ports.sidecar != target.port && is_targeted_by_number(plan.indexed(), target) {
         needed.push(target.port);
     }
-    let name_is_enough = name_follows && ports.sidecar == target.port;
-    for place in target.places(&plan.objects) {
-        let policy = plan.objects[place].clone();
-        if !is_network_policy(&policy) || name_is_enough {
-            continue;
-        }
+    if name_follows && ports.sidecar == target.port {
+        return Ok(());
+    }
+    let policies = target
+        .selecting(plan.indexed(), "NetworkPolicy")
+        .into_iter();
+    for (place, policy) in Vec::from_iter(policies.map(|(place, policy)| (place, policy.clone()))) {
         for (index, rule) in policy.list("/spec/ingress").iter().enumerate() {
             let (rule, list) = (
                 typed(rule),
@@ -52,24 +53,20 @@ pub fn open_policies(
     Ok(())
 }
 
-fn is_targeted_by_number(objects: &[Value], target: &Workload) -> bool {
-    let services = objects
-        .iter()
-        .filter(|object| object.kind() == "Service" && target.is_selected_by(object));
+fn is_targeted_by_number(objects: Objects<'_>, target: &Workload) -> bool {
+    let services = target.selecting(objects, "Service").into_iter();
     services
-        .flat_map(|service| service.list("/spec/ports"))
+        .flat_map(|(_, service)| service.list("/spec/ports"))
         .any(|port| {
             !port["targetPort"].is_string() && target.port_behind(port) == Some(target.port)
         })
 }
 
 /// Whether a Service sends these pods anything but webhook calls, probes and scrapes.
-pub fn has_other_work(objects: &[Value], target: &Workload) -> bool {
-    let services = objects
-        .iter()
-        .filter(|object| object.kind() == "Service" && target.is_selected_by(object));
+pub fn has_other_work(objects: Objects<'_>, target: &Workload) -> bool {
+    let services = target.selecting(objects, "Service").into_iter();
     services
-        .flat_map(|service| {
+        .flat_map(|(_, service)| {
             service
                 .list("/spec/ports")
                 .iter()
@@ -92,7 +89,7 @@ pub fn has_other_work(objects: &[Value], target: &Workload) -> bool {
 }
 
 pub fn warnings(
-    objects: &[Value],
+    objects: Objects<'_>,
     target: &Workload,
     ports: Ports,
     options: &Options,
@@ -135,14 +132,11 @@ pub fn warnings(
     }) {
         warnings.push(format!("{flag} suggests that the webhook checks client certificates, and the sidecar does not have the apiserver's; see --proxy-arg and docs/proxy.md"));
     }
-    let limits_egress = |policy: &&Value| {
-        policy.kind() == "NetworkPolicy"
-            && target.is_selected_by(policy)
-            && policy.list("/spec/policyTypes").contains(&"Egress".into())
-    };
-    if let Some(policy) = objects
-        .iter()
-        .find(limits_egress)
+    let limits_egress =
+        |policy: &Value| policy.list("/spec/policyTypes").contains(&"Egress".into());
+    let mut policies = target.selecting(objects, "NetworkPolicy").into_iter();
+    if let Some((_, policy)) = policies
+        .find(|(_, policy)| limits_egress(policy))
         .filter(|_| options.otlp.endpoint.is_some())
     {
         warnings.push(format!(

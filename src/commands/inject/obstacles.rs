@@ -9,7 +9,7 @@ use super::listener::Ports;
 use super::mesh::holds;
 use crate::k8s::labels;
 use crate::k8s::ports::SERVICE_NAME_LABEL;
-use crate::k8s::workload::{Workload, is_in, is_network_policy};
+use crate::k8s::workload::{Key, Objects, Workload, group, is_in, is_network_policy};
 use crate::util::json::Fields;
 
 pub struct PolicyKind {
@@ -17,6 +17,19 @@ pub struct PolicyKind {
     pub kind: &'static str,
     pub plural: &'static str,
     pub is_namespaced: bool,
+}
+
+impl PolicyKind {
+    /// The policies of this kind that may apply in the namespace.
+    fn reaching<'a>(&self, objects: Objects<'a>, namespace: &str) -> Vec<(usize, &'a Value)> {
+        let within =
+            |namespace| objects.under([Key::Kind(self.group.into(), self.kind.into())], namespace);
+        let mut found = Vec::from_iter(within(if self.is_namespaced { namespace } else { "" }));
+        if self.group.ends_with("istio.io") {
+            found.extend(within(ISTIO_ROOT));
+        }
+        found
+    }
 }
 
 const fn namespaced(group: &'static str, kind: &'static str, plural: &'static str) -> PolicyKind {
@@ -80,7 +93,7 @@ struct Move<'a> {
 }
 
 pub fn warnings(
-    objects: &[Value],
+    objects: Objects<'_>,
     target: &Workload,
     ports: Ports,
     name_follows: bool,
@@ -121,23 +134,21 @@ pub fn warnings(
             group(object)
         ))
     };
-    objects.iter().filter_map(warning).collect()
+    let nearby = objects.under([Key::Endpoints, Key::Caller], &target.namespace);
+    let policies = POLICY_KINDS
+        .iter()
+        .flat_map(|known| known.reaching(objects, &target.namespace));
+    nearby
+        .chain(policies)
+        .filter_map(|(_, object)| warning(object))
+        .collect()
 }
 
-fn group(object: &Value) -> &str {
-    let version = object.text("/apiVersion");
-    version.split_once('/').map_or("", |(group, _)| group)
-}
-
-/// The parts of a policy of a known kind that may apply to the workload's pods.
+/// The parts of a policy of a known kind that may select the workload's pods.
 fn specs_for<'a>(object: &'a Value, target: &Workload) -> Vec<&'a Value> {
     let kind = object.kind();
-    let is_it = |known: &&PolicyKind| known.kind == kind && known.group == group(object);
-    let reaches = POLICY_KINDS.iter().find(is_it).is_some_and(|known| {
-        let is_mesh_wide = known.group.ends_with("istio.io") && object.namespace() == ISTIO_ROOT;
-        !known.is_namespaced || is_mesh_wide || is_in(object, &target.namespace)
-    });
-    if !reaches {
+    let is_it = |known: &PolicyKind| known.kind == kind && known.group == group(object);
+    if !POLICY_KINDS.iter().any(is_it) {
         return Vec::new();
     }
     let specs = object
@@ -187,7 +198,7 @@ fn limits_callers(object: &Value, target: &Workload, change: Move<'_>) -> bool {
     is_network_policy(object) && object.list("/spec/egress").iter().any(limits)
 }
 
-fn lists_endpoints_by_hand(object: &Value, objects: &[Value], target: &Workload) -> bool {
+fn lists_endpoints_by_hand(object: &Value, objects: Objects<'_>, target: &Workload) -> bool {
     let (service, sets) = match object.kind() {
         "Endpoints" => (Some(object.name()), object.list("/subsets")),
         "EndpointSlice" => (
@@ -196,15 +207,12 @@ fn lists_endpoints_by_hand(object: &Value, objects: &[Value], target: &Workload)
         ),
         _ => return false,
     };
-    let has_selector = objects.iter().any(|other| {
-        other.kind() == "Service"
-            && Some(other.name()) == service
-            && other.at("/spec/selector").is_object()
+    let has_selector = service.is_some_and(|name| {
+        let mut named = objects.named("Service", name, "");
+        named.any(|(_, service)| service.at("/spec/selector").is_object())
     });
     let mut ports = sets.iter().flat_map(|set| set.list("/ports"));
-    !has_selector
-        && is_in(object, &target.namespace)
-        && ports.any(|port| port["port"] == target.port)
+    !has_selector && ports.any(|port| port["port"] == target.port)
 }
 
 /// Whether any field about ports, outside the egress rules, treats the two differently.

@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::{Pod, Secret};
 use serde_json::{Value, json};
 
 use super::{Hints, KEY_NAMES, Source, find, volume};
-use crate::k8s::workload::{self, Scope};
+use crate::k8s::workload::{self, Index, Scope};
 use crate::k8s::{Backend, Cluster, ObjectName, PodFields, ServiceReference, if_permitted, kinds};
 use crate::util::json::Fields;
 
@@ -94,8 +94,10 @@ async fn served_by_pods(
         service_port: Some(reference.port),
         ..Scope::default()
     };
-    let workload = workload::find(&objects, &scope)?.remove(0);
-    let found = find(&objects, &workload, &Hints::default());
+    let index = Index::of(&objects);
+    let objects = index.over(&objects);
+    let workload = workload::find(objects, &scope)?.remove(0);
+    let found = find(objects, &workload, &Hints::default());
     match found
         .map_err(|why| NotInASecret(format!("{why:#}. Of such flags, `attach` has --tls-secret")))?
     {

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::names::{has_any, is_for_something_else, is_for_tls, is_for_webhook};
 use crate::k8s::ObjectName;
-use crate::k8s::workload::{Workload, is_in};
+use crate::k8s::workload::{Objects, Workload};
 use crate::util::json::Fields;
 
 /// Go and OpenSSL read the authorities that they trust from these.
@@ -66,7 +66,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub fn of(objects: &[Value], target: &Workload) -> Self {
+    pub fn of(objects: Objects<'_>, target: &Workload) -> Self {
         let variables = variables(objects, target);
         let words: Vec<&str> = target.words().flat_map(str::split_whitespace).collect();
         let flags = words.iter().enumerate().filter_map(|(index, word)| {
@@ -190,14 +190,11 @@ impl Settings {
 }
 
 /// The container's variables, as far as the objects give their values.
-fn variables(objects: &[Value], target: &Workload) -> BTreeMap<String, String> {
+fn variables(objects: Objects<'_>, target: &Workload) -> BTreeMap<String, String> {
     let config_map = |reference: &Value| {
-        let found = objects.iter().find(|object| {
-            object.kind() == "ConfigMap"
-                && reference["name"] == object.name()
-                && is_in(object, &target.namespace)
-        });
-        found.and_then(|found| found["data"].as_object())
+        let name = reference["name"].as_str()?;
+        let (_, found) = objects.named("ConfigMap", name, &target.namespace).next()?;
+        found["data"].as_object()
     };
     let mut known = BTreeMap::new();
     for source in target.container.list("/envFrom") {

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::settings::Settings;
 use super::volume;
-use crate::k8s::workload::Workload;
+use crate::k8s::workload::{Objects, Workload};
 use crate::k8s::{ObjectName, kinds};
 use crate::util::json::Fields;
 
@@ -42,7 +42,7 @@ impl Source {
     }
 
     /// What may keep a sidecar with this certificate from passing calls on.
-    pub fn warnings(&self, objects: &[Value], target: &Workload) -> Vec<String> {
+    pub fn warnings(&self, objects: Objects<'_>, target: &Workload) -> Vec<String> {
         let settings = Settings::of(objects, target);
         let asking = CLIENT_CHECKS.iter().find_map(|part| settings.find(part));
         let mutual = asking.map(|setting| {
@@ -59,7 +59,7 @@ impl Source {
             .collect()
     }
 
-    fn doubt(&self, objects: &[Value], target: &Workload) -> Option<String> {
+    fn doubt(&self, objects: Objects<'_>, target: &Workload) -> Option<String> {
         let Self::Volume { name, key, .. } = self else {
             return None;
         };

@@ -5,10 +5,9 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::names::{KEY_NAMES, pair_among};
-use crate::k8s::workload::{Workload, is_in};
+use crate::k8s::workload::{Key, Objects, Workload};
 use crate::util::json::Fields;
 
-const OPENSHIFT_SECRET: &str = "service.beta.openshift.io/serving-cert-secret-name";
 const CERT_MANAGER_DRIVER: &str = "csi.cert-manager.io";
 
 pub fn named<'a>(target: &'a Workload, name: &str) -> Option<&'a Value> {
@@ -54,7 +53,7 @@ pub struct Contents<'a> {
 }
 
 impl<'a> Contents<'a> {
-    pub fn of(objects: &'a [Value], target: &Workload, volume: &'a Value) -> Self {
+    pub fn of(objects: Objects<'a>, target: &Workload, volume: &'a Value) -> Self {
         let secrets: Vec<&Value> = sources(volume)
             .filter_map(|source| source.get("secret"))
             .collect();
@@ -96,24 +95,24 @@ impl<'a> Contents<'a> {
         !items.is_empty()
     }
 
-    fn add_secret(&mut self, objects: &'a [Value], target: &Workload, source: &'a Value) {
+    fn add_secret(&mut self, objects: Objects<'a>, target: &Workload, source: &'a Value) {
         let name = secret_name(source);
         let (mut keys, mut exists, mut is_issued) = (Vec::new(), false, false);
-        let nearby = objects.iter();
-        for object in nearby.filter(|object| is_in(object, &target.namespace)) {
+        for (_, object) in objects.under([Key::Secret(name.into())], &target.namespace) {
             match object.kind() {
-                "Secret" if object.name() == name => {
+                "Secret" => {
                     let fields = ["data", "stringData"].map(|field| object[field].as_object());
                     let entries = fields.into_iter().flatten().flatten();
                     keys.extend(entries.map(|(key, _)| key.as_str()));
                     exists = true;
                     is_issued |= object["type"] == "kubernetes.io/tls";
                 }
-                "Certificate" if object.text("/spec/secretName") == name => {
+                "Certificate" => {
                     is_issued = true;
                     self.is_for_service = names_service(object.list("/spec/dnsNames"), target);
                 }
-                "Service" if object["metadata"]["annotations"][OPENSHIFT_SECRET] == name => {
+                // OpenShift issues a certificate for a Service that asks for one.
+                "Service" => {
                     is_issued = true;
                     self.is_for_service = Some(object.name() == target.service_name);
                 }

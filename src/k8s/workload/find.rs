@@ -1,10 +1,12 @@
 //! From a webhook's registration, through its Service, to the workloads that serve it.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
 use super::{
-    Route, Scope, Workload, WorkloadName, is_in, is_tcp, port_behind, service_selects, template,
+    Key, Objects, Route, Scope, Workload, WorkloadName, is_in, is_tcp, port_behind, template,
 };
 use crate::k8s::{Labels, ObjectName, Registration, ServiceReference};
 use crate::util::json::{Fields, typed};
@@ -12,21 +14,34 @@ use crate::util::text::some_of;
 
 const NAME_THE_WORKLOAD: &str = "--workload KIND/NAME --webhook-port PORT";
 
-pub fn find(objects: &[Value], scope: &Scope) -> Result<Vec<Workload>> {
-    let registered: Vec<Registration> = Registration::in_manifests(objects);
+type ByService<'a> = BTreeMap<ServiceReference, Vec<&'a Registration>>;
+
+fn by_service(registered: &[Registration]) -> ByService<'_> {
+    let mut webhooks = ByService::new();
+    for webhook in registered {
+        if let Some(reference) = webhook.service() {
+            webhooks.entry(reference).or_default().push(webhook);
+        }
+    }
+    webhooks
+}
+
+pub fn find(objects: Objects<'_>, scope: &Scope) -> Result<Vec<Workload>> {
+    let registered: Vec<Registration> = Registration::in_manifests(&objects);
     if let Some((name, port)) = &scope.workload {
         return Ok(vec![named(objects, &registered, scope, name, *port)?]);
     }
-    let mut targets: Vec<Workload> = Vec::new();
+    let webhooks = by_service(&registered);
+    let (mut targets, mut port_at) = (Vec::new(), BTreeMap::new());
     for reference in references(objects, &registered, scope)? {
-        for target in behind(objects, &registered, &reference)? {
-            match targets.iter().find(|earlier| earlier.place == target.place) {
+        for target in behind(objects, &webhooks, &reference)? {
+            match port_at.insert(target.place, target.port) {
                 None => targets.push(target),
-                Some(earlier) if earlier.port == target.port => {}
+                Some(earlier) if earlier == target.port => {}
                 Some(earlier) => bail!(
                     "{} serves webhooks on the ports {} and {}, and the sidecar takes one; name one WEBHOOK, or give --service and --service-port",
                     target.object.title(),
-                    earlier.port,
+                    earlier,
                     target.port,
                 ),
             }
@@ -37,7 +52,7 @@ pub fn find(objects: &[Value], scope: &Scope) -> Result<Vec<Workload>> {
 
 /// For a webhook whose Service is made at run time, or has no selector.
 fn named(
-    objects: &[Value],
+    objects: Objects<'_>,
     registered: &[Registration],
     scope: &Scope,
     name: &WorkloadName,
@@ -67,9 +82,9 @@ fn named(
         namespace: own_namespace.unwrap_or(given_namespace).into(),
         name: String::new(),
     };
-    let mut target = Workload::serving(objects, place, port, &service)?;
+    let mut target = Workload::serving(&objects, place, port, &service)?;
     target.late_labels = late_labels(objects, &target);
-    add_routes(&mut target, objects, registered, None)?;
+    add_routes(&mut target, objects, &by_service(registered), None)?;
     if let Some(route) = target.routes.first() {
         target.service_name = objects[route.service].name().into();
         return Ok(target);
@@ -86,7 +101,7 @@ fn named(
 
 /// A Service that targets the port's name, yet selects no workload, waits for pods that label themselves,
 /// as Longhorn's do. NetworkPolicies may select the same labels.
-fn late_labels(objects: &[Value], target: &Workload) -> Labels {
+fn late_labels(objects: Objects<'_>, target: &Workload) -> Labels {
     let targets_name = |port: &Value| {
         let name = port["targetPort"].as_str();
         name.is_some() && name == target.port_name.as_deref()
@@ -95,7 +110,7 @@ fn late_labels(objects: &[Value], target: &Workload) -> Labels {
         service.kind() == "Service"
             && is_in(service, &target.namespace)
             && service.list("/spec/ports").iter().any(targets_name)
-            && !objects.iter().any(|other| service_selects(service, other))
+            && objects.selected_by(service, "").next().is_none()
     });
     let own = target.pod_labels();
     let wanted = waiting.map(|service| typed::<Labels>(service.at("/spec/selector")));
@@ -108,7 +123,7 @@ fn late_labels(objects: &[Value], target: &Workload) -> Labels {
 
 /// The webhooks of the one Service port in the namespace that leads to no workload here.
 fn without_pods(
-    objects: &[Value],
+    objects: Objects<'_>,
     registered: &[Registration],
     namespace: &str,
 ) -> Vec<Registration> {
@@ -128,7 +143,7 @@ fn without_pods(
     if share_a_port { found } else { Vec::new() }
 }
 
-fn workloads_in(objects: &[Value]) -> String {
+fn workloads_in(objects: Objects<'_>) -> String {
     let workloads = objects.iter().filter(|object| template(object).is_some());
     let names =
         Vec::from_iter(workloads.map(|object| format!("{}/{}", object.kind(), object.name())));
@@ -139,20 +154,16 @@ fn workloads_in(objects: &[Value]) -> String {
     }
 }
 
-fn service_place(objects: &[Value], name: &ObjectName) -> Result<usize> {
-    let is_it = |object: &Value| {
-        object.kind() == "Service" && object.name() == name.name && is_in(object, &name.namespace)
-    };
-    let exact = objects
-        .iter()
-        .position(|object| is_it(object) && !object.namespace().is_empty());
-    exact.or(objects.iter().position(is_it)).with_context(|| {
+fn service_place(objects: Objects<'_>, name: &ObjectName) -> Result<usize> {
+    let named = objects.named("Service", &name.name, &name.namespace);
+    let exact_first = named.min_by_key(|(_, service)| service.namespace().is_empty());
+    exact_first.map(|(place, _)| place).with_context(|| {
         format!("the Service {name} is not in the input; add the manifest that holds it, or if it is made at run time, give {NAME_THE_WORKLOAD}")
     })
 }
 
 fn references(
-    objects: &[Value],
+    objects: Objects<'_>,
     registered: &[Registration],
     scope: &Scope,
 ) -> Result<Vec<ServiceReference>> {
@@ -217,8 +228,8 @@ fn references(
 }
 
 fn behind(
-    objects: &[Value],
-    registered: &[Registration],
+    objects: Objects<'_>,
+    registered: &ByService<'_>,
     ServiceReference {
         service: name,
         port,
@@ -233,19 +244,12 @@ fn behind(
         format!("the webhook is called on port {port}, which the Service {name} does not offer; mend that first")
     })?;
     let mut targets = Vec::new();
-    for (place, object) in objects
-        .iter()
-        .enumerate()
-        .filter(|(_, object)| is_in(object, &name.namespace))
-    {
-        let Some(template) = template(object).filter(|_| service_selects(service, object)) else {
-            continue;
-        };
-        let pod = &template["spec"];
+    for (place, object) in objects.selected_by(service, &name.namespace) {
+        let pod = template(object).map_or(&Value::Null, |template| &template["spec"]);
         let Some(port) = port_behind(pod, service_port) else {
             continue;
         };
-        let mut target = Workload::serving(objects, place, port, name)?;
+        let mut target = Workload::serving(&objects, place, port, name)?;
         add_routes(&mut target, objects, registered, Some((name, service_port)))?;
         targets.push(target);
     }
@@ -261,19 +265,16 @@ fn behind(
 /// With none `chosen`, so does every one that targets its number.
 fn add_routes(
     target: &mut Workload,
-    objects: &[Value],
-    registered: &[Registration],
+    objects: Objects<'_>,
+    registered: &ByService<'_>,
     chosen: Option<(&ObjectName, &Value)>,
 ) -> Result<()> {
-    for (place, service) in objects
-        .iter()
-        .enumerate()
-        .filter(|(_, object)| object.kind() == "Service" && is_in(object, &target.namespace))
-    {
+    for (place, service) in target.selecting(objects, "Service") {
         for offered in service.list("/spec/ports") {
-            let Some(port) = offered.port("/port").filter(|_| {
-                target.is_selected_by(service) && target.port_behind(offered) == Some(target.port)
-            }) else {
+            let Some(port) = offered
+                .port("/port")
+                .filter(|_| target.port_behind(offered) == Some(target.port))
+            else {
                 continue;
             };
             let reference = ServiceReference {
@@ -283,31 +284,24 @@ fn add_routes(
                 },
                 port,
             };
-            let webhooks: Vec<_> = registered
-                .iter()
-                .filter(|webhook| webhook.service().as_ref() == Some(&reference))
-                .cloned()
-                .collect();
+            let webhooks = registered.get(&reference).map_or(&[][..], Vec::as_slice);
             let by_name = offered["targetPort"].is_string()
                 && offered["targetPort"].as_str() == target.port_name.as_deref();
             let is_chosen = chosen.is_none_or(|chosen| chosen == (&reference.service, offered));
             if webhooks.is_empty() && !by_name && !is_chosen {
                 continue;
             }
-            let aggregated = objects.iter().find(|object| {
-                let backend = object.at("/spec/service");
-                object.kind() == "APIService"
-                    && backend["name"] == service.name()
-                    && backend["namespace"] == target.namespace
-                    && backend.port("/port").unwrap_or(443) == port
-            });
-            if let Some(api) = aggregated {
+            let backend = Key::Backend(target.namespace.clone(), service.name().into());
+            let aggregated = objects
+                .under([backend], "")
+                .find(|(_, api)| api.port("/spec/service/port").unwrap_or(443) == port);
+            if let Some((_, api)) = aggregated {
                 bail!(
                     "the same port also serves the aggregated API {}, which needs the apiserver's client certificate; a proxy would break it",
                     api.name()
                 );
             }
-            target.webhooks.extend(webhooks);
+            target.webhooks.extend(webhooks.iter().copied().cloned());
             target.routes.push(Route {
                 service: place,
                 port,

@@ -1,6 +1,7 @@
 //! A workload that serves webhooks, as its manifest shows it.
 
 mod find;
+mod index;
 
 use std::str::FromStr;
 
@@ -14,6 +15,7 @@ use super::{Labels, ObjectName, Registration, Selector, labels, ports};
 use crate::util::json::{Fields, typed};
 
 pub use find::find;
+pub use index::{Index, Key, Objects};
 
 /// Which webhooks to start from. With no field, all that the objects register.
 #[derive(Default)]
@@ -119,11 +121,20 @@ fn selects(service: &Value, labels: &Labels) -> bool {
     !wanted.is_empty() && kube::core::Selector::from_iter(wanted).matches(labels)
 }
 
+fn pod_selector(policy: &Value) -> kube::core::Selector {
+    labels::parse(typed(policy.at("/spec/podSelector")))
+}
+
+pub fn group(object: &Value) -> &str {
+    let version = object.text("/apiVersion");
+    version.split_once('/').map_or("", |(group, _)| group)
+}
+
 /// Calico and Antrea each have a kind of the same name.
 pub fn is_network_policy(object: &Value) -> bool {
-    let group = || object.text("/apiVersion").split('/').next();
+    let prefix = || object.text("/apiVersion").split('/').next();
     object.kind() == "NetworkPolicy"
-        && matches!(group(), Some("" | "networking.k8s.io" | "extensions"))
+        && matches!(prefix(), Some("" | "networking.k8s.io" | "extensions"))
 }
 
 fn is_tcp(port: &Value) -> bool {
@@ -203,27 +214,26 @@ impl Workload {
         format!("{}-{CONTAINER}", self.object.name())
     }
 
-    pub fn is_selected_by(&self, object: &Value) -> bool {
-        is_in(object, &self.namespace)
-            && match object.kind() {
-                "Service" => selects(object, &self.pod_labels()),
-                _ if is_network_policy(object) => {
-                    labels::parse(typed(object.at("/spec/podSelector"))).matches(&self.pod_labels())
-                }
-                _ => false,
-            }
+    /// The Services or NetworkPolicies, whichever `kind` names, that select these pods.
+    pub fn selecting<'a>(&self, objects: Objects<'a>, kind: &str) -> Vec<(usize, &'a Value)> {
+        let labels = self.pod_labels();
+        let does_select = |object: &Value| match kind {
+            "Service" => selects(object, &labels),
+            _ => pod_selector(object).matches(&labels),
+        };
+        let candidates = objects.maybe_selecting(labels.clone(), &self.namespace);
+        candidates
+            .filter(|(_, object)| object.kind() == kind && does_select(object))
+            .collect()
     }
 
     /// The places of every object that an injection here may touch.
-    pub fn places(&self, objects: &[Value]) -> Vec<usize> {
-        let is_ours = |object: &Value| match object.kind() {
-            "NetworkPolicy" => self.is_selected_by(object),
-            "Role" | "RoleBinding" => {
-                object.name() == self.role_name() && is_in(object, &self.namespace)
-            }
-            _ => false,
-        };
-        let others = (0..objects.len()).filter(|place| is_ours(&objects[*place]));
+    pub fn places(&self, objects: Objects<'_>) -> Vec<usize> {
+        let names = ["Role", "RoleBinding"].map(|kind| Key::Name(kind.into(), self.role_name()));
+        let rights = objects.under(names, &self.namespace);
+        let others = rights
+            .chain(self.selecting(objects, "NetworkPolicy"))
+            .map(|(place, _)| place);
         self.routes
             .iter()
             .map(|route| route.service)

@@ -16,7 +16,7 @@ use super::names::{is_for_tls, is_for_webhook};
 use super::settings::{Setting, Settings};
 use super::volume::{self, Contents};
 use crate::k8s::ObjectName;
-use crate::k8s::workload::{Workload, is_in};
+use crate::k8s::workload::{Objects, Workload, is_in};
 use crate::util::json::Fields;
 
 const OVERRIDE: &str =
@@ -39,12 +39,12 @@ struct Place {
 }
 
 struct Search<'a> {
-    objects: &'a [Value],
+    objects: Objects<'a>,
     target: &'a Workload,
     settings: Settings,
 }
 
-pub fn find(objects: &[Value], target: &Workload, hints: &Hints) -> Result<Source> {
+pub fn find(objects: Objects<'_>, target: &Workload, hints: &Hints) -> Result<Source> {
     if let Some(secret) = &hints.secret {
         return Source::secret(target, secret);
     }
