@@ -27,6 +27,10 @@ struct Route {
 
 impl Captured {
     pub fn read(path: &Path) -> Result<Self> {
+        Self::read_up_to(path, MOST_CALLS)
+    }
+
+    fn read_up_to(path: &Path, most_calls: usize) -> Result<Self> {
         let name = path.display();
         let mut reader = Reader::open(path)?.with_context(|| {
             format!(
@@ -36,8 +40,8 @@ impl Captured {
         let (mut calls, mut routes, mut largest) = (Vec::new(), BTreeSet::new(), 0);
         while let Some((call, bookmark)) = reader.next_with_bookmark()? {
             ensure!(
-                calls.len() < MOST_CALLS,
-                "{name} is over the limit of {MOST_CALLS} calls; take its start with `head`"
+                calls.len() < most_calls,
+                "{name} is over the limit of {most_calls} calls; take its start with `head`"
             );
             ensure!(
                 call.request["request"].is_object(),
@@ -82,5 +86,24 @@ impl Captured {
         };
         let own = routes().enumerate().filter(|(_, route)| is_own(route));
         own.map(|(place, _)| place).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_capture_is_read_up_to_the_limit_on_calls_and_refused_past_it() {
+        let call = r#"{"time":"2026-12-25T08:17:55Z","path":"/","latency_ms":1,"redacted":false,"request":{"request":{}},"answer":{}}"#;
+        let lines = [r#"{"webhook_tap_capture":1}"#, call, call, call, ""];
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, lines.join("\n")).unwrap();
+        assert_eq!(Captured::read_up_to(file.path(), 3).unwrap().count(), 3);
+        let refusal = Captured::read_up_to(file.path(), 2)
+            .err()
+            .unwrap()
+            .to_string();
+        assert!(refusal.contains("over the limit of 2 calls"), "{refusal}");
     }
 }

@@ -57,6 +57,16 @@ pub struct Replayed {
     pub latency_ms: Latency,
 }
 
+impl Replayed {
+    fn add_changed(&mut self, changed: Changed) {
+        if self.changed.len() < MOST_LISTED {
+            self.changed.push(changed);
+        } else {
+            self.changed_unlisted += 1;
+        }
+    }
+}
+
 pub async fn replay(
     destination: &Destination,
     captured: &Captured,
@@ -106,14 +116,15 @@ pub async fn replay(
     let first_caller = caller_for(&captured.call(calls[0])?);
     first_caller.warm_up().await;
     progress.set_length(calls.len() as u64);
-    let (mut changed, mut before, mut after) = (Vec::new(), Summary::default(), Summary::default());
+    let mut replayed = Replayed::default();
+    let (mut before, mut after) = (Summary::default(), Summary::default());
     let schedule = Schedule {
         rate,
         calls: calls.len() as u64,
         max_lag: destination.timeout * 10,
         largest_body: captured.largest,
     };
-    let (stop, mut unreadable, mut changed_unlisted) = (interrupted.child_token(), None, 0);
+    let (stop, mut unreadable) = (interrupted.child_token(), None);
     let tally = drive(
         &schedule,
         destination.webhook.is_some(),
@@ -145,9 +156,8 @@ pub async fn replay(
             let review = call.request.to_string();
             let answer = as_captured(verdict, &call, review.as_bytes());
             let gate = gate_for(review.as_bytes(), destination.text_policy);
-            match compare(place + 1, &call, &answer, millis(latency), gate) {
-                Some(_) if changed.len() == MOST_LISTED => changed_unlisted += 1,
-                change => changed.extend(change),
+            if let Some(changed) = compare(place + 1, &call, &answer, millis(latency), gate) {
+                replayed.add_changed(changed);
             }
             answer.outcome == Outcome::Failed && call.answer.outcome != Outcome::Failed
         },
@@ -156,15 +166,14 @@ pub async fn replay(
     if let Some(error) = unreadable {
         return Err(error);
     }
-    changed.sort_by_key(|changed: &Changed| changed.call);
+    replayed.changed.sort_by_key(|changed| changed.call);
     Ok(Replayed {
         calls: after.calls,
-        changed,
-        changed_unlisted,
         skipped: captured.count() - calls.len(),
         stopped: tally.stopped,
         latency_before_ms: before.latency(),
         latency_ms: after.latency(),
+        ..replayed
     })
 }
 
@@ -290,5 +299,32 @@ fn differences(a: &Value, b: &Value, at: &str, paths: &mut Vec<String>) {
         (Value::Array(first), Value::Array(second)) => (0..first.len().max(second.len()))
             .for_each(|index| differences(&a[index], &b[index], &format!("{at}/{index}"), paths)),
         _ => paths.push(at.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn changed_calls_past_ten_thousand_are_counted_and_not_listed() {
+        let mut replayed = Replayed::default();
+        for call in 1..=10_003 {
+            replayed.add_changed(Changed {
+                call,
+                uid: String::new(),
+                object: String::new(),
+                what: vec!["verdict"],
+                before: Value::Null,
+                after: Value::Null,
+                paths: Vec::new(),
+                latency_change_ms: 0.0,
+                redaction_may_be_the_reason: false,
+            });
+        }
+        assert_eq!(
+            (replayed.changed.len(), replayed.changed_unlisted),
+            (10_000, 3)
+        );
     }
 }

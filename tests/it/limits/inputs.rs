@@ -1,6 +1,7 @@
 //! Large input to the commands: each reads it in a laptop's spare memory, or refuses at a stated limit.
 
 use std::fs::File;
+use std::io::Write;
 use std::process::{Command, Output, Stdio};
 
 use serde_json::{Value, json};
@@ -54,7 +55,7 @@ pub fn json_of(output: &Output) -> Value {
 
 pub fn gzipped(bytes: impl AsRef<[u8]>) -> Vec<u8> {
     let mut packer = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
-    std::io::Write::write_all(&mut packer, bytes.as_ref()).unwrap();
+    packer.write_all(bytes.as_ref()).unwrap();
     packer.finish().unwrap()
 }
 
@@ -136,6 +137,37 @@ fn endless_input_is_refused() {
         assert_contains(process.stderr.text(), &[words]);
         yes.wait().unwrap();
     }
+}
+
+#[test]
+fn a_piped_capture_is_refused_at_its_limit_before_any_call_is_sent() {
+    let (desk, webhook) = (Desk::new(), Webhook::start(allow));
+    let mut command = on_desk(&desk, &format!("replay - --to {}", webhook.url()));
+    let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut replay = piped.stderr(Stdio::piped()).spawn().unwrap();
+    let (mut pipe, call) = (replay.stdin.take().unwrap(), padded_call(1 << 20));
+    pipe.write_all(CAPTURE_HEADER.as_bytes()).unwrap();
+    let taken = (0..300).take_while(|_| pipe.write_all(call.as_bytes()).is_ok());
+    let mebibytes = taken.count();
+    drop(pipe);
+    let words = ["over 256.0 MiB", "save it as a plain UTF-8 file"];
+    assert_refused(&replay.wait_with_output().unwrap(), &words);
+    assert!((255..=257).contains(&mebibytes), "{mebibytes}");
+    assert!(webhook.requests().is_empty());
+}
+
+#[test]
+fn explain_refuses_ten_thousand_different_errors_and_lists_one_fewer() {
+    let explained = |count| {
+        let error = |number| {
+            format!("admission webhook \"w{number}.example.com\" denied the request: no\n")
+        };
+        let desk = Desk::new().with("input", (0..count).map(error).collect::<String>());
+        fed(&desk, "explain -o json")
+    };
+    let errors = &json_of(&explained(9_999))["errors"];
+    assert_eq!(errors.as_array().unwrap().len(), 9_999);
+    assert_refused(&explained(10_000), &["limit of 10000 different errors"]);
 }
 
 #[test]
