@@ -106,8 +106,12 @@ impl Writer {
         }
     }
 
+    pub(super) fn is_sent(&self) -> bool {
+        self.batch.is_empty()
+    }
+
     pub fn send(&mut self) {
-        if self.batch.is_empty() {
+        if self.is_sent() {
             return;
         }
         let stalled = !self.sink.write(&self.batch);

@@ -1,7 +1,7 @@
 //! The thread that judges finished calls and emits their records, off the calls' own path.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -36,6 +36,8 @@ pub struct Recorder(Arc<Shared>);
 struct Shared {
     queue: Mutex<Queue>,
     changed: Condvar,
+    /// Calls that have left the queue, and whose lines the log has yet to get.
+    in_hand: AtomicUsize,
     lost: Arc<AtomicU64>,
     log: Option<Sink>,
 }
@@ -61,6 +63,7 @@ impl Recorder {
         let shared = Arc::new(Shared {
             queue: Mutex::default(),
             changed: Condvar::new(),
+            in_hand: AtomicUsize::new(0),
             lost,
             log,
         });
@@ -71,12 +74,7 @@ impl Recorder {
                 let mut jobs = Vec::new();
                 loop {
                     shared.next_batch(&mut jobs);
-                    for job in jobs.drain(..) {
-                        if catch_unwind(AssertUnwindSafe(|| outputs.emit(job()))).is_err() {
-                            shared.lost.fetch_add(1, Relaxed);
-                        }
-                    }
-                    outputs.log.iter_mut().for_each(log::Writer::send);
+                    shared.work_off(&mut jobs, &mut outputs);
                 }
             })?;
         Ok(recorder)
@@ -107,7 +105,7 @@ impl Recorder {
         self.0.lost.fetch_add(1, Relaxed);
     }
 
-    /// Waits until every record so far is written, or until the deadline.
+    /// Waits until every record so far is written, or until the deadline. The rest count as lost.
     pub fn finish(&self, deadline: Instant) {
         let timeout = deadline.saturating_duration_since(Instant::now());
         let busy = |queue: &mut Queue| queue.working || !queue.jobs.is_empty();
@@ -115,7 +113,9 @@ impl Recorder {
             .0
             .changed
             .wait_timeout_while(lock(&self.0.queue), timeout, busy);
-        let unfinished = waited.unwrap_or_else(PoisonError::into_inner).0.jobs.len();
+        let (queue, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        let unfinished = queue.jobs.len() + self.0.in_hand.load(Relaxed);
+        drop(queue);
         self.0.lost.fetch_add(unfinished as u64, Relaxed);
         self.0.log.iter().for_each(|log| log.flush(deadline));
     }
@@ -142,6 +142,24 @@ impl Shared {
         }
         std::mem::swap(&mut queue.jobs, jobs);
         (queue.bytes, queue.working) = (0, true);
+        self.in_hand.store(jobs.len(), Relaxed);
+    }
+
+    fn work_off(&self, jobs: &mut Vec<Job>, outputs: &mut Outputs) {
+        let mut unsent = 0;
+        for job in jobs.drain(..) {
+            if catch_unwind(AssertUnwindSafe(|| outputs.emit(job()))).is_ok() {
+                unsent += 1;
+            } else {
+                self.lost.fetch_add(1, Relaxed);
+                self.in_hand.fetch_sub(1, Relaxed);
+            }
+            if outputs.log.as_ref().is_none_or(log::Writer::is_sent) {
+                self.in_hand.fetch_sub(std::mem::take(&mut unsent), Relaxed);
+            }
+        }
+        outputs.log.iter_mut().for_each(log::Writer::send);
+        self.in_hand.store(0, Relaxed);
     }
 }
 
@@ -163,5 +181,60 @@ impl Outputs {
         {
             processor.add(spans::of_call(record));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::channel;
+
+    use opentelemetry_sdk::Resource;
+
+    use super::*;
+
+    /// One call is done, one is stuck with another behind it, and a fourth is still queued.
+    fn lost_at_the_deadline(log: Option<log::Writer>) -> u64 {
+        let resource = Resource::builder_empty().build();
+        let outputs = Outputs {
+            log,
+            spans: None,
+            metrics: Metrics::new(true, None, resource, &Arc::default())
+                .unwrap()
+                .into(),
+            slow: Duration::from_secs(1),
+            listeners: Vec::new(),
+        };
+        let lost = Arc::new(AtomicU64::new(0));
+        let recorder = Recorder::start(outputs, lost.clone()).unwrap();
+        let (begun, has_begun) = channel();
+        let submit_stuck = || {
+            let (begun, (release, released)) = (begun.clone(), channel::<()>());
+            recorder.submit(0, move || {
+                begun.send(()).unwrap();
+                let _ = released.recv();
+                Record::default()
+            });
+            release
+        };
+        // This one holds the thread, so that the next three make one batch.
+        let earlier = submit_stuck();
+        has_begun.recv().unwrap();
+        recorder.submit(0, Record::default);
+        let _stuck = submit_stuck();
+        recorder.submit(0, Record::default);
+        drop(earlier);
+        has_begun.recv().unwrap();
+        recorder.submit(0, Record::default);
+        recorder.finish(Instant::now());
+        lost.load(Relaxed)
+    }
+
+    #[test]
+    fn the_batch_in_hand_counts_as_lost_when_shutdown_overruns() {
+        assert_eq!(lost_at_the_deadline(None), 3);
+        // The line of the call that is done waits for the rest of its batch.
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let log = log::Log::append_to(file.path(), None).unwrap();
+        assert_eq!(lost_at_the_deadline(log.start(Arc::default()).ok()), 4);
     }
 }
