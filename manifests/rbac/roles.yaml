@@ -51,7 +51,7 @@ rules:
     resources: [pods/portforward]
     verbs: [get, create]
 ---
-# With both roles above: `attach` with pods.
+# With both roles above: `attach` with pods, and `bench --in-cluster`.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -69,3 +69,10 @@ rules:
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [roles, rolebindings, clusterroles, clusterrolebindings]
     verbs: [create, delete]
+  # Only with no image: to upload the binary, and to see which architecture it must have.
+  - apiGroups: [""]
+    resources: [pods/exec]
+    verbs: [get, create]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list]

@@ -169,7 +169,7 @@ fn advertised(given: Option<&str>, bound: std::net::SocketAddr) -> Result<Target
 
 pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
     let (pods, capture_options) = (
-        PodOptions::from(args.pods),
+        PodOptions::from(args.pods.clone()),
         capture::Options::from(args.capture),
     );
 
@@ -181,11 +181,6 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
         .as_ref()
         .map(|port| advertised(args.advertise.as_deref(), port.address()?))
         .transpose()?;
-    if port.is_none() && pods.placement.image.as_ref().is_none_or(String::is_empty) {
-        bail!(
-            "the proxy needs a place to run: give --image REF (or set WEBHOOK_TAP_IMAGE) for pods, or --local HOST:PORT for this machine"
-        );
-    }
     if capture_options.file.is_some() && pods.host_network {
         bail!(
             "with --host-network, anything on the node could read the capture on its way out of the pod; leave one of them out"
@@ -205,6 +200,9 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
         capture: capture_options.clone(),
     };
     let cluster = args.cluster.connect().await?;
+    if options.local.is_none() {
+        options.pods.placement = args.pods.placement.resolve(&cluster).await?;
+    }
     let mut plan = attach::prepare(&cluster, &args.webhook, &options).await?;
     if args.dry_run {
         return print_plan(&plan, &cluster, args.output).await;

@@ -9,7 +9,6 @@ use anyhow::{Result, bail};
 use super::flags::{PlacementFlags, TargetFlags, parse_rate};
 use super::output::{Document, print, progress_bar};
 use crate::commands::bench::{self, Guards, Inputs, Results, Run, Threshold, Where, plot};
-use crate::k8s::pod_spec::Placement;
 use crate::util::text::printable_json;
 use crate::util::units::{parse_lifetime, show_duration};
 
@@ -60,7 +59,6 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let (inputs, guards) = (Inputs::read(&args.review)?, Guards::from(args.target_flags));
-    let placement = Placement::from(args.placement);
     let sweep_to = args
         .sweep
         .then(|| args.max_rate.unwrap_or(args.rate * 20.0).max(args.rate));
@@ -70,9 +68,6 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             bail!("--compare takes a URL, with https://")
         };
         destinations.push(guards.at_url(target, path)?);
-    }
-    if args.in_cluster && placement.image.is_none() {
-        bail!("--in-cluster needs an image: give --image REF, or set WEBHOOK_TAP_IMAGE");
     }
     let live = match &args.target {
         Where::Url(..) if args.through_apiserver || args.in_cluster => {
@@ -114,6 +109,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             bench::through_apiserver(&run, cluster, webhook, &inputs).await?
         }
         Some((cluster, webhook)) if args.in_cluster => {
+            let placement = args.placement.resolve(cluster).await?;
             bench::run_in_cluster(&run, cluster, webhook, &placement, &inputs, dry_run).await?
         }
         Some((cluster, webhook)) => {

@@ -45,6 +45,10 @@ pub const POD_LOGS: Kind = Kind {
     plural: "pods/log",
     ..PODS
 };
+pub const EXECS: Kind = Kind {
+    plural: "pods/exec",
+    ..PODS
+};
 pub const PORT_FORWARDS: Kind = Kind {
     plural: "pods/portforward",
     ..PODS

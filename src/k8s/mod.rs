@@ -27,6 +27,7 @@ mod session;
 mod transport;
 pub mod undo;
 pub mod undo_record;
+pub mod upload;
 mod webhook_id;
 mod webhooks;
 pub mod workload;

@@ -142,6 +142,11 @@ pub async fn wait_until_ready(cluster: &Cluster, pod: &Pod) -> Result<Pod> {
     wait_until(PodFields::is_ready, cluster, pod).await
 }
 
+pub async fn wait_until_running(cluster: &Cluster, pod: &Pod) -> Result<Pod> {
+    let is_running = |pod: &Pod| first_state(pod).is_some_and(|state| state.running.is_some());
+    wait_until(is_running, cluster, pod).await
+}
+
 /// For a pod that may finish before anyone looks.
 pub async fn wait_until_started(cluster: &Cluster, pod: &Pod) -> Result<Pod> {
     let has_started = |pod: &Pod| {
@@ -180,9 +185,11 @@ fn refuse_if_stuck(pod: &Pod, waited: Duration) -> Result<()> {
     );
     match reason.as_str() {
         "ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" | "ErrImageNeverPull" => {
-            bail!("{title} cannot start ({reason}): {message}; check --image and --pull-secret")
+            bail!(
+                "{title} cannot start ({reason}): {message}; check --image or --base-image, and --pull-secret"
+            )
         }
-        "CreateContainerConfigError" | "CrashLoopBackOff" => {
+        "CreateContainerConfigError" | "RunContainerError" | "CrashLoopBackOff" => {
             bail!("{title} cannot start ({reason}): {message}")
         }
         _ if waited > START_TIMEOUT || pod.phase() == "Failed" => {

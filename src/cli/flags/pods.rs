@@ -1,6 +1,13 @@
 //! The flags for containers and pods of ours.
 
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::builder::NonEmptyStringValueParser;
+
+use crate::k8s::Cluster;
 use crate::k8s::pod_spec::{Otlp, Placement, Resources};
+use crate::k8s::upload::Upload;
 
 /// The image that a release was built with, and is published with.
 pub fn default_image() -> Option<String> {
@@ -14,6 +21,12 @@ pub struct PlacementFlags {
     /// The webhook-tap image
     #[arg(long, value_name = "REF", env = "WEBHOOK_TAP_IMAGE")]
     image: Option<String>,
+    /// With no image, a binary is uploaded into this stock one [default: busybox, pinned by digest]
+    #[arg(long, value_name = "REF", conflicts_with = "image", value_parser = NonEmptyStringValueParser::new())]
+    base_image: Option<String>,
+    /// The Linux binary to upload [default: this one, or the one shipped beside it]
+    #[arg(long, value_name = "FILE", conflicts_with = "image")]
+    binary: Option<PathBuf>,
     /// Where to run them [default: the webhook's namespace]
     #[arg(long, short)]
     namespace: Option<String>,
@@ -30,11 +43,27 @@ pub struct PlacementFlags {
     resources: ResourceFlags,
 }
 
+impl PlacementFlags {
+    /// With an upload if there is no image, or if a flag asks for one in place of the default image.
+    pub async fn resolve(self, cluster: &Cluster) -> Result<Placement> {
+        let mut placement = Placement::from(self.clone());
+        let has_image = placement
+            .image
+            .as_ref()
+            .is_some_and(|image| !image.is_empty());
+        if !has_image || self.base_image.is_some() || self.binary.is_some() {
+            placement.upload = Some(Upload::prepare(cluster, self.base_image, self.binary).await?);
+        }
+        Ok(placement)
+    }
+}
+
 impl From<PlacementFlags> for Placement {
     fn from(flags: PlacementFlags) -> Self {
         Self {
             image: flags.image.or_else(default_image),
             namespace: flags.namespace,
+            upload: None,
             pull_secrets: flags.pull_secret,
             tolerations: flags.toleration,
             run_as_user: flags.run_as_user,

@@ -1,6 +1,7 @@
 //! The same benchmark from a short-lived pod, against every replica.
 
 use std::io::Write;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use base64::Engine;
@@ -13,6 +14,8 @@ use serde_json::json;
 use super::{Inputs, Results, Run};
 use crate::k8s::pod_spec::Placement;
 use crate::k8s::pod_status::wait_until_started;
+use crate::k8s::undo::permissions;
+use crate::k8s::upload::POD_WAIT;
 use crate::k8s::{Cluster, Object, PodFields, Registration, kinds};
 use crate::net::target::Target;
 
@@ -46,6 +49,14 @@ pub async fn run_in_cluster(
         .clone()
         .or(webhook.service().map(|found| found.service.namespace))
         .unwrap_or(cluster.client.default_namespace().into());
+    if let Some(upload) = &placement.upload {
+        if let Some(unchecked) =
+            permissions::require(cluster, upload.needs(&namespace).into()).await?
+        {
+            tracing::warn!("{unchecked}");
+        }
+        tracing::info!("plan: {}", upload.describe());
+    }
     let name = format!("webhook-tap-bench-{:08x}", fastrand::u32(..));
     let mut args = arguments(run, cluster, webhook).await?;
     args.extend((!dry_run).then(|| "--no-dry-run".into()));
@@ -54,6 +65,7 @@ pub async fn run_in_cluster(
     let mut pod = placement.pod(
         json!({"name": name, "namespace": namespace, "labels": {"app.kubernetes.io/managed-by": "webhook-tap"}}),
         args,
+        &[(json!({"name": "input", "secret": {"secretName": name}}), FOLDER)],
     );
     // Should this command be killed, the load still ends.
     let longest = (run.duration + 2 * run.timeout)
@@ -62,10 +74,11 @@ pub async fn run_in_cluster(
         } else {
             1
         };
-    pod["spec"]["activeDeadlineSeconds"] = (longest.as_secs() + 180).into();
-    pod["spec"]["volumes"] = json!([{"name": "input", "secret": {"secretName": name}}]);
-    pod["spec"]["containers"][0]["volumeMounts"] =
-        json!([{"name": "input", "mountPath": FOLDER, "readOnly": true}]);
+    let set_up = placement
+        .upload
+        .as_ref()
+        .map_or(Duration::ZERO, |_| POD_WAIT);
+    pod["spec"]["activeDeadlineSeconds"] = ((longest + set_up).as_secs() + 180).into();
     let pod = cluster
         .create_as::<Pod>(&pod)
         .await
@@ -82,8 +95,14 @@ pub async fn run_in_cluster(
                 &json!({"metadata": {"name": name, "namespace": namespace, "ownerReferences": [owner]}, "data": data}),
             )
             .await?;
+        let start = async {
+            if let Some(upload) = &placement.upload {
+                upload.deliver(cluster, &pod).await?;
+            }
+            wait_until_started(cluster, &pod).await
+        };
         run.interrupted
-            .run_until_cancelled(wait_until_started(cluster, &pod))
+            .run_until_cancelled(start)
             .await
             .context("interrupted before the pod started")??;
         results_of(run, cluster, &pod).await

@@ -4,10 +4,13 @@ use serde_json::{Value, json};
 
 use super::{CONTAINER, Resources, security_context};
 use crate::k8s::kinds;
+use crate::k8s::upload::Upload;
 
 #[derive(Clone, Default)]
 pub struct Placement {
     pub image: Option<String>,
+    /// It takes the image's place.
+    pub upload: Option<Upload>,
     pub namespace: Option<String>,
     pub pull_secrets: Vec<String>,
     /// `KEY[=VALUE][:EFFECT]`, or `*`
@@ -34,26 +37,34 @@ impl Placement {
     }
 
     /// A pod of one container, which passes the `restricted` level and stays out of any mesh.
-    pub fn pod(&self, mut metadata: Value, args: Vec<String>) -> Value {
+    /// Each volume is mounted read-only, at the path that comes with it.
+    pub fn pod(&self, mut metadata: Value, args: Vec<String>, volumes: &[(Value, &str)]) -> Value {
         metadata["labels"]["sidecar.istio.io/inject"] = "false".into();
         metadata["annotations"] = json!({
             "linkerd.io/inject": "disabled",
             "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
         });
+        let mount = |(volume, path): &(Value, &str)| json!({"name": volume["name"], "mountPath": path, "readOnly": true});
         let container = json!({
             "name": CONTAINER, "image": self.image, "args": args,
             "resources": self.resources.spec(),
             "securityContext": security_context(self.run_as_user.map(u64::from)),
+            "volumeMounts": volumes.iter().map(mount).collect::<Vec<_>>(),
             "terminationMessagePolicy": "FallbackToLogsOnError",
         });
-        kinds::PODS.labelled(json!({"metadata": metadata, "spec": {
+        let mut spec = json!({
             "containers": [container],
+            "volumes": volumes.iter().map(|(volume, _)| volume).collect::<Vec<_>>(),
             "restartPolicy": "Never",
             "automountServiceAccountToken": false,
             "enableServiceLinks": false,
             "terminationGracePeriodSeconds": 45,
             "imagePullSecrets": self.pull_secrets.iter().map(|name| json!({"name": name})).collect::<Vec<_>>(),
             "tolerations": self.tolerations(),
-        }}))
+        });
+        if let Some(upload) = &self.upload {
+            upload.adapt(&mut spec);
+        }
+        kinds::PODS.labelled(json!({"metadata": metadata, "spec": spec}))
     }
 }

@@ -11,7 +11,7 @@ use crate::support::process::{Process, run};
 use crate::support::{assert_contains, in_repository, wait_until};
 
 /// As when the laptop is closed: the command and the janitor beside it stop at once.
-fn vanish(attach: &Process) {
+pub fn vanish(attach: &Process) {
     let janitor =
         run(Command::new("pgrep").args(["-P", &attach.pid().as_raw_nonzero().to_string()]));
     attach.signal(Signal::STOP);

@@ -8,3 +8,4 @@ mod crashes;
 mod owners;
 mod scene;
 mod sidecar;
+mod upload;

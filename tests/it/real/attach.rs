@@ -351,7 +351,7 @@ fn what_is_not_safe_is_refused_and_nothing_is_left_changed() {
         hooked.edit(|object| object["metadata"]["labels"] = json!({label: "yes"}));
         assert_contains(
             hooked.refusal(""),
-            &[owner, "Nothing was changed", "webhook-tap inject"],
+            &[owner, "nothing was changed", "webhook-tap inject"],
         );
     }
     hooked.edit(|object| {

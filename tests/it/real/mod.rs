@@ -20,4 +20,6 @@ mod restore;
 mod retries;
 mod sidecar;
 mod traces;
+#[cfg(target_os = "linux")]
+mod upload;
 mod verbose;

@@ -5,6 +5,7 @@ use super::options::Via;
 use super::plan::Plan;
 use crate::k8s::Registration;
 use crate::k8s::undo::watch::places;
+use crate::k8s::upload::POD_WAIT;
 use crate::util::text::counted;
 
 fn names(webhooks: &[Registration]) -> String {
@@ -79,6 +80,13 @@ impl Plan {
                     ),
                 ]);
             }
+        }
+        if let Some(upload) = &self.options.pods.placement.upload {
+            steps.push(format!("for each of those pods, {}", upload.describe()));
+            steps.push(format!(
+                "wait until the janitor runs. If this whole machine vanishes before the upload, no traffic has moved and the pods end after {}, but the rest stays until someone runs `webhook-tap detach`. A janitor pod that is evicted loses its binary and is not replaced: it restores as it stops, and if it is given no time to, only this machine can",
+                humantime::format_duration(POD_WAIT)
+            ));
         }
         steps.push("prove with dry runs that the apiserver reaches and trusts the proxy, and that the proxy does not break the webhook".into());
         steps.extend(self.switch_steps());

@@ -112,6 +112,7 @@ fn janitor(plan: &Plan, namespace: &str) -> Value {
     let mut pod = plan.options.pods.placement.pod(
         metadata(&format!("{}-janitor", plan.name()), namespace),
         args.into(),
+        &[],
     );
     let spec = &mut pod["spec"];
     spec["serviceAccountName"] = plan.name().into();
@@ -122,6 +123,6 @@ fn janitor(plan: &Plan, namespace: &str) -> Value {
         "labelSelector": {"matchLabels": {SESSION_LABEL: plan.undo.session}},
         "topologyKey": "kubernetes.io/hostname",
     });
-    spec["affinity"] = json!({"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": apart}]}});
+    spec["affinity"]["podAntiAffinity"] = json!({"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": apart}]});
     pod
 }

@@ -180,7 +180,8 @@ fn what_cannot_be_done_safely_is_refused_with_the_reason() {
         ),
     ];
     for (edits, reason) in cases {
-        let refusal = plan(edits).err().expect(reason).to_string();
+        let refusal = plan(edits).err().expect(reason);
+        let refusal = format!("{refusal:#}");
         assert!(refusal.contains(reason), "{reason}: {refusal}");
     }
 }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 use tokio::io::AsyncBufReadExt;
@@ -56,6 +56,9 @@ pub async fn start(guard: &Guard, plan: &Plan) -> Result<()> {
     };
     let pods: Vec<Pod> = created.iter().map(by_name).collect();
     tracing::info!("created the pods in the namespace {}", plan.namespace);
+    if let Some(upload) = &plan.options.pods.placement.upload {
+        try_join_all(pods.iter().map(|pod| upload.deliver(cluster, pod))).await?;
+    }
 
     let start = Instant::now();
     for pod in &pods {

@@ -42,11 +42,7 @@ pub async fn prepare(cluster: &Cluster, selector: &Selector, options: &Options) 
             }
             Err(error) => {
                 lacks_certificate |= error.is::<NotInASecret>();
-                refusal = if lacks_certificate && via.uses_their_service() {
-                    way::refusal(*via, error)
-                } else {
-                    error
-                };
+                refusal = error;
             }
         }
         tracing::debug!("{refusal:#}");
@@ -66,13 +62,7 @@ async fn prepare_way(
         Some(reference) => {
             let named = options.pods.tls_secret.clone();
             let found = own_certificate(cluster, &situation.backend, reference, named).await;
-            Some(found.map_err(|why| {
-                if why.is::<NotInASecret>() {
-                    why
-                } else {
-                    way::refusal(via, why)
-                }
-            })?)
+            Some(found.map_err(|why| way::refusal(via, why))?)
         }
         None => None,
     };
@@ -137,6 +127,9 @@ fn needs(plan: &Plan) -> Vec<Need> {
             add(&["get"], kinds::PORT_FORWARDS, &reference.service.namespace);
         }
         _ => {}
+    }
+    if let Some(upload) = &plan.options.pods.placement.upload {
+        needs.extend(upload.needs(&plan.namespace));
     }
     needs
 }

@@ -133,21 +133,19 @@ pub fn pod(plan: &Plan, name: &str, origin_address: &str) -> Value {
     let (options, ports) = (&plan.options.pods, declared_ports(plan));
     let mut metadata = metadata(name, &plan.namespace);
     metadata["labels"][SESSION_LABEL] = plan.undo.session.as_str().into();
-    let mut pod = options
-        .placement
-        .pod(metadata, arguments(plan, origin_address));
-    let spec = &mut pod["spec"];
-
     let secret = |volume: &str, name: &str| json!({"name": volume, "secret": {"secretName": name}});
     let mut volumes = vec![(secret("session", &plan.name()), OURS)];
     volumes.extend(options.otlp.volume());
-    match &plan.own_certificate {
-        Some(own) if own.can_be_watched => {
-            spec["serviceAccountName"] = proxy_account(plan).into();
-            spec["automountServiceAccountToken"] = true.into();
-        }
-        Some(own) => volumes.push((secret("webhook-certificate", &own.secret), THEIRS)),
-        None => {}
+    let own_certificate = plan.own_certificate.as_ref();
+    let mounted = own_certificate.filter(|own| !own.can_be_watched);
+    volumes.extend(mounted.map(|own| (secret("webhook-certificate", &own.secret), THEIRS)));
+    let args = arguments(plan, origin_address);
+    let mut pod = options.placement.pod(metadata, args, &volumes);
+
+    let spec = &mut pod["spec"];
+    if own_certificate.is_some_and(|own| own.can_be_watched) {
+        spec["serviceAccountName"] = proxy_account(plan).into();
+        spec["automountServiceAccountToken"] = true.into();
     }
     let container = &mut spec["containers"][0];
     container["env"] = options.otlp.environment(&Value::Null).into();
@@ -157,15 +155,6 @@ pub fn pod(plan: &Plan, name: &str, origin_address: &str) -> Value {
         .collect();
     container["readinessProbe"] =
         json!({"tcpSocket": {"port": plan.pod_port()}, "periodSeconds": 1, "timeoutSeconds": 2});
-    let mount = |(volume, path): &(Value, &str)| {
-        json!({
-            "name": volume["name"],
-            "mountPath": path,
-            "readOnly": true,
-        })
-    };
-    container["volumeMounts"] = volumes.iter().map(mount).collect();
-    spec["volumes"] = volumes.into_iter().map(|(volume, _)| volume).collect();
     if options.host_network {
         spec["hostNetwork"] = true.into();
         spec["dnsPolicy"] = "ClusterFirstWithHostNet".into();

@@ -112,7 +112,9 @@ pub fn refusal(via: Via, why: anyhow::Error) -> anyhow::Error {
     } else {
         "repointed"
     };
-    anyhow!("the Service cannot be {what}: {why:#}. Nothing was changed")
+    why.context(format!(
+        "the Service cannot be {what}, so nothing was changed"
+    ))
 }
 
 fn owner(situation: &Situation) -> Option<&'static Owner> {
