@@ -18,7 +18,7 @@ pub fn default_image() -> Option<String> {
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "The pods")]
 pub struct PlacementFlags {
-    /// The webhook-tap image
+    /// The webhook-tap image [default: the one that `version` names]
     #[arg(long, value_name = "REF", env = "WEBHOOK_TAP_IMAGE")]
     image: Option<String>,
     /// With no image, a binary is uploaded into this stock one [default: busybox, pinned by digest]
