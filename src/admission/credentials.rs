@@ -21,7 +21,7 @@ const ENDINGS: [&str; 7] = [
     "privatekey",
 ];
 
-fn names_credentials(name: &str) -> bool {
+pub fn names_credentials(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
     let stem = ["s", "list", "review", "request", "s"]
         .iter()

@@ -15,7 +15,7 @@ mod secrets;
 mod verdict;
 
 pub use build_review::{new_uid, wrap};
-pub use credentials::{gate_for, withheld_changes};
+pub use credentials::{gate_for, names_credentials, withheld_changes};
 pub use denial::reads_like_internal_error;
 pub use go_json::Json;
 pub use patch::patched_object;

@@ -15,6 +15,7 @@ use serde_json::value::RawValue;
 use crate::admission::{Scanner, Verdict, withheld_changes};
 use crate::record::gate::WITHHELD_START;
 use crate::record::{Cause, Gate, Outcome, Record, WebhookType};
+pub use echoes::Echoes;
 pub use reader::{Bookmark, Reader};
 pub use redact::Redactor;
 pub use rules::FieldPath;

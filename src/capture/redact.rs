@@ -12,10 +12,11 @@ use serde::Serialize;
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
 use super::echoes::Echoes;
-use super::rules::{FieldPath, Rule, Rules, steps};
+use super::rules::{FieldPath, Rule, Rules};
 use crate::admission::{Json, Review};
 use crate::record::Outcome;
 use crate::record::gate::WITHHELD;
+use crate::util::json_diff::steps;
 
 const PLACEHOLDER: &str = "REDACTED";
 const PLACEHOLDER_AS_BASE64: &str = "UkVEQUNURUQ=";

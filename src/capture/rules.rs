@@ -2,17 +2,11 @@
 
 use std::str::FromStr;
 
+use crate::util::json_diff::steps;
+
 /// A place in an object, in which `*` stands for any key or index.
 #[derive(Clone, Debug)]
 pub struct FieldPath(Vec<String>);
-
-pub fn steps(pointer: &str) -> Vec<String> {
-    pointer
-        .split('/')
-        .skip(1)
-        .map(|step| step.replace("~1", "/").replace("~0", "~"))
-        .collect()
-}
 
 impl FromStr for FieldPath {
     type Err = String;

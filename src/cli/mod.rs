@@ -19,7 +19,9 @@ mod replay;
 mod report;
 mod status;
 mod tail;
+mod trace;
 mod version;
+mod waterfall;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -72,6 +74,8 @@ enum Command {
     Bypass(bypass::Args),
     /// Find the faults that stop calls from arriving; only reads
     Check(check::Args),
+    /// Follow objects through every webhook and policy by dry runs, and show who changed or refused what
+    Trace(Box<trace::Args>),
     /// Read a pasted error, and say what may have caused it; needs no cluster
     Explain(explain::Args),
     /// Sum up call records, as text, JSON or one page of HTML
@@ -146,6 +150,7 @@ fn execute(command: Command, verbose: u8) -> Result<ExitCode> {
             Command::Status(args) => status::run(args).await,
             Command::Bypass(args) => bypass::run(args, &telemetry).await,
             Command::Check(args) => check::run(args).await,
+            Command::Trace(args) => trace::run(*args).await,
             Command::Explain(args) => explain::run(args).await,
             Command::Report(args) => report::run(args).await,
             Command::Janitor(args) => janitor::run(args).await,

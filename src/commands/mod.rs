@@ -6,4 +6,5 @@ pub mod demo;
 pub mod inject;
 pub mod redirect;
 pub mod tail;
+pub mod trace;
 pub mod view;

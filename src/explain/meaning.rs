@@ -51,6 +51,11 @@ pub fn of(code: Code) -> &'static str {
         }
         Fault::SidecarNotInPath => "Calls go round the sidecar, so they are not recorded.",
         Fault::SidecarNoCertificate => "The sidecar has no certificate to serve.",
+        Fault::PolicyDenied => {
+            "An admission policy or a built-in plugin refused it, not a webhook."
+        }
+        Fault::MatchConditionFailed => "An expression in `matchConditions` could not be evaluated.",
+        Fault::DryRunUnsupported => "A webhook with side effects refused a dry run.",
         Fault::OverdueChange => "A redirect or bypass has outlived its time.",
     }
 }

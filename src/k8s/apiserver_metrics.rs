@@ -75,6 +75,36 @@ impl Counters {
 }
 
 impl Cluster {
+    /// The mean time of each admission policy that has reported something, in milliseconds.
+    pub async fn policy_times(&self) -> Result<BTreeMap<String, f64>, ApiError> {
+        let page = self.send(Method::GET, "/metrics", None).await?;
+        let mut totals = BTreeMap::<String, [f64; 2]>::new();
+        for line in page.lines() {
+            let Some(rest) =
+                line.strip_prefix("apiserver_validating_admission_policy_check_duration_seconds_")
+            else {
+                continue;
+            };
+            let policy = rest
+                .split_once("policy=\"")
+                .and_then(|(_, rest)| rest.split('"').next());
+            let value = rest
+                .rsplit(' ')
+                .next()
+                .and_then(|value| value.parse::<f64>().ok());
+            let part = ["sum{", "count{"]
+                .iter()
+                .position(|start| rest.starts_with(start));
+            if let (Some(policy), Some(value), Some(part)) = (policy, value, part) {
+                totals.entry(policy.into()).or_default()[part] += value;
+            }
+        }
+        Ok(totals
+            .into_iter()
+            .map(|(policy, [sum, count])| (policy, 1000.0 * sum / count))
+            .collect())
+    }
+
     pub async fn counters(&self) -> Result<Counters, ApiError> {
         self.send(Method::GET, "/metrics", None)
             .await

@@ -13,13 +13,14 @@ use super::{ApiError, Cluster};
 /// One request for all groups, which an unwell aggregated API only marks as stale.
 const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,application/json;g=apidiscovery.k8s.io;v=v2beta1;as=APIGroupDiscoveryList";
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Resource {
     pub group: String,
     pub version: String,
     pub plural: String,
     pub kind: String,
     pub namespaced: bool,
+    pub short_names: Vec<String>,
 }
 
 pub struct Discovery {
@@ -32,6 +33,15 @@ impl Resource {
         format!("{}/{}", self.group, self.version)
             .trim_start_matches('/')
             .into()
+    }
+
+    /// By any name that kubectl takes: `Deployment`, `deploy` or `deployments.apps`.
+    pub fn is_called(&self, name: &str) -> bool {
+        let (name, group) = name.split_once('.').unwrap_or((name, &self.group));
+        let mut names = [&self.kind, &self.plural]
+            .into_iter()
+            .chain(&self.short_names);
+        group == self.group && names.any(|known| known.eq_ignore_ascii_case(name))
     }
 
     pub fn path(&self, namespace: &str, name: &str) -> String {
@@ -80,6 +90,7 @@ impl Cluster {
                                 .and_then(|kind| kind.kind)
                                 .unwrap_or_default(),
                             namespaced: resource.scope.as_deref() == Some("Namespaced"),
+                            short_names: resource.short_names,
                         }
                     }));
             }

@@ -36,32 +36,42 @@ pub struct DryRun {
 }
 
 impl DryRun {
+    /// The resource that a manifest is of, and the manifest in the namespace that it would go to.
+    pub fn place(
+        catalog: &Catalog,
+        mut object: Value,
+        namespace: &str,
+    ) -> Result<(Resource, Value), String> {
+        let api_version = object.text("/apiVersion");
+        let mut resources = catalog.resources();
+        let resource = resources.find(|resource| {
+            resource.api_version() == api_version && resource.kind == object.kind()
+        });
+        let resource = resource.ok_or_else(|| {
+            format!(
+                "the cluster does not serve {} in {api_version:?}",
+                object.title()
+            )
+        })?;
+        if !object["metadata"].is_object() {
+            return Err(format!("the {} has no metadata", object.kind()));
+        }
+        if !resource.namespaced {
+            (object["metadata"].as_object_mut())
+                .and_then(|metadata| metadata.shift_remove("namespace"));
+        } else if object.namespace().is_empty() {
+            object["metadata"]["namespace"] = namespace.into();
+        }
+        Ok((resource.clone(), object))
+    }
+
     /// As `kubectl apply` would: an update if the object exists, and otherwise a creation.
     pub async fn given(
         cluster: &Cluster,
         catalog: &Catalog,
-        mut object: Value,
+        object: Value,
     ) -> Result<Self, String> {
-        let resources = catalog.resources();
-        let mut served = resources.filter(|resource| {
-            resource.api_version() == object.text("/apiVersion") && resource.kind == object.kind()
-        });
-        let resource = served
-            .next()
-            .ok_or_else(|| {
-                format!(
-                    "the cluster does not serve {} in {:?}",
-                    object.title(),
-                    object.text("/apiVersion")
-                )
-            })?
-            .clone();
-        if !object["metadata"].is_object() {
-            return Err(format!("the {} has no metadata", object.kind()));
-        }
-        if resource.namespaced && object.namespace().is_empty() {
-            object["metadata"]["namespace"] = cluster.client.default_namespace().into();
-        }
+        let (resource, object) = Self::place(catalog, object, cluster.client.default_namespace())?;
         let existing = if object.name().is_empty() {
             None
         } else {

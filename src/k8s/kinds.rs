@@ -23,6 +23,9 @@ pub struct Kind {
 pub const MUTATING: Kind = Kind::of::<admissionregistration::v1::MutatingWebhookConfiguration>();
 pub const VALIDATING: Kind =
     Kind::of::<admissionregistration::v1::ValidatingWebhookConfiguration>();
+pub const POLICIES: Kind = Kind::of::<admissionregistration::v1::ValidatingAdmissionPolicy>();
+pub const POLICY_BINDINGS: Kind =
+    Kind::of::<admissionregistration::v1::ValidatingAdmissionPolicyBinding>();
 pub const CRDS: Kind = Kind::of::<CustomResourceDefinition>();
 pub const API_SERVICES: Kind = Kind::of::<APIService>();
 pub const SERVICES: Kind = Kind::of::<core::v1::Service>();

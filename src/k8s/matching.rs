@@ -34,6 +34,13 @@ impl<'a> Attributes<'a> {
     }
 }
 
+const EVENT_GROUPS: [&str; 2] = ["", "events.k8s.io"];
+
+/// Admission's own configuration meets no webhook, so that a broken one can always be mended.
+fn is_exempt(group: &str) -> bool {
+    group == super::kinds::MUTATING.group
+}
+
 fn fits(pattern: &str, wanted: &str) -> bool {
     pattern == "*" || pattern == wanted
 }
@@ -66,7 +73,8 @@ impl Registration {
         let (resource, subresource) = with_subresource(request.resource);
         self.rules.iter().any(|rule| {
             lists(&rule.operations, request.operation)
-                && lists(&rule.api_groups, request.group)
+                && !is_exempt(request.group)
+&& self.lists_group(rule, request.group, resource)
                 // By default a request is converted to whichever version the webhook lists.
                 && (!self.matches_exact_version || lists(&rule.api_versions, request.version))
                 && resources(rule).any(|(name, sub)| fits(name, resource) && fits(sub, subresource))
@@ -74,12 +82,29 @@ impl Registration {
         })
     }
 
-    pub fn covers(&self, resource: &Resource) -> bool {
-        self.rules.iter().any(|rule| {
-            lists(&rule.api_groups, &resource.group)
+    /// Its rules for any operation on the resource, or on a subresource of it.
+    pub fn rules_for(&self, resource: &Resource) -> impl Iterator<Item = &RuleWithOperations> {
+        self.rules.iter().filter(|rule| {
+            !is_exempt(&resource.group)
+                && self.lists_group(rule, &resource.group, &resource.plural)
                 && resources(rule).any(|(name, _)| fits(name, &resource.plural))
                 && is_in_scope(rule, resource.namespaced)
         })
+    }
+
+    pub fn covers(&self, resource: &Resource) -> bool {
+        self.rules_for(resource).next().is_some()
+    }
+
+    /// Events are served by two groups, which count as two versions of one resource.
+    fn lists_group(&self, rule: &RuleWithOperations, group: &str, plural: &str) -> bool {
+        let has_twin =
+            !self.matches_exact_version && plural == "events" && EVENT_GROUPS.contains(&group);
+        lists(&rule.api_groups, group)
+            || (has_twin
+                && EVENT_GROUPS
+                    .iter()
+                    .any(|twin| lists(&rule.api_groups, twin)))
     }
 
     /// What keeps the request from this webhook, if anything does.

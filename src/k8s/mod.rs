@@ -28,6 +28,7 @@ mod transport;
 pub mod undo;
 pub mod undo_record;
 pub mod upload;
+mod warnings;
 mod webhook_id;
 mod webhooks;
 pub mod workload;
@@ -55,6 +56,7 @@ pub use selector::Selector;
 pub use webhook_id::WebhookId;
 pub use webhooks::{
     AKS_ENFORCER_OFF, COPY_LABEL, ClientConfig, Configuration, Registration, ServiceReference,
+    TRACE_DOMAIN,
 };
 pub use write::MANAGER;
 

@@ -11,6 +11,7 @@ use kube::client::Body;
 
 use super::credentials::Credential;
 use super::session::Session;
+use super::warnings::Warnings;
 use crate::util::sync::lock;
 
 /// As in client-go.
@@ -119,6 +120,9 @@ pub async fn send(session: Arc<Session>, request: Request<Body>) -> kube::Result
             response,
             is_denial,
         } = answer;
+        if let Some(warnings) = request.extensions().get::<Warnings>() {
+            warnings.note(response.headers());
+        }
         let status = response.status();
         let wait = asked_wait(&response, is_read);
         let is_turned_away = !is_denial && (wait.is_some() || matches!(status.as_u16(), 401 | 429));

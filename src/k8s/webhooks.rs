@@ -22,6 +22,9 @@ pub const AKS_ENFORCER_OFF: &str = "admissions.enforcer/disabled";
 /// Marks a copy that we make of a configuration. Commands go by the original.
 pub const COPY_LABEL: &str = "webhook-tap/copy";
 
+/// How the name of each webhook that `trace` makes ends. The apiserver's metrics keep them.
+pub const TRACE_DOMAIN: &str = ".trace.webhook-tap.invalid";
+
 /// A webhook configuration, or a CRD with a conversion webhook.
 #[derive(Clone, Debug)]
 pub struct Configuration {
@@ -219,6 +222,10 @@ impl Registration {
         listed
             .find(|version| matches!(*version, "v1" | "v1beta1"))
             .unwrap_or("v1")
+    }
+
+    pub fn takes_dry_runs(&self) -> bool {
+        self.side_effects.starts_with("None")
     }
 
     pub fn kind(&self) -> Kind {

@@ -29,6 +29,9 @@ string_enum! {
         OverdueChange = "overdue_change",
         SidecarNotInPath = "sidecar_not_in_path",
         SidecarNoCertificate = "sidecar_no_certificate",
+        PolicyDenied = "policy_denied",
+        MatchConditionFailed = "match_condition_failed",
+        DryRunUnsupported = "dry_run_unsupported",
     }
 }
 

@@ -1,6 +1,7 @@
 //! Text, units, locks and JSON helpers. Nothing here knows what a webhook is.
 
 pub mod json;
+pub mod json_diff;
 pub mod memory_budget;
 mod string_enum;
 pub mod sync;

@@ -8,7 +8,9 @@ use crate::k8s::kinds::{self, Kind};
 use crate::k8s::undo_record::{Entry, SESSION_LABEL};
 use crate::k8s::{Cluster, MANAGER, Object};
 
-const KINDS: [Kind; 11] = [
+const KINDS: [Kind; 13] = [
+    kinds::POLICIES,
+    kinds::POLICY_BINDINGS,
     kinds::MUTATING,
     kinds::VALIDATING,
     kinds::PODS,

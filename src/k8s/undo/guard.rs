@@ -14,10 +14,11 @@ use super::copies::Copies;
 use super::lifeline::JanitorProcess;
 use super::restore::{clean_up, restore};
 use super::revert_object::LateWrite;
+use crate::k8s::kinds::Kind;
 use crate::k8s::undo_record::{
     Change, EXPIRES, Entry, HEARTBEAT, STATE, State, Step, Undo, by_object,
 };
-use crate::k8s::{Cluster, Object};
+use crate::k8s::{ApiError, Cluster, Object};
 
 const BEAT: Duration = Duration::from_secs(2);
 /// The TTL starts at the switch. Until then the record expires after this.
@@ -65,10 +66,13 @@ impl Guard {
         };
         let entry = Entry::read(&object).context("the undo record lost its annotation")??;
         let by_hand = undo.by_hand(cluster);
-        tracing::info!("wrote the undo record {}. To undo by hand:", object.name());
-        by_hand
-            .iter()
-            .for_each(|command| tracing::info!("  {command}"));
+        // What a trace leaves behind does nothing, so there is no hurry to undo it.
+        if !undo.changes.is_empty() {
+            tracing::info!("wrote the undo record {}. To undo by hand:", object.name());
+            by_hand
+                .iter()
+                .for_each(|command| tracing::info!("  {command}"));
+        }
         let heartbeat = tokio::spawn(beat(cluster.clone(), entry.clone()));
         Ok(Self {
             cluster: cluster.clone(),
@@ -97,9 +101,8 @@ impl Guard {
         self.check_ended().await.unwrap_or(false)
     }
 
-    /// Makes the changes, unless a janitor or `detach` has ended the session meanwhile.
-    #[tracing::instrument(skip_all)]
-    pub async fn switch(&self, ttl: Duration, copies: &Copies<'_>) -> Result<Timestamp> {
+    /// Starts the TTL, unless a janitor or `detach` has ended the session meanwhile.
+    pub async fn begin(&self, ttl: Duration) -> Result<Timestamp> {
         let expires = Timestamp::now() + ttl;
         let switched = [(STATE, json!(State::Switched)), (EXPIRES, json!(expires))];
         if !self
@@ -109,6 +112,39 @@ impl Guard {
         {
             bail!(ENDED);
         }
+        Ok(expires)
+    }
+
+    /// For one that the record lists among its copies.
+    pub async fn create(&self, kind: Kind, object: &Value) -> Result<(), ApiError> {
+        self.in_doubt_until(self.cluster.create(kind, object))
+            .await
+            .map(drop)
+    }
+
+    async fn in_doubt_until<T>(
+        &self,
+        write: impl Future<Output = Result<T, ApiError>>,
+    ) -> Result<T, ApiError> {
+        self.in_doubt.update(|count| count + 1);
+        let result = write.await;
+        if matches!(
+            result,
+            Ok(_)
+                | Err(ApiError {
+                    code: Some(400..500),
+                    ..
+                })
+        ) {
+            self.in_doubt.update(|count| count - 1);
+        }
+        result
+    }
+
+    /// Begins, and makes the changes.
+    #[tracing::instrument(skip_all)]
+    pub async fn switch(&self, ttl: Duration, copies: &Copies<'_>) -> Result<Timestamp> {
+        let expires = self.begin(ttl).await?;
         self.in_doubt.update(|count| count + 1);
         copies.create(&self.cluster).await?;
         self.in_doubt.update(|count| count - 1);
@@ -160,19 +196,8 @@ impl Guard {
         if !changes.iter().all(|change| apply(change, &mut object)) {
             bail!("{place} has changed since it was read; try again");
         }
-        self.in_doubt.update(|count| count + 1);
-        let result = self
-            .cluster
-            .write_field(place.kind, &object, place.field)
-            .await;
-        if result
-            .as_ref()
-            .err()
-            .is_none_or(|error| matches!(error.code, Some(400..500)))
-        {
-            self.in_doubt.update(|count| count - 1);
-        }
-        match result {
+        let write = self.cluster.write_field(place.kind, &object, place.field);
+        match self.in_doubt_until(write).await {
             Err(error) if error.code == Some(409) => Ok(false),
             result => result
                 .map(|_| true)

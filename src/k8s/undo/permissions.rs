@@ -31,38 +31,49 @@ pub fn for_undo(undo: &Undo) -> Vec<Need> {
     needs
 }
 
-/// Returns a warning if some could not be checked, as when a dead webhook blocks the question.
-pub async fn require(cluster: &Cluster, mut needs: Vec<Need>) -> Result<Option<String>> {
+pub struct Missing {
+    /// Each as `create pods in shop`.
+    pub denied: Vec<String>,
+    /// Some could not be checked, as when a dead webhook blocks the question.
+    pub is_in_doubt: bool,
+}
+
+pub async fn missing(cluster: &Cluster, mut needs: Vec<Need>) -> Missing {
     needs.sort_by_key(|(verb, kind, namespace, name)| {
         (kind.plural, namespace.clone(), name.clone(), *verb)
     });
     needs.dedup();
-    let answers = join_all(
-        needs
-            .iter()
-            .map(|(verb, kind, namespace, name)| cluster.may(verb, *kind, namespace, name)),
-    )
-    .await;
-    let missing: String = (needs.iter().zip(&answers))
-        .filter(|(_, allowed)| **allowed == Some(false))
-        .map(|((verb, kind, namespace, _), _)| {
-            format!(
-                "\n  {verb} {}{}",
-                kind.resource(),
-                if namespace.is_empty() {
-                    String::new()
-                } else {
-                    format!(" in {namespace}")
-                }
-            )
-        })
-        .collect();
-    if !missing.is_empty() {
+    let questions = needs
+        .iter()
+        .map(|(verb, kind, namespace, name)| cluster.may(verb, *kind, namespace, name));
+    let answers = join_all(questions).await;
+    let refused = needs
+        .iter()
+        .zip(&answers)
+        .filter(|(_, allowed)| **allowed == Some(false));
+    let denied = refused.map(|((verb, kind, namespace, _), _)| match namespace.as_str() {
+        "" => format!("{verb} {}", kind.resource()),
+        namespace => format!("{verb} {} in {namespace}", kind.resource()),
+    });
+    Missing {
+        denied: denied.collect(),
+        is_in_doubt: answers.contains(&None),
+    }
+}
+
+/// Returns a warning if some could not be checked.
+pub async fn require(cluster: &Cluster, needs: Vec<Need>) -> Result<Option<String>> {
+    let Missing {
+        denied,
+        is_in_doubt,
+    } = missing(cluster, needs).await;
+    if !denied.is_empty() {
         bail!(
-            "these permissions are missing, so nothing was changed; manifests/rbac has roles that grant them:{missing}"
+            "these permissions are missing, so nothing was changed; manifests/rbac has roles that grant them:\n  {}",
+            denied.join("\n  ")
         );
     }
-    Ok(answers.contains(&None).then(|| {
+    Ok(is_in_doubt.then(|| {
         "permissions not checked: the access review failed or was slow, as when a dead webhook blocks it"
             .into()
     }))

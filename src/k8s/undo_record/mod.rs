@@ -15,11 +15,14 @@ use crate::k8s::WebhookId;
 use crate::k8s::kinds::{MUTATING, VALIDATING};
 use crate::k8s::{AKS_ENFORCER_OFF, ApiError, Cluster, Configuration, Object};
 
+use crate::record::WebhookType;
 use crate::util::string_enum;
 use crate::util::text::shell_word;
 pub use change::*;
 
 const NEWEST_VERSION: u32 = 2;
+/// A copy named after this sorts before every configuration that anyone uses.
+const BEFORE_ALL: &str = "0";
 const LABEL: &str = "webhook-tap/undo";
 const RECORD: &str = "webhook-tap/undo";
 pub const STATE: &str = "webhook-tap/state";
@@ -32,6 +35,7 @@ string_enum! {
     Kind {
         Attach = "attach",
         Bypass = "bypass",
+        Trace = "trace",
     }
 }
 
@@ -88,6 +92,18 @@ impl Undo {
         }
     }
 
+    /// A trace changes nothing. All that it creates is listed in `copies`.
+    pub fn of_trace(session: &str, by: String) -> Self {
+        let mut undo = Self::new(Kind::Trace, session.into(), by, Vec::new(), Vec::new());
+        let name = undo.name_of_copy(BEFORE_ALL);
+        undo.webhooks.push(WebhookId {
+            webhook_type: WebhookType::Mutating,
+            configuration: name.clone(),
+            name,
+        });
+        undo
+    }
+
     /// The same for the same target, so that of two commands at once only one can create it.
     pub fn record_name(&self) -> String {
         let target = self
@@ -121,6 +137,7 @@ impl Undo {
             .changes
             .iter()
             .map(Change::since_version)
+            .chain((self.kind == Kind::Trace).then_some(2))
             .max()
             .unwrap_or(1);
         let undo = Self {

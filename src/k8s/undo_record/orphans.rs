@@ -1,6 +1,8 @@
 //! Conditions and copies of ours that have no record, as when a backup that was taken during a
 //! bypass is restored. Such a condition keeps a webhook switched off.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
@@ -8,8 +10,10 @@ use super::{CONDITION_PREFIX, Change, Entry, Kind, SESSION_LABEL, SkipCondition,
 use crate::k8s::{COPY_LABEL, Configuration, Object, WebhookId, kinds};
 use crate::record::WebhookType;
 
+const UNKNOWN: &str = "someone whose record is lost";
+
 /// Each session that has left something here, with the original webhook that it concerns.
-fn traces(configuration: &Configuration) -> Vec<(&str, WebhookId)> {
+fn remains(configuration: &Configuration) -> Vec<(&str, WebhookId)> {
     let labels = configuration.labels();
     let Some(session) = labels
         .get(SESSION_LABEL)
@@ -42,10 +46,32 @@ fn traces(configuration: &Configuration) -> Vec<(&str, WebhookId)> {
     vec![(session, id)]
 }
 
+fn lost_traces(configurations: &[&Configuration], known_sessions: &[&str]) -> Vec<Undo> {
+    let mut found = BTreeMap::new();
+    for configuration in configurations {
+        let session = configuration.labels().get(SESSION_LABEL);
+        if let Some(session) = session.filter(|session| !known_sessions.contains(&session.as_str()))
+        {
+            let undo = found
+                .entry(session)
+                .or_insert_with(|| Undo::of_trace(session, UNKNOWN.into()));
+            undo.copies
+                .push(configuration.kind.path("", configuration.name()));
+        }
+    }
+    found.into_values().collect()
+}
+
 /// For each such session, the record that would undo it. They count as overdue.
 pub fn find(configurations: &[Configuration], known_sessions: &[&str]) -> Vec<Entry> {
-    let mut found: Vec<Undo> = Vec::new();
-    for (session, webhook) in configurations.iter().flat_map(traces) {
+    let (of_traces, others): (Vec<_>, Vec<_>) = configurations.iter().partition(|configuration| {
+        configuration
+            .labels()
+            .get(COPY_LABEL)
+            .is_some_and(|label| label == Kind::Trace.as_str())
+    });
+    let mut found = lost_traces(&of_traces, known_sessions);
+    for (session, webhook) in others.into_iter().flat_map(remains) {
         if known_sessions.contains(&session) {
             continue;
         }
@@ -53,11 +79,10 @@ pub fn find(configurations: &[Configuration], known_sessions: &[&str]) -> Vec<En
             .iter()
             .position(|undo| undo.session == session)
             .unwrap_or_else(|| {
-                let by = "someone whose record is lost".into();
                 found.push(Undo::new(
                     Kind::Bypass,
                     session.into(),
-                    by,
+                    UNKNOWN.into(),
                     Vec::new(),
                     Vec::new(),
                 ));

@@ -61,7 +61,7 @@ impl Backend {
         })
     }
 
-    fn kopf(apiserver: &Apiserver) -> Self {
+    pub fn kopf(apiserver: &Apiserver) -> Self {
         Self::start(|port| {
             let mut kopf = Command::new("kopf");
             kopf.args(["run", "--standalone", "-A"])

@@ -19,6 +19,7 @@ mod relay;
 mod restore;
 mod retries;
 mod sidecar;
+mod trace;
 mod traces;
 #[cfg(target_os = "linux")]
 mod upload;

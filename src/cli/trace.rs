@@ -1,0 +1,129 @@
+//! `webhook-tap trace`
+
+use std::io::{IsTerminal, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail};
+
+use super::flags::ClusterFlags;
+use super::output::{Document, print};
+use super::waterfall::waterfall;
+use crate::commands::trace::{self, Options, Plan, Target};
+use crate::k8s::ObjectName;
+use crate::k8s::manifest::Manifests;
+use crate::telemetry::style_of;
+use crate::util::text::printable_json;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  webhook-tap trace -f app.yaml
+  webhook-tap trace deployment/web -n shop
+  webhook-tap trace -f app.yaml --field /spec/containers/0/resources")]
+pub struct Args {
+    /// A live workload, whose pod is traced: deployment/web
+    #[arg(
+        value_name = "KIND/NAME",
+        required_unless_present = "filename",
+        conflicts_with = "filename"
+    )]
+    workload: Option<String>,
+    /// Trace these objects, each as a creation or as an update if it exists; - is stdin
+    #[arg(long, short, value_name = "FILE")]
+    filename: Vec<PathBuf>,
+    /// The workload's namespace, or that of objects that name none [default: the context's]
+    #[arg(long, short, value_name = "NAME", value_parser = name)]
+    namespace: Option<String>,
+    /// Say who set this field, such as /spec/containers/0/resources
+    #[arg(long, value_name = "POINTER", value_parser = pointer)]
+    field: Option<String>,
+    /// Create the temporary objects without asking
+    #[arg(long, short)]
+    yes: bool,
+    /// Keep the webhooks' words about a Secret. They may quote it
+    #[arg(long)]
+    keep_messages: bool,
+    #[arg(long, short, value_name = "FORMAT", default_value = "text")]
+    output: Document,
+    #[command(flatten)]
+    cluster: ClusterFlags,
+}
+
+fn name(text: &str) -> Result<String, String> {
+    match text.parse::<ObjectName>() {
+        Ok(parsed) if parsed.namespace.is_empty() => Ok(parsed.name),
+        _ => Err("a name has only lower-case letters, digits, dashes and dots".into()),
+    }
+}
+
+fn pointer(text: &str) -> Result<String, String> {
+    match text.trim().trim_end_matches('/') {
+        pointer if pointer.starts_with('/') => Ok(pointer.into()),
+        _ => Err(
+            "give a JSON Pointer, such as /spec/containers/0/resources; a / within a key is ~1"
+                .into(),
+        ),
+    }
+}
+
+impl Args {
+    fn target(&self) -> Result<Target> {
+        let Some(workload) = &self.workload else {
+            let objects = Manifests::read(&self.filename)?.objects();
+            if objects.is_empty() {
+                bail!("-f holds no object; give a manifest");
+            }
+            return Ok(Target::Manifests(objects));
+        };
+        let parts = workload
+            .split_once('/')
+            .filter(|_| !std::path::Path::new(workload).is_file());
+        let (kind, name) = (parts.and_then(|(kind, text)| Some((kind.into(), name(text).ok()?))))
+            .with_context(|| {
+            format!("{workload:?} is not KIND/NAME, such as deployment/web; a file goes after -f")
+        })?;
+        Ok(Target::Workload { kind, name })
+    }
+}
+
+/// Asks on the terminal itself, since stdin may hold the manifest.
+fn confirm() -> Result<()> {
+    let terminal = std::fs::File::open("/dev/tty")
+        .ok()
+        .filter(|_| std::io::stderr().is_terminal());
+    let terminal =
+        terminal.context("there is no terminal to ask on, so nothing was created; pass --yes")?;
+    write!(std::io::stderr(), "Go on? [y/N] ")?;
+    let mut answer = String::new();
+    std::io::BufRead::read_line(&mut std::io::BufReader::new(terminal), &mut answer)?;
+    if !matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {
+        bail!("nothing was created");
+    }
+    Ok(())
+}
+
+pub async fn run(args: Args) -> Result<ExitCode> {
+    let target = args.target()?;
+    let cluster = args.cluster.connect().await?;
+    let plan = Plan::read(&cluster, target, args.namespace.as_deref()).await?;
+    if let Some(description) = plan.description() {
+        writeln!(std::io::stderr(), "{description}\n")?;
+        if !args.yes {
+            confirm()?;
+        }
+    }
+    let options = Options {
+        field: args.field,
+        keep_messages: args.keep_messages,
+    };
+    let found = trace::run(&cluster, &plan, &options, &super::interruption()?).await?;
+    print(match args.output {
+        Document::Json => format!(
+            "{}\n",
+            printable_json(&serde_json::to_string_pretty(&found)?)
+        ),
+        Document::Text => waterfall(&found, style_of(&std::io::stdout())),
+    })
+    .await?;
+    Ok(ExitCode::from(u8::from(found.has_failure())))
+}

@@ -1,0 +1,101 @@
+//! What `kubectl apply` would make of an object that exists.
+
+use serde_json::{Map, Value};
+
+use crate::util::json::Fields;
+
+const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+/// The members by which Kubernetes merges the items of a list.
+const MERGE_KEYS: [&str; 5] = ["mountPath", "devicePath", "containerPort", "name", "uid"];
+
+pub fn applied(live: &Value, manifest: &Value) -> Value {
+    let last = live.at("/metadata/annotations")[LAST_APPLIED].as_str();
+    let last = last.and_then(|text| serde_json::from_str(text).ok());
+    let is_custom = {
+        let group = live
+            .text("/apiVersion")
+            .rsplit_once('/')
+            .unwrap_or_default()
+            .0;
+        group.contains('.') && !group.ends_with(".k8s.io")
+    };
+    merged(live, &last.unwrap_or_default(), manifest, !is_custom)
+}
+
+/// What was applied last and is now left out goes. What others have added stays.
+fn merged(live: &Value, last: &Value, wanted: &Value, merges_lists: bool) -> Value {
+    match (live, wanted) {
+        (Value::Object(members), Value::Object(wanted)) => {
+            let mut members = members.clone();
+            members.retain(|key, _| wanted.contains_key(key) || last.get(key).is_none());
+            for (key, value) in wanted {
+                members.insert(
+                    key.clone(),
+                    merged(&live[key], &last[key], value, merges_lists),
+                );
+            }
+            members.retain(|_, value| !value.is_null());
+            members.into()
+        }
+        // The apiserver's defaults and others' additions are in the live list.
+        (Value::Array(_), _) if last == wanted => live.clone(),
+        (Value::Array(items), Value::Array(wanted)) if merges_lists && !wanted.is_empty() => {
+            let has_all =
+                |key: &&str| (items.iter().chain(wanted)).all(|item| item.get(key).is_some());
+            let Some(key) = MERGE_KEYS.into_iter().find(has_all) else {
+                return wanted.clone().into();
+            };
+            let find = |list: &[Value], item: &Value| {
+                let found = list.iter().find(|other| other[key] == item[key]);
+                found.cloned().unwrap_or_default()
+            };
+            let last = last.list("");
+            let mut result = Vec::from_iter(
+                (wanted.iter())
+                    .map(|item| merged(&find(items, item), &find(last, item), item, true)),
+            );
+            for (index, item) in items.iter().enumerate() {
+                if find(wanted, item).is_null() && find(last, item).is_null() {
+                    result.insert(index.min(result.len()), item.clone());
+                }
+            }
+            result.into()
+        }
+        _ => wanted.clone(),
+    }
+}
+
+/// The JSON Merge Patch from `live` to `wanted`.
+pub fn merge_patch(live: &Value, wanted: &Value) -> Value {
+    let (Value::Object(old), Value::Object(new)) = (live, wanted) else {
+        return wanted.clone();
+    };
+    let keys = old.keys().chain(new.keys());
+    let changed = keys.filter(|key| live[key] != wanted[key]);
+    Map::from_iter(changed.map(|key| (key.clone(), merge_patch(&live[key], &wanted[key])))).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn what_left_the_manifest_goes_and_what_others_added_stays() {
+        let last = json!({"metadata": {"labels": {"a": "1", "owner": "x"}}, "containers": [{"name": "app", "image": "1"}, {"name": "old"}]});
+        let live = json!({
+            "apiVersion": "v1",
+            "metadata": {"labels": {"a": "1", "owner": "x", "theirs": "y"}, "annotations": {LAST_APPLIED: last.to_string()}},
+            "containers": [{"name": "proxy"}, {"name": "app", "image": "1", "default": true}, {"name": "old"}],
+        });
+        let manifest = json!({"metadata": {"labels": {"a": "1"}}, "containers": [{"name": "app", "image": "2"}]});
+        assert_eq!(
+            merge_patch(&live, &applied(&live, &manifest)),
+            json!({
+                "metadata": {"labels": {"owner": null}},
+                "containers": [{"name": "proxy"}, {"name": "app", "image": "2", "default": true}],
+            })
+        );
+    }
+}

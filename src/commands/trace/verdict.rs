@@ -1,0 +1,80 @@
+//! From the apiserver's words about one webhook to its step.
+
+use super::result::Step;
+use super::rig::Part;
+use super::witness::told;
+use crate::explain::diagnose;
+use crate::k8s::Registration;
+use crate::record::finding_code::{Code, Fault};
+use crate::record::{Cause, FailurePolicy};
+use crate::util::text::shell_word;
+
+/// The step, if the conditions keep the webhook from being called. A false one outweighs one that fails.
+pub fn ruled_by_conditions(webhook: &Registration, gate: Part, refusal: &str) -> Option<Step> {
+    let conditions = webhook.match_conditions.iter().enumerate();
+    let values = Vec::from_iter(
+        conditions.filter_map(|(index, one)| Some((one, told(refusal, &gate.tag(index))?))),
+    );
+    let is_false = |value: &Result<&str, &str>| value.is_ok_and(|text| text.starts_with("false"));
+    if let Some((condition, _)) = values.iter().find(|(_, value)| is_false(value)) {
+        let expression = Vec::from_iter(condition.expression.split_whitespace()).join(" ");
+        let reason = format!(
+            "its matchCondition {} is false: {expression}",
+            condition.name
+        );
+        return Some(Step::of(webhook).skipped(reason));
+    }
+    let (condition, error) = values
+        .iter()
+        .find_map(|(one, value)| Some((one, value.err()?)))?;
+    let message = format!(
+        "its matchCondition {} cannot be evaluated: {error}",
+        condition.name
+    );
+    Some(Step::of(webhook).failed(
+        Some(Fault::MatchConditionFailed.into()),
+        webhook.policy,
+        message,
+    ))
+}
+
+/// `refusal` is what the apiserver says of this webhook when its policy is Fail.
+pub fn with_refusal(step: Step, webhook: &Registration, refusal: &str) -> Step {
+    let diagnosis = diagnose(refusal).into_iter().next();
+    let likeliest = diagnosis
+        .as_ref()
+        .and_then(|found| found.causes.first().copied());
+    if let Some(cause) = likeliest.filter(|_| refusal.starts_with("admission webhook \"")) {
+        let words = refusal
+            .split_once("denied the request: ")
+            .map_or(refusal, |(_, words)| words);
+        return step.denied(cause, words.into());
+    }
+    let call = format!("failed calling webhook \"{}\": ", webhook.name);
+    let failed = match refusal.split_once(&call) {
+        Some((_, error)) => {
+            // A call that used up its time is a timeout, whatever held it up.
+            let is_timeout =
+                error.contains("context deadline exceeded") || error.contains("Client.Timeout");
+            let cause = if is_timeout {
+                Some(Code::Cause(Cause::Timeout))
+            } else {
+                likeliest
+            };
+            step.failed(cause, webhook.policy, error.into())
+        }
+        // Ignore covers only the call.
+        None => step.failed(
+            likeliest.or(Some(Cause::PatchDoesNotApply.into())),
+            FailurePolicy::Fail,
+            refusal.into(),
+        ),
+    };
+    Step {
+        next: Some(format!(
+            "webhook-tap check {} --probe",
+            shell_word(&webhook.to_string())
+        )),
+        ..failed
+    }
+}

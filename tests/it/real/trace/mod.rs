@@ -1,0 +1,6 @@
+//! `trace` against a real apiserver.
+
+mod chain;
+mod safety;
+mod scene;
+mod workloads;

@@ -1,0 +1,255 @@
+//! What a trace must not do to a cluster or give away.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use super::scene::{Scene, add, allowed, config_map, denied, pod, with};
+use crate::support::apiserver::CONFIGMAPS;
+use crate::support::process::{Process, run};
+use crate::support::{assert_contains, wait_until};
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn values_reach_neither_the_output_nor_the_log_and_their_changes_are_named() {
+    let scene = Scene::start();
+    let secrets = ["first-hunter2", "second-hunter2", "third-hunter2"];
+    let encoded = secrets.map(|secret| BASE64_STANDARD.encode(secret));
+    let value = "/spec/containers/0/env/0/value";
+    let mut with_env = pod();
+    with_env["spec"]["containers"][0]["env"] = json!([{"name": "PASSWORD", "value": secrets[0]}]);
+    let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "db"}, "stringData": {"name": secrets[0]}});
+    // Applying it copies its values into an annotation.
+    scene.apply(&secret);
+    with_env["metadata"]["annotations"] =
+        json!({"copy": with_env.to_string(), "url": format!("db://{}", secrets[0])});
+    let setting = |name: &str, resource: &str, path: &'static str, value: &str| {
+        let value = json!(value);
+        scene.hook(name, resource, move |_| add(path, value.clone()))
+    };
+    let webhooks = vec![
+        setting("env1", "pods", value, secrets[1]),
+        setting("env2", "pods", value, secrets[2]),
+        scene.hook("echo", "pods", move |request| {
+            add(
+                "/metadata/annotations/echo",
+                request["object"].pointer(value).unwrap().clone(),
+            )
+        }),
+        setting("data1", "secrets", "/data/name", &encoded[1]),
+        setting("data2", "secrets", "/data/name", &encoded[2]),
+    ];
+    scene.apiserver.register("mutating", "hooks", webhooks);
+    let quoting = |name, resource| {
+        scene.hook(name, resource, |request| {
+        let object = &request["object"];
+        json!({"allowed": true, "warnings": [format!("saw {} {}", object["data"], object["spec"]["containers"][0]["env"])]})
+    })
+    };
+    scene.apiserver.register(
+        "validating",
+        "hooks",
+        vec![quoting("quote1", "pods"), quoting("quote2", "secrets")],
+    );
+
+    let mut seen = String::new();
+    for (object, names, path) in [
+        (&with_env, ["env1", "env2"], value),
+        (&secret, ["data1", "data2"], "/data/name"),
+    ] {
+        let traced = scene.trace(object, &format!("-o json -vv --field {path}"));
+        traced.assert_adds_up();
+        let change =
+            json!([{"op": "replace", "path": path, "before": "[withheld]", "after": "[withheld]"}]);
+        assert_eq!(
+            names.map(|name| traced.step(name)["changes"].clone()),
+            [change.clone(), change]
+        );
+        seen += &(traced.stdout + &traced.stderr + &scene.trace(object, "").stdout);
+    }
+    let log = std::fs::read_to_string(scene.apiserver.kubeconfig().with_file_name("apiserver.log"))
+        .unwrap();
+    assert_contains(&log, &["PASSWORD", "[withheld:"]);
+    for spelling in encoded.iter().map(String::as_str).chain(["hunter2"]) {
+        let leaks = Vec::from_iter(
+            seen.lines()
+                .chain(log.lines())
+                .filter(|line| line.contains(spelling)),
+        );
+        assert!(leaks.is_empty(), "{spelling}: {leaks:#?}");
+    }
+}
+
+/// A trace that stays at a webhook which hangs for its dry runs alone, with or without its label.
+fn held_up(scene: &Scene, name: &str) -> Process {
+    let before = scene.calls_to("hold");
+    let object = with(
+        config_map(json!({})),
+        json!({"metadata": {"name": name, "labels": {"app": "web"}}}),
+    );
+    let process = Process::start(&mut scene.command(&[object], "--yes"));
+    wait_until("the trace is at the webhook", || {
+        let requests = scene.server.requests();
+        let held = requests
+            .iter()
+            .filter(|request| request.second_word().starts_with("/hold"));
+        held.skip(before)
+            .any(|request| is_held(&request.json()["request"]))
+    });
+    process
+}
+
+fn is_held(request: &Value) -> bool {
+    let manager = request["options"]["fieldManager"]
+        .as_str()
+        .unwrap_or_default();
+    manager.contains(".c1.") && (request["name"] == "labelled" || manager.contains("u."))
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn others_requests_are_unchanged_meanwhile_and_nothing_stays_on_any_way_out() {
+    let scene = Scene::start();
+    let strip = scene.hook("strip", "configmaps", |request| {
+        match request["name"] == "labelled" || request["name"] == "sample" {
+            true => allowed(),
+            false => add("/metadata/labels", json!({"only": "this"})),
+        }
+    });
+    let hold = scene.hook("hold", "configmaps", |request| {
+        if is_held(request) {
+            Value::Null
+        } else {
+            allowed()
+        }
+    });
+    scene.apiserver.register(
+        "mutating",
+        "hooks",
+        vec![strip, with(hold, json!({"timeoutSeconds": 30}))],
+    );
+    scene.policy(
+        "advice",
+        "configmaps",
+        "Audit",
+        json!({"validations": [{"expression": "false"}]}),
+    );
+    let others = || {
+        let calls = scene.calls_to("strip");
+        let answers = ["?dryRun=All", "?dryRun=All&fieldManager=x.w.c0.p0.v.", ""].map(|query| {
+            let answer = scene.apiserver.request(
+                "POST",
+                &format!("{CONFIGMAPS}{query}"),
+                &config_map(json!({})),
+            );
+            json!([
+                answer.status(),
+                answer.all("warning"),
+                answer.json()["metadata"]["labels"]
+            ])
+        });
+        let deleted =
+            scene
+                .apiserver
+                .request("DELETE", &format!("{CONFIGMAPS}/settings"), &Value::Null);
+        (answers, deleted.status(), scene.calls_to("strip") - calls)
+    };
+    let undisturbed = others();
+    assert_eq!(
+        (&undisturbed.0[2], undisturbed.2),
+        (&json!([201, [], {"only": "this"}]), 3)
+    );
+
+    let asked = scene.finish(&mut scene.command(&[config_map(json!({}))], ""));
+    assert_eq!(asked.code, 2);
+    assert_contains(
+        asked.stderr,
+        &["MutatingWebhookConfiguration 0--webhook-tap-", "--yes"],
+    );
+
+    for (name, signal) in [
+        ("labelled", Signal::INT),
+        ("unlabelled", Signal::TERM),
+        ("unlabelled", Signal::KILL),
+    ] {
+        let mut trace = held_up(&scene, name);
+        let is_unlabelled = scene
+            .leftovers()
+            .iter()
+            .any(|name| name.ends_with("-unlabelled"));
+        assert_eq!(is_unlabelled, name == "unlabelled");
+        assert_eq!(others(), undisturbed);
+        let status: Value =
+            serde_json::from_str(&run(&mut scene.apiserver.webhook_tap("status -o json"))).unwrap();
+        assert_eq!(status["active"][0]["kind"], "trace");
+        trace.signal(signal);
+        assert_eq!(trace.exit_code(), (signal != Signal::KILL).then_some(2));
+        wait_until("its objects have gone", || scene.leftovers().is_empty());
+    }
+
+    let trace = held_up(&scene, "labelled");
+    run(&mut scene.apiserver.webhook_tap("detach --all"));
+    assert_eq!(scene.leftovers(), Vec::<String>::new());
+    drop(trace);
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn without_the_right_to_write_configurations_it_gives_what_it_can() {
+    let scene = Scene::start();
+    let label = scene.hook("label", "configmaps", |_| {
+        add("/metadata/labels/seen", json!("yes"))
+    });
+    let picky = with(
+        scene.hook("picky", "configmaps", |_| allowed()),
+        json!({"objectSelector": {"matchLabels": {"a": "b"}}}),
+    );
+    scene
+        .apiserver
+        .register("mutating", "hooks", vec![label, picky]);
+    let keys = scene.hook("keys", "configmaps", |request| {
+        if request["object"]["data"].is_null() {
+            allowed()
+        } else {
+            denied("no keys")
+        }
+    });
+    scene.apiserver.register("validating", "hooks", vec![keys]);
+    for command in [
+        "create clusterrole reader --verb=get,list --resource=mutatingwebhookconfigurations,validatingwebhookconfigurations,namespaces",
+        "create clusterrole writer --verb=get,create --resource=configmaps",
+        "create clusterrolebinding reader --clusterrole=reader --user=dev",
+        "create clusterrolebinding writer --clusterrole=writer --user=dev",
+    ] {
+        run(&mut scene.apiserver.kubectl(command));
+    }
+    wait_until("the roles are in force", || {
+        scene
+            .apiserver
+            .kubectl("auth can-i create configmaps --as dev")
+            .output()
+            .unwrap()
+            .status
+            .success()
+    });
+
+    let admitted = scene.trace(&config_map(json!({})), "--as dev -o json");
+    assert_eq!(
+        (admitted.code, admitted.steps(0).join(", ").as_str()),
+        (0, "mutating patched, picky skipped")
+    );
+    assert_eq!(
+        admitted.json()["objects"][0]["changes"][0]["path"],
+        "/metadata/labels/seen"
+    );
+    let parts = [
+        "label.example.com, keys.example.com",
+        "create mutatingwebhookconfigurations",
+    ];
+    assert_contains(admitted.json()["not_checked"].to_string(), &parts);
+    let refused = scene.trace(&config_map(json!({"a": "b"})), "--as dev -o json");
+    assert_eq!(
+        (refused.code, &refused.step("keys")["message"]),
+        (1, &json!("no keys"))
+    );
+}

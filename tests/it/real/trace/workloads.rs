@@ -1,0 +1,185 @@
+//! Which requests are traced: updates, pods of workloads, and several objects.
+
+use serde_json::{Value, json};
+
+use super::scene::{Scene, add, allowed, config_map, denied, pod, with};
+use crate::support::assert_contains;
+use crate::support::process::run;
+
+fn workload(kind: &str, fields: Value) -> Value {
+    let labels = json!({"app": "web"});
+    let spec = json!({"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod()["spec"]}});
+    json!({"apiVersion": "apps/v1", "kind": kind, "metadata": {"name": "web"}, "spec": with(spec, fields)})
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn a_workloads_pod_is_traced_as_its_controller_would_send_it() {
+    let scene = Scene::start();
+    let mirror = scene.hook("mirror", "deployments", |_| {
+        add(
+            "/spec/template/spec/containers/0/image",
+            json!("mirror/app:1"),
+        )
+    });
+    scene.apiserver.register("mutating", "hooks", vec![mirror]);
+    let who = scene.hook("who", "pods", |request| {
+        let pod = &request["object"];
+        let said = [
+            &request["userInfo"]["username"],
+            &pod["spec"]["containers"][0]["image"],
+            &pod["metadata"]["ownerReferences"][0]["kind"],
+        ];
+        denied(&said.map(|value| value.as_str().unwrap()).join(" "))
+    });
+    scene.apiserver.register("validating", "hooks", vec![who]);
+    let deployment = workload("Deployment", json!({}));
+    let message = "system:serviceaccount:kube-system:replicaset-controller mirror/app:1 ReplicaSet";
+
+    let traced = scene.trace(&deployment, "-o json");
+    traced.assert_adds_up();
+    assert_eq!(traced.steps(0), ["built-in patched", "mirror patched"]);
+    assert_eq!(
+        (traced.code, &traced.step("who")["message"]),
+        (1, &json!(message))
+    );
+
+    scene.apply(&deployment);
+    let live = scene.finish(
+        &mut scene
+            .apiserver
+            .webhook_tap("trace deploy/web --yes -o json"),
+    );
+    assert_eq!(live.json()["objects"].as_array().unwrap().len(), 1);
+    assert_eq!(live.step("who")["message"], message);
+
+    let claim = json!({"metadata": {"name": "data"}, "spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Mi"}}}});
+    let mut set = workload("StatefulSet", json!({"volumeClaimTemplates": [claim]}));
+    set["spec"]["template"]["spec"]["containers"][0]["volumeMounts"] =
+        json!([{"name": "data", "mountPath": "/data"}]);
+    let traced = scene.trace(&set, "-o json");
+    assert_eq!(traced.json()["objects"][1]["name"], "web-0");
+    assert_eq!(traced.steps(1), ["built-in patched", "who denied"]);
+
+    let missing = scene.finish(&mut scene.apiserver.webhook_tap("trace deploy/absent --yes"));
+    assert_eq!(missing.code, 2);
+    assert_contains(missing.stderr, &["deploy/absent", "not found"]);
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn an_object_that_exists_is_traced_as_the_update_that_apply_would_make() {
+    let scene = Scene::start();
+    scene.apply(&config_map(json!({"owner": "me", "a": "1"})));
+    let keeps = scene.hook(
+        "keeps",
+        "configmaps",
+        |request| match request["object"]["data"]["owner"].is_null() {
+            true => denied(&format!(
+                "{} drops {}",
+                request["operation"], request["oldObject"]["data"]["owner"]
+            )),
+            false => allowed(),
+        },
+    );
+    scene.apiserver.register("validating", "hooks", vec![keeps]);
+    let traced = scene.trace(&config_map(json!({"a": "2"})), "-o json");
+    traced.assert_adds_up();
+    assert_eq!(traced.step("keeps")["message"], r#""UPDATE" drops "me""#);
+    assert_eq!(
+        run(&mut scene
+            .apiserver
+            .kubectl("get configmap settings -o jsonpath={.data.a}")),
+        "1"
+    );
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn every_kind_of_a_chart_adds_up_behind_a_catch_all_webhook() {
+    let scene = Scene::start();
+    let all = json!({"rules": [{"operations": ["*"], "apiGroups": ["*"], "apiVersions": ["*"], "resources": ["*"]}]});
+    let note = scene.hook("note", "", |request| {
+        match request["object"]["metadata"]["annotations"].is_null() {
+            true => add("/metadata/annotations", json!({"seen": "yes"})),
+            false => add("/metadata/annotations/seen", json!("yes")),
+        }
+    });
+    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+    scene.apply(&json!({
+        "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": {"name": "knobs.example.com"},
+        "spec": {"group": "example.com", "scope": "Namespaced", "names": {"plural": "knobs", "kind": "Knob"},
+            "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}]},
+    }));
+    run(&mut scene
+        .apiserver
+        .kubectl("wait --for=condition=Established crd/knobs.example.com"));
+    scene
+        .apiserver
+        .register("mutating", "hooks", vec![with(note, all)]);
+    let object = |version: &str, kind: &str, rest| {
+        with(
+            json!({"apiVersion": version, "kind": kind, "metadata": {"name": "web"}}),
+            rest,
+        )
+    };
+    let job = json!({"template": {"spec": with(pod()["spec"].clone(), json!({"restartPolicy": "Never"}))}});
+    let objects = [
+        object("v1", "Namespace", json!({})),
+        object(
+            "v1",
+            "Service",
+            json!({"spec": {"type": "NodePort", "ports": [{"port": 80}]}}),
+        ),
+        object("v1", "ServiceAccount", json!({})),
+        object("batch/v1", "Job", json!({"spec": job})),
+        object(
+            "batch/v1",
+            "CronJob",
+            json!({"spec": {"schedule": "@daily", "jobTemplate": {"spec": job}}}),
+        ),
+        workload("DaemonSet", json!({})),
+        object(
+            "rbac.authorization.k8s.io/v1",
+            "ClusterRole",
+            json!({"rules": []}),
+        ),
+        object(
+            "example.com/v1",
+            "Knob",
+            json!({"spec": {"ratio": 0.123456789, "text": "é\u{7}\u{2028}😀\"\\", "env": {"A": "b"}}}),
+        ),
+    ];
+    let traced = scene.finish(&mut scene.command(&objects, "--yes -o json"));
+    traced.assert_adds_up();
+    assert_eq!(
+        traced.json()["objects"].as_array().unwrap().len(),
+        objects.len() + 3
+    );
+    assert_eq!(
+        traced.steps(objects.len() + 2),
+        ["built-in allowed", "note patched"]
+    );
+
+    let in_new = with(
+        pod(),
+        json!({"metadata": {"name": "a", "namespace": "web"}}),
+    );
+    let files = [
+        objects[0].clone(),
+        in_new,
+        object("example.com/v9", "Unknown", json!({})),
+    ];
+    let partly = scene.finish(&mut scene.command(&files, "--yes -o json"));
+    assert_eq!(
+        (
+            partly.code,
+            partly.json()["objects"].as_array().unwrap().len()
+        ),
+        (0, 1)
+    );
+    assert_contains(
+        partly.stdout,
+        &["apply the Namespace first", "does not serve Unknown"],
+    );
+}
