@@ -56,6 +56,26 @@ pub fn of(code: Code) -> &'static str {
         }
         Fault::MatchConditionFailed => "An expression in `matchConditions` could not be evaluated.",
         Fault::DryRunUnsupported => "A webhook with side effects refused a dry run.",
+        Fault::SlowWebhook => "The call arrives, and the webhook uses most or all of its timeout.",
+        Fault::CpuThrottled => "The webhook's container is held back by its CPU limit.",
+        Fault::WrongServer => {
+            "Something else answers at that address: the kubelet, a mesh proxy or another operator."
+        }
+        Fault::StaleCertificate => {
+            "The Secret holds a good certificate, and the process still serves the old one."
+        }
+        Fault::ClockSkew => "The certificate is good by one clock, and not by the apiserver's.",
+        Fault::PathNotServed => "The server answers, but not on the configured path.",
+        Fault::ApiserverProxy => "The apiserver sends the call to an HTTP proxy.",
+        Fault::TunnelFailed => {
+            "The control plane's tunnel to the nodes (konnectivity) failed the call."
+        }
+        Fault::OrphanedConfiguration => {
+            "What installed the webhook is gone, and its configuration is left."
+        }
+        Fault::RequestTimeout => {
+            "The whole request ran out of time, and the error names no webhook."
+        }
         Fault::OverdueChange => "A redirect or bypass has outlived its time.",
     }
 }

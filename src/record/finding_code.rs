@@ -32,6 +32,16 @@ string_enum! {
         PolicyDenied = "policy_denied",
         MatchConditionFailed = "match_condition_failed",
         DryRunUnsupported = "dry_run_unsupported",
+        SlowWebhook = "slow_webhook",
+        CpuThrottled = "cpu_throttled",
+        WrongServer = "wrong_server",
+        StaleCertificate = "stale_certificate",
+        ClockSkew = "clock_skew",
+        PathNotServed = "path_not_served",
+        ApiserverProxy = "apiserver_proxy",
+        TunnelFailed = "tunnel_failed",
+        OrphanedConfiguration = "orphaned_configuration",
+        RequestTimeout = "request_timeout",
     }
 }
 

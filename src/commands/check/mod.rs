@@ -9,6 +9,7 @@ mod discovery;
 mod handshakes;
 mod hazards;
 mod index;
+mod matches;
 mod probe;
 mod probe_verdict;
 mod report;
@@ -22,7 +23,8 @@ mod wiring;
 use anyhow::Result;
 
 use crate::k8s::{Cluster, Selector};
-pub use probe::{matches, probe};
+pub use matches::matches;
+pub use probe::probe;
 pub use report::{Report, Severity};
 pub use sidecar::Sidecars;
 pub use survey::Survey;

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::handshakes::outside_address;
 use super::probe_verdict::{Attempt, conclude, judge};
-use super::report::{Match, Probed, Report};
+use super::report::{Probed, Report};
 use super::survey::Survey;
 use crate::admission::{Answer, gate_for, wrap};
 
@@ -18,42 +18,6 @@ use crate::tls::{Bundle, ClientTls, Current, Verification};
 use crate::upstream::ReviewClient;
 use crate::util::json::Fields;
 use crate::util::units::millis;
-
-/// Which webhooks each object meets, in the apiserver's order, and what keeps it from the others.
-pub async fn matches(
-    cluster: &Cluster,
-    survey: &Survey,
-    objects: &[Value],
-    report: &mut Report,
-) -> anyhow::Result<()> {
-    let mut ordered: Vec<&Registration> = survey
-        .all
-        .iter()
-        .filter(|webhook| webhook.webhook_type != WebhookType::Conversion)
-        .collect();
-    ordered.sort_by_key(|webhook| (webhook.webhook_type, &webhook.configuration));
-    for object in objects {
-        let request = DryRun::given(cluster, &survey.catalog, object.clone())
-            .await
-            .map_err(|why| anyhow::anyhow!("-f: {why}"))?;
-        for webhook in &ordered {
-            let exclusion = request.exclusion(&survey.catalog, webhook);
-            let caveat = (!webhook.match_conditions.is_empty())
-                .then(|| "if its matchConditions hold, which are not evaluated".to_owned());
-            let is_once = webhook.webhook_type == WebhookType::Mutating && !webhook.is_reinvoked;
-            report.matches.push(Match {
-                object: request.title(),
-                webhook: webhook.name.clone(),
-                configuration: webhook.configuration.clone(),
-                webhook_type: webhook.webhook_type,
-                matches: exclusion.is_none(),
-                reason: exclusion.or(caveat).or(is_once
-                    .then(|| "not reinvoked, so it never sees what later webhooks add".into())),
-            });
-        }
-    }
-    Ok(())
-}
 
 #[tracing::instrument(skip_all)]
 pub async fn probe(
