@@ -31,6 +31,7 @@ use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
+use self::flags::ClusterFlags;
 use crate::telemetry::{Telemetry, style_of};
 use crate::util::text::printable;
 
@@ -88,18 +89,24 @@ enum Command {
     Janitor(janitor::Args),
 }
 
+fn whole_command() -> clap::Command {
+    ClusterFlags::everywhere(Cli::command())
+        .mut_subcommand("proxy", |proxy| proxy.mut_args(also_from_environment))
+}
+
 pub fn run() -> ExitCode {
     if let Some(code) = completion::answer_if_asked() {
         return code;
     }
-    let command =
-        Cli::command().mut_subcommand("proxy", |proxy| proxy.mut_args(also_from_environment));
+    let command = whole_command();
     let command = if started_as("kubectl-webhook_tap") {
         command.bin_name("kubectl webhook-tap")
     } else {
         command
     };
-    let cli = Cli::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit());
+    let line = ClusterFlags::repeated_after_name(&command, std::env::args_os().collect());
+    let cli =
+        Cli::from_arg_matches(&command.get_matches_from(line)).unwrap_or_else(|error| error.exit());
     execute(cli.command, cli.verbose).unwrap_or_else(|error| {
         let mut stderr = std::io::stderr();
         let label = style_of(&stderr).paint(crate::record::table::RED, "error:");

@@ -7,8 +7,8 @@ use serde_json::json;
 
 use super::flags::ClusterFlags;
 use super::output::{Document, print, table};
-use crate::k8s::Object;
 use crate::k8s::undo_record;
+use crate::k8s::{Object, suggest};
 use crate::util::json::Fields;
 
 #[derive(clap::Args)]
@@ -37,7 +37,8 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     }
     let row = |one: &serde_json::Value| {
         let state = if one["overdue"] == true {
-            format!("OVERDUE: run `webhook-tap detach {}`", one.text("/webhook"))
+            let detach = format!("detach {}", one.text("/webhook"));
+            format!("OVERDUE: run `{}`", suggest(&detach))
         } else if one["state"] == "restored" {
             "restored, cleaning up".into()
         } else {

@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::Pod;
 
 use crate::k8s::pod_logs::Follower;
 
-use crate::k8s::{Cluster, ObjectName, PodFields, Registration, Selector, ServiceFields};
+use crate::k8s::{Cluster, ObjectName, PodFields, Registration, Selector, ServiceFields, suggest};
 use crate::record::{Filter, Record};
 use crate::util::text::counted;
 
@@ -56,7 +56,8 @@ impl Tail {
         pods.retain(PodFields::has_sidecar);
         match (pods.len(), total) {
             (0, 1..) => bail!(
-                "no pod behind the Service {name} has the sidecar; add it with `webhook-tap inject`"
+                "no pod behind the Service {name} has the sidecar; add it with `{}`",
+                suggest("inject")
             ),
             (0, 0) if !options.follow => {
                 bail!("the Service {name} has no pods; start its workload")

@@ -6,11 +6,11 @@ use anyhow::{Result, anyhow};
 use kube::config::ExecInteractiveMode;
 use serde_json::json;
 
-use super::Cluster;
-use super::access::Login;
 use super::credentials::{Credentials, Obtained, Source};
+use super::kubeconfig::Login;
 use super::retry::Presence;
 use super::session::Session;
+use super::{Cluster, suggest};
 use crate::util::text::shell_word;
 use crate::util::units::show_duration;
 
@@ -70,9 +70,10 @@ impl Cluster {
         };
         Some(format!(
             "the credentials expire in {}, and may not outlast the TTL of {}. {obstacle} the change may stay until \
-             someone runs `webhook-tap detach`; log in again first, or give a shorter --ttl",
+             someone runs `{}`; log in again first, or give a shorter --ttl",
             show_duration(Duration::from_secs(left.as_secs())),
-            show_duration(ttl)
+            show_duration(ttl),
+            suggest("detach")
         ))
     }
 }

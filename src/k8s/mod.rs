@@ -10,6 +10,7 @@ mod discovery;
 pub mod dry_run;
 mod handover;
 pub mod kinds;
+mod kubeconfig;
 pub mod labels;
 pub mod manifest;
 mod matching;
@@ -24,6 +25,7 @@ mod retry;
 mod selector;
 pub mod serving_certificate;
 mod session;
+mod suggestion;
 mod transport;
 pub mod undo;
 pub mod undo_record;
@@ -53,6 +55,7 @@ pub use metadata::{Labels, NO_LABELS, Object, other_writers};
 pub use pod_status::PodFields;
 pub use ports::ServiceFields;
 pub use selector::Selector;
+pub use suggestion::suggest;
 pub use webhook_id::WebhookId;
 pub use webhooks::{
     AKS_ENFORCER_OFF, COPY_LABEL, ClientConfig, Configuration, Registration, ServiceReference,
@@ -62,6 +65,7 @@ pub use write::MANAGER;
 
 /// Longer than the 34 s that the apiserver allows a write.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(40);
+const NO_ANSWER: &str = "it did not answer in time";
 
 /// `NS/NAME`, or just `NAME`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -178,8 +182,9 @@ impl Cluster {
         if self.sends_once {
             request.extensions_mut().insert(retry::SendOnce);
         }
+        let limit = self.session.request_timeout().unwrap_or(REQUEST_TIMEOUT);
         let span = tracing::info_span!("cluster request", http.request.method = %request.method(), url.path = request.uri().path());
-        match tokio::time::timeout(REQUEST_TIMEOUT, self.client.request_text(request))
+        match tokio::time::timeout(limit, self.client.request_text(request))
             .instrument(span)
             .await
         {
@@ -189,7 +194,7 @@ impl Cluster {
                 message: status.message,
             }),
             Ok(Err(error)) => Err(unanswered(crate::tls::root_cause(&error))),
-            Err(_) => Err(unanswered("it did not answer in time".into())),
+            Err(_) => Err(unanswered(NO_ANSWER.into())),
         }
     }
 }

@@ -90,7 +90,18 @@ struct Answer {
     is_denial: bool,
 }
 
+/// `--request-timeout` covers a request with all its retries. A watch, a log or an exec is exempt.
 pub async fn send(session: Arc<Session>, request: Request<Body>) -> kube::Result<Response<Body>> {
+    let limit = session.request_timeout().filter(|_| !is_stream(&request));
+    let sending = send_until_settled(session, request);
+    let timed = tokio::time::timeout(limit.unwrap_or(Duration::MAX), sending).await;
+    timed.unwrap_or_else(|_| Err(kube::Error::Service(super::NO_ANSWER.into())))
+}
+
+async fn send_until_settled(
+    session: Arc<Session>,
+    request: Request<Body>,
+) -> kube::Result<Response<Body>> {
     let (head, body) = request.into_parts();
     let request = Request::from_parts(head, body.collect_bytes().await?);
     let is_read = request.method() == Method::GET;

@@ -2,17 +2,17 @@
 //! through connections that were made with it.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::Result;
-use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use http::header::{AUTHORIZATION, HeaderValue};
 use http::{Request, Response};
 use kube::client::Body;
-use kube::config::{AuthInfo, Config};
+use kube::config::Config;
 use serde_json::json;
 
-use super::credentials::{ConnectionProof, Credential, Credentials};
+use super::credentials::{ConnectionProof, Credential, Credentials, client_identity};
 use super::retry::{self, Presence};
 use super::{Cluster, transport};
 use crate::util::sync::lock;
@@ -47,6 +47,11 @@ impl Session {
         })
     }
 
+    /// As `--request-timeout` gave it.
+    pub fn request_timeout(&self) -> Option<Duration> {
+        self.credentials.login.access.request_timeout
+    }
+
     pub async fn send(
         &self,
         request: Request<Bytes>,
@@ -75,15 +80,10 @@ impl Session {
 }
 
 fn connections_with(config: &Config, proof: &ConnectionProof) -> Result<kube::Client> {
-    let mut user = json!(config.auth_info);
-    user["auth-provider"] = json!(proof.provider);
-    if let Some((chain, key)) = &proof.certificate {
-        user["client-certificate-data"] = BASE64_STANDARD.encode(chain).into();
-        user["client-key-data"] = BASE64_STANDARD.encode(key).into();
-    }
     let mut config = config.clone();
-    config.auth_info = serde_json::from_value::<AuthInfo>(user)?;
-    transport::client(config).map_err(|error| {
+    config.auth_info.auth_provider = serde_json::from_value(json!(proof.provider))?;
+    let identity = (proof.certificate.as_ref()).map(|(chain, key)| client_identity(chain, key));
+    transport::client(config, identity.transpose()?).map_err(|error| {
         let error = error
             .downcast()
             .map_or_else(|other| other, |own| without_output(own).into());

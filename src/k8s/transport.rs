@@ -1,64 +1,57 @@
-//! kube's client, assembled by hand so that it reaches every apiserver that kubectl does: the
-//! certificate is verified by Go's rules, and proxies follow `NO_PROXY`.
+//! kube's client, assembled by hand so that it reaches every apiserver that kubectl does: both
+//! sides' certificates, and the choice of a proxy, follow Go's rules.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder};
+use hyper_rustls::{
+    FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder, MaybeHttpsStream,
+};
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
-use hyper_util::client::proxy::matcher::{Intercept, Matcher};
-use hyper_util::rt::{TokioExecutor, TokioTimer};
+use hyper_util::client::proxy::matcher::Intercept;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use kube::Config;
-use kube::client::{ClientBuilder, ConfigExt};
-use tower::layer::layer_fn;
+use kube::client::ConfigExt;
+use rustls::ClientConfig;
+use tokio::net::TcpStream;
 use tower::{BoxError, ServiceBuilder, ServiceExt};
 
+use super::kubeconfig::proxy_for;
 use super::request_log::RequestLog;
 use crate::net::target::Target;
-use crate::tls::{Bundle, ClientTls, Current, FileSource, Verification};
+use crate::tls::{Bundle, ClientTls, Current, FileSource, Identity, Verification};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub fn client(mut config: Config) -> Result<kube::Client> {
+pub fn client(mut config: Config, identity: Option<Identity>) -> Result<kube::Client> {
     let (target, _) = Target::parse_url(&config.cluster_url.to_string())
         .map_err(|why| anyhow!("the server's URL: {why}"))?;
-    let proxy = proxy_for(&config, &target);
+    let proxy = proxy_for(&config, &target)?;
     let through = proxy.as_ref().and_then(|proxy| proxy.uri().host());
     tracing::debug!(through, "the apiserver is at {}", target.authority());
-    if proxy
-        .as_ref()
-        .is_some_and(|proxy| proxy.uri().scheme_str() == Some("https"))
-    {
-        config.read_timeout = None;
-        config.default_retry = false;
-        let builder = ClientBuilder::try_from(config)?;
-        return Ok(builder.with_layer(&layer_fn(RequestLog)).build());
-    }
-
     let server_name = config
         .tls_server_name
         .clone()
         .unwrap_or(target.host)
         .try_into()?;
-    let bundle = match (
-        config.root_cert_file.take(),
-        config.root_cert.replace(Vec::new()),
-    ) {
+    let bundle = match (config.root_cert_file.take(), config.root_cert.take()) {
         (Some(path), _) => FileSource::new("the cluster's CA", &path).follow_bundle()?,
         (None, Some(roots)) => Current::fixed(Bundle::from_der(roots)),
         (None, None) => Current::fixed(Bundle::system()),
     };
-    let mut tls = config.rustls_client_config()?;
     let verifying = ClientTls {
         server_name,
-        verification: Verification::Enforce(bundle),
-        identity: None,
+        verification: match config.accept_invalid_certs {
+            true => Verification::Report(bundle),
+            false => Verification::Enforce(bundle),
+        },
+        identity: identity.map(Current::fixed),
     };
-    if !config.accept_invalid_certs {
-        tls.dangerous()
-            .set_certificate_verifier(verifying.begin()?.1);
-    }
+    let mut tls = Arc::unwrap_or_clone(verifying.begin()?.0);
+    // The connector sets them, and panics if they are set.
+    tls.alpn_protocols.clear();
 
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
@@ -67,7 +60,10 @@ pub fn client(mut config: Config) -> Result<kube::Client> {
     // A followed log may be silent for hours, so only probes can tell that its peer has gone.
     tcp.set_keepalive(Some(Duration::from_secs(15)));
     tcp.set_keepalive_interval(Some(Duration::from_secs(5)));
-    let dial = tower::service_fn(move |uri| Box::pin(dial(tcp.clone(), proxy.clone(), uri)));
+    let to_proxy = Arc::new(tls.clone());
+    let dial = tower::service_fn(move |uri| {
+        Box::pin(dial(tcp.clone(), to_proxy.clone(), proxy.clone(), uri))
+    });
     let names = FixedServerNameResolver::new(verifying.server_name);
     let connector = HttpsConnectorBuilder::new()
         .with_tls_config(tls)
@@ -89,48 +85,27 @@ pub fn client(mut config: Config) -> Result<kube::Client> {
     ))
 }
 
-/// The kubeconfig's `proxy-url`, or else the environment's, which Go never uses for loopback.
-fn proxy_for(config: &Config, target: &Target) -> Option<Intercept> {
-    let from_environment = |url: &&http::Uri| {
-        ["HTTPS_PROXY", "https_proxy"]
-            .iter()
-            .filter_map(|name| std::env::var(name).ok())
-            .any(|value| value.parse::<http::Uri>().is_ok_and(|value| value == **url))
-    };
-    match config
-        .proxy_url
-        .as_ref()
-        .filter(|url| !from_environment(url))
-    {
-        Some(url) => Matcher::builder()
-            .all(url.to_string())
-            .build()
-            .intercept(&config.cluster_url),
-        None => Matcher::from_env()
-            .intercept(&config.cluster_url)
-            .filter(|_| !target.is_loopback()),
-    }
-}
-
+/// Go, too, checks an HTTPS proxy against the cluster's CA.
 async fn dial(
     tcp: HttpConnector,
+    tls: Arc<ClientConfig>,
     proxy: Option<Intercept>,
     uri: http::Uri,
-) -> Result<hyper_util::rt::TokioIo<tokio::net::TcpStream>, BoxError> {
+) -> Result<MaybeHttpsStream<TokioIo<TcpStream>>, BoxError> {
     let Some(proxy) = proxy else {
-        return Ok(tcp.oneshot(uri).await?);
+        return Ok(MaybeHttpsStream::Http(tcp.oneshot(uri).await?));
     };
-    if proxy.uri().scheme_str() == Some("http") {
-        let tunnel = proxy
-            .basic_auth()
-            .into_iter()
-            .cloned()
-            .fold(Tunnel::new(proxy.uri().clone(), tcp), Tunnel::with_auth);
-        return Ok(tunnel.oneshot(uri).await?);
+    if matches!(proxy.uri().scheme_str(), Some("http" | "https")) {
+        let tunnel = Tunnel::new(proxy.uri().clone(), HttpsConnector::from((tcp, tls)));
+        let passwords = proxy.basic_auth().into_iter().cloned();
+        return Ok(passwords
+            .fold(tunnel, Tunnel::with_auth)
+            .oneshot(uri)
+            .await?);
     }
     let socks = proxy.raw_auth().into_iter().fold(
         SocksV5::new(proxy.uri().clone(), tcp),
         |socks, (user, password)| socks.with_auth(user.into(), password.into()),
     );
-    Ok(socks.oneshot(uri).await?)
+    Ok(MaybeHttpsStream::Http(socks.oneshot(uri).await?))
 }

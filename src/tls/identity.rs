@@ -20,7 +20,22 @@ pub struct Identity {
 
 impl Identity {
     /// Each half comes with the name to blame it by, such as `--tls-key tls.key`.
-    pub fn from_pem(
+    pub fn from_pem(chain: (&str, &[u8]), key: (&str, &[u8])) -> Result<Self> {
+        let identity = Self::of_any_age(chain, key)?;
+        let dates = Certificate::parse(identity.leaf())
+            .and_then(|leaf| leaf.check_dates("the certificate", Timestamp::now()));
+        if let Err(fault) = dates {
+            tracing::warn!(
+                "{}: {}; it is used all the same, but peers will refuse it until it is renewed",
+                chain.0,
+                fault.detail
+            );
+        }
+        Ok(identity)
+    }
+
+    /// As `from_pem`, with no warning about its dates.
+    pub fn of_any_age(
         (chain_name, chain): (&str, &[u8]),
         (key_name, key): (&str, &[u8]),
     ) -> Result<Self> {
@@ -47,12 +62,6 @@ impl Identity {
         };
         let leaf = &parsed[position];
         let (expires, names, issuer) = (leaf.not_after(), names::listed(leaf), leaf.issuer());
-        if let Err(fault) = leaf.check_dates("the certificate", Timestamp::now()) {
-            tracing::warn!(
-                "{chain_name}: {}; it is used all the same, but peers will refuse it until it is renewed",
-                fault.detail
-            );
-        }
         // TLS wants the leaf first, wherever the file has it.
         chain[..=position].rotate_right(1);
         Ok(Self {

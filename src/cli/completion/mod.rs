@@ -9,11 +9,11 @@ use std::io::{Read, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Arg, CommandFactory, ValueHint};
+use clap::{Arg, ValueHint};
 use clap_complete::Shell;
 use clap_complete::engine::{ArgValueCompleter, CompletionCandidate};
 
-use super::{Cli, output, started_as};
+use super::{output, started_as, whole_command};
 use crate::util::text::lossy;
 use line::Line;
 
@@ -29,7 +29,7 @@ pub async fn print_script(shell: Shell) -> Result<ExitCode> {
         Shell::Bash => script.extend(include_bytes!("webhook-tap.bash")),
         Shell::Fish => script.extend(include_bytes!("webhook-tap.fish")),
         Shell::Zsh => script.extend(include_bytes!("webhook-tap.zsh")),
-        other => clap_complete::generate(other, &mut Cli::command(), PROGRAM, &mut script),
+        other => clap_complete::generate(other, &mut whole_command(), PROGRAM, &mut script),
     }
     output::print(script).await?;
     Ok(ExitCode::SUCCESS)
@@ -79,7 +79,7 @@ fn expected(line: &Line) -> Expected {
         return Expected::Files;
     }
     let words = Vec::from_iter(line.up_to(&line.current).map(OsString::from));
-    let (index, mut command) = (words.len() - 1, with_placeholders(Cli::command()));
+    let (index, mut command) = (words.len() - 1, with_placeholders(whole_command()));
     let mut found =
         clap_complete::engine::complete(&mut command, words, index, None).unwrap_or_default();
     found.retain(|candidate| !candidate.is_hide_set());

@@ -10,11 +10,11 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use clap::FromArgMatches;
 use clap::error::ErrorKind;
-use clap::{CommandFactory, FromArgMatches};
 use rustix::process::{Signal, kill_current_process_group, setsid};
 
-use super::{Cli, Line, PROGRAM};
+use super::{Line, PROGRAM, whole_command};
 use crate::cli::flags::ClusterFlags;
 use crate::k8s::{Registration, kinds};
 use crate::util::text::lossy;
@@ -71,14 +71,15 @@ pub fn fetch(request: &str) -> Result<String> {
 fn cluster_flags(line: &Line) -> Result<ClusterFlags> {
     let stand_in = format!("{}name", line.flag_and_value().0);
     let after = line.after.iter().map(String::as_str);
-    let words = Vec::from_iter(line.up_to(&stand_in).chain(after));
+    let words = line.up_to(&stand_in).chain(after).map(Into::into);
+    let words = ClusterFlags::repeated_after_name(&whole_command(), words.collect());
     // Parsing stops at a wrong word, and a `--context` after it would be missed.
-    if let Err(error) = Cli::command().try_get_matches_from(&words)
+    if let Err(error) = whole_command().try_get_matches_from(&words)
         && error.kind() != ErrorKind::MissingRequiredArgument
     {
         return Err(error.into());
     }
-    let matches = Cli::command()
+    let matches = whole_command()
         .ignore_errors(true)
         .try_get_matches_from(&words)?;
     let (_, of_command) = matches.subcommand().context("no command is named")?;

@@ -16,7 +16,7 @@ use crate::k8s::pod_spec::Placement;
 use crate::k8s::pod_status::wait_until_started;
 use crate::k8s::undo::permissions;
 use crate::k8s::upload::POD_WAIT;
-use crate::k8s::{Cluster, Object, PodFields, Registration, kinds};
+use crate::k8s::{Cluster, Object, PodFields, Registration, kinds, suggest};
 use crate::net::target::Target;
 
 const FOLDER: &str = "/var/run/webhook-tap";
@@ -140,7 +140,7 @@ async fn arguments(run: &Run, cluster: &Cluster, webhook: &Registration) -> Resu
         .collect();
     let (first, others) = urls
         .split_first()
-        .with_context(|| format!("{webhook} has no ready pod; see `webhook-tap check`"))?;
+        .with_context(|| format!("{webhook} has no ready pod; see `{}`", suggest("check")))?;
     let mut args = vec![
         "bench".into(),
         first.clone(),

@@ -5,7 +5,7 @@ use jiff::SignedDuration;
 use super::handshakes::{Handshakes, REPLICAS_TRIED, Seen, outside_address};
 use super::report::{Report, Severity};
 use super::survey::Survey;
-use crate::k8s::{Object, Registration};
+use crate::k8s::{Object, Registration, suggest};
 use crate::net::target::Target;
 use crate::record::finding_code::Fault;
 use crate::record::{Cause, Failure};
@@ -157,7 +157,10 @@ pub fn check(
             Cause::DnsFailed | Cause::ConnectTimeout | Cause::ConnectFailed
         ) && outside.as_ref().is_some_and(|target| !target.is_loopback());
         let fix = if is_only_ours {
-            format!("see what the apiserver gets: webhook-tap check {webhook} --probe")
+            format!(
+                "see what the apiserver gets: {}",
+                suggest(&format!("check {webhook} --probe"))
+            )
         } else {
             cause.next_step().into()
         };

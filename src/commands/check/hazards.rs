@@ -11,7 +11,7 @@ use super::report::{Finding, Report, Severity};
 use super::survey::Survey;
 use super::wiring::scale_command;
 use crate::k8s::undo_record::{Entry, entries_in};
-use crate::k8s::{Object, PodFields, Registration, ServiceFields, kinds, labels, ports};
+use crate::k8s::{Object, PodFields, Registration, ServiceFields, kinds, labels, ports, suggest};
 use crate::record::finding_code::Fault;
 use crate::record::{FailurePolicy, WebhookType};
 use crate::util::text::{counted, shell_word, some_of};
@@ -56,7 +56,10 @@ fn failing_open(survey: &Survey, webhook: &Registration, report: &mut Report) {
         counts.failed_open,
         counted(counts.calls.max(counts.failed_open), "call"),
     );
-    let fix = format!("see whether it still does, and why: webhook-tap check {webhook} --probe");
+    let fix = format!(
+        "see whether it still does, and why: {}",
+        suggest(&format!("check {webhook} --probe"))
+    );
     report.add(
         if never_worked {
             Severity::Error
@@ -219,7 +222,7 @@ pub fn overdue(survey: &Survey, report: &mut Report) {
                     "a webhook-tap {} by {} should have ended at {:.0}, and is still in place",
                     entry.undo.kind, entry.undo.by, entry.expires
                 ),
-                fix: format!("webhook-tap detach {}", shell_word(&hook.name)),
+                fix: suggest(&format!("detach {}", shell_word(&hook.name))),
             });
         }
     }

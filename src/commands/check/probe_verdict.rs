@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::report::{Probed, Report};
 use super::survey::Survey;
 use crate::explain::{Diagnosis, diagnose};
-use crate::k8s::{ApiError, Counts, Registration};
+use crate::k8s::{ApiError, Counts, Registration, suggest};
 use crate::record::finding_code::{Code, Fault};
 use crate::record::{Cause, Failure, FailurePolicy, Gate, WebhookType};
 use crate::util::text::{capped, counted};
@@ -106,7 +106,7 @@ pub fn conclude(
                 )
         )
     };
-    let see_calls = format!("see each call: webhook-tap attach {webhook}");
+    let see_calls = format!("see each call: {}", suggest(&format!("attach {webhook}")));
     let likeliest = causes.first().copied().unwrap_or(Fault::FailingOpen.into());
     match direct {
         Ok(Some(Failure { cause, detail, .. })) => report.error(

@@ -7,6 +7,7 @@ use super::listener::Ports;
 use super::undo::Path;
 use super::{Options, Plan};
 use crate::k8s::ports::is_admitted;
+use crate::k8s::suggest;
 use crate::k8s::workload::{Objects, Workload};
 use crate::util::json::{Fields, typed};
 
@@ -101,10 +102,11 @@ pub fn warnings(
             None if target.service_name.is_empty() => "WEBHOOK".into(),
             None => format!("--service {}/{}", target.namespace, target.service_name),
         };
+        let tail = suggest(&format!("tail {name}"));
         warnings.push(format!(
             "THE CONTROL PLANE MUST BE ABLE TO REACH POD PORT {} of {title}, where it now reaches {}. Its firewall often admits only the old \
              port (private GKE, EKS security groups); calls then time out, and under failurePolicy Ignore the policy is off without a word. \
-             To verify: after the rollout, make a matching request with `kubectl apply --dry-run=server` and see it in `webhook-tap tail {name}`. \
+             To verify: after the rollout, make a matching request with `kubectl apply --dry-run=server` and see it in `{tail}`. \
              Choose an open port with --port, or keep the old one with --move-listener",
             ports.sidecar, target.port,
         ));

@@ -11,6 +11,7 @@ use kube::config::AuthInfo;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::tls::Identity;
 use crate::util::json::Fields;
 use crate::util::text::decode;
 
@@ -65,15 +66,19 @@ impl Credential {
         };
 
         let mut credential = Self::default();
-        credential.set_certificate(pem("client-certificate")?, pem("client-key")?)?;
+        // kubectl does not look at a key that has no certificate.
+        if let Some(chain) = pem("client-certificate")? {
+            credential.set_certificate(Some(chain), pem("client-key")?)?;
+        }
         if field("tokenFile").or(field("client-certificate")).is_some() {
             credential.source = Source::File;
         }
         let token = match (field("tokenFile").map(read), field("token")) {
             (Some(Err(_)) | None, Some(inline)) => Some(inline.to_owned()),
+            (Some(Ok(saved)), Some(inline)) if saved.is_empty() => Some(inline.to_owned()),
             (from_file, _) => from_file.transpose()?,
         };
-        if let Some(provider) = user.get("auth-provider") {
+        if let Some(provider) = user.get("auth-provider").filter(|_| token.is_none()) {
             if provider.text("/config/refresh-token").is_empty() {
                 credential.expire_by(jwt_expiry(provider.text("/config/id-token")));
             }
@@ -105,13 +110,8 @@ impl Credential {
             "there is a client certificate or its key, but not both"
         );
         if let Some((chain, key)) = chain.zip(key) {
-            let ders =
-                crate::tls::pem::chain(chain.as_bytes()).context("the client certificate")?;
-            self.expire_by(ders.first().and_then(|leaf| certificate_expiry(leaf)));
-            let private = crate::tls::pem::private_key(key.as_bytes()).context("the client key")?;
             // Two files are not replaced in one step, and half a renewal must not displace a whole pair.
-            rustls::sign::CertifiedKey::from_der(ders, private, &crate::tls::provider())
-                .context("the client key does not go with its certificate")?;
+            self.expire_by(Some(client_identity(&chain, &key)?.expires));
             self.connection.certificate = Some((chain, key));
         }
         Ok(())
@@ -128,17 +128,19 @@ impl Credential {
     }
 }
 
+pub fn client_identity(chain: &str, key: &str) -> Result<Identity> {
+    Identity::of_any_age(
+        ("the client certificate", chain.as_bytes()),
+        ("the client key", key.as_bytes()),
+    )
+}
+
 fn jwt_expiry(token: &str) -> Option<Timestamp> {
     let claims = BASE64_URL_SAFE_NO_PAD
         .decode(token.split('.').nth(1)?)
         .ok()?;
     let claims: Value = serde_json::from_slice(&claims).ok()?;
     Timestamp::from_second(claims["exp"].as_f64()? as i64).ok()
-}
-
-fn certificate_expiry(der: &[u8]) -> Option<Timestamp> {
-    let (_, certificate) = x509_parser::parse_x509_certificate(der).ok()?;
-    Timestamp::from_second(certificate.validity().not_after.timestamp()).ok()
 }
 
 #[cfg(test)]

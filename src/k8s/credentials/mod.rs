@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
-use super::access::Login;
-pub use credential::{ConnectionProof, Credential, Source};
+use super::kubeconfig::Login;
+pub use credential::{ConnectionProof, Credential, Source, client_identity};
 use plugin::Occasion;
 
 /// As often as client-go reads a token file.
@@ -198,7 +198,8 @@ async fn obtain(login: &Login, user: AuthInfo, occasion: Occasion) -> Result<Obt
     let entry = user.clone();
     let read = move || Credential::stored(&entry, occasion == Occasion::Start);
     let mut credential = tokio::task::spawn_blocking(read).await??;
-    let is_whole = credential.authorization.is_some() || credential.connection.provider.is_some();
+    let is_whole =
+        credential.authorization.is_some() || credential.connection != ConnectionProof::default();
     if let Some(exec) = user.exec.as_ref().filter(|_| !is_whole) {
         credential = plugin::run(exec, login.cluster_info(), occasion, credential).await?;
     }

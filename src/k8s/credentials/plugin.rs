@@ -51,11 +51,14 @@ pub async fn run(
         info["spec"]["cluster"] = json!(cluster);
     }
 
-    let variables = exec.env.iter().flatten();
+    let variables = exec.env.iter().flatten().filter_map(|entry| {
+        let value = entry.get("value").map_or("", String::as_str);
+        Some((entry.get("name")?, value))
+    });
     let mut command = Command::new(program);
     command
         .args(exec.args.iter().flatten())
-        .envs(variables.filter_map(|entry| entry.get("name").zip(entry.get("value"))))
+        .envs(variables)
         .env("KUBERNETES_EXEC_INFO", info.to_string())
         .stdout(Stdio::piped())
         .kill_on_drop(true);

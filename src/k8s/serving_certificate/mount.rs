@@ -6,7 +6,9 @@ use serde_json::{Value, json};
 
 use super::{Hints, KEY_NAMES, Source, find, volume};
 use crate::k8s::workload::{self, Index, Scope};
-use crate::k8s::{Backend, Cluster, ObjectName, PodFields, ServiceReference, if_permitted, kinds};
+use crate::k8s::{
+    Backend, Cluster, ObjectName, PodFields, ServiceReference, if_permitted, kinds, suggest,
+};
 use crate::util::json::Fields;
 
 /// A Secret in the webhook's namespace, and two of its keys.
@@ -82,7 +84,10 @@ async fn served_by_pods(
         "it has no pod from which to learn the webhook's certificate; name its Secret with --tls-secret".into(),
     ))?;
     if backend.pods.iter().any(PodFields::has_sidecar) {
-        bail!("its pods have the sidecar already; use `webhook-tap tail`");
+        bail!(
+            "its pods have the sidecar already; use `{}`",
+            suggest("tail")
+        );
     }
     let mut objects = vec![json!(backend.service), json!(pod)];
     objects.extend(if_permitted(

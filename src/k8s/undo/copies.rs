@@ -11,7 +11,7 @@ use crate::k8s::undo_record::{
     CONDITION_PREFIX, Change, Place, SESSION_LABEL, SkipCondition, Undo, by_object,
 };
 use crate::k8s::{
-    AKS_ENFORCER_OFF, COPY_LABEL, Cluster, Configuration, Object, Registration, WebhookId,
+    AKS_ENFORCER_OFF, COPY_LABEL, Cluster, Configuration, Object, Registration, WebhookId, suggest,
 };
 use crate::record::WebhookType;
 use crate::util::json::Fields;
@@ -33,7 +33,8 @@ pub fn plan(undo: &mut Undo, configuration: &Configuration, users: &[String]) ->
             .any(|condition| condition.name.starts_with(CONDITION_PREFIX))
         {
             bail!(
-                "another session has moved {webhook} to a copy; wait for it to end, or see `webhook-tap status`"
+                "another session has moved {webhook} to a copy; wait for it to end, or see `{}`",
+                suggest("status")
             );
         }
         // CEL's string literals take JSON's escapes.

@@ -18,7 +18,7 @@ use crate::k8s::kinds::Kind;
 use crate::k8s::undo_record::{
     Change, EXPIRES, Entry, HEARTBEAT, STATE, State, Step, Undo, by_object,
 };
-use crate::k8s::{ApiError, Cluster, Object};
+use crate::k8s::{ApiError, Cluster, Object, suggest};
 
 const BEAT: Duration = Duration::from_secs(2);
 /// The TTL starts at the switch. Until then the record expires after this.
@@ -58,8 +58,9 @@ impl Guard {
         let object = match created {
             Err(error) if error.code == Some(409) => {
                 bail!(
-                    "another {} of this webhook is active; see `webhook-tap status`",
-                    undo.kind
+                    "another {} of this webhook is active; see `{}`",
+                    undo.kind,
+                    suggest("status")
                 )
             }
             created => created.context("cannot write the undo record, so nothing was changed")?,

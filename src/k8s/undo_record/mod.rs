@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::k8s::WebhookId;
 use crate::k8s::kinds::{MUTATING, VALIDATING};
-use crate::k8s::{AKS_ENFORCER_OFF, ApiError, Cluster, Configuration, Object};
+use crate::k8s::{AKS_ENFORCER_OFF, ApiError, Cluster, Configuration, Object, suggest};
 
 use crate::record::WebhookType;
 use crate::util::string_enum;
@@ -342,14 +342,15 @@ pub fn refuse_overlap(
             } else {
                 ""
             };
+            let detach = suggest(&format!("detach {}", shell_word(name)));
             if other.state == State::Restored {
                 bail!(
-                    "{}'s {kind} of {name}{through} is restored but still cleaning up; wait, or finish it with `webhook-tap detach {name}`",
+                    "{}'s {kind} of {name}{through} is restored but still cleaning up; wait, or finish it with `{detach}`",
                     other.undo.by
                 );
             }
             bail!(
-                "{} already has a {kind} of {name}{through} active, until {:.0}; wait, or end it with `webhook-tap detach {name}`",
+                "{} already has a {kind} of {name}{through} active, until {:.0}; wait, or end it with `{detach}`",
                 other.undo.by,
                 other.expires
             );

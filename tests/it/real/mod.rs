@@ -12,6 +12,8 @@ mod conversion;
 mod credentials;
 mod differential;
 mod key_formats;
+mod kubeconfigs;
+mod kubectl_flags;
 mod post_renderer;
 mod probe;
 mod relay;

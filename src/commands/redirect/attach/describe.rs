@@ -3,9 +3,9 @@
 use super::objects::other_ports;
 use super::options::Via;
 use super::plan::Plan;
-use crate::k8s::Registration;
 use crate::k8s::undo::watch::places;
 use crate::k8s::upload::POD_WAIT;
+use crate::k8s::{Registration, suggest};
 use crate::util::text::counted;
 
 fn names(webhooks: &[Registration]) -> String {
@@ -63,7 +63,7 @@ impl Plan {
         match &self.options.local {
             Some(local) => steps.extend([
                 format!("run the proxy in this process, where the apiserver finds it at {}", local.advertised),
-                "run a janitor as a separate process. If this whole machine vanishes, nothing can restore: calls fail until someone runs `webhook-tap detach`".into(),
+                format!("run a janitor as a separate process. If this whole machine vanishes, nothing can restore: calls fail until someone runs `{}`", suggest("detach")),
             ]),
             None => {
                 let patched: Vec<_> = places(&self.undo.changes).iter().map(ToString::to_string).collect();
@@ -84,8 +84,8 @@ impl Plan {
         if let Some(upload) = &self.options.pods.placement.upload {
             steps.push(format!("for each of those pods, {}", upload.describe()));
             steps.push(format!(
-                "wait until the janitor runs. If this whole machine vanishes before the upload, no traffic has moved and the pods end after {}, but the rest stays until someone runs `webhook-tap detach`. A janitor pod that is evicted loses its binary and is not replaced: it restores as it stops, and if it is given no time to, only this machine can",
-                humantime::format_duration(POD_WAIT)
+                "wait until the janitor runs. If this whole machine vanishes before the upload, no traffic has moved and the pods end after {}, but the rest stays until someone runs `{}`. A janitor pod that is evicted loses its binary and is not replaced: it restores as it stops, and if it is given no time to, only this machine can",
+                humantime::format_duration(POD_WAIT), suggest("detach")
             ));
         }
         steps.push("prove with dry runs that the apiserver reaches and trusts the proxy, and that the proxy does not break the webhook".into());

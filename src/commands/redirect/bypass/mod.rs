@@ -15,7 +15,7 @@ use crate::k8s::undo::guard::Guard;
 use crate::k8s::undo::permissions;
 use crate::k8s::undo::watch::{blame, inspect_until, places};
 use crate::k8s::undo_record::{Entry, Place, new_session};
-use crate::k8s::{Cluster, Selector, Version};
+use crate::k8s::{Cluster, Selector, Version, suggest};
 
 pub use child::spawn;
 use plan::{Plan, Request};
@@ -125,7 +125,8 @@ impl Bypass {
             humantime::format_duration(ttl),
         );
         tracing::warn!(
-            "if this whole machine vanishes, nothing can restore it until someone runs `webhook-tap detach`"
+            "if this whole machine vanishes, nothing can restore it until someone runs `{}`",
+            suggest("detach")
         );
     }
 
