@@ -60,8 +60,8 @@ pub fn history(pointer: &str, submitted: &Value, chain: &[Step]) -> FieldHistory
 mod tests {
     use serde_json::json;
 
-    use super::super::result::StepType;
     use super::*;
+    use crate::commands::trace::StepType;
 
     #[test]
     fn a_container_is_followed_when_another_is_put_before_it() {
