@@ -46,7 +46,7 @@ use serde_json::Value;
 use tracing::Instrument;
 
 pub use access::Access;
-pub use apiserver_metrics::{Counters, Counts};
+pub use apiserver_metrics::{Activity, Bounds, Counters, Counts, Series, Window};
 pub use backend::{Backend, Tunnel};
 pub use catalog::Catalog;
 pub use discovery::{Discovery, Resource};
@@ -144,6 +144,12 @@ impl Cluster {
         }
     }
 
+    /// With a connection that nothing else uses. Behind a TCP balancer, requests that are sent one
+    /// after another then stay with one apiserver.
+    pub fn with_own_connection(&self) -> anyhow::Result<Self> {
+        session::Session::sharing(self.session.credentials.clone(), retry::Presence::known())
+    }
+
     /// The first request that was given up, because the apiserver was away or turned it away.
     pub fn lost_request(&self) -> Option<String> {
         self.session.presence.first_lost()
@@ -172,6 +178,16 @@ impl Cluster {
         request: http::request::Builder,
         body: Vec<u8>,
     ) -> Result<String, ApiError> {
+        self.exchange_by(request, body, |request| self.client.request_text(request))
+            .await
+    }
+
+    async fn exchange_by<T, Answer: Future<Output = kube::Result<T>>>(
+        &self,
+        request: http::request::Builder,
+        body: Vec<u8>,
+        send: impl FnOnce(http::Request<Vec<u8>>) -> Answer,
+    ) -> Result<T, ApiError> {
         let unanswered = |why: String| ApiError {
             code: None,
             message: format!("cannot reach the apiserver at {}: {why}", self.server),
@@ -184,11 +200,11 @@ impl Cluster {
         }
         let limit = self.session.request_timeout().unwrap_or(REQUEST_TIMEOUT);
         let span = tracing::info_span!("cluster request", http.request.method = %request.method(), url.path = request.uri().path());
-        match tokio::time::timeout(limit, self.client.request_text(request))
+        match tokio::time::timeout(limit, send(request))
             .instrument(span)
             .await
         {
-            Ok(Ok(text)) => Ok(text),
+            Ok(Ok(answer)) => Ok(answer),
             Ok(Err(kube::Error::Api(status))) => Err(ApiError {
                 code: Some(status.code),
                 message: status.message,

@@ -27,7 +27,10 @@ pub struct Session {
 
 impl Session {
     pub fn open(credentials: Credentials, presence: Presence) -> Result<Cluster> {
-        let credentials = Arc::new(credentials);
+        Self::sharing(Arc::new(credentials), presence)
+    }
+
+    pub fn sharing(credentials: Arc<Credentials>, presence: Presence) -> Result<Cluster> {
         let config = credentials.login.config()?;
         let proof = credentials.current().credential.connection.clone();
         let connections = connections_with(&config, &proof)?;
