@@ -3,6 +3,7 @@
 
 mod access;
 mod apiserver_metrics;
+pub mod apply;
 mod backend;
 mod catalog;
 mod credentials;
@@ -34,6 +35,7 @@ mod warnings;
 mod webhook_id;
 mod webhooks;
 pub mod workload;
+pub mod workload_pod;
 mod write;
 
 use std::fmt;

@@ -6,7 +6,6 @@ mod field;
 mod follow;
 mod plain;
 mod plan;
-mod pod;
 mod policies;
 mod result;
 mod rig;
@@ -14,7 +13,6 @@ mod secrets;
 mod session;
 mod sight;
 mod subject;
-mod update;
 mod verdict;
 mod walk;
 mod witness;
@@ -88,7 +86,7 @@ impl Tracer<'_> {
     }
 
     async fn trace_pod_of(&mut self, workload: &Value) -> Result<()> {
-        if !pod::is_workload(workload) {
+        if !crate::k8s::workload_pod::is_workload(workload) {
             return Ok(());
         }
         if let Some((pod, doubt)) = Subject::pod_of(self.cluster, workload).await {

@@ -4,7 +4,6 @@ use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
 use super::chain::Chain;
-use super::pod::is_workload;
 use super::result::NotChecked;
 use super::rig::Rig;
 use super::secrets::echoing_annotations;
@@ -12,6 +11,7 @@ use super::subject::{Subject, pods};
 use crate::k8s::kinds::{self, Kind};
 use crate::k8s::undo::permissions::{self, Need};
 use crate::k8s::undo_record::new_session;
+use crate::k8s::workload_pod::is_workload;
 use crate::k8s::{Catalog, Cluster, Object, Version};
 use crate::util::json::Fields;
 use crate::util::text::counted;

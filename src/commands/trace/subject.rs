@@ -7,10 +7,10 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use http::{Request, header};
 use serde_json::{Value, json};
 
-use super::pod::{controller_of, pod_of};
-use super::update::{applied, merge_patch};
 use crate::admission::names_credentials;
+use crate::k8s::apply::{applied, merge_patch};
 use crate::k8s::dry_run::DryRun;
+use crate::k8s::workload_pod::{controller_of, pod_of};
 use crate::k8s::{ApiError, Catalog, Cluster, Resource, if_permitted};
 use crate::util::json::Fields;
 use crate::util::units::millis;
