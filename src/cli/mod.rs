@@ -140,7 +140,9 @@ fn execute(command: Command, verbose: u8) -> Result<ExitCode> {
             .enable_all()
             .build()?,
     };
-    let mut telemetry = Telemetry::start(serve_metrics, verbose)?;
+    // `trace` exports the chain, which its own requests would bury.
+    let own_spans = !matches!(command, Command::Trace(_));
+    let mut telemetry = Telemetry::start(serve_metrics, own_spans, verbose)?;
     let result = runtime.block_on(async {
         // A file that reaches `ulimit -f` must fail the write, and not end the process.
         let _ignored = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
@@ -157,7 +159,7 @@ fn execute(command: Command, verbose: u8) -> Result<ExitCode> {
             Command::Status(args) => status::run(args).await,
             Command::Bypass(args) => bypass::run(args, &telemetry).await,
             Command::Check(args) => check::run(args).await,
-            Command::Trace(args) => trace::run(*args).await,
+            Command::Trace(args) => trace::run(*args, &telemetry).await,
             Command::Explain(args) => explain::run(args).await,
             Command::Report(args) => report::run(args).await,
             Command::Janitor(args) => janitor::run(args).await,

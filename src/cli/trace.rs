@@ -1,19 +1,23 @@
 //! `webhook-tap trace`
 
+mod page;
+mod spans;
+
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail};
 
 use super::flags::ClusterFlags;
 use super::output::{Document, print};
 use super::waterfall::waterfall;
-use crate::commands::trace::{self, Options, Plan, Target};
+use crate::commands::trace::{self, Options, Plan, Step, Target, Trace};
 use crate::k8s::ObjectName;
 use crate::k8s::manifest::Manifests;
-use crate::telemetry::style_of;
-use crate::util::text::printable_json;
+use crate::telemetry::{Telemetry, style_of};
+use crate::util::text::{printable, printable_json};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -37,6 +41,9 @@ pub struct Args {
     /// Say who set this field, such as /spec/containers/0/resources
     #[arg(long, value_name = "POINTER", value_parser = pointer)]
     field: Option<String>,
+    /// Also write the waterfall and the diffs as one page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
     /// Create the temporary objects without asking
     #[arg(long, short)]
     yes: bool,
@@ -102,7 +109,36 @@ fn confirm() -> Result<()> {
     Ok(())
 }
 
-pub async fn run(args: Args) -> Result<ExitCode> {
+/// When the last of these steps ends.
+fn end_ms<'a>(steps: impl IntoIterator<Item = &'a Step>) -> f64 {
+    let end = |step: &Step| step.start_ms + step.took_ms.unwrap_or_default();
+    steps.into_iter().map(end).fold(0.0, f64::max)
+}
+
+/// `trace_ids` has one for each object, or none.
+fn document(found: &Trace, trace_ids: &[String], output: Document) -> Result<String> {
+    Ok(match output {
+        Document::Json => {
+            let mut json = serde_json::to_value(found)?;
+            for (index, id) in trace_ids.iter().enumerate() {
+                json["objects"][index]["trace_id"] = id.as_str().into();
+            }
+            format!("{}\n", printable_json(&format!("{json:#}")))
+        }
+        Document::Text => {
+            let mut text = waterfall(found, style_of(&std::io::stdout()));
+            for (object, id) in found.objects.iter().zip(trace_ids) {
+                text += &format!("trace ID {id}: {}\n", printable(&object.title()));
+            }
+            text
+        }
+    })
+}
+
+pub async fn run(args: Args, telemetry: &Telemetry) -> Result<ExitCode> {
+    if let Some(path) = &args.html {
+        page::check(path).with_context(|| page::flag(path))?;
+    }
     let target = args.target()?;
     let cluster = args.cluster.connect().await?;
     let plan = Plan::read(&cluster, target, args.namespace.as_deref()).await?;
@@ -116,14 +152,14 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         field: args.field,
         keep_messages: args.keep_messages,
     };
+    let start = SystemTime::now();
     let found = trace::run(&cluster, &plan, &options, &super::interruption()?).await?;
-    print(match args.output {
-        Document::Json => format!(
-            "{}\n",
-            printable_json(&serde_json::to_string_pretty(&found)?)
-        ),
-        Document::Text => waterfall(&found, style_of(&std::io::stdout())),
-    })
-    .await?;
+    let chains = found.objects.iter().map(spans::of_chain);
+    let trace_ids =
+        Vec::from_iter(chains.filter_map(|(root, steps)| telemetry.export(start, root, steps)));
+    // A full disk must not cost the printed result, nor a closed pipe the page.
+    let written = (args.html.as_ref()).map(|path| page::write(path, &found, &trace_ids));
+    print(document(&found, &trace_ids, args.output)?).await?;
+    written.transpose()?;
     Ok(ExitCode::from(u8::from(found.has_failure())))
 }

@@ -2,5 +2,6 @@
 
 pub mod input;
 mod output;
+pub mod page;
 
 pub use output::FileKind;

@@ -3,6 +3,7 @@
 
 mod diagnostics;
 mod environment;
+mod intervals;
 mod log;
 mod log_file;
 mod metrics;
@@ -15,18 +16,20 @@ mod verbose;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 
 use crate::capture::{self, Capture};
 use crate::record::Record;
 use environment::{Environment, variable};
+pub use intervals::Interval;
 pub use log::{Format, Log, Writer as LogWriter};
 pub use metrics::Metrics;
 pub use recorder::Recorder;
 pub use sampler::Sampler;
 pub use sink::style_of;
+pub use spans::Attributes;
 
 /// With the time that ending the last call takes, this keeps exit within 10 s of it.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
@@ -57,12 +60,12 @@ pub type Listener = Box<dyn FnMut(&Record) + Send>;
 
 impl Telemetry {
     /// Reads `RUST_LOG` and the `OTEL_*` variables, and takes over the process's diagnostics.
-    /// Call it once. `verbose` is how often `-v` was given.
-    pub fn start(serve_metrics: bool, verbose: u8) -> Result<Self> {
+    /// Call it once. `verbose` is how often `-v` was given. `own_spans` exports the program's operations.
+    pub fn start(serve_metrics: bool, own_spans: bool, verbose: u8) -> Result<Self> {
         let rust_log = variable("RUST_LOG").unwrap_or_default();
         let verbosity = verbose::Verbosity::new(verbose, &rust_log);
         Self::with(serve_metrics, |spans| {
-            diagnostics::install(spans, &verbosity)
+            diagnostics::install(spans.filter(|_| own_spans), &verbosity)
         })
     }
 
@@ -126,6 +129,19 @@ impl Telemetry {
         let recorder = Recorder::start(outputs, self.losses.records.clone())?;
         self.recorders.push(recorder.clone());
         Ok(recorder)
+    }
+
+    /// Queues one trace, and returns its ID unless export is off. It was asked for, so no ratio drops it.
+    pub fn export(
+        &self,
+        start: SystemTime,
+        root: Interval,
+        children: Vec<Interval>,
+    ) -> Option<String> {
+        let queue = (self.otlp.spans.as_ref()).filter(|_| !self.sampler.is_off())?;
+        let (trace_id, spans) = intervals::as_trace(start, root, children);
+        spans.into_iter().for_each(|span| queue.add([Some(span)]));
+        Some(trace_id.to_string())
     }
 
     /// A log for records that were made elsewhere.

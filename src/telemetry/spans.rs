@@ -2,6 +2,7 @@
 //! strings are not copied.
 
 use std::borrow::Cow;
+use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
 use opentelemetry::trace::{SpanContext, SpanId, SpanKind, Status, TraceFlags, TraceState};
@@ -78,38 +79,51 @@ fn bare_span(record: &Record, id: u64, name: Cow<'static, str>) -> SpanData {
                 .to_owned(),
         )
     });
+    let (flags, state) = (TraceFlags::SAMPLED, state.unwrap_or_default());
+    let context = SpanContext::new(trace.id.into(), id.into(), flags, false, state);
+    let times = record.time.into()..time_after(record, record.timing.total_ms);
     SpanData {
-        span_context: SpanContext::new(
-            trace.id.into(),
-            id.into(),
-            TraceFlags::SAMPLED,
-            false,
-            state.unwrap_or_default(),
-        ),
+        status,
+        ..plain_span(context, name, times)
+    }
+}
+
+pub fn plain_span(
+    span_context: SpanContext,
+    name: Cow<'static, str>,
+    times: Range<SystemTime>,
+) -> SpanData {
+    SpanData {
+        span_context,
         parent_span_id: SpanId::INVALID,
         parent_span_is_remote: false,
         span_kind: SpanKind::Server,
         name,
-        start_time: record.time.into(),
-        end_time: time_after(record, record.timing.total_ms),
+        start_time: times.start,
+        end_time: times.end,
         attributes: Vec::new(),
         dropped_attributes_count: 0,
         events: Default::default(),
         links: Default::default(),
-        status,
+        status: Status::Unset,
         instrumentation_scope: scope(),
     }
 }
 
 /// An absent value, or an empty list, adds nothing.
-struct Attributes(Vec<KeyValue>);
+#[derive(Default)]
+pub struct Attributes(pub(super) Vec<KeyValue>);
 
 impl Attributes {
-    fn add(&mut self, key: &'static str, value: Option<impl Into<Value>>) {
+    pub fn add(&mut self, key: &'static str, value: Option<impl Into<Value>>) {
         self.0.extend(value.map(|value| KeyValue::new(key, value)));
     }
 
-    fn add_list(&mut self, key: &'static str, items: impl IntoIterator<Item: Into<StringValue>>) {
+    pub fn add_list(
+        &mut self,
+        key: &'static str,
+        items: impl IntoIterator<Item: Into<StringValue>>,
+    ) {
         let items: Vec<StringValue> = items.into_iter().map(Into::into).collect();
         let list = (!items.is_empty()).then_some(Value::Array(Array::String(items)));
         self.add(key, list);

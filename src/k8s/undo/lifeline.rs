@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::k8s::Cluster;
-use crate::k8s::undo_record::Undo;
+use crate::k8s::undo_record::{Kind, Undo};
 
 const BEAT: Duration = Duration::from_millis(200);
 const DISMISSAL_TIMEOUT: Duration = Duration::from_secs(1);
@@ -42,6 +42,8 @@ impl JanitorProcess {
             "--session",
             &undo.session,
         ]);
+        // A trace exports the chain and nothing else.
+        command.envs((undo.kind == Kind::Trace).then_some(("OTEL_SDK_DISABLED", "true")));
         // In a group of its own, so that what the terminal sends to ours does not reach it.
         command
             .process_group(0)

@@ -13,9 +13,9 @@ use crate::support::proxy::Proxy;
 use crate::support::webhook::{Act, Webhook, allow, respond};
 use crate::support::{PATIENCE, edited_sample, free_ports, poll};
 
-const MARKUP: &str = "</script><!--<img src=x onerror=\"document.title='ran'\"><b>no</b>";
+pub const MARKUP: &str = "</script><!--<img src=x onerror=\"document.title='ran'\"><b>no</b>";
 
-struct Browser {
+pub struct Browser {
     port: u16,
     session: String,
     _driver: Process,
@@ -23,7 +23,7 @@ struct Browser {
 }
 
 impl Browser {
-    fn open(url: &str) -> Self {
+    pub fn open(url: &str) -> Self {
         let (port, profile) = (free_ports(1), TempDir::new().unwrap());
         let driver = Process::start(Command::new("chromedriver").arg(format!("--port={port}")));
         driver.stdout.wait_for("started successfully");
@@ -59,10 +59,15 @@ impl Browser {
         Message::read(&mut BufReader::new(socket))
     }
 
-    fn post(&self, path: &str, body: Value) -> Value {
+    pub fn post(&self, path: &str, body: Value) -> Value {
         let answer = self.send("POST", path, body).unwrap();
         assert_eq!(answer.status(), 200, "{path}: {}", answer.text());
         answer.json()["value"].take()
+    }
+
+    pub fn evaluate(&self, expression: &str) -> Value {
+        let script = format!("return {expression}");
+        self.post("/execute/sync", json!({"script": script, "args": []}))
     }
 
     /// WebDriver's `click`, or `value` to type.
@@ -84,7 +89,7 @@ impl Browser {
 
     /// Waits until the selector finds one element for each part, with that part in its text.
     #[track_caller]
-    fn shows(&self, selector: &str, parts: &[&str]) {
+    pub fn shows(&self, selector: &str, parts: &[&str]) {
         let script = "return Array.from(document.querySelectorAll(arguments[0]), (node) => node.textContent)";
         let texts = || -> Vec<String> {
             serde_json::from_value(self.post(

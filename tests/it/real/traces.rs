@@ -18,15 +18,15 @@ use crate::support::{free_ports, loopback, sample, wait_until};
 
 const TRACEPARENT: &str = "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-00";
 
-struct Rotel {
-    grpc_port: u16,
+pub struct Rotel {
+    pub grpc_port: u16,
     process: Process,
 }
 
 type Span = HashMap<String, String>;
 
 impl Rotel {
-    fn start() -> Self {
+    pub fn start() -> Self {
         let grpc_port = free_ports(2);
         let mut command = Command::new("rotel-agent");
         command.args([
@@ -52,7 +52,7 @@ impl Rotel {
     }
 
     /// The first span with this field, as rotel prints them.
-    fn span(&self, key: &str, value: &str) -> Span {
+    pub fn span(&self, key: &str, value: &str) -> Span {
         let fields = |text: &str| -> Span {
             let pairs = text
                 .lines()

@@ -1,6 +1,7 @@
 //! `trace` against a real apiserver.
 
 mod chain;
+mod exports;
 mod safety;
 mod scene;
 mod workloads;

@@ -1,0 +1,65 @@
+//! Each page is one document. Its policy lets nothing run or load but its own script and style.
+
+use aws_lc_rs::digest::{SHA256, digest};
+use base64::prelude::{BASE64_STANDARD, Engine};
+
+const SHARED_STYLE: &str = include_str!("style.css");
+
+pub struct Page {
+    pub html: String,
+    pub policy: String,
+}
+
+pub struct Parts<'a> {
+    /// One word, for the title and the body's class.
+    pub name: &'a str,
+    pub body: &'a str,
+    /// Beyond what all pages share.
+    pub style: &'a str,
+    pub script: Option<&'a str>,
+    /// Where the script may connect to.
+    pub connect: &'a str,
+}
+
+/// Whether a file that starts with this text is a page of this name.
+pub fn starts_like(start: &str, name: &str) -> bool {
+    start.starts_with("<!doctype html>") && start.contains(&title(name))
+}
+
+fn title(name: &str) -> String {
+    format!("<title>webhook-tap {name}</title>")
+}
+
+fn hash_source(text: &str) -> String {
+    let hash = BASE64_STANDARD.encode(digest(&SHA256, text.as_bytes()));
+    format!("'sha256-{hash}'")
+}
+
+impl Parts<'_> {
+    pub fn assemble(self) -> Page {
+        let Self {
+            name,
+            body,
+            connect,
+            ..
+        } = self;
+        // A browser hashes the text after it has turned CRLF, which a checkout may have, into LF.
+        let style = [SHARED_STYLE, self.style].concat().replace('\r', "");
+        let style_source = hash_source(&style);
+        let script_source = self.script.map_or("'none'".into(), hash_source);
+        let policy = format!(
+            "default-src 'none'; script-src {script_source}; style-src {style_source}; img-src data:; \
+             connect-src {connect}; base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
+        );
+        let element = |script| format!("<script type=\"module\">{script}</script>\n");
+        let (title, script) = (title(name), self.script.map(element).unwrap_or_default());
+        let html = format!(
+            "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
+             <meta http-equiv=\"Content-Security-Policy\" content=\"{policy}\">\n\
+             <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
+             {title}\n<link rel=\"icon\" href=\"data:,\">\n<style>{style}</style>\n\
+             <body class=\"{name}\">\n{body}{script}</body>\n</html>\n"
+        );
+        Page { html, policy }
+    }
+}
