@@ -4,7 +4,7 @@ use super::result::Step;
 use super::rig::Part;
 use super::witness::told;
 use crate::explain::diagnose;
-use crate::k8s::Registration;
+use crate::k8s::{Registration, suggest};
 use crate::record::finding_code::{Code, Fault};
 use crate::record::{Cause, FailurePolicy};
 use crate::util::text::shell_word;
@@ -71,10 +71,10 @@ pub fn with_refusal(step: Step, webhook: &Registration, refusal: &str) -> Step {
         ),
     };
     Step {
-        next: Some(format!(
-            "webhook-tap check {} --probe",
+        next: Some(suggest(&format!(
+            "check {} --probe",
             shell_word(&webhook.to_string())
-        )),
+        ))),
         ..failed
     }
 }
