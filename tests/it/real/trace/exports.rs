@@ -139,7 +139,7 @@ fn a_page_that_cannot_be_written_is_refused_before_the_cluster_is_asked() {
         let mut process =
             Process::start(command.args(["trace", "-y", "-f", "pod.json", "--html", page]));
         assert_eq!(process.exit_code(), Some(2));
-        assert_contains(&process.stderr.text(), &["--html", page, cause]);
+        assert_contains(process.stderr.text(), &["--html", page, cause]);
     }
     assert_eq!(
         std::fs::read_to_string(manifest).unwrap(),
