@@ -36,6 +36,9 @@ pub struct Args {
     /// Say which webhooks these objects meet, and probe with them; - is stdin
     #[arg(long, short, value_name = "FILE")]
     filename: Vec<PathBuf>,
+    /// The namespace of the objects in -f that name none [default: the context's]
+    #[arg(long, short, value_name = "NAME", requires = "filename", value_parser = super::trace::name)]
+    namespace: Option<String>,
     #[arg(long, short, value_name = "FORMAT", default_value = "text")]
     output: Document,
     #[command(flatten)]
@@ -43,7 +46,10 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let objects = Manifests::read(&args.filename)?.objects();
+    let mut objects = Manifests::read(&args.filename)?.objects();
+    if let Some(namespace) = &args.namespace {
+        check::default_namespace(&mut objects, namespace);
+    }
     if objects.is_empty() && !args.filename.is_empty() {
         bail!("-f holds no object; give a manifest");
     }
@@ -137,11 +143,16 @@ fn text(report: &Report, is_narrowed: bool, style: Style) -> String {
         }
     }
     for matches in report.matches.chunk_by(|a, b| a.object == b.object) {
-        let (called, others): (Vec<_>, Vec<_>) = matches.iter().partition(|one| one.matches);
-        let order = (1..=called.len())
-            .map(|number| number.to_string())
-            .chain(std::iter::repeat("no".into()));
-        let rows = called.iter().chain(&others).zip(order).map(|(one, order)| {
+        let mut number = 0;
+        let (excluded, possible): (Vec<_>, Vec<_>) =
+            matches.iter().partition(|one| one.matches == Some(false));
+        let rows = possible.iter().chain(&excluded).map(|one| {
+            number += usize::from(one.matches == Some(true));
+            let order = match one.matches {
+                Some(true) => number.to_string(),
+                Some(false) => "no".into(),
+                None => "maybe".into(),
+            };
             vec![
                 order,
                 one.webhook.clone(),

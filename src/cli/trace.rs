@@ -56,7 +56,7 @@ pub struct Args {
     cluster: ClusterFlags,
 }
 
-fn name(text: &str) -> Result<String, String> {
+pub(super) fn name(text: &str) -> Result<String, String> {
     match text.parse::<ObjectName>() {
         Ok(parsed) if parsed.namespace.is_empty() => Ok(parsed.name),
         _ => Err("a name has only lower-case letters, digits, dashes and dots".into()),

@@ -1,5 +1,7 @@
 //! The resources that the cluster serves, and the apiserver's clock.
 
+use std::collections::HashMap;
+
 use anyhow::Result;
 use http::{Request, header};
 use jiff::Timestamp;
@@ -21,8 +23,11 @@ pub struct Resource {
     pub kind: String,
     pub namespaced: bool,
     pub short_names: Vec<String>,
+    /// Every version to which the apiserver would convert it for a webhook. Empty if not known.
+    pub versions: Vec<String>,
 }
 
+#[derive(Clone)]
 pub struct Discovery {
     pub resources: Vec<Resource>,
     pub is_complete: bool,
@@ -63,6 +68,17 @@ pub(super) fn api_path(resource: &ApiResource, namespace: &str, name: &str) -> S
     request.map_or(collection, |request| request.uri().path().into())
 }
 
+fn note_versions(group: &mut [Resource]) {
+    let mut served = HashMap::<String, Vec<String>>::new();
+    for resource in &*group {
+        let versions = served.entry(resource.plural.clone()).or_default();
+        versions.push(resource.version.clone());
+    }
+    for resource in group {
+        resource.versions.clone_from(&served[&resource.plural]);
+    }
+}
+
 impl Cluster {
     pub async fn discovery(&self) -> Result<Discovery, ApiError> {
         let groups = async |path| {
@@ -76,6 +92,7 @@ impl Cluster {
         };
         for group in core.items.into_iter().chain(others.items) {
             let name = group.metadata.and_then(|metadata| metadata.name);
+            let first = discovery.resources.len();
             for version in group.versions {
                 discovery.is_complete &= version.freshness.as_deref() != Some("Stale");
                 discovery
@@ -91,9 +108,11 @@ impl Cluster {
                                 .unwrap_or_default(),
                             namespaced: resource.scope.as_deref() == Some("Namespaced"),
                             short_names: resource.short_names,
+                            versions: Vec::new(),
                         }
                     }));
             }
+            note_versions(&mut discovery.resources[first..]);
         }
         Ok(discovery)
     }

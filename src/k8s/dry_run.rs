@@ -2,16 +2,15 @@
 
 use http::Method;
 use kube::core::SelectorExt;
-use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
+use super::apply::applied;
 use super::{
-    ApiError, Attributes, Catalog, Cluster, Labels, Object, Registration, Resource, if_permitted,
-    labels,
+    ApiError, Catalog, Cluster, Labels, Object, Registration, Resource, Write, if_permitted, labels,
 };
 use crate::admission::wrap;
 use crate::record::Gate;
-use crate::util::json::{Fields, typed};
+use crate::util::json::Fields;
 
 const NAME: &str = crate::record::PROBE_NAME;
 /// Kinds for which a minimal object is valid, the simplest first.
@@ -33,6 +32,8 @@ pub struct DryRun {
     pub operation: &'static str,
     pub resource: Resource,
     pub object: Value,
+    /// What a given object would update.
+    pub live: Option<Value>,
 }
 
 impl DryRun {
@@ -76,7 +77,7 @@ impl DryRun {
             None
         } else {
             let path = resource.path(object.namespace(), object.name());
-            if_permitted(cluster.read::<Option<IgnoredAny>>(&path).await)
+            if_permitted(cluster.read::<Option<Value>>(&path).await)
                 .map_err(|error| error.message)?
         };
         Ok(Self {
@@ -87,6 +88,7 @@ impl DryRun {
             },
             resource,
             object,
+            live: existing,
         })
     }
 
@@ -114,6 +116,7 @@ impl DryRun {
                     operation,
                     resource: resource.clone(),
                     object,
+                    live: None,
                 })
                 .filter(|request| request.exclusion(catalog, webhook).is_none())
             };
@@ -162,28 +165,14 @@ impl DryRun {
     }
 
     pub fn exclusion(&self, catalog: &Catalog, webhook: &Registration) -> Option<String> {
-        let Resource {
-            group,
-            version,
-            plural,
-            namespaced,
-            ..
-        } = &self.resource;
-        let mut labels: Labels = typed(self.object.at("/metadata/labels"));
-        let mut namespace_labels =
-            namespaced.then(|| catalog.namespace_labels(self.object.namespace()));
-        if plural == "namespaces" {
-            labels.insert(labels::NAMESPACE_NAME.into(), self.object.name().into());
-            namespace_labels = Some(labels.clone());
-        }
-        webhook.exclusion(&Attributes {
+        let merged = self.live.as_ref().map(|live| applied(live, &self.object));
+        let write = Write {
             operation: self.operation,
-            group,
-            version,
-            resource: plural,
-            namespace_labels: namespace_labels.as_ref(),
-            labels: &labels,
-        })
+            resource: &self.resource,
+            object: merged.as_ref().unwrap_or(&self.object),
+            old_object: self.live.as_ref(),
+        };
+        write.exclusion(catalog, webhook)
     }
 
     /// The review that the apiserver makes of it.

@@ -13,17 +13,54 @@ pub fn parse(selector: LabelSelector) -> Selector {
     selector.try_into().unwrap_or_default()
 }
 
+fn key_of(term: &Expression) -> &str {
+    match term {
+        Expression::In(key, _)
+        | Expression::NotIn(key, _)
+        | Expression::Equal(key, _)
+        | Expression::NotEqual(key, _)
+        | Expression::Exists(key)
+        | Expression::DoesNotExist(key) => key,
+    }
+}
+
+/// The labels that a selector looks at.
+pub fn keys(selector: &Selector) -> Vec<String> {
+    let terms = selector.clone().into_iter();
+    terms.map(|term| key_of(&term).to_owned()).collect()
+}
+
+fn wanted(term: &Expression) -> String {
+    match term {
+        Expression::Exists(key) => format!("{key} to exist"),
+        Expression::DoesNotExist(key) => format!("{key} to be absent"),
+        term => term.to_string().replace(',', ", "),
+    }
+}
+
 /// The first term that the labels do not meet.
 pub fn unmet_term(selector: &Selector, labels: &Labels) -> Option<String> {
+    let mut terms = selector.clone().into_iter();
+    Some(wanted(&terms.find(|term| !term.matches(labels))?))
+}
+
+/// Every term that the labels do not meet, and what their `owner` has instead.
+pub fn mismatch(selector: &Selector, labels: &Labels, owner: &str) -> Option<String> {
     if selector.matches(labels) {
         return None;
     }
-    let mut terms = selector.clone().into_iter();
-    Some(match terms.find(|term| !term.matches(labels))? {
-        Expression::Exists(key) => format!("{key} exists"),
-        Expression::DoesNotExist(key) => format!("{key} does not exist"),
-        term => term.to_string().replace(',', ", "),
-    })
+    let terms = selector.clone().into_iter();
+    let unmet = Vec::from_iter(terms.filter(|term| !term.matches(labels)));
+    let mut found = Vec::from_iter(unmet.iter().map(key_of).map(|key| match labels.get(key) {
+        Some(value) => format!("{key}={value}"),
+        None => format!("no {key}"),
+    }));
+    found.dedup();
+    Some(format!(
+        "wants {}, but {owner} has {}",
+        Vec::from_iter(unmet.iter().map(wanted)).join(" and "),
+        found.join(" and ")
+    ))
 }
 
 /// The fewest labels that meet a selector, if any can.
@@ -72,7 +109,7 @@ mod tests {
             ),
             (
                 vec![term("Exists", &[]), term("DoesNotExist", &[])],
-                Some("a does not exist"),
+                Some("a to be absent"),
             ),
         ] {
             let selector = parse(typed(

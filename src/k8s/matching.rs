@@ -1,19 +1,79 @@
 //! Whether the apiserver calls a webhook for a request. `matchConditions` are not evaluated.
 
 use k8s_openapi::api::admissionregistration::v1::RuleWithOperations;
+use kube::core::SelectorExt;
+use serde_json::Value;
 
 use super::kinds::Kind;
-use super::{Labels, Registration, Resource, labels};
+use super::{Catalog, Labels, Registration, Resource, labels};
+use crate::util::json::{Fields, typed};
 
 pub struct Attributes<'a> {
     pub operation: &'a str,
     pub group: &'a str,
     pub version: &'a str,
+    /// Those to which it can be converted. Empty if they are not known, and then any counts.
+    pub versions: &'a [String],
     /// With its subresource, as in `pods/exec`.
     pub resource: &'a str,
     /// `None` for a cluster-scoped object. A Namespace is its own namespace.
     pub namespace_labels: Option<&'a Labels>,
     pub labels: &'a Labels,
+    /// Those of the object that an update replaces.
+    pub old_labels: Option<&'a Labels>,
+}
+
+/// A write of one object.
+#[derive(Clone, Copy)]
+pub struct Write<'a> {
+    pub operation: &'a str,
+    pub resource: &'a Resource,
+    pub object: &'a Value,
+    pub old_object: Option<&'a Value>,
+}
+
+impl Write<'_> {
+    /// With the defaults that the apiserver fills in before admission.
+    pub fn labels(&self) -> Labels {
+        let mut labels: Labels = typed(self.object.at("/metadata/labels"));
+        match (&*self.resource.group, &*self.resource.plural) {
+            ("", "namespaces") => {
+                labels.insert(labels::NAMESPACE_NAME.into(), self.object.name().into());
+            }
+            ("batch", "jobs") | ("", "replicationcontrollers") if labels.is_empty() => {
+                labels = typed(self.object.at("/spec/template/metadata/labels"));
+            }
+            _ => {}
+        }
+        labels
+    }
+
+    /// What keeps it from the webhook, if anything does.
+    pub fn exclusion(&self, catalog: &Catalog, webhook: &Registration) -> Option<String> {
+        let namespace_labels = catalog.namespace_labels(self.object.namespace());
+        self.exclusion_in(&namespace_labels, webhook)
+    }
+
+    /// As `exclusion`, in a namespace with these labels.
+    pub fn exclusion_in(&self, namespace: &Labels, webhook: &Registration) -> Option<String> {
+        let (resource, labels) = (self.resource, self.labels());
+        let old_labels = self
+            .old_object
+            .map(|old| typed::<Labels>(old.at("/metadata/labels")));
+        webhook.exclusion(&Attributes {
+            operation: self.operation,
+            group: &resource.group,
+            version: &resource.version,
+            versions: &resource.versions,
+            resource: &resource.plural,
+            namespace_labels: match resource.namespaced {
+                true => Some(namespace),
+                false => (resource.plural == "namespaces").then_some(&labels),
+            },
+            labels: &labels,
+            old_labels: old_labels.as_ref(),
+        })
+    }
 }
 
 impl<'a> Attributes<'a> {
@@ -27,6 +87,8 @@ impl<'a> Attributes<'a> {
             operation,
             group: kind.group,
             version: kind.version,
+            versions: &[],
+            old_labels: None,
             resource: kind.plural,
             namespace_labels,
             labels,
@@ -69,17 +131,34 @@ fn is_in_scope(rule: &RuleWithOperations, namespaced: bool) -> bool {
 
 impl Registration {
     pub fn has_rule_for(&self, request: &Attributes<'_>) -> bool {
+        let mut rules = self.rules.iter();
+        rules.any(|rule| {
+            self.fits_but_for_version(rule, request)
+                && self.lists_version(rule, request.version, request.versions)
+        })
+    }
+
+    fn fits_but_for_version(&self, rule: &RuleWithOperations, request: &Attributes<'_>) -> bool {
         let namespaced = request.namespace_labels.is_some() && request.resource != "namespaces";
         let (resource, subresource) = with_subresource(request.resource);
-        self.rules.iter().any(|rule| {
-            lists(&rule.operations, request.operation)
-                && !is_exempt(request.group)
-&& self.lists_group(rule, request.group, resource)
-                // By default a request is converted to whichever version the webhook lists.
-                && (!self.matches_exact_version || lists(&rule.api_versions, request.version))
-                && resources(rule).any(|(name, sub)| fits(name, resource) && fits(sub, subresource))
-                && is_in_scope(rule, namespaced)
-        })
+        lists(&rule.operations, request.operation)
+            && !is_exempt(request.group)
+            && self.lists_group(rule, request.group, resource)
+            && resources(rule).any(|(name, sub)| fits(name, resource) && fits(sub, subresource))
+            && is_in_scope(rule, namespaced)
+    }
+
+    /// By default a request is converted to whichever of its resource's versions the rule lists.
+    fn lists_version(&self, rule: &RuleWithOperations, version: &str, others: &[String]) -> bool {
+        let is_listed = |version: &str| lists(&rule.api_versions, version);
+        let converts = others.is_empty() || others.iter().any(|other| is_listed(other));
+        is_listed(version) || (converts && !self.matches_exact_version)
+    }
+
+    /// As `covers`, which takes no account of versions.
+    pub fn covers_a_version_of(&self, resource: &Resource) -> bool {
+        self.rules_for(resource)
+            .any(|rule| self.lists_version(rule, &resource.version, &resource.versions))
     }
 
     /// Its rules for any operation on the resource, or on a subresource of it.
@@ -107,22 +186,54 @@ impl Registration {
                     .any(|twin| lists(&rule.api_groups, twin)))
     }
 
+    fn why_no_rule(&self, request: &Attributes<'_>) -> String {
+        let Attributes {
+            operation,
+            resource,
+            version,
+            ..
+        } = request;
+        if is_exempt(request.group) {
+            return format!("{resource} are exempt from webhooks");
+        }
+        let near = self
+            .rules
+            .iter()
+            .filter(|rule| self.fits_but_for_version(rule, request));
+        let listed =
+            Vec::from_iter(near.flat_map(|rule| rule.api_versions.iter().flatten().cloned()));
+        let why = match listed.join(", ") {
+            none if none.is_empty() => none,
+            listed if self.matches_exact_version => {
+                format!(" in {version}: it lists {listed}, and its matchPolicy is Exact")
+            }
+            listed => {
+                format!(" in {version}: it lists only {listed}, which the cluster does not serve")
+            }
+        };
+        format!("no rule covers {operation} of {resource}{why}")
+    }
+
     /// What keeps the request from this webhook, if anything does.
     pub fn exclusion(&self, request: &Attributes<'_>) -> Option<String> {
         if !self.has_rule_for(request) {
-            return Some(format!(
-                "no rule covers {} of {}",
-                request.operation, request.resource
-            ));
+            return Some(self.why_no_rule(request));
         }
         let by_namespace = request
             .namespace_labels
-            .and_then(|labels| labels::unmet_term(&self.namespace_selector, labels));
-        if let Some(term) = by_namespace {
-            return Some(format!("its namespaceSelector wants {term}"));
-        }
-        let term = labels::unmet_term(&self.object_selector, request.labels)?;
-        Some(format!("its objectSelector wants {term}"))
+            .and_then(|labels| labels::mismatch(&self.namespace_selector, labels, "the namespace"))
+            .map(|why| format!("its namespaceSelector {why}"));
+        // Either the old object or the new one will do.
+        let matched_before = request
+            .old_labels
+            .is_some_and(|old| self.object_selector.matches(old));
+        let by_object = labels::mismatch(&self.object_selector, request.labels, "the object")
+            .filter(|_| !matched_before)
+            .map(|why| format!("its objectSelector {why}"));
+        by_namespace
+            .into_iter()
+            .chain(by_object)
+            .reduce(|first, second| format!("{first}; {second}"))
     }
 
     pub fn is_called_for(&self, request: &Attributes<'_>) -> bool {

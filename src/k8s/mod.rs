@@ -52,7 +52,7 @@ pub use apiserver_metrics::{Activity, Bounds, Counters, Counts, Series, Window};
 pub use backend::{Backend, Tunnel};
 pub use catalog::Catalog;
 pub use discovery::{Discovery, Resource};
-pub use matching::Attributes;
+pub use matching::{Attributes, Write};
 pub use metadata::{Labels, NO_LABELS, Object, other_writers};
 pub use pod_status::PodFields;
 pub use ports::ServiceFields;

@@ -194,7 +194,10 @@ pub async fn through_apiserver(
     webhook: &Registration,
     inputs: &Inputs,
 ) -> Result<Results> {
-    let catalog = Catalog::read(cluster).await?;
+    let mut catalog = Catalog::read(cluster).await?;
+    catalog
+        .read_unserved_versions(cluster, std::slice::from_ref(webhook))
+        .await;
     let mut requests = Vec::new();
     for object in inputs.objects() {
         let request = DryRun::given(cluster, &catalog, object)

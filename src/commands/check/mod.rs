@@ -23,7 +23,7 @@ mod wiring;
 use anyhow::Result;
 
 use crate::k8s::{Cluster, Selector};
-pub use matches::matches;
+pub use matches::{default_namespace, matches};
 pub use probe::probe;
 pub use report::{Report, Severity};
 pub use sidecar::Sidecars;

@@ -61,7 +61,8 @@ pub struct Match {
     pub configuration: String,
     #[serde(rename = "type")]
     pub webhook_type: WebhookType,
-    pub matches: bool,
+    /// `None` where that cannot be decided.
+    pub matches: Option<bool>,
     pub reason: Option<String>,
 }
 

@@ -94,6 +94,10 @@ impl Survey {
             chosen,
             now,
         };
+        survey
+            .catalog
+            .read_unserved_versions(cluster, &survey.all)
+            .await;
         survey.read_services(cluster, report).await;
         Ok(survey)
     }

@@ -95,6 +95,8 @@ pub fn check(survey: &Survey, report: &mut Report) {
             operation,
             group,
             version: "v1",
+            versions: &[],
+            old_labels: None,
             resource,
             namespace_labels: Some(&NO_LABELS),
             labels: &NO_LABELS,

@@ -5,7 +5,6 @@ use serde_json::{Value, json};
 
 use super::result::{NotChecked, Step};
 use super::subject::Subject;
-use crate::k8s::dry_run::DryRun;
 use crate::k8s::undo_record::Kind as UndoKind;
 use crate::k8s::{
     ApiError, COPY_LABEL, Catalog, Cluster, Configuration, Registration, Resource, kinds,
@@ -130,27 +129,6 @@ async fn has_mutating_policies(cluster: &Cluster, catalog: &Catalog) -> bool {
         .read::<Value>(&format!("{}?limit=1", bindings.path("", "")))
         .await;
     listed.is_ok_and(|list| !list.list("/items").is_empty())
-}
-
-/// What keeps the subject from a webhook, as far as we can tell, once it has become `object`.
-pub fn exclusion(
-    webhook: &Registration,
-    subject: &Subject,
-    object: &Value,
-    catalog: &Catalog,
-) -> Option<String> {
-    let of = |object: &Value| {
-        let request = DryRun {
-            operation: subject.operation(),
-            resource: subject.resource.clone(),
-            object: json!({"metadata": object["metadata"]}),
-        };
-        request.exclusion(catalog, webhook)
-    };
-    // An objectSelector may match the old object instead.
-    let is_matched_as_it_was = subject.resource.plural != "namespaces"
-        && subject.live.as_ref().is_some_and(|live| of(live).is_none());
-    of(object).filter(|_| !is_matched_as_it_was)
 }
 
 pub fn for_other_kinds(step: Step, subject: &Subject) -> Step {

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::chain::{Chain, exclusion, for_other_kinds};
+use super::chain::{Chain, for_other_kinds};
 use super::differences::by_the_apiserver;
 use super::result::{Outcome, Step, StepType};
 use super::subject::{Answer, Subject};
@@ -165,7 +165,7 @@ impl Plain {
             (Vec::new(), Vec::new(), !chain.has_all_mutating);
         for webhook in &chain.webhooks {
             let is_mutating = webhook.webhook_type == WebhookType::Mutating;
-            let excluded = |object| exclusion(webhook, subject, object, catalog);
+            let excluded = |object| subject.write(object).exclusion(catalog, webhook);
             // A mutating webhook meets the object somewhere between the two.
             let reason =
                 excluded(last).filter(|_| !is_mutating || excluded(&subject.object).is_some());

@@ -41,8 +41,11 @@ pub struct Plan {
 impl Plan {
     pub async fn read(cluster: &Cluster, target: Target, namespace: Option<&str>) -> Result<Self> {
         let namespace = namespace.unwrap_or(cluster.client.default_namespace());
-        let catalog = Catalog::read(cluster).await?;
+        let mut catalog = Catalog::read(cluster).await?;
         let chain = Chain::read(cluster, &catalog).await?;
+        catalog
+            .read_unserved_versions(cluster, &chain.webhooks)
+            .await;
         let mut plan = Self {
             not_checked: chain.unread.clone(),
             catalog,

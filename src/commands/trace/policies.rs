@@ -6,7 +6,7 @@ use anyhow::Result;
 use futures_util::future::try_join_all;
 use serde_json::Value;
 
-use super::chain::{BoundPolicy, Chain, exclusion, for_other_kinds};
+use super::chain::{BoundPolicy, Chain, for_other_kinds};
 use super::result::{Step, StepType};
 use super::rig::{EVALUATED, Part};
 use super::sight::Sender;
@@ -42,7 +42,7 @@ impl BoundPolicy {
             return Some(for_other_kinds(self.step(), subject));
         }
         let mut scopes = self.scopes.iter();
-        let reason = scopes.find_map(|scope| exclusion(scope, subject, object, catalog))?;
+        let reason = scopes.find_map(|scope| subject.write(object).exclusion(catalog, scope))?;
         Some(self.step().skipped(reason))
     }
 

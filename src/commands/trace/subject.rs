@@ -11,7 +11,7 @@ use crate::admission::names_credentials;
 use crate::k8s::apply::{applied, merge_patch};
 use crate::k8s::dry_run::DryRun;
 use crate::k8s::workload_pod::{controller_of, pod_of};
-use crate::k8s::{ApiError, Catalog, Cluster, Resource, if_permitted};
+use crate::k8s::{ApiError, Catalog, Cluster, Resource, Write, if_permitted};
 use crate::util::json::Fields;
 use crate::util::units::millis;
 
@@ -128,6 +128,16 @@ impl Subject {
             "UPDATE"
         } else {
             "CREATE"
+        }
+    }
+
+    /// Its write, once it has become `object`.
+    pub fn write<'a>(&'a self, object: &'a Value) -> Write<'a> {
+        Write {
+            operation: self.operation(),
+            resource: &self.resource,
+            object,
+            old_object: self.live.as_ref(),
         }
     }
 

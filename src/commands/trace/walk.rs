@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 use serde_json::Value;
 
-use super::chain::{Chain, exclusion, for_other_kinds};
+use super::chain::{Chain, for_other_kinds};
 use super::differences::{by_the_apiserver, without};
 use super::result::{Outcome, Step, StepType};
 use super::rig::Part;
@@ -227,7 +227,7 @@ impl<'a> Walk<'a> {
         }
         let gate = self.look(Some(Part::Gate(index))).await?;
         let Seen::Gate(conditions) = &gate.seen else {
-            let reason = exclusion(webhook, subject, &self.state, self.catalog);
+            let reason = subject.write(&self.state).exclusion(self.catalog, webhook);
             return Ok(step.skipped(reason.unwrap_or_else(|| self.other_exclusion())));
         };
         if let Some(ruled) = ruled_by_conditions(webhook, Part::Gate(index), conditions) {

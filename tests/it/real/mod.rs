@@ -14,6 +14,7 @@ mod differential;
 mod key_formats;
 mod kubeconfigs;
 mod kubectl_flags;
+mod matching;
 mod post_renderer;
 mod probe;
 mod relay;
