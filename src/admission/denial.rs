@@ -30,6 +30,8 @@ const INTERNAL_ERRORS: &[&str] = &[
     "nil pointer dereference",
     "nullpointerexception",
     "traceback (most recent call last)",
+    "encountered error",
+    "encountered an error",
     "internal error",
     "internal server error",
 ];

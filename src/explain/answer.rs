@@ -9,11 +9,13 @@ use crate::record::finding_code::Fault::*;
 #[rustfmt::skip]
 pub static RULES: LazyLock<Rules> = LazyLock::new(|| Rules::new(vec![
     (&["unable to load root certificates"],
-        reading!([CaBundleInvalid], Check, "The apiserver cannot read `caBundle`, and dialled nothing.")),
+        reading!([CaBundleInvalid], Check, "The apiserver cannot read `caBundle`, and dialled nothing.")
+            .fix("Put the CA there as PEM, encoded in base64 once. If it holds a placeholder such as `Cg==`, the injector has not replaced it.")),
     (&["could not create admissionreview", "webhook does not accept known admissionreview versions"],
         reading!([WrongReviewType], Check, "The configuration lists no review version that the apiserver speaks.")),
     (&["the server could not find the requested resource"],
-        reading!([HttpStatus], Attach, "The answer was HTTP 404: the configured path is not served. No Kubernetes resource is missing.")),
+        reading!([PathNotServed, HttpStatus, WrongServer], Probe, "The answer was HTTP 404: the path in the webhook's `clientConfig` is not served. No Kubernetes resource is missing.").decided()
+            .fix("Make that path one that the webhook registers: its log often lists them at start. A configuration from another version than the pod's, or a Service that selects another program, gives the same error.")),
     (&["an error on the server", "the server rejected our request", "the server has asked for", "the server has received too many",
        "the server is currently unable", "the server was unable to", "the server responded with", "the server does not allow",
        "the server reported a conflict", "the body of the request was in an unknown format"],

@@ -3,8 +3,9 @@
 
 use super::paste::Paste;
 use super::rule::{Reading, reading, stump};
-use super::{answer, pattern, transport};
+use super::{answer, certificate, pattern, transport};
 use crate::record::Cause;
+use crate::record::finding_code::Fault;
 
 /// Longer than any wording, with its addresses.
 const REACH: usize = 400;
@@ -28,17 +29,19 @@ pub fn reason(paste: &Paste, mut at: usize, relayed: Reading) -> Reason {
         r"^(?:failedtocallwebhook|receivedinvalidwebhookresponse|couldnotgetrestclient):"
     ));
     let is_shortened = skip(pattern!(r"^\[?\.\.\.\]?:?"));
-    let has_url = skip(pattern!(
-        r"^post(?:https://[^?,]*\?timeout=[0-9a-z.]+|https://(?:\[[0-9a-f:]+\])?[^:]*(?::[0-9]+[^:]*)?|<[^:]*>|\.\.\.):"
-    ));
-    skip(pattern!(
-        r"^(?:tls:failedtoverifycertificate:|net/http:http/1\.xtransportconnectionbroken:|errortryingtoreachservice:|rpcerror:code=[a-z]+desc=)+"
-    ));
+    let url = url_length(paste.ahead(at, REACH));
+    let has_url = url.is_some();
+    at += url.unwrap_or(0);
+    at += wrappers_length(paste.ahead(at, REACH));
     let text = paste.ahead(at, REACH);
     let transport = || {
         transport::RULES
             .read(text)
             .or_else(|| transport::RULES.complete(text))
+    };
+    let is_status_phrase = |reading: &Reading| {
+        reading.causes.first() == Some(&Fault::ApiserverProxy.into())
+            && !text.starts_with("proxyconnect")
     };
     let known = if has_url {
         transport()
@@ -46,12 +49,11 @@ pub fn reason(paste: &Paste, mut at: usize, relayed: Reading) -> Reason {
         // Without a URL, the words of a network error are the webhook's, unless somebody shortened the text.
         from_proxy(text)
             .or_else(|| answer::RULES.read(text))
+            .or_else(|| is_shortened.then(transport)?)
             .or_else(|| {
-                if is_shortened || !is_layered {
-                    transport()
-                } else {
-                    None
-                }
+                (!is_layered)
+                    .then(transport)?
+                    .filter(|reading| !is_status_phrase(reading))
             })
             .or_else(|| answer::RULES.complete(text))
     };
@@ -62,13 +64,14 @@ pub fn reason(paste: &Paste, mut at: usize, relayed: Reading) -> Reason {
     ]
     .iter()
     .any(|layer| layer.starts_with(stump(text)));
-    let is_unknown = has_url || is_shortened || is_cut || text.starts_with("posthttps://");
+    let is_unknown =
+        has_url || is_shortened || is_cut || pattern!(r"^post[^a-z]*https?:").is_match(text);
     let is_quotation = match known {
         Some(_) => text.starts_with("anerrorontheserver") || text.starts_with("webhook-tap:"),
         None => !is_unknown,
     };
     let reading = match known {
-        Some(reading) => reading,
+        Some(reading) => certificate::particular(paste, at).unwrap_or(reading),
         None if is_unknown => reading!(
             [],
             Probe,
@@ -81,6 +84,35 @@ pub fn reason(paste: &Paste, mut at: usize, relayed: Reading) -> Reason {
         start: at,
         is_quotation,
     }
+}
+
+/// The length of `Post "URL":`. People redact the URL, and editors damage it.
+fn url_length(text: &str) -> Option<usize> {
+    let whole = pattern!(concat!(
+        r"^(?:post|get)[\[<(]?(?:https?://[^?,]*\?timeout=[0-9.]+m?s(?:%22|[\]>)])*:?",
+        r"|(?:https://[^?,]*\?timeout=[0-9a-z.]+|https://(?:\[[0-9a-f:]+\])?[^:]*(?::[0-9]+[^:]*)?|<[^:]*>|\.\.\.):)"
+    ));
+    if let Some(url) = whole.find(text) {
+        return Some(url.end());
+    }
+    let rest = text.strip_prefix("post")?;
+    let ends = rest
+        .match_indices(':')
+        .map(|(colon, _)| "post:".len() + colon);
+    ends.take(3).find(|end| {
+        let reason = &text[*end..];
+        transport::RULES
+            .read(&reason[wrappers_length(reason)..])
+            .is_some()
+    })
+}
+
+/// The length of the words that only pass another error on.
+fn wrappers_length(text: &str) -> usize {
+    let wrappers = pattern!(
+        r"^(?:tls:failedtoverifycertificate:|net/http:http/1\.xtransportconnectionbroken:|errortryingtoreachservice:|rpcerror:code=[a-z]+desc=)+"
+    );
+    wrappers.find(text).map_or(0, |words| words.end())
 }
 
 /// The proxy's own 502, which states the cause.

@@ -3,17 +3,24 @@
 mod answer;
 mod boundary;
 mod call;
+mod certificate;
+mod configuration;
 mod conversion;
+mod markup;
 mod meaning;
+mod notes;
 mod paste;
 mod pieces;
+mod refusal;
 mod rule;
 mod scan;
 mod transport;
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use crate::record::finding_code::{Code, Fault};
+pub use notes::notes;
 
 /// One fault of one webhook, however often the text repeats it.
 #[derive(Clone, Debug, serde::Serialize)]
@@ -23,10 +30,14 @@ pub struct Diagnosis {
     pub count: usize,
     /// Most likely first. Empty if the text ends before the reason, or gives one that is not known.
     pub causes: Vec<Code>,
+    /// Whether the words alone decide the first cause. The others then lie behind it, or are wider names for it.
+    pub conclusive: bool,
     /// The command that tells the causes apart.
     pub next: String,
     /// What the error establishes, whatever its cause.
     pub established: String,
+    /// What to do or look at, if the wording suggests something.
+    pub fix: Option<String>,
     /// The first occurrence, as pasted. It may hold any character.
     pub excerpt: String,
 }
@@ -39,6 +50,17 @@ impl Diagnosis {
             self.causes.first(),
             Some(Code::Fault(
                 Denied | InternalErrorAsDenial | AccidentalDenial
+            ))
+        )
+    }
+
+    /// Whether a webhook's call or answer failed or denied. If not, the apiserver refused by itself.
+    pub fn involves_a_call(&self) -> bool {
+        use Fault::{DryRunUnsupported, MatchConditionFailed, PolicyDenied};
+        !matches!(
+            self.causes.first(),
+            Some(Code::Fault(
+                PolicyDenied | MatchConditionFailed | DryRunUnsupported
             ))
         )
     }
@@ -69,7 +91,7 @@ pub fn diagnose(text: &str) -> Vec<Diagnosis> {
 #[derive(Default)]
 struct Tally {
     diagnoses: Vec<Diagnosis>,
-    seen: BTreeMap<(Option<String>, Vec<Code>, &'static str), usize>,
+    seen: BTreeMap<(Option<String>, Vec<Code>, Cow<'static, str>), usize>,
     /// The diagnosis of the last error, if that said that it failed open.
     announced: Option<usize>,
 }
@@ -84,7 +106,7 @@ impl Tally {
         let key = (
             found.webhook.clone(),
             found.reading.causes.clone(),
-            found.reading.established,
+            found.reading.established.clone(),
         );
         let index = *seen.entry(key).or_insert_with(|| {
             let guess = if found.name_is_guessed {
@@ -96,6 +118,8 @@ impl Tally {
                 webhook: found.webhook.clone(),
                 count: 0,
                 causes: found.reading.causes.clone(),
+                conclusive: found.reading.conclusive,
+                fix: found.reading.fix.as_deref().map(String::from),
                 next: found.reading.next.command(found.webhook.as_deref()),
                 established: format!("{}{guess}", found.reading.established),
                 excerpt: paste.excerpt(found.span.clone()),

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use regex::Captures;
 
-use super::pattern;
+use super::{markup, pattern};
 use crate::util::text::capped;
 
 pub struct Paste {
@@ -26,7 +26,7 @@ impl Paste {
         // A CI log puts its time before Terraform's margin.
         let text = pattern!(r"(?m)^(?:[0-9T:.Z-]{8,} )?[ \t]*(?:[│┃|>] ?)+| *[│┃]$")
             .replace_all(&text, "");
-        let clean: String = text.chars().filter_map(plain).collect();
+        let clean: String = markup::removed(&text).chars().filter_map(plain).collect();
         let (mut key, mut origins) = (String::new(), Vec::new());
         for (origin, c) in clean
             .char_indices()
@@ -49,6 +49,11 @@ impl Paste {
     /// A bounded look ahead, which keeps the whole scan linear.
     pub fn ahead(&self, at: usize, length: usize) -> &str {
         &self.key[at..self.key.len().min(at + length)]
+    }
+
+    /// The same, backwards.
+    pub fn behind(&self, at: usize, length: usize) -> &str {
+        &self.key[at.saturating_sub(length)..at]
     }
 
     /// The first position at or after an offset into `clean`.
@@ -91,14 +96,15 @@ pub fn is_quote(c: char) -> bool {
 /// Takes any number of backslashes as one, since each logger on the way doubles them.
 fn unescaped(text: &str) -> String {
     let escape = pattern!(
-        r"\\+(?:u([0-9a-fA-F]{4})|x([0-7][0-9a-fA-F])|(033|[nrt]))?|&(quot|#34|#39|amp|gt|lt);"
+        r"\\+(?:u([0-9a-fA-F]{4})|x([0-7][0-9a-fA-F])|(033|[nrt]))?|&(?:amp;)*(?:(quot|apos|[lr][sd]quo|nbsp|amp|gt|lt)|#[xX]([0-9a-fA-F]{1,5})|#([0-9]{1,6}));"
     );
     let replace = |found: &Captures<'_>| {
-        let hex = found.get(1).or(found.get(2));
+        let hex = found.get(1).or(found.get(2)).or(found.get(5));
+        let decimal = found.get(6).and_then(|digits| digits.as_str().parse().ok());
         let number = hex.and_then(|hex| u32::from_str_radix(hex.as_str(), 16).ok());
         let name = found.get(3).or(found.get(4));
         let named = name.map(|name| escaped_as(name.as_str()));
-        let character = number.and_then(char::from_u32).or(named);
+        let character = number.or(decimal).and_then(char::from_u32).or(named);
         character.map(String::from).unwrap_or_default()
     };
     escape
@@ -112,6 +118,7 @@ fn escaped_as(name: &str) -> char {
         "n" => '\n',
         "r" => '\r',
         "t" => '\t',
+        "nbsp" => ' ',
         "amp" => '&',
         "gt" => '>',
         "lt" => '<',

@@ -1,12 +1,14 @@
 //! Tables that lead from a wording to its causes.
 
+use std::borrow::Cow;
+
 use regex::RegexSet;
 
 use super::pattern;
 use crate::record::finding_code::Code;
 use crate::util::text::shell_word;
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub enum Next {
     Check,
     Probe,
@@ -14,12 +16,17 @@ pub enum Next {
     Match,
     Attach,
     Tail,
+    Trace,
+    /// A command that holds only safe characters.
+    Run(String),
 }
 
 impl Next {
-    pub fn command(self, webhook: Option<&str>) -> String {
+    pub fn command(&self, webhook: Option<&str>) -> String {
         match (self, webhook.map(shell_word)) {
             (Self::Match, _) => "webhook-tap check -f FILE".into(),
+            (Self::Trace, _) => "webhook-tap trace -f FILE".into(),
+            (Self::Run(command), _) => command.clone(),
             (_, None) => "webhook-tap check".into(),
             (Self::Check, Some(name)) => format!("webhook-tap check {name}"),
             (Self::Probe, Some(name)) => format!("webhook-tap check {name} --probe"),
@@ -36,17 +43,62 @@ impl Next {
 #[derive(Clone)]
 pub struct Reading {
     pub causes: Vec<Code>,
+    /// Whether the words alone decide the first cause.
+    pub conclusive: bool,
     pub next: Next,
-    pub established: &'static str,
+    /// Repeats fold by this, so it holds nothing that differs from call to call.
+    pub established: Cow<'static, str>,
+    pub fix: Option<Cow<'static, str>>,
+}
+
+impl Reading {
+    pub fn new(causes: Vec<Code>, next: Next, established: impl Into<Cow<'static, str>>) -> Self {
+        Self {
+            conclusive: causes.len() == 1,
+            causes,
+            next,
+            established: established.into(),
+            fix: None,
+        }
+    }
+
+    pub fn saying(self, established: impl Into<Cow<'static, str>>) -> Self {
+        Self {
+            established: established.into(),
+            ..self
+        }
+    }
+
+    pub fn fix(self, fix: impl Into<Cow<'static, str>>) -> Self {
+        Self {
+            fix: Some(fix.into()),
+            ..self
+        }
+    }
+
+    /// The first cause is certain. The others may lie behind it, or are wider names for it.
+    pub fn decided(self) -> Self {
+        Self {
+            conclusive: true,
+            ..self
+        }
+    }
+
+    pub fn doubted(self) -> Self {
+        Self {
+            conclusive: false,
+            ..self
+        }
+    }
 }
 
 macro_rules! reading {
-    ([$($cause:expr),*], $next:ident, $established:expr) => {
-        $crate::explain::rule::Reading {
-            causes: vec![$($cause.into()),*],
-            next: $crate::explain::rule::Next::$next,
-            established: $established,
-        }
+    ([$($cause:expr),*], $next:ident $(($command:expr))?, $established:expr) => {
+        $crate::explain::rule::Reading::new(
+            vec![$($cause.into()),*],
+            $crate::explain::rule::Next::$next $(($command))?,
+            $established,
+        )
     };
 }
 pub(super) use reading;
@@ -106,9 +158,10 @@ impl Rules {
                 reading.next = Next::Probe;
             }
         }
-        reading.established =
+        reading.fix = None;
+        let established =
             "The call failed. The reason is cut short, so these causes fit only its first words.";
-        Some(reading)
+        Some(reading.saying(established).doubted())
     }
 }
 

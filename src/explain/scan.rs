@@ -5,10 +5,19 @@ use std::ops::Range;
 use super::boundary::Boundaries;
 use super::paste::{Paste, is_quote};
 use super::rule::{Reading, reading};
-use super::{call, conversion, pattern};
+use super::{call, certificate, configuration, conversion, pattern, refusal};
 use crate::admission::reads_like_internal_error;
 use crate::record::Cause::*;
 use crate::record::finding_code::Fault::*;
+
+/// How the errors about a call or a patch start.
+const OPENING: &str = concat!(
+    r"failedcalling(?:admission)?webhook|admissionwebhook|conversionwebhookfor|failedtocallwebhook:|posthttps://",
+    r"|webhook-tap:|receivedinvalidwebhookresponse:|expectedwebhookresponseof",
+    r"|(?:internalerroroccurred:)?(?:jsonpatch)?(?:add|remove|replace|move|copy|test)operationdoesnotapply",
+    r"|internalerroroccurred:(?:unexpectedkind:|testingvalue|errorin[a-z]{3,7}forpath|unabletoremovenonexistentkey",
+    r"|unabletoaccessinvalidindex|[a-z]{3,7}operationfailedtodecode|invalidoperation|json:cannotunmarshal|v1\.[a-z]+\.[a-z]+:)",
+);
 
 pub struct Found {
     pub webhook: Option<String>,
@@ -20,22 +29,42 @@ pub struct Found {
     resume: usize,
 }
 
+/// An error that is no call's, as the module that knows its wording reads it.
+pub struct Statement {
+    pub webhook: Option<String>,
+    pub reading: Reading,
+    /// From its first word to the last that was read.
+    pub words: Range<usize>,
+}
+
+impl Statement {
+    pub fn new(reading: Reading, words: Range<usize>) -> Self {
+        Self {
+            webhook: None,
+            reading,
+            words,
+        }
+    }
+}
+
 pub fn errors(paste: &Paste) -> impl Iterator<Item = Found> {
-    let opening = pattern!(concat!(
-        r"failedcalling(?:admission)?webhook|admissionwebhook|conversionwebhookfor|failedtocallwebhook:|posthttps://",
-        r"|webhook-tap:|timeout:requestdidnotcompletewithin",
-        r"|(?:internalerroroccurred:)?(?:jsonpatch)?(?:add|remove|replace|move|copy|test)operationdoesnotapply",
-        r"|internalerroroccurred:(?:unexpectedkind:|testingvalue|errorin[a-z]{3,7}forpath|unabletoremovenonexistentkey",
-        r"|unabletoaccessinvalidindex|[a-z]{3,7}operationfailedtodecode|invalidoperation|json:cannotunmarshal|v1\.[a-z]+\.[a-z]+:)",
-    ));
+    let any_opening = pattern!(
+        &[
+            OPENING,
+            refusal::OPENING,
+            configuration::OPENING,
+            certificate::OPENING
+        ]
+        .join("|")
+    );
     let scan = Scan {
         paste,
-        boundaries: Boundaries::new(paste, opening),
+        boundaries: Boundaries::new(paste, pattern!(OPENING)),
     };
     let mut at = 0;
     std::iter::from_fn(move || {
         loop {
-            let words = opening.find_at(&paste.key, at)?;
+            let words = any_opening.find_at(&paste.key, at)?;
             at = words.end();
             if let Some(found) = scan.read(words.as_str(), words.start(), words.end()) {
                 at = at.max(found.resume);
@@ -60,22 +89,13 @@ impl Scan<'_> {
             "posthttps://" => self
                 .is_webhook_url(at)
                 .then(|| self.call(start, start, http_error())),
+            "receivedinvalidwebhookresponse:" | "expectedwebhookresponseof" => {
+                Some(self.call(start, start, http_error()))
+            }
             "webhook-tap:" => call::from_proxy(self.paste.ahead(start, 60))
                 .map(|_| self.call(start, start, http_error())),
-            "timeout:requestdidnotcompletewithin" => {
-                let reading = reading!(
-                    [
-                        TimeoutBudget,
-                        Timeout,
-                        NetworkPolicy,
-                        UnreachableFromApiserver
-                    ],
-                    Check,
-                    "The whole request ran out of time. Webhooks can cause that even under Ignore, but so can a slow etcd."
-                );
-                Some(self.found(reading, start, at))
-            }
-            _ => self.patch(opening, start, at),
+            _ if pattern!(OPENING).is_match(opening) => self.patch(opening, start, at),
+            _ => self.statement(start, at),
         }
     }
 
@@ -91,9 +111,28 @@ impl Scan<'_> {
         }
     }
 
+    fn statement(&self, start: usize, at: usize) -> Option<Found> {
+        let Statement {
+            webhook,
+            reading,
+            words,
+        } = refusal::read(self.paste, start, at)
+            .or_else(|| configuration::read(self.paste, start, at))
+            .or_else(|| certificate::refused_by_client(self.paste, start))
+            .or_else(|| certificate::without_its_call(self.paste, start))?;
+        let is_policy = reading.causes == [PolicyDenied.into()];
+        let mut found = self.found(reading, words.start, words.end - 1);
+        // A policy's message is free text.
+        found.resume = if is_policy { found.span.end } else { words.end };
+        Some(Found { webhook, ..found })
+    }
+
     fn call(&self, start: usize, at: usize, relayed: Reading) -> Found {
         let reason = call::reason(self.paste, at, relayed);
         let mut found = self.found(reason.reading, start, reason.start);
+        // A known reason may also be the opening of an error that stands alone.
+        found.resume +=
+            usize::from(!found.reading.causes.is_empty() && reason.start < self.paste.key.len());
         if reason.is_quotation {
             // client-go cuts a body at 2,048 bytes, and closes it with a stock phrase.
             let text = self.paste.ahead(reason.start, 2200);
@@ -136,7 +175,7 @@ impl Scan<'_> {
             ));
         }
         let bare = pattern!(
-            r"^([a-z0-9][a-z0-9-]*\.[a-z0-9.-]+?)(?::|deniedtherequest|attemptedtomodify)"
+            r"^([a-z0-9][a-z0-9-]*\.[a-z0-9.-]+?)(?::|deniedtherequest|attemptedtomodify|doesnotsupport)"
         );
         match bare.captures(self.paste.ahead(at, 300)) {
             Some(name) => Some((Some(name[1].to_owned()), at + name[1].len())),
@@ -157,6 +196,14 @@ impl Scan<'_> {
                 "The webhook returned a patch for a request without an object, such as a DELETE.";
             self.found(
                 reading!([PatchDoesNotApply, InvalidPatch], Attach, established),
+                start,
+                at,
+            )
+        } else if text.starts_with("doesnotsupportdry") {
+            let established = "The apiserver refused the dry run without a call, because the webhook's `sideEffects` is Some or Unknown.";
+            let fix = "Set `sideEffects` to None, or to NoneOnDryRun if the webhook honours `dryRun`. A real request is not affected.";
+            self.found(
+                reading!([DryRunUnsupported], Check, established).fix(fix),
                 start,
                 at,
             )
@@ -201,11 +248,12 @@ impl Scan<'_> {
                 Check,
                 doubt
             )
+            .fix(discovery_fix(&self.paste.key[at..end]))
         } else if is_internal {
             reading!([InternalErrorAsDenial, Denied], Attach, doubt)
         } else {
             let established = "The webhook was reached, and denied the request. `failurePolicy` does not apply to a denial.";
-            reading!([Denied], Attach, established)
+            reading!([Denied], Attach, established).doubted()
         };
         Found {
             span: start..end,
@@ -215,7 +263,7 @@ impl Scan<'_> {
 
     fn conversion(&self, start: usize, at: usize) -> Option<Found> {
         let subject = pattern!(
-            r"^(?:([a-z0-9][a-z0-9.-]*)/[a-z0-9]+,kind=([a-z0-9]+?)|&\{.*?\})(failed:|returned)"
+            r"^(?:([a-z0-9][a-z0-9.-]*)/[a-z0-9]+,kind=([a-z0-9]+?)|&\{.*?\}|[^:]{1,120}?,kind=[^:]{0,80}?)(failed:|returned)"
         );
         let subject = subject.captures(self.paste.ahead(at, 2000))?;
         let webhook = subject.get(1).zip(subject.get(2)).map(|(group, kind)| {
@@ -234,7 +282,8 @@ impl Scan<'_> {
         });
         let established = "The conversion webhook answered, but did not convert the objects.";
         let (failed, at) = (
-            reading!([ConversionFailed], Attach, established),
+            reading!([ConversionFailed], Attach, established).fix(
+"TLS and the path work, so go by the message. If the webhook does not know a version, upgrade it or stop serving that version."),
             at + subject[0].len(),
         );
         let mut found = if &subject[3] == "returned" {
@@ -248,8 +297,9 @@ impl Scan<'_> {
             .any(|cause| found.reading.causes == [(*cause).into()])
         {
             found.reading.causes.push(ConversionFailed.into());
-            found.reading.established =
-                "Something did not decode: the answer, or an object inside the conversion webhook.";
+            found.reading = found.reading.doubted().saying(
+                "Something did not decode: the answer, or an object inside the conversion webhook.",
+            );
         }
         Some(Found {
             name_is_guessed: webhook.is_some(),
@@ -261,10 +311,10 @@ impl Scan<'_> {
     fn patch(&self, opening: &str, start: usize, at: usize) -> Option<Found> {
         let reading = if pattern!(r"cannotunmarshal|:v1\.").is_match(opening) {
             let established = "An object did not decode inside the apiserver. A mutating webhook's patch can leave a field of the wrong type.";
-            reading!([PatchDoesNotApply], Match, established)
+            reading!([PatchDoesNotApply], Trace, established).doubted()
         } else if opening.starts_with("internalerror") {
             let established = "A JSON Patch failed inside the apiserver, which does not say which mutating webhook sent it.";
-            reading!([PatchDoesNotApply], Match, established)
+            reading!([PatchDoesNotApply], Trace, established)
         } else if pattern!("kustomizebuild|accumulating|kubectlpatch|requestisinvalid|^error:$")
             .is_match(self.lead_up(start))
         {
@@ -272,7 +322,7 @@ impl Scan<'_> {
         } else {
             let established =
                 "A JSON Patch failed. If the apiserver said so, it came from a mutating webhook.";
-            reading!([PatchDoesNotApply], Match, established)
+            reading!([PatchDoesNotApply], Trace, established).doubted()
         };
         let mut found = self.found(reading, start, at);
         // The library wraps its errors, so that one failure can have two of these wordings.
@@ -306,5 +356,16 @@ fn http_error() -> Reading {
         [HttpStatus],
         Attach,
         "The call failed, in words that are not the apiserver's usual ones. It repeats a webhook's HTTP error that way."
+    )
+    .doubted()
+}
+
+fn discovery_fix(message: &str) -> String {
+    let api =
+        pattern!(r"(?:serverapis|responsefor):([a-z0-9.-]+/v[0-9]+(?:(?:alpha|beta)[0-9]+)?)")
+            .captures(message);
+    let api = api.as_ref().map_or("an aggregated API", |api| &api[1]);
+    format!(
+        "The webhook's discovery of {api} failed. Mend or remove what serves it: `kubectl get apiservices` names the Service, and may still show it as available."
     )
 }

@@ -37,7 +37,7 @@ fn samples(name: &str) -> Vec<[String; 3]> {
         .unwrap();
     let row = |line: &str| {
         line.split('\t')
-            .map(String::from)
+            .map(|cell| cell.replace('⏎', "\n"))
             .collect::<Vec<_>>()
             .try_into()
             .unwrap()
@@ -47,8 +47,22 @@ fn samples(name: &str) -> Vec<[String; 3]> {
         .filter(|line| !line.starts_with('#'))
         .map(row)
         .collect();
-    assert!(rows.len() > 20);
+    assert!(rows.len() >= 20);
     rows
+}
+
+fn is_named_as_in(text: &str, webhook: Option<&str>) -> bool {
+    let quoted = ["webhook \"", "webhook \\\"", "webhooks[name=\""]
+        .iter()
+        .find_map(|opening| text.split_once(opening));
+    let name =
+        quoted.and_then(|(_, rest)| rest.trim_start_matches('[').split(['"', ']', '\\']).next());
+    match name.filter(|name| name.contains('.') && *name != "...") {
+        None if text.contains("conversion webhook for") && !text.contains("Kind=<") => {
+            webhook.is_some_and(|name| name.starts_with("conversion/"))
+        }
+        name => webhook == name,
+    }
 }
 
 fn assert_causes(table: &str) {
@@ -64,14 +78,7 @@ fn assert_causes(table: &str) {
                     .all(|cause| error["causes"].as_array().unwrap().contains(&json!(cause)))
                     && (expected.starts_with('?') || error["causes"][0] == causes[0])
                     && error["count"] == 1
-                    && error["webhook"].as_str()
-                        == text
-                            .split_once("webhook \"")
-                            .and_then(|(_, rest)| rest.split('"').next())
-                            .filter(|name| name.contains('.'))
-                            .or(text
-                                .starts_with("conversion")
-                                .then_some("conversion/policies.example.com"))
+                    && is_named_as_in(&text, error["webhook"].as_str())
             }
             _ => false,
         };
@@ -95,6 +102,98 @@ fn public_incidents_get_their_causes_and_other_text_gets_none() {
 #[test]
 fn other_wordings_and_quotations_get_their_causes() {
     assert_causes("wordings");
+}
+
+#[test]
+fn errors_from_chats_and_trackers_get_their_causes() {
+    assert_causes("pasted");
+}
+
+#[test]
+fn errors_found_by_search_get_their_causes() {
+    assert_causes("searched");
+}
+
+#[test]
+fn an_incident_gets_its_key_fact_and_next_step() {
+    let incidents = samples("incidents");
+    let policy = "safe-upgrades.gateway.networking.k8s.io";
+    let show_policy = format!(
+        "kubectl get validatingadmissionpolicy/{policy} validatingadmissionpolicybinding/{policy}"
+    );
+    let facts: [(&str, &[&str]); 15] = [
+        ("/1009", &["targetPort", "slow", "--probe"]),
+        ("/123", &["overlay", "hostNetwork"]),
+        ("/2602", &["MTU", "not proven"]),
+        ("/6457", &["konnectivity-agent", "never left"]),
+        ("/97704", &["`.svc`", "NO_PROXY"]),
+        ("/2142", &["harmless"]),
+        ("/1436", &["404", "`clientConfig`"]),
+        ("/16802", &["trace -f FILE"]),
+        (
+            "/2267",
+            &["discovery of external.metrics.k8s.io/v1beta1 failed"],
+        ),
+        (
+            "/394",
+            &["node ip-192-0-2-60.example.internal", "kubelet", "10250"],
+        ),
+        ("/349", &["No webhook", &show_policy]),
+        ("/272", &["mutating webhooks", "13s", "check -f FILE"]),
+        ("/125569", &["`Cg==`", "Remove `caBundle`"]),
+        (
+            "/350",
+            &[
+                "AKS",
+                "--force-conflicts",
+                "`namespaceSelector`",
+                "admissions.enforcer/disabled",
+            ],
+        ),
+        ("/1477", &["Pod Security", "restricted level"]),
+    ];
+    for (source, parts) in facts {
+        let [.., text] = incidents
+            .iter()
+            .find(|[id, ..]| id.ends_with(source))
+            .unwrap();
+        let answer = explain(text, &[]);
+        for part in parts {
+            assert!(answer.contains(part), "{part} is not in {answer}");
+        }
+    }
+    assert_eq!(errors(format!("{CALL}Bad Gateway"))[0]["conclusive"], true);
+    assert_eq!(errors(format!("{CALL}EOF"))[0]["conclusive"], false);
+}
+
+#[test]
+fn a_conversion_webhook_is_named_by_its_crd() {
+    let error = "conversion webhook for example.com/v1, Kind=Policy failed: no";
+    assert_eq!(
+        errors(error)[0]["webhook"],
+        "conversion/policies.example.com"
+    );
+}
+
+#[test]
+fn files_are_read_and_a_missing_one_is_an_error() {
+    let folder = tempfile::tempdir().unwrap();
+    let error = format!("{CALL}EOF");
+    std::fs::write(folder.path().join("apply.log"), &error).unwrap();
+    let command = |names: &[&str]| {
+        let mut command = webhook_tap();
+        command
+            .current_dir(folder.path())
+            .arg("explain")
+            .args(names);
+        command
+    };
+    assert_eq!(run(&mut command(&["apply.log"])), explain(&error, &[]));
+    assert!(run(&mut command(&["apply.log", "./apply.log"])).contains("(2 times)"));
+    assert!(run(&mut command(&["apply.log", "says", &error])).contains("(1 time)"));
+    let missing = command(&["aply.log"]).output().unwrap();
+    assert_eq!(missing.status.code(), Some(2));
+    assert!(String::from_utf8_lossy(&missing.stderr).contains("cannot read aply.log"));
 }
 
 #[test]
@@ -123,7 +222,17 @@ fn the_way_of_pasting_changes_nothing() {
     let plain = each(&str::to_owned);
     let expected = summary(&plain);
     assert!(expected.as_array().unwrap().len() > 60);
-    let ways: [(&str, Vec<u8>); 10] = [
+    let address = regex::Regex::new(r"https://[^\x22]+|[a-z0-9-]+\.example\.com").unwrap();
+    let linked = |link: &str| address.replace_all(&plain, link).into_owned();
+    let ways: [(&str, Vec<u8>); 13] = [
+        ("Markdown", linked("[$0](https://example.com/a%22:)").into()),
+        ("Slack", linked("&lt;http://example.com|$0&gt;").into()),
+        (
+            "HTML",
+            linked("<a href='x'>$0</a>")
+                .replace('"', "&amp;#x22;")
+                .into(),
+        ),
         ("JSON", each(&logged).into()),
         ("JSON twice", each(&|text| logged(&logged(text))).into()),
         (

@@ -228,7 +228,9 @@ pub async fn through_apiserver(
         .collect();
     for (request, gate) in requests.iter().zip(&gates) {
         if let Err(error) = request.send(cluster).await
-            && crate::explain::diagnose(&error.message).is_empty()
+            && !diagnose(&error.message)
+                .iter()
+                .any(Diagnosis::involves_a_call)
         {
             bail!(
                 "a dry-run {} fails before the webhook has a say: {}; give another object with --review",
