@@ -52,6 +52,7 @@ fn samples(name: &str) -> Vec<[String; 3]> {
 }
 
 fn is_named_as_in(text: &str, webhook: Option<&str>) -> bool {
+    let text = Vec::from_iter(text.split_whitespace()).join(" ");
     let quoted = ["webhook \"", "webhook \\\"", "webhooks[name=\""]
         .iter()
         .find_map(|opening| text.split_once(opening));
