@@ -15,6 +15,7 @@ mod refusal;
 mod rule;
 mod scan;
 mod transport;
+mod verdict;
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
