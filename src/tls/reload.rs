@@ -165,7 +165,8 @@ fn follow<T: Send + Sync + 'static>(
     std::thread::Builder::new()
         .name("reload".into())
         .spawn(move || {
-            loop {
+            // Until nobody else holds the value or waits for a change.
+            while followed.0.sender_count() > 1 || !followed.0.is_closed() {
                 std::thread::sleep(POLL);
                 let now = snapshot(&files);
                 if now != seen {
