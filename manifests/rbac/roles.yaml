@@ -1,6 +1,6 @@
 # What a person needs for each command. Bind the ones that fit.
 ---
-# `check`, `tail`, `status`, and `inject` from a live cluster.
+# `check`, `top`, `tail`, `status`, and `inject` from a live cluster.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -26,6 +26,10 @@ rules:
     verbs: [list]
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
+    verbs: [list]
+  # For `top`, to count the apiservers.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
     verbs: [list]
   - nonResourceURLs: [/metrics]
     verbs: [get]

@@ -19,6 +19,8 @@ mod replay;
 mod report;
 mod status;
 mod tail;
+mod top;
+mod top_table;
 mod trace;
 mod version;
 mod waterfall;
@@ -77,6 +79,8 @@ enum Command {
     Check(check::Args),
     /// Follow objects through every webhook and policy by dry runs, and show who changed or refused what
     Trace(Box<trace::Args>),
+    /// Show every webhook's rate, latency and failures now, from the apiserver's metrics; only reads
+    Top(top::Args),
     /// Read a pasted error, and say what may have caused it; needs no cluster
     Explain(explain::Args),
     /// Sum up call records, as text, JSON or one page of HTML
@@ -160,6 +164,7 @@ fn execute(command: Command, verbose: u8) -> Result<ExitCode> {
             Command::Bypass(args) => bypass::run(args, &telemetry).await,
             Command::Check(args) => check::run(args).await,
             Command::Trace(args) => trace::run(*args, &telemetry).await,
+            Command::Top(args) => top::run(args).await,
             Command::Explain(args) => explain::run(args).await,
             Command::Report(args) => report::run(args).await,
             Command::Janitor(args) => janitor::run(args).await,

@@ -68,6 +68,14 @@ pub enum Document {
 
 /// Columns as kubectl prints them.
 pub fn table(titles: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    table_with_gap(titles, rows, "   ")
+}
+
+pub fn table_with_gap(
+    titles: &[&str],
+    rows: impl IntoIterator<Item = Vec<String>>,
+    gap: &str,
+) -> String {
     let header = titles.iter().map(ToString::to_string).collect();
     let rows: Vec<Vec<String>> = [header].into_iter().chain(rows).collect();
     let width = |column: usize| {
@@ -83,7 +91,7 @@ pub fn table(titles: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> St
             .zip(&widths)
             .map(|(cell, width)| fitted(cell, *width))
             .collect::<Vec<_>>()
-            .join("   ")
+            .join(gap)
     };
     rows.iter()
         .map(|row| line(row).trim_end().to_owned() + "\n")

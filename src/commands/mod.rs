@@ -6,5 +6,6 @@ pub mod demo;
 pub mod inject;
 pub mod redirect;
 pub mod tail;
+pub mod top;
 pub mod trace;
 pub mod view;

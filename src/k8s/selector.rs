@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use anyhow::{Result, bail};
 
-use super::{Registration, ServiceReference};
+use super::{Registration, Series, ServiceReference};
 use crate::record::WebhookType;
 use crate::util::text::some_of;
 
@@ -71,6 +71,14 @@ impl Selector {
                 .map_or(self.name == name || self.name == configuration, |wanted| {
                     wanted == configuration && self.name == name
                 })
+    }
+
+    /// For a webhook whose configuration is not known.
+    pub fn may_name(&self, series: &Series) -> bool {
+        self.name == series.name
+            && self
+                .webhook_type
+                .is_none_or(|wanted| wanted == series.webhook_type)
     }
 
     /// For a command that changes things: a name that several configurations use is not enough.

@@ -22,6 +22,8 @@ mod relay;
 mod restore;
 mod retries;
 mod sidecar;
+#[cfg(target_os = "linux")]
+mod top;
 mod trace;
 mod traces;
 #[cfg(target_os = "linux")]

@@ -50,6 +50,26 @@ impl Apiserver {
         apiserver
     }
 
+    /// Kills it, and after `meanwhile` starts it again as it was.
+    #[cfg(target_os = "linux")]
+    pub fn restart(&self, meanwhile: impl FnOnce()) -> super::process::Process {
+        let pid_file = self.folder.path().join("apiserver.pid");
+        let pid = std::fs::read_to_string(&pid_file).unwrap();
+        let pid: i32 = pid.trim().parse().unwrap();
+        let line = std::fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap();
+        kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
+        meanwhile();
+        let arguments = line.split_terminator('\0').skip(1);
+        let process =
+            super::process::Process::start(Command::new("kube-apiserver").args(arguments));
+        std::fs::write(pid_file, process.pid().as_raw_nonzero().to_string()).unwrap();
+        wait_until("the apiserver is ready again", || {
+            let answer = self.kubectl("get --raw /readyz").output();
+            answer.unwrap().status.success()
+        });
+        process
+    }
+
     pub fn kubeconfig(&self) -> PathBuf {
         self.folder.path().join("kubeconfig")
     }
