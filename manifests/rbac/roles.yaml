@@ -55,7 +55,24 @@ rules:
     resources: [pods/portforward]
     verbs: [get, create]
 ---
-# With both roles above: `attach` with pods, and `bench --in-cluster`.
+# With both roles above: `trace`, to see each admission policy, and to send a pod as its controller.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: webhook-tap-trace
+rules:
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
+    verbs: [get, list, create, delete]
+  - apiGroups: [apps, batch]
+    resources: [deployments, replicasets, statefulsets, daemonsets, jobs, cronjobs]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    resourceNames: [replicaset-controller, statefulset-controller, daemon-set-controller, job-controller, replication-controller]
+    verbs: [impersonate]
+---
+# With the first two roles: `attach` with pods, and `bench --in-cluster`.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

@@ -15,7 +15,7 @@ pub struct Args {
     /// The webhook, as `status` lists it
     #[arg(required_unless_present = "all")]
     webhook: Option<Selector>,
-    /// Every redirect and bypass in the cluster
+    /// Every redirect, bypass and trace in the cluster
     #[arg(long, conflicts_with = "webhook")]
     all: bool,
     #[command(flatten)]

@@ -8,6 +8,7 @@ use unicode_width::UnicodeWidthStr;
 use crate::commands::trace::{FieldHistory, Outcome, Step, StepType, Trace, Traced};
 use crate::record::Effect;
 use crate::record::table::{BOLD, CYAN, DIM, GREEN, RED, Style, YELLOW, fitted};
+use crate::util::json::Fields;
 use crate::util::json_diff::{Change, Op};
 use crate::util::text::{capped, counted, printable};
 use crate::util::units::show_millis;
@@ -167,18 +168,8 @@ fn of_step(step: &Step, width: usize, total_ms: f64, style: Style) -> String {
             printable(text)
         );
     };
-    let field_of = |change: &'_ Change| {
-        change
-            .path
-            .rsplit('/')
-            .next()
-            .unwrap_or_default()
-            .to_owned()
-    };
     let is_usual = |change: &&Change| {
-        step.step_type == StepType::BuiltIn
-            && change.op == Op::Add
-            && USUAL_DEFAULTS.contains(&&*field_of(change))
+        step.step_type == StepType::BuiltIn && change.op == Op::Add && is_usual_default(change)
     };
     let (usual, changes): (Vec<_>, Vec<_>) = step.changes.iter().partition(is_usual);
     for Change {
@@ -221,6 +212,15 @@ fn of_step(step: &Step, width: usize, total_ms: f64, style: Style) -> String {
         .iter()
         .for_each(|command| line(DIM, "next: ", command));
     out
+}
+
+fn is_usual_default(change: &Change) -> bool {
+    let is_given_to_all = |toleration: &Value| toleration["tolerationSeconds"] == 300;
+    match change.path.rsplit('/').next().unwrap_or_default() {
+        "priority" => change.after == 0,
+        "tolerations" => change.after.list("").iter().all(is_given_to_all),
+        field => USUAL_DEFAULTS.contains(&field),
+    }
 }
 
 fn shown(value: &Value) -> String {
