@@ -8,11 +8,13 @@ use anyhow::{Result, bail};
 
 use super::flags::ClusterFlags;
 use super::output::{Document, print, progress_bar, table};
-use crate::commands::check::{self, Report, Severity, Sidecars};
+use crate::commands::check::{
+    self, Finding, ProbeOptions, Report, Row, Severity, Sidecars, Status,
+};
 use crate::k8s::Selector;
 use crate::k8s::manifest::Manifests;
 use crate::record::TextPolicy;
-use crate::record::table::{BOLD, DIM, RED, Style, YELLOW};
+use crate::record::table::{BOLD, DIM, GREEN, RED, Style, YELLOW};
 use crate::telemetry::style_of;
 use crate::util::text::{counted, printable};
 use crate::util::units::show_millis;
@@ -24,8 +26,8 @@ const INCOMPLETE: u8 = 3;
 pub struct Args {
     /// [mutating/|validating/][CONFIGURATION/]NAME, a configuration's name, or conversion/CRD [default: all]
     webhook: Option<Selector>,
-    /// Also send a server-side dry run that the webhook matches, and compare it with a direct call
-    #[arg(long, requires = "webhook")]
+    /// Also send a server-side dry run that each webhook matches, and compare it with direct calls
+    #[arg(long)]
     probe: bool,
     /// Probe this many times, to catch a fault that comes and goes
     #[arg(long, default_value = "1", requires = "probe", value_parser = clap::value_parser!(u32).range(1..=1000))]
@@ -56,22 +58,19 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let (cluster, progress) = (args.cluster.connect().await?, progress_bar(0));
     let (survey, mut report) = check::check(&cluster, args.webhook.as_ref(), &progress).await?;
     check::matches(&cluster, &survey, &objects, &mut report).await?;
+    let options = ProbeOptions {
+        objects: &objects,
+        count: args.count,
+        text_policy: TextPolicy::from_flags(args.keep_messages, false),
+    };
+    // One at a time, so that a slow webhook is not made to fail by our own load.
     for webhook in survey.chosen.iter().filter(|_| args.probe) {
         progress.set_message(format!("probing {}", printable(&webhook.name)));
-        check::probe(
-            &cluster,
-            &survey,
-            webhook,
-            &objects,
-            args.count,
-            TextPolicy::from_flags(args.keep_messages, false),
-            &mut report,
-        )
-        .await;
+        check::probe(&cluster, &survey, webhook, &options, &mut report).await;
     }
+    check::conclude(&cluster, &survey, &mut report).await;
     progress.finish_and_clear();
     report.note_lost_request(cluster.lost_request());
-    report.findings.sort_by_key(|finding| finding.severity);
     print(match args.output {
         Document::Json => format!(
             "{}\n",
@@ -101,6 +100,50 @@ fn sidecar_summary(found: &Sidecars) -> String {
         None => "certificate not checked",
     };
     format!("{place}, {path}, {certificate}")
+}
+
+fn path_of(row: &Row, style: Style) -> String {
+    let hops = row.hops.iter().map(|checked| {
+        let (mark, colour) = match checked.status {
+            Status::Ok => ("✓", GREEN),
+            Status::Broken => ("✗", RED),
+            Status::Suspect => ("?", YELLOW),
+            Status::NotChecked => ("-", DIM),
+        };
+        style.paint(colour, &format!("{mark}{}", checked.hop))
+    });
+    let legend = style.paint(DIM, "(✓ good, ✗ broken, ? suspect, - not checked)");
+    format!(
+        "The path to {} {legend}\n  {}\n\n",
+        printable(&row.webhook),
+        Vec::from_iter(hops).join(" ")
+    )
+}
+
+/// One that follows from another stands indented under it.
+fn described(finding: &Finding, style: Style) -> String {
+    let colour = if finding.severity == Severity::Error {
+        RED
+    } else {
+        YELLOW
+    };
+    let label = style.paint(
+        colour,
+        &format!("{} {}", finding.severity, finding.code.as_str()),
+    );
+    let (message, fix) = (printable(&finding.message), printable(&finding.fix));
+    if finding.caused_by.is_some() {
+        return format!("  so {label}: {message}\n\n");
+    }
+    let subject = finding.webhook.iter().zip(&finding.configuration);
+    let subject = String::from_iter(
+        subject.map(|(webhook, configuration)| format!(" {webhook} (in {configuration})")),
+    );
+    format!(
+        "{label}{}\n  {message}\n  {} {fix}\n\n",
+        printable(&subject),
+        style.paint(DIM, "fix:")
+    )
 }
 
 fn text(report: &Report, is_narrowed: bool, style: Style) -> String {
@@ -169,39 +212,39 @@ fn text(report: &Report, is_narrowed: bool, style: Style) -> String {
     }
     for probe in &report.probes {
         let (sent, slowest) = (counted(probe.sent, "call"), show_millis(probe.slowest_ms));
-        let _ = writeln!(
-            out,
-            "{}\n",
-            printable(&format!(
-                "Probed {} with {}: {} of {sent} failed, slowest {slowest}. Nothing was stored.",
-                probe.webhook, probe.request, probe.failed
-            ))
+        let summary = format!(
+            "Probed {} with {}: {} of {sent} failed, slowest {slowest}. Nothing was stored.",
+            probe.webhook, probe.request, probe.failed
         );
-    }
-    for finding in &report.findings {
-        let label = style.paint(
-            if finding.severity == Severity::Error {
-                RED
-            } else {
-                YELLOW
-            },
-            &format!("{} {}", finding.severity, finding.code.as_str()),
-        );
-        let subject = finding
-            .webhook
+        let refusal = probe
+            .refusal
             .iter()
-            .zip(&finding.configuration)
-            .map(|(webhook, configuration)| format!(" {webhook} (in {configuration})"))
-            .collect::<String>();
+            .map(|refusal| format!("  The dry run was refused: {}\n", printable(refusal)));
         let _ = writeln!(
             out,
-            "{label}{}\n  {}\n  {} {}\n",
-            printable(&subject),
-            printable(&finding.message),
-            style.paint(DIM, "fix:"),
-            printable(&finding.fix)
+            "{}\n{}",
+            printable(&summary),
+            String::from_iter(refusal)
         );
     }
+    let has_fault = |row: &&Row| {
+        row.hops
+            .iter()
+            .any(|hop| matches!(hop.status, Status::Broken | Status::Suspect))
+    };
+    for row in report
+        .webhooks
+        .iter()
+        .filter(|row| is_narrowed || has_fault(row))
+    {
+        out += &path_of(row, style);
+    }
+    out.extend(
+        report
+            .findings
+            .iter()
+            .map(|finding| described(finding, style)),
+    );
     for entry in &report.not_checked {
         let _ = writeln!(
             out,

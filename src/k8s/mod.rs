@@ -48,7 +48,7 @@ use serde_json::Value;
 use tracing::Instrument;
 
 pub use access::Access;
-pub use apiserver_metrics::{Activity, Bounds, Counters, Counts, Series, Window};
+pub use apiserver_metrics::{Activity, Bounds, Counters, Series, Window, samples};
 pub use backend::{Backend, Tunnel};
 pub use catalog::Catalog;
 pub use discovery::{Discovery, Resource};

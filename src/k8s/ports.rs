@@ -119,3 +119,36 @@ pub fn is_admitted(rule: &NetworkPolicyIngressRule, port: u16, name: Option<&str
     let entries = rule.ports.as_deref().unwrap_or_default();
     entries.is_empty() || entries.iter().any(covers)
 }
+
+/// Whether a list such as `80, 9440-9449` or `*` holds the port. Calico writes a range with a colon.
+pub fn list_holds(list: &str, port: u16) -> bool {
+    list.split(',').any(|entry| {
+        let (first, last) = entry.split_once(['-', ':']).unwrap_or((entry, entry));
+        match (first.trim().parse::<u16>(), last.trim().parse()) {
+            (Ok(first), Ok(last)) => (first..=last).contains(&port),
+            _ => entry.trim() == "*",
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_holds_its_numbers_and_ranges() {
+        for list in [
+            "9443",
+            "80, 9443 ",
+            "1,9440-9449",
+            "9443 - 9444",
+            "9000:9443",
+            "*",
+        ] {
+            assert!(list_holds(list, 9443), "{list}");
+        }
+        for list in ["", "19443", "944", "9444-9449", "https", "a-9443"] {
+            assert!(!list_holds(list, 9443), "{list}");
+        }
+    }
+}

@@ -14,7 +14,7 @@ use crate::k8s::undo_record::{Entry, entries_in};
 use crate::k8s::{Object, PodFields, Registration, ServiceFields, kinds, labels, ports, suggest};
 use crate::record::finding_code::Fault;
 use crate::record::{FailurePolicy, WebhookType};
-use crate::util::text::{counted, shell_word, some_of};
+use crate::util::text::{shell_word, some_of};
 
 pub fn check(survey: &Survey, webhook: &Registration, report: &mut Report) {
     if let Some([only]) = survey
@@ -35,42 +35,8 @@ pub fn check(survey: &Survey, webhook: &Registration, report: &mut Report) {
             fix,
         );
     }
-    failing_open(survey, webhook, report);
     network_policy(survey, webhook, report);
     never_matches(survey, webhook, report);
-}
-
-fn failing_open(survey: &Survey, webhook: &Registration, report: &mut Report) {
-    let Some(counts) = survey
-        .counters
-        .as_ref()
-        .map(|counters| counters.of(webhook))
-        .filter(|counts| counts.failed_open > 0)
-    else {
-        return;
-    };
-    let never_worked =
-        counts.failed_open >= counts.calls && webhook.policy == FailurePolicy::Ignore;
-    let message = format!(
-        "{} of {} failed open, and those objects were admitted without it; these counters are one apiserver's, since its start",
-        counts.failed_open,
-        counted(counts.calls.max(counts.failed_open), "call"),
-    );
-    let fix = format!(
-        "see whether it still does, and why: {}",
-        suggest(&format!("check {webhook} --probe"))
-    );
-    report.add(
-        if never_worked {
-            Severity::Error
-        } else {
-            Severity::Warning
-        },
-        Fault::FailingOpen,
-        Some(webhook),
-        message,
-        fix,
-    );
 }
 
 fn isolates(policy: &NetworkPolicy, pod: &Pod) -> bool {
@@ -212,17 +178,16 @@ pub fn overdue(survey: &Survey, report: &mut Report) {
         for hook in entry.undo.webhooks.iter().filter(|hook| {
             !survey.is_narrowed || survey.chosen.iter().any(|chosen| chosen.name == hook.name)
         }) {
+            let message = format!(
+                "a webhook-tap {} by {} should have ended at {:.0}, and is still in place",
+                entry.undo.kind, entry.undo.by, entry.expires
+            );
+            let fix = suggest(&format!("detach {}", shell_word(&hook.name)));
             report.findings.push(Finding {
-                code: Fault::OverdueChange.into(),
-                severity: Severity::Warning,
                 webhook: Some(hook.name.clone()),
                 configuration: Some(hook.configuration.clone()),
                 webhook_type: Some(hook.webhook_type),
-                message: format!(
-                    "a webhook-tap {} by {} should have ended at {:.0}, and is still in place",
-                    entry.undo.kind, entry.undo.by, entry.expires
-                ),
-                fix: suggest(&format!("detach {}", shell_word(&hook.name))),
+                ..Finding::new(Severity::Warning, Fault::OverdueChange, None, message, fix)
             });
         }
     }

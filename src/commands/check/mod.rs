@@ -3,17 +3,22 @@
 //! The cluster is read first. Each `check` is then a pure function from what was read to findings.
 
 mod certificates;
+mod conclusion;
 mod contention;
+mod counters;
 mod deadlock;
 mod discovery;
 mod handshakes;
 mod hazards;
+mod hops;
 mod index;
 mod matches;
+mod order;
 mod probe;
-mod probe_verdict;
+mod reach;
 mod report;
 mod sidecar;
+mod slowness;
 mod survey;
 #[cfg(test)]
 mod tests;
@@ -23,9 +28,10 @@ mod wiring;
 use anyhow::Result;
 
 use crate::k8s::{Cluster, Selector};
+pub use hops::Status;
 pub use matches::{default_namespace, matches};
-pub use probe::probe;
-pub use report::{Report, Severity};
+pub use probe::{Options as ProbeOptions, probe};
+pub use report::{Finding, Report, Row, Severity};
 pub use sidecar::Sidecars;
 pub use survey::Survey;
 
@@ -38,22 +44,31 @@ pub async fn check(
 ) -> Result<(Survey, Report)> {
     let mut report = Report::default();
     progress.set_message("reading the cluster");
-    let survey = Survey::take(cluster, selector, &mut report).await?;
+    let mut survey = Survey::take(cluster, selector, &mut report).await?;
     progress.set_message("shaking hands with each replica");
-    let (handshakes, apis, rewritten, readiness) = tokio::join!(
-        handshakes::shake_hands(cluster, &survey, progress),
+    let connections = async {
+        let handshakes = handshakes::shake_hands(cluster, &survey, progress).await;
+        (reach::ask(cluster, &survey, &handshakes).await, handshakes)
+    };
+    let ((reaches, handshakes), window, apis, rewritten, readiness) = tokio::join!(
+        connections,
+        counters::watch(cluster, &survey),
         discovery::read(cluster),
         contention::watch(cluster, &survey),
         sidecar::ask(cluster, &survey)
     );
+    (survey.reaches, survey.window) = (reaches, window);
     for webhook in &survey.chosen {
         let sidecar = sidecar::check(&survey, webhook, &readiness, &mut report);
         report.webhooks.push(report::Row {
             sidecar,
+            tried: hops::tried(&survey, webhook, &handshakes),
             ..survey.row(webhook)
         });
         wiring::check(&survey, webhook, &handshakes, &mut report);
         certificates::check(&survey, webhook, &handshakes, &mut report);
+        reach::check(&survey, webhook, &mut report);
+        counters::check(&survey, webhook, &mut report);
         hazards::check(&survey, webhook, &mut report);
         deadlock::check(&survey, webhook, &mut report);
     }
@@ -65,4 +80,13 @@ pub async fn check(
         contention::check(&survey, looks, &mut report);
     }
     Ok((survey, report))
+}
+
+/// Once the probes are in: why a webhook is slow, and which finding is the root cause.
+pub async fn conclude(cluster: &Cluster, survey: &Survey, report: &mut Report) {
+    for webhook in &survey.chosen {
+        slowness::explain(cluster, survey, webhook, report).await;
+        counters::note_unexplained(survey, webhook, report);
+    }
+    report.conclude(survey);
 }

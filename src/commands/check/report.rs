@@ -1,9 +1,10 @@
 //! What a check found, and what it could not look at.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use serde::Serialize;
 
+use super::hops::{self, Hop};
 use crate::k8s::{ApiError, Registration};
 use crate::record::finding_code::Code;
 use crate::record::{FailurePolicy, WebhookType};
@@ -28,6 +29,47 @@ pub struct Finding {
     pub webhook_type: Option<WebhookType>,
     pub message: String,
     pub fix: String,
+    /// The finding before it that it follows from.
+    pub caused_by: Option<Code>,
+    /// Where it lies, or all the places where it may.
+    pub hops: Vec<Hop>,
+    /// It says only that calls fail, so any other error may be its cause.
+    #[serde(skip)]
+    pub is_symptom: bool,
+    /// A probe takes its place.
+    #[serde(skip)]
+    pub is_provisional: bool,
+}
+
+impl Finding {
+    pub fn new(
+        severity: Severity,
+        code: impl Into<Code>,
+        webhook: Option<&Registration>,
+        message: String,
+        fix: impl Into<String>,
+    ) -> Self {
+        let code = code.into();
+        Self {
+            code,
+            severity,
+            webhook: webhook.map(|webhook| webhook.name.clone()),
+            configuration: webhook.map(|webhook| webhook.configuration.clone()),
+            webhook_type: webhook.map(|webhook| webhook.webhook_type),
+            message,
+            fix: fix.into(),
+            caused_by: None,
+            hops: hops::of(code).into_iter().collect(),
+            is_symptom: false,
+            is_provisional: false,
+        }
+    }
+
+    pub fn is_about(&self, webhook: &Registration) -> bool {
+        self.webhook.as_ref() == Some(&webhook.name)
+            && self.configuration.as_ref() == Some(&webhook.configuration)
+            && self.webhook_type == Some(webhook.webhook_type)
+    }
 }
 
 #[derive(Clone, PartialEq, Eq, Hash, Serialize)]
@@ -52,6 +94,16 @@ pub struct Row {
     pub ready: Option<usize>,
     pub restarts: Option<u64>,
     pub sidecar: Option<super::Sidecars>,
+    pub hops: Vec<hops::Checked>,
+    #[serde(skip)]
+    pub tried: BTreeSet<Hop>,
+}
+
+impl Row {
+    pub fn is_of(&self, webhook: &Registration) -> bool {
+        (&self.webhook, &self.configuration, self.webhook_type)
+            == (&webhook.name, &webhook.configuration, webhook.webhook_type)
+    }
 }
 
 #[derive(Serialize)]
@@ -70,9 +122,12 @@ pub struct Match {
 pub struct Probed {
     pub webhook: String,
     pub request: String,
-    pub sent: u32,
-    pub failed: u32,
+    pub sent: usize,
+    pub failed: usize,
+    /// The webhook's own time, or the whole request's if the apiserver's metrics cannot be read.
     pub slowest_ms: f64,
+    /// Why the dry run was refused, though the webhook answered.
+    pub refusal: Option<String>,
 }
 
 #[derive(Default, Serialize)]
@@ -97,22 +152,8 @@ impl Report {
         message: String,
         fix: impl Into<String>,
     ) {
-        let ignored = severity == Severity::Error
-            && webhook.is_some_and(|webhook| webhook.policy == FailurePolicy::Ignore);
-        self.findings.push(Finding {
-            code: code.into(),
-            severity,
-            webhook: webhook.map(|webhook| webhook.name.clone()),
-            configuration: webhook.map(|webhook| webhook.configuration.clone()),
-            webhook_type: webhook.map(|webhook| webhook.webhook_type),
-            message: if ignored {
-                message
-                    + ". Under failurePolicy Ignore nobody sees an error, and objects go unchecked"
-            } else {
-                message
-            },
-            fix: fix.into(),
-        });
+        self.findings
+            .push(Finding::new(severity, code, webhook, message, fix));
     }
 
     pub fn error(
@@ -141,6 +182,15 @@ impl Report {
             reason: reason.into(),
             refused,
             failed: false,
+        });
+    }
+
+    pub fn skip_as_failed(&mut self, what: String, reason: String) {
+        self.add_gap(NotChecked {
+            what,
+            reason,
+            refused: false,
+            failed: true,
         });
     }
 

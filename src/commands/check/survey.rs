@@ -9,11 +9,12 @@ use k8s_openapi::api::core::v1::{Pod, Service, ServicePort};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 
+use super::reach::Reach;
 use super::report::{Report, Row};
 use crate::k8s::ports::ready_endpoints;
 use crate::k8s::{
-    Catalog, Cluster, Configuration, Counters, Object, ObjectName, PodFields, Registration,
-    Selector, ServiceFields, kinds,
+    Activity, Catalog, Cluster, Configuration, Counters, Object, ObjectName, PodFields,
+    Registration, Selector, ServiceFields, ServiceReference, Window, kinds,
 };
 
 const READS_AT_ONCE: usize = 24;
@@ -42,6 +43,9 @@ pub struct Survey {
     pub is_narrowed: bool,
     pub catalog: Catalog,
     pub counters: Option<Counters>,
+    /// What one apiserver counted while we looked, if any webhook has ever failed.
+    pub window: Option<Window>,
+    pub reaches: BTreeMap<ServiceReference, Reach>,
     /// The apiserver's clock, which is the one that certificates are held to.
     pub now: Timestamp,
     pub wirings: BTreeMap<ObjectName, Wiring>,
@@ -87,6 +91,8 @@ impl Survey {
             },
             counters: report.read("failing open, from the apiserver's metrics", counters),
             is_narrowed: selector.is_some(),
+            window: None,
+            reaches: BTreeMap::new(),
             wirings: BTreeMap::new(),
             policies: BTreeMap::new(),
             configurations,
@@ -137,6 +143,19 @@ impl Survey {
         chosen.find(|webhook| {
             webhook.configuration == configuration.name() && webhook.kind() == configuration.kind
         })
+    }
+
+    /// Since one apiserver's start.
+    pub fn activity(&self, webhook: &Registration) -> Option<Activity> {
+        Some(self.counters.as_ref()?.of(webhook))
+    }
+
+    pub fn recent_activity(&self, webhook: &Registration) -> Option<Activity> {
+        Some(self.window.as_ref()?.of(&webhook.into()))
+    }
+
+    pub fn reach(&self, webhook: &Registration) -> Option<&Reach> {
+        self.reaches.get(&webhook.service()?)
     }
 
     pub fn wiring(&self, webhook: &Registration) -> Option<&Wiring> {
@@ -203,6 +222,8 @@ impl Survey {
             ready: self.replicas(webhook).map(|replicas| replicas.len()),
             restarts: self.pods_if_read(webhook).map(restarts),
             sidecar: None,
+            hops: Vec::new(),
+            tried: BTreeSet::new(),
         }
     }
 }

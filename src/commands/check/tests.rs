@@ -1,14 +1,11 @@
 //! The checks as tables: from what was read to the findings.
 
-use std::time::Duration;
-
 use serde_json::{Value, json};
 
 use super::handshakes::Handshakes;
-use super::probe_verdict::{Attempt, judge};
 use super::survey::Wiring;
 use super::*;
-use crate::k8s::{ApiError, Configuration, Counts, Registration};
+use crate::k8s::{Configuration, Registration};
 use crate::util::json::typed;
 
 /// A healthy webhook with two replicas.
@@ -224,42 +221,5 @@ fn a_configuration_is_contested_if_it_changes_twice_or_has_changed_often() {
         let mut report = Report::default();
         contention::check(&survey, &looks, &mut report);
         assert_eq!(!codes(&report).is_empty(), is_contested, "{generations:?}");
-    }
-}
-
-#[test]
-fn a_probe_blames_the_webhook_only_for_its_own_failure() {
-    let survey = survey_of(&healthy());
-    let eof = |name: &str| {
-        format!(
-            r#"Internal error occurred: failed calling webhook "{name}": failed to call webhook: Post "https://policy.hooks.svc:443/?timeout=10s": EOF"#
-        )
-    };
-    let denial = r#"admission webhook "policy.example.com" denied the request: no"#.to_owned();
-    for (error, calls, failed_open, expected) in [
-        (None, 1, 0, "answered"),
-        (Some(denial), 1, 0, "answered"),
-        (None, 1, 1, "failed"),
-        (Some(eof("policy.example.com")), 1, 0, "failed"),
-        (Some(eof("other.example.com")), 0, 0, "prevented"),
-        (None, 0, 0, "prevented"),
-    ] {
-        let error = error.map(|message| ApiError {
-            code: Some(500),
-            message,
-        });
-        let counts = (Counts::default(), Counts { calls, failed_open });
-        let found = match judge(
-            &survey.chosen[0],
-            error.clone(),
-            Some(counts),
-            Duration::ZERO,
-            crate::record::Gate::Open,
-        ) {
-            Attempt::Answered => "answered",
-            Attempt::Failed(_) => "failed",
-            Attempt::Prevented(..) => "prevented",
-        };
-        assert_eq!(found, expected, "{error:?}");
     }
 }

@@ -6,6 +6,7 @@ use serde_json::Value;
 use super::Plan;
 use super::listener::Ports;
 use super::undo::Path;
+use crate::k8s::ports::list_holds;
 use crate::k8s::workload::{Workload, template};
 use crate::util::json::Fields;
 
@@ -20,17 +21,6 @@ const PORT_LISTS: [&str; 7] = [
     "consul.hashicorp.com/transparent-proxy-exclude-inbound-ports",
     "openservicemesh.io/inbound-port-exclusion-list",
 ];
-
-/// Whether a list such as `80, 9440-9449` or `*` holds the port. Calico writes a range with a colon.
-pub fn holds(list: &str, port: u16) -> bool {
-    list.split(',').any(|entry| {
-        let (first, last) = entry.split_once(['-', ':']).unwrap_or((entry, entry));
-        match (first.trim().parse::<u16>(), last.trim().parse()) {
-            (Ok(first), Ok(last)) => (first..=last).contains(&port),
-            _ => entry.trim() == "*",
-        }
-    })
-}
 
 /// The mesh treats the sidecar's port as it does the webhook's.
 pub fn extend_port_lists(plan: &mut Plan, target: &Workload, ports: Ports) -> Result<()> {
@@ -49,8 +39,8 @@ pub fn extend_port_lists(plan: &mut Plan, target: &Workload, ports: Ports) -> Re
             continue;
         };
         let is_named = |entry: &str| Some(entry.trim()) == target.port_name.as_deref();
-        let holds_webhook = holds(list, target.port) || list.split(',').any(is_named);
-        if holds_webhook == holds(list, ports.sidecar) {
+        let holds_webhook = list_holds(list, target.port) || list.split(',').any(is_named);
+        if holds_webhook == list_holds(list, ports.sidecar) {
             continue;
         }
         if holds_webhook && own.is_some() {
@@ -70,26 +60,4 @@ pub fn extend_port_lists(plan: &mut Plan, target: &Workload, ports: Ports) -> Re
         }
     }
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_list_holds_its_numbers_and_ranges() {
-        for list in [
-            "9443",
-            "80, 9443 ",
-            "1,9440-9449",
-            "9443 - 9444",
-            "9000:9443",
-            "*",
-        ] {
-            assert!(holds(list, 9443), "{list}");
-        }
-        for list in ["", "19443", "944", "9444-9449", "https", "a-9443"] {
-            assert!(!holds(list, 9443), "{list}");
-        }
-    }
 }

@@ -6,9 +6,9 @@ use kube::core::SelectorExt;
 use serde_json::{Value, json};
 
 use super::listener::Ports;
-use super::mesh::holds;
 use crate::k8s::labels;
 use crate::k8s::ports::SERVICE_NAME_LABEL;
+use crate::k8s::ports::list_holds;
 use crate::k8s::workload::{Key, Objects, Workload, group, is_in, is_network_policy};
 use crate::util::json::Fields;
 
@@ -245,7 +245,7 @@ fn covers(value: &Value, port: u16, name: Option<&str>) -> bool {
         range.is_some_and(|(first, last)| (first..=last).contains(&port.into()))
     };
     match value {
-        Value::String(text) => holds(text, port) || Some(text.as_str()) == name,
+        Value::String(text) => list_holds(text, port) || Some(text.as_str()) == name,
         Value::Array(items) => items.iter().any(|item| covers(item, port, name)),
         Value::Object(members) => {
             [("port", "endPort"), ("start", "end")]
@@ -253,7 +253,7 @@ fn covers(value: &Value, port: u16, name: Option<&str>) -> bool {
                 .any(in_range)
                 || members
                     .iter()
-                    .any(|(key, member)| holds(key, port) || covers(member, port, name))
+                    .any(|(key, member)| list_holds(key, port) || covers(member, port, name))
         }
         other => *other == port,
     }

@@ -16,7 +16,7 @@ use crate::record::WebhookType;
 use crate::util::text::{capped, lossy};
 use crate::util::units::show_size;
 pub use activity::{Activity, Bounds};
-use text::samples;
+pub use text::samples;
 
 const LONGEST_PAGE: u64 = 256 << 20;
 const START_TIME: &str = "process_start_time_seconds";
@@ -24,12 +24,6 @@ const START_TIME: &str = "process_start_time_seconds";
 const IDENTITY_LABEL: &str = "apiserver_id_hash";
 /// They only rise, and no apiserver is ahead of another in every series.
 const PROGRESS: [&str; 2] = ["apiserver_request_total", "process_cpu_seconds_total"];
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Counts {
-    pub calls: u64,
-    pub failed_open: u64,
-}
 
 /// All that the metrics say of which webhook is meant. They do not name the configuration.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -106,12 +100,11 @@ impl Counters {
     }
 
     /// Since the apiserver's start.
-    pub fn of(&self, webhook: &Registration) -> Counts {
-        let activity = self.webhooks.get(&webhook.into());
-        activity.map_or_else(Counts::default, |activity| Counts {
-            calls: activity.calls,
-            failed_open: activity.failed_open,
-        })
+    pub fn of(&self, webhook: &Registration) -> Activity {
+        self.webhooks
+            .get(&webhook.into())
+            .cloned()
+            .unwrap_or_default()
     }
 
     /// None unless both reads are of one process. Two reads through

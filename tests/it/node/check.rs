@@ -44,8 +44,13 @@ fn a_port_that_is_dropped_for_the_apiserver_only_is_found_under_ignore() {
 
     // A port-forward enters the pod's own network, and so does not pass this rule.
     run(Command::new("iptables").args("-I OUTPUT -p tcp --dport 8000 -j DROP".split(' ')));
-    let walled = check(&namespace, "--probe");
+    let (unprobed, walled) = (check(&namespace, ""), check(&namespace, "--probe"));
     run(Command::new("iptables").args("-D OUTPUT -p tcp --dport 8000 -j DROP".split(' ')));
+    assert_contains(
+        unprobed.text("walled"),
+        &["a GET through its service proxy got no answer"],
+    );
+    assert_eq!(healthy.report["not_checked"], serde_json::json!([]));
     assert!(
         walled.code == 1
             && walled
@@ -105,4 +110,21 @@ fn each_replicas_certificate_and_port_is_tried() {
             .about("replicas")
             .contains(&"error target_port_mismatch".into())
     );
+}
+
+#[test]
+#[ignore = "needs a node: run scripts/test"]
+fn an_open_route_is_seen_with_no_write_and_a_cpu_limit_is_named() {
+    let namespace = Namespace::create("limited");
+    let manifests = namespace.manifests().replace("replicas: 2", "replicas: 1");
+    namespace.install(&manifests);
+    let hops = &check(&namespace, "").report["webhooks"][0]["hops"];
+    assert_eq!(hops[3], serde_json::json!({"hop": "route", "status": "ok"}));
+
+    namespace.kubectl("set resources deployment/policy --limits cpu=20m --requests cpu=20m");
+    wait_until("the throttling is found", || {
+        check(&namespace, "")
+            .text("limited")
+            .contains("of its CPU periods since it started (limit 20m)")
+    });
 }

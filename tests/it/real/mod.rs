@@ -11,6 +11,7 @@ mod completion;
 mod conversion;
 mod credentials;
 mod differential;
+mod incidents;
 mod key_formats;
 mod kubeconfigs;
 mod kubectl_flags;

@@ -88,7 +88,10 @@ fn a_probe_names_the_hop_that_fails_under_either_policy_and_stores_nothing() {
         ),
         (0, &json!(3), 3)
     );
-    assert_eq!(probe("missing", "").about("missing"), ["error http_status"]);
+    assert_eq!(
+        probe("missing", "").about("missing"),
+        ["error http_status", "error path_not_served"]
+    );
     assert_contains(
         probe("flaky", "--count 6").text("flaky"),
         &["2 of 6 calls failed", "without answering"],
@@ -106,11 +109,14 @@ fn a_probe_names_the_hop_that_fails_under_either_policy_and_stores_nothing() {
     let afterwards = check(&apiserver, "");
     assert_eq!(
         (afterwards.about("walled"), afterwards.about("good")),
-        (vec!["error failing_open".to_owned()], Vec::new())
+        (vec!["warning failing_open".to_owned()], Vec::new())
     );
     assert_contains(
         afterwards.text("walled"),
-        &["1 of 1 call", "one apiserver's, since its start"],
+        &[
+            "calls failed open on one apiserver since its start",
+            "is not known",
+        ],
     );
     assert!(
         server

@@ -24,6 +24,10 @@ pub struct Apiserver {
 
 impl Apiserver {
     pub fn start(flags: &[&str]) -> Self {
+        Self::start_with(flags, &[])
+    }
+
+    pub fn start_with(flags: &[&str], variables: &[(&str, &str)]) -> Self {
         let (port, folder) = (free_ports(3), TempDir::new().unwrap());
         let (certificate, key) = SERVING.write(folder.path(), "serving");
         let mut command = Command::new(in_repository("scripts/cluster/apiserver.sh"));
@@ -31,6 +35,7 @@ impl Apiserver {
             .arg(port.to_string())
             .arg(folder.path())
             .args(flags)
+            .envs(variables.iter().copied())
             .env("HOME", folder.path());
         // Served to clients that ask for `localhost`; the kubeconfig dials the address.
         run(command.arg(format!(

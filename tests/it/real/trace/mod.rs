@@ -3,5 +3,5 @@
 mod chain;
 mod exports;
 mod safety;
-mod scene;
+pub mod scene;
 mod workloads;

@@ -1,0 +1,150 @@
+//! Weighing each webhook's findings against each other, once all the evidence is in.
+
+use std::collections::BTreeMap;
+
+use jiff::SignedDuration;
+
+use super::hops::{self, Hop};
+use super::order::root_cause_first;
+use super::report::{Finding, Probed, Report, Severity};
+use super::survey::Survey;
+use crate::k8s::pod_status::exits;
+use crate::k8s::{PodFields, Registration, suggest};
+use crate::record::finding_code::{Code, Fault};
+use crate::record::{Cause, FailurePolicy};
+
+const LATELY: SignedDuration = SignedDuration::from_mins(15);
+const UNSEEN: &str = ". Under failurePolicy Ignore nobody sees an error, and objects go unchecked";
+
+impl Report {
+    /// A real call settles what the objects and the counters only suggested.
+    pub(super) fn add_probe(
+        &mut self,
+        webhook: &Registration,
+        probed: Option<Probed>,
+        mut found: Vec<Finding>,
+        passed: &[Hop],
+    ) {
+        if let Some(probed) = &probed {
+            if probed.failed == 0 && passed.contains(&Hop::Route) {
+                self.withdraw_refusal(webhook);
+            }
+            let is_settled = |finding: &Finding| {
+                // Calls that fail beside ours are still failing.
+                let is_failing_now = finding.is_symptom && finding.severity == Severity::Error;
+                finding.is_about(webhook) && finding.is_provisional && !is_failing_now
+            };
+            self.findings.retain(|finding| !is_settled(finding));
+        }
+        for finding in self
+            .findings
+            .iter_mut()
+            .filter(|finding| finding.is_about(webhook))
+        {
+            if finding.fix.contains("--probe") {
+                finding.fix = format!("see its calls: {}", suggest(&format!("attach {webhook}")));
+            }
+        }
+        let is_known = |new: &Finding| {
+            let mut known = self
+                .findings
+                .iter()
+                .filter(|finding| finding.is_about(webhook));
+            known.any(|finding| finding.code == new.code && finding.severity <= new.severity)
+        };
+        found.retain(|finding| !is_known(finding));
+        self.findings.extend(found);
+        self.probes.extend(probed);
+        let mut rows = self.webhooks.iter_mut();
+        rows.find(|row| row.is_of(webhook))
+            .into_iter()
+            .for_each(|row| row.tried.extend(passed));
+    }
+
+    /// The apiserver gets in where our port-forward to every replica was refused.
+    pub(super) fn withdraw_refusal(&mut self, webhook: &Registration) {
+        let is = |finding: &Finding, code: Code| finding.is_about(webhook) && finding.code == code;
+        if !(self.findings.iter()).any(|finding| is(finding, Fault::ReplicasDisagree.into())) {
+            let codes = [
+                Cause::ConnectRefused.into(),
+                Fault::TargetPortMismatch.into(),
+            ];
+            self.findings
+                .retain(|finding| !codes.iter().any(|code| is(finding, *code)));
+        }
+    }
+
+    /// Webhooks with an error first, each with its root cause first.
+    pub(super) fn conclude(&mut self, survey: &Survey) {
+        let mut groups = BTreeMap::<_, Vec<Finding>>::new();
+        for finding in std::mem::take(&mut self.findings) {
+            let key = (
+                finding.webhook_type,
+                finding.configuration.clone(),
+                finding.webhook.clone(),
+            );
+            groups.entry(key).or_default().push(finding);
+        }
+        for (webhook, row) in survey.chosen.iter().zip(&mut self.webhooks) {
+            let key = (
+                Some(webhook.webhook_type),
+                Some(webhook.configuration.clone()),
+                Some(webhook.name.clone()),
+            );
+            let findings = groups.entry(key).or_default();
+            confirm_hazards(findings, was_killed_lately(survey, webhook));
+            *findings = root_cause_first(std::mem::take(findings));
+            if let Some(root) = findings.first_mut().filter(|root| {
+                root.severity == Severity::Error && webhook.policy == FailurePolicy::Ignore
+            }) {
+                root.message += UNSEEN;
+            }
+            let is_on_its_path = |hop: &Hop| match hop {
+                Hop::Service => webhook.service().is_some(),
+                Hop::Endpoints => super::handshakes::outside_address(survey, webhook).is_none(),
+                _ => true,
+            };
+            row.hops = hops::list(
+                hops::ALL.into_iter().filter(is_on_its_path),
+                &row.tried,
+                findings,
+            );
+        }
+        let mut groups = Vec::from_iter(groups.into_values());
+        groups.sort_by_key(|findings| findings.iter().map(|finding| finding.severity).min());
+        self.findings = groups.into_iter().flatten().collect();
+    }
+}
+
+fn was_killed_lately(survey: &Survey, webhook: &Registration) -> bool {
+    let mut ends = survey
+        .pods(webhook)
+        .iter()
+        .flat_map(|pod| pod.statuses().flat_map(exits));
+    ends.any(|end| {
+        let is_recent = end
+            .finished_at
+            .as_ref()
+            .is_none_or(|at| survey.now.duration_since(at.0) < LATELY);
+        is_recent && end.reason.as_deref() == Some("OOMKilled")
+    })
+}
+
+/// A hazard becomes the cause once calls are seen to fail in just the way that it would make them.
+fn confirm_hazards(findings: &mut [Finding], was_killed_lately: bool) {
+    let errors = findings
+        .iter()
+        .filter(|finding| finding.severity == Severity::Error);
+    let errors = Vec::from_iter(errors.map(|finding| finding.code));
+    for hazard in findings.iter_mut() {
+        let is_candidate = hazard.code == Fault::NetworkPolicy.into()
+            || (hazard.code == Fault::PodOomKilled.into() && was_killed_lately);
+        if is_candidate
+            && errors
+                .iter()
+                .any(|effect| super::order::explains(hazard.code, *effect))
+        {
+            hazard.severity = Severity::Error;
+        }
+    }
+}

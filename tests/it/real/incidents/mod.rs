@@ -1,0 +1,39 @@
+//! Public incidents, staged on a real apiserver. Each is given one command, which must put the true
+//! cause first, give the key fact, and blame nothing false.
+
+mod probe;
+mod route;
+
+use super::check::Checked;
+use crate::support::assert_contains;
+
+impl Checked {
+    /// `codes` are all the errors about the webhook, in order. `facts` are in the first.
+    #[track_caller]
+    fn assert_blames(&self, name: &str, codes: &[&str], facts: &[&str]) {
+        let findings = self.report["findings"].as_array().unwrap().iter();
+        let about = findings.filter(|finding| finding["webhook"] == format!("{name}.example.com"));
+        let errors = Vec::from_iter(about.filter(|finding| finding["severity"] == "error"));
+        let found = Vec::from_iter(errors.iter().map(|finding| &finding["code"]));
+        assert_eq!(found, codes, "{:#}", self.report);
+        let first = errors.first().map(ToString::to_string).unwrap_or_default();
+        assert_contains(first, facts);
+        assert!(
+            errors
+                .iter()
+                .skip(1)
+                .all(|finding| finding["caused_by"].is_string()),
+            "{errors:#?}"
+        );
+    }
+
+    /// The hops of the only webhook that have this status.
+    fn hops(&self, status: &str) -> String {
+        let hops = self.report["webhooks"][0]["hops"]
+            .as_array()
+            .unwrap()
+            .iter();
+        let with_it = hops.filter(|hop| hop["status"] == status);
+        Vec::from_iter(with_it.map(|hop| hop["hop"].as_str().unwrap())).join(" ")
+    }
+}
