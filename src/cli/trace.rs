@@ -95,12 +95,14 @@ impl Args {
 
 /// Asks on the terminal itself, since stdin may hold the manifest.
 fn confirm() -> Result<()> {
-    let terminal = std::fs::File::open("/dev/tty")
-        .ok()
-        .filter(|_| std::io::stderr().is_terminal());
-    let terminal =
-        terminal.context("there is no terminal to ask on, so nothing was created; pass --yes")?;
-    write!(std::io::stderr(), "Go on? [y/N] ")?;
+    let is_attended = std::io::stdin().is_terminal() || std::io::stderr().is_terminal();
+    let terminal = std::fs::File::options()
+        .read(true)
+        .write(true)
+        .open("/dev/tty");
+    let mut terminal = (terminal.ok().filter(|_| is_attended))
+        .context("there is no terminal to ask on, so nothing was created; pass --yes")?;
+    write!(terminal, "Go on? [y/N] ")?;
     let mut answer = String::new();
     std::io::BufRead::read_line(&mut std::io::BufReader::new(terminal), &mut answer)?;
     if !matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {

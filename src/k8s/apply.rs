@@ -19,7 +19,17 @@ pub fn applied(live: &Value, manifest: &Value) -> Value {
             .0;
         group.contains('.') && !group.ends_with(".k8s.io")
     };
-    merged(live, &last.unwrap_or_default(), manifest, !is_custom)
+    // kubectl always sends an annotation of its own, so the map never goes as a whole.
+    let mut manifest = manifest.clone();
+    if let Some(metadata) = manifest.get_mut("metadata").and_then(Value::as_object_mut) {
+        metadata.retain(|key, value| key != "annotations" || !value.is_null());
+        metadata.entry("annotations").or_insert(Map::new().into());
+    }
+    let mut applied = merged(live, &last.unwrap_or_default(), &manifest, !is_custom);
+    if let Some(metadata) = applied.get_mut("metadata").and_then(Value::as_object_mut) {
+        metadata.retain(|_, value| value.as_object().is_none_or(|map| !map.is_empty()));
+    }
+    applied
 }
 
 /// What was applied last and is now left out goes. What others have added stays.

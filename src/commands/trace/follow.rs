@@ -10,7 +10,7 @@ use super::differences::{by_the_apiserver, is_set_after_mutation, without};
 use super::plain::{Plain, Refuser};
 use super::policies;
 use super::result::{NotChecked, Outcome, Step, StepType, lay_out};
-use super::rig::Part;
+use super::rig::{LABEL, Part};
 use super::sight::{Sender, Stop, witnessed};
 use super::walk::Walk;
 use super::witness::restore;
@@ -27,6 +27,8 @@ pub struct Pass {
     pub steps: Vec<Step>,
     /// How it differs from the plain dry run.
     pub mismatch: Option<String>,
+    /// A step said something that our label may have provoked.
+    pub may_have_seen_label: bool,
     pub not_checked: Vec<NotChecked>,
 }
 
@@ -66,6 +68,7 @@ impl Follower<'_> {
                 return Ok(Pass {
                     steps: vec![refusal.clone()],
                     mismatch: None,
+                    may_have_seen_label: false,
                     not_checked: vec![NotChecked::new(format!("the webhooks for {title}"), reason)],
                 });
             }
@@ -121,10 +124,30 @@ impl Follower<'_> {
         }
         lay_out(&mut steps);
         Ok(Pass {
+            may_have_seen_label: sender.rig.is_labelled
+                && steps.iter().any(|step| self.may_have_seen_label(step)),
             mismatch: plain.disagreement(&steps).or(mismatch),
             steps,
             not_checked,
         })
+    }
+
+    fn may_have_seen_label(&self, step: &Step) -> bool {
+        let real = &self.plain.answer;
+        let is_real = |text: &String| {
+            let mut said = real
+                .warnings
+                .iter()
+                .map(String::as_str)
+                .chain(real.refusal());
+            said.any(|words| words.contains(text))
+        };
+        // The apiserver reports one denial, so the others can only be read.
+        let mut denials = step.message.iter().filter(|message| !is_real(message));
+        let is_about_labels = denials.any(|message| message.contains(LABEL));
+        let is_warning_ours =
+            step.reached && self.plain.refuser.is_none() && !step.warnings.iter().all(is_real);
+        is_warning_ours || (is_about_labels && step.outcome == Outcome::Denied)
     }
 
     /// What the real mutating webhooks make of the object, if the request gets far enough to show it.

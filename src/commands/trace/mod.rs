@@ -113,6 +113,16 @@ impl Tracer<'_> {
             subject,
         );
         let title = subject.title();
+        let dependency = plain.built_in_step().and(plain.refusal());
+        if let Some(needed) = dependency.and_then(|refusal| self.plan.missing_dependency(refusal)) {
+            let reason = format!(
+                "it needs {}, which is in the same files, and a dry run does not create it; apply the {} first",
+                needed.title(),
+                needed.resource.kind
+            );
+            self.trace.not_checked.push(NotChecked::new(title, reason));
+            return Ok(None);
+        }
         let followed = match is_worth_a_rig {
             true => self.follow(subject, &plain).await?,
             false => Err(String::new()),
@@ -122,6 +132,7 @@ impl Tracer<'_> {
                 mut steps,
                 mismatch,
                 mut not_checked,
+                ..
             }) => {
                 let adds_up = mismatch.is_none();
                 let what = format!("the steps of {title} do not add up");
@@ -144,7 +155,8 @@ impl Tracer<'_> {
         let objects = [&subject.object, plain.object()]
             .into_iter()
             .chain(&subject.live);
-        let secrets = Secrets::of(subject.holds_credentials(), objects);
+        let left = traced.steps.iter().filter_map(|step| step.left.as_ref());
+        let secrets = Secrets::of(subject.holds_credentials(), objects.chain(left));
         secrets.clean(&mut traced, self.options.keep_messages);
         for note in &mut notes {
             secrets.clean_note(&mut note.what);
@@ -176,7 +188,9 @@ impl Tracer<'_> {
                 rig_created,
             };
             match follower.pass().await {
-                Ok(pass) if pass.mismatch.is_none() => return Ok(Ok(pass)),
+                Ok(pass) if pass.mismatch.is_none() && !pass.may_have_seen_label => {
+                    return Ok(Ok(pass));
+                }
                 Ok(pass) => best = Ok(pass),
                 Err(Stop::Missed) => {
                     self.session.require_active().await?;

@@ -12,7 +12,7 @@ use crate::k8s::kinds::{self, Kind};
 use crate::k8s::undo::permissions::{self, Need};
 use crate::k8s::undo_record::new_session;
 use crate::k8s::workload_pod::is_workload;
-use crate::k8s::{Catalog, Cluster, Object, Version};
+use crate::k8s::{Catalog, Cluster, Version};
 use crate::util::json::Fields;
 use crate::util::text::counted;
 
@@ -71,25 +71,10 @@ impl Plan {
         objects: Vec<Value>,
         namespace: &str,
     ) -> Result<()> {
-        let is_live =
-            |name: &str| (self.catalog.namespaces.iter().flatten()).any(|live| live.name() == name);
-        let namespaces = objects.iter().filter(|object| object.kind() == "Namespace");
-        let new_namespaces = Vec::from_iter(
-            (namespaces.map(|object| object.name().to_owned()))
-                .filter(|name| self.catalog.namespaces.is_some() && !is_live(name)),
-        );
         let mut left_out = Vec::new();
         for manifest in objects {
             let title = manifest.title();
             match Subject::of_manifest(cluster, &self.catalog, manifest, namespace).await? {
-                Ok(subject)
-                    if new_namespaces
-                        .iter()
-                        .any(|name| name == subject.object.namespace()) =>
-                {
-                    let reason = "its namespace is in the same files, and a dry run does not create it; apply the Namespace first";
-                    left_out.push(NotChecked::new(title, reason));
-                }
                 Ok(subject) => self.subjects.push(subject),
                 Err(reason) => left_out.push(NotChecked::new(title, reason)),
             }
@@ -102,6 +87,25 @@ impl Plan {
         }
         self.not_checked.extend(left_out);
         Ok(())
+    }
+
+    /// The object of the same files for whose lack the apiserver gave this refusal.
+    pub(super) fn missing_dependency(&self, refusal: &str) -> Option<&Subject> {
+        let refusal = refusal.to_lowercase();
+        let mut new = self
+            .subjects
+            .iter()
+            .filter(|subject| subject.live.is_none());
+        new.find(|subject| {
+            let (kind, name) = (subject.resource.kind.to_lowercase(), subject.name());
+            let plural = &subject.resource.plural;
+            let lacks = [
+                format!("{kind} \"{name}\" not found"),
+                format!("{plural} \"{name}\" not found"),
+                format!("no {kind} with name {name} "),
+            ];
+            lacks.iter().any(|words| refusal.contains(words))
+        })
     }
 
     fn objects(&self) -> impl Iterator<Item = &Value> {

@@ -234,7 +234,7 @@ impl Step {
             (Some(name), _) => name,
             (None, StepType::BuiltIn) if self.rejects() => "the apiserver",
             (None, StepType::BuiltIn) => "defaults and plugins",
-            (None, _) => "all of these together",
+            (None, _) => "defaults and webhooks together",
         }
     }
 }

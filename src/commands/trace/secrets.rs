@@ -1,13 +1,14 @@
 //! Keeping a Secret's values and `env` values out of what a trace prints.
 
+use std::collections::HashSet;
 use std::sync::LazyLock;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use regex::Regex;
 use serde_json::Value;
 
-use super::result::{Step, Traced};
-use super::witness::{COPY, ENV_NAMES, is_mark};
+use super::result::{Step, StepType, Traced};
+use super::witness::{COPY, ENV_NAMES, is_mark, mark_of};
 use crate::capture::Echoes;
 use crate::record::Gate;
 use crate::record::gate::{Reason, WITHHELD};
@@ -16,6 +17,8 @@ use crate::util::json_diff::{Change, child, steps};
 pub struct Secrets {
     holds_credentials: bool,
     values: Echoes,
+    /// Values too short to look for within other words, and the marks of those that we never saw.
+    words: HashSet<String>,
 }
 
 /// Calls `visit` with each string and its pointer.
@@ -49,6 +52,7 @@ impl Secrets {
         let mut secrets = Self {
             holds_credentials,
             values: Echoes::default(),
+            words: HashSet::new(),
         };
         for object in objects {
             // A variable that repeats the object's name gives nothing away.
@@ -58,7 +62,13 @@ impl Secrets {
             public.extend(labels.map(|(_, value)| value));
             each_string(&mut object.clone(), "", &mut |path, text| {
                 let is_public = !holds_credentials && public.iter().any(|name| **name == **text);
-                if secrets.is_secret_place(path) && !is_public && !is_mark(text) {
+                let is_secret = secrets.is_secret_place(path) && !is_public;
+                let is_common =
+                    text.len() < 3 || text.parse::<bool>().is_ok() || text.parse::<u16>().is_ok();
+                if is_secret && !is_common {
+                    secrets.words.insert(text.clone());
+                }
+                if is_secret && !is_mark(text) {
                     let decoded = BASE64_STANDARD.decode(&*text).unwrap_or_default();
                     secrets.values.remember(text.as_bytes());
                     secrets.values.remember(decoded.trim_ascii());
@@ -112,9 +122,25 @@ impl Secrets {
             *text = Gate::Closed(Reason::Credentials).prose(text.as_str());
         }
         self.without_echoes(text);
+        let is_separator = |c: char| c.is_whitespace() || "\"'`=:,;()[]{}".contains(c);
+        let pieces = text.split_inclusive(is_separator).map(|piece| {
+            let word = piece.trim_end_matches(is_separator).trim_end_matches('.');
+            // One word in 250 has any given mark, so ordinary words are not compared.
+            let is_odd = word.len() >= 6
+                && !word[word.ceil_char_boundary(1)..]
+                    .chars()
+                    .all(char::is_lowercase);
+            match self.words.contains(word) || (is_odd && self.words.contains(&mark_of(word))) {
+                true => piece.replacen(word, WITHHELD, 1),
+                false => piece.into(),
+            }
+        });
+        *text = pieces.collect();
     }
 
     fn clean_step(&self, step: &mut Step, keep_messages: bool) {
+        // The apiserver's own words quote no value in a form that we would miss.
+        let keep_messages = keep_messages || step.step_type == StepType::BuiltIn;
         (step.changes.iter_mut()).for_each(|change| self.clean_change(change));
         (step.message.iter_mut().chain(&mut step.warnings))
             .for_each(|text| self.clean_text(text, keep_messages));
@@ -122,7 +148,10 @@ impl Secrets {
     }
 
     pub fn clean(&self, traced: &mut Traced, keep_messages: bool) {
-        (traced.message.iter_mut()).for_each(|text| self.clean_text(text, keep_messages));
+        let is_built_in = (traced.steps.iter())
+            .any(|step| step.step_type == StepType::BuiltIn && step.message == traced.message);
+        (traced.message.iter_mut())
+            .for_each(|text| self.clean_text(text, keep_messages || is_built_in));
         (traced.changes.iter_mut()).for_each(|change| self.clean_change(change));
         (traced.steps.iter_mut()).for_each(|step| self.clean_step(step, keep_messages));
         if let Some(field) = &mut traced.field {
@@ -144,6 +173,14 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_short_value_and_one_known_only_by_its_mark_leave_a_message() {
+        let env = json!({"env": [{"value": "zq9"}, {"value": "true"}, {"value": mark_of("s3cr3t-token")}]});
+        let mut message = r#"A=zq9 is true, and B is "s3cr3t-token"."#.to_owned();
+        Secrets::of(false, [&env].into_iter()).clean_text(&mut message, false);
+        assert_eq!(message, r#"A=[withheld] is true, and B is "[withheld]"."#);
+    }
 
     #[test]
     fn values_are_withheld_in_their_places_and_where_they_recur() {

@@ -60,10 +60,9 @@ pub fn without_bookkeeping(mut object: Value) -> Value {
 
 /// The apiserver does this before admission.
 fn fold_string_data(secret: &mut Value) {
-    let members = secret["stringData"]
-        .as_object()
-        .cloned()
-        .unwrap_or_default();
+    let Some(members) = secret["stringData"].as_object().cloned() else {
+        return;
+    };
     let is_sound = members.values().all(Value::is_string);
     if is_sound && (secret["data"].is_object() || secret["data"].is_null()) {
         for (key, text) in members {
@@ -89,7 +88,8 @@ impl Subject {
             fold_string_data(&mut object);
         }
         let live = match object.name() {
-            "" => None,
+            // No object has such a name, and the apiserver will say so.
+            name if name.is_empty() || name.contains(['/', '%']) => None,
             name => if_permitted(cluster.read(&resource.path(object.namespace(), name)).await)?,
         };
         let (live, object) = (live.map(without_bookkeeping), without_bookkeeping(object));
@@ -161,7 +161,7 @@ impl Subject {
     pub async fn send(&self, cluster: &Cluster, object: &Value, manager: &str) -> Result<Answer> {
         let path = |name| {
             let path = self.resource.path(self.object.namespace(), name);
-            format!("{path}?dryRun=All&fieldManager={manager}")
+            format!("{path}?dryRun=All&fieldValidation=Strict&fieldManager={manager}")
         };
         let (request, content_type, body) = match &self.live {
             None => (

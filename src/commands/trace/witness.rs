@@ -19,6 +19,8 @@ const MARK: &str = "[withheld:";
 const MODULUS: usize = 251;
 /// Of a longer string, this much at each end counts.
 const END: usize = 64;
+/// Looking for each `env` value in each string must fit the cost that CEL allows.
+const ECHO_BUDGET: usize = 600_000;
 const STRING: &str = r#""(?:[^"\\]|\\.)*""#;
 /// The members of an `env` list that hold no value.
 pub const ENV_NAMES: &str = "name|key|fieldPath|apiVersion|resource|containerName|divisor";
@@ -79,9 +81,9 @@ pub fn object_without_secrets(holds_credentials: bool, echoing_keys: &BTreeSet<S
         "{parts}.map(p, [{is_all_secret}].map(all, [p.matches('^..metadata....(annotations|labels)\"')].map(free, \
          !all && !free && !p.matches({copy}) ? p : (all ? [p] : p.findAll({tokens})).map(t, \
          all || t.matches('^\"env\":[\\\\[{{]') || (t.endsWith('\"') && (t.substring(size(t.find({key}))).matches({copy}) || \
-         (free && values.exists(v, t.contains(v))) || {echoing}.exists(k, t.startsWith(k)))) ? {withhold} : t).join(''))[0])[0]).join(',')"
+         ((free || (size(values) * size(p) < {ECHO_BUDGET} && !t.startsWith('\"name\":'))) && values.exists(v, t.contains(v))) || {echoing}.exists(k, t.startsWith(k)))) ? {withhold} : t).join(''))[0])[0]).join(',')"
     );
-    // Labels and annotations may repeat a value. And if strings were ever printed unquoted, none would be found.
+    // Other strings may repeat a value. And if strings were ever printed unquoted, none would be found.
     format!(
         "('%s'.format([{{'a': 'b'}}]) != '{{\"a\":\"b\"}}' ? 'an unknown format' : \
          ['%s'.format([object]).findAll({env_value}).filter(v, size(v) >= 16).map(v, v.substring(9, size(v) - 1))]\
@@ -134,7 +136,7 @@ fn go_quoted(text: &str) -> Vec<char> {
     quoted.chars().collect()
 }
 
-fn mark_of(text: &str) -> String {
+pub fn mark_of(text: &str) -> String {
     let mut counted = go_quoted(text);
     let size = counted.len();
     if size > 2 * END {

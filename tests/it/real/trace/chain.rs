@@ -399,3 +399,34 @@ fn the_apiservers_own_refusals_have_their_place() {
         (1, vec!["built-in denied".into()])
     );
 }
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn what_only_our_label_provokes_is_not_reported() {
+    let scene = Scene::start();
+    let strangers = |request: &Value| {
+        let labels = request["object"]["metadata"]["labels"].as_object().unwrap();
+        Vec::from_iter(labels.keys().filter(|key| *key != "app").cloned())
+    };
+    let warns = scene.hook("warns", "configmaps", move |request| {
+        json!({"allowed": true, "warnings": Vec::from_iter(strangers(request).iter().map(|_| "an unknown label"))})
+    });
+    let denies = scene.hook("denies", "pods", move |request| {
+        strangers(request)
+            .first()
+            .map_or(allowed(), |key| denied(&format!("no {key}")))
+    });
+    let hooks = vec![
+        warns,
+        denies,
+        scene.hook("anyway", "pods", |_| denied("never")),
+    ];
+    scene.apiserver.register("validating", "hooks", hooks);
+    let warned = scene.trace(&config_map(json!({})), "-o json");
+    assert_eq!(warned.step("warns")["warnings"], json!([]));
+    let refused = scene.trace(&pod(), "-o json");
+    assert_eq!(
+        refused.steps(0),
+        ["built-in patched", "denies allowed", "anyway denied"]
+    );
+}

@@ -18,6 +18,11 @@ fn values_reach_neither_the_output_nor_the_log_and_their_changes_are_named() {
     let value = "/spec/containers/0/env/0/value";
     let mut with_env = pod();
     with_env["spec"]["containers"][0]["env"] = json!([{"name": "PASSWORD", "value": secrets[0]}]);
+    with_env["spec"]["containers"][0]["env"]
+        .as_array_mut()
+        .unwrap()
+        .push(json!({"name": "KEY", "value": "key-hunter2"}));
+    with_env["spec"]["containers"][0]["args"] = json!(["--key=key-hunter2"]);
     let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "db"}, "stringData": {"name": secrets[0]}});
     // Applying it copies its values into an annotation.
     scene.apply(&secret);

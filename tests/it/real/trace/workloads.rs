@@ -71,6 +71,9 @@ fn a_workloads_pod_is_traced_as_its_controller_would_send_it() {
 fn an_object_that_exists_is_traced_as_the_update_that_apply_would_make() {
     let scene = Scene::start();
     scene.apply(&config_map(json!({"owner": "me", "a": "1"})));
+    run(&mut scene
+        .apiserver
+        .kubectl("annotate configmap settings theirs=x"));
     let keeps = scene.hook(
         "keeps",
         "configmaps",
@@ -83,7 +86,11 @@ fn an_object_that_exists_is_traced_as_the_update_that_apply_would_make() {
         },
     );
     scene.apiserver.register("validating", "hooks", vec![keeps]);
-    let traced = scene.trace(&config_map(json!({"a": "2"})), "-o json");
+    let traced = scene.trace(
+        &config_map(json!({"a": "2"})),
+        "-o json --field /metadata/annotations/theirs",
+    );
+    assert_eq!(traced.json()["objects"][0]["field"]["submitted"], "x");
     traced.assert_adds_up();
     assert_eq!(traced.step("keeps")["message"], r#""UPDATE" drops "me""#);
     assert_eq!(
@@ -182,4 +189,8 @@ fn every_kind_of_a_chart_adds_up_behind_a_catch_all_webhook() {
         partly.stdout,
         &["apply the Namespace first", "does not serve Unknown"],
     );
+
+    let misspelt = scene.trace(&with(config_map(json!({})), json!({"date": {}})), "");
+    assert_eq!(misspelt.code, 1);
+    assert_contains(misspelt.stdout, &["unknown field \"date\""]);
 }
