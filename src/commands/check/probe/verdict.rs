@@ -6,8 +6,8 @@ use crate::commands::check::hops::{self, Hop};
 use crate::commands::check::reach::Reach;
 use crate::commands::check::report::{Finding, Severity};
 use crate::commands::check::slowness::is_slow;
-use crate::record::Cause;
 use crate::record::finding_code::{Code, Fault};
+use crate::record::{Cause, Note};
 use crate::util::text::{counted, some_of};
 use crate::util::units::show_millis;
 
@@ -89,7 +89,10 @@ fn cause_of_failure(scene: &Scene<'_>, through: &Through, direct: &[Replica]) ->
         let is_on_the_way = has_timed_out || words.is_some_and(|words| words.contains(": Post "));
         let is_ours_alone = matches!(cause, Cause::TlsClientCertRequired | Cause::TlsIncompatible)
             || matches!(call.verdict.response.http_status, Some(401 | 403));
-        causes.contains(&cause.into()) || !(is_ours_alone || (is_answer && is_on_the_way))
+        // The apiserver repeats such a call until its time is up.
+        let is_retried = call.verdict.notes.contains(&Note::RetryRequested);
+        (!is_answer || !is_on_the_way || is_retried)
+            && (!is_ours_alone || causes.contains(&cause.into()))
     };
     let failing = Vec::from_iter(
         direct

@@ -256,7 +256,11 @@ fn a_conversion_webhook_is_sent_a_real_review_for_each_version() {
             sent["objects"][0].clone(),
             json!({"apiVersion": sent["desiredAPIVersion"]}),
         );
-        let result = match sent["desiredAPIVersion"] == "example.com/v1" {
+        let versions = [
+            &sent["desiredAPIVersion"],
+            &sent["objects"][0]["apiVersion"],
+        ];
+        let result = match versions.contains(&&json!("example.com/v1")) {
             true => json!({"status": "Failure", "message": "unexpected conversion version"}),
             false => json!({"status": "Success"}),
         };
