@@ -89,10 +89,13 @@ pub fn diagnose(text: &str) -> Vec<Diagnosis> {
     tally.diagnoses
 }
 
+/// Errors fold if they agree in webhook, causes and what they establish.
+type Sameness = (Option<String>, Vec<Code>, Cow<'static, str>);
+
 #[derive(Default)]
 struct Tally {
     diagnoses: Vec<Diagnosis>,
-    seen: BTreeMap<(Option<String>, Vec<Code>, Cow<'static, str>), usize>,
+    seen: BTreeMap<Sameness, usize>,
     /// The diagnosis of the last error, if that said that it failed open.
     announced: Option<usize>,
 }
