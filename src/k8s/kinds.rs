@@ -44,6 +44,13 @@ pub const CLUSTER_ROLES: Kind = Kind::of::<rbac::v1::ClusterRole>();
 pub const CLUSTER_ROLE_BINDINGS: Kind = Kind::of::<rbac::v1::ClusterRoleBinding>();
 pub const ENDPOINT_SLICES: Kind = Kind::of::<discovery::v1::EndpointSlice>();
 pub const LEASES: Kind = Kind::of::<coordination::v1::Lease>();
+pub const CERTIFICATES: Kind = Kind {
+    api_version: "cert-manager.io/v1",
+    group: "cert-manager.io",
+    version: "v1",
+    kind: "Certificate",
+    plural: "certificates",
+};
 pub const POD_LOGS: Kind = Kind {
     plural: "pods/log",
     ..PODS

@@ -52,6 +52,22 @@ impl Served {
     pub fn chain(&self) -> Vec<&[u8]> {
         self.chain.iter().map(Vec::as_slice).collect()
     }
+
+    fn leaf(&self) -> Option<Certificate<'_>> {
+        Certificate::parse(self.chain.first()?).ok()
+    }
+
+    pub fn is_for(&self, host: &str) -> bool {
+        self.leaf()
+            .is_some_and(|leaf| super::names::check_host(&leaf, host).is_ok())
+    }
+
+    /// All that says whose it is: host names, addresses, URIs and the Common Name.
+    pub fn names(&self) -> Vec<String> {
+        self.leaf()
+            .map(|leaf| super::names::identities(&leaf))
+            .unwrap_or_default()
+    }
 }
 
 impl ClientTls {

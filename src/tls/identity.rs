@@ -76,12 +76,12 @@ impl Identity {
         &self.key.cert[0]
     }
 
+    pub fn chain(&self) -> Vec<&[u8]> {
+        self.key.cert.iter().map(AsRef::as_ref).collect()
+    }
+
     pub fn verify(&self, bundle: &super::Bundle, host: &str) -> Result<(), Failure> {
-        bundle.verify_server(
-            &self.key.cert.iter().map(AsRef::as_ref).collect::<Vec<_>>(),
-            host,
-            Timestamp::now(),
-        )
+        bundle.verify_server(&self.chain(), host, Timestamp::now())
     }
 
     /// What a caller that asked for `host` would hold against this certificate, whatever it trusts.

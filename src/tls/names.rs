@@ -53,6 +53,25 @@ pub fn listed(certificate: &Certificate<'_>) -> Vec<String> {
         .collect()
 }
 
+/// `listed`, and the names that Go does not hold against a host.
+pub fn identities(certificate: &Certificate<'_>) -> Vec<String> {
+    let uris = certificate
+        .alternative_names()
+        .iter()
+        .filter_map(|name| match name {
+            GeneralName::URI(uri) => Some(*uri),
+            _ => None,
+        });
+    let common = certificate
+        .x509
+        .subject()
+        .iter_common_name()
+        .filter_map(|name| name.as_str().ok());
+    let mut names = listed(certificate);
+    names.extend(uris.chain(common).map(|name| capped(name, 253)));
+    names
+}
+
 /// A wildcard stands for the whole first label.
 fn matches_host(pattern: &str, host: &str) -> bool {
     let host = host.strip_suffix('.').unwrap_or(host);

@@ -1,10 +1,12 @@
 //! What each replica serves, against `caBundle`, the name and the apiserver's clock.
 
-use jiff::SignedDuration;
+use jiff::Timestamp;
 
-use super::handshakes::{Handshakes, REPLICAS_TRIED, Seen, outside_address};
+use super::certificate_faults::{EXPIRING, Evidence, Explanation};
+use super::handshakes::{Handshakes, REPLICAS_TRIED, Seen, Stored, outside_address};
 use super::report::{Report, Severity};
-use super::survey::Survey;
+use super::survey::{Replica, Survey};
+use super::{ca_bundle, pods};
 use crate::k8s::{Object, Registration, suggest};
 use crate::net::target::Target;
 use crate::record::finding_code::Fault;
@@ -13,55 +15,20 @@ use crate::tls::Bundle;
 use crate::util::text::some_of;
 use crate::util::units::show_duration;
 
-const EXPIRING: SignedDuration = SignedDuration::from_hours(14 * 24);
-const OUR_VIEW: &str = "this is our view from this machine, not the apiserver's";
+const OUR_VIEW: &str = " (this is our view from this machine, not the apiserver's)";
 
-fn bundle(survey: &Survey, webhook: &Registration, report: &mut Report) -> Option<Bundle> {
-    const FIX: &str = "run whatever fills it in (cert-manager's injector, or the chart's patch job), rather than delete the webhook";
-    let pem = webhook.client_config.bundle();
-    match Bundle::from_pem_as_go(&pem) {
-        _ if pem.is_empty() && webhook.service().is_none() => Some(Bundle::system()),
-        _ if pem.is_empty() => {
-            report.error(
-                Fault::CaBundleInvalid,
-                webhook,
-                "caBundle is empty, so the apiserver trusts only the system's roots, which sign no .svc name".into(),
-                FIX,
-            );
-            Some(Bundle::system())
-        }
-        Err(why) => {
-            report.error(
-                Fault::CaBundleInvalid,
-                webhook,
-                format!("caBundle is not usable, so nothing is dialled: {why:#}"),
-                FIX,
-            );
-            None
-        }
-        Ok(bundle) => match bundle.expires() {
-            Some(end) if end < survey.now => {
-                report.error(
-                    Cause::CertExpired,
-                    webhook,
-                    format!("every CA in caBundle has expired, the last at {end}"),
-                    Cause::CertExpired.next_step(),
-                );
-                None
-            }
-            end => {
-                if let Some(end) = end.filter(|end| end.duration_since(survey.now) < EXPIRING) {
-                    report.warn(
-                        Fault::CertExpiring,
-                        webhook,
-                        format!("the last CA in caBundle expires at {end}"),
-                        "renew the CA, and put the new one in caBundle",
-                    );
-                }
-                Some(bundle)
-            }
-        },
-    }
+/// The servers that fail in one way.
+struct Failing {
+    failure: Failure,
+    explanation: Option<Explanation>,
+    places: Vec<String>,
+}
+
+struct Passing {
+    place: String,
+    expires: Timestamp,
+    /// If a renewal is waiting in its Secret.
+    stale: Option<Explanation>,
 }
 
 pub fn check(
@@ -70,37 +37,70 @@ pub fn check(
     handshakes: &Handshakes,
     report: &mut Report,
 ) {
-    let (bundle, Ok(Target { host: name, .. })) =
-        (bundle(survey, webhook, report), webhook.destination())
-    else {
+    let (bundle, Ok(Target { host, .. })) = (
+        ca_bundle::check(survey, webhook, report),
+        webhook.destination(),
+    ) else {
         return;
     };
-    let outside = outside_address(survey, webhook);
-    let mut seen = Vec::from_iter(
-        outside
-            .iter()
-            .map(|target| (target.authority(), handshakes.of_address(target, &name))),
-    );
+    let (outside, stored) = (outside_address(survey, webhook), handshakes.stored(webhook));
     let replicas = survey.replicas(webhook).unwrap_or_default();
-    seen.extend(replicas.iter().map(|replica| {
+    let place_of = |replica: &Replica<'_>| {
+        replica
+            .pod
+            .map_or(replica.address.into(), |pod| format!("pod {}", pod.name()))
+    };
+    let beyond = outside.iter().map(|target| {
         (
-            replica
-                .pod
-                .map_or(replica.address.into(), |pod| format!("pod {}", pod.name())),
+            target.authority(),
+            None,
+            handshakes.of_address(target, &host),
+        )
+    });
+    let within = replicas.iter().map(|replica| {
+        (
+            place_of(replica),
+            Some(replica),
             handshakes.of_replica(webhook, replica),
         )
-    }));
+    });
 
-    let (mut passed, mut failed, mut soonest) =
-        (Vec::new(), Vec::<(Failure, Vec<String>)>::new(), None);
+    let (mut passed, mut failed) = (Vec::new(), Vec::<Failing>::new());
     let what = format!("TLS of {}", survey.row(webhook).target);
-    for (place, seen) in seen {
-        let verdict = match (seen, &bundle) {
-            (Some(Seen::Served(served)), Some(bundle)) => bundle
-                .verify_server(&served.chain(), &name, survey.now)
-                .map(|()| served.expires),
+    for (place, replica, seen) in beyond.chain(within) {
+        let (failure, explanation) = match (seen, &bundle) {
+            (Some(Seen::Served(served)), Some(bundle)) => {
+                let evidence = Evidence {
+                    survey,
+                    webhook,
+                    bundle,
+                    host: &host,
+                    served,
+                    replica,
+                    stored,
+                };
+                let Err(failure) = bundle.verify_server(&served.chain(), &host, survey.now) else {
+                    let is_renewed =
+                        stored.is_some_and(|stored| stored.identity.expires > served.expires);
+                    let stale = evidence.stale().filter(|_| is_renewed);
+                    passed.push(Passing {
+                        place,
+                        expires: served.expires,
+                        stale,
+                    });
+                    continue;
+                };
+                let explanation = evidence.explain(failure.cause);
+                (failure, explanation)
+            }
             (Some(Seen::Served(_)), None) => continue,
-            (Some(Seen::Failed(failure)), _) => Err(failure.clone()),
+            (Some(Seen::Failed(failure)), _) => {
+                let closed = replica.filter(|_| failure.cause == Cause::ConnectRefused);
+                let why = closed.and_then(|replica| {
+                    pods::ready_too_soon(replica.pod?, replica.port, survey.now)
+                });
+                (failure.clone(), why.map(|why| Explanation::new(None, why)))
+            }
             (Some(Seen::NotTried(why, refused)), _) => {
                 report.skip(what.clone(), why, *refused);
                 continue;
@@ -110,83 +110,172 @@ pub fn check(
                 continue;
             }
         };
-        match verdict {
-            Ok(expires) => {
-                soonest = soonest.into_iter().chain([(expires, place.clone())]).min();
-                passed.push(place);
-            }
-            // The apiserver may have a client certificate, and more ciphers than we do.
-            Err(failure)
-                if failure.cause == Cause::TlsClientCertRequired || failure.is_our_limit() =>
-            {
-                report.skip(what.clone(), failure.to_string(), false)
-            }
-            Err(failure) => match failed
-                .iter_mut()
-                .find(|(earlier, _)| earlier.cause == failure.cause)
-            {
-                Some((_, places)) => places.push(place),
-                None => failed.push((failure, vec![place])),
-            },
+        let root =
+            |explanation: &Option<Explanation>| explanation.as_ref().and_then(|found| found.root);
+        let is_alike = |earlier: &&mut Failing| {
+            earlier.failure.cause == failure.cause
+                && root(&earlier.explanation) == root(&explanation)
+        };
+        // The apiserver may have a client certificate, and more ciphers than we do.
+        if failure.cause == Cause::TlsClientCertRequired || failure.is_our_limit() {
+            report.skip(what.clone(), failure.to_string(), false);
+        } else if let Some(earlier) = failed.iter_mut().find(is_alike) {
+            earlier.places.push(place);
+        } else {
+            failed.push(Failing {
+                failure,
+                explanation,
+                places: vec![place],
+            });
         }
     }
 
-    let view = if outside.is_some() {
-        format!(" ({OUR_VIEW})")
-    } else {
-        String::new()
-    };
-    if let (Some((failure, places)), [_, ..]) = (failed.first(), &passed[..]) {
-        let message = format!(
-            "{} passes, but {} fails with {}, so some calls fail and others do not",
-            some_of(&passed, 3),
-            some_of(places, 3),
-            failure.cause
-        );
-        report.error(
-            Fault::ReplicasDisagree,
-            webhook,
-            message,
-            "give every replica the same certificate source, then restart those that differ",
-        );
+    if let (Some(stored), Some(bundle), true) =
+        (stored, &bundle, passed.is_empty() && failed.is_empty())
+    {
+        unseen(survey, webhook, stored, bundle, &host, report);
     }
-    for (Failure { cause, detail, .. }, places) in failed {
-        // That this machine cannot reach a host says little of whether the control plane can.
-        let is_only_ours = matches!(
-            cause,
-            Cause::DnsFailed | Cause::ConnectTimeout | Cause::ConnectFailed
-        ) && outside.as_ref().is_some_and(|target| !target.is_loopback());
-        let fix = if is_only_ours {
+    disagreement(webhook, &passed, &failed, report);
+    for failing in failed {
+        failure(survey, webhook, failing, outside.as_ref(), report);
+    }
+    let soonest = passed.into_iter().min_by_key(|passing| passing.expires);
+    if let Some(passing) =
+        soonest.filter(|found| found.expires.duration_since(survey.now) < EXPIRING)
+    {
+        let view = if outside.is_some() { OUR_VIEW } else { "" };
+        let Passing {
+            place,
+            expires,
+            stale,
+        } = passing;
+        let left = show_duration(expires.duration_since(survey.now).unsigned_abs());
+        let mut fix = "check that something renews it, and that the webhook reloads it".to_owned();
+        if let Some(stale) = stale {
+            fix = stale.fix;
+            report.warn(
+                Fault::StaleCertificate,
+                webhook,
+                format!("{place}: {}", stale.message),
+                &fix,
+            );
+        }
+        let message = format!("the certificate of {place} expires at {expires}, in {left}{view}");
+        report.warn(Fault::CertExpiring, webhook, message, fix);
+    }
+}
+
+/// With no handshake to go by, the Secret shows only what the pods are likely to serve.
+fn unseen(
+    survey: &Survey,
+    webhook: &Registration,
+    stored: &Stored,
+    bundle: &Bundle,
+    host: &str,
+    report: &mut Report,
+) {
+    let verdict = bundle.verify_server(&stored.identity.chain(), host, survey.now);
+    if let Some(failure) = verdict.err().filter(|failure| !failure.is_our_limit()) {
+        let message = format!(
+            "in the Secret {}, {}; what its pods serve could not be seen",
+            stored.secret, failure.detail
+        );
+        report.warn(failure.cause, webhook, message, failure.cause.next_step());
+    }
+}
+
+fn disagreement(
+    webhook: &Registration,
+    passed: &[Passing],
+    failed: &[Failing],
+    report: &mut Report,
+) {
+    let ([_, ..], [failing, ..]) = (passed, failed) else {
+        return;
+    };
+    let message = format!(
+        "{} passes, but {} fails with {}, so some calls fail and others do not",
+        some_of(
+            &Vec::from_iter(passed.iter().map(|passing| &passing.place)),
+            3
+        ),
+        some_of(&failing.places, 3),
+        failing.failure.cause
+    );
+    let fix = match (&failing.explanation, failing.failure.cause) {
+        (Some(found), cause) if found.root.is_some() || cause == Cause::ConnectRefused => {
+            &found.fix
+        }
+        (_, cause) if !cause.as_str().starts_with("cert_") => cause.next_step(),
+        _ => "give every replica the same certificate source, then restart those that differ",
+    };
+    report.error(Fault::ReplicasDisagree, webhook, message, fix);
+}
+
+fn failure(
+    survey: &Survey,
+    webhook: &Registration,
+    failing: Failing,
+    outside: Option<&Target>,
+    report: &mut Report,
+) {
+    let Failure {
+        cause, mut detail, ..
+    } = failing.failure;
+    let (places, view) = (
+        some_of(&failing.places, 3),
+        outside.map_or("", |_| OUR_VIEW),
+    );
+    // That this machine cannot reach a host says little of whether the control plane can.
+    let is_only_ours = matches!(
+        cause,
+        Cause::DnsFailed | Cause::ConnectTimeout | Cause::ConnectFailed
+    ) && outside.is_some_and(|target| !target.is_loopback());
+    let is_for_want_of_a_bundle =
+        cause == Cause::CertUnknownAuthority && webhook.client_config.bundle().is_empty();
+    let fix = match failing.explanation {
+        _ if is_only_ours => {
             format!(
                 "see what the apiserver gets: {}",
                 suggest(&format!("check {webhook} --probe"))
             )
-        } else {
-            cause.next_step().into()
-        };
-        report.add(
-            if is_only_ours {
-                Severity::Warning
-            } else {
-                Severity::Error
-            },
-            cause,
-            Some(webhook),
-            format!("{}: {detail}{view}", some_of(&places, 3)),
-            fix,
-        );
-    }
-    if let Some((end, place)) = soonest.filter(|(end, _)| end.duration_since(survey.now) < EXPIRING)
-    {
-        let message = format!(
-            "the certificate of {place} expires at {end}, in {}{view}",
-            show_duration(end.duration_since(survey.now).unsigned_abs())
-        );
-        report.warn(
-            Fault::CertExpiring,
-            webhook,
+        }
+        _ if is_for_want_of_a_bundle => {
+            // For a Service, that is known without a handshake and has been said.
+            if webhook.service().is_none() {
+                ca_bundle::report_empty(
+                    survey,
+                    webhook,
+                    "and its certificate is from a private CA",
+                    report,
+                );
+            }
+            ca_bundle::injector(survey, webhook).1
+        }
+        Some(Explanation {
+            root: Some(root),
             message,
-            "check that something renews it, and that the webhook reloads it",
-        );
-    }
+            fix,
+        }) => {
+            report.error(root, webhook, format!("{places}: {message}{view}"), &fix);
+            fix
+        }
+        Some(Explanation { message, fix, .. }) => {
+            detail = format!("{detail}; {message}");
+            fix
+        }
+        None => cause.next_step().into(),
+    };
+    let severity = if is_only_ours {
+        Severity::Warning
+    } else {
+        Severity::Error
+    };
+    report.add(
+        severity,
+        cause,
+        Some(webhook),
+        format!("{places}: {detail}{view}"),
+        fix,
+    );
 }

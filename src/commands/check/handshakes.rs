@@ -1,6 +1,6 @@
 //! A TLS handshake with each replica, to see what it serves.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use futures_util::stream::{self, StreamExt};
@@ -8,11 +8,15 @@ use indicatif::ProgressBar;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::time::timeout;
 
+use super::certificate_faults::EXPIRING;
 use super::survey::{Replica, Survey};
-use crate::k8s::{Cluster, Object, Registration, ServiceFields, Tunnel};
+use crate::k8s::serving_certificate::stored_certificate;
+use crate::k8s::{
+    Cluster, Object, ObjectName, Registration, ServiceFields, ServiceReference, Tunnel,
+};
 use crate::net::target::Target;
 use crate::record::{Cause, Failure};
-use crate::tls::Served;
+use crate::tls::{Bundle, Identity, Served};
 use crate::upstream::{dial, served_by};
 use crate::util::units::show_duration;
 
@@ -32,15 +36,50 @@ pub enum Seen {
 type Place = (String, u16, String);
 
 #[derive(Default)]
-pub struct Handshakes(HashMap<Place, Seen>);
+pub struct Handshakes {
+    seen: HashMap<Place, Seen>,
+    stored: BTreeMap<ServiceReference, Stored>,
+}
+
+/// The certificate that a webhook's pods are given.
+pub struct Stored {
+    pub secret: ObjectName,
+    pub identity: Identity,
+}
 
 impl Handshakes {
+    pub fn stored(&self, webhook: &Registration) -> Option<&Stored> {
+        self.stored.get(&webhook.service()?)
+    }
+
+    /// A Secret is read only where it can tell something.
+    fn is_in_doubt(&self, survey: &Survey, webhook: &Registration) -> bool {
+        let bundle = Bundle::from_pem_as_go(&webhook.client_config.bundle());
+        let (Ok(bundle), Ok(Target { host, .. })) = (bundle, webhook.destination()) else {
+            return false;
+        };
+        let replicas = survey.replicas(webhook).unwrap_or_default();
+        let outside =
+            outside_address(survey, webhook).and_then(|target| self.of_address(&target, &host));
+        let within = replicas
+            .iter()
+            .filter_map(|replica| self.of_replica(webhook, replica));
+        within.chain(outside).any(|seen| match seen {
+            Seen::Served(served) => [survey.now, survey.now + EXPIRING]
+                .into_iter()
+                .any(|at| bundle.verify_server(&served.chain(), &host, at).is_err()),
+            Seen::NotTried(..) => survey.is_narrowed,
+            Seen::Failed(_) => false,
+        })
+    }
+
     pub fn of_address(&self, target: &Target, name: &str) -> Option<&Seen> {
-        self.0.get(&(target.host.clone(), target.port, name.into()))
+        self.seen
+            .get(&(target.host.clone(), target.port, name.into()))
     }
 
     pub fn of_replica(&self, webhook: &Registration, replica: &Replica<'_>) -> Option<&Seen> {
-        self.0.get(&(
+        self.seen.get(&(
             replica.pod?.title(),
             replica.port,
             webhook.destination().ok()?.host,
@@ -105,13 +144,33 @@ pub async fn shake_hands(cluster: &Cluster, survey: &Survey, progress: &Progress
         progress.inc(1);
         (place, seen)
     };
-    Handshakes(
-        stream::iter(places)
+    let mut handshakes = Handshakes {
+        seen: stream::iter(places)
             .map(one)
             .buffer_unordered(AT_ONCE)
             .collect()
             .await,
-    )
+        stored: BTreeMap::new(),
+    };
+    let in_doubt = survey
+        .chosen
+        .iter()
+        .filter(|webhook| handshakes.is_in_doubt(survey, webhook));
+    let services: BTreeSet<ServiceReference> = in_doubt.filter_map(Registration::service).collect();
+    let read = async |reference: ServiceReference| {
+        let found = stored_certificate(cluster, &reference).await;
+        let found = found.inspect_err(|why| tracing::debug!("no Secret to compare with: {why:#}"));
+        found
+            .ok()
+            .map(|(secret, identity)| (reference, Stored { secret, identity }))
+    };
+    let stored: Vec<_> = stream::iter(services)
+        .map(read)
+        .buffered(AT_ONCE / 8)
+        .collect()
+        .await;
+    handshakes.stored.extend(stored.into_iter().flatten());
+    handshakes
 }
 
 async fn handshake(stream: impl crate::upstream::Stream, name: &str) -> Seen {

@@ -1,15 +1,13 @@
 //! What does not fail now but will, or fails where nobody sees it.
 
-use std::collections::BTreeSet;
-
 use k8s_openapi::api::core::v1::{Namespace, Pod};
 use k8s_openapi::api::networking::v1::{NetworkPolicy, NetworkPolicyIngressRule};
 use kube::core::SelectorExt;
 use serde_json::json;
 
+use super::pods::scale_command;
 use super::report::{Finding, Report, Severity};
 use super::survey::Survey;
-use super::wiring::scale_command;
 use crate::k8s::undo_record::{Entry, entries_in};
 use crate::k8s::{Object, PodFields, Registration, ServiceFields, kinds, labels, ports, suggest};
 use crate::record::finding_code::Fault;
@@ -71,22 +69,30 @@ fn network_policy(survey: &Survey, webhook: &Registration, report: &mut Report) 
         let name = pod
             .declared_port(port)
             .and_then(|declared| declared.name.as_deref());
+        // Most network plugins do not resolve the port names of a native sidecar.
+        let main_ports = pod.spec.iter().flat_map(|spec| &spec.containers);
+        let mut main_ports = main_ports.flat_map(|container| container.ports.iter().flatten());
+        let is_resolved = main_ports.any(|declared| declared.name.as_deref() == name);
         let in_namespace = survey.policies.get(pod.namespace()).into_iter().flatten();
         let policies: Vec<_> = in_namespace
             .filter(|policy| isolates(policy, pod))
             .collect();
-        let rules = policies
+        let mut rules = policies
             .iter()
             .filter_map(|policy| policy.spec.as_ref()?.ingress.as_ref())
             .flatten();
         let open: Vec<_> = rules
-            .filter(|rule| ports::is_admitted(rule, port, name))
+            .clone()
+            .filter(|rule| ports::is_admitted(rule, port, name.filter(|_| is_resolved)))
             .collect();
         if policies.is_empty() || open.iter().copied().any(admits_hosts) {
             continue;
         }
         let names: Vec<&str> = policies.iter().map(|policy| policy.name()).collect();
         let how = match open[..] {
+            _ if rules.any(|rule| ports::is_admitted(rule, port, name) && admits_hosts(rule)) => {
+                "relies on the name of a native sidecar's port, which most network plugins do not resolve, to admit"
+            }
             [] => "admits nothing to",
             _ => "admits only other pods, which the apiserver usually is not, to",
         };
@@ -132,10 +138,19 @@ fn never_matches(survey: &Survey, webhook: &Registration, report: &mut Report) {
         .namespaces
         .as_ref()
         .filter(|all| !escapes_selector && !all.iter().any(is_covered));
-    let unmet =
-        |namespace: &Namespace| labels::unmet_term(&webhook.namespace_selector, namespace.labels());
-    let unmet_everywhere: Option<BTreeSet<String>> =
-        namespaces.and_then(|all| all.iter().map(unmet).collect());
+    // The one that has most of the labels in question is the likeliest to be meant.
+    let keys = labels::keys(&webhook.namespace_selector);
+    let nearness = |namespace: &&Namespace| {
+        let held = keys
+            .iter()
+            .filter(|key| namespace.labels().contains_key(*key));
+        (held.count(), namespace.name() == "default")
+    };
+    let nearest = namespaces.and_then(|all| all.iter().max_by_key(nearness));
+    let mismatch = nearest.and_then(|namespace| {
+        let owner = format!("{}, for one,", namespace.name());
+        labels::mismatch(&webhook.namespace_selector, namespace.labels(), &owner)
+    });
     let selector = &webhook.object_selector;
     let (message, fix) = if webhook.rules.is_empty() {
         (
@@ -152,10 +167,24 @@ fn never_matches(survey: &Survey, webhook: &Registration, report: &mut Report) {
             format!("its rules name no resource that this cluster serves ({listed})"),
             format!("use the plural and group from `kubectl api-resources`: {edit}"),
         )
-    } else if let Some(terms) = unmet_everywhere {
-        let terms = some_of(&Vec::from_iter(terms), 4);
+    } else if knows_all_resources
+        && !covered
+            .iter()
+            .any(|resource| webhook.covers_a_version_of(resource))
+    {
+        let served = covered
+            .iter()
+            .map(|resource| format!("{} in {}", resource.plural, resource.api_version()));
         (
-            format!("no namespace matches its namespaceSelector at present; they fail on: {terms}"),
+            format!(
+                "its rules name no version that this cluster serves; it has {}",
+                some_of(&Vec::from_iter(served), 4)
+            ),
+            format!("upgrade it, or list a served version in apiVersions: {edit}"),
+        )
+    } else if let Some(mismatch) = mismatch {
+        (
+            format!("no namespace matches its namespaceSelector at present: it {mismatch}"),
             format!("label the namespaces that it should cover, or mend the selector: {edit}"),
         )
     } else if let Some(term) = labels::unmet_term(selector, &labels::witness(selector)) {

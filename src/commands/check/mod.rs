@@ -2,23 +2,30 @@
 //!
 //! The cluster is read first. Each `check` is then a pure function from what was read to findings.
 
+mod ca_bundle;
+mod certificate_faults;
 mod certificates;
 mod conclusion;
 mod contention;
 mod counters;
 mod deadlock;
 mod discovery;
+mod foreign;
 mod handshakes;
 mod hazards;
 mod hops;
 mod index;
+mod leftovers;
 mod matches;
+mod no_pods;
 mod order;
+mod pods;
 mod probe;
 mod reach;
 mod report;
 mod sidecar;
 mod slowness;
+mod surroundings;
 mod survey;
 #[cfg(test)]
 mod tests;
@@ -59,6 +66,7 @@ pub async fn check(
     );
     (survey.reaches, survey.window) = (reaches, window);
     for webhook in &survey.chosen {
+        deadlock::check(&survey, webhook, &mut report);
         let sidecar = sidecar::check(&survey, webhook, &readiness, &mut report);
         report.webhooks.push(report::Row {
             sidecar,
@@ -70,7 +78,6 @@ pub async fn check(
         reach::check(&survey, webhook, &mut report);
         counters::check(&survey, webhook, &mut report);
         hazards::check(&survey, webhook, &mut report);
-        deadlock::check(&survey, webhook, &mut report);
     }
     timeouts::check(&survey, &mut report);
     hazards::overdue(&survey, &mut report);

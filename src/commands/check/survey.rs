@@ -4,13 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use futures_util::stream::{self, StreamExt};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Pod, Service, ServicePort};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::api::networking::v1::NetworkPolicy;
+use serde_json::Value;
 
+use super::ca_bundle;
 use super::reach::Reach;
 use super::report::{Report, Row};
+use super::surroundings::{Neighbours, Surroundings};
 use crate::k8s::ports::ready_endpoints;
 use crate::k8s::{
     Activity, Catalog, Cluster, Configuration, Counters, Object, ObjectName, PodFields,
@@ -50,6 +53,13 @@ pub struct Survey {
     pub now: Timestamp,
     pub wirings: BTreeMap<ObjectName, Wiring>,
     pub policies: BTreeMap<String, Vec<NetworkPolicy>>,
+    /// How far this machine's clock is ahead of the apiserver's.
+    pub clock_lead: SignedDuration,
+    pub neighbours: Neighbours,
+    /// By namespace.
+    pub surroundings: BTreeMap<String, Surroundings>,
+    /// cert-manager's Certificates that should have filled in a `caBundle`. Null if there is none.
+    pub ca_sources: BTreeMap<ObjectName, Value>,
 }
 
 impl Survey {
@@ -59,13 +69,15 @@ impl Survey {
         report: &mut Report,
     ) -> Result<Self> {
         let now = cluster.clock().await?;
-        let (mutating, validating, crds, namespaces, counters, discovery) = tokio::join!(
+        let clock_lead = Timestamp::now().duration_since(now);
+        let (mutating, validating, crds, namespaces, counters, discovery, neighbours) = tokio::join!(
             cluster.configurations_of(kinds::MUTATING),
             cluster.configurations_of(kinds::VALIDATING),
             cluster.configurations_of(kinds::CRDS),
             cluster.list("", ""),
             cluster.counters(),
             cluster.discovery(),
+            Neighbours::read(cluster),
         );
         let lists = [
             ("mutating webhooks", mutating),
@@ -95,6 +107,10 @@ impl Survey {
             reaches: BTreeMap::new(),
             wirings: BTreeMap::new(),
             policies: BTreeMap::new(),
+            surroundings: BTreeMap::new(),
+            ca_sources: BTreeMap::new(),
+            clock_lead,
+            neighbours,
             configurations,
             all,
             chosen,
@@ -105,6 +121,7 @@ impl Survey {
             .read_unserved_versions(cluster, &survey.all)
             .await;
         survey.read_services(cluster, report).await;
+        survey.read_surroundings(cluster, report).await;
         Ok(survey)
     }
 
@@ -136,6 +153,52 @@ impl Survey {
             report.merge(gaps);
             self.wirings.insert(name, wiring);
         }
+    }
+
+    async fn read_surroundings(&mut self, cluster: &Cluster, report: &mut Report) {
+        let lacks_bundle =
+            |webhook: &&Registration| webhook.client_config.bundle().trim_ascii().is_empty();
+        let is_in_trouble = |webhook: &&Registration| {
+            self.wiring(webhook).is_some_and(|wiring| wiring.is_missing)
+                || self.is_down(webhook)
+                || lacks_bundle(webhook)
+        };
+        let services = self
+            .chosen
+            .iter()
+            .filter(is_in_trouble)
+            .filter_map(Registration::service);
+        let namespaces: BTreeSet<String> = services.map(|found| found.service.namespace).collect();
+        let reads = stream::iter(namespaces)
+            .map(async |name| (Surroundings::read(cluster, &name).await, name));
+        let reads: Vec<_> = reads.buffered(READS_AT_ONCE / 6).collect().await;
+        let sources: BTreeSet<ObjectName> = (self.chosen.iter().filter(lacks_bundle))
+            .filter_map(|webhook| ca_bundle::source(self.configuration_of(webhook)?))
+            .collect();
+        for ((found, gaps), namespace) in reads {
+            report.merge(gaps);
+            self.surroundings.insert(namespace, found);
+        }
+        for name in sources {
+            let read = cluster.get_json(kinds::CERTIFICATES, &name.namespace, &name.name);
+            self.ca_sources
+                .extend(read.await.ok().map(|found| (name, found)));
+        }
+    }
+
+    /// Whether its Service is known to have no ready endpoint.
+    pub fn is_down(&self, webhook: &Registration) -> bool {
+        self.replicas(webhook)
+            .is_some_and(|replicas| replicas.is_empty())
+    }
+
+    pub fn surroundings_of(&self, webhook: &Registration) -> Option<&Surroundings> {
+        self.surroundings.get(&webhook.service()?.service.namespace)
+    }
+
+    pub fn configuration_of(&self, webhook: &Registration) -> Option<&Configuration> {
+        let mut all = self.configurations.iter();
+        all.find(|found| found.name() == webhook.configuration && found.kind == webhook.kind())
     }
 
     pub fn chosen_in(&self, configuration: &Configuration) -> Option<&Registration> {

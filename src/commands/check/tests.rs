@@ -202,24 +202,134 @@ fn the_sidecar_is_in_the_path_with_its_certificate_or_the_gap_is_named() {
 }
 
 #[test]
-fn a_configuration_is_contested_if_it_changes_twice_or_has_changed_often() {
+fn a_contested_field_is_named_with_its_writers_and_our_own_writes_do_not_count() {
     let (objects, now) = (healthy(), "2030-01-02T00:00:00Z".parse().unwrap());
     let survey = Survey {
         now,
         ..survey_of(&objects)
     };
-    for (generations, is_contested) in [
-        ([2, 3], false),
-        ([2, 4], true),
-        ([20, 20], false),
-        ([200, 200], true),
-    ] {
-        let looks = generations.map(|generation| {
-            let metadata = json!({"name": "policy", "generation": generation, "creationTimestamp": "2030-01-01T00:00:00Z"});
-            configuration(&objects["webhook"], metadata)
-        });
+    // Each look is a generation, and who has last set the timeout.
+    let said = |looks: &[(u64, &str)]| {
+        let looks = Vec::from_iter(looks.iter().map(|(generation, writer)| {
+            let entries = json!([
+                {"manager": "helm", "time": "2030-01-01T00:00:00Z", "fieldsV1": {"f:sideEffects": {}, "f:caBundle": {}}},
+                {"manager": writer, "time": now, "fieldsV1": {"f:timeoutSeconds": {}}},
+            ]);
+            let metadata = json!({"name": "policy", "generation": generation, "creationTimestamp": "2030-01-01T00:00:00Z", "managedFields": entries});
+            let mut webhook = objects["webhook"].clone();
+            webhook["timeoutSeconds"] = (*generation).into();
+            configuration(&webhook, metadata)
+        }));
         let mut report = Report::default();
         contention::check(&survey, &looks, &mut report);
-        assert_eq!(!codes(&report).is_empty(), is_contested, "{generations:?}");
+        report
+            .findings
+            .pop()
+            .map(|found| found.message + &found.fix)
+    };
+    let fight = said(&[(2, "flux"), (3, "operator"), (4, "flux")]).unwrap();
+    assert!(fight.contains("timeoutSeconds changed while we looked, written by flux and operator"));
+    assert!(
+        !fight.contains("caBundle") && !fight.contains("helm"),
+        "{fight}"
+    );
+    assert!(
+        said(&[(200, "flux"); 2])
+            .unwrap()
+            .contains("flux, sets timeoutSeconds")
+    );
+    let ours = crate::k8s::MANAGER;
+    for calm in [
+        &[(2, "flux"), (3, "flux")][..],
+        &[(20, "flux"); 2],
+        &[(200, ours); 2],
+        &[(2, "flux"), (3, ours), (4, ours)],
+    ] {
+        assert_eq!(said(calm), None, "{calm:?}");
+    }
+}
+
+#[test]
+fn a_certificate_is_called_anothers_only_on_evidence() {
+    let mut objects = healthy();
+    objects["pods"][0]["spec"]["nodeName"] = "worker-1".into();
+    let mut survey = survey_of(&objects);
+    let service = |name, app| json!({"metadata": {"name": name, "namespace": "hooks"}, "spec": {"selector": {"app": app}}});
+    survey.neighbours.services = typed(&json!([
+        service("rival", "rival"),
+        service("alias", "policy")
+    ]));
+    for (name, port, expected) in [
+        ("worker-1", 8443, Some("the node worker-1")),
+        (
+            "ip-192-0-2-60.example.internal",
+            10250,
+            Some("the kubelet answered"),
+        ),
+        ("system:node:other", 10250, Some("the node other")),
+        (
+            "spiffe://cluster.local/ns/hooks/sa/policy",
+            8443,
+            Some("a mesh proxy"),
+        ),
+        ("ingress.local", 443, Some("ingress controller")),
+        ("rival.hooks.svc", 8443, Some("the Service hooks/rival")),
+        ("kubernetes.default.svc", 443, Some("default/kubernetes")),
+        // These are the webhook's own, issued for the wrong name.
+        ("alias.hooks.svc", 8443, None),
+        ("policy.system.svc", 10250, None),
+        ("policy.hooks.svc.cluster.local", 10250, None),
+        ("localhost", 10250, None),
+    ] {
+        let found = foreign::whose(&survey, &survey.chosen[0], &[name.into()], Some(port));
+        assert_eq!(found.is_some(), expected.is_some(), "{name}");
+        assert!(
+            found
+                .unwrap_or_default()
+                .0
+                .contains(expected.unwrap_or_default()),
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn a_ca_that_has_expired_only_by_the_apiservers_clock_is_clock_skew() {
+    use base64::prelude::{BASE64_STANDARD, Engine};
+    let generated =
+        crate::tls::generate::Generated::for_names(&["policy.hooks.svc".into()]).unwrap();
+    let end = crate::tls::Bundle::from_pem(generated.ca.as_bytes())
+        .unwrap()
+        .expires()
+        .unwrap();
+    let mut objects = healthy();
+    objects["webhook"]["clientConfig"]["caBundle"] = BASE64_STANDARD.encode(&generated.ca).into();
+    let hours = jiff::SignedDuration::from_hours;
+    for (lead, expected) in [
+        (-2, &["clock_skew", "cert_expired"][..]),
+        (0, &["cert_expired"]),
+    ] {
+        let survey = Survey {
+            now: end + hours(1),
+            clock_lead: hours(lead),
+            ..survey_of(&objects)
+        };
+        let mut report = Report::default();
+        ca_bundle::check(&survey, &survey.chosen[0], &mut report);
+        assert_eq!(codes(&report), expected);
+    }
+}
+
+#[test]
+fn a_policy_that_names_a_native_sidecars_port_is_not_trusted() {
+    let mut objects = injected();
+    for (port, expected) in [
+        (json!("https"), &["network_policy"][..]),
+        (json!(18443), &[]),
+    ] {
+        objects["policies"] = json!([{"spec": {"podSelector": {}, "policyTypes": ["Ingress"], "ingress": [{"ports": [{"port": port}]}]}}]);
+        let (survey, mut report) = (survey_of(&objects), Report::default());
+        hazards::check(&survey, &survey.chosen[0], &mut report);
+        assert_eq!(codes(&report), expected);
     }
 }

@@ -2,19 +2,18 @@
 
 use std::collections::BTreeSet;
 
-use k8s_openapi::api::core::v1::{ContainerPort, ContainerStatus, Pod, Service, ServicePort};
+use k8s_openapi::api::core::v1::{ContainerPort, Pod, Service, ServicePort};
 use serde_json::json;
 
 use super::handshakes::{Handshakes, Seen};
+use super::pods::{self, workload};
 use super::report::{Report, Severity};
 use super::survey::{Replica, Survey};
-use crate::k8s::pod_spec::CONTAINER;
-use crate::k8s::pod_status::exits;
+use super::{leftovers, no_pods};
 use crate::k8s::ports::is_tcp;
 use crate::k8s::{Object, PodFields, Registration, ServiceFields, ServiceReference};
-use crate::record::WebhookType;
 use crate::record::finding_code::Fault;
-use crate::util::text::{counted, shell_word, some_of};
+use crate::util::text::{shell_word, some_of};
 
 pub fn check(
     survey: &Survey,
@@ -30,12 +29,7 @@ pub fn check(
         port,
     } = &reference;
     if wiring.is_missing {
-        return report.error(
-            Fault::ServiceNotFound,
-            webhook,
-            format!("it is called at the Service {name}, which does not exist"),
-            removal(survey, webhook),
-        );
+        return leftovers::missing_service(survey, webhook, name, report);
     }
     let Some(service) = wiring
         .service
@@ -84,7 +78,7 @@ pub fn check(
             "create the Service again without `clusterIP: None`",
         );
     }
-    oom_kills(survey.pods(webhook), webhook, report);
+    pods::oom_kills(survey, webhook, handshakes, report);
     match survey.replicas(webhook).as_deref() {
         None => {}
         Some([]) => no_endpoints(survey, webhook, service, offered, report),
@@ -94,28 +88,6 @@ pub fn check(
             mixed(webhook, service, replicas, &seen, report);
         }
     }
-}
-
-/// The narrowest removal: the whole configuration only if all its webhooks share the Service.
-fn removal(survey: &Survey, webhook: &Registration) -> String {
-    if webhook.webhook_type == WebhookType::Conversion {
-        return "install the operator that serves it again; deleting the CRD would delete all its objects".into();
-    }
-    let object = format!(
-        "{} {}",
-        webhook.kind().kind.to_lowercase(),
-        shell_word(&webhook.configuration)
-    );
-    let mut siblings = survey.all.iter().filter(|other| {
-        other.configuration == webhook.configuration && other.webhook_type == webhook.webhook_type
-    });
-    let remove = match siblings.all(|other| other.service() == webhook.service()) {
-        true => format!("kubectl delete {object}"),
-        false => webhook.patch_command(json!({"$patch": "delete"})),
-    };
-    format!(
-        "install its Service again; or, if it is left over from an uninstall, back it up and remove it: kubectl get {object} -o yaml > webhook-backup.yaml && {remove}"
-    )
 }
 
 fn declared_ports(pod: &Pod) -> String {
@@ -175,33 +147,32 @@ fn no_endpoints(
             retarget(service, offered, pod),
         );
     }
-    let selector = service.pod_selector().map(|selector| selector.to_string());
-    let why = match (pods, &selector) {
-        (_, None) => {
-            "it has no selector, and no EndpointSlice gives it a ready address on this port".into()
-        }
-        (Some([]), Some(selector)) => format!("no pod has the labels {selector}"),
-        (Some(pods), _) => some_of(
-            &pods
-                .iter()
-                .map(|pod| format!("{} {}", pod.name(), condition(pod)))
-                .collect::<Vec<_>>(),
-            4,
-        ),
-        (None, _) => "its pods could not be read".into(),
+    let around = survey.surroundings_of(webhook);
+    let describe = |selector: String| {
+        format!(
+            "kubectl -n {} describe pods -l {}",
+            service.namespace(),
+            shell_word(&selector)
+        )
     };
-    let fix = match (pods, selector) {
-        (Some([_, ..]), Some(selector)) => {
-            format!(
-                "kubectl -n {} describe pods -l {}",
-                service.namespace(),
-                shell_word(&selector)
-            )
-        }
-        _ => format!(
-            "start the webhook's workload, or mend the selector: kubectl -n {} get deployments,pods --show-labels",
-            service.namespace()
+    let (why, fix) = match (
+        pods,
+        service.pod_selector().map(|selector| selector.to_string()),
+    ) {
+        (_, None) => (
+            "it has no selector, and no EndpointSlice gives it a ready address on this port".into(),
+            "give the Service a selector, or start whatever writes its endpoints".into(),
         ),
+        (None, Some(selector)) => ("its pods could not be read".into(), describe(selector)),
+        (Some(pods), Some(_)) if pods.iter().all(pods::is_gone) => {
+            no_pods::explain(survey, webhook, service, report)
+        }
+        (Some(pods), Some(selector)) => {
+            let states = pods
+                .iter()
+                .map(|pod| format!("{} {}", pod.name(), pods::condition(pod, around)));
+            (some_of(&Vec::from_iter(states), 3), describe(selector))
+        }
     };
     report.error(
         Fault::NoEndpoints,
@@ -209,32 +180,6 @@ fn no_endpoints(
         format!("{name} has no ready endpoint: {why}"),
         fix,
     );
-}
-
-fn unreadiness(status: &ContainerStatus) -> String {
-    let state = status.state.clone().unwrap_or_default();
-    let waiting = state.waiting.and_then(|state| state.reason);
-    let reason = waiting.or(state.terminated.and_then(|state| state.reason));
-    let restarts = counted(status.restart_count, "restart");
-    format!(
-        "{}: {}, {restarts}",
-        status.name,
-        reason.as_deref().unwrap_or("not ready")
-    )
-}
-
-fn condition(pod: &Pod) -> String {
-    let mut statuses = pod.init_statuses().iter().chain(pod.main_statuses());
-    let unready = statuses.find(|status| !status.ready).map(unreadiness);
-    let state = if pod.is_terminating() {
-        "Terminating"
-    } else {
-        pod.phase()
-    };
-    match unready.as_deref().or(pod.complaints().next()) {
-        Some(why) => format!("is {state} ({why})"),
-        None => format!("is {state}"),
-    }
 }
 
 fn declares(replica: &Replica<'_>) -> Option<bool> {
@@ -281,21 +226,6 @@ fn ports<'a>(
         message,
         retarget(service, offered, pod),
     );
-}
-
-/// What runs a pod, the same across a Deployment's revisions.
-fn workload(pod: &Pod) -> String {
-    let Some(owner) = pod.metadata.owner_references.iter().flatten().next() else {
-        let containers = pod.spec.iter().flat_map(|spec| &spec.containers);
-        let names = containers
-            .map(|container| container.name.as_str())
-            .filter(|name| *name != CONTAINER);
-        return format!("pods that run {}", Vec::from_iter(names).join(" and "));
-    };
-    match owner.name.rsplit_once('-') {
-        Some((deployment, _)) if owner.kind == "ReplicaSet" => format!("Deployment {deployment}"),
-        _ => format!("{} {}", owner.kind, owner.name),
-    }
 }
 
 fn mixed<'a>(
@@ -349,50 +279,4 @@ fn mixed<'a>(
             fix,
         );
     }
-}
-
-fn oom_kills(pods: &[Pod], webhook: &Registration, report: &mut Report) {
-    let statuses = pods
-        .iter()
-        .flat_map(|pod| pod.statuses().map(move |status| (pod, status)));
-    let kills = statuses.filter_map(|(pod, status)| {
-        let kill = exits(status)
-            .filter(|ended| ended.reason.as_deref() == Some("OOMKilled"))
-            .last()?;
-        Some((pod, status, kill.finished_at.as_ref().map(|time| time.0)))
-    });
-    let Some((pod, status, at)) = kills.max_by_key(|(.., at)| *at) else {
-        return;
-    };
-    let at = at.map_or("an unknown time".into(), |at| at.to_string());
-    let (container, restarts) = (&status.name, counted(status.restart_count, "restart"));
-    let limit = pod.memory_limit(container).unwrap_or("none");
-    let message = format!(
-        "the container {container} of {} was OOM-killed at {at} (memory limit {limit}, {restarts}); calls in flight then fail with EOF",
-        pod.title()
-    );
-    let fix = match workload(pod).split_once(' ') {
-        Some((kind @ ("Deployment" | "StatefulSet" | "DaemonSet"), name)) => {
-            format!(
-                "raise its memory limit: kubectl -n {} set resources {}/{name} -c {container} --limits memory=SIZE",
-                pod.namespace(),
-                kind.to_lowercase()
-            )
-        }
-        _ => "raise its memory limit".into(),
-    };
-    report.warn(Fault::PodOomKilled, webhook, message, fix);
-}
-
-/// The command that scales whatever runs this pod.
-pub fn scale_command(pod: &Pod) -> Option<String> {
-    let workload = workload(pod);
-    let (kind, name) = workload
-        .split_once(' ')
-        .filter(|(kind, _)| matches!(*kind, "Deployment" | "StatefulSet"))?;
-    Some(format!(
-        "kubectl -n {} scale {}/{name} --replicas 2",
-        pod.namespace(),
-        kind.to_lowercase()
-    ))
 }

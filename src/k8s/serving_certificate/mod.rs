@@ -9,6 +9,8 @@ mod source;
 mod volume;
 
 pub use discover::{Hints, find};
-pub use mount::{NotInASecret, OwnCertificate, mounted_secrets, own_certificate};
+pub use mount::{
+    NotInASecret, OwnCertificate, mounted_secrets, own_certificate, stored_certificate,
+};
 use names::KEY_NAMES;
 pub use source::Source;

@@ -9,6 +9,7 @@ use crate::k8s::workload::{self, Index, Scope};
 use crate::k8s::{
     Backend, Cluster, ObjectName, PodFields, ServiceReference, if_permitted, kinds, suggest,
 };
+use crate::tls::Identity;
 use crate::util::json::Fields;
 
 /// A Secret in the webhook's namespace, and two of its keys.
@@ -72,6 +73,27 @@ pub async fn own_certificate(
         key: keys.1,
         can_be_watched,
     })
+}
+
+/// The Secret from which a Service's pods take their certificate, and what it holds now.
+pub async fn stored_certificate(
+    cluster: &Cluster,
+    reference: &ServiceReference,
+) -> Result<(ObjectName, Identity)> {
+    let backend = cluster.backend(reference).await?;
+    let (mut name, keys) = served_by_pods(cluster, &backend, reference).await?;
+    if name.namespace.is_empty() {
+        name.namespace.clone_from(&reference.service.namespace);
+    }
+    let mut secret = cluster.get::<Secret>(&name.namespace, &name.name).await?;
+    if let (Some((certificate, key)), Some(data)) = (
+        keys,
+        secret.as_mut().and_then(|secret| secret.data.as_mut()),
+    ) {
+        data.retain(|entry, _| *entry == certificate || *entry == key);
+    }
+    let identity = super::secret::identity_in(&name, secret.as_ref())?;
+    Ok((name, identity))
 }
 
 /// The Secret, and its two keys where the pod mounts it.

@@ -70,16 +70,16 @@ pub fn check(apiserver: &Apiserver, arguments: &str) -> Checked {
 }
 
 /// A healthy webhook with two pods, in a namespace of its own.
-struct Install {
-    webhook: Value,
-    service: Value,
-    pods: Vec<Value>,
-    slice: Value,
-    policy: Value,
+pub struct Install {
+    pub webhook: Value,
+    pub service: Value,
+    pub pods: Vec<Value>,
+    pub slice: Value,
+    pub policy: Value,
 }
 
 impl Install {
-    fn new(name: &str) -> Self {
+    pub fn new(name: &str) -> Self {
         let pod = |index| {
             json!({
                 "metadata": {"name": format!("hook-{index}"), "labels": {"app": "hook"}},
@@ -103,12 +103,12 @@ impl Install {
         }
     }
 
-    fn gate(&mut self, group: &str, resource: &str) {
+    pub fn gate(&mut self, group: &str, resource: &str) {
         self.webhook["rules"] = json!([{"operations": ["CREATE", "UPDATE"], "apiGroups": [group], "apiVersions": ["v1"], "resources": [resource]}]);
         self.webhook["objectSelector"] = json!({});
     }
 
-    fn create(&self, apiserver: &Apiserver, name: &str) {
+    pub fn create(&self, apiserver: &Apiserver, name: &str) {
         apiserver.create("/api/v1/namespaces", &json!({"metadata": {"name": name}}));
         for (group, plural, object) in [
             ("api", "services", &self.service),
@@ -149,10 +149,7 @@ const CASES: &[Case] = &[
         "no-service",
         |it| it.service["metadata"]["name"] = "other".into(),
         &["error service_not_found"],
-        &[
-            "no-service/hook",
-            "kubectl delete validatingwebhookconfiguration no-service",
-        ],
+        &["no-service/hook", "which looks like its workload"],
     ),
     (
         "no-port",

@@ -2,6 +2,7 @@ pub mod apiserver;
 pub mod collector;
 pub mod hooked;
 pub mod http;
+pub mod kubelet;
 pub mod node;
 pub mod pki;
 pub mod process;

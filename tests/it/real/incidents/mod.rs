@@ -1,6 +1,7 @@
 //! Public incidents, staged on a real apiserver. Each is given one command, which must put the true
 //! cause first, give the key fact, and blame nothing false.
 
+mod objects;
 mod probe;
 mod route;
 

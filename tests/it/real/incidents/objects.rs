@@ -1,0 +1,526 @@
+//! Incidents that show in the cluster's objects, or in a handshake with each pod.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+
+use crate::real::check::{Checked, Install, check};
+use crate::support::apiserver::{Apiserver, by_url, webhook};
+use crate::support::http::with_length;
+use crate::support::kubelet::{Kubelet, NODE};
+use crate::support::pki::{CA, Pair, days, for_names};
+use crate::support::process::run;
+use crate::support::webhook::{Act, OK_JSON, Webhook, allow};
+use crate::support::{assert_contains, wait_until};
+
+struct Stage {
+    apiserver: Apiserver,
+    kubelet: Kubelet,
+}
+
+fn ago(seconds: i64) -> String {
+    format!(
+        "{:.0}",
+        jiff::Timestamp::now() - jiff::SignedDuration::from_secs(seconds)
+    )
+}
+
+/// A certificate for the Service of the install of this name.
+fn issued(ca: &Pair, name: &str, last_day: i64) -> Pair {
+    ca.leaf(|leaf| {
+        for_names(&[&format!("hook.{name}.svc")])(leaf);
+        leaf.not_after = days(last_day);
+    })
+}
+
+fn without_pods(install: &mut Install) {
+    (install.pods, install.slice["endpoints"]) = (Vec::new(), json!([]));
+}
+
+impl Stage {
+    fn start() -> Self {
+        let apiserver = Apiserver::start(&[]);
+        Self {
+            kubelet: Kubelet::start(&apiserver),
+            apiserver,
+        }
+    }
+
+    /// Its pods mount the Secret `tls`, and each serves its certificate in `served`, if it has one.
+    fn install(
+        &self,
+        name: &str,
+        served: &[&Pair],
+        spoil: impl FnOnce(&mut Install),
+    ) -> Vec<Webhook> {
+        let mut install = Install::new(name);
+        for pod in &mut install.pods {
+            pod["spec"]["nodeName"] = NODE.into();
+            pod["spec"]["volumes"] = json!([{"name": "cert", "secret": {"secretName": "tls"}}]);
+            pod["spec"]["containers"][0]["volumeMounts"] =
+                json!([{"name": "cert", "mountPath": "/tmp/k8s-webhook-server/serving-certs"}]);
+        }
+        spoil(&mut install);
+        install.create(&self.apiserver, name);
+        let serve = |(index, pair): (usize, &&Pair)| {
+            let server = Webhook::on(0, Some(pair.server()), allow);
+            self.kubelet
+                .route(&format!("{name}/hook-{index}"), server.port);
+            server
+        };
+        served.iter().enumerate().map(serve).collect()
+    }
+
+    fn store(&self, name: &str, pair: &Pair) {
+        let secret = json!({"metadata": {"name": "tls"}, "stringData": {"tls.crt": pair.chain, "tls.key": pair.key}});
+        self.apiserver
+            .create(&format!("/api/v1/namespaces/{name}/secrets"), &secret);
+    }
+
+    fn deploy(&self, name: &str, replicas: u32, status: Value) {
+        let path = format!("/apis/apps/v1/namespaces/{name}/deployments");
+        let template = json!({"metadata": {"labels": {"app": "hook"}}, "spec": {"containers": [{"name": "hook", "image": "hook"}]}});
+        let spec = json!({"replicas": replicas, "selector": {"matchLabels": {"app": "hook"}}, "template": template});
+        self.apiserver
+            .create(&path, &json!({"metadata": {"name": "hook"}, "spec": spec}));
+        self.apiserver.request(
+            "PATCH",
+            &format!("{path}/hook/status"),
+            &json!({"status": status}),
+        );
+    }
+
+    fn warn(&self, name: &str, (kind, object): (&str, &str), reason: &str, message: &str) {
+        let about = json!({"kind": kind, "namespace": name, "name": object});
+        let event = json!({"metadata": {"generateName": "e"}, "type": "Warning", "involvedObject": about, "reason": reason, "message": message});
+        self.apiserver
+            .create(&format!("/api/v1/namespaces/{name}/events"), &event);
+    }
+
+    /// `findings` are all of the webhook's, with the root cause first. `false_leads` are in none.
+    #[track_caller]
+    fn expect(
+        &self,
+        name: &str,
+        findings: &[&str],
+        facts: &[&str],
+        false_leads: &[&str],
+    ) -> Checked {
+        let checked = check(&self.apiserver, &format!("{name}.example.com"));
+        let mut sorted = findings.to_vec();
+        sorted.sort();
+        assert_eq!(checked.about(name), sorted, "{:#}", checked.report);
+        if let Some(root) = findings.first() {
+            let first = &checked.report["findings"][0];
+            assert!(
+                root.ends_with(first["code"].as_str().unwrap()),
+                "{:#}",
+                checked.report
+            );
+            assert_contains(format!("{} {}", first["message"], first["fix"]), facts);
+        }
+        let text = checked.text(name);
+        assert!(
+            false_leads.iter().all(|lead| !text.contains(lead)),
+            "{text}"
+        );
+        checked
+    }
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn a_webhook_with_no_way_to_a_pod_is_given_its_own_reason() {
+    let stage = Stage::start();
+    let down = ["error no_endpoints"];
+
+    // prometheus-community/helm-charts 1041
+    stage.install("no-tls", &[], |it| {
+        it.service["spec"]["ports"][0]["port"] = 8080.into()
+    });
+    stage.expect(
+        "no-tls",
+        &["error service_port_missing"],
+        &["port 443", "only 8080", "will not help"],
+        &["firewall"],
+    );
+
+    // rancher/rancher 33988
+    let rename = |it: &mut Install| {
+        without_pods(it);
+        it.service["metadata"]["name"] = "other".into();
+    };
+    stage.install("uninstalled", &[], rename);
+    let orphaned = ["error orphaned_configuration", "error service_not_found"];
+    let removal = "-o yaml > webhook-backup.yaml && kubectl delete validatingwebhookconfiguration uninstalled";
+    stage.expect(
+        "uninstalled",
+        &orphaned,
+        &["secrets (and so Helm", removal],
+        &[],
+    );
+    stage.deploy("uninstalled", 1, json!({}));
+    stage.expect(
+        "uninstalled",
+        &orphaned[1..],
+        &["Deployment uninstalled/hook"],
+        &["kubectl delete"],
+    );
+    stage.install("moved", &[], |it| {
+        it.webhook["clientConfig"]["service"]["namespace"] = "gone".into()
+    });
+    stage.expect(
+        "moved",
+        &orphaned,
+        &["namespace gone of its Service does not exist"],
+        &[],
+    );
+
+    // tektoncd/triggers 1477
+    stage.install("restricted", &[], without_pods);
+    let refusal = r#"pods "hook-abc-x" is forbidden: violates PodSecurity "restricted:latest": unrestricted capabilities"#;
+    stage.deploy(
+        "restricted",
+        1,
+        json!({"conditions": [{"type": "ReplicaFailure", "status": "True", "message": refusal}]}),
+    );
+    stage.expect(
+        "restricted",
+        &down,
+        &["Pod Security refuses", "unrestricted capabilities"],
+        &["selector"],
+    );
+    for (name, refusal, fact) in [
+        (
+            "quota",
+            "exceeded quota: pods, requested: pods=1",
+            "ResourceQuota",
+        ),
+        (
+            "account",
+            "error looking up service account account/hook",
+            "ServiceAccount is missing",
+        ),
+        (
+            "gated",
+            r#"admission webhook "gate.example.com" denied the request"#,
+            "check gate.example.com",
+        ),
+    ] {
+        stage.install(name, &[], without_pods);
+        stage.deploy(name, 1, json!({}));
+        stage.warn(name, ("ReplicaSet", "hook-abc"), "FailedCreate", refusal);
+        stage.expect(name, &down, &[fact], &["selector"]);
+    }
+    stage.install("zero", &[], without_pods);
+    stage.deploy("zero", 0, json!({}));
+    stage.expect(
+        "zero",
+        &down,
+        &["scaled to zero", "scale deployment/hook"],
+        &["selector"],
+    );
+    stage.install("relabelled", &[], |it| {
+        (
+            it.service["spec"]["selector"]["tier"],
+            it.slice["endpoints"],
+        ) = ("web".into(), json!([]));
+    });
+    stage.expect(
+        "relabelled",
+        &down,
+        &["selector wants tier=web", "has no tier"],
+        &["kubectl delete"],
+    );
+    stage.install("unmounted", &[], |it| {
+        it.pods.truncate(1);
+        (it.pods[0]["status"], it.slice["endpoints"]) = (json!({"phase": "Pending"}), json!([]));
+    });
+    stage.warn(
+        "unmounted",
+        ("Pod", "hook-0"),
+        "FailedMount",
+        "secret tls not found",
+    );
+    stage.expect(
+        "unmounted",
+        &down,
+        &["is Pending (secret tls not found)"],
+        &["selector"],
+    );
+
+    // kubernetes-sigs/kubebuilder 3052
+    stage.install("own-pods", &[], |it| {
+        without_pods(it);
+        it.gate("", "pods");
+    });
+    stage.expect(
+        "own-pods",
+        &["error self_deadlock", down[0]],
+        &["its own pods", "exempt own-pods"],
+        &["mend the selector"],
+    );
+
+    // istio/istio 32746
+    let good = issued(&CA, "revision", 90);
+    let _pods = stage.install("revision", &[&good, &good], |it| {
+        let absent = json!({"key": "istio-injection", "operator": "DoesNotExist"});
+        it.webhook["namespaceSelector"] =
+            json!({"matchLabels": {"istio.io/rev": "1-9-4"}, "matchExpressions": [absent]});
+    });
+    run(&mut stage
+        .apiserver
+        .kubectl("label namespace zero istio-injection=enabled"));
+    let terms = [
+        "istio.io/rev=1-9-4",
+        "istio-injection to be absent",
+        "istio-injection=enabled",
+    ];
+    stage.expect("revision", &["warning never_matches"], &terms, &[]);
+
+    // longhorn/longhorn 12578
+    let good = issued(&CA, "nodes", 90);
+    let _pods = stage.install("nodes", &[&good, &good], |it| it.gate("", "nodes"));
+    stage.expect(
+        "nodes",
+        &["warning self_deadlock"],
+        &["Nodes", "pod network", "narrow the rule"],
+        &[],
+    );
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn what_each_pod_serves_is_held_against_its_secret_and_its_status() {
+    let stage = Stage::start();
+
+    // datashim-io/datashim 210
+    let old = issued(&CA, "expired", -20);
+    let _pods = stage.install("expired", &[&old, &old], |_| {});
+    stage.store("expired", &old);
+    stage.expect(
+        "expired",
+        &["error cert_expired"],
+        &["20 days ago", "a restart will not help", "renews it"],
+        &[],
+    );
+
+    let old = issued(&CA, "stale", -1);
+    let _pods = stage.install("stale", &[&old, &old], |_| {});
+    stage.store("stale", &issued(&CA, "stale", 90));
+    stage.expect(
+        "stale",
+        &["error stale_certificate", "error cert_expired"],
+        &["Secret stale/tls", "restart it"],
+        &["Issue a new"],
+    );
+
+    let renewed = issued(&Pair::ca("next", None, |_| {}), "rotated", 90);
+    let _pods = stage.install("rotated", &[&renewed, &renewed], |_| {});
+    stage.store("rotated", &renewed);
+    stage.expect(
+        "rotated",
+        &["error cert_unknown_authority"],
+        &["caBundle is the stale side"],
+        &[],
+    );
+
+    let early = CA.leaf(|leaf| {
+        for_names(&["hook.early.svc"])(leaf);
+        leaf.not_before = days(0) + time::Duration::hours(2);
+    });
+    let _pods = stage.install("early", &[&early, &early], |_| {});
+    stage.expect(
+        "early",
+        &["error clock_skew", "error cert_not_yet_valid"],
+        &["the apiserver's clock"],
+        &[],
+    );
+
+    // aws-observability/aws-otel-community 394, where the port-forward meets the kubelet too
+    let kubelets = Pair::ca("cluster", None, |_| {}).leaf(for_names(&[NODE]));
+    let _pods = stage.install("kubelet", &[&kubelets, &kubelets], |it| {
+        it.slice["ports"][0]["port"] = 10250.into();
+        for pod in &mut it.pods {
+            pod["spec"]["containers"][0]["ports"][0]["containerPort"] = 10250.into();
+        }
+    });
+    stage.expect(
+        "kubelet",
+        &["error wrong_server", "error cert_name_mismatch"],
+        &["node fargate-1", "10250", "the kubelet answered"],
+        &["Issue it"],
+    );
+
+    // kubernetes/ingress-nginx 5968
+    let good = issued(&CA, "unpatched", 90);
+    let _pods = stage.install("unpatched", &[&good, &good], |it| {
+        it.webhook["clientConfig"]["caBundle"] = Value::Null
+    });
+    let empty = ["error ca_bundle_invalid", "error cert_unknown_authority"];
+    stage.expect(
+        "unpatched",
+        &empty,
+        &["caBundle is empty", "no patch Job"],
+        &["kubectl delete"],
+    );
+    run(&mut stage.apiserver.kubectl(
+        "-n unpatched create job admission-patch --image certgen -- patch --webhook-name=unpatched",
+    ));
+    stage.expect(
+        "unpatched",
+        &empty,
+        &["Job unpatched/admission-patch", "has not completed"],
+        &[],
+    );
+    run(&mut stage.apiserver.kubectl("annotate validatingwebhookconfiguration unpatched cert-manager.io/inject-ca-from=unpatched/serving"));
+    stage.expect(
+        "unpatched",
+        &empty,
+        &["Certificate unpatched/serving, which does not exist"],
+        &[],
+    );
+
+    // hashicorp/vault-helm 580
+    let authorities = [(); 2].map(|()| Pair::ca("Agent Inject CA", None, |_| {}));
+    let [first, second] = authorities.each_ref().map(|ca| issued(ca, "replicas", 90));
+    let _pods = stage.install("replicas", &[&first, &second], |_| {});
+    for ca in authorities.iter().cycle().take(13) {
+        let patch = json!({"webhooks": [{"name": "replicas.example.com", "clientConfig": {"caBundle": BASE64_STANDARD.encode(&ca.chain)}}]});
+        run(stage
+            .apiserver
+            .kubectl("patch validatingwebhookconfiguration replicas --field-manager vault-k8s -p")
+            .arg(patch.to_string()));
+    }
+    let findings = [
+        "error replicas_disagree",
+        "error cert_unknown_authority",
+        "warning contested_configuration",
+    ];
+    let checked = stage.expect(
+        "replicas",
+        &findings,
+        &[
+            "hook-0 passes, but pod hook-1 fails",
+            "same certificate source",
+        ],
+        &[],
+    );
+    assert_contains(checked.text("replicas"), &["vault-k8s, sets caBundle"]);
+
+    // prometheus-community/helm-charts 5314
+    stage.install("starting", &[], |it| {
+        for pod in &mut it.pods {
+            pod["status"]["containerStatuses"][0]["state"] =
+                json!({"running": {"startedAt": ago(2)}});
+        }
+    });
+    stage.expect(
+        "starting",
+        &["error connect_refused"],
+        &["has no readiness probe", "started only", "port: 9443"],
+        &["firewall"],
+    );
+    let server = Webhook::on(0, Some(issued(&CA, "starting", 90).server()), allow);
+    for pod in ["starting/hook-0", "starting/hook-1"] {
+        stage.kubelet.route(pod, server.port);
+    }
+    stage.expect("starting", &[], &[], &[]);
+
+    // deployKF/deployKF 174, and the same a day later
+    for (name, age, finding) in [
+        ("killed", 20, "error pod_oom_killed"),
+        ("recovered", 86_400, "warning pod_oom_killed"),
+    ] {
+        let good = issued(&CA, name, 90);
+        let _pods = stage.install(name, &[&good, &good], |it| {
+            let status = &mut it.pods[0]["status"]["containerStatuses"][0];
+            status["lastState"] = json!({"terminated": {"reason": "OOMKilled", "exitCode": 137, "finishedAt": ago(age)}});
+            status["restartCount"] = 4.into();
+        });
+        stage.expect(name, &[finding], &["64Mi", "4 restarts"], &[]);
+    }
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn faults_between_webhooks_are_found_though_each_is_sound() {
+    let (stage, server) = (Stage::start(), Webhook::start(allow));
+    let apiserver = &stage.apiserver;
+    let mutator = |name: &str, label: &str| {
+        let mut mutator = webhook(name, by_url(server.port, "/", &CA.chain));
+        (mutator["objectSelector"], mutator["failurePolicy"]) =
+            (json!({"matchLabels": {"chain": label}}), "Ignore".into());
+        mutator
+    };
+
+    // kubernetes/kubernetes 128162
+    let good = issued(&CA, "walled", 90);
+    let _pods = stage.install("walled", &[&good, &good], |it| {
+        it.policy["spec"] = json!({"podSelector": {}, "policyTypes": ["Ingress"]})
+    });
+    stage.expect(
+        "walled",
+        &["warning network_policy"],
+        &["admits nothing to port 9443"],
+        &[],
+    );
+    apiserver.register(
+        "mutating",
+        "chain",
+        ["a", "b", "c", "d"]
+            .map(|name| mutator(name, "long"))
+            .into(),
+    );
+    stage.expect(
+        "a",
+        &["warning timeout_budget"],
+        &["40 s together", "Ignore will not save it"],
+        &[],
+    );
+
+    // open-policy-agent/gatekeeper 3858
+    apiserver.register("mutating", "z-istio", vec![mutator("istio", "mesh")]);
+    apiserver.register(
+        "mutating",
+        "gatekeeper",
+        vec![mutator("gatekeeper", "mesh")],
+    );
+    let file = apiserver.kubeconfig().with_file_name("object.yaml");
+    std::fs::write(
+        &file,
+        "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: a, labels: {chain: mesh}}",
+    )
+    .unwrap();
+    let report = check(apiserver, &format!("-f {}", file.display())).report;
+    let called = Vec::from_iter(
+        report["matches"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|row| row["matches"] == true),
+    );
+    assert_eq!(
+        Vec::from_iter(called.iter().map(|row| &row["configuration"])),
+        ["gatekeeper", "z-istio"]
+    );
+    assert_contains(
+        called[0]["reason"].to_string(),
+        &["never sees what later webhooks add", "IfNeeded"],
+    );
+
+    // kyverno/kyverno 2267
+    let list = br#"{"kind":"APIResourceList","apiVersion":"v1","resources":[]}"#;
+    let keda = Webhook::start(move |_| vec![Act::Send(with_length(OK_JSON, list))]);
+    let service = json!({"namespace": "default", "name": "wh", "port": keda.port});
+    let spec = json!({"group": "external.metrics.k8s.io", "version": "v1beta1", "groupPriorityMinimum": 100, "versionPriority": 1, "insecureSkipTLSVerify": true, "service": service});
+    apiserver.create(
+        "/apis/apiregistration.k8s.io/v1/apiservices",
+        &json!({"metadata": {"name": "v1beta1.external.metrics.k8s.io"}, "spec": spec}),
+    );
+    wait_until("the API is named, and the webhook is not blamed", || {
+        let checked = check(apiserver, "istio.example.com");
+        checked.report["findings"][0]["code"] == "api_discovery_broken"
+            && checked.text("").contains("external.metrics.k8s.io, served by default/wh, is available but lists no resources")
+            && checked.about("istio").is_empty()
+    });
+}
