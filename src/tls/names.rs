@@ -68,6 +68,9 @@ pub fn identities(certificate: &Certificate<'_>) -> Vec<String> {
         .iter_common_name()
         .filter_map(|name| name.as_str().ok());
     let mut names = listed(certificate);
+    // Beside host names, a Common Name that looks like one is often only a template's default.
+    let has_hosts = !names.is_empty();
+    let common = common.filter(|name| !has_hosts || name.contains([':', '@', ' ']));
     names.extend(uris.chain(common).map(|name| capped(name, 253)));
     names
 }

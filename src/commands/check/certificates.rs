@@ -70,6 +70,10 @@ pub fn check(
     for (place, replica, seen) in beyond.chain(within) {
         let (failure, explanation) = match (seen, &bundle) {
             (Some(Seen::Served(served)), Some(bundle)) => {
+                // The Secret is the first pod's, and says nothing of another workload's.
+                let own = replica.and_then(|replica| replica.pod).map(pods::workload);
+                let first = survey.pods(webhook).first().map(pods::workload);
+                let stored = stored.filter(|_| own.is_none() || own == first);
                 let evidence = Evidence {
                     survey,
                     webhook,

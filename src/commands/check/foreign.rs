@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use k8s_openapi::api::core::v1::Pod;
 use kube::core::SelectorExt;
 
 use super::pods::workload;
@@ -86,13 +87,19 @@ fn node_in(
 
 /// Another Service that exists, and that does not simply stand before the same workload.
 fn rival_in(survey: &Survey, webhook: &Registration, names: &[String]) -> Option<ObjectName> {
+    // A URL or an ExternalName may well lead to a Service on purpose.
+    webhook.service()?;
+    let alias = survey
+        .service(webhook)
+        .and_then(ServiceFields::external_name)
+        .and_then(service_in);
     let pods = survey.pods(webhook);
     let is_one_workload = BTreeSet::from_iter(pods.iter().map(workload)).len() == 1;
     let is_rival = |name: &ObjectName| match survey.neighbours.service(&name.namespace, &name.name)
     {
         Some(other) => {
             let selector = other.pod_selector();
-            let selects = |pod: &k8s_openapi::api::core::v1::Pod| {
+            let selects = |pod: &Pod| {
                 pod.namespace() == name.namespace
                     && selector
                         .as_ref()
@@ -105,6 +112,7 @@ fn rival_in(survey: &Survey, webhook: &Registration, names: &[String]) -> Option
     names
         .iter()
         .filter_map(|name| service_in(name))
+        .filter(|name| alias.as_ref() != Some(name))
         .find(is_rival)
 }
 
