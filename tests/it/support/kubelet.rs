@@ -21,6 +21,7 @@ pub const NODE: &str = "fargate-1";
 const WEBSOCKET_GUID: &str = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11";
 /// One thread serves both directions, in turns of this length.
 const TURN: Option<Duration> = Some(Duration::from_millis(5));
+const CLOSE_FRAME: [u8; 2] = [0x88, 0];
 const DATA: u8 = 0;
 const ERRORS: u8 = 1;
 
@@ -124,7 +125,8 @@ fn forward(socket: &TcpStream, routes: &Routes) -> io::Result<()> {
     }
     let Some(route) = routes.lock().unwrap().get(pod).copied() else {
         send(stream.get_mut(), ERRORS, b"connect: connection refused")?;
-        return receive(&mut stream).map(drop);
+        stream.get_mut().write_all(&CLOSE_FRAME)?;
+        return io::copy(&mut stream, &mut io::sink()).map(drop);
     };
     let (mut server, mut buffer) = (TcpStream::connect(loopback(route))?, [0; 8192]);
     server.set_read_timeout(TURN)?;
