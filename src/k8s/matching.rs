@@ -208,7 +208,9 @@ impl Registration {
                 format!(" in {version}: it lists {listed}, and its matchPolicy is Exact")
             }
             listed => {
-                format!(" in {version}: it lists only the version {listed}, which the cluster does not serve")
+                format!(
+                    " in {version}: it lists only the version {listed}, which the cluster does not serve"
+                )
             }
         };
         format!("no rule covers {operation} of {resource}{why}")

@@ -3,7 +3,7 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use crate::real::check::{Checked, Install, check};
+use crate::real::check::{Checked, Install};
 use crate::support::apiserver::{Apiserver, by_url, webhook};
 use crate::support::http::with_length;
 use crate::support::kubelet::{Kubelet, NODE};
@@ -15,6 +15,11 @@ use crate::support::{assert_contains, wait_until};
 struct Stage {
     apiserver: Apiserver,
     kubelet: Kubelet,
+}
+
+/// As a user who may not use `services/proxy`, so that the apiserver never dials a pod's address.
+fn check(apiserver: &Apiserver, arguments: &str) -> Checked {
+    crate::real::check::check(apiserver, &format!("{arguments} --as on-call"))
 }
 
 fn ago(seconds: i64) -> String {
@@ -39,6 +44,36 @@ fn without_pods(install: &mut Install) {
 impl Stage {
     fn start() -> Self {
         let apiserver = Apiserver::start(&[]);
+        let resources = json!([
+            "mutatingwebhookconfigurations",
+            "validatingwebhookconfigurations",
+            "customresourcedefinitions",
+            "apiservices",
+            "namespaces",
+            "nodes",
+            "services",
+            "endpointslices",
+            "networkpolicies",
+            "pods",
+            "pods/portforward",
+            "secrets",
+            "configmaps",
+            "events",
+            "deployments",
+            "statefulsets",
+            "daemonsets",
+            "jobs",
+            "certificates",
+        ]);
+        let rules = json!([
+            {"apiGroups": ["*"], "resources": resources, "verbs": ["get", "list", "create"]},
+            {"nonResourceURLs": ["/metrics"], "verbs": ["get"]},
+        ]);
+        let role = json!({"metadata": {"name": "on-call"}, "rules": rules});
+        apiserver.create("/apis/rbac.authorization.k8s.io/v1/clusterroles", &role);
+        run(&mut apiserver
+            .kubectl("create clusterrolebinding on-call --clusterrole on-call --user on-call"));
+        wait_until("the role is in force", || check(&apiserver, "").code == 0);
         Self {
             kubelet: Kubelet::start(&apiserver),
             apiserver,
