@@ -192,10 +192,11 @@ fn others_requests_are_unchanged_meanwhile_and_nothing_stays_on_any_way_out() {
         wait_until("its objects have gone", || scene.leftovers().is_empty());
     }
 
-    let trace = held_up(&scene, "labelled");
+    let mut trace = held_up(&scene, "labelled");
     run(&mut scene.apiserver.webhook_tap("detach --all"));
     assert_eq!(scene.leftovers(), Vec::<String>::new());
-    drop(trace);
+    trace.signal(Signal::INT);
+    assert_eq!(trace.exit_code(), Some(2));
 }
 
 #[test]
