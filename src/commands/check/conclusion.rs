@@ -32,7 +32,8 @@ impl Report {
             let is_settled = |finding: &Finding| {
                 // Calls that fail beside ours are still failing.
                 let is_failing_now = finding.is_symptom && finding.severity == Severity::Error;
-                finding.is_about(webhook) && finding.is_provisional && !is_failing_now
+                let waits_for_it = finding.is_provisional || finding.fix.contains("--probe");
+                finding.is_about(webhook) && waits_for_it && !is_failing_now
             };
             self.findings.retain(|finding| !is_settled(finding));
         }

@@ -2,6 +2,7 @@
 
 use k8s_openapi::api::core::v1::Pod;
 
+use crate::commands::check::foreign::whose;
 use crate::commands::check::hops::{self, Hop};
 use crate::commands::check::reach::Reach;
 use crate::commands::check::report::{Finding, Severity};
@@ -28,6 +29,7 @@ const MESHES: [(&str, &str); 4] = [
 
 /// What the cluster's objects say about the way to a webhook.
 pub struct Scene<'a> {
+    survey: &'a Survey,
     pub webhook: &'a Registration,
     /// `pod port 9443`, or the URL.
     pub place: String,
@@ -51,6 +53,7 @@ impl<'a> Scene<'a> {
         let replicas = survey.replicas(webhook).unwrap_or_default();
         let pod_port = replicas.first().map(|replica| replica.port);
         Self {
+            survey,
             webhook,
             place: pod_port.map_or_else(
                 || survey.row(webhook).target,
@@ -108,12 +111,29 @@ impl<'a> Scene<'a> {
 
     /// A finding that the apiserver's words establish, whatever a direct call does.
     pub fn decided_by(&self, words: &str, seen: &str) -> Option<Finding> {
+        let names = words
+            .split_once("x509: certificate is valid for ")
+            .and_then(|(_, rest)| rest.split_once(", not "));
+        let names = Vec::from_iter(
+            names
+                .into_iter()
+                .flat_map(|(names, _)| names.split(", "))
+                .map(Into::into),
+        );
+        if let Some((message, fix)) =
+            whose(self.survey, self.webhook, &names, self.pod_port).filter(|_| !names.is_empty())
+        {
+            return Some(self.error(Fault::WrongServer, format!("{message}; {seen}"), fix));
+        }
         let reading = self.read(words).filter(|reading| reading.conclusive)?;
         let code = *reading.causes.first()?;
         let is_before_the_pod = hops::of(code).is_some_and(|hop| hop <= Hop::Route);
         let message = format!("{} {}", reading.established, capitalised(seen));
-        (is_before_the_pod || code == Fault::CaBundleInvalid.into())
-            .then(|| self.error(code, message, reading.fix.unwrap_or(reading.next)))
+        (is_before_the_pod
+            || [Fault::CaBundleInvalid, Fault::WrongServer]
+                .map(Code::Fault)
+                .contains(&code))
+        .then(|| self.error(code, message, reading.fix.unwrap_or(reading.next)))
     }
 }
 

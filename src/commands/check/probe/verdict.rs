@@ -80,14 +80,20 @@ fn cause_of_failure(scene: &Scene<'_>, through: &Through, direct: &[Replica]) ->
         .map(|reading| reading.causes)
         .unwrap_or_default();
     let has_timed_out = through.has_timed_out(scene);
-    // A direct call lacks the apiserver's credentials, so it can fail for reasons of its own.
+    // A direct call lacks the apiserver's credentials and its place in the network, so it can fail for reasons of its own.
     let is_same_fault = |call: &Call| {
         let Some(cause) = call.verdict.cause else {
             return false;
         };
         let is_answer = call.verdict.response.http_status.is_some();
         let is_on_the_way = has_timed_out || words.is_some_and(|words| words.contains(": Post "));
-        let is_ours_alone = matches!(cause, Cause::TlsClientCertRequired | Cause::TlsIncompatible)
+        let is_ours_alone = matches!(
+            cause,
+            Cause::TlsClientCertRequired
+                | Cause::TlsIncompatible
+                | Cause::DnsFailed
+                | Cause::ConnectFailed
+        ) || (cause == Cause::ConnectTimeout && !has_timed_out)
             || matches!(call.verdict.response.http_status, Some(401 | 403));
         // The apiserver repeats such a call until its time is up.
         let is_retried = call.verdict.notes.contains(&Note::RetryRequested);

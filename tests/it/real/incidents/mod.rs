@@ -2,8 +2,11 @@
 //! cause first, give the key fact, and blame nothing false.
 
 mod objects;
+mod pods;
 mod probe;
 mod route;
+mod stage;
+mod ways;
 
 use super::check::Checked;
 use crate::support::assert_contains;

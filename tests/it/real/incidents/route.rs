@@ -1,63 +1,12 @@
-//! Faults between the control plane and a sound webhook. The apiserver's HTTPS_PROXY stands for that
-//! way, so our own direct calls go round it.
-
-use std::collections::HashMap;
-use std::io::{self, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream};
-use std::sync::Arc;
+//! Faults between the control plane and a sound webhook.
 
 use serde_json::json;
 
+use super::ways::{Way, Ways};
 use crate::real::check::check;
-use crate::support::apiserver::{Apiserver, by_service, webhook};
-use crate::support::http::Message;
-use crate::support::loopback;
+use crate::support::apiserver::{by_service, webhook};
 use crate::support::pki::{CA, Pair, for_names};
 use crate::support::webhook::{Webhook, allow};
-
-#[derive(Clone, Copy)]
-enum Way {
-    /// With this status line.
-    Refuses(&'static str),
-    Drops,
-    /// Takes the TLS hello, answers with these bytes, and closes.
-    Cuts(&'static str),
-    /// Takes the TLS hello, and says nothing.
-    Stalls,
-    LeadsTo(u16),
-}
-
-fn serve(mut socket: TcpStream, ways: &HashMap<u16, Way>) -> io::Result<()> {
-    let request = Message::read_head(&mut BufReader::new(&socket))?;
-    let port = request
-        .second_word()
-        .rsplit(':')
-        .next()
-        .unwrap()
-        .parse()
-        .unwrap();
-    let way = ways
-        .get(&port)
-        .copied()
-        .unwrap_or(Way::Refuses("503 Service Unavailable"));
-    match way {
-        Way::Refuses(status) => return write!(socket, "HTTP/1.1 {status}\r\n\r\n"),
-        Way::Drops => {}
-        _ => socket.write_all(b"HTTP/1.1 200 OK\r\n\r\n")?,
-    }
-    match way {
-        Way::Cuts(bytes) => socket
-            .read(&mut [0; 8192])
-            .and_then(|_| socket.write_all(bytes.as_bytes())),
-        Way::LeadsTo(port) => {
-            let mut other = TcpStream::connect(loopback(port))?;
-            let mut back = (other.try_clone()?, socket.try_clone()?);
-            std::thread::spawn(move || io::copy(&mut back.0, &mut back.1));
-            io::copy(&mut socket, &mut other).map(drop)
-        }
-        _ => io::copy(&mut socket, &mut io::sink()).map(drop),
-    }
-}
 
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
@@ -122,23 +71,9 @@ fn each_fault_on_the_way_gets_its_own_cause_and_advice() {
         ),
     ];
     let servers = cases.map(|_| Webhook::start(allow));
-    let ways = Arc::new(HashMap::from_iter(
-        servers
-            .iter()
-            .zip(cases)
-            .map(|(server, case)| (server.port, case.1)),
-    ));
-    let listener = TcpListener::bind(loopback(0)).unwrap();
-    let proxy = format!("http://{}", listener.local_addr().unwrap());
-    std::thread::spawn(move || {
-        for socket in listener.incoming().flatten() {
-            let ways = ways.clone();
-            std::thread::spawn(move || serve(socket, &ways));
-        }
-    });
-    let apiserver =
-        Apiserver::start_with(&[], &[("HTTPS_PROXY", &proxy), ("NO_PROXY", "10.0.0.0/8")]);
-    let hooks = servers.iter().zip(cases).map(|(server, (name, ..))| {
+    let (ways, apiserver) = Ways::with_apiserver();
+    let hooks = servers.iter().zip(cases).map(|(server, (name, way, ..))| {
+        ways.set(format!("wh.default.svc:{}", server.port), way);
         let mut hook = webhook(name, by_service(server.port, "/", &CA.chain));
         hook["timeoutSeconds"] = json!(if name == "mtu" { 15 } else { 4 });
         hook["failurePolicy"] = json!(if name == "hidden" { "Ignore" } else { "Fail" });
