@@ -19,6 +19,7 @@ mod replay;
 mod report;
 mod status;
 mod tail;
+mod test;
 mod top;
 mod top_table;
 mod trace;
@@ -73,6 +74,8 @@ enum Command {
     Bench(Box<bench::Args>),
     /// Send captured calls to another build, and list what it decides differently
     Replay(Box<replay::Args>),
+    /// Hold a webhook to the apiserver's contract, with dry runs that provoke the usual bugs
+    Test(Box<test::Args>),
     /// Run a command with just these webhooks' failurePolicy at Ignore
     Bypass(bypass::Args),
     /// Find the faults that stop calls from arriving; only reads
@@ -159,6 +162,7 @@ fn execute(command: Command, verbose: u8) -> Result<ExitCode> {
             Command::Attach(args) => attach::run(*args, &mut telemetry).await,
             Command::Bench(args) => bench::run(*args).await,
             Command::Replay(args) => replay::run(*args).await,
+            Command::Test(args) => test::run(*args).await,
             Command::Detach(args) => detach::run(args).await,
             Command::Status(args) => status::run(args).await,
             Command::Bypass(args) => bypass::run(args, &telemetry).await,

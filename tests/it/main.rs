@@ -4,6 +4,7 @@ mod behaviours;
 mod bench;
 mod callers;
 mod capture;
+mod contract;
 mod demo;
 mod explain;
 mod export;

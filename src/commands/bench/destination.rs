@@ -55,7 +55,7 @@ pub struct Destination {
     target: Target,
     tls: Option<ClientTls>,
     host: String,
-    webhook_type: Option<WebhookType>,
+    pub webhook_type: Option<WebhookType>,
 }
 
 impl Guards {

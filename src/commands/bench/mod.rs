@@ -2,6 +2,7 @@
 //! this is meant to prevent.
 
 mod captured;
+pub mod contract;
 mod destination;
 mod in_cluster;
 mod inputs;

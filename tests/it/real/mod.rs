@@ -8,6 +8,7 @@ mod bypass;
 pub mod check;
 #[cfg(target_os = "linux")]
 mod completion;
+mod contract;
 mod conversion;
 mod credentials;
 mod differential;

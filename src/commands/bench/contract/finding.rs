@@ -1,0 +1,177 @@
+//! The checks, and what each can find.
+
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::record::Cause;
+use crate::util::string_enum;
+
+string_enum! {
+    Check {
+        Answers = "answers",
+        KeepsUnknownFields = "keeps_unknown_fields",
+        Idempotent = "idempotent",
+        SparseObject = "sparse_object",
+        Delete = "delete",
+        BadObject = "bad_object",
+        Deterministic = "deterministic",
+        Concurrent = "concurrent",
+        LargeObject = "large_object",
+    }
+}
+
+impl Check {
+    pub const ALL: [Self; 9] = [
+        Self::Answers,
+        Self::KeepsUnknownFields,
+        Self::Idempotent,
+        Self::SparseObject,
+        Self::Delete,
+        Self::BadObject,
+        Self::Deterministic,
+        Self::Concurrent,
+        Self::LargeObject,
+    ];
+
+    fn fix(self, cause: Option<Cause>) -> &'static str {
+        match (self, cause) {
+            (Self::Answers, Some(cause)) => cause.next_step(),
+            (Self::Answers, None) => "Read the webhook's log for this review.",
+            (Self::KeepsUnknownFields, Some(_)) => {
+                "Let the decoder pass over fields that it does not know. Each Kubernetes release adds some."
+            }
+            (Self::KeepsUnknownFields, None) => {
+                "Patch only what you change, and add to a list instead of replacing it. If the patch is a diff, take it between your type before and after the change, not from the request's raw JSON. Newer API types mend it only until the next release."
+            }
+            (Self::Idempotent, _) => {
+                "Look for your own change before making it. The webhook meets its result on reinvocation, on updates, and in copies of an object."
+            }
+            (Self::SparseObject, _) => {
+                "Expect no name where there is a generateName. Add the map of labels or annotations itself where it is missing, before a key in it."
+            }
+            (Self::Delete, _) => {
+                "On DELETE, read `oldObject`, since `object` is null, and return no patch. If the webhook's rules never list DELETE, give `--skip delete`."
+            }
+            (Self::BadObject, _) => {
+                "Where the object does not decode, answer HTTP 200 with the request's uid, `allowed: false` and the reason in `status`. Otherwise failurePolicy decides, and Ignore admits it."
+            }
+            (Self::Deterministic, _) => {
+                "Sort what comes from a map or a set, and keep no state between calls. If a value is meant to vary, name it with `--ignore`."
+            }
+            (Self::Concurrent, _) => {
+                "Keep the review, the decoded object and the patch in variables of the call, and copy any shared template before changing it."
+            }
+            (Self::LargeObject, Some(Cause::Timeout)) => {
+                "Look for work that grows faster than the object, such as a diff or a regular expression over all of it."
+            }
+            (Self::LargeObject, _) => {
+                "Read the whole body, and raise its limit to 7 MiB, in any proxy in front too. The apiserver takes 3 MiB, and an update's review holds the object twice."
+            }
+        }
+    }
+}
+
+string_enum! {
+    Grade {
+        Pass = "pass",
+        Fail = "fail",
+        Skipped = "skipped",
+    }
+}
+
+string_enum! {
+    /// Why a check was skipped, with the most telling first.
+    Skip {
+        GeneratedValues = "generated_values",
+        Unanswered = "unanswered",
+        Denied = "denied",
+        NotApplicable = "not_applicable",
+        Asked = "asked",
+    }
+}
+
+impl Skip {
+    pub fn because(self, why: impl Into<String>) -> Finding {
+        Finding::Skipped(self, why.into())
+    }
+}
+
+/// What one check found with one base review. Its text has passed the gate.
+pub enum Finding {
+    Pass(String),
+    Skipped(Skip, String),
+    Fail(Fault),
+}
+
+pub struct Fault {
+    pub code: &'static str,
+    /// Set if it is a call that failed.
+    pub cause: Option<Cause>,
+    pub evidence: String,
+    pub review: Value,
+}
+
+impl Finding {
+    pub fn fail(code: &'static str, evidence: String, review: &Value) -> Self {
+        Self::Fail(Fault {
+            code,
+            cause: None,
+            evidence,
+            review: review.clone(),
+        })
+    }
+
+    pub fn holds(&self) -> bool {
+        matches!(self, Self::Pass(_))
+    }
+
+    pub fn fault(&self) -> Option<&Fault> {
+        match self {
+            Self::Fail(fault) => Some(fault),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Serialize)]
+pub struct Checked {
+    pub name: Check,
+    pub result: Grade,
+    pub cause: Option<&'static str>,
+    pub evidence: String,
+    pub fix: Option<&'static str>,
+    /// The smallest that was found to provoke a failure, redacted.
+    pub review: Option<Value>,
+}
+
+impl Checked {
+    pub fn passed(name: Check, evidence: String) -> Self {
+        Self {
+            name,
+            result: Grade::Pass,
+            cause: None,
+            evidence,
+            fix: None,
+            review: None,
+        }
+    }
+
+    pub fn skipped(name: Check, skip: Skip, why: String) -> Self {
+        Self {
+            result: Grade::Skipped,
+            cause: Some(skip.as_str()),
+            ..Self::passed(name, why)
+        }
+    }
+
+    pub fn failed(name: Check, fault: Fault) -> Self {
+        Self {
+            name,
+            result: Grade::Fail,
+            cause: Some(fault.code),
+            evidence: fault.evidence,
+            fix: Some(name.fix(fault.cause)),
+            review: Some(fault.review),
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! Telling a time or a random name, which a sound webhook may write, from a result that varies.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::LazyLock;
+
+use regex::Regex;
+use serde_json::Value;
+
+use crate::util::json_diff::{Change, child, steps};
+
+const DAY: u64 = 86_400;
+/// A number with fewer digits is a count of calls sooner than an identifier.
+const SHORTEST_NUMBER: usize = 5;
+
+/// Where the results of one review differ.
+#[derive(Default)]
+pub struct Variation {
+    pub generated: BTreeSet<String>,
+    pub unexplained: Vec<String>,
+}
+
+impl Variation {
+    pub fn among(results: &[&Value], ignored: &[String]) -> Self {
+        let results = Vec::from_iter(results.iter().map(|result| leaves(result)));
+        let mut pointers = BTreeSet::from_iter(results.iter().flat_map(BTreeMap::keys));
+        pointers.retain(|pointer| {
+            let first = results[0].get(*pointer);
+            results.iter().any(|leaves| leaves.get(*pointer) != first)
+                && !is_ignored(pointer, ignored)
+        });
+        // In how many results each varying value occurs, so that a shuffle is not taken for new values.
+        let mut occurrences = BTreeMap::<Vec<u8>, usize>::new();
+        for leaves in &results {
+            let values = pointers.iter().filter_map(|pointer| leaves.get(*pointer));
+            for letters in BTreeSet::from_iter(values.map(|value| letters_of(value))) {
+                *occurrences.entry(letters).or_default() += 1;
+            }
+        }
+        let is_new =
+            |value: &Value| could_be_name(value) && occurrences.get(&letters_of(value)) == Some(&1);
+        let mut variation = Self::default();
+        for pointer in pointers {
+            let values = Vec::from_iter(
+                results
+                    .iter()
+                    .filter_map(|leaves| leaves.get(pointer).copied()),
+            );
+            let new = values.iter().filter(|value| is_new(value)).count();
+            let is_generated = values.iter().all(|value| is_time(value)) || new * 2 > values.len();
+            if values.len() == results.len() && is_generated {
+                variation.generated.insert(pointer.clone());
+            } else {
+                variation.unexplained.push(pointer.clone());
+            }
+        }
+        variation
+    }
+
+    /// Whether it only puts one time or random name in the place of another.
+    pub fn explains(&self, change: &Change) -> bool {
+        let (before, after) = (&change.before, &change.after);
+        let has_grown =
+            (before.as_str().zip(after.as_str())).is_some_and(|(old, new)| new.contains(old));
+        let is_renamed =
+            self.generated.contains(&change.path) && could_be_name(before) && could_be_name(after);
+        !has_grown && (is_renamed || (is_time(before) && is_time(after)))
+    }
+}
+
+/// The differences that Kubernetes would keep, and that the user did not ask to ignore.
+pub fn changes(before: &Value, after: &Value, ignored: &[String]) -> Vec<Change> {
+    let mut changes = crate::util::json_diff::changes(before, after);
+    let is_empty = |value: &Value| leaves(value).is_empty();
+    changes.retain(|change| {
+        let is_real = !is_empty(&change.before) || !is_empty(&change.after);
+        is_real && !is_ignored(&change.path, ignored)
+    });
+    changes
+}
+
+fn is_ignored(pointer: &str, ignored: &[String]) -> bool {
+    let path = steps(pointer);
+    ignored.iter().map(|pattern| steps(pattern)).any(|pattern| {
+        let mut pairs = pattern.iter().zip(&path);
+        pattern.len() <= path.len() && pairs.all(|(wanted, step)| wanted == "*" || wanted == step)
+    })
+}
+
+fn leaves(value: &Value) -> BTreeMap<String, &Value> {
+    let (mut found, mut open) = (BTreeMap::new(), vec![(String::new(), value)]);
+    while let Some((pointer, value)) = open.pop() {
+        match value {
+            Value::Null => {}
+            Value::Object(members) => {
+                open.extend(
+                    members
+                        .iter()
+                        .map(|(key, member)| (child(&pointer, key), member)),
+                );
+            }
+            Value::Array(items) => {
+                let indexed = items.iter().enumerate();
+                open.extend(indexed.map(|(index, item)| (format!("{pointer}/{index}"), item)));
+            }
+            _ => drop(found.insert(pointer, value)),
+        }
+    }
+    found
+}
+
+fn text_of(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Number(number) => number.to_string(),
+        _ => String::new(),
+    }
+}
+
+/// Sorted, since words that were joined in a map's order are no new value.
+fn letters_of(value: &Value) -> Vec<u8> {
+    let mut letters = text_of(value).into_bytes();
+    letters.sort_unstable();
+    letters
+}
+
+fn could_be_name(value: &Value) -> bool {
+    let text = text_of(value);
+    text.len() >= SHORTEST_NUMBER || text.contains(char::is_alphabetic)
+}
+
+/// Whether it holds a time of day, or the present in seconds or less since 1970.
+fn is_time(value: &Value) -> bool {
+    static CLOCK: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"\d\d:\d\d:\d\d|20\d\d-?[01]\d-?[0-3]\d[T _-]?[0-2]\d[-.:]?[0-5]\d")
+            .expect("it is valid")
+    });
+    let (text, now) = (text_of(value), jiff::Timestamp::now().as_second());
+    let mut seconds = (text.split(|c: char| !c.is_ascii_digit()))
+        .filter_map(|digits| digits.get(..10)?.parse::<i64>().ok());
+    CLOCK.is_match(&text) || seconds.any(|seconds| seconds.abs_diff(now) < DAY)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn sorted(result: impl Fn(usize) -> Value) -> &'static str {
+        let results = Vec::from_iter((0..8).map(result));
+        let variation = Variation::among(&Vec::from_iter(&results), &["/ignored/*".into()]);
+        match (variation.unexplained.len(), variation.generated.len()) {
+            (0, 0) => "same",
+            (0, _) => "generated",
+            _ => "varies",
+        }
+    }
+
+    #[test]
+    fn times_and_new_names_are_told_from_choices_counts_and_shuffles() {
+        let now = jiff::Timestamp::now().as_second() as usize;
+        assert_eq!(sorted(|n| json!({"ignored": {"a": [n]}})), "same");
+        assert_eq!(
+            sorted(|n| json!([format!("2026-01-01T00:00:0{}Z", n / 7)])),
+            "generated"
+        );
+        assert_eq!(sorted(|n| json!([now + n / 7])), "generated");
+        assert_eq!(
+            sorted(|n| json!([format!("proxy-x{n}"), format!("proxy-x{n}")])),
+            "generated"
+        );
+        assert_eq!(sorted(|n| json!([format!("mirror-{}", n % 3)])), "varies");
+        assert_eq!(sorted(|n| json!([n.to_string()])), "varies");
+        assert_eq!(sorted(|n| json!(vec![1; n % 2])), "varies");
+        let rotated =
+            |n: usize| Vec::from_iter((0..8).map(|item| format!("VAR_{}", (item + n) % 8)));
+        assert_eq!(sorted(|n| json!(rotated(n))), "varies");
+        assert_eq!(sorted(|n| json!([rotated(n).join(",")])), "varies");
+    }
+
+    #[test]
+    fn a_time_that_is_appended_is_a_change() {
+        let is_explained = |after: &str| {
+            let found = changes(&json!(["10:00:00"]), &json!([after]), &[]);
+            Variation::default().explains(&found[0])
+        };
+        assert!(is_explained("10:00:01"));
+        assert!(!is_explained("10:00:00,10:00:01"));
+    }
+}

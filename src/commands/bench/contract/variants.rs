@@ -1,0 +1,252 @@
+//! Reviews that differ from a plain one in one way.
+
+use serde_json::{Map, Value, json};
+
+use super::newer_fields::pod_specs;
+use crate::util::json::Fields;
+use crate::util::json_diff::{child, steps};
+
+pub const OBJECT: &str = "/request/object";
+const OLD_OBJECT: &str = "/request/oldObject";
+const UNREADABLE: &str = "not what its type says";
+
+/// A DELETE has none, and the options of an `exec` have no metadata.
+pub fn has_object(review: &Value) -> bool {
+    review.at(OBJECT)["metadata"].is_object()
+}
+
+pub fn with_object(review: &Value, object: Value) -> Value {
+    let mut review = review.clone();
+    set(&mut review, "/request", "object", object);
+    review
+}
+
+fn members<'v>(value: &'v mut Value, pointer: &str) -> Option<&'v mut Map<String, Value>> {
+    value.pointer_mut(pointer)?.as_object_mut()
+}
+
+fn set(value: &mut Value, pointer: &str, key: &str, member: Value) {
+    if let Some(members) = members(value, pointer) {
+        members.insert(key.into(), member);
+    }
+}
+
+fn remove(value: &mut Value, pointer: &str) {
+    let (Some((parent, _)), Some(last)) = (pointer.rsplit_once('/'), steps(pointer).pop()) else {
+        return;
+    };
+    match (value.pointer_mut(parent), last.parse::<usize>()) {
+        (Some(Value::Object(members)), _) => drop(members.shift_remove(&last)),
+        (Some(Value::Array(items)), Ok(index)) if index < items.len() => drop(items.remove(index)),
+        _ => {}
+    }
+}
+
+/// Edits the old object alike, so that an update changes no more than it did.
+fn edited(review: &Value, edit: impl Fn(&mut Value)) -> Value {
+    let mut review = review.clone();
+    for place in [OBJECT, OLD_OBJECT] {
+        if let Some(object) = review
+            .pointer_mut(place)
+            .filter(|object| object.is_object())
+        {
+            edit(object);
+        }
+    }
+    review
+}
+
+pub fn without(review: &Value, pointer: &str) -> Value {
+    edited(review, |object| remove(object, pointer))
+}
+
+/// The object's own, and that of its pod templates.
+fn metadata_places(object: &Value) -> Vec<String> {
+    let beside = |spec: String| Some(format!("{}/metadata", spec.strip_suffix("/spec")?));
+    let mut places = vec!["/metadata".to_owned()];
+    places.extend(pod_specs(object).into_iter().filter_map(beside));
+    places.dedup();
+    places
+}
+
+/// A review of our own gets labels and annotations, so that only `sparse_object` tries their absence.
+pub fn furnished(review: Value) -> Value {
+    edited(&review, |object| {
+        for place in metadata_places(object) {
+            for map in ["labels", "annotations"] {
+                if object.at(&place)[map].as_object().is_none_or(Map::is_empty) {
+                    set(object, &place, map, json!({"webhook-tap/test": "true"}));
+                }
+            }
+        }
+    })
+}
+
+/// Each with what it lacks. `is_sent` says whether the webhook would still be called.
+pub fn sparse(review: &Value, is_sent: impl Fn(&Value) -> bool) -> Vec<(&'static str, Value)> {
+    let unlabelled = |review: &Value| {
+        let labels = review.at(OBJECT).at("/metadata/labels").as_object();
+        let keys = labels.into_iter().flat_map(Map::keys);
+        let each = keys.map(|key| child("/metadata/labels", key));
+        let pointers = ["/metadata/labels".to_owned()].into_iter().chain(each);
+        pointers.fold(review.clone(), |review, pointer| {
+            Some(without(&review, &pointer))
+                .filter(&is_sent)
+                .unwrap_or(review)
+        })
+    };
+    let unannotated = |review: &Value| {
+        let places = metadata_places(review.at(OBJECT));
+        places.iter().fold(review.clone(), |review, place| {
+            without(&review, &child(place, "annotations"))
+        })
+    };
+    let mut variants = vec![
+        ("with generateName and no name", unnamed(review)),
+        ("with no annotations", unannotated(review)),
+        ("with no labels", unlabelled(review)),
+        (
+            "with no name, labels or annotations",
+            unlabelled(&unannotated(&unnamed(review))),
+        ),
+    ];
+    variants.retain(|(_, variant)| variant != review);
+    variants
+}
+
+/// Only a creation can lack a name.
+fn unnamed(review: &Value) -> Value {
+    let name = review.at(OBJECT).name();
+    let is_creation = review.text("/request/operation") == "CREATE"
+        && review.text("/request/subResource").is_empty();
+    if !is_creation || name.is_empty() {
+        return review.clone();
+    }
+    let mut review = edited(review, |object| {
+        remove(object, "/metadata/name");
+        set(
+            object,
+            "/metadata",
+            "generateName",
+            format!("{name}-").into(),
+        );
+    });
+    remove(&mut review, "/request/name");
+    review
+}
+
+pub fn deletion(review: &Value) -> Value {
+    let (mut object, mut review) = (review.at(OBJECT).clone(), with_object(review, Value::Null));
+    if object.name().is_empty() {
+        let name = format!("{}x7k2p", object.text("/metadata/generateName"));
+        set(&mut object, "/metadata", "name", name.into());
+    }
+    let options =
+        json!({"kind": "DeleteOptions", "apiVersion": "meta.k8s.io/v1", "dryRun": ["All"]});
+    set(&mut review, "/request", "name", object.name().into());
+    set(&mut review, "/request", "operation", "DELETE".into());
+    set(&mut review, "/request", "oldObject", object);
+    set(&mut review, "/request", "options", options);
+    review
+}
+
+/// Each with the place that holds a string where its type has none.
+pub fn unreadable(review: &Value) -> Vec<(String, Value)> {
+    let object = review.at(OBJECT);
+    let content = ["spec", "data"]
+        .into_iter()
+        .find(|key| object[*key].is_object());
+    let outer = content.map_or(("/metadata".to_owned(), "generation"), |key| {
+        (String::new(), key)
+    });
+    let inner = pod_specs(object)
+        .into_iter()
+        .take(1)
+        .map(|spec| (spec, "containers"));
+    let spoiled = |(parent, key): (String, &str)| {
+        let mut object = object.clone();
+        set(&mut object, &parent, key, UNREADABLE.into());
+        (child(&parent, key), with_object(review, object))
+    };
+    inner.chain([outer]).map(spoiled).collect()
+}
+
+/// The bytes go where the kind keeps bulk, and otherwise into an annotation.
+pub fn padded(review: &Value, bytes: usize) -> Value {
+    let mut object = review.at(OBJECT).clone();
+    let (parent, map) = match object.kind() {
+        "ConfigMap" | "Secret" => ("", "data"),
+        _ => ("/metadata", "annotations"),
+    };
+    if !object.at(parent)[map].is_object() {
+        set(&mut object, parent, map, json!({}));
+    }
+    // It is valid base64 too.
+    let padding = "eHh4".repeat(bytes / 4);
+    set(
+        &mut object,
+        &child(parent, map),
+        "webhook-tap-padding",
+        padding.into(),
+    );
+    with_object(review, object)
+}
+
+/// With `mark` in its name, and if `is_thorough`, in what else a patch is usually made from.
+pub fn marked(review: &Value, mark: &str, is_thorough: bool) -> Value {
+    let append = |value: &mut Value, pointer: &str| {
+        if let Some(Value::String(text)) = value.pointer_mut(pointer)
+            && !text.is_empty()
+            && !text.contains('@')
+        {
+            *text = format!("{text}-{mark}");
+        }
+    };
+    let mut review = edited(review, |object| {
+        append(object, "/metadata/name");
+        append(object, "/metadata/generateName");
+        if is_thorough {
+            set(object, "/metadata/labels", "webhook-tap/call", mark.into());
+            for spec in pod_specs(object) {
+                append(object, &format!("{spec}/containers/0/name"));
+                append(object, &format!("{spec}/containers/0/image"));
+            }
+        }
+    });
+    append(&mut review, "/request/name");
+    review
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::admission::wrap;
+
+    fn review(operation: &str) -> Value {
+        let metadata = json!({"name": "a", "labels": {"inject": "yes", "app": "a"}});
+        let object = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata});
+        wrap(&object, operation, "configmaps", "v1")
+    }
+
+    #[test]
+    fn a_sparse_update_keeps_its_name_and_the_labels_that_select_it() {
+        let is_sent = |review: &Value| review.at(OBJECT).text("/metadata/labels/inject") == "yes";
+        let variants = sparse(&review("UPDATE"), is_sent);
+        assert!(!variants.is_empty());
+        for (_, variant) in variants {
+            let expected = json!({"name": "a", "labels": {"inject": "yes"}});
+            assert_eq!(variant.at(OBJECT)["metadata"], expected);
+            assert_eq!(variant.at(OLD_OBJECT)["metadata"], expected);
+        }
+    }
+
+    #[test]
+    fn the_sparsest_creation_has_only_generate_name() {
+        let (_, sparsest) = sparse(&review("CREATE"), |_| true).pop().unwrap();
+        assert_eq!(
+            sparsest.at(OBJECT)["metadata"],
+            json!({"generateName": "a-"})
+        );
+        assert!(sparsest.at("/request/name").is_null());
+    }
+}

@@ -1,0 +1,91 @@
+//! `test` on OPA, on kopf, and on webhooks that a real apiserver names.
+
+use serde_json::json;
+
+use super::backends::Backend;
+use crate::bench::{Desk, Finished};
+use crate::contract::injector::{injector_but, status};
+use crate::contract::{check, evidence, named};
+use crate::support::apiserver::{Apiserver, by_url, webhook};
+use crate::support::pki::CA;
+use crate::support::{assert_contains, wait_until};
+
+#[test]
+#[ignore = "needs kube-apiserver, OPA and kopf: run scripts/test"]
+fn opa_and_kopf_are_held_to_the_contract() {
+    let apiserver = Apiserver::start(&[]);
+    let (opa, kopf) = (Backend::opa(), Backend::kopf(&apiserver));
+    let hook = |name, port, path| webhook(name, by_url(port, path, &CA.chain));
+    let validating = vec![
+        hook("opa", opa.port, "/"),
+        hook("check", kopf.port, "/check"),
+    ];
+    apiserver.register("validating", "v", validating);
+    apiserver.register("mutating", "m", vec![hook("label", kopf.port, "/label")]);
+    wait_until("kopf knows ConfigMaps", || {
+        apiserver
+            .dry_run("check", json!({}))
+            .header("warning")
+            .is_some()
+    });
+    let tested = |name: &str| {
+        Finished::of(&mut apiserver.webhook_tap(&format!("test {name}.example.com --yes")))
+    };
+    let [by_name, checks, labels] = ["opa", "check", "label"].map(tested);
+    let by_url = Finished::of(&mut Desk::new().command(&format!("test {}", opa.url())));
+    for ran in [&by_name, &by_url] {
+        assert_eq!((ran.code, named(ran, "pass").len()), (0, 7));
+    }
+    // kopf keeps aiohttp's limit on a body, so it fails the largest ConfigMaps that are legal.
+    for (ran, passed) in [(&checks, 6), (&labels, 8)] {
+        assert_eq!(named(ran, "fail"), ["large_object"]);
+        assert_eq!(named(ran, "pass").len(), passed);
+        assert_contains(evidence(ran, "large_object"), &["413", "1048576"]);
+    }
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn a_live_webhook_gets_only_what_its_registration_would_send_it() {
+    let apiserver = Apiserver::start(&[]);
+    let backend = injector_but(|request, object| {
+        let is_expected = request.json()["apiVersion"] == "admission.k8s.io/v1beta1"
+            && object["kind"] == "Deployment"
+            && object["metadata"]["labels"]["webhook"] == "narrow";
+        (!is_expected).then(|| status(500, "it is never sent that"))
+    });
+    let mut narrow = webhook("narrow", by_url(backend.port, "/", &CA.chain));
+    narrow["admissionReviewVersions"] = json!(["v1beta1"]);
+    narrow["rules"] = json!([{"operations": ["CREATE"], "apiGroups": ["apps"], "apiVersions": ["v1"], "resources": ["deployments"]}]);
+    apiserver.register("validating", "narrow", vec![narrow]);
+    let tested = |flags: &str| {
+        Finished::of(&mut apiserver.webhook_tap(&format!("test narrow.example.com {flags}")))
+    };
+
+    let desk = Desk::new().with(
+        "pod.yaml",
+        "{apiVersion: v1, kind: Pod, metadata: {name: p}}",
+    );
+    let other_kind = format!(
+        "--yes --review {}",
+        desk.0.path().join("pod.yaml").display()
+    );
+    for (flags, words) in [
+        ("", "add --yes"),
+        (other_kind.as_str(), "covers CREATE of pods"),
+    ] {
+        let refused = tested(flags);
+        assert_eq!((refused.code, backend.requests().len()), (2, 0));
+        assert_contains(refused.stderr, &[words]);
+    }
+    let ran = tested("--yes");
+    let skipped = vec!["keeps_unknown_fields", "idempotent", "delete"];
+    assert_eq!(
+        (ran.code, named(&ran, "skipped")),
+        (0, skipped),
+        "{:#}",
+        ran.json
+    );
+    assert_eq!(check(&ran, "delete")["cause"], "not_applicable");
+    assert_contains(evidence(&ran, "delete"), &["covers DELETE of deployments"]);
+}
