@@ -7,6 +7,7 @@ mod source {
     pub mod admission;
     pub mod capture {
         mod echoes;
+        mod marks;
         pub mod redact;
         mod rules;
     }

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use crate::admission::with_marks;
 
 /// Shorter values, such as `true` or `8080`, occur anywhere by chance.
-const SHORTEST: usize = 6;
+pub const SHORTEST: usize = 6;
 /// A longer value is looked for in parts of this size, which bounds the work at each byte.
 const LONGEST: usize = 32;
 

@@ -2,6 +2,7 @@
 //! the format's version.
 
 mod echoes;
+mod marks;
 mod reader;
 mod redact;
 mod rules;
@@ -16,12 +17,13 @@ use crate::admission::{Scanner, Verdict, withheld_changes};
 use crate::record::gate::WITHHELD_START;
 use crate::record::{Cause, Gate, Outcome, Record, WebhookType};
 pub use echoes::Echoes;
+pub use marks::{Mark, PLACEHOLDER, has_placeholder, may_stand_for};
 pub use reader::{Bookmark, Reader};
 pub use redact::Redactor;
-pub use rules::FieldPath;
+pub use rules::{EnvValues, FieldPath, is_env_value};
 pub use writer::{Capture, Options};
 
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 const HEADER_KEY: &str = "webhook_tap_capture";
 
 /// The proxy writes its JSON as text, since it has no memory to spare for a tree.
@@ -36,6 +38,12 @@ pub struct Call<Json = Value> {
     pub latency_ms: f64,
     /// Whether anything was taken out of the request.
     pub redacted: bool,
+    /// Each call says how it was redacted, since several proxies may have added to one file.
+    #[serde(default)]
+    pub env_values: EnvValues,
+    /// The `--redact` paths.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub redact: Vec<String>,
     pub request: Json,
     pub answer: Answer<Json>,
 }
@@ -62,7 +70,7 @@ impl<Json: DeserializeOwned + Default> Answer<Json> {
             .and_then(|changes| serde_json::from_str(&changes).ok());
         let mut cleaned = |text: &String| {
             let text = redactor.without_echoes(text);
-            text.replace("[redacted]", "REDACTED")
+            text.replace("[redacted]", PLACEHOLDER)
         };
         let response = verdict.response;
         Self {
@@ -105,8 +113,10 @@ impl Call<Box<RawValue>> {
         body: &[u8],
         changes: Option<String>,
         named: &[FieldPath],
+        options: &Options,
     ) -> Option<Self> {
-        let mut redactor = Redactor::new(named, &Scanner::read(body));
+        let mut redactor =
+            Redactor::new(named, &Scanner::read(body)).with_env(options.env_values());
         let request = RawValue::from_string(redactor.review(body)?).ok()?;
         let redacted = redactor.changed;
         let verdict = Verdict {
@@ -124,6 +134,8 @@ impl Call<Box<RawValue>> {
             path: record.path?,
             latency_ms: record.timing.total_ms,
             redacted,
+            env_values: options.env_values(),
+            redact: options.redact.clone(),
             request,
             answer,
         })

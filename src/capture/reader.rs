@@ -58,7 +58,7 @@ impl Reader {
         };
         match version {
             None => Ok(None),
-            Some(VERSION) => Ok(Some(Self {
+            Some(1..=VERSION) => Ok(Some(Self {
                 path: path.into(),
                 lines,
                 plain,

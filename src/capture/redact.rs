@@ -4,6 +4,7 @@
 //! JSON is rewritten as it is read. A tree of it would take up to a hundred times its size.
 
 use std::borrow::Cow;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 
 use base64::Engine;
@@ -11,15 +12,14 @@ use base64::prelude::BASE64_STANDARD;
 use serde::Serialize;
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
-use super::echoes::Echoes;
-use super::rules::{FieldPath, Rule, Rules};
+use super::echoes::{Echoes, SHORTEST};
+use super::marks::{Mark, PLACEHOLDER, PLACEHOLDER_AS_BASE64};
+use super::rules::{EnvValues, FieldPath, Rule, Rules};
 use crate::admission::{Json, Review};
 use crate::record::Outcome;
 use crate::record::gate::WITHHELD;
 use crate::util::json_diff::steps;
 
-const PLACEHOLDER: &str = "REDACTED";
-const PLACEHOLDER_AS_BASE64: &str = "UkVEQUNURUQ=";
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 /// How gzip and zip start in base64. Rancher and others keep a copy of the object in that form.
 const PACKED: [&str; 2] = ["H4sI", "UEsDB"];
@@ -30,11 +30,25 @@ pub struct Redactor<'a> {
     rules: Rules<'a>,
     /// What was taken out, so that it is also taken out where it recurs.
     removed: Echoes,
-    /// A first reading only gathers the values, so that each is known when its echo is met.
-    is_gathering: bool,
+    /// What was too short for that, and is known only as a whole value.
+    removed_short: HashSet<Box<str>>,
+    /// For the `env` values of the answer.
+    marks: HashMap<Box<str>, Mark>,
+    pass: Pass,
     is_in_answer: bool,
+    /// A patch's `test` must still hold for the redacted object.
+    is_in_test: bool,
     copy_depth: usize,
     pub changed: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Pass {
+    /// Over an answer, while only the request's values are known.
+    Marking,
+    /// So that each value is known when its echo is met.
+    Gathering,
+    Writing,
 }
 
 impl<'a> Redactor<'a> {
@@ -44,13 +58,25 @@ impl<'a> Redactor<'a> {
                 named,
                 kind: review.request.kind.clone().unwrap_or_default(),
                 only_known_safe: review.reason_to_withhold().is_some(),
+                env_values: EnvValues::Redacted,
             },
             removed: Echoes::default(),
-            is_gathering: false,
+            removed_short: HashSet::new(),
+            marks: HashMap::new(),
+            pass: Pass::Writing,
+            is_in_test: false,
             is_in_answer: false,
             copy_depth: 0,
             changed: false,
         }
+    }
+
+    /// Nothing in an object that holds credentials is kept, or gets a checksum.
+    pub fn with_env(mut self, env_values: EnvValues) -> Self {
+        if !self.rules.only_known_safe {
+            self.rules.env_values = env_values;
+        }
+        self
     }
 
     /// Takes out only the places that are known to be secret. Nothing that it gives may be stored.
@@ -62,22 +88,28 @@ impl<'a> Redactor<'a> {
     /// `None` if the review is not JSON.
     pub fn review(&mut self, review: &[u8]) -> Option<String> {
         self.is_in_answer = false;
-        self.twice(|redactor| redactor.rewrite(review, Place::Review, Vec::new()))
+        let read = |redactor: &mut Self| redactor.rewrite(review, Place::Review, Vec::new());
+        self.write_after(&[Pass::Gathering], read)
     }
 
     /// A patch, or converted objects.
     pub fn changes(&mut self, changes: &str, outcome: Outcome) -> Option<String> {
         self.is_in_answer = true;
         let patch = Json::parse(changes).ok()?;
-        self.twice(|redactor| match outcome {
-            Outcome::Converted => redactor.rewrite(changes.as_bytes(), Place::Objects, Vec::new()),
-            _ => redactor.patch(patch),
-        })
+        self.write_after(
+            &[Pass::Marking, Pass::Gathering],
+            |redactor| match outcome {
+                Outcome::Converted => {
+                    redactor.rewrite(changes.as_bytes(), Place::Objects, Vec::new())
+                }
+                _ => redactor.patch(patch),
+            },
+        )
     }
 
     /// Cleans text that may quote what was taken out.
     pub fn without_echoes<'t>(&mut self, text: &'t str) -> Cow<'t, str> {
-        if self.is_gathering {
+        if self.pass != Pass::Writing {
             return text.into();
         }
         let replaced = self.removed.replaced(text, PLACEHOLDER);
@@ -85,10 +117,16 @@ impl<'a> Redactor<'a> {
         replaced.map_or(text.into(), Cow::Owned)
     }
 
-    fn twice(&mut self, read: impl Fn(&mut Self) -> Option<String>) -> Option<String> {
-        self.is_gathering = true;
-        let is_json = read(self).is_some();
-        self.is_gathering = false;
+    fn write_after(
+        &mut self,
+        passes: &[Pass],
+        read: impl Fn(&mut Self) -> Option<String>,
+    ) -> Option<String> {
+        let is_json = passes.iter().all(|pass| {
+            self.pass = *pass;
+            read(self).is_some()
+        });
+        self.pass = Pass::Writing;
         is_json.then(|| read(self))?
     }
 
@@ -104,6 +142,7 @@ impl<'a> Redactor<'a> {
     }
 
     fn operation(&mut self, operation: Json<'_>) -> Option<String> {
+        self.is_in_test = operation.get("op").string().as_deref() == Some("test");
         let mut members = Vec::new();
         for key in ["op", "path", "from"] {
             if let Some(text) = operation.get(key).string() {
@@ -153,8 +192,28 @@ impl<'a> Redactor<'a> {
             (Rule::Keep, _) => text.into(),
             // A webhook could not decode a placeholder as a time.
             (Rule::Doubt, _) if is_time(text) => text.into(),
+            (Rule::Checksum, _)
+                if self.is_in_answer && !self.is_in_test && self.copy_depth == 0 =>
+            {
+                self.written_env(text)
+            }
             _ => self.blank(text, rule).into(),
         }
+    }
+
+    /// The request's values stay out of the checksum, since a replay sends placeholders for them.
+    fn written_env<'t>(&mut self, text: &'t str) -> Cow<'t, str> {
+        if self.pass == Pass::Marking && !matches!(text, "" | WITHHELD) {
+            let masked = self.removed.replaced(text, PLACEHOLDER);
+            let mark = match self.removed_short.contains(text) {
+                true => Mark::Copy,
+                false => Mark::of(masked.as_deref().unwrap_or(text)),
+            };
+            self.marks.insert(text.into(), mark);
+        }
+        let blank = self.blank(text, Rule::Blank);
+        let mark = self.marks.get(text);
+        mark.map_or(blank.into(), |mark| mark.to_string().into())
     }
 
     /// kubectl and other tools keep a copy of the whole object in an annotation.
@@ -197,8 +256,12 @@ impl<'a> Redactor<'a> {
         }
         self.changed = true;
         let is_base64 = rule == Rule::BlankAsBase64;
-        if self.is_gathering {
+        if self.pass == Pass::Gathering {
             self.removed.remember(text.as_bytes());
+            // A switch is no secret, and many variables share one by chance.
+            if (2..SHORTEST).contains(&text.len()) && text.parse::<bool>().is_err() {
+                self.removed_short.insert(text.into());
+            }
             if is_base64 && let Ok(plain) = BASE64_STANDARD.decode(text) {
                 self.removed.remember(plain.trim_ascii());
             }

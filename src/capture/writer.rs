@@ -12,8 +12,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 use bytes::Bytes;
+use serde_json::json;
 
-use super::{Call, FieldPath, HEADER_KEY, VERSION, version_of};
+use super::{Call, EnvValues, FieldPath, HEADER_KEY, VERSION, version_of};
 use crate::files::FileKind;
 use crate::record::Record;
 use crate::util::memory_budget::{MemoryBudget, POOL, Priority, Share};
@@ -33,6 +34,7 @@ pub struct Options {
     pub size_limit: u64,
     /// More places in the object to redact.
     pub redact: Vec<String>,
+    pub keep_env: bool,
 }
 
 enum Job {
@@ -58,12 +60,25 @@ struct Backlog {
 }
 
 impl Options {
+    pub(super) fn env_values(&self) -> EnvValues {
+        match self.keep_env {
+            true => EnvValues::Kept,
+            false => EnvValues::Checksums,
+        }
+    }
+
     pub fn open(&self, lost: Arc<AtomicU64>) -> Result<Option<Capture>> {
         let Some(path) = &self.file else {
             return Ok(None);
         };
-        let mut file =
-            open(path).map_err(|error| anyhow!("--capture {}: {error}", path.display()))?;
+        let mut file = open(path, self.env_values())
+            .map_err(|error| anyhow!("--capture {}: {error}", path.display()))?;
+        if self.keep_env {
+            tracing::warn!(
+                "with --keep-env, {} holds every `env` value in the clear, passwords too; use it only on a test cluster",
+                path.display()
+            );
+        }
         let (mut size, limit) = (file.metadata()?.len(), self.size_limit);
         let (mut stopped, mut failing) = (false, false);
         self.start(lost, move |line| {
@@ -127,7 +142,7 @@ impl Options {
             backlog: Arc::default(),
             lost: lost.clone(),
         };
-        let backlog = capture.backlog.clone();
+        let (backlog, options) = (capture.backlog.clone(), self.clone());
         let write_each = move || {
             let mut warned = false;
             for (job, _queued) in waiting {
@@ -138,7 +153,7 @@ impl Options {
                         "calls that there is no memory to redact are left out of the capture; raise the memory limit to keep them"
                     );
                 }
-                let line = has_room.then(|| job.into_line(&named)).flatten();
+                let line = has_room.then(|| job.into_line(&named, &options)).flatten();
                 let is_wanted = !lock(&backlog).is_abandoned;
                 let is_written = is_wanted && line.is_some_and(|line| write(&ended(line)));
                 let mut backlog = lock(&backlog);
@@ -170,10 +185,10 @@ impl Job {
         bytes as u64
     }
 
-    fn into_line(self, named: &[FieldPath]) -> Option<Vec<u8>> {
+    fn into_line(self, named: &[FieldPath], options: &Options) -> Option<Vec<u8>> {
         match self {
             Self::Call(record, body, changes) => {
-                let redact = AssertUnwindSafe(|| Call::of(*record, &body, changes, named));
+                let redact = AssertUnwindSafe(|| Call::of(*record, &body, changes, named, options));
                 let call = catch_unwind(redact).ok()??;
                 serde_json::to_vec(&call).ok()
             }
@@ -183,10 +198,10 @@ impl Job {
 }
 
 /// Appends to an earlier capture, and to nothing else.
-fn open(path: &Path) -> Result<File> {
+fn open(path: &Path, env_values: EnvValues) -> Result<File> {
     const CAPTURE: FileKind = FileKind {
-        name: "a capture of this version",
-        starts_like: |start| version_of(start) == Some(VERSION),
+        name: "a capture of this version or an earlier one",
+        starts_like: |start| matches!(version_of(start), Some(1..=VERSION)),
     };
     let mut options = OpenOptions::new();
     let mut file = CAPTURE.open(
@@ -196,12 +211,23 @@ fn open(path: &Path) -> Result<File> {
     if !file.metadata()?.is_file() {
         bail!("it is not a plain file, and bodies must stay out of logs; give a file");
     }
+    let header = json!({HEADER_KEY: VERSION, "env_values": env_values}).to_string();
     if file.metadata()?.len() == 0 {
-        writeln!(file, "{{\"{HEADER_KEY}\":{VERSION}}}")?;
+        writeln!(file, "{header}")?;
+    }
+    let mut start = vec![0; header.len()];
+    let has_header = file.read_exact_at(&mut start, 0).is_ok() && start == header.as_bytes();
+    if !has_header && env_values == EnvValues::Kept {
+        bail!(
+            "its first line says that it holds no `env` values; with --keep-env, give a new file"
+        );
     }
     let mut last = [b'\n'];
     file.read_exact_at(&mut last, file.metadata()?.len() - 1)?;
     file.write_all(if last == *b"\n" { b"" } else { b"\n" })?;
+    if !has_header {
+        writeln!(file, "{header}")?;
+    }
     file.set_permissions(Permissions::from_mode(0o600))?;
     Ok(file)
 }

@@ -3,6 +3,7 @@
 mod attach;
 mod bench;
 mod bypass;
+mod changes;
 mod check;
 mod completion;
 mod demo;

@@ -4,14 +4,18 @@ use std::fmt::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde_json::Value;
 
+use super::changes::change_line;
 use super::flags::{TargetFlags, parse_rate};
 use super::output::{Document, print, progress_bar};
-use crate::commands::bench::{Captured, Guards, Where, replay};
+use crate::capture::FieldPath;
+use crate::commands::bench::{Captured, Changed, Guards, Where, replay};
+use crate::record::table::Style;
+use crate::telemetry::style_of;
 use crate::util::json::Fields;
-use crate::util::text::{counted, printable, printable_json, some_of};
+use crate::util::text::{counted, printable, printable_json};
 use crate::util::units::show_millis;
 
 #[derive(clap::Args)]
@@ -24,10 +28,27 @@ pub struct Args {
     /// Calls a second
     #[arg(long, value_name = "N", default_value = "50", value_parser = parse_rate)]
     rate: f64,
+    /// A place in the object that may differ, such as /metadata/annotations/example.com~1time; `*` stands for one segment; repeatable
+    #[arg(long, value_name = "POINTER", value_parser = parse_pointer)]
+    ignore: Vec<FieldPath>,
     #[arg(long, short, value_name = "FORMAT", default_value = "text")]
     output: Document,
     #[command(flatten)]
     target_flags: TargetFlags,
+}
+
+fn parse_pointer(text: &str) -> Result<FieldPath, String> {
+    let has_partial_star = |step: &str| step.contains('*') && step != "*";
+    if !text.starts_with('/') {
+        Err(
+            "give a JSON Pointer, such as /spec/volumes/*/name; a / within a key is written ~1"
+                .into(),
+        )
+    } else if text.split('/').any(has_partial_star) {
+        Err("* stands for one whole segment, as in /metadata/annotations/*".into())
+    } else {
+        text.parse()
+    }
 }
 
 fn described(answer: &Value) -> String {
@@ -42,6 +63,37 @@ fn described(answer: &Value) -> String {
             .into(),
         |all, text| format!("{all} {text}"),
     )
+}
+
+fn of_call(changed: &Changed, style: Style) -> String {
+    let mut text = format!(
+        "call {}: {} ({:+.1} ms)\n",
+        changed.call,
+        printable(&changed.object),
+        changed.latency_change_ms
+    );
+    let _ = writeln!(
+        text,
+        "  before: {}\n  after:  {}",
+        printable(&described(&changed.before)),
+        printable(&described(&changed.after))
+    );
+    for listed in &changed.changes {
+        let (colour, sign, mut line) = change_line(&listed.change);
+        line.extend(listed.variable.iter().map(|name| format!(" ({name})")));
+        let _ = writeln!(text, "  {}{}", style.paint(colour, sign), printable(&line));
+    }
+    if changed.changes_unlisted > 0 {
+        let _ = writeln!(
+            text,
+            "  and {} not listed",
+            counted(changed.changes_unlisted, "change")
+        );
+    }
+    if changed.redaction_may_be_the_reason {
+        text += "  this call was redacted, which may be the reason\n";
+    }
+    text + "\n"
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
@@ -70,6 +122,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         &captured,
         args.rate,
         !guards.no_dry_run,
+        &args.ignore,
         &progress_bar(0),
         &super::interruption()?,
     )
@@ -77,6 +130,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     replayed
         .stopped
         .iter()
+        .filter(|_| !replayed.lost_target)
         .for_each(|why| tracing::warn!("stopped early: {why}"));
     if replayed.skipped > 0 {
         tracing::warn!(
@@ -91,34 +145,17 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         );
     }
 
-    let mut text = String::new();
-    for changed in &replayed.changed {
-        let _ = writeln!(
-            text,
-            "call {}: {} ({:+.1} ms)",
-            changed.call,
-            printable(&changed.object),
-            changed.latency_change_ms
-        );
-        let _ = writeln!(
-            text,
-            "  before: {}\n  after:  {}",
-            printable(&described(&changed.before)),
-            printable(&described(&changed.after))
-        );
-        if !changed.paths.is_empty() {
-            let _ = writeln!(
-                text,
-                "  the object differs at {}",
-                printable(&some_of(&changed.paths, 6))
-            );
-        }
-        text += if changed.redaction_may_be_the_reason {
-            "  this call was redacted, which may be the reason\n\n"
-        } else {
-            "\n"
-        };
+    for note in &replayed.not_checked {
+        tracing::warn!("not checked: {}: {}", note.what, note.reason);
     }
+
+    let style = style_of(&std::io::stdout());
+    let mut text = String::from_iter(
+        replayed
+            .changed
+            .iter()
+            .map(|changed| of_call(changed, style)),
+    );
     let _ = write!(
         text,
         "{} of {} changed.",
@@ -139,6 +176,9 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         } + "\n",
     )
     .await?;
+    if let Some(why) = replayed.stopped.filter(|_| replayed.lost_target) {
+        bail!("stopped after {}: {why}", counted(replayed.calls, "call"));
+    }
     Ok(if replayed.changed.is_empty() {
         ExitCode::SUCCESS
     } else {

@@ -5,17 +5,17 @@ use std::fmt::Write;
 use serde_json::Value;
 use unicode_width::UnicodeWidthStr;
 
+use super::changes::{change_line, shown};
 use crate::commands::trace::{FieldHistory, Outcome, Step, StepType, Trace, Traced};
 use crate::record::Effect;
 use crate::record::table::{BOLD, CYAN, DIM, GREEN, RED, Style, YELLOW, fitted};
 use crate::util::json::Fields;
 use crate::util::json_diff::{Change, Op};
-use crate::util::text::{capped, counted, printable};
+use crate::util::text::{counted, printable};
 use crate::util::units::show_millis;
 
 const BAR: usize = 14;
 const INDENT: &str = "              ";
-const LONGEST_VALUE: usize = 240;
 /// Fields that the apiserver fills in for nearly every object. They share a line.
 const USUAL_DEFAULTS: [&str; 20] = [
     "terminationMessagePath",
@@ -172,22 +172,8 @@ fn of_step(step: &Step, width: usize, total_ms: f64, style: Style) -> String {
         step.step_type == StepType::BuiltIn && change.op == Op::Add && is_usual_default(change)
     };
     let (usual, changes): (Vec<_>, Vec<_>) = step.changes.iter().partition(is_usual);
-    for Change {
-        op,
-        path,
-        before,
-        after,
-    } in changes
-    {
-        match op {
-            Op::Add => line(GREEN, "+ ", &format!("{path}: {}", shown(after))),
-            Op::Remove => line(RED, "- ", &format!("{path}: {}", shown(before))),
-            Op::Replace => line(
-                YELLOW,
-                "~ ",
-                &format!("{path}: {} → {}", shown(before), shown(after)),
-            ),
-        }
+    for (colour, sign, text) in changes.into_iter().map(change_line) {
+        line(colour, sign, &text);
     }
     if !usual.is_empty() {
         line(
@@ -220,13 +206,6 @@ fn is_usual_default(change: &Change) -> bool {
         "priority" => change.after == 0,
         "tolerations" => change.after.list("").iter().all(is_given_to_all),
         field => USUAL_DEFAULTS.contains(&field),
-    }
-}
-
-fn shown(value: &Value) -> String {
-    match value {
-        Value::Null => "unset".into(),
-        value => capped(&value.to_string(), LONGEST_VALUE),
     }
 }
 

@@ -12,7 +12,7 @@ use crate::support::proxy::Proxy;
 use crate::support::webhook::{Act, Webhook, allow, respond};
 use crate::support::{assert_contains, in_repository, wait_until};
 
-fn review(kind: &str, object: Value) -> Vec<u8> {
+pub fn review(kind: &str, object: Value) -> Vec<u8> {
     let request = json!({
         "uid": "1", "kind": {"group": "", "version": "v1", "kind": kind}, "operation": "UPDATE", "name": "a",
         "object": object, "oldObject": object,
@@ -22,7 +22,7 @@ fn review(kind: &str, object: Value) -> Vec<u8> {
         .into()
 }
 
-fn patching(request: &Message, patch: Value) -> Vec<Act> {
+pub fn patching(request: &Message, patch: Value) -> Vec<Act> {
     let patch = BASE64_STANDARD.encode(patch.to_string());
     vec![respond(
         request,
@@ -30,7 +30,7 @@ fn patching(request: &Message, patch: Value) -> Vec<Act> {
     )]
 }
 
-fn captured(webhook: &Webhook, flags: &[&str], reviews: &[Vec<u8>]) -> String {
+pub fn captured(webhook: &Webhook, flags: &[&str], reviews: &[Vec<u8>]) -> String {
     let mut proxy = Proxy::to(&webhook.url())
         .args(&["--capture", "calls.cap"])
         .args(flags)
@@ -146,9 +146,9 @@ fn a_file_that_is_no_capture_is_left_alone() {
         .args(&["--capture", "notes"])
         .refusal();
     assert_contains(refusal, &["--capture notes", "choose another file"]);
-    let newer = replay("{\"webhook_tap_capture\":2}\n", &Webhook::start(allow));
+    let newer = replay("{\"webhook_tap_capture\":3}\n", &Webhook::start(allow));
     assert_eq!(newer.code, 2);
-    assert_contains(newer.stderr, &["version 2", "upgrade"]);
+    assert_contains(newer.stderr, &["version 3", "upgrade"]);
 }
 
 #[test]

@@ -22,6 +22,7 @@ mod real;
 mod records;
 mod released;
 mod reload;
+mod replay;
 mod replicas;
 mod report;
 mod secrets;

@@ -74,6 +74,9 @@ pub struct CaptureFlags {
     /// One more place in the object to redact, such as /spec/users/*/password; repeatable
     #[arg(long, value_name = "PATH")]
     redact: Vec<String>,
+    /// Keep `env` values in the capture, passwords too. For a test cluster
+    #[arg(long)]
+    keep_env: bool,
 }
 
 impl From<CaptureFlags> for capture::Options {
@@ -82,6 +85,7 @@ impl From<CaptureFlags> for capture::Options {
             file: flags.capture,
             size_limit: flags.capture_limit,
             redact: flags.redact,
+            keep_env: flags.keep_env,
         }
     }
 }

@@ -17,7 +17,7 @@ pub use captured::Captured;
 pub use destination::{Guards, Where};
 pub use in_cluster::run_in_cluster;
 pub use inputs::Inputs;
-pub use replay::replay;
+pub use replay::{Changed, replay};
 pub use results::{Measured, Results};
 pub use run::{Run, through_apiserver};
 pub use threshold::Threshold;

@@ -81,6 +81,7 @@ fn arguments(plan: &Plan, origin_address: &str) -> Vec<String> {
         // The kubelet would expand `$(NAME)` in an argument.
         let paths = plan.options.capture.redact.iter();
         args.extend(paths.map(|path| format!("--redact={}", path.replace('$', "$$"))));
+        args.extend(plan.options.capture.keep_env.then(|| "--keep-env".into()));
     }
     let Some(own) = &plan.own_certificate else {
         args.push(format!("--tls-cert={OURS}/{OUR_CERTIFICATE}"));

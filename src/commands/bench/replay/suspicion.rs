@@ -1,0 +1,106 @@
+//! Whether a change may come from redaction: the first answer was to the real request, and the
+//! second to the redacted one.
+
+use std::collections::HashSet;
+
+use serde_json::Value;
+
+use crate::capture::{Mark, PLACEHOLDER, has_placeholder};
+use crate::util::json_diff::{Change, Op, steps};
+
+/// The shortest start of a hash that is commonly used.
+const SHORTEST_DIGEST: usize = 7;
+
+pub fn explains_change(change: &Change, is_request_redacted: bool) -> bool {
+    let Change {
+        op,
+        path,
+        before,
+        after,
+    } = change;
+    if !is_request_redacted {
+        // Only `--redact` in version 1 takes from one answer what it leaves in the other.
+        return *op == Op::Replace && before == PLACEHOLDER;
+    }
+    // An injector may decide by one variable whether to add another.
+    let lost_variable = *op == Op::Remove && steps(path).iter().any(|step| step == "env");
+    lost_variable
+        || repeats_input(before)
+        || repeats_input(after)
+        || (is_digest(before) && is_digest(after))
+}
+
+/// For the messages and warnings that only one of the answers has.
+pub fn explains_text(text: &str, request: &Value) -> bool {
+    let mut names = HashSet::from(["env"]);
+    redacted_names(request, "", &mut names);
+    let mut words = text.split(|c: char| !c.is_alphanumeric() && c != '_');
+    has_placeholder(text) || words.any(|word| !word.is_empty() && names.contains(word))
+}
+
+/// The variables and fields whose values were taken out.
+fn redacted_names<'a>(value: &'a Value, name: &'a str, names: &mut HashSet<&'a str>) {
+    match value {
+        Value::String(text) if text == PLACEHOLDER => drop(names.insert(name)),
+        Value::Array(items) => items
+            .iter()
+            .for_each(|item| redacted_names(item, name, names)),
+        Value::Object(members) => {
+            for (key, member) in members {
+                let variable = value["name"].as_str().filter(|_| key == "value");
+                redacted_names(member, variable.unwrap_or(key), names);
+            }
+        }
+        _ => {}
+    }
+}
+
+fn repeats_input(value: &Value) -> bool {
+    match value {
+        Value::String(text) => match Mark::parse(text) {
+            Some(Mark::Checksum { inputs, .. }) => inputs > 0,
+            _ => has_placeholder(text),
+        },
+        Value::Array(items) => items.iter().any(repeats_input),
+        Value::Object(members) => members.values().any(repeats_input),
+        _ => false,
+    }
+}
+
+fn is_digest(value: &Value) -> bool {
+    let text = value.as_str().unwrap_or_default();
+    let hex = text.strip_prefix("sha256:").unwrap_or(text);
+    let is_number = hex.bytes().all(|byte| byte.is_ascii_digit());
+    hex.len() >= SHORTEST_DIGEST && !is_number && hex.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_what_bears_a_trace_of_a_redacted_value_is_put_down_to_redaction() {
+        for (before, after, expected) in [
+            ("v1", "v2", false),
+            ("REDACTED:0a1", "REDACTED:0a2", false),
+            ("REDACTED:0a1+1", "REDACTED:0a2+1", true),
+            ("info", "redacted", true),
+            ("9f86d081", "60303ae2", true),
+        ] {
+            let (op, path) = (Op::Replace, "/a".into());
+            let change = Change {
+                op,
+                path,
+                before: before.into(),
+                after: after.into(),
+            };
+            assert_eq!(explains_change(&change, true), expected, "{before}");
+            assert!(!explains_change(&change, false));
+        }
+        let request = json!({"env": [{"name": "DB_URL", "value": "REDACTED"}]});
+        assert!(explains_text("DB_URL: not a URL", &request));
+        assert!(!explains_text("the label team has no value", &request));
+    }
+}
