@@ -84,6 +84,13 @@ serviceMonitor:
 prometheusRule:
   enabled: false
   labels: {}
+# A ConfigMap labelled grafana_dashboard=1, for Grafana's sidecar. It too belongs in one release only.
+grafanaDashboard:
+  enabled: false
+  # Default: the release's. Name Grafana's if its sidecar watches no other.
+  namespace: ""
+  labels: {}
+  annotations: {}
 
 # Default: spread over nodes and zones where that is possible.
 topologySpreadConstraints: []

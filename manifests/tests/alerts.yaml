@@ -71,6 +71,67 @@ tests:
       - {alertname: WebhookTapFailingOpen, eval_time: 5m}
       - {alertname: WebhookTapFailingOpen, eval_time: 20m}
 
+  - name: may be failing open fires for one rejected certificate, with no webhook named, and again for the next
+    interval: 1m
+    input_series:
+      - {series: *scraped, values: 0x60}
+      - series: &refused webhook_tap_calls_total{namespace="ns",job="tap",instance="a",outcome="failed",cause="caller_rejected_certificate",effect="unknown"}
+        values: _x20 1x19 2x20
+    alert_rule_test:
+      - {alertname: WebhookTapMayBeFailingOpen, eval_time: 19m}
+      - alertname: WebhookTapMayBeFailingOpen
+        eval_time: 20m
+        exp_alerts: &may-be-open
+          - exp_labels: {severity: warning, namespace: ns, cause: caller_rejected_certificate}
+            exp_annotations:
+              summary: Requests may be admitted without the verdict of a webhook
+              description: >-
+                Calls failed with caller_rejected_certificate in the last 10 minutes, and their effect is unknown.
+                If the caller is the apiserver and failurePolicy is Ignore, they were admitted unchecked.
+                Run webhook-tap check, and give the proxy the policy with --webhook.
+      - {alertname: WebhookTapFailingOpen, eval_time: 20m}
+      - {alertname: WebhookTapMayBeFailingOpen, eval_time: 29m, exp_alerts: *may-be-open}
+      - {alertname: WebhookTapMayBeFailingOpen, eval_time: 31m}
+      - {alertname: WebhookTapMayBeFailingOpen, eval_time: 40m, exp_alerts: *may-be-open}
+      - {alertname: WebhookTapMayBeFailingOpen, eval_time: 51m}
+
+  - name: may be failing open does not take a gap in the scrapes for a new series
+    interval: 1m
+    input_series:
+      - {series: *scraped, values: 0x19 stale _x14 0x25}
+      - {series: *refused, values: 1x19 stale _x14 1x25}
+    alert_rule_test:
+      - {alertname: WebhookTapMayBeFailingOpen, eval_time: 35m}
+      - {alertname: WebhookTapMayBeFailingOpen, eval_time: 44m}
+
+  - name: may be failing open fires for a timeout, and not for a known effect, plain HTTP, a caller that left or a probe
+    interval: 1m
+    input_series:
+      - {series: *scraped, values: 0x20}
+      - series: webhook_tap_calls_total{namespace="ns",job="tap",instance="a",webhook="policy",outcome="failed",cause="timeout",effect="unknown"}
+        values: 1+5x20
+      - series: webhook_tap_calls_total{namespace="ns",job="tap",instance="a",webhook="policy",outcome="failed",cause="caller_rejected_certificate",effect="rejected"}
+        values: 1+5x20
+      - series: webhook_tap_calls_total{namespace="ns",job="tap",instance="a",webhook="policy",outcome="failed",cause="caller_rejected_certificate",effect="failed_open"}
+        values: 1+5x20
+      - series: webhook_tap_calls_total{namespace="ns",job="tap",instance="a",webhook="policy",outcome="failed",cause="caller_spoke_http",effect="unknown"}
+        values: 1+5x20
+      - series: webhook_tap_calls_total{namespace="ns",job="tap",instance="a",webhook="policy",outcome="failed",cause="caller_cancelled",effect="unknown"}
+        values: 1+5x20
+      - series: webhook_tap_calls_total{namespace="ns",job="tap",instance="a",webhook="policy",outcome="forwarded",effect="unknown"}
+        values: 1+5x20
+    alert_rule_test:
+      - alertname: WebhookTapMayBeFailingOpen
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ns, webhook: policy, cause: timeout}
+            exp_annotations:
+              summary: Requests may be admitted without the verdict of policy
+              description: >-
+                Calls failed with timeout in the last 10 minutes, and their effect is unknown.
+                If the caller is the apiserver and failurePolicy is Ignore, they were admitted unchecked.
+                Run webhook-tap check, and give the proxy the policy with --webhook.
+
   - name: near the deadline fires when a tenth of the calls stay slow
     interval: 1m
     input_series:

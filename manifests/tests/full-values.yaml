@@ -17,6 +17,7 @@ ports: {https: 10250, admin: 9090}
 resources: {limits: {memory: 1Gi}}
 serviceMonitor: {labels: {release: prometheus}}
 prometheusRule: {labels: {release: prometheus}}
+grafanaDashboard: {enabled: true, labels: {team: platform}, annotations: {grafana_folder: Admission}}
 topologySpreadConstraints:
   - {topologyKey: rack, maxSkew: 1, whenUnsatisfiable: DoNotSchedule, labelSelector: {matchLabels: {team: platform}}}
 tolerations: [{key: dedicated, operator: Exists}]

@@ -26,6 +26,30 @@ groups:
             Calls failed with {{ $labels.cause }} in the last 10 minutes, and failurePolicy is Ignore.
             The records whose effect is failed_open name the objects.
 
+      # The same count, of failures whose effect is not known. Plain HTTP is never an apiserver's,
+      # and a caller that leaves early has usually lost its own client.
+      - alert: WebhookTapMayBeFailingOpen
+        expr: |
+          sum by (namespace, webhook, cause) (
+            (
+              last_over_time(webhook_tap_calls_total{outcome="failed", effect="unknown", cause!~"caller_spoke_http|caller_cancelled"}[10m])
+              unless webhook_tap_calls_total{outcome="failed", effect="unknown", cause!~"caller_spoke_http|caller_cancelled"} offset 10m
+              unless (
+                last_over_time(webhook_tap_calls_total{outcome="failed", effect="unknown", cause!~"caller_spoke_http|caller_cancelled"}[1d] offset 10m)
+                unless ignoring (webhook, outcome, cause, effect) webhook_tap_empty_connections_total offset 10m
+              )
+            )
+            or increase(webhook_tap_calls_total{outcome="failed", effect="unknown", cause!~"caller_spoke_http|caller_cancelled"}[10m])
+          ) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: Requests may be admitted without the verdict of {{ or $labels.webhook "a webhook" }}
+          description: >-
+            Calls failed with {{ $labels.cause }} in the last 10 minutes, and their effect is unknown.
+            If the caller is the apiserver and failurePolicy is Ignore, they were admitted unchecked.
+            Run webhook-tap check, and give the proxy the policy with --webhook.
+
       - alert: WebhookTapNearDeadline
         expr: |
           1 - (
