@@ -11,6 +11,7 @@ mod completion;
 mod contract;
 mod conversion;
 mod credentials;
+mod dashboard;
 mod differential;
 mod incidents;
 mod key_formats;

@@ -20,7 +20,7 @@ pub struct Builder {
 pub struct Proxy {
     pub process: Process,
     pub port: u16,
-    admin_port: u16,
+    pub admin_port: u16,
     pub folder: TempDir,
 }
 
