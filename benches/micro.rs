@@ -186,7 +186,7 @@ fn review_of_many(kind: &str, item: fn(usize) -> Value, size: usize) -> Vec<u8> 
 
 /// As the exporter does, but for the copy of the record.
 fn encode_spans(record: &Record, out: &mut Vec<u8>) {
-    let spans = telemetry::spans::of_call(record.clone());
+    let spans = telemetry::spans::of_call(record.clone(), false);
     for span in spans.into_iter().flatten() {
         let _ = Span::from(span).encode(out);
     }

@@ -286,7 +286,8 @@ impl Observation {
 }
 
 impl Proxy {
-    pub(super) fn new_record(&self, time: Timestamp, trace: Trace, route: &Route) -> Record {
+    pub(super) fn new_record(&self, time: Timestamp, mut trace: Trace, route: &Route) -> Record {
+        trace.route = route.path.clone();
         Record {
             webhook: route.webhook.clone(),
             configuration: route.configuration.clone(),

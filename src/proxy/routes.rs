@@ -8,6 +8,8 @@ use crate::record::{FailurePolicy, Webhook, WebhookType};
 /// What all the webhooks on one path have in common.
 #[derive(Debug, Default, PartialEq)]
 pub struct Route {
+    /// The configured path, if the route has one.
+    pub path: Option<Arc<str>>,
     pub webhook: Option<String>,
     pub configuration: Option<String>,
     pub webhook_type: Option<WebhookType>,
@@ -17,7 +19,7 @@ pub struct Route {
 }
 
 impl Route {
-    fn shared_by(webhooks: &[&Webhook]) -> Arc<Self> {
+    fn shared_by(webhooks: &[&Webhook], path: Option<&str>) -> Arc<Self> {
         fn agreed<T: PartialEq>(mut values: impl Iterator<Item = Option<T>>) -> Option<T> {
             let first = values.next()?;
             if values.all(|value| value == first) {
@@ -35,6 +37,7 @@ impl Route {
         };
         let webhook_type = agreed(webhooks.iter().map(|webhook| webhook.webhook_type));
         Arc::new(Self {
+            path: path.map(|path| if path.is_empty() { "/" } else { path }.into()),
             webhook: joined(|webhook| &webhook.name),
             configuration: joined(|webhook| &webhook.configuration),
             policy: agreed(webhooks.iter().map(|webhook| webhook.policy)),
@@ -61,7 +64,7 @@ impl Routes {
                 .iter()
                 .filter(|webhook| webhook.path.as_deref().map(key) == path)
                 .collect();
-            Route::shared_by(&sharing)
+            Route::shared_by(&sharing, path)
         };
         let paths = webhooks
             .iter()
@@ -71,7 +74,7 @@ impl Routes {
                 .map(|path| (path.to_owned(), on(Some(path))))
                 .collect(),
             fallback: on(None),
-            any: Route::shared_by(&Vec::from_iter(webhooks)),
+            any: Route::shared_by(&Vec::from_iter(webhooks), None),
         }
     }
 

@@ -19,7 +19,9 @@ pub struct Trace {
     /// The sampler's choice at the start. A call that turns out badly is exported regardless.
     pub sampled: bool,
     pub state: Option<String>,
-    /// What only the spans need: where the call went, and the status that the caller got.
+    /// What only the spans need: the configured path that the call matched, where it went, and the
+    /// status that the caller got.
+    pub route: Option<std::sync::Arc<str>>,
     pub peer: Option<std::sync::Arc<Peer>>,
     pub status_sent: Option<u16>,
 }

@@ -68,6 +68,7 @@ impl Metrics {
         meter
             .u64_observable_counter("webhook_tap_dropped_total")
             .with_description("Telemetry that was lost rather than hold up a call.")
+            .with_unit("{item}")
             .with_callback(move |out| {
                 losses
                     .counts()
@@ -80,6 +81,7 @@ impl Metrics {
         meter
             .i64_observable_gauge("webhook_tap_certificate_expiry_timestamp_seconds")
             .with_description("When each certificate in use expires.")
+            .with_unit("s")
             .with_callback(move |out| {
                 for (which, expiry) in lock(&watched).iter() {
                     expiry().into_iter().for_each(|time| {
@@ -91,21 +93,25 @@ impl Metrics {
         let empty_connections = meter
             .u64_counter("webhook_tap_empty_connections_total")
             .with_description("Connections that closed without a request. They are no failure.")
+            .with_unit("{connection}")
             .build();
         empty_connections.add(0, &[]);
         Ok(Self {
             calls: meter
                 .u64_counter("webhook_tap_calls_total")
                 .with_description("Calls, by how they ended.")
+                .with_unit("{call}")
                 .build(),
             duration: meter
                 .f64_histogram("webhook_tap_call_duration_seconds")
                 .with_description("Time from a request's arrival to the end of its answer.")
+                .with_unit("s")
                 .with_boundaries(SECONDS.to_vec())
                 .build(),
             budget_used: meter
                 .f64_histogram("webhook_tap_budget_used_ratio")
                 .with_description("The share of its timeout that a call used.")
+                .with_unit("1")
                 .with_boundaries(RATIOS.to_vec())
                 .build(),
             provider,

@@ -179,7 +179,7 @@ impl Outputs {
                 || slow
                 || matches!(record.outcome, Outcome::Failed | Outcome::Denied))
         {
-            processor.add(spans::of_call(record));
+            processor.add(spans::of_call(record, slow));
         }
     }
 }

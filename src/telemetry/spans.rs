@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
-use opentelemetry::trace::{SpanContext, SpanId, SpanKind, Status, TraceFlags, TraceState};
+use opentelemetry::trace::{Event, SpanContext, SpanId, SpanKind, Status, TraceFlags, TraceState};
 use opentelemetry::{Array, InstrumentationScope, KeyValue, StringValue, Value};
 use opentelemetry_sdk::trace::SpanData;
 
@@ -23,7 +23,7 @@ pub fn scope() -> InstrumentationScope {
 }
 
 /// The client span and the server span. A call that never got as far as dialling has only the latter.
-pub fn of_call(record: Record) -> [Option<SpanData>; 2] {
+pub fn of_call(record: Record, is_slow: bool) -> [Option<SpanData>; 2] {
     let method = record.method.as_deref().map(known_method);
     let verb = match method {
         None => "TLS handshake",
@@ -52,8 +52,29 @@ pub fn of_call(record: Record) -> [Option<SpanData>; 2] {
         server.parent_span_id = parent.into();
         server.parent_span_is_remote = true;
     }
+    if is_slow || record.outcome == Outcome::Failed {
+        server.events.events = phase_events(&record);
+    }
     server.attributes = server_attributes(record, method);
     [client, Some(server)]
+}
+
+/// An event at the start of each phase. Whatever came before the webhook's turn is `accept`.
+fn phase_events(record: &Record) -> Vec<Event> {
+    let upstream_ms: f64 = record.timing.phases().map(|(_, ms)| ms).sum();
+    let accept = (
+        Phase::Accept,
+        (record.timing.total_ms - upstream_ms).max(0.0),
+    );
+    let mut start_ms = 0.0;
+    let mut events = Vec::new();
+    for (phase, ms) in std::iter::once(accept).chain(record.timing.phases()) {
+        let start = time_after(record, start_ms);
+        let length = vec![KeyValue::new("webhook_tap.duration_ms", ms)];
+        events.push(Event::new(phase.as_str(), start, length, 0));
+        start_ms += ms;
+    }
+    events
 }
 
 fn known_method(method: &str) -> &'static str {
@@ -170,6 +191,7 @@ fn server_attributes(record: Record, method: Option<&'static str>) -> Vec<KeyVal
     all.add("http.request.method", method);
     all.add("url.scheme", method.map(|_| "https"));
     all.add("url.path", record.path);
+    all.add("http.route", record.trace.route);
     all.add("http.response.status_code", status);
     all.add("http.request.body.size", request_size);
     all.add("http.response.body.size", response_size);

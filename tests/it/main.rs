@@ -27,6 +27,7 @@ mod replicas;
 mod report;
 mod secrets;
 mod shutdown;
+mod span_details;
 mod start_up;
 mod support;
 mod telemetry_variables;

@@ -192,16 +192,22 @@ fn encoded_size(span: &SpanData) -> usize {
         }
         _ => size_of::<f64>(),
     };
-    let pairs = span.attributes.iter();
-    let attributes = pairs.map(|pair| TAGS + pair.key.as_str().len() + text_size(&pair.value));
+    let size_of_all = |pairs: &[opentelemetry::KeyValue]| -> usize {
+        let sizes = pairs
+            .iter()
+            .map(|pair| TAGS + pair.key.as_str().len() + text_size(&pair.value));
+        sizes.sum()
+    };
+    let attributes = size_of_all(&span.attributes);
     let events = span.events.iter();
-    let events = events.map(|event| IDS_AND_TIMES + event.name.len());
+    let events =
+        events.map(|event| IDS_AND_TIMES + event.name.len() + size_of_all(&event.attributes));
     let status = match &span.status {
         Status::Error { description } => description.len(),
         _ => 0,
     };
     let state = span.span_context.trace_state().header().len();
-    IDS_AND_TIMES + span.name.len() + status + state + attributes.chain(events).sum::<usize>()
+    IDS_AND_TIMES + span.name.len() + status + state + attributes + events.sum::<usize>()
 }
 
 #[cfg(test)]

@@ -94,6 +94,9 @@ impl Rotel {
             // A span ends where rotel begins a new batch, or a coloured line of its own log.
             let is_own = |line: &&str| !line.starts_with(['R', '\x1b']) && !line.is_empty();
             let lines = span.lines().skip(1).take_while(is_own);
+            // The first release had no events and no route.
+            let lines = lines.take_while(|line| line.trim() != "Events:");
+            let lines = lines.filter(|line| !line.contains("http.route"));
             lines.map(stable_line).collect::<String>()
         });
         let mut calls: Vec<_> = spans.filter(|span| !span.contains("start-up")).collect();

@@ -140,6 +140,17 @@ fn metrics_keep_their_names_and_labels_over_both_routes() {
         collector.exports("metrics").len() >= exports + 2
     });
     assert_kept("metrics over OTLP", collector.metric_names());
+
+    // A collector appends a unit to a name that lacks it, unless the unit is in braces.
+    for metric in collector.metrics() {
+        let suffix = match metric.unit.as_str() {
+            "s" => "_seconds",
+            "1" => "_ratio",
+            "{call}" | "{connection}" | "{item}" => "_total",
+            other => panic!("{} has the unit {other:?}", metric.name),
+        };
+        assert!(metric.name.ends_with(suffix), "{}", metric.name);
+    }
 }
 
 #[test]

@@ -19,6 +19,7 @@ use opentelemetry_proto::tonic::collector::trace::v1::{
 };
 use opentelemetry_proto::tonic::common::v1::KeyValue;
 use opentelemetry_proto::tonic::common::v1::any_value::Value;
+use opentelemetry_proto::tonic::metrics::v1::Metric;
 use opentelemetry_proto::tonic::trace::v1::Span;
 use prost::Message;
 use rustls::ServerConfig;
@@ -171,6 +172,10 @@ impl Collector {
     }
 
     pub fn metric_names(&self) -> Vec<String> {
+        self.metrics().map(|metric| metric.name).collect()
+    }
+
+    pub fn metrics(&self) -> impl Iterator<Item = Metric> + use<> {
         let requests = self
             .exports("metrics")
             .into_iter()
@@ -178,10 +183,7 @@ impl Collector {
         let scopes = requests
             .flat_map(|request| request.resource_metrics)
             .flat_map(|found| found.scope_metrics);
-        scopes
-            .flat_map(|scope| scope.metrics)
-            .map(|metric| metric.name)
-            .collect()
+        scopes.flat_map(|scope| scope.metrics)
     }
 }
 
@@ -285,6 +287,7 @@ pub fn attribute(attributes: &[KeyValue], key: &str) -> Option<String> {
             Value::StringValue(text) => text,
             Value::BoolValue(flag) => flag.to_string(),
             Value::IntValue(number) => number.to_string(),
+            Value::DoubleValue(number) => number.to_string(),
             other => format!("{other:?}"),
         },
     )
