@@ -6,6 +6,7 @@ use super::injector::*;
 use super::{evidence, named, tested};
 use crate::bench::{Desk, Finished};
 use crate::support::assert_contains;
+use crate::support::pki::{CA, SERVING};
 use crate::support::webhook::{Webhook, allow, refusing_port};
 
 fn read(desk: &Desk, name: &str) -> String {
@@ -159,4 +160,12 @@ fn it_cannot_run_without_a_target_a_dry_run_or_an_admission_review() {
         assert_contains(ran.stderr, &[words]);
     }
     assert!(webhook.requests().is_empty());
+}
+
+#[test]
+fn a_demand_for_a_client_certificate_is_no_fault_of_the_webhook() {
+    let tls = SERVING.server_with(&[&rustls::version::TLS13], Some(&CA));
+    let ran = tested(&Desk::new(), &Webhook::on(0, Some(tls), allow), "");
+    assert_eq!(ran.code, 2, "{:#}", ran.json);
+    assert_contains(ran.stderr, &["cannot reach", "client certificate"]);
 }

@@ -11,7 +11,7 @@ mod unknown_fields;
 mod unusual_objects;
 mod variants;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use indicatif::ProgressBar;
 use serde_json::Value;
 
@@ -20,7 +20,7 @@ pub use self::finding::{Check, Checked, Grade};
 use self::finding::{Finding, Skip};
 pub use self::reviews::Reviews;
 use super::destination::Destination;
-use crate::record::Outcome;
+use crate::record::{Cause, Outcome};
 use crate::util::text::counted;
 
 pub struct Options {
@@ -58,6 +58,13 @@ pub async fn examine(
         } else {
             for base in &bases {
                 let finding = run(check, &caller, base).await;
+                // In TLS 1.3 that demand comes only after the handshake.
+                let cause = finding.fault().and_then(|fault| fault.cause);
+                ensure!(
+                    cause != Some(Cause::TlsClientCertRequired),
+                    "cannot reach {}: it demands a client certificate; test it through `proxy --upstream-client-cert`",
+                    destination.name
+                );
                 let is_enough = finding.fault().is_some() && check != Check::Answers;
                 findings.push((*base, finding));
                 if is_enough {

@@ -153,12 +153,11 @@ pub fn deletion(review: &Value) -> Value {
 /// Each with the place that holds a string where its type has none.
 pub fn unreadable(review: &Value) -> Vec<(String, Value)> {
     let object = review.at(OBJECT);
-    let content = ["spec", "data"]
-        .into_iter()
-        .find(|key| object[*key].is_object());
-    let outer = content.map_or(("/metadata".to_owned(), "generation"), |key| {
-        (String::new(), key)
-    });
+    let outer = match object.kind() {
+        "ConfigMap" | "Secret" => (String::new(), "data"),
+        _ if object["spec"].is_object() => (String::new(), "spec"),
+        _ => ("/metadata".to_owned(), "generation"),
+    };
     let inner = pod_specs(object)
         .into_iter()
         .take(1)
