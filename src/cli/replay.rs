@@ -37,7 +37,7 @@ pub struct Args {
     target_flags: TargetFlags,
 }
 
-fn parse_pointer(text: &str) -> Result<FieldPath, String> {
+pub(super) fn parse_pointer(text: &str) -> Result<FieldPath, String> {
     let has_partial_star = |step: &str| step.contains('*') && step != "*";
     if !text.starts_with('/') {
         Err(

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use super::flags::TargetFlags;
 use super::output::{Document, print, progress_bar};
+use crate::capture::FieldPath;
 use crate::commands::bench::contract::{self, Check, Checked, Grade, Options, Reviews};
 use crate::commands::bench::{Guards, Inputs, Where};
 use crate::files::FileKind;
@@ -44,8 +45,8 @@ pub struct Args {
     #[arg(long, value_name = "CHECK", value_delimiter = ',')]
     skip: Vec<Check>,
     /// A place in the object whose value is meant to vary, with * for one segment; repeatable
-    #[arg(long, value_name = "POINTER", value_parser = parse_pointer)]
-    ignore: Vec<String>,
+    #[arg(long, value_name = "POINTER", value_parser = super::replay::parse_pointer)]
+    ignore: Vec<FieldPath>,
     /// Write the review of each failure to FOLDER/CHECK.json, which --review takes
     #[arg(long, value_name = "FOLDER")]
     save: Option<PathBuf>,
@@ -56,13 +57,6 @@ pub struct Args {
     output: Document,
     #[command(flatten)]
     target_flags: TargetFlags,
-}
-
-fn parse_pointer(text: &str) -> Result<String, &'static str> {
-    match text.starts_with('/') {
-        true => Ok(text.into()),
-        false => Err("give a JSON Pointer, such as /metadata/annotations/example.com~1time"),
-    }
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {

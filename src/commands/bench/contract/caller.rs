@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::finding::{Fault, Finding, Skip};
 use crate::admission::{Answer, Scanner, gate_for, patched_object};
-use crate::capture::Redactor;
+use crate::capture::{FieldPath, Redactor};
 use crate::commands::bench::destination::Destination;
 use crate::commands::bench::inputs::Template;
 use crate::k8s::Registration;
@@ -34,7 +34,7 @@ pub struct Caller<'a> {
     client: ReviewClient,
     /// Judges an answer again, behind the user's gate.
     gated: ReviewClient,
-    pub ignored: &'a [String],
+    pub ignored: &'a [FieldPath],
     calls: Cell<usize>,
 }
 
@@ -82,7 +82,7 @@ impl Reply {
 }
 
 impl<'a> Caller<'a> {
-    pub async fn connect(destination: &'a Destination, ignored: &'a [String]) -> Result<Self> {
+    pub async fn connect(destination: &'a Destination, ignored: &'a [FieldPath]) -> Result<Self> {
         let new = || destination.caller(&destination.path, None);
         let (client, name) = (new().with_text_policy(TextPolicy::Keep), &destination.name);
         let handshake = tokio::time::timeout(destination.timeout, client.handshake()).await;

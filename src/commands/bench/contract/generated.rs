@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::Value;
 
+use crate::capture::FieldPath;
 use crate::util::json_diff::{Change, child, steps};
 
 const DAY: u64 = 86_400;
@@ -20,7 +21,7 @@ pub struct Variation {
 }
 
 impl Variation {
-    pub fn among(results: &[&Value], ignored: &[String]) -> Self {
+    pub fn among(results: &[&Value], ignored: &[FieldPath]) -> Self {
         let results = Vec::from_iter(results.iter().map(|result| leaves(result)));
         let mut pointers = BTreeSet::from_iter(results.iter().flat_map(BTreeMap::keys));
         pointers.retain(|pointer| {
@@ -68,7 +69,7 @@ impl Variation {
 }
 
 /// The differences that Kubernetes would keep, and that the user did not ask to ignore.
-pub fn changes(before: &Value, after: &Value, ignored: &[String]) -> Vec<Change> {
+pub fn changes(before: &Value, after: &Value, ignored: &[FieldPath]) -> Vec<Change> {
     let mut changes = crate::util::json_diff::changes(before, after);
     let is_empty = |value: &Value| leaves(value).is_empty();
     changes.retain(|change| {
@@ -78,12 +79,9 @@ pub fn changes(before: &Value, after: &Value, ignored: &[String]) -> Vec<Change>
     changes
 }
 
-fn is_ignored(pointer: &str, ignored: &[String]) -> bool {
+fn is_ignored(pointer: &str, ignored: &[FieldPath]) -> bool {
     let path = steps(pointer);
-    ignored.iter().map(|pattern| steps(pattern)).any(|pattern| {
-        let mut pairs = pattern.iter().zip(&path);
-        pattern.len() <= path.len() && pairs.all(|(wanted, step)| wanted == "*" || wanted == step)
-    })
+    ignored.iter().any(|place| place.covers(&path))
 }
 
 fn leaves(value: &Value) -> BTreeMap<String, &Value> {
@@ -148,7 +146,8 @@ mod tests {
 
     fn sorted(result: impl Fn(usize) -> Value) -> &'static str {
         let results = Vec::from_iter((0..8).map(result));
-        let variation = Variation::among(&Vec::from_iter(&results), &["/ignored/*".into()]);
+        let variation =
+            Variation::among(&Vec::from_iter(&results), &["/ignored/*".parse().unwrap()]);
         match (variation.unexplained.len(), variation.generated.len()) {
             (0, 0) => "same",
             (0, _) => "generated",

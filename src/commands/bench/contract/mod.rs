@@ -20,13 +20,13 @@ pub use self::finding::{Check, Checked, Grade};
 use self::finding::{Finding, Skip};
 pub use self::reviews::Reviews;
 use super::destination::Destination;
+use crate::capture::FieldPath;
 use crate::record::{Cause, Outcome};
 use crate::util::text::counted;
 
 pub struct Options {
     pub skipped: Vec<Check>,
-    /// JSON Pointers, with `*` for any one segment.
-    pub ignored: Vec<String>,
+    pub ignored: Vec<FieldPath>,
 }
 
 /// What the user agrees to, before a live webhook is tested.
