@@ -64,6 +64,10 @@ rules:
   - apiGroups: [""]
     resources: [pods/portforward]
     verbs: [get, create]
+  # For `check`, to see whether the apiserver can connect to a webhook's pods.
+  - apiGroups: [""]
+    resources: [services/proxy]
+    verbs: [get]
 ---
 # With both roles above: `trace`, to see each admission policy, and to send a pod as its controller.
 apiVersion: rbac.authorization.k8s.io/v1

@@ -287,12 +287,11 @@ async fn print_plan(plan: &Plan, cluster: &Cluster, format: Option<Format>) -> R
                 .zip(1..)
                 .map(|(step, number)| format!("{number}. {}\n", printable(step)))
                 .collect();
-            format!(
-                "{steps}\nTo undo by hand:\n{}",
-                undo.iter()
-                    .map(|command| format!("  {}\n", printable(command)))
-                    .collect::<String>()
-            )
+            let commands = undo
+                .iter()
+                .map(|command| format!("  {}\n", printable(command)));
+            let text = format!("{steps}\nTo undo by hand:\n{}", String::from_iter(commands));
+            crate::telemetry::style_of(&std::io::stdout()).fit(text)
         }
     };
     print(text).await.map(|_| ExitCode::SUCCESS)

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Result, bail};
 
 use super::flags::ClusterFlags;
-use super::output::{Document, print, progress_bar, table};
+use super::output::{Document, progress_bar, table};
 use crate::commands::check::{
     self, Finding, ProbeOptions, Report, Row, Severity, Sidecars, Status,
 };
@@ -71,14 +71,14 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     check::conclude(&cluster, &survey, &mut report).await;
     progress.finish_and_clear();
     report.note_lost_request(cluster.lost_request());
-    print(match args.output {
+    let document = match args.output {
         Document::Json => format!(
             "{}\n",
             crate::util::text::printable_json(&serde_json::to_string_pretty(&report)?)
         ),
         Document::Text => text(&report, survey.is_narrowed, style_of(&std::io::stdout())),
-    })
-    .await?;
+    };
+    args.output.print(document).await?;
     Ok(match report.is_incomplete() {
         _ if report.has_error() => ExitCode::FAILURE,
         true => ExitCode::from(INCOMPLETE),

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
-use super::output::{Document, print};
+use super::output::Document;
 use crate::explain::{Diagnosis, MOST_DIAGNOSES, diagnose, notes};
 use crate::files::input;
 use crate::util::text::{counted, decode, printable, printable_json};
@@ -37,15 +37,23 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     } else {
         Vec::new()
     };
-    print(match args.output {
-        Document::Json => printable_json(&format!("{:#}\n", json!({"errors": errors, "notes": notes}))).into_owned(),
+    let document = match args.output {
+        Document::Json => printable_json(&format!(
+            "{:#}\n",
+            json!({"errors": errors, "notes": notes})
+        ))
+        .into_owned(),
         Document::Text if errors.is_empty() => {
             let nothing = "This text holds no webhook error that is known. `webhook-tap check` looks at the cluster itself.";
-            [nothing].iter().chain(&notes).map(|line| format!("{line}\n")).collect()
+            [nothing]
+                .iter()
+                .chain(&notes)
+                .map(|line| format!("{line}\n"))
+                .collect()
         }
         Document::Text => errors.iter().map(describe).collect::<Vec<_>>().join("\n"),
-    })
-    .await?;
+    };
+    args.output.print(document).await?;
     Ok(ExitCode::SUCCESS)
 }
 

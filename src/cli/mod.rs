@@ -11,6 +11,7 @@ mod detach;
 mod explain;
 mod flags;
 mod helm_plugin;
+mod help;
 mod inject;
 mod janitor;
 mod output;
@@ -98,7 +99,7 @@ enum Command {
 }
 
 fn whole_command() -> clap::Command {
-    ClusterFlags::everywhere(Cli::command())
+    help::by_job(ClusterFlags::everywhere(Cli::command()))
         .mut_subcommand("proxy", |proxy| proxy.mut_args(also_from_environment))
 }
 
@@ -117,12 +118,17 @@ pub fn run() -> ExitCode {
         Cli::from_arg_matches(&command.get_matches_from(line)).unwrap_or_else(|error| error.exit());
     execute(cli.command, cli.verbose).unwrap_or_else(|error| {
         let mut stderr = std::io::stderr();
-        let label = style_of(&stderr).paint(crate::record::table::RED, "error:");
+        let style = style_of(&stderr);
+        let label = style.paint(crate::record::table::RED, "error:");
         let lines: Vec<_> = format!("{error:#}")
             .lines()
             .map(|line| printable(line).into_owned())
             .collect();
-        let _ = writeln!(stderr, "{label} {}", lines.join("\n"));
+        let _ = writeln!(
+            stderr,
+            "{}",
+            style.fit(format!("{label} {}", lines.join("\n")))
+        );
         ExitCode::from(COULD_NOT_RUN)
     })
 }

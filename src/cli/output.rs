@@ -12,6 +12,8 @@ use crate::record::table::{Style, fitted};
 use crate::telemetry::{Format, style_of};
 use crate::util::text::printable;
 
+const NARROWEST_COLUMN: usize = 4;
+
 /// Returns false if the reader has gone, as `head` does, which is no error.
 pub async fn print(text: impl AsRef<[u8]>) -> Result<bool> {
     let mut stdout = tokio::io::stdout();
@@ -66,15 +68,38 @@ pub enum Document {
     Json,
 }
 
-/// Columns as kubectl prints them.
-pub fn table(titles: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    table_with_gap(titles, rows, "   ")
+impl Document {
+    /// Text is fitted to the terminal.
+    pub async fn print(self, document: String) -> Result<bool> {
+        match self {
+            Self::Text => print(style_of(&io::stdout()).fit(document)).await,
+            Self::Json => print(document).await,
+        }
+    }
 }
 
-pub fn table_with_gap(
+/// Takes from the widest column until all fit.
+fn narrowed(mut widths: Vec<usize>, room: usize) -> Vec<usize> {
+    while widths.iter().sum::<usize>() > room {
+        match widths.iter_mut().max() {
+            Some(widest) if *widest > NARROWEST_COLUMN => *widest -= 1,
+            _ => break,
+        }
+    }
+    widths
+}
+
+/// Columns as kubectl prints them. On a narrow terminal a long cell goes on in the next line.
+pub fn table(titles: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let room = style_of(&io::stdout()).width.unwrap_or(usize::MAX);
+    table_within(titles, rows, "   ", room)
+}
+
+pub fn table_within(
     titles: &[&str],
     rows: impl IntoIterator<Item = Vec<String>>,
     gap: &str,
+    room: usize,
 ) -> String {
     let header = titles.iter().map(ToString::to_string).collect();
     let rows: Vec<Vec<String>> = [header].into_iter().chain(rows).collect();
@@ -85,17 +110,26 @@ pub fn table_with_gap(
             .max()
             .unwrap_or(0)
     };
-    let widths: Vec<usize> = (0..titles.len()).map(width).collect();
-    let line = |row: &Vec<String>| {
-        row.iter()
-            .zip(&widths)
-            .map(|(cell, width)| fitted(cell, *width))
-            .collect::<Vec<_>>()
-            .join(gap)
-    };
-    rows.iter()
-        .map(|row| line(row).trim_end().to_owned() + "\n")
-        .collect()
+    let gaps = gap.len() * titles.len().saturating_sub(1);
+    let widths = narrowed(
+        (0..titles.len()).map(width).collect(),
+        room.saturating_sub(gaps),
+    );
+    let mut out = String::new();
+    for row in &rows {
+        let texts = Vec::from_iter(row.iter().map(|cell| printable(cell)));
+        let cells = texts.iter().zip(&widths);
+        let cells = Vec::from_iter(cells.map(|(text, width)| textwrap::wrap(text, *width)));
+        for index in 0..cells.iter().map(Vec::len).max().unwrap_or(0) {
+            let parts = cells
+                .iter()
+                .zip(&widths)
+                .map(|(lines, width)| fitted(lines.get(index).map_or("", |line| line), *width));
+            out += Vec::from_iter(parts).join(gap).trim_end();
+            out.push('\n');
+        }
+    }
+    out
 }
 
 /// On stderr, and only if that is a terminal. It clears itself when it is dropped.

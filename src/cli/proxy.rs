@@ -38,7 +38,7 @@ pub struct Args {
     #[arg(long, hide = true)]
     self_test_cert: Option<PathBuf>,
     /// Name the webhook on a path, since a call does not say; repeatable.
-    /// Any of name=N,path=P,type=mutating|validating|conversion,failure-policy=Fail|Ignore,configuration=C
+    /// Any of these, joined by commas: name=N path=P type=mutating|validating|conversion failure-policy=Fail|Ignore configuration=C
     #[arg(long, value_name = "FIELDS")]
     webhook: Vec<String>,
     /// Serve /healthz, /readyz, /metrics and /drain here

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::changes::change_line;
 use super::flags::{TargetFlags, parse_rate};
-use super::output::{Document, print, progress_bar};
+use super::output::{Document, progress_bar};
 use crate::capture::FieldPath;
 use crate::commands::bench::{Captured, Changed, Guards, Where, replay};
 use crate::record::table::Style;
@@ -168,14 +168,11 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     {
         let _ = write!(text, " p50 went from {a} to {b}, and p99 from {c} to {d}.");
     }
-    print(
-        if args.output == Document::Json {
-            printable_json(&serde_json::to_string_pretty(&replayed)?).into_owned()
-        } else {
-            text
-        } + "\n",
-    )
-    .await?;
+    let document = match args.output {
+        Document::Json => printable_json(&serde_json::to_string_pretty(&replayed)?).into_owned(),
+        Document::Text => text,
+    };
+    args.output.print(document + "\n").await?;
     if let Some(why) = replayed.stopped.filter(|_| replayed.lost_target) {
         bail!("stopped after {}: {why}", counted(replayed.calls, "call"));
     }

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 
-use super::output::{Document, print, table};
+use super::output::{Document, table};
 use crate::commands::view::{self, REPORT_FILE, Report, Tally, Totals};
 use crate::files::input;
 use crate::record::Outcome;
@@ -69,7 +69,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         written.with_context(|| html_problem(path))?;
         tracing::info!("wrote {}", path.display());
     }
-    print(match args.output {
+    let document = match args.output {
         Document::Text => text(&report, style_of(&io::stdout())),
         Document::Json => {
             report
@@ -81,8 +81,8 @@ pub async fn run(args: Args) -> Result<ExitCode> {
                 printable_json(&serde_json::to_string_pretty(&report)?)
             )
         }
-    })
-    .await?;
+    };
+    args.output.print(document).await?;
     Ok(ExitCode::SUCCESS)
 }
 

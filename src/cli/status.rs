@@ -6,10 +6,11 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::flags::ClusterFlags;
-use super::output::{Document, print, table};
+use super::output::{Document, table};
 use crate::k8s::undo_record;
 use crate::k8s::{Object, suggest};
 use crate::util::json::Fields;
+use crate::util::text::printable;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -37,8 +38,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     }
     let row = |one: &serde_json::Value| {
         let state = if one["overdue"] == true {
-            let detach = format!("detach {}", one.text("/webhook"));
-            format!("OVERDUE: run `{}`", suggest(&detach))
+            "OVERDUE".into()
         } else if one["state"] == "restored" {
             "restored, cleaning up".into()
         } else {
@@ -50,14 +50,19 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             .chain([state])
             .collect()
     };
-    print(match args.output {
+    let document = match args.output {
         Document::Json => format!("{:#}\n", json!({"active": active})),
         Document::Text if active.is_empty() => "Nothing is redirected or bypassed.\n".into(),
-        Document::Text => table(
-            &["WEBHOOK", "KIND", "BY", "EXPIRES", "STATE"],
-            active.iter().map(row),
-        ),
-    })
-    .await?;
+        Document::Text => {
+            let overdue = active.iter().filter(|one| one["overdue"] == true);
+            let detach = |one: &serde_json::Value| {
+                suggest(&format!("detach {}", printable(one.text("/webhook"))))
+            };
+            let advice = overdue.map(|one| format!("OVERDUE: run `{}`\n", detach(one)));
+            let titles = ["WEBHOOK", "KIND", "BY", "EXPIRES", "STATE"];
+            table(&titles, active.iter().map(row)) + &String::from_iter(advice)
+        }
+    };
+    args.output.print(document).await?;
     Ok(ExitCode::SUCCESS)
 }

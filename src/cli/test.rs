@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::flags::TargetFlags;
-use super::output::{Document, print, progress_bar};
+use super::output::{Document, progress_bar};
 use crate::capture::FieldPath;
 use crate::commands::bench::contract::{self, Check, Checked, Grade, Options, Reviews};
 use crate::commands::bench::{Guards, Inputs, Where};
@@ -93,7 +93,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let saved = args.save.map_or(Ok(()), |folder| save(&folder, &checks));
     let shown = checks.iter_mut().filter_map(|check| check.review.as_mut());
     shown.for_each(cut_long_strings);
-    print(match args.output {
+    let document = match args.output {
         Document::Json => {
             let document = json!({"target": destination.name, "checks": checks});
             format!(
@@ -102,8 +102,8 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             )
         }
         Document::Text => text(&checks),
-    })
-    .await?;
+    };
+    args.output.print(document).await?;
     if let Some(path) = &args.junit {
         let document = junit::document(&destination.name, &checks);
         (junit::FILE.replace(path, &document)).with_context(|| about_junit(path))?;

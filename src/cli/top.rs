@@ -22,9 +22,6 @@ const REDRAW: Duration = Duration::from_millis(250);
 const GRACE: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
-#[command(after_help = "Examples:
-  webhook-tap top
-  webhook-tap top --once --interval 30s -o json")]
 pub struct Args {
     /// [mutating/|validating/][CONFIGURATION/]NAME, or a configuration's name [default: all]
     webhook: Option<Selector>,
@@ -52,11 +49,11 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let start = Top::start(cluster, args.webhook, args.interval);
     if args.once {
         let report = start.await?.once().await?;
-        print(match args.output {
+        let document = match args.output {
             Document::Json => json_line(serde_json::to_string_pretty(&report)?),
             Document::Text => plain(&report),
-        })
-        .await?;
+        };
+        args.output.print(document).await?;
         return Ok(ExitCode::SUCCESS);
     }
     let is_dumb = std::env::var_os("TERM").is_some_and(|term| term == "dumb");
@@ -80,10 +77,14 @@ fn json_line(json: String) -> String {
 }
 
 fn plain(report: &Report) -> String {
+    let style = style_of(&std::io::stdout());
     let frame = Frame {
         report,
-        style: style_of(&std::io::stdout()),
-        size: Size::UNLIMITED,
+        style,
+        size: Size {
+            width: style.width.unwrap_or(Size::UNLIMITED.width),
+            ..Size::UNLIMITED
+        },
         stale_for: None,
     };
     frame.lines().join("\n") + "\n"

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
-use super::output::table_with_gap;
+use super::output::table_within;
 use crate::commands::top::{Report, Row};
 use crate::record::table::{BOLD, CYAN, DIM, RED, Style, YELLOW, fitted};
 use crate::util::text::{counted, printable};
@@ -174,7 +174,7 @@ fn narrowed(rows: &[&Row], width: usize) -> String {
             cells.map(|(_, cell)| cell).collect()
         };
         let titles = Vec::from_iter(TITLES.into_iter().filter(is_kept));
-        table_with_gap(&titles, rows.iter().map(kept), "  ")
+        table_within(&titles, rows.iter().map(kept), "  ", usize::MAX)
     };
     let names = rows.iter().map(|row| printable(&row.webhook).width());
     let longest_name = names.max().unwrap_or(0).max(TITLES[0].len());
@@ -275,7 +275,7 @@ mod tests {
         for (width, height) in [(2, 1), (10, 5), (39, 23), (79, 23), (200, 9)] {
             let frame = Frame {
                 report: &report,
-                style: Style { colour: false },
+                style: Style::default(),
                 size: Size { width, height },
                 stale_for: None,
             };

@@ -11,7 +11,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, bail};
 
 use super::flags::ClusterFlags;
-use super::output::{Document, print};
+use super::output::Document;
 use super::waterfall::waterfall;
 use crate::commands::trace::{self, Options, Plan, Step, Target, Trace};
 use crate::k8s::ObjectName;
@@ -20,10 +20,6 @@ use crate::telemetry::{Telemetry, style_of};
 use crate::util::text::{printable, printable_json};
 
 #[derive(clap::Args)]
-#[command(after_help = "Examples:
-  webhook-tap trace -f app.yaml
-  webhook-tap trace deployment/web -n shop
-  webhook-tap trace -f app.yaml --field /spec/containers/0/resources")]
 pub struct Args {
     /// A live workload, whose pod is traced: deployment/web
     #[arg(
@@ -145,7 +141,9 @@ pub async fn run(args: Args, telemetry: &Telemetry) -> Result<ExitCode> {
     let cluster = args.cluster.connect().await?;
     let plan = Plan::read(&cluster, target, args.namespace.as_deref()).await?;
     if let Some(description) = plan.description() {
-        writeln!(std::io::stderr(), "{description}\n")?;
+        let mut stderr = std::io::stderr();
+        let description = style_of(&stderr).fit(description);
+        writeln!(stderr, "{description}\n")?;
         if !args.yes {
             confirm()?;
         }
@@ -161,7 +159,9 @@ pub async fn run(args: Args, telemetry: &Telemetry) -> Result<ExitCode> {
         Vec::from_iter(chains.filter_map(|(root, steps)| telemetry.export(start, root, steps)));
     // A full disk must not cost the printed result, nor a closed pipe the page.
     let written = (args.html.as_ref()).map(|path| page::write(path, &found, &trace_ids));
-    print(document(&found, &trace_ids, args.output)?).await?;
+    args.output
+        .print(document(&found, &trace_ids, args.output)?)
+        .await?;
     written.transpose()?;
     Ok(ExitCode::from(u8::from(found.has_failure())))
 }

@@ -15,6 +15,9 @@ use crate::util::text::{counted, printable};
 use crate::util::units::show_millis;
 
 const BAR: usize = 14;
+/// A step's line, but for its name and its bar.
+const FIXED_COLUMNS: usize = 37;
+const SHORTEST_BAR: usize = 5;
 const INDENT: &str = "              ";
 /// Fields that the apiserver fills in for nearly every object. They share a line.
 const USUAL_DEFAULTS: [&str; 20] = [
@@ -80,6 +83,12 @@ fn of_object(object: &Traced, style: Style) -> String {
         .map(|step| label(step).width())
         .max()
         .unwrap_or(0);
+    let room = style
+        .width
+        .unwrap_or(usize::MAX)
+        .saturating_sub(FIXED_COLUMNS);
+    let width = width.min(room.saturating_sub(SHORTEST_BAR));
+    let bar_width = (room - width).clamp(1, BAR);
     let ends = steps
         .iter()
         .map(|step| step.start_ms + step.took_ms.unwrap_or(0.0));
@@ -93,7 +102,7 @@ fn of_object(object: &Traced, style: Style) -> String {
                 style.paint(DIM, "A real request ends here. If it went on:")
             );
         }
-        out += &of_step(step, width, total_ms, style);
+        out += &of_step(step, width, (bar_width, total_ms), style);
     }
     if !folded.is_empty() {
         let _ = writeln!(
@@ -132,13 +141,14 @@ fn label(step: &Step) -> String {
     format!("{}{again}", printable(step.name()))
 }
 
-fn bar(start_ms: f64, took_ms: f64, total_ms: f64) -> String {
-    let cells = |ms: f64| (ms / total_ms.max(f64::MIN_POSITIVE) * BAR as f64).round() as usize;
-    let offset = cells(start_ms).min(BAR - 1);
-    " ".repeat(offset) + &"█".repeat(cells(took_ms).clamp(1, BAR - offset))
+/// `total_ms` spans `width` columns.
+fn bar(start_ms: f64, took_ms: f64, (width, total_ms): (usize, f64)) -> String {
+    let cells = |ms: f64| (ms / total_ms.max(f64::MIN_POSITIVE) * width as f64).round() as usize;
+    let offset = cells(start_ms).min(width - 1);
+    " ".repeat(offset) + &"█".repeat(cells(took_ms).clamp(1, width - offset))
 }
 
-fn of_step(step: &Step, width: usize, total_ms: f64, style: Style) -> String {
+fn of_step(step: &Step, width: usize, scale: (usize, f64), style: Style) -> String {
     let (word, colour) = match (step.outcome, step.effect) {
         (Outcome::Failed, Some(Effect::FailedOpen)) => ("failed open", YELLOW),
         (outcome @ (Outcome::Failed | Outcome::Denied), _) => (outcome.as_str(), RED),
@@ -147,7 +157,7 @@ fn of_step(step: &Step, width: usize, total_ms: f64, style: Style) -> String {
         (outcome @ Outcome::Skipped, _) => (outcome.as_str(), DIM),
     };
     let time = step.took_ms.map(|took_ms| {
-        let bar = style.paint(colour, &bar(step.start_ms, took_ms, total_ms));
+        let bar = style.paint(colour, &bar(step.start_ms, took_ms, scale));
         format!(
             "{}{:>8}  {bar}",
             " ".repeat(11 - word.len()),

@@ -7,7 +7,10 @@ use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 use super::{Effect, Outcome, Record};
 use crate::util::text::{printable, some_of};
 use crate::util::units::show_millis;
+use crate::util::wrap::fitted_lines;
 
+/// The columns of a row up to its object.
+const BEFORE_SUBJECT: usize = 72;
 pub const RED: &str = "31";
 pub const GREEN: &str = "32";
 pub const YELLOW: &str = "33";
@@ -15,9 +18,11 @@ pub const CYAN: &str = "36";
 pub const DIM: &str = "2";
 pub const BOLD: &str = "1";
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Style {
     pub colour: bool,
+    /// Of the terminal, if it is one.
+    pub width: Option<usize>,
 }
 
 /// Whether a line is the header of such a table, or starts one of its rows.
@@ -36,6 +41,12 @@ impl Style {
         } else {
             text.to_owned()
         }
+    }
+
+    pub fn fit(self, text: String) -> String {
+        self.width
+            .map(|width| fitted_lines(&text, width))
+            .unwrap_or(text)
     }
 
     pub fn header(self) -> String {
@@ -57,14 +68,22 @@ impl Style {
         };
         let verb = record.request.operation.as_ref().or(record.method.as_ref());
         let webhook = record.webhook.as_ref().or(record.path.as_ref());
+        let subject = printable(&subject(record)).into_owned();
+        let has_room = self
+            .width
+            .is_none_or(|width| BEFORE_SUBJECT + subject.width() <= width);
         let mut row = format!(
-            "{}  {}  {:>8}  {}  {}  {}\n",
+            "{}  {}  {:>8}  {}  {}{}{subject}\n",
             self.paint(DIM, &record.time.strftime("%H:%M:%S%.3f").to_string()),
             self.paint(colour, &format!("{:9}", record.outcome)),
             show_millis(record.timing.total_ms),
             fitted(webhook.map_or("-", String::as_str), 26),
             fitted(verb.map_or("-", String::as_str), 7),
-            printable(&subject(record)),
+            if has_room {
+                "  ".into()
+            } else {
+                format!("\n{:14}", "")
+            },
         );
         let mut line = |colour: &str, label: &str, text: &str| {
             let _ = writeln!(
@@ -117,7 +136,7 @@ impl Style {
         if let Some(cause) = record.cause {
             line(DIM, "next:", cause.next_step());
         }
-        row
+        self.fit(row)
     }
 }
 

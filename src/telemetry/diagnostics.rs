@@ -92,8 +92,8 @@ impl<S: Subscriber> Layer<S> for Lines {
             Level::WARN => self.style.paint(YELLOW, "warning: "),
             _ => String::new(),
         };
-        self.sink
-            .write(format!("{label}{}\n", printable(&message.0)).as_bytes());
+        let line = format!("{label}{}\n", printable(&message.0));
+        self.sink.write(self.style.fit(line).as_bytes());
     }
 }
 

@@ -37,7 +37,7 @@ mod tests {
 
     #[test]
     fn whatever_the_proxy_may_have_left_is_a_log() {
-        let (style, mut json) = (Style { colour: false }, Vec::new());
+        let (style, mut json) = (Style::default(), Vec::new());
         Record::default().write_json(&mut json);
         let json = String::from_utf8(json).unwrap();
         for log in [

@@ -28,11 +28,12 @@ struct State {
     next_file: Option<(File, bool)>,
 }
 
-pub fn style_of(stream: &impl IsTerminal) -> Style {
+pub fn style_of(stream: &(impl IsTerminal + std::os::fd::AsFd)) -> Style {
     let plain =
         super::variable("NO_COLOR").is_some() || super::variable("TERM").as_deref() == Some("dumb");
     Style {
         colour: stream.is_terminal() && !plain,
+        width: terminal_size::terminal_size_of(stream).map(|(width, _)| width.0.into()),
     }
 }
 

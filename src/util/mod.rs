@@ -7,5 +7,6 @@ mod string_enum;
 pub mod sync;
 pub mod text;
 pub mod units;
+pub mod wrap;
 
 pub(crate) use string_enum::string_enum;

@@ -364,10 +364,7 @@ fn pasted_text_steers_neither_terminal_nor_shell() {
 
 #[test]
 fn a_terminal_with_no_text_is_told_what_to_do() {
-    use rustix::pty::{OpenptFlags, grantpt, openpt, ptsname, unlockpt};
-    let master = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY).unwrap();
-    grantpt(&master).and(unlockpt(&master)).unwrap();
-    let terminal = std::fs::File::open(ptsname(&master, []).unwrap().to_str().unwrap()).unwrap();
+    let (_keyboard, terminal) = crate::support::terminal::terminal();
     let output = webhook_tap()
         .arg("explain")
         .stdin(terminal)

@@ -31,6 +31,7 @@ mod span_details;
 mod start_up;
 mod support;
 mod telemetry_variables;
+mod terminal;
 mod time;
 mod verbose;
 mod version;

@@ -187,17 +187,9 @@ fn omit_messages_drops_the_webhooks_text() {
 
 #[test]
 fn a_terminal_gets_a_table_with_no_control_character_of_anyone_elses() {
-    use rustix::pty::{OpenptFlags, grantpt, openpt, ptsname, unlockpt};
-    let controller = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY).unwrap();
-    grantpt(&controller)
-        .and_then(|()| unlockpt(&controller))
-        .unwrap();
-    let terminal = std::fs::File::options()
-        .write(true)
-        .open(ptsname(&controller, Vec::new()).unwrap().to_str().unwrap())
-        .unwrap();
+    let (controller, terminal) = crate::support::terminal::terminal();
     let screen = Output::default();
-    screen.gather(std::fs::File::from(controller));
+    screen.gather(controller);
 
     let hostile = "a\x1b]0;title\x07\u{9b}2J\r\u{202e}z";
     let webhook = Webhook::start(move |request| {

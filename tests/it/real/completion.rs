@@ -9,10 +9,10 @@ use std::process::Command;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::credentials::terminal;
 use crate::support::apiserver::{Apiserver, by_url, webhook};
 use crate::support::pki::CA;
 use crate::support::process::{Output, run, webhook_tap};
+use crate::support::terminal::terminal;
 use crate::support::webhook::refusing_port;
 use crate::support::{BINARY, assert_contains, wait_until};
 

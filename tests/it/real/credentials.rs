@@ -1,10 +1,8 @@
 //! Credentials that expire or are revoked, and the plugins that give them.
 
-use std::fs::File;
 use std::io::Write;
 use std::path::PathBuf;
 
-use rustix::pty::{OpenptFlags, grantpt, openpt, ptsname, unlockpt};
 use serde_json::{Value, json};
 use time::{Duration, OffsetDateTime};
 
@@ -13,6 +11,7 @@ use crate::support::hooked::{at_once, by_own_url};
 use crate::support::pki::{CA, Pair};
 use crate::support::process::Process;
 use crate::support::relay::{CONTEXT, FIRST_TOKEN, Relay};
+use crate::support::terminal::terminal;
 use crate::support::{assert_contains, wait_until};
 
 const VERSION: &str = "client.authentication.k8s.io/v1";
@@ -96,19 +95,6 @@ fn check_across(relay: &Relay, code: i32, meanwhile: impl FnOnce()) {
         process.stdout.text(),
         process.stderr.text()
     );
-}
-
-/// The side to type into, and the side for a process.
-pub fn terminal() -> (File, File) {
-    let keyboard = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY).unwrap();
-    grantpt(&keyboard).unwrap();
-    unlockpt(&keyboard).unwrap();
-    let name = ptsname(&keyboard, Vec::new()).unwrap();
-    let side = File::options()
-        .read(true)
-        .write(true)
-        .open(name.to_str().unwrap());
-    (keyboard.into(), side.unwrap())
 }
 
 #[test]

@@ -7,11 +7,11 @@ use rustix::process::Signal;
 use rustix::termios::{Winsize, tcsetwinsize};
 use serde_json::{Value, json};
 
-use super::credentials::terminal;
 use crate::support::apiserver::{Apiserver, by_url, webhook};
 use crate::support::pki::CA;
 use crate::support::process::{Output, Process, run};
 use crate::support::relay::{Outage, Relay};
+use crate::support::terminal::terminal;
 use crate::support::webhook::{Act, Webhook, allow, respond};
 use crate::support::{PATIENCE, assert_contains, loopback, poll, wait_until};
 

@@ -8,6 +8,7 @@ pub mod pki;
 pub mod process;
 pub mod proxy;
 pub mod relay;
+pub mod terminal;
 pub mod webhook;
 
 use std::net::{SocketAddr, TcpListener};

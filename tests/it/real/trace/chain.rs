@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::scene::{Scene, add, allowed, config_map, denied, entry, pod, with};
 use crate::real::backends::Backend;
+use crate::support::terminal::assert_fits;
 use crate::support::webhook::refusing_port;
 use crate::support::{assert_contains, wait_until};
 
@@ -428,5 +429,30 @@ fn what_only_our_label_provokes_is_not_reported() {
     assert_eq!(
         refused.steps(0),
         ["built-in patched", "denies allowed", "anyway denied"]
+    );
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn long_names_fit_a_narrow_terminal_in_trace_check_and_top() {
+    let (scene, (_socket, port)) = (Scene::start(), refusing_port());
+    let name = "a-webhook-with-a-very-long-name-that-goes-on.admission.platform";
+    scene
+        .apiserver
+        .register("mutating", "hooks", vec![entry(name, "pods", port, "/")]);
+    let traced = assert_fits(scene.command(&[pod()], "--yes"));
+    assert_contains(
+        traced,
+        &[&format!(
+            "webhook-tap check mutating/hooks/{name}.example.com --probe\n"
+        )],
+    );
+    assert_contains(
+        assert_fits(scene.apiserver.webhook_tap("check --probe")),
+        &["connect_refused"],
+    );
+    assert_contains(
+        assert_fits(scene.apiserver.webhook_tap("top --once")),
+        &["CALLS/S"],
     );
 }

@@ -1,0 +1,183 @@
+//! `--help`: the commands by job, and examples of each.
+
+use std::fmt::Write;
+
+use clap::Command;
+use clap::builder::styling::Styles;
+
+use crate::telemetry::style_of;
+
+const WIDEST: usize = 110;
+const NAME_COLUMN: usize = 15;
+
+/// A command's name, and the arguments of each example.
+type Examples = (&'static str, &'static [&'static str]);
+
+const JOBS: [(&str, &[Examples]); 5] = [
+    (
+        "Find the cause",
+        &[
+            ("explain", &["apply.log", "-o json < apiserver.log"]),
+            ("check", &["", "policy.example.com --probe", "-f app.yaml"]),
+            (
+                "trace",
+                &[
+                    "-f app.yaml",
+                    "deployment/web -n shop",
+                    "-f app.yaml --field /spec/containers/0/resources",
+                ],
+            ),
+            ("top", &["", "--once --interval 30s -o json"]),
+        ],
+    ),
+    (
+        "Change a live webhook for a while",
+        &[
+            (
+                "attach",
+                &[
+                    "policy.example.com",
+                    "policy.example.com --failed --ttl 1h",
+                    "policy.example.com --dry-run",
+                ],
+            ),
+            (
+                "bypass",
+                &["policy.example.com --only-me -- kubectl apply -f fix.yaml"],
+            ),
+            ("status", &["", "-o json"]),
+            ("detach", &["policy.example.com", "--all"]),
+        ],
+    ),
+    (
+        "Keep watching",
+        &[
+            (
+                "inject",
+                &[
+                    "policy.example.com | kubectl apply -f -",
+                    "-f webhook.yaml --remove",
+                ],
+            ),
+            ("helm-plugin", &[""]),
+            (
+                "proxy",
+                &["--tls-cert tls.crt --tls-key tls.key --upstream http://127.0.0.1:8080"],
+            ),
+            (
+                "tail",
+                &[
+                    "policy.example.com --failed",
+                    "policy.example.com --since 1h --no-follow > calls.jsonl",
+                ],
+            ),
+            ("report", &["calls.jsonl", "calls.jsonl --html report.html"]),
+        ],
+    ),
+    (
+        "Develop a webhook",
+        &[
+            (
+                "bench",
+                &[
+                    "https://localhost:9443/validate --ca ca.crt --rate 200",
+                    "policy.example.com --sweep",
+                ],
+            ),
+            (
+                "test",
+                &[
+                    "https://localhost:9443/mutate --ca ca.crt",
+                    "policy.example.com --junit results.xml",
+                ],
+            ),
+            (
+                "replay",
+                &["capture.jsonl --to https://localhost:9443/mutate --ca ca.crt"],
+            ),
+        ],
+    ),
+    (
+        "Get started",
+        &[
+            ("demo", &["", "--once -o json"]),
+            (
+                "completions",
+                &["bash > ~/.local/share/bash-completion/completions/webhook-tap"],
+            ),
+            ("version", &["-o json"]),
+        ],
+    ),
+];
+
+fn lines_of((name, examples): &Examples) -> impl Iterator<Item = String> {
+    (examples.iter()).map(move |arguments| {
+        format!("webhook-tap {name} {arguments}")
+            .trim_end()
+            .to_owned()
+    })
+}
+
+/// clap lists all commands under one heading, so the list is written here.
+pub fn by_job(mut command: Command) -> Command {
+    let width = style_of(&std::io::stdout())
+        .width
+        .unwrap_or(WIDEST)
+        .min(WIDEST);
+    let styles = Styles::default();
+    let (heading, literal) = (styles.get_header(), styles.get_literal());
+    let mut list = String::new();
+    for (job, commands) in JOBS {
+        let _ = writeln!(list, "{heading}{job}:{heading:#}");
+        for examples @ (name, _) in commands {
+            let about = command.find_subcommand(name).and_then(Command::get_about);
+            let about = about.map(ToString::to_string).unwrap_or_default();
+            let about = textwrap::wrap(&about, width.saturating_sub(NAME_COLUMN))
+                .join(&format!("\n{:NAME_COLUMN$}", ""));
+            let _ = writeln!(
+                list,
+                "  {literal}{name:0$}{literal:#}{about}",
+                NAME_COLUMN - 2
+            );
+            // In the template, where clap does not wrap them.
+            let lines = String::from_iter(lines_of(examples).map(|line| format!("\n  {line}")));
+            let template = format!(
+                "{{about-with-newline}}\n{{usage-heading}} {{usage}}\n\n{heading}Examples:{heading:#}{lines}\n\n{{all-args}}{{after-help}}"
+            );
+            command = command.mut_subcommand(name, |one| one.help_template(template));
+        }
+        list.push('\n');
+    }
+    command.help_template(format!(
+        "{{about-with-newline}}\n{{usage-heading}} {{usage}}\n\n{list}{heading}Options:{heading:#}\n{{options}}"
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cli::whole_command;
+
+    #[test]
+    fn every_command_has_a_job_and_examples_that_it_accepts() {
+        let listed = Vec::from_iter(JOBS.iter().flat_map(|(_, commands)| *commands));
+        for command in whole_command()
+            .get_subcommands()
+            .filter(|command| !command.is_hide_set())
+        {
+            assert!(
+                listed.iter().any(|(name, _)| *name == command.get_name()),
+                "{}",
+                command.get_name()
+            );
+        }
+        for line in listed.into_iter().flat_map(lines_of) {
+            let words = line
+                .split(' ')
+                .take_while(|word| !["|", "<", ">"].contains(word));
+            whole_command()
+                .try_get_matches_from(words)
+                .unwrap_or_else(|error| panic!("{line}: {error}"));
+        }
+    }
+}
