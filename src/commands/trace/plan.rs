@@ -16,7 +16,8 @@ use crate::k8s::{Catalog, Cluster, Version};
 use crate::util::json::Fields;
 use crate::util::text::counted;
 
-const MATCH_CONDITIONS: Version = Version(1, 28);
+/// Before it, a new `matchCondition` may not use `format`, which the witness needs.
+const FORMAT_IN_CEL: Version = Version(1, 30);
 
 pub enum Target {
     Manifests(Vec<Value>),
@@ -166,8 +167,8 @@ impl Plan {
             permissions::missing(cluster, for_policies),
         );
         let grant = |missing: &[String]| format!("permission denied: grant {}", missing.join(", "));
-        if version? < MATCH_CONDITIONS {
-            return Ok(Err("seeing each step needs Kubernetes 1.28 or later".into()));
+        if version? < FORMAT_IN_CEL {
+            return Ok(Err("seeing each step needs Kubernetes 1.30 or later".into()));
         }
         if !for_webhooks.denied.is_empty() {
             return Ok(Err(grant(&for_webhooks.denied)));
@@ -202,7 +203,7 @@ impl Plan {
             "This creates, and removes when it ends:\n  \
              MutatingWebhookConfiguration {name}, with copies of {copied}\n  \
              ValidatingWebhookConfiguration {name}, and one that is the undo record{policies}\n\
-             Only our own dry runs match them, by a random label. If that label changes what the webhooks do,\n\
+             Only our own dry runs match them, by a random label. If that label changes what the webhooks do, \
              a second set goes by the dry runs' random field manager alone. Nothing else is edited or stored.\n\
              The objects appear in the apiserver's log, without a Secret's values or env values."
         ))
