@@ -94,7 +94,7 @@ fn names_for(typed: &str, webhooks: &[Registration]) -> BTreeSet<String> {
         |webhook| format!("{}/{}", webhook.configuration, webhook.name),
         Registration::to_string,
     ];
-    let fits = |name: &String| name.starts_with(typed) && is_plain(name);
+    let fits = |name: &String| name.starts_with(typed) && name.split('/').all(is_plain);
     let mut lists = forms
         .iter()
         .map(|form| BTreeSet::from_iter(webhooks.iter().map(form).filter(fits)));
@@ -106,7 +106,7 @@ fn is_plain(name: &str) -> bool {
     name.starts_with(|c: char| c.is_ascii_alphanumeric())
         && name
             .chars()
-            .all(|c| c.is_ascii_alphanumeric() || "./-_".contains(c))
+            .all(|c| c.is_ascii_alphanumeric() || ".-_".contains(c))
 }
 
 #[cfg(test)]
