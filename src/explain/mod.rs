@@ -71,6 +71,17 @@ impl Diagnosis {
     }
 }
 
+/// Whether the apiserver's error says that the call used up its time, whatever held it up.
+pub fn is_timeout(words: &str) -> bool {
+    let known = [
+        "deadline exceeded",
+        "Client.Timeout",
+        "request canceled",
+        "did not complete within",
+    ];
+    known.iter().any(|known| words.contains(known))
+}
+
 /// The search ends at this many different errors.
 pub const MOST_DIAGNOSES: usize = 10_000;
 

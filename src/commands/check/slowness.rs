@@ -65,7 +65,7 @@ pub async fn explain(
 ) {
     let pods = survey.pods(webhook);
     let is_slowness =
-        |finding: &Finding| finding.is_about(webhook) && finding.code == Fault::SlowWebhook.into();
+        |finding: &Finding| finding.code == Fault::SlowWebhook.into() && finding.is_about(webhook);
     let slow = report.findings.iter().position(is_slowness);
     let mut limits = pods.iter().flat_map(|pod| {
         pod.containers()

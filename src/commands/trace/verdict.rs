@@ -3,7 +3,7 @@
 use super::result::Step;
 use super::rig::Part;
 use super::witness::told;
-use crate::explain::diagnose;
+use crate::explain::{diagnose, is_timeout};
 use crate::k8s::{Registration, suggest};
 use crate::record::finding_code::{Code, Fault};
 use crate::record::{Cause, FailurePolicy};
@@ -53,10 +53,7 @@ pub fn with_refusal(step: Step, webhook: &Registration, refusal: &str) -> Step {
     let call = format!("failed calling webhook \"{}\": ", webhook.name);
     let failed = match refusal.split_once(&call) {
         Some((_, error)) => {
-            // A call that used up its time is a timeout, whatever held it up.
-            let is_timeout =
-                error.contains("context deadline exceeded") || error.contains("Client.Timeout");
-            let cause = if is_timeout {
+            let cause = if is_timeout(error) {
                 Some(Code::Cause(Cause::Timeout))
             } else {
                 likeliest

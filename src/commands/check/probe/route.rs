@@ -148,16 +148,6 @@ fn capitalised(text: &str) -> String {
     )
 }
 
-pub fn is_timeout(words: &str) -> bool {
-    let known = [
-        "deadline exceeded",
-        "Client.Timeout",
-        "request canceled",
-        "did not complete within",
-    ];
-    known.iter().any(|known| words.contains(known))
-}
-
 pub fn is_hang_up(words: &str) -> bool {
     let known = [
         "connection reset",

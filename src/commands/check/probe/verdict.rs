@@ -1,11 +1,12 @@
 //! From a probe's evidence to findings. A hop is blamed only when the evidence rules the others out.
 
 use super::direct::{Call, Replica};
-use super::route::{Scene, is_hang_up, is_timeout, on_the_way};
+use super::route::{Scene, is_hang_up, on_the_way};
 use crate::commands::check::hops::{self, Hop};
 use crate::commands::check::reach::Reach;
 use crate::commands::check::report::{Finding, Severity};
 use crate::commands::check::slowness::is_slow;
+use crate::explain::is_timeout;
 use crate::record::finding_code::{Code, Fault};
 use crate::record::{Cause, Note};
 use crate::util::text::{counted, some_of};
