@@ -1,13 +1,15 @@
 //! How well `bench` measures, and how fast `report` reads. Needs Linux with two idle cores, and `taskset`.
+//! Arguments choose among the parts `stall`, `sweep`, `pause`, `rate` and `report`.
 
 use std::convert::Infallible;
 use std::io::{BufWriter, Write};
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
 use hyper::{Request, Response, body::Incoming, server::conn::http1, service::service_fn};
@@ -17,15 +19,38 @@ use tokio_rustls::{TlsAcceptor, rustls};
 
 const BINARY: &str = env!("CARGO_BIN_EXE_webhook-tap");
 
-/// `/stall` takes 20 ms, and answers nothing in its third second. Any other path answers at once.
+const SERVICE_TIME: Duration = Duration::from_millis(20);
+static CONNECTIONS: AtomicU64 = AtomicU64::new(0);
+
+/// When the first free worker is done with a call that arrives now. The timer's rounding takes none of their time.
+fn served_at(workers: usize) -> Instant {
+    static FREE_AT: Mutex<Vec<Instant>> = Mutex::new(Vec::new());
+    let mut free_at = FREE_AT.lock().unwrap();
+    free_at.resize(workers, Instant::now());
+    let worker = free_at.iter_mut().min().unwrap();
+    *worker = Instant::now().max(*worker) + SERVICE_TIME;
+    *worker
+}
+
+/// `/stall` takes 20 ms, and answers nothing in its third second. `/workers/N` serves N calls at a
+/// time in 20 ms. `/pause` answers nothing for 100 ms in every 2 s. Any other path answers at once.
 async fn answer(request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
     static FIRST_CALL: OnceLock<Instant> = OnceLock::new();
-    if request.uri().path() == "/stall" {
+    static FIRST_PAUSE: OnceLock<Instant> = OnceLock::new();
+    let path = request.uri().path();
+    if let Some(workers) = path.strip_prefix("/workers/") {
+        tokio::time::sleep_until(served_at(workers.parse().unwrap()).into()).await;
+    } else if path == "/pause" {
+        let left = 2000 - FIRST_PAUSE.get_or_init(Instant::now).elapsed().as_millis() as u64 % 2000;
+        if left <= 100 {
+            tokio::time::sleep(Duration::from_millis(left)).await;
+        }
+    } else if path == "/stall" {
         let stall = *FIRST_CALL.get_or_init(Instant::now) + Duration::from_secs(2);
         if Instant::now() >= stall {
             tokio::time::sleep_until((stall + Duration::from_secs(1)).into()).await;
         }
-        tokio::time::sleep(Duration::from_millis(20)).await;
+        tokio::time::sleep(SERVICE_TIME).await;
     }
     let body = request
         .into_body()
@@ -60,6 +85,7 @@ async fn serve(folder: &Path) -> Result<u16> {
     let port = listener.local_addr()?.port();
     tokio::spawn(async move {
         while let Ok((socket, _)) = listener.accept().await {
+            CONNECTIONS.fetch_add(1, Relaxed);
             let accepted = tls.accept(socket);
             tokio::spawn(async move {
                 let stream = accepted.await.ok()?;
@@ -143,6 +169,26 @@ async fn main() -> Result<()> {
         serve(folder).await?
     );
 
+    let chosen = Vec::from_iter(std::env::args().skip(1).filter(|word| word != "--bench"));
+    let all = ["stall", "sweep", "pause", "rate", "report"].map(String::from);
+    for part in if chosen.is_empty() {
+        &all[..]
+    } else {
+        &chosen[..]
+    } {
+        match part.as_str() {
+            "stall" => stall(folder, &bench).await?,
+            "sweep" => sweep(folder, &bench).await?,
+            "pause" => pause(folder, &bench).await?,
+            "rate" => rate(folder, &bench).await?,
+            "report" => report(folder).await?,
+            other => bail!("{other} is not one of {all:?}"),
+        }
+    }
+    Ok(())
+}
+
+async fn stall(folder: &Path, bench: &str) -> Result<()> {
     let (stalled, ..) =
         on_one_core(folder, &format!("{bench}/stall --rate 100 --duration 5s")).await?;
     for (percentile, expected) in [("p50", 20.0), ("p90", 520.0)] {
@@ -154,6 +200,44 @@ async fn main() -> Result<()> {
             ms / expected
         );
     }
+    Ok(())
+}
+
+async fn sweep(folder: &Path, bench: &str) -> Result<()> {
+    for workers in [1, 8] {
+        let arguments = format!("{bench}/workers/{workers} --sweep --max-rate 1000 --duration 3s");
+        let (ran, seconds, _) = on_one_core(folder, &arguments).await?;
+        let capacity = f64::from(workers) / SERVICE_TIME.as_secs_f64();
+        let found = ran["highest_rate"].as_f64().unwrap_or(0.0);
+        let ratio = found / capacity;
+        println!(
+            "sweep of {workers} at a time: {found} calls/s, {ratio:.2} of the true {capacity}, in {seconds:.0} s"
+        );
+        ensure!((0.85..=1.15).contains(&ratio), "that is over 15% off");
+    }
+    Ok(())
+}
+
+async fn pause(folder: &Path, bench: &str) -> Result<()> {
+    // An unoptimised build cannot send the higher rate.
+    let rate = if cfg!(debug_assertions) { 500 } else { 5000 };
+    let before = CONNECTIONS.load(Relaxed);
+    let (ran, ..) = on_one_core(
+        folder,
+        &format!("{bench}/pause --rate {rate} --duration 10s"),
+    )
+    .await?;
+    println!(
+        "pauses at {rate} calls/s: {} connections for {} calls in each, p99 {} ms of the true 80 ms, kept up: {}",
+        CONNECTIONS.load(Relaxed) - before,
+        rate / 10,
+        ran["latency_ms"]["p99"],
+        ran["kept_up"]
+    );
+    Ok(())
+}
+
+async fn rate(folder: &Path, bench: &str) -> Result<()> {
     for rate in [5000, 10000] {
         let (ran, seconds, cpu) =
             on_one_core(folder, &format!("{bench}/ --rate {rate} --duration 10s")).await?;
@@ -165,6 +249,10 @@ async fn main() -> Result<()> {
         );
     }
 
+    Ok(())
+}
+
+async fn report(folder: &Path) -> Result<()> {
     let mut first = None;
     for records in [100_000, 1_000_000] {
         write_log(&folder.join("calls.jsonl"), records)?;

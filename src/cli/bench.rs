@@ -1,23 +1,31 @@
 //! `webhook-tap bench`
 
-use std::path::PathBuf;
+mod chart;
+mod page;
+
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
 use super::flags::{PlacementFlags, TargetFlags, parse_rate};
 use super::output::{Document, print, progress_bar};
-use crate::commands::bench::{self, Guards, Inputs, Results, Run, Threshold, Where, plot};
+use crate::commands::bench::{
+    self, Baseline, Guards, Inputs, Judgement, Results, Route, Run, Threshold, Where, plot,
+};
 use crate::util::text::printable_json;
 use crate::util::units::{parse_lifetime, show_duration};
 
+const NAMESPACE_HELP: &str = "The namespace of manifests that name none; with --in-cluster, where the pod runs instead of the webhook's";
+
 #[derive(clap::Args)]
+#[command(mut_arg("namespace", |flag| flag.help(NAMESPACE_HELP)))]
 pub struct Args {
     /// A URL, or a live webhook's name
     #[arg(value_name = "URL|WEBHOOK")]
     target: Where,
-    /// Reviews, captures or plain manifests to send in turn [default: a built-in Pod]
+    /// Reviews, captures or plain manifests to send in turn [default: what the webhook's rules match; for a URL, a Pod]
     #[arg(long, short = 'f', value_name = "FILE", num_args = 1..)]
     review: Vec<PathBuf>,
     /// Calls a second; with --sweep, the first rate
@@ -26,7 +34,7 @@ pub struct Args {
     /// How long to send; with --sweep, at each rate
     #[arg(long, default_value = "10s", value_parser = parse_lifetime)]
     duration: Duration,
-    /// Raise the rate by half at each step, and report the highest that fits the timeout
+    /// Find the highest rate at which no call fails and no backlog grows
     #[arg(long)]
     sweep: bool,
     /// Where a sweep ends [default: 20 times --rate]
@@ -44,6 +52,15 @@ pub struct Args {
     /// Exit 1 if this holds, as in 'p99>200ms' or 'failed>1%'; repeatable
     #[arg(long, value_name = "CONDITION")]
     fail_if: Vec<Threshold>,
+    /// Exit 1 if this run is worse than that earlier `-o json`
+    #[arg(long, value_name = "FILE", conflicts_with = "compare")]
+    baseline: Option<PathBuf>,
+    /// How much worse than the baseline a figure may be, beyond chance
+    #[arg(long, value_name = "PERCENT", default_value = "20%", requires = "baseline", value_parser = parse_percent)]
+    tolerance: f64,
+    /// Also write the results and their plots as one page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
     #[arg(long, short, value_name = "FORMAT", default_value = "text")]
     output: Document,
     /// For the pod of --in-cluster: more URLs that share the rate, and the stop at 1% of failures
@@ -57,8 +74,83 @@ pub struct Args {
     placement: PlacementFlags,
 }
 
+fn parse_percent(text: &str) -> Result<f64, String> {
+    let percent = text.trim().trim_end_matches('%').parse().ok();
+    percent
+        .filter(|percent| (0.0..=1e4).contains(percent))
+        .ok_or_else(|| "give a percentage, such as 20%".into())
+}
+
+fn flag(name: &str, path: &Path) -> String {
+    format!("--{name} {}", path.display())
+}
+
+impl Args {
+    fn route(&self) -> Route {
+        match (self.through_apiserver, self.in_cluster) {
+            (true, _) => Route::Apiserver,
+            (_, true) => Route::InCluster,
+            _ => Route::Direct,
+        }
+    }
+
+    fn read_baseline(&self, path: &Path) -> Result<Baseline> {
+        let baseline = Baseline::read(path)?;
+        baseline.check((!self.sweep).then_some(self.rate), self.route())?;
+        Ok(baseline)
+    }
+}
+
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let (inputs, guards) = (Inputs::read(&args.review)?, Guards::from(args.target_flags));
+    if let Some(path) = &args.html {
+        page::FILE
+            .check_with_folder(path)
+            .with_context(|| flag("html", path))?;
+    }
+    let baseline = (args.baseline.as_ref())
+        .map(|path| {
+            args.read_baseline(path)
+                .with_context(|| flag("baseline", path))
+        })
+        .transpose()?;
+    let mut results = measure(&args).await?;
+    results.baseline = baseline.map(|baseline| baseline.compare(&results, args.tolerance));
+    print(match args.output {
+        Document::Json => format!("{}\n", printable_json(&serde_json::to_string(&results)?)),
+        Document::Text => plot::text(&results),
+    })
+    .await?;
+    for caveat in plot::caveats(&results) {
+        tracing::warn!("{caveat}");
+    }
+    if let Some(path) = &args.html {
+        page::write(path, &results).with_context(|| flag("html", path))?;
+    }
+    let has_failed = is_failure(&results, &args.fail_if);
+    match &results.baseline {
+        Some(comparison) if comparison.result == Judgement::Regressed => {
+            tracing::error!("{}", comparison.sentence());
+            Ok(ExitCode::FAILURE)
+        }
+        _ if has_failed => Ok(ExitCode::FAILURE),
+        Some(comparison) if comparison.result == Judgement::NotComparable => {
+            bail!("{}", comparison.sentence())
+        }
+        _ => Ok(ExitCode::SUCCESS),
+    }
+}
+
+async fn measure(args: &Args) -> Result<Results> {
+    let mut guards = Guards::from(args.target_flags.clone());
+    let namespace = args
+        .placement
+        .namespace
+        .clone()
+        .filter(|name| !name.is_empty());
+    if namespace.is_some() && !args.in_cluster {
+        guards.cluster.namespace = namespace;
+    }
+    let mut inputs = Inputs::read(&args.review)?.in_namespace(guards.cluster.namespace.clone());
     let sweep_to = args
         .sweep
         .then(|| args.max_rate.unwrap_or(args.rate * 20.0).max(args.rate));
@@ -89,6 +181,11 @@ pub async fn run(args: Args) -> Result<ExitCode> {
                 &webhook,
                 &format!("{rate} {}", show_duration(args.duration)),
             )?;
+            if !args.through_apiserver {
+                inputs = inputs
+                    .for_webhook(&cluster, &webhook, guards.text_policy)
+                    .await?;
+            }
             Some((cluster, webhook))
         }
     };
@@ -104,12 +201,12 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         interrupted: super::interruption()?,
     };
     let dry_run = !guards.no_dry_run;
-    let results = match &live {
+    let mut results = match &live {
         Some((cluster, webhook)) if args.through_apiserver => {
             bench::through_apiserver(&run, cluster, webhook, &inputs).await?
         }
         Some((cluster, webhook)) if args.in_cluster => {
-            let placement = args.placement.resolve(cluster).await?;
+            let placement = args.placement.clone().resolve(cluster).await?;
             bench::run_in_cluster(&run, cluster, webhook, &placement, &inputs, dry_run).await?
         }
         Some((cluster, webhook)) => {
@@ -119,40 +216,16 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         None => run.direct(&destinations, &inputs, dry_run).await?,
     };
     run.progress.finish_and_clear();
-    print(match args.output {
-        Document::Json => format!("{}\n", printable_json(&serde_json::to_string(&results)?)),
-        Document::Text => plot::text(&results),
-    })
-    .await?;
-    Ok(if is_failure(&results, &args.fail_if) {
-        ExitCode::FAILURE
-    } else {
-        ExitCode::SUCCESS
-    })
+    if !args.through_apiserver {
+        results.reviews = Some(inputs.describe());
+    }
+    results.route = Some(args.route());
+    Ok(results)
 }
 
 /// Any failed call is a failure, unless a threshold says how many may fail.
 fn is_failure(results: &Results, thresholds: &[Threshold]) -> bool {
-    let last = results.sweep.last().unwrap_or(&results.overall);
-    if !last.kept_up {
-        tracing::warn!(
-            "we could not keep up with {} calls/s: over 1% left more than 10 ms late, so part of the latency is ours",
-            last.rate
-        );
-    }
-    last.stopped
-        .iter()
-        .for_each(|why| tracing::warn!("stopped early: {why}"));
-    last.first_failure
-        .iter()
-        .for_each(|failure| tracing::warn!("the first failure was at {failure}"));
-    let failed_open = results
-        .failed_open
-        .filter(|count| *count > 0)
-        .inspect(|count| {
-            tracing::warn!("the apiserver counted {count} calls that failed open meanwhile")
-        });
-
+    let failed_open = results.failed_open.filter(|count| *count > 0);
     let measured = || [&results.overall].into_iter().chain(&results.compared);
     let breaches: Vec<String> = thresholds
         .iter()

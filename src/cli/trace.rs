@@ -135,7 +135,9 @@ fn document(found: &Trace, trace_ids: &[String], output: Document) -> Result<Str
 
 pub async fn run(args: Args, telemetry: &Telemetry) -> Result<ExitCode> {
     if let Some(path) = &args.html {
-        page::check(path).with_context(|| page::flag(path))?;
+        page::FILE
+            .check_with_folder(path)
+            .with_context(|| page::flag(path))?;
     }
     let target = args.target()?;
     let cluster = args.cluster.connect().await?;

@@ -33,6 +33,16 @@ impl FileKind {
         redirected_to(path).map_or_else(|| self.check_content(path), |_| Ok(()))
     }
 
+    /// As `check`, for a file that is opened only when the work is over.
+    pub fn check_with_folder(&self, path: &Path) -> Result<()> {
+        let has_folder = std::path::absolute(path)?
+            .parent()
+            .is_some_and(Path::is_dir);
+        ensure!(!path.is_dir(), "it is a folder; name a file");
+        ensure!(has_folder, "its folder does not exist; create it first");
+        self.check(path)
+    }
+
     /// Passes a file of this kind, one that is new or empty, a pipe and a terminal.
     fn check_content(&self, path: &Path) -> Result<()> {
         let (Ok(found), Ok(real_path)) = (path.metadata(), path.canonicalize()) else {

@@ -60,6 +60,13 @@ impl ReviewClient {
         self
     }
 
+    /// For load, under which a connection that is closed for being idle is soon dialled again.
+    pub fn keeping_connections(mut self) -> Self {
+        let (target, tls) = (self.upstream.target.clone(), self.upstream.tls.clone());
+        self.upstream = Upstream::new(target, tls, usize::MAX);
+        self
+    }
+
     pub async fn handshake(&self) -> Result<(), Failure> {
         self.upstream.probe().await
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -42,6 +43,10 @@ impl Desk {
     pub fn with(self, name: &str, content: impl AsRef<[u8]>) -> Self {
         std::fs::write(self.0.path().join(name), content).unwrap();
         self
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        std::fs::read_to_string(self.0.path().join(name)).unwrap()
     }
 
     pub fn command(&self, arguments: &str) -> Command {
@@ -129,7 +134,7 @@ fn ctrl_c_prints_what_there_is() {
 }
 
 #[test]
-fn a_sweep_ends_at_the_first_rate_that_fails() {
+fn a_sweep_ends_if_the_webhook_does_not_recover() {
     let calls = AtomicUsize::new(0);
     let webhook = Webhook::start(move |request| {
         if calls.fetch_add(1, SeqCst) < 2 {
@@ -143,16 +148,141 @@ fn a_sweep_ends_at_the_first_rate_that_fails() {
         webhook.url()
     )));
     let steps = ran.json["sweep"].as_array().unwrap();
-    // On a busy machine we may fail the first step ourselves, and then must claim nothing.
-    let expected = if steps[0]["kept_up"] == true {
-        (2, json!(1.0), 0)
-    } else {
-        (1, Value::Null, 1)
-    };
     assert_eq!(
-        (steps.len(), ran.json["highest_rate"].clone(), ran.code),
-        expected
+        (steps.len(), &ran.json["highest_rate"], ran.code),
+        (2, &json!(1.0), 0)
     );
+    assert_eq!(steps[1]["limit"], "failures");
+    assert_contains(ran.stderr, &["did not recover from 2 calls/s"]);
+}
+
+#[test]
+fn a_sweep_narrows_in_once_the_webhook_has_recovered() {
+    let calls = AtomicUsize::new(0);
+    // The first call of the second step.
+    let webhook = Webhook::start(move |request| match calls.fetch_add(1, SeqCst) {
+        4 => vec![Act::Close],
+        _ => allow(request),
+    });
+    let desk = Desk::new();
+    let flags = "--sweep --rate 2 --duration 2s --html page.html";
+    let ran = Finished::of(&mut desk.command(&format!("bench {} {flags}", webhook.url())));
+    let steps = ran.json["sweep"].as_array().unwrap().iter();
+    let rates = Vec::from_iter(steps.map(|step| step["rate"].as_f64().unwrap()));
+    assert_eq!(rates, [2.0, 3.0, 2.45, 2.71, 2.85], "{}", ran.stderr);
+    assert_eq!((ran.code, &ran.json["highest_rate"]), (0, &json!(2.85)));
+    assert_contains(
+        desk.read("page.html"),
+        &["Latency against rate", "knee: 2.85/s"],
+    );
+}
+
+#[test]
+fn a_target_that_fails_is_not_the_faster_one() {
+    let (sound, broken) = (Webhook::start(allow), Webhook::start(|_| vec![Act::Close]));
+    let desk = Desk::new();
+    for (first, second, failing) in [(&sound, &broken, "second"), (&broken, &sound, "first")] {
+        let ran = desk.bench(
+            first,
+            &format!("--compare {} --html page.html", second.url()),
+        );
+        assert_eq!((ran.code, &ran.json["difference"]), (1, &Value::Null));
+        assert_contains(
+            desk.read("page.html"),
+            &[&format!("most calls to the {failing} target failed")],
+        );
+    }
+}
+
+#[test]
+fn the_page_keeps_text_as_text_and_replaces_only_a_page() {
+    let webhook = Webhook::start(allow);
+    let desk = Desk::new().with("odd.yaml", "apiVersion: v1\nkind: <script>\n");
+    for (file, why) in [
+        ("ca.pem", "left as it is"),
+        ("absent/page.html", "folder does not exist"),
+    ] {
+        let refused = desk.bench(&webhook, &format!("--html {file}"));
+        assert_eq!((refused.code, webhook.requests().len()), (2, 0));
+        assert_contains(refused.stderr, &[file, why]);
+    }
+    assert_eq!(desk.read("ca.pem"), CA.chain);
+    assert_eq!(desk.bench(&webhook, "--html page.html -f odd.yaml").code, 0);
+    let page = desk.read("page.html");
+    assert!(!page.contains("<script"));
+    assert_contains(page, &["&lt;script>", "20 allowed", "<rect", "<polyline"]);
+}
+
+/// As the first release wrote it.
+const RELEASED_RESULT: &str = include_str!("../samples/formats/bench-result-v1.json");
+
+#[test]
+fn a_slower_webhook_regresses_from_a_released_baseline_and_not_from_its_own() {
+    let webhook = Webhook::start(|request| {
+        std::thread::sleep(Duration::from_millis(300));
+        allow(request)
+    });
+    let desk = Desk::new().with("old.json", format!("\u{feff}{RELEASED_RESULT}\r\n"));
+    let slower = desk.bench(&webhook, "--baseline old.json");
+    assert_eq!(
+        (slower.code, &slower.json["baseline"]["result"]),
+        (1, &json!("regressed"))
+    );
+
+    let desk = desk.with("new.json", slower.json.to_string());
+    let same = desk.bench(&webhook, "--baseline new.json --tolerance 1000%");
+    assert_eq!(
+        (same.code, &same.json["baseline"]["result"]),
+        (0, &json!("no_regression"))
+    );
+
+    let desk = desk.with("map.yaml", "apiVersion: v1\nkind: ConfigMap\n");
+    let other = desk.bench(&webhook, "--baseline new.json -f map.yaml");
+    assert_eq!(other.code, 2);
+    assert_contains(
+        other.stderr,
+        &["not comparable", "CREATE Pod", "CREATE ConfigMap"],
+    );
+}
+
+#[test]
+fn a_baseline_that_cannot_be_compared_is_refused_before_any_call() {
+    let webhook = Webhook::start(allow);
+    let desk = Desk::new()
+        .with("old.json", RELEASED_RESULT)
+        .with("empty.json", "")
+        .with("other.json", "{}");
+    for (flags, why) in [
+        ("old.json --rate 50", "give --rate 20"),
+        ("old.json --sweep", "not a sweep"),
+        ("empty.json", "empty"),
+        ("other.json", "not one result of bench"),
+        ("missing.json", "cannot read it"),
+    ] {
+        let arguments = format!("bench {} --baseline {flags}", webhook.url());
+        let refused = Finished::of(&mut desk.command(&arguments));
+        assert_eq!(refused.code, 2);
+        assert_contains(refused.stderr, &["--baseline", why]);
+    }
+    assert!(webhook.requests().is_empty());
+}
+
+#[test]
+fn a_manifest_is_sent_in_a_namespace_if_its_kind_has_one() {
+    let manifests = "{apiVersion: v1, kind: Pod}\n---\n{apiVersion: v1, kind: Node}\n---\n\
+        {apiVersion: v1, kind: Service, metadata: {namespace: own}}\n";
+    let desk = Desk::new().with("m.yaml", manifests);
+    for (flag, namespace) in [("", "default"), ("-n shop", "shop")] {
+        let webhook = Webhook::start(allow);
+        assert_eq!(desk.bench(&webhook, &format!("-f m.yaml {flag}")).code, 0);
+        for request in webhook.requests() {
+            let request = &request.json()["request"];
+            let expected = &json!({"Pod": namespace, "Service": "own"})
+                [request["kind"]["kind"].as_str().unwrap()];
+            assert_eq!(&request["namespace"], expected);
+            assert_eq!(&request["object"]["metadata"]["namespace"], expected);
+        }
+    }
 }
 
 #[test]

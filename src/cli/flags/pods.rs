@@ -29,7 +29,7 @@ pub struct PlacementFlags {
     binary: Option<PathBuf>,
     /// Where to run them [default: the webhook's namespace]
     #[arg(long, short)]
-    namespace: Option<String>,
+    pub namespace: Option<String>,
     /// A pull secret in that namespace; repeatable
     #[arg(long, value_name = "NAME", alias = "image-pull-secret")]
     pull_secret: Vec<String>,

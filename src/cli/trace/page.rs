@@ -2,33 +2,23 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::Value;
 
 use crate::commands::trace::{FieldHistory, Outcome, Step, StepType, Trace, Traced};
 use crate::files::FileKind;
-use crate::files::page::{Parts, starts_like};
+use crate::files::page::{Parts, element, starts_like, text};
 use crate::record::Effect;
 use crate::util::json_diff::Change;
-use crate::util::text::{counted, printable};
+use crate::util::text::counted;
 use crate::util::units::show_millis;
 
-const FILE: FileKind = FileKind {
+pub const FILE: FileKind = FileKind {
     name: "a trace's page",
     starts_like: |start| starts_like(start, "trace"),
 };
 /// In percent of the whole, so that a quick step can still be seen.
 const THINNEST_BAR: f64 = 0.6;
-
-/// For a refusal before anything is created in the cluster.
-pub fn check(path: &Path) -> Result<()> {
-    let has_folder = std::path::absolute(path)?
-        .parent()
-        .is_some_and(Path::is_dir);
-    ensure!(!path.is_dir(), "it is a folder; name a file");
-    ensure!(has_folder, "its folder does not exist; create it first");
-    FILE.check(path)
-}
 
 /// `trace_ids` has one for each object, or none.
 pub fn write(path: &Path, trace: &Trace, trace_ids: &[String]) -> Result<()> {
@@ -47,16 +37,6 @@ pub fn write(path: &Path, trace: &Trace, trace_ids: &[String]) -> Result<()> {
 
 pub fn flag(path: &Path) -> String {
     format!("--html {}", path.display())
-}
-
-/// For an element's content. What would reorder a line is spelled out, as on a terminal.
-fn text(raw: &str) -> String {
-    let lines = Vec::from_iter(raw.lines().map(printable));
-    lines.join("\n").replace('&', "&amp;").replace('<', "&lt;")
-}
-
-fn element(tag: &str, class: &str, markup: &str) -> String {
-    format!("<{tag} class=\"{class}\">{markup}</{tag}>\n")
 }
 
 fn body(trace: &Trace, trace_ids: &[String]) -> String {

@@ -11,6 +11,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::api::{Api, LogParams};
 use serde_json::json;
 
+use super::sweep::MOST_STEPS;
 use super::{Inputs, Results, Run};
 use crate::k8s::pod_spec::Placement;
 use crate::k8s::pod_status::wait_until_started;
@@ -22,8 +23,6 @@ use crate::net::target::Target;
 const FOLDER: &str = "/var/run/webhook-tap";
 /// A Secret holds 1 MiB.
 const MAX_INPUT: usize = 900 << 10;
-/// A sweep has at most this many steps, at the highest rate that can be asked for.
-const MOST_STEPS: u32 = 40;
 
 pub async fn run_in_cluster(
     run: &Run,
@@ -33,6 +32,11 @@ pub async fn run_in_cluster(
     inputs: &Inputs,
     dry_run: bool,
 ) -> Result<Results> {
+    if inputs.borrows_credentials {
+        bail!(
+            "{webhook} matches only credentials that exist, and those are not copied into a pod; give an object with --review"
+        );
+    }
     let mut input = Vec::new();
     inputs
         .reviews(webhook.review_version())

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use serde_json::{Value, json};
 
+use super::results::Reviews;
 use crate::admission::{new_uid, wrap};
 use crate::capture::Reader;
 use crate::k8s::manifest::Manifests;
@@ -23,9 +24,14 @@ pub struct Inputs {
     /// Reviews, and objects that still need one around them. As JSON, which takes a tenth of the memory.
     items: Vec<Box<str>>,
     bytes: usize,
+    /// For manifests that name none.
+    namespace: Option<String>,
+    /// Where the reviews come from, if that is more than the user's files.
+    pub(super) source: Option<String>,
+    pub(super) borrows_credentials: bool,
 }
 
-fn is_review(item: &Value) -> bool {
+pub(super) fn is_review(item: &Value) -> bool {
     item.kind().ends_with("Review") && item["request"].is_object()
 }
 
@@ -45,6 +51,25 @@ fn plural(kind: &str) -> String {
             format!("{}ies", &name[..name.len() - 1])
         }
         name => name + "s",
+    }
+}
+
+/// The built-in kinds that have no namespace, but for those that begin with `Cluster`.
+const CLUSTER_SCOPED: &str = "APIService CSIDriver CSINode CertificateSigningRequest \
+    CustomResourceDefinition DeviceClass FlowSchema GatewayClass IPAddress IngressClass \
+    MutatingAdmissionPolicy MutatingAdmissionPolicyBinding MutatingWebhookConfiguration Namespace \
+    Node PersistentVolume PriorityClass PriorityLevelConfiguration ResourceSlice RuntimeClass \
+    ServiceCIDR StorageClass ValidatingAdmissionPolicy ValidatingAdmissionPolicyBinding \
+    ValidatingWebhookConfiguration VolumeAttachment VolumeAttributesClass";
+
+/// With no cluster to ask, whether a kind has a namespace is guessed from its name.
+fn place(object: &mut Value, namespace: &str) {
+    let kind = object.kind();
+    let is_cluster_scoped = (kind.starts_with("Cluster") && kind != "Cluster")
+        || CLUSTER_SCOPED.split(' ').any(|known| known == kind);
+    let has_room = object["metadata"].is_object() || object["metadata"].is_null();
+    if !is_cluster_scoped && has_room && object.namespace().is_empty() {
+        object["metadata"]["namespace"] = namespace.into();
     }
 }
 
@@ -108,13 +133,38 @@ impl Inputs {
         Ok(has_room)
     }
 
+    pub fn in_namespace(self, namespace: Option<String>) -> Self {
+        Self { namespace, ..self }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.items.is_empty()
+    }
+
+    pub(super) fn push(&mut self, item: &Value) {
+        self.items.push(item.to_string().into());
+    }
+
+    pub(super) fn source(&self) -> String {
+        let plain = if self.is_empty() {
+            "the built-in Pod"
+        } else {
+            "from --review"
+        };
+        self.source.clone().unwrap_or(plain.into())
+    }
+
+    pub fn describe(&self) -> Reviews {
+        Reviews::new(self.reviews("v1"), self.source())
+    }
+
     /// The size of the longest.
     pub fn largest(&self) -> usize {
         self.items.iter().map(|item| item.len()).max().unwrap_or(0)
     }
 
     /// One that is too deep to read back is null, which `Template` refuses.
-    fn parsed(&self) -> impl Iterator<Item = Value> {
+    pub(super) fn parsed(&self) -> impl Iterator<Item = Value> {
         let parse = |text: &str| serde_json::from_str(text).unwrap_or_default();
         self.items.iter().map(move |text| parse(text))
     }
@@ -122,10 +172,11 @@ impl Inputs {
     /// `version` is that of the reviews that are made here.
     pub fn reviews(&self, version: &str) -> impl Iterator<Item = Value> {
         let built_in = self.items.is_empty().then(built_in_pod);
-        self.parsed().chain(built_in).map(move |item| {
+        self.parsed().chain(built_in).map(move |mut item| {
             if is_review(&item) || item.is_null() {
                 item
             } else {
+                place(&mut item, self.namespace.as_deref().unwrap_or("default"));
                 wrap(&item, "CREATE", &plural(item.kind()), version)
             }
         })
@@ -159,7 +210,7 @@ fn built_in_pod() -> Value {
         "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}, "limits": {"memory": "128Mi"}},
         "securityContext": crate::k8s::pod_spec::security_context(None),
     });
-    json!({"kind": "Pod", "apiVersion": "v1", "metadata": {"name": "webhook-tap-bench", "namespace": "default", "labels": {"app": "bench"}}, "spec": {"containers": [container]}})
+    json!({"kind": "Pod", "apiVersion": "v1", "metadata": {"name": "webhook-tap-bench", "labels": {"app": "bench"}}, "spec": {"containers": [container]}})
 }
 
 /// A review that is serialised once, and gets a new uid for each call.

@@ -1,6 +1,7 @@
 //! An open loop: calls start on schedule whatever the earlier ones are doing, and each is timed
 //! from when it was due, so that a stall shows in full.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
@@ -12,7 +13,7 @@ const MAX_IN_FLIGHT: usize = 8000;
 /// Each also holds its body.
 const MAX_BYTES_IN_FLIGHT: usize = 128 << 20;
 /// A call that starts later than this was held up by us.
-const LATE: Duration = Duration::from_millis(10);
+pub const LATE: Duration = Duration::from_millis(10);
 /// After Ctrl-C, calls in flight get this long.
 const LAST_CALLS: Duration = Duration::from_secs(1);
 
@@ -34,6 +35,26 @@ pub struct Tally {
 /// `done` takes each result with its index and latency, and returns whether it counts as a failure.
 /// With `careful`, sending stops when 1% have.
 pub async fn drive<T>(
+    schedule: &Schedule,
+    careful: bool,
+    interrupted: &CancellationToken,
+    call: impl AsyncFn(u64) -> T,
+    done: impl FnMut(u64, Duration, T) -> bool,
+) -> Tally {
+    drive_until(
+        &Cell::new(false),
+        schedule,
+        careful,
+        interrupted,
+        call,
+        done,
+    )
+    .await
+}
+
+/// As `drive`, but once `enough` is set it only waits for the calls in flight.
+pub async fn drive_until<T>(
+    enough: &Cell<bool>,
     schedule: &Schedule,
     careful: bool,
     interrupted: &CancellationToken,
@@ -62,6 +83,7 @@ pub async fn drive<T>(
                 if careful && sending && failed * 100 >= finished.max(100) {
                     (sending, tally.stopped) = (false, Some(format!("{failed} of {finished} calls failed, and load on a live webhook stops at 1%")));
                 }
+                sending &= !enough.get();
             }
             () = interrupted.cancelled(), if sending => (sending, tally.stopped) = (false, Some("interrupted".into())),
             () = &mut given_up => break,

@@ -3,10 +3,14 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
+use super::baseline::Comparison;
 use super::load::Tally;
+use super::sweep::{Knee, Limit};
 use crate::record::summary::{Latency, Summary};
 use crate::record::{Cause, Outcome};
+use crate::util::json::Fields;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Measured {
@@ -22,6 +26,19 @@ pub struct Measured {
     pub kept_up: bool,
     pub stopped: Option<String>,
     pub first_failure: Option<String>,
+    /// Without the calls that failed, if any did.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub answered_latency_ms: Option<Latency>,
+    /// The calls that waited over 10 ms for a connection to come free.
+    #[serde(default)]
+    pub held_back: u64,
+    /// By how many calls a second the unanswered ones grew.
+    pub backlog_growth: Option<f64>,
+    /// In a sweep, why this rate does not count.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limit: Option<Limit>,
+    #[serde(default)]
+    pub timeline: Vec<Stretch>,
 }
 
 impl Measured {
@@ -36,7 +53,7 @@ impl Measured {
             histogram: summary.buckets(),
             kept_up: tally.late * 100 <= tally.sent,
             stopped: tally.stopped.clone(),
-            first_failure: None,
+            ..Self::default()
         }
     }
 
@@ -44,13 +61,59 @@ impl Measured {
         self.outcomes.get(&Outcome::Failed).copied().unwrap_or(0)
     }
 
-    /// A call that passes the timeout fails, so this is also whether all fitted in it.
-    pub fn fits(&self) -> bool {
-        self.sent > 0 && self.failed() == 0 && self.kept_up && self.stopped.is_none()
+    pub fn failed_share(&self) -> f64 {
+        self.failed() as f64 / self.sent.max(1) as f64
+    }
+
+    pub fn mostly_failed(&self) -> bool {
+        self.sent == 0 || self.failed_share() >= 0.5
+    }
+
+    /// How many calls a second ended while the load lasted.
+    pub fn served_rate(&self) -> Option<f64> {
+        Some(self.rate - self.backlog_growth?)
     }
 }
 
-/// How much slower the second target's median is.
+/// The answered calls that were due in one part of a run.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Stretch {
+    pub until_s: f64,
+    pub p50_ms: Option<f64>,
+    pub p99_ms: Option<f64>,
+}
+
+/// What was sent.
+#[derive(Serialize, Deserialize)]
+pub struct Reviews {
+    /// How many different reviews there are of each, as in `CREATE Pod`.
+    pub kinds: BTreeMap<String, u64>,
+    pub source: String,
+}
+
+impl Reviews {
+    pub(super) fn new(reviews: impl Iterator<Item = Value>, source: String) -> Self {
+        let mut kinds = BTreeMap::new();
+        for review in reviews {
+            let name = match review.text("/request/operation") {
+                "" => review.kind().into(),
+                operation => format!("{operation} {}", review.text("/request/kind/kind")),
+            };
+            *kinds.entry(name).or_default() += 1;
+        }
+        Self { kinds, source }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Route {
+    Direct,
+    Apiserver,
+    InCluster,
+}
+
+/// How much slower the second target's median is, over the calls that were answered.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Difference {
     pub p50_ms: f64,
@@ -60,10 +123,11 @@ pub struct Difference {
 
 impl Difference {
     /// From the medians of stretches of the run. Neighbouring calls are not independent, but those nearly are.
-    pub(super) fn of(stretches: &[[Summary; 2]]) -> Option<Self> {
-        let gaps: Vec<f64> = stretches
+    pub(super) fn of(first: &[Stretch], second: &[Stretch]) -> Option<Self> {
+        let gaps: Vec<f64> = first
             .iter()
-            .filter_map(|[first, second]| Some(second.percentile(0.5)? - first.percentile(0.5)?))
+            .zip(second)
+            .filter_map(|(first, second)| Some(second.p50_ms? - first.p50_ms?))
             .collect();
         let count = gaps.len() as f64;
         let mean = gaps.iter().sum::<f64>() / count;
@@ -95,4 +159,16 @@ pub struct Results {
     /// From the apiserver's metrics, with `--through-apiserver`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failed_open: Option<u64>,
+    pub reviews: Option<Reviews>,
+    pub route: Option<Route>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<Comparison>,
+}
+
+impl Results {
+    /// The highest rate that held, if the webhook did not hold the next.
+    pub fn knee(&self) -> Option<f64> {
+        let limit = Knee::of(&self.sweep).beyond?.limit?;
+        self.highest_rate.filter(|_| limit.is_the_webhooks())
+    }
 }

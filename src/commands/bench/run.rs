@@ -1,27 +1,28 @@
 //! One run, a comparison, or a sweep.
 
 use std::cell::Cell;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use indicatif::ProgressBar;
 use tokio_util::sync::CancellationToken;
 
+use super::backlog::Backlog;
+use super::connections::Connections;
+use super::counts::Counts;
 use super::destination::Destination;
 use super::inputs::{Inputs, Template};
-use super::load::{Schedule, drive};
+use super::load::{Schedule, drive_until};
 use super::results::{Difference, Measured, Results};
-use crate::admission::{Verdict, gate_for};
-use crate::explain::{Diagnosis, diagnose};
-use crate::k8s::dry_run::DryRun;
-use crate::k8s::{ApiError, Catalog, Cluster, Registration};
-use crate::record::finding_code::Code;
-use crate::record::summary::Summary;
-use crate::record::{Cause, Gate, Outcome, TextPolicy};
+use super::sweep::{Knee, Limit, next_rate};
+use crate::admission::Verdict;
+use crate::k8s::Registration;
+use crate::record::{Outcome, TextPolicy};
 use crate::util::units::millis;
 
-const STRETCHES: usize = 20;
-const SWEEP_STEP: f64 = 1.5;
+/// After a step with failures, single calls ask whether the webhook has recovered.
+const RECOVERY_CALLS: usize = 12;
+const RECOVERY_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Run {
     pub rate: f64,
@@ -54,55 +55,107 @@ impl Run {
             .collect::<Result<_>>()?;
         let callers: Vec<_> = destinations
             .iter()
-            .map(|destination| destination.caller(&destination.path, None))
+            .map(|destination| {
+                destination
+                    .caller(&destination.path, None)
+                    .keeping_connections()
+            })
             .collect();
         callers[0].warm_up().await;
         let names: Vec<&str> = destinations
             .iter()
             .map(|destination| destination.name.as_str())
             .collect();
+        let connections = Vec::from_iter(names.iter().map(|_| Connections::new(self.timeout)));
         Ok(self
-            .measure(&names, inputs.largest(), async |target, round| {
-                callers[target]
-                    .call(templates[round % templates.len()].fresh().0)
-                    .await
-            })
+            .measure(
+                &names,
+                inputs.largest(),
+                Some(&connections),
+                async |target, round| {
+                    callers[target]
+                        .call(templates[round % templates.len()].fresh().0)
+                        .await
+                },
+            )
             .await)
     }
 
-    async fn measure(
+    /// `connections` has one for each target, where each call takes a connection.
+    pub(super) async fn measure(
         &self,
         names: &[&str],
         largest_body: usize,
+        connections: Option<&[Connections]>,
         call: impl AsyncFn(usize, usize) -> Verdict,
     ) -> Results {
-        let Some(highest) = self.sweep_to else {
-            return self.at_rate(self.rate, names, largest_body, &call).await;
+        let at_rate = async |rate| {
+            self.at_rate(rate, names, largest_body, connections, &call)
+                .await
         };
-        let (mut best, mut sweep, mut rate) = (None, Vec::new(), self.rate);
-        loop {
-            let step = self.at_rate(rate, names, largest_body, &call).await;
-            sweep.push(step.overall.clone());
-            let fits = step.overall.fits()
-                && step
-                    .overall
-                    .latency_ms
-                    .max
-                    .is_some_and(|ms| ms <= millis(self.timeout));
-            if fits || best.is_none() {
-                best = Some(Results {
-                    highest_rate: fits.then_some(rate),
-                    ..step
-                });
-            }
-            if !fits || rate >= highest {
-                return Results {
-                    sweep,
-                    ..best.unwrap_or_default()
+        let Some(highest) = self.sweep_to else {
+            return at_rate(self.rate).await;
+        };
+        let (mut runs, mut sweep, mut next) = (Vec::new(), Vec::new(), Some(self.rate));
+        while let Some(rate) = next {
+            let run = at_rate(rate).await;
+            sweep.push(run.overall.clone());
+            next = next_rate(&sweep, highest);
+            // A step waits for its calls, so only those that failed can still be in the webhook's queue.
+            if next.is_some() && run.overall.failed() > 0 {
+                let recovery = self.recovers(&sweep, names.len(), &call);
+                let stopped = match self.interrupted.run_until_cancelled(recovery).await {
+                    Some(true) => None,
+                    Some(false) => Some(format!("the webhook did not recover from {rate} calls/s")),
+                    None => Some("interrupted".into()),
                 };
+                if let Some(last) = sweep.last_mut().filter(|_| stopped.is_some()) {
+                    (last.stopped, next) = (stopped, None);
+                }
             }
-            rate = (rate * SWEEP_STEP).ceil().min(highest);
+            runs.push(run);
         }
+        let highest_rate = Knee::of(&sweep).held.map(|held| held.rate);
+        let shown = runs
+            .into_iter()
+            .rfind(|run| highest_rate.is_none_or(|rate| run.overall.rate == rate));
+        Results {
+            sweep,
+            highest_rate,
+            ..shown.unwrap_or_default()
+        }
+    }
+
+    /// Whether every target comes to answer as it did under light load, twice in a row.
+    async fn recovers(
+        &self,
+        sweep: &[Measured],
+        targets: usize,
+        call: &impl AsyncFn(usize, usize) -> Verdict,
+    ) -> bool {
+        self.progress
+            .set_message("waiting for the webhook to recover");
+        let usual_ms = sweep
+            .iter()
+            .filter(|step| step.failed() == 0)
+            .filter_map(|step| step.latency_ms.p99);
+        let slowest_ms = 2.0 * usual_ms.fold(millis(self.timeout), f64::min) + 10.0;
+        let mut in_a_row = 0;
+        for round in 0..RECOVERY_CALLS {
+            tokio::time::sleep(RECOVERY_INTERVAL).await;
+            in_a_row += 1;
+            for target in 0..targets {
+                let start = Instant::now();
+                let has_failed = call(target, round).await.outcome == Outcome::Failed;
+                if has_failed || millis(start.elapsed()) > slowest_ms {
+                    in_a_row = 0;
+                }
+            }
+            if in_a_row == 2 {
+                return true;
+            }
+        }
+        false
     }
 
     async fn at_rate(
@@ -110,6 +163,7 @@ impl Run {
         rate: f64,
         names: &[&str],
         largest_body: usize,
+        connections: Option<&[Connections]>,
         call: &impl AsyncFn(usize, usize) -> Verdict,
     ) -> Results {
         let (targets, factor) = (names.len() as u64, if self.comparing { 2 } else { 1 });
@@ -120,199 +174,75 @@ impl Run {
             max_lag: self.timeout,
             largest_body,
         };
+        let share = schedule.rate / targets as f64;
         self.progress.reset();
         self.progress.set_length(calls);
         self.progress.set_message(format!("{rate} calls/s"));
 
-        let (mut all, mut each, mut first_failure) = (
-            Summary::default(),
-            vec![Summary::default(); names.len()],
-            None,
-        );
-        let mut stretches = vec![[Summary::default(), Summary::default()]; STRETCHES];
-        let send =
-            async |index: u64| call((index % targets) as usize, (index / targets) as usize).await;
-        let tally = drive(
+        let (mut all, mut each) = (Counts::default(), vec![Counts::default(); names.len()]);
+        let (mut backlog, mut first_failure) = (Backlog::new(schedule.rate, self.duration), None);
+        let is_swamped = Cell::new(false);
+        let send = async |index: u64| {
+            let target = (index % targets) as usize;
+            let call = call(target, (index / targets) as usize);
+            match connections {
+                Some(connections) => connections[target].carry(share, call).await,
+                None => (call.await, Duration::ZERO),
+            }
+        };
+        let count = |index: u64, latency: Duration, (verdict, waited): (Verdict, Duration)| {
+            let (target, due) = (
+                (index % targets) as usize,
+                (index - index % factor) as f64 / calls as f64,
+            );
+            all.add(due, latency, waited, &verdict);
+            if targets > 1 {
+                each[target].add(due, latency, waited, &verdict);
+            }
+            if !is_swamped.get() {
+                backlog.add(index, latency);
+                is_swamped.set(self.sweep_to.is_some() && backlog.is_swamped());
+            }
+            self.progress.inc(1);
+            let has_failed = verdict.outcome == Outcome::Failed;
+            if first_failure.is_none() {
+                first_failure = verdict
+                    .failure()
+                    .map(|failure| format!("{}: {failure}", names[target]));
+            }
+            has_failed
+        };
+        let tally = drive_until(
+            &is_swamped,
             &schedule,
             self.careful,
             &self.interrupted,
             send,
-            |index, latency, verdict: Verdict| {
-                let target = (index % targets) as usize;
-                let shared = if self.comparing {
-                    &mut stretches[(index * STRETCHES as u64 / calls) as usize][target]
-                } else {
-                    &mut all
-                };
-                for summary in [shared, &mut each[target]] {
-                    summary.add_call(verdict.outcome, verdict.cause, millis(latency));
-                }
-                self.progress.inc(1);
-                let failed = verdict.outcome == Outcome::Failed;
-                first_failure = first_failure.take().or_else(|| {
-                    verdict
-                        .failure()
-                        .map(|failure| format!("{}: {failure}", names[target]))
-                });
-                failed
-            },
+            count,
         )
         .await;
 
-        let share = if self.comparing {
-            rate
+        let each = names.iter().zip(&each).filter(|_| targets > 1);
+        let each = each.map(|(name, counts)| counts.measured(name, share, self.duration, &tally));
+        let mut each = Vec::from_iter(each);
+        let mut results = Results::default();
+        if self.comparing {
+            let (second, first) = (each.remove(1), each.remove(0));
+            let both_answered = !first.mostly_failed() && !second.mostly_failed();
+            results.difference =
+                Difference::of(&first.timeline, &second.timeline).filter(|_| both_answered);
+            (results.overall, results.compared) = (first, Some(second));
         } else {
-            rate / targets as f64
-        };
-        let mut each: Vec<Measured> = names
-            .iter()
-            .zip(&each)
-            .map(|(name, summary)| Measured::new(name, share, summary, &tally))
-            .collect();
-        let mut results = match self.comparing {
-            true => Results {
-                compared: each.pop(),
-                overall: each.remove(0),
-                difference: Difference::of(&stretches),
-                ..Results::default()
-            },
-            false => Results {
-                overall: Measured::new(&names.join(", "), rate, &all, &tally),
-                replicas: if targets > 1 { each } else { Vec::new() },
-                ..Results::default()
-            },
-        };
+            results.overall = all.measured(&names.join(", "), rate, self.duration, &tally);
+            results.overall.backlog_growth = backlog.growth().filter(|_| tally.stopped.is_none());
+            results.replicas = each;
+        }
         results.overall.first_failure = first_failure;
+        if self.sweep_to.is_some() {
+            let is_behind = tally.late * 2 > tally.sent;
+            results.overall.limit =
+                Limit::of(&results.overall, self.duration, self.timeout, is_behind);
+        }
         results
-    }
-}
-
-/// Server-side dry runs, which pass every webhook that matches and store nothing.
-pub async fn through_apiserver(
-    run: &Run,
-    cluster: &Cluster,
-    webhook: &Registration,
-    inputs: &Inputs,
-) -> Result<Results> {
-    let mut catalog = Catalog::read(cluster).await?;
-    catalog
-        .read_unserved_versions(cluster, std::slice::from_ref(webhook))
-        .await;
-    let mut requests = Vec::new();
-    for object in inputs.objects() {
-        let request = DryRun::given(cluster, &catalog, object)
-            .await
-            .map_err(anyhow::Error::msg)?;
-        if let Some(why) = request.exclusion(&catalog, webhook) {
-            bail!(
-                "{webhook} is not called for a {}: {why}; give an object that it matches",
-                request.title()
-            );
-        }
-        requests.push(request);
-    }
-    if requests.is_empty() {
-        requests.push(
-            DryRun::for_webhook(cluster, &catalog, webhook)
-                .await
-                .map_err(anyhow::Error::msg)?,
-        );
-    }
-    let reviews: Vec<String> = requests
-        .iter()
-        .map(|request| request.review("v1"))
-        .collect();
-    let gates: Vec<Gate<'_>> = reviews
-        .iter()
-        .map(|review| gate_for(review.as_bytes(), run.text_policy))
-        .collect();
-    for (request, gate) in requests.iter().zip(&gates) {
-        if let Err(error) = request.send(cluster).await
-            && !diagnose(&error.message)
-                .iter()
-                .any(Diagnosis::involves_a_call)
-        {
-            bail!(
-                "a dry-run {} fails before the webhook has a say: {}; give another object with --review",
-                request.title(),
-                error.shown(*gate)
-            );
-        }
-    }
-
-    // Under Ignore a failure shows only in the apiserver's metrics.
-    let count = async || {
-        cluster
-            .counters()
-            .await
-            .ok()
-            .map(|counters| counters.of(webhook).failed_open)
-    };
-    let (before, hidden, reported) = (count().await, Cell::new(0), Cell::new(0));
-    let watch = async {
-        loop {
-            tokio::time::sleep(Duration::from_secs(1)).await;
-            hidden.set(
-                count()
-                    .await
-                    .zip(before)
-                    .map_or(hidden.get(), |(now, before)| now.saturating_sub(before)),
-            );
-        }
-    };
-    let call = async |_, round: usize| match requests[round % requests.len()].send(cluster).await {
-        Ok(()) if reported.get() < hidden.get() => {
-            reported.set(reported.get() + 1);
-            Verdict {
-                outcome: Outcome::Failed,
-                ..Verdict::default()
-            }
-        }
-        result => verdict_of(result, gates[round % gates.len()]),
-    };
-    let name = format!("{webhook}, through the apiserver");
-    let names = [name.as_str()];
-    let mut results = tokio::select! {
-        results = run.measure(&names, inputs.largest(), call) => results,
-        never = watch => never,
-    };
-    results.failed_open = count()
-        .await
-        .zip(before)
-        .map(|(now, before)| now.saturating_sub(before));
-    if before.is_none() {
-        tracing::warn!("calls that fail open cannot be seen without the right to get /metrics");
-    }
-    Ok(results)
-}
-
-/// The apiserver has only prose, so a cause is the likeliest one.
-fn verdict_of(result: Result<(), ApiError>, gate: Gate<'_>) -> Verdict {
-    let Err(error) = result else {
-        return Verdict {
-            outcome: Outcome::Allowed,
-            ..Verdict::default()
-        };
-    };
-    let diagnosis = diagnose(&error.message).into_iter().next();
-    if diagnosis.as_ref().is_some_and(Diagnosis::is_denial) {
-        return Verdict {
-            outcome: Outcome::Denied,
-            ..Verdict::default()
-        };
-    }
-    let causes = diagnosis.map(|found| found.causes).unwrap_or_default();
-    let cause = causes.into_iter().find_map(|code| {
-        if let Code::Cause(cause) = code {
-            Some(cause)
-        } else {
-            None
-        }
-    });
-    Verdict {
-        outcome: Outcome::Failed,
-        cause: cause.or(error.code.map(|_| Cause::HttpStatus)),
-        detail: Some(error.shown(gate)),
-        ..Verdict::default()
     }
 }

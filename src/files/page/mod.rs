@@ -3,6 +3,8 @@
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::{BASE64_STANDARD, Engine};
 
+use crate::util::text::printable;
+
 const SHARED_STYLE: &str = include_str!("style.css");
 
 pub struct Page {
@@ -24,6 +26,16 @@ pub struct Parts<'a> {
 /// Whether a file that starts with this text is a page of this name.
 pub fn starts_like(start: &str, name: &str) -> bool {
     start.starts_with("<!doctype html>") && start.contains(&title(name))
+}
+
+/// For an element's content. What would reorder a line is spelled out, as on a terminal.
+pub fn text(raw: &str) -> String {
+    let lines = Vec::from_iter(raw.lines().map(printable));
+    lines.join("\n").replace('&', "&amp;").replace('<', "&lt;")
+}
+
+pub fn element(tag: &str, class: &str, markup: &str) -> String {
+    format!("<{tag} class=\"{class}\">{markup}</{tag}>\n")
 }
 
 fn title(name: &str) -> String {

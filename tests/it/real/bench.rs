@@ -1,6 +1,7 @@
 //! `bench` and `replay` with a real apiserver.
 
-use serde_json::json;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
 
 use super::backends::Backend;
 use crate::bench::{Desk, Finished};
@@ -8,7 +9,7 @@ use crate::support::apiserver::{Apiserver, by_service, by_url, config_map, webho
 use crate::support::assert_contains;
 use crate::support::pki::CA;
 use crate::support::proxy::Proxy;
-use crate::support::webhook::{Act, Webhook, allow};
+use crate::support::webhook::{Act, Webhook, allow, respond};
 
 #[test]
 #[ignore = "needs kube-apiserver and OPA: run scripts/test"]
@@ -125,4 +126,100 @@ fn load_on_a_live_webhook_is_guarded() {
     let hidden = bench("ignored.example.com --yes --duration 10m --through-apiserver");
     assert_eq!(hidden.code, 1, "{}", hidden.stderr);
     assert_contains(hidden.stderr, &["stops at 1%", "failed open"]);
+}
+
+fn last_request(hook: &Webhook) -> Value {
+    hook.requests().last().unwrap().json()["request"].take()
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn a_live_webhook_is_sent_what_its_rules_and_selectors_match() {
+    let (apiserver, hook) = (Apiserver::start(&[]), Webhook::start(allow));
+    let at = by_url(hook.port, "/", &CA.chain);
+    let mut updates = webhook("updates", at.clone());
+    updates["rules"][0]["operations"] = json!(["UPDATE"]);
+    apiserver.register("validating", "live", vec![webhook("all", at), updates]);
+    apiserver.create(
+        "/api/v1/namespaces/default/configmaps",
+        &config_map("updates", json!({"a": "b"})),
+    );
+
+    for (name, operation, source) in [
+        ("all", "CREATE", "rules"),
+        ("updates", "UPDATE", "borrowed"),
+    ] {
+        let arguments = format!("bench {name}.example.com --yes --duration 200ms");
+        let ran = Finished::of(&mut apiserver.webhook_tap(&arguments));
+        assert_eq!(ran.code, 0, "{}", ran.stderr);
+        assert_eq!(
+            ran.json["reviews"]["kinds"],
+            json!({format!("{operation} ConfigMap"): 1})
+        );
+        assert_contains(ran.json["reviews"]["source"].as_str().unwrap(), &[source]);
+        let request = last_request(&hook);
+        assert_eq!(request["operation"], operation);
+        assert_eq!(request["object"]["metadata"]["labels"]["webhook"], name);
+    }
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn a_manifest_reaches_an_injector_and_a_validator_as_the_apiserver_sends_it() {
+    let apiserver = Apiserver::start(&[]);
+    let injector = Webhook::start(|request| {
+        let patch = json!([
+            {"op": "add", "path": "/metadata/annotations", "value": {"injected": "yes"}},
+            {"op": "add", "path": "/spec/template/spec/containers/0", "value": {"name": "proxy", "image": "proxy"}},
+        ]);
+        let patch = BASE64_STANDARD.encode(patch.to_string());
+        vec![respond(
+            request,
+            json!({"allowed": true, "patchType": "JSONPatch", "patch": patch}),
+        )]
+    });
+    let validator = Webhook::start(allow);
+    let hooks = [("mutating", &injector), ("validating", &validator)];
+    for (name, hook) in hooks {
+        let mut entry = webhook(name, by_url(hook.port, "/", &CA.chain));
+        entry["rules"] = json!([{"operations": ["CREATE"], "apiGroups": ["apps"], "apiVersions": ["v1"], "resources": ["deployments"]}]);
+        entry["objectSelector"] = json!({});
+        apiserver.register(name, name, vec![entry]);
+    }
+    let container = json!({"name": "app", "image": "app:1", "ports": [{"containerPort": 80}], "resources": {"limits": {"cpu": 1}}});
+    let labels = json!({"app": "web"});
+    let template = json!({"metadata": {"labels": labels}, "spec": {"containers": [container]}});
+    let manifest = json!({
+        "apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "web"},
+        "spec": {"selector": {"matchLabels": labels}, "template": template},
+    });
+    // So its name is taken, too.
+    apiserver.create(
+        "/apis/apps/v1/namespaces/kube-public/deployments",
+        &manifest,
+    );
+    let real = hooks.map(|(_, hook)| last_request(hook));
+
+    let desk = Desk::new().with("web.json", manifest.to_string());
+    let file = desk.0.path().join("web.json");
+    for ((name, hook), real) in hooks.into_iter().zip(real) {
+        let flags = format!(
+            "--yes --duration 200ms -n kube-public -f {}",
+            file.display()
+        );
+        let ran =
+            Finished::of(&mut apiserver.webhook_tap(&format!("bench {name}.example.com {flags}")));
+        assert_eq!(ran.code, 0, "{}", ran.stderr);
+        let sent = last_request(hook);
+        assert_eq!(sent["object"]["spec"]["replicas"], 1, "{}", ran.stderr);
+        for field in [
+            "/name",
+            "/namespace",
+            "/resource",
+            "/object/spec",
+            "/object/metadata/annotations",
+        ] {
+            assert_eq!(sent.pointer(field), real.pointer(field), "{name}: {field}");
+        }
+    }
 }

@@ -1,0 +1,187 @@
+//! The reviews that a live webhook would get from its apiserver.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, anyhow};
+use http::Method;
+use serde_json::Value;
+
+use super::defaults::before_mutation;
+use super::inputs::{Inputs, is_review};
+use crate::admission::{gate_for, names_credentials, wrap};
+use crate::k8s::dry_run::DryRun;
+use crate::k8s::{ApiError, Catalog, Cluster, MANAGER, Registration};
+use crate::record::{PROBE_NAME, TextPolicy, WebhookType};
+use crate::util::json::Fields;
+use crate::util::text::printable;
+
+/// Each passes every webhook that matches, one after another.
+const MOST_DRY_RUNS: usize = 50;
+
+struct Builder<'a> {
+    cluster: Cluster,
+    catalog: Catalog,
+    webhook: &'a Registration,
+    text_policy: TextPolicy,
+    dry_runs_left: usize,
+    /// In what forms the objects are sent.
+    forms: BTreeSet<&'static str>,
+}
+
+impl Inputs {
+    /// Manifests become what the apiserver would send. With no input, the webhook's rules and
+    /// selectors choose the object. This makes dry runs, so it comes after the user has agreed.
+    pub async fn for_webhook(
+        self,
+        cluster: &Cluster,
+        webhook: &Registration,
+        text_policy: TextPolicy,
+    ) -> Result<Self> {
+        if !self.is_empty() && self.parsed().all(|item| is_review(&item)) {
+            return Ok(self);
+        }
+        let mut catalog = Catalog::read(cluster).await?;
+        let webhooks = std::slice::from_ref(webhook);
+        catalog.read_unserved_versions(cluster, webhooks).await;
+        let mut builder = Builder {
+            cluster: cluster.without_retries(),
+            catalog,
+            webhook,
+            text_policy,
+            dry_runs_left: MOST_DRY_RUNS,
+            forms: BTreeSet::new(),
+        };
+        let mut made =
+            Self::default().in_namespace(Some(cluster.client.default_namespace().into()));
+        let mut origin = self.source();
+        if self.is_empty() {
+            let request = DryRun::for_webhook(cluster, &builder.catalog, webhook).await;
+            let request = request.map_err(|why| anyhow!("{webhook}: {why}"))?;
+            made.borrows_credentials =
+                names_credentials(request.object.kind()) && !request.is_empty_probe();
+            if request.object.name() == PROBE_NAME {
+                origin = format!(
+                    "{}, to fit the webhook's rules and selectors",
+                    request.object.title()
+                );
+                made.push(&builder.review(request).await);
+            } else {
+                origin = format!("{}, borrowed from the cluster", request.object.title());
+                made.push(&builder.wrapped(&request));
+            }
+        }
+        for item in self.parsed() {
+            made.push(&builder.of_item(item).await);
+        }
+        let parts = Vec::from_iter([origin.as_str()].into_iter().chain(builder.forms));
+        made.source = Some(parts.join("; "));
+        Ok(made)
+    }
+}
+
+impl Builder<'_> {
+    fn wrapped(&self, request: &DryRun) -> Value {
+        let (plural, version) = (&request.resource.plural, self.webhook.review_version());
+        wrap(&request.object, request.operation, plural, version)
+    }
+
+    async fn of_item(&mut self, item: Value) -> Value {
+        if is_review(&item) {
+            return item;
+        }
+        let namespace = self.cluster.client.default_namespace();
+        let (resource, object) = match DryRun::place(&self.catalog, item.clone(), namespace) {
+            Ok(placed) => placed,
+            Err(why) => {
+                tracing::warn!("{}, so it is sent without defaults", printable(&why));
+                self.forms.insert("without defaults");
+                return item;
+            }
+        };
+        let mut request = DryRun {
+            operation: "CREATE",
+            resource,
+            object,
+            live: None,
+        };
+        // A webhook that does not watch creations is sent what it does watch.
+        for operation in ["CREATE", "UPDATE", "DELETE"] {
+            request.operation = operation;
+            if request.exclusion(&self.catalog, self.webhook).is_none() {
+                return self.review(request).await;
+            }
+        }
+        request.operation = "CREATE";
+        if let Some(why) = request.exclusion(&self.catalog, self.webhook) {
+            tracing::warn!(
+                "the apiserver would not call {} for a {}: {why}; this may measure an early return",
+                self.webhook,
+                printable(&request.title())
+            );
+        }
+        self.review(request).await
+    }
+
+    async fn review(&mut self, mut request: DryRun) -> Value {
+        let is_mutating = self.webhook.webhook_type == WebhookType::Mutating;
+        let (object, form) = match self.created(&request).await {
+            // The result has been through this webhook too, which would find nothing left to do.
+            Some(result) if is_mutating => (
+                before_mutation(&request.object, &result),
+                "with the apiserver's defaults, before any mutation",
+            ),
+            result => (result, "with the apiserver's defaults, after all mutation"),
+        };
+        self.forms.insert(if object.is_some() {
+            form
+        } else {
+            "without defaults"
+        });
+        request.object = object.unwrap_or(request.object);
+        self.wrapped(&request)
+    }
+
+    /// What the apiserver would store.
+    async fn created(&mut self, request: &DryRun) -> Option<Value> {
+        self.dry_runs_left = self.dry_runs_left.checked_sub(1)?;
+        let mut object = request.object.clone();
+        let metadata = object["metadata"].as_object_mut()?;
+        metadata
+            .retain(|key, _| !matches!(key.as_str(), "resourceVersion" | "managedFields" | "uid"));
+        let mut result = self.dry_run(request, &object).await;
+        let exists = result.as_ref().is_err_and(|error| error.code == Some(409));
+        if exists {
+            object["metadata"]["name"] = PROBE_NAME.into();
+            result = self.dry_run(request, &object).await;
+        }
+        match result {
+            Ok(mut result) => {
+                if exists {
+                    *result.pointer_mut("/metadata/name")? = request.object.name().into();
+                }
+                result["metadata"].is_object().then_some(result)
+            }
+            Err(error) => {
+                // The next would wait for the same dead webhook.
+                if error.code.is_none_or(|code| code >= 500) {
+                    self.dry_runs_left = 0;
+                }
+                let review = request.review("v1");
+                tracing::warn!(
+                    "{} is sent without defaults, since its dry run failed: {}",
+                    printable(&request.object.title()),
+                    error.shown(gate_for(review.as_bytes(), self.text_policy))
+                );
+                None
+            }
+        }
+    }
+
+    async fn dry_run(&self, request: &DryRun, object: &Value) -> Result<Value, ApiError> {
+        let collection = request.resource.path(object.namespace(), "");
+        let path = format!("{collection}?dryRun=All&fieldManager={MANAGER}");
+        let body = Some(("application/json", object));
+        let answer = self.cluster.send(Method::POST, &path, body).await?;
+        Ok(serde_json::from_str(&answer).unwrap_or_default())
+    }
+}
