@@ -144,12 +144,12 @@ fn write_log(path: &Path, records: usize) -> Result<()> {
         .output()?
         .stdout;
     let mut log = BufWriter::new(std::fs::File::create(path)?);
-    for line in demo
-        .split_inclusive(|byte| *byte == b'\n')
-        .cycle()
-        .take(records)
-    {
-        log.write_all(line)?;
+    let calls = serde_json::Deserializer::from_slice(&demo).into_iter();
+    let calls: Vec<serde_json::Value> = calls.collect::<Result<_, _>>()?;
+    for (number, mut call) in calls.into_iter().cycle().take(records).enumerate() {
+        // `report` counts a record once.
+        call["trace_id"] = format!("{number:032x}").into();
+        writeln!(log, "{call}")?;
     }
     Ok(log.flush()?)
 }

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
 
 use super::output::{Document, table};
-use crate::commands::view::{self, REPORT_FILE, Report, Tally, Totals};
+use crate::commands::view::{self, Failures, Place, REPORT_FILE, Report, Tally, Totals};
 use crate::files::input;
 use crate::record::Outcome;
 use crate::record::table::{BOLD, DIM, RED, Style, YELLOW, subject};
@@ -112,18 +113,18 @@ fn text(report: &Report, style: Style) -> String {
     if !report.failures.is_empty() {
         out += &format!("\n{}\n", style.paint(BOLD, "Why calls failed"));
     }
+    if let Some(pod) = &report.failing_pod {
+        out += &format!("{}\n", style.paint(YELLOW, &printable(&pod.message)));
+    }
     for failure in &report.failures {
-        let cause = style.paint(RED, failure.cause.as_str());
+        out += &cause(failure, report, style);
+    }
+
+    if report.unchecked.is_empty() && report.totals.unknown_effect > 0 {
         out += &format!(
-            "{cause}, {}: {}\n",
-            counted(failure.calls, "call"),
-            failure.meaning
+            "\n{}\n",
+            style.paint(BOLD, &unchecked_title(&report.totals))
         );
-        for (label, line) in [("seen:", failure.example), ("next:", Some(failure.next))] {
-            out.extend(
-                line.map(|line| format!("  {} {}\n", style.paint(DIM, label), printable(line))),
-            );
-        }
     }
 
     let mut section = |title: &str, titles: &[&str], rows: Vec<Vec<String>>| {
@@ -159,9 +160,15 @@ fn text(report: &Report, style: Style) -> String {
     }
     let unchecked = report.unchecked.iter().map(|entry| {
         let it = entry.object;
+        let kind = [it.kind.as_deref(), it.subresource.as_deref()];
+        let kind = kind
+            .into_iter()
+            .flatten()
+            .map(str::to_owned)
+            .reduce(|kind, part| kind + "/" + &part);
         let mut cells = [
             &it.namespace,
-            &it.kind,
+            &kind,
             &it.name,
             &it.operation,
             &it.user,
@@ -169,18 +176,15 @@ fn text(report: &Report, style: Style) -> String {
         ]
         .map(|cell| or_dash(cell.as_deref()))
         .to_vec();
-        cells[3] += if it.dry_run { " (dry run)" } else { "" };
         cells.extend([
             or_dash(it.cause.map(|cause| cause.as_str())),
             entry.calls.to_string(),
+            or_dash(entry.period.last.map(|time| clock(time, report)).as_deref()),
         ]);
         cells
     });
     section(
-        &format!(
-            "Admitted unchecked: {} failed open",
-            counted(report.totals.failed_open, "call")
-        ),
+        &unchecked_title(&report.totals),
         &[
             "NAMESPACE",
             "KIND",
@@ -190,6 +194,7 @@ fn text(report: &Report, style: Style) -> String {
             "WEBHOOK",
             "CAUSE",
             "CALLS",
+            "LAST",
         ],
         unchecked.collect(),
     );
@@ -223,6 +228,60 @@ fn text(report: &Report, style: Style) -> String {
         out += &format!("\n{}\n", style.paint(YELLOW, &report.caveats.join("\n")));
     }
     out
+}
+
+fn cause(failure: &Failures, report: &Report, style: Style) -> String {
+    let name = style.paint(RED, failure.cause.as_str());
+    let mut out = format!(
+        "{name}, {}: {}\n",
+        counted(failure.calls, "call"),
+        failure.meaning
+    );
+    let ends = [failure.period.first, failure.period.last];
+    let mut times: Vec<_> = ends
+        .into_iter()
+        .flatten()
+        .map(|time| clock(time, report))
+        .collect();
+    times.dedup();
+    let places = |places: &[Place]| {
+        let named = places
+            .iter()
+            .map(|place| format!("{} ({})", place.name, place.calls));
+        some_of(&named.collect::<Vec<_>>(), 3)
+    };
+    for (label, line) in [
+        ("when:", times.join(" to ").as_str()),
+        ("webhooks:", &places(&failure.webhooks)),
+        ("pods:", &places(&failure.pods)),
+        ("seen:", failure.example.unwrap_or_default()),
+        ("next:", failure.next),
+    ] {
+        if !line.is_empty() {
+            out += &format!("  {} {}\n", style.paint(DIM, label), printable(line));
+        }
+    }
+    out
+}
+
+/// In UTC, and with the date if the log spans days.
+fn clock(time: Timestamp, report: &Report) -> String {
+    let day = |time: Option<Timestamp>| time.map(|time| time.as_second().div_euclid(86_400));
+    if day(report.from) == day(report.to) {
+        time.strftime("%H:%M:%SZ").to_string()
+    } else {
+        format!("{time:.0}")
+    }
+}
+
+fn unchecked_title(totals: &Totals) -> String {
+    let known = counted(totals.admitted_unchecked, "call");
+    let state = match (totals.admitted_unchecked, totals.unknown_effect) {
+        (_, 0) => format!("{known} failed open"),
+        (0, unknown) => format!("unknown, up to {}", counted(unknown, "call")),
+        (_, unknown) => format!("{known} failed open, and up to {unknown} more"),
+    };
+    format!("Admitted unchecked: {state}")
 }
 
 fn row(name: &str, totals: &Totals) -> Vec<String> {

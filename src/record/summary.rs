@@ -31,6 +31,11 @@ pub struct Latency {
     pub max: Option<f64>,
 }
 
+/// A latency as a histogram counts it.
+pub fn micros(ms: f64) -> u64 {
+    ((ms * 1e3) as u64).min(LONGEST)
+}
+
 /// `10 allowed, 2 failed`
 pub fn listed(counts: &BTreeMap<impl std::fmt::Display, u64>) -> String {
     counts
@@ -109,7 +114,7 @@ impl Summary {
             let _ = self
                 .micros
                 .as_mut()
-                .map(|micros| micros.record(((record.timing.total_ms * 1e3) as u64).min(LONGEST)));
+                .map(|micros| micros.record(self::micros(record.timing.total_ms)));
         }
     }
 

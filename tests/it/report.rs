@@ -185,3 +185,99 @@ fn the_page_never_overwrites_a_log() {
         );
     }
 }
+
+fn failure(pod: &str, time: &str, effect: &str) -> Value {
+    let mut record = call(2000);
+    (record["outcome"], record["cause"]) = ("failed".into(), "timeout".into());
+    (record["pod"], record["time"], record["effect"]) = (pod.into(), time.into(), effect.into());
+    record
+}
+
+fn printed(log: &str) -> String {
+    String::from_utf8(report(log, &[]).0.stdout).unwrap()
+}
+
+#[test]
+fn a_cause_says_when_and_where_and_one_bad_pod_is_named() {
+    let at = |day| failure("b", &format!("2026-12-{day}T10:00:00Z"), "failed_open");
+    let good = format!("[pod/a/webhook-tap] {}\n", call(1));
+    let log = lines([23, 21, 25, 22, 24].map(at)) + &good;
+    let sum = summed(&log, &[]);
+    for entry in [&sum["failures"][0], &sum["unchecked"][0]] {
+        assert_eq!(
+            [&entry["first"], &entry["last"]],
+            ["2026-12-21T10:00:00Z", "2026-12-25T10:00:00Z"]
+        );
+    }
+    assert_eq!(
+        sum["failures"][0]["pods"],
+        json!([{"name": "b", "calls": 5}])
+    );
+    assert_eq!(sum["failing_pod"]["name"], "b");
+    assert_contains(
+        printed(&log),
+        &[
+            "when: 2026-12-21T10:00:00Z to 2026-12-25T10:00:00Z",
+            "webhooks: policy (5)",
+            "pods: b (5)",
+            "One pod, b, has 5 of the 5 failures",
+        ],
+    );
+    assert_contains(printed(&lines([at(21)])), &["when: 10:00:00Z\n"]);
+}
+
+#[test]
+fn summed_up_handshakes_count_in_full_everywhere_and_an_unknown_effect_is_not_zero() {
+    let handshakes = |effect| {
+        let mut record = failure("a", "2026-12-25T10:00:00Z", effect);
+        (record["phase"], record["repeats"]) = ("accept".into(), 90.into());
+        lines([record])
+    };
+    let sum = summed(handshakes("failed_open"), &[]);
+    for count in [
+        "/admitted_unchecked",
+        "/unchecked/0/calls",
+        "/failures/0/calls",
+        "/timeline/0/failed",
+    ] {
+        assert_eq!(sum.pointer(count).unwrap(), 90, "{count}");
+    }
+    assert_eq!(sum["timeline"][0]["p50_ms"], Value::Null);
+    assert_eq!(summed(handshakes("unknown"), &[])["unknown_effect"], 90);
+    assert_contains(
+        printed(&handshakes("unknown")),
+        &["Admitted unchecked: unknown, up to 90 calls"],
+    );
+}
+
+#[test]
+fn a_dry_run_is_not_admitted_unchecked() {
+    let dry_runs = ["failed_open", "unknown"].map(|effect| {
+        let mut record = failure("a", "2026-12-25T10:00:00Z", effect);
+        record["request"]["dry_run"] = true.into();
+        record
+    });
+    let sum = summed(lines(dry_runs), &[]);
+    assert_eq!(
+        [
+            &sum["failed_open"],
+            &sum["admitted_unchecked"],
+            &sum["unknown_effect"]
+        ],
+        [1, 0, 0]
+    );
+    assert_eq!(sum["unchecked"], json!([]));
+    assert_contains(sum["caveats"].to_string(), &["1 dry run"]);
+}
+
+#[test]
+fn a_record_counts_once_however_often_it_is_given() {
+    let log = lines((1..=10).map(|ms| {
+        let mut record = call(ms);
+        record["trace_id"] = "one trace, as of one API request".into();
+        record
+    }));
+    let sum = summed(log.repeat(2), &["log", "-"]);
+    assert_eq!([&sum["calls"], &sum["duplicates"]], [10, 30]);
+    assert_contains(sum["caveats"].to_string(), &["30 records"]);
+}

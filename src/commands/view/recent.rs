@@ -3,28 +3,43 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
+use jiff::Timestamp;
 use serde::Serialize;
 
-use super::{Call, Counts, Totals};
-use crate::record::{Outcome, Record};
+use super::causes::{Causes, FailingPod, Failures};
+use super::timeline::{Step, Timeline};
+use super::{Call, Counts, Period, Totals};
+use crate::record::{Effect, Outcome, Record};
 use crate::util::sync::lock;
 
-/// Failed, slow, denied, and the rest.
-const CAPACITY: [usize; 4] = [500, 250, 250, 1000];
+/// In the order of `shelf_for`.
+const CAPACITY: [usize; SHELVES] = [500, 250, 250, 1000, 500, 500];
+const SHELVES: usize = 6;
 const SLOW_MS: f64 = 1000.0;
 const SLOW_SHARE: f64 = 0.5;
 
 pub struct Recent {
     /// Tells a page that the process has restarted, and that its numbers start again.
     run: u32,
+    started: Timestamp,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
     last: u64,
+    sums: Sums,
+    shelves: [VecDeque<(u64, Arc<Record>)>; SHELVES],
+}
+
+/// Of every call, kept or not.
+#[derive(Clone, Default)]
+struct Sums {
     counts: Counts,
-    shelves: [VecDeque<(u64, Arc<Record>)>; 4],
+    slow: u64,
+    period: Period,
+    causes: Causes,
+    timeline: Timeline,
 }
 
 #[derive(Serialize)]
@@ -32,8 +47,17 @@ struct Update<'a> {
     run: u32,
     last: u64,
     /// The first id still on each shelf. The page forgets what is older.
-    oldest: [u64; 4],
+    oldest: [u64; SHELVES],
+    /// This process's clock, which the browser's may not agree with.
+    now: Timestamp,
+    /// Since when the totals count.
+    since: Timestamp,
+    last_call: Option<Timestamp>,
     totals: Totals,
+    slow: u64,
+    failures: Vec<Failures<'a>>,
+    failing_pod: Option<FailingPod<'a>>,
+    timeline: Vec<Step>,
     calls: Vec<Entry<'a>>,
 }
 
@@ -53,25 +77,39 @@ fn is_slow(record: &Record) -> bool {
             .is_some_and(|share| share >= SLOW_SHARE)
 }
 
+fn shelf_for(record: &Record) -> usize {
+    match (record.outcome, record.effect) {
+        (Outcome::Failed, Effect::FailedOpen) => 4,
+        (Outcome::Failed, Effect::Unknown) => 5,
+        (Outcome::Failed, _) => 0,
+        _ if is_slow(record) => 1,
+        (Outcome::Denied, _) => 2,
+        _ => 3,
+    }
+}
+
 impl Recent {
     pub fn new() -> Self {
+        let mut state = State::default();
+        state.sums.timeline = Timeline::sliding();
         Self {
             run: fastrand::u32(..),
-            state: Mutex::default(),
+            started: Timestamp::now(),
+            state: Mutex::new(state),
         }
     }
 
     pub fn add(&self, record: &Record) {
-        let shelf = match record.outcome {
-            Outcome::Failed => 0,
-            _ if is_slow(record) => 1,
-            Outcome::Denied => 2,
-            _ => 3,
-        };
+        let shelf = shelf_for(record);
         let record = Arc::new(record.clone());
         let state = &mut *lock(&self.state);
         state.last += 1;
-        state.counts.add(&record);
+        let sums = &mut state.sums;
+        sums.counts.add(&record);
+        sums.slow += u64::from(is_slow(&record));
+        sums.period.add(&record);
+        sums.causes.add(&record);
+        sums.timeline.add(&record);
         if state.shelves[shelf].len() == CAPACITY[shelf] {
             state.shelves[shelf].pop_front();
         }
@@ -81,7 +119,7 @@ impl Recent {
     /// The calls after `after`, as JSON. The lock is held only to copy pointers and counts.
     pub fn since(&self, after: u64) -> String {
         let state = lock(&self.state);
-        let (last, counts) = (state.last, state.counts.clone());
+        let (last, sums) = (state.last, state.sums.clone());
         let oldest = state
             .shelves
             .each_ref()
@@ -105,7 +143,15 @@ impl Recent {
             run: self.run,
             last,
             oldest,
-            totals: counts.totals(),
+            now: Timestamp::now(),
+            // `tail` may begin with calls from before its own start.
+            since: self.started.min(sums.period.first.unwrap_or(self.started)),
+            last_call: sums.period.last,
+            totals: sums.counts.totals(),
+            slow: sums.slow,
+            failures: sums.causes.failures(),
+            failing_pod: sums.causes.failing_pod(sums.counts.summary.calls),
+            timeline: sums.timeline.steps(),
             calls,
         })
         .unwrap_or_default()

@@ -6,11 +6,15 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::Serialize;
 
+use super::causes::{Causes, FailingPod, Failures};
+use super::duplicates::Duplicates;
 use super::senders::{Sender, Senders};
 use super::timeline::{Step, Timeline};
-use super::{Call, Counts, Totals, is_timed};
-use crate::record::{Cause, Effect, MAX_MESSAGE, MAX_NAME, Note, Record, SCHEMA};
-use crate::util::text::{capped, counted};
+use super::{
+    Call, Counts, OTHERS, Period, Totals, calls_in, is_timed, is_unchecked, short, webhook_of,
+};
+use crate::record::{Cause, Note, Record, SCHEMA};
+use crate::util::text::counted;
 
 /// Each has a histogram of up to 200 KiB.
 const GROUPS: usize = 128;
@@ -20,16 +24,17 @@ const TOP: usize = 10;
 #[derive(Default)]
 pub struct Tally {
     all: Counts,
-    span: Option<(Timestamp, Timestamp)>,
+    period: Period,
     webhooks: Groups,
     kinds: Groups,
-    examples: BTreeMap<Cause, String>,
+    causes: Causes,
     notes: BTreeMap<Note, u64>,
-    unchecked: BTreeMap<Object, u64>,
+    unchecked: BTreeMap<Object, (u64, Period)>,
     unchecked_unlisted: u64,
     senders: Senders,
     slowest: Vec<Record>,
     timeline: Timeline,
+    duplicates: Duplicates,
     skipped: u64,
     newer: Option<(u64, u64)>,
 }
@@ -41,16 +46,21 @@ pub struct Report<'a> {
     pub from: Option<Timestamp>,
     pub to: Option<Timestamp>,
     pub skipped_lines: u64,
+    pub duplicates: u64,
     /// What is approximate, cut or left out.
     pub caveats: Vec<String>,
     pub webhooks: Vec<Group<'a>>,
     pub kinds: Vec<Group<'a>>,
     pub failures: Vec<Failures<'a>>,
+    pub failing_pod: Option<FailingPod<'a>>,
     pub notes: &'a BTreeMap<Note, u64>,
     pub unchecked: Vec<Unchecked<'a>>,
     pub senders: Vec<Sender<'a>>,
     pub slowest: Vec<Call<'a>>,
     timeline: Vec<Step>,
+    /// What a slice of the page's chart opens.
+    #[serde(skip)]
+    pub(super) examples: Vec<Call<'a>>,
 }
 
 #[derive(Serialize)]
@@ -60,25 +70,18 @@ pub struct Group<'a> {
     pub totals: Totals,
 }
 
-#[derive(Serialize)]
-pub struct Failures<'a> {
-    pub cause: Cause,
-    pub calls: u64,
-    pub meaning: &'static str,
-    pub example: Option<&'a str>,
-    pub next: &'static str,
-}
-
 #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Object {
     pub namespace: Option<String>,
     pub kind: Option<String>,
     pub name: Option<String>,
+    pub subresource: Option<String>,
     pub operation: Option<String>,
     pub user: Option<String>,
     pub webhook: Option<String>,
     pub cause: Option<Cause>,
-    pub dry_run: bool,
+    /// Always false, and kept for the scripts that read it.
+    dry_run: bool,
 }
 
 #[derive(Serialize)]
@@ -86,6 +89,8 @@ pub struct Unchecked<'a> {
     #[serde(flatten)]
     pub object: &'a Object,
     pub calls: u64,
+    #[serde(flatten)]
+    pub period: Period,
 }
 
 #[derive(Default)]
@@ -116,26 +121,21 @@ impl Groups {
             .collect();
         rows.sort_by_key(|row| Reverse(row.totals.calls));
         rows.extend(self.others.iter().map(|counts| Group {
-            name: "(others)",
+            name: OTHERS,
             totals: counts.totals(),
         }));
         rows
     }
 }
 
-/// The proxy caps names, but a log may come from anywhere.
-fn short(name: &str) -> &str {
-    &name[..name.floor_char_boundary(MAX_NAME)]
-}
-
 impl Tally {
     pub fn add(&mut self, record: Record) {
+        if !self.duplicates.is_new(&record) {
+            return;
+        }
         let request = &record.request;
         self.all.add(&record);
-        self.webhooks.add(
-            record.webhook.as_deref().or(record.path.as_deref()),
-            &record,
-        );
+        self.webhooks.add(Some(webhook_of(&record)), &record);
         self.kinds.add(request.kind.as_deref(), &record);
         request
             .user
@@ -145,22 +145,12 @@ impl Tally {
             .notes
             .iter()
             .for_each(|note| *self.notes.entry(*note).or_default() += 1);
-        if let (Some(cause), Some(detail)) = (record.cause, &record.detail) {
-            self.examples
-                .entry(cause)
-                .or_insert_with(|| capped(detail, MAX_MESSAGE));
-        }
-        if record.effect == Effect::FailedOpen {
+        self.causes.add(&record);
+        if is_unchecked(&record) {
             self.add_unchecked(&record);
         }
-        // The epoch is what a record without a time reads as.
-        if record.time != Timestamp::UNIX_EPOCH {
-            let (from, to) = self.span.unwrap_or((record.time, record.time));
-            self.span = Some((from.min(record.time), to.max(record.time)));
-            if is_timed(&record) {
-                self.timeline.add(&record);
-            }
-        }
+        self.period.add(&record);
+        self.timeline.add(&record);
         let place = self
             .slowest
             .partition_point(|slow| slow.timing.total_ms >= record.timing.total_ms);
@@ -178,16 +168,19 @@ impl Tally {
             namespace: text(&request.namespace),
             kind: text(&request.kind),
             name: text(&request.name),
+            subresource: text(&request.subresource),
             operation: text(&request.operation),
             user: text(&request.user),
             webhook: text(&record.webhook),
             cause: record.cause,
-            dry_run: request.dry_run == Some(true),
+            dry_run: false,
         };
         if self.unchecked.len() < UNCHECKED || self.unchecked.contains_key(&object) {
-            *self.unchecked.entry(object).or_default() += 1;
+            let (calls, period) = self.unchecked.entry(object).or_default();
+            *calls = calls.saturating_add(calls_in(record));
+            period.add(record);
         } else {
-            self.unchecked_unlisted += 1;
+            self.unchecked_unlisted = self.unchecked_unlisted.saturating_add(calls_in(record));
         }
     }
 
@@ -201,36 +194,31 @@ impl Tally {
     }
 
     pub fn report(&self) -> Report<'_> {
-        let failure = |(&cause, &calls): (&Cause, &u64)| {
-            let example = self.examples.get(&cause).map(String::as_str);
-            Failures {
-                cause,
-                calls,
-                meaning: cause.meaning(),
-                example,
-                next: cause.next_step(),
-            }
-        };
-        let mut failures: Vec<_> = self.all.summary.causes.iter().map(failure).collect();
-        failures.sort_by_key(|failure| Reverse(failure.calls));
         Report {
             totals: self.all.totals(),
-            from: self.span.map(|span| span.0),
-            to: self.span.map(|span| span.1),
+            from: self.period.first,
+            to: self.period.last,
             skipped_lines: self.skipped,
+            duplicates: self.duplicates.found,
             caveats: self.caveats(),
             webhooks: self.webhooks.rows(),
             kinds: self.kinds.rows(),
-            failures,
+            failures: self.causes.failures(),
+            failing_pod: self.causes.failing_pod(self.all.summary.calls),
             notes: &self.notes,
             unchecked: self
                 .unchecked
                 .iter()
-                .map(|(object, &calls)| Unchecked { object, calls })
+                .map(|(object, &(calls, period))| Unchecked {
+                    object,
+                    calls,
+                    period,
+                })
                 .collect(),
             senders: self.senders.top(TOP),
             slowest: self.slowest.iter().map(Call::from).collect(),
             timeline: self.timeline.steps(),
+            examples: self.timeline.examples().map(Call::from).collect(),
         }
     }
 
@@ -248,10 +236,18 @@ impl Tally {
                 "This version reads schema {SCHEMA}, and found schema {schema} on {lines}: upgrade webhook-tap."
             ));
         }
+        caveats.extend(self.duplicates.caveat());
+        let dry_runs = self.all.summary.failed_open - self.all.admitted_unchecked;
+        if dry_runs > 0 {
+            let dry_runs = counted(dry_runs, "dry run");
+            caveats.push(format!(
+                "Not counted as admitted unchecked: {dry_runs} that failed open and stored nothing."
+            ));
+        }
         if self.all.unknown_effect > 0 {
             let calls = counted(self.all.unknown_effect, "failed call");
             caveats.push(format!(
-                "For {calls}, the log does not say whether the object was admitted unchecked."
+                "For {calls}, the log does not say whether the object was admitted unchecked. Under failurePolicy: Ignore, assume that it was."
             ));
         }
         for (groups, what) in [(&self.webhooks, "webhooks"), (&self.kinds, "kinds")] {

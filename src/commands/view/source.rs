@@ -22,7 +22,8 @@ pub fn read(log: impl Read + 'static, tally: &mut Tally) -> Result<bool> {
             return tally.skip(None);
         };
         let mut take = |parsed: Result<Record, Option<u64>>| match parsed {
-            Ok(record) => {
+            Ok(mut record) => {
+                record.pod = (record.pod).or_else(|| pod_in_prefix(&passage).map(str::to_owned));
                 has_records = true;
                 tally.add(record);
             }
@@ -44,6 +45,11 @@ pub fn read(log: impl Read + 'static, tally: &mut Tally) -> Result<bool> {
         Some(mistake) if !has_records => bail!("it holds no call record: {mistake}"),
         _ => Ok(has_text && !has_records),
     }
+}
+
+/// `kubectl logs --prefix` starts each line with `[pod/NAME/CONTAINER]`.
+fn pod_in_prefix(line: &str) -> Option<&str> {
+    Some(line.strip_prefix("[pod/")?.split_once('/')?.0)
 }
 
 const TOO_LONG: &str =

@@ -1,64 +1,143 @@
-import { byId, took } from "./common.js";
+import { byId, count, counted, el, took } from "./common.js";
+import { PLOT_HEIGHT, STACKED, latencyLines, outcomeBars, shape, timeAxis, timeLabels } from "./plot.js";
+import { during, lasting } from "./time.js";
 
-/** @typedef {{at: number, ms: number, budget: number | null, tone: string, label: string, chosen?: boolean, open?: () => void}} Point */
+/** @typedef {import("./plot.js").Slice} Slice */
+/** @typedef {{first: number, last: number}} Span From `first` up to, but not including, `last`. */
+
+/** @type {(slice: Slice) => Span} */
+const spanOf = ({ start_unix_ms, width_ms }) => ({ first: start_unix_ms, last: start_unix_ms + width_ms });
+
+/** @type {(span: Span, at: number) => boolean} */
+export const covers = ({ first, last }, at) => first <= at && at < last;
+
+/** @type {(span: Span) => string} */
+export const spanText = (span) => during(span, span.last - span.first < 1000);
 
 /**
- * @param {string} tag
- * @param {Record<string, string | number>} attributes
- * @param {(Node | string)[]} children
+ * The webhook whose calls came nearest to their timeout.
+ * @param {Slice[]} slices
  */
-function shape(tag, attributes, ...children) {
-  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, String(value));
-  node.append(...children);
-  return node;
+function mostPressed(slices) {
+  let worst = { name: "", share: -1 };
+  for (const { name, max_ms, budget_ms } of slices.flatMap((slice) => slice.webhooks)) {
+    const share = Math.min((max_ms ?? 0) / (budget_ms || Infinity), 1);
+    if (share > worst.share) worst = { name, share };
+  }
+  return worst.name;
 }
 
 /**
- * Latency over time. The scale is logarithmic, since a timeout is often 1,000 times the median.
- * @param {Point[]} points
+ * @param {Slice} slice
+ * @param {string} webhook
  */
-export function drawChart(points) {
-  const chart = byId("chart");
-  const [left, right, top, bottom] = [56, chart.clientWidth - 12, 14, chart.clientHeight - 24];
-  if (points.length === 0) return chart.replaceChildren();
-  const budgets = [...new Set(points.flatMap((point) => point.budget || []))].sort((a, b) => a - b).slice(0, 3);
-  const times = points.map((point) => point.at);
-  const end = Math.max(...times);
-  const start = Math.min(...times, end - 5000);
-  const values = points.map((point) => Math.min(Math.max(point.ms, 0.1), 1e7));
-  const low = Math.floor(Math.log10(Math.min(...values)));
-  const high = Math.max(Math.log10(Math.max(...values, ...budgets)) + 0.25, low + 1);
-  /** @param {number} at */
-  const x = (at) => left + 8 + ((at - start) / (end - start)) * (right - left - 16);
-  /** @param {number} ms */
-  const y = (ms) => bottom - ((Math.log10(ms) - low) / (high - low)) * (bottom - top);
-  /** @type {(ms: number, style: string) => Element} */
-  const rule = (ms, style) => shape("line", { x1: left, x2: right, y1: y(ms), y2: y(ms), class: style });
+function sliceText(slice, webhook) {
+  const results = Object.entries({ ...slice.outcomes, failed: 0, ...slice.causes }).filter(([, calls]) => calls);
+  const counts = results.map(([result, calls]) => `${count(calls)} ${result}`).join(", ");
+  const latency = slice.webhooks.find(({ name }) => name === webhook);
+  const times =
+    latency && `; p50 ${took(latency.p50_ms)}, p99 ${took(latency.p99_ms)}, slowest ${took(latency.max_ms)}`;
+  return `${spanText(spanOf(slice))}, ${counted(slice.calls, "call")}: ${counts}${times ?? ""}`;
+}
 
-  const parts = [];
-  for (let power = low; power <= high; power++) {
-    const ms = 10 ** power;
-    parts.push(rule(ms, "grid"), shape("text", { x: left - 8, y: y(ms) + 4, "text-anchor": "end" }, took(ms)));
+/** Every call by slice of time, above one webhook's latency. A click or Enter opens a slice. */
+export class Chart {
+  /** @type {Slice[]} */
+  #slices = [];
+  /** @type {Span | null} */
+  #opened = null;
+  /** The time that the mouse or the arrow keys are on. */
+  #pointed = NaN;
+  #isPicked = false;
+  #node = byId("chart");
+  #picker = /** @type {HTMLSelectElement} */ (byId("webhook"));
+
+  /** @param {(span: Span, slice: Slice) => void} open */
+  constructor(open) {
+    const openPointed = () => {
+      const slice = this.#pointedSlice();
+      if (slice) open(spanOf(slice), slice);
+    };
+    this.#node.addEventListener("pointermove", (event) => this.#point(this.#nearest(event.clientX)));
+    this.#node.addEventListener("pointerleave", () => this.#point(undefined));
+    this.#node.addEventListener("pointerdown", (event) => {
+      this.#point(this.#nearest(event.clientX));
+      if (event.button === 0) openPointed();
+    });
+    this.#node.addEventListener("keydown", (event) => {
+      const [slice, step] = [this.#pointedSlice(), { ArrowLeft: -1, ArrowRight: 1 }[event.key]];
+      if (event.key === "Enter") openPointed();
+      if (!step) return;
+      event.preventDefault();
+      this.#point(slice ? (this.#slices[this.#slices.indexOf(slice) + step] ?? slice) : this.#slices.at(-1));
+    });
+    this.#picker.addEventListener("change", () => {
+      this.#isPicked = true;
+      this.#draw();
+    });
+    new ResizeObserver(() => this.#draw()).observe(this.#node);
   }
-  const ticks = right > 700 ? 5 : 2;
-  for (let tick = 0; tick <= ticks; tick++) {
-    const at = start + ((end - start) * tick) / ticks;
-    const time = new Date(at).toISOString();
-    const label = end - start > 864e5 ? time.slice(5, 16).replace("T", " ") : time.slice(11, 19);
-    const anchor = tick === 0 ? "start" : tick === ticks ? "end" : "middle";
-    parts.push(shape("text", { x: x(at), y: bottom + 18, "text-anchor": anchor }, label));
+
+  /**
+   * @param {Slice[]} slices
+   * @param {Span | null} opened
+   */
+  show(slices, opened) {
+    [this.#slices, this.#opened] = [slices, opened];
+    const names = [...new Set(slices.flatMap((slice) => slice.webhooks.map(({ name }) => name)))].sort();
+    const kept = this.#isPicked && names.includes(this.#picker.value) ? this.#picker.value : null;
+    if (names.join() !== Array.from(this.#picker.options, (option) => option.value).join()) {
+      this.#picker.replaceChildren(...names.map((value) => Object.assign(el("option", value), { value })));
+    }
+    const webhook = kept ?? mostPressed(slices);
+    if (this.#picker.value !== webhook) this.#picker.value = webhook;
+    byId("latency-of").hidden = names.length === 0;
+    this.#draw();
   }
-  for (const ms of budgets) {
-    parts.push(rule(ms, "limit"), shape("text", { x: left + 4, y: y(ms) - 7, class: "limit" }, `timeout ${took(ms)}`));
+
+  #pointedSlice() {
+    return this.#slices.find((slice) => covers(spanOf(slice), this.#pointed));
   }
-  points.forEach((point, index) => {
-    const r = point.chosen ? 6 : point.tone === "failed" ? 3.5 : 2.5;
-    const style = point.chosen ? `${point.tone} chosen` : point.tone;
-    const dot = shape("circle", { cx: x(point.at), cy: y(values[index]), r, class: style });
-    dot.append(shape("title", {}, `${point.label}: ${took(point.ms)}`));
-    if (point.open) dot.addEventListener("pointerdown", point.open);
-    parts.push(dot);
-  });
-  chart.replaceChildren(shape("svg", { role: "img", "aria-label": "Latency over time" }, ...parts));
+
+  /**
+   * A slice may be a pixel wide, so a near miss counts.
+   * @param {number} clientX
+   */
+  #nearest(clientX) {
+    if (this.#slices.length === 0) return undefined;
+    const axis = timeAxis(this.#slices, this.#node.clientWidth);
+    const x = clientX - this.#node.getBoundingClientRect().left - axis.width / 2;
+    /** @param {Slice} slice */
+    const distance = (slice) => Math.abs(axis.x(slice.start_unix_ms) - x);
+    return this.#slices.reduce((best, slice) => (distance(slice) < distance(best) ? slice : best));
+  }
+
+  /** @param {Slice | undefined} slice */
+  #point(slice) {
+    if (slice === this.#pointedSlice()) return;
+    this.#pointed = slice?.start_unix_ms ?? NaN;
+    this.#draw();
+  }
+
+  #draw() {
+    const [slices, pointed, webhook] = [this.#slices, this.#pointedSlice(), this.#picker.value];
+    const width = slices[0]?.width_ms ?? 1000;
+    byId("slice-width").textContent = `Calls per ${width < 1000 ? took(width) : lasting(width)}`;
+    const hint = slices.length > 0 ? "Choose a slice to see its calls." : "No calls to draw.";
+    byId("readout").textContent = pointed ? sliceText(pointed, webhook) : hint;
+    const outcomes = STACKED.filter((outcome) => slices.some((slice) => slice.outcomes[outcome]));
+    byId("outcomes").replaceChildren(...outcomes.map((outcome) => el("span", el(`i.${outcome}`), outcome)));
+    if (slices.length === 0) return this.#node.replaceChildren();
+
+    const axis = timeAxis(slices, this.#node.clientWidth);
+    const spans = [this.#opened, pointed && spanOf(pointed)];
+    const bands = spans.flatMap((span) => {
+      if (!span || span.last <= axis.start || span.first >= axis.end) return [];
+      const [x, end] = [axis.x(span.first), axis.x(span.last)];
+      return shape("rect", { x, width: Math.max(end - x, 2), y: 0, height: PLOT_HEIGHT - 18, class: "band" });
+    });
+    const parts = [...bands, ...outcomeBars(slices, axis), ...latencyLines(slices, axis, webhook), ...timeLabels(axis)];
+    const viewBox = `0 0 ${this.#node.clientWidth} ${PLOT_HEIGHT}`;
+    this.#node.replaceChildren(shape("svg", { viewBox, "aria-hidden": "true" }, ...parts));
+  }
 }

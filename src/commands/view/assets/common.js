@@ -14,20 +14,13 @@
  * @property {string} [meaning]
  * @property {string} [next]
  * @property {string} [pod_event]
+ * @property {number} [repeats]
  * @property {string[]} notes
- * @property {Record<"uid" | "operation" | "kind" | "namespace" | "name" | "user", string | null> & {dry_run: boolean | null}} request
+ * @property {Record<"uid" | "operation" | "kind" | "subresource" | "namespace" | "name" | "user", string | null> & {dry_run: boolean | null}} request
  * @property {{message: string | null, warnings: string[], patch: {op: string, path: string}[]}} response
  * @property {{outcome: string, late_ms: number}} [late_answer]
- * @property {{upstream: string | null, reused: boolean | null}} connection
+ * @property {{caller: string | null, upstream: string | null, reused: boolean | null}} connection
  * @property {Timing} timing
- */
-/**
- * @typedef {object} Totals
- * @property {number} calls
- * @property {number} failed_open
- * @property {number} unknown_effect
- * @property {Record<string, number | undefined>} outcomes
- * @property {Record<"p50" | "p90" | "p99" | "p999" | "max", number | null>} latency_ms
  */
 /** @typedef {Node | string | null | undefined | false} Child */
 
@@ -78,9 +71,16 @@ export function count(number) {
   return (number ?? 0).toLocaleString("en-US");
 }
 
-/** @param {{kind: string | null, namespace: string | null, name: string | null}} object */
-export function subject({ kind, namespace, name }) {
-  return [kind, [namespace, name].filter(Boolean).join("/")].filter(Boolean).join(" ") || "–";
+/** @type {(number: number, noun: string) => string} */
+export const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+/** @param {Record<"kind" | "subresource" | "namespace" | "name", string | null>} object */
+export function subject({ kind, subresource, namespace, name }) {
+  const paths = [
+    [kind, subresource],
+    [namespace, name],
+  ].map((parts) => parts.filter(Boolean).join("/"));
+  return paths.filter(Boolean).join(" ") || "–";
 }
 
 /** @param {Call} call */
@@ -100,46 +100,11 @@ export function bar(share, tone, offset = 0) {
   return el("span.bar", fill);
 }
 
-/** @param {Totals} totals */
-export function showTotals({ calls, outcomes, failed_open, unknown_effect, latency_ms }) {
-  /** @type {(label: string, value: string, tone?: string) => HTMLElement} */
-  const tile = (label, value, tone) =>
-    el(tone && value !== "0" ? `div.${tone}` : "div", el("dt", label), el("dd", value));
-  const unchecked = unknown_effect === 0 ? count(failed_open) : failed_open ? `≥ ${count(failed_open)}` : "unknown";
-  byId("totals").replaceChildren(
-    tile("Calls", count(calls)),
-    tile("Denied", count(outcomes.denied), "denied"),
-    tile("Failed", count(outcomes.failed), "failed"),
-    tile("Admitted unchecked", unchecked, failed_open ? "failed" : undefined),
-    tile("p50", took(latency_ms.p50)),
-    tile("p99", took(latency_ms.p99)),
-    tile("Slowest", took(latency_ms.max)),
-  );
-}
-
 /**
- * A table row that opens a call, by mouse or keyboard.
- * @param {Call} call
- * @param {() => void} open
+ * Leaves out what has no value.
+ * @param {Record<string, string | number | false | null | undefined>} facts
  */
-export function callRow(call, open) {
-  const { total_ms, budget_ms } = call.timing;
-  const row = el(
-    "tr.call",
-    el("td.dim.mono", call.time.startsWith("1970") ? "–" : call.time.slice(11, 23)),
-    el("td", badge(call), call.effect === "failed_open" && el("span.open", "failed open")),
-    el("td.number", took(total_ms)),
-    el("td", budget_ms ? bar(total_ms / budget_ms, call.outcome) : null),
-    el("td", call.webhook ?? call.path ?? "–"),
-    el("td", subject(call.request)),
-  );
-  row.tabIndex = 0;
-  row.addEventListener("click", open);
-  row.addEventListener("keydown", (event) => event.key === "Enter" && open());
-  return row;
-}
-
-export function callHead() {
-  const titles = ["Time (UTC)", "Result", "Took", "Of timeout", "Webhook", "Object"];
-  return el("tr", ...titles.map((title) => el(title === "Took" ? "th.number" : "th", title)));
+export function factList(facts) {
+  const entries = Object.entries(facts).filter(([, value]) => value);
+  return el("dl.facts", ...entries.flatMap(([name, value]) => [el("dt", name), el("dd", String(value))]));
 }

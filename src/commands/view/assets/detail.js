@@ -1,4 +1,4 @@
-import { badge, bar, byId, el, prose, subject, took } from "./common.js";
+import { badge, bar, byId, el, factList, prose, subject, took } from "./common.js";
 
 const PHASES = { dns: "DNS", connect: "Connect", tls: "TLS", send: "Send", wait: "Wait", receive: "Receive" };
 /** @type {Record<string, string | undefined>} */
@@ -32,12 +32,31 @@ function waterfall(call) {
 }
 
 /** @param {import("./common.js").Call} call */
+function effectOf({ outcome, effect, request }) {
+  if (outcome === "failed" && effect === "unknown")
+    return "Whether the apiserver went on without this check is not known.";
+  return effect === "failed_open" && request.dry_run ? `${EFFECTS[effect]} A dry run stores nothing.` : EFFECTS[effect];
+}
+
+/** On a narrow window, the detail shows only while it is open. */
+export function openDetail({ focus = false } = {}) {
+  byId("pane").classList.add("opened");
+  if (focus) byId("pane").focus();
+}
+
+export function closeDetail() {
+  byId("pane").classList.remove("opened");
+}
+
+/** @param {import("./common.js").Call | null} call */
 export function showCall(call) {
+  if (!call) return byId("detail").replaceChildren(el("p.dim", "Choose a call to see where its time went."));
   const { request, response, timing, connection, late_answer: late } = call;
   /** @type {(title: string, text: string | null | undefined, style: string) => HTMLElement[]} */
   const block = (title, text, style) => (text ? [el("h3", title), el(style, text)] : []);
   const budget = timing.budget_ms;
-  const facts = Object.entries({
+  const facts = factList({
+    "Stands for": call.repeats && `${call.repeats} failed handshakes`,
     Timeout: budget && `${took(budget)}, ${((100 * timing.total_ms) / budget).toFixed(1)}% used`,
     "Late answer": late && `${late.outcome}, ${took(late.late_ms)} too late`,
     Notes: call.notes.join(", "),
@@ -45,6 +64,7 @@ export function showCall(call) {
     Started: !call.time.startsWith("1970") && call.time,
     User: request.user,
     Pod: [call.pod, call.pod_event].filter(Boolean).join(": "),
+    Caller: connection.caller,
     Upstream: connection.upstream && connection.upstream + (connection.reused ? ", reused connection" : ""),
     Trace: call.trace_id,
     UID: request.uid,
@@ -55,13 +75,13 @@ export function showCall(call) {
       el("h2", [request.operation, subject(request), request.dry_run && "(dry run)"].filter(Boolean).join(" ")),
       badge(call),
     ),
-    prose("p.dim", [call.meaning, EFFECTS[call.effect]].filter(Boolean).join(" ")),
+    prose("p.dim", [call.meaning, effectOf(call)].filter(Boolean).join(" ")),
     waterfall(call),
     ...block("Evidence", call.detail, "pre"),
     ...block("Message", response.message, "pre.message"),
     ...(call.next ? [el("h3", "Next step"), prose("p.next", call.next)] : []),
     ...block("Warnings", response.warnings.join("\n"), "pre"),
     ...block("Patch", response.patch.map((step) => `${step.op} ${step.path}`).join("\n"), "pre"),
-    el("dl.facts", ...facts.flatMap(([name, value]) => (value ? [el("dt", name), el("dd", value)] : []))),
+    facts,
   );
 }

@@ -1,128 +1,151 @@
-import { drawChart } from "./chart.js";
-import { byId, callHead, callRow, count, showTotals, subject } from "./common.js";
-import { showCall } from "./detail.js";
+import { showFailingPod, whenAndWhere } from "./causes.js";
+import { Chart, covers, spanText } from "./chart.js";
+import { byId, count, counted, el } from "./common.js";
+import { SORTS, found, inScope, readFilters, saveFilters } from "./filters.js";
+import { CallList } from "./list.js";
+import { showStatus } from "./status.js";
+import { dateTimesIfApart } from "./time.js";
+import { showTotals } from "./totals.js";
 
-/** @typedef {import("./common.js").Call & {id: number, shelf: number, slow: boolean}} Kept */
-/** @typedef {{run: number, last: number, oldest: number[], totals: import("./common.js").Totals, calls: Kept[]}} Update */
+/**
+ * @typedef {object} Progress
+ * @property {number} run
+ * @property {number} last
+ * @property {number[]} oldest
+ * @property {string} now
+ * @property {string} since
+ * @property {string | null} last_call
+ * @property {import("./totals.js").Totals} totals
+ * @property {number} slow
+ * @property {import("./plot.js").Slice[]} timeline
+ * @property {import("./filters.js").Kept[]} calls
+ */
+/** @typedef {Progress & import("./causes.js").Causes} Update */
 
-const ROWS = 200;
 const POLL_MS = 500;
-const search = /** @type {HTMLInputElement} */ (byId("search"));
-const view = { run: -1, last: 0, paused: false, only: "all", chosen: 0, calls: /** @type {Kept[]} */ ([]) };
-/** @type {WeakMap<Kept, HTMLElement>} */
-const rowOf = new WeakMap();
+const searchBox = /** @type {HTMLInputElement} */ (byId("search"));
+const sortButtons = byId("only").querySelectorAll("button");
+const link = {
+  heard: /** @type {Update | null} */ (null),
+  heardAt: 0,
+  isPaused: false,
+  isBroken: false,
+  hasRestarted: false,
+};
+/** @type {import("./filters.js").Kept[]} The newest comes first. */
+let keptCalls = [];
+let lastId = 0;
+let filters = readFilters();
+const list = new CallList();
+const chart = new Chart((span) => {
+  const [fitting] = setFilters({ span }).toSorted((a, b) => Number(!a.cause) - Number(!b.cause));
+  list.choose(fitting ?? null);
+});
 
-/** @param {Kept} call */
-function matches(call) {
-  const is = view.only === "all" || [call.outcome, call.effect, call.slow && "slow"].includes(view.only);
-  const { request, response } = call;
-  const fields = [
-    call.webhook,
-    call.path,
-    call.pod,
-    call.outcome,
-    call.cause,
-    call.detail,
-    call.trace_id,
-    ...call.notes,
-  ];
-  const text = [...fields, subject(request), request.operation, request.user, request.uid, response.message]
-    .join(" ")
-    .toLowerCase();
-  return (
-    is &&
-    search.value
-      .toLowerCase()
-      .split(/\s+/)
-      .every((word) => text.includes(word))
-  );
+/**
+ * How many calls of the chosen sort and time there were, kept or not. Slices count only outcomes.
+ * @param {Update} update
+ */
+function callsInScope({ totals, slow, timeline }) {
+  const { only, span } = filters;
+  /** @type {Record<string, number | undefined>} */
+  const bySort = { ...totals.outcomes, all: totals.calls, failed_open: totals.failed_open, slow };
+  if (!span) return bySort[only] ?? 0;
+  const slices = timeline.filter((slice) => covers(span, slice.start_unix_ms));
+  const isCounted = slices[0]?.width_ms <= span.last - span.first && !["slow", "failed_open"].includes(only);
+  if (!isCounted) return null;
+  return slices.reduce((sum, slice) => sum + (only === "all" ? slice.calls : (slice.outcomes[only] ?? 0)), 0);
 }
 
-/** @param {Kept} call */
-function choose(call) {
-  view.chosen = call.id;
-  showCall(call);
-  render();
+/** Draws what depends on the filters, and returns the calls that fit them. */
+function applyFilters() {
+  if (!link.heard) return [];
+  const scope = inScope(keptCalls, filters);
+  const calls = found(scope, filters.search, (call) => list.rowOf(call));
+  const [kept, all] = [scope.reduce((sum, call) => sum + (call.repeats ?? 1), 0), callsInScope(link.heard)];
+  const sort = SORTS[filters.only] ?? "call";
+  const dropped = all === null ? "Older ones may have been dropped." : `${counted(all - kept, "older one")} dropped.`;
+  const isWhole = all !== null && all <= kept;
+  const scopeText = `${counted(kept, sort)} kept. ${isWhole ? "None dropped." : dropped}`;
+  byId("shown").textContent = filters.search.trim() ? `${count(calls.length)} found among ${scopeText}` : scopeText;
+  const nothing = isWhole ? "No call fits the filters." : "No call that is still kept fits the filters.";
+  byId("empty").textContent = calls.length > 0 ? "" : keptCalls.length > 0 ? nothing : "Waiting for calls…";
+  chart.show(link.heard.timeline, filters.span);
+  return calls;
 }
 
-function render() {
-  const calls = view.calls.filter(matches);
-  const rows = calls
-    .slice(-ROWS)
-    .reverse()
-    .map((call) => {
-      const row = rowOf.get(call) ?? callRow(call, () => choose(call));
-      rowOf.set(call, row);
-      row.classList.toggle("chosen", call.id === view.chosen);
-      return row;
-    });
-  // Rows that stay are left in place, so that focus and a click under way survive an update.
-  const [body, wanted] = [byId("calls"), new Set(/** @type {Element[]} */ (rows))];
-  for (const row of Array.from(body.children)) if (!wanted.has(row)) row.remove();
-  rows.forEach((row, index) => {
-    if (body.children[index] !== row) body.insertBefore(row, body.children[index] ?? null);
+/** @param {Partial<import("./filters.js").Filters>} change */
+function setFilters(change) {
+  filters = { ...filters, ...change };
+  saveFilters(filters);
+  if (searchBox.value !== filters.search) searchBox.value = filters.search;
+  for (const button of sortButtons) button.ariaPressed = String(button.value === filters.only);
+  byId("slice").hidden = !filters.span;
+  byId("slice").textContent = filters.span ? `${spanText(filters.span)} ✕` : "";
+  const calls = applyFilters();
+  list.replace(calls);
+  return calls;
+}
+
+/** @param {Update} update */
+function showCauses(update) {
+  showFailingPod(update);
+  const items = update.failures.map((failures) => {
+    const title = el("div.title", el("span.badge.failed", failures.cause), el("b", counted(failures.calls, "call")));
+    return el("li", title, whenAndWhere(failures, 3));
   });
-  byId("shown").textContent = `${count(rows.length)} of ${count(view.calls.length)} kept`;
-  byId("empty").textContent = rows.length ? "" : view.calls.length ? "No call fits the filters." : "Waiting for calls…";
-  drawChart(
-    calls.map((call) => ({
-      at: Date.parse(call.time),
-      ms: call.timing.total_ms,
-      budget: call.timing.budget_ms,
-      tone: call.outcome,
-      label: call.cause ?? call.outcome,
-      chosen: call.id === view.chosen,
-      open: () => choose(call),
-    })),
-  );
+  byId("causes").replaceChildren(...(items.length > 0 ? items : [el("li.dim", "No call has failed.")]));
 }
 
 /** @param {Update} update */
 function take(update) {
-  if (update.run !== view.run) {
-    const missedSome = view.last > 0;
-    Object.assign(view, { run: update.run, last: 0, chosen: 0, calls: [] });
-    if (missedSome) return;
+  if (link.heard && update.run !== link.heard.run) {
+    const isPartial = lastId > 0;
+    [keptCalls, lastId, link.heard, link.hasRestarted] = [[], 0, null, true];
+    list.replace([]);
+    list.choose(null);
+    // It was asked for with the old run's numbers.
+    if (isPartial) return;
   }
-  if (update.last > 0 && update.last === view.last) return;
-  view.last = update.last;
-  view.calls = [...view.calls, ...update.calls].filter((call) => call.id >= update.oldest[call.shelf]);
+  const isRedated = dateTimesIfApart(update.since, update.now);
+  const isNews = !link.heard || update.last !== lastId || isRedated;
+  [link.heard, link.heardAt, lastId] = [update, Date.now(), update.last];
+  if (!isNews) return;
+  if (isRedated) list.forgetRows();
+  keptCalls = [...update.calls.toReversed(), ...keptCalls].filter((call) => call.id >= update.oldest[call.shelf]);
   showTotals(update.totals);
-  const first = view.chosen === 0 && view.calls.findLast((call) => call.outcome === "failed");
-  if (first) choose(first);
-  else render();
+  showCauses(update);
+  const calls = applyFilters();
+  list.update(calls);
+  if (!list.chosen) list.choose(calls.find((call) => call.outcome === "failed") ?? null);
 }
 
 async function poll() {
-  let state = "paused";
-  if (!view.paused) {
+  if (!link.isPaused) {
     try {
-      const answer = await fetch(`calls?after=${view.last}`, { signal: AbortSignal.timeout(15_000) });
+      const answer = await fetch(`calls?after=${lastId}`, { signal: AbortSignal.timeout(15_000) });
       const update = await answer.json();
-      if (!view.paused) take(update);
-      state = "live";
+      if (!link.isPaused) take(update);
+      link.isBroken = false;
     } catch {
-      state = "disconnected";
+      link.isBroken = true;
     }
   }
-  byId("state").className = state;
-  if (byId("state").textContent !== state) byId("state").textContent = state;
-  setTimeout(poll, POLL_MS);
+  showStatus(link);
+  const needsFirstUpdate = !link.heard && !link.isBroken && !link.isPaused;
+  setTimeout(poll, needsFirstUpdate ? 0 : POLL_MS);
 }
 
-const choices = byId("only").querySelectorAll("button");
-for (const button of choices) {
-  button.addEventListener("click", () => {
-    view.only = button.value;
-    for (const other of choices) other.ariaPressed = String(other === button);
-    render();
-  });
-}
+for (const button of sortButtons) button.addEventListener("click", () => setFilters({ only: button.value }));
+searchBox.addEventListener("input", () => setFilters({ search: searchBox.value }));
+byId("slice").addEventListener("click", () => setFilters({ span: null }));
+addEventListener("hashchange", () => setFilters(readFilters()));
 byId("pause").addEventListener("click", () => {
-  view.paused = !view.paused;
-  byId("pause").textContent = view.paused ? "Resume" : "Pause";
+  link.isPaused = !link.isPaused;
+  byId("pause").textContent = link.isPaused ? "Resume" : "Pause";
+  showStatus(link);
 });
-search.addEventListener("input", render);
-addEventListener("resize", render);
-byId("head").append(callHead());
+setFilters({});
+// A frozen process leaves a poll hanging, so the age has a timer of its own.
+setInterval(() => showStatus(link), POLL_MS);
 void poll();

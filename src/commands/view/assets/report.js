@@ -1,8 +1,11 @@
-import { drawChart } from "./chart.js";
-import { bar, byId, callHead, callRow, count, el, prose, showTotals, subject, took } from "./common.js";
-import { showCall } from "./detail.js";
+import { showFailingPod, whenAndWhere } from "./causes.js";
+import { Chart, covers, spanText } from "./chart.js";
+import { bar, byId, count, counted, el, prose, subject, took } from "./common.js";
+import { CallList } from "./list.js";
+import { dateTimesIfApart, during } from "./time.js";
+import { showTotals } from "./totals.js";
 
-/** @typedef {import("./common.js").Totals & {name: string}} Group */
+/** @typedef {import("./totals.js").Totals & {name: string}} Group */
 /**
  * @typedef {object} Lists
  * @property {string | null} from
@@ -11,14 +14,14 @@ import { showCall } from "./detail.js";
  * @property {Record<string, number>} notes
  * @property {Group[]} webhooks
  * @property {Group[]} kinds
- * @property {{cause: string, calls: number, meaning: string, example: string | null, next: string}[]} failures
- * @property {(import("./common.js").Call["request"] & {webhook: string | null, cause: string | null, calls: number})[]} unchecked
+ * @property {(import("./common.js").Call["request"] & Record<"webhook" | "cause" | "first" | "last", string | null> & {calls: number})[]} unchecked
  * @property {{user: string, calls: number}[]} senders
  * @property {import("./common.js").Call[]} slowest
- * @property {{start_unix_ms: number, calls: number, failed: number, mean_ms: number, max_ms: number, budget_ms: number | null}[]} timeline
+ * @property {import("./common.js").Call[]} examples
+ * @property {import("./plot.js").Slice[]} timeline
  */
 
-/** @type {import("./common.js").Totals & Lists} */
+/** @type {import("./totals.js").Totals & import("./causes.js").Causes & Lists} */
 const report = JSON.parse(byId("data").textContent ?? "");
 
 /**
@@ -29,16 +32,15 @@ const report = JSON.parse(byId("data").textContent ?? "");
  */
 function section(title, columns, rows, place = "sections") {
   if (rows.length === 0) return;
+  const titles = columns.map((column) => column.replace("#", ""));
   /** @type {(tag: string, cells: import("./common.js").Child[]) => HTMLElement} */
-  const line = (tag, cells) =>
-    el("tr", ...cells.map((cell, at) => el(columns[at][0] === "#" ? `${tag}.number` : tag, cell)));
-  const head = el(
-    "thead",
-    line(
-      "th",
-      columns.map((column) => column.replace("#", "")),
-    ),
-  );
+  const line = (tag, cells) => {
+    const nodes = cells.map((cell, at) => el(columns[at][0] === "#" ? `${tag}.number` : tag, cell ?? "–"));
+    // A narrow window has no head, and puts its title before each cell.
+    nodes.forEach((node, at) => (node.dataset.title = titles[at]));
+    return el("tr", ...nodes);
+  };
+  const head = el("thead", line("th", titles));
   const table = el("table", head, el("tbody", ...rows.map((cells) => line("td", cells))));
   byId(place).append(el("section.card", el("h2", title), el("div.scroll", table)));
 }
@@ -57,46 +59,56 @@ const percentiles = (title, column, groups) =>
     ]),
   );
 
-function plot() {
-  drawChart(
-    report.timeline.flatMap(({ start_unix_ms: at, budget_ms: budget, calls, failed, mean_ms, max_ms }) => [
-      { at, budget, ms: mean_ms, tone: "patched", label: `mean of ${count(calls)}` },
-      {
-        at,
-        budget,
-        ms: max_ms,
-        tone: failed ? "failed" : "forwarded",
-        label: `slowest of ${count(calls)}, ${count(failed)} failed`,
-      },
-    ]),
-  );
+const list = new CallList();
+const chart = new Chart((opened, { calls }) => {
+  const examples = report.examples.filter((call) => covers(opened, Date.parse(call.time)));
+  examples.sort((a, b) => Number(!a.cause) - Number(!b.cause) || b.timing.total_ms - a.timing.total_ms);
+  listCalls(`Calls of ${spanText(opened)}`, examples, opened);
+  const shown = examples.reduce((sum, call) => sum + (call.repeats ?? 1), 0);
+  const cut = shown < calls ? ": the slowest of each result. The log has the rest." : ".";
+  byId("shown").textContent = `${count(shown)} of ${counted(calls, "call")}${cut}`;
+  // After the press, which would take the focus back to the chart.
+  setTimeout(() => {
+    byId("examples").scrollIntoView({ block: "nearest" });
+    if (examples.length > 0) list.rowOf(examples[0]).focus();
+  });
+});
+
+/**
+ * @param {string} title
+ * @param {import("./common.js").Call[]} calls
+ * @param {import("./chart.js").Span | null} opened
+ */
+function listCalls(title, calls, opened) {
+  byId("listed").textContent = title;
+  byId("shown").textContent = "";
+  byId("slice").hidden = !opened;
+  list.replace(calls);
+  list.choose(calls[0] ?? null);
+  chart.show(report.timeline, opened);
 }
 
+dateTimesIfApart(report.from, report.to);
 const span = [report.from, report.to].map((time) => time?.slice(0, 19).replace("T", " "));
 byId("span").textContent = report.from ? `${span.join(" to ")} UTC` : "";
 byId("caveats").append(...report.caveats.map((caveat) => el("li", caveat)));
 showTotals(report);
+showFailingPod(report);
 section(
   "Why calls failed",
-  ["Cause", "#Calls", "What happened", "Next step"],
-  report.failures.map(({ cause, calls, meaning, example, next }) => [
-    el("span.badge.failed", cause),
-    count(calls),
-    el("div", prose("div", meaning), example && el("div.dim.mono", example)),
-    prose("div", next),
+  ["Cause", "#Calls", "When and where", "What happened", "Next step"],
+  report.failures.map((failures) => [
+    el("span.badge.failed", failures.cause),
+    count(failures.calls),
+    whenAndWhere(failures, 10),
+    el("div", prose("div", failures.meaning), failures.example && el("div.dim.mono", failures.example)),
+    prose("div", failures.next),
   ]),
 );
 section(
   "Admitted unchecked",
-  ["Object", "Verb", "User", "Webhook", "Cause", "#Calls"],
-  report.unchecked.map((it) => [
-    subject(it),
-    (it.operation ?? "–") + (it.dry_run ? " (dry run)" : ""),
-    it.user,
-    it.webhook,
-    it.cause,
-    count(it.calls),
-  ]),
+  ["Object", "When (UTC)", "Verb", "User", "Webhook", "Cause", "#Calls"],
+  report.unchecked.map((it) => [subject(it), during(it), it.operation, it.user, it.webhook, it.cause, count(it.calls)]),
 );
 percentiles("By webhook", "Webhook", report.webhooks);
 percentiles("By kind", "Kind", report.kinds);
@@ -113,14 +125,6 @@ section(
   "side-by-side",
 );
 
-const slowest = report.slowest.map((call, chosen) =>
-  callRow(call, () => {
-    slowest.forEach((row, index) => row.classList.toggle("chosen", index === chosen));
-    showCall(call);
-  }),
-);
-byId("head").append(callHead());
-byId("calls").append(...slowest);
-slowest[0]?.click();
-addEventListener("resize", plot);
-plot();
+const listSlowest = () => listCalls("Slowest calls", report.slowest, null);
+byId("slice").addEventListener("click", listSlowest);
+listSlowest();

@@ -1,17 +1,19 @@
 //! Headless Chromium drives the live view and the report.
 
+mod live;
+mod report;
+
 use std::io::{self, BufReader, Write};
 use std::process::Command;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::live_view::view_port;
-use crate::support::http::{Message, connect, with_length};
+use crate::support::http::{Message, connect, post, with_length};
 use crate::support::process::{Process, run, webhook_tap};
 use crate::support::proxy::Proxy;
 use crate::support::webhook::{Act, Webhook, allow, respond};
-use crate::support::{PATIENCE, edited_sample, free_ports, poll};
+use crate::support::{PATIENCE, edited_sample, free_ports, poll, wait_until};
 
 pub const MARKUP: &str = "</script><!--<img src=x onerror=\"document.title='ran'\"><b>no</b>";
 
@@ -112,6 +114,70 @@ impl Browser {
         );
     }
 
+    /// WebDriver's keys, to whatever has the focus.
+    fn press(&self, keys: &str) {
+        let stroke = |key| ["keyDown", "keyUp"].map(|way| json!({"type": way, "value": key}));
+        let strokes: Vec<_> = keys.chars().flat_map(stroke).collect();
+        self.post(
+            "/actions",
+            json!({"actions": [{"type": "key", "id": "keys", "actions": strokes}]}),
+        );
+    }
+
+    /// With the mouse, in the middle of an element that may be redrawn meanwhile.
+    fn point_at(&self, selector: &str) {
+        let place = self.evaluate(&format!(
+            "document.querySelector({selector:?}).getBoundingClientRect().toJSON()"
+        ));
+        let middle = |start: &str, size: &str| {
+            (place[start].as_f64().unwrap() + place[size].as_f64().unwrap() / 2.0) as i64
+        };
+        let steps = json!([
+            {"type": "pointerMove", "x": middle("x", "width"), "y": middle("y", "height")},
+            {"type": "pointerDown", "button": 0},
+            {"type": "pointerUp", "button": 0},
+        ]);
+        self.post(
+            "/actions",
+            json!({"actions": [{"type": "pointer", "id": "mouse", "actions": steps}]}),
+        );
+    }
+
+    fn emulate(&self, command: &str, params: Value) {
+        self.post(
+            "/goog/cdp/execute",
+            json!({"cmd": format!("Emulation.{command}"), "params": params}),
+        );
+    }
+
+    fn resize(&self, width: u32) {
+        let screen =
+            json!({"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": false});
+        self.emulate("setDeviceMetricsOverride", screen);
+    }
+
+    /// Waits until a function of `flaws.js` finds nothing.
+    #[track_caller]
+    fn has_no(&self, flaw: &str) {
+        let script = format!("{}; return {flaw}()", include_str!("flaws.js"));
+        let found = || self.post("/execute/sync", json!({"script": script, "args": []}));
+        let is_clean = poll(PATIENCE, || (found() == json!([])).then_some(()));
+        assert!(is_clean.is_some(), "{flaw}: {}", found());
+    }
+
+    #[track_caller]
+    fn is_legible_at_any_width_in_either_theme(&self) {
+        for width in [420, 1920, 1280] {
+            self.resize(width);
+            self.has_no("cutOffText");
+        }
+        for theme in ["dark", "light"] {
+            let features = json!([{"name": "prefers-color-scheme", "value": theme}]);
+            self.emulate("setEmulatedMedia", json!({"features": features}));
+            self.has_no("faintText");
+        }
+    }
+
     /// A breach of the page's policy is an error on the console too.
     fn shows_the_denial_as_text(&self) {
         self.shows("#detail .message", &[MARKUP]);
@@ -127,81 +193,71 @@ impl Drop for Browser {
     }
 }
 
-fn start() -> (Webhook, Proxy) {
-    let webhook = Webhook::start(|request| match request.json()["request"]["name"].as_str() {
-        Some("crash") => vec![Act::Close],
+fn webhook() -> Webhook {
+    Webhook::start(|request| match request.json()["request"]["name"].as_str() {
+        Some(name) if name.starts_with("crash") => vec![Act::Close],
+        Some("warned") => vec![respond(
+            request,
+            json!({"allowed": true, "warnings": ["deprecated field"]}),
+        )],
         Some(MARKUP) => vec![respond(
             request,
             json!({"allowed": false, "status": {"code": 403, "message": MARKUP}}),
         )],
         _ => allow(request),
-    });
-    let policy = "name=policy,path=/hook,type=validating,failure-policy=Ignore";
-    let proxy = Proxy::to(&webhook.url())
-        .args(&["--ui-listen", "0", "--webhook", policy])
-        .start();
+    })
+}
+
+/// Failures on `/hook` are admitted, and those on `/strict` are rejected.
+fn proxy_to(webhook: &Webhook, view_port: u16) -> Proxy {
+    Proxy::to(&webhook.url())
+        .args(&["--ui-listen", &view_port.to_string(), "--pod", "policy-0"])
+        .args(&[
+            "--webhook",
+            "name=policy,path=/hook,type=validating,failure-policy=Ignore",
+        ])
+        .args(&[
+            "--webhook",
+            "name=strict,path=/strict,type=validating,failure-policy=Fail",
+        ])
+        .start()
+}
+
+fn start() -> (Webhook, Proxy) {
+    let webhook = webhook();
+    let proxy = proxy_to(&webhook, 0);
     (webhook, proxy)
 }
 
+fn call(proxy: &Proxy, target: &str, name: &str, times: usize) {
+    let review = edited_sample("configmap-create", |request| {
+        request["name"] = name.into();
+        // Before the object, as the apiserver writes it.
+        let fields = request.as_object_mut().unwrap();
+        fields.shift_insert(1, "subResource".into(), "status".into());
+    });
+    let logged = || proxy.process.stdout.text().lines().count();
+    let (mut client, before) = (proxy.client(), logged());
+    for _ in 0..times {
+        if client.exchange(&post(target, "", &review)).status() != 200 {
+            client = proxy.client();
+        }
+    }
+    wait_until("the calls are recorded", || logged() == before + times);
+}
+
 fn call_three_times(proxy: &Proxy) {
-    for (index, name) in ["fine", MARKUP, "crash"].into_iter().enumerate() {
-        proxy
-            .client()
-            .review(&edited_sample("configmap-create", |request| {
-                request["name"] = name.into()
-            }));
-        proxy.record(index);
+    for name in ["fine", MARKUP, "crash"] {
+        call(proxy, "/hook?timeout=30s", name, 1);
     }
 }
 
-#[test]
-#[ignore = "needs Chromium: run scripts/test"]
-fn the_live_view_follows_filters_and_explains_calls() {
-    let (_webhook, mut proxy) = start();
-    let browser = Browser::open(&format!("http://127.0.0.1:{}/", view_port(&proxy.process)));
-    browser.shows("#empty", &["Waiting for calls"]);
-    call_three_times(&proxy);
-    browser.shows("#calls tr", &["eof_before_response", MARKUP, "fine"]);
-    browser.shows(
-        "#chart circle",
-        &["allowed", "denied", "eof_before_response"],
-    );
-    browser.shows("#chart text.limit", &["timeout 30 s"]);
-    browser.shows("#detail .next", &["Look for a crash"]);
-    browser.shows("#detail .waterfall", &["Wait"]);
-
-    browser.act("button[value=failed_open]", "click", "");
-    browser.shows("#calls tr", &["crash"]);
-    browser.act("button[value=all]", "click", "");
-    browser.act("#search", "value", "ONERROR");
-    browser.shows("#calls tr", &["denied"]);
-    browser.act("#calls tr", "click", "");
-    browser.shows_the_denial_as_text();
-    proxy.finish();
-    browser.shows("#state", &["disconnected"]);
-}
-
-#[test]
-#[ignore = "needs Chromium: run scripts/test"]
-fn the_report_opens_from_a_file() {
-    let (_webhook, proxy) = start();
-    call_three_times(&proxy);
-    let (log, page) = (proxy.path("log"), proxy.path("report.html"));
-    std::fs::write(&log, proxy.process.stdout.text()).unwrap();
+/// The report's page, from a file.
+fn report_on(log: &str) -> Browser {
+    let folder = TempDir::new().unwrap();
+    std::fs::write(folder.path().join("log"), log).unwrap();
     run(webhook_tap()
-        .arg("report")
-        .arg(log)
-        .arg("--html")
-        .arg(&page));
-    let browser = Browser::open(&format!("file://{}", page.display()));
-    browser.shows(
-        "#totals div:nth-child(-n+4)",
-        &["Calls3", "Denied1", "Failed1", "unchecked1"],
-    );
-    browser.shows(
-        "#sections section:nth-child(-n+3)",
-        &["Look for a crash", "/crash", "policy"],
-    );
-    browser.act("#calls .badge.denied", "click", "");
-    browser.shows_the_denial_as_text();
+        .current_dir(&folder)
+        .args(["report", "log", "--html", "report.html"]));
+    Browser::open(&format!("file://{}/report.html", folder.path().display()))
 }

@@ -1,0 +1,46 @@
+import { byId, count, counted, el, took } from "./common.js";
+
+/**
+ * @typedef {object} Totals
+ * @property {number} calls
+ * @property {number} failed_open
+ * @property {number} admitted_unchecked
+ * @property {number} unknown_effect
+ * @property {Record<string, number | undefined>} outcomes
+ * @property {Record<"p50" | "p90" | "p99" | "p999" | "max", number | null>} latency_ms
+ */
+
+/**
+ * @param {string} label
+ * @param {string} value
+ * @param {string} [tone]
+ * @param {string} [remark]
+ */
+function tile(label, value, tone, remark) {
+  const shape = tone && value !== "0" ? `div.${tone}` : "div";
+  return el(shape, el("dt", label), el("dd", value), remark && el("dd.remark", remark));
+}
+
+/** @param {Totals} totals */
+function uncheckedTile({ admitted_unchecked: known, unknown_effect: unknown, failed_open }) {
+  const label = "Admitted unchecked";
+  if (unknown && known) return tile(label, `≥ ${count(known)}`, "failed", `up to ${count(unknown)} more`);
+  if (unknown) return tile(label, "unknown", "denied", `up to ${count(unknown)}`);
+  const dryRuns = failed_open - known;
+  return tile(label, count(known), "failed", dryRuns ? `besides ${counted(dryRuns, "dry run")}` : "");
+}
+
+/** @param {Totals} totals */
+export function showTotals(totals) {
+  const { calls, outcomes, latency_ms } = totals;
+  const failedShare = outcomes.failed ? `${Number(((100 * outcomes.failed) / calls).toPrecision(3))}% of calls` : "";
+  byId("totals").replaceChildren(
+    tile("Calls", count(calls)),
+    tile("Denied", count(outcomes.denied), "denied"),
+    tile("Failed", count(outcomes.failed), "failed", failedShare),
+    uncheckedTile(totals),
+    tile("p50", took(latency_ms.p50)),
+    tile("p99", took(latency_ms.p99)),
+    tile("Slowest", took(latency_ms.max)),
+  );
+}
