@@ -133,7 +133,8 @@ fn report_gives_one_result_for_a_log_in_any_shape() {
         assert_eq!(sum(&shape), expected);
     }
     let after_a_torn_one = sum(format!("{{\n  \"schema\": 1,\n{pretty}{log}").as_bytes());
-    assert_eq!(after_a_torn_one["calls"], 12);
+    assert_eq!(after_a_torn_one["calls"], 6);
+    assert_eq!(after_a_torn_one["duplicates"], 6);
     assert_eq!(after_a_torn_one["skipped_lines"], 1);
 }
 
