@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 
 use super::flags::{PlacementFlags, TargetFlags, parse_rate};
-use super::output::{Document, print, progress_bar};
+use super::output::{Document, progress_bar};
 use crate::commands::bench::{
     self, Baseline, Guards, Inputs, Judgement, Results, Route, Run, Threshold, Where, plot,
 };
@@ -115,11 +115,11 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         .transpose()?;
     let mut results = measure(&args).await?;
     results.baseline = baseline.map(|baseline| baseline.compare(&results, args.tolerance));
-    print(match args.output {
+    let document = match args.output {
         Document::Json => format!("{}\n", printable_json(&serde_json::to_string(&results)?)),
         Document::Text => plot::text(&results),
-    })
-    .await?;
+    };
+    args.output.print(document).await?;
     for caveat in plot::caveats(&results) {
         tracing::warn!("{caveat}");
     }
