@@ -52,6 +52,8 @@ struct Probe<'a> {
     /// Of the last request that the webhook answered.
     refusal: Option<ApiError>,
     unclaimed: Option<String>,
+    /// A request on a connection of its own that did not get through.
+    lost: Option<String>,
     slowest_ms: f64,
 }
 
@@ -96,6 +98,7 @@ pub async fn probe(
         through: Through::default(),
         refusal: None,
         unclaimed: None,
+        lost: None,
         slowest_ms: 0.0,
     };
     for _ in 0..options.count {
@@ -123,6 +126,7 @@ pub async fn probe(
     if let Err(why) = probe.claim_unnamed_error(&direct, gate) {
         report.skip(what, why, false);
     }
+    report.note_lost_request(probe.lost.take());
     probe.conclude(title, &direct, gate, report);
 }
 
@@ -190,6 +194,7 @@ impl Probe<'_> {
             },
         };
         let request_ms = millis(start.elapsed());
+        self.lost = self.lost.take().or(cluster.lost_request());
         let window = (before.zip(read().await)).and_then(|(before, after)| after.since(&before));
         let counted = window.map(|window| window.of(&webhook.into()));
         let own_ms = counted
