@@ -113,12 +113,7 @@ fn a_body_in_single_bytes_takes_no_more_memory_and_arrives_whole() {
     let (webhook, (frozen, url)) = (Webhook::start(allow), frozen_webhook());
     let proxy = capped(Proxy::to(&url));
     let before = kibibytes(&proxy, "VmData");
-    // Closing with the session tickets unread would reset the connection, and drop what is unsent.
-    let callers = flood(&proxy, 4, &request);
-    for caller in &callers {
-        let socket = &caller.0.get_ref().sock;
-        socket.shutdown(std::net::Shutdown::Write).unwrap();
-    }
+    drop(flood(&proxy, 4, &request));
     assert_eq!(proxy.record(3)["request"]["bytes"], body.len());
     let grown = kibibytes(&proxy, "VmData") - before;
     assert!(grown < 6 << 10, "{grown} KiB");
