@@ -205,13 +205,7 @@ impl DryRun {
                 self.resource.path(self.object.namespace(), name)
             )
         };
-        let mut object = self.object.clone();
-        object["metadata"]
-            .as_object_mut()
-            .into_iter()
-            .for_each(|metadata| {
-                metadata.retain(|key, _| key != "resourceVersion" && key != "managedFields")
-            });
+        let object = without_bookkeeping(self.object.clone());
         let sent = match self.operation {
             "CREATE" => {
                 cluster
@@ -246,6 +240,14 @@ impl ApiError {
             _ => message,
         }
     }
+}
+
+/// `managedFields` is the apiserver's own bookkeeping, and no version is asked for.
+pub fn without_bookkeeping(mut object: Value) -> Value {
+    if let Some(metadata) = object["metadata"].as_object_mut() {
+        metadata.retain(|key, _| key != "managedFields" && key != "resourceVersion");
+    }
+    object
 }
 
 /// A namespace that the webhook covers: the user's own if it can be, and a system one last.

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::defaults::before_mutation;
 use super::inputs::{Inputs, is_review};
 use crate::admission::{gate_for, names_credentials, wrap};
-use crate::k8s::dry_run::DryRun;
+use crate::k8s::dry_run::{DryRun, without_bookkeeping};
 use crate::k8s::{ApiError, Catalog, Cluster, MANAGER, Registration};
 use crate::record::{PROBE_NAME, TextPolicy, WebhookType};
 use crate::util::json::Fields;
@@ -144,10 +144,8 @@ impl Builder<'_> {
     /// What the apiserver would store.
     async fn created(&mut self, request: &DryRun) -> Option<Value> {
         self.dry_runs_left = self.dry_runs_left.checked_sub(1)?;
-        let mut object = request.object.clone();
-        let metadata = object["metadata"].as_object_mut()?;
-        metadata
-            .retain(|key, _| !matches!(key.as_str(), "resourceVersion" | "managedFields" | "uid"));
+        let mut object = without_bookkeeping(request.object.clone());
+        object["metadata"].as_object_mut()?.shift_remove("uid");
         let mut result = self.dry_run(request, &object).await;
         let exists = result.as_ref().is_err_and(|error| error.code == Some(409));
         if exists {

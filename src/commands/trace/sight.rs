@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 use super::rig::{LABEL, Part, Rig};
-use super::subject::{Answer, Subject, without_bookkeeping};
+use super::subject::{Answer, Subject};
 use super::witness::{read_object, told};
 use crate::k8s::Cluster;
+use crate::k8s::dry_run::without_bookkeeping;
 
 const PAUSE: Duration = Duration::from_millis(100);
 

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::admission::names_credentials;
 use crate::k8s::apply::{applied, merge_patch};
-use crate::k8s::dry_run::DryRun;
+use crate::k8s::dry_run::{DryRun, without_bookkeeping};
 use crate::k8s::workload_pod::{controller_of, pod_of};
 use crate::k8s::{ApiError, Catalog, Cluster, Resource, Write, if_permitted};
 use crate::util::json::Fields;
@@ -48,14 +48,6 @@ pub fn pods() -> Resource {
         namespaced: true,
         ..Resource::default()
     }
-}
-
-/// `managedFields` is the apiserver's own bookkeeping, and no version is asked for.
-pub fn without_bookkeeping(mut object: Value) -> Value {
-    if let Some(metadata) = object["metadata"].as_object_mut() {
-        metadata.retain(|key, _| key != "managedFields" && key != "resourceVersion");
-    }
-    object
 }
 
 /// The apiserver does this before admission.
