@@ -63,7 +63,7 @@ pub use webhooks::{
     AKS_ENFORCER_OFF, COPY_LABEL, ClientConfig, Configuration, Registration, ServiceReference,
     TRACE_DOMAIN,
 };
-pub use write::MANAGER;
+pub use write::{IMPERSONATE, MANAGER};
 
 /// Longer than the 34 s that the apiserver allows a write.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(40);

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
-use http::Method;
+use http::{Method, Request, header};
 use kube::api::{Api, DynamicObject};
 use kube::runtime::{WatchStreamExt, watcher};
 use serde_json::{Value, json};
+use tokio::time::timeout;
 
 use super::kinds::Kind;
 use super::read::parsed;
@@ -16,6 +17,7 @@ use crate::util::json::Fields;
 
 /// Our name in `managedFields`.
 pub const MANAGER: &str = "webhook-tap";
+pub const IMPERSONATE: &str = "impersonate-user";
 const JSON: &str = "application/json";
 /// A dead webhook can hold up an access review too.
 const REVIEW_TIMEOUT: Duration = Duration::from_secs(2);
@@ -121,17 +123,33 @@ impl Cluster {
         self.create_with(Kind::of::<K>(), object, "").await
     }
 
-    async fn review(&self, path: &str, review: Value) -> Option<Value> {
-        let answer = tokio::time::timeout(
-            REVIEW_TIMEOUT,
-            self.send(Method::POST, path, Some((JSON, &review))),
-        )
-        .await;
-        parsed(&answer.ok()?.ok()?).ok()
+    async fn self_review(
+        &self,
+        user: Option<&str>,
+        path: &str,
+        review: Value,
+    ) -> Result<Value, ApiError> {
+        let request = Request::post(path).header(header::CONTENT_TYPE, JSON);
+        let request =
+            (user.iter()).fold(request, |request, user| request.header(IMPERSONATE, *user));
+        parsed(&self.exchange(request, review.to_string().into()).await?)
     }
 
     /// `None` if the question itself was blocked.
     pub async fn may(&self, verb: &str, kind: Kind, namespace: &str, name: &str) -> Option<bool> {
+        let answer = self.may_as(None, verb, kind, namespace, name);
+        timeout(REVIEW_TIMEOUT, answer).await.ok()?
+    }
+
+    /// With `user` impersonated, if there is one. It waits as long as any request.
+    pub async fn may_as(
+        &self,
+        user: Option<&str>,
+        verb: &str,
+        kind: Kind,
+        namespace: &str,
+        name: &str,
+    ) -> Option<bool> {
         let (resource, subresource) = kind.plural.split_once('/').unwrap_or((kind.plural, ""));
         let attributes = json!({
             "verb": verb,
@@ -141,22 +159,28 @@ impl Cluster {
             "namespace": namespace,
             "name": name,
         });
-        let review = self.review(
+        let review = self.self_review(
+            user,
             "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews",
             json!({"spec": {"resourceAttributes": attributes}}),
         );
-        review.await?.at("/status/allowed").as_bool()
+        review.await.ok()?.at("/status/allowed").as_bool()
     }
 
     /// `None` if the question was blocked.
     pub async fn username(&self) -> Option<String> {
-        let review = self
-            .review(
-                "/apis/authentication.k8s.io/v1/selfsubjectreviews",
-                json!({}),
-            )
-            .await?;
-        Some(review.at("/status/userInfo/username").as_str()?.into())
+        let answer = timeout(REVIEW_TIMEOUT, self.username_as(None)).await;
+        answer.ok()?.ok()?
+    }
+
+    /// Whom the apiserver sees, with `user` impersonated if there is one.
+    pub async fn username_as(&self, user: Option<&str>) -> Result<Option<String>, ApiError> {
+        let path = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
+        let review = self.self_review(user, path, json!({})).await?;
+        Ok(review
+            .at("/status/userInfo/username")
+            .as_str()
+            .map(Into::into))
     }
 
     /// Who is running this, for others to see: `alice (alice@laptop)`.

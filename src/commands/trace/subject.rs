@@ -11,11 +11,9 @@ use crate::admission::names_credentials;
 use crate::k8s::apply::{applied, merge_patch};
 use crate::k8s::dry_run::{DryRun, without_bookkeeping};
 use crate::k8s::workload_pod::{controller_of, pod_of};
-use crate::k8s::{ApiError, Catalog, Cluster, Resource, Write, if_permitted};
+use crate::k8s::{ApiError, Catalog, Cluster, IMPERSONATE, Resource, Write, if_permitted, kinds};
 use crate::util::json::Fields;
 use crate::util::units::millis;
-
-const IMPERSONATE: &str = "impersonate-user";
 
 #[derive(Clone)]
 pub struct Subject {
@@ -187,35 +185,18 @@ impl Subject {
 }
 
 async fn may_create_pods_as(cluster: &Cluster, user: &str, namespace: &str) -> Result<(), String> {
-    let ask = async |path: &str, review: Value| {
-        let request = Request::post(path)
-            .header(IMPERSONATE, user)
-            .header(header::CONTENT_TYPE, "application/json");
-        let (answer, _) =
-            (cluster.exchange_with_warnings(request, review.to_string().into())).await;
-        answer.map(|text| serde_json::from_str::<Value>(&text).unwrap_or_default())
-    };
-    let attributes = json!({"verb": "create", "resource": "pods", "namespace": namespace});
     let (identity, access) = tokio::join!(
-        ask(
-            "/apis/authentication.k8s.io/v1/selfsubjectreviews",
-            json!({})
-        ),
-        ask(
-            "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews",
-            json!({"spec": {"resourceAttributes": attributes}})
-        )
+        cluster.username_as(Some(user)),
+        cluster.may_as(Some(user), "create", kinds::PODS, namespace, "")
     );
     match (identity, access) {
         (Err(error), _) if error.message.contains("cannot impersonate") => Err(format!(
             "permission denied: grant the verb impersonate on {user}"
         )),
-        (Ok(identity), _) if identity.text("/status/userInfo/username") != user => {
+        (Ok(seen), _) if seen.as_deref() != Some(user) => {
             Err(format!("you impersonate another user than {user}"))
         }
-        (_, Ok(access)) if access.at("/status/allowed") == false => {
-            Err(format!("{user} may not create pods in this cluster"))
-        }
+        (_, Some(false)) => Err(format!("{user} may not create pods in this cluster")),
         // A dead webhook may block these questions too.
         _ => Ok(()),
     }
