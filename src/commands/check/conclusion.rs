@@ -2,18 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use jiff::SignedDuration;
-
 use super::hops::{self, Hop};
 use super::order::root_cause_first;
+use super::pods::was_killed_lately;
 use super::report::{Finding, Probed, Report, Severity};
 use super::survey::Survey;
-use crate::k8s::pod_status::exits;
-use crate::k8s::{PodFields, Registration, suggest};
+use crate::k8s::{Registration, suggest};
 use crate::record::finding_code::{Code, Fault};
 use crate::record::{Cause, FailurePolicy};
 
-const LATELY: SignedDuration = SignedDuration::from_mins(15);
 const UNSEEN: &str = ". Under failurePolicy Ignore nobody sees an error, and objects go unchecked";
 
 impl Report {
@@ -115,20 +112,6 @@ impl Report {
         groups.sort_by_key(|findings| findings.iter().map(|finding| finding.severity).min());
         self.findings = groups.into_iter().flatten().collect();
     }
-}
-
-fn was_killed_lately(survey: &Survey, webhook: &Registration) -> bool {
-    let mut ends = survey
-        .pods(webhook)
-        .iter()
-        .flat_map(|pod| pod.statuses().flat_map(exits));
-    ends.any(|end| {
-        let is_recent = end
-            .finished_at
-            .as_ref()
-            .is_none_or(|at| survey.now.duration_since(at.0) < LATELY);
-        is_recent && end.reason.as_deref() == Some("OOMKilled")
-    })
 }
 
 /// A hazard becomes the cause once calls are seen to fail in just the way that it would make them.

@@ -1,7 +1,7 @@
 //! What a webhook's pods say of themselves: why one is not ready, is ready too soon, or was killed.
 
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::api::core::v1::{Container, ContainerStatus, Pod};
+use k8s_openapi::api::core::v1::{Container, ContainerStateTerminated, ContainerStatus, Pod};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
 use super::handshakes::{Handshakes, Seen};
@@ -18,6 +18,8 @@ use crate::util::units::show_duration;
 
 /// Twice the kubelet's longest pause between restarts.
 const RECENT: SignedDuration = SignedDuration::from_mins(10);
+/// For a kill as the cause of failures that were seen, which needs less evidence.
+const LATELY: SignedDuration = SignedDuration::from_mins(15);
 const JUST_STARTED: SignedDuration = SignedDuration::from_mins(2);
 const MANY_RESTARTS: i32 = 3;
 const LONGEST_REASON: usize = 300;
@@ -185,6 +187,19 @@ pub fn ready_too_soon(pod: &Pod, port: u16, now: Timestamp) -> Option<(String, S
     ))
 }
 
+/// When each of a container's OOM kills was, if the kubelet says. The earlier one comes first.
+fn kill_times(status: &ContainerStatus) -> impl Iterator<Item = Option<Timestamp>> {
+    let is_kill = |end: &&ContainerStateTerminated| end.reason.as_deref() == Some("OOMKilled");
+    let kills = exits(status).filter(is_kill);
+    kills.map(|kill| kill.finished_at.as_ref().map(|time| time.0))
+}
+
+pub fn was_killed_lately(survey: &Survey, webhook: &Registration) -> bool {
+    let statuses = survey.pods(webhook).iter().flat_map(|pod| pod.statuses());
+    let mut times = statuses.flat_map(kill_times);
+    times.any(|at| at.is_none_or(|at| survey.now.duration_since(at) < LATELY))
+}
+
 /// Whether a kill is why calls fail now, and not a fault that is over.
 fn is_ongoing(status: &ContainerStatus, age: Option<SignedDuration>, is_answering: bool) -> bool {
     let is_recent = age.is_some_and(|age| age < RECENT);
@@ -222,10 +237,7 @@ pub fn oom_kills(
         .iter()
         .flat_map(|pod| pod.statuses().map(move |status| (pod, status)));
     let kills = statuses.filter_map(|(pod, status)| {
-        let kill = exits(status)
-            .filter(|ended| ended.reason.as_deref() == Some("OOMKilled"))
-            .last()?;
-        let at = kill.finished_at.as_ref().map(|time| time.0);
+        let at = kill_times(status).last()?;
         let age = at.map(|at| survey.now.duration_since(at));
         let is_replaced = is_gone(pod) && !replicas.is_empty();
         Some((
