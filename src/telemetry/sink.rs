@@ -10,6 +10,8 @@ use crate::record::table::Style;
 use crate::util::sync::lock;
 
 const MAX_QUEUED: usize = 4 << 20;
+/// A pipe takes this much whole or not at all, so a write that blocks has delivered no line.
+const PIPE_BUF: usize = 4096;
 
 #[derive(Clone)]
 pub struct Sink(Arc<Shared>);
@@ -17,6 +19,8 @@ pub struct Sink(Arc<Shared>);
 struct Shared {
     state: Mutex<State>,
     changed: Condvar,
+    /// The lines of the thread's batch that are still to be written.
+    in_hand: AtomicU64,
     lost: Arc<AtomicU64>,
 }
 
@@ -52,6 +56,7 @@ impl Sink {
         let shared = Arc::new(Shared {
             state: Mutex::default(),
             changed: Condvar::new(),
+            in_hand: AtomicU64::new(0),
             lost,
         });
         let sink = Self(shared.clone());
@@ -63,9 +68,9 @@ impl Sink {
                     if let Some(next) = shared.exchange(&mut batch) {
                         (file, torn) = next;
                     }
-                    let mut rest = batch.as_slice();
-                    let result = write_lines(&mut file, &mut rest, &mut torn);
-                    shared.lost.fetch_add(lines_in(rest), Relaxed);
+                    let result = write_lines(&mut file, &batch, &mut torn, &shared.in_hand);
+                    let unwritten = shared.in_hand.swap(0, Relaxed);
+                    shared.lost.fetch_add(unwritten, Relaxed);
                     if let (Err(error), false) = (&result, failing) {
                         failed(error);
                     }
@@ -94,6 +99,7 @@ impl Sink {
         self.0.changed.notify_all();
     }
 
+    /// What is still unwritten at the deadline counts as lost.
     pub fn flush(&self, deadline: Instant) {
         let timeout = deadline.saturating_duration_since(Instant::now());
         let busy = |state: &mut State| state.writing || !state.queued.is_empty();
@@ -102,7 +108,8 @@ impl Sink {
             .changed
             .wait_timeout_while(lock(&self.0.state), timeout, busy);
         let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        self.0.lost.fetch_add(lines_in(&state.queued), Relaxed);
+        let unwritten = lines_in(&state.queued) + self.0.in_hand.load(Relaxed);
+        self.0.lost.fetch_add(unwritten, Relaxed);
     }
 }
 
@@ -121,24 +128,37 @@ impl Shared {
             })
             .unwrap_or_else(PoisonError::into_inner);
         std::mem::swap(&mut state.queued, batch);
+        self.in_hand.store(lines_in(batch), Relaxed);
         state.writing = true;
         state.next_file.take()
     }
 }
 
-/// Leaves what was not written in `rest`. A line cut short by an earlier error is ended first,
-/// so that it spoils no other.
-fn write_lines(file: &mut File, rest: &mut &[u8], torn: &mut bool) -> io::Result<()> {
+/// As many whole lines as a pipe takes at once, or one that is longer.
+fn next_piece(rest: &[u8]) -> &[u8] {
+    let fitting = memchr::memrchr(b'\n', &rest[..rest.len().min(PIPE_BUF)]);
+    let end = fitting.or_else(|| memchr::memchr(b'\n', rest));
+    end.map_or(rest, |end| &rest[..=end])
+}
+
+/// Counts `unwritten` down. A line cut short by an earlier error is ended first, so that it spoils no other.
+fn write_lines(
+    file: &mut File,
+    mut rest: &[u8],
+    torn: &mut bool,
+    unwritten: &AtomicU64,
+) -> io::Result<()> {
     if *torn {
         file.write_all(b"\n")?;
         *torn = false;
     }
     while !rest.is_empty() {
-        match file.write(rest) {
+        match file.write(next_piece(rest)) {
             Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
             Ok(written) => {
                 *torn = rest[written - 1] != b'\n';
-                *rest = &rest[written..];
+                unwritten.fetch_sub(lines_in(&rest[..written]), Relaxed);
+                rest = &rest[written..];
             }
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             // Whoever shares this pipe may have made it non-blocking.
@@ -149,4 +169,28 @@ fn write_lines(file: &mut File, rest: &mut &[u8], torn: &mut bool) -> io::Result
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::os::fd::OwnedFd;
+
+    use super::*;
+
+    #[test]
+    fn lines_behind_a_blocked_write_are_counted() {
+        let ((mut reader, writer), lost) = (io::pipe().unwrap(), Arc::<AtomicU64>::default());
+        let sink = Sink::start(OwnedFd::from(writer).into(), false, lost.clone(), |_| {}).unwrap();
+        let line = format!("{}\n", "a".repeat(999));
+        sink.write(line.repeat(4000).as_bytes());
+        // Once a byte has come, the thread holds them all, and these are queued behind them.
+        reader.read_exact(&mut [0]).unwrap();
+        sink.write(line.repeat(4000).as_bytes());
+
+        sink.flush(Instant::now());
+        let counted = lost.load(Relaxed);
+        // No pipe holds more than 1 MiB.
+        assert!((6900..=8000).contains(&counted), "{counted}");
+    }
 }
