@@ -2,8 +2,12 @@
 //!
 //! The product is the `webhook-tap` command. This library exports only its entry point.
 
+// With no `main`, only what the fuzz targets reach is compiled.
+#![cfg_attr(fuzzing, allow(dead_code, unused_imports))]
+
 mod admission;
 mod capture;
+#[cfg(not(fuzzing))]
 mod cli;
 mod commands;
 mod explain;
@@ -21,6 +25,7 @@ mod util;
 mod yaml;
 
 /// Runs the command that the process's arguments name, and returns its exit code.
+#[cfg(not(fuzzing))]
 pub fn main() -> std::process::ExitCode {
     cli::run()
 }

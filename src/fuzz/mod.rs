@@ -1,17 +1,47 @@
 //! What `scripts/fuzz` feeds, and what must hold of each parser for any input. No release has this module.
 
+mod files;
+mod logs;
 mod manifests;
+mod metrics;
+mod objects;
 mod protocols;
 mod redaction;
 mod reviews;
+mod settings;
+mod text;
 
-pub use manifests::inject;
-pub use protocols::{certificates, http};
-pub use redaction::redaction;
-pub use reviews::{answer, patch, review};
+pub type Target = fn(&[u8]);
 
-pub fn explain(data: &[u8]) {
-    for diagnosis in crate::explain::diagnose(&crate::util::text::decode(data)) {
+/// Each has a folder of its name in `tests/samples/fuzz`.
+const TARGETS: [(&str, Target); 14] = [
+    ("answer", reviews::answer),
+    ("certificates", protocols::certificates),
+    ("explain", explain),
+    ("files", files::files),
+    ("http", protocols::http),
+    ("inject", manifests::inject),
+    ("logs", logs::logs),
+    ("metrics", metrics::metrics),
+    ("objects", objects::objects),
+    ("patch", reviews::patch),
+    ("redaction", redaction::redaction),
+    ("review", reviews::review),
+    ("settings", settings::settings),
+    ("text", text::text),
+];
+
+pub fn target(name: &str) -> Target {
+    let found = TARGETS.iter().find(|(known, _)| *known == name);
+    found
+        .unwrap_or_else(|| panic!("there is no target {name}"))
+        .1
+}
+
+fn explain(data: &[u8]) {
+    let text = crate::util::text::decode(data);
+    crate::explain::notes(&text);
+    for diagnosis in crate::explain::diagnose(&text) {
         assert!(diagnosis.count > 0);
         // People paste this into a shell.
         assert!(
@@ -27,6 +57,18 @@ fn pieces(data: &[u8]) -> impl Iterator<Item = &[u8]> {
     data.chunks(1 + data.len() % 13)
 }
 
+/// The JSON values that the input starts with.
+fn values(data: &[u8]) -> impl Iterator<Item = serde_json::Value> {
+    let stream = serde_json::Deserializer::from_slice(data).into_iter();
+    stream.map_while(Result::ok)
+}
+
+#[track_caller]
+fn assert_printable(lines: &str) {
+    let steers = |c| c != '\n' && crate::util::text::steers_terminal(c);
+    assert!(!lines.contains(steers), "{lines:?}");
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -34,17 +76,7 @@ mod tests {
     /// Each folder holds the inputs that fuzzing starts from, and those with which it once found a fault.
     #[test]
     fn every_seed_and_finding_passes() {
-        let targets = [
-            ("answer", answer as fn(&[u8])),
-            ("certificates", certificates),
-            ("explain", explain),
-            ("http", http),
-            ("inject", inject),
-            ("patch", patch),
-            ("redaction", redaction),
-            ("review", review),
-        ];
-        for (name, target) in targets {
+        for (name, _) in TARGETS {
             let folder = format!("{}/tests/samples/fuzz/{name}", env!("CARGO_MANIFEST_DIR"));
             let paths: Vec<_> = std::fs::read_dir(folder)
                 .unwrap()
@@ -53,7 +85,7 @@ mod tests {
             assert!(!paths.is_empty(), "{name}");
             for path in paths {
                 println!("{}", path.display());
-                target(&std::fs::read(path).unwrap());
+                target(name)(&std::fs::read(path).unwrap());
             }
         }
     }

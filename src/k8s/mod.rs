@@ -52,6 +52,8 @@ pub use apiserver_metrics::{Activity, Bounds, Counters, Series, Window, samples}
 pub use backend::{Backend, Tunnel};
 pub use catalog::Catalog;
 pub use discovery::{Discovery, Resource};
+#[cfg(any(test, fuzzing))]
+pub use kubeconfig::{parse_kubeconfig, server_config};
 pub use matching::{Attributes, Write};
 pub use metadata::{Labels, NO_LABELS, Object, other_writers};
 pub use pod_status::PodFields;

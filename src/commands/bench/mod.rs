@@ -23,6 +23,8 @@ mod through_apiserver;
 
 pub use baseline::{Baseline, Judgement};
 pub use captured::Captured;
+#[cfg(any(test, fuzzing))]
+pub use defaults::before_mutation;
 pub use destination::{Guards, Where};
 pub use in_cluster::run_in_cluster;
 pub use inputs::Inputs;

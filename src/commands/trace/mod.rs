@@ -33,6 +33,8 @@ use secrets::Secrets;
 use session::Session;
 use sight::{Sender, Stop};
 use subject::Subject;
+#[cfg(any(test, fuzzing))]
+pub use witness::{mark_of, read_object, restore, told};
 
 pub struct Options {
     pub field: Option<String>,

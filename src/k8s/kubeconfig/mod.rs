@@ -10,3 +10,5 @@ mod server;
 pub use login::Login;
 pub use proxy::proxy_for;
 pub use server::without_password;
+#[cfg(any(test, fuzzing))]
+pub use {file::parse as parse_kubeconfig, server::config as server_config};

@@ -23,6 +23,8 @@ use super::{Cluster, Object, kinds};
 use crate::util::text::printable;
 use crate::util::units::show_size;
 use archive::{LAUNCHER, LazyArchive};
+#[cfg(any(test, fuzzing))]
+pub use program::Layout;
 use program::{Architecture, Program};
 
 /// The digest is that of the index, which covers every architecture.

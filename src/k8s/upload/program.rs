@@ -58,22 +58,20 @@ pub struct Program {
     pub libraries: Vec<(String, PathBuf)>,
 }
 
-impl Program {
-    /// Every build of the program that is meant holds the text `mark`.
-    pub fn inspect(path: &Path, mark: &str) -> Result<Self> {
-        let metadata = path.metadata()?;
-        ensure!(metadata.is_file(), "it is not a file");
-        ensure!(
-            metadata.len() <= MAX_SIZE,
-            "it is over {}",
-            show_size(MAX_SIZE)
-        );
-        let bytes = std::fs::read(path)?;
+/// What the ELF headers say of a program.
+pub struct Layout {
+    architecture: Architecture,
+    pub loaded_length: u64,
+    loader: Option<PathBuf>,
+}
+
+impl Layout {
+    pub fn of(bytes: &[u8]) -> Result<Self> {
         ensure!(
             bytes.starts_with(&abi::ELFMAGIC),
             "it is not a Linux executable"
         );
-        let file = ElfBytes::<AnyEndian>::minimal_parse(&bytes);
+        let file = ElfBytes::<AnyEndian>::minimal_parse(bytes);
         let file = file.ok().context("it is damaged or cut short")?;
         let architecture = Architecture::ALL
             .into_iter()
@@ -89,6 +87,30 @@ impl Program {
                 loader = Some(PathBuf::from(lossy(content).trim_end_matches('\0')));
             }
         }
+        Ok(Self {
+            architecture,
+            loaded_length,
+            loader,
+        })
+    }
+}
+
+impl Program {
+    /// Every build of the program that is meant holds the text `mark`.
+    pub fn inspect(path: &Path, mark: &str) -> Result<Self> {
+        let metadata = path.metadata()?;
+        ensure!(metadata.is_file(), "it is not a file");
+        ensure!(
+            metadata.len() <= MAX_SIZE,
+            "it is over {}",
+            show_size(MAX_SIZE)
+        );
+        let bytes = std::fs::read(path)?;
+        let Layout {
+            architecture,
+            loaded_length,
+            loader,
+        } = Layout::of(&bytes)?;
         let is_meant = memchr::memmem::find(&bytes, mark.as_bytes()).is_some();
         ensure!(is_meant, "it is not a build of {mark}");
         let libraries = loader.as_deref().map(|loader| libraries(loader, path));

@@ -19,6 +19,11 @@ use self::caller::Caller;
 pub use self::finding::{Check, Checked, Grade};
 use self::finding::{Finding, Skip};
 pub use self::reviews::Reviews;
+#[cfg(any(test, fuzzing))]
+pub use self::{
+    newer_fields::fields_for,
+    variants::{deletion, furnished, marked, sparse, unreadable},
+};
 use super::destination::Destination;
 use crate::capture::FieldPath;
 use crate::record::{Cause, Outcome};

@@ -1,0 +1,139 @@
+//! Two objects, one after the other: comparing and merging them, and what `trace`, `bench` and `test` make of them.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use crate::admission::wrap;
+use crate::commands::bench::before_mutation;
+use crate::commands::bench::contract::{
+    deletion, fields_for, furnished, marked, sparse, unreadable,
+};
+use crate::commands::trace::{mark_of, restore};
+use crate::k8s::apply::{applied, merge_patch};
+use crate::util::json::Fields;
+use crate::util::json_diff::{Op, changes, child};
+
+pub fn objects(data: &[u8]) {
+    let mut values = super::values(data);
+    let Some(first) = values.next() else { return };
+    let second = values.next().unwrap_or_default();
+    differences(&first, &second);
+    withheld_and_restored(&first);
+    if first["metadata"].is_object() {
+        merges(&first, &second);
+        contract_reviews(&first);
+    }
+}
+
+/// By pointer, without the nulls.
+fn scalars(value: &Value) -> BTreeMap<String, &Value> {
+    let (mut found, mut open) = (BTreeMap::new(), vec![(String::new(), value)]);
+    while let Some((at, value)) = open.pop() {
+        match value {
+            Value::Null => {}
+            Value::Object(members) => {
+                open.extend(members.iter().map(|(key, one)| (child(&at, key), one)))
+            }
+            Value::Array(items) => open.extend(
+                (0..)
+                    .zip(items)
+                    .map(|(index, one)| (format!("{at}/{index}"), one)),
+            ),
+            _ => drop(found.insert(at, value)),
+        }
+    }
+    found
+}
+
+fn differences(before: &Value, after: &Value) {
+    let found = changes(before, after);
+    assert!(!found.is_empty() || scalars(before) == scalars(after));
+    for change in found.iter().filter(|change| change.op != Op::Remove) {
+        assert_eq!(*after.at(&change.path), change.after, "{change:?}");
+    }
+
+    let mut patched = before.clone();
+    merge(&mut patched, &merge_patch(before, after));
+    assert_eq!(scalars(&patched), scalars(after));
+}
+
+/// RFC 7386.
+fn merge(target: &mut Value, patch: &Value) {
+    let Value::Object(members) = patch else {
+        return target.clone_from(patch);
+    };
+    if !target.is_object() {
+        *target = json!({});
+    }
+    for (key, member) in members {
+        merge(&mut target[key], member);
+    }
+}
+
+fn withheld_and_restored(object: &Value) {
+    let mut seen = object.clone();
+    for (at, value) in scalars(object) {
+        match value.as_str() {
+            // A string that looks like a mark cannot be told from one.
+            Some(text) if text.starts_with('[') => return,
+            Some(text) => *seen.pointer_mut(&at).unwrap() = mark_of(text).into(),
+            None => {}
+        }
+    }
+    restore(&mut seen, object);
+    assert_eq!(seen, *object);
+}
+
+/// Whatever the cluster holds, what a manifest sets is sent.
+fn merges(manifest: &Value, live: &Value) {
+    let wanted = scalars(manifest);
+    let result = applied(live, manifest);
+    let is_in_list =
+        |at: &str| (at.match_indices('/')).any(|(end, _)| manifest.at(&at[..end]).is_array());
+    for (at, value) in wanted.iter().filter(|(at, _)| !is_in_list(at)) {
+        assert_eq!(result.at(at), *value, "{at}");
+    }
+
+    let Some(defaulted) = before_mutation(manifest, live) else {
+        return;
+    };
+    let is_replaced =
+        |at: &str| at.starts_with("/stringData") || at.starts_with("/metadata/managedFields");
+    for (at, value) in wanted
+        .iter()
+        .filter(|(at, value)| value.is_string() && !is_replaced(at))
+    {
+        assert_eq!(defaulted.at(at), *value, "{at}");
+    }
+}
+
+/// A webhook must not be blamed for what the test itself did to a review.
+fn contract_reviews(object: &Value) {
+    for field in fields_for(object) {
+        let mut planted = object.clone();
+        if let Some(at) = field.plant(&mut planted) {
+            assert!(
+                !planted.at(&at).is_null() && !field.is_lost_in(&planted),
+                "{at}"
+            );
+        }
+    }
+
+    let review = furnished(wrap(object, "CREATE", "things", "v1"));
+    let deleted = deletion(&review);
+    assert!(deleted.at("/request/object").is_null() && !deleted.text("/request/name").is_empty());
+    let mut variants = vec![deleted, marked(&review, "1", true)];
+    variants.extend(
+        sparse(&review, |_| true)
+            .into_iter()
+            .map(|(_, variant)| variant),
+    );
+    for (at, variant) in unreadable(&review) {
+        assert!(variant.at("/request/object").at(&at).is_string(), "{at}");
+        variants.push(variant);
+    }
+    for variant in variants {
+        assert_eq!(variant.at("/request/kind"), review.at("/request/kind"));
+    }
+}

@@ -1,0 +1,58 @@
+//! Any text: on its way to a terminal or a shell, and as the apiserver tells it to `trace`.
+
+use serde_json::{Value, json};
+
+use super::assert_printable;
+use crate::commands::trace::{read_object, told};
+use crate::util::text::{lossy, printable, printable_json, shell_word};
+use crate::util::wrap::fitted_lines;
+
+const COMMAND: &str = "kubectl -n shop scale deployment/web --replicas 2";
+
+pub fn text(data: &[u8]) {
+    let text = lossy(data);
+    assert_printable(&printable(&text));
+    let json = printable_json(&json!(text).to_string()).into_owned();
+    assert_printable(&json);
+    assert_eq!(serde_json::from_str::<String>(&json).unwrap(), text);
+    assert_eq!(shlex::split(&shell_word(&text)).unwrap(), [&*text]);
+
+    wrapping(&text, 1 + data.len() % 100);
+    witness(&text);
+}
+
+fn wrapping(text: &str, width: usize) {
+    let visible = |text: &str| text.replace(char::is_whitespace, "");
+    assert_eq!(visible(&fitted_lines(text, width)), visible(text));
+
+    let line = printable(text);
+    let fitted = fitted_lines(&format!("{line}: {COMMAND}"), width);
+    assert!(fitted.ends_with(COMMAND), "{fitted}");
+    let programs = ["webhook-tap ", "kubectl ", "helm ", "echo "];
+    for line in fitted.lines().filter(|_| width >= 20) {
+        let has_command = programs.iter().any(|program| line.contains(program));
+        assert!(
+            has_command || textwrap::core::display_width(line) <= width,
+            "{fitted}"
+        );
+    }
+}
+
+fn witness(text: &str) {
+    let refusal = format!("expression 'a // 1' resulted in error: no such key: tap={text}");
+    assert_eq!(told(&refusal, "1"), Some(Ok(text)));
+    let _ = told(text, "1");
+    assert!(read_object(text).as_ref().is_none_or(Value::is_object));
+
+    let escaped = String::from_iter(text.chars().map(|c| match c {
+        '"' | '\\' => format!("\\{c}"),
+        ' '..='~' => c.into(),
+        '\x07' => r"\a".into(),
+        '\x0b' => r"\v".into(),
+        ..='\x7f' => format!("\\x{:02x}", u32::from(c)),
+        ..='\u{ffff}' => format!("\\u{:04x}", u32::from(c)),
+        _ => format!("\\U{:08x}", u32::from(c)),
+    }));
+    let read = read_object(&format!(r#"[{{"metadata":{{"name":"{escaped}"}}}}]"#));
+    assert_eq!(read, Some(json!({"metadata": {"name": text}})));
+}

@@ -1,0 +1,1 @@
+users: [{name: 2024, user: {token: [$]}}]
