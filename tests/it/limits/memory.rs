@@ -6,7 +6,8 @@ use rustix::process::Resource;
 
 use super::{capped, dropped, kibibytes, review_of_size, set_limit};
 use crate::support::http::{Client, post};
-use crate::support::proxy::{Proxy, detail, word};
+use crate::support::pki::SERVING;
+use crate::support::proxy::{Builder, Proxy, detail, word};
 use crate::support::webhook::{Act, Webhook, allow};
 use crate::support::{assert_contains, loopback, sample, wait_until};
 
@@ -27,6 +28,32 @@ fn frozen_webhook() -> (TcpListener, String) {
     let listener = TcpListener::from(socket);
     let url = format!("https://{}", listener.local_addr().unwrap());
     (listener, url)
+}
+
+/// Frozen too, but with no handshake that could time out. The kernel takes only the start of a request for it.
+fn choked_webhook() -> (TcpListener, String) {
+    let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
+    socket.set_recv_buffer_size(1).unwrap();
+    // The sender's buffer grows with this.
+    socket.set_tcp_mss(536).unwrap();
+    socket.bind(&loopback(0).into()).unwrap();
+    socket.listen(16).unwrap();
+    let listener = TcpListener::from(socket);
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    (listener, url)
+}
+
+/// Whether the kernel holds no more of what the caller sent, at either end.
+fn is_all_read(caller: &Client, proxy: &Proxy) -> bool {
+    let own = caller.0.get_ref().sock.local_addr().unwrap().port();
+    let [own, theirs] = [own, proxy.port].map(|port| format!(":{port:04X}"));
+    let sockets = std::fs::read_to_string("/proc/net/tcp").unwrap();
+    let has_queues = |local: &str, remote: &str, is_empty: fn(&str) -> bool| {
+        let mut rows = (sockets.lines()).map(|row| Vec::from_iter(row.split_whitespace()));
+        rows.any(|row| row[1].ends_with(local) && row[2].ends_with(remote) && is_empty(row[4]))
+    };
+    has_queues(&own, &theirs, |queues| queues.starts_with("00000000:"))
+        && has_queues(&theirs, &own, |queues| queues.ends_with(":00000000"))
 }
 
 fn flood(proxy: &Proxy, calls: usize, request: &[u8]) -> Vec<Client> {
@@ -103,18 +130,29 @@ fn the_limit_may_come_from_the_flag_or_the_address_space() {
 fn a_body_in_single_bytes_takes_no_more_memory_and_arrives_whole() {
     let body = review_of_size(100_000);
     let mut request =
-        b"POST /hook HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n".to_vec();
+        b"POST /hook?timeout=600s HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n"
+            .to_vec();
     for byte in &body {
         request.extend([b'1', b'\r', b'\n', *byte, b'\r', b'\n']);
     }
     request.extend(b"0\r\n\r\n");
 
-    // While the webhook is frozen, the proxy reads all of it ahead.
-    let (webhook, (frozen, url)) = (Webhook::start(allow), frozen_webhook());
-    let proxy = capped(Proxy::to(&url));
+    // While the webhook takes nothing, the proxy reads all of it ahead.
+    let (webhook, (frozen, url)) = (Webhook::start(allow), choked_webhook());
+    let proxy = capped(Builder::bare(&url).serving(&SERVING));
     let before = kibibytes(&proxy, "VmData");
-    drop(flood(&proxy, 4, &request));
-    assert_eq!(proxy.record(3)["request"]["bytes"], body.len());
+    // One by one, so that none is slowed by the others, and all are then held at once.
+    let send = |_| {
+        let mut caller = proxy.client();
+        caller.send(&request).unwrap();
+        wait_until("the request is read", || is_all_read(&caller, &proxy));
+        caller
+    };
+    drop(Vec::from_iter((0..4).map(send)));
+    for record in (0..4).map(|index| proxy.record(index)) {
+        assert_eq!(record["request"]["bytes"], body.len(), "{record}");
+        assert_eq!(record["phase"], "send", "{record}");
+    }
     let grown = kibibytes(&proxy, "VmData") - before;
     assert!(grown < 6 << 10, "{grown} KiB");
     drop(frozen);
