@@ -48,7 +48,7 @@ fn merged(live: &Value, last: &Value, wanted: &Value, merges_lists: bool) -> Val
             members.into()
         }
         // The apiserver's defaults and others' additions are in the live list.
-        (Value::Array(_), _) if last == wanted => live.clone(),
+        (Value::Array(_), Value::Array(_) | Value::Null) if last == wanted => live.clone(),
         (Value::Array(items), Value::Array(wanted)) if merges_lists && !wanted.is_empty() => {
             let has_all =
                 |key: &&str| (items.iter().chain(wanted)).all(|item| item.get(key).is_some());

@@ -48,6 +48,9 @@ impl Target {
             .host()
             .trim_matches(['[', ']'])
             .to_ascii_lowercase();
+        if host.is_empty() || host.contains(['[', ']']) {
+            return Err(format!("brackets go only around an IPv6 address; {FORM}"));
+        }
         Ok((
             Self { tls, host, port },
             uri.path_and_query()

@@ -210,7 +210,7 @@ pub fn caveats(results: &Results) -> Vec<String> {
             "the backlog grew by {} calls a second, so a longer run would be slower still; --sweep finds the rate that holds",
             rounded(growth)
         )),
-        (run.held_back * 100 > run.sent).then(|| format!(
+        (run.held_back > run.sent / 100).then(|| format!(
             "{} waited over 10 ms for a connection behind slow answers, which is part of their latency",
             counted(run.held_back, "call")
         )),
