@@ -11,7 +11,7 @@ use super::patch::{self, Unapplied};
 use super::verdict::{Draft, MAX_PATCH_STEPS, MAX_WARNINGS, Stop};
 use super::{Question, ReviewType, denial};
 use crate::record::gate::WebhookText;
-use crate::record::{Cause, Detail, Note, Outcome, WebhookType};
+use crate::record::{Cause, Detail, Failure, Note, Outcome, Version, WebhookType};
 use crate::util::text::lossy;
 
 /// Go demands padding, but not that the unused bits are zero.
@@ -147,6 +147,14 @@ pub fn judge(
     }
 }
 
+fn undecodable(why: &str, draft: &mut Draft) -> Failure {
+    draft.notes.push(Note::UndecodablePatch);
+    Cause::InvalidPatch.because(format!(
+        "{why}; failurePolicy Ignore covers this only from Kubernetes {}",
+        Version::IGNORES_UNDECODABLE_PATCHES
+    ))
+}
+
 fn judge_patch(
     question: &Question<'_>,
     patch: &[u8],
@@ -154,7 +162,7 @@ fn judge_patch(
     draft: &mut Draft,
 ) -> Result<Outcome, Stop> {
     let text = lossy(patch);
-    let patch = patch::Patch::parse(&text).map_err(|why| Cause::InvalidPatch.because(why))?;
+    let patch = patch::Patch::parse(&text).map_err(|why| undecodable(&why, draft))?;
     draft.changes = Some(text.to_string());
     draft.said.patch = patch.steps(MAX_PATCH_STEPS);
     if draft.said.patch.is_empty() {

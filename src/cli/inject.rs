@@ -199,6 +199,7 @@ pub async fn run(mut args: Args) -> Result<ExitCode> {
             tracing::warn!("not checked for rules that may block the sidecar: {reason}");
         }
         kube_version = kube_version.or(Some(cluster.version().await?));
+        crate::tls::follow_apiserver(kube_version);
     }
 
     let options = Options {

@@ -16,7 +16,7 @@ use super::proxy_tls::{ServingArgs, UpstreamArgs};
 use crate::net::listen::Address;
 use crate::net::target::Target;
 use crate::proxy::{Limits, Passthrough, Proxy, Routes, Settings, memory_limit};
-use crate::record::Webhook;
+use crate::record::{Version, Webhook};
 use crate::telemetry::{Format, Log, Recorder, Telemetry};
 use crate::tls::FileSource;
 use crate::util::memory_budget::POOL;
@@ -41,6 +41,9 @@ pub struct Args {
     /// Any of these, joined by commas: name=N path=P type=mutating|validating|conversion failure-policy=Fail|Ignore configuration=C
     #[arg(long, value_name = "FIELDS")]
     webhook: Vec<String>,
+    /// The apiservers' version, such as 1.33. Without it, an effect that depends on it is recorded as unknown
+    #[arg(long, value_name = "VERSION")]
+    kube_version: Option<Version>,
     /// Serve /healthz, /readyz, /metrics and /drain here
     #[arg(long, value_name = "ADDR")]
     pub admin_listen: Option<Address>,
@@ -140,6 +143,7 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
 
 async fn start(args: Args, telemetry: &mut Telemetry) -> Result<(Arc<Proxy>, TcpListener)> {
     let hang_ups = signal(SignalKind::hangup())?;
+    crate::tls::follow_apiserver(args.kube_version);
     POOL.keep_within(args.max_memory, memory_limit::of_this_process);
     let lines = args.webhook.iter().filter(|line| !line.trim().is_empty());
     let webhooks = lines
@@ -197,6 +201,7 @@ async fn start(args: Args, telemetry: &mut Telemetry) -> Result<(Arc<Proxy>, Tcp
             .map(|path| FileSource::new("--self-test-cert", &path))
             .map(|file| file.identity(&file))
             .transpose()?,
+        kube_version: args.kube_version,
         pod: args.pod,
         capture,
         text_policy: crate::record::TextPolicy::from_flags(args.keep_messages, args.omit_messages),

@@ -15,6 +15,7 @@ const OPENING: &str = concat!(
     r"|webhook-tap:|receivedinvalidwebhookresponse:|expectedwebhookresponseof",
     r"|(?:internalerroroccurred:)?(?:jsonpatch)?(?:add|remove|replace|move|copy|test)operationdoesnotapply",
     r"|internalerroroccurred:(?:unexpectedkind:|testingvalue|errorin[a-z]{3,7}forpath|unabletoremovenonexistentkey",
+    r"|invalidcharacter|unexpectedendofjsoninput",
     r"|unabletoaccessinvalidindex|[a-z]{3,7}operationfailedtodecode|invalidoperation|json:cannotunmarshal|v1\.[a-z]+\.[a-z]+:)",
 );
 
@@ -235,7 +236,15 @@ impl Scan<'_> {
     }
 
     fn patch(&self, opening: &str, start: usize, at: usize) -> Option<Found> {
-        let reading = if pattern!(r"cannotunmarshal|:v1\.").is_match(opening) {
+        let is_no_patch =
+            pattern!(r"^[a-z]+intogovalueoftypejsonpatch\.").is_match(self.paste.ahead(at, 60));
+        let reading = if is_no_patch {
+            let established = "A mutating webhook's patch is not an array of operations. Before Kubernetes 1.34 the apiserver does not say whose, and Ignore does not cover it.";
+            reading!([InvalidPatch], Trace, established)
+        } else if pattern!("invalidcharacter|endofjson").is_match(opening) {
+            let established = "Something was not JSON inside the apiserver. Before Kubernetes 1.34 it says so of a mutating webhook's patch, and Ignore does not cover that.";
+            reading!([InvalidPatch], Trace, established).doubted()
+        } else if pattern!(r"cannotunmarshal|:v1\.").is_match(opening) {
             let established = "An object did not decode inside the apiserver. A mutating webhook's patch can leave a field of the wrong type.";
             reading!([PatchDoesNotApply], Trace, established).doubted()
         } else if opening.starts_with("internalerror") {

@@ -47,6 +47,7 @@ use http::{Method, header};
 use serde_json::Value;
 use tracing::Instrument;
 
+pub use crate::record::Version;
 pub use access::Access;
 pub use apiserver_metrics::{Activity, Bounds, Counters, Series, Window, samples};
 pub use backend::{Backend, Tunnel};
@@ -215,28 +216,6 @@ impl Cluster {
             }),
             Ok(Err(error)) => Err(unanswered(crate::tls::root_cause(&error))),
             Err(_) => Err(unanswered(NO_ANSWER.into())),
-        }
-    }
-}
-
-/// The major and minor version of Kubernetes.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-pub struct Version(pub u32, pub u32);
-
-impl FromStr for Version {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let mut numbers = text
-            .trim()
-            .trim_start_matches('v')
-            .split(['.', '-', '+'])
-            .map(str::parse);
-        match (numbers.next(), numbers.next()) {
-            (Some(Ok(major)), Some(Ok(minor))) => Ok(Self(major, minor)),
-            _ => Err(format!(
-                "{text:?} is not a Kubernetes version; give one such as 1.34"
-            )),
         }
     }
 }

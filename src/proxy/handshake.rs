@@ -1,7 +1,7 @@
 //! A caller's TLS handshake, and what else may arrive on the TLS port.
 
 use std::io;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -15,7 +15,7 @@ use super::Proxy;
 use super::connection_limit::Slot;
 use super::failed_handshakes::Refusal;
 use super::read_size::Buffered;
-use crate::record::{Cause, Failure};
+use crate::record::{Cause, Failure, Version};
 use crate::tls;
 use crate::util::text::first_bytes;
 
@@ -27,6 +27,8 @@ const CERTIFICATE_WAIT: Duration = Duration::from_secs(2);
 /// While others wait for a slot, a caller gets this long for its hello, and then this long for its first request.
 pub const HELLO_GRACE: Duration = Duration::from_millis(100);
 const REQUEST_GRACE: Duration = Duration::from_secs(1);
+/// Below the shortest `timeoutSeconds`, so that a caller who leaves within it has not timed out.
+const SPARE_DIAL: Duration = Duration::from_millis(800);
 const HANDSHAKE_RECORD: u8 = 0x16;
 
 /// `Err(None)` is a connection that closed without a word, as health checks and spare dials do.
@@ -38,7 +40,7 @@ pub async fn accept(
 ) -> Result<TlsStream<Buffered<TcpStream>>, Option<Refusal>> {
     crate::upstream::tune(&socket);
     let identity = &proxy.settings.identity;
-    let (mut spoke, mut host) = (false, None);
+    let (start, mut spoke, mut said_hello, mut host) = (Instant::now(), false, false, None);
     let steps = async {
         let mut first = [0; 32];
         let length = socket.peek(&mut first).await?;
@@ -49,6 +51,7 @@ pub async fn accept(
         let hello =
             LazyConfigAcceptor::new(rustls::server::Acceptor::default(), Buffered::new(socket))
                 .await?;
+        said_hello = true;
         slot.extend(REQUEST_GRACE);
         host = hello.client_hello().server_name().map(str::to_owned);
         if identity.get().is_err() {
@@ -70,6 +73,7 @@ pub async fn accept(
                 like_apiserver: false,
             })
         }),
+        Err(error) if said_hello && is_dropped_spare(proxy, &error, start) => Err(None),
         Err(error) => Err(spoke.then(|| Refusal {
             failure: tls::diagnose_caller(&error, host.as_deref(), identity),
             like_apiserver: tls::error_in(&error)
@@ -78,6 +82,17 @@ pub async fn accept(
                 )),
         })),
     }
+}
+
+/// Go dials for a call that finds no idle connection, and uses one that comes free meanwhile. An
+/// older apiserver then hangs up on the new one when the call ends, which may be at another replica.
+fn is_dropped_spare(proxy: &Proxy, error: &io::Error, start: Instant) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+    let settings = &proxy.settings;
+    matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof)
+        && start.elapsed() < SPARE_DIAL
+        && settings.identity.get().is_ok()
+        && (settings.kube_version).is_none_or(|version| version < Version::FINISHES_SPARE_DIALS)
 }
 
 async fn refuse(mut socket: TcpStream, first: &[u8]) -> Failure {

@@ -36,7 +36,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::net::target::Target;
-use crate::record::Peer;
+use crate::record::{Peer, Version};
 use crate::telemetry::{Metrics, Recorder, Sampler, Telemetry};
 use crate::tls::{self, Bundle, ClientTls, Current, Identity, Verification};
 use crate::upstream::Upstream;
@@ -75,6 +75,7 @@ pub struct Settings {
     pub self_test_path: Option<String>,
     pub self_test_identity: Option<Identity>,
     pub routes: Routes,
+    pub kube_version: Option<Version>,
     pub pod: Option<String>,
     pub text_policy: crate::record::TextPolicy,
     pub capture: Option<crate::capture::Capture>,
@@ -114,6 +115,7 @@ impl Settings {
             target,
             upstream_tls,
             routes,
+            kube_version: None,
             pod: None,
             capture: None,
             upstream_host: None,

@@ -255,7 +255,7 @@ impl Observation {
         let policy = if review.is_conversion() {
             Some(FailurePolicy::Fail)
         } else {
-            route.policy
+            record.policy_in_force(route.policy, proxy.settings.kube_version)
         };
         record.effect = if is_call && !patch_in_doubt {
             Effect::of(record.outcome, record.cause, policy)

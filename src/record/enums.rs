@@ -64,6 +64,7 @@ string_enum! {
         InternalErrorAsDenial = "internal_error_as_denial",
         AccidentalDenial = "accidental_denial",
         DiscardedDenial = "discarded_denial",
+        UndecodablePatch = "undecodable_patch",
         RetryRequested = "retry_requested",
         PatchNotChecked = "patch_not_checked",
         AnswerNotChecked = "answer_not_checked",

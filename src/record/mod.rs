@@ -9,6 +9,7 @@ mod known_words;
 pub mod summary;
 pub mod table;
 mod trace;
+mod version;
 mod webhook;
 
 use jiff::Timestamp;
@@ -19,6 +20,7 @@ pub use enums::{Effect, FailurePolicy, Note, Outcome, Phase, WebhookType};
 pub use filter::Filter;
 pub use gate::{Detail, Gate, TextPolicy};
 pub use trace::{Peer, Trace};
+pub use version::Version;
 pub use webhook::Webhook;
 
 /// The version of the record's JSON. Fields may be added without changing it.

@@ -1,14 +1,25 @@
 //! One certificate, read with the strictness of Go's `x509.ParseCertificate`.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use jiff::Timestamp;
 use x509_parser::prelude::{
     FromDer, GeneralName, ParsedExtension, X509Certificate, X509Extension, X509Version,
 };
 
 use super::names;
-use crate::record::{Cause, Failure};
+use crate::record::{Cause, Failure, Version};
 use crate::util::text::capped;
 use crate::util::units::show_duration;
+
+static ACCEPTS_NEGATIVE_SERIALS: AtomicBool = AtomicBool::new(false);
+
+/// From now on this process reads certificates as that apiserver does. One whose version is not
+/// known may be an old one, and what works with it must work with us.
+pub fn follow_apiserver(version: Option<Version>) {
+    let is_lenient = version.is_none_or(|version| version < Version::REFUSES_NEGATIVE_SERIALS);
+    ACCEPTS_NEGATIVE_SERIALS.store(is_lenient, Relaxed);
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Usage {
@@ -33,8 +44,12 @@ impl<'a> Certificate<'a> {
             .raw_serial()
             .first()
             .is_some_and(|byte| byte & 0x80 != 0)
+            && !ACCEPTS_NEGATIVE_SERIALS.load(Relaxed)
         {
-            return Err(invalid("its serial number is negative"));
+            return Err(invalid(&format!(
+                "its serial number is negative, which Kubernetes refuses from {}",
+                Version::REFUSES_NEGATIVE_SERIALS
+            )));
         }
         if x509.signature_algorithm != x509.tbs_certificate.signature {
             return Err(invalid("it names two different signature algorithms"));

@@ -17,6 +17,7 @@ use std::sync::{Arc, LazyLock};
 
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 
+pub use certificate::follow_apiserver;
 pub use client::{ClientTls, Handshake, Served, Verification, diagnose_webhook};
 pub use identity::Identity;
 pub use reload::{Current, FileSource};

@@ -69,6 +69,26 @@ fn connections_that_say_nothing_are_counted_and_stay_quiet() {
 }
 
 #[test]
+fn a_hang_up_after_the_hello_is_a_spare_dial_unless_the_version_finishes_those() {
+    let hang_up = |proxy: &Proxy| {
+        let config = pki::client(&CA.chain, None).into();
+        let mut tls = rustls::ClientConnection::new(config, SERVICE.try_into().unwrap()).unwrap();
+        tls.write_tls(&mut connect(proxy.port).unwrap()).unwrap();
+    };
+    for flags in [&[][..], &["--kube-version", "1.31"]] {
+        let mut proxy = Proxy::to(NOWHERE).args(flags).start();
+        hang_up(&proxy);
+        wait_until("it is counted", || {
+            proxy.metric("webhook_tap_empty_connections_total", &[]) == 1.0
+        });
+        assert!(proxy.finish().is_empty());
+    }
+    let proxy = Proxy::to(NOWHERE).args(&["--kube-version", "1.32"]).start();
+    hang_up(&proxy);
+    assert_eq!(word(&proxy.record(0)), "caller_tls_failed");
+}
+
+#[test]
 fn repeated_handshake_failures_are_summed_up_and_none_is_uncounted() {
     let mut proxy = Proxy::to(NOWHERE).start();
     for _ in 0..300 {

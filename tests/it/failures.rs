@@ -22,7 +22,7 @@ fn check(behaviour: &Behaviour) -> Result<(), String> {
         }
     });
     let webhook = behaviour.start();
-    let mut proxy = behaviour.proxy(&webhook);
+    let mut proxy = behaviour.proxy(&webhook).start();
     let answer = proxy.client().exchange(&post(
         &format!("/ignore?timeout={}s", behaviour.timeout_seconds),
         "",

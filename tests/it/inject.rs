@@ -157,6 +157,23 @@ fn the_sidecar_takes_the_ports_name_and_probes_keep_the_number() {
 }
 
 #[test]
+fn the_sidecar_is_told_only_a_version_that_an_upgrade_cannot_make_false() {
+    for (flags, told) in [
+        (&[][..], None),
+        (&["--kube-version", "1.33"], None),
+        (&["--kube-version", "v1.35.2-eks-1"], Some("1.35")),
+    ] {
+        let pod = pod(&fixture("named-port.yaml"), flags, "Deployment");
+        let sidecar = pod
+            .pointer("/initContainers/0")
+            .unwrap_or(&pod["containers"][1]);
+        let mut variables = sidecar["env"].as_array().unwrap().iter();
+        let variable = variables.find(|variable| variable["name"] == "WEBHOOK_TAP_KUBE_VERSION");
+        assert_eq!(variable.and_then(|found| found["value"].as_str()), told);
+    }
+}
+
+#[test]
 fn a_native_sidecar_is_used_only_from_1_33() {
     for (version, is_native) in [
         ("1.9", false),

@@ -86,6 +86,12 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: OTEL_RESOURCE_ATTRIBUTES
               value: {{ include "webhook-tap.resourceAttributes" . | quote }}
+            {{- /* Kinds are listed only where a cluster was asked: otherwise the version is Helm's own. One before 1.34 would turn false with an upgrade. */}}
+            {{- $version := semver .Capabilities.KubeVersion.Version }}
+            {{- if and (.Capabilities.APIVersions.Has "v1/Service") (semverCompare ">=1.34.0-0" .Capabilities.KubeVersion.Version) }}
+            - name: WEBHOOK_TAP_KUBE_VERSION
+              value: "{{ $version.Major }}.{{ $version.Minor }}"
+            {{- end }}
             {{- with .Values.otlp }}
             {{- if .endpoint }}
             - name: OTEL_EXPORTER_OTLP_ENDPOINT

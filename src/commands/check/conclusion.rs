@@ -93,7 +93,9 @@ impl Report {
             confirm_hazards(findings, was_killed_lately(survey, webhook));
             *findings = root_cause_first(std::mem::take(findings));
             if let Some(root) = findings.first_mut().filter(|root| {
-                root.severity == Severity::Error && webhook.policy == FailurePolicy::Ignore
+                root.severity == Severity::Error
+                    && webhook.policy == FailurePolicy::Ignore
+                    && !root.escapes_ignore
             }) {
                 root.message += UNSEEN;
             }

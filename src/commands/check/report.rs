@@ -39,6 +39,9 @@ pub struct Finding {
     /// A probe takes its place.
     #[serde(skip)]
     pub is_provisional: bool,
+    /// The request is refused even under `failurePolicy: Ignore`, or is on some versions.
+    #[serde(skip)]
+    pub escapes_ignore: bool,
 }
 
 impl Finding {
@@ -62,6 +65,7 @@ impl Finding {
             hops: hops::of(code).into_iter().collect(),
             is_symptom: false,
             is_provisional: false,
+            escapes_ignore: false,
         }
     }
 

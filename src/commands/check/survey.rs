@@ -70,7 +70,7 @@ impl Survey {
     ) -> Result<Self> {
         let now = cluster.clock().await?;
         let clock_lead = Timestamp::now().duration_since(now);
-        let (mutating, validating, crds, namespaces, counters, discovery, neighbours) = tokio::join!(
+        let (mutating, validating, crds, namespaces, counters, discovery, neighbours, version) = tokio::join!(
             cluster.configurations_of(kinds::MUTATING),
             cluster.configurations_of(kinds::VALIDATING),
             cluster.configurations_of(kinds::CRDS),
@@ -78,7 +78,9 @@ impl Survey {
             cluster.counters(),
             cluster.discovery(),
             Neighbours::read(cluster),
+            cluster.version(),
         );
+        crate::tls::follow_apiserver(version.ok());
         let lists = [
             ("mutating webhooks", mutating),
             ("validating webhooks", validating),

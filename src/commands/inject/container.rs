@@ -8,7 +8,7 @@ use super::Options;
 use super::listener::Ports;
 use super::undo::{Editor, Path};
 use crate::k8s::Registration;
-use crate::k8s::pod_spec::{CONTAINER, IMAGE_USER, security_context};
+use crate::k8s::pod_spec::{CONTAINER, IMAGE_USER, security_context, version_variable};
 use crate::k8s::serving_certificate::Source;
 use crate::k8s::workload::containers;
 use crate::k8s::workload::{Workload, template};
@@ -100,11 +100,14 @@ impl Sidecar<'_> {
         } else {
             "/readyz"
         };
+        let mut environment = options.otlp.environment(&target.object);
+        let version = options.kube_version.filter(|version| version.is_lasting());
+        environment.extend(version.map(version_variable));
         let mut container = json!({
             "name": CONTAINER,
             "image": options.image,
             "args": self.arguments(),
-            "env": options.otlp.environment(&target.object),
+            "env": environment,
             "ports": [
                 {"name": self.port_name, "containerPort": ports.sidecar, "protocol": "TCP"},
                 {"name": ADMIN_PORT_NAME, "containerPort": ports.admin, "protocol": "TCP"},

@@ -54,7 +54,7 @@ impl Chain {
             list(kinds::VALIDATING),
             list(kinds::POLICIES),
             list(kinds::POLICY_BINDINGS),
-            has_mutating_policies(cluster, catalog),
+            has_any(cluster, catalog, "mutatingadmissionpolicybindings"),
         );
         let mut chain = Self {
             has_all_mutating: mutating.is_ok(),
@@ -68,6 +68,16 @@ impl Chain {
             let configurations = objects.iter().filter_map(Configuration::read);
             (chain.webhooks)
                 .extend(configurations.flat_map(|configuration| configuration.webhooks));
+        }
+        if bindings
+            .as_ref()
+            .is_err_and(|error| error.code == Some(404))
+            && has_any(cluster, catalog, "validatingadmissionpolicybindings").await
+        {
+            chain.unread.push(NotChecked::new(
+                "each ValidatingAdmissionPolicy by itself",
+                "that needs their v1, from Kubernetes 1.30",
+            ));
         }
         let policies = chain.or_unread("admission policies", policies)?;
         let bindings = chain.or_unread("the bindings of admission policies", bindings)?;
@@ -118,11 +128,10 @@ impl Chain {
     }
 }
 
-async fn has_mutating_policies(cluster: &Cluster, catalog: &Catalog) -> bool {
+/// In whichever version the cluster serves them.
+async fn has_any(cluster: &Cluster, catalog: &Catalog, plural: &str) -> bool {
     let mut resources = catalog.resources();
-    let Some(bindings) =
-        resources.find(|resource| resource.plural == "mutatingadmissionpolicybindings")
-    else {
+    let Some(bindings) = resources.find(|resource| resource.plural == plural) else {
         return false;
     };
     let listed = cluster

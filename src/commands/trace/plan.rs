@@ -16,7 +16,8 @@ use crate::k8s::{Catalog, Cluster, Version};
 use crate::util::json::Fields;
 use crate::util::text::counted;
 
-/// Before it, a new `matchCondition` may not use `format`, which the witness needs.
+const OLDEST_WITH_STEPS: Version = Version(1, 29);
+/// Before it, a new `matchCondition` may not use `format`.
 const FORMAT_IN_CEL: Version = Version(1, 30);
 
 pub enum Target {
@@ -138,6 +139,7 @@ impl Plan {
             echoing_keys: self.objects().flat_map(echoing_annotations).collect(),
             is_labelled: true,
             has_policies: true,
+            has_format: true,
         };
         if rig.resources.is_empty() {
             return Ok(Err("no webhook or policy is for these kinds".into()));
@@ -167,9 +169,13 @@ impl Plan {
             permissions::missing(cluster, for_policies),
         );
         let grant = |missing: &[String]| format!("permission denied: grant {}", missing.join(", "));
-        if version? < FORMAT_IN_CEL {
-            return Ok(Err("seeing each step needs Kubernetes 1.30 or later".into()));
+        let version = version?;
+        if version < OLDEST_WITH_STEPS {
+            return Ok(Err(format!(
+                "seeing each step needs Kubernetes {OLDEST_WITH_STEPS} or later"
+            )));
         }
+        rig.has_format = version >= FORMAT_IN_CEL;
         if !for_webhooks.denied.is_empty() {
             return Ok(Err(grant(&for_webhooks.denied)));
         }

@@ -68,6 +68,8 @@ pub struct Rig {
     /// False if the label is left out, because it changed what the chain does.
     pub is_labelled: bool,
     pub has_policies: bool,
+    /// Whether the apiserver's CEL has `format`.
+    pub has_format: bool,
 }
 
 impl Rig {
@@ -193,6 +195,7 @@ impl Rig {
                     &[object_without_secrets(
                         holds_credentials,
                         &self.echoing_keys,
+                        self.has_format,
                     )],
                 );
                 if holds_credentials {

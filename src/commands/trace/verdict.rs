@@ -6,7 +6,7 @@ use super::witness::told;
 use crate::explain::{diagnose, is_timeout};
 use crate::k8s::{Registration, suggest};
 use crate::record::finding_code::{Code, Fault};
-use crate::record::{Cause, FailurePolicy};
+use crate::record::{Cause, FailurePolicy, WebhookType};
 use crate::util::text::shell_word;
 
 /// The step, if the conditions keep the webhook from being called. A false one outweighs one that fails.
@@ -51,7 +51,18 @@ pub fn with_refusal(step: Step, webhook: &Registration, refusal: &str) -> Step {
         return step.denied(cause, words.into());
     }
     let call = format!("failed calling webhook \"{}\": ", webhook.name);
-    let failed = match refusal.split_once(&call) {
+    let of_call = refusal.split_once(&call);
+    // Its copy is a mutating one, for which the apiserver goes on to decode and apply the patch.
+    let is_about_patch = [Cause::InvalidPatch, Cause::PatchDoesNotApply]
+        .into_iter()
+        .any(|cause| likeliest == Some(cause.into()));
+    if webhook.webhook_type == WebhookType::Validating
+        && is_about_patch
+        && of_call.is_none_or(|(_, error)| error.starts_with("received undecodable patch"))
+    {
+        return with_forbidden_patch(step, webhook);
+    }
+    let failed = match of_call {
         Some((_, error)) => {
             let cause = if is_timeout(error) {
                 Some(Code::Cause(Cause::Timeout))
@@ -73,5 +84,17 @@ pub fn with_refusal(step: Step, webhook: &Registration, refusal: &str) -> Step {
             shell_word(&webhook.to_string())
         ))),
         ..failed
+    }
+}
+
+/// A validating webhook returned a patch, which in v1beta1 is ignored.
+pub fn with_forbidden_patch(step: Step, webhook: &Registration) -> Step {
+    match webhook.review_version() {
+        "v1" => step.failed(
+            Some(Cause::InvalidPatch.into()),
+            webhook.policy,
+            "it returns a patch, which a validating webhook may not".into(),
+        ),
+        _ => step,
     }
 }

@@ -15,11 +15,11 @@ use super::result::{Outcome, Step, StepType};
 use super::rig::Part;
 use super::secrets::each_string;
 use super::sight::{Seen, Sender, Sight, Stop};
-use super::verdict::{ruled_by_conditions, with_refusal};
+use super::verdict::{ruled_by_conditions, with_forbidden_patch, with_refusal};
 use super::witness::{is_mark, restore};
 use crate::k8s::{Catalog, Registration};
 use crate::record::finding_code::Fault;
-use crate::record::{Cause, FailurePolicy, WebhookType};
+use crate::record::{FailurePolicy, WebhookType};
 use crate::util::json::Fields;
 use crate::util::json_diff::changes;
 
@@ -298,13 +298,8 @@ impl<'a> Walk<'a> {
         }
         Ok(match webhook.webhook_type {
             WebhookType::Mutating => step.patched(made, object),
-            // In v1beta1 the patch is ignored.
-            _ if made.is_empty() || webhook.review_version() != "v1" => step,
-            _ => step.failed(
-                Some(Cause::InvalidPatch.into()),
-                webhook.policy,
-                "it returns a patch, which a validating webhook may not".into(),
-            ),
+            _ if made.is_empty() => step,
+            _ => with_forbidden_patch(step, webhook),
         })
     }
 }

@@ -21,6 +21,8 @@ const MODULUS: usize = 251;
 const END: usize = 64;
 /// Looking for each `env` value in each string must fit the cost that CEL allows.
 const ECHO_BUDGET: usize = 600_000;
+/// The levels of an object that can be printed without `format`. A CronJob has up to 15.
+const DEEPEST: usize = 20;
 const STRING: &str = r#""(?:[^"\\]|\\.)*""#;
 /// The members of an `env` list that hold no value.
 pub const ENV_NAMES: &str = "name|key|fieldPath|apiVersion|resource|containerName|divisor";
@@ -47,7 +49,11 @@ pub fn told<'a>(refusal: &'a str, tag: &str) -> Option<Result<&'a str, &'a str>>
 /// It works on the object's text, since CEL cannot recurse. `holds_credentials` withholds every
 /// string but those of the metadata, and the annotations too. The annotations under
 /// `echoing_keys` are withheld in any case.
-pub fn object_without_secrets(holds_credentials: bool, echoing_keys: &BTreeSet<String>) -> String {
+pub fn object_without_secrets(
+    holds_credentials: bool,
+    echoing_keys: &BTreeSet<String>,
+    has_format: bool,
+) -> String {
     let nested = (0..4).fold(format!(r#"(?:{STRING}|[^"\[\]{{}}])*"#), |inner, _| {
         format!(r#"(?:{STRING}|[^"\[\]{{}}]|[\[{{]{inner}[\]}}])*"#)
     });
@@ -75,31 +81,63 @@ pub fn object_without_secrets(holds_credentials: bool, echoing_keys: &BTreeSet<S
     } else {
         "false"
     };
-    let parts = "(object.filter(k, k != 'metadata').map(k, '%s'.format([{k: object[k]}])) + \
-         object.metadata.filter(k, k != 'managedFields').map(k, '%s'.format([{'metadata': {k: object.metadata[k]}}])))";
     let cleaned = format!(
-        "{parts}.map(p, [{is_all_secret}].map(all, [p.matches('^..metadata....(annotations|labels)\"')].map(free, \
+        "parts.map(p, [{is_all_secret}].map(all, [p.matches('^..metadata....(annotations|labels)\"')].map(free, \
          !all && !free && !p.matches({copy}) ? p : (all ? [p] : p.findAll({tokens})).map(t, \
          all || t.matches('^\"env\":[\\\\[{{]') || (t.endsWith('\"') && (t.substring(size(t.find({key}))).matches({copy}) || \
          ((free || (size(values) * size(p) < {ECHO_BUDGET} && !t.startsWith('\"name\":'))) && values.exists(v, t.contains(v))) || {echoing}.exists(k, t.startsWith(k)))) ? {withhold} : t).join(''))[0])[0]).join(',')"
     );
-    // Other strings may repeat a value. And if strings were ever printed unquoted, none would be found.
+    let parts = "(object.filter(k, k != 'metadata').map(k, dyn({k: object[k]})) + \
+         object.metadata.filter(k, k != 'managedFields').map(k, dyn({'metadata': {k: object.metadata[k]}})))";
+    // If strings were ever printed unquoted, no value would be found.
+    let (is_unreadable, printed) = match has_format {
+        true => (
+            r#"'%s'.format([{'a': 'b'}]) != '{"a":"b"}'"#,
+            "'%s'.format([v])".into(),
+        ),
+        false => ("false", printed_without_format()),
+    };
+    // Other strings may repeat a value.
     format!(
-        "('%s'.format([{{'a': 'b'}}]) != '{{\"a\":\"b\"}}' ? 'an unknown format' : \
-         ['%s'.format([object]).findAll({env_value}).filter(v, size(v) >= 16).map(v, v.substring(9, size(v) - 1))]\
-         .map(values, '[' + {cleaned} + ']')[0])"
+        "({is_unreadable} ? 'an unknown format' : [{parts}.map(v, {printed})].map(parts, \
+         [parts.join(',').findAll({env_value}).filter(v, size(v) >= 16).map(v, v.substring(9, size(v) - 1))]\
+         .map(values, '[' + {cleaned} + ']')[0])[0])"
     )
 }
 
-/// The text is JSON, but for Go's escapes.
+/// The value `v` as `format` would print it, but in any order of keys, and with rare characters unescaped.
+fn printed_without_format() -> String {
+    let quoted = |name: &str| {
+        format!(
+            r#"'"' + {name}.replace('\\', '\\\\').replace('"', '\\"').replace('\n', '\\n').replace('\r', '\\r').replace('\t', '\\t') + '"'"#
+        )
+    };
+    let (key, string) = (quoted("k"), quoted("v"));
+    let level = |nested: &str| {
+        format!(
+            "type(v) == map || type(v) == list ? {nested} : type(v) == string ? {string} : v == null ? 'null' : string(v)"
+        )
+    };
+    // `k` is a map's key or a list's item, so that each level holds the next only once.
+    (0..DEEPEST).fold(level("{'': ''}['it is nested too deeply']"), |inner, _| {
+        level(&format!(
+            "(type(v) == map ? '{{' : '[') + v.map(k, (type(v) == map ? {key} + ':' : '') + \
+             [type(v) == map ? v[k] : k].map(v, {inner})[0]).join(',') + (type(v) == map ? '}}' : ']')"
+        ))
+    })
+}
+
+/// The text is JSON, but for Go's escapes and bare control characters.
 pub fn read_object(text: &str) -> Option<Value> {
     static ESCAPE: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r"\\(?:x([0-9a-f]{2})|U([0-9a-f]{8})|.)").expect("the pattern is valid")
+        Regex::new(r"\\(?:x([0-9a-f]{2})|U([0-9a-f]{8})|.)|([\x00-\x1f])")
+            .expect("the pattern is valid")
     });
     let json = ESCAPE.replace_all(text, |escape: &Captures<'_>| {
         let digits = escape.get(1).or(escape.get(2));
         let code = digits.and_then(|digits| u32::from_str_radix(digits.as_str(), 16).ok());
-        match (&escape[0], code.and_then(char::from_u32)) {
+        let bare = escape.get(3).and_then(|bare| bare.as_str().chars().next());
+        match (&escape[0], code.and_then(char::from_u32).or(bare)) {
             (_, Some(c)) => json!(c).to_string().trim_matches('"').into(),
             (r"\a", _) => r"\u0007".into(),
             (r"\v", _) => r"\u000b".into(),
@@ -193,6 +231,7 @@ mod tests {
         let expected = json!({"a": text, "metadata": {"b": 1, "c": 0.5}});
         assert_eq!(read_object(&told), Some(expected));
         assert_eq!(String::from_iter(go_quoted(text)), quoted);
+        assert_eq!(read_object("[{\"a\":\"\x1b\"}]").unwrap()["a"], "\x1b");
     }
 
     #[test]

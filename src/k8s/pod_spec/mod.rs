@@ -48,3 +48,8 @@ pub fn security_context(user: Option<u64>) -> Value {
     }
     context
 }
+
+/// The proxy's `--kube-version`, as a variable because an older image would refuse the flag.
+pub fn version_variable(version: super::Version) -> Value {
+    json!({"name": "WEBHOOK_TAP_KUBE_VERSION", "value": version.to_string()})
+}

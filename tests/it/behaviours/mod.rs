@@ -13,7 +13,7 @@ use std::sync::Arc;
 use crate::support::SERVICE;
 use crate::support::http::{Message, with_length};
 use crate::support::pki::{CA, SERVING};
-use crate::support::proxy::{Builder, Proxy};
+use crate::support::proxy::Builder;
 use crate::support::webhook::{Act, OK_JSON, Webhook};
 
 /// A webhook that is listening, or failing to.
@@ -137,7 +137,7 @@ impl Behaviour {
     }
 
     /// A proxy that knows `/fail` and `/ignore` by those policies.
-    pub fn proxy(&self, webhook: &Running) -> Proxy {
+    pub fn proxy(&self, webhook: &Running) -> Builder {
         let mut builder =
             Builder::bare(&format!("https://127.0.0.1:{}", webhook.port)).serving(&SERVING);
         builder = match webhook.bundle.as_str() {
@@ -154,7 +154,7 @@ impl Behaviour {
                 ),
             ]);
         }
-        builder.start()
+        builder
     }
 
     pub fn check_record(&self, record: &serde_json::Value) -> Result<(), String> {

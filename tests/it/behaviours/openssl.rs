@@ -5,6 +5,7 @@ use std::process::Command;
 use tempfile::TempDir;
 
 use super::{Behaviour, Running};
+use crate::support::apiserver::MINOR;
 use crate::support::in_repository;
 use crate::support::process::{Process, run};
 
@@ -109,7 +110,11 @@ pub fn all() -> Vec<Behaviour> {
         ),
         keys(
             "negative-serial",
-            "cert_invalid",
+            if *MINOR < 32 {
+                "allowed"
+            } else {
+                "cert_invalid"
+            },
             P256,
             &format!("{P256} -set_serial -5"),
         ),
@@ -133,11 +138,14 @@ pub fn all() -> Vec<Behaviour> {
             "tls_incompatible",
             &["--max", "TLSv1_2", "--ciphers", "ECDHE-RSA-AES128-SHA256"],
         ),
-        settings(
-            "rsa-key-exchange",
-            "tls_incompatible",
-            &["--max", "TLSv1_2", "--ciphers", "AES128-GCM-SHA256"],
-        ),
+        Behaviour {
+            beyond_us: *MINOR < 30,
+            ..settings(
+                "rsa-key-exchange",
+                "tls_incompatible",
+                &["--max", "TLSv1_2", "--ciphers", "AES128-GCM-SHA256"],
+            )
+        },
         settings("group-p521", "allowed", &["--curve", "secp521r1"]),
         settings(
             "openssl-mtls-13",

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::behaviours::{self, Behaviour, Running, openssl};
-use crate::support::apiserver::{Apiserver, CONFIGMAPS, by_service, config_map, webhook};
+use crate::support::apiserver::{Apiserver, CONFIGMAPS, MINOR, by_service, config_map, webhook};
 use crate::support::pki::CA;
 use crate::support::proxy::Proxy;
 use crate::support::{PATIENCE, poll, problems_in};
@@ -158,13 +158,17 @@ impl Case {
 fn the_proxy_changes_no_decision_and_names_each_one() {
     let apiserver = Apiserver::start(&[]);
     let behaviours = [behaviours::all(), openssl::all()].concat();
+    let version = format!("1.{}", *MINOR);
     let mut problems = String::new();
     // In batches, to stay below the default limit on open files.
     for (number, batch) in behaviours.chunks(32).enumerate() {
         let start = |behaviour: &Behaviour| {
             let webhook = behaviour.start();
             Case {
-                proxy: behaviour.proxy(&webhook),
+                proxy: behaviour
+                    .proxy(&webhook)
+                    .args(&["--kube-version", &version])
+                    .start(),
                 behaviour: behaviour.clone(),
                 webhook,
             }

@@ -32,3 +32,4 @@ mod traces;
 #[cfg(target_os = "linux")]
 mod upload;
 mod verbose;
+mod versions;

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::LazyLock;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -15,6 +16,12 @@ use super::process::{run, webhook_tap};
 use super::{free_ports, in_repository, wait_until};
 
 pub const CONFIGMAPS: &str = "/api/v1/namespaces/default/configmaps";
+
+/// Of the kube-apiserver on PATH: 34 for 1.34.
+pub static MINOR: LazyLock<u32> = LazyLock::new(|| {
+    let version = run(Command::new("kube-apiserver").arg("--version"));
+    version.split('.').nth(1).unwrap().parse().unwrap()
+});
 
 pub struct Apiserver {
     pub port: u16,

@@ -19,12 +19,12 @@ use super::survey::Survey;
 use crate::admission::gate_for;
 use crate::k8s::dry_run::DryRun;
 use crate::k8s::{ApiError, Cluster, Registration};
-use crate::record::{Cause, Gate, TextPolicy, WebhookType};
+use crate::record::{Cause, Gate, Note, TextPolicy, WebhookType};
 use crate::util::text::capped;
 use crate::util::units::millis;
 use attempt::Attempt;
 use conversion::Conversion;
-use direct::Replica;
+use direct::{Call, Replica};
 pub use route::{Scene, on_the_way};
 use verdict::Through;
 
@@ -163,6 +163,12 @@ async fn choose<'a>(
     }
 }
 
+/// One that the apiserver takes for an error of its own, at least on some versions.
+fn has_unusable_patch(call: &Call) -> bool {
+    call.verdict.cause == Some(Cause::PatchDoesNotApply)
+        || call.verdict.notes.contains(&Note::UndecodablePatch)
+}
+
 impl Probe<'_> {
     /// One request through the apiserver. The error says why the webhook was not seen to be called.
     async fn attempt(&mut self, gate: Gate<'_>) -> Result<(), (String, bool)> {
@@ -267,13 +273,18 @@ impl Probe<'_> {
         is_lone_timeout && !direct.is_empty() && direct.iter().all(is_quick)
     }
 
-    /// The error for a patch that does not apply names no webhook, so this one's own patch decides.
+    /// The error for an unusable patch may name no webhook, so this one's own patch decides.
     fn claim_unnamed_error(&mut self, direct: &[Replica], gate: Gate<'_>) -> Result<(), String> {
         let Some(words) = self.unclaimed.take() else {
             return Ok(());
         };
         let mut failures = direct.iter().filter_map(Replica::failure);
-        if failures.any(|call| call.verdict.cause == Some(Cause::PatchDoesNotApply)) {
+        let reading = self.scene.read(&words);
+        let is_of_decoding =
+            reading.is_some_and(|found| found.causes == [Cause::InvalidPatch.into()]);
+        let fits =
+            |call: &Call| (call.verdict.cause == Some(Cause::InvalidPatch)) == is_of_decoding;
+        if failures.any(|call| has_unusable_patch(call) && fits(call)) {
             self.note_failure(self.slowest_ms, Some(words), gate);
             return Ok(());
         }
@@ -287,14 +298,22 @@ impl Probe<'_> {
         let (scene, through) = (&self.scene, &self.through);
         let first_call = direct.first().and_then(|replica| replica.calls.first());
         let mut findings = verdict::findings(scene, through, direct);
+        let mut failures = direct.iter().filter_map(Replica::failure);
+        // What the apiserver did counts first.
+        let escapes_ignore = through.error.is_some()
+            || (through.failed_ms.is_empty() && failures.any(has_unusable_patch));
+        for finding in &mut findings {
+            finding.escapes_ignore = escapes_ignore;
+        }
         match (&self.request, &self.refusal) {
-            (Request::DryRun(dry_run), Some(error)) => findings.extend(refusal::finding(
-                scene,
-                error,
-                &dry_run.object,
-                first_call,
-                gate,
-            )),
+            (Request::DryRun(dry_run), Some(error)) => findings.extend(
+                refusal::finding(scene, error, &dry_run.object, first_call, gate).map(|finding| {
+                    Finding {
+                        escapes_ignore: true,
+                        ..finding
+                    }
+                }),
+            ),
             // It may refuse an object that we made up, and still convert real ones.
             (Request::Lists(_), _) if through.sent() == 0 => {
                 findings.extend(direct.iter().find_map(|replica| {

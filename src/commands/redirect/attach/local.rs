@@ -77,6 +77,7 @@ impl LocalProxy {
             upstream_host: Some(plan.original_host().try_into()?),
             self_test_path: Some(plan.self_test_path()),
             late_answer_grace: plan.options.late_answer_grace,
+            kube_version: plan.situation.version,
             capture,
             text_policy: plan.options.text_policy,
             ..Settings::new(

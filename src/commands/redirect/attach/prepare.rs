@@ -147,9 +147,16 @@ async fn read(cluster: &Cluster, selector: &Selector, options: &Options) -> Resu
             _ => Ok(Backend::default()),
         }
     };
-    let (backend, namespaces, by) = tokio::join!(backend, cluster.list("", ""), cluster.whoami());
+    let (backend, namespaces, version, by) = tokio::join!(
+        backend,
+        cluster.list("", ""),
+        cluster.version(),
+        cluster.whoami()
+    );
     situation.backend = backend?;
     situation.catalog.namespaces = namespaces.ok();
+    situation.version = version.ok();
+    crate::tls::follow_apiserver(situation.version);
     situation.by = by;
     Ok(situation)
 }

@@ -8,6 +8,7 @@ use super::objects::{OUR_CERTIFICATE, UPSTREAM_CA, metadata, other_ports};
 use super::options::Via;
 use super::plan::Plan;
 use super::rights::proxy_account;
+use crate::k8s::pod_spec::version_variable;
 use crate::k8s::undo_record::SESSION_LABEL;
 use crate::k8s::{ServiceFields, ports};
 use crate::net::target::Target;
@@ -149,7 +150,9 @@ pub fn pod(plan: &Plan, name: &str, origin_address: &str) -> Value {
         spec["automountServiceAccountToken"] = true.into();
     }
     let container = &mut spec["containers"][0];
-    container["env"] = options.otlp.environment(&Value::Null).into();
+    let mut environment = options.otlp.environment(&Value::Null);
+    environment.extend(plan.situation.version.map(version_variable));
+    container["env"] = environment.into();
     container["ports"] = ports
         .iter()
         .map(|(name, port)| json!({"name": name, "containerPort": port}))

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::k8s::undo_record::{self, Entry, Kind};
 use crate::k8s::{
-    Backend, Catalog, Configuration, Registration, Selector, ServiceReference, WebhookId,
+    Backend, Catalog, Configuration, Registration, Selector, ServiceReference, Version, WebhookId,
 };
 use crate::net::target::Target;
 
@@ -19,6 +19,7 @@ pub struct Situation {
     pub active: Vec<Entry>,
     pub backend: Backend,
     pub catalog: Catalog,
+    pub version: Option<Version>,
     pub by: String,
 }
 
@@ -52,6 +53,7 @@ impl Situation {
             active,
             backend: Backend::default(),
             catalog: Catalog::default(),
+            version: None,
             by: String::new(),
         })
     }

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use serde_json::{Value, json};
 
-use super::scene::{Scene, add, allowed, config_map, denied, entry, pod, with};
+use super::scene::{Scene, add, allowed, config_map, denied, entry, has_policies, pod, with};
 use crate::real::backends::Backend;
 use crate::support::terminal::assert_fits;
 use crate::support::webhook::refusing_port;
@@ -18,25 +18,7 @@ fn wants(expression: &str, message: &str) -> Value {
     json!({"validations": [{"expression": expression, "message": message}]})
 }
 
-#[test]
-#[ignore = "needs kube-apiserver, OPA and kopf: run scripts/test"]
-fn opa_kopf_and_policies_each_give_their_own_verdict() {
-    let scene = Scene::start();
-    let (opa, kopf) = (Backend::opa(), Backend::kopf(&scene.apiserver));
-    let hook = |name, port, path| entry(name, "configmaps", port, path);
-    let relabel = scene.hook("relabel", "configmaps", |_| {
-        add("/metadata/labels/mutated-by", json!("me"))
-    });
-    scene.apiserver.register(
-        "mutating",
-        "hooks",
-        vec![hook("label", kopf.port, "/label"), relabel],
-    );
-    let validating = vec![
-        hook("opa", opa.port, "/"),
-        hook("check", kopf.port, "/check"),
-    ];
-    scene.apiserver.register("validating", "hooks", validating);
+fn add_policies(scene: &Scene) {
     scene.policy(
         "advice",
         "configmaps",
@@ -64,9 +46,37 @@ fn opa_kopf_and_policies_each_give_their_own_verdict() {
         with(wants("false", "never"), only_big),
     );
     scene.policy("wide", "pods", "Deny", wants("false", "never"));
+}
+
+#[test]
+#[ignore = "needs kube-apiserver, OPA and kopf: run scripts/test"]
+fn opa_kopf_and_policies_each_give_their_own_verdict() {
+    let scene = Scene::start();
+    let (opa, kopf) = (Backend::opa(), Backend::kopf(&scene.apiserver));
+    let hook = |name, port, path| entry(name, "configmaps", port, path);
+    let relabel = scene.hook("relabel", "configmaps", |_| {
+        add("/metadata/labels/mutated-by", json!("me"))
+    });
+    scene.apiserver.register(
+        "mutating",
+        "hooks",
+        vec![hook("label", kopf.port, "/label"), relabel],
+    );
+    let validating = vec![
+        hook("opa", opa.port, "/"),
+        hook("check", kopf.port, "/check"),
+    ];
+    scene.apiserver.register("validating", "hooks", validating);
+    if has_policies() {
+        add_policies(&scene);
+    }
     wait_until("kopf and the policies are ready", || {
         let answer = scene.apiserver.dry_run("none", json!({"fine": "x"}));
-        answer.all("warning").len() == 2
+        let warnings = answer.all("warning").len();
+        if !has_policies() {
+            return warnings == 1;
+        }
+        warnings == 2
             && scene
                 .apiserver
                 .dry_run("none", json!({"a": "", "b": ""}))
@@ -79,12 +89,17 @@ fn opa_kopf_and_policies_each_give_their_own_verdict() {
         "-o json --field /metadata/labels/mutated-by",
     );
     fine.assert_adds_up();
-    let expected = "built-in allowed, label patched, relabel patched, advice allowed, keys allowed, \
-        size allowed, unused skipped, opa allowed, check allowed";
-    assert_eq!(
-        (fine.code, fine.steps(0).join(", ").as_str()),
-        (0, expected)
+    let (policies, rejected) = match has_policies() {
+        true => (
+            "advice allowed, keys allowed, size allowed, unused skipped, ",
+            "rejected by 4 steps",
+        ),
+        false => ("", "rejected by 2 steps"),
+    };
+    let expected = format!(
+        "built-in allowed, label patched, relabel patched, {policies}opa allowed, check allowed"
     );
+    assert_eq!((fine.code, fine.steps(0).join(", ")), (0, expected));
     let change = |op, before, after| json!([{"op": op, "path": "/metadata/labels/mutated-by", "before": before, "after": after}]);
     assert_eq!(fine.step("label")["changes"], change("add", None, "kopf"));
     assert_eq!(
@@ -92,11 +107,9 @@ fn opa_kopf_and_policies_each_give_their_own_verdict() {
         change("replace", Some("kopf"), "me")
     );
     assert_eq!(fine.step("check")["warnings"], json!(["checked by kopf"]));
-    assert_eq!(fine.step("advice")["warnings"], json!(["name a team"]));
     assert_eq!(fine.step("opa")["warnings"], json!([]));
-    assert_contains(text(&fine.step("unused")["reason"]), &["is-big"]);
     assert!(
-        ["label", "keys", "opa"]
+        ["label", "opa"]
             .iter()
             .all(|name| fine.step(name)["took_ms"].is_number())
     );
@@ -115,23 +128,33 @@ fn opa_kopf_and_policies_each_give_their_own_verdict() {
         (refused.code, text(&refused.json()["objects"][0]["result"])),
         (1, "rejected")
     );
-    let denials = ["keys", "size", "opa", "check"].map(|name| refused.step(name));
+    let denials = ["opa", "check"].map(|name| refused.step(name));
     assert!(
         denials.iter().all(|step| step["outcome"] == "denied"),
         "{denials:#?}"
     );
-    assert_eq!(denials[1]["message"], "one key at most");
-    assert_eq!(denials[2]["message"], "key 'forbidden' is not allowed");
+    assert_eq!(denials[0]["message"], "key 'forbidden' is not allowed");
 
     let printed = scene.trace(&bad, "").stdout;
     let parts = [
         "CREATE ConfigMap default/settings",
         "~ /metadata/labels/mutated-by: \"kopf\" → \"me\"",
         "warning: checked by kopf",
-        "1 more for other kinds",
-        "rejected by 4 steps",
+        rejected,
     ];
-    assert_contains(printed, &parts);
+    assert_contains(&printed, &parts);
+
+    if has_policies() {
+        assert_eq!(fine.step("advice")["warnings"], json!(["name a team"]));
+        assert_contains(text(&fine.step("unused")["reason"]), &["is-big"]);
+        assert!(fine.step("keys")["took_ms"].is_number());
+        let (keys, size) = (refused.step("keys"), refused.step("size"));
+        assert_eq!(
+            [&keys["outcome"], &size["outcome"], &size["message"]],
+            ["denied", "denied", "one key at most"]
+        );
+        assert_contains(printed, &["1 more for other kinds"]);
+    }
 }
 
 #[test]

@@ -4,7 +4,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use super::scene::{Scene, add, allowed, config_map, denied, pod, with};
+use super::scene::{Scene, add, allowed, config_map, denied, has_policies, pod, with};
 use crate::support::apiserver::CONFIGMAPS;
 use crate::support::process::{Process, run};
 use crate::support::{assert_contains, wait_until};
@@ -133,12 +133,10 @@ fn others_requests_are_unchanged_meanwhile_and_nothing_stays_on_any_way_out() {
         "hooks",
         vec![strip, with(hold, json!({"timeoutSeconds": 30}))],
     );
-    scene.policy(
-        "advice",
-        "configmaps",
-        "Audit",
-        json!({"validations": [{"expression": "false"}]}),
-    );
+    if has_policies() {
+        let spec = json!({"validations": [{"expression": "false"}]});
+        scene.policy("advice", "configmaps", "Audit", spec);
+    }
     let others = || {
         let calls = scene.calls_to("strip");
         let answers = ["?dryRun=All", "?dryRun=All&fieldManager=x.w.c0.p0.v.", ""].map(|query| {

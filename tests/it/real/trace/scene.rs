@@ -8,7 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::support::apiserver::{Apiserver, by_service};
+use crate::support::apiserver::{Apiserver, MINOR, by_service};
 use crate::support::pki::CA;
 use crate::support::process::{Process, run};
 use crate::support::webhook::{Act, Webhook, respond};
@@ -29,6 +29,11 @@ pub struct Run {
     pub code: i32,
     pub stdout: String,
     pub stderr: String,
+}
+
+/// Whether the apiserver serves ValidatingAdmissionPolicy without being told to.
+pub fn has_policies() -> bool {
+    *MINOR >= 30
 }
 
 pub fn allowed() -> Value {
@@ -84,6 +89,10 @@ pub fn config_map(data: Value) -> Value {
 
 impl Scene {
     pub fn start() -> Self {
+        Self::on(Apiserver::start(&[]))
+    }
+
+    pub fn on(apiserver: Apiserver) -> Self {
         let behaviours = Arc::<Mutex<HashMap<String, Behaviour>>>::default();
         let shared = behaviours.clone();
         let server = Webhook::start(move |request| {
@@ -95,7 +104,7 @@ impl Scene {
             }
         });
         Self {
-            apiserver: Apiserver::start(&[]),
+            apiserver,
             server,
             behaviours,
             folder: TempDir::new().unwrap(),
@@ -183,7 +192,7 @@ impl Scene {
         let plurals = "mutatingwebhookconfigurations validatingwebhookconfigurations \
             validatingadmissionpolicies validatingadmissionpolicybindings";
         let mut names = Vec::new();
-        for plural in plurals.split(' ') {
+        for plural in plurals.split(' ').take(if has_policies() { 4 } else { 2 }) {
             let listed = self.apiserver.get(&format!("{ADMISSION}/{plural}"));
             let items = listed["items"].as_array().unwrap().iter();
             names.extend(items.map(|item| item["metadata"]["name"].as_str().unwrap().to_owned()));
