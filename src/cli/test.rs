@@ -69,17 +69,15 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     if let Some(path) = &args.junit {
         junit::FILE.check(path).with_context(|| about_junit(path))?;
     }
-    let inputs = Inputs::read(&args.review)?;
-    let inputs = Some(&inputs).filter(|_| !args.review.is_empty());
+    let inputs = Inputs::read(&args.review)?.in_namespace(guards.cluster.namespace.clone());
     let (destination, reviews) = match &args.target {
         Where::Url(target, path) => (
             guards.at_url(target, path)?,
-            Reviews::for_url(inputs, args.review_version.as_deref())?,
+            Reviews::for_url(&inputs, args.review_version.as_deref())?,
         ),
         Where::Webhook(selector) => {
             let (cluster, webhook) = guards.webhook(selector).await?;
-            let reviews = Reviews::for_webhook(inputs, &cluster, &webhook).await?;
-            guards.confirm(&webhook, &contract::load_of(&reviews))?;
+            let reviews = Reviews::for_webhook(&inputs, &cluster, &webhook, &guards).await?;
             (guards.at_webhook(&cluster, &webhook).await?, reviews)
         }
     };

@@ -172,14 +172,16 @@ impl Inputs {
     /// `version` is that of the reviews that are made here.
     pub fn reviews(&self, version: &str) -> impl Iterator<Item = Value> {
         let built_in = self.items.is_empty().then(built_in_pod);
-        self.parsed().chain(built_in).map(move |mut item| {
-            if is_review(&item) || item.is_null() {
-                item
-            } else {
-                place(&mut item, self.namespace.as_deref().unwrap_or("default"));
-                wrap(&item, "CREATE", &plural(item.kind()), version)
-            }
-        })
+        let items = self.parsed().chain(built_in);
+        items.map(move |item| self.review_of(item, version))
+    }
+
+    pub(super) fn review_of(&self, mut item: Value, version: &str) -> Value {
+        if is_review(&item) || item.is_null() {
+            return item;
+        }
+        place(&mut item, self.namespace.as_deref().unwrap_or("default"));
+        wrap(&item, "CREATE", &plural(item.kind()), version)
     }
 
     /// The objects themselves, for the apiserver to build its own reviews.

@@ -18,7 +18,7 @@ use crate::util::text::printable;
 /// Each passes every webhook that matches, one after another.
 const MOST_DRY_RUNS: usize = 50;
 
-struct Builder<'a> {
+pub(super) struct Builder<'a> {
     cluster: Cluster,
     catalog: Catalog,
     webhook: &'a Registration,
@@ -40,38 +40,26 @@ impl Inputs {
         if !self.is_empty() && self.parsed().all(|item| is_review(&item)) {
             return Ok(self);
         }
-        let mut catalog = Catalog::read(cluster).await?;
-        let webhooks = std::slice::from_ref(webhook);
-        catalog.read_unserved_versions(cluster, webhooks).await;
-        let mut builder = Builder {
-            cluster: cluster.without_retries(),
-            catalog,
-            webhook,
-            text_policy,
-            dry_runs_left: MOST_DRY_RUNS,
-            forms: BTreeSet::new(),
-        };
+        let mut builder = Builder::new(cluster, webhook, text_policy).await?;
         let mut made =
             Self::default().in_namespace(Some(cluster.client.default_namespace().into()));
         let mut origin = self.source();
         if self.is_empty() {
-            let request = DryRun::for_webhook(cluster, &builder.catalog, webhook).await;
-            let request = request.map_err(|why| anyhow!("{webhook}: {why}"))?;
+            let request = builder.fitting_request(cluster).await?;
             made.borrows_credentials =
                 names_credentials(request.object.kind()) && !request.is_empty_probe();
-            if request.object.name() == PROBE_NAME {
-                origin = format!(
-                    "{}, to fit the webhook's rules and selectors",
-                    request.object.title()
-                );
-                made.push(&builder.review(request).await);
-            } else {
-                origin = format!("{}, borrowed from the cluster", request.object.title());
-                made.push(&builder.wrapped(&request));
-            }
+            let how = match request.object.name() {
+                PROBE_NAME => "to fit the webhook's rules and selectors",
+                _ => "borrowed from the cluster",
+            };
+            origin = format!("{}, {how}", request.object.title());
+            made.push(&builder.fitting_review(request).await);
         }
         for item in self.parsed() {
-            made.push(&builder.of_item(item).await);
+            made.push(&match builder.request_for(&item) {
+                Some(request) => builder.review(request).await,
+                None => item,
+            });
         }
         let parts = Vec::from_iter([origin.as_str()].into_iter().chain(builder.forms));
         made.source = Some(parts.join("; "));
@@ -79,15 +67,49 @@ impl Inputs {
     }
 }
 
-impl Builder<'_> {
-    fn wrapped(&self, request: &DryRun) -> Value {
+impl<'a> Builder<'a> {
+    /// Only `review` and `fitting_review` make dry runs. The rest only reads.
+    pub async fn new(
+        cluster: &Cluster,
+        webhook: &'a Registration,
+        text_policy: TextPolicy,
+    ) -> Result<Self> {
+        let mut catalog = Catalog::read(cluster).await?;
+        let webhooks = std::slice::from_ref(webhook);
+        catalog.read_unserved_versions(cluster, webhooks).await;
+        Ok(Self {
+            cluster: cluster.without_retries(),
+            catalog,
+            webhook,
+            text_policy,
+            dry_runs_left: MOST_DRY_RUNS,
+            forms: BTreeSet::new(),
+        })
+    }
+
+    /// One that the webhook's rules and selectors match.
+    pub async fn fitting_request(&self, cluster: &Cluster) -> Result<DryRun> {
+        let request = DryRun::for_webhook(cluster, &self.catalog, self.webhook).await;
+        request.map_err(|why| anyhow!("{}: {why}", self.webhook))
+    }
+
+    /// An object that is borrowed from the cluster has its defaults already.
+    pub async fn fitting_review(&mut self, request: DryRun) -> Value {
+        match request.object.name() {
+            PROBE_NAME => self.review(request).await,
+            _ => self.wrapped(&request),
+        }
+    }
+
+    pub fn wrapped(&self, request: &DryRun) -> Value {
         let (plural, version) = (&request.resource.plural, self.webhook.review_version());
         wrap(&request.object, request.operation, plural, version)
     }
 
-    async fn of_item(&mut self, item: Value) -> Value {
-        if is_review(&item) {
-            return item;
+    /// `None` for a review, and for a manifest that the cluster would not take.
+    pub fn request_for(&mut self, item: &Value) -> Option<DryRun> {
+        if is_review(item) {
+            return None;
         }
         let namespace = self.cluster.client.default_namespace();
         let (resource, object) = match DryRun::place(&self.catalog, item.clone(), namespace) {
@@ -95,7 +117,7 @@ impl Builder<'_> {
             Err(why) => {
                 tracing::warn!("{}, so it is sent without defaults", printable(&why));
                 self.forms.insert("without defaults");
-                return item;
+                return None;
             }
         };
         let mut request = DryRun {
@@ -108,21 +130,21 @@ impl Builder<'_> {
         for operation in ["CREATE", "UPDATE", "DELETE"] {
             request.operation = operation;
             if request.exclusion(&self.catalog, self.webhook).is_none() {
-                return self.review(request).await;
+                return Some(request);
             }
         }
         request.operation = "CREATE";
+        Some(request)
+    }
+
+    pub async fn review(&mut self, mut request: DryRun) -> Value {
         if let Some(why) = request.exclusion(&self.catalog, self.webhook) {
             tracing::warn!(
-                "the apiserver would not call {} for a {}: {why}; this may measure an early return",
+                "the apiserver would not call {} for a {}: {why}; it may return early",
                 self.webhook,
                 printable(&request.title())
             );
         }
-        self.review(request).await
-    }
-
-    async fn review(&mut self, mut request: DryRun) -> Value {
         let is_mutating = self.webhook.webhook_type == WebhookType::Mutating;
         let (object, form) = match self.created(&request).await {
             // The result has been through this webhook too, which would find nothing left to do.

@@ -169,3 +169,16 @@ fn a_demand_for_a_client_certificate_is_no_fault_of_the_webhook() {
     assert_eq!(ran.code, 2, "{:#}", ran.json);
     assert_contains(ran.stderr, &["cannot reach", "client certificate"]);
 }
+
+#[test]
+fn an_object_that_names_no_namespace_goes_to_that_of_the_flag() {
+    let manifest = "{apiVersion: v1, kind: ConfigMap, metadata: {name: c}}";
+    let desk = Desk::new().with("object.yaml", manifest);
+    for flags in ["-n shop", "-n shop --review object.yaml"] {
+        let webhook = Webhook::start(allow);
+        assert_eq!(tested(&desk, &webhook, flags).code, 0);
+        let request = webhook.requests()[0].json()["request"].take();
+        assert_eq!(request["namespace"], "shop");
+        assert_eq!(request["object"]["metadata"]["namespace"], "shop");
+    }
+}

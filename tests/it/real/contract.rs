@@ -89,3 +89,53 @@ fn a_live_webhook_gets_only_what_its_registration_would_send_it() {
     assert_eq!(check(&ran, "delete")["cause"], "not_applicable");
     assert_contains(evidence(&ran, "delete"), &["covers DELETE of deployments"]);
 }
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn a_live_webhook_gets_objects_with_their_defaults_and_none_before_the_user_agrees() {
+    let apiserver = Apiserver::start(&[]);
+    // It relies on a default, as it may.
+    let backend = injector_but(|_, pod| {
+        let lacks_it = pod["spec"].is_object() && pod["spec"]["dnsPolicy"].is_null();
+        lacks_it.then(|| status(500, "nil pointer dereference"))
+    });
+    let hook = |name, operation| {
+        let mut hook = webhook(name, by_url(backend.port, "/", &CA.chain));
+        hook["rules"] = json!([{"operations": [operation], "apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"]}]);
+        hook
+    };
+    let hooks = vec![hook("creates", "CREATE"), hook("updates", "UPDATE")];
+    apiserver.register("mutating", "pods", hooks);
+    let desk = Desk::new().with(
+        "pod.yaml",
+        "{apiVersion: v1, kind: Pod, metadata: {name: p, labels: {webhook: creates}}, spec: {containers: [{name: a, image: a}]}}\n---\n\
+         {apiVersion: v1, kind: Pod, metadata: {name: q, labels: {webhook: updates}}, spec: {containers: [{name: a, image: a}]}}",
+    );
+    let file = format!(
+        "-n kube-public -f {}",
+        desk.0.path().join("pod.yaml").display()
+    );
+    let tested = |name: &str, flags: &str| {
+        Finished::of(&mut apiserver.webhook_tap(&format!("test {name}.example.com {flags}")))
+    };
+
+    for flags in ["", &file] {
+        let refused = tested("creates", flags);
+        assert_eq!((refused.code, backend.requests().len()), (2, 0));
+        assert_contains(refused.stderr, &["about 100 dry runs", "add --yes"]);
+    }
+    for (name, flags, operation) in [
+        ("creates", "-n kube-public", "CREATE"),
+        ("creates", &file, "CREATE"),
+        ("updates", &file, "UPDATE"),
+    ] {
+        let ran = tested(name, &format!("--yes {flags}"));
+        assert_eq!(ran.code, 0, "{:#}\n{}", ran.json, ran.stderr);
+        assert_contains(evidence(&ran, "answers"), &[operation]);
+        // The dry run's result would have had the sidecar already, and got no patch.
+        assert_eq!(check(&ran, "idempotent")["result"], "pass");
+    }
+    for request in backend.requests() {
+        assert_eq!(request.json()["request"]["namespace"], "kube-public");
+    }
+}

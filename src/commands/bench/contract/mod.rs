@@ -35,10 +35,10 @@ pub struct Options {
 }
 
 /// What the user agrees to, before a live webhook is tested.
-pub fn load_of(reviews: &Reviews) -> String {
+fn load_of(reviews: usize) -> String {
     format!(
         "about {} dry runs, {} at once at most, some of them malformed or of 1 MiB, and about {} more for each failure",
-        100 * reviews.all.len(),
+        100 * reviews,
         repeats::IN_FLIGHT,
         shrink::MOST_CALLS
     )

@@ -2,16 +2,16 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use kube::core::SelectorExt;
 use serde_json::Value;
 
 use super::caller::Caller;
-use super::variants;
-use crate::admission::wrap;
+use super::{load_of, variants};
+use crate::commands::bench::destination::Guards;
 use crate::commands::bench::inputs::Inputs;
-use crate::k8s::dry_run::DryRun;
-use crate::k8s::{Attributes, Catalog, Cluster, Labels, NO_LABELS, Registration};
+use crate::commands::bench::live_reviews::Builder;
+use crate::k8s::{Attributes, Cluster, Labels, NO_LABELS, Registration};
 use crate::record::{Cause, WebhookType};
 use crate::util::json::{Fields, typed};
 use crate::util::text::counted;
@@ -26,11 +26,11 @@ pub struct Reviews {
 
 impl Reviews {
     /// With no `inputs`, the built-in Pod.
-    pub fn for_url(inputs: Option<&Inputs>, version: Option<&str>) -> Result<Self> {
-        let (built_in, made_in) = (Inputs::default(), version.unwrap_or("v1"));
-        let all = match inputs {
-            Some(inputs) => chosen(inputs.reviews(made_in), None)?,
-            None => built_in.reviews(made_in).map(variants::furnished).collect(),
+    pub fn for_url(inputs: &Inputs, version: Option<&str>) -> Result<Self> {
+        let given = inputs.reviews(version.unwrap_or("v1"));
+        let all = match inputs.is_empty() {
+            true => given.map(variants::furnished).collect(),
+            false => chosen(given, |review| review, None)?,
         };
         Ok(Self {
             all,
@@ -38,30 +38,41 @@ impl Reviews {
         })
     }
 
-    /// With no `inputs`, one that its rules and selectors match.
+    /// With no `inputs`, one that its rules and selectors match. The user is asked before the dry
+    /// runs that give manifests their defaults, since those reach the webhook too.
     pub async fn for_webhook(
-        inputs: Option<&Inputs>,
+        inputs: &Inputs,
         cluster: &Cluster,
         webhook: &Registration,
+        guards: &Guards,
     ) -> Result<Self> {
         ensure!(
             webhook.webhook_type != WebhookType::Conversion,
             "{webhook} is a conversion webhook, and these checks are for admission; see `check --probe`"
         );
         let version = webhook.review_version();
-        let mut all = match inputs {
-            Some(inputs) => chosen(inputs.reviews(version), Some(webhook))?,
-            None => {
-                let mut catalog = Catalog::read(cluster).await?;
-                let webhooks = std::slice::from_ref(webhook);
-                catalog.read_unserved_versions(cluster, webhooks).await;
-                let request = DryRun::for_webhook(cluster, &catalog, webhook).await;
-                let request = request.map_err(|why| anyhow!("{webhook}: {why}"))?;
-                let plural = &request.resource.plural;
-                let review = wrap(&request.object, request.operation, plural, version);
-                vec![variants::furnished(review)]
+        let mut builder = Builder::new(cluster, webhook, guards.text_policy).await?;
+        let mut all = Vec::new();
+        if inputs.is_empty() {
+            let request = builder.fitting_request(cluster).await?;
+            guards.confirm(webhook, &load_of(1))?;
+            all.push(variants::furnished(builder.fitting_review(request).await));
+        } else {
+            let drafts = inputs
+                .parsed()
+                .map(|item| match builder.request_for(&item) {
+                    Some(request) => (builder.wrapped(&request), Some(request)),
+                    None => (inputs.review_of(item, version), None),
+                });
+            let drafts = chosen(drafts, |(review, _)| review, Some(webhook))?;
+            guards.confirm(webhook, &load_of(drafts.len()))?;
+            for (review, request) in drafts {
+                all.push(match request {
+                    Some(request) => builder.review(request).await,
+                    None => review,
+                });
             }
-        };
+        }
         all.iter_mut()
             .for_each(|review| set_version(review, version));
         Ok(Self {
@@ -94,15 +105,17 @@ fn set_version(review: &mut Value, version: &str) {
 }
 
 /// One of each kind and operation comes first, so that a long capture's rare calls are tried too.
-fn chosen(
-    given: impl Iterator<Item = Value>,
+fn chosen<T>(
+    given: impl Iterator<Item = T>,
+    review_of: impl Fn(&T) -> &Value,
     webhook: Option<&Registration>,
-) -> Result<Vec<Value>> {
+) -> Result<Vec<T>> {
     let (mut firsts, mut others, mut seen) = (Vec::new(), Vec::new(), BTreeSet::new());
     let (mut usable, mut left_out, mut reason) = (0, 0, None);
-    for review in given {
+    for item in given {
+        let review = review_of(&item);
         let why_not = match review.kind() {
-            "AdmissionReview" => exclusion(webhook, &review),
+            "AdmissionReview" => exclusion(webhook, review),
             _ => Some("only an AdmissionReview can be tested".into()),
         };
         if why_not.is_some() {
@@ -118,7 +131,7 @@ fn chosen(
         let is_new = seen.insert(sort.map(|pointer| review.text(pointer).to_owned()));
         let list = if is_new { &mut firsts } else { &mut others };
         if list.len() < MOST_REVIEWS {
-            list.push(review);
+            list.push(item);
         }
     }
     match reason {
@@ -192,7 +205,7 @@ mod tests {
             )
         };
         let given = (0..100).map(|_| of("Pod")).chain([of("Service")]);
-        let chosen = chosen(given, None).unwrap();
+        let chosen = chosen(given, |review| review, None).unwrap();
         assert_eq!(chosen.len(), MOST_REVIEWS);
         assert_eq!(chosen[1].text("/request/kind/kind"), "Service");
     }
