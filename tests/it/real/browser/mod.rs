@@ -1,5 +1,6 @@
 //! Headless Chromium drives the live view and the report.
 
+mod bench;
 mod live;
 mod report;
 
