@@ -68,9 +68,9 @@ enum Command {
     Tail(Box<tail::Args>),
     /// Redirect a live webhook through the proxy for a while, and stream its calls
     Attach(Box<attach::Args>),
-    /// Undo a redirect or a bypass, from any machine
+    /// Undo a redirect, a bypass or a trace, from any machine
     Detach(detach::Args),
-    /// List the redirects and bypasses that are active
+    /// List the redirects, bypasses and traces that are active
     Status(status::Args),
     /// Measure a webhook's latency under a steady load
     Bench(Box<bench::Args>),

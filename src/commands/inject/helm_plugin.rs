@@ -11,7 +11,7 @@ use crate::files::FileKind;
 use crate::yaml::to_yaml;
 
 pub const NAME: &str = "webhook-tap";
-const SCRIPT: &str = "post-renderer";
+pub const SCRIPT: &str = "post-renderer";
 
 const MANIFEST_FILE: FileKind = FileKind {
     name: "the manifest of our plugin",

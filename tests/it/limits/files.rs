@@ -87,6 +87,11 @@ fn our_own_files_pipes_and_a_redirected_stdout_are_written() {
         let output = fed(&desk, arguments);
         assert!(output.status.success(), "{output:?}");
     }
+    let next_step = String::from_utf8(fed(&desk, "helm-plugin plugin").stderr).unwrap();
+    assert!(
+        next_step.contains("Helm 3 --post-renderer plugin/post-renderer"),
+        "{next_step}"
+    );
     let page = content(&desk, "page");
     assert!(
         fed(&desk, "report --html /dev/stdout")
