@@ -17,6 +17,8 @@ use super::{ApiError, Cluster, ObjectName, Version};
 pub struct Page<T> {
     #[serde(default)]
     metadata: ListMeta,
+    /// Some versions leave it out of an empty list of admission policies.
+    #[serde(default = "Vec::new")]
     pub items: Vec<T>,
 }
 

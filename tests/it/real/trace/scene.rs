@@ -194,7 +194,8 @@ impl Scene {
         let mut names = Vec::new();
         for plural in plurals.split(' ').take(if has_policies() { 4 } else { 2 }) {
             let listed = self.apiserver.get(&format!("{ADMISSION}/{plural}"));
-            let items = listed["items"].as_array().unwrap().iter();
+            assert!(listed["kind"].as_str().unwrap().ends_with("List"));
+            let items = listed["items"].as_array().into_iter().flatten();
             names.extend(items.map(|item| item["metadata"]["name"].as_str().unwrap().to_owned()));
         }
         names.retain(|name| name.contains("webhook-tap"));
