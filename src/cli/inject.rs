@@ -225,7 +225,9 @@ pub async fn run(mut args: Args) -> Result<ExitCode> {
     } else if args.remove {
         inject::remove(&given, &scope, args.stage)?
     } else {
-        inject::inject(&given, &scope, &options)?
+        let mut plan = inject::inject(&given, &scope, &options)?;
+        inject::require_fit(live.as_ref(), &mut plan).await?;
+        plan
     };
     if let (Some(cluster), Some(Stage::Service)) = (&live, args.stage) {
         inject::require_rolled_out(cluster, &given, &plan).await?;

@@ -51,6 +51,9 @@ pub fn of(code: Code) -> &'static str {
         }
         Fault::SidecarNotInPath => "Calls go round the sidecar, so they are not recorded.",
         Fault::SidecarNoCertificate => "The sidecar has no certificate to serve.",
+        Fault::ProxyIncompatible => {
+            "The apiserver accepts the webhook's TLS, and the proxy cannot."
+        }
         Fault::PolicyDenied => {
             "An admission policy or a built-in plugin refused it, not a webhook."
         }

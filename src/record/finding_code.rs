@@ -42,6 +42,7 @@ string_enum! {
         TunnelFailed = "tunnel_failed",
         OrphanedConfiguration = "orphaned_configuration",
         RequestTimeout = "request_timeout",
+        ProxyIncompatible = "proxy_incompatible",
     }
 }
 

@@ -98,6 +98,7 @@ impl Cause {
             cause: self,
             detail: Gate::Closed(Reason::NotJudged).sentence(detail.clone()),
             quotes: Some(detail),
+            refused_from: None,
         }
     }
 }

@@ -161,6 +161,8 @@ pub struct Failure {
     pub detail: String,
     /// The detail with that text, where it quotes any.
     quotes: Option<Detail>,
+    /// The minor version of Kubernetes before which the apiserver accepted this.
+    pub refused_from: Option<u32>,
 }
 
 impl Cause {
@@ -169,6 +171,7 @@ impl Cause {
             cause: self,
             detail: detail.into(),
             quotes: None,
+            refused_from: None,
         }
     }
 }

@@ -207,10 +207,25 @@ impl Failure {
     pub fn is_our_limit(&self) -> bool {
         self.detail.ends_with(OUR_LIMIT)
     }
+
+    /// Whether an apiserver of this minor version, if that is known, may accept what we do not.
+    pub fn is_only_ours(&self, minor: Option<u32>) -> bool {
+        let is_older = |first| minor.is_none_or(|minor| minor < first);
+        self.is_our_limit() || self.refused_from.is_some_and(is_older)
+    }
 }
 
 pub fn our_limit(what: &str) -> Failure {
     Cause::TlsIncompatible.because(format!("{what}; {OUR_LIMIT}"))
+}
+
+/// What we refuse, and Go has come to refuse too.
+pub fn refused_from(cause: Cause, what: &str, minor: u32) -> Failure {
+    let mut failure = cause.because(format!(
+        "{what}, which Kubernetes refuses from 1.{minor} on"
+    ));
+    failure.refused_from = Some(minor);
+    failure
 }
 
 fn go_handles(extension: &X509Extension<'_>) -> bool {

@@ -14,7 +14,9 @@ use rustls::{
 
 use super::certificate::Certificate;
 use super::verify::{into_rustls, out_of_rustls, whole_chain};
-use super::{Bundle, Current, Identity, alert_name, is_about_certificate, provider, signature};
+use super::{
+    BEYOND_US, Bundle, Current, Identity, alert_name, is_about_certificate, provider, signature,
+};
 use crate::record::{Cause, Failure, Note};
 
 #[derive(Clone, Debug)]
@@ -49,6 +51,11 @@ pub struct Served {
 }
 
 impl Served {
+    pub fn of(chain: Vec<Vec<u8>>) -> Option<Self> {
+        let expires = Certificate::parse(chain.first()?).ok()?.not_after();
+        Some(Self { chain, expires })
+    }
+
     pub fn chain(&self) -> Vec<&[u8]> {
         self.chain.iter().map(Vec::as_slice).collect()
     }
@@ -180,6 +187,15 @@ impl ResolvesClientCert for Handshake {
     }
 }
 
+const SHARES_NOTHING: &str = "it shares no cipher, group or signature scheme with us";
+
+impl Failure {
+    /// The webhook refused our hello, which does not show whether it would the apiserver's.
+    pub fn is_refused_offer(&self) -> bool {
+        self.detail.contains(SHARES_NOTHING)
+    }
+}
+
 /// Names a TLS error from the webhook. Under TLS 1.3 a refused client certificate shows only
 /// after the handshake, so this serves errors on an open connection too.
 pub fn diagnose_webhook(error: &Error, handshake: &Handshake) -> Failure {
@@ -200,7 +216,7 @@ pub fn diagnose_webhook(error: &Error, handshake: &Handshake) -> Failure {
                     Cause::TlsIncompatible.because(format!("the webhook {sent}: it speaks neither TLS 1.2 nor 1.3, which the apiserver needs too"))
                 }
                 Alert::HandshakeFailure | Alert::InsufficientSecurity => Cause::TlsIncompatible.because(format!(
-                    "the webhook {sent}: it shares no cipher or group with us; if it works without the proxy, it offers only CBC ciphers and this limit is ours, in webhook-tap"
+                    "the webhook {sent}: {SHARES_NOTHING}; if the apiserver can call it, it has only {BEYOND_US}, and this limit is ours, in webhook-tap. `webhook-tap check` tells which"
                 )),
                 _ => Cause::TlsAlert.because(format!("the webhook {sent}")),
             }

@@ -6,8 +6,8 @@ use anyhow::{Context, Result, anyhow, bail};
 use jiff::Timestamp;
 use rustls::sign::CertifiedKey;
 
-use super::certificate::Certificate;
-use super::{names, pem, provider};
+use super::certificate::{Certificate, our_limit};
+use super::{names, pem, provider, signature};
 use crate::record::Failure;
 
 #[derive(Clone, Debug)]
@@ -70,6 +70,18 @@ impl Identity {
             names,
             issuer,
         })
+    }
+
+    /// Why we could not serve a pair that another server may. One that is not filled in yet has no such fault.
+    pub fn why_unusable(chain: &[u8], key: &[u8]) -> Option<Failure> {
+        let (chain, key) = (pem::chain(chain).ok()?, pem::private_key(key).ok()?);
+        let leaf = match Certificate::parse(chain.first()?) {
+            Ok(leaf) => leaf,
+            Err(failure) => return failure.refused_from.is_some().then_some(failure),
+        };
+        provider().key_provider.load_private_key(key).err()?;
+        let unknown = || our_limit("its key is damaged, or of a kind that rustls cannot sign with");
+        Some(signature::check_key(&leaf).err().unwrap_or_else(unknown))
     }
 
     pub fn leaf(&self) -> &[u8] {

@@ -8,7 +8,7 @@ use webpki::RawPublicKeyEntity;
 use webpki::aws_lc_rs as algorithms;
 use x509_parser::public_key::PublicKey;
 
-use super::certificate::{Certificate, our_limit};
+use super::certificate::{Certificate, our_limit, refused_from};
 use super::provider;
 use crate::record::{Cause, Failure};
 
@@ -93,6 +93,15 @@ pub fn check_signed_by(child: &Certificate<'_>, issuer: &Certificate<'_>) -> Res
 }
 
 pub fn check_key(certificate: &Certificate<'_>) -> Result<(), Failure> {
+    const P224: &str = "1.3.132.0.33";
+    let parameters = certificate.x509.public_key().algorithm.parameters.as_ref();
+    let curve = parameters.and_then(|parameters| parameters.as_oid().ok());
+    if curve.is_some_and(|curve| curve.to_id_string() == P224) {
+        return Err(our_limit(&format!(
+            "the certificate {} has a P-224 key",
+            certificate.subject()
+        )));
+    }
     let Ok(PublicKey::RSA(key)) = certificate.x509.public_key().parsed() else {
         return Ok(());
     };
@@ -107,6 +116,11 @@ pub fn check_key(certificate: &Certificate<'_>) -> Result<(), Failure> {
             "the certificate {} has an RSA key of only {bits} bits",
             certificate.subject()
         ))),
+        bits @ ..1024 => {
+            let subject = certificate.subject();
+            let what = format!("the certificate {subject} has an RSA key of {bits} bits");
+            Err(refused_from(Cause::CertInvalid, &what, 33))
+        }
         bits => Err(certificate.invalid(&format!("has an RSA key of {bits} bits"))),
     }
 }

@@ -6,7 +6,8 @@ use super::certificate_faults::{EXPIRING, Evidence, Explanation};
 use super::handshakes::{Handshakes, REPLICAS_TRIED, Seen, Stored, outside_address};
 use super::report::{Report, Severity};
 use super::survey::{Replica, Survey};
-use super::{ca_bundle, pods};
+use super::{ca_bundle, pods, proxy_fit};
+use crate::k8s::proxy_fit::{Unable, Unfit};
 use crate::k8s::{Object, Registration, suggest};
 use crate::net::target::Target;
 use crate::record::finding_code::Fault;
@@ -16,6 +17,7 @@ use crate::util::text::some_of;
 use crate::util::units::show_duration;
 
 const OUR_VIEW: &str = " (this is our view from this machine, not the apiserver's)";
+const UNFINISHED: &str = "we cannot finish the handshake; a probe shows whether the apiserver can";
 
 /// The servers that fail in one way.
 struct Failing {
@@ -68,8 +70,17 @@ pub fn check(
     let (mut passed, mut failed) = (Vec::new(), Vec::<Failing>::new());
     let what = format!("TLS of {}", survey.row(webhook).target);
     for (place, replica, seen) in beyond.chain(within) {
+        let unfit = |unable, limit: &Failure| Unfit {
+            unable,
+            place: place.clone(),
+            failure: limit.clone(),
+        };
+        if let Some(Seen::BeyondUs(limit, _)) = seen {
+            proxy_fit::note(webhook, &unfit(Unable::Speak, limit), report);
+            report.skip(what.clone(), UNFINISHED, false);
+        }
         let (failure, explanation) = match (seen, &bundle) {
-            (Some(Seen::Served(served)), Some(bundle)) => {
+            (Some(Seen::Served(served) | Seen::BeyondUs(_, Some(served))), Some(bundle)) => {
                 // The Secret is the first pod's, and says nothing of another workload's.
                 let own = replica.and_then(|replica| replica.pod).map(pods::workload);
                 let first = survey.pods(webhook).first().map(pods::workload);
@@ -94,10 +105,15 @@ pub fn check(
                     });
                     continue;
                 };
+                if failure.is_only_ours(handshakes.minor) {
+                    proxy_fit::note(webhook, &unfit(Unable::Verify, &failure), report);
+                    report.skip(what.clone(), UNFINISHED, false);
+                    continue;
+                }
                 let explanation = evidence.explain(failure.cause);
                 (failure, explanation)
             }
-            (Some(Seen::Served(_)), None) => continue,
+            (Some(Seen::Served(_) | Seen::BeyondUs(..)), _) => continue,
             (Some(Seen::Failed(failure)), _) => {
                 let closed = replica.filter(|_| failure.cause == Cause::ConnectRefused);
                 let why = closed.and_then(|replica| {
@@ -120,8 +136,8 @@ pub fn check(
             earlier.failure.cause == failure.cause
                 && root(&earlier.explanation) == root(&explanation)
         };
-        // The apiserver may have a client certificate, and more ciphers than we do.
-        if failure.cause == Cause::TlsClientCertRequired || failure.is_our_limit() {
+        // The apiserver may have a client certificate.
+        if failure.cause == Cause::TlsClientCertRequired {
             report.skip(what.clone(), failure.to_string(), false);
         } else if let Some(earlier) = failed.iter_mut().find(is_alike) {
             earlier.places.push(place);
@@ -179,7 +195,7 @@ fn unseen(
     report: &mut Report,
 ) {
     let verdict = bundle.verify_server(&stored.identity.chain(), host, survey.now);
-    if let Some(failure) = verdict.err().filter(|failure| !failure.is_our_limit()) {
+    if let Some(failure) = verdict.err().filter(|failure| !failure.is_only_ours(None)) {
         let message = format!(
             "in the Secret {}, {}; what its pods serve could not be seen",
             stored.secret, failure.detail

@@ -25,6 +25,7 @@ impl Report {
         if let Some(probed) = &probed {
             if probed.failed == 0 && passed.contains(&Hop::Route) {
                 self.withdraw_refusal(webhook);
+                self.withdraw_incompatibility(webhook);
             }
             let is_settled = |finding: &Finding| {
                 // Calls that fail beside ours are still failing.
@@ -90,6 +91,7 @@ impl Report {
                 Some(webhook.name.clone()),
             );
             let findings = groups.entry(key).or_default();
+            super::proxy_fit::advise_no_proxy(webhook, findings);
             confirm_hazards(findings, was_killed_lately(survey, webhook));
             *findings = root_cause_first(std::mem::take(findings));
             if let Some(root) = findings.first_mut().filter(|root| {

@@ -1,36 +1,21 @@
 //! A TLS handshake with each replica, to see what it serves.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::time::Duration;
 
 use futures_util::stream::{self, StreamExt};
 use indicatif::ProgressBar;
 use k8s_openapi::api::core::v1::Pod;
-use tokio::time::timeout;
 
 use super::certificate_faults::EXPIRING;
 use super::survey::{Replica, Survey};
+use crate::k8s::handshake::Server;
+pub use crate::k8s::handshake::{REPLICAS_TRIED, Seen};
 use crate::k8s::serving_certificate::stored_certificate;
-use crate::k8s::{
-    Cluster, Object, ObjectName, Registration, ServiceFields, ServiceReference, Tunnel,
-};
+use crate::k8s::{Cluster, Object, ObjectName, Registration, ServiceFields, ServiceReference};
 use crate::net::target::Target;
-use crate::record::{Cause, Failure};
-use crate::tls::{Bundle, Identity, Served};
-use crate::upstream::{dial, served_by};
-use crate::util::units::show_duration;
+use crate::tls::{Bundle, Identity};
 
 const AT_ONCE: usize = 64;
-const TIMEOUT: Duration = Duration::from_secs(3);
-/// A DaemonSet may have thousands.
-pub const REPLICAS_TRIED: usize = 20;
-
-pub enum Seen {
-    Served(Served),
-    Failed(Failure),
-    /// Why not, and whether it was for want of a permission.
-    NotTried(String, bool),
-}
 
 /// A pod's namespace and name, or a host; the port; and the name that is asked for.
 type Place = (String, u16, String);
@@ -39,6 +24,8 @@ type Place = (String, u16, String);
 pub struct Handshakes {
     seen: HashMap<Place, Seen>,
     stored: BTreeMap<ServiceReference, Stored>,
+    /// The apiserver's minor version.
+    pub minor: Option<u32>,
 }
 
 /// The certificate that a webhook's pods are given.
@@ -65,11 +52,13 @@ impl Handshakes {
             .iter()
             .filter_map(|replica| self.of_replica(webhook, replica));
         within.chain(outside).any(|seen| match seen {
-            Seen::Served(served) => [survey.now, survey.now + EXPIRING]
-                .into_iter()
-                .any(|at| bundle.verify_server(&served.chain(), &host, at).is_err()),
+            Seen::Served(served) | Seen::BeyondUs(_, Some(served)) => {
+                [survey.now, survey.now + EXPIRING]
+                    .into_iter()
+                    .any(|at| bundle.verify_server(&served.chain(), &host, at).is_err())
+            }
             Seen::NotTried(..) => survey.is_narrowed,
-            Seen::Failed(_) => false,
+            Seen::Failed(_) | Seen::BeyondUs(_, None) => false,
         })
     }
 
@@ -125,22 +114,15 @@ pub async fn shake_hands(cluster: &Cluster, survey: &Survey, progress: &Progress
         }
     }
     progress.set_length(places.len() as u64);
+    let minor = cluster.minor_version().await;
     let one = async |(place, pod): (Place, Option<&Pod>)| {
-        let seen = match pod {
-            Some(pod) => through_tunnel(cluster, pod, place.1, &place.2).await,
-            None => {
-                directly(
-                    cluster,
-                    &Target {
-                        tls: true,
-                        host: place.0.clone(),
-                        port: place.1,
-                    },
-                    &place.2,
-                )
-                .await
-            }
+        let address = Target {
+            tls: true,
+            host: place.0.clone(),
+            port: place.1,
         };
+        let server = pod.map_or(Server::Address(&address), |pod| Server::Pod(pod, place.1));
+        let seen = cluster.handshake(server, &place.2, minor).await;
         progress.inc(1);
         (place, seen)
     };
@@ -151,6 +133,7 @@ pub async fn shake_hands(cluster: &Cluster, survey: &Survey, progress: &Progress
             .collect()
             .await,
         stored: BTreeMap::new(),
+        minor,
     };
     let in_doubt = survey
         .chosen
@@ -171,51 +154,4 @@ pub async fn shake_hands(cluster: &Cluster, survey: &Survey, progress: &Progress
         .await;
     handshakes.stored.extend(stored.into_iter().flatten());
     handshakes
-}
-
-async fn handshake(stream: impl crate::upstream::Stream, name: &str) -> Seen {
-    match timeout(TIMEOUT, served_by(stream, name)).await {
-        Ok(result) => result.map_or_else(Seen::Failed, Seen::Served),
-        Err(_) => Seen::Failed(Cause::TlsHandshakeTimeout.because(format!(
-            "the TLS handshake did not finish in {}",
-            show_duration(TIMEOUT)
-        ))),
-    }
-}
-
-async fn through_tunnel(cluster: &Cluster, pod: &Pod, port: u16, name: &str) -> Seen {
-    let Tunnel { stream, error } = match timeout(TIMEOUT, cluster.tunnel(pod, port)).await {
-        Ok(Ok(tunnel)) => tunnel,
-        Ok(Err(error)) => return Seen::NotTried(error.message, error.code == Some(403)),
-        Err(_) => {
-            return Seen::NotTried(
-                "the apiserver's port-forward did not open in time".into(),
-                false,
-            );
-        }
-    };
-    let seen = handshake(stream, name).await;
-    // The container runtime has only prose for this.
-    match timeout(if matches!(seen, Seen::Failed(_)) { TIMEOUT / 6 } else { Duration::ZERO }, error).await {
-        Ok(Some(error)) if error.contains("connection refused") => {
-            Seen::Failed(Cause::ConnectRefused.because(format!("nothing listens on its port {port} (a port-forward cannot see a listener on the pod's own address alone)")))
-        }
-        _ => seen,
-    }
-}
-
-async fn directly(cluster: &Cluster, target: &Target, name: &str) -> Seen {
-    if let Some(why) = cluster.why_not_dial(target).await {
-        return Seen::NotTried(why, false);
-    }
-    let progress = std::sync::Mutex::default();
-    match timeout(TIMEOUT, dial(target, &progress)).await {
-        Ok(Ok(socket)) => handshake(socket, name).await,
-        Ok(Err(failure)) => Seen::Failed(failure),
-        Err(_) => Seen::Failed(
-            crate::util::sync::lock(&progress)
-                .timeout_cause()
-                .because(format!("no connection in {}", show_duration(TIMEOUT))),
-        ),
-    }
 }

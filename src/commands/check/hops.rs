@@ -103,7 +103,7 @@ pub fn tried(survey: &Survey, webhook: &Registration, handshakes: &Handshakes) -
         .filter_map(|replica| handshakes.of_replica(webhook, replica));
     let seen = Vec::from_iter(on_pods.chain(outside));
     let is_served = seen.iter().any(|seen| matches!(seen, Seen::Served(_)));
-    let is_open = |seen: &&Seen| matches!(seen, Seen::Failed(failure) if of(failure.cause.into()) == Some(Tls));
+    let is_open = |seen: &&Seen| matches!(seen, Seen::Failed(failure) | Seen::BeyondUs(failure, _) if of(failure.cause.into()) == Some(Tls));
     let evidence = [
         (
             Matching,

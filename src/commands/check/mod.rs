@@ -21,6 +21,7 @@ mod no_pods;
 mod order;
 mod pods;
 mod probe;
+mod proxy_fit;
 mod reach;
 mod report;
 mod sidecar;

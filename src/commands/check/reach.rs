@@ -91,8 +91,9 @@ pub async fn ask(
                 .map(|replica| handshakes.of_replica(webhook, replica))
         };
         let is_refused = |seen: Option<&Seen>| matches!(seen, Some(Seen::Failed(failure)) if failure.cause == Cause::ConnectRefused);
-        !replicas.is_empty()
-            && (seen().all(|seen| matches!(seen, Some(Seen::Served(_)))) || seen().all(is_refused))
+        let is_open =
+            |seen: Option<&Seen>| matches!(seen, Some(Seen::Served(_) | Seen::BeyondUs(..)));
+        !replicas.is_empty() && (seen().all(is_open) || seen().all(is_refused))
     };
     let chosen = survey.chosen.iter().filter(is_telling);
     let by_port =

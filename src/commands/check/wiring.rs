@@ -203,7 +203,7 @@ fn ports<'a>(
         return;
     };
     let severity = match seen(&replicas[0]) {
-        Some(Seen::Served(_)) => return,
+        Some(Seen::Served(_) | Seen::BeyondUs(..)) => return,
         Some(Seen::Failed(_)) => Severity::Error,
         _ if declared_ports(pod) == "no ports" => return,
         _ => Severity::Warning,

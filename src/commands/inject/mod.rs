@@ -1,6 +1,7 @@
 //! Adding the sidecar to manifests and taking it out again, as pure functions of the objects.
 
 mod container;
+mod fit;
 pub mod helm_plugin;
 mod listener;
 mod live;
@@ -14,9 +15,10 @@ use serde_json::{Value, json};
 
 use crate::k8s::Version;
 use crate::k8s::pod_spec::{CONTAINER, Otlp, Resources};
-use crate::k8s::serving_certificate::{self, Hints};
+use crate::k8s::serving_certificate::{self, Hints, Source};
 use crate::k8s::workload::{self, Index, Objects, Scope, Workload};
 use crate::util::json::Fields;
+pub use fit::require_fit;
 pub use live::{Live, read_live, require_rolled_out};
 use undo::{Editor, Path};
 
@@ -58,6 +60,7 @@ pub struct Plan {
     pub warnings: Vec<String>,
     /// Of the original objects, without those that we add.
     index: Index,
+    fronted: Vec<fit::Fronted>,
 }
 
 impl Plan {
@@ -70,6 +73,7 @@ impl Plan {
             objects,
             concerned: Vec::new(),
             warnings: Vec::new(),
+            fronted: Vec::new(),
         })
     }
 
@@ -105,17 +109,19 @@ pub fn inject(given: &[Value], scope: &Scope, options: &Options) -> Result<Plan>
     let given = index.over(given);
     for target in workload::find(plan.indexed(), scope)? {
         plan.concerned.extend(target.places(given));
-        add_sidecar(&mut plan, given, &target, options)?;
+        let source = add_sidecar(&mut plan, given, &target, options)?;
+        plan.fronted.push(fit::Fronted::new(target, &source));
     }
     Ok(plan.keep_the_rest(&given))
 }
 
+/// The result is where it takes its certificate from.
 fn add_sidecar(
     plan: &mut Plan,
     given: Objects<'_>,
     target: &Workload,
     options: &Options,
-) -> Result<()> {
+) -> Result<Source> {
     let ports = listener::choose_ports(target, options)?;
     let source = serving_certificate::find(plan.indexed(), target, &options.certificate)?;
     plan.warnings
@@ -214,7 +220,7 @@ fn add_sidecar(
     }
     plan.warnings
         .extend(network::warnings(plan.indexed(), target, ports, options));
-    Ok(())
+    Ok(source)
 }
 
 /// Helm renders the chart afresh each time, so a stage of the removal starts from an injection.

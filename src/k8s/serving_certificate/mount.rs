@@ -5,6 +5,7 @@ use k8s_openapi::api::core::v1::{Pod, Secret};
 use serde_json::{Value, json};
 
 use super::{Hints, KEY_NAMES, Source, find, volume};
+use crate::k8s::proxy_fit::Unfit;
 use crate::k8s::workload::{self, Index, Scope};
 use crate::k8s::{
     Backend, Cluster, ObjectName, PodFields, ServiceReference, if_permitted, kinds, suggest,
@@ -58,6 +59,10 @@ pub async fn own_certificate(
     let keys = served_keys
         .or(usual_keys.clone())
         .unwrap_or(owned(KEY_NAMES[0]));
+    let pair = data.get(&keys.0).zip(data.get(&keys.1));
+    if let Some(unfit) = pair.and_then(|(chain, key)| Unfit::to_serve(&name, &chain.0, &key.0)) {
+        return Err(unfit.into());
+    }
     // Nobody can grant a right that they lack.
     let may = async |verb| {
         cluster

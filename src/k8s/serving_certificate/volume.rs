@@ -20,14 +20,18 @@ fn sources(volume: &Value) -> impl Iterator<Item = &Value> {
     std::iter::once(volume).chain(volume.list("/projected/sources"))
 }
 
-fn secret_name(secret: &Value) -> &str {
+pub fn secret_name(secret: &Value) -> &str {
     secret["secretName"]
         .as_str()
         .unwrap_or(secret.text("/name"))
 }
 
+pub fn secret_sources(volume: &Value) -> impl Iterator<Item = &Value> {
+    sources(volume).filter_map(|source| source.get("secret"))
+}
+
 pub fn secret_names(volume: &Value) -> impl Iterator<Item = &str> {
-    sources(volume).filter_map(|source| source.get("secret").map(secret_name))
+    secret_sources(volume).map(secret_name)
 }
 
 struct File<'a> {
@@ -54,9 +58,7 @@ pub struct Contents<'a> {
 
 impl<'a> Contents<'a> {
     pub fn of(objects: Objects<'a>, target: &Workload, volume: &'a Value) -> Self {
-        let secrets: Vec<&Value> = sources(volume)
-            .filter_map(|source| source.get("secret"))
-            .collect();
+        let secrets: Vec<&Value> = secret_sources(volume).collect();
         let mut contents = Self {
             default_mode: ["/secret/defaultMode", "/projected/defaultMode"]
                 .iter()

@@ -9,13 +9,51 @@ use crate::support::apiserver::MINOR;
 use crate::support::in_repository;
 use crate::support::process::{Process, run};
 
-const P256: &str = "-newkey ec -pkeyopt ec_paramgen_curve:P-256";
+const P224: &str = "-newkey ec -pkeyopt ec_paramgen_curve:P-224";
+pub const P256: &str = "-newkey ec -pkeyopt ec_paramgen_curve:P-256";
 const P521: &str = "-newkey ec -pkeyopt ec_paramgen_curve:P-521";
-const RSA: &str = "-newkey rsa:2048";
-const RSA_1024: &str = "-newkey rsa:1024";
+pub const RSA: &str = "-newkey rsa:2048";
+pub const RSA_1024: &str = "-newkey rsa:1024";
 const NAME: &str = "-addext subjectAltName=DNS:wh.default.svc";
 
-/// `script` makes `ca.crt`, `tls.crt` and `tls.key`; `options` go to the server.
+pub struct OpensslWebhook {
+    pub port: u16,
+    folder: TempDir,
+    _process: Process,
+}
+
+impl OpensslWebhook {
+    /// `script` makes `ca.crt`, `tls.crt`, `tls.key` and perhaps `server.cnf`; `options` go to the server.
+    pub fn start(script: &str, options: &[&str]) -> Self {
+        let folder = TempDir::new().unwrap();
+        run(Command::new("sh")
+            .args(["-ec", script])
+            .current_dir(folder.path()));
+        let settings = Some(folder.path().join("server.cnf")).filter(|path| path.exists());
+        let process = Process::start(
+            Command::new("python3")
+                .arg(in_repository("tests/backends/openssl_webhook.py"))
+                .args(options)
+                .envs(settings.map(|path| ("OPENSSL_CONF", path)))
+                .current_dir(folder.path()),
+        );
+        Self {
+            port: process.stdout.wait_for("port ").parse().unwrap(),
+            folder,
+            _process: process,
+        }
+    }
+
+    pub fn file(&self, name: &str) -> String {
+        std::fs::read_to_string(self.folder.path().join(name)).unwrap()
+    }
+
+    /// A script to use in place of `root`.
+    pub fn same_ca(&self) -> String {
+        format!("cp '{}'/ca.* .", self.folder.path().display())
+    }
+}
+
 fn served(
     id: &str,
     word: &'static str,
@@ -23,33 +61,25 @@ fn served(
     options: &'static [&'static str],
 ) -> Behaviour {
     Behaviour::new(id, word, move || {
-        let folder = TempDir::new().unwrap();
-        run(Command::new("sh")
-            .args(["-ec", &script])
-            .current_dir(folder.path()));
-        let mut server = Command::new("python3");
-        let server = Process::start(
-            server
-                .arg(in_repository("tests/backends/openssl_webhook.py"))
-                .args(options)
-                .current_dir(folder.path()),
-        );
-        let port = server.stdout.wait_for("port ").parse().unwrap();
-        let bundle = std::fs::read_to_string(folder.path().join("ca.crt")).unwrap();
+        let server = OpensslWebhook::start(&script, options);
         Running {
-            bundle,
-            ..Running::new(port, (server, folder))
+            bundle: server.file("ca.crt"),
+            ..Running::new(server.port, server)
         }
     })
 }
 
-fn root(key: &str) -> String {
+pub fn root(key: &str) -> String {
     format!("openssl req -x509 -nodes {key} -subj /CN=ca -keyout ca.key -out ca.crt")
 }
 
 fn issued(root: &str, leaf: &str) -> String {
+    issued_for(crate::support::SERVICE, root, leaf)
+}
+
+pub fn issued_for(host: &str, root: &str, leaf: &str) -> String {
     format!(
-        "{root}; openssl req -x509 -nodes {leaf} -subj /CN=wh {NAME} -CA ca.crt -CAkey ca.key -keyout tls.key -out tls.crt"
+        "{root}; openssl req -x509 -nodes {leaf} -subj /CN=wh -addext subjectAltName=DNS:{host} -CA ca.crt -CAkey ca.key -keyout tls.key -out tls.crt"
     )
 }
 
@@ -120,6 +150,7 @@ pub fn all() -> Vec<Behaviour> {
         ),
         beyond_us(keys("rsa-1024", "tls_incompatible", P256, RSA_1024)),
         beyond_us(keys("rsa-1024-ca", "tls_incompatible", RSA_1024, P256)),
+        beyond_us(keys("p224-ca", "tls_incompatible", P224, P256)),
         served(
             "p521-leaf-tls12",
             "allowed",

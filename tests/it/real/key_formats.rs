@@ -57,3 +57,32 @@ fn encrypted_and_weak_keys_are_refused_with_the_way_out() {
         assert_contains(with_key(generate).refusal(), &["--tls-key tls.key", advice]);
     }
 }
+
+#[test]
+#[ignore = "needs OpenSSL: run scripts/test"]
+fn inject_refuses_a_secret_in_the_manifests_that_the_sidecar_could_not_serve() {
+    use base64::prelude::{BASE64_STANDARD, Engine};
+
+    use crate::behaviours::openssl::{OpensslWebhook, P256, RSA, RSA_1024, issued_for, root};
+    use crate::inject::{fixture, try_inject};
+
+    for (key, is_refused) in [(RSA, false), (RSA_1024, true)] {
+        let made = OpensslWebhook::start(&issued_for("policy.hooks.svc", &root(P256), key), &[]);
+        let secret = serde_json::json!({
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": {"name": "policy-tls"},
+            "data": {"tls.crt": BASE64_STANDARD.encode(made.file("tls.crt"))},
+            "stringData": {"tls.key": made.file("tls.key")},
+        });
+        let input = format!("{}\n---\n{secret}\n", fixture("named-port.yaml"));
+        for flags in [&[][..], &["--tls-secret", "policy-tls"]] {
+            let refusal = try_inject(&input, flags).err();
+            assert_eq!(refusal.is_some(), is_refused, "{refusal:?}");
+            if let Some(said) = refusal {
+                assert_contains(said, &["policy-tls", "only 1024 bits", "2048"]);
+            }
+        }
+        assert!(try_inject(&input, &["--remove"]).is_ok());
+    }
+}

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use crate::admission::{Answer, Verdict};
 use crate::commands::check::handshakes::outside_address;
+use crate::commands::check::hops::{self, Hop};
 use crate::commands::check::slowness::is_slow;
 use crate::commands::check::survey::Survey;
 use crate::k8s::{Cluster, Object, Registration};
@@ -39,6 +40,11 @@ pub struct Caller {
 impl Replica {
     pub fn failure(&self) -> Option<&Call> {
         self.calls.iter().find(|call| call.verdict.cause.is_some())
+    }
+
+    pub fn fails_in_tls(&self) -> bool {
+        let cause = self.failure().and_then(|call| call.verdict.cause);
+        cause.is_some_and(|cause| hops::of(cause.into()) == Some(Hop::Tls))
     }
 
     pub fn quickest_ms(&self) -> f64 {

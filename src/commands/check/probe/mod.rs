@@ -107,7 +107,7 @@ pub async fn probe(
             break;
         }
     }
-    let direct = probe
+    let mut direct = probe
         .call_directly(options.count, text_policy)
         .await
         .unwrap_or_else(|why| {
@@ -120,6 +120,9 @@ pub async fn probe(
             }
             Vec::new()
         });
+    if report.is_beyond_proxy(webhook) {
+        direct.retain(|replica| !replica.fails_in_tls());
+    }
     if probe.needs_second_look(&direct) {
         let _ = tokio::time::timeout(SECOND_LOOK, probe.attempt(gate)).await;
     }

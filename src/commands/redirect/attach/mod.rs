@@ -2,6 +2,7 @@
 
 mod describe;
 mod endpoints;
+mod fit;
 mod local;
 mod missed_calls;
 mod monitor;

@@ -8,8 +8,9 @@ use super::options::{Options, Via};
 use super::plan::{Choices, Plan};
 use super::situation::Situation;
 use super::way::{self, Candidates, Way};
-use super::{namespace, objects};
+use super::{fit, namespace, objects};
 use crate::k8s::kinds::{self, Kind};
+use crate::k8s::proxy_fit::Unfit;
 use crate::k8s::serving_certificate::{NotInASecret, own_certificate};
 use crate::k8s::undo::permissions::{self, Need};
 use crate::k8s::undo_record::new_session;
@@ -20,6 +21,7 @@ use crate::util::json::Fields;
 #[tracing::instrument(name = "plan", skip_all)]
 pub async fn prepare(cluster: &Cluster, selector: &Selector, options: &Options) -> Result<Plan> {
     let situation = Arc::new(read(cluster, selector, options).await?);
+    fit::require(cluster, &situation, options).await?;
     let candidates = Candidates::of(&situation, options);
     let mut refusal = anyhow!("no other way is left");
     let mut lacks_certificate = false;
@@ -40,6 +42,7 @@ pub async fn prepare(cluster: &Cluster, selector: &Selector, options: &Options) 
                 plan.warnings.splice(..0, reason);
                 return Ok(plan);
             }
+            Err(error) if error.is::<Unfit>() => return Err(error),
             Err(error) => {
                 lacks_certificate |= error.is::<NotInASecret>();
                 refusal = error;

@@ -2,16 +2,19 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 
 use serde_json::{Value, json};
 
+use super::fit;
 use super::options::Via;
 use super::plan::Plan;
 use super::temporary_webhook::{self, REQUEST_TIMEOUT, webhook};
 use crate::k8s::kinds;
+use crate::k8s::suggest;
 use crate::k8s::undo::guard::Guard;
 use crate::proxy::SELF_TEST_PASSED;
+use crate::tls::BEYOND_US;
 
 /// A new Service needs a moment, and a new configuration or EndpointSlice a shorter one.
 const TIMEOUT_IN_CLUSTER: Duration = Duration::from_secs(20);
@@ -165,10 +168,7 @@ fn judge(plan: &Plan, self_test: &str, direct: &str, proxied: &str) -> Result<()
         Via::Port if lacks_token => bail!(NotThisWay(
             "the apiserver does not send the webhook's credentials to another port".into()
         )),
-        _ => bail!(
-            "the webhook answers the apiserver directly, but not through the proxy, so no traffic was moved. Through the proxy: {proxied}. \
-             The apiserver may present credentials that the proxy lacks, or something keeps the proxy from the webhook; the sidecar (`webhook-tap inject`) may work"
-        ),
+        _ => return Err(only_directly(plan, proxied)),
     }
     match self_test.split_once(", but ") {
         Some((_, fault)) if plan.way.via == Via::Service && needed > Reach::NoAnswer => bail!(
@@ -176,6 +176,24 @@ fn judge(plan: &Plan, self_test: &str, direct: &str, proxied: &str) -> Result<()
         ),
         _ => Ok(()),
     }
+}
+
+fn only_directly(plan: &Plan, proxied: &str) -> anyhow::Error {
+    const SEEN: &str = "the webhook answers the apiserver directly, but not through the proxy, so no traffic was moved";
+    if let Some(unfit) = fit::in_probe(proxied) {
+        return anyhow!("{SEEN}: {}. {}", unfit.reason(), unfit.next_step());
+    }
+    // Some servers refuse a hello without saying that they share nothing with it.
+    let is_in_tls = ["tls_handshake_closed", "tls_alert"].map(|code| proxied.contains(code));
+    let guess = match is_in_tls.contains(&true) {
+        true => format!(
+            "It may have only {BEYOND_US}, which the proxy lacks, or something keeps the proxy from it; `{}` tells which, and `{}` needs no proxy",
+            suggest(&format!("check {}", plan.webhook())),
+            suggest("top")
+        ),
+        false => "The apiserver may present credentials that the proxy lacks, or something keeps the proxy from the webhook; the sidecar (`webhook-tap inject`) may work".into(),
+    };
+    anyhow!("{SEEN}. Through the proxy: {proxied}. {guess}")
 }
 
 fn advice(plan: &Plan) -> String {

@@ -2,6 +2,7 @@
 //! cause first, give the key fact, and blame nothing false.
 
 mod objects;
+mod old_tls;
 mod pods;
 mod probe;
 mod route;

@@ -1,0 +1,234 @@
+//! What apiservers offer in TLS 1.2 beyond what rustls can, and asking a server whether it takes that.
+//!
+//! A server that shares nothing with us only says `handshake_failure`. Its first answer to a wider
+//! hello is in the clear, so we can read its choice without being able to finish the handshake.
+
+use std::io;
+
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use super::certificate::{our_limit, refused_from};
+use super::signature::SCHEMES;
+use crate::record::{Cause, Failure};
+
+/// For where nothing shows which of `OFFERS` it is.
+pub const BEYOND_US: &str =
+    "CBC ciphers, RSA key exchange (up to Kubernetes 1.29), 3DES or SHA-1 signatures";
+
+const ALERT: u8 = 21;
+const HANDSHAKE: u8 = 22;
+const CLIENT_HELLO: u8 = 1;
+const SERVER_HELLO: u8 = 2;
+const CERTIFICATE: u8 = 11;
+const SERVER_HELLO_DONE: u8 = 14;
+const TLS_1_2: [u8; 2] = [3, 3];
+/// X25519, P-256, P-384 and P-521.
+const GROUPS: [u16; 4] = [29, 23, 24, 25];
+/// Go's bound on a certificate message.
+const LONGEST_ANSWER: usize = 256 << 10;
+
+/// What one hello adds to those before it.
+struct Offer {
+    suites: &'static [u16],
+    schemes: &'static [u16],
+    /// What it means that a server takes no earlier one.
+    limit: fn() -> Option<Failure>,
+}
+
+/// Ours first, and then by how long apiservers kept each, so that the first one taken is the server's best.
+const OFFERS: [Offer; 5] = [
+    Offer {
+        suites: &[0xc02b, 0xc02f, 0xc02c, 0xc030, 0xcca9, 0xcca8],
+        schemes: &[],
+        limit: || None,
+    },
+    Offer {
+        suites: &[0xc009, 0xc013, 0xc00a, 0xc014],
+        schemes: &[],
+        limit: || Some(our_limit("the webhook's best ciphers are CBC")),
+    },
+    Offer {
+        suites: &[],
+        schemes: &[0x0201, 0x0203],
+        limit: || dropped("the webhook signs its handshake only with SHA-1", 35),
+    },
+    Offer {
+        suites: &[0xc012],
+        schemes: &[],
+        limit: || dropped("the webhook's best cipher is 3DES", 32),
+    },
+    Offer {
+        suites: &[0x009c, 0x009d, 0x002f, 0x0035, 0x000a],
+        schemes: &[],
+        limit: || dropped("the webhook needs RSA key exchange", 30),
+    },
+];
+
+fn dropped(what: &str, minor: u32) -> Option<Failure> {
+    Some(refused_from(Cause::TlsIncompatible, what, minor))
+}
+
+/// The certificates that a server sent, the leaf first.
+type Chain = Vec<Vec<u8>>;
+
+/// The narrowest hello that the server takes: our limit in it, if any, and the certificates. Each
+/// hello needs a connection of its own. It is `None` if the server takes none.
+pub async fn narrowest_taken<S: AsyncRead + AsyncWrite + Unpin>(
+    name: &str,
+    connect: impl AsyncFn() -> io::Result<S>,
+) -> io::Result<Option<(Option<Failure>, Chain)>> {
+    for (last, offer) in OFFERS.iter().enumerate() {
+        let mut stream = connect().await?;
+        stream.write_all(&hello(&OFFERS[..=last], name)).await?;
+        match read_answer(&mut stream).await {
+            Ok(Some(chain)) => return Ok(Some(((offer.limit)(), chain))),
+            Ok(None) => {}
+            // Some servers refuse by hanging up.
+            Err(error) if is_hang_up(&error) => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(None)
+}
+
+fn is_hang_up(error: &io::Error) -> bool {
+    use io::ErrorKind::{ConnectionReset, UnexpectedEof};
+    matches!(error.kind(), ConnectionReset | UnexpectedEof)
+}
+
+/// The bytes, after their length in `width` bytes.
+fn sized(width: usize, bytes: &[u8]) -> Vec<u8> {
+    let length = bytes.len().to_be_bytes();
+    [&length[length.len() - width..], bytes].concat()
+}
+
+/// The reverse of `sized`, with what follows.
+fn unsized_from(width: usize, bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (length, rest) = bytes.split_at_checked(width)?;
+    let length = (length.iter()).fold(0, |sum, byte| (sum << 8) | usize::from(*byte));
+    rest.split_at_checked(length)
+}
+
+fn list(codes: impl IntoIterator<Item = u16>) -> Vec<u8> {
+    let bytes = Vec::from_iter(codes.into_iter().flat_map(u16::to_be_bytes));
+    sized(2, &bytes)
+}
+
+fn hello(offers: &[Offer], name: &str) -> Vec<u8> {
+    let suites = offers.iter().flat_map(|offer| offer.suites).copied();
+    let schemes = offers.iter().flat_map(|offer| offer.schemes).copied();
+    let schemes = SCHEMES.into_iter().map(u16::from).chain(schemes);
+    let mut extensions = Vec::new();
+    let mut add = |kind: u16, body: &[u8]| {
+        extensions.extend(kind.to_be_bytes());
+        extensions.extend(sized(2, body));
+    };
+    if name.parse::<std::net::IpAddr>().is_err() {
+        let host = [vec![0], sized(2, name.as_bytes())].concat();
+        add(0, &sized(2, &host)); // server_name
+    }
+    add(10, &list(GROUPS)); // supported_groups
+    add(11, &[1, 0]); // ec_point_formats: uncompressed
+    add(13, &list(schemes)); // signature_algorithms
+    add(16, &sized(2, &sized(1, b"http/1.1"))); // ALPN
+    add(23, &[]); // extended_master_secret
+    add(0xff01, &[0]); // renegotiation_info
+    // No key is ever derived from it.
+    let random = Vec::from_iter(std::iter::repeat_with(|| fastrand::u8(..)).take(32));
+    let (no_session, no_compression) = (vec![0], vec![1, 0]);
+    let body = [
+        TLS_1_2.to_vec(),
+        random,
+        no_session,
+        list(suites),
+        no_compression,
+        sized(2, &extensions),
+    ];
+    let message = [vec![CLIENT_HELLO], sized(3, &body.concat())].concat();
+    [vec![HANDSHAKE, 3, 1], sized(2, &message)].concat()
+}
+
+/// The server's certificates, or `None` if it refuses the hello.
+async fn read_answer(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Option<Chain>> {
+    let (mut unread, mut chain, mut received) = (Vec::new(), Chain::new(), 0);
+    while received < LONGEST_ANSWER {
+        let mut head = [0; 5];
+        stream.read_exact(&mut head).await?;
+        let mut record = vec![0; usize::from(u16::from_be_bytes([head[3], head[4]]))];
+        stream.read_exact(&mut record).await?;
+        received += head.len() + record.len();
+        match (head[0], &record[..]) {
+            (HANDSHAKE, _) => unread.extend(&record),
+            // A warning, as for a name that it does not know.
+            (ALERT, [1, _]) => {}
+            (ALERT, _) => return Ok(None),
+            _ => break,
+        }
+        while let Some((body, rest)) = unread.get(1..).and_then(|tail| unsized_from(3, tail)) {
+            match unread[0] {
+                SERVER_HELLO if !body.starts_with(&TLS_1_2) => return Ok(None),
+                CERTIFICATE => chain = certificates(body),
+                SERVER_HELLO_DONE => return Ok(Some(chain)),
+                _ => {}
+            }
+            let used = unread.len() - rest.len();
+            unread.drain(..used);
+        }
+    }
+    Err(io::ErrorKind::InvalidData.into())
+}
+
+fn certificates(message: &[u8]) -> Chain {
+    let mut unread = unsized_from(3, message).unwrap_or_default().0;
+    let mut chain = Chain::new();
+    while let Some((certificate, rest)) = unsized_from(3, unread) {
+        chain.push(certificate.to_vec());
+        unread = rest;
+    }
+    chain
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_offer_is_what_the_proxy_has() {
+        let provider = crate::tls::provider();
+        let ours = provider.cipher_suites.iter();
+        let ours = ours.filter(|suite| suite.tls13().is_none());
+        let mut ours = Vec::from_iter(ours.map(|suite| u16::from(suite.suite())));
+        let mut offered = OFFERS[0].suites.to_vec();
+        ours.sort_unstable();
+        offered.sort_unstable();
+        assert_eq!(ours, offered);
+    }
+
+    #[tokio::test]
+    async fn an_answer_is_read_across_records_and_none_is_read_without_end() {
+        let message = |kind: u8, body: &[u8]| [vec![kind], sized(3, body)].concat();
+        let record = |bytes: &[u8]| [vec![HANDSHAKE, 3, 3], sized(2, bytes)].concat();
+        let answer = |version: &[u8]| {
+            let chain = sized(3, &[sized(3, b"leaf"), sized(3, b"ca")].concat());
+            let messages = [
+                message(SERVER_HELLO, version),
+                message(CERTIFICATE, &chain),
+                message(SERVER_HELLO_DONE, &[]),
+            ];
+            Vec::from_iter(messages.concat().chunks(3).flat_map(record))
+        };
+        let read = async |bytes: &[u8]| read_answer(&mut &*bytes).await;
+        let whole = answer(&TLS_1_2);
+        assert_eq!(
+            read(&whole).await.unwrap(),
+            Some(vec![b"leaf".to_vec(), b"ca".to_vec()])
+        );
+        for end in 0..whole.len() {
+            assert!(is_hang_up(&read(&whole[..end]).await.unwrap_err()));
+        }
+        assert_eq!(read(&answer(&[3, 2])).await.unwrap(), None);
+        assert_eq!(read(&[ALERT, 3, 3, 0, 2, 2, 40]).await.unwrap(), None);
+        let endless = record(&[]).repeat(LONGEST_ANSWER);
+        assert!(!is_hang_up(&read(&endless).await.unwrap_err()));
+    }
+}
