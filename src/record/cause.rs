@@ -64,7 +64,7 @@ causes! {
         "Look for a frozen or CPU-starved webhook, or a path that drops large packets (MTU).";
     TlsHandshakeClosed = "tls_handshake_closed",
         "The connection was closed during the TLS handshake.",
-        "Look for a webhook that is shutting down, or a mesh sidecar that demands its own mTLS on this port.";
+        "Look for a webhook that is shutting down, or a mesh sidecar that demands its own mTLS on this port. If only we fail, `check` tells whether it needs older TLS than ours.";
     TlsAlert = "tls_alert",
         "The webhook broke off TLS with an alert, or sent records that do not decrypt.",
         "Read the webhook's log. A Go server sends `internal_error` when it has no certificate loaded.";

@@ -9,7 +9,10 @@ use crate::record::finding_code::Fault;
 const UNFIT: &str = "the proxy cannot be put in front of this webhook";
 
 pub fn note(webhook: &Registration, unfit: &Unfit, report: &mut Report) {
-    if report.is_beyond_proxy(webhook) {
+    let is_noted = |finding: &Finding| {
+        finding.is_about(webhook) && finding.code == Fault::ProxyIncompatible.into()
+    };
+    if report.findings.iter().any(is_noted) {
         return;
     }
     let (severity, upgrade) = match unfit.failure.refused_from {
@@ -29,11 +32,14 @@ pub fn note(webhook: &Registration, unfit: &Unfit, report: &mut Report) {
     );
 }
 
+fn stops_proxy(finding: &Finding) -> bool {
+    finding.code == Fault::ProxyIncompatible.into() || finding.code == Cause::TlsIncompatible.into()
+}
+
 impl Report {
+    /// Our own calls then fail in TLS, and show nothing new.
     pub(super) fn is_beyond_proxy(&self, webhook: &Registration) -> bool {
-        self.findings.iter().any(|finding| {
-            finding.is_about(webhook) && finding.code == Fault::ProxyIncompatible.into()
-        })
+        (self.findings.iter()).any(|finding| finding.is_about(webhook) && stops_proxy(finding))
     }
 
     /// Every call was answered, so this apiserver is built or set up to accept more than its version says.
@@ -58,14 +64,36 @@ impl Report {
 
 /// `attach` would refuse, so the findings of one webhook must not advise it.
 pub fn advise_no_proxy(webhook: &Registration, findings: &mut [Finding]) {
-    let codes = [
-        Fault::ProxyIncompatible.into(),
-        Cause::TlsIncompatible.into(),
-    ];
-    if findings.iter().any(|finding| codes.contains(&finding.code)) {
+    if findings.iter().any(stops_proxy) {
         let [attach, top] = ["attach", "top"].map(|name| suggest(&format!("{name} {webhook}")));
         for finding in findings {
             finding.fix = finding.fix.replace(&attach, &top);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::k8s::kinds::MUTATING;
+
+    #[test]
+    fn answered_calls_clear_the_webhook_and_no_finding_advises_attach() {
+        let configuration =
+            json!({"metadata": {"name": "a"}, "webhooks": [{"name": "a.example.com"}]});
+        let webhook = &Registration::in_manifests(&[MUTATING.labelled(configuration)])[0];
+        let mut report = Report::default();
+        let see_calls = suggest(&format!("attach {webhook}"));
+        report.warn(Fault::FailingOpen, webhook, String::new(), &see_calls);
+        advise_no_proxy(webhook, &mut report.findings);
+        assert_eq!(report.findings[0].fix, see_calls);
+
+        report.error(Cause::TlsIncompatible, webhook, String::new(), "");
+        report.withdraw_incompatibility(webhook);
+        assert!(!report.has_error() && report.is_beyond_proxy(webhook));
+        advise_no_proxy(webhook, &mut report.findings);
+        assert_eq!(report.findings[0].fix, suggest(&format!("top {webhook}")));
     }
 }

@@ -139,8 +139,15 @@ fn forward(socket: &TcpStream, routes: &Routes) -> io::Result<()> {
             };
             server.write_all(&data)?;
         }
-        if let Some(count) = unless_idle(server.read(&mut buffer))? {
-            send(stream.get_mut(), DATA, &buffer[..count])?;
+        match unless_idle(server.read(&mut buffer)) {
+            Ok(Some(count)) => send(stream.get_mut(), DATA, &buffer[..count])?,
+            Ok(None) => {}
+            // Without a close frame, the client may drop the last bytes.
+            Err(_) => {
+                stream.get_mut().write_all(&CLOSE_FRAME)?;
+                socket.set_read_timeout(Some(super::PATIENCE))?;
+                return receive(&mut stream).map(drop);
+            }
         }
     }
 }

@@ -39,7 +39,7 @@ pub async fn require(
     Ok(())
 }
 
-/// What the proxy said of the probe's call, which the webhook answers when it comes directly.
+/// If the proxy's answer to the probe says that it cannot speak to the webhook.
 pub fn in_probe(error: &str) -> Option<Unfit> {
     let said = |cause: Cause| {
         let (_, rest) = error.split_once(&format!("webhook-tap: {cause}: "))?;

@@ -14,6 +14,7 @@ use crate::k8s::kinds;
 use crate::k8s::suggest;
 use crate::k8s::undo::guard::Guard;
 use crate::proxy::SELF_TEST_PASSED;
+use crate::record::Cause;
 use crate::tls::BEYOND_US;
 
 /// A new Service needs a moment, and a new configuration or EndpointSlice a shorter one.
@@ -162,6 +163,12 @@ fn judge(plan: &Plan, self_test: &str, direct: &str, proxied: &str) -> Result<()
         .as_ref()
         .is_some_and(|local| local.upstream.is_some());
     let is_at_breakpoint = in_debugger && proxied.contains("deadline exceeded");
+    // Whatever fails the direct call may pass, and this would not.
+    let unfit =
+        fit::in_probe(proxied).filter(|unfit| unfit.failure.cause == Cause::TlsIncompatible);
+    if let Some(unfit) = unfit.filter(|_| needed == Reach::NoAnswer) {
+        return Err(unfit.into());
+    }
     match plan.way.via {
         _ if reached >= needed || is_at_breakpoint => {}
         Via::Service if lacks_token => {}

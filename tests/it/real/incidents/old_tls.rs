@@ -301,6 +301,18 @@ fn with_no_handshake_attach_finds_out_by_its_probe_and_inject_by_the_secret() {
         &["CBC ciphers, RSA key exchange", "limit is ours"],
     );
 
+    // A webhook that is out of the apiserver's reach for now would come back to a proxy that fails it.
+    let cut_off = scene.hook("cut-off", &ca, RSA, CBC);
+    scene.ways.set(
+        "hook.cut-off.svc:443".into(),
+        Way::Refuses("503 Service Unavailable"),
+    );
+    let upstream = format!("--upstream https://127.0.0.1:{}", cut_off.server.port);
+    assert_contains(
+        cut_off.refusal("attach", &format!("--local 127.0.0.1:0 {upstream}")),
+        &["was not put in", "CBC ciphers"],
+    );
+
     let weak = scene.hook("weak", &ca, RSA_1024, &[]);
     weak.store_certificate();
     assert_contains(

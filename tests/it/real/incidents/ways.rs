@@ -65,7 +65,10 @@ fn serve(mut socket: TcpStream, ways: &Ways) -> io::Result<()> {
         Way::LeadsTo(port) => {
             let mut other = TcpStream::connect(loopback(port))?;
             let mut back = (other.try_clone()?, socket.try_clone()?);
-            std::thread::spawn(move || io::copy(&mut back.0, &mut back.1));
+            std::thread::spawn(move || {
+                let _ = io::copy(&mut back.0, &mut back.1);
+                back.1.shutdown(std::net::Shutdown::Write)
+            });
             io::copy(&mut socket, &mut other).map(drop)
         }
         _ => io::copy(&mut socket, &mut io::sink()).map(drop),
