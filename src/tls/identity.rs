@@ -75,10 +75,7 @@ impl Identity {
     /// Why we could not serve a pair that another server may. One that is not filled in yet has no such fault.
     pub fn why_unusable(chain: &[u8], key: &[u8]) -> Option<Failure> {
         let (chain, key) = (pem::chain(chain).ok()?, pem::private_key(key).ok()?);
-        let leaf = match Certificate::parse(chain.first()?) {
-            Ok(leaf) => leaf,
-            Err(failure) => return failure.refused_from.is_some().then_some(failure),
-        };
+        let leaf = Certificate::parse(chain.first()?).ok()?;
         provider().key_provider.load_private_key(key).err()?;
         let unknown = || our_limit("its key is damaged, or of a kind that rustls cannot sign with");
         Some(signature::check_key(&leaf).err().unwrap_or_else(unknown))

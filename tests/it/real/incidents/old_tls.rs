@@ -148,16 +148,14 @@ impl Hook<'_> {
 fn no_command_puts_the_proxy_in_and_check_blames_only_what_the_apiserver_refuses() {
     let scene = Scene::start();
     let (ca, sha_1) = (root(P256), format!("{ONLY_SHA_1}; {}", root(P256)));
-    let negative = format!("{P256} -set_serial -5");
     let key_exchange = ["--max", "TLSv1_2", "--ciphers", "AES128-GCM-SHA256"];
     let nobodys = ["--max", "TLSv1_2", "--ciphers", "ECDHE-RSA-AES128-SHA256"];
-    let cases: [(&str, &str, &str, &[&str], &str); 7] = [
+    let cases: [(&str, &str, &str, &[&str], &str); 6] = [
         ("rsa-1024", &ca, RSA_1024, &[], "only 1024 bits"),
         ("cbc", &ca, RSA, CBC, "ciphers are CBC"),
         ("rsa-kex", &ca, RSA, &key_exchange, "needs RSA key exchange"),
         ("sha-1", &sha_1, RSA, TLS_12, "only with SHA-1"),
         ("rsa-768", &ca, "-newkey rsa:768", TLS_12, "768 bits"),
-        ("serial", &ca, &negative, &[], "is negative"),
         ("nobodys", &ca, RSA, &nobodys, "with the apiserver"),
     ];
     for (name, ca, key, options, reason) in cases {
@@ -189,7 +187,7 @@ fn no_command_puts_the_proxy_in_and_check_blames_only_what_the_apiserver_refuses
             let arguments = format!("{name}.example.com {flags}");
             let checked = check(&scene.stage.apiserver, &arguments);
             let cause = match name {
-                "rsa-768" | "serial" => "cert_invalid",
+                "rsa-768" => "cert_invalid",
                 _ => "tls_incompatible",
             };
             checked.assert_blames(name, &[cause], &[reason]);
