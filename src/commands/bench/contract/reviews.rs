@@ -193,6 +193,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::admission::wrap;
 
     #[test]
     fn a_rare_kind_at_the_end_of_a_long_capture_is_chosen() {
