@@ -1,15 +1,16 @@
 //! More calls than the memory holds.
 
+use std::io::{BufReader, Write};
 use std::net::TcpListener;
 
 use rustix::process::Resource;
 
 use super::{capped, dropped, kibibytes, review_of_size, set_limit};
-use crate::support::http::{Client, post};
+use crate::support::http::{Client, Message, post, with_length};
 use crate::support::pki::SERVING;
 use crate::support::proxy::{Builder, Proxy, detail, word};
 use crate::support::webhook::{Act, Webhook, allow};
-use crate::support::{assert_contains, loopback, sample, wait_until};
+use crate::support::{PATIENCE, assert_contains, loopback, sample, wait_until};
 
 /// Hangs up on nobody and answers only `/hook`.
 pub fn hanging_webhook() -> Webhook {
@@ -138,17 +139,17 @@ fn a_body_in_single_bytes_takes_no_more_memory_and_arrives_whole() {
     request.extend(b"0\r\n\r\n");
 
     // While the webhook takes nothing, the proxy reads all of it ahead.
-    let (webhook, (frozen, url)) = (Webhook::start(allow), choked_webhook());
+    let (frozen, url) = choked_webhook();
     let proxy = capped(Builder::bare(&url).serving(&SERVING));
     let before = kibibytes(&proxy, "VmData");
     // One by one, so that none is slowed by the others, and all are then held at once.
-    let send = |_| {
+    let send = |proxy: &Proxy| {
         let mut caller = proxy.client();
         caller.send(&request).unwrap();
-        wait_until("the request is read", || is_all_read(&caller, &proxy));
+        wait_until("the request is read", || is_all_read(&caller, proxy));
         caller
     };
-    drop(Vec::from_iter((0..4).map(send)));
+    drop(Vec::from_iter((0..4).map(|_| send(&proxy))));
     for record in (0..4).map(|index| proxy.record(index)) {
         assert_eq!(record["request"]["bytes"], body.len(), "{record}");
         assert_eq!(record["phase"], "send", "{record}");
@@ -157,9 +158,17 @@ fn a_body_in_single_bytes_takes_no_more_memory_and_arrives_whole() {
     assert!(grown < 6 << 10, "{grown} KiB");
     drop(frozen);
 
-    let proxy = capped(Proxy::to(&webhook.url()));
-    assert_eq!(proxy.client().exchange(&request).status(), 200);
-    assert!(webhook.requests()[0].body == body);
+    // Its start is passed on byte by byte, and the rest from what was read ahead.
+    let (webhook, url) = choked_webhook();
+    let proxy = capped(Builder::bare(&url).serving(&SERVING));
+    let mut caller = send(&proxy);
+    let (mut socket, _) = webhook.accept().unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    let arrived = Message::read(&mut BufReader::new(&socket)).unwrap();
+    assert!(arrived.body == body);
+    let answer = with_length("HTTP/1.1 200 OK", b"{}");
+    socket.write_all(&answer).unwrap();
+    assert_eq!(caller.answer().unwrap().status(), 200);
 }
 
 #[test]
