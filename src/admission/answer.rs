@@ -1,24 +1,28 @@
 //! The apiserver's checks on an AdmissionReview's `response`, in its order.
 
 use std::borrow::Cow;
+use std::sync::LazyLock;
 
 use base64::Engine;
-use base64::engine::{GeneralPurpose, GeneralPurposeConfig};
+use base64::engine::{self, GeneralPurposeConfig};
 
 use super::envelope::{Envelope, Status};
-use super::go_json::Json;
-use super::patch::{self, Unapplied};
-use super::verdict::{Draft, MAX_PATCH_STEPS, MAX_WARNINGS, Stop};
+use super::go_json::{Cursor, Json};
+use super::patch::{NOT_JSON, Patch, Unapplied};
+use super::verdict::{Draft, MAX_WARNINGS, Stop};
 use super::{Question, ReviewType, denial};
 use crate::record::gate::WebhookText;
 use crate::record::{Cause, Detail, Failure, Note, Outcome, Version, WebhookType};
 use crate::util::text::lossy;
 
 /// Go demands padding, but not that the unused bits are zero.
-const GO_BASE64: GeneralPurpose = GeneralPurpose::new(
-    &base64::alphabet::STANDARD,
-    GeneralPurposeConfig::new().with_decode_allow_trailing_bits(true),
-);
+const GO_BASE64: GeneralPurposeConfig =
+    GeneralPurposeConfig::new().with_decode_allow_trailing_bits(true);
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+static BASE64: LazyLock<engine::Simd> = LazyLock::new(|| engine::Simd::standard(GO_BASE64));
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+static BASE64: LazyLock<engine::GeneralPurpose> =
+    LazyLock::new(|| engine::GeneralPurpose::new(&base64::alphabet::STANDARD, GO_BASE64));
 
 #[derive(Default)]
 struct Response<'a> {
@@ -46,13 +50,8 @@ impl<'a> Response<'a> {
                 Err(problem) => self.bad_patch = Some(problem),
             },
             "warnings" => {
-                self.warnings.clear();
-                value.each_item(|warning| {
-                    if self.warnings.len() < MAX_WARNINGS {
-                        self.warnings
-                            .extend(warning.string().map(WebhookText::from));
-                    }
-                });
+                let texts = value.items().filter_map(Json::string);
+                self.warnings = texts.take(MAX_WARNINGS).map(Into::into).collect();
             }
             _ if key.eq_ignore_ascii_case("allowed") => {
                 self.miscased_allowed = Some(key.to_owned())
@@ -78,19 +77,18 @@ impl<'a> Response<'a> {
 /// A Go `[]byte`: base64 that may be broken into lines, or an array of byte values.
 fn go_bytes(value: Json<'_>) -> Result<Vec<u8>, &'static str> {
     if let Some(text) = value.string() {
-        let joined = text.replace(['\r', '\n'], "");
-        return GO_BASE64
-            .decode(joined)
+        return BASE64
+            .decode(&*text)
+            .or_else(|_| BASE64.decode(text.replace(['\r', '\n'], "")))
             .map_err(|_| "the patch is not standard base64 with padding");
     }
-    let mut bytes = (value.is_array() || value.is_null()).then(Vec::new);
-    value.each_item(
-        |item| match (item.literal().or(item.is_null().then_some(0)), &mut bytes) {
-            (Some(byte), Some(bytes)) => bytes.push(byte),
-            _ => bytes = None,
-        },
-    );
-    bytes.ok_or("the patch is bare JSON, where base64 text is needed")
+    let bytes = value
+        .items()
+        .map(|item| item.literal().or(item.is_null().then_some(0)));
+    (value.is_array() || value.is_null())
+        .then(|| bytes.collect())
+        .flatten()
+        .ok_or("the patch is bare JSON, where base64 text is needed")
 }
 
 pub fn judge(
@@ -162,9 +160,9 @@ fn judge_patch(
     draft: &mut Draft,
 ) -> Result<Outcome, Stop> {
     let text = lossy(patch);
-    let patch = patch::Patch::parse(&text).map_err(|why| undecodable(&why, draft))?;
+    let patch = Patch::parse(&text).map_err(|why| undecodable(&why, draft))?;
     draft.changes = Some(text.to_string());
-    draft.said.patch = patch.steps(MAX_PATCH_STEPS);
+    draft.said.patch = patch.steps();
     if draft.said.patch.is_empty() {
         return Ok(Outcome::Allowed);
     }
@@ -179,15 +177,7 @@ fn judge_patch(
             .then(", and only \"JSONPatch\" is supported");
         return Err(Cause::InvalidPatch.quoting(detail).into());
     }
-    let body = question.body.map(lossy);
-    let applied = match body.as_deref().map(Json::parse) {
-        None => Err(Unapplied::NotChecked(
-            "the request did not fit in --check-memory",
-        )),
-        Some(Err(_)) => Err(Unapplied::NotChecked("the request is not valid JSON")),
-        Some(Ok(review)) => patch.apply(review.get("request").get("object")).map(drop),
-    };
-    match applied {
+    match try_patch(question, &patch) {
         Ok(()) => {}
         Err(Unapplied::Fails(why)) => return Err(Cause::PatchDoesNotApply.quoting(why).into()),
         Err(Unapplied::NotChecked(why)) => draft.note(
@@ -196,4 +186,17 @@ fn judge_patch(
         ),
     }
     Ok(Outcome::Patched)
+}
+
+fn try_patch(question: &Question<'_>, patch: &Patch<'_>) -> Result<(), Unapplied> {
+    let too_large = Unapplied::NotChecked("the request did not fit in --check-memory");
+    let body = question.body.ok_or(too_large)?;
+    // The apiserver writes valid JSON, so all of it is read only before a patch is blamed.
+    let from_object = question.review.object_at.and_then(|at| body.get(at..));
+    if from_object.is_some_and(|rest| patch.apply(Cursor(&lossy(rest))).is_ok()) {
+        return Ok(());
+    }
+    let text = lossy(body);
+    let request = Json::parse(&text).map_err(|_| NOT_JSON)?.get("request");
+    patch.apply(request.get("object").cursor()).map(drop)
 }

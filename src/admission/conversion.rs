@@ -34,8 +34,8 @@ pub fn judge(
         let detail = Detail::from("result.status is ").quoted(result.status);
         return Err(failed(detail.then(", not \"Success\"")));
     }
-    let (sent, mut returned) = (question.review.request.objects.unwrap_or(0), 0);
-    converted.each_item(|_| returned += 1);
+    let sent = question.review.request.objects.unwrap_or(0);
+    let returned = converted.items().count();
     if returned != sent {
         return Err(failed(
             format!(
@@ -49,10 +49,7 @@ pub fn judge(
     let body = question.body.map(lossy);
     let mut originals = Vec::new();
     match body.as_deref().map(Json::parse) {
-        Some(Ok(review)) => review
-            .get("request")
-            .get("objects")
-            .each_item(|object| originals.push(object)),
+        Some(Ok(review)) => originals.extend(review.get("request").get("objects").items()),
         _ => draft.note(
             Note::AnswerNotChecked,
             "the objects' names were not compared: the request did not fit in --check-memory"
@@ -64,13 +61,9 @@ pub fn judge(
         .desired_api_version
         .as_deref()
         .unwrap_or_default();
-    let (mut index, mut problem) = (0, None);
-    converted.each_item(|object| {
-        if problem.is_none() {
-            problem = compare(object, originals.get(index).copied(), wanted)
-                .map(|what| Detail::from(format!("object {index} ")).then(what));
-        }
-        index += 1;
+    let problem = converted.items().enumerate().find_map(|(index, object)| {
+        compare(object, originals.get(index).copied(), wanted)
+            .map(|what| Detail::from(format!("object {index} ")).then(what))
     });
     draft.changes = problem.is_none().then(|| converted.text().to_owned());
     problem.map_or(Ok(Outcome::Converted), |problem| Err(failed(problem)))

@@ -4,7 +4,6 @@ use serde_json::{Value, json};
 
 use super::go_json::Json;
 use super::patch::Patch;
-use super::verdict::MAX_PATCH_STEPS;
 use super::{Review, Scanner, redact_secret_values};
 use crate::record::gate::{Gate, Reason, Said, TextPolicy, WITHHELD};
 use crate::record::{Outcome, Request};
@@ -81,7 +80,7 @@ pub fn withheld_changes(changes: &str, outcome: Outcome) -> Value {
         return WITHHELD.into();
     };
     let said = Said {
-        patch: patch.steps(MAX_PATCH_STEPS),
+        patch: patch.steps(),
         ..Said::default()
     };
     let steps = Gate::Closed(Reason::NotJudged).pass(said).patch.into_iter();

@@ -2,10 +2,10 @@
 //! value is parsed only when it is looked at, so that no depth of nesting needs recursion.
 
 use std::borrow::Cow;
-use std::fmt;
 
-use serde::de::{Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
-use serde_json::value::RawValue;
+use serde::de::IgnoredAny;
+
+use super::json_skip::value_length;
 
 /// Go's decoder refuses anything deeper.
 const MAX_DEPTH: isize = 10_000;
@@ -19,12 +19,18 @@ impl<'a> Json<'a> {
 
     /// The error gives a position, and never quotes the text.
     pub fn parse(text: &'a str) -> Result<Self, String> {
-        if text.len() > MAX_DEPTH as usize && depths(text.as_bytes()).any(|depth| depth > MAX_DEPTH)
-        {
+        let bytes = text.as_bytes();
+        let has_brackets_enough = bytes.len() > MAX_DEPTH as usize
+            && memchr::memchr2_iter(b'{', b'[', bytes).count() > MAX_DEPTH as usize;
+        if has_brackets_enough && depths(bytes).any(|depth| depth > MAX_DEPTH) {
             return Err(format!("it is nested more than {MAX_DEPTH} deep"));
         }
         serde_json::from_str::<IgnoredAny>(text).map_err(|error| error.to_string())?;
         Ok(Self(text.trim_ascii()))
+    }
+
+    pub fn cursor(self) -> Cursor<'a> {
+        Cursor(self.0)
     }
 
     pub fn text(self) -> &'a str {
@@ -72,58 +78,65 @@ impl<'a> Json<'a> {
         self.0.parse().ok()
     }
 
-    /// Visits an object's members in order. Anything else has none.
-    pub fn each_member(self, mut visit: impl FnMut(&str, Json<'a>)) {
-        if self.is_object() {
-            self.walk(&mut |key, value| visit(&key.string().unwrap_or_default(), value));
-        }
+    /// An object's members in order. Anything else has none.
+    pub fn members(self) -> impl Iterator<Item = (Cow<'a, str>, Json<'a>)> {
+        let mut parts = self.parts('{');
+        std::iter::from_fn(move || Some((parts.next()?.string()?, parts.next()?)))
     }
 
-    /// Visits an array's items in order. Anything else has none.
-    pub fn each_item(self, mut visit: impl FnMut(Json<'a>)) {
-        if self.is_array() {
-            self.walk(&mut |_, value| visit(value));
-        }
+    /// An array's items in order. Anything else has none.
+    pub fn items(self) -> Cursor<'a> {
+        self.parts('[')
+    }
+
+    pub fn each_member(self, mut visit: impl FnMut(&str, Json<'a>)) {
+        self.members().for_each(|(key, value)| visit(&key, value));
     }
 
     /// The last member of that name, or null.
     pub fn get(self, name: &str) -> Json<'a> {
-        let mut found = Json::NULL;
-        self.each_member(|key, value| {
-            if key == name {
-                found = value;
-            }
-        });
-        found
+        let named = self.members().filter(|(key, _)| key == name);
+        named.last().map_or(Json::NULL, |(_, value)| value)
     }
 
-    fn walk(self, visit: &mut dyn FnMut(Json<'a>, Json<'a>)) {
-        // The text was validated when it was parsed.
-        let _ = serde_json::Deserializer::from_str(self.0).deserialize_any(Children(visit));
+    /// The keys and values of a container that starts with `bracket`.
+    fn parts(self, bracket: char) -> Cursor<'a> {
+        Cursor(self.0.strip_prefix(bracket).unwrap_or_default())
     }
 }
 
-struct Children<'v, 'a>(&'v mut dyn FnMut(Json<'a>, Json<'a>));
+/// A place in JSON text, which yields the keys and values from there to the end of their container.
+/// It checks nothing, so in text that is not JSON it may miss some.
+#[derive(Clone)]
+pub struct Cursor<'a>(pub &'a str);
 
-impl<'a> Visitor<'a> for Children<'_, 'a> {
-    type Value = ();
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object or an array")
+impl Cursor<'_> {
+    /// Steps over `bracket` if that comes next.
+    pub fn pass(&mut self, bracket: char) -> bool {
+        self.skip_separators();
+        let rest = self.0.strip_prefix(bracket);
+        rest.map(|rest| self.0 = rest).is_some()
     }
 
-    fn visit_map<A: MapAccess<'a>>(self, mut members: A) -> Result<(), A::Error> {
-        while let Some((key, value)) = members.next_entry::<&RawValue, &RawValue>()? {
-            self.0(Json(key.get()), Json(value.get()));
-        }
-        Ok(())
+    pub fn is_at_container(&mut self) -> bool {
+        self.skip_separators();
+        self.0.starts_with(['{', '['])
     }
 
-    fn visit_seq<A: SeqAccess<'a>>(self, mut items: A) -> Result<(), A::Error> {
-        while let Some(item) = items.next_element::<&RawValue>()? {
-            self.0(Json::NULL, Json(item.get()));
-        }
-        Ok(())
+    fn skip_separators(&mut self) {
+        let is_between = |byte: &u8| matches!(byte, b',' | b':' | ..=b' ');
+        self.0 = &self.0[self.0.bytes().take_while(is_between).count()..];
+    }
+}
+
+impl<'a> Iterator for Cursor<'a> {
+    type Item = Json<'a>;
+
+    fn next(&mut self) -> Option<Json<'a>> {
+        self.skip_separators();
+        let part;
+        (part, self.0) = self.0.split_at(value_length(self.0.as_bytes())?);
+        Some(Json(part))
     }
 }
 

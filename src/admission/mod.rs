@@ -7,8 +7,11 @@ mod credentials;
 mod denial;
 mod envelope;
 mod go_json;
+mod json_skip;
 mod media_type;
 mod patch;
+#[cfg(test)]
+mod patch_tests;
 mod scan;
 mod schema;
 mod secrets;
@@ -73,6 +76,8 @@ pub struct Review {
     pub request: Request,
     /// Whether there is an object that a patch could change.
     pub has_object: bool,
+    /// Where in the body that object starts, if the body is laid out as the apiserver does.
+    pub object_at: Option<usize>,
     pub desired_api_version: Option<String>,
     pub is_cut_short: bool,
 }

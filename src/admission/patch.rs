@@ -2,11 +2,14 @@
 //! RFC 6902: `replace` and `copy` accept a missing key, `value` is optional, indices may be
 //! negative, and only `replace` and `test` can address the root.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::iter::from_fn;
 
 use serde_json::Value;
 
-use super::go_json::Json;
+use super::go_json::{Cursor, Json};
+use super::verdict::MAX_PATCH_STEPS;
 use crate::record::gate::WebhookText;
 use crate::record::{Detail, MAX_NAME};
 use crate::util::text::capped;
@@ -18,7 +21,11 @@ const MAX_DEPTH: usize = 200;
 const MAX_WORK: usize = 128 << 20;
 const WORK_PER_NODE: usize = 512;
 
-pub struct Patch<'a>(Json<'a>);
+pub struct Patch<'a> {
+    /// Those that a record lists. The rest are read as they are applied, since there may be millions.
+    first: Vec<Step<'a>>,
+    rest: Cursor<'a>,
+}
 
 #[derive(Debug, PartialEq)]
 pub enum Unapplied {
@@ -26,6 +33,7 @@ pub enum Unapplied {
     NotChecked(&'static str),
 }
 
+pub const NOT_JSON: Unapplied = Unapplied::NotChecked("the request is not valid JSON");
 const TOO_COMPLEX: Unapplied = Unapplied::NotChecked("it is too large or too deeply nested");
 
 fn fails<T>(why: impl Into<Detail>) -> Result<T, Unapplied> {
@@ -37,15 +45,54 @@ fn lacks<T>(pointer: &str) -> Result<T, Unapplied> {
     fails(detail.then(", which the object does not have"))
 }
 
-fn member(step: Json<'_>, key: &str) -> WebhookText {
-    capped(&step.get(key).string().unwrap_or_default(), 2 * MAX_NAME).into()
+/// One operation. Of a repeated key the last counts, and what is absent is null.
+#[derive(Clone, Copy)]
+struct Step<'a> {
+    op: Json<'a>,
+    path: Json<'a>,
+    from: Json<'a>,
+    value: Json<'a>,
+}
+
+impl<'a> Step<'a> {
+    /// Takes the next item, unless it is neither an object nor null.
+    fn read(items: &mut Cursor<'a>) -> Option<Self> {
+        let [mut op, mut path, mut from, mut value] = [Json::NULL; 4];
+        if items.pass('{') {
+            while !items.pass('}') {
+                let (key, member) = (items.next()?.string()?, items.next()?);
+                match &*key {
+                    "op" => op = member,
+                    "path" => path = member,
+                    "from" => from = member,
+                    "value" => value = member,
+                    _ => {}
+                }
+            }
+        } else if items.0.starts_with("null") {
+            items.next();
+        } else {
+            return None;
+        }
+        Some(Self {
+            op,
+            path,
+            from,
+            value,
+        })
+    }
+
+    fn op_and_path(&self) -> (WebhookText, WebhookText) {
+        let text = |json: Json<'_>| capped(&json.string().unwrap_or_default(), 2 * MAX_NAME).into();
+        (text(self.op), text(self.path))
+    }
 }
 
 /// A value that is opened only where a path leads through it.
 #[derive(Clone, Debug)]
 pub enum Node<'a> {
     Closed(Json<'a>),
-    Object(BTreeMap<String, Node<'a>>),
+    Object(BTreeMap<Cow<'a, str>, Node<'a>>),
     Array(Vec<Node<'a>>),
 }
 
@@ -53,46 +100,44 @@ impl<'a> Patch<'a> {
     pub fn parse(text: &'a str) -> Result<Self, String> {
         let json =
             Json::parse(text).map_err(|why| format!("the decoded patch is not JSON: {why}"))?;
-        let mut well_formed = json.is_array() || json.is_null();
-        json.each_item(|step| well_formed &= step.is_object() || step.is_null());
+        let mut rest = json.items();
+        let first = from_fn(|| Step::read(&mut rest)).take(MAX_PATCH_STEPS);
+        let first = first.collect();
+        let well_formed = (json.is_array() || json.is_null())
+            && rest.clone().all(|step| step.is_object() || step.is_null());
         well_formed
-            .then_some(Self(json))
+            .then_some(Self { first, rest })
             .ok_or_else(|| "the decoded patch is not an array of operations".into())
     }
 
-    /// Each one's `op` and `path`.
-    pub fn steps(&self, limit: usize) -> Vec<(WebhookText, WebhookText)> {
-        let mut steps = Vec::new();
-        self.0.each_item(|step| {
-            if steps.len() < limit {
-                steps.push((member(step, "op"), member(step, "path")));
-            }
-        });
-        steps
+    /// The `op` and `path` of those that a record lists.
+    pub fn steps(&self) -> Vec<(WebhookText, WebhookText)> {
+        self.first.iter().map(Step::op_and_path).collect()
     }
 
-    pub fn apply(&self, object: Json<'a>) -> Result<Node<'a>, Unapplied> {
-        let mut root = Node::Closed(object);
+    pub fn apply(&self, mut object: Cursor<'a>) -> Result<Node<'a>, Unapplied> {
         let mut run = Run { work: 0, copied: 0 };
-        let (mut number, mut result) = (0, Ok(()));
-        self.0.each_item(|step| {
-            if result.is_err() {
-                return;
-            }
-            number += 1;
-            result = run.step(&mut root, step).map_err(|error| match error {
+        let paths = self.first.iter().map(|step| step.path.text());
+        let paths = paths.filter(|path| path.len() < MAX_DEPTH);
+        let paths: Vec<_> = paths.map(|path| path.trim_matches('"')).collect();
+        let mut root = run.read(&mut object, &paths)?;
+        let mut rest = self.rest.clone();
+        let steps = self.first.iter().copied();
+        let steps = steps.chain(from_fn(|| Step::read(&mut rest)));
+        for (number, step) in (1..).zip(steps) {
+            run.step(&mut root, &step).map_err(|error| match error {
                 Unapplied::Fails(why) => {
+                    let (op, path) = step.op_and_path();
                     let detail = Detail::from(format!("operation {number} of the patch, "))
-                        .prose(member(step, "op"))
+                        .prose(op)
                         .then(" ")
-                        .pointer(member(step, "path"))
+                        .pointer(path)
                         .then(", ");
                     Unapplied::Fails(detail.then(why))
                 }
                 skipped => skipped,
-            });
-        });
-        result?;
+            })?;
+        }
         run.open(&mut root)?;
         if matches!(root, Node::Object(_)) {
             Ok(root)
@@ -109,7 +154,7 @@ pub fn patched_object(object: &Value, patch: &Value) -> Option<Value> {
             Node::Closed(json) => serde_json::from_str(json.text()).ok(),
             Node::Object(members) => members
                 .into_iter()
-                .map(|(key, member)| Some((key, value_of(member)?)))
+                .map(|(key, member)| Some((key.into_owned(), value_of(member)?)))
                 .collect(),
             Node::Array(items) => items.into_iter().map(value_of).collect(),
         }
@@ -118,7 +163,7 @@ pub fn patched_object(object: &Value, patch: &Value) -> Option<Value> {
     value_of(
         Patch::parse(&patch)
             .ok()?
-            .apply(Json::parse(&object).ok()?)
+            .apply(Json::parse(&object).ok()?.cursor())
             .ok()?,
     )
 }
@@ -138,27 +183,26 @@ impl Run {
         }
     }
 
-    fn step<'a>(&mut self, root: &mut Node<'a>, step: Json<'a>) -> Result<(), Unapplied> {
+    fn step<'a>(&mut self, root: &mut Node<'a>, step: &Step<'a>) -> Result<(), Unapplied> {
         self.spend(WORK_PER_NODE)?;
-        let pointer = |key| {
-            step.get(key)
-                .string()
+        let pointer = |json: Json<'a>, key| {
+            json.string()
                 .map_or_else(|| fails(format!("has no `{key}`")), Ok)
         };
-        let op = step.get("op").string().unwrap_or_default();
+        let op = step.op.string().unwrap_or_default();
         if !matches!(
             &*op,
             "add" | "remove" | "replace" | "move" | "copy" | "test"
         ) {
             return fails("is not a JSON Patch operation");
         }
-        let (path, value) = (pointer("path")?, Node::Closed(step.get("value")));
+        let (path, value) = (pointer(step.path, "path")?, Node::Closed(step.value));
         match &*op {
             "add" => self.add(root, &path, value),
             "remove" => self.remove(root, &path).map(drop),
             "replace" if path.is_empty() => {
                 // The library swallows its own error for a scalar here, and changes nothing.
-                if step.get("value").is_object() || step.get("value").is_array() {
+                if step.value.is_object() || step.value.is_array() {
                     *root = value;
                 }
                 Ok(())
@@ -184,12 +228,12 @@ impl Run {
                 }
             }
             "move" => {
-                let moved = self.remove(root, &pointer("from")?)?;
+                let moved = self.remove(root, &pointer(step.from, "from")?)?;
                 self.size(&moved, 0)?;
                 self.add(root, &path, moved)
             }
             _ => {
-                let source = self.slot(root, &pointer("from")?, false)?;
+                let source = self.slot(root, &pointer(step.from, "from")?, false)?;
                 let copy = source.map_or(Node::Closed(Json::NULL), |source| source.clone());
                 self.copied += self.size(&copy, 0)?;
                 if self.copied > MAX_COPIED {
@@ -201,37 +245,65 @@ impl Run {
     }
 
     fn open(&mut self, node: &mut Node<'_>) -> Result<(), Unapplied> {
-        let Node::Closed(json) = *node else {
-            return Ok(());
-        };
-        if !json.is_object() && !json.is_array() {
-            return Ok(());
+        if let Node::Closed(json) = *node
+            && (json.is_object() || json.is_array())
+        {
+            self.spend(json.text().len())?;
+            *node = self.read(&mut json.cursor(), &[])?;
         }
-        let mut children = 0;
-        json.each_member(|_, _| children += 1);
-        json.each_item(|_| children += 1);
-        self.spend(json.text().len() + children * WORK_PER_NODE)?;
-        let (mut members, mut items) = (BTreeMap::new(), Vec::new());
-        json.each_member(|key, value| drop(members.insert(key.to_owned(), Node::Closed(value))));
-        json.each_item(|item| items.push(Node::Closed(item)));
-        *node = if json.is_object() {
-            Node::Object(members)
-        } else {
-            Node::Array(items)
-        };
         Ok(())
     }
 
+    /// Opens the next value. The members that `paths` lead through are opened in the same pass,
+    /// which saves skipping over them now and again at each level.
+    fn read<'a, 'p>(
+        &mut self,
+        cursor: &mut Cursor<'a>,
+        paths: &[&'p str],
+    ) -> Result<Node<'a>, Unapplied> {
+        let closed = |cursor: &mut Cursor<'a>| cursor.next().map(Node::Closed).ok_or(NOT_JSON);
+        if cursor.pass('[') {
+            let mut items = Vec::new();
+            while !cursor.pass(']') {
+                self.spend(WORK_PER_NODE)?;
+                items.push(closed(cursor)?);
+            }
+            return Ok(Node::Array(items));
+        } else if !cursor.pass('{') {
+            return closed(cursor);
+        }
+        let mut members = BTreeMap::new();
+        while !cursor.pass('}') {
+            self.spend(WORK_PER_NODE)?;
+            let key = cursor.next().and_then(Json::string).ok_or(NOT_JSON)?;
+            let mut inner = Vec::new();
+            if cursor.is_at_container() {
+                let after_key = |path: &&'p str| path.strip_prefix('/')?.strip_prefix(&*key);
+                inner.extend(
+                    paths
+                        .iter()
+                        .filter_map(after_key)
+                        .filter(|rest| rest.starts_with('/')),
+                );
+            }
+            let member = match inner.is_empty() {
+                true => closed(cursor)?,
+                false => self.read(cursor, &inner)?,
+            };
+            members.insert(key, member);
+        }
+        Ok(Node::Object(members))
+    }
+
     /// The opened container that holds the pointer's last key, and that key.
-    fn parent<'n, 'a>(
+    fn parent<'n, 'a, 'p>(
         &mut self,
         root: &'n mut Node<'a>,
-        pointer: &str,
-    ) -> Result<(&'n mut Node<'a>, String), Unapplied> {
+        pointer: &'p str,
+    ) -> Result<(&'n mut Node<'a>, Cow<'p, str>), Unapplied> {
         let Some((parents, last)) = pointer.rsplit_once('/') else {
             return fails("needs a path that starts with a slash");
         };
-        let unescaped = |key: &str| key.replace("~1", "/").replace("~0", "~");
         let (mut node, mut walked) = (root, parents.find('/').unwrap_or(0));
         self.open(node)?;
         for (depth, key) in parents.split('/').skip(1).enumerate() {
@@ -241,7 +313,7 @@ impl Run {
             walked += 1 + key.len();
             let so_far = || &parents[..walked];
             let child = match node {
-                Node::Object(members) => members.get_mut(&unescaped(key)),
+                Node::Object(members) => members.get_mut(&*unescaped(key)),
                 Node::Array(items) => index(key, items.len())
                     .ok()
                     .and_then(|at| items.get_mut(at)),
@@ -269,8 +341,12 @@ impl Run {
     ) -> Result<Option<&'n mut Node<'a>>, Unapplied> {
         Ok(match self.parent(root, pointer)? {
             (Node::Object(members), key) => match create {
-                true => Some(members.entry(key).or_insert(Node::Closed(Json::NULL))),
-                false => members.get_mut(&key),
+                true => Some(
+                    members
+                        .entry(key.into_owned().into())
+                        .or_insert(Node::Closed(Json::NULL)),
+                ),
+                false => members.get_mut(&*key),
             },
             (Node::Array(items), key) => {
                 let at = index(&key, items.len())?;
@@ -287,7 +363,7 @@ impl Run {
         value: Node<'a>,
     ) -> Result<(), Unapplied> {
         match self.parent(root, pointer)? {
-            (Node::Object(members), key) => drop(members.insert(key, value)),
+            (Node::Object(members), key) => drop(members.insert(key.into_owned().into(), value)),
             (Node::Array(items), key) if key == "-" => items.push(value),
             (Node::Array(items), key) => {
                 self.spend(items.len())?;
@@ -300,7 +376,7 @@ impl Run {
 
     fn remove<'a>(&mut self, root: &mut Node<'a>, pointer: &str) -> Result<Node<'a>, Unapplied> {
         let removed = match self.parent(root, pointer)? {
-            (Node::Object(members), key) => members.remove(&key),
+            (Node::Object(members), key) => members.remove(&*key),
             (Node::Array(items), key) => {
                 self.spend(items.len())?;
                 Some(items.remove(index(&key, items.len())?))
@@ -351,6 +427,14 @@ impl Run {
                 Ok(sum + key.len() + 4 + self.size(value, depth + 1)?)
             }),
         }
+    }
+}
+
+fn unescaped(key: &str) -> Cow<'_, str> {
+    if key.contains('~') {
+        key.replace("~1", "/").replace("~0", "~").into()
+    } else {
+        key.into()
     }
 }
 

@@ -49,6 +49,7 @@ pub struct Scanner {
     has_request_kind: bool,
     has_whitespace: bool,
     holds_credentials: bool,
+    object_at: Option<usize>,
     object_name: Option<String>,
     generate_name: Option<String>,
     review: Review,
@@ -75,7 +76,8 @@ impl Scanner {
                 }
                 State::Structure if self.skipped_depth > 0 => self.skip(bytes),
                 State::Structure => {
-                    self.structure(bytes[0]);
+                    let position = self.review.request.bytes as usize - bytes.len();
+                    self.structure(bytes[0], position);
                     1
                 }
             };
@@ -167,7 +169,7 @@ impl Scanner {
         }
     }
 
-    fn structure(&mut self, byte: u8) {
+    fn structure(&mut self, byte: u8, position: usize) {
         match (byte, self.places.last()) {
             (b' ' | b'\t' | b'\r' | b'\n', _) => self.has_whitespace = true,
             (b'{', None) => {
@@ -181,7 +183,7 @@ impl Scanner {
             (b'"', _) => self.state = State::String,
             (b':', _) => self.in_value = true,
             (b',', _) => self.in_value = false,
-            (b'{' | b'[', Some(&place)) => self.open(place, byte == b'{'),
+            (b'{' | b'[', Some(&place)) => self.open(place, byte == b'{', position),
             (b'}' | b']', _) => {
                 self.places.pop();
                 if self.places.is_empty() {
@@ -195,7 +197,7 @@ impl Scanner {
         }
     }
 
-    fn open(&mut self, parent: Place, is_object: bool) {
+    fn open(&mut self, parent: Place, is_object: bool, position: usize) {
         let place = match (parent, self.key.as_slice(), is_object) {
             (Place::Objects, ..) => {
                 let count = self.review.request.objects.get_or_insert(0);
@@ -214,7 +216,9 @@ impl Scanner {
                 None
             }
             (Place::Request, key @ (b"object" | b"oldObject"), true) => {
-                self.review.has_object |= key == b"object";
+                if key == b"object" {
+                    (self.review.has_object, self.object_at) = (true, Some(position));
+                }
                 Some(Place::Object)
             }
             (Place::Request, b"objects", false) => {
@@ -292,6 +296,7 @@ impl Scanner {
             && self.review_type().is_some_and(|review| !review.conversion)
         {
             self.holds_credentials = holds_credentials(request);
+            self.review.object_at = self.object_at;
             self.state = State::Coasting;
             self.token.clear();
         }

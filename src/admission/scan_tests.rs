@@ -73,6 +73,10 @@ fn every_sample_reads_as_a_full_parser_reads_it() {
             names.iter().find_map(|path| sent.pointer(path))
         );
         assert_eq!(review.has_object, sent["object"].is_object());
+        if let Some(at) = review.object_at {
+            let mut values = serde_json::Deserializer::from_slice(&body[at..]).into_iter::<Value>();
+            assert_eq!(values.next().unwrap().unwrap(), sent["object"]);
+        }
     }
 }
 
@@ -85,7 +89,7 @@ fn key_order_and_spacing_change_nothing() {
         whole.sort_all_objects();
         for other in [pretty, serde_json::to_vec(&whole).unwrap()] {
             let mut review = Scanner::read(&other);
-            review.request.bytes = expected.request.bytes;
+            (review.request.bytes, review.object_at) = (expected.request.bytes, expected.object_at);
             assert_eq!(review, expected);
         }
     }

@@ -137,7 +137,9 @@ impl Type {
             }
         };
         match self {
-            List(inner) => value.each_item(|item| descend(inner, item, "", "[…]")),
+            List(inner) => value
+                .items()
+                .for_each(|item| descend(inner, item, "", "[…]")),
             Map(inner) => value.each_member(|_, member| descend(inner, member, "", "[…]")),
             Struct(fields) => value.each_member(|key, member| {
                 if let Some((name, inner)) = fields.iter().find(|(name, _)| *name == key) {

@@ -84,7 +84,7 @@ fn each_value(review: &[u8], visit: &mut dyn FnMut(&[u8])) {
     let request = Json::parse(&review).unwrap_or(Json::NULL).get("request");
     request.each_member(|key, value| match key {
         "object" | "oldObject" => with_copy(value),
-        "objects" => value.each_item(&mut with_copy),
+        "objects" => value.items().for_each(&mut with_copy),
         _ => {}
     });
 }
@@ -95,7 +95,9 @@ fn each_string(value: Json<'_>, depth: usize, visit: &mut dyn FnMut(&[u8])) {
         None if depth == 0 => visit(value.text().as_bytes()),
         None => {
             value.each_member(|_, member| each_string(member, depth - 1, visit));
-            value.each_item(|item| each_string(item, depth - 1, visit));
+            value
+                .items()
+                .for_each(|item| each_string(item, depth - 1, visit));
         }
     }
 }

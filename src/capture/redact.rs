@@ -131,13 +131,8 @@ impl<'a> Redactor<'a> {
     }
 
     fn patch(&mut self, patch: Json<'_>) -> Option<String> {
-        let mut operations = Some(Vec::new());
-        patch.each_item(
-            |operation| match (self.operation(operation), &mut operations) {
-                (Some(operation), Some(operations)) => operations.push(operation),
-                _ => operations = None,
-            },
-        );
+        let operations = patch.items().map(|operation| self.operation(operation));
+        let operations: Option<Vec<_>> = operations.collect();
         Some(format!("[{}]", operations?.join(",")))
     }
 

@@ -4,7 +4,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 
-use crate::admission::{Answer, Question, Scanner, Verdict, judge};
+use crate::admission::{Answer, Json, Question, Scanner, Verdict, judge};
 use crate::record::{MAX_MESSAGE, MAX_NAME, Outcome, TextPolicy};
 
 const POD: &[u8] = include_bytes!("../../tests/samples/reviews/pod-create-generatename.json");
@@ -21,6 +21,15 @@ pub fn review(data: &[u8]) {
     super::pieces(data).for_each(|piece| scanner.feed(piece));
     assert_eq!(scanner.finish(), whole);
     assert_eq!(whole.request.bytes, data.len() as u64);
+    let text = crate::util::text::lossy(data);
+    if let Ok(parsed) = serde_json::from_str::<Value>(&text) {
+        assert_eq!(Json::parse(&text).ok().and_then(walked), Some(parsed));
+    }
+    // A patch is first tried on a body that nothing has checked.
+    judged(
+        data,
+        &patching(data, br#"[{"op":"add","path":"/spec/containers/0/a"}]"#),
+    );
     let request = whole.request;
     let names = [
         request.uid,
@@ -35,6 +44,24 @@ pub fn review(data: &[u8]) {
             .flatten()
             .all(|name| name.len() <= MAX_NAME + CUT_MARK)
     );
+}
+
+/// The value as skipping finds its parts. serde_json reads nothing deeper than this goes.
+fn walked(json: Json<'_>) -> Option<Value> {
+    fn within(json: Json<'_>, depth: u8) -> Option<Value> {
+        let inner = |part| within(part, depth.checked_sub(1)?);
+        if json.is_object() {
+            let members = json.members();
+            members
+                .map(|(key, value)| Some((key, inner(value)?)))
+                .collect()
+        } else if json.is_array() {
+            json.items().map(inner).collect()
+        } else {
+            serde_json::from_str(json.text()).ok()
+        }
+    }
+    within(json, 128)
 }
 
 /// What comes before a NUL is the Content-Type.
@@ -75,18 +102,26 @@ pub fn answer(data: &[u8]) {
 }
 
 pub fn patch(data: &[u8]) {
-    let uid = Scanner::read(POD).request.uid;
-    let response = json!({"uid": uid, "allowed": true, "patchType": "JSONPatch", "patch": BASE64_STANDARD.encode(data)});
-    let review: Value = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response});
-    let verdict = judged(
-        POD,
-        &Answer {
-            status: 200,
-            body: review.to_string().into(),
-            ..Answer::default()
-        },
-    );
+    let answer = patching(POD, data);
+    let verdict = judged(POD, &answer);
     assert_ne!(verdict.outcome, Outcome::Denied);
+    // With a space before it, the request is no longer taken on trust.
+    let careful = judged(&[b" ", POD].concat(), &answer);
+    assert_eq!(
+        (verdict.outcome, verdict.detail, verdict.notes),
+        (careful.outcome, careful.detail, careful.notes)
+    );
+}
+
+fn patching(request: &[u8], patch: &[u8]) -> Answer {
+    let uid = Scanner::read(request).request.uid;
+    let response = json!({"uid": uid, "allowed": true, "patchType": "JSONPatch", "patch": BASE64_STANDARD.encode(patch)});
+    let review: Value = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response});
+    Answer {
+        status: 200,
+        body: review.to_string().into(),
+        ..Answer::default()
+    }
 }
 
 fn judged(request: &[u8], answer: &Answer) -> Verdict {
