@@ -147,7 +147,7 @@ impl Observation {
             arrival, progress, ..
         } = self;
         let route = &arrival.route;
-        let body = self.kept.as_mut().map(Kept::take_joined);
+        let body = self.kept.as_mut().map(Kept::take);
         let question = Question {
             review: &review,
             body: body.as_deref(),

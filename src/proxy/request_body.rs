@@ -16,10 +16,6 @@ use crate::upstream::Progress;
 use crate::util::memory_budget::{MemoryBudget, Share};
 use crate::util::sync::lock;
 
-/// Neighbouring pieces shorter than this are kept as one.
-const SHORT_PIECE: usize = 4 << 10;
-/// What holding one more piece of a body costs, beside its bytes.
-const PIECE_OVERHEAD: u64 = 64;
 /// After a failure the rest of the request is read, or closing would reset the connection before
 /// the caller had seen our answer. These bound that.
 const DRAIN_PAUSE: Duration = Duration::from_millis(250);
@@ -27,43 +23,31 @@ const DRAIN_TOTAL: Duration = Duration::from_secs(2);
 
 /// A copy of the request, within `--check-memory`. Holding hyper's own pieces would pin its larger buffers.
 pub struct Kept {
-    pieces: Vec<Vec<u8>>,
-    used: u64,
+    bytes: Vec<u8>,
     share: Share,
 }
 
 impl Kept {
     fn push(&mut self, piece: &[u8], declared: Option<u64>) -> bool {
-        let needed = (self.used + piece.len() as u64).max(declared.unwrap_or(0));
-        if !self.share.grow_to(needed) {
-            return false;
+        let needed = (self.bytes.len() + piece.len()) as u64;
+        if needed > self.bytes.capacity() as u64 {
+            // With no declared length it grows by an eighth, so that little of the share lies unused.
+            let room = declared.unwrap_or(needed + needed / 8).max(needed);
+            if !self.share.grow_to(room) {
+                return false;
+            }
+            self.bytes.reserve_exact(room as usize - self.bytes.len());
         }
-        let is_short = |piece: &[u8]| piece.len() < SHORT_PIECE;
-        let last = self
-            .pieces
-            .last_mut()
-            .filter(|last| is_short(last) && is_short(piece));
-        if let Some(last) = last {
-            let before = last.capacity();
-            last.extend_from_slice(piece);
-            self.used += (last.capacity() - before) as u64;
-        } else {
-            self.used += piece.len() as u64 + PIECE_OVERHEAD;
-            self.pieces.push(piece.to_vec());
-        }
+        self.bytes.extend_from_slice(piece);
         true
     }
 
     pub fn size(&self) -> usize {
-        self.used as usize
+        self.bytes.capacity()
     }
 
-    /// Frees the pieces, so that the request is held once while it is judged.
-    pub fn take_joined(&mut self) -> Bytes {
-        match std::mem::take(&mut self.pieces).as_mut_slice() {
-            [whole] => std::mem::take(whole).into(),
-            pieces => pieces.concat().into(),
-        }
+    pub fn take(&mut self) -> Bytes {
+        std::mem::take(&mut self.bytes).into()
     }
 }
 
@@ -109,8 +93,7 @@ impl Inbound {
                 State::Open
             },
             kept: Some(Kept {
-                pieces: Vec::new(),
-                used: 0,
+                bytes: Vec::new(),
                 share: memory.share(),
             }),
             body,
