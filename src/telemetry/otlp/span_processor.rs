@@ -1,7 +1,9 @@
-//! The SDK's batch processor, with what it lacks: a count of lost spans, and limits in bytes.
+//! The SDK's batch processor, with what it lacks: a count of lost spans, limits in bytes, and a
+//! queue that takes memory only while the collector lags.
 
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Condvar, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use opentelemetry::trace::Status;
@@ -19,7 +21,7 @@ use crate::util::sync::lock;
 /// Calls with long messages would otherwise fill memory.
 const MAX_QUEUED_BYTES: usize = 10 << 20;
 /// The SDK allocates its whole queue at once, and more spans than this never fit those bytes.
-const MAX_QUEUED_SPANS: u64 = 65_536;
+const MAX_BATCH: u64 = 65_536;
 /// With one more span, this stays within the 1 MiB that nginx takes by default.
 const MAX_REQUEST_BYTES: usize = 768 << 10;
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
@@ -35,18 +37,25 @@ pub struct CountingProcessor {
 struct CountingExporter {
     exporter: opentelemetry_otlp::SpanExporter,
     collector: Collector,
+    batches: Weak<BatchSpanProcessor>,
     shared: Arc<Shared>,
 }
 
 #[derive(Debug)]
 struct Shared {
     backlog: Mutex<Backlog>,
+    /// Also the size of the SDK's queue.
+    batch_size: usize,
+    handed_on: Condvar,
     lost: Arc<AtomicU64>,
     finishing: CancellationToken,
 }
 
 #[derive(Debug, Default)]
 struct Backlog {
+    /// Those that the SDK's queue has no room for yet.
+    overflow: VecDeque<SpanData>,
+    /// Here and in the SDK's queue.
     queued: usize,
     queued_bytes: usize,
     exporting: usize,
@@ -62,31 +71,37 @@ impl CountingProcessor {
         let mut number = |name| environment.number(name);
         let delay = number("OTEL_BSP_SCHEDULE_DELAY").unwrap_or(1000);
         let capacity = number("OTEL_BSP_MAX_QUEUE_SIZE").unwrap_or(16_384);
-        let capacity = capacity.min(MAX_QUEUED_SPANS) as usize;
-        let batch_size = number("OTEL_BSP_MAX_EXPORT_BATCH_SIZE").unwrap_or(2048);
+        let batch_size = number("OTEL_BSP_MAX_EXPORT_BATCH_SIZE").unwrap_or(512);
+        let batch_size = batch_size.min(capacity).min(MAX_BATCH) as usize;
         let config = BatchConfigBuilder::default()
             .with_scheduled_delay(Duration::from_millis(delay))
-            .with_max_queue_size(capacity)
-            .with_max_export_batch_size(batch_size as usize)
+            .with_max_queue_size(batch_size)
+            .with_max_export_batch_size(batch_size)
             .build();
         let shared = Arc::new(Shared {
             backlog: Mutex::default(),
+            batch_size,
+            handed_on: Condvar::new(),
             lost,
             finishing: CancellationToken::new(),
         });
-        let exporter = CountingExporter {
-            exporter,
-            collector,
-            shared: shared.clone(),
-        };
+        let batches = Arc::new_cyclic(|batches| {
+            let exporter = CountingExporter {
+                exporter,
+                collector,
+                batches: batches.clone(),
+                shared: shared.clone(),
+            };
+            BatchSpanProcessor::new(exporter, config)
+        });
         Self {
-            batches: Arc::new(BatchSpanProcessor::new(exporter, config)),
-            capacity,
+            batches,
+            capacity: capacity as usize,
             shared,
         }
     }
 
-    /// Takes all or none. The SDK's queue would drop a span without telling, so it never gets one too many.
+    /// Takes all or none.
     pub fn add<const N: usize>(&self, spans: [Option<SpanData>; N]) {
         let count = spans.iter().flatten().count();
         let bytes: usize = spans.iter().flatten().map(encoded_size).sum();
@@ -97,20 +112,32 @@ impl CountingProcessor {
         }
         backlog.queued += count;
         backlog.queued_bytes += bytes;
-        drop(backlog);
-        for span in spans.into_iter().flatten() {
-            self.batches.on_end(span);
-        }
+        backlog.overflow.extend(spans.into_iter().flatten());
+        backlog.hand_on(&self.batches, self.shared.batch_size);
     }
 
     pub(super) fn finish(&self, deadline: Instant) {
         self.shared.finishing.cancel();
-        let time_left = deadline.saturating_duration_since(Instant::now());
+        let time_left = || deadline.saturating_duration_since(Instant::now());
+        let backlog = lock(&self.shared.backlog);
+        let overflows = |backlog: &mut Backlog| !backlog.overflow.is_empty();
+        drop((self.shared.handed_on).wait_timeout_while(backlog, time_left(), overflows));
         // Its result says nothing of what got through.
-        let _ = self.batches.shutdown_with_timeout(time_left);
+        let _ = self.batches.shutdown_with_timeout(time_left());
         let backlog = lock(&self.shared.backlog);
         let unsent = backlog.queued + backlog.exporting;
         self.shared.lost.fetch_add(unsent as u64, Relaxed);
+    }
+}
+
+impl Backlog {
+    /// The SDK's queue would drop a span without telling, so it never gets one too many.
+    fn hand_on(&mut self, batches: &BatchSpanProcessor, queue_size: usize) {
+        while self.queued - self.overflow.len() < queue_size
+            && let Some(span) = self.overflow.pop_front()
+        {
+            batches.on_end(span);
+        }
     }
 }
 
@@ -150,6 +177,10 @@ impl CountingExporter {
         backlog.queued -= count;
         backlog.queued_bytes -= bytes;
         backlog.exporting = count;
+        if let Some(batches) = self.batches.upgrade() {
+            backlog.hand_on(&batches, self.shared.batch_size);
+            self.shared.handed_on.notify_all();
+        }
         drop(backlog);
 
         let result = self.collector.attempt(self.exporter.export(spans));
