@@ -3,3 +3,6 @@
 pub mod http_server;
 pub mod listen;
 pub mod target;
+mod write;
+
+pub use write::write_pieces;

@@ -10,6 +10,8 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
+use crate::net::write_pieces;
+
 /// Two full records. Larger reads save little time, and every busy connection holds their memory.
 const SOCKET_READ: usize = 33 << 10;
 /// hyper doubles its buffers whenever a read fills one, so a read stops just short of 32 KiB.
@@ -104,7 +106,7 @@ macro_rules! writes_pass_through {
                 cx: &mut Context<'_>,
                 pieces: &[IoSlice<'_>],
             ) -> Poll<io::Result<usize>> {
-                Pin::new(&mut self.stream).poll_write_vectored(cx, pieces)
+                write_pieces(&mut self.stream, cx, pieces)
             }
 
             fn is_write_vectored(&self) -> bool {

@@ -152,8 +152,10 @@ fn write_lines(
         file.write_all(b"\n")?;
         *torn = false;
     }
+    // A file waits for no reader, and fewer writes are cheaper.
+    let is_file = file.metadata().is_ok_and(|metadata| metadata.is_file());
     while !rest.is_empty() {
-        match file.write(next_piece(rest)) {
+        match file.write(if is_file { rest } else { next_piece(rest) }) {
             Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
             Ok(written) => {
                 *torn = rest[written - 1] != b'\n';

@@ -226,7 +226,7 @@ fn server_attributes(record: Record, method: Option<&'static str>) -> Vec<KeyVal
     let budget_ms = record.timing.budget_ms.map(|ms| ms as i64);
     let notes = record.notes.iter().map(|note| note.as_str());
     let steps = response.patch.iter();
-    let patch = steps.map(|step| format!("{} {}", step.op, step.path));
+    let patch = steps.map(|step| [&*step.op, &step.path].join(" "));
     all.add("webhook_tap.webhook", record.webhook);
     all.add("webhook_tap.configuration", record.configuration);
     all.add("webhook_tap.type", webhook_type);

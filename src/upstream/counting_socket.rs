@@ -8,6 +8,8 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use crate::net::write_pieces;
+
 const FIRST_BYTES: usize = 32;
 
 #[derive(Default)]
@@ -111,7 +113,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for CountingSocket<S> {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let result = ready!(Pin::new(&mut self.socket).poll_write_vectored(cx, bufs));
+        let result = ready!(write_pieces(&mut self.socket, cx, bufs));
         Poll::Ready(self.forgive(result, bufs.iter().map(|buf| buf.len()).sum()))
     }
 
