@@ -26,12 +26,12 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use base64::Engine;
 use opentelemetry_proto::tonic::trace::v1::Span;
 use prost::Message;
 use serde_json::{Value, json};
 
 use admission::{Answer, Question, Scanner, Verdict, judge};
+use fixtures::Reply;
 use record::{Outcome, Record, TextPolicy, Trace};
 use source::{admission, capture, record, telemetry, util, yaml};
 
@@ -76,26 +76,26 @@ fn main() -> Result<()> {
         times.collect(),
     );
 
-    let mut patched: Value = serde_json::from_str(fixtures::ANSWER)?;
-    let patch =
-        json!([{"op": "add", "path": "/spec/containers/0/workingDir", "value": "/"}]).to_string();
-    patched["response"]["patch"] = base64::prelude::BASE64_STANDARD.encode(patch).into();
-    patched["response"]["patchType"] = "JSONPatch".into();
-    for (work, body, outcome) in [
+    for (work, reply, outcome) in [
         (
             "Judge an answer that allows",
-            fixtures::ANSWER.to_owned(),
+            Reply::Allowed,
             Outcome::Allowed,
         ),
         (
-            "Judge a patch, by applying it",
-            patched.to_string(),
+            "Judge a patch that adds a label",
+            Reply::Label,
+            Outcome::Patched,
+        ),
+        (
+            "Judge a patch that adds a sidecar",
+            Reply::Sidecar,
             Outcome::Patched,
         ),
     ] {
         let answer = Answer {
             status: 200,
-            body: body.into(),
+            body: reply.body()?.into(),
             ..Answer::default()
         };
         let time = |body: &Vec<u8>| {

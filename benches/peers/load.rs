@@ -5,9 +5,12 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::fixtures::Reply;
+
 pub struct Case {
     pub name: &'static str,
     review: &'static str,
+    pub reply: Reply,
     connections: usize,
     pub calls: usize,
     option: Option<&'static str>,
@@ -24,6 +27,7 @@ const fn case(
     Case {
         name,
         review,
+        reply: Reply::Allowed,
         connections,
         calls,
         option: None,
@@ -31,16 +35,20 @@ const fn case(
     }
 }
 
-pub const CASES: [Case; 8] = [
+pub const CASES: [Case; 12] = [
     case("8k/1", "8k.json", 1, 768, 1.25),
     case("8k/32", "8k.json", 32, 2048, 1.25),
-    case("100k/1", "100k.json", 1, 256, 1.1),
-    case("100k/32", "100k.json", 32, 512, 1.1),
-    case("1.5M/1", "1500k.json", 1, 24, 1.1),
-    case("1.5M/32", "1500k.json", 32, 64, 1.1),
+    case("100k/1", "100k.json", 1, 256, 1.05),
+    case("100k/32", "100k.json", 32, 512, 1.05),
+    case("1.5M/1", "1500k.json", 1, 24, 1.05),
+    case("1.5M/32", "1500k.json", 32, 64, 1.05),
+    case("8k+patch", "8k.json", 1, 768, 1.4).with(Reply::Label),
+    case("8k+sidecar", "8k.json", 1, 768, 1.4).with(Reply::Sidecar),
+    case("100k+patch", "100k.json", 1, 256, 1.3).with(Reply::Label),
+    case("100k/32+sidecar", "100k.json", 32, 512, 1.3).with(Reply::Sidecar),
     Case {
         option: Some("--header=connection:close"),
-        ..case("new", "8k.json", 1, 128, 0.8)
+        ..case("new", "8k.json", 1, 128, 0.75)
     },
     Case {
         option: Some("--rps=200"),
@@ -57,6 +65,10 @@ pub struct Round {
 }
 
 impl Case {
+    const fn with(self, reply: Reply) -> Self {
+        Self { reply, ..self }
+    }
+
     /// On many connections the load generator saturates its core, and latency says nothing of a proxy.
     pub fn compares_latency(&self) -> bool {
         matches!(self.name, "8k/1" | "paced")
@@ -64,11 +76,17 @@ impl Case {
 
     pub fn run(&self, folder: &Path, port: u16) -> Result<Round> {
         let log = folder.join("latencies.tsv");
-        let output = h2load(folder, port, self.review, self.connections, self.calls)
-            .args(self.option)
-            .arg("--log-file")
-            .arg(&log)
-            .output()?;
+        let output = h2load(
+            folder,
+            url(port, self.reply),
+            self.review,
+            self.connections,
+            self.calls,
+        )
+        .args(self.option)
+        .arg("--log-file")
+        .arg(&log)
+        .output()?;
         let said = String::from_utf8_lossy(&output.stdout);
         ensure!(
             said.contains(&format!("status codes: {} 2xx", self.calls)),
@@ -93,7 +111,17 @@ impl Case {
     }
 }
 
-pub fn h2load(folder: &Path, port: u16, review: &str, connections: usize, calls: usize) -> Command {
+pub fn url(port: u16, reply: Reply) -> String {
+    format!("https://127.0.0.1:{port}{}?timeout=30s", reply.path())
+}
+
+pub fn h2load(
+    folder: &Path,
+    url: String,
+    review: &str,
+    connections: usize,
+    calls: usize,
+) -> Command {
     let mut command = Command::new("taskset");
     command
         .current_dir(folder)
@@ -107,6 +135,6 @@ pub fn h2load(folder: &Path, port: u16, review: &str, connections: usize, calls:
         .arg("--header=content-type:application/json")
         // So that every server does the same cryptography.
         .args(["--groups=X25519", "--tls13-ciphers=TLS_AES_128_GCM_SHA256"])
-        .arg(format!("https://127.0.0.1:{port}/validate?timeout=30s"));
+        .arg(url);
     command
 }

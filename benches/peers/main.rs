@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
+use fixtures::Reply;
 use load::{CASES, Case, Round};
 use servers::{Rig, Server};
 
@@ -44,24 +45,31 @@ fn main() -> Result<ExitCode> {
     println!(
         "| Case | Measure | webhook-tap | nginx | HAProxy | Ratio | Bound |\n|---|---|---|---|---|---|---|"
     );
-    let mut calls = 0;
+    let (mut calls, mut patched) = (0, 0);
     for case in CASES
         .iter()
         .filter(|case| named.is_empty() || named.iter().any(|name| *name == case.name))
     {
         compare(&rig, case, rounds, &mut table)?;
-        calls += (rounds + 1) * case.calls;
+        let sent = (rounds + 1) * case.calls;
+        calls += sent;
+        patched += if case.reply == Reply::Allowed {
+            0
+        } else {
+            sent
+        };
     }
     table.memory("idle", idle, 16.0);
-    table.memory("through the runs", rig.tap.memory_mb("VmHWM")?, 32.0);
+    table.memory("through the runs", rig.tap.memory_mb("VmHWM")?, 28.0);
     table.memory(
         "500 calls in flight",
         memory::with_calls_in_flight(&rig, 500)?,
         64.0,
     );
-    rig.check_nothing_was_dropped(calls)?;
+    rig.check_nothing_was_dropped(calls, patched)?;
     println!(
-        "\n{calls} calls were logged, counted and exported, with none dropped. Bounds missed: {}.",
+        "\n{calls} calls were logged, counted and exported, with none dropped, and all {patched} patches were checked. \
+         Bounds missed: {}.",
         table.missed
     );
     Ok(if table.missed == 0 {

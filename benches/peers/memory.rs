@@ -9,14 +9,15 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 
-use crate::fixtures::ANSWER;
-use crate::load::h2load;
+use crate::fixtures::{ANSWER, Reply};
+use crate::load::{h2load, url};
 use crate::servers::Rig;
 
 /// The peak of a fresh proxy, in MB.
 pub fn with_calls_in_flight(rig: &Rig, calls: usize) -> Result<f64> {
     let tap = rig.another_tap(webhook_that_waits_for(rig, calls)?)?;
-    let output = h2load(rig.folder(), tap.port, "8k.json", calls, calls).output()?;
+    let url = url(tap.port, Reply::Allowed);
+    let output = h2load(rig.folder(), url, "8k.json", calls, calls).output()?;
     let said = String::from_utf8_lossy(&output.stdout);
     ensure!(
         said.contains(&format!("status codes: {calls} 2xx")),

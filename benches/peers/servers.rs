@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use tempfile::TempDir;
 
-use crate::fixtures::{self, ANSWER, NAME};
+use crate::fixtures::{self, NAME, Reply};
 
 const CIPHER: &str = "TLS_AES_128_GCM_SHA256";
 
@@ -63,7 +63,7 @@ impl Rig {
         tap(self.folder(), webhook_port, self.sink_port, free_port()?)
     }
 
-    pub fn check_nothing_was_dropped(&self, calls: usize) -> Result<()> {
+    pub fn check_nothing_was_dropped(&self, calls: usize, patched: usize) -> Result<()> {
         // Spans wait up to a second for their batch.
         std::thread::sleep(Duration::from_secs(2));
         let (mut socket, mut page) = (
@@ -85,14 +85,16 @@ impl Rig {
         let log = BufReader::new(File::open(
             self.folder().join(format!("{}.log", self.tap.port)),
         )?);
-        let allowed = log
-            .lines()
-            .map_while(Result::ok)
-            .filter(|line| line.contains(r#""outcome":"allowed""#))
-            .count();
+        let (mut allowed, mut checked) = (0, 0);
+        for line in log.lines().map_while(Result::ok) {
+            allowed += usize::from(line.contains(r#""outcome":"allowed""#));
+            checked += usize::from(
+                line.contains(r#""outcome":"patched""#) && !line.contains("patch_not_checked"),
+            );
+        }
         ensure!(
-            allowed == calls,
-            "{allowed} of {calls} calls were logged as allowed"
+            (allowed, checked) == (calls - patched, patched),
+            "of {calls} calls with {patched} patches, {allowed} were logged as allowed and {checked} as patched and checked"
         );
         // Even the IDs and times of a call's two spans take this much.
         let exports = std::fs::read_to_string(self.folder().join("exports.log"))?;
@@ -190,10 +192,14 @@ fn free_port() -> Result<u16> {
 /// As a mutating webhook, the costlier kind: each request is kept until its answer shows that it has no patch.
 fn tap(folder: &Path, webhook_port: u16, sink_port: u16, admin_port: u16) -> Result<Server> {
     let port = free_port()?;
+    let webhooks = Reply::ALL.map(|reply| {
+        let path = reply.path();
+        format!("--webhook name=policy.example.com,path={path},type=mutating,failure-policy=Fail")
+    });
     let flags = format!(
         "proxy --listen 127.0.0.1:{port} --admin-listen 127.0.0.1:{admin_port} --tls-cert pair.pem \
-         --upstream https://127.0.0.1:{webhook_port} --upstream-ca ca.pem --upstream-server-name {NAME} \
-         --webhook name=policy.example.com,path=/validate,type=mutating,failure-policy=Fail"
+         --upstream https://127.0.0.1:{webhook_port} --upstream-ca ca.pem --upstream-server-name {NAME} {}",
+        webhooks.join(" ")
     );
     let line = format!(
         "{}\n{}",
@@ -249,20 +255,25 @@ fn start_nginx(folder: &Path, core: &str, port: u16, http: &str) -> Result<Serve
 fn webhook(folder: &Path, sink_port: u16) -> Result<Server> {
     // `return` alone would answer before the body is read. A mirror makes nginx read it first, and the 405 with
     // which `empty_gif` then refuses a POST is turned into the answer.
-    let read_then_answer = |media_type: &str, body: &str| {
+    let read_then_answer = |path: &str, media_type: &str, body: &str| {
+        // One argument holds no more than 4 KB.
+        let (start, end) = body.split_at(body.len().min(4000));
         format!(
-            "location / {{ mirror /discard; empty_gif; error_page 405 = @answer; }}
-             location = /discard {{ internal; return 204; }}
-             location @answer {{ default_type {media_type}; return 200 '{body}'; }}"
+            "location {path} {{ mirror /discard; empty_gif; error_page 405 = @{path}; }}
+             location @{path} {{ default_type {media_type}; set $end '{end}'; return 200 '{start}$end'; }}"
         )
     };
+    let mut replies = String::new();
+    for reply in Reply::ALL {
+        replies += &read_then_answer(reply.path(), "application/json", &reply.body()?);
+    }
     let port = free_port()?;
+    let discard = "location = /discard { internal; return 204; }";
     let http = format!(
         "client_body_buffer_size 4m; access_log off; log_format size '$request_length';
-         server {{ listen 127.0.0.1:{port} ssl; {} }}
-         server {{ listen 127.0.0.1:{sink_port}; access_log exports.log size; {} }}",
-        read_then_answer("application/json", ANSWER),
-        read_then_answer("application/x-protobuf", "")
+         server {{ listen 127.0.0.1:{port} ssl; {discard} {replies} }}
+         server {{ listen 127.0.0.1:{sink_port}; access_log exports.log size; {discard} {} }}",
+        read_then_answer("/", "application/x-protobuf", "")
     );
     start_nginx(folder, "0", port, &http)
 }
