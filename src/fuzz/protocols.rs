@@ -2,13 +2,14 @@
 
 use std::sync::LazyLock;
 
+use futures_util::FutureExt;
 use jiff::Timestamp;
 
 use crate::tls::generate::Generated;
-use crate::tls::{Bundle, Identity, pem};
+use crate::tls::{Bundle, Identity, Served, narrowest_taken, pem};
 use crate::upstream::{chunks::Chunks, head::HeadReader};
 
-/// PEM, or DER certificates one after another: the chain, and last the bundle.
+/// PEM, a server's answer to a TLS 1.2 hello, or DER certificates one after another: the chain, and last the bundle.
 pub fn certificates(data: &[u8]) {
     static STRANGER: LazyLock<Bundle> = LazyLock::new(|| {
         let generated = Generated::for_names(&[]).expect("a CA can be made");
@@ -19,6 +20,13 @@ pub fn certificates(data: &[u8]) {
         pem::private_key(data),
         Identity::from_pem(("", data), ("", data)),
     );
+    let server = async || Ok(tokio::io::join(data, tokio::io::sink()));
+    let taken = narrowest_taken("wh.default.svc", server).now_or_never();
+    if let Ok(Some((limit, chain))) = taken.expect("nothing waits") {
+        // This server answers every hello alike, so the first is taken.
+        assert!(limit.is_none() && chain.concat().len() < data.len());
+        let _ = Served::of(chain);
+    }
     let (mut rest, mut all) = (data, Vec::new());
     while let [0x30, 0x82, high, low, ..] = *rest {
         let certificate;
