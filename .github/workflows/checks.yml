@@ -45,10 +45,6 @@ jobs:
         with:
           persist-credentials: false
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
-      - name: Install promtool and the shells
-        run: |
-          sudo apt-get update -qq
-          sudo apt-get install -qq --yes --no-install-recommends prometheus bash-completion fish zsh
       # A node needs cgroup v1, which hosted runners lack. Any other skip is a failure.
       - name: Run every test but those on a node
         run: |

@@ -153,8 +153,9 @@ fn tab_completes_in_bash_zsh_and_fish() {
     let load = |shell| {
         format!("source <(kubectl completion {shell}); eval \"$(webhook-tap completions {shell})\"")
     };
+    // Where scripts/install-tools puts it, beside the other shells.
     let bash = format!(
-        "source /usr/share/bash-completion/bash_completion; {}",
+        "source \"$(dirname \"$(command -v zsh)\")/../share/bash-completion/bash_completion\"; {}",
         load("bash")
     );
     let zsh = format!(
