@@ -10,8 +10,6 @@ mod go_json;
 mod json_skip;
 mod media_type;
 mod patch;
-#[cfg(test)]
-mod patch_tests;
 mod scan;
 mod schema;
 mod secrets;

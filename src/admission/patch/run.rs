@@ -1,18 +1,13 @@
-//! JSON Patch as the apiserver applies it, with evanphx/json-patch v4. That library departs from
-//! RFC 6902: `replace` and `copy` accept a missing key, `value` is optional, indices may be
+//! A patch's steps as the apiserver applies them, with evanphx/json-patch v4. That library departs
+//! from RFC 6902: `replace` and `copy` accept a missing key, `value` is optional, indices may be
 //! negative, and only `replace` and `test` can address the root.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::iter::from_fn;
 
-use serde_json::Value;
-
-use super::go_json::{Cursor, Json};
-use super::verdict::MAX_PATCH_STEPS;
-use crate::record::gate::WebhookText;
-use crate::record::{Detail, MAX_NAME};
-use crate::util::text::capped;
+use super::Step;
+use crate::admission::go_json::{Cursor, Json};
+use crate::record::Detail;
 
 /// The apiserver's cap on what `copy` operations may add.
 const MAX_COPIED: usize = 3 << 20;
@@ -20,12 +15,6 @@ const MAX_COPIED: usize = 3 << 20;
 const MAX_DEPTH: usize = 200;
 const MAX_WORK: usize = 128 << 20;
 const WORK_PER_NODE: usize = 512;
-
-pub struct Patch<'a> {
-    /// Those that a record lists. The rest are read as they are applied, since there may be millions.
-    first: Vec<Step<'a>>,
-    rest: Cursor<'a>,
-}
 
 #[derive(Debug, PartialEq)]
 pub enum Unapplied {
@@ -45,49 +34,6 @@ fn lacks<T>(pointer: &str) -> Result<T, Unapplied> {
     fails(detail.then(", which the object does not have"))
 }
 
-/// One operation. Of a repeated key the last counts, and what is absent is null.
-#[derive(Clone, Copy)]
-struct Step<'a> {
-    op: Json<'a>,
-    path: Json<'a>,
-    from: Json<'a>,
-    value: Json<'a>,
-}
-
-impl<'a> Step<'a> {
-    /// Takes the next item, unless it is neither an object nor null.
-    fn read(items: &mut Cursor<'a>) -> Option<Self> {
-        let [mut op, mut path, mut from, mut value] = [Json::NULL; 4];
-        if items.pass('{') {
-            while !items.pass('}') {
-                let (key, member) = (items.next()?.string()?, items.next()?);
-                match &*key {
-                    "op" => op = member,
-                    "path" => path = member,
-                    "from" => from = member,
-                    "value" => value = member,
-                    _ => {}
-                }
-            }
-        } else if items.0.starts_with("null") {
-            items.next();
-        } else {
-            return None;
-        }
-        Some(Self {
-            op,
-            path,
-            from,
-            value,
-        })
-    }
-
-    fn op_and_path(&self) -> (WebhookText, WebhookText) {
-        let text = |json: Json<'_>| capped(&json.string().unwrap_or_default(), 2 * MAX_NAME).into();
-        (text(self.op), text(self.path))
-    }
-}
-
 /// A value that is opened only where a path leads through it.
 #[derive(Clone, Debug)]
 pub enum Node<'a> {
@@ -96,84 +42,32 @@ pub enum Node<'a> {
     Array(Vec<Node<'a>>),
 }
 
-impl<'a> Patch<'a> {
-    pub fn parse(text: &'a str) -> Result<Self, String> {
-        let json =
-            Json::parse(text).map_err(|why| format!("the decoded patch is not JSON: {why}"))?;
-        let mut rest = json.items();
-        let first = from_fn(|| Step::read(&mut rest)).take(MAX_PATCH_STEPS);
-        let first = first.collect();
-        let well_formed = (json.is_array() || json.is_null())
-            && rest.clone().all(|step| step.is_object() || step.is_null());
-        well_formed
-            .then_some(Self { first, rest })
-            .ok_or_else(|| "the decoded patch is not an array of operations".into())
+#[derive(Default)]
+pub struct Run {
+    work: usize,
+    copied: usize,
+}
+
+impl Run {
+    /// Reads the object, for a patch that names these paths.
+    pub fn begin<'a, 'p>(
+        &mut self,
+        object: &mut Cursor<'a>,
+        paths: impl Iterator<Item = &'p str>,
+    ) -> Result<Node<'a>, Unapplied> {
+        let paths: Vec<_> = paths.filter(|path| path.len() < MAX_DEPTH).collect();
+        self.read(object, &paths)
     }
 
-    /// The `op` and `path` of those that a record lists.
-    pub fn steps(&self) -> Vec<(WebhookText, WebhookText)> {
-        self.first.iter().map(Step::op_and_path).collect()
-    }
-
-    pub fn apply(&self, mut object: Cursor<'a>) -> Result<Node<'a>, Unapplied> {
-        let mut run = Run { work: 0, copied: 0 };
-        let paths = self.first.iter().map(|step| step.path.text());
-        let paths = paths.filter(|path| path.len() < MAX_DEPTH);
-        let paths: Vec<_> = paths.map(|path| path.trim_matches('"')).collect();
-        let mut root = run.read(&mut object, &paths)?;
-        let mut rest = self.rest.clone();
-        let steps = self.first.iter().copied();
-        let steps = steps.chain(from_fn(|| Step::read(&mut rest)));
-        for (number, step) in (1..).zip(steps) {
-            run.step(&mut root, &step).map_err(|error| match error {
-                Unapplied::Fails(why) => {
-                    let (op, path) = step.op_and_path();
-                    let detail = Detail::from(format!("operation {number} of the patch, "))
-                        .prose(op)
-                        .then(" ")
-                        .pointer(path)
-                        .then(", ");
-                    Unapplied::Fails(detail.then(why))
-                }
-                skipped => skipped,
-            })?;
-        }
-        run.open(&mut root)?;
+    pub fn end<'a>(mut self, mut root: Node<'a>) -> Result<Node<'a>, Unapplied> {
+        self.open(&mut root)?;
         if matches!(root, Node::Object(_)) {
             Ok(root)
         } else {
             fails("the patch leaves something that is not an object")
         }
     }
-}
 
-/// The object as the apiserver would have it after the patch.
-pub fn patched_object(object: &Value, patch: &Value) -> Option<Value> {
-    fn value_of(node: Node<'_>) -> Option<Value> {
-        match node {
-            Node::Closed(json) => serde_json::from_str(json.text()).ok(),
-            Node::Object(members) => members
-                .into_iter()
-                .map(|(key, member)| Some((key.into_owned(), value_of(member)?)))
-                .collect(),
-            Node::Array(items) => items.into_iter().map(value_of).collect(),
-        }
-    }
-    let (object, patch) = (object.to_string(), patch.to_string());
-    value_of(
-        Patch::parse(&patch)
-            .ok()?
-            .apply(Json::parse(&object).ok()?.cursor())
-            .ok()?,
-    )
-}
-
-struct Run {
-    work: usize,
-    copied: usize,
-}
-
-impl Run {
     fn spend(&mut self, work: usize) -> Result<(), Unapplied> {
         self.work += work;
         if self.work > MAX_WORK {
@@ -183,7 +77,11 @@ impl Run {
         }
     }
 
-    fn step<'a>(&mut self, root: &mut Node<'a>, step: &Step<'a>) -> Result<(), Unapplied> {
+    pub(super) fn step<'a>(
+        &mut self,
+        root: &mut Node<'a>,
+        step: &Step<'a>,
+    ) -> Result<(), Unapplied> {
         self.spend(WORK_PER_NODE)?;
         let pointer = |json: Json<'a>, key| {
             json.string()

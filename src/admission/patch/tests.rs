@@ -2,10 +2,10 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::json;
 
-use super::{Answer, Question, Scanner, judge};
+use crate::admission::{Answer, Question, Scanner, judge};
 use crate::record::TextPolicy;
 
-const POD: &str = include_str!("../../tests/samples/reviews/pod-create-generatename.json");
+const POD: &str = include_str!("../../../tests/samples/reviews/pod-create-generatename.json");
 const APPLIES: &str = r#"{"op":"test","path":"/spec/containers/0/name","value":"web"}"#;
 const FAILS: &str = r#"{"op":"remove","path":"/spec/containers/0/absent"}"#;
 
