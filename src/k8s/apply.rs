@@ -48,7 +48,7 @@ fn merged(live: &Value, last: &Value, wanted: &Value, merges_lists: bool) -> Val
             members.into()
         }
         // The apiserver's defaults and others' additions are in the live list.
-        (Value::Array(_), Value::Array(_) | Value::Null) if last == wanted => live.clone(),
+        (Value::Array(_), Value::Array(_)) if last == wanted => live.clone(),
         (Value::Array(items), Value::Array(wanted)) if merges_lists && !wanted.is_empty() => {
             let has_all =
                 |key: &&str| (items.iter().chain(wanted)).all(|item| item.get(key).is_some());
@@ -90,6 +90,13 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn null_in_a_manifest_deletes_a_list_as_kubectl_does() {
+        let live = json!({"apiVersion": "v1", "spec": {"tolerations": [{"key": "k"}]}});
+        let manifest = json!({"spec": {"tolerations": null}});
+        assert_eq!(applied(&live, &manifest)["spec"], json!({}));
+    }
 
     #[test]
     fn what_left_the_manifest_goes_and_what_others_added_stays() {
