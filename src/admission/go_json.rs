@@ -8,7 +8,7 @@ use serde::de::IgnoredAny;
 use super::json_skip::value_length;
 
 /// Go's decoder refuses anything deeper.
-const MAX_DEPTH: isize = 10_000;
+pub const MAX_DEPTH: isize = 10_000;
 
 /// The text of one valid JSON value.
 #[derive(Clone, Copy, Debug, PartialEq)]

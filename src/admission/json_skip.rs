@@ -3,6 +3,8 @@
 
 use wide::u8x64;
 
+use super::go_json::MAX_DEPTH;
+
 const BLOCK: usize = 64;
 
 /// The length of the value at the start of `text`. For text that is not JSON it means nothing,
@@ -35,6 +37,8 @@ fn container_length(text: &[u8]) -> Option<usize> {
     for (number, block) in blocks.iter().enumerate() {
         if let Some(end) = nesting.end_in(block) {
             return Some(number * BLOCK + end);
+        } else if nesting.depth > MAX_DEPTH as usize {
+            return None;
         }
     }
     let mut last = [b' '; BLOCK];
