@@ -138,6 +138,9 @@ impl Backlog {
         {
             batches.on_end(span);
         }
+        if self.overflow.is_empty() {
+            self.overflow.shrink_to(2 * queue_size);
+        }
     }
 }
 
