@@ -77,15 +77,20 @@ pub async fn narrowest_taken<S: AsyncRead + AsyncWrite + Unpin>(
     name: &str,
     connect: impl AsyncFn() -> io::Result<S>,
 ) -> io::Result<Option<(Option<Failure>, Chain)>> {
-    for (last, offer) in OFFERS.iter().enumerate() {
+    let ask = async |last: usize| {
         let mut stream = connect().await?;
         stream.write_all(&hello(&OFFERS[..=last], name)).await?;
         match read_answer(&mut stream).await {
-            Ok(Some(chain)) => return Ok(Some(((offer.limit)(), chain))),
-            Ok(None) => {}
             // Some servers refuse by hanging up.
-            Err(error) if is_hang_up(&error) => {}
-            Err(error) => return Err(error),
+            Err(error) if is_hang_up(&error) => Ok(None),
+            answer => answer,
+        }
+    };
+    for (last, offer) in OFFERS.iter().enumerate() {
+        if let Some(chain) = ask(last).await? {
+            // So does one that is restarting, which by now takes the hello before this one too.
+            let was_down = last > 0 && ask(last - 1).await?.is_some();
+            return Ok(Some(((offer.limit)().filter(|_| !was_down), chain)));
         }
     }
     Ok(None)
@@ -202,6 +207,18 @@ mod tests {
         ours.sort_unstable();
         offered.sort_unstable();
         assert_eq!(ours, offered);
+    }
+
+    #[tokio::test]
+    async fn a_server_that_hung_up_only_for_a_while_is_not_taken_to_lack_a_cipher() {
+        let taken = [HANDSHAKE, 3, 3, 0, 4, SERVER_HELLO_DONE, 0, 0, 0];
+        for (third, has_limit) in [(&taken[..], false), (&[], true)] {
+            let answers = std::cell::RefCell::new([&[], &taken[..], third].into_iter());
+            let next = || answers.borrow_mut().next().unwrap();
+            let server = async || Ok(tokio::io::join(next(), tokio::io::sink()));
+            let (limit, _) = narrowest_taken("a", server).await.unwrap().unwrap();
+            assert_eq!(limit.is_some(), has_limit);
+        }
     }
 
     #[tokio::test]
