@@ -27,7 +27,7 @@ fn main() -> Result<ExitCode> {
     let rounds = arguments
         .iter()
         .find_map(|argument| argument.parse().ok())
-        .unwrap_or(30);
+        .unwrap_or(20);
     let named: Vec<&String> = arguments
         .iter()
         .filter(|argument| argument.parse::<usize>().is_err())
