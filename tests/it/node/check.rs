@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::real::check::Checked;
+use crate::support::check::Checked;
 use crate::support::node::Namespace;
 use crate::support::pki::{Pair, for_names};
 use crate::support::process::run;

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::inject::inject;
-use crate::real::check::Checked;
+use crate::support::check::Checked;
 use crate::support::node::{IMAGE, Namespace};
 use crate::support::process::run;
 use crate::support::proxy::word;

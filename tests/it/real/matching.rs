@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::check::check;
 use crate::support::apiserver::{Apiserver, by_service, webhook};
+use crate::support::check::check;
 use crate::support::pki::CA;
 use crate::support::process::run;
 use crate::support::webhook::{Webhook, allow};

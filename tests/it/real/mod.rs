@@ -5,7 +5,7 @@ mod backends;
 mod bench;
 mod browser;
 mod bypass;
-pub mod check;
+mod check;
 #[cfg(target_os = "linux")]
 mod completion;
 mod contract;

@@ -2,9 +2,9 @@
 
 use serde_json::json;
 
-use super::check::check;
 use crate::support::apiserver::{Apiserver, by_service, config_map, webhook};
 use crate::support::assert_contains;
+use crate::support::check::check;
 use crate::support::http::with_length;
 use crate::support::pki::CA;
 use crate::support::proxy::Proxy;

@@ -6,9 +6,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use super::check::check;
 use super::trace::scene::{Scene, add, config_map, rules, with};
 use crate::support::apiserver::{Apiserver, MINOR, by_service, webhook};
+use crate::support::check::check;
 use crate::support::pki::CA;
 use crate::support::process::{Process, run};
 use crate::support::proxy::{Proxy, word};

@@ -1,4 +1,5 @@
 pub mod apiserver;
+pub mod check;
 pub mod collector;
 pub mod hooked;
 pub mod http;

@@ -9,8 +9,8 @@ mod route;
 mod stage;
 mod ways;
 
-use super::check::Checked;
 use crate::support::assert_contains;
+use crate::support::check::Checked;
 
 impl Checked {
     /// `codes` are all the errors about the webhook, in order. `facts` are in the first.

@@ -4,8 +4,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use super::stage::{Stage, ago, check, issued, without_pods};
-use crate::real::check::Install;
 use crate::support::apiserver::{by_url, webhook};
+use crate::support::check::Install;
 use crate::support::http::with_length;
 use crate::support::kubelet::NODE;
 use crate::support::pki::{CA, Pair, days, for_names};

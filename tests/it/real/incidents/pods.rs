@@ -6,8 +6,8 @@ use serde_json::json;
 
 use super::stage::{Stage, ago, check, issued};
 use super::ways::{Way, Ways};
-use crate::real::check::Install;
 use crate::support::assert_contains;
+use crate::support::check::Install;
 use crate::support::http::Message;
 use crate::support::kubelet::NODE;
 use crate::support::pki::{CA, Pair, for_names};

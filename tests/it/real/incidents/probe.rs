@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::real::check::check;
 use crate::real::trace::scene::{Scene, add, allowed, denied, pod, with};
 use crate::support::apiserver::{Apiserver, by_service, webhook};
+use crate::support::check::check;
 use crate::support::http::{Message, with_length};
 use crate::support::pki::CA;
 use crate::support::webhook::{Act, Webhook, allow, respond, silent_port};

@@ -3,8 +3,8 @@
 use serde_json::json;
 
 use super::ways::{Way, Ways};
-use crate::real::check::check;
 use crate::support::apiserver::{by_service, webhook};
+use crate::support::check::check;
 use crate::support::pki::{CA, Pair, for_names};
 use crate::support::webhook::{Webhook, allow};
 

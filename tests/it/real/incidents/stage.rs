@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::real::check::{Checked, Install};
 use crate::support::apiserver::Apiserver;
+use crate::support::check::{Checked, Install};
 use crate::support::kubelet::{Kubelet, NODE};
 use crate::support::pki::{Pair, days, for_names};
 use crate::support::process::run;
@@ -17,7 +17,7 @@ pub struct Stage {
 
 /// As a user who may not use `services/proxy`, so that the apiserver never dials a pod's address.
 pub fn check(apiserver: &Apiserver, arguments: &str) -> Checked {
-    crate::real::check::check(apiserver, &format!("{arguments} --as on-call"))
+    crate::support::check::check(apiserver, &format!("{arguments} --as on-call"))
 }
 
 pub fn ago(seconds: i64) -> String {
