@@ -200,6 +200,29 @@ fn changes_have_their_values_unless_ignored_and_are_not_put_down_to_redaction() 
 }
 
 #[test]
+fn a_url_whose_path_takes_the_calls_of_other_handlers_is_pointed_out() {
+    let webhook = Webhook::start(allow);
+    let capture = captured(&webhook, &[], &[pod(), pod(), pod()]);
+    let on_paths = |paths: [&str; 3]| {
+        let mut paths = paths.into_iter();
+        String::from_iter(capture.lines().map(|line| {
+            let mut line: Value = serde_json::from_str(line).unwrap();
+            if let Some(path) = line.get_mut("path") {
+                *path = paths.next().unwrap().into();
+            }
+            format!("{line}\n")
+        }))
+    };
+    let (several, one) = (on_paths(["/a", "/b", "/b"]), on_paths(["/b"; 3]));
+    let with_path = format!("{}/a", webhook.url());
+    let ran = replay(&several, &with_path, "");
+    assert_contains(ran.stderr, &["in 2 calls", "leave the path out of the URL"]);
+    for (capture, url) in [(&several, &webhook.url()), (&one, &with_path)] {
+        assert_eq!(replay(capture, url, "").json["not_checked"], json!([]));
+    }
+}
+
+#[test]
 fn a_target_that_cannot_be_reached_is_no_change() {
     let ((_refusing, refusing), (_silent, silent)) = (refusing_port(), silent_port());
     let plain = Webhook::raw(vec![Act::Send(

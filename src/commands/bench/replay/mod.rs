@@ -85,6 +85,7 @@ impl Replayed {
 struct Unseen {
     without_checksums: usize,
     mixed_with_input: usize,
+    sent_to_another_path: usize,
 }
 
 impl Unseen {
@@ -99,6 +100,11 @@ impl Unseen {
                 self.mixed_with_input,
                 "parts of the answer",
                 "they overlap with values that were redacted; on a test cluster, capture with --keep-env",
+            ),
+            (
+                self.sent_to_another_path,
+                "the handler that gave the captured answer",
+                "the capture has several paths, and every call went to the URL's; leave the path out of the URL",
             ),
         ];
         let notes = all.into_iter().filter(|(calls, ..)| *calls > 0);
@@ -154,8 +160,8 @@ pub async fn replay(
         Ok((verdict, uid, latency))
     };
 
-    let first_caller = caller_for(&captured.call(calls[0])?);
-    reach::check(&first_caller, destination).await?;
+    let first_call = captured.call(calls[0])?;
+    reach::check(&caller_for(&first_call), destination).await?;
     progress.set_length(calls.len() as u64);
     let mut replayed = Replayed::default();
     let (mut before, mut after) = (Summary::default(), Summary::default());
@@ -167,6 +173,7 @@ pub async fn replay(
     };
     let (stop, mut fatal) = (interrupted.child_token(), None);
     let mut unseen = Unseen::default();
+    let (mut has_several_paths, mut on_other_paths) = (false, 0);
     let tally = drive(
         &schedule,
         destination.webhook.is_some(),
@@ -186,6 +193,8 @@ pub async fn replay(
             before.add_call(call.answer.outcome, call.answer.cause, call.latency_ms);
             after.add_call(verdict.outcome, verdict.cause, millis(latency));
             progress.inc(1);
+            has_several_paths |= call.path != first_call.path;
+            on_other_paths += usize::from(call.path != destination.path);
             for text in verdict
                 .response
                 .message
@@ -211,6 +220,10 @@ pub async fn replay(
     let lost = fatal
         .map(anyhow::Error::downcast::<reach::Unreachable>)
         .transpose()?;
+    // With one path in the capture, another in the URL is a handler that has moved.
+    if has_several_paths && destination.webhook.is_none() && !keeps_paths {
+        unseen.sent_to_another_path = on_other_paths;
+    }
     replayed.changed.sort_by_key(|changed| changed.call);
     Ok(Replayed {
         calls: after.calls,
