@@ -2,10 +2,13 @@
 
 use std::io::Cursor;
 
+use jiff::Timestamp;
+
 use super::assert_printable;
 use crate::commands::view::{self, Tally};
-use crate::record::Record;
+use crate::k8s::pod_logs::line::{self, Line};
 use crate::record::table::Style;
+use crate::record::{Record, SCHEMA};
 
 pub fn logs(data: &[u8]) {
     let mut tally = Tally::default();
@@ -16,7 +19,20 @@ pub fn logs(data: &[u8]) {
         if let Ok(record) = serde_json::from_slice::<Record>(line) {
             passed_on(&record, 40 + data.len() % 100);
         }
+        from_the_kubelet(&String::from_utf8_lossy(line));
     }
+}
+
+/// Half a line counts for nothing, and the kubelet's time is never taken from the text after it.
+fn from_the_kubelet(text: &str) {
+    assert!(line::parse(text).is_none());
+    line::parse(&format!("{text}\n"));
+    let stamped = format!("1970-01-01T00:00:00.000000000Z {text}\n");
+    let (time, said) = line::parse(&stamped).expect("a whole line is read");
+    assert_eq!(time, Timestamp::UNIX_EPOCH);
+    let is_record =
+        serde_json::from_str::<Record>(text).is_ok_and(|record| record.schema == SCHEMA);
+    assert_eq!(matches!(said, Line::Record(_)), is_record);
 }
 
 fn report(tally: &Tally) {

@@ -1,5 +1,6 @@
 //! What `scripts/fuzz` feeds, and what must hold of each parser for any input. No release has this module.
 
+mod credentials;
 mod files;
 mod logs;
 mod manifests;
@@ -13,10 +14,14 @@ mod text;
 
 pub type Target = fn(&[u8]);
 
+/// Where an input of credentials says `$`, it holds this.
+const SECRET: &str = "Zq8LmT0pX";
+
 /// Each has a folder of its name in `tests/samples/fuzz`.
-const TARGETS: [(&str, Target); 14] = [
+const TARGETS: [(&str, Target); 15] = [
     ("answer", reviews::answer),
     ("certificates", protocols::certificates),
+    ("credentials", credentials::credentials),
     ("explain", explain),
     ("files", files::files),
     ("http", protocols::http),

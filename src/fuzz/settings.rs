@@ -2,12 +2,10 @@
 
 use std::path::Path;
 
+use super::SECRET;
 use crate::k8s::{parse_kubeconfig, server_config};
 use crate::net::target::Target;
 use crate::util::text::decode;
-
-/// Where the input says `$`, it holds this.
-const SECRET: &str = "Zq8LmT0pX";
 
 pub fn settings(data: &[u8]) {
     let text = decode(data);

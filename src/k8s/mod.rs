@@ -54,6 +54,8 @@ pub use access::Access;
 pub use apiserver_metrics::{Activity, Bounds, Counters, Series, Window, samples};
 pub use backend::{Backend, Tunnel};
 pub use catalog::Catalog;
+#[cfg(any(test, fuzzing))]
+pub use credentials::plugin_answer;
 pub use discovery::{Discovery, Resource};
 #[cfg(any(test, fuzzing))]
 pub use kubeconfig::{parse_kubeconfig, server_config};

@@ -26,6 +26,8 @@ use environment::{Environment, variable};
 pub use intervals::Interval;
 pub use log::{Format, Log, Writer as LogWriter};
 pub use metrics::Metrics;
+#[cfg(any(test, fuzzing))]
+pub use otlp::parse_headers as otlp_headers;
 pub use recorder::Recorder;
 pub use sampler::Sampler;
 pub use sink::style_of;

@@ -17,6 +17,8 @@ use tokio::sync::watch;
 use super::kubeconfig::Login;
 pub use credential::{ConnectionProof, Credential, Source, client_identity};
 use plugin::Occasion;
+#[cfg(any(test, fuzzing))]
+pub use plugin::read_answer as plugin_answer;
 
 /// As often as client-go reads a token file.
 const FILE_PERIOD: Duration = Duration::from_secs(60);
@@ -201,7 +203,7 @@ async fn obtain(login: &Login, user: AuthInfo, occasion: Occasion) -> Result<Obt
     let is_whole =
         credential.authorization.is_some() || credential.connection != ConnectionProof::default();
     if let Some(exec) = user.exec.as_ref().filter(|_| !is_whole) {
-        credential = plugin::run(exec, login.cluster_info(), occasion, credential).await?;
+        credential = plugin::run(exec, login.cluster_info(), occasion).await?;
     }
     Ok(Obtained {
         credential,

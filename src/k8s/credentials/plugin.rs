@@ -24,12 +24,11 @@ pub enum Occasion {
     Unattended,
 }
 
-/// Adds what the plugin gives to `credential`. No error quotes its arguments or its stdout.
+/// No error quotes the plugin's arguments or its stdout.
 pub async fn run(
     exec: &ExecConfig,
     cluster: Option<ExecAuthCluster>,
     occasion: Occasion,
-    mut credential: Credential,
 ) -> Result<Credential> {
     let program = exec.command.as_deref();
     let program = program.context("the user's exec section names no command")?;
@@ -97,15 +96,18 @@ pub async fn run(
         output.status
     );
 
-    credential.source = Source::Plugin {
+    let credential = read_answer(&decode(&output.stdout))
+        .with_context(|| format!("cannot use what {name} printed"))?;
+    let source = Source::Plugin {
         had_terminal: interactive,
     };
-    add_answer(&mut credential, &decode(&output.stdout))
-        .with_context(|| format!("cannot use what {name} printed"))?;
-    Ok(credential)
+    Ok(Credential {
+        source,
+        ..credential
+    })
 }
 
-fn add_answer(credential: &mut Credential, stdout: &str) -> Result<()> {
+pub fn read_answer(stdout: &str) -> Result<Credential> {
     let as_yaml = || crate::yaml::documents(stdout).ok()?.into_iter().next();
     let answer: Option<Value> = serde_json::from_str(stdout).ok().or_else(as_yaml);
     let answer = answer.filter(|answer| answer.at("/status").is_object());
@@ -119,6 +121,7 @@ fn add_answer(credential: &mut Credential, stdout: &str) -> Result<()> {
         token.is_some() || chain.is_some(),
         "it has neither a token nor a client certificate"
     );
+    let mut credential = Credential::default();
     credential.set_certificate(chain, field("clientKeyData"))?;
     if let Some(token) = token {
         credential.set_token(&token)?;
@@ -129,7 +132,7 @@ fn add_answer(credential: &mut Credential, stdout: &str) -> Result<()> {
             time.context("its expirationTimestamp is not an RFC 3339 time")?,
         ));
     }
-    Ok(())
+    Ok(credential)
 }
 
 #[cfg(test)]
@@ -156,10 +159,7 @@ mod tests {
                 "RFC 3339",
             ),
         ] {
-            let error = format!(
-                "{:#}",
-                add_answer(&mut Credential::default(), stdout).unwrap_err()
-            );
+            let error = format!("{:#}", read_answer(stdout).err().unwrap());
             assert!(
                 error.contains(cause) && !error.contains("hunter2"),
                 "{error}"

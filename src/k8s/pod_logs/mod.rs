@@ -1,6 +1,7 @@
 //! Merging the records of proxy pods, across replicas and restarts. It only reads.
 
 mod held;
+pub mod line;
 mod pod_events;
 mod reader;
 

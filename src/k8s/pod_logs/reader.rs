@@ -8,8 +8,9 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::api::{Api, LogParams};
 use tokio::sync::mpsc;
 
+use super::line::{self, Line};
 use crate::k8s::pod_spec::CONTAINER;
-use crate::record::{Record, SCHEMA};
+use crate::record::Record;
 
 const RECONNECT: Duration = Duration::from_secs(1);
 const MAX_LINE: u64 = 1 << 20;
@@ -73,36 +74,22 @@ impl LogReader {
             .is_ok_and(|count| count > 0)
         {
             let text = String::from_utf8_lossy(&line);
-            // A line without its end was cut off, and comes again after reconnecting.
-            let stamped = text
-                .strip_suffix('\n')
-                .and_then(|text| text.split_once(' '))
-                .and_then(|(time, rest)| Some((time.parse().ok()?, rest)));
-            if let Some((time, rest)) =
-                stamped.filter(|(time, _): &(Timestamp, _)| *time > already_seen)
+            if let Some((time, said)) = line::parse(&text).filter(|(time, _)| *time > already_seen)
             {
                 self.seen = self.seen.max(time);
-                match serde_json::from_str::<Record>(rest) {
-                    Ok(record) if record.schema == SCHEMA => drop(
-                        self.records
-                            .send(Record {
-                                pod: Some(self.pod.clone()),
-                                ..record
-                            })
-                            .await,
-                    ),
-                    _ if rest.starts_with("{\"schema\"")
-                        && !std::mem::replace(&mut complained, true) =>
-                    {
+                match said {
+                    Line::Record(mut record) => {
+                        record.pod = Some(self.pod.clone());
+                        drop(self.records.send(*record).await);
+                    }
+                    Line::UnreadableRecord if !std::mem::replace(&mut complained, true) => {
                         tracing::warn!(
                             "{} writes records that this version cannot read; upgrade webhook-tap",
                             self.pod
                         );
                     }
-                    _ => rest
-                        .strip_prefix("warning: ")
-                        .into_iter()
-                        .for_each(|warning| tracing::warn!("{}: {warning}", self.pod)),
+                    Line::Warning(warning) => tracing::warn!("{}: {warning}", self.pod),
+                    Line::UnreadableRecord | Line::Other => {}
                 }
             }
             line.clear();

@@ -22,6 +22,8 @@ use opentelemetry_sdk::trace::SpanExporter as _;
 
 use super::{Environment, Losses, Metrics, variable};
 use collector::{Collector, Health};
+#[cfg(any(test, fuzzing))]
+pub use settings::parse_headers;
 use settings::{Settings, Signal};
 pub use span_processor::CountingProcessor;
 use transport::{over_grpc, over_http};

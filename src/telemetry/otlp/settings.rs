@@ -147,6 +147,17 @@ fn tls(signal: Signal, target: &Target) -> Result<ClientTls> {
 
 /// The values are credentials, so a warning quotes none.
 fn headers_in(variable: &str, list: &str, environment: &mut Environment) -> HeaderMap {
+    let (headers, ignored) = parse_headers(list);
+    for position in ignored {
+        environment.warn(format!(
+            "ignoring entry {position} of {variable}, which is not a valid header; write NAME=VALUE pairs with commas between them"
+        ));
+    }
+    headers
+}
+
+/// Also returns the positions, from 1, of the entries that are no header.
+pub fn parse_headers(list: &str) -> (HeaderMap, Vec<usize>) {
     let header = |pair: &str| {
         let (name, value) = pair.split_once('=')?;
         let value: Vec<u8> = percent_encoding::percent_decode_str(value.trim()).collect();
@@ -155,20 +166,13 @@ fn headers_in(variable: &str, list: &str, environment: &mut Environment) -> Head
             HeaderValue::from_bytes(&value).ok()?,
         ))
     };
-    let mut headers = HeaderMap::new();
-    for (position, pair) in list
-        .split(',')
-        .enumerate()
-        .filter(|(_, pair)| !pair.trim().is_empty())
-    {
-        let Some((name, value)) = header(pair) else {
-            environment.warn(format!(
-                "ignoring entry {} of {variable}, which is not a valid header; write NAME=VALUE pairs with commas between them",
-                position + 1
-            ));
-            continue;
-        };
-        headers.insert(name, value);
+    let (mut headers, mut ignored) = (HeaderMap::new(), Vec::new());
+    let entries = (1..).zip(list.split(','));
+    for (position, pair) in entries.filter(|(_, pair)| !pair.trim().is_empty()) {
+        match header(pair) {
+            Some((name, value)) => drop(headers.insert(name, value)),
+            None => ignored.push(position),
+        }
     }
-    headers
+    (headers, ignored)
 }

@@ -1,0 +1,1 @@
+status: {clientCertificateData: "-----BEGIN $-----\n", clientKeyData: "-----BEGIN $\n"}
