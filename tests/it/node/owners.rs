@@ -11,14 +11,13 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::scene::{Scene, snapshot};
+use crate::support::hooked::CONFIGURATIONS;
 use crate::support::node::Namespace;
 use crate::support::pki::{CA, Pair};
 use crate::support::process::Process;
 use crate::support::webhook::silent_port;
 use crate::support::{PATIENCE, assert_contains, poll, problems_in, wait_until};
 
-const CONFIGURATIONS: &str =
-    "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
 const OTHER_PORTS: [u16; 2] = [9090, 8008];
 const COUNTED_CALLS: usize = 200;
 

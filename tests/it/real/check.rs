@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::support::apiserver::{Apiserver, by_service, by_url, webhook};
 use crate::support::check::{Install, check};
-use crate::support::hooked::by_own_url;
+use crate::support::hooked::{CONFIGURATIONS, by_own_url};
 use crate::support::http::with_length;
 use crate::support::pki::{CA, Pair, days, for_names};
 use crate::support::process::run;
