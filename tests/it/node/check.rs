@@ -122,7 +122,10 @@ fn an_open_route_is_seen_with_no_write_and_a_cpu_limit_is_named() {
     assert_eq!(hops[3], serde_json::json!({"hop": "route", "status": "ok"}));
 
     namespace.kubectl("set resources deployment/policy --limits cpu=20m --requests cpu=20m");
+    namespace.rolled_out("policy");
     wait_until("the throttling is found", || {
+        // An idle container is not throttled, and starting up may be over too soon to tell.
+        (0..100).for_each(|_| drop(namespace.check_call()));
         check(&namespace, "")
             .text("limited")
             .contains("of its CPU periods since it started (limit 20m)")
