@@ -9,19 +9,26 @@ mod admission;
 mod capture;
 #[cfg(not(fuzzing))]
 mod cli;
+mod cluster;
 mod commands;
 mod explain;
-mod files;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-mod k8s;
+mod input;
+mod load;
+mod manifests;
 mod net;
+mod output;
+mod pods;
 mod proxy;
 mod record;
+mod session;
 mod telemetry;
 mod tls;
 mod upstream;
 mod util;
+mod view;
+mod webhooks;
 mod yaml;
 
 /// Runs the command that the process's arguments name, and returns its exit code.

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{Call, VERSION, version_of};
-use crate::files::input::{self, Line, Lines};
+use crate::input;
+use crate::input::{Line, Lines};
 use crate::util::json::weight_of_text;
 use crate::util::text::{counted, lossy};
 use crate::util::units::show_size;

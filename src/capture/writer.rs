@@ -15,7 +15,7 @@ use bytes::Bytes;
 use serde_json::json;
 
 use super::{Call, EnvValues, FieldPath, HEADER_KEY, VERSION, version_of};
-use crate::files::FileKind;
+use crate::output::FileKind;
 use crate::record::Record;
 use crate::util::memory_budget::{MemoryBudget, POOL, Priority, Share};
 use crate::util::sync::lock;

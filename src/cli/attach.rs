@@ -15,14 +15,13 @@ use tokio::sync::mpsc;
 use super::flags::{
     CaptureFlags, ClusterFlags, FilterFlags, LiveViewFlags, OtlpFlags, PlacementFlags,
 };
-use super::output::{Records, print};
 use crate::capture;
-use crate::commands::redirect::attach::{
-    self, Ending, Local, Options, Plan, PodOptions, Surroundings, Via,
-};
-use crate::k8s::{Cluster, ObjectName, Selector};
+use crate::cluster::{Cluster, ObjectName};
+use crate::commands::attach;
+use crate::commands::attach::{Ending, Local, Options, Plan, PodOptions, Surroundings, Via};
 use crate::net::listen::Address;
 use crate::net::target::Target;
+use crate::output::stdout::{Records, print};
 use crate::record::Filter;
 use crate::record::Record;
 use crate::record::summary::Summary;
@@ -30,6 +29,7 @@ use crate::telemetry::{Format, Log, Telemetry};
 use crate::util::sync::lock;
 use crate::util::text::printable;
 use crate::util::units::{parse_duration, parse_lifetime};
+use crate::webhooks::Selector;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -300,7 +300,7 @@ async fn print_plan(plan: &Plan, cluster: &Cluster, format: Option<Format>) -> R
 struct Screen {
     out: Records,
     filter: Filter,
-    live: crate::commands::view::LiveView,
+    live: crate::view::LiveView,
     log: Option<crate::telemetry::LogWriter>,
 
     summary: Arc<Mutex<Summary>>,

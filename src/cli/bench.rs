@@ -1,8 +1,5 @@
 //! `webhook-tap bench`
 
-mod chart;
-mod page;
-
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
@@ -10,10 +7,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 
 use super::flags::{PlacementFlags, TargetFlags, parse_rate};
-use super::output::{Document, progress_bar};
-use crate::commands::bench::{
-    self, Baseline, Guards, Inputs, Judgement, Results, Route, Run, Threshold, Where, plot,
-};
+use crate::commands::bench;
+use crate::commands::bench::html;
+use crate::commands::bench::{Baseline, Judgement, Results, Route, Run, Threshold, text};
+use crate::load::{Guards, Inputs, Where};
+use crate::output::stdout::{Document, progress_bar};
 use crate::util::text::printable_json;
 use crate::util::units::{parse_lifetime, show_duration};
 
@@ -103,7 +101,7 @@ impl Args {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     if let Some(path) = &args.html {
-        page::FILE
+        html::FILE
             .check_with_folder(path)
             .with_context(|| flag("html", path))?;
     }
@@ -117,14 +115,14 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     results.baseline = baseline.map(|baseline| baseline.compare(&results, args.tolerance));
     let document = match args.output {
         Document::Json => format!("{}\n", printable_json(&serde_json::to_string(&results)?)),
-        Document::Text => plot::text(&results),
+        Document::Text => text::text(&results),
     };
     args.output.print(document).await?;
-    for caveat in plot::caveats(&results) {
+    for caveat in text::caveats(&results) {
         tracing::warn!("{caveat}");
     }
     if let Some(path) = &args.html {
-        page::write(path, &results).with_context(|| flag("html", path))?;
+        html::write(path, &results).with_context(|| flag("html", path))?;
     }
     let has_failed = is_failure(&results, &args.fail_if);
     match &results.baseline {

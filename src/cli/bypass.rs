@@ -8,10 +8,11 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 
 use super::flags::ClusterFlags;
-use crate::commands::redirect::bypass::{self, Bypass, Options};
-use crate::k8s::Selector;
+use crate::commands::bypass;
+use crate::commands::bypass::{Bypass, Options};
 use crate::telemetry::Telemetry;
 use crate::util::units::parse_lifetime;
+use crate::webhooks::Selector;
 
 #[derive(clap::Args)]
 pub struct Args {

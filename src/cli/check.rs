@@ -7,17 +7,17 @@ use std::process::ExitCode;
 use anyhow::{Result, bail};
 
 use super::flags::ClusterFlags;
-use super::output::{Document, progress_bar, table};
 use crate::commands::check::{
     self, Finding, ProbeOptions, Report, Row, Severity, Sidecars, Status,
 };
-use crate::k8s::Selector;
-use crate::k8s::manifest::Manifests;
+use crate::manifests::Manifests;
+use crate::output::stdout::{Document, progress_bar, table};
 use crate::record::TextPolicy;
 use crate::record::table::{BOLD, DIM, GREEN, RED, Style, YELLOW};
 use crate::telemetry::style_of;
 use crate::util::text::{counted, printable};
 use crate::util::units::show_millis;
+use crate::webhooks::Selector;
 
 /// No error was found, but something that it needed to read was refused or did not get through.
 const INCOMPLETE: u8 = 3;

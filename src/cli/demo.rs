@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::commands::demo::Demo;
-use crate::commands::view::LiveView;
 use crate::telemetry::{Format, Log, Telemetry};
+use crate::view::LiveView;
 
 #[derive(clap::Args)]
 pub struct Args {

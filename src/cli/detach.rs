@@ -6,9 +6,11 @@ use anyhow::Result;
 use futures_util::future::join_all;
 
 use super::flags::ClusterFlags;
-use crate::k8s::Selector;
-use crate::k8s::undo::{self, LateWrite};
-use crate::k8s::undo_record::{self, Entry};
+use crate::session;
+use crate::session::LateWrite;
+use crate::session::undo_record;
+use crate::session::undo_record::Entry;
+use crate::webhooks::Selector;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -44,7 +46,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     }
     let end = async |entry: Result<Entry>| {
         let entry = entry?;
-        undo::finish(&cluster, &entry, LateWrite::Possible).await?;
+        session::finish(&cluster, &entry, LateWrite::Possible).await?;
         entry.undo.webhooks.iter().for_each(|hook| {
             tracing::info!(
                 "restored {}, ending the {} by {}",

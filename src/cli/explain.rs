@@ -8,9 +8,9 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
-use super::output::Document;
 use crate::explain::{Diagnosis, MOST_DIAGNOSES, diagnose, notes};
-use crate::files::input;
+use crate::input;
+use crate::output::stdout::Document;
 use crate::util::text::{counted, decode, printable, printable_json};
 use crate::util::units::show_size;
 

@@ -9,13 +9,14 @@ use clap::builder::PossibleValue;
 use serde_json::{Value, json};
 
 use super::flags::{ClusterFlags, OtlpFlags, ResourceFlags, default_image};
+use crate::cluster::{ObjectName, Version};
 use crate::commands::inject::{self, Live, Options, Plan, Stage};
-use crate::k8s::manifest::{Manifests, strategic_merge_patch};
-use crate::k8s::pod_spec::Otlp;
-use crate::k8s::serving_certificate::Hints;
-use crate::k8s::workload::{Scope, WorkloadName};
-use crate::k8s::{ObjectName, Selector, Version};
+use crate::manifests::{Manifests, strategic_merge_patch};
+use crate::pods::spec::Otlp;
 use crate::util::json::Fields;
+use crate::webhooks::Selector;
+use crate::webhooks::serving_certificate::Hints;
+use crate::webhooks::workload::{Scope, WorkloadName};
 use crate::yaml::to_yaml;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -244,7 +245,7 @@ pub async fn run(mut args: Args) -> Result<ExitCode> {
             given[place].title()
         );
     }
-    super::output::print(render(
+    crate::output::stdout::print(render(
         &given,
         &plan,
         live.is_none().then_some(&manifests),

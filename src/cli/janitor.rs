@@ -8,7 +8,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use super::flags::ClusterFlags;
-use crate::k8s::undo::{Janitor, lifeline};
+use crate::session::{Janitor, lifeline};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -3,7 +3,6 @@
 mod attach;
 mod bench;
 mod bypass;
-mod changes;
 mod check;
 mod completion;
 mod demo;
@@ -14,7 +13,6 @@ mod helm_plugin;
 mod help;
 mod inject;
 mod janitor;
-mod output;
 mod proxy;
 mod proxy_tls;
 mod replay;
@@ -23,10 +21,8 @@ mod status;
 mod tail;
 mod test;
 mod top;
-mod top_table;
 mod trace;
 mod version;
-mod waterfall;
 
 use std::io::Write;
 use std::process::ExitCode;

@@ -6,9 +6,9 @@ use anyhow::{Context, Result, anyhow, bail};
 use rustls::pki_types::ServerName;
 
 use super::flags::ClusterFlags;
-use crate::files::FileKind;
-use crate::k8s::ObjectName;
+use crate::cluster::ObjectName;
 use crate::net::target::Target;
+use crate::output::FileKind;
 use crate::tls::generate::Generated;
 use crate::tls::{Bundle, ClientTls, Current, FileSource, Identity, Verification, pem};
 

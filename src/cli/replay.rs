@@ -7,11 +7,13 @@ use std::process::ExitCode;
 use anyhow::{Result, bail};
 use serde_json::Value;
 
-use super::changes::change_line;
 use super::flags::{TargetFlags, parse_rate};
-use super::output::{Document, progress_bar};
 use crate::capture::FieldPath;
-use crate::commands::bench::{Captured, Changed, Guards, Where, replay};
+use crate::commands::replay::replay;
+use crate::commands::replay::{Captured, Changed};
+use crate::load::{Guards, Where};
+use crate::output::changes::change_line;
+use crate::output::stdout::{Document, progress_bar};
 use crate::record::table::Style;
 use crate::telemetry::style_of;
 use crate::util::json::Fields;

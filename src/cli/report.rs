@@ -7,14 +7,15 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 
-use super::output::{Document, table};
-use crate::commands::view::{self, Failures, Place, REPORT_FILE, Report, Tally, Totals};
-use crate::files::input;
+use crate::input;
+use crate::output::stdout::{Document, table};
 use crate::record::Outcome;
 use crate::record::table::{BOLD, DIM, RED, Style, YELLOW, subject};
 use crate::telemetry::style_of;
 use crate::util::text::{counted, printable, printable_json, some_of};
 use crate::util::units::show_millis;
+use crate::view;
+use crate::view::{Failures, Place, REPORT_FILE, Report, Tally, Totals};
 
 /// A terminal gets this many rows of a list. JSON and HTML have them all.
 const ROWS: usize = 20;
@@ -51,7 +52,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         }
         let problem = || format!("cannot read {name}");
         let log = input::open(path).with_context(problem)?;
-        if view::read(log, &mut tally).with_context(problem)? {
+        if crate::commands::report::read(log, &mut tally).with_context(problem)? {
             without_records.push(name);
         }
     }

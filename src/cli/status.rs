@@ -6,9 +6,9 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::flags::ClusterFlags;
-use super::output::{Document, table};
-use crate::k8s::undo_record;
-use crate::k8s::{Object, suggest};
+use crate::cluster::{Object, suggest};
+use crate::output::stdout::{Document, table};
+use crate::session::undo_record;
 use crate::util::json::Fields;
 use crate::util::text::printable;
 

@@ -6,11 +6,12 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::flags::{ClusterFlags, FilterFlags, LiveViewFlags};
-use super::output::Records;
+use crate::cluster::ObjectName;
 use crate::commands::tail::{Options, Tail};
-use crate::k8s::{ObjectName, Selector};
+use crate::output::stdout::Records;
 use crate::telemetry::Format;
 use crate::util::units::parse_duration;
+use crate::webhooks::Selector;
 
 #[derive(clap::Args)]
 #[command(mut_arg("object_namespace", |arg| arg.visible_alias("namespace").short('n')))]

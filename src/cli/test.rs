@@ -1,7 +1,5 @@
 //! `webhook-tap test`
 
-mod junit;
-
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -9,15 +7,15 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::flags::TargetFlags;
-use super::output::{Document, progress_bar};
 use crate::capture::FieldPath;
-use crate::commands::bench::contract::{self, Check, Checked, Grade, Options, Reviews};
-use crate::commands::bench::{Guards, Inputs, Where};
-use crate::files::FileKind;
-use crate::record::table::{GREEN, RED, YELLOW};
-use crate::telemetry::style_of;
-use crate::util::json::Fields;
-use crate::util::text::{capped, printable, printable_json};
+use crate::commands::test;
+use crate::commands::test::junit;
+use crate::commands::test::text::{count, text};
+use crate::commands::test::{Check, Checked, Grade, Options, Reviews};
+use crate::load::{Guards, Inputs, Where};
+use crate::output::FileKind;
+use crate::output::stdout::{Document, progress_bar};
+use crate::util::text::{capped, printable_json};
 
 /// Tells a review that we saved from the user's own. Whatever sends it gives it a new one.
 const SAVED_UID: &str = "saved-by-webhook-tap-test";
@@ -27,7 +25,6 @@ const SAVED_REVIEW: FileKind = FileKind {
 };
 /// Only a saved review is whole.
 const LONGEST_STRING: usize = 200;
-const LONGEST_OBJECT: usize = 2000;
 
 #[derive(clap::Args)]
 #[command(mut_arg("no_dry_run", |flag| flag.hide(true)))]
@@ -85,7 +82,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         skipped: args.skip,
         ignored: args.ignore,
     };
-    let mut checks = contract::examine(&destination, reviews, &options, &progress_bar(0)).await?;
+    let mut checks = test::examine(&destination, reviews, &options, &progress_bar(0)).await?;
 
     // The results are printed even if a file cannot be written.
     let saved = args.save.map_or(Ok(()), |folder| save(&folder, &checks));
@@ -113,10 +110,6 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     })
 }
 
-fn count(checks: &[Checked], grade: Grade) -> usize {
-    checks.iter().filter(|check| check.result == grade).count()
-}
-
 fn save(folder: &Path, checks: &[Checked]) -> Result<()> {
     for check in checks {
         let Some(mut review) = check.review.clone() else {
@@ -141,41 +134,4 @@ fn cut_long_strings(value: &mut Value) {
         Value::Object(members) => members.values_mut().for_each(cut_long_strings),
         _ => {}
     }
-}
-
-/// The lines that follow a failure's evidence.
-fn details(check: &Checked) -> Vec<String> {
-    let review = check.review.iter().map(|review| {
-        let request = &review["request"];
-        let object = Some(&request["object"]).filter(|object| !object.is_null());
-        let object = object.unwrap_or(&request["oldObject"]).to_string();
-        let operation = request.text("/operation");
-        format!("review: {operation} of {}", capped(&object, LONGEST_OBJECT))
-    });
-    review
-        .chain(check.fix.map(|fix| format!("fix: {fix}")))
-        .collect()
-}
-
-fn text(checks: &[Checked]) -> String {
-    let (style, mut text) = (style_of(&std::io::stdout()), String::new());
-    for check in checks {
-        let colour = match check.result {
-            Grade::Pass => GREEN,
-            Grade::Fail => RED,
-            Grade::Skipped => YELLOW,
-        };
-        let result = style.paint(colour, &format!("{:7}", check.result));
-        text += &format!(
-            "{result}  {:20}  {}\n",
-            check.name,
-            printable(&check.evidence)
-        );
-        for line in details(check) {
-            text += &format!("{:9}{}\n", "", printable(&line));
-        }
-    }
-    let [passed, failed, skipped] =
-        [Grade::Pass, Grade::Fail, Grade::Skipped].map(|grade| count(checks, grade));
-    text + &format!("\n{passed} passed, {failed} failed, {skipped} skipped.\n")
 }

@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::flags::ClusterFlags;
-use super::output::{Document, print};
-use super::top_table::{Frame, Size};
+use crate::commands::top::text::{Frame, Size};
 use crate::commands::top::{Report, Top};
-use crate::k8s::Selector;
+use crate::output::stdout::{Document, print};
 use crate::telemetry::style_of;
 use crate::util::text::printable_json;
 use crate::util::units::parse_duration;
+use crate::webhooks::Selector;
 
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 /// How soon a terminal's new size is noticed.

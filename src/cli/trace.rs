@@ -1,8 +1,5 @@
 //! `webhook-tap trace`
 
-mod page;
-mod spans;
-
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -11,11 +8,12 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, bail};
 
 use super::flags::ClusterFlags;
-use super::output::Document;
-use super::waterfall::waterfall;
-use crate::commands::trace::{self, Options, Plan, Step, Target, Trace};
-use crate::k8s::ObjectName;
-use crate::k8s::manifest::Manifests;
+use crate::cluster::ObjectName;
+use crate::commands::trace::text::waterfall;
+use crate::commands::trace::{self, Options, Plan, Target, Trace};
+use crate::commands::trace::{html, spans};
+use crate::manifests::Manifests;
+use crate::output::stdout::Document;
 use crate::telemetry::{Telemetry, style_of};
 use crate::util::text::{printable, printable_json};
 
@@ -107,12 +105,6 @@ fn confirm() -> Result<()> {
     Ok(())
 }
 
-/// When the last of these steps ends.
-fn end_ms<'a>(steps: impl IntoIterator<Item = &'a Step>) -> f64 {
-    let end = |step: &Step| step.start_ms + step.took_ms.unwrap_or_default();
-    steps.into_iter().map(end).fold(0.0, f64::max)
-}
-
 /// `trace_ids` has one for each object, or none.
 fn document(found: &Trace, trace_ids: &[String], output: Document) -> Result<String> {
     Ok(match output {
@@ -135,9 +127,9 @@ fn document(found: &Trace, trace_ids: &[String], output: Document) -> Result<Str
 
 pub async fn run(args: Args, telemetry: &Telemetry) -> Result<ExitCode> {
     if let Some(path) = &args.html {
-        page::FILE
+        html::FILE
             .check_with_folder(path)
-            .with_context(|| page::flag(path))?;
+            .with_context(|| html::flag(path))?;
     }
     let target = args.target()?;
     let cluster = args.cluster.connect().await?;
@@ -160,7 +152,7 @@ pub async fn run(args: Args, telemetry: &Telemetry) -> Result<ExitCode> {
     let trace_ids =
         Vec::from_iter(chains.filter_map(|(root, steps)| telemetry.export(start, root, steps)));
     // A full disk must not cost the printed result, nor a closed pipe the page.
-    let written = (args.html.as_ref()).map(|path| page::write(path, &found, &trace_ids));
+    let written = (args.html.as_ref()).map(|path| html::write(path, &found, &trace_ids));
     args.output
         .print(document(&found, &trace_ids, args.output)?)
         .await?;

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::flags::default_image;
-use super::output::{Document, print};
+use crate::output::stdout::{Document, print};
 
 #[derive(clap::Args)]
 pub struct Args {

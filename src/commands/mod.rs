@@ -1,11 +1,14 @@
 //! A folder for each job. None imports another: what two of them need goes down a floor.
 
+pub mod attach;
 pub mod bench;
+pub mod bypass;
 pub mod check;
 pub mod demo;
 pub mod inject;
-pub mod redirect;
+pub mod replay;
+pub mod report;
 pub mod tail;
+pub mod test;
 pub mod top;
 pub mod trace;
-pub mod view;

@@ -6,11 +6,13 @@ use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 
-use crate::k8s::pod_logs::Follower;
+use crate::pods::logs::Follower;
 
-use crate::k8s::{Cluster, ObjectName, PodFields, Registration, Selector, ServiceFields, suggest};
+use crate::cluster::{Cluster, ObjectName, ServiceFields, suggest};
+use crate::pods::PodFields;
 use crate::record::{Filter, Record};
 use crate::util::text::counted;
+use crate::webhooks::{Registration, Selector};
 
 pub struct Options {
     /// With none, all the webhooks that `service` serves.

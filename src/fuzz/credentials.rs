@@ -3,7 +3,7 @@
 use http::HeaderValue;
 
 use super::SECRET;
-use crate::k8s::plugin_answer;
+use crate::cluster::plugin_answer;
 use crate::telemetry::otlp_headers;
 use crate::util::text::decode;
 

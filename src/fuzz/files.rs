@@ -9,9 +9,10 @@ use serde_json::{Value, json};
 
 use super::assert_printable;
 use crate::capture::Reader;
-use crate::commands::bench::{Baseline, Inputs, Judgement, Results, Route, plot};
-use crate::k8s::undo_record::{Entry, Undo};
-use crate::k8s::upload::Layout;
+use crate::commands::bench::{Baseline, Judgement, Results, Route, text};
+use crate::load::Inputs;
+use crate::pods::upload::Layout;
+use crate::session::undo_record::{Entry, Undo};
 use crate::util::json::{Fields, typed};
 
 pub fn files(data: &[u8]) {
@@ -75,9 +76,9 @@ fn baseline(path: &Path, data: &[u8]) {
             .find(|figure| figure.name == "failed");
         assert!(failed.is_none_or(|figure| figure.result != Judgement::Regressed));
     }
-    plot::caveats(&results);
+    text::caveats(&results);
     // A comparison is made here, and never read.
-    assert_printable(&plot::text(&Results {
+    assert_printable(&text::text(&Results {
         baseline: None,
         ..results
     }));

@@ -5,14 +5,16 @@ use std::io::Cursor;
 use jiff::Timestamp;
 
 use super::assert_printable;
-use crate::commands::view::{self, Tally};
-use crate::k8s::pod_logs::line::{self, Line};
+use crate::pods::logs::line;
+use crate::pods::logs::line::Line;
 use crate::record::table::Style;
 use crate::record::{Record, SCHEMA};
+use crate::view;
+use crate::view::Tally;
 
 pub fn logs(data: &[u8]) {
     let mut tally = Tally::default();
-    if view::read(Cursor::new(data.to_vec()), &mut tally).is_ok() {
+    if crate::commands::report::read(Cursor::new(data.to_vec()), &mut tally).is_ok() {
         report(&tally);
     }
     for line in data.split(|byte| *byte == b'\n') {

@@ -2,10 +2,10 @@
 
 use serde_json::Value;
 
+use crate::cluster::Version;
 use crate::commands::inject::{self, Options, Stage};
-use crate::k8s::Version;
-use crate::k8s::manifest::Manifests;
-use crate::k8s::workload::Scope;
+use crate::manifests::Manifests;
+use crate::webhooks::workload::Scope;
 
 pub fn inject(data: &[u8]) {
     let Some(manifests) = read(data) else { return };

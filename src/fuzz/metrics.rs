@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use crate::k8s::{Activity, Counters, samples};
 use crate::util::text::lossy;
+use crate::webhooks::{Activity, Counters, samples};
 
 pub fn metrics(data: &[u8]) {
     let (page, now) = (lossy(data), Instant::now());

@@ -5,12 +5,10 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use crate::admission::wrap;
-use crate::commands::bench::before_mutation;
-use crate::commands::bench::contract::{
-    deletion, fields_for, furnished, marked, sparse, unreadable,
-};
+use crate::commands::test::{deletion, fields_for, furnished, marked, sparse, unreadable};
 use crate::commands::trace::{mark_of, restore};
-use crate::k8s::apply::{applied, merge_patch};
+use crate::load::before_mutation;
+use crate::manifests::apply::{applied, merge_patch};
 use crate::util::json::Fields;
 use crate::util::json_diff::{Op, changes, child};
 

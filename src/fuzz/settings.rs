@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::SECRET;
-use crate::k8s::{parse_kubeconfig, server_config};
+use crate::cluster::{parse_kubeconfig, server_config};
 use crate::net::target::Target;
 use crate::util::text::decode;
 

@@ -1,6 +1,6 @@
 //! Telling an earlier log from a file that `--log` must leave alone.
 
-use crate::files::FileKind;
+use crate::output::FileKind;
 use crate::record::table;
 
 pub const LOG_FILE: FileKind = FileKind {

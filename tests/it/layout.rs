@@ -8,12 +8,18 @@ use regex::Regex;
 const FLOORS: &[&[&str]] = &[
     &["cli", "fuzz"],
     &["commands"],
-    &["k8s", "proxy"],
+    &["session", "load", "view"],
+    &["webhooks"],
+    &["pods"],
+    &["manifests", "cluster"],
+    &["proxy"],
     &["telemetry"],
     &["capture", "upstream"],
-    &["tls", "net", "files"],
+    &["tls", "net"],
+    &["output", "input"],
     &["explain"],
     &["admission"],
+    &["redact"],
     &["record", "yaml"],
     &["util"],
 ];
@@ -121,8 +127,8 @@ fn imports_point_only_down() {
 #[test]
 fn each_way_to_break_the_floors_is_caught() {
     for (file, text, is_fault) in [
-        ("k8s/mod.rs", "use crate::record::Record;", false),
-        ("k8s/mod.rs", "use crate::proxy::Proxy;", true),
+        ("cluster/mod.rs", "use crate::record::Record;", false),
+        ("cluster/mod.rs", "use crate::manifests::Manifests;", true),
         ("tls/pem.rs", "let a = crate::telemetry::style_of();", true),
         ("tls/pem.rs", "use super::super::net::Target;", true),
         ("tls/mod.rs", "use super::net::Target;", true),
@@ -140,7 +146,7 @@ fn each_way_to_break_the_floors_is_caught() {
         ),
         ("commands/bench/mod.rs", "use super::check::Report;", true),
         ("commands/tail.rs", "use super::{check, view};", true),
-        ("k8s/mod.rs", "#[derive(clap::Args)]", true),
+        ("cluster/mod.rs", "#[derive(clap::Args)]", true),
         ("record/mod.rs", "std::fs::read(path)", true),
         ("loose.rs", "", true),
     ] {

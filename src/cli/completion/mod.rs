@@ -13,7 +13,8 @@ use clap::{Arg, ValueHint};
 use clap_complete::Shell;
 use clap_complete::engine::{ArgValueCompleter, CompletionCandidate};
 
-use super::{output, started_as, whole_command};
+use super::{started_as, whole_command};
+use crate::output::stdout;
 use crate::util::text::lossy;
 use line::Line;
 
@@ -31,7 +32,7 @@ pub async fn print_script(shell: Shell) -> Result<ExitCode> {
         Shell::Zsh => script.extend(include_bytes!("webhook-tap.zsh")),
         other => clap_complete::generate(other, &mut whole_command(), PROGRAM, &mut script),
     }
-    output::print(script).await?;
+    stdout::print(script).await?;
     Ok(ExitCode::SUCCESS)
 }
 

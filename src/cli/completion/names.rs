@@ -16,8 +16,9 @@ use rustix::process::{Signal, kill_current_process_group, setsid};
 
 use super::{Line, PROGRAM, whole_command};
 use crate::cli::flags::ClusterFlags;
-use crate::k8s::{Registration, kinds};
+use crate::cluster::kinds;
 use crate::util::text::lossy;
+use crate::webhooks::Registration;
 
 /// The child's only argument.
 pub const ENTRY: &str = "__complete-webhooks";

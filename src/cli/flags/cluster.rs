@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{Arg, ArgAction, Args, Command};
 
-use crate::k8s::{Access, Cluster};
+use crate::cluster::{Access, Cluster};
 use crate::util::units::parse_duration;
 
 /// The ids of the two flags whose usual names a command may have taken for something else.

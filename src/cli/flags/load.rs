@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::ClusterFlags;
-use crate::commands::bench::Guards;
+use crate::load::Guards;
 use crate::record::{TextPolicy, WebhookType};
 use crate::util::units::parse_lifetime;
 

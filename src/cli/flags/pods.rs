@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::builder::NonEmptyStringValueParser;
 
-use crate::k8s::Cluster;
-use crate::k8s::pod_spec::{Otlp, Placement, Resources};
-use crate::k8s::upload::Upload;
+use crate::cluster::Cluster;
+use crate::pods::spec::{Otlp, Placement, Resources};
+use crate::pods::upload::Upload;
 
 /// The image that a release was built with, and is published with.
 pub fn default_image() -> Option<String> {

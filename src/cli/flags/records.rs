@@ -8,10 +8,10 @@ use clap::ValueEnum;
 use clap::builder::PossibleValue;
 
 use crate::capture;
-use crate::commands::view::{LiveAddress, LiveView};
 use crate::record::{Filter, Outcome};
 use crate::telemetry::Format;
 use crate::util::units::{parse_duration, parse_size};
+use crate::view::{LiveAddress, LiveView};
 
 impl ValueEnum for Format {
     fn value_variants<'a>() -> &'a [Self] {

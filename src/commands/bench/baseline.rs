@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::results::Route;
 use super::sweep::Knee;
 use super::{Measured, Results};
-use crate::files::input;
+use crate::input;
 use crate::record::summary::listed;
 use crate::util::text::decode;
 use crate::util::units::show_millis;
@@ -314,8 +314,8 @@ fn latency_at(run: &Measured, share: f64) -> Option<f64> {
 mod tests {
     use super::Judgement::{NoRegression, NotComparable, Regressed};
     use super::*;
-    use crate::commands::bench::load::Tally;
     use crate::commands::bench::sweep::Limit;
+    use crate::load::schedule::Tally;
     use crate::record::Outcome;
     use crate::record::summary::Summary;
 

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::load::{LATE, Tally};
 use super::results::{Measured, Stretch};
 use crate::admission::Verdict;
+use crate::load::schedule::{LATE, Tally};
 use crate::record::Outcome;
 use crate::record::summary::Summary;
 use crate::util::units::millis;

@@ -12,13 +12,16 @@ use kube::api::{Api, LogParams};
 use serde_json::json;
 
 use super::sweep::MOST_STEPS;
-use super::{Inputs, Results, Run};
-use crate::k8s::pod_spec::Placement;
-use crate::k8s::pod_status::wait_until_started;
-use crate::k8s::undo::permissions;
-use crate::k8s::upload::POD_WAIT;
-use crate::k8s::{Cluster, Object, PodFields, Registration, kinds, suggest};
+use super::{Results, Run};
+use crate::cluster::permissions;
+use crate::cluster::{Cluster, Object, kinds, suggest};
+use crate::load::Inputs;
 use crate::net::target::Target;
+use crate::pods::PodFields;
+use crate::pods::spec::Placement;
+use crate::pods::status::wait_until_started;
+use crate::pods::upload::POD_WAIT;
+use crate::webhooks::Registration;
 
 const FOLDER: &str = "/var/run/webhook-tap";
 /// A Secret holds 1 MiB.

@@ -3,14 +3,13 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use super::baseline::Comparison;
-use super::load::Tally;
 use super::sweep::{Knee, Limit};
+use crate::load::inputs::Reviews;
+use crate::load::schedule::Tally;
 use crate::record::summary::{Latency, Summary};
 use crate::record::{Cause, Outcome};
-use crate::util::json::Fields;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Measured {
@@ -81,28 +80,6 @@ pub struct Stretch {
     pub until_s: f64,
     pub p50_ms: Option<f64>,
     pub p99_ms: Option<f64>,
-}
-
-/// What was sent.
-#[derive(Serialize, Deserialize)]
-pub struct Reviews {
-    /// How many different reviews there are of each, as in `CREATE Pod`.
-    pub kinds: BTreeMap<String, u64>,
-    pub source: String,
-}
-
-impl Reviews {
-    pub(super) fn new(reviews: impl Iterator<Item = Value>, source: String) -> Self {
-        let mut kinds = BTreeMap::new();
-        for review in reviews {
-            let name = match review.text("/request/operation") {
-                "" => review.kind().into(),
-                operation => format!("{operation} {}", review.text("/request/kind/kind")),
-            };
-            *kinds.entry(name).or_default() += 1;
-        }
-        Self { kinds, source }
-    }
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]

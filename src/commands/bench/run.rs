@@ -10,15 +10,15 @@ use tokio_util::sync::CancellationToken;
 use super::backlog::Backlog;
 use super::connections::Connections;
 use super::counts::Counts;
-use super::destination::Destination;
-use super::inputs::{Inputs, Template};
-use super::load::{Schedule, drive_until};
 use super::results::{Difference, Measured, Results};
 use super::sweep::{Knee, Limit, next_rate};
 use crate::admission::Verdict;
-use crate::k8s::Registration;
+use crate::load::destination::Destination;
+use crate::load::inputs::{Inputs, Template};
+use crate::load::schedule::{Schedule, drive_until};
 use crate::record::{Outcome, TextPolicy};
 use crate::util::units::millis;
+use crate::webhooks::Registration;
 
 /// After a step with failures, single calls ask whether the webhook has recovered.
 const RECOVERY_CALLS: usize = 12;

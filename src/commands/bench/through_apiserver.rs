@@ -5,14 +5,16 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
-use super::results::Reviews;
-use super::{Inputs, Results, Run};
+use super::{Results, Run};
 use crate::admission::{Verdict, gate_for};
+use crate::cluster::{ApiError, Cluster};
 use crate::explain::{Diagnosis, diagnose};
-use crate::k8s::dry_run::DryRun;
-use crate::k8s::{ApiError, Catalog, Cluster, Registration};
+use crate::load::Inputs;
+use crate::load::inputs::Reviews;
 use crate::record::finding_code::Code;
 use crate::record::{Cause, Gate, Outcome};
+use crate::webhooks::dry_run::DryRun;
+use crate::webhooks::{Catalog, Registration};
 
 pub const NAME_ENDING: &str = ", through the apiserver";
 

@@ -5,11 +5,12 @@ use serde_json::Value;
 use super::certificate_faults::{CLOCK_TOLERANCE, EXPIRING, clock_skew};
 use super::report::Report;
 use super::survey::Survey;
-use crate::k8s::{Configuration, Object, ObjectName, Registration};
+use crate::cluster::{Object, ObjectName};
 use crate::record::Cause;
 use crate::record::finding_code::Fault;
 use crate::tls::Bundle;
 use crate::util::json::Fields;
+use crate::webhooks::{Configuration, Registration};
 
 const FROM_CERTIFICATE: &str = "cert-manager.io/inject-ca-from";
 const OTHER_INJECTORS: [(&str, &str); 3] = [

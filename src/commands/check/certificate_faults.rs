@@ -6,11 +6,11 @@ use super::foreign;
 use super::handshakes::Stored;
 use super::pods::restart_command;
 use super::survey::{Replica, Survey};
-use crate::k8s::Registration;
 use crate::record::Cause;
 use crate::record::finding_code::Fault;
 use crate::tls::{Bundle, Served};
 use crate::util::units::show_duration;
+use crate::webhooks::Registration;
 
 pub const EXPIRING: SignedDuration = SignedDuration::from_hours(14 * 24);
 /// The apiserver's clock is read to the second, over a network.

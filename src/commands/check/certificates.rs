@@ -7,14 +7,15 @@ use super::handshakes::{Handshakes, REPLICAS_TRIED, Seen, Stored, outside_addres
 use super::report::{Report, Severity};
 use super::survey::{Replica, Survey};
 use super::{ca_bundle, pods, proxy_fit};
-use crate::k8s::proxy_fit::{Unable, Unfit};
-use crate::k8s::{Object, Registration, suggest};
+use crate::cluster::{Object, suggest};
 use crate::net::target::Target;
 use crate::record::finding_code::Fault;
 use crate::record::{Cause, Failure};
 use crate::tls::Bundle;
 use crate::util::text::some_of;
 use crate::util::units::show_duration;
+use crate::webhooks::Registration;
+use crate::webhooks::proxy_fit::{Unable, Unfit};
 
 const OUR_VIEW: &str = " (this is our view from this machine, not the apiserver's)";
 const UNFINISHED: &str = "we cannot finish the handshake; a probe shows whether the apiserver can";

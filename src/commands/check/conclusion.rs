@@ -7,9 +7,10 @@ use super::order::root_cause_first;
 use super::pods::was_killed_lately;
 use super::report::{Finding, Probed, Report, Severity};
 use super::survey::Survey;
-use crate::k8s::{Registration, suggest};
+use crate::cluster::suggest;
 use crate::record::finding_code::{Code, Fault};
 use crate::record::{Cause, FailurePolicy};
+use crate::webhooks::Registration;
 
 const UNSEEN: &str = ". Under failurePolicy Ignore nobody sees an error, and objects go unchecked";
 

@@ -9,11 +9,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry;
 
 use super::report::Report;
 use super::survey::Survey;
-use crate::k8s::{
-    AKS_ENFORCER_OFF, Cluster, Configuration, MANAGER, Object, Registration, other_writers,
-};
+use crate::cluster::{Cluster, MANAGER, Object, other_writers};
 use crate::record::finding_code::Fault;
 use crate::util::units::show_duration;
+use crate::webhooks::{AKS_ENFORCER_OFF, Configuration, Registration};
 
 /// A configuration written this recently is watched for this long.
 const RECENT: SignedDuration = SignedDuration::from_mins(10);

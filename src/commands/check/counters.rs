@@ -5,11 +5,12 @@ use std::time::Duration;
 use super::report::{Finding, Report, Severity};
 use super::slowness::is_slow;
 use super::survey::Survey;
-use crate::k8s::{Cluster, Registration, Window, suggest};
+use crate::cluster::{Cluster, suggest};
 use crate::record::FailurePolicy;
 use crate::record::finding_code::Fault;
 use crate::util::text::counted;
 use crate::util::units::{show_duration, show_millis};
+use crate::webhooks::{Registration, Window};
 
 const WINDOW: Duration = Duration::from_secs(2);
 

@@ -7,12 +7,12 @@ use serde_json::json;
 use super::report::{Report, Severity};
 use super::survey::Survey;
 use super::{no_pods, pods};
-use crate::k8s::{
-    Attributes, Labels, NO_LABELS, Object, PodFields, Registration, ServiceFields, kinds, labels,
-};
+use crate::cluster::{Labels, NO_LABELS, Object, ServiceFields, kinds, labels};
+use crate::pods::PodFields;
 use crate::record::FailurePolicy;
 use crate::record::finding_code::Fault;
 use crate::util::text::some_of;
+use crate::webhooks::{Attributes, Registration};
 
 /// Where a network plugin says that its node is up.
 const NODE_STATUS: kinds::Kind = kinds::Kind {

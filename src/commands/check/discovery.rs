@@ -7,7 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
 use k8s_openapi::kube_aggregator::pkg::apis::apiregistration::v1::APIService;
 
 use super::report::{Report, Severity};
-use crate::k8s::{ApiError, Cluster, Object};
+use crate::cluster::{ApiError, Cluster, Object};
 use crate::record::finding_code::Fault;
 
 const TIMEOUT: Duration = Duration::from_secs(3);

@@ -7,8 +7,10 @@ use kube::core::SelectorExt;
 
 use super::pods::workload;
 use super::survey::Survey;
-use crate::k8s::{Object, ObjectName, PodFields, Registration, ServiceFields};
+use crate::cluster::{Object, ObjectName, ServiceFields};
+use crate::pods::PodFields;
 use crate::util::text::some_of;
+use crate::webhooks::Registration;
 
 const KUBELET_PORT: u16 = 10250;
 const NO_REISSUE: &str = "a new certificate will not help";

@@ -8,12 +8,13 @@ use k8s_openapi::api::core::v1::Pod;
 
 use super::certificate_faults::EXPIRING;
 use super::survey::{Replica, Survey};
-use crate::k8s::handshake::Server;
-pub use crate::k8s::handshake::{REPLICAS_TRIED, Seen};
-use crate::k8s::serving_certificate::stored_certificate;
-use crate::k8s::{Cluster, Object, ObjectName, Registration, ServiceFields, ServiceReference};
+use crate::cluster::{Cluster, Object, ObjectName, ServiceFields};
 use crate::net::target::Target;
 use crate::tls::{Bundle, Identity};
+use crate::webhooks::handshake::Server;
+pub use crate::webhooks::handshake::{REPLICAS_TRIED, Seen};
+use crate::webhooks::serving_certificate::stored_certificate;
+use crate::webhooks::{Registration, ServiceReference};
 
 const AT_ONCE: usize = 64;
 

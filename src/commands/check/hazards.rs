@@ -8,11 +8,13 @@ use serde_json::json;
 use super::pods::scale_command;
 use super::report::{Finding, Report, Severity};
 use super::survey::Survey;
-use crate::k8s::undo_record::{Entry, entries_in};
-use crate::k8s::{Object, PodFields, Registration, ServiceFields, kinds, labels, ports, suggest};
+use crate::cluster::{Object, ServiceFields, kinds, labels, ports, suggest};
+use crate::pods::PodFields;
 use crate::record::finding_code::Fault;
 use crate::record::{FailurePolicy, WebhookType};
+use crate::session::undo_record::{Entry, entries_in};
 use crate::util::text::{shell_word, some_of};
+use crate::webhooks::Registration;
 
 pub fn check(survey: &Survey, webhook: &Registration, report: &mut Report) {
     if let Some([only]) = survey

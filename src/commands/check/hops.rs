@@ -8,10 +8,10 @@ use super::handshakes::{Handshakes, Seen, outside_address};
 use super::reach::Reach;
 use super::report::{Finding, Severity};
 use super::survey::Survey;
-use crate::k8s::Registration;
 use crate::record::Cause;
 use crate::record::finding_code::{Code, Fault};
 use crate::util::string_enum;
+use crate::webhooks::Registration;
 
 string_enum! {
     Hop {

@@ -4,7 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 
 use kube::core::{Expression, Selector, SelectorExt};
 
-use crate::k8s::{Attributes, Labels, Registration};
+use crate::cluster::Labels;
+use crate::webhooks::{Attributes, Registration};
 
 /// Indices into all the webhooks.
 pub type Group = BTreeSet<usize>;
@@ -137,7 +138,7 @@ mod tests {
             .map(|number| (0..number % 4).map(|_| term()).collect())
             .collect();
         let index = SelectorIndex::new(selectors.iter().collect());
-        for labels in selectors.iter().map(crate::k8s::labels::witness) {
+        for labels in selectors.iter().map(crate::cluster::labels::witness) {
             let tried: Group = (0..selectors.len())
                 .filter(|index| selectors[*index].matches(&labels))
                 .collect();

@@ -6,12 +6,13 @@ use serde_json::{Value, json};
 
 use super::report::Report;
 use super::survey::Survey;
-use crate::k8s::workload::{containers, service_selects, template};
-use crate::k8s::{Object, ObjectName, Registration};
+use crate::cluster::{Object, ObjectName};
 use crate::record::finding_code::Fault;
 use crate::record::{FailurePolicy, WebhookType};
 use crate::util::json::Fields;
 use crate::util::text::{shell_word, some_of};
+use crate::webhooks::Registration;
+use crate::webhooks::workload::{containers, service_selects, template};
 
 const RELEASE: &str = "meta.helm.sh/release-name";
 const INSTANCE: &str = "app.kubernetes.io/instance";

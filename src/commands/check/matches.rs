@@ -7,15 +7,13 @@ use serde_json::Value;
 
 use super::report::{Match, Report};
 use super::survey::Survey;
-use crate::k8s::apply::applied;
-use crate::k8s::dry_run::DryRun;
-use crate::k8s::workload_pod::pod_of;
-use crate::k8s::{
-    ApiError, Catalog, Cluster, Configuration, Labels, Object, Registration, Resource, Version,
-    Write, kinds, labels,
-};
+use crate::cluster::{ApiError, Cluster, Labels, Object, Resource, Version, kinds, labels};
+use crate::manifests::apply::applied;
+use crate::manifests::workload_pod::pod_of;
 use crate::record::WebhookType;
 use crate::util::json::Fields;
+use crate::webhooks::dry_run::DryRun;
+use crate::webhooks::{Catalog, Configuration, Registration, Write};
 
 const READS_AT_ONCE: usize = 16;
 /// From Kubernetes 1.37, a feature gate that is on by default keeps their reviews from webhooks.

@@ -35,7 +35,8 @@ mod wiring;
 
 use anyhow::Result;
 
-use crate::k8s::{Cluster, Selector};
+use crate::cluster::Cluster;
+use crate::webhooks::Selector;
 pub use hops::Status;
 pub use matches::{default_namespace, matches};
 pub use probe::{Options as ProbeOptions, probe};

@@ -7,10 +7,11 @@ use super::leftovers::{likely_workloads, namespace_loss, orphaned, removal};
 use super::report::Report;
 use super::surroundings::Surroundings;
 use super::survey::Survey;
-use crate::k8s::workload::{service_selects, template};
-use crate::k8s::{Labels, Object, Registration, ServiceFields, labels, suggest};
+use crate::cluster::{Labels, Object, ServiceFields, labels, suggest};
 use crate::util::json::{Fields, typed};
 use crate::util::text::{capped, shell_word};
+use crate::webhooks::Registration;
+use crate::webhooks::workload::{service_selects, template};
 
 const LONGEST_REASON: usize = 600;
 

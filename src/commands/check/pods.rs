@@ -8,13 +8,15 @@ use super::handshakes::{Handshakes, Seen};
 use super::report::{Report, Severity};
 use super::surroundings::Surroundings;
 use super::survey::Survey;
-use crate::k8s::pod_spec::CONTAINER;
-use crate::k8s::pod_status::exits;
-use crate::k8s::{Object, PodFields, Registration};
+use crate::cluster::Object;
+use crate::pods::PodFields;
+use crate::pods::spec::CONTAINER;
+use crate::pods::status::exits;
 use crate::record::finding_code::Fault;
 use crate::util::json::Fields;
 use crate::util::text::{capped, counted};
 use crate::util::units::show_duration;
+use crate::webhooks::Registration;
 
 /// Twice the kubelet's longest pause between restarts.
 const RECENT: SignedDuration = SignedDuration::from_mins(10);

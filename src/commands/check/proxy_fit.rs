@@ -1,10 +1,11 @@
 //! A webhook that the apiserver can call and the proxy cannot. That is no fault of the webhook's.
 
 use super::report::{Finding, Report, Severity};
-use crate::k8s::proxy_fit::{Unable, Unfit};
-use crate::k8s::{Registration, suggest};
+use crate::cluster::suggest;
 use crate::record::Cause;
 use crate::record::finding_code::Fault;
+use crate::webhooks::Registration;
+use crate::webhooks::proxy_fit::{Unable, Unfit};
 
 const UNFIT: &str = "the proxy cannot be put in front of this webhook";
 
@@ -77,7 +78,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::k8s::kinds::MUTATING;
+    use crate::cluster::kinds::MUTATING;
 
     #[test]
     fn answered_calls_clear_the_webhook_and_no_finding_advises_attach() {

@@ -14,11 +14,12 @@ use super::handshakes::{Handshakes, Seen};
 use super::probe::{Scene, on_the_way};
 use super::report::{Finding, Report, Severity};
 use super::survey::Survey;
-use crate::k8s::{Activity, ApiError, Cluster, Registration, ServiceReference, kinds, suggest};
+use crate::cluster::{ApiError, Cluster, kinds, suggest};
 use crate::record::Cause;
 use crate::record::finding_code::Fault;
 use crate::tls::{Bundle, ClientTls, Current, Verification};
 use crate::upstream::ReviewClient;
+use crate::webhooks::{Activity, Registration, ServiceReference};
 
 const AT_ONCE: usize = 32;
 const TIMEOUT: Duration = Duration::from_secs(3);

@@ -5,10 +5,11 @@ use std::collections::{BTreeSet, HashSet};
 use serde::Serialize;
 
 use super::hops::{self, Hop};
-use crate::k8s::{ApiError, Registration};
+use crate::cluster::ApiError;
 use crate::record::finding_code::Code;
 use crate::record::{FailurePolicy, WebhookType};
 use crate::util::string_enum;
+use crate::webhooks::Registration;
 
 string_enum! {
     Severity {

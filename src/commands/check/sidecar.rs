@@ -11,11 +11,13 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use super::handshakes::REPLICAS_TRIED;
 use super::report::{Report, Severity};
 use super::survey::Survey;
-use crate::k8s::pod_spec::CONTAINER;
-use crate::k8s::ports::target_name;
-use crate::k8s::{ApiError, Cluster, Object, PodFields, Registration};
+use crate::cluster::ports::target_name;
+use crate::cluster::{ApiError, Cluster, Object};
+use crate::pods::PodFields;
+use crate::pods::spec::CONTAINER;
 use crate::record::finding_code::Fault;
 use crate::util::text::{counted, some_of};
+use crate::webhooks::Registration;
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_ANSWER: u64 = 4096;

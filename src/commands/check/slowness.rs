@@ -7,9 +7,11 @@ use k8s_openapi::api::core::v1::Pod;
 
 use super::report::{Finding, Report, Severity};
 use super::survey::Survey;
-use crate::k8s::{Cluster, Object, PodFields, Registration, kinds, samples};
+use crate::cluster::{Cluster, Object, kinds};
+use crate::pods::PodFields;
 use crate::record::finding_code::Fault;
 use crate::util::text::counted;
+use crate::webhooks::{Registration, samples};
 
 const NODES_ASKED: usize = 3;
 const PERIODS: &str = "container_cpu_cfs_periods_total";

@@ -5,9 +5,11 @@ use k8s_openapi::api::core::v1::{Event, Service};
 use serde_json::Value;
 
 use super::report::Report;
-use crate::k8s::kinds::{self, Kind};
-use crate::k8s::{Cluster, Object, workload};
+use crate::cluster::kinds;
+use crate::cluster::kinds::Kind;
+use crate::cluster::{Cluster, Object};
 use crate::util::json::Fields;
+use crate::webhooks::workload;
 
 const WORKLOADS: [Kind; 3] = [kinds::DEPLOYMENTS, kinds::STATEFUL_SETS, kinds::DAEMON_SETS];
 /// One page each, so that a large cluster costs no more than a small one.

@@ -14,10 +14,11 @@ use super::ca_bundle;
 use super::reach::Reach;
 use super::report::{Report, Row};
 use super::surroundings::{Neighbours, Surroundings};
-use crate::k8s::ports::ready_endpoints;
-use crate::k8s::{
-    Activity, Catalog, Cluster, Configuration, Counters, Object, ObjectName, PodFields,
-    Registration, Selector, ServiceFields, ServiceReference, Window, kinds,
+use crate::cluster::ports::ready_endpoints;
+use crate::cluster::{Cluster, Object, ObjectName, ServiceFields, kinds};
+use crate::pods::PodFields;
+use crate::webhooks::{
+    Activity, Catalog, Configuration, Counters, Registration, Selector, ServiceReference, Window,
 };
 
 const READS_AT_ONCE: usize = 24;

@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 use super::handshakes::Handshakes;
 use super::survey::Wiring;
 use super::*;
-use crate::k8s::{Configuration, Registration};
 use crate::util::json::typed;
+use crate::webhooks::{Configuration, Registration};
 
 /// A healthy webhook with two replicas.
 fn healthy() -> Value {
@@ -238,7 +238,7 @@ fn a_contested_field_is_named_with_its_writers_and_our_own_writes_do_not_count()
             .unwrap()
             .contains("flux, sets timeoutSeconds")
     );
-    let ours = crate::k8s::MANAGER;
+    let ours = crate::cluster::MANAGER;
     for calm in [
         &[(2, "flux"), (3, "flux")][..],
         &[(20, "flux"); 2],

@@ -7,10 +7,11 @@ use serde_json::json;
 use super::index::{Group, RuleIndex, SelectorIndex};
 use super::report::Report;
 use super::survey::Survey;
-use crate::k8s::{Attributes, Labels, NO_LABELS, Object, Registration, labels};
+use crate::cluster::{Labels, NO_LABELS, Object, labels};
 use crate::record::WebhookType;
 use crate::record::finding_code::Fault;
 use crate::util::text::some_of;
+use crate::webhooks::{Attributes, Registration};
 
 /// The apiserver's limit on a write.
 const DEADLINE: u64 = 34;

@@ -10,10 +10,12 @@ use super::pods::{self, workload};
 use super::report::{Report, Severity};
 use super::survey::{Replica, Survey};
 use super::{leftovers, no_pods};
-use crate::k8s::ports::is_tcp;
-use crate::k8s::{Object, PodFields, Registration, ServiceFields, ServiceReference};
+use crate::cluster::ports::is_tcp;
+use crate::cluster::{Object, ServiceFields};
+use crate::pods::PodFields;
 use crate::record::finding_code::Fault;
 use crate::util::text::{shell_word, some_of};
+use crate::webhooks::{Registration, ServiceReference};
 
 pub fn check(
     survey: &Survey,

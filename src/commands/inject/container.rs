@@ -7,13 +7,13 @@ use serde_json::{Value, json};
 use super::Options;
 use super::listener::Ports;
 use super::undo::{Editor, Path};
-use crate::k8s::Registration;
-use crate::k8s::pod_spec::{CONTAINER, IMAGE_USER, security_context, version_variable};
-use crate::k8s::serving_certificate::Source;
-use crate::k8s::workload::containers;
-use crate::k8s::workload::{Workload, template};
+use crate::pods::spec::{CONTAINER, IMAGE_USER, security_context, version_variable};
 use crate::record::Webhook;
 use crate::util::json::Fields;
+use crate::webhooks::Registration;
+use crate::webhooks::serving_certificate::Source;
+use crate::webhooks::workload::containers;
+use crate::webhooks::workload::{Workload, template};
 
 const ADMIN_PORT_NAME: &str = "tap-admin";
 const TLS_FOLDER: &str = "/var/run/webhook-tap/tls";

@@ -5,11 +5,12 @@ use k8s_openapi::api::core::v1::Pod;
 use serde_json::Value;
 
 use super::Plan;
-use crate::k8s::handshake::Server;
-use crate::k8s::serving_certificate::{Kept, Source};
-use crate::k8s::workload::Workload;
-use crate::k8s::{Cluster, PodFields, kinds};
+use crate::cluster::{Cluster, kinds};
+use crate::pods::PodFields;
 use crate::util::json::Fields;
+use crate::webhooks::handshake::Server;
+use crate::webhooks::serving_certificate::{Kept, Source};
+use crate::webhooks::workload::Workload;
 
 /// A workload that is given the sidecar.
 pub struct Fronted {

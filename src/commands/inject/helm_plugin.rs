@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result, bail};
 use serde_json::json;
 
-use crate::files::FileKind;
+use crate::output::FileKind;
 use crate::yaml::to_yaml;
 
 pub const NAME: &str = "webhook-tap";

@@ -5,9 +5,9 @@ use serde_json::{Value, json};
 
 use super::Options;
 use super::undo::{Editor, Path};
-use crate::k8s::workload::Workload;
-use crate::k8s::workload::containers;
 use crate::util::json::Fields;
+use crate::webhooks::workload::Workload;
+use crate::webhooks::workload::containers;
 
 /// The webhook's port keeps a name, so that a patch renames it rather than delete a field.
 const UPSTREAM_PORT_NAME: &str = "tap-upstream";

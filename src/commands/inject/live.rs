@@ -7,12 +7,14 @@ use serde_json::{Value, json};
 
 use super::obstacles::{ISTIO_ROOT, POLICY_KINDS, PolicyKind};
 use super::{CONTAINER, Plan, Scope, undo};
-use crate::k8s::kinds::Kind;
-use crate::k8s::ports::SERVICE_NAME_LABEL;
-use crate::k8s::serving_certificate::mounted_secrets;
-use crate::k8s::workload::{service_selects, template};
-use crate::k8s::{Cluster, Object, PodFields, Registration, if_permitted, kinds};
+use crate::cluster::kinds::Kind;
+use crate::cluster::ports::SERVICE_NAME_LABEL;
+use crate::cluster::{Cluster, Object, if_permitted, kinds};
+use crate::pods::PodFields;
 use crate::util::json::{Fields, typed};
+use crate::webhooks::Registration;
+use crate::webhooks::serving_certificate::mounted_secrets;
+use crate::webhooks::workload::{service_selects, template};
 
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 

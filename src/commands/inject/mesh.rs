@@ -6,9 +6,9 @@ use serde_json::Value;
 use super::Plan;
 use super::listener::Ports;
 use super::undo::Path;
-use crate::k8s::ports::list_holds;
-use crate::k8s::workload::{Workload, template};
+use crate::cluster::ports::list_holds;
 use crate::util::json::Fields;
+use crate::webhooks::workload::{Workload, template};
 
 /// Linkerd reads its own from the pod's namespace too.
 const LINKERD: &str = "config.linkerd.io/";

@@ -13,11 +13,13 @@ mod undo;
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
 
-use crate::k8s::Version;
-use crate::k8s::pod_spec::{CONTAINER, Otlp, Resources};
-use crate::k8s::serving_certificate::{self, Hints, Source};
-use crate::k8s::workload::{self, Index, Objects, Scope, Workload};
+use crate::cluster::Version;
+use crate::pods::spec::{CONTAINER, Otlp, Resources};
 use crate::util::json::Fields;
+use crate::webhooks::serving_certificate;
+use crate::webhooks::serving_certificate::{Hints, Source};
+use crate::webhooks::workload;
+use crate::webhooks::workload::{Index, Objects, Scope, Workload};
 pub use fit::require_fit;
 pub use live::{Live, read_live, require_rolled_out};
 use undo::{Editor, Path};

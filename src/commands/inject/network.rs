@@ -6,10 +6,10 @@ use serde_json::{Value, json};
 use super::listener::Ports;
 use super::undo::Path;
 use super::{Options, Plan};
-use crate::k8s::ports::is_admitted;
-use crate::k8s::suggest;
-use crate::k8s::workload::{Objects, Workload};
+use crate::cluster::ports::is_admitted;
+use crate::cluster::suggest;
 use crate::util::json::{Fields, typed};
+use crate::webhooks::workload::{Objects, Workload};
 
 /// Whoever may reach the webhook's port may reach the sidecar's.
 pub fn open_policies(

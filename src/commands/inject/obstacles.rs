@@ -6,11 +6,11 @@ use kube::core::SelectorExt;
 use serde_json::{Value, json};
 
 use super::listener::Ports;
-use crate::k8s::labels;
-use crate::k8s::ports::SERVICE_NAME_LABEL;
-use crate::k8s::ports::list_holds;
-use crate::k8s::workload::{Key, Objects, Workload, group, is_in, is_network_policy};
+use crate::cluster::labels;
+use crate::cluster::ports::SERVICE_NAME_LABEL;
+use crate::cluster::ports::list_holds;
 use crate::util::json::Fields;
+use crate::webhooks::workload::{Key, Objects, Workload, group, is_in, is_network_policy};
 
 pub struct PolicyKind {
     pub group: &'static str,

@@ -6,8 +6,8 @@ use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::k8s::workload::Workload;
 use crate::util::json::{Fields, includes};
+use crate::webhooks::workload::Workload;
 
 pub const ANNOTATION: &str = "webhook-tap/injected";
 const VERSION: u32 = 1;

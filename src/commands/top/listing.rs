@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 
-use crate::k8s::{ApiError, Cluster, Registration, Series, kinds};
+use crate::cluster::{ApiError, Cluster, kinds};
 use crate::record::WebhookType;
+use crate::webhooks::{Registration, Series};
 
 /// An apiserver renews its Lease every 10 s, and a dead one's stays for an hour.
 const LEASE_LAPSES_AFTER_SECONDS: i64 = 35;

@@ -3,6 +3,7 @@
 mod apiservers;
 mod listing;
 mod row;
+pub mod text;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -11,8 +12,9 @@ use anyhow::{Result, bail};
 use serde::Serialize;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use crate::k8s::{Activity, Cluster, Selector, Series, TRACE_DOMAIN, Window, suggest};
+use crate::cluster::{Cluster, suggest};
 use crate::util::text::{counted, shell_word, some_of};
+use crate::webhooks::{Activity, Selector, Series, TRACE_DOMAIN, Window};
 use apiservers::Apiservers;
 use listing::Listing;
 pub use row::Row;

@@ -2,10 +2,10 @@
 
 use serde::Serialize;
 
-use crate::k8s::{Activity, Bounds, Registration, Series, Window};
 use crate::record::WebhookType;
 use crate::util::text::counted;
 use crate::util::units::show_millis;
+use crate::webhooks::{Activity, Bounds, Registration, Series, Window};
 
 /// The most that `timeoutSeconds` can be.
 const LONGEST_TIMEOUT_MS: u64 = 30_000;

@@ -5,11 +5,10 @@ use serde_json::{Value, json};
 
 use super::result::{NotChecked, Step};
 use super::subject::Subject;
-use crate::k8s::undo_record::Kind as UndoKind;
-use crate::k8s::{
-    ApiError, COPY_LABEL, Catalog, Cluster, Configuration, Registration, Resource, kinds,
-};
+use crate::cluster::{ApiError, Cluster, Resource, kinds};
+use crate::session::undo_record::Kind as UndoKind;
 use crate::util::json::Fields;
+use crate::webhooks::{COPY_LABEL, Catalog, Configuration, Registration};
 
 #[derive(Default)]
 pub struct Chain {

@@ -14,10 +14,11 @@ use super::rig::{LABEL, Part};
 use super::sight::{Sender, Stop, witnessed};
 use super::walk::Walk;
 use super::witness::restore;
-use crate::k8s::{Catalog, MANAGER};
+use crate::cluster::MANAGER;
 use crate::util::json::Fields;
 use crate::util::json_diff::{Change, changes};
 use crate::util::text::some_of;
+use crate::webhooks::Catalog;
 
 /// For an apiserver to take up the rig. A refusal that may come before any webhook gets less.
 const PATIENCE: Duration = Duration::from_secs(10);

@@ -4,6 +4,7 @@ mod chain;
 mod differences;
 mod field;
 mod follow;
+pub mod html;
 mod plain;
 mod plan;
 mod policies;
@@ -12,7 +13,9 @@ mod rig;
 mod secrets;
 mod session;
 mod sight;
+pub mod spans;
 mod subject;
+pub mod text;
 mod verdict;
 mod walk;
 mod witness;
@@ -21,7 +24,7 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
-use crate::k8s::{Cluster, MANAGER};
+use crate::cluster::{Cluster, MANAGER};
 use crate::record::Effect;
 use crate::util::text::some_of;
 use follow::{Follower, Pass};
@@ -88,7 +91,7 @@ impl Tracer<'_> {
     }
 
     async fn trace_pod_of(&mut self, workload: &Value) -> Result<()> {
-        if !crate::k8s::workload_pod::is_workload(workload) {
+        if !crate::manifests::workload_pod::is_workload(workload) {
             return Ok(());
         }
         if let Some((pod, doubt)) = Subject::pod_of(self.cluster, workload).await {

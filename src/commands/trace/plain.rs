@@ -7,9 +7,10 @@ use super::differences::by_the_apiserver;
 use super::result::{Outcome, Step, StepType};
 use super::subject::{Answer, Subject};
 use super::verdict::with_refusal;
-use crate::k8s::{ApiError, Catalog};
+use crate::cluster::ApiError;
 use crate::record::finding_code::Fault;
 use crate::record::{Effect, WebhookType};
+use crate::webhooks::Catalog;
 
 /// Who refused a dry run.
 pub enum Refuser {

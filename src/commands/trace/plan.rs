@@ -8,13 +8,16 @@ use super::result::NotChecked;
 use super::rig::Rig;
 use super::secrets::echoing_annotations;
 use super::subject::{Subject, pods};
-use crate::k8s::kinds::{self, Kind};
-use crate::k8s::undo::permissions::{self, Need};
-use crate::k8s::undo_record::new_session;
-use crate::k8s::workload_pod::is_workload;
-use crate::k8s::{Catalog, Cluster, Version};
+use crate::cluster::kinds;
+use crate::cluster::kinds::Kind;
+use crate::cluster::permissions;
+use crate::cluster::permissions::Need;
+use crate::cluster::{Cluster, Version};
+use crate::manifests::workload_pod::is_workload;
+use crate::session::undo_record::new_session;
 use crate::util::json::Fields;
 use crate::util::text::counted;
+use crate::webhooks::Catalog;
 
 const OLDEST_WITH_STEPS: Version = Version(1, 29);
 /// Before it, a new `matchCondition` may not use `format`.

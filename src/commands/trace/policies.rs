@@ -11,10 +11,11 @@ use super::result::{Step, StepType};
 use super::rig::{EVALUATED, Part};
 use super::sight::Sender;
 use super::subject::{Answer, Subject};
-use crate::k8s::{Catalog, Resource};
+use crate::cluster::Resource;
 use crate::record::finding_code::Fault;
 use crate::record::{Effect, FailurePolicy};
 use crate::util::json::Fields;
+use crate::webhooks::Catalog;
 
 /// The apiserver drops warnings beyond 4,096 characters.
 const AT_ONCE: usize = 6;

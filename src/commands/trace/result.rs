@@ -3,11 +3,11 @@
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::k8s::Registration;
 use crate::record::finding_code::Code;
 use crate::record::{Effect, FailurePolicy, WebhookType};
 use crate::util::json_diff::Change;
 use crate::util::string_enum;
+use crate::webhooks::Registration;
 
 #[derive(Default, Serialize)]
 pub struct Trace {
@@ -253,4 +253,10 @@ pub(super) fn lay_out(steps: &mut [Step]) {
         }
         is_reached &= !phase.iter().any(Step::rejects);
     }
+}
+
+/// When the last of these steps ends.
+pub fn end_ms<'a>(steps: impl IntoIterator<Item = &'a Step>) -> f64 {
+    let end = |step: &Step| step.start_ms + step.took_ms.unwrap_or_default();
+    steps.into_iter().map(end).fold(0.0, f64::max)
 }

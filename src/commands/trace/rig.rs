@@ -12,11 +12,13 @@ use serde_json::{Value, json};
 use super::chain::{BoundPolicy, Chain};
 use super::witness::{object_without_secrets, telling};
 use crate::admission::names_credentials;
-use crate::k8s::kinds::{self, Kind};
-use crate::k8s::undo_record::{Kind as UndoKind, SESSION_LABEL, Undo};
-use crate::k8s::{AKS_ENFORCER_OFF, COPY_LABEL, Registration, Resource, TRACE_DOMAIN, labels};
+use crate::cluster::kinds;
+use crate::cluster::kinds::Kind;
+use crate::cluster::{Resource, labels};
 use crate::record::WebhookType;
+use crate::session::undo_record::{Kind as UndoKind, SESSION_LABEL, Undo};
 use crate::util::json::Fields;
+use crate::webhooks::{AKS_ENFORCER_OFF, COPY_LABEL, Registration, TRACE_DOMAIN};
 
 pub const LABEL: &str = "webhook-tap/trace";
 /// What a policy's copy reports whenever it is evaluated.

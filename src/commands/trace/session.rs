@@ -8,9 +8,9 @@ use tokio::sync::OnceCell;
 
 use super::plan::Plan;
 use super::rig::Rig;
-use crate::k8s::kinds::Kind;
-use crate::k8s::undo::guard::Guard;
-use crate::k8s::{ApiError, Cluster};
+use crate::cluster::kinds::Kind;
+use crate::cluster::{ApiError, Cluster};
+use crate::session::guard::Guard;
 use crate::util::json::Fields;
 use crate::util::text::capped;
 

@@ -7,8 +7,8 @@ use serde_json::Value;
 use super::rig::{LABEL, Part, Rig};
 use super::subject::{Answer, Subject};
 use super::witness::{read_object, told};
-use crate::k8s::Cluster;
-use crate::k8s::dry_run::without_bookkeeping;
+use crate::cluster::Cluster;
+use crate::webhooks::dry_run::without_bookkeeping;
 
 const PAUSE: Duration = Duration::from_millis(100);
 

@@ -8,12 +8,13 @@ use http::{Request, header};
 use serde_json::{Value, json};
 
 use crate::admission::names_credentials;
-use crate::k8s::apply::{applied, merge_patch};
-use crate::k8s::dry_run::{DryRun, without_bookkeeping};
-use crate::k8s::workload_pod::{controller_of, pod_of};
-use crate::k8s::{ApiError, Catalog, Cluster, IMPERSONATE, Resource, Write, if_permitted, kinds};
+use crate::cluster::{ApiError, Cluster, IMPERSONATE, Resource, if_permitted, kinds};
+use crate::manifests::apply::{applied, merge_patch};
+use crate::manifests::workload_pod::{controller_of, pod_of};
 use crate::util::json::Fields;
 use crate::util::units::millis;
+use crate::webhooks::dry_run::{DryRun, without_bookkeeping};
+use crate::webhooks::{Catalog, Write};
 
 #[derive(Clone)]
 pub struct Subject {

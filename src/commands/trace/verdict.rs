@@ -3,11 +3,12 @@
 use super::result::Step;
 use super::rig::Part;
 use super::witness::told;
+use crate::cluster::suggest;
 use crate::explain::{diagnose, is_timeout};
-use crate::k8s::{Registration, suggest};
 use crate::record::finding_code::{Code, Fault};
 use crate::record::{Cause, FailurePolicy, WebhookType};
 use crate::util::text::shell_word;
+use crate::webhooks::Registration;
 
 /// The step, if the conditions keep the webhook from being called. A false one outweighs one that fails.
 pub fn ruled_by_conditions(webhook: &Registration, gate: Part, refusal: &str) -> Option<Step> {

@@ -17,11 +17,11 @@ use super::secrets::each_string;
 use super::sight::{Seen, Sender, Sight, Stop};
 use super::verdict::{ruled_by_conditions, with_forbidden_patch, with_refusal};
 use super::witness::{is_mark, restore};
-use crate::k8s::{Catalog, Registration};
 use crate::record::finding_code::Fault;
 use crate::record::{FailurePolicy, WebhookType};
 use crate::util::json::Fields;
 use crate::util::json_diff::changes;
+use crate::webhooks::{Catalog, Registration};
 
 const PATIENCE: Duration = Duration::from_millis(300);
 /// If the earlier webhooks take longer, their jitter would drown a step's own time.

@@ -1,9 +1,10 @@
 //! What one request through the apiserver shows of one webhook.
 
+use crate::cluster::ApiError;
 use crate::explain::diagnose;
-use crate::k8s::{Activity, ApiError, Registration};
 use crate::record::{FailurePolicy, Gate, WebhookType};
 use crate::util::text::capped;
+use crate::webhooks::{Activity, Registration};
 
 #[derive(Debug, PartialEq)]
 pub enum Attempt {
@@ -80,7 +81,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::k8s::kinds::MUTATING;
+    use crate::cluster::kinds::MUTATING;
 
     #[test]
     fn a_probe_blames_the_webhook_only_for_its_own_failure() {

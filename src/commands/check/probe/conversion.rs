@@ -4,11 +4,12 @@ use serde_json::{Value, json};
 
 use super::direct::{Caller, Replica};
 use crate::admission::new_uid;
+use crate::cluster::{ApiError, Cluster, Resource};
 use crate::commands::check::survey::Survey;
-use crate::k8s::{ApiError, Cluster, Registration, Resource};
 use crate::record::{Cause, PROBE_NAME};
 use crate::util::json::Fields;
 use crate::util::text::some_of;
+use crate::webhooks::Registration;
 
 pub struct Conversion<'a> {
     versions: Vec<&'a Resource>,

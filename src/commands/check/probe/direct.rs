@@ -6,16 +6,17 @@ use futures_util::future::join_all;
 use serde_json::Value;
 
 use crate::admission::{Answer, Verdict};
+use crate::cluster::{Cluster, Object};
 use crate::commands::check::handshakes::outside_address;
 use crate::commands::check::hops::{self, Hop};
 use crate::commands::check::slowness::is_slow;
 use crate::commands::check::survey::Survey;
-use crate::k8s::{Cluster, Object, Registration};
 use crate::record::{Cause, Detail, Failure, TextPolicy};
 use crate::tls::{Bundle, ClientTls, Current, Verification};
 use crate::upstream::ReviewClient;
 use crate::util::json::Fields;
 use crate::util::units::millis;
+use crate::webhooks::Registration;
 
 const REPLICAS_CALLED: usize = 10;
 

@@ -2,16 +2,18 @@
 
 use k8s_openapi::api::core::v1::Pod;
 
+use crate::cluster::ports::list_holds;
+use crate::cluster::{Object, suggest};
 use crate::commands::check::foreign::whose;
 use crate::commands::check::hops::{self, Hop};
 use crate::commands::check::reach::Reach;
 use crate::commands::check::report::{Finding, Severity};
 use crate::commands::check::survey::Survey;
 use crate::explain::{Diagnosis, diagnose};
-use crate::k8s::ports::list_holds;
-use crate::k8s::{Object, PodFields, Registration, suggest};
+use crate::pods::PodFields;
 use crate::record::Cause;
 use crate::record::finding_code::{Code, Fault};
+use crate::webhooks::Registration;
 
 /// Each mesh's container, and the annotation that takes ports out of its hands.
 const MESHES: [(&str, &str); 4] = [

@@ -1,0 +1,194 @@
+//! The client of an apiserver: kubeconfig, credentials, retries, reads and writes. Known kinds are addressed without
+//! discovery, which an unwell aggregated API breaks.
+
+mod access;
+mod credentials;
+mod discovery;
+mod handover;
+pub mod kinds;
+mod kubeconfig;
+pub mod labels;
+mod metadata;
+pub mod permissions;
+pub mod ports;
+mod read;
+mod request_log;
+mod retry;
+mod session;
+mod suggestion;
+mod transport;
+mod warnings;
+mod write;
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{Method, header};
+use serde_json::Value;
+use tracing::Instrument;
+
+pub use crate::record::Version;
+pub use access::Access;
+#[cfg(any(test, fuzzing))]
+pub use credentials::plugin_answer;
+pub use discovery::{Discovery, Resource};
+#[cfg(any(test, fuzzing))]
+pub use kubeconfig::{parse_kubeconfig, server_config};
+pub use metadata::{Labels, NO_LABELS, Object, other_writers};
+pub use ports::ServiceFields;
+pub use suggestion::suggest;
+pub use write::{IMPERSONATE, MANAGER};
+
+/// Longer than the 34 s that the apiserver allows a write.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(40);
+const NO_ANSWER: &str = "it did not answer in time";
+
+/// `NS/NAME`, or just `NAME`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ObjectName {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl FromStr for ObjectName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (namespace, name) = text.trim().split_once('/').unwrap_or(("", text.trim()));
+        let is_name = |part: &str| {
+            part.chars()
+                .all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-' || c == '.')
+        };
+        if name.is_empty() || !is_name(namespace) || !is_name(name) {
+            return Err("give NAMESPACE/NAME, in lower case".into());
+        }
+        Ok(Self {
+            namespace: namespace.into(),
+            name: name.into(),
+        })
+    }
+}
+
+impl fmt::Display for ObjectName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.namespace.is_empty() {
+            f.write_str(&self.name)
+        } else {
+            write!(f, "{}/{}", self.namespace, self.name)
+        }
+    }
+}
+
+/// A request that the apiserver refused, or that never got its answer.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct ApiError {
+    /// The HTTP status, if there was an answer.
+    pub code: Option<u16>,
+    pub message: String,
+}
+
+impl ApiError {
+    /// Whether the apiserver said nothing about what was asked, as it does with a 403 or a 404.
+    pub fn is_inconclusive(&self) -> bool {
+        matches!(self.code, None | Some(401 | 408 | 410 | 429 | 500..))
+    }
+}
+
+/// For a read that a user without the permission can do without. One that failed is still an error.
+pub fn if_permitted<T: Default>(read: Result<T, ApiError>) -> Result<T, ApiError> {
+    match read {
+        Err(error) if !error.is_inconclusive() => Ok(T::default()),
+        other => other,
+    }
+}
+
+#[derive(Clone)]
+pub struct Cluster {
+    pub client: kube::Client,
+    pub server: String,
+    session: Arc<session::Session>,
+    sends_once: bool,
+}
+
+impl Cluster {
+    /// For requests that are timed or counted.
+    pub fn without_retries(&self) -> Self {
+        Self {
+            sends_once: true,
+            ..self.clone()
+        }
+    }
+
+    /// With a connection that nothing else uses. Behind a TCP balancer, requests that are sent one
+    /// after another then stay with one apiserver.
+    pub fn with_own_connection(&self) -> anyhow::Result<Self> {
+        session::Session::sharing(self.session.credentials.clone(), retry::Presence::known())
+    }
+
+    /// The first request that was given up, because the apiserver was away or turned it away.
+    pub fn lost_request(&self) -> Option<String> {
+        self.session.presence.first_lost()
+    }
+
+    pub async fn send(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<(&str, &Value)>,
+    ) -> Result<String, ApiError> {
+        let request = body.iter().fold(
+            http::Request::builder().method(method).uri(path),
+            |request, (content_type, _)| request.header(header::CONTENT_TYPE, *content_type),
+        );
+        self.exchange(
+            request,
+            body.map(|(_, value)| value.to_string().into_bytes())
+                .unwrap_or_default(),
+        )
+        .await
+    }
+
+    async fn exchange(
+        &self,
+        request: http::request::Builder,
+        body: Vec<u8>,
+    ) -> Result<String, ApiError> {
+        self.exchange_by(request, body, |request| self.client.request_text(request))
+            .await
+    }
+
+    pub async fn exchange_by<T, Answer: Future<Output = kube::Result<T>>>(
+        &self,
+        request: http::request::Builder,
+        body: Vec<u8>,
+        send: impl FnOnce(http::Request<Vec<u8>>) -> Answer,
+    ) -> Result<T, ApiError> {
+        let unanswered = |why: String| ApiError {
+            code: None,
+            message: format!("cannot reach the apiserver at {}: {why}", self.server),
+        };
+        let mut request = request
+            .body(body)
+            .map_err(|error| unanswered(error.to_string()))?;
+        if self.sends_once {
+            request.extensions_mut().insert(retry::SendOnce);
+        }
+        let limit = self.session.request_timeout().unwrap_or(REQUEST_TIMEOUT);
+        let span = tracing::info_span!("cluster request", http.request.method = %request.method(), url.path = request.uri().path());
+        match tokio::time::timeout(limit, send(request))
+            .instrument(span)
+            .await
+        {
+            Ok(Ok(answer)) => Ok(answer),
+            Ok(Err(kube::Error::Api(status))) => Err(ApiError {
+                code: Some(status.code),
+                message: status.message,
+            }),
+            Ok(Err(error)) => Err(unanswered(crate::tls::root_cause(&error))),
+            Err(_) => Err(unanswered(NO_ANSWER.into())),
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! A benchmark as one page, with no script. Whatever comes from a cluster or a file goes through `text`.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::chart::{self, Point};
+use super::{Measured, Results, text};
+use crate::output::FileKind;
+use crate::output::page::{Parts, element, starts_like, text};
+
+pub const FILE: FileKind = FileKind {
+    name: "a benchmark's page",
+    starts_like: |start| starts_like(start, "bench"),
+};
+
+pub fn write(path: &Path, results: &Results) -> Result<()> {
+    let parts = Parts {
+        name: "bench",
+        body: &body(results),
+        style: include_str!("page.css"),
+        script: None,
+        connect: "'none'",
+    };
+    FILE.replace(path, &parts.assemble().html)?;
+    tracing::info!("wrote {}", path.display());
+    Ok(())
+}
+
+fn each(tag: &str, class: &str, lines: &[String]) -> String {
+    String::from_iter(lines.iter().map(|line| element(tag, class, &text(line))))
+}
+
+fn table<const N: usize>(head: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let head = element("tr", "", &each("th", "", &head.map(String::from)));
+    let rows = rows
+        .into_iter()
+        .map(|row| element("tr", "", &each("td", "", &row)));
+    element("table", "", &(head + &String::from_iter(rows)))
+}
+
+fn card(title: &str, markup: &str) -> String {
+    element(
+        "section",
+        "card",
+        &(element("h2", "", &text(title)) + markup),
+    )
+}
+
+fn body(results: &Results) -> String {
+    let made = jiff::Timestamp::now().strftime("%F %T UTC");
+    let mut out = format!(
+        "<header><h1>webhook-tap bench</h1><span class=\"dim\">{made}</span></header>\n\
+         <ul id=\"caveats\" class=\"card\">{}</ul>\n",
+        each("li", "", &text::caveats(results))
+    );
+    let summary = each("p", "finding", &text::findings(results))
+        + &each("p", "dim", text::sent(results).as_slice());
+    out += &element("section", "card", &summary);
+    if let Some(comparison) = &results.baseline {
+        let rows = comparison.figures.iter().map(|figure| figure.cells());
+        let markup =
+            table(["figure", "before", "now", ""], rows) + &each("p", "dim", &comparison.notes);
+        out += &card("Against the baseline", &markup);
+    }
+    if !results.sweep.is_empty() {
+        out += &of_sweep(results);
+    }
+    let runs = [&results.overall].into_iter().chain(&results.compared);
+    out.extend(runs.chain(&results.replicas).map(of_run));
+    out
+}
+
+fn of_sweep(results: &Results) -> String {
+    let steps = text::steps(results);
+    let points = Vec::from_iter(steps.iter().map(|(step, _)| Point {
+        x: step.rate,
+        p50: step.latency_ms.p50,
+        p99: step.latency_ms.p99,
+    }));
+    let plot = chart::latency("Latency against rate", "/s", &points, results.knee());
+    let rows = table(
+        text::STEP_COLUMNS,
+        steps.into_iter().map(|(_, cells)| cells),
+    );
+    card(
+        "The sweep",
+        &element("div", "plots", &(plot + &element("div", "", &rows))),
+    )
+}
+
+fn of_run(run: &Measured) -> String {
+    let points = Vec::from_iter(run.timeline.iter().map(|stretch| Point {
+        x: stretch.until_s,
+        p50: stretch.p50_ms,
+        p99: stretch.p99_ms,
+    }));
+    let plots = chart::histogram(&run.histogram)
+        + &chart::latency("Latency of answered calls over time", " s", &points, None);
+    card(
+        &run.target,
+        &(each("p", "", &text::figures(run)) + &element("div", "plots", &plots)),
+    )
+}

@@ -1,0 +1,250 @@
+//! A trace as one page, with no script. Whatever comes from a cluster or a file goes through `text`.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use super::{FieldHistory, Outcome, Step, StepType, Trace, Traced};
+use crate::output::FileKind;
+use crate::output::page::{Parts, element, starts_like, text};
+use crate::record::Effect;
+use crate::util::json_diff::Change;
+use crate::util::text::counted;
+use crate::util::units::show_millis;
+
+pub const FILE: FileKind = FileKind {
+    name: "a trace's page",
+    starts_like: |start| starts_like(start, "trace"),
+};
+/// In percent of the whole, so that a quick step can still be seen.
+const THINNEST_BAR: f64 = 0.6;
+
+/// `trace_ids` has one for each object, or none.
+pub fn write(path: &Path, trace: &Trace, trace_ids: &[String]) -> Result<()> {
+    let parts = Parts {
+        name: "trace",
+        body: &body(trace, trace_ids),
+        style: include_str!("page.css"),
+        script: None,
+        connect: "'none'",
+    };
+    let written = FILE.replace(path, &parts.assemble().html);
+    written.with_context(|| flag(path))?;
+    tracing::info!("wrote {}", path.display());
+    Ok(())
+}
+
+pub fn flag(path: &Path) -> String {
+    format!("--html {}", path.display())
+}
+
+fn body(trace: &Trace, trace_ids: &[String]) -> String {
+    let made = jiff::Timestamp::now().strftime("%F %T UTC");
+    let about = format!(
+        "{}, by dry runs, {made}",
+        counted(trace.objects.len(), "object")
+    );
+    let notes = String::from_iter(trace.not_checked.iter().map(|note| {
+        let (what, reason) = (text(&note.what), text(&note.reason));
+        format!("<li><b>Not checked:</b> {what}: {reason}</li>")
+    }));
+    let objects = trace.objects.iter().enumerate();
+    let objects = String::from_iter(objects.map(|(at, one)| of_object(one, trace_ids.get(at))));
+    format!(
+        "<header><h1>webhook-tap trace</h1><span class=\"dim\">{about}</span></header>\n\
+         <ul id=\"caveats\" class=\"card\">{notes}</ul>\n{objects}"
+    )
+}
+
+fn of_object(object: &Traced, trace_id: Option<&String>) -> String {
+    let (result, took) = (object.result.as_str(), show_millis(object.took_ms));
+    let title = text(&format!("{} {}", object.operation, object.title()));
+    let verdict = element(
+        "span",
+        &format!("badge {result}"),
+        &format!("{result} in {took}"),
+    );
+    let mut out = element("div", "title", &format!("<h2>{title}</h2>{verdict}"));
+    let facts = [
+        object.owner.as_ref().map(|owner| format!("for {owner}")),
+        object.user.as_ref().map(|user| format!("as {user}")),
+        trace_id.map(|id| format!("trace ID {id}")),
+    ];
+    let facts = Vec::from_iter(facts.into_iter().flatten());
+    if !facts.is_empty() {
+        out += &element("p", "dim", &text(&facts.join(", ")));
+    }
+    out.extend(
+        object
+            .message
+            .iter()
+            .map(|words| element("pre", "refusal", &text(words))),
+    );
+    if object.adds_up == Some(false) {
+        out += &element(
+            "pre",
+            "warning",
+            "These steps do not add up to what a plain dry run gives.",
+        );
+    }
+    out.extend(object.field.iter().map(of_field));
+    out += &element("div", "steps", &of_steps(&object.steps));
+    if !object.changes.is_empty() {
+        let count = counted(object.changes.len(), "change");
+        out += &folded(
+            &format!("{count} in all, by a plain dry run"),
+            &of_changes(&object.changes),
+        );
+    }
+    element("section", "card", &out)
+}
+
+fn folded(summary: &str, markup: &str) -> String {
+    let parts = element("summary", "dim", summary) + &element("div", "evidence", markup);
+    element("details", "more", &parts)
+}
+
+fn of_steps(steps: &[Step]) -> String {
+    let (others, steps): (Vec<_>, Vec<_>) = steps.iter().partition(|step| step.for_other_kinds);
+    let total_ms = super::result::end_ms(steps.iter().copied());
+    let is_past_the_end = |step: &&Step| !step.reached && step.outcome != Outcome::Skipped;
+    let end = steps.iter().position(is_past_the_end);
+    let mut out = String::new();
+    for (index, step) in steps.into_iter().enumerate() {
+        if end == Some(index) {
+            out += &element("p", "end", "A real request ends here. If it went on:");
+        }
+        out += &of_step(step, total_ms);
+    }
+    if !others.is_empty() {
+        let names = others
+            .iter()
+            .map(|step| element("p", "dim", &text(step.name())));
+        out += &folded(
+            &format!("{} more for other kinds", others.len()),
+            &String::from_iter(names),
+        );
+    }
+    out
+}
+
+fn of_step(step: &Step, total_ms: f64) -> String {
+    let word = match step.effect {
+        Some(Effect::FailedOpen) => "failed open",
+        _ => step.outcome.as_str(),
+    };
+    let asides = [
+        step.reinvoked.then(|| "again".into()),
+        step.configuration.as_ref().map(|name| format!("in {name}")),
+        (!step.changes.is_empty()).then(|| counted(step.changes.len(), "change")),
+    ];
+    let asides = text(&Vec::from_iter(asides.into_iter().flatten()).join(", "));
+    let name = format!(
+        "<b>{}</b> {}",
+        text(step.name()),
+        element("span", "dim", &asides)
+    );
+    let mut row = element("span", "dim", step.step_type.as_str());
+    row += &element("span", "name", &name);
+    row += &element("span", "badge", word);
+    if let Some(took_ms) = step.took_ms {
+        let (left, width) = bar(step.start_ms, took_ms, total_ms);
+        // The page's policy allows no style attribute.
+        let rect = format!("<rect x=\"{left:.2}%\" width=\"{width:.2}%\" height=\"100%\"/>");
+        row += &element("span", "number", &show_millis(took_ms));
+        row += &element("svg", "bar", &rect);
+    }
+    let (class, evidence) = (format!("step {}", step.outcome), evidence(step));
+    if evidence.is_empty() {
+        return element("div", &class, &element("div", "row", &row));
+    }
+    // The apiserver's defaults are many, and seldom what is looked for.
+    let is_routine =
+        step.step_type == StepType::BuiltIn && !step.rejects() && step.warnings.is_empty();
+    let open = if is_routine { "" } else { " open" };
+    let parts = element("summary", "row", &row) + &element("div", "evidence", &evidence);
+    format!("<details class=\"{class}\"{open}>{parts}</details>\n")
+}
+
+/// Its left edge and its width, in percent.
+fn bar(start_ms: f64, took_ms: f64, total_ms: f64) -> (f64, f64) {
+    let percent = |ms: f64| ms / total_ms.max(f64::MIN_POSITIVE) * 100.0;
+    let width = percent(took_ms).max(THINNEST_BAR);
+    (percent(start_ms).min(100.0 - width), width)
+}
+
+fn evidence(step: &Step) -> String {
+    let mut out = of_changes(&step.changes);
+    let mut add = |class: &str, label: &str, words: &str| {
+        out += &element("pre", class, &text(&format!("{label}{words}")));
+    };
+    let cause = step.cause.filter(|_| step.outcome == Outcome::Failed);
+    let cause = String::from_iter(cause.map(|cause| format!("{}: ", cause.as_str())));
+    step.reason.iter().for_each(|reason| add("dim", "", reason));
+    step.message
+        .iter()
+        .for_each(|words| add("message", &cause, words));
+    step.warnings
+        .iter()
+        .for_each(|words| add("warning", "warning: ", words));
+    step.next
+        .iter()
+        .for_each(|command| add("next", "next: ", command));
+    out
+}
+
+fn of_changes(changes: &[Change]) -> String {
+    String::from_iter(
+        changes
+            .iter()
+            .map(|one| diff(&one.path, &one.before, &one.after)),
+    )
+}
+
+fn diff(heading: &str, before: &Value, after: &Value) -> String {
+    let side = |tag: &str, value: &Value| match value {
+        Value::Null => String::new(),
+        value => format!("<{tag}>{}</{tag}>", text(&format!("{value:#}"))),
+    };
+    let parts = [text(heading), side("del", before), side("ins", after)];
+    element("div", "change mono", &parts.concat())
+}
+
+fn of_field(field: &FieldHistory) -> String {
+    let path = format!("<code>{}</code>", text(&field.path));
+    if field.set_by.is_empty() {
+        let value = match &field.submitted {
+            Value::Null => "unset".into(),
+            value => text(&format!("{value:#}")),
+        };
+        return format!(
+            "<p>No step changed {path} from</p>{}",
+            element("pre", "field", &value)
+        );
+    }
+    let changes = field.set_by.iter().map(|change| {
+        let unnamed = match change.step_type {
+            StepType::BuiltIn => "the apiserver",
+            _ => "a webhook or the apiserver",
+        };
+        diff(
+            change.webhook.as_deref().unwrap_or(unnamed),
+            &change.before,
+            &change.after,
+        )
+    });
+    format!("<p>{path} was set by</p>{}", String::from_iter(changes))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bar_is_visible_and_stays_on_its_track() {
+        assert_eq!(bar(10.0, 20.0, 40.0), (25.0, 50.0));
+        assert_eq!(bar(40.0, 0.0, 40.0), (100.0 - THINNEST_BAR, THINNEST_BAR));
+        assert_eq!(bar(0.0, 0.0, 0.0), (0.0, THINNEST_BAR));
+    }
+}

@@ -1,0 +1,98 @@
+//! An object's chain as spans, with the attributes of a proxied call where they fit.
+
+use super::{Outcome, Step, Traced};
+use crate::telemetry::{Attributes, Interval};
+use crate::util::json_diff::Change;
+use crate::util::text::capped;
+
+// As in a call's record.
+const LONGEST_TEXT: usize = 1024;
+const MOST_WARNINGS: usize = 16;
+const MOST_CHANGES: usize = 100;
+
+/// The root, and the steps below it.
+pub fn of_chain(object: &Traced) -> (Interval, Vec<Interval>) {
+    let steps = object.steps.iter().filter(|step| !step.for_other_kinds);
+    let failure = (object.steps.iter())
+        .find(|step| step.reached && step.rejects() && step.outcome == Outcome::Failed);
+    let mut all = of_request(object);
+    all.add("admission.response.result.message", short(&object.message));
+    all.add("error.type", failure.and_then(error_type));
+    all.add("webhook_tap.effect", Some(object.result.as_str()));
+    all.add("webhook_tap.owner", object.owner.clone());
+    all.add("webhook_tap.adds_up", object.adds_up);
+    all.add("webhook_tap.timing.total_ms", Some(object.took_ms));
+    all.add_list("webhook_tap.patch", paths(&object.changes));
+    let root = Interval {
+        name: format!("{} {}", object.operation, object.kind),
+        start_ms: 0.0,
+        took_ms: super::result::end_ms(&object.steps).max(object.took_ms),
+        error: failure.and_then(|step| short(&step.message)),
+        attributes: all,
+    };
+    (root, steps.map(|step| of_step(object, step)).collect())
+}
+
+fn of_request(object: &Traced) -> Attributes {
+    let mut all = Attributes::default();
+    all.add("admission.request.name", Some(object.name.clone()));
+    all.add("admission.request.namespace", object.namespace.clone());
+    all.add("admission.request.operation", Some(object.operation));
+    all.add("admission.request.dryrun", Some(true));
+    all.add("admission.request.kind.kind", Some(object.kind.clone()));
+    all.add("admission.request.user.name", object.user.clone());
+    all
+}
+
+fn of_step(object: &Traced, step: &Step) -> Interval {
+    let (allowed, error) = match step.outcome {
+        Outcome::Allowed | Outcome::Patched => (Some(true), None),
+        Outcome::Denied => (Some(false), None),
+        Outcome::Failed => (None, Some(short(&step.message).unwrap_or_default())),
+        Outcome::Skipped => (None, None),
+    };
+    let warnings = step.warnings.iter().take(MOST_WARNINGS);
+    let warnings = warnings.map(|warning| capped(warning, LONGEST_TEXT));
+    let mut all = of_request(object);
+    all.add("error.type", error_type(step));
+    all.add("admission.response.allowed", allowed);
+    all.add(
+        "admission.response.result.message",
+        allowed.and(short(&step.message)),
+    );
+    all.add_list("admission.response.warnings", warnings);
+    all.add("webhook_tap.webhook", step.webhook.clone());
+    all.add("webhook_tap.configuration", step.configuration.clone());
+    all.add("webhook_tap.type", Some(step.step_type.as_str()));
+    all.add("webhook_tap.outcome", Some(step.outcome.as_str()));
+    all.add(
+        "webhook_tap.effect",
+        step.effect.map(|effect| effect.as_str()),
+    );
+    all.add("webhook_tap.detail", short(&step.reason));
+    all.add("webhook_tap.budget_ms", step.timeout_ms.map(|ms| ms as i64));
+    all.add("webhook_tap.reinvoked", Some(step.reinvoked));
+    all.add("webhook_tap.reached", Some(step.reached));
+    all.add_list("webhook_tap.patch", paths(&step.changes));
+    Interval {
+        name: format!("{} {}", step.step_type, step.name()),
+        start_ms: step.start_ms,
+        took_ms: step.took_ms.unwrap_or_default(),
+        error,
+        attributes: all,
+    }
+}
+
+/// `_OTHER` is the semantic conventions' word for an error of no known type.
+fn error_type(step: &Step) -> Option<&'static str> {
+    (step.outcome == Outcome::Failed).then(|| step.cause.map_or("_OTHER", |cause| cause.as_str()))
+}
+
+fn short(text: &Option<String>) -> Option<String> {
+    text.as_ref().map(|text| capped(text, LONGEST_TEXT))
+}
+
+fn paths(changes: &[Change]) -> impl Iterator<Item = String> {
+    let named = |change: &Change| capped(&format!("{} {}", change.op, change.path), LONGEST_TEXT);
+    changes.iter().take(MOST_CHANGES).map(named)
+}

@@ -1,0 +1,276 @@
+//! The reviews to send: from review files, captures, or plain manifests.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::admission::{new_uid, wrap};
+use crate::capture::Reader;
+use crate::manifests::Manifests;
+use crate::util::json::{Fields, weight};
+use crate::util::text::counted;
+use crate::util::units::show_size;
+
+/// Reviews are made ready beforehand, so that reading them never counts as latency.
+const MAX_TEXT: usize = 64 << 20;
+/// For the objects of dry runs, which are kept parsed.
+const MAX_WEIGHT: usize = 64 << 20;
+
+#[derive(Default)]
+pub struct Inputs {
+    /// Reviews, and objects that still need one around them. As JSON, which takes a tenth of the memory.
+    items: Vec<Box<str>>,
+    bytes: usize,
+    /// For manifests that name none.
+    namespace: Option<String>,
+    /// Where the reviews come from, if that is more than the user's files.
+    pub source: Option<String>,
+    pub borrows_credentials: bool,
+}
+
+pub fn is_review(item: &Value) -> bool {
+    item.kind().ends_with("Review") && item["request"].is_object()
+}
+
+fn can_be_sent(item: &Value) -> bool {
+    let has_type = !item.kind().is_empty() && !item.text("/apiVersion").is_empty();
+    has_type && (item.kind() != "AdmissionReview" || is_review(item))
+}
+
+/// Right for every built-in kind that a webhook is likely to see.
+fn plural(kind: &str) -> String {
+    match kind.to_ascii_lowercase() {
+        name if name == "endpoints" => name,
+        name if name.ends_with(['s', 'x']) || name.ends_with("ch") || name.ends_with("sh") => {
+            name + "es"
+        }
+        name if name.ends_with('y') && !name.ends_with("ay") && !name.ends_with("ey") => {
+            format!("{}ies", &name[..name.len() - 1])
+        }
+        name => name + "s",
+    }
+}
+
+/// The built-in kinds that have no namespace, but for those that begin with `Cluster`.
+const CLUSTER_SCOPED: &str = "APIService CSIDriver CSINode CertificateSigningRequest \
+    CustomResourceDefinition DeviceClass FlowSchema GatewayClass IPAddress IngressClass \
+    MutatingAdmissionPolicy MutatingAdmissionPolicyBinding MutatingWebhookConfiguration Namespace \
+    Node PersistentVolume PriorityClass PriorityLevelConfiguration ResourceSlice RuntimeClass \
+    ServiceCIDR StorageClass ValidatingAdmissionPolicy ValidatingAdmissionPolicyBinding \
+    ValidatingWebhookConfiguration VolumeAttachment VolumeAttributesClass";
+
+/// With no cluster to ask, whether a kind has a namespace is guessed from its name.
+fn place(object: &mut Value, namespace: &str) {
+    let kind = object.kind();
+    let is_cluster_scoped = (kind.starts_with("Cluster") && kind != "Cluster")
+        || CLUSTER_SCOPED.split(' ').any(|known| known == kind);
+    let has_room = object["metadata"].is_object() || object["metadata"].is_null();
+    if !is_cluster_scoped && has_room && object.namespace().is_empty() {
+        object["metadata"]["namespace"] = namespace.into();
+    }
+}
+
+impl Inputs {
+    pub fn read(paths: &[PathBuf]) -> Result<Self> {
+        let mut inputs = Self::default();
+        for path in paths {
+            if !inputs.add_file(path)? {
+                tracing::warn!(
+                    "only the first {} are sent: they reach the limit of {} in {}",
+                    counted(inputs.items.len(), "review"),
+                    show_size(MAX_TEXT as u64),
+                    path.display()
+                );
+                break;
+            }
+        }
+        Ok(inputs)
+    }
+
+    /// Returns whether there was room for all of it.
+    fn add_file(&mut self, path: &Path) -> Result<bool> {
+        // A pipe cannot be read twice, so it is taken for manifests.
+        let mut capture = if path.is_file() {
+            Reader::open(path)?
+        } else {
+            None
+        };
+        let items: Box<dyn Iterator<Item = Result<Value>>> = match &mut capture {
+            Some(reader) => {
+                let calls = std::iter::from_fn(|| reader.next_call().transpose());
+                Box::new(calls.map(|call| Ok(call?.request)))
+            }
+            None => Box::new(
+                Manifests::read(&[path.into()])?
+                    .objects()
+                    .into_iter()
+                    .map(Ok),
+            ),
+        };
+        let unusable = || {
+            format!(
+                "{} is not a review with a `request`, a capture with calls, or a manifest with apiVersion and kind; give one of those",
+                path.display()
+            )
+        };
+        let (before, mut has_room) = (self.items.len(), true);
+        for item in items {
+            let item = item?;
+            ensure!(can_be_sent(&item), unusable());
+            let text = item.to_string();
+            has_room = self.bytes + text.len() <= MAX_TEXT || self.items.is_empty();
+            if !has_room {
+                break;
+            }
+            self.bytes += text.len();
+            self.items.push(text.as_str().into());
+        }
+        capture.iter().for_each(Reader::warn_of_skipped);
+        ensure!(!has_room || self.items.len() > before, unusable());
+        Ok(has_room)
+    }
+
+    pub fn in_namespace(self, namespace: Option<String>) -> Self {
+        Self { namespace, ..self }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.items.is_empty()
+    }
+
+    pub fn push(&mut self, item: &Value) {
+        self.items.push(item.to_string().into());
+    }
+
+    pub fn source(&self) -> String {
+        let plain = if self.is_empty() {
+            "the built-in Pod"
+        } else {
+            "from --review"
+        };
+        self.source.clone().unwrap_or(plain.into())
+    }
+
+    pub fn describe(&self) -> Reviews {
+        Reviews::new(self.reviews("v1"), self.source())
+    }
+
+    /// The size of the longest.
+    pub fn largest(&self) -> usize {
+        self.items.iter().map(|item| item.len()).max().unwrap_or(0)
+    }
+
+    /// One that is too deep to read back is null, which `Template` refuses.
+    pub fn parsed(&self) -> impl Iterator<Item = Value> {
+        let parse = |text: &str| serde_json::from_str(text).unwrap_or_default();
+        self.items.iter().map(move |text| parse(text))
+    }
+
+    /// `version` is that of the reviews that are made here.
+    pub fn reviews(&self, version: &str) -> impl Iterator<Item = Value> {
+        let built_in = self.items.is_empty().then(built_in_pod);
+        let items = self.parsed().chain(built_in);
+        items.map(move |item| self.review_of(item, version))
+    }
+
+    pub fn review_of(&self, mut item: Value, version: &str) -> Value {
+        if is_review(&item) || item.is_null() {
+            return item;
+        }
+        place(&mut item, self.namespace.as_deref().unwrap_or("default"));
+        wrap(&item, "CREATE", &plural(item.kind()), version)
+    }
+
+    /// The objects themselves, for the apiserver to build its own reviews.
+    pub fn objects(&self) -> Vec<Value> {
+        let all = self.parsed().map(|mut item| match is_review(&item) {
+            true => item["request"]["object"].take(),
+            false => item,
+        });
+        let (mut objects, mut total) = (Vec::new(), 0);
+        for object in all.filter(Value::is_object) {
+            if total > MAX_WEIGHT {
+                tracing::warn!(
+                    "only the first {} are sent: they reach the limit of about 300,000 values",
+                    counted(objects.len(), "object")
+                );
+                break;
+            }
+            total += weight(&object);
+            objects.push(object);
+        }
+        objects
+    }
+}
+
+fn built_in_pod() -> Value {
+    let container = json!({
+        "name": "app", "image": "registry.example.com/shop/app:1.0", "ports": [{"containerPort": 8080, "protocol": "TCP"}],
+        "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}, "limits": {"memory": "128Mi"}},
+        "securityContext": crate::pods::spec::security_context(None),
+    });
+    json!({"kind": "Pod", "apiVersion": "v1", "metadata": {"name": "webhook-tap-bench", "labels": {"app": "bench"}}, "spec": {"containers": [container]}})
+}
+
+/// A review that is serialised once, and gets a new uid for each call.
+pub struct Template {
+    text: Vec<u8>,
+    uid_at: usize,
+}
+
+impl Template {
+    pub fn new(mut review: Value, dry_run: bool) -> Result<Self> {
+        let (uid, is_admission) = (new_uid(), review.kind() == "AdmissionReview");
+        let request = review
+            .get_mut("request")
+            .filter(|request| request.is_object())
+            .context("a review has no `request`")?;
+        request["uid"] = uid.as_str().into();
+        if is_admission {
+            request["dryRun"] = dry_run.into();
+            match request["options"].as_object_mut() {
+                Some(options) if dry_run => drop(options.insert("dryRun".into(), json!(["All"]))),
+                Some(options) => drop(options.shift_remove("dryRun")),
+                None => {}
+            }
+        }
+        let text = review.to_string();
+        Ok(Self {
+            uid_at: text.find(&uid).context("the uid is not in the review")?,
+            text: text.as_bytes().into(),
+        })
+    }
+
+    /// The body, and its uid.
+    pub fn fresh(&self) -> (Bytes, String) {
+        let (mut text, uid) = (self.text.clone(), new_uid());
+        text[self.uid_at..][..uid.len()].copy_from_slice(uid.as_bytes());
+        (text.into(), uid)
+    }
+}
+
+/// What was sent.
+#[derive(Serialize, Deserialize)]
+pub struct Reviews {
+    /// How many different reviews there are of each, as in `CREATE Pod`.
+    pub kinds: BTreeMap<String, u64>,
+    pub source: String,
+}
+
+impl Reviews {
+    pub fn new(reviews: impl Iterator<Item = Value>, source: String) -> Self {
+        let mut kinds = BTreeMap::new();
+        for review in reviews {
+            let name = match review.text("/request/operation") {
+                "" => review.kind().into(),
+                operation => format!("{operation} {}", review.text("/request/kind/kind")),
+            };
+            *kinds.entry(name).or_default() += 1;
+        }
+        Self { kinds, source }
+    }
+}

@@ -1,0 +1,103 @@
+//! Deleting what a session created. A record can list any path, so each object must show that it is ours.
+
+use anyhow::{Result, bail};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
+use kube::core::{DynamicObject, PartialObjectMeta};
+
+use super::undo_record::{Entry, SESSION_LABEL};
+use crate::cluster::kinds;
+use crate::cluster::kinds::Kind;
+use crate::cluster::{Cluster, MANAGER, Object};
+
+const KINDS: [Kind; 13] = [
+    kinds::POLICIES,
+    kinds::POLICY_BINDINGS,
+    kinds::MUTATING,
+    kinds::VALIDATING,
+    kinds::PODS,
+    kinds::SERVICES,
+    kinds::ENDPOINT_SLICES,
+    kinds::SECRETS,
+    kinds::SERVICE_ACCOUNTS,
+    kinds::ROLES,
+    kinds::ROLE_BINDINGS,
+    kinds::CLUSTER_ROLES,
+    kinds::CLUSTER_ROLE_BINDINGS,
+];
+
+/// Whether it is the path of one object of a kind that we create.
+fn is_one_object(path: &str) -> bool {
+    let segments: Vec<&str> = path.split('/').collect();
+    let (namespace, name) = match segments[..] {
+        [.., "namespaces", namespace, _, name] => (namespace, name),
+        [.., name] => ("", name),
+        [] => return false,
+    };
+    !name.is_empty() && KINDS.iter().any(|kind| kind.path(namespace, name) == path)
+}
+
+fn is_ours(entry: &Entry, metadata: &ObjectMeta) -> bool {
+    let is_record = |owner: &OwnerReference| !owner.uid.is_empty() && owner.uid == entry.uid();
+    let label = |key: &str| Some(metadata.labels.as_ref()?.get(key)?.as_str());
+    let has_our_label = label(SESSION_LABEL) == Some(&entry.undo.session)
+        || label("app.kubernetes.io/managed-by") == Some(MANAGER);
+    let has_our_name = metadata
+        .name
+        .as_ref()
+        .is_some_and(|name| name.contains(&entry.undo.object_name()));
+    metadata.owner_references.iter().flatten().any(is_record) || (has_our_label && has_our_name)
+}
+
+/// Returns whether it is on its way out. One that is not ours is left, with a warning.
+pub async fn delete(cluster: &Cluster, entry: &Entry, path: &str) -> Result<bool> {
+    let left_alone = || {
+        tracing::warn!(
+            "the record {} lists {path}, which is not ours, so it is left alone",
+            entry.name()
+        );
+        Ok(false)
+    };
+    if !is_one_object(path) {
+        return left_alone();
+    }
+    let result = match cluster.read::<PartialObjectMeta<DynamicObject>>(path).await {
+        Ok(found) if !is_ours(entry, &found.metadata) => return left_alone(),
+        Ok(found) => {
+            cluster
+                .delete_exactly(path, &found.metadata.uid.unwrap_or_default())
+                .await
+        }
+        Err(error) => Err(error),
+    };
+    let has_owner = !entry.undo.copies.iter().any(|copy| copy == path);
+    match result {
+        Ok(()) => Ok(true),
+        Err(error) if error.code == Some(404) => Ok(false),
+        Err(error) if has_owner && error.code.is_some_and(|code| code != 401 && code != 429) => {
+            tracing::debug!("left to the garbage collector: {path}: {error}");
+            Ok(false)
+        }
+        Err(error) => bail!("cannot delete {path}: {error}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_single_objects_of_our_kinds_are_even_looked_at() {
+        for (path, expected) in [
+            ("/api/v1/namespaces/a/pods/b", true),
+            ("/apis/rbac.authorization.k8s.io/v1/clusterroles/b", true),
+            ("/api/v1/namespaces/a", false),
+            ("/api/v1/namespaces/a/pods", false),
+            ("/api/v1/namespaces/a/pods/", false),
+            ("/api/v1/namespaces/a/pods/b/proxy", false),
+            ("/api/v1/namespaces/a/pods/b?x=y", false),
+            ("/api/v1/nodes/b", false),
+        ] {
+            assert_eq!(is_one_object(path), expected, "{path}");
+        }
+    }
+}

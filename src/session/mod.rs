@@ -1,0 +1,20 @@
+//! Changes to a live cluster that undo themselves.
+//!
+//! A change left behind could block every write, so the way back comes first. The undo record is
+//! written, and a janitor is running, before anything changes.
+
+pub mod copies;
+mod created;
+pub mod guard;
+mod janitor;
+pub mod lifeline;
+pub mod liveness;
+pub mod owners;
+mod restore;
+mod revert_object;
+pub mod undo_record;
+pub mod watch;
+
+pub use janitor::Janitor;
+pub use restore::finish;
+pub use revert_object::LateWrite;

@@ -1,0 +1,270 @@
+//! The apiserver's own counts of webhook calls. A page is one apiserver's, since its start, and a
+//! series appears with its first call.
+
+mod activity;
+mod text;
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::Read;
+use std::time::{Duration, Instant};
+
+use flate2::read::GzDecoder;
+use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING};
+
+use super::Registration;
+use crate::cluster::{ApiError, Cluster};
+use crate::record::WebhookType;
+use crate::util::text::{capped, lossy};
+use crate::util::units::show_size;
+pub use activity::{Activity, Bounds};
+pub use text::samples;
+
+const LONGEST_PAGE: u64 = 256 << 20;
+const START_TIME: &str = "process_start_time_seconds";
+/// Only on the metrics of some configuration files, such as the one for encryption.
+const IDENTITY_LABEL: &str = "apiserver_id_hash";
+/// They only rise, and no apiserver is ahead of another in every series.
+const PROGRESS: [&str; 2] = ["apiserver_request_total", "process_cpu_seconds_total"];
+
+/// All that the metrics say of which webhook is meant. They do not name the configuration.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Series {
+    pub name: String,
+    pub webhook_type: WebhookType,
+}
+
+impl From<&Registration> for Series {
+    fn from(webhook: &Registration) -> Self {
+        Self {
+            name: webhook.name.clone(),
+            webhook_type: webhook.webhook_type,
+        }
+    }
+}
+
+/// One read of one apiserver.
+pub struct Counters {
+    webhooks: BTreeMap<Series, Activity>,
+    /// When the apiserver started, which tells it from most others behind one address.
+    pub apiserver: String,
+    identity: Option<String>,
+    progress: HashMap<String, f64>,
+    pub read_at: Instant,
+}
+
+/// What happened on one apiserver between two reads.
+#[derive(Clone, Debug, Default)]
+pub struct Window {
+    pub length: Duration,
+    pub webhooks: BTreeMap<Series, Activity>,
+}
+
+impl Counters {
+    pub fn parse(page: &str, read_at: Instant) -> Self {
+        let mut counters = Self {
+            webhooks: BTreeMap::new(),
+            apiserver: String::new(),
+            identity: None,
+            progress: HashMap::new(),
+            read_at,
+        };
+        let is_wanted = |line: &str| {
+            let of_webhooks = [
+                "apiserver_admission_webhook_",
+                "apiserver_admission_match_condition_evaluation_errors_total",
+            ];
+            let mut starts = of_webhooks.iter().chain(&PROGRESS).chain(&[START_TIME]);
+            starts.any(|start| line.starts_with(start))
+        };
+        for sample in samples(page, is_wanted) {
+            if sample.name == START_TIME {
+                counters.apiserver = sample.value.to_string();
+            } else if PROGRESS.contains(&sample.name) {
+                counters.progress.insert(sample.series.into(), sample.value);
+            } else if let Some(metric) = sample.name.strip_prefix("apiserver_admission_")
+                && sample.label("kind") != "policy"
+            {
+                let series = Series {
+                    name: sample.label("name").into(),
+                    webhook_type: match sample.label("type") {
+                        "admit" => WebhookType::Mutating,
+                        _ => WebhookType::Validating,
+                    },
+                };
+                let activity = counters.webhooks.entry(series).or_default();
+                activity.note(metric, &sample);
+            }
+        }
+        let identified = samples(page, |line| line.contains(IDENTITY_LABEL)).next();
+        counters.identity = identified.map(|sample| sample.label(IDENTITY_LABEL).into());
+        counters
+    }
+
+    /// Since the apiserver's start.
+    pub fn of(&self, webhook: &Registration) -> Activity {
+        self.webhooks
+            .get(&webhook.into())
+            .cloned()
+            .unwrap_or_default()
+    }
+
+    /// None unless both reads are of one process. Two reads through
+    /// [`Cluster::with_own_connection`] usually are.
+    pub fn since(&self, earlier: &Self) -> Option<Window> {
+        let identities = self.identity.as_ref().zip(earlier.identity.as_ref());
+        let has_risen = |(series, before): (&String, &f64)| {
+            self.progress.get(series).is_some_and(|now| now >= before)
+        };
+        let is_same_process = self.apiserver == earlier.apiserver
+            && identities.is_none_or(|(now, before)| now == before)
+            && earlier.progress.iter().all(has_risen)
+            && (earlier.webhooks.keys()).all(|series| self.webhooks.contains_key(series));
+        if !is_same_process {
+            return None;
+        }
+        let unused = Activity::default();
+        let change = |(series, now): (&Series, &Activity)| {
+            let before = earlier.webhooks.get(series).unwrap_or(&unused);
+            Some((series.clone(), now.since(before)?))
+        };
+        Some(Window {
+            length: self.read_at.saturating_duration_since(earlier.read_at),
+            webhooks: self.webhooks.iter().map(change).collect::<Option<_>>()?,
+        })
+    }
+}
+
+impl Window {
+    pub fn of(&self, series: &Series) -> Activity {
+        self.webhooks.get(series).cloned().unwrap_or_default()
+    }
+}
+
+fn policy_times(page: &str) -> BTreeMap<String, f64> {
+    const METRIC: &str = "apiserver_validating_admission_policy_check_duration_seconds_";
+    let mut totals = BTreeMap::<String, (f64, f64)>::new();
+    for sample in samples(page, |line| line.starts_with(METRIC)) {
+        let (sum, count) = totals.entry(sample.label("policy").into()).or_default();
+        match sample.name.strip_prefix(METRIC) {
+            Some("sum") => *sum += sample.value,
+            Some("count") => *count += sample.value,
+            _ => {}
+        }
+    }
+    let timed = totals.into_iter().filter(|(_, (_, count))| *count > 0.0);
+    timed
+        .map(|(policy, (sum, count))| (policy, 1000.0 * sum / count))
+        .collect()
+}
+
+fn page_in(answer: &http::Response<bytes::Bytes>) -> Result<String, String> {
+    let encoding = answer.headers().get(CONTENT_ENCODING);
+    let body: Box<dyn Read> = match encoding.is_some_and(|encoding| encoding == "gzip") {
+        true => Box::new(GzDecoder::new(&answer.body()[..])),
+        false => Box::new(&answer.body()[..]),
+    };
+    let mut page = Vec::new();
+    let length = body.take(LONGEST_PAGE).read_to_end(&mut page);
+    if length.map_err(|error| error.to_string())? as u64 == LONGEST_PAGE {
+        return Err(format!("it is over {}", show_size(LONGEST_PAGE)));
+    }
+    let page = lossy(&page).into_owned();
+    match answer.status() {
+        status if !status.is_success() => Err(format!("{status}: {}", capped(page.trim(), 200))),
+        _ if page.lines().any(|line| line.starts_with("apiserver_")) => Ok(page),
+        _ => Err("it holds none of an apiserver's; does a proxy answer in its place?".into()),
+    }
+}
+
+impl Cluster {
+    /// The page, and when it came.
+    async fn metrics(&self) -> Result<(String, Instant), ApiError> {
+        let request = http::Request::get("/metrics").header(ACCEPT_ENCODING, "gzip");
+        let fetch = |request: http::Request<Vec<u8>>| async move {
+            let answer = self.client.send(request.map(Into::into)).await?;
+            let (head, body) = answer.into_parts();
+            Ok(http::Response::from_parts(
+                head,
+                body.collect_bytes().await?,
+            ))
+        };
+        let answer = self.exchange_by(request, Vec::new(), fetch).await?;
+        let (read_at, code) = (Instant::now(), answer.status().as_u16());
+        let page = page_in(&answer).map_err(|why| ApiError {
+            code: Some(code),
+            message: match code {
+                401 => "the apiserver does not accept these credentials; log in again".into(),
+                403 => {
+                    "permission denied: grant the verb get on the non-resource URL /metrics".into()
+                }
+                _ => format!("cannot read the apiserver's /metrics: {why}"),
+            },
+        })?;
+        Ok((page, read_at))
+    }
+
+    /// The mean time of each admission policy that has reported something, in milliseconds.
+    pub async fn policy_times(&self) -> Result<BTreeMap<String, f64>, ApiError> {
+        Ok(policy_times(&self.metrics().await?.0))
+    }
+
+    pub async fn counters(&self) -> Result<Counters, ApiError> {
+        let (page, read_at) = self.metrics().await?;
+        Ok(Counters::parse(&page, read_at))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(started: u32, rest: &str) -> Counters {
+        let rest = rest.replace('@', "apiserver_admission_");
+        Counters::parse(&format!("{START_TIME} {started}\n{rest}"), Instant::now())
+    }
+
+    #[test]
+    fn a_window_tells_denials_failures_and_cancelled_calls_apart() {
+        let before =
+            r#"@webhook_request_total{code="200",name="a",rejected="false",type="admit"} 90"#;
+        let after = r#"@webhook_request_total{code="200",name="a",rejected="false",type="admit"} 100
+@webhook_request_total{code="403",name="a",rejected="true",type="admit"} 1
+@webhook_request_total{code="503",name="a",rejected="true",type="admit"} 2
+@webhook_request_total{code="503",name="a",rejected="false",type="admit"} 12
+@webhook_request_total{code="200",name="a",rejected="false",type="validating"} 7
+@webhook_rejection_count{error_type="no_error",name="a",type="admit"} 1
+@webhook_rejection_count{error_type="calling_webhook_error",name="a",type="admit"} 2
+@webhook_fail_open_count{name="a",type="admit"} 4
+@match_condition_evaluation_errors_total{kind="webhook",name="a",type="admit"} 3
+@match_condition_evaluation_errors_total{kind="policy",name="a",type="admit"} 50"#;
+        let window = read(1, after).since(&read(1, before)).unwrap();
+        let seen = window.of(&Series {
+            name: "a".into(),
+            webhook_type: WebhookType::Mutating,
+        });
+        let outcomes = (seen.denied, seen.failed, seen.failed_open, seen.cancelled());
+        assert_eq!((seen.calls, seen.condition_errors), (25, 3));
+        assert_eq!(outcomes, (1, 6, 4, 8));
+    }
+
+    #[test]
+    fn reads_of_two_processes_give_no_window() {
+        let calls = |count| format!("@webhook_request_total{{name=\"a\"}} {count}");
+        let gets = |count| format!("apiserver_request_total{{verb=\"GET\"}} {count}");
+        let named = |name| format!("x_info{{apiserver_id_hash=\"{name}\"}} 1");
+        let follows = |now: &str, before: &str| read(1, now).since(&read(1, before)).is_some();
+        assert!(follows(&calls(5), &calls(5)) && follows(&gets(6), &gets(5)));
+        assert!(follows(&named("a"), "") && follows(&named("a"), &named("a")));
+        assert!(read(2, &calls(5)).since(&read(1, &calls(5))).is_none());
+        assert!(!follows(&calls(4), &calls(5)) && !follows("", &calls(5)));
+        assert!(!follows(&gets(4), &gets(5)) && !follows("", &gets(5)));
+        assert!(!follows(&named("a"), &named("b")));
+    }
+
+    #[test]
+    fn a_page_that_is_not_an_apiservers_is_no_count_of_zero() {
+        let page = |text: &'static str| page_in(&http::Response::new(text.into()));
+        assert!(page("apiserver_request_total 1").is_ok());
+        assert!(page("<html>Sign in</html>").is_err());
+    }
+}

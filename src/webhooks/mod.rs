@@ -1,0 +1,26 @@
+//! Registered webhooks: what they match, their endpoints and certificates, dry runs that call them,
+//! and the apiserver's metrics of them.
+
+mod apiserver_metrics;
+mod backend;
+mod catalog;
+pub mod dry_run;
+pub mod handshake;
+mod id;
+mod matching;
+pub mod proxy_fit;
+mod registration;
+mod selector;
+pub mod serving_certificate;
+pub mod workload;
+
+pub use apiserver_metrics::{Activity, Bounds, Counters, Series, Window, samples};
+pub use backend::{Backend, Tunnel};
+pub use catalog::Catalog;
+pub use id::WebhookId;
+pub use matching::{Attributes, Write};
+pub use registration::{
+    AKS_ENFORCER_OFF, COPY_LABEL, ClientConfig, Configuration, Registration, ServiceReference,
+    TRACE_DOMAIN,
+};
+pub use selector::Selector;

@@ -1,0 +1,294 @@
+//! Registered webhooks.
+
+use std::fmt;
+
+use anyhow::Result;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use k8s_openapi::api::admissionregistration::v1::{
+    self as api, MatchCondition, RuleWithOperations,
+};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Selector, WebhookId};
+use crate::cluster::kinds;
+use crate::cluster::kinds::Kind;
+use crate::cluster::{ApiError, Cluster, Object, ObjectName, labels};
+use crate::net::target::Target;
+use crate::record::{FailurePolicy, WebhookType};
+use crate::util::json::{Fields, typed};
+
+/// The annotation without which AKS rewrites the selectors of a configuration of ours.
+pub const AKS_ENFORCER_OFF: &str = "admissions.enforcer/disabled";
+/// Marks a copy that we make of a configuration. Commands go by the original.
+pub const COPY_LABEL: &str = "webhook-tap/copy";
+
+/// How the name of each webhook that `trace` makes ends. The apiserver's metrics keep them.
+pub const TRACE_DOMAIN: &str = ".trace.webhook-tap.invalid";
+
+/// A webhook configuration, or a CRD with a conversion webhook.
+#[derive(Clone, Debug)]
+pub struct Configuration {
+    pub kind: Kind,
+    pub metadata: ObjectMeta,
+    pub webhooks: Vec<Registration>,
+}
+
+/// One entry of a webhook configuration, or a CRD's conversion webhook, with the apiserver's defaults.
+#[derive(Clone, Debug)]
+pub struct Registration {
+    pub webhook_type: WebhookType,
+    /// For a conversion webhook, both are the CRD's name.
+    pub configuration: String,
+    pub name: String,
+    pub client_config: ClientConfig,
+    pub policy: FailurePolicy,
+    pub timeout_seconds: u64,
+    pub side_effects: String,
+    pub review_versions: Vec<String>,
+    pub rules: Vec<RuleWithOperations>,
+    pub matches_exact_version: bool,
+    pub namespace_selector: kube::core::Selector,
+    pub object_selector: kube::core::Selector,
+    pub match_conditions: Vec<MatchCondition>,
+    pub is_reinvoked: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ClientConfig {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub url: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service: Option<api::ServiceReference>,
+    /// Left encoded, since a manifest may hold a placeholder here.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ca_bundle: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ServiceReference {
+    pub service: ObjectName,
+    pub port: u16,
+}
+
+impl ClientConfig {
+    /// As the apiserver will send it.
+    pub fn path(&self) -> String {
+        let url = self
+            .url
+            .as_ref()
+            .and_then(|url| url.parse::<http::Uri>().ok());
+        let on_service = || self.service.as_ref()?.path.as_deref();
+        let path = url.as_ref().map(http::Uri::path).or_else(on_service);
+        format!("/{}", path.unwrap_or_default().trim_matches('/'))
+    }
+
+    pub fn bundle(&self) -> Vec<u8> {
+        let encoded = self.ca_bundle.as_deref().unwrap_or_default();
+        BASE64_STANDARD.decode(encoded).unwrap_or_default()
+    }
+}
+
+impl Configuration {
+    /// `None` for an object that cannot register a webhook.
+    pub fn read(object: &Value) -> Option<Self> {
+        let entries = |webhook_type| {
+            let entries = object.list("/webhooks").iter();
+            entries.map(move |entry| {
+                Registration::read(webhook_type, object.name(), entry.text("/name"), entry)
+            })
+        };
+        let (kind, webhooks) = match object.kind() {
+            "MutatingWebhookConfiguration" => {
+                (kinds::MUTATING, entries(WebhookType::Mutating).collect())
+            }
+            "ValidatingWebhookConfiguration" => (
+                kinds::VALIDATING,
+                entries(WebhookType::Validating).collect(),
+            ),
+            "CustomResourceDefinition" if object.text("/spec/conversion/strategy") == "Webhook" => {
+                let (name, entry) = (object.name(), object.at("/spec/conversion/webhook"));
+                (
+                    kinds::CRDS,
+                    vec![Registration::read(
+                        WebhookType::Conversion,
+                        name,
+                        name,
+                        entry,
+                    )],
+                )
+            }
+            _ => return None,
+        };
+        Some(Self {
+            kind,
+            metadata: typed(&object["metadata"]),
+            webhooks,
+        })
+    }
+}
+
+impl Object for Configuration {
+    fn meta(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn kind_name(&self) -> &str {
+        self.kind.kind
+    }
+}
+
+impl Registration {
+    fn read(webhook_type: WebhookType, configuration: &str, name: &str, entry: &Value) -> Self {
+        let default_timeout = if webhook_type == WebhookType::Conversion {
+            30
+        } else {
+            10
+        };
+        Self {
+            webhook_type,
+            configuration: configuration.into(),
+            name: name.into(),
+            client_config: typed(&entry["clientConfig"]),
+            policy: entry
+                .text("/failurePolicy")
+                .parse()
+                .unwrap_or(FailurePolicy::Fail),
+            timeout_seconds: entry["timeoutSeconds"].as_u64().unwrap_or(default_timeout),
+            side_effects: entry["sideEffects"].as_str().unwrap_or("None").into(),
+            review_versions: typed(&entry["admissionReviewVersions"]),
+            rules: typed(&entry["rules"]),
+            matches_exact_version: entry["matchPolicy"] == "Exact",
+            namespace_selector: labels::parse(typed(&entry["namespaceSelector"])),
+            object_selector: labels::parse(typed(&entry["objectSelector"])),
+            match_conditions: typed(&entry["matchConditions"]),
+            is_reinvoked: entry["reinvocationPolicy"] == "IfNeeded",
+        }
+    }
+
+    pub fn all_in(configurations: &[Configuration]) -> Vec<Self> {
+        let webhooks = configurations
+            .iter()
+            .flat_map(|configuration| &configuration.webhooks);
+        webhooks.cloned().collect()
+    }
+
+    pub fn in_manifests(objects: &[Value]) -> Vec<Self> {
+        let configurations = objects.iter().filter_map(Configuration::read);
+        configurations
+            .flat_map(|configuration| configuration.webhooks)
+            .collect()
+    }
+
+    pub fn service(&self) -> Option<ServiceReference> {
+        let service = self.client_config.service.as_ref()?;
+        Some(ServiceReference {
+            service: ObjectName {
+                namespace: service.namespace.clone(),
+                name: service.name.clone(),
+            },
+            port: service
+                .port
+                .and_then(|port| port.try_into().ok())
+                .unwrap_or(443),
+        })
+    }
+
+    pub fn url(&self) -> Option<&str> {
+        self.client_config.url.as_deref()
+    }
+
+    /// The name that the apiserver verifies, and the port that it calls.
+    pub fn destination(&self) -> Result<Target> {
+        match self.service() {
+            Some(ServiceReference { service, port }) => Ok(Target {
+                tls: true,
+                host: format!("{}.{}.svc", service.name, service.namespace),
+                port,
+            }),
+            None => Target::parse_url(self.url().unwrap_or_default())
+                .map(|(target, _)| target)
+                .map_err(|why| anyhow::anyhow!("the URL of {self}: {why}")),
+        }
+    }
+
+    pub fn path(&self) -> String {
+        self.client_config.path()
+    }
+
+    /// The version of AdmissionReview that the apiserver sends it.
+    pub fn review_version(&self) -> &str {
+        let mut listed = self.review_versions.iter().map(String::as_str);
+        listed
+            .find(|version| matches!(*version, "v1" | "v1beta1"))
+            .unwrap_or("v1")
+    }
+
+    pub fn takes_dry_runs(&self) -> bool {
+        self.side_effects.starts_with("None")
+    }
+
+    pub fn kind(&self) -> Kind {
+        WebhookId::from(self).kind()
+    }
+
+    pub fn patch_command(&self, fields: Value) -> String {
+        WebhookId::from(self).patch_command(fields)
+    }
+}
+
+impl From<&Registration> for crate::record::Webhook {
+    fn from(webhook: &Registration) -> Self {
+        Self {
+            name: Some(webhook.name.clone()),
+            configuration: Some(webhook.configuration.clone()),
+            path: Some(webhook.path()),
+            webhook_type: Some(webhook.webhook_type),
+            policy: Some(webhook.policy),
+        }
+    }
+}
+
+/// The name that picks this webhook and no other.
+impl fmt::Display for Registration {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.webhook_type {
+            WebhookType::Conversion => write!(f, "conversion/{}", self.name),
+            other => write!(f, "{other}/{}/{}", self.configuration, self.name),
+        }
+    }
+}
+
+impl Cluster {
+    /// Those of one kind. Of CRDs, only those with a conversion webhook.
+    pub async fn configurations_of(&self, kind: Kind) -> Result<Vec<Configuration>, ApiError> {
+        self.list_keeping(kind, "", &format!("!{COPY_LABEL}"), |item| {
+            Configuration::read(&kind.labelled(item))
+        })
+        .await
+    }
+
+    /// Every webhook configuration, and the CRD that the selector names, if it names one.
+    pub async fn configurations_json(&self, selector: Option<&Selector>) -> Result<Vec<Value>> {
+        let not_copies = format!("!{COPY_LABEL}");
+        let list = |kind| self.list_json(kind, "", &not_copies);
+        let (mut objects, validating) =
+            tokio::try_join!(list(kinds::MUTATING), list(kinds::VALIDATING))?;
+        objects.extend(validating);
+        if let Some(name) = selector.and_then(Selector::crd) {
+            objects.extend(self.get_as(kinds::CRDS, "", name).await?);
+        }
+        Ok(objects)
+    }
+
+    pub async fn configurations(&self, selector: Option<&Selector>) -> Result<Vec<Configuration>> {
+        let objects = self.configurations_json(selector).await?;
+        Ok(objects.iter().filter_map(Configuration::read).collect())
+    }
+
+    pub async fn webhooks(&self, selector: Option<&Selector>) -> Result<Vec<Registration>> {
+        Ok(Registration::all_in(&self.configurations(selector).await?))
+    }
+}
