@@ -1,6 +1,13 @@
 //! How well `bench` measures, and how fast `report` reads. Needs Linux with two idle cores, and `taskset`.
 //! Arguments choose among the parts `stall`, `sweep`, `pause`, `rate` and `report`.
 
+#![allow(
+    clippy::unwrap_used,
+    clippy::print_stdout,
+    clippy::print_stderr,
+    reason = "a benchmark prints its figures, and stops at the first fault"
+)]
+
 use std::convert::Infallible;
 use std::io::{BufWriter, Write};
 use std::path::Path;
@@ -169,7 +176,10 @@ async fn main() -> Result<()> {
         serve(folder).await?
     );
 
-    let chosen = Vec::from_iter(std::env::args().skip(1).filter(|word| word != "--bench"));
+    let chosen: Vec<_> = std::env::args()
+        .skip(1)
+        .filter(|word| word != "--bench")
+        .collect();
     let all = ["stall", "sweep", "pause", "rate", "report"].map(String::from);
     for part in if chosen.is_empty() {
         &all[..]

@@ -1,5 +1,12 @@
 //! Reading a review and emitting a record, at the usual size and at ten and a hundred times that.
 
+#![allow(
+    clippy::unwrap_used,
+    clippy::print_stdout,
+    clippy::print_stderr,
+    reason = "a benchmark prints its figures, and stops at the first fault"
+)]
+
 // The library exports none of these, so their sources are compiled in.
 #[allow(dead_code, unused_imports)]
 #[path = "../src"]

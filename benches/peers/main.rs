@@ -2,6 +2,13 @@
 //!
 //! `cargo bench --bench peers -- [ROUNDS] [CASE…]` needs Linux, two cores, nginx, haproxy, h2load and taskset.
 
+#![allow(
+    clippy::unwrap_used,
+    clippy::print_stdout,
+    clippy::print_stderr,
+    reason = "a benchmark prints its figures, and stops at the first fault"
+)]
+
 mod fixtures;
 mod load;
 mod memory;

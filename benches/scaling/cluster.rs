@@ -77,7 +77,7 @@ fn webhooks(count: usize, edit: fn(&mut Value, String)) -> String {
             "apiVersion": "admissionregistration.k8s.io/v1",
             "kind": "MutatingWebhookConfiguration",
             "metadata": {"name": format!("c{first}")},
-            "webhooks": Vec::from_iter((first..first + IN_EACH_CONFIGURATION).map(webhook)),
+            "webhooks": (first..first + IN_EACH_CONFIGURATION).map(webhook).collect::<Vec<_>>(),
         })
         .to_string()
     };

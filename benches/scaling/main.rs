@@ -3,6 +3,13 @@
 //! `cargo bench --bench scaling -- WORD` runs only the cases whose name holds that word. Those
 //! of `check` need the tools that `scripts/install-tools` prints on `PATH`.
 
+#![allow(
+    clippy::unwrap_used,
+    clippy::print_stdout,
+    clippy::print_stderr,
+    reason = "a benchmark prints its figures, and stops at the first fault"
+)]
+
 mod cluster;
 
 use std::convert::Infallible;

@@ -143,7 +143,9 @@ mod tests {
     #[test]
     fn passwords_that_share_a_checksum_share_it_in_any_text() {
         let guesses = (0..1_000_000).map(|number| format!("{number:06}"));
-        let alike = Vec::from_iter(guesses.filter(|guess| checksum(guess) == checksum("493817")));
+        let alike: Vec<_> = guesses
+            .filter(|guess| checksum(guess) == checksum("493817"))
+            .collect();
         assert!(alike.len() > 100, "{}", alike.len());
         for host in ["a", "db.shop", "db-2.example.com"] {
             let in_url = |password: &str| checksum(&format!("pg://{host}:{password}@{host}"));

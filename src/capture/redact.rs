@@ -200,9 +200,10 @@ impl<'a> Redactor<'a> {
     fn written_env<'t>(&mut self, text: &'t str) -> Cow<'t, str> {
         if self.pass == Pass::Marking && !matches!(text, "" | WITHHELD) {
             let masked = self.removed.replaced(text, PLACEHOLDER);
-            let mark = match self.removed_short.contains(text) {
-                true => Mark::Copy,
-                false => Mark::of(masked.as_deref().unwrap_or(text)),
+            let mark = if self.removed_short.contains(text) {
+                Mark::Copy
+            } else {
+                Mark::of(masked.as_deref().unwrap_or(text))
             };
             self.marks.insert(text.into(), mark);
         }

@@ -61,9 +61,10 @@ struct Backlog {
 
 impl Options {
     pub(super) fn env_values(&self) -> EnvValues {
-        match self.keep_env {
-            true => EnvValues::Kept,
-            false => EnvValues::Checksums,
+        if self.keep_env {
+            EnvValues::Kept
+        } else {
+            EnvValues::Checksums
         }
     }
 

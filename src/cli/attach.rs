@@ -290,7 +290,10 @@ async fn print_plan(plan: &Plan, cluster: &Cluster, format: Option<Format>) -> R
             let commands = undo
                 .iter()
                 .map(|command| format!("  {}\n", printable(command)));
-            let text = format!("{steps}\nTo undo by hand:\n{}", String::from_iter(commands));
+            let text = format!(
+                "{steps}\nTo undo by hand:\n{}",
+                commands.collect::<String>()
+            );
             crate::telemetry::style_of(&std::io::stdout()).fit(text)
         }
     };

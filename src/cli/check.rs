@@ -116,7 +116,7 @@ fn path_of(row: &Row, style: Style) -> String {
     format!(
         "The path to {} {legend}\n  {}\n\n",
         printable(&row.webhook),
-        Vec::from_iter(hops).join(" ")
+        hops.collect::<Vec<_>>().join(" ")
     )
 }
 
@@ -136,9 +136,9 @@ fn described(finding: &Finding, style: Style) -> String {
         return format!("  so {label}: {message}\n\n");
     }
     let subject = finding.webhook.iter().zip(&finding.configuration);
-    let subject = String::from_iter(
-        subject.map(|(webhook, configuration)| format!(" {webhook} (in {configuration})")),
-    );
+    let subject: String = subject
+        .map(|(webhook, configuration)| format!(" {webhook} (in {configuration})"))
+        .collect();
     format!(
         "{label}{}\n  {message}\n  {} {fix}\n\n",
         printable(&subject),
@@ -224,7 +224,7 @@ fn text(report: &Report, is_narrowed: bool, style: Style) -> String {
             out,
             "{}\n{}",
             printable(&summary),
-            String::from_iter(refusal)
+            refusal.collect::<String>()
         );
     }
     let has_fault = |row: &&Row| {

@@ -140,7 +140,9 @@ pub fn by_job(mut command: Command) -> Command {
                 NAME_COLUMN - 2
             );
             // In the template, where clap does not wrap them.
-            let lines = String::from_iter(lines_of(examples).map(|line| format!("\n  {line}")));
+            let lines: String = lines_of(examples)
+                .map(|line| format!("\n  {line}"))
+                .collect();
             let template = format!(
                 "{{about-with-newline}}\n{{usage-heading}} {{usage}}\n\n{heading}Examples:{heading:#}{lines}\n\n{{all-args}}{{after-help}}"
             );
@@ -160,7 +162,7 @@ mod tests {
 
     #[test]
     fn every_command_has_a_job_and_examples_that_it_accepts() {
-        let listed = Vec::from_iter(JOBS.iter().flat_map(|(_, commands)| *commands));
+        let listed: Vec<_> = JOBS.iter().flat_map(|(_, commands)| *commands).collect();
         for command in whole_command()
             .get_subcommands()
             .filter(|command| !command.is_hide_set())

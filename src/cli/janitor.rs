@@ -25,11 +25,12 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let (_ignored, interrupted) = (signal(SignalKind::hangup())?, super::interrupted()?);
-    let (cluster, lifeline) = match args.in_cluster {
-        true => (args.cluster.connect().await?, None),
-        false => lifeline::listen()
+    let (cluster, lifeline) = if args.in_cluster {
+        (args.cluster.connect().await?, None)
+    } else {
+        lifeline::listen()
             .await
-            .map(|(cluster, lifeline)| (cluster, Some(lifeline)))?,
+            .map(|(cluster, lifeline)| (cluster, Some(lifeline)))?
     };
     // The command reads these lines, if it is still there.
     let tell = |line: &str| drop(writeln!(std::io::stdout(), "{line}"));

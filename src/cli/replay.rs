@@ -152,12 +152,11 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     }
 
     let style = style_of(&std::io::stdout());
-    let mut text = String::from_iter(
-        replayed
-            .changed
-            .iter()
-            .map(|changed| of_call(changed, style)),
-    );
+    let mut text: String = replayed
+        .changed
+        .iter()
+        .map(|changed| of_call(changed, style))
+        .collect();
     let _ = write!(
         text,
         "{} of {} changed.",

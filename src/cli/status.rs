@@ -60,7 +60,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             };
             let advice = overdue.map(|one| format!("OVERDUE: run `{}`\n", detach(one)));
             let titles = ["WEBHOOK", "KIND", "BY", "EXPIRES", "STATE"];
-            table(&titles, active.iter().map(row)) + &String::from_iter(advice)
+            table(&titles, active.iter().map(row)) + &advice.collect::<String>()
         }
     };
     args.output.print(document).await?;

@@ -60,9 +60,10 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let is_screen = args.output == Document::Text && std::io::stdout().is_terminal() && !is_dumb;
     let interrupted = super::interrupted()?;
     let show = async {
-        match is_screen {
-            true => refresh(start.await?, args.interval).await,
-            false => stream(start.await?, args.output).await,
+        if is_screen {
+            refresh(start.await?, args.interval).await
+        } else {
+            stream(start.await?, args.output).await
         }
     };
     tokio::select! {

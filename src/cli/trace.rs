@@ -149,8 +149,9 @@ pub async fn run(args: Args, telemetry: &Telemetry) -> Result<ExitCode> {
     let start = SystemTime::now();
     let found = trace::run(&cluster, &plan, &options, &super::interruption()?).await?;
     let chains = found.objects.iter().map(spans::of_chain);
-    let trace_ids =
-        Vec::from_iter(chains.filter_map(|(root, steps)| telemetry.export(start, root, steps)));
+    let trace_ids: Vec<_> = chains
+        .filter_map(|(root, steps)| telemetry.export(start, root, steps))
+        .collect();
     // A full disk must not cost the printed result, nor a closed pipe the page.
     let written = (args.html.as_ref()).map(|path| html::write(path, &found, &trace_ids));
     args.output

@@ -50,15 +50,19 @@ pub fn mismatch(selector: &Selector, labels: &Labels, owner: &str) -> Option<Str
         return None;
     }
     let terms = selector.clone().into_iter();
-    let unmet = Vec::from_iter(terms.filter(|term| !term.matches(labels)));
-    let mut found = Vec::from_iter(unmet.iter().map(key_of).map(|key| match labels.get(key) {
-        Some(value) => format!("{key}={value}"),
-        None => format!("no {key}"),
-    }));
+    let unmet: Vec<_> = terms.filter(|term| !term.matches(labels)).collect();
+    let mut found: Vec<_> = unmet
+        .iter()
+        .map(key_of)
+        .map(|key| match labels.get(key) {
+            Some(value) => format!("{key}={value}"),
+            None => format!("no {key}"),
+        })
+        .collect();
     found.dedup();
     Some(format!(
         "wants {}, but {owner} has {}",
-        Vec::from_iter(unmet.iter().map(wanted)).join(" and "),
+        unmet.iter().map(wanted).collect::<Vec<_>>().join(" and "),
         found.join(" and ")
     ))
 }

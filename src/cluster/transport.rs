@@ -43,9 +43,10 @@ pub fn client(mut config: Config, identity: Option<Identity>) -> Result<kube::Cl
     };
     let verifying = ClientTls {
         server_name,
-        verification: match config.accept_invalid_certs {
-            true => Verification::Report(bundle),
-            false => Verification::Enforce(bundle),
+        verification: if config.accept_invalid_certs {
+            Verification::Report(bundle)
+        } else {
+            Verification::Enforce(bundle)
         },
         identity: identity.map(Current::fixed),
     };

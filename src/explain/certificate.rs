@@ -27,7 +27,7 @@ pub fn particular(paste: &Paste, at: usize) -> Option<Reading> {
     });
     let wanted = pattern!(r"^[a-z0-9-]+\.[a-z0-9-]+\.svc").find(rest);
     Some(whose(
-        &Vec::from_iter(names.split(',')),
+        &names.split(',').collect::<Vec<_>>(),
         wanted.map(|name| name.as_str()),
     ))
 }
@@ -75,12 +75,20 @@ fn whose(names: &[&str], wanted: Option<&str>) -> Reading {
 }
 
 fn is_unrelated(names: &[&str], wanted: &str) -> bool {
-    let words = |name: &str| Vec::from_iter(name.split(['.', '-', '*']).map(String::from));
+    let words = |name: &str| {
+        name.split(['.', '-', '*'])
+            .map(String::from)
+            .collect::<Vec<_>>()
+    };
     let is_telling = |word: &String| {
         word.contains(char::is_alphabetic)
             && !COMMON_WORDS.split_whitespace().any(|common| common == word)
     };
-    let telling = Vec::from_iter(names.iter().flat_map(|name| words(name)).filter(is_telling));
+    let telling: Vec<_> = names
+        .iter()
+        .flat_map(|name| words(name))
+        .filter(is_telling)
+        .collect();
     let shares_namespace = names
         .iter()
         .any(|name| name.split('.').nth(1) == wanted.split('.').nth(1));

@@ -45,7 +45,7 @@ fn counts(seen: &Activity) -> [u64; 5] {
 fn a_label_holds_any_text(text: &str) {
     let escaped = text.replace('\\', r"\\").replace('"', r#"\""#);
     let page = format!("up{{a=\"{}\",b=\"2\"}} 3\n", escaped.replace('\n', r"\n"));
-    let found = Vec::from_iter(samples(&page, |_| true));
+    let found: Vec<_> = samples(&page, |_| true).collect();
     let read = (found.iter()).map(|sample| (sample.label("a"), sample.label("b"), sample.value));
-    assert_eq!(Vec::from_iter(read), [(text, "2", 3.0)]);
+    assert_eq!(read.collect::<Vec<_>>(), [(text, "2", 3.0)]);
 }

@@ -44,15 +44,18 @@ fn witness(text: &str) {
     let _ = told(text, "1");
     assert!(read_object(text).as_ref().is_none_or(Value::is_object));
 
-    let escaped = String::from_iter(text.chars().map(|c| match c {
-        '"' | '\\' => format!("\\{c}"),
-        ' '..='~' => c.into(),
-        '\x07' => r"\a".into(),
-        '\x0b' => r"\v".into(),
-        ..='\x7f' => format!("\\x{:02x}", u32::from(c)),
-        ..='\u{ffff}' => format!("\\u{:04x}", u32::from(c)),
-        _ => format!("\\U{:08x}", u32::from(c)),
-    }));
+    let escaped: String = text
+        .chars()
+        .map(|c| match c {
+            '"' | '\\' => format!("\\{c}"),
+            ' '..='~' => c.into(),
+            '\x07' => r"\a".into(),
+            '\x0b' => r"\v".into(),
+            ..='\x7f' => format!("\\x{:02x}", u32::from(c)),
+            ..='\u{ffff}' => format!("\\u{:04x}", u32::from(c)),
+            _ => format!("\\U{:08x}", u32::from(c)),
+        })
+        .collect();
     let read = read_object(&format!(r#"[{{"metadata":{{"name":"{escaped}"}}}}]"#));
     assert_eq!(read, Some(json!({"metadata": {"name": text}})));
 }

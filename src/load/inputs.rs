@@ -187,9 +187,12 @@ impl Inputs {
 
     /// The objects themselves, for the apiserver to build its own reviews.
     pub fn objects(&self) -> Vec<Value> {
-        let all = self.parsed().map(|mut item| match is_review(&item) {
-            true => item["request"]["object"].take(),
-            false => item,
+        let all = self.parsed().map(|mut item| {
+            if is_review(&item) {
+                item["request"]["object"].take()
+            } else {
+                item
+            }
         });
         let (mut objects, mut total) = (Vec::new(), 0);
         for object in all.filter(Value::is_object) {

@@ -62,7 +62,7 @@ impl Inputs {
                 None => item,
             });
         }
-        let parts = Vec::from_iter([origin.as_str()].into_iter().chain(builder.forms));
+        let parts: Vec<_> = [origin.as_str()].into_iter().chain(builder.forms).collect();
         made.source = Some(parts.join("; "));
         Ok(made)
     }

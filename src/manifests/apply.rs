@@ -60,10 +60,9 @@ fn merged(live: &Value, last: &Value, wanted: &Value, merges_lists: bool) -> Val
                 found.cloned().unwrap_or_default()
             };
             let last = last.list("");
-            let mut result = Vec::from_iter(
-                (wanted.iter())
-                    .map(|item| merged(&find(items, item), &find(last, item), item, true)),
-            );
+            let mut result: Vec<_> = (wanted.iter())
+                .map(|item| merged(&find(items, item), &find(last, item), item, true))
+                .collect();
             for (index, item) in items.iter().enumerate() {
                 if find(wanted, item).is_null() && find(last, item).is_null() {
                     result.insert(index.min(result.len()), item.clone());

@@ -89,10 +89,13 @@ pub fn pod_of(workload: &Value) -> Option<Value> {
 /// A StatefulSet's pod has a name of its own, and a volume for each claim.
 fn give_identity(pod: &mut Value, set: &Value, name: &str) {
     let claims = set.list("/spec/volumeClaimTemplates");
-    let mut volumes = Vec::from_iter(claims.iter().map(|claim| {
-        let claim_name = format!("{}-{name}", claim.name());
-        json!({"name": claim.name(), "persistentVolumeClaim": {"claimName": claim_name}})
-    }));
+    let mut volumes: Vec<_> = claims
+        .iter()
+        .map(|claim| {
+            let claim_name = format!("{}-{name}", claim.name());
+            json!({"name": claim.name(), "persistentVolumeClaim": {"claimName": claim_name}})
+        })
+        .collect();
     let is_own = |volume: &&Value| claims.iter().all(|claim| volume["name"] != claim.name());
     volumes.extend(pod.list("/spec/volumes").iter().filter(is_own).cloned());
     pod["metadata"]["name"] = name.into();

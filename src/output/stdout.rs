@@ -117,15 +117,17 @@ pub fn table_within(
     );
     let mut out = String::new();
     for row in &rows {
-        let texts = Vec::from_iter(row.iter().map(|cell| printable(cell)));
+        let texts: Vec<_> = row.iter().map(|cell| printable(cell)).collect();
         let cells = texts.iter().zip(&widths);
-        let cells = Vec::from_iter(cells.map(|(text, width)| textwrap::wrap(text, *width)));
+        let cells: Vec<_> = cells
+            .map(|(text, width)| textwrap::wrap(text, *width))
+            .collect();
         for index in 0..cells.iter().map(Vec::len).max().unwrap_or(0) {
             let parts = cells
                 .iter()
                 .zip(&widths)
                 .map(|(lines, width)| fitted(lines.get(index).map_or("", |line| line), *width));
-            out += Vec::from_iter(parts).join(gap).trim_end();
+            out += parts.collect::<Vec<_>>().join(gap).trim_end();
             out.push('\n');
         }
     }

@@ -129,13 +129,12 @@ impl Copies<'_> {
                 self.webhooks(place, &original),
             );
             let path = place.kind.path("", &name);
-            let result = match written.get(&path) == Some(&webhooks) {
-                true => cluster.read(&path).await,
-                false => {
-                    cluster
-                        .patch(place.kind, "", &name, &json!({"webhooks": webhooks}))
-                        .await
-                }
+            let result = if written.get(&path) == Some(&webhooks) {
+                cluster.read(&path).await
+            } else {
+                cluster
+                    .patch(place.kind, "", &name, &json!({"webhooks": webhooks}))
+                    .await
             };
             match result {
                 Ok(_) => drop(written.insert(path, webhooks)),

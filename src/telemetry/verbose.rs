@@ -63,9 +63,10 @@ impl Verbosity {
 /// Events from `info` up are printed anyway. A span with no fields is a step of a command, and
 /// names the lines within it.
 fn is_shown(metadata: &Metadata<'_>) -> bool {
-    match metadata.is_span() {
-        true => metadata.fields().is_empty(),
-        false => *metadata.level() > Level::INFO,
+    if metadata.is_span() {
+        metadata.fields().is_empty()
+    } else {
+        *metadata.level() > Level::INFO
     }
 }
 

@@ -115,7 +115,7 @@ fn unsized_from(width: usize, bytes: &[u8]) -> Option<(&[u8], &[u8])> {
 }
 
 fn list(codes: impl IntoIterator<Item = u16>) -> Vec<u8> {
-    let bytes = Vec::from_iter(codes.into_iter().flat_map(u16::to_be_bytes));
+    let bytes: Vec<_> = codes.into_iter().flat_map(u16::to_be_bytes).collect();
     sized(2, &bytes)
 }
 
@@ -139,7 +139,9 @@ fn hello(offers: &[Offer], name: &str) -> Vec<u8> {
     add(23, &[]); // extended_master_secret
     add(0xff01, &[0]); // renegotiation_info
     // No key is ever derived from it.
-    let random = Vec::from_iter(std::iter::repeat_with(|| fastrand::u8(..)).take(32));
+    let random: Vec<_> = std::iter::repeat_with(|| fastrand::u8(..))
+        .take(32)
+        .collect();
     let (no_session, no_compression) = (vec![0], vec![1, 0]);
     let body = [
         TLS_1_2.to_vec(),
@@ -202,7 +204,7 @@ mod tests {
         let provider = crate::tls::provider();
         let ours = provider.cipher_suites.iter();
         let ours = ours.filter(|suite| suite.tls13().is_none());
-        let mut ours = Vec::from_iter(ours.map(|suite| u16::from(suite.suite())));
+        let mut ours: Vec<_> = ours.map(|suite| u16::from(suite.suite())).collect();
         let mut offered = OFFERS[0].suites.to_vec();
         ours.sort_unstable();
         offered.sort_unstable();
@@ -232,7 +234,11 @@ mod tests {
                 message(CERTIFICATE, &chain),
                 message(SERVER_HELLO_DONE, &[]),
             ];
-            Vec::from_iter(messages.concat().chunks(3).flat_map(record))
+            messages
+                .concat()
+                .chunks(3)
+                .flat_map(record)
+                .collect::<Vec<_>>()
         };
         let read = async |bytes: &[u8]| read_answer(&mut &*bytes).await;
         let whole = answer(&TLS_1_2);

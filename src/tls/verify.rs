@@ -148,16 +148,17 @@ impl Bundle {
     }
 
     fn lacks_issuer_of(&self, child: &Certificate<'_>) -> Failure {
-        let origin = match child.names_issuer(child) {
-            true => format!(
+        let origin = if child.names_issuer(child) {
+            format!(
                 "the certificate chain ends at the self-signed {}",
                 child.subject()
-            ),
-            false => format!(
+            )
+        } else {
+            format!(
                 "the certificate {} was issued by {}",
                 child.subject(),
                 child.issuer()
-            ),
+            )
         };
         Cause::CertUnknownAuthority.because(if self.is_system {
             format!(

@@ -96,13 +96,11 @@ impl Sending {
             Some(Ok(data)) if data.is_empty() => {}
             Some(Ok(data)) => {
                 self.holds_data = true;
-                match self.chunked {
-                    true => self.queue.extend([
-                        format!("{:x}\r\n", data.len()).into(),
-                        data,
-                        "\r\n".into(),
-                    ]),
-                    false => self.queue.push_back(data),
+                if self.chunked {
+                    self.queue
+                        .extend([format!("{:x}\r\n", data.len()).into(), data, "\r\n".into()])
+                } else {
+                    self.queue.push_back(data)
                 }
                 if self.body.as_ref().is_some_and(|body| body.is_end_stream()) {
                     self.end(None);

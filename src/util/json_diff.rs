@@ -52,7 +52,7 @@ fn compare(path: &str, before: &Value, after: &Value, found: &mut Vec<Change>) {
     }
     let keys = |value: &'_ Value| {
         let members = value.as_object().into_iter().flatten();
-        Vec::from_iter(members.map(|(key, _)| key.clone()))
+        members.map(|(key, _)| key.clone()).collect::<Vec<_>>()
     };
     let is_map = |value: &Value| value.is_object() || value.is_null();
     let mut all_keys = [keys(before), keys(after)].concat();
@@ -154,7 +154,9 @@ mod tests {
             ),
         ] {
             let found = changes(&before, &after).into_iter();
-            let found = Vec::from_iter(found.map(|one| format!("{} {}", one.op, one.path)));
+            let found: Vec<_> = found
+                .map(|one| format!("{} {}", one.op, one.path))
+                .collect();
             assert_eq!(found.join(", "), expected, "{before} {after}");
         }
     }

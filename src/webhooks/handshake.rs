@@ -78,9 +78,10 @@ impl Cluster {
             _ if failure.is_refused_offer() => return Seen::BeyondUs(failure, None),
             _ => (failure, Vec::new()),
         };
-        match failure.is_only_ours(minor) {
-            true => Seen::BeyondUs(failure, Served::of(chain)),
-            false => Seen::Failed(failure),
+        if failure.is_only_ours(minor) {
+            Seen::BeyondUs(failure, Served::of(chain))
+        } else {
+            Seen::Failed(failure)
         }
     }
 

@@ -67,9 +67,10 @@ impl Write<'_> {
             version: &resource.version,
             versions: &resource.versions,
             resource: &resource.plural,
-            namespace_labels: match resource.namespaced {
-                true => Some(namespace),
-                false => (resource.plural == "namespaces").then_some(&labels),
+            namespace_labels: if resource.namespaced {
+                Some(namespace)
+            } else {
+                (resource.plural == "namespaces").then_some(&labels)
             },
             labels: &labels,
             old_labels: old_labels.as_ref(),
@@ -201,8 +202,9 @@ impl Registration {
             .rules
             .iter()
             .filter(|rule| self.fits_but_for_version(rule, request));
-        let listed =
-            Vec::from_iter(near.flat_map(|rule| rule.api_versions.iter().flatten().cloned()));
+        let listed: Vec<_> = near
+            .flat_map(|rule| rule.api_versions.iter().flatten().cloned())
+            .collect();
         let why = match listed.join(", ") {
             none if none.is_empty() => none,
             listed if self.matches_exact_version => {

@@ -247,9 +247,12 @@ impl Edits<'_> {
             return None;
         }
         let indent = self.column(entries.first()?.range.start);
-        let added = pending.into_iter().map(|(key, value)| match flow {
-            true => format!("{}: {}", Value::from(key), self.flow_text(&value, &entries)),
-            false => emit::string(&key) + ":" + &emit::after_colon(&value, indent),
+        let added = pending.into_iter().map(|(key, value)| {
+            if flow {
+                format!("{}: {}", Value::from(key), self.flow_text(&value, &entries))
+            } else {
+                emit::string(&key) + ":" + &emit::after_colon(&value, indent)
+            }
         });
         self.splice(flow, &entries, added.collect(), indent)
     }

@@ -168,7 +168,7 @@ fn a_sweep_narrows_in_once_the_webhook_has_recovered() {
     let flags = "--sweep --rate 2 --duration 2s --html page.html";
     let ran = Finished::of(&mut desk.command(&format!("bench {} {flags}", webhook.url())));
     let steps = ran.json["sweep"].as_array().unwrap().iter();
-    let rates = Vec::from_iter(steps.map(|step| step["rate"].as_f64().unwrap()));
+    let rates: Vec<_> = steps.map(|step| step["rate"].as_f64().unwrap()).collect();
     assert_eq!(rates, [2.0, 3.0, 2.45, 2.71, 2.85], "{}", ran.stderr);
     assert_eq!((ran.code, &ran.json["highest_rate"]), (0, &json!(2.85)));
     assert_contains(

@@ -52,7 +52,7 @@ fn samples(name: &str) -> Vec<[String; 3]> {
 }
 
 fn is_named_as_in(text: &str, webhook: Option<&str>) -> bool {
-    let text = Vec::from_iter(text.split_whitespace()).join(" ");
+    let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
     let quoted = ["webhook \"", "webhook \\\"", "webhooks[name=\""]
         .iter()
         .find_map(|opening| text.split_once(opening));

@@ -145,7 +145,7 @@ fn a_path_that_is_set_at_run_time_is_recorded_under_its_webhook() {
         )]
     });
     let mut proxy = Proxy::to(&webhook.url())
-        .args(&Vec::from_iter(flags))
+        .args(&flags.collect::<Vec<_>>())
         .start();
     proxy
         .client()

@@ -1,5 +1,12 @@
 //! Tests of the built binary. Those under `real` need the tools that `scripts/test` installs.
 
+#![allow(
+    clippy::unwrap_used,
+    clippy::print_stdout,
+    clippy::print_stderr,
+    reason = "a panic is how a test fails, and what it prints is its log"
+)]
+
 mod behaviours;
 mod bench;
 mod callers;

@@ -205,13 +205,16 @@ fn a_url_whose_path_takes_the_calls_of_other_handlers_is_pointed_out() {
     let capture = captured(&webhook, &[], &[pod(), pod(), pod()]);
     let on_paths = |paths: [&str; 3]| {
         let mut paths = paths.into_iter();
-        String::from_iter(capture.lines().map(|line| {
-            let mut line: Value = serde_json::from_str(line).unwrap();
-            if let Some(path) = line.get_mut("path") {
-                *path = paths.next().unwrap().into();
-            }
-            format!("{line}\n")
-        }))
+        capture
+            .lines()
+            .map(|line| {
+                let mut line: Value = serde_json::from_str(line).unwrap();
+                if let Some(path) = line.get_mut("path") {
+                    *path = paths.next().unwrap().into();
+                }
+                format!("{line}\n")
+            })
+            .collect::<String>()
     };
     let (several, one) = (on_paths(["/a", "/b", "/b"]), on_paths(["/b"; 3]));
     let with_path = format!("{}/a", webhook.url());

@@ -97,9 +97,10 @@ fn a_bad_endpoint_or_certificate_turns_that_export_off() {
         let (said, arrived) = call_with(&collector, &[(name, "absent.pem".as_ref())]);
         let said_off = ["traces", "metrics"]
             .map(|signal| said.contains(&format!("warning: not exporting {signal}: ")));
-        match arrived == *spared && said_off == spared.map(|spared| !spared) {
-            true => Ok(()),
-            false => Err(format!("{name}: {arrived:?}\n{said}")),
+        if arrived == *spared && said_off == spared.map(|spared| !spared) {
+            Ok(())
+        } else {
+            Err(format!("{name}: {arrived:?}\n{said}"))
         }
     });
     assert!(problems.is_empty(), "{problems}");

@@ -17,7 +17,9 @@ fn help_groups_the_commands_and_each_has_examples() {
     let names = help
         .lines()
         .filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
-    let names = Vec::from_iter(names.filter(|name| name.starts_with(char::is_lowercase)));
+    let names: Vec<_> = names
+        .filter(|name| name.starts_with(char::is_lowercase))
+        .collect();
     assert!(names.contains(&"trace"), "{names:?}");
     for name in names {
         assert_contains(

@@ -184,9 +184,10 @@ impl Run {
                         .filter(|rest| rest.starts_with('/')),
                 );
             }
-            let member = match inner.is_empty() {
-                true => closed(cursor)?,
-                false => self.read(cursor, &inner)?,
+            let member = if inner.is_empty() {
+                closed(cursor)?
+            } else {
+                self.read(cursor, &inner)?
             };
             members.insert(key, member);
         }
@@ -238,14 +239,17 @@ impl Run {
         create: bool,
     ) -> Result<Option<&'n mut Node<'a>>, Unapplied> {
         Ok(match self.parent(root, pointer)? {
-            (Node::Object(members), key) => match create {
-                true => Some(
-                    members
-                        .entry(key.into_owned().into())
-                        .or_insert(Node::Closed(Json::NULL)),
-                ),
-                false => members.get_mut(&*key),
-            },
+            (Node::Object(members), key) => {
+                if create {
+                    Some(
+                        members
+                            .entry(key.into_owned().into())
+                            .or_insert(Node::Closed(Json::NULL)),
+                    )
+                } else {
+                    members.get_mut(&*key)
+                }
+            }
             (Node::Array(items), key) => {
                 let at = index(&key, items.len())?;
                 items.get_mut(at)

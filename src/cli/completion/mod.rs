@@ -40,7 +40,9 @@ pub async fn print_script(shell: Shell) -> Result<ExitCode> {
 /// message would land in the middle of what is being typed.
 pub fn answer_if_asked() -> Option<ExitCode> {
     let arguments = std::env::args_os().skip(1);
-    let arguments = Vec::from_iter(arguments.map(|word| word.to_string_lossy().into_owned()));
+    let arguments: Vec<_> = arguments
+        .map(|word| word.to_string_lossy().into_owned())
+        .collect();
     let answer = match arguments.first().map(String::as_str) {
         _ if started_as("kubectl_complete-webhook_tap") => Line::ending_with(arguments).map(answer),
         // By stdin, since the line may hold a token.
@@ -79,7 +81,7 @@ fn expected(line: &Line) -> Expected {
     if line.before.iter().any(|word| word == "--") {
         return Expected::Files;
     }
-    let words = Vec::from_iter(line.up_to(&line.current).map(OsString::from));
+    let words: Vec<_> = line.up_to(&line.current).map(OsString::from).collect();
     let (index, mut command) = (words.len() - 1, with_placeholders(whole_command()));
     let mut found =
         clap_complete::engine::complete(&mut command, words, index, None).unwrap_or_default();
@@ -188,7 +190,7 @@ mod tests {
                 panic!("{text} has no list of choices");
             };
             let values = choices.iter().filter_map(|one| one.split('\t').next());
-            assert_eq!(Vec::from_iter(values).join(" "), words, "{text}");
+            assert_eq!(values.collect::<Vec<_>>().join(" "), words, "{text}");
         }
     }
 }

@@ -96,9 +96,13 @@ fn names_for(typed: &str, webhooks: &[Registration]) -> BTreeSet<String> {
         Registration::to_string,
     ];
     let fits = |name: &String| name.starts_with(typed) && name.split('/').all(is_plain);
-    let mut lists = forms
-        .iter()
-        .map(|form| BTreeSet::from_iter(webhooks.iter().map(form).filter(fits)));
+    let mut lists = forms.iter().map(|form| {
+        webhooks
+            .iter()
+            .map(form)
+            .filter(fits)
+            .collect::<BTreeSet<_>>()
+    });
     lists.find(|names| !names.is_empty()).unwrap_or_default()
 }
 
@@ -125,7 +129,7 @@ mod tests {
                 "apiVersion": "admissionregistration.k8s.io/v1",
                 "kind": format!("{kind}WebhookConfiguration"),
                 "metadata": {"name": name},
-                "webhooks": Vec::from_iter(names.iter().map(entry)),
+                "webhooks": names.iter().map(entry).collect::<Vec<_>>(),
             })
         };
         let webhooks = Registration::in_manifests(&[

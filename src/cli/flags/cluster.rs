@@ -131,9 +131,10 @@ fn with_usual_names(command: Command) -> Command {
         let is_ours = ours.get_arguments().any(|one| *one.get_id() == id);
         let takes_one = matches!(flag.get_action(), ArgAction::Set);
         // As with kubectl the last wins, so that a flag in an alias can be overridden.
-        let flag = match takes_one && (is_ours || is_called(&flag, "namespace")) {
-            true => flag.overrides_with(&id),
-            false => flag,
+        let flag = if takes_one && (is_ours || is_called(&flag, "namespace")) {
+            flag.overrides_with(&id)
+        } else {
+            flag
         };
         match id.as_str() {
             USER if user_is_free => flag.long("user").alias("kube-user"),

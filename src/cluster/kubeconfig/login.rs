@@ -179,7 +179,12 @@ impl Login {
 
     /// The user's entry as it is saved now. A pipe cannot be read twice, so it is passed over.
     pub fn user_now(&self) -> Option<AuthInfo> {
-        let files = Vec::from_iter(self.files.iter().filter(|path| path.is_file()).cloned());
+        let files: Vec<_> = self
+            .files
+            .iter()
+            .filter(|path| path.is_file())
+            .cloned()
+            .collect();
         self.user_in(&Merged::read(&files).ok()?)
     }
 

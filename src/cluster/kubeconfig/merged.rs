@@ -53,7 +53,7 @@ impl<T> Named<T> {
     }
 
     pub fn lacks(&self, kind: &str, name: &str) -> String {
-        match &Vec::from_iter(self.entries.keys())[..] {
+        match &self.entries.keys().collect::<Vec<_>>()[..] {
             [] => format!("it has no {kind} {name:?}, nor any other"),
             names => format!("it has no {kind} {name:?}, only {}", some_of(names, 5)),
         }
@@ -87,7 +87,7 @@ pub fn listed_files() -> Option<Vec<PathBuf>> {
     let list = std::env::var_os("KUBECONFIG").unwrap_or_default();
     let mut seen = BTreeSet::from([PathBuf::new()]);
     let files = std::env::split_paths(&list).filter(|path| seen.insert(path.clone()));
-    Some(Vec::from_iter(files)).filter(|files| !files.is_empty())
+    Some(files.collect::<Vec<_>>()).filter(|files| !files.is_empty())
 }
 
 /// So that the cluster no longer depends on a file.

@@ -10,7 +10,11 @@ use crate::util::text::counted;
 use crate::webhooks::Registration;
 
 fn names(webhooks: &[Registration]) -> String {
-    Vec::from_iter(webhooks.iter().map(ToString::to_string)).join(", ")
+    webhooks
+        .iter()
+        .map(ToString::to_string)
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 impl Plan {
@@ -46,9 +50,10 @@ impl Plan {
                 other_ports.join(", ")
             ));
         }
-        let by_path = match self.way.may_edit_path {
-            true => "by a trailing slash on the path, or else ",
-            false => "",
+        let by_path = if self.way.may_edit_path {
+            "by a trailing slash on the path, or else "
+        } else {
+            ""
         };
         steps.push(format!(
             "move the apiserver's open connections, {by_path}by a few hundred dry runs that are given up in flight, which the webhook sees as aborted calls"

@@ -28,7 +28,10 @@ pub async fn require(
         (Some(_), Some(target)) => vec![Server::Address(target)],
         // A pod may find another server at that address than this machine does.
         (None, Some(_)) => return Ok(()),
-        (_, None) => Vec::from_iter(backend.ready().map(|(pod, port)| Server::Pod(pod, port))),
+        (_, None) => backend
+            .ready()
+            .map(|(pod, port)| Server::Pod(pod, port))
+            .collect::<Vec<_>>(),
     };
     let bundle = Bundle::from_pem(&situation.chosen[0].client_config.bundle());
     let bundle = bundle.unwrap_or_else(|_| Bundle::system());

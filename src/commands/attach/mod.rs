@@ -280,10 +280,7 @@ impl Session<'_> {
                 ending => ending,
             },
             ending = monitor::follow_rotation(guard, plan, local_bundle) => ending,
-            reason = copies.follow_originals(&guard.cluster) => match guard.is_ended().await {
-                true => monitor::ended_by_others(guard).await,
-                false => Ending::Fault(reason),
-            },
+            reason = copies.follow_originals(&guard.cluster) => if guard.is_ended().await { monitor::ended_by_others(guard).await } else { Ending::Fault(reason) },
             ending = monitor::until_broken(guard) => ending,
         })
     }

@@ -88,9 +88,10 @@ impl Plan {
         }
         for (kind, object) in objects::all(&plan, "") {
             let path = kind.path(object.namespace(), object.name());
-            match objects::is_proxy(&object) {
-                true => plan.undo.proxies.push(path),
-                false => plan.undo.created.push(path),
+            if objects::is_proxy(&object) {
+                plan.undo.proxies.push(path)
+            } else {
+                plan.undo.created.push(path)
             }
         }
         Ok(plan)

@@ -108,9 +108,10 @@ async fn self_test(guard: &Guard, plan: &Plan) -> Result<String> {
         // Before 1.34, an apiserver that routes by endpoints does not read EndpointSlices.
         let ignores_slice = plan.way.via == Via::Port && error.contains("no endpoints available");
         let is_final = plan.options.local.is_some() || ignores_slice || error.contains("x509: ");
-        let timeout = match is_final && error.contains("self-test.probe") {
-            true => SHORT_TIMEOUT,
-            false => TIMEOUT_IN_CLUSTER,
+        let timeout = if is_final && error.contains("self-test.probe") {
+            SHORT_TIMEOUT
+        } else {
+            TIMEOUT_IN_CLUSTER
         };
         if start.elapsed() < timeout {
             continue;
@@ -192,13 +193,14 @@ fn only_directly(plan: &Plan, proxied: &str) -> anyhow::Error {
     }
     // Some servers refuse a hello without saying that they share nothing with it.
     let is_in_tls = ["tls_handshake_closed", "tls_alert"].map(|code| proxied.contains(code));
-    let guess = match is_in_tls.contains(&true) {
-        true => format!(
+    let guess = if is_in_tls.contains(&true) {
+        format!(
             "It may have only {BEYOND_US}, which the proxy lacks, or something keeps the proxy from it; `{}` tells which, and `{}` needs no proxy",
             suggest(&format!("check {}", plan.webhook())),
             suggest("top")
-        ),
-        false => "The apiserver may present credentials that the proxy lacks, or something keeps the proxy from the webhook; the sidecar (`webhook-tap inject`) may work".into(),
+        )
+    } else {
+        "The apiserver may present credentials that the proxy lacks, or something keeps the proxy from the webhook; the sidecar (`webhook-tap inject`) may work".into()
     };
     anyhow!("{SEEN}. Through the proxy: {proxied}. {guess}")
 }

@@ -88,7 +88,7 @@ fn slope(values: &[f64]) -> f64 {
     let pairs = (0..values.len()).flat_map(|last| (0..last).map(move |first| (first, last)));
     let between =
         |(first, last): (usize, usize)| (values[last] - values[first]) / (last - first) as f64;
-    let mut slopes = Vec::from_iter(pairs.map(between));
+    let mut slopes: Vec<_> = pairs.map(between).collect();
     slopes.sort_by(f64::total_cmp);
     slopes.get(slopes.len() / 2).copied().unwrap_or(0.0)
 }

@@ -28,7 +28,10 @@ pub fn write(path: &Path, results: &Results) -> Result<()> {
 }
 
 fn each(tag: &str, class: &str, lines: &[String]) -> String {
-    String::from_iter(lines.iter().map(|line| element(tag, class, &text(line))))
+    lines
+        .iter()
+        .map(|line| element(tag, class, &text(line)))
+        .collect::<String>()
 }
 
 fn table<const N: usize>(head: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
@@ -36,7 +39,7 @@ fn table<const N: usize>(head: [&str; N], rows: impl IntoIterator<Item = [String
     let rows = rows
         .into_iter()
         .map(|row| element("tr", "", &each("td", "", &row)));
-    element("table", "", &(head + &String::from_iter(rows)))
+    element("table", "", &(head + &rows.collect::<String>()))
 }
 
 fn card(title: &str, markup: &str) -> String {
@@ -73,11 +76,14 @@ fn body(results: &Results) -> String {
 
 fn of_sweep(results: &Results) -> String {
     let steps = text::steps(results);
-    let points = Vec::from_iter(steps.iter().map(|(step, _)| Point {
-        x: step.rate,
-        p50: step.latency_ms.p50,
-        p99: step.latency_ms.p99,
-    }));
+    let points: Vec<_> = steps
+        .iter()
+        .map(|(step, _)| Point {
+            x: step.rate,
+            p50: step.latency_ms.p50,
+            p99: step.latency_ms.p99,
+        })
+        .collect();
     let plot = chart::latency("Latency against rate", "/s", &points, results.knee());
     let rows = table(
         text::STEP_COLUMNS,
@@ -90,11 +96,15 @@ fn of_sweep(results: &Results) -> String {
 }
 
 fn of_run(run: &Measured) -> String {
-    let points = Vec::from_iter(run.timeline.iter().map(|stretch| Point {
-        x: stretch.until_s,
-        p50: stretch.p50_ms,
-        p99: stretch.p99_ms,
-    }));
+    let points: Vec<_> = run
+        .timeline
+        .iter()
+        .map(|stretch| Point {
+            x: stretch.until_s,
+            p50: stretch.p50_ms,
+            p99: stretch.p99_ms,
+        })
+        .collect();
     let plots = chart::histogram(&run.histogram)
         + &chart::latency("Latency of answered calls over time", " s", &points, None);
     card(

@@ -66,7 +66,10 @@ impl Run {
             .iter()
             .map(|destination| destination.name.as_str())
             .collect();
-        let connections = Vec::from_iter(names.iter().map(|_| Connections::new(self.timeout)));
+        let connections: Vec<_> = names
+            .iter()
+            .map(|_| Connections::new(self.timeout))
+            .collect();
         Ok(self
             .measure(
                 &names,
@@ -224,7 +227,7 @@ impl Run {
 
         let each = names.iter().zip(&each).filter(|_| targets > 1);
         let each = each.map(|(name, counts)| counts.measured(name, share, self.duration, &tally));
-        let mut each = Vec::from_iter(each);
+        let mut each: Vec<_> = each.collect();
         let mut results = Results::default();
         if self.comparing {
             let (second, first) = (each.remove(1), each.remove(0));

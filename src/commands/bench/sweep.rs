@@ -65,7 +65,7 @@ impl Limit {
 
 /// From the lowest rate up. Of a rate that was tried twice, the second try.
 pub fn by_rate(steps: &[Measured]) -> Vec<&Measured> {
-    let mut latest = Vec::from_iter(steps.iter().rev());
+    let mut latest: Vec<_> = steps.iter().rev().collect();
     latest.sort_by(|a, b| a.rate.total_cmp(&b.rate));
     latest.dedup_by_key(|step| step.rate);
     latest

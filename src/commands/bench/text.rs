@@ -124,7 +124,11 @@ fn of_difference(results: &Results) -> Option<String> {
     ];
     let Some(difference) = &results.difference else {
         let failing = sides.iter().filter(|(_, side)| side.mostly_failed());
-        let why = match Vec::from_iter(failing.map(|(name, _)| *name)).join(" and ") {
+        let why = match failing
+            .map(|(name, _)| *name)
+            .collect::<Vec<_>>()
+            .join(" and ")
+        {
             none if none.is_empty() => "the two never answered in the same part of the run".into(),
             failing => format!("most calls to {failing} target failed"),
         };

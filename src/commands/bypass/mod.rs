@@ -106,13 +106,13 @@ impl Bypass {
     }
 
     fn announce(&self, ttl: Duration) {
-        let names = Vec::from_iter(
-            self.plan
-                .undo
-                .webhooks
-                .iter()
-                .map(|webhook| webhook.name.as_str()),
-        );
+        let names: Vec<_> = self
+            .plan
+            .undo
+            .webhooks
+            .iter()
+            .map(|webhook| webhook.name.as_str())
+            .collect();
         let whose = match &self.plan.users[..] {
             [] => "ANYONE'S OBJECTS".into(),
             users => format!(

@@ -217,7 +217,10 @@ fn disagreement(
     let message = format!(
         "{} passes, but {} fails with {}, so some calls fail and others do not",
         some_of(
-            &Vec::from_iter(passed.iter().map(|passing| &passing.place)),
+            &passed
+                .iter()
+                .map(|passing| &passing.place)
+                .collect::<Vec<_>>(),
             3
         ),
         some_of(&failing.places, 3),

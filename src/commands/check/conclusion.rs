@@ -113,7 +113,7 @@ impl Report {
                 findings,
             );
         }
-        let mut groups = Vec::from_iter(groups.into_values());
+        let mut groups: Vec<_> = groups.into_values().collect();
         groups.sort_by_key(|findings| findings.iter().map(|finding| finding.severity).min());
         self.findings = groups.into_iter().flatten().collect();
     }
@@ -124,7 +124,7 @@ fn confirm_hazards(findings: &mut [Finding], was_killed_lately: bool) {
     let errors = findings
         .iter()
         .filter(|finding| finding.severity == Severity::Error);
-    let errors = Vec::from_iter(errors.map(|finding| finding.code));
+    let errors: Vec<_> = errors.map(|finding| finding.code).collect();
     for hazard in findings.iter_mut() {
         let is_candidate = hazard.code == Fault::NetworkPolicy.into()
             || (hazard.code == Fault::PodOomKilled.into() && was_killed_lately);

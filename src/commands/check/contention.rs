@@ -71,7 +71,10 @@ fn fields(webhook: &Registration) -> [(&'static str, String); 11] {
 
 fn changed_fields(before: &Configuration, after: &Configuration) -> BTreeSet<&'static str> {
     let names = |look: &Configuration| {
-        Vec::from_iter(look.webhooks.iter().map(|webhook| webhook.name.clone()))
+        look.webhooks
+            .iter()
+            .map(|webhook| webhook.name.clone())
+            .collect::<Vec<_>>()
     };
     if names(before) != names(after) {
         return ["webhooks"].into();
@@ -116,7 +119,7 @@ impl<'a> Rewrites<'a> {
             // A writer takes over what it sets. If it took a field away, its entry may have changed.
             let is_new =
                 |entry: &&ManagedFieldsEntry| entries(before).all(|earlier| earlier != *entry);
-            let mut writers = Vec::from_iter(owners(after).filter(is_new).map(manager));
+            let mut writers: Vec<_> = owners(after).filter(is_new).map(manager).collect();
             if writers.is_empty() {
                 writers.extend(owners(after).map(manager));
             }
@@ -148,7 +151,7 @@ fn last_rewriter(look: &Configuration) -> Option<&ManagedFieldsEntry> {
 }
 
 fn advice(fields: &BTreeSet<&str>, writers: &BTreeSet<&str>) -> String {
-    match Vec::from_iter(fields.iter().copied()).join(" and ").as_str() {
+    match fields.iter().copied().collect::<Vec<_>>().join(" and ").as_str() {
         _ if writers.contains("admissionsenforcer") => format!("add AKS's terms to the namespaceSelector in your manifest, or opt out with the annotation {AKS_ENFORCER_OFF}"),
         "caBundle" if writers.len() == 1 => "replicas of one program may each write their own CA: give them all one certificate source".into(),
         "" => "watch it with `kubectl get --watch -o yaml --show-managed-fields`, and leave what changes to one writer".into(),
@@ -173,7 +176,7 @@ pub fn check(survey: &Survey, looks: &[Configuration], report: &mut Report) {
     if seen.count < 2 && rewriter.is_none() {
         return;
     }
-    let listed = |names: &BTreeSet<&str>| Vec::from_iter(names.iter().copied()).join(" and ");
+    let listed = |names: &BTreeSet<&str>| names.iter().copied().collect::<Vec<_>>().join(" and ");
     let fact = if !seen.fields.is_empty() {
         format!(
             "{} changed while we looked, written by {}",

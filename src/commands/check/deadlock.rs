@@ -54,9 +54,10 @@ pub fn check(survey: &Survey, webhook: &Registration, report: &mut Report) {
     {
         let caveat = if is_proven { "" } else { caveat };
         let has_none = is_down && survey.pods(webhook).iter().all(pods::is_gone);
-        let (severity, state) = match is_proven || (has_none && caveat.is_empty()) {
-            true => (Severity::Error, "it has none now, so it cannot come back"),
-            false => (Severity::Warning, "if all of them go, it cannot come back"),
+        let (severity, state) = if is_proven || (has_none && caveat.is_empty()) {
+            (Severity::Error, "it has none now, so it cannot come back")
+        } else {
+            (Severity::Warning, "if all of them go, it cannot come back")
         };
         let message =
             format!("it fails closed and must approve its own pods in {own}{caveat}; {state}");
@@ -83,16 +84,17 @@ pub fn check(survey: &Survey, webhook: &Registration, report: &mut Report) {
             .nodes
             .iter()
             .filter(|node| node.is_unready);
-        let unready = Vec::from_iter(unready.map(|node| &node.name));
-        let (severity, state) = match is_down && !unready.is_empty() && caveat.is_empty() {
-            true => (
+        let unready: Vec<_> = unready.map(|node| &node.name).collect();
+        let (severity, state) = if is_down && !unready.is_empty() && caveat.is_empty() {
+            (
                 Severity::Error,
                 format!(
                     "; it is down now, and these nodes are not ready: {}",
                     some_of(&unready, 3)
                 ),
-            ),
-            false => (Severity::Warning, String::new()),
+            )
+        } else {
+            (Severity::Warning, String::new())
         };
         let message = format!("it fails closed on Nodes{caveat}{place}{state}");
         let fail_open = webhook.patch_command(json!({"failurePolicy": "Ignore"}));

@@ -24,7 +24,7 @@ const INGRESS_DEFAULTS: [&str; 4] = [
 
 /// The Service in `NAME.NAMESPACE.svc`, with or without the cluster's domain.
 fn service_in(name: &str) -> Option<ObjectName> {
-    match Vec::from_iter(name.split('.'))[..] {
+    match name.split('.').collect::<Vec<_>>()[..] {
         [name, namespace, "svc", ..] => Some(ObjectName {
             namespace: namespace.into(),
             name: name.into(),
@@ -96,7 +96,7 @@ fn rival_in(survey: &Survey, webhook: &Registration, names: &[String]) -> Option
         .and_then(ServiceFields::external_name)
         .and_then(service_in);
     let pods = survey.pods(webhook);
-    let is_one_workload = BTreeSet::from_iter(pods.iter().map(workload)).len() == 1;
+    let is_one_workload = pods.iter().map(workload).collect::<BTreeSet<_>>().len() == 1;
     let is_rival = |name: &ObjectName| match survey.neighbours.service(&name.namespace, &name.name)
     {
         Some(other) => {
@@ -193,7 +193,7 @@ pub(super) fn whose_if_untrusted(
     names: &[String],
 ) -> Option<(String, String)> {
     let own = webhook.service()?.service;
-    let services = Vec::from_iter(names.iter().filter_map(|name| service_in(name)));
+    let services: Vec<_> = names.iter().filter_map(|name| service_in(name)).collect();
     let is_unlike = |other: &ObjectName| other.name != own.name && other.namespace != own.namespace;
     let other = services
         .first()

@@ -164,7 +164,7 @@ fn never_matches(survey: &Survey, webhook: &Registration, report: &mut Report) {
             .rules
             .iter()
             .flat_map(|rule| rule.resources.iter().flatten());
-        let listed = some_of(&Vec::from_iter(listed), 6);
+        let listed = some_of(&listed.collect::<Vec<_>>(), 6);
         (
             format!("its rules name no resource that this cluster serves ({listed})"),
             format!("use the plural and group from `kubectl api-resources`: {edit}"),
@@ -180,7 +180,7 @@ fn never_matches(survey: &Survey, webhook: &Registration, report: &mut Report) {
         (
             format!(
                 "its rules name no version that this cluster serves; it has {}",
-                some_of(&Vec::from_iter(served), 4)
+                some_of(&served.collect::<Vec<_>>(), 4)
             ),
             format!("upgrade it, or list a served version in apiVersions: {edit}"),
         )

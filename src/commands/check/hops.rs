@@ -101,7 +101,7 @@ pub fn tried(survey: &Survey, webhook: &Registration, handshakes: &Handshakes) -
     let on_pods = replicas
         .iter()
         .filter_map(|replica| handshakes.of_replica(webhook, replica));
-    let seen = Vec::from_iter(on_pods.chain(outside));
+    let seen: Vec<_> = on_pods.chain(outside).collect();
     let is_served = seen.iter().any(|seen| matches!(seen, Seen::Served(_)));
     let is_open = |seen: &&Seen| matches!(seen, Seen::Failed(failure) | Seen::BeyondUs(failure, _) if of(failure.cause.into()) == Some(Tls));
     let evidence = [
@@ -133,7 +133,7 @@ pub fn list(
         .iter()
         .filter(counts)
         .filter(|finding| finding.caused_by.is_none_or(|root| of(root).is_none()));
-    let roots = Vec::from_iter(roots);
+    let roots: Vec<_> = roots.collect();
     let status = |hop| {
         let blaming = roots.iter().filter(|finding| finding.hops.contains(&hop));
         match blaming.map(|finding| finding.hops.len()).min() {

@@ -93,7 +93,10 @@ pub fn likely_workloads<'a>(survey: &'a Survey, webhook: &Registration) -> Optio
         signs.into_iter().filter(|sign| *sign).count()
     };
     let all = survey.surroundings_of(webhook)?.workloads.as_ref()?;
-    let mut likely = Vec::from_iter(all.iter().filter(|workload| likeness(workload) > 0));
+    let mut likely: Vec<_> = all
+        .iter()
+        .filter(|workload| likeness(workload) > 0)
+        .collect();
     likely.sort_by_cached_key(|workload| {
         (
             workload.kind() == "Pod",
@@ -178,23 +181,28 @@ fn harm(webhook: &Registration) -> String {
             .iter()
             .flatten()
             .map(|name| if name.starts_with('*') { all } else { name });
-        some_of(&Vec::from_iter(names), 4)
+        some_of(&names.collect::<Vec<_>>(), 4)
     };
-    let requests = Vec::from_iter(webhook.rules.iter().map(|rule| {
-        format!(
-            "{} of {}",
-            listed(&rule.operations, "every write"),
-            listed(&rule.resources, "all resources")
-        )
-    }));
+    let requests: Vec<_> = webhook
+        .rules
+        .iter()
+        .map(|rule| {
+            format!(
+                "{} of {}",
+                listed(&rule.operations, "every write"),
+                listed(&rule.resources, "all resources")
+            )
+        })
+        .collect();
     let holds_releases = |resource: &String| resource == "secrets";
     let mut resources = webhook
         .rules
         .iter()
         .flat_map(|rule| rule.resources.iter().flatten());
-    let helm = match resources.any(holds_releases) {
-        true => " (and so Helm, which keeps its releases in Secrets)",
-        false => "",
+    let helm = if resources.any(holds_releases) {
+        " (and so Helm, which keeps its releases in Secrets)"
+    } else {
+        ""
     };
     match webhook.policy {
         _ if requests.is_empty() => "it has no rules, and so blocks nothing".into(),
@@ -219,9 +227,10 @@ pub fn removal(survey: &Survey, webhook: &Registration) -> String {
     let mut siblings = survey.all.iter().filter(|other| {
         other.configuration == webhook.configuration && other.webhook_type == webhook.webhook_type
     });
-    let remove = match siblings.all(|other| other.service() == webhook.service()) {
-        true => format!("kubectl delete {object}"),
-        false => webhook.patch_command(json!({"$patch": "delete"})),
+    let remove = if siblings.all(|other| other.service() == webhook.service()) {
+        format!("kubectl delete {object}")
+    } else {
+        webhook.patch_command(json!({"$patch": "delete"}))
     };
     format!(
         "install what serves it again; or, if that was uninstalled, back the configuration up and remove it: kubectl get {object} -o yaml > webhook-backup.yaml && {remove}"

@@ -261,7 +261,9 @@ impl Request {
             return Verdict::Skipped(why);
         }
         let conditions = webhook.match_conditions.iter();
-        let conditions = Vec::from_iter(conditions.map(|condition| condition.name.as_str()));
+        let conditions: Vec<_> = conditions
+            .map(|condition| condition.name.as_str())
+            .collect();
         let name = self.object.namespace();
         Verdict::Undecided(match home {
             Home::Absent(_) => format!(

@@ -105,16 +105,16 @@ pub fn root_cause_first(mut findings: Vec<Finding>) -> Vec<Finding> {
                 .filter(|_| effect.is_symptom)
         })
     };
-    let causes = Vec::from_iter(findings.iter().map(cause_of));
+    let causes: Vec<_> = findings.iter().map(cause_of).collect();
     // A chain of causes, from its root down. `explains` has no cycle, and the bound makes sure.
     let lineage = |index: usize| {
         let chain = std::iter::successors(Some(index), |index| causes[*index]);
-        let mut chain = Vec::from_iter(chain.take(causes.len()));
+        let mut chain: Vec<_> = chain.take(causes.len()).collect();
         chain.reverse();
         chain
     };
-    let codes = Vec::from_iter(findings.iter().map(|finding| finding.code));
-    let mut numbered = Vec::from_iter(findings.into_iter().enumerate());
+    let codes: Vec<_> = findings.iter().map(|finding| finding.code).collect();
+    let mut numbered: Vec<_> = findings.into_iter().enumerate().collect();
     numbered.sort_by_key(|(index, _)| lineage(*index));
     let linked = numbered.into_iter().map(|(index, finding)| Finding {
         caused_by: causes[index].map(|root| codes[root]),
@@ -153,12 +153,12 @@ mod tests {
                 finding.code.as_str()
             )
         };
-        Vec::from_iter(
-            root_cause_first(codes.split(' ').map(finding).collect())
-                .into_iter()
-                .map(shown),
-        )
-        .join(" ")
+
+        root_cause_first(codes.split(' ').map(finding).collect())
+            .into_iter()
+            .map(shown)
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 
     #[test]

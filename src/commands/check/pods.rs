@@ -33,7 +33,7 @@ pub fn workload(pod: &Pod) -> String {
         let names = containers
             .map(|container| container.name.as_str())
             .filter(|name| *name != CONTAINER);
-        return format!("pods that run {}", Vec::from_iter(names).join(" and "));
+        return format!("pods that run {}", names.collect::<Vec<_>>().join(" and "));
     };
     match owner.name.rsplit_once('-') {
         Some((deployment, _)) if owner.kind == "ReplicaSet" => format!("Deployment {deployment}"),
@@ -119,7 +119,13 @@ pub fn condition(pod: &Pod, around: Option<&Surroundings>) -> String {
     } else {
         pod.phase()
     };
-    match Vec::from_iter(unready.map(unreadiness).into_iter().chain(detail)).join("; ") {
+    match unready
+        .map(unreadiness)
+        .into_iter()
+        .chain(detail)
+        .collect::<Vec<_>>()
+        .join("; ")
+    {
         why if why.is_empty() => format!("is {state}"),
         why => format!("is {state} ({why})"),
     }
@@ -210,9 +216,10 @@ fn is_ongoing(status: &ContainerStatus, age: Option<SignedDuration>, is_answerin
         .as_ref()
         .is_some_and(|state| state.waiting.is_some() || state.terminated.is_some());
     let is_repeating = status.restart_count >= MANY_RESTARTS;
-    match status.ready && is_answering {
-        true => is_recent && is_repeating,
-        false => is_recent || (is_stopped && is_repeating),
+    if status.ready && is_answering {
+        is_recent && is_repeating
+    } else {
+        is_recent || (is_stopped && is_repeating)
     }
 }
 

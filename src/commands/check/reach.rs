@@ -97,8 +97,9 @@ pub async fn ask(
         !replicas.is_empty() && (seen().all(is_open) || seen().all(is_refused))
     };
     let chosen = survey.chosen.iter().filter(is_telling);
-    let by_port =
-        BTreeMap::from_iter(chosen.filter_map(|webhook| Some((webhook.service()?, webhook))));
+    let by_port: BTreeMap<_, _> = chosen
+        .filter_map(|webhook| Some((webhook.service()?, webhook)))
+        .collect();
     let once = cluster.without_retries();
     let one = async |(reference, webhook): (ServiceReference, &Registration)| {
         let ServiceReference { service, port } = &reference;

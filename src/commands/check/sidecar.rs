@@ -143,8 +143,16 @@ pub fn check(
             pod.port_behind(offered).is_some() || target_name(offered) == Some(CONTAINER);
         !has_ended && is_webhook
     };
-    let pods = Vec::from_iter(survey.pods_if_read(webhook)?.iter().filter(is_replica));
-    let injected = Vec::from_iter(pods.iter().copied().filter(|pod| sidecar(pod).is_some()));
+    let pods: Vec<_> = survey
+        .pods_if_read(webhook)?
+        .iter()
+        .filter(is_replica)
+        .collect();
+    let injected: Vec<_> = pods
+        .iter()
+        .copied()
+        .filter(|pod| sidecar(pod).is_some())
+        .collect();
     let mut found = Sidecars {
         pods: pods.len(),
         injected: injected.len(),
@@ -160,7 +168,10 @@ pub fn check(
 
 fn names(pods: &[&Pod]) -> String {
     some_of(
-        &Vec::from_iter(pods.iter().map(|pod| pod.name().to_owned())),
+        &pods
+            .iter()
+            .map(|pod| pod.name().to_owned())
+            .collect::<Vec<_>>(),
         3,
     )
 }

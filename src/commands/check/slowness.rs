@@ -77,10 +77,10 @@ pub async fn explain(
     if slow.is_none() && !(survey.is_narrowed && limit.is_some()) {
         return;
     }
-    let nodes = BTreeSet::from_iter(
-        pods.iter()
-            .filter_map(|pod| pod.spec.as_ref()?.node_name.as_ref()),
-    );
+    let nodes: BTreeSet<_> = pods
+        .iter()
+        .filter_map(|pod| pod.spec.as_ref()?.node_name.as_ref())
+        .collect();
     let (mut pages, mut refusal) = (String::new(), None);
     for node in nodes.into_iter().take(NODES_ASKED) {
         let path = format!("{}/proxy/metrics/cadvisor", kinds::NODES.path("", node));

@@ -210,7 +210,7 @@ fn a_contested_field_is_named_with_its_writers_and_our_own_writes_do_not_count()
     };
     // Each look is a generation, and who has last set the timeout.
     let said = |looks: &[(u64, &str)]| {
-        let looks = Vec::from_iter(looks.iter().map(|(generation, writer)| {
+        let looks: Vec<_> = looks.iter().map(|(generation, writer)| {
             let entries = json!([
                 {"manager": "helm", "time": "2030-01-01T00:00:00Z", "fieldsV1": {"f:sideEffects": {}, "f:caBundle": {}}},
                 {"manager": writer, "time": now, "fieldsV1": {"f:timeoutSeconds": {}}},
@@ -219,7 +219,7 @@ fn a_contested_field_is_named_with_its_writers_and_our_own_writes_do_not_count()
             let mut webhook = objects["webhook"].clone();
             webhook["timeoutSeconds"] = (*generation).into();
             configuration(&webhook, metadata)
-        }));
+        }).collect();
         let mut report = Report::default();
         contention::check(&survey, &looks, &mut report);
         report

@@ -173,7 +173,7 @@ fn no_endpoints(
             let states = pods
                 .iter()
                 .map(|pod| format!("{} {}", pod.name(), pods::condition(pod, around)));
-            (some_of(&Vec::from_iter(states), 3), describe(selector))
+            (some_of(&states.collect::<Vec<_>>(), 3), describe(selector))
         }
     };
     report.error(

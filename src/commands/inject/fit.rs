@@ -71,7 +71,7 @@ async fn shake_hands(cluster: &Cluster, workload: &Workload) -> Result<Vec<Strin
         Err(error) => return Ok(vec![error.message]),
     };
     let ready = pods.iter().filter(|pod| pod.is_ready());
-    let servers = Vec::from_iter(ready.map(|pod| Server::Pod(pod, *port)));
+    let servers: Vec<_> = ready.map(|pod| Server::Pod(pod, *port)).collect();
     let name = match service_name.as_str() {
         "" => "127.0.0.1".into(),
         _ => format!("{service_name}.{namespace}.svc"),

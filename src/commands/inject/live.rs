@@ -110,7 +110,11 @@ async fn read_surroundings(
     let mut found = Vec::from_iter(Some(if_permitted(own)?).filter(Value::is_object));
     let is_by_hand =
         |object: &&Value| object.kind() == "Service" && object.at("/spec/selector").is_null();
-    let names = Vec::from_iter(objects.iter().filter(is_by_hand).map(Fields::name));
+    let names: Vec<_> = objects
+        .iter()
+        .filter(is_by_hand)
+        .map(Fields::name)
+        .collect();
     if !names.is_empty() {
         // Endpoints that are written by hand are mirrored into slices.
         let selector = format!("{SERVICE_NAME_LABEL} in ({})", names.join(","));

@@ -31,7 +31,10 @@ pub fn open_policies(
     let policies = target
         .selecting(plan.indexed(), "NetworkPolicy")
         .into_iter();
-    for (place, policy) in Vec::from_iter(policies.map(|(place, policy)| (place, policy.clone()))) {
+    for (place, policy) in policies
+        .map(|(place, policy)| (place, policy.clone()))
+        .collect::<Vec<_>>()
+    {
         for (index, rule) in policy.list("/spec/ingress").iter().enumerate() {
             let (rule, list) = (
                 typed(rule),

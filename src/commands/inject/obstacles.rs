@@ -24,7 +24,7 @@ impl PolicyKind {
     fn reaching<'a>(&self, objects: Objects<'a>, namespace: &str) -> Vec<(usize, &'a Value)> {
         let within =
             |namespace| objects.under([Key::Kind(self.group.into(), self.kind.into())], namespace);
-        let mut found = Vec::from_iter(within(if self.is_namespaced { namespace } else { "" }));
+        let mut found: Vec<_> = within(if self.is_namespaced { namespace } else { "" }).collect();
         if self.group.ends_with("istio.io") {
             found.extend(within(ISTIO_ROOT));
         }

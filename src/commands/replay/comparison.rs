@@ -55,11 +55,11 @@ pub struct Compared {
 
 /// The new answer with as much taken out as the captured one has, so that like is compared with like.
 pub fn as_captured(verdict: Verdict, call: &Call, review: &[u8]) -> Answer {
-    let named = Vec::from_iter(
-        call.redact
-            .iter()
-            .filter_map(|path| path.parse::<FieldPath>().ok()),
-    );
+    let named: Vec<_> = call
+        .redact
+        .iter()
+        .filter_map(|path| path.parse::<FieldPath>().ok())
+        .collect();
     let review = Scanner::read(review);
     let mut redactor = Redactor::new(&named, &review).with_env(call.env_values);
     if call.env_values == EnvValues::Redacted {
@@ -123,9 +123,12 @@ fn has_same_text(before: &Answer, after: &Answer) -> Option<bool> {
 fn unshared_texts(before: &Answer, after: &Answer) -> String {
     let [old, new] = [before, after].map(|answer| {
         let (message, warnings) = shown(answer);
-        BTreeSet::from_iter(message.into_iter().chain(warnings))
+        message.into_iter().chain(warnings).collect::<BTreeSet<_>>()
     });
-    Vec::from_iter(old.symmetric_difference(&new).cloned()).join("\n")
+    old.symmetric_difference(&new)
+        .cloned()
+        .collect::<Vec<_>>()
+        .join("\n")
 }
 
 /// Version 1 has the same placeholder for every `env` value.
@@ -164,9 +167,12 @@ pub fn compare(
 ) -> Compared {
     let before = &call.answer;
     let both_admit = is_admitted(before) && is_admitted(after);
-    let [old, new] = [before, after].map(|answer| match both_admit {
-        true => result_of(call, answer),
-        false => Value::Null,
+    let [old, new] = [before, after].map(|answer| {
+        if both_admit {
+            result_of(call, answer)
+        } else {
+            Value::Null
+        }
     });
     let Differences {
         paths,

@@ -121,7 +121,11 @@ mod tests {
             (json!({"a": [[1]]}), json!({"a": [[2]]}), "/*/1", "/a/0/0"),
         ] {
             let found = Differences::between(&before, &after, &[ignored.parse().unwrap()]);
-            let paths = Vec::from_iter(found.changes.into_iter().map(|change| change.path));
+            let paths: Vec<_> = found
+                .changes
+                .into_iter()
+                .map(|change| change.path)
+                .collect();
             assert_eq!(paths.join(" "), expected, "{before} {after}");
             assert_eq!(found.paths.is_empty(), expected.is_empty());
         }

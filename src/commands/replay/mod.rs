@@ -110,10 +110,12 @@ impl Unseen {
             ),
         ];
         let notes = all.into_iter().filter(|(calls, ..)| *calls > 0);
-        Vec::from_iter(notes.map(|(calls, what, reason)| NotChecked {
-            what: format!("{what}, in {}", counted(calls, "call")),
-            reason,
-        }))
+        notes
+            .map(|(calls, what, reason)| NotChecked {
+                what: format!("{what}, in {}", counted(calls, "call")),
+                reason,
+            })
+            .collect::<Vec<_>>()
     }
 }
 

@@ -177,7 +177,10 @@ impl<'a> Caller<'a> {
     /// Places in the object, whose keys the webhook may have chosen.
     pub fn places(&self, reply: &Reply, pointers: &[String]) -> String {
         let gate = gate_for(&reply.body, self.destination.text_policy);
-        let shown = Vec::from_iter(pointers.iter().map(|pointer| gate.pointer(pointer)));
+        let shown: Vec<_> = pointers
+            .iter()
+            .map(|pointer| gate.pointer(pointer))
+            .collect();
         without_values(&reply.body, &some_of(&shown, 4))
     }
 

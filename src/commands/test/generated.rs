@@ -22,8 +22,8 @@ pub struct Variation {
 
 impl Variation {
     pub fn among(results: &[&Value], ignored: &[FieldPath]) -> Self {
-        let results = Vec::from_iter(results.iter().map(|result| leaves(result)));
-        let mut pointers = BTreeSet::from_iter(results.iter().flat_map(BTreeMap::keys));
+        let results: Vec<_> = results.iter().map(|result| leaves(result)).collect();
+        let mut pointers: BTreeSet<_> = results.iter().flat_map(BTreeMap::keys).collect();
         pointers.retain(|pointer| {
             let first = results[0].get(*pointer);
             results.iter().any(|leaves| leaves.get(*pointer) != first)
@@ -33,7 +33,10 @@ impl Variation {
         let mut occurrences = BTreeMap::<Vec<u8>, usize>::new();
         for leaves in &results {
             let values = pointers.iter().filter_map(|pointer| leaves.get(*pointer));
-            for letters in BTreeSet::from_iter(values.map(|value| letters_of(value))) {
+            for letters in values
+                .map(|value| letters_of(value))
+                .collect::<BTreeSet<_>>()
+            {
                 *occurrences.entry(letters).or_default() += 1;
             }
         }
@@ -41,11 +44,10 @@ impl Variation {
             |value: &Value| could_be_name(value) && occurrences.get(&letters_of(value)) == Some(&1);
         let mut variation = Self::default();
         for pointer in pointers {
-            let values = Vec::from_iter(
-                results
-                    .iter()
-                    .filter_map(|leaves| leaves.get(pointer).copied()),
-            );
+            let values: Vec<_> = results
+                .iter()
+                .filter_map(|leaves| leaves.get(pointer).copied())
+                .collect();
             let new = values.iter().filter(|value| is_new(value)).count();
             let is_generated = values.iter().all(|value| is_time(value)) || new * 2 > values.len();
             if values.len() == results.len() && is_generated {
@@ -145,7 +147,7 @@ mod tests {
     use super::*;
 
     fn sorted(result: impl Fn(usize) -> Value) -> &'static str {
-        let results = Vec::from_iter((0..8).map(result));
+        let results: Vec<_> = (0..8).map(result).collect();
         let variation =
             Variation::among(&Vec::from_iter(&results), &["/ignored/*".parse().unwrap()]);
         match (variation.unexplained.len(), variation.generated.len()) {
@@ -171,8 +173,11 @@ mod tests {
         assert_eq!(sorted(|n| json!([format!("mirror-{}", n % 3)])), "varies");
         assert_eq!(sorted(|n| json!([n.to_string()])), "varies");
         assert_eq!(sorted(|n| json!(vec![1; n % 2])), "varies");
-        let rotated =
-            |n: usize| Vec::from_iter((0..8).map(|item| format!("VAR_{}", (item + n) % 8)));
+        let rotated = |n: usize| {
+            (0..8)
+                .map(|item| format!("VAR_{}", (item + n) % 8))
+                .collect::<Vec<_>>()
+        };
         assert_eq!(sorted(|n| json!(rotated(n))), "varies");
         assert_eq!(sorted(|n| json!([rotated(n).join(",")])), "varies");
     }

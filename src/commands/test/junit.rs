@@ -44,8 +44,11 @@ pub fn document(target: &str, checks: &[Checked]) -> String {
             Grade::Skipped => format!(r#"<skipped message="{evidence}"/>"#),
             Grade::Fail => {
                 let cause = check.cause.unwrap_or_default();
-                let details =
-                    Vec::from_iter(details(check).iter().map(|line| escaped(line))).join("\n");
+                let details = details(check)
+                    .iter()
+                    .map(|line| escaped(line))
+                    .collect::<Vec<_>>()
+                    .join("\n");
                 format!(
                     "<failure type=\"{cause}\" message=\"{evidence}\">{evidence}\n{details}</failure>"
                 )

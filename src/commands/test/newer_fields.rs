@@ -156,7 +156,10 @@ pub fn pod_specs(object: &Value) -> Vec<String> {
 /// The most harmful to lose comes first.
 pub fn fields_for(object: &Value) -> Vec<Field> {
     let specs = pod_specs(object);
-    let mut fields = Vec::from_iter(specs.iter().flat_map(|spec| in_pod_spec(object, spec)));
+    let mut fields: Vec<_> = specs
+        .iter()
+        .flat_map(|spec| in_pod_spec(object, spec))
+        .collect();
     let mut levels = vec![String::new(), "/metadata".into(), "/spec".into()];
     for spec in &specs {
         let around = spec.match_indices('/').map(|(at, _)| &spec[..at]);
@@ -232,7 +235,10 @@ mod tests {
 
     fn lost(mut object: Value, mutate: impl Fn(&mut Value)) -> Vec<String> {
         let fields = fields_for(&object);
-        let pointers = Vec::from_iter(fields.iter().map(|field| field.plant(&mut object).unwrap()));
+        let pointers: Vec<_> = fields
+            .iter()
+            .map(|field| field.plant(&mut object).unwrap())
+            .collect();
         mutate(&mut object);
         let lost = fields
             .iter()

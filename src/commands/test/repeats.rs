@@ -31,7 +31,7 @@ async fn repeated(caller: &Caller<'_>, review: &Value, first: &Reply) -> Vec<Rep
 }
 
 fn variation(caller: &Caller<'_>, replies: &[Reply]) -> Variation {
-    let results = Vec::from_iter(replies.iter().map(|reply| &reply.object));
+    let results: Vec<_> = replies.iter().map(|reply| &reply.object).collect();
     Variation::among(&results, caller.ignored)
 }
 
@@ -74,9 +74,10 @@ pub async fn idempotent(caller: &Caller<'_>, base: &Value, plain: &Reply) -> Fin
     if again.is_empty() {
         return Finding::Pass("sent its own result, it changed nothing more".into());
     }
-    let variation = match again.iter().any(|change| change.op == Op::Replace) {
-        true => variation(caller, &repeated(caller, base, plain).await),
-        false => Variation::default(),
+    let variation = if again.iter().any(|change| change.op == Op::Replace) {
+        variation(caller, &repeated(caller, base, plain).await)
+    } else {
+        Variation::default()
     };
     let real = pointers(again.iter().filter(|change| !variation.explains(change)));
     if real.is_empty() {

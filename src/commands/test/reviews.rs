@@ -29,9 +29,10 @@ impl Reviews {
     /// With no `inputs`, the built-in Pod.
     pub fn for_url(inputs: &Inputs, version: Option<&str>) -> Result<Self> {
         let given = inputs.reviews(version.unwrap_or("v1"));
-        let all = match inputs.is_empty() {
-            true => given.map(variants::furnished).collect(),
-            false => chosen(given, |review| review, None)?,
+        let all = if inputs.is_empty() {
+            given.map(variants::furnished).collect()
+        } else {
+            chosen(given, |review| review, None)?
         };
         Ok(Self {
             all,

@@ -111,7 +111,7 @@ fn parts(object: &Value, pointer: &str) -> Vec<String> {
 /// What an object needs to be of its kind still.
 fn is_needed(pointer: &str) -> bool {
     let path = steps(pointer);
-    match Vec::from_iter(path.iter().map(String::as_str))[..] {
+    match path.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [.., "labels" | "annotations", _] => false,
         ["apiVersion" | "kind" | "metadata"] | ["metadata", "generateName" | "namespace"] => true,
         [

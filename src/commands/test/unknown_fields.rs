@@ -116,7 +116,7 @@ async fn judge(
         );
     }
     lost.sort_by_key(|(field, ..)| field.is_invented());
-    let pointers = Vec::from_iter(lost.iter().map(|(_, pointer, _)| *pointer));
+    let pointers: Vec<_> = lost.iter().map(|(_, pointer, _)| *pointer).collect();
     let named = some_of(&pointers, 6);
     if let Some((field, _, trial)) = lost.iter().find(|(field, ..)| field.is_never_unwanted()) {
         let alone = Trial::of(caller, base, std::slice::from_ref(*field)).await;
@@ -138,12 +138,13 @@ async fn judge(
         return no_patch();
     }
     let tried: usize = admitted.iter().map(|trial| trial.planted.len()).sum();
-    let mut evidence = match lost.is_empty() {
-        true => format!(
+    let mut evidence = if lost.is_empty() {
+        format!(
             "its patch dropped none of {}",
             counted(tried, "newer or invented field")
-        ),
-        false => format!("it keeps invented fields, so it is taken to remove {named} on purpose"),
+        )
+    } else {
+        format!("it keeps invented fields, so it is taken to remove {named} on purpose")
     };
     if tried < planted {
         evidence += &format!("; it did not admit {} more", planted - tried);

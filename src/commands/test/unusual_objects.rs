@@ -25,9 +25,10 @@ pub fn answers(caller: &Caller<'_>, base: &Value, plain: &Reply) -> Finding {
         base.text("/request/kind/kind"),
     );
     let what = format!("{operation} of {kind} in {}", base.text("/apiVersion"));
-    match plain.is_answered() {
-        true => Finding::Pass(format!("{what} {}", caller.describe(plain))),
-        false => caller.unanswered(&what, base, plain),
+    if plain.is_answered() {
+        Finding::Pass(format!("{what} {}", caller.describe(plain)))
+    } else {
+        caller.unanswered(&what, base, plain)
     }
 }
 

@@ -45,7 +45,7 @@ impl Apiservers {
             .known
             .iter_mut()
             .filter_map(|one| one.connection.take());
-        for connection in Vec::from_iter(connections) {
+        for connection in connections.collect::<Vec<_>>() {
             self.read_through(connection).await;
         }
         self.search(cluster, listed).await;
@@ -81,9 +81,10 @@ impl Apiservers {
 
     async fn read_through(&mut self, connection: Cluster) {
         // Later, the next round is the retry, and the table says meanwhile that there is no answer.
-        let reader = match self.known.is_empty() {
-            true => connection.clone(),
-            false => connection.without_retries(),
+        let reader = if self.known.is_empty() {
+            connection.clone()
+        } else {
+            connection.without_retries()
         };
         match tokio::time::timeout(READ_TIMEOUT, reader.counters()).await {
             Ok(Ok(counters)) => self.note(counters, Some(connection)),

@@ -77,7 +77,7 @@ async fn count_apiservers(cluster: &Cluster) -> Result<usize, String> {
         cluster.list::<EndpointSlice>("default", "kubernetes.io/service-name=kubernetes"),
     );
     let renewal = |lease: &Lease| Some(lease.spec.as_ref()?.renew_time.as_ref()?.0.as_second());
-    let renewals = Vec::from_iter(leases.iter().flatten().filter_map(renewal));
+    let renewals: Vec<_> = leases.iter().flatten().filter_map(renewal).collect();
     // There is a slice for each address family.
     let endpoints = slices.iter().flatten().map(endpoints_in).max();
     match (live_leases(&renewals).max(endpoints.unwrap_or(0)), leases) {

@@ -124,7 +124,10 @@ impl Top {
             self.renew_listing(&windows).await;
         }
         let shown = self.shown(&windows);
-        let mut rows = Vec::from_iter(shown.iter().map(|series| self.row(series, &windows)));
+        let mut rows: Vec<_> = shown
+            .iter()
+            .map(|series| self.row(series, &windows))
+            .collect();
         rows.sort_by(|a, b| {
             let by_cost = b.waited_ms_per_s.total_cmp(&a.waited_ms_per_s);
             by_cost.then(b.condition_errors.cmp(&a.condition_errors))

@@ -62,9 +62,10 @@ impl Row {
         let mut row = Self {
             webhook: series.name.clone(),
             webhook_type: series.webhook_type,
-            configurations: Vec::from_iter(
-                registrations.iter().map(|one| one.configuration.clone()),
-            ),
+            configurations: registrations
+                .iter()
+                .map(|one| one.configuration.clone())
+                .collect::<Vec<_>>(),
             calls: total.calls,
             calls_per_s: rounded(calls_per_s),
             denied: total.denied,

@@ -103,12 +103,17 @@ impl Frame<'_> {
             let none = (self.report.apiservers > 0).then(|| self.line(DIM, "No webhook to show."));
             return Vec::from_iter(none);
         }
-        let rows = match all.len() < height {
-            true => Vec::from_iter(all),
-            false => most_pressing(all, height.saturating_sub(2)),
+        let rows = if all.len() < height {
+            Vec::from_iter(all)
+        } else {
+            most_pressing(all, height.saturating_sub(2))
         };
         let text = narrowed(&rows, self.size.width);
-        let mut lines = Vec::from_iter(text.lines().take(1).map(|line| self.line(BOLD, line)));
+        let mut lines: Vec<_> = text
+            .lines()
+            .take(1)
+            .map(|line| self.line(BOLD, line))
+            .collect();
         for (line, row) in text.lines().skip(1).zip(&rows) {
             let colour = match row.trouble {
                 Some(_) if row.failed > 0 => RED,
@@ -137,7 +142,7 @@ impl Frame<'_> {
             let text = format!("not checked: {}: {}", gap.what, gap.reason);
             self.paragraph(DIM, &text, "")
         });
-        let mut notes = Vec::from_iter(troubles.chain(gaps));
+        let mut notes: Vec<_> = troubles.chain(gaps).collect();
         if let Some(first) = notes.first_mut() {
             first.insert(0, String::new());
         }
@@ -151,13 +156,16 @@ impl Frame<'_> {
 
     fn paragraph(&self, colour: &str, text: &str, mark: &str) -> Vec<String> {
         let lines = wrapped(&printable(text), self.size.width, mark);
-        Vec::from_iter(lines.iter().map(|line| self.style.paint(colour, line)))
+        lines
+            .iter()
+            .map(|line| self.style.paint(colour, line))
+            .collect::<Vec<_>>()
     }
 }
 
 /// In their order, but a row in trouble is the last to be left out.
 fn most_pressing(rows: &[Row], count: usize) -> Vec<&Row> {
-    let mut kept = Vec::from_iter(rows.iter().enumerate());
+    let mut kept: Vec<_> = rows.iter().enumerate().collect();
     kept.sort_by_key(|(_, row)| row.trouble.is_none());
     kept.truncate(count);
     kept.sort_by_key(|(index, _)| *index);
@@ -173,7 +181,7 @@ fn narrowed(rows: &[&Row], width: usize) -> String {
             let cells = cells.filter(|(title, _)| is_kept(title));
             cells.map(|(_, cell)| cell).collect()
         };
-        let titles = Vec::from_iter(TITLES.into_iter().filter(is_kept));
+        let titles: Vec<_> = TITLES.into_iter().filter(is_kept).collect();
         table_within(&titles, rows.iter().map(kept), "  ", usize::MAX)
     };
     let names = rows.iter().map(|row| printable(&row.webhook).width());

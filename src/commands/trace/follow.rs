@@ -94,11 +94,10 @@ impl Follower<'_> {
         let created = gets_further.then_some(self.rig_created);
         let verdicts = policies::steps(sender, chain, catalog, &walk.state, created).await?;
         let policies = chain.policies.iter().zip(&verdicts);
-        let unseen = Vec::from_iter(
-            policies
-                .filter(|(_, step)| step.is_none())
-                .map(|(bound, _)| bound.policy.name()),
-        );
+        let unseen: Vec<_> = policies
+            .filter(|(_, step)| step.is_none())
+            .map(|(bound, _)| bound.policy.name())
+            .collect();
         if !unseen.is_empty() {
             let reason = match (gets_further, sender.rig.has_policies) {
                 (false, _) => "the request ends before the policies",
@@ -209,7 +208,7 @@ impl Follower<'_> {
         let last = Step::new(StepType::BuiltIn)
             .patched(built_in.into_iter().filter(is_new).collect(), &real);
         steps.extend((last.outcome == Outcome::Patched).then_some(last));
-        let paths = Vec::from_iter(unexplained.iter().map(|change| &change.path));
+        let paths: Vec<_> = unexplained.iter().map(|change| &change.path).collect();
         Ok((!paths.is_empty()).then(|| {
             format!(
                 "a plain dry run gives another value at {}",

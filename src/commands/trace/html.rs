@@ -45,12 +45,18 @@ fn body(trace: &Trace, trace_ids: &[String]) -> String {
         "{}, by dry runs, {made}",
         counted(trace.objects.len(), "object")
     );
-    let notes = String::from_iter(trace.not_checked.iter().map(|note| {
-        let (what, reason) = (text(&note.what), text(&note.reason));
-        format!("<li><b>Not checked:</b> {what}: {reason}</li>")
-    }));
+    let notes: String = trace
+        .not_checked
+        .iter()
+        .map(|note| {
+            let (what, reason) = (text(&note.what), text(&note.reason));
+            format!("<li><b>Not checked:</b> {what}: {reason}</li>")
+        })
+        .collect();
     let objects = trace.objects.iter().enumerate();
-    let objects = String::from_iter(objects.map(|(at, one)| of_object(one, trace_ids.get(at))));
+    let objects: String = objects
+        .map(|(at, one)| of_object(one, trace_ids.get(at)))
+        .collect();
     format!(
         "<header><h1>webhook-tap trace</h1><span class=\"dim\">{about}</span></header>\n\
          <ul id=\"caveats\" class=\"card\">{notes}</ul>\n{objects}"
@@ -71,7 +77,7 @@ fn of_object(object: &Traced, trace_id: Option<&String>) -> String {
         object.user.as_ref().map(|user| format!("as {user}")),
         trace_id.map(|id| format!("trace ID {id}")),
     ];
-    let facts = Vec::from_iter(facts.into_iter().flatten());
+    let facts: Vec<_> = facts.into_iter().flatten().collect();
     if !facts.is_empty() {
         out += &element("p", "dim", &text(&facts.join(", ")));
     }
@@ -123,7 +129,7 @@ fn of_steps(steps: &[Step]) -> String {
             .map(|step| element("p", "dim", &text(step.name())));
         out += &folded(
             &format!("{} more for other kinds", others.len()),
-            &String::from_iter(names),
+            &names.collect::<String>(),
         );
     }
     out
@@ -139,7 +145,7 @@ fn of_step(step: &Step, total_ms: f64) -> String {
         step.configuration.as_ref().map(|name| format!("in {name}")),
         (!step.changes.is_empty()).then(|| counted(step.changes.len(), "change")),
     ];
-    let asides = text(&Vec::from_iter(asides.into_iter().flatten()).join(", "));
+    let asides = text(&asides.into_iter().flatten().collect::<Vec<_>>().join(", "));
     let name = format!(
         "<b>{}</b> {}",
         text(step.name()),
@@ -195,11 +201,10 @@ fn evidence(step: &Step) -> String {
 }
 
 fn of_changes(changes: &[Change]) -> String {
-    String::from_iter(
-        changes
-            .iter()
-            .map(|one| diff(&one.path, &one.before, &one.after)),
-    )
+    changes
+        .iter()
+        .map(|one| diff(&one.path, &one.before, &one.after))
+        .collect::<String>()
 }
 
 fn diff(heading: &str, before: &Value, after: &Value) -> String {
@@ -234,7 +239,7 @@ fn of_field(field: &FieldHistory) -> String {
             &change.after,
         )
     });
-    format!("<p>{path} was set by</p>{}", String::from_iter(changes))
+    format!("<p>{path} was set by</p>{}", changes.collect::<String>())
 }
 
 #[cfg(test)]

@@ -128,9 +128,10 @@ impl Tracer<'_> {
             self.trace.not_checked.push(NotChecked::new(title, reason));
             return Ok(None);
         }
-        let followed = match is_worth_a_rig {
-            true => self.follow(subject, &plain).await?,
-            false => Err(String::new()),
+        let followed = if is_worth_a_rig {
+            self.follow(subject, &plain).await?
+        } else {
+            Err(String::new())
         };
         let (mut steps, adds_up, mut notes) = match followed {
             Ok(Pass {

@@ -94,7 +94,10 @@ impl Plain {
 
     /// What is wrong with the verdict that the steps give, once they are laid out.
     pub fn disagreement(&self, steps: &[Step]) -> Option<String> {
-        let rejecting = Vec::from_iter(steps.iter().filter(|step| step.reached && step.rejects()));
+        let rejecting: Vec<_> = steps
+            .iter()
+            .filter(|step| step.reached && step.rejects())
+            .collect();
         match (&self.refuser, rejecting.first()) {
             (None, None) => None,
             (None, Some(step)) => Some(format!(

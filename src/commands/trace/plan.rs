@@ -121,8 +121,11 @@ impl Plan {
     }
 
     async fn possible_rig(&mut self, cluster: &Cluster) -> Result<Result<Rig, String>> {
-        let mut resources =
-            Vec::from_iter(self.subjects.iter().map(|subject| subject.resource.clone()));
+        let mut resources: Vec<_> = self
+            .subjects
+            .iter()
+            .map(|subject| subject.resource.clone())
+            .collect();
         resources.extend(self.objects().any(is_workload).then(pods));
         resources.sort_by_key(|resource| (resource.api_version(), resource.plural.clone()));
         resources.dedup_by_key(|resource| (resource.api_version(), resource.plural.clone()));
@@ -149,11 +152,10 @@ impl Plan {
         }
         let needs = |kinds: &[Kind], verbs: &[&'static str]| -> Vec<Need> {
             let each = |kind: &Kind| {
-                Vec::from_iter(
-                    verbs
-                        .iter()
-                        .map(|verb| (*verb, *kind, String::new(), String::new())),
-                )
+                verbs
+                    .iter()
+                    .map(|verb| (*verb, *kind, String::new(), String::new()))
+                    .collect::<Vec<_>>()
             };
             kinds.iter().flat_map(each).collect()
         };
@@ -162,9 +164,10 @@ impl Plan {
             needs(&[kinds::MUTATING, kinds::VALIDATING], &verbs),
             needs(&[kinds::VALIDATING], &["patch"]),
         ];
-        let for_policies = match rig.copied_policies(&self.chain).is_empty() {
-            true => Vec::new(),
-            false => needs(&[kinds::POLICIES, kinds::POLICY_BINDINGS], &verbs),
+        let for_policies = if rig.copied_policies(&self.chain).is_empty() {
+            Vec::new()
+        } else {
+            needs(&[kinds::POLICIES, kinds::POLICY_BINDINGS], &verbs)
         };
         let (version, for_webhooks, for_policies) = tokio::join!(
             cluster.version(),

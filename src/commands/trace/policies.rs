@@ -49,7 +49,9 @@ impl BoundPolicy {
 
     fn other_exclusion(&self) -> String {
         let conditions = self.policy.list("/spec/matchConditions").iter();
-        let names = Vec::from_iter(conditions.map(|condition| condition.text("/name")));
+        let names: Vec<_> = conditions
+            .map(|condition| condition.text("/name"))
+            .collect();
         let excludes = [
             self.policy.at("/spec/matchConstraints"),
             self.binding.at("/spec/matchResources"),
@@ -65,7 +67,7 @@ impl BoundPolicy {
                 .get("paramRef")
                 .map(|_| "its paramRef finds nothing".into()),
         ];
-        match Vec::from_iter(suspects.into_iter().flatten()) {
+        match suspects.into_iter().flatten().collect::<Vec<_>>() {
             suspects if suspects.is_empty() => {
                 "the names or versions in its rules do not match".into()
             }
@@ -140,12 +142,11 @@ fn reports(copy: &str, answer: &Answer) -> Vec<String> {
 
 /// `None` if the copies were never seen to be in force. The real mutating webhooks are called on the way.
 async fn evaluate(sender: Sender<'_>, batch: &[usize], created: Instant) -> Result<Option<Answer>> {
-    let parts = Vec::from_iter(
-        batch
-            .iter()
-            .map(|index| Part::Policy(*index))
-            .chain([Part::LastWitness]),
-    );
+    let parts: Vec<_> = batch
+        .iter()
+        .map(|index| Part::Policy(*index))
+        .chain([Part::LastWitness])
+        .collect();
     tokio::time::sleep(REFRESH.saturating_sub(created.elapsed())).await;
     loop {
         let is_last_try = created.elapsed() > PATIENCE;
@@ -171,7 +172,7 @@ pub async fn steps(
 ) -> Result<Vec<Option<Step>>> {
     let (rig, subject) = (sender.rig, sender.subject);
     let local = |bound: &BoundPolicy| bound.excluded(subject, object, catalog);
-    let mut steps = Vec::from_iter(chain.policies.iter().map(local));
+    let mut steps: Vec<_> = chain.policies.iter().map(local).collect();
     let Some(created) = created.filter(|_| rig.has_policies) else {
         return Ok(steps);
     };
@@ -180,15 +181,16 @@ pub async fn steps(
         steps[*index].is_none()
             || (catalog.namespaces.is_none() && chain.policies[*index].covers(&subject.resource))
     };
-    let open = Vec::from_iter((0..steps.len()).filter(is_open));
+    let open: Vec<_> = (0..steps.len()).filter(is_open).collect();
     let answers = try_join_all(
         open.chunks(AT_ONCE)
             .map(|batch| evaluate(sender, batch, created)),
     )
     .await?;
-    let times = match answers.iter().any(Option::is_some) {
-        true => sender.cluster.policy_times().await.unwrap_or_default(),
-        false => Default::default(),
+    let times = if answers.iter().any(Option::is_some) {
+        sender.cluster.policy_times().await.unwrap_or_default()
+    } else {
+        Default::default()
     };
     for (batch, answer) in open.chunks(AT_ONCE).zip(answers) {
         for (&index, answer) in batch.iter().zip(answer.iter().cycle()) {

@@ -89,7 +89,7 @@ impl Rig {
 
     pub fn manager(&self, parts: &[Part]) -> String {
         let ids = parts.iter().map(|part| part.id() + ".");
-        self.manager_start() + &String::from_iter(ids)
+        self.manager_start() + &ids.collect::<String>()
     }
 
     fn manager_start(&self) -> String {
@@ -181,7 +181,7 @@ impl Rig {
             "admissionReviewVersions": ["v1"],
             "sideEffects": "None",
             "failurePolicy": "Fail",
-            "matchConditions": Vec::from_iter(conditions),
+            "matchConditions": conditions.collect::<Vec<_>>(),
         })
     }
 
@@ -191,7 +191,12 @@ impl Rig {
             .filter_map(move |holds_credentials| {
                 let is_seen =
                     |resource: &&Resource| names_credentials(&resource.kind) == holds_credentials;
-                let rules = Vec::from_iter(self.resources.iter().filter(is_seen).map(rule_for));
+                let rules: Vec<_> = self
+                    .resources
+                    .iter()
+                    .filter(is_seen)
+                    .map(rule_for)
+                    .collect();
                 let mut witness = self.silent(
                     part,
                     &[object_without_secrets(
@@ -225,8 +230,9 @@ impl Rig {
     fn gate(&self, index: usize, webhook: &Registration) -> Value {
         let conditions = webhook.match_conditions.iter();
         // On lines of its own, since it may end in a comment.
-        let mut values =
-            Vec::from_iter(conditions.map(|one| format!("string(\n{}\n)", one.expression)));
+        let mut values: Vec<_> = conditions
+            .map(|one| format!("string(\n{}\n)", one.expression))
+            .collect();
         if values.is_empty() {
             values.push("'true'".into());
         }
@@ -327,7 +333,7 @@ impl Rig {
             objects.extend(self.policy(Some(index), spec, binding));
         }
         if !objects.is_empty() {
-            let rules = Vec::from_iter(self.resources.iter().map(rule_for));
+            let rules: Vec<_> = self.resources.iter().map(rule_for).collect();
             let spec =
                 json!({"matchConstraints": {"resourceRules": rules}, "failurePolicy": "Ignore"});
             objects.extend(self.policy(None, spec, json!({})));

@@ -81,7 +81,7 @@ impl Secrets {
 
     fn is_secret_place(&self, pointer: &str) -> bool {
         let path = steps(pointer);
-        let path = Vec::from_iter(path.iter().map(String::as_str));
+        let path: Vec<_> = path.iter().map(String::as_str).collect();
         let env = path.iter().position(|step| *step == "env");
         match (&path[..], env.map(|at| &path[at + 1..])) {
             (["metadata", "annotations", ..], _) => self.holds_credentials,
@@ -130,9 +130,10 @@ impl Secrets {
                 && !word[word.ceil_char_boundary(1)..]
                     .chars()
                     .all(char::is_lowercase);
-            match self.words.contains(word) || (is_odd && self.words.contains(&mark_of(word))) {
-                true => piece.replacen(word, WITHHELD, 1),
-                false => piece.into(),
+            if self.words.contains(word) || (is_odd && self.words.contains(&mark_of(word))) {
+                piece.replacen(word, WITHHELD, 1)
+            } else {
+                piece.into()
             }
         });
         *text = pieces.collect();

@@ -44,16 +44,24 @@ const USUAL_DEFAULTS: [&str; 20] = [
 ];
 
 pub fn waterfall(trace: &Trace, style: Style) -> String {
-    let mut parts = Vec::from_iter(trace.objects.iter().map(|object| of_object(object, style)));
+    let mut parts: Vec<_> = trace
+        .objects
+        .iter()
+        .map(|object| of_object(object, style))
+        .collect();
     let label = style.paint(YELLOW, "not checked:");
     let notes = trace.not_checked.iter();
-    parts.push(String::from_iter(notes.map(|note| {
-        format!(
-            "{label} {}: {}\n",
-            printable(&note.what),
-            printable(&note.reason)
-        )
-    })));
+    parts.push(
+        notes
+            .map(|note| {
+                format!(
+                    "{label} {}: {}\n",
+                    printable(&note.what),
+                    printable(&note.reason)
+                )
+            })
+            .collect::<String>(),
+    );
     parts.retain(|part| !part.is_empty());
     parts.join("\n")
 }
@@ -241,5 +249,5 @@ fn of_field(field: &FieldHistory, style: Style) -> String {
         );
         format!("    {}\n", printable(&line))
     });
-    format!("  {path} was set by\n{}", String::from_iter(lines))
+    format!("  {path} was set by\n{}", lines.collect::<String>())
 }

@@ -13,12 +13,16 @@ use crate::webhooks::Registration;
 /// The step, if the conditions keep the webhook from being called. A false one outweighs one that fails.
 pub fn ruled_by_conditions(webhook: &Registration, gate: Part, refusal: &str) -> Option<Step> {
     let conditions = webhook.match_conditions.iter().enumerate();
-    let values = Vec::from_iter(
-        conditions.filter_map(|(index, one)| Some((one, told(refusal, &gate.tag(index))?))),
-    );
+    let values: Vec<_> = conditions
+        .filter_map(|(index, one)| Some((one, told(refusal, &gate.tag(index))?)))
+        .collect();
     let is_false = |value: &Result<&str, &str>| value.is_ok_and(|text| text.starts_with("false"));
     if let Some((condition, _)) = values.iter().find(|(_, value)| is_false(value)) {
-        let expression = Vec::from_iter(condition.expression.split_whitespace()).join(" ");
+        let expression = condition
+            .expression
+            .split_whitespace()
+            .collect::<Vec<_>>()
+            .join(" ");
         let reason = format!(
             "its matchCondition {} is false: {expression}",
             condition.name

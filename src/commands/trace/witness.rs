@@ -62,10 +62,13 @@ pub fn object_without_secrets(
     let tokens = json!(format!(r#""env":[\[{{](?:{nested}[\]}}]|.*)|{pairs}"#));
     let (pairs, key, copy) = (json!(pairs), json!(format!("^{STRING}:")), json!(COPY));
     let env_value = json!(format!(r#""value":{STRING}"#));
-    let echoing = json!(Vec::from_iter(
-        echoing_keys.iter().map(|key| format!("\"{key}\":"))
-    ));
-    let alphabet = json!(String::from_iter(' '..='~'));
+    let echoing = json!(
+        echoing_keys
+            .iter()
+            .map(|key| format!("\"{key}\":"))
+            .collect::<Vec<_>>()
+    );
+    let alphabet = json!((' '..='~').collect::<String>());
     let checksum = format!(
         "([size(v) > {} ? v.substring(0, {END}) + v.substring(size(v) - {END}) : v].map(s, \
          s.split('').map(c, ({alphabet}.indexOf(c) + 2) * (s.indexOf(c) + 1)).sum())[0] + size(v)) % {MODULUS}",
@@ -90,12 +93,13 @@ pub fn object_without_secrets(
     let parts = "(object.filter(k, k != 'metadata').map(k, dyn({k: object[k]})) + \
          object.metadata.filter(k, k != 'managedFields').map(k, dyn({'metadata': {k: object.metadata[k]}})))";
     // If strings were ever printed unquoted, no value would be found.
-    let (is_unreadable, printed) = match has_format {
-        true => (
+    let (is_unreadable, printed) = if has_format {
+        (
             r#"'%s'.format([{'a': 'b'}]) != '{"a":"b"}'"#,
             "'%s'.format([v])".into(),
-        ),
-        false => ("false", printed_without_format()),
+        )
+    } else {
+        ("false", printed_without_format())
     };
     // Other strings may repeat a value.
     format!(
@@ -170,7 +174,7 @@ fn go_quoted(text: &str) -> Vec<char> {
         (..='\u{ffff}', _) => format!("\\u{:04x}", c as u32),
         _ => format!("\\U{:08x}", c as u32),
     };
-    let quoted = format!("\"{}\"", String::from_iter(text.chars().map(escaped)));
+    let quoted = format!("\"{}\"", text.chars().map(escaped).collect::<String>());
     quoted.chars().collect()
 }
 

@@ -30,7 +30,7 @@ pub fn starts_like(start: &str, name: &str) -> bool {
 
 /// For an element's content. What would reorder a line is spelled out, as on a terminal.
 pub fn text(raw: &str) -> String {
-    let lines = Vec::from_iter(raw.lines().map(printable));
+    let lines: Vec<_> = raw.lines().map(printable).collect();
     lines.join("\n").replace('&', "&amp;").replace('<', "&lt;")
 }
 

@@ -38,18 +38,20 @@ pub struct Exporters {
 
 fn span_exporter(settings: &Settings) -> Result<SpanExporter> {
     let builder = SpanExporter::builder();
-    let built = match settings.grpc {
-        true => over_grpc(builder.with_tonic(), settings)?.build(),
-        false => over_http(builder.with_http(), settings)?.build(),
+    let built = if settings.grpc {
+        over_grpc(builder.with_tonic(), settings)?.build()
+    } else {
+        over_http(builder.with_http(), settings)?.build()
     };
     built.context(CANNOT_SET_UP)
 }
 
 fn metric_exporter(settings: &Settings) -> Result<MetricExporter> {
     let builder = MetricExporter::builder();
-    let built = match settings.grpc {
-        true => over_grpc(builder.with_tonic(), settings)?.build(),
-        false => over_http(builder.with_http(), settings)?.build(),
+    let built = if settings.grpc {
+        over_grpc(builder.with_tonic(), settings)?.build()
+    } else {
+        over_http(builder.with_http(), settings)?.build()
     };
     built.context(CANNOT_SET_UP)
 }

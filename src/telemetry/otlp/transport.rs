@@ -56,9 +56,10 @@ pub fn over_grpc<B: WithExportConfig + WithTonicConfig>(
         .with_timeout(settings.timeout)
         .with_metadata(MetadataMap::from_headers(settings.headers.clone()))
         .with_channel(endpoint.connect_with_connector_lazy(connect));
-    Ok(match settings.gzip {
-        true => builder.with_compression(Compression::Gzip),
-        false => builder,
+    Ok(if settings.gzip {
+        builder.with_compression(Compression::Gzip)
+    } else {
+        builder
     })
 }
 
@@ -81,9 +82,10 @@ pub fn over_http<B: WithExportConfig + WithHttpConfig>(
             headers,
             feedback: settings.feedback.clone(),
         });
-    Ok(match settings.gzip {
-        true => builder.with_compression(Compression::Gzip),
-        false => builder,
+    Ok(if settings.gzip {
+        builder.with_compression(Compression::Gzip)
+    } else {
+        builder
     })
 }
 

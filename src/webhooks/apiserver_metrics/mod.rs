@@ -159,9 +159,10 @@ fn policy_times(page: &str) -> BTreeMap<String, f64> {
 
 fn page_in(answer: &http::Response<bytes::Bytes>) -> Result<String, String> {
     let encoding = answer.headers().get(CONTENT_ENCODING);
-    let body: Box<dyn Read> = match encoding.is_some_and(|encoding| encoding == "gzip") {
-        true => Box::new(GzDecoder::new(&answer.body()[..])),
-        false => Box::new(&answer.body()[..]),
+    let body: Box<dyn Read> = if encoding.is_some_and(|encoding| encoding == "gzip") {
+        Box::new(GzDecoder::new(&answer.body()[..]))
+    } else {
+        Box::new(&answer.body()[..])
     };
     let mut page = Vec::new();
     let length = body.take(LONGEST_PAGE).read_to_end(&mut page);

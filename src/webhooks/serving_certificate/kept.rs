@@ -56,7 +56,7 @@ impl Kept {
     pub fn unfit(&self, secret: &Value) -> Option<Unfit> {
         let fields = ["data", "stringData"].map(|field| secret[field].as_object());
         let entries = fields.into_iter().flatten().flatten();
-        let names = Vec::from_iter(entries.map(|(name, _)| name.as_str()));
+        let names: Vec<_> = entries.map(|(name, _)| name.as_str()).collect();
         let (certificate, key) = match &self.keys {
             Some([certificate, key]) => (certificate.as_str(), key.as_str()),
             None => pair_among(&names)?,

@@ -64,7 +64,7 @@ fn named(
         let object = &objects[*place];
         name.names(object) && template(object).is_some() && is_in(object, given_namespace)
     };
-    let place = match Vec::from_iter((0..objects.len()).filter(is_it))[..] {
+    let place = match (0..objects.len()).filter(is_it).collect::<Vec<_>>()[..] {
         [place] => place,
         [] => bail!(
             "--workload: there is no {} {} ({})",
@@ -146,8 +146,9 @@ fn without_pods(
 
 fn workloads_in(objects: Objects<'_>) -> String {
     let workloads = objects.iter().filter(|object| template(object).is_some());
-    let names =
-        Vec::from_iter(workloads.map(|object| format!("{}/{}", object.kind(), object.name())));
+    let names: Vec<_> = workloads
+        .map(|object| format!("{}/{}", object.kind(), object.name()))
+        .collect();
     if names.is_empty() {
         "there is no workload".into()
     } else {

@@ -155,7 +155,11 @@ impl<'a> Objects<'a> {
                 places.extend(filed.map(|entry| entry.2));
             }
         }
-        Vec::from_iter(places.into_iter().map(|place| (place, &self.all[place]))).into_iter()
+        places
+            .into_iter()
+            .map(|place| (place, &self.all[place]))
+            .collect::<Vec<_>>()
+            .into_iter()
     }
 
     pub fn named(self, kind: &str, name: &str, namespace: &str) -> Found<'a> {
@@ -174,7 +178,9 @@ impl<'a> Objects<'a> {
             self.index.rarest_selected(service).map(Key::PodLabel),
             namespace,
         );
-        Vec::from_iter(found.filter(|(_, workload)| super::service_selects(service, workload)))
+        found
+            .filter(|(_, workload)| super::service_selects(service, workload))
+            .collect::<Vec<_>>()
             .into_iter()
     }
 }

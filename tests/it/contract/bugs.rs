@@ -78,12 +78,11 @@ fn old_types_are_found_by_a_list_that_they_replace_even_where_a_policy_denies_an
         if pod["spec"].get("hostUsers").is_some() {
             return Some(denial(request, 403, "no user namespaces"));
         }
-        let containers = Vec::from_iter(
-            pod["spec"]["containers"]
-                .as_array()?
-                .iter()
-                .map(in_old_types),
-        );
+        let containers: Vec<_> = pod["spec"]["containers"]
+            .as_array()?
+            .iter()
+            .map(in_old_types)
+            .collect();
         let replace = json!({"op": "replace", "path": "/spec/containers", "value": containers});
         Some(respond(
             request,

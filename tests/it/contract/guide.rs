@@ -19,7 +19,9 @@ fn the_guide_takes_a_sound_build_through_and_stops_one_with_old_types() {
     let blocks = include_str!("../../../docs/authors.md")
         .split("```sh\n")
         .skip(1);
-    let blocks = Vec::from_iter(blocks.map(|block| block.split("```").next().unwrap()));
+    let blocks: Vec<_> = blocks
+        .map(|block| block.split("```").next().unwrap())
+        .collect();
     let (desk, port) = (Desk::new().with("ca.crt", &CA.chain), free_ports(1));
     SERVING.write(desk.0.path(), "tls");
     let shell = |script: &str, webhook: &Webhook| {

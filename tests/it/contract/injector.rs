@@ -19,9 +19,10 @@ pub fn remove(path: &str) -> Value {
 }
 
 pub fn annotate(object: &Value, key: &str, value: String) -> Value {
-    match object["metadata"]["annotations"].is_object() {
-        true => add(&format!("/metadata/annotations/{key}"), value.into()),
-        false => add("/metadata/annotations", json!({key: value})),
+    if object["metadata"]["annotations"].is_object() {
+        add(&format!("/metadata/annotations/{key}"), value.into())
+    } else {
+        add("/metadata/annotations", json!({key: value}))
     }
 }
 
@@ -54,12 +55,13 @@ pub fn raw(version: &str, response: Value) -> Act {
 /// Puts a container first, unless one of its kind is there.
 pub fn sidecar(pod: &Value, name: &str) -> Vec<Value> {
     let mut containers = pod["spec"]["containers"].as_array().unwrap().iter();
-    match containers.any(|container| container["image"] == "proxy") {
-        true => Vec::new(),
-        false => vec![add(
+    if containers.any(|container| container["image"] == "proxy") {
+        Vec::new()
+    } else {
+        vec![add(
             "/spec/containers/0",
             json!({"name": name, "image": "proxy"}),
-        )],
+        )]
     }
 }
 

@@ -50,7 +50,7 @@ fn is_all_read(caller: &Client, proxy: &Proxy) -> bool {
     let [own, theirs] = [own, proxy.port].map(|port| format!(":{port:04X}"));
     let sockets = std::fs::read_to_string("/proc/net/tcp").unwrap();
     let has_queues = |local: &str, remote: &str, is_empty: fn(&str) -> bool| {
-        let mut rows = (sockets.lines()).map(|row| Vec::from_iter(row.split_whitespace()));
+        let mut rows = (sockets.lines()).map(|row| row.split_whitespace().collect::<Vec<_>>());
         rows.any(|row| row[1].ends_with(local) && row[2].ends_with(remote) && is_empty(row[4]))
     };
     has_queues(&own, &theirs, |queues| queues.starts_with("00000000:"))
@@ -149,7 +149,7 @@ fn a_body_in_single_bytes_takes_no_more_memory_and_arrives_whole() {
         wait_until("the request is read", || is_all_read(&caller, proxy));
         caller
     };
-    drop(Vec::from_iter((0..4).map(|_| send(&proxy))));
+    drop((0..4).map(|_| send(&proxy)).collect::<Vec<_>>());
     for record in (0..4).map(|index| proxy.record(index)) {
         assert_eq!(record["request"]["bytes"], body.len(), "{record}");
         assert_eq!(record["phase"], "send", "{record}");

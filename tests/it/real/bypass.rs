@@ -156,9 +156,10 @@ fn helm_upgrades_and_rolls_back_past_the_charts_own_dead_webhook() {
             }
         };
         let helm = |verb: &str, bypassed: bool| {
-            let mut command = match bypassed {
-                true => apiserver.webhook_tap(&format!("bypass {name} -- helm")),
-                false => Command::new("helm"),
+            let mut command = if bypassed {
+                apiserver.webhook_tap(&format!("bypass {name} -- helm"))
+            } else {
+                Command::new("helm")
             };
             command
                 .args(verb.split(' '))

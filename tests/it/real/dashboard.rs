@@ -95,7 +95,7 @@ impl Prometheus {
                 Some(points) => number(points.last().unwrap()),
                 None => number(&series["value"]),
             };
-            (Vec::from_iter(labels.into_values()).join(" "), value)
+            (labels.into_values().collect::<Vec<_>>().join(" "), value)
         };
         data["result"]
             .as_array()

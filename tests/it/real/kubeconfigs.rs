@@ -72,7 +72,10 @@ impl Scene {
         let base64 = |name: &str| BASE64_STANDARD.encode(text(name));
         let wrapped = |name: &str| {
             let data = base64(name).into_bytes();
-            Vec::from_iter(data.chunks(64).map(String::from_utf8_lossy)).join("\\n")
+            data.chunks(64)
+                .map(String::from_utf8_lossy)
+                .collect::<Vec<_>>()
+                .join("\\n")
         };
         let values = vec![
             ("$SERVER", format!("https://127.0.0.1:{}", apiserver.port)),
@@ -129,7 +132,10 @@ impl Scene {
         wait_until("the audit log is whole", || {
             let log = std::fs::read_to_string(self.folder.path().join("audit"));
             let log = log.unwrap_or_default();
-            let events = Vec::from_iter(log.lines().flat_map(serde_json::from_str::<Value>));
+            let events: Vec<_> = log
+                .lines()
+                .flat_map(serde_json::from_str::<Value>)
+                .collect();
             let at = |stage: &'static str| events.iter().filter(move |one| one["stage"] == stage);
             complete = at("ResponseComplete").map(identity).collect();
             complete.len() >= at("RequestReceived").count()
@@ -283,6 +289,9 @@ fn each_kubeconfig_gives_the_same_result_with_kubectl_and_with_us() {
 
     let table = std::fs::read_to_string(in_repository("tests/samples/kubeconfigs.yaml")).unwrap();
     let rows: Vec<Row> = serde_saphyr::from_str(&table).unwrap();
-    let problems = Vec::from_iter(rows.iter().filter_map(|row| scene.problem_with(row)));
+    let problems: Vec<_> = rows
+        .iter()
+        .filter_map(|row| scene.problem_with(row))
+        .collect();
     assert!(problems.is_empty(), "{}", problems.join("\n"));
 }

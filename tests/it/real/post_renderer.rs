@@ -65,9 +65,10 @@ impl Release {
         let mut command = std::process::Command::new("helm");
         self.at_home(&mut command).args(["--namespace", "hooks"]);
         let output = command.args(arguments.split_whitespace()).output().unwrap();
-        match output.status.success() {
-            true => Ok(()),
-            false => Err(String::from_utf8_lossy(&output.stderr).into()),
+        if output.status.success() {
+            Ok(())
+        } else {
+            Err(String::from_utf8_lossy(&output.stderr).into())
         }
     }
 
@@ -78,7 +79,7 @@ impl Release {
             .map(|flag| format!(" --post-renderer-args={flag}"));
         self.helm(&format!(
             "{arguments} --post-renderer webhook-tap{}",
-            String::from_iter(flags)
+            flags.collect::<String>()
         ))
     }
 

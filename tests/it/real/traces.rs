@@ -111,9 +111,10 @@ fn stable_line(line: &str) -> String {
     let (key, value) = (key.trim().trim_start_matches("-> "), value.trim());
     let is_random_id = key.ends_with("ID") && !value.is_empty() && !TRACEPARENT.contains(value);
     let is_time = key.ends_with(" time") || value.starts_with("Double");
-    let value = match is_random_id || is_time || key == "server.port" {
-        true => "*",
-        false => value,
+    let value = if is_random_id || is_time || key == "server.port" {
+        "*"
+    } else {
+        value
     };
     let line = format!("{key}: {value}");
     let varying = regex::Regex::new(r"127\.0\.0\.1:\d+|[\d.]+ (µs|ms|s)\b").unwrap();

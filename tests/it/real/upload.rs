@@ -14,9 +14,10 @@ use crate::support::{BINARY, assert_contains, in_repository};
 const PLAN: &str = "attach a.example.com --dry-run";
 const BENCH: &str = "bench a.example.com --in-cluster --yes";
 /// This machine's architecture, and another with its number in an ELF header.
-const ARCHITECTURES: (&str, &str, u8) = match cfg!(target_arch = "x86_64") {
-    true => ("amd64", "arm64", 183),
-    false => ("arm64", "amd64", 62),
+const ARCHITECTURES: (&str, &str, u8) = if cfg!(target_arch = "x86_64") {
+    ("amd64", "arm64", 183)
+} else {
+    ("arm64", "amd64", 62)
 };
 
 /// A static executable of one segment, which holds our name.

@@ -112,7 +112,7 @@ fn calls_that_race_for_connections_leave_no_failure() {
         .args(&["--kube-version", &format!("1.{}", *MINOR)])
         .start();
     // Each path has a pool of its own, in which the first calls overtake each other's dials.
-    let names = Vec::from_iter((0..12).map(|number| format!("pool-{number}")));
+    let names: Vec<_> = (0..12).map(|number| format!("pool-{number}")).collect();
     let hook =
         |name: &String| webhook(name, by_service(proxy.port, &format!("/{name}"), &CA.chain));
     apiserver.register("validating", "pools", names.iter().map(hook).collect());
@@ -126,7 +126,10 @@ fn calls_that_race_for_connections_leave_no_failure() {
         std::thread::scope(|scope| (0..12).for_each(|_| drop(scope.spawn(call))));
     }
     let records = proxy.finish();
-    let failed = Vec::from_iter(records.iter().filter(|record| word(record) != "allowed"));
+    let failed: Vec<_> = records
+        .iter()
+        .filter(|record| word(record) != "allowed")
+        .collect();
     assert_eq!((failed, records.len()), (vec![], calls.load(SeqCst)));
 }
 

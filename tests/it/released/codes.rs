@@ -21,9 +21,10 @@ fn survives_a_report(line: &str) -> Result<(), String> {
     let is_listed = report["slowest"][0][field] == record[field];
     // A failed handshake is counted, but has no latency to be listed by.
     let is_handshake = line == "phase accept" && report["slowest"] == json!([]);
-    match is_listed || is_handshake {
-        true => Ok(()),
-        false => Err(format!("{line} is not known")),
+    if is_listed || is_handshake {
+        Ok(())
+    } else {
+        Err(format!("{line} is not known"))
     }
 }
 

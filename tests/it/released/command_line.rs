@@ -13,12 +13,13 @@ fn parse(line: &str) -> Result<(), String> {
     let mut command = webhook_tap();
     command.args(line.split_whitespace()).arg("--help");
     let output = command.output().unwrap();
-    match output.status.success() {
-        true => Ok(()),
-        false => Err(format!(
+    if output.status.success() {
+        Ok(())
+    } else {
+        Err(format!(
             "{line}: {}",
             String::from_utf8_lossy(&output.stderr)
-        )),
+        ))
     }
 }
 
@@ -76,9 +77,10 @@ fn start_with(variables: &[&str]) -> (bool, Vec<String>) {
 fn every_variable_that_help_does_not_show_is_read() {
     let problems = problems_in(&released("variables that decide the start"), |line| {
         let [with, without] = with_and_without(line).map(|all| start_with(&all));
-        match with == without {
-            true => Err(format!("the first makes no difference: {line}")),
-            false => Ok(()),
+        if with == without {
+            Err(format!("the first makes no difference: {line}"))
+        } else {
+            Ok(())
         }
     });
     assert!(problems.is_empty(), "{problems}");

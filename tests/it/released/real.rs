@@ -60,12 +60,13 @@ fn render(settings: &[&str]) -> Result<Vec<u8>, String> {
         ]);
     }
     let output = helm.output().unwrap();
-    match output.status.success() {
-        true => Ok(output.stdout),
-        false => Err(format!(
+    if output.status.success() {
+        Ok(output.stdout)
+    } else {
+        Err(format!(
             "{settings:?}: {}",
             String::from_utf8_lossy(&output.stderr)
-        )),
+        ))
     }
 }
 
@@ -74,9 +75,10 @@ fn render(settings: &[&str]) -> Result<Vec<u8>, String> {
 fn every_chart_value_is_accepted_and_used() {
     let unused = problems_in(&released("chart values"), |line| {
         let [with, without] = with_and_without(line).map(|settings| render(&settings));
-        match with? == without? {
-            true => Err(format!("the first makes no difference: {line}")),
-            false => Ok(()),
+        if with? == without? {
+            Err(format!("the first makes no difference: {line}"))
+        } else {
+            Ok(())
         }
     });
     let accepted = render(&released("chart values that are only accepted"));

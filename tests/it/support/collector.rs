@@ -197,9 +197,10 @@ async fn serve(
         async move {
             let (head, body) = request.into_parts();
             let body = body.collect().await?.to_bytes();
-            let (was_gzip, payload) = match grpc {
-                true => (body[0] == 1, &body[5..]),
-                false => (head.headers.contains_key("content-encoding"), &body[..]),
+            let (was_gzip, payload) = if grpc {
+                (body[0] == 1, &body[5..])
+            } else {
+                (head.headers.contains_key("content-encoding"), &body[..])
             };
             let mut body = payload.to_vec();
             if was_gzip {
@@ -261,17 +262,14 @@ async fn serve(
             )
         }
     });
-    let _ = match grpc {
-        true => {
-            http2::Builder::new(TokioExecutor::new())
-                .serve_connection(TokioIo::new(stream), service)
-                .await
-        }
-        false => {
-            http1::Builder::new()
-                .serve_connection(TokioIo::new(stream), service)
-                .await
-        }
+    let _ = if grpc {
+        http2::Builder::new(TokioExecutor::new())
+            .serve_connection(TokioIo::new(stream), service)
+            .await
+    } else {
+        http1::Builder::new()
+            .serve_connection(TokioIo::new(stream), service)
+            .await
     };
 }
 

@@ -40,11 +40,11 @@ impl Message {
     pub fn read_body(mut self, stream: &mut impl BufRead) -> io::Result<Self> {
         let chunked = self.header("transfer-encoding").is_some();
         loop {
-            let length = match chunked {
-                true => usize::from_str_radix(&line(stream)?, 16).map_err(io::Error::other)?,
-                false => self
-                    .header("content-length")
-                    .map_or(0, |length| length.parse().unwrap()),
+            let length = if chunked {
+                usize::from_str_radix(&line(stream)?, 16).map_err(io::Error::other)?
+            } else {
+                self.header("content-length")
+                    .map_or(0, |length| length.parse().unwrap())
             };
             if stream.take(length as u64).read_to_end(&mut self.body)? < length {
                 return Err(io::ErrorKind::UnexpectedEof.into());

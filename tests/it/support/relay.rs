@@ -323,9 +323,10 @@ impl Shared {
         let request = Request::from_parts(head, Full::new(body));
         // A task of its own outlives the sender.
         let answering = tokio::spawn(async move {
-            let response = match self.knows(&seen, certificate) {
-                true => self.apply_rules(&seen, request).await?,
-                false => refusal(401, "Unauthorized", None),
+            let response = if self.knows(&seen, certificate) {
+                self.apply_rules(&seen, request).await?
+            } else {
+                refusal(401, "Unauthorized", None)
             };
             self.seen.lock().unwrap()[index].status = Some(response.status().as_u16());
             self.until_present().await;

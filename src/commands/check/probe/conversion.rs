@@ -23,7 +23,7 @@ impl<'a> Conversion<'a> {
         let is_converted = |resource: &&Resource| {
             format!("{}.{}", resource.plural, resource.group) == webhook.name
         };
-        let versions = Vec::from_iter(survey.catalog.resources().filter(is_converted));
+        let versions: Vec<_> = survey.catalog.resources().filter(is_converted).collect();
         if versions.len() < 2 {
             return Err(
                 "its resource is served in one version, so there is nothing to convert to".into(),
@@ -94,7 +94,7 @@ impl<'a> Conversion<'a> {
         let sound = calls
             .iter()
             .filter(|(_, call)| call.verdict.cause.is_none());
-        let sound = match Vec::from_iter(sound.map(|(version, _)| *version)) {
+        let sound = match sound.map(|(version, _)| *version).collect::<Vec<_>>() {
             versions if versions.is_empty() => String::new(),
             versions => format!("converts to {} but ", some_of(&versions, 5)),
         };

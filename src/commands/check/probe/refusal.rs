@@ -18,7 +18,10 @@ fn field_path(steps: &[String]) -> String {
         Ok(index) => format!("[{index}]"),
         Err(_) => format!(".{step}"),
     };
-    String::from_iter(steps.iter().map(step))
+    steps
+        .iter()
+        .map(step)
+        .collect::<String>()
         .trim_start_matches('.')
         .into()
 }
@@ -91,7 +94,7 @@ pub fn finding(
     };
     let message = format!(
         "its patch {}, and the object is then invalid: {shown}",
-        some_of(&Vec::from_iter(made.iter().map(did)), 3)
+        some_of(&made.iter().map(did).collect::<Vec<_>>(), 3)
     );
     Some(scene.error(Cause::InvalidPatch, message, fix))
 }

@@ -116,12 +116,11 @@ impl<'a> Scene<'a> {
         let names = words
             .split_once("x509: certificate is valid for ")
             .and_then(|(_, rest)| rest.split_once(", not "));
-        let names = Vec::from_iter(
-            names
-                .into_iter()
-                .flat_map(|(names, _)| names.split(", "))
-                .map(Into::into),
-        );
+        let names: Vec<_> = names
+            .into_iter()
+            .flat_map(|(names, _)| names.split(", "))
+            .map(Into::into)
+            .collect();
         if let Some((message, fix)) =
             whose(self.survey, self.webhook, &names, self.pod_port).filter(|_| !names.is_empty())
         {
@@ -141,13 +140,13 @@ impl<'a> Scene<'a> {
 
 fn capitalised(text: &str) -> String {
     let mut letters = text.chars();
-    String::from_iter(
-        letters
-            .next()
-            .into_iter()
-            .flat_map(char::to_uppercase)
-            .chain(letters),
-    )
+
+    letters
+        .next()
+        .into_iter()
+        .flat_map(char::to_uppercase)
+        .chain(letters)
+        .collect::<String>()
 }
 
 pub fn is_hang_up(words: &str) -> bool {

@@ -101,11 +101,10 @@ fn cause_of_failure(scene: &Scene<'_>, through: &Through, direct: &[Replica]) ->
         (!is_answer || !is_on_the_way || is_retried)
             && (!is_ours_alone || causes.contains(&cause.into()))
     };
-    let failing = Vec::from_iter(
-        direct
-            .iter()
-            .filter(|replica| replica.failure().is_some_and(is_same_fault)),
-    );
+    let failing: Vec<_> = direct
+        .iter()
+        .filter(|replica| replica.failure().is_some_and(is_same_fault))
+        .collect();
     if let Some(call) = failing.first().and_then(|replica| replica.failure()) {
         return in_the_webhook(scene, through, call, &failing, direct.len());
     }
@@ -170,7 +169,7 @@ fn cause_of_failure(scene: &Scene<'_>, through: &Through, direct: &[Replica]) ->
             arrives,
         ),
         (Some(code), ..) => {
-            let places = Vec::from_iter(causes.iter().filter_map(|code| hops::of(*code)));
+            let places: Vec<_> = causes.iter().filter_map(|code| hops::of(*code)).collect();
             let doubt = if causes.len() > 1 { ", and with no direct call to compare, this is only the likeliest cause" } else { "" };
             let finding = scene.undecided(code, &places, format!("{seen}{doubt}"), arrives);
             Finding { is_symptom: causes.len() > 1, ..finding }
@@ -196,7 +195,7 @@ fn in_the_webhook(
     let (verdict, seen) = (&call.verdict, through.seen());
     let cause = verdict.cause.unwrap_or(Cause::ConnectFailed);
     let detail = verdict.detail.clone().unwrap_or_default();
-    let places = Vec::from_iter(failing.iter().map(|replica| &replica.place));
+    let places: Vec<_> = failing.iter().map(|replica| &replica.place).collect();
     let only = match replicas - failing.len() {
         0 => String::new(),
         others => format!(
@@ -243,7 +242,7 @@ fn in_the_webhook(
         ),
         _ => {
             let said = verdict.response.message.iter().map(|said| format!(", and says {said:?}"));
-            scene.error(cause, fails_too(&String::from_iter(said)), cause.next_step())
+            scene.error(cause, fails_too(&said.collect::<String>()), cause.next_step())
         }
     }
 }

@@ -18,8 +18,10 @@ impl Checked {
     fn assert_blames(&self, name: &str, codes: &[&str], facts: &[&str]) {
         let findings = self.report["findings"].as_array().unwrap().iter();
         let about = findings.filter(|finding| finding["webhook"] == format!("{name}.example.com"));
-        let errors = Vec::from_iter(about.filter(|finding| finding["severity"] == "error"));
-        let found = Vec::from_iter(errors.iter().map(|finding| &finding["code"]));
+        let errors: Vec<_> = about
+            .filter(|finding| finding["severity"] == "error")
+            .collect();
+        let found: Vec<_> = errors.iter().map(|finding| &finding["code"]).collect();
         assert_eq!(found, codes, "{:#}", self.report);
         let first = errors.first().map(ToString::to_string).unwrap_or_default();
         assert_contains(first, facts);
@@ -39,6 +41,9 @@ impl Checked {
             .unwrap()
             .iter();
         let with_it = hops.filter(|hop| hop["status"] == status);
-        Vec::from_iter(with_it.map(|hop| hop["hop"].as_str().unwrap())).join(" ")
+        with_it
+            .map(|hop| hop["hop"].as_str().unwrap())
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 }

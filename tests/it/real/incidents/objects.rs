@@ -378,15 +378,17 @@ fn faults_between_webhooks_are_found_though_each_is_sound() {
     )
     .unwrap();
     let report = check(apiserver, &format!("-f {}", file.display())).report;
-    let called = Vec::from_iter(
-        report["matches"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .filter(|row| row["matches"] == true),
-    );
+    let called: Vec<_> = report["matches"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|row| row["matches"] == true)
+        .collect();
     assert_eq!(
-        Vec::from_iter(called.iter().map(|row| &row["configuration"])),
+        called
+            .iter()
+            .map(|row| &row["configuration"])
+            .collect::<Vec<_>>(),
         ["gatekeeper", "z-istio"]
     );
     assert_contains(

@@ -210,9 +210,12 @@ fn failing_now_is_an_error_and_a_fault_that_is_over_is_none() {
     let scene = Scene::start();
     let is_broken = Arc::new(AtomicBool::new(true));
     let shared = is_broken.clone();
-    let hook = scene.hook("flaky", "configmaps", move |_| match shared.load(SeqCst) {
-        true => json!({"allowed": "no"}),
-        false => allowed(),
+    let hook = scene.hook("flaky", "configmaps", move |_| {
+        if shared.load(SeqCst) {
+            json!({"allowed": "no"})
+        } else {
+            allowed()
+        }
     });
     scene.apiserver.register(
         "validating",
@@ -260,9 +263,10 @@ fn a_conversion_webhook_is_sent_a_real_review_for_each_version() {
             &sent["desiredAPIVersion"],
             &sent["objects"][0]["apiVersion"],
         ];
-        let result = match versions.contains(&&json!("example.com/v1")) {
-            true => json!({"status": "Failure", "message": "unexpected conversion version"}),
-            false => json!({"status": "Success"}),
+        let result = if versions.contains(&&json!("example.com/v1")) {
+            json!({"status": "Failure", "message": "unexpected conversion version"})
+        } else {
+            json!({"status": "Success"})
         };
         vec![respond(
             request,

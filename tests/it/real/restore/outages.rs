@@ -83,7 +83,10 @@ fn a_session_and_its_printed_commands_stay_with_the_context_that_it_began_in() {
         assert!(session.wait_until_begun() && scene.is_changed());
 
         let said = session.said().replace("--context=", "--context ");
-        let commands = Vec::from_iter(said.lines().filter(|line| line.starts_with("  kubectl")));
+        let commands: Vec<_> = said
+            .lines()
+            .filter(|line| line.starts_with("  kubectl"))
+            .collect();
         assert!(commands.len() >= 2);
         for command in commands {
             assert_contains(command, &[&format!("--context {CONTEXT}")]);

@@ -89,12 +89,13 @@ fn opa_kopf_and_policies_each_give_their_own_verdict() {
         "-o json --field /metadata/labels/mutated-by",
     );
     fine.assert_adds_up();
-    let (policies, rejected) = match has_policies() {
-        true => (
+    let (policies, rejected) = if has_policies() {
+        (
             "advice allowed, keys allowed, size allowed, unused skipped, ",
             "rejected by 4 steps",
-        ),
-        false => ("", "rejected by 2 steps"),
+        )
+    } else {
+        ("", "rejected by 2 steps")
     };
     let expected = format!(
         "built-in allowed, label patched, relabel patched, {policies}opa allowed, check allowed"
@@ -202,7 +203,7 @@ fn a_skipped_webhook_names_what_excluded_the_object() {
         scene.hook("late", "pods", |_| allowed()),
         json!({"objectSelector": {"matchLabels": {"tier": "gold"}}}),
     );
-    let mut webhooks = Vec::from_iter(skipped.iter().map(|(entry, _)| entry.clone()));
+    let mut webhooks: Vec<_> = skipped.iter().map(|(entry, _)| entry.clone()).collect();
     webhooks.extend([label, late]);
     scene.apiserver.register("mutating", "hooks", webhooks);
 
@@ -353,13 +354,12 @@ fn the_second_round_and_what_varies_are_laid_to_the_right_steps() {
         built-in patched again, count patched again, limits allowed";
     assert_eq!(run.steps(0).join(", "), expected);
     let paths = |name| {
-        Vec::from_iter(
-            run.step(name)["changes"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .map(|change| change["path"].clone()),
-        )
+        run.step(name)["changes"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|change| change["path"].clone())
+            .collect::<Vec<_>>()
     };
     assert_eq!(paths("inject"), ["/spec/containers/0"]);
     assert_eq!(paths("count"), ["/metadata/labels/containers"]);
@@ -375,9 +375,10 @@ fn the_second_round_and_what_varies_are_laid_to_the_right_steps() {
 fn steps_that_do_not_add_up_are_called_so() {
     let scene = Scene::start();
     let moody = scene.hook("moody", "pods", |request| {
-        match request["options"]["fieldManager"] == "webhook-tap" {
-            true => add("/spec/hostname", json!("plain")),
-            false => allowed(),
+        if request["options"]["fieldManager"] == "webhook-tap" {
+            add("/spec/hostname", json!("plain"))
+        } else {
+            allowed()
         }
     });
     scene.apiserver.register("mutating", "hooks", vec![moody]);
@@ -430,10 +431,14 @@ fn what_only_our_label_provokes_is_not_reported() {
     let scene = Scene::start();
     let strangers = |request: &Value| {
         let labels = request["object"]["metadata"]["labels"].as_object().unwrap();
-        Vec::from_iter(labels.keys().filter(|key| *key != "app").cloned())
+        labels
+            .keys()
+            .filter(|key| *key != "app")
+            .cloned()
+            .collect::<Vec<_>>()
     };
     let warns = scene.hook("warns", "configmaps", move |request| {
-        json!({"allowed": true, "warnings": Vec::from_iter(strangers(request).iter().map(|_| "an unknown label"))})
+        json!({"allowed": true, "warnings": strangers(request).iter().map(|_| "an unknown label").collect::<Vec<_>>()})
     });
     let denies = scene.hook("denies", "pods", move |request| {
         strangers(request)

@@ -165,7 +165,7 @@ fn each_object_is_one_trace_with_a_span_for_each_step() {
     let mut spans = collector.spans();
     for object in found["objects"].as_array().unwrap() {
         let is_own = |span: &mut Span| object["trace_id"] == hex(&span.trace_id);
-        let own = Vec::from_iter(spans.extract_if(.., is_own));
+        let own: Vec<_> = spans.extract_if(.., is_own).collect();
         let (root, children) = own.split_first().unwrap();
         assert_eq!((&*root.name, root.parent_span_id.len()), ("CREATE Pod", 0));
         assert_eq!(
@@ -173,7 +173,9 @@ fn each_object_is_one_trace_with_a_span_for_each_step() {
             "rejected"
         );
         let steps = object["steps"].as_array().unwrap().iter();
-        let steps = Vec::from_iter(steps.filter(|step| step["for_other_kinds"] == false));
+        let steps: Vec<_> = steps
+            .filter(|step| step["for_other_kinds"] == false)
+            .collect();
         assert_eq!(children.len(), steps.len());
         for (span, step) in children.iter().zip(steps) {
             assert_eq!(span.parent_span_id, root.span_id);

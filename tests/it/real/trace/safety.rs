@@ -76,11 +76,11 @@ fn values_reach_neither_the_output_nor_the_log_and_their_changes_are_named() {
         .unwrap();
     assert_contains(&log, &["PASSWORD", "[withheld:"]);
     for spelling in encoded.iter().map(String::as_str).chain(["hunter2"]) {
-        let leaks = Vec::from_iter(
-            seen.lines()
-                .chain(log.lines())
-                .filter(|line| line.contains(spelling)),
-        );
+        let leaks: Vec<_> = seen
+            .lines()
+            .chain(log.lines())
+            .filter(|line| line.contains(spelling))
+            .collect();
         assert!(leaks.is_empty(), "{spelling}: {leaks:#?}");
     }
 }
@@ -116,9 +116,10 @@ fn is_held(request: &Value) -> bool {
 fn others_requests_are_unchanged_meanwhile_and_nothing_stays_on_any_way_out() {
     let scene = Scene::start();
     let strip = scene.hook("strip", "configmaps", |request| {
-        match request["name"] == "labelled" || request["name"] == "sample" {
-            true => allowed(),
-            false => add("/metadata/labels", json!({"only": "this"})),
+        if request["name"] == "labelled" || request["name"] == "sample" {
+            allowed()
+        } else {
+            add("/metadata/labels", json!({"only": "this"}))
         }
     });
     let hold = scene.hook("hold", "configmaps", |request| {

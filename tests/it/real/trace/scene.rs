@@ -149,7 +149,7 @@ impl Scene {
 
     pub fn file(&self, objects: &[Value]) -> String {
         let path = self.folder.path().join("objects.yaml");
-        let documents = Vec::from_iter(objects.iter().map(Value::to_string));
+        let documents: Vec<_> = objects.iter().map(Value::to_string).collect();
         std::fs::write(&path, documents.join("\n---\n")).unwrap();
         path.to_str().unwrap().into()
     }

@@ -74,17 +74,16 @@ fn an_object_that_exists_is_traced_as_the_update_that_apply_would_make() {
     run(&mut scene
         .apiserver
         .kubectl("annotate configmap settings theirs=x"));
-    let keeps = scene.hook(
-        "keeps",
-        "configmaps",
-        |request| match request["object"]["data"]["owner"].is_null() {
-            true => denied(&format!(
+    let keeps = scene.hook("keeps", "configmaps", |request| {
+        if request["object"]["data"]["owner"].is_null() {
+            denied(&format!(
                 "{} drops {}",
                 request["operation"], request["oldObject"]["data"]["owner"]
-            )),
-            false => allowed(),
-        },
-    );
+            ))
+        } else {
+            allowed()
+        }
+    });
     scene.apiserver.register("validating", "hooks", vec![keeps]);
     let traced = scene.trace(
         &config_map(json!({"a": "2"})),
@@ -107,9 +106,10 @@ fn every_kind_of_a_chart_adds_up_behind_a_catch_all_webhook() {
     let scene = Scene::start();
     let all = json!({"rules": [{"operations": ["*"], "apiGroups": ["*"], "apiVersions": ["*"], "resources": ["*"]}]});
     let note = scene.hook("note", "", |request| {
-        match request["object"]["metadata"]["annotations"].is_null() {
-            true => add("/metadata/annotations", json!({"seen": "yes"})),
-            false => add("/metadata/annotations/seen", json!("yes")),
+        if request["object"]["metadata"]["annotations"].is_null() {
+            add("/metadata/annotations", json!({"seen": "yes"}))
+        } else {
+            add("/metadata/annotations/seen", json!("yes"))
         }
     });
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
