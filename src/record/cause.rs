@@ -142,7 +142,7 @@ mod tests {
 
     #[test]
     fn the_manual_has_every_cause_with_its_meaning_and_next_step() {
-        let manual = include_str!("../../docs/failures.md");
+        let manual = include_str!("../../docs/reference/failures.md");
         let causes = manual
             .split("\n## Causes\n")
             .nth(1)

@@ -7,6 +7,7 @@ mod string_enum;
 pub mod sync;
 pub mod text;
 pub mod units;
+pub mod worker;
 pub mod wrap;
 
 pub(crate) use string_enum::string_enum;

@@ -1,4 +1,4 @@
-//! The source is built in floors, and imports point only down. `docs/architecture.md` shows them.
+//! The source is built in floors, and imports point only down. `docs/contributing/architecture.md` shows them.
 
 use std::path::{Path, PathBuf};
 
@@ -156,7 +156,7 @@ fn each_way_to_break_the_floors_is_caught() {
 
 #[test]
 fn the_architecture_page_shows_these_floors() {
-    let page = include_str!("../../docs/architecture.md");
+    let page = include_str!("../../docs/contributing/architecture.md");
     let folder = Regex::new(r"`(\w+)/`").unwrap();
     let first_cells = page
         .lines()

@@ -6,7 +6,7 @@
 #   env, flags      go to both programs
 #   seen            who the apiserver must see [default: admin]
 #   error           both must fail, and we must say this
-#   kubectl         its result, where ours differs on purpose (docs/cluster.md)
+#   kubectl         its result, where ours differs on purpose (docs/reference/cluster.md)
 
 # Finding and merging files
 - {case: the usual file}

@@ -1,4 +1,4 @@
-//! The commands of `docs/authors.md`, run as they are written but for their addresses.
+//! The commands of `docs/guides/develop-a-webhook.md`, run as they are written but for their addresses.
 
 use std::path::Path;
 use std::process::Command;
@@ -16,7 +16,7 @@ use crate::support::{BINARY, SERVICE, assert_contains, free_ports};
 
 #[test]
 fn the_guide_takes_a_sound_build_through_and_stops_one_with_old_types() {
-    let blocks = include_str!("../../../docs/authors.md")
+    let blocks = include_str!("../../../docs/guides/develop-a-webhook.md")
         .split("```sh\n")
         .skip(1);
     let blocks: Vec<_> = blocks

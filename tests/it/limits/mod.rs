@@ -1,4 +1,4 @@
-//! What docs/limits.md promises. Every proxy here has the sidecar's default memory limit.
+//! What docs/reference/limits.md promises. Every proxy here has the sidecar's default memory limit.
 
 mod bodies;
 mod files;

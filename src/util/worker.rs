@@ -1,0 +1,1 @@
+//! A thread that works through a bounded queue.
