@@ -282,7 +282,7 @@ fn play_round(apiserver: &Apiserver, seeds: &[u64]) -> Vec<String> {
 fn every_run_ends_as_it_began_or_with_status_showing_what_is_left() {
     let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
     let first: u64 = setting("FAULTS_FIRST_SEED", 0);
-    let seeds: Vec<_> = first..first + setting("FAULTS_RUNS", 9).collect();
+    let seeds: Vec<_> = (first..first + setting("FAULTS_RUNS", 9)).collect();
     let apiserver = Apiserver::start(&[]);
     let rounds = seeds.chunks(setting("FAULTS_AT_ONCE", 20) as usize);
     let failures: Vec<_> = rounds
