@@ -8,8 +8,7 @@ use anyhow::Result;
 use super::flags::{ClusterFlags, FilterFlags, LiveViewFlags};
 use crate::cluster::ObjectName;
 use crate::commands::tail::{Options, Tail};
-use crate::output::stdout::Records;
-use crate::telemetry::Format;
+use crate::output::{RecordFormat, RecordPrinter};
 use crate::util::units::parse_duration;
 use crate::webhooks::Selector;
 
@@ -30,7 +29,7 @@ pub struct Args {
     no_follow: bool,
     /// The records' format [default: table on a terminal, json otherwise]
     #[arg(long, short, value_name = "FORMAT")]
-    output: Option<Format>,
+    output: Option<RecordFormat>,
     #[command(flatten)]
     live: LiveViewFlags,
     #[command(flatten)]
@@ -50,7 +49,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     };
     let mut tail = Tail::start(&cluster, options).await?;
     let live = args.live.start()?;
-    let mut out = Records::new(args.output);
+    let mut out = RecordPrinter::new(args.output);
     if !out.print(live.show(&tail.backlog().await?)).await? || args.no_follow {
         return Ok(ExitCode::SUCCESS);
     }

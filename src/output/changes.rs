@@ -1,26 +1,54 @@
-//! A change to an object, as text.
+//! A change to an object, as a line of a diff.
 
 use serde_json::Value;
 
-use crate::record::table::{GREEN, RED, YELLOW};
+use super::terminal::{Colour, GREEN, RED, YELLOW};
 use crate::util::json_diff::{Change, Op};
 use crate::util::text::capped;
 
-const LONGEST_VALUE: usize = 240;
+/// The bytes of a value that a line shows.
+const MAX_VALUE_BYTES: usize = 240;
 
-/// A colour, the sign to paint in it, and text that is not yet safe for a terminal.
-pub fn change_line(change: &Change) -> (&'static str, &'static str, String) {
-    let (path, before, after) = (&change.path, shown(&change.before), shown(&change.after));
-    match change.op {
-        Op::Add => (GREEN, "+ ", format!("{path}: {after}")),
-        Op::Remove => (RED, "- ", format!("{path}: {before}")),
-        Op::Replace => (YELLOW, "~ ", format!("{path}: {before} → {after}")),
+/// One line of a diff, such as `~ /spec/replicas: 1 → 2`, in parts for a terminal or a page.
+pub struct DiffLine {
+    /// The colour of the sign.
+    pub colour: Colour,
+    /// `+ `, `- ` or `~ `.
+    pub sign: &'static str,
+    /// The path and the values, which are not yet made printable.
+    pub text: String,
+}
+
+impl DiffLine {
+    pub fn of(change: &Change) -> Self {
+        let path = &change.path;
+        let (before, after) = (show_value(&change.before), show_value(&change.after));
+        let (colour, sign, text) = match change.op {
+            Op::Add => (GREEN, "+ ", format!("{path}: {after}")),
+            Op::Remove => (RED, "- ", format!("{path}: {before}")),
+            Op::Replace => (YELLOW, "~ ", format!("{path}: {before} → {after}")),
+        };
+        Self { colour, sign, text }
     }
 }
 
-pub fn shown(value: &Value) -> String {
+/// A value as JSON that is cut to fit a line or two, or `unset` for null.
+pub fn show_value(value: &Value) -> String {
     match value {
         Value::Null => "unset".into(),
-        value => capped(&value.to_string(), LONGEST_VALUE),
+        value => capped(&value.to_string(), MAX_VALUE_BYTES),
     }
+}
+
+pub use show_value as shown; // TRANSITIONAL: use show_value
+
+// TRANSITIONAL: use DiffLine::of
+pub fn change_line(change: &Change) -> (&'static str, &'static str, String) {
+    let line = DiffLine::of(change);
+    let colour = match change.op {
+        Op::Add => "32",
+        Op::Remove => "31",
+        Op::Replace => "33",
+    };
+    (colour, line.sign, line.text)
 }

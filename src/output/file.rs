@@ -14,23 +14,26 @@ use anyhow::{Result, anyhow, bail, ensure};
 use crate::util::sync::lock;
 
 /// How much of a file is read to tell its kind.
-const START: u64 = 64 << 10;
+const SNIFF_BYTES: u64 = 64 << 10;
 
-/// What this process has opened, since two flags may name one file that is still empty.
+/// The kind of each file that this process has opened, since two flags may name one empty file.
 static OPENED: Mutex<BTreeMap<PathBuf, &str>> = Mutex::new(BTreeMap::new());
 
 /// A kind of file that we write. The caller puts the flag and the path before an error.
 pub struct FileKind {
-    /// As in "it holds something other than …".
+    /// The kind's name, as in "it holds something other than …".
     pub name: &'static str,
     /// Whether a file that starts with this text is one.
     pub starts_like: fn(&str) -> bool,
 }
 
 impl FileKind {
-    /// Whether `append_to` and `replace` would take it, for a refusal before any work is done.
+    /// Fails if `append_to` and `replace` would refuse the file, so that no work is done in vain.
     pub fn check(&self, path: &Path) -> Result<()> {
-        redirected_to(path).map_or_else(|| self.check_content(path), |_| Ok(()))
+        if redirected_to(path).is_some() {
+            return Ok(());
+        }
+        self.check_content(path)
     }
 
     /// As `check`, for a file that is opened only when the work is over.
@@ -64,23 +67,26 @@ impl FileKind {
             return Ok(());
         }
         let mut start = Vec::new();
-        let read = File::open(path).and_then(|file| file.take(START).read_to_end(&mut start));
+        let read = File::open(path).and_then(|file| file.take(SNIFF_BYTES).read_to_end(&mut start));
         read.map_err(|error| {
             anyhow!("cannot read it to see what it holds: {error}; choose another file")
         })?;
         ensure!(
             (self.starts_like)(&String::from_utf8_lossy(&start)),
-            "it holds something other than {}, and is left as it is; choose another file, or remove this one",
+            "it holds something other than {}, and is left as it is; \
+             choose another file, or remove this one",
             self.name
         );
         Ok(())
     }
 
+    /// Opens the file, unless it holds something of another kind.
     pub fn open(&self, path: &Path, options: &OpenOptions) -> Result<File> {
         self.check_content(path)?;
         let file = options.open(path).map_err(|error| {
             anyhow!(
-                "cannot open it: {error}; check that its folder exists and that this user may write there"
+                "cannot open it: {error}; \
+                 check that its folder exists and that this user may write there"
             )
         })?;
         if let Ok(real_path) = path.canonicalize() {
@@ -89,19 +95,23 @@ impl FileKind {
         Ok(file)
     }
 
+    /// Opens or creates the file, to add to its end.
     pub fn append_to(&self, path: &Path) -> Result<File> {
-        let open = || self.open(path, File::options().append(true).create(true));
-        redirected_to(path).map_or_else(open, Ok)
+        match redirected_to(path) {
+            Some(stream) => Ok(stream),
+            None => self.open(path, File::options().append(true).create(true)),
+        }
     }
 
+    /// Writes the whole file.
     pub fn replace(&self, path: &Path, content: &str) -> Result<()> {
-        let open = || {
-            self.open(
+        let mut file = match redirected_to(path) {
+            Some(stream) => stream,
+            None => self.open(
                 path,
                 File::options().write(true).create(true).truncate(true),
-            )
+            )?,
         };
-        let mut file = redirected_to(path).map_or_else(open, Ok)?;
         file.write_all(content.as_bytes())
             .map_err(|error| anyhow!("cannot write it: {error}; check the space on its disk"))
     }
@@ -110,10 +120,10 @@ impl FileKind {
 /// Our stdout or stderr, if the shell has sent it to this file. Opening `/dev/stdout` afresh
 /// would empty a file that `>>` was meant to keep.
 fn redirected_to(path: &Path) -> Option<File> {
-    let identity = |file: Metadata| file.is_file().then(|| (file.dev(), file.ino()));
-    let named = identity(path.metadata().ok()?)?;
+    let named = path.metadata().ok().filter(Metadata::is_file)?;
+    let is_named = |file: Metadata| file.dev() == named.dev() && file.ino() == named.ino();
     [io::stdout().as_fd(), io::stderr().as_fd()]
         .into_iter()
         .filter_map(|stream| stream.try_clone_to_owned().ok().map(File::from))
-        .find(|stream| stream.metadata().ok().and_then(identity) == Some(named))
+        .find(|stream| stream.metadata().is_ok_and(is_named))
 }

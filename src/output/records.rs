@@ -1,147 +1,177 @@
-//! Records as rows for a terminal.
+//! Call records as rows of a table, or as JSON lines.
 
 use std::fmt::Write;
+use std::io::{self, IsTerminal};
+use std::os::fd::AsFd;
 
-use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+use anstream::stream::RawStream;
+use anyhow::Result;
+use unicode_width::UnicodeWidthStr;
 
-use super::{Effect, Outcome, Record};
+use super::table::pad_or_cut;
+use super::terminal::{BOLD, CYAN, Colour, DIM, GREEN, RED, Style, YELLOW, print, style_of};
+use crate::record::{Effect, Outcome, Record};
 use crate::util::text::{printable, some_of};
 use crate::util::units::show_millis;
-use crate::util::wrap::fitted_lines;
 
-/// The columns of a row up to its object.
-const BEFORE_SUBJECT: usize = 72;
-pub const RED: &str = "31";
-pub const GREEN: &str = "32";
-pub const YELLOW: &str = "33";
-pub const CYAN: &str = "36";
-pub const DIM: &str = "2";
-pub const BOLD: &str = "1";
+/// The columns that a row takes before its object.
+const OBJECT_COLUMN: usize = 72;
+/// What comes before each further line of a row, so that it starts under the outcome.
+const INDENT: &str = "              ";
 
-#[derive(Clone, Copy, Default)]
-pub struct Style {
-    pub colour: bool,
-    /// Of the terminal, if it is one.
-    pub width: Option<usize>,
+/// The value of `--output` for a command that prints a stream of records.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RecordFormat {
+    Table,
+    Json,
 }
 
-/// Whether a line is the header of such a table, or starts one of its rows.
-pub fn is_line(line: &str) -> bool {
-    let is_row = |(time, rest): (&str, &str)| {
-        let outcome = rest.split(' ').next().unwrap_or_default();
-        time.parse::<jiff::civil::Time>().is_ok() && outcome.parse::<Outcome>().is_ok()
+/// The style of the table if records go to this stream as one, and `None` if they go as JSON
+/// lines. Unless a format is asked for, only a terminal gets a table.
+pub fn table_style(
+    format: Option<RecordFormat>,
+    stream: &(impl RawStream + IsTerminal + AsFd),
+) -> Option<Style> {
+    match format {
+        Some(RecordFormat::Table) => Some(style_of(stream)),
+        None if IsTerminal::is_terminal(stream) => Some(style_of(stream)),
+        Some(RecordFormat::Json) | None => None,
+    }
+}
+
+/// Prints records on stdout as they arrive.
+pub struct RecordPrinter {
+    table: Option<Style>,
+    has_header: bool,
+}
+
+impl RecordPrinter {
+    // TRANSITIONAL: take `Option<RecordFormat>`
+    pub fn new(format: Option<impl Into<RecordFormat>>) -> Self {
+        Self {
+            table: table_style(format.map(Into::into), &io::stdout()),
+            has_header: false,
+        }
+    }
+
+    /// Returns false if the reader has gone.
+    pub async fn print(&mut self, records: &[Record]) -> Result<bool> {
+        let mut text = Vec::new();
+        for record in records {
+            let Some(style) = self.table else {
+                record.write_json(&mut text);
+                continue;
+            };
+            if !self.has_header {
+                text.extend(header(style).bytes());
+                self.has_header = true;
+            }
+            text.extend(row(record, style).bytes());
+        }
+        print(text).await
+    }
+}
+
+/// Whether a line is the header of the table, or starts one of its rows.
+pub fn is_table_line(line: &str) -> bool {
+    let line = anstream::adapter::strip_str(line).to_string();
+    if line.starts_with("TIME (UTC)    OUTCOME") {
+        return true;
+    }
+    let Some((time, rest)) = line.split_once("  ") else {
+        return false;
     };
-    line.starts_with("TIME (UTC)    OUTCOME") || line.split_once("  ").is_some_and(is_row)
+    let outcome = rest.split(' ').next().unwrap_or_default();
+    time.parse::<jiff::civil::Time>().is_ok() && outcome.parse::<Outcome>().is_ok()
 }
 
-impl Style {
-    pub fn paint(self, code: &str, text: &str) -> String {
-        if self.colour {
-            format!("\x1b[{code}m{text}\x1b[0m")
-        } else {
-            text.to_owned()
-        }
-    }
+/// The table's first line.
+pub fn header(style: Style) -> String {
+    let titles = format!(
+        "{:12}  {:9}  {:>8}  {:26}  {:7}  OBJECT",
+        "TIME (UTC)", "OUTCOME", "TOOK", "WEBHOOK", "VERB"
+    );
+    style.paint(BOLD, &titles) + "\n"
+}
 
-    pub fn fit(self, text: String) -> String {
-        self.width
-            .map(|width| fitted_lines(&text, width))
-            .unwrap_or(text)
+/// One line for the call, then an indented line for each thing there is to say about it.
+pub fn row(record: &Record, style: Style) -> String {
+    let verb = record.request.operation.as_ref().or(record.method.as_ref());
+    let webhook = record.webhook.as_ref().or(record.path.as_ref());
+    let outcome = format!("{:9}", record.outcome);
+    let mut row = format!(
+        "{}  {}  {:>8}  {}  {}",
+        style.paint(DIM, &record.time.strftime("%H:%M:%S%.3f").to_string()),
+        style.paint(colour_of(record.outcome), &outcome),
+        show_millis(record.timing.total_ms),
+        pad_or_cut(webhook.map_or("-", String::as_str), 26),
+        pad_or_cut(verb.map_or("-", String::as_str), 7),
+    );
+    let object = printable(&describe_request(record)).into_owned();
+    let width = OBJECT_COLUMN + object.width();
+    if style.width.is_none_or(|columns| width <= columns) {
+        let _ = writeln!(row, "  {object}");
+    } else {
+        let _ = writeln!(row, "\n{INDENT}{object}");
     }
+    write_details(&mut row, record, style);
+    style.fit(row)
+}
 
-    pub fn header(self) -> String {
-        let titles = format!(
-            "{:12}  {:9}  {:>8}  {:26}  {:7}  OBJECT",
-            "TIME (UTC)", "OUTCOME", "TOOK", "WEBHOOK", "VERB"
-        );
-        self.paint(BOLD, &titles) + "\n"
+fn colour_of(outcome: Outcome) -> Colour {
+    match outcome {
+        Outcome::Allowed | Outcome::Converted => GREEN,
+        Outcome::Patched => CYAN,
+        Outcome::Denied => YELLOW,
+        Outcome::Failed => RED,
+        Outcome::Forwarded => DIM,
     }
+}
 
-    /// One line for the call, then an indented line for each thing there is to say about it.
-    pub fn row(self, record: &Record) -> String {
-        let colour = match record.outcome {
-            Outcome::Allowed | Outcome::Converted => GREEN,
-            Outcome::Patched => CYAN,
-            Outcome::Denied => YELLOW,
-            Outcome::Failed => RED,
-            Outcome::Forwarded => DIM,
-        };
-        let verb = record.request.operation.as_ref().or(record.method.as_ref());
-        let webhook = record.webhook.as_ref().or(record.path.as_ref());
-        let subject = printable(&subject(record)).into_owned();
-        let has_room = self
-            .width
-            .is_none_or(|width| BEFORE_SUBJECT + subject.width() <= width);
-        let mut row = format!(
-            "{}  {}  {:>8}  {}  {}{}{subject}\n",
-            self.paint(DIM, &record.time.strftime("%H:%M:%S%.3f").to_string()),
-            self.paint(colour, &format!("{:9}", record.outcome)),
-            show_millis(record.timing.total_ms),
-            fitted(webhook.map_or("-", String::as_str), 26),
-            fitted(verb.map_or("-", String::as_str), 7),
-            if has_room {
-                "  ".into()
-            } else {
-                format!("\n{:14}", "")
-            },
-        );
-        let mut line = |colour: &str, label: &str, text: &str| {
-            let _ = writeln!(
-                row,
-                "{:14}{} {}",
-                "",
-                self.paint(colour, label),
-                printable(text)
-            );
-        };
-        if let Some(cause) = record.cause {
-            line(
-                RED,
-                &format!("{cause}:"),
-                record.detail.as_deref().unwrap_or(cause.meaning()),
-            );
-        } else if let Some(detail) = &record.detail {
-            line(DIM, "detail:", detail);
-        }
-        if let (Some(event), Some(pod)) = (&record.pod_event, &record.pod) {
-            line(RED, "pod:", &format!("{pod}: {event}"));
-        }
-        if record.effect == Effect::FailedOpen {
-            line(
-                RED,
-                "failed open:",
-                "the apiserver went on without this webhook's check",
-            );
-        }
-        if let Some(message) = &record.response.message
-            && !matches!(record.outcome, Outcome::Allowed | Outcome::Patched)
-        {
-            line(colour, "message:", message);
-        }
-        for warning in &record.response.warnings {
-            line(YELLOW, "warning:", warning);
-        }
-        if !record.response.patch.is_empty() {
-            let steps = record
-                .response
-                .patch
-                .iter()
-                .map(|step| format!("{} {}", step.op, step.path));
-            line(CYAN, "patch:", &some_of(&steps.collect::<Vec<_>>(), 3));
-        }
-        if !record.notes.is_empty() {
-            let notes: Vec<&str> = record.notes.iter().map(|note| note.as_str()).collect();
-            line(YELLOW, "notes:", &notes.join(", "));
-        }
-        if let Some(cause) = record.cause {
-            line(DIM, "next:", cause.next_step());
-        }
-        self.fit(row)
+fn write_details(row: &mut String, record: &Record, style: Style) {
+    let mut line = |colour: Colour, label: &str, text: &str| {
+        let label = style.paint(colour, label);
+        let _ = writeln!(row, "{INDENT}{label} {}", printable(text));
+    };
+    if let Some(cause) = record.cause {
+        let detail = record.detail.as_deref().unwrap_or(cause.meaning());
+        line(RED, &format!("{cause}:"), detail);
+    } else if let Some(detail) = &record.detail {
+        line(DIM, "detail:", detail);
+    }
+    if let (Some(event), Some(pod)) = (&record.pod_event, &record.pod) {
+        line(RED, "pod:", &format!("{pod}: {event}"));
+    }
+    if record.effect == Effect::FailedOpen {
+        let meaning = "the apiserver went on without this webhook's check";
+        line(RED, "failed open:", meaning);
+    }
+    if let Some(message) = &record.response.message
+        && !matches!(record.outcome, Outcome::Allowed | Outcome::Patched)
+    {
+        line(colour_of(record.outcome), "message:", message);
+    }
+    for warning in &record.response.warnings {
+        line(YELLOW, "warning:", warning);
+    }
+    if !record.response.patch.is_empty() {
+        let patch = record.response.patch.iter();
+        let steps: Vec<_> = patch
+            .map(|step| format!("{} {}", step.op, step.path))
+            .collect();
+        line(CYAN, "patch:", &some_of(&steps, 3));
+    }
+    if !record.notes.is_empty() {
+        let notes: Vec<&str> = record.notes.iter().map(|note| note.as_str()).collect();
+        line(YELLOW, "notes:", &notes.join(", "));
+    }
+    if let Some(cause) = record.cause {
+        line(DIM, "next:", cause.next_step());
     }
 }
 
 /// What the call was about: `Pod shop/web- by alice`.
-pub fn subject(record: &Record) -> String {
+pub fn describe_request(record: &Record) -> String {
     let request = &record.request;
     let Some(mut text) = request.kind.clone() else {
         return match (&record.path, record.connection.caller) {
@@ -162,21 +192,4 @@ pub fn subject(record: &Record) -> String {
         text.push_str(" (dry run)");
     }
     text
-}
-
-/// Printable text, padded or cut to exactly `width` columns.
-pub fn fitted(text: &str, width: usize) -> String {
-    let mut text = printable(text).into_owned();
-    if text.width() > width {
-        let mut used = 0;
-        text = (text.chars())
-            .take_while(|c| {
-                used += c.width().unwrap_or(0);
-                used < width
-            })
-            .chain(['…'])
-            .collect();
-    }
-    let padding = width.saturating_sub(text.width());
-    text + &" ".repeat(padding)
 }

@@ -1,4 +1,5 @@
-//! Fitting text to a terminal's width, with each command to copy kept on one line.
+//! Wrapping text to a terminal's width. textwrap wraps the prose, and a command stays on one line
+//! so that it can be copied.
 
 use std::sync::LazyLock;
 
@@ -6,7 +7,8 @@ use regex::Regex;
 use textwrap::core::display_width;
 use textwrap::{Options, WordSplitter};
 
-/// A command is in backticks, or runs from a line's start or a colon to its end.
+/// A command in a line of text. It is in backticks, or runs from the line's start or a colon to
+/// the line's end.
 static COMMAND: LazyLock<Regex> = LazyLock::new(|| {
     let program = "(?:webhook-tap|kubectl|helm|echo) [a-z'-]";
     Regex::new(&format!(
@@ -15,54 +17,63 @@ static COMMAND: LazyLock<Regex> = LazyLock::new(|| {
     .expect("the pattern is valid")
 });
 
-/// A line that is too long goes on a little further in. Colours take no room.
-pub fn fitted_lines(text: &str, width: usize) -> String {
-    let fit = |line: &str| {
-        let Some(content) = line
-            .strip_suffix('\n')
-            .or(Some(line))
-            .filter(|content| display_width(content) > width)
-        else {
-            return line.to_owned();
-        };
-        wrapped(content, width).join("\n") + &line[content.len()..]
+/// Wraps each line that is wider than `width`, and indents its rest. Colours take no room.
+pub fn wrap_lines(text: &str, width: usize) -> String {
+    let wrap = |line: &str| {
+        if display_width(line) > width {
+            wrap_line(line, width).join("\n")
+        } else {
+            line.to_owned()
+        }
     };
-    text.split_inclusive('\n').map(fit).collect()
+    text.split('\n').map(wrap).collect::<Vec<_>>().join("\n")
 }
 
-fn wrapped(line: &str, width: usize) -> Vec<String> {
+fn wrap_line(line: &str, width: usize) -> Vec<String> {
     let mut rest = line.trim_start_matches(' ');
-    let first = " ".repeat((line.len() - rest.len()).min(width / 2));
-    let (further, mut lines) = (format!("{first}  "), Vec::<String>::new());
+    let first_indent = " ".repeat((line.len() - rest.len()).min(width / 2));
+    let later_indent = format!("{first_indent}  ");
+    let next_indent = |lines: &[String]| match lines {
+        [] => &first_indent,
+        _ => &later_indent,
+    };
+    let mut lines = Vec::new();
     while !rest.trim().is_empty() {
-        let found = COMMAND.captures(rest);
-        let command = found.and_then(|found| found.get(1).or(found.get(2)));
-        let (start, end) = command.map_or((rest.len(), rest.len()), |command| {
-            (command.start(), command.end())
-        });
+        let (prose, command, after) = split_at_command(rest);
+        rest = after;
         let options = Options::new(width)
-            .initial_indent(if lines.is_empty() { &first } else { &further })
-            .subsequent_indent(&further)
+            .initial_indent(next_indent(&lines))
+            .subsequent_indent(&later_indent)
             .word_splitter(WordSplitter::NoHyphenation);
-        let prose = textwrap::wrap(rest[..start].trim(), options);
-        lines.extend(
-            prose
-                .into_iter()
-                .filter(|line| !line.trim().is_empty())
-                .map(Into::into),
-        );
-        let command = &rest[start..end];
-        match lines.last_mut() {
-            _ if command.is_empty() => {}
-            Some(last) if display_width(last) + 1 + display_width(command) <= width => {
-                *last += &format!(" {command}")
+        for wrapped in textwrap::wrap(prose.trim(), options) {
+            if !wrapped.trim().is_empty() {
+                lines.push(wrapped.into_owned());
             }
-            Some(_) => lines.push(format!("{further}{command}")),
-            None => lines.push(format!("{first}{command}")),
         }
-        rest = &rest[end..];
+        if command.is_empty() {
+            continue;
+        }
+        match lines.last_mut() {
+            Some(last) if display_width(last) + 1 + display_width(command) <= width => {
+                *last += &format!(" {command}");
+            }
+            _ => lines.push(format!("{}{command}", next_indent(&lines))),
+        }
     }
     lines
+}
+
+/// The text before its first command, the command, and the text after it.
+fn split_at_command(text: &str) -> (&str, &str, &str) {
+    let found = COMMAND.captures(text);
+    match found.and_then(|found| found.get(1).or(found.get(2))) {
+        Some(command) => (
+            &text[..command.start()],
+            command.as_str(),
+            &text[command.end()..],
+        ),
+        None => (text, "", ""),
+    }
 }
 
 #[cfg(test)]
@@ -95,7 +106,7 @@ mod tests {
             ),
             ("日本語日本語日本語日本語", "日本語日本語日本語\n  日本語"),
         ] {
-            assert_eq!(fitted_lines(text, 20), expected);
+            assert_eq!(wrap_lines(text, 20), expected);
         }
     }
 }

@@ -10,7 +10,7 @@ pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
     UTF_8.decode(bytes).0
 }
 
-/// As `String::from_utf8_lossy`, which is several times slower on text that is valid.
+/// Bytes as text. It is several times faster than `String::from_utf8_lossy` on valid text.
 pub fn lossy(bytes: &[u8]) -> Cow<'_, str> {
     UTF_8.decode_without_bom_handling(bytes).0
 }
@@ -45,6 +45,11 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     Cow::Owned(safe)
 }
 
+/// As `printable`, for text whose line breaks are to stay.
+pub fn printable_lines(text: &str) -> String {
+    text.lines().map(printable).collect::<Vec<_>>().join("\n")
+}
+
 /// Escapes what JSON allows in a string but a terminal acts on: DEL, C1 and direction marks.
 pub fn printable_json(json: &str) -> Cow<'_, str> {
     let steers = |c: char| c >= '\u{7f}' && steers_terminal(c);
@@ -67,20 +72,13 @@ pub fn first_bytes(bytes: &[u8]) -> String {
     format!("\"{}\"", bytes[..bytes.len().min(32)].escape_ascii())
 }
 
-/// One word for a POSIX shell, whatever it holds.
+/// The text as one word for a POSIX shell, quoted if it needs to be.
 pub fn shell_word(text: &str) -> Cow<'_, str> {
-    let is_plain = !text.is_empty()
-        && text
-            .chars()
-            .all(|c| c.is_ascii_alphanumeric() || "-_./=:,@".contains(c));
-    if is_plain {
-        text.into()
-    } else {
-        format!("'{}'", text.replace('\'', r"'\''")).into()
-    }
+    let quoter = shlex::Quoter::new().allow_nul(true);
+    quoter.quote(text).expect("only a NUL byte can be refused")
 }
 
-/// `1 call`, `2 calls`.
+/// A count with its noun: `1 call`, `2 calls`.
 pub fn counted(count: impl TryInto<u64>, noun: &str) -> String {
     match count.try_into().unwrap_or(u64::MAX) {
         1 => format!("1 {noun}"),

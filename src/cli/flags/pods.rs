@@ -31,7 +31,7 @@ pub struct PlacementFlags {
     #[arg(long, short)]
     pub namespace: Option<String>,
     /// A pull secret in that namespace; repeatable
-    #[arg(long, value_name = "NAME", alias = "image-pull-secret")]
+    #[arg(long, value_name = "NAME")]
     pull_secret: Vec<String>,
     /// A taint to tolerate: KEY[=VALUE][:EFFECT], or * for all; repeatable
     #[arg(long, value_name = "TAINT")]

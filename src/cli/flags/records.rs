@@ -8,12 +8,50 @@ use clap::ValueEnum;
 use clap::builder::PossibleValue;
 
 use crate::capture;
+use crate::output::{RecordFormat, ResultFormat};
 use crate::record::{Filter, Outcome};
-use crate::telemetry::Format;
 use crate::util::units::{parse_duration, parse_size};
 use crate::view::{LiveAddress, LiveView};
 
-impl ValueEnum for Format {
+// TRANSITIONAL: delete this module with `telemetry::Format`.
+mod old_format {
+    use crate::output::RecordFormat;
+    use crate::telemetry::Format;
+
+    impl clap::ValueEnum for Format {
+        fn value_variants<'a>() -> &'a [Self] {
+            &[Self::Table, Self::Json]
+        }
+
+        fn to_possible_value(&self) -> Option<clap::builder::PossibleValue> {
+            RecordFormat::from(*self).to_possible_value()
+        }
+    }
+
+    impl From<Format> for RecordFormat {
+        fn from(format: Format) -> Self {
+            match format {
+                Format::Table => Self::Table,
+                Format::Json => Self::Json,
+            }
+        }
+    }
+}
+
+impl ValueEnum for ResultFormat {
+    fn value_variants<'a>() -> &'a [Self] {
+        &[Self::Text, Self::Json]
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        Some(PossibleValue::new(match self {
+            Self::Text => "text",
+            Self::Json => "json",
+        }))
+    }
+}
+
+impl ValueEnum for RecordFormat {
     fn value_variants<'a>() -> &'a [Self] {
         &[Self::Table, Self::Json]
     }
@@ -45,8 +83,8 @@ pub struct FilterFlags {
     #[arg(long, value_name = "NAMESPACE")]
     object_namespace: Vec<String>,
     /// Only requests by this user; repeatable
-    #[arg(long)]
-    user: Vec<String>,
+    #[arg(long, value_name = "USER")]
+    request_user: Vec<String>,
 }
 
 impl From<FilterFlags> for Filter {
@@ -57,7 +95,7 @@ impl From<FilterFlags> for Filter {
             slower_than: flags.slower_than,
             kinds: flags.kind,
             namespaces: flags.object_namespace,
-            users: flags.user,
+            users: flags.request_user,
         }
     }
 }
@@ -69,7 +107,7 @@ pub struct CaptureFlags {
     #[arg(long, value_name = "FILE")]
     capture: Option<PathBuf>,
     /// Stop capturing at this size
-    #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = parse_size, alias = "capture-max-size")]
+    #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = parse_size)]
     capture_limit: u64,
     /// One more place in the object to redact, such as /spec/users/*/password; repeatable
     #[arg(long, value_name = "PATH")]

@@ -1,25 +1,32 @@
-//! Each page is one document. Its policy lets nothing run or load but its own script and style.
+//! Pages of HTML. Each is one document, whose Content-Security-Policy lets nothing run or load but
+//! its own script and style.
 
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use crate::util::text::printable;
+use crate::util::text::printable_lines;
 
 const SHARED_STYLE: &str = include_str!("style.css");
 
+/// A whole page of HTML.
 pub struct Page {
     pub html: String,
+    /// Its Content-Security-Policy, for a server to send as a header too.
     pub policy: String,
 }
 
-pub struct Parts<'a> {
+pub use PageParts as Parts; // TRANSITIONAL: use PageParts
+pub use escape as text; // TRANSITIONAL: use escape
+
+/// What one page has that the others do not.
+pub struct PageParts<'a> {
     /// One word, for the title and the body's class.
     pub name: &'a str,
     pub body: &'a str,
-    /// Beyond what all pages share.
+    /// CSS beyond what all pages share.
     pub style: &'a str,
     pub script: Option<&'a str>,
-    /// Where the script may connect to.
+    /// The policy's `connect-src`: where the script may connect to.
     pub connect: &'a str,
 }
 
@@ -28,12 +35,14 @@ pub fn starts_like(start: &str, name: &str) -> bool {
     start.starts_with("<!doctype html>") && start.contains(&title(name))
 }
 
-/// For an element's content. What would reorder a line is spelled out, as on a terminal.
-pub fn text(raw: &str) -> String {
-    let lines: Vec<_> = raw.lines().map(printable).collect();
-    lines.join("\n").replace('&', "&amp;").replace('<', "&lt;")
+/// Text as an element's content. What would reorder a line is spelled out, as on a terminal.
+pub fn escape(raw: &str) -> String {
+    printable_lines(raw)
+        .replace('&', "&amp;")
+        .replace('<', "&lt;")
 }
 
+/// An element round markup that is already escaped.
 pub fn element(tag: &str, class: &str, markup: &str) -> String {
     format!("<{tag} class=\"{class}\">{markup}</{tag}>\n")
 }
@@ -42,12 +51,13 @@ fn title(name: &str) -> String {
     format!("<title>webhook-tap {name}</title>")
 }
 
+/// The source expression by which a policy allows this inline script or style.
 fn hash_source(text: &str) -> String {
     let hash = BASE64_STANDARD.encode(digest(&SHA256, text.as_bytes()));
     format!("'sha256-{hash}'")
 }
 
-impl Parts<'_> {
+impl PageParts<'_> {
     pub fn assemble(self) -> Page {
         let Self {
             name,
@@ -60,11 +70,13 @@ impl Parts<'_> {
         let style_source = hash_source(&style);
         let script_source = self.script.map_or("'none'".into(), hash_source);
         let policy = format!(
-            "default-src 'none'; script-src {script_source}; style-src {style_source}; img-src data:; \
-             connect-src {connect}; base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
+            "default-src 'none'; script-src {script_source}; style-src {style_source}; \
+             img-src data:; connect-src {connect}; base-uri 'none'; form-action 'none'; \
+             require-trusted-types-for 'script'"
         );
         let element = |script| format!("<script type=\"module\">{script}</script>\n");
-        let (title, script) = (title(name), self.script.map(element).unwrap_or_default());
+        let script = self.script.map(element).unwrap_or_default();
+        let title = title(name);
         let html = format!(
             "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
              <meta http-equiv=\"Content-Security-Policy\" content=\"{policy}\">\n\
