@@ -11,7 +11,7 @@ mod meaning;
 mod notes;
 mod paste;
 mod pieces;
-mod refusal;
+mod built_in;
 mod rule;
 mod scan;
 mod transport;

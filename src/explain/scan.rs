@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::boundary::Boundaries;
 use super::paste::{Paste, is_quote};
 use super::rule::{Reading, reading};
-use super::{call, certificate, configuration, conversion, pattern, refusal};
+use super::{call, certificate, configuration, conversion, pattern, built_in};
 use crate::record::Cause::*;
 use crate::record::finding_code::Fault::*;
 
@@ -51,7 +51,7 @@ pub fn errors(paste: &Paste) -> impl Iterator<Item = Found> {
     let any_opening = pattern!(
         &[
             OPENING,
-            refusal::OPENING,
+            built_in::OPENING,
             configuration::OPENING,
             certificate::OPENING
         ]
@@ -116,7 +116,7 @@ impl Scan<'_> {
             webhook,
             reading,
             words,
-        } = refusal::read(self.paste, start, at)
+        } = built_in::read(self.paste, start, at)
             .or_else(|| configuration::read(self.paste, start, at))
             .or_else(|| certificate::refused_by_client(self.paste, start))
             .or_else(|| certificate::without_its_call(self.paste, start))?;
