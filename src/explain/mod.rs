@@ -2,7 +2,9 @@
 
 mod answer;
 mod boundary;
+mod built_in;
 mod call;
+mod call_error;
 mod certificate;
 mod configuration;
 mod conversion;
@@ -11,7 +13,7 @@ mod meaning;
 mod notes;
 mod paste;
 mod pieces;
-mod built_in;
+mod refusal;
 mod rule;
 mod scan;
 mod transport;
@@ -21,7 +23,11 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use crate::record::finding_code::{Code, Fault};
+pub use call_error::{CallError, CallErrorKind};
 pub use notes::notes;
+pub use refusal::{
+    AdmissionPlugin, ExpressionErrors, PolicyMessage, Refusal, complains_of_field, says_not_found,
+};
 
 /// One fault of one webhook, however often the text repeats it.
 #[derive(Clone, Debug, serde::Serialize)]
@@ -55,7 +61,7 @@ impl Diagnosis {
         )
     }
 
-    /// Whether a webhook's call or answer failed or denied. If not, the apiserver refused by itself.
+    // TRANSITIONAL: use Refusal::involves_a_call
     pub fn involves_a_call(&self) -> bool {
         use Fault::{DryRunUnsupported, MatchConditionFailed, PolicyDenied};
         !matches!(
@@ -71,7 +77,7 @@ impl Diagnosis {
     }
 }
 
-/// Whether the apiserver's error says that the call used up its time, whatever held it up.
+// TRANSITIONAL: use Refusal::is_timeout, or CallErrorKind::Timeout
 pub fn is_timeout(words: &str) -> bool {
     let known = [
         "deadline exceeded",

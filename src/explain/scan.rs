@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::boundary::Boundaries;
 use super::paste::{Paste, is_quote};
 use super::rule::{Reading, reading};
-use super::{call, certificate, configuration, conversion, pattern, built_in};
+use super::{built_in, call, certificate, configuration, conversion, pattern};
 use crate::record::Cause::*;
 use crate::record::finding_code::Fault::*;
 

@@ -1,0 +1,365 @@
+//! Server-side dry runs: writes that pass through admission and store nothing.
+
+mod matching_request;
+
+use std::time::{Duration, Instant};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use http::{Request, header};
+use serde_json::Value;
+
+use super::{Catalog, Registration, Write};
+use crate::admission::wrap;
+use crate::cluster::kinds::Kind;
+use crate::cluster::{ApiError, Cluster, IMPERSONATE, MANAGER, Resource, if_permitted};
+use crate::explain::Refusal;
+use crate::manifests::apply::{applied, merge_patch};
+use crate::record::Gate;
+use crate::util::json::Fields;
+
+/// One write, to be sent with `dryRun=All`.
+#[derive(Clone)]
+pub struct DryRun {
+    /// CREATE, UPDATE or DELETE.
+    pub operation: &'static str,
+    pub resource: Resource,
+    /// The whole object. For an update, it is what the live object is to become.
+    pub object: Value,
+    /// The object that an update starts from.
+    pub live: Option<Value>,
+}
+
+/// How a dry run is sent. By default it is sent once, and as kubectl would send it.
+#[derive(Clone, Copy, Default)]
+pub struct DryRunOptions<'a> {
+    /// The user to impersonate.
+    pub user: Option<&'a str>,
+    /// The apiserver gives the request up after this long, with any call that is under way.
+    pub timeout: Option<Duration>,
+    /// The field manager, if it is not our usual one.
+    pub field_manager: Option<&'a str>,
+    /// Whether unknown fields are dropped, as in our own writes. kubectl has them refused.
+    pub drops_unknown_fields: bool,
+    /// Whether it may be sent again, which would falsify a count or a time.
+    pub may_retry: bool,
+}
+
+/// What came of a dry run.
+pub struct DryRunResult {
+    /// The object as it would be stored, or the apiserver's error.
+    pub object: Result<Value, ApiError>,
+    pub warnings: Vec<String>,
+    pub took: Duration,
+}
+
+impl DryRunResult {
+    /// Why it was not admitted.
+    pub fn refusal(&self) -> Option<Refusal<'_>> {
+        self.object.as_ref().err().map(ApiError::refusal)
+    }
+}
+
+impl DryRun {
+    /// The creation of one of our own objects.
+    pub fn create(kind: Kind, object: Value) -> Self {
+        let known = kind.api_resource();
+        let resource = Resource {
+            group: known.group,
+            version: known.version,
+            plural: known.plural,
+            kind: known.kind,
+            namespaced: !object.namespace().is_empty(),
+            ..Resource::default()
+        };
+        Self::new("CREATE", resource, object)
+    }
+
+    /// A write for which no live object has been read.
+    pub fn new(operation: &'static str, resource: Resource, object: Value) -> Self {
+        Self {
+            operation,
+            resource,
+            object,
+            live: None,
+        }
+    }
+
+    /// The resource that a manifest is of, and the manifest in the namespace that it would go to.
+    pub fn resolve(
+        catalog: &Catalog,
+        mut manifest: Value,
+        default_namespace: &str,
+    ) -> Result<(Resource, Value), String> {
+        let api_version = manifest.text("/apiVersion");
+        let is_its_resource = |resource: &&Resource| {
+            resource.api_version() == api_version && resource.kind == manifest.kind()
+        };
+        let Some(resource) = catalog.resources().find(is_its_resource) else {
+            let title = manifest.title();
+            return Err(format!(
+                "the cluster does not serve {title} in {api_version:?}"
+            ));
+        };
+        let has_namespace = !manifest.namespace().is_empty();
+        let Some(metadata) = manifest["metadata"].as_object_mut() else {
+            return Err(format!("the {} has no metadata", resource.kind));
+        };
+        if !resource.namespaced {
+            metadata.shift_remove("namespace");
+        } else if !has_namespace {
+            metadata.insert("namespace".into(), default_namespace.into());
+        }
+        Ok((resource.clone(), manifest))
+    }
+
+    // TRANSITIONAL: use resolve
+    pub fn place(
+        catalog: &Catalog,
+        object: Value,
+        namespace: &str,
+    ) -> Result<(Resource, Value), String> {
+        Self::resolve(catalog, object, namespace)
+    }
+
+    /// The write that `kubectl apply` would make of a resolved manifest: an update if the object
+    /// exists, and otherwise a creation.
+    pub async fn apply(
+        cluster: &Cluster,
+        resource: Resource,
+        mut manifest: Value,
+    ) -> Result<Self, ApiError> {
+        if resource.group.is_empty() && resource.plural == "secrets" {
+            fold_string_data(&mut manifest);
+        }
+        let manifest = without_bookkeeping(manifest);
+        let name = manifest.name();
+        // No object has a name with these characters, and the apiserver will say so.
+        let live: Option<Value> = if name.is_empty() || name.contains(['/', '%']) {
+            None
+        } else {
+            if_permitted(
+                cluster
+                    .read(&resource.path(manifest.namespace(), name))
+                    .await,
+            )?
+        };
+        let Some(live) = live.map(without_bookkeeping) else {
+            return Ok(Self::new("CREATE", resource, manifest));
+        };
+        let object = applied(&live, &manifest);
+        Ok(Self {
+            live: Some(live),
+            ..Self::new("UPDATE", resource, object)
+        })
+    }
+
+    /// `resolve` in the context's namespace, and then `apply`.
+    pub async fn of_manifest(
+        cluster: &Cluster,
+        catalog: &Catalog,
+        manifest: Value,
+    ) -> Result<Self, String> {
+        let namespace = cluster.client.default_namespace();
+        let (resource, manifest) = Self::resolve(catalog, manifest, namespace)?;
+        let dry_run = Self::apply(cluster, resource, manifest).await;
+        dry_run.map_err(|error| error.message)
+    }
+
+    // TRANSITIONAL: use of_manifest
+    pub async fn given(
+        cluster: &Cluster,
+        catalog: &Catalog,
+        object: Value,
+    ) -> Result<Self, String> {
+        Self::of_manifest(cluster, catalog, object).await
+    }
+
+    /// What rules and selectors are matched against, once the object has become `object`.
+    pub fn write<'a>(&'a self, object: &'a Value) -> Write<'a> {
+        Write {
+            operation: self.operation,
+            resource: &self.resource,
+            object,
+            old_object: self.live.as_ref(),
+        }
+    }
+
+    /// Why the webhook's rules or selectors keep this write from it.
+    pub fn exclusion(&self, catalog: &Catalog, webhook: &Registration) -> Option<String> {
+        self.write(&self.object).exclusion(catalog, webhook)
+    }
+
+    /// The AdmissionReview that the apiserver makes of it.
+    pub fn review(&self, version: &str) -> String {
+        wrap(&self.object, self.operation, &self.resource.plural, version).to_string()
+    }
+
+    /// For example `CREATE of Pod shop/web`.
+    pub fn title(&self) -> String {
+        format!("{} of {}", self.operation, self.object.title())
+    }
+
+    /// Sends it to the apiserver.
+    pub async fn submit(&self, cluster: &Cluster, options: DryRunOptions<'_>) -> DryRunResult {
+        let (request, body) = self.request(options);
+        let cluster = if options.may_retry {
+            cluster.clone()
+        } else {
+            cluster.without_retries()
+        };
+        let start = Instant::now();
+        let (answer, warnings) = cluster.exchange_with_warnings(request, body.into()).await;
+        let took = start.elapsed();
+        let object = answer.and_then(|text| {
+            serde_json::from_str(&text).map_err(|error| ApiError {
+                code: None,
+                message: format!("the answer to a dry run is not JSON: {error}"),
+            })
+        });
+        DryRunResult {
+            object,
+            warnings,
+            took,
+        }
+    }
+
+    // TRANSITIONAL: use submit
+    pub async fn send(&self, cluster: &Cluster) -> Result<(), ApiError> {
+        self.submit(cluster, DryRunOptions::default())
+            .await
+            .object
+            .map(drop)
+    }
+
+    /// The HTTP request and its body.
+    fn request(&self, options: DryRunOptions<'_>) -> (http::request::Builder, String) {
+        let mut query = String::from("dryRun=All");
+        if self.operation != "DELETE" {
+            if !options.drops_unknown_fields {
+                query += "&fieldValidation=Strict";
+            }
+            query += &format!("&fieldManager={}", options.field_manager.unwrap_or(MANAGER));
+        }
+        if let Some(timeout) = options.timeout {
+            query += &format!("&timeout={}us", timeout.as_micros());
+        }
+        let uri = |name| {
+            format!(
+                "{}?{query}",
+                self.resource.path(self.object.namespace(), name)
+            )
+        };
+        let object = without_bookkeeping(self.object.clone());
+        let (mut request, body) = match self.operation {
+            "CREATE" => {
+                let request = Request::post(uri(""));
+                (
+                    request.header(header::CONTENT_TYPE, "application/json"),
+                    object.to_string(),
+                )
+            }
+            "UPDATE" => {
+                let live = without_bookkeeping(self.live.clone().unwrap_or_default());
+                let request = Request::patch(uri(self.object.name()))
+                    .header(header::CONTENT_TYPE, "application/merge-patch+json");
+                (request, merge_patch(&live, &object).to_string())
+            }
+            _ => (Request::delete(uri(self.object.name())), String::new()),
+        };
+        if let Some(user) = options.user {
+            request = request.header(IMPERSONATE, user);
+        }
+        (request, body)
+    }
+}
+
+impl ApiError {
+    /// What the apiserver said, as a type.
+    pub fn refusal(&self) -> Refusal<'_> {
+        Refusal::read(self.code, &self.message)
+    }
+
+    /// The message as it may be shown. The apiserver and any webhook may quote the object in it.
+    pub fn shown(&self, gate: Gate<'_>) -> String {
+        let message = gate.prose(&self.message);
+        match (gate, self.code) {
+            (Gate::Closed(_), Some(code)) => format!("HTTP {code} {message}"),
+            _ => message,
+        }
+    }
+}
+
+/// The object without `managedFields`, which is the apiserver's own, and without the
+/// `resourceVersion`, which would make a write conditional.
+pub fn without_bookkeeping(mut object: Value) -> Value {
+    if let Some(metadata) = object.get_mut("metadata").and_then(Value::as_object_mut) {
+        metadata.retain(|key, _| key != "managedFields" && key != "resourceVersion");
+    }
+    object
+}
+
+/// Moves a Secret's `stringData` into its `data`, as the apiserver does before admission.
+fn fold_string_data(secret: &mut Value) {
+    let Some(members) = secret["stringData"].as_object().cloned() else {
+        return;
+    };
+    let is_valid = members.values().all(Value::is_string);
+    if is_valid && (secret["data"].is_object() || secret["data"].is_null()) {
+        for (key, text) in members {
+            secret["data"][key] = BASE64_STANDARD.encode(text.text("")).into();
+        }
+        secret["stringData"] = Value::Null;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::cluster::kinds::CONFIG_MAPS;
+
+    fn config_map(data: Value) -> Value {
+        json!({"metadata": {"name": "c", "namespace": "n", "resourceVersion": "7"}, "data": data})
+    }
+
+    #[test]
+    fn an_update_sends_only_the_difference_from_the_live_object() {
+        let update = DryRun {
+            operation: "UPDATE",
+            live: Some(config_map(json!({"gone": "1", "kept": "1"}))),
+            ..DryRun::create(CONFIG_MAPS, config_map(json!({"kept": "1"})))
+        };
+        let (request, body) = update.request(DryRunOptions::default());
+        assert_eq!(body, r#"{"data":{"gone":null}}"#);
+        assert_eq!(
+            request.uri_ref().unwrap(),
+            "/api/v1/namespaces/n/configmaps/c\
+             ?dryRun=All&fieldValidation=Strict&fieldManager=webhook-tap"
+        );
+    }
+
+    #[test]
+    fn every_operation_is_a_dry_run_with_its_user_and_timeout() {
+        let options = DryRunOptions {
+            user: Some("alice"),
+            timeout: Some(Duration::from_millis(2)),
+            ..DryRunOptions::default()
+        };
+        for (operation, method) in [
+            ("CREATE", "POST"),
+            ("UPDATE", "PATCH"),
+            ("DELETE", "DELETE"),
+        ] {
+            let dry_run = DryRun {
+                operation,
+                ..DryRun::create(CONFIG_MAPS, config_map(json!({})))
+            };
+            let request = dry_run.request(options).0.body(()).unwrap();
+            let query = request.uri().query().unwrap();
+            assert!(query.starts_with("dryRun=All&") && query.ends_with("&timeout=2000us"));
+            assert_eq!(request.method(), method);
+            assert_eq!(request.headers()[IMPERSONATE], "alice");
+        }
+    }
+}
