@@ -6,10 +6,10 @@ use anyhow::{Result, anyhow};
 use kube::config::ExecInteractiveMode;
 use serde_json::json;
 
+use super::authenticated_client::Session;
 use super::credentials::{Credentials, Obtained, Source};
 use super::kubeconfig::Login;
 use super::retry::Presence;
-use super::session::Session;
 use super::{Cluster, suggest};
 use crate::util::text::shell_word;
 use crate::util::units::show_duration;

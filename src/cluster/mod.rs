@@ -1,7 +1,7 @@
 //! The client of an apiserver: kubeconfig, credentials, retries, reads and writes. Known kinds are addressed without
 //! discovery, which an unwell aggregated API breaks.
 
-mod access;
+mod authenticated_client;
 mod credentials;
 mod discovery;
 mod handover;
@@ -9,12 +9,12 @@ pub mod kinds;
 mod kubeconfig;
 pub mod labels;
 mod metadata;
+mod options;
 pub mod permissions;
 pub mod ports;
 mod read;
 mod request_log;
 mod retry;
-mod session;
 mod suggestion;
 mod transport;
 mod warnings;
@@ -30,13 +30,13 @@ use serde_json::Value;
 use tracing::Instrument;
 
 pub use crate::record::Version;
-pub use access::Access;
 #[cfg(any(test, fuzzing))]
 pub use credentials::plugin_answer;
 pub use discovery::{Discovery, Resource};
 #[cfg(any(test, fuzzing))]
 pub use kubeconfig::{parse_kubeconfig, server_config};
 pub use metadata::{Labels, NO_LABELS, Object, other_writers};
+pub use options::Access;
 pub use ports::ServiceFields;
 pub use suggestion::suggest;
 pub use write::{IMPERSONATE, MANAGER};
@@ -109,7 +109,7 @@ pub fn if_permitted<T: Default>(read: Result<T, ApiError>) -> Result<T, ApiError
 pub struct Cluster {
     pub client: kube::Client,
     pub server: String,
-    session: Arc<session::Session>,
+    session: Arc<authenticated_client::Session>,
     sends_once: bool,
 }
 
@@ -125,7 +125,10 @@ impl Cluster {
     /// With a connection that nothing else uses. Behind a TCP balancer, requests that are sent one
     /// after another then stay with one apiserver.
     pub fn with_own_connection(&self) -> anyhow::Result<Self> {
-        session::Session::sharing(self.session.credentials.clone(), retry::Presence::known())
+        authenticated_client::Session::sharing(
+            self.session.credentials.clone(),
+            retry::Presence::known(),
+        )
     }
 
     /// The first request that was given up, because the apiserver was away or turned it away.

@@ -9,8 +9,8 @@ use http::header::{RETRY_AFTER, UPGRADE};
 use http::{Method, Request, Response, StatusCode};
 use kube::client::Body;
 
+use super::authenticated_client::Session;
 use super::credentials::Credential;
-use super::session::Session;
 use super::warnings::Warnings;
 use crate::util::sync::lock;
 

@@ -1,6 +1,5 @@
 //! `top`: what every webhook is doing now, from the apiservers' metrics.
 
-mod apiservers;
 mod listing;
 mod row;
 pub mod text;
@@ -14,8 +13,8 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::cluster::{Cluster, suggest};
 use crate::util::text::{counted, shell_word, some_of};
+use crate::webhooks::Apiservers;
 use crate::webhooks::{Activity, Selector, Series, TRACE_DOMAIN, Window};
-use apiservers::Apiservers;
 use listing::Listing;
 pub use row::Row;
 

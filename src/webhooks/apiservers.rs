@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use super::{Counters, Window};
 use crate::cluster::{ApiError, Cluster};
-use crate::webhooks::{Counters, Window};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(20);
 /// After this long, a round makes no new connection to look for others.

@@ -7,10 +7,10 @@ use anyhow::{Context as _, Result};
 use serde::{Deserialize, Serialize};
 
 use super::Cluster;
+use super::authenticated_client::Session;
 use super::credentials::Credentials;
 use super::kubeconfig::{Login, without_password};
 use super::retry::Presence;
-use super::session::Session;
 
 /// Which cluster to reach, and as whom. It has no `Debug`, so that the token cannot be logged.
 #[derive(Clone, Default, Serialize, Deserialize)]
