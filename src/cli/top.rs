@@ -13,7 +13,7 @@ use crate::output::stdout::{Document, print};
 use crate::telemetry::style_of;
 use crate::util::text::printable_json;
 use crate::util::units::parse_duration;
-use crate::webhooks::Selector;
+use crate::webhooks::WebhookSelector;
 
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 /// How soon a terminal's new size is noticed.
@@ -24,7 +24,7 @@ const GRACE: Duration = Duration::from_secs(3);
 #[derive(clap::Args)]
 pub struct Args {
     /// [mutating/|validating/][CONFIGURATION/]NAME, or a configuration's name [default: all]
-    webhook: Option<Selector>,
+    webhook: Option<WebhookSelector>,
     /// Print one window, and end
     #[arg(long)]
     once: bool,

@@ -13,40 +13,40 @@ use kube::config::Config;
 use serde_json::json;
 
 use super::credentials::{ConnectionProof, Credential, Credentials, client_identity};
-use super::retry::{self, Presence};
+use super::retry::{self, Reachability};
 use super::{Cluster, transport};
 use crate::util::sync::lock;
 
-pub struct Session {
+pub struct AuthenticatedClient {
     pub credentials: Arc<Credentials>,
-    pub presence: Presence,
+    pub reachability: Reachability,
     /// With no credential in it.
     config: Config,
     connections: Mutex<(ConnectionProof, kube::Client)>,
 }
 
-impl Session {
-    pub fn open(credentials: Credentials, presence: Presence) -> Result<Cluster> {
-        Self::sharing(Arc::new(credentials), presence)
+impl AuthenticatedClient {
+    pub fn open(credentials: Credentials, reachability: Reachability) -> Result<Cluster> {
+        Self::sharing(Arc::new(credentials), reachability)
     }
 
-    pub fn sharing(credentials: Arc<Credentials>, presence: Presence) -> Result<Cluster> {
+    pub fn sharing(credentials: Arc<Credentials>, reachability: Reachability) -> Result<Cluster> {
         let config = credentials.login.config()?;
         let proof = credentials.current().credential.connection.clone();
         let connections = connections_with(&config, &proof)?;
-        let session = Arc::new(Self {
+        let authenticated = Arc::new(Self {
             credentials,
-            presence,
+            reachability,
             config,
             connections: Mutex::new((proof, connections)),
         });
-        let shared = session.clone();
+        let shared = authenticated.clone();
         let service = tower::service_fn(move |request| retry::send(shared.clone(), request));
         Ok(Cluster {
-            client: kube::Client::new(service, &session.config.default_namespace),
-            server: session.config.cluster_url.to_string(),
+            client: kube::Client::new(service, &authenticated.config.default_namespace),
+            server: authenticated.config.cluster_url.to_string(),
             sends_once: false,
-            session,
+            authenticated,
         })
     }
 

@@ -16,7 +16,7 @@ use super::{ApiError, Cluster};
 const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,application/json;g=apidiscovery.k8s.io;v=v2beta1;as=APIGroupDiscoveryList";
 
 #[derive(Clone, Debug, Default)]
-pub struct Resource {
+pub struct ServedResource {
     pub group: String,
     pub version: String,
     pub plural: String,
@@ -29,11 +29,11 @@ pub struct Resource {
 
 #[derive(Clone)]
 pub struct Discovery {
-    pub resources: Vec<Resource>,
+    pub resources: Vec<ServedResource>,
     pub is_complete: bool,
 }
 
-impl Resource {
+impl ServedResource {
     pub fn api_version(&self) -> String {
         format!("{}/{}", self.group, self.version)
             .trim_start_matches('/')
@@ -68,7 +68,7 @@ pub fn api_path(resource: &ApiResource, namespace: &str, name: &str) -> String {
     request.map_or(collection, |request| request.uri().path().into())
 }
 
-fn note_versions(group: &mut [Resource]) {
+fn note_versions(group: &mut [ServedResource]) {
     let mut served = HashMap::<String, Vec<String>>::new();
     for resource in &*group {
         let versions = served.entry(resource.plural.clone()).or_default();
@@ -98,7 +98,7 @@ impl Cluster {
                 discovery
                     .resources
                     .extend(version.resources.into_iter().map(|resource| {
-                        Resource {
+                        ServedResource {
                             group: name.clone().unwrap_or_default(),
                             version: version.version.clone().unwrap_or_default(),
                             plural: resource.resource.unwrap_or_default(),

@@ -6,10 +6,10 @@ use anyhow::{Result, anyhow};
 use kube::config::ExecInteractiveMode;
 use serde_json::json;
 
-use super::authenticated_client::Session;
+use super::authenticated_client::AuthenticatedClient;
 use super::credentials::{Credentials, Obtained, Source};
 use super::kubeconfig::Login;
-use super::retry::Presence;
+use super::retry::Reachability;
 use super::{Cluster, suggest};
 use crate::util::text::shell_word;
 use crate::util::units::show_duration;
@@ -19,26 +19,29 @@ const UNDO_MARGIN: Duration = Duration::from_secs(10);
 
 impl Cluster {
     /// A kubectl command with the flags that pick this very cluster and identity.
-    pub fn aim(&self, command: &str) -> String {
-        let flags = self.session.credentials.login.access.flags();
+    pub fn with_cluster_flags(&self, command: &str) -> String {
+        let flags = self.authenticated.credentials.login.access.flags();
         let words = flags.iter().map(|flag| format!(" {}", shell_word(flag)));
         command.to_owned() + &words.collect::<String>()
     }
 
     /// One line that holds secrets, so it may only go down a pipe.
     pub fn handover(&self) -> String {
-        let credentials = &self.session.credentials;
+        let credentials = &self.authenticated.credentials;
         json!([credentials.login, *credentials.current()]).to_string()
     }
 
     pub async fn from_handover(line: &str) -> Result<Self> {
         let (login, obtained) = parse(line)?;
-        Session::open(Credentials::unattended(login, obtained), Presence::known())
+        AuthenticatedClient::open(
+            Credentials::unattended(login, obtained),
+            Reachability::known(),
+        )
     }
 
     /// A later handover, with a credential that the command renewed.
-    pub fn take_over(&self, line: &str) {
-        let credentials = &self.session.credentials;
+    pub fn accept_renewal(&self, line: &str) {
+        let credentials = &self.authenticated.credentials;
         if let Ok((login, obtained)) = parse(line)
             && login.has_cluster_of(&credentials.login)
         {
@@ -48,7 +51,7 @@ impl Cluster {
 
     /// If the credentials may not outlast `ttl`, and the janitor could not renew them.
     pub fn renewal_warning(&self, ttl: Duration) -> Option<String> {
-        let credentials = &self.session.credentials;
+        let credentials = &self.authenticated.credentials;
         let current = credentials.current();
         let left = current.credential.time_left()?;
         let mode = (current.user.exec.as_ref()).and_then(|exec| exec.interactive_mode.as_ref());

@@ -100,7 +100,7 @@ impl Kind {
     }
 
     /// Puts `apiVersion` and `kind` first. The items of a list come without them.
-    pub fn labelled(self, object: Value) -> Value {
+    pub fn with_type_meta(self, object: Value) -> Value {
         let mut labelled = json!({"apiVersion": self.api_version, "kind": self.kind});
         if let (Some(members), Value::Object(rest)) = (labelled.as_object_mut(), object) {
             members.extend(rest);
@@ -109,7 +109,7 @@ impl Kind {
     }
 
     /// Says which permission to grant, if that is what was missing.
-    pub fn refused(self, verb: &str, namespace: &str, mut error: ApiError) -> ApiError {
+    pub fn describe_error(self, verb: &str, namespace: &str, mut error: ApiError) -> ApiError {
         let scope = if namespace.is_empty() {
             String::new()
         } else {

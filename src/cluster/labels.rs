@@ -68,7 +68,7 @@ pub fn mismatch(selector: &Selector, labels: &Labels, owner: &str) -> Option<Str
 }
 
 /// The fewest labels that meet a selector, if any can.
-pub fn witness(selector: &Selector) -> Labels {
+pub fn satisfying(selector: &Selector) -> Labels {
     let mut labels = Labels::new();
     let terms = Vec::from_iter(selector.clone());
     for term in &terms {
@@ -92,6 +92,8 @@ pub fn witness(selector: &Selector) -> Labels {
     labels
 }
 
+pub use satisfying as witness; // TRANSITIONAL: use satisfying
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;
@@ -100,7 +102,7 @@ mod tests {
     use crate::util::json::typed;
 
     #[test]
-    fn a_witness_meets_every_selector_that_can_be_met() {
+    fn the_satisfying_labels_meet_every_selector_that_can_be_met() {
         let term =
             |operator, values: &[&str]| json!({"key": "a", "operator": operator, "values": values});
         for (terms, unmet) in [
@@ -119,7 +121,10 @@ mod tests {
             let selector = parse(typed(
                 &json!({"matchLabels": {"b": "1"}, "matchExpressions": terms}),
             ));
-            assert_eq!(unmet_term(&selector, &witness(&selector)).as_deref(), unmet);
+            assert_eq!(
+                unmet_term(&selector, &satisfying(&selector)).as_deref(),
+                unmet
+            );
         }
     }
 }

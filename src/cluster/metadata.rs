@@ -11,7 +11,7 @@ pub type Labels = BTreeMap<String, String>;
 
 pub static NO_LABELS: Labels = Labels::new();
 
-pub trait Object {
+pub trait HasMetadata {
     fn meta(&self) -> &ObjectMeta;
 
     fn kind_name(&self) -> &str;
@@ -49,7 +49,7 @@ pub trait Object {
     }
 }
 
-impl<K: Metadata<Ty = ObjectMeta>> Object for K {
+impl<K: Metadata<Ty = ObjectMeta>> HasMetadata for K {
     fn meta(&self) -> &ObjectMeta {
         self.metadata()
     }

@@ -11,12 +11,15 @@ pub mod labels;
 mod metadata;
 mod options;
 pub mod permissions;
+mod polling;
 pub mod ports;
 mod read;
 mod request_log;
 mod retry;
 mod suggestion;
+mod transitional;
 mod transport;
+mod version;
 mod warnings;
 mod write;
 
@@ -32,14 +35,18 @@ use tracing::Instrument;
 pub use crate::record::Version;
 #[cfg(any(test, fuzzing))]
 pub use credentials::plugin_answer;
-pub use discovery::{Discovery, Resource};
+pub use discovery::{Discovery, ServedResource};
 #[cfg(any(test, fuzzing))]
 pub use kubeconfig::{parse_kubeconfig, server_config};
-pub use metadata::{Labels, NO_LABELS, Object, other_writers};
-pub use options::Access;
+pub use metadata::{HasMetadata, Labels, NO_LABELS, other_writers};
+pub use options::ClusterOptions;
+pub use polling::Polling;
 pub use ports::ServiceFields;
 pub use suggestion::suggest;
 pub use write::{IMPERSONATE, MANAGER};
+
+// TRANSITIONAL: use the names on the left.
+pub use {ClusterOptions as Access, HasMetadata as Object, ServedResource as Resource};
 
 /// Longer than the 34 s that the apiserver allows a write.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(40);
@@ -91,6 +98,14 @@ pub struct ApiError {
 }
 
 impl ApiError {
+    /// The error of a request that got no answer.
+    pub fn unanswered(message: impl Into<String>) -> Self {
+        Self {
+            code: None,
+            message: message.into(),
+        }
+    }
+
     /// Whether the apiserver said nothing about what was asked, as it does with a 403 or a 404.
     pub fn is_inconclusive(&self) -> bool {
         matches!(self.code, None | Some(401 | 408 | 410 | 429 | 500..))
@@ -107,13 +122,50 @@ pub fn if_permitted<T: Default>(read: Result<T, ApiError>) -> Result<T, ApiError
 
 #[derive(Clone)]
 pub struct Cluster {
-    pub client: kube::Client,
-    pub server: String,
-    session: Arc<authenticated_client::Session>,
+    pub client: kube::Client, // TRANSITIONAL: private; use default_namespace(), api()
+    server: String,
+    authenticated: Arc<authenticated_client::AuthenticatedClient>,
     sends_once: bool,
 }
 
 impl Cluster {
+    /// The apiserver's URL.
+    pub fn server(&self) -> &str {
+        &self.server
+    }
+
+    /// The namespace of objects that name none, from `--namespace` or the context.
+    pub fn default_namespace(&self) -> &str {
+        self.client.default_namespace()
+    }
+
+    /// kube's typed client for one namespace, for watches, logs, exec and port-forwards.
+    pub fn api<K>(&self, namespace: &str) -> kube::Api<K>
+    where
+        K: kube::Resource<Scope = k8s_openapi::NamespaceResourceScope, DynamicType = ()>,
+    {
+        kube::Api::namespaced(self.client.clone(), namespace)
+    }
+
+    /// Sends a request with no body, and returns the whole answer, whatever its status.
+    pub async fn fetch(
+        &self,
+        request: http::request::Builder,
+    ) -> Result<http::Response<bytes::Bytes>, ApiError> {
+        let send = |request: http::Request<Vec<u8>>| async move {
+            let (head, body) = self
+                .client
+                .send(request.map(Into::into))
+                .await?
+                .into_parts();
+            Ok(http::Response::from_parts(
+                head,
+                body.collect_bytes().await?,
+            ))
+        };
+        self.exchange_by(request, Vec::new(), send).await
+    }
+
     /// For requests that are timed or counted.
     pub fn without_retries(&self) -> Self {
         Self {
@@ -125,15 +177,15 @@ impl Cluster {
     /// With a connection that nothing else uses. Behind a TCP balancer, requests that are sent one
     /// after another then stay with one apiserver.
     pub fn with_own_connection(&self) -> anyhow::Result<Self> {
-        authenticated_client::Session::sharing(
-            self.session.credentials.clone(),
-            retry::Presence::known(),
+        authenticated_client::AuthenticatedClient::sharing(
+            self.authenticated.credentials.clone(),
+            retry::Reachability::known(),
         )
     }
 
     /// The first request that was given up, because the apiserver was away or turned it away.
     pub fn lost_request(&self) -> Option<String> {
-        self.session.presence.first_lost()
+        self.authenticated.reachability.first_lost()
     }
 
     pub async fn send(
@@ -163,7 +215,7 @@ impl Cluster {
             .await
     }
 
-    pub async fn exchange_by<T, Answer: Future<Output = kube::Result<T>>>(
+    async fn exchange_by<T, Answer: Future<Output = kube::Result<T>>>(
         &self,
         request: http::request::Builder,
         body: Vec<u8>,
@@ -179,7 +231,10 @@ impl Cluster {
         if self.sends_once {
             request.extensions_mut().insert(retry::SendOnce);
         }
-        let limit = self.session.request_timeout().unwrap_or(REQUEST_TIMEOUT);
+        let limit = self
+            .authenticated
+            .request_timeout()
+            .unwrap_or(REQUEST_TIMEOUT);
         let span = tracing::info_span!("cluster request", http.request.method = %request.method(), url.path = request.uri().path());
         match tokio::time::timeout(limit, send(request))
             .instrument(span)

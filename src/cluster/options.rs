@@ -7,14 +7,14 @@ use anyhow::{Context as _, Result};
 use serde::{Deserialize, Serialize};
 
 use super::Cluster;
-use super::authenticated_client::Session;
+use super::authenticated_client::AuthenticatedClient;
 use super::credentials::Credentials;
 use super::kubeconfig::{Login, without_password};
-use super::retry::Presence;
+use super::retry::Reachability;
 
 /// Which cluster to reach, and as whom. It has no `Debug`, so that the token cannot be logged.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Access {
+pub struct ClusterOptions {
     pub kubeconfig: Option<PathBuf>,
     pub context: Option<String>,
     pub cluster: Option<String>,
@@ -28,7 +28,7 @@ pub struct Access {
     pub request_timeout: Option<Duration>,
 }
 
-impl Access {
+impl ClusterOptions {
     /// The flags that pick the cluster and the identity, which kubectl takes too. No secret is among them.
     pub fn flags(&self) -> Vec<String> {
         let path = (self.kubeconfig.as_ref()).map(|path| path.display().to_string());
@@ -54,9 +54,9 @@ impl Access {
         super::suggestion::aim_at(self);
         let (login, user) = Login::find(self)?;
         let credentials = Credentials::obtain(login, user).await;
-        Session::open(
+        AuthenticatedClient::open(
             credentials.context("cannot get credentials for the cluster")?,
-            Presence::default(),
+            Reachability::default(),
         )
     }
 }

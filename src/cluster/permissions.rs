@@ -1,81 +1,95 @@
-//! Finding every missing permission before the first write.
+//! Finding every missing RBAC permission before the first write.
 
-use anyhow::{Result, bail};
+use std::fmt;
+
 use futures_util::future::join_all;
 
 use super::Cluster;
-use super::kinds;
 use super::kinds::Kind;
-use crate::session::undo_record::Undo;
-use crate::session::watch::places;
 
-/// A verb, a kind, and a namespace and name that may be empty.
-pub type Need = (&'static str, Kind, String, String);
-
-/// What any change with an undo record needs.
-pub fn for_undo(undo: &Undo) -> Vec<Need> {
-    let mut needs = vec![("create", kinds::VALIDATING, String::new(), String::new())];
-    let on_record = |verb| (verb, kinds::VALIDATING, String::new(), undo.record_name());
-    needs.extend(["get", "patch", "delete"].map(on_record));
-    for place in places(&undo.changes) {
-        needs.extend(
-            ["get", "patch"]
-                .map(|verb| (verb, place.kind, place.namespace.into(), place.name.into())),
-        );
-        if !undo.copies.is_empty() {
-            needs.extend(
-                ["create", "patch", "delete"]
-                    .map(|verb| (verb, place.kind, String::new(), String::new())),
-            );
-        }
-    }
-    needs
+/// One RBAC permission. An empty namespace or name stands for all of them.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Permission {
+    verb: &'static str,
+    kind: Kind,
+    namespace: String,
+    name: String,
 }
 
-pub struct Missing {
-    /// Each as `create pods in shop`.
+impl Permission {
+    pub fn new(verb: &'static str, kind: Kind, namespace: &str, name: &str) -> Self {
+        Self {
+            verb,
+            kind,
+            namespace: namespace.into(),
+            name: name.into(),
+        }
+    }
+
+    fn sort_key(&self) -> (&str, &str, &str, &str) {
+        (self.kind.plural, &self.namespace, &self.name, self.verb)
+    }
+}
+
+/// As in `create pods in shop`.
+impl fmt::Display for Permission {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.verb, self.kind.resource())?;
+        if !self.namespace.is_empty() {
+            write!(f, " in {}", self.namespace)?;
+        }
+        Ok(())
+    }
+}
+
+/// What the access reviews for a list of permissions showed.
+pub struct MissingPermissions {
+    /// The permissions that were denied, each as in `create pods in shop`.
     pub denied: Vec<String>,
-    /// Some could not be checked, as when a dead webhook blocks the question.
+    /// Whether some review got no answer, as when a dead webhook blocks it.
     pub is_in_doubt: bool,
 }
 
-pub async fn missing(cluster: &Cluster, mut needs: Vec<Need>) -> Missing {
-    needs.sort_by_key(|(verb, kind, namespace, name)| {
-        (kind.plural, namespace.clone(), name.clone(), *verb)
-    });
-    needs.dedup();
-    let questions = needs
+/// Asks the apiserver about each permission, all at once.
+pub async fn missing(cluster: &Cluster, needed: Vec<impl Into<Permission>>) -> MissingPermissions {
+    let mut needed: Vec<Permission> = needed.into_iter().map(Into::into).collect();
+    needed.sort_by(|a, b| a.sort_key().cmp(&b.sort_key()));
+    needed.dedup();
+    let reviews = needed
         .iter()
-        .map(|(verb, kind, namespace, name)| cluster.may(verb, *kind, namespace, name));
-    let answers = join_all(questions).await;
-    let refused = needs
-        .iter()
-        .zip(&answers)
-        .filter(|(_, allowed)| **allowed == Some(false));
-    let denied = refused.map(|((verb, kind, namespace, _), _)| match namespace.as_str() {
-        "" => format!("{verb} {}", kind.resource()),
-        namespace => format!("{verb} {} in {namespace}", kind.resource()),
-    });
-    Missing {
-        denied: denied.collect(),
+        .map(|one| cluster.may(one.verb, one.kind, &one.namespace, &one.name));
+    let answers = join_all(reviews).await;
+    let mut denied = Vec::new();
+    for (permission, is_allowed) in needed.iter().zip(&answers) {
+        if *is_allowed == Some(false) {
+            denied.push(permission.to_string());
+        }
+    }
+    MissingPermissions {
+        denied,
         is_in_doubt: answers.contains(&None),
     }
 }
 
-/// Returns a warning if some could not be checked.
-pub async fn require(cluster: &Cluster, needs: Vec<Need>) -> Result<Option<String>> {
-    let Missing {
-        denied,
-        is_in_doubt,
-    } = missing(cluster, needs).await;
-    if !denied.is_empty() {
-        bail!(
-            "these permissions are missing, so nothing was changed; manifests/rbac has roles that grant them:\n  {}",
-            denied.join("\n  ")
+/// Fails if a permission is denied. Returns a warning if some could not be checked.
+pub async fn require(
+    cluster: &Cluster,
+    needed: Vec<impl Into<Permission>>,
+) -> anyhow::Result<Option<String>> {
+    let missing = missing(cluster, needed).await;
+    if !missing.denied.is_empty() {
+        anyhow::bail!(
+            "these permissions are missing, so nothing was changed; manifests/rbac has roles \
+             that grant them:\n  {}",
+            missing.denied.join("\n  ")
         );
     }
-    Ok(is_in_doubt.then(|| {
-        "permissions not checked: the access review failed or was slow, as when a dead webhook blocks it"
-            .into()
-    }))
+    if missing.is_in_doubt {
+        let warning = "permissions not checked: the access review failed or was slow, as when a \
+                       dead webhook blocks it";
+        return Ok(Some(warning.into()));
+    }
+    Ok(None)
 }
+
+pub use super::transitional::{Need, for_undo}; // TRANSITIONAL: use Permission, UndoPlan::permissions

@@ -4,14 +4,14 @@ use anyhow::{Context, Result};
 use http::Method;
 use k8s_openapi::api::core::v1::Service;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
-use k8s_openapi::apimachinery::pkg::version::Info;
+
 use kube::api::ListParams;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::kinds::Kind;
-use super::{ApiError, Cluster, ObjectName, Version};
+use super::{ApiError, Cluster, ObjectName};
 
 #[derive(Deserialize)]
 pub struct Page<T> {
@@ -43,7 +43,7 @@ impl Cluster {
         match self.read(&kind.path(namespace, name)).await {
             Ok(object) => Ok(Some(object)),
             Err(error) if error.code == Some(404) => Ok(None),
-            Err(error) => Err(kind.refused("get", namespace, error)),
+            Err(error) => Err(kind.describe_error("get", namespace, error)),
         }
     }
 
@@ -75,8 +75,10 @@ impl Cluster {
         namespace: &str,
         selector: &str,
     ) -> Result<Vec<Value>, ApiError> {
-        self.list_keeping(kind, namespace, selector, |item| Some(kind.labelled(item)))
-            .await
+        self.list_keeping(kind, namespace, selector, |item| {
+            Some(kind.with_type_meta(item))
+        })
+        .await
     }
 
     /// Holds one page at a time, and whatever `keep` makes of each item.
@@ -113,18 +115,13 @@ impl Cluster {
             message: error.to_string(),
         })?;
         let page = self.read(&request.uri().to_string()).await;
-        page.map_err(|error| kind.refused("list", namespace, error))
+        page.map_err(|error| kind.describe_error("list", namespace, error))
     }
 
     pub async fn service(&self, name: &ObjectName) -> Result<Service> {
         self.get(&name.namespace, &name.name).await?.with_context(|| {
             format!("the Service {name} does not exist; check the name, or install what it belongs to")
         })
-    }
-
-    pub async fn version(&self) -> Result<Version> {
-        let info: Info = self.read("/version").await?;
-        info.git_version.parse().map_err(anyhow::Error::msg)
     }
 }
 

@@ -9,7 +9,7 @@ use http::header::{RETRY_AFTER, UPGRADE};
 use http::{Method, Request, Response, StatusCode};
 use kube::client::Body;
 
-use super::authenticated_client::Session;
+use super::authenticated_client::AuthenticatedClient;
 use super::credentials::Credential;
 use super::warnings::Warnings;
 use crate::util::sync::lock;
@@ -28,7 +28,7 @@ pub struct SendOnce;
 /// What all requests have seen of the apiserver. They share one absence, so that a command with
 /// many reads to make does not wait it out for each.
 #[derive(Default)]
-pub struct Presence(Mutex<Seen>);
+pub struct Reachability(Mutex<Seen>);
 
 #[derive(Default)]
 struct Seen {
@@ -38,12 +38,12 @@ struct Seen {
     first_lost: Option<String>,
 }
 
-impl Presence {
+impl Reachability {
     /// Of an apiserver that has answered another process.
     pub fn known() -> Self {
-        let presence = Self::default();
-        presence.answered();
-        presence
+        let reachability = Self::default();
+        reachability.answered();
+        reachability
     }
 
     pub fn first_lost(&self) -> Option<String> {
@@ -68,16 +68,16 @@ impl Presence {
 }
 
 /// Why a request has not got through so far. A caller's timeout only drops it, so it reports then.
-struct Setback<'a> {
-    presence: &'a Presence,
+struct PendingFailure<'a> {
+    reachability: &'a Reachability,
     path: &'a str,
     reason: Option<String>,
 }
 
-impl Drop for Setback<'_> {
+impl Drop for PendingFailure<'_> {
     fn drop(&mut self) {
         if let Some(reason) = self.reason.take() {
-            let mut seen = lock(&self.presence.0);
+            let mut seen = lock(&self.reachability.0);
             seen.first_lost
                 .get_or_insert(format!("{}: {reason}", self.path));
         }
@@ -91,42 +91,47 @@ struct Answer {
 }
 
 /// `--request-timeout` covers a request with all its retries. A watch, a log or an exec is exempt.
-pub async fn send(session: Arc<Session>, request: Request<Body>) -> kube::Result<Response<Body>> {
-    let limit = session.request_timeout().filter(|_| !is_stream(&request));
-    let sending = send_until_settled(session, request);
+pub async fn send(
+    authenticated: Arc<AuthenticatedClient>,
+    request: Request<Body>,
+) -> kube::Result<Response<Body>> {
+    let limit = authenticated
+        .request_timeout()
+        .filter(|_| !is_stream(&request));
+    let sending = send_until_settled(authenticated, request);
     let timed = tokio::time::timeout(limit.unwrap_or(Duration::MAX), sending).await;
     timed.unwrap_or_else(|_| Err(kube::Error::Service(super::NO_ANSWER.into())))
 }
 
 async fn send_until_settled(
-    session: Arc<Session>,
+    authenticated: Arc<AuthenticatedClient>,
     request: Request<Body>,
 ) -> kube::Result<Response<Body>> {
     let (head, body) = request.into_parts();
     let request = Request::from_parts(head, body.collect_bytes().await?);
     let is_read = request.method() == Method::GET;
     let may_repeat = request.extensions().get::<SendOnce>().is_none();
-    let mut setback = Setback {
-        presence: &session.presence,
+    let mut pending_failure = PendingFailure {
+        reachability: &authenticated.reachability,
         path: request.uri().path(),
         reason: None,
     };
     let (mut retries, mut throttled, mut has_renewed) = (0, Duration::ZERO, false);
     loop {
-        let obtained = session.credentials.fresh().await;
-        let answer = match attempt(&session, &request, &obtained.credential).await {
+        let obtained = authenticated.credentials.fresh().await;
+        let answer = match attempt(&authenticated, &request, &obtained.credential).await {
             Ok(answer) => answer,
             Err(error) => {
-                setback.reason = Some(crate::tls::root_cause(&error));
+                pending_failure.reason = Some(crate::tls::root_cause(&error));
                 let is_safe = is_read || was_never_sent(&error);
-                if !(session.presence.failed(Instant::now()) && is_safe && may_repeat) {
+                if !(authenticated.reachability.failed(Instant::now()) && is_safe && may_repeat) {
                     return Err(error);
                 }
                 tokio::time::sleep(REDIAL_PAUSE).await;
                 continue;
             }
         };
-        session.presence.answered();
+        authenticated.reachability.answered();
         let Answer {
             response,
             is_denial,
@@ -137,13 +142,13 @@ async fn send_until_settled(
         let status = response.status();
         let wait = asked_wait(&response, is_read);
         let is_turned_away = !is_denial && (wait.is_some() || matches!(status.as_u16(), 401 | 429));
-        setback.reason = is_turned_away.then(|| format!("the apiserver answered {status}"));
+        pending_failure.reason = is_turned_away.then(|| format!("the apiserver answered {status}"));
         if !is_turned_away {
             return Ok(response);
         }
         if status == StatusCode::UNAUTHORIZED && !has_renewed {
             has_renewed = true;
-            if session.credentials.replace(&obtained).await.is_some() {
+            if authenticated.credentials.replace(&obtained).await.is_some() {
                 continue;
             }
         }
@@ -159,11 +164,11 @@ async fn send_until_settled(
 
 /// Reads the whole body unless it is a stream, so that one which breaks off is seen here.
 async fn attempt(
-    session: &Session,
+    authenticated: &AuthenticatedClient,
     request: &Request<Bytes>,
     credential: &Credential,
 ) -> kube::Result<Answer> {
-    let response = session.send(request.clone(), credential).await?;
+    let response = authenticated.send(request.clone(), credential).await?;
     let is_refusal = response.status().as_u16() >= 400;
     if is_stream(request) && !is_refusal {
         return Ok(Answer {
@@ -240,9 +245,9 @@ mod tests {
     fn an_absence_is_waited_out_once_and_only_after_an_answer() {
         let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
-        assert!(!Presence::default().failed(at(0)));
-        let presence = Presence::known();
-        let waits = [0, 10, 16, 20, 60].map(|seconds| presence.failed(at(seconds)));
+        assert!(!Reachability::default().failed(at(0)));
+        let reachability = Reachability::known();
+        let waits = [0, 10, 16, 20, 60].map(|seconds| reachability.failed(at(seconds)));
         assert_eq!(waits, [true, true, false, false, true]);
     }
 }

@@ -3,13 +3,13 @@
 
 use std::sync::OnceLock;
 
-use super::Access;
+use super::ClusterOptions;
 use crate::util::text::shell_word;
 
 /// A process reaches one cluster.
 static FLAGS: OnceLock<Vec<String>> = OnceLock::new();
 
-pub(super) fn aim_at(access: &Access) {
+pub(super) fn aim_at(access: &ClusterOptions) {
     FLAGS.get_or_init(|| access.flags());
 }
 
@@ -34,12 +34,12 @@ mod tests {
 
     #[test]
     fn a_suggestion_picks_the_same_cluster_and_holds_no_secret() {
-        let access = Access {
+        let access = ClusterOptions {
             context: Some("my prod".into()),
             user: Some("ops".into()),
             server: Some("https://me:hunter2@a:6443".into()),
             token: Some("hunter2".into()),
-            ..Access::default()
+            ..ClusterOptions::default()
         };
         assert_eq!(
             with_flags("tail a", &access.flags()),

@@ -21,11 +21,11 @@ use tower::{BoxError, ServiceBuilder, ServiceExt};
 use super::kubeconfig::proxy_for;
 use super::request_log::RequestLog;
 use crate::net::target::Target;
-use crate::tls::{Bundle, ClientTls, Current, FileSource, Identity, Verification};
+use crate::tls::{ClientTls, PemFile, Reloadable, TlsIdentity, TrustRoots, Verification};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub fn client(mut config: Config, identity: Option<Identity>) -> Result<kube::Client> {
+pub fn client(mut config: Config, identity: Option<TlsIdentity>) -> Result<kube::Client> {
     let (target, _) = Target::parse_url(&config.cluster_url.to_string())
         .map_err(|why| anyhow!("the server's URL: {why}"))?;
     let proxy = proxy_for(&config, &target)?;
@@ -37,9 +37,9 @@ pub fn client(mut config: Config, identity: Option<Identity>) -> Result<kube::Cl
         .unwrap_or(target.host)
         .try_into()?;
     let bundle = match (config.root_cert_file.take(), config.root_cert.take()) {
-        (Some(path), _) => FileSource::new("the cluster's CA", &path).follow_bundle()?,
-        (None, Some(roots)) => Current::fixed(Bundle::from_der(roots)),
-        (None, None) => Current::fixed(Bundle::system()),
+        (Some(path), _) => PemFile::new("the cluster's CA", &path).follow_bundle()?,
+        (None, Some(roots)) => Reloadable::fixed(TrustRoots::from_der(roots)),
+        (None, None) => Reloadable::fixed(TrustRoots::system()),
     };
     let verifying = ClientTls {
         server_name,
@@ -48,7 +48,7 @@ pub fn client(mut config: Config, identity: Option<Identity>) -> Result<kube::Cl
         } else {
             Verification::Enforce(bundle)
         },
-        identity: identity.map(Current::fixed),
+        identity: identity.map(Reloadable::fixed),
     };
     let mut tls = Arc::unwrap_or_clone(verifying.begin()?.0);
     // The connector sets them, and panics if they are set.

@@ -208,9 +208,9 @@ impl Failure {
         self.detail.ends_with(OUR_LIMIT)
     }
 
-    /// Whether an apiserver of this minor version, if that is known, may accept what we do not.
-    pub fn is_only_ours(&self, minor: Option<u32>) -> bool {
-        let is_older = |first| minor.is_none_or(|minor| minor < first);
+    /// Whether an apiserver of this version, if that is known, may accept what we do not.
+    pub fn apiserver_may_accept(&self, apiserver: Option<Version>) -> bool {
+        let is_older = |first| apiserver.is_none_or(|version| version < Version(1, first));
         self.is_our_limit() || self.refused_from.is_some_and(is_older)
     }
 }

@@ -15,42 +15,43 @@ use rustls::{
 use super::certificate::Certificate;
 use super::verify::{into_rustls, out_of_rustls, whole_chain};
 use super::{
-    BEYOND_US, Bundle, Current, Identity, alert_name, is_about_certificate, provider, signature,
+    LEGACY_TLS_FEATURES, Reloadable, TlsIdentity, TrustRoots, alert_name, is_about_certificate,
+    provider, signature,
 };
 use crate::record::{Cause, Failure, Note};
 
 #[derive(Clone, Debug)]
 pub enum Verification {
-    Enforce(Current<Bundle>),
+    Enforce(Reloadable<TrustRoots>),
     /// Note a certificate that does not verify, and carry on.
-    Report(Current<Bundle>),
+    Report(Reloadable<TrustRoots>),
     /// Note a certificate that is not the one that we serve ourselves, and carry on.
-    Compare(Current<Identity>),
+    Compare(Reloadable<TlsIdentity>),
 }
 
 #[derive(Clone, Debug)]
 pub struct ClientTls {
     pub server_name: ServerName<'static>,
     pub verification: Verification,
-    pub identity: Option<Current<Identity>>,
+    pub identity: Option<Reloadable<TlsIdentity>>,
 }
 
 /// What one handshake showed.
 #[derive(Debug)]
-pub struct Handshake {
+pub struct ObservedHandshake {
     settings: ClientTls,
     asked_for_certificate: AtomicBool,
     pub finding: OnceLock<(Note, String)>,
-    pub served: OnceLock<Served>,
+    pub served: OnceLock<ServedChain>,
 }
 
 #[derive(Clone, Debug)]
-pub struct Served {
+pub struct ServedChain {
     chain: Vec<Vec<u8>>,
     pub expires: Timestamp,
 }
 
-impl Served {
+impl ServedChain {
     pub fn of(chain: Vec<Vec<u8>>) -> Option<Self> {
         let expires = Certificate::parse(chain.first()?).ok()?.not_after();
         Some(Self { chain, expires })
@@ -79,8 +80,8 @@ impl Served {
 
 impl ClientTls {
     /// A configuration for one connection, so that what it shows can be told apart.
-    pub fn begin(&self) -> Result<(Arc<ClientConfig>, Arc<Handshake>), Error> {
-        let handshake = Arc::new(Handshake {
+    pub fn begin(&self) -> Result<(Arc<ClientConfig>, Arc<ObservedHandshake>), Error> {
+        let handshake = Arc::new(ObservedHandshake {
             settings: self.clone(),
             asked_for_certificate: AtomicBool::new(false),
             finding: OnceLock::new(),
@@ -97,7 +98,7 @@ impl ClientTls {
     }
 }
 
-impl Handshake {
+impl ObservedHandshake {
     /// The failure to report if the webhook asked for a client certificate and then gave up.
     pub fn client_certificate_refused(&self, how: &str) -> Option<Failure> {
         let ours = if self.settings.identity.is_some() {
@@ -112,7 +113,7 @@ impl Handshake {
     }
 }
 
-impl ServerCertVerifier for Handshake {
+impl ServerCertVerifier for ObservedHandshake {
     fn verify_server_cert(
         &self,
         leaf: &CertificateDer<'_>,
@@ -122,11 +123,11 @@ impl ServerCertVerifier for Handshake {
         _: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         let parsed = Certificate::parse(leaf).map_err(into_rustls)?;
-        let _ = self.served.set(Served {
+        let _ = self.served.set(ServedChain {
             chain: whole_chain(leaf, rest).into_iter().map(Vec::from).collect(),
             expires: parsed.not_after(),
         });
-        let verify = |bundle: &Current<Bundle>| {
+        let verify = |bundle: &Reloadable<TrustRoots>| {
             let bundle = bundle
                 .get()
                 .map_err(|missing| Cause::CertUnknownAuthority.because(missing))?;
@@ -176,7 +177,7 @@ impl ServerCertVerifier for Handshake {
     }
 }
 
-impl ResolvesClientCert for Handshake {
+impl ResolvesClientCert for ObservedHandshake {
     fn resolve(&self, _: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
         self.asked_for_certificate.store(true, Ordering::Relaxed);
         Some(self.settings.identity.as_ref()?.get().ok()?.key.clone())
@@ -191,14 +192,14 @@ const SHARES_NOTHING: &str = "it shares no cipher, group or signature scheme wit
 
 impl Failure {
     /// The webhook refused our hello, which does not show whether it would the apiserver's.
-    pub fn is_refused_offer(&self) -> bool {
+    pub fn is_refused_hello(&self) -> bool {
         self.detail.contains(SHARES_NOTHING)
     }
 }
 
 /// Names a TLS error from the webhook. Under TLS 1.3 a refused client certificate shows only
 /// after the handshake, so this serves errors on an open connection too.
-pub fn diagnose_webhook(error: &Error, handshake: &Handshake) -> Failure {
+pub fn diagnose_webhook(error: &Error, handshake: &ObservedHandshake) -> Failure {
     if let Some(failure) = out_of_rustls(error) {
         return failure.clone();
     }
@@ -216,7 +217,7 @@ pub fn diagnose_webhook(error: &Error, handshake: &Handshake) -> Failure {
                     Cause::TlsIncompatible.because(format!("the webhook {sent}: it speaks neither TLS 1.2 nor 1.3, which the apiserver needs too"))
                 }
                 Alert::HandshakeFailure | Alert::InsufficientSecurity => Cause::TlsIncompatible.because(format!(
-                    "the webhook {sent}: {SHARES_NOTHING}; if the apiserver can call it, it has only {BEYOND_US}, and this limit is ours, in webhook-tap. `webhook-tap check` tells which"
+                    "the webhook {sent}: {SHARES_NOTHING}; if the apiserver can call it, it has only {LEGACY_TLS_FEATURES}, and this limit is ours, in webhook-tap. `webhook-tap check` tells which"
                 )),
                 _ => Cause::TlsAlert.because(format!("the webhook {sent}")),
             }

@@ -7,16 +7,16 @@ use rcgen::{
 };
 use time::{Duration, OffsetDateTime};
 
-use super::Identity;
+use super::TlsIdentity;
 
 /// All in PEM. The CA's key is gone, so it can never sign anything else.
-pub struct Generated {
+pub struct GeneratedCertificates {
     pub ca: String,
     pub certificate: String,
     pub key: String,
 }
 
-impl Generated {
+impl GeneratedCertificates {
     pub fn for_names(names: &[String]) -> Result<Self> {
         for name in names {
             rustls::pki_types::ServerName::try_from(name.strip_prefix("*.").unwrap_or(name)).ok().with_context(
@@ -54,10 +54,12 @@ impl Generated {
         })
     }
 
-    pub fn identity(&self) -> Result<Identity> {
-        Identity::from_pem(
+    pub fn identity(&self) -> Result<TlsIdentity> {
+        TlsIdentity::from_pem(
             ("the generated certificate", self.certificate.as_bytes()),
             ("its key", self.key.as_bytes()),
         )
     }
 }
+
+pub type Generated = GeneratedCertificates; // TRANSITIONAL: use GeneratedCertificates

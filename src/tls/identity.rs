@@ -11,14 +11,14 @@ use super::{names, pem, provider, signature};
 use crate::record::Failure;
 
 #[derive(Clone, Debug)]
-pub struct Identity {
+pub struct TlsIdentity {
     pub(super) key: Arc<CertifiedKey>,
     pub expires: Timestamp,
     pub names: Vec<String>,
     pub issuer: String,
 }
 
-impl Identity {
+impl TlsIdentity {
     /// Each half comes with the name to blame it by, such as `--tls-key tls.key`.
     pub fn from_pem(chain: (&str, &[u8]), key: (&str, &[u8])) -> Result<Self> {
         let identity = Self::of_any_age(chain, key)?;
@@ -89,7 +89,7 @@ impl Identity {
         self.key.cert.iter().map(AsRef::as_ref).collect()
     }
 
-    pub fn verify(&self, bundle: &super::Bundle, host: &str) -> Result<(), Failure> {
+    pub fn verify(&self, bundle: &super::TrustRoots, host: &str) -> Result<(), Failure> {
         bundle.verify_server(&self.chain(), host, Timestamp::now())
     }
 

@@ -12,7 +12,7 @@ use super::signature::SCHEMES;
 use crate::record::{Cause, Failure};
 
 /// For where nothing shows which of `OFFERS` it is.
-pub const BEYOND_US: &str =
+pub const LEGACY_TLS_FEATURES: &str =
     "CBC ciphers, RSA key exchange (up to Kubernetes 1.29), 3DES or SHA-1 signatures";
 
 const ALERT: u8 = 21;
@@ -73,7 +73,7 @@ type Chain = Vec<Vec<u8>>;
 
 /// The narrowest hello that the server takes: our limit in it, if any, and the certificates. Each
 /// hello needs a connection of its own. It is `None` if the server takes none.
-pub async fn narrowest_taken<S: AsyncRead + AsyncWrite + Unpin>(
+pub async fn narrowest_accepted_hello<S: AsyncRead + AsyncWrite + Unpin>(
     name: &str,
     connect: impl AsyncFn() -> io::Result<S>,
 ) -> io::Result<Option<(Option<Failure>, Chain)>> {
@@ -218,7 +218,10 @@ mod tests {
             let answers = std::cell::RefCell::new([&[], &taken[..], third].into_iter());
             let next = || answers.borrow_mut().next().unwrap();
             let server = async || Ok(tokio::io::join(next(), tokio::io::sink()));
-            let (limit, _) = narrowest_taken("a", server).await.unwrap().unwrap();
+            let (limit, _) = narrowest_accepted_hello("a", server)
+                .await
+                .unwrap()
+                .unwrap();
             assert_eq!(limit.is_some(), has_limit);
         }
     }

@@ -1,10 +1,14 @@
 //! PEM as people save it: any line ending or encoding, indented, with text around the blocks.
 
 use anyhow::{Result, anyhow, bail};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use crate::util::text;
+
+const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
+const END: &str = "-----END CERTIFICATE-----";
 
 /// rustls finds a marker only at the start of a line, where indentation or `cat` may not leave it.
 fn unindented(bytes: &[u8]) -> String {
@@ -16,7 +20,6 @@ fn unindented(bytes: &[u8]) -> String {
 /// Each certificate block, or why it does not decode. As in Go, one that is cut short does not
 /// take the next with it.
 fn blocks(bytes: &[u8]) -> Vec<Result<CertificateDer<'static>>> {
-    const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
     let text = unindented(bytes);
     let decode = |(at, _)| {
         CertificateDer::from_pem_slice(&text.as_bytes()[at..]).map_err(|_| {
@@ -43,6 +46,36 @@ pub fn bundle(bytes: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
     } else {
         Ok(good)
     }
+}
+
+/// The certificates that Go's `AppendCertsFromPEM` finds. Each marker must be alone on its line,
+/// with no indentation. A block that is damaged, cut short or has headers is skipped.
+pub(super) fn certificates_as_go(bytes: &[u8]) -> Vec<CertificateDer<'static>> {
+    let mut certificates = Vec::new();
+    let mut open_block: Option<Vec<u8>> = None;
+    for line in bytes.split(|byte| *byte == b'\n') {
+        let line = line.trim_ascii_end();
+        if line == BEGIN.as_bytes() {
+            open_block = Some(Vec::new());
+        } else if line == END.as_bytes() {
+            let der = open_block
+                .take()
+                .and_then(|body| BASE64_STANDARD.decode(body).ok());
+            certificates.extend(der.map(CertificateDer::from));
+        } else if let Some(body) = &mut open_block {
+            body.extend(line.iter().filter(|byte| !b" \t\r".contains(byte)));
+        }
+    }
+    certificates
+}
+
+/// One certificate as a PEM block.
+pub(super) fn encode_certificate(der: &[u8]) -> String {
+    // 48 bytes make a line of 64 characters.
+    let lines = der
+        .chunks(48)
+        .map(|chunk| BASE64_STANDARD.encode(chunk) + "\n");
+    format!("{BEGIN}\n{}{END}\n", lines.collect::<String>())
 }
 
 pub fn private_key(bytes: &[u8]) -> Result<PrivateKeyDer<'static>> {

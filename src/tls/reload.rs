@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use tokio::sync::watch;
 
-use super::{Bundle, Identity};
+use super::{TlsIdentity, TrustRoots};
 
 /// Contents are compared, which sees through the kubelet's symlink swap and any other way of
 /// replacing a file.
@@ -17,15 +17,15 @@ const MAX_FILE: u64 = 8 << 20;
 
 /// The last good value, or what is still missing.
 #[derive(Debug)]
-pub struct Current<T>(watch::Sender<Result<Arc<T>, String>>);
+pub struct Reloadable<T>(watch::Sender<Result<Arc<T>, String>>);
 
-impl<T> Clone for Current<T> {
+impl<T> Clone for Reloadable<T> {
     fn clone(&self) -> Self {
         Self(self.0.clone())
     }
 }
 
-impl<T> Current<T> {
+impl<T> Reloadable<T> {
     pub fn fixed(value: T) -> Self {
         Self(watch::Sender::new(Ok(Arc::new(value))))
     }
@@ -66,10 +66,10 @@ impl<T> Current<T> {
     }
 }
 
-impl Current<Bundle> {
+impl Reloadable<TrustRoots> {
     /// Adds each certificate that `served` changes to. The apiserver holds that one against
     /// `caBundle` when we serve it, so the webhook is as good as verified when it shows the same.
-    pub fn trust_renewals_of(self, served: Current<Identity>) -> impl Future<Output = ()> {
+    pub fn trust_renewals_of(self, served: Reloadable<TlsIdentity>) -> impl Future<Output = ()> {
         let mut changes = served.changes();
         async move {
             while changes.changed().await.is_ok() {
@@ -86,12 +86,12 @@ impl Current<Bundle> {
 
 /// A file, and the flag or variable that named it.
 #[derive(Clone)]
-pub struct FileSource {
+pub struct PemFile {
     label: String,
     path: PathBuf,
 }
 
-impl FileSource {
+impl PemFile {
     pub fn new(flag: &str, path: &Path) -> Self {
         Self {
             label: format!("{flag} {}", path.display()),
@@ -118,43 +118,43 @@ impl FileSource {
         Ok(bytes)
     }
 
-    pub fn bundle(&self) -> Result<Bundle> {
-        Bundle::from_pem(&self.read()?).with_context(|| self.label.clone())
+    pub fn bundle(&self) -> Result<TrustRoots> {
+        TrustRoots::from_pem(&self.read()?).with_context(|| self.label.clone())
     }
 
-    pub fn identity(&self, key: &Self) -> Result<Identity> {
-        Identity::from_pem((&self.label, &self.read()?), (&key.label, &key.read()?))
+    pub fn identity(&self, key: &Self) -> Result<TlsIdentity> {
+        TlsIdentity::from_pem((&self.label, &self.read()?), (&key.label, &key.read()?))
     }
 
-    pub fn follow_bundle(self) -> Result<Current<Bundle>> {
+    pub fn follow_bundle(self) -> Result<Reloadable<TrustRoots>> {
         follow(vec![self], false, |files| files[0].bundle())
     }
 
     /// With `wait`, a pair that is missing or bad at the start is no error.
-    pub fn follow_identity(self, key: Self, wait: bool) -> Result<Current<Identity>> {
+    pub fn follow_identity(self, key: Self, wait: bool) -> Result<Reloadable<TlsIdentity>> {
         follow(vec![self, key], wait, |files| files[0].identity(&files[1]))
     }
 }
 
 fn follow<T: Send + Sync + 'static>(
-    files: Vec<FileSource>,
+    files: Vec<PemFile>,
     wait: bool,
-    load: fn(&[FileSource]) -> Result<T>,
-) -> Result<Current<T>> {
+    load: fn(&[PemFile]) -> Result<T>,
+) -> Result<Reloadable<T>> {
     // A pipe, as from `<(…)`, can be read only once.
     if files
         .iter()
         .any(|file| file.path.metadata().is_ok_and(|found| !found.is_file()))
     {
-        return load(&files).map(Current::fixed);
+        return load(&files).map(Reloadable::fixed);
     }
     let snapshot =
-        |files: &[FileSource]| -> Vec<_> { files.iter().map(|file| file.read().ok()).collect() };
+        |files: &[PemFile]| -> Vec<_> { files.iter().map(|file| file.read().ok()).collect() };
     let mut seen = snapshot(&files);
     let current = match load(&files) {
-        Ok(value) => Current::fixed(value),
+        Ok(value) => Reloadable::fixed(value),
         Err(error) if wait => {
-            let current = Current::waiting(String::new());
+            let current = Reloadable::waiting(String::new());
             current.offer(&files[0].label, Err(error));
             current
         }

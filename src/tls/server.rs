@@ -11,13 +11,13 @@ use rustls::sign::CertifiedKey;
 use rustls::{DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme};
 
 use super::verify::{into_rustls, whole_chain};
-use super::{Bundle, Current, Identity, provider, signature};
+use super::{Reloadable, TlsIdentity, TrustRoots, provider, signature};
 
 /// `second` is served to callers that ask for one of its names.
 pub fn server_config(
-    identity: Current<Identity>,
-    second: Option<Identity>,
-    client_ca: Option<Current<Bundle>>,
+    identity: Reloadable<TlsIdentity>,
+    second: Option<TlsIdentity>,
+    client_ca: Option<Reloadable<TrustRoots>>,
 ) -> Result<Arc<ServerConfig>, Error> {
     let builder =
         ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
@@ -25,7 +25,7 @@ pub fn server_config(
         Some(bundle) => builder.with_client_cert_verifier(Arc::new(bundle)),
         None => builder.with_no_client_auth(),
     };
-    let mut config = builder.with_cert_resolver(Arc::new(Served(identity, second)));
+    let mut config = builder.with_cert_resolver(Arc::new(ServedChain(identity, second)));
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec(), b"http/1.0".to_vec()];
     // The apiserver never resumes a session.
     config.send_tls13_tickets = 0;
@@ -34,9 +34,9 @@ pub fn server_config(
 }
 
 #[derive(Debug)]
-struct Served(Current<Identity>, Option<Identity>);
+struct ServedChain(Reloadable<TlsIdentity>, Option<TlsIdentity>);
 
-impl ResolvesServerCert for Served {
+impl ResolvesServerCert for ServedChain {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         let second = self.1.as_ref().filter(|second| {
             second
@@ -50,7 +50,7 @@ impl ResolvesServerCert for Served {
     }
 }
 
-impl ClientCertVerifier for Current<Bundle> {
+impl ClientCertVerifier for Reloadable<TrustRoots> {
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
         &[]
     }

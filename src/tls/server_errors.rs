@@ -6,12 +6,16 @@ use jiff::Timestamp;
 use rustls::Error;
 
 use super::verify::out_of_rustls;
-use super::{Current, Identity, alert_name, error_in, is_about_certificate};
+use super::{Reloadable, TlsIdentity, alert_name, error_in, is_about_certificate};
 use crate::record::{Cause, Failure};
 use crate::util::text::some_of;
 
 /// `host` is the caller's SNI, which a caller that dials an IP address does not send.
-pub fn diagnose_caller(error: &io::Error, host: Option<&str>, ours: &Current<Identity>) -> Failure {
+pub fn diagnose_caller(
+    error: &io::Error,
+    host: Option<&str>,
+    ours: &Reloadable<TlsIdentity>,
+) -> Failure {
     let identity = match ours.get() {
         Ok(identity) => identity,
         Err(missing) => {

@@ -16,15 +16,32 @@ use crate::util::text::some_of;
 /// Go's bound on the search.
 const MAX_SIGNATURE_CHECKS: usize = 100;
 
+/// Why the apiserver can load no root from a `caBundle` that is not empty. It then dials nothing.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum InvalidCaBundle {
+    /// Only a manifest can hold this, since the apiserver refuses to store it.
+    #[error("it is not base64, as when a placeholder has not been filled in")]
+    NotBase64,
+    /// It holds certificates, but laid out so that Go does not find them.
+    #[error(
+        "Go finds a block only if -----BEGIN CERTIFICATE----- is alone on its line, with no \
+         indentation or BOM, and likewise its END"
+    )]
+    MisplacedMarkers,
+    /// It holds no certificate, for the reason given.
+    #[error("{0}")]
+    NoCertificate(String),
+}
+
 /// Trusted certificates: a `caBundle`, or the system's roots.
 #[derive(Debug)]
-pub struct Bundle {
+pub struct TrustRoots {
     /// Each with its raw subject, so that only likely issuers are parsed again.
     roots: Vec<(CertificateDer<'static>, Vec<u8>)>,
     is_system: bool,
 }
 
-impl Bundle {
+impl TrustRoots {
     pub fn from_pem(bytes: &[u8]) -> Result<Self> {
         let bundle = Self::of(pem::bundle(bytes)?, false);
         if bundle.roots.is_empty() {
@@ -35,18 +52,34 @@ impl Bundle {
         Ok(bundle)
     }
 
-    /// For a `caBundle`, where Go has none of our patience with indentation and encodings.
-    pub fn from_pem_as_go(bytes: &[u8]) -> Result<Self> {
-        let bundle = Self::from_pem(bytes)?;
-        if !bytes
-            .split(|byte| *byte == b'\n')
-            .any(|line| line.trim_ascii_end() == b"-----BEGIN CERTIFICATE-----")
-        {
-            bail!(
-                "Go finds a block only if -----BEGIN CERTIFICATE----- is alone on its line, with no indentation or BOM"
-            );
+    /// Reads a decoded `caBundle` as Go does, which is stricter than `from_pem`.
+    pub fn from_ca_bundle(bytes: &[u8]) -> Result<Self, InvalidCaBundle> {
+        let roots = Self::of(pem::certificates_as_go(bytes), false);
+        if !roots.roots.is_empty() {
+            return Ok(roots);
         }
-        Ok(bundle)
+        // Go says only that it found nothing. The lenient reader can say why.
+        match Self::from_pem(bytes) {
+            Ok(_) => Err(InvalidCaBundle::MisplacedMarkers),
+            Err(reason) => Err(InvalidCaBundle::NoCertificate(reason.to_string())),
+        }
+    }
+
+    // TRANSITIONAL: use Registration::trust_roots, or from_ca_bundle
+    pub fn from_pem_as_go(bytes: &[u8]) -> Result<Self> {
+        Ok(Self::from_ca_bundle(bytes)?)
+    }
+
+    /// Whether these are the system's roots, because no bundle was given.
+    pub fn is_system(&self) -> bool {
+        self.is_system
+    }
+
+    pub fn to_pem(&self) -> String {
+        self.roots
+            .iter()
+            .map(|(der, _)| pem::encode_certificate(der))
+            .collect()
     }
 
     pub fn from_der(certificates: Vec<Vec<u8>>) -> Self {
@@ -176,7 +209,7 @@ impl Bundle {
 }
 
 struct Search<'a> {
-    bundle: &'a Bundle,
+    bundle: &'a TrustRoots,
     roots: &'a [Certificate<'a>],
     intermediates: &'a [Certificate<'a>],
     usage: Usage,

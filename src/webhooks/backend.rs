@@ -5,25 +5,25 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow};
 use k8s_openapi::api::core::v1::{Pod, Service, ServicePort};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
-use kube::Api;
+
 use kube::api::ListParams;
 use tokio::io::DuplexStream;
 
 use super::ServiceReference;
-use crate::cluster::{ApiError, Cluster, Object, ServiceFields, kinds, ports};
+use crate::cluster::{ApiError, Cluster, HasMetadata, ServiceFields, kinds, ports};
 use crate::net::listen::Address;
 use crate::net::target::Target;
 use crate::pods::PodFields;
 
 /// A Service port and the pods that it selects. Any part may be missing in a broken webhook.
 #[derive(Clone, Default)]
-pub struct Backend {
+pub struct ServiceBackend {
     pub service: Option<Service>,
     pub port: Option<ServicePort>,
     pub pods: Vec<Pod>,
 }
 
-impl Backend {
+impl ServiceBackend {
     pub fn pod_port(&self) -> Option<u16> {
         self.port_behind(self.port.as_ref()?)
     }
@@ -46,7 +46,7 @@ impl Backend {
 }
 
 /// An open port-forward. If the pod refuses the connection, the kubelet says so on `error`.
-pub struct Tunnel {
+pub struct PortForward {
     pub stream: DuplexStream,
     pub error: futures_util::future::BoxFuture<'static, Option<String>>,
 }
@@ -57,12 +57,12 @@ enum Destination {
 }
 
 impl Cluster {
-    pub async fn backend(&self, reference: &ServiceReference) -> Result<Backend, ApiError> {
+    pub async fn backend(&self, reference: &ServiceReference) -> Result<ServiceBackend, ApiError> {
         let name = &reference.service;
         let Some(service) = self.get::<Service>(&name.namespace, &name.name).await? else {
-            return Ok(Backend::default());
+            return Ok(ServiceBackend::default());
         };
-        Ok(Backend {
+        Ok(ServiceBackend {
             pods: self.pods_of(&service).await?,
             port: service.tcp_port(reference.port).cloned(),
             service: Some(service),
@@ -81,13 +81,14 @@ impl Cluster {
         }
     }
 
-    pub async fn tunnel(&self, pod: &Pod, port: u16) -> Result<Tunnel, ApiError> {
+    pub async fn port_forward(&self, pod: &Pod, port: u16) -> Result<PortForward, ApiError> {
         let (namespace, name) = (pod.namespace(), pod.name());
         let broken = |why: String| ApiError {
             code: None,
             message: format!("cannot port-forward to {namespace}/{name}: {why}"),
         };
-        let mut forward = Api::<Pod>::namespaced(self.client.clone(), namespace)
+        let mut forward = self
+            .api::<Pod>(namespace)
             .portforward(name, &[port])
             .await
             .map_err(|error| match error {
@@ -95,7 +96,7 @@ impl Cluster {
                     kube::client::UpgradeConnectionError::ProtocolSwitch(
                         http::StatusCode::FORBIDDEN,
                     ),
-                ) => kinds::PORT_FORWARDS.refused(
+                ) => kinds::PORT_FORWARDS.describe_error(
                     "get and create",
                     namespace,
                     ApiError {
@@ -103,7 +104,7 @@ impl Cluster {
                         message: String::new(),
                     },
                 ),
-                kube::Error::Api(status) => kinds::PORT_FORWARDS.refused(
+                kube::Error::Api(status) => kinds::PORT_FORWARDS.describe_error(
                     "get and create",
                     namespace,
                     ApiError {
@@ -117,7 +118,7 @@ impl Cluster {
             .take_stream(port)
             .zip(forward.take_error(port))
             .ok_or_else(|| broken("it has no stream".into()))?;
-        Ok(Tunnel {
+        Ok(PortForward {
             stream,
             error: Box::pin(error),
         })
@@ -129,7 +130,7 @@ impl Cluster {
         let is_cluster_address = match host.parse::<std::net::IpAddr>() {
             _ if target.is_loopback() => {
                 let is_same_machine =
-                    Target::parse_url(&self.server).is_ok_and(|(server, _)| server.is_loopback());
+                    Target::parse_url(self.server()).is_ok_and(|(server, _)| server.is_loopback());
                 return (!is_same_machine)
                     .then(|| format!("{host} is the control plane's own loopback"));
             }
@@ -212,7 +213,7 @@ impl Cluster {
                 (pod.clone(), port)
             }
         };
-        let Tunnel { mut stream, error } = self.tunnel(&pod, port).await?;
+        let PortForward { mut stream, error } = self.port_forward(&pod, port).await?;
         let (mut from_caller, mut to_caller) = socket.split();
         let (mut from_pod, mut to_pod) = tokio::io::split(&mut stream);
         // The first end closes both ways, so that a hang-up reaches the webhook.

@@ -4,12 +4,12 @@ use k8s_openapi::api::admissionregistration::v1::RuleWithOperations;
 use kube::core::SelectorExt;
 use serde_json::Value;
 
-use super::{Catalog, Registration};
+use super::{Registration, ResourcesAndNamespaces};
 use crate::cluster::kinds::Kind;
-use crate::cluster::{Labels, Resource, labels};
+use crate::cluster::{Labels, ServedResource, labels};
 use crate::util::json::{Fields, typed};
 
-pub struct Attributes<'a> {
+pub struct RequestAttributes<'a> {
     pub operation: &'a str,
     pub group: &'a str,
     pub version: &'a str,
@@ -26,14 +26,14 @@ pub struct Attributes<'a> {
 
 /// A write of one object.
 #[derive(Clone, Copy)]
-pub struct Write<'a> {
+pub struct ObjectWrite<'a> {
     pub operation: &'a str,
-    pub resource: &'a Resource,
+    pub resource: &'a ServedResource,
     pub object: &'a Value,
     pub old_object: Option<&'a Value>,
 }
 
-impl Write<'_> {
+impl ObjectWrite<'_> {
     /// With the defaults that the apiserver fills in before admission.
     pub fn labels(&self) -> Labels {
         let mut labels: Labels = typed(self.object.at("/metadata/labels"));
@@ -50,7 +50,11 @@ impl Write<'_> {
     }
 
     /// What keeps it from the webhook, if anything does.
-    pub fn exclusion(&self, catalog: &Catalog, webhook: &Registration) -> Option<String> {
+    pub fn exclusion(
+        &self,
+        catalog: &ResourcesAndNamespaces,
+        webhook: &Registration,
+    ) -> Option<String> {
         let namespace_labels = catalog.namespace_labels(self.object.namespace());
         self.exclusion_in(&namespace_labels, webhook)
     }
@@ -61,7 +65,7 @@ impl Write<'_> {
         let old_labels = self
             .old_object
             .map(|old| typed::<Labels>(old.at("/metadata/labels")));
-        webhook.exclusion(&Attributes {
+        webhook.exclusion(&RequestAttributes {
             operation: self.operation,
             group: &resource.group,
             version: &resource.version,
@@ -78,7 +82,7 @@ impl Write<'_> {
     }
 }
 
-impl<'a> Attributes<'a> {
+impl<'a> RequestAttributes<'a> {
     pub fn new(
         operation: &'a str,
         kind: Kind,
@@ -132,7 +136,7 @@ fn is_in_scope(rule: &RuleWithOperations, namespaced: bool) -> bool {
 }
 
 impl Registration {
-    pub fn has_rule_for(&self, request: &Attributes<'_>) -> bool {
+    pub fn has_rule_for(&self, request: &RequestAttributes<'_>) -> bool {
         let mut rules = self.rules.iter();
         rules.any(|rule| {
             self.fits_but_for_version(rule, request)
@@ -140,7 +144,11 @@ impl Registration {
         })
     }
 
-    fn fits_but_for_version(&self, rule: &RuleWithOperations, request: &Attributes<'_>) -> bool {
+    fn fits_but_for_version(
+        &self,
+        rule: &RuleWithOperations,
+        request: &RequestAttributes<'_>,
+    ) -> bool {
         let namespaced = request.namespace_labels.is_some() && request.resource != "namespaces";
         let (resource, subresource) = with_subresource(request.resource);
         lists(&rule.operations, request.operation)
@@ -158,13 +166,16 @@ impl Registration {
     }
 
     /// As `covers`, which takes no account of versions.
-    pub fn covers_a_version_of(&self, resource: &Resource) -> bool {
+    pub fn covers_a_version_of(&self, resource: &ServedResource) -> bool {
         self.rules_for(resource)
             .any(|rule| self.lists_version(rule, &resource.version, &resource.versions))
     }
 
     /// Its rules for any operation on the resource, or on a subresource of it.
-    pub fn rules_for(&self, resource: &Resource) -> impl Iterator<Item = &RuleWithOperations> {
+    pub fn rules_for(
+        &self,
+        resource: &ServedResource,
+    ) -> impl Iterator<Item = &RuleWithOperations> {
         self.rules.iter().filter(|rule| {
             !is_exempt(&resource.group)
                 && self.lists_group(rule, &resource.group, &resource.plural)
@@ -173,7 +184,7 @@ impl Registration {
         })
     }
 
-    pub fn covers(&self, resource: &Resource) -> bool {
+    pub fn covers(&self, resource: &ServedResource) -> bool {
         self.rules_for(resource).next().is_some()
     }
 
@@ -188,8 +199,8 @@ impl Registration {
                     .any(|twin| lists(&rule.api_groups, twin)))
     }
 
-    fn why_no_rule(&self, request: &Attributes<'_>) -> String {
-        let Attributes {
+    fn why_no_rule(&self, request: &RequestAttributes<'_>) -> String {
+        let RequestAttributes {
             operation,
             resource,
             version,
@@ -220,7 +231,7 @@ impl Registration {
     }
 
     /// What keeps the request from this webhook, if anything does.
-    pub fn exclusion(&self, request: &Attributes<'_>) -> Option<String> {
+    pub fn exclusion(&self, request: &RequestAttributes<'_>) -> Option<String> {
         if !self.has_rule_for(request) {
             return Some(self.why_no_rule(request));
         }
@@ -241,7 +252,7 @@ impl Registration {
             .reduce(|first, second| format!("{first}; {second}"))
     }
 
-    pub fn is_called_for(&self, request: &Attributes<'_>) -> bool {
+    pub fn is_called_for(&self, request: &RequestAttributes<'_>) -> bool {
         self.exclusion(request).is_none()
     }
 }

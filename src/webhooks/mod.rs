@@ -4,25 +4,35 @@
 mod apiserver_metrics;
 mod apiservers;
 mod backend;
+mod client_config;
 pub mod dry_run;
 pub mod handshake;
 mod id;
 mod matching;
+mod own_objects;
 pub mod proxy_fit;
 mod registration;
 mod resources_and_namespaces;
 mod selector;
 pub mod serving_certificate;
+mod transitional;
 pub mod workload;
 
-pub use apiserver_metrics::{Activity, Bounds, Counters, Series, Window, samples};
-pub use apiservers::Apiservers;
-pub use backend::{Backend, Tunnel};
-pub use id::WebhookId;
-pub use matching::{Attributes, Write};
-pub use registration::{
-    AKS_ENFORCER_OFF, COPY_LABEL, ClientConfig, Configuration, Registration, ServiceReference,
-    TRACE_DOMAIN,
+pub use apiserver_metrics::{
+    CallCounts, LatencyBucket, MetricsSnapshot, MetricsWindow, WebhookSeries, samples,
 };
-pub use resources_and_namespaces::Catalog;
-pub use selector::Selector;
+pub use apiservers::Apiservers;
+pub use backend::{PortForward, ServiceBackend};
+pub use client_config::ClientConfig;
+pub use id::WebhookId;
+pub use matching::{ObjectWrite, RequestAttributes};
+pub use own_objects::{COPY_LABEL, OwnObject, OwnWebhook};
+pub use registration::{Registration, ServiceReference, TRACE_DOMAIN, WebhookConfiguration};
+pub use resources_and_namespaces::ResourcesAndNamespaces;
+pub use selector::WebhookSelector;
+
+// TRANSITIONAL: see transitional.rs for the names to use.
+pub use transitional::{
+    AKS_ENFORCER_OFF, Activity, Attributes, Backend, Catalog, Configuration, Counters, Selector,
+    Window, Write,
+};

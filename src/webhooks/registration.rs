@@ -3,33 +3,27 @@
 use std::fmt;
 
 use anyhow::Result;
-use base64::prelude::{BASE64_STANDARD, Engine};
-use k8s_openapi::api::admissionregistration::v1::{
-    self as api, MatchCondition, RuleWithOperations,
-};
+
+use k8s_openapi::api::admissionregistration::v1::{MatchCondition, RuleWithOperations};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use serde::{Deserialize, Serialize};
+
 use serde_json::Value;
 
-use super::{Selector, WebhookId};
+use super::{COPY_LABEL, ClientConfig, WebhookId, WebhookSelector};
 use crate::cluster::kinds;
 use crate::cluster::kinds::Kind;
-use crate::cluster::{ApiError, Cluster, Object, ObjectName, labels};
+use crate::cluster::{ApiError, Cluster, HasMetadata, ObjectName, labels};
 use crate::net::target::Target;
 use crate::record::{FailurePolicy, WebhookType};
+use crate::tls::{InvalidCaBundle, TrustRoots};
 use crate::util::json::{Fields, typed};
-
-/// The annotation without which AKS rewrites the selectors of a configuration of ours.
-pub const AKS_ENFORCER_OFF: &str = "admissions.enforcer/disabled";
-/// Marks a copy that we make of a configuration. Commands go by the original.
-pub const COPY_LABEL: &str = "webhook-tap/copy";
 
 /// How the name of each webhook that `trace` makes ends. The apiserver's metrics keep them.
 pub const TRACE_DOMAIN: &str = ".trace.webhook-tap.invalid";
 
 /// A webhook configuration, or a CRD with a conversion webhook.
 #[derive(Clone, Debug)]
-pub struct Configuration {
+pub struct WebhookConfiguration {
     pub kind: Kind,
     pub metadata: ObjectMeta,
     pub webhooks: Vec<Registration>,
@@ -55,43 +49,13 @@ pub struct Registration {
     pub is_reinvoked: bool,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct ClientConfig {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub url: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub service: Option<api::ServiceReference>,
-    /// Left encoded, since a manifest may hold a placeholder here.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub ca_bundle: Option<String>,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ServiceReference {
     pub service: ObjectName,
     pub port: u16,
 }
 
-impl ClientConfig {
-    /// As the apiserver will send it.
-    pub fn path(&self) -> String {
-        let url = self
-            .url
-            .as_ref()
-            .and_then(|url| url.parse::<http::Uri>().ok());
-        let on_service = || self.service.as_ref()?.path.as_deref();
-        let path = url.as_ref().map(http::Uri::path).or_else(on_service);
-        format!("/{}", path.unwrap_or_default().trim_matches('/'))
-    }
-
-    pub fn bundle(&self) -> Vec<u8> {
-        let encoded = self.ca_bundle.as_deref().unwrap_or_default();
-        BASE64_STANDARD.decode(encoded).unwrap_or_default()
-    }
-}
-
-impl Configuration {
+impl WebhookConfiguration {
     /// `None` for an object that cannot register a webhook.
     pub fn read(object: &Value) -> Option<Self> {
         let entries = |webhook_type| {
@@ -130,7 +94,7 @@ impl Configuration {
     }
 }
 
-impl Object for Configuration {
+impl HasMetadata for WebhookConfiguration {
     fn meta(&self) -> &ObjectMeta {
         &self.metadata
     }
@@ -168,7 +132,7 @@ impl Registration {
         }
     }
 
-    pub fn all_in(configurations: &[Configuration]) -> Vec<Self> {
+    pub fn all_in(configurations: &[WebhookConfiguration]) -> Vec<Self> {
         let webhooks = configurations
             .iter()
             .flat_map(|configuration| &configuration.webhooks);
@@ -176,7 +140,7 @@ impl Registration {
     }
 
     pub fn in_manifests(objects: &[Value]) -> Vec<Self> {
-        let configurations = objects.iter().filter_map(Configuration::read);
+        let configurations = objects.iter().filter_map(WebhookConfiguration::read);
         configurations
             .flat_map(|configuration| configuration.webhooks)
             .collect()
@@ -216,6 +180,11 @@ impl Registration {
 
     pub fn path(&self) -> String {
         self.client_config.path()
+    }
+
+    /// The roots against which the apiserver verifies it. See [`ClientConfig::trust_roots`].
+    pub fn trust_roots(&self) -> Result<TrustRoots, InvalidCaBundle> {
+        self.client_config.trust_roots()
     }
 
     /// The version of AdmissionReview that the apiserver sends it.
@@ -263,32 +232,44 @@ impl fmt::Display for Registration {
 
 impl Cluster {
     /// Those of one kind. Of CRDs, only those with a conversion webhook.
-    pub async fn configurations_of(&self, kind: Kind) -> Result<Vec<Configuration>, ApiError> {
+    pub async fn configurations_of(
+        &self,
+        kind: Kind,
+    ) -> Result<Vec<WebhookConfiguration>, ApiError> {
         self.list_keeping(kind, "", &format!("!{COPY_LABEL}"), |item| {
-            Configuration::read(&kind.labelled(item))
+            WebhookConfiguration::read(&kind.with_type_meta(item))
         })
         .await
     }
 
     /// Every webhook configuration, and the CRD that the selector names, if it names one.
-    pub async fn configurations_json(&self, selector: Option<&Selector>) -> Result<Vec<Value>> {
+    pub async fn configurations_json(
+        &self,
+        selector: Option<&WebhookSelector>,
+    ) -> Result<Vec<Value>> {
         let not_copies = format!("!{COPY_LABEL}");
         let list = |kind| self.list_json(kind, "", &not_copies);
         let (mut objects, validating) =
             tokio::try_join!(list(kinds::MUTATING), list(kinds::VALIDATING))?;
         objects.extend(validating);
-        if let Some(name) = selector.and_then(Selector::crd) {
+        if let Some(name) = selector.and_then(WebhookSelector::crd) {
             objects.extend(self.get_as(kinds::CRDS, "", name).await?);
         }
         Ok(objects)
     }
 
-    pub async fn configurations(&self, selector: Option<&Selector>) -> Result<Vec<Configuration>> {
+    pub async fn configurations(
+        &self,
+        selector: Option<&WebhookSelector>,
+    ) -> Result<Vec<WebhookConfiguration>> {
         let objects = self.configurations_json(selector).await?;
-        Ok(objects.iter().filter_map(Configuration::read).collect())
+        Ok(objects
+            .iter()
+            .filter_map(WebhookConfiguration::read)
+            .collect())
     }
 
-    pub async fn webhooks(&self, selector: Option<&Selector>) -> Result<Vec<Registration>> {
+    pub async fn webhooks(&self, selector: Option<&WebhookSelector>) -> Result<Vec<Registration>> {
         Ok(Registration::all_in(&self.configurations(selector).await?))
     }
 }

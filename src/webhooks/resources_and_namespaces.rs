@@ -7,18 +7,18 @@ use serde_json::Value;
 
 use super::Registration;
 use crate::cluster::{
-    ApiError, Cluster, Discovery, Labels, Object, Resource, if_permitted, kinds, labels,
+    ApiError, Cluster, Discovery, HasMetadata, Labels, ServedResource, if_permitted, kinds, labels,
 };
 use crate::util::json::Fields;
 
 /// A field is `None` where it could not be read.
 #[derive(Clone, Default)]
-pub struct Catalog {
+pub struct ResourcesAndNamespaces {
     pub discovery: Option<Discovery>,
     pub namespaces: Option<Vec<Namespace>>,
 }
 
-impl Catalog {
+impl ResourcesAndNamespaces {
     pub async fn read(cluster: &Cluster) -> Result<Self, ApiError> {
         let (discovery, namespaces) = tokio::join!(cluster.discovery(), cluster.list("", ""));
         Ok(Self {
@@ -27,7 +27,7 @@ impl Catalog {
         })
     }
 
-    pub fn resources(&self) -> impl Iterator<Item = &Resource> {
+    pub fn resources(&self) -> impl Iterator<Item = &ServedResource> {
         self.discovery
             .iter()
             .flat_map(|discovery| &discovery.resources)
@@ -36,8 +36,9 @@ impl Catalog {
     /// A CRD's version that is not served still counts for a rule, and discovery does not list it.
     /// So the CRD is read wherever a rule names none of the served ones.
     pub async fn read_unserved_versions(&mut self, cluster: &Cluster, webhooks: &[Registration]) {
-        let crd_name = |resource: &Resource| format!("{}.{}", resource.plural, resource.group);
-        let is_in_doubt = |resource: &&Resource| {
+        let crd_name =
+            |resource: &ServedResource| format!("{}.{}", resource.plural, resource.group);
+        let is_in_doubt = |resource: &&ServedResource| {
             let misses = |webhook: &Registration| {
                 webhook.covers(resource) && !webhook.covers_a_version_of(resource)
             };
@@ -71,7 +72,7 @@ impl Catalog {
             .list("/spec/versions")
             .iter()
             .filter(|version| version["served"] == true);
-        resources.extend(served.map(|version| Resource {
+        resources.extend(served.map(|version| ServedResource {
             group: group.into(),
             version: version.text("/name").into(),
             plural: plural.into(),

@@ -5,20 +5,20 @@ use std::str::FromStr;
 
 use anyhow::{Result, bail};
 
-use super::{Registration, Series, ServiceReference};
+use super::{Registration, ServiceReference, WebhookSeries};
 use crate::record::WebhookType;
 use crate::util::text::some_of;
 
 /// WEBHOOK: `[mutating/|validating/][CONFIGURATION/]NAME`, a configuration's name, or `conversion/CRD`.
 #[derive(Clone, Debug)]
-pub struct Selector {
+pub struct WebhookSelector {
     text: String,
     webhook_type: Option<WebhookType>,
     configuration: Option<String>,
     name: String,
 }
 
-impl FromStr for Selector {
+impl FromStr for WebhookSelector {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -50,13 +50,13 @@ impl FromStr for Selector {
     }
 }
 
-impl fmt::Display for Selector {
+impl fmt::Display for WebhookSelector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.text)
     }
 }
 
-impl Selector {
+impl WebhookSelector {
     /// The CRD that it names, if it names a conversion webhook.
     pub fn crd(&self) -> Option<&str> {
         (self.webhook_type == Some(WebhookType::Conversion)).then_some(&self.name)
@@ -74,7 +74,7 @@ impl Selector {
     }
 
     /// For a webhook whose configuration is not known.
-    pub fn may_name(&self, series: &Series) -> bool {
+    pub fn may_name(&self, series: &WebhookSeries) -> bool {
         self.name == series.name
             && self
                 .webhook_type
@@ -82,7 +82,7 @@ impl Selector {
     }
 
     /// For a command that changes things: a name that several configurations use is not enough.
-    pub fn choose_in_one_place(&self, all: &[Registration]) -> Result<Vec<Registration>> {
+    pub fn choose_in_one_configuration(&self, all: &[Registration]) -> Result<Vec<Registration>> {
         let chosen = self.choose(all)?;
         if chosen.len() > 1 && chosen[0].name == self.name {
             Err(self.ambiguous(&chosen))

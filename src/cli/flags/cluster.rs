@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{Arg, ArgAction, Args, Command};
 
-use crate::cluster::{Access, Cluster};
+use crate::cluster::{Cluster, ClusterOptions};
 use crate::util::units::parse_duration;
 
 /// The ids of the two flags whose usual names a command may have taken for something else.
@@ -52,10 +52,10 @@ pub struct ClusterFlags {
 
 impl ClusterFlags {
     /// As with kubectl, a flag that is empty or zero counts as not given.
-    pub fn access(&self) -> Access {
+    pub fn access(&self) -> ClusterOptions {
         let given = |value: &Option<String>| value.clone().filter(|text| !text.is_empty());
         let kubeconfig = self.kubeconfig.as_ref().filter(|path| !path.is_empty());
-        Access {
+        ClusterOptions {
             kubeconfig: kubeconfig.map(Into::into),
             context: given(&self.context),
             cluster: given(&self.cluster),

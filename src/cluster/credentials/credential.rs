@@ -11,7 +11,7 @@ use kube::config::AuthInfo;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::tls::Identity;
+use crate::tls::TlsIdentity;
 use crate::util::json::Fields;
 use crate::util::text::decode;
 
@@ -128,8 +128,8 @@ impl Credential {
     }
 }
 
-pub fn client_identity(chain: &str, key: &str) -> Result<Identity> {
-    Identity::of_any_age(
+pub fn client_identity(chain: &str, key: &str) -> Result<TlsIdentity> {
+    TlsIdentity::of_any_age(
         ("the client certificate", chain.as_bytes()),
         ("the client key", key.as_bytes()),
     )

@@ -11,13 +11,13 @@ use serde::{Deserialize, Serialize};
 use super::file::Context;
 use super::merged::{Merged, listed_files, with_ca_inside};
 use super::server;
-use crate::cluster::Access;
+use crate::cluster::ClusterOptions;
 
 /// What was selected when the command began.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Login {
     /// With the context named, even if it was only the current one.
-    pub access: Access,
+    pub access: ClusterOptions,
     files: Vec<PathBuf>,
     /// `None` for a pod's own cluster.
     cluster: Option<Cluster>,
@@ -48,7 +48,7 @@ impl From<&Cluster> for Fingerprint {
 }
 
 impl Login {
-    pub fn find(access: &Access) -> Result<(Self, AuthInfo)> {
+    pub fn find(access: &ClusterOptions) -> Result<(Self, AuthInfo)> {
         let named = (access.kubeconfig.clone().map(|path| vec![path])).or_else(listed_files);
         let in_home = || std::env::home_dir().map(|home| home.join(".kube/config"));
         let files = named.clone().unwrap_or_else(|| Vec::from_iter(in_home()));
@@ -76,7 +76,7 @@ impl Login {
     }
 
     fn select(
-        access: &Access,
+        access: &ClusterOptions,
         files: Vec<PathBuf>,
         merged: &Merged,
         pod_user: Option<AuthInfo>,
@@ -114,7 +114,7 @@ impl Login {
         };
         let kubeconfig = access.kubeconfig.as_ref().map(std::path::absolute);
         let mut login = Self {
-            access: Access {
+            access: ClusterOptions {
                 kubeconfig: kubeconfig.transpose()?,
                 context: context_name,
                 ..access.clone()
@@ -230,7 +230,7 @@ impl Login {
 }
 
 /// There need be none, if flags say enough.
-fn choose_context(access: &Access, merged: &Merged) -> Result<(Option<String>, Context)> {
+fn choose_context(access: &ClusterOptions, merged: &Merged) -> Result<(Option<String>, Context)> {
     let (flag, current) = (access.context.as_deref(), &merged.current_context);
     let context = merged.contexts.choose("context", flag, current)?;
     let name = Some(flag.unwrap_or(current)).filter(|name| !name.is_empty());
@@ -244,7 +244,7 @@ fn choose_context(access: &Access, merged: &Merged) -> Result<(Option<String>, C
 }
 
 /// Each flag replaces its own field, and leaves the others as they are saved.
-fn impersonation(access: &Access, saved: &AuthInfo) -> Result<AuthInfo> {
+fn impersonation(access: &ClusterOptions, saved: &AuthInfo) -> Result<AuthInfo> {
     let groups = Some(access.impersonate_groups.clone()).filter(|groups| !groups.is_empty());
     let whole = AuthInfo {
         impersonate: access.impersonate.clone().or(saved.impersonate.clone()),
@@ -287,14 +287,14 @@ mod tests {
         merged
     }
 
-    fn login(access: &Access, merged: &Merged) -> Login {
+    fn login(access: &ClusterOptions, merged: &Merged) -> Login {
         Login::select(access, Vec::new(), merged, None).unwrap().0
     }
 
     #[test]
     fn a_user_is_read_again_only_while_it_belongs_to_the_same_cluster() {
         let (ours, shared) = (("a", "ca", "admin"), ("b", "ca", "admin"));
-        let login = login(&Access::default(), &kubeconfig(&[ours, shared]));
+        let login = login(&ClusterOptions::default(), &kubeconfig(&[ours, shared]));
         for (contexts, is_read) in [
             (&[shared, ours][..], true),
             (&[ours], true),
@@ -314,10 +314,10 @@ mod tests {
 
     #[test]
     fn flags_still_hold_when_the_user_is_read_again() {
-        let access = Access {
+        let access = ClusterOptions {
             server: Some("https://tunnel".into()),
             token: Some("given".into()),
-            ..Access::default()
+            ..ClusterOptions::default()
         };
         let saved = kubeconfig(&[("a", "ca", "admin")]);
         let login = login(&access, &saved);
@@ -333,7 +333,7 @@ mod tests {
     fn a_pod_uses_its_own_cluster_only_if_no_other_is_named() {
         let is_in_pod = |merged: &Merged| {
             let pod_user = Some(AuthInfo::default());
-            let selected = Login::select(&Access::default(), Vec::new(), merged, pod_user);
+            let selected = Login::select(&ClusterOptions::default(), Vec::new(), merged, pod_user);
             selected.ok().map(|(login, _)| login.is_in_pod())
         };
         let mut saved = kubeconfig(&[("a", "ca", "admin")]);

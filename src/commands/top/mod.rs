@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 use crate::cluster::{Cluster, suggest};
 use crate::util::text::{counted, shell_word, some_of};
 use crate::webhooks::Apiservers;
-use crate::webhooks::{Activity, Selector, Series, TRACE_DOMAIN, Window};
+use crate::webhooks::{CallCounts, MetricsWindow, TRACE_DOMAIN, WebhookSelector, WebhookSeries};
 use listing::Listing;
 pub use row::Row;
 
@@ -43,7 +43,7 @@ pub struct NotChecked {
 
 pub struct Top {
     cluster: Cluster,
-    selector: Option<Selector>,
+    selector: Option<WebhookSelector>,
     interval: Duration,
     listing: Listing,
     apiservers: Apiservers,
@@ -54,10 +54,10 @@ impl Top {
     /// Makes the reads with which the first window starts.
     pub async fn start(
         cluster: Cluster,
-        selector: Option<Selector>,
+        selector: Option<WebhookSelector>,
         interval: Duration,
     ) -> Result<Self> {
-        if selector.as_ref().and_then(Selector::crd).is_some() {
+        if selector.as_ref().and_then(WebhookSelector::crd).is_some() {
             bail!("top shows admission webhooks only; for a conversion webhook, use check");
         }
         let listing = Listing::read(&cluster).await;
@@ -67,19 +67,16 @@ impl Top {
         if let Some(selector) = selector.as_ref().filter(|_| listing.unlisted.is_empty()) {
             selector.choose(&listing.webhooks)?;
         }
-        let mut top = Self {
+        let started = Instant::now();
+        let apiservers = Apiservers::find(&cluster).await?;
+        Ok(Self {
             cluster,
             selector,
             interval,
             listing,
-            apiservers: Apiservers::default(),
-            next_round: Instant::now(),
-        };
-        top.round().await;
-        match top.apiservers.error.take() {
-            Some(error) if !top.apiservers.has_answer() => Err(error.into()),
-            _ => Ok(top),
-        }
+            apiservers,
+            next_round: next_round_after(started, interval),
+        })
     }
 
     /// The next window, which covers no apiserver if none answered.
@@ -93,7 +90,7 @@ impl Top {
     pub async fn once(&mut self) -> Result<Report> {
         self.round().await;
         let deadline = Instant::now() + LONGEST_EXTENSION;
-        while self.apiservers.windows().len() < self.apiservers.count() && Instant::now() < deadline
+        while self.apiservers.windows().len() < self.apiservers.found() && Instant::now() < deadline
         {
             self.next_round = self.next_round.min(deadline);
             self.round().await;
@@ -107,14 +104,9 @@ impl Top {
 
     async fn round(&mut self) {
         sleep_until(self.next_round).await;
-        let (start, listed) = (Instant::now(), self.listed());
-        self.apiservers.read(&self.cluster, listed).await;
-        // An apiserver that is slow to answer still gets a rest.
-        self.next_round = (start + self.interval).max(Instant::now() + self.interval / 2);
-    }
-
-    fn listed(&self) -> Option<usize> {
-        self.listing.apiservers.as_ref().ok().copied()
+        let started = Instant::now();
+        self.apiservers.read().await;
+        self.next_round = next_round_after(started, self.interval);
     }
 
     async fn report(&mut self) -> Report {
@@ -132,8 +124,8 @@ impl Top {
             by_cost.then(b.condition_errors.cmp(&a.condition_errors))
         });
         let longest = windows.iter().map(|window| window.length).max();
-        let expected = self.apiservers.count().max(self.listed().unwrap_or(0));
-        let is_known = self.listed().is_some() || expected > windows.len();
+        let expected = self.apiservers.expected();
+        let is_known = self.apiservers.listed().is_ok() || expected > windows.len();
         Report {
             time,
             window_s: row::rounded(longest.unwrap_or_default().as_secs_f64()),
@@ -144,25 +136,26 @@ impl Top {
         }
     }
 
-    async fn renew_listing(&mut self, windows: &[Window]) {
-        let is_news = |(series, activity): (&Series, &Activity)| {
+    async fn renew_listing(&mut self, windows: &[MetricsWindow]) {
+        let is_news = |(series, activity): (&WebhookSeries, &CallCounts)| {
             activity.calls > 0
                 && !is_ours(series)
                 && self.listing.covers(series)
                 && self.listing.registrations(series).is_empty()
         };
         let has_news = windows.iter().flat_map(|one| &one.webhooks).any(is_news);
-        if (has_news || self.apiservers.has_lost_one || self.listing.age() > LIST_AGAIN_AFTER)
+        if (has_news || self.apiservers.has_lost_one() || self.listing.age() > LIST_AGAIN_AFTER)
             && let Ok(listing) = timeout(LIST_TIMEOUT, Listing::read(&self.cluster)).await
             && listing.unanswered().is_none()
         {
             self.listing = listing;
+            let _ = timeout(LIST_TIMEOUT, self.apiservers.list_again()).await;
         }
     }
 
     /// A deleted webhook's series stays until the apiserver restarts, so an idle one needs its
     /// registration.
-    fn shown(&self, windows: &[Window]) -> BTreeSet<Series> {
+    fn shown(&self, windows: &[MetricsWindow]) -> BTreeSet<WebhookSeries> {
         if windows.is_empty() {
             return BTreeSet::new();
         }
@@ -170,8 +163,8 @@ impl Top {
             Some(selector) => selector.choose(&self.listing.webhooks).unwrap_or_default(),
             None => self.listing.webhooks.clone(),
         };
-        let is_shown = |(series, activity): &(&Series, &Activity)| {
-            let is_chosen = |selector: &Selector| selector.may_name(series);
+        let is_shown = |(series, activity): &(&WebhookSeries, &CallCounts)| {
+            let is_chosen = |selector: &WebhookSelector| selector.may_name(series);
             let is_active = activity.calls > 0 || activity.condition_errors > 0;
             (is_active || !self.listing.covers(series))
                 && self.listing.registrations(series).is_empty()
@@ -179,11 +172,11 @@ impl Top {
         };
         let others = windows.iter().flat_map(|one| &one.webhooks);
         let others = others.filter(is_shown).map(|(series, _)| series.clone());
-        let all = registered.iter().map(Series::from).chain(others);
+        let all = registered.iter().map(WebhookSeries::from).chain(others);
         all.filter(|series| !is_ours(series)).collect()
     }
 
-    fn row(&self, series: &Series, windows: &[Window]) -> Row {
+    fn row(&self, series: &WebhookSeries, windows: &[MetricsWindow]) -> Row {
         let mut row = Row::new(series, &self.listing.registrations(series), windows);
         let webhook = format!("{}/{}", series.webhook_type, series.name);
         let command = format!("check {} --probe", shell_word(&webhook));
@@ -192,9 +185,9 @@ impl Top {
     }
 
     fn why_unread(&self) -> String {
-        match &self.apiservers.error {
+        match self.apiservers.last_error() {
             Some(error) => error.message.clone(),
-            None if self.apiservers.windows().len() < self.apiservers.count() => {
+            None if self.apiservers.windows().len() < self.apiservers.found() => {
                 "a window takes two reads of one process, and there has been only one".into()
             }
             None => "new connections to this address reached no other; \
@@ -211,14 +204,14 @@ impl Top {
             let what = format!("calls through {} of {of_all}", expected - seen);
             add(what, self.why_unread());
         }
-        if self.apiservers.has_lost_one {
+        if self.apiservers.has_lost_one() {
             add(
                 "calls around an apiserver's restart".into(),
                 "one that was read before no longer answers, and its counts went with it".into(),
             );
         }
-        if let Err(reason) = &self.listing.apiservers {
-            add("whether there are more apiservers".into(), reason.clone());
+        if let Err(reason) = self.apiservers.listed() {
+            add("whether there are more apiservers".into(), reason.into());
         }
         for (webhook_type, error) in &self.listing.unlisted {
             let what = format!("{webhook_type} webhooks' timeouts, and those never called");
@@ -235,6 +228,12 @@ impl Top {
     }
 }
 
-fn is_ours(series: &Series) -> bool {
+fn is_ours(series: &WebhookSeries) -> bool {
     series.name.ends_with(TRACE_DOMAIN)
+}
+
+/// When to start the round after the one that has just ended. An apiserver that is slow to answer
+/// still gets half an interval of rest.
+fn next_round_after(started: Instant, interval: Duration) -> Instant {
+    (started + interval).max(Instant::now() + interval / 2)
 }

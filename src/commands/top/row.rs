@@ -5,7 +5,7 @@ use serde::Serialize;
 use crate::record::WebhookType;
 use crate::util::text::counted;
 use crate::util::units::show_millis;
-use crate::webhooks::{Activity, Bounds, Registration, Series, Window};
+use crate::webhooks::{CallCounts, LatencyBucket, MetricsWindow, Registration, WebhookSeries};
 
 /// The most that `timeoutSeconds` can be.
 const LONGEST_TIMEOUT_MS: u64 = 30_000;
@@ -46,8 +46,12 @@ pub struct Latency {
 }
 
 impl Row {
-    pub fn new(series: &Series, registrations: &[&Registration], windows: &[Window]) -> Self {
-        let (mut total, mut calls_per_s, mut waited_ms_per_s) = (Activity::default(), 0.0, 0.0);
+    pub fn new(
+        series: &WebhookSeries,
+        registrations: &[&Registration],
+        windows: &[MetricsWindow],
+    ) -> Self {
+        let (mut total, mut calls_per_s, mut waited_ms_per_s) = (CallCounts::default(), 0.0, 0.0);
         // Each apiserver's window has its own length.
         for window in windows {
             let (activity, seconds) = (window.of(series), window.length.as_secs_f64());
@@ -121,7 +125,7 @@ impl Row {
     }
 }
 
-fn upper_bound(bounds: Bounds, timeout_ms: Option<u64>) -> f64 {
+fn upper_bound(bounds: LatencyBucket, timeout_ms: Option<u64>) -> f64 {
     // Calls that outlasted the timeout were made under an earlier one.
     let timeout = timeout_ms.filter(|timeout| *timeout as f64 >= bounds.above_ms);
     let longest = timeout.unwrap_or(LONGEST_TIMEOUT_MS) as f64;
@@ -141,7 +145,7 @@ mod tests {
     #[test]
     fn a_timeout_caps_a_bound_unless_the_calls_outlasted_it() {
         let upper = |above_ms, at_most_ms, timeout| {
-            let bounds = Bounds {
+            let bounds = LatencyBucket {
                 above_ms,
                 at_most_ms,
             };
@@ -155,16 +159,16 @@ mod tests {
 
     #[test]
     fn each_apiservers_rate_comes_from_its_own_window() {
-        let series = Series {
+        let series = WebhookSeries {
             name: "a".into(),
             webhook_type: WebhookType::Mutating,
         };
         let window = |calls, seconds| {
-            let activity = Activity {
+            let activity = CallCounts {
                 calls,
-                ..Activity::default()
+                ..CallCounts::default()
             };
-            Window {
+            MetricsWindow {
                 length: Duration::from_secs(seconds),
                 webhooks: [(series.clone(), activity)].into(),
             }

@@ -252,7 +252,7 @@ fn wrapped(mut text: &str, width: usize, mark: &str) -> Vec<String> {
 mod tests {
     use super::*;
     use crate::record::WebhookType;
-    use crate::webhooks::Series;
+    use crate::webhooks::WebhookSeries;
 
     #[test]
     fn a_percentile_is_never_one_number() {
@@ -263,7 +263,7 @@ mod tests {
     #[test]
     fn any_screen_is_fitted_and_trouble_stays_on_it() {
         let row = |index| {
-            let series = Series {
+            let series = WebhookSeries {
                 name: format!("w{index}.a-long-name-of-a-webhook.admission.example.com"),
                 webhook_type: WebhookType::Validating,
             };

@@ -7,7 +7,7 @@ use super::text::Sample;
 /// Since an apiserver's start, or between two reads. A page is not gathered at one instant, so a
 /// call that ends meanwhile may reach one of these a read before another.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Activity {
+pub struct CallCounts {
     pub calls: u64,
     pub denied: u64,
     /// Calls that got no usable answer, whether the request was then rejected or admitted.
@@ -31,13 +31,13 @@ pub struct Histogram {
 
 /// The bucket that holds a percentile.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Bounds {
+pub struct LatencyBucket {
     pub above_ms: f64,
     /// None beyond the last bucket.
     pub at_most_ms: Option<f64>,
 }
 
-impl Activity {
+impl CallCounts {
     /// `metric` is the sample's name after `apiserver_admission_`.
     pub(super) fn note(&mut self, metric: &str, sample: &Sample) {
         let count = sample.value as u64;
@@ -122,12 +122,12 @@ impl Histogram {
     }
 
     /// By nearest rank. None without a call.
-    pub fn percentile(&self, percent: u64) -> Option<Bounds> {
+    pub fn percentile(&self, percent: u64) -> Option<LatencyBucket> {
         let rank = self.count.saturating_mul(percent).div_ceil(100);
         let in_ms = |(micros, _): (&u64, &u64)| *micros as f64 / 1e3;
         let below = self.at_most.iter().rfind(|(_, count)| **count < rank);
         let holding = self.at_most.iter().find(|(_, count)| **count >= rank);
-        (self.count > 0).then(|| Bounds {
+        (self.count > 0).then(|| LatencyBucket {
             above_ms: below.map_or(0.0, in_ms),
             at_most_ms: holding.map(in_ms),
         })

@@ -4,7 +4,7 @@
 mod activity;
 mod text;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::Read;
 use std::time::{Duration, Instant};
 
@@ -16,7 +16,7 @@ use crate::cluster::{ApiError, Cluster};
 use crate::record::WebhookType;
 use crate::util::text::{capped, lossy};
 use crate::util::units::show_size;
-pub use activity::{Activity, Bounds};
+pub use activity::{CallCounts, LatencyBucket};
 pub use text::samples;
 
 const LONGEST_PAGE: u64 = 256 << 20;
@@ -28,12 +28,12 @@ const PROGRESS: [&str; 2] = ["apiserver_request_total", "process_cpu_seconds_tot
 
 /// All that the metrics say of which webhook is meant. They do not name the configuration.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Series {
+pub struct WebhookSeries {
     pub name: String,
     pub webhook_type: WebhookType,
 }
 
-impl From<&Registration> for Series {
+impl From<&Registration> for WebhookSeries {
     fn from(webhook: &Registration) -> Self {
         Self {
             name: webhook.name.clone(),
@@ -43,8 +43,8 @@ impl From<&Registration> for Series {
 }
 
 /// One read of one apiserver.
-pub struct Counters {
-    webhooks: BTreeMap<Series, Activity>,
+pub struct MetricsSnapshot {
+    webhooks: BTreeMap<WebhookSeries, CallCounts>,
     /// When the apiserver started, which tells it from most others behind one address.
     pub apiserver: String,
     identity: Option<String>,
@@ -54,12 +54,12 @@ pub struct Counters {
 
 /// What happened on one apiserver between two reads.
 #[derive(Clone, Debug, Default)]
-pub struct Window {
+pub struct MetricsWindow {
     pub length: Duration,
-    pub webhooks: BTreeMap<Series, Activity>,
+    pub webhooks: BTreeMap<WebhookSeries, CallCounts>,
 }
 
-impl Counters {
+impl MetricsSnapshot {
     pub fn parse(page: &str, read_at: Instant) -> Self {
         let mut counters = Self {
             webhooks: BTreeMap::new(),
@@ -84,7 +84,7 @@ impl Counters {
             } else if let Some(metric) = sample.name.strip_prefix("apiserver_admission_")
                 && sample.label("kind") != "policy"
             {
-                let series = Series {
+                let series = WebhookSeries {
                     name: sample.label("name").into(),
                     webhook_type: match sample.label("type") {
                         "admit" => WebhookType::Mutating,
@@ -100,8 +100,13 @@ impl Counters {
         counters
     }
 
+    /// When the apiserver started, in seconds since the epoch.
+    pub(super) fn start_time(&self) -> f64 {
+        self.apiserver.parse().unwrap_or(0.0)
+    }
+
     /// Since the apiserver's start.
-    pub fn of(&self, webhook: &Registration) -> Activity {
+    pub fn of(&self, webhook: &Registration) -> CallCounts {
         self.webhooks
             .get(&webhook.into())
             .cloned()
@@ -110,7 +115,7 @@ impl Counters {
 
     /// None unless both reads are of one process. Two reads through
     /// [`Cluster::with_own_connection`] usually are.
-    pub fn since(&self, earlier: &Self) -> Option<Window> {
+    pub fn since(&self, earlier: &Self) -> Option<MetricsWindow> {
         let identities = self.identity.as_ref().zip(earlier.identity.as_ref());
         let has_risen = |(series, before): (&String, &f64)| {
             self.progress.get(series).is_some_and(|now| now >= before)
@@ -122,21 +127,39 @@ impl Counters {
         if !is_same_process {
             return None;
         }
-        let unused = Activity::default();
-        let change = |(series, now): (&Series, &Activity)| {
+        let unused = CallCounts::default();
+        let change = |(series, now): (&WebhookSeries, &CallCounts)| {
             let before = earlier.webhooks.get(series).unwrap_or(&unused);
             Some((series.clone(), now.since(before)?))
         };
-        Some(Window {
+        Some(MetricsWindow {
             length: self.read_at.saturating_duration_since(earlier.read_at),
             webhooks: self.webhooks.iter().map(change).collect::<Option<_>>()?,
         })
     }
 }
 
-impl Window {
-    pub fn of(&self, series: &Series) -> Activity {
+impl MetricsWindow {
+    pub fn of(&self, series: &WebhookSeries) -> CallCounts {
         self.webhooks.get(series).cloned().unwrap_or_default()
+    }
+
+    /// The counts of these webhooks together. Webhooks of one name and type share a series, which
+    /// is counted once.
+    pub fn total<'a>(&self, webhooks: impl IntoIterator<Item = &'a Registration>) -> CallCounts {
+        let series: BTreeSet<WebhookSeries> = webhooks.into_iter().map(Into::into).collect();
+        let counts = series.iter().map(|series| self.of(series));
+        counts.fold(CallCounts::default(), |sum, counts| sum.plus(&counts))
+    }
+
+    /// The sum of two apiservers' windows over about the same time.
+    pub(super) fn plus(mut self, other: Self) -> Self {
+        self.length = self.length.max(other.length);
+        for (series, counts) in other.webhooks {
+            let sum = self.webhooks.entry(series).or_default();
+            *sum = sum.plus(&counts);
+        }
+        self
     }
 }
 
@@ -181,15 +204,7 @@ impl Cluster {
     /// The page, and when it came.
     async fn metrics(&self) -> Result<(String, Instant), ApiError> {
         let request = http::Request::get("/metrics").header(ACCEPT_ENCODING, "gzip");
-        let fetch = |request: http::Request<Vec<u8>>| async move {
-            let answer = self.client.send(request.map(Into::into)).await?;
-            let (head, body) = answer.into_parts();
-            Ok(http::Response::from_parts(
-                head,
-                body.collect_bytes().await?,
-            ))
-        };
-        let answer = self.exchange_by(request, Vec::new(), fetch).await?;
+        let answer = self.fetch(request).await?;
         let (read_at, code) = (Instant::now(), answer.status().as_u16());
         let page = page_in(&answer).map_err(|why| ApiError {
             code: Some(code),
@@ -209,9 +224,9 @@ impl Cluster {
         Ok(policy_times(&self.metrics().await?.0))
     }
 
-    pub async fn counters(&self) -> Result<Counters, ApiError> {
+    pub async fn metrics_snapshot(&self) -> Result<MetricsSnapshot, ApiError> {
         let (page, read_at) = self.metrics().await?;
-        Ok(Counters::parse(&page, read_at))
+        Ok(MetricsSnapshot::parse(&page, read_at))
     }
 }
 
@@ -219,9 +234,9 @@ impl Cluster {
 mod tests {
     use super::*;
 
-    fn read(started: u32, rest: &str) -> Counters {
+    fn read(started: u32, rest: &str) -> MetricsSnapshot {
         let rest = rest.replace('@', "apiserver_admission_");
-        Counters::parse(&format!("{START_TIME} {started}\n{rest}"), Instant::now())
+        MetricsSnapshot::parse(&format!("{START_TIME} {started}\n{rest}"), Instant::now())
     }
 
     #[test]
@@ -239,7 +254,7 @@ mod tests {
 @match_condition_evaluation_errors_total{kind="webhook",name="a",type="admit"} 3
 @match_condition_evaluation_errors_total{kind="policy",name="a",type="admit"} 50"#;
         let window = read(1, after).since(&read(1, before)).unwrap();
-        let seen = window.of(&Series {
+        let seen = window.of(&WebhookSeries {
             name: "a".into(),
             webhook_type: WebhookType::Mutating,
         });
