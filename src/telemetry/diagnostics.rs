@@ -12,8 +12,8 @@ use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
+use super::line_writer::{Sink, style_of};
 use super::otlp::CountingProcessor;
-use super::sink::{Sink, style_of};
 use super::verbose::Verbosity;
 use crate::record::table::{RED, Style, YELLOW};
 use crate::util::text::printable;

@@ -10,8 +10,8 @@ use std::sync::atomic::AtomicU64;
 
 use anyhow::{Result, anyhow};
 
+use super::line_writer::{Sink, style_of};
 use super::log_file::LOG_FILE;
-use super::sink::{Sink, style_of};
 use crate::record::Record;
 use crate::record::table::Style;
 

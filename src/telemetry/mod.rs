@@ -4,13 +4,13 @@
 mod diagnostics;
 mod environment;
 mod intervals;
+mod line_writer;
 mod log;
 mod log_file;
 mod metrics;
 mod otlp;
 mod recorder;
 mod sampler;
-mod sink;
 mod spans;
 mod verbose;
 
@@ -24,13 +24,13 @@ use crate::capture::{self, Capture};
 use crate::record::Record;
 use environment::{Environment, variable};
 pub use intervals::Interval;
+pub use line_writer::style_of;
 pub use log::{Format, Log, Writer as LogWriter};
 pub use metrics::Metrics;
 #[cfg(any(test, fuzzing))]
 pub use otlp::parse_headers as otlp_headers;
 pub use recorder::Recorder;
 pub use sampler::Sampler;
-pub use sink::style_of;
 pub use spans::Attributes;
 
 /// With the time that ending the last call takes, this keeps exit within 10 s of it.
@@ -51,9 +51,9 @@ pub struct Telemetry {
     pub sampler: Sampler,
     losses: Arc<Losses>,
     otlp: otlp::Exporters,
-    stderr: sink::Sink,
+    stderr: line_writer::Sink,
     recorders: Vec<Recorder>,
-    logs: Vec<sink::Sink>,
+    logs: Vec<line_writer::Sink>,
     capture: Option<Capture>,
 }
 
@@ -75,7 +75,7 @@ impl Telemetry {
     #[cfg(test)]
     pub fn silent() -> Result<Self> {
         Self::with(true, |_| {
-            Ok(sink::Sink::start(
+            Ok(line_writer::Sink::start(
                 std::fs::File::create("/dev/null")?,
                 false,
                 Arc::default(),
@@ -86,7 +86,7 @@ impl Telemetry {
 
     fn with(
         serve_metrics: bool,
-        diagnostics: impl FnOnce(Option<otlp::CountingProcessor>) -> Result<sink::Sink>,
+        diagnostics: impl FnOnce(Option<otlp::CountingProcessor>) -> Result<line_writer::Sink>,
     ) -> Result<Self> {
         let losses = Arc::<Losses>::default();
         let mut environment = Environment::default();

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use super::line_writer::Sink;
 use super::otlp::CountingProcessor;
-use super::sink::Sink;
 use super::{Listener, Metrics, log, spans};
 use crate::record::{Note, Outcome, Record};
 use crate::util::sync::lock;

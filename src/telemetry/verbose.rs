@@ -9,7 +9,7 @@ use tracing_subscriber::layer::Layer;
 use tracing_subscriber::registry::LookupSpan;
 
 use super::diagnostics::ours;
-use super::sink::Sink;
+use super::line_writer::Sink;
 use crate::util::text::printable;
 
 pub struct Verbosity {

@@ -3,7 +3,7 @@
 mod collector;
 mod feedback;
 mod settings;
-mod span_processor;
+mod span_queue;
 mod transport;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -25,7 +25,7 @@ use collector::{Collector, Health};
 #[cfg(any(test, fuzzing))]
 pub use settings::parse_headers;
 use settings::{Settings, Signal};
-pub use span_processor::CountingProcessor;
+pub use span_queue::CountingProcessor;
 use transport::{over_grpc, over_http};
 
 const CANNOT_SET_UP: &str = "check the OTEL_EXPORTER_OTLP_* variables";
