@@ -1,6 +1,7 @@
 //! The program's own events and spans: to stderr, and to the collector if there is one.
 
 use std::fmt::{self, Write};
+use std::fs::File;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
@@ -12,8 +13,8 @@ use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
-use super::line_writer::{Sink, style_of};
-use super::otlp::CountingProcessor;
+use super::line_writer::{LineWriter, style_of};
+use super::otlp::SpanQueue;
 use super::verbose::Verbosity;
 use crate::record::table::{RED, Style, YELLOW};
 use crate::util::text::printable;
@@ -24,14 +25,10 @@ pub fn ours(level: Level) -> Targets {
     Targets::new().with_target("webhook_tap", level)
 }
 
-pub fn install(spans: Option<CountingProcessor>, verbosity: &Verbosity) -> Result<Sink> {
+pub fn install(spans: Option<SpanQueue>, verbosity: &Verbosity) -> Result<LineWriter> {
     let stderr = std::io::stderr();
-    let sink = Sink::start(
-        stderr.as_fd().try_clone_to_owned()?.into(),
-        false,
-        Arc::default(),
-        |_| {},
-    )?;
+    let file = File::from(stderr.as_fd().try_clone_to_owned()?);
+    let sink = LineWriter::start(file.into(), Arc::default(), |_| {})?;
     let traces = spans.map(|processor| {
         let provider = SdkTracerProvider::builder()
             .with_sampler(Sampler::AlwaysOn)
@@ -72,14 +69,16 @@ pub fn install(spans: Option<CountingProcessor>, verbosity: &Verbosity) -> Resul
                 .as_bytes(),
         );
         if std::thread::current().name() == Some("main") {
-            panics.flush(std::time::Instant::now() + std::time::Duration::from_millis(20));
+            panics.wait_until_written(
+                std::time::Instant::now() + std::time::Duration::from_millis(20),
+            );
         }
     }));
     Ok(sink)
 }
 
 struct Lines {
-    sink: Sink,
+    sink: LineWriter,
     style: Style,
 }
 

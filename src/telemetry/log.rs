@@ -5,15 +5,14 @@ use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 
 use anyhow::{Result, anyhow};
 
-use super::line_writer::{Sink, style_of};
+use super::line_writer::{LineFile, LineWriter, style_of};
 use super::log_file::LOG_FILE;
 use crate::record::Record;
 use crate::record::table::Style;
+use crate::util::worker::LossCounter;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Format {
@@ -22,8 +21,7 @@ pub enum Format {
 }
 
 pub struct Log {
-    file: File,
-    torn: bool,
+    output: LineFile,
     table: Option<Style>,
 }
 
@@ -50,37 +48,43 @@ impl Log {
         Ok(Self::of(file, last != *b"\n", format))
     }
 
-    fn of(file: File, torn: bool, format: Option<Format>) -> Self {
+    fn of(file: File, ends_mid_line: bool, format: Option<Format>) -> Self {
         let is_table = format.map_or(file.is_terminal(), |format| format == Format::Table);
         Self {
             table: is_table.then(|| style_of(&file)),
-            file,
-            torn,
+            output: LineFile {
+                file,
+                ends_mid_line,
+            },
         }
     }
 
-    pub(super) fn take_over(self, sink: &Sink) {
-        let is_new = self.file.metadata().is_ok_and(|file| file.len() == 0);
+    pub(super) fn take_over(self, sink: &LineWriter) {
+        let is_new = self
+            .output
+            .file
+            .metadata()
+            .is_ok_and(|file| file.len() == 0);
         if let Some(style) = self.table.filter(|_| is_new) {
             // A file that refuses this refuses the rows too, which is reported.
-            let _ = io::Write::write_all(&mut &self.file, style.header().as_bytes());
+            let _ = io::Write::write_all(&mut &self.output.file, style.header().as_bytes());
         }
-        sink.switch_to(self.file, self.torn);
+        sink.switch_to(self.output);
     }
 
-    pub(super) fn start(self, lost: Arc<AtomicU64>) -> Result<Writer> {
+    pub(super) fn start(self, lost: LossCounter) -> Result<LogWriter> {
         let failed = |error: &io::Error| {
             tracing::warn!(
                 "cannot write the log, so records are dropped until it works again: {error}"
             )
         };
-        let sink = Sink::start(self.file, self.torn, lost, failed)?;
+        let sink = LineWriter::start(self.output, lost, failed)?;
         let batch = self
             .table
             .map(|style| style.header().into_bytes())
             .unwrap_or_default();
-        Ok(Writer {
-            sink,
+        Ok(LogWriter {
+            lines: sink,
             table: self.table,
             batch,
             stalled: false,
@@ -88,14 +92,14 @@ impl Log {
     }
 }
 
-pub struct Writer {
-    pub(super) sink: Sink,
+pub struct LogWriter {
+    pub(super) lines: LineWriter,
     table: Option<Style>,
     batch: Vec<u8>,
     stalled: bool,
 }
 
-impl Writer {
+impl LogWriter {
     pub fn add(&mut self, record: &Record) {
         match self.table {
             Some(style) => self.batch.extend(style.row(record).as_bytes()),
@@ -114,7 +118,7 @@ impl Writer {
         if self.is_sent() {
             return;
         }
-        let stalled = !self.sink.write(&self.batch);
+        let stalled = !self.lines.write(&self.batch);
         if stalled && !self.stalled {
             tracing::warn!(
                 "nothing is reading the log, so records are dropped until something does"

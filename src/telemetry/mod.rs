@@ -15,17 +15,18 @@ mod spans;
 mod verbose;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 
 use crate::capture::{self, Capture};
 use crate::record::Record;
+use crate::util::worker::LossCounter;
 use environment::{Environment, variable};
 pub use intervals::Interval;
+use line_writer::LineWriter;
 pub use line_writer::style_of;
-pub use log::{Format, Log, Writer as LogWriter};
+pub use log::{Format, Log, LogWriter};
 pub use metrics::Metrics;
 #[cfg(any(test, fuzzing))]
 pub use otlp::parse_headers as otlp_headers;
@@ -39,11 +40,11 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 /// What could not be written or exported.
 #[derive(Default)]
 pub struct Losses {
-    records: Arc<AtomicU64>,
-    log_lines: Arc<AtomicU64>,
-    spans: Arc<AtomicU64>,
-    metric_exports: Arc<AtomicU64>,
-    captured_calls: Arc<AtomicU64>,
+    records: LossCounter,
+    log_lines: LossCounter,
+    spans: LossCounter,
+    metric_exports: LossCounter,
+    captured_calls: LossCounter,
 }
 
 pub struct Telemetry {
@@ -51,9 +52,9 @@ pub struct Telemetry {
     pub sampler: Sampler,
     losses: Arc<Losses>,
     otlp: otlp::Exporters,
-    stderr: line_writer::Sink,
+    stderr: LineWriter,
     recorders: Vec<Recorder>,
-    logs: Vec<line_writer::Sink>,
+    logs: Vec<LineWriter>,
     capture: Option<Capture>,
 }
 
@@ -75,9 +76,8 @@ impl Telemetry {
     #[cfg(test)]
     pub fn silent() -> Result<Self> {
         Self::with(true, |_| {
-            Ok(line_writer::Sink::start(
-                std::fs::File::create("/dev/null")?,
-                false,
+            Ok(LineWriter::start(
+                std::fs::File::create("/dev/null")?.into(),
                 Arc::default(),
                 |_| {},
             )?)
@@ -86,7 +86,7 @@ impl Telemetry {
 
     fn with(
         serve_metrics: bool,
-        diagnostics: impl FnOnce(Option<otlp::CountingProcessor>) -> Result<line_writer::Sink>,
+        diagnostics: impl FnOnce(Option<otlp::SpanQueue>) -> Result<LineWriter>,
     ) -> Result<Self> {
         let losses = Arc::<Losses>::default();
         let mut environment = Environment::default();
@@ -119,7 +119,7 @@ impl Telemetry {
         slow: Duration,
         listeners: Vec<Listener>,
     ) -> Result<Recorder> {
-        let outputs = recorder::Outputs {
+        let outputs = recorder::RecordOutputs {
             log: log
                 .map(|log| log.start(self.losses.log_lines.clone()))
                 .transpose()?,
@@ -142,14 +142,14 @@ impl Telemetry {
     ) -> Option<String> {
         let queue = (self.otlp.spans.as_ref()).filter(|_| !self.sampler.is_off())?;
         let (trace_id, spans) = intervals::as_trace(start, root, children);
-        spans.into_iter().for_each(|span| queue.add([Some(span)]));
+        spans.into_iter().for_each(|span| queue.add([span]));
         Some(trace_id.to_string())
     }
 
     /// A log for records that were made elsewhere.
     pub fn log(&mut self, log: Log) -> Result<LogWriter> {
         log.start(self.log_losses())
-            .inspect(|writer| self.logs.push(writer.sink.clone()))
+            .inspect(|writer| self.logs.push(writer.lines.clone()))
     }
 
     /// To the file that the options name, or else to whoever connects to `port`.
@@ -166,14 +166,14 @@ impl Telemetry {
         Ok(self.capture.clone())
     }
 
-    pub fn log_losses(&self) -> Arc<AtomicU64> {
+    pub fn log_losses(&self) -> LossCounter {
         self.losses.log_lines.clone()
     }
 
     /// Before another program writes to the same terminal.
     pub fn flush_diagnostics(&self) {
         self.stderr
-            .flush(Instant::now() + Duration::from_millis(500));
+            .wait_until_written(Instant::now() + Duration::from_millis(500));
     }
 
     /// Writes and exports what is queued, and gives up on whatever is stuck.

@@ -9,7 +9,7 @@ use tracing_subscriber::layer::Layer;
 use tracing_subscriber::registry::LookupSpan;
 
 use super::diagnostics::ours;
-use super::line_writer::Sink;
+use super::line_writer::LineWriter;
 use crate::util::text::printable;
 
 pub struct Verbosity {
@@ -44,7 +44,7 @@ impl Verbosity {
     }
 
     /// It only adds lines, so no setting can hide a warning.
-    pub fn layer<S>(&self, sink: Sink) -> Option<impl Layer<S> + use<S>>
+    pub fn layer<S>(&self, sink: LineWriter) -> Option<impl Layer<S> + use<S>>
     where
         S: Subscriber + for<'a> LookupSpan<'a>,
     {
@@ -71,7 +71,7 @@ fn is_shown(metadata: &Metadata<'_>) -> bool {
 }
 
 /// Is given one whole event, which may quote a peer.
-struct Line(Sink);
+struct Line(LineWriter);
 
 impl io::Write for Line {
     fn write(&mut self, event: &[u8]) -> io::Result<usize> {

@@ -6,7 +6,7 @@ mod settings;
 mod span_queue;
 mod transport;
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
@@ -21,18 +21,19 @@ use opentelemetry_sdk::metrics::exporter::PushMetricExporter;
 use opentelemetry_sdk::trace::SpanExporter as _;
 
 use super::{Environment, Losses, Metrics, variable};
+use crate::util::worker::LossCounter;
 use collector::{Collector, Health};
 #[cfg(any(test, fuzzing))]
 pub use settings::parse_headers;
 use settings::{Settings, Signal};
-pub use span_queue::CountingProcessor;
+pub use span_queue::SpanQueue;
 use transport::{over_grpc, over_http};
 
 const CANNOT_SET_UP: &str = "check the OTEL_EXPORTER_OTLP_* variables";
 
 pub struct Exporters {
     pub resource: Resource,
-    pub spans: Option<CountingProcessor>,
+    pub spans: Option<SpanQueue>,
     pub metrics: Option<MetricPusher>,
 }
 
@@ -82,19 +83,15 @@ impl Exporters {
         let handle = runtime.handle().clone();
         let _context = handle.enter();
         let health = Arc::<Mutex<Health>>::default();
-        exporters.spans = traces.and_then(|settings| {
-            let mut exporter =
-                unless_failed(span_exporter(&settings), Signal::Traces, environment)?;
+        if let Some(settings) = traces
+            && let Some(mut exporter) =
+                unless_failed(span_exporter(&settings), Signal::Traces, environment)
+        {
             exporter.set_resource(&exporters.resource);
             let collector = Collector::new(settings, health.clone());
             let lost = losses.spans.clone();
-            Some(CountingProcessor::start(
-                exporter,
-                collector,
-                lost,
-                environment,
-            ))
-        });
+            exporters.spans = Some(SpanQueue::start(exporter, collector, lost, environment)?);
+        }
         exporters.metrics = metrics.and_then(|settings| {
             let interval = environment.number("OTEL_METRIC_EXPORT_INTERVAL");
             Some(MetricPusher {
@@ -155,7 +152,7 @@ fn random_uuid() -> String {
 pub struct MetricPusher {
     exporter: MetricExporter,
     collector: Collector,
-    lost: Arc<AtomicU64>,
+    lost: LossCounter,
     pub interval: Duration,
 }
 
