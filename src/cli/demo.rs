@@ -1,13 +1,11 @@
-//! `webhook-tap demo`
+//! The flags of `webhook-tap demo`.
 
 use std::process::ExitCode;
-use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::commands::demo::Demo;
-use crate::telemetry::{Format, Log, Telemetry};
-use crate::view::LiveView;
+use crate::commands::demo;
+use crate::telemetry::{Format, Telemetry};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,24 +19,6 @@ pub struct Args {
 
 pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
     let interrupted = super::interrupted()?;
-    let live = LiveView::on_free_port()?;
-    let recorder = telemetry.recorder(
-        Some(Log::stdout(args.output)?),
-        Duration::from_secs(1),
-        live.listeners(),
-    )?;
-    let demo = Demo::start(telemetry, recorder)?;
-    tracing::info!(
-        "a stand-in apiserver calls an unreliable webhook through the real proxy at {}",
-        demo.address
-    );
-    if !args.once {
-        tracing::info!("press Ctrl-C to stop");
-    }
-    tokio::select! {
-        result = demo.play(args.once) => result?,
-        () = interrupted => {}
-    }
-    demo.stop().await;
+    demo::run(args.once, args.output, telemetry, interrupted).await?;
     Ok(ExitCode::SUCCESS)
 }

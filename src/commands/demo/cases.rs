@@ -2,8 +2,9 @@
 
 use serde_json::{Value, json};
 
+/// What the webhook does with the next call.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub enum Behaviour {
+pub enum WebhookBehaviour {
     #[default]
     Allow,
     Patch,
@@ -14,57 +15,59 @@ pub enum Behaviour {
     SpeakPlainHttp,
 }
 
-pub struct Case {
+/// One call of the demo: who creates which Pod, and how the webhook behaves.
+pub struct DemoCall {
     pub path: &'static str,
-    pub behaviour: Behaviour,
+    pub behaviour: WebhookBehaviour,
     user: &'static str,
     name: &'static str,
 }
 
+/// The user as which a ReplicaSet creates its Pods.
 const CONTROLLER: &str = "system:serviceaccount:kube-system:replicaset-controller";
 
-/// The crash comes just before plain HTTP, so that the proxy has to dial again.
-pub const CASES: [Case; 6] = [
-    Case {
+/// The calls, in order. The crash comes just before plain HTTP, so that the proxy has to dial again.
+pub const CASES: [DemoCall; 6] = [
+    DemoCall {
         path: "/validate",
-        behaviour: Behaviour::Allow,
+        behaviour: WebhookBehaviour::Allow,
         user: "alice",
         name: "web",
     },
-    Case {
+    DemoCall {
         path: "/mutate",
-        behaviour: Behaviour::Patch,
+        behaviour: WebhookBehaviour::Patch,
         user: CONTROLLER,
         name: "checkout-7d9f8-",
     },
-    Case {
+    DemoCall {
         path: "/validate",
-        behaviour: Behaviour::Deny,
+        behaviour: WebhookBehaviour::Deny,
         user: "bob",
         name: "debug-shell",
     },
-    Case {
+    DemoCall {
         path: "/verify",
-        behaviour: Behaviour::AnswerLate,
+        behaviour: WebhookBehaviour::AnswerLate,
         user: "ci",
         name: "payments",
     },
-    Case {
+    DemoCall {
         path: "/validate",
-        behaviour: Behaviour::Crash,
+        behaviour: WebhookBehaviour::Crash,
         user: "alice",
         name: "search",
     },
-    Case {
+    DemoCall {
         path: "/validate",
-        behaviour: Behaviour::SpeakPlainHttp,
+        behaviour: WebhookBehaviour::SpeakPlainHttp,
         user: "alice",
         name: "search",
     },
 ];
 
-impl Case {
-    /// The creation of a Pod.
+impl DemoCall {
+    /// The AdmissionReview for the creation of the Pod.
     pub fn review(&self) -> Value {
         let name_key = if self.name.ends_with('-') {
             "generateName"
@@ -79,19 +82,18 @@ impl Case {
                     "name": "app", "image": "registry.example.com/shop/app:1.42.7",
                     "ports": [{"containerPort": 8080, "protocol": "TCP"}],
                     "resources": {},
-                    "securityContext": {"privileged": self.behaviour == Behaviour::Deny},
+                    "securityContext": {"privileged": self.behaviour == WebhookBehaviour::Deny},
                 }],
-                "restartPolicy": "Always", "dnsPolicy": "ClusterFirst", "schedulerName": "default-scheduler",
+                "restartPolicy": "Always", "dnsPolicy": "ClusterFirst",
+                "schedulerName": "default-scheduler",
             },
             "status": {},
         });
         let mut review = crate::admission::wrap(&pod, "CREATE", "pods", "v1");
         let request = &mut review["request"];
-        (
-            request["userInfo"]["username"],
-            request["dryRun"],
-            request["options"]["dryRun"],
-        ) = (self.user.into(), false.into(), Value::Null);
+        request["userInfo"]["username"] = self.user.into();
+        request["dryRun"] = false.into();
+        request["options"]["dryRun"] = Value::Null;
         review
     }
 }

@@ -1,134 +1,137 @@
-//! The real proxy between a stand-in apiserver and an unreliable webhook, all on loopback.
+//! `webhook-tap demo`: the real proxy between a stand-in apiserver and an unreliable webhook, all
+//! on loopback.
 
 mod cases;
 mod webhook;
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tokio::task::JoinHandle;
+use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
 use crate::net::listen::Address;
 use crate::net::target::Target;
 use crate::proxy::{Proxy, Routes, Settings};
-use crate::record::Cause;
-use crate::record::Webhook;
-use crate::telemetry::{Recorder, Telemetry};
+use crate::record::{Cause, Webhook};
+use crate::telemetry::{Format, Log, Telemetry};
 use crate::tls::generate::Generated;
 use crate::tls::{Bundle, ClientTls, Current, Verification};
 use crate::upstream::ReviewClient;
-use cases::CASES;
-use webhook::Unreliable;
+use crate::view::LiveView;
+use cases::{CASES, DemoCall};
+use webhook::UnreliableWebhook;
 
+/// The name in the certificate that both the proxy and the webhook serve.
 const SERVICE: &str = "policy.demo.svc";
+/// The webhooks, as `--webhook` would name them.
 const WEBHOOKS: [&str; 3] = [
     "name=policy.example.com,configuration=demo,path=/validate,type=validating,failure-policy=Fail",
     "name=defaults.example.com,configuration=demo,path=/mutate,type=mutating,failure-policy=Fail",
     "name=images.example.com,configuration=demo,path=/verify,type=validating,failure-policy=Ignore",
 ];
+/// The webhooks' `timeoutSeconds`.
 const TIMEOUT: Duration = Duration::from_secs(1);
 
-pub struct Demo {
-    pub address: SocketAddr,
-    proxy_address: (Target, ClientTls),
-    webhook: Arc<Unreliable>,
-    stop: CancellationToken,
-    proxy: JoinHandle<()>,
+/// Plays the calls once, or else over and over until `interrupted` ends.
+pub async fn run(
+    once: bool,
+    format: Option<Format>,
+    telemetry: &mut Telemetry,
+    interrupted: impl Future,
+) -> Result<()> {
+    let live_view = LiveView::on_free_port()?;
+    let log = Log::stdout(format)?;
+    let recorder = telemetry.recorder(Some(log), TIMEOUT, live_view.listeners())?;
+
+    let generated = Generated::for_names(&[SERVICE.into()])?;
+    let identity = Current::fixed(generated.identity()?);
+    let bundle = Bundle::from_pem(generated.ca.as_bytes())?;
+    let tls = ClientTls {
+        server_name: SERVICE.try_into()?,
+        verification: Verification::Enforce(Current::fixed(bundle)),
+        identity: None,
+    };
+
+    let (listener, upstream) = listen_on_loopback()?;
+    let webhook = UnreliableWebhook::start(listener, identity.clone())?;
+    let webhooks: Result<Vec<Webhook>, _> = WEBHOOKS.into_iter().map(str::parse).collect();
+    let routes = Routes::new(&webhooks.map_err(anyhow::Error::msg)?);
+    let settings = Settings {
+        late_answer_grace: TIMEOUT,
+        ..Settings::new(identity, upstream, Some(tls.clone()), routes)
+    };
+    let proxy = Proxy::new(settings, telemetry, recorder)?;
+
+    let (listener, target) = listen_on_loopback()?;
+    let stop = CancellationToken::new();
+    let serving = tokio::spawn(proxy.serve(listener, stop.clone().cancelled_owned()));
+    tracing::info!(
+        "a stand-in apiserver calls an unreliable webhook through the real proxy at {}",
+        target.authority()
+    );
+    if !once {
+        tracing::info!("press Ctrl-C to stop");
+    }
+    let apiserver = StandInApiserver {
+        proxy: target,
+        tls,
+        webhook,
+    };
+    tokio::select! {
+        result = apiserver.play(once) => result?,
+        _ = interrupted => {}
+    }
+    stop.cancel();
+    Ok(serving.await?)
 }
 
-impl Demo {
-    pub fn start(telemetry: &Telemetry, recorder: Recorder) -> Result<Self> {
-        let generated = Generated::for_names(&[SERVICE.into()])?;
-        let identity = Current::fixed(generated.identity()?);
-        let verification =
-            Verification::Enforce(Current::fixed(Bundle::from_pem(generated.ca.as_bytes())?));
-        let client_tls = ClientTls {
-            server_name: SERVICE.try_into()?,
-            verification,
-            identity: None,
-        };
-        let listen = || -> Result<_> {
-            let listener = Address::LOOPBACK.reserve("the demo's address")?.listen()?;
-            let address = listener.local_addr()?;
-            Ok((
-                listener,
-                address,
-                Target {
-                    tls: true,
-                    host: address.ip().to_string(),
-                    port: address.port(),
-                },
-            ))
-        };
+fn listen_on_loopback() -> Result<(TcpListener, Target)> {
+    let listener = Address::LOOPBACK.reserve("the demo's address")?.listen()?;
+    let address = listener.local_addr()?;
+    let target = Target {
+        tls: true,
+        host: address.ip().to_string(),
+        port: address.port(),
+    };
+    Ok((listener, target))
+}
 
-        let (listener, _, target) = listen()?;
-        let webhook = Unreliable::start(listener, identity.clone())?;
-        let webhooks = WEBHOOKS
-            .iter()
-            .map(|flag| flag.parse())
-            .collect::<Result<Vec<Webhook>, _>>()
-            .map_err(anyhow::Error::msg)?;
-        let settings = Settings::new(
-            identity,
-            target,
-            Some(client_tls.clone()),
-            Routes::new(&webhooks),
-        );
-        let proxy = Proxy::new(
-            Settings {
-                late_answer_grace: TIMEOUT,
-                ..settings
-            },
-            telemetry,
-            recorder,
-        )?;
+/// The caller of the proxy. Before each call it tells the webhook how to behave.
+struct StandInApiserver {
+    proxy: Target,
+    tls: ClientTls,
+    webhook: Arc<UnreliableWebhook>,
+}
 
-        let (listener, address, target) = listen()?;
-        let stop = CancellationToken::new();
-        let proxy = tokio::spawn(proxy.serve(listener, stop.clone().cancelled_owned()));
-        Ok(Self {
-            address,
-            proxy_address: (target, client_tls),
-            webhook,
-            stop,
-            proxy,
-        })
-    }
-
-    pub async fn play(&self, once: bool) -> Result<()> {
+impl StandInApiserver {
+    async fn play(&self, once: bool) -> Result<()> {
         let pause = Duration::from_millis(if once { 50 } else { 900 });
-        for case in CASES
-            .iter()
-            .cycle()
-            .take(if once { CASES.len() } else { usize::MAX })
-        {
-            self.webhook.behave(case.behaviour);
-            let (target, tls) = self.proxy_address.clone();
-            let apiserver = ReviewClient::new(
-                target,
-                Some(tls),
-                &format!("{SERVICE}:443"),
-                case.path,
-                TIMEOUT,
-                None,
-            );
-            match apiserver.send(case.review().to_string().into()).await {
-                // Like the apiserver it has hung up, and the late answer is still to come.
-                Err(failure) if failure.cause == Cause::Timeout => {
-                    tokio::time::sleep(TIMEOUT / 2).await
-                }
-                result => drop(result.context("the demo could not call its own proxy")?),
+        loop {
+            for call in &CASES {
+                self.send(call).await?;
+                tokio::time::sleep(pause).await;
             }
-            tokio::time::sleep(pause).await;
+            if once {
+                return Ok(());
+            }
         }
-        Ok(())
     }
 
-    pub async fn stop(self) {
-        self.stop.cancel();
-        let _ = self.proxy.await;
+    async fn send(&self, call: &DemoCall) -> Result<()> {
+        self.webhook.behave(call.behaviour);
+        let host = format!("{SERVICE}:443");
+        let tls = Some(self.tls.clone());
+        let client = ReviewClient::new(self.proxy.clone(), tls, &host, call.path, TIMEOUT, None);
+        match client.send(call.review().to_string().into()).await {
+            Ok(_) => Ok(()),
+            // Like the apiserver it has hung up, and the late answer is still to come.
+            Err(failure) if failure.cause == Cause::Timeout => {
+                tokio::time::sleep(TIMEOUT / 2).await;
+                Ok(())
+            }
+            Err(failure) => Err(failure).context("the demo could not call its own proxy"),
+        }
     }
 }

@@ -18,16 +18,17 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 
-use super::cases::Behaviour;
+use super::cases::WebhookBehaviour;
 use crate::tls::{self, Current, Identity};
 use crate::util::sync::lock;
 
-pub struct Unreliable {
-    behaviour: Mutex<Behaviour>,
+/// A webhook server that treats each call as it was last told to.
+pub struct UnreliableWebhook {
+    behaviour: Mutex<WebhookBehaviour>,
     acceptor: TlsAcceptor,
 }
 
-impl Unreliable {
+impl UnreliableWebhook {
     pub fn start(listener: TcpListener, identity: Current<Identity>) -> Result<Arc<Self>> {
         let webhook = Arc::new(Self {
             behaviour: Mutex::default(),
@@ -42,13 +43,13 @@ impl Unreliable {
         Ok(webhook)
     }
 
-    pub fn behave(&self, behaviour: Behaviour) {
+    pub fn behave(&self, behaviour: WebhookBehaviour) {
         *lock(&self.behaviour) = behaviour;
     }
 
     async fn serve(self: Arc<Self>, mut socket: TcpStream) -> io::Result<()> {
         socket.set_nodelay(true)?;
-        if *lock(&self.behaviour) == Behaviour::SpeakPlainHttp {
+        if *lock(&self.behaviour) == WebhookBehaviour::SpeakPlainHttp {
             let _hello = socket.read(&mut [0; 4096]).await?;
             return socket
                 .write_all(b"HTTP/1.1 400 Bad Request\r\nConnection: close\r\n\r\n")
@@ -69,29 +70,34 @@ impl Unreliable {
             .map_err(io::Error::other)?;
         let review: Value = serde_json::from_slice(&body.to_bytes())?;
         let behaviour = *lock(&self.behaviour);
-        let (think_ms, response) = match behaviour {
-            Behaviour::Allow => (2..8, Some(json!({"allowed": true}))),
-            Behaviour::AnswerLate => (1250..1350, Some(json!({"allowed": true}))),
-            Behaviour::Deny => {
+        let (delay_ms, response) = match behaviour {
+            WebhookBehaviour::Allow => (2..8, Some(json!({"allowed": true}))),
+            WebhookBehaviour::AnswerLate => (1250..1350, Some(json!({"allowed": true}))),
+            WebhookBehaviour::Deny => {
                 let status =
                     json!({"code": 403, "message": "container app must not be privileged"});
                 (3..12, Some(json!({"allowed": false, "status": status})))
             }
-            Behaviour::Patch => {
-                let patch = json!([{"op": "add", "path": "/spec/containers/0/resources/limits", "value": {"memory": "256Mi"}}]);
-                (
-                    8..30,
-                    Some(
-                        json!({"allowed": true, "patchType": "JSONPatch", "patch": BASE64_STANDARD.encode(patch.to_string())}),
-                    ),
-                )
+            WebhookBehaviour::Patch => {
+                let patch = json!([{
+                    "op": "add",
+                    "path": "/spec/containers/0/resources/limits",
+                    "value": {"memory": "256Mi"},
+                }]);
+                let patch = BASE64_STANDARD.encode(patch.to_string());
+                let response = json!({"allowed": true, "patchType": "JSONPatch", "patch": patch});
+                (8..30, Some(response))
             }
-            Behaviour::Crash | Behaviour::SpeakPlainHttp => (150..250, None),
+            WebhookBehaviour::Crash | WebhookBehaviour::SpeakPlainHttp => (150..250, None),
         };
-        tokio::time::sleep(Duration::from_millis(fastrand::u64(think_ms))).await;
+        tokio::time::sleep(Duration::from_millis(fastrand::u64(delay_ms))).await;
         let mut response = response.ok_or(io::ErrorKind::OutOfMemory)?;
         response["uid"] = review["request"]["uid"].clone();
-        let answer = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response});
+        let answer = json!({
+            "apiVersion": "admission.k8s.io/v1",
+            "kind": "AdmissionReview",
+            "response": response,
+        });
         Response::builder()
             .header(header::CONTENT_TYPE, "application/json")
             .body(answer.to_string())

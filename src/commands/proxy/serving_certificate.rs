@@ -1,0 +1,121 @@
+//! TLS towards the apiserver: where the serving certificate comes from, and who may call.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail};
+
+use crate::cluster::{Access, ObjectName};
+use crate::output::FileKind;
+use crate::tls::generate::Generated;
+use crate::tls::{Bundle, Current, FileSource, Identity, pem};
+
+/// What `--ca-out` may replace.
+const GENERATED_CA_FILE: FileKind = FileKind {
+    name: "a CA of ours",
+    starts_like: is_generated_ca,
+};
+
+/// Where the proxy gets the certificate that it serves.
+pub enum CertificateSource {
+    /// PEM files, which are read again when they change. With no `key`, it is in `chain`.
+    Files {
+        chain: PathBuf,
+        key: Option<PathBuf>,
+    },
+    /// A Secret, which is watched.
+    Secret {
+        name: ObjectName,
+        cluster: Box<Access>,
+    },
+    /// A new CA, and a certificate for these names. Each may be a list with commas.
+    SelfSigned { names: Vec<String>, ca_out: PathBuf },
+}
+
+/// What the flags say of TLS towards the apiserver.
+pub struct ServingTlsOptions {
+    /// `None` if no flag names one, which is an error.
+    pub source: Option<CertificateSource>,
+    /// Whether to start even though the certificate is not there yet.
+    pub wait_for_cert: bool,
+    pub client_ca: Option<PathBuf>,
+}
+
+/// The certificates for TLS towards the apiserver, each of which follows its source.
+pub(super) struct ServingTls {
+    pub identity: Current<Identity>,
+    pub client_ca: Option<Current<Bundle>>,
+    /// The path and the PEM of a CA that is still to be written.
+    generated_ca: Option<(PathBuf, String)>,
+}
+
+impl ServingTlsOptions {
+    pub(super) async fn load(self) -> Result<ServingTls> {
+        let follow = |path| FileSource::new("--client-ca", path).follow_bundle();
+        let client_ca = self.client_ca.as_deref().map(follow).transpose()?;
+        let mut generated_ca = None;
+        let identity = match self.source {
+            Some(CertificateSource::Files { chain, key }) => {
+                follow_files(&chain, key.as_deref(), self.wait_for_cert)?
+            }
+            Some(CertificateSource::Secret { name, cluster }) => {
+                let identity = follow_secret(*cluster, &name, self.wait_for_cert).await;
+                identity.with_context(|| format!("--tls-secret {name}"))?
+            }
+            Some(CertificateSource::SelfSigned { names, ca_out }) => {
+                let generated =
+                    Generated::for_names(&split_names(&names)).context("--self-signed")?;
+                let identity = generated.identity()?;
+                generated_ca = Some((ca_out, generated.ca));
+                Current::fixed(identity)
+            }
+            None => bail!(
+                "the proxy needs a serving certificate: give --tls-cert and --tls-key, \
+                 --tls-secret, or --self-signed NAME and --ca-out FILE"
+            ),
+        };
+        Ok(ServingTls {
+            identity,
+            client_ca,
+            generated_ca,
+        })
+    }
+}
+
+impl ServingTls {
+    /// Writes the CA that `--self-signed` made, if any, to `--ca-out`.
+    pub fn write_generated_ca(&self) -> Result<()> {
+        let Some((path, pem)) = &self.generated_ca else {
+            return Ok(());
+        };
+        GENERATED_CA_FILE
+            .replace(path, pem)
+            .map_err(|error| anyhow!("--ca-out {}: {error}", path.display()))
+    }
+}
+
+fn follow_files(chain: &Path, key: Option<&Path>, wait: bool) -> Result<Current<Identity>> {
+    let key = match key {
+        Some(key) => FileSource::new("--tls-key", key),
+        None => FileSource::new("no --tls-key was given, so the key must be in", chain),
+    };
+    FileSource::new("--tls-cert", chain).follow_identity(key, wait)
+}
+
+async fn follow_secret(access: Access, name: &ObjectName, wait: bool) -> Result<Current<Identity>> {
+    access.connect().await?.follow_certificate(name, wait).await
+}
+
+fn split_names(lists: &[String]) -> Vec<String> {
+    let names = lists.iter().flat_map(|list| list.split(',')).map(str::trim);
+    names
+        .filter(|name| !name.is_empty())
+        .map(Into::into)
+        .collect()
+}
+
+/// Whether the text is a CA that `--self-signed` made, with no key or other certificate beside it.
+fn is_generated_ca(text: &str) -> bool {
+    let is_ours = |der: &[u8]| memchr::memmem::find(der, b"webhook-tap CA").is_some();
+    let chain = pem::chain(text.as_bytes());
+    text.matches("-----BEGIN").count() == 1 && chain.is_ok_and(|chain| is_ours(&chain[0]))
+}
