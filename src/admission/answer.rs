@@ -7,10 +7,10 @@ use base64::Engine;
 use base64::engine::{self, GeneralPurposeConfig};
 
 use super::envelope::{Envelope, Status};
-use super::go_json::{Cursor, Json};
+use super::go_json::{Cursor, RawJson};
 use super::patch::{NOT_JSON, Patch, Unapplied};
 use super::verdict::{Draft, MAX_WARNINGS, Stop};
-use super::{Question, ReviewType, denial};
+use super::{ReviewType, SentReview, denial};
 use crate::record::gate::WebhookText;
 use crate::record::{Cause, Detail, Failure, Note, Outcome, Version, WebhookType};
 use crate::util::text::lossy;
@@ -38,7 +38,7 @@ struct Response<'a> {
 
 impl<'a> Response<'a> {
     /// As in Go, null leaves a string or a boolean alone and clears everything else.
-    fn merge(&mut self, object: Json<'a>) {
+    fn merge(&mut self, object: RawJson<'a>) {
         object.each_member(|key, value| match key {
             "uid" if !value.is_null() => self.uid = value.string().unwrap_or_default(),
             "allowed" => self.allowed = value.literal().or(self.allowed),
@@ -50,7 +50,7 @@ impl<'a> Response<'a> {
                 Err(problem) => self.bad_patch = Some(problem),
             },
             "warnings" => {
-                let texts = value.items().filter_map(Json::string);
+                let texts = value.items().filter_map(RawJson::string);
                 self.warnings = texts.take(MAX_WARNINGS).map(Into::into).collect();
             }
             _ if key.eq_ignore_ascii_case("allowed") => {
@@ -75,7 +75,7 @@ impl<'a> Response<'a> {
 }
 
 /// A Go `[]byte`: base64 that may be broken into lines, or an array of byte values.
-fn go_bytes(value: Json<'_>) -> Result<Vec<u8>, &'static str> {
+fn go_bytes(value: RawJson<'_>) -> Result<Vec<u8>, &'static str> {
     if let Some(text) = value.string() {
         return BASE64
             .decode(&*text)
@@ -92,8 +92,8 @@ fn go_bytes(value: Json<'_>) -> Result<Vec<u8>, &'static str> {
 }
 
 pub fn judge(
-    question: &Question<'_>,
-    sent: ReviewType,
+    sent: &SentReview<'_>,
+    review_type: ReviewType,
     envelope: &Envelope<'_>,
     draft: &mut Draft,
 ) -> Result<Outcome, Stop> {
@@ -103,18 +103,18 @@ pub fn judge(
         .iter()
         .for_each(|object| response.merge(*object));
     draft.code = response.status.code;
-    draft.said.message = response.status.text().map(Into::into);
-    draft.said.warnings = std::mem::take(&mut response.warnings);
+    draft.text.message = response.status.text().map(Into::into);
+    draft.text.warnings = std::mem::take(&mut response.warnings);
 
-    let mutating = question.webhook_type != Some(WebhookType::Validating);
+    let mutating = sent.webhook_type != Some(WebhookType::Validating);
     let checks = || {
         if let Some(problem) = response.bad_patch {
             return Err(Cause::InvalidPatch.because(problem).into());
         }
         envelope.require_response()?;
-        envelope.require_uid(question.review.request.uid.as_deref(), &response.uid)?;
+        envelope.require_uid(sent.review.request.uid.as_deref(), &response.uid)?;
         envelope.require_type()?;
-        if sent.beta {
+        if review_type.beta {
             Ok(())
         } else {
             response.check_patch_fields(mutating)
@@ -128,8 +128,8 @@ pub fn judge(
 
     match response.allowed {
         Some(true) if mutating && !response.patch.is_empty() => {
-            let patch_type = response.patch_type.as_deref().filter(|_| !sent.beta);
-            judge_patch(question, &response.patch, patch_type, draft)
+            let patch_type = response.patch_type.as_deref().filter(|_| !review_type.beta);
+            judge_patch(sent, &response.patch, patch_type, draft)
         }
         Some(true) => Ok(Outcome::Allowed),
         stated => {
@@ -154,7 +154,7 @@ fn undecodable(why: &str, draft: &mut Draft) -> Failure {
 }
 
 fn judge_patch(
-    question: &Question<'_>,
+    sent: &SentReview<'_>,
     patch: &[u8],
     patch_type: Option<&str>,
     draft: &mut Draft,
@@ -162,11 +162,11 @@ fn judge_patch(
     let text = lossy(patch);
     let patch = Patch::parse(&text).map_err(|why| undecodable(&why, draft))?;
     draft.changes = Some(text.to_string());
-    draft.said.patch = patch.steps();
-    if draft.said.patch.is_empty() {
+    draft.text.patch = patch.steps();
+    if draft.text.patch.is_empty() {
         return Ok(Outcome::Allowed);
     }
-    if !question.review.has_object {
+    if !sent.review.has_object {
         return Err(Cause::PatchDoesNotApply
             .because("the webhook returned a patch, but this operation has no object to change")
             .into());
@@ -177,7 +177,7 @@ fn judge_patch(
             .then(", and only \"JSONPatch\" is supported");
         return Err(Cause::InvalidPatch.quoting(detail).into());
     }
-    match try_patch(question, &patch) {
+    match try_patch(sent, &patch) {
         Ok(()) => {}
         Err(Unapplied::Fails(why)) => return Err(Cause::PatchDoesNotApply.quoting(why).into()),
         Err(Unapplied::NotChecked(why)) => draft.note(
@@ -188,15 +188,15 @@ fn judge_patch(
     Ok(Outcome::Patched)
 }
 
-fn try_patch(question: &Question<'_>, patch: &Patch<'_>) -> Result<(), Unapplied> {
+fn try_patch(sent: &SentReview<'_>, patch: &Patch<'_>) -> Result<(), Unapplied> {
     let too_large = Unapplied::NotChecked("the request did not fit in --check-memory");
-    let body = question.body.ok_or(too_large)?;
+    let body = sent.body.ok_or(too_large)?;
     // The apiserver writes valid JSON, so all of it is read only before a patch is blamed.
-    let from_object = question.review.object_at.and_then(|at| body.get(at..));
+    let from_object = sent.review.object_at.and_then(|at| body.get(at..));
     if from_object.is_some_and(|rest| patch.apply(Cursor(&lossy(rest))).is_ok()) {
         return Ok(());
     }
     let text = lossy(body);
-    let request = Json::parse(&text).map_err(|_| NOT_JSON)?.get("request");
+    let request = RawJson::parse(&text).map_err(|_| NOT_JSON)?.get("request");
     patch.apply(request.get("object").cursor()).map(drop)
 }

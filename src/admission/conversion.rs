@@ -2,19 +2,19 @@
 
 use std::borrow::Cow;
 
-use super::Question;
+use super::SentReview;
 use super::envelope::{Envelope, Status};
-use super::go_json::Json;
+use super::go_json::RawJson;
 use super::verdict::{Draft, Stop};
 use crate::record::{Cause, Detail, Note, Outcome};
 use crate::util::text::{capped, counted, lossy};
 
 pub fn judge(
-    question: &Question<'_>,
+    sent: &SentReview<'_>,
     envelope: &Envelope<'_>,
     draft: &mut Draft,
 ) -> Result<Outcome, Stop> {
-    let (mut uid, mut result, mut converted) = (Cow::from(""), Status::default(), Json::NULL);
+    let (mut uid, mut result, mut converted) = (Cow::from(""), Status::default(), RawJson::NULL);
     for response in &envelope.responses {
         response.each_member(|key, value| match key {
             "uid" if !value.is_null() => uid = value.string().unwrap_or_default(),
@@ -24,31 +24,31 @@ pub fn judge(
         });
     }
     draft.code = result.code;
-    draft.said.message = result.text().map(Into::into);
+    draft.text.message = result.text().map(Into::into);
 
     envelope.require_type()?;
     envelope.require_response()?;
-    envelope.require_uid(question.review.request.uid.as_deref(), &uid)?;
+    envelope.require_uid(sent.review.request.uid.as_deref(), &uid)?;
     let failed = |detail: Detail| Stop::from(Cause::ConversionFailed.quoting(detail));
     if result.status != "Success" {
         let detail = Detail::from("result.status is ").quoted(result.status);
         return Err(failed(detail.then(", not \"Success\"")));
     }
-    let sent = question.review.request.objects.unwrap_or(0);
+    let expected = sent.review.request.objects.unwrap_or(0);
     let returned = converted.items().count();
-    if returned != sent {
+    if returned != expected {
         return Err(failed(
             format!(
-                "the webhook returned {} for {sent}",
+                "the webhook returned {} for {expected}",
                 counted(returned, "object")
             )
             .into(),
         ));
     }
 
-    let body = question.body.map(lossy);
+    let body = sent.body.map(lossy);
     let mut originals = Vec::new();
-    match body.as_deref().map(Json::parse) {
+    match body.as_deref().map(RawJson::parse) {
         Some(Ok(review)) => originals.extend(review.get("request").get("objects").items()),
         _ => draft.note(
             Note::AnswerNotChecked,
@@ -56,7 +56,7 @@ pub fn judge(
                 .into(),
         ),
     }
-    let wanted = question
+    let wanted = sent
         .review
         .desired_api_version
         .as_deref()
@@ -69,8 +69,9 @@ pub fn judge(
     problem.map_or(Ok(Outcome::Converted), |problem| Err(failed(problem)))
 }
 
-fn compare(converted: Json<'_>, original: Option<Json<'_>>, wanted: &str) -> Option<Detail> {
-    let text = |object: Json<'_>, key| capped(&object.get(key).string().unwrap_or_default(), 256);
+fn compare(converted: RawJson<'_>, original: Option<RawJson<'_>>, wanted: &str) -> Option<Detail> {
+    let text =
+        |object: RawJson<'_>, key| capped(&object.get(key).string().unwrap_or_default(), 256);
     let version = text(converted, "apiVersion");
     if version != wanted {
         return Some(

@@ -2,33 +2,13 @@
 
 use serde_json::{Value, json};
 
-use super::go_json::Json;
+use super::go_json::RawJson;
 use super::patch::Patch;
-use super::{Review, Scanner, redact_secret_values};
-use crate::record::gate::{Gate, Reason, Said, TextPolicy, WITHHELD};
-use crate::record::{Outcome, Request};
+use super::{ReviewScanner, ReviewSummary, redact_credentials};
+use crate::record::gate::ResponseText;
+use crate::record::{Outcome, Request, TextPolicy};
+use crate::redact::{FieldRule, TextFilter, WITHHELD, WithholdReason, names_credentials};
 use crate::util::text::lossy;
-
-/// How the name of a kind that holds credentials ends, in any group.
-const ENDINGS: [&str; 7] = [
-    "secret",
-    "token",
-    "credential",
-    "password",
-    "apikey",
-    "accesskey",
-    "privatekey",
-];
-
-pub fn names_credentials(name: &str) -> bool {
-    let name = name.to_ascii_lowercase();
-    let stem = ["s", "list", "review", "request", "s"]
-        .iter()
-        .fold(name.as_str(), |name, suffix| {
-            name.strip_suffix(suffix).unwrap_or(name)
-        });
-    ENDINGS.iter().any(|ending| stem.ends_with(ending))
-}
 
 pub(super) fn holds_credentials(request: &Request) -> bool {
     [&request.kind, &request.resource, &request.subresource]
@@ -37,53 +17,68 @@ pub(super) fn holds_credentials(request: &Request) -> bool {
         .any(|name| names_credentials(name))
 }
 
-impl Review {
-    /// Why nothing may be shown of this review that is not known to be safe.
-    pub fn reason_to_withhold(&self) -> Option<Reason> {
+impl ReviewSummary {
+    /// Why only what is known to be safe may be shown of this review, if that is so.
+    pub fn reason_to_withhold(&self) -> Option<WithholdReason> {
         if holds_credentials(&self.request) {
-            return Some(Reason::Credentials);
+            return Some(WithholdReason::Credentials);
         }
         // A conversion of no objects names no kind.
         let kind_is_known = self.request.kind.is_some() || self.request.objects == Some(0);
-        (self.is_cut_short || !kind_is_known).then_some(Reason::Unread)
+        (self.is_cut_short || !kind_is_known).then_some(WithholdReason::Unread)
     }
-}
 
-/// `body` is the request, unless it was too large to keep.
-pub(super) fn gate<'a>(
-    reason: Option<Reason>,
-    body: Option<&'a [u8]>,
-    policy: TextPolicy,
-) -> Gate<'a> {
-    match (policy, reason, body) {
-        (TextPolicy::Omit, ..) => Gate::Closed(Reason::Omitted),
-        (_, None, _) => Gate::Open,
-        (TextPolicy::Guarded, Some(reason), _) => Gate::Closed(reason),
-        (TextPolicy::Keep, _, Some(body))
-            if body.is_empty() || Json::parse(&lossy(body)).is_ok() =>
-        {
-            Gate::Redacting(body, redact_secret_values)
+    /// The default rule for the fields of this review's objects.
+    pub fn field_rule(&self) -> FieldRule<'static> {
+        FieldRule {
+            kind: self.request.kind.clone().unwrap_or_default(),
+            shows_only_listed: self.reason_to_withhold().is_some(),
+            ..FieldRule::default()
         }
-        (TextPolicy::Keep, ..) => Gate::Closed(Reason::NotComparable),
     }
 }
 
-/// The gate for text about this review, whether the webhook or the apiserver relays it.
-pub fn gate_for(review: &[u8], policy: TextPolicy) -> Gate<'_> {
-    let reason = Scanner::read(review).reason_to_withhold();
-    gate(reason, Some(review), policy)
+/// The filter that the user's policy asks for. `body` is the request, unless it was too large to
+/// keep.
+pub(super) fn text_filter(
+    reason: Option<WithholdReason>,
+    body: Option<&[u8]>,
+    policy: TextPolicy,
+) -> TextFilter<'_> {
+    match (policy, reason, body) {
+        (TextPolicy::Omit, ..) => TextFilter::Closed(WithholdReason::Omitted),
+        (_, None, _) => TextFilter::Open,
+        (TextPolicy::Guarded, Some(reason), _) => TextFilter::Closed(reason),
+        (TextPolicy::Keep, _, Some(body))
+            if body.is_empty() || RawJson::parse(&lossy(body)).is_ok() =>
+        {
+            TextFilter::Redacting(body, redact_credentials)
+        }
+        (TextPolicy::Keep, ..) => TextFilter::Closed(WithholdReason::NotComparable),
+    }
 }
 
-/// A patch with only its operations and the known start of each path. Of converted objects nothing is left.
+/// The filter for text about this review, whether the webhook or the apiserver relays it.
+pub fn text_filter_for(review: &[u8], policy: TextPolicy) -> TextFilter<'_> {
+    let reason = ReviewScanner::read(review).reason_to_withhold();
+    text_filter(reason, Some(review), policy)
+}
+
+/// A patch with only its operations and the known start of each path. Of converted objects,
+/// nothing is left.
 pub fn withheld_changes(changes: &str, outcome: Outcome) -> Value {
-    let (Ok(patch), false) = (Patch::parse(changes), outcome == Outcome::Converted) else {
+    if outcome == Outcome::Converted {
+        return WITHHELD.into();
+    }
+    let Ok(patch) = Patch::parse(changes) else {
         return WITHHELD.into();
     };
-    let said = Said {
+    let text = ResponseText {
         patch: patch.steps(),
-        ..Said::default()
+        ..ResponseText::default()
     };
-    let steps = Gate::Closed(Reason::NotJudged).pass(said).patch.into_iter();
+    let shown = TextFilter::Closed(WithholdReason::NotJudged).apply(text);
+    let steps = shown.patch.into_iter();
     steps
         .map(|step| json!({"op": step.op, "path": step.path, "value": WITHHELD}))
         .collect()
@@ -94,24 +89,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_kind_holds_credentials_if_it_is_named_after_them() {
-        let holding = "Secret secrets TokenReview tokenreviews TokenRequest token SealedSecret \
-            OAuthAccessToken TokenCredentialRequest CloudCredentials";
-        for name in holding.split(' ') {
-            assert!(names_credentials(name), "{name}");
-        }
-        for name in "Pod ConfigMap SecretStore SubjectAccessReview status".split(' ') {
-            assert!(!names_credentials(name), "{name}");
-        }
-    }
-
-    #[test]
-    fn no_start_of_a_secrets_review_opens_the_gate() {
+    fn text_about_a_secrets_review_is_withheld_wherever_the_review_is_cut() {
         let review = include_bytes!("../../tests/samples/reviews/secret-create.json");
         for end in 1..review.trim_ascii_end().len() {
             for policy in [TextPolicy::Guarded, TextPolicy::Keep] {
-                let gate = gate_for(&review[..end], policy);
-                assert!(matches!(gate, Gate::Closed(_)), "{end}");
+                let filter = text_filter_for(&review[..end], policy);
+                assert!(matches!(filter, TextFilter::Closed(_)), "{end}");
             }
         }
     }

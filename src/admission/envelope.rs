@@ -3,9 +3,9 @@
 use std::borrow::Cow;
 use std::io::Read;
 
-use super::go_json::Json;
+use super::go_json::RawJson;
 use super::verdict::Stop;
-use super::{Answer, ReviewType, media_type, schema};
+use super::{ReviewType, WebhookResponse, media_type, schema};
 use crate::record::{Cause, Detail};
 use crate::util::text::lossy;
 use crate::util::units::show_size;
@@ -17,7 +17,7 @@ const MAX_JUDGED: usize = 32 << 20;
 const MAX_RECODED: usize = 512 << 10;
 const MAX_YAML_VALUES: usize = 16 << 20;
 
-pub fn inflated(answer: &Answer) -> Result<Cow<'_, [u8]>, Stop> {
+pub fn inflated(answer: &WebhookResponse) -> Result<Cow<'_, [u8]>, Stop> {
     if !answer.gzip || answer.body.is_empty() {
         return Ok(Cow::Borrowed(&answer.body));
     }
@@ -42,7 +42,7 @@ pub fn inflated(answer: &Answer) -> Result<Cow<'_, [u8]>, Stop> {
 }
 
 /// The apiserver ignores Content-Type: what starts with a brace is JSON, and the rest is YAML.
-pub fn json_text<'a>(answer: &Answer, body: &'a [u8]) -> Result<Cow<'a, str>, Stop> {
+pub fn json_text<'a>(answer: &WebhookResponse, body: &'a [u8]) -> Result<Cow<'a, str>, Stop> {
     if let Some(header) = answer
         .content_type
         .as_deref()
@@ -94,7 +94,7 @@ pub fn json_text<'a>(answer: &Answer, body: &'a [u8]) -> Result<Cow<'a, str>, St
 /// A review that decodes.
 pub struct Envelope<'a> {
     /// Each `response` since the last null one. Go merges repeated objects.
-    pub responses: Vec<Json<'a>>,
+    pub responses: Vec<RawJson<'a>>,
     api_version: Cow<'a, str>,
     kind: Cow<'a, str>,
     sent: ReviewType,
@@ -102,7 +102,7 @@ pub struct Envelope<'a> {
 
 impl<'a> Envelope<'a> {
     pub fn open(text: &'a str, sent: ReviewType) -> Result<Self, Stop> {
-        let body = Json::parse(text)
+        let body = RawJson::parse(text)
             .map_err(|why| undecodable(format!("the answer is not valid JSON: {why}")))?;
         if !body.is_object() && !body.is_null() {
             return Err(undecodable(format!(
@@ -193,7 +193,7 @@ pub struct Status<'a> {
 }
 
 impl<'a> Status<'a> {
-    pub fn merge(&mut self, object: Json<'a>) {
+    pub fn merge(&mut self, object: RawJson<'a>) {
         object.each_member(|key, value| match (key, value.string()) {
             ("status", Some(text)) => self.status = text,
             ("message", Some(text)) => self.message = text,

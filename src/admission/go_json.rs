@@ -12,9 +12,9 @@ pub const MAX_DEPTH: isize = 10_000;
 
 /// The text of one valid JSON value.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Json<'a>(&'a str);
+pub struct RawJson<'a>(&'a str);
 
-impl<'a> Json<'a> {
+impl<'a> RawJson<'a> {
     pub const NULL: Self = Self("null");
 
     /// The error gives a position, and never quotes the text.
@@ -79,7 +79,7 @@ impl<'a> Json<'a> {
     }
 
     /// An object's members in order. Anything else has none.
-    pub fn members(self) -> impl Iterator<Item = (Cow<'a, str>, Json<'a>)> {
+    pub fn members(self) -> impl Iterator<Item = (Cow<'a, str>, RawJson<'a>)> {
         let mut parts = self.parts('{');
         std::iter::from_fn(move || Some((parts.next()?.string()?, parts.next()?)))
     }
@@ -89,14 +89,14 @@ impl<'a> Json<'a> {
         self.parts('[')
     }
 
-    pub fn each_member(self, mut visit: impl FnMut(&str, Json<'a>)) {
+    pub fn each_member(self, mut visit: impl FnMut(&str, RawJson<'a>)) {
         self.members().for_each(|(key, value)| visit(&key, value));
     }
 
     /// The last member of that name, or null.
-    pub fn get(self, name: &str) -> Json<'a> {
+    pub fn get(self, name: &str) -> RawJson<'a> {
         let named = self.members().filter(|(key, _)| key == name);
-        named.last().map_or(Json::NULL, |(_, value)| value)
+        named.last().map_or(RawJson::NULL, |(_, value)| value)
     }
 
     /// The keys and values of a container that starts with `bracket`.
@@ -130,13 +130,13 @@ impl Cursor<'_> {
 }
 
 impl<'a> Iterator for Cursor<'a> {
-    type Item = Json<'a>;
+    type Item = RawJson<'a>;
 
-    fn next(&mut self) -> Option<Json<'a>> {
+    fn next(&mut self) -> Option<RawJson<'a>> {
         self.skip_separators();
         let part;
         (part, self.0) = self.0.split_at(value_length(self.0.as_bytes())?);
-        Some(Json(part))
+        Some(RawJson(part))
     }
 }
 

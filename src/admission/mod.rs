@@ -3,6 +3,7 @@
 mod answer;
 mod build_review;
 mod conversion;
+mod credential_values;
 mod credentials;
 mod denial;
 mod envelope;
@@ -12,17 +13,24 @@ mod media_type;
 mod patch;
 mod scan;
 mod schema;
-mod secrets;
 mod verdict;
 
 pub use build_review::{new_uid, wrap};
-pub use credentials::{gate_for, names_credentials, withheld_changes};
+pub use credential_values::redact_credentials;
+pub use credentials::{text_filter_for, withheld_changes};
 pub use denial::reads_like_internal_error;
-pub use go_json::Json;
+pub use go_json::RawJson;
 pub use patch::patched_object;
-pub use scan::Scanner;
-pub use secrets::{redact_secret_values, with_marks};
-pub use verdict::{Answer, Question, Verdict, judge};
+pub use scan::ReviewScanner;
+pub use verdict::{SentReview, Verdict, WebhookResponse, judge};
+
+// TRANSITIONAL: use the name on the left
+pub use {
+    ReviewScanner as Scanner, ReviewSummary as Review, SentReview as Question,
+    WebhookResponse as Answer, text_filter_for as gate_for,
+};
+// TRANSITIONAL: use redact::names_credentials
+pub use crate::redact::names_credentials;
 
 use crate::record::Request;
 
@@ -68,7 +76,7 @@ impl ReviewType {
 
 /// What was read from a request body on its way through.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Review {
+pub struct ReviewSummary {
     /// `None` for a body that is not a review.
     pub review_type: Option<ReviewType>,
     pub request: Request,
@@ -80,7 +88,7 @@ pub struct Review {
     pub is_cut_short: bool,
 }
 
-impl Review {
+impl ReviewSummary {
     pub fn is_conversion(&self) -> bool {
         self.review_type.is_some_and(|review| review.conversion)
     }

@@ -1,7 +1,7 @@
 //! Reads a review's identity from a body that arrives in pieces, without holding the body.
 
 use super::credentials::holds_credentials;
-use super::{Review, ReviewType, go_json};
+use super::{ReviewSummary, ReviewType, go_json};
 use crate::record::MAX_NAME;
 use crate::util::text::capped;
 
@@ -36,7 +36,7 @@ enum State {
 }
 
 #[derive(Default)]
-pub struct Scanner {
+pub struct ReviewScanner {
     state: State,
     places: Vec<Place>,
     skipped_depth: usize,
@@ -52,11 +52,11 @@ pub struct Scanner {
     object_at: Option<usize>,
     object_name: Option<String>,
     generate_name: Option<String>,
-    review: Review,
+    review: ReviewSummary,
 }
 
-impl Scanner {
-    pub fn read(body: &[u8]) -> Review {
+impl ReviewScanner {
+    pub fn read(body: &[u8]) -> ReviewSummary {
         let mut scanner = Self::default();
         scanner.feed(body);
         scanner.finish()
@@ -90,7 +90,7 @@ impl Scanner {
         self.state == State::Coasting && !self.holds_credentials
     }
 
-    pub fn finish(mut self) -> Review {
+    pub fn finish(mut self) -> ReviewSummary {
         if self.state == State::Coasting {
             self.review.request.dry_run = dry_run_in(&self.token).or(self.review.request.dry_run);
         }
@@ -98,7 +98,7 @@ impl Scanner {
         let mut review = self.review;
         if review_type.is_none() {
             let bytes = review.request.bytes;
-            review = Review::default();
+            review = ReviewSummary::default();
             review.request.bytes = bytes;
             return review;
         }

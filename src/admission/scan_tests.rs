@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::admission::{Answer, Question, judge};
+use crate::admission::{SentReview, WebhookResponse, judge};
 
 fn samples() -> Vec<Vec<u8>> {
     let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/samples/reviews");
@@ -17,8 +17,8 @@ fn samples() -> Vec<Vec<u8>> {
         .collect()
 }
 
-fn in_pieces(mut body: &[u8], rng: &mut fastrand::Rng) -> Review {
-    let mut scanner = Scanner::default();
+fn in_pieces(mut body: &[u8], rng: &mut fastrand::Rng) -> ReviewSummary {
+    let mut scanner = ReviewScanner::default();
     let longest = [1, 7, 300, 5000][rng.usize(..4)];
     while !body.is_empty() {
         let (piece, rest) = body.split_at(rng.usize(1..=longest).min(body.len()));
@@ -33,7 +33,7 @@ fn every_sample_reads_as_a_full_parser_reads_it() {
     for body in samples() {
         let whole: Value = serde_json::from_slice(&body).unwrap();
         let sent = &whole["request"];
-        let review = Scanner::read(&body);
+        let review = ReviewScanner::read(&body);
         let read = serde_json::to_value(&review.request).unwrap();
         assert_eq!(read["uid"], sent["uid"]);
         if review.is_conversion() {
@@ -83,12 +83,12 @@ fn every_sample_reads_as_a_full_parser_reads_it() {
 #[test]
 fn key_order_and_spacing_change_nothing() {
     for body in samples() {
-        let expected = Scanner::read(&body);
+        let expected = ReviewScanner::read(&body);
         let mut whole: Value = serde_json::from_slice(&body).unwrap();
         let pretty = serde_json::to_vec_pretty(&whole).unwrap();
         whole.sort_all_objects();
         for other in [pretty, serde_json::to_vec(&whole).unwrap()] {
-            let mut review = Scanner::read(&other);
+            let mut review = ReviewScanner::read(&other);
             (review.request.bytes, review.object_at) = (expected.request.bytes, expected.object_at);
             assert_eq!(review, expected);
         }
@@ -103,7 +103,7 @@ fn a_dry_run_key_inside_the_object_is_not_the_requests() {
     request["object"]["spec"] = json!({"a": 1, "dryRun": true});
     request["options"] = json!({"fieldManager": ",\"dryRun\":true}}", "dryRun": ["All"]});
     assert_eq!(
-        Scanner::read(&serde_json::to_vec(&review).unwrap())
+        ReviewScanner::read(&serde_json::to_vec(&review).unwrap())
             .request
             .dry_run,
         None
@@ -118,7 +118,7 @@ fn other_bodies_are_not_reviews() {
         r#"{"kind":"AdmissionReview","apiVersion":"admission.k8s.io/v1"}"#,
         r#"{"kind":"TokenReview","apiVersion":"admission.k8s.io/v1","request":{"name":"x"}}"#,
     ] {
-        let review = Scanner::read(body.as_bytes());
+        let review = ReviewScanner::read(body.as_bytes());
         assert_eq!(
             (review.review_type, review.request.name),
             (None, None),
@@ -142,9 +142,9 @@ fn damaged_reviews_never_panic_and_read_alike_however_they_are_split() {
                 _ => body.truncate(at + 1),
             }
         }
-        let review = Scanner::read(&body);
+        let review = ReviewScanner::read(&body);
         assert_eq!(in_pieces(&body, &mut rng), review, "seed {seed}");
-        let question = Question {
+        let sent = SentReview {
             review: &review,
             body: Some(&body),
             webhook_type: None,
@@ -152,11 +152,11 @@ fn damaged_reviews_never_panic_and_read_alike_however_they_are_split() {
             text_policy: crate::record::TextPolicy::Keep,
         };
         let echoed = judge(
-            &question,
-            &Answer {
+            &sent,
+            &WebhookResponse {
                 status: 200,
                 body: body.clone().into(),
-                ..Answer::default()
+                ..WebhookResponse::default()
             },
         );
         assert_ne!(

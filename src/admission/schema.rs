@@ -1,7 +1,7 @@
 //! The Go types of a review. A known field of the wrong type fails the whole call.
 
 use super::ReviewType;
-use super::go_json::Json;
+use super::go_json::RawJson;
 
 enum Type {
     Text,
@@ -102,7 +102,7 @@ const CONVERSION: Type = Struct(&[
 ]);
 
 /// Names the first field whose value Go could not decode.
-pub fn check(review: ReviewType, body: Json<'_>) -> Result<(), String> {
+pub fn check(review: ReviewType, body: RawJson<'_>) -> Result<(), String> {
     let schema = if review.conversion {
         &CONVERSION
     } else {
@@ -114,7 +114,7 @@ pub fn check(review: ReviewType, body: Json<'_>) -> Result<(), String> {
 }
 
 impl Type {
-    fn check(&self, value: Json<'_>) -> Result<(), String> {
+    fn check(&self, value: RawJson<'_>) -> Result<(), String> {
         let (fits, wanted) = match self {
             Text => (value.is_string(), "a string"),
             Flag => (value.literal::<bool>().is_some(), "a boolean"),

@@ -3,19 +3,20 @@
 use bytes::Bytes;
 
 use super::envelope::{self, Envelope};
-use super::go_json::Json;
-use super::{Review, answer, conversion, credentials};
-use crate::record::gate::{Said, WebhookText};
+use super::go_json::RawJson;
+use super::{ReviewSummary, answer, conversion, credentials};
+use crate::record::gate::{ResponseText, WebhookText};
 use crate::record::{
-    Cause, Failure, Gate, MAX_MESSAGE, Note, Outcome, Response, TextPolicy, WebhookType,
+    Cause, Failure, MAX_MESSAGE, Note, Outcome, Response, TextPolicy, WebhookType,
 };
+use crate::redact::TextFilter;
 
 /// The record lists no more warnings, or steps of a patch, than these.
 pub const MAX_WARNINGS: usize = 16;
 pub const MAX_PATCH_STEPS: usize = 100;
 
-pub struct Question<'a> {
-    pub review: &'a Review,
+pub struct SentReview<'a> {
+    pub review: &'a ReviewSummary,
     /// The request, unless it was too large to keep.
     pub body: Option<&'a [u8]>,
     /// Where it is not known, a patch is taken to come from a mutating webhook.
@@ -25,17 +26,23 @@ pub struct Question<'a> {
     pub text_policy: TextPolicy,
 }
 
-impl Question<'_> {
-    pub fn gate(&self) -> Gate<'_> {
+impl SentReview<'_> {
+    // TRANSITIONAL: use text_filter
+    pub fn gate(&self) -> TextFilter<'_> {
+        self.text_filter()
+    }
+
+    /// The filter for what the webhook says about this review.
+    pub fn text_filter(&self) -> TextFilter<'_> {
         // A request with no body has nothing to quote, unless it follows a review's redirect.
         let is_quotable = self.review.request.bytes > 0 || self.from_apiserver;
         let reason = self.review.reason_to_withhold().filter(|_| is_quotable);
-        credentials::gate(reason, self.body, self.text_policy)
+        credentials::text_filter(reason, self.body, self.text_policy)
     }
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Answer {
+pub struct WebhookResponse {
     pub status: u16,
     pub content_type: Option<String>,
     pub gzip: bool,
@@ -45,7 +52,7 @@ pub struct Answer {
     pub body: Bytes,
 }
 
-impl Answer {
+impl WebhookResponse {
     /// False only where the answer plainly cannot hold a patch.
     pub fn may_patch(&self) -> bool {
         let mut starts = memchr::memchr2_iter(b'h', b'\\', &self.body);
@@ -72,7 +79,7 @@ pub struct Verdict {
 pub struct Draft {
     pub notes: Vec<Note>,
     pub code: Option<i32>,
-    pub said: Said,
+    pub text: ResponseText,
     pub changes: Option<String>,
 }
 
@@ -89,9 +96,9 @@ impl From<Failure> for Stop {
     }
 }
 
-pub fn judge(question: &Question<'_>, answer: &Answer) -> Verdict {
+pub fn judge(sent: &SentReview<'_>, answer: &WebhookResponse) -> Verdict {
     let mut draft = Draft::default();
-    let result = match decide(question, answer, &mut draft) {
+    let result = match decide(sent, answer, &mut draft) {
         Ok(outcome) => Ok(outcome),
         Err(Stop::Failed(failure)) => Err(failure),
         Err(Stop::Unjudged(why)) => {
@@ -102,21 +109,25 @@ pub fn judge(question: &Question<'_>, answer: &Answer) -> Verdict {
             Ok(Outcome::Forwarded)
         }
     };
-    let mut verdict = draft.finish(result, question);
+    let mut verdict = draft.finish(result, sent);
     verdict.response.http_status = Some(answer.status);
     verdict.response.bytes = answer.body.len() as u64;
     verdict
 }
 
-fn decide(question: &Question<'_>, answer: &Answer, draft: &mut Draft) -> Result<Outcome, Stop> {
-    let review_type = question.review.review_type;
+fn decide(
+    sent: &SentReview<'_>,
+    answer: &WebhookResponse,
+    draft: &mut Draft,
+) -> Result<Outcome, Stop> {
+    let review_type = sent.review.review_type;
     let redirected = matches!(answer.status, 301..=303 | 307 | 308) && answer.has_location;
-    if redirected || (review_type.is_none() && !question.from_apiserver) {
+    if redirected || (review_type.is_none() && !sent.from_apiserver) {
         return Ok(Outcome::Forwarded);
     }
     let body = envelope::inflated(answer);
     if !(200..=206).contains(&answer.status) {
-        draft.said.message = body.ok().and_then(|body| error_text(&body));
+        draft.text.message = body.ok().and_then(|body| error_text(&body));
         if answer.has_retry_after && (answer.status == 429 || answer.status >= 500) {
             draft.notes.push(Note::RetryRequested);
         }
@@ -134,13 +145,13 @@ fn decide(question: &Question<'_>, answer: &Answer, draft: &mut Draft) -> Result
         return Ok(Outcome::Forwarded);
     };
     let body = body?;
-    let mut keep_error_text = |_: &Stop| draft.said.message = error_text(&body);
+    let mut keep_error_text = |_: &Stop| draft.text.message = error_text(&body);
     let text = envelope::json_text(answer, &body).inspect_err(&mut keep_error_text)?;
     let envelope = Envelope::open(&text, review_type).inspect_err(&mut keep_error_text)?;
     if review_type.conversion {
-        conversion::judge(question, &envelope, draft)
+        conversion::judge(sent, &envelope, draft)
     } else {
-        answer::judge(question, review_type, &envelope, draft)
+        answer::judge(sent, review_type, &envelope, draft)
     }
 }
 
@@ -149,7 +160,7 @@ fn decide(question: &Question<'_>, answer: &Answer, draft: &mut Draft) -> Result
 fn error_text(body: &[u8]) -> Option<WebhookText> {
     let text = crate::util::text::decode(&body[..body.len().min(64 * MAX_MESSAGE)]);
     let text = text.trim();
-    if let Ok(json) = Json::parse(text) {
+    if let Ok(json) = RawJson::parse(text) {
         let denial = json.get("response").get("status").get("message");
         let places = [
             json,
@@ -158,7 +169,7 @@ fn error_text(body: &[u8]) -> Option<WebhookText> {
             json.get("detail"),
             denial,
         ];
-        return places.into_iter().find_map(Json::string).map(Into::into);
+        return places.into_iter().find_map(RawJson::string).map(Into::into);
     }
     // Prose may lead into an echo of the request.
     let structure = ["{\"", "{\n", "{ \"", "{'", "apiVersion:", "response:"];
@@ -173,8 +184,8 @@ fn error_text(body: &[u8]) -> Option<WebhookText> {
 
 impl Verdict {
     /// For a call that got no answer to judge.
-    pub fn of_failure(failure: Failure, question: &Question<'_>) -> Self {
-        Draft::default().finish(Err(failure), question)
+    pub fn of_failure(failure: Failure, sent: &SentReview<'_>) -> Self {
+        Draft::default().finish(Err(failure), sent)
     }
 
     pub fn failure(self) -> Option<Failure> {
@@ -186,26 +197,26 @@ impl Verdict {
 impl Draft {
     pub fn note(&mut self, note: Note, detail: String) {
         self.notes.push(note);
-        self.said.detail = Some(detail.into());
+        self.text.detail = Some(detail.into());
     }
 
-    fn finish(mut self, result: Result<Outcome, Failure>, question: &Question<'_>) -> Verdict {
+    fn finish(mut self, result: Result<Outcome, Failure>, sent: &SentReview<'_>) -> Verdict {
         let (outcome, cause) = match result {
             Ok(outcome) => (outcome, None),
             Err(failure) => {
                 let cause = failure.cause;
-                self.said.detail = Some(failure.into_detail());
+                self.text.detail = Some(failure.into_detail());
                 (Outcome::Failed, Some(cause))
             }
         };
-        let gate = question.gate();
-        let shown = gate.pass(self.said);
+        let filter = sent.text_filter();
+        let shown = filter.apply(self.text);
         self.notes
             .extend(shown.is_withheld.then_some(Note::TextWithheld));
         // `--omit-messages` alone leaves a capture the patches that `replay` compares.
         if let Some(changes) = &mut self.changes
-            && matches!(gate, Gate::Closed(_))
-            && question.review.reason_to_withhold().is_some()
+            && matches!(filter, TextFilter::Closed(_))
+            && sent.review.reason_to_withhold().is_some()
         {
             *changes = credentials::withheld_changes(changes, outcome).to_string();
         }

@@ -1,36 +1,54 @@
 //! Captures: redacted requests with their answers, a line of JSON each, under a line that gives
 //! the format's version.
 
-mod echoes;
-mod marks;
+mod placeholder;
 mod reader;
-mod redact;
-mod rules;
+mod redactor;
+mod version1;
 mod writer;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use serde_json::value::RawValue;
 
-use crate::admission::{Scanner, Verdict, withheld_changes};
-use crate::record::gate::WITHHELD_START;
-use crate::record::{Cause, Gate, Outcome, Record, WebhookType};
-pub use echoes::Echoes;
-pub use marks::{Mark, PLACEHOLDER, has_placeholder, may_stand_for};
-pub use reader::{Bookmark, Reader};
-pub use redact::Redactor;
-pub use rules::{EnvValues, FieldPath, is_env_value};
-pub use writer::{Capture, Options};
+use crate::admission::{Verdict, withheld_changes};
+use crate::record::{Cause, Outcome, WebhookType};
+use crate::redact::{TextFilter, WITHHELD, is_marker};
+pub use placeholder::{Placeholder, REDACTED, has_placeholder, may_stand_for};
+pub use reader::{Bookmark, CaptureReader};
+pub use redactor::{EnvValues, Redactor};
+pub use writer::{CaptureOptions, CaptureWriter};
 
+// TRANSITIONAL: use the name on the left
+pub use {CaptureOptions as Options, CaptureReader as Reader, CaptureWriter as Capture};
+
+// TRANSITIONAL: use redact::Secrets
+#[derive(Default)]
+pub struct Echoes(crate::redact::ValueMatcher);
+
+impl Echoes {
+    pub fn remember(&mut self, value: &[u8]) {
+        self.0.add(&String::from_utf8_lossy(value));
+    }
+
+    pub fn replaced(&self, text: &str, marker: &str) -> Option<String> {
+        self.0.replace(text, marker)
+    }
+}
+
+/// The version of the format that is written.
 const VERSION: u64 = 2;
+/// The key under which a capture's first line gives the version.
 const HEADER_KEY: &str = "webhook_tap_capture";
 
-/// The proxy writes its JSON as text, since it has no memory to spare for a tree.
+/// One line of a capture: a redacted request and its answer.
+///
+/// The proxy holds the `Json` parts as text, since it has no memory to spare for a tree.
 #[derive(Serialize, Deserialize)]
 #[serde(bound(deserialize = "Json: Deserialize<'de> + Default"))]
-pub struct Call<Json = Value> {
+pub struct CapturedCall<Json = Value> {
     pub time: jiff::Timestamp,
+    /// The names of the webhooks that are registered for the path, with commas between them.
     pub webhook: Option<String>,
     #[serde(rename = "type")]
     pub webhook_type: Option<WebhookType>,
@@ -45,13 +63,13 @@ pub struct Call<Json = Value> {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub redact: Vec<String>,
     pub request: Json,
-    pub answer: Answer<Json>,
+    pub answer: CapturedAnswer<Json>,
 }
 
-/// An answer as the apiserver understood it, whatever its encoding was.
+/// A redacted answer as the apiserver understood it, whatever its encoding was.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Answer<Json = Value> {
+pub struct CapturedAnswer<Json = Value> {
     pub outcome: Outcome,
     pub cause: Option<Cause>,
     pub http_status: Option<u16>,
@@ -62,83 +80,45 @@ pub struct Answer<Json = Value> {
     pub changes: Json,
 }
 
-impl<Json: DeserializeOwned + Default> Answer<Json> {
+impl<Json: DeserializeOwned + Default> CapturedAnswer<Json> {
     pub fn of(verdict: Verdict, redactor: &mut Redactor<'_>) -> Self {
         let changes = verdict
             .changes
             .and_then(|changes| redactor.changes(&changes, verdict.outcome))
             .and_then(|changes| serde_json::from_str(&changes).ok());
-        let mut cleaned = |text: &String| {
-            let text = redactor.without_echoes(text);
-            text.replace("[redacted]", PLACEHOLDER)
-        };
+        // A replay quotes the placeholder where the first answer quoted a value that was withheld.
+        let mut redacted = |text: &String| redactor.text(text).replace(WITHHELD, REDACTED);
         let response = verdict.response;
         Self {
             outcome: verdict.outcome,
             cause: verdict.cause,
             http_status: response.http_status,
             code: response.code,
-            message: response.message.as_ref().map(&mut cleaned),
-            warnings: response.warnings.iter().map(cleaned).collect(),
+            message: response.message.as_ref().map(&mut redacted),
+            warnings: response.warnings.iter().map(redacted).collect(),
             changes: changes.unwrap_or_default(),
         }
     }
 }
 
-impl Answer {
-    /// Whether a closed gate left marks in the place of its text.
+impl CapturedAnswer {
+    /// Whether a closed `TextFilter` left markers in the place of its text.
     pub fn is_withheld(&self) -> bool {
         let mut texts = self.message.iter().chain(&self.warnings);
-        texts.any(|text| text.starts_with(WITHHELD_START))
-            || self.changes.to_string().contains(WITHHELD_START)
+        texts.any(|text| is_marker(text)) || self.changes.to_string().contains(WITHHELD)
     }
 
-    /// As it would have been captured behind this gate.
-    pub fn behind(mut self, gate: Gate<'_>) -> Self {
-        if matches!(gate, Gate::Closed(_)) && !self.is_withheld() {
+    /// The answer as it would have been captured with this filter.
+    pub fn filtered(mut self, filter: TextFilter<'_>) -> Self {
+        if matches!(filter, TextFilter::Closed(_)) && !self.is_withheld() {
             for text in self.message.iter_mut().chain(&mut self.warnings) {
-                *text = gate.prose(&*text);
+                *text = filter.prose(&*text);
             }
             if !self.changes.is_null() {
                 self.changes = withheld_changes(&self.changes.to_string(), self.outcome);
             }
         }
         self
-    }
-}
-
-impl Call<Box<RawValue>> {
-    fn of(
-        record: Record,
-        body: &[u8],
-        changes: Option<String>,
-        named: &[FieldPath],
-        options: &Options,
-    ) -> Option<Self> {
-        let mut redactor =
-            Redactor::new(named, &Scanner::read(body)).with_env(options.env_values());
-        let request = RawValue::from_string(redactor.review(body)?).ok()?;
-        let redacted = redactor.changed;
-        let verdict = Verdict {
-            outcome: record.outcome,
-            cause: record.cause,
-            response: record.response,
-            changes,
-            ..Verdict::default()
-        };
-        let answer = Answer::of(verdict, &mut redactor);
-        Some(Self {
-            time: record.time,
-            webhook: record.webhook,
-            webhook_type: record.webhook_type,
-            path: record.path?,
-            latency_ms: record.timing.total_ms,
-            redacted,
-            env_values: options.env_values(),
-            redact: options.redact.clone(),
-            request,
-            answer,
-        })
     }
 }
 

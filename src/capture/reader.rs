@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Call, VERSION, version_of};
+use super::{CapturedCall, VERSION, version_of, version1};
 use crate::input;
 use crate::input::{Line, Lines};
 use crate::util::json::weight_of_text;
@@ -19,7 +19,7 @@ const HEAVIEST_CALL: usize = 80 << 20;
 /// A capture that cannot be read twice is held as text. This is the default `--capture-limit`.
 const MOST_HELD: usize = 256 << 20;
 
-pub struct Reader {
+pub struct CaptureReader {
     path: PathBuf,
     lines: Lines,
     /// The file, if its lines lie in it just as they are read.
@@ -44,7 +44,7 @@ impl Bookmark {
     }
 }
 
-impl Reader {
+impl CaptureReader {
     /// `None` if the file is not a capture.
     pub fn open(path: &Path) -> Result<Option<Self>> {
         let unreadable = || format!("cannot read {}; check the path", path.display());
@@ -74,11 +74,11 @@ impl Reader {
         }
     }
 
-    pub fn next_call(&mut self) -> Result<Option<Call>> {
+    pub fn next_call(&mut self) -> Result<Option<CapturedCall>> {
         Ok(self.advance(false)?.map(|(call, _)| call))
     }
 
-    pub fn next_with_bookmark(&mut self) -> Result<Option<(Call, Bookmark)>> {
+    pub fn next_with_bookmark(&mut self) -> Result<Option<(CapturedCall, Bookmark)>> {
         let next = self.advance(self.plain.is_none())?;
         ensure!(
             self.held <= MOST_HELD,
@@ -89,7 +89,7 @@ impl Reader {
         Ok(next)
     }
 
-    pub fn call_at(&self, bookmark: &Bookmark) -> Result<Call> {
+    pub fn call_at(&self, bookmark: &Bookmark) -> Result<CapturedCall> {
         let call = match bookmark {
             Bookmark::Held(line) => parse(line),
             &Bookmark::InFile { offset, length } => self.plain.as_ref().and_then(|file| {
@@ -107,7 +107,7 @@ impl Reader {
     }
 
     /// A line that a crash cut short is passed over.
-    fn advance(&mut self, hold: bool) -> Result<Option<(Call, Bookmark)>> {
+    fn advance(&mut self, hold: bool) -> Result<Option<(CapturedCall, Bookmark)>> {
         loop {
             let line = self.lines.read();
             let line = match line.with_context(|| format!("cannot read {}", self.path.display()))? {
@@ -152,8 +152,10 @@ impl Reader {
     }
 }
 
-fn parse(line: &[u8]) -> Option<Call> {
-    serde_json::from_str(&lossy(line)).ok()
+fn parse(line: &[u8]) -> Option<CapturedCall> {
+    let mut call = serde_json::from_str(&lossy(line)).ok()?;
+    version1::convert(&mut call);
+    Some(call)
 }
 
 fn stated_version(line: &[u8]) -> Option<u64> {

@@ -13,10 +13,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, bail};
 use bytes::Bytes;
 use serde_json::json;
+use serde_json::value::RawValue;
 
-use super::{Call, EnvValues, FieldPath, HEADER_KEY, VERSION, version_of};
+use super::{CapturedAnswer, CapturedCall, EnvValues, HEADER_KEY, Redactor, VERSION, version_of};
+use crate::admission::{ReviewScanner, Verdict};
 use crate::output::FileKind;
 use crate::record::Record;
+use crate::util::json_pointer::PointerPattern;
 use crate::util::memory_budget::{MemoryBudget, POOL, Priority, Share};
 use crate::util::sync::lock;
 use crate::util::units::show_size;
@@ -29,7 +32,7 @@ const COPIES: u64 = 3;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Default)]
-pub struct Options {
+pub struct CaptureOptions {
     pub file: Option<PathBuf>,
     pub size_limit: u64,
     /// More places in the object to redact.
@@ -44,7 +47,7 @@ enum Job {
 }
 
 #[derive(Clone)]
-pub struct Capture {
+pub struct CaptureWriter {
     jobs: mpsc::Sender<(Job, Share)>,
     queue_memory: Arc<MemoryBudget>,
     backlog: Arc<Mutex<Backlog>>,
@@ -59,7 +62,7 @@ struct Backlog {
     is_abandoned: bool,
 }
 
-impl Options {
+impl CaptureOptions {
     pub(super) fn env_values(&self) -> EnvValues {
         if self.keep_env {
             EnvValues::Kept
@@ -68,7 +71,7 @@ impl Options {
         }
     }
 
-    pub fn open(&self, lost: Arc<AtomicU64>) -> Result<Option<Capture>> {
+    pub fn open(&self, lost: Arc<AtomicU64>) -> Result<Option<CaptureWriter>> {
         let Some(path) = &self.file else {
             return Ok(None);
         };
@@ -112,7 +115,7 @@ impl Options {
     }
 
     /// For `attach`, which reads the lines through a port-forward and so keeps them out of pod logs.
-    pub fn serve(&self, port: u16, lost: Arc<AtomicU64>) -> Result<Capture> {
+    pub fn serve(&self, port: u16, lost: Arc<AtomicU64>) -> Result<CaptureWriter> {
         let listener = TcpListener::bind((std::net::Ipv4Addr::LOCALHOST, port))?;
         let mut reader: Option<TcpStream> = None;
         self.start(lost, move |line| {
@@ -128,16 +131,16 @@ impl Options {
         &self,
         lost: Arc<AtomicU64>,
         mut write: impl FnMut(&[u8]) -> bool + Send + 'static,
-    ) -> Result<Capture> {
-        let named = self.redact.iter().filter(|path| !path.trim().is_empty());
-        let named: Vec<FieldPath> = named
+    ) -> Result<CaptureWriter> {
+        let also_secret = self.redact.iter().filter(|path| !path.trim().is_empty());
+        let also_secret: Vec<PointerPattern> = also_secret
             .map(|path| {
                 path.parse()
                     .map_err(|why| anyhow!("--redact {path}: {why}"))
             })
             .collect::<Result<_>>()?;
         let (jobs, waiting) = mpsc::channel();
-        let capture = Capture {
+        let capture = CaptureWriter {
             jobs,
             queue_memory: MemoryBudget::of(QUEUE_MEMORY),
             backlog: Arc::default(),
@@ -154,7 +157,9 @@ impl Options {
                         "calls that there is no memory to redact are left out of the capture; raise the memory limit to keep them"
                     );
                 }
-                let line = has_room.then(|| job.into_line(&named, &options)).flatten();
+                let line = has_room
+                    .then(|| job.into_line(&also_secret, &options))
+                    .flatten();
                 let is_wanted = !lock(&backlog).is_abandoned;
                 let is_written = is_wanted && line.is_some_and(|line| write(&ended(line)));
                 let mut backlog = lock(&backlog);
@@ -186,16 +191,55 @@ impl Job {
         bytes as u64
     }
 
-    fn into_line(self, named: &[FieldPath], options: &Options) -> Option<Vec<u8>> {
+    fn into_line(
+        self,
+        also_secret: &[PointerPattern],
+        options: &CaptureOptions,
+    ) -> Option<Vec<u8>> {
         match self {
             Self::Call(record, body, changes) => {
-                let redact = AssertUnwindSafe(|| Call::of(*record, &body, changes, named, options));
+                let redact = AssertUnwindSafe(|| {
+                    redacted_call(*record, &body, changes, also_secret, options)
+                });
                 let call = catch_unwind(redact).ok()??;
                 serde_json::to_vec(&call).ok()
             }
             Self::Line(line) => Some(line),
         }
     }
+}
+
+/// The call as a capture holds it, or `None` if the request is not JSON.
+fn redacted_call(
+    record: Record,
+    body: &[u8],
+    changes: Option<String>,
+    also_secret: &[PointerPattern],
+    options: &CaptureOptions,
+) -> Option<CapturedCall<Box<RawValue>>> {
+    let review = ReviewScanner::read(body);
+    let mut redactor = Redactor::with_options(&review, also_secret, options.env_values());
+    let request = RawValue::from_string(redactor.review(body)?).ok()?;
+    let redacted = redactor.changed;
+    let verdict = Verdict {
+        outcome: record.outcome,
+        cause: record.cause,
+        response: record.response,
+        changes,
+        ..Verdict::default()
+    };
+    Some(CapturedCall {
+        time: record.time,
+        webhook: record.webhook,
+        webhook_type: record.webhook_type,
+        path: record.path?,
+        latency_ms: record.timing.total_ms,
+        redacted,
+        env_values: options.env_values(),
+        redact: options.redact.clone(),
+        request,
+        answer: CapturedAnswer::of(verdict, &mut redactor),
+    })
 }
 
 /// Appends to an earlier capture, and to nothing else.
@@ -233,7 +277,7 @@ fn open(path: &Path, env_values: EnvValues) -> Result<File> {
     Ok(file)
 }
 
-impl Capture {
+impl CaptureWriter {
     /// `body` is `None` for a request that was too large to keep.
     pub fn add(&self, record: &Record, body: Option<Bytes>, changes: Option<String>) {
         match body {

@@ -8,7 +8,6 @@ use anyhow::{Result, bail};
 use serde_json::Value;
 
 use super::flags::{TargetFlags, parse_rate};
-use crate::capture::FieldPath;
 use crate::commands::replay::replay;
 use crate::commands::replay::{Captured, Changed};
 use crate::load::{Guards, Where};
@@ -17,6 +16,7 @@ use crate::output::stdout::{Document, progress_bar};
 use crate::record::table::Style;
 use crate::telemetry::style_of;
 use crate::util::json::Fields;
+use crate::util::json_pointer::PointerPattern;
 use crate::util::text::{counted, printable, printable_json};
 use crate::util::units::show_millis;
 
@@ -31,26 +31,12 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value = "50", value_parser = parse_rate)]
     rate: f64,
     /// A place in the object that may differ, such as /metadata/annotations/example.com~1time; `*` stands for one segment; repeatable
-    #[arg(long, value_name = "POINTER", value_parser = parse_pointer)]
-    ignore: Vec<FieldPath>,
+    #[arg(long, value_name = "POINTER", value_parser = PointerPattern::from_pointer)]
+    ignore: Vec<PointerPattern>,
     #[arg(long, short, value_name = "FORMAT", default_value = "text")]
     output: Document,
     #[command(flatten)]
     target_flags: TargetFlags,
-}
-
-pub(super) fn parse_pointer(text: &str) -> Result<FieldPath, String> {
-    let has_partial_star = |step: &str| step.contains('*') && step != "*";
-    if !text.starts_with('/') {
-        Err(
-            "give a JSON Pointer, such as /spec/volumes/*/name; a / within a key is written ~1"
-                .into(),
-        )
-    } else if text.split('/').any(has_partial_star) {
-        Err("* stands for one whole segment, as in /metadata/annotations/*".into())
-    } else {
-        text.parse()
-    }
 }
 
 fn described(answer: &Value) -> String {

@@ -7,7 +7,6 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::flags::TargetFlags;
-use crate::capture::FieldPath;
 use crate::commands::test;
 use crate::commands::test::junit;
 use crate::commands::test::text::{count, text};
@@ -15,6 +14,7 @@ use crate::commands::test::{Check, Checked, Grade, Options, Reviews};
 use crate::load::{Guards, Inputs, Where};
 use crate::output::FileKind;
 use crate::output::stdout::{Document, progress_bar};
+use crate::util::json_pointer::PointerPattern;
 use crate::util::text::{capped, printable_json};
 
 /// Tells a review that we saved from the user's own. Whatever sends it gives it a new one.
@@ -42,8 +42,8 @@ pub struct Args {
     #[arg(long, value_name = "CHECK", value_delimiter = ',')]
     skip: Vec<Check>,
     /// A place in the object whose value is meant to vary, with * for one segment; repeatable
-    #[arg(long, value_name = "POINTER", value_parser = super::replay::parse_pointer)]
-    ignore: Vec<FieldPath>,
+    #[arg(long, value_name = "POINTER", value_parser = PointerPattern::from_pointer)]
+    ignore: Vec<PointerPattern>,
     /// Write the review of each failure to FOLDER/CHECK.json, which --review takes
     #[arg(long, value_name = "FOLDER")]
     save: Option<PathBuf>,

@@ -8,7 +8,7 @@ use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
 use serde_json::{Value, json};
 
 use super::assert_printable;
-use crate::capture::Reader;
+use crate::capture::CaptureReader;
 use crate::commands::bench::{Baseline, Judgement, Results, Route, text};
 use crate::load::Inputs;
 use crate::pods::upload::Layout;
@@ -33,7 +33,7 @@ pub fn files(data: &[u8]) {
 
 /// `replay` comes back to each call by its bookmark.
 fn capture(path: &Path) {
-    let Ok(Some(mut reader)) = Reader::open(path) else {
+    let Ok(Some(mut reader)) = CaptureReader::open(path) else {
         return;
     };
     while let Ok(Some((call, bookmark))) = reader.next_with_bookmark() {

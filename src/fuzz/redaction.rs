@@ -4,8 +4,8 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 
-use crate::admission::{Scanner, redact_secret_values};
-use crate::capture::Redactor;
+use crate::admission::{ReviewScanner, redact_credentials};
+use crate::capture::{EnvValues, Redactor};
 use crate::record::Outcome;
 
 /// Where the input says `$`, it quotes this.
@@ -16,7 +16,7 @@ pub fn redaction(data: &[u8]) {
     let secret = json!({"request": {"object": {"data": {"key": BASE64_STANDARD.encode(SECRET)}}}})
         .to_string();
     let mut message = text.replace('$', SECRET);
-    redact_secret_values(secret.as_bytes(), &mut [&mut message]);
+    redact_credentials(secret.as_bytes(), &mut [&mut message]);
     assert!(!message.contains(SECRET));
 
     let Ok(Value::Object(mut object)) = serde_json::from_slice(data) else {
@@ -31,7 +31,11 @@ pub fn redaction(data: &[u8]) {
     for kind in ["Pod", "Secret", "PodExecOptions"] {
         let request = json!({"kind": {"kind": kind}, "object": object, "oldObject": object});
         let review = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request}).to_string();
-        let mut redactor = Redactor::new(&named, &Scanner::read(review.as_bytes()));
+        let mut redactor = Redactor::with_options(
+            &ReviewScanner::read(review.as_bytes()),
+            &named,
+            EnvValues::Redacted,
+        );
         let Some(redacted) = redactor.review(review.as_bytes()) else {
             // Only depth can stop it, and a capture that deep could not be read either.
             return assert!(serde_json::from_str::<Value>(&review).is_err());

@@ -4,7 +4,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 
-use crate::admission::{Answer, Json, Question, Scanner, Verdict, judge};
+use crate::admission::{RawJson, ReviewScanner, SentReview, Verdict, WebhookResponse, judge};
 use crate::record::{MAX_MESSAGE, MAX_NAME, Outcome, TextPolicy};
 
 const POD: &[u8] = include_bytes!("../../tests/samples/reviews/pod-create-generatename.json");
@@ -17,13 +17,13 @@ const REQUESTS: [&[u8]; 4] = [
 const CUT_MARK: usize = '…'.len_utf8();
 
 pub fn review(data: &[u8]) {
-    let (whole, mut scanner) = (Scanner::read(data), Scanner::default());
+    let (whole, mut scanner) = (ReviewScanner::read(data), ReviewScanner::default());
     super::pieces(data).for_each(|piece| scanner.feed(piece));
     assert_eq!(scanner.finish(), whole);
     assert_eq!(whole.request.bytes, data.len() as u64);
     let text = crate::util::text::lossy(data);
     if let Ok(parsed) = serde_json::from_str::<Value>(&text) {
-        assert_eq!(Json::parse(&text).ok().and_then(walked), Some(parsed));
+        assert_eq!(RawJson::parse(&text).ok().and_then(walked), Some(parsed));
     }
     // A patch is first tried on a body that nothing has checked.
     judged(
@@ -47,8 +47,8 @@ pub fn review(data: &[u8]) {
 }
 
 /// The value as skipping finds its parts. serde_json reads nothing deeper than this goes.
-fn walked(json: Json<'_>) -> Option<Value> {
-    fn within(json: Json<'_>, depth: u8) -> Option<Value> {
+fn walked(json: RawJson<'_>) -> Option<Value> {
+    fn within(json: RawJson<'_>, depth: u8) -> Option<Value> {
         let inner = |part| within(part, depth.checked_sub(1)?);
         if json.is_object() {
             let members = json.members();
@@ -78,12 +78,12 @@ pub fn answer(data: &[u8]) {
         None => (None, data),
     };
     let gzip = body.starts_with(&[0x1f, 0x8b]);
-    let answer = Answer {
+    let answer = WebhookResponse {
         status: 200,
         content_type,
         gzip,
         body: body.to_vec().into(),
-        ..Answer::default()
+        ..WebhookResponse::default()
     };
     REQUESTS
         .iter()
@@ -91,7 +91,7 @@ pub fn answer(data: &[u8]) {
     assert_eq!(
         judged(
             POD,
-            &Answer {
+            &WebhookResponse {
                 status: 500,
                 ..answer
             }
@@ -113,21 +113,21 @@ pub fn patch(data: &[u8]) {
     );
 }
 
-fn patching(request: &[u8], patch: &[u8]) -> Answer {
-    let uid = Scanner::read(request).request.uid;
+fn patching(request: &[u8], patch: &[u8]) -> WebhookResponse {
+    let uid = ReviewScanner::read(request).request.uid;
     let response = json!({"uid": uid, "allowed": true, "patchType": "JSONPatch", "patch": BASE64_STANDARD.encode(patch)});
     let review: Value = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response});
-    Answer {
+    WebhookResponse {
         status: 200,
         body: review.to_string().into(),
-        ..Answer::default()
+        ..WebhookResponse::default()
     }
 }
 
-fn judged(request: &[u8], answer: &Answer) -> Verdict {
-    let review = Scanner::read(request);
+fn judged(request: &[u8], answer: &WebhookResponse) -> Verdict {
+    let review = ReviewScanner::read(request);
     let verdict = judge(
-        &Question {
+        &SentReview {
             review: &review,
             body: Some(request),
             webhook_type: None,

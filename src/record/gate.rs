@@ -1,7 +1,7 @@
-//! Text that a webhook chose, and the one gate through which it reaches any output.
+//! Text that a webhook chose, and the one filter through which it reaches any output.
 //!
 //! A webhook can quote a secret in any encoding, so no search finds them all. Its text is
-//! therefore held in types that cannot be printed, and that only a `Gate` can open.
+//! therefore held in types that cannot be printed, and that only a `TextFilter` can read.
 
 use std::fmt;
 
@@ -9,16 +9,25 @@ use super::known_words::{is_known, known_start};
 use super::{Cause, Failure, MAX_MESSAGE, MAX_NAME, PatchStep};
 use crate::util::text::{capped, counted, first_bytes};
 
-/// Stands for the rest of a path, or for a value, that was withheld.
+/// The marker that stands for a value, or for the rest of a path, that was withheld.
 pub const WITHHELD: &str = "[withheld]";
-/// How every mark starts.
-pub const WITHHELD_START: &str = "[withheld";
+/// How the marker starts, both alone and with a size or a checksum after a colon.
+const MARKER_START: &str = "[withheld";
+/// The most bytes that are shown of a value in quotes.
 const MAX_QUOTE: usize = 256;
+/// The most bytes that are shown of a patch's `op`.
+const MAX_OP: usize = 32;
 
+/// Whether the text is a marker, such as `[withheld]` or `[withheld: 7 bytes]`.
+pub fn is_marker(text: &str) -> bool {
+    text.starts_with(MARKER_START)
+}
+
+/// Text from a webhook's response. Even its `Debug` shows only the size.
 #[derive(Clone, PartialEq)]
 pub struct WebhookText {
     text: String,
-    /// As the webhook sent it.
+    /// The size of the text as the webhook sent it.
     bytes: usize,
 }
 
@@ -32,71 +41,82 @@ impl<T: Into<String>> From<T> for WebhookText {
 
 impl fmt::Debug for WebhookText {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{WITHHELD_START}: {}]", counted(self.bytes, "byte"))
+        write!(f, "{MARKER_START}: {}]", counted(self.bytes, "byte"))
     }
 }
 
+/// How a webhook's text is written into a sentence of ours.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Form {
+enum QuoteStyle {
     Prose,
     Quoted,
+    /// A JSON Pointer, of which the well-known start can always be shown.
     Pointer,
     /// Cut and escaped already, so that a secret in it can no longer be found.
     FirstBytes,
 }
 
+/// A part of a `Detail`.
 #[derive(Clone, Debug, PartialEq)]
-enum Piece {
+enum DetailPart {
     Ours(String),
-    Theirs(Form, WebhookText),
+    Theirs(QuoteStyle, WebhookText),
 }
 
-/// A sentence of ours that may quote the webhook.
+/// A sentence of ours that may quote the webhook. It becomes the `detail` of a record.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Detail(Vec<Piece>);
+pub struct Detail(Vec<DetailPart>);
 
 impl<T: Into<String>> From<T> for Detail {
     fn from(ours: T) -> Self {
-        Self(vec![Piece::Ours(ours.into())])
+        Self(vec![DetailPart::Ours(ours.into())])
     }
 }
 
 impl Detail {
+    /// Appends more words of ours, or another sentence.
     pub fn then(mut self, more: impl Into<Self>) -> Self {
         self.0.extend(more.into().0);
         self
     }
 
+    /// Appends the webhook's text as it is.
     pub fn prose(self, text: impl Into<WebhookText>) -> Self {
-        self.with(Form::Prose, text.into())
+        self.with(QuoteStyle::Prose, text.into())
     }
 
+    /// Appends the webhook's text in quotes.
     pub fn quoted(self, text: impl Into<WebhookText>) -> Self {
-        self.with(Form::Quoted, text.into())
+        self.with(QuoteStyle::Quoted, text.into())
     }
 
+    /// Appends a JSON Pointer from the webhook's patch.
     pub fn pointer(self, text: impl Into<WebhookText>) -> Self {
-        self.with(Form::Pointer, text.into())
+        self.with(QuoteStyle::Pointer, text.into())
     }
 
+    /// Appends the start of bytes that may not be text.
     pub fn first_bytes(self, raw: &[u8]) -> Self {
-        let (text, bytes) = (first_bytes(raw), raw.len());
-        self.with(Form::FirstBytes, WebhookText { text, bytes })
+        let text = WebhookText {
+            text: first_bytes(raw),
+            bytes: raw.len(),
+        };
+        self.with(QuoteStyle::FirstBytes, text)
     }
 
-    fn with(mut self, form: Form, text: WebhookText) -> Self {
-        self.0.push(Piece::Theirs(form, text));
+    fn with(mut self, style: QuoteStyle, text: WebhookText) -> Self {
+        self.0.push(DetailPart::Theirs(style, text));
         self
     }
 }
 
 impl Cause {
-    /// The failure's own `detail` withholds every quote. `Gate::detail_of` may give more.
+    /// The failure's own `detail` withholds every quote. `TextFilter::detail_of` may give more.
     pub fn quoting(self, detail: impl Into<Detail>) -> Failure {
         let detail = detail.into();
         Failure {
             cause: self,
-            detail: Gate::Closed(Reason::NotJudged).sentence(detail.clone()),
+            detail: TextFilter::Closed(WithholdReason::NotJudged).sentence(detail.clone()),
             quotes: Some(detail),
             refused_from: None,
         }
@@ -115,7 +135,9 @@ pub enum TextPolicy {
     /// Withheld for a review that holds credentials, or that could not be read.
     #[default]
     Guarded,
+    /// Shown, less the values of credentials that are found in it.
     Keep,
+    /// Always withheld.
     Omit,
 }
 
@@ -138,17 +160,22 @@ impl TextPolicy {
     }
 }
 
-/// Why text is withheld.
+/// Why a webhook's text is withheld.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Reason {
+pub enum WithholdReason {
+    /// The review holds credentials.
     Credentials,
+    /// The review was cut short or names no kind, so it might hold credentials.
     Unread,
+    /// The text or the review is not there whole, so the one cannot be searched for the other.
     NotComparable,
+    /// The user gave `--omit-messages`.
     Omitted,
+    /// The code that words the text does not know the review.
     NotJudged,
 }
 
-impl Reason {
+impl WithholdReason {
     fn words(self) -> &'static str {
         match self {
             Self::Credentials => ", since the review holds credentials; see --keep-messages",
@@ -160,17 +187,25 @@ impl Reason {
     }
 }
 
+/// How much is shown of what a webhook said about one review.
 #[derive(Clone, Copy)]
-pub enum Gate<'a> {
+pub enum TextFilter<'a> {
+    /// All of it is shown.
     Open,
-    /// Open, once the function has taken the values of this review out of the texts.
+    /// It is shown once the function has taken the values of this review out of it.
     Redacting(&'a [u8], fn(&[u8], &mut [&mut String])),
-    Closed(Reason),
+    /// Only Kubernetes' own words are shown, and a marker for the rest.
+    Closed(WithholdReason),
 }
 
-/// All the text of one answer.
+// TRANSITIONAL: use redact::TextFilter
+pub type Gate<'a> = TextFilter<'a>;
+// TRANSITIONAL: use redact::WithholdReason
+pub type Reason = WithholdReason;
+
+/// All the text of one response, before it is filtered.
 #[derive(Default)]
-pub struct Said {
+pub struct ResponseText {
     pub detail: Option<Detail>,
     pub message: Option<WebhookText>,
     pub warnings: Vec<WebhookText>,
@@ -178,21 +213,22 @@ pub struct Said {
     pub patch: Vec<(WebhookText, WebhookText)>,
 }
 
-/// What may be shown of it.
-pub struct Shown {
+/// What a `TextFilter` leaves of a `ResponseText`.
+pub struct FilteredText {
     pub detail: Option<String>,
     pub message: Option<String>,
     pub warnings: Vec<String>,
     pub patch: Vec<PatchStep>,
+    /// Whether anything was left out.
     pub is_withheld: bool,
 }
 
-impl Said {
+impl ResponseText {
     fn texts(&mut self) -> Vec<&mut String> {
-        let pieces = self.detail.iter_mut().flat_map(|detail| &mut detail.0);
-        let quotes = pieces.filter_map(|piece| match piece {
-            Piece::Ours(_) => None,
-            Piece::Theirs(_, text) => Some(text),
+        let parts = self.detail.iter_mut().flat_map(|detail| &mut detail.0);
+        let quotes = parts.filter_map(|part| match part {
+            DetailPart::Ours(_) => None,
+            DetailPart::Theirs(_, text) => Some(text),
         });
         let steps = self.patch.iter_mut().flat_map(|(op, path)| [op, path]);
         let all = quotes.chain(&mut self.message).chain(&mut self.warnings);
@@ -200,41 +236,41 @@ impl Said {
     }
 }
 
-impl Gate<'_> {
-    pub fn pass(self, mut said: Said) -> Shown {
+impl TextFilter<'_> {
+    pub fn apply(self, mut response: ResponseText) -> FilteredText {
         if let Self::Redacting(review, redact) = self {
-            redact(review, &mut said.texts());
+            redact(review, &mut response.texts());
         }
         let mut is_withheld = false;
-        if matches!(self, Self::Closed(Reason::Omitted)) {
-            is_withheld = said.message.take().is_some() || !said.warnings.is_empty();
-            said.warnings.clear();
+        if matches!(self, Self::Closed(WithholdReason::Omitted)) {
+            is_withheld = response.message.take().is_some() || !response.warnings.is_empty();
+            response.warnings.clear();
         }
-        let mut show = |form: Form, theirs: WebhookText, limit: usize| {
-            let mark = self.mark_for(form, &theirs);
-            is_withheld |= mark.is_some();
-            mark.unwrap_or_else(|| match form {
-                Form::Quoted => format!("{:?}", capped(&theirs.text, MAX_QUOTE)),
-                Form::Pointer => capped(&theirs.text, MAX_NAME),
-                Form::Prose | Form::FirstBytes => capped(&theirs.text, limit),
+        let mut show = |style: QuoteStyle, theirs: WebhookText, limit: usize| {
+            let marker = self.marker_for(style, &theirs);
+            is_withheld |= marker.is_some();
+            marker.unwrap_or_else(|| match style {
+                QuoteStyle::Quoted => format!("{:?}", capped(&theirs.text, MAX_QUOTE)),
+                QuoteStyle::Pointer => capped(&theirs.text, MAX_NAME),
+                QuoteStyle::Prose | QuoteStyle::FirstBytes => capped(&theirs.text, limit),
             })
         };
-        let detail = said.detail.map(|Detail(pieces)| {
-            let words = pieces.into_iter().map(|piece| match piece {
-                Piece::Ours(words) => words,
-                Piece::Theirs(form, theirs) => show(form, theirs, MAX_MESSAGE),
+        let detail = response.detail.map(|Detail(parts)| {
+            let words = parts.into_iter().map(|part| match part {
+                DetailPart::Ours(words) => words,
+                DetailPart::Theirs(style, theirs) => show(style, theirs, MAX_MESSAGE),
             });
             words.collect()
         });
-        let mut prose = |theirs| show(Form::Prose, theirs, MAX_MESSAGE);
-        let message = said.message.map(&mut prose);
-        let warnings = said.warnings.into_iter().map(prose).collect();
-        let steps = said.patch.into_iter().map(|(op, path)| PatchStep {
-            op: show(Form::Prose, op, 32),
-            path: show(Form::Pointer, path, MAX_NAME),
+        let mut prose = |theirs| show(QuoteStyle::Prose, theirs, MAX_MESSAGE);
+        let message = response.message.map(&mut prose);
+        let warnings = response.warnings.into_iter().map(prose).collect();
+        let steps = response.patch.into_iter().map(|(op, path)| PatchStep {
+            op: show(QuoteStyle::Prose, op, MAX_OP),
+            path: show(QuoteStyle::Pointer, path, MAX_NAME),
         });
         let patch = steps.collect();
-        Shown {
+        FilteredText {
             detail,
             message,
             warnings,
@@ -243,18 +279,21 @@ impl Gate<'_> {
         }
     }
 
+    /// The sentence, with as much of its quotes as may be shown.
     pub fn sentence(self, detail: Detail) -> String {
-        let said = Said {
+        let response = ResponseText {
             detail: Some(detail),
-            ..Said::default()
+            ..ResponseText::default()
         };
-        self.pass(said).detail.unwrap_or_default()
+        self.apply(response).detail.unwrap_or_default()
     }
 
+    /// The text, or a marker with its size.
     pub fn prose(self, text: impl Into<WebhookText>) -> String {
         self.sentence(Detail::default().prose(text))
     }
 
+    /// The JSON Pointer, or its well-known start and a marker.
     pub fn pointer(self, text: impl Into<WebhookText>) -> String {
         self.sentence(Detail::default().pointer(text))
     }
@@ -263,20 +302,20 @@ impl Gate<'_> {
         self.sentence(failure.clone().into_detail())
     }
 
-    /// What stands in the text's place, if it may not pass.
-    fn mark_for(self, form: Form, theirs: &WebhookText) -> Option<String> {
+    /// What stands in the text's place, if it may not be shown.
+    fn marker_for(self, style: QuoteStyle, theirs: &WebhookText) -> Option<String> {
         let reason = match self {
             Self::Closed(reason) => reason,
-            Self::Redacting(..) if form == Form::FirstBytes => Reason::NotComparable,
+            Self::Redacting(..) if style == QuoteStyle::FirstBytes => WithholdReason::NotComparable,
             _ => return None,
         };
-        if form == Form::Pointer {
+        if style == QuoteStyle::Pointer {
             let known = known_start(&theirs.text);
             return (known != theirs.text).then(|| format!("{known}/{WITHHELD}"));
         }
         (!is_known(&theirs.text)).then(|| {
             let size = counted(theirs.bytes, "byte");
-            format!("{WITHHELD_START}: {size}{}]", reason.words())
+            format!("{MARKER_START}: {size}{}]", reason.words())
         })
     }
 }
@@ -286,17 +325,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_failure_shows_its_quotes_only_through_an_open_gate() {
+    fn a_failure_shows_its_quotes_only_through_an_open_filter() {
         let detail = Detail::from("the uid is ").quoted("hunter2");
         let failure = Cause::UidMismatch.quoting(detail);
         assert_eq!(failure.detail, "the uid is [withheld: 7 bytes]");
         assert!(!format!("{failure} {failure:?}").contains("hunter2"));
-        assert_eq!(Gate::Open.detail_of(&failure), "the uid is \"hunter2\"");
+        assert_eq!(
+            TextFilter::Open.detail_of(&failure),
+            "the uid is \"hunter2\""
+        );
     }
 
     #[test]
-    fn a_closed_gate_passes_only_words_that_we_know() {
-        let gate = Gate::Closed(Reason::NotJudged);
+    fn a_closed_filter_shows_only_words_that_we_know() {
+        let filter = TextFilter::Closed(WithholdReason::NotJudged);
         for (path, shown) in [
             ("/metadata/labels", "/metadata/labels"),
             ("/data/hunter2/name", "/data/[withheld]"),
@@ -305,9 +347,9 @@ mod tests {
             ("hunter2/data", "/[withheld]"),
             ("", ""),
         ] {
-            assert_eq!(gate.pointer(path), shown);
+            assert_eq!(filter.pointer(path), shown);
         }
-        assert_eq!(gate.prose("add"), "add");
-        assert_eq!(gate.prose("add hunter2"), "[withheld: 11 bytes]");
+        assert_eq!(filter.prose("add"), "add");
+        assert_eq!(filter.prose("add hunter2"), "[withheld: 11 bytes]");
     }
 }

@@ -1,10 +1,13 @@
-//! What differs between two JSON documents, by JSON Pointer.
+//! What differs between two JSON documents: as a list of changes, leaf by leaf, or as a patch.
+//!
+//! A member that is null counts as absent, as it does in Kubernetes.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
+use super::json_pointer::JsonPointer;
 use super::string_enum;
 
 string_enum! {
@@ -15,92 +18,189 @@ string_enum! {
     }
 }
 
-/// A list's item is named by its index afterwards, or if it was removed, by the one that it had.
+/// One value that was added, removed or replaced.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Change {
     pub op: Op,
-    pub path: String,
+    /// A list's item is named by its index afterwards, or if it was removed, by its old one.
+    pub path: JsonPointer,
     pub before: Value,
     pub after: Value,
 }
 
-pub fn steps(pointer: &str) -> Vec<String> {
-    let unescaped = |step: &str| step.replace("~1", "/").replace("~0", "~");
-    pointer.split('/').skip(1).map(unescaped).collect()
-}
-
-pub fn child(pointer: &str, key: &str) -> String {
-    format!("{pointer}/{}", key.replace('~', "~0").replace('/', "~1"))
-}
-
-/// Whether `pointer` is `outer`, or lies within it.
-pub fn is_within(pointer: &str, outer: &str) -> bool {
-    let rest = pointer.strip_prefix(outer);
-    rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
-}
-
-/// A member that is null counts as absent, as it does in Kubernetes.
-pub fn changes(before: &Value, after: &Value) -> Vec<Change> {
-    let mut found = Vec::new();
-    compare("", before, after, &mut found);
-    found
-}
-
-fn compare(path: &str, before: &Value, after: &Value, found: &mut Vec<Change>) {
-    if before == after {
-        return;
-    }
-    let keys = |value: &'_ Value| {
-        let members = value.as_object().into_iter().flatten();
-        members.map(|(key, _)| key.clone()).collect::<Vec<_>>()
-    };
-    let is_map = |value: &Value| value.is_object() || value.is_null();
-    let mut all_keys = [keys(before), keys(after)].concat();
-    all_keys.sort();
-    all_keys.dedup();
-    match (before, after) {
-        _ if is_map(before) && is_map(after) && !all_keys.is_empty() => {
-            for key in all_keys {
-                compare(&child(path, &key), &before[&key], &after[&key], found);
-            }
-        }
-        (Value::Array(old), Value::Array(new)) => {
-            let origins = origins(old, new);
-            if !origins.iter().flatten().is_sorted() {
-                return found.push(whole(path.into(), before, after));
-            }
-            let mut is_kept = vec![false; old.len()];
-            origins.iter().flatten().for_each(|at| is_kept[*at] = true);
-            for index in (0..old.len()).filter(|index| !is_kept[*index]) {
-                found.push(whole(format!("{path}/{index}"), &old[index], &Value::Null));
-            }
-            for (index, origin) in origins.into_iter().enumerate() {
-                let path = format!("{path}/{index}");
-                match origin {
-                    Some(origin) => compare(&path, &old[origin], &new[index], found),
-                    None => found.push(whole(path, &Value::Null, &new[index])),
-                }
-            }
-        }
-        _ => found.push(whole(path.into(), before, after)),
-    }
-}
-
-fn whole(path: String, before: &Value, after: &Value) -> Change {
-    Change {
-        op: match (before, after) {
+impl Change {
+    pub fn new(path: JsonPointer, before: &Value, after: &Value) -> Self {
+        let op = match (before, after) {
             (Value::Null, _) => Op::Add,
             (_, Value::Null) => Op::Remove,
             _ => Op::Replace,
-        },
-        path,
-        before: before.clone(),
-        after: after.clone(),
+        };
+        Self {
+            op,
+            path,
+            before: before.clone(),
+            after: after.clone(),
+        }
     }
 }
 
-/// For each item of `new`, the item of `old` that it came from: an equal one, else one of its
-/// name, else the one that stood in its place.
+// TRANSITIONAL: use JsonPointer::keys
+pub fn steps(pointer: &str) -> Vec<String> {
+    pointer.parse::<JsonPointer>().unwrap_or_default().keys()
+}
+
+// TRANSITIONAL: use JsonPointer::child
+pub fn child(pointer: &str, key: &str) -> String {
+    format!("{pointer}{}", JsonPointer::from_keys([key]))
+}
+
+// TRANSITIONAL: use JsonPointer::is_within
+pub fn is_within(pointer: &JsonPointer, outer: &str) -> bool {
+    pointer.is_within(outer)
+}
+
+/// The changes from one document to the other, for a person to read.
+///
+/// The items of a list are paired by `origins`, so a container that is put first is one change. A
+/// list whose items were reordered is replaced whole.
+pub fn changes(before: &Value, after: &Value) -> Vec<Change> {
+    let mut found = Vec::new();
+    compare(JsonPointer::default(), before, after, &mut found);
+    found
+}
+
+fn compare(path: JsonPointer, before: &Value, after: &Value, found: &mut Vec<Change>) {
+    if before == after {
+        return;
+    }
+    let keys = keys_of_maps(before, after);
+    for key in &keys {
+        compare(path.child(*key), &before[key], &after[key], found);
+    }
+    if !keys.is_empty() {
+        return;
+    }
+    if let (Value::Array(old), Value::Array(new)) = (before, after) {
+        let origins = origins(old, new);
+        if origins.iter().flatten().is_sorted() {
+            return compare_items(&path, old, new, &origins, found);
+        }
+    }
+    found.push(Change::new(path, before, after));
+}
+
+fn compare_items(
+    path: &JsonPointer,
+    old: &[Value],
+    new: &[Value],
+    origins: &[Option<usize>],
+    found: &mut Vec<Change>,
+) {
+    let kept: BTreeSet<usize> = origins.iter().flatten().copied().collect();
+    for (index, item) in old.iter().enumerate() {
+        if !kept.contains(&index) {
+            found.push(Change::new(path.child(index), item, &Value::Null));
+        }
+    }
+    for (index, item) in new.iter().enumerate() {
+        match origins[index] {
+            Some(origin) => compare(path.child(index), &old[origin], item, found),
+            None => found.push(Change::new(path.child(index), &Value::Null, item)),
+        }
+    }
+}
+
+/// The keys of both values, if each is an object or null. Otherwise there are none.
+fn keys_of_maps<'v>(before: &'v Value, after: &'v Value) -> BTreeSet<&'v str> {
+    let both = [before, after];
+    if !both
+        .iter()
+        .all(|value| value.is_object() || value.is_null())
+    {
+        return BTreeSet::new();
+    }
+    let maps = both.into_iter().filter_map(Value::as_object);
+    maps.flat_map(Map::keys).map(String::as_str).collect()
+}
+
+/// The length of the longer value, if each is a list or null. Otherwise it is 0.
+fn length_of_lists(before: &Value, after: &Value) -> usize {
+    match (before, after) {
+        (Value::Array(old), Value::Array(new)) => old.len().max(new.len()),
+        (Value::Array(items), Value::Null) | (Value::Null, Value::Array(items)) => items.len(),
+        _ => 0,
+    }
+}
+
+/// Calls `visit` with the pointer and both values of each leaf that differs, for a program that
+/// judges them one by one. `at` is the pointer of the two values.
+///
+/// Lists are compared index by index. An empty list or map is a leaf.
+pub fn each_changed_leaf<'v>(
+    at: &JsonPointer,
+    before: &'v Value,
+    after: &'v Value,
+    visit: &mut impl FnMut(&JsonPointer, &'v Value, &'v Value),
+) {
+    if before == after {
+        return;
+    }
+    let keys = keys_of_maps(before, after);
+    let length = length_of_lists(before, after);
+    if keys.is_empty() && length == 0 {
+        visit(at, before, after);
+    }
+    for key in keys {
+        each_changed_leaf(&at.child(key), &before[key], &after[key], visit);
+    }
+    for index in 0..length {
+        each_changed_leaf(&at.child(index), &before[index], &after[index], visit);
+    }
+}
+
+/// Every string, number and boolean in a document, by its pointer.
+pub fn scalars(document: &Value) -> BTreeMap<JsonPointer, &Value> {
+    let mut found = BTreeMap::new();
+    let root = JsonPointer::default();
+    each_changed_leaf(&root, &Value::Null, document, &mut |pointer, _, value| {
+        if !value.is_object() && !value.is_array() {
+            found.insert(pointer.clone(), value);
+        }
+    });
+    found
+}
+
+/// The JSON Merge Patch (RFC 7386) that turns `before` into `after`.
+pub fn merge_patch(before: &Value, after: &Value) -> Value {
+    merge_patch_with_lists(before, after, &|_, _, _| None)
+}
+
+/// Gives the patch for a list that changed, from its key and its old and new items. With `None`,
+/// the list is replaced whole.
+pub type ListPatcher<'a> = dyn Fn(&str, &[Value], &[Value]) -> Option<Value> + 'a;
+
+/// A merge patch in which some lists have patches of their own, as in a strategic merge patch.
+pub fn merge_patch_with_lists(before: &Value, after: &Value, lists: &ListPatcher<'_>) -> Value {
+    let (Value::Object(old), Value::Object(new)) = (before, after) else {
+        return after.clone();
+    };
+    let removed = old.keys().filter(|key| !new.contains_key(*key));
+    let mut patch = Map::new();
+    for key in new.keys().chain(removed) {
+        let member = match (&before[key], &after[key]) {
+            (old, new) if old == new => continue,
+            (Value::Array(old), Value::Array(new)) => {
+                lists(key, old, new).unwrap_or_else(|| after[key].clone())
+            }
+            (old, new) => merge_patch_with_lists(old, new, lists),
+        };
+        patch.insert(key.clone(), member);
+    }
+    patch.into()
+}
+
+/// For each item of `new`, the index of the item of `old` that it came from: an equal one, else one
+/// with the same `name`, else the one that had the same index.
 pub fn origins(old: &[Value], new: &[Value]) -> Vec<Option<usize>> {
     let identities: [fn(usize, &Value) -> Option<String>; 3] = [
         |_, item| {
@@ -111,7 +211,8 @@ pub fn origins(old: &[Value], new: &[Value]) -> Vec<Option<usize>> {
         |_, item| Some(item.get("name")?.as_str()?.into()),
         |index, _| Some(index.to_string()),
     ];
-    let (mut origins, mut is_taken) = (vec![None; new.len()], vec![false; old.len()]);
+    let mut origins = vec![None; new.len()];
+    let mut is_taken = vec![false; old.len()];
     for identity in identities {
         let mut free = HashMap::<_, VecDeque<usize>>::new();
         for index in (0..old.len()).filter(|index| !is_taken[*index]) {
@@ -120,10 +221,13 @@ pub fn origins(old: &[Value], new: &[Value]) -> Vec<Option<usize>> {
             }
         }
         for (index, origin) in origins.iter_mut().enumerate() {
-            if origin.is_none() && !free.is_empty() {
-                *origin = identity(index, &new[index])
-                    .and_then(|identity| free.get_mut(&identity)?.pop_front());
-                origin.inspect(|taken| is_taken[*taken] = true);
+            if origin.is_none()
+                && !free.is_empty()
+                && let Some(identity) = identity(index, &new[index])
+                && let Some(taken) = free.get_mut(&identity).and_then(VecDeque::pop_front)
+            {
+                *origin = Some(taken);
+                is_taken[taken] = true;
             }
         }
     }
@@ -159,5 +263,30 @@ mod tests {
                 .collect();
             assert_eq!(found.join(", "), expected, "{before} {after}");
         }
+    }
+
+    #[test]
+    fn leaves_are_compared_by_index_and_an_empty_map_is_one() {
+        let before = json!({"a": [1, 2], "same": {"b": 1}, "unset": null});
+        let after = json!({"a": [2], "same": {"b": 1}, "new": [{"emptyDir": {}}]});
+        let mut found = Vec::new();
+        let root = JsonPointer::default();
+        each_changed_leaf(&root, &before, &after, &mut |pointer, old, new| {
+            found.push(format!("{pointer} {old} {new}"));
+        });
+        assert_eq!(
+            found,
+            ["/a/0 1 2", "/a/1 2 null", "/new/0/emptyDir null {}"]
+        );
+    }
+
+    #[test]
+    fn a_merge_patch_has_what_changed_and_does_not_remove_a_null() {
+        let before = json!({"gone": 1, "unset": null, "map": {"same": 1, "list": [1]}});
+        let after = json!({"map": {"same": 1, "list": [1, 2]}, "new": {"a": 1}});
+        let expected = json!({"map": {"list": [1, 2]}, "new": {"a": 1}, "gone": null});
+        assert_eq!(merge_patch(&before, &after), expected);
+        let patch = merge_patch_with_lists(&before, &after, &|key, _, _| Some(key.into()));
+        assert_eq!(patch["map"], json!({"list": "list"}));
     }
 }

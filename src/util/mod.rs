@@ -2,6 +2,7 @@
 
 pub mod json;
 pub mod json_diff;
+pub mod json_pointer;
 pub mod memory_budget;
 mod string_enum;
 pub mod sync;

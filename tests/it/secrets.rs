@@ -301,7 +301,7 @@ fn a_record_says_what_was_withheld_and_a_flag_keeps_all_but_the_values() {
         admission("TokenReview", "FAKE-secret-password"),
     ] {
         let record = record_of(&["--keep-messages"], &review);
-        assert_eq!(record["response"]["message"], "[redacted] is weak");
+        assert_eq!(record["response"]["message"], "[withheld] is weak");
     }
 }
 

@@ -8,7 +8,7 @@ use std::iter::from_fn;
 
 use serde_json::Value;
 
-use super::go_json::{Cursor, Json};
+use super::go_json::{Cursor, RawJson};
 use super::verdict::MAX_PATCH_STEPS;
 use crate::record::gate::WebhookText;
 use crate::record::{Detail, MAX_NAME};
@@ -25,16 +25,16 @@ pub struct Patch<'a> {
 /// One operation. Of a repeated key the last counts, and what is absent is null.
 #[derive(Clone, Copy)]
 struct Step<'a> {
-    op: Json<'a>,
-    path: Json<'a>,
-    from: Json<'a>,
-    value: Json<'a>,
+    op: RawJson<'a>,
+    path: RawJson<'a>,
+    from: RawJson<'a>,
+    value: RawJson<'a>,
 }
 
 impl<'a> Step<'a> {
     /// Takes the next item, unless it is neither an object nor null.
     fn read(items: &mut Cursor<'a>) -> Option<Self> {
-        let [mut op, mut path, mut from, mut value] = [Json::NULL; 4];
+        let [mut op, mut path, mut from, mut value] = [RawJson::NULL; 4];
         if items.pass('{') {
             while !items.pass('}') {
                 let (key, member) = (items.next()?.string()?, items.next()?);
@@ -60,7 +60,8 @@ impl<'a> Step<'a> {
     }
 
     fn op_and_path(&self) -> (WebhookText, WebhookText) {
-        let text = |json: Json<'_>| capped(&json.string().unwrap_or_default(), 2 * MAX_NAME).into();
+        let text =
+            |json: RawJson<'_>| capped(&json.string().unwrap_or_default(), 2 * MAX_NAME).into();
         (text(self.op), text(self.path))
     }
 }
@@ -68,7 +69,7 @@ impl<'a> Step<'a> {
 impl<'a> Patch<'a> {
     pub fn parse(text: &'a str) -> Result<Self, String> {
         let json =
-            Json::parse(text).map_err(|why| format!("the decoded patch is not JSON: {why}"))?;
+            RawJson::parse(text).map_err(|why| format!("the decoded patch is not JSON: {why}"))?;
         let mut rest = json.items();
         let first = from_fn(|| Step::read(&mut rest)).take(MAX_PATCH_STEPS);
         let first = first.collect();
@@ -128,7 +129,7 @@ pub fn patched_object(object: &Value, patch: &Value) -> Option<Value> {
     value_of(
         Patch::parse(&patch)
             .ok()?
-            .apply(Json::parse(&object).ok()?.cursor())
+            .apply(RawJson::parse(&object).ok()?.cursor())
             .ok()?,
     )
 }

@@ -6,7 +6,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use super::Step;
-use crate::admission::go_json::{Cursor, Json};
+use crate::admission::go_json::{Cursor, RawJson};
 use crate::record::Detail;
 
 /// The apiserver's cap on what `copy` operations may add.
@@ -37,7 +37,7 @@ fn lacks<T>(pointer: &str) -> Result<T, Unapplied> {
 /// A value that is opened only where a path leads through it.
 #[derive(Clone, Debug)]
 pub enum Node<'a> {
-    Closed(Json<'a>),
+    Closed(RawJson<'a>),
     Object(BTreeMap<Cow<'a, str>, Node<'a>>),
     Array(Vec<Node<'a>>),
 }
@@ -83,7 +83,7 @@ impl Run {
         step: &Step<'a>,
     ) -> Result<(), Unapplied> {
         self.spend(WORK_PER_NODE)?;
-        let pointer = |json: Json<'a>, key| {
+        let pointer = |json: RawJson<'a>, key| {
             json.string()
                 .map_or_else(|| fails(format!("has no `{key}`")), Ok)
         };
@@ -115,7 +115,7 @@ impl Run {
                     self.slot(root, &path, false)?
                 };
                 let same = self.equal(
-                    found.unwrap_or(&mut Node::Closed(Json::NULL)),
+                    found.unwrap_or(&mut Node::Closed(RawJson::NULL)),
                     &mut value.clone(),
                     0,
                 )?;
@@ -132,7 +132,7 @@ impl Run {
             }
             _ => {
                 let source = self.slot(root, &pointer(step.from, "from")?, false)?;
-                let copy = source.map_or(Node::Closed(Json::NULL), |source| source.clone());
+                let copy = source.map_or(Node::Closed(RawJson::NULL), |source| source.clone());
                 self.copied += self.size(&copy, 0)?;
                 if self.copied > MAX_COPIED {
                     return fails("copies more than the 3 MiB that the apiserver allows");
@@ -173,7 +173,7 @@ impl Run {
         let mut members = BTreeMap::new();
         while !cursor.pass('}') {
             self.spend(WORK_PER_NODE)?;
-            let key = cursor.next().and_then(Json::string).ok_or(NOT_JSON)?;
+            let key = cursor.next().and_then(RawJson::string).ok_or(NOT_JSON)?;
             let mut inner = Vec::new();
             if cursor.is_at_container() {
                 let after_key = |path: &&'p str| path.strip_prefix('/')?.strip_prefix(&*key);
@@ -244,7 +244,7 @@ impl Run {
                     Some(
                         members
                             .entry(key.into_owned().into())
-                            .or_insert(Node::Closed(Json::NULL)),
+                            .or_insert(Node::Closed(RawJson::NULL)),
                     )
                 } else {
                     members.get_mut(&*key)

@@ -2,7 +2,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::json;
 
-use crate::admission::{Answer, Question, Scanner, judge};
+use crate::admission::{ReviewScanner, SentReview, WebhookResponse, judge};
 use crate::record::TextPolicy;
 
 const POD: &str = include_str!("../../../tests/samples/reviews/pod-create-generatename.json");
@@ -11,24 +11,24 @@ const FAILS: &str = r#"{"op":"remove","path":"/spec/containers/0/absent"}"#;
 
 /// The cause, the note or else the outcome.
 fn verdict(request: &str, steps: &[&str]) -> &'static str {
-    let review = Scanner::read(request.as_bytes());
+    let review = ReviewScanner::read(request.as_bytes());
     assert!(review.object_at.is_some(), "it must be read the quick way");
     let patch = BASE64_STANDARD.encode(format!("[ {} ]", steps.join(" , ")));
     let response = json!({"uid": review.request.uid, "allowed": true, "patchType": "JSONPatch", "patch": patch});
     let body = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response});
-    let question = Question {
+    let sent = SentReview {
         review: &review,
         body: Some(request.as_bytes()),
         webhook_type: None,
         from_apiserver: true,
         text_policy: TextPolicy::default(),
     };
-    let answer = Answer {
+    let answer = WebhookResponse {
         status: 200,
         body: body.to_string().into(),
-        ..Answer::default()
+        ..WebhookResponse::default()
     };
-    let verdict = judge(&question, &answer);
+    let verdict = judge(&sent, &answer);
     let note = verdict.notes.first().map(|note| note.as_str());
     let cause = verdict.cause.map(|cause| cause.as_str());
     cause.or(note).unwrap_or(verdict.outcome.as_str())

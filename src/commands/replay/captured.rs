@@ -6,13 +6,13 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::capture::{Bookmark, Call, Reader};
+use crate::capture::{Bookmark, CaptureReader, CapturedCall};
 use crate::load::destination::Destination;
 
 const MOST_CALLS: usize = 2_000_000;
 
 pub struct Captured {
-    reader: Reader,
+    reader: CaptureReader,
     calls: Vec<(Rc<Route>, Bookmark)>,
     /// The size of the longest request, roughly.
     pub largest: usize,
@@ -32,7 +32,7 @@ impl Captured {
 
     fn read_up_to(path: &Path, most_calls: usize) -> Result<Self> {
         let name = path.display();
-        let mut reader = Reader::open(path)?.with_context(|| {
+        let mut reader = CaptureReader::open(path)?.with_context(|| {
             format!(
                 "{name} is not a capture; make one with `proxy --capture` or `attach --capture`"
             )
@@ -69,7 +69,7 @@ impl Captured {
         self.calls.len()
     }
 
-    pub fn call(&self, place: usize) -> Result<Call> {
+    pub fn call(&self, place: usize) -> Result<CapturedCall> {
         self.reader.call_at(&self.calls[place].1)
     }
 

@@ -5,17 +5,16 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::differences::Differences;
+use super::differences::ObjectDiff;
 use super::reach::is_undelivered;
 use super::suspicion::{explains_change, explains_text};
-use crate::admission::{Scanner, Verdict, patched_object};
-use crate::capture::{
-    Answer, Call, EnvValues, FieldPath, PLACEHOLDER, Redactor, is_env_value, may_stand_for,
-};
-use crate::record::gate::{Reason, WITHHELD};
-use crate::record::{Gate, Outcome, Record, table};
+use crate::admission::{ReviewScanner, Verdict, patched_object};
+use crate::capture::{CapturedAnswer, CapturedCall, EnvValues, REDACTED, Redactor, may_stand_for};
+use crate::record::{Outcome, Record, table};
+use crate::redact::{TextFilter, WITHHELD, WithholdReason};
 use crate::util::json::Fields;
-use crate::util::json_diff::{Change, steps};
+use crate::util::json_diff::Change;
+use crate::util::json_pointer::{JsonPointer, PointerPattern};
 
 const MOST_CHANGES: usize = 100;
 
@@ -50,36 +49,28 @@ pub struct Listed {
 pub struct Compared {
     pub changed: Option<Changed>,
     /// Redaction kept something from being compared.
-    pub has_unseen: bool,
+    pub has_uncompared: bool,
 }
 
 /// The new answer with as much taken out as the captured one has, so that like is compared with like.
-pub fn as_captured(verdict: Verdict, call: &Call, review: &[u8]) -> Answer {
+pub fn as_captured(verdict: Verdict, call: &CapturedCall, review: &[u8]) -> CapturedAnswer {
     let named: Vec<_> = call
         .redact
         .iter()
-        .filter_map(|path| path.parse::<FieldPath>().ok())
+        .filter_map(|path| path.parse::<PointerPattern>().ok())
         .collect();
-    let review = Scanner::read(review);
-    let mut redactor = Redactor::new(&named, &review).with_env(call.env_values);
-    if call.env_values == EnvValues::Redacted {
-        // Earlier releases kept more of a patch to credentials.
-        let mut strict = Redactor::new(&[], &review);
-        strict.changes(&call.answer.changes.to_string(), call.answer.outcome);
-        if strict.changed {
-            redactor = redactor.for_comparing();
-        }
-    }
-    let answer: Answer = Answer::of(verdict, &mut redactor);
+    let review = ReviewScanner::read(review);
+    let mut redactor = Redactor::with_options(&review, &named, call.env_values);
+    let answer: CapturedAnswer = CapturedAnswer::of(verdict, &mut redactor);
     if call.answer.is_withheld() {
-        answer.behind(Gate::Closed(Reason::Credentials))
+        answer.filtered(TextFilter::Closed(WithholdReason::Credentials))
     } else {
         answer
     }
 }
 
 /// Two patches are the same if they leave the same object.
-fn result_of(call: &Call, answer: &Answer) -> Value {
+fn result_of(call: &CapturedCall, answer: &CapturedAnswer) -> Value {
     let object = call.request.at("/request/object");
     match answer.outcome {
         Outcome::Patched => {
@@ -90,7 +81,7 @@ fn result_of(call: &Call, answer: &Answer) -> Value {
     }
 }
 
-fn is_admitted(answer: &Answer) -> bool {
+fn is_admitted(answer: &CapturedAnswer) -> bool {
     matches!(
         answer.outcome,
         Outcome::Allowed | Outcome::Patched | Outcome::Converted
@@ -98,16 +89,13 @@ fn is_admitted(answer: &Answer) -> bool {
 }
 
 /// The user sees a message only when the request is refused.
-fn shown(answer: &Answer) -> (Option<String>, Vec<String>) {
+fn shown(answer: &CapturedAnswer) -> (Option<String>, Vec<String>) {
     let message = answer.message.as_ref().filter(|_| !is_admitted(answer));
-    (
-        message.map(|text| text.replace("[redacted]", PLACEHOLDER)),
-        answer.warnings.clone(),
-    )
+    (message.cloned(), answer.warnings.clone())
 }
 
 /// `None` if they differ only in words that the capture hid.
-fn has_same_text(before: &Answer, after: &Answer) -> Option<bool> {
+fn has_same_text(before: &CapturedAnswer, after: &CapturedAnswer) -> Option<bool> {
     let (old, new) = (shown(before), shown(after));
     let has_as_many = (old.0.is_some(), old.1.len()) == (new.0.is_some(), new.1.len());
     // The size of withheld text changes with the values that it quotes, so only its presence counts.
@@ -120,7 +108,7 @@ fn has_same_text(before: &Answer, after: &Answer) -> Option<bool> {
 }
 
 /// The messages and warnings that only one of them has.
-fn unshared_texts(before: &Answer, after: &Answer) -> String {
+fn unshared_texts(before: &CapturedAnswer, after: &CapturedAnswer) -> String {
     let [old, new] = [before, after].map(|answer| {
         let (message, warnings) = shown(answer);
         message.into_iter().chain(warnings).collect::<BTreeSet<_>>()
@@ -132,20 +120,31 @@ fn unshared_texts(before: &Answer, after: &Answer) -> String {
 }
 
 /// Version 1 has the same placeholder for every `env` value.
-pub fn sets_env_without_checksum(call: &Call) -> bool {
+pub fn sets_env_without_checksum(call: &CapturedCall) -> bool {
     call.env_values == EnvValues::Redacted && {
         let patch = call.answer.changes.to_string();
-        patch.contains(PLACEHOLDER) && (patch.contains("/env") || patch.contains("\"env\""))
+        patch.contains(REDACTED) && (patch.contains("/env") || patch.contains("\"env\""))
     }
 }
 
-fn listed(mut change: Change, result: &Value, gate: Gate<'_>) -> Listed {
-    let entry = change
-        .path
-        .strip_suffix("/value")
-        .filter(|_| is_env_value(&steps(&change.path)));
-    let mut variable = entry.and_then(|entry| result.at(entry)["name"].as_str().map(String::from));
-    if matches!(gate, Gate::Closed(_)) {
+/// The path as far as the filter shows it.
+fn shown_path(path: &JsonPointer, filter: TextFilter<'_>) -> JsonPointer {
+    let shown = filter.pointer(path.as_str());
+    shown
+        .parse()
+        .unwrap_or_else(|_| JsonPointer::from_keys([WITHHELD]))
+}
+
+fn listed(mut change: Change, result: &Value, filter: TextFilter<'_>) -> Listed {
+    let mut variable = None;
+    if let [.., env, _, field] = &change.path.keys()[..]
+        && env == "env"
+        && field == "value"
+        && let Some((entry, _)) = change.path.split_last()
+    {
+        variable = result.at(&entry)["name"].as_str().map(String::from);
+    }
+    if matches!(filter, TextFilter::Closed(_)) {
         variable = None;
         for value in [&mut change.before, &mut change.after] {
             if !value.is_null() {
@@ -153,17 +152,17 @@ fn listed(mut change: Change, result: &Value, gate: Gate<'_>) -> Listed {
             }
         }
     }
-    change.path = gate.pointer(&change.path);
+    change.path = shown_path(&change.path, filter);
     Listed { change, variable }
 }
 
 pub fn compare(
     place: usize,
-    call: &Call,
-    after: &Answer,
+    call: &CapturedCall,
+    after: &CapturedAnswer,
     latency_ms: f64,
-    gate: Gate<'_>,
-    ignored: &[FieldPath],
+    filter: TextFilter<'_>,
+    ignored: &[PointerPattern],
 ) -> Compared {
     let before = &call.answer;
     let both_admit = is_admitted(before) && is_admitted(after);
@@ -174,15 +173,15 @@ pub fn compare(
             Value::Null
         }
     });
-    let Differences {
+    let ObjectDiff {
         paths,
         changes,
-        has_unseen,
-    } = Differences::between(&old, &new, ignored);
+        has_uncompared,
+    } = ObjectDiff::between(&old, &new, ignored);
 
     let same_verdict = both_admit || (before.outcome, before.cause) == (after.outcome, after.cause);
     let same_text = has_same_text(before, after);
-    let has_unseen = has_unseen || same_text.is_none();
+    let has_uncompared = has_uncompared || same_text.is_none();
     let same_text = same_text != Some(false);
     let aspects = [
         ("verdict", !same_verdict),
@@ -196,11 +195,11 @@ pub fn compare(
     if what.is_empty() {
         return Compared {
             changed: None,
-            has_unseen,
+            has_uncompared,
         };
     }
 
-    let review = Scanner::read(call.request.to_string().as_bytes());
+    let review = ReviewScanner::read(call.request.to_string().as_bytes());
     // Any value may decide a verdict, and of credentials next to nothing is left.
     let may_hang_on_any_value = !same_verdict || review.reason_to_withhold().is_some();
     let is_request_suspect = call.redacted
@@ -210,8 +209,8 @@ pub fn compare(
     let is_object_suspect = changes
         .iter()
         .any(|change| explains_change(change, call.redacted));
-    let brief = |answer: &Answer| {
-        let (message, warnings) = shown(&answer.clone().behind(gate));
+    let brief = |answer: &CapturedAnswer| {
+        let (message, warnings) = shown(&answer.clone().filtered(filter));
         json!({"outcome": answer.outcome, "cause": answer.cause, "message": message, "warnings": warnings})
     };
     let changes_unlisted = changes.len().saturating_sub(MOST_CHANGES);
@@ -226,14 +225,17 @@ pub fn compare(
         what,
         before: brief(before),
         after: brief(after),
-        paths: paths.iter().map(|path| gate.pointer(path)).collect(),
-        changes: changes.map(|change| listed(change, &new, gate)).collect(),
+        paths: paths
+            .iter()
+            .map(|path| filter.pointer(path.as_str()))
+            .collect(),
+        changes: changes.map(|change| listed(change, &new, filter)).collect(),
         changes_unlisted,
         latency_change_ms: latency_ms - call.latency_ms,
         redaction_may_be_the_reason: is_request_suspect || is_object_suspect,
     };
     Compared {
         changed: Some(changed),
-        has_unseen,
+        has_uncompared,
     }
 }

@@ -1,97 +1,83 @@
-//! Where two redacted objects differ, apart from what is ignored and what cannot be told.
+//! Where two redacted objects differ, apart from what is ignored and what cannot be compared.
 
 use serde_json::Value;
 
-use crate::capture::{FieldPath, Mark, may_stand_for};
-use crate::util::json_diff::{Change, changes, child, steps};
+use crate::capture::{Placeholder, may_stand_for};
+use crate::util::json_diff::{Change, changes, each_changed_leaf};
+use crate::util::json_pointer::{JsonPointer, PointerPattern};
 
-const MOST_PATHS: usize = 20;
+/// The most paths that are listed for one call.
+const MAX_PATHS: usize = 20;
 
+/// The differences between the objects that a captured answer and a replayed one leave.
 #[derive(Default)]
-pub struct Differences {
-    /// With lists compared index by index.
-    pub paths: Vec<String>,
+pub struct ObjectDiff {
+    /// The paths of the first few changes.
+    pub paths: Vec<JsonPointer>,
     pub changes: Vec<Change>,
-    /// Two values could not be compared.
-    pub has_unseen: bool,
+    /// Whether redaction kept two values from being compared.
+    pub has_uncompared: bool,
 }
 
-impl Differences {
-    pub fn between(before: &Value, after: &Value, ignored: &[FieldPath]) -> Self {
-        let mut found = Self::default();
-        found.walk(before, after, "", ignored);
-        if !found.paths.is_empty() {
-            found.changes = changes(before, after);
-            found
-                .changes
-                .retain(|change| Self::exist(&change.before, &change.after, &change.path, ignored));
-        }
-        if found.changes.is_empty() {
-            found.paths.clear();
-        }
-        found
-    }
+/// What comparing two values leaf by leaf showed.
+#[derive(Default)]
+struct LeafComparison {
+    differs: bool,
+    has_uncompared: bool,
+}
 
-    fn exist(before: &Value, after: &Value, at: &str, ignored: &[FieldPath]) -> bool {
-        let mut found = Self::default();
-        found.walk(before, after, at, ignored);
-        !found.paths.is_empty()
-    }
-
-    fn walk(&mut self, before: &Value, after: &Value, at: &str, ignored: &[FieldPath]) {
-        if before == after || self.paths.len() >= MOST_PATHS {
-            return;
+impl ObjectDiff {
+    pub fn between(before: &Value, after: &Value, ignored: &[PointerPattern]) -> Self {
+        let whole = compare_leaves(&JsonPointer::default(), before, after, ignored);
+        let mut diff = Self {
+            has_uncompared: whole.has_uncompared,
+            ..Self::default()
+        };
+        // Items are paired by name, which can go wrong if the names are what is ignored.
+        if whole.differs {
+            diff.changes = changes(before, after);
+            diff.changes.retain(|change| {
+                compare_leaves(&change.path, &change.before, &change.after, ignored).differs
+            });
         }
-        let path = steps(at);
-        if ignored.iter().any(|place| place.covers(&path)) {
-            return;
-        }
-        let mark = |value: &Value| Mark::parse(value.as_str()?);
-        if let Some((old, new)) = mark(before).zip(mark(after)) {
-            match old.is_same_as(new) {
-                Some(true) => {}
-                Some(false) => self.paths.push(at.into()),
-                None => self.has_unseen = true,
-            }
-            return;
-        }
-        match (before, after) {
-            (Value::String(old), Value::String(new)) if may_stand_for(old, new) => {
-                self.has_unseen = true
-            }
-            (Value::Object(old), Value::Object(new)) => {
-                for key in old
-                    .keys()
-                    .chain(new.keys().filter(|key| !old.contains_key(*key)))
-                {
-                    self.walk(&before[key], &after[key], &child(at, key), ignored);
-                }
-            }
-            (Value::Array(old), Value::Array(new)) => {
-                for index in 0..old.len().max(new.len()) {
-                    self.walk(
-                        &before[index],
-                        &after[index],
-                        &format!("{at}/{index}"),
-                        ignored,
-                    );
-                }
-            }
-            (Value::Null, whole) | (whole, Value::Null)
-                if holds_only_ignored(whole, at, ignored) => {}
-            _ => self.paths.push(at.into()),
-        }
+        let first = diff.changes.iter().take(MAX_PATHS);
+        diff.paths = first.map(|change| change.path.clone()).collect();
+        diff
     }
 }
 
-/// As does a map of annotations that was made for one that is ignored.
-fn holds_only_ignored(whole: &Value, at: &str, ignored: &[FieldPath]) -> bool {
-    let empty = match whole {
-        Value::Object(members) if !members.is_empty() => Value::Object(Default::default()),
-        Value::Array(items) if !items.is_empty() => Value::Array(Vec::new()),
-        _ => return false,
+fn compare_leaves(
+    at: &JsonPointer,
+    before: &Value,
+    after: &Value,
+    ignored: &[PointerPattern],
+) -> LeafComparison {
+    let mut found = LeafComparison::default();
+    each_changed_leaf(at, before, after, &mut |pointer, captured, replayed| {
+        if !PointerPattern::any_covers(ignored, pointer) {
+            match is_same_value(captured, replayed) {
+                Some(is_same) => found.differs |= !is_same,
+                None => found.has_uncompared = true,
+            }
+        }
+    });
+    found
+}
+
+/// Whether two unequal leaves stand for the same value, if that can be told.
+fn is_same_value(captured: &Value, replayed: &Value) -> Option<bool> {
+    let (Value::String(captured), Value::String(replayed)) = (captured, replayed) else {
+        return Some(false);
     };
-    !ignored.is_empty() && !Differences::exist(&empty, whole, at, ignored)
+    match (Placeholder::parse(captured), Placeholder::parse(replayed)) {
+        (Some(captured), Some(replayed)) => captured.is_same_as(replayed),
+        // An earlier release kept the values of an `env` that is a map.
+        (None, Some(replayed @ Placeholder::Checksum { .. })) => {
+            Placeholder::of(captured).is_same_as(replayed)
+        }
+        _ if may_stand_for(captured, replayed) => None,
+        _ => Some(false),
+    }
 }
 
 #[cfg(test)]
@@ -101,7 +87,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_ignored_place_hides_what_is_in_it_and_nothing_else() {
+    fn an_ignored_field_hides_what_is_in_it_and_nothing_else() {
         for (before, after, ignored, expected) in [
             (
                 json!({"a": 1, "ab": 1}),
@@ -120,14 +106,21 @@ mod tests {
             ),
             (json!({"a": [[1]]}), json!({"a": [[2]]}), "/*/1", "/a/0/0"),
         ] {
-            let found = Differences::between(&before, &after, &[ignored.parse().unwrap()]);
+            let found = ObjectDiff::between(&before, &after, &[ignored.parse().unwrap()]);
             let paths: Vec<_> = found
                 .changes
                 .into_iter()
-                .map(|change| change.path)
+                .map(|change| change.path.to_string())
                 .collect();
             assert_eq!(paths.join(" "), expected, "{before} {after}");
             assert_eq!(found.paths.is_empty(), expected.is_empty());
         }
+    }
+
+    #[test]
+    fn a_value_that_was_captured_in_the_clear_is_compared_with_a_checksum() {
+        let replayed = json!(Placeholder::of("info").to_string());
+        assert_eq!(is_same_value(&json!("info"), &replayed), Some(true));
+        assert_eq!(is_same_value(&json!("debug"), &replayed), Some(false));
     }
 }

@@ -17,14 +17,15 @@ use indicatif::ProgressBar;
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 
-use crate::admission::{Verdict, gate_for};
-use crate::capture::{Call, FieldPath};
+use crate::admission::{Verdict, text_filter_for};
+use crate::capture::CapturedCall;
 use crate::load::destination::Destination;
 use crate::load::inputs::Template;
 use crate::load::schedule::{Schedule, drive};
 use crate::record::summary::{Latency, Summary};
 use crate::record::{Outcome, TextPolicy};
 use crate::util::json::{Fields, weight};
+use crate::util::json_pointer::PointerPattern;
 use crate::util::text::counted;
 use crate::util::units::millis;
 pub use comparison::Changed;
@@ -124,7 +125,7 @@ pub async fn replay(
     captured: &Captured,
     rate: f64,
     dry_run: bool,
-    ignored: &[FieldPath],
+    ignored: &[PointerPattern],
     progress: &ProgressBar,
     interrupted: &CancellationToken,
 ) -> Result<Replayed> {
@@ -138,7 +139,7 @@ pub async fn replay(
     // A URL with no path of its own takes each call's.
     let keeps_paths = destination.webhook.is_none() && destination.path == "/";
     let callers = RefCell::new(BTreeMap::new());
-    let caller_for = |call: &Call| {
+    let caller_for = |call: &CapturedCall| {
         let path = if keeps_paths {
             &call.path
         } else {
@@ -210,10 +211,10 @@ pub async fn replay(
             }
             let review = call.request.to_string();
             let answer = as_captured(verdict, &call, review.as_bytes());
-            let gate = gate_for(review.as_bytes(), destination.text_policy);
-            let compared = compare(place + 1, &call, &answer, millis(latency), gate, ignored);
+            let filter = text_filter_for(review.as_bytes(), destination.text_policy);
+            let compared = compare(place + 1, &call, &answer, millis(latency), filter, ignored);
             unseen.without_checksums += usize::from(sets_env_without_checksum(&call));
-            unseen.mixed_with_input += usize::from(compared.has_unseen);
+            unseen.mixed_with_input += usize::from(compared.has_uncompared);
             if let Some(changed) = compared.changed {
                 replayed.add_changed(changed);
             }

@@ -5,8 +5,8 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 
-use crate::capture::{Mark, PLACEHOLDER, has_placeholder};
-use crate::util::json_diff::{Change, Op, steps};
+use crate::capture::{Placeholder, REDACTED, has_placeholder};
+use crate::util::json_diff::{Change, Op};
 
 /// The shortest start of a hash that is commonly used.
 const SHORTEST_DIGEST: usize = 7;
@@ -20,10 +20,10 @@ pub fn explains_change(change: &Change, is_request_redacted: bool) -> bool {
     } = change;
     if !is_request_redacted {
         // Only `--redact` in version 1 takes from one answer what it leaves in the other.
-        return *op == Op::Replace && before == PLACEHOLDER;
+        return *op == Op::Replace && before == REDACTED;
     }
     // An injector may decide by one variable whether to add another.
-    let lost_variable = *op == Op::Remove && steps(path).iter().any(|step| step == "env");
+    let lost_variable = *op == Op::Remove && path.keys().iter().any(|step| step == "env");
     lost_variable
         || repeats_input(before)
         || repeats_input(after)
@@ -41,7 +41,7 @@ pub fn explains_text(text: &str, request: &Value) -> bool {
 /// The variables and fields whose values were taken out.
 fn redacted_names<'a>(value: &'a Value, name: &'a str, names: &mut HashSet<&'a str>) {
     match value {
-        Value::String(text) if text == PLACEHOLDER => drop(names.insert(name)),
+        Value::String(text) if text == REDACTED => drop(names.insert(name)),
         Value::Array(items) => items
             .iter()
             .for_each(|item| redacted_names(item, name, names)),
@@ -57,8 +57,8 @@ fn redacted_names<'a>(value: &'a Value, name: &'a str, names: &mut HashSet<&'a s
 
 fn repeats_input(value: &Value) -> bool {
     match value {
-        Value::String(text) => match Mark::parse(text) {
-            Some(Mark::Checksum { inputs, .. }) => inputs > 0,
+        Value::String(text) => match Placeholder::parse(text) {
+            Some(Placeholder::Checksum { inputs, .. }) => inputs > 0,
             _ => has_placeholder(text),
         },
         Value::Array(items) => items.iter().any(repeats_input),
@@ -89,7 +89,7 @@ mod tests {
             ("info", "redacted", true),
             ("9f86d081", "60303ae2", true),
         ] {
-            let (op, path) = (Op::Replace, "/a".into());
+            let (op, path) = (Op::Replace, "/a".parse().unwrap());
             let change = Change {
                 op,
                 path,

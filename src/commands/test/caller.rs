@@ -7,13 +7,14 @@ use bytes::Bytes;
 use serde_json::Value;
 
 use super::finding::{Fault, Finding, Skip};
-use crate::admission::{Answer, Scanner, gate_for, patched_object};
-use crate::capture::{FieldPath, Redactor};
+use crate::admission::{ReviewScanner, WebhookResponse, patched_object, text_filter_for};
+use crate::capture::Redactor;
 use crate::load::destination::Destination;
 use crate::load::inputs::Template;
 use crate::record::{Cause, Failure, Outcome, TextPolicy, WebhookType};
 use crate::upstream::ReviewClient;
 use crate::util::json::Fields;
+use crate::util::json_pointer::{JsonPointer, PointerPattern};
 use crate::util::text::{capped, some_of};
 use crate::util::units::show_duration;
 use crate::webhooks::Registration;
@@ -34,7 +35,7 @@ pub struct Caller<'a> {
     client: ReviewClient,
     /// Judges an answer again, behind the user's gate.
     gated: ReviewClient,
-    pub ignored: &'a [FieldPath],
+    pub ignored: &'a [PointerPattern],
     calls: Cell<usize>,
 }
 
@@ -45,10 +46,10 @@ pub struct Reply {
     /// After the patch.
     pub object: Value,
     /// The message, the warnings and the patch, for searching.
-    said: String,
+    text: String,
     uid: String,
     body: Bytes,
-    answer: Option<Result<Answer, Failure>>,
+    answer: Option<Result<WebhookResponse, Failure>>,
 }
 
 impl Reply {
@@ -61,12 +62,12 @@ impl Reply {
     }
 
     pub fn mentions(&self, word: &str) -> bool {
-        self.said.contains(word)
+        self.text.contains(word)
     }
 
     pub fn is_caught_crash(&self) -> bool {
-        let said = self.said.to_ascii_lowercase();
-        self.outcome == Outcome::Denied && CRASH_WORDS.iter().any(|word| said.contains(word))
+        let text = self.text.to_ascii_lowercase();
+        self.outcome == Outcome::Denied && CRASH_WORDS.iter().any(|word| text.contains(word))
     }
 
     /// Whether the answer is in v1beta1 and has the uid, neither of which the apiserver demands.
@@ -82,7 +83,10 @@ impl Reply {
 }
 
 impl<'a> Caller<'a> {
-    pub async fn connect(destination: &'a Destination, ignored: &'a [FieldPath]) -> Result<Self> {
+    pub async fn connect(
+        destination: &'a Destination,
+        ignored: &'a [PointerPattern],
+    ) -> Result<Self> {
         let new = || destination.caller(&destination.path, None);
         let (client, name) = (new().with_text_policy(TextPolicy::Keep), &destination.name);
         let handshake = tokio::time::timeout(destination.timeout, client.handshake()).await;
@@ -148,7 +152,7 @@ impl<'a> Caller<'a> {
                 .map_or(Outcome::Forwarded, |_| verdict.outcome),
             cause: verdict.cause,
             object: object.unwrap_or_default(),
-            said: texts.chain([patch]).collect(),
+            text: texts.chain([patch]).collect(),
             uid,
             body,
             answer: Some(answer),
@@ -175,11 +179,11 @@ impl<'a> Caller<'a> {
     }
 
     /// Places in the object, whose keys the webhook may have chosen.
-    pub fn places(&self, reply: &Reply, pointers: &[String]) -> String {
-        let gate = gate_for(&reply.body, self.destination.text_policy);
+    pub fn places(&self, reply: &Reply, pointers: &[JsonPointer]) -> String {
+        let filter = text_filter_for(&reply.body, self.destination.text_policy);
         let shown: Vec<_> = pointers
             .iter()
-            .map(|pointer| gate.pointer(pointer))
+            .map(|pointer| filter.pointer(pointer.as_str()))
             .collect();
         without_values(&reply.body, &some_of(&shown, 4))
     }
@@ -201,14 +205,14 @@ impl<'a> Caller<'a> {
 
 /// The gate lets text about a Pod through, which may quote its `env`.
 fn without_values(review: &[u8], text: &str) -> String {
-    let mut redactor = Redactor::new(&[], &Scanner::read(review));
+    let mut redactor = Redactor::new(&ReviewScanner::read(review));
     redactor.review(review);
-    redactor.without_echoes(text).into_owned()
+    redactor.text(text).into_owned()
 }
 
 /// As a capture would hold it.
 pub fn redacted(review: &Value) -> Value {
     let text = review.to_string();
-    let clean = Redactor::new(&[], &Scanner::read(text.as_bytes())).review(text.as_bytes());
+    let clean = Redactor::new(&ReviewScanner::read(text.as_bytes())).review(text.as_bytes());
     (clean.and_then(|clean| serde_json::from_str(&clean).ok())).unwrap_or_default()
 }

@@ -6,8 +6,8 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::Value;
 
-use crate::capture::FieldPath;
-use crate::util::json_diff::{Change, child, steps};
+use crate::util::json_diff::{Change, scalars};
+use crate::util::json_pointer::{JsonPointer, PointerPattern};
 
 const DAY: u64 = 86_400;
 /// A number with fewer digits is a count of calls sooner than an identifier.
@@ -16,18 +16,18 @@ const SHORTEST_NUMBER: usize = 5;
 /// Where the results of one review differ.
 #[derive(Default)]
 pub struct Variation {
-    pub generated: BTreeSet<String>,
-    pub unexplained: Vec<String>,
+    pub generated: BTreeSet<JsonPointer>,
+    pub unexplained: Vec<JsonPointer>,
 }
 
 impl Variation {
-    pub fn among(results: &[&Value], ignored: &[FieldPath]) -> Self {
-        let results: Vec<_> = results.iter().map(|result| leaves(result)).collect();
+    pub fn among(results: &[&Value], ignored: &[PointerPattern]) -> Self {
+        let results: Vec<_> = results.iter().map(|result| scalars(result)).collect();
         let mut pointers: BTreeSet<_> = results.iter().flat_map(BTreeMap::keys).collect();
         pointers.retain(|pointer| {
             let first = results[0].get(*pointer);
             results.iter().any(|leaves| leaves.get(*pointer) != first)
-                && !is_ignored(pointer, ignored)
+                && !PointerPattern::any_covers(ignored, pointer)
         });
         // In how many results each varying value occurs, so that a shuffle is not taken for new values.
         let mut occurrences = BTreeMap::<Vec<u8>, usize>::new();
@@ -71,41 +71,14 @@ impl Variation {
 }
 
 /// The differences that Kubernetes would keep, and that the user did not ask to ignore.
-pub fn changes(before: &Value, after: &Value, ignored: &[FieldPath]) -> Vec<Change> {
+pub fn changes(before: &Value, after: &Value, ignored: &[PointerPattern]) -> Vec<Change> {
     let mut changes = crate::util::json_diff::changes(before, after);
-    let is_empty = |value: &Value| leaves(value).is_empty();
+    let is_empty = |value: &Value| scalars(value).is_empty();
     changes.retain(|change| {
         let is_real = !is_empty(&change.before) || !is_empty(&change.after);
-        is_real && !is_ignored(&change.path, ignored)
+        is_real && !PointerPattern::any_covers(ignored, &change.path)
     });
     changes
-}
-
-fn is_ignored(pointer: &str, ignored: &[FieldPath]) -> bool {
-    let path = steps(pointer);
-    ignored.iter().any(|place| place.covers(&path))
-}
-
-fn leaves(value: &Value) -> BTreeMap<String, &Value> {
-    let (mut found, mut open) = (BTreeMap::new(), vec![(String::new(), value)]);
-    while let Some((pointer, value)) = open.pop() {
-        match value {
-            Value::Null => {}
-            Value::Object(members) => {
-                open.extend(
-                    members
-                        .iter()
-                        .map(|(key, member)| (child(&pointer, key), member)),
-                );
-            }
-            Value::Array(items) => {
-                let indexed = items.iter().enumerate();
-                open.extend(indexed.map(|(index, item)| (format!("{pointer}/{index}"), item)));
-            }
-            _ => drop(found.insert(pointer, value)),
-        }
-    }
-    found
 }
 
 fn text_of(value: &Value) -> String {

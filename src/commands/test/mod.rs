@@ -26,14 +26,14 @@ pub use self::{
     newer_fields::fields_for,
     variants::{deletion, furnished, marked, sparse, unreadable},
 };
-use crate::capture::FieldPath;
 use crate::load::destination::Destination;
 use crate::record::{Cause, Outcome};
+use crate::util::json_pointer::PointerPattern;
 use crate::util::text::counted;
 
 pub struct Options {
     pub skipped: Vec<Check>,
-    pub ignored: Vec<FieldPath>,
+    pub ignored: Vec<PointerPattern>,
 }
 
 /// What the user agrees to, before a live webhook is tested.

@@ -11,6 +11,7 @@ use super::variants::{OBJECT, marked, with_object};
 use crate::record::Cause;
 use crate::util::json::Fields;
 use crate::util::json_diff::{Change, Op};
+use crate::util::json_pointer::JsonPointer;
 
 const REPEATS: usize = 16;
 pub const IN_FLIGHT: usize = 8;
@@ -39,7 +40,7 @@ fn same_verdict(a: &Reply, b: &Reply) -> bool {
     (a.is_admitted(), a.is_answered()) == (b.is_admitted(), b.is_answered())
 }
 
-fn pointers<'c>(changes: impl IntoIterator<Item = &'c Change>) -> Vec<String> {
+fn pointers<'c>(changes: impl IntoIterator<Item = &'c Change>) -> Vec<JsonPointer> {
     changes
         .into_iter()
         .map(|change| change.path.clone())

@@ -1,41 +1,48 @@
-//! What stands for a value that was taken out. For an `env` value that the webhook wrote, it has
-//! just enough of a checksum to notice a change.
+//! What stands in a capture for a value that was taken out.
+//!
+//! A replay sends it to a webhook, so unlike the marker in other outputs it is a word that is valid
+//! as a name or a label. For an `env` value that the webhook wrote, it has just enough of a
+//! checksum to notice a change.
 
 use std::fmt;
 
-use super::echoes::SHORTEST;
+use crate::redact::SHORTEST_VALUE;
 
-pub const PLACEHOLDER: &str = "REDACTED";
-pub const PLACEHOLDER_AS_BASE64: &str = "UkVEQUNURUQ=";
-/// A prime just under 2^12.
+/// The text of a plain placeholder, and the start of every other.
+pub const REDACTED: &str = "REDACTED";
+/// `REDACTED` for a field that must be valid base64.
+pub const REDACTED_BASE64: &str = "UkVEQUNURUQ=";
+/// The modulus of the checksum: a prime just under 2^12.
 const MODULUS: u32 = 4093;
+/// The checksum reads the bytes as digits in this base.
 const BASE: u32 = 131;
 
+/// What a capture says of a value that it does not hold.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Mark {
+pub enum Placeholder {
     /// Nothing is known of the value.
     Plain,
     /// The webhook wrote a value that was taken out of the request.
     Copy,
-    /// Of the webhook's own text, which stands around this many of the request's values.
+    /// The checksum of the webhook's own text, which surrounds `inputs` values of the request.
     Checksum { sum: u32, inputs: usize },
 }
 
-impl Mark {
-    /// For a value in which the request's values have become placeholders.
+impl Placeholder {
+    /// The placeholder for a value in which the request's values have been replaced by `REDACTED`.
     pub fn of(masked: &str) -> Self {
-        let own = masked.replace(PLACEHOLDER, "");
+        let own = masked.replace(REDACTED, "");
         if own.is_empty() || has_placeholder(&own) {
             return Self::Copy;
         }
         Self::Checksum {
             sum: checksum(&own),
-            inputs: masked.matches(PLACEHOLDER).count(),
+            inputs: masked.matches(REDACTED).count(),
         }
     }
 
     pub fn parse(text: &str) -> Option<Self> {
-        match text.strip_prefix(PLACEHOLDER)? {
+        match text.strip_prefix(REDACTED)? {
             "" => Some(Self::Plain),
             ":copy" => Some(Self::Copy),
             rest => {
@@ -49,7 +56,7 @@ impl Mark {
         }
     }
 
-    /// Whether a replay gave the value that this captured mark stands for, if that can be told.
+    /// Whether a replay gave the value that this placeholder stands for, if that can be told.
     pub fn is_same_as(self, replayed: Self) -> Option<bool> {
         match (self, replayed) {
             (Self::Plain | Self::Copy, Self::Plain | Self::Copy) => Some(true),
@@ -64,9 +71,9 @@ impl Mark {
     }
 }
 
-impl fmt::Display for Mark {
+impl fmt::Display for Placeholder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(PLACEHOLDER)?;
+        f.write_str(REDACTED)?;
         match self {
             Self::Plain => Ok(()),
             Self::Copy => f.write_str(":copy"),
@@ -76,29 +83,30 @@ impl fmt::Display for Mark {
     }
 }
 
-/// Also in the forms that a webhook is likely to give one.
+/// Whether the text has a placeholder, also in lower case or base64, as a webhook may write one.
 pub fn has_placeholder(text: &str) -> bool {
-    text.to_ascii_uppercase().contains(PLACEHOLDER)
-        || text.contains(PLACEHOLDER_AS_BASE64.trim_end_matches("Q="))
+    text.to_ascii_uppercase().contains(REDACTED)
+        || text.contains(REDACTED_BASE64.trim_end_matches("Q="))
 }
 
-/// Whether the texts differ only where the capture hid words. A name that equals an `env` value is
-/// hidden as an echo of it, and comes back in a replay.
+/// Whether the texts differ only where the capture hid words. A name that equals an `env`
+/// value is redacted along with it, and comes back in a replay.
 pub fn may_stand_for(captured: &str, replayed: &str) -> bool {
     let fits = |old: &str, new: &str| {
-        let (start, _) = old.split_once(PLACEHOLDER)?;
-        let (_, end) = old.rsplit_once(PLACEHOLDER)?;
+        let (start, _) = old.split_once(REDACTED)?;
+        let (_, end) = old.rsplit_once(REDACTED)?;
         let hidden = new.strip_prefix(start)?.strip_suffix(end)?;
-        Some(hidden.len() >= SHORTEST && !has_placeholder(hidden))
+        Some(hidden.len() >= SHORTEST_VALUE && !has_placeholder(hidden))
     };
-    let (old, mut new) = (captured.split(' '), replayed.split(' '));
-    let mut pairs = old.map(|word| (word, new.next()));
-    pairs.all(|(old, new)| new.is_some_and(|new| old == new || fits(old, new) == Some(true)))
-        && new.next().is_none()
+    let has_as_many_words = captured.split(' ').count() == replayed.split(' ').count();
+    let mut words = captured.split(' ').zip(replayed.split(' '));
+    has_as_many_words && words.all(|(old, new)| old == new || fits(old, new) == Some(true))
 }
 
-/// Unsalted and linear on purpose. Each new salt would give away twelve more bits of a password,
-/// and so would a hash of each new text around it. This gives the same twelve every time.
+/// Twelve bits that depend on every byte of the text.
+///
+/// It is unsalted and linear on purpose. Each new salt would give away twelve more bits of a
+/// password, and so would a hash of each new text around it. This gives the same twelve every time.
 fn checksum(text: &str) -> u32 {
     let add = |sum, byte| (sum * BASE + u32::from(byte)) % MODULUS;
     text.bytes().fold(0, add)
@@ -109,7 +117,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn values_are_compared_only_where_both_marks_are_of_the_same_text() {
+    fn values_are_compared_only_where_both_placeholders_are_of_the_same_text() {
         for (captured, replayed, is_same) in [
             ("info", "info", Some(true)),
             ("info", "debug", Some(false)),
@@ -118,8 +126,12 @@ mod tests {
             ("ab -agent", "REDACTED -agent", None),
             ("REDACTED", "production", None),
         ] {
-            let stored = Mark::parse(&Mark::of(captured).to_string()).unwrap();
-            assert_eq!(stored.is_same_as(Mark::of(replayed)), is_same, "{captured}");
+            let stored = Placeholder::parse(&Placeholder::of(captured).to_string()).unwrap();
+            assert_eq!(
+                stored.is_same_as(Placeholder::of(replayed)),
+                is_same,
+                "{captured}"
+            );
         }
     }
 

@@ -1,0 +1,175 @@
+//! Withholding the secret values of objects that are in memory, from them and from text about them.
+
+use std::collections::HashSet;
+use std::sync::LazyLock;
+
+use regex::Regex;
+use serde_json::Value;
+
+use super::{
+    FieldRule, OBJECT_COPY_PATTERN, SHORTEST_VALUE, ValueMatcher, Visibility, WITHHELD, is_marker,
+};
+use crate::util::json_diff::{Change, scalars};
+use crate::util::json_pointer::{JsonPointer, each_string_mut};
+
+/// The secret values of some objects of one kind, with the rule that says where such values are.
+pub struct Secrets<'a> {
+    rule: FieldRule<'a>,
+    values: ValueMatcher,
+    /// The markers that stood in secret fields, for values that we never saw.
+    markers: HashSet<String>,
+}
+
+impl<'a> Secrets<'a> {
+    pub fn of<'v>(rule: FieldRule<'a>, objects: impl IntoIterator<Item = &'v Value>) -> Self {
+        let mut secrets = Self {
+            rule,
+            values: ValueMatcher::default(),
+            markers: HashSet::new(),
+        };
+        for object in objects {
+            secrets.add_values_of(object);
+        }
+        secrets
+    }
+
+    fn add_values_of(&mut self, object: &Value) {
+        let metadata = &object["metadata"];
+        let labels = metadata["labels"].as_object().into_iter().flatten();
+        let mut names = vec![&metadata["name"], &metadata["namespace"]];
+        names.extend(labels.map(|(_, value)| value));
+        for (pointer, value) in scalars(object) {
+            let Some(text) = value.as_str() else {
+                continue;
+            };
+            let is_worth_finding = match self.rule.visibility(&pointer.keys()) {
+                Visibility::Shown | Visibility::UnlistedWithKeys => false,
+                // A variable that repeats the object's name gives nothing away.
+                Visibility::EnvValue => !names.contains(&value),
+                // Labels are ordinary words, which would be found in any sentence or path.
+                Visibility::Unlisted => !pointer.is_within("/metadata/labels"),
+                Visibility::Secret | Visibility::SecretBase64 => true,
+            };
+            if is_worth_finding && is_marker(text) {
+                self.markers.insert(text.into());
+            } else if is_worth_finding {
+                self.values.add(text);
+            }
+        }
+    }
+
+    /// Whether the text repeats one of the values.
+    pub fn are_in(&self, text: &str) -> bool {
+        self.values.replace(text, WITHHELD).is_some()
+    }
+
+    /// Replaces each value of `SHORTEST_VALUE` bytes or more that the text repeats.
+    pub fn redact_text(&self, text: &mut String) {
+        if let Some(redacted) = self.values.replace(text, WITHHELD) {
+            *text = redacted;
+        }
+    }
+
+    /// As `redact_text`, and also replaces a short value that stands as a word of its own.
+    ///
+    /// `marker_for` gives the marker with a checksum that would stand for a word in an object. It
+    /// finds the values that we know only by such a marker.
+    pub fn redact_message(&self, text: &mut String, marker_for: impl Fn(&str) -> String) {
+        self.redact_text(text);
+        let is_separator = |c: char| c.is_whitespace() || "\"'`=:,;()[]{}".contains(c);
+        let mut redacted = String::new();
+        for piece in text.split_inclusive(is_separator) {
+            let word = piece.trim_end_matches(is_separator).trim_end_matches('.');
+            let is_common = word.len() < 3 || word.parse::<u16>().is_ok();
+            let is_short_value = !is_common && self.values.is_short_value(word);
+            // One word in 250 has any given checksum, so ordinary words are not compared.
+            let is_unusual =
+                word.len() >= SHORTEST_VALUE && !word.chars().skip(1).all(char::is_lowercase);
+            if is_short_value || (is_unusual && self.markers.contains(&marker_for(word))) {
+                redacted += &piece.replacen(word, WITHHELD, 1);
+            } else {
+                redacted += piece;
+            }
+        }
+        *text = redacted;
+    }
+
+    /// Redacts the strings in the part of an object that is at `pointer`.
+    pub fn redact_value(&self, value: &mut Value, pointer: &JsonPointer) {
+        static OBJECT_COPY: LazyLock<Regex> =
+            LazyLock::new(|| Regex::new(OBJECT_COPY_PATTERN).expect("the pattern is valid"));
+        each_string_mut(value, pointer, &mut |pointer, text| {
+            let is_shown = self.rule.visibility(&pointer.keys()) == Visibility::Shown;
+            if !is_shown || is_marker(text) || OBJECT_COPY.is_match(text) {
+                *text = WITHHELD.into();
+            } else {
+                self.redact_text(text);
+            }
+        });
+    }
+
+    /// Redacts both values of a change, and the keys in its path.
+    pub fn redact_change(&self, change: &mut Change) {
+        self.redact_value(&mut change.before, &change.path);
+        self.redact_value(&mut change.after, &change.path);
+        let mut keys = change.path.keys();
+        for key in &mut keys {
+            self.redact_text(key);
+        }
+        // A webhook that does not escape a value spreads it over several keys.
+        let mut path = JsonPointer::from_keys(keys).to_string();
+        self.redact_text(&mut path);
+        change.path = path
+            .parse()
+            .unwrap_or_else(|_| JsonPointer::from_keys([WITHHELD]));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn secrets_of(pod: &Value) -> Secrets<'static> {
+        Secrets::of(FieldRule::for_kind("Pod"), [pod])
+    }
+
+    #[test]
+    fn a_short_value_and_one_known_only_by_its_marker_leave_a_message() {
+        let marker_for = |word: &str| format!("[withheld:{}]", word.len());
+        let values = ["zq9", "true", &marker_for("s3cr3t-token")];
+        let pod = json!({"env": values.map(|value| json!({"value": value}))});
+        let mut message = r#"A=zq9 is true, and B is "s3cr3t-token"."#.to_owned();
+        secrets_of(&pod).redact_message(&mut message, marker_for);
+        assert_eq!(message, r#"A=[withheld] is true, and B is "[withheld]"."#);
+    }
+
+    #[test]
+    fn values_are_withheld_in_their_fields_and_where_they_recur() {
+        let pod = |value: &str, argument: &str, copy: &str| {
+            let env = json!([
+                {"name": "A", "value": value},
+                {"name": "B", "valueFrom": {"secretKeyRef": {"key": "k"}}},
+            ]);
+            json!({
+                "metadata": {"labels": {"env": "prod"}, "annotations": {"last": copy}},
+                "spec": {"containers": [{"env": env, "args": [argument]}]},
+            })
+        };
+        let copy = r#"{"env":[{"value":"old"}]}"#;
+        let mut object = pod("hunter2", "--password=hunter2", copy);
+        secrets_of(&object).redact_value(&mut object, &JsonPointer::default());
+        assert_eq!(object, pod(WITHHELD, "--password=[withheld]", WITHHELD));
+    }
+
+    #[test]
+    fn a_value_is_found_in_a_path_whether_or_not_it_was_escaped() {
+        let secrets = secrets_of(&json!({"env": [{"value": "hunter/2"}]}));
+        for path in ["/a/hunter~12", "/a/hunter/2"] {
+            let mut change = Change::new(path.parse().unwrap(), &Value::Null, &json!(1));
+            secrets.redact_change(&mut change);
+            assert_eq!(change.path.to_string(), "/a/[withheld]");
+        }
+    }
+}

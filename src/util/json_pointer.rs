@@ -1,0 +1,212 @@
+//! Paths into a JSON document: a JSON Pointer (RFC 6901), and a pointer with wildcards.
+
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+use std::str::FromStr;
+
+use jsonptr::{Pointer, Token};
+use serde::Serialize;
+use serde_json::Value;
+
+/// A valid JSON Pointer. The default is the empty one, which names the whole document.
+///
+/// It dereferences to its text, which is what `serde_json` and `Fields` take.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+pub struct JsonPointer(String);
+
+impl JsonPointer {
+    /// The pointer that follows these keys, which are given unescaped.
+    pub fn from_keys<'k>(keys: impl IntoIterator<Item = impl Into<Token<'k>>>) -> Self {
+        Self(jsonptr::PointerBuf::from_tokens(keys).to_string())
+    }
+
+    /// The pointer to a member of the object here, or to an item of the list here.
+    pub fn child<'k>(&self, key: impl Into<Token<'k>>) -> Self {
+        Self(format!("{}/{}", self.0, key.into().encoded()))
+    }
+
+    /// The keys and indexes on the way, unescaped.
+    pub fn keys(&self) -> Vec<String> {
+        let tokens = self.parsed().tokens();
+        tokens.map(|token| token.decoded().into_owned()).collect()
+    }
+
+    /// The pointer to the container, and the last key. The whole document has neither.
+    pub fn split_last(&self) -> Option<(Self, String)> {
+        let (parent, last) = self.parsed().split_back()?;
+        Some((Self(parent.to_string()), last.decoded().into_owned()))
+    }
+
+    /// Whether this is the pointer `outer`, or points to something inside it.
+    pub fn is_within(&self, outer: &str) -> bool {
+        Pointer::parse(outer).is_ok_and(|outer| self.parsed().starts_with(outer))
+    }
+
+    fn parsed(&self) -> &Pointer {
+        Pointer::parse(&self.0).unwrap_or(Pointer::root())
+    }
+}
+
+impl FromStr for JsonPointer {
+    type Err = jsonptr::ParseError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Pointer::parse(text).map(|pointer| Self(pointer.to_string()))
+    }
+}
+
+impl Deref for JsonPointer {
+    type Target = String;
+
+    fn deref(&self) -> &String {
+        &self.0
+    }
+}
+
+// TRANSITIONAL: use redact::Secrets::redact_change
+impl DerefMut for JsonPointer {
+    fn deref_mut(&mut self) -> &mut String {
+        &mut self.0
+    }
+}
+
+impl AsRef<str> for JsonPointer {
+    fn as_ref(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for JsonPointer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// Calls `visit` with each string in `value` and its pointer. `at` is the pointer of `value`.
+pub fn each_string_mut(
+    value: &mut Value,
+    at: &JsonPointer,
+    visit: &mut impl FnMut(&JsonPointer, &mut String),
+) {
+    match value {
+        Value::String(text) => visit(at, text),
+        Value::Array(items) => {
+            for (index, item) in items.iter_mut().enumerate() {
+                each_string_mut(item, &at.child(index), visit);
+            }
+        }
+        Value::Object(members) => {
+            for (key, member) in members {
+                each_string_mut(member, &at.child(key), visit);
+            }
+        }
+        _ => {}
+    }
+}
+
+/// A path within an object in which `*` stands for any one key or index, as `--redact` and
+/// `--ignore` take it.
+#[derive(Clone, Debug)]
+pub struct PointerPattern(Vec<String>);
+
+/// Why text is no `PointerPattern`.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum PatternError {
+    #[error("give a path within the object, such as /spec/token or /spec/users/*/password")]
+    Empty,
+    #[error("give a JSON Pointer, such as /spec/volumes/*/name; a / within a key is written ~1")]
+    NotAPointer,
+    #[error("* stands for one whole segment, as in /metadata/annotations/*")]
+    PartialWildcard,
+}
+
+impl FromStr for PointerPattern {
+    type Err = PatternError;
+
+    /// Takes a JSON Pointer or a dotted path such as `$.spec.users[*].password`. Either may start
+    /// at the review, with `request` and `object`.
+    fn from_str(text: &str) -> Result<Self, PatternError> {
+        let text = text.trim();
+        let mut keys = if text.starts_with('/') {
+            let pointer = text.parse::<JsonPointer>();
+            pointer.map_err(|_| PatternError::NotAPointer)?.keys()
+        } else {
+            text.split(['.', '[', ']']).map(Into::into).collect()
+        };
+        keys.retain(|key| !key.is_empty() && key != "$");
+        for prefix in ["request", "object"] {
+            if keys.len() > 1 && keys[0] == prefix {
+                keys.remove(0);
+            }
+        }
+        if keys.is_empty() {
+            return Err(PatternError::Empty);
+        }
+        Ok(Self(keys))
+    }
+}
+
+impl PointerPattern {
+    /// Takes only a JSON Pointer, and no `*` that is part of a key.
+    pub fn from_pointer(text: &str) -> Result<Self, PatternError> {
+        if !text.starts_with('/') {
+            return Err(PatternError::NotAPointer);
+        }
+        if text.split('/').any(|key| key.contains('*') && key != "*") {
+            return Err(PatternError::PartialWildcard);
+        }
+        text.parse()
+    }
+
+    /// Whether the field with these keys matches the pattern, or is inside one that does.
+    pub fn covers(&self, keys: &[String]) -> bool {
+        let mut pairs = self.0.iter().zip(keys);
+        self.0.len() <= keys.len() && pairs.all(|(wanted, key)| wanted == "*" || wanted == key)
+    }
+
+    /// Whether any of the patterns covers the pointer.
+    pub fn any_covers(patterns: &[Self], pointer: &JsonPointer) -> bool {
+        if patterns.is_empty() {
+            return false;
+        }
+        let keys = pointer.keys();
+        patterns.iter().any(|pattern| pattern.covers(&keys))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_is_escaped_and_read_back() {
+        let pointer = JsonPointer::from_keys(["a"]).child("b/c~1").child(0);
+        assert_eq!(pointer.to_string(), "/a/b~1c~01/0");
+        assert_eq!(pointer.keys(), ["a", "b/c~1", "0"]);
+        assert!(pointer.is_within("") && pointer.is_within("/a/b~1c~01"));
+        assert!(!pointer.is_within("/a/b"));
+    }
+
+    #[test]
+    fn a_pattern_covers_what_it_names_in_either_notation() {
+        let covers = |pattern: &str, pointer: &str| {
+            PointerPattern::any_covers(&[pattern.parse().unwrap()], &pointer.parse().unwrap())
+        };
+        for pattern in ["/spec/*/key", "$.request.object.spec[*].key"] {
+            assert!(covers(pattern, "/spec/0/key") && covers(pattern, "/spec/a/key/b"));
+            assert!(!covers(pattern, "/spec/0") && !covers(pattern, "/spec/0/keys"));
+        }
+    }
+
+    #[test]
+    fn a_pattern_that_would_match_nothing_or_everything_is_refused() {
+        for (text, error) in [
+            ("/", PatternError::Empty),
+            ("metadata/labels", PatternError::NotAPointer),
+            ("/a~2", PatternError::NotAPointer),
+            ("/metadata/lab*", PatternError::PartialWildcard),
+        ] {
+            assert_eq!(PointerPattern::from_pointer(text).unwrap_err(), error);
+        }
+    }
+}
