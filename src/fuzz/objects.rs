@@ -8,9 +8,9 @@ use crate::admission::wrap;
 use crate::commands::test::{deletion, fields_for, furnished, marked, sparse, unreadable};
 use crate::commands::trace::{mark_of, restore};
 use crate::load::before_mutation;
-use crate::manifests::apply::{applied, merge_patch};
+use crate::manifests::apply::applied;
 use crate::util::json::Fields;
-use crate::util::json_diff::{Op, changes, child};
+use crate::util::json_diff::{Op, changes, child, merge_patch};
 
 pub fn objects(data: &[u8]) {
     let mut values = super::values(data);

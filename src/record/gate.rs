@@ -114,11 +114,10 @@ impl Cause {
     /// The failure's own `detail` withholds every quote. `TextFilter::detail_of` may give more.
     pub fn quoting(self, detail: impl Into<Detail>) -> Failure {
         let detail = detail.into();
+        let withheld = TextFilter::Closed(WithholdReason::NotJudged).sentence(detail.clone());
         Failure {
-            cause: self,
-            detail: TextFilter::Closed(WithholdReason::NotJudged).sentence(detail.clone()),
             quotes: Some(detail),
-            refused_from: None,
+            ..self.because(withheld)
         }
     }
 }
