@@ -1,4 +1,5 @@
-//! Every name that has been released still works. They are listed in `tests/samples/released-names.txt`.
+//! Every name that the docs of a release showed still works. `tests/samples/released-names.txt`
+//! lists them.
 
 mod codes;
 mod command_line;
@@ -7,15 +8,10 @@ mod real;
 mod telemetry;
 
 use std::collections::BTreeSet;
-use std::sync::LazyLock;
 
 use serde_json::Value;
 
-use crate::support::in_repository;
-
-static RELEASED: LazyLock<String> = LazyLock::new(|| {
-    std::fs::read_to_string(in_repository("tests/samples/released-names.txt")).unwrap()
-});
+const RELEASED: &str = include_str!("../../samples/released-names.txt");
 
 /// The lines under `[section]`.
 fn released(section: &str) -> Vec<&'static str> {
@@ -29,15 +25,12 @@ fn released(section: &str) -> Vec<&'static str> {
     names
 }
 
-/// With `--nocapture`, this also prints the names that are new, to be added at the next release.
+/// Fails if a name under `[section]` is not among those seen.
 #[track_caller]
 fn assert_kept(section: &str, seen: impl IntoIterator<Item = String>) {
     let seen: BTreeSet<String> = seen.into_iter().collect();
-    let released: BTreeSet<String> = released(section).into_iter().map(Into::into).collect();
-    for name in seen.difference(&released) {
-        println!("new under [{section}]: {name}");
-    }
-    let gone: Vec<_> = released.difference(&seen).collect();
+    let mut gone = released(section);
+    gone.retain(|name| !seen.contains(*name));
     assert!(gone.is_empty(), "gone from [{section}]: {gone:#?}");
 }
 

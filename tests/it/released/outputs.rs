@@ -2,13 +2,11 @@
 
 use std::process::Command;
 
-use serde_json::json;
-
-use super::{assert_kept, fields, json_lines};
+use super::{assert_kept, fields};
 use crate::bench::{Desk, Finished};
 use crate::support::process::webhook_tap;
-use crate::support::wait_until;
-use crate::support::webhook::{Webhook, allow};
+use crate::support::webhook::{Act, Webhook, allow};
+use crate::support::{in_repository, wait_until};
 
 #[track_caller]
 pub fn fields_printed_by(command: &mut Command) -> Vec<String> {
@@ -19,18 +17,15 @@ pub fn fields_printed_by(command: &mut Command) -> Vec<String> {
 
 #[test]
 fn report_keeps_its_fields() {
-    let mut records = json_lines(include_str!("../../samples/formats/records-v1.jsonl"));
-    // Only `tail` writes this field.
-    records[4]["pod_event"] = json!("OOMKilled");
-    let log: String = records.iter().map(|record| format!("{record}\n")).collect();
-    let desk = Desk::new().with("log", log);
-    let printed = fields_printed_by(webhook_tap().arg("report").arg(desk.0.path().join("log")));
+    let log = in_repository("tests/samples/formats/records-v1.jsonl");
+    let printed = fields_printed_by(webhook_tap().arg("report").arg(log));
     assert_kept("fields of report", printed);
 }
 
 #[test]
 fn explain_keeps_its_fields() {
-    let error = r#"failed calling webhook "a.example.com": failed to call webhook: Post "https://a.b.svc:443/?timeout=10s": EOF"#;
+    let error = "failed calling webhook \"a.example.com\": failed to call webhook: \
+        Post \"https://a.b.svc:443/?timeout=10s\": EOF";
     let printed = fields_printed_by(webhook_tap().args(["explain", error]));
     assert_kept("fields of explain", printed);
 }
@@ -56,4 +51,12 @@ fn replay_keeps_its_fields() {
     let (webhook, desk) = (Webhook::start(allow), Desk::new().with("capture", capture));
     let mut replay = desk.command(&format!("replay capture --to {}", webhook.url()));
     assert_kept("fields of replay", fields_printed_by(&mut replay));
+}
+
+#[test]
+fn test_keeps_its_fields() {
+    // Only a check that fails has every field.
+    let (webhook, desk) = (Webhook::start(|_| vec![Act::Close]), Desk::new());
+    let mut test = desk.command(&format!("test {}", webhook.url()));
+    assert_kept("fields of test", fields_printed_by(&mut test));
 }

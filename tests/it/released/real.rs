@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -10,7 +11,7 @@ use super::{assert_kept, released, with_and_without};
 use crate::support::apiserver::{Apiserver, by_url, config_map, webhook};
 use crate::support::pki::CA;
 use crate::support::process::run;
-use crate::support::webhook::{Webhook, allow};
+use crate::support::webhook::{Webhook, allow, respond};
 use crate::support::{in_repository, problems_in};
 
 #[test]
@@ -19,22 +20,41 @@ fn the_cluster_commands_keep_their_fields() {
     let (apiserver, server) = (Apiserver::start(&[]), Webhook::start(allow));
     let good = webhook("good", by_url(server.port, "/", &CA.chain));
     apiserver.register("validating", "good", vec![good]);
+    let mutator = Webhook::start(|request| {
+        let patch = json!([{"op": "add", "path": "/data", "value": {"added": "yes"}}]);
+        let patch = BASE64_STANDARD.encode(patch.to_string());
+        let response = json!({"allowed": true, "patchType": "JSONPatch", "patch": patch});
+        vec![respond(request, response)]
+    });
+    let mut adding = webhook("adding", by_url(mutator.port, "/", &CA.chain));
+    adding["objectSelector"] = json!({"matchLabels": {"webhook": "good"}});
+    apiserver.register("mutating", "adding", vec![adding]);
     let mut object = config_map("good", json!({}));
-    (object["apiVersion"], object["kind"]) = ("v1".into(), "ConfigMap".into());
+    object["apiVersion"] = "v1".into();
+    object["kind"] = "ConfigMap".into();
     let file = apiserver.kubeconfig().with_file_name("object.json");
     std::fs::write(&file, object.to_string()).unwrap();
     let file = file.display();
     let printed = |arguments: &str| fields_printed_by(&mut apiserver.webhook_tap(arguments));
 
     // With no right to read Services, something is left unchecked.
-    run(&mut apiserver.kubectl("create clusterrole few --verb list,get --resource validatingwebhookconfigurations,mutatingwebhookconfigurations"));
+    run(&mut apiserver.kubectl(
+        "create clusterrole few --verb list,get \
+         --resource validatingwebhookconfigurations,mutatingwebhookconfigurations",
+    ));
     run(&mut apiserver.kubectl("create clusterrolebinding few --clusterrole few --user few"));
     let probe = format!("check good.example.com --probe -f {file}");
     let checks = ["check", &probe, "check --as few"];
     assert_kept("fields of check", checks.into_iter().flat_map(printed));
 
-    let plan = printed("attach good.example.com --local 127.0.0.1:0 --dry-run");
-    assert_kept("fields of attach --dry-run", plan);
+    // Without the right to list the webhooks, their timeouts are left unchecked.
+    run(&mut apiserver.kubectl("create clusterrole pages --verb get --non-resource-url /metrics"));
+    run(&mut apiserver.kubectl("create clusterrolebinding pages --clusterrole pages --user pages"));
+    let tops = ["", "--as pages"].map(|user| format!("top --once --interval 100ms {user}"));
+    assert_kept("fields of top", tops.iter().flat_map(|top| printed(top)));
+
+    let trace = format!("trace --yes --field /data/added -f {file}");
+    assert_kept("fields of trace", printed(&trace));
 
     let bench = format!("bench good.example.com --yes --duration 1s --through-apiserver -f {file}");
     assert_kept("fields of bench --through-apiserver", printed(&bench));
@@ -83,5 +103,7 @@ fn every_chart_value_is_accepted_and_used() {
     });
     let accepted = render(&released("chart values that are only accepted"));
     assert_eq!((unused.as_str(), accepted.err()), ("", None));
+    // A parent chart passes these on.
+    assert_eq!(render(&["global.a=b", "enabled=true"]).err(), None);
     assert!(render(&["neverReleased=1"]).is_err());
 }

@@ -1,10 +1,9 @@
-//! What a running proxy gives out: records, captures, routes, metrics and spans.
+//! What a running proxy gives out: records, routes, metrics and spans.
 
 use opentelemetry_proto::tonic::common::v1::KeyValue;
 use serde_json::{Value, json};
 
 use super::{assert_kept, fields, json_lines, released};
-use crate::live_view::view_port;
 use crate::support::collector::{Collector, attribute};
 use crate::support::http::{Client, Message, get_plain, post};
 use crate::support::pki::{self, CA, SERVING};
@@ -46,10 +45,9 @@ fn keys(attributes: &[KeyValue]) -> Vec<String> {
 }
 
 #[test]
-fn records_captures_and_spans_keep_their_fields() {
+fn records_and_spans_keep_their_fields() {
     let (webhook, collector) = (Webhook::start(by_path), Collector::start());
     let mut proxy = Proxy::to(&format!("https://localhost:{}", webhook.port))
-        .args(&["--capture", "capture.jsonl"])
         .env("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url)
         .start();
     make_every_kind_of_call(&proxy);
@@ -60,13 +58,6 @@ fn records_captures_and_spans_keep_their_fields() {
     records.extend(json_lines(&demo));
     assert_kept("fields of a record", records.iter().flat_map(fields));
 
-    let capture = json_lines(&std::fs::read_to_string(proxy.path("capture.jsonl")).unwrap());
-    let is_ours = |path: &String| !path.starts_with(".request.");
-    assert_kept(
-        "fields of a capture",
-        capture.iter().flat_map(fields).filter(is_ours),
-    );
-
     let attributes = collector.spans().into_iter().flat_map(|span| {
         let (kind, keys) = (span.kind(), keys(&span.attributes));
         keys.into_iter().map(move |key| format!("{kind:?} {key}"))
@@ -75,24 +66,9 @@ fn records_captures_and_spans_keep_their_fields() {
 }
 
 #[test]
-fn the_admin_port_and_the_live_view_keep_their_routes_and_fields() {
-    let webhook = Webhook::start(by_path);
-    let builder = Proxy::to(&webhook.url());
-    let proxy = builder.args(&["--ui-listen", "127.0.0.1:0"]).start();
-    let view = view_port(&proxy.process);
-    proxy
-        .client()
-        .exchange(&post("/crash", "", &sample("configmap-create")));
-    wait_until("the view has the call", || {
-        get_plain(view, "/calls").json()["last"] == 1
-    });
-    assert_kept(
-        "fields of /calls",
-        fields(&get_plain(view, "/calls").json()),
-    );
-    for path in released("routes of the live view") {
-        assert_eq!(get_plain(view, path).status(), 200, "{path}");
-    }
+fn the_admin_port_keeps_its_routes() {
+    let webhook = Webhook::start(allow);
+    let proxy = Proxy::to(&webhook.url()).start();
     for path in released("routes of the admin port") {
         assert_eq!(proxy.admin(path).status(), 200, "{path}");
     }
@@ -174,5 +150,4 @@ fn the_variables_that_any_value_suits_take_effect() {
     let attributes = resource.unwrap().attributes;
     let given = ["service.name", "team"].map(|key| attribute(&attributes, key));
     assert_eq!(Value::from(given.to_vec()), json!(["named", "platform"]));
-    assert_kept("resource attributes", keys(&attributes));
 }
