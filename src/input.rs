@@ -8,9 +8,10 @@ use std::path::Path;
 use encoding_rs_io::DecodeReaderBytes;
 use flate2::read::MultiGzDecoder;
 
-const GZIP: [u8; 2] = [0x1f, 0x8b];
+/// The bytes with which a gzip file starts.
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
-/// `-` is stdin.
+/// Opens a file to read. `-` is stdin.
 pub fn open(path: &Path) -> io::Result<File> {
     if path == Path::new("-") {
         return io::stdin().as_fd().try_clone_to_owned().map(File::from);
@@ -29,7 +30,7 @@ pub fn at_most(input: impl Read, limit: usize) -> io::Result<Option<Vec<u8>>> {
 pub fn unpacked(mut input: impl Read + 'static) -> io::Result<Box<dyn Read>> {
     let mut start = Vec::new();
     input.by_ref().take(2).read_to_end(&mut start)?;
-    let is_packed = start == GZIP;
+    let is_packed = start == GZIP_MAGIC;
     let whole = Cursor::new(start).chain(input);
     Ok(if is_packed {
         Box::new(MultiGzDecoder::new(whole))
@@ -38,9 +39,11 @@ pub fn unpacked(mut input: impl Read + 'static) -> io::Result<Box<dyn Read>> {
     })
 }
 
+/// One line that `Lines` has read.
 pub enum Line<'a> {
-    /// With its line break.
+    /// The line, with its line break.
     Text(&'a [u8]),
+    /// A line over the limit, which is skipped.
     TooLong,
 }
 
@@ -48,17 +51,17 @@ pub enum Line<'a> {
 pub struct Lines {
     input: Box<dyn BufRead>,
     line: Vec<u8>,
-    longest: usize,
+    max_line_bytes: usize,
     offset: u64,
 }
 
 impl Lines {
-    pub fn of(input: impl Read + 'static, longest: usize) -> io::Result<Self> {
+    pub fn of(input: impl Read + 'static, max_line_bytes: usize) -> io::Result<Self> {
         let decoded = DecodeReaderBytes::new(unpacked(input)?);
         Ok(Self {
             input: Box::new(BufReader::with_capacity(1 << 16, decoded)),
             line: Vec::new(),
-            longest,
+            max_line_bytes,
             offset: 0,
         })
     }
@@ -68,14 +71,17 @@ impl Lines {
         self.offset
     }
 
+    /// The next line, or `None` at the end.
     pub fn read(&mut self) -> io::Result<Option<Line<'_>>> {
-        let is_unfinished = |line: &[u8]| line.len() == self.longest && !line.ends_with(b"\n");
-        // Only now, so that a caller can give up on a line that never ends.
+        let is_unfinished =
+            |line: &[u8]| line.len() == self.max_line_bytes && !line.ends_with(b"\n");
+        // The rest of a long line is skipped only now, so that a caller can give up on one that
+        // never ends.
         if is_unfinished(&self.line) {
             self.offset += self.input.skip_until(b'\n')? as u64;
         }
         self.line.clear();
-        let mut bounded = self.input.by_ref().take(self.longest as u64);
+        let mut bounded = self.input.by_ref().take(self.max_line_bytes as u64);
         self.offset += bounded.read_until(b'\n', &mut self.line)? as u64;
         Ok(match &self.line[..] {
             [] => None,

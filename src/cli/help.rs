@@ -5,15 +5,18 @@ use std::fmt::Write;
 use clap::Command;
 use clap::builder::styling::Styles;
 
-use crate::telemetry::style_of;
+use crate::output::style_of;
 
-const WIDEST: usize = 110;
+/// The width of the help on a wide terminal, and in a pipe.
+const MAX_WIDTH: usize = 110;
+/// The columns before a command's description.
 const NAME_COLUMN: usize = 15;
 
 /// A command's name, and the arguments of each example.
-type Examples = (&'static str, &'static [&'static str]);
+type CommandExamples = (&'static str, &'static [&'static str]);
 
-const JOBS: [(&str, &[Examples]); 5] = [
+/// The headings of `--help`, each with its commands.
+const JOBS: [(&str, &[CommandExamples]); 5] = [
     (
         "Find the cause",
         &[
@@ -110,20 +113,20 @@ const JOBS: [(&str, &[Examples]); 5] = [
     ),
 ];
 
-fn lines_of((name, examples): &Examples) -> impl Iterator<Item = String> {
-    (examples.iter()).map(move |arguments| {
-        format!("webhook-tap {name} {arguments}")
-            .trim_end()
-            .to_owned()
+fn example_lines((name, examples): &CommandExamples) -> impl Iterator<Item = String> {
+    examples.iter().map(move |arguments| {
+        let line = format!("webhook-tap {name} {arguments}");
+        line.trim_end().to_owned()
     })
 }
 
-/// clap lists all commands under one heading, so the list is written here.
+/// Gives the command its help. clap lists all commands under one heading, so the list is written
+/// here.
 pub fn by_job(mut command: Command) -> Command {
     let width = style_of(&std::io::stdout())
         .width
-        .unwrap_or(WIDEST)
-        .min(WIDEST);
+        .unwrap_or(MAX_WIDTH)
+        .min(MAX_WIDTH);
     let styles = Styles::default();
     let (heading, literal) = (styles.get_header(), styles.get_literal());
     let mut list = String::new();
@@ -139,19 +142,21 @@ pub fn by_job(mut command: Command) -> Command {
                 "  {literal}{name:0$}{literal:#}{about}",
                 NAME_COLUMN - 2
             );
-            // In the template, where clap does not wrap them.
-            let lines: String = lines_of(examples)
+            // The examples go in the template, where clap does not wrap them.
+            let lines: String = example_lines(examples)
                 .map(|line| format!("\n  {line}"))
                 .collect();
             let template = format!(
-                "{{about-with-newline}}\n{{usage-heading}} {{usage}}\n\n{heading}Examples:{heading:#}{lines}\n\n{{all-args}}{{after-help}}"
+                "{{about-with-newline}}\n{{usage-heading}} {{usage}}\n\n\
+                 {heading}Examples:{heading:#}{lines}\n\n{{all-args}}{{after-help}}"
             );
             command = command.mut_subcommand(name, |one| one.help_template(template));
         }
         list.push('\n');
     }
     command.help_template(format!(
-        "{{about-with-newline}}\n{{usage-heading}} {{usage}}\n\n{list}{heading}Options:{heading:#}\n{{options}}"
+        "{{about-with-newline}}\n{{usage-heading}} {{usage}}\n\n\
+         {list}{heading}Options:{heading:#}\n{{options}}"
     ))
 }
 
@@ -173,7 +178,7 @@ mod tests {
                 command.get_name()
             );
         }
-        for line in listed.into_iter().flat_map(lines_of) {
+        for line in listed.into_iter().flat_map(example_lines) {
             let words = line
                 .split(' ')
                 .take_while(|word| !["|", "<", ">"].contains(word));

@@ -7,17 +7,17 @@ use anyhow::Result;
 
 use super::flags::{ClusterFlags, FilterFlags, LiveViewFlags};
 use crate::cluster::ObjectName;
-use crate::commands::tail::{Options, Tail};
-use crate::output::{RecordFormat, RecordPrinter};
+use crate::commands::tail::{SidecarLogs, TailOptions};
+use crate::output::RecordFormat;
+use crate::record::Filter;
 use crate::util::units::parse_duration;
-use crate::webhooks::Selector;
+use crate::webhooks::WebhookSelector;
 
 #[derive(clap::Args)]
-#[command(mut_arg("object_namespace", |arg| arg.visible_alias("namespace").short('n')))]
 pub struct Args {
     /// [mutating/|validating/][CONFIGURATION/]NAME, a configuration's name, or conversion/CRD
     #[arg(required_unless_present = "service")]
-    webhook: Option<Selector>,
+    webhook: Option<WebhookSelector>,
     /// Follow the pods of this Service instead, with all the webhooks that they serve
     #[arg(long, value_name = "NS/NAME", conflicts_with = "webhook")]
     service: Option<ObjectName>,
@@ -34,32 +34,26 @@ pub struct Args {
     live: LiveViewFlags,
     #[command(flatten)]
     filter: FilterFlags,
+    /// The same as --object-namespace
+    #[arg(long, short, value_name = "NS")]
+    namespace: Vec<String>,
     #[command(flatten)]
     cluster: ClusterFlags,
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let cluster = args.cluster.connect().await?;
-    let options = Options {
+    let mut filter = Filter::from(args.filter);
+    filter.namespaces.extend(args.namespace);
+    let options = TailOptions {
         webhook: args.webhook,
         service: args.service,
         since: args.since,
         follow: !args.no_follow,
-        filter: args.filter.into(),
+        filter,
+        format: args.output,
     };
-    let mut tail = Tail::start(&cluster, options).await?;
-    let live = args.live.start()?;
-    let mut out = RecordPrinter::new(args.output);
-    if !out.print(live.show(&tail.backlog().await?)).await? || args.no_follow {
-        return Ok(ExitCode::SUCCESS);
-    }
-    let streaming = async {
-        while out.print(live.show(&tail.next().await)).await? {}
-        anyhow::Ok(())
-    };
-    tokio::select! {
-        result = streaming => result?,
-        () = super::interrupted()? => drop(tokio::time::timeout(Duration::from_secs(1), out.print(&tail.finish())).await),
-    }
+    let logs = SidecarLogs::find(&cluster, options).await?;
+    logs.print(&args.live.start()?, super::interrupted).await?;
     Ok(ExitCode::SUCCESS)
 }

@@ -1,123 +1,130 @@
-//! The records of the sidecars behind a Service.
+//! `tail`: the records of the sidecars behind a Service.
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 
-use crate::pods::logs::Follower;
-
 use crate::cluster::{Cluster, ObjectName, ServiceFields, suggest};
+use crate::output::{RecordFormat, RecordPrinter};
 use crate::pods::PodFields;
+use crate::pods::logs::LogFollower;
 use crate::record::{Filter, Record};
 use crate::util::text::counted;
-use crate::webhooks::{Registration, Selector};
+use crate::view::LiveView;
+use crate::webhooks::{Registration, WebhookSelector};
 
-pub struct Options {
+/// How long the last records may take to be printed after Ctrl-C.
+const LAST_PRINT_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Whose records `tail` prints, and which of them.
+pub struct TailOptions {
     /// With none, all the webhooks that `service` serves.
-    pub webhook: Option<Selector>,
+    pub webhook: Option<WebhookSelector>,
     pub service: Option<ObjectName>,
     pub since: Duration,
     pub follow: bool,
     pub filter: Filter,
+    pub format: Option<RecordFormat>,
 }
 
-pub struct Tail {
-    follower: Follower,
+/// The logs of the sidecars behind one Service.
+pub struct SidecarLogs {
+    follower: LogFollower,
     pods: Vec<Pod>,
-    wanted: Wanted,
-}
-
-struct Wanted {
+    /// The webhooks whose calls are printed. With none, all calls are.
     webhooks: Vec<Registration>,
-    filter: Filter,
+    options: TailOptions,
 }
 
-impl Tail {
-    pub async fn start(cluster: &Cluster, options: Options) -> Result<Self> {
-        let (mut webhooks, mut name) = (Vec::new(), options.service.unwrap_or_default());
+impl SidecarLogs {
+    /// Finds the Service and those of its pods that have the sidecar.
+    pub async fn find(cluster: &Cluster, options: TailOptions) -> Result<Self> {
+        let mut webhooks = Vec::new();
+        let mut name = options.service.clone().unwrap_or_default();
         if let Some(selector) = &options.webhook {
             webhooks = selector.choose(&cluster.webhooks(Some(selector)).await?)?;
             name = selector.one_service(&webhooks)?.service;
         } else if name.namespace.is_empty() {
-            cluster
-                .client
-                .default_namespace()
-                .clone_into(&mut name.namespace);
+            name.namespace = cluster.default_namespace().into();
         }
         let service = cluster.service(&name).await?;
-        let selector = service
-            .pod_selector()
-            .map(|selector| selector.to_string())
-            .with_context(|| {
-                format!("the Service {name} has no selector, so it has no pods to follow")
-            })?;
-        let mut pods = cluster.pods_of(&service).await?;
-        let total = pods.len();
-        pods.retain(PodFields::has_sidecar);
-        match (pods.len(), total) {
-            (0, 1..) => bail!(
-                "no pod behind the Service {name} has the sidecar; add it with `{}`",
-                suggest("inject")
-            ),
-            (0, 0) if !options.follow => {
-                bail!("the Service {name} has no pods; start its workload")
-            }
-            (with, _) if with < total => tracing::warn!(
-                "only {with} of {} have the sidecar; calls to the others are not shown",
-                counted(total, "pod")
-            ),
-            _ => tracing::info!(
-                "reading {} behind the Service {name}",
-                counted(total, "pod")
-            ),
-        }
-
+        let Some(selector) = service.pod_selector() else {
+            bail!("the Service {name} has no selector, so it has no pods to follow");
+        };
+        let pods = with_sidecar(cluster.pods_of(&service).await?, &name, options.follow)?;
+        let since = Timestamp::now() - options.since;
         Ok(Self {
-            follower: Follower::new(
-                cluster,
-                &name.namespace,
-                &selector,
-                Timestamp::now() - options.since,
-            ),
+            follower: LogFollower::new(cluster, &name.namespace, &selector.to_string(), since),
             pods,
-            wanted: Wanted {
-                webhooks,
-                filter: options.filter,
-            },
+            webhooks,
+            options,
         })
     }
 
-    /// What has been logged so far. Call it once, before `next`.
-    pub async fn backlog(&mut self) -> Result<Vec<Record>> {
-        self.follower
-            .backlog(&self.pods, |record| self.wanted.admits(record))
-            .await
-    }
-
-    pub async fn next(&mut self) -> Vec<Record> {
-        self.follower
-            .next(|record| self.wanted.admits(record))
-            .await
-    }
-
-    /// The failures that were still waiting for the kubelet to explain them.
-    pub fn finish(mut self) -> Vec<Record> {
-        self.follower.release(Duration::ZERO)
+    /// Prints what has been logged so far, and with `follow` all that comes, until the reader goes
+    /// or the user interrupts. Until the past has been printed, a signal ends the process.
+    pub async fn print<F: Future<Output = ()>>(
+        mut self,
+        live: &LiveView,
+        listen_for_interrupt: impl FnOnce() -> Result<F>,
+    ) -> Result<()> {
+        let wanted = |record: &Record| {
+            let mut webhooks = self.webhooks.iter();
+            (self.webhooks.is_empty() || webhooks.any(|webhook| is_call_to(webhook, record)))
+                && self.options.filter.admits(record)
+        };
+        let mut printer = RecordPrinter::new(self.options.format);
+        let past = self.follower.read_past(&self.pods, wanted).await?;
+        let has_reader = printer.print(live.show(&past)).await?;
+        if !has_reader || !self.options.follow {
+            return Ok(());
+        }
+        let follow = async {
+            loop {
+                let records = self.follower.next(wanted).await;
+                if !printer.print(live.show(&records)).await? {
+                    return Ok(());
+                }
+            }
+        };
+        tokio::select! {
+            result = follow => return result,
+            () = listen_for_interrupt()? => {}
+        }
+        // These failures were still waiting for the kubelet to explain them.
+        let held = self.follower.release(Duration::ZERO);
+        let _ = tokio::time::timeout(LAST_PRINT_TIMEOUT, printer.print(&held)).await;
+        Ok(())
     }
 }
 
-impl Wanted {
-    fn admits(&self, record: &Record) -> bool {
-        // By path too, since a sidecar does not know the names of webhooks that register themselves.
-        let is_call_to = |webhook: &Registration| {
-            let same_path =
-                |path: &str| path.trim_end_matches('/') == webhook.path().trim_end_matches('/');
-            let mut names = record.webhook.iter().flat_map(|names| names.split(','));
-            record.path.as_deref().is_none_or(same_path) || names.any(|name| name == webhook.name)
-        };
-        (self.webhooks.is_empty() || self.webhooks.iter().any(is_call_to))
-            && self.filter.admits(record)
+/// Those of a Service's pods that have the sidecar. A Service with no pods can still be followed.
+fn with_sidecar(mut pods: Vec<Pod>, service: &ObjectName, follow: bool) -> Result<Vec<Pod>> {
+    let total = pods.len();
+    pods.retain(PodFields::has_sidecar);
+    if total > 0 && pods.is_empty() {
+        let inject = suggest("inject");
+        bail!("no pod behind the Service {service} has the sidecar; add it with `{inject}`");
     }
+    if total == 0 && !follow {
+        bail!("the Service {service} has no pods; start its workload");
+    }
+    let all = counted(total, "pod");
+    if pods.len() < total {
+        let some = pods.len();
+        tracing::warn!("only {some} of {all} have the sidecar; calls to the others are not shown");
+    } else {
+        tracing::info!("reading {all} behind the Service {service}");
+    }
+    Ok(pods)
+}
+
+/// Whether the record is of a call to this webhook. The path counts too, since a sidecar does not
+/// know the names of webhooks that register themselves.
+fn is_call_to(webhook: &Registration, record: &Record) -> bool {
+    let same_path = |path: &str| path.trim_end_matches('/') == webhook.path().trim_end_matches('/');
+    let mut names = record.webhook.iter().flat_map(|names| names.split(','));
+    record.path.as_deref().is_none_or(same_path) || names.any(|name| name == webhook.name)
 }

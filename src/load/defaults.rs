@@ -8,7 +8,8 @@ use serde_json::{Map, Value};
 use crate::cluster::MANAGER;
 use crate::util::json::{Fields, includes};
 
-/// `None` if the result has no `managedFields` of ours.
+/// The manifest with the defaults that a dry run's result shows, or `None` if the result has no
+/// `managedFields` of ours.
 pub fn before_mutation(manifest: &Value, result: &Value) -> Option<Value> {
     let entries = result.list("/metadata/managedFields");
     let ours = entries.iter().find(|entry| entry["manager"] == MANAGER)?;
@@ -21,7 +22,8 @@ pub fn before_mutation(manifest: &Value, result: &Value) -> Option<Value> {
     Some(object)
 }
 
-/// `fields` names members as `f:NAME`, and the items of a list as `k:{THEIR KEYS}`.
+/// Copies from `result` each field that `fields` lists and `given` lacks. `fields` names members as
+/// `f:NAME`, and the items of a list as `k:{THEIR KEYS}`.
 fn fill(given: &mut Value, result: &Value, fields: &Value) {
     let named = |prefix: &'static str| {
         let all = fields.as_object().into_iter().flatten();
@@ -45,7 +47,8 @@ fn fill(given: &mut Value, result: &Value, fields: &Value) {
                 let keys: Map<String, Value> = serde_json::from_str(keys).unwrap_or_default();
                 // A key may itself be a default, as a port's protocol is.
                 let fits = |item: &&mut Value| {
-                    (keys.iter()).all(|(key, value)| item.get(key).is_none_or(|own| own == value))
+                    keys.iter()
+                        .all(|(key, value)| item.get(key).is_none_or(|own| own == value))
                 };
                 let item = items.iter_mut().find(fits);
                 let keys = Value::from(keys);
@@ -70,14 +73,18 @@ mod tests {
 
     #[test]
     fn defaults_are_taken_and_a_mutators_work_is_not() {
-        let manifest = json!({"metadata": {}, "spec": {"containers": [{"name": "app", "image": "a", "ports": [{"containerPort": 80}]}]}});
+        let container = json!({"name": "app", "image": "a", "ports": [{"containerPort": 80}]});
+        let manifest = json!({"metadata": {}, "spec": {"containers": [container]}});
         let fields = json!({"f:spec": {"f:dnsPolicy": {}, "f:containers": {r#"k:{"name":"app"}"#: {
             ".": {}, "f:image": {}, "f:resources": {},
             "f:ports": {r#"k:{"containerPort":80,"protocol":"TCP"}"#: {"f:protocol": {}}},
         }}}});
         let ports = json!([{"containerPort": 80, "protocol": "TCP"}]);
         let result = json!({
-            "metadata": {"annotations": {"injected": "yes"}, "managedFields": [{"manager": MANAGER, "fieldsV1": fields}]},
+            "metadata": {
+                "annotations": {"injected": "yes"},
+                "managedFields": [{"manager": MANAGER, "fieldsV1": fields}],
+            },
             "spec": {"dnsPolicy": "ClusterFirst", "priority": 1, "containers": [
                 {"name": "proxy"},
                 {"name": "app", "image": "mirror/a", "ports": ports, "resources": {"limits": {"cpu": "1"}}},

@@ -3,34 +3,40 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
-use bytes::Bytes;
+use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::admission::{new_uid, wrap};
-use crate::capture::Reader;
+use crate::admission::wrap;
+use crate::capture::CaptureReader;
 use crate::manifests::Manifests;
 use crate::util::json::{Fields, weight};
 use crate::util::text::counted;
 use crate::util::units::show_size;
 
-/// Reviews are made ready beforehand, so that reading them never counts as latency.
-const MAX_TEXT: usize = 64 << 20;
-/// For the objects of dry runs, which are kept parsed.
-const MAX_WEIGHT: usize = 64 << 20;
+/// How much JSON is kept. Reviews are made ready beforehand, so that reading them never counts as
+/// latency.
+const MAX_REVIEW_BYTES: usize = 64 << 20;
+/// How much memory the objects of dry runs may take, which are kept parsed.
+const MAX_OBJECT_WEIGHT: usize = 64 << 20;
 
+/// The reviews and manifests that the user gave. With none, a built-in Pod is sent.
 #[derive(Default)]
-pub struct Inputs {
-    /// Reviews, and objects that still need one around them. As JSON, which takes a tenth of the memory.
+pub struct ReviewInputs {
+    /// Reviews, and objects that still need one around them. They are kept as JSON text, which
+    /// takes a tenth of the memory.
     items: Vec<Box<str>>,
     bytes: usize,
-    /// For manifests that name none.
+    /// The namespace of the manifests that name none.
     namespace: Option<String>,
     /// Where the reviews come from, if that is more than the user's files.
     pub source: Option<String>,
+    /// Whether a review holds a Secret or another credential that was read from the cluster.
     pub borrows_credentials: bool,
 }
+
+// TRANSITIONAL: use load::{ReviewInputs, ReviewTemplate}
+pub use super::{ReviewInputs as Inputs, ReviewTemplate as Template};
 
 pub fn is_review(item: &Value) -> bool {
     item.kind().ends_with("Review") && item["request"].is_object()
@@ -41,7 +47,8 @@ fn can_be_sent(item: &Value) -> bool {
     has_type && (item.kind() != "AdmissionReview" || is_review(item))
 }
 
-/// Right for every built-in kind that a webhook is likely to see.
+/// The resource name of a kind. It is right for every built-in kind that a webhook is likely to
+/// see.
 fn plural(kind: &str) -> String {
     match kind.to_ascii_lowercase() {
         name if name == "endpoints" => name,
@@ -63,8 +70,9 @@ const CLUSTER_SCOPED: &str = "APIService CSIDriver CSINode CertificateSigningReq
     ServiceCIDR StorageClass ValidatingAdmissionPolicy ValidatingAdmissionPolicyBinding \
     ValidatingWebhookConfiguration VolumeAttachment VolumeAttributesClass";
 
-/// With no cluster to ask, whether a kind has a namespace is guessed from its name.
-fn place(object: &mut Value, namespace: &str) {
+/// Puts an object that names no namespace into this one. With no cluster to ask, whether its kind
+/// has a namespace is guessed from the kind's name.
+fn set_default_namespace(object: &mut Value, namespace: &str) {
     let kind = object.kind();
     let is_cluster_scoped = (kind.starts_with("Cluster") && kind != "Cluster")
         || CLUSTER_SCOPED.split(' ').any(|known| known == kind);
@@ -74,7 +82,7 @@ fn place(object: &mut Value, namespace: &str) {
     }
 }
 
-impl Inputs {
+impl ReviewInputs {
     pub fn read(paths: &[PathBuf]) -> Result<Self> {
         let mut inputs = Self::default();
         for path in paths {
@@ -82,7 +90,7 @@ impl Inputs {
                 tracing::warn!(
                     "only the first {} are sent: they reach the limit of {} in {}",
                     counted(inputs.items.len(), "review"),
-                    show_size(MAX_TEXT as u64),
+                    show_size(MAX_REVIEW_BYTES as u64),
                     path.display()
                 );
                 break;
@@ -91,11 +99,11 @@ impl Inputs {
         Ok(inputs)
     }
 
-    /// Returns whether there was room for all of it.
+    /// Adds a file's reviews, and returns whether there was room for all of them.
     fn add_file(&mut self, path: &Path) -> Result<bool> {
         // A pipe cannot be read twice, so it is taken for manifests.
         let mut capture = if path.is_file() {
-            Reader::open(path)?
+            CaptureReader::open(path)?
         } else {
             None
         };
@@ -113,23 +121,27 @@ impl Inputs {
         };
         let unusable = || {
             format!(
-                "{} is not a review with a `request`, a capture with calls, or a manifest with apiVersion and kind; give one of those",
+                "{} is not a review with a `request`, a capture with calls, \
+                 or a manifest with apiVersion and kind; give one of those",
                 path.display()
             )
         };
-        let (before, mut has_room) = (self.items.len(), true);
+        let before = self.items.len();
+        let mut has_room = true;
         for item in items {
             let item = item?;
             ensure!(can_be_sent(&item), unusable());
             let text = item.to_string();
-            has_room = self.bytes + text.len() <= MAX_TEXT || self.items.is_empty();
+            has_room = self.bytes + text.len() <= MAX_REVIEW_BYTES || self.items.is_empty();
             if !has_room {
                 break;
             }
             self.bytes += text.len();
             self.items.push(text.as_str().into());
         }
-        capture.iter().for_each(Reader::warn_of_skipped);
+        if let Some(reader) = &capture {
+            reader.warn_of_skipped();
+        }
         ensure!(!has_room || self.items.len() > before, unusable());
         Ok(has_room)
     }
@@ -155,24 +167,29 @@ impl Inputs {
         self.source.clone().unwrap_or(plain.into())
     }
 
-    pub fn describe(&self) -> Reviews {
-        Reviews::new(self.reviews("v1"), self.source())
+    pub fn describe(&self) -> SentReviews {
+        SentReviews::new(self.reviews("v1"), self.source())
     }
 
-    /// The size of the longest.
+    /// The bytes of the longest item.
     pub fn largest(&self) -> usize {
         self.items.iter().map(|item| item.len()).max().unwrap_or(0)
     }
 
-    /// One that is too deep to read back is null, which `Template` refuses.
+    /// Each review or manifest. One that is too deep to read back is null, which `ReviewTemplate`
+    /// refuses.
     pub fn parsed(&self) -> impl Iterator<Item = Value> {
         let parse = |text: &str| serde_json::from_str(text).unwrap_or_default();
         self.items.iter().map(move |text| parse(text))
     }
 
-    /// `version` is that of the reviews that are made here.
+    /// Each item as a review. `version` is that of the reviews that are made here.
     pub fn reviews(&self, version: &str) -> impl Iterator<Item = Value> {
-        let built_in = self.items.is_empty().then(built_in_pod);
+        let built_in = if self.is_empty() {
+            Some(built_in_pod())
+        } else {
+            None
+        };
         let items = self.parsed().chain(built_in);
         items.map(move |item| self.review_of(item, version))
     }
@@ -181,7 +198,7 @@ impl Inputs {
         if is_review(&item) || item.is_null() {
             return item;
         }
-        place(&mut item, self.namespace.as_deref().unwrap_or("default"));
+        set_default_namespace(&mut item, self.namespace.as_deref().unwrap_or("default"));
         wrap(&item, "CREATE", &plural(item.kind()), version)
     }
 
@@ -194,9 +211,10 @@ impl Inputs {
                 item
             }
         });
-        let (mut objects, mut total) = (Vec::new(), 0);
+        let mut objects = Vec::new();
+        let mut total = 0;
         for object in all.filter(Value::is_object) {
-            if total > MAX_WEIGHT {
+            if total > MAX_OBJECT_WEIGHT {
                 tracing::warn!(
                     "only the first {} are sent: they reach the limit of about 300,000 values",
                     counted(objects.len(), "object")
@@ -212,59 +230,27 @@ impl Inputs {
 
 fn built_in_pod() -> Value {
     let container = json!({
-        "name": "app", "image": "registry.example.com/shop/app:1.0", "ports": [{"containerPort": 8080, "protocol": "TCP"}],
+        "name": "app", "image": "registry.example.com/shop/app:1.0",
+        "ports": [{"containerPort": 8080, "protocol": "TCP"}],
         "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}, "limits": {"memory": "128Mi"}},
         "securityContext": crate::pods::spec::security_context(None),
     });
-    json!({"kind": "Pod", "apiVersion": "v1", "metadata": {"name": "webhook-tap-bench", "labels": {"app": "bench"}}, "spec": {"containers": [container]}})
+    json!({
+        "kind": "Pod", "apiVersion": "v1",
+        "metadata": {"name": "webhook-tap-bench", "labels": {"app": "bench"}},
+        "spec": {"containers": [container]},
+    })
 }
 
-/// A review that is serialised once, and gets a new uid for each call.
-pub struct Template {
-    text: Vec<u8>,
-    uid_at: usize,
-}
-
-impl Template {
-    pub fn new(mut review: Value, dry_run: bool) -> Result<Self> {
-        let (uid, is_admission) = (new_uid(), review.kind() == "AdmissionReview");
-        let request = review
-            .get_mut("request")
-            .filter(|request| request.is_object())
-            .context("a review has no `request`")?;
-        request["uid"] = uid.as_str().into();
-        if is_admission {
-            request["dryRun"] = dry_run.into();
-            match request["options"].as_object_mut() {
-                Some(options) if dry_run => drop(options.insert("dryRun".into(), json!(["All"]))),
-                Some(options) => drop(options.shift_remove("dryRun")),
-                None => {}
-            }
-        }
-        let text = review.to_string();
-        Ok(Self {
-            uid_at: text.find(&uid).context("the uid is not in the review")?,
-            text: text.as_bytes().into(),
-        })
-    }
-
-    /// The body, and its uid.
-    pub fn fresh(&self) -> (Bytes, String) {
-        let (mut text, uid) = (self.text.clone(), new_uid());
-        text[self.uid_at..][..uid.len()].copy_from_slice(uid.as_bytes());
-        (text.into(), uid)
-    }
-}
-
-/// What was sent.
+/// Which reviews a benchmark sent, and where they came from.
 #[derive(Serialize, Deserialize)]
-pub struct Reviews {
+pub struct SentReviews {
     /// How many different reviews there are of each, as in `CREATE Pod`.
     pub kinds: BTreeMap<String, u64>,
     pub source: String,
 }
 
-impl Reviews {
+impl SentReviews {
     pub fn new(reviews: impl Iterator<Item = Value>, source: String) -> Self {
         let mut kinds = BTreeMap::new();
         for review in reviews {
@@ -275,5 +261,23 @@ impl Reviews {
             *kinds.entry(name).or_default() += 1;
         }
         Self { kinds, source }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_kind_gives_its_resource_name() {
+        for (kind, resource) in [
+            ("Pod", "pods"),
+            ("Endpoints", "endpoints"),
+            ("Ingress", "ingresses"),
+            ("NetworkPolicy", "networkpolicies"),
+            ("Gateway", "gateways"),
+        ] {
+            assert_eq!(plural(kind), resource);
+        }
     }
 }

@@ -3,33 +3,38 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, anyhow};
-use http::Method;
 use serde_json::Value;
 
 use super::defaults::before_mutation;
-use super::inputs::{Inputs, is_review};
-use crate::admission::{gate_for, names_credentials, wrap};
-use crate::cluster::{ApiError, Cluster, MANAGER};
+use super::inputs::{ReviewInputs, is_review};
+use crate::admission::{text_filter_for, wrap};
+use crate::cluster::Cluster;
+use crate::explain::Refusal;
 use crate::record::{PROBE_NAME, TextPolicy, WebhookType};
+use crate::redact::names_credentials;
 use crate::util::json::Fields;
 use crate::util::text::printable;
-use crate::webhooks::dry_run::{DryRun, without_bookkeeping};
-use crate::webhooks::{Catalog, Registration};
+use crate::webhooks::dry_run::{DryRun, DryRunOptions};
+use crate::webhooks::{Registration, ResourcesAndNamespaces};
 
-/// Each passes every webhook that matches, one after another.
-const MOST_DRY_RUNS: usize = 50;
+/// How many manifests get their defaults from a dry run. Each passes every webhook that matches,
+/// one after another.
+const MAX_DRY_RUNS: usize = 50;
 
-pub struct Builder<'a> {
+/// Builds the reviews that the apiserver would send one live webhook, with the help of dry runs.
+pub struct LiveReviewBuilder<'a> {
     cluster: Cluster,
-    catalog: Catalog,
+    catalog: ResourcesAndNamespaces,
     webhook: &'a Registration,
     text_policy: TextPolicy,
     dry_runs_left: usize,
-    /// In what forms the objects are sent.
+    /// The forms in which objects are sent, in words for the result.
     forms: BTreeSet<&'static str>,
 }
 
-impl Inputs {
+pub use LiveReviewBuilder as Builder; // TRANSITIONAL: use load::LiveReviewBuilder
+
+impl ReviewInputs {
     /// Manifests become what the apiserver would send. With no input, the webhook's rules and
     /// selectors choose the object. This makes dry runs, so it comes after the user has agreed.
     pub async fn for_webhook(
@@ -41,9 +46,8 @@ impl Inputs {
         if !self.is_empty() && self.parsed().all(|item| is_review(&item)) {
             return Ok(self);
         }
-        let mut builder = Builder::new(cluster, webhook, text_policy).await?;
-        let mut made =
-            Self::default().in_namespace(Some(cluster.client.default_namespace().into()));
+        let mut builder = LiveReviewBuilder::new(cluster, webhook, text_policy).await?;
+        let mut made = Self::default().in_namespace(Some(cluster.default_namespace().into()));
         let mut origin = self.source();
         if self.is_empty() {
             let request = builder.fitting_request(cluster).await?;
@@ -68,33 +72,35 @@ impl Inputs {
     }
 }
 
-impl<'a> Builder<'a> {
-    /// Only `review` and `fitting_review` make dry runs. The rest only reads.
+impl<'a> LiveReviewBuilder<'a> {
+    /// Reads the cluster's resources and namespaces. Of the methods, only `review` and
+    /// `fitting_review` make dry runs.
     pub async fn new(
         cluster: &Cluster,
         webhook: &'a Registration,
         text_policy: TextPolicy,
     ) -> Result<Self> {
-        let mut catalog = Catalog::read(cluster).await?;
+        let mut catalog = ResourcesAndNamespaces::read(cluster).await?;
         let webhooks = std::slice::from_ref(webhook);
         catalog.read_unserved_versions(cluster, webhooks).await;
         Ok(Self {
-            cluster: cluster.without_retries(),
+            cluster: cluster.clone(),
             catalog,
             webhook,
             text_policy,
-            dry_runs_left: MOST_DRY_RUNS,
+            dry_runs_left: MAX_DRY_RUNS,
             forms: BTreeSet::new(),
         })
     }
 
-    /// One that the webhook's rules and selectors match.
+    /// A request that the webhook's rules and selectors match.
     pub async fn fitting_request(&self, cluster: &Cluster) -> Result<DryRun> {
         let request = DryRun::for_webhook(cluster, &self.catalog, self.webhook).await;
         request.map_err(|why| anyhow!("{}: {why}", self.webhook))
     }
 
-    /// An object that is borrowed from the cluster has its defaults already.
+    /// The review of what `fitting_request` gave. An object that is borrowed from the cluster has
+    /// its defaults already.
     pub async fn fitting_review(&mut self, request: DryRun) -> Value {
         match request.object.name() {
             PROBE_NAME => self.review(request).await,
@@ -102,31 +108,28 @@ impl<'a> Builder<'a> {
         }
     }
 
+    /// The review of a request as it is, with no defaults.
     pub fn wrapped(&self, request: &DryRun) -> Value {
         let (plural, version) = (&request.resource.plural, self.webhook.review_version());
         wrap(&request.object, request.operation, plural, version)
     }
 
-    /// `None` for a review, and for a manifest that the cluster would not take.
+    /// The request that a manifest stands for. It is `None` for a review, and for a manifest that
+    /// the cluster would not take.
     pub fn request_for(&mut self, item: &Value) -> Option<DryRun> {
         if is_review(item) {
             return None;
         }
-        let namespace = self.cluster.client.default_namespace();
-        let (resource, object) = match DryRun::place(&self.catalog, item.clone(), namespace) {
-            Ok(placed) => placed,
+        let namespace = self.cluster.default_namespace();
+        let (resource, object) = match DryRun::resolve(&self.catalog, item.clone(), namespace) {
+            Ok(resolved) => resolved,
             Err(why) => {
                 tracing::warn!("{}, so it is sent without defaults", printable(&why));
                 self.forms.insert("without defaults");
                 return None;
             }
         };
-        let mut request = DryRun {
-            operation: "CREATE",
-            resource,
-            object,
-            live: None,
-        };
+        let mut request = DryRun::new("CREATE", resource, object);
         // A webhook that does not watch creations is sent what it does watch.
         for operation in ["CREATE", "UPDATE", "DELETE"] {
             request.operation = operation;
@@ -138,6 +141,7 @@ impl<'a> Builder<'a> {
         Some(request)
     }
 
+    /// The review of a request, with the object as this webhook would see it.
     pub async fn review(&mut self, mut request: DryRun) -> Value {
         if let Some(why) = request.exclusion(&self.catalog, self.webhook) {
             tracing::warn!(
@@ -164,23 +168,31 @@ impl<'a> Builder<'a> {
         self.wrapped(&request)
     }
 
-    /// What the apiserver would store.
+    /// What the apiserver would store if the object were created.
     async fn created(&mut self, request: &DryRun) -> Option<Value> {
         self.dry_runs_left = self.dry_runs_left.checked_sub(1)?;
-        let mut object = without_bookkeeping(request.object.clone());
-        object["metadata"].as_object_mut()?.shift_remove("uid");
-        let mut result = self.dry_run(request, &object).await;
-        let exists = result.as_ref().is_err_and(|error| error.code == Some(409));
+        let mut creation = DryRun::new("CREATE", request.resource.clone(), request.object.clone());
+        creation.object["metadata"]
+            .as_object_mut()?
+            .shift_remove("uid");
+        // A field that the cluster does not know is no reason to go without defaults.
+        let options = DryRunOptions {
+            drops_unknown_fields: true,
+            ..DryRunOptions::default()
+        };
+        let mut result = creation.submit(&self.cluster, options).await;
+        let exists = result.refusal() == Some(Refusal::Conflict);
         if exists {
-            object["metadata"]["name"] = PROBE_NAME.into();
-            result = self.dry_run(request, &object).await;
+            creation.object["metadata"]["name"] = PROBE_NAME.into();
+            result = creation.submit(&self.cluster, options).await;
         }
-        match result {
-            Ok(mut result) => {
+        match result.object {
+            Ok(mut stored) => {
+                let metadata = stored.get_mut("metadata")?.as_object_mut()?;
                 if exists {
-                    *result.pointer_mut("/metadata/name")? = request.object.name().into();
+                    metadata.insert("name".into(), request.object.name().into());
                 }
-                result["metadata"].is_object().then_some(result)
+                Some(stored)
             }
             Err(error) => {
                 // The next would wait for the same dead webhook.
@@ -191,18 +203,10 @@ impl<'a> Builder<'a> {
                 tracing::warn!(
                     "{} is sent without defaults, since its dry run failed: {}",
                     printable(&request.object.title()),
-                    error.shown(gate_for(review.as_bytes(), self.text_policy))
+                    error.shown(text_filter_for(review.as_bytes(), self.text_policy))
                 );
                 None
             }
         }
-    }
-
-    async fn dry_run(&self, request: &DryRun, object: &Value) -> Result<Value, ApiError> {
-        let collection = request.resource.path(object.namespace(), "");
-        let path = format!("{collection}?dryRun=All&fieldManager={MANAGER}");
-        let body = Some(("application/json", object));
-        let answer = self.cluster.send(Method::POST, &path, body).await?;
-        Ok(serde_json::from_str(&answer).unwrap_or_default())
     }
 }

@@ -1,28 +1,27 @@
-//! What load is sent to, and the guards before any is.
+//! What load is sent to, and how that is reached and trusted.
 
-use std::io::{BufRead, IsTerminal, Write};
-use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 
-use crate::cluster::{Access, Cluster};
+use super::LoadOptions;
+use crate::cluster::Cluster;
 use crate::net::target::Target;
 use crate::record::{TextPolicy, WebhookType};
-use crate::tls::{Bundle, ClientTls, Current, FileSource, Verification};
+use crate::tls::{ClientTls, PemFile, Reloadable, TrustRoots, Verification};
 use crate::upstream::ReviewClient;
-use crate::webhooks::{Registration, Selector};
+use crate::webhooks::{Registration, WebhookSelector};
 
-use crate::util::text::printable;
-
+/// The argument that says what to send load to.
 #[derive(Clone)]
-pub enum Where {
+pub enum UrlOrWebhook {
+    /// A URL's scheme, host and port, and its path.
     Url(Target, String),
-    Webhook(Selector),
+    Webhook(WebhookSelector),
 }
 
-impl FromStr for Where {
+impl FromStr for UrlOrWebhook {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -34,195 +33,121 @@ impl FromStr for Where {
     }
 }
 
-/// How the destination is reached, and what it may be sent.
-pub struct Guards {
-    pub ca: Option<PathBuf>,
-    pub server_name: Option<String>,
-    pub webhook_type: Option<WebhookType>,
-    pub timeout: Option<Duration>,
-    pub no_dry_run: bool,
-    /// The user has agreed already.
-    pub yes: bool,
-    pub text_policy: TextPolicy,
-    pub cluster: Access,
-}
-
-pub struct Destination {
+/// A webhook server that reviews can be sent to.
+pub struct LoadTarget {
+    /// Its URL or its webhook's name, for messages.
     pub name: String,
     pub path: String,
     pub timeout: Duration,
+    /// Its registration, if it is live in a cluster.
     pub webhook: Option<Registration>,
-    pub text_policy: TextPolicy,
-    target: Target,
-    tls: Option<ClientTls>,
-    host: String,
     pub webhook_type: Option<WebhookType>,
+    pub text_policy: TextPolicy,
+    /// The address that is dialled, which may be that of a port-forward.
+    dial: Target,
+    /// The value of the Host header.
+    host: String,
+    tls: Option<ClientTls>,
 }
 
-impl Guards {
-    /// The one live webhook that is meant, if it may be sent load.
-    pub async fn webhook(&self, selector: &Selector) -> Result<(Cluster, Registration)> {
-        let cluster = self.cluster.connect().await.with_context(|| {
-            format!("{selector} is not a URL with https://, so it is taken for a webhook's name")
-        })?;
-        let chosen = selector.choose(&cluster.webhooks(Some(selector)).await?)?;
-        let [webhook] = &chosen[..] else {
-            return Err(selector.ambiguous(&chosen));
+impl LoadOptions {
+    /// The server at a URL.
+    pub fn at_url(&self, target: &Target, path: &str) -> Result<LoadTarget> {
+        let roots = match &self.ca {
+            Some(file) => PemFile::new("--ca", file).bundle()?,
+            None => TrustRoots::system(),
         };
-        match webhook.side_effects.as_str() {
-            "None" => {}
-            "NoneOnDryRun" if !self.no_dry_run => {}
-            "NoneOnDryRun" => {
-                bail!(
-                    "{webhook} declares side effects for calls that are not dry runs; leave out --no-dry-run"
-                )
-            }
-            other => bail!(
-                "{webhook} declares side effects ({other}), so it is sent no load; run a copy of it, and give that one's URL"
-            ),
+        let mut named = target.clone();
+        if let Some(name) = &self.server_name {
+            named.host.clone_from(name);
         }
-        Ok((cluster, webhook.clone()))
-    }
-
-    pub fn confirm(&self, webhook: &Registration, load: &str) -> Result<()> {
-        let question = format!(
-            "{webhook} is live, with failurePolicy {}, and would get {load}",
-            webhook.policy
-        );
-        if self.yes {
-            return Ok(());
-        }
-        if !std::io::stdin().is_terminal() {
-            bail!("{question}; add --yes if that is what you want");
-        }
-        write!(
-            std::io::stderr(),
-            "{}. If that overloads it, real requests suffer too. Go on? [y/N] ",
-            printable(&question)
-        )?;
-        let answer = std::io::stdin()
-            .lock()
-            .lines()
-            .next()
-            .transpose()?
-            .unwrap_or_default();
-        if matches!(answer.trim(), "y" | "Y" | "yes") {
-            Ok(())
-        } else {
-            bail!("nothing was sent")
-        }
-    }
-
-    pub fn timeout(&self, webhook: Option<&Registration>) -> Duration {
-        self.timeout.unwrap_or(Duration::from_secs(
-            webhook.map_or(10, |webhook| webhook.timeout_seconds),
-        ))
-    }
-
-    pub fn at_url(&self, target: &Target, path: &str) -> Result<Destination> {
-        let bundle = self.ca.as_ref().map_or_else(
-            || Ok(Bundle::system()),
-            |path| FileSource::new("--ca", path).bundle(),
-        )?;
-        let named = Target {
-            host: self.server_name.clone().unwrap_or(target.host.clone()),
-            ..target.clone()
-        };
-        let destination = Destination::new(
-            format!("{target}{path}"),
-            target.clone(),
-            &named,
-            bundle,
-            path,
-            self.timeout(None),
-            self.webhook_type,
-        )?;
-        Ok(Destination {
+        Ok(LoadTarget {
+            name: format!("{target}{path}"),
+            path: path.into(),
+            timeout: self.timeout(None),
+            webhook: None,
+            webhook_type: self.webhook_type,
             text_policy: self.text_policy,
-            ..destination
+            dial: target.clone(),
+            host: named.authority(),
+            tls: client_tls(&named, roots)?,
         })
     }
 
+    /// The server of a live webhook, trusted as its apiserver trusts it.
     pub async fn at_webhook(
         &self,
         cluster: &Cluster,
         webhook: &Registration,
-    ) -> Result<Destination> {
-        let destination = webhook.destination()?;
-        let mut target = destination.clone();
-        if let Some(reference) = webhook.service() {
-            match cluster.backend(&reference).await?.external_name() {
-                Some(host) => target.host = host.into(),
-                None => {
-                    tracing::warn!(
-                        "this goes through a port-forward, so it measures the tunnel too, and only one replica; `bench --in-cluster` has neither limit"
-                    );
-                    target = cluster.forward(&reference)?;
-                }
-            }
-        }
-        if let Some(why) = cluster
-            .why_not_dial(&target)
-            .await
-            .filter(|_| webhook.service().is_none() || !target.is_loopback())
-        {
-            bail!("{why}; use --in-cluster or --through-apiserver");
-        }
-        let bundle =
-            Bundle::from_pem(&webhook.client_config.bundle()).unwrap_or_else(|_| Bundle::system());
-        let subject = Destination::new(
-            webhook.to_string(),
-            target,
-            &destination,
-            bundle,
-            &webhook.path(),
-            self.timeout(Some(webhook)),
-            Some(webhook.webhook_type),
-        )?;
-        Ok(Destination {
+    ) -> Result<LoadTarget> {
+        let named = webhook.destination()?;
+        let roots = webhook
+            .trust_roots()
+            .with_context(|| unusable_ca_bundle(webhook))?;
+        Ok(LoadTarget {
+            name: webhook.to_string(),
+            path: webhook.path(),
+            timeout: self.timeout(Some(webhook)),
             webhook: Some(webhook.clone()),
+            webhook_type: Some(webhook.webhook_type),
             text_policy: self.text_policy,
-            ..subject
+            dial: address_from_here(cluster, webhook).await?,
+            host: named.authority(),
+            tls: client_tls(&named, roots)?,
         })
     }
 }
 
-impl Destination {
-    fn new(
-        name: String,
-        target: Target,
-        named: &Target,
-        bundle: Bundle,
-        path: &str,
-        timeout: Duration,
-        webhook_type: Option<WebhookType>,
-    ) -> Result<Self> {
-        let server_name = named
-            .host
-            .clone()
-            .try_into()
-            .map_err(|_| anyhow!("{:?} is not a host name; check --server-name", named.host))?;
-        let tls = target.tls.then(|| ClientTls {
-            server_name,
-            verification: Verification::Enforce(Current::fixed(bundle)),
-            identity: None,
-        });
-        Ok(Self {
-            name,
-            path: path.into(),
-            timeout,
-            webhook: None,
-            text_policy: TextPolicy::default(),
-            target,
-            tls,
-            host: named.authority(),
-            webhook_type,
-        })
-    }
+/// What comes before the error of a `caBundle` from which the apiserver takes no roots.
+pub fn unusable_ca_bundle(webhook: &Registration) -> String {
+    format!(
+        "the apiserver cannot call {webhook}, so it is sent no load. Its caBundle is not usable"
+    )
+}
 
-    pub fn caller(&self, path: &str, webhook_type: Option<WebhookType>) -> ReviewClient {
+/// The address at which this machine reaches a live webhook. A Service needs a port-forward.
+async fn address_from_here(cluster: &Cluster, webhook: &Registration) -> Result<Target> {
+    let mut target = webhook.destination()?;
+    if let Some(reference) = webhook.service() {
+        let backend = cluster.backend(&reference).await?;
+        let Some(host) = backend.external_name() else {
+            tracing::warn!(
+                "this goes through a port-forward, so it measures the tunnel too, and only one \
+                 replica; `bench --in-cluster` has neither limit"
+            );
+            return cluster.forward(&reference);
+        };
+        target.host = host.into();
+        if target.is_loopback() {
+            return Ok(target);
+        }
+    }
+    if let Some(why) = cluster.why_not_dial(&target).await {
+        bail!("{why}; use --in-cluster or --through-apiserver");
+    }
+    Ok(target)
+}
+
+/// How a server of this name is verified, unless it is called over plain HTTP.
+fn client_tls(named: &Target, roots: TrustRoots) -> Result<Option<ClientTls>> {
+    let server_name = named.host.clone().try_into();
+    let server_name = server_name
+        .map_err(|_| anyhow!("{:?} is not a host name; check --server-name", named.host))?;
+    if !named.tls {
+        return Ok(None);
+    }
+    Ok(Some(ClientTls {
+        server_name,
+        verification: Verification::Enforce(Reloadable::fixed(roots)),
+        identity: None,
+    }))
+}
+
+impl LoadTarget {
+    /// A client for this path. `webhook_type` counts only if the target's own is not known.
+    pub fn client(&self, path: &str, webhook_type: Option<WebhookType>) -> ReviewClient {
         ReviewClient::new(
-            self.target.clone(),
+            self.dial.clone(),
             self.tls.clone(),
             &self.host,
             path,
@@ -230,5 +155,10 @@ impl Destination {
             self.webhook_type.or(webhook_type),
         )
         .with_text_policy(self.text_policy)
+    }
+
+    // TRANSITIONAL: use client
+    pub fn caller(&self, path: &str, webhook_type: Option<WebhookType>) -> ReviewClient {
+        self.client(path, webhook_type)
     }
 }

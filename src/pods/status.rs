@@ -1,26 +1,27 @@
 //! What a pod runs and how it is doing, and waiting for one to start.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use k8s_openapi::api::core::v1::{
     Container, ContainerPort, ContainerState, ContainerStateTerminated, ContainerStatus, Pod,
     PodCondition, PodSpec, PodStatus, ServicePort,
 };
-use tokio::time::sleep;
 
 use super::spec::CONTAINER;
-use crate::cluster::{Cluster, Object, ports};
+use crate::cluster::{Cluster, HasMetadata, Polling, ports};
 
+/// How long a pod of ours may take to start.
 pub const START_TIMEOUT: Duration = Duration::from_secs(120);
-const POLL: Duration = Duration::from_millis(200);
+const START_POLLING: Polling = Polling::new(Duration::from_millis(200), START_TIMEOUT);
 
-pub trait PodFields: Object {
+/// The parts of a pod that we read, without the nested options of its type.
+pub trait PodFields: HasMetadata {
     fn spec(&self) -> Option<&PodSpec>;
 
     fn status(&self) -> Option<&PodStatus>;
 
-    /// The init containers come last.
+    /// All its containers, with the init containers last.
     fn containers(&self) -> impl Iterator<Item = &Container> {
         let spec = self.spec().into_iter();
         spec.flat_map(|spec| {
@@ -56,12 +57,17 @@ pub trait PodFields: Object {
     }
 
     /// The messages of the conditions that are false.
-    fn complaints(&self) -> impl Iterator<Item = &str> {
+    fn unmet_conditions(&self) -> impl Iterator<Item = &str> {
         let unmet = self
             .conditions()
             .iter()
             .filter(|condition| condition.status == "False");
         unmet.filter_map(|condition| condition.message.as_deref())
+    }
+
+    // TRANSITIONAL: use unmet_conditions
+    fn complaints(&self) -> impl Iterator<Item = &str> {
+        self.unmet_conditions()
     }
 
     fn declared_ports(&self) -> impl Iterator<Item = &ContainerPort> {
@@ -74,21 +80,15 @@ pub trait PodFields: Object {
             .find(|port| port.container_port == i32::from(number) && ports::is_tcp(&port.protocol))
     }
 
+    /// The pod's port that this port of a Service targets.
     fn port_behind(&self, service_port: &ServicePort) -> Option<u16> {
         ports::target_number(service_port, self.declared_ports())
     }
 
     fn memory_limit(&self, container: &str) -> Option<&str> {
         let container = self.containers().find(|spec| spec.name == container)?;
-        Some(
-            &container
-                .resources
-                .as_ref()?
-                .limits
-                .as_ref()?
-                .get("memory")?
-                .0,
-        )
+        let limits = container.resources.as_ref()?.limits.as_ref()?;
+        Some(&limits.get("memory")?.0)
     }
 
     fn ip(&self) -> Option<&str> {
@@ -147,7 +147,7 @@ pub async fn wait_until_running(cluster: &Cluster, pod: &Pod) -> Result<Pod> {
     wait_until(is_running, cluster, pod).await
 }
 
-/// For a pod that may finish before anyone looks.
+/// Waits until the pod runs or has run, for one that may finish before anyone looks.
 pub async fn wait_until_started(cluster: &Cluster, pod: &Pod) -> Result<Pod> {
     let has_started = |pod: &Pod| {
         first_state(pod).is_some_and(|state| state.running.is_some() || state.terminated.is_some())
@@ -156,20 +156,33 @@ pub async fn wait_until_started(cluster: &Cluster, pod: &Pod) -> Result<Pod> {
 }
 
 async fn wait_until(is_done: fn(&Pod) -> bool, cluster: &Cluster, pod: &Pod) -> Result<Pod> {
-    let start = Instant::now();
-    loop {
+    let title = pod.title();
+    let mut latest = pod.clone();
+    let check = async || {
         let found = cluster.get::<Pod>(pod.namespace(), pod.name()).await?;
-        let pod = found.with_context(|| format!("{} was deleted", pod.title()))?;
-        if is_done(&pod) {
-            return Ok(pod);
+        latest = found.with_context(|| format!("{title} was deleted"))?;
+        if is_done(&latest) {
+            return Ok(Some(()));
         }
-        refuse_if_stuck(&pod, start.elapsed())?;
-        sleep(POLL).await;
+        refuse_if_stuck(&latest).map(|()| None)
+    };
+    match START_POLLING.until_some(check).await? {
+        Some(()) => Ok(latest),
+        None => Err(not_ready(&latest)),
     }
 }
 
-fn refuse_if_stuck(pod: &Pod, waited: Duration) -> Result<()> {
-    let (title, state) = (pod.title(), first_state(pod).cloned().unwrap_or_default());
+fn not_ready(pod: &Pod) -> anyhow::Error {
+    let own = pod.status().and_then(|status| status.message.as_deref());
+    let why = own.or(pod.unmet_conditions().next()).unwrap_or_default();
+    let title = pod.title();
+    anyhow!("{title} is not ready: {why}; see `kubectl describe`, and --toleration")
+}
+
+/// Fails if the pod will not start by being waited for, and says why.
+fn refuse_if_stuck(pod: &Pod) -> Result<()> {
+    let title = pod.title();
+    let state = first_state(pod).cloned().unwrap_or_default();
     if let Some(ended) = state.terminated {
         let message = ended.message.unwrap_or_default();
         bail!(
@@ -179,24 +192,19 @@ fn refuse_if_stuck(pod: &Pod, waited: Duration) -> Result<()> {
         );
     }
     let waiting = state.waiting.unwrap_or_default();
-    let (reason, message) = (
-        waiting.reason.unwrap_or_default(),
-        waiting.message.unwrap_or_default(),
-    );
+    let reason = waiting.reason.unwrap_or_default();
+    let message = waiting.message.unwrap_or_default();
     match reason.as_str() {
         "ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" | "ErrImageNeverPull" => {
             bail!(
-                "{title} cannot start ({reason}): {message}; check --image or --base-image, and --pull-secret"
+                "{title} cannot start ({reason}): {message}; \
+                 check --image or --base-image, and --pull-secret"
             )
         }
         "CreateContainerConfigError" | "RunContainerError" | "CrashLoopBackOff" => {
             bail!("{title} cannot start ({reason}): {message}")
         }
-        _ if waited > START_TIMEOUT || pod.phase() == "Failed" => {
-            let own = pod.status().and_then(|status| status.message.as_deref());
-            let why = own.or(pod.complaints().next()).unwrap_or_default();
-            bail!("{title} is not ready: {why}; see `kubectl describe`, and --toleration")
-        }
+        _ if pod.phase() == "Failed" => Err(not_ready(pod)),
         _ => Ok(()),
     }
 }

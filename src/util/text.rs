@@ -26,7 +26,8 @@ pub fn capped(text: &str, limit: usize) -> String {
 /// Whether a terminal would act on this character, or reorder the line because of it.
 pub fn steers_terminal(c: char) -> bool {
     c.is_control()
-        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}')
+        || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// One line that is safe to print: whatever would steer a terminal is spelled out.

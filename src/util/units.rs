@@ -2,21 +2,24 @@
 
 use std::time::Duration;
 
-/// Keeps every sum of a clock reading and a flag's value in range.
-const LONGEST: Duration = Duration::from_secs(366 * 24 * 3600);
+/// The longest duration that a flag takes. It keeps every sum of a clock reading and a flag's value
+/// in range.
+const MAX_DURATION: Duration = Duration::from_secs(366 * 24 * 3600);
 
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     match humantime::parse_duration(text.trim()) {
-        Ok(duration) if duration <= LONGEST => Ok(duration),
+        Ok(duration) if duration <= MAX_DURATION => Ok(duration),
         Ok(_) => Err("that is more than a year; give a duration such as 250ms, 10s or 15m".into()),
         Err(_) => Err("give a duration with its unit, such as 250ms, 10s or 15m".into()),
     }
 }
 
+/// As `parse_duration`, for a flag that must be above zero.
 pub fn parse_lifetime(text: &str) -> Result<Duration, String> {
-    Some(parse_duration(text)?)
-        .filter(|duration| !duration.is_zero())
-        .ok_or_else(|| "give a duration above zero, such as 15m".into())
+    match parse_duration(text)? {
+        Duration::ZERO => Err("give a duration above zero, such as 15m".into()),
+        duration => Ok(duration),
+    }
 }
 
 pub fn parse_size(text: &str) -> Result<u64, String> {
@@ -30,6 +33,7 @@ pub fn millis(duration: Duration) -> f64 {
     duration.as_micros() as f64 / 1000.0
 }
 
+/// Milliseconds as people read them, in the unit that suits their size.
 pub fn show_millis(ms: f64) -> String {
     match ms {
         ..10.0 => format!("{ms:.1} ms"),

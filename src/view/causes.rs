@@ -1,56 +1,64 @@
-//! When and where each cause struck.
+//! Failed calls by their cause: when they failed, and at which webhooks and pods.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::{OTHERS, Period, calls_in, short, webhook_of};
+use super::OTHERS;
+use super::call::{call_count, capped_name, webhook_of};
+use super::totals::TimeRange;
 use crate::record::{Cause, MAX_MESSAGE, Record};
 use crate::util::text::capped;
 
-const NAMES: usize = 256;
-/// With fewer failures, one pod may have them all by chance.
-const FEWEST_FAILURES: u64 = 5;
+/// How many webhooks or pods get a count of their own.
+const MAX_NAMES: usize = 256;
+/// The failures that a pod needs to be named. With fewer, it may have them all by chance.
+const MIN_FAILURES: u64 = 5;
+/// The share of all failures that a pod needs to be named.
 const NEARLY_ALL: f64 = 0.9;
 
+/// Adds up failed calls by their cause, and all calls by their pod.
 #[derive(Clone, Default)]
-pub struct Causes {
-    by_cause: BTreeMap<Cause, Seen>,
-    calls_by_pod: Places,
-    failures_by_pod: Places,
+pub struct CauseCounter {
+    by_cause: BTreeMap<Cause, CauseCounts>,
+    calls_by_pod: CallsByName,
+    failures_by_pod: CallsByName,
 }
 
+/// The calls that failed for one cause.
 #[derive(Clone, Default)]
-struct Seen {
+struct CauseCounts {
     calls: u64,
-    period: Period,
+    period: TimeRange,
     example: Option<String>,
-    webhooks: Places,
-    pods: Places,
+    webhooks: CallsByName,
+    pods: CallsByName,
 }
 
-/// Calls by name, for the first names seen.
+/// Calls by the name of a webhook or a pod, for the first names seen.
 #[derive(Clone, Default)]
-struct Places(BTreeMap<String, u64>);
+struct CallsByName(BTreeMap<String, u64>);
 
+/// A webhook or a pod, and its calls.
 #[derive(Serialize)]
-pub struct Place<'a> {
+pub struct NamedCount<'a> {
     pub name: &'a str,
     pub calls: u64,
 }
 
+/// The calls that failed for one cause, with its meaning and the next step, as JSON gives them.
 #[derive(Serialize)]
-pub struct Failures<'a> {
+pub struct CauseSummary<'a> {
     pub cause: Cause,
     pub calls: u64,
     pub meaning: &'static str,
     pub example: Option<&'a str>,
     pub next: &'static str,
     #[serde(flatten)]
-    pub period: Period,
-    pub webhooks: Vec<Place<'a>>,
-    pub pods: Vec<Place<'a>>,
+    pub period: TimeRange,
+    pub webhooks: Vec<NamedCount<'a>>,
+    pub pods: Vec<NamedCount<'a>>,
 }
 
 /// One of several pods, which has nearly all the failures.
@@ -62,9 +70,9 @@ pub struct FailingPod<'a> {
     pub message: String,
 }
 
-impl Places {
+impl CallsByName {
     fn add(&mut self, name: &str, calls: u64) {
-        let has_room = self.0.len() < NAMES;
+        let has_room = self.0.len() < MAX_NAMES;
         let count = match self.0.get_mut(name) {
             Some(count) => count,
             None => {
@@ -75,71 +83,82 @@ impl Places {
         *count = count.saturating_add(calls);
     }
 
-    fn most_first(&self) -> Vec<Place<'_>> {
-        let places = self.0.iter().map(|(name, &calls)| Place { name, calls });
-        let mut places: Vec<_> = places.collect();
-        places.sort_by_key(|place| Reverse(place.calls));
-        places
+    fn most_first(&self) -> Vec<NamedCount<'_>> {
+        let names = self
+            .0
+            .iter()
+            .map(|(name, &calls)| NamedCount { name, calls });
+        let mut names: Vec<_> = names.collect();
+        names.sort_by_key(|place| Reverse(place.calls));
+        names
     }
 }
 
-impl Causes {
+impl CauseCounter {
     pub fn add(&mut self, record: &Record) {
-        let (calls, pod) = (calls_in(record), record.pod.as_deref().map(short));
+        let calls = call_count(record);
+        let pod = record.pod.as_deref().map(capped_name);
         if let Some(pod) = pod {
             self.calls_by_pod.add(pod, calls);
         }
         let Some(cause) = record.cause else {
             return;
         };
-        let seen = self.by_cause.entry(cause).or_default();
-        seen.calls = seen.calls.saturating_add(calls);
-        seen.period.add(record);
-        seen.webhooks.add(webhook_of(record), calls);
-        if seen.example.is_none() {
-            seen.example = (record.detail.as_ref()).map(|detail| capped(detail, MAX_MESSAGE));
+        let counts = self.by_cause.entry(cause).or_default();
+        counts.calls = counts.calls.saturating_add(calls);
+        counts.period.add(record);
+        counts.webhooks.add(webhook_of(record), calls);
+        if counts.example.is_none() {
+            counts.example = record.detail.as_ref().map(|text| capped(text, MAX_MESSAGE));
         }
         if let Some(pod) = pod {
-            seen.pods.add(pod, calls);
+            counts.pods.add(pod, calls);
             self.failures_by_pod.add(pod, calls);
         }
     }
 
-    /// The commonest cause comes first.
-    pub fn failures(&self) -> Vec<Failures<'_>> {
-        let failures = self.by_cause.iter().map(|(&cause, seen)| Failures {
+    /// Each cause that occurred, the commonest first.
+    pub fn failures(&self) -> Vec<CauseSummary<'_>> {
+        let failures = self.by_cause.iter().map(|(&cause, counts)| CauseSummary {
             cause,
-            calls: seen.calls,
+            calls: counts.calls,
             meaning: cause.meaning(),
-            example: seen.example.as_deref(),
+            example: counts.example.as_deref(),
             next: cause.next_step(),
-            period: seen.period,
-            webhooks: seen.webhooks.most_first(),
-            pods: seen.pods.most_first(),
+            period: counts.period,
+            webhooks: counts.webhooks.most_first(),
+            pods: counts.pods.most_first(),
         });
         let mut failures: Vec<_> = failures.collect();
         failures.sort_by_key(|failure| Reverse(failure.calls));
         failures
     }
 
-    /// The message gives the pod's share of the calls too: it may just be the one that gets them all.
+    /// The pod that has nearly all the failures, if one has. The message gives its share of the
+    /// calls too, since it may just be the one that gets them all.
     pub fn failing_pod(&self, all_calls: u64) -> Option<FailingPod<'_>> {
-        let all_failed =
-            (self.by_cause.values()).fold(0, |sum, seen| seen.calls.saturating_add(sum));
-        let Place {
+        let all_failed = self
+            .by_cause
+            .values()
+            .map(|counts| counts.calls)
+            .fold(0, u64::saturating_add);
+        let NamedCount {
             name,
             calls: failed,
         } = self.failures_by_pod.most_first().into_iter().next()?;
         let calls = *self.calls_by_pod.0.get(name)?;
         let pods = self.calls_by_pod.0.len();
-        let stands_out =
-            failed >= FEWEST_FAILURES && failed as f64 >= NEARLY_ALL * all_failed as f64;
-        (stands_out && pods > 1 && name != OTHERS).then(|| FailingPod {
+        let stands_out = failed >= MIN_FAILURES && failed as f64 >= NEARLY_ALL * all_failed as f64;
+        if !stands_out || pods < 2 || name == OTHERS {
+            return None;
+        }
+        Some(FailingPod {
             name,
             failed,
             calls,
             message: format!(
-                "One pod, {name}, has {failed} of the {all_failed} failures, and {calls} of the {all_calls} calls."
+                "One pod, {name}, has {failed} of the {all_failed} failures, \
+                 and {calls} of the {all_calls} calls."
             ),
         })
     }
@@ -150,8 +169,8 @@ mod tests {
     use super::*;
 
     /// Each pod has one good call, and this many failures.
-    fn blamed(failures: &[u64]) -> Option<String> {
-        let mut causes = Causes::default();
+    fn failing_pod_among(failures: &[u64]) -> Option<String> {
+        let mut causes = CauseCounter::default();
         for (pod, failures) in failures.iter().enumerate() {
             for call in 0..=*failures {
                 causes.add(&Record {
@@ -166,9 +185,9 @@ mod tests {
 
     #[test]
     fn a_pod_is_named_only_if_it_stands_out_among_several() {
-        assert_eq!(blamed(&[1, 19, 0]).as_deref(), Some("pod-1"));
+        assert_eq!(failing_pod_among(&[1, 19, 0]).as_deref(), Some("pod-1"));
         for failures in [&[20][..], &[10, 10], &[4, 0], &[0, 0]] {
-            assert_eq!(blamed(failures), None, "{failures:?}");
+            assert_eq!(failing_pod_among(failures), None, "{failures:?}");
         }
     }
 }

@@ -1,41 +1,51 @@
 //! A few calls that stand for a slice of time: the slowest of each result.
 
+use std::cmp::Reverse;
+
 use crate::record::Record;
+use crate::record::summary::micros;
 
-const KEPT: usize = 6;
-/// The proxy's records are far smaller, but a log may come from anywhere.
-const LARGEST_JSON: usize = 32 << 10;
+/// How many calls are kept for one slice.
+const MAX_EXAMPLES: usize = 6;
+/// The largest record that is kept. The proxy's are far smaller, but a log may come from anywhere.
+const MAX_RECORD_BYTES: usize = 32 << 10;
 
+/// The calls that a slice of the report's chart opens.
 #[derive(Clone, Default)]
-pub struct Examples(Vec<Record>);
+pub struct ExampleCalls(Vec<Record>);
 
-impl Examples {
+impl ExampleCalls {
+    /// Keeps the call if there is room, or if it shows more than one that is kept.
     pub fn offer(&mut self, record: &Record) {
-        let place = match self.0.len() {
-            KEPT => self.displaced_by(record),
-            free => Some(free),
-        };
-        let is_small = || serde_json::to_vec(record).is_ok_and(|json| json.len() <= LARGEST_JSON);
-        match place.filter(|_| is_small()) {
-            Some(place) if place < self.0.len() => self.0[place] = record.clone(),
-            Some(_) => self.0.push(record.clone()),
-            None => {}
+        let is_small =
+            || serde_json::to_vec(record).is_ok_and(|json| json.len() <= MAX_RECORD_BYTES);
+        if self.0.len() < MAX_EXAMPLES {
+            if is_small() {
+                self.0.push(record.clone());
+            }
+        } else if let Some(index) = self.displaced_by(record)
+            && is_small()
+        {
+            self.0[index] = record.clone();
         }
     }
 
-    /// The place of the fastest call with the commonest result, unless that is the newcomer.
-    fn displaced_by(&self, newcomer: &Record) -> Option<usize> {
-        let all = || self.0.iter().chain([newcomer]);
+    /// The index of the fastest call with the commonest result, unless that is the new call.
+    fn displaced_by(&self, new: &Record) -> Option<usize> {
+        let all = || self.0.iter().chain([new]);
         let result = |record: &Record| (record.outcome, record.cause, record.effect);
-        let spareness = |record: &Record| {
+        let redundancy = |record: &Record| {
             let alike = all().filter(|other| result(other) == result(record));
-            let micros = crate::record::summary::micros(record.timing.total_ms);
-            (alike.count(), record.cause.is_none(), u64::MAX - micros)
+            let took = micros(record.timing.total_ms);
+            (alike.count(), record.cause.is_none(), Reverse(took))
         };
-        let sparest = all().map(spareness).enumerate().max_by_key(|(_, key)| *key);
-        sparest
-            .map(|(place, _)| place)
-            .filter(|place| *place < KEPT)
+        let ranked = all().map(redundancy).enumerate();
+        let (index, _) = ranked.max_by_key(|(_, redundancy)| *redundancy)?;
+        if index < self.0.len() {
+            Some(index)
+        } else {
+            None
+        }
     }
 
     pub fn records(&self) -> impl Iterator<Item = &Record> {
@@ -50,14 +60,15 @@ mod tests {
 
     #[test]
     fn slow_calls_displace_fast_ones_but_not_a_lone_failure() {
-        let mut examples = Examples::default();
+        let mut examples = ExampleCalls::default();
         for ms in 0..100 {
             let mut record = Record::default();
             record.timing.total_ms = f64::from(ms);
             record.cause = (ms == 20).then_some(Cause::Timeout);
             examples.offer(&record);
         }
-        let mut kept: Vec<_> = (examples.records())
+        let mut kept: Vec<_> = examples
+            .records()
             .map(|record| record.timing.total_ms as u32)
             .collect();
         kept.sort_unstable();

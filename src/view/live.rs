@@ -11,13 +11,16 @@ use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use hyper::body::Incoming;
 use tokio::net::TcpListener;
 
-use super::page::{self, Page};
-use super::recent::Recent;
+use super::page;
+use super::recent::RecentCalls;
 use crate::net::listen::Address;
+use crate::output::page::Page;
 use crate::record::Record;
 use crate::telemetry::Listener;
 
+/// How many browsers' connections are served at once.
 const MAX_CONNECTIONS: usize = 16;
+/// How long a connection may take over a request.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Where the view listens, and the host name that the user gave for it.
@@ -38,24 +41,19 @@ impl FromStr for LiveAddress {
             Address::Everywhere(port) => Address::At((Ipv4Addr::LOCALHOST, port).into()),
             address => address,
         };
-        Ok(Self {
-            address,
-            host: text
-                .trim()
-                .rsplit_once(':')
-                .unwrap_or_default()
-                .0
-                .to_owned(),
-        })
+        let (host, _port) = text.trim().rsplit_once(':').unwrap_or_default();
+        let host = host.to_owned();
+        Ok(Self { address, host })
     }
 }
 
-/// Takes the calls to show. If no view was asked for, it drops them.
-pub struct LiveView(Option<Arc<Recent>>);
+/// The live view, which takes the calls to show. If none was asked for, it drops them.
+pub struct LiveView(Option<Arc<RecentCalls>>);
 
 impl LiveView {
-    pub fn at(place: Option<LiveAddress>) -> Result<Self> {
-        place.map_or(Ok(Self(None)), Self::start)
+    /// Starts serving at this address, if one is given.
+    pub fn at(given: Option<LiveAddress>) -> Result<Self> {
+        given.map_or(Ok(Self(None)), Self::start)
     }
 
     pub fn on_free_port() -> Result<Self> {
@@ -65,8 +63,8 @@ impl LiveView {
         })
     }
 
-    fn start(place: LiveAddress) -> Result<Self> {
-        let listener = place.address.reserve("--ui-listen")?.listen()?;
+    fn start(given: LiveAddress) -> Result<Self> {
+        let listener = given.address.reserve("--ui-listen")?.listen()?;
         let address = listener.local_addr()?;
         tracing::info!("live view at http://{address}/");
         if !address.ip().is_loopback() {
@@ -74,11 +72,11 @@ impl LiveView {
                 "the live view has no login: whoever reaches {address} can read names and messages"
             );
         }
-        let recent = Arc::new(Recent::new());
+        let recent = Arc::new(RecentCalls::new());
         tokio::spawn(
-            Arc::new(Server {
+            Arc::new(LiveServer {
                 recent: recent.clone(),
-                host: place.host,
+                host: given.host,
                 page: page::live(),
             })
             .serve(listener),
@@ -88,27 +86,29 @@ impl LiveView {
 
     /// Shows the records, and hands them back.
     pub fn show<'a>(&self, records: &'a [Record]) -> &'a [Record] {
-        self.0
-            .iter()
-            .for_each(|recent| records.iter().for_each(|record| recent.add(record)));
+        if let Some(recent) = &self.0 {
+            records.iter().for_each(|record| recent.add(record));
+        }
         records
     }
 
+    /// What the recorder calls to show each record.
     pub fn listeners(self) -> Vec<Listener> {
-        self.0
-            .into_iter()
-            .map(|recent| Box::new(move |record: &Record| recent.add(record)) as Listener)
-            .collect()
+        match self.0 {
+            Some(recent) => vec![Box::new(move |record: &Record| recent.add(record))],
+            None => Vec::new(),
+        }
     }
 }
 
-struct Server {
-    recent: Arc<Recent>,
+/// The HTTP server of the live view.
+struct LiveServer {
+    recent: Arc<RecentCalls>,
     host: String,
     page: Page,
 }
 
-impl Server {
+impl LiveServer {
     async fn serve(self: Arc<Self>, listener: TcpListener) {
         let answer = move |request| {
             let server = self.clone();
@@ -117,9 +117,9 @@ impl Server {
         crate::net::http_server::serve(listener, MAX_CONNECTIONS, REQUEST_TIMEOUT, answer).await;
     }
 
-    /// DNS rebinding needs a name that a stranger controls, so any address is safe. So is any
-    /// port, which a port-forward changes.
-    fn is_ours(&self, host: Option<&HeaderValue>) -> bool {
+    /// Whether a request with this Host header may be answered. DNS rebinding needs a name that a
+    /// stranger controls, so any address is safe. So is any port, which a port-forward changes.
+    fn allows_host(&self, host: Option<&HeaderValue>) -> bool {
         let Some(authority) = host.and_then(|host| Authority::try_from(host.as_bytes()).ok())
         else {
             return false;
@@ -134,7 +134,7 @@ impl Server {
     async fn answer(&self, request: Request<Incoming>) -> Response<String> {
         let refusal = |status, why: &str| (status, "text/plain; charset=utf-8", format!("{why}\n"));
         let (status, media_type, body) = match request.uri().path() {
-            _ if !self.is_ours(request.headers().get(header::HOST)) => refusal(
+            _ if !self.allows_host(request.headers().get(header::HOST)) => refusal(
                 StatusCode::FORBIDDEN,
                 "use localhost, an IP address, or the name given to --ui-listen",
             ),

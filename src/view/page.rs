@@ -1,19 +1,10 @@
-//! The live view and the report, each as one document.
+//! The pages of the live view and of `report`. Their scripts import each other, so they stay in one
+//! folder.
 
-use serde::Serialize;
+use crate::output::page::{Page, PageParts};
 
-use super::{Call, Report};
-use crate::output::FileKind;
-pub use crate::output::page::Page;
-use crate::output::page::{Parts, starts_like};
-
-pub const REPORT_FILE: FileKind = FileKind {
-    name: "a report's page",
-    starts_like: |start| starts_like(start, "report"),
-};
-
-/// Each comes after those that it imports.
-const SHARED: [&str; 9] = [
+/// The scripts that both pages have, each after those that it imports.
+const SHARED_SCRIPTS: [&str; 9] = [
     include_str!("assets/common.js"),
     include_str!("assets/time.js"),
     include_str!("assets/totals.js"),
@@ -26,12 +17,13 @@ const SHARED: [&str; 9] = [
 ];
 
 /// The markup that both pages have, by the comment that it replaces.
-const PIECES: [(&str, &str); 3] = [
+const SHARED_MARKUP: [(&str, &str); 3] = [
     ("<!-- chart -->", include_str!("assets/chart.html")),
     ("<!-- calls -->", include_str!("assets/calls.html")),
     ("<!-- pane -->", include_str!("assets/pane.html")),
 ];
 
+/// The page of the live view, which polls `/calls`.
 pub fn live() -> Page {
     assemble(
         "live",
@@ -45,39 +37,29 @@ pub fn live() -> Page {
     )
 }
 
-pub fn report(report: &Report) -> serde_json::Result<String> {
-    #[derive(Serialize)]
-    struct Data<'a> {
-        #[serde(flatten)]
-        report: &'a Report<'a>,
-        examples: &'a [Call<'a>],
-    }
-    let examples = &report.examples;
+/// The page of `report`, with the JSON that its script shows.
+pub fn report(json: &str) -> Page {
     // Without a `<`, no name or message can end the element that holds the data.
-    let data = serde_json::to_string(&Data { report, examples })?.replace('<', "\\u003c");
+    let data = json.replace('<', "\\u003c");
     let markup = include_str!("assets/report.html");
     let body = format!("{markup}<script type=\"application/json\" id=\"data\">{data}</script>\n");
-    Ok(assemble(
-        "report",
-        &body,
-        &[include_str!("assets/report.js")],
-        "'none'",
-    )
-    .html)
+    let script = include_str!("assets/report.js");
+    assemble("report", &body, &[script], "'none'")
 }
 
 fn assemble(name: &str, body: &str, scripts: &[&str], connect: &str) -> Page {
     // The modules become one, so their imports of each other go. Each must be on one line.
-    let lines = SHARED
+    let lines = SHARED_SCRIPTS
         .iter()
         .chain(scripts)
         .flat_map(|script| script.lines())
         .filter(|line| !line.starts_with("import "));
     let script = lines.collect::<Vec<_>>().join("\n");
-    let body = (PIECES.iter()).fold(body.to_owned(), |body, (mark, piece)| {
-        body.replacen(mark, piece, 1)
-    });
-    let parts = Parts {
+    let mut body = body.to_owned();
+    for (comment, markup) in SHARED_MARKUP {
+        body = body.replacen(comment, markup, 1);
+    }
+    let parts = PageParts {
         name,
         body: &body,
         style: include_str!("assets/view.css"),

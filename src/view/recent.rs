@@ -1,4 +1,4 @@
-//! The calls that the live view shows. Each sort has its own shelf, so good calls push out only good calls.
+//! The calls that the live view shows.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
@@ -6,68 +6,74 @@ use std::sync::{Arc, Mutex};
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::causes::{Causes, FailingPod, Failures};
-use super::timeline::{Step, Timeline};
-use super::{Call, Counts, Period, Totals};
+use super::call::RecordWithAdvice;
+use super::causes::{CauseCounter, CauseSummary, FailingPod};
+use super::timeline::{Timeline, TimelinePoint};
+use super::totals::{CallCounter, CallTotals, TimeRange};
 use crate::record::{Effect, Outcome, Record};
 use crate::util::sync::lock;
 
-/// In the order of `shelf_for`.
-const CAPACITY: [usize; SHELVES] = [500, 250, 250, 1000, 500, 500];
-const SHELVES: usize = 6;
+/// The number of variants of `CallCategory`.
+const CATEGORIES: usize = CallCategory::FailedWithUnknownEffect as usize + 1;
+/// The latency from which a call is slow.
 const SLOW_MS: f64 = 1000.0;
+/// The share of its timeout from which a call is slow, whatever its latency.
 const SLOW_SHARE: f64 = 0.5;
 
-pub struct Recent {
+/// The latest calls, and the totals of all, shared between the recorder and the view's server.
+pub struct RecentCalls {
     /// Tells a page that the process has restarted, and that its numbers start again.
     run: u32,
     started: Timestamp,
-    state: Mutex<State>,
+    state: Mutex<KeptCalls>,
 }
 
+/// The calls of each category with their ids, which count up to `last`.
 #[derive(Default)]
-struct State {
+struct KeptCalls {
     last: u64,
-    sums: Sums,
-    shelves: [VecDeque<(u64, Arc<Record>)>; SHELVES],
+    sums: RunningTotals,
+    categories: [VecDeque<(u64, Arc<Record>)>; CATEGORIES],
 }
 
-/// Of every call, kept or not.
+/// The totals of every call, kept or not.
 #[derive(Clone, Default)]
-struct Sums {
-    counts: Counts,
+struct RunningTotals {
+    counts: CallCounter,
     slow: u64,
-    period: Period,
-    causes: Causes,
+    period: TimeRange,
+    causes: CauseCounter,
     timeline: Timeline,
 }
 
+/// The body of `GET /calls`.
 #[derive(Serialize)]
-struct Update<'a> {
+struct CallsResponse<'a> {
     run: u32,
     last: u64,
-    /// The first id still on each shelf. The page forgets what is older.
-    oldest: [u64; SHELVES],
+    /// The first id still kept in each category. The page forgets what is older.
+    oldest: [u64; CATEGORIES],
     /// This process's clock, which the browser's may not agree with.
     now: Timestamp,
     /// Since when the totals count.
     since: Timestamp,
     last_call: Option<Timestamp>,
-    totals: Totals,
+    totals: CallTotals,
     slow: u64,
-    failures: Vec<Failures<'a>>,
+    failures: Vec<CauseSummary<'a>>,
     failing_pod: Option<FailingPod<'a>>,
-    timeline: Vec<Step>,
-    calls: Vec<Entry<'a>>,
+    timeline: Vec<TimelinePoint>,
+    calls: Vec<ListedCall<'a>>,
 }
 
+/// One call in the body of `GET /calls`.
 #[derive(Serialize)]
-struct Entry<'a> {
+struct ListedCall<'a> {
     id: u64,
-    shelf: usize,
+    category: usize,
     slow: bool,
     #[serde(flatten)]
-    call: Call<'a>,
+    call: RecordWithAdvice<'a>,
 }
 
 fn is_slow(record: &Record) -> bool {
@@ -77,20 +83,42 @@ fn is_slow(record: &Record) -> bool {
             .is_some_and(|share| share >= SLOW_SHARE)
 }
 
-fn shelf_for(record: &Record) -> usize {
-    match (record.outcome, record.effect) {
-        (Outcome::Failed, Effect::FailedOpen) => 4,
-        (Outcome::Failed, Effect::Unknown) => 5,
-        (Outcome::Failed, _) => 0,
-        _ if is_slow(record) => 1,
-        (Outcome::Denied, _) => 2,
-        _ => 3,
+/// A sort of call with a capacity of its own, so that good calls push out only good calls.
+#[derive(Clone, Copy)]
+enum CallCategory {
+    FailedClosed,
+    Slow,
+    Denied,
+    Ordinary,
+    FailedOpen,
+    FailedWithUnknownEffect,
+}
+
+impl CallCategory {
+    fn of(record: &Record) -> Self {
+        match (record.outcome, record.effect) {
+            (Outcome::Failed, Effect::FailedOpen) => Self::FailedOpen,
+            (Outcome::Failed, Effect::Unknown) => Self::FailedWithUnknownEffect,
+            (Outcome::Failed, _) => Self::FailedClosed,
+            _ if is_slow(record) => Self::Slow,
+            (Outcome::Denied, _) => Self::Denied,
+            _ => Self::Ordinary,
+        }
+    }
+
+    /// How many of its latest calls are kept.
+    fn capacity(self) -> usize {
+        match self {
+            Self::FailedClosed | Self::FailedOpen | Self::FailedWithUnknownEffect => 500,
+            Self::Slow | Self::Denied => 250,
+            Self::Ordinary => 1000,
+        }
     }
 }
 
-impl Recent {
+impl RecentCalls {
     pub fn new() -> Self {
-        let mut state = State::default();
+        let mut state = KeptCalls::default();
         state.sums.timeline = Timeline::sliding();
         Self {
             run: fastrand::u32(..),
@@ -100,7 +128,7 @@ impl Recent {
     }
 
     pub fn add(&self, record: &Record) {
-        let shelf = shelf_for(record);
+        let category = CallCategory::of(record);
         let record = Arc::new(record.clone());
         let state = &mut *lock(&self.state);
         state.last += 1;
@@ -110,36 +138,39 @@ impl Recent {
         sums.period.add(&record);
         sums.causes.add(&record);
         sums.timeline.add(&record);
-        if state.shelves[shelf].len() == CAPACITY[shelf] {
-            state.shelves[shelf].pop_front();
+        let kept = &mut state.categories[category as usize];
+        if kept.len() == category.capacity() {
+            kept.pop_front();
         }
-        state.shelves[shelf].push_back((state.last, record));
+        kept.push_back((state.last, record));
     }
 
     /// The calls after `after`, as JSON. The lock is held only to copy pointers and counts.
     pub fn since(&self, after: u64) -> String {
         let state = lock(&self.state);
-        let (last, sums) = (state.last, state.sums.clone());
+        let last = state.last;
+        let sums = state.sums.clone();
         let oldest = state
-            .shelves
+            .categories
             .each_ref()
-            .map(|shelf| shelf.front().map_or(0, |(id, _)| *id));
-        let mut fresh = Vec::new();
-        for (shelf, calls) in state.shelves.iter().enumerate() {
+            .map(|category| category.front().map_or(0, |(id, _)| *id));
+        let mut newer_calls = Vec::new();
+        for (category, calls) in state.categories.iter().enumerate() {
             let newer = calls.iter().rev().take_while(|(id, _)| *id > after);
-            fresh.extend(newer.map(|(id, record)| (*id, shelf, record.clone())));
+            newer_calls.extend(newer.map(|(id, record)| (*id, category, record.clone())));
         }
         drop(state);
-        fresh.sort_unstable_by_key(|(id, ..)| *id);
-        let calls = (fresh.iter())
-            .map(|(id, shelf, record)| Entry {
+        newer_calls.sort_unstable_by_key(|(id, ..)| *id);
+        let calls = newer_calls
+            .iter()
+            .map(|(id, category, record)| ListedCall {
                 id: *id,
-                shelf: *shelf,
+                category: *category,
                 slow: is_slow(record),
                 call: (&**record).into(),
             })
             .collect();
-        serde_json::to_string(&Update {
+        serde_json::to_string(&CallsResponse {
             run: self.run,
             last,
             oldest,
@@ -151,7 +182,7 @@ impl Recent {
             slow: sums.slow,
             failures: sums.causes.failures(),
             failing_pod: sums.causes.failing_pod(sums.counts.summary.calls),
-            timeline: sums.timeline.steps(),
+            timeline: sums.timeline.points(),
             calls,
         })
         .unwrap_or_default()

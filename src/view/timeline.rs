@@ -5,41 +5,48 @@ use std::collections::BTreeMap;
 use hdrhistogram::Histogram;
 use serde::Serialize;
 
-use super::examples::Examples;
-use super::{OTHERS, calls_in, is_timed, time_of, webhook_of};
+use super::OTHERS;
+use super::call::{call_count, has_latency, time_of, webhook_of};
+use super::examples::ExampleCalls;
 use crate::record::summary::micros;
 use crate::record::{Cause, Outcome, Record};
 
-const SLICES: i64 = 240;
-const WEBHOOKS: usize = 32;
-/// Each width divides the next, so slices merge whole. Past a day, they double.
+/// How many slices a chart has at most.
+const MAX_SLICES: i64 = 240;
+/// How many webhooks get latencies of their own.
+const MAX_WEBHOOKS: usize = 32;
+/// The widths that slices can have. Each divides the next, so slices merge whole. Past a day, they
+/// double.
 const WIDTHS_MS: [i64; 17] = [
     1, 10, 100, 500, 1_000, 2_000, 10_000, 30_000, 60_000, 120_000, 600_000, 1_800_000, 3_600_000,
     7_200_000, 21_600_000, 43_200_000, 86_400_000,
 ];
 
-/// Records may come in any order. Slices widen when the span needs too many.
+/// Adds up calls by slice of time. They may come in any order, and the slices widen when the span
+/// needs too many.
 #[derive(Clone)]
 pub struct Timeline {
     width_ms: i64,
-    /// At this width, the oldest slices go instead.
+    /// The width at which the oldest slices are dropped, and none is widened.
     widest_ms: i64,
     keeps_examples: bool,
-    /// A slice knows a webhook by its place here.
+    /// The webhooks' names. A slice knows each by its index here.
     webhooks: Vec<String>,
-    slices: BTreeMap<i64, Slice>,
+    slices: BTreeMap<i64, TimeSlice>,
 }
 
+/// The calls that began in one slice of time.
 #[derive(Clone, Default)]
-struct Slice {
+struct TimeSlice {
     outcomes: BTreeMap<Outcome, u64>,
     causes: BTreeMap<Cause, u64>,
-    webhooks: BTreeMap<usize, Latencies>,
-    examples: Examples,
+    webhooks: BTreeMap<usize, LatencyCounter>,
+    examples: ExampleCalls,
 }
 
+/// Adds up the latencies of one webhook in one slice.
 #[derive(Clone, Default)]
-struct Latencies {
+struct LatencyCounter {
     /// Coarse, since there is one for each webhook in each slice.
     micros: Option<Histogram<u32>>,
     sum_ms: f64,
@@ -47,8 +54,9 @@ struct Latencies {
     budget_ms: Option<u64>,
 }
 
+/// One slice, as JSON gives it to the chart.
 #[derive(Serialize)]
-pub struct Step {
+pub struct TimelinePoint {
     start_unix_ms: i64,
     width_ms: i64,
     calls: u64,
@@ -56,20 +64,21 @@ pub struct Step {
     outcomes: BTreeMap<Outcome, u64>,
     causes: BTreeMap<Cause, u64>,
     #[serde(flatten)]
-    latency: StepLatency,
-    webhooks: Vec<WebhookStep>,
+    latency: SliceLatency,
+    webhooks: Vec<WebhookLatency>,
 }
 
+/// The latency of one webhook in one slice.
 #[derive(Serialize)]
-struct WebhookStep {
+struct WebhookLatency {
     name: String,
     #[serde(flatten)]
-    latency: StepLatency,
+    latency: SliceLatency,
 }
 
-/// All null in a slice that has only failed handshakes.
+/// The latency of the calls in a slice. All is null if it has only failed handshakes.
 #[derive(Default, Serialize)]
-struct StepLatency {
+struct SliceLatency {
     mean_ms: Option<f64>,
     p50_ms: Option<f64>,
     p99_ms: Option<f64>,
@@ -79,7 +88,7 @@ struct StepLatency {
 }
 
 impl Default for Timeline {
-    /// For a whole log, however long.
+    /// A timeline for a whole log, however long.
     fn default() -> Self {
         Self {
             width_ms: 1,
@@ -92,7 +101,8 @@ impl Default for Timeline {
 }
 
 impl Timeline {
-    /// For the last 40 minutes, so that a process that has run for weeks still shows the present.
+    /// A timeline of the last 40 minutes, so that a process that has run for weeks still shows the
+    /// present.
     pub fn sliding() -> Self {
         Self {
             width_ms: 1_000,
@@ -106,19 +116,21 @@ impl Timeline {
         let Some(time) = time_of(record) else {
             return;
         };
-        let webhook = is_timed(record).then(|| self.place_of(webhook_of(record)));
-        let slice = self.slice_at(time.as_millisecond());
-        add_to(&mut slice.outcomes, record.outcome, calls_in(record));
+        let unix_ms = time.as_millisecond();
+        let slice = self.slice_at(unix_ms);
+        add_to(&mut slice.outcomes, record.outcome, call_count(record));
         if let Some(cause) = record.cause {
-            add_to(&mut slice.causes, cause, calls_in(record));
+            add_to(&mut slice.causes, cause, call_count(record));
         }
-        if let Some(webhook) = webhook {
+        if has_latency(record) {
+            let webhook = self.index_of(webhook_of(record));
+            let slice = self.slice_at(unix_ms);
             slice.webhooks.entry(webhook).or_default().add(record);
         }
         if self.keeps_examples {
-            self.slice_at(time.as_millisecond()).examples.offer(record);
+            self.slice_at(unix_ms).examples.offer(record);
         }
-        while self.span_ms() / self.width_ms >= SLICES {
+        while self.span_ms() / self.width_ms >= MAX_SLICES {
             if self.width_ms < self.widest_ms {
                 self.widen();
             } else {
@@ -127,24 +139,30 @@ impl Timeline {
         }
     }
 
-    fn place_of(&mut self, webhook: &str) -> usize {
-        let known = self.webhooks.iter().position(|name| name == webhook);
-        known.unwrap_or_else(|| {
-            let place = self.webhooks.len();
-            self.webhooks
-                .extend((place < WEBHOOKS).then(|| webhook.to_owned()));
-            place
-        })
+    /// The webhook's index in `webhooks`. Those that there is no room for share the one past its
+    /// end.
+    fn index_of(&mut self, webhook: &str) -> usize {
+        if let Some(index) = self.webhooks.iter().position(|name| name == webhook) {
+            return index;
+        }
+        let index = self.webhooks.len();
+        if index < MAX_WEBHOOKS {
+            self.webhooks.push(webhook.to_owned());
+        }
+        index
     }
 
-    fn slice_at(&mut self, unix_ms: i64) -> &mut Slice {
+    fn slice_at(&mut self, unix_ms: i64) -> &mut TimeSlice {
         let start = unix_ms - unix_ms.rem_euclid(self.width_ms);
         self.slices.entry(start).or_default()
     }
 
     fn span_ms(&self) -> i64 {
         let mut starts = self.slices.keys();
-        (starts.next().zip(starts.next_back())).map_or(0, |(first, last)| last - first)
+        match (starts.next(), starts.next_back()) {
+            (Some(first), Some(last)) => last - first,
+            _ => 0,
+        }
     }
 
     fn widen(&mut self) {
@@ -155,33 +173,40 @@ impl Timeline {
         }
     }
 
-    pub fn steps(&self) -> Vec<Step> {
-        let webhook_step = |(place, latencies): (&usize, &Latencies)| {
-            let (name, mut latency) = (self.webhooks.get(*place), latencies.summed_up());
+    pub fn points(&self) -> Vec<TimelinePoint> {
+        let webhook_latency = |(index, latencies): (&usize, &LatencyCounter)| {
+            let name = self.webhooks.get(*index);
+            let mut latency = latencies.latency();
             // Webhooks that share a row have no one timeout.
             latency.budget_ms = name.and(latency.budget_ms);
             let name = name.map_or(OTHERS, String::as_str).to_owned();
-            WebhookStep { name, latency }
+            WebhookLatency { name, latency }
         };
-        let step = |(&start_unix_ms, slice): (&i64, &Slice)| {
-            let mut all = Latencies::default();
+        let point = |(&start_unix_ms, slice): (&i64, &TimeSlice)| {
+            let mut all = LatencyCounter::default();
             slice.webhooks.values().for_each(|more| all.merge(more));
-            Step {
+            TimelinePoint {
                 start_unix_ms,
                 width_ms: self.width_ms,
-                calls: (slice.outcomes.values()).fold(0, |sum, calls| calls.saturating_add(sum)),
+                calls: slice
+                    .outcomes
+                    .values()
+                    .copied()
+                    .fold(0, u64::saturating_add),
                 failed: slice.outcomes.get(&Outcome::Failed).copied().unwrap_or(0),
                 outcomes: slice.outcomes.clone(),
                 causes: slice.causes.clone(),
-                latency: all.summed_up(),
-                webhooks: slice.webhooks.iter().map(webhook_step).collect(),
+                latency: all.latency(),
+                webhooks: slice.webhooks.iter().map(webhook_latency).collect(),
             }
         };
-        self.slices.iter().map(step).collect()
+        self.slices.iter().map(point).collect()
     }
 
     pub fn examples(&self) -> impl Iterator<Item = &Record> {
-        (self.slices.values()).flat_map(|slice| slice.examples.records())
+        self.slices
+            .values()
+            .flat_map(|slice| slice.examples.records())
     }
 }
 
@@ -190,7 +215,7 @@ fn add_to<K: Ord>(counts: &mut BTreeMap<K, u64>, key: K, calls: u64) {
     *count = count.saturating_add(calls);
 }
 
-impl Slice {
+impl TimeSlice {
     fn merge(&mut self, more: Self) {
         for (outcome, calls) in more.outcomes {
             add_to(&mut self.outcomes, outcome, calls);
@@ -201,15 +226,17 @@ impl Slice {
         for (webhook, latencies) in &more.webhooks {
             self.webhooks.entry(*webhook).or_default().merge(latencies);
         }
-        (more.examples.records()).for_each(|record| self.examples.offer(record));
+        for record in more.examples.records() {
+            self.examples.offer(record);
+        }
     }
 }
 
-impl Latencies {
+impl LatencyCounter {
     fn add(&mut self, record: &Record) {
         let ms = record.timing.total_ms;
         self.sum_ms += ms;
-        if let Some(histogram) = self.reaching(ms, record.timing.budget_ms) {
+        if let Some(histogram) = self.histogram_for(ms, record.timing.budget_ms) {
             // It grows to hold any value.
             let _ = histogram.record(micros(ms));
         }
@@ -217,16 +244,17 @@ impl Latencies {
 
     fn merge(&mut self, more: &Self) {
         self.sum_ms += more.sum_ms;
-        let histogram = self.reaching(more.max_ms, more.budget_ms);
+        let histogram = self.histogram_for(more.max_ms, more.budget_ms);
         if let Some((histogram, more)) = histogram.zip(more.micros.as_ref()) {
             let _ = histogram.add(more);
         }
     }
 
     /// Notes a call that may be the slowest, and gives the histogram to count it in.
-    fn reaching(&mut self, ms: f64, budget_ms: Option<u64>) -> Option<&mut Histogram<u32>> {
+    fn histogram_for(&mut self, ms: f64, budget_ms: Option<u64>) -> Option<&mut Histogram<u32>> {
         if ms >= self.max_ms {
-            (self.max_ms, self.budget_ms) = (ms, budget_ms);
+            self.max_ms = ms;
+            self.budget_ms = budget_ms;
         }
         if self.micros.is_none() {
             self.micros = Histogram::new(1).ok();
@@ -234,15 +262,15 @@ impl Latencies {
         self.micros.as_mut()
     }
 
-    fn summed_up(&self) -> StepLatency {
+    fn latency(&self) -> SliceLatency {
         let Some(micros) = &self.micros else {
-            return StepLatency::default();
+            return SliceLatency::default();
         };
         let percentile = |quantile| {
             let middle = micros.median_equivalent(micros.value_at_quantile(quantile));
             Some((middle as f64 / 1e3).min(self.max_ms))
         };
-        StepLatency {
+        SliceLatency {
             mean_ms: Some(self.sum_ms / micros.len() as f64),
             p50_ms: percentile(0.5),
             p99_ms: percentile(0.99),
@@ -256,7 +284,7 @@ impl Latencies {
 mod tests {
     use super::*;
 
-    fn a_call_a_second(mut timeline: Timeline, seconds: i64) -> Vec<Step> {
+    fn a_call_a_second(mut timeline: Timeline, seconds: i64) -> Vec<TimelinePoint> {
         for second in 0..seconds {
             let mut record = Record {
                 time: jiff::Timestamp::from_second(1_800_000_000 + second).unwrap(),
@@ -265,23 +293,23 @@ mod tests {
             record.timing.total_ms = (second % 100 + 1) as f64;
             timeline.add(&record);
         }
-        timeline.steps()
+        timeline.points()
     }
 
     #[test]
     fn wider_slices_lose_no_call_and_keep_their_percentiles() {
-        let steps = a_call_a_second(Timeline::default(), 60_000);
-        assert_eq!(steps.len(), 100);
-        for step in steps {
-            assert_eq!((step.calls, step.latency.max_ms), (600, Some(100.0)));
-            assert!((step.latency.p50_ms.unwrap() / 50.0 - 1.0).abs() < 0.04);
+        let points = a_call_a_second(Timeline::default(), 60_000);
+        assert_eq!(points.len(), 100);
+        for point in points {
+            assert_eq!((point.calls, point.latency.max_ms), (600, Some(100.0)));
+            assert!((point.latency.p50_ms.unwrap() / 50.0 - 1.0).abs() < 0.04);
         }
     }
 
     #[test]
     fn a_sliding_timeline_keeps_the_last_40_minutes() {
-        let steps = a_call_a_second(Timeline::sliding(), 10_000);
-        assert_eq!(steps.iter().map(|step| step.calls).sum::<u64>(), 2400);
-        assert_eq!(steps[239].start_unix_ms, 1_800_009_990_000);
+        let points = a_call_a_second(Timeline::sliding(), 10_000);
+        assert_eq!(points.iter().map(|point| point.calls).sum::<u64>(), 2400);
+        assert_eq!(points[239].start_unix_ms, 1_800_009_990_000);
     }
 }

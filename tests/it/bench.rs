@@ -323,7 +323,7 @@ fn manifests_are_wrapped_and_anything_else_is_refused() {
         })
         .collect();
     assert_eq!(
-        Vec::from_iter(sent),
+        sent.into_iter().collect::<Vec<_>>(),
         ["ingresses false", "networkpolicies false"]
     );
     for file in ["other.json", "missing.json"] {

@@ -63,7 +63,7 @@ fn a_failure_outlives_any_number_of_good_calls() {
         .as_array()
         .unwrap()
         .iter()
-        .filter(|call| call["shelf"] == 3);
+        .filter(|call| call["category"] == 3);
     assert_eq!(good.count(), 1000);
     assert_eq!(
         get_plain(port, "/calls?after=1199").json()["calls"]

@@ -11,7 +11,8 @@ use crate::support::process::webhook_tap;
 
 fn call(ms: u64) -> Value {
     json!({
-        "schema": 1, "time": "2026-12-25T09:14:03.120Z", "webhook": "policy", "outcome": "allowed", "effect": "admitted",
+        "schema": 1, "time": "2026-12-25T09:14:03.120Z", "webhook": "policy",
+        "outcome": "allowed", "effect": "admitted",
         "request": {"kind": "Pod", "namespace": "shop", "name": "web", "user": "alice"}, "timing": {"total_ms": ms},
     })
 }

@@ -39,7 +39,8 @@ fn records_reports_explanations_and_errors_fit_80_columns() {
     assert_contains(shown(&["report", log.to_str().unwrap()]), &["calls"]);
     let name = "a-webhook-with-a-very-long-name-that-goes-on.admission.platform.example.com";
     let error = format!(
-        r#"failed calling webhook "{name}": failed to call webhook: Post "https://a.b.svc:443/?timeout=10s": context deadline exceeded"#
+        "failed calling webhook \"{name}\": failed to call webhook: \
+         Post \"https://a.b.svc:443/?timeout=10s\": context deadline exceeded"
     );
     assert_contains(
         shown(&["explain", &error]),

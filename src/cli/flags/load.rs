@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::ClusterFlags;
-use crate::load::Guards;
+use crate::load::LoadOptions;
 use crate::record::{TextPolicy, WebhookType};
 use crate::util::units::parse_lifetime;
 
@@ -36,7 +36,7 @@ pub struct TargetFlags {
     cluster: ClusterFlags,
 }
 
-impl From<TargetFlags> for Guards {
+impl From<TargetFlags> for LoadOptions {
     fn from(flags: TargetFlags) -> Self {
         Self {
             ca: flags.ca,

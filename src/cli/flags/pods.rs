@@ -2,17 +2,18 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
 use clap::builder::NonEmptyStringValueParser;
 
-use crate::cluster::Cluster;
-use crate::pods::spec::{Otlp, Placement, Resources};
-use crate::pods::upload::Upload;
+use crate::pods::spec::{ContainerResources, OtlpExport, PodSettings};
 
 /// The image that a release was built with, and is published with.
 pub fn default_image() -> Option<String> {
     let image = option_env!("WEBHOOK_TAP_DEFAULT_IMAGE")?.trim();
-    (!image.is_empty()).then(|| image.into())
+    if image.is_empty() {
+        None
+    } else {
+        Some(image.into())
+    }
 }
 
 #[derive(Clone, clap::Args)]
@@ -22,7 +23,8 @@ pub struct PlacementFlags {
     #[arg(long, value_name = "REF", env = "WEBHOOK_TAP_IMAGE")]
     image: Option<String>,
     /// With no image, a binary is uploaded into this stock one [default: busybox, pinned by digest]
-    #[arg(long, value_name = "REF", conflicts_with = "image", value_parser = NonEmptyStringValueParser::new())]
+    #[arg(long, value_name = "REF", conflicts_with = "image")]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
     base_image: Option<String>,
     /// The Linux binary to upload [default: this one, or the one shipped beside it]
     #[arg(long, value_name = "FILE", conflicts_with = "image")]
@@ -44,26 +46,20 @@ pub struct PlacementFlags {
 }
 
 impl PlacementFlags {
-    /// With an upload if there is no image, or if a flag asks for one in place of the default image.
-    pub async fn resolve(self, cluster: &Cluster) -> Result<Placement> {
-        let mut placement = Placement::from(self.clone());
-        let has_image = placement
-            .image
-            .as_ref()
-            .is_some_and(|image| !image.is_empty());
-        if !has_image || self.base_image.is_some() || self.binary.is_some() {
-            placement.upload = Some(Upload::prepare(cluster, self.base_image, self.binary).await?);
-        }
-        Ok(placement)
+    // TRANSITIONAL: use `PodSettings::from(flags).prepare(cluster)`
+    pub async fn resolve(self, cluster: &crate::cluster::Cluster) -> anyhow::Result<PodSettings> {
+        PodSettings::from(self).prepare(cluster).await
     }
 }
 
-impl From<PlacementFlags> for Placement {
+impl From<PlacementFlags> for PodSettings {
     fn from(flags: PlacementFlags) -> Self {
         Self {
             image: flags.image.or_else(default_image),
-            namespace: flags.namespace,
+            base_image: flags.base_image,
+            binary: flags.binary,
             upload: None,
+            namespace: flags.namespace,
             pull_secrets: flags.pull_secret,
             tolerations: flags.toleration,
             run_as_user: flags.run_as_user,
@@ -86,7 +82,7 @@ pub struct ResourceFlags {
     memory_limit: String,
 }
 
-impl From<ResourceFlags> for Resources {
+impl From<ResourceFlags> for ContainerResources {
     fn from(flags: ResourceFlags) -> Self {
         Self {
             cpu_request: flags.cpu_request,
@@ -118,7 +114,8 @@ pub struct OtlpFlags {
     #[arg(long, value_name = "URL")]
     otlp_endpoint: Option<String>,
     /// Its protocol [default: http/protobuf]
-    #[arg(long, value_name = "PROTOCOL", value_parser = ["grpc", "http/protobuf"], requires = "otlp_endpoint")]
+    #[arg(long, value_name = "PROTOCOL", requires = "otlp_endpoint")]
+    #[arg(value_parser = ["grpc", "http/protobuf"])]
     otlp_protocol: Option<String>,
     /// Its CA, in the pods' namespace: [configmap/|secret/]NAME[:KEY] [default key: ca.crt]
     #[arg(long, value_name = "SOURCE", requires = "otlp_endpoint")]
@@ -128,7 +125,7 @@ pub struct OtlpFlags {
     otlp_headers_secret: Option<String>,
 }
 
-impl From<OtlpFlags> for Otlp {
+impl From<OtlpFlags> for OtlpExport {
     fn from(flags: OtlpFlags) -> Self {
         Self {
             endpoint: flags.otlp_endpoint,

@@ -117,7 +117,7 @@ pub struct CaptureFlags {
     keep_env: bool,
 }
 
-impl From<CaptureFlags> for capture::Options {
+impl From<CaptureFlags> for capture::CaptureOptions {
     fn from(flags: CaptureFlags) -> Self {
         Self {
             file: flags.capture,

@@ -5,31 +5,36 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::results::Route;
+use super::result::LoadPath;
 use super::sweep::Knee;
-use super::{Measured, Results};
+use super::{BenchOptions, BenchResult, Measurement};
 use crate::input;
 use crate::record::summary::listed;
 use crate::util::text::decode;
 use crate::util::units::show_millis;
 
-const MAX_FILE: usize = 8 << 20;
-/// In standard errors. It is wide, since neighbouring calls are not independent.
-const CHANCE: f64 = 3.0;
-/// Two runs on one machine differ by this much.
-const LEAST_CHANGE_MS: f64 = 1.0;
-/// Above this share, the percentiles are partly those of failures.
-const FEW_FAILURES: f64 = 0.01;
+/// The largest file that is read as a baseline.
+const MAX_FILE_BYTES: usize = 8 << 20;
+/// How many standard errors count as chance. It is wide, since neighbouring calls are not
+/// independent.
+const STANDARD_ERRORS: f64 = 3.0;
+/// The smallest change that counts. Two runs on one machine differ by this much.
+const MIN_CHANGE_MS: f64 = 1.0;
+/// The share of failed calls above which the percentiles are partly those of failures.
+const MAX_FAILED_SHARE: f64 = 0.01;
+/// How `target` ends in a stored result that went through the apiserver and has no `route`.
+const V1_APISERVER_SUFFIX: &str = ", through the apiserver";
 
+/// Whether a run, or one of its figures, is worse than the baseline's.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Judgement {
+pub enum BaselineVerdict {
     Regressed,
     NoRegression,
     NotComparable,
 }
 
-impl Judgement {
+impl BaselineVerdict {
     fn regressed_if(is_worse: bool) -> Self {
         if is_worse {
             Self::Regressed
@@ -39,23 +44,27 @@ impl Judgement {
     }
 }
 
+/// One figure in the baseline and in this run.
 #[derive(Serialize, Deserialize)]
-pub struct Figure {
+pub struct ComparedFigure {
     pub name: String,
     pub before: f64,
     pub now: f64,
-    pub result: Judgement,
+    pub result: BaselineVerdict,
     /// Why it is not comparable.
     pub reason: Option<String>,
 }
 
-impl Figure {
+impl ComparedFigure {
     fn new(name: &str, before: f64, now: f64, is_worse: Result<bool, &str>) -> Self {
         Self {
             name: name.into(),
             before,
             now,
-            result: is_worse.map_or(Judgement::NotComparable, Judgement::regressed_if),
+            result: is_worse.map_or(
+                BaselineVerdict::NotComparable,
+                BaselineVerdict::regressed_if,
+            ),
             reason: is_worse.err().map(Into::into),
         }
     }
@@ -69,7 +78,7 @@ impl Figure {
         };
         let result = match (&self.reason, self.result) {
             (Some(reason), _) => format!("not judged: {reason}"),
-            (None, Judgement::Regressed) => "regressed".into(),
+            (None, BaselineVerdict::Regressed) => "regressed".into(),
             (None, _) => "ok".into(),
         };
         [
@@ -81,22 +90,23 @@ impl Figure {
     }
 }
 
+/// How a run compares with its baseline, in all and figure by figure.
 #[derive(Serialize, Deserialize)]
-pub struct Comparison {
-    pub result: Judgement,
+pub struct BaselineComparison {
+    pub result: BaselineVerdict,
     /// Why the runs are not comparable.
     pub reason: Option<String>,
     pub tolerance_percent: f64,
-    pub figures: Vec<Figure>,
+    pub figures: Vec<ComparedFigure>,
     pub notes: Vec<String>,
 }
 
-impl Comparison {
+impl BaselineComparison {
     pub fn sentence(&self) -> String {
         let bound = format!("chance and a tolerance of {}%", self.tolerance_percent);
         match (&self.reason, self.result) {
             (Some(reason), _) => format!("This run and the baseline are not comparable: {reason}."),
-            (None, Judgement::Regressed) => {
+            (None, BaselineVerdict::Regressed) => {
                 format!("This run regressed from the baseline, beyond {bound}.")
             }
             (None, _) => format!("This run is no worse than the baseline, within {bound}."),
@@ -104,12 +114,24 @@ impl Comparison {
     }
 }
 
-pub struct Baseline(Results);
+/// The stored result of an earlier run.
+pub struct Baseline(BenchResult);
 
 impl Baseline {
+    /// Reads a baseline, and refuses one that this benchmark could not be compared with.
+    pub fn read_for(path: &Path, options: &BenchOptions) -> Result<Self> {
+        let baseline = Self::read(path)?;
+        let rate = match options.sweep_to {
+            Some(_) => None,
+            None => Some(options.rate),
+        };
+        baseline.check(rate, options.path)?;
+        Ok(baseline)
+    }
+
     pub fn read(path: &Path) -> Result<Self> {
         const SAVE: &str = "save one with `bench -o json > FILE`";
-        let bytes = input::open(path).and_then(|file| input::at_most(file, MAX_FILE));
+        let bytes = input::open(path).and_then(|file| input::at_most(file, MAX_FILE_BYTES));
         let bytes = bytes.with_context(|| format!("cannot read it; check the path, or {SAVE}"))?;
         let bytes = bytes.with_context(|| format!("it is too large for a result; {SAVE}"))?;
         let text = decode(&bytes);
@@ -117,33 +139,33 @@ impl Baseline {
             !text.trim().is_empty(),
             "it is empty, as it is when `>` names the same file; {SAVE}"
         );
-        let results = serde_json::from_str(&text);
-        Ok(Self(results.with_context(|| {
-            format!("it is not one result of bench; {SAVE}")
-        })?))
+        let mut result: BenchResult = serde_json::from_str(&text)
+            .with_context(|| format!("it is not one result of bench; {SAVE}"))?;
+        if result.route.is_none() && result.overall.target.ends_with(V1_APISERVER_SUFFIX) {
+            result.route = Some(LoadPath::Apiserver);
+        }
+        Ok(Self(result))
     }
 
     /// Refuses, before any load is sent, a run that could not be compared. A sweep has no `rate`.
-    pub fn check(&self, rate: Option<f64>, route: Route) -> Result<()> {
+    pub fn check(&self, rate: Option<f64>, route: LoadPath) -> Result<()> {
         match self.mismatch(rate, route) {
             Some(why) => anyhow::bail!("the runs are not comparable: {why}"),
             None => Ok(()),
         }
     }
 
-    fn mismatch(&self, rate: Option<f64>, route: Route) -> Option<String> {
-        let Results {
+    fn mismatch(&self, rate: Option<f64>, route: LoadPath) -> Option<String> {
+        let BenchResult {
             overall,
             sweep,
             highest_rate,
             ..
         } = &self.0;
-        let was_through_apiserver = overall
-            .target
-            .ends_with(super::through_apiserver::NAME_ENDING);
         let same_route = match self.0.route {
             Some(before) => before == route,
-            None => was_through_apiserver == (route == Route::Apiserver),
+            // A result without the field does not tell the other two paths apart.
+            None => route != LoadPath::Apiserver,
         };
         let why = match (rate, sweep.first()) {
             _ if !same_route => {
@@ -153,7 +175,8 @@ impl Baseline {
             (None, None) => "the baseline is not a sweep; leave out --sweep",
             (None, _) if highest_rate.is_none() => "no rate held in the baseline; record it again",
             (None, Some(step)) if step.backlog_growth.is_none() => {
-                "the baseline's sweep did not look for a backlog, so its rate may be too high; record it again"
+                "the baseline's sweep did not look for a backlog, \
+                 so its rate may be too high; record it again"
             }
             (Some(rate), _) if (rate / overall.rate - 1.0).abs() > 1e-9 => {
                 let before = overall.rate;
@@ -168,75 +191,80 @@ impl Baseline {
         Some(why.into())
     }
 
-    /// For a run that `check` has passed.
-    pub fn compare(&self, now: &Results, tolerance_percent: f64) -> Comparison {
-        let (before, tolerance) = (&self.0, tolerance_percent / 100.0);
-        let figures = match (&before.reviews, &now.reviews, before.highest_rate) {
-            (Some(old), Some(new), _) if old.kinds != new.kinds => Err(format!(
-                "the baseline sent {}, and this run {}",
-                listed(&old.kinds),
-                listed(&new.kinds)
-            )),
-            (.., Some(rate)) => Ok(vec![capacity(rate, now, tolerance)]),
-            _ => Ok(at_one_rate(&before.overall, &now.overall, tolerance)),
-        };
-        let (figures, reason) = match figures {
-            Err(reason) => (Vec::new(), Some(reason)),
-            Ok(figures) => {
-                let has_regressed = figures.iter().any(|one| one.result == Judgement::Regressed);
-                // With the first figure unjudged, a pass would say nothing.
-                let reason = figures.first().and_then(|first| first.reason.clone());
-                (figures, reason.filter(|_| !has_regressed))
-            }
-        };
-        let has_regressed = figures.iter().any(|one| one.result == Judgement::Regressed);
-        Comparison {
-            result: match reason {
-                Some(_) => Judgement::NotComparable,
-                None => Judgement::regressed_if(has_regressed),
-            },
-            reason,
+    /// Compares a run that `check` has passed with the baseline.
+    pub fn compare(&self, now: &BenchResult, tolerance_percent: f64) -> BaselineComparison {
+        let before = &self.0;
+        let tolerance = tolerance_percent / 100.0;
+        let mut comparison = BaselineComparison {
+            result: BaselineVerdict::NotComparable,
+            reason: None,
             tolerance_percent,
-            figures,
+            figures: Vec::new(),
             notes: notes(before, now),
+        };
+        if let (Some(old), Some(new)) = (&before.reviews, &now.reviews)
+            && old.kinds != new.kinds
+        {
+            let (old, new) = (listed(&old.kinds), listed(&new.kinds));
+            comparison.reason = Some(format!("the baseline sent {old}, and this run {new}"));
+            return comparison;
         }
+        comparison.figures = match before.highest_rate {
+            Some(rate) => vec![capacity(rate, now, tolerance)],
+            None => at_one_rate(&before.overall, &now.overall, tolerance),
+        };
+        let mut verdicts = comparison.figures.iter().map(|figure| figure.result);
+        if verdicts.any(|verdict| verdict == BaselineVerdict::Regressed) {
+            comparison.result = BaselineVerdict::Regressed;
+        } else {
+            // With the first figure unjudged, a pass would say nothing.
+            comparison.result = comparison.figures[0].result;
+            comparison.reason.clone_from(&comparison.figures[0].reason);
+        }
+        comparison
     }
 }
 
-fn notes(before: &Results, now: &Results) -> Vec<String> {
+/// The differences between the runs that do not stop a comparison, but may explain its result.
+fn notes(before: &BenchResult, now: &BenchResult) -> Vec<String> {
     let (old, new) = (&before.overall, &now.overall);
-    let notes = [
-        (old.target != new.target).then(|| format!("The baseline's target was {}.", old.target)),
-        (!old.outcomes.keys().eq(new.outcomes.keys())).then(|| {
-            format!(
-                "The baseline's outcomes were others: {}.",
-                listed(&old.outcomes)
-            )
-        }),
-        (before.reviews.is_none())
-            .then(|| "The baseline does not say which reviews it sent.".into()),
-        (!old.kept_up)
-            .then(|| "The baseline's calls left late, so its latency may be too high.".into()),
-    ];
-    notes.into_iter().flatten().collect()
+    let mut notes = Vec::new();
+    if old.target != new.target {
+        notes.push(format!("The baseline's target was {}.", old.target));
+    }
+    if !old.outcomes.keys().eq(new.outcomes.keys()) {
+        let outcomes = listed(&old.outcomes);
+        notes.push(format!("The baseline's outcomes were others: {outcomes}."));
+    }
+    if before.reviews.is_none() {
+        notes.push("The baseline does not say which reviews it sent.".into());
+    }
+    if !old.kept_up {
+        notes.push("The baseline's calls left late, so its latency may be too high.".into());
+    }
+    notes
 }
 
-/// The capacity lies below the first rate that did not hold, so that is what must be too low.
-fn capacity(before: f64, now: &Results, tolerance: f64) -> Figure {
-    let (held, least) = (now.highest_rate.unwrap_or(0.0), before * (1.0 - tolerance));
+/// Compares the highest rates of two sweeps. The capacity lies below the first rate that did not
+/// hold, so that is what must be too low.
+fn capacity(before: f64, now: &BenchResult, tolerance: f64) -> ComparedFigure {
+    let held = now.highest_rate.unwrap_or(0.0);
+    let least = before * (1.0 - tolerance);
     let beyond = Knee::of(&now.sweep).beyond;
-    let ceiling = beyond.filter(|step| step.limit.is_some_and(|limit| limit.is_the_webhooks()));
+    let ceiling = beyond.filter(|step| step.limit.is_some_and(|limit| limit.is_due_to_webhook()));
     let is_worse = match ceiling {
         _ if held >= least => Ok(false),
         Some(step) if step.rate <= least || step.failed() > 0 => Ok(true),
         Some(_) => Ok(false),
         None => Err("this sweep ended below the baseline's rate, and not for the webhook's sake"),
     };
-    Figure::new("highest_rate", before, held, is_worse)
+    ComparedFigure::new("highest_rate", before, held, is_worse)
 }
 
-fn at_one_rate(before: &Measured, now: &Measured, tolerance: f64) -> Vec<Figure> {
-    let percentiles = |run: &Measured| [run.latency_ms.p50, run.latency_ms.p90, run.latency_ms.p99];
+/// Compares the percentiles and the failures of two runs at one rate.
+fn at_one_rate(before: &Measurement, now: &Measurement, tolerance: f64) -> Vec<ComparedFigure> {
+    let percentiles =
+        |run: &Measurement| [run.latency_ms.p50, run.latency_ms.p90, run.latency_ms.p99];
     let values = percentiles(before).into_iter().zip(percentiles(now));
     let mut figures = Vec::new();
     for ((name, share), (old, new)) in [("p50", 0.5), ("p90", 0.9), ("p99", 0.99)]
@@ -244,7 +272,7 @@ fn at_one_rate(before: &Measured, now: &Measured, tolerance: f64) -> Vec<Figure>
         .zip(values)
     {
         let is_worse = is_slower(before, now, share, tolerance);
-        figures.push(Figure::new(
+        figures.push(ComparedFigure::new(
             name,
             old.unwrap_or(0.0),
             new.unwrap_or(0.0),
@@ -255,8 +283,8 @@ fn at_one_rate(before: &Measured, now: &Measured, tolerance: f64) -> Vec<Figure>
     let pooled =
         (before.failed() as f64 + now.failed() as f64) / (before.sent as f64 + now.sent as f64);
     let variance = pooled * (1.0 - pooled) * (1.0 / before.sent as f64 + 1.0 / now.sent as f64);
-    let fails_more = new > old * (1.0 + tolerance) + CHANCE * variance.sqrt();
-    figures.push(Figure::new(
+    let fails_more = new > old * (1.0 + tolerance) + STANDARD_ERRORS * variance.sqrt();
+    figures.push(ComparedFigure::new(
         "failed",
         100.0 * old,
         100.0 * new,
@@ -265,30 +293,33 @@ fn at_one_rate(before: &Measured, now: &Measured, tolerance: f64) -> Vec<Figure>
     figures
 }
 
+/// Whether the percentile at `share` is worse beyond chance and the tolerance, or why that cannot
+/// be told.
 fn is_slower(
-    before: &Measured,
-    now: &Measured,
+    before: &Measurement,
+    now: &Measurement,
     share: f64,
     tolerance: f64,
 ) -> Result<bool, &'static str> {
     if now.stopped.is_some() {
         return Err("this run was stopped early");
     }
-    if before.failed_share().max(now.failed_share()) > FEW_FAILURES {
+    if before.failed_share().max(now.failed_share()) > MAX_FAILED_SHARE {
         return Err("over 1% of the calls failed");
     }
     if !now.kept_up && share > 0.5 {
         return Err("calls left late, so part of the tail is ours");
     }
-    let margin = |run: &Measured| CHANCE * (share * (1.0 - share) / run.sent as f64).sqrt();
+    let margin =
+        |run: &Measurement| STANDARD_ERRORS * (share * (1.0 - share) / run.sent as f64).sqrt();
     let most_before = latency_at(before, share + margin(before));
     let least_now = latency_at(now, share - margin(now));
     let (most_before, least_now) = most_before.zip(least_now).ok_or("too few calls")?;
-    Ok(least_now > (most_before * (1.0 + tolerance)).max(most_before + LEAST_CHANGE_MS))
+    Ok(least_now > (most_before * (1.0 + tolerance)).max(most_before + MIN_CHANGE_MS))
 }
 
 /// The latency below which this share of the calls lie, between the points that a result gives.
-fn latency_at(run: &Measured, share: f64) -> Option<f64> {
+fn latency_at(run: &Measurement, share: f64) -> Option<f64> {
     let latency = &run.latency_ms;
     let mut points = vec![
         (0.0, run.histogram.first()?.0 / 2.0),
@@ -312,15 +343,15 @@ fn latency_at(run: &Measured, share: f64) -> Option<f64> {
 
 #[cfg(test)]
 mod tests {
-    use super::Judgement::{NoRegression, NotComparable, Regressed};
+    use super::BaselineVerdict::{NoRegression, NotComparable, Regressed};
     use super::*;
-    use crate::commands::bench::sweep::Limit;
-    use crate::load::schedule::Tally;
+    use crate::commands::bench::sweep::StepFailure;
+    use crate::load::SendCounts;
     use crate::record::Outcome;
     use crate::record::summary::Summary;
 
     /// Latencies spread upward from `ms`, with a long tail.
-    fn run(calls: u32, ms: f64, failed: u32, seed: u64) -> Results {
+    fn run(calls: u32, ms: f64, failed: u32, seed: u64) -> BenchResult {
         let (mut summary, mut random) = (Summary::default(), fastrand::Rng::with_seed(seed));
         for call in 0..calls {
             let outcome = if call < failed {
@@ -330,14 +361,14 @@ mod tests {
             };
             summary.add_call(outcome, None, ms * (1.0 - 0.5 * (1.0 - random.f64()).ln()));
         }
-        let overall = Measured::new("a", 20.0, &summary, &Tally::default());
-        Results {
+        let overall = Measurement::new("a", 20.0, &summary, &SendCounts::default());
+        BenchResult {
             overall,
-            ..Results::default()
+            ..BenchResult::default()
         }
     }
 
-    fn judged(before: Results, now: Results) -> Judgement {
+    fn judged(before: BenchResult, now: BenchResult) -> BaselineVerdict {
         Baseline(before).compare(&now, 20.0).result
     }
 
@@ -345,8 +376,8 @@ mod tests {
     fn the_same_webhook_passes_and_one_that_takes_twice_as_long_does_not() {
         for seed in 0..40 {
             for calls in [20, 200, 2000] {
-                let judgement = judged(run(calls, 20.0, 0, seed), run(calls, 20.0, 0, seed + 99));
-                assert_eq!(judgement, NoRegression);
+                let verdict = judged(run(calls, 20.0, 0, seed), run(calls, 20.0, 0, seed + 99));
+                assert_eq!(verdict, NoRegression);
             }
             assert_eq!(
                 judged(run(200, 20.0, 0, seed), run(200, 40.0, 0, seed + 99)),
@@ -384,22 +415,23 @@ mod tests {
     #[test]
     fn sweeps_are_compared_by_their_knees() {
         let sweep = |held: f64, limit| {
-            let step = |rate, limit| Measured {
+            let step = |rate, limit| Measurement {
                 rate,
                 limit,
-                ..Measured::default()
+                ..Measurement::default()
             };
             let sweep = vec![step(held, None), step(held * 1.05, limit)];
-            Results {
+            BenchResult {
                 sweep,
                 highest_rate: Some(held),
-                ..Results::default()
+                ..BenchResult::default()
             }
         };
-        let against = |held, limit| judged(sweep(100.0, Some(Limit::Backlog)), sweep(held, limit));
-        assert_eq!(against(90.0, Some(Limit::Backlog)), NoRegression);
-        assert_eq!(against(60.0, Some(Limit::Backlog)), Regressed);
-        assert_eq!(against(60.0, Some(Limit::Sender)), NotComparable);
+        let against =
+            |held, limit| judged(sweep(100.0, Some(StepFailure::Backlog)), sweep(held, limit));
+        assert_eq!(against(90.0, Some(StepFailure::Backlog)), NoRegression);
+        assert_eq!(against(60.0, Some(StepFailure::Backlog)), Regressed);
+        assert_eq!(against(60.0, Some(StepFailure::Sender)), NotComparable);
         assert_eq!(against(60.0, None), NotComparable);
     }
 }

@@ -1,129 +1,110 @@
-//! One run, a comparison, or a sweep.
+//! Sending load at one rate, or at one after another in a sweep.
 
-use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
 use indicatif::ProgressBar;
 use tokio_util::sync::CancellationToken;
 
-use super::backlog::Backlog;
-use super::connections::Connections;
-use super::counts::Counts;
-use super::results::{Difference, Measured, Results};
-use super::sweep::{Knee, Limit, next_rate};
+use super::backlog::BacklogCounter;
+use super::connections::ConnectionBudget;
+use super::measurement::MeasurementBuilder;
+use super::result::{BenchResult, Measurement, MedianDifference};
+use super::sweep::{Knee, StepFailure, next_rate};
 use crate::admission::Verdict;
-use crate::load::destination::Destination;
-use crate::load::inputs::{Inputs, Template};
-use crate::load::schedule::{Schedule, drive_until};
+use crate::load::{Schedule, SendCounts, StopWhen};
 use crate::record::{Outcome, TextPolicy};
 use crate::util::units::millis;
-use crate::webhooks::Registration;
 
-/// After a step with failures, single calls ask whether the webhook has recovered.
+/// How many single calls ask whether the webhook has recovered, after a step with failures.
 const RECOVERY_CALLS: usize = 12;
 const RECOVERY_INTERVAL: Duration = Duration::from_millis(250);
 
-pub struct Run {
+/// The load to send, and when to stop it.
+pub struct Benchmark {
+    /// Calls a second, or the first rate of a sweep.
     pub rate: f64,
+    /// How long each rate is sent.
     pub duration: Duration,
-    /// Sweep up to this rate.
+    /// The highest rate of a sweep, if this is one.
     pub sweep_to: Option<f64>,
-    /// Each target gets the full rate, and they are compared. Otherwise they are replicas that share it.
+    /// Whether two targets each get the full rate. Otherwise they are replicas that share it.
     pub comparing: bool,
-    pub careful: bool,
+    /// Whether the load stops at 1% of failures.
+    pub stops_on_failures: bool,
+    /// Whether the reviews are marked as dry runs.
+    pub dry_run: bool,
     pub timeout: Duration,
     pub text_policy: TextPolicy,
     pub progress: ProgressBar,
     pub interrupted: CancellationToken,
 }
 
-impl Run {
-    pub async fn direct(
+/// The targets that take the calls of a benchmark in turn, and how one is called.
+pub struct MeasuredTargets<F> {
+    pub names: Vec<String>,
+    pub largest_body: usize,
+    /// One for each target, if each call takes a connection of its own.
+    pub connections: Option<Vec<ConnectionBudget>>,
+    /// Makes one call, given the target's index and how many calls it has had.
+    pub call: F,
+}
+
+/// The calls at one rate, as they end.
+struct StepCounts {
+    all: MeasurementBuilder,
+    /// One for each target, which is filled only if there are several.
+    each: Vec<MeasurementBuilder>,
+    backlog: BacklogCounter,
+    first_failure: Option<String>,
+}
+
+impl Benchmark {
+    pub async fn measure(
         &self,
-        destinations: &[Destination],
-        inputs: &Inputs,
-        dry_run: bool,
-    ) -> Result<Results> {
-        let version = destinations[0]
-            .webhook
-            .as_ref()
-            .map_or("v1", Registration::review_version);
-        let templates: Vec<Template> = inputs
-            .reviews(version)
-            .map(|review| Template::new(review, dry_run))
-            .collect::<Result<_>>()?;
-        let callers: Vec<_> = destinations
-            .iter()
-            .map(|destination| {
-                destination
-                    .caller(&destination.path, None)
-                    .keeping_connections()
-            })
-            .collect();
-        callers[0].warm_up().await;
-        let names: Vec<&str> = destinations
-            .iter()
-            .map(|destination| destination.name.as_str())
-            .collect();
-        let connections: Vec<_> = names
-            .iter()
-            .map(|_| Connections::new(self.timeout))
-            .collect();
-        Ok(self
-            .measure(
-                &names,
-                inputs.largest(),
-                Some(&connections),
-                async |target, round| {
-                    callers[target]
-                        .call(templates[round % templates.len()].fresh().0)
-                        .await
-                },
-            )
-            .await)
+        targets: &MeasuredTargets<impl AsyncFn(usize, usize) -> Verdict>,
+    ) -> BenchResult {
+        let result = match self.sweep_to {
+            Some(highest) => self.sweep(highest, targets).await,
+            None => self.at_rate(self.rate, targets).await,
+        };
+        self.progress.finish_and_clear();
+        result
     }
 
-    /// `connections` has one for each target, where each call takes a connection.
-    pub(super) async fn measure(
+    /// The result at the highest rate that held, with every step of the search.
+    async fn sweep(
         &self,
-        names: &[&str],
-        largest_body: usize,
-        connections: Option<&[Connections]>,
-        call: impl AsyncFn(usize, usize) -> Verdict,
-    ) -> Results {
-        let at_rate = async |rate| {
-            self.at_rate(rate, names, largest_body, connections, &call)
-                .await
-        };
-        let Some(highest) = self.sweep_to else {
-            return at_rate(self.rate).await;
-        };
-        let (mut runs, mut sweep, mut next) = (Vec::new(), Vec::new(), Some(self.rate));
+        highest: f64,
+        targets: &MeasuredTargets<impl AsyncFn(usize, usize) -> Verdict>,
+    ) -> BenchResult {
+        let mut runs = Vec::new();
+        let mut steps = Vec::new();
+        let mut next = Some(self.rate);
         while let Some(rate) = next {
-            let run = at_rate(rate).await;
-            sweep.push(run.overall.clone());
-            next = next_rate(&sweep, highest);
-            // A step waits for its calls, so only those that failed can still be in the webhook's queue.
+            let run = self.at_rate(rate, targets).await;
+            steps.push(run.overall.clone());
+            next = next_rate(&steps, highest);
+            // A step waits for its calls, so only failed ones can still be in the webhook's queue.
             if next.is_some() && run.overall.failed() > 0 {
-                let recovery = self.recovers(&sweep, names.len(), &call);
+                let recovery = self.recovers(&steps, targets);
                 let stopped = match self.interrupted.run_until_cancelled(recovery).await {
                     Some(true) => None,
                     Some(false) => Some(format!("the webhook did not recover from {rate} calls/s")),
                     None => Some("interrupted".into()),
                 };
-                if let Some(last) = sweep.last_mut().filter(|_| stopped.is_some()) {
-                    (last.stopped, next) = (stopped, None);
+                if stopped.is_some() {
+                    steps[runs.len()].stopped = stopped;
+                    next = None;
                 }
             }
             runs.push(run);
         }
-        let highest_rate = Knee::of(&sweep).held.map(|held| held.rate);
+        let highest_rate = Knee::of(&steps).held.map(|held| held.rate);
         let shown = runs
             .into_iter()
             .rfind(|run| highest_rate.is_none_or(|rate| run.overall.rate == rate));
-        Results {
-            sweep,
+        BenchResult {
+            sweep: steps,
             highest_rate,
             ..shown.unwrap_or_default()
         }
@@ -132,13 +113,12 @@ impl Run {
     /// Whether every target comes to answer as it did under light load, twice in a row.
     async fn recovers(
         &self,
-        sweep: &[Measured],
-        targets: usize,
-        call: &impl AsyncFn(usize, usize) -> Verdict,
+        steps: &[Measurement],
+        targets: &MeasuredTargets<impl AsyncFn(usize, usize) -> Verdict>,
     ) -> bool {
         self.progress
             .set_message("waiting for the webhook to recover");
-        let usual_ms = sweep
+        let usual_ms = steps
             .iter()
             .filter(|step| step.failed() == 0)
             .filter_map(|step| step.latency_ms.p99);
@@ -147,9 +127,9 @@ impl Run {
         for round in 0..RECOVERY_CALLS {
             tokio::time::sleep(RECOVERY_INTERVAL).await;
             in_a_row += 1;
-            for target in 0..targets {
+            for target in 0..targets.names.len() {
                 let start = Instant::now();
-                let has_failed = call(target, round).await.outcome == Outcome::Failed;
+                let has_failed = (targets.call)(target, round).await.outcome == Outcome::Failed;
                 if has_failed || millis(start.elapsed()) > slowest_ms {
                     in_a_row = 0;
                 }
@@ -164,88 +144,102 @@ impl Run {
     async fn at_rate(
         &self,
         rate: f64,
-        names: &[&str],
-        largest_body: usize,
-        connections: Option<&[Connections]>,
-        call: &impl AsyncFn(usize, usize) -> Verdict,
-    ) -> Results {
-        let (targets, factor) = (names.len() as u64, if self.comparing { 2 } else { 1 });
-        let calls = ((rate * self.duration.as_secs_f64()).round() as u64).max(1) * factor;
+        targets: &MeasuredTargets<impl AsyncFn(usize, usize) -> Verdict>,
+    ) -> BenchResult {
+        let target_count = targets.names.len();
+        // A comparison sends its calls in pairs, one to each target.
+        let group = if self.comparing { 2 } else { 1 };
+        let calls = ((rate * self.duration.as_secs_f64()).round() as u64).max(1) * group;
         let schedule = Schedule {
-            rate: rate * factor as f64,
+            rate: rate * group as f64,
             calls,
             max_lag: self.timeout,
-            largest_body,
+            largest_body: targets.largest_body,
         };
-        let share = schedule.rate / targets as f64;
         self.progress.reset();
         self.progress.set_length(calls);
         self.progress.set_message(format!("{rate} calls/s"));
 
-        let (mut all, mut each) = (Counts::default(), vec![Counts::default(); names.len()]);
-        let (mut backlog, mut first_failure) = (Backlog::new(schedule.rate, self.duration), None);
-        let is_swamped = Cell::new(false);
         let send = async |index: u64| {
-            let target = (index % targets) as usize;
-            let call = call(target, (index / targets) as usize);
-            match connections {
-                Some(connections) => connections[target].carry(share, call).await,
+            let target = index as usize % target_count;
+            let call = (targets.call)(target, index as usize / target_count);
+            let target_rate = schedule.rate / target_count as f64;
+            match &targets.connections {
+                Some(budgets) => budgets[target].call(target_rate, call).await,
                 None => (call.await, Duration::ZERO),
             }
         };
+        let stop = StopWhen::new(&self.interrupted, self.stops_on_failures);
+        let mut counts = StepCounts {
+            all: MeasurementBuilder::default(),
+            each: vec![MeasurementBuilder::default(); target_count],
+            backlog: BacklogCounter::new(schedule.rate, self.duration),
+            first_failure: None,
+        };
         let count = |index: u64, latency: Duration, (verdict, waited): (Verdict, Duration)| {
-            let (target, due) = (
-                (index % targets) as usize,
-                (index - index % factor) as f64 / calls as f64,
-            );
-            all.add(due, latency, waited, &verdict);
-            if targets > 1 {
-                each[target].add(due, latency, waited, &verdict);
+            let target = index as usize % target_count;
+            let due = (index - index % group) as f64 / calls as f64;
+            counts.all.add(due, latency, waited, &verdict);
+            if target_count > 1 {
+                counts.each[target].add(due, latency, waited, &verdict);
             }
-            if !is_swamped.get() {
-                backlog.add(index, latency);
-                is_swamped.set(self.sweep_to.is_some() && backlog.is_swamped());
+            if !stop.enough.is_cancelled() {
+                counts.backlog.add(index, latency);
+                if self.sweep_to.is_some() && counts.backlog.is_overloaded() {
+                    stop.enough.cancel();
+                }
+            }
+            let has_failed = verdict.outcome == Outcome::Failed;
+            if counts.first_failure.is_none()
+                && let Some(failure) = verdict.failure()
+            {
+                counts.first_failure = Some(format!("{}: {failure}", targets.names[target]));
             }
             self.progress.inc(1);
-            let has_failed = verdict.outcome == Outcome::Failed;
-            if first_failure.is_none() {
-                first_failure = verdict
-                    .failure()
-                    .map(|failure| format!("{}: {failure}", names[target]));
-            }
             has_failed
         };
-        let tally = drive_until(
-            &is_swamped,
-            &schedule,
-            self.careful,
-            &self.interrupted,
-            send,
-            count,
-        )
-        .await;
+        let sending = schedule.send(&stop, send, count).await;
+        self.result_of(rate, &targets.names, counts, &sending)
+    }
 
-        let each = names.iter().zip(&each).filter(|_| targets > 1);
-        let each = each.map(|(name, counts)| counts.measured(name, share, self.duration, &tally));
-        let mut each: Vec<_> = each.collect();
-        let mut results = Results::default();
+    fn result_of(
+        &self,
+        rate: f64,
+        names: &[String],
+        counts: StepCounts,
+        sending: &SendCounts,
+    ) -> BenchResult {
+        let of_target = |index: usize, rate| {
+            counts.each[index].build(&names[index], rate, self.duration, sending)
+        };
+        let mut result = BenchResult::default();
         if self.comparing {
-            let (second, first) = (each.remove(1), each.remove(0));
-            let both_answered = !first.mostly_failed() && !second.mostly_failed();
-            results.difference =
-                Difference::of(&first.timeline, &second.timeline).filter(|_| both_answered);
-            (results.overall, results.compared) = (first, Some(second));
+            let (first, second) = (of_target(0, rate), of_target(1, rate));
+            if !first.mostly_failed() && !second.mostly_failed() {
+                result.difference = MedianDifference::of(&first.timeline, &second.timeline);
+            }
+            result.overall = first;
+            result.compared = Some(second);
         } else {
-            results.overall = all.measured(&names.join(", "), rate, self.duration, &tally);
-            results.overall.backlog_growth = backlog.growth().filter(|_| tally.stopped.is_none());
-            results.replicas = each;
+            result.overall = counts
+                .all
+                .build(&names.join(", "), rate, self.duration, sending);
+            if sending.stopped.is_none() {
+                result.overall.backlog_growth = counts.backlog.growth();
+            }
+            if names.len() > 1 {
+                let share = rate / names.len() as f64;
+                result.replicas = (0..names.len())
+                    .map(|index| of_target(index, share))
+                    .collect();
+            }
         }
-        results.overall.first_failure = first_failure;
+        result.overall.first_failure = counts.first_failure;
         if self.sweep_to.is_some() {
-            let is_behind = tally.late * 2 > tally.sent;
-            results.overall.limit =
-                Limit::of(&results.overall, self.duration, self.timeout, is_behind);
+            let is_behind = sending.late * 2 > sending.sent;
+            result.overall.limit =
+                StepFailure::of(&result.overall, self.duration, self.timeout, is_behind);
         }
-        results
+        result
     }
 }

@@ -1,15 +1,16 @@
 //! The page's plots, as SVG. Only numbers and our own words go into them.
 
-use super::rounded;
+use super::sweep::rounded;
 use crate::util::units::show_millis;
 
+/// The edges of the plotted area, in the SVG's own units.
 const LEFT: f64 = 56.0;
 const RIGHT: f64 = 500.0;
 const TOP: f64 = 18.0;
 const BOTTOM: f64 = 200.0;
 
 /// The latency at a rate or a time.
-pub struct Point {
+pub struct LatencyPoint {
     pub x: f64,
     pub p50: Option<f64>,
     pub p99: Option<f64>,
@@ -42,8 +43,8 @@ fn round_step(value: f64) -> f64 {
         .unwrap_or(10.0 * power)
 }
 
-/// Latency is on a log scale, since an overload multiplies it.
-pub fn latency(title: &str, unit: &str, points: &[Point], knee: Option<f64>) -> String {
+/// A plot of p50 and p99. Latency is on a log scale, since an overload multiplies it.
+pub fn latency(title: &str, unit: &str, points: &[LatencyPoint], knee: Option<f64>) -> String {
     let power = |ms: f64| ms.max(0.1).log10();
     let powers = || {
         points
@@ -72,7 +73,8 @@ pub fn latency(title: &str, unit: &str, points: &[Point], knee: Option<f64>) -> 
         let (x, above) = (x_at(rate), TOP - 6.0);
         shapes += &format!(
             "<line class=\"limit\" x1=\"{x:.1}\" x2=\"{x:.1}\" y1=\"{TOP}\" y2=\"{BOTTOM}\"/>\
-             <text class=\"limit\" x=\"{x:.1}\" y=\"{above}\" text-anchor=\"middle\">knee: {rate}{unit}</text>"
+             <text class=\"limit\" x=\"{x:.1}\" y=\"{above}\" text-anchor=\"middle\">\
+             knee: {rate}{unit}</text>"
         );
     }
     for name in ["p99", "p50"] {
@@ -97,6 +99,7 @@ pub fn latency(title: &str, unit: &str, points: &[Point], knee: Option<f64>) -> 
     )
 }
 
+/// A plot of the calls in each bucket of latency.
 pub fn histogram(buckets: &[(f64, u64)]) -> String {
     let Some(most) = buckets.iter().map(|(_, calls)| *calls).max() else {
         return String::new();
@@ -109,7 +112,8 @@ pub fn histogram(buckets: &[(f64, u64)]) -> String {
         let (x, y, bar) = (LEFT + width * index as f64, BOTTOM - height, width - 2.0);
         let bound = format!("≤ {}", show_millis(*bound));
         shapes += &format!(
-            "<rect x=\"{x:.1}\" y=\"{y}\" width=\"{bar:.1}\" height=\"{height}\"><title>{calls} in {bound}</title></rect>"
+            "<rect x=\"{x:.1}\" y=\"{y}\" width=\"{bar:.1}\" height=\"{height}\">\
+             <title>{calls} in {bound}</title></rect>"
         );
         if index % buckets.len().div_ceil(7) == 0 {
             shapes += &label(x + bar / 2.0, BOTTOM + 16.0, "middle", &bound);

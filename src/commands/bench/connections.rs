@@ -6,20 +6,23 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
 
-/// Beyond what the rate needs, this many connections may be opened at once, and then so many a second.
+/// How many connections beyond what the rate needs may be opened at once, and then each second.
 const BURST: f64 = 16.0;
 const DIALS_A_SECOND: f64 = 100.0;
-/// Over what the rate needs at the target's best speed.
+/// How many times as many connections are allowed as the rate needs at the target's best speed.
 const HEADROOM: f64 = 2.0;
-/// A first answer includes a handshake, so a target is not taken for slow before this.
-const FIRST_ANSWER: Duration = Duration::from_millis(10);
-/// A longer stall gets a connection for each call, as it does from the apiserver.
-const LONGEST_WAIT: Duration = Duration::from_millis(500);
-const LOOK_AGAIN: Duration = Duration::from_millis(2);
+/// How long a first answer may take before the target counts as slow, since it includes a
+/// handshake.
+const HANDSHAKE_TIME: Duration = Duration::from_millis(10);
+/// How long a call waits for a connection. A longer stall gets one for each call, as it does from
+/// the apiserver.
+const MAX_WAIT: Duration = Duration::from_millis(500);
+/// How often a waiting call asks again whether it may dial.
+const RECHECK_INTERVAL: Duration = Duration::from_millis(2);
 
-/// Times count from the first call.
+/// Decides when another connection may be opened. Its times count from the first call.
 #[derive(Default)]
-struct Allowance {
+struct DialAllowance {
     granted: usize,
     fastest: Option<Duration>,
     /// The part of `BURST` that was in use at `spent_at`.
@@ -27,10 +30,10 @@ struct Allowance {
     spent_at: Duration,
 }
 
-impl Allowance {
+impl DialAllowance {
     /// Whether a call that finds every connection busy may open another.
     fn grant(&mut self, rate: f64, now: Duration, is_overdue: bool) -> bool {
-        let latency = self.fastest.unwrap_or(now.saturating_sub(FIRST_ANSWER));
+        let latency = self.fastest.unwrap_or(now.saturating_sub(HANDSHAKE_TIME));
         let is_needed = (self.granted as f64) < HEADROOM * rate * latency.as_secs_f64();
         if !is_needed && !is_overdue {
             let regained = (now - self.spent_at).as_secs_f64() * DIALS_A_SECOND;
@@ -38,7 +41,8 @@ impl Allowance {
             if spent > BURST {
                 return false;
             }
-            (self.spent, self.spent_at) = (spent, now);
+            self.spent = spent;
+            self.spent_at = now;
         }
         self.granted += 1;
         true
@@ -49,28 +53,29 @@ impl Allowance {
     }
 }
 
-pub struct Connections {
+/// Limits the calls that are with one target at once, and so the connections to it.
+pub struct ConnectionBudget {
     free: Semaphore,
     /// Keeps waiting calls in order, so that only the first of them needs a timer.
     queue: Mutex<()>,
-    allowance: RefCell<Allowance>,
+    allowance: RefCell<DialAllowance>,
     start: Instant,
-    longest_wait: Duration,
+    max_wait: Duration,
 }
 
-impl Connections {
+impl ConnectionBudget {
     pub fn new(timeout: Duration) -> Self {
         Self {
             free: Semaphore::new(0),
             queue: Mutex::new(()),
             allowance: RefCell::default(),
             start: Instant::now(),
-            longest_wait: LONGEST_WAIT.min(timeout / 4),
+            max_wait: MAX_WAIT.min(timeout / 4),
         }
     }
 
     /// Makes the call once there is a connection for it, and also returns how long that took.
-    pub async fn carry<T>(&self, rate: f64, call: impl Future<Output = T>) -> (T, Duration) {
+    pub async fn call<T>(&self, rate: f64, call: impl Future<Output = T>) -> (T, Duration) {
         let arrived = Instant::now();
         let _connection = self.take(rate, arrived).await;
         let sent = Instant::now();
@@ -85,11 +90,13 @@ impl Connections {
             if let Ok(connection) = self.free.try_acquire() {
                 return connection;
             }
-            let (now, is_overdue) = (self.start.elapsed(), arrived.elapsed() > self.longest_wait);
+            let now = self.start.elapsed();
+            let is_overdue = arrived.elapsed() > self.max_wait;
             if self.allowance.borrow_mut().grant(rate, now, is_overdue) {
                 self.free.add_permits(1);
             }
-            if let Ok(Ok(connection)) = tokio::time::timeout(LOOK_AGAIN, self.free.acquire()).await
+            if let Ok(Ok(connection)) =
+                tokio::time::timeout(RECHECK_INTERVAL, self.free.acquire()).await
             {
                 return connection;
             }
@@ -102,7 +109,7 @@ mod tests {
     use super::*;
 
     /// How many connections the calls of this time open, if none of them is answered.
-    fn dials(allowance: &mut Allowance, rate: f64, ms: std::ops::Range<u32>) -> usize {
+    fn dials(allowance: &mut DialAllowance, rate: f64, ms: std::ops::Range<u32>) -> usize {
         let due = |ms| (f64::from(ms) * rate / 1e3) as u32;
         let times = (due(ms.start)..due(ms.end)).map(|call| f64::from(call) / rate);
         times
@@ -110,8 +117,8 @@ mod tests {
             .count()
     }
 
-    fn quick() -> Allowance {
-        let mut allowance = Allowance::default();
+    fn quick() -> DialAllowance {
+        let mut allowance = DialAllowance::default();
         allowance.answered_in(Duration::from_micros(200));
         allowance
     }
@@ -132,7 +139,8 @@ mod tests {
 
     #[test]
     fn a_slow_webhook_gets_the_connections_that_its_rate_needs() {
-        // A call or two wait a moment, when the burst is spent and the webhook has only begun to look slow.
-        assert!(dials(&mut Allowance::default(), 1000.0, 0..300) >= 298);
+        // A call or two wait a moment, when the burst is spent and the webhook has only
+        // begun to look slow.
+        assert!(dials(&mut DialAllowance::default(), 1000.0, 0..300) >= 298);
     }
 }

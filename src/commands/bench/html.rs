@@ -1,23 +1,24 @@
-//! A benchmark as one page, with no script. Whatever comes from a cluster or a file goes through `text`.
+//! A benchmark as one page, with no script. Whatever comes from a cluster or a file is escaped.
 
 use std::path::Path;
 
 use anyhow::Result;
 
-use super::chart::{self, Point};
-use super::{Measured, Results, text};
+use super::chart::{self, LatencyPoint};
+use super::{BenchResult, Measurement, text};
 use crate::output::FileKind;
-use crate::output::page::{Parts, element, starts_like, text};
+use crate::output::page::{PageParts, element, escape, starts_like};
 
+/// The file that `--html` names.
 pub const FILE: FileKind = FileKind {
     name: "a benchmark's page",
     starts_like: |start| starts_like(start, "bench"),
 };
 
-pub fn write(path: &Path, results: &Results) -> Result<()> {
-    let parts = Parts {
+pub fn write(path: &Path, result: &BenchResult) -> Result<()> {
+    let parts = PageParts {
         name: "bench",
-        body: &body(results),
+        body: &body(result),
         style: include_str!("page.css"),
         script: None,
         connect: "'none'",
@@ -27,10 +28,11 @@ pub fn write(path: &Path, results: &Results) -> Result<()> {
     Ok(())
 }
 
+/// An element for each line of text.
 fn each(tag: &str, class: &str, lines: &[String]) -> String {
     lines
         .iter()
-        .map(|line| element(tag, class, &text(line)))
+        .map(|line| element(tag, class, &escape(line)))
         .collect::<String>()
 }
 
@@ -46,45 +48,44 @@ fn card(title: &str, markup: &str) -> String {
     element(
         "section",
         "card",
-        &(element("h2", "", &text(title)) + markup),
+        &(element("h2", "", &escape(title)) + markup),
     )
 }
 
-fn body(results: &Results) -> String {
+fn body(result: &BenchResult) -> String {
     let made = jiff::Timestamp::now().strftime("%F %T UTC");
     let mut out = format!(
         "<header><h1>webhook-tap bench</h1><span class=\"dim\">{made}</span></header>\n\
          <ul id=\"caveats\" class=\"card\">{}</ul>\n",
-        each("li", "", &text::caveats(results))
+        each("li", "", &text::caveats(result))
     );
-    let summary = each("p", "finding", &text::findings(results))
-        + &each("p", "dim", text::sent(results).as_slice());
+    let summary = each("p", "finding", &text::conclusions(result))
+        + &each("p", "dim", text::reviews_sent(result).as_slice());
     out += &element("section", "card", &summary);
-    if let Some(comparison) = &results.baseline {
+    if let Some(comparison) = &result.baseline {
         let rows = comparison.figures.iter().map(|figure| figure.cells());
         let markup =
             table(["figure", "before", "now", ""], rows) + &each("p", "dim", &comparison.notes);
         out += &card("Against the baseline", &markup);
     }
-    if !results.sweep.is_empty() {
-        out += &of_sweep(results);
+    if !result.sweep.is_empty() {
+        out += &of_sweep(result);
     }
-    let runs = [&results.overall].into_iter().chain(&results.compared);
-    out.extend(runs.chain(&results.replicas).map(of_run));
+    out.extend(result.targets().chain(&result.replicas).map(of_run));
     out
 }
 
-fn of_sweep(results: &Results) -> String {
-    let steps = text::steps(results);
+fn of_sweep(result: &BenchResult) -> String {
+    let steps = text::steps(result);
     let points: Vec<_> = steps
         .iter()
-        .map(|(step, _)| Point {
+        .map(|(step, _)| LatencyPoint {
             x: step.rate,
             p50: step.latency_ms.p50,
             p99: step.latency_ms.p99,
         })
         .collect();
-    let plot = chart::latency("Latency against rate", "/s", &points, results.knee());
+    let plot = chart::latency("Latency against rate", "/s", &points, result.knee());
     let rows = table(
         text::STEP_COLUMNS,
         steps.into_iter().map(|(_, cells)| cells),
@@ -95,14 +96,14 @@ fn of_sweep(results: &Results) -> String {
     )
 }
 
-fn of_run(run: &Measured) -> String {
+fn of_run(run: &Measurement) -> String {
     let points: Vec<_> = run
         .timeline
         .iter()
-        .map(|stretch| Point {
-            x: stretch.until_s,
-            p50: stretch.p50_ms,
-            p99: stretch.p99_ms,
+        .map(|interval| LatencyPoint {
+            x: interval.until_s,
+            p50: interval.p50_ms,
+            p99: interval.p99_ms,
         })
         .collect();
     let plots = chart::histogram(&run.histogram)

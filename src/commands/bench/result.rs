@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::baseline::Comparison;
-use super::sweep::{Knee, Limit};
-use crate::load::inputs::Reviews;
-use crate::load::schedule::Tally;
+use super::baseline::BaselineComparison;
+use super::sweep::{Knee, StepFailure};
+use crate::load::{SendCounts, SentReviews};
 use crate::record::summary::{Latency, Summary};
 use crate::record::{Cause, Outcome};
 
+/// The outcomes and latencies of the calls to one target at one rate.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Measured {
+pub struct Measurement {
     pub target: String,
     pub rate: f64,
     pub sent: u64,
@@ -25,7 +25,7 @@ pub struct Measured {
     pub kept_up: bool,
     pub stopped: Option<String>,
     pub first_failure: Option<String>,
-    /// Without the calls that failed, if any did.
+    /// The latency without the calls that failed, if any did.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub answered_latency_ms: Option<Latency>,
     /// The calls that waited over 10 ms for a connection to come free.
@@ -35,13 +35,13 @@ pub struct Measured {
     pub backlog_growth: Option<f64>,
     /// In a sweep, why this rate does not count.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub limit: Option<Limit>,
+    pub limit: Option<StepFailure>,
     #[serde(default)]
-    pub timeline: Vec<Stretch>,
+    pub timeline: Vec<IntervalLatency>,
 }
 
-impl Measured {
-    pub(super) fn new(target: &str, rate: f64, summary: &Summary, tally: &Tally) -> Self {
+impl Measurement {
+    pub(super) fn new(target: &str, rate: f64, summary: &Summary, sending: &SendCounts) -> Self {
         Self {
             target: target.into(),
             rate,
@@ -50,8 +50,8 @@ impl Measured {
             causes: summary.causes.clone(),
             latency_ms: summary.latency(),
             histogram: summary.buckets(),
-            kept_up: tally.late * 100 <= tally.sent,
-            stopped: tally.stopped.clone(),
+            kept_up: sending.late * 100 <= sending.sent,
+            stopped: sending.stopped.clone(),
             ..Self::default()
         }
     }
@@ -74,78 +74,98 @@ impl Measured {
     }
 }
 
-/// The answered calls that were due in one part of a run.
+/// The latency of the answered calls that were due in one interval of a run.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Stretch {
+pub struct IntervalLatency {
     pub until_s: f64,
     pub p50_ms: Option<f64>,
     pub p99_ms: Option<f64>,
 }
 
+/// The way that the load takes to the webhook.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Route {
+pub enum LoadPath {
+    /// From this process to the webhook's server.
     Direct,
+    /// As dry runs, which make the apiserver call the webhook.
     Apiserver,
+    /// From a pod to each replica.
     InCluster,
 }
 
 /// How much slower the second target's median is, over the calls that were answered.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Difference {
+pub struct MedianDifference {
     pub p50_ms: f64,
     /// Half the width of its 95% confidence interval.
     pub uncertainty_ms: Option<f64>,
 }
 
-impl Difference {
-    /// From the medians of stretches of the run. Neighbouring calls are not independent, but those nearly are.
-    pub(super) fn of(first: &[Stretch], second: &[Stretch]) -> Option<Self> {
+impl MedianDifference {
+    /// Compares the medians of each interval. Neighbouring calls are not independent, but those
+    /// medians nearly are.
+    pub(super) fn of(first: &[IntervalLatency], second: &[IntervalLatency]) -> Option<Self> {
         let gaps: Vec<f64> = first
             .iter()
             .zip(second)
             .filter_map(|(first, second)| Some(second.p50_ms? - first.p50_ms?))
             .collect();
+        if gaps.is_empty() {
+            return None;
+        }
         let count = gaps.len() as f64;
         let mean = gaps.iter().sum::<f64>() / count;
         let variance = gaps.iter().map(|gap| (gap - mean).powi(2)).sum::<f64>() / (count - 1.0);
-        // Student's t at 97.5%, to within 2% from five stretches on.
+        // Student's t at 97.5%, to within 2% from five intervals on.
         let t = 1.96 + 2.4 / (count - 1.0) + 3.0 / (count - 1.0).powi(2);
-        (!gaps.is_empty()).then(|| Self {
+        let margin = t * (variance / count).sqrt();
+        Some(Self {
             p50_ms: mean,
-            uncertainty_ms: (gaps.len() >= 5).then(|| t * (variance / count).sqrt()),
+            uncertainty_ms: if gaps.len() >= 5 { Some(margin) } else { None },
         })
     }
 }
 
+/// All that one run of `bench` measured, as `-o json` gives it.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Results {
+pub struct BenchResult {
     #[serde(flatten)]
-    pub overall: Measured,
+    pub overall: Measurement,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub replicas: Vec<Measured>,
+    pub replicas: Vec<Measurement>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub compared: Option<Measured>,
+    pub compared: Option<Measurement>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub difference: Option<Difference>,
+    pub difference: Option<MedianDifference>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub sweep: Vec<Measured>,
+    pub sweep: Vec<Measurement>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub highest_rate: Option<f64>,
-    /// From the apiserver's metrics, with `--through-apiserver`.
+    /// The calls that failed open meanwhile, by the apiservers' metrics, with
+    /// `--through-apiserver`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failed_open: Option<u64>,
-    pub reviews: Option<Reviews>,
-    pub route: Option<Route>,
+    pub reviews: Option<SentReviews>,
+    pub route: Option<LoadPath>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub baseline: Option<Comparison>,
+    pub baseline: Option<BaselineComparison>,
 }
 
-impl Results {
+impl BenchResult {
+    /// The measurement of the target, and that of the URL that it was compared with.
+    pub fn targets(&self) -> impl Iterator<Item = &Measurement> {
+        [&self.overall].into_iter().chain(&self.compared)
+    }
+
     /// The highest rate that held, if the webhook did not hold the next.
     pub fn knee(&self) -> Option<f64> {
         let limit = Knee::of(&self.sweep).beyond?.limit?;
-        self.highest_rate.filter(|_| limit.is_the_webhooks())
+        if limit.is_due_to_webhook() {
+            self.highest_rate
+        } else {
+            None
+        }
     }
 }

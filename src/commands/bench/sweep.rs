@@ -4,20 +4,23 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Measured;
+use super::Measurement;
 use super::backlog::is_growing;
 use crate::util::units::millis;
 
-pub const MOST_STEPS: u32 = 60;
-const RAISE: f64 = 1.5;
-/// The search ends when the rates on either side of the knee are this close.
+/// How many rates a sweep tries at most.
+pub const MAX_STEPS: u32 = 60;
+/// By how much the rate rises from step to step, until one does not hold.
+const STEP_FACTOR: f64 = 1.5;
+/// The ratio of the rates on either side of the knee at which the search ends.
 const PRECISION: f64 = 1.06;
+/// The lowest rate that `--rate` takes.
 const LOWEST_RATE: f64 = 0.01;
 
-/// Why a rate does not count.
+/// Why a step of a sweep does not count as a rate that held.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Limit {
+pub enum StepFailure {
     Backlog,
     Failures,
     Timeout,
@@ -26,10 +29,11 @@ pub enum Limit {
     Stopped,
 }
 
-impl Limit {
-    /// `is_behind` is whether most calls left late. A few that do take nothing from the load.
+impl StepFailure {
+    /// Why this step does not count, if it does not. `is_behind` is whether most calls left late. A
+    /// few that do take nothing from the load.
     pub fn of(
-        step: &Measured,
+        step: &Measurement,
         duration: Duration,
         timeout: Duration,
         is_behind: bool,
@@ -47,11 +51,11 @@ impl Limit {
         }
     }
 
-    pub fn is_the_webhooks(self) -> bool {
+    pub fn is_due_to_webhook(self) -> bool {
         matches!(self, Self::Backlog | Self::Failures | Self::Timeout)
     }
 
-    pub fn words(self) -> &'static str {
+    pub fn meaning(self) -> &'static str {
         match self {
             Self::Backlog => "the backlog grew",
             Self::Failures => "calls failed",
@@ -63,22 +67,24 @@ impl Limit {
     }
 }
 
-/// From the lowest rate up. Of a rate that was tried twice, the second try.
-pub fn by_rate(steps: &[Measured]) -> Vec<&Measured> {
+/// The steps from the lowest rate up. Of a rate that was tried twice, it gives the second try.
+pub fn by_rate(steps: &[Measurement]) -> Vec<&Measurement> {
     let mut latest: Vec<_> = steps.iter().rev().collect();
     latest.sort_by(|a, b| a.rate.total_cmp(&b.rate));
     latest.dedup_by_key(|step| step.rate);
     latest
 }
 
-/// The steps on either side of the knee.
+/// The steps on either side of the knee, which is the rate at which the webhook stops keeping up.
 pub struct Knee<'a> {
-    pub held: Option<&'a Measured>,
-    pub beyond: Option<&'a Measured>,
+    /// The step with the highest rate that held.
+    pub held: Option<&'a Measurement>,
+    /// The step with the lowest rate that did not.
+    pub beyond: Option<&'a Measurement>,
 }
 
 impl<'a> Knee<'a> {
-    pub fn of(steps: &'a [Measured]) -> Self {
+    pub fn of(steps: &'a [Measurement]) -> Self {
         let steps = by_rate(steps);
         let held = steps.iter().take_while(|step| step.limit.is_none()).count();
         Self {
@@ -88,32 +94,42 @@ impl<'a> Knee<'a> {
     }
 }
 
-/// `None` when the search is over.
-pub fn next_rate(steps: &[Measured], highest: f64) -> Option<f64> {
+/// The rate to try after these steps, or `None` when the search is over.
+pub fn next_rate(steps: &[Measurement], highest: f64) -> Option<f64> {
     let last = steps.last()?;
-    let is_cut_off = last.stopped.is_some() || last.limit == Some(Limit::TooShort);
-    if is_cut_off || steps.len() >= MOST_STEPS as usize {
+    let is_cut_off = last.stopped.is_some() || last.limit == Some(StepFailure::TooShort);
+    if is_cut_off || steps.len() >= MAX_STEPS as usize {
         return None;
     }
     let Knee { held, beyond } = Knee::of(steps);
     let Some(beyond) = beyond else {
         let rate = held?.rate;
-        return (rate < highest).then(|| (rate * RAISE).ceil().min(highest));
+        if rate >= highest {
+            return None;
+        }
+        return Some((rate * STEP_FACTOR).ceil().min(highest));
     };
-    let only_queued = beyond.limit == Some(Limit::Backlog);
+    let only_queued = beyond.limit == Some(StepFailure::Backlog);
     let Some(held) = held else {
-        let lower = rounded(beyond.served_rate()? / RAISE);
-        return (only_queued && lower >= LOWEST_RATE).then_some(lower);
+        let lower = rounded(beyond.served_rate()? / STEP_FACTOR);
+        if !only_queued || lower < LOWEST_RATE {
+            return None;
+        }
+        return Some(lower);
     };
     if beyond.rate > held.rate * PRECISION {
         return Some(rounded((held.rate * beyond.rate).sqrt()));
     }
     // One bad moment on a shared machine must not pass for the knee.
     let tries = steps.iter().filter(|step| step.rate == beyond.rate).count();
-    (only_queued && tries == 1).then_some(beyond.rate)
+    if only_queued && tries == 1 {
+        Some(beyond.rate)
+    } else {
+        None
+    }
 }
 
-/// To three digits.
+/// A rate to three significant digits.
 pub fn rounded(rate: f64) -> f64 {
     format!("{rate:.2e}").parse().unwrap_or(rate)
 }
@@ -121,7 +137,7 @@ pub fn rounded(rate: f64) -> f64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::commands::bench::backlog::Backlog;
+    use crate::commands::bench::backlog::BacklogCounter;
     use crate::record::Outcome;
 
     const TIMEOUT: Duration = Duration::from_secs(10);
@@ -147,7 +163,7 @@ mod tests {
     }
 
     impl Queue {
-        fn step(self, rate: f64, seconds: u64, random: &mut fastrand::Rng) -> Measured {
+        fn step(self, rate: f64, seconds: u64, random: &mut fastrand::Rng) -> Measurement {
             let duration = Duration::from_secs(seconds);
             let (mut free_at, mut ends) = (vec![0.0_f64; self.workers], Vec::new());
             for index in 0..(rate * seconds as f64).round() as u64 {
@@ -166,20 +182,20 @@ mod tests {
                 ends.push((*worker, index, *worker - due));
             }
             ends.sort_by(|a, b| a.0.total_cmp(&b.0));
-            let (mut backlog, mut sent) = (Backlog::new(rate, duration), 0);
+            let (mut backlog, mut sent) = (BacklogCounter::new(rate, duration), 0);
             for (_, index, latency) in ends {
-                if !backlog.is_swamped() {
+                if !backlog.is_overloaded() {
                     backlog.add(index, Duration::from_secs_f64(latency));
                     sent += 1;
                 }
             }
-            let mut step = Measured {
+            let mut step = Measurement {
                 rate,
                 sent,
                 backlog_growth: backlog.growth(),
-                ..Measured::default()
+                ..Measurement::default()
             };
-            step.limit = Limit::of(&step, duration, TIMEOUT, false);
+            step.limit = StepFailure::of(&step, duration, TIMEOUT, false);
             step
         }
     }
@@ -187,7 +203,7 @@ mod tests {
     fn sweep(
         first: f64,
         highest: f64,
-        mut step: impl FnMut(f64) -> Measured,
+        mut step: impl FnMut(f64) -> Measurement,
     ) -> (Option<f64>, usize) {
         let mut steps = vec![step(first)];
         while let Some(rate) = next_rate(&steps, highest) {
@@ -244,14 +260,14 @@ mod tests {
     fn a_slow_webhook_is_not_taken_for_a_full_one() {
         assert_finds(queue(100, 2.0), 5.0, 10, 0.15, 0);
         let step = queue(100, 2.0).step(5.0, 2, &mut fastrand::Rng::new());
-        assert_eq!(step.limit, Some(Limit::TooShort));
+        assert_eq!(step.limit, Some(StepFailure::TooShort));
         assert_eq!(next_rate(&[step], 100.0), None);
     }
 
     #[test]
     fn a_plain_overload_is_cut_short_and_gives_the_rate_that_was_served() {
         let step = queue(1, 0.02).step(200.0, 10, &mut fastrand::Rng::new());
-        assert_eq!(step.limit, Some(Limit::Backlog));
+        assert_eq!(step.limit, Some(StepFailure::Backlog));
         assert!(step.sent < 150, "{}", step.sent);
         assert!((step.served_rate().unwrap() - 50.0).abs() < 2.0);
     }
@@ -275,8 +291,9 @@ mod tests {
         let stopped_above_25 = |rate: f64| {
             let mut step = queue(8, 0.02).step(rate, 2, &mut random);
             if rate > 25.0 {
-                (step.outcomes, step.stopped) = ([(Outcome::Failed, 1)].into(), Some("1%".into()));
-                step.limit = Limit::of(&step, TIMEOUT, TIMEOUT, false);
+                step.outcomes = [(Outcome::Failed, 1)].into();
+                step.stopped = Some("1%".into());
+                step.limit = StepFailure::of(&step, TIMEOUT, TIMEOUT, false);
             }
             step
         };

@@ -1,21 +1,23 @@
-//! Results as text, with bars. The page takes its words from here.
+//! A benchmark as text, with bars. The page takes its words from here.
 
 use std::fmt::Write;
 use std::time::Duration;
 
 use super::backlog::is_growing;
-use super::sweep::{Knee, Limit, by_rate, rounded};
-use super::{Measured, Results};
+use super::sweep::{Knee, StepFailure, by_rate, rounded};
+use super::{BenchResult, Measurement};
 use crate::record::summary::{Latency, listed};
 use crate::util::text::{counted, printable};
 use crate::util::units::show_millis;
 
-const WIDTH: f64 = 40.0;
+/// The columns of a full bar.
+const BAR_WIDTH: f64 = 40.0;
+/// The titles of a sweep's table.
 pub const STEP_COLUMNS: [&str; 5] = ["calls/s", "p50", "p99", "failed", ""];
 
-/// Anything above zero is visible.
+/// A bar of this share of the full width. Anything above zero is visible.
 fn bar(share: f64) -> String {
-    let eighths = (share.clamp(0.0, 1.0) * WIDTH * 8.0).ceil() as usize;
+    let eighths = (share.clamp(0.0, 1.0) * BAR_WIDTH * 8.0).ceil() as usize;
     "█".repeat(eighths / 8) + ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"][eighths % 8]
 }
 
@@ -35,41 +37,40 @@ fn percentiles(latency: &Latency) -> String {
         .join("   ")
 }
 
-pub fn figures(measured: &Measured) -> Vec<String> {
-    let (calls, outcomes) = (counted(measured.sent, "call"), listed(&measured.outcomes));
-    let mut counts = format!("{calls} at {}/s: {outcomes}", rounded(measured.rate));
-    if !measured.causes.is_empty() {
-        counts += &format!(" ({})", listed(&measured.causes));
+/// The lines that give a measurement's outcomes and percentiles.
+pub fn figures(measurement: &Measurement) -> Vec<String> {
+    let calls = counted(measurement.sent, "call");
+    let outcomes = listed(&measurement.outcomes);
+    let mut counts = format!("{calls} at {}/s: {outcomes}", rounded(measurement.rate));
+    if !measurement.causes.is_empty() {
+        counts += &format!(" ({})", listed(&measurement.causes));
     }
-    let answered = measured
-        .answered_latency_ms
-        .iter()
-        .filter(|latency| latency.max.is_some());
-    let answered =
-        answered.map(|latency| format!("{}   of the answered calls", percentiles(latency)));
-    [counts, percentiles(&measured.latency_ms)]
-        .into_iter()
-        .chain(answered)
-        .collect()
+    let mut lines = vec![counts, percentiles(&measurement.latency_ms)];
+    if let Some(answered) = &measurement.answered_latency_ms
+        && answered.max.is_some()
+    {
+        lines.push(format!("{}   of the answered calls", percentiles(answered)));
+    }
+    lines
 }
 
-fn headed_figures(measured: &Measured) -> String {
+fn headed_figures(measurement: &Measurement) -> String {
     format!(
         "{}\n  {}\n",
-        printable(&measured.target),
-        figures(measured).join("\n  ")
+        printable(&measurement.target),
+        figures(measurement).join("\n  ")
     )
 }
 
-fn histogram(measured: &Measured) -> String {
-    let most = measured
+fn histogram(measurement: &Measurement) -> String {
+    let most = measurement
         .histogram
         .iter()
         .map(|(_, calls)| *calls)
         .max()
         .unwrap_or(1)
         .max(1) as f64;
-    measured
+    measurement
         .histogram
         .iter()
         .map(|(bound, calls)| {
@@ -82,8 +83,9 @@ fn histogram(measured: &Measured) -> String {
         .collect()
 }
 
-pub fn sent(results: &Results) -> Option<String> {
-    let reviews = results.reviews.as_ref()?;
+/// A sentence that says which reviews were sent.
+pub fn reviews_sent(result: &BenchResult) -> Option<String> {
+    let reviews = result.reviews.as_ref()?;
     Some(format!(
         "Reviews: {} ({}).",
         listed(&reviews.kinds),
@@ -92,14 +94,14 @@ pub fn sent(results: &Results) -> Option<String> {
 }
 
 /// The steps of a sweep from the lowest rate up, each with its `STEP_COLUMNS`.
-pub fn steps(results: &Results) -> Vec<(&Measured, [String; 5])> {
-    let cells = |step: &Measured| {
+pub fn steps(result: &BenchResult) -> Vec<(&Measurement, [String; 5])> {
+    let cells = |step: &Measurement| {
         let remark = match (step.limit, step.served_rate()) {
-            (Some(Limit::Backlog), Some(served)) => {
+            (Some(StepFailure::Backlog), Some(served)) => {
                 format!("backlog, {}/s served", rounded(served.max(0.0)))
             }
-            (Some(limit), _) => limit.words().into(),
-            _ if results.knee() == Some(step.rate) => "← the knee".into(),
+            (Some(limit), _) => limit.meaning().into(),
+            _ if result.knee() == Some(step.rate) => "← the knee".into(),
             _ => String::new(),
         };
         let (p50, p99) = (shown(step.latency_ms.p50), shown(step.latency_ms.p99));
@@ -111,18 +113,18 @@ pub fn steps(results: &Results) -> Vec<(&Measured, [String; 5])> {
             remark,
         ]
     };
-    by_rate(&results.sweep)
+    by_rate(&result.sweep)
         .into_iter()
         .map(|step| (step, cells(step)))
         .collect()
 }
 
-fn of_difference(results: &Results) -> Option<String> {
+fn of_difference(result: &BenchResult) -> Option<String> {
     let sides = [
-        ("the first", &results.overall),
-        ("the second", results.compared.as_ref()?),
+        ("the first", &result.overall),
+        ("the second", result.compared.as_ref()?),
     ];
-    let Some(difference) = &results.difference else {
+    let Some(difference) = &result.difference else {
         let failing = sides.iter().filter(|(_, side)| side.mostly_failed());
         let why = match failing
             .map(|(name, _)| *name)
@@ -157,16 +159,21 @@ fn of_difference(results: &Results) -> Option<String> {
     ))
 }
 
-fn of_sweep(results: &Results) -> Option<String> {
-    let beyond = Knee::of(&results.sweep).beyond;
-    let beyond =
-        beyond.and_then(|step| Some(format!("At {} calls/s {}.", step.rate, step.limit?.words())));
-    Some(match (results.highest_rate, beyond) {
+fn of_sweep(result: &BenchResult) -> Option<String> {
+    let beyond = Knee::of(&result.sweep).beyond;
+    let beyond = beyond.and_then(|step| {
+        Some(format!(
+            "At {} calls/s {}.",
+            step.rate,
+            step.limit?.meaning()
+        ))
+    });
+    Some(match (result.highest_rate, beyond) {
         (None, beyond) => format!("No rate held. {}", beyond?),
         (Some(rate), None) => {
             format!("Every rate held, up to {rate} calls/s. To find the knee, raise --max-rate.")
         }
-        (Some(rate), Some(beyond)) if results.knee().is_some() => {
+        (Some(rate), Some(beyond)) if result.knee().is_some() => {
             format!("The highest rate that held is {rate} calls/s. {beyond}")
         }
         (Some(rate), Some(beyond)) => {
@@ -175,95 +182,107 @@ fn of_sweep(results: &Results) -> Option<String> {
     })
 }
 
-/// What the run comes to.
-pub fn findings(results: &Results) -> Vec<String> {
-    let against_baseline = results
+/// A sentence each for the comparison, the sweep and the baseline, if the run has them.
+pub fn conclusions(result: &BenchResult) -> Vec<String> {
+    let against_baseline = result
         .baseline
         .as_ref()
         .map(|comparison| comparison.sentence());
-    [of_difference(results), of_sweep(results), against_baseline]
+    [of_difference(result), of_sweep(result), against_baseline]
         .into_iter()
         .flatten()
         .collect()
 }
 
 /// What to know before trusting the figures.
-pub fn caveats(results: &Results) -> Vec<String> {
-    let (run, last) = (
-        &results.overall,
-        results.sweep.last().unwrap_or(&results.overall),
-    );
-    let duration = run
-        .timeline
-        .last()
-        .and_then(|end| Duration::try_from_secs_f64(end.until_s).ok());
-    let growth = run.backlog_growth.filter(|growth| {
-        results.sweep.is_empty() && is_growing(*growth, run.rate, duration.unwrap_or_default())
-    });
-    let first_failure = results
-        .sweep
-        .iter()
-        .chain([run])
-        .find_map(|step| step.first_failure.as_ref());
-    let caveats = [
-        (!run.kept_up).then(|| format!(
-            "we could not keep up with {} calls/s: over 1% left more than 10 ms late, so part of the latency is ours",
+pub fn caveats(result: &BenchResult) -> Vec<String> {
+    let run = &result.overall;
+    let mut caveats = Vec::new();
+    if !run.kept_up {
+        caveats.push(format!(
+            "we could not keep up with {} calls/s: over 1% left more than 10 ms late, \
+             so part of the latency is ours",
             run.rate
-        )),
-        growth.map(|growth| format!(
-            "the backlog grew by {} calls a second, so a longer run would be slower still; --sweep finds the rate that holds",
+        ));
+    }
+    let seconds = run.timeline.last().map_or(0.0, |end| end.until_s);
+    let duration = Duration::try_from_secs_f64(seconds).unwrap_or_default();
+    if let Some(growth) = run.backlog_growth
+        && result.sweep.is_empty()
+        && is_growing(growth, run.rate, duration)
+    {
+        caveats.push(format!(
+            "the backlog grew by {} calls a second, so a longer run would be slower still; \
+             --sweep finds the rate that holds",
             rounded(growth)
-        )),
-        (run.held_back > run.sent / 100).then(|| format!(
-            "{} waited over 10 ms for a connection behind slow answers, which is part of their latency",
+        ));
+    }
+    if run.held_back > run.sent / 100 {
+        caveats.push(format!(
+            "{} waited over 10 ms for a connection behind slow answers, \
+             which is part of their latency",
             counted(run.held_back, "call")
-        )),
-        last.stopped.as_ref().map(|why| format!("stopped early: {why}")),
-        first_failure.map(|failure| format!("the first failure was at {failure}")),
-        (results.failed_open.filter(|count| *count > 0))
-            .map(|count| format!("the apiserver counted {count} calls that failed open meanwhile")),
-    ];
-    caveats.into_iter().flatten().collect()
+        ));
+    }
+    if let Some(why) = &result.sweep.last().unwrap_or(run).stopped {
+        caveats.push(format!("stopped early: {why}"));
+    }
+    let mut steps = result.sweep.iter().chain([run]);
+    if let Some(failure) = steps.find_map(|step| step.first_failure.as_ref()) {
+        caveats.push(format!("the first failure was at {failure}"));
+    }
+    if let Some(count @ 1..) = result.failed_open {
+        caveats.push(format!(
+            "the apiserver counted {count} calls that failed open meanwhile"
+        ));
+    }
+    caveats
 }
 
-fn sweep_table(results: &Results) -> String {
-    let p99 = |step: &Measured| step.latency_ms.p99.unwrap_or(0.0);
-    let longest = results.sweep.iter().map(p99).fold(1.0, f64::max);
+fn sweep_table(result: &BenchResult) -> String {
+    let p99 = |step: &Measurement| step.latency_ms.p99.unwrap_or(0.0);
+    let longest = result.sweep.iter().map(p99).fold(1.0, f64::max);
     let row = |[rate, p50, p99, failed, remark]: [String; 5], bar: &str| {
         let line = format!("{rate:>8} {p50:>9} {p99:>9} {failed:>7}  {bar:<20}  {remark}");
         format!("{}\n", line.trim_end())
     };
     let mut out = row(STEP_COLUMNS.map(String::from), "p99, on a log scale");
-    for (step, cells) in steps(results) {
+    for (step, cells) in steps(result) {
         out += &row(cells, &bar(0.5 * p99(step).ln_1p() / longest.ln_1p()));
     }
     out + "\n"
 }
 
-pub fn text(results: &Results) -> String {
+pub fn text(result: &BenchResult) -> String {
     let mut out = String::new();
-    for measured in [&results.overall].into_iter().chain(&results.compared) {
-        let _ = writeln!(out, "{}\n{}", headed_figures(measured), histogram(measured));
+    for measurement in result.targets() {
+        let _ = writeln!(
+            out,
+            "{}\n{}",
+            headed_figures(measurement),
+            histogram(measurement)
+        );
     }
-    out.extend(results.replicas.iter().map(headed_figures));
-    if !results.sweep.is_empty() {
-        out += &sweep_table(results);
+    out.extend(result.replicas.iter().map(headed_figures));
+    if !result.sweep.is_empty() {
+        out += &sweep_table(result);
     }
-    let mut sentences = Vec::from_iter(sent(results));
-    if let Some(comparison) = &results.baseline {
+    let mut sentences = Vec::new();
+    sentences.extend(reviews_sent(result));
+    if let Some(comparison) = &result.baseline {
         let head = ["", "baseline", "now", ""].map(String::from);
         let rows = comparison.figures.iter().map(|figure| figure.cells());
-        for [name, before, now, result] in [head].into_iter().chain(rows) {
+        for [name, before, now, verdict] in [head].into_iter().chain(rows) {
             let _ = writeln!(
                 out,
                 "{}",
-                format!("{name:>12} {before:>9} {now:>9}  {result}").trim_end()
+                format!("{name:>12} {before:>9} {now:>9}  {verdict}").trim_end()
             );
         }
         out.push('\n');
         sentences.extend_from_slice(&comparison.notes);
     }
-    for sentence in sentences.iter().chain(&findings(results)) {
+    for sentence in sentences.iter().chain(&conclusions(result)) {
         let _ = writeln!(out, "{}", printable(sentence));
     }
     out

@@ -3,106 +3,58 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use jiff::Timestamp;
-use serde::Serialize;
-
-use super::causes::{Causes, FailingPod, Failures};
-use super::duplicates::Duplicates;
-use super::senders::{Sender, Senders};
-use super::timeline::{Step, Timeline};
-use super::{
-    Call, Counts, OTHERS, Period, Totals, calls_in, is_timed, is_unchecked, short, webhook_of,
-};
-use crate::record::{Cause, Note, Record, SCHEMA};
+use super::duplicates::DuplicateFilter;
+use super::result::{CallReport, GroupTotals, UncheckedCalls, UncheckedRequest};
+use super::senders::CallsByUser;
+use crate::record::{Note, Record, SCHEMA};
 use crate::util::text::counted;
+use crate::view::OTHERS;
+use crate::view::call::{
+    RecordWithAdvice, call_count, capped_name, has_latency, was_admitted_unchecked, webhook_of,
+};
+use crate::view::causes::CauseCounter;
+use crate::view::timeline::Timeline;
+use crate::view::totals::{CallCounter, TimeRange};
 
-/// Each has a histogram of up to 200 KiB.
-const GROUPS: usize = 128;
-const UNCHECKED: usize = 1000;
-const TOP: usize = 10;
+/// How many webhooks, and how many kinds, get a row. Each has a histogram of up to 200 KiB.
+const MAX_GROUPS: usize = 128;
+/// How many different requests are listed as admitted unchecked.
+const MAX_UNCHECKED: usize = 1000;
+/// The length of the lists of the slowest calls and of the busiest users.
+const TOP_LIST_LENGTH: usize = 10;
 
+/// Adds up records, in bounded memory, into a report.
 #[derive(Default)]
-pub struct Tally {
-    all: Counts,
-    period: Period,
-    webhooks: Groups,
-    kinds: Groups,
-    causes: Causes,
+pub struct ReportBuilder {
+    all: CallCounter,
+    period: TimeRange,
+    webhooks: GroupCounter,
+    kinds: GroupCounter,
+    causes: CauseCounter,
     notes: BTreeMap<Note, u64>,
-    unchecked: BTreeMap<Object, (u64, Period)>,
+    unchecked: BTreeMap<UncheckedRequest, (u64, TimeRange)>,
     unchecked_unlisted: u64,
-    senders: Senders,
+    senders: CallsByUser,
     slowest: Vec<Record>,
     timeline: Timeline,
-    duplicates: Duplicates,
+    duplicates: DuplicateFilter,
     skipped: u64,
-    newer: Option<(u64, u64)>,
+    /// The skipped lines that have a newer schema than ours, and the highest among them.
+    newer_lines: u64,
+    newest_schema: u64,
 }
 
-#[derive(Serialize)]
-pub struct Report<'a> {
-    #[serde(flatten)]
-    pub totals: Totals,
-    pub from: Option<Timestamp>,
-    pub to: Option<Timestamp>,
-    pub skipped_lines: u64,
-    pub duplicates: u64,
-    /// What is approximate, cut or left out.
-    pub caveats: Vec<String>,
-    pub webhooks: Vec<Group<'a>>,
-    pub kinds: Vec<Group<'a>>,
-    pub failures: Vec<Failures<'a>>,
-    pub failing_pod: Option<FailingPod<'a>>,
-    pub notes: &'a BTreeMap<Note, u64>,
-    pub unchecked: Vec<Unchecked<'a>>,
-    pub senders: Vec<Sender<'a>>,
-    pub slowest: Vec<Call<'a>>,
-    timeline: Vec<Step>,
-    /// What a slice of the page's chart opens.
-    #[serde(skip)]
-    pub(super) examples: Vec<Call<'a>>,
-}
-
-#[derive(Serialize)]
-pub struct Group<'a> {
-    pub name: &'a str,
-    #[serde(flatten)]
-    pub totals: Totals,
-}
-
-#[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct Object {
-    pub namespace: Option<String>,
-    pub kind: Option<String>,
-    pub name: Option<String>,
-    pub subresource: Option<String>,
-    pub operation: Option<String>,
-    pub user: Option<String>,
-    pub webhook: Option<String>,
-    pub cause: Option<Cause>,
-    /// Always false, and kept for the scripts that read it.
-    dry_run: bool,
-}
-
-#[derive(Serialize)]
-pub struct Unchecked<'a> {
-    #[serde(flatten)]
-    pub object: &'a Object,
-    pub calls: u64,
-    #[serde(flatten)]
-    pub period: Period,
-}
-
+/// Adds up calls by webhook or by kind. The names past the first `MAX_GROUPS` share a row.
 #[derive(Default)]
-struct Groups {
-    named: BTreeMap<String, Counts>,
-    others: Option<Counts>,
+struct GroupCounter {
+    named: BTreeMap<String, CallCounter>,
+    others: Option<CallCounter>,
 }
 
-impl Groups {
+impl GroupCounter {
     fn add(&mut self, name: Option<&str>, record: &Record) {
-        let name = short(name.unwrap_or("(unknown)"));
-        let has_room = self.named.len() < GROUPS;
+        let name = capped_name(name.unwrap_or("(unknown)"));
+        let has_room = self.named.len() < MAX_GROUPS;
         match self.named.get_mut(name) {
             Some(counts) => counts.add(record),
             None if has_room => self.named.entry(name.to_owned()).or_default().add(record),
@@ -110,17 +62,17 @@ impl Groups {
         }
     }
 
-    fn rows(&self) -> Vec<Group<'_>> {
+    fn rows(&self) -> Vec<GroupTotals<'_>> {
         let mut rows: Vec<_> = self
             .named
             .iter()
-            .map(|(name, counts)| Group {
+            .map(|(name, counts)| GroupTotals {
                 name,
                 totals: counts.totals(),
             })
             .collect();
         rows.sort_by_key(|row| Reverse(row.totals.calls));
-        rows.extend(self.others.iter().map(|counts| Group {
+        rows.extend(self.others.iter().map(|counts| GroupTotals {
             name: OTHERS,
             totals: counts.totals(),
         }));
@@ -128,7 +80,7 @@ impl Groups {
     }
 }
 
-impl Tally {
+impl ReportBuilder {
     pub fn add(&mut self, record: Record) {
         if !self.duplicates.is_new(&record) {
             return;
@@ -137,34 +89,31 @@ impl Tally {
         self.all.add(&record);
         self.webhooks.add(Some(webhook_of(&record)), &record);
         self.kinds.add(request.kind.as_deref(), &record);
-        request
-            .user
-            .iter()
-            .for_each(|user| self.senders.add(short(user)));
-        record
-            .notes
-            .iter()
-            .for_each(|note| *self.notes.entry(*note).or_default() += 1);
+        if let Some(user) = &request.user {
+            self.senders.add(capped_name(user));
+        }
+        for note in &record.notes {
+            *self.notes.entry(*note).or_default() += 1;
+        }
         self.causes.add(&record);
-        if is_unchecked(&record) {
+        if was_admitted_unchecked(&record) {
             self.add_unchecked(&record);
         }
         self.period.add(&record);
         self.timeline.add(&record);
-        let place = self
+        let rank = self
             .slowest
             .partition_point(|slow| slow.timing.total_ms >= record.timing.total_ms);
-        if place < TOP && is_timed(&record) {
-            self.slowest.insert(place, record);
-            self.slowest.truncate(TOP);
+        if rank < TOP_LIST_LENGTH && has_latency(&record) {
+            self.slowest.insert(rank, record);
+            self.slowest.truncate(TOP_LIST_LENGTH);
         }
     }
 
     fn add_unchecked(&mut self, record: &Record) {
-        let (request, text) = (&record.request, |text: &Option<String>| {
-            text.as_deref().map(short).map(str::to_owned)
-        });
-        let object = Object {
+        let request = &record.request;
+        let text = |text: &Option<String>| text.as_deref().map(capped_name).map(str::to_owned);
+        let object = UncheckedRequest {
             namespace: text(&request.namespace),
             kind: text(&request.kind),
             name: text(&request.name),
@@ -173,28 +122,27 @@ impl Tally {
             user: text(&request.user),
             webhook: text(&record.webhook),
             cause: record.cause,
-            dry_run: false,
         };
-        if self.unchecked.len() < UNCHECKED || self.unchecked.contains_key(&object) {
+        if self.unchecked.len() < MAX_UNCHECKED || self.unchecked.contains_key(&object) {
             let (calls, period) = self.unchecked.entry(object).or_default();
-            *calls = calls.saturating_add(calls_in(record));
+            *calls = calls.saturating_add(call_count(record));
             period.add(record);
         } else {
-            self.unchecked_unlisted = self.unchecked_unlisted.saturating_add(calls_in(record));
+            self.unchecked_unlisted = self.unchecked_unlisted.saturating_add(call_count(record));
         }
     }
 
+    /// Counts a line that holds no record that this version reads.
     pub fn skip(&mut self, newer_schema: Option<u64>) {
         self.skipped += 1;
         if let Some(schema) = newer_schema {
-            self.newer = Some(self.newer.map_or((schema, 1), |(newest, lines)| {
-                (newest.max(schema), lines + 1)
-            }));
+            self.newest_schema = self.newest_schema.max(schema);
+            self.newer_lines += 1;
         }
     }
 
-    pub fn report(&self) -> Report<'_> {
-        Report {
+    pub fn report(&self) -> CallReport<'_> {
+        CallReport {
             totals: self.all.totals(),
             from: self.period.first,
             to: self.period.last,
@@ -209,16 +157,20 @@ impl Tally {
             unchecked: self
                 .unchecked
                 .iter()
-                .map(|(object, &(calls, period))| Unchecked {
+                .map(|(object, &(calls, period))| UncheckedCalls {
                     object,
                     calls,
                     period,
                 })
                 .collect(),
-            senders: self.senders.top(TOP),
-            slowest: self.slowest.iter().map(Call::from).collect(),
-            timeline: self.timeline.steps(),
-            examples: self.timeline.examples().map(Call::from).collect(),
+            senders: self.senders.top(TOP_LIST_LENGTH),
+            slowest: self.slowest.iter().map(RecordWithAdvice::from).collect(),
+            timeline: self.timeline.points(),
+            examples: self
+                .timeline
+                .examples()
+                .map(RecordWithAdvice::from)
+                .collect(),
         }
     }
 
@@ -230,10 +182,12 @@ impl Tally {
                 counted(self.skipped, "line")
             ));
         }
-        if let Some((schema, lines)) = self.newer {
-            let lines = counted(lines, "line");
+        if self.newer_lines > 0 {
+            let schema = self.newest_schema;
+            let lines = counted(self.newer_lines, "line");
             caveats.push(format!(
-                "This version reads schema {SCHEMA}, and found schema {schema} on {lines}: upgrade webhook-tap."
+                "This version reads schema {SCHEMA}, and found schema {schema} on {lines}: \
+                 upgrade webhook-tap."
             ));
         }
         caveats.extend(self.duplicates.caveat());
@@ -247,23 +201,26 @@ impl Tally {
         if self.all.unknown_effect > 0 {
             let calls = counted(self.all.unknown_effect, "failed call");
             caveats.push(format!(
-                "For {calls}, the log does not say whether the object was admitted unchecked. Under failurePolicy: Ignore, assume that it was."
+                "For {calls}, the log does not say whether the object was admitted unchecked. \
+                 Under failurePolicy: Ignore, assume that it was."
             ));
         }
         for (groups, what) in [(&self.webhooks, "webhooks"), (&self.kinds, "kinds")] {
             if groups.others.is_some() {
                 caveats.push(format!(
-                    "The first {GROUPS} {what} seen have a row each; the rest share (others)."
+                    "The first {MAX_GROUPS} {what} seen have a row each; the rest share (others)."
                 ));
             }
         }
         if self.unchecked_unlisted > 0 {
             let calls = counted(self.unchecked_unlisted, "more call");
             caveats.push(format!(
-                "The list of objects admitted unchecked is cut at {UNCHECKED}: {calls} failed open."
+                "The list of objects admitted unchecked is cut at {MAX_UNCHECKED}: \
+                 {calls} failed open."
             ));
         }
-        if let error @ 1.. = self.senders.error() {
+        let error = self.senders.max_error();
+        if error > 0 {
             caveats.push(format!(
                 "Counts by user are approximate: each may be too low by up to {error}."
             ));

@@ -6,16 +6,17 @@ use std::hash::BuildHasher;
 use crate::record::Record;
 use crate::util::text::counted;
 
-/// Their hashes take 18 MiB.
-const REMEMBERED: usize = 1_800_000;
+/// How many records are remembered. Their hashes take 18 MiB.
+const MAX_REMEMBERED: usize = 1_800_000;
 
+/// The hashes of the records that have been read, and how many came again.
 #[derive(Default)]
-pub struct Duplicates {
+pub struct DuplicateFilter {
     seen: HashSet<u64>,
     pub found: u64,
 }
 
-impl Duplicates {
+impl DuplicateFilter {
     pub fn is_new(&mut self, record: &Record) -> bool {
         // Without an id, two calls may well look the same.
         if record.trace_id.is_empty() {
@@ -23,10 +24,10 @@ impl Duplicates {
         }
         // The calls of one API request share a trace, and a retry shares its uid too.
         let call = (&record.trace_id, &record.request.uid, record.time);
-        let place = (&record.webhook, &record.path, record.connection.caller);
+        let route = (&record.webhook, &record.path, record.connection.caller);
         let took = record.timing.total_ms.to_bits();
-        let hash = self.seen.hasher().hash_one((call, place, took));
-        let is_new = if self.seen.len() < REMEMBERED {
+        let hash = self.seen.hasher().hash_one((call, route, took));
+        let is_new = if self.seen.len() < MAX_REMEMBERED {
             self.seen.insert(hash)
         } else {
             !self.seen.contains(&hash)
@@ -35,14 +36,19 @@ impl Duplicates {
         is_new
     }
 
+    /// What the report says about the records that were left out, if any were.
     pub fn caveat(&self) -> Option<String> {
+        if self.found == 0 {
+            return None;
+        }
         let records = counted(self.found, "record");
         let mut caveat = format!("Left out {records} that had been read already.");
-        if self.seen.len() == REMEMBERED {
+        if self.seen.len() == MAX_REMEMBERED {
             caveat += &format!(
-                " Only copies of the first {REMEMBERED} are noticed, so counts may be too high: give each log once."
+                " Only copies of the first {MAX_REMEMBERED} are noticed, \
+                 so counts may be too high: give each log once."
             );
         }
-        (self.found > 0).then_some(caveat)
+        Some(caveat)
     }
 }

@@ -7,70 +7,112 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::passages;
-use crate::record::{Cause, Effect, Note, Outcome, Phase, Record, SCHEMA, WebhookType, table};
+use super::{ReportBuilder, chunks};
+use crate::output::records::is_table_line;
+use crate::record::{Cause, Effect, Note, Outcome, Phase, Record, SCHEMA, WebhookType};
 use crate::util::text::lossy;
-use crate::view::Tally;
 
-/// Adds a log's records to `tally`, and counts the lines that are none. A file of another kind is
-/// an error. Returns whether it has text but no record, as the log of an idle proxy has.
-pub fn read(log: impl Read + 'static, tally: &mut Tally) -> Result<bool> {
-    let (mut has_text, mut has_records, mut mistake) = (false, false, None);
-    passages::for_each(log, |passage| {
+/// What a file turns out to be, if it is not a log of records.
+#[derive(Debug, PartialEq, thiserror::Error)]
+enum WrongFile {
+    #[error("it has a line of over 1 MiB; if that is a JSON array, unpack it with `jq -c '.[]'`")]
+    LongLine,
+    #[error("its records have a newer schema; upgrade webhook-tap")]
+    NewerSchema,
+    #[error("it is a capture, which `replay` and `bench` read; give the file that --log wrote")]
+    Capture,
+    #[error("it is a table of calls; write the log with `-o json`")]
+    Table,
+    #[error(
+        "it is an archive, other binary data, or UTF-16 with no BOM; \
+         give UTF-8 text, plain or gzipped"
+    )]
+    Binary,
+    #[error("its records are quoted inside other JSON; unwrap them, as with `jq -r .log`")]
+    QuotedRecords,
+}
+
+/// What a piece of a log is.
+enum Parsed {
+    Record(Box<Record>),
+    /// A record of this schema, which is newer than ours.
+    NewerSchema(u64),
+    Other,
+}
+
+/// What a log held.
+#[derive(Debug, PartialEq)]
+pub enum LogContent {
+    Nothing,
+    /// Text but no record, as the log of an idle proxy has.
+    OnlyText,
+    Records,
+}
+
+/// Adds a log's records to `builder`, and counts the lines that are none. A file of another kind is
+/// an error.
+pub fn read(log: impl Read + 'static, builder: &mut ReportBuilder) -> Result<LogContent> {
+    let mut has_text = false;
+    let mut has_records = false;
+    let mut wrong_file = None;
+    chunks::for_each(log, |chunk| {
         has_text = true;
-        let Some(passage) = passage.map(lossy) else {
-            mistake.get_or_insert(TOO_LONG);
-            return tally.skip(None);
+        let Some(chunk) = chunk.map(lossy) else {
+            wrong_file.get_or_insert(WrongFile::LongLine);
+            return builder.skip(None);
         };
-        let mut take = |parsed: Result<Record, Option<u64>>| match parsed {
-            Ok(mut record) => {
-                record.pod = (record.pod).or_else(|| pod_in_prefix(&passage).map(str::to_owned));
-                has_records = true;
-                tally.add(record);
-            }
-            Err(newer_schema) => {
-                if !has_records && mistake.is_none() {
-                    mistake = newer_schema.map(|_| NEWER).or_else(|| other_kind(&passage));
+        let mut add = |parsed| match parsed {
+            Parsed::Record(mut record) => {
+                if record.pod.is_none() {
+                    record.pod = pod_in_prefix(&chunk).map(str::to_owned);
                 }
-                tally.skip(newer_schema);
+                has_records = true;
+                builder.add(*record);
+            }
+            Parsed::NewerSchema(schema) => {
+                wrong_file.get_or_insert(WrongFile::NewerSchema);
+                builder.skip(Some(schema));
+            }
+            Parsed::Other => {
+                if !has_records && wrong_file.is_none() {
+                    wrong_file = WrongFile::shown_by(&chunk);
+                }
+                builder.skip(None);
             }
         };
         // No prefix that kubectl or a container runtime adds has a brace in it.
-        let json = passage.find('{').map_or("", |start| &passage[start..]);
+        let json = chunk.find('{').map_or("", |start| &chunk[start..]);
         match parse(json) {
-            Err(None) => objects_in(json).for_each(|object| take(parse(object))),
-            parsed => take(parsed),
+            Parsed::Other => objects_in(json).for_each(|object| add(parse(object))),
+            parsed => add(parsed),
         }
     })?;
-    match mistake {
-        Some(mistake) if !has_records => bail!("it holds no call record: {mistake}"),
-        _ => Ok(has_text && !has_records),
+    match wrong_file {
+        _ if has_records => Ok(LogContent::Records),
+        Some(wrong_file) => bail!("it holds no call record: {wrong_file}"),
+        None if has_text => Ok(LogContent::OnlyText),
+        None => Ok(LogContent::Nothing),
     }
 }
 
-/// `kubectl logs --prefix` starts each line with `[pod/NAME/CONTAINER]`.
+/// The pod in the `[pod/NAME/CONTAINER]` with which `kubectl logs --prefix` starts each line.
 fn pod_in_prefix(line: &str) -> Option<&str> {
     Some(line.strip_prefix("[pod/")?.split_once('/')?.0)
 }
 
-const TOO_LONG: &str =
-    "it has a line of over 1 MiB; if that is a JSON array, unpack it with `jq -c '.[]'`";
-const NEWER: &str = "its records have a newer schema; upgrade webhook-tap";
-
-/// What a line shows its file to be, with the next step.
-fn other_kind(line: &str) -> Option<&'static str> {
-    if crate::capture::version_of(line).is_some() {
-        Some("it is a capture, which `replay` and `bench` read; give the file that --log wrote")
-    } else if table::is_line(line) {
-        Some("it is a table of calls; write the log with `-o json`")
-    } else if line.contains('\0') {
-        Some(
-            "it is an archive, other binary data, or UTF-16 with no BOM; give UTF-8 text, plain or gzipped",
-        )
-    } else if line.contains(r#"{\"schema\":"#) {
-        Some("its records are quoted inside other JSON; unwrap them, as with `jq -r .log`")
-    } else {
-        None
+impl WrongFile {
+    fn shown_by(line: &str) -> Option<Self> {
+        if crate::capture::version_of(line).is_some() {
+            Some(Self::Capture)
+        } else if is_table_line(line) {
+            Some(Self::Table)
+        } else if line.contains('\0') {
+            Some(Self::Binary)
+        } else if line.contains(r#"{\"schema\":"#) {
+            Some(Self::QuotedRecords)
+        } else {
+            None
+        }
     }
 }
 
@@ -89,22 +131,27 @@ fn objects_in(line: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-/// The error is the object's schema, if that is newer than ours.
-fn parse(json: &str) -> Result<Record, Option<u64>> {
-    if let Ok(record @ Record { schema: SCHEMA, .. }) = serde_json::from_str(json) {
-        return Ok(record);
+fn parse(json: &str) -> Parsed {
+    if let Ok(record) = serde_json::from_str::<Box<Record>>(json)
+        && record.schema == SCHEMA
+    {
+        return Parsed::Record(record);
     }
-    let mut value: Value = serde_json::from_str(json).map_err(|_| None)?;
+    let Ok(mut value) = serde_json::from_str::<Value>(json) else {
+        return Parsed::Other;
+    };
     match value["schema"].as_u64() {
         Some(schema) if schema == u64::from(SCHEMA) => {
             drop_unknown(&mut value);
-            Record::deserialize(value).map_err(|_| None)
+            Box::deserialize(value).map_or(Parsed::Other, Parsed::Record)
         }
-        schema => Err(schema.filter(|schema| *schema > u64::from(SCHEMA))),
+        Some(schema) if schema > u64::from(SCHEMA) => Parsed::NewerSchema(schema),
+        _ => Parsed::Other,
     }
 }
 
-/// A schema allows null for any field, and its lists of words may grow. Such a call still counts.
+/// Removes the nulls and the words that this version does not know. A schema allows null for any
+/// field, and its lists of words may grow. Such a call still counts.
 fn drop_unknown(value: &mut Value) {
     let Some(fields) = value.as_object_mut() else {
         return;

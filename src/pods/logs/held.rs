@@ -5,13 +5,16 @@ use std::time::{Duration, Instant};
 use super::pod_events::may_explain;
 use crate::record::Record;
 
-pub const AWAIT_REASON: Duration = Duration::from_secs(6);
+/// How long a failed call waits for the kubelet to report a container's exit.
+pub const POD_STATUS_WAIT: Duration = Duration::from_secs(6);
+/// How many records wait at most. Beyond that, no more of the logs is read.
 const MAX_HELD: usize = 20_000;
 
+/// Records that are not yet printed, each with the time at which it arrived.
 #[derive(Default)]
-pub struct Held(Vec<(Instant, Record)>);
+pub struct HeldRecords(Vec<(Instant, Record)>);
 
-impl Held {
+impl HeldRecords {
     pub fn has_space(&self) -> bool {
         self.0.len() < MAX_HELD
     }
@@ -20,7 +23,8 @@ impl Held {
         self.0.push((Instant::now(), record));
     }
 
-    /// In order, those that are explained, need no explaining, or have waited `max_wait` for it.
+    /// Takes out, in order, the records that are explained, need no explaining, or have waited
+    /// `max_wait` for it.
     pub fn release(
         &mut self,
         max_wait: Duration,

@@ -4,23 +4,28 @@ use jiff::Timestamp;
 
 use crate::record::{Record, SCHEMA};
 
-pub enum Line<'a> {
+#[cfg(any(test, fuzzing))]
+pub use LogLine as Line; // TRANSITIONAL: use LogLine
+
+/// What a line of a proxy's log says.
+pub enum LogLine<'a> {
     Record(Box<Record>),
-    /// Most likely one of a later version.
+    /// A record that cannot be read, most likely one of a later version.
     UnreadableRecord,
     Warning(&'a str),
     Other,
 }
 
-/// `None` for a line without its end, which was cut off and comes again after reconnecting.
-pub fn parse(text: &str) -> Option<(Timestamp, Line<'_>)> {
+/// The kubelet's time on a line, and what the line says. It is `None` for a line without its end,
+/// which was cut off and comes again after reconnecting.
+pub fn parse(text: &str) -> Option<(Timestamp, LogLine<'_>)> {
     let (time, rest) = text.strip_suffix('\n')?.split_once(' ')?;
     let line = match serde_json::from_str::<Box<Record>>(rest) {
-        Ok(record) if record.schema == SCHEMA => Line::Record(record),
-        _ if rest.starts_with("{\"schema\"") => Line::UnreadableRecord,
+        Ok(record) if record.schema == SCHEMA => LogLine::Record(record),
+        _ if rest.starts_with("{\"schema\"") => LogLine::UnreadableRecord,
         _ => rest
             .strip_prefix("warning: ")
-            .map_or(Line::Other, Line::Warning),
+            .map_or(LogLine::Other, LogLine::Warning),
     };
     Some((time.parse().ok()?, line))
 }

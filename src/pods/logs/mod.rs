@@ -8,7 +8,7 @@ mod reader;
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, bail};
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
 use jiff::Timestamp;
@@ -21,45 +21,57 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::PodFields;
 use super::spec::CONTAINER;
-use crate::cluster::{Cluster, Object};
+use crate::cluster::{Cluster, HasMetadata};
 use crate::record::Record;
-pub use held::{AWAIT_REASON, Held};
-pub use pod_events::History;
+pub use held::{HeldRecords, POD_STATUS_WAIT};
+pub use pod_events::PodHistory;
 use reader::LogReader;
 
-/// Records are gathered this long, so that those of several pods come out in order.
-const GATHER: Duration = Duration::from_millis(200);
+// TRANSITIONAL: use LogFollower, HeldRecords, PodHistory, POD_STATUS_WAIT
+pub use self::{
+    HeldRecords as Held, LogFollower as Follower, POD_STATUS_WAIT as AWAIT_REASON,
+    PodHistory as History,
+};
 
-/// A deleted pod's last lines may still be on their way.
-const LINGER: Duration = Duration::from_secs(15);
+/// How long records are gathered, so that those of several pods come out in order.
+const BATCH_INTERVAL: Duration = Duration::from_millis(200);
 
+/// How long a deleted pod is still followed, since its last lines may be on their way.
+const DELETED_POD_GRACE: Duration = Duration::from_secs(15);
+
+/// How many records the readers may be ahead.
+const QUEUED_RECORDS: usize = 4096;
+
+/// A pod whose log is read, or will be once its proxy runs.
 #[derive(Default)]
-struct Followed {
+struct FollowedPod {
     uid: String,
-    history: History,
+    history: PodHistory,
     reader: Option<AbortOnDropHandle<()>>,
+    /// When it was found to be deleted.
     gone: Option<Instant>,
 }
 
-pub struct Follower {
+/// Follows the proxy's log in every pod that a label selector matches, as pods come and go.
+pub struct LogFollower {
     api: Api<Pod>,
     events: BoxStream<'static, Result<Event<Pod>, watcher::Error>>,
     since: Timestamp,
-    pods: HashMap<String, Followed>,
+    pods: HashMap<String, FollowedPod>,
     sender: mpsc::Sender<Record>,
     records: mpsc::Receiver<Record>,
-    held: Held,
+    held: HeldRecords,
     watch_is_failing: bool,
     max_wait: Duration,
 }
 
-impl Follower {
+impl LogFollower {
     pub fn new(cluster: &Cluster, namespace: &str, selector: &str, since: Timestamp) -> Self {
-        let api = Api::<Pod>::namespaced(cluster.client.clone(), namespace);
+        let api = cluster.api::<Pod>(namespace);
         let events = watcher::watcher(api.clone(), watcher::Config::default().labels(selector))
             .default_backoff()
             .boxed();
-        let (sender, records) = mpsc::channel(4096);
+        let (sender, records) = mpsc::channel(QUEUED_RECORDS);
         Self {
             api,
             events,
@@ -67,9 +79,9 @@ impl Follower {
             pods: HashMap::new(),
             sender,
             records,
-            held: Held::default(),
+            held: HeldRecords::default(),
             watch_is_failing: false,
-            max_wait: AWAIT_REASON,
+            max_wait: POD_STATUS_WAIT,
         }
     }
 
@@ -91,63 +103,67 @@ impl Follower {
     }
 
     /// What these pods have logged so far and `wanted` admits, in order.
-    pub async fn backlog(
+    pub async fn read_past(
         &mut self,
         pods: &[Pod],
         wanted: impl Fn(&Record) -> bool,
     ) -> Result<Vec<Record>> {
         let mut all = Vec::new();
         for pod in pods {
-            let (mut reader, mut history) = (self.reader(pod), History::default());
+            let mut history = PodHistory::default();
             history.update(pod);
-            let (sender, mut records) = mpsc::channel(4096);
-            reader.records = sender;
-            let reading = async move {
-                reader.read_previous().await;
-                let result = reader.read_current().await;
-                result.map(|()| reader.seen)
-            };
-            let gathering = async {
-                while let Some(record) = records.recv().await {
-                    all.extend(wanted(&record).then(|| explained(record, &history)));
+            let keep = |record| {
+                if wanted(&record) {
+                    all.push(explained(record, &history));
                 }
             };
-            let seen = match tokio::join!(reading, gathering).0 {
-                Ok(seen) => seen,
-                Err(kube::Error::Api(status)) if status.code == 403 => {
-                    return Err(anyhow!(
-                        "permission denied: grant the verb get on pods/log in the namespace {}",
-                        pod.namespace()
-                    ));
-                }
-                Err(error) => {
-                    tracing::warn!("cannot read the log of {}: {error}", pod.name());
-                    self.since
-                }
-            };
-            let follow = LogReader {
-                seen,
-                ..self.reader(pod)
+            let mut reader = self.reader(pod);
+            match self.read_to_end(pod, keep).await {
+                Ok(last_line) => reader.seen = last_line,
+                Err(kube::Error::Api(status)) if status.code == 403 => bail!(
+                    "permission denied: grant the verb get on pods/log in the namespace {}",
+                    pod.namespace()
+                ),
+                Err(error) => tracing::warn!("cannot read the log of {}: {error}", pod.name()),
             }
-            .follow();
-            let reader = Some(AbortOnDropHandle::new(tokio::spawn(follow)));
-            self.pods.insert(
-                pod.name().into(),
-                Followed {
-                    uid: pod.uid().into(),
-                    history,
-                    reader,
-                    gone: None,
-                },
-            );
+            let followed = FollowedPod {
+                uid: pod.uid().into(),
+                history,
+                reader: Some(AbortOnDropHandle::new(tokio::spawn(reader.follow()))),
+                gone: None,
+            };
+            self.pods.insert(pod.name().into(), followed);
         }
         all.sort_by_key(|record| record.time);
         Ok(all)
     }
 
+    /// Gives `each` the records that the pod has logged so far, and returns the last line's time.
+    async fn read_to_end(
+        &self,
+        pod: &Pod,
+        mut each: impl FnMut(Record),
+    ) -> kube::Result<Timestamp> {
+        let (sender, mut records) = mpsc::channel(QUEUED_RECORDS);
+        let mut reader = self.reader(pod);
+        reader.records = sender;
+        let read = async move {
+            reader.read_previous().await;
+            reader.read_current().await?;
+            Ok(reader.seen)
+        };
+        let receive = async {
+            while let Some(record) = records.recv().await {
+                each(record);
+            }
+        };
+        tokio::join!(read, receive).0
+    }
+
     /// Waits for more records that `wanted` admits. Dropping the future loses none.
     pub async fn next(&mut self, wanted: impl Fn(&Record) -> bool) -> Vec<Record> {
-        let mut tick = tokio::time::interval_at(tokio::time::Instant::now() + GATHER, GATHER);
+        let mut tick =
+            tokio::time::interval_at(tokio::time::Instant::now() + BATCH_INTERVAL, BATCH_INTERVAL);
         loop {
             tokio::select! {
                 Some(event) = self.events.next() => self.on_event(event),
@@ -168,8 +184,10 @@ impl Follower {
 
     /// The records that are explained, need no explaining, or have waited `max_wait` for it.
     pub fn release(&mut self, max_wait: Duration) -> Vec<Record> {
-        self.pods
-            .retain(|_, pod| pod.gone.is_none_or(|since| since.elapsed() < LINGER));
+        self.pods.retain(|_, pod| {
+            pod.gone
+                .is_none_or(|since| since.elapsed() < DELETED_POD_GRACE)
+        });
         self.held.release(max_wait, |record| {
             self.pods.get(record.pod.as_ref()?)?.history.explain(record)
         })
@@ -182,10 +200,10 @@ impl Follower {
             Ok(Event::Delete(pod)) => (pod, true),
             // A pod that was deleted while the watch was down is not in the new list.
             Ok(Event::Init) => {
-                return self
-                    .pods
-                    .values_mut()
-                    .for_each(|pod| pod.gone = pod.gone.or(Some(Instant::now())));
+                for pod in self.pods.values_mut() {
+                    pod.gone.get_or_insert_with(Instant::now);
+                }
+                return;
             }
             Err(error) if !was_failing => {
                 return tracing::warn!("cannot watch the pods, and will keep trying: {error}");
@@ -195,13 +213,13 @@ impl Follower {
         let mut reader = self.reader(&pod);
         let followed = self.pods.entry(pod.name().into()).or_default();
         if followed.uid != pod.uid() {
-            *followed = Followed {
+            *followed = FollowedPod {
                 uid: pod.uid().into(),
-                ..Followed::default()
+                ..FollowedPod::default()
             };
         }
         followed.history.update(&pod);
-        followed.gone = is_gone.then(Instant::now);
+        followed.gone = if is_gone { Some(Instant::now()) } else { None };
         let has_run = pod
             .statuses()
             .any(|status| status.name == CONTAINER && status.container_id.is_some());
@@ -215,7 +233,7 @@ impl Follower {
     }
 }
 
-fn explained(mut record: Record, history: &History) -> Record {
+fn explained(mut record: Record, history: &PodHistory) -> Record {
     if pod_events::may_explain(&record) {
         record.pod_event = history.explain(&record);
     }

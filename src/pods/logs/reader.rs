@@ -8,13 +8,17 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::api::{Api, LogParams};
 use tokio::sync::mpsc;
 
-use super::line::{self, Line};
+use super::line::{self, LogLine};
 use crate::pods::spec::CONTAINER;
 use crate::record::Record;
+use crate::util::text::lossy;
 
-const RECONNECT: Duration = Duration::from_secs(1);
-const MAX_LINE: u64 = 1 << 20;
+/// The pause before a log that has ended is opened again.
+const RECONNECT_DELAY: Duration = Duration::from_secs(1);
+/// The longest line that is read. It is far above the largest record.
+const MAX_LINE_BYTES: u64 = 1 << 20;
 
+/// Reads the log of the proxy in one pod, and sends on its records.
 pub struct LogReader {
     pub pods: Api<Pod>,
     pub pod: String,
@@ -36,21 +40,22 @@ impl LogReader {
 
     /// Follows across dropped connections and restarts, until the task is dropped.
     pub async fn follow(mut self) {
-        let mut complained = false;
+        let mut has_warned = false;
         loop {
             match self.read(false, true).await {
                 // 400 is a container that is waiting to run again, and 404 a pod that has gone.
                 Err(kube::Error::Api(status)) if matches!(status.code, 400 | 404) => {}
-                Err(error) if !std::mem::replace(&mut complained, true) => {
+                Err(error) if !has_warned => {
+                    has_warned = true;
                     tracing::warn!(
                         "cannot read the log of {}, and will keep trying: {error}",
                         self.pod
                     )
                 }
                 Err(_) => {}
-                Ok(()) => complained = false,
+                Ok(()) => has_warned = false,
             }
-            tokio::time::sleep(RECONNECT).await;
+            tokio::time::sleep(RECONNECT_DELAY).await;
             self.read_previous().await;
         }
     }
@@ -66,34 +71,38 @@ impl LogReader {
             ..LogParams::default()
         };
         let mut log = std::pin::pin!(self.pods.log_stream(&self.pod, &params).await?);
-        let (already_seen, mut line, mut complained) = (self.seen, Vec::new(), false);
-        while (&mut log)
-            .take(MAX_LINE)
-            .read_until(b'\n', &mut line)
-            .await
-            .is_ok_and(|count| count > 0)
-        {
-            let text = String::from_utf8_lossy(&line);
-            if let Some((time, said)) = line::parse(&text).filter(|(time, _)| *time > already_seen)
-            {
-                self.seen = self.seen.max(time);
-                match said {
-                    Line::Record(mut record) => {
-                        record.pod = Some(self.pod.clone());
-                        drop(self.records.send(*record).await);
-                    }
-                    Line::UnreadableRecord if !std::mem::replace(&mut complained, true) => {
-                        tracing::warn!(
-                            "{} writes records that this version cannot read; upgrade webhook-tap",
-                            self.pod
-                        );
-                    }
-                    Line::Warning(warning) => tracing::warn!("{}: {warning}", self.pod),
-                    Line::UnreadableRecord | Line::Other => {}
-                }
+        let already_seen = self.seen;
+        let mut has_warned = false;
+        loop {
+            let mut line = Vec::new();
+            let mut bounded = (&mut log).take(MAX_LINE_BYTES);
+            let Ok(1..) = bounded.read_until(b'\n', &mut line).await else {
+                return Ok(());
+            };
+            let text = lossy(&line);
+            let Some((time, content)) = line::parse(&text) else {
+                continue;
+            };
+            if time <= already_seen {
+                continue;
             }
-            line.clear();
+            self.seen = self.seen.max(time);
+            match content {
+                LogLine::Record(mut record) => {
+                    record.pod = Some(self.pod.clone());
+                    // Without a receiver, this task is about to be dropped.
+                    let _ = self.records.send(*record).await;
+                }
+                LogLine::UnreadableRecord if !has_warned => {
+                    has_warned = true;
+                    tracing::warn!(
+                        "{} writes records that this version cannot read; upgrade webhook-tap",
+                        self.pod
+                    );
+                }
+                LogLine::Warning(warning) => tracing::warn!("{}: {warning}", self.pod),
+                LogLine::UnreadableRecord | LogLine::Other => {}
+            }
         }
-        Ok(())
     }
 }

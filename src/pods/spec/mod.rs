@@ -1,27 +1,32 @@
 //! What our containers and pods have in common, in a sidecar or on their own.
 
 mod otlp;
-mod placement;
+mod settings;
 
 use serde_json::{Value, json};
 
-pub use otlp::Otlp;
-pub use placement::Placement;
+pub use otlp::OtlpExport;
+pub use settings::PodSettings;
+
+// TRANSITIONAL: use ContainerResources, OtlpExport, PodSettings
+pub use self::{ContainerResources as Resources, OtlpExport as Otlp, PodSettings as Placement};
 
 /// The name of our container, wherever it runs.
 pub const CONTAINER: &str = "webhook-tap";
-/// The Containerfile gives it as a number, so the kubelet can tell that it is not root.
+/// The user of our image. The Containerfile gives it as a number, so the kubelet can tell that it
+/// is not root.
 pub const IMAGE_USER: u64 = 65532;
 
+/// The requests and limits of our container, as Kubernetes quantities.
 #[derive(Clone, Default)]
-pub struct Resources {
+pub struct ContainerResources {
     pub cpu_request: String,
     pub cpu_limit: Option<String>,
     pub memory_request: String,
     pub memory_limit: String,
 }
 
-impl Resources {
+impl ContainerResources {
     pub fn spec(&self) -> Value {
         let mut spec = json!({
             "requests": {"cpu": self.cpu_request, "memory": self.memory_request},
@@ -34,7 +39,8 @@ impl Resources {
     }
 }
 
-/// Passes the `restricted` Pod Security level whatever the pod's own settings are.
+/// A container's `securityContext` that passes the `restricted` Pod Security level, whatever the
+/// pod's own settings are. User 0 leaves the user to the image or to OpenShift.
 pub fn security_context(user: Option<u64>) -> Value {
     let mut context = json!({
         "allowPrivilegeEscalation": false,

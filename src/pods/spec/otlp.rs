@@ -5,10 +5,12 @@ use serde_json::{Value, json};
 use super::CONTAINER;
 use crate::util::json::Fields;
 
+/// Where the collector's CA is mounted.
 const OTLP_FOLDER: &str = "/var/run/webhook-tap/otlp";
 
+/// Where and how our container exports spans and metrics. With no endpoint it exports none.
 #[derive(Clone, Default)]
-pub struct Otlp {
+pub struct OtlpExport {
     pub endpoint: Option<String>,
     pub protocol: Option<String>,
     /// `[configmap/|secret/]NAME[:KEY]`
@@ -25,8 +27,8 @@ fn variable(name: &str, value: &str) -> Value {
     json!({"name": name, "value": value})
 }
 
-impl Otlp {
-    /// The pod's identity and the exporter's settings.
+impl OtlpExport {
+    /// The container's `env`: the pod's identity and the exporter's settings.
     pub fn environment(&self, workload: &Value) -> Vec<Value> {
         let field = |name: &str, path: &str| {
             json!({
@@ -34,8 +36,9 @@ impl Otlp {
                 "valueFrom": {"fieldRef": {"fieldPath": path}},
             })
         };
-        let mut attributes =
-            "k8s.pod.name=$(WEBHOOK_TAP_POD),k8s.namespace.name=$(POD_NAMESPACE),k8s.node.name=$(NODE_NAME)".to_owned();
+        let mut attributes = "k8s.pod.name=$(WEBHOOK_TAP_POD),\
+            k8s.namespace.name=$(POD_NAMESPACE),k8s.node.name=$(NODE_NAME)"
+            .to_owned();
         if matches!(workload.kind(), "Deployment" | "StatefulSet" | "DaemonSet") {
             attributes += &format!(
                 ",k8s.{}.name={}",
@@ -58,43 +61,36 @@ impl Otlp {
             return variables;
         };
         variables.push(variable("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint));
-        variables.extend(
-            self.protocol
-                .iter()
-                .map(|protocol| variable("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)),
-        );
-        variables.extend(self.ca.iter().map(|_| {
-            variable(
-                "OTEL_EXPORTER_OTLP_CERTIFICATE",
-                &format!("{OTLP_FOLDER}/ca.crt"),
-            )
-        }));
-        variables.extend(self.headers_secret.iter().map(|secret| {
+        if let Some(protocol) = &self.protocol {
+            variables.push(variable("OTEL_EXPORTER_OTLP_PROTOCOL", protocol));
+        }
+        if self.ca.is_some() {
+            let path = format!("{OTLP_FOLDER}/ca.crt");
+            variables.push(variable("OTEL_EXPORTER_OTLP_CERTIFICATE", &path));
+        }
+        if let Some(secret) = &self.headers_secret {
             let (name, key) = name_and_key(secret, "headers");
             // Optional, so that a missing Secret costs telemetry and not the pod.
-            json!({
+            variables.push(json!({
                 "name": "OTEL_EXPORTER_OTLP_HEADERS",
                 "valueFrom": {"secretKeyRef": {"name": name, "key": key, "optional": true}},
-            })
-        }));
+            }));
+        }
         variables
     }
 
     /// The CA's volume, and where to mount it.
     pub fn volume(&self) -> Option<(Value, &'static str)> {
         let source = self.ca.as_deref()?;
-        let secret = source.strip_prefix("secret/");
-        let (name, key) = name_and_key(
-            secret
-                .or(source.strip_prefix("configmap/"))
-                .unwrap_or(source),
-            "ca.crt",
-        );
-        let (field, name_field) = if secret.is_some() {
-            ("secret", "secretName")
-        } else {
-            ("configMap", "name")
+        let (field, name_field, reference) = match source.strip_prefix("secret/") {
+            Some(secret) => ("secret", "secretName", secret),
+            None => (
+                "configMap",
+                "name",
+                source.strip_prefix("configmap/").unwrap_or(source),
+            ),
         };
+        let (name, key) = name_and_key(reference, "ca.crt");
         Some((
             json!({
                 "name": "webhook-tap-otlp",

@@ -13,20 +13,22 @@ use flate2::write::GzEncoder;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 
-use super::program::Program;
+use super::binary::LinuxBinary;
 
+/// The name of the script that starts the binary.
 pub const LAUNCHER: &str = "launcher";
 
-pub struct Archive {
+/// The archive that a pod is sent, with the checksum that the pod compares.
+pub struct UploadArchive {
     /// A tar file, in gzip.
     pub bytes: Vec<u8>,
     pub sha256: String,
 }
 
-/// Packed once, when the first pod needs it.
-pub type LazyArchive = Shared<BoxFuture<'static, Result<Arc<Archive>, String>>>;
+/// An archive that is packed once, when the first pod needs it.
+pub type LazyArchive = Shared<BoxFuture<'static, Result<Arc<UploadArchive>, String>>>;
 
-pub fn lazily(program: Program) -> LazyArchive {
+pub fn lazily(program: LinuxBinary) -> LazyArchive {
     let packing = async move {
         let packed = tokio::task::spawn_blocking(move || pack(&program)).await;
         let packed = packed.unwrap_or_else(|error| Err(error.into()));
@@ -35,7 +37,7 @@ pub fn lazily(program: Program) -> LazyArchive {
     packing.boxed().shared()
 }
 
-pub fn pack(program: &Program) -> Result<Archive> {
+pub fn pack(program: &LinuxBinary) -> Result<UploadArchive> {
     let mut tar = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::fast()));
     let mut add = |name: &str, content: &[u8]| {
         let mut header = tar::Header::new_ustar();
@@ -59,7 +61,7 @@ pub fn pack(program: &Program) -> Result<Archive> {
     let bytes = tar.into_inner()?.finish()?;
     let sum = digest(&SHA256, &bytes);
     let hex = sum.as_ref().iter().map(|byte| format!("{byte:02x}"));
-    Ok(Archive {
+    Ok(UploadArchive {
         sha256: hex.collect(),
         bytes,
     })
@@ -73,7 +75,8 @@ fn read(path: &Path, at_most: u64) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// A stock image has none, and a webhook with no `caBundle` is verified against them.
+/// This machine's CA roots as PEM. A stock image has none, and a webhook with no `caBundle` is
+/// verified against them.
 fn ca_roots() -> String {
     let roots = rustls_native_certs::load_native_certs().certs;
     let encoded = roots.iter().map(|root| BASE64_STANDARD.encode(root));
@@ -82,7 +85,7 @@ fn ca_roots() -> String {
         .collect()
 }
 
-fn launcher(program: &Program) -> String {
+fn launcher(program: &LinuxBinary) -> String {
     let loader = match program.loader {
         Some(_) => r#""$here/loader" --library-path "$here/lib" "#,
         None => "",

@@ -1,4 +1,4 @@
-//! Which binaries are at hand, and which of them the nodes can run.
+//! Which binaries this machine has, and which of them the nodes can run.
 
 use std::path::Path;
 
@@ -7,16 +7,17 @@ use futures_util::future::{join, join_all};
 use k8s_openapi::List;
 use k8s_openapi::api::core::v1::Node;
 
-use super::program::{Architecture, Program};
+use super::binary::{Architecture, LinuxBinary};
 use super::{ARCHITECTURE_LABEL, OS_LABEL};
-use crate::cluster::{Cluster, Object};
+use crate::cluster::{Cluster, HasMetadata};
 
 const NAME: &str = "webhook-tap";
 
-/// Where the nodes cannot be listed, or there are none yet, the scheduler has to find one that fits.
-pub async fn for_nodes(cluster: &Cluster, given: Option<&Path>) -> Result<Vec<Program>> {
-    let programs = at_hand(given)?;
-    let may_fit = async |program: &Program| {
+/// The binaries that some node can run. Where the nodes cannot be listed, or there are none yet,
+/// that is all of them, and the scheduler has to find a node that fits.
+pub async fn for_nodes(cluster: &Cluster, given: Option<&Path>) -> Result<Vec<LinuxBinary>> {
+    let programs = available_binaries(given)?;
+    let may_fit = async |program: &LinuxBinary| {
         let node = first_node(cluster, Some(program.architecture)).await;
         !matches!(node, Ok(None))
     };
@@ -27,8 +28,10 @@ pub async fn for_nodes(cluster: &Cluster, given: Option<&Path>) -> Result<Vec<Pr
         .as_ref()
         .and_then(|node| node.labels().get(ARCHITECTURE_LABEL));
 
-    let (fitting, unfit): (Vec<_>, Vec<_>) =
-        (programs.into_iter().zip(fits)).partition(|(_, fits)| *fits || wanted.is_none());
+    let (fitting, unfit): (Vec<_>, Vec<_>) = programs
+        .into_iter()
+        .zip(fits)
+        .partition(|(_, fits)| *fits || wanted.is_none());
     if fitting.is_empty() {
         let found: Vec<_> = unfit.iter().map(|(found, _)| found.to_string()).collect();
         bail!(no_fit(wanted.map(String::as_str), &found));
@@ -37,13 +40,15 @@ pub async fn for_nodes(cluster: &Cluster, given: Option<&Path>) -> Result<Vec<Pr
 }
 
 fn no_fit(wanted: Option<&str>, found: &[String]) -> String {
-    let (architecture, found) = (wanted.unwrap_or("ARCH"), found.join(" and "));
+    let architecture = wanted.unwrap_or("ARCH");
+    let found = found.join(" and ");
     let problem = match found.as_str() {
         "" => "the pods need a Linux binary, and there is none beside this one".into(),
         _ => format!("the nodes are linux/{architecture}, and cannot run {found}"),
     };
     format!(
-        "{problem}. Nothing was changed. Give --binary FILE with a static Linux build, such as a release's {NAME}-linux-{architecture}, or give --image REF"
+        "{problem}. Nothing was changed. Give --binary FILE with a static Linux build, \
+         such as a release's {NAME}-linux-{architecture}, or give --image REF"
     )
 }
 
@@ -55,10 +60,10 @@ async fn first_node(cluster: &Cluster, of: Option<Architecture>) -> Result<Optio
     Ok(cluster.read::<List<Node>>(&path).await?.items.pop())
 }
 
-/// The one that is given, or else the running one and those that a release ships beside it.
-fn at_hand(given: Option<&Path>) -> Result<Vec<Program>> {
+/// The binary that is given, or else the running one and those that a release ships beside it.
+fn available_binaries(given: Option<&Path>) -> Result<Vec<LinuxBinary>> {
     if let Some(path) = given {
-        let program = Program::inspect(path, NAME).with_context(|| {
+        let program = LinuxBinary::inspect(path, NAME).with_context(|| {
             let path = path.display();
             format!("--binary needs a Linux build of {NAME}, unpacked, and cannot use {path}")
         })?;
@@ -71,7 +76,7 @@ fn at_hand(given: Option<&Path>) -> Result<Vec<Program>> {
         programs.extend(usable(&running));
     }
     for architecture in Architecture::ALL {
-        let is_it = |program: &Program| program.architecture == architecture;
+        let is_it = |program: &LinuxBinary| program.architecture == architecture;
         let shipped = running.with_file_name(format!("{NAME}-linux-{}", architecture.label));
         if !programs.iter().any(is_it) && shipped.exists() {
             programs.extend(usable(&shipped).filter(is_it));
@@ -80,8 +85,8 @@ fn at_hand(given: Option<&Path>) -> Result<Vec<Program>> {
     Ok(programs)
 }
 
-fn usable(path: &Path) -> Option<Program> {
-    Program::inspect(path, NAME)
+fn usable(path: &Path) -> Option<LinuxBinary> {
+    LinuxBinary::inspect(path, NAME)
         .inspect_err(|why| tracing::warn!("cannot upload {}: {why:#}", path.display()))
         .ok()
 }

@@ -4,9 +4,9 @@
 //! a container that restarts finds it again, and then takes the shell's place as PID 1.
 
 mod archive;
+mod binary;
 mod choose;
 mod exec;
-mod program;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -18,57 +18,70 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::status::{START_TIMEOUT, wait_until_running};
-use crate::cluster::permissions::Need;
-use crate::cluster::{Cluster, Object, kinds};
+use crate::cluster::permissions::Permission;
+use crate::cluster::{Cluster, HasMetadata, kinds};
 use crate::util::text::printable;
 use crate::util::units::show_size;
 use archive::{LAUNCHER, LazyArchive};
+use binary::{Architecture, LinuxBinary};
 #[cfg(any(test, fuzzing))]
-pub use program::Layout;
-use program::{Architecture, Program};
+pub use binary::{ElfLayout, ElfLayout as Layout}; // TRANSITIONAL: use ElfLayout
 
-/// The digest is that of the index, which covers every architecture.
-pub const BASE_IMAGE: &str = "docker.io/library/busybox:1.37.0@sha256:a7dbc319b1438115a207e11930dc4bb3e643dcb3ec0bdd694bb36cd8fad289ec";
+/// The stock image that the binary is uploaded into. The digest is that of the index, which covers
+/// every architecture.
+pub const BASE_IMAGE: &str = "docker.io/library/busybox:1.37.0\
+    @sha256:a7dbc319b1438115a207e11930dc4bb3e643dcb3ec0bdd694bb36cd8fad289ec";
 
-/// A pod that has waited this long for its binary ends.
-pub const POD_WAIT: Duration = Duration::from_secs(300);
-const UPLOAD_TIMEOUT: Duration = POD_WAIT.saturating_sub(START_TIMEOUT);
+/// How long a pod waits for its binary before it ends.
+pub const UPLOAD_DEADLINE: Duration = Duration::from_secs(300);
+pub use UPLOAD_DEADLINE as POD_WAIT; // TRANSITIONAL: use UPLOAD_DEADLINE
+/// How long the upload itself may take, once the pod runs.
+const UPLOAD_TIMEOUT: Duration = UPLOAD_DEADLINE.saturating_sub(START_TIMEOUT);
+/// Where the pod's emptyDir for the binary is mounted.
 const FOLDER: &str = "/opt/webhook-tap";
-/// The launcher gets this name once all has been checked.
+/// The name that the launcher gets once all has been checked.
 const CHECKED_LAUNCHER: &str = "start";
 const ARCHITECTURE_LABEL: &str = "kubernetes.io/arch";
 const OS_LABEL: &str = "kubernetes.io/os";
 
+/// A stock image, and the binaries that can be uploaded into it.
 #[derive(Clone)]
-pub struct Upload {
+pub struct BinaryUpload {
     base_image: String,
-    /// At least one, and each for another architecture.
-    programs: Vec<(Program, LazyArchive)>,
+    /// The binaries: at least one, and each for another architecture.
+    programs: Vec<(LinuxBinary, LazyArchive)>,
 }
 
-impl Upload {
-    /// Changes nothing, and refuses if no binary fits the nodes.
+impl BinaryUpload {
+    /// Finds the binaries that fit the nodes, and refuses if none does. It changes nothing.
     pub async fn prepare(
         cluster: &Cluster,
         base_image: Option<String>,
         binary: Option<PathBuf>,
     ) -> Result<Self> {
         let programs = choose::for_nodes(cluster, binary.as_deref()).await?;
-        let with_archive = |program: Program| (program.clone(), archive::lazily(program));
+        let with_archive = |program: LinuxBinary| (program.clone(), archive::lazily(program));
         Ok(Self {
             base_image: base_image.unwrap_or_else(|| BASE_IMAGE.into()),
             programs: programs.into_iter().map(with_archive).collect(),
         })
     }
 
-    /// A WebSocket is opened by a GET, for which newer apiservers demand `create` too.
-    pub fn needs(&self, namespace: &str) -> [Need; 2] {
+    /// The permissions that the upload takes. A WebSocket is opened by a GET, for which newer
+    /// apiservers demand `create` too.
+    pub fn permissions(&self, namespace: &str) -> Vec<Permission> {
+        let exec = |verb| Permission::new(verb, kinds::EXECS, namespace, "");
+        vec![exec("get"), exec("create")]
+    }
+
+    // TRANSITIONAL: use permissions
+    pub fn needs(&self, namespace: &str) -> [crate::cluster::permissions::Need; 2] {
         ["get", "create"].map(|verb| (verb, kinds::EXECS, namespace.into(), String::new()))
     }
 
-    /// A step of a plan.
+    /// The upload as a step of a plan.
     pub fn describe(&self) -> String {
-        let describe = |(program, _): &(Program, _)| program.to_string();
+        let describe = |(program, _): &(LinuxBinary, _)| program.to_string();
         let programs: Vec<_> = self.programs.iter().map(describe).collect();
         format!(
             "upload {} over exec into the stock image {}, check its SHA-256 there, and run it",
@@ -84,25 +97,29 @@ impl Upload {
             .collect()
     }
 
-    /// Has a pod wait for its binary, on a node that can run it. Its volumes are lists already.
+    /// Changes a pod's spec so that it waits for its binary, on a node that can run it. The spec
+    /// has its lists of volumes and mounts already.
     pub fn adapt(&self, spec: &mut Value) {
         let fits = json!({"matchExpressions": [
             {"key": OS_LABEL, "operator": "In", "values": ["linux"]},
             {"key": ARCHITECTURE_LABEL, "operator": "In", "values": self.architectures()},
         ]});
-        spec["affinity"]["nodeAffinity"] = json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [fits]}});
+        spec["affinity"]["nodeAffinity"] = json!({
+            "requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [fits]},
+        });
         if let Some(volumes) = spec["volumes"].as_array_mut() {
             volumes.push(json!({"name": "binary", "emptyDir": {}}));
         }
         let container = &mut spec["containers"][0];
         container["image"] = self.base_image.as_str().into();
-        container["command"] = json!(["sh", "-c", waiting_script(FOLDER, POD_WAIT), "sh"]);
+        container["command"] = json!(["sh", "-c", waiting_script(FOLDER, UPLOAD_DEADLINE), "sh"]);
         if let Some(mounts) = container["volumeMounts"].as_array_mut() {
             mounts.push(json!({"name": "binary", "mountPath": FOLDER}));
         }
     }
 
-    /// Ends once the pod is about to run the binary.
+    /// Uploads the binary into a pod that `adapt` has prepared, and ends once the pod is about to
+    /// run it.
     #[tracing::instrument(name = "upload", skip_all)]
     pub async fn deliver(&self, cluster: &Cluster, pod: &Pod) -> Result<()> {
         let pack_meanwhile = async {
@@ -147,8 +164,12 @@ impl Upload {
         Ok(())
     }
 
-    /// The pod is asked, since not everyone may read its node.
-    async fn program_for(&self, cluster: &Cluster, pod: &Pod) -> Result<&(Program, LazyArchive)> {
+    /// The binary for the pod's machine. The pod is asked, since not everyone may read its node.
+    async fn program_for(
+        &self,
+        cluster: &Cluster,
+        pod: &Pod,
+    ) -> Result<&(LinuxBinary, LazyArchive)> {
         if let [only] = self.programs.as_slice() {
             return Ok(only);
         }
@@ -162,7 +183,8 @@ impl Upload {
     }
 }
 
-/// It gives up with code 0, since the kubelet would restart a janitor that failed.
+/// The container's command, which waits for the launcher and then runs it. It gives up with code 0,
+/// since the kubelet would restart a janitor that failed.
 fn waiting_script(folder: &str, longest: Duration) -> String {
     let looks = longest.as_millis() / 200;
     format!(
@@ -177,8 +199,9 @@ exec sh {folder}/{CHECKED_LAUNCHER} "$@""#
     )
 }
 
-/// Prints the binary's version, and is safe to repeat. It reads a given length, because an
-/// apiserver before 1.30 cannot pass on the end of stdin.
+/// The script that takes the archive from stdin, checks it and unpacks it. It prints the binary's
+/// version, and is safe to repeat. It reads a given length, because an apiserver of 1.29 cannot
+/// pass on the end of stdin.
 fn receiving_script(folder: &str, length: usize, sha256: &str) -> String {
     format!(
         r#"set -e
@@ -215,13 +238,11 @@ mod tests {
 
     #[test]
     fn only_an_upload_that_arrives_whole_is_run_and_a_pod_without_one_ends() {
-        let (pod, wire) = (
-            TempDir::new().unwrap(),
-            tempfile::NamedTempFile::new().unwrap(),
-        );
+        let pod = TempDir::new().unwrap();
+        let wire = tempfile::NamedTempFile::new().unwrap();
         let folder = pod.path().to_str().unwrap();
         // It is linked dynamically, and takes `--version`.
-        let program = Program::inspect("/bin/bash".as_ref(), "bash").unwrap();
+        let program = LinuxBinary::inspect("/bin/bash".as_ref(), "bash").unwrap();
         let archive = archive::pack(&program).unwrap();
         let receive = |bytes: &[u8]| {
             std::fs::write(wire.path(), bytes).unwrap();

@@ -16,7 +16,8 @@
  * @property {string} [pod_event]
  * @property {number} [repeats]
  * @property {string[]} notes
- * @property {Record<"uid" | "operation" | "kind" | "subresource" | "namespace" | "name" | "user", string | null> & {dry_run: boolean | null}} request
+ * @property {Record<"uid" | "operation" | "kind" | "subresource" | "namespace" | "name" | "user", string | null>
+ *   & {dry_run: boolean | null}} request
  * @property {{message: string | null, warnings: string[], patch: {op: string, path: string}[]}} response
  * @property {{outcome: string, late_ms: number}} [late_answer]
  * @property {{caller: string | null, upstream: string | null, reused: boolean | null}} connection

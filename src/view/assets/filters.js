@@ -1,6 +1,6 @@
 import { covers } from "./chart.js";
 
-/** @typedef {import("./common.js").Call & {id: number, shelf: number, slow: boolean}} Kept */
+/** @typedef {import("./common.js").Call & {id: number, category: number, slow: boolean}} Kept */
 /** @typedef {{only: string, search: string, span: import("./chart.js").Span | null}} Filters */
 
 /** @type {Record<string, string | undefined>} */

@@ -112,7 +112,7 @@ function take(update) {
   [link.heard, link.heardAt, lastId] = [update, Date.now(), update.last];
   if (!isNews) return;
   if (isRedated) list.forgetRows();
-  keptCalls = [...update.calls.toReversed(), ...keptCalls].filter((call) => call.id >= update.oldest[call.shelf]);
+  keptCalls = [...update.calls.toReversed(), ...keptCalls].filter((call) => call.id >= update.oldest[call.category]);
   showTotals(update.totals);
   showCauses(update);
   const calls = applyFilters();

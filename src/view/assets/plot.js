@@ -11,7 +11,9 @@ import { clock } from "./time.js";
  * @property {Record<string, number>} causes
  * @property {(Latency & {name: string})[]} webhooks
  */
-/** @typedef {{left: number, right: number, start: number, end: number, x: (at: number) => number, width: number}} Axis */
+/**
+ * @typedef {{left: number, right: number, start: number, end: number, x: (at: number) => number, width: number}} Axis
+ */
 
 /** From the bottom up, so that failures are on top. */
 export const STACKED = ["allowed", "converted", "patched", "forwarded", "denied", "failed"];

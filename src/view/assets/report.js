@@ -14,7 +14,8 @@ import { showTotals } from "./totals.js";
  * @property {Record<string, number>} notes
  * @property {Group[]} webhooks
  * @property {Group[]} kinds
- * @property {(import("./common.js").Call["request"] & Record<"webhook" | "cause" | "first" | "last", string | null> & {calls: number})[]} unchecked
+ * @property {(import("./common.js").Call["request"] & Record<"webhook" | "cause" | "first" | "last", string | null>
+ *   & {calls: number})[]} unchecked
  * @property {{user: string, calls: number}[]} senders
  * @property {import("./common.js").Call[]} slowest
  * @property {import("./common.js").Call[]} examples

@@ -1,15 +1,20 @@
 //! `bench` and `replay` with a real apiserver.
 
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use super::backends::Backend;
+use super::top::balancer;
 use crate::bench::{Desk, Finished};
 use crate::support::apiserver::{Apiserver, by_service, by_url, config_map, webhook};
 use crate::support::assert_contains;
 use crate::support::pki::CA;
+use crate::support::process::Process;
 use crate::support::proxy::Proxy;
-use crate::support::webhook::{Act, Webhook, allow, respond};
+use crate::support::relay::Relay;
+use crate::support::webhook::{Act, Gate, Webhook, allow, respond};
 
 #[test]
 #[ignore = "needs kube-apiserver and OPA: run scripts/test"]
@@ -102,7 +107,8 @@ fn load_on_a_live_webhook_is_guarded() {
     assert_contains(stopped.stderr, &["stops at 1%"]);
 
     let mut manifest = config_map("good", json!({}));
-    (manifest["apiVersion"], manifest["kind"]) = ("v1".into(), "ConfigMap".into());
+    manifest["apiVersion"] = "v1".into();
+    manifest["kind"] = "ConfigMap".into();
     let desk = Desk::new().with("object.json", manifest.to_string());
     let object = desk.0.path().join("object.json");
     let felt = bench(&format!(
@@ -126,6 +132,89 @@ fn load_on_a_live_webhook_is_guarded() {
     let hidden = bench("ignored.example.com --yes --duration 10m --through-apiserver");
     assert_eq!(hidden.code, 1, "{}", hidden.stderr);
     assert_contains(hidden.stderr, &["stops at 1%", "failed open"]);
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn a_corrupt_ca_bundle_is_refused_and_only_an_absent_one_means_the_systems_roots() {
+    let (apiserver, hook) = (Apiserver::start(&[]), Webhook::start(allow));
+    let bundles = [
+        ("corrupt", "no certificate"),
+        ("blank", "\n"),
+        ("absent", ""),
+    ];
+    let entries = bundles.map(|(name, bundle)| webhook(name, by_url(hook.port, "/", bundle)));
+    apiserver.register("validating", "live", entries.into());
+    let desk = Desk::new();
+    let bench = |arguments: &str| {
+        let mut command = apiserver.webhook_tap(&format!("bench {arguments} --yes --duration 1s"));
+        // The system's roots trust the webhook, so falling back on them would go unnoticed.
+        Finished::of(command.env("SSL_CERT_FILE", desk.0.path().join("ca.pem")))
+    };
+
+    for arguments in [
+        "corrupt.example.com",
+        "blank.example.com",
+        "corrupt.example.com --in-cluster --image a",
+    ] {
+        let refused = bench(arguments);
+        assert_eq!((refused.code, hook.requests().len()), (2, 0), "{arguments}");
+        assert_contains(refused.stderr, &["caBundle is not usable"]);
+    }
+    let ran = bench("absent.example.com");
+    assert_eq!(
+        ran.json["outcomes"],
+        json!({"allowed": 20}),
+        "{}",
+        ran.stderr
+    );
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn calls_that_fail_open_are_counted_on_every_apiserver_from_its_own_start() {
+    let gate = Gate::default();
+    let (held, good_calls) = (gate.clone(), AtomicUsize::new(0));
+    let hook = Webhook::start(move |request| {
+        if request.json()["request"]["object"]["data"]["fail"] == "yes" {
+            return vec![Act::Close];
+        }
+        // The first call is bench's trial. The second keeps its load from ending.
+        match good_calls.fetch_add(1, SeqCst) {
+            1 => [vec![Act::WaitFor(held.clone())], allow(request)].concat(),
+            _ => allow(request),
+        }
+    });
+    let fail_open = |apiserver: &Apiserver, calls| {
+        for _ in 0..calls {
+            let answer = apiserver.dry_run("ignored", json!({"fail": "yes"}));
+            assert_eq!(answer.status(), 201);
+        }
+    };
+    let apiservers = [7, 0].map(|earlier_failures| {
+        let apiserver = Apiserver::start(&[]);
+        let mut ignored = webhook("ignored", by_url(hook.port, "/", &CA.chain));
+        ignored["failurePolicy"] = "Ignore".into();
+        ignored["timeoutSeconds"] = 30.into();
+        apiserver.register("validating", "live", vec![ignored]);
+        fail_open(&apiserver, earlier_failures);
+        apiserver
+    });
+    let relays = apiservers.each_ref().map(Relay::start);
+    let port = balancer(relays.each_ref().map(|relay| relay.port));
+    let earlier_calls = hook.requests().len();
+
+    let mut bench = Process::start(&mut relays[0].webhook_tap(&format!(
+        "bench ignored.example.com --yes --through-apiserver --duration 1s -o json \
+         --server https://127.0.0.1:{port}"
+    )));
+    hook.wait_for_requests(earlier_calls + 2);
+    fail_open(&apiservers[0], 1);
+    fail_open(&apiservers[1], 2);
+    gate.open();
+    assert_eq!(bench.exit_code(), Some(1), "{}", bench.stderr.text());
+    let result: Value = serde_json::from_str(&bench.stdout.text()).unwrap();
+    assert_eq!(result["failed_open"], 3, "{}", bench.stderr.text());
 }
 
 fn last_request(hook: &Webhook) -> Value {
@@ -170,7 +259,8 @@ fn a_manifest_reaches_an_injector_and_a_validator_as_the_apiserver_sends_it() {
     let injector = Webhook::start(|request| {
         let patch = json!([
             {"op": "add", "path": "/metadata/annotations", "value": {"injected": "yes"}},
-            {"op": "add", "path": "/spec/template/spec/containers/0", "value": {"name": "proxy", "image": "proxy"}},
+            {"op": "add", "path": "/spec/template/spec/containers/0",
+             "value": {"name": "proxy", "image": "proxy"}},
         ]);
         let patch = BASE64_STANDARD.encode(patch.to_string());
         vec![respond(
@@ -182,11 +272,17 @@ fn a_manifest_reaches_an_injector_and_a_validator_as_the_apiserver_sends_it() {
     let hooks = [("mutating", &injector), ("validating", &validator)];
     for (name, hook) in hooks {
         let mut entry = webhook(name, by_url(hook.port, "/", &CA.chain));
-        entry["rules"] = json!([{"operations": ["CREATE"], "apiGroups": ["apps"], "apiVersions": ["v1"], "resources": ["deployments"]}]);
+        entry["rules"] = json!([{
+            "operations": ["CREATE"], "apiGroups": ["apps"], "apiVersions": ["v1"],
+            "resources": ["deployments"],
+        }]);
         entry["objectSelector"] = json!({});
         apiserver.register(name, name, vec![entry]);
     }
-    let container = json!({"name": "app", "image": "app:1", "ports": [{"containerPort": 80}], "resources": {"limits": {"cpu": 1}}});
+    let container = json!({
+        "name": "app", "image": "app:1", "ports": [{"containerPort": 80}],
+        "resources": {"limits": {"cpu": 1}},
+    });
     let labels = json!({"app": "web"});
     let template = json!({"metadata": {"labels": labels}, "spec": {"containers": [container]}});
     let manifest = json!({

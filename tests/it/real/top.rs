@@ -175,7 +175,7 @@ fn a_window_holds_each_outcome_and_nothing_from_before_it() {
 }
 
 /// Gives each connection to the next port in turn.
-fn balancer(ports: [u16; 2]) -> u16 {
+pub(super) fn balancer(ports: [u16; 2]) -> u16 {
     let listener = TcpListener::bind(loopback(0)).unwrap();
     let port = listener.local_addr().unwrap().port();
     std::thread::spawn(move || {

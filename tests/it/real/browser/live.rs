@@ -160,7 +160,8 @@ fn the_keyboard_keeps_its_place_in_traffic_and_nothing_is_cut_off() {
     browser.shows("tr:focus", &["fine"]);
     browser.press(ENTER);
     browser.shows("#pane:focus h2", &["fine"]);
-    let is_in_view = "(({top, bottom}) => top > 0 && bottom < innerHeight)(document.querySelector('#detail h2').getBoundingClientRect())";
+    let is_in_view = "(({top, bottom}) => top > 0 && bottom < innerHeight)\
+        (document.querySelector('#detail h2').getBoundingClientRect())";
     assert_eq!(browser.evaluate(is_in_view), true);
     browser.press(ESCAPE);
     browser.shows("tr:focus", &["fine"]);

@@ -11,15 +11,17 @@ use elf::{ElfBytes, abi};
 use crate::util::text::{capped, lossy};
 use crate::util::units::show_size;
 
-const MAX_SIZE: u64 = 1 << 30;
-/// Before 2.34, glibc opens these for its first name lookup, and no ELF header names them.
-const NAME_LOOKUP: [&str; 3] = ["libnss_files.so.2", "libnss_dns.so.2", "libresolv.so.2"];
+/// The largest file that is read to see whether it is our binary.
+const MAX_BINARY_BYTES: u64 = 1 << 30;
+/// The libraries that glibc before 2.34 opens for its first name lookup. No ELF header names them.
+const NSS_LIBRARIES: [&str; 3] = ["libnss_files.so.2", "libnss_dns.so.2", "libresolv.so.2"];
 
+/// A CPU architecture, by each of its names.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Architecture {
-    /// As Kubernetes names it.
+    /// Its name in a node's label `kubernetes.io/arch`.
     pub label: &'static str,
-    /// As `uname -m` does.
+    /// Its name in the output of `uname -m`.
     machine: &'static str,
     elf_machine: u16,
 }
@@ -46,26 +48,27 @@ impl Architecture {
     }
 }
 
+/// A Linux executable on this machine, with the loader and the libraries that it needs.
 #[derive(Clone, Debug)]
-pub struct Program {
+pub struct LinuxBinary {
     pub path: PathBuf,
     pub architecture: Architecture,
     /// How much of the file is ever loaded. Symbols and debug information come after that.
     pub loaded_length: u64,
-    /// `None` for a static binary.
+    /// The dynamic loader, which a static binary does not have.
     pub loader: Option<PathBuf>,
-    /// Each with the name by which it is asked for.
+    /// The shared libraries, each with the name by which it is asked for.
     pub libraries: Vec<(String, PathBuf)>,
 }
 
 /// What the ELF headers say of a program.
-pub struct Layout {
+pub struct ElfLayout {
     architecture: Architecture,
     pub loaded_length: u64,
     loader: Option<PathBuf>,
 }
 
-impl Layout {
+impl ElfLayout {
     pub fn of(bytes: &[u8]) -> Result<Self> {
         ensure!(
             bytes.starts_with(&abi::ELFMAGIC),
@@ -95,22 +98,23 @@ impl Layout {
     }
 }
 
-impl Program {
-    /// Every build of the program that is meant holds the text `mark`.
+impl LinuxBinary {
+    /// Reads the executable at `path`. It must hold the text `mark`, as every build of the program
+    /// that is meant does.
     pub fn inspect(path: &Path, mark: &str) -> Result<Self> {
         let metadata = path.metadata()?;
         ensure!(metadata.is_file(), "it is not a file");
         ensure!(
-            metadata.len() <= MAX_SIZE,
+            metadata.len() <= MAX_BINARY_BYTES,
             "it is over {}",
-            show_size(MAX_SIZE)
+            show_size(MAX_BINARY_BYTES)
         );
         let bytes = std::fs::read(path)?;
-        let Layout {
+        let ElfLayout {
             architecture,
             loaded_length,
             loader,
-        } = Layout::of(&bytes)?;
+        } = ElfLayout::of(&bytes)?;
         let is_meant = memchr::memmem::find(&bytes, mark.as_bytes()).is_some();
         ensure!(is_meant, "it is not a build of {mark}");
         let libraries = loader.as_deref().map(|loader| libraries(loader, path));
@@ -124,7 +128,7 @@ impl Program {
     }
 }
 
-impl fmt::Display for Program {
+impl fmt::Display for LinuxBinary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let with = match self.loader {
             Some(_) => ", with this machine's C libraries",
@@ -135,7 +139,8 @@ impl fmt::Display for Program {
     }
 }
 
-/// Asks the loader, as `ldd` does, which runs nothing of the binary.
+/// The shared libraries of a binary. It asks the loader, as `ldd` does, which runs nothing of the
+/// binary.
 fn libraries(loader: &Path, binary: &Path) -> Result<Vec<(String, PathBuf)>> {
     let lacking = "it is not static, and this machine lacks";
     let listed = Command::new(loader)
@@ -151,7 +156,7 @@ fn libraries(loader: &Path, binary: &Path) -> Result<Vec<(String, PathBuf)>> {
     let mut libraries = listed_libraries(&lossy(&listed.stdout));
     let glibc = libraries.iter().find(|(name, _)| name == "libc.so.6");
     if let Some((_, glibc)) = glibc.cloned() {
-        let beside = NAME_LOOKUP.map(|name| (name.to_owned(), glibc.with_file_name(name)));
+        let beside = NSS_LIBRARIES.map(|name| (name.to_owned(), glibc.with_file_name(name)));
         libraries.extend(beside.into_iter().filter(|(_, path)| path.exists()));
     }
     libraries.sort();
@@ -159,12 +164,16 @@ fn libraries(loader: &Path, binary: &Path) -> Result<Vec<(String, PathBuf)>> {
     Ok(libraries)
 }
 
-/// Lines of another form than `NAME => PATH (ADDRESS)` are the loader itself, or the kernel's vDSO.
+/// The libraries in a loader's listing. Lines of another form than `NAME => PATH (ADDRESS)` are the
+/// loader itself, or the kernel's vDSO.
 fn listed_libraries(listing: &str) -> Vec<(String, PathBuf)> {
     let library = |line: &str| {
         let (name, rest) = line.trim().split_once(" => ")?;
         let (path, _address) = rest.rsplit_once(" (")?;
-        (!name.contains('/') && !path.is_empty()).then(|| (name.into(), path.into()))
+        if name.contains('/') || path.is_empty() {
+            return None;
+        }
+        Some((name.into(), path.into()))
     };
     listing.lines().filter_map(library).collect()
 }
