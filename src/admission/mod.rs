@@ -1,8 +1,8 @@
 //! Reading a review, and judging its answer as the apiserver will. No I/O happens here.
 
-mod answer;
+mod admission_response;
 mod build_review;
-mod conversion;
+mod conversion_response;
 mod credential_values;
 mod credentials;
 mod denial;

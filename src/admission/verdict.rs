@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use super::envelope::{self, Envelope};
 use super::go_json::RawJson;
-use super::{ReviewSummary, answer, conversion, credentials};
+use super::{ReviewSummary, admission_response, conversion_response, credentials};
 use crate::record::gate::{ResponseText, WebhookText};
 use crate::record::{
     Cause, Failure, MAX_MESSAGE, Note, Outcome, Response, TextPolicy, WebhookType,
@@ -149,9 +149,9 @@ fn decide(
     let text = envelope::json_text(answer, &body).inspect_err(&mut keep_error_text)?;
     let envelope = Envelope::open(&text, review_type).inspect_err(&mut keep_error_text)?;
     if review_type.conversion {
-        conversion::judge(sent, &envelope, draft)
+        conversion_response::judge(sent, &envelope, draft)
     } else {
-        answer::judge(sent, review_type, &envelope, draft)
+        admission_response::judge(sent, review_type, &envelope, draft)
     }
 }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use granit_parser::{Event, Parser, ScalarStyle, Span, StructureStyle};
 
 use super::MAX_DEPTH;
-use super::dialect::Respelled;
+use super::go_syntax::Respelled;
 
 pub struct Node {
     /// Without an anchor or tag before it, and without comments or blank lines after it.

@@ -1,6 +1,6 @@
 //! YAML as Kubernetes reads it: version 1.1 scalars, merge keys, and the last duplicate wins.
 
-mod dialect;
+mod go_syntax;
 mod emit;
 mod layout;
 mod rewrite;
@@ -43,7 +43,7 @@ pub fn documents(text: &str) -> Result<Vec<Value>, Error> {
 
 /// Every document, built in no more than about `budget` bytes.
 pub fn documents_within(text: &str, budget: usize) -> Result<Vec<Value>, Error> {
-    let text = dialect::Respelled::of(text).text;
+    let text = go_syntax::Respelled::of(text).text;
     let mut documents = Documents::new(&text, budget);
     std::iter::from_fn(|| documents.next_value().transpose()).collect()
 }

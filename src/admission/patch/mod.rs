@@ -1,6 +1,6 @@
 //! A JSON Patch, and what becomes of an object under it.
 
-mod run;
+mod apply;
 #[cfg(test)]
 mod tests;
 
@@ -13,8 +13,8 @@ use super::verdict::MAX_PATCH_STEPS;
 use crate::record::gate::WebhookText;
 use crate::record::{Detail, MAX_NAME};
 use crate::util::text::capped;
-pub use run::{NOT_JSON, Unapplied};
-use run::{Node, Run};
+pub use apply::{NOT_JSON, Unapplied};
+use apply::{Node, Run};
 
 pub struct Patch<'a> {
     /// Those that a record lists. The rest are read as they are applied, since there may be millions.

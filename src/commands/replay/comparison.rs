@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::differences::ObjectDiff;
-use super::reach::is_undelivered;
-use super::suspicion::{explains_change, explains_text};
+use super::object_diff::ObjectDiff;
+use super::connection::is_undelivered;
+use super::redaction_effects::{explains_change, explains_text};
 use crate::admission::{ReviewScanner, Verdict, patched_object};
 use crate::capture::{CapturedAnswer, CapturedCall, EnvValues, REDACTED, Redactor, may_stand_for};
 use crate::record::{Outcome, Record, table};

@@ -1,12 +1,12 @@
 //! Sending captured calls to another build, and listing those that it decides differently.
 
-mod captured;
+mod capture_index;
 mod comparison;
-mod differences;
-mod reach;
-mod suspicion;
+mod object_diff;
+mod connection;
+mod redaction_effects;
 
-pub use captured::Captured;
+pub use capture_index::Captured;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -161,12 +161,12 @@ pub async fn replay(
         let call = captured.call(calls[index as usize])?;
         let caller = caller_for(&call);
         let (body, uid) = Template::new(call.request, dry_run)?.fresh();
-        let (verdict, latency) = reach::call(&caller, body, destination).await?;
+        let (verdict, latency) = connection::call(&caller, body, destination).await?;
         Ok((verdict, uid, latency))
     };
 
     let first_call = captured.call(calls[0])?;
-    reach::check(&caller_for(&first_call), destination).await?;
+    connection::check(&caller_for(&first_call), destination).await?;
     progress.set_length(calls.len() as u64);
     let mut replayed = Replayed::default();
     let (mut before, mut after) = (Summary::default(), Summary::default());
@@ -223,7 +223,7 @@ pub async fn replay(
     )
     .await;
     let lost = fatal
-        .map(anyhow::Error::downcast::<reach::Unreachable>)
+        .map(anyhow::Error::downcast::<connection::Unreachable>)
         .transpose()?;
     // With one path in the capture, another in the URL is a handler that has moved.
     if has_several_paths && destination.webhook.is_none() && !keeps_paths {

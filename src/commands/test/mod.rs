@@ -1,12 +1,12 @@
 //! Holding a webhook to the apiserver's contract, with dry runs that provoke the usual bugs.
 
-mod caller;
-mod finding;
-mod generated;
+mod client;
+mod checks;
+mod generated_values;
 pub mod junit;
 mod newer_fields;
-mod repeats;
-mod reviews;
+mod repeated_calls;
+mod base_reviews;
 mod shrink;
 pub mod text;
 mod unknown_fields;
@@ -17,10 +17,10 @@ use anyhow::{Result, ensure};
 use indicatif::ProgressBar;
 use serde_json::Value;
 
-use self::caller::Caller;
-pub use self::finding::{Check, Checked, Grade};
-use self::finding::{Finding, Skip};
-pub use self::reviews::Reviews;
+use self::client::Caller;
+pub use self::checks::{Check, Checked, Grade};
+use self::checks::{Finding, Skip};
+pub use self::base_reviews::Reviews;
 #[cfg(any(test, fuzzing))]
 pub use self::{
     newer_fields::fields_for,
@@ -41,7 +41,7 @@ fn load_of(reviews: usize) -> String {
     format!(
         "about {} dry runs, {} at once at most, some of them malformed or of 1 MiB, and about {} more for each failure",
         100 * reviews,
-        repeats::IN_FLIGHT,
+        repeated_calls::IN_FLIGHT,
         shrink::MOST_CALLS
     )
 }
@@ -100,12 +100,12 @@ async fn run(check: Check, caller: &Caller<'_>, base: &Value) -> Finding {
     let finding = match check {
         Check::Answers => return unusual_objects::answers(caller, base, &plain),
         Check::KeepsUnknownFields => unknown_fields::keeps_them(caller, base, &plain).await,
-        Check::Idempotent => repeats::idempotent(caller, base, &plain).await,
+        Check::Idempotent => repeated_calls::idempotent(caller, base, &plain).await,
         Check::SparseObject => unusual_objects::sparse(caller, base, &plain).await,
         Check::Delete => unusual_objects::delete(caller, base, &plain).await,
         Check::BadObject => unusual_objects::bad(caller, base).await,
-        Check::Deterministic => repeats::deterministic(caller, base, &plain).await,
-        Check::Concurrent => repeats::concurrent(caller, base, &plain).await,
+        Check::Deterministic => repeated_calls::deterministic(caller, base, &plain).await,
+        Check::Concurrent => repeated_calls::concurrent(caller, base, &plain).await,
         Check::LargeObject => unusual_objects::large(caller, base).await,
     };
     // A fault is real whatever the verdict, but a denial may come before the code that has one.
@@ -115,7 +115,7 @@ async fn run(check: Check, caller: &Caller<'_>, base: &Value) -> Finding {
     finding
 }
 
-fn denied(caller: &Caller<'_>, plain: &caller::Reply) -> Finding {
+fn denied(caller: &Caller<'_>, plain: &client::Reply) -> Finding {
     Skip::Denied.because(format!(
         "the plain review {}; give one that it allows with --review",
         caller.describe(plain)

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use super::caller::{Caller, redacted};
-use super::finding::{Check, Fault, Finding};
-use super::reviews::exclusion;
+use super::client::{Caller, redacted};
+use super::checks::{Check, Fault, Finding};
+use super::base_reviews::exclusion;
 use super::variants::{OBJECT, without};
 use crate::record::Cause;
 use crate::util::json::Fields;

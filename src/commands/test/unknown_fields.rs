@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use super::caller::{Caller, Reply};
-use super::finding::{Finding, Skip};
+use super::client::{Caller, Reply};
+use super::checks::{Finding, Skip};
 use super::newer_fields::{Field, fields_for};
 use super::unusual_objects::no_object;
 use super::variants::{OBJECT, has_object, with_object};

@@ -2,9 +2,9 @@
 
 use serde_json::Value;
 
-use super::caller::{Caller, Reply};
-use super::finding::{Finding, Skip};
-use super::reviews::exclusion;
+use super::client::{Caller, Reply};
+use super::checks::{Finding, Skip};
+use super::base_reviews::exclusion;
 use super::variants::{self, has_object};
 use crate::record::Cause;
 use crate::util::json::Fields;

@@ -3,9 +3,9 @@
 use futures_util::future::join_all;
 use serde_json::Value;
 
-use super::caller::{Caller, Reply};
-use super::finding::{Finding, Skip};
-use super::generated::{Variation, changes};
+use super::client::{Caller, Reply};
+use super::checks::{Finding, Skip};
+use super::generated_values::{Variation, changes};
 use super::unknown_fields::{cannot_patch, no_patch};
 use super::variants::{OBJECT, marked, with_object};
 use crate::record::Cause;

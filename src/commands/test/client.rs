@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow, bail};
 use bytes::Bytes;
 use serde_json::Value;
 
-use super::finding::{Fault, Finding, Skip};
+use super::checks::{Fault, Finding, Skip};
 use crate::admission::{ReviewScanner, WebhookResponse, patched_object, text_filter_for};
 use crate::capture::Redactor;
 use crate::load::destination::Destination;

@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use kube::core::SelectorExt;
 use serde_json::Value;
 
-use super::caller::Caller;
+use super::client::Caller;
 use super::{load_of, variants};
 use crate::cluster::{Cluster, Labels, NO_LABELS};
 use crate::load::destination::Guards;
