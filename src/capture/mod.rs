@@ -1,6 +1,7 @@
 //! Captures: redacted requests with their answers, a line of JSON each, under a line that gives
 //! the format's version.
 
+mod file;
 mod placeholder;
 mod reader;
 mod redactor;

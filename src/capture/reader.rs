@@ -1,4 +1,4 @@
-//! Reading a capture one call at a time. A parsed call takes some ten times the memory of its line.
+//! Reading a capture one call at a time, since a parsed call takes ten times the size of its line.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -13,23 +13,30 @@ use crate::util::json::weight_of_text;
 use crate::util::text::{counted, lossy};
 use crate::util::units::show_size;
 
-const LONGEST_LINE: usize = 24 << 20;
-/// `replay` holds three copies of a call's object while it compares answers.
-const HEAVIEST_CALL: usize = 80 << 20;
-/// A capture that cannot be read twice is held as text. This is the default `--capture-limit`.
-const MOST_HELD: usize = 256 << 20;
+/// A longer line is skipped.
+const MAX_LINE_BYTES: usize = 24 << 20;
+/// A call that would take more memory once parsed is skipped. `replay` holds three copies of a
+/// call's object while it compares answers.
+const MAX_CALL_MEMORY: usize = 80 << 20;
+/// The most that is held in memory of a capture that cannot be read twice. This is the default
+/// `--capture-limit`.
+const MAX_HELD_BYTES: usize = 256 << 20;
 
+/// Reads the calls of a capture in order, and can come back to each.
 pub struct CaptureReader {
     path: PathBuf,
     lines: Lines,
     /// The file, if its lines lie in it just as they are read.
-    plain: Option<File>,
+    plain_file: Option<File>,
+    /// The bytes of the lines that bookmarks hold.
     held: usize,
+    /// The number of lines that were skipped because they do not parse.
     damaged: usize,
+    /// The number of lines that were skipped for their size.
     too_large: usize,
 }
 
-/// What it takes to read a call again.
+/// What it takes to read a call again: its position in the file, or else its line.
 pub enum Bookmark {
     InFile { offset: u64, length: usize },
     Held(Box<[u8]>),
@@ -51,8 +58,12 @@ impl CaptureReader {
         let file = input::open(path).with_context(unreadable)?;
         let mut first = [0];
         let is_plain = file.read_exact_at(&mut first, 0).is_ok() && first == *b"{";
-        let plain = is_plain.then(|| file.try_clone()).transpose()?;
-        let mut lines = Lines::of(file, LONGEST_LINE).with_context(unreadable)?;
+        let plain_file = if is_plain {
+            Some(file.try_clone()?)
+        } else {
+            None
+        };
+        let mut lines = Lines::of(file, MAX_LINE_BYTES).with_context(unreadable)?;
         let version = match lines.read().with_context(unreadable)? {
             Some(Line::Text(line)) => stated_version(line),
             _ => None,
@@ -62,7 +73,7 @@ impl CaptureReader {
             Some(1..=VERSION) => Ok(Some(Self {
                 path: path.into(),
                 lines,
-                plain,
+                plain_file,
                 held: 0,
                 damaged: 0,
                 too_large: 0,
@@ -79,12 +90,13 @@ impl CaptureReader {
     }
 
     pub fn next_with_bookmark(&mut self) -> Result<Option<(CapturedCall, Bookmark)>> {
-        let next = self.advance(self.plain.is_none())?;
+        let next = self.advance(self.plain_file.is_none())?;
         ensure!(
-            self.held <= MOST_HELD,
-            "{} is over {}, the limit for a capture that is piped, gzipped or has a BOM; save it as a plain UTF-8 file",
+            self.held <= MAX_HELD_BYTES,
+            "{} is over {}, the limit for a capture that is piped, gzipped or has a BOM; \
+             save it as a plain UTF-8 file",
             self.path.display(),
-            show_size(MOST_HELD as u64)
+            show_size(MAX_HELD_BYTES as u64)
         );
         Ok(next)
     }
@@ -92,7 +104,7 @@ impl CaptureReader {
     pub fn call_at(&self, bookmark: &Bookmark) -> Result<CapturedCall> {
         let call = match bookmark {
             Bookmark::Held(line) => parse(line),
-            &Bookmark::InFile { offset, length } => self.plain.as_ref().and_then(|file| {
+            &Bookmark::InFile { offset, length } => self.plain_file.as_ref().and_then(|file| {
                 let mut line = vec![0; length];
                 file.read_exact_at(&mut line, offset).ok()?;
                 parse(&line)
@@ -106,13 +118,14 @@ impl CaptureReader {
         })
     }
 
-    /// A line that a crash cut short is passed over.
+    /// Reads the next call. A line that a crash cut short is passed over. With `hold`, the bookmark
+    /// keeps the line.
     fn advance(&mut self, hold: bool) -> Result<Option<(CapturedCall, Bookmark)>> {
         loop {
             let line = self.lines.read();
             let line = match line.with_context(|| format!("cannot read {}", self.path.display()))? {
                 None => return Ok(None),
-                Some(Line::Text(line)) if weight_of_text(line) <= HEAVIEST_CALL => line,
+                Some(Line::Text(line)) if weight_of_text(line) <= MAX_CALL_MEMORY => line,
                 Some(_) => {
                     self.too_large += 1;
                     continue;
@@ -146,12 +159,13 @@ impl CaptureReader {
             tracing::warn!(
                 "{path}: skipped {} over the limit of {} or about 400,000 values",
                 counted(self.too_large, "call"),
-                show_size(LONGEST_LINE as u64)
+                show_size(MAX_LINE_BYTES as u64)
             );
         }
     }
 }
 
+/// The call on a line, in the current format.
 fn parse(line: &[u8]) -> Option<CapturedCall> {
     let mut call = serde_json::from_str(&lossy(line)).ok()?;
     version1::convert(&mut call);

@@ -1,69 +1,75 @@
 //! Redacting and writing on a thread of their own, so that a capture never holds up a record.
 
-use std::fs::{File, OpenOptions, Permissions};
 use std::io::Write;
-use std::net::{TcpListener, TcpStream};
-use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, mpsc};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow};
 use bytes::Bytes;
-use serde_json::json;
 use serde_json::value::RawValue;
 
-use super::{CapturedAnswer, CapturedCall, EnvValues, HEADER_KEY, Redactor, VERSION, version_of};
+use super::file::CaptureFile;
+use super::{CapturedAnswer, CapturedCall, EnvValues, Redactor};
 use crate::admission::{ReviewScanner, Verdict};
-use crate::output::FileKind;
 use crate::record::Record;
 use crate::util::json_pointer::PointerPattern;
 use crate::util::memory_budget::{MemoryBudget, POOL, Priority, Share};
-use crate::util::sync::lock;
-use crate::util::units::show_size;
+use crate::util::worker::{Batch, LossCounter, QueueItem, QueueSize, Worker, WorkerOptions};
 
-const QUEUE_MEMORY: u64 = 32 << 20;
-/// For the record that waits with each body.
-const JOB_OVERHEAD: u64 = 2 << 10;
-/// The redacted copy of a call, and the line that grows from it.
+/// The most bytes that the calls may hold which wait or are being written.
+const QUEUE_MEMORY: usize = 32 << 20;
+/// The bytes that are counted for the record that waits with each body.
+const RECORD_SIZE: u64 = 2 << 10;
+/// How many times its size a call takes while it is redacted and made into a line.
 const COPIES: u64 = 3;
+/// How long the calls that still wait at the end of the process get to be written.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// The flags that say what to capture, and where.
 #[derive(Clone, Default)]
 pub struct CaptureOptions {
     pub file: Option<PathBuf>,
     pub size_limit: u64,
-    /// More places in the object to redact.
+    /// More fields of the object to redact, as the user wrote them.
     pub redact: Vec<String>,
     pub keep_env: bool,
 }
 
-enum Job {
-    Call(Box<Record>, Bytes, Option<String>),
-    /// Already redacted, by a proxy in the cluster.
+/// A handle to the thread that redacts calls and writes them to a capture.
+#[derive(Clone)]
+pub struct CaptureWriter {
+    worker: Worker<QueuedCall>,
+    memory: Arc<MemoryBudget>,
+}
+
+/// A call that waits to be written, with its share of the process's memory.
+struct QueuedCall {
+    content: CallContent,
+    _memory: Share,
+}
+
+/// What there is of a call before it is written.
+enum CallContent {
+    Unredacted {
+        record: Box<Record>,
+        body: Bytes,
+        /// The patch or the converted objects.
+        changes: Option<String>,
+    },
+    /// A line that a proxy in the cluster has redacted already.
     Line(Vec<u8>),
 }
 
-#[derive(Clone)]
-pub struct CaptureWriter {
-    jobs: mpsc::Sender<(Job, Share)>,
-    queue_memory: Arc<MemoryBudget>,
-    backlog: Arc<Mutex<Backlog>>,
-    lost: Arc<AtomicU64>,
-}
-
-#[derive(Default)]
-struct Backlog {
-    /// Queued, or being written.
-    calls: u64,
-    /// What was left has been counted as lost, and so must not be written.
-    is_abandoned: bool,
+impl QueueItem for QueuedCall {
+    fn bytes(&self) -> usize {
+        self.content.size() as usize
+    }
 }
 
 impl CaptureOptions {
-    pub(super) fn env_values(&self) -> EnvValues {
+    fn env_values(&self) -> EnvValues {
         if self.keep_env {
             EnvValues::Kept
         } else {
@@ -71,141 +77,156 @@ impl CaptureOptions {
         }
     }
 
-    pub fn open(&self, lost: Arc<AtomicU64>) -> Result<Option<CaptureWriter>> {
+    /// Starts a capture to the file, if one is named.
+    pub fn open(&self, lost: LossCounter) -> Result<Option<CaptureWriter>> {
         let Some(path) = &self.file else {
             return Ok(None);
         };
-        let mut file = open(path, self.env_values())
+        let mut file = CaptureFile::open(path, self.env_values(), self.size_limit)
             .map_err(|error| anyhow!("--capture {}: {error}", path.display()))?;
         if self.keep_env {
             tracing::warn!(
-                "with --keep-env, {} holds every `env` value in the clear, passwords too; use it only on a test cluster",
+                "with --keep-env, {} holds every `env` value in the clear, passwords too; \
+                 use it only on a test cluster",
                 path.display()
             );
         }
-        let (mut size, limit) = (file.metadata()?.len(), self.size_limit);
-        let (mut stopped, mut failing) = (false, false);
-        self.start(lost, move |line| {
-            if !stopped && size + line.len() as u64 > limit {
-                tracing::warn!(
-                    "the capture has reached its limit of {}, and stops here; raise --capture-limit for more",
-                    show_size(limit)
-                );
-                stopped = true;
-            }
-            if stopped {
-                return false;
-            }
-            let end = file.metadata().map_or(size, |metadata| metadata.len());
-            let written = file.write_all(line);
-            match &written {
-                Ok(()) => size += line.len() as u64,
-                Err(error) => {
-                    // Half a line would spoil the next one.
-                    stopped = file.set_len(end).is_err();
-                    if !failing {
-                        tracing::warn!("cannot write the capture, so calls are left out until it works again: {error}");
-                    }
-                }
-            }
-            failing = written.is_err();
-            !failing
-        })
-        .map(Some)
+        self.start(lost, move |line| file.append(line)).map(Some)
     }
 
-    /// For `attach`, which reads the lines through a port-forward and so keeps them out of pod logs.
-    pub fn serve(&self, port: u16, lost: Arc<AtomicU64>) -> Result<CaptureWriter> {
-        let listener = TcpListener::bind((std::net::Ipv4Addr::LOCALHOST, port))?;
+    /// Starts a capture to whoever connects to a loopback port. `attach` reads it through a
+    /// port-forward, which keeps the lines out of the pod's log.
+    pub fn serve(&self, port: u16, lost: LossCounter) -> Result<CaptureWriter> {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
         let mut reader: Option<TcpStream> = None;
         self.start(lost, move |line| {
-            reader = reader
-                .take()
-                .or_else(|| listener.accept().ok().map(|(socket, _)| socket));
+            if reader.is_none() {
+                reader = listener.accept().ok().map(|(socket, _)| socket);
+            }
             reader.take_if(|socket| socket.write_all(line).is_err());
             reader.is_some()
         })
     }
 
+    /// `write` takes one line, and returns whether it was written.
     fn start(
         &self,
-        lost: Arc<AtomicU64>,
+        lost: LossCounter,
         mut write: impl FnMut(&[u8]) -> bool + Send + 'static,
     ) -> Result<CaptureWriter> {
-        let also_secret = self.redact.iter().filter(|path| !path.trim().is_empty());
-        let also_secret: Vec<PointerPattern> = also_secret
+        let paths = self.redact.iter().filter(|path| !path.trim().is_empty());
+        let also_secret: Vec<PointerPattern> = paths
             .map(|path| {
                 path.parse()
                     .map_err(|why| anyhow!("--redact {path}: {why}"))
             })
             .collect::<Result<_>>()?;
-        let (jobs, waiting) = mpsc::channel();
-        let capture = CaptureWriter {
-            jobs,
-            queue_memory: MemoryBudget::of(QUEUE_MEMORY),
-            backlog: Arc::default(),
-            lost: lost.clone(),
-        };
-        let (backlog, options) = (capture.backlog.clone(), self.clone());
-        let write_each = move || {
-            let mut warned = false;
-            for (job, _queued) in waiting {
-                let mut working = POOL.share(Priority::Optional);
-                let has_room = working.grow_to(COPIES * job.size());
-                if !has_room && !std::mem::replace(&mut warned, true) {
+        let options = self.clone();
+        let mut has_warned = false;
+        // The worker counts each call that is not reported as done.
+        let write_batch = move |batch: &mut Batch<'_, QueuedCall>| {
+            while let Some(call) = batch.next() {
+                let mut working_memory = POOL.share(Priority::Optional);
+                if working_memory.grow_to(COPIES * call.content.size()) {
+                    let line = call.content.into_line(&also_secret, &options);
+                    if !batch.is_abandoned() && line.is_some_and(|line| write(&line)) {
+                        batch.done(1);
+                    }
+                } else if !has_warned {
+                    has_warned = true;
                     tracing::warn!(
-                        "calls that there is no memory to redact are left out of the capture; raise the memory limit to keep them"
+                        "calls that there is no memory to redact are left out of the capture; \
+                         raise the memory limit to keep them"
                     );
                 }
-                let line = has_room
-                    .then(|| job.into_line(&also_secret, &options))
-                    .flatten();
-                let is_wanted = !lock(&backlog).is_abandoned;
-                let is_written = is_wanted && line.is_some_and(|line| write(&ended(line)));
-                let mut backlog = lock(&backlog);
-                if backlog.is_abandoned {
-                    return;
-                }
-                backlog.calls -= 1;
-                lost.fetch_add(u64::from(!is_written), Relaxed);
             }
         };
-        let thread = std::thread::Builder::new().name("capture".into());
-        thread.spawn(write_each)?;
-        Ok(capture)
+        let limits = WorkerOptions {
+            thread_name: "capture",
+            capacity: QueueSize {
+                count: u64::MAX,
+                bytes: QUEUE_MEMORY,
+            },
+            batch: QueueSize {
+                count: 1,
+                bytes: usize::MAX,
+            },
+            delay: Duration::ZERO,
+        };
+        Ok(CaptureWriter {
+            worker: Worker::start(limits, lost, write_batch)?,
+            memory: MemoryBudget::of(QUEUE_MEMORY as u64),
+        })
     }
 }
 
-fn ended(mut line: Vec<u8>) -> Vec<u8> {
-    line.truncate(line.trim_ascii_end().len());
-    line.push(b'\n');
-    line
+impl CaptureWriter {
+    /// Queues a call. `body` is `None` for a request that was too large to keep.
+    pub fn add(&self, record: &Record, body: Option<Bytes>, changes: Option<String>) {
+        match body {
+            Some(body) => self.queue(CallContent::Unredacted {
+                record: Box::new(record.clone()),
+                body,
+                changes,
+            }),
+            None => self.worker.count_lost(1),
+        }
+    }
+
+    /// Queues a line that another proxy captured.
+    pub fn add_line(&self, line: Vec<u8>) {
+        self.queue(CallContent::Line(line));
+    }
+
+    fn queue(&self, content: CallContent) {
+        let mut memory = self.memory.share();
+        if memory.grow_to(content.size() + RECORD_SIZE) {
+            self.worker.push(QueuedCall {
+                content,
+                _memory: memory,
+            });
+        } else {
+            self.worker.count_lost(1);
+        }
+    }
+
+    /// Waits a while for the queue to be written, and counts the rest as lost.
+    pub fn flush(&self) {
+        self.worker.flush(Instant::now() + FLUSH_TIMEOUT);
+    }
 }
 
-impl Job {
+impl CallContent {
     fn size(&self) -> u64 {
         let bytes = match self {
-            Self::Call(_, body, changes) => body.len() + changes.as_ref().map_or(0, String::len),
+            Self::Unredacted { body, changes, .. } => {
+                body.len() + changes.as_ref().map_or(0, String::len)
+            }
             Self::Line(line) => line.len(),
         };
         bytes as u64
     }
 
+    /// The redacted call with its line break, or `None` if the request is not JSON.
     fn into_line(
         self,
         also_secret: &[PointerPattern],
         options: &CaptureOptions,
     ) -> Option<Vec<u8>> {
-        match self {
-            Self::Call(record, body, changes) => {
-                let redact = AssertUnwindSafe(|| {
-                    redacted_call(*record, &body, changes, also_secret, options)
-                });
-                let call = catch_unwind(redact).ok()??;
-                serde_json::to_vec(&call).ok()
+        let mut line = match self {
+            Self::Unredacted {
+                record,
+                body,
+                changes,
+            } => {
+                let call = redacted_call(*record, &body, changes, also_secret, options)?;
+                serde_json::to_vec(&call).ok()?
             }
-            Self::Line(line) => Some(line),
-        }
+            Self::Line(line) => line,
+        };
+        line.truncate(line.trim_ascii_end().len());
+        line.push(b'\n');
+        Some(line)
     }
 }
 
@@ -240,75 +261,4 @@ fn redacted_call(
         request,
         answer: CapturedAnswer::of(verdict, &mut redactor),
     })
-}
-
-/// Appends to an earlier capture, and to nothing else.
-fn open(path: &Path, env_values: EnvValues) -> Result<File> {
-    const CAPTURE: FileKind = FileKind {
-        name: "a capture of this version or an earlier one",
-        starts_like: |start| matches!(version_of(start), Some(1..=VERSION)),
-    };
-    let mut options = OpenOptions::new();
-    let mut file = CAPTURE.open(
-        path,
-        options.read(true).append(true).create(true).mode(0o600),
-    )?;
-    if !file.metadata()?.is_file() {
-        bail!("it is not a plain file, and bodies must stay out of logs; give a file");
-    }
-    let header = json!({HEADER_KEY: VERSION, "env_values": env_values}).to_string();
-    if file.metadata()?.len() == 0 {
-        writeln!(file, "{header}")?;
-    }
-    let mut start = vec![0; header.len()];
-    let has_header = file.read_exact_at(&mut start, 0).is_ok() && start == header.as_bytes();
-    if !has_header && env_values == EnvValues::Kept {
-        bail!(
-            "its first line says that it holds no `env` values; with --keep-env, give a new file"
-        );
-    }
-    let mut last = [b'\n'];
-    file.read_exact_at(&mut last, file.metadata()?.len() - 1)?;
-    file.write_all(if last == *b"\n" { b"" } else { b"\n" })?;
-    if !has_header {
-        writeln!(file, "{header}")?;
-    }
-    file.set_permissions(Permissions::from_mode(0o600))?;
-    Ok(file)
-}
-
-impl CaptureWriter {
-    /// `body` is `None` for a request that was too large to keep.
-    pub fn add(&self, record: &Record, body: Option<Bytes>, changes: Option<String>) {
-        match body {
-            Some(body) => self.queue(Job::Call(Box::new(record.clone()), body, changes)),
-            None => drop(self.lost.fetch_add(1, Relaxed)),
-        }
-    }
-
-    pub fn add_line(&self, line: Vec<u8>) {
-        self.queue(Job::Line(line));
-    }
-
-    fn queue(&self, job: Job) {
-        let mut share = self.queue_memory.share();
-        let mut backlog = lock(&self.backlog);
-        if share.grow_to(job.size() + JOB_OVERHEAD) && self.jobs.send((job, share)).is_ok() {
-            backlog.calls += 1;
-        } else {
-            self.lost.fetch_add(1, Relaxed);
-        }
-    }
-
-    /// Waits a while for the backlog to be written, and counts the rest as lost.
-    pub fn flush(&self) {
-        let start = Instant::now();
-        while lock(&self.backlog).calls > 0 && start.elapsed() < FLUSH_TIMEOUT {
-            std::thread::sleep(Duration::from_millis(5));
-        }
-        let mut backlog = lock(&self.backlog);
-        let unwritten = std::mem::take(&mut backlog.calls);
-        backlog.is_abandoned |= unwritten > 0;
-        self.lost.fetch_add(unwritten, Relaxed);
-    }
 }
