@@ -1,4 +1,5 @@
-//! What is kept and read again: captures, reviews, baselines, undo records, and the binary to upload.
+//! What is kept and read again: captures, reviews, baselines, undo records, and the binary to
+//! upload.
 
 use std::path::Path;
 use std::sync::LazyLock;

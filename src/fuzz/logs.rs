@@ -5,9 +5,9 @@ use std::io::Cursor;
 use jiff::Timestamp;
 
 use super::assert_printable;
+use crate::output::Style;
 use crate::pods::logs::line;
 use crate::pods::logs::line::Line;
-use crate::record::table::Style;
 use crate::record::{Record, SCHEMA};
 use crate::view;
 use crate::view::Tally;
@@ -70,7 +70,7 @@ fn passed_on(record: &Record, width: usize) {
         colour: false,
         width: Some(width),
     };
-    assert_printable(&style.row(record));
+    assert_printable(&crate::output::records::row(record, style));
 
     let mut line = Vec::new();
     record.write_json(&mut line);

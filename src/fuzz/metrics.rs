@@ -3,21 +3,21 @@
 use std::time::Instant;
 
 use crate::util::text::lossy;
-use crate::webhooks::{Activity, Counters, samples};
+use crate::webhooks::{CallCounts, MetricsSnapshot, samples};
 
 pub fn metrics(data: &[u8]) {
     let (page, now) = (lossy(data), Instant::now());
     a_label_holds_any_text(&page);
 
-    let counters = Counters::parse(&page, now);
-    let mut start = Counters::parse("", now);
+    let counters = MetricsSnapshot::parse(&page, now);
+    let mut start = MetricsSnapshot::parse("", now);
     start.apiserver.clone_from(&counters.apiserver);
     let all = counters.since(&start).expect("no counter is below zero");
     for activity in all.webhooks.values() {
         assert!(activity.failed_open <= activity.failed);
         assert!(activity.cancelled() <= activity.calls);
         assert_eq!(
-            counts(&activity.plus(&Activity::default())),
+            counts(&activity.plus(&CallCounts::default())),
             counts(activity)
         );
         let bounds = [50, 90, 99, 100].map(|percent| activity.latency.percentile(percent));
@@ -32,7 +32,7 @@ pub fn metrics(data: &[u8]) {
     assert!(window.webhooks.values().all(|seen| counts(seen) == [0; 5]));
 }
 
-fn counts(seen: &Activity) -> [u64; 5] {
+fn counts(seen: &CallCounts) -> [u64; 5] {
     [
         seen.calls,
         seen.denied,

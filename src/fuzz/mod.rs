@@ -1,4 +1,5 @@
-//! What `scripts/fuzz` feeds, and what must hold of each parser for any input. No release has this module.
+//! What `scripts/fuzz` feeds, and what must hold of each parser for any input. No release has this
+//! module.
 
 mod credentials;
 mod files;
@@ -12,13 +13,14 @@ mod reviews;
 mod settings;
 mod text;
 
-pub type Target = fn(&[u8]);
+/// A function that takes any input, and panics if something does not hold for it.
+pub type FuzzTarget = fn(&[u8]);
 
 /// Where an input of credentials says `$`, it holds this.
 const SECRET: &str = "Zq8LmT0pX";
 
-/// Each has a folder of its name in `tests/samples/fuzz`.
-const TARGETS: [(&str, Target); 15] = [
+/// The targets by name. Each has a folder of its name in `tests/samples/fuzz`.
+const TARGETS: [(&str, FuzzTarget); 15] = [
     ("answer", reviews::answer),
     ("certificates", protocols::certificates),
     ("credentials", credentials::credentials),
@@ -36,7 +38,8 @@ const TARGETS: [(&str, Target); 15] = [
     ("text", text::text),
 ];
 
-pub fn target(name: &str) -> Target {
+/// The target of this name.
+pub fn target(name: &str) -> FuzzTarget {
     let found = TARGETS.iter().find(|(known, _)| *known == name);
     found
         .unwrap_or_else(|| panic!("there is no target {name}"))
@@ -78,7 +81,8 @@ fn assert_printable(lines: &str) {
 mod tests {
     use super::*;
 
-    /// Each folder holds the inputs that fuzzing starts from, and those with which it once found a fault.
+    /// Each folder holds the inputs that fuzzing starts from, and those with which it once found a
+    /// fault.
     #[test]
     fn every_seed_and_finding_passes() {
         for (name, _) in TARGETS {

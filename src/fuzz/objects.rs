@@ -1,16 +1,20 @@
-//! Two objects, one after the other: comparing and merging them, and what `trace`, `bench` and `test` make of them.
+//! Two objects, one after the other: comparing and merging them, and what `trace`, `bench` and
+//! `test` make of them.
 
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
 use crate::admission::wrap;
-use crate::commands::test::{deletion, fields_for, furnished, marked, sparse, unreadable};
+use crate::commands::test::{
+    deletion, fields_for, sparse, tagged, unreadable, with_labels_and_annotations,
+};
 use crate::commands::trace::{mark_of, restore};
 use crate::load::before_mutation;
 use crate::manifests::apply::applied;
 use crate::util::json::Fields;
-use crate::util::json_diff::{Op, changes, child, merge_patch};
+use crate::util::json_diff::{Op, changes, merge_patch};
+use crate::util::json_pointer::JsonPointer;
 
 pub fn objects(data: &[u8]) {
     let mut values = super::values(data);
@@ -24,21 +28,23 @@ pub fn objects(data: &[u8]) {
     }
 }
 
-/// By pointer, without the nulls.
-fn scalars(value: &Value) -> BTreeMap<String, &Value> {
-    let (mut found, mut open) = (BTreeMap::new(), vec![(String::new(), value)]);
+/// Every scalar by its pointer. The differ has such a function too, and is what is checked here.
+fn scalars(value: &Value) -> BTreeMap<JsonPointer, &Value> {
+    let mut found = BTreeMap::new();
+    let mut open = vec![(JsonPointer::default(), value)];
     while let Some((at, value)) = open.pop() {
         match value {
             Value::Null => {}
             Value::Object(members) => {
-                open.extend(members.iter().map(|(key, one)| (child(&at, key), one)))
+                open.extend(members.iter().map(|(key, member)| (at.child(key), member)));
             }
-            Value::Array(items) => open.extend(
-                (0..)
-                    .zip(items)
-                    .map(|(index, one)| (format!("{at}/{index}"), one)),
-            ),
-            _ => drop(found.insert(at, value)),
+            Value::Array(items) => {
+                let items = items.iter().enumerate();
+                open.extend(items.map(|(index, item)| (at.child(index), item)));
+            }
+            _ => {
+                found.insert(at, value);
+            }
         }
     }
     found
@@ -73,7 +79,7 @@ fn withheld_and_restored(object: &Value) {
     let mut seen = object.clone();
     for (at, value) in scalars(object) {
         match value.as_str() {
-            // A string that looks like a mark cannot be told from one.
+            // A string that looks like a marker cannot be told from one.
             Some(text) if text.starts_with('[') => return,
             Some(text) => *seen.pointer_mut(&at).unwrap() = mark_of(text).into(),
             None => {}
@@ -118,10 +124,10 @@ fn contract_reviews(object: &Value) {
         }
     }
 
-    let review = furnished(wrap(object, "CREATE", "things", "v1"));
+    let review = with_labels_and_annotations(wrap(object, "CREATE", "things", "v1"));
     let deleted = deletion(&review);
     assert!(deleted.at("/request/object").is_null() && !deleted.text("/request/name").is_empty());
-    let mut variants = vec![deleted, marked(&review, "1", true)];
+    let mut variants = vec![deleted, tagged(&review, "1", true)];
     variants.extend(
         sparse(&review, |_| true)
             .into_iter()

@@ -5,38 +5,39 @@ use std::sync::LazyLock;
 use futures_util::FutureExt;
 use jiff::Timestamp;
 
-use crate::tls::generate::Generated;
-use crate::tls::{Bundle, Identity, Served, narrowest_taken, pem};
+use crate::tls::generate::GeneratedCertificates;
+use crate::tls::{ServedChain, TlsIdentity, TrustRoots, narrowest_accepted_hello, pem};
 use crate::upstream::{chunks::Chunks, head::HeadReader};
 
-/// PEM, a server's answer to a TLS 1.2 hello, or DER certificates one after another: the chain, and last the bundle.
+/// PEM, a server's answer to a TLS 1.2 hello, or DER certificates one after another: the chain, and
+/// last the bundle.
 pub fn certificates(data: &[u8]) {
-    static STRANGER: LazyLock<Bundle> = LazyLock::new(|| {
-        let generated = Generated::for_names(&[]).expect("a CA can be made");
-        Bundle::from_pem(generated.ca.as_bytes()).expect("a generated CA loads")
+    static STRANGER: LazyLock<TrustRoots> = LazyLock::new(|| {
+        let generated = GeneratedCertificates::for_names(&[]).expect("a CA can be made");
+        TrustRoots::from_pem(generated.ca.as_bytes()).expect("a generated CA loads")
     });
     let _ = (
-        Bundle::from_pem_as_go(data),
+        TrustRoots::from_pem_as_go(data),
         pem::private_key(data),
-        Identity::from_pem(("", data), ("", data)),
+        TlsIdentity::from_pem(("", data), ("", data)),
     );
     let server = async || Ok(tokio::io::join(data, tokio::io::sink()));
-    let taken = narrowest_taken("wh.default.svc", server).now_or_never();
+    let taken = narrowest_accepted_hello("wh.default.svc", server).now_or_never();
     if let Ok(Some((limit, chain))) = taken.expect("nothing waits") {
         // This server answers every hello alike, so the first is taken.
         assert!(limit.is_none() && chain.concat().len() < data.len());
-        let _ = Served::of(chain);
+        let _ = ServedChain::of(chain);
     }
     let (mut rest, mut all) = (data, Vec::new());
     while let [0x30, 0x82, high, low, ..] = *rest {
-        let certificate;
-        (certificate, rest) =
-            rest.split_at((4 + usize::from(u16::from_be_bytes([high, low]))).min(rest.len()));
+        let length = 4 + usize::from(u16::from_be_bytes([high, low]));
+        let (certificate, after) = rest.split_at(length.min(rest.len()));
+        rest = after;
         all.push(certificate);
     }
     let Some(root) = all.last() else { return };
     let (bundle, now) = (
-        Bundle::from_der(vec![root.to_vec()]),
+        TrustRoots::from_der(vec![root.to_vec()]),
         Timestamp::constant(1_900_000_000, 0),
     );
     let _ = (bundle.expires(), bundle.verify_client(&all, now));

@@ -30,7 +30,10 @@ pub fn redaction(data: &[u8]) {
     object.insert("env".into(), json!([{"name": "TOKEN", "value": SECRET}]));
     for kind in ["Pod", "Secret", "PodExecOptions"] {
         let request = json!({"kind": {"kind": kind}, "object": object, "oldObject": object});
-        let review = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request}).to_string();
+        let review = json!({
+            "apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request,
+        });
+        let review = review.to_string();
         let mut redactor = Redactor::with_options(
             &ReviewScanner::read(review.as_bytes()),
             &named,

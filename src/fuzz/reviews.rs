@@ -14,7 +14,7 @@ const REQUESTS: [&[u8]; 4] = [
     include_bytes!("../../tests/samples/reviews/conversion-review.json"),
     include_bytes!("../../tests/samples/reviews/secret-create.json"),
 ];
-const CUT_MARK: usize = '…'.len_utf8();
+const ELLIPSIS_BYTES: usize = '…'.len_utf8();
 
 pub fn review(data: &[u8]) {
     let (whole, mut scanner) = (ReviewScanner::read(data), ReviewScanner::default());
@@ -42,7 +42,7 @@ pub fn review(data: &[u8]) {
         names
             .iter()
             .flatten()
-            .all(|name| name.len() <= MAX_NAME + CUT_MARK)
+            .all(|name| name.len() <= MAX_NAME + ELLIPSIS_BYTES)
     );
 }
 
@@ -85,9 +85,9 @@ pub fn answer(data: &[u8]) {
         body: body.to_vec().into(),
         ..WebhookResponse::default()
     };
-    REQUESTS
-        .iter()
-        .for_each(|request| drop(judged(request, &answer)));
+    for request in REQUESTS {
+        judged(request, &answer);
+    }
     assert_eq!(
         judged(
             POD,
@@ -115,8 +115,13 @@ pub fn patch(data: &[u8]) {
 
 fn patching(request: &[u8], patch: &[u8]) -> WebhookResponse {
     let uid = ReviewScanner::read(request).request.uid;
-    let response = json!({"uid": uid, "allowed": true, "patchType": "JSONPatch", "patch": BASE64_STANDARD.encode(patch)});
-    let review: Value = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response});
+    let response = json!({
+        "uid": uid, "allowed": true, "patchType": "JSONPatch",
+        "patch": BASE64_STANDARD.encode(patch),
+    });
+    let review: Value = json!({
+        "apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response,
+    });
     WebhookResponse {
         status: 200,
         body: review.to_string().into(),
@@ -144,7 +149,7 @@ fn judged(request: &[u8], answer: &WebhookResponse) -> Verdict {
         .message
         .iter()
         .chain(&verdict.response.warnings);
-    assert!(texts.all(|text| text.len() <= MAX_MESSAGE + CUT_MARK));
+    assert!(texts.all(|text| text.len() <= MAX_MESSAGE + ELLIPSIS_BYTES));
     assert!(
         verdict
             .detail

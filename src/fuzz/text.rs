@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 
 use super::assert_printable;
 use crate::commands::trace::{read_object, told};
+use crate::output::wrap::wrap_lines;
 use crate::util::text::{lossy, printable, printable_json, shell_word};
-use crate::util::wrap::fitted_lines;
 
 const COMMAND: &str = "kubectl -n shop scale deployment/web --replicas 2";
 
@@ -18,15 +18,15 @@ pub fn text(data: &[u8]) {
     assert_eq!(shlex::split(&shell_word(&text)).unwrap(), [&*text]);
 
     wrapping(&text, 1 + data.len() % 100);
-    witness(&text);
+    text_in_a_cel_error(&text);
 }
 
 fn wrapping(text: &str, width: usize) {
     let visible = |text: &str| text.replace(char::is_whitespace, "");
-    assert_eq!(visible(&fitted_lines(text, width)), visible(text));
+    assert_eq!(visible(&wrap_lines(text, width)), visible(text));
 
     let line = printable(text);
-    let fitted = fitted_lines(&format!("{line}: {COMMAND}"), width);
+    let fitted = wrap_lines(&format!("{line}: {COMMAND}"), width);
     assert!(fitted.ends_with(COMMAND), "{fitted}");
     let programs = ["webhook-tap ", "kubectl ", "helm ", "echo "];
     for line in fitted.lines().filter(|_| width >= 20) {
@@ -38,7 +38,7 @@ fn wrapping(text: &str, width: usize) {
     }
 }
 
-fn witness(text: &str) {
+fn text_in_a_cel_error(text: &str) {
     let refusal = format!("expression 'a // 1' resulted in error: no such key: tap={text}");
     assert_eq!(told(&refusal, "1"), Some(Ok(text)));
     let _ = told(text, "1");

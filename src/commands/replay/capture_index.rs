@@ -9,25 +9,28 @@ use anyhow::{Context, Result, ensure};
 use crate::capture::{Bookmark, CaptureReader, CapturedCall};
 use crate::load::destination::Destination;
 
-const MOST_CALLS: usize = 2_000_000;
+/// A capture with more calls is refused, since its index is held in memory.
+const MAX_CALLS: usize = 2_000_000;
 
-pub struct Captured {
+/// Where each call of a capture is in the file, and which endpoint it went to.
+pub struct CaptureIndex {
     reader: CaptureReader,
-    calls: Vec<(Rc<Route>, Bookmark)>,
-    /// The size of the longest request, roughly.
-    pub largest: usize,
+    calls: Vec<(Rc<CapturedEndpoint>, Bookmark)>,
+    /// The size of the longest line, which is roughly that of the largest request.
+    pub longest_line: usize,
 }
 
+/// The webhooks and the path that a call was captured on.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Route {
-    /// With commas between them.
+struct CapturedEndpoint {
+    /// The names, with commas between them.
     webhooks: String,
     path: String,
 }
 
-impl Captured {
+impl CaptureIndex {
     pub fn read(path: &Path) -> Result<Self> {
-        Self::read_up_to(path, MOST_CALLS)
+        Self::read_up_to(path, MAX_CALLS)
     }
 
     fn read_up_to(path: &Path, most_calls: usize) -> Result<Self> {
@@ -37,7 +40,7 @@ impl Captured {
                 "{name} is not a capture; make one with `proxy --capture` or `attach --capture`"
             )
         })?;
-        let (mut calls, mut routes, mut largest) = (Vec::new(), BTreeSet::new(), 0);
+        let (mut calls, mut endpoints, mut longest_line) = (Vec::new(), BTreeSet::new(), 0);
         while let Some((call, bookmark)) = reader.next_with_bookmark()? {
             ensure!(
                 calls.len() < most_calls,
@@ -48,20 +51,20 @@ impl Captured {
                 "{name}: the review of call {} has no `request`; take that line out",
                 calls.len() + 1
             );
-            let route = Rc::new(Route {
+            let endpoint = Rc::new(CapturedEndpoint {
                 webhooks: call.webhook.unwrap_or_default(),
                 path: call.path,
             });
-            let route = routes.get(&route).cloned().unwrap_or(route);
-            routes.insert(Rc::clone(&route));
-            largest = largest.max(bookmark.length());
-            calls.push((route, bookmark));
+            let endpoint = endpoints.get(&endpoint).cloned().unwrap_or(endpoint);
+            endpoints.insert(Rc::clone(&endpoint));
+            longest_line = longest_line.max(bookmark.length());
+            calls.push((endpoint, bookmark));
         }
         reader.warn_of_skipped();
         Ok(Self {
             reader,
             calls,
-            largest,
+            longest_line,
         })
     }
 
@@ -69,23 +72,29 @@ impl Captured {
         self.calls.len()
     }
 
-    pub fn call(&self, place: usize) -> Result<CapturedCall> {
-        self.reader.call_at(&self.calls[place].1)
+    pub fn call(&self, index: usize) -> Result<CapturedCall> {
+        self.reader.call_at(&self.calls[index].1)
     }
 
-    /// A live webhook gets only its own calls, as far as the capture tells them apart.
-    pub fn places_for(&self, destination: &Destination) -> Vec<usize> {
-        let routes = || self.calls.iter().map(|(route, _)| route);
-        let has_one_path = routes().all(|route| route.path == self.calls[0].0.path);
-        let is_own = |route: &Route| {
+    /// The indexes of the calls to send. A live webhook gets only its own, as far as the capture
+    /// tells them apart.
+    pub fn calls_for(&self, destination: &Destination) -> Vec<usize> {
+        let endpoints = || self.calls.iter().map(|(endpoint, _)| endpoint);
+        let has_one_path = endpoints().all(|endpoint| endpoint.path == self.calls[0].0.path);
+        let is_own = |endpoint: &CapturedEndpoint| {
             destination.webhook.as_ref().is_none_or(|webhook| {
                 has_one_path
-                    || route.path == destination.path
-                    || route.webhooks.split(',').any(|name| name == webhook.name)
+                    || endpoint.path == destination.path
+                    || endpoint
+                        .webhooks
+                        .split(',')
+                        .any(|name| name == webhook.name)
             })
         };
-        let own = routes().enumerate().filter(|(_, route)| is_own(route));
-        own.map(|(place, _)| place).collect()
+        let own = endpoints()
+            .enumerate()
+            .filter(|(_, endpoint)| is_own(endpoint));
+        own.map(|(index, _)| index).collect()
     }
 }
 
@@ -95,12 +104,16 @@ mod tests {
 
     #[test]
     fn a_capture_is_read_up_to_the_limit_on_calls_and_refused_past_it() {
-        let call = r#"{"time":"2026-12-25T08:17:55Z","path":"/","latency_ms":1,"redacted":false,"request":{"request":{}},"answer":{}}"#;
+        let call = serde_json::json!({
+            "time": "2026-12-25T08:17:55Z", "path": "/", "latency_ms": 1, "redacted": false,
+            "request": {"request": {}}, "answer": {},
+        });
+        let call = &call.to_string();
         let lines = [r#"{"webhook_tap_capture":1}"#, call, call, call, ""];
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, lines.join("\n")).unwrap();
-        assert_eq!(Captured::read_up_to(file.path(), 3).unwrap().count(), 3);
-        let refusal = Captured::read_up_to(file.path(), 2)
+        assert_eq!(CaptureIndex::read_up_to(file.path(), 3).unwrap().count(), 3);
+        let refusal = CaptureIndex::read_up_to(file.path(), 2)
             .err()
             .unwrap()
             .to_string();

@@ -2,65 +2,52 @@
 
 use std::collections::BTreeSet;
 
-use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::object_diff::ObjectDiff;
 use super::connection::is_undelivered;
+use super::object_diff::ObjectDiff;
 use super::redaction_effects::{explains_change, explains_text};
-use crate::admission::{ReviewScanner, Verdict, patched_object};
+use super::result::{AnswerPart, AnswerSummary, ChangedCall, ObjectChange};
+use crate::admission::{ReviewSummary, Verdict, patched_object};
 use crate::capture::{CapturedAnswer, CapturedCall, EnvValues, REDACTED, Redactor, may_stand_for};
-use crate::record::{Outcome, Record, table};
+use crate::output::records::describe_request;
+use crate::record::{Outcome, Record};
 use crate::redact::{TextFilter, WITHHELD, WithholdReason};
 use crate::util::json::Fields;
 use crate::util::json_diff::Change;
 use crate::util::json_pointer::{JsonPointer, PointerPattern};
 
-const MOST_CHANGES: usize = 100;
+/// The most changes that are listed for one call.
+const MAX_CHANGES: usize = 100;
 
-#[derive(Default, Serialize)]
-pub struct Changed {
-    /// The call's place in the capture, from 1.
-    pub call: usize,
-    pub uid: String,
-    pub object: String,
-    /// Any of `verdict`, `message` and `object`.
-    pub what: Vec<&'static str>,
-    pub before: Value,
-    pub after: Value,
-    /// Where the patched or converted objects differ.
-    pub paths: Vec<String>,
-    /// From the object that the first answer leaves to the one that the second does.
-    pub changes: Vec<Listed>,
-    pub changes_unlisted: usize,
-    pub latency_change_ms: f64,
-    pub redaction_may_be_the_reason: bool,
+/// A captured call, with the answer that it got in the replay.
+pub struct ReplayedCall<'a> {
+    /// The call's position in the capture, from 1.
+    pub number: usize,
+    pub captured: &'a CapturedCall,
+    pub review: &'a ReviewSummary,
+    /// The new answer, from `as_captured`.
+    pub answer: &'a CapturedAnswer,
+    pub latency_ms: f64,
 }
 
-#[derive(Serialize)]
-pub struct Listed {
-    #[serde(flatten)]
-    pub change: Change,
-    /// The name that goes with an `env` value.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub variable: Option<String>,
-}
-
-pub struct Compared {
-    pub changed: Option<Changed>,
-    /// Redaction kept something from being compared.
+/// What comparing the two answers to one call showed.
+pub struct AnswerComparison {
+    pub changed: Option<ChangedCall>,
+    /// Whether redaction kept something from being compared.
     pub has_uncompared: bool,
 }
 
-/// The new answer with as much taken out as the captured one has, so that like is compared with like.
-pub fn as_captured(verdict: Verdict, call: &CapturedCall, review: &[u8]) -> CapturedAnswer {
-    let named: Vec<_> = call
-        .redact
-        .iter()
-        .filter_map(|path| path.parse::<PointerPattern>().ok())
-        .collect();
-    let review = ReviewScanner::read(review);
-    let mut redactor = Redactor::with_options(&review, &named, call.env_values);
+/// The new answer with as much taken out as the captured one has, so that like is compared with
+/// like.
+pub fn as_captured(
+    verdict: Verdict,
+    call: &CapturedCall,
+    review: &ReviewSummary,
+) -> CapturedAnswer {
+    let patterns = call.redact.iter().filter_map(|path| path.parse().ok());
+    let also_secret: Vec<PointerPattern> = patterns.collect();
+    let mut redactor = Redactor::with_options(review, &also_secret, call.env_values);
     let answer: CapturedAnswer = CapturedAnswer::of(verdict, &mut redactor);
     if call.answer.is_withheld() {
         answer.filtered(TextFilter::Closed(WithholdReason::Credentials))
@@ -69,12 +56,110 @@ pub fn as_captured(verdict: Verdict, call: &CapturedCall, review: &[u8]) -> Capt
     }
 }
 
-/// Two patches are the same if they leave the same object.
-fn result_of(call: &CapturedCall, answer: &CapturedAnswer) -> Value {
+/// Whether the webhook set an `env` value of which the capture has no checksum.
+pub fn sets_env_without_checksum(call: &CapturedCall) -> bool {
+    if call.env_values != EnvValues::Redacted {
+        return false;
+    }
+    let patch = call.answer.changes.to_string();
+    patch.contains(REDACTED) && (patch.contains("/env") || patch.contains("\"env\""))
+}
+
+/// Compares the answers in full, and describes what changed as far as `filter` shows it.
+pub fn compare(
+    call: &ReplayedCall<'_>,
+    filter: TextFilter<'_>,
+    ignored: &[PointerPattern],
+) -> AnswerComparison {
+    let captured = call.captured;
+    let (before, after) = (&captured.answer, call.answer);
+    let both_admit = is_admitted(before) && is_admitted(after);
+    let mut new_object = Value::Null;
+    let mut diff = ObjectDiff::default();
+    if both_admit {
+        new_object = resulting_object(captured, after);
+        diff = ObjectDiff::between(&resulting_object(captured, before), &new_object, ignored);
+    }
+    let is_same_text = has_same_text(before, after);
+    let has_uncompared = diff.has_uncompared || is_same_text.is_none();
+
+    let mut what = Vec::new();
+    if !both_admit && (before.outcome, before.cause) != (after.outcome, after.cause) {
+        what.push(AnswerPart::Verdict);
+    }
+    if is_same_text == Some(false) {
+        what.push(AnswerPart::Message);
+    }
+    if !diff.changes.is_empty() {
+        what.push(AnswerPart::Object);
+    }
+    if what.is_empty() {
+        return AnswerComparison {
+            changed: None,
+            has_uncompared,
+        };
+    }
+
+    let redaction_may_be_the_reason = may_come_from_redaction(call, &what, &diff.changes);
+    let changes_unlisted = diff.changes.len().saturating_sub(MAX_CHANGES);
+    let changes = diff.changes.into_iter().take(MAX_CHANGES);
+    let paths = diff.paths.iter();
+    let changed = ChangedCall {
+        call: call.number,
+        uid: captured.request.text("/request/uid").into(),
+        object: describe_request(&Record {
+            request: call.review.request.clone(),
+            ..Record::default()
+        }),
+        what,
+        before: summary(&before.clone().filtered(filter)),
+        after: summary(&after.clone().filtered(filter)),
+        paths: paths.map(|path| filter.pointer(path.as_str())).collect(),
+        changes: changes
+            .map(|change| filtered_change(change, &new_object, filter))
+            .collect(),
+        changes_unlisted,
+        latency_change_ms: call.latency_ms - captured.latency_ms,
+        redaction_may_be_the_reason,
+    };
+    AnswerComparison {
+        changed: Some(changed),
+        has_uncompared,
+    }
+}
+
+fn may_come_from_redaction(
+    call: &ReplayedCall<'_>,
+    what: &[AnswerPart],
+    changes: &[Change],
+) -> bool {
+    let captured = call.captured;
+    if changes
+        .iter()
+        .any(|change| explains_change(change, captured.redacted))
+    {
+        return true;
+    }
+    if !captured.redacted || captured.answer.cause.is_some_and(is_undelivered) {
+        return false;
+    }
+    // Any value may decide a verdict, and of credentials next to nothing is left.
+    if what.contains(&AnswerPart::Verdict) || call.review.reason_to_withhold().is_some() {
+        return true;
+    }
+    what.contains(&AnswerPart::Message)
+        && explains_text(
+            &unshared_texts(&captured.answer, call.answer),
+            &captured.request,
+        )
+}
+
+/// The object that an answer leaves. Two patches are the same if they leave the same object.
+fn resulting_object(call: &CapturedCall, answer: &CapturedAnswer) -> Value {
     let object = call.request.at("/request/object");
     match answer.outcome {
         Outcome::Patched => {
-            patched_object(object, &answer.changes).unwrap_or(answer.changes.clone())
+            patched_object(object, &answer.changes).unwrap_or_else(|| answer.changes.clone())
         }
         Outcome::Converted => answer.changes.clone(),
         _ => object.clone(),
@@ -88,62 +173,56 @@ fn is_admitted(answer: &CapturedAnswer) -> bool {
     )
 }
 
-/// The user sees a message only when the request is refused.
-fn shown(answer: &CapturedAnswer) -> (Option<String>, Vec<String>) {
-    let message = answer.message.as_ref().filter(|_| !is_admitted(answer));
-    (message.cloned(), answer.warnings.clone())
-}
-
-/// `None` if they differ only in words that the capture hid.
-fn has_same_text(before: &CapturedAnswer, after: &CapturedAnswer) -> Option<bool> {
-    let (old, new) = (shown(before), shown(after));
-    let has_as_many = (old.0.is_some(), old.1.len()) == (new.0.is_some(), new.1.len());
-    // The size of withheld text changes with the values that it quotes, so only its presence counts.
-    if !has_as_many || before.is_withheld() || old == new {
-        return Some(has_as_many);
+fn summary(answer: &CapturedAnswer) -> AnswerSummary {
+    // The user sees a message only when the request is refused.
+    let message = if is_admitted(answer) {
+        None
+    } else {
+        answer.message.clone()
+    };
+    AnswerSummary {
+        outcome: answer.outcome,
+        cause: answer.cause,
+        message,
+        warnings: answer.warnings.clone(),
     }
-    let mut pairs = (old.0.iter().chain(&old.1)).zip(new.0.iter().chain(&new.1));
-    let may_be_same = pairs.all(|(old, new)| may_stand_for(old, new));
-    (!may_be_same).then_some(false)
 }
 
-/// The messages and warnings that only one of them has.
+/// Whether the user would see the same message and warnings. `None` if they differ only in words
+/// that the capture hid.
+fn has_same_text(before: &CapturedAnswer, after: &CapturedAnswer) -> Option<bool> {
+    let (old, new) = (summary(before), summary(after));
+    if old.message.is_some() != new.message.is_some() || old.warnings.len() != new.warnings.len() {
+        return Some(false);
+    }
+    // The size of withheld text changes with the values that it quotes, so only its presence
+    // counts.
+    if before.is_withheld() || (old.message == new.message && old.warnings == new.warnings) {
+        return Some(true);
+    }
+    let old_texts = old.message.iter().chain(&old.warnings);
+    let mut pairs = old_texts.zip(new.message.iter().chain(&new.warnings));
+    if pairs.all(|(old, new)| may_stand_for(old, new)) {
+        None
+    } else {
+        Some(false)
+    }
+}
+
+/// The messages and warnings that only one of the answers has, a line each.
 fn unshared_texts(before: &CapturedAnswer, after: &CapturedAnswer) -> String {
     let [old, new] = [before, after].map(|answer| {
-        let (message, warnings) = shown(answer);
-        message.into_iter().chain(warnings).collect::<BTreeSet<_>>()
+        let summary = summary(answer);
+        let texts = summary.message.into_iter().chain(summary.warnings);
+        texts.collect::<BTreeSet<_>>()
     });
-    old.symmetric_difference(&new)
-        .cloned()
-        .collect::<Vec<_>>()
-        .join("\n")
+    let unshared: Vec<_> = old.symmetric_difference(&new).cloned().collect();
+    unshared.join("\n")
 }
 
-/// Version 1 has the same placeholder for every `env` value.
-pub fn sets_env_without_checksum(call: &CapturedCall) -> bool {
-    call.env_values == EnvValues::Redacted && {
-        let patch = call.answer.changes.to_string();
-        patch.contains(REDACTED) && (patch.contains("/env") || patch.contains("\"env\""))
-    }
-}
-
-/// The path as far as the filter shows it.
-fn shown_path(path: &JsonPointer, filter: TextFilter<'_>) -> JsonPointer {
-    let shown = filter.pointer(path.as_str());
-    shown
-        .parse()
-        .unwrap_or_else(|_| JsonPointer::from_keys([WITHHELD]))
-}
-
-fn listed(mut change: Change, result: &Value, filter: TextFilter<'_>) -> Listed {
-    let mut variable = None;
-    if let [.., env, _, field] = &change.path.keys()[..]
-        && env == "env"
-        && field == "value"
-        && let Some((entry, _)) = change.path.split_last()
-    {
-        variable = result.at(&entry)["name"].as_str().map(String::from);
-    }
+/// A change as far as the filter shows it. `object` is the one that the new answer leaves.
+fn filtered_change(mut change: Change, object: &Value, filter: TextFilter<'_>) -> ObjectChange {
+    let mut variable = variable_name(&change.path, object);
     if matches!(filter, TextFilter::Closed(_)) {
         variable = None;
         for value in [&mut change.before, &mut change.after] {
@@ -152,90 +231,50 @@ fn listed(mut change: Change, result: &Value, filter: TextFilter<'_>) -> Listed 
             }
         }
     }
-    change.path = shown_path(&change.path, filter);
-    Listed { change, variable }
+    let path = filter.pointer(change.path.as_str());
+    change.path = path
+        .parse()
+        .unwrap_or_else(|_| JsonPointer::from_keys([WITHHELD]));
+    ObjectChange { change, variable }
 }
 
-pub fn compare(
-    place: usize,
-    call: &CapturedCall,
-    after: &CapturedAnswer,
-    latency_ms: f64,
-    filter: TextFilter<'_>,
-    ignored: &[PointerPattern],
-) -> Compared {
-    let before = &call.answer;
-    let both_admit = is_admitted(before) && is_admitted(after);
-    let [old, new] = [before, after].map(|answer| {
-        if both_admit {
-            result_of(call, answer)
-        } else {
-            Value::Null
-        }
-    });
-    let ObjectDiff {
-        paths,
-        changes,
-        has_uncompared,
-    } = ObjectDiff::between(&old, &new, ignored);
-
-    let same_verdict = both_admit || (before.outcome, before.cause) == (after.outcome, after.cause);
-    let same_text = has_same_text(before, after);
-    let has_uncompared = has_uncompared || same_text.is_none();
-    let same_text = same_text != Some(false);
-    let aspects = [
-        ("verdict", !same_verdict),
-        ("message", !same_text),
-        ("object", !changes.is_empty()),
-    ];
-    let what: Vec<_> = aspects
-        .into_iter()
-        .filter_map(|(aspect, differs)| differs.then_some(aspect))
-        .collect();
-    if what.is_empty() {
-        return Compared {
-            changed: None,
-            has_uncompared,
-        };
+/// The name of the environment variable whose value is at this path, if one is.
+fn variable_name(path: &JsonPointer, object: &Value) -> Option<String> {
+    if !matches!(&path.keys()[..], [.., env, _, field] if env == "env" && field == "value") {
+        return None;
     }
+    let (variable, _) = path.split_last()?;
+    object.at(&variable)["name"].as_str().map(String::from)
+}
 
-    let review = ReviewScanner::read(call.request.to_string().as_bytes());
-    // Any value may decide a verdict, and of credentials next to nothing is left.
-    let may_hang_on_any_value = !same_verdict || review.reason_to_withhold().is_some();
-    let is_request_suspect = call.redacted
-        && !before.cause.is_some_and(is_undelivered)
-        && (may_hang_on_any_value
-            || (!same_text && explains_text(&unshared_texts(before, after), &call.request)));
-    let is_object_suspect = changes
-        .iter()
-        .any(|change| explains_change(change, call.redacted));
-    let brief = |answer: &CapturedAnswer| {
-        let (message, warnings) = shown(&answer.clone().filtered(filter));
-        json!({"outcome": answer.outcome, "cause": answer.cause, "message": message, "warnings": warnings})
-    };
-    let changes_unlisted = changes.len().saturating_sub(MOST_CHANGES);
-    let changes = changes.into_iter().take(MOST_CHANGES);
-    let changed = Changed {
-        call: place,
-        uid: call.request.text("/request/uid").into(),
-        object: table::subject(&Record {
-            request: review.request,
-            ..Record::default()
-        }),
-        what,
-        before: brief(before),
-        after: brief(after),
-        paths: paths
-            .iter()
-            .map(|path| filter.pointer(path.as_str()))
-            .collect(),
-        changes: changes.map(|change| listed(change, &new, filter)).collect(),
-        changes_unlisted,
-        latency_change_ms: latency_ms - call.latency_ms,
-        redaction_may_be_the_reason: is_request_suspect || is_object_suspect,
-    };
-    Compared {
-        changed: Some(changed),
-        has_uncompared,
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_counts_as_the_user_would_see_it() {
+        for (outcome, captured, replayed, is_same) in [
+            (Outcome::Allowed, "fine", "good", Some(true)),
+            (Outcome::Denied, "no team", "no owner", Some(false)),
+            (
+                Outcome::Denied,
+                "REDACTED is locked",
+                "checkout is locked",
+                None,
+            ),
+            (
+                Outcome::Denied,
+                "[withheld: 7 bytes]",
+                "[withheld: 9 bytes]",
+                Some(true),
+            ),
+        ] {
+            let [before, after] = [captured, replayed].map(|message| CapturedAnswer {
+                outcome,
+                message: Some(message.into()),
+                ..CapturedAnswer::default()
+            });
+            assert_eq!(has_same_text(&before, &after), is_same, "{captured}");
+        }
     }
 }

@@ -10,10 +10,13 @@ use crate::record::Cause;
 use crate::upstream::ReviewClient;
 use crate::util::units::show_duration;
 
-const LONGEST_HANDSHAKE: Duration = Duration::from_secs(4);
-/// One lost connection does not mean that the target is gone.
+/// How long the handshakes may take that show a target to be there.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(4);
+/// How often a handshake or an undelivered call is tried. One lost connection does not mean that
+/// the target is gone.
 const ATTEMPTS: usize = 3;
 
+/// The error for a target that takes no connections.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot reach {target}: {}: {detail}. {}", cause.as_str(), cause.next_step())]
 pub struct Unreachable {
@@ -34,46 +37,53 @@ impl Unreachable {
 
 /// Whether a call that failed in this way never got as far as the webhook.
 pub fn is_undelivered(cause: Cause) -> bool {
-    use Cause::*;
     matches!(
         cause,
-        DnsFailed
-            | ConnectRefused
-            | ConnectTimeout
-            | ConnectFailed
-            | HttpInsteadOfHttps
-            | HttpsInsteadOfHttp
-            | NotTls
-            | TlsHandshakeTimeout
-            | TlsHandshakeClosed
-            | TlsIncompatible
-            | TlsClientCertRequired
-            | CertUnknownAuthority
-            | CertExpired
-            | CertNotYetValid
-            | CertNameMismatch
-            | CertInvalid
+        Cause::DnsFailed
+            | Cause::ConnectRefused
+            | Cause::ConnectTimeout
+            | Cause::ConnectFailed
+            | Cause::HttpInsteadOfHttps
+            | Cause::HttpsInsteadOfHttp
+            | Cause::NotTls
+            | Cause::TlsHandshakeTimeout
+            | Cause::TlsHandshakeClosed
+            | Cause::TlsIncompatible
+            | Cause::TlsClientCertRequired
+            | Cause::CertUnknownAuthority
+            | Cause::CertExpired
+            | Cause::CertNotYetValid
+            | Cause::CertNameMismatch
+            | Cause::CertInvalid
     )
 }
 
-/// A bug in one handler looks like this, and so does a process that has gone.
+/// Whether a call ended with no whole answer. A bug in one handler looks like this, and so does a
+/// process that has gone.
 fn is_cut_off(cause: Cause) -> bool {
-    use Cause::*;
     matches!(
         cause,
-        EofBeforeResponse | EofInResponse | ConnectionReset | TlsAlert | Timeout
+        Cause::EofBeforeResponse
+            | Cause::EofInResponse
+            | Cause::ConnectionReset
+            | Cause::TlsAlert
+            | Cause::Timeout
     )
 }
 
-pub async fn check(caller: &ReviewClient, destination: &Destination) -> Result<(), Unreachable> {
-    let limit = destination.timeout.min(LONGEST_HANDSHAKE);
+/// Makes a handshake, which sends the webhook no call.
+pub async fn ensure_reachable(
+    client: &ReviewClient,
+    destination: &Destination,
+) -> Result<(), Unreachable> {
+    let limit = destination.timeout.min(HANDSHAKE_TIMEOUT);
     let attempts = async {
         for _ in 1..ATTEMPTS {
-            if caller.handshake().await.is_ok() {
+            if client.handshake().await.is_ok() {
                 return Ok(());
             }
         }
-        caller.handshake().await
+        client.handshake().await
     };
     let failure = match tokio::time::timeout(limit, attempts).await {
         Ok(Ok(())) => return Ok(()),
@@ -86,9 +96,10 @@ pub async fn check(caller: &ReviewClient, destination: &Destination) -> Result<(
     Err(Unreachable::at(destination, failure.cause, failure.detail))
 }
 
-/// The verdict and its latency. Only a call that the webhook never got is sent again.
+/// Sends a review, and gives the verdict and its latency. Only a call that the webhook never got is
+/// sent again.
 pub async fn call(
-    caller: &ReviewClient,
+    client: &ReviewClient,
     body: Bytes,
     destination: &Destination,
 ) -> Result<(Verdict, Duration), Unreachable> {
@@ -96,7 +107,7 @@ pub async fn call(
     loop {
         attempts += 1;
         let start = Instant::now();
-        let verdict = caller.call(body.clone()).await;
+        let verdict = client.call(body.clone()).await;
         let latency = start.elapsed();
         match verdict.cause {
             Some(cause) if is_undelivered(cause) && attempts == ATTEMPTS => {
@@ -107,10 +118,10 @@ pub async fn call(
                 ));
             }
             Some(cause) if is_undelivered(cause) => {
-                check(caller, destination).await?;
+                ensure_reachable(client, destination).await?;
                 continue;
             }
-            Some(cause) if is_cut_off(cause) => check(caller, destination).await?,
+            Some(cause) if is_cut_off(cause) => ensure_reachable(client, destination).await?,
             _ => {}
         }
         return Ok((verdict, latency));

@@ -1,263 +1,174 @@
-//! Sending captured calls to another build, and listing those that it decides differently.
+//! `replay`: sending captured calls to another build, and listing those that it decides
+//! differently.
 
 mod capture_index;
 mod comparison;
-mod object_diff;
 mod connection;
+mod object_diff;
 mod redaction_effects;
-
-pub use capture_index::Captured;
+mod result;
+mod tally;
+pub mod text;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::rc::Rc;
 
-use anyhow::{Result, bail};
-use indicatif::ProgressBar;
-use serde::Serialize;
+use anyhow::{Result, ensure};
 use tokio_util::sync::CancellationToken;
 
-use crate::admission::{Verdict, text_filter_for};
+use self::capture_index::CaptureIndex;
+use self::connection::Unreachable;
+use self::result::ReplayResult;
+use self::tally::{NewAnswer, ReplayTally};
 use crate::capture::CapturedCall;
 use crate::load::destination::Destination;
 use crate::load::inputs::Template;
 use crate::load::schedule::{Schedule, drive};
-use crate::record::summary::{Latency, Summary};
-use crate::record::{Outcome, TextPolicy};
-use crate::util::json::{Fields, weight};
+use crate::load::{Guards, Where};
+use crate::output::progress_bar;
+use crate::record::{TextPolicy, WebhookType};
+use crate::upstream::ReviewClient;
 use crate::util::json_pointer::PointerPattern;
 use crate::util::text::counted;
-use crate::util::units::millis;
-pub use comparison::Changed;
-use comparison::{as_captured, compare, sets_env_without_checksum};
 
-/// For the values of all listed changes.
-const MOST_WEIGHT: usize = 32 << 20;
-const MOST_LISTED: usize = 10_000;
-/// Each keeps connections open.
-const MOST_CALLERS: usize = 256;
+/// The most clients that are kept, since each keeps connections open.
+const MAX_CLIENTS: usize = 256;
 
-#[derive(Serialize)]
-pub struct NotChecked {
-    pub what: String,
-    pub reason: &'static str,
+/// What to replay, where to, and how.
+pub struct ReplayOptions {
+    pub capture: PathBuf,
+    pub target: Where,
+    /// Calls a second.
+    pub rate: f64,
+    /// The fields of the object that may differ.
+    pub ignored: Vec<PointerPattern>,
+    pub load: Guards,
 }
 
-#[derive(Default, Serialize)]
-pub struct Replayed {
-    pub calls: u64,
-    pub changed: Vec<Changed>,
-    /// Changed calls that the list has no room for.
-    pub changed_unlisted: usize,
-    /// Captured calls that were for another webhook.
-    pub skipped: usize,
-    pub stopped: Option<String>,
-    pub latency_before_ms: Latency,
-    pub latency_ms: Latency,
-    pub not_checked: Vec<NotChecked>,
-    /// The target went away, as `stopped` says.
-    #[serde(skip)]
-    pub lost_target: bool,
-    #[serde(skip)]
-    weight: usize,
-}
-
-impl Replayed {
-    fn add_changed(&mut self, mut changed: Changed) {
-        if self.changed.len() < MOST_LISTED {
-            let found = changed.changes.len();
-            changed.changes.retain(|listed| {
-                let total =
-                    self.weight + weight(&listed.change.before) + weight(&listed.change.after);
-                let fits = total <= MOST_WEIGHT;
-                if fits {
-                    self.weight = total;
-                }
-                fits
-            });
-            changed.changes_unlisted += found - changed.changes.len();
-            self.changed.push(changed);
-        } else {
-            self.changed_unlisted += 1;
+/// Replays a capture. `on_interrupt` starts to catch Ctrl-C, and is called once the user has
+/// agreed.
+pub async fn run(
+    options: &ReplayOptions,
+    on_interrupt: impl FnOnce() -> Result<CancellationToken>,
+) -> Result<ReplayResult> {
+    let capture = CaptureIndex::read(&options.capture)?;
+    let destination = match &options.target {
+        Where::Url(target, path) => options.load.at_url(target, path)?,
+        Where::Webhook(selector) => {
+            let (cluster, webhook) = options.load.webhook(selector).await?;
+            let destination = options.load.at_webhook(&cluster, &webhook).await?;
+            let calls = counted(capture.calls_for(&destination).len(), "call");
+            let load = format!("{calls} at {} a second", options.rate);
+            options.load.confirm(&webhook, &load)?;
+            destination
         }
-    }
+    };
+    replay(&capture, &destination, options, &on_interrupt()?).await
 }
 
-/// The calls in which something could not be compared.
-#[derive(Default)]
-struct Unseen {
-    without_checksums: usize,
-    mixed_with_input: usize,
-    sent_to_another_path: usize,
-}
-
-impl Unseen {
-    fn notes(&self) -> Vec<NotChecked> {
-        let all = [
-            (
-                self.without_checksums,
-                "`env` values that the webhook sets",
-                "a change in them cannot be seen in a capture of version 1; capture again with this release",
-            ),
-            (
-                self.mixed_with_input,
-                "parts of the answer",
-                "they overlap with values that were redacted; on a test cluster, capture with --keep-env",
-            ),
-            (
-                self.sent_to_another_path,
-                "the handler that gave the captured answer",
-                "the capture has several paths, and every call went to the URL's; leave the path out of the URL",
-            ),
-        ];
-        let notes = all.into_iter().filter(|(calls, ..)| *calls > 0);
-        notes
-            .map(|(calls, what, reason)| NotChecked {
-                what: format!("{what}, in {}", counted(calls, "call")),
-                reason,
-            })
-            .collect::<Vec<_>>()
-    }
-}
-
-pub async fn replay(
+async fn replay(
+    capture: &CaptureIndex,
     destination: &Destination,
-    captured: &Captured,
-    rate: f64,
-    dry_run: bool,
-    ignored: &[PointerPattern],
-    progress: &ProgressBar,
+    options: &ReplayOptions,
     interrupted: &CancellationToken,
-) -> Result<Replayed> {
-    let calls = captured.places_for(destination);
-    if calls.is_empty() {
-        bail!(
-            "the capture holds no call for {}; check the file, or give a URL",
-            destination.name
-        );
+) -> Result<ReplayResult> {
+    let indexes = capture.calls_for(destination);
+    ensure!(
+        !indexes.is_empty(),
+        "the capture holds no call for {}; check the file, or give a URL",
+        destination.name
+    );
+    let is_live = destination.webhook.is_some();
+    let clients = ClientsByPath {
+        destination,
+        uses_captured_paths: !is_live && destination.path == "/",
+        clients: RefCell::default(),
+    };
+    let first_client = clients.for_call(&capture.call(indexes[0])?);
+    connection::ensure_reachable(&first_client, destination).await?;
+
+    let send = async |position: u64| -> Result<NewAnswer> {
+        let call = capture.call(indexes[position as usize])?;
+        let client = clients.for_call(&call);
+        let (body, uid) = Template::new(call.request, !options.load.no_dry_run)?.fresh();
+        let (verdict, latency) = connection::call(&client, body, destination).await?;
+        Ok(NewAnswer {
+            verdict,
+            uid,
+            latency,
+        })
+    };
+    let has_url_path = !is_live && !clients.uses_captured_paths;
+    let url_path = has_url_path.then_some(destination.path.as_str());
+    let mut tally = ReplayTally::new(&options.ignored, destination.text_policy, url_path);
+    let progress = progress_bar(indexes.len() as u64);
+    let stop = interrupted.child_token();
+    let mut first_error = None;
+    // The call is read again, so that none is held while it is in flight.
+    let add = |position: u64, _, answer: Result<NewAnswer>| {
+        let index = indexes[position as usize];
+        match answer.and_then(|answer| Ok((capture.call(index)?, answer))) {
+            Ok((call, answer)) => {
+                progress.inc(1);
+                tally.add(index, &call, answer)
+            }
+            Err(error) => {
+                first_error.get_or_insert(error);
+                stop.cancel();
+                false
+            }
+        }
+    };
+    let schedule = Schedule {
+        rate: options.rate,
+        calls: indexes.len() as u64,
+        max_lag: destination.timeout * 10,
+        largest_body: capture.longest_line,
+    };
+    let sent = drive(&schedule, is_live, &stop, send, add).await;
+
+    let mut result = tally.finish();
+    result.skipped = capture.count() - indexes.len();
+    result.stopped = sent.stopped;
+    if let Some(error) = first_error {
+        // The results so far are worth printing only if it is the target that went away.
+        result.stopped = Some(error.downcast::<Unreachable>()?.to_string());
+        result.lost_target = true;
     }
-    // A URL with no path of its own takes each call's.
-    let keeps_paths = destination.webhook.is_none() && destination.path == "/";
-    let callers = RefCell::new(BTreeMap::new());
-    let caller_for = |call: &CapturedCall| {
-        let path = if keeps_paths {
+    Ok(result)
+}
+
+/// A path, and the type of the webhook behind it.
+type ClientKey = (String, Option<WebhookType>);
+
+/// The clients of a replay: one for each path and type of webhook.
+struct ClientsByPath<'a> {
+    destination: &'a Destination,
+    /// Whether each call goes to the path that it was captured on, as for a URL with no path.
+    uses_captured_paths: bool,
+    clients: RefCell<BTreeMap<ClientKey, Rc<ReviewClient>>>,
+}
+
+impl ClientsByPath<'_> {
+    fn for_call(&self, call: &CapturedCall) -> Rc<ReviewClient> {
+        let path = if self.uses_captured_paths {
             &call.path
         } else {
-            &destination.path
+            &self.destination.path
         };
-        let mut callers = callers.borrow_mut();
-        if callers.len() > MOST_CALLERS {
-            callers.clear();
+        let mut clients = self.clients.borrow_mut();
+        if clients.len() > MAX_CLIENTS {
+            clients.clear();
         }
-        let caller = callers.entry((path.clone(), call.webhook_type));
-        let new = || {
-            // Answers are compared with their text, and pass the user's gate when they are listed.
-            let caller = destination.caller(path, call.webhook_type);
-            Rc::new(caller.with_text_policy(TextPolicy::Keep))
-        };
-        Rc::clone(caller.or_insert_with(new))
-    };
-    let send = async |index: u64| -> Result<_> {
-        let call = captured.call(calls[index as usize])?;
-        let caller = caller_for(&call);
-        let (body, uid) = Template::new(call.request, dry_run)?.fresh();
-        let (verdict, latency) = connection::call(&caller, body, destination).await?;
-        Ok((verdict, uid, latency))
-    };
-
-    let first_call = captured.call(calls[0])?;
-    connection::check(&caller_for(&first_call), destination).await?;
-    progress.set_length(calls.len() as u64);
-    let mut replayed = Replayed::default();
-    let (mut before, mut after) = (Summary::default(), Summary::default());
-    let schedule = Schedule {
-        rate,
-        calls: calls.len() as u64,
-        max_lag: destination.timeout * 10,
-        largest_body: captured.largest,
-    };
-    let (stop, mut fatal) = (interrupted.child_token(), None);
-    let mut unseen = Unseen::default();
-    let (mut has_several_paths, mut on_other_paths) = (false, 0);
-    let tally = drive(
-        &schedule,
-        destination.webhook.is_some(),
-        &stop,
-        send,
-        |index, _, sent: Result<(Verdict, String, std::time::Duration)>| {
-            let place = calls[index as usize];
-            let with_call = sent.and_then(|sent| Ok((sent, captured.call(place)?)));
-            let ((mut verdict, uid, latency), call) = match with_call {
-                Ok(both) => both,
-                Err(error) => {
-                    fatal.get_or_insert(error);
-                    stop.cancel();
-                    return false;
-                }
-            };
-            before.add_call(call.answer.outcome, call.answer.cause, call.latency_ms);
-            after.add_call(verdict.outcome, verdict.cause, millis(latency));
-            progress.inc(1);
-            has_several_paths |= call.path != first_call.path;
-            on_other_paths += usize::from(call.path != destination.path);
-            for text in verdict
-                .response
-                .message
-                .iter_mut()
-                .chain(&mut verdict.response.warnings)
-                .chain(&mut verdict.changes)
-            {
-                *text = text.replace(&uid, call.request.text("/request/uid"));
-            }
-            let review = call.request.to_string();
-            let answer = as_captured(verdict, &call, review.as_bytes());
-            let filter = text_filter_for(review.as_bytes(), destination.text_policy);
-            let compared = compare(place + 1, &call, &answer, millis(latency), filter, ignored);
-            unseen.without_checksums += usize::from(sets_env_without_checksum(&call));
-            unseen.mixed_with_input += usize::from(compared.has_uncompared);
-            if let Some(changed) = compared.changed {
-                replayed.add_changed(changed);
-            }
-            answer.outcome == Outcome::Failed && call.answer.outcome != Outcome::Failed
-        },
-    )
-    .await;
-    let lost = fatal
-        .map(anyhow::Error::downcast::<connection::Unreachable>)
-        .transpose()?;
-    // With one path in the capture, another in the URL is a handler that has moved.
-    if has_several_paths && destination.webhook.is_none() && !keeps_paths {
-        unseen.sent_to_another_path = on_other_paths;
-    }
-    replayed.changed.sort_by_key(|changed| changed.call);
-    Ok(Replayed {
-        calls: after.calls,
-        skipped: captured.count() - calls.len(),
-        lost_target: lost.is_some(),
-        stopped: lost.map(|lost| lost.to_string()).or(tally.stopped),
-        not_checked: unseen.notes(),
-        latency_before_ms: before.latency(),
-        latency_ms: after.latency(),
-        ..replayed
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn changed_calls_past_ten_thousand_are_counted_and_not_listed() {
-        let mut replayed = Replayed::default();
-        for call in 1..=10_003 {
-            replayed.add_changed(Changed {
-                call,
-                ..Changed::default()
+        let client = clients
+            .entry((path.clone(), call.webhook_type))
+            .or_insert_with(|| {
+                // Answers are compared with their text, and are filtered when they are listed.
+                let client = self.destination.caller(path, call.webhook_type);
+                Rc::new(client.with_text_policy(TextPolicy::Keep))
             });
-        }
-        assert_eq!(
-            (replayed.changed.len(), replayed.changed_unlisted),
-            (10_000, 3)
-        );
+        Rc::clone(client)
     }
 }

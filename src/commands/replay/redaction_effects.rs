@@ -8,9 +8,10 @@ use serde_json::Value;
 use crate::capture::{Placeholder, REDACTED, has_placeholder};
 use crate::util::json_diff::{Change, Op};
 
-/// The shortest start of a hash that is commonly used.
+/// The length of the shortest start of a hash that is commonly used.
 const SHORTEST_DIGEST: usize = 7;
 
+/// Whether redaction may be why the objects differ in this way.
 pub fn explains_change(change: &Change, is_request_redacted: bool) -> bool {
     let Change {
         op,
@@ -30,7 +31,7 @@ pub fn explains_change(change: &Change, is_request_redacted: bool) -> bool {
         || (is_digest(before) && is_digest(after))
 }
 
-/// For the messages and warnings that only one of the answers has.
+/// Whether redaction may be why only one of the answers has this text.
 pub fn explains_text(text: &str, request: &Value) -> bool {
     let mut names = HashSet::from(["env"]);
     redacted_names(request, "", &mut names);
@@ -38,23 +39,29 @@ pub fn explains_text(text: &str, request: &Value) -> bool {
     has_placeholder(text) || words.any(|word| !word.is_empty() && names.contains(word))
 }
 
-/// The variables and fields whose values were taken out.
+/// Collects the names of the variables and fields whose values were taken out.
 fn redacted_names<'a>(value: &'a Value, name: &'a str, names: &mut HashSet<&'a str>) {
     match value {
-        Value::String(text) if text == REDACTED => drop(names.insert(name)),
+        Value::String(text) if text == REDACTED => {
+            names.insert(name);
+        }
         Value::Array(items) => items
             .iter()
             .for_each(|item| redacted_names(item, name, names)),
         Value::Object(members) => {
             for (key, member) in members {
-                let variable = value["name"].as_str().filter(|_| key == "value");
-                redacted_names(member, variable.unwrap_or(key), names);
+                let name = match value["name"].as_str() {
+                    Some(variable) if key == "value" => variable,
+                    _ => key,
+                };
+                redacted_names(member, name, names);
             }
         }
         _ => {}
     }
 }
 
+/// Whether the value was made from a placeholder in the request.
 fn repeats_input(value: &Value) -> bool {
     match value {
         Value::String(text) => match Placeholder::parse(text) {
@@ -67,6 +74,7 @@ fn repeats_input(value: &Value) -> bool {
     }
 }
 
+/// Whether the value looks like a hash in hexadecimal.
 fn is_digest(value: &Value) -> bool {
     let text = value.as_str().unwrap_or_default();
     let hex = text.strip_prefix("sha256:").unwrap_or(text);
@@ -89,13 +97,7 @@ mod tests {
             ("info", "redacted", true),
             ("9f86d081", "60303ae2", true),
         ] {
-            let (op, path) = (Op::Replace, "/a".parse().unwrap());
-            let change = Change {
-                op,
-                path,
-                before: before.into(),
-                after: after.into(),
-            };
+            let change = Change::new("/a".parse().unwrap(), &before.into(), &after.into());
             assert_eq!(explains_change(&change, true), expected, "{before}");
             assert!(!explains_change(&change, false));
         }

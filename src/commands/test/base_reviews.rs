@@ -6,8 +6,8 @@ use anyhow::{Result, bail, ensure};
 use kube::core::SelectorExt;
 use serde_json::Value;
 
-use super::client::Caller;
-use super::{load_of, variants};
+use super::client::TestClient;
+use super::{describe_load, variants};
 use crate::cluster::{Cluster, Labels, NO_LABELS};
 use crate::load::destination::Guards;
 use crate::load::inputs::Inputs;
@@ -15,22 +15,24 @@ use crate::load::live_reviews::Builder;
 use crate::record::{Cause, WebhookType};
 use crate::util::json::{Fields, typed};
 use crate::util::text::counted;
-use crate::webhooks::{Attributes, Registration};
+use crate::webhooks::{Registration, RequestAttributes};
 
-const MOST_REVIEWS: usize = 20;
+/// The most base reviews that are tested.
+const MAX_REVIEWS: usize = 20;
 
-pub struct Reviews {
+/// The plain reviews that every check starts from.
+pub struct BaseReviews {
     pub all: Vec<Value>,
     /// Whether the webhook's first answer may still change their version.
     is_version_open: bool,
 }
 
-impl Reviews {
-    /// With no `inputs`, the built-in Pod.
+impl BaseReviews {
+    /// The reviews of `inputs`, or with none, that of the built-in Pod.
     pub fn for_url(inputs: &Inputs, version: Option<&str>) -> Result<Self> {
         let given = inputs.reviews(version.unwrap_or("v1"));
         let all = if inputs.is_empty() {
-            given.map(variants::furnished).collect()
+            given.map(variants::with_labels_and_annotations).collect()
         } else {
             chosen(given, |review| review, None)?
         };
@@ -40,8 +42,9 @@ impl Reviews {
         })
     }
 
-    /// With no `inputs`, one that its rules and selectors match. The user is asked before the dry
-    /// runs that give manifests their defaults, since those reach the webhook too.
+    /// The reviews of `inputs`, or with none, one that the webhook's rules and selectors match. The
+    /// user is asked before the dry runs that give manifests their defaults, since those reach the
+    /// webhook too.
     pub async fn for_webhook(
         inputs: &Inputs,
         cluster: &Cluster,
@@ -50,15 +53,18 @@ impl Reviews {
     ) -> Result<Self> {
         ensure!(
             webhook.webhook_type != WebhookType::Conversion,
-            "{webhook} is a conversion webhook, and these checks are for admission; see `check --probe`"
+            "{webhook} is a conversion webhook, and these checks are for admission; \
+             see `check --probe`"
         );
         let version = webhook.review_version();
         let mut builder = Builder::new(cluster, webhook, guards.text_policy).await?;
         let mut all = Vec::new();
         if inputs.is_empty() {
             let request = builder.fitting_request(cluster).await?;
-            guards.confirm(webhook, &load_of(1))?;
-            all.push(variants::furnished(builder.fitting_review(request).await));
+            guards.confirm(webhook, &describe_load(1))?;
+            all.push(variants::with_labels_and_annotations(
+                builder.fitting_review(request).await,
+            ));
         } else {
             let drafts = inputs
                 .parsed()
@@ -67,7 +73,7 @@ impl Reviews {
                     None => (inputs.review_of(item, version), None),
                 });
             let drafts = chosen(drafts, |(review, _)| review, Some(webhook))?;
-            guards.confirm(webhook, &load_of(drafts.len()))?;
+            guards.confirm(webhook, &describe_load(drafts.len()))?;
             for (review, request) in drafts {
                 all.push(match request {
                     Some(request) => builder.review(request).await,
@@ -75,29 +81,35 @@ impl Reviews {
                 });
             }
         }
-        all.iter_mut()
-            .for_each(|review| set_version(review, version));
+        for review in &mut all {
+            set_version(review, version);
+        }
         Ok(Self {
             all,
             is_version_open: false,
         })
     }
 
-    /// A URL does not say which versions its configuration lists.
-    pub(super) async fn settle_version(&mut self, caller: &Caller<'_>) {
-        let Some(mut first) = self.all.first().filter(|_| self.is_version_open).cloned() else {
+    /// Changes to v1beta1 if the webhook answers only that. A URL does not say which versions its
+    /// configuration lists.
+    pub(super) async fn settle_version(&mut self, client: &TestClient<'_>) {
+        if !self.is_version_open || self.all.is_empty() {
             return;
-        };
-        let cause = caller.ask(&first).await.cause;
+        }
+        let mut first = self.all[0].clone();
+        let cause = client.send(&first).await.cause;
         if !matches!(cause, Some(Cause::WrongReviewType | Cause::HttpStatus)) {
             return;
         }
         set_version(&mut first, "v1beta1");
-        if first != self.all[0] && caller.ask(&first).await.is_complete_v1beta1() {
+        if first != self.all[0] && client.send(&first).await.is_complete_v1beta1() {
             tracing::warn!(
-                "it answers v1beta1 but not v1, so it is tested with v1beta1, which its admissionReviewVersions must list first; `--review-version v1` holds it to v1"
+                "it answers v1beta1 but not v1, so it is tested with v1beta1, which its \
+                 admissionReviewVersions must list first; `--review-version v1` holds it to v1"
             );
-            (self.all.iter_mut()).for_each(|review| set_version(review, "v1beta1"));
+            for review in &mut self.all {
+                set_version(review, "v1beta1");
+            }
         }
     }
 }
@@ -106,22 +118,25 @@ fn set_version(review: &mut Value, version: &str) {
     review["apiVersion"] = format!("admission.k8s.io/{version}").into();
 }
 
-/// One of each kind and operation comes first, so that a long capture's rare calls are tried too.
+/// The reviews to test with. One of each kind and operation comes first, so that a long capture's
+/// rare calls are tried too.
 fn chosen<T>(
     given: impl Iterator<Item = T>,
     review_of: impl Fn(&T) -> &Value,
     webhook: Option<&Registration>,
 ) -> Result<Vec<T>> {
     let (mut firsts, mut others, mut seen) = (Vec::new(), Vec::new(), BTreeSet::new());
-    let (mut usable, mut left_out, mut reason) = (0, 0, None);
+    let (mut usable, mut left_out) = (0, 0);
+    let mut reason = None;
     for item in given {
         let review = review_of(&item);
         let why_not = match review.kind() {
-            "AdmissionReview" => exclusion(webhook, review),
+            "AdmissionReview" => why_never_sent(webhook, review),
             _ => Some("only an AdmissionReview can be tested".into()),
         };
         if why_not.is_some() {
-            (left_out, reason) = (left_out + 1, reason.or(why_not));
+            left_out += 1;
+            reason = reason.or(why_not);
             continue;
         }
         usable += 1;
@@ -132,7 +147,7 @@ fn chosen<T>(
         ];
         let is_new = seen.insert(sort.map(|pointer| review.text(pointer).to_owned()));
         let list = if is_new { &mut firsts } else { &mut others };
-        if list.len() < MOST_REVIEWS {
+        if list.len() < MAX_REVIEWS {
             list.push(item);
         }
     }
@@ -141,18 +156,14 @@ fn chosen<T>(
         Some(why) => tracing::warn!("left out {}: {why}", counted(left_out, "review")),
         None => {}
     }
-    if usable > MOST_REVIEWS {
-        tracing::warn!("{MOST_REVIEWS} of the {usable} reviews are used, unlike ones first");
+    if usable > MAX_REVIEWS {
+        tracing::warn!("{MAX_REVIEWS} of the {usable} reviews are used, unlike ones first");
     }
-    Ok(firsts
-        .into_iter()
-        .chain(others)
-        .take(MOST_REVIEWS)
-        .collect())
+    Ok(firsts.into_iter().chain(others).take(MAX_REVIEWS).collect())
 }
 
-/// Why the apiserver would never send it this review, by its rules and its objectSelector.
-pub fn exclusion(webhook: Option<&Registration>, review: &Value) -> Option<String> {
+/// Why the apiserver would never send the webhook this review, by its rules and its objectSelector.
+pub fn why_never_sent(webhook: Option<&Registration>, review: &Value) -> Option<String> {
     let (webhook, request) = (webhook?, &review["request"]);
     let resource = match (
         request.text("/resource/resource"),
@@ -166,7 +177,7 @@ pub fn exclusion(webhook: Option<&Registration>, review: &Value) -> Option<Strin
     let has_rule = [Some(&NO_LABELS), None]
         .into_iter()
         .any(|namespace_labels| {
-            webhook.has_rule_for(&Attributes {
+            webhook.has_rule_for(&RequestAttributes {
                 operation,
                 group: request.text("/resource/group"),
                 version: request.text("/resource/version"),
@@ -209,7 +220,7 @@ mod tests {
         };
         let given = (0..100).map(|_| of("Pod")).chain([of("Service")]);
         let chosen = chosen(given, |review| review, None).unwrap();
-        assert_eq!(chosen.len(), MOST_REVIEWS);
+        assert_eq!(chosen.len(), MAX_REVIEWS);
         assert_eq!(chosen[1].text("/request/kind/kind"), "Service");
     }
 }

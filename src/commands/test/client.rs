@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow, bail};
 use bytes::Bytes;
 use serde_json::Value;
 
-use super::checks::{Fault, Finding, Skip};
+use super::checks::{CheckFailure, CheckOutcome, SkipReason};
 use crate::admission::{ReviewScanner, WebhookResponse, patched_object, text_filter_for};
 use crate::capture::Redactor;
 use crate::load::destination::Destination;
@@ -19,8 +19,10 @@ use crate::util::text::{capped, some_of};
 use crate::util::units::show_duration;
 use crate::webhooks::Registration;
 
-const LONGEST_DESCRIPTION: usize = 500;
-/// Frameworks catch a crash and answer with a denial. The code does not tell: some give 500 to every denial.
+/// The most that is shown of what became of a call.
+const MAX_DESCRIPTION_BYTES: usize = 500;
+/// Words by which a denial shows itself to be a crash that a framework caught. The status code does
+/// not tell, since some give 500 to every denial.
 const CRASH_WORDS: [&str; 5] = [
     "panic:",
     "runtime error:",
@@ -29,21 +31,23 @@ const CRASH_WORDS: [&str; 5] = [
     "traceback (most recent call last)",
 ];
 
-pub struct Caller<'a> {
+/// Sends reviews to the webhook under test as dry runs, counts them, and describes their results.
+pub struct TestClient<'a> {
     destination: &'a Destination,
-    /// Its verdicts keep the patch and the text, and are never shown.
-    client: ReviewClient,
-    /// Judges an answer again, behind the user's gate.
-    gated: ReviewClient,
+    /// Sends the reviews. Its verdicts keep the patch and the text, and are never shown.
+    unfiltered: ReviewClient,
+    /// Judges an answer again, with the user's filter for text.
+    filtered: ReviewClient,
     pub ignored: &'a [PointerPattern],
     calls: Cell<usize>,
 }
 
+/// What became of one dry run. Its text is unfiltered, so only `TestClient` words it.
 #[derive(Clone, Default)]
-pub struct Reply {
+pub struct CallResult {
     pub outcome: Outcome,
     pub cause: Option<Cause>,
-    /// After the patch.
+    /// The object after the patch.
     pub object: Value,
     /// The message, the warnings and the patch, for searching.
     text: String,
@@ -52,15 +56,17 @@ pub struct Reply {
     answer: Option<Result<WebhookResponse, Failure>>,
 }
 
-impl Reply {
+impl CallResult {
     pub fn is_admitted(&self) -> bool {
         matches!(self.outcome, Outcome::Allowed | Outcome::Patched)
     }
 
+    /// Whether the apiserver would take the answer, as an admission or a denial.
     pub fn is_answered(&self) -> bool {
         self.is_admitted() || self.outcome == Outcome::Denied
     }
 
+    /// Whether the message, a warning or the patch has this word.
     pub fn mentions(&self, word: &str) -> bool {
         self.text.contains(word)
     }
@@ -82,17 +88,20 @@ impl Reply {
     }
 }
 
-impl<'a> Caller<'a> {
+impl<'a> TestClient<'a> {
+    /// Makes one handshake. It is an error if that fails.
     pub async fn connect(
         destination: &'a Destination,
         ignored: &'a [PointerPattern],
     ) -> Result<Self> {
         let new = || destination.caller(&destination.path, None);
-        let (client, name) = (new().with_text_policy(TextPolicy::Keep), &destination.name);
+        let client = new().with_text_policy(TextPolicy::Keep);
+        let name = &destination.name;
         let handshake = tokio::time::timeout(destination.timeout, client.handshake()).await;
         let handshake = handshake.map_err(|_| {
             anyhow!(
-                "cannot reach {name}: no connection in {}; check the address, and that the webhook runs",
+                "cannot reach {name}: no connection in {}; \
+                 check the address, and that the webhook runs",
                 show_duration(destination.timeout)
             )
         })?;
@@ -110,8 +119,8 @@ impl<'a> Caller<'a> {
         }
         Ok(Self {
             destination,
-            client,
-            gated: new(),
+            unfiltered: client,
+            filtered: new(),
             ignored,
             calls: Cell::new(0),
         })
@@ -129,14 +138,15 @@ impl<'a> Caller<'a> {
         self.calls.get()
     }
 
-    pub async fn ask(&self, review: &Value) -> Reply {
+    /// Sends the review as a dry run, under a new uid.
+    pub async fn send(&self, review: &Value) -> CallResult {
         let Ok(template) = Template::new(review.clone(), true) else {
-            return Reply::default();
+            return CallResult::default();
         };
         let (body, uid) = template.fresh();
         self.calls.set(self.calls.get() + 1);
-        let answer = self.client.send(body.clone()).await;
-        let verdict = self.client.judge(&body, answer.as_ref());
+        let answer = self.unfiltered.send(body.clone()).await;
+        let verdict = self.unfiltered.judge(&body, answer.as_ref());
         // A webhook may write the uid into the object, and no two calls share one.
         let patch = verdict.changes.unwrap_or_default().replace(&uid, "uid");
         let sent = review.at("/request/object");
@@ -146,10 +156,12 @@ impl<'a> Caller<'a> {
             _ => Some(sent.clone()),
         };
         let texts = (verdict.response.message.into_iter()).chain(verdict.response.warnings);
-        Reply {
-            outcome: object
-                .as_ref()
-                .map_or(Outcome::Forwarded, |_| verdict.outcome),
+        CallResult {
+            outcome: if object.is_some() {
+                verdict.outcome
+            } else {
+                Outcome::Forwarded
+            },
             cause: verdict.cause,
             object: object.unwrap_or_default(),
             text: texts.chain([patch]).collect(),
@@ -159,8 +171,8 @@ impl<'a> Caller<'a> {
         }
     }
 
-    /// As in "the review was denied: no team label".
-    pub fn describe(&self, reply: &Reply) -> String {
+    /// What became of a call, in words that follow a subject: "was denied: no team label".
+    pub fn describe(&self, reply: &CallResult) -> String {
         let start = match reply.outcome {
             Outcome::Allowed => return "was allowed".into(),
             Outcome::Patched => return "was patched".into(),
@@ -171,15 +183,20 @@ impl<'a> Caller<'a> {
         let Some(answer) = &reply.answer else {
             return start.into();
         };
-        let verdict = self.gated.judge(&reply.body, answer.as_ref());
-        let detail = verdict.detail.filter(|_| reply.outcome != Outcome::Denied);
+        let verdict = self.filtered.judge(&reply.body, answer.as_ref());
+        let detail = if reply.outcome == Outcome::Denied {
+            None
+        } else {
+            verdict.detail
+        };
         let texts = detail.into_iter().chain(verdict.response.message);
         let all = texts.fold(start.to_owned(), |all, text| format!("{all}: {text}"));
-        capped(&without_values(&reply.body, &all), LONGEST_DESCRIPTION)
+        capped(&without_values(&reply.body, &all), MAX_DESCRIPTION_BYTES)
     }
 
-    /// Places in the object, whose keys the webhook may have chosen.
-    pub fn places(&self, reply: &Reply, pointers: &[JsonPointer]) -> String {
+    /// Lists paths in the object, whose keys the webhook may have chosen, as far as they may be
+    /// shown.
+    pub fn describe_paths(&self, reply: &CallResult, pointers: &[JsonPointer]) -> String {
         let filter = text_filter_for(&reply.body, self.destination.text_policy);
         let shown: Vec<_> = pointers
             .iter()
@@ -188,29 +205,30 @@ impl<'a> Caller<'a> {
         without_values(&reply.body, &some_of(&shown, 4))
     }
 
-    /// For a review that got no usable answer. `what` names it.
-    pub fn unanswered(&self, what: &str, review: &Value, reply: &Reply) -> Finding {
+    /// The outcome for a review that got no usable answer. `what` names the review.
+    pub fn unanswered(&self, what: &str, review: &Value, reply: &CallResult) -> CheckOutcome {
         let evidence = format!("{what} {}", self.describe(reply));
         match reply.cause {
-            Some(cause) => Finding::Fail(Fault {
+            Some(cause) => CheckOutcome::Fail(CheckFailure {
                 code: cause.as_str(),
                 cause: Some(cause),
                 evidence,
                 review: review.clone(),
             }),
-            None => Skip::Unanswered.because(evidence),
+            None => SkipReason::Unanswered.because(evidence),
         }
     }
 }
 
-/// The gate lets text about a Pod through, which may quote its `env`.
+/// The text without the secret values of the review. The filter lets text about a Pod through,
+/// which may quote its `env`.
 fn without_values(review: &[u8], text: &str) -> String {
     let mut redactor = Redactor::new(&ReviewScanner::read(review));
     redactor.review(review);
     redactor.text(text).into_owned()
 }
 
-/// As a capture would hold it.
+/// The review as a capture would hold it.
 pub fn redacted(review: &Value) -> Value {
     let text = review.to_string();
     let clean = Redactor::new(&ReviewScanner::read(text.as_bytes())).review(text.as_bytes());

@@ -9,18 +9,22 @@ use serde_json::Value;
 use crate::util::json_diff::{Change, scalars};
 use crate::util::json_pointer::{JsonPointer, PointerPattern};
 
+/// A number of seconds since 1970 is taken for the present if it is within this of it.
 const DAY: u64 = 86_400;
-/// A number with fewer digits is a count of calls sooner than an identifier.
+/// A number with fewer digits is more likely a count of calls than an identifier.
 const SHORTEST_NUMBER: usize = 5;
 
-/// Where the results of one review differ.
+/// The fields in which the results of sending one review several times differ.
 #[derive(Default)]
-pub struct Variation {
+pub struct VaryingFields {
+    /// Those that look like a time or a random name.
     pub generated: BTreeSet<JsonPointer>,
+    /// All others.
     pub unexplained: Vec<JsonPointer>,
 }
 
-impl Variation {
+impl VaryingFields {
+    /// Compares the objects that the calls left.
     pub fn among(results: &[&Value], ignored: &[PointerPattern]) -> Self {
         let results: Vec<_> = results.iter().map(|result| scalars(result)).collect();
         let mut pointers: BTreeSet<_> = results.iter().flat_map(BTreeMap::keys).collect();
@@ -29,7 +33,7 @@ impl Variation {
             results.iter().any(|leaves| leaves.get(*pointer) != first)
                 && !PointerPattern::any_covers(ignored, pointer)
         });
-        // In how many results each varying value occurs, so that a shuffle is not taken for new values.
+        // In how many results each value occurs, so that a shuffle is not taken for new values.
         let mut occurrences = BTreeMap::<Vec<u8>, usize>::new();
         for leaves in &results {
             let values = pointers.iter().filter_map(|pointer| leaves.get(*pointer));
@@ -42,7 +46,7 @@ impl Variation {
         }
         let is_new =
             |value: &Value| could_be_name(value) && occurrences.get(&letters_of(value)) == Some(&1);
-        let mut variation = Self::default();
+        let mut varying = Self::default();
         for pointer in pointers {
             let values: Vec<_> = results
                 .iter()
@@ -51,15 +55,15 @@ impl Variation {
             let new = values.iter().filter(|value| is_new(value)).count();
             let is_generated = values.iter().all(|value| is_time(value)) || new * 2 > values.len();
             if values.len() == results.len() && is_generated {
-                variation.generated.insert(pointer.clone());
+                varying.generated.insert(pointer.clone());
             } else {
-                variation.unexplained.push(pointer.clone());
+                varying.unexplained.push(pointer.clone());
             }
         }
-        variation
+        varying
     }
 
-    /// Whether it only puts one time or random name in the place of another.
+    /// Whether the change only puts one time or random name in the place of another.
     pub fn explains(&self, change: &Change) -> bool {
         let (before, after) = (&change.before, &change.after);
         let has_grown =
@@ -89,7 +93,8 @@ fn text_of(value: &Value) -> String {
     }
 }
 
-/// Sorted, since words that were joined in a map's order are no new value.
+/// The value's bytes in sorted order, since words that were joined in a map's order are no new
+/// value.
 fn letters_of(value: &Value) -> Vec<u8> {
     let mut letters = text_of(value).into_bytes();
     letters.sort_unstable();
@@ -101,7 +106,7 @@ fn could_be_name(value: &Value) -> bool {
     text.len() >= SHORTEST_NUMBER || text.contains(char::is_alphabetic)
 }
 
-/// Whether it holds a time of day, or the present in seconds or less since 1970.
+/// Whether the value holds a time of day, or the present in seconds or finer since 1970.
 fn is_time(value: &Value) -> bool {
     static CLOCK: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"\d\d:\d\d:\d\d|20\d\d-?[01]\d-?[0-3]\d[T _-]?[0-2]\d[-.:]?[0-5]\d")
@@ -121,9 +126,11 @@ mod tests {
 
     fn sorted(result: impl Fn(usize) -> Value) -> &'static str {
         let results: Vec<_> = (0..8).map(result).collect();
-        let variation =
-            Variation::among(&Vec::from_iter(&results), &["/ignored/*".parse().unwrap()]);
-        match (variation.unexplained.len(), variation.generated.len()) {
+        let varying = VaryingFields::among(
+            &results.iter().collect::<Vec<_>>(),
+            &["/ignored/*".parse().unwrap()],
+        );
+        match (varying.unexplained.len(), varying.generated.len()) {
             (0, 0) => "same",
             (0, _) => "generated",
             _ => "varies",
@@ -159,7 +166,7 @@ mod tests {
     fn a_time_that_is_appended_is_a_change() {
         let is_explained = |after: &str| {
             let found = changes(&json!(["10:00:00"]), &json!([after]), &[]);
-            Variation::default().explains(&found[0])
+            VaryingFields::default().explains(&found[0])
         };
         assert!(is_explained("10:00:01"));
         assert!(!is_explained("10:00:00,10:00:01"));

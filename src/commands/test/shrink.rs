@@ -1,49 +1,53 @@
-//! Finding the smallest review that still provokes a fault.
+//! Finding the smallest review that still makes a check fail.
 //!
-//! It is the base review that shrinks, and the whole check is run again on it. The plain review must
-//! then still be answered, so the fault stays the check's own.
+//! It is the base review that shrinks, and the whole check is run again on it. The plain review
+//! must
+//! then still be answered, so the failure stays the check's own.
 
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use super::client::{Caller, redacted};
-use super::checks::{Check, Fault, Finding};
-use super::base_reviews::exclusion;
+use super::base_reviews::why_never_sent;
+use super::checks::{CheckFailure, CheckOutcome, ContractCheck};
+use super::client::{TestClient, redacted};
 use super::variants::{OBJECT, without};
 use crate::record::Cause;
 use crate::util::json::Fields;
-use crate::util::json_diff::{child, steps};
+use crate::util::json_pointer::JsonPointer;
 
-/// No further attempt starts after either.
-pub const MOST_CALLS: usize = 150;
-const LONGEST: Duration = Duration::from_secs(20);
+/// No further attempt starts after this many calls.
+pub const MAX_CALLS: usize = 150;
+/// No further attempt starts after this long.
+const TIME_LIMIT: Duration = Duration::from_secs(20);
 
-struct Search<'a> {
-    check: Check,
-    caller: &'a Caller<'a>,
+/// The search for a smaller base review, with the smallest so far and its failure.
+struct Shrinker<'a> {
+    check: ContractCheck,
+    client: &'a TestClient<'a>,
     base: Value,
-    fault: Fault,
+    failure: CheckFailure,
     last_call: usize,
     deadline: Instant,
 }
 
-impl Search<'_> {
+impl Shrinker<'_> {
     fn is_spent(&self) -> bool {
-        self.caller.calls() >= self.last_call || Instant::now() >= self.deadline
+        self.client.calls() >= self.last_call || Instant::now() >= self.deadline
     }
 
-    /// Takes `candidate` for the base, if it provokes the same fault.
+    /// Takes `candidate` for the base, if it provokes the same failure.
     async fn try_base(&mut self, candidate: Value) -> bool {
         if candidate == self.base {
             return true;
         }
-        if self.is_spent() || exclusion(self.caller.webhook(), &candidate).is_some() {
+        if self.is_spent() || why_never_sent(self.client.webhook(), &candidate).is_some() {
             return false;
         }
-        match super::run(self.check, self.caller, &candidate).await {
-            Finding::Fail(fault) if fault.code == self.fault.code => {
-                (self.base, self.fault) = (candidate, fault);
+        match super::run_check(self.check, self.client, &candidate).await {
+            CheckOutcome::Fail(failure) if failure.code == self.failure.code => {
+                self.base = candidate;
+                self.failure = failure;
                 true
             }
             _ => false,
@@ -51,8 +55,10 @@ impl Search<'_> {
     }
 
     async fn remove_part_by_part(&mut self) {
-        let mut open = parts(self.base.at(OBJECT), "");
-        while let Some(pointer) = open.pop().filter(|_| !self.is_spent()) {
+        let mut open = parts(self.base.at(OBJECT), &JsonPointer::default());
+        while !self.is_spent()
+            && let Some(pointer) = open.pop()
+        {
             if is_needed(&pointer) || !self.try_base(without(&self.base, &pointer)).await {
                 open.extend(parts(self.base.at(OBJECT), &pointer));
             }
@@ -60,35 +66,46 @@ impl Search<'_> {
     }
 }
 
-/// The fault with its smallest review, which holds no secret value.
-pub async fn smallest(check: Check, caller: &Caller<'_>, base: &Value, fault: Fault) -> Fault {
-    let calls = if may_provoke_again(fault.cause, caller.webhook().is_some()) {
-        MOST_CALLS
+/// The failure with its smallest review, which holds no secret value.
+pub async fn smallest(
+    check: ContractCheck,
+    client: &TestClient<'_>,
+    base: &Value,
+    failure: CheckFailure,
+) -> CheckFailure {
+    let calls = if may_provoke_again(failure.cause, client.webhook().is_some()) {
+        MAX_CALLS
     } else {
         0
     };
-    let mut search = Search {
+    let mut shrinker = Shrinker {
         check,
-        caller,
+        client,
         base: base.clone(),
-        fault,
-        last_call: caller.calls() + calls,
-        deadline: Instant::now() + LONGEST,
+        failure,
+        last_call: client.calls() + calls,
+        deadline: Instant::now() + TIME_LIMIT,
     };
-    let is_redacted = search.try_base(redacted(base)).await;
-    let is_bare = search.try_base(bare(&search.base)).await;
-    if !is_bare && !matches!(check, Check::Concurrent | Check::LargeObject) {
-        search.remove_part_by_part().await;
+    let is_redacted = shrinker.try_base(redacted(base)).await;
+    let is_bare = shrinker.try_base(bare(&shrinker.base)).await;
+    if !is_bare
+        && !matches!(
+            check,
+            ContractCheck::Concurrent | ContractCheck::LargeObject
+        )
+    {
+        shrinker.remove_part_by_part().await;
     }
-    let mut fault = search.fault;
-    if !is_redacted && redacted(&search.base) != search.base {
-        fault.review = redacted(&fault.review);
-        fault.evidence += " (values are redacted from the review, which may then not provoke it)";
+    let mut failure = shrinker.failure;
+    if !is_redacted && redacted(&shrinker.base) != shrinker.base {
+        failure.review = redacted(&failure.review);
+        failure.evidence += " (values are redacted from the review, which may then not provoke it)";
     }
-    fault
+    failure
 }
 
-/// A hang costs the whole timeout each time, and a live webhook that hung up may have crashed.
+/// Whether the failure may be repeated. A hang costs the whole timeout each time, and a live
+/// webhook that hung up may have crashed.
 fn may_provoke_again(cause: Option<Cause>, is_live: bool) -> bool {
     match cause {
         Some(Cause::Timeout) => false,
@@ -97,20 +114,19 @@ fn may_provoke_again(cause: Option<Cause>, is_live: bool) -> bool {
     }
 }
 
-/// In order, so that taking them from the end leaves the indexes of the rest as they are.
-fn parts(object: &Value, pointer: &str) -> Vec<String> {
+/// The members or items at the pointer. They are in order, so that taking them from the end leaves
+/// the indexes of the rest as they are.
+fn parts(object: &Value, pointer: &JsonPointer) -> Vec<JsonPointer> {
     match object.at(pointer) {
-        Value::Object(members) => members.keys().map(|key| child(pointer, key)).collect(),
-        Value::Array(items) => (0..items.len())
-            .map(|index| format!("{pointer}/{index}"))
-            .collect(),
+        Value::Object(members) => members.keys().map(|key| pointer.child(key)).collect(),
+        Value::Array(items) => (0..items.len()).map(|index| pointer.child(index)).collect(),
         _ => Vec::new(),
     }
 }
 
-/// What an object needs to be of its kind still.
-fn is_needed(pointer: &str) -> bool {
-    let path = steps(pointer);
+/// Whether an object needs this field to be of its kind still.
+fn is_needed(pointer: &JsonPointer) -> bool {
+    let path = pointer.keys();
     match path.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [.., "labels" | "annotations", _] => false,
         ["apiVersion" | "kind" | "metadata"] | ["metadata", "generateName" | "namespace"] => true,
@@ -123,9 +139,11 @@ fn is_needed(pointer: &str) -> bool {
     }
 }
 
-/// With only what is needed. Most faults survive that, which saves trying each part.
+/// The review with only the fields that are needed. Most failures survive that, which saves trying
+/// each part.
 fn bare(review: &Value) -> Value {
-    let (mut open, mut bare) = (parts(review.at(OBJECT), ""), review.clone());
+    let mut open = parts(review.at(OBJECT), &JsonPointer::default());
+    let mut bare = review.clone();
     while let Some(pointer) = open.pop() {
         if is_needed(&pointer) {
             open.extend(parts(review.at(OBJECT), &pointer));

@@ -1,50 +1,53 @@
-//! The results of `test` as text.
+//! The result of `test` as text.
 
-use super::{Checked, Grade};
-use crate::record::table::{GREEN, RED, YELLOW};
-use crate::telemetry::style_of;
+use super::{CheckResult, CheckStatus, TestResult};
+use crate::output::Style;
+use crate::output::terminal::{GREEN, RED, YELLOW};
 use crate::util::json::Fields;
 use crate::util::text::{capped, printable};
 
-const LONGEST_OBJECT: usize = 2000;
+/// The most that is shown of the object that provokes a failure.
+const MAX_OBJECT_BYTES: usize = 2000;
 
-pub fn count(checks: &[Checked], grade: Grade) -> usize {
-    checks.iter().filter(|check| check.result == grade).count()
-}
-
-/// The lines that follow a failure's evidence.
-pub fn details(check: &Checked) -> Vec<String> {
-    let review = check.review.iter().map(|review| {
-        let request = &review["request"];
-        let object = Some(&request["object"]).filter(|object| !object.is_null());
-        let object = object.unwrap_or(&request["oldObject"]).to_string();
-        let operation = request.text("/operation");
-        format!("review: {operation} of {}", capped(&object, LONGEST_OBJECT))
-    });
-    review
-        .chain(check.fix.map(|fix| format!("fix: {fix}")))
-        .collect()
-}
-
-pub fn text(checks: &[Checked]) -> String {
-    let (style, mut text) = (style_of(&std::io::stdout()), String::new());
-    for check in checks {
+/// A line for each check, with details under a failure, and a line of totals.
+pub fn render(result: &TestResult, style: Style) -> String {
+    let mut text = String::new();
+    for check in &result.checks {
         let colour = match check.result {
-            Grade::Pass => GREEN,
-            Grade::Fail => RED,
-            Grade::Skipped => YELLOW,
+            CheckStatus::Pass => GREEN,
+            CheckStatus::Fail => RED,
+            CheckStatus::Skipped => YELLOW,
         };
-        let result = style.paint(colour, &format!("{:7}", check.result));
-        text += &format!(
-            "{result}  {:20}  {}\n",
-            check.name,
-            printable(&check.evidence)
-        );
+        let status = style.paint(colour, &format!("{:7}", check.result));
+        let evidence = printable(&check.evidence);
+        text += &format!("{status}  {:20}  {evidence}\n", check.name);
         for line in details(check) {
             text += &format!("{:9}{}\n", "", printable(&line));
         }
     }
-    let [passed, failed, skipped] =
-        [Grade::Pass, Grade::Fail, Grade::Skipped].map(|grade| count(checks, grade));
+    let passed = result.count(CheckStatus::Pass);
+    let failed = result.count(CheckStatus::Fail);
+    let skipped = result.count(CheckStatus::Skipped);
     text + &format!("\n{passed} passed, {failed} failed, {skipped} skipped.\n")
+}
+
+/// The lines that follow a failure's evidence.
+pub(super) fn details(check: &CheckResult) -> Vec<String> {
+    let mut lines = Vec::new();
+    if let Some(review) = &check.review {
+        let request = &review["request"];
+        let object = match &request["object"] {
+            serde_json::Value::Null => &request["oldObject"],
+            object => object,
+        };
+        let object = capped(&object.to_string(), MAX_OBJECT_BYTES);
+        lines.push(format!(
+            "review: {} of {object}",
+            request.text("/operation")
+        ));
+    }
+    if let Some(fix) = check.fix {
+        lines.push(format!("fix: {fix}"));
+    }
+    lines
 }

@@ -1,32 +1,34 @@
-//! `keeps_unknown_fields`: a mutator that decodes into old types, and writes them back, strips the rest.
+//! `keeps_unknown_fields`: a mutator that decodes into old types and writes them back strips the
+//! fields that they lack.
 
 use serde_json::Value;
 
-use super::client::{Caller, Reply};
-use super::checks::{Finding, Skip};
-use super::newer_fields::{Field, fields_for};
+use super::checks::{CheckOutcome, SkipReason};
+use super::client::{CallResult, TestClient};
+use super::newer_fields::{NewerField, fields_for};
 use super::unusual_objects::no_object;
 use super::variants::{OBJECT, has_object, with_object};
 use crate::record::{Cause, Outcome};
 use crate::util::json::Fields;
+use crate::util::json_pointer::JsonPointer;
 use crate::util::text::{counted, some_of};
 
-/// A review with some fields planted, and its reply.
-struct Trial<'f> {
-    planted: Vec<(&'f Field, String)>,
+/// A review with some newer fields planted in it, and what became of it.
+struct PlantedReview<'f> {
+    planted: Vec<(&'f NewerField, JsonPointer)>,
     review: Value,
-    reply: Reply,
+    reply: CallResult,
 }
 
-impl<'f> Trial<'f> {
-    async fn of(caller: &Caller<'_>, base: &Value, fields: &'f [Field]) -> Self {
+impl<'f> PlantedReview<'f> {
+    async fn of(client: &TestClient<'_>, base: &Value, fields: &'f [NewerField]) -> Self {
         let mut object = base.at(OBJECT).clone();
         let planted = fields
             .iter()
             .filter_map(|field| Some((field, field.plant(&mut object)?)));
         let planted = planted.collect();
         let review = with_object(base, object);
-        let reply = caller.ask(&review).await;
+        let reply = client.send(&review).await;
         Self {
             planted,
             review,
@@ -34,40 +36,43 @@ impl<'f> Trial<'f> {
         }
     }
 
-    fn lost(&self) -> impl Iterator<Item = &(&'f Field, String)> {
+    fn lost(&self) -> impl Iterator<Item = &(&'f NewerField, JsonPointer)> {
         (self.planted.iter()).filter(|(field, _)| field.is_lost_in(&self.reply.object))
     }
 }
 
-pub fn cannot_patch(caller: &Caller<'_>, base: &Value) -> Option<Finding> {
-    if caller.is_validating() {
-        return Some(Skip::NotApplicable.because("a validating webhook changes nothing"));
+/// The reason to skip a check of patches, if this webhook or review can have none.
+pub fn cannot_patch(client: &TestClient<'_>, base: &Value) -> Option<CheckOutcome> {
+    if client.is_validating() {
+        return Some(SkipReason::NotApplicable.because("a validating webhook changes nothing"));
     }
     (!has_object(base)).then(no_object)
 }
 
-pub fn no_patch() -> Finding {
-    Skip::NotApplicable.because(
+/// The reason to skip a check of patches when the webhook returned none.
+pub fn no_patch() -> CheckOutcome {
+    SkipReason::NotApplicable.because(
         "it returned no patch; if it mutates, give an object that it changes with --review",
     )
 }
 
-pub async fn keeps_them(caller: &Caller<'_>, base: &Value, plain: &Reply) -> Finding {
-    if let Some(skipped) = cannot_patch(caller, base) {
+/// Runs the check.
+pub async fn keeps_them(client: &TestClient<'_>, base: &Value, plain: &CallResult) -> CheckOutcome {
+    if let Some(skipped) = cannot_patch(client, base) {
         return skipped;
     }
     if !plain.is_admitted() {
-        return super::denied(caller, plain);
+        return super::denied(client, plain);
     }
     let fields = fields_for(base.at(OBJECT));
-    let together = Trial::of(caller, base, &fields).await;
+    let together = PlantedReview::of(client, base, &fields).await;
     if together.reply.is_admitted() {
-        return judge(caller, base, &[together], fields.len()).await;
+        return judge(client, base, &[together], fields.len()).await;
     }
     // A policy may forbid some of them, which must not hide the others.
     let mut admitted = Vec::new();
     for field in &fields {
-        let alone = Trial::of(caller, base, std::slice::from_ref(field)).await;
+        let alone = PlantedReview::of(client, base, std::slice::from_ref(field)).await;
         if alone.reply.is_admitted() {
             admitted.push(alone);
         } else if let (Some(cause), Some((_, pointer))) = (alone.reply.cause, alone.planted.first())
@@ -75,12 +80,12 @@ pub async fn keeps_them(caller: &Caller<'_>, base: &Value, plain: &Reply) -> Fin
             let mut without_it = base.at(OBJECT).clone();
             field.prepare(&mut without_it);
             let what = format!("an object with the unknown field {pointer}");
-            if caller
-                .ask(&with_object(base, without_it))
+            if client
+                .send(&with_object(base, without_it))
                 .await
                 .is_answered()
             {
-                return caller.unanswered(&what, &alone.review, &alone.reply);
+                return client.unanswered(&what, &alone.review, &alone.reply);
             } else if cause == Cause::Timeout {
                 break;
             }
@@ -89,43 +94,43 @@ pub async fn keeps_them(caller: &Caller<'_>, base: &Value, plain: &Reply) -> Fin
     if admitted.is_empty() {
         let why = format!(
             "an object with newer fields {}",
-            caller.describe(&together.reply)
+            client.describe(&together.reply)
         );
         let skip = if together.reply.is_answered() {
-            Skip::Denied
+            SkipReason::Denied
         } else {
-            Skip::Unanswered
+            SkipReason::Unanswered
         };
         return skip.because(why);
     }
-    judge(caller, base, &admitted, fields.len()).await
+    judge(client, base, &admitted, fields.len()).await
 }
 
+/// Decides from the reviews that were admitted. `planted` is the number of fields that were tried.
 async fn judge(
-    caller: &Caller<'_>,
+    client: &TestClient<'_>,
     base: &Value,
-    admitted: &[Trial<'_>],
+    admitted: &[PlantedReview<'_>],
     planted: usize,
-) -> Finding {
+) -> CheckOutcome {
     let mut lost = Vec::new();
-    for trial in admitted {
+    for sent in admitted {
         lost.extend(
-            trial
-                .lost()
-                .map(|(field, pointer)| (*field, pointer.as_str(), trial)),
+            sent.lost()
+                .map(|(field, pointer)| (*field, pointer.as_str(), sent)),
         );
     }
     lost.sort_by_key(|(field, ..)| field.is_invented());
     let pointers: Vec<_> = lost.iter().map(|(_, pointer, _)| *pointer).collect();
     let named = some_of(&pointers, 6);
-    if let Some((field, _, trial)) = lost.iter().find(|(field, ..)| field.is_never_unwanted()) {
-        let alone = Trial::of(caller, base, std::slice::from_ref(*field)).await;
+    if let Some((field, _, sent)) = lost.iter().find(|(field, ..)| field.is_never_unwanted()) {
+        let alone = PlantedReview::of(client, base, std::slice::from_ref(*field)).await;
         let smallest = if alone.lost().next().is_some() {
             &alone.review
         } else {
-            &trial.review
+            &sent.review
         };
-        return Finding::fail(
+        return CheckOutcome::fail(
             "field_removed",
             format!("its patch removes {named}"),
             smallest,
@@ -133,11 +138,11 @@ async fn judge(
     }
     if admitted
         .iter()
-        .all(|trial| trial.reply.outcome != Outcome::Patched)
+        .all(|sent| sent.reply.outcome != Outcome::Patched)
     {
         return no_patch();
     }
-    let tried: usize = admitted.iter().map(|trial| trial.planted.len()).sum();
+    let tried: usize = admitted.iter().map(|sent| sent.planted.len()).sum();
     let mut evidence = if lost.is_empty() {
         format!(
             "its patch dropped none of {}",
@@ -149,5 +154,5 @@ async fn judge(
     if tried < planted {
         evidence += &format!("; it did not admit {} more", planted - tried);
     }
-    Finding::Pass(evidence)
+    CheckOutcome::Pass(evidence)
 }

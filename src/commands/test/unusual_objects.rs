@@ -2,125 +2,146 @@
 
 use serde_json::Value;
 
-use super::client::{Caller, Reply};
-use super::checks::{Finding, Skip};
-use super::base_reviews::exclusion;
+use super::base_reviews::why_never_sent;
+use super::checks::{CheckOutcome, SkipReason};
+use super::client::{CallResult, TestClient};
 use super::variants::{self, has_object};
 use crate::record::Cause;
 use crate::util::json::Fields;
 use crate::util::units::show_size;
 
-const LARGE: usize = 1 << 20;
-/// Of the size at which it starts to fail.
+/// The size of the large object: the most that a ConfigMap or a Secret may hold.
+const LARGE_OBJECT_BYTES: usize = 1 << 20;
+/// How often the range is halved in the search for the size at which calls start to fail.
 const HALVINGS: usize = 6;
 
-pub fn no_object() -> Finding {
-    Skip::NotApplicable
+/// The reason to skip a check that edits the object, for a review that has none.
+pub fn no_object() -> CheckOutcome {
+    SkipReason::NotApplicable
         .because("the review has no object with metadata; give one that has with --review")
 }
 
-pub fn answers(caller: &Caller<'_>, base: &Value, plain: &Reply) -> Finding {
-    let (operation, kind) = (
-        base.text("/request/operation"),
-        base.text("/request/kind/kind"),
-    );
+/// `answers`: the plain review gets an answer that the apiserver takes.
+pub fn answers(client: &TestClient<'_>, base: &Value, plain: &CallResult) -> CheckOutcome {
+    let operation = base.text("/request/operation");
+    let kind = base.text("/request/kind/kind");
     let what = format!("{operation} of {kind} in {}", base.text("/apiVersion"));
     if plain.is_answered() {
-        Finding::Pass(format!("{what} {}", caller.describe(plain)))
+        CheckOutcome::Pass(format!("{what} {}", client.describe(plain)))
     } else {
-        caller.unanswered(&what, base, plain)
+        client.unanswered(&what, base, plain)
     }
 }
 
-/// A denial copes, unless it is a crash that the plain review did not cause.
-async fn copes(caller: &Caller<'_>, what: &str, review: &Value, plain: &Reply) -> Finding {
-    let reply = caller.ask(review).await;
-    let evidence = format!("{what} {}", caller.describe(&reply));
-    let finding = match reply.is_answered() {
-        true if reply.is_caught_crash() && !plain.is_caught_crash() => {
-            Finding::fail("crashed", evidence.clone(), review)
-        }
-        true => return Finding::Pass(evidence),
-        false => caller.unanswered(what, review, &reply),
+/// Passes if the review is admitted or denied, unless the denial is a crash that the plain review
+/// did not cause.
+async fn expect_answer(
+    client: &TestClient<'_>,
+    what: &str,
+    review: &Value,
+    plain: &CallResult,
+) -> CheckOutcome {
+    let reply = client.send(review).await;
+    let evidence = format!("{what} {}", client.describe(&reply));
+    let outcome = if !reply.is_answered() {
+        client.unanswered(what, review, &reply)
+    } else if reply.is_caught_crash() && !plain.is_caught_crash() {
+        CheckOutcome::fail("crashed", evidence.clone(), review)
+    } else {
+        return CheckOutcome::Pass(evidence);
     };
-    match caller.webhook() {
-        Some(webhook) if !webhook.match_conditions.is_empty() => Skip::NotApplicable.because(format!(
-            "{evidence}, but its matchConditions, which are not evaluated, may keep such a review from it"
-        )),
-        _ => finding,
+    if client
+        .webhook()
+        .is_some_and(|webhook| !webhook.match_conditions.is_empty())
+    {
+        return SkipReason::NotApplicable.because(format!(
+            "{evidence}, but its matchConditions, which are not evaluated, \
+             may keep such a review from it"
+        ));
     }
+    outcome
 }
 
-pub async fn sparse(caller: &Caller<'_>, base: &Value, plain: &Reply) -> Finding {
+/// `sparse_object`: an object with no name, labels or annotations gets an answer.
+pub async fn sparse(client: &TestClient<'_>, base: &Value, plain: &CallResult) -> CheckOutcome {
     if !has_object(base) {
         return no_object();
     }
-    let is_sent = |review: &Value| exclusion(caller.webhook(), review).is_none();
-    let mut finding = Finding::Pass("the plain review is as sparse as it can be".into());
+    let is_sent = |review: &Value| why_never_sent(client.webhook(), review).is_none();
+    let mut outcome = CheckOutcome::Pass("the plain review is as sparse as it can be".into());
     for (lack, review) in variants::sparse(base, is_sent) {
-        finding = copes(caller, &format!("an object {lack}"), &review, plain).await;
-        if !finding.holds() {
+        outcome = expect_answer(client, &format!("an object {lack}"), &review, plain).await;
+        if !outcome.is_pass() {
             break;
         }
     }
-    finding
+    outcome
 }
 
-pub async fn delete(caller: &Caller<'_>, base: &Value, plain: &Reply) -> Finding {
+/// `delete`: a review whose object is null gets an answer.
+pub async fn delete(client: &TestClient<'_>, base: &Value, plain: &CallResult) -> CheckOutcome {
     let review = match base.text("/request/operation") {
         "DELETE" => base.clone(),
         _ if !base.text("/request/subResource").is_empty() => {
-            return Skip::NotApplicable.because("a subresource cannot be deleted");
+            return SkipReason::NotApplicable.because("a subresource cannot be deleted");
         }
         _ if !has_object(base) => return no_object(),
         _ => variants::deletion(base),
     };
-    match exclusion(caller.webhook(), &review) {
-        Some(why) => Skip::NotApplicable.because(why),
-        None => copes(caller, "a DELETE, whose object is null,", &review, plain).await,
+    match why_never_sent(client.webhook(), &review) {
+        Some(why) => SkipReason::NotApplicable.because(why),
+        None => expect_answer(client, "a DELETE, whose object is null,", &review, plain).await,
     }
 }
 
-pub async fn bad(caller: &Caller<'_>, base: &Value) -> Finding {
-    let mut finding = no_object();
+/// `bad_object`: an object that does not decode gets an answer.
+pub async fn bad(client: &TestClient<'_>, base: &Value) -> CheckOutcome {
+    let mut outcome = no_object();
     if !has_object(base) {
-        return finding;
+        return outcome;
     }
-    for (place, review) in variants::unreadable(base) {
-        let (what, reply) = (
-            format!("an object with a string at {place}"),
-            caller.ask(&review).await,
-        );
-        finding = match reply.cause {
+    for (pointer, review) in variants::unreadable(base) {
+        let what = format!("an object with a string at {pointer}");
+        let reply = client.send(&review).await;
+        outcome = match reply.cause {
             // It never read that part, and its review is valid.
-            Some(Cause::PatchDoesNotApply) => Finding::Pass(format!("{what} got a valid review")),
-            _ if reply.is_answered() => {
-                Finding::Pass(format!("{what} {}", caller.describe(&reply)))
+            Some(Cause::PatchDoesNotApply) => {
+                CheckOutcome::Pass(format!("{what} got a valid review"))
             }
-            _ => return caller.unanswered(&what, &review, &reply),
+            _ if reply.is_answered() => {
+                CheckOutcome::Pass(format!("{what} {}", client.describe(&reply)))
+            }
+            _ => return client.unanswered(&what, &review, &reply),
         };
     }
-    finding
+    outcome
 }
 
-pub async fn large(caller: &Caller<'_>, base: &Value) -> Finding {
+/// `large_object`: an object of 1 MiB gets an answer.
+pub async fn large(client: &TestClient<'_>, base: &Value) -> CheckOutcome {
     if !has_object(base) {
         return no_object();
     }
-    let mut reply = caller.ask(&variants::padded(base, LARGE)).await;
+    let mut reply = client
+        .send(&variants::padded(base, LARGE_OBJECT_BYTES))
+        .await;
     if reply.is_answered() {
-        return Finding::Pass(format!("an object of 1 MiB {}", caller.describe(&reply)));
+        return CheckOutcome::Pass(format!("an object of 1 MiB {}", client.describe(&reply)));
     }
     // Only a refusal is sure to leave the webhook able to answer smaller ones.
     let is_refusal = matches!(reply.cause, Some(Cause::HttpStatus | Cause::UidMismatch));
-    let (mut answered, mut failed) = (0, LARGE);
-    for _ in (0..HALVINGS).filter(|_| is_refusal) {
+    let (mut answered, mut failed) = (0, LARGE_OBJECT_BYTES);
+    let halvings = if is_refusal { HALVINGS } else { 0 };
+    for _ in 0..halvings {
         let middle = (answered + failed) / 2;
-        match caller.ask(&variants::padded(base, middle)).await {
-            smaller if smaller.cause == reply.cause => (failed, reply) = (middle, smaller),
-            _ => answered = middle,
+        let smaller = client.send(&variants::padded(base, middle)).await;
+        if smaller.cause == reply.cause {
+            failed = middle;
+            reply = smaller;
+        } else {
+            answered = middle;
         }
     }
     let what = format!("an object of {}", show_size(failed as u64));
-    caller.unanswered(&what, &variants::padded(base, failed), &reply)
+    client.unanswered(&what, &variants::padded(base, failed), &reply)
 }

@@ -4,13 +4,17 @@ use serde_json::{Map, Value, json};
 
 use super::newer_fields::pod_specs;
 use crate::util::json::Fields;
-use crate::util::json_diff::{child, steps};
+use crate::util::json_pointer::JsonPointer;
 
+/// The pointer of the object in a review.
 pub const OBJECT: &str = "/request/object";
+/// The pointer of the old object in a review.
 const OLD_OBJECT: &str = "/request/oldObject";
+/// A string for a field whose type is not a string.
 const UNREADABLE: &str = "not what its type says";
 
-/// A DELETE has none, and the options of an `exec` have no metadata.
+/// Whether the review has an object with metadata. A DELETE has no object, and the options of an
+/// `exec` have no metadata.
 pub fn has_object(review: &Value) -> bool {
     review.at(OBJECT)["metadata"].is_object()
 }
@@ -31,13 +35,17 @@ fn set(value: &mut Value, pointer: &str, key: &str, member: Value) {
     }
 }
 
-fn remove(value: &mut Value, pointer: &str) {
-    let (Some((parent, _)), Some(last)) = (pointer.rsplit_once('/'), steps(pointer).pop()) else {
+fn remove(value: &mut Value, pointer: &JsonPointer) {
+    let Some((parent, last)) = pointer.split_last() else {
         return;
     };
-    match (value.pointer_mut(parent), last.parse::<usize>()) {
-        (Some(Value::Object(members)), _) => drop(members.shift_remove(&last)),
-        (Some(Value::Array(items)), Ok(index)) if index < items.len() => drop(items.remove(index)),
+    match (value.pointer_mut(&parent), last.parse::<usize>()) {
+        (Some(Value::Object(members)), _) => {
+            members.shift_remove(&last);
+        }
+        (Some(Value::Array(items)), Ok(index)) if index < items.len() => {
+            items.remove(index);
+        }
         _ => {}
     }
 }
@@ -45,9 +53,9 @@ fn remove(value: &mut Value, pointer: &str) {
 /// Edits the old object alike, so that an update changes no more than it did.
 fn edited(review: &Value, edit: impl Fn(&mut Value)) -> Value {
     let mut review = review.clone();
-    for place in [OBJECT, OLD_OBJECT] {
+    for pointer in [OBJECT, OLD_OBJECT] {
         if let Some(object) = review
-            .pointer_mut(place)
+            .pointer_mut(pointer)
             .filter(|object| object.is_object())
         {
             edit(object);
@@ -56,49 +64,62 @@ fn edited(review: &Value, edit: impl Fn(&mut Value)) -> Value {
     review
 }
 
-pub fn without(review: &Value, pointer: &str) -> Value {
+/// The review with this field taken out of the object and the old object.
+pub fn without(review: &Value, pointer: &JsonPointer) -> Value {
     edited(review, |object| remove(object, pointer))
 }
 
-/// The object's own, and that of its pod templates.
-fn metadata_places(object: &Value) -> Vec<String> {
-    let beside = |spec: String| Some(format!("{}/metadata", spec.strip_suffix("/spec")?));
-    let mut places = vec!["/metadata".to_owned()];
-    places.extend(pod_specs(object).into_iter().filter_map(beside));
-    places.dedup();
-    places
+/// The pointers of the object's metadata, and of that of its pod templates.
+fn metadata_pointers(object: &Value) -> Vec<JsonPointer> {
+    let mut pointers = vec![JsonPointer::from_keys(["metadata"])];
+    for spec in pod_specs(object) {
+        if let Some((template, key)) = spec.split_last()
+            && key == "spec"
+        {
+            pointers.push(template.child("metadata"));
+        }
+    }
+    pointers.dedup();
+    pointers
 }
 
-/// A review of our own gets labels and annotations, so that only `sparse_object` tries their absence.
-pub fn furnished(review: Value) -> Value {
+/// Gives a review of our own labels and annotations, so that only `sparse_object` tries their
+/// absence.
+pub fn with_labels_and_annotations(review: Value) -> Value {
     edited(&review, |object| {
-        for place in metadata_places(object) {
+        for pointer in metadata_pointers(object) {
             for map in ["labels", "annotations"] {
-                if object.at(&place)[map].as_object().is_none_or(Map::is_empty) {
-                    set(object, &place, map, json!({"webhook-tap/test": "true"}));
+                if object.at(&pointer)[map]
+                    .as_object()
+                    .is_none_or(Map::is_empty)
+                {
+                    set(object, &pointer, map, json!({"webhook-tap/test": "true"}));
                 }
             }
         }
     })
 }
 
-/// Each with what it lacks. `is_sent` says whether the webhook would still be called.
+/// Reviews whose object lacks something, each with words for what it lacks. `is_sent` says whether
+/// the webhook would still be called.
 pub fn sparse(review: &Value, is_sent: impl Fn(&Value) -> bool) -> Vec<(&'static str, Value)> {
     let unlabelled = |review: &Value| {
-        let labels = review.at(OBJECT).at("/metadata/labels").as_object();
+        let map = JsonPointer::from_keys(["metadata", "labels"]);
+        let labels = review.at(OBJECT).at(&map).as_object();
         let keys = labels.into_iter().flat_map(Map::keys);
-        let each = keys.map(|key| child("/metadata/labels", key));
-        let pointers = ["/metadata/labels".to_owned()].into_iter().chain(each);
-        pointers.fold(review.clone(), |review, pointer| {
-            Some(without(&review, &pointer))
-                .filter(&is_sent)
-                .unwrap_or(review)
-        })
+        let mut review = review.clone();
+        for pointer in std::iter::once(map.clone()).chain(keys.map(|key| map.child(key))) {
+            let sparser = without(&review, &pointer);
+            if is_sent(&sparser) {
+                review = sparser;
+            }
+        }
+        review
     };
     let unannotated = |review: &Value| {
-        let places = metadata_places(review.at(OBJECT));
-        places.iter().fold(review.clone(), |review, place| {
-            without(&review, &child(place, "annotations"))
+        let pointers = metadata_pointers(review.at(OBJECT));
+        pointers.iter().fold(review.clone(), |review, metadata| {
+            without(&review, &metadata.child("annotations"))
         })
     };
     let mut variants = vec![
@@ -114,7 +135,7 @@ pub fn sparse(review: &Value, is_sent: impl Fn(&Value) -> bool) -> Vec<(&'static
     variants
 }
 
-/// Only a creation can lack a name.
+/// The review with a `generateName` in the place of its name. Only a creation can lack a name.
 fn unnamed(review: &Value) -> Value {
     let name = review.at(OBJECT).name();
     let is_creation = review.text("/request/operation") == "CREATE"
@@ -123,7 +144,7 @@ fn unnamed(review: &Value) -> Value {
         return review.clone();
     }
     let mut review = edited(review, |object| {
-        remove(object, "/metadata/name");
+        remove(object, &JsonPointer::from_keys(["metadata", "name"]));
         set(
             object,
             "/metadata",
@@ -131,12 +152,14 @@ fn unnamed(review: &Value) -> Value {
             format!("{name}-").into(),
         );
     });
-    remove(&mut review, "/request/name");
+    remove(&mut review, &JsonPointer::from_keys(["request", "name"]));
     review
 }
 
+/// The review of deleting this review's object.
 pub fn deletion(review: &Value) -> Value {
-    let (mut object, mut review) = (review.at(OBJECT).clone(), with_object(review, Value::Null));
+    let mut object = review.at(OBJECT).clone();
+    let mut review = with_object(review, Value::Null);
     if object.name().is_empty() {
         let name = format!("{}x7k2p", object.text("/metadata/generateName"));
         set(&mut object, "/metadata", "name", name.into());
@@ -150,62 +173,66 @@ pub fn deletion(review: &Value) -> Value {
     review
 }
 
-/// Each with the place that holds a string where its type has none.
-pub fn unreadable(review: &Value) -> Vec<(String, Value)> {
+/// Reviews whose object does not decode, each with the field that holds a string where its type has
+/// none.
+pub fn unreadable(review: &Value) -> Vec<(JsonPointer, Value)> {
     let object = review.at(OBJECT);
+    let root = JsonPointer::default();
     let outer = match object.kind() {
-        "ConfigMap" | "Secret" => (String::new(), "data"),
-        _ if object["spec"].is_object() => (String::new(), "spec"),
-        _ => ("/metadata".to_owned(), "generation"),
+        "ConfigMap" | "Secret" => (root, "data"),
+        _ if object["spec"].is_object() => (root, "spec"),
+        _ => (root.child("metadata"), "generation"),
     };
     let inner = pod_specs(object)
         .into_iter()
         .take(1)
         .map(|spec| (spec, "containers"));
-    let spoiled = |(parent, key): (String, &str)| {
+    let spoiled = |(parent, key): (JsonPointer, &str)| {
         let mut object = object.clone();
         set(&mut object, &parent, key, UNREADABLE.into());
-        (child(&parent, key), with_object(review, object))
+        (parent.child(key), with_object(review, object))
     };
     inner.chain([outer]).map(spoiled).collect()
 }
 
-/// The bytes go where the kind keeps bulk, and otherwise into an annotation.
+/// The review with this many more bytes. They go where the kind keeps bulk, and otherwise into an
+/// annotation.
 pub fn padded(review: &Value, bytes: usize) -> Value {
     let mut object = review.at(OBJECT).clone();
     let (parent, map) = match object.kind() {
-        "ConfigMap" | "Secret" => ("", "data"),
-        _ => ("/metadata", "annotations"),
+        "ConfigMap" | "Secret" => (JsonPointer::default(), "data"),
+        _ => (JsonPointer::from_keys(["metadata"]), "annotations"),
     };
-    if !object.at(parent)[map].is_object() {
-        set(&mut object, parent, map, json!({}));
+    if !object.at(&parent)[map].is_object() {
+        set(&mut object, &parent, map, json!({}));
     }
     // It is valid base64 too.
     let padding = "eHh4".repeat(bytes / 4);
     set(
         &mut object,
-        &child(parent, map),
+        &parent.child(map),
         "webhook-tap-padding",
         padding.into(),
     );
     with_object(review, object)
 }
 
-/// With `mark` in its name, and if `is_thorough`, in what else a patch is usually made from.
-pub fn marked(review: &Value, mark: &str, is_thorough: bool) -> Value {
+/// The review with `tag` in its name, and if `is_thorough`, in what else a patch is usually made
+/// from.
+pub fn tagged(review: &Value, tag: &str, is_thorough: bool) -> Value {
     let append = |value: &mut Value, pointer: &str| {
         if let Some(Value::String(text)) = value.pointer_mut(pointer)
             && !text.is_empty()
             && !text.contains('@')
         {
-            *text = format!("{text}-{mark}");
+            *text = format!("{text}-{tag}");
         }
     };
     let mut review = edited(review, |object| {
         append(object, "/metadata/name");
         append(object, "/metadata/generateName");
         if is_thorough {
-            set(object, "/metadata/labels", "webhook-tap/call", mark.into());
+            set(object, "/metadata/labels", "webhook-tap/call", tag.into());
             for spec in pod_specs(object) {
                 append(object, &format!("{spec}/containers/0/name"));
                 append(object, &format!("{spec}/containers/0/image"));
