@@ -6,16 +6,16 @@ use std::sync::LazyLock;
 use base64::Engine;
 use base64::engine::{self, GeneralPurposeConfig};
 
-use super::envelope::{Envelope, Status};
-use super::go_json::{Cursor, RawJson};
-use super::patch::{NOT_JSON, Patch, Unapplied};
-use super::verdict::{Draft, MAX_WARNINGS, Stop};
+use super::decode::{DecodedReview, ResultStatus};
+use super::go_json::{JsonCursor, RawJson};
+use super::patch::{JsonPatch, NOT_JSON, PatchError};
+use super::verdict::{JudgeError, MAX_WARNINGS, VerdictDraft};
 use super::{ReviewType, SentReview, denial};
 use crate::record::gate::WebhookText;
 use crate::record::{Cause, Detail, Failure, Note, Outcome, Version, WebhookType};
 use crate::util::text::lossy;
 
-/// Go demands padding, but not that the unused bits are zero.
+/// Base64 as Go reads it: it demands padding, but not that the unused bits are zero.
 const GO_BASE64: GeneralPurposeConfig =
     GeneralPurposeConfig::new().with_decode_allow_trailing_bits(true);
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
@@ -24,25 +24,29 @@ static BASE64: LazyLock<engine::Simd> = LazyLock::new(|| engine::Simd::standard(
 static BASE64: LazyLock<engine::GeneralPurpose> =
     LazyLock::new(|| engine::GeneralPurpose::new(&base64::alphabet::STANDARD, GO_BASE64));
 
+/// The fields of `response`, as Go decodes them.
 #[derive(Default)]
-struct Response<'a> {
+struct AdmissionResponse<'a> {
     uid: Cow<'a, str>,
     allowed: Option<bool>,
+    /// A key such as `Allowed`, which Go does not read.
     miscased_allowed: Option<String>,
-    status: Status<'a>,
+    status: ResultStatus<'a>,
     warnings: Vec<WebhookText>,
     patch: Vec<u8>,
     patch_type: Option<Cow<'a, str>>,
+    /// Why `patch` could not be decoded.
     bad_patch: Option<&'static str>,
 }
 
-impl<'a> Response<'a> {
-    /// As in Go, null leaves a string or a boolean alone and clears everything else.
+impl<'a> AdmissionResponse<'a> {
+    /// Reads one `response` object over the earlier ones. As in Go, null leaves a string or a
+    /// boolean alone and clears everything else.
     fn merge(&mut self, object: RawJson<'a>) {
         object.each_member(|key, value| match key {
             "uid" if !value.is_null() => self.uid = value.string().unwrap_or_default(),
             "allowed" => self.allowed = value.literal().or(self.allowed),
-            "status" if value.is_null() => self.status = Status::default(),
+            "status" if value.is_null() => self.status = ResultStatus::default(),
             "status" => self.status.merge(value),
             "patchType" => self.patch_type = value.string(),
             "patch" => match go_bytes(value) {
@@ -60,7 +64,8 @@ impl<'a> Response<'a> {
         });
     }
 
-    fn check_patch_fields(&self, mutating: bool) -> Result<(), Stop> {
+    /// The rules of v1 for `patch` and `patchType`.
+    fn check_patch_fields(&self, mutating: bool) -> Result<(), JudgeError> {
         let problem = match (!self.patch.is_empty(), self.patch_type.as_deref()) {
             (false, None) => return Ok(()),
             (true, _) if !mutating => "a validating webhook returned a patch",
@@ -82,26 +87,34 @@ fn go_bytes(value: RawJson<'_>) -> Result<Vec<u8>, &'static str> {
             .or_else(|_| BASE64.decode(text.replace(['\r', '\n'], "")))
             .map_err(|_| "the patch is not standard base64 with padding");
     }
-    let bytes = value
+    const BARE_JSON: &str = "the patch is bare JSON, where base64 text is needed";
+    if !value.is_array() && !value.is_null() {
+        return Err(BARE_JSON);
+    }
+    let byte = |item: RawJson<'_>| {
+        if item.is_null() {
+            Some(0)
+        } else {
+            item.literal()
+        }
+    };
+    value
         .items()
-        .map(|item| item.literal().or(item.is_null().then_some(0)));
-    (value.is_array() || value.is_null())
-        .then(|| bytes.collect())
-        .flatten()
-        .ok_or("the patch is bare JSON, where base64 text is needed")
+        .map(|item| byte(item).ok_or(BARE_JSON))
+        .collect()
 }
 
+/// Judges the response to an AdmissionReview.
 pub fn judge(
     sent: &SentReview<'_>,
     review_type: ReviewType,
-    envelope: &Envelope<'_>,
-    draft: &mut Draft,
-) -> Result<Outcome, Stop> {
-    let mut response = Response::default();
-    envelope
-        .responses
-        .iter()
-        .for_each(|object| response.merge(*object));
+    decoded: &DecodedReview<'_>,
+    draft: &mut VerdictDraft,
+) -> Result<Outcome, JudgeError> {
+    let mut response = AdmissionResponse::default();
+    for object in &decoded.responses {
+        response.merge(*object);
+    }
     draft.code = response.status.code;
     draft.text.message = response.status.text().map(Into::into);
     draft.text.warnings = std::mem::take(&mut response.warnings);
@@ -111,9 +124,9 @@ pub fn judge(
         if let Some(problem) = response.bad_patch {
             return Err(Cause::InvalidPatch.because(problem).into());
         }
-        envelope.require_response()?;
-        envelope.require_uid(sent.review.request.uid.as_deref(), &response.uid)?;
-        envelope.require_type()?;
+        decoded.require_response()?;
+        decoded.require_uid(sent.review.request.uid.as_deref(), &response.uid)?;
+        decoded.require_type()?;
         if review_type.beta {
             Ok(())
         } else {
@@ -128,12 +141,17 @@ pub fn judge(
 
     match response.allowed {
         Some(true) if mutating && !response.patch.is_empty() => {
-            let patch_type = response.patch_type.as_deref().filter(|_| !review_type.beta);
+            // v1beta1 takes any patch for a JSON Patch.
+            let patch_type = if review_type.beta {
+                None
+            } else {
+                response.patch_type.as_deref()
+            };
             judge_patch(sent, &response.patch, patch_type, draft)
         }
         Some(true) => Ok(Outcome::Allowed),
         stated => {
-            if let Some((note, why)) = denial::doubt(
+            if let Some((note, why)) = denial::accident_note(
                 stated.is_some(),
                 response.miscased_allowed.as_deref(),
                 &response.status,
@@ -145,7 +163,8 @@ pub fn judge(
     }
 }
 
-fn undecodable(why: &str, draft: &mut Draft) -> Failure {
+/// The failure for a patch that is not a list of operations.
+fn undecodable(why: &str, draft: &mut VerdictDraft) -> Failure {
     draft.notes.push(Note::UndecodablePatch);
     Cause::InvalidPatch.because(format!(
         "{why}; failurePolicy Ignore covers this only from Kubernetes {}",
@@ -157,10 +176,10 @@ fn judge_patch(
     sent: &SentReview<'_>,
     patch: &[u8],
     patch_type: Option<&str>,
-    draft: &mut Draft,
-) -> Result<Outcome, Stop> {
+    draft: &mut VerdictDraft,
+) -> Result<Outcome, JudgeError> {
     let text = lossy(patch);
-    let patch = Patch::parse(&text).map_err(|why| undecodable(&why, draft))?;
+    let patch = JsonPatch::parse(&text).map_err(|why| undecodable(&why, draft))?;
     draft.changes = Some(text.to_string());
     draft.text.patch = patch.steps();
     if draft.text.patch.is_empty() {
@@ -179,8 +198,8 @@ fn judge_patch(
     }
     match try_patch(sent, &patch) {
         Ok(()) => {}
-        Err(Unapplied::Fails(why)) => return Err(Cause::PatchDoesNotApply.quoting(why).into()),
-        Err(Unapplied::NotChecked(why)) => draft.note(
+        Err(PatchError::Fails(why)) => return Err(Cause::PatchDoesNotApply.quoting(why).into()),
+        Err(PatchError::NotChecked(why)) => draft.note(
             Note::PatchNotChecked,
             format!("the patch was not tried on the object: {why}"),
         ),
@@ -188,15 +207,17 @@ fn judge_patch(
     Ok(Outcome::Patched)
 }
 
-fn try_patch(sent: &SentReview<'_>, patch: &Patch<'_>) -> Result<(), Unapplied> {
-    let too_large = Unapplied::NotChecked("the request did not fit in --check-memory");
+/// Applies the patch to the request's object, to see whether the apiserver could.
+fn try_patch(sent: &SentReview<'_>, patch: &JsonPatch<'_>) -> Result<(), PatchError> {
+    let too_large = PatchError::NotChecked("the request did not fit in --check-memory");
     let body = sent.body.ok_or(too_large)?;
     // The apiserver writes valid JSON, so all of it is read only before a patch is blamed.
     let from_object = sent.review.object_at.and_then(|at| body.get(at..));
-    if from_object.is_some_and(|rest| patch.apply(Cursor(&lossy(rest))).is_ok()) {
+    if from_object.is_some_and(|rest| patch.apply(JsonCursor(&lossy(rest))).is_ok()) {
         return Ok(());
     }
     let text = lossy(body);
     let request = RawJson::parse(&text).map_err(|_| NOT_JSON)?.get("request");
-    patch.apply(request.get("object").cursor()).map(drop)
+    patch.apply(request.get("object").cursor())?;
+    Ok(())
 }

@@ -4,12 +4,13 @@ use serde_json::{Value, json};
 
 use crate::util::json::Fields;
 
+/// A random uid in the form that the apiserver gives a request.
 pub fn new_uid() -> String {
     let id = format!("{:032x}", fastrand::u128(..));
     [&id[..8], &id[8..12], &id[12..16], &id[16..20], &id[20..]].join("-")
 }
 
-/// It is marked as a dry run. `version` is the review's own: `v1` or `v1beta1`.
+/// A dry run's review of this object. `version` is the review's own: `v1` or `v1beta1`.
 pub fn wrap(object: &Value, operation: &str, plural: &str, version: &str) -> Value {
     let (group, object_version) = object
         .text("/apiVersion")
@@ -23,7 +24,8 @@ pub fn wrap(object: &Value, operation: &str, plural: &str, version: &str) -> Val
         _ => "DeleteOptions",
     };
     let mut request = json!({
-        "uid": new_uid(), "kind": kind, "resource": resource, "requestKind": kind, "requestResource": resource,
+        "uid": new_uid(), "kind": kind, "resource": resource,
+        "requestKind": kind, "requestResource": resource,
         "name": object.name(), "namespace": object.namespace(), "operation": operation,
         "userInfo": {"username": "webhook-tap", "groups": ["system:authenticated"]},
         "object": (operation != "DELETE").then_some(object),
@@ -31,9 +33,9 @@ pub fn wrap(object: &Value, operation: &str, plural: &str, version: &str) -> Val
         "dryRun": true,
         "options": {"kind": options, "apiVersion": "meta.k8s.io/v1", "dryRun": ["All"]},
     });
-    request
-        .as_object_mut()
-        .into_iter()
-        .for_each(|members| members.retain(|_, value| value != ""));
-    json!({"kind": "AdmissionReview", "apiVersion": format!("admission.k8s.io/{version}"), "request": request})
+    if let Some(members) = request.as_object_mut() {
+        members.retain(|_, value| value != "");
+    }
+    let api_version = format!("admission.k8s.io/{version}");
+    json!({"kind": "AdmissionReview", "apiVersion": api_version, "request": request})
 }

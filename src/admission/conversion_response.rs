@@ -3,19 +3,22 @@
 use std::borrow::Cow;
 
 use super::SentReview;
-use super::envelope::{Envelope, Status};
+use super::decode::{DecodedReview, ResultStatus};
 use super::go_json::RawJson;
-use super::verdict::{Draft, Stop};
+use super::verdict::{JudgeError, VerdictDraft};
 use crate::record::{Cause, Detail, Note, Outcome};
 use crate::util::text::{capped, counted, lossy};
 
+/// Judges the response to a ConversionReview.
 pub fn judge(
     sent: &SentReview<'_>,
-    envelope: &Envelope<'_>,
-    draft: &mut Draft,
-) -> Result<Outcome, Stop> {
-    let (mut uid, mut result, mut converted) = (Cow::from(""), Status::default(), RawJson::NULL);
-    for response in &envelope.responses {
+    decoded: &DecodedReview<'_>,
+    draft: &mut VerdictDraft,
+) -> Result<Outcome, JudgeError> {
+    let mut uid = Cow::from("");
+    let mut result = ResultStatus::default();
+    let mut converted = RawJson::NULL;
+    for response in &decoded.responses {
         response.each_member(|key, value| match key {
             "uid" if !value.is_null() => uid = value.string().unwrap_or_default(),
             "result" => result.merge(value),
@@ -26,10 +29,10 @@ pub fn judge(
     draft.code = result.code;
     draft.text.message = result.text().map(Into::into);
 
-    envelope.require_type()?;
-    envelope.require_response()?;
-    envelope.require_uid(sent.review.request.uid.as_deref(), &uid)?;
-    let failed = |detail: Detail| Stop::from(Cause::ConversionFailed.quoting(detail));
+    decoded.require_type()?;
+    decoded.require_response()?;
+    decoded.require_uid(sent.review.request.uid.as_deref(), &uid)?;
+    let failed = |detail: Detail| JudgeError::from(Cause::ConversionFailed.quoting(detail));
     if result.status != "Success" {
         let detail = Detail::from("result.status is ").quoted(result.status);
         return Err(failed(detail.then(", not \"Success\"")));
@@ -65,10 +68,14 @@ pub fn judge(
         compare(object, originals.get(index).copied(), wanted)
             .map(|what| Detail::from(format!("object {index} ")).then(what))
     });
-    draft.changes = problem.is_none().then(|| converted.text().to_owned());
-    problem.map_or(Ok(Outcome::Converted), |problem| Err(failed(problem)))
+    if let Some(problem) = problem {
+        return Err(failed(problem));
+    }
+    draft.changes = Some(converted.text().to_owned());
+    Ok(Outcome::Converted)
 }
 
+/// What the apiserver would object to in one converted object, if anything.
 fn compare(converted: RawJson<'_>, original: Option<RawJson<'_>>, wanted: &str) -> Option<Detail> {
     let text =
         |object: RawJson<'_>, key| capped(&object.get(key).string().unwrap_or_default(), 256);
@@ -88,17 +95,20 @@ fn compare(converted: RawJson<'_>, original: Option<RawJson<'_>>, wanted: &str) 
         ("namespace", metadata),
         ("uid", metadata),
     ];
-    let changed = fields.into_iter().find_map(|(key, (before, after))| {
+    for (key, (before, after)) in fields {
         let (before, after) = (text(before, key), text(after, key));
-        (before != after)
-            .then(|| Detail::from(format!("changed its {key} from {before:?} to ")).quoted(after))
-    });
-    changed.or_else(|| {
-        ["labels", "annotations"].into_iter().find_map(|key| {
-            let map = metadata.1.get(key);
-            let mut all_text = map.is_null() || map.is_object();
-            map.each_member(|_, value| all_text &= value.is_string());
-            (!all_text).then(|| format!("has {key} that are not a map of strings").into())
-        })
-    })
+        if before != after {
+            return Some(
+                Detail::from(format!("changed its {key} from {before:?} to ")).quoted(after),
+            );
+        }
+    }
+    for key in ["labels", "annotations"] {
+        let map = metadata.1.get(key);
+        let is_map = map.is_null() || map.is_object();
+        if !is_map || !map.members().all(|(_, value)| value.is_string()) {
+            return Some(format!("has {key} that are not a map of strings").into());
+        }
+    }
+    None
 }

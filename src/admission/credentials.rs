@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::go_json::RawJson;
-use super::patch::Patch;
+use super::patch::JsonPatch;
 use super::{ReviewScanner, ReviewSummary, redact_credentials};
 use crate::record::gate::ResponseText;
 use crate::record::{Outcome, Request, TextPolicy};
@@ -70,7 +70,7 @@ pub fn withheld_changes(changes: &str, outcome: Outcome) -> Value {
     if outcome == Outcome::Converted {
         return WITHHELD.into();
     }
-    let Ok(patch) = Patch::parse(changes) else {
+    let Ok(patch) = JsonPatch::parse(changes) else {
         return WITHHELD.into();
     };
     let text = ResponseText {

@@ -1,6 +1,6 @@
 //! Denials that are probably not a policy's decision.
 
-use super::envelope::Status;
+use super::decode::ResultStatus;
 use crate::record::Note;
 
 /// Wording of client-go, Go's network stack and common runtimes, which no policy author writes.
@@ -36,17 +36,19 @@ const INTERNAL_ERRORS: &[&str] = &[
     "internal server error",
 ];
 
-/// `stated` is whether the answer held `allowed: false` at all.
-pub fn doubt(
+/// The note and its reason, for a denial that is probably a mistake or an error. `stated` is
+/// whether the answer held `allowed: false` at all.
+pub fn accident_note(
     stated: bool,
     miscased_key: Option<&str>,
-    status: &Status<'_>,
+    status: &ResultStatus<'_>,
 ) -> Option<(Note, String)> {
     if !stated {
         let why = match miscased_key {
             Some(key) => {
                 format!(
-                    "the answer has the key {key:?}, but keys are case-sensitive and only \"allowed\" counts"
+                    "the answer has the key {key:?}, but keys are case-sensitive \
+                     and only \"allowed\" counts"
                 )
             }
             None => "the answer has no `allowed`, which the apiserver takes as a denial".to_owned(),
@@ -67,6 +69,7 @@ pub fn doubt(
     Some((Note::InternalErrorAsDenial, why))
 }
 
+/// Whether a denial's message has the wording of an error inside the webhook.
 pub fn reads_like_internal_error(message: &str) -> bool {
     let message = message[..message.floor_char_boundary(16 << 10)].to_ascii_lowercase();
     let lacks_permission = message.contains("is forbidden: user \"system:serviceaccount:");

@@ -7,7 +7,7 @@ use serde::de::IgnoredAny;
 
 use super::json_skip::value_length;
 
-/// Go's decoder refuses anything deeper.
+/// The deepest nesting that Go's decoder takes.
 pub const MAX_DEPTH: isize = 10_000;
 
 /// The text of one valid JSON value.
@@ -17,7 +17,7 @@ pub struct RawJson<'a>(&'a str);
 impl<'a> RawJson<'a> {
     pub const NULL: Self = Self("null");
 
-    /// The error gives a position, and never quotes the text.
+    /// Checks that the text is JSON. The error gives a position, and never quotes the text.
     pub fn parse(text: &'a str) -> Result<Self, String> {
         let bytes = text.as_bytes();
         let has_brackets_enough = bytes.len() > MAX_DEPTH as usize
@@ -29,14 +29,15 @@ impl<'a> RawJson<'a> {
         Ok(Self(text.trim_ascii()))
     }
 
-    pub fn cursor(self) -> Cursor<'a> {
-        Cursor(self.0)
+    pub fn cursor(self) -> JsonCursor<'a> {
+        JsonCursor(self.0)
     }
 
     pub fn text(self) -> &'a str {
         self.0
     }
 
+    /// The type in words, such as "an object".
     pub fn type_name(self) -> &'static str {
         match self.0.as_bytes().first() {
             Some(b'{') => "an object",
@@ -64,6 +65,7 @@ impl<'a> RawJson<'a> {
         self.0.starts_with('"')
     }
 
+    /// The unescaped text, if this is a string.
     pub fn string(self) -> Option<Cow<'a, str>> {
         let inner = self.0.strip_prefix('"')?.strip_suffix('"')?;
         Some(if inner.contains('\\') {
@@ -85,7 +87,7 @@ impl<'a> RawJson<'a> {
     }
 
     /// An array's items in order. Anything else has none.
-    pub fn items(self) -> Cursor<'a> {
+    pub fn items(self) -> JsonCursor<'a> {
         self.parts('[')
     }
 
@@ -100,22 +102,25 @@ impl<'a> RawJson<'a> {
     }
 
     /// The keys and values of a container that starts with `bracket`.
-    fn parts(self, bracket: char) -> Cursor<'a> {
-        Cursor(self.0.strip_prefix(bracket).unwrap_or_default())
+    fn parts(self, bracket: char) -> JsonCursor<'a> {
+        JsonCursor(self.0.strip_prefix(bracket).unwrap_or_default())
     }
 }
 
-/// A place in JSON text, which yields the keys and values from there to the end of their container.
-/// It checks nothing, so in text that is not JSON it may miss some.
+/// A position in JSON text, which yields the keys and values from there to the end of their
+/// container. It checks nothing, so in text that is not JSON it may miss some.
 #[derive(Clone)]
-pub struct Cursor<'a>(pub &'a str);
+pub struct JsonCursor<'a>(pub &'a str);
 
-impl Cursor<'_> {
+impl JsonCursor<'_> {
     /// Steps over `bracket` if that comes next.
     pub fn pass(&mut self, bracket: char) -> bool {
         self.skip_separators();
-        let rest = self.0.strip_prefix(bracket);
-        rest.map(|rest| self.0 = rest).is_some()
+        let Some(rest) = self.0.strip_prefix(bracket) else {
+            return false;
+        };
+        self.0 = rest;
+        true
     }
 
     pub fn is_at_container(&mut self) -> bool {
@@ -129,13 +134,13 @@ impl Cursor<'_> {
     }
 }
 
-impl<'a> Iterator for Cursor<'a> {
+impl<'a> Iterator for JsonCursor<'a> {
     type Item = RawJson<'a>;
 
     fn next(&mut self) -> Option<RawJson<'a>> {
         self.skip_separators();
-        let part;
-        (part, self.0) = self.0.split_at(value_length(self.0.as_bytes())?);
+        let (part, rest) = self.0.split_at(value_length(self.0.as_bytes())?);
+        self.0 = rest;
         Some(RawJson(part))
     }
 }

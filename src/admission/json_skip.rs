@@ -5,6 +5,7 @@ use wide::u8x64;
 
 use super::go_json::MAX_DEPTH;
 
+/// How many bytes are looked at together.
 const BLOCK: usize = 64;
 
 /// The length of the value at the start of `text`. For text that is not JSON it means nothing,
@@ -33,7 +34,7 @@ fn string_length(text: &[u8]) -> Option<usize> {
 
 fn container_length(text: &[u8]) -> Option<usize> {
     let (blocks, rest) = text.as_chunks::<BLOCK>();
-    let mut nesting = Nesting::default();
+    let mut nesting = BlockNesting::default();
     for (number, block) in blocks.iter().enumerate() {
         if let Some(end) = nesting.end_in(block) {
             return Some(number * BLOCK + end);
@@ -46,16 +47,17 @@ fn container_length(text: &[u8]) -> Option<usize> {
     Some(blocks.len() * BLOCK + nesting.end_in(&last)?)
 }
 
-/// What one block leaves for the next. In each mask, a bit stands for a byte of the block.
+/// The depth and the string state that one block leaves for the next. In each mask, a bit stands
+/// for a byte of the block.
 #[derive(Default)]
-struct Nesting {
+struct BlockNesting {
     depth: usize,
     /// All ones or none.
     in_string: u64,
     starts_escaped: bool,
 }
 
-impl Nesting {
+impl BlockNesting {
     /// The position after the bracket that closes the first one, if this block has it.
     #[inline(always)]
     fn end_in(&mut self, block: &[u8; BLOCK]) -> Option<usize> {

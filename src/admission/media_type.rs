@@ -1,6 +1,7 @@
 //! Go's `mime.ParseMediaType`. The type never picks the decoder, but one that does not parse
 //! fails the call.
 
+/// Whether Go parses this Content-Type.
 pub fn parses(header: &str) -> bool {
     let (base, mut rest) = header.split_at(header.find(';').unwrap_or(header.len()));
     let is_token = |text: &str| !text.is_empty() && text.chars().all(is_token_char);
@@ -32,6 +33,7 @@ fn token(text: &str) -> Option<(&str, &str)> {
     (end > 0).then(|| text.split_at(end))
 }
 
+/// The name and value of the parameter that the text starts with, and the rest.
 fn parameter(text: &str) -> Option<(String, String, &str)> {
     let (name, rest) = token(text.trim_start().strip_prefix(';')?.trim_start())?;
     let rest = rest.trim_start().strip_prefix('=')?.trim_start();

@@ -5,8 +5,8 @@ mod build_review;
 mod conversion_response;
 mod credential_values;
 mod credentials;
+mod decode;
 mod denial;
-mod envelope;
 mod go_json;
 mod json_skip;
 mod media_type;
@@ -84,7 +84,9 @@ pub struct ReviewSummary {
     pub has_object: bool,
     /// Where in the body that object starts, if the body is laid out as the apiserver does.
     pub object_at: Option<usize>,
+    /// The version that a conversion asks for.
     pub desired_api_version: Option<String>,
+    /// Whether the body ended in the middle of the review.
     pub is_cut_short: bool,
 }
 

@@ -5,15 +5,17 @@ use super::{ReviewSummary, ReviewType, go_json};
 use crate::record::MAX_NAME;
 use crate::util::text::capped;
 
-/// Enough of the body's end to hold `dryRun` and the `options` after it.
-const TAIL: usize = 2048;
-/// An escape takes up to six bytes for each byte of a name.
+/// How much of the body's end is kept: enough to hold `dryRun` and the `options` after it.
+const TAIL_BYTES: usize = 2048;
+/// The most that is kept of one string. An escape takes up to six bytes for each byte of a name.
 const MAX_TOKEN: usize = 6 * MAX_NAME + 12;
+/// The size that the buffers for strings start with.
 const USUAL_TOKEN: usize = 96;
 
-/// The containers that hold something the record needs. All others are skipped.
+/// A JSON object or list of the review that holds something the record needs. All others are
+/// skipped.
 #[derive(Clone, Copy, PartialEq)]
-enum Place {
+enum Container {
     Root,
     Request,
     Kind,
@@ -24,24 +26,29 @@ enum Place {
     Objects,
 }
 
+/// What the next byte of the body is part of.
 #[derive(Clone, Copy, Default, PartialEq)]
-enum State {
+enum ScanState {
     #[default]
     Structure,
     String,
     Escape,
     /// All is known but `dryRun`, which the apiserver writes after both objects.
-    Coasting,
+    KeepingTail,
     Done,
 }
 
+/// Makes a `ReviewSummary` from a request body, as its pieces pass.
 #[derive(Default)]
 pub struct ReviewScanner {
-    state: State,
-    places: Vec<Place>,
+    state: ScanState,
+    containers: Vec<Container>,
+    /// How many containers that are being skipped surround the next byte.
     skipped_depth: usize,
+    /// Whether a colon has been passed, so that the next string is no key.
     in_value: bool,
     key: Vec<u8>,
+    /// The string that is being read, or in `KeepingTail`, the end of the body.
     token: Vec<u8>,
     api_version: Option<String>,
     kind: Option<String>,
@@ -56,26 +63,28 @@ pub struct ReviewScanner {
 }
 
 impl ReviewScanner {
+    /// Scans a whole body.
     pub fn read(body: &[u8]) -> ReviewSummary {
         let mut scanner = Self::default();
         scanner.feed(body);
         scanner.finish()
     }
 
+    /// Scans the next piece of the body.
     pub fn feed(&mut self, mut bytes: &[u8]) {
         self.review.request.bytes += bytes.len() as u64;
         while !bytes.is_empty() {
             let used = match self.state {
-                State::Done => return,
-                State::Coasting => return self.keep_tail(bytes),
-                State::String => self.string(bytes),
-                State::Escape => {
+                ScanState::Done => return,
+                ScanState::KeepingTail => return self.keep_tail(bytes),
+                ScanState::String => self.string(bytes),
+                ScanState::Escape => {
                     self.collect(&bytes[..1]);
-                    self.state = State::String;
+                    self.state = ScanState::String;
                     1
                 }
-                State::Structure if self.skipped_depth > 0 => self.skip(bytes),
-                State::Structure => {
+                ScanState::Structure if self.skipped_depth > 0 => self.skip(bytes),
+                ScanState::Structure => {
                     let position = self.review.request.bytes as usize - bytes.len();
                     self.structure(bytes[0], position);
                     1
@@ -87,11 +96,11 @@ impl ReviewScanner {
 
     /// Whether judging the answer can do without the body, unless the answer holds a patch.
     pub fn is_plain_admission(&self) -> bool {
-        self.state == State::Coasting && !self.holds_credentials
+        self.state == ScanState::KeepingTail && !self.holds_credentials
     }
 
     pub fn finish(mut self) -> ReviewSummary {
-        if self.state == State::Coasting {
+        if self.state == ScanState::KeepingTail {
             self.review.request.dry_run = dry_run_in(&self.token).or(self.review.request.dry_run);
         }
         let review_type = self.review_type();
@@ -103,7 +112,7 @@ impl ReviewScanner {
             return review;
         }
         review.review_type = review_type;
-        review.is_cut_short = !matches!(self.state, State::Done | State::Coasting);
+        review.is_cut_short = !matches!(self.state, ScanState::Done | ScanState::KeepingTail);
         let request = &mut review.request;
         request.name = request
             .name
@@ -115,20 +124,24 @@ impl ReviewScanner {
             .as_ref()
             .and_then(|v| v.split_once('/'))
         {
-            (request.group, request.version) = (Some(group.to_owned()), Some(version.to_owned()));
+            request.group = Some(group.to_owned());
+            request.version = Some(version.to_owned());
         }
         review
     }
 
     fn review_type(&self) -> Option<ReviewType> {
+        if !self.has_request {
+            return None;
+        }
         ReviewType::named(self.api_version.as_ref()?, self.kind.as_ref()?)
-            .filter(|_| self.has_request)
     }
 
+    /// Passes over bytes of a container that is of no interest, and returns how many.
     fn skip(&mut self, bytes: &[u8]) -> usize {
         for (at, byte) in bytes.iter().enumerate() {
             match byte {
-                b'"' => self.state = State::String,
+                b'"' => self.state = ScanState::String,
                 b'{' | b'[' => self.skipped_depth += 1,
                 b'}' | b']' => self.skipped_depth -= 1,
                 _ => continue,
@@ -138,6 +151,7 @@ impl ReviewScanner {
         bytes.len()
     }
 
+    /// Reads bytes of a string, and returns how many.
     fn string(&mut self, bytes: &[u8]) -> usize {
         let Some(at) = memchr::memchr2(b'"', b'\\', bytes) else {
             self.collect(bytes);
@@ -145,11 +159,11 @@ impl ReviewScanner {
         };
         if bytes[at] == b'\\' {
             self.collect(&bytes[..=at]);
-            self.state = State::Escape;
+            self.state = ScanState::Escape;
             return at + 1;
         }
         self.collect(&bytes[..at]);
-        self.state = State::Structure;
+        self.state = ScanState::Structure;
         if self.skipped_depth == 0 {
             if self.in_value {
                 self.value();
@@ -170,95 +184,98 @@ impl ReviewScanner {
     }
 
     fn structure(&mut self, byte: u8, position: usize) {
-        match (byte, self.places.last()) {
+        match (byte, self.containers.last()) {
             (b' ' | b'\t' | b'\r' | b'\n', _) => self.has_whitespace = true,
             (b'{', None) => {
-                self.places.push(Place::Root);
-                (self.key, self.token) = (
-                    Vec::with_capacity(USUAL_TOKEN),
-                    Vec::with_capacity(USUAL_TOKEN),
-                );
+                self.containers.push(Container::Root);
+                self.key.reserve(USUAL_TOKEN);
+                self.token.reserve(USUAL_TOKEN);
             }
-            (_, None) => self.state = State::Done,
-            (b'"', _) => self.state = State::String,
+            (_, None) => self.state = ScanState::Done,
+            (b'"', _) => self.state = ScanState::String,
             (b':', _) => self.in_value = true,
             (b',', _) => self.in_value = false,
-            (b'{' | b'[', Some(&place)) => self.open(place, byte == b'{', position),
+            (b'{' | b'[', Some(&container)) => self.open(container, byte == b'{', position),
             (b'}' | b']', _) => {
-                self.places.pop();
-                if self.places.is_empty() {
-                    self.state = State::Done;
+                self.containers.pop();
+                if self.containers.is_empty() {
+                    self.state = ScanState::Done;
                 }
             }
-            (b't' | b'f', Some(Place::Request)) if self.in_value && self.key == b"dryRun" => {
+            (b't' | b'f', Some(Container::Request)) if self.in_value && self.key == b"dryRun" => {
                 self.review.request.dry_run = Some(byte == b't');
             }
             _ => {}
         }
     }
 
-    fn open(&mut self, parent: Place, is_object: bool, position: usize) {
-        let place = match (parent, self.key.as_slice(), is_object) {
-            (Place::Objects, ..) => {
+    /// Enters the container that starts at `position`, or starts to skip it.
+    fn open(&mut self, parent: Container, is_object: bool, position: usize) {
+        let container = match (parent, self.key.as_slice(), is_object) {
+            (Container::Objects, ..) => {
                 let count = self.review.request.objects.get_or_insert(0);
                 *count += 1;
-                (*count == 1 && is_object).then_some(Place::Object)
+                (*count == 1 && is_object).then_some(Container::Object)
             }
-            (Place::Root, b"request", true) => {
+            (Container::Root, b"request", true) => {
                 self.has_request = true;
-                Some(Place::Request)
+                Some(Container::Request)
             }
-            (Place::Request, b"kind", true) => Some(Place::Kind),
-            (Place::Request, b"resource", true) => Some(Place::Resource),
-            (Place::Request, b"userInfo", true) => Some(Place::UserInfo),
-            (Place::Request, b"requestKind", true) => {
+            (Container::Request, b"kind", true) => Some(Container::Kind),
+            (Container::Request, b"resource", true) => Some(Container::Resource),
+            (Container::Request, b"userInfo", true) => Some(Container::UserInfo),
+            (Container::Request, b"requestKind", true) => {
                 self.has_request_kind = true;
                 None
             }
-            (Place::Request, key @ (b"object" | b"oldObject"), true) => {
+            (Container::Request, key @ (b"object" | b"oldObject"), true) => {
                 if key == b"object" {
-                    (self.review.has_object, self.object_at) = (true, Some(position));
+                    self.review.has_object = true;
+                    self.object_at = Some(position);
                 }
-                Some(Place::Object)
+                Some(Container::Object)
             }
-            (Place::Request, b"objects", false) => {
+            (Container::Request, b"objects", false) => {
                 self.review.request.objects = Some(0);
-                Some(Place::Objects)
+                Some(Container::Objects)
             }
-            (Place::Object, b"metadata", true) => Some(Place::Metadata),
+            (Container::Object, b"metadata", true) => Some(Container::Metadata),
             _ => None,
         };
-        match place {
-            Some(place) => self.places.push(place),
+        match container {
+            Some(container) => self.containers.push(container),
             None => self.skipped_depth = 1,
         }
         self.in_value = false;
-        if place == Some(Place::Object) {
-            self.coast_if_all_is_known();
+        if container == Some(Container::Object) {
+            self.stop_parsing_if_all_is_known();
         }
     }
 
+    /// Keeps the string that has just ended, if the record needs it.
     fn value(&mut self) {
         let request = &mut self.review.request;
         let converting = request.objects.is_some();
-        let slot = match (self.places.last(), self.key.as_slice()) {
-            (Some(Place::Root), b"apiVersion") => &mut self.api_version,
-            (Some(Place::Root), b"kind") => &mut self.kind,
-            (Some(Place::Request), b"uid") => &mut request.uid,
-            (Some(Place::Request), b"operation") => &mut request.operation,
-            (Some(Place::Request), b"subResource") => &mut request.subresource,
-            (Some(Place::Request), b"name") => &mut request.name,
-            (Some(Place::Request), b"namespace") => &mut request.namespace,
-            (Some(Place::Request), b"desiredAPIVersion") => &mut self.review.desired_api_version,
-            (Some(Place::Kind), b"group") => &mut request.group,
-            (Some(Place::Kind), b"version") => &mut request.version,
-            (Some(Place::Kind), b"kind") => &mut request.kind,
-            (Some(Place::Resource), b"resource") => &mut request.resource,
-            (Some(Place::UserInfo), b"username") => &mut request.user,
-            (Some(Place::Object), b"kind") if converting => &mut request.kind,
-            (Some(Place::Metadata), b"namespace") if converting => &mut request.namespace,
-            (Some(Place::Metadata), b"name") => &mut self.object_name,
-            (Some(Place::Metadata), b"generateName") => &mut self.generate_name,
+        let slot = match (self.containers.last(), self.key.as_slice()) {
+            (Some(Container::Root), b"apiVersion") => &mut self.api_version,
+            (Some(Container::Root), b"kind") => &mut self.kind,
+            (Some(Container::Request), b"uid") => &mut request.uid,
+            (Some(Container::Request), b"operation") => &mut request.operation,
+            (Some(Container::Request), b"subResource") => &mut request.subresource,
+            (Some(Container::Request), b"name") => &mut request.name,
+            (Some(Container::Request), b"namespace") => &mut request.namespace,
+            (Some(Container::Request), b"desiredAPIVersion") => {
+                &mut self.review.desired_api_version
+            }
+            (Some(Container::Kind), b"group") => &mut request.group,
+            (Some(Container::Kind), b"version") => &mut request.version,
+            (Some(Container::Kind), b"kind") => &mut request.kind,
+            (Some(Container::Resource), b"resource") => &mut request.resource,
+            (Some(Container::UserInfo), b"username") => &mut request.user,
+            (Some(Container::Object), b"kind") if converting => &mut request.kind,
+            (Some(Container::Metadata), b"namespace") if converting => &mut request.namespace,
+            (Some(Container::Metadata), b"name") => &mut self.object_name,
+            (Some(Container::Metadata), b"generateName") => &mut self.generate_name,
             _ => return,
         };
         // The core group is the one name that is rightly empty.
@@ -266,16 +283,16 @@ impl ReviewScanner {
             *slot = Some(capped(&go_json::unescape(&self.token), MAX_NAME));
         }
         // A DELETE always has a name, which a custom resource lists after its `generateName`.
-        if self.places.last() == Some(&Place::Metadata)
+        if self.containers.last() == Some(&Container::Metadata)
             && (self.review.has_object || self.key == b"name")
         {
-            self.coast_if_all_is_known();
+            self.stop_parsing_if_all_is_known();
         }
     }
 
     /// Skipping through JSON costs as much as forwarding it, so a body in the apiserver's own
     /// layout is read only up to the object's name. Any other layout is read to its end.
-    fn coast_if_all_is_known(&mut self) {
+    fn stop_parsing_if_all_is_known(&mut self) {
         let request = &self.review.request;
         let named =
             request.name.is_some() || self.object_name.is_some() || self.generate_name.is_some();
@@ -297,14 +314,14 @@ impl ReviewScanner {
         {
             self.holds_credentials = holds_credentials(request);
             self.review.object_at = self.object_at;
-            self.state = State::Coasting;
+            self.state = ScanState::KeepingTail;
             self.token.clear();
         }
     }
 
     fn keep_tail(&mut self, bytes: &[u8]) {
-        let fresh = &bytes[bytes.len().saturating_sub(TAIL)..];
-        let excess = (self.token.len() + fresh.len()).saturating_sub(TAIL);
+        let fresh = &bytes[bytes.len().saturating_sub(TAIL_BYTES)..];
+        let excess = (self.token.len() + fresh.len()).saturating_sub(TAIL_BYTES);
         self.token.drain(..excess);
         self.token.extend_from_slice(fresh);
     }

@@ -89,7 +89,8 @@ fn key_order_and_spacing_change_nothing() {
         whole.sort_all_objects();
         for other in [pretty, serde_json::to_vec(&whole).unwrap()] {
             let mut review = ReviewScanner::read(&other);
-            (review.request.bytes, review.object_at) = (expected.request.bytes, expected.object_at);
+            review.request.bytes = expected.request.bytes;
+            review.object_at = expected.object_at;
             assert_eq!(review, expected);
         }
     }
@@ -138,7 +139,9 @@ fn damaged_reviews_never_panic_and_read_alike_however_they_are_split() {
             match rng.u8(..4) {
                 0 => body[at] = rng.u8(..),
                 1 => body.insert(at, *rng.choice(b"{}[]\",:\\ tu").unwrap()),
-                2 => drop(body.drain(at + 1..(at + 1 + rng.usize(..40)).min(body.len()))),
+                2 => {
+                    body.drain(at + 1..(at + 1 + rng.usize(..40)).min(body.len()));
+                }
                 _ => body.truncate(at + 1),
             }
         }

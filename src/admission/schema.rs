@@ -3,34 +3,35 @@
 use super::ReviewType;
 use super::go_json::RawJson;
 
-enum Type {
+/// The type of a field in Go, as far as it decides whether JSON decodes.
+enum GoType {
     Text,
     Flag,
     Int32,
     Int64,
-    List(&'static Type),
-    Map(&'static Type),
-    Struct(&'static [(&'static str, Type)]),
+    List(&'static GoType),
+    Map(&'static GoType),
+    Struct(&'static [(&'static str, GoType)]),
     Any,
 }
 
-use Type::{Any, Flag, Int32, Int64, List, Map, Struct, Text};
+use GoType::{Any, Flag, Int32, Int64, List, Map, Struct, Text};
 
-const KIND: Type = Struct(&[("group", Text), ("version", Text), ("kind", Text)]);
-const RESOURCE: Type = Struct(&[("group", Text), ("version", Text), ("resource", Text)]);
-const USER: Type = Struct(&[
+const KIND: GoType = Struct(&[("group", Text), ("version", Text), ("kind", Text)]);
+const RESOURCE: GoType = Struct(&[("group", Text), ("version", Text), ("resource", Text)]);
+const USER: GoType = Struct(&[
     ("username", Text),
     ("uid", Text),
     ("groups", List(&Text)),
     ("extra", Map(&List(&Text))),
 ]);
-const LIST_META: Type = Struct(&[
+const LIST_META: GoType = Struct(&[
     ("selfLink", Text),
     ("resourceVersion", Text),
     ("continue", Text),
     ("remainingItemCount", Int64),
 ]);
-const DETAILS: Type = Struct(&[
+const DETAILS: GoType = Struct(&[
     ("name", Text),
     ("group", Text),
     ("kind", Text),
@@ -45,7 +46,7 @@ const DETAILS: Type = Struct(&[
     ),
     ("retryAfterSeconds", Int32),
 ]);
-const STATUS: Type = Struct(&[
+const STATUS: GoType = Struct(&[
     ("kind", Text),
     ("apiVersion", Text),
     ("metadata", LIST_META),
@@ -55,7 +56,7 @@ const STATUS: Type = Struct(&[
     ("details", DETAILS),
     ("code", Int32),
 ]);
-const ADMISSION_REQUEST: Type = Struct(&[
+const ADMISSION_REQUEST: GoType = Struct(&[
     ("uid", Text),
     ("kind", KIND),
     ("resource", RESOURCE),
@@ -70,7 +71,7 @@ const ADMISSION_REQUEST: Type = Struct(&[
     ("dryRun", Flag),
 ]);
 // `patch` is left out: a bad one has a cause of its own.
-const ADMISSION_RESPONSE: Type = Struct(&[
+const ADMISSION_RESPONSE: GoType = Struct(&[
     ("uid", Text),
     ("allowed", Flag),
     ("status", STATUS),
@@ -78,11 +79,11 @@ const ADMISSION_RESPONSE: Type = Struct(&[
     ("auditAnnotations", Map(&Text)),
     ("warnings", List(&Text)),
 ]);
-const ADMISSION: Type = Struct(&[
+const ADMISSION: GoType = Struct(&[
     ("request", ADMISSION_REQUEST),
     ("response", ADMISSION_RESPONSE),
 ]);
-const CONVERSION: Type = Struct(&[
+const CONVERSION: GoType = Struct(&[
     (
         "request",
         Struct(&[
@@ -113,7 +114,7 @@ pub fn check(review: ReviewType, body: RawJson<'_>) -> Result<(), String> {
         .map_err(|problem| problem.trim_start_matches('.').to_owned())
 }
 
-impl Type {
+impl GoType {
     fn check(&self, value: RawJson<'_>) -> Result<(), String> {
         let (fits, wanted) = match self {
             Text => (value.is_string(), "a string"),
@@ -128,7 +129,7 @@ impl Type {
             return Err(format!(" is {}, not {wanted}", value.type_name()));
         }
         let mut problem = None;
-        let mut descend = |inner: &Type, value, separator: &str, step: &str| {
+        let mut descend = |inner: &GoType, value, separator: &str, step: &str| {
             if problem.is_none() {
                 problem = inner
                     .check(value)

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::envelope::{self, Envelope};
+use super::decode::{self, DecodedReview};
 use super::go_json::RawJson;
 use super::{ReviewSummary, admission_response, conversion_response, credentials};
 use crate::record::gate::{ResponseText, WebhookText};
@@ -11,10 +11,12 @@ use crate::record::{
 };
 use crate::redact::TextFilter;
 
-/// The record lists no more warnings, or steps of a patch, than these.
+/// The most warnings that a record lists.
 pub const MAX_WARNINGS: usize = 16;
+/// The most operations of a patch that a record lists.
 pub const MAX_PATCH_STEPS: usize = 100;
 
+/// A review that was sent to a webhook, with all that judging its answer needs to know.
 pub struct SentReview<'a> {
     pub review: &'a ReviewSummary,
     /// The request, unless it was too large to keep.
@@ -36,11 +38,16 @@ impl SentReview<'_> {
     pub fn text_filter(&self) -> TextFilter<'_> {
         // A request with no body has nothing to quote, unless it follows a review's redirect.
         let is_quotable = self.review.request.bytes > 0 || self.from_apiserver;
-        let reason = self.review.reason_to_withhold().filter(|_| is_quotable);
+        let reason = if is_quotable {
+            self.review.reason_to_withhold()
+        } else {
+            None
+        };
         credentials::text_filter(reason, self.body, self.text_policy)
     }
 }
 
+/// A webhook's HTTP response: its status, the headers that the apiserver acts on, and its body.
 #[derive(Clone, Debug, Default)]
 pub struct WebhookResponse {
     pub status: u16,
@@ -53,16 +60,16 @@ pub struct WebhookResponse {
 }
 
 impl WebhookResponse {
-    /// False only where the answer plainly cannot hold a patch.
+    /// Whether the body may hold a patch. It is false only where it plainly cannot.
     pub fn may_patch(&self) -> bool {
         let mut starts = memchr::memchr2_iter(b'h', b'\\', &self.body);
-        let is_telling =
+        let may_be_patch_key =
             |at: usize| self.body[at..].starts_with(b"\\u") || self.body[..at].ends_with(b"\"patc");
-        self.gzip || !self.body.starts_with(b"{") || starts.any(is_telling)
+        self.gzip || !self.body.starts_with(b"{") || starts.any(may_be_patch_key)
     }
 }
 
-/// Its text has passed the gate.
+/// What the apiserver will make of a webhook's response. Its text has been filtered.
 #[derive(Debug, Default)]
 pub struct Verdict {
     pub outcome: Outcome,
@@ -74,9 +81,9 @@ pub struct Verdict {
     pub changes: Option<String>,
 }
 
-/// A verdict in the making, whose text has not passed the gate yet.
+/// What is gathered for a verdict while judging. Its text has not been filtered yet.
 #[derive(Default)]
-pub struct Draft {
+pub struct VerdictDraft {
     pub notes: Vec<Note>,
     pub code: Option<i32>,
     pub text: ResponseText,
@@ -84,24 +91,26 @@ pub struct Draft {
 }
 
 /// Why judging ended early.
-pub enum Stop {
+pub enum JudgeError {
+    /// The apiserver will fail the call.
     Failed(Failure),
     /// The apiserver may well accept the answer, but reading it is beyond a limit of ours.
-    Unjudged(String),
+    NotJudged(String),
 }
 
-impl From<Failure> for Stop {
+impl From<Failure> for JudgeError {
     fn from(failure: Failure) -> Self {
         Self::Failed(failure)
     }
 }
 
+/// Judges a response as the apiserver will.
 pub fn judge(sent: &SentReview<'_>, answer: &WebhookResponse) -> Verdict {
-    let mut draft = Draft::default();
+    let mut draft = VerdictDraft::default();
     let result = match decide(sent, answer, &mut draft) {
         Ok(outcome) => Ok(outcome),
-        Err(Stop::Failed(failure)) => Err(failure),
-        Err(Stop::Unjudged(why)) => {
+        Err(JudgeError::Failed(failure)) => Err(failure),
+        Err(JudgeError::NotJudged(why)) => {
             draft.note(
                 Note::AnswerNotChecked,
                 format!("the answer was passed on but not checked: {why}"),
@@ -118,14 +127,14 @@ pub fn judge(sent: &SentReview<'_>, answer: &WebhookResponse) -> Verdict {
 fn decide(
     sent: &SentReview<'_>,
     answer: &WebhookResponse,
-    draft: &mut Draft,
-) -> Result<Outcome, Stop> {
+    draft: &mut VerdictDraft,
+) -> Result<Outcome, JudgeError> {
     let review_type = sent.review.review_type;
     let redirected = matches!(answer.status, 301..=303 | 307 | 308) && answer.has_location;
     if redirected || (review_type.is_none() && !sent.from_apiserver) {
         return Ok(Outcome::Forwarded);
     }
-    let body = envelope::inflated(answer);
+    let body = decode::inflated(answer);
     if !(200..=206).contains(&answer.status) {
         draft.text.message = body.ok().and_then(|body| error_text(&body));
         if answer.has_retry_after && (answer.status == 429 || answer.status >= 500) {
@@ -145,13 +154,13 @@ fn decide(
         return Ok(Outcome::Forwarded);
     };
     let body = body?;
-    let mut keep_error_text = |_: &Stop| draft.text.message = error_text(&body);
-    let text = envelope::json_text(answer, &body).inspect_err(&mut keep_error_text)?;
-    let envelope = Envelope::open(&text, review_type).inspect_err(&mut keep_error_text)?;
+    let mut keep_error_text = |_: &JudgeError| draft.text.message = error_text(&body);
+    let text = decode::json_text(answer, &body).inspect_err(&mut keep_error_text)?;
+    let decoded = DecodedReview::decode(&text, review_type).inspect_err(&mut keep_error_text)?;
     if review_type.conversion {
-        conversion_response::judge(sent, &envelope, draft)
+        conversion_response::judge(sent, &decoded, draft)
     } else {
-        admission_response::judge(sent, review_type, &envelope, draft)
+        admission_response::judge(sent, review_type, &decoded, draft)
     }
 }
 
@@ -162,14 +171,17 @@ fn error_text(body: &[u8]) -> Option<WebhookText> {
     let text = text.trim();
     if let Ok(json) = RawJson::parse(text) {
         let denial = json.get("response").get("status").get("message");
-        let places = [
+        let containers = [
             json,
             json.get("message"),
             json.get("error"),
             json.get("detail"),
             denial,
         ];
-        return places.into_iter().find_map(RawJson::string).map(Into::into);
+        return containers
+            .into_iter()
+            .find_map(RawJson::string)
+            .map(Into::into);
     }
     // Prose may lead into an echo of the request.
     let structure = ["{\"", "{\n", "{ \"", "{'", "apiVersion:", "response:"];
@@ -183,18 +195,19 @@ fn error_text(body: &[u8]) -> Option<WebhookText> {
 }
 
 impl Verdict {
-    /// For a call that got no answer to judge.
+    /// The verdict for a call that got no answer to judge.
     pub fn of_failure(failure: Failure, sent: &SentReview<'_>) -> Self {
-        Draft::default().finish(Err(failure), sent)
+        VerdictDraft::default().finish(Err(failure), sent)
     }
 
+    /// Why the call failed, if it did.
     pub fn failure(self) -> Option<Failure> {
         self.cause
             .map(|cause| cause.because(self.detail.unwrap_or_default()))
     }
 }
 
-impl Draft {
+impl VerdictDraft {
     pub fn note(&mut self, note: Note, detail: String) {
         self.notes.push(note);
         self.text.detail = Some(detail.into());
@@ -211,8 +224,9 @@ impl Draft {
         };
         let filter = sent.text_filter();
         let shown = filter.apply(self.text);
-        self.notes
-            .extend(shown.is_withheld.then_some(Note::TextWithheld));
+        if shown.is_withheld {
+            self.notes.push(Note::TextWithheld);
+        }
         // `--omit-messages` alone leaves a capture the patches that `replay` compares.
         if let Some(changes) = &mut self.changes
             && matches!(filter, TextFilter::Closed(_))

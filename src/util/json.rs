@@ -1,18 +1,22 @@
-//! Reading objects as JSON, where they are edited. Types would drop the fields that they do not know.
+//! Reading objects as JSON, where they are edited. Types would drop the fields that they do not
+//! know.
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-/// A part of a manifest as its type. One that is absent, or that the apiserver would refuse, is the default.
+/// A part of a manifest as its type. One that is absent, or that the apiserver would refuse, is the
+/// default.
 pub fn typed<T: DeserializeOwned + Default>(part: &Value) -> T {
     T::deserialize(part).unwrap_or_default()
 }
 
+/// Reads the fields of a Kubernetes object, with an empty value for each that is absent.
 pub trait Fields {
     /// The string at a JSON Pointer, or an empty one.
     fn text(&self, pointer: &str) -> &str;
     /// The items at a JSON Pointer, or none.
     fn list(&self, pointer: &str) -> &[Value];
+    /// The value at a JSON Pointer, or null.
     fn at(&self, pointer: &str) -> &Value;
 
     fn kind(&self) -> &str;
@@ -27,6 +31,7 @@ pub trait Fields {
         }
     }
 
+    /// The port number at a JSON Pointer.
     fn port(&self, pointer: &str) -> Option<u16> {
         self.at(pointer).as_u64()?.try_into().ok()
     }
@@ -76,11 +81,15 @@ pub fn weight(value: &Value) -> usize {
 
 /// The `weight` that JSON would have, found without building it.
 pub fn weight_of_text(json: &[u8]) -> usize {
-    let (mut values, mut is_quoted, mut bytes) = (1, false, json.iter());
+    let mut values = 1;
+    let mut is_quoted = false;
+    let mut bytes = json.iter();
     while let Some(byte) = bytes.next() {
         match byte {
             b'"' => is_quoted = !is_quoted,
-            b'\\' => drop(bytes.next()),
+            b'\\' => {
+                bytes.next();
+            }
             b',' if !is_quoted => values += 1,
             b'[' | b'{' if !is_quoted => values += 2,
             _ => {}

@@ -11,6 +11,7 @@ use super::json_pointer::JsonPointer;
 use super::string_enum;
 
 string_enum! {
+    /// What a change does, in the words of JSON Patch.
     Op {
         Add = "add",
         Remove = "remove",

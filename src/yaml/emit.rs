@@ -5,10 +5,12 @@ use serde_json::Value;
 use super::scalar;
 use crate::util::text::printable_json;
 
+/// The value as a YAML document.
 pub fn to_yaml(value: &Value) -> String {
     block(value, 0) + "\n"
 }
 
+/// Whether the value is written on lines of its own.
 pub fn is_block(value: &Value) -> bool {
     value.as_array().is_some_and(|items| !items.is_empty())
         || value.as_object().is_some_and(|map| !map.is_empty())
@@ -45,7 +47,7 @@ pub fn line_break(indent: usize) -> String {
     format!("\n{}", " ".repeat(indent))
 }
 
-/// Unquoted only where no YAML parser could take it for anything else.
+/// A string as a scalar. It is unquoted only where no YAML parser could take it for anything else.
 pub fn string(text: &str) -> String {
     let is_plain = (text.starts_with(|c: char| c.is_ascii_alphabetic() || c == '/')
         || text.starts_with("--") && !text.starts_with("---"))

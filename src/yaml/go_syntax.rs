@@ -5,17 +5,19 @@ use std::ops::Range;
 
 use granit_parser::{ErrorKind, Event, Parser, StructureStyle};
 
+/// The byte order mark.
 const BOM: &str = "\u{feff}";
 /// Each respelling costs a pass over the text. Past this many bytes, the parser's error stands.
 const MAX_RESCANNED: usize = 16 << 20;
 
-pub struct Respelled<'a> {
+/// YAML text that has been edited so that our parser reads what go-yaml read from the original.
+pub struct RespelledText<'a> {
     pub text: Cow<'a, str>,
     /// What each change replaced, and the length of its replacement, in the order made.
     changes: Vec<(Range<usize>, usize)>,
 }
 
-impl<'a> Respelled<'a> {
+impl<'a> RespelledText<'a> {
     pub fn of(text: &'a str) -> Self {
         let mut respelled = Self {
             text: text.into(),
@@ -43,6 +45,7 @@ impl<'a> Respelled<'a> {
     }
 }
 
+/// The first range that our parser would read otherwise than go-yaml, and what to write there.
 fn first_difference(text: &str) -> Option<(Range<usize>, String)> {
     if text.starts_with("---#") {
         return Some((3..3, " ".into()));
@@ -61,7 +64,9 @@ fn first_difference(text: &str) -> Option<(Range<usize>, String)> {
             Ok((Event::MappingStart(style, ..) | Event::SequenceStart(style, ..), _)) => {
                 open.push(style)
             }
-            Ok((Event::MappingEnd | Event::SequenceEnd, _)) => drop(open.pop()),
+            Ok((Event::MappingEnd | Event::SequenceEnd, _)) => {
+                open.pop();
+            }
             Ok(_) => {}
             Err(error) => return Some(error),
         }
@@ -85,7 +90,9 @@ fn first_difference(text: &str) -> Option<(Range<usize>, String)> {
                 let offset = escapes.next()?;
                 match rest[offset + 1..].chars().next()? {
                     '\'' => break at + offset,
-                    '\\' => drop(escapes.next()),
+                    '\\' => {
+                        escapes.next();
+                    }
                     _ => {}
                 }
             };

@@ -5,26 +5,29 @@ use std::ops::Range;
 use granit_parser::{Event, Parser, ScalarStyle, Span, StructureStyle};
 
 use super::MAX_DEPTH;
-use super::go_syntax::Respelled;
+use super::go_syntax::RespelledText;
 
-pub struct Node {
-    /// Without an anchor or tag before it, and without comments or blank lines after it.
+/// A node of a YAML document, with its position in the text.
+pub struct SourceNode {
+    /// Its bytes, without an anchor or tag before it, and without comments or blank lines after it.
     pub range: Range<usize>,
-    pub shape: Shape,
+    pub kind: NodeKind,
 }
 
-pub enum Shape {
+/// What a node is, and how it is written.
+pub enum NodeKind {
     Scalar(String, ScalarStyle),
     Alias,
     /// A mapping's children are its keys and values in turn.
     Collection {
         flow: bool,
-        children: Vec<Node>,
+        children: Vec<SourceNode>,
     },
 }
 
-pub fn of(text: &str) -> Option<Node> {
-    let respelled = Respelled::of(text);
+/// The root of the first document, or `None` if the text does not parse.
+pub fn of(text: &str) -> Option<SourceNode> {
+    let respelled = RespelledText::of(text);
     let mut events = Parser::new_from_str(&respelled.text)
         .map_while(Result::ok)
         .filter(|(event, _)| {
@@ -35,16 +38,16 @@ pub fn of(text: &str) -> Option<Node> {
         });
     let first = events.next()?;
     let mut root = node(&respelled.text, first, &mut events, 0)?;
-    place_in_original(&mut root, &respelled);
+    map_to_original(&mut root, &respelled);
     Some(root)
 }
 
-fn place_in_original(node: &mut Node, respelled: &Respelled<'_>) {
+fn map_to_original(node: &mut SourceNode, respelled: &RespelledText<'_>) {
     let Range { start, end } = node.range;
     node.range = respelled.original_offset(start)..respelled.original_offset(end);
-    if let Shape::Collection { children, .. } = &mut node.shape {
+    if let NodeKind::Collection { children, .. } = &mut node.kind {
         for child in children {
-            place_in_original(child, respelled);
+            map_to_original(child, respelled);
         }
     }
 }
@@ -54,16 +57,20 @@ fn node<'a>(
     (event, span): (Event<'a>, Span),
     rest: &mut dyn Iterator<Item = (Event<'a>, Span)>,
     depth: usize,
-) -> Option<Node> {
-    let mut range = span.byte_range().filter(|_| depth <= MAX_DEPTH)?;
-    let shape = match event {
-        Event::Alias(_) => Shape::Alias,
+) -> Option<SourceNode> {
+    if depth > MAX_DEPTH {
+        return None;
+    }
+    let mut range = span.byte_range()?;
+    let kind = match event {
+        Event::Alias(_) => NodeKind::Alias,
         Event::Scalar(value, style, ..) => {
             range.end = range.start + text.get(range.clone())?.trim_end().len();
-            Shape::Scalar(value.into_owned(), style)
+            NodeKind::Scalar(value.into_owned(), style)
         }
         Event::MappingStart(style, ..) | Event::SequenceStart(style, ..) => {
-            let (flow, mut children) = (style == StructureStyle::Flow, Vec::<Node>::new());
+            let flow = style == StructureStyle::Flow;
+            let mut children = Vec::<SourceNode>::new();
             let end = loop {
                 match rest.next()? {
                     (Event::MappingEnd | Event::SequenceEnd, end) => break end.byte_range()?.start,
@@ -85,9 +92,9 @@ fn node<'a>(
             } else {
                 children.last()?.range.end
             };
-            Shape::Collection { flow, children }
+            NodeKind::Collection { flow, children }
         }
         _ => return None,
     };
-    Some(Node { range, shape })
+    Some(SourceNode { range, kind })
 }

@@ -1,7 +1,7 @@
 //! YAML as Kubernetes reads it: version 1.1 scalars, merge keys, and the last duplicate wins.
 
-mod go_syntax;
 mod emit;
+mod go_syntax;
 mod layout;
 mod rewrite;
 mod scalar;
@@ -19,6 +19,7 @@ const MAX_DEPTH: usize = 200;
 /// What one node costs in memory, roughly, beside its text.
 const NODE_WEIGHT: usize = 100;
 
+/// Why text could not be read as YAML.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{0}")]
@@ -31,7 +32,7 @@ pub enum Error {
 
 /// The first document, built in no more than about `budget` bytes.
 pub fn first_document(text: &str, budget: usize) -> Result<Value, Error> {
-    Ok(Documents::new(text, budget)
+    Ok(DocumentReader::new(text, budget)
         .next_value()?
         .unwrap_or(Value::Null))
 }
@@ -43,25 +44,29 @@ pub fn documents(text: &str) -> Result<Vec<Value>, Error> {
 
 /// Every document, built in no more than about `budget` bytes.
 pub fn documents_within(text: &str, budget: usize) -> Result<Vec<Value>, Error> {
-    let text = go_syntax::Respelled::of(text).text;
-    let mut documents = Documents::new(&text, budget);
+    let text = go_syntax::RespelledText::of(text).text;
+    let mut documents = DocumentReader::new(&text, budget);
     std::iter::from_fn(|| documents.next_value().transpose()).collect()
 }
 
-struct Documents<'a> {
+/// Builds the documents of a stream from the parser's events, within a budget of memory.
+struct DocumentReader<'a> {
     parser: Parser<'a, granit_parser::StrInput<'a>>,
-    anchors: HashMap<usize, Built>,
+    anchors: HashMap<usize, SizedValue>,
     budget: usize,
 }
 
+/// A value, with what an alias to it would add to a document.
 #[derive(Clone)]
-struct Built {
+struct SizedValue {
     value: Value,
+    /// The memory that it takes, roughly.
     weight: usize,
+    /// How many levels of collections it has.
     height: usize,
 }
 
-impl<'a> Documents<'a> {
+impl<'a> DocumentReader<'a> {
     fn new(text: &'a str, budget: usize) -> Self {
         Self {
             parser: Parser::new_from_str(text),
@@ -96,12 +101,13 @@ impl<'a> Documents<'a> {
         }
     }
 
+    /// Takes this many bytes from the budget.
     fn spend(&mut self, weight: usize) -> Result<(), Error> {
         self.budget = self.budget.checked_sub(weight).ok_or(Error::TooComplex)?;
         Ok(())
     }
 
-    fn node(&mut self, event: Event<'a>, depth: usize) -> Result<Built, Error> {
+    fn node(&mut self, event: Event<'a>, depth: usize) -> Result<SizedValue, Error> {
         if depth > MAX_DEPTH {
             return Err(Error::TooComplex);
         }
@@ -132,21 +138,21 @@ impl<'a> Documents<'a> {
                 ));
             }
         };
-        let built = Built {
+        let sized = SizedValue {
             value,
             weight: before - self.budget,
             height,
         };
         if anchor != 0 {
-            self.spend(built.weight)?;
-            self.anchors.insert(anchor, built.clone());
+            self.spend(sized.weight)?;
+            self.anchors.insert(anchor, sized.clone());
         }
-        Ok(built)
+        Ok(sized)
     }
 
-    fn alias(&mut self, anchor: usize, depth: usize) -> Result<Built, Error> {
+    fn alias(&mut self, anchor: usize, depth: usize) -> Result<SizedValue, Error> {
         let unknown = || Error::Syntax("an anchor contains itself".into());
-        let &Built { weight, height, .. } = self.anchors.get(&anchor).ok_or_else(unknown)?;
+        let &SizedValue { weight, height, .. } = self.anchors.get(&anchor).ok_or_else(unknown)?;
         if depth + height > MAX_DEPTH {
             return Err(Error::TooComplex);
         }
@@ -154,6 +160,7 @@ impl<'a> Documents<'a> {
         self.anchors.get(&anchor).cloned().ok_or_else(unknown)
     }
 
+    /// The nodes up to the end of the collection, and the height of the collection.
     fn children(&mut self, depth: usize) -> Result<(Vec<Value>, usize), Error> {
         let (mut items, mut height) = (Vec::new(), 1);
         loop {
@@ -174,11 +181,15 @@ fn mapping(items: Vec<Value>) -> Result<Map<String, Value>, Error> {
     let mut map = Map::new();
     let mut items = items.into_iter();
     while let (Some(key), Some(value)) = (items.next(), items.next()) {
-        match key {
-            Value::String(key) if key == "<<" => merge(&mut map, value)?,
-            Value::String(key) => drop(map.insert(key, value)),
-            Value::Bool(_) | Value::Number(_) => drop(map.insert(key.to_string(), value)),
+        let key = match key {
+            Value::String(key) => key,
+            Value::Bool(_) | Value::Number(_) => key.to_string(),
             _ => return Err(Error::Syntax("a key is not a string or a number".into())),
+        };
+        if key == "<<" {
+            merge(&mut map, value)?;
+        } else {
+            map.insert(key, value);
         }
     }
     Ok(map)

@@ -7,12 +7,14 @@ use granit_parser::ScalarStyle;
 use serde_json::{Map, Value};
 
 use super::emit::{self, is_block, line_break};
-use super::layout::{self, Node, Shape};
+use super::layout::{self, NodeKind, SourceNode};
 
-/// An edit to an anchored node shows up at its aliases, which the next pass then spells out.
+/// How often the text is edited before giving up. An edit to an anchored node shows up at its
+/// aliases, which the next pass then spells out.
 const PASSES: usize = 4;
 
-/// `None` if the edit cannot be made in place. A result is always read back and compared.
+/// The text edited so that it reads as `wanted`, or `None` if that cannot be done in place. A
+/// result is always read back and compared.
 pub fn rewrite(text: &str, wanted: &Value) -> Option<String> {
     let newline = if text.contains("\r\n") { "\r\n" } else { "\n" };
     let mut text = text.to_owned();
@@ -21,12 +23,13 @@ pub fn rewrite(text: &str, wanted: &Value) -> Option<String> {
         if current == *wanted {
             return Some(text);
         }
-        let mut edits = Edits {
+        let mut edits = TextEdits {
             text: &text,
             list: Vec::new(),
         };
-        edits.change(&layout::of(&text)?, &current, wanted, Place::Root)?;
-        let (mut edited, mut done) = (String::new(), 0);
+        edits.change(&layout::of(&text)?, &current, wanted, NodeContext::Root)?;
+        let mut edited = String::new();
+        let mut done = 0;
         edits
             .list
             .sort_by_key(|(range, _)| (range.start, range.end));
@@ -40,26 +43,29 @@ pub fn rewrite(text: &str, wanted: &Value) -> Option<String> {
     None
 }
 
+/// What surrounds a node, which decides how a new value is written there.
 #[derive(Clone, Copy)]
-enum Place<'a> {
+enum NodeContext<'a> {
     Root,
     InFlow,
     BlockItem,
-    AfterKey(&'a Node),
+    AfterKey(&'a SourceNode),
 }
 
-struct Edits<'a> {
+/// The replacements to make in a text, each with its range. A method that returns `None` cannot
+/// make its edit in place.
+struct TextEdits<'a> {
     text: &'a str,
     list: Vec<(Range<usize>, String)>,
 }
 
 /// One entry of a collection as it stands in the text, and whether it stays.
-struct Entry {
+struct CollectionEntry {
     range: Range<usize>,
     stays: bool,
 }
 
-impl Edits<'_> {
+impl TextEdits<'_> {
     fn line_start(&self, at: usize) -> usize {
         self.text[..at].rfind('\n').map_or(0, |newline| newline + 1)
     }
@@ -76,33 +82,40 @@ impl Edits<'_> {
         line.len() - line.trim_start_matches([' ', '-']).len()
     }
 
-    fn change(&mut self, node: &Node, old: &Value, new: &Value, place: Place<'_>) -> Option<()> {
-        match (&node.shape, old, new) {
+    /// Edits a node from its old value to the new one, keeping as much of it as it can.
+    fn change(
+        &mut self,
+        node: &SourceNode,
+        old: &Value,
+        new: &Value,
+        context: NodeContext<'_>,
+    ) -> Option<()> {
+        match (&node.kind, old, new) {
             _ if old == new => Some(()),
-            (Shape::Collection { flow, children }, Value::Object(old), Value::Object(new))
+            (NodeKind::Collection { flow, children }, Value::Object(old), Value::Object(new))
                 if old.keys().any(|key| new.contains_key(key)) =>
             {
                 self.mapping(*flow, children, old, new)
             }
-            (Shape::Collection { flow, children }, Value::Array(old), Value::Array(new))
+            (NodeKind::Collection { flow, children }, Value::Array(old), Value::Array(new))
                 if !old.is_empty() && !new.is_empty() =>
             {
                 self.sequence(*flow, children, old, new)
             }
-            (Shape::Scalar(_, style), Value::String(old_text), Value::String(new_text)) => self
-                .change_list_end(node, *style, (old_text, new_text), place)
-                .or_else(|| self.replace(node, new, place)),
-            _ => self.replace(node, new, place),
+            (NodeKind::Scalar(_, style), Value::String(old_text), Value::String(new_text)) => self
+                .change_list_end(node, *style, (old_text, new_text), context)
+                .or_else(|| self.replace(node, new, context)),
+            _ => self.replace(node, new, context),
         }
     }
 
     /// Adds or removes the last entry of a string such as `80,443`, however the string is written.
     fn change_list_end(
         &mut self,
-        node: &Node,
+        node: &SourceNode,
         style: ScalarStyle,
         (old, new): (&str, &str),
-        place: Place<'_>,
+        context: NodeContext<'_>,
     ) -> Option<()> {
         // In a flow collection a comma needs quotes, and the tag says that they were not there.
         const QUOTED_BY_US: &str = "!!str ";
@@ -116,9 +129,11 @@ impl Edits<'_> {
         let Range { start, end } = node.range;
         let is_quoted = matches!(style, ScalarStyle::SingleQuoted | ScalarStyle::DoubleQuoted);
         let untagged = self.text[..start].strip_suffix(QUOTED_BY_US);
-        let edit = match (place, untagged) {
-            (Place::InFlow, _) if !is_quoted => (start..end, format!("{QUOTED_BY_US}'{new}'")),
-            (Place::InFlow, Some(before)) if !new.contains(',') && new.contains('-') => {
+        let edit = match (context, untagged) {
+            (NodeContext::InFlow, _) if !is_quoted => {
+                (start..end, format!("{QUOTED_BY_US}'{new}'"))
+            }
+            (NodeContext::InFlow, Some(before)) if !new.contains(',') && new.contains('-') => {
                 (before.len()..end, new.to_owned())
             }
             _ if style == ScalarStyle::Plain
@@ -137,26 +152,29 @@ impl Edits<'_> {
         Some(())
     }
 
-    fn replace(&mut self, node: &Node, new: &Value, place: Place<'_>) -> Option<()> {
-        let was_block = matches!(node.shape, Shape::Collection { flow: false, .. });
-        let inline = match (&node.shape, new, place) {
-            (.., Place::Root) => return None,
-            (Shape::Scalar(_, ScalarStyle::SingleQuoted), Value::String(text), _) => {
+    /// Writes a new value in the place of a whole node.
+    fn replace(&mut self, node: &SourceNode, new: &Value, context: NodeContext<'_>) -> Option<()> {
+        let was_block = matches!(node.kind, NodeKind::Collection { flow: false, .. });
+        let inline = match (&node.kind, new, context) {
+            (.., NodeContext::Root) => return None,
+            (NodeKind::Scalar(_, ScalarStyle::SingleQuoted), Value::String(text), _) => {
                 format!("'{}'", text.replace('\'', "''"))
             }
-            (Shape::Scalar(_, ScalarStyle::DoubleQuoted), ..) => new.to_string(),
-            (_, Value::String(text), Place::InFlow)
-                if !matches!(node.shape, Shape::Scalar(..)) || text.contains(',') =>
+            (NodeKind::Scalar(_, ScalarStyle::DoubleQuoted), ..) => new.to_string(),
+            (_, Value::String(text), NodeContext::InFlow)
+                if !matches!(node.kind, NodeKind::Scalar(..)) || text.contains(',') =>
             {
                 new.to_string()
             }
-            (_, Value::String(text), Place::InFlow) if self.text.trim_start().starts_with('{') => {
+            (_, Value::String(text), NodeContext::InFlow)
+                if self.text.trim_start().starts_with('{') =>
+            {
                 Value::from(text.as_str()).to_string()
             }
             (_, Value::String(text), _) => emit::string(text),
             _ => new.to_string(),
         };
-        let Place::AfterKey(key) = place else {
+        let NodeContext::AfterKey(key) = context else {
             self.list.push((node.range.clone(), inline));
             return Some(());
         };
@@ -191,16 +209,17 @@ impl Edits<'_> {
         Some(())
     }
 
+    /// Takes out the keys that are gone, changes the values that differ, and appends the new keys.
     fn mapping(
         &mut self,
         flow: bool,
-        children: &[Node],
+        children: &[SourceNode],
         old: &Map<String, Value>,
         new: &Map<String, Value>,
     ) -> Option<()> {
         let pairs = children.as_chunks::<2>().0;
-        let name_of = |key: &Node| {
-            if let Shape::Scalar(name, _) = &key.shape {
+        let name_of = |key: &SourceNode| {
+            if let NodeKind::Scalar(name, _) = &key.kind {
                 name.clone()
             } else {
                 String::new()
@@ -219,7 +238,7 @@ impl Edits<'_> {
             merged |= name == "<<";
             entries.insert(
                 0,
-                Entry {
+                CollectionEntry {
                     range: key.range.start..value.range.end,
                     stays: !old.contains_key(&name) || new.contains_key(&name),
                 },
@@ -230,9 +249,9 @@ impl Edits<'_> {
                     old.get(&name)?,
                     &wanted,
                     if flow {
-                        Place::InFlow
+                        NodeContext::InFlow
                     } else {
-                        Place::AfterKey(key)
+                        NodeContext::AfterKey(key)
                     },
                 )?;
             }
@@ -261,11 +280,12 @@ impl Edits<'_> {
     fn sequence(
         &mut self,
         flow: bool,
-        children: &[Node],
+        children: &[SourceNode],
         old: &[Value],
         new: &[Value],
     ) -> Option<()> {
-        let (mut entries, mut wanted) = (Vec::new(), new.iter().peekable());
+        let mut entries = Vec::new();
+        let mut wanted = new.iter().peekable();
         let mut excess = old.len().saturating_sub(new.len());
         for (index, (node, item)) in children.iter().zip(old).enumerate() {
             let is_same =
@@ -283,13 +303,13 @@ impl Edits<'_> {
                     item,
                     wanted.next()?,
                     if flow {
-                        Place::InFlow
+                        NodeContext::InFlow
                     } else {
-                        Place::BlockItem
+                        NodeContext::BlockItem
                     },
                 )?;
             }
-            entries.push(Entry {
+            entries.push(CollectionEntry {
                 range: node.range.clone(),
                 stays: !goes,
             });
@@ -311,6 +331,7 @@ impl Edits<'_> {
         self.splice(flow, &entries, added.collect(), indent)
     }
 
+    /// The position of the dash of the block item that starts at `at`.
     fn dash_before(&self, mut at: usize) -> Option<usize> {
         loop {
             let start = self.line_start(at);
@@ -323,28 +344,30 @@ impl Edits<'_> {
     }
 
     /// The white space before a flow collection's entries, if each has a line of its own.
-    fn flow_indent(&self, entries: &[Entry]) -> Option<&str> {
+    fn flow_indent(&self, entries: &[CollectionEntry]) -> Option<&str> {
         let start = entries.first()?.range.start;
         Some(&self.text[self.line_start(start)..start]).filter(|before| before.trim().is_empty())
     }
 
-    fn flow_text(&self, value: &Value, entries: &[Entry]) -> String {
+    /// A new entry of a flow collection, laid out as the others are.
+    fn flow_text(&self, value: &Value, entries: &[CollectionEntry]) -> String {
         match self.flow_indent(entries) {
             Some(indent) => format!("{value:#}").replace('\n', &format!("\n{indent}")),
             None => value.to_string(),
         }
     }
 
-    /// Each entry is added or removed together with the separator before it.
+    /// Removes the entries that do not stay, and appends `added`. Each goes together with the
+    /// separator before it.
     fn splice(
         &mut self,
         flow: bool,
-        entries: &[Entry],
+        entries: &[CollectionEntry],
         added: Vec<String>,
         indent: usize,
     ) -> Option<()> {
         let first_staying = entries.iter().position(|entry| entry.stays)?;
-        let end_of = |entry: &Entry| {
+        let end_of = |entry: &CollectionEntry| {
             if flow {
                 entry.range.end
             } else {
@@ -422,7 +445,8 @@ mod tests {
                 value["a"]["more"] = json!("yes");
                 value["z"] = json!("r");
             },
-            "a:\n  list:\n    - é: 1 # one\n      b: |\n        text\n    - \"n\":\n      - x\n  more: \"yes\"\n\n# end\nz: 'r'\n",
+            "a:\n  list:\n    - é: 1 # one\n      b: |\n        text\n    \
+             - \"n\":\n      - x\n  more: \"yes\"\n\n# end\nz: 'r'\n",
         );
     }
 

@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use super::Error;
 
+/// The value of a scalar. `plain` is whether it has no quotes, and `tag` is what follows its `!!`.
 pub fn resolve(text: &str, plain: bool, tag: Option<&str>) -> Result<Value, Error> {
     if tag == Some("binary") {
         let bytes = BASE64_STANDARD.decode(text.replace(['\r', '\n'], ""));

@@ -14,7 +14,8 @@ use crate::support::{assert_contains, in_repository, wait_until};
 
 pub fn review(kind: &str, object: Value) -> Vec<u8> {
     let request = json!({
-        "uid": "1", "kind": {"group": "", "version": "v1", "kind": kind}, "operation": "UPDATE", "name": "a",
+        "uid": "1", "kind": {"group": "", "version": "v1", "kind": kind}, "operation": "UPDATE",
+        "name": "a",
         "object": object, "oldObject": object,
     });
     json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request})
@@ -64,12 +65,21 @@ fn replay(capture: impl AsRef<[u8]>, to: &Webhook) -> Finished {
 #[test]
 fn no_secret_is_left_wherever_it_recurs() {
     let encoded = BASE64_STANDARD.encode("hunter2-data");
-    let applied = |copy: Value| json!({"annotations": {"kubectl.kubernetes.io/last-applied-configuration": copy.to_string()}});
-    let pod = json!({"containers": [{"name": "app", "env": [{"name": "TOKEN", "value": "hunter2-env"}]}]});
+    let applied = |copy: Value| {
+        json!({
+            "annotations": {"kubectl.kubernetes.io/last-applied-configuration": copy.to_string()},
+        })
+    };
+    let pod = json!({
+        "containers": [{"name": "app", "env": [{"name": "TOKEN", "value": "hunter2-env"}]}],
+    });
     let reviews = [
         review(
             "Secret",
-            json!({"metadata": applied(json!({"stringData": {"a": "hunter2-applied"}})), "data": {"password": encoded}}),
+            json!({
+                "metadata": applied(json!({"stringData": {"a": "hunter2-applied"}})),
+                "data": {"password": encoded},
+            }),
         ),
         review(
             "Deployment",
@@ -88,11 +98,17 @@ fn no_secret_is_left_wherever_it_recurs() {
         match request.json()["request"]["kind"]["kind"].as_str().unwrap() {
             "Secret" => patching(
                 request,
-                json!([{"op": "add", "path": "/data/new", "value": BASE64_STANDARD.encode("hunter2-patch")}]),
+                json!([{
+                    "op": "add", "path": "/data/new",
+                    "value": BASE64_STANDARD.encode("hunter2-patch"),
+                }]),
             ),
             "Deployment" => patching(
                 request,
-                json!([{"op": "add", "path": "/spec/template/spec/containers/0/env/-", "value": {"name": "B", "value": "hunter2-added"}}]),
+                json!([{
+                    "op": "add", "path": "/spec/template/spec/containers/0/env/-",
+                    "value": {"name": "B", "value": "hunter2-added"},
+                }]),
             ),
             "Widget" => vec![respond(
                 request,

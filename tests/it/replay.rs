@@ -16,7 +16,8 @@ const V2: &str = include_str!("../samples/formats/capture-v2.jsonl");
 
 fn pod() -> Vec<u8> {
     let env = json!([
-        {"name": "TOKEN", "value": "hunter2-env"}, {"name": "PIN", "value": "zq9"}, {"name": "DEBUG", "value": "true"},
+        {"name": "TOKEN", "value": "hunter2-env"}, {"name": "PIN", "value": "zq9"},
+        {"name": "DEBUG", "value": "true"},
     ]);
     review(
         "Pod",
@@ -78,7 +79,7 @@ fn a_changed_env_value_is_found_and_neither_value_is_given_away() {
 
 #[test]
 fn a_value_that_is_made_from_the_request_is_no_change() {
-    for (template, mark, notes) in [
+    for (template, placeholder, notes) in [
         ("$0", "REDACTED:copy", 0),
         ("$1", "REDACTED:copy", 0),
         ("$0$0", "REDACTED:copy", 0),
@@ -87,7 +88,7 @@ fn a_value_that_is_made_from_the_request_is_no_change() {
     ] {
         let webhook = injector(template);
         let capture = captured(&webhook, &[], &[pod()]);
-        assert_contains(&capture, &[mark]);
+        assert_contains(&capture, &[placeholder]);
         let ran = replay(&capture, &webhook.url(), "");
         let not_checked = ran.json["not_checked"].as_array().unwrap();
         assert_eq!((ran.code, not_checked.len()), (0, notes), "{template}");
@@ -106,7 +107,7 @@ fn text_that_equals_an_env_value_by_chance_is_no_change() {
 }
 
 #[test]
-fn credentials_and_named_places_get_no_checksum_and_are_never_kept_or_shown() {
+fn credentials_and_named_fields_get_no_checksum_and_are_never_kept_or_shown() {
     let (old, new) = (injector("s3cret-one"), injector("s3cret-two"));
     let secret = String::from_utf8(pod())
         .unwrap()
@@ -142,7 +143,10 @@ fn a_change_to_a_secret_shows_neither_its_key_nor_its_value() {
     );
     assert_eq!(
         ran.json["changed"][0]["changes"],
-        json!([{"op": "add", "path": "/metadata/annotations/[withheld]", "before": null, "after": "[withheld]"}])
+        json!([{
+            "op": "add", "path": "/metadata/annotations/[withheld]", "before": null,
+            "after": "[withheld]",
+        }])
     );
 }
 

@@ -74,7 +74,9 @@ fn admission(kind: &str, secret: &str) -> Vec<u8> {
 fn conversion(secret: &str) -> Vec<u8> {
     let objects = [object("DatabaseCredentials", secret)];
     let request = json!({"uid": "1", "desiredAPIVersion": "v1", "objects": objects});
-    let review = json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "ConversionReview", "request": request});
+    let review = json!({
+        "apiVersion": "apiextensions.k8s.io/v1", "kind": "ConversionReview", "request": request,
+    });
     review.to_string().into()
 }
 
@@ -98,9 +100,9 @@ fn answers(text: &str) -> Vec<Vec<u8>> {
     vec![
         answer(json!({"uid": "1", "allowed": false, "status": {"message": text}})),
         answer(json!({"uid": "1", "allowed": false, "status": {"reason": text}})),
-        answer(
-            json!({"uid": "1", "allowed": true, "warnings": [text], "auditAnnotations": {text: text}}),
-        ),
+        answer(json!({
+            "uid": "1", "allowed": true, "warnings": [text], "auditAnnotations": {text: text},
+        })),
         answer(json!({"uid": text, "allowed": true})),
         answer(json!({"uid": "1", "allowed": text})),
         typed(text, "AdmissionReview", json!({})),
@@ -133,12 +135,16 @@ fn answers(text: &str) -> Vec<Vec<u8>> {
 fn conversion_answers(text: &str) -> Vec<Vec<u8>> {
     let answer = |result: Value, object: Value| {
         let response = json!({"uid": "1", "result": result, "convertedObjects": [object]});
-        json_answer(
-            json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "ConversionReview", "response": response}),
-        )
+        json_answer(json!({
+            "apiVersion": "apiextensions.k8s.io/v1", "kind": "ConversionReview",
+            "response": response,
+        }))
     };
     let converted = |version: &str, name: &str| {
-        let object = json!({"apiVersion": version, "kind": "DatabaseCredentials", "metadata": {"name": name}, text: text});
+        let object = json!({
+            "apiVersion": version, "kind": "DatabaseCredentials", "metadata": {"name": name},
+            text: text,
+        });
         answer(json!({"status": "Success"}), object)
     };
     vec![
@@ -150,7 +156,7 @@ fn conversion_answers(text: &str) -> Vec<Vec<u8>> {
 }
 
 /// A webhook that does whatever was last put in the slot.
-fn puppet() -> (Webhook, Arc<Mutex<Vec<Act>>>) {
+fn scripted_webhook() -> (Webhook, Arc<Mutex<Vec<Act>>>) {
     let slot = Arc::<Mutex<Vec<Act>>>::default();
     let acts = slot.clone();
     (Webhook::start(move |_| acts.lock().unwrap().clone()), slot)
@@ -168,7 +174,7 @@ fn outputs(
     calls: &[(Vec<u8>, Vec<u8>)],
     late: Vec<u8>,
 ) -> Vec<(&'static str, String)> {
-    let ((webhook, slot), collector) = (puppet(), Collector::start());
+    let ((webhook, slot), collector) = (scripted_webhook(), Collector::start());
     let mut proxy = Proxy::to(&webhook.url())
         .env("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url)
         .args(&[
@@ -359,7 +365,9 @@ fn withheld_text_is_no_change_to_a_replay() {
         let warning = format!("{} is weak", review["request"]["object"]["data"]);
         let patch = json!([{"op": "add", "path": "/metadata/labels/seen", "value": "yes"}]);
         let patch = BASE64_STANDARD.encode(patch.to_string());
-        let response = json!({"allowed": true, "warnings": [warning], "patchType": "JSONPatch", "patch": patch});
+        let response = json!({
+            "allowed": true, "warnings": [warning], "patchType": "JSONPatch", "patch": patch,
+        });
         vec![respond(request, response)]
     });
     let mut proxy = Proxy::to(&webhook.url())

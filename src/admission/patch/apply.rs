@@ -5,70 +5,80 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use super::Step;
-use crate::admission::go_json::{Cursor, RawJson};
+use super::PatchOperation;
+use crate::admission::go_json::{JsonCursor, RawJson};
 use crate::record::Detail;
 
 /// The apiserver's cap on what `copy` operations may add.
 const MAX_COPIED: usize = 3 << 20;
-/// Past these the check is skipped. They bound the stack, and the time and memory of one check.
+/// A patch that leads deeper is not checked, which bounds the stack.
 const MAX_DEPTH: usize = 200;
+/// A patch that costs more is not checked, which bounds time and memory. The unit is about one
+/// byte.
 const MAX_WORK: usize = 128 << 20;
+/// What one value or operation costs.
 const WORK_PER_NODE: usize = 512;
 
+/// Why a patch was not applied.
 #[derive(Debug, PartialEq)]
-pub enum Unapplied {
+pub enum PatchError {
+    /// The apiserver could not apply it either.
     Fails(Detail),
+    /// We could not try it, for this reason.
     NotChecked(&'static str),
 }
 
-pub const NOT_JSON: Unapplied = Unapplied::NotChecked("the request is not valid JSON");
-const TOO_COMPLEX: Unapplied = Unapplied::NotChecked("it is too large or too deeply nested");
+/// The error for a request that cannot be read.
+pub const NOT_JSON: PatchError = PatchError::NotChecked("the request is not valid JSON");
+/// The error for a patch that is over `MAX_DEPTH` or `MAX_WORK`.
+const TOO_COMPLEX: PatchError = PatchError::NotChecked("it is too large or too deeply nested");
 
-fn fails<T>(why: impl Into<Detail>) -> Result<T, Unapplied> {
-    Err(Unapplied::Fails(why.into()))
+fn fails<T>(why: impl Into<Detail>) -> Result<T, PatchError> {
+    Err(PatchError::Fails(why.into()))
 }
 
-fn lacks<T>(pointer: &str) -> Result<T, Unapplied> {
+fn lacks<T>(pointer: &str) -> Result<T, PatchError> {
     let detail = Detail::from("needs ").pointer(pointer);
     fails(detail.then(", which the object does not have"))
 }
 
-/// A value that is opened only where a path leads through it.
+/// A JSON value that is parsed only where a path leads through it.
 #[derive(Clone, Debug)]
-pub enum Node<'a> {
-    Closed(RawJson<'a>),
-    Object(BTreeMap<Cow<'a, str>, Node<'a>>),
-    Array(Vec<Node<'a>>),
+pub enum LazyNode<'a> {
+    Unparsed(RawJson<'a>),
+    Object(BTreeMap<Cow<'a, str>, LazyNode<'a>>),
+    Array(Vec<LazyNode<'a>>),
 }
 
+/// Applies one patch's operations, and counts the work and the copied bytes.
 #[derive(Default)]
-pub struct Run {
+pub struct PatchApplier {
     work: usize,
     copied: usize,
 }
 
-impl Run {
+impl PatchApplier {
     /// Reads the object, for a patch that names these paths.
     pub fn begin<'a, 'p>(
         &mut self,
-        object: &mut Cursor<'a>,
+        object: &mut JsonCursor<'a>,
         paths: impl Iterator<Item = &'p str>,
-    ) -> Result<Node<'a>, Unapplied> {
+    ) -> Result<LazyNode<'a>, PatchError> {
         let paths: Vec<_> = paths.filter(|path| path.len() < MAX_DEPTH).collect();
         self.read(object, &paths)
     }
 
-    pub fn end<'a>(mut self, mut root: Node<'a>) -> Result<Node<'a>, Unapplied> {
+    /// The patched object.
+    pub fn end<'a>(mut self, mut root: LazyNode<'a>) -> Result<LazyNode<'a>, PatchError> {
         self.open(&mut root)?;
-        if matches!(root, Node::Object(_)) {
+        if matches!(root, LazyNode::Object(_)) {
             Ok(root)
         } else {
             fails("the patch leaves something that is not an object")
         }
     }
 
-    fn spend(&mut self, work: usize) -> Result<(), Unapplied> {
+    fn spend(&mut self, work: usize) -> Result<(), PatchError> {
         self.work += work;
         if self.work > MAX_WORK {
             Err(TOO_COMPLEX)
@@ -77,11 +87,12 @@ impl Run {
         }
     }
 
+    /// Applies one operation.
     pub(super) fn step<'a>(
         &mut self,
-        root: &mut Node<'a>,
-        step: &Step<'a>,
-    ) -> Result<(), Unapplied> {
+        root: &mut LazyNode<'a>,
+        step: &PatchOperation<'a>,
+    ) -> Result<(), PatchError> {
         self.spend(WORK_PER_NODE)?;
         let pointer = |json: RawJson<'a>, key| {
             json.string()
@@ -94,10 +105,14 @@ impl Run {
         ) {
             return fails("is not a JSON Patch operation");
         }
-        let (path, value) = (pointer(step.path, "path")?, Node::Closed(step.value));
+        let path = pointer(step.path, "path")?;
+        let value = LazyNode::Unparsed(step.value);
         match &*op {
             "add" => self.add(root, &path, value),
-            "remove" => self.remove(root, &path).map(drop),
+            "remove" => {
+                self.remove(root, &path)?;
+                Ok(())
+            }
             "replace" if path.is_empty() => {
                 // The library swallows its own error for a scalar here, and changes nothing.
                 if step.value.is_object() || step.value.is_array() {
@@ -105,9 +120,12 @@ impl Run {
                 }
                 Ok(())
             }
-            "replace" => self
-                .slot(root, &path, true)
-                .map(|slot| slot.into_iter().for_each(|slot| *slot = value.clone())),
+            "replace" => {
+                if let Some(slot) = self.slot(root, &path, true)? {
+                    *slot = value;
+                }
+                Ok(())
+            }
             "test" => {
                 let found = if path.is_empty() {
                     Some(root)
@@ -115,7 +133,7 @@ impl Run {
                     self.slot(root, &path, false)?
                 };
                 let same = self.equal(
-                    found.unwrap_or(&mut Node::Closed(RawJson::NULL)),
+                    found.unwrap_or(&mut LazyNode::Unparsed(RawJson::NULL)),
                     &mut value.clone(),
                     0,
                 )?;
@@ -132,7 +150,8 @@ impl Run {
             }
             _ => {
                 let source = self.slot(root, &pointer(step.from, "from")?, false)?;
-                let copy = source.map_or(Node::Closed(RawJson::NULL), |source| source.clone());
+                let copy =
+                    source.map_or(LazyNode::Unparsed(RawJson::NULL), |source| source.clone());
                 self.copied += self.size(&copy, 0)?;
                 if self.copied > MAX_COPIED {
                     return fails("copies more than the 3 MiB that the apiserver allows");
@@ -142,8 +161,9 @@ impl Run {
         }
     }
 
-    fn open(&mut self, node: &mut Node<'_>) -> Result<(), Unapplied> {
-        if let Node::Closed(json) = *node
+    /// Parses one level of the node, if it is a container that is still text.
+    fn open(&mut self, node: &mut LazyNode<'_>) -> Result<(), PatchError> {
+        if let LazyNode::Unparsed(json) = *node
             && (json.is_object() || json.is_array())
         {
             self.spend(json.text().len())?;
@@ -156,19 +176,20 @@ impl Run {
     /// which saves skipping over them now and again at each level.
     fn read<'a, 'p>(
         &mut self,
-        cursor: &mut Cursor<'a>,
+        cursor: &mut JsonCursor<'a>,
         paths: &[&'p str],
-    ) -> Result<Node<'a>, Unapplied> {
-        let closed = |cursor: &mut Cursor<'a>| cursor.next().map(Node::Closed).ok_or(NOT_JSON);
+    ) -> Result<LazyNode<'a>, PatchError> {
+        let unparsed =
+            |cursor: &mut JsonCursor<'a>| cursor.next().map(LazyNode::Unparsed).ok_or(NOT_JSON);
         if cursor.pass('[') {
             let mut items = Vec::new();
             while !cursor.pass(']') {
                 self.spend(WORK_PER_NODE)?;
-                items.push(closed(cursor)?);
+                items.push(unparsed(cursor)?);
             }
-            return Ok(Node::Array(items));
+            return Ok(LazyNode::Array(items));
         } else if !cursor.pass('{') {
-            return closed(cursor);
+            return unparsed(cursor);
         }
         let mut members = BTreeMap::new();
         while !cursor.pass('}') {
@@ -185,25 +206,26 @@ impl Run {
                 );
             }
             let member = if inner.is_empty() {
-                closed(cursor)?
+                unparsed(cursor)?
             } else {
                 self.read(cursor, &inner)?
             };
             members.insert(key, member);
         }
-        Ok(Node::Object(members))
+        Ok(LazyNode::Object(members))
     }
 
     /// The opened container that holds the pointer's last key, and that key.
     fn parent<'n, 'a, 'p>(
         &mut self,
-        root: &'n mut Node<'a>,
+        root: &'n mut LazyNode<'a>,
         pointer: &'p str,
-    ) -> Result<(&'n mut Node<'a>, Cow<'p, str>), Unapplied> {
+    ) -> Result<(&'n mut LazyNode<'a>, Cow<'p, str>), PatchError> {
         let Some((parents, last)) = pointer.rsplit_once('/') else {
             return fails("needs a path that starts with a slash");
         };
-        let (mut node, mut walked) = (root, parents.find('/').unwrap_or(0));
+        let mut node = root;
+        let mut walked = parents.find('/').unwrap_or(0);
         self.open(node)?;
         for (depth, key) in parents.split('/').skip(1).enumerate() {
             if depth > MAX_DEPTH {
@@ -212,17 +234,17 @@ impl Run {
             walked += 1 + key.len();
             let so_far = || &parents[..walked];
             let child = match node {
-                Node::Object(members) => members.get_mut(&*unescaped(key)),
-                Node::Array(items) => index(key, items.len())
+                LazyNode::Object(members) => members.get_mut(&*unescaped(key)),
+                LazyNode::Array(items) => index(key, items.len())
                     .ok()
                     .and_then(|at| items.get_mut(at)),
-                Node::Closed(_) => None,
+                LazyNode::Unparsed(_) => None,
             };
             let Some(child) = child else {
                 return lacks(so_far());
             };
             self.open(child)?;
-            if let Node::Closed(scalar) = child {
+            if let LazyNode::Unparsed(scalar) = child {
                 let detail = Detail::from("leads through ").pointer(so_far());
                 return fails(detail.then(format!(", which is {}", scalar.type_name())));
             }
@@ -231,79 +253,88 @@ impl Run {
         Ok((node, unescaped(last)))
     }
 
-    /// A missing key is no error, but a missing index is.
+    /// The value at the pointer. A missing key is no error, and is added if `create` is set, but a
+    /// missing index is one.
     fn slot<'n, 'a>(
         &mut self,
-        root: &'n mut Node<'a>,
+        root: &'n mut LazyNode<'a>,
         pointer: &str,
         create: bool,
-    ) -> Result<Option<&'n mut Node<'a>>, Unapplied> {
+    ) -> Result<Option<&'n mut LazyNode<'a>>, PatchError> {
         Ok(match self.parent(root, pointer)? {
-            (Node::Object(members), key) => {
+            (LazyNode::Object(members), key) => {
                 if create {
                     Some(
                         members
                             .entry(key.into_owned().into())
-                            .or_insert(Node::Closed(RawJson::NULL)),
+                            .or_insert(LazyNode::Unparsed(RawJson::NULL)),
                     )
                 } else {
                     members.get_mut(&*key)
                 }
             }
-            (Node::Array(items), key) => {
+            (LazyNode::Array(items), key) => {
                 let at = index(&key, items.len())?;
                 items.get_mut(at)
             }
-            (Node::Closed(_), _) => None,
+            (LazyNode::Unparsed(_), _) => None,
         })
     }
 
     fn add<'a>(
         &mut self,
-        root: &mut Node<'a>,
+        root: &mut LazyNode<'a>,
         pointer: &str,
-        value: Node<'a>,
-    ) -> Result<(), Unapplied> {
+        value: LazyNode<'a>,
+    ) -> Result<(), PatchError> {
         match self.parent(root, pointer)? {
-            (Node::Object(members), key) => drop(members.insert(key.into_owned().into(), value)),
-            (Node::Array(items), key) if key == "-" => items.push(value),
-            (Node::Array(items), key) => {
+            (LazyNode::Object(members), key) => {
+                members.insert(key.into_owned().into(), value);
+            }
+            (LazyNode::Array(items), key) if key == "-" => items.push(value),
+            (LazyNode::Array(items), key) => {
                 self.spend(items.len())?;
                 items.insert(index(&key, items.len() + 1)?, value);
             }
-            (Node::Closed(_), _) => return fails("has no object to add to"),
+            (LazyNode::Unparsed(_), _) => return fails("has no object to add to"),
         }
         Ok(())
     }
 
-    fn remove<'a>(&mut self, root: &mut Node<'a>, pointer: &str) -> Result<Node<'a>, Unapplied> {
+    fn remove<'a>(
+        &mut self,
+        root: &mut LazyNode<'a>,
+        pointer: &str,
+    ) -> Result<LazyNode<'a>, PatchError> {
         let removed = match self.parent(root, pointer)? {
-            (Node::Object(members), key) => members.remove(&*key),
-            (Node::Array(items), key) => {
+            (LazyNode::Object(members), key) => members.remove(&*key),
+            (LazyNode::Array(items), key) => {
                 self.spend(items.len())?;
                 Some(items.remove(index(&key, items.len())?))
             }
-            (Node::Closed(_), _) => None,
+            (LazyNode::Unparsed(_), _) => None,
         };
         removed.map_or_else(|| lacks(pointer), Ok)
     }
 
-    /// Scalars are compared as written, so `1` is not `1.0`.
+    /// Whether two values are the same. Scalars are compared as written, so `1` is not `1.0`.
     fn equal(
         &mut self,
-        a: &mut Node<'_>,
-        b: &mut Node<'_>,
+        a: &mut LazyNode<'_>,
+        b: &mut LazyNode<'_>,
         depth: usize,
-    ) -> Result<bool, Unapplied> {
+    ) -> Result<bool, PatchError> {
         if depth > MAX_DEPTH {
             return Err(TOO_COMPLEX);
         }
         self.open(a)?;
         self.open(b)?;
         let pairs: Vec<_> = match (a, b) {
-            (Node::Closed(a), Node::Closed(b)) => return Ok(a.text() == b.text()),
-            (Node::Array(a), Node::Array(b)) if a.len() == b.len() => a.iter_mut().zip(b).collect(),
-            (Node::Object(a), Node::Object(b)) if a.keys().eq(b.keys()) => {
+            (LazyNode::Unparsed(a), LazyNode::Unparsed(b)) => return Ok(a.text() == b.text()),
+            (LazyNode::Array(a), LazyNode::Array(b)) if a.len() == b.len() => {
+                a.iter_mut().zip(b).collect()
+            }
+            (LazyNode::Object(a), LazyNode::Object(b)) if a.keys().eq(b.keys()) => {
                 a.values_mut().zip(b.values_mut()).collect()
             }
             _ => return Ok(false),
@@ -315,23 +346,24 @@ impl Run {
     }
 
     /// The length of the node as JSON. Also refuses one that has grown too deep.
-    fn size(&mut self, node: &Node<'_>, depth: usize) -> Result<usize, Unapplied> {
+    fn size(&mut self, node: &LazyNode<'_>, depth: usize) -> Result<usize, PatchError> {
         if depth > MAX_DEPTH {
             return Err(TOO_COMPLEX);
         }
         self.spend(WORK_PER_NODE)?;
         match node {
-            Node::Closed(json) => Ok(json.text().len()),
-            Node::Array(items) => items
+            LazyNode::Unparsed(json) => Ok(json.text().len()),
+            LazyNode::Array(items) => items
                 .iter()
                 .try_fold(1, |sum, item| Ok(sum + 1 + self.size(item, depth + 1)?)),
-            Node::Object(members) => members.iter().try_fold(1, |sum, (key, value)| {
+            LazyNode::Object(members) => members.iter().try_fold(1, |sum, (key, value)| {
                 Ok(sum + key.len() + 4 + self.size(value, depth + 1)?)
             }),
         }
     }
 }
 
+/// A key of a pointer. Go leaves a malformed escape as it is, where jsonptr would refuse it.
 fn unescaped(key: &str) -> Cow<'_, str> {
     if key.contains('~') {
         key.replace("~1", "/").replace("~0", "~").into()
@@ -340,7 +372,8 @@ fn unescaped(key: &str) -> Cow<'_, str> {
     }
 }
 
-fn index(key: &str, positions: usize) -> Result<usize, Unapplied> {
+/// The position that a key names, among this many. A negative one counts from the end.
+fn index(key: &str, positions: usize) -> Result<usize, PatchError> {
     let Ok(written) = key.parse::<isize>() else {
         return fails("needs a number as the index into a list");
     };

@@ -8,32 +8,34 @@ use std::iter::from_fn;
 
 use serde_json::Value;
 
-use super::go_json::{Cursor, RawJson};
+use super::go_json::{JsonCursor, RawJson};
 use super::verdict::MAX_PATCH_STEPS;
 use crate::record::gate::WebhookText;
 use crate::record::{Detail, MAX_NAME};
 use crate::util::text::capped;
-pub use apply::{NOT_JSON, Unapplied};
-use apply::{Node, Run};
+use apply::{LazyNode, PatchApplier};
+pub use apply::{NOT_JSON, PatchError};
 
-pub struct Patch<'a> {
-    /// Those that a record lists. The rest are read as they are applied, since there may be millions.
-    first: Vec<Step<'a>>,
-    rest: Cursor<'a>,
+/// A JSON Patch that is a list of operations, whether or not each is valid.
+pub struct JsonPatch<'a> {
+    /// The operations that a record lists.
+    first: Vec<PatchOperation<'a>>,
+    /// The others, which are read as they are applied, since there may be millions.
+    rest: JsonCursor<'a>,
 }
 
 /// One operation. Of a repeated key the last counts, and what is absent is null.
 #[derive(Clone, Copy)]
-struct Step<'a> {
+struct PatchOperation<'a> {
     op: RawJson<'a>,
     path: RawJson<'a>,
     from: RawJson<'a>,
     value: RawJson<'a>,
 }
 
-impl<'a> Step<'a> {
+impl<'a> PatchOperation<'a> {
     /// Takes the next item, unless it is neither an object nor null.
-    fn read(items: &mut Cursor<'a>) -> Option<Self> {
+    fn read(items: &mut JsonCursor<'a>) -> Option<Self> {
         let [mut op, mut path, mut from, mut value] = [RawJson::NULL; 4];
         if items.pass('{') {
             while !items.pass('}') {
@@ -66,68 +68,73 @@ impl<'a> Step<'a> {
     }
 }
 
-impl<'a> Patch<'a> {
+impl<'a> JsonPatch<'a> {
+    /// Reads a patch. The error says why the apiserver could not.
     pub fn parse(text: &'a str) -> Result<Self, String> {
         let json =
             RawJson::parse(text).map_err(|why| format!("the decoded patch is not JSON: {why}"))?;
         let mut rest = json.items();
-        let first = from_fn(|| Step::read(&mut rest)).take(MAX_PATCH_STEPS);
+        let first = from_fn(|| PatchOperation::read(&mut rest)).take(MAX_PATCH_STEPS);
         let first = first.collect();
         let well_formed = (json.is_array() || json.is_null())
             && rest.clone().all(|step| step.is_object() || step.is_null());
-        well_formed
-            .then_some(Self { first, rest })
-            .ok_or_else(|| "the decoded patch is not an array of operations".into())
+        if !well_formed {
+            return Err("the decoded patch is not an array of operations".into());
+        }
+        Ok(Self { first, rest })
     }
 
-    /// The `op` and `path` of those that a record lists.
+    /// The `op` and `path` of the operations that a record lists.
     pub fn steps(&self) -> Vec<(WebhookText, WebhookText)> {
-        self.first.iter().map(Step::op_and_path).collect()
+        self.first.iter().map(PatchOperation::op_and_path).collect()
     }
 
-    pub fn apply(&self, mut object: Cursor<'a>) -> Result<Node<'a>, Unapplied> {
-        let mut run = Run::default();
+    /// Applies the patch to the object that the cursor is at.
+    pub fn apply(&self, mut object: JsonCursor<'a>) -> Result<LazyNode<'a>, PatchError> {
+        let mut applier = PatchApplier::default();
         let paths = self
             .first
             .iter()
             .map(|step| step.path.text().trim_matches('"'));
-        let mut root = run.begin(&mut object, paths)?;
+        let mut root = applier.begin(&mut object, paths)?;
         let mut rest = self.rest.clone();
         let steps = self.first.iter().copied();
-        let steps = steps.chain(from_fn(|| Step::read(&mut rest)));
+        let steps = steps.chain(from_fn(|| PatchOperation::read(&mut rest)));
         for (number, step) in (1..).zip(steps) {
-            run.step(&mut root, &step).map_err(|error| match error {
-                Unapplied::Fails(why) => {
-                    let (op, path) = step.op_and_path();
-                    let detail = Detail::from(format!("operation {number} of the patch, "))
-                        .prose(op)
-                        .then(" ")
-                        .pointer(path)
-                        .then(", ");
-                    Unapplied::Fails(detail.then(why))
-                }
-                skipped => skipped,
-            })?;
+            applier
+                .step(&mut root, &step)
+                .map_err(|error| match error {
+                    PatchError::Fails(why) => {
+                        let (op, path) = step.op_and_path();
+                        let detail = Detail::from(format!("operation {number} of the patch, "))
+                            .prose(op)
+                            .then(" ")
+                            .pointer(path)
+                            .then(", ");
+                        PatchError::Fails(detail.then(why))
+                    }
+                    skipped => skipped,
+                })?;
         }
-        run.end(root)
+        applier.end(root)
     }
 }
 
 /// The object as the apiserver would have it after the patch.
 pub fn patched_object(object: &Value, patch: &Value) -> Option<Value> {
-    fn value_of(node: Node<'_>) -> Option<Value> {
+    fn value_of(node: LazyNode<'_>) -> Option<Value> {
         match node {
-            Node::Closed(json) => serde_json::from_str(json.text()).ok(),
-            Node::Object(members) => members
+            LazyNode::Unparsed(json) => serde_json::from_str(json.text()).ok(),
+            LazyNode::Object(members) => members
                 .into_iter()
                 .map(|(key, member)| Some((key.into_owned(), value_of(member)?)))
                 .collect(),
-            Node::Array(items) => items.into_iter().map(value_of).collect(),
+            LazyNode::Array(items) => items.into_iter().map(value_of).collect(),
         }
     }
     let (object, patch) = (object.to_string(), patch.to_string());
     value_of(
-        Patch::parse(&patch)
+        JsonPatch::parse(&patch)
             .ok()?
             .apply(RawJson::parse(&object).ok()?.cursor())
             .ok()?,

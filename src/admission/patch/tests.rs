@@ -14,8 +14,12 @@ fn verdict(request: &str, steps: &[&str]) -> &'static str {
     let review = ReviewScanner::read(request.as_bytes());
     assert!(review.object_at.is_some(), "it must be read the quick way");
     let patch = BASE64_STANDARD.encode(format!("[ {} ]", steps.join(" , ")));
-    let response = json!({"uid": review.request.uid, "allowed": true, "patchType": "JSONPatch", "patch": patch});
-    let body = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response});
+    let response = json!({
+        "uid": review.request.uid, "allowed": true, "patchType": "JSONPatch", "patch": patch,
+    });
+    let body = json!({
+        "apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response,
+    });
     let sent = SentReview {
         review: &review,
         body: Some(request.as_bytes()),

@@ -6,7 +6,10 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::injector::*;
+use super::injector::{
+    add, annotate, answer, denial, in_old_types, injector_but, mutator, object, old_types_diff,
+    patched, raw, sidecar, status,
+};
 use super::{check, evidence, named, tested};
 use crate::bench::{Desk, Finished};
 use crate::support::assert_contains;
@@ -117,7 +120,10 @@ fn old_types_are_found_in_a_pod_template_and_in_a_custom_resource() {
             let typed = json!({known: object.pointer(pointer)?.get(known)?});
             Some(respond(request, patched(&[add(pointer, typed)])))
         });
-        let object = json!({"apiVersion": "example.com/v1", "kind": "Widget", "metadata": {"name": "w"}, "spec": spec});
+        let object = json!({
+            "apiVersion": "example.com/v1", "kind": "Widget", "metadata": {"name": "w"},
+            "spec": spec,
+        });
         let desk = Desk::new().with("object.json", object.to_string());
         let ran = fails_only(
             "keeps_unknown_fields",
@@ -231,16 +237,17 @@ fn a_verdict_or_an_order_that_varies_is_not_deterministic() {
             "/spec/imagePullSecrets",
             json!(names.map(|name| json!({"name": name}))),
         );
-        Vec::from_iter(
-            pod["spec"]["imagePullSecrets"]
-                .is_null()
-                .then_some(operation),
-        )
+        if pod["spec"]["imagePullSecrets"].is_null() {
+            vec![operation]
+        } else {
+            Vec::new()
+        }
     });
     fails("deterministic", "result_varies", &shuffles);
 }
 
-/// Keeps the request in one variable for all calls, and works for a moment before it reads that again.
+/// Keeps the request in one variable for all calls, and works for a moment before it reads that
+/// again.
 fn sharing(reply: fn(&Message, &Message) -> Act) -> Webhook {
     let shared = Mutex::new(Message::default());
     Webhook::start(move |own| {

@@ -1,4 +1,5 @@
-//! The commands of `docs/guides/develop-a-webhook.md`, run as they are written but for their addresses.
+//! The commands of `docs/guides/develop-a-webhook.md`, run as they are written but for their
+//! addresses.
 
 use std::path::Path;
 use std::process::Command;

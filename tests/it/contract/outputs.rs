@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::injector::*;
+use super::injector::{injector_but, mutator, old_types_diff, status};
 use super::{evidence, named, tested};
 use crate::bench::{Desk, Finished};
 use crate::support::assert_contains;
@@ -48,8 +48,14 @@ fn secret_and_env_values_stay_out_even_where_the_fault_needs_them() {
     let container =
         json!({"name": "app", "image": "app", "env": [{"name": "KEY", "value": "hunter2hunter2"}]});
     for object in [
-        json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}, "spec": {"containers": [container]}}),
-        json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s"}, "stringData": {"key": "hunter2hunter2"}}),
+        json!({
+            "apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"},
+            "spec": {"containers": [container]},
+        }),
+        json!({
+            "apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s"},
+            "stringData": {"key": "hunter2hunter2"},
+        }),
     ] {
         for needed in ["hunter2", "apiVersion"] {
             let webhook = injector_but(move |request, _| {
@@ -122,7 +128,7 @@ fn the_webhooks_text_stays_text_on_a_terminal_and_in_xml() {
 
 #[test]
 fn shrinking_a_large_review_takes_a_bounded_number_of_calls() {
-    let data = serde_json::Map::from_iter((0..1000).map(|index| (format!("k{index}"), json!("v"))));
+    let data: serde_json::Value = (0..1000).map(|index| (format!("k{index}"), "v")).collect();
     let object =
         json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "c"}, "data": data});
     let webhook = injector_but(|_, object| object["data"].get("k0").map(|_| status(500, "no")));

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::injector::*;
+use super::injector::{add, annotate, denial, injector_but, mutator, raw, remove, sidecar};
 use super::{check, evidence, named, tested};
 use crate::bench::{Desk, Finished};
 use crate::support::assert_contains;

@@ -56,7 +56,10 @@ fn a_live_webhook_gets_only_what_its_registration_would_send_it() {
     });
     let mut narrow = webhook("narrow", by_url(backend.port, "/", &CA.chain));
     narrow["admissionReviewVersions"] = json!(["v1beta1"]);
-    narrow["rules"] = json!([{"operations": ["CREATE"], "apiGroups": ["apps"], "apiVersions": ["v1"], "resources": ["deployments"]}]);
+    narrow["rules"] = json!([{
+        "operations": ["CREATE"], "apiGroups": ["apps"], "apiVersions": ["v1"],
+        "resources": ["deployments"],
+    }]);
     apiserver.register("validating", "narrow", vec![narrow]);
     let tested = |flags: &str| {
         Finished::of(&mut apiserver.webhook_tap(&format!("test narrow.example.com {flags}")))
@@ -101,15 +104,20 @@ fn a_live_webhook_gets_objects_with_their_defaults_and_none_before_the_user_agre
     });
     let hook = |name, operation| {
         let mut hook = webhook(name, by_url(backend.port, "/", &CA.chain));
-        hook["rules"] = json!([{"operations": [operation], "apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"]}]);
+        hook["rules"] = json!([{
+            "operations": [operation], "apiGroups": [""], "apiVersions": ["v1"],
+            "resources": ["pods"],
+        }]);
         hook
     };
     let hooks = vec![hook("creates", "CREATE"), hook("updates", "UPDATE")];
     apiserver.register("mutating", "pods", hooks);
     let desk = Desk::new().with(
         "pod.yaml",
-        "{apiVersion: v1, kind: Pod, metadata: {name: p, labels: {webhook: creates}}, spec: {containers: [{name: a, image: a}]}}\n---\n\
-         {apiVersion: v1, kind: Pod, metadata: {name: q, labels: {webhook: updates}}, spec: {containers: [{name: a, image: a}]}}",
+        "{apiVersion: v1, kind: Pod, metadata: {name: p, labels: {webhook: creates}}, \
+         spec: {containers: [{name: a, image: a}]}}\n---\n\
+         {apiVersion: v1, kind: Pod, metadata: {name: q, labels: {webhook: updates}}, \
+         spec: {containers: [{name: a, image: a}]}}",
     );
     let file = format!(
         "-n kube-public -f {}",

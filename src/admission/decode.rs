@@ -4,25 +4,29 @@ use std::borrow::Cow;
 use std::io::Read;
 
 use super::go_json::RawJson;
-use super::verdict::Stop;
+use super::verdict::JudgeError;
 use super::{ReviewType, WebhookResponse, media_type, schema};
 use crate::record::{Cause, Detail};
 use crate::util::text::lossy;
 use crate::util::units::show_size;
 use crate::yaml;
 
-/// Past these an answer is passed on without a verdict.
-const MAX_JUDGED: usize = 32 << 20;
-/// For text that is not valid JSON as it stands, which takes many times its size to read.
-const MAX_RECODED: usize = 512 << 10;
+/// A larger answer is passed on without a verdict.
+const MAX_ANSWER_BYTES: usize = 32 << 20;
+/// The same limit for text that is not valid JSON as it stands, which takes many times its size to
+/// read.
+const MAX_NON_JSON_BYTES: usize = 512 << 10;
+/// The memory that an answer in YAML may take once its aliases are expanded.
 const MAX_YAML_VALUES: usize = 16 << 20;
 
-pub fn inflated(answer: &WebhookResponse) -> Result<Cow<'_, [u8]>, Stop> {
+/// The body without its gzip encoding.
+pub fn inflated(answer: &WebhookResponse) -> Result<Cow<'_, [u8]>, JudgeError> {
     if !answer.gzip || answer.body.is_empty() {
         return Ok(Cow::Borrowed(&answer.body));
     }
-    let stream =
-        || flate2::read::MultiGzDecoder::new(answer.body.as_ref()).take(MAX_JUDGED as u64 + 1);
+    let stream = || {
+        flate2::read::MultiGzDecoder::new(answer.body.as_ref()).take(MAX_ANSWER_BYTES as u64 + 1)
+    };
     let broken = |error| {
         undecodable(format!(
             "the answer is labelled gzip but does not inflate: {error}"
@@ -30,10 +34,10 @@ pub fn inflated(answer: &WebhookResponse) -> Result<Cow<'_, [u8]>, Stop> {
     };
     // Measured first, so that a bomb costs no memory.
     let size = std::io::copy(&mut stream(), &mut std::io::sink()).map_err(broken)?;
-    if size > MAX_JUDGED as u64 {
-        return Err(Stop::Unjudged(format!(
+    if size > MAX_ANSWER_BYTES as u64 {
+        return Err(JudgeError::NotJudged(format!(
             "it inflates to more than {}",
-            show_size(MAX_JUDGED as u64)
+            show_size(MAX_ANSWER_BYTES as u64)
         )));
     }
     let mut body = Vec::with_capacity(size as usize);
@@ -41,8 +45,9 @@ pub fn inflated(answer: &WebhookResponse) -> Result<Cow<'_, [u8]>, Stop> {
     Ok(Cow::Owned(body))
 }
 
-/// The apiserver ignores Content-Type: what starts with a brace is JSON, and the rest is YAML.
-pub fn json_text<'a>(answer: &WebhookResponse, body: &'a [u8]) -> Result<Cow<'a, str>, Stop> {
+/// The body as JSON. The apiserver ignores Content-Type: what starts with a brace is JSON, and the
+/// rest is YAML.
+pub fn json_text<'a>(answer: &WebhookResponse, body: &'a [u8]) -> Result<Cow<'a, str>, JudgeError> {
     if let Some(header) = answer
         .content_type
         .as_deref()
@@ -59,17 +64,17 @@ pub fn json_text<'a>(answer: &WebhookResponse, body: &'a [u8]) -> Result<Cow<'a,
         )));
     }
     if body.starts_with(b"k8s\0") {
-        return Err(Stop::Unjudged("it is protobuf".into()));
+        return Err(JudgeError::NotJudged("it is protobuf".into()));
     }
     let is_json = || body.trim_ascii_start().starts_with(b"{") && str::from_utf8(body).is_ok();
-    if body.len() > MAX_JUDGED {
-        return Err(Stop::Unjudged(format!(
+    if body.len() > MAX_ANSWER_BYTES {
+        return Err(JudgeError::NotJudged(format!(
             "it is larger than {}",
-            show_size(MAX_JUDGED as u64)
+            show_size(MAX_ANSWER_BYTES as u64)
         )));
-    } else if body.len() > MAX_RECODED && !is_json() {
-        let limit = show_size(MAX_RECODED as u64);
-        return Err(Stop::Unjudged(format!(
+    } else if body.len() > MAX_NON_JSON_BYTES && !is_json() {
+        let limit = show_size(MAX_NON_JSON_BYTES as u64);
+        return Err(JudgeError::NotJudged(format!(
             "it is larger than {limit}, and is not JSON in valid UTF-8"
         )));
     }
@@ -87,12 +92,12 @@ pub fn json_text<'a>(answer: &WebhookResponse, body: &'a [u8]) -> Result<Cow<'a,
         Err(yaml::Error::Syntax(_) | yaml::Error::At { .. }) => {
             Err(undecodable("the answer is neither JSON nor YAML"))
         }
-        Err(error) => Err(Stop::Unjudged(format!("it is YAML, and {error}"))),
+        Err(error) => Err(JudgeError::NotJudged(format!("it is YAML, and {error}"))),
     }
 }
 
-/// A review that decodes.
-pub struct Envelope<'a> {
+/// An answer that Go would decode as a review of the type that was sent.
+pub struct DecodedReview<'a> {
     /// Each `response` since the last null one. Go merges repeated objects.
     pub responses: Vec<RawJson<'a>>,
     api_version: Cow<'a, str>,
@@ -100,8 +105,8 @@ pub struct Envelope<'a> {
     sent: ReviewType,
 }
 
-impl<'a> Envelope<'a> {
-    pub fn open(text: &'a str, sent: ReviewType) -> Result<Self, Stop> {
+impl<'a> DecodedReview<'a> {
+    pub fn decode(text: &'a str, sent: ReviewType) -> Result<Self, JudgeError> {
         let body = RawJson::parse(text)
             .map_err(|why| undecodable(format!("the answer is not valid JSON: {why}")))?;
         if !body.is_object() && !body.is_null() {
@@ -110,23 +115,22 @@ impl<'a> Envelope<'a> {
                 body.type_name()
             )));
         }
-        let mut envelope = Self {
+        let mut decoded = Self {
             responses: Vec::new(),
             api_version: "".into(),
             kind: "".into(),
             sent,
         };
         // The decoder is chosen by these two keys in any case, and then reads only the exact ones.
-        let (mut any_version, mut any_kind, mut mistyped) = (Cow::from(""), Cow::from(""), None);
+        let (mut any_version, mut any_kind) = (Cow::from(""), Cow::from(""));
+        let mut mistyped = None;
         body.each_member(|key, value| {
             let (name, loose, exact) = match key {
-                "response" if value.is_null() => return envelope.responses.clear(),
-                "response" => return envelope.responses.push(value),
-                _ if key.eq_ignore_ascii_case("kind") => {
-                    ("kind", &mut any_kind, &mut envelope.kind)
-                }
+                "response" if value.is_null() => return decoded.responses.clear(),
+                "response" => return decoded.responses.push(value),
+                _ if key.eq_ignore_ascii_case("kind") => ("kind", &mut any_kind, &mut decoded.kind),
                 _ if key.eq_ignore_ascii_case("apiVersion") => {
-                    ("apiVersion", &mut any_version, &mut envelope.api_version)
+                    ("apiVersion", &mut any_version, &mut decoded.api_version)
                 }
                 _ => return,
             };
@@ -152,10 +156,10 @@ impl<'a> Envelope<'a> {
         }
         schema::check(sent, body)
             .map_err(|problem| undecodable(format!("the answer's {problem}")))?;
-        Ok(envelope)
+        Ok(decoded)
     }
 
-    pub fn require_response(&self) -> Result<(), Stop> {
+    pub fn require_response(&self) -> Result<(), JudgeError> {
         if self.responses.is_empty() {
             return Err(Cause::MissingResponse
                 .because("the answer has no `response`")
@@ -165,14 +169,15 @@ impl<'a> Envelope<'a> {
     }
 
     /// v1 demands both keys; v1beta1 lets them be absent.
-    pub fn require_type(&self) -> Result<(), Stop> {
+    pub fn require_type(&self) -> Result<(), JudgeError> {
         if self.sent.beta || ReviewType::named(&self.api_version, &self.kind) == Some(self.sent) {
             return Ok(());
         }
         Err(wrong_type(self.sent, &self.api_version, &self.kind))
     }
 
-    pub fn require_uid(&self, sent: Option<&str>, answered: &str) -> Result<(), Stop> {
+    /// v1 demands the request's uid back, and v1beta1 does not.
+    pub fn require_uid(&self, sent: Option<&str>, answered: &str) -> Result<(), JudgeError> {
         let sent = sent.unwrap_or_default();
         if self.sent.beta || sent == answered {
             return Ok(());
@@ -183,16 +188,17 @@ impl<'a> Envelope<'a> {
     }
 }
 
-/// The fields of a `metav1.Status` that matter here.
+/// The fields of a `metav1.ResultStatus` that matter here.
 #[derive(Default)]
-pub struct Status<'a> {
+pub struct ResultStatus<'a> {
     pub status: Cow<'a, str>,
     pub message: Cow<'a, str>,
     pub reason: Cow<'a, str>,
     pub code: Option<i32>,
 }
 
-impl<'a> Status<'a> {
+impl<'a> ResultStatus<'a> {
+    /// Reads one object over the earlier ones, as Go does with a repeated key.
     pub fn merge(&mut self, object: RawJson<'a>) {
         object.each_member(|key, value| match (key, value.string()) {
             ("status", Some(text)) => self.status = text,
@@ -211,11 +217,11 @@ impl<'a> Status<'a> {
     }
 }
 
-fn undecodable(detail: impl Into<Detail>) -> Stop {
+fn undecodable(detail: impl Into<Detail>) -> JudgeError {
     Cause::UndecodableReview.quoting(detail).into()
 }
 
-fn wrong_type(sent: ReviewType, api_version: &str, kind: &str) -> Stop {
+fn wrong_type(sent: ReviewType, api_version: &str, kind: &str) -> JudgeError {
     let ours = format!(
         "the request's apiVersion and kind were \"{}/{}\" and {:?}, but the answer's are ",
         sent.group(),
