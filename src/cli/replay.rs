@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 
 use super::flags::{TargetFlags, parse_rate};
 use crate::commands::replay::{self, ReplayOptions, text};
-use crate::load::Where;
+use crate::load::UrlOrWebhook;
 use crate::output::ResultFormat;
 use crate::util::json_pointer::PointerPattern;
 use crate::util::text::counted;
@@ -18,7 +18,7 @@ pub struct Args {
     capture: PathBuf,
     /// The other build. A URL with no path takes each call's own
     #[arg(long, value_name = "URL|WEBHOOK")]
-    to: Where,
+    to: UrlOrWebhook,
     /// Calls a second
     #[arg(long, value_name = "N", default_value = "50", value_parser = parse_rate)]
     rate: f64,

@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::flags::TargetFlags;
 use crate::commands::test::{self, CheckStatus, ContractCheck, TestOptions, junit, text};
-use crate::load::Where;
+use crate::load::UrlOrWebhook;
 use crate::output::ResultFormat;
 use crate::util::json_pointer::PointerPattern;
 
@@ -16,7 +16,7 @@ use crate::util::json_pointer::PointerPattern;
 pub struct Args {
     /// A URL, or a live webhook's name
     #[arg(value_name = "URL|WEBHOOK")]
-    target: Where,
+    target: UrlOrWebhook,
     /// Reviews, captures or plain manifests to start from
     /// [default: what the webhook's rules match, or a built-in Pod]
     #[arg(long, short = 'f', value_name = "FILE", num_args = 1..)]

@@ -10,14 +10,14 @@ use serde_json::{Value, json};
 
 use super::assert_printable;
 use crate::capture::CaptureReader;
-use crate::commands::bench::{Baseline, Judgement, Results, Route, text};
-use crate::load::Inputs;
-use crate::pods::upload::Layout;
+use crate::commands::bench::{Baseline, BaselineVerdict, BenchResult, LoadPath, text};
+use crate::load::ReviewInputs;
+use crate::pods::upload::ElfLayout;
 use crate::session::undo_record::{Entry, Undo};
 use crate::util::json::{Fields, typed};
 
 pub fn files(data: &[u8]) {
-    if let Ok(layout) = Layout::of(data) {
+    if let Ok(layout) = ElfLayout::of(data) {
         // The upload is cut there.
         assert!(layout.loaded_length <= data.len() as u64);
     }
@@ -44,7 +44,7 @@ fn capture(path: &Path) {
 }
 
 fn reviews(path: &Path) {
-    if let Ok(inputs) = Inputs::read(&[path.into()]) {
+    if let Ok(inputs) = ReviewInputs::read(&[path.into()]) {
         let inputs = inputs.in_namespace(Some("default".into()));
         for review in inputs.reviews("v1") {
             // Null stands for one that is too deep, which is refused later.
@@ -60,13 +60,13 @@ fn reviews(path: &Path) {
 fn baseline(path: &Path, data: &[u8]) {
     let (Ok(baseline), Ok(results)) = (
         Baseline::read(path),
-        serde_json::from_slice::<Results>(data),
+        serde_json::from_slice::<BenchResult>(data),
     ) else {
         return;
     };
     let rate = results.sweep.is_empty().then_some(results.overall.rate);
     if baseline
-        .check(rate, results.route.unwrap_or(Route::Direct))
+        .check(rate, results.route.unwrap_or(LoadPath::Direct))
         .is_ok()
     {
         let comparison = baseline.compare(&results, 10.0);
@@ -75,11 +75,11 @@ fn baseline(path: &Path, data: &[u8]) {
             .figures
             .iter()
             .find(|figure| figure.name == "failed");
-        assert!(failed.is_none_or(|figure| figure.result != Judgement::Regressed));
+        assert!(failed.is_none_or(|figure| figure.result != BaselineVerdict::Regressed));
     }
     text::caveats(&results);
     // A comparison is made here, and never read.
-    assert_printable(&text::text(&Results {
+    assert_printable(&text::text(&BenchResult {
         baseline: None,
         ..results
     }));

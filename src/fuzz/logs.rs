@@ -5,17 +5,16 @@ use std::io::Cursor;
 use jiff::Timestamp;
 
 use super::assert_printable;
+use crate::commands::report::{ReportBuilder, html};
 use crate::output::Style;
 use crate::pods::logs::line;
-use crate::pods::logs::line::Line;
+use crate::pods::logs::line::LogLine;
 use crate::record::{Record, SCHEMA};
-use crate::view;
-use crate::view::Tally;
 
 pub fn logs(data: &[u8]) {
-    let mut tally = Tally::default();
-    if crate::commands::report::read(Cursor::new(data.to_vec()), &mut tally).is_ok() {
-        report(&tally);
+    let mut builder = ReportBuilder::default();
+    if crate::commands::report::read(Cursor::new(data.to_vec()), &mut builder).is_ok() {
+        report(&builder);
     }
     for line in data.split(|byte| *byte == b'\n') {
         if let Ok(record) = serde_json::from_slice::<Record>(line) {
@@ -34,11 +33,11 @@ fn from_the_kubelet(text: &str) {
     assert_eq!(time, Timestamp::UNIX_EPOCH);
     let is_record =
         serde_json::from_str::<Record>(text).is_ok_and(|record| record.schema == SCHEMA);
-    assert_eq!(matches!(said, Line::Record(_)), is_record);
+    assert_eq!(matches!(said, LogLine::Record(_)), is_record);
 }
 
-fn report(tally: &Tally) {
-    let report = tally.report();
+fn report(builder: &ReportBuilder) {
+    let report = builder.report();
     let totals = &report.totals;
     let by_outcome = totals.outcomes.values().copied();
     assert_eq!(by_outcome.fold(0, u64::saturating_add), totals.calls);
@@ -57,7 +56,7 @@ fn report(tally: &Tally) {
     assert!(report.from <= report.to);
 
     // Nothing in a log can end the element that holds the data, or open another.
-    let page = view::report_page(&report).unwrap();
+    let page = html::page(&report).unwrap();
     let (_, rest) = page.split_once(r#" id="data">"#).unwrap();
     let (json, rest) = rest.split_once('<').unwrap();
     assert!(rest.starts_with("/script>"));

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result, ensure};
 
 use crate::capture::{Bookmark, CaptureReader, CapturedCall};
-use crate::load::destination::Destination;
+use crate::load::LoadTarget;
 
 /// A capture with more calls is refused, since its index is held in memory.
 const MAX_CALLS: usize = 2_000_000;
@@ -78,13 +78,13 @@ impl CaptureIndex {
 
     /// The indexes of the calls to send. A live webhook gets only its own, as far as the capture
     /// tells them apart.
-    pub fn calls_for(&self, destination: &Destination) -> Vec<usize> {
+    pub fn calls_for(&self, target: &LoadTarget) -> Vec<usize> {
         let endpoints = || self.calls.iter().map(|(endpoint, _)| endpoint);
         let has_one_path = endpoints().all(|endpoint| endpoint.path == self.calls[0].0.path);
         let is_own = |endpoint: &CapturedEndpoint| {
-            destination.webhook.as_ref().is_none_or(|webhook| {
+            target.webhook.as_ref().is_none_or(|webhook| {
                 has_one_path
-                    || endpoint.path == destination.path
+                    || endpoint.path == target.path
                     || endpoint
                         .webhooks
                         .split(',')

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use crate::admission::Verdict;
-use crate::load::destination::Destination;
+use crate::load::LoadTarget;
 use crate::record::Cause;
 use crate::upstream::ReviewClient;
 use crate::util::units::show_duration;
@@ -26,9 +26,9 @@ pub struct Unreachable {
 }
 
 impl Unreachable {
-    fn at(destination: &Destination, cause: Cause, detail: String) -> Self {
+    fn at(target: &LoadTarget, cause: Cause, detail: String) -> Self {
         Self {
-            target: destination.name.clone(),
+            target: target.name.clone(),
             cause,
             detail,
         }
@@ -74,9 +74,9 @@ fn is_cut_off(cause: Cause) -> bool {
 /// Makes a handshake, which sends the webhook no call.
 pub async fn ensure_reachable(
     client: &ReviewClient,
-    destination: &Destination,
+    target: &LoadTarget,
 ) -> Result<(), Unreachable> {
-    let limit = destination.timeout.min(HANDSHAKE_TIMEOUT);
+    let limit = target.timeout.min(HANDSHAKE_TIMEOUT);
     let attempts = async {
         for _ in 1..ATTEMPTS {
             if client.handshake().await.is_ok() {
@@ -93,7 +93,7 @@ pub async fn ensure_reachable(
             show_duration(limit)
         )),
     };
-    Err(Unreachable::at(destination, failure.cause, failure.detail))
+    Err(Unreachable::at(target, failure.cause, failure.detail))
 }
 
 /// Sends a review, and gives the verdict and its latency. Only a call that the webhook never got is
@@ -101,7 +101,7 @@ pub async fn ensure_reachable(
 pub async fn call(
     client: &ReviewClient,
     body: Bytes,
-    destination: &Destination,
+    target: &LoadTarget,
 ) -> Result<(Verdict, Duration), Unreachable> {
     let mut attempts = 0;
     loop {
@@ -112,16 +112,16 @@ pub async fn call(
         match verdict.cause {
             Some(cause) if is_undelivered(cause) && attempts == ATTEMPTS => {
                 return Err(Unreachable::at(
-                    destination,
+                    target,
                     cause,
                     verdict.detail.unwrap_or_default(),
                 ));
             }
             Some(cause) if is_undelivered(cause) => {
-                ensure_reachable(client, destination).await?;
+                ensure_reachable(client, target).await?;
                 continue;
             }
-            Some(cause) if is_cut_off(cause) => ensure_reachable(client, destination).await?,
+            Some(cause) if is_cut_off(cause) => ensure_reachable(client, target).await?,
             _ => {}
         }
         return Ok((verdict, latency));

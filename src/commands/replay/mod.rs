@@ -23,10 +23,7 @@ use self::connection::Unreachable;
 use self::result::ReplayResult;
 use self::tally::{NewAnswer, ReplayTally};
 use crate::capture::CapturedCall;
-use crate::load::destination::Destination;
-use crate::load::inputs::Template;
-use crate::load::schedule::{Schedule, drive};
-use crate::load::{Guards, Where};
+use crate::load::{LoadOptions, LoadTarget, ReviewTemplate, Schedule, StopWhen, UrlOrWebhook};
 use crate::output::progress_bar;
 use crate::record::{TextPolicy, WebhookType};
 use crate::upstream::ReviewClient;
@@ -39,12 +36,12 @@ const MAX_CLIENTS: usize = 256;
 /// What to replay, where to, and how.
 pub struct ReplayOptions {
     pub capture: PathBuf,
-    pub target: Where,
+    pub target: UrlOrWebhook,
     /// Calls a second.
     pub rate: f64,
     /// The fields of the object that may differ.
     pub ignored: Vec<PointerPattern>,
-    pub load: Guards,
+    pub load: LoadOptions,
 }
 
 /// Replays a capture. `on_interrupt` starts to catch Ctrl-C, and is called once the user has
@@ -54,46 +51,46 @@ pub async fn run(
     on_interrupt: impl FnOnce() -> Result<CancellationToken>,
 ) -> Result<ReplayResult> {
     let capture = CaptureIndex::read(&options.capture)?;
-    let destination = match &options.target {
-        Where::Url(target, path) => options.load.at_url(target, path)?,
-        Where::Webhook(selector) => {
+    let target = match &options.target {
+        UrlOrWebhook::Url(address, path) => options.load.at_url(address, path)?,
+        UrlOrWebhook::Webhook(selector) => {
             let (cluster, webhook) = options.load.webhook(selector).await?;
-            let destination = options.load.at_webhook(&cluster, &webhook).await?;
-            let calls = counted(capture.calls_for(&destination).len(), "call");
+            let target = options.load.at_webhook(&cluster, &webhook).await?;
+            let calls = counted(capture.calls_for(&target).len(), "call");
             let load = format!("{calls} at {} a second", options.rate);
             options.load.confirm(&webhook, &load)?;
-            destination
+            target
         }
     };
-    replay(&capture, &destination, options, &on_interrupt()?).await
+    replay(&capture, &target, options, &on_interrupt()?).await
 }
 
 async fn replay(
     capture: &CaptureIndex,
-    destination: &Destination,
+    target: &LoadTarget,
     options: &ReplayOptions,
     interrupted: &CancellationToken,
 ) -> Result<ReplayResult> {
-    let indexes = capture.calls_for(destination);
+    let indexes = capture.calls_for(target);
     ensure!(
         !indexes.is_empty(),
         "the capture holds no call for {}; check the file, or give a URL",
-        destination.name
+        target.name
     );
-    let is_live = destination.webhook.is_some();
+    let is_live = target.webhook.is_some();
     let clients = ClientsByPath {
-        destination,
-        uses_captured_paths: !is_live && destination.path == "/",
+        target,
+        uses_captured_paths: !is_live && target.path == "/",
         clients: RefCell::default(),
     };
     let first_client = clients.for_call(&capture.call(indexes[0])?);
-    connection::ensure_reachable(&first_client, destination).await?;
+    connection::ensure_reachable(&first_client, target).await?;
 
     let send = async |position: u64| -> Result<NewAnswer> {
         let call = capture.call(indexes[position as usize])?;
         let client = clients.for_call(&call);
-        let (body, uid) = Template::new(call.request, !options.load.no_dry_run)?.fresh();
-        let (verdict, latency) = connection::call(&client, body, destination).await?;
+        let (body, uid) = ReviewTemplate::new(call.request, !options.load.no_dry_run)?.fresh();
+        let (verdict, latency) = connection::call(&client, body, target).await?;
         Ok(NewAnswer {
             verdict,
             uid,
@@ -101,8 +98,8 @@ async fn replay(
         })
     };
     let has_url_path = !is_live && !clients.uses_captured_paths;
-    let url_path = has_url_path.then_some(destination.path.as_str());
-    let mut tally = ReplayTally::new(&options.ignored, destination.text_policy, url_path);
+    let url_path = has_url_path.then_some(target.path.as_str());
+    let mut tally = ReplayTally::new(&options.ignored, target.text_policy, url_path);
     let progress = progress_bar(indexes.len() as u64);
     let stop = interrupted.child_token();
     let mut first_error = None;
@@ -124,10 +121,12 @@ async fn replay(
     let schedule = Schedule {
         rate: options.rate,
         calls: indexes.len() as u64,
-        max_lag: destination.timeout * 10,
+        max_lag: target.timeout * 10,
         largest_body: capture.longest_line,
     };
-    let sent = drive(&schedule, is_live, &stop, send, add).await;
+    let sent = schedule
+        .send(&StopWhen::new(&stop, is_live), send, add)
+        .await;
 
     let mut result = tally.finish();
     result.skipped = capture.count() - indexes.len();
@@ -145,7 +144,7 @@ type ClientKey = (String, Option<WebhookType>);
 
 /// The clients of a replay: one for each path and type of webhook.
 struct ClientsByPath<'a> {
-    destination: &'a Destination,
+    target: &'a LoadTarget,
     /// Whether each call goes to the path that it was captured on, as for a URL with no path.
     uses_captured_paths: bool,
     clients: RefCell<BTreeMap<ClientKey, Rc<ReviewClient>>>,
@@ -156,7 +155,7 @@ impl ClientsByPath<'_> {
         let path = if self.uses_captured_paths {
             &call.path
         } else {
-            &self.destination.path
+            &self.target.path
         };
         let mut clients = self.clients.borrow_mut();
         if clients.len() > MAX_CLIENTS {
@@ -166,7 +165,7 @@ impl ClientsByPath<'_> {
             .entry((path.clone(), call.webhook_type))
             .or_insert_with(|| {
                 // Answers are compared with their text, and are filtered when they are listed.
-                let client = self.destination.caller(path, call.webhook_type);
+                let client = self.target.client(path, call.webhook_type);
                 Rc::new(client.with_text_policy(TextPolicy::Keep))
             });
         Rc::clone(client)

@@ -9,9 +9,7 @@ use serde_json::Value;
 use super::client::TestClient;
 use super::{describe_load, variants};
 use crate::cluster::{Cluster, Labels, NO_LABELS};
-use crate::load::destination::Guards;
-use crate::load::inputs::Inputs;
-use crate::load::live_reviews::Builder;
+use crate::load::{LiveReviewBuilder, LoadOptions, ReviewInputs};
 use crate::record::{Cause, WebhookType};
 use crate::util::json::{Fields, typed};
 use crate::util::text::counted;
@@ -29,7 +27,7 @@ pub struct BaseReviews {
 
 impl BaseReviews {
     /// The reviews of `inputs`, or with none, that of the built-in Pod.
-    pub fn for_url(inputs: &Inputs, version: Option<&str>) -> Result<Self> {
+    pub fn for_url(inputs: &ReviewInputs, version: Option<&str>) -> Result<Self> {
         let given = inputs.reviews(version.unwrap_or("v1"));
         let all = if inputs.is_empty() {
             given.map(variants::with_labels_and_annotations).collect()
@@ -46,10 +44,10 @@ impl BaseReviews {
     /// user is asked before the dry runs that give manifests their defaults, since those reach the
     /// webhook too.
     pub async fn for_webhook(
-        inputs: &Inputs,
+        inputs: &ReviewInputs,
         cluster: &Cluster,
         webhook: &Registration,
-        guards: &Guards,
+        load: &LoadOptions,
     ) -> Result<Self> {
         ensure!(
             webhook.webhook_type != WebhookType::Conversion,
@@ -57,11 +55,11 @@ impl BaseReviews {
              see `check --probe`"
         );
         let version = webhook.review_version();
-        let mut builder = Builder::new(cluster, webhook, guards.text_policy).await?;
+        let mut builder = LiveReviewBuilder::new(cluster, webhook, load.text_policy).await?;
         let mut all = Vec::new();
         if inputs.is_empty() {
             let request = builder.fitting_request(cluster).await?;
-            guards.confirm(webhook, &describe_load(1))?;
+            load.confirm(webhook, &describe_load(1))?;
             all.push(variants::with_labels_and_annotations(
                 builder.fitting_review(request).await,
             ));
@@ -73,7 +71,7 @@ impl BaseReviews {
                     None => (inputs.review_of(item, version), None),
                 });
             let drafts = chosen(drafts, |(review, _)| review, Some(webhook))?;
-            guards.confirm(webhook, &describe_load(drafts.len()))?;
+            load.confirm(webhook, &describe_load(drafts.len()))?;
             for (review, request) in drafts {
                 all.push(match request {
                     Some(request) => builder.review(request).await,

@@ -9,8 +9,7 @@ use serde_json::Value;
 use super::checks::{CheckFailure, CheckOutcome, SkipReason};
 use crate::admission::{ReviewScanner, WebhookResponse, patched_object, text_filter_for};
 use crate::capture::Redactor;
-use crate::load::destination::Destination;
-use crate::load::inputs::Template;
+use crate::load::{LoadTarget, ReviewTemplate};
 use crate::record::{Cause, Failure, Outcome, TextPolicy, WebhookType};
 use crate::upstream::ReviewClient;
 use crate::util::json::Fields;
@@ -33,7 +32,7 @@ const CRASH_WORDS: [&str; 5] = [
 
 /// Sends reviews to the webhook under test as dry runs, counts them, and describes their results.
 pub struct TestClient<'a> {
-    destination: &'a Destination,
+    target: &'a LoadTarget,
     /// Sends the reviews. Its verdicts keep the patch and the text, and are never shown.
     unfiltered: ReviewClient,
     /// Judges an answer again, with the user's filter for text.
@@ -90,27 +89,22 @@ impl CallResult {
 
 impl<'a> TestClient<'a> {
     /// Makes one handshake. It is an error if that fails.
-    pub async fn connect(
-        destination: &'a Destination,
-        ignored: &'a [PointerPattern],
-    ) -> Result<Self> {
-        let new = || destination.caller(&destination.path, None);
+    pub async fn connect(target: &'a LoadTarget, ignored: &'a [PointerPattern]) -> Result<Self> {
+        let new = || target.client(&target.path, None);
         let client = new().with_text_policy(TextPolicy::Keep);
-        let name = &destination.name;
-        let handshake = tokio::time::timeout(destination.timeout, client.handshake()).await;
+        let name = &target.name;
+        let handshake = tokio::time::timeout(target.timeout, client.handshake()).await;
         let handshake = handshake.map_err(|_| {
             anyhow!(
                 "cannot reach {name}: no connection in {}; \
                  check the address, and that the webhook runs",
-                show_duration(destination.timeout)
+                show_duration(target.timeout)
             )
         })?;
         if let Err(failure) = handshake {
             let next_step = match failure.cause {
-                Cause::CertUnknownAuthority if destination.webhook.is_none() => {
-                    "Give its CA with --ca."
-                }
-                Cause::CertNameMismatch if destination.webhook.is_none() => {
+                Cause::CertUnknownAuthority if target.webhook.is_none() => "Give its CA with --ca.",
+                Cause::CertNameMismatch if target.webhook.is_none() => {
                     "Give its name with --server-name."
                 }
                 cause => cause.next_step(),
@@ -118,7 +112,7 @@ impl<'a> TestClient<'a> {
             bail!("cannot reach {name}: {failure}. {next_step}");
         }
         Ok(Self {
-            destination,
+            target,
             unfiltered: client,
             filtered: new(),
             ignored,
@@ -127,11 +121,11 @@ impl<'a> TestClient<'a> {
     }
 
     pub fn webhook(&self) -> Option<&Registration> {
-        self.destination.webhook.as_ref()
+        self.target.webhook.as_ref()
     }
 
     pub fn is_validating(&self) -> bool {
-        self.destination.webhook_type == Some(WebhookType::Validating)
+        self.target.webhook_type == Some(WebhookType::Validating)
     }
 
     pub fn calls(&self) -> usize {
@@ -140,7 +134,7 @@ impl<'a> TestClient<'a> {
 
     /// Sends the review as a dry run, under a new uid.
     pub async fn send(&self, review: &Value) -> CallResult {
-        let Ok(template) = Template::new(review.clone(), true) else {
+        let Ok(template) = ReviewTemplate::new(review.clone(), true) else {
             return CallResult::default();
         };
         let (body, uid) = template.fresh();
@@ -197,7 +191,7 @@ impl<'a> TestClient<'a> {
     /// Lists paths in the object, whose keys the webhook may have chosen, as far as they may be
     /// shown.
     pub fn describe_paths(&self, reply: &CallResult, pointers: &[JsonPointer]) -> String {
-        let filter = text_filter_for(&reply.body, self.destination.text_policy);
+        let filter = text_filter_for(&reply.body, self.target.text_policy);
         let shown: Vec<_> = pointers
             .iter()
             .map(|pointer| filter.pointer(pointer.as_str()))

@@ -31,8 +31,7 @@ pub use self::{
     newer_fields::fields_for,
     variants::{deletion, sparse, tagged, unreadable, with_labels_and_annotations},
 };
-use crate::load::destination::Destination;
-use crate::load::{Guards, Inputs, Where};
+use crate::load::{LoadOptions, LoadTarget, ReviewInputs, UrlOrWebhook};
 use crate::output::progress_bar;
 use crate::record::{Cause, Outcome};
 use crate::util::json_pointer::{JsonPointer, PointerPattern, each_string_mut};
@@ -43,7 +42,7 @@ const MAX_STRING_BYTES: usize = 200;
 
 /// Which webhook to test, and how.
 pub struct TestOptions {
-    pub target: Where,
+    pub target: UrlOrWebhook,
     /// The files of reviews, captures or manifests to start from.
     pub reviews: Vec<PathBuf>,
     /// The version of the reviews that are made for a URL, if the user chose one.
@@ -53,7 +52,7 @@ pub struct TestOptions {
     pub ignored: Vec<PointerPattern>,
     /// Where the result will be written as JUnit XML.
     pub junit: Option<PathBuf>,
-    pub load: Guards,
+    pub load: LoadOptions,
 }
 
 /// The result of every check. It is the command's JSON.
@@ -96,21 +95,21 @@ pub async fn run(options: &TestOptions) -> Result<TestResult> {
     if let Some(path) = &options.junit {
         junit::check_path(path)?;
     }
-    let inputs = Inputs::read(&options.reviews)?.in_namespace(load.cluster.namespace.clone());
-    let (destination, reviews) = match &options.target {
-        Where::Url(target, path) => (
-            load.at_url(target, path)?,
+    let inputs = ReviewInputs::read(&options.reviews)?.in_namespace(load.cluster.namespace.clone());
+    let (target, reviews) = match &options.target {
+        UrlOrWebhook::Url(address, path) => (
+            load.at_url(address, path)?,
             BaseReviews::for_url(&inputs, options.review_version.as_deref())?,
         ),
-        Where::Webhook(selector) => {
+        UrlOrWebhook::Webhook(selector) => {
             let (cluster, webhook) = load.webhook(selector).await?;
             let reviews = BaseReviews::for_webhook(&inputs, &cluster, &webhook, load).await?;
             (load.at_webhook(&cluster, &webhook).await?, reviews)
         }
     };
     Ok(TestResult {
-        checks: run_checks(&destination, reviews, options).await?,
-        target: destination.name,
+        checks: run_checks(&target, reviews, options).await?,
+        target: target.name,
     })
 }
 
@@ -127,11 +126,11 @@ fn describe_load(reviews: usize) -> String {
 
 /// Runs each check on each base review. It is an error only if the webhook cannot be reached.
 async fn run_checks(
-    destination: &Destination,
+    target: &LoadTarget,
     mut reviews: BaseReviews,
     options: &TestOptions,
 ) -> Result<Vec<CheckResult>> {
-    let client = TestClient::connect(destination, &options.ignored).await?;
+    let client = TestClient::connect(target, &options.ignored).await?;
     reviews.settle_version(&client).await;
     let progress = progress_bar(ContractCheck::ALL.len() as u64);
     let mut bases: Vec<&Value> = reviews.all.iter().collect();
@@ -153,7 +152,7 @@ async fn run_checks(
                     cause != Some(Cause::TlsClientCertRequired),
                     "cannot reach {}: it demands a client certificate; \
                      test it through `proxy --upstream-client-cert`",
-                    destination.name
+                    target.name
                 );
                 let is_enough = outcome.failure().is_some() && check != ContractCheck::Answers;
                 outcomes.push((*base, outcome));
