@@ -2,6 +2,7 @@
 
 pub mod http_server;
 pub mod listen;
+#[path = "origin.rs"]
 pub mod target;
 mod write;
 

@@ -3,15 +3,20 @@
 mod admin;
 mod bad_gateway;
 mod call;
+#[path = "limits/bytes.rs"]
 mod call_memory;
 mod connection;
+#[path = "limits/eviction.rs"]
 mod connection_limit;
+#[path = "limits/timeouts.rs"]
 mod deadline;
 mod failed_handshakes;
 mod handshake;
 mod headers;
 mod keep_alive;
+#[path = "limits/process_memory.rs"]
 pub mod memory_limit;
+#[path = "finished_call.rs"]
 mod observation;
 #[cfg(test)]
 mod panic_tests;
@@ -23,6 +28,7 @@ mod response_body;
 mod retried_calls;
 mod routes;
 mod self_test;
+#[path = "limits/stalled_answers.rs"]
 mod stalled_answers;
 
 use std::sync::Arc;

@@ -2,7 +2,9 @@
 //! queue has a bound and a loss counter.
 
 mod diagnostics;
+#[path = "variables.rs"]
 mod environment;
+#[path = "computed_trace.rs"]
 mod intervals;
 mod line_writer;
 mod log;

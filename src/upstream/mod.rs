@@ -1,14 +1,18 @@
 //! The client that calls a webhook as the apiserver does: HTTP/1.1 over a pool of connections.
 
+#[path = "chunked_body.rs"]
 pub mod chunks;
 mod connect;
 mod connection;
 mod counting_socket;
+#[path = "response_head.rs"]
 pub mod head;
 mod progress;
+#[path = "response.rs"]
 mod reply;
 mod response_reader;
 mod review_client;
+#[path = "request_writer.rs"]
 mod sending;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
