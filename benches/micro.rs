@@ -8,24 +8,24 @@
 )]
 
 // The library exports none of these, so their sources are compiled in.
-#[allow(dead_code, unused_imports)]
+#[allow(dead_code, unused_imports, reason = "only a part of each is measured")]
 #[path = "../src"]
 mod source {
     pub mod admission;
     pub mod capture {
-        mod echoes;
-        mod marks;
-        pub mod redact;
-        mod rules;
+        mod placeholder;
+        pub mod redactor;
     }
+    pub mod output; // TRANSITIONAL: only record/table.rs needs it
     pub mod record;
+    pub mod redact;
     pub mod util;
     pub mod yaml;
     pub mod telemetry {
         pub mod spans;
     }
 }
-#[allow(dead_code)]
+#[allow(dead_code, reason = "the other benchmarks use the rest")]
 #[path = "peers/fixtures.rs"]
 mod fixtures;
 
@@ -37,12 +37,18 @@ use opentelemetry_proto::tonic::trace::v1::Span;
 use prost::Message;
 use serde_json::{Value, json};
 
-use admission::{Answer, Question, Scanner, Verdict, judge};
+use admission::{ReviewScanner, SentReview, WebhookResponse, judge};
+use capture::redactor::Redactor;
 use fixtures::Reply;
-use record::{Outcome, Record, TextPolicy, Trace};
-use source::{admission, capture, record, telemetry, util, yaml};
+use record::{Outcome, Record, TextPolicy, TraceContext};
+use source::output; // TRANSITIONAL: only record/table.rs needs it
+use source::{admission, capture, record, redact, telemetry, util, yaml};
 
+/// The sizes of the reviews, in bytes.
 const SIZES: [usize; 3] = [8 << 10, 80 << 10, 800 << 10];
+
+/// A function that prints one row of the table, from its name and its time at each size.
+type PrintRow<'a> = &'a dyn Fn(&str, Vec<f64>);
 
 fn main() -> Result<()> {
     let reviews = SIZES
@@ -51,38 +57,39 @@ fn main() -> Result<()> {
         .collect::<Result<Vec<_>>>()?;
     let baseline = micros(|| serde_json::from_slice::<Value>(&reviews[0]));
     println!("serde_json parses the 8 KB review in {baseline:.1} µs.\n");
-    println!(
-        "| Work | 8 KB, µs | Share of serde_json | At 10× the size | At 100× |\n|---|---|---|---|---|"
-    );
+    println!("| Work | 8 KB, µs | Share of serde_json | At 10× the size | At 100× |");
+    println!("|---|---|---|---|---|");
     let row = |work: &str, times: Vec<f64>| {
-        let growth: String = times[1..]
+        let smallest = times[0];
+        let growth = times[1..]
             .iter()
-            .map(|time| format!(" {:.1}× |", time / times[0]))
-            .collect();
+            .map(|time| format!(" {:.1}× |", time / smallest));
+        let growth: String = growth.collect();
         println!(
-            "| {work} | {:.1} | {:.2} |{growth}",
-            times[0],
-            times[0] / baseline
+            "| {work} | {smallest:.1} | {:.2} |{growth}",
+            smallest / baseline
         );
     };
+    measure_reading(&reviews, &row);
+    measure_judging(&reviews, &row)?;
+    measure_redacting(&row)?;
+    measure_emitting(&reviews, &row)
+}
 
-    row(
-        "Read a review",
-        reviews
-            .iter()
-            .map(|review| micros(|| Scanner::read(review)))
-            .collect(),
-    );
-    let spaced = |review: &Vec<u8>| [b" ", &review[..]].concat();
-    let times = reviews
-        .iter()
-        .map(spaced)
-        .map(|review| micros(|| Scanner::read(&review)));
-    row(
-        "Read one that is not laid out as the apiserver does",
-        times.collect(),
-    );
+fn measure_reading(reviews: &[Vec<u8>], row: PrintRow<'_>) {
+    for (work, prefix) in [
+        ("Read a review", &b""[..]),
+        ("Read one that is not laid out as the apiserver does", b" "),
+    ] {
+        let time = |review: &Vec<u8>| {
+            let body = [prefix, review].concat();
+            micros(|| ReviewScanner::read(&body))
+        };
+        row(work, reviews.iter().map(time).collect());
+    }
+}
 
+fn measure_judging(reviews: &[Vec<u8>], row: PrintRow<'_>) -> Result<()> {
     for (work, reply, outcome) in [
         (
             "Judge an answer that allows",
@@ -100,34 +107,33 @@ fn main() -> Result<()> {
             Outcome::Patched,
         ),
     ] {
-        let answer = Answer {
+        let answer = WebhookResponse {
             status: 200,
             body: reply.body()?.into(),
-            ..Answer::default()
+            ..WebhookResponse::default()
         };
         let time = |body: &Vec<u8>| {
-            let review = Scanner::read(body);
-            let question = Question {
-                review: &review,
+            let sent = SentReview {
+                review: &ReviewScanner::read(body),
                 body: Some(body),
                 webhook_type: None,
                 from_apiserver: true,
                 text_policy: TextPolicy::default(),
             };
-            let Verdict {
-                outcome: found,
-                notes,
-                ..
-            } = judge(&question, &answer);
+            let verdict = judge(&sent, &answer);
+            let (found, notes) = (verdict.outcome, verdict.notes);
             ensure!(
                 found == outcome && notes.is_empty(),
                 "{work}: {found:?} {notes:?}"
             );
-            Ok(micros(|| judge(&question, &answer)))
+            Ok(micros(|| judge(&sent, &answer)))
         };
         row(work, reviews.iter().map(time).collect::<Result<_>>()?);
     }
+    Ok(())
+}
 
+fn measure_redacting(row: PrintRow<'_>) -> Result<()> {
     for (work, kind, item) in [
         (
             "Redact `env` values that an annotation repeats",
@@ -139,8 +145,8 @@ fn main() -> Result<()> {
     ] {
         let time = |size: usize| {
             let body = review_of_many(kind, item, size);
-            let review = Scanner::read(&body);
-            let redact = || capture::redact::Redactor::new(&[], &review).review(&body);
+            let review = ReviewScanner::read(&body);
+            let redact = || Redactor::new(&review).review(&body);
             ensure!(
                 redact().is_some_and(|text| !text.contains("hunter2")),
                 "{work}"
@@ -149,29 +155,33 @@ fn main() -> Result<()> {
         };
         row(work, SIZES.into_iter().map(time).collect::<Result<_>>()?);
     }
+    Ok(())
+}
 
-    let record_of = |review: &Vec<u8>| -> Result<Record> {
-        let sample = include_str!("../tests/samples/formats/records-v1.jsonl")
-            .lines()
-            .next()
-            .unwrap_or_default();
-        let request = Scanner::read(review).request;
-        Ok(Record {
-            request,
-            trace: Trace::under(None),
-            ..serde_json::from_str(sample)?
-        })
-    };
-    let records = reviews.iter().map(record_of).collect::<Result<Vec<_>>>()?;
-    let emitting = |write: fn(&Record, &mut Vec<u8>)| {
-        let mut out = Vec::new();
-        records
-            .iter()
-            .map(|record| micros(|| (out.clear(), write(record, black_box(&mut out)))))
-            .collect()
-    };
-    row("Write a record as a log line", emitting(Record::write_json));
-    row("Write a record as two spans", emitting(encode_spans));
+fn measure_emitting(reviews: &[Vec<u8>], row: PrintRow<'_>) -> Result<()> {
+    let log = include_str!("../tests/samples/formats/records-v1.jsonl");
+    let sample: Record = serde_json::from_str(log.lines().next().unwrap_or_default())?;
+    for (work, write) in [
+        (
+            "Write a record as a log line",
+            Record::write_json as fn(&Record, &mut Vec<u8>),
+        ),
+        ("Write a record as two spans", encode_spans),
+    ] {
+        let time = |review: &Vec<u8>| {
+            let record = Record {
+                request: ReviewScanner::read(review).request,
+                trace: TraceContext::under(None),
+                ..sample.clone()
+            };
+            let mut out = Vec::new();
+            micros(|| {
+                out.clear();
+                write(&record, black_box(&mut out));
+            })
+        };
+        row(work, reviews.iter().map(time).collect());
+    }
     Ok(())
 }
 
@@ -203,7 +213,9 @@ fn encode_spans(record: &Record, out: &mut Vec<u8>) {
 fn micros<T>(mut work: impl FnMut() -> T) -> f64 {
     let mut round = |repeats: u32| {
         let start = Instant::now();
-        (0..repeats).for_each(|_| drop(black_box(work())));
+        for _ in 0..repeats {
+            black_box(work());
+        }
         start.elapsed() / repeats
     };
     let repeats = 1 + Duration::from_millis(20).div_duration_f64(round(10)) as u32;

@@ -1,4 +1,4 @@
-//! The proxy beside nginx and HAProxy, in one interleaved run. docs/performance.md gives the method.
+//! The proxy beside nginx and HAProxy, in one interleaved run. docs/contributing/performance.md gives the method.
 //!
 //! `cargo bench --bench peers -- [ROUNDS] [CASE…]` needs Linux, two cores, nginx, haproxy, h2load and taskset.
 

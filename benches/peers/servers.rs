@@ -35,7 +35,9 @@ impl Rig {
         for program in ["taskset", "nginx", "haproxy", "h2load"] {
             let found = Command::new(program).arg("-h").output();
             found.with_context(|| {
-                format!("cannot run {program}; docs/performance.md says where to get it")
+                format!(
+                    "cannot run {program}; docs/contributing/performance.md says where to get it"
+                )
             })?;
         }
         let folder = tempfile::tempdir()?;

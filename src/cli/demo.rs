@@ -5,7 +5,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use crate::commands::demo;
-use crate::telemetry::{Format, Telemetry};
+use crate::output::RecordFormat;
+use crate::telemetry::Telemetry;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -14,7 +15,7 @@ pub struct Args {
     once: bool,
     /// The records' format [default: table on a terminal, json otherwise]
     #[arg(long, short, value_name = "FORMAT")]
-    output: Option<Format>,
+    output: Option<RecordFormat>,
 }
 
 pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {

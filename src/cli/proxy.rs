@@ -9,21 +9,22 @@ use anyhow::Result;
 use super::flags::{CaptureFlags, ClusterFlags, LiveViewFlags};
 use super::proxy_tls::{ServingArgs, UpstreamArgs};
 use crate::commands::proxy::{self, ProxyOptions};
-use crate::net::listen::Address;
-use crate::net::target::Target;
-use crate::proxy::{Limits, Passthrough};
-use crate::record::{TextPolicy, Version};
-use crate::telemetry::{Format, Telemetry};
+use crate::net::Origin;
+use crate::net::listen::ListenAddress;
+use crate::output::RecordFormat;
+use crate::proxy::{LimitOptions, Passthrough};
+use crate::record::{KubeVersion, TextPolicy};
+use crate::telemetry::Telemetry;
 use crate::util::units::{parse_duration, parse_size};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Where the apiserver connects: HOST:PORT, or :PORT for every address
     #[arg(long, value_name = "ADDR", default_value = ":8443")]
-    listen: Address,
+    listen: ListenAddress,
     /// The webhook, as https://HOST:PORT or http://HOST:PORT
     #[arg(long, value_name = "URL", value_parser = parse_upstream)]
-    upstream: Target,
+    upstream: Origin,
     /// The Host header to send it [default: the caller's]
     #[arg(long, value_name = "HOST")]
     upstream_host: Option<http::HeaderValue>,
@@ -39,10 +40,10 @@ pub struct Args {
     /// The apiservers' version, such as 1.33. Without it, an effect that depends on it is recorded
     /// as unknown
     #[arg(long, value_name = "VERSION")]
-    kube_version: Option<Version>,
+    kube_version: Option<KubeVersion>,
     /// Serve /healthz, /readyz, /metrics and /drain here
     #[arg(long, value_name = "ADDR")]
-    pub admin_listen: Option<Address>,
+    pub admin_listen: Option<ListenAddress>,
     #[command(flatten)]
     live: LiveViewFlags,
     /// After SIGTERM, keep serving this long while endpoints update
@@ -59,7 +60,7 @@ pub struct Args {
     log: Option<PathBuf>,
     /// The records' format [default: table on a terminal, json otherwise]
     #[arg(long, short, value_name = "FORMAT", help_heading = "Records")]
-    output: Option<Format>,
+    output: Option<RecordFormat>,
     /// Leave the webhook's own messages, warnings and error text out of records and spans
     #[arg(long, help_heading = "Records")]
     omit_messages: bool,
@@ -101,7 +102,7 @@ pub struct Args {
     #[arg(
         long,
         value_name = "COUNT",
-        default_value_t = Limits::default().max_in_flight as u32,
+        default_value_t = LimitOptions::default().max_in_flight as u32,
         value_parser = clap::value_parser!(u32).range(1..),
         help_heading = "Limits"
     )]
@@ -140,8 +141,8 @@ pub struct Args {
 }
 
 /// Parses a URL that has no path or query.
-pub fn parse_upstream(url: &str) -> Result<Target, String> {
-    match Target::parse_url(url)? {
+pub fn parse_upstream(url: &str) -> Result<Origin, String> {
+    match Origin::parse_url(url)? {
         (target, path) if path == "/" => Ok(target),
         (target, _) => Err(format!(
             "each call keeps its own path and query, so give just {target}"
@@ -185,7 +186,7 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
         pod: args.pod,
         live_view: args.live.start()?,
         capture: args.capture.into(),
-        limits: Limits {
+        limits: LimitOptions {
             max_body: args.max_body,
             max_in_flight: args.max_in_flight as usize,
             check_memory: args.check_memory,

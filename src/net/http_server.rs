@@ -13,6 +13,7 @@ use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
+/// Answers one request on each connection, and closes any that lasts longer than `timeout`.
 pub async fn serve<A: Future<Output = Response<String>> + Send + 'static>(
     listener: TcpListener,
     max_connections: usize,
@@ -22,7 +23,7 @@ pub async fn serve<A: Future<Output = Response<String>> + Send + 'static>(
     let slots = Arc::new(Semaphore::new(max_connections));
     while let Ok(slot) = slots.clone().acquire_owned().await {
         let Ok((socket, _)) = listener.accept().await else {
-            tokio::time::sleep(Duration::from_millis(20)).await;
+            tokio::time::sleep(super::ACCEPT_RETRY_PAUSE).await;
             continue;
         };
         let answer = answer.clone();

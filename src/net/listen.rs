@@ -8,14 +8,19 @@ use anyhow::{Result, anyhow};
 use socket2::{Domain, Socket, Type};
 use tokio::net::TcpListener;
 
+/// An address to listen on, as a flag gives it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Address {
+pub enum ListenAddress {
     /// `:8443` or `8443`: IPv4 and IPv6, as far as this host has them.
     Everywhere(u16),
+    /// `HOST:PORT`, with the host resolved.
     At(SocketAddr),
 }
 
-impl FromStr for Address {
+// TRANSITIONAL: use ListenAddress
+pub use ListenAddress as Address;
+
+impl FromStr for ListenAddress {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -34,26 +39,26 @@ impl FromStr for Address {
 }
 
 /// A port that is ours, but takes no connections yet.
-pub struct Reserved(Socket);
+pub struct ReservedPort(Socket);
 
-impl Address {
+impl ListenAddress {
+    /// Any free port on loopback.
     pub const LOOPBACK: Self = Self::At(SocketAddr::new(
         std::net::IpAddr::V4(Ipv4Addr::LOCALHOST),
         0,
     ));
 
-    pub fn reserve(self, flag: &str) -> Result<Reserved> {
+    /// Binds the port without listening yet. An error names `flag`.
+    pub fn reserve(self, flag: &str) -> Result<ReservedPort> {
         let (shown, socket) = match self {
             Self::At(address) => (address.to_string(), bind(address)),
             Self::Everywhere(port) => {
                 let ipv4_only = |_| bind((Ipv4Addr::UNSPECIFIED, port).into());
-                (
-                    format!(":{port}"),
-                    bind((Ipv6Addr::UNSPECIFIED, port).into()).or_else(ipv4_only),
-                )
+                let socket = bind((Ipv6Addr::UNSPECIFIED, port).into()).or_else(ipv4_only);
+                (format!(":{port}"), socket)
             }
         };
-        socket.map(Reserved).map_err(|error| {
+        socket.map(ReservedPort).map_err(|error| {
             let advice = match error.kind() {
                 io::ErrorKind::AddrInUse => "stop whatever listens there, or choose another port",
                 io::ErrorKind::PermissionDenied => "choose a port above 1023",
@@ -64,7 +69,7 @@ impl Address {
     }
 }
 
-impl Reserved {
+impl ReservedPort {
     pub fn address(&self) -> Result<SocketAddr> {
         self.0
             .local_addr()?

@@ -1,9 +1,13 @@
-//! Addresses, listeners and the small HTTP server.
+//! Addresses, listeners, sockets and the small HTTP server.
 
 pub mod http_server;
 pub mod listen;
-#[path = "origin.rs"]
-pub mod target;
-mod write;
+mod origin;
+mod socket;
 
-pub use write::write_pieces;
+pub use origin::Origin;
+pub use socket::{ACCEPT_RETRY_PAUSE, set_socket_options, write_pieces};
+// TRANSITIONAL: use net::Origin
+pub mod target {
+    pub use super::Origin as Target;
+}

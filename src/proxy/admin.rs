@@ -10,9 +10,16 @@ use tokio::net::TcpListener;
 
 use super::Proxy;
 
+/// The start of what `/readyz` says while there is no certificate. `check` reads it, also from the
+/// sidecars of earlier releases, so it must not change.
+pub const WAITING_FOR_CERTIFICATE: &str = "waiting for the serving certificate: ";
+
+/// The most connections that the admin port serves at a time.
 const MAX_CONNECTIONS: usize = 64;
+/// How long one of them may last.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
-/// A pod's default grace period. It ends by itself, so a stray request does no lasting harm.
+/// How long `/drain` closes each connection after its next answer. It is a pod's default grace
+/// period, and ends by itself so that a stray request does no lasting harm.
 const DRAIN_FOR: Duration = Duration::from_secs(30);
 
 impl Proxy {
@@ -24,20 +31,21 @@ impl Proxy {
     fn admin_page(&self, request: &Request<Incoming>) -> Response<String> {
         let (status, body) = match request.uri().path() {
             "/healthz" => (StatusCode::OK, "ok\n".into()),
-            // Never the webhook or the collector: a proxy that is ready can still name their faults.
+            // This never depends on the webhook or the collector, so that a proxy stays in the path
+            // and can name their faults.
             "/readyz" => match self.settings.identity.get() {
-                _ if self.leaving.load(Relaxed) => {
+                _ if self.is_shutting_down.load(Relaxed) => {
                     (StatusCode::SERVICE_UNAVAILABLE, "shutting down\n".into())
                 }
                 Ok(_) => (StatusCode::OK, "ready\n".into()),
                 Err(missing) => (
                     StatusCode::SERVICE_UNAVAILABLE,
-                    format!("waiting for the serving certificate: {missing}\n"),
+                    format!("{WAITING_FOR_CERTIFICATE}{missing}\n"),
                 ),
             },
             "/metrics" => (StatusCode::OK, self.metrics.render()),
             "/drain" => {
-                self.keep_alives.shed_for(DRAIN_FOR);
+                self.keep_alive.retire_for(DRAIN_FOR);
                 (StatusCode::OK, "draining\n".into())
             }
             _ => (
@@ -54,10 +62,11 @@ impl Proxy {
         response
     }
 
-    /// Keeps serving for `delay`, while endpoints update and callers move to other replicas.
-    pub async fn leave(&self, delay: Duration) {
-        self.leaving.store(true, Relaxed);
-        self.keep_alives.shed_for(delay);
+    /// Fails `/readyz` and keeps serving for `delay`, while endpoints update and callers move to
+    /// other replicas.
+    pub async fn announce_shutdown(&self, delay: Duration) {
+        self.is_shutting_down.store(true, Relaxed);
+        self.keep_alive.retire_for(delay);
         tokio::time::sleep(delay).await;
     }
 }

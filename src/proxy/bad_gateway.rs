@@ -3,24 +3,27 @@
 use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header, response};
 
-use crate::record::{Cause, Failure, Gate};
+use crate::record::{Cause, Failure};
+use crate::redact::TextFilter;
+use crate::util::text::printable;
 
-/// Our own failure. `failurePolicy` applies to it, and kubectl prints a `Status` message as it is.
-/// It never has `Retry-After`, which would make the apiserver send the call again.
+/// The answer to a failed call. `None` stands for a request whose body broke off. `failurePolicy`
+/// applies to it, and kubectl prints a `Status` message as it is. It never has `Retry-After`, which
+/// would make the apiserver send the call again.
 pub fn for_failure(failure: Option<&Failure>, trace_id: &str) -> (response::Parts, Bytes) {
     let broken = Cause::CallerCancelled.because("the request's body broke off");
     let failure = failure.unwrap_or(&broken);
     // Only the caller gets this, and without us it would have had the webhook's own bytes.
-    let (cause, detail) = (failure.cause, Gate::Open.detail_of(failure));
-    with_message(
-        &format!(
-            "webhook-tap: {cause}: {} (trace {trace_id})",
-            crate::util::text::printable(&detail)
-        ),
-        Some(cause),
-    )
+    let detail = TextFilter::Open.detail_of(failure);
+    let cause = failure.cause;
+    let message = format!(
+        "webhook-tap: {cause}: {} (trace {trace_id})",
+        printable(&detail)
+    );
+    with_message(&message, Some(cause))
 }
 
+/// A 502 whose body is a v1 `Status` with this message.
 pub fn with_message(message: &str, cause: Option<Cause>) -> (response::Parts, Bytes) {
     let status = serde_json::json!({
         "kind": "Status",

@@ -17,62 +17,77 @@ use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::call::Call;
-use super::connection_limit::Slot;
-use super::read_size::Capped;
-use super::stalled_answers::{StreamExecutor, unless_stalled};
-use super::{Proxy, call_memory, handshake};
+use super::Proxy;
+use super::call::ProxiedCall;
+use super::handshake::{self, HandshakeError};
+use super::limits::bytes::{self, H2_STREAM_WINDOW};
+use super::limits::eviction::EvictionSlot;
+use super::limits::stalled_answers::{StreamExecutor, unless_stalled};
+use super::limits::timeouts;
+use super::read_size::CappedReads;
 use crate::tls;
-use crate::util::memory_budget::Share;
+use crate::util::memory_budget::MemoryReservation;
 use crate::util::sync::lock;
 
-/// The apiserver closes an idle connection after 90 s. Closing first would race with its next call.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
-const IDLE_CHECK: Duration = Duration::from_secs(4);
-/// For sending a request's head, and for taking an answer. No apiserver waits longer.
-pub const STALL_TIMEOUT: Duration = Duration::from_secs(30);
-/// At shutdown, a request that is already on its way gets this long to arrive.
-const LAST_CALL: Duration = Duration::from_millis(250);
-/// And a connection with no call gets this long to flush its last answer and close.
+/// How often a connection's timeouts are checked. It counts as idle after this long with no call.
+const CHECK_INTERVAL: Duration = Duration::from_secs(4);
+/// At shutdown, how long a request that is already on its way gets to arrive.
+const SHUTDOWN_GRACE: Duration = Duration::from_millis(250);
+/// How long a connection that is closing, and has no call, gets to flush its last answer.
 const LINGER: Duration = Duration::from_secs(2);
-const FIRST_REQUEST: Duration = Duration::from_secs(2);
+/// How long a new connection may stay unused before it counts as a spare.
+const SPARE_AFTER: Duration = Duration::from_secs(2);
+/// The largest head of a request.
 const MAX_HEAD: usize = 128 << 10;
+/// The most open streams on one HTTP/2 connection.
 const H2_STREAMS: u32 = 1000;
-pub const H2_STREAM_WINDOW: u32 = 256 << 10;
+/// How much of an answer hyper may hold for one HTTP/2 stream.
 const H2_SEND_BUFFER: usize = 64 << 10;
 
-pub struct Caller {
+/// One connection from a caller, after its handshake.
+pub struct CallerConnection {
+    /// Its number, by which `KeepAlivePolicy` retires it.
     pub id: u64,
     pub peer: SocketAddr,
     pub tls_version: Option<&'static str>,
+    /// How long its TLS handshake took.
     handshake: Duration,
     pub is_h2: bool,
+    /// The signal to send GOAWAY, with which HTTP/2 closes a connection.
     go_away: Notify,
+    /// The signal that it has to make room for other connections.
     evicted: Arc<Notify>,
     /// Whether bytes have come since the last request ended.
-    has_spoken: Arc<AtomicBool>,
-    activity: Mutex<Activity>,
+    has_sent_bytes: Arc<AtomicBool>,
+    activity: Mutex<ConnectionActivity>,
 }
 
-struct Activity {
+/// The calls on one connection, from which its timeouts are told.
+struct ConnectionActivity {
+    /// The calls that it has begun so far.
     calls: u64,
     open_calls: usize,
-    /// Of those, the ones whose answer only the caller still holds up.
+    /// Of the open calls, those whose answer only the caller still holds up.
     answering: usize,
+    /// When it opened, or last began an answer or ended a call.
     last: Instant,
-    /// Held before the first call, and while the connection idles.
-    slot: Option<Slot>,
+    /// Its place among the connections with no call, before the first and while it idles.
+    slot: Option<EvictionSlot>,
 }
 
+/// How the proxy ends a caller's connection.
 #[derive(Debug)]
-enum Close {
+enum CloseMode {
+    /// Once its calls have been answered.
     Gracefully,
+    /// At once if it has no call, and otherwise gracefully.
     UnlessBusy,
+    /// At once, with its calls.
     Now,
 }
 
-impl Caller {
-    /// Returns the time that this call spent on the handshake.
+impl CallerConnection {
+    /// Counts a call. Returns the time that it spent waiting for the handshake.
     pub fn begin_call(&self) -> Duration {
         let mut activity = lock(&self.activity);
         activity.calls += 1;
@@ -101,7 +116,7 @@ impl Caller {
 
     /// Whatever arrives from now on is the head of the next request.
     pub fn end_request(&self) {
-        self.has_spoken.store(false, Relaxed);
+        self.has_sent_bytes.store(false, Relaxed);
     }
 
     /// Tells the caller, with this answer, not to use the connection again.
@@ -114,67 +129,82 @@ impl Caller {
         }
     }
 
-    /// A new connection has its first request on the way, which must get an answer and a record. One that stays
-    /// unused is a spare, which Go keeps when another connection came free while it dialled.
-    async fn told_to_close(&self, mut close: watch::Receiver<()>) {
+    /// Ends when the webhook is found dead. A new connection is spared, since it has a request on
+    /// the way that must get an answer and a record. One that stays unused is not: Go keeps such a
+    /// spare when another connection came free while it dialled.
+    async fn webhook_died(&self, mut died: watch::Receiver<()>) {
         let is_unused = || lock(&self.activity).calls == 0;
-        while close.changed().await.is_ok() && is_unused() {
+        while died.changed().await.is_ok() && is_unused() {
             let opened = lock(&self.activity).last;
-            tokio::time::sleep_until((opened + FIRST_REQUEST).into()).await;
+            tokio::time::sleep_until((opened + SPARE_AFTER).into()).await;
             if is_unused() {
                 return;
             }
         }
     }
 
+    /// How long the connection has had no call, or `None` while it has one.
     fn idle_time(&self) -> Option<Duration> {
         let activity = lock(&self.activity);
         (activity.open_calls == 0).then(|| activity.last.elapsed())
     }
 
-    fn takes_no_answer(&self) -> bool {
+    fn has_stalled_answer(&self) -> bool {
         let activity = lock(&self.activity);
-        activity.answering > 0 && activity.last.elapsed() >= STALL_TIMEOUT
+        activity.answering > 0 && activity.last.elapsed() >= timeouts::STALL
     }
 
-    async fn outstays_welcome(&self, proxy: &Proxy) -> Close {
+    /// Ends when the caller has idled, or stalled in a head or an answer, for too long. Meanwhile
+    /// it counts an idle connection against the limit.
+    async fn timed_out(&self, proxy: &Proxy) -> CloseMode {
         let mut head_began = None;
         loop {
-            sleep(IDLE_CHECK).await;
-            let idle = self.idle_time().unwrap_or_default();
-            // HTTP/2 speaks between requests as well.
-            let is_in_head = idle >= IDLE_CHECK && !self.is_h2 && self.has_spoken.load(Relaxed);
-            head_began = is_in_head.then(|| head_began.unwrap_or_else(Instant::now));
-            if self.takes_no_answer() {
-                return Close::Now;
-            } else if head_began.is_some_and(|began| began.elapsed() >= STALL_TIMEOUT) {
-                return Close::UnlessBusy;
-            } else if idle >= IDLE_TIMEOUT {
-                return Close::Gracefully;
-            } else if idle >= IDLE_CHECK {
-                let enter = || proxy.idlers.enter(Duration::ZERO, self.evicted.clone());
-                lock(&self.activity).slot.get_or_insert_with(enter);
+            sleep(CHECK_INTERVAL).await;
+            if self.has_stalled_answer() {
+                return CloseMode::Now;
+            }
+            let idle_time = self.idle_time().unwrap_or_default();
+            let is_idle = idle_time >= CHECK_INTERVAL;
+            // HTTP/2 sends frames between requests as well.
+            let is_in_head = is_idle && !self.is_h2 && self.has_sent_bytes.load(Relaxed);
+            if !is_in_head {
+                head_began = None;
+            } else if head_began.get_or_insert_with(Instant::now).elapsed() >= timeouts::STALL {
+                return CloseMode::UnlessBusy;
+            }
+            if idle_time >= timeouts::IDLE {
+                return CloseMode::Gracefully;
+            }
+            if is_idle {
+                let add = || proxy.limits.connections.add_idle(self.evicted.clone());
+                lock(&self.activity).slot.get_or_insert_with(add);
             }
         }
     }
 
-    async fn must_close(self: Arc<Self>, proxy: Arc<Proxy>, close: watch::Receiver<()>) -> Close {
+    /// Ends when there is any reason to close the connection.
+    async fn must_close(
+        self: Arc<Self>,
+        proxy: Arc<Proxy>,
+        webhook_died: watch::Receiver<()>,
+    ) -> CloseMode {
         tokio::select! {
-            () = self.evicted.notified() => Close::UnlessBusy,
-            how = self.outstays_welcome(&proxy) => how,
-            () = self.go_away.notified() => Close::Gracefully,
-            () = self.told_to_close(close) => Close::Gracefully,
-            () = proxy.stopping.cancelled().then(|()| sleep(LAST_CALL)) => Close::Gracefully,
+            () = self.evicted.notified() => CloseMode::UnlessBusy,
+            mode = self.timed_out(&proxy) => mode,
+            () = self.go_away.notified() => CloseMode::Gracefully,
+            () = self.webhook_died(webhook_died) => CloseMode::Gracefully,
+            () = proxy.stopping.cancelled().then(|()| sleep(SHUTDOWN_GRACE)) => {
+                CloseMode::Gracefully
+            }
         }
     }
 }
 
-/// Takes a slot at once, so that the next connection finds it taken.
+/// Serves a connection on a task of its own. It is counted at once, so that the accept loop sees it
+/// before it takes the next.
 pub fn spawn(proxy: &Arc<Proxy>, socket: TcpStream, peer: SocketAddr) {
     let evicted = Arc::<Notify>::default();
-    let slot = proxy
-        .newcomers
-        .enter(handshake::HELLO_GRACE, evicted.clone());
+    let slot = proxy.limits.connections.add_new(evicted.clone());
     proxy
         .tasks
         .spawn(serve(proxy.clone(), socket, peer, slot, evicted));
@@ -184,28 +214,28 @@ async fn serve(
     proxy: Arc<Proxy>,
     socket: TcpStream,
     peer: SocketAddr,
-    mut slot: Slot,
+    mut slot: EvictionSlot,
     evicted: Arc<Notify>,
 ) {
-    let _memory = Share::regardless(call_memory::CONNECTION);
+    let _memory = MemoryReservation::overdraw(bytes::CONNECTION);
     let start = Instant::now();
     let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
     tracing::trace!(%peer, "accepted a connection");
     let stream = match Box::pin(handshake::accept(&proxy, socket, &mut slot, &evicted)).await {
         Ok(stream) => stream,
-        Err(Some(refusal)) => {
-            let cause = refusal.failure.cause.as_str();
+        Err(HandshakeError::Failed(failed)) => {
+            let cause = failed.failure.cause.as_str();
             tracing::debug!(%peer, cause, "a caller's handshake failed");
-            return proxy.refusals.add(&proxy, peer, start, refusal);
+            return proxy.failed_handshakes.add(&proxy, peer, start, failed);
         }
-        Err(None) => {
+        Err(HandshakeError::Abandoned) => {
             tracing::debug!(%peer, "a connection ended with no handshake");
             return proxy.metrics.count_empty_connection();
         }
     };
-    let (id, close) = proxy.keep_alives.register();
+    let (id, webhook_died) = proxy.keep_alive.register();
     let session = stream.get_ref().1;
-    let caller = Arc::new(Caller {
+    let caller = Arc::new(CallerConnection {
         id,
         peer,
         tls_version: tls::version_name(session.protocol_version()),
@@ -213,8 +243,8 @@ async fn serve(
         is_h2: session.alpn_protocol() == Some(b"h2"),
         go_away: Notify::new(),
         evicted,
-        has_spoken: Arc::default(),
-        activity: Mutex::new(Activity {
+        has_sent_bytes: Arc::default(),
+        activity: Mutex::new(ConnectionActivity {
             calls: 0,
             open_calls: 0,
             answering: 0,
@@ -229,52 +259,24 @@ async fn serve(
         took = ?caller.handshake,
         "a caller finished its handshake"
     );
-    // A task of its own, so that its timers and signals are not polled with every call.
-    let close = AbortOnDropHandle::new(tokio::spawn(
-        caller.clone().must_close(proxy.clone(), close),
-    ));
+    // This has a task of its own, so that its timers and signals are not polled with every call.
+    let must_close = caller.clone().must_close(proxy.clone(), webhook_died);
+    let close = AbortOnDropHandle::new(tokio::spawn(must_close));
     let service = service_fn(|request| {
-        Call::begin(proxy.clone(), caller.clone(), request)
+        ProxiedCall::begin(proxy.clone(), caller.clone(), request)
             .respond()
             .map(Ok::<_, Infallible>)
     });
-    let stream = TokioIo::new(Capped::new(stream, caller.has_spoken.clone()));
+    let stream = TokioIo::new(CappedReads::new(stream, caller.has_sent_bytes.clone()));
     if caller.is_h2 {
-        let mut builder = http2::Builder::new(StreamExecutor(proxy.slow_receivers.clone()));
-        builder
-            .auto_date_header(false)
-            .max_concurrent_streams(H2_STREAMS)
-            // Past this many streams that are cancelled before we get to them, the connection
-            // ends with all its calls. A caller may rightly cancel all that it has open, and more.
-            .max_pending_accept_reset_streams(2 * H2_STREAMS as usize)
-            .max_send_buf_size(H2_SEND_BUFFER)
-            .max_header_list_size(MAX_HEAD as u32);
-        // Calls that the webhook does not read must not stall the others on the connection.
-        // Each has reserved the memory for its window.
-        builder
-            .initial_stream_window_size(H2_STREAM_WINDOW)
-            .initial_connection_window_size(H2_STREAMS * H2_STREAM_WINDOW);
-        Box::pin(drive(
-            builder.serve_connection(stream, service),
-            http2::Connection::graceful_shutdown,
-            &caller,
-            close,
-        ))
-        .await;
+        let connection = http2_server(&proxy).serve_connection(stream, service);
+        let shut_down = http2::Connection::graceful_shutdown;
+        Box::pin(drive(connection, shut_down, &caller, close)).await;
     } else {
-        let mut builder = http1::Builder::new();
-        builder
-            .auto_date_header(false)
-            .title_case_headers(true)
-            .header_read_timeout(None)
-            .max_buf_size(MAX_HEAD);
-        let serving = Box::pin(drive(
-            builder.serve_connection(stream, service),
-            http1::Connection::graceful_shutdown,
-            &caller,
-            close,
-        ));
-        unless_stalled(serving, &proxy.slow_receivers).await;
+        let connection = http1_server().serve_connection(stream, service);
+        let shut_down = http1::Connection::graceful_shutdown;
+        let serving = Box::pin(drive(connection, shut_down, &caller, close));
+        unless_stalled(serving, &proxy.limits.calls.slow_receivers).await;
     }
     let calls = lock(&caller.activity).calls;
     tracing::debug!(%peer, calls, lasted = ?start.elapsed(), "a caller's connection closed");
@@ -283,28 +285,57 @@ async fn serve(
     }
 }
 
+fn http1_server() -> http1::Builder {
+    let mut builder = http1::Builder::new();
+    builder
+        .auto_date_header(false)
+        .title_case_headers(true)
+        .header_read_timeout(None)
+        .max_buf_size(MAX_HEAD);
+    builder
+}
+
+fn http2_server(proxy: &Proxy) -> http2::Builder<StreamExecutor> {
+    let executor = StreamExecutor(proxy.limits.calls.slow_receivers.clone());
+    let mut builder = http2::Builder::new(executor);
+    builder
+        .auto_date_header(false)
+        .max_concurrent_streams(H2_STREAMS)
+        // Past this many streams that are cancelled before we get to them, the connection ends
+        // with all its calls. A caller may rightly cancel all that it has open, and more.
+        .max_pending_accept_reset_streams(2 * H2_STREAMS as usize)
+        .max_send_buf_size(H2_SEND_BUFFER)
+        .max_header_list_size(MAX_HEAD as u32)
+        // Calls that the webhook does not read must not stall the others on the connection. Each
+        // has reserved the memory for its window.
+        .initial_stream_window_size(H2_STREAM_WINDOW)
+        .initial_connection_window_size(H2_STREAMS * H2_STREAM_WINDOW);
+    builder
+}
+
+/// Runs a connection until it ends, or until `close` says that it must.
 async fn drive<C: Future>(
     connection: C,
     shut_down: fn(Pin<&mut C>),
-    caller: &Caller,
-    close: AbortOnDropHandle<Close>,
+    caller: &CallerConnection,
+    close: AbortOnDropHandle<CloseMode>,
 ) {
     let mut connection = pin!(connection);
-    let how = tokio::select! {
+    let mode = tokio::select! {
         biased;
         _ = &mut connection => return,
-        how = close => how,
+        mode = close => mode,
     };
-    if let Ok(how) = &how {
-        tracing::trace!(peer = %caller.peer, ?how, "closing a caller's connection");
+    if let Ok(mode) = &mode {
+        tracing::trace!(peer = %caller.peer, ?mode, "closing a caller's connection");
     }
-    match how {
-        Ok(Close::Now) => return,
-        Ok(Close::UnlessBusy) if caller.idle_time().is_some() => return,
+    match mode {
+        Ok(CloseMode::Now) => return,
+        Ok(CloseMode::UnlessBusy) if caller.idle_time().is_some() => return,
         _ => shut_down(connection.as_mut()),
     }
     while tokio::time::timeout(LINGER, &mut connection).await.is_err() {
-        if caller.takes_no_answer() || caller.idle_time().is_some_and(|idle| idle >= LINGER) {
+        if caller.has_stalled_answer() || caller.idle_time().is_some_and(|idle| idle >= LINGER) {
             return;
         }
     }

@@ -9,46 +9,51 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 
 use super::Proxy;
-use crate::record::{Cause, Effect, Failure, Phase, Record, Trace};
+use crate::record::{Cause, Effect, Failure, Phase, Record, TraceContext};
 use crate::telemetry::Recorder;
 use crate::util::sync::lock;
 use crate::util::units::millis;
 
+/// How often the failures that were held back are summed up.
 const WINDOW: Duration = Duration::from_secs(10);
+/// How many failures of one cause get a record of their own in each window.
 const SHOWN_IN_WINDOW: u64 = 10;
 
-pub struct Refusal {
+/// A caller's TLS handshake that failed.
+pub struct FailedHandshake {
     pub failure: Failure,
     /// Whether it failed as an apiserver's call would, and not as curl's or a scanner's.
     pub like_apiserver: bool,
 }
 
-/// For each cause: how many there were in this window, and the latest that was held back.
+/// The failed handshakes of the current window, by cause.
 #[derive(Default)]
-pub struct Refusals(Mutex<BTreeMap<Cause, (u64, Option<Record>)>>);
+pub struct FailedHandshakes(Mutex<BTreeMap<Cause, RepeatedFailure>>);
 
-impl Refusals {
-    pub fn add(
-        &self,
-        proxy: &Proxy,
-        peer: SocketAddr,
-        start: Instant,
-        Refusal {
-            failure,
-            like_apiserver,
-        }: Refusal,
-    ) {
-        let (route, cause, elapsed) = (&proxy.settings.routes.any, failure.cause, start.elapsed());
-        let mut record = proxy.new_record(Timestamp::now() - elapsed, Trace::under(None), route);
-        record.fail(failure);
+/// The failed handshakes of one cause in the current window.
+#[derive(Default)]
+struct RepeatedFailure {
+    count: u64,
+    /// The latest of those that got no record of their own.
+    held_back: Option<Record>,
+}
+
+impl FailedHandshakes {
+    pub fn add(&self, proxy: &Proxy, peer: SocketAddr, start: Instant, failed: FailedHandshake) {
+        let route = &proxy.settings.routes.any;
+        let cause = failed.failure.cause;
+        let elapsed = start.elapsed();
+        let mut record =
+            proxy.new_record(Timestamp::now() - elapsed, TraceContext::under(None), route);
+        record.fail(failed.failure);
         record.phase = Some(Phase::Accept);
         record.timing.total_ms = millis(elapsed);
         record.connection.caller = Some(peer);
-        if like_apiserver {
+        if failed.like_apiserver {
             record.effect = Effect::of(record.outcome, record.cause, route.policy);
         }
         let mut causes = lock(&self.0);
-        let (count, held_back) = causes.entry(cause).or_default();
+        let RepeatedFailure { count, held_back } = causes.entry(cause).or_default();
         *count += 1;
         if *count <= SHOWN_IN_WINDOW {
             proxy.recorder.submit(0, || record);
@@ -57,8 +62,10 @@ impl Refusals {
         }
     }
 
+    /// Ends the window, with one record for each cause of which some were held back.
     pub fn summarise(&self, recorder: &Recorder) {
-        for (count, held_back) in std::mem::take(&mut *lock(&self.0)).into_values() {
+        let causes = std::mem::take(&mut *lock(&self.0));
+        for RepeatedFailure { count, held_back } in causes.into_values() {
             let Some(mut record) = held_back else {
                 continue;
             };
@@ -76,6 +83,6 @@ impl Refusals {
 pub async fn summarise_periodically(proxy: &Proxy) {
     loop {
         tokio::time::sleep(WINDOW).await;
-        proxy.refusals.summarise(&proxy.recorder);
+        proxy.failed_handshakes.summarise(&proxy.recorder);
     }
 }

@@ -4,6 +4,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
+use rustls::AlertDescription;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::Notify;
@@ -12,90 +13,112 @@ use tokio_rustls::LazyConfigAcceptor;
 use tokio_rustls::server::TlsStream;
 
 use super::Proxy;
-use super::connection_limit::Slot;
-use super::failed_handshakes::Refusal;
-use super::read_size::Buffered;
-use crate::record::{Cause, Failure, Version};
+use super::failed_handshakes::FailedHandshake;
+use super::limits::connections::FIRST_REQUEST_GRACE;
+use super::limits::eviction::EvictionSlot;
+use super::limits::timeouts;
+use super::read_size::BufferedReads;
+use crate::net::set_socket_options;
+use crate::record::{Cause, Failure, KubeVersion};
 use crate::tls;
 use crate::util::text::first_bytes;
 
-/// Go gives up on a handshake after 10 s.
-const TIMEOUT: Duration = Duration::from_secs(11);
+/// The time that a handshake still gets once the proxy is stopping.
 const TIMEOUT_AT_SHUTDOWN: Duration = Duration::from_secs(1);
-/// A certificate that is about to be mounted is worth a short wait.
+/// How long a handshake waits for a certificate that may be about to be mounted.
 const CERTIFICATE_WAIT: Duration = Duration::from_secs(2);
-/// While others wait for a slot, a caller gets this long for its hello, and then this long for its first request.
-pub const HELLO_GRACE: Duration = Duration::from_millis(100);
-const REQUEST_GRACE: Duration = Duration::from_secs(1);
-/// Below the shortest `timeoutSeconds`, so that a caller who leaves within it has not timed out.
+/// The time within which a hang-up may be that of a spare dial. It is below the shortest
+/// `timeoutSeconds`, so a caller who leaves within it has not timed out.
 const SPARE_DIAL: Duration = Duration::from_millis(800);
+/// The first byte of a TLS handshake record.
 const HANDSHAKE_RECORD: u8 = 0x16;
 
-/// `Err(None)` is a connection that closed without a word, as health checks and spare dials do.
+/// Why a connection has no TLS session.
+pub enum HandshakeError {
+    /// The handshake failed, which gets a record.
+    Failed(FailedHandshake),
+    /// The connection closed with no fault, as health checks and spare dials do, or was evicted.
+    Abandoned,
+}
+
+/// Completes the TLS handshake of a new connection.
 pub async fn accept(
     proxy: &Proxy,
     socket: TcpStream,
-    slot: &mut Slot,
+    slot: &mut EvictionSlot,
     evicted: &Notify,
-) -> Result<TlsStream<Buffered<TcpStream>>, Option<Refusal>> {
-    crate::upstream::tune(&socket);
+) -> Result<TlsStream<BufferedReads<TcpStream>>, HandshakeError> {
+    set_socket_options(&socket);
     let identity = &proxy.settings.identity;
-    let (start, mut spoke, mut said_hello, mut host) = (Instant::now(), false, false, None);
+    let start = Instant::now();
+    let mut has_sent_bytes = false;
+    let mut has_sent_hello = false;
+    let mut server_name = None;
     let steps = async {
         let mut first = [0; 32];
         let length = socket.peek(&mut first).await?;
-        spoke = length > 0;
-        if spoke && first[0] != HANDSHAKE_RECORD {
-            return Ok(Err(refuse(socket, &first[..length]).await));
+        has_sent_bytes = length > 0;
+        if has_sent_bytes && first[0] != HANDSHAKE_RECORD {
+            return Ok(Err(refuse_plaintext(socket, &first[..length]).await));
         }
-        let hello =
-            LazyConfigAcceptor::new(rustls::server::Acceptor::default(), Buffered::new(socket))
-                .await?;
-        said_hello = true;
-        slot.extend(REQUEST_GRACE);
-        host = hello.client_hello().server_name().map(str::to_owned);
+        let acceptor = rustls::server::Acceptor::default();
+        let hello = LazyConfigAcceptor::new(acceptor, BufferedReads::new(socket)).await?;
+        has_sent_hello = true;
+        slot.extend(FIRST_REQUEST_GRACE);
+        server_name = hello.client_hello().server_name().map(str::to_owned);
         if identity.get().is_err() {
             let _ = timeout(CERTIFICATE_WAIT, identity.available()).await;
         }
         hello.into_stream(proxy.server_tls.clone()).await.map(Ok)
     };
+    let shutdown = proxy
+        .stopping
+        .cancelled()
+        .then(|()| sleep(TIMEOUT_AT_SHUTDOWN));
     let result = tokio::select! {
         biased;
         result = steps => result,
-        () = sleep(TIMEOUT) => Err(io::ErrorKind::TimedOut.into()),
-        () = evicted.notified() => return Err(None),
-        () = proxy.stopping.cancelled().then(|()| sleep(TIMEOUT_AT_SHUTDOWN)) => return Err(None),
+        () = sleep(timeouts::HANDSHAKE) => Err(io::ErrorKind::TimedOut.into()),
+        () = evicted.notified() => return Err(HandshakeError::Abandoned),
+        () = shutdown => return Err(HandshakeError::Abandoned),
     };
-    match result {
-        Ok(result) => result.map_err(|failure| {
-            Some(Refusal {
-                failure,
-                like_apiserver: false,
-            })
-        }),
-        Err(error) if said_hello && is_dropped_spare(proxy, &error, start) => Err(None),
-        Err(error) => Err(spoke.then(|| Refusal {
-            failure: tls::diagnose_caller(&error, host.as_deref(), identity),
-            like_apiserver: tls::error_in(&error)
-                == Some(&rustls::Error::AlertReceived(
-                    rustls::AlertDescription::BadCertificate,
-                )),
-        })),
-    }
+    let failed = match result {
+        Ok(Ok(stream)) => return Ok(stream),
+        Ok(Err(failure)) => FailedHandshake {
+            failure,
+            like_apiserver: false,
+        },
+        Err(error) => {
+            if !has_sent_bytes || (has_sent_hello && is_dropped_spare(proxy, &error, start)) {
+                return Err(HandshakeError::Abandoned);
+            }
+            // Go sends this alert whatever is wrong with a certificate.
+            let bad_certificate = rustls::Error::AlertReceived(AlertDescription::BadCertificate);
+            FailedHandshake {
+                failure: tls::diagnose_caller(&error, server_name.as_deref(), identity),
+                like_apiserver: tls::error_in(&error) == Some(&bad_certificate),
+            }
+        }
+    };
+    Err(HandshakeError::Failed(failed))
 }
 
-/// Go dials for a call that finds no idle connection, and uses one that comes free meanwhile. An
-/// older apiserver then hangs up on the new one when the call ends, which may be at another replica.
+/// Whether the error may be an apiserver giving up a dial that it no longer needs. Go dials for a
+/// call that finds no idle connection, and uses one that comes free meanwhile. Before 1.32 the
+/// apiserver then hangs up on the new one when the call ends, which may be at another replica.
 fn is_dropped_spare(proxy: &Proxy, error: &io::Error, start: Instant) -> bool {
     use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
     let settings = &proxy.settings;
     matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof)
         && start.elapsed() < SPARE_DIAL
         && settings.identity.get().is_ok()
-        && (settings.kube_version).is_none_or(|version| version < Version::FINISHES_SPARE_DIALS)
+        && settings
+            .kube_version
+            .is_none_or(|version| version < KubeVersion::FINISHES_SPARE_DIALS)
 }
 
-async fn refuse(mut socket: TcpStream, first: &[u8]) -> Failure {
+/// Says why a connection that does not start with TLS failed, and tells an HTTP caller too.
+async fn refuse_plaintext(mut socket: TcpStream, first: &[u8]) -> Failure {
     let method = first.split(|byte| *byte == b' ').next().unwrap_or_default();
     let methods = [
         "GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "PRI",
@@ -121,7 +144,7 @@ async fn refuse(mut socket: TcpStream, first: &[u8]) -> Failure {
         tokio::io::copy(&mut socket.take(1 << 20), &mut tokio::io::sink()).await
     };
     let _ = timeout(Duration::from_millis(250), answer).await;
-    // Only up to the query, which could hold a token.
+    // The query is left out, since it could hold a token.
     let start = first
         .split(|byte| matches!(byte, b'?' | b'\r' | b'\n'))
         .next()

@@ -5,13 +5,17 @@ use std::time::Duration;
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::{Uri, Version, request};
 
+/// The W3C header that names the caller's trace and span.
 pub const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
+/// The W3C header with vendors' own data about that trace.
 pub const TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
 
+/// A header's first value, if it is ASCII.
 pub fn text(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
     headers.get(name)?.to_str().ok()
 }
 
+/// The words in the Connection headers.
 fn connection_options(headers: &HeaderMap) -> impl Iterator<Item = &str> {
     let lists = headers
         .get_all(header::CONNECTION)
@@ -24,6 +28,7 @@ pub fn says_close(headers: &HeaderMap) -> bool {
     connection_options(headers).any(|option| option.eq_ignore_ascii_case("close"))
 }
 
+/// Removes the headers that concern only one connection, and those that Connection names.
 pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
     let is_hop = |name: &&HeaderName| {
         matches!(
@@ -41,10 +46,10 @@ pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
         // Go reads these headers whatever Connection says, so they must arrive.
         let listed =
             connection_options(headers).filter_map(|option| HeaderName::try_from(option).ok());
-        let bears_on_call = |name: &str| {
+        let is_read_by_go = |name: &str| {
             name.starts_with("content-") || matches!(name, "host" | "location" | "retry-after")
         };
-        names.extend(listed.filter(|name| !bears_on_call(name.as_str())));
+        names.extend(listed.filter(|name| !is_read_by_go(name.as_str())));
     }
     for name in names {
         headers.remove(name);
@@ -59,8 +64,9 @@ pub fn prepare_request(head: &mut request::Parts, default_host: impl FnOnce() ->
             .uri
             .authority()
             .map_or_else(default_host, ToString::to_string);
-        head.headers
-            .extend(HeaderValue::try_from(host).map(|host| (header::HOST, host)));
+        if let Ok(host) = HeaderValue::try_from(host) {
+            head.headers.insert(header::HOST, host);
+        }
     }
     if head.uri.scheme().is_some() {
         head.uri = head
@@ -81,4 +87,34 @@ pub fn budget(uri: &Uri) -> Option<Duration> {
     crate::util::units::parse_duration(value)
         .ok()
         .filter(|budget| !budget.is_zero())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn connection_may_name_any_header_but_those_that_go_reads() {
+        let mut headers = HeaderMap::new();
+        for name in ["x-hop", "x-other", "content-type", "keep-alive"] {
+            headers.insert(name, HeaderValue::from_static("1"));
+        }
+        headers.insert(
+            "connection",
+            HeaderValue::from_static("X-Hop, content-type"),
+        );
+        remove_hop_by_hop(&mut headers);
+        let mut left: Vec<&str> = headers.keys().map(HeaderName::as_str).collect();
+        left.sort();
+        assert_eq!(left, ["content-type", "x-other"]);
+    }
+
+    #[test]
+    fn the_budget_is_a_positive_timeout_in_the_query() {
+        let seconds = |uri| budget(&Uri::from_static(uri)).map(|budget| budget.as_secs());
+        assert_eq!(seconds("/validate?a=b&timeout=10s"), Some(10));
+        for uri in ["/", "/?timeout=0s", "/?timeout=soon", "/?xtimeout=1s"] {
+            assert_eq!(seconds(uri), None, "{uri}");
+        }
+    }
 }

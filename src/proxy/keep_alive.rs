@@ -12,30 +12,39 @@ use tokio::sync::watch;
 
 use super::Proxy;
 use crate::record::Cause;
-use crate::upstream::Upstream;
+use crate::upstream::UpstreamPool;
 use crate::util::sync::lock;
 
+/// The pause between two probes of a webhook that may have died.
 const PROBE_PAUSE: Duration = Duration::from_millis(40);
+/// How long one probe may take. A webhook that is merely slow does not count as dead.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// The state that says which of the callers' connections are not to be kept alive.
 #[derive(Default)]
-pub struct KeepAlives {
+pub struct KeepAlivePolicy {
+    /// How many connections there have been, which is the next one's ID.
     opened: AtomicU64,
     /// Connections with a lower ID are retired.
     first_current: AtomicU64,
-    shedding_until: Mutex<Option<Instant>>,
-    close: watch::Sender<()>,
+    /// Until this time, new connections are retired too.
+    retiring_until: Mutex<Option<Instant>>,
+    webhook_died: watch::Sender<()>,
 }
 
-impl KeepAlives {
-    /// A new connection's ID, and the signal to close it.
+impl KeepAlivePolicy {
+    /// Returns a new connection's ID, and the signal that the webhook has died.
     pub fn register(&self) -> (u64, watch::Receiver<()>) {
-        (self.opened.fetch_add(1, Relaxed), self.close.subscribe())
+        (
+            self.opened.fetch_add(1, Relaxed),
+            self.webhook_died.subscribe(),
+        )
     }
 
+    /// Whether this connection is to be closed after its next answer.
     pub fn is_retired(&self, id: u64) -> bool {
         id < self.first_current.load(Relaxed)
-            || lock(&self.shedding_until).is_some_and(|until| Instant::now() < until)
+            || lock(&self.retiring_until).is_some_and(|until| Instant::now() < until)
     }
 
     fn retire_all(&self) {
@@ -43,27 +52,29 @@ impl KeepAlives {
     }
 
     /// Retires every connection, and those that open within this time.
-    pub fn shed_for(&self, duration: Duration) {
+    pub fn retire_for(&self, duration: Duration) {
         self.retire_all();
-        let mut until = lock(&self.shedding_until);
+        let mut until = lock(&self.retiring_until);
         *until = (*until).max(Some(Instant::now() + duration));
     }
 
-    /// Returns whether the failure suggests that the webhook is gone.
-    pub fn on_failure(&self, cause: Cause, upstream: &Upstream) -> bool {
+    /// Retires every connection if the failure suggests that the webhook is gone. Returns whether
+    /// it does.
+    pub fn on_failure(&self, cause: Cause, upstream: &UpstreamPool) -> bool {
         let is_gone =
             means_gone(cause) || matches!(cause, Cause::EofBeforeResponse | Cause::EofInResponse);
         if is_gone {
             self.retire_all();
             // With no other connection open there is nothing to close, and so nothing to ask.
-            if self.close.receiver_count() > 1 {
-                upstream.dropped.notify_one();
+            if self.webhook_died.receiver_count() > 1 {
+                upstream.connection_lost.notify_one();
             }
         }
         is_gone
     }
 }
 
+/// Whether a dial that fails with this cause shows that no webhook is there.
 fn means_gone(cause: Cause) -> bool {
     matches!(
         cause,
@@ -79,8 +90,10 @@ pub async fn close_when_webhook_dies(proxy: &Proxy) {
         matches!(probed, Ok(Err(failure)) if means_gone(failure.cause))
     };
     loop {
-        proxy.upstream.dropped.notified().await;
-        if !proxy.settings.target.is_loopback() || proxy.keep_alives.close.receiver_count() == 0 {
+        proxy.upstream.connection_lost.notified().await;
+        if !proxy.settings.target.is_loopback()
+            || proxy.keep_alive.webhook_died.receiver_count() == 0
+        {
             continue;
         }
         // A dying process may close its connections before its listener, so the second look decides.
@@ -89,7 +102,7 @@ pub async fn close_when_webhook_dies(proxy: &Proxy) {
             tokio::time::sleep(PROBE_PAUSE).await;
         }
         if is_dead().await && (was_dead || is_dead().await) {
-            proxy.keep_alives.close.send_replace(());
+            proxy.keep_alive.webhook_died.send_replace(());
         }
         tokio::time::sleep(PROBE_PAUSE).await;
     }

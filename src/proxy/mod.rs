@@ -3,21 +3,13 @@
 mod admin;
 mod bad_gateway;
 mod call;
-#[path = "limits/bytes.rs"]
-mod call_memory;
 mod connection;
-#[path = "limits/eviction.rs"]
-mod connection_limit;
-#[path = "limits/timeouts.rs"]
-mod deadline;
 mod failed_handshakes;
+mod finished_call;
 mod handshake;
 mod headers;
 mod keep_alive;
-#[path = "limits/process_memory.rs"]
-pub mod memory_limit;
-#[path = "finished_call.rs"]
-mod observation;
+mod limits;
 #[cfg(test)]
 mod panic_tests;
 mod passthrough;
@@ -28,93 +20,70 @@ mod response_body;
 mod retried_calls;
 mod routes;
 mod self_test;
-#[path = "limits/stalled_answers.rs"]
-mod stalled_answers;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use anyhow::Result;
-use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
+use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::net::target::Target;
-use crate::record::{Peer, Version};
+use crate::capture::CaptureWriter;
+use crate::net::ACCEPT_RETRY_PAUSE;
+use crate::net::Origin;
+use crate::record::{KubeVersion, TextPolicy, UpstreamAddress};
 use crate::telemetry::{Metrics, Recorder, Sampler, Telemetry};
-use crate::tls::{self, Bundle, ClientTls, Current, Identity, Verification};
-use crate::upstream::Upstream;
-use crate::util::memory_budget::{MemoryBudget, POOL};
-use connection_limit::ConnectionLimit;
-use failed_handshakes::Refusals;
-use keep_alive::KeepAlives;
+use crate::tls::{self, ClientTls, Reloadable, TlsIdentity, TrustRoots, Verification};
+use crate::upstream::UpstreamPool;
+pub use admin::WAITING_FOR_CERTIFICATE;
+use failed_handshakes::FailedHandshakes;
+use keep_alive::KeepAlivePolicy;
+pub use limits::{LimitOptions, process_memory};
+use limits::{Limits, timeouts};
 pub use passthrough::Passthrough;
+use retried_calls::RetriedCalls;
 pub use routes::Routes;
-pub use self_test::PASSED as SELF_TEST_PASSED;
+pub use self_test::SELF_TEST_PASSED;
+// TRANSITIONAL: use ProxySettings
+pub use ProxySettings as Settings;
 
-/// No apiserver waits longer than 30 s, so whatever still runs after this is not a review.
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(32);
-/// Past this many calls that wait for a late answer, a hang-up is passed on at once.
-const MAX_LATE_LISTENERS: usize = 256;
-const MAX_IDLE: usize = 128;
-/// A capture needs every request kept, and one may be 19 MB.
-const CAPTURE_MEMORY: u64 = 64 << 20;
-/// For all the answers that are gathered or wait to be judged.
-const ANSWER_MEMORY: u64 = 64 << 20;
-/// For all the requests that are read while the webhook takes none.
-const READ_AHEAD_MEMORY: u64 = 16 << 20;
-/// Between connections, while those that are open take more memory than there is for them.
-const OVERDRAWN_PAUSE: Duration = Duration::from_millis(2);
-/// Connections with no call: those that have had none yet, and as many that idle.
-const MAX_WAITING: u64 = 1024;
+/// The most idle connections to the webhook that are kept.
+const MAX_IDLE_UPSTREAM: usize = 128;
 
-pub struct Settings {
-    pub identity: Current<Identity>,
-    pub client_ca: Option<Current<Bundle>>,
-    pub target: Target,
+/// Everything that a proxy is told before it starts.
+pub struct ProxySettings {
+    /// The certificate that the proxy serves.
+    pub identity: Reloadable<TlsIdentity>,
+    /// If set, callers must present a certificate from one of these CAs.
+    pub client_ca: Option<Reloadable<TrustRoots>>,
+    /// The webhook.
+    pub target: Origin,
     pub upstream_tls: Option<ClientTls>,
-    /// Replaces the Host of each call.
+    /// The Host header to send in place of the caller's.
     pub upstream_host: Option<http::HeaderValue>,
-    /// For `attach`: a path that the proxy answers itself, and a certificate for its own name.
+    /// The path that the proxy answers itself, for `attach`.
     pub self_test_path: Option<String>,
-    pub self_test_identity: Option<Identity>,
+    /// A certificate for the proxy's own name, with which `attach` tries that path.
+    pub self_test_identity: Option<TlsIdentity>,
     pub routes: Routes,
-    pub kube_version: Option<Version>,
+    pub kube_version: Option<KubeVersion>,
     pub pod: Option<String>,
-    pub text_policy: crate::record::TextPolicy,
-    pub capture: Option<crate::capture::Capture>,
+    pub text_policy: TextPolicy,
+    pub capture: Option<CaptureWriter>,
+    /// How long to wait for an answer after its caller has left.
     pub late_answer_grace: Duration,
-    pub limits: Limits,
+    pub limits: LimitOptions,
 }
 
-#[derive(Clone, Copy)]
-pub struct Limits {
-    pub max_body: u64,
-    pub max_in_flight: usize,
-    /// The memory for requests that are kept until their answers have been judged.
-    pub check_memory: u64,
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        Self {
-            max_body: 64 << 20,
-            max_in_flight: 4096,
-            check_memory: 8 << 20,
-        }
-    }
-}
-
-impl Settings {
+impl ProxySettings {
     pub fn new(
-        identity: Current<Identity>,
-        target: Target,
+        identity: Reloadable<TlsIdentity>,
+        target: Origin,
         upstream_tls: Option<ClientTls>,
         routes: Routes,
     ) -> Self {
-        let limits = Limits::default();
         Self {
             identity,
             client_ca: None,
@@ -127,64 +96,52 @@ impl Settings {
             upstream_host: None,
             self_test_path: None,
             self_test_identity: None,
-            text_policy: crate::record::TextPolicy::default(),
+            text_policy: TextPolicy::default(),
             late_answer_grace: Duration::ZERO,
-            limits,
+            limits: LimitOptions::default(),
         }
     }
 }
 
+/// A running proxy: what all its connections and calls share.
 pub struct Proxy {
-    settings: Settings,
+    settings: ProxySettings,
     server_tls: Arc<rustls::ServerConfig>,
-    upstream: Arc<Upstream>,
-    peer: Arc<Peer>,
+    upstream: Arc<UpstreamPool>,
+    peer: Arc<UpstreamAddress>,
     recorder: Recorder,
     metrics: Arc<Metrics>,
     sampler: Sampler,
-    in_flight: AtomicUsize,
-    late_listeners: Arc<Semaphore>,
-    attempts: retried_calls::Attempts,
-    request_memory: Arc<MemoryBudget>,
-    answer_memory: Arc<MemoryBudget>,
-    read_ahead_memory: Arc<MemoryBudget>,
-    newcomers: Arc<ConnectionLimit>,
-    idlers: Arc<ConnectionLimit>,
-    slow_senders: Arc<ConnectionLimit>,
-    slow_receivers: Arc<ConnectionLimit>,
-    keep_alives: KeepAlives,
-    refusals: Refusals,
+    limits: Limits,
+    retried_calls: RetriedCalls,
+    keep_alive: KeepAlivePolicy,
+    failed_handshakes: FailedHandshakes,
+    /// The connections, and the calls that outlive theirs. Shutdown waits for them.
     tasks: TaskTracker,
-    leaving: AtomicBool,
+    /// Whether `/readyz` fails. The proxy still serves until `stopping` is cancelled.
+    is_shutting_down: AtomicBool,
+    /// Cancelled once no more connections are accepted.
     stopping: CancellationToken,
 }
 
 impl Proxy {
-    pub fn new(settings: Settings, telemetry: &Telemetry, recorder: Recorder) -> Result<Arc<Self>> {
-        let limits = settings.limits;
-        // Whatever waits may take only a share of the descriptors and the memory, so that calls still pass.
-        let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile)
-            .current
-            .unwrap_or(u64::MAX);
-        let fit_in_memory = POOL.limit() / call_memory::CONNECTION;
-        let waiting = MAX_WAITING.min(descriptors.min(fit_in_memory) / 8) as usize;
-        let capture_memory = if settings.capture.is_some() {
-            CAPTURE_MEMORY
-        } else {
-            0
-        };
+    pub fn new(
+        settings: ProxySettings,
+        telemetry: &Telemetry,
+        recorder: Recorder,
+    ) -> Result<Arc<Self>> {
         let proxy = Self {
             server_tls: tls::server_config(
                 settings.identity.clone(),
                 settings.self_test_identity.clone(),
                 settings.client_ca.clone(),
             )?,
-            upstream: Upstream::new(
+            upstream: UpstreamPool::new(
                 settings.target.clone(),
                 settings.upstream_tls.clone(),
-                MAX_IDLE,
+                MAX_IDLE_UPSTREAM,
             ),
-            peer: Arc::new(Peer {
+            peer: Arc::new(UpstreamAddress {
                 host: settings.target.host.clone(),
                 port: settings.target.port,
                 origin: settings.target.to_string(),
@@ -192,26 +149,12 @@ impl Proxy {
             recorder,
             metrics: telemetry.metrics.clone(),
             sampler: telemetry.sampler,
-            in_flight: AtomicUsize::new(0),
-            late_listeners: Arc::new(Semaphore::new(MAX_LATE_LISTENERS)),
-            attempts: retried_calls::Attempts::default(),
-            request_memory: MemoryBudget::of(limits.check_memory.max(capture_memory)),
-            answer_memory: MemoryBudget::of(limits.max_body.max(ANSWER_MEMORY)),
-            read_ahead_memory: MemoryBudget::of(READ_AHEAD_MEMORY),
-            newcomers: ConnectionLimit::new(waiting, "connections have yet to send a request"),
-            idlers: ConnectionLimit::new(waiting, "connections are idle"),
-            slow_senders: ConnectionLimit::new(
-                (limits.max_in_flight / 4).min(waiting),
-                "callers are slow to send their requests",
-            ),
-            slow_receivers: ConnectionLimit::new(
-                limits.max_in_flight.min(waiting) / 4,
-                "callers are slow to take their answers",
-            ),
-            keep_alives: KeepAlives::default(),
-            refusals: Refusals::default(),
+            limits: Limits::new(settings.limits, settings.capture.is_some()),
+            retried_calls: RetriedCalls::default(),
+            keep_alive: KeepAlivePolicy::default(),
+            failed_handshakes: FailedHandshakes::default(),
             tasks: TaskTracker::new(),
-            leaving: AtomicBool::new(false),
+            is_shutting_down: AtomicBool::new(false),
             stopping: CancellationToken::new(),
             settings,
         };
@@ -229,77 +172,77 @@ impl Proxy {
             () = failed_handshakes::summarise_periodically(&self) => {}
             () = stop => {}
         }
-        // Closing the socket would reset the connections that the kernel has already accepted.
-        if let Ok(listener) = listener.into_std() {
-            while let Ok((socket, peer)) = listener.accept() {
-                if let Ok(socket) = socket
-                    .set_nonblocking(true)
-                    .and_then(|()| tokio::net::TcpStream::from_std(socket))
-                {
-                    connection::spawn(&self, socket, peer);
-                }
-            }
-        }
-        self.keep_alives.shed_for(DRAIN_TIMEOUT);
+        self.accept_backlog(listener);
+        self.keep_alive.retire_for(timeouts::SHUTDOWN);
         self.stopping.cancel();
         self.tasks.close();
-        if tokio::time::timeout(DRAIN_TIMEOUT, self.tasks.wait())
-            .await
-            .is_err()
-        {
+        let ended = tokio::time::timeout(timeouts::SHUTDOWN, self.tasks.wait()).await;
+        if ended.is_err() {
             tracing::warn!("giving up on the connections that are still open");
         }
-        self.refusals.summarise(&self.recorder);
+        self.failed_handshakes.summarise(&self.recorder);
     }
 
     async fn accept(self: &Arc<Self>, listener: &TcpListener) {
-        let mut failing = false;
+        let mut is_failing = false;
         loop {
-            self.newcomers.has_space().await;
-            if POOL.is_overdrawn() {
-                tokio::time::sleep(OVERDRAWN_PAUSE).await;
-            }
+            self.limits.connections.wait_for_room().await;
             match listener.accept().await {
                 Ok((socket, peer)) => {
-                    failing = false;
+                    is_failing = false;
                     connection::spawn(self, socket, peer);
                 }
                 Err(error) => {
-                    if !std::mem::replace(&mut failing, true) {
+                    if !is_failing {
                         tracing::warn!("cannot accept a connection, and will keep trying: {error}");
                     }
-                    tokio::time::sleep(Duration::from_millis(20)).await;
+                    is_failing = true;
+                    tokio::time::sleep(ACCEPT_RETRY_PAUSE).await;
                 }
+            }
+        }
+    }
+
+    /// Serves the connections that the kernel has already accepted, and closes the listener, which
+    /// would otherwise reset them.
+    fn accept_backlog(self: &Arc<Self>, listener: TcpListener) {
+        let Ok(listener) = listener.into_std() else {
+            return;
+        };
+        while let Ok((socket, peer)) = listener.accept() {
+            if socket.set_nonblocking(true).is_ok()
+                && let Ok(socket) = TcpStream::from_std(socket)
+            {
+                connection::spawn(self, socket, peer);
             }
         }
     }
 
     /// Reports when certificates expire, and redials the webhook when they change.
     fn watch_certificates(&self) {
-        let identity = |which, current: &Current<Identity>| {
+        let identity = |which, current: &Reloadable<TlsIdentity>| {
             let current = current.clone();
             self.redial_on_change(&current);
             self.metrics.watch_certificate(which, move || {
                 current.get().ok().map(|identity| identity.expires)
             });
         };
-        let bundle = |which, current: &Current<Bundle>| {
+        let bundle = |which, current: &Reloadable<TrustRoots>| {
             let current = current.clone();
             self.redial_on_change(&current);
             self.metrics
                 .watch_certificate(which, move || current.get().ok()?.expires());
         };
         identity("serving", &self.settings.identity);
-        self.settings
-            .client_ca
-            .iter()
-            .for_each(|ca| bundle("client_ca", ca));
+        if let Some(ca) = &self.settings.client_ca {
+            bundle("client_ca", ca);
+        }
         let Some(tls) = &self.settings.upstream_tls else {
             return;
         };
-        tls.identity
-            .iter()
-            .for_each(|ours| identity("upstream_client", ours));
+        if let Some(ours) = &tls.identity {
+            identity("upstream_client", ours);
+        }
         if let Verification::Enforce(ca) | Verification::Report(ca) = &tls.verification {
             bundle("upstream_ca", ca);
         }
@@ -308,7 +251,7 @@ impl Proxy {
             .watch_certificate("upstream", move || upstream.certificate_expires());
     }
 
-    fn redial_on_change<T: Send + Sync + 'static>(&self, current: &Current<T>) {
+    fn redial_on_change<T: Send + Sync + 'static>(&self, current: &Reloadable<T>) {
         let (mut changes, upstream) = (current.changes(), self.upstream.clone());
         tokio::spawn(async move {
             while changes.changed().await.is_ok() {

@@ -3,21 +3,25 @@
 use std::sync::mpsc;
 
 use super::*;
-use crate::net::listen::Address;
+use crate::net::listen::ListenAddress;
 use crate::record::Record;
-use crate::tls::generate::Generated;
+use crate::tls::generate::GeneratedCertificates;
 use crate::upstream::ReviewClient;
 
 pub const PANIC_IN_SCANNER: &[u8] = b"panic in the scanner";
 const PANIC_IN_RECORDER: &[u8] = b"panic in the recorder";
 const TIMEOUT: Duration = Duration::from_secs(60);
 
-fn listen(tls: bool) -> (TcpListener, Target) {
-    let listener = Address::LOOPBACK.reserve("").unwrap().listen().unwrap();
+fn listen(tls: bool) -> (TcpListener, Origin) {
+    let listener = ListenAddress::LOOPBACK
+        .reserve("")
+        .unwrap()
+        .listen()
+        .unwrap();
     let port = listener.local_addr().unwrap().port();
     (
         listener,
-        Target {
+        Origin {
             tls,
             host: "127.0.0.1".into(),
             port,
@@ -37,7 +41,8 @@ async fn a_panic_while_observing_costs_that_record_and_not_the_call() {
     };
     tokio::spawn(crate::net::http_server::serve(listener, 8, TIMEOUT, echo));
 
-    let (mut telemetry, (sizes, recorded)) = (Telemetry::silent().unwrap(), mpsc::channel());
+    let mut telemetry = Telemetry::silent().unwrap();
+    let (sizes, recorded) = mpsc::channel();
     let listener = move |record: &Record| {
         assert_ne!(
             record.request.bytes,
@@ -49,15 +54,15 @@ async fn a_panic_while_observing_costs_that_record_and_not_the_call() {
     let recorder = telemetry
         .recorder(None, TIMEOUT, vec![Box::new(listener)])
         .unwrap();
-    let identity = Current::fixed(
-        Generated::for_names(&["proxy".into()])
+    let identity = Reloadable::fixed(
+        GeneratedCertificates::for_names(&["proxy".into()])
             .unwrap()
             .identity()
             .unwrap(),
     );
     let verification = Verification::Compare(identity.clone());
     let proxy = Proxy::new(
-        Settings::new(identity, webhook, None, Routes::new(&[])),
+        ProxySettings::new(identity, webhook, None, Routes::new(&[])),
         &telemetry,
         recorder,
     )

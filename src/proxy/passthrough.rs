@@ -1,13 +1,12 @@
 //! The other ports of a Service that `attach` has pointed at this pod. Their bytes pass unread.
 
 use std::str::FromStr;
-use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::upstream::tune;
+use crate::net::{ACCEPT_RETRY_PAUSE, set_socket_options};
 
-/// `PORT=HOST:PORT`
+/// A port whose connections are copied to another address, written as `PORT=HOST:PORT`.
 #[derive(Clone)]
 pub struct Passthrough {
     pub port: u16,
@@ -34,14 +33,14 @@ impl Passthrough {
     pub async fn serve(self, listener: TcpListener) {
         loop {
             let Ok((mut caller, _)) = listener.accept().await else {
-                tokio::time::sleep(Duration::from_millis(20)).await;
+                tokio::time::sleep(ACCEPT_RETRY_PAUSE).await;
                 continue;
             };
             let destination = self.destination.clone();
             tokio::spawn(async move {
                 let mut server = TcpStream::connect(destination).await?;
-                tune(&caller);
-                tune(&server);
+                set_socket_options(&caller);
+                set_socket_options(&server);
                 tokio::io::copy_bidirectional(&mut caller, &mut server).await
             });
         }

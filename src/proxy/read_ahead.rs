@@ -6,16 +6,17 @@ use std::sync::Arc;
 use bytes::Bytes;
 use hyper::body::Frame;
 
-use crate::util::memory_budget::{MemoryBudget, Share};
+use crate::util::memory_budget::{MemoryBudget, MemoryReservation};
 
-/// Only this much of a request is ever read ahead.
+/// The most of one request that is read ahead.
 pub const READ_AHEAD: u64 = 256 << 10;
 
-/// Pieces are copied into one buffer, so a body costs the same however finely it was cut.
+/// The bytes that have been read ahead. Pieces are copied into one buffer, so a body costs the same
+/// however finely it was cut.
 #[derive(Default)]
 pub struct ReadAhead {
     data: Vec<u8>,
-    share: Option<Share>,
+    reservation: Option<MemoryReservation>,
     trailers: Option<Frame<Bytes>>,
 }
 
@@ -27,15 +28,15 @@ impl ReadAhead {
     /// Whether another piece may be read, of `expected` more bytes in all. The first piece is
     /// within what the call has reserved.
     pub fn make_room(&mut self, expected: u64, memory: &Arc<MemoryBudget>) -> bool {
-        if self.data.is_empty() || self.share.is_some() {
+        if self.data.is_empty() || self.reservation.is_some() {
             return true;
         }
-        let mut share = memory.share();
-        if share.grow_to(self.data.len() as u64 + expected) {
+        let mut reservation = memory.reservation();
+        if reservation.grow_to(self.data.len() as u64 + expected) {
             self.data.reserve_exact(expected as usize);
-            self.share = Some(share);
+            self.reservation = Some(reservation);
         }
-        self.share.is_some()
+        self.reservation.is_some()
     }
 
     pub fn push(&mut self, frame: Frame<Bytes>) {
@@ -48,13 +49,14 @@ impl ReadAhead {
         }
     }
 
+    /// Takes all the data, or once that is gone, the trailers.
     pub fn pop(&mut self) -> Option<Frame<Bytes>> {
         if self.data.is_empty() {
             return self.trailers.take();
         }
         let data = std::mem::take(&mut self.data);
-        Some(Frame::data(match self.share.take() {
-            Some(share) => share.attach(data),
+        Some(Frame::data(match self.reservation.take() {
+            Some(reservation) => reservation.attach(data),
             None => data.into(),
         }))
     }

@@ -1,4 +1,5 @@
-//! Sizes the reads from a caller. Left alone, rustls takes 4 KiB from its socket at a time, and hyper up to 128 KiB.
+//! The size of the reads from a caller. Left alone, rustls takes 4 KiB from its socket at a time,
+//! and hyper up to 128 KiB.
 
 use std::cell::Cell;
 use std::io::{self, IoSlice};
@@ -12,29 +13,32 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
 use crate::net::write_pieces;
 
-/// Two full records. Larger reads save little time, and every busy connection holds their memory.
+/// The size of a read from the socket, which is two full TLS records. Larger reads save little
+/// time, and every busy connection holds their memory.
 const SOCKET_READ: usize = 33 << 10;
-/// hyper doubles its buffers whenever a read fills one, so a read stops just short of 32 KiB.
+/// The most that hyper gets from one read. It doubles its buffers whenever a read fills one, so a
+/// read stops just short of 32 KiB.
 const LARGEST_READ: u64 = (32 << 10) - 1;
 
 thread_local! {
-    /// A connection holds a buffer only while there is something in it.
+    /// The buffer for the next read. A connection keeps it only while there is something in it.
     static SPARE: Cell<Option<Box<[u8]>>> = const { Cell::new(None) };
 }
 
-/// Goes under TLS.
-pub struct Buffered<S> {
+/// A socket that is read in large pieces. It goes under TLS.
+pub struct BufferedReads<S> {
     stream: S,
     unread: Option<(Box<[u8]>, Range<usize>)>,
 }
 
-/// Goes above TLS, which joins as many records as a read has room for.
-pub struct Capped<S> {
+/// A stream whose reads stop at [`LARGEST_READ`]. It goes above TLS, which joins as many records as
+/// a read has room for.
+pub struct CappedReads<S> {
     stream: S,
     has_read: Arc<AtomicBool>,
 }
 
-impl<S> Buffered<S> {
+impl<S> BufferedReads<S> {
     pub fn new(stream: S) -> Self {
         Self {
             stream,
@@ -43,14 +47,14 @@ impl<S> Buffered<S> {
     }
 }
 
-impl<S> Capped<S> {
+impl<S> CappedReads<S> {
     /// `has_read` is set whenever bytes arrive.
     pub fn new(stream: S, has_read: Arc<AtomicBool>) -> Self {
         Self { stream, has_read }
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Buffered<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for BufferedReads<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -78,7 +82,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Buffered<S> {
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Capped<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for CappedReads<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -90,6 +94,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Capped<S> {
     }
 }
 
+/// Implements `AsyncWrite` for a wrapper that only changes reads.
 macro_rules! writes_pass_through {
     ($wrapper:ident) => {
         impl<S: AsyncWrite + Unpin> AsyncWrite for $wrapper<S> {
@@ -127,8 +132,8 @@ macro_rules! writes_pass_through {
     };
 }
 
-writes_pass_through!(Buffered);
-writes_pass_through!(Capped);
+writes_pass_through!(BufferedReads);
+writes_pass_through!(CappedReads);
 
 #[cfg(test)]
 mod tests {
@@ -137,7 +142,7 @@ mod tests {
     #[tokio::test]
     async fn reads_stop_at_a_size_that_keeps_hyper_from_growing() {
         let sent: Vec<u8> = (0..70_000_u32).map(|index| (index % 251) as u8).collect();
-        let mut capped = Capped::new(sent.as_slice(), Arc::default());
+        let mut capped = CappedReads::new(sent.as_slice(), Arc::default());
         let (mut buffer, mut received) = (vec![0; 128 << 10], Vec::new());
         for expected in [32_767, 32_767, 4_466, 0] {
             assert_eq!(capped.read(&mut buffer).await.unwrap(), expected);

@@ -10,30 +10,34 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 
+use super::limits::bytes::ByteLimit;
 use super::read_ahead::{READ_AHEAD, ReadAhead};
-use crate::admission::Scanner;
-use crate::upstream::Progress;
-use crate::util::memory_budget::{MemoryBudget, Share};
+use crate::admission::ReviewScanner;
+use crate::record::Phase;
+use crate::upstream::CallProgress;
+use crate::util::memory_budget::{MemoryBudget, MemoryReservation};
 use crate::util::sync::lock;
 
-/// After a failure the rest of the request is read, or closing would reset the connection before
-/// the caller had seen our answer. These bound that.
+/// How long `drain` waits for the next piece of a request.
 const DRAIN_PAUSE: Duration = Duration::from_millis(250);
+/// How long `drain` takes at most.
 const DRAIN_TOTAL: Duration = Duration::from_secs(2);
 
-/// A copy of the request, within `--check-memory`. Holding hyper's own pieces would pin its larger buffers.
-pub struct Kept {
+/// A copy of the request's body, against which a patch is checked. Holding hyper's own pieces
+/// instead would pin its larger buffers.
+pub struct RequestCopy {
     bytes: Vec<u8>,
-    share: Share,
+    reservation: MemoryReservation,
 }
 
-impl Kept {
+impl RequestCopy {
+    /// Returns whether there was memory for the piece.
     fn push(&mut self, piece: &[u8], declared: Option<u64>) -> bool {
         let needed = (self.bytes.len() + piece.len()) as u64;
         if needed > self.bytes.capacity() as u64 {
             // With no declared length it grows by an eighth, so that little of the share lies unused.
             let room = declared.unwrap_or(needed + needed / 8).max(needed);
-            if !self.share.grow_to(room) {
+            if !self.reservation.grow_to(room) {
                 return false;
             }
             self.bytes.reserve_exact(room as usize - self.bytes.len());
@@ -51,60 +55,69 @@ impl Kept {
     }
 }
 
+/// How much of a request's body has arrived.
 #[derive(Clone, Copy, PartialEq)]
-pub enum State {
+pub enum BodyState {
+    /// More is to come.
     Open,
+    /// The caller has sent all of it.
     Complete,
     /// The caller hung up, or sent a body that is not valid HTTP.
     Broken,
 }
 
-pub struct Inbound {
+/// The body of a caller's request, and what has been learnt from it so far.
+pub struct RequestBody {
     body: Incoming,
     ahead: ReadAhead,
-    pub state: State,
+    pub state: BodyState,
+    /// Its Content-Length.
     pub declared: Option<u64>,
     pub received: u64,
     limit: u64,
-    forwarding: bool,
-    /// `None` once taken, or after a panic.
-    pub scanner: Option<Scanner>,
-    pub kept: Option<Kept>,
-    always_kept: bool,
+    is_forwarding: bool,
+    /// This is `None` once taken, or after a panic.
+    pub scanner: Option<ReviewScanner>,
+    /// This is `None` if there was no memory for it, or it is not needed.
+    pub copy: Option<RequestCopy>,
+    /// Whether the copy is kept even for an AdmissionReview, whose answer needs it only for a
+    /// patch.
+    always_copied: bool,
     /// Whether the last poll found that the caller had sent nothing more yet.
-    pub starved: bool,
+    pub is_waiting_for_caller: bool,
 }
 
 /// What the call, its drop guard and the connection to the webhook all work on.
-pub struct Shared {
-    pub inbound: Mutex<Inbound>,
-    pub progress: Mutex<Progress>,
-    /// Held here, since the buffers may outlive the call. `None` for a call that was refused.
-    pub memory: Option<Share>,
+pub struct CallState {
+    pub request: Mutex<RequestBody>,
+    pub progress: Mutex<CallProgress>,
+    /// The call's memory, or `None` if it was refused. It is held here, since the buffers may
+    /// outlive the call.
+    pub memory: Option<MemoryReservation>,
 }
 
-impl Inbound {
-    pub fn new(body: Incoming, limit: u64, memory: &Arc<MemoryBudget>, always_kept: bool) -> Self {
+impl RequestBody {
+    pub fn new(body: Incoming, limit: &ByteLimit, always_copied: bool) -> Self {
         let declared = body.size_hint().exact();
         Self {
             state: if body.is_end_stream() {
-                State::Complete
+                BodyState::Complete
             } else {
-                State::Open
+                BodyState::Open
             },
-            kept: Some(Kept {
+            copy: Some(RequestCopy {
                 bytes: Vec::new(),
-                share: memory.share(),
+                reservation: limit.request_copies.reservation(),
             }),
             body,
             ahead: ReadAhead::default(),
             declared,
             received: 0,
-            limit,
-            forwarding: true,
-            scanner: Some(Scanner::default()),
-            always_kept,
-            starved: false,
+            limit: limit.max_body,
+            is_forwarding: true,
+            scanner: Some(ReviewScanner::default()),
+            always_copied,
+            is_waiting_for_caller: false,
         }
     }
 
@@ -112,17 +125,29 @@ impl Inbound {
         self.received.max(self.declared.unwrap_or(0)) > self.limit
     }
 
+    /// What the proxy is waiting for, as the end of the sentence "the proxy was still …".
+    pub fn describe_activity(&self, progress: &CallProgress) -> String {
+        if progress.phase() == Phase::Send && self.is_waiting_for_caller {
+            let received = self.received;
+            format!(
+                "waiting for the caller to send the rest of its request, after {received} bytes"
+            )
+        } else {
+            progress.describe_activity().to_owned()
+        }
+    }
+
     fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<Frame<Bytes>>> {
-        if self.state != State::Open {
+        if self.state != BodyState::Open {
             return Poll::Ready(None);
         }
-        self.starved = true;
+        self.is_waiting_for_caller = true;
         let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
-        self.starved = false;
+        self.is_waiting_for_caller = false;
         self.state = match &frame {
-            Some(Err(_)) => State::Broken,
-            Some(Ok(_)) if !self.body.is_end_stream() => State::Open,
-            _ => State::Complete,
+            Some(Err(_)) => BodyState::Broken,
+            Some(Ok(_)) if !self.body.is_end_stream() => BodyState::Open,
+            _ => BodyState::Complete,
         };
         let frame = frame.and_then(Result::ok);
         if let Some(data) = frame.as_ref().and_then(Frame::data_ref) {
@@ -131,9 +156,10 @@ impl Inbound {
         Poll::Ready(frame)
     }
 
+    /// Scans and copies a piece. A panic in the scanner costs the record, and never the call.
     fn observe(&mut self, data: &Bytes) {
         self.received += data.len() as u64;
-        let scan = |scanner: &mut Scanner| {
+        let scan = |scanner: &mut ReviewScanner| {
             #[cfg(test)]
             assert_ne!(
                 data,
@@ -142,21 +168,28 @@ impl Inbound {
             );
             scanner.feed(data);
         };
-        self.scanner
-            .take_if(|scanner| catch_unwind(AssertUnwindSafe(|| scan(scanner))).is_err());
-        let needless = !self.always_kept
+        if let Some(scanner) = &mut self.scanner
+            && catch_unwind(AssertUnwindSafe(|| scan(scanner))).is_err()
+        {
+            self.scanner = None;
+        }
+        let is_needless = !self.always_copied
             && self
                 .scanner
                 .as_ref()
-                .is_some_and(Scanner::is_plain_admission);
-        self.kept
-            .take_if(|kept| needless || !kept.push(data, self.declared));
+                .is_some_and(ReviewScanner::is_plain_admission);
+        if let Some(copy) = &mut self.copy
+            && (is_needless || !copy.push(data, self.declared))
+        {
+            self.copy = None;
+        }
     }
 
-    /// With no room in `memory` the rest waits in the kernel, and a hang-up is seen only later.
+    /// Reads on while the webhook takes nothing, so that a hang-up is seen. With no room in
+    /// `memory` the rest waits in the kernel, and a hang-up is seen only later.
     pub fn read_ahead(&mut self, cx: &mut Context<'_>, memory: &Arc<MemoryBudget>) {
         let end = self.declared.unwrap_or(u64::MAX).min(READ_AHEAD);
-        while self.state == State::Open
+        while self.state == BodyState::Open
             && self.received < READ_AHEAD
             && self
                 .ahead
@@ -168,17 +201,18 @@ impl Inbound {
     }
 
     fn is_forwarded(&self) -> bool {
-        self.state == State::Complete && self.ahead.is_empty()
+        self.state == BodyState::Complete && self.ahead.is_empty()
     }
 }
 
-impl Shared {
-    /// Stops forwarding, and reads what the caller is still sending.
+impl CallState {
+    /// Stops forwarding, and reads what the caller is still sending. Closing with that unread would
+    /// reset the connection before the caller had seen our answer.
     pub async fn drain(&self) {
         let start = Instant::now();
-        lock(&self.inbound).forwarding = false;
-        while lock(&self.inbound).state == State::Open && start.elapsed() < DRAIN_TOTAL {
-            let next = std::future::poll_fn(|cx| lock(&self.inbound).poll_next(cx));
+        lock(&self.request).is_forwarding = false;
+        while lock(&self.request).state == BodyState::Open && start.elapsed() < DRAIN_TOTAL {
+            let next = std::future::poll_fn(|cx| lock(&self.request).poll_next(cx));
             if tokio::time::timeout(DRAIN_PAUSE, next).await.is_err() {
                 return;
             }
@@ -187,9 +221,9 @@ impl Shared {
 }
 
 /// The request body as the webhook's connection sees it.
-pub struct Forwarded(pub Arc<Shared>);
+pub struct ForwardedBody(pub Arc<CallState>);
 
-impl Body for Forwarded {
+impl Body for ForwardedBody {
     type Data = Bytes;
     type Error = io::Error;
 
@@ -197,24 +231,24 @@ impl Body for Forwarded {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        let mut inbound = lock(&self.0.inbound);
-        let frame = match inbound.ahead.pop() {
-            None if inbound.forwarding => ready!(inbound.poll_next(cx)),
+        let mut request = lock(&self.0.request);
+        let frame = match request.ahead.pop() {
+            None if request.is_forwarding => ready!(request.poll_next(cx)),
             frame => frame,
         };
-        // An error, so that the webhook never takes a part of a request for the whole.
-        if !inbound.forwarding || inbound.state == State::Broken || inbound.is_too_large() {
+        // This is an error, so that the webhook never takes a part of a request for the whole.
+        if !request.is_forwarding || request.state == BodyState::Broken || request.is_too_large() {
             return Poll::Ready(Some(Err(io::Error::other("the request's body broke off"))));
         }
         Poll::Ready(frame.map(Ok))
     }
 
     fn is_end_stream(&self) -> bool {
-        lock(&self.0.inbound).is_forwarded()
+        lock(&self.0.request).is_forwarded()
     }
 
     fn size_hint(&self) -> SizeHint {
-        lock(&self.0.inbound)
+        lock(&self.0.request)
             .declared
             .map_or_else(SizeHint::default, SizeHint::with_exact)
     }

@@ -7,59 +7,68 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use hyper::body::{Body, Frame, SizeHint};
 
-use super::call::Call;
-use super::call_memory::STREAMED_ANSWER;
-use super::observation::Ending;
-use super::stalled_answers::{self, Piece};
-use crate::upstream::Reply;
-use crate::util::memory_budget::Share;
+use super::call::ProxiedCall;
+use super::finished_call::CallEnd;
+use super::limits::bytes::STREAMED_ANSWER;
+use super::limits::stalled_answers::{self, PieceState};
+use crate::upstream::UpstreamResponse;
+use crate::util::memory_budget::MemoryReservation;
 
-/// A large answer is handed over in pieces, so that a hang-up in the middle of it is seen.
+/// The most that is handed to hyper at once, so that a hang-up in a large answer is seen.
 const PIECE: usize = 256 << 10;
 
-pub struct Outbound {
-    call: Call,
-    source: Source,
-    /// Applies once the last byte is handed over.
-    ending: Option<Ending>,
-    _buffers: Option<Share>,
+/// The body of the answer that the caller gets.
+pub struct ResponseBody {
+    call: ProxiedCall,
+    source: ResponseSource,
+    /// How the call ends once the last byte is handed over. Until then, to leave is to hang up.
+    end: Option<CallEnd>,
+    _buffers: Option<MemoryReservation>,
 }
 
-enum Source {
-    Whole(Bytes),
-    Streaming(Box<Reply>),
+/// Where the bytes of an answer come from.
+enum ResponseSource {
+    /// What is left of a body that is in memory.
+    Buffered(Bytes),
+    /// The connection to the webhook.
+    Streaming(Box<UpstreamResponse>),
 }
 
-impl Outbound {
-    pub fn whole(mut call: Call, body: Bytes, mut ending: Option<Ending>) -> Self {
-        call.ending = ending.take_if(|_| body.len() <= PIECE);
+impl ResponseBody {
+    pub fn buffered(mut call: ProxiedCall, body: Bytes, mut end: Option<CallEnd>) -> Self {
+        if body.len() <= PIECE {
+            call.end = end.take();
+        }
         Self {
             call,
-            source: Source::Whole(body),
-            ending,
+            source: ResponseSource::Buffered(body),
+            end,
             _buffers: None,
         }
     }
 
-    /// A caller may leave a watch whenever it likes, but to leave a review's answer is to hang up.
-    pub fn streaming(mut call: Call, reply: Box<Reply>, mut ending: Option<Ending>) -> Self {
-        call.ending = ending.take_if(|ending| matches!(ending, Ending::Streamed));
+    pub fn streaming(mut call: ProxiedCall, response: Box<UpstreamResponse>, end: CallEnd) -> Self {
+        let mut end = Some(end);
+        // A caller may leave a watch whenever it likes.
+        if matches!(end, Some(CallEnd::Streamed)) {
+            call.end = end.take();
+        }
         Self {
             call,
-            source: Source::Streaming(reply),
-            ending,
-            _buffers: Some(Share::regardless(STREAMED_ANSWER)),
+            source: ResponseSource::Streaming(response),
+            end,
+            _buffers: Some(MemoryReservation::overdraw(STREAMED_ANSWER)),
         }
     }
 }
 
-impl Drop for Outbound {
+impl Drop for ResponseBody {
     fn drop(&mut self) {
-        stalled_answers::note(Piece::Taken);
+        stalled_answers::set_piece_state(PieceState::Taken);
     }
 }
 
-impl Body for Outbound {
+impl Body for ResponseBody {
     type Data = Bytes;
     type Error = io::Error;
 
@@ -68,35 +77,40 @@ impl Body for Outbound {
         cx: &mut Context<'_>,
     ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         let this = self.get_mut();
-        stalled_answers::note(Piece::Taken);
+        stalled_answers::set_piece_state(PieceState::Taken);
         let piece = match &mut this.source {
-            Source::Whole(body) => (!body.is_empty()).then(|| body.split_to(body.len().min(PIECE))),
-            Source::Streaming(reply) => ready!(reply.poll_data(cx, &this.call.shared.progress))
-                .map_err(|failure| {
-                    this.call.ending = Some(Ending::Failed(failure));
-                    io::ErrorKind::ConnectionAborted
-                })?,
+            ResponseSource::Buffered(body) if body.is_empty() => None,
+            ResponseSource::Buffered(body) => Some(body.split_to(body.len().min(PIECE))),
+            ResponseSource::Streaming(response) => {
+                match ready!(response.poll_data(cx, &this.call.state.progress)) {
+                    Ok(piece) => piece,
+                    Err(failure) => {
+                        this.call.end = Some(CallEnd::Failed(failure));
+                        return Poll::Ready(Some(Err(io::ErrorKind::ConnectionAborted.into())));
+                    }
+                }
+            }
         };
-        if this.ending.is_some() && this.is_end_stream() {
-            this.call.ending = this.ending.take();
+        if this.end.is_some() && this.is_end_stream() {
+            this.call.end = this.end.take();
         }
         if piece.is_some() {
-            stalled_answers::note(Piece::Offered);
+            stalled_answers::set_piece_state(PieceState::Offered);
         }
         Poll::Ready(piece.map(|piece| Ok(Frame::data(piece))))
     }
 
     fn is_end_stream(&self) -> bool {
         match &self.source {
-            Source::Whole(body) => body.is_empty(),
-            Source::Streaming(reply) => reply.is_end_stream(),
+            ResponseSource::Buffered(body) => body.is_empty(),
+            ResponseSource::Streaming(response) => response.is_end_stream(),
         }
     }
 
     fn size_hint(&self) -> SizeHint {
         match &self.source {
-            Source::Whole(body) => SizeHint::with_exact(body.len() as u64),
-            Source::Streaming(_) => SizeHint::default(),
+            ResponseSource::Buffered(body) => SizeHint::with_exact(body.len() as u64),
+            ResponseSource::Streaming(_) => SizeHint::default(),
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use crate::record::{FailurePolicy, Webhook, WebhookType};
+use crate::record::{FailurePolicy, WebhookFlag, WebhookType};
 
 /// What all the webhooks on one path have in common.
 #[derive(Debug, Default, PartialEq)]
@@ -19,71 +19,105 @@ pub struct Route {
 }
 
 impl Route {
-    fn shared_by(webhooks: &[&Webhook], path: Option<&str>) -> Arc<Self> {
-        fn agreed<T: PartialEq>(mut values: impl Iterator<Item = Option<T>>) -> Option<T> {
-            let first = values.next()?;
-            if values.all(|value| value == first) {
-                first
-            } else {
-                None
-            }
-        }
-        let joined = |field: fn(&Webhook) -> &Option<String>| {
-            let names: std::collections::BTreeSet<&str> = webhooks
-                .iter()
-                .filter_map(|webhook| field(webhook).as_deref())
-                .collect();
-            Some(Vec::from_iter(names).join(",")).filter(|names| !names.is_empty())
-        };
-        let webhook_type = agreed(webhooks.iter().map(|webhook| webhook.webhook_type));
+    fn shared_by(webhooks: &[&WebhookFlag], path: Option<&str>) -> Arc<Self> {
+        let each = || webhooks.iter();
+        let webhook_type = agreed(each().map(|webhook| webhook.webhook_type));
+        let has_validating = each().any(|one| one.webhook_type == Some(WebhookType::Validating));
         Arc::new(Self {
             path: path.map(|path| if path.is_empty() { "/" } else { path }.into()),
-            webhook: joined(|webhook| &webhook.name),
-            configuration: joined(|webhook| &webhook.configuration),
-            policy: agreed(webhooks.iter().map(|webhook| webhook.policy)),
-            mixed_types: webhook_type.is_none()
-                && webhooks
-                    .iter()
-                    .any(|webhook| webhook.webhook_type == Some(WebhookType::Validating)),
+            webhook: joined(each().filter_map(|webhook| webhook.name.as_deref())),
+            configuration: joined(each().filter_map(|webhook| webhook.configuration.as_deref())),
+            policy: agreed(each().map(|webhook| webhook.policy)),
+            mixed_types: webhook_type.is_none() && has_validating,
             webhook_type,
         })
     }
 }
 
+/// The value that all have, if they have the same.
+fn agreed<T: PartialEq>(mut values: impl Iterator<Item = Option<T>>) -> Option<T> {
+    let first = values.next()?;
+    if values.all(|value| value == first) {
+        first
+    } else {
+        None
+    }
+}
+
+/// The distinct names with commas between them, if there are any.
+fn joined<'a>(names: impl Iterator<Item = &'a str>) -> Option<String> {
+    let mut names: Vec<&str> = names.collect();
+    if names.is_empty() {
+        return None;
+    }
+    names.sort_unstable();
+    names.dedup();
+    Some(names.join(","))
+}
+
+/// The route of each path that a `--webhook` names.
 pub struct Routes {
     by_path: HashMap<String, Arc<Route>>,
+    /// The route of every other path.
     pub(super) fallback: Arc<Route>,
-    /// For a connection that fails before it names a path.
+    /// What all webhooks have in common, for a connection that fails before it names a path.
     pub(super) any: Arc<Route>,
 }
 
 impl Routes {
-    pub fn new(webhooks: &[Webhook]) -> Self {
+    pub fn new(webhooks: &[WebhookFlag]) -> Self {
         let on = |path: Option<&str>| {
             let sharing: Vec<_> = webhooks
                 .iter()
-                .filter(|webhook| webhook.path.as_deref().map(key) == path)
+                .filter(|webhook| webhook.path.as_deref().map(without_trailing_slash) == path)
                 .collect();
             Route::shared_by(&sharing, path)
         };
         let paths = webhooks
             .iter()
-            .filter_map(|webhook| webhook.path.as_deref().map(key));
+            .filter_map(|webhook| webhook.path.as_deref().map(without_trailing_slash));
         Self {
             by_path: paths
                 .map(|path| (path.to_owned(), on(Some(path))))
                 .collect(),
             fallback: on(None),
-            any: Route::shared_by(&Vec::from_iter(webhooks), None),
+            any: Route::shared_by(&webhooks.iter().collect::<Vec<_>>(), None),
         }
     }
 
     pub(super) fn find(&self, path: &str) -> Option<&Arc<Route>> {
-        self.by_path.get(key(path))
+        self.by_path.get(without_trailing_slash(path))
     }
 }
 
-/// The apiserver drops a trailing slash from the configured path.
-fn key(path: &str) -> &str {
+/// The path by which a route is found. The apiserver drops a trailing slash from the configured
+/// one.
+fn without_trailing_slash(path: &str) -> &str {
     path.trim_end_matches('/')
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shared_path_has_all_names_and_only_what_its_webhooks_agree_on() {
+        let webhooks = [
+            "name=b,path=/both/,type=mutating,failure-policy=Fail",
+            "name=a,path=/both,type=validating,failure-policy=Fail",
+            "name=c,failure-policy=Ignore",
+        ];
+        let routes = Routes::new(&webhooks.map(|flag| flag.parse().unwrap()));
+        let expected = Route {
+            path: Some("/both".into()),
+            webhook: Some("a,b".into()),
+            policy: Some(FailurePolicy::Fail),
+            mixed_types: true,
+            ..Route::default()
+        };
+        assert_eq!(**routes.find("/both").unwrap(), expected);
+        assert_eq!(routes.find("/other"), None);
+        assert_eq!(routes.fallback.webhook.as_deref(), Some("c"));
+        assert_eq!(routes.any.policy, None);
+    }
 }

@@ -4,24 +4,26 @@
 use http::response;
 
 use super::{Proxy, bad_gateway};
-use crate::admission::Answer;
+use crate::admission::WebhookResponse;
 use crate::record::Failure;
 use crate::tls::Verification;
 
-pub const PASSED: &str = "webhook-tap self-test: reached";
+/// The start of the self-test's message, which `attach` looks for in the apiserver's error.
+pub const SELF_TEST_PASSED: &str = "webhook-tap self-test: reached";
 
 impl Proxy {
-    /// Also says whether the certificate that we serve would pass for the webhook's own.
-    pub(super) fn self_test(&self) -> (response::Parts, Answer) {
+    /// The answer on the self-test path. It also says whether the certificate that we serve would
+    /// pass for the webhook's own.
+    pub(super) fn self_test(&self) -> (response::Parts, WebhookResponse) {
         let message = match self.served_certificate_fault() {
-            Some(fault) => format!("{PASSED}, but {fault}"),
-            None => PASSED.into(),
+            Some(fault) => format!("{SELF_TEST_PASSED}, but {fault}"),
+            None => SELF_TEST_PASSED.into(),
         };
         let (head, body) = bad_gateway::with_message(&message, None);
-        let answer = Answer {
+        let answer = WebhookResponse {
             status: 502,
             body,
-            ..Answer::default()
+            ..WebhookResponse::default()
         };
         (head, answer)
     }

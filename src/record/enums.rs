@@ -3,6 +3,7 @@
 use crate::util::string_enum;
 
 string_enum! {
+    /// What the webhook did with a call.
     #[derive(Default)]
     Outcome {
         Allowed = "allowed",
@@ -29,6 +30,7 @@ string_enum! {
 }
 
 string_enum! {
+    /// The kind of configuration that registers a webhook.
     WebhookType {
         Mutating = "mutating",
         Validating = "validating",
@@ -37,6 +39,7 @@ string_enum! {
 }
 
 string_enum! {
+    /// A webhook's `failurePolicy`.
     FailurePolicy {
         Fail = "Fail",
         Ignore = "Ignore",

@@ -5,9 +5,10 @@ use std::time::Duration;
 use crate::record::{Outcome, Record};
 use crate::util::units::millis;
 
-/// A record must meet every field that is set, and any one item of a list.
+/// The conditions on the records to show. A record must meet every field that is set, and any one
+/// item of a list.
 #[derive(Clone, Default)]
-pub struct Filter {
+pub struct RecordFilter {
     pub failed: bool,
     pub outcomes: Vec<Outcome>,
     pub slower_than: Option<Duration>,
@@ -16,7 +17,8 @@ pub struct Filter {
     pub users: Vec<String>,
 }
 
-impl Filter {
+impl RecordFilter {
+    /// Whether the record meets the conditions.
     pub fn admits(&self, record: &Record) -> bool {
         let request = &record.request;
         let among = |wanted: &[String], value: &Option<String>| {
@@ -33,5 +35,26 @@ impl Filter {
             && (among(&self.kinds, &request.kind) || among(&self.kinds, &request.resource))
             && among(&self.namespaces, &request.namespace)
             && among(&self.users, &request.user)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_must_meet_every_field_and_any_item_of_a_list() {
+        let mut record = Record::default();
+        record.request.kind = Some("Pod".into());
+        record.request.resource = Some("pods".into());
+        let of_kinds = |kinds: &[&str], failed| RecordFilter {
+            kinds: kinds.iter().map(ToString::to_string).collect(),
+            failed,
+            ..RecordFilter::default()
+        };
+        assert!(of_kinds(&[], false).admits(&record));
+        assert!(of_kinds(&["Secret", "PODS"], false).admits(&record));
+        assert!(!of_kinds(&["Secret"], false).admits(&record));
+        assert!(!of_kinds(&["Pod"], true).admits(&record));
     }
 }

@@ -17,21 +17,29 @@ use serde::{Deserialize, Serialize, Serializer};
 
 pub use cause::Cause;
 pub use enums::{Effect, FailurePolicy, Note, Outcome, Phase, WebhookType};
-pub use filter::Filter;
+pub use filter::RecordFilter;
 pub use gate::{Detail, Gate, TextPolicy};
-pub use trace::{Peer, Trace};
-pub use version::Version;
-pub use webhook::Webhook;
+pub use trace::{TraceContext, UpstreamAddress};
+pub use version::KubeVersion;
+pub use webhook::WebhookFlag;
+// TRANSITIONAL: use KubeVersion, RecordFilter, RequestSummary, ResponseSummary, WebhookFlag
+pub use {
+    KubeVersion as Version, RecordFilter as Filter, RequestSummary as Request,
+    ResponseSummary as Response, WebhookFlag as Webhook,
+};
 
 /// The version of the record's JSON. Fields may be added without changing it.
 pub const SCHEMA: u32 = 1;
 
+/// The name of the object in the dry runs with which `attach` and `check` try a webhook.
 pub const PROBE_NAME: &str = "webhook-tap-probe";
 
-/// Caps, in bytes, on text that others choose.
+/// The most bytes that are recorded of a name or path that others choose.
 pub const MAX_NAME: usize = 512;
+/// The most bytes that are recorded of a webhook's message or warning.
 pub const MAX_MESSAGE: usize = 1024;
 
+/// All that is kept of one call. `docs/reference` describes its JSON field by field.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Record {
@@ -49,6 +57,7 @@ pub struct Record {
     pub outcome: Outcome,
     pub effect: Effect,
     pub cause: Option<Cause>,
+    /// The evidence for the cause, and any remarks.
     pub detail: Option<String>,
     /// Where a call that got no whole answer stopped.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -57,23 +66,24 @@ pub struct Record {
     /// How many failed handshakes this record sums up, when it stands for more than itself.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub repeats: Option<u64>,
-    pub request: Request,
-    pub response: Response,
+    pub request: RequestSummary,
+    pub response: ResponseSummary,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub late_answer: Option<LateAnswer>,
     /// What happened to the pod at that moment. Only `tail` knows.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pod_event: Option<String>,
     pub timing: Timing,
-    pub connection: Connection,
+    pub connection: ConnectionSummary,
     #[serde(skip)]
-    pub trace: Trace,
+    pub trace: TraceContext,
 }
 
-/// Who asked for what. Nothing of the object is here but its identity.
+/// What a record keeps of a review's request: who asked for what. Nothing of the object is here but
+/// its identity.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Request {
+pub struct RequestSummary {
     pub uid: Option<String>,
     pub operation: Option<String>,
     pub group: Option<String>,
@@ -91,9 +101,10 @@ pub struct Request {
     pub bytes: u64,
 }
 
+/// What a record keeps of the webhook's answer.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Response {
+pub struct ResponseSummary {
     pub http_status: Option<u16>,
     pub code: Option<i32>,
     pub message: Option<String>,
@@ -102,6 +113,7 @@ pub struct Response {
     pub bytes: u64,
 }
 
+/// One operation of a JSON Patch, without its value.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PatchStep {
@@ -118,6 +130,7 @@ pub struct LateAnswer {
     pub late_ms: f64,
 }
 
+/// How long a call and each of its phases took, and the timeout that it had.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Timing {
@@ -137,9 +150,10 @@ pub struct Timing {
     pub receive_ms: Option<f64>,
 }
 
+/// What a record keeps of the connections from the caller and to the webhook.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Connection {
+pub struct ConnectionSummary {
     pub caller: Option<std::net::SocketAddr>,
     /// The caller's HTTP and TLS versions, such as `1.1` and `1.3`.
     pub http: Option<std::borrow::Cow<'static, str>>,
@@ -152,12 +166,12 @@ pub struct Connection {
     pub in_flight: Option<usize>,
 }
 
-/// A cause with its evidence.
+/// Why a call failed: a cause with its evidence.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{cause}: {detail}")]
 pub struct Failure {
     pub cause: Cause,
-    /// Holds no text of the webhook's answer.
+    /// The evidence, with no text of the webhook's answer.
     pub detail: String,
     /// The detail with that text, where it quotes any.
     quotes: Option<Detail>,
@@ -166,6 +180,7 @@ pub struct Failure {
 }
 
 impl Cause {
+    /// A failure with this cause. `detail` must hold no text of the webhook's answer.
     pub fn because(self, detail: impl Into<String>) -> Failure {
         Failure {
             cause: self,
@@ -177,7 +192,7 @@ impl Cause {
 }
 
 impl Record {
-    pub fn new(time: Timestamp, trace: Trace) -> Self {
+    pub fn new(time: Timestamp, trace: TraceContext) -> Self {
         Self {
             schema: SCHEMA,
             time,
@@ -206,20 +221,21 @@ impl Record {
         self.request.name.as_deref() == Some(PROBE_NAME) && self.request.dry_run == Some(true)
     }
 
+    /// The share of its timeout that the call used.
     pub fn budget_used(&self) -> Option<f64> {
         let budget = self.timing.budget_ms.filter(|ms| *ms > 0)?;
         Some(self.timing.total_ms / budget as f64)
     }
 
-    /// The record as a line of JSON that is also safe to print.
+    /// Appends the record as a line of JSON that is also safe to print.
     pub fn write_json(&self, out: &mut Vec<u8>) {
         let start = out.len();
         // Writing plain structs to memory cannot fail.
         let _ = serde_json::to_writer(&mut *out, self);
-        if out[start..]
-            .iter()
-            .fold(false, |found, byte| found | (*byte >= 0x7f))
-        {
+        // A fold is vectorised, which `any` is not.
+        let bytes = out[start..].iter();
+        let may_be_unprintable = bytes.fold(false, |found, byte| found | (*byte >= 0x7f));
+        if may_be_unprintable {
             let json = out.split_off(start);
             out.extend(
                 crate::util::text::printable_json(&String::from_utf8_lossy(&json)).as_bytes(),
@@ -246,7 +262,8 @@ impl Timing {
 }
 
 impl Effect {
-    /// `policy` is `None` where it was not given, or differs between the webhooks on a path.
+    /// What the apiserver does with a call. `policy` is `None` where it was not given, or differs
+    /// between the webhooks on a path.
     pub fn of(outcome: Outcome, cause: Option<Cause>, policy: Option<FailurePolicy>) -> Self {
         match (outcome, cause, policy) {
             (Outcome::Allowed | Outcome::Patched | Outcome::Converted, ..) => Self::Admitted,

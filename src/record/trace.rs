@@ -1,16 +1,17 @@
 //! A call's place in a distributed trace (W3C Trace Context).
 
-/// Where a call was sent.
+/// The webhook's address, in the forms that a client span needs.
 #[derive(Debug)]
-pub struct Peer {
+pub struct UpstreamAddress {
     pub host: String,
     pub port: u16,
     /// The URL up to its path.
     pub origin: String,
 }
 
+/// A call's trace and span IDs, and what else only its spans need.
 #[derive(Clone, Debug, Default)]
-pub struct Trace {
+pub struct TraceContext {
     pub id: u128,
     /// The caller's span, and whether the caller sampled it.
     pub parent: Option<(u64, bool)>,
@@ -18,15 +19,16 @@ pub struct Trace {
     pub client_span: u64,
     /// The sampler's choice at the start. A call that turns out badly is exported regardless.
     pub sampled: bool,
+    /// The caller's `tracestate`.
     pub state: Option<String>,
-    /// What only the spans need: the configured path that the call matched, where it went, and the
-    /// status that the caller got.
+    /// The configured path that the call matched.
     pub route: Option<std::sync::Arc<str>>,
-    pub peer: Option<std::sync::Arc<Peer>>,
+    pub peer: Option<std::sync::Arc<UpstreamAddress>>,
+    /// The HTTP status that the caller got.
     pub status_sent: Option<u16>,
 }
 
-impl Trace {
+impl TraceContext {
     /// Continues the caller's trace, or starts one if the header is missing or malformed.
     pub fn under(traceparent: Option<&str>) -> Self {
         let caller = traceparent.and_then(parse);
@@ -51,18 +53,25 @@ impl Trace {
     }
 }
 
-/// OpenTelemetry's propagator also takes ids that are too short or signed, which W3C forbids.
+/// The trace ID, span ID and sampled flag of a `traceparent`. OpenTelemetry's propagator also takes
+/// IDs that are too short or signed, which W3C forbids.
 fn parse(header: &str) -> Option<(u128, u64, bool)> {
     let mut parts = header.trim().split('-');
     let mut hex = |digits: usize| {
         let part = parts.next().filter(|part| part.len() == digits)?;
         let lower_hex = part.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f'));
-        u128::from_str_radix(part, 16).ok().filter(|_| lower_hex)
+        if !lower_hex {
+            return None;
+        }
+        u128::from_str_radix(part, 16).ok()
     };
     let (version, id, span, flags) = (hex(2)?, hex(32)?, hex(16)?, hex(2)?);
     // Only a later version may add fields.
     let well_formed = version != 0xff && (version != 0 || parts.next().is_none());
-    (well_formed && id != 0 && span != 0).then_some((id, span as u64, flags & 1 == 1))
+    if !well_formed || id == 0 || span == 0 {
+        return None;
+    }
+    Some((id, span as u64, flags & 1 == 1))
 }
 
 #[cfg(test)]
@@ -78,7 +87,7 @@ mod tests {
             (format!("00-{ID}-00000000000000ab-00"), false),
             (format!("01-{ID}-00000000000000ab-03-more"), true),
         ] {
-            let trace = Trace::under(Some(&header));
+            let trace = TraceContext::under(Some(&header));
             assert_eq!(
                 (trace.id_hex().as_str(), trace.parent),
                 (ID, Some((0xab, sampled)))
@@ -96,7 +105,7 @@ mod tests {
             format!("00-{ID}-00000000000000ab-01-more"),
             "nonsense".to_owned(),
         ] {
-            let trace = Trace::under(Some(&header));
+            let trace = TraceContext::under(Some(&header));
             assert_eq!(trace.parent, None, "{header}");
             assert_ne!(trace.id_hex(), ID);
         }

@@ -7,22 +7,26 @@ use super::{FailurePolicy, Note, Record, WebhookType};
 
 /// The major and minor version of Kubernetes.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-pub struct Version(pub u32, pub u32);
+pub struct KubeVersion(pub u32, pub u32);
 
-impl Version {
-    /// Before it, Go gave up a dial, even in mid-handshake, once another connection had served the call.
+impl KubeVersion {
+    /// The first version that finishes a dial which it no longer needs. Before it, Go gave one up,
+    /// even in mid-handshake, once another connection had served the call.
     pub const FINISHES_SPARE_DIALS: Self = Self(1, 32);
+    /// The first version that refuses a certificate with a negative serial number.
     pub const REFUSES_NEGATIVE_SERIALS: Self = Self(1, 32);
-    /// Before it, a patch that does not decode was an internal error, which no `failurePolicy` covers.
+    /// The first version whose `failurePolicy` covers a patch that does not decode. Before it, that
+    /// was an internal error.
     pub const IGNORES_UNDECODABLE_PATCHES: Self = Self(1, 34);
 
-    /// Whether what follows from it still holds after an upgrade, which a pod may outlive.
+    /// Whether no later version treats calls differently, so that what follows from this one still
+    /// holds after an upgrade, which a pod may outlive.
     pub fn is_lasting(self) -> bool {
         self >= Self::IGNORES_UNDECODABLE_PATCHES
     }
 }
 
-impl FromStr for Version {
+impl FromStr for KubeVersion {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -40,7 +44,7 @@ impl FromStr for Version {
     }
 }
 
-impl fmt::Display for Version {
+impl fmt::Display for KubeVersion {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}.{}", self.0, self.1)
     }
@@ -51,11 +55,11 @@ impl Record {
     pub fn policy_in_force(
         &self,
         configured: Option<FailurePolicy>,
-        version: Option<Version>,
+        version: Option<KubeVersion>,
     ) -> Option<FailurePolicy> {
         match version {
             _ if !self.notes.contains(&Note::UndecodablePatch) => configured,
-            Some(version) if version >= Version::IGNORES_UNDECODABLE_PATCHES => configured,
+            Some(version) if version >= KubeVersion::IGNORES_UNDECODABLE_PATCHES => configured,
             // A validating webhook's patch is never decoded, so the type must be known too.
             Some(_) if self.webhook_type == Some(WebhookType::Mutating) => {
                 Some(FailurePolicy::Fail)
@@ -68,7 +72,7 @@ impl Record {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::record::{Effect, Outcome, Trace};
+    use crate::record::{Effect, Outcome, TraceContext};
 
     #[test]
     fn an_undecodable_patch_has_an_effect_only_where_it_is_certain() {
@@ -86,9 +90,9 @@ mod tests {
             let record = Record {
                 webhook_type,
                 notes: vec![Note::UndecodablePatch],
-                ..Record::new(jiff::Timestamp::UNIX_EPOCH, Trace::under(None))
+                ..Record::new(jiff::Timestamp::UNIX_EPOCH, TraceContext::under(None))
             };
-            let in_force = record.policy_in_force(policy, minor.map(|minor| Version(1, minor)));
+            let in_force = record.policy_in_force(policy, minor.map(|minor| KubeVersion(1, minor)));
             assert_eq!(
                 Effect::of(Outcome::Failed, None, in_force),
                 effect,

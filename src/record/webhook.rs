@@ -4,18 +4,18 @@ use std::str::FromStr;
 
 use super::{FailurePolicy, WebhookType};
 
-/// One `--webhook` flag.
+/// The value of one `--webhook` flag: a webhook's name, path, type and failure policy.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Webhook {
+pub struct WebhookFlag {
     pub name: Option<String>,
     pub configuration: Option<String>,
-    /// `None` stands for every path that no other webhook claims.
+    /// Its path. `None` stands for every path that no other webhook claims.
     pub path: Option<String>,
     pub webhook_type: Option<WebhookType>,
     pub policy: Option<FailurePolicy>,
 }
 
-impl FromStr for Webhook {
+impl FromStr for WebhookFlag {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -59,7 +59,7 @@ impl FromStr for Webhook {
     }
 }
 
-impl std::fmt::Display for Webhook {
+impl std::fmt::Display for WebhookFlag {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let fields = [
             ("name", self.name.as_deref()),

@@ -13,22 +13,24 @@ use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
-use super::line_writer::{LineWriter, style_of};
+use super::line_writer::LineWriter;
 use super::otlp::SpanQueue;
 use super::verbose::Verbosity;
-use crate::record::table::{RED, Style, YELLOW};
+use crate::output::terminal::{RED, YELLOW};
+use crate::output::{Style, style_of};
 use crate::util::text::printable;
 
-/// Libraries stay out at every level: their events could quote a body or a token, or feed the
-/// exporter its own spans.
-pub fn ours(level: Level) -> Targets {
+/// A filter for this crate's events. Libraries stay out at every level: their events could quote a
+/// body or a token, or feed the exporter its own spans.
+pub fn own_events(level: Level) -> Targets {
     Targets::new().with_target("webhook_tap", level)
 }
 
+/// Sets the process's `tracing` subscriber and panic hook. Returns the writer of stderr.
 pub fn install(spans: Option<SpanQueue>, verbosity: &Verbosity) -> Result<LineWriter> {
     let stderr = std::io::stderr();
     let file = File::from(stderr.as_fd().try_clone_to_owned()?);
-    let sink = LineWriter::start(file.into(), Arc::default(), |_| {})?;
+    let writer = LineWriter::start(file.into(), Arc::default(), |_| {})?;
     let traces = spans.map(|processor| {
         let provider = SdkTracerProvider::builder()
             .with_sampler(Sampler::AlwaysOn)
@@ -39,17 +41,17 @@ pub fn install(spans: Option<SpanQueue>, verbosity: &Verbosity) -> Result<LineWr
             .with_location(false)
             .with_threads(false)
             .with_tracked_inactivity(false)
-            .with_filter(ours(Level::INFO))
+            .with_filter(own_events(Level::INFO))
     });
-    let lines = Lines {
-        sink: sink.clone(),
+    let lines = StderrLayer {
+        writer: writer.clone(),
         style: style_of(&stderr),
     };
     tracing::subscriber::set_global_default(
         tracing_subscriber::registry()
             .with(traces)
-            .with(lines.with_filter(ours(Level::INFO)))
-            .with(verbosity.layer(sink.clone())),
+            .with(lines.with_filter(own_events(Level::INFO)))
+            .with(verbosity.layer(writer.clone())),
     )?;
     for part in &verbosity.unreadable {
         tracing::warn!("ignoring {part:?} in RUST_LOG; write it like webhook_tap=debug, or use -v");
@@ -57,34 +59,39 @@ pub fn install(spans: Option<SpanQueue>, verbosity: &Verbosity) -> Result<LineWr
     let (os, arch) = (std::env::consts::OS, std::env::consts::ARCH);
     tracing::debug!("webhook-tap {} on {os}/{arch}", env!("CARGO_PKG_VERSION"));
 
-    let panics = sink.clone();
-    // The default hook writes to stderr itself, which may block, and its message may quote a body.
+    report_panics_to(writer.clone());
+    Ok(writer)
+}
+
+/// Replaces the default panic hook, which writes to stderr itself and so may block, and whose
+/// message may quote a body.
+fn report_panics_to(stderr: LineWriter) {
     std::panic::set_hook(Box::new(move |panic| {
-        let place = panic
+        let location = panic
             .location()
             .map(ToString::to_string)
             .unwrap_or_default();
-        panics.write(
-            format!("error: a bug in webhook-tap panicked at {place}; please report it\n")
+        stderr.write(
+            format!("error: a bug in webhook-tap panicked at {location}; please report it\n")
                 .as_bytes(),
         );
         if std::thread::current().name() == Some("main") {
-            panics.wait_until_written(
+            stderr.wait_until_written(
                 std::time::Instant::now() + std::time::Duration::from_millis(20),
             );
         }
     }));
-    Ok(sink)
 }
 
-struct Lines {
-    sink: LineWriter,
+/// The layer that prints events from `info` up, as plain sentences.
+struct StderrLayer {
+    writer: LineWriter,
     style: Style,
 }
 
-impl<S: Subscriber> Layer<S> for Lines {
+impl<S: Subscriber> Layer<S> for StderrLayer {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        let mut message = Message(String::new());
+        let mut message = EventMessage(String::new());
         event.record(&mut message);
         let label = match *event.metadata().level() {
             Level::ERROR => self.style.paint(RED, "error: "),
@@ -92,13 +99,14 @@ impl<S: Subscriber> Layer<S> for Lines {
             _ => String::new(),
         };
         let line = format!("{label}{}\n", printable(&message.0));
-        self.sink.write(self.style.fit(line).as_bytes());
+        self.writer.write(self.style.fit(line).as_bytes());
     }
 }
 
-struct Message(String);
+/// The message of an event, without its other fields.
+struct EventMessage(String);
 
-impl Visit for Message {
+impl Visit for EventMessage {
     fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
         if field.name() == "message" {
             let _ = write!(self.0, "{value:?}");

@@ -1,11 +1,10 @@
 //! Lines written by a thread of their own, so that a full disk or an unread pipe blocks nobody.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use crate::record::table::Style;
 use crate::util::sync::lock;
 use crate::util::worker::{Batch, LossCounter, QueueItem, QueueSize, Worker, WorkerOptions};
 
@@ -26,15 +25,6 @@ const QUEUE: WorkerOptions = WorkerOptions {
 const PIPE_BUF: usize = 4096;
 /// The pause before another write to a full pipe that does not block.
 const FULL_PIPE_PAUSE: Duration = Duration::from_millis(10);
-
-pub fn style_of(stream: &(impl IsTerminal + std::os::fd::AsFd)) -> Style {
-    let plain =
-        super::variable("NO_COLOR").is_some() || super::variable("TERM").as_deref() == Some("dumb");
-    Style {
-        colour: stream.is_terminal() && !plain,
-        width: terminal_size::terminal_size_of(stream).map(|(width, _)| width.0.into()),
-    }
-}
 
 /// A file, pipe or terminal that lines are appended to.
 pub struct LineFile {

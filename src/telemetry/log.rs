@@ -1,40 +1,37 @@
 //! The log of records: a table on a terminal, JSON lines anywhere else.
 
 use std::fs::File;
-use std::io::{self, IsTerminal};
+use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Result, anyhow};
 
-use super::line_writer::{LineFile, LineWriter, style_of};
+use super::line_writer::{LineFile, LineWriter};
 use super::log_file::LOG_FILE;
+use crate::output::{RecordFormat, Style, records};
 use crate::record::Record;
-use crate::record::table::Style;
 use crate::util::worker::LossCounter;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Format {
-    Table,
-    Json,
-}
+/// The size from which buffered lines are handed to the writing thread.
+const MAX_BUFFERED: usize = 128 << 10;
 
-pub struct Log {
+/// An open file or stream that records are to be written to, and their format.
+pub struct LogDestination {
     output: LineFile,
+    /// The style of the table, or `None` for JSON lines.
     table: Option<Style>,
 }
 
-impl Log {
-    pub fn stdout(format: Option<Format>) -> Result<Self> {
-        Ok(Self::of(
-            io::stdout().as_fd().try_clone_to_owned()?.into(),
-            false,
-            format,
-        ))
+impl LogDestination {
+    pub fn stdout(format: Option<RecordFormat>) -> Result<Self> {
+        let file = io::stdout().as_fd().try_clone_to_owned()?.into();
+        Ok(Self::of(file, false, format))
     }
 
-    pub fn append_to(path: &Path, format: Option<Format>) -> Result<Self> {
+    /// Opens the file of `--log`, where `-` is stdout.
+    pub fn append_to(path: &Path, format: Option<RecordFormat>) -> Result<Self> {
         if path == Path::new("-") {
             return Self::stdout(format);
         }
@@ -48,10 +45,9 @@ impl Log {
         Ok(Self::of(file, last != *b"\n", format))
     }
 
-    fn of(file: File, ends_mid_line: bool, format: Option<Format>) -> Self {
-        let is_table = format.map_or(file.is_terminal(), |format| format == Format::Table);
+    fn of(file: File, ends_mid_line: bool, format: Option<RecordFormat>) -> Self {
         Self {
-            table: is_table.then(|| style_of(&file)),
+            table: records::table_style(format, &file),
             output: LineFile {
                 file,
                 ends_mid_line,
@@ -59,17 +55,15 @@ impl Log {
         }
     }
 
-    pub(super) fn take_over(self, sink: &LineWriter) {
-        let is_new = self
-            .output
-            .file
-            .metadata()
-            .is_ok_and(|file| file.len() == 0);
-        if let Some(style) = self.table.filter(|_| is_new) {
+    /// Becomes the file of a log that is already being written.
+    pub(super) fn take_over(self, writer: &LineWriter) {
+        let mut file = &self.output.file;
+        let is_new = file.metadata().is_ok_and(|file| file.len() == 0);
+        if is_new && let Some(style) = self.table {
             // A file that refuses this refuses the rows too, which is reported.
-            let _ = io::Write::write_all(&mut &self.output.file, style.header().as_bytes());
+            let _ = file.write_all(records::header(style).as_bytes());
         }
-        sink.switch_to(self.output);
+        writer.switch_to(self.output);
     }
 
     pub(super) fn start(self, lost: LossCounter) -> Result<LogWriter> {
@@ -78,53 +72,57 @@ impl Log {
                 "cannot write the log, so records are dropped until it works again: {error}"
             )
         };
-        let sink = LineWriter::start(self.output, lost, failed)?;
-        let batch = self
+        let writer = LineWriter::start(self.output, lost, failed)?;
+        let buffer = self
             .table
-            .map(|style| style.header().into_bytes())
+            .map(|style| records::header(style).into_bytes())
             .unwrap_or_default();
         Ok(LogWriter {
-            lines: sink,
+            lines: writer,
             table: self.table,
-            batch,
-            stalled: false,
+            buffer,
+            is_stalled: false,
         })
     }
 }
 
+/// A log that is being written. It buffers lines until they are sent to its thread.
 pub struct LogWriter {
     pub(super) lines: LineWriter,
     table: Option<Style>,
-    batch: Vec<u8>,
-    stalled: bool,
+    buffer: Vec<u8>,
+    /// Whether the last lines were dropped, so that this is said only once.
+    is_stalled: bool,
 }
 
 impl LogWriter {
     pub fn add(&mut self, record: &Record) {
         match self.table {
-            Some(style) => self.batch.extend(style.row(record).as_bytes()),
-            None => record.write_json(&mut self.batch),
+            Some(style) => self.buffer.extend(records::row(record, style).as_bytes()),
+            None => record.write_json(&mut self.buffer),
         }
-        if self.batch.len() > 128 << 10 {
+        if self.buffer.len() > MAX_BUFFERED {
             self.send();
         }
     }
 
+    /// Whether no line is buffered.
     pub(super) fn is_sent(&self) -> bool {
-        self.batch.is_empty()
+        self.buffer.is_empty()
     }
 
+    /// Hands the buffered lines to the writing thread.
     pub fn send(&mut self) {
         if self.is_sent() {
             return;
         }
-        let stalled = !self.lines.write(&self.batch);
-        if stalled && !self.stalled {
+        let is_stalled = !self.lines.write(&self.buffer);
+        if is_stalled && !self.is_stalled {
             tracing::warn!(
                 "nothing is reading the log, so records are dropped until something does"
             );
         }
-        self.stalled = stalled;
-        self.batch.clear();
+        self.is_stalled = is_stalled;
+        self.buffer.clear();
     }
 }

@@ -1,25 +1,28 @@
 //! Telling an earlier log from a file that `--log` must leave alone.
 
-use crate::output::FileKind;
-use crate::record::table;
+use crate::output::{FileKind, records};
 
+/// What `--log` may append to.
 pub const LOG_FILE: FileKind = FileKind {
     name: "a log of calls",
     starts_like: is_log,
 };
 
+/// How each record starts in JSON.
 const RECORD_START: &str = r#"{"schema":"#;
 
-/// Any line will do, since a rotation can cut the first, and diagnostics may come before it.
+/// Whether the start of a file is that of a log. Any line will do, since a rotation can cut the
+/// first, and diagnostics may come before it.
 fn is_log(start: &str) -> bool {
     let start = start.trim_start_matches('\u{feff}');
     let is_blank_or_torn = RECORD_START.starts_with(start.trim());
     is_blank_or_torn
         || start
             .lines()
-            .any(|line| is_record(line) || table::is_line(line))
+            .any(|line| is_record(line) || records::is_table_line(line))
 }
 
+/// Whether a line is a record, perhaps after the prefix or timestamp that `kubectl logs` adds.
 fn is_record(line: &str) -> bool {
     let Some((prefix, rest)) = line.split_once(RECORD_START) else {
         return false;
@@ -32,8 +35,8 @@ fn is_record(line: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::output::Style;
     use crate::record::Record;
-    use crate::record::table::Style;
 
     #[test]
     fn whatever_the_proxy_may_have_left_is_a_log() {
@@ -46,8 +49,8 @@ mod tests {
             "\n",
             &format!("{}{json}", &json[30..]),
             &format!("[pod/a/b] {json}"),
-            &style.header(),
-            &style.row(&Record::default()),
+            &records::header(style),
+            &records::row(&Record::default(), style),
         ] {
             assert!(is_log(log), "{log}");
         }

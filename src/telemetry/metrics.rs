@@ -10,28 +10,33 @@ use opentelemetry::metrics::{Counter, Histogram, MeterProvider};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::metrics::{PeriodicReader, SdkMeterProvider};
 
-use super::Losses;
+use super::LossCounters;
 use super::otlp::MetricPusher;
 use crate::record::{Phase, Record};
 use crate::util::sync::lock;
 
+/// The buckets of a call's duration.
 const SECONDS: [f64; 16] = [
     0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0,
     30.0,
 ];
+/// The buckets of the share of its timeout that a call used.
 const RATIOS: [f64; 9] = [0.01, 0.05, 0.1, 0.25, 0.5, 0.65, 0.8, 0.9, 1.0];
 
-type Expiry = Box<dyn Fn() -> Option<Timestamp> + Send>;
+/// A function that says when a certificate in use expires.
+type ReadExpiry = Box<dyn Fn() -> Option<Timestamp> + Send>;
 
+/// The proxy's instruments.
 pub struct Metrics {
     provider: SdkMeterProvider,
     registry: prometheus::Registry,
+    /// Whether anything scrapes or exports them. If not, nothing is counted.
     is_read: bool,
     calls: Counter<u64>,
     duration: Histogram<f64>,
     budget_used: Histogram<f64>,
     empty_connections: Counter<u64>,
-    certificates: Arc<Mutex<Vec<(&'static str, Expiry)>>>,
+    certificates: Arc<Mutex<Vec<(&'static str, ReadExpiry)>>>,
 }
 
 impl Metrics {
@@ -39,29 +44,11 @@ impl Metrics {
         scraped: bool,
         pusher: Option<MetricPusher>,
         resource: Resource,
-        losses: &Arc<Losses>,
+        losses: &Arc<LossCounters>,
     ) -> Result<Self> {
         let registry = prometheus::Registry::new();
         let is_read = scraped || pusher.is_some();
-        let mut builder = SdkMeterProvider::builder().with_resource(resource);
-        if scraped {
-            // The names below are complete, so that they are the same over both routes.
-            let reader = opentelemetry_prometheus::exporter().with_registry(registry.clone());
-            builder = builder.with_reader(
-                reader
-                    .without_units()
-                    .without_counter_suffixes()
-                    .without_target_info()
-                    .scope_info_enabled(false)
-                    .build()?,
-            );
-        }
-        if let Some(pusher) = pusher {
-            let interval = pusher.interval;
-            let reader = PeriodicReader::builder(pusher).with_interval(interval);
-            builder = builder.with_reader(reader.build());
-        }
-        let provider = builder.build();
+        let provider = meter_provider(scraped, &registry, pusher, resource)?;
         let meter = provider.meter("webhook-tap");
 
         let losses = losses.clone();
@@ -70,13 +57,12 @@ impl Metrics {
             .with_description("Telemetry that was lost rather than hold up a call.")
             .with_unit("{item}")
             .with_callback(move |out| {
-                losses
-                    .counts()
-                    .into_iter()
-                    .for_each(|(what, count)| out.observe(count, &[KeyValue::new("what", what)]))
+                for (what, count) in losses.counts() {
+                    out.observe(count, &[KeyValue::new("what", what)]);
+                }
             })
             .build();
-        let certificates = Arc::<Mutex<Vec<(&'static str, Expiry)>>>::default();
+        let certificates = Arc::<Mutex<Vec<(&'static str, ReadExpiry)>>>::default();
         let watched = certificates.clone();
         meter
             .i64_observable_gauge("webhook_tap_certificate_expiry_timestamp_seconds")
@@ -84,9 +70,9 @@ impl Metrics {
             .with_unit("s")
             .with_callback(move |out| {
                 for (which, expiry) in lock(&watched).iter() {
-                    expiry().into_iter().for_each(|time| {
-                        out.observe(time.as_second(), &[KeyValue::new("certificate", *which)])
-                    });
+                    if let Some(time) = expiry() {
+                        out.observe(time.as_second(), &[KeyValue::new("certificate", *which)]);
+                    }
                 }
             })
             .build();
@@ -147,6 +133,7 @@ impl Metrics {
         self.empty_connections.add(1, &[]);
     }
 
+    /// Reports a certificate's expiry under the label `which`.
     pub fn watch_certificate(
         &self,
         which: &'static str,
@@ -155,7 +142,7 @@ impl Metrics {
         lock(&self.certificates).push((which, Box::new(expiry)));
     }
 
-    /// The Prometheus text format.
+    /// The metrics in Prometheus' text format.
     pub fn render(&self) -> String {
         prometheus::TextEncoder::new()
             .encode_to_string(&self.registry.gather())
@@ -166,6 +153,34 @@ impl Metrics {
     pub(super) fn finish(&self) {
         let _ = self.provider.shutdown();
     }
+}
+
+/// A provider with a reader for `/metrics` if that is `scraped`, and one for OTLP if there is a pusher.
+fn meter_provider(
+    scraped: bool,
+    registry: &prometheus::Registry,
+    pusher: Option<MetricPusher>,
+    resource: Resource,
+) -> Result<SdkMeterProvider> {
+    let mut builder = SdkMeterProvider::builder().with_resource(resource);
+    if scraped {
+        // The names below are complete, so that they are the same over both routes.
+        let reader = opentelemetry_prometheus::exporter().with_registry(registry.clone());
+        builder = builder.with_reader(
+            reader
+                .without_units()
+                .without_counter_suffixes()
+                .without_target_info()
+                .scope_info_enabled(false)
+                .build()?,
+        );
+    }
+    if let Some(pusher) = pusher {
+        let interval = pusher.interval;
+        let reader = PeriodicReader::builder(pusher).with_interval(interval);
+        builder = builder.with_reader(reader.build());
+    }
+    Ok(builder.build())
 }
 
 #[cfg(test)]
@@ -184,8 +199,9 @@ mod tests {
         let mut record = Record::default();
         for number in 0..1_000_000 {
             let name = Some(number.to_string());
-            (record.path, record.request.kind, record.request.user) =
-                (name.clone(), name.clone(), name);
+            record.path = name.clone();
+            record.request.kind = name.clone();
+            record.request.user = name;
             metrics.count(&record);
         }
         let page = metrics.render();

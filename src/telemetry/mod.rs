@@ -1,11 +1,8 @@
 //! The log, spans and metrics, each made from the record. Nothing here holds up a call: every
 //! queue has a bound and a loss counter.
 
+mod computed_trace;
 mod diagnostics;
-#[path = "variables.rs"]
-mod environment;
-#[path = "computed_trace.rs"]
-mod intervals;
 mod line_writer;
 mod log;
 mod log_file;
@@ -14,6 +11,7 @@ mod otlp;
 mod recorder;
 mod sampler;
 mod spans;
+mod variables;
 mod verbose;
 
 use std::sync::Arc;
@@ -21,27 +19,35 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 
-use crate::capture::{self, Capture};
+use crate::capture::{self, CaptureWriter};
 use crate::record::Record;
 use crate::util::worker::LossCounter;
-use environment::{Environment, variable};
-pub use intervals::Interval;
+pub use computed_trace::ComputedSpan;
 use line_writer::LineWriter;
-pub use line_writer::style_of;
-pub use log::{Format, Log, LogWriter};
+use variables::{OtelVariables, variable};
+
+pub use log::{LogDestination, LogWriter};
 pub use metrics::Metrics;
 #[cfg(any(test, fuzzing))]
 pub use otlp::parse_headers as otlp_headers;
 pub use recorder::Recorder;
 pub use sampler::Sampler;
-pub use spans::Attributes;
+pub use spans::SpanAttributes;
+// TRANSITIONAL: use output::RecordFormat and output::style_of
+pub use crate::output::{RecordFormat as Format, style_of};
+// TRANSITIONAL: use ComputedSpan, LogDestination, RecordListener and SpanAttributes
+pub use {
+    ComputedSpan as Interval, LogDestination as Log, RecordListener as Listener,
+    SpanAttributes as Attributes,
+};
 
-/// With the time that ending the last call takes, this keeps exit within 10 s of it.
+/// The time for flushing everything at exit. With the time that ending the last call takes, this
+/// keeps exit within 10 s of it.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// What could not be written or exported.
+/// How much of each kind of telemetry could not be written or exported.
 #[derive(Default)]
-pub struct Losses {
+pub struct LossCounters {
     records: LossCounter,
     log_lines: LossCounter,
     spans: LossCounter,
@@ -49,28 +55,32 @@ pub struct Losses {
     captured_calls: LossCounter,
 }
 
+/// The process's outputs: its diagnostics, logs, spans, metrics and capture. It flushes them at
+/// exit.
 pub struct Telemetry {
     pub metrics: Arc<Metrics>,
     pub sampler: Sampler,
-    losses: Arc<Losses>,
-    otlp: otlp::Exporters,
+    losses: Arc<LossCounters>,
+    otlp: otlp::OtlpExporters,
     stderr: LineWriter,
     recorders: Vec<Recorder>,
     logs: Vec<LineWriter>,
-    capture: Option<Capture>,
+    capture: Option<CaptureWriter>,
 }
 
-/// Takes each finished record, after the log has.
-pub type Listener = Box<dyn FnMut(&Record) + Send>;
+/// A function that is given each finished record, after the log.
+pub type RecordListener = Box<dyn FnMut(&Record) + Send>;
 
 impl Telemetry {
-    /// Reads `RUST_LOG` and the `OTEL_*` variables, and takes over the process's diagnostics.
-    /// Call it once. `verbose` is how often `-v` was given. `own_spans` exports the program's operations.
+    /// Reads `RUST_LOG` and the `OTEL_*` variables, and takes over the process's diagnostics. Call
+    /// it once. `verbose` is how often `-v` was given. `own_spans` exports the program's
+    /// operations.
     pub fn start(serve_metrics: bool, own_spans: bool, verbose: u8) -> Result<Self> {
         let rust_log = variable("RUST_LOG").unwrap_or_default();
         let verbosity = verbose::Verbosity::new(verbose, &rust_log);
         Self::with(serve_metrics, |spans| {
-            diagnostics::install(spans.filter(|_| own_spans), &verbosity)
+            let spans = if own_spans { spans } else { None };
+            diagnostics::install(spans, &verbosity)
         })
     }
 
@@ -90,18 +100,21 @@ impl Telemetry {
         serve_metrics: bool,
         diagnostics: impl FnOnce(Option<otlp::SpanQueue>) -> Result<LineWriter>,
     ) -> Result<Self> {
-        let losses = Arc::<Losses>::default();
-        let mut environment = Environment::default();
-        let mut otlp = otlp::Exporters::from_env(&mut environment, &losses)?;
-        let sampler = Sampler::from_env(&mut environment, otlp.spans.is_some());
+        let losses = Arc::<LossCounters>::default();
+        let mut variables = OtelVariables::default();
+        let mut otlp = otlp::OtlpExporters::from_env(&mut variables, &losses)?;
+        let sampler = Sampler::from_env(&mut variables, otlp.spans.is_some());
         let metrics = Metrics::new(
             serve_metrics,
             otlp.metrics.take(),
             otlp.resource.clone(),
             &losses,
         )?;
-        let stderr = diagnostics(otlp.spans.clone().filter(|_| !sampler.is_off()))?;
-        environment.log_warnings();
+        if sampler.is_off() {
+            otlp.spans = None;
+        }
+        let stderr = diagnostics(otlp.spans.clone())?;
+        variables.log_warnings();
         Ok(Self {
             metrics: Arc::new(metrics),
             sampler,
@@ -117,15 +130,15 @@ impl Telemetry {
     /// Starts the thread that turns finished calls into records, and hands those on.
     pub fn recorder(
         &mut self,
-        log: Option<Log>,
+        log: Option<LogDestination>,
         slow: Duration,
-        listeners: Vec<Listener>,
+        listeners: Vec<RecordListener>,
     ) -> Result<Recorder> {
         let outputs = recorder::RecordOutputs {
             log: log
                 .map(|log| log.start(self.losses.log_lines.clone()))
                 .transpose()?,
-            spans: self.otlp.spans.clone().filter(|_| !self.sampler.is_off()),
+            spans: self.otlp.spans.clone(),
             metrics: self.metrics.clone(),
             slow,
             listeners,
@@ -135,36 +148,39 @@ impl Telemetry {
         Ok(recorder)
     }
 
-    /// Queues one trace, and returns its ID unless export is off. It was asked for, so no ratio drops it.
+    /// Queues one trace, and returns its ID unless export is off. It was asked for, so no ratio
+    /// drops it.
     pub fn export(
         &self,
         start: SystemTime,
-        root: Interval,
-        children: Vec<Interval>,
+        root: ComputedSpan,
+        children: Vec<ComputedSpan>,
     ) -> Option<String> {
-        let queue = (self.otlp.spans.as_ref()).filter(|_| !self.sampler.is_off())?;
-        let (trace_id, spans) = intervals::as_trace(start, root, children);
-        spans.into_iter().for_each(|span| queue.add([span]));
+        let queue = self.otlp.spans.as_ref()?;
+        let (trace_id, spans) = computed_trace::as_trace(start, root, children);
+        queue.add(spans);
         Some(trace_id.to_string())
     }
 
-    /// A log for records that were made elsewhere.
-    pub fn log(&mut self, log: Log) -> Result<LogWriter> {
-        log.start(self.log_losses())
-            .inspect(|writer| self.logs.push(writer.lines.clone()))
+    /// Starts a log for records that were made elsewhere.
+    pub fn log(&mut self, log: LogDestination) -> Result<LogWriter> {
+        let writer = log.start(self.log_losses())?;
+        self.logs.push(writer.lines.clone());
+        Ok(writer)
     }
 
-    /// To the file that the options name, or else to whoever connects to `port`.
+    /// Starts the capture: to whoever connects to `port`, or else to the file that the options
+    /// name.
     pub fn capture(
         &mut self,
-        options: &capture::Options,
+        options: &capture::CaptureOptions,
         port: Option<u16>,
-    ) -> Result<Option<Capture>> {
+    ) -> Result<Option<CaptureWriter>> {
         let lost = self.losses.captured_calls.clone();
-        self.capture = port.map_or_else(
-            || options.open(lost.clone()),
-            |port| options.serve(port, lost.clone()).map(Some),
-        )?;
+        self.capture = match port {
+            Some(port) => Some(options.serve(port, lost)?),
+            None => options.open(lost)?,
+        };
         Ok(self.capture.clone())
     }
 
@@ -172,7 +188,7 @@ impl Telemetry {
         self.losses.log_lines.clone()
     }
 
-    /// Before another program writes to the same terminal.
+    /// Waits for stderr to be written, before another program writes to the same terminal.
     pub fn flush_diagnostics(&self) {
         self.stderr
             .wait_until_written(Instant::now() + Duration::from_millis(500));
@@ -184,25 +200,23 @@ impl Telemetry {
         for recorder in &self.recorders {
             recorder.finish(start + FLUSH_TIMEOUT / 2);
         }
-        self.logs
-            .iter()
-            .for_each(|log| log.flush(start + FLUSH_TIMEOUT / 2));
-        self.capture.iter().for_each(Capture::flush);
+        for log in &self.logs {
+            log.flush(start + FLUSH_TIMEOUT / 2);
+        }
+        self.capture.iter().for_each(CaptureWriter::flush);
         self.otlp
             .finish(start + FLUSH_TIMEOUT, self.metrics.clone());
-        for (what, count) in self
-            .losses
-            .counts()
-            .into_iter()
-            .filter(|(_, count)| *count > 0)
-        {
-            tracing::warn!("dropped {what}: {count}");
+        for (what, count) in self.losses.counts() {
+            if count > 0 {
+                tracing::warn!("dropped {what}: {count}");
+            }
         }
         self.flush_diagnostics();
     }
 }
 
-impl Losses {
+impl LossCounters {
+    /// Each count, with its value of the metric's label `what`.
     fn counts(&self) -> [(&'static str, u64); 5] {
         [
             ("records", &self.records),

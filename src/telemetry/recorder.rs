@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::line_writer::LineWriter;
 use super::otlp::SpanQueue;
-use super::{Listener, Log, LogWriter, Metrics, spans};
+use super::{LogDestination, LogWriter, Metrics, RecordListener, spans};
 use crate::record::{Note, Outcome, Record};
 use crate::util::units::millis;
 use crate::util::worker::{Batch, LossCounter, QueueItem, QueueSize, Worker, WorkerOptions};
@@ -45,7 +45,7 @@ pub(super) struct RecordOutputs {
     pub metrics: Arc<Metrics>,
     /// A call that takes this long is exported whatever the sampler says.
     pub slow: Duration,
-    pub listeners: Vec<Listener>,
+    pub listeners: Vec<RecordListener>,
 }
 
 /// A handle to the thread that makes the records of calls, and emits them.
@@ -69,7 +69,7 @@ impl Recorder {
     }
 
     /// Writes the records to this log from now on, in the format that they had.
-    pub fn switch_log(&self, log: Log) {
+    pub fn switch_log(&self, log: LogDestination) {
         if let Some(lines) = &self.log {
             log.take_over(lines);
         }
@@ -181,7 +181,7 @@ mod tests {
         assert_eq!(lost_at_the_deadline(None), 3);
         // The line of the call that is done waits for the rest of its batch.
         let file = tempfile::NamedTempFile::new().unwrap();
-        let log = Log::append_to(file.path(), None).unwrap();
+        let log = LogDestination::append_to(file.path(), None).unwrap();
         assert_eq!(lost_at_the_deadline(log.start(Arc::default()).ok()), 4);
     }
 }

@@ -11,18 +11,22 @@ use opentelemetry_sdk::trace::SpanData;
 
 use crate::record::{Outcome, Phase, Record};
 
+/// The methods that OpenTelemetry's HTTP conventions know.
 const METHODS: [&str; 9] = [
     "POST", "GET", "HEAD", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "TRACE",
 ];
+/// What those conventions call any other method.
 const OTHER_METHOD: &str = "_OTHER";
 
+/// The instrumentation scope of every span.
 pub fn scope() -> InstrumentationScope {
     InstrumentationScope::builder("webhook-tap")
         .with_version(env!("CARGO_PKG_VERSION"))
         .build()
 }
 
-/// The client span and the server span. A call that never got as far as dialling has only the latter.
+/// The client span and the server span. A call that never got as far as dialling has only the
+/// latter.
 pub fn of_call(record: Record, is_slow: bool) -> [Option<SpanData>; 2] {
     let method = record.method.as_deref().map(known_method);
     let verb = match method {
@@ -91,17 +95,24 @@ fn time_after(record: &Record, ms: f64) -> SystemTime {
 fn bare_span(record: &Record, id: u64, name: Cow<'static, str>) -> SpanData {
     let trace = &record.trace;
     let state: Option<TraceState> = trace.state.as_ref().and_then(|state| state.parse().ok());
-    let status = record.cause.map_or(Status::Unset, |cause| {
-        Status::error(
+    let status = match record.cause {
+        Some(cause) => Status::error(
             record
                 .detail
                 .as_deref()
                 .unwrap_or(cause.meaning())
                 .to_owned(),
-        )
-    });
-    let (flags, state) = (TraceFlags::SAMPLED, state.unwrap_or_default());
-    let context = SpanContext::new(trace.id.into(), id.into(), flags, false, state);
+        ),
+        None => Status::Unset,
+    };
+    let state = state.unwrap_or_default();
+    let context = SpanContext::new(
+        trace.id.into(),
+        id.into(),
+        TraceFlags::SAMPLED,
+        false,
+        state,
+    );
     let times = record.time.into()..time_after(record, record.timing.total_ms);
     SpanData {
         status,
@@ -109,6 +120,7 @@ fn bare_span(record: &Record, id: u64, name: Cow<'static, str>) -> SpanData {
     }
 }
 
+/// A server span with no parent, attributes or status.
 pub fn plain_span(
     span_context: SpanContext,
     name: Cow<'static, str>,
@@ -131,11 +143,11 @@ pub fn plain_span(
     }
 }
 
-/// An absent value, or an empty list, adds nothing.
+/// The attributes of a span. An absent value, or an empty list, adds nothing.
 #[derive(Default)]
-pub struct Attributes(pub(super) Vec<KeyValue>);
+pub struct SpanAttributes(pub(super) Vec<KeyValue>);
 
-impl Attributes {
+impl SpanAttributes {
     pub fn add(&mut self, key: &'static str, value: Option<impl Into<Value>>) {
         self.0.extend(value.map(|value| KeyValue::new(key, value)));
     }
@@ -146,13 +158,14 @@ impl Attributes {
         items: impl IntoIterator<Item: Into<StringValue>>,
     ) {
         let items: Vec<StringValue> = items.into_iter().map(Into::into).collect();
-        let list = (!items.is_empty()).then_some(Value::Array(Array::String(items)));
-        self.add(key, list);
+        if !items.is_empty() {
+            self.add(key, Some(Value::Array(Array::String(items))));
+        }
     }
 }
 
 fn client_attributes(record: &Record, method: Option<&'static str>) -> Vec<KeyValue> {
-    let mut all = Attributes(Vec::with_capacity(12));
+    let mut all = SpanAttributes(Vec::with_capacity(12));
     let status = record.response.http_status;
     all.add("http.request.method", method);
     all.add("http.response.status_code", status.map(i64::from));
@@ -181,7 +194,7 @@ fn client_attributes(record: &Record, method: Option<&'static str>) -> Vec<KeyVa
 }
 
 fn server_attributes(record: Record, method: Option<&'static str>) -> Vec<KeyValue> {
-    let mut all = Attributes(Vec::with_capacity(28));
+    let mut all = SpanAttributes(Vec::with_capacity(28));
     let (request, response, connection) = (record.request, record.response, record.connection);
 
     let status = record.trace.status_sent.map(i64::from);
@@ -220,7 +233,11 @@ fn server_attributes(record: Record, method: Option<&'static str>) -> Vec<KeyVal
 
     let webhook_type = record.webhook_type.map(|kind| kind.as_str());
     // A failure's detail is the span's status message.
-    let detail = record.detail.filter(|_| record.cause.is_none());
+    let detail = if record.cause.is_none() {
+        record.detail
+    } else {
+        None
+    };
     let phase = record.phase.map(|phase| phase.as_str());
     let repeats = record.repeats.map(|count| count as i64);
     let budget_ms = record.timing.budget_ms.map(|ms| ms as i64);

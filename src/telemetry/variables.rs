@@ -1,20 +1,24 @@
 //! Variables as the OpenTelemetry specification reads them: a value that cannot be used gets a
 //! warning and counts as unset. None may stop a command, which may be someone's way out.
 
-/// The warnings wait here, since there is nowhere to write them until the variables are read.
+/// A reader of `OTEL_*` variables. It keeps its warnings, since there is nowhere to write them
+/// until the variables are read.
 #[derive(Default)]
-pub struct Environment {
+pub struct OtelVariables {
     warnings: Vec<String>,
 }
 
-/// A variable that is set and not blank.
+/// The value of a variable that is set and not blank.
 pub fn variable(name: &str) -> Option<String> {
     let value = std::env::var_os(name)?;
-    Some(value.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
+    match value.to_string_lossy().trim() {
+        "" => None,
+        value => Some(value.to_owned()),
+    }
 }
 
-impl Environment {
-    /// `parse` gets the value in lower case.
+impl OtelVariables {
+    /// A variable as `parse` reads it in lower case. If that fails, the warning gives `advice`.
     pub fn read<T>(
         &mut self,
         name: &str,
@@ -33,14 +37,14 @@ impl Environment {
         self.read(name, "use true or false", |value| value.parse().ok())
     }
 
-    /// Zero stands for the default.
+    /// A whole number. Zero stands for the default.
     pub fn number(&mut self, name: &str) -> Option<u64> {
         let advice = "give a whole number, with no unit";
         let number = self.read(name, advice, |value| value.parse::<u32>().ok());
         number.map(u64::from).filter(|number| *number > 0)
     }
 
-    /// Once, though both signals may read the variable.
+    /// Adds a warning once, though both signals may read the variable.
     pub fn warn(&mut self, warning: String) {
         if !self.warnings.contains(&warning) {
             self.warnings.push(warning);

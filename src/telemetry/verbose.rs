@@ -8,10 +8,11 @@ use tracing_subscriber::filter::{Directive, EnvFilter, FilterExt, filter_fn};
 use tracing_subscriber::layer::Layer;
 use tracing_subscriber::registry::LookupSpan;
 
-use super::diagnostics::ours;
+use super::diagnostics::own_events;
 use super::line_writer::LineWriter;
 use crate::util::text::printable;
 
+/// Which debug lines the user asked for.
 pub struct Verbosity {
     level: LevelFilter,
     directives: Vec<Directive>,
@@ -43,8 +44,9 @@ impl Verbosity {
         }
     }
 
-    /// It only adds lines, so no setting can hide a warning.
-    pub fn layer<S>(&self, sink: LineWriter) -> Option<impl Layer<S> + use<S>>
+    /// The layer that prints them, if any are wanted. It only adds lines, so no setting can hide a
+    /// warning.
+    pub fn layer<S>(&self, writer: LineWriter) -> Option<impl Layer<S> + use<S>>
     where
         S: Subscriber + for<'a> LookupSpan<'a>,
     {
@@ -54,14 +56,17 @@ impl Verbosity {
         let directives = self.directives.iter().cloned();
         let rust_log = directives.fold(EnvFilter::default(), EnvFilter::add_directive);
         let asked_for = FilterExt::<S>::or(rust_log, self.level);
-        let filter = asked_for.and(ours(Level::TRACE)).and(filter_fn(is_shown));
-        let lines = tracing_subscriber::fmt::layer().with_writer(move || Line(sink.clone()));
+        let filter = asked_for
+            .and(own_events(Level::TRACE))
+            .and(filter_fn(is_shown));
+        let lines =
+            tracing_subscriber::fmt::layer().with_writer(move || DebugLineWriter(writer.clone()));
         Some(lines.with_filter(filter))
     }
 }
 
-/// Events from `info` up are printed anyway. A span with no fields is a step of a command, and
-/// names the lines within it.
+/// Whether this layer shows an event or a span. Events from `info` up are printed anyway. A span
+/// with no fields is a step of a command, and names the lines within it.
 fn is_shown(metadata: &Metadata<'_>) -> bool {
     if metadata.is_span() {
         metadata.fields().is_empty()
@@ -70,10 +75,10 @@ fn is_shown(metadata: &Metadata<'_>) -> bool {
     }
 }
 
-/// Is given one whole event, which may quote a peer.
-struct Line(LineWriter);
+/// A writer that is given one whole event, and makes it printable, since it may quote a peer.
+struct DebugLineWriter(LineWriter);
 
-impl io::Write for Line {
+impl io::Write for DebugLineWriter {
     fn write(&mut self, event: &[u8]) -> io::Result<usize> {
         let text = String::from_utf8_lossy(event);
         let line = format!("{}\n", printable(text.trim_end()));

@@ -1,86 +1,45 @@
-//! One open connection to the webhook, and the failures of an exchange on it.
+//! One open connection to the webhook.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Progress;
-use super::head::Unreadable;
-use super::response_reader::{Ending, ResponseReader};
-use crate::record::{Cause, Detail, Failure, Phase};
-use crate::tls::{self, Handshake};
-use crate::util::units::show_duration;
+use super::CallProgress;
+use super::response_reader::ResponseReader;
+use crate::record::{Note, Phase};
+use crate::tls::ObservedHandshake;
 
-/// A finding about a certificate is looked at again this often, on a new connection.
-const FINDING_LIFE: Duration = Duration::from_secs(2);
+/// How long a connection is reused if its certificate got a note. A new one then shows whether the
+/// note still holds.
+const CERTIFICATE_NOTE_LIFETIME: Duration = Duration::from_secs(2);
 
-pub struct Connection {
+/// A connection to the webhook, with what is known of it.
+pub struct UpstreamConnection {
     pub id: u64,
     pub responses: ResponseReader,
-    pub handshake: Option<Arc<Handshake>>,
+    /// This is `None` over plain HTTP.
+    pub handshake: Option<Arc<ObservedHandshake>>,
     pub address: Option<SocketAddr>,
     pub opened: Instant,
-    /// `None` until it has carried a call.
+    /// This is `None` until it has carried a call.
     pub idle_since: Option<Instant>,
 }
 
-impl Connection {
-    pub fn begin_exchange(&mut self, progress: &mut Progress) {
+impl UpstreamConnection {
+    /// Tells a call's progress that it is sent on this connection.
+    pub fn begin_exchange(&mut self, progress: &mut CallProgress) {
         self.responses.received = 0;
         progress.address = self.address;
-        progress.idled = self.idle_since.map(|since| since.elapsed());
-        progress.finding = self
-            .handshake
-            .as_ref()
-            .and_then(|handshake| handshake.finding.get().cloned());
+        progress.idle_time_before_call = self.idle_since.map(|since| since.elapsed());
+        progress.certificate_note = self.certificate_note().cloned();
         progress.enter(Phase::Send);
     }
 
     pub fn is_reusable(&self) -> bool {
-        let has_finding = self
-            .handshake
-            .as_ref()
-            .is_some_and(|handshake| handshake.finding.get().is_some());
-        !has_finding || self.opened.elapsed() <= FINDING_LIFE
+        self.certificate_note().is_none() || self.opened.elapsed() <= CERTIFICATE_NOTE_LIFETIME
     }
 
-    pub fn diagnose(&self, ending: Ending, progress: &Progress) -> Failure {
-        let when = match progress.began(Phase::Wait) {
-            Some(sent) => format!("{} after the request", show_duration(sent.elapsed())),
-            None => "before it had taken the whole request".to_owned(),
-        };
-        match (ending, &self.handshake) {
-            (Ending::Tls(error), Some(handshake)) => tls::diagnose_webhook(&error, handshake),
-            (Ending::Unreadable(Unreadable::Tls), None) => speaks_tls(),
-            (Ending::Unreadable(Unreadable::Tls), Some(_)) => {
-                Cause::MalformedHttp.because("the webhook's answer is TLS inside TLS, not HTTP")
-            }
-            (Ending::Unreadable(Unreadable::Malformed(why)), _) => Cause::MalformedHttp.quoting(
-                Detail::from("the webhook's answer is not HTTP that Go accepts: ").then(why),
-            ),
-            (Ending::Reset, _) => {
-                Cause::ConnectionReset.because(format!("the webhook reset the connection {when}"))
-            }
-            (Ending::Other(why), _) => Cause::ConnectionReset
-                .because(format!("the connection to the webhook broke {when}: {why}")),
-            _ if progress.received == 0 => Cause::EofBeforeResponse.because(format!(
-                "the webhook closed the connection {when}, without answering"
-            )),
-            _ => {
-                let part = if progress.status.is_some() {
-                    "body"
-                } else {
-                    "headers"
-                };
-                Cause::EofInResponse.because(format!(
-                    "the webhook closed the connection {when}, in the middle of its answer's {part}"
-                ))
-            }
-        }
+    fn certificate_note(&self) -> Option<&(Note, String)> {
+        self.handshake.as_ref()?.finding.get()
     }
-}
-
-pub fn speaks_tls() -> Failure {
-    Cause::HttpsInsteadOfHttp
-        .because("the webhook's port speaks TLS, but was sent plain HTTP because its URL starts with http://")
 }

@@ -1,4 +1,4 @@
-//! A socket that keeps evidence: how much was exchanged, and what came first.
+//! A socket that keeps what a failed handshake is explained from: how much came, and what first.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -10,20 +10,31 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::net::write_pieces;
 
+/// How many of a connection's first bytes are kept.
 const FIRST_BYTES: usize = 32;
 
+/// The number of bytes that a socket has received, and the first of them. It outlives the socket,
+/// which a failed handshake consumes.
 #[derive(Default)]
-pub struct Evidence {
-    received: AtomicU64,
+pub struct ReceivedBytes {
+    count: AtomicU64,
     first: [OnceLock<u8>; FIRST_BYTES],
 }
 
-impl Evidence {
-    pub fn received(&self) -> u64 {
-        self.received.load(Relaxed)
+impl ReceivedBytes {
+    pub fn count(&self) -> u64 {
+        self.count.load(Relaxed)
     }
 
-    pub fn first_bytes(&self) -> Vec<u8> {
+    fn add(&self, bytes: &[u8]) {
+        let earlier = self.count.fetch_add(bytes.len() as u64, Relaxed);
+        let unset = &self.first[earlier.min(FIRST_BYTES as u64) as usize..];
+        for (slot, byte) in unset.iter().zip(bytes) {
+            let _ = slot.set(*byte);
+        }
+    }
+
+    pub fn first(&self) -> Vec<u8> {
         self.first
             .iter()
             .map_while(|byte| byte.get().copied())
@@ -31,9 +42,10 @@ impl Evidence {
     }
 }
 
+/// A socket that counts what it receives.
 pub struct CountingSocket<S> {
     socket: S,
-    evidence: Arc<Evidence>,
+    received: Arc<ReceivedBytes>,
     write_error: Option<io::ErrorKind>,
 }
 
@@ -41,18 +53,22 @@ impl<S> CountingSocket<S> {
     pub fn new(socket: S) -> Self {
         Self {
             socket,
-            evidence: Arc::default(),
+            received: Arc::default(),
             write_error: None,
         }
     }
 
-    pub fn evidence(&self) -> Arc<Evidence> {
-        self.evidence.clone()
+    pub fn received(&self) -> Arc<ReceivedBytes> {
+        self.received.clone()
     }
 
-    /// A webhook may answer, or send an alert, and close before it has read everything. As in Go,
-    /// the failed write is set aside so that its last words are still read.
-    fn forgive(&mut self, result: io::Result<usize>, offered: usize) -> io::Result<usize> {
+    /// Passes a write to a peer that has closed as a success, as Go does. A webhook may answer, or
+    /// send an alert, and close before it has read everything, and that must still be read.
+    fn ignore_closed_peer(
+        &mut self,
+        result: io::Result<usize>,
+        offered: usize,
+    ) -> io::Result<usize> {
         match result {
             Err(error)
                 if matches!(
@@ -81,19 +97,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for CountingSocket<S> {
         if fresh.is_empty() && self.write_error == Some(io::ErrorKind::ConnectionReset) {
             return Poll::Ready(Err(io::ErrorKind::ConnectionReset.into()));
         }
-        let earlier = self
-            .evidence
-            .received
-            .fetch_add(fresh.len() as u64, Relaxed);
-        for (slot, byte) in self
-            .evidence
-            .first
-            .iter()
-            .skip(earlier.min(FIRST_BYTES as u64) as usize)
-            .zip(fresh)
-        {
-            let _ = slot.set(*byte);
-        }
+        self.received.add(fresh);
         Poll::Ready(Ok(()))
     }
 }
@@ -105,7 +109,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for CountingSocket<S> {
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
         let result = ready!(Pin::new(&mut self.socket).poll_write(cx, buf));
-        Poll::Ready(self.forgive(result, buf.len()))
+        Poll::Ready(self.ignore_closed_peer(result, buf.len()))
     }
 
     fn poll_write_vectored(
@@ -114,7 +118,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for CountingSocket<S> {
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let result = ready!(write_pieces(&mut self.socket, cx, bufs));
-        Poll::Ready(self.forgive(result, bufs.iter().map(|buf| buf.len()).sum()))
+        Poll::Ready(self.ignore_closed_peer(result, bufs.iter().map(|buf| buf.len()).sum()))
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -10,19 +10,22 @@ use http::{HeaderMap, Request, header};
 use hyper::body::{Body as _, Frame};
 use tokio::io::AsyncWrite;
 
-use super::Body;
+use super::UpstreamRequestBody;
 
-pub struct Sending {
-    /// `None` once its end is in the queue.
-    body: Option<Body>,
+/// A request that is being written to the webhook as HTTP/1.1.
+pub struct RequestWriter {
+    /// This is `None` once its end is in the queue.
+    body: Option<UpstreamRequestBody>,
     chunked: bool,
+    /// The pieces that are ready to be written.
     queue: VecDeque<Bytes>,
-    holds_data: bool,
+    /// Whether a piece of the body is in the queue. The next is read only once that is written.
+    has_queued_data: bool,
     pub sent: u64,
 }
 
-impl Sending {
-    pub fn new(request: Request<Body>) -> Self {
+impl RequestWriter {
+    pub fn new(request: Request<UpstreamRequestBody>) -> Self {
         let (head, body) = request.into_parts();
         let length = if body.is_end_stream() {
             Some(0)
@@ -49,10 +52,10 @@ impl Sending {
         let mut queue = VecDeque::with_capacity(4);
         queue.push_back(text.into());
         Self {
-            body: (length != Some(0)).then_some(body),
+            body: if length == Some(0) { None } else { Some(body) },
             chunked: length.is_none(),
             queue,
-            holds_data: false,
+            has_queued_data: false,
             sent: 0,
         }
     }
@@ -64,7 +67,8 @@ impl Sending {
         stream: &mut (impl AsyncWrite + Unpin),
     ) -> Poll<io::Result<()>> {
         loop {
-            if let Some(body) = self.body.as_mut().filter(|_| !self.holds_data)
+            if !self.has_queued_data
+                && let Some(body) = &mut self.body
                 && let Poll::Ready(frame) = Pin::new(body).poll_frame(cx)?
             {
                 self.add(frame);
@@ -79,10 +83,9 @@ impl Sending {
                 };
             }
             let mut slices = [IoSlice::new(&[]); 5];
-            slices
-                .iter_mut()
-                .zip(&self.queue)
-                .for_each(|(slice, piece)| *slice = IoSlice::new(piece));
+            for (slice, piece) in slices.iter_mut().zip(&self.queue) {
+                *slice = IoSlice::new(piece);
+            }
             let pieces = &slices[..self.queue.len().min(slices.len())];
             match ready!(Pin::new(&mut *stream).poll_write_vectored(cx, pieces))? {
                 0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
@@ -91,11 +94,12 @@ impl Sending {
         }
     }
 
+    /// Queues the body's next frame, or its end.
     fn add(&mut self, frame: Option<Frame<Bytes>>) {
         match frame.map(Frame::into_data) {
             Some(Ok(data)) if data.is_empty() => {}
             Some(Ok(data)) => {
-                self.holds_data = true;
+                self.has_queued_data = true;
                 if self.chunked {
                     self.queue
                         .extend([format!("{:x}\r\n", data.len()).into(), data, "\r\n".into()])
@@ -106,7 +110,8 @@ impl Sending {
                     self.end(None);
                 }
             }
-            last => self.end(last.and_then(|frame| frame.err()?.into_trailers().ok())),
+            Some(Err(frame)) => self.end(frame.into_trailers().ok()),
+            None => self.end(None),
         }
     }
 
@@ -114,14 +119,15 @@ impl Sending {
         self.body = None;
         if self.chunked {
             let mut text = b"0\r\n".to_vec();
-            trailers
-                .iter()
-                .for_each(|trailers| write_headers(trailers, &mut text));
+            if let Some(trailers) = &trailers {
+                write_headers(trailers, &mut text);
+            }
             text.extend_from_slice(b"\r\n");
             self.queue.push_back(text.into());
         }
     }
 
+    /// Takes bytes that were written off the queue.
     fn advance(&mut self, mut written: usize) {
         self.sent += written as u64;
         while let Some(piece) = self.queue.front_mut() {
@@ -131,24 +137,64 @@ impl Sending {
             written -= piece.len();
             self.queue.pop_front();
         }
-        self.holds_data = false;
+        self.has_queued_data = false;
     }
 }
 
-/// In Title-Case, as Go writes them; some webhooks look headers up by that exact spelling.
+/// Writes headers in Title-Case, as Go does. Some webhooks look them up by that exact spelling.
 fn write_headers(headers: &HeaderMap, out: &mut Vec<u8>) {
     // The framing follows from the body alone, so that no header can contradict it.
     let is_framing = |name| name == header::CONTENT_LENGTH || name == header::TRANSFER_ENCODING;
     for (name, value) in headers.iter().filter(|(name, _)| !is_framing(*name)) {
-        let mut previous = b'-';
+        let mut starts_word = true;
         out.extend(name.as_str().bytes().map(|byte| {
-            match std::mem::replace(&mut previous, byte) {
-                b'-' => byte.to_ascii_uppercase(),
-                _ => byte,
-            }
+            let written = if starts_word {
+                byte.to_ascii_uppercase()
+            } else {
+                byte
+            };
+            starts_word = byte == b'-';
+            written
         }));
         for part in [b": ", value.as_bytes(), b"\r\n"] {
             out.extend_from_slice(part);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use http_body_util::{BodyExt, Full, StreamBody};
+
+    use super::*;
+
+    async fn written(body: UpstreamRequestBody) -> String {
+        let request = Request::post("/a?b")
+            .header("x-my-header", "v")
+            .header("content-length", "99");
+        let mut writer = RequestWriter::new(request.body(body).unwrap());
+        let mut socket = Vec::new();
+        std::future::poll_fn(|cx| writer.poll(cx, &mut socket))
+            .await
+            .unwrap();
+        assert_eq!(writer.sent, socket.len() as u64);
+        String::from_utf8(socket).unwrap()
+    }
+
+    #[tokio::test]
+    async fn the_framing_follows_from_the_body_and_names_are_in_title_case() {
+        let start = "POST /a?b HTTP/1.1\r\nX-My-Header: v\r\n";
+        let known = Full::new(Bytes::from("{}")).map_err(io::Error::other);
+        assert_eq!(
+            written(known.boxed_unsync()).await,
+            format!("{start}Content-Length: 2\r\n\r\n{{}}")
+        );
+
+        let frames = ["ab", "", "c"].map(|data| Ok(Frame::data(Bytes::from(data))));
+        let unknown = StreamBody::new(futures_util::stream::iter(frames));
+        assert_eq!(
+            written(unknown.boxed_unsync()).await,
+            format!("{start}Transfer-Encoding: chunked\r\n\r\n2\r\nab\r\n1\r\nc\r\n0\r\n\r\n")
+        );
     }
 }

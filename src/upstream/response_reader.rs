@@ -8,21 +8,24 @@ use std::task::{Context, Poll, Waker, ready};
 use tokio::io::AsyncBufRead;
 
 use super::Stream;
-use super::head::{Framing, Head, HeadReader, Unreadable};
+use super::response_head::{BodyFraming, HeadReader, ResponseHead, UnreadableResponse};
 
-pub trait Plaintext: Stream + AsyncBufRead {}
-impl<S: Stream + AsyncBufRead> Plaintext for S {}
+/// A connection whose bytes can be looked at before they are taken, over TLS or not.
+pub trait BufferedStream: Stream + AsyncBufRead {}
+impl<S: Stream + AsyncBufRead> BufferedStream for S {}
 
+/// Why a connection to the webhook can give no more of an answer.
 #[derive(Debug)]
-pub enum Ending {
+pub enum ConnectionEnd {
     Closed,
     Reset,
-    Unreadable(Unreadable),
+    Unreadable(UnreadableResponse),
     Tls(rustls::Error),
+    /// Any other I/O error, in words.
     Other(String),
 }
 
-impl From<io::Error> for Ending {
+impl From<io::Error> for ConnectionEnd {
     fn from(error: io::Error) -> Self {
         match (crate::tls::error_in(&error), error.kind()) {
             (Some(tls), _) => Self::Tls(tls.clone()),
@@ -36,15 +39,17 @@ impl From<io::Error> for Ending {
     }
 }
 
+/// A connection from which answers are read.
 pub struct ResponseReader {
-    pub stream: Box<dyn Plaintext>,
-    /// In the present exchange.
+    pub stream: Box<dyn BufferedStream>,
+    /// The bytes that were read in the present exchange.
     pub received: u64,
 }
 
 impl ResponseReader {
-    /// Whether the webhook has neither closed nor spoken out of turn. `waker` hears when that may have changed.
-    pub fn is_quiet(&mut self, waker: &Waker) -> bool {
+    /// Whether the webhook has neither closed an idle connection nor sent anything on it. `waker`
+    /// is woken when that may have changed.
+    pub fn is_open_and_silent(&mut self, waker: &Waker) -> bool {
         Pin::new(&mut self.stream)
             .poll_fill_buf(&mut Context::from_waker(waker))
             .is_pending()
@@ -54,17 +59,19 @@ impl ResponseReader {
         &mut self,
         cx: &mut Context<'_>,
         reader: &mut HeadReader,
-    ) -> Poll<Result<Head, Ending>> {
+    ) -> Poll<Result<ResponseHead, ConnectionEnd>> {
         loop {
             match ready!(self.poll_feed(cx, |bytes| reader.feed(bytes))) {
                 Ok(None) => {}
                 Ok(Some(head)) => return Poll::Ready(Ok(head)),
-                Err(Ending::Closed) => {
-                    return Poll::Ready(Err(reader
-                        .fault()
-                        .map_or(Ending::Closed, Ending::Unreadable)));
+                Err(ConnectionEnd::Closed) => {
+                    let end = match reader.fault_at_eof() {
+                        Some(fault) => ConnectionEnd::Unreadable(fault),
+                        None => ConnectionEnd::Closed,
+                    };
+                    return Poll::Ready(Err(end));
                 }
-                Err(ending) => return Poll::Ready(Err(ending)),
+                Err(end) => return Poll::Ready(Err(end)),
             }
         }
     }
@@ -73,26 +80,28 @@ impl ResponseReader {
     pub fn poll_body(
         &mut self,
         cx: &mut Context<'_>,
-        framing: &mut Framing,
+        framing: &mut BodyFraming,
         out: &mut Vec<u8>,
-    ) -> Poll<Result<bool, Ending>> {
+    ) -> Poll<Result<bool, ConnectionEnd>> {
         let read = ready!(self.poll_feed(cx, |bytes| {
             let wanted = match framing {
-                Framing::Chunked(chunks) => {
-                    return chunks.decode(bytes, out).map_err(Unreadable::Malformed);
+                BodyFraming::Chunked(chunks) => {
+                    return chunks
+                        .decode(bytes, out)
+                        .map_err(UnreadableResponse::Malformed);
                 }
-                Framing::Length(left) => (*left).min(bytes.len() as u64) as usize,
-                Framing::UntilClose => bytes.len(),
+                BodyFraming::Length(left) => (*left).min(bytes.len() as u64) as usize,
+                BodyFraming::UntilClose => bytes.len(),
             };
             out.extend_from_slice(bytes.split_off(..wanted).unwrap_or_default());
-            let Framing::Length(left) = framing else {
+            let BodyFraming::Length(left) = framing else {
                 return Ok(false);
             };
             *left -= wanted as u64;
             Ok(*left == 0)
         }));
         Poll::Ready(match (read, framing) {
-            (Err(Ending::Closed), Framing::UntilClose) => Ok(true),
+            (Err(ConnectionEnd::Closed), BodyFraming::UntilClose) => Ok(true),
             (read, _) => read,
         })
     }
@@ -101,12 +110,12 @@ impl ResponseReader {
     fn poll_feed<T>(
         &mut self,
         cx: &mut Context<'_>,
-        take: impl FnOnce(&mut &[u8]) -> Result<T, Unreadable>,
-    ) -> Poll<Result<T, Ending>> {
+        take: impl FnOnce(&mut &[u8]) -> Result<T, UnreadableResponse>,
+    ) -> Poll<Result<T, ConnectionEnd>> {
         let mut bytes = ready!(Pin::new(&mut self.stream).poll_fill_buf(cx))?;
         let arrived = bytes.len();
         if arrived == 0 {
-            return Poll::Ready(Err(Ending::Closed));
+            return Poll::Ready(Err(ConnectionEnd::Closed));
         }
         let taken = take(&mut bytes);
         let used = if taken.is_ok() {
@@ -116,6 +125,6 @@ impl ResponseReader {
         };
         Pin::new(&mut self.stream).consume(used);
         self.received += used as u64;
-        Poll::Ready(taken.map_err(Ending::Unreadable))
+        Poll::Ready(taken.map_err(ConnectionEnd::Unreadable))
     }
 }

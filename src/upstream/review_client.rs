@@ -7,24 +7,27 @@ use bytes::Bytes;
 use http::{Request, header};
 use http_body_util::{BodyExt, Full};
 
-use super::Upstream;
-use crate::admission::{Answer, Question, Scanner, Verdict, judge};
-use crate::net::target::Target;
+use super::UpstreamPool;
+use crate::admission::{ReviewScanner, SentReview, Verdict, WebhookResponse, judge};
+use crate::net::Origin;
 use crate::record::{Cause, Failure, TextPolicy, WebhookType};
 use crate::tls::ClientTls;
 use crate::util::memory_budget::MemoryBudget;
 use crate::util::sync::lock;
 use crate::util::units::show_duration;
 
-/// As many idle connections as the apiserver keeps.
+/// The most idle connections that are kept, which is as many as the apiserver keeps.
 const MAX_IDLE: usize = 25;
+/// The largest answer that is read.
 const MAX_ANSWER: u64 = 64 << 20;
+/// The longest that warming up may take.
 const WARM_UP: Duration = Duration::from_secs(1);
 
+/// A client that calls one path of a webhook as the apiserver would.
 pub struct ReviewClient {
-    upstream: Arc<Upstream>,
+    upstream: Arc<UpstreamPool>,
     host: String,
-    /// With the `?timeout=`.
+    /// The path with its `?timeout=`.
     path: String,
     timeout: Duration,
     webhook_type: Option<WebhookType>,
@@ -33,20 +36,17 @@ pub struct ReviewClient {
 
 impl ReviewClient {
     pub fn new(
-        target: Target,
+        target: Origin,
         tls: Option<ClientTls>,
         host: &str,
         path: &str,
         timeout: Duration,
         webhook_type: Option<WebhookType>,
     ) -> Self {
-        let path = format!(
-            "{path}{}timeout={}s",
-            if path.contains('?') { '&' } else { '?' },
-            timeout.as_secs_f64().ceil()
-        );
+        let separator = if path.contains('?') { '&' } else { '?' };
+        let path = format!("{path}{separator}timeout={}s", timeout.as_secs_f64().ceil());
         Self {
-            upstream: Upstream::new(target, tls, MAX_IDLE),
+            upstream: UpstreamPool::new(target, tls, MAX_IDLE),
             host: host.into(),
             path,
             timeout,
@@ -60,23 +60,27 @@ impl ReviewClient {
         self
     }
 
-    /// For load, under which a connection that is closed for being idle is soon dialled again.
+    /// Keeps every idle connection. Under load, one that is closed for being idle is soon dialled
+    /// again.
     pub fn keeping_connections(mut self) -> Self {
         let (target, tls) = (self.upstream.target.clone(), self.upstream.tls.clone());
-        self.upstream = Upstream::new(target, tls, usize::MAX);
+        self.upstream = UpstreamPool::new(target, tls, usize::MAX);
         self
     }
 
+    /// Connects, completes the TLS handshake, and closes again.
     pub async fn handshake(&self) -> Result<(), Failure> {
         self.upstream.probe().await
     }
 
-    /// A process's first handshake sets up its cryptography, which is not the webhook's latency.
+    /// Makes one handshake. A process's first sets up its cryptography, which is not the webhook's
+    /// latency.
     pub async fn warm_up(&self) {
         let _ = tokio::time::timeout(WARM_UP, self.handshake()).await;
     }
 
-    pub async fn send(&self, review: Bytes) -> Result<Answer, Failure> {
+    /// Sends a review, and reads the whole answer without judging it.
+    pub async fn send(&self, review: Bytes) -> Result<WebhookResponse, Failure> {
         let body = Full::new(review).map_err(|never| match never {});
         let request = Request::post(&self.path)
             .header(header::HOST, &self.host)
@@ -90,11 +94,11 @@ impl ReviewClient {
             })?;
         let progress = Mutex::default();
         let exchange = async {
-            let mut reply = self.upstream.send(request, &progress).await?;
-            reply
-                .gather(MAX_ANSWER, &MemoryBudget::of(u64::MAX), &progress)
+            let mut response = self.upstream.send(request, &progress).await?;
+            response
+                .buffer_body(MAX_ANSWER, &MemoryBudget::of(u64::MAX), &progress)
                 .await?;
-            Ok(reply.into_answer().1)
+            Ok(response.into_answer().1)
         };
         match tokio::time::timeout(self.timeout, exchange).await {
             Ok(result) => result,
@@ -104,9 +108,10 @@ impl ReviewClient {
         }
     }
 
-    pub fn judge(&self, review: &[u8], answer: Result<&Answer, &Failure>) -> Verdict {
-        let question = Question {
-            review: &Scanner::read(review),
+    /// What the apiserver would make of this answer to this review.
+    pub fn judge(&self, review: &[u8], answer: Result<&WebhookResponse, &Failure>) -> Verdict {
+        let question = SentReview {
+            review: &ReviewScanner::read(review),
             body: Some(review),
             webhook_type: self.webhook_type,
             from_apiserver: true,
@@ -118,6 +123,7 @@ impl ReviewClient {
         }
     }
 
+    /// Sends a review, and judges the answer.
     pub async fn call(&self, review: Bytes) -> Verdict {
         self.judge(&review, self.send(review.clone()).await.as_ref())
     }

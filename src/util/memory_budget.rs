@@ -1,4 +1,4 @@
-//! Budgets of bytes. Whatever grows with the load holds a share of the process's one pool.
+//! Accounting for memory. Whatever grows with the load reserves it from the process's one pool.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -8,41 +8,53 @@ use bytes::Bytes;
 
 use super::sync::lock;
 
-/// What the program takes with no load.
+// TRANSITIONAL: use MemoryPriority and MemoryReservation
+pub use {MemoryPriority as Priority, MemoryReservation as Share};
+
+/// The memory that the program takes with no load.
 const AT_REST: u64 = 24 << 20;
+/// The size of the pool however low the limit is.
 const SMALLEST_POOL: u64 = 4 << 20;
-/// A limit can change while we run. It is read again as use grows by this much or is refused,
-/// so that light work never pays for that.
+/// The growth in use after which the limit is read again, since it can change while we run. It is
+/// also read when memory is refused, so light work never pays for that.
 const REREAD_STEP: u64 = 4 << 20;
+/// The least time between two readings of the limit.
 const REREAD_PAUSE: Duration = Duration::from_millis(250);
 
-pub static POOL: Pool = Pool::unlimited();
+/// The process's one pool.
+pub static POOL: MemoryPool = MemoryPool::unlimited();
 
-/// Each may fill the pool up to its percentage, which leaves the rest to those above it.
+/// How much some memory is needed, as the percentage of the pool that may be in use for it to be
+/// granted. That leaves the rest to what is needed more.
 #[derive(Clone, Copy)]
-pub enum Priority {
+pub enum MemoryPriority {
     /// Work that can be left out.
     Optional = 60,
+    /// A call with a large request, or one of unknown length.
     Large = 80,
+    /// Any other call.
     Small = 100,
 }
 
+/// A function that reads the memory limit which the system sets.
 type ReadLimit = fn() -> Option<u64>;
 
-pub struct Pool {
+/// The count of reserved bytes, and the process's memory limit that bounds it.
+pub struct MemoryPool {
     used: AtomicU64,
     limit: AtomicU64,
     /// When the system's limit may next be read, and how. `None` if it is not followed.
     next_reading: Mutex<Option<(Instant, ReadLimit)>>,
 }
 
-/// The rest of the limit is for the program, its bounded queues and the allocator's waste.
+/// The part of a limit that can be reserved. The rest is for the program, its bounded queues and
+/// the allocator's waste.
 fn pool_size(limit: u64) -> u64 {
     let beside_program = limit.saturating_sub(AT_REST);
     (limit / 8 * 5).min(beside_program).max(SMALLEST_POOL)
 }
 
-impl Pool {
+impl MemoryPool {
     const fn unlimited() -> Self {
         Self {
             used: AtomicU64::new(0),
@@ -53,7 +65,10 @@ impl Pool {
 
     /// Keeps the process within `limit`, or else within the limit that the system sets.
     pub fn keep_within(&self, limit: Option<u64>, read_limit: ReadLimit) {
-        *lock(&self.next_reading) = limit.is_none().then(|| (Instant::now(), read_limit));
+        *lock(&self.next_reading) = match limit {
+            Some(_) => None,
+            None => Some((Instant::now(), read_limit)),
+        };
         let limit = limit.or_else(read_limit);
         self.limit.store(limit.unwrap_or(u64::MAX), Relaxed);
     }
@@ -65,15 +80,18 @@ impl Pool {
 
     /// Whether there is no room for optional work.
     pub fn is_under_pressure(&self) -> bool {
-        self.used.load(Relaxed) > self.ceiling(Priority::Optional)
+        self.used.load(Relaxed) > self.ceiling(MemoryPriority::Optional)
     }
 
+    /// Whether more is in use than the pool holds, which only `MemoryReservation::overdraw` can
+    /// cause.
     pub fn is_overdrawn(&self) -> bool {
-        self.used.load(Relaxed) > self.ceiling(Priority::Small)
+        self.used.load(Relaxed) > self.ceiling(MemoryPriority::Small)
     }
 
-    pub fn share(&'static self, priority: Priority) -> Share {
-        Share {
+    /// An empty reservation, which can then grow.
+    pub fn reservation(&'static self, priority: MemoryPriority) -> MemoryReservation {
+        MemoryReservation {
             bytes: 0,
             pool: self,
             priority,
@@ -81,11 +99,16 @@ impl Pool {
         }
     }
 
-    fn ceiling(&self, priority: Priority) -> u64 {
+    // TRANSITIONAL: use reservation
+    pub fn share(&'static self, priority: MemoryPriority) -> MemoryReservation {
+        self.reservation(priority)
+    }
+
+    fn ceiling(&self, priority: MemoryPriority) -> u64 {
         pool_size(self.limit()) / 100 * priority as u64
     }
 
-    fn take(&self, bytes: u64, priority: Priority) -> bool {
+    fn take(&self, bytes: u64, priority: MemoryPriority) -> bool {
         let ceiling = || self.ceiling(priority);
         let used = self.used.load(Relaxed);
         let wanted = used.saturating_add(bytes);
@@ -97,7 +120,8 @@ impl Pool {
     }
 
     fn reread_limit(&self) {
-        let (mut next_reading, now) = (lock(&self.next_reading), Instant::now());
+        let now = Instant::now();
+        let mut next_reading = lock(&self.next_reading);
         if let Some((due, read_limit)) = *next_reading
             && due <= now
         {
@@ -111,7 +135,7 @@ impl Pool {
     }
 }
 
-/// A cap on one kind of optional work, within the pool. It holds what is left.
+/// The bytes that are left for one kind of optional work, within the pool.
 pub struct MemoryBudget(AtomicU64);
 
 impl MemoryBudget {
@@ -119,10 +143,15 @@ impl MemoryBudget {
         Arc::new(Self(AtomicU64::new(bytes)))
     }
 
-    pub fn share(self: &Arc<Self>) -> Share {
-        let mut share = POOL.share(Priority::Optional);
-        share.budget = Some(self.clone());
-        share
+    pub fn reservation(self: &Arc<Self>) -> MemoryReservation {
+        let mut reservation = POOL.reservation(MemoryPriority::Optional);
+        reservation.budget = Some(self.clone());
+        reservation
+    }
+
+    // TRANSITIONAL: use reservation
+    pub fn share(self: &Arc<Self>) -> MemoryReservation {
+        self.reservation()
     }
 
     fn take(&self, bytes: u64) -> bool {
@@ -131,24 +160,24 @@ impl MemoryBudget {
     }
 }
 
-/// Given back when it is dropped.
-pub struct Share {
+/// Bytes that are reserved from the pool, and given back when this is dropped.
+pub struct MemoryReservation {
     bytes: u64,
-    pool: &'static Pool,
-    priority: Priority,
+    pool: &'static MemoryPool,
+    priority: MemoryPriority,
     budget: Option<Arc<MemoryBudget>>,
 }
 
-impl Share {
-    /// For memory that is in use whether or not there is room.
-    pub fn regardless(bytes: u64) -> Self {
+impl MemoryReservation {
+    /// Counts memory that is in use whether or not there is room for it.
+    pub fn overdraw(bytes: u64) -> Self {
         POOL.used.fetch_add(bytes, Relaxed);
-        let mut share = POOL.share(Priority::Small);
-        share.bytes = bytes;
-        share
+        let mut reservation = POOL.reservation(MemoryPriority::Small);
+        reservation.bytes = bytes;
+        reservation
     }
 
-    /// Returns whether there was room.
+    /// Reserves `total` bytes in all. Returns whether there was room.
     pub fn grow_to(&mut self, total: u64) -> bool {
         let more = total.saturating_sub(self.bytes);
         if more == 0 {
@@ -166,11 +195,11 @@ impl Share {
         granted
     }
 
-    /// Bytes that keep this share for as long as anything holds them.
+    /// Bytes that keep this reservation for as long as anything holds them.
     pub fn attach(self, bytes: Vec<u8>) -> Bytes {
-        Bytes::from_owner(Charged {
+        Bytes::from_owner(ReservedBytes {
             bytes,
-            _share: self,
+            _reservation: self,
         })
     }
 
@@ -181,7 +210,7 @@ impl Share {
     }
 }
 
-impl Drop for Share {
+impl Drop for MemoryReservation {
     fn drop(&mut self) {
         if self.bytes > 0 {
             self.pool.used.fetch_sub(self.bytes, Relaxed);
@@ -190,12 +219,13 @@ impl Drop for Share {
     }
 }
 
-struct Charged {
+/// A buffer together with the reservation that pays for it.
+struct ReservedBytes {
     bytes: Vec<u8>,
-    _share: Share,
+    _reservation: MemoryReservation,
 }
 
-impl AsRef<[u8]> for Charged {
+impl AsRef<[u8]> for ReservedBytes {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
@@ -215,15 +245,23 @@ mod tests {
 
     #[test]
     fn each_priority_leaves_room_for_those_above_it() {
-        static POOL: Pool = Pool::unlimited();
+        static POOL: MemoryPool = MemoryPool::unlimited();
         POOL.keep_within(Some(160 * MIB), || None);
         let fill = |priority| {
-            let mut share = POOL.share(priority);
-            while share.grow_to(share.bytes + MIB / 2) {}
-            share
+            let mut reservation = POOL.reservation(priority);
+            while reservation.grow_to(reservation.bytes + MIB / 2) {}
+            reservation
         };
-        let shares = [Priority::Optional, Priority::Large, Priority::Small].map(fill);
-        assert_eq!(shares.map(|share| share.bytes / MIB), [60, 20, 20]);
-        assert_eq!(fill(Priority::Small).bytes, 100 * MIB);
+        let reservations = [
+            MemoryPriority::Optional,
+            MemoryPriority::Large,
+            MemoryPriority::Small,
+        ]
+        .map(fill);
+        assert_eq!(
+            reservations.map(|reservation| reservation.bytes / MIB),
+            [60, 20, 20]
+        );
+        assert_eq!(fill(MemoryPriority::Small).bytes, 100 * MIB);
     }
 }

@@ -126,7 +126,7 @@ fn a_secrets_values_reach_no_record_span_or_log_whatever_the_webhook_does_with_t
     );
     assert_eq!(
         records[0]["response"]["message"],
-        "weak [redacted] and [redacted]"
+        "weak [withheld] and [withheld]"
     );
 
     let exported: Vec<u8> = collector

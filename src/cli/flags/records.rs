@@ -13,31 +13,6 @@ use crate::record::{Filter, Outcome};
 use crate::util::units::{parse_duration, parse_size};
 use crate::view::{LiveAddress, LiveView};
 
-// TRANSITIONAL: delete this module with `telemetry::Format`.
-mod old_format {
-    use crate::output::RecordFormat;
-    use crate::telemetry::Format;
-
-    impl clap::ValueEnum for Format {
-        fn value_variants<'a>() -> &'a [Self] {
-            &[Self::Table, Self::Json]
-        }
-
-        fn to_possible_value(&self) -> Option<clap::builder::PossibleValue> {
-            RecordFormat::from(*self).to_possible_value()
-        }
-    }
-
-    impl From<Format> for RecordFormat {
-        fn from(format: Format) -> Self {
-            match format {
-                Format::Table => Self::Table,
-                Format::Json => Self::Json,
-            }
-        }
-    }
-}
-
 impl ValueEnum for ResultFormat {
     fn value_variants<'a>() -> &'a [Self] {
         &[Self::Text, Self::Json]

@@ -11,13 +11,14 @@ use anyhow::{Context, Result};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
-use crate::net::listen::Address;
-use crate::net::target::Target;
-use crate::proxy::{Proxy, Routes, Settings};
-use crate::record::{Cause, Webhook};
-use crate::telemetry::{Format, Log, Telemetry};
-use crate::tls::generate::Generated;
-use crate::tls::{Bundle, ClientTls, Current, Verification};
+use crate::net::Origin;
+use crate::net::listen::ListenAddress;
+use crate::output::RecordFormat;
+use crate::proxy::{Proxy, ProxySettings, Routes};
+use crate::record::{Cause, WebhookFlag};
+use crate::telemetry::{LogDestination, Telemetry};
+use crate::tls::generate::GeneratedCertificates;
+use crate::tls::{ClientTls, Reloadable, TrustRoots, Verification};
 use crate::upstream::ReviewClient;
 use crate::view::LiveView;
 use cases::{CASES, DemoCall};
@@ -37,30 +38,30 @@ const TIMEOUT: Duration = Duration::from_secs(1);
 /// Plays the calls once, or else over and over until `interrupted` ends.
 pub async fn run(
     once: bool,
-    format: Option<Format>,
+    format: Option<RecordFormat>,
     telemetry: &mut Telemetry,
     interrupted: impl Future,
 ) -> Result<()> {
     let live_view = LiveView::on_free_port()?;
-    let log = Log::stdout(format)?;
+    let log = LogDestination::stdout(format)?;
     let recorder = telemetry.recorder(Some(log), TIMEOUT, live_view.listeners())?;
 
-    let generated = Generated::for_names(&[SERVICE.into()])?;
-    let identity = Current::fixed(generated.identity()?);
-    let bundle = Bundle::from_pem(generated.ca.as_bytes())?;
+    let generated = GeneratedCertificates::for_names(&[SERVICE.into()])?;
+    let identity = Reloadable::fixed(generated.identity()?);
+    let bundle = TrustRoots::from_pem(generated.ca.as_bytes())?;
     let tls = ClientTls {
         server_name: SERVICE.try_into()?,
-        verification: Verification::Enforce(Current::fixed(bundle)),
+        verification: Verification::Enforce(Reloadable::fixed(bundle)),
         identity: None,
     };
 
     let (listener, upstream) = listen_on_loopback()?;
     let webhook = UnreliableWebhook::start(listener, identity.clone())?;
-    let webhooks: Result<Vec<Webhook>, _> = WEBHOOKS.into_iter().map(str::parse).collect();
+    let webhooks: Result<Vec<WebhookFlag>, _> = WEBHOOKS.into_iter().map(str::parse).collect();
     let routes = Routes::new(&webhooks.map_err(anyhow::Error::msg)?);
-    let settings = Settings {
+    let settings = ProxySettings {
         late_answer_grace: TIMEOUT,
-        ..Settings::new(identity, upstream, Some(tls.clone()), routes)
+        ..ProxySettings::new(identity, upstream, Some(tls.clone()), routes)
     };
     let proxy = Proxy::new(settings, telemetry, recorder)?;
 
@@ -87,10 +88,12 @@ pub async fn run(
     Ok(serving.await?)
 }
 
-fn listen_on_loopback() -> Result<(TcpListener, Target)> {
-    let listener = Address::LOOPBACK.reserve("the demo's address")?.listen()?;
+fn listen_on_loopback() -> Result<(TcpListener, Origin)> {
+    let listener = ListenAddress::LOOPBACK
+        .reserve("the demo's address")?
+        .listen()?;
     let address = listener.local_addr()?;
-    let target = Target {
+    let target = Origin {
         tls: true,
         host: address.ip().to_string(),
         port: address.port(),
@@ -100,7 +103,7 @@ fn listen_on_loopback() -> Result<(TcpListener, Target)> {
 
 /// The caller of the proxy. Before each call it tells the webhook how to behave.
 struct StandInApiserver {
-    proxy: Target,
+    proxy: Origin,
     tls: ClientTls,
     webhook: Arc<UnreliableWebhook>,
 }

@@ -19,7 +19,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 
 use super::cases::WebhookBehaviour;
-use crate::tls::{self, Current, Identity};
+use crate::tls::{self, Reloadable, TlsIdentity};
 use crate::util::sync::lock;
 
 /// A webhook server that treats each call as it was last told to.
@@ -29,7 +29,7 @@ pub struct UnreliableWebhook {
 }
 
 impl UnreliableWebhook {
-    pub fn start(listener: TcpListener, identity: Current<Identity>) -> Result<Arc<Self>> {
+    pub fn start(listener: TcpListener, identity: Reloadable<TlsIdentity>) -> Result<Arc<Self>> {
         let webhook = Arc::new(Self {
             behaviour: Mutex::default(),
             acceptor: tls::server_config(identity, None, None)?.into(),

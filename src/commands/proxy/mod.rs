@@ -16,12 +16,13 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::Instrument;
 
 use crate::capture;
-use crate::net::listen::Address;
-use crate::net::target::Target;
-use crate::proxy::{Limits, Passthrough, Proxy, Routes, Settings, memory_limit};
-use crate::record::{TextPolicy, Version, Webhook};
-use crate::telemetry::{Format, Log, Recorder, Telemetry};
-use crate::tls::{FileSource, Identity};
+use crate::net::Origin;
+use crate::net::listen::ListenAddress;
+use crate::output::RecordFormat;
+use crate::proxy::{LimitOptions, Passthrough, Proxy, ProxySettings, Routes, process_memory};
+use crate::record::{KubeVersion, TextPolicy, WebhookFlag};
+use crate::telemetry::{LogDestination, Recorder, Telemetry};
+use crate::tls::{PemFile, TlsIdentity};
 use crate::util::memory_budget::POOL;
 use crate::view::LiveView;
 pub use serving_certificate::{CertificateSource, ServingTlsOptions};
@@ -29,27 +30,27 @@ pub use upstream_tls::UpstreamTlsOptions;
 
 /// What the flags of `webhook-tap proxy` ask for. `--help` says what each means.
 pub struct ProxyOptions {
-    pub listen: Address,
-    pub admin_listen: Option<Address>,
+    pub listen: ListenAddress,
+    pub admin_listen: Option<ListenAddress>,
     pub serving_tls: ServingTlsOptions,
-    pub upstream: Target,
+    pub upstream: Origin,
     pub upstream_host: Option<HeaderValue>,
     pub upstream_tls: UpstreamTlsOptions,
     /// The text of each `--webhook`.
     pub webhooks: Vec<String>,
-    pub kube_version: Option<Version>,
+    pub kube_version: Option<KubeVersion>,
     pub shutdown_delay: Duration,
 
     pub log: Option<PathBuf>,
-    pub log_format: Option<Format>,
+    pub log_format: Option<RecordFormat>,
     pub text_policy: TextPolicy,
     pub late_answer_grace: Duration,
     pub slow_call: Duration,
     pub pod: Option<String>,
     pub live_view: LiveView,
-    pub capture: capture::Options,
+    pub capture: capture::CaptureOptions,
 
-    pub limits: Limits,
+    pub limits: LimitOptions,
     pub max_memory: Option<u64>,
 
     // Only `attach` sets these, for the proxy that it runs in the cluster.
@@ -72,7 +73,7 @@ pub async fn run(
     let stop = async {
         interrupted.await;
         tracing::info!("shutting down once the calls in flight have ended");
-        proxy.leave(shutdown_delay).await;
+        proxy.announce_shutdown(shutdown_delay).await;
     };
     proxy.clone().serve(listener, stop).await;
     Ok(())
@@ -85,7 +86,7 @@ async fn start(
     // With no log to reopen, tokio still goes on catching the signal, so it never ends the proxy.
     let sighup = signal(SignalKind::hangup())?;
     crate::tls::follow_apiserver(options.kube_version);
-    POOL.keep_within(options.max_memory, memory_limit::of_this_process);
+    POOL.keep_within(options.max_memory, process_memory::limit);
     let routes = Routes::new(&parse_webhooks(&options.webhooks)?);
 
     let port = options.listen.reserve("--listen")?;
@@ -100,22 +101,22 @@ async fn start(
     let serving = options.serving_tls.load().await?;
     let upstream_tls = options.upstream_tls.load(&options.upstream, &serving)?;
     let log = match &options.log {
-        Some(path) => Log::append_to(path, options.log_format)?,
-        None => Log::stdout(options.log_format)?,
+        Some(path) => LogDestination::append_to(path, options.log_format)?,
+        None => LogDestination::stdout(options.log_format)?,
     };
     let capture = telemetry.capture(&options.capture, options.capture_port)?;
     // This comes last, so that a start that fails leaves the file of a running proxy alone.
     serving.write_generated_ca()?;
 
     for passthrough in options.pass_through {
-        let port = Address::Everywhere(passthrough.port).reserve("--pass-through")?;
+        let port = ListenAddress::Everywhere(passthrough.port).reserve("--pass-through")?;
         tokio::spawn(passthrough.serve(port.listen()?));
     }
     let listener = port.listen()?;
     tracing::info!("listening on {address}, forwarding to {}", options.upstream);
 
     let self_test_cert = options.self_test_cert.as_deref();
-    let settings = Settings {
+    let settings = ProxySettings {
         identity: serving.identity,
         client_ca: serving.client_ca,
         target: options.upstream,
@@ -151,7 +152,7 @@ async fn start(
 }
 
 /// Parses each `--webhook`. A blank one, as a template may leave, is skipped.
-fn parse_webhooks(flags: &[String]) -> Result<Vec<Webhook>> {
+fn parse_webhooks(flags: &[String]) -> Result<Vec<WebhookFlag>> {
     let parse = |flag: &String| {
         flag.parse()
             .map_err(|why| anyhow!("--webhook {flag}: {why}"))
@@ -160,13 +161,13 @@ fn parse_webhooks(flags: &[String]) -> Result<Vec<Webhook>> {
     given.map(parse).collect()
 }
 
-fn read_self_test_identity(path: &Path) -> Result<Identity> {
-    let file = FileSource::new("--self-test-cert", path);
+fn read_self_test_identity(path: &Path) -> Result<TlsIdentity> {
+    let file = PemFile::new("--self-test-cert", path);
     file.identity(&file)
 }
 
 /// Refuses addresses with which the proxy would call itself, or serve two things on one port.
-fn check_addresses(listen: SocketAddr, admin: Option<SocketAddr>, upstream: &Target) -> Result<()> {
+fn check_addresses(listen: SocketAddr, admin: Option<SocketAddr>, upstream: &Origin) -> Result<()> {
     if is_own_address(upstream, listen) {
         bail!("--upstream {upstream} is the proxy's own --listen address; give the webhook's port");
     }
@@ -176,7 +177,7 @@ fn check_addresses(listen: SocketAddr, admin: Option<SocketAddr>, upstream: &Tar
     Ok(())
 }
 
-fn is_own_address(upstream: &Target, ours: SocketAddr) -> bool {
+fn is_own_address(upstream: &Origin, ours: SocketAddr) -> bool {
     let same_host = match upstream.host.parse::<IpAddr>() {
         Ok(ip) if !ours.ip().is_unspecified() => ip == ours.ip(),
         _ => upstream.is_loopback() && (ours.ip().is_unspecified() || ours.ip().is_loopback()),
@@ -185,17 +186,25 @@ fn is_own_address(upstream: &Target, ours: SocketAddr) -> bool {
 }
 
 /// Opens the log again at each SIGHUP, as logrotate expects.
-async fn reopen_log(mut sighup: Signal, path: PathBuf, format: Option<Format>, recorder: Recorder) {
+async fn reopen_log(
+    mut sighup: Signal,
+    path: PathBuf,
+    format: Option<RecordFormat>,
+    recorder: Recorder,
+) {
     while sighup.recv().await.is_some() {
         let (path, recorder) = (path.clone(), recorder.clone());
         // Opening can block, as on a pipe that nobody reads.
-        let reopened = tokio::task::spawn_blocking(move || match Log::append_to(&path, format) {
-            Ok(log) => {
-                recorder.switch_log(log);
-                tracing::info!("reopened the log {}", path.display());
-            }
-            Err(error) => tracing::warn!("records still go to the file that was open: {error:#}"),
-        });
+        let reopened =
+            tokio::task::spawn_blocking(move || match LogDestination::append_to(&path, format) {
+                Ok(log) => {
+                    recorder.switch_log(log);
+                    tracing::info!("reopened the log {}", path.display());
+                }
+                Err(error) => {
+                    tracing::warn!("records still go to the file that was open: {error:#}")
+                }
+            });
         let _ = reopened.await;
     }
 }
@@ -213,7 +222,7 @@ mod tests {
             ("https://localhost:9443", "0.0.0.0:8443", false),
             ("https://policy.example.com:8443", "0.0.0.0:8443", false),
         ] {
-            let (target, _) = Target::parse_url(upstream).unwrap();
+            let (target, _) = Origin::parse_url(upstream).unwrap();
             let found = is_own_address(&target, listen.parse().unwrap());
             assert_eq!(found, is_ours, "{upstream} {listen}");
         }

@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 
-use crate::cluster::{Access, ObjectName};
+use crate::cluster::{ClusterOptions, ObjectName};
 use crate::output::FileKind;
-use crate::tls::generate::Generated;
-use crate::tls::{Bundle, Current, FileSource, Identity, pem};
+use crate::tls::generate::GeneratedCertificates;
+use crate::tls::{PemFile, Reloadable, TlsIdentity, TrustRoots, pem};
 
 /// What `--ca-out` may replace.
 const GENERATED_CA_FILE: FileKind = FileKind {
@@ -25,7 +25,7 @@ pub enum CertificateSource {
     /// A Secret, which is watched.
     Secret {
         name: ObjectName,
-        cluster: Box<Access>,
+        cluster: Box<ClusterOptions>,
     },
     /// A new CA, and a certificate for these names. Each may be a list with commas.
     SelfSigned { names: Vec<String>, ca_out: PathBuf },
@@ -42,15 +42,15 @@ pub struct ServingTlsOptions {
 
 /// The certificates for TLS towards the apiserver, each of which follows its source.
 pub(super) struct ServingTls {
-    pub identity: Current<Identity>,
-    pub client_ca: Option<Current<Bundle>>,
+    pub identity: Reloadable<TlsIdentity>,
+    pub client_ca: Option<Reloadable<TrustRoots>>,
     /// The path and the PEM of a CA that is still to be written.
     generated_ca: Option<(PathBuf, String)>,
 }
 
 impl ServingTlsOptions {
     pub(super) async fn load(self) -> Result<ServingTls> {
-        let follow = |path| FileSource::new("--client-ca", path).follow_bundle();
+        let follow = |path| PemFile::new("--client-ca", path).follow_bundle();
         let client_ca = self.client_ca.as_deref().map(follow).transpose()?;
         let mut generated_ca = None;
         let identity = match self.source {
@@ -62,11 +62,11 @@ impl ServingTlsOptions {
                 identity.with_context(|| format!("--tls-secret {name}"))?
             }
             Some(CertificateSource::SelfSigned { names, ca_out }) => {
-                let generated =
-                    Generated::for_names(&split_names(&names)).context("--self-signed")?;
+                let generated = GeneratedCertificates::for_names(&split_names(&names))
+                    .context("--self-signed")?;
                 let identity = generated.identity()?;
                 generated_ca = Some((ca_out, generated.ca));
-                Current::fixed(identity)
+                Reloadable::fixed(identity)
             }
             None => bail!(
                 "the proxy needs a serving certificate: give --tls-cert and --tls-key, \
@@ -93,15 +93,19 @@ impl ServingTls {
     }
 }
 
-fn follow_files(chain: &Path, key: Option<&Path>, wait: bool) -> Result<Current<Identity>> {
+fn follow_files(chain: &Path, key: Option<&Path>, wait: bool) -> Result<Reloadable<TlsIdentity>> {
     let key = match key {
-        Some(key) => FileSource::new("--tls-key", key),
-        None => FileSource::new("no --tls-key was given, so the key must be in", chain),
+        Some(key) => PemFile::new("--tls-key", key),
+        None => PemFile::new("no --tls-key was given, so the key must be in", chain),
     };
-    FileSource::new("--tls-cert", chain).follow_identity(key, wait)
+    PemFile::new("--tls-cert", chain).follow_identity(key, wait)
 }
 
-async fn follow_secret(access: Access, name: &ObjectName, wait: bool) -> Result<Current<Identity>> {
+async fn follow_secret(
+    access: ClusterOptions,
+    name: &ObjectName,
+    wait: bool,
+) -> Result<Reloadable<TlsIdentity>> {
     access.connect().await?.follow_certificate(name, wait).await
 }
 

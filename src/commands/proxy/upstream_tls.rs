@@ -6,8 +6,8 @@ use anyhow::{Result, anyhow, bail};
 use rustls::pki_types::ServerName;
 
 use super::serving_certificate::ServingTls;
-use crate::net::target::Target;
-use crate::tls::{Bundle, ClientTls, Current, FileSource, Identity, Verification};
+use crate::net::Origin;
+use crate::tls::{ClientTls, PemFile, Reloadable, TlsIdentity, TrustRoots, Verification};
 
 /// What the flags say of TLS towards the webhook.
 pub struct UpstreamTlsOptions {
@@ -24,7 +24,7 @@ pub struct UpstreamTlsOptions {
 
 impl UpstreamTlsOptions {
     /// Returns `None` for a webhook that speaks plain HTTP.
-    pub(super) fn load(&self, target: &Target, serving: &ServingTls) -> Result<Option<ClientTls>> {
+    pub(super) fn load(&self, target: &Origin, serving: &ServingTls) -> Result<Option<ClientTls>> {
         self.check(target, serving.client_ca.is_some())?;
         if !target.tls {
             if self.ca.is_some() || self.server_name.is_some() {
@@ -50,7 +50,7 @@ impl UpstreamTlsOptions {
     }
 
     /// Refuses flags that would expose reviews or the client certificate, or that cannot work.
-    fn check(&self, target: &Target, callers_are_checked: bool) -> Result<()> {
+    fn check(&self, target: &Origin, callers_are_checked: bool) -> Result<()> {
         if self.only_report && !target.is_loopback() {
             bail!(
                 "--upstream-verify report would send reviews to whoever answers at {target}, \
@@ -73,8 +73,8 @@ impl UpstreamTlsOptions {
         Ok(())
     }
 
-    fn verification(&self, serving: &Current<Identity>) -> Result<Verification> {
-        let follow = |path| FileSource::new("--upstream-ca", path).follow_bundle();
+    fn verification(&self, serving: &Reloadable<TlsIdentity>) -> Result<Verification> {
+        let follow = |path| PemFile::new("--upstream-ca", path).follow_bundle();
         let bundle = self.ca.as_deref().map(follow).transpose()?;
         if self.only_report {
             return Ok(match bundle {
@@ -82,20 +82,20 @@ impl UpstreamTlsOptions {
                 None => Verification::Compare(serving.clone()),
             });
         }
-        let bundle = bundle.unwrap_or_else(|| Current::fixed(Bundle::system()));
+        let bundle = bundle.unwrap_or_else(|| Reloadable::fixed(TrustRoots::system()));
         if self.trust_renewals {
             tokio::spawn(bundle.clone().trust_renewals_of(serving.clone()));
         }
         Ok(Verification::Enforce(bundle))
     }
 
-    fn client_identity(&self) -> Result<Option<Current<Identity>>> {
+    fn client_identity(&self) -> Result<Option<Reloadable<TlsIdentity>>> {
         let Some(chain) = &self.client_cert else {
             return Ok(None);
         };
         let key = self.client_key.as_ref().unwrap_or(chain);
-        let key = FileSource::new("--upstream-client-key", key);
-        let chain = FileSource::new("--upstream-client-cert", chain);
+        let key = PemFile::new("--upstream-client-key", key);
+        let chain = PemFile::new("--upstream-client-cert", chain);
         chain.follow_identity(key, false).map(Some)
     }
 }

@@ -1,4 +1,5 @@
-//! A bounded number of slots for callers that keep us waiting. When it is full, the longest overdue has to leave.
+//! A bounded queue of callers that keep the proxy waiting. When it is full, the one that has been
+//! overdue for the longest is evicted.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -8,64 +9,80 @@ use tokio::sync::Notify;
 
 use crate::util::sync::lock;
 
-/// Grace runs out by a tick for each pause of the accept loop. A pause is longer when the proxy is short of CPU, so
-/// its own slowness is not held against a caller. Real time counts too, but slowed down.
+/// One pause of the accept loop while the queue is full.
 const TICK: Duration = Duration::from_millis(5);
-const SLOWED: u32 = 5;
+/// How many times slower than real time the queue's clock runs between ticks.
+const SLOWDOWN: u32 = 5;
+/// The least time between two warnings of evictions.
 const WARNING_PAUSE: Duration = Duration::from_secs(60);
 
-pub struct ConnectionLimit {
+/// The callers of one kind that the proxy is waiting for, in the order in which they are evicted.
+pub struct EvictionQueue {
     capacity: usize,
-    /// Completes "100 …", for the warning.
-    holders: &'static str,
-    opened: Instant,
-    state: Mutex<State>,
+    /// Who is in it, as the end of a sentence that starts with their number.
+    description: &'static str,
+    created: Instant,
+    state: Mutex<EvictionState>,
 }
 
+/// The part of an [`EvictionQueue`] that changes.
 #[derive(Default)]
-struct State {
-    slots: BTreeMap<Place, Arc<Notify>>,
-    entered: u64,
+struct EvictionState {
+    /// The signal with which each caller is evicted.
+    callers: BTreeMap<EvictionOrder, Arc<Notify>>,
+    next_id: u64,
+    /// The sum of all ticks so far.
     ticks: Duration,
-    warned: Option<Instant>,
+    last_warning: Option<Instant>,
 }
 
-/// When a slot is overdue, and its number.
-type Place = (Duration, u64);
-
-pub struct Slot {
-    limit: Arc<ConnectionLimit>,
-    place: Place,
+/// The key by which callers are sorted.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct EvictionOrder {
+    /// When the caller may be evicted, by the queue's clock.
+    overdue_at: Duration,
+    id: u64,
 }
 
-impl ConnectionLimit {
-    pub fn new(capacity: usize, holders: &'static str) -> Arc<Self> {
+/// One caller's entry in an [`EvictionQueue`]. Dropping it takes the caller out.
+pub struct EvictionSlot {
+    queue: Arc<EvictionQueue>,
+    order: EvictionOrder,
+}
+
+impl EvictionQueue {
+    pub fn new(capacity: usize, description: &'static str) -> Arc<Self> {
         Arc::new(Self {
             capacity: capacity.max(1),
-            holders,
-            opened: Instant::now(),
+            description,
+            created: Instant::now(),
             state: Mutex::default(),
         })
     }
 
-    /// `evicted` is signalled if the slot is taken away.
-    pub fn enter(self: &Arc<Self>, grace: Duration, evicted: Arc<Notify>) -> Slot {
+    /// Adds a caller that is safe for `grace`. After that, `evicted` is signalled if it has to go.
+    pub fn add(self: &Arc<Self>, grace: Duration, evicted: Arc<Notify>) -> EvictionSlot {
         let mut state = lock(&self.state);
-        self.evict_if_full(&mut state);
-        state.entered += 1;
-        let place = (self.clock(&state) + grace, state.entered);
-        state.slots.insert(place, evicted);
-        Slot {
-            limit: self.clone(),
-            place,
+        if self.is_full(&state) && self.has_overdue(&state) {
+            self.evict_first(&mut state);
+        }
+        let order = EvictionOrder {
+            overdue_at: self.clock(&state) + grace,
+            id: state.next_id,
+        };
+        state.next_id += 1;
+        state.callers.insert(order, evicted);
+        EvictionSlot {
+            queue: self.clone(),
+            order,
         }
     }
 
-    /// Waits until a slot is free or overdue.
-    pub async fn has_space(&self) {
-        while let Some(is_overdue) = self.first_if_full() {
-            if is_overdue {
-                // Lets the connection that last lost its slot close, before the next takes a descriptor.
+    /// Waits until the queue has room, or a caller in it is overdue.
+    pub async fn wait_for_room(&self) {
+        while self.is_full(&lock(&self.state)) {
+            if self.has_overdue(&lock(&self.state)) {
+                // This lets the caller that was evicted last close, before the next takes a file.
                 return tokio::task::yield_now().await;
             }
             tokio::time::sleep(TICK).await;
@@ -73,58 +90,84 @@ impl ConnectionLimit {
         }
     }
 
-    fn clock(&self, state: &State) -> Duration {
-        state.ticks + self.opened.elapsed() / SLOWED
+    /// The time by which grace runs out. It mostly counts ticks, which take longer when the proxy
+    /// is short of CPU, so that the proxy's own slowness is not held against a caller.
+    fn clock(&self, state: &EvictionState) -> Duration {
+        state.ticks + self.created.elapsed() / SLOWDOWN
     }
 
-    /// Whether the first slot is overdue.
-    fn first_if_full(&self) -> Option<bool> {
-        let state = lock(&self.state);
-        state
-            .slots
-            .keys()
-            .next()
-            .filter(|_| state.slots.len() >= self.capacity)
-            .map(|(due, _)| *due <= self.clock(&state))
+    fn is_full(&self, state: &EvictionState) -> bool {
+        state.callers.len() >= self.capacity
     }
 
-    fn evict_if_full(&self, state: &mut State) {
-        let (is_full, now) = (state.slots.len() >= self.capacity, self.clock(state));
-        let Some(first) = state
-            .slots
-            .first_entry()
-            .filter(|first| is_full && first.key().0 <= now)
-        else {
-            return;
-        };
-        first.remove().notify_one();
-        if state
-            .warned
-            .is_none_or(|time| time.elapsed() > WARNING_PAUSE)
-        {
-            state.warned = Some(Instant::now());
-            tracing::warn!(
-                "{} {}, so the proxy is closing the oldest",
-                self.capacity,
-                self.holders
-            );
+    fn has_overdue(&self, state: &EvictionState) -> bool {
+        let first = state.callers.keys().next();
+        first.is_some_and(|first| first.overdue_at <= self.clock(state))
+    }
+
+    fn evict_first(&self, state: &mut EvictionState) {
+        if let Some((_, evicted)) = state.callers.pop_first() {
+            evicted.notify_one();
+        }
+        let is_long_ago = |time: Instant| time.elapsed() > WARNING_PAUSE;
+        if state.last_warning.is_none_or(is_long_ago) {
+            state.last_warning = Some(Instant::now());
+            let (capacity, description) = (self.capacity, self.description);
+            tracing::warn!("{capacity} {description}, so the proxy is closing the oldest");
         }
     }
 }
 
-impl Slot {
-    /// For a caller that has made progress.
+impl EvictionSlot {
+    /// Makes a caller that has made progress safe for `grace` from now.
     pub fn extend(&mut self, grace: Duration) {
-        let mut state = lock(&self.limit.state);
-        if let Some(evicted) = state.slots.remove(&self.place) {
-            self.place.0 = self.limit.clock(&state) + grace;
-            state.slots.insert(self.place, evicted);
+        let mut state = lock(&self.queue.state);
+        if let Some(evicted) = state.callers.remove(&self.order) {
+            self.order.overdue_at = self.queue.clock(&state) + grace;
+            state.callers.insert(self.order, evicted);
         }
     }
 }
 
-impl Drop for Slot {
+impl Drop for EvictionSlot {
     fn drop(&mut self) {
-        lock(&self.limit.state).slots.remove(&self.place);
+        lock(&self.queue.state).callers.remove(&self.order);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    const LONG: Duration = Duration::from_secs(600);
+
+    #[test]
+    fn a_full_queue_evicts_the_longest_overdue_and_none_within_its_grace() {
+        let queue = EvictionQueue::new(3, "callers wait");
+        let signals: [Arc<Notify>; 5] = Default::default();
+        let add = |index: usize, grace| queue.add(grace, signals[index].clone());
+        let evicted = || {
+            signals
+                .each_ref()
+                .map(|signal| signal.notified().now_or_never().is_some())
+        };
+
+        let mut slots = vec![
+            add(0, Duration::ZERO),
+            add(1, Duration::ZERO),
+            add(2, Duration::ZERO),
+        ];
+        slots[0].extend(LONG);
+        slots.push(add(3, LONG));
+        assert_eq!(evicted(), [false, true, false, false, false]);
+
+        slots[2].extend(LONG);
+        slots.push(add(4, LONG));
+        assert_eq!(evicted(), [false; 5]);
+
+        slots.clear();
+        assert_eq!(queue.wait_for_room().now_or_never(), Some(()));
     }
 }

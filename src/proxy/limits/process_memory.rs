@@ -6,19 +6,20 @@ use std::path::{Path, PathBuf};
 use rustix::process::{Resource, getrlimit};
 
 /// The lowest of the cgroups' limits, `RLIMIT_DATA` and `RLIMIT_AS`.
-pub fn of_this_process() -> Option<u64> {
+pub fn limit() -> Option<u64> {
     let own = |name| read_to_string(Path::new("/proc/self").join(name)).unwrap_or_default();
     let address_space = getrlimit(Resource::As)
         .current
-        .map(|limit| limit.saturating_sub(mapped_beside_data(&own("status")).unwrap_or(0)));
-    let cgroup = of_cgroups(Path::new("/sys/fs/cgroup"), &own("cgroup"));
+        .map(|bytes| bytes.saturating_sub(mapped_beside_data(&own("status")).unwrap_or(0)));
+    let cgroup = cgroup_limit(Path::new("/sys/fs/cgroup"), &own("cgroup"));
     [cgroup, getrlimit(Resource::Data).current, address_space]
         .into_iter()
         .flatten()
         .min()
 }
 
-/// Code, and the ranges that malloc sets aside for each thread, count against `RLIMIT_AS` too.
+/// The address space that holds no data, from `/proc/self/status`. Code, and the ranges that malloc
+/// sets aside for each thread, count against `RLIMIT_AS` too.
 fn mapped_beside_data(status: &str) -> Option<u64> {
     let kibibytes = |field| {
         let value = status.lines().find_map(|line| line.strip_prefix(field))?;
@@ -27,8 +28,8 @@ fn mapped_beside_data(status: &str) -> Option<u64> {
     Some(kibibytes("VmSize:")?.checked_sub(kibibytes("VmData:")?)? << 10)
 }
 
-/// `membership` is the text of `/proc/self/cgroup`.
-fn of_cgroups(mount: &Path, membership: &str) -> Option<u64> {
+/// The lowest limit of the cgroups in `membership`, which is the text of `/proc/self/cgroup`.
+fn cgroup_limit(mount: &Path, membership: &str) -> Option<u64> {
     let files = membership
         .lines()
         .filter_map(|line| limit_files(mount, line))
@@ -38,7 +39,8 @@ fn of_cgroups(mount: &Path, membership: &str) -> Option<u64> {
         .min()
 }
 
-/// A parent's limit binds too, and a container may see its own group mounted as the root.
+/// The files that may hold a limit for one line of `/proc/self/cgroup`. A parent's limit binds too,
+/// and a container may see its own group mounted as the root.
 fn limit_files(mount: &Path, line: &str) -> Option<Vec<PathBuf>> {
     let (controllers, group) = line.split_once(':')?.1.split_once(":/")?;
     let file = match controllers {
@@ -74,7 +76,7 @@ mod tests {
             ("5:cpu:/pod\n4:memory:/on/the/host\n0::/\n", Some(100)),
             ("", None),
         ] {
-            assert_eq!(of_cgroups(mount.path(), membership), expected);
+            assert_eq!(cgroup_limit(mount.path(), membership), expected);
         }
     }
 

@@ -11,61 +11,65 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use super::connection::STALL_TIMEOUT;
-use super::connection_limit::ConnectionLimit;
+use super::eviction::EvictionQueue;
+use super::timeouts::{SLOW, STALL};
 
-/// A caller is slow once it has left a piece untaken for this long.
-const SLOW: Duration = Duration::from_secs(1);
-
+/// Whether the caller has taken the last piece of its answer.
 #[derive(Clone, Copy)]
-pub enum Piece {
+pub enum PieceState {
     /// Nothing waits for the caller, however long the webhook is silent.
     Taken,
+    /// It was handed to hyper since the task last looked.
     Offered,
-    /// Offered, and the clock is running.
+    /// It is still not taken, and the timer is running.
     Waiting,
 }
 
 tokio::task_local! {
-    static LAST_PIECE: Cell<Piece>;
+    /// How the answer's body tells the task around it what it last did.
+    static LAST_PIECE: Cell<PieceState>;
 }
 
-pub fn note(piece: Piece) {
+/// Tells the task that serves this answer. Outside such a task it does nothing.
+pub fn set_piece_state(piece: PieceState) {
     let _ = LAST_PIECE.try_with(|last| last.set(piece));
 }
 
 /// Runs `serving`, and drops it if its caller stalls for too long or must give way to others.
-pub async fn unless_stalled(serving: impl Future, slow_receivers: &Arc<ConnectionLimit>) {
-    let (mut serving, mut clock) = (pin!(serving), None);
+pub async fn unless_stalled(serving: impl Future, slow_receivers: &Arc<EvictionQueue>) {
+    let (mut serving, mut timer) = (pin!(serving), None);
     let watched = poll_fn(|cx| {
         if serving.as_mut().poll(cx).is_ready() {
             return Poll::Ready(());
         }
         match LAST_PIECE.with(Cell::get) {
-            Piece::Taken => clock = None,
-            Piece::Offered => {
-                note(Piece::Waiting);
-                clock = Some(Box::pin(runs_out(slow_receivers)));
+            PieceState::Taken => timer = None,
+            PieceState::Offered => {
+                set_piece_state(PieceState::Waiting);
+                timer = Some(Box::pin(stall_timeout(slow_receivers)));
             }
-            Piece::Waiting => {}
+            PieceState::Waiting => {}
         }
-        clock
+        timer
             .as_mut()
-            .map_or(Poll::Pending, |clock| clock.as_mut().poll(cx))
+            .map_or(Poll::Pending, |timer| timer.as_mut().poll(cx))
     });
-    LAST_PIECE.scope(Cell::new(Piece::Taken), watched).await;
+    LAST_PIECE
+        .scope(Cell::new(PieceState::Taken), watched)
+        .await;
 }
 
-async fn runs_out(slow_receivers: &Arc<ConnectionLimit>) {
+/// Ends when a piece has waited for too long, or its caller is evicted.
+async fn stall_timeout(slow_receivers: &Arc<EvictionQueue>) {
     sleep(SLOW).await;
     let evicted = Arc::<Notify>::default();
-    let _slot = slow_receivers.enter(Duration::ZERO, evicted.clone());
-    let _ = timeout(STALL_TIMEOUT - SLOW, evicted.notified()).await;
+    let _slot = slow_receivers.add(Duration::ZERO, evicted.clone());
+    let _ = timeout(STALL - SLOW, evicted.notified()).await;
 }
 
-/// Spawns each HTTP/2 stream so that it can be reset alone.
+/// The executor for HTTP/2 streams, which gives each a timer so that it can be reset alone.
 #[derive(Clone)]
-pub struct StreamExecutor(pub Arc<ConnectionLimit>);
+pub struct StreamExecutor(pub Arc<EvictionQueue>);
 
 impl<F: Future + Send + 'static> hyper::rt::Executor<F> for StreamExecutor {
     fn execute(&self, stream: F) {

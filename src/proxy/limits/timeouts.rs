@@ -1,71 +1,96 @@
-//! How long a call may take.
+//! How long the proxy waits for a caller, and how long a call may take.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep_until, timeout};
 
-use super::Proxy;
-use super::observation::Observation;
-use super::request_body::{Shared, State};
+use super::calls::CallLimit;
+use crate::proxy::request_body::{BodyState, CallState};
 use crate::record::{Cause, Failure};
 use crate::util::sync::lock;
 use crate::util::units::show_duration;
 
-/// A caller is slow while it sends less than this much in this time.
-const SLOW_BYTES: u64 = 16 << 10;
-const SLOW: Duration = Duration::from_secs(1);
-/// No apiserver waits longer than 30 s, whatever timeout a caller states.
-const LONGEST_REQUEST: Duration = Duration::from_secs(32);
+/// The time for a caller's TLS handshake. Go gives up on one after 10 s.
+pub const HANDSHAKE: Duration = Duration::from_secs(11);
+/// The time for sending a request's head, and for taking an answer. No apiserver waits longer.
+pub const STALL: Duration = Duration::from_secs(30);
+/// The time for sending a request's body, whatever timeout the caller states.
+const REQUEST_BODY: Duration = Duration::from_secs(32);
+/// The time for a call that states no timeout. It is twice what the apiserver would wait.
+pub const DEFAULT_CALL: Duration = Duration::from_secs(60);
+/// How long a connection may idle. The apiserver closes one after 90 s, and closing first would
+/// race with its next call.
+pub const IDLE: Duration = Duration::from_secs(120);
+/// The time for the calls in flight at shutdown. Whatever still runs after it is not a review.
+pub const SHUTDOWN: Duration = Duration::from_secs(32);
 
-/// The apiserver's clock started before ours, so this never cuts one of its calls short.
-pub async fn runs_out(proxy: &Proxy, shared: &Shared, budget: Duration) -> Failure {
+/// A caller is slow once it has taken nothing, or sent under [`SLOW_BYTES`], for this long.
+pub const SLOW: Duration = Duration::from_secs(1);
+/// The least that a caller must send in the time of [`SLOW`] not to count as slow.
+const SLOW_BYTES: u64 = 16 << 10;
+
+/// Ends when the call is out of time, or is evicted for sending too slowly. The apiserver's clock
+/// started before ours, so this never cuts one of its calls short.
+pub async fn call_deadline(calls: &CallLimit, call: &CallState, budget: Duration) -> Failure {
     let start = Instant::now();
-    if lock(&shared.inbound).state == State::Open
-        && let Some(failure) = Box::pin(while_request_arrives(proxy, shared, start, budget)).await
-    {
+    let is_arriving = lock(&call.request).state == BodyState::Open;
+    // It is boxed so that it does not enlarge the future of every call.
+    if is_arriving && let Err(failure) = Box::pin(watch_request(calls, call, start, budget)).await {
         return failure;
     }
     sleep_until(start + budget).await;
-    out_of_time(shared, budget)
+    timed_out(call, budget)
 }
 
-async fn while_request_arrives(
-    proxy: &Proxy,
-    shared: &Shared,
+/// Checks a request once a second until it has arrived, or until the budget is nearly spent.
+async fn watch_request(
+    calls: &CallLimit,
+    call: &CallState,
     start: Instant,
     budget: Duration,
-) -> Option<Failure> {
-    let (evicted, mut slot, mut received) = (Arc::new(Notify::new()), None, 0);
+) -> Result<(), Failure> {
+    let evicted = Arc::new(Notify::new());
+    let mut slot = None;
+    let mut received_before = 0;
     while start.elapsed() + SLOW < budget {
-        let was_evicted = timeout_at(Instant::now() + SLOW, evicted.notified())
-            .await
-            .is_ok();
-        let inbound = lock(&shared.inbound);
-        let (is_open, starved) = (inbound.state == State::Open, inbound.starved);
-        let is_slow = starved
-            && inbound.received - std::mem::replace(&mut received, inbound.received) < SLOW_BYTES;
-        drop(inbound);
-        if !is_open {
+        let was_evicted = timeout(SLOW, evicted.notified()).await.is_ok();
+        let request = lock(&call.request);
+        if request.state != BodyState::Open {
             break;
-        } else if was_evicted {
-            let detail = "too many callers are slow to send their requests, and this one had been for the longest";
-            return Some(Cause::Overloaded.because(detail));
-        } else if starved && start.elapsed() >= LONGEST_REQUEST {
-            return Some(out_of_time(shared, LONGEST_REQUEST));
         }
-        let enter = || proxy.slow_senders.enter(Duration::ZERO, evicted.clone());
-        slot = is_slow.then(|| slot.unwrap_or_else(enter));
+        if was_evicted {
+            return Err(Cause::Overloaded.because(
+                "too many callers are slow to send their requests, \
+                 and this one had been for the longest",
+            ));
+        }
+        // A request that the webhook is slow to take is not the caller's fault.
+        if !request.is_waiting_for_caller {
+            slot = None;
+            continue;
+        }
+        let received = request.received;
+        drop(request);
+        if start.elapsed() >= REQUEST_BODY {
+            return Err(timed_out(call, REQUEST_BODY));
+        }
+        if received - received_before >= SLOW_BYTES {
+            slot = None;
+        } else if slot.is_none() {
+            slot = Some(calls.slow_senders.add(Duration::ZERO, evicted.clone()));
+        }
+        received_before = received;
     }
-    None
+    Ok(())
 }
 
-fn out_of_time(shared: &Shared, budget: Duration) -> Failure {
-    let progress = lock(&shared.progress).clone();
-    let waiting_for = Observation::activity(&progress, &lock(&shared.inbound));
-    let budget = show_duration(budget);
+fn timed_out(call: &CallState, limit: Duration) -> Failure {
+    let progress = lock(&call.progress).clone();
+    let activity = lock(&call.request).describe_activity(&progress);
+    let limit = show_duration(limit);
     progress.timeout_cause().because(format!(
-        "the call's {budget} ran out while the proxy was still {waiting_for}"
+        "the call's {limit} ran out while the proxy was still {activity}"
     ))
 }

@@ -1,4 +1,5 @@
-//! Runs an export within its timeout. Says once that the collector is down, and once that it is back.
+//! Running an export within its timeout. It is said once that the collector is down, and once that
+//! it is back.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -9,38 +10,44 @@ use tokio::runtime::Handle;
 use tracing::Dispatch;
 use tracing::instrument::WithSubscriber;
 
-use super::feedback::{self, Feedback};
-use super::settings::{Settings, Signal};
+use super::feedback::{self, ExportFeedback};
+use super::settings::{ExportSettings, OtlpSignal};
 use crate::util::sync::lock;
 use crate::util::text::capped;
 use crate::util::units::show_duration;
 
-/// Where one signal goes.
+/// The most of a collector's own words that is shown, in bytes.
+const MAX_QUOTE: usize = 300;
+
+/// The collector that one signal goes to.
 #[derive(Debug)]
-pub struct Collector {
-    /// The SDK exports from plain threads, and the exporters need a runtime.
+pub struct OtlpCollector {
+    /// The runtime that the exporters need, since exports start on plain threads.
     pub runtime: Handle,
-    signal: Signal,
+    signal: OtlpSignal,
     url: Uri,
     timeout: Duration,
-    feedback: Arc<Mutex<Feedback>>,
+    feedback: Arc<Mutex<ExportFeedback>>,
     listener: Dispatch,
-    health: Arc<Mutex<Health>>,
+    health: Arc<Mutex<CollectorHealth>>,
 }
 
-/// Shared by the signals, so that a collector that takes both is reported once.
+/// What has been said of the collector. The signals share it, so that a collector that takes both
+/// is reported once.
 #[derive(Debug, Default)]
-pub struct Health {
-    /// For each signal. One may fail for good, as metrics do at a backend for traces alone.
+pub struct CollectorHealth {
+    /// Whether each signal's last export failed. One may fail for good, as metrics do at a backend
+    /// for traces alone.
     failing: [bool; 2],
     /// Whether a failure was reported, and nothing has got through since.
-    said: bool,
+    is_reported: bool,
+    /// Whether it was reported that the collector rejects spans.
     has_rejected: bool,
 }
 
-impl Collector {
+impl OtlpCollector {
     /// Must be called within the exporters' runtime.
-    pub fn new(settings: Settings, health: Arc<Mutex<Health>>) -> Self {
+    pub fn new(settings: ExportSettings, health: Arc<Mutex<CollectorHealth>>) -> Self {
         Self {
             runtime: Handle::current(),
             signal: settings.signal,
@@ -68,7 +75,7 @@ impl Collector {
             (Ok(Err(error)), ..) => Some(error.to_string()),
         };
         tracing::debug!(
-            problem = problem.as_deref().map(|why| capped(why, 300).to_string()),
+            problem = problem.as_deref().map(|why| capped(why, MAX_QUOTE).to_string()),
             took = ?start.elapsed(),
             "export of {}",
             self.signal.name()
@@ -76,30 +83,34 @@ impl Collector {
         self.report(problem.as_deref());
         if feedback.rejected_spans > 0 && !lock(&self.health).has_rejected {
             lock(&self.health).has_rejected = true;
-            let why = capped(&feedback.message, 300);
+            let why = capped(&feedback.message, MAX_QUOTE);
             tracing::warn!("the OTLP collector rejects some spans: {why}");
         }
-        problem.map_or(Ok(feedback.rejected_spans), |_| Err(feedback.pause))
+        match problem {
+            Some(_) => Err(feedback.pause),
+            None => Ok(feedback.rejected_spans),
+        }
     }
 
     fn report(&self, problem: Option<&str>) {
         let (signal, url) = (self.signal.name(), &self.url);
         let mut health = lock(&self.health);
-        let failing = &mut health.failing[self.signal as usize];
-        let was_failing = std::mem::replace(failing, problem.is_some());
-        match problem {
-            Some(why) if !was_failing && !std::mem::replace(&mut health.said, true) => {
-                tracing::warn!(
-                    "cannot export {signal} to the OTLP collector at {url}: {}; calls are not affected, and losses are counted",
-                    capped(why, 300),
-                )
+        let was_failing = health.failing[self.signal as usize];
+        health.failing[self.signal as usize] = problem.is_some();
+        let Some(why) = problem else {
+            if was_failing && health.is_reported {
+                tracing::info!("{url} takes {signal} again");
             }
-            Some(_) => {}
-            None => {
-                if std::mem::take(&mut health.said) && was_failing {
-                    tracing::info!("{url} takes {signal} again");
-                }
-            }
+            health.is_reported = false;
+            return;
+        };
+        if !was_failing && !health.is_reported {
+            health.is_reported = true;
+            tracing::warn!(
+                "cannot export {signal} to the OTLP collector at {url}: {}; \
+                 calls are not affected, and losses are counted",
+                capped(why, MAX_QUOTE),
+            );
         }
     }
 }

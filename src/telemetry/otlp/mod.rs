@@ -20,24 +20,26 @@ use opentelemetry_sdk::metrics::data::ResourceMetrics;
 use opentelemetry_sdk::metrics::exporter::PushMetricExporter;
 use opentelemetry_sdk::trace::SpanExporter as _;
 
-use super::{Environment, Losses, Metrics, variable};
+use super::{LossCounters, Metrics, OtelVariables, variable};
 use crate::util::worker::LossCounter;
-use collector::{Collector, Health};
+use collector::{CollectorHealth, OtlpCollector};
 #[cfg(any(test, fuzzing))]
 pub use settings::parse_headers;
-use settings::{Settings, Signal};
+use settings::{ExportSettings, OtlpSignal};
 pub use span_queue::SpanQueue;
 use transport::{over_grpc, over_http};
 
+/// The advice for an exporter that cannot be built.
 const CANNOT_SET_UP: &str = "check the OTEL_EXPORTER_OTLP_* variables";
 
-pub struct Exporters {
+/// The exporter of each signal that is switched on.
+pub struct OtlpExporters {
     pub resource: Resource,
     pub spans: Option<SpanQueue>,
     pub metrics: Option<MetricPusher>,
 }
 
-fn span_exporter(settings: &Settings) -> Result<SpanExporter> {
+fn span_exporter(settings: &ExportSettings) -> Result<SpanExporter> {
     let builder = SpanExporter::builder();
     let built = if settings.grpc {
         over_grpc(builder.with_tonic(), settings)?.build()
@@ -47,7 +49,7 @@ fn span_exporter(settings: &Settings) -> Result<SpanExporter> {
     built.context(CANNOT_SET_UP)
 }
 
-fn metric_exporter(settings: &Settings) -> Result<MetricExporter> {
+fn metric_exporter(settings: &ExportSettings) -> Result<MetricExporter> {
     let builder = MetricExporter::builder();
     let built = if settings.grpc {
         over_grpc(builder.with_tonic(), settings)?.build()
@@ -57,17 +59,22 @@ fn metric_exporter(settings: &Settings) -> Result<MetricExporter> {
     built.context(CANNOT_SET_UP)
 }
 
-/// An export that cannot be made as asked is off: to go on unverified, or elsewhere, would be worse.
-fn unless_failed<T>(result: Result<T>, signal: Signal, environment: &mut Environment) -> Option<T> {
-    let warn = |error| environment.warn(format!("not exporting {}: {error:#}", signal.name()));
+/// Turns an export that cannot be made as asked into a warning. It is then off, since to go on
+/// unverified, or elsewhere, would be worse.
+fn unless_failed<T>(
+    result: Result<T>,
+    signal: OtlpSignal,
+    variables: &mut OtelVariables,
+) -> Option<T> {
+    let warn = |error| variables.warn(format!("not exporting {}: {error:#}", signal.name()));
     result.map_err(warn).ok()
 }
 
-impl Exporters {
-    pub fn from_env(environment: &mut Environment, losses: &Losses) -> Result<Self> {
-        let [traces, metrics] = [Signal::Traces, Signal::Metrics].map(|signal| {
-            let settings = Settings::from_env(signal, environment);
-            unless_failed(settings, signal, environment).flatten()
+impl OtlpExporters {
+    pub fn from_env(variables: &mut OtelVariables, losses: &LossCounters) -> Result<Self> {
+        let [traces, metrics] = [OtlpSignal::Traces, OtlpSignal::Metrics].map(|signal| {
+            let settings = ExportSettings::from_env(signal, variables);
+            unless_failed(settings, signal, variables).flatten()
         });
         let mut exporters = Self {
             resource: resource(),
@@ -82,21 +89,25 @@ impl Exporters {
             .build()?;
         let handle = runtime.handle().clone();
         let _context = handle.enter();
-        let health = Arc::<Mutex<Health>>::default();
+        let health = Arc::<Mutex<CollectorHealth>>::default();
         if let Some(settings) = traces
             && let Some(mut exporter) =
-                unless_failed(span_exporter(&settings), Signal::Traces, environment)
+                unless_failed(span_exporter(&settings), OtlpSignal::Traces, variables)
         {
             exporter.set_resource(&exporters.resource);
-            let collector = Collector::new(settings, health.clone());
+            let collector = OtlpCollector::new(settings, health.clone());
             let lost = losses.spans.clone();
-            exporters.spans = Some(SpanQueue::start(exporter, collector, lost, environment)?);
+            exporters.spans = Some(SpanQueue::start(exporter, collector, lost, variables)?);
         }
         exporters.metrics = metrics.and_then(|settings| {
-            let interval = environment.number("OTEL_METRIC_EXPORT_INTERVAL");
+            let interval = variables.number("OTEL_METRIC_EXPORT_INTERVAL");
             Some(MetricPusher {
-                exporter: unless_failed(metric_exporter(&settings), Signal::Metrics, environment)?,
-                collector: Collector::new(settings, health),
+                exporter: unless_failed(
+                    metric_exporter(&settings),
+                    OtlpSignal::Metrics,
+                    variables,
+                )?,
+                collector: OtlpCollector::new(settings, health),
                 lost: losses.metric_exports.clone(),
                 interval: Duration::from_millis(interval.unwrap_or(60_000)),
             })
@@ -107,14 +118,22 @@ impl Exporters {
         Ok(exporters)
     }
 
+    /// Exports what is left, and gives up at the deadline.
     pub fn finish(&self, deadline: Instant, metrics: Arc<Metrics>) {
         let (done, pushed) = mpsc::channel::<()>();
-        let _ = std::thread::Builder::new().spawn(move || (metrics.finish(), drop(done)));
-        self.spans.iter().for_each(|spans| spans.finish(deadline));
+        // The last push of metrics has no deadline of its own, so it gets a thread.
+        let _ = std::thread::Builder::new().spawn(move || {
+            metrics.finish();
+            let _ = done.send(());
+        });
+        if let Some(spans) = &self.spans {
+            spans.finish(deadline);
+        }
         let _ = pushed.recv_timeout(deadline.saturating_duration_since(Instant::now()));
     }
 }
 
+/// The attributes that describe this process. Those that the user gives win.
 fn resource() -> Resource {
     let mut builder = Resource::builder()
         .with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")));
@@ -136,7 +155,7 @@ fn resource() -> Resource {
     }
 }
 
-/// Version 4, which OpenTelemetry recommends for a process that has no name of its own.
+/// A UUID of version 4, which OpenTelemetry recommends for a process with no name of its own.
 fn random_uuid() -> String {
     format!(
         "{:08x}-{:04x}-4{:03x}-{:04x}-{:012x}",
@@ -151,7 +170,7 @@ fn random_uuid() -> String {
 /// The metric exporter, with a count of the exports that failed.
 pub struct MetricPusher {
     exporter: MetricExporter,
-    collector: Collector,
+    collector: OtlpCollector,
     lost: LossCounter,
     pub interval: Duration,
 }

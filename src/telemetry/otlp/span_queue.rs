@@ -11,8 +11,8 @@ use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::trace::{Span, SpanData, SpanExporter as _, SpanProcessor};
 use tokio_util::sync::CancellationToken;
 
-use super::collector::Collector;
-use crate::telemetry::Environment;
+use super::collector::OtlpCollector;
+use crate::telemetry::OtelVariables;
 use crate::util::worker::{Batch, LossCounter, QueueItem, QueueSize, Worker, WorkerOptions};
 
 /// The most that may be queued, since calls with long messages would otherwise fill memory.
@@ -35,11 +35,11 @@ impl SpanQueue {
     /// Starts the thread, as the `OTEL_BSP_*` variables say.
     pub(super) fn start(
         exporter: SpanExporter,
-        collector: Collector,
+        collector: OtlpCollector,
         lost: LossCounter,
-        environment: &mut Environment,
+        variables: &mut OtelVariables,
     ) -> io::Result<Self> {
-        let mut number = |name| environment.number(name);
+        let mut number = |name| variables.number(name);
         let delay_ms = number("OTEL_BSP_SCHEDULE_DELAY").unwrap_or(1000);
         let capacity = number("OTEL_BSP_MAX_QUEUE_SIZE").unwrap_or(16_384);
         let batch_size = number("OTEL_BSP_MAX_EXPORT_BATCH_SIZE").unwrap_or(512);

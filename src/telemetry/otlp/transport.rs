@@ -20,17 +20,20 @@ use tonic::metadata::MetadataMap;
 use tonic::transport::Endpoint;
 use tower::ServiceExt;
 
-use super::feedback::Feedback;
-use super::settings::Settings;
+use super::feedback::ExportFeedback;
+use super::settings::ExportSettings;
 use crate::tls::{self, root_cause};
 use crate::util::sync::lock;
 
+/// The largest answer that is read from a collector.
 const MAX_RESPONSE: usize = 1 << 20;
+/// The User-Agent of exports over HTTP, unless the user's headers give one.
 const USER_AGENT: &str = concat!("webhook-tap/", env!("CARGO_PKG_VERSION"));
 
+/// Sets an exporter up for gRPC.
 pub fn over_grpc<B: WithExportConfig + WithTonicConfig>(
     builder: B,
-    settings: &Settings,
+    settings: &ExportSettings,
 ) -> Result<B> {
     let (connector, url) = (connector(settings, b"h2")?, settings.url.clone());
     // tonic is told `http`, so that it leaves TLS to the connector.
@@ -63,9 +66,10 @@ pub fn over_grpc<B: WithExportConfig + WithTonicConfig>(
     })
 }
 
+/// Sets an exporter up for protobuf over HTTP.
 pub fn over_http<B: WithExportConfig + WithHttpConfig>(
     builder: B,
-    settings: &Settings,
+    settings: &ExportSettings,
 ) -> Result<B> {
     let client = Client::builder(TokioExecutor::new())
         .pool_timer(TokioTimer::new())
@@ -77,7 +81,7 @@ pub fn over_http<B: WithExportConfig + WithHttpConfig>(
         .with_protocol(Protocol::HttpBinary)
         .with_timeout(settings.timeout)
         .with_endpoint(settings.url.to_string())
-        .with_http_client(Http {
+        .with_http_client(OtlpHttpClient {
             client,
             headers,
             feedback: settings.feedback.clone(),
@@ -89,7 +93,7 @@ pub fn over_http<B: WithExportConfig + WithHttpConfig>(
     })
 }
 
-fn connector(settings: &Settings, alpn: &[u8]) -> Result<HttpsConnector<HttpConnector>> {
+fn connector(settings: &ExportSettings, alpn: &[u8]) -> Result<HttpsConnector<HttpConnector>> {
     let mut config = match &settings.tls {
         Some(tls) => Arc::unwrap_or_clone(tls.begin()?.0),
         None => rustls::ClientConfig::builder_with_provider(tls::provider())
@@ -105,23 +109,24 @@ fn connector(settings: &Settings, alpn: &[u8]) -> Result<HttpsConnector<HttpConn
     Ok(HttpsConnector::from((tcp, config)))
 }
 
+/// The exporter's HTTP client, which adds the user's headers and notes how each request went.
 #[derive(Debug)]
-struct Http {
+struct OtlpHttpClient {
     client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
     headers: HeaderMap,
-    feedback: Arc<Mutex<Feedback>>,
+    feedback: Arc<Mutex<ExportFeedback>>,
 }
 
 #[async_trait::async_trait]
-impl HttpClient for Http {
+impl HttpClient for OtlpHttpClient {
     async fn send_bytes(&self, mut request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
         request.headers_mut().extend(self.headers.clone());
         let response = self.client.request(request.map(Full::new)).await;
         *lock(&self.feedback) = match &response {
             Ok(response) => feedback_in(response),
-            Err(error) => Feedback {
+            Err(error) => ExportFeedback {
                 problem: Some(root_cause(error)),
-                ..Feedback::default()
+                ..ExportFeedback::default()
             },
         };
         let (head, body) = response?.into_parts();
@@ -130,19 +135,20 @@ impl HttpClient for Http {
     }
 }
 
-fn feedback_in<B>(response: &Response<B>) -> Feedback {
+fn feedback_in<B>(response: &Response<B>) -> ExportFeedback {
     let status = response.status();
-    let is_passing = matches!(status.as_u16(), 429 | 502..=504);
-    let retry_after = response.headers().get(header::RETRY_AFTER);
-    let pause = retry_after.and_then(|value| pause_in(value.to_str().ok()?));
-    Feedback {
-        problem: (!status.is_success()).then(|| format!("it answered HTTP {status}")),
-        pause: pause.filter(|_| is_passing).unwrap_or_default(),
-        ..Feedback::default()
+    let mut feedback = ExportFeedback::default();
+    if !status.is_success() {
+        feedback.problem = Some(format!("it answered HTTP {status}"));
     }
+    let is_retryable = matches!(status.as_u16(), 429 | 502..=504);
+    if is_retryable && let Some(value) = response.headers().get(header::RETRY_AFTER) {
+        feedback.pause = value.to_str().ok().and_then(pause_in).unwrap_or_default();
+    }
+    feedback
 }
 
-/// `Retry-After` holds seconds or a date.
+/// The pause that a `Retry-After` asks for, in seconds or as a date.
 fn pause_in(retry_after: &str) -> Option<Duration> {
     if let Ok(seconds) = retry_after.parse() {
         return Some(Duration::from_secs(seconds));
