@@ -26,7 +26,9 @@ use tokio_rustls::{TlsAcceptor, rustls};
 
 const BINARY: &str = env!("CARGO_BIN_EXE_webhook-tap");
 
+/// How long the webhook takes for a call, on the paths that take any time.
 const SERVICE_TIME: Duration = Duration::from_millis(20);
+/// How many connections the webhook has accepted.
 static CONNECTIONS: AtomicU64 = AtomicU64::new(0);
 
 /// When the first free worker is done with a call that arrives now. The timer's rounding takes none of their time.

@@ -7,9 +7,13 @@ use base64::Engine;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use serde_json::{Value, json};
 
+/// The name in the certificate that every server presents.
 pub const NAME: &str = "webhook.test";
-/// Its uid is the sample's.
-pub const ANSWER: &str = r#"{"apiVersion":"admission.k8s.io/v1","kind":"AdmissionReview","response":{"uid":"9fe06158-ed2b-4c49-9912-4984e23a424f","allowed":true}}"#;
+/// An answer that allows. Its uid is the sample's.
+pub const ANSWER: &str = concat!(
+    r#"{"apiVersion":"admission.k8s.io/v1","kind":"AdmissionReview","#,
+    r#""response":{"uid":"9fe06158-ed2b-4c49-9912-4984e23a424f","allowed":true}}"#,
+);
 
 /// What the webhook answers.
 #[derive(Clone, Copy, PartialEq)]
@@ -53,7 +57,10 @@ fn add(path: &str, value: Value) -> Value {
 fn sidecar_patch() -> Value {
     let volumes = ["mesh-certs", "mesh-config", "mesh-socket", "mesh-token"];
     let mount = |name| json!({"name": name, "mountPath": format!("/var/run/{name}")});
-    let setting = |number| json!({"name": format!("MESH_SETTING_{number}"), "value": format!("mesh-{number}.mesh-system.svc:15012")});
+    let setting = |number| {
+        let value = format!("mesh-{number}.mesh-system.svc:15012");
+        json!({"name": format!("MESH_SETTING_{number}"), "value": value})
+    };
     let container = |name: &str, settings: u32| {
         json!({
             "name": name,

@@ -7,7 +7,8 @@ use anyhow::{Context, Result, ensure};
 
 use crate::fixtures::Reply;
 
-pub struct Case {
+/// One kind of load, and the most CPU that we may take under it as a ratio to the faster peer.
+pub struct LoadCase {
     pub name: &'static str,
     review: &'static str,
     pub reply: Reply,
@@ -23,8 +24,8 @@ const fn case(
     connections: usize,
     calls: usize,
     bound: f64,
-) -> Case {
-    Case {
+) -> LoadCase {
+    LoadCase {
         name,
         review,
         reply: Reply::Allowed,
@@ -35,7 +36,8 @@ const fn case(
     }
 }
 
-pub const CASES: [Case; 12] = [
+/// Every kind of load, in the order of the table.
+pub const CASES: [LoadCase; 12] = [
     case("8k/1", "8k.json", 1, 768, 1.25),
     case("8k/32", "8k.json", 32, 2048, 1.25),
     case("100k/1", "100k.json", 1, 256, 1.05),
@@ -46,25 +48,25 @@ pub const CASES: [Case; 12] = [
     case("8k+sidecar", "8k.json", 1, 768, 1.4).with(Reply::Sidecar),
     case("100k+patch", "100k.json", 1, 256, 1.3).with(Reply::Label),
     case("100k/32+sidecar", "100k.json", 32, 512, 1.3).with(Reply::Sidecar),
-    Case {
+    LoadCase {
         option: Some("--header=connection:close"),
         ..case("new", "8k.json", 1, 128, 0.75)
     },
-    Case {
+    LoadCase {
         option: Some("--rps=200"),
         cpu_bound: None,
         ..case("paced", "8k.json", 1, 128, 0.0)
     },
 ];
 
-/// In microseconds.
-pub struct Round {
+/// One server's CPU for each call and its latencies in one round, in microseconds.
+pub struct RoundResult {
     pub cpu: f64,
     pub p50: f64,
     pub p99: f64,
 }
 
-impl Case {
+impl LoadCase {
     const fn with(self, reply: Reply) -> Self {
         Self { reply, ..self }
     }
@@ -74,7 +76,7 @@ impl Case {
         matches!(self.name, "8k/1" | "paced")
     }
 
-    pub fn run(&self, folder: &Path, port: u16) -> Result<Round> {
+    pub fn run(&self, folder: &Path, port: u16) -> Result<RoundResult> {
         let log = folder.join("latencies.tsv");
         let output = h2load(
             folder,
@@ -87,9 +89,9 @@ impl Case {
         .arg("--log-file")
         .arg(&log)
         .output()?;
-        let said = String::from_utf8_lossy(&output.stdout);
+        let summary = String::from_utf8_lossy(&output.stdout);
         ensure!(
-            said.contains(&format!("status codes: {} 2xx", self.calls)),
+            summary.contains(&format!("status codes: {} 2xx", self.calls)),
             "{} on port {port}: {said}{}",
             self.name,
             String::from_utf8_lossy(&output.stderr)
@@ -103,7 +105,7 @@ impl Case {
         let mut latencies = latencies.context("h2load's log has no latency in its third column")?;
         latencies.sort_unstable();
         let percentile = |share: usize| f64::from(latencies[latencies.len() * share / 100]);
-        Ok(Round {
+        Ok(RoundResult {
             cpu: 0.0,
             p50: percentile(50),
             p99: percentile(99),

@@ -20,10 +20,11 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use fixtures::Reply;
-use load::{CASES, Case, Round};
-use servers::{Rig, Server};
+use load::{CASES, LoadCase, RoundResult};
+use servers::{BenchServers, Server};
 
-/// Longer than the proxy gathers records for, so that its deferred work slows nobody else's round.
+/// The pause after each run. It is longer than the proxy batches records for, so that its deferred
+/// work slows nobody else's round.
 const SETTLE: Duration = Duration::from_millis(120);
 
 fn main() -> Result<ExitCode> {
@@ -46,9 +47,9 @@ fn main() -> Result<ExitCode> {
         names.join(", ")
     );
 
-    let rig = Rig::start()?;
-    let mut table = Table::default();
-    let idle = rig.tap.memory_mb("VmRSS")?;
+    let setup = BenchServers::start()?;
+    let mut table = ResultTable::default();
+    let idle = setup.tap.memory_mb("VmRSS")?;
     println!(
         "| Case | Measure | webhook-tap | nginx | HAProxy | Ratio | Bound |\n|---|---|---|---|---|---|---|"
     );
@@ -57,7 +58,7 @@ fn main() -> Result<ExitCode> {
         .iter()
         .filter(|case| named.is_empty() || named.iter().any(|name| *name == case.name))
     {
-        compare(&rig, case, rounds, &mut table)?;
+        compare(&setup, case, rounds, &mut table)?;
         let sent = (rounds + 1) * case.calls;
         calls += sent;
         patched += if case.reply == Reply::Allowed {
@@ -67,13 +68,13 @@ fn main() -> Result<ExitCode> {
         };
     }
     table.memory("idle", idle, 16.0);
-    table.memory("through the runs", rig.tap.memory_mb("VmHWM")?, 28.0);
+    table.memory("through the runs", setup.tap.memory_mb("VmHWM")?, 28.0);
     table.memory(
         "500 calls in flight",
-        memory::with_calls_in_flight(&rig, 500)?,
+        memory::with_calls_in_flight(&setup, 500)?,
         64.0,
     );
-    rig.check_nothing_was_dropped(calls, patched)?;
+    setup.check_nothing_was_dropped(calls, patched)?;
     println!(
         "\n{calls} calls were logged, counted and exported, with none dropped, and all {patched} patches were checked. \
          Bounds missed: {}.",
@@ -86,13 +87,18 @@ fn main() -> Result<ExitCode> {
     })
 }
 
-fn compare(rig: &Rig, case: &Case, rounds: usize, table: &mut Table) -> Result<()> {
-    let servers: Vec<&Server> = [&rig.webhook, &rig.tap]
+fn compare(
+    setup: &BenchServers,
+    case: &LoadCase,
+    rounds: usize,
+    table: &mut ResultTable,
+) -> Result<()> {
+    let servers: Vec<&Server> = [&setup.webhook, &setup.tap]
         .into_iter()
-        .chain(&rig.nginx)
-        .chain(&rig.haproxy)
+        .chain(&setup.nginx)
+        .chain(&setup.haproxy)
         .collect();
-    let mut results: Vec<Vec<Round>> = servers.iter().map(|_| Vec::new()).collect();
+    let mut results: Vec<Vec<RoundResult>> = servers.iter().map(|_| Vec::new()).collect();
     let mut order: Vec<usize> = (0..servers.len()).collect();
     for _ in 0..=rounds {
         fastrand::shuffle(&mut order);
@@ -104,7 +110,7 @@ fn compare(rig: &Rig, case: &Case, rounds: usize, table: &mut Table) -> Result<(
             .iter()
             .filter(|at| **at > 0 || case.compares_latency())
         {
-            results[at].push(case.run(rig.folder(), servers[at].port)?);
+            results[at].push(case.run(setup.folder(), servers[at].port)?);
             std::thread::sleep(SETTLE);
         }
         // Over the whole round, so that what a server does later, or while it idles, is counted.
@@ -115,7 +121,7 @@ fn compare(rig: &Rig, case: &Case, rounds: usize, table: &mut Table) -> Result<(
         }
     }
     // The first round only warms up.
-    let series = |at: usize, value: &dyn Fn(usize, &Round) -> f64| -> Vec<f64> {
+    let series = |at: usize, value: &dyn Fn(usize, &RoundResult) -> f64| -> Vec<f64> {
         results[at]
             .iter()
             .enumerate()
@@ -123,7 +129,7 @@ fn compare(rig: &Rig, case: &Case, rounds: usize, table: &mut Table) -> Result<(
             .map(|(index, round)| value(index, round))
             .collect()
     };
-    let mut row = |measure, bound, value: &dyn Fn(usize, &Round) -> f64| {
+    let mut row = |measure, bound, value: &dyn Fn(usize, &RoundResult) -> f64| {
         let faster = |a: Vec<f64>, b: Vec<f64>| if median(&a) <= median(&b) { a } else { b };
         let [nginx, haproxy] = [2, 4].map(|at| faster(series(at, value), series(at + 1, value)));
         let ours = series(1, value);
@@ -154,12 +160,13 @@ fn median(values: &[f64]) -> f64 {
     sorted.get(sorted.len() / 2).copied().unwrap_or(f64::NAN)
 }
 
+/// The table that is being printed, and how many of its bounds were missed.
 #[derive(Default)]
-struct Table {
+struct ResultTable {
     missed: usize,
 }
 
-impl Table {
+impl ResultTable {
     fn speed(
         &mut self,
         case: &str,

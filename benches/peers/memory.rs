@@ -11,26 +11,26 @@ use rustls::{ServerConfig, ServerConnection, StreamOwned};
 
 use crate::fixtures::{ANSWER, Reply};
 use crate::load::{h2load, url};
-use crate::servers::Rig;
+use crate::servers::BenchServers;
 
 /// The peak of a fresh proxy, in MB.
-pub fn with_calls_in_flight(rig: &Rig, calls: usize) -> Result<f64> {
-    let tap = rig.another_tap(webhook_that_waits_for(rig, calls)?)?;
+pub fn with_calls_in_flight(setup: &BenchServers, calls: usize) -> Result<f64> {
+    let tap = setup.another_tap(webhook_that_waits_for(setup, calls)?)?;
     let url = url(tap.port, Reply::Allowed);
-    let output = h2load(rig.folder(), url, "8k.json", calls, calls).output()?;
-    let said = String::from_utf8_lossy(&output.stdout);
+    let output = h2load(setup.folder(), url, "8k.json", calls, calls).output()?;
+    let summary = String::from_utf8_lossy(&output.stdout);
     ensure!(
-        said.contains(&format!("status codes: {calls} 2xx")),
+        summary.contains(&format!("status codes: {calls} 2xx")),
         "{calls} calls in flight: {said}"
     );
     tap.memory_mb("VmHWM")
 }
 
 /// Answers no call until it has read them all.
-fn webhook_that_waits_for(rig: &Rig, calls: usize) -> Result<u16> {
+fn webhook_that_waits_for(setup: &BenchServers, calls: usize) -> Result<u16> {
     let (pair, size) = (
-        rig.folder().join("pair.pem"),
-        rig.folder().join("8k.json").metadata()?.len(),
+        setup.folder().join("pair.pem"),
+        setup.folder().join("8k.json").metadata()?.len(),
     );
     let config = ServerConfig::builder_with_provider(Arc::new(
         rustls::crypto::aws_lc_rs::default_provider(),

@@ -12,14 +12,17 @@ use tempfile::TempDir;
 
 use crate::fixtures::{self, NAME, Reply};
 
+/// The one cipher suite that every server uses.
 const CIPHER: &str = "TLS_AES_128_GCM_SHA256";
 
+/// A server process, which is killed when this is dropped.
 pub struct Server {
     child: Child,
     pub port: u16,
 }
 
-pub struct Rig {
+/// The webhook, and every proxy that is compared in front of it.
+pub struct BenchServers {
     pub webhook: Server,
     pub tap: Server,
     /// Each peer in two configurations, since neither is the faster at every size.
@@ -30,7 +33,7 @@ pub struct Rig {
     folder: TempDir,
 }
 
-impl Rig {
+impl BenchServers {
     pub fn start() -> Result<Self> {
         for program in ["taskset", "nginx", "haproxy", "h2load"] {
             let found = Command::new(program).arg("-h").output();
@@ -68,10 +71,8 @@ impl Rig {
     pub fn check_nothing_was_dropped(&self, calls: usize, patched: usize) -> Result<()> {
         // Spans wait up to a second for their batch.
         std::thread::sleep(Duration::from_secs(2));
-        let (mut socket, mut page) = (
-            TcpStream::connect(("127.0.0.1", self.admin_port))?,
-            String::new(),
-        );
+        let mut socket = TcpStream::connect(("127.0.0.1", self.admin_port))?;
+        let mut page = String::new();
         socket.write_all(b"GET /metrics HTTP/1.1\r\nHost: localhost\r\n\r\n")?;
         socket.read_to_string(&mut page)?;
         let sum = |name: &str| -> usize {
@@ -96,7 +97,8 @@ impl Rig {
         }
         ensure!(
             (allowed, checked) == (calls - patched, patched),
-            "of {calls} calls with {patched} patches, {allowed} were logged as allowed and {checked} as patched and checked"
+            "of {calls} calls with {patched} patches, \
+             {allowed} were logged as allowed and {checked} as patched and checked"
         );
         // Even the IDs and times of a call's two spans take this much.
         let exports = std::fs::read_to_string(self.folder().join("exports.log"))?;
@@ -131,13 +133,9 @@ impl Server {
         command
             .stdout(File::create(folder.join(format!("{port}.log")))?)
             .stderr(File::create(&errors)?);
-        let (mut server, start) = (
-            Self {
-                child: command.spawn()?,
-                port,
-            },
-            Instant::now(),
-        );
+        let child = command.spawn()?;
+        let mut server = Self { child, port };
+        let start = Instant::now();
         while TcpStream::connect(("127.0.0.1", port)).is_err() {
             if server.child.try_wait()?.is_some() || start.elapsed() > Duration::from_secs(20) {
                 bail!(

@@ -13,6 +13,7 @@ const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/cluster/apise
 const CA: &str = include_str!("../../tests/samples/fuzz/certificates/root.pem");
 const IN_EACH_CONFIGURATION: usize = 10;
 
+/// A running apiserver and its etcd, known by their folder. Dropping it kills both.
 pub struct Apiserver(PathBuf);
 
 impl Apiserver {

@@ -25,12 +25,15 @@ use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 use serde_json::{Value, json};
 
 const BINARY: &str = env!("CARGO_BIN_EXE_webhook-tap");
+/// How many times the CPU may grow with ten times the input.
 const BOUND: f64 = 15.0;
+/// How often each size is run.
 const ROUNDS: usize = 3;
 const WEBHOOK: &str = include_str!("../../tests/samples/manifests/named-port.yaml");
 const REVIEW: &str = include_str!("../../tests/samples/reviews/configmap-create.json");
 
-struct Case {
+/// A command, and a way to make its input at any size.
+struct ScalingCase {
     name: &'static str,
     /// Run in a folder where the input is the file `input`, and stdin too.
     arguments: String,
@@ -39,8 +42,8 @@ struct Case {
     input: fn(usize) -> String,
 }
 
-fn cases(webhook: &str) -> Vec<Case> {
-    let case = |name, arguments: &str, size, input| Case {
+fn cases(webhook: &str) -> Vec<ScalingCase> {
+    let case = |name, arguments: &str, size, input| ScalingCase {
         name,
         arguments: arguments.into(),
         size,
@@ -172,13 +175,15 @@ fn cpu_of_run(folder: &Path, arguments: &str) -> Result<f64> {
 }
 
 /// The least of a few runs, since other work on the machine can only add to it.
-fn cpu_at(case: &Case, size: usize) -> Result<f64> {
+fn cpu_at(case: &ScalingCase, size: usize) -> Result<f64> {
     let folder = tempfile::tempdir()?;
     std::fs::write(folder.path().join("input"), (case.input)(size))?;
     let needs_cluster = case.arguments == "check";
-    let _apiserver = needs_cluster
-        .then(|| cluster::Apiserver::with_input(folder.path()))
-        .transpose()?;
+    let _apiserver = if needs_cluster {
+        Some(cluster::Apiserver::with_input(folder.path())?)
+    } else {
+        None
+    };
     (0..ROUNDS).try_fold(f64::INFINITY, |least, _| {
         Ok(least.min(cpu_of_run(folder.path(), &case.arguments)?))
     })
@@ -186,7 +191,7 @@ fn cpu_at(case: &Case, size: usize) -> Result<f64> {
 
 fn main() -> Result<ExitCode> {
     let word = std::env::args().skip(1).find(|word| !word.starts_with('-'));
-    let is_wanted = |case: &&Case| case.name.contains(word.as_deref().unwrap_or_default());
+    let is_wanted = |case: &&ScalingCase| case.name.contains(word.as_deref().unwrap_or_default());
     let runtime = tokio::runtime::Runtime::new()?;
     let webhook = runtime.block_on(serve())?;
     let mut code = ExitCode::SUCCESS;

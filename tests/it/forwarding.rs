@@ -23,7 +23,8 @@ fn the_head_passes_but_for_hop_by_hop_headers() {
     let proxy = Proxy::to(&webhook.url()).start();
     let traceparent = "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-00";
     let extra = format!(
-        "\r\nAuthorization: Bearer t\r\nBaggage: a=b\r\nTracestate: v=1\r\nTraceparent: {traceparent}\r\nConnection: X-Hop\r\nX-Hop: 1"
+        "\r\nAuthorization: Bearer t\r\nBaggage: a=b\r\nTracestate: v=1\r\n\
+         Traceparent: {traceparent}\r\nConnection: X-Hop\r\nX-Hop: 1"
     );
     let request = post("/a%2Fb//../c?timeout=10s&x=%20", &extra, b"body");
     let answer = proxy.client().exchange(&request);

@@ -50,14 +50,19 @@ fn a_record_has_the_documented_fields() {
     assert_eq!(
         record,
         json!({
-            "schema": 1, "webhook": "policy.example.com", "configuration": "policy", "type": "mutating", "method": "POST",
-            "path": "/hook", "pod": "policy-x2k4q", "outcome": "allowed", "effect": "admitted", "cause": null, "detail": null, "notes": [],
+            "schema": 1, "webhook": "policy.example.com", "configuration": "policy",
+            "type": "mutating", "method": "POST", "path": "/hook", "pod": "policy-x2k4q",
+            "outcome": "allowed", "effect": "admitted", "cause": null, "detail": null, "notes": [],
             "request": {
-                "uid": "9fe06158-ed2b-4c49-9912-4984e23a424f", "operation": "CREATE", "group": "", "version": "v1", "kind": "Pod",
-                "resource": "pods", "subresource": null, "namespace": "default", "name": "web-", "user": "admin", "dry_run": false,
-                "bytes": review.len(),
+                "uid": "9fe06158-ed2b-4c49-9912-4984e23a424f", "operation": "CREATE",
+                "group": "", "version": "v1", "kind": "Pod", "resource": "pods",
+                "subresource": null, "namespace": "default", "name": "web-", "user": "admin",
+                "dry_run": false, "bytes": review.len(),
             },
-            "response": {"http_status": 200, "code": null, "message": null, "warnings": [], "patch": [], "bytes": answer.body.len()},
+            "response": {
+                "http_status": 200, "code": null, "message": null, "warnings": [], "patch": [],
+                "bytes": answer.body.len(),
+            },
         })
     );
 }
@@ -149,7 +154,11 @@ fn talkative() -> Webhook {
     Webhook::start(|request| {
         vec![respond(
             request,
-            json!({"allowed": false, "status": {"message": "é".repeat(50_000)}, "warnings": vec!["w".repeat(9000); 500]}),
+            json!({
+                "allowed": false,
+                "status": {"message": "é".repeat(50_000)},
+                "warnings": vec!["w".repeat(9000); 500],
+            }),
         )]
     })
 }

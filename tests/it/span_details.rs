@@ -75,7 +75,7 @@ fn the_route_is_a_configured_path_and_never_the_callers_own() {
         .iter()
         .map(|(span, _)| attribute(&span.attributes, "http.route"));
     assert_eq!(
-        Value::from_iter(routes),
+        routes.into_iter().collect::<Value>(),
         json!(["/validate", "/", null, null])
     );
 }

@@ -6,16 +6,16 @@ use rcgen::{
     KeyPair, KeyUsagePurpose, NameConstraints,
 };
 
-use super::{Behaviour, Running};
+use super::{Behaviour, RunningWebhook};
 use crate::support::SERVICE;
 use crate::support::pki::{CA, Pair, SERVING, as_ca, days, for_names};
 use crate::support::webhook::{Webhook, allow};
 
 fn case(id: &str, word: &'static str, served: Pair, bundle: &str) -> Behaviour {
     let bundle = bundle.to_owned();
-    Behaviour::new(id, word, move || Running {
+    Behaviour::new(id, word, move || RunningWebhook {
         bundle: bundle.clone(),
-        ..Running::of(Webhook::on(0, Some(served.server()), allow))
+        ..RunningWebhook::of(Webhook::on(0, Some(served.server()), allow))
     })
 }
 

@@ -17,14 +17,14 @@ use crate::support::proxy::Builder;
 use crate::support::webhook::{Act, OK_JSON, Webhook};
 
 /// A webhook that is listening, or failing to.
-pub struct Running {
+pub struct RunningWebhook {
     pub port: u16,
     /// Empty for the system's roots.
     pub bundle: String,
     _alive: Box<dyn Any + Send + Sync>,
 }
 
-impl Running {
+impl RunningWebhook {
     fn new(port: u16, alive: impl Any + Send + Sync) -> Self {
         Self {
             port,
@@ -38,6 +38,7 @@ impl Running {
     }
 }
 
+/// One thing that a webhook may do, and what its record must then say.
 #[derive(Clone)]
 pub struct Behaviour {
     pub id: String,
@@ -50,17 +51,17 @@ pub struct Behaviour {
     pub delete: bool,
     pub timeout_seconds: u32,
     /// The apiserver accepts it, and the proxy says that it cannot.
-    pub beyond_us: bool,
+    pub unsupported_by_proxy: bool,
     /// It takes the apiserver's redirects or retries to show it.
     pub many_calls: bool,
-    start: Arc<dyn Fn() -> Running + Send + Sync>,
+    start: Arc<dyn Fn() -> RunningWebhook + Send + Sync>,
 }
 
 impl Behaviour {
     fn new(
         id: &str,
         word: &'static str,
-        start: impl Fn() -> Running + Send + Sync + 'static,
+        start: impl Fn() -> RunningWebhook + Send + Sync + 'static,
     ) -> Self {
         let timeout_seconds = if word.ends_with("timeout") { 3 } else { 30 };
         let (id, start) = (id.to_owned(), Arc::new(start));
@@ -72,7 +73,7 @@ impl Behaviour {
             beta: false,
             delete: false,
             timeout_seconds,
-            beyond_us: false,
+            unsupported_by_proxy: false,
             many_calls: false,
             start,
         }
@@ -84,7 +85,7 @@ impl Behaviour {
         script: impl Fn(&Message) -> Vec<Act> + Clone + Send + Sync + 'static,
     ) -> Self {
         Self::new(id, word, move || {
-            Running::of(Webhook::start(script.clone()))
+            RunningWebhook::of(Webhook::start(script.clone()))
         })
     }
 
@@ -124,7 +125,7 @@ impl Behaviour {
         Self { beta: true, ..self }
     }
 
-    pub fn start(&self) -> Running {
+    pub fn start(&self) -> RunningWebhook {
         (self.start)()
     }
 
@@ -137,7 +138,7 @@ impl Behaviour {
     }
 
     /// A proxy that knows `/fail` and `/ignore` by those policies.
-    pub fn proxy(&self, webhook: &Running) -> Builder {
+    pub fn proxy(&self, webhook: &RunningWebhook) -> Builder {
         let mut builder =
             Builder::bare(&format!("https://127.0.0.1:{}", webhook.port)).serving(&SERVING);
         builder = match webhook.bundle.as_str() {
@@ -172,6 +173,7 @@ impl Behaviour {
     }
 }
 
+/// The template of an answer that allows.
 pub const ALLOW: &str = r#"{$TYPE,"response":{"uid":"$UID","allowed":true}}"#;
 
 /// Replaces `$UID`, `$TYPE` (the request's apiVersion and kind) and `$FF` (that byte).

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use super::{Behaviour, Running};
+use super::{Behaviour, RunningWebhook};
 use crate::support::apiserver::MINOR;
 use crate::support::in_repository;
 use crate::support::process::{Process, run};
@@ -16,6 +16,7 @@ pub const RSA: &str = "-newkey rsa:2048";
 pub const RSA_1024: &str = "-newkey rsa:1024";
 const NAME: &str = "-addext subjectAltName=DNS:wh.default.svc";
 
+/// A webhook whose TLS is OpenSSL's, for keys and versions that rustls cannot serve.
 pub struct OpensslWebhook {
     pub port: u16,
     folder: TempDir,
@@ -62,9 +63,9 @@ fn served(
 ) -> Behaviour {
     Behaviour::new(id, word, move || {
         let server = OpensslWebhook::start(&script, options);
-        Running {
+        RunningWebhook {
             bundle: server.file("ca.crt"),
-            ..Running::new(server.port, server)
+            ..RunningWebhook::new(server.port, server)
         }
     })
 }
@@ -79,20 +80,22 @@ fn issued(root: &str, leaf: &str) -> String {
 
 pub fn issued_for(host: &str, root: &str, leaf: &str) -> String {
     format!(
-        "{root}; openssl req -x509 -nodes {leaf} -subj /CN=wh -addext subjectAltName=DNS:{host} -CA ca.crt -CAkey ca.key -keyout tls.key -out tls.crt"
+        "{root}; openssl req -x509 -nodes {leaf} -subj /CN=wh \
+         -addext subjectAltName=DNS:{host} -CA ca.crt -CAkey ca.key -keyout tls.key -out tls.crt"
     )
 }
 
 pub fn all() -> Vec<Behaviour> {
     let keys = |id, word, ca, leaf: &str| served(id, word, issued(&root(ca), leaf), &[]);
     let settings = |id, word, options| served(id, word, issued(&root(P256), RSA), options);
-    let beyond_us = |behaviour: Behaviour| Behaviour {
-        beyond_us: true,
+    let unsupported_by_proxy = |behaviour: Behaviour| Behaviour {
+        unsupported_by_proxy: true,
         ..behaviour.showing(&["limit is ours"])
     };
     let request = |name, file| {
         format!(
-            "openssl req -new -nodes {P256} -subj /CN={name} -keyout {file}.key -out csr; openssl x509 -req -in csr -out {file}.crt"
+            "openssl req -new -nodes {P256} -subj /CN={name} -keyout {file}.key -out csr; \
+             openssl x509 -req -in csr -out {file}.crt"
         )
     };
     // From OpenSSL 3.2 on, version 1 must be asked for.
@@ -148,9 +151,9 @@ pub fn all() -> Vec<Behaviour> {
             P256,
             &format!("{P256} -set_serial -5"),
         ),
-        beyond_us(keys("rsa-1024", "tls_incompatible", P256, RSA_1024)),
-        beyond_us(keys("rsa-1024-ca", "tls_incompatible", RSA_1024, P256)),
-        beyond_us(keys("p224-ca", "tls_incompatible", P224, P256)),
+        unsupported_by_proxy(keys("rsa-1024", "tls_incompatible", P256, RSA_1024)),
+        unsupported_by_proxy(keys("rsa-1024-ca", "tls_incompatible", RSA_1024, P256)),
+        unsupported_by_proxy(keys("p224-ca", "tls_incompatible", P224, P256)),
         served(
             "p521-leaf-tls12",
             "allowed",
@@ -159,7 +162,7 @@ pub fn all() -> Vec<Behaviour> {
         ),
         settings("tls12", "allowed", &["--max", "TLSv1_2"]),
         settings("tls11", "tls_incompatible", &["--max", "TLSv1_1"]),
-        beyond_us(settings(
+        unsupported_by_proxy(settings(
             "cbc-sha1",
             "tls_incompatible",
             &["--max", "TLSv1_2", "--ciphers", "ECDHE-RSA-AES128-SHA"],
@@ -170,7 +173,7 @@ pub fn all() -> Vec<Behaviour> {
             &["--max", "TLSv1_2", "--ciphers", "ECDHE-RSA-AES128-SHA256"],
         ),
         Behaviour {
-            beyond_us: *MINOR < 30,
+            unsupported_by_proxy: *MINOR < 30,
             ..settings(
                 "rsa-key-exchange",
                 "tls_incompatible",

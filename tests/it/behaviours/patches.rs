@@ -153,7 +153,11 @@ pub fn all() -> Vec<Behaviour> {
         patch(
             "patch-builds-parent",
             "patched",
-            r#"[{"op":"add","path":"/metadata/annotations","value":{}},{"op":"add","path":"/metadata/annotations/a~1b","value":"v"},{"op":"test","path":"/metadata/annotations","value":{"a/b":"v"}}]"#,
+            concat!(
+                r#"[{"op":"add","path":"/metadata/annotations","value":{}},"#,
+                r#"{"op":"add","path":"/metadata/annotations/a~1b","value":"v"},"#,
+                r#"{"op":"test","path":"/metadata/annotations","value":{"a/b":"v"}}]"#,
+            ),
         ),
         patch(
             "patch-copy-bomb",

@@ -2,14 +2,16 @@
 
 use std::io::Write;
 
-use super::{ALLOW, Behaviour, Running, fill};
+use super::{ALLOW, Behaviour, RunningWebhook, fill};
 use crate::support::http::with_length;
 use crate::support::pki::{CA, SERVING};
 use crate::support::webhook::Act::{self, Close, Hang, Reset, Send};
 use crate::support::webhook::{OK_JSON, Webhook, allow, refusing_port, silent_port};
 
 fn before_tls(id: &str, word: &'static str, acts: Vec<Act>) -> Behaviour {
-    Behaviour::new(id, word, move || Running::of(Webhook::raw(acts.clone())))
+    Behaviour::new(id, word, move || {
+        RunningWebhook::of(Webhook::raw(acts.clone()))
+    })
 }
 
 /// Sends `text`, in which `$BODY` is an approval and `$LEN` and `$HEX` its length, then acts.
@@ -84,7 +86,7 @@ fn hanging_after(id: &str, head: &'static str) -> Behaviour {
 
 fn mutual_tls(id: &str, version: &'static rustls::SupportedProtocolVersion) -> Behaviour {
     Behaviour::new(id, "tls_client_cert_required", move || {
-        Running::of(Webhook::on(
+        RunningWebhook::of(Webhook::on(
             0,
             Some(SERVING.server_with(&[version], Some(&CA))),
             allow,
@@ -112,11 +114,11 @@ pub fn all() -> Vec<Behaviour> {
     let mut all = vec![
         Behaviour::new("refused", "connect_refused", || {
             let (socket, port) = refusing_port();
-            Running::new(port, socket)
+            RunningWebhook::new(port, socket)
         }),
         Behaviour::new("dropped", "connect_timeout", || {
             let (sockets, port) = silent_port();
-            Running::new(port, sockets)
+            RunningWebhook::new(port, sockets)
         })
         .showing(&[r#""phase":"connect""#]),
         before_tls("accept-hang", "tls_handshake_timeout", vec![Hang])

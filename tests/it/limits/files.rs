@@ -10,7 +10,8 @@ use crate::support::pki::CA;
 use crate::support::process::Process;
 use crate::support::{assert_contains, in_repository};
 
-const PROXY: &str = "proxy --listen 127.0.0.1:0 --admin-listen 127.0.0.1:0 --upstream http://127.0.0.1:1 --self-signed a.b.svc";
+const PROXY: &str = "proxy --listen 127.0.0.1:0 --admin-listen 127.0.0.1:0 \
+ --upstream http://127.0.0.1:1 --self-signed a.b.svc";
 
 fn log() -> String {
     std::fs::read_to_string(in_repository("tests/samples/formats/records-v1.jsonl")).unwrap()

@@ -19,13 +19,13 @@ const END_STREAM: u8 = 1;
 const END_HEADERS: u8 = 4;
 
 /// HTTP/2 by hand, so that many frames go in one write and windows open only when told.
-struct Connection {
+struct Http2Client {
     client: Client,
     unsent: Vec<u8>,
     streams: u32,
 }
 
-impl Connection {
+impl Http2Client {
     fn to(proxy: &Proxy, stream_window: u32) -> Self {
         let mut config = pki::client(&pki::CA.chain, None);
         config.alpn_protocols = vec![b"h2".to_vec()];
@@ -112,7 +112,7 @@ impl Connection {
 fn a_burst_of_cancelled_streams_fails_no_other_call_and_each_has_a_record() {
     let webhook = hanging_webhook();
     let mut proxy = capped(Proxy::to(&webhook.url()));
-    let (mut connection, review) = (Connection::to(&proxy, 65_535), sample("configmap-create"));
+    let (mut connection, review) = (Http2Client::to(&proxy, 65_535), sample("configmap-create"));
     let sound = (0..40).map(|_| connection.request("POST", "/hook", &review));
     let sound = sound.collect();
     for _ in 0..300 {
@@ -142,7 +142,7 @@ fn webhook_with_a_page() -> Webhook {
 fn streams_whose_window_stays_shut_give_way_before_they_fill_the_limit_in_flight() {
     let webhook = webhook_with_a_page();
     let proxy = capped(Proxy::to(&webhook.url()).args(&["--max-in-flight", "16"]));
-    let mut connection = Connection::to(&proxy, 0);
+    let mut connection = Http2Client::to(&proxy, 0);
     for path in ["/page", "/watch"].repeat(8) {
         connection.request("GET", path, b"");
     }
@@ -158,7 +158,7 @@ fn streams_whose_window_stays_shut_give_way_before_they_fill_the_limit_in_flight
 fn a_stream_whose_window_stays_shut_is_reset_and_a_quiet_watch_stays() {
     let webhook = webhook_with_a_page();
     let proxy = capped(Proxy::to(&webhook.url()));
-    let mut connection = Connection::to(&proxy, 0);
+    let mut connection = Http2Client::to(&proxy, 0);
     let watch = connection.request("GET", "/watch", b"");
     connection.frame(WINDOW_UPDATE, 0, watch, &100_u32.to_be_bytes());
     while connection.next_frame().0 != DATA {}
@@ -173,7 +173,7 @@ fn large_streams_are_refused_before_the_memory_runs_out_and_a_small_one_passes()
     let webhook = hanging_webhook();
     let proxy = capped(Proxy::to(&webhook.url()));
     super::raise_open_file_limit();
-    let (mut connection, large) = (Connection::to(&proxy, 65_535), review_of_size(200_000));
+    let (mut connection, large) = (Http2Client::to(&proxy, 65_535), review_of_size(200_000));
     connection.frame(WINDOW_UPDATE, 0, 0, &(1_u32 << 20).to_be_bytes());
     for _ in 0..900 {
         connection.request("POST", "/hang", &large);

@@ -172,7 +172,8 @@ fn explain_refuses_ten_thousand_different_errors_and_lists_one_fewer() {
 
 #[test]
 fn explain_counts_every_error_of_a_log_that_it_reads_in_pieces() {
-    let error = "Error: failed calling webhook \"a.example.com\": failed to call webhook:\n  Post \"https://a.b.svc:443/v?timeout=10s\": EOF\n";
+    let error = "Error: failed calling webhook \"a.example.com\": failed to call webhook:\n  \
+                 Post \"https://a.b.svc:443/v?timeout=10s\": EOF\n";
     let entry = format!("{error}I1225 {}\n", " ".repeat(8000));
     let desk = Desk::new().with("input", entry.repeat(600));
     let errors = &json_of(&fed(&desk, "explain -o json"))["errors"];

@@ -16,7 +16,11 @@ fn update_of(object: &str) -> Vec<u8> {
 
 #[test]
 fn objects_of_tiny_arrays_or_of_many_values_are_captured_whole() {
-    let answer = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": {"uid": "1", "allowed": true}});
+    let answer = json!({
+        "apiVersion": "admission.k8s.io/v1",
+        "kind": "AdmissionReview",
+        "response": {"uid": "1", "allowed": true},
+    });
     let answer = with_length(OK_JSON, answer.to_string().as_bytes());
     let webhook = Webhook::start(move |_| vec![Act::Send(answer.clone())]).forgetful();
     let proxy = capped(Proxy::to(&webhook.url()).args(&["--capture", "calls.cap"]));

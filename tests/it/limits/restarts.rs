@@ -12,12 +12,12 @@ use crate::support::{SERVICE, free_ports, sample, wait_until};
 const ROUNDS: usize = 40;
 
 /// Keeps its connection as Go does: until it is told to close it, or sees that the other side has.
-struct KeepAlive {
+struct KeepAliveClient {
     port: u16,
     client: Option<Client>,
 }
 
-impl KeepAlive {
+impl KeepAliveClient {
     fn is_connected(&mut self) -> bool {
         self.client.take_if(|client| {
             let socket = &client.0.get_ref().sock;
@@ -42,18 +42,22 @@ impl KeepAlive {
         let Ok(answer) = client.send(&request).and_then(|()| client.answer()) else {
             return false;
         };
-        self.client = answer.header("connection").is_none().then_some(client);
+        if answer.header("connection").is_none() {
+            self.client = Some(client);
+        }
         answer.status() == 200
     }
 }
 
 /// For each call in turn, whether it succeeded.
 fn play(webhook_port: u16, port: u16) -> Vec<bool> {
-    let mut callers: Vec<_> = (0..4).map(|_| KeepAlive { port, client: None }).collect();
+    let mut callers: Vec<_> = (0..4)
+        .map(|_| KeepAliveClient { port, client: None })
+        .collect();
     let mut results = Vec::new();
     for _ in 0..ROUNDS {
         let webhook = Webhook::on(webhook_port, Some(SERVING.server()), allow);
-        results.extend(callers.iter_mut().map(KeepAlive::succeeds));
+        results.extend(callers.iter_mut().map(KeepAliveClient::succeeds));
         for caller in &mut callers {
             webhook.close_connections();
             results.push(caller.succeeds());
@@ -61,7 +65,7 @@ fn play(webhook_port: u16, port: u16) -> Vec<bool> {
         drop(webhook);
         results.push(callers[0].succeeds());
         wait_until("no caller is tied to the dead webhook", || {
-            !callers.iter_mut().any(KeepAlive::is_connected)
+            !callers.iter_mut().any(KeepAliveClient::is_connected)
         });
     }
     results

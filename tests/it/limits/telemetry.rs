@@ -1,4 +1,5 @@
-//! Outputs that take nothing. Each stays stuck for good while calls go on, so a call that waited for it would never end.
+//! Outputs that take nothing. Each stays stuck for good while calls go on, so a call that
+//! waited for it would never end.
 
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;

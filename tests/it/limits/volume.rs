@@ -20,8 +20,13 @@ const CALLERS: usize = 8;
 
 fn request(number: usize, fault: &str, padding: usize) -> Vec<u8> {
     let review = format!(
-        r#"{{"kind":"AdmissionReview","apiVersion":"admission.k8s.io/v1","request":{{"uid":"u","kind":{{"kind":"Kind{number:0480}"}},"userInfo":{{"username":"user{number:0480}"}},"object":{{"a":"{}"}}}}}}"#,
-        "a".repeat(padding)
+        concat!(
+            r#"{{"kind":"AdmissionReview","apiVersion":"admission.k8s.io/v1","#,
+            r#""request":{{"uid":"u","kind":{{"kind":"Kind{number:0480}"}},"#,
+            r#""userInfo":{{"username":"user{number:0480}"}},"object":{{"a":"{padding}"}}}}}}"#,
+        ),
+        number = number,
+        padding = "a".repeat(padding)
     );
     with_length(
         &format!("POST /{fault}/{number:0480}?timeout=30s HTTP/1.1\r\nHost: a"),
@@ -147,7 +152,10 @@ fn call_with_faults(proxy: &Proxy, next: &AtomicUsize, calls: usize) {
                 if number % 997 == 0 { 300_000 } else { 4000 },
             ))
             .unwrap();
-        let answer = (kind != "leave").then(|| client.answer().unwrap());
+        let answer = match kind {
+            "leave" => None,
+            _ => Some(client.answer().unwrap()),
+        };
         assert_eq!(
             answer
                 .as_ref()

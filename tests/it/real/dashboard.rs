@@ -17,19 +17,21 @@ use crate::support::{PATIENCE, free_ports, in_repository, loopback, poll, sample
 
 /// Each series as the values of its labels, in the order of their names, and its number.
 type Series = BTreeMap<String, f64>;
-type Expected<'a> = &'a [(&'a str, RangeInclusive<f64>)];
+/// The series that a query must give, each with the range of its value.
+type ExpectedSeries<'a> = &'a [(&'a str, RangeInclusive<f64>)];
 
 const ZERO: RangeInclusive<f64> = 0.0..=0.0;
 const ONE: RangeInclusive<f64> = 1.0..=1.0;
 const TWO: RangeInclusive<f64> = 2.0..=2.0;
 const POSITIVE: RangeInclusive<f64> = f64::MIN_POSITIVE..=f64::MAX;
 /// Shown as "unknown" in a tile.
-const NOTHING: Expected = &[];
+const NOTHING: ExpectedSeries = &[];
 
 fn now() -> i64 {
     jiff::Timestamp::now().as_second()
 }
 
+/// A running Prometheus that scrapes the proxies.
 struct Prometheus {
     port: u16,
     started: i64,
@@ -47,7 +49,7 @@ impl Prometheus {
         let config = json!({
             "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
             "rule_files": [in_repository("manifests/chart/files/alerts.yaml")],
-            "scrape_configs": [{"job_name": "tap", "static_configs": Value::from_iter(pods.iter().map(target))}],
+            "scrape_configs": [{"job_name": "tap", "static_configs": pods.iter().map(target).collect::<Value>()}],
         });
         let (folder, port, started) = (TempDir::new().unwrap(), free_ports(1), now());
         std::fs::write(folder.path().join("config.yaml"), config.to_string()).unwrap();
@@ -79,7 +81,7 @@ impl Prometheus {
     }
 
     /// Bars are added up, and a line is read at its end.
-    fn series(&self, query: &Query, namespace: &str) -> Series {
+    fn series(&self, query: &PanelQuery, namespace: &str) -> Series {
         let route = if query.is_instant {
             "query?query"
         } else {
@@ -106,7 +108,7 @@ impl Prometheus {
     }
 
     #[track_caller]
-    fn wait_for(&self, query: &Query, expected: Expected, meanwhile: impl Fn()) {
+    fn wait_for(&self, query: &PanelQuery, expected: ExpectedSeries, meanwhile: impl Fn()) {
         let mut found = Series::new();
         let fits = poll(PATIENCE, || {
             meanwhile();
@@ -126,7 +128,8 @@ impl Prometheus {
     }
 }
 
-struct Query {
+/// The PromQL of one panel of the dashboard.
+struct PanelQuery {
     text: String,
     is_instant: bool,
     is_bars: bool,
@@ -138,7 +141,7 @@ fn dashboard() -> Value {
 }
 
 /// By the panel's title. A panel's later queries add their `refId`.
-fn queries_of(dashboard: &Value) -> BTreeMap<String, Query> {
+fn queries_of(dashboard: &Value) -> BTreeMap<String, PanelQuery> {
     let mut queries = BTreeMap::new();
     for panel in dashboard["panels"].as_array().unwrap() {
         for target in panel["targets"].as_array().unwrap() {
@@ -147,7 +150,7 @@ fn queries_of(dashboard: &Value) -> BTreeMap<String, Query> {
                 "A" => title.to_owned(),
                 id => format!("{title}: {id}"),
             };
-            let query = Query {
+            let query = PanelQuery {
                 text: target["expr"].as_str().unwrap().to_owned(),
                 is_instant: target["instant"] == true,
                 is_bars: panel["fieldConfig"]["defaults"]["custom"]["drawStyle"] == "bars",
@@ -187,7 +190,7 @@ fn the_dashboard_says_what_failed_since_when_and_where_and_unknown_is_never_zero
     let dashboard = dashboard();
     let queries = queries_of(&dashboard);
     let mut untried: BTreeSet<_> = queries.keys().cloned().collect();
-    let mut expect = |name: &str, expected: Expected| {
+    let mut expect = |name: &str, expected: ExpectedSeries| {
         untried.remove(name);
         prometheus.wait_for(&queries[name], expected, || {
             drop(open.client().review(&review))
@@ -273,7 +276,7 @@ fn the_dashboard_says_what_failed_since_when_and_where_and_unknown_is_never_zero
         "Failures by pod",
         &[("ip untold", ONE), ("ip open", TWO), ("ip closed", ONE)],
     );
-    let alerts = Query {
+    let alerts = PanelQuery {
         text: "count by (alertname, cause) (ALERTS{alertstate='firing'})".into(),
         is_instant: true,
         is_bars: false,

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::behaviours::{self, Behaviour, Running, openssl};
+use crate::behaviours::{self, Behaviour, RunningWebhook, openssl};
 use crate::support::apiserver::{Apiserver, CONFIGMAPS, MINOR, by_service, config_map, webhook};
 use crate::support::pki::CA;
 use crate::support::proxy::Proxy;
@@ -10,9 +10,10 @@ use crate::support::{PATIENCE, poll, problems_in};
 
 const POLICIES: [&str; 2] = ["Fail", "Ignore"];
 
-struct Case {
+/// A webhook with one behaviour, and a proxy in front of it.
+struct ComparedBehaviour {
     behaviour: Behaviour,
-    webhook: Running,
+    webhook: RunningWebhook,
     proxy: Proxy,
 }
 
@@ -25,7 +26,7 @@ struct Decision {
     object: Value,
 }
 
-impl Case {
+impl ComparedBehaviour {
     fn name(&self, route: &str, policy: &str) -> String {
         format!("{}-{route}-{}", self.behaviour.id, policy.to_lowercase())
     }
@@ -80,7 +81,11 @@ impl Case {
         let decision = Decision {
             status: answer.status(),
             // A failed call's text differs on purpose: ours names the cause.
-            message: (!error.contains("failed calling webhook")).then(|| error.clone()),
+            message: if error.contains("failed calling webhook") {
+                None
+            } else {
+                Some(error.clone())
+            },
             warnings: answer.all("warning").into_iter().map(Into::into).collect(),
             object: json!([
                 body["data"],
@@ -98,14 +103,15 @@ impl Case {
             let (direct, direct_error) = self.decide(apiserver, "direct", policy);
             let earlier = self.proxy.records().len();
             let (proxied, error) = self.decide(apiserver, "proxied", policy);
-            let agrees = if self.behaviour.beyond_us {
+            let agrees = if self.behaviour.unsupported_by_proxy {
                 direct.status == 201
             } else {
                 direct == proxied
             };
             if !agrees {
                 return Err(format!(
-                    "{id} under {policy}: directly {direct:?} {direct_error}\n  but through the proxy {proxied:?} {error}"
+                    "{id} under {policy}: directly {direct:?} {direct_error}\n  \
+                     but through the proxy {proxied:?} {error}"
                 ));
             }
 
@@ -164,7 +170,7 @@ fn the_proxy_changes_no_decision_and_names_each_one() {
     for (number, batch) in behaviours.chunks(32).enumerate() {
         let start = |behaviour: &Behaviour| {
             let webhook = behaviour.start();
-            Case {
+            ComparedBehaviour {
                 proxy: behaviour
                     .proxy(&webhook)
                     .args(&["--kube-version", &version])
@@ -173,12 +179,12 @@ fn the_proxy_changes_no_decision_and_names_each_one() {
                 webhook,
             }
         };
-        let cases: Vec<Case> = batch.iter().map(start).collect();
+        let cases: Vec<ComparedBehaviour> = batch.iter().map(start).collect();
         for kind in ["mutating", "validating"] {
             let webhooks = cases
                 .iter()
                 .filter(|case| case.behaviour.kind() == kind)
-                .flat_map(Case::webhooks);
+                .flat_map(ComparedBehaviour::webhooks);
             apiserver.register(kind, &format!("batch-{number}"), webhooks.collect());
         }
         problems += &problems_in(&cases, |case| case.check(&apiserver));
@@ -187,6 +193,9 @@ fn the_proxy_changes_no_decision_and_names_each_one() {
     println!(
         "{} behaviours, of which {} are beyond us",
         behaviours.len(),
-        behaviours.iter().filter(|one| one.beyond_us).count()
+        behaviours
+            .iter()
+            .filter(|one| one.unsupported_by_proxy)
+            .count()
     );
 }

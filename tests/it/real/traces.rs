@@ -18,6 +18,7 @@ use crate::support::{free_ports, loopback, sample, wait_until};
 
 const TRACEPARENT: &str = "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-00";
 
+/// A running Rotel, which is a real OTLP collector.
 pub struct Rotel {
     pub grpc_port: u16,
     process: Process,

@@ -27,9 +27,10 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
 
-/// As a status: take the request, and answer only when the status changes.
+/// A status that makes the collector take a request, and answer only when the status changes.
 pub const HANG: u16 = 0;
 
+/// One request that the collector accepted.
 #[derive(Clone)]
 pub struct Export {
     pub path: String,
@@ -56,8 +57,9 @@ fn is_call(span: &Span) -> bool {
     attribute(&span.attributes, "webhook_tap.outcome").is_some()
 }
 
+/// What the collector has received, and how it answers.
 #[derive(Default)]
-struct State {
+struct CollectorState {
     exports: Mutex<Vec<Export>>,
     status: AtomicU16,
     rejected: AtomicU16,
@@ -65,9 +67,10 @@ struct State {
     changes: tokio::sync::watch::Sender<()>,
 }
 
+/// An OTLP receiver on loopback, which stops when it is dropped.
 pub struct Collector {
     pub url: String,
-    state: Arc<State>,
+    state: Arc<CollectorState>,
     _runtime: tokio::runtime::Runtime,
 }
 
@@ -90,15 +93,17 @@ impl Collector {
             if tls.is_some() { "https" } else { "http" },
             listener.local_addr().unwrap()
         );
-        let state = Arc::new(State {
+        let state = Arc::new(CollectorState {
             status: 200.into(),
-            ..State::default()
+            ..CollectorState::default()
         });
         let shared = state.clone();
         runtime.spawn(async move {
             while let Ok((socket, _)) = listener.accept().await {
                 match tls.clone() {
-                    None => drop(tokio::spawn(serve(socket, grpc, shared.clone()))),
+                    None => {
+                        tokio::spawn(serve(socket, grpc, shared.clone()));
+                    }
                     Some(config) => {
                         if let Ok(stream) =
                             tokio_rustls::TlsAcceptor::from(config).accept(socket).await
@@ -116,13 +121,13 @@ impl Collector {
         }
     }
 
-    /// 503 also asks for an hour's pause.
+    /// Sets the status of the answers. 503 also asks for an hour's pause.
     pub fn answer_with(&self, status: u16) {
         self.state.status.store(status, SeqCst);
         self.state.changes.send_replace(());
     }
 
-    /// Of each batch, with the status 200.
+    /// Rejects this many spans of each batch, with the status 200.
     pub fn reject_spans(&self, count: u16) {
         self.state.rejected.store(count, SeqCst);
     }
@@ -190,7 +195,7 @@ impl Collector {
 async fn serve(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     grpc: bool,
-    state: Arc<State>,
+    state: Arc<CollectorState>,
 ) {
     let service = service_fn(move |request: Request<hyper::body::Incoming>| {
         let state = state.clone();
@@ -243,12 +248,12 @@ async fn serve(
             });
             let answer = ExportTraceServiceResponse { partial_success }.encode_to_vec();
             let frame = [0, 0, 0, 0, answer.len() as u8];
-            let trailers = grpc.then(|| {
-                Ok::<_, Infallible>(HeaderMap::from_iter([(
-                    "grpc-status".parse().unwrap(),
-                    0.into(),
-                )]))
-            });
+            let mut trailers = None;
+            if grpc {
+                let mut ok = HeaderMap::new();
+                ok.insert("grpc-status", 0.into());
+                trailers = Some(Ok::<_, Infallible>(ok));
+            }
             let body = Full::new(Bytes::from(
                 [if grpc { &frame[..] } else { &[] }, &answer].concat(),
             ))

@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::{PATIENCE, SERVICE, loopback, pki};
 
+/// An HTTP request or response, as it was read.
 #[derive(Clone, Debug, Default)]
 pub struct Message {
     pub first_line: String,
@@ -89,6 +90,7 @@ impl Message {
     }
 }
 
+/// A message with this head and body, and their Content-Length.
 pub fn with_length(head: &str, body: &[u8]) -> Vec<u8> {
     [
         format!("{head}\r\nContent-Length: {}\r\n\r\n", body.len()).as_bytes(),
@@ -121,6 +123,7 @@ pub fn get_plain(port: u16, path: &str) -> Message {
     Message::read(&mut BufReader::new(socket)).unwrap()
 }
 
+/// A TLS connection to the proxy, on which a test plays the apiserver.
 pub struct Client(pub BufReader<StreamOwned<ClientConnection, TcpStream>>);
 
 impl Client {

@@ -12,11 +12,13 @@ use super::pki::{CA, Pair, SERVING};
 use super::process::{Process, webhook_tap};
 use super::{PATIENCE, SERVICE, poll};
 
+/// The command line and the files of a proxy that is yet to be started.
 pub struct Builder {
     pub command: Command,
     folder: TempDir,
 }
 
+/// A running proxy.
 pub struct Proxy {
     pub process: Process,
     pub port: u16,
@@ -25,7 +27,7 @@ pub struct Proxy {
 }
 
 impl Builder {
-    /// With no certificate and no trust yet.
+    /// A proxy with no certificate and no trust yet.
     pub fn bare(upstream: &str) -> Self {
         let (mut command, folder) = (webhook_tap(), TempDir::new().unwrap());
         command.current_dir(folder.path());

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use super::http::{Message, with_length};
 use super::{PATIENCE, loopback, pki, poll};
 
+/// One step of what the webhook does about a request.
 #[derive(Clone)]
 pub enum Act {
     Send(Vec<u8>),
@@ -24,6 +25,7 @@ pub enum Act {
     WaitFor(Gate),
 }
 
+/// A signal with which a test lets a waiting webhook go on.
 #[derive(Clone, Default)]
 pub struct Gate(Arc<AtomicBool>);
 
@@ -33,6 +35,7 @@ impl Gate {
     }
 }
 
+/// The head of a good answer, without its length.
 pub const OK_JSON: &str = "HTTP/1.1 200 OK\r\nContent-Type: application/json";
 
 pub fn review_with(request: &Message, mut response: Value) -> Vec<u8> {
@@ -51,8 +54,9 @@ pub fn allow(request: &Message) -> Vec<Act> {
     vec![respond(request, json!({"allowed": true}))]
 }
 
+/// What the webhook has received, and the connections that it has open.
 #[derive(Default)]
-pub struct Seen {
+pub struct WebhookState {
     requests: Mutex<Vec<Message>>,
     pub heads: AtomicUsize,
     pub connections: AtomicUsize,
@@ -62,12 +66,14 @@ pub struct Seen {
     is_forgetful: AtomicBool,
 }
 
+/// A scripted webhook on loopback.
 pub struct Webhook {
     pub port: u16,
-    pub seen: Arc<Seen>,
+    pub seen: Arc<WebhookState>,
     acceptor: Option<JoinHandle<()>>,
 }
 
+/// A function that says what to do about each request.
 type Script = dyn Fn(&Message) -> Vec<Act> + Send + Sync;
 
 impl Webhook {
@@ -104,14 +110,12 @@ impl Webhook {
 
     fn accept(
         port: u16,
-        handle: impl Fn(&TcpStream, &Seen) -> io::Result<()> + Send + Sync + 'static,
+        handle: impl Fn(&TcpStream, &WebhookState) -> io::Result<()> + Send + Sync + 'static,
     ) -> Self {
         let listener = TcpListener::bind(loopback(port)).unwrap();
-        let (port, seen, handle) = (
-            listener.local_addr().unwrap().port(),
-            Arc::<Seen>::default(),
-            Arc::new(handle),
-        );
+        let port = listener.local_addr().unwrap().port();
+        let seen = Arc::<WebhookState>::default();
+        let handle = Arc::new(handle);
         let shared = seen.clone();
         let acceptor = std::thread::spawn(move || {
             for socket in listener
@@ -180,7 +184,7 @@ impl Drop for Webhook {
 fn serve(
     stream: impl Read + Write,
     socket: &TcpStream,
-    seen: &Seen,
+    seen: &WebhookState,
     script: &Script,
 ) -> io::Result<()> {
     let mut stream = BufReader::new(stream);
@@ -189,10 +193,9 @@ fn serve(
         seen.heads.fetch_add(1, SeqCst);
         let request = head.read_body(&mut stream)?;
         let acts = script(&request);
-        seen.requests
-            .lock()
-            .unwrap()
-            .extend((!seen.is_forgetful.load(SeqCst)).then_some(request));
+        if !seen.is_forgetful.load(SeqCst) {
+            seen.requests.lock().unwrap().push(request);
+        }
         perform(&acts, stream.get_mut(), seen).inspect_err(|_| reset_if_told(&acts, socket))?;
     }
 }
@@ -203,12 +206,14 @@ fn reset_if_told(acts: &[Act], socket: &TcpStream) {
     }
 }
 
-/// An error ends the connection.
-fn perform(acts: &[Act], stream: &mut (impl Read + Write), seen: &Seen) -> io::Result<()> {
+/// Takes the steps in order. An error ends the connection.
+fn perform(acts: &[Act], stream: &mut (impl Read + Write), seen: &WebhookState) -> io::Result<()> {
     for act in acts {
         match act {
             Act::Send(bytes) => stream.write_all(bytes).and_then(|()| stream.flush())?,
-            Act::WaitFor(gate) => drop(poll(PATIENCE, || gate.0.load(SeqCst).then_some(()))),
+            Act::WaitFor(gate) => {
+                poll(PATIENCE, || gate.0.load(SeqCst).then_some(()));
+            }
             Act::Close | Act::Reset => return Err(io::ErrorKind::ConnectionAborted.into()),
             Act::Hang => {
                 let _ = io::copy(stream, &mut io::sink());
