@@ -8,7 +8,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use super::flags::ClusterFlags;
-use crate::session::{Janitor, lifeline};
+use crate::session::janitor::{Janitor, pipe};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,7 +28,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let (cluster, lifeline) = if args.in_cluster {
         (args.cluster.connect().await?, None)
     } else {
-        lifeline::listen()
+        pipe::listen()
             .await
             .map(|(cluster, lifeline)| (cluster, Some(lifeline)))?
     };

@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::copies::Copies;
-use super::lifeline::JanitorProcess;
+use super::janitor::pipe::JanitorProcess;
 use super::restore::{clean_up, restore};
 use super::revert_object::LateWrite;
 use super::undo_record::{Change, EXPIRES, Entry, HEARTBEAT, STATE, State, Step, Undo, by_object};

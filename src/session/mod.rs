@@ -6,8 +6,7 @@
 pub mod copies;
 mod created;
 pub mod guard;
-mod janitor;
-pub mod lifeline;
+pub mod janitor;
 pub mod liveness;
 pub mod owners;
 mod restore;

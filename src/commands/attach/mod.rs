@@ -1,8 +1,8 @@
 //! One attach, from the undo record to the last call.
 
-mod describe;
+mod text;
 mod endpoints;
-mod fit;
+mod tls_support;
 mod local;
 mod missed_calls;
 mod monitor;
@@ -18,10 +18,10 @@ mod probe;
 mod proxy_pod;
 mod records;
 mod redial;
-mod rights;
-mod situation;
+mod rbac;
+mod cluster_state;
 mod temporary_webhook;
-mod way;
+mod method;
 
 use std::cell::Cell;
 use std::time::Duration;

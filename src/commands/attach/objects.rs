@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::options::Via;
 use super::plan::Plan;
-use super::{endpoints, proxy_pod, rights};
+use super::{endpoints, proxy_pod, rbac};
 use crate::cluster::ServiceFields;
 use crate::cluster::kinds;
 use crate::cluster::kinds::Kind;
@@ -91,8 +91,8 @@ pub fn all(plan: &Plan, origin_address: &str) -> Vec<(Kind, Value)> {
     });
     let replicas = 0..plan.options.pods.replicas;
     let proxies: Vec<String> = replicas.map(|index| format!("{name}-{index}")).collect();
-    objects.extend(rights::of_janitor(plan, &proxies));
-    objects.extend(rights::of_proxy(plan));
+    objects.extend(rbac::of_janitor(plan, &proxies));
+    objects.extend(rbac::of_proxy(plan));
     for name in &proxies {
         objects.push((kinds::PODS, proxy_pod::pod(plan, name, origin_address)));
     }

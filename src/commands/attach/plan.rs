@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 
 use super::objects;
 use super::options::{Options, Via};
-use super::situation::Situation;
-use super::way::Way;
+use super::cluster_state::Situation;
+use super::method::Way;
 use crate::cluster::{Object, ServiceFields, kinds};
 use crate::session::copies;
 use crate::session::owners::{Rewrites, owners_of};

@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 
 use super::options::{Closed, Local, Options, Via};
 use super::plan::{Choices, Plan};
-use super::situation::Situation;
-use super::way::{Candidates, Way};
+use super::cluster_state::Situation;
+use super::method::{Candidates, Way};
 use crate::cluster::ServiceFields;
 use crate::net::target::Target;
 use crate::util::json::{Fields, typed};

@@ -6,9 +6,9 @@ use anyhow::{Result, anyhow};
 
 use super::options::{Options, Via};
 use super::plan::{Choices, Plan};
-use super::situation::Situation;
-use super::way::{self, Candidates, Way};
-use super::{fit, namespace, objects};
+use super::cluster_state::Situation;
+use super::method::{self, Candidates, Way};
+use super::{tls_support, namespace, objects};
 use crate::cluster::Cluster;
 use crate::cluster::kinds;
 use crate::cluster::kinds::Kind;
@@ -24,7 +24,7 @@ use crate::webhooks::{Backend, Selector};
 #[tracing::instrument(name = "plan", skip_all)]
 pub async fn prepare(cluster: &Cluster, selector: &Selector, options: &Options) -> Result<Plan> {
     let situation = Arc::new(read(cluster, selector, options).await?);
-    fit::require(cluster, &situation, options).await?;
+    tls_support::require(cluster, &situation, options).await?;
     let candidates = Candidates::of(&situation, options);
     let mut refusal = anyhow!("no other way is left");
     let mut lacks_certificate = false;
@@ -68,7 +68,7 @@ async fn prepare_way(
         Some(reference) => {
             let named = options.pods.tls_secret.clone();
             let found = own_certificate(cluster, &situation.backend, reference, named).await;
-            Some(found.map_err(|why| way::refusal(via, why))?)
+            Some(found.map_err(|why| method::refusal(via, why))?)
         }
         None => None,
     };

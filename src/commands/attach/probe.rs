@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail};
 
 use serde_json::{Value, json};
 
-use super::fit;
+use super::tls_support;
 use super::options::Via;
 use super::plan::Plan;
 use super::temporary_webhook::{self, REQUEST_TIMEOUT, webhook};
@@ -166,7 +166,7 @@ fn judge(plan: &Plan, self_test: &str, direct: &str, proxied: &str) -> Result<()
     let is_at_breakpoint = in_debugger && proxied.contains("deadline exceeded");
     // Whatever fails the direct call may pass, and this would not.
     let unfit =
-        fit::in_probe(proxied).filter(|unfit| unfit.failure.cause == Cause::TlsIncompatible);
+        tls_support::in_probe(proxied).filter(|unfit| unfit.failure.cause == Cause::TlsIncompatible);
     if let Some(unfit) = unfit.filter(|_| needed == Reach::NoAnswer) {
         return Err(unfit.into());
     }
@@ -188,7 +188,7 @@ fn judge(plan: &Plan, self_test: &str, direct: &str, proxied: &str) -> Result<()
 
 fn only_directly(plan: &Plan, proxied: &str) -> anyhow::Error {
     const SEEN: &str = "the webhook answers the apiserver directly, but not through the proxy, so no traffic was moved";
-    if let Some(unfit) = fit::in_probe(proxied) {
+    if let Some(unfit) = tls_support::in_probe(proxied) {
         return anyhow!("{SEEN}: {}. {}", unfit.reason(), unfit.next_step());
     }
     // Some servers refuse a hello without saying that they share nothing with it.

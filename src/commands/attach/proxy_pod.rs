@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::objects::{OUR_CERTIFICATE, UPSTREAM_CA, metadata, other_ports};
 use super::options::Via;
 use super::plan::Plan;
-use super::rights::proxy_account;
+use super::rbac::proxy_account;
 use crate::cluster::{ServiceFields, ports};
 use crate::net::target::Target;
 use crate::pods::spec::version_variable;

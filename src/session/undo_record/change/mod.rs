@@ -1,6 +1,6 @@
 //! One change to one object, as pure functions: make it, see whether it holds, take it back.
 
-mod bypass;
+mod match_condition;
 mod client_config;
 mod service;
 mod service_reference;
@@ -16,7 +16,7 @@ use serde_json::Value;
 use crate::cluster::kinds;
 use crate::cluster::kinds::Kind;
 use crate::webhooks::WebhookId;
-pub use bypass::{CONDITION_PREFIX, FailOpen, SkipCondition};
+pub use match_condition::{CONDITION_PREFIX, FailOpen, SkipCondition};
 pub use client_config::Redirect;
 pub use service::{AddedPort, Repoint};
 pub use service_reference::ReferenceField;

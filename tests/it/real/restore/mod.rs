@@ -4,7 +4,7 @@ mod outages;
 mod races;
 mod random;
 mod records;
-mod scene;
+mod fixture;
 
 const MUTATING: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
 

@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::for_each;
-use super::scene::{Scene, WAYS};
+use super::fixture::{Scene, WAYS};
 use crate::support::apiserver::Apiserver;
 use crate::support::relay::{CONTEXT, Outage, Seen};
 use crate::support::webhook::refusing_port;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustix::process::{Signal, kill_process_group};
 
 use super::for_each;
-use super::scene::{COMMANDS_EXIT_CODE, Scene, WAYS, Way};
+use super::fixture::{COMMANDS_EXIT_CODE, Scene, WAYS, Way};
 use crate::support::apiserver::Apiserver;
 use crate::support::process::{Process, run};
 use crate::support::{assert_contains, wait_until};

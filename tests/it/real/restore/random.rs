@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::MUTATING;
-use super::scene::{Scene, Session, WAYS, Way};
+use super::fixture::{Scene, Session, WAYS, Way};
 use crate::support::apiserver::Apiserver;
 use crate::support::hooked::CONFIGURATIONS;
 use crate::support::process::run;

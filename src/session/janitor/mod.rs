@@ -1,6 +1,8 @@
 //! Restores when the command cannot. One runs as a process beside the command, and one as a pod
 //! beside the proxies.
 
+pub mod pipe;
+
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
@@ -9,7 +11,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::lifeline::Sign;
+use pipe::Sign;
 use super::liveness::Pulse;
 use super::restore::{delete_all, finish};
 use super::revert_object::LateWrite;

@@ -1,7 +1,7 @@
 //! Refusing a webhook whose TLS the proxy could not speak.
 
 use super::options::Options;
-use super::situation::Situation;
+use super::cluster_state::Situation;
 use crate::cluster::Cluster;
 use crate::net::target::Target;
 use crate::record::Cause;

@@ -15,7 +15,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::undo_record::{Kind, Undo};
+use crate::session::undo_record::{Kind, Undo};
 use crate::cluster::Cluster;
 
 const BEAT: Duration = Duration::from_millis(200);

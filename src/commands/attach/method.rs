@@ -4,7 +4,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use k8s_openapi::api::core::v1::{Service, ServicePort, ServiceSpec};
 
 use super::options::{Closed, Options, Via};
-use super::situation::Situation;
+use super::cluster_state::Situation;
 use crate::cluster::ports::{is_tcp, target_name};
 use crate::cluster::{Object, ServiceFields, kinds};
 use crate::record::{FailurePolicy, WebhookType};
