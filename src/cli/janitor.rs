@@ -1,19 +1,19 @@
-//! `webhook-tap janitor`, which `attach` and `bypass` start.
+//! `webhook-tap janitor`, which `attach`, `bypass` and `trace` start.
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio_util::sync::CancellationToken;
 
 use super::flags::ClusterFlags;
-use crate::session::janitor::{Janitor, pipe};
+use crate::commands::janitor;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// The name of the undo record
     #[arg(long)]
     record: String,
+    /// The session's id
     #[arg(long)]
     session: String,
     /// In a pod. Otherwise the command is heard on stdin
@@ -24,30 +24,14 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let (_ignored, interrupted) = (signal(SignalKind::hangup())?, super::interrupted()?);
-    let (cluster, lifeline) = if args.in_cluster {
-        (args.cluster.connect().await?, None)
+    // While this handler exists, the closing of the command's terminal does not end the janitor.
+    let _hang_up = signal(SignalKind::hangup())?;
+    let stop_signal = super::interrupted()?;
+    let cluster = if args.in_cluster {
+        Some(args.cluster.connect().await?)
     } else {
-        pipe::listen()
-            .await
-            .map(|(cluster, lifeline)| (cluster, Some(lifeline)))?
+        None
     };
-    // The command reads these lines, if it is still there.
-    let tell = |line: &str| drop(writeln!(std::io::stdout(), "{line}"));
-    let stopping = CancellationToken::new();
-    let stop = stopping.clone();
-    tokio::spawn(async move {
-        interrupted.await;
-        stop.cancel();
-    });
-    tell("ready");
-    let janitor = Janitor {
-        cluster: &cluster,
-        record: &args.record,
-        session: &args.session,
-        lifeline,
-        stopping,
-        tell: &tell,
-    };
-    janitor.run().await.map(|()| ExitCode::SUCCESS)
+    janitor::run(cluster, args.record, args.session, stop_signal).await?;
+    Ok(ExitCode::SUCCESS)
 }

@@ -3,49 +3,64 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
 use super::undo_record::{
-    CONDITION_PREFIX, Change, Place, SESSION_LABEL, SkipCondition, Undo, by_object,
+    CONDITION_PREFIX, Change, ObjectField, SESSION_LABEL, SkipCondition, UndoPlan, by_object,
 };
-use super::watch::{inspect_until, places};
-use crate::cluster::{Cluster, Object, suggest};
+use crate::cluster::kinds::Kind;
+use crate::cluster::{ApiError, Cluster, HasMetadata, suggest};
 use crate::record::WebhookType;
 use crate::util::json::Fields;
-use crate::webhooks::{AKS_ENFORCER_OFF, COPY_LABEL, Configuration, Registration, WebhookId};
+use crate::webhooks::{COPY_LABEL, OwnObject, Registration, WebhookConfiguration, WebhookId};
 
-/// Plans to move the webhooks of `undo` that are in this configuration. With `users`, only their requests move.
-pub fn plan(undo: &mut Undo, configuration: &Configuration, users: &[String]) -> Result<()> {
+/// The error for a webhook that already has another session's condition.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "another session has moved {webhook} to a copy; wait for it to end, or see `{}`",
+    suggest("status")
+)]
+pub struct AlreadyCopied {
+    webhook: String,
+}
+
+/// The error for a copy that someone has deleted. Nothing checks the requests that it took.
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("our copy {name} was deleted")]
+pub struct CopyDeleted {
+    name: String,
+}
+
+/// Adds to `undo` the conditions and the copy that move its webhooks out of this configuration.
+/// With `users`, only their requests move.
+pub fn plan(
+    undo: &mut UndoPlan,
+    configuration: &WebhookConfiguration,
+    users: &[String],
+) -> Result<(), AlreadyCopied> {
+    // CEL's string literals take JSON's escapes.
+    let expression = match users {
+        [] => "false".into(),
+        users => format!("!(request.userInfo.username in {})", json!(users)),
+    };
     let is_chosen = |webhook: &Registration| undo.webhooks.contains(&webhook.into());
-    // The copy runs right after the original, so later mutating webhooks keep their turn by moving too.
-    let from_first = configuration
+    // The copy runs after the whole original, so later mutating webhooks move too, to keep their turn.
+    let moved = configuration
         .webhooks
         .iter()
-        .skip_while(|webhook| !is_chosen(webhook));
-    for webhook in from_first
-        .filter(|webhook| is_chosen(webhook) || webhook.webhook_type == WebhookType::Mutating)
-    {
-        if webhook
-            .match_conditions
-            .iter()
-            .any(|condition| condition.name.starts_with(CONDITION_PREFIX))
-        {
-            bail!(
-                "another session has moved {webhook} to a copy; wait for it to end, or see `{}`",
-                suggest("status")
-            );
+        .skip_while(|webhook| !is_chosen(webhook))
+        .filter(|webhook| is_chosen(webhook) || webhook.webhook_type == WebhookType::Mutating);
+    for webhook in moved {
+        let mut conditions = webhook.match_conditions.iter();
+        if conditions.any(|condition| condition.name.starts_with(CONDITION_PREFIX)) {
+            return Err(AlreadyCopied {
+                webhook: webhook.to_string(),
+            });
         }
-        // CEL's string literals take JSON's escapes.
-        let expression = match users {
-            [] => "false".into(),
-            users => format!("!(request.userInfo.username in {})", json!(users)),
-        };
-        let name = format!("{CONDITION_PREFIX}{}", undo.session);
         undo.changes.push(Change::MatchCondition(SkipCondition {
             webhook: webhook.into(),
-            name,
-            expression,
+            name: format!("{CONDITION_PREFIX}{}", undo.session),
+            expression: expression.clone(),
         }));
     }
     let copy = undo.name_of_copy(configuration.name());
@@ -53,122 +68,126 @@ pub fn plan(undo: &mut Undo, configuration: &Configuration, users: &[String]) ->
     Ok(())
 }
 
-pub struct Copies<'a> {
-    pub undo: &'a Undo,
-    /// What is changed in the entry of each webhook that was chosen.
-    pub edit: &'a dyn Fn(&mut Value),
+/// A session's copies of webhook configurations. There are none unless [`plan`] has added some.
+pub struct WebhookCopies<'a> {
+    undo: &'a UndoPlan,
+    /// Makes the copy of a chosen webhook differ from its original.
+    edit: Box<dyn Fn(&mut Value) + 'a>,
+    /// For the API path of each copy, the webhooks that were last patched into it.
+    written: HashMap<String, Value>,
 }
 
-impl Copies<'_> {
-    /// Exactly those that our conditions skip in `original`, so that none is called twice.
-    fn webhooks(&self, place: Place<'_>, original: &Value) -> Value {
-        let copy_entry = |entry: &Value| {
-            let skip = self.undo.changes.iter().find_map(|change| match change {
-                Change::MatchCondition(skip) if skip.is_in(entry) => Some(skip),
-                _ => None,
-            })?;
-            let mut entry = entry.clone();
-            skip.remove_from(&mut entry);
-            if let Some(opposite) = skip.expression.strip_prefix('!') {
-                SkipCondition {
-                    expression: opposite.into(),
-                    ..skip.clone()
-                }
-                .add_to(&mut entry);
-            }
-            let is_this =
-                |id: &WebhookId| Place::of_webhook(id) == place && entry["name"] == id.name;
-            if self.undo.webhooks.iter().any(is_this) {
-                (self.edit)(&mut entry);
-            }
-            Some(entry)
-        };
-        original
-            .list("/webhooks")
-            .iter()
-            .filter_map(copy_entry)
+impl<'a> WebhookCopies<'a> {
+    pub fn new(undo: &'a UndoPlan, edit: impl Fn(&mut Value) + 'a) -> Self {
+        Self {
+            undo,
+            edit: Box::new(edit),
+            written: HashMap::new(),
+        }
+    }
+
+    /// The webhooks of the copy: exactly those that our conditions skip in `original`, so that none
+    /// is called twice.
+    fn webhooks(&self, target: ObjectField<'_>, original: &Value) -> Value {
+        let entries = original.list("/webhooks").iter();
+        entries
+            .filter_map(|entry| self.copy_entry(target, entry))
             .collect()
     }
 
-    /// Before the conditions are added, so that no request goes unchecked by both.
-    pub async fn create(&self, cluster: &Cluster) -> Result<()> {
-        for changes in by_object(&self.undo.changes).filter(|_| !self.undo.copies.is_empty()) {
-            let place = changes[0].place();
-            let mut skipped = cluster.get_json(place.kind, "", place.name).await?;
+    /// The copy of one webhook, if a condition of ours skips it.
+    fn copy_entry(&self, target: ObjectField<'_>, original: &Value) -> Option<Value> {
+        let skip = self.undo.changes.iter().find_map(|change| match change {
+            Change::MatchCondition(skip) if skip.is_in(original) => Some(skip),
+            _ => None,
+        })?;
+        let mut entry = original.clone();
+        skip.remove_from(&mut entry);
+        // Where only some users' requests are skipped, the copy takes only those.
+        if let Some(opposite) = skip.expression.strip_prefix('!') {
+            let only_those = SkipCondition {
+                expression: opposite.into(),
+                ..skip.clone()
+            };
+            only_those.add_to(&mut entry);
+        }
+        let is_this =
+            |id: &WebhookId| ObjectField::of_webhook(id) == target && entry["name"] == id.name;
+        if self.undo.webhooks.iter().any(is_this) {
+            (self.edit)(&mut entry);
+        }
+        Some(entry)
+    }
+
+    /// The configurations to create, made from the originals as they are now.
+    pub(super) async fn build(&self, cluster: &Cluster) -> Result<Vec<(Kind, Value)>, ApiError> {
+        let mut copies = Vec::new();
+        if self.undo.copies.is_empty() {
+            return Ok(copies);
+        }
+        for (target, changes) in by_object(&self.undo.changes) {
+            let mut skipped = target.get_object(cluster).await?;
             for change in changes {
                 change.make(&mut skipped);
             }
-            let metadata = json!({
-                "name": self.undo.name_of_copy( place.name),
-                "labels": {COPY_LABEL: "true", SESSION_LABEL: self.undo.session},
-                "annotations": {AKS_ENFORCER_OFF: "true"},
-            });
-            let copy = place.kind.labelled(
-                json!({"metadata": metadata, "webhooks": self.webhooks(place, &skipped)}),
-            );
-            cluster
-                .create(place.kind, &copy)
-                .await
-                .with_context(|| format!("cannot create {}", copy.title()))?;
+            let copy = OwnObject::new(target.kind, &self.undo.name_of_copy(target.name))
+                .label(COPY_LABEL, "true")
+                .label(SESSION_LABEL, &self.undo.session)
+                .webhooks(self.webhooks(target, &skipped));
+            copies.push((target.kind, copy.build()));
         }
-        Ok(())
+        Ok(copies)
     }
 
-    /// Keeps each copy like its original. If one is deleted nothing checks those requests, so this
-    /// then ends with the reason.
-    pub async fn follow_originals(&self, cluster: &Cluster) -> String {
-        let mut written = HashMap::new();
-        let originals = if self.undo.copies.is_empty() {
-            Vec::new()
+    /// Brings the copy of `original` up to date, or sees that it still exists. Call it whenever the
+    /// original is read: a write that fails is tried again by the next call.
+    pub async fn follow(
+        &mut self,
+        cluster: &Cluster,
+        target: ObjectField<'_>,
+        original: &Value,
+    ) -> Result<(), CopyDeleted> {
+        if self.undo.copies.is_empty() {
+            return Ok(());
+        }
+        let name = self.undo.name_of_copy(target.name);
+        let path = target.kind.path("", &name);
+        let webhooks = self.webhooks(target, original);
+        let result = if self.written.get(&path) == Some(&webhooks) {
+            cluster.read(&path).await
         } else {
-            places(&self.undo.changes)
+            cluster
+                .patch(target.kind, "", &name, &json!({"webhooks": webhooks}))
+                .await
         };
-        inspect_until(cluster, &originals, async |place, original| {
-            let (name, webhooks) = (
-                self.undo.name_of_copy(place.name),
-                self.webhooks(place, &original),
-            );
-            let path = place.kind.path("", &name);
-            let result = if written.get(&path) == Some(&webhooks) {
-                cluster.read(&path).await
-            } else {
-                cluster
-                    .patch(place.kind, "", &name, &json!({"webhooks": webhooks}))
-                    .await
-            };
-            match result {
-                Ok(_) => drop(written.insert(path, webhooks)),
-                Err(error) if error.code == Some(404) => {
-                    return Some(format!("our copy {name} was deleted"));
-                }
-                Err(_) => {}
+        match result {
+            Ok(_) => {
+                self.written.insert(path, webhooks);
+                Ok(())
             }
-            None
-        })
-        .await
+            Err(error) if error.code == Some(404) => Err(CopyDeleted { name }),
+            Err(_) => Ok(()),
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::session::undo_record::Kind;
+    use crate::session::undo_record::SessionKind;
 
     /// The copy's webhooks, each as its name, policy and condition, when `b` of three is chosen.
     fn copy(kind: &str, users: &[String]) -> Value {
         let webhooks = ["a", "b", "c"].map(|name| json!({"name": name, "failurePolicy": "Fail"}));
         let mut object = json!({"kind": kind, "metadata": {"name": "hooks"}, "webhooks": webhooks});
-        let configuration = Configuration::read(&object).unwrap();
-        let chosen = vec![(&configuration.webhooks[1]).into()];
-        let mut undo = Undo::new(Kind::Bypass, "1".into(), String::new(), chosen, Vec::new());
+        let configuration = WebhookConfiguration::read(&object).unwrap();
+        let mut undo = UndoPlan::new(SessionKind::Bypass, "1", "admin");
+        undo.webhooks.push((&configuration.webhooks[1]).into());
         plan(&mut undo, &configuration, users).unwrap();
         assert!(undo.changes.iter().all(|change| change.make(&mut object)));
         assert!(("hooks".."hooks-0").contains(&undo.name_of_copy("hooks").as_str()));
-        let copies = Copies {
-            undo: &undo,
-            edit: &|entry| entry["failurePolicy"] = "Ignore".into(),
-        };
-        let copied = copies.webhooks(undo.changes[0].place(), &object);
+        let copies = WebhookCopies::new(&undo, |entry| entry["failurePolicy"] = "Ignore".into());
+        let copied = copies.webhooks(undo.changes[0].target(), &object);
         let summary = |entry: &Value| {
             json!([
                 entry["name"],

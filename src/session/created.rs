@@ -1,14 +1,16 @@
-//! Deleting what a session created. A record can list any path, so each object must show that it is ours.
+//! Deleting what a session created. Whoever may edit a record can make it list any path, so each
+//! object must show that it is ours.
 
 use anyhow::{Result, bail};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 use kube::core::{DynamicObject, PartialObjectMeta};
 
-use super::undo_record::{Entry, SESSION_LABEL};
+use super::undo_record::{SESSION_LABEL, UndoRecord};
 use crate::cluster::kinds;
 use crate::cluster::kinds::Kind;
-use crate::cluster::{Cluster, MANAGER, Object};
+use crate::cluster::{Cluster, HasMetadata, MANAGER};
 
+/// The kinds of object that a session creates.
 const KINDS: [Kind; 13] = [
     kinds::POLICIES,
     kinds::POLICY_BINDINGS,
@@ -36,24 +38,26 @@ fn is_one_object(path: &str) -> bool {
     !name.is_empty() && KINDS.iter().any(|kind| kind.path(namespace, name) == path)
 }
 
-fn is_ours(entry: &Entry, metadata: &ObjectMeta) -> bool {
-    let is_record = |owner: &OwnerReference| !owner.uid.is_empty() && owner.uid == entry.uid();
+/// Whether the record owns the object, or it has both our label and the session's name.
+fn is_ours(record: &UndoRecord, metadata: &ObjectMeta) -> bool {
+    let is_record = |owner: &OwnerReference| !owner.uid.is_empty() && owner.uid == record.uid();
     let label = |key: &str| Some(metadata.labels.as_ref()?.get(key)?.as_str());
-    let has_our_label = label(SESSION_LABEL) == Some(&entry.undo.session)
+    let has_our_label = label(SESSION_LABEL) == Some(&record.undo.session)
         || label("app.kubernetes.io/managed-by") == Some(MANAGER);
     let has_our_name = metadata
         .name
         .as_ref()
-        .is_some_and(|name| name.contains(&entry.undo.object_name()));
+        .is_some_and(|name| name.contains(&record.undo.object_name()));
     metadata.owner_references.iter().flatten().any(is_record) || (has_our_label && has_our_name)
 }
 
-/// Returns whether it is on its way out. One that is not ours is left, with a warning.
-pub async fn delete(cluster: &Cluster, entry: &Entry, path: &str) -> Result<bool> {
+/// Deletes an object that the record lists, and returns whether it is on its way out. One that is
+/// not ours is left, with a warning.
+pub async fn delete(cluster: &Cluster, record: &UndoRecord, path: &str) -> Result<bool> {
     let left_alone = || {
         tracing::warn!(
             "the record {} lists {path}, which is not ours, so it is left alone",
-            entry.name()
+            record.name()
         );
         Ok(false)
     };
@@ -61,7 +65,7 @@ pub async fn delete(cluster: &Cluster, entry: &Entry, path: &str) -> Result<bool
         return left_alone();
     }
     let result = match cluster.read::<PartialObjectMeta<DynamicObject>>(path).await {
-        Ok(found) if !is_ours(entry, &found.metadata) => return left_alone(),
+        Ok(found) if !is_ours(record, &found.metadata) => return left_alone(),
         Ok(found) => {
             cluster
                 .delete_exactly(path, &found.metadata.uid.unwrap_or_default())
@@ -69,7 +73,7 @@ pub async fn delete(cluster: &Cluster, entry: &Entry, path: &str) -> Result<bool
         }
         Err(error) => Err(error),
     };
-    let has_owner = !entry.undo.copies.iter().any(|copy| copy == path);
+    let has_owner = !record.undo.copies.iter().any(|copy| copy == path);
     match result {
         Ok(()) => Ok(true),
         Err(error) if error.code == Some(404) => Ok(false),

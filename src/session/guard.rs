@@ -1,7 +1,8 @@
-//! The command's hold on a change: its janitor process, its undo record and its heartbeat.
+//! The command's side of a session: its janitor process, its undo record, and the writes that make
+//! and undo its changes.
 
 use std::cell::Cell;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
@@ -10,89 +11,106 @@ use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::copies::Copies;
+use super::copies::WebhookCopies;
 use super::janitor::pipe::JanitorProcess;
 use super::restore::{clean_up, restore};
 use super::revert_object::LateWrite;
-use super::undo_record::{Change, EXPIRES, Entry, HEARTBEAT, STATE, State, Step, Undo, by_object};
+use super::undo_record::{
+    Change, ChangePhase, EXPIRES_ANNOTATION, HEARTBEAT_ANNOTATION, ObjectField, STATE_ANNOTATION,
+    SessionState, UndoPlan, UndoRecord, by_object,
+};
 use crate::cluster::kinds::Kind;
-use crate::cluster::{ApiError, Cluster, Object, suggest};
+use crate::cluster::{ApiError, Cluster, HasMetadata, Polling, suggest};
+use crate::util::json::Fields;
 
-const BEAT: Duration = Duration::from_secs(2);
-/// The TTL starts at the switch. Until then the record expires after this.
-const SET_UP_TIME: Duration = Duration::from_secs(300);
-const RESTORE_TIMEOUT: Duration = Duration::from_secs(30);
+/// The pause between two heartbeats.
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
+/// How long a record lasts before the switch, which is when the TTL starts.
+const SET_UP_TIMEOUT: Duration = Duration::from_secs(300);
+/// How the command keeps trying to restore or clean up, before it leaves that to the janitor.
+const RESTORE_RETRIES: Polling = Polling::new(Duration::from_secs(2), Duration::from_secs(30));
+/// How often a write that met a conflict is tried again.
 const CONFLICT_RETRIES: usize = 30;
-const ENDED: &str = "the session was ended by `detach` or a janitor before the switch";
 
-pub struct Guard {
+/// The error of a command whose session someone else ended while it was still making changes.
+#[derive(Debug, thiserror::Error)]
+#[error("the session was ended by `detach` or a janitor before the switch")]
+pub struct SessionEnded;
+
+pub use SessionGuard as Guard; // TRANSITIONAL: use SessionGuard
+
+/// An open session. While it exists, a janitor process runs and an undo record is in the cluster.
+///
+/// A command ends it with [`Self::restore`] and then [`Self::close`]. If it never gets that far,
+/// the janitor does both.
+pub struct SessionGuard {
     pub cluster: Cluster,
-    pub entry: Entry,
+    /// The record as it was created.
+    pub record: UndoRecord,
+    pub entry: UndoRecord, // TRANSITIONAL: use record
     pub janitor: JanitorProcess,
-    /// Writes that were sent and never answered.
-    in_doubt: Cell<u32>,
-    by_hand: Vec<String>,
+    /// How many writes were sent and not answered for certain, and so may still land.
+    unanswered_writes: Cell<u32>,
+    /// The kubectl commands that undo the session by hand.
+    undo_commands: Vec<String>,
     _heartbeat: AbortOnDropHandle<()>,
 }
 
-impl Guard {
-    pub async fn open(cluster: &Cluster, undo: &Undo, ttl: Duration) -> Result<Self> {
+impl SessionGuard {
+    /// Starts the janitor process and then writes the undo record. Nothing else is changed yet.
+    pub async fn open(cluster: &Cluster, undo: &UndoPlan, ttl: Duration) -> Result<Self> {
         if let Some(warning) = cluster.renewal_warning(ttl) {
             tracing::warn!("{warning}");
         }
         let janitor = JanitorProcess::start(cluster, undo).await;
         let janitor =
             janitor.context("cannot start the janitor process, so nothing was changed")?;
-        let record = undo.record(Timestamp::now() + SET_UP_TIME);
+        let record = undo.record(Timestamp::now() + SET_UP_TIMEOUT);
         let created = cluster
             .create_as::<ValidatingWebhookConfiguration>(&record)
             .await;
-        if created
-            .as_ref()
-            .is_err_and(|error| matches!(error.code, Some(400..500)))
-        {
+        if created.as_ref().is_err_and(was_not_stored) {
             janitor.dismiss().await;
         }
         let object = match created {
             Err(error) if error.code == Some(409) => {
+                let status = suggest("status");
                 bail!(
-                    "another {} of this webhook is active; see `{}`",
-                    undo.kind,
-                    suggest("status")
+                    "another {} of this webhook is active; see `{status}`",
+                    undo.kind
                 )
             }
             created => created.context("cannot write the undo record, so nothing was changed")?,
         };
-        let entry = Entry::read(&object).context("the undo record lost its annotation")??;
-        let by_hand = undo.by_hand(cluster);
+        let record = UndoRecord::read(&object).context("the undo record lost its annotation")??;
+        let undo_commands = undo.kubectl_commands(cluster);
         // What a trace leaves behind does nothing, so there is no hurry to undo it.
         if !undo.changes.is_empty() {
             tracing::info!("wrote the undo record {}. To undo by hand:", object.name());
-            by_hand
-                .iter()
-                .for_each(|command| tracing::info!("  {command}"));
+            for command in &undo_commands {
+                tracing::info!("  {command}");
+            }
         }
-        let heartbeat = tokio::spawn(beat(cluster.clone(), entry.clone()));
+        let heartbeat = tokio::spawn(send_heartbeats(cluster.clone(), record.clone()));
         Ok(Self {
             cluster: cluster.clone(),
-            entry,
+            entry: record.clone(), // TRANSITIONAL
+            record,
             janitor,
-            in_doubt: Cell::new(0),
-            by_hand,
+            unanswered_writes: Cell::new(0),
+            undo_commands,
             _heartbeat: AbortOnDropHandle::new(heartbeat),
         })
     }
 
     /// The record as it is now, unless it has gone.
-    pub async fn current(&self) -> Result<Option<Entry>> {
-        Ok(Entry::fetch(&self.cluster, self.entry.name(), &self.entry.undo.session).await?)
+    pub async fn current_record(&self) -> Result<Option<UndoRecord>, ApiError> {
+        self.record.fetch_again(&self.cluster).await
     }
 
-    async fn check_ended(&self) -> Result<bool> {
-        Ok(self
-            .current()
-            .await?
-            .is_none_or(|entry| entry.state > State::Switched))
+    async fn check_ended(&self) -> Result<bool, ApiError> {
+        let record = self.current_record().await?;
+        Ok(record.is_none_or(|record| record.state > SessionState::Switched))
     }
 
     /// Whether a janitor or `detach` is known to have begun to restore.
@@ -103,73 +121,71 @@ impl Guard {
     /// Starts the TTL, unless a janitor or `detach` has ended the session meanwhile.
     pub async fn begin(&self, ttl: Duration) -> Result<Timestamp> {
         let expires = Timestamp::now() + ttl;
-        let switched = [(STATE, json!(State::Switched)), (EXPIRES, json!(expires))];
+        let switched = [
+            (STATE_ANNOTATION, json!(SessionState::Switched)),
+            (EXPIRES_ANNOTATION, json!(expires)),
+        ];
         if !self
-            .entry
-            .annotate(&self.cluster, Some(State::Preparing), &switched)
+            .record
+            .annotate(&self.cluster, Some(SessionState::Preparing), &switched)
             .await?
         {
-            bail!(ENDED);
+            bail!(SessionEnded);
         }
         Ok(expires)
     }
 
-    /// For one that the record lists among its copies.
+    /// Creates an object that the record lists among its copies.
     pub async fn create(&self, kind: Kind, object: &Value) -> Result<(), ApiError> {
-        self.in_doubt_until(self.cluster.create(kind, object))
-            .await
-            .map(drop)
+        self.track_write(self.cluster.create(kind, object)).await?;
+        Ok(())
     }
 
-    async fn in_doubt_until<T>(
+    /// Sends a write. It stays counted as unanswered if it is dropped or its outcome is unknown.
+    async fn track_write<T>(
         &self,
         write: impl Future<Output = Result<T, ApiError>>,
     ) -> Result<T, ApiError> {
-        self.in_doubt.update(|count| count + 1);
+        self.unanswered_writes.update(|count| count + 1);
         let result = write.await;
-        if matches!(
-            result,
-            Ok(_)
-                | Err(ApiError {
-                    code: Some(400..500),
-                    ..
-                })
-        ) {
-            self.in_doubt.update(|count| count - 1);
+        if result.as_ref().err().is_none_or(was_not_stored) {
+            self.unanswered_writes.update(|count| count - 1);
         }
         result
     }
 
-    /// Begins, and makes the changes.
+    /// Starts the TTL and moves the calls. Returns when the session expires.
     #[tracing::instrument(skip_all)]
-    pub async fn switch(&self, ttl: Duration, copies: &Copies<'_>) -> Result<Timestamp> {
+    pub async fn switch(&self, ttl: Duration, copies: &WebhookCopies<'_>) -> Result<Timestamp> {
         let expires = self.begin(ttl).await?;
-        self.in_doubt.update(|count| count + 1);
-        copies.create(&self.cluster).await?;
-        self.in_doubt.update(|count| count - 1);
-        self.make(Step::Switch).await?;
+        // The copies come before the conditions, so that no request goes unchecked by both.
+        for (kind, copy) in copies.build(&self.cluster).await? {
+            let created = self.create(kind, &copy).await;
+            created.with_context(|| format!("cannot create {}", copy.title()))?;
+        }
+        self.make(ChangePhase::Switch).await?;
         Ok(expires)
     }
 
-    pub async fn make(&self, step: Step) -> Result<()> {
-        self.edit(&self.entry.undo.changes_of(step), |change, object| {
-            change.make(object)
-        })
-        .await
+    /// Makes the changes of one phase.
+    pub async fn make(&self, phase: ChangePhase) -> Result<()> {
+        self.edit(&self.record.undo.changes_in(&[phase]), Change::make)
+            .await
     }
 
-    /// Writes each object once, and again if someone else wrote in between.
+    /// Edits the target of each change with `apply`, which returns false if the object is not as
+    /// planned. Each object is written once, and again if someone else wrote in between.
     pub async fn edit(
         &self,
         changes: &[Change],
         apply: impl Fn(&Change, &mut Value) -> bool,
     ) -> Result<()> {
-        for changes in by_object(changes) {
+        for (target, changes) in by_object(changes) {
             let mut attempts = 0;
-            while !self.try_edit(changes, &apply).await? {
+            while !self.try_edit(target, changes, &apply).await? {
                 attempts += 1;
                 if attempts > CONFLICT_RETRIES {
-                    bail!("another writer keeps changing {}", changes[0].place());
+                    bail!("another writer keeps changing {target}");
                 }
                 sleep(Duration::from_millis(fastrand::u64(..50))).await;
             }
@@ -177,84 +193,92 @@ impl Guard {
         Ok(())
     }
 
-    /// False on a conflict.
+    /// Reads, edits and writes one object. Returns false on a conflict.
     async fn try_edit(
         &self,
+        target: ObjectField<'_>,
         changes: &[Change],
         apply: impl Fn(&Change, &mut Value) -> bool,
     ) -> Result<bool> {
-        let place = changes[0].place();
-        let mut object = self
-            .cluster
-            .get_json(place.kind, place.namespace, place.name)
-            .await?;
-        // Between the read and the write, which is what lets a restore shut the write out.
+        let mut object = target.get_object(&self.cluster).await?;
+        // This check comes between the read and the write. A restore that begins after it gives the
+        // object a new resourceVersion, and so makes the write conflict.
         if self.check_ended().await? {
-            bail!(ENDED);
+            bail!(SessionEnded);
         }
         if !changes.iter().all(|change| apply(change, &mut object)) {
-            bail!("{place} has changed since it was read; try again");
+            bail!("{target} has changed since it was read; try again");
         }
-        let write = self.cluster.write_field(place.kind, &object, place.field);
-        match self.in_doubt_until(write).await {
+        let write = self.cluster.write_field(target.kind, &object, target.field);
+        match self.track_write(write).await {
             Err(error) if error.code == Some(409) => Ok(false),
             result => result
                 .map(|_| true)
-                .with_context(|| format!("cannot change {place}")),
+                .with_context(|| format!("cannot change {target}")),
         }
     }
 
     fn late_write(&self) -> LateWrite {
-        match self.in_doubt.get() {
+        match self.unanswered_writes.get() {
             0 => LateWrite::RuledOut,
             _ => LateWrite::Possible,
         }
     }
 
-    /// Ends once the objects have been read back without our changes.
+    /// Takes back the changes that move calls, and ends once the objects have been read back
+    /// without them.
     pub async fn restore(&self) -> Result<()> {
         let result = keep_trying("restore", async || {
-            restore(&self.cluster, &self.entry, self.late_write()).await
+            restore(&self.cluster, &self.record, self.late_write()).await
         });
         result.await.map_err(|error| {
-            let by_hand = self.by_hand.join("\n  ");
-            anyhow::anyhow!("COULD NOT RESTORE: {error:#}. The janitor keeps trying. To undo by hand:\n  {by_hand}")
+            let commands = self.undo_commands.join("\n  ");
+            anyhow::anyhow!(
+                "COULD NOT RESTORE: {error:#}. The janitor keeps trying. To undo by hand:\n  \
+                 {commands}"
+            )
         })
     }
 
-    /// If this fails or is never reached, the janitor process takes over when we exit.
+    /// Deletes what the session created, and its record. If this fails or is never reached, the
+    /// janitor process takes over when the command exits.
     pub async fn close(&self) -> Result<()> {
         let result = keep_trying("clean up", async || {
-            clean_up(&self.cluster, &self.entry, self.late_write()).await
+            clean_up(&self.cluster, &self.record, self.late_write()).await
         });
         result
             .await
             .context("it is restored, but the janitor has to finish cleaning up")?;
-        if self.late_write() == LateWrite::RuledOut || self.entry.undo.copies.is_empty() {
+        // Otherwise the janitor stays, to delete a copy whose creation is still in flight.
+        if self.late_write() == LateWrite::RuledOut || self.record.undo.copies.is_empty() {
             self.janitor.dismiss().await;
         }
         Ok(())
     }
 }
 
-async fn keep_trying(what: &str, attempt: impl AsyncFn() -> Result<()>) -> Result<()> {
-    let start = Instant::now();
-    loop {
-        match attempt().await {
-            Err(error) if start.elapsed() < RESTORE_TIMEOUT => {
-                tracing::warn!("cannot {what} yet: {error:#}")
-            }
-            result => return result,
-        }
-        sleep(BEAT).await;
-    }
+/// Whether the error shows for certain that the apiserver did not store the write.
+fn was_not_stored(error: &ApiError) -> bool {
+    matches!(error.code, Some(400..500))
 }
 
-/// For the janitor in the cluster.
-async fn beat(cluster: Cluster, entry: Entry) {
+/// Repeats `attempt` until it succeeds or the time for that is up, and warns of each failure.
+async fn keep_trying(what: &str, attempt: impl AsyncFn() -> Result<()>) -> Result<()> {
+    let warn = |error: &anyhow::Error| tracing::warn!("cannot {what} yet: {error:#}");
+    RESTORE_RETRIES
+        .until_ok(async || attempt().await.inspect_err(warn))
+        .await
+}
+
+/// Keeps changing the record's heartbeat, by which the janitor pod knows that the command lives.
+async fn send_heartbeats(cluster: Cluster, record: UndoRecord) {
     loop {
-        sleep(BEAT).await;
-        let now = [(HEARTBEAT, json!(Timestamp::now()))];
-        let _ = timeout(2 * BEAT, entry.annotate(&cluster, None, &now)).await;
+        sleep(HEARTBEAT_INTERVAL).await;
+        let now = [(HEARTBEAT_ANNOTATION, json!(Timestamp::now()))];
+        let _ = timeout(
+            2 * HEARTBEAT_INTERVAL,
+            record.annotate(&cluster, None, &now),
+        )
+        .await;
     }
 }

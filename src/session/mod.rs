@@ -1,4 +1,5 @@
-//! Changes to a live cluster that undo themselves.
+//! Changes to a live cluster that undo themselves. One run of `attach`, `bypass` or `trace` is a
+//! session.
 //!
 //! A change left behind could block every write, so the way back comes first. The undo record is
 //! written, and a janitor is running, before anything changes.
@@ -14,6 +15,5 @@ mod revert_object;
 pub mod undo_record;
 pub mod watch;
 
-pub use janitor::Janitor;
-pub use restore::finish;
+pub use restore::restore_and_clean_up;
 pub use revert_object::LateWrite;

@@ -1,4 +1,4 @@
-//! The way back. The command, its janitors and `detach` may all take it at once.
+//! Undoing a session. The command, its janitors and `detach` may all do so at once.
 
 use std::time::{Duration, Instant};
 
@@ -6,40 +6,45 @@ use anyhow::Result;
 use futures_util::future::join_all;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use serde::de::IgnoredAny;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::created;
 use super::revert_object::{LateWrite, revert};
-use super::undo_record::{Change, Entry, Kind, Repoint, State, Step, by_object};
+use super::undo_record::{
+    Change, ChangePhase, SelectorChange, SessionKind, SessionState, UndoRecord, by_object,
+};
 use crate::cluster::kinds::VALIDATING;
 use crate::cluster::ports::SERVICE_NAME_LABEL;
-use crate::cluster::{Cluster, Object};
+use crate::cluster::{Cluster, HasMetadata, Polling};
 
-/// For every apiserver, and kube-proxy, to see the change.
-const PROPAGATION: Duration = Duration::from_millis(1500);
-const POLL: Duration = Duration::from_millis(250);
+/// How long every apiserver, and kube-proxy, is given to see that a webhook is restored.
+const PROPAGATION_DELAY: Duration = Duration::from_millis(1500);
+/// The pause between two reads of something that is on its way out.
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// How long the EndpointSlice controller is given to follow a restored selector.
 const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(30);
-/// A proxy finishes its calls in flight, which take at most 30 s.
-const PODS_GONE: Duration = Duration::from_secs(40);
+/// How long a proxy pod is given to finish its calls in flight, which take at most 30 s.
+const POD_EXIT_TIMEOUT: Duration = Duration::from_secs(40);
 
 async fn undo_all(
     cluster: &Cluster,
-    entry: &Entry,
+    record: &UndoRecord,
     changes: &[Change],
     late_write: LateWrite,
 ) -> Result<()> {
-    let each = by_object(changes).map(|changes| revert(cluster, entry, changes, late_write));
+    let each = by_object(changes)
+        .map(|(target, changes)| revert(cluster, record, target, changes, late_write));
     join_all(each).await.into_iter().collect()
 }
 
-/// Returns those that were there to delete.
+/// Deletes the objects at these paths, and returns those that were there to delete.
 pub async fn delete_all<'a>(
     cluster: &Cluster,
-    entry: &Entry,
+    record: &UndoRecord,
     paths: &'a [String],
 ) -> Result<Vec<&'a str>> {
     let delete = async |path: &'a String| {
-        Ok(created::delete(cluster, entry, path)
+        Ok(created::delete(cluster, record, path)
             .await?
             .then_some(path.as_str()))
     };
@@ -49,67 +54,79 @@ pub async fn delete_all<'a>(
 
 /// Takes back the changes that move calls, and leaves the cleaning up.
 #[tracing::instrument(skip_all)]
-pub async fn restore(cluster: &Cluster, entry: &Entry, late_write: LateWrite) -> Result<()> {
-    let (marked, late_write) = match entry.state {
-        State::Restored => (Ok(true), LateWrite::RuledOut),
-        _ => (entry.set_state(cluster, State::Ending).await, late_write),
-    };
-    // The record only coordinates, so failing to mark it must not hold up the undoing.
-    let changes = [Step::Switch, Step::Redial].map(|step| entry.undo.changes_of(step));
-    undo_all(cluster, entry, &changes.concat(), late_write).await?;
-    delete_all(cluster, entry, &entry.undo.copies).await?;
-    // But unless it was marked, the command may yet make its change.
-    match marked {
-        Err(error) if error.code != Some(403) => return Err(error.into()),
-        _ => drop(entry.set_state(cluster, State::Restored).await),
+pub async fn restore(
+    cluster: &Cluster,
+    record: &UndoRecord,
+    mut late_write: LateWrite,
+) -> Result<()> {
+    let mut marked_as_ending = Ok(true);
+    if record.state == SessionState::Restored {
+        late_write = LateWrite::RuledOut;
+    } else {
+        marked_as_ending = record.set_state(cluster, SessionState::Ending).await;
     }
+    // The record only coordinates, so failing to mark it must not hold up the undoing.
+    let changes = record
+        .undo
+        .changes_in(&[ChangePhase::Switch, ChangePhase::Redial]);
+    undo_all(cluster, record, &changes, late_write).await?;
+    delete_all(cluster, record, &record.undo.copies).await?;
+    // But unless it was marked, the command may yet make its change.
+    if let Err(error) = marked_as_ending
+        && error.code != Some(403)
+    {
+        return Err(error.into());
+    }
+    let _ = record.set_state(cluster, SessionState::Restored).await;
     Ok(())
 }
 
-/// Until the Service's endpoints name no proxy. The janitor's pod may not look, and does not wait.
-async fn until_pointing_back(cluster: &Cluster, entry: &Entry, repoint: &Repoint) -> Result<()> {
-    let selector = format!("{SERVICE_NAME_LABEL}={}", repoint.service);
-    loop {
-        let slices: Vec<EndpointSlice> = cluster.list(&repoint.namespace, &selector).await?;
+/// Waits until the Service's endpoints name no proxy. The janitor pod may not list them, and so
+/// does not wait.
+async fn wait_until_pointing_back(cluster: &Cluster, record: &UndoRecord, change: &SelectorChange) {
+    let selector = format!("{SERVICE_NAME_LABEL}={}", change.service);
+    let is_settled = async || {
+        let Ok(slices) = cluster
+            .list::<EndpointSlice>(&change.namespace, &selector)
+            .await
+        else {
+            return true;
+        };
         let endpoints = slices.iter().flat_map(|slice| &slice.endpoints);
         let mut pods = endpoints.filter_map(|endpoint| endpoint.target_ref.as_ref()?.name.as_ref());
-        if !pods.any(|pod| pod.starts_with(&entry.undo.object_name())) {
-            return Ok(());
-        }
-        sleep(POLL).await;
-    }
+        !pods.any(|pod| pod.starts_with(&record.undo.object_name()))
+    };
+    Polling::new(POLL_INTERVAL, CONTROLLER_TIMEOUT)
+        .until(is_settled)
+        .await;
 }
 
 /// Lets the calls drain, and removes all that was created.
 #[tracing::instrument(skip_all)]
-pub async fn clean_up(cluster: &Cluster, entry: &Entry, late_write: LateWrite) -> Result<()> {
-    for change in &entry.undo.changes {
-        if let Change::Selector(repoint) = change {
-            let _ = timeout(
-                CONTROLLER_TIMEOUT,
-                until_pointing_back(cluster, entry, repoint),
-            )
-            .await;
+pub async fn clean_up(cluster: &Cluster, record: &UndoRecord, late_write: LateWrite) -> Result<()> {
+    for change in &record.undo.changes {
+        if let Change::Selector(change) = change {
+            wait_until_pointing_back(cluster, record, change).await;
         }
     }
-    if entry.undo.kind == Kind::Attach {
-        sleep(PROPAGATION).await;
+    if record.undo.kind == SessionKind::Attach {
+        sleep(PROPAGATION_DELAY).await;
     }
     let start = Instant::now();
-    for pod in delete_all(cluster, entry, &entry.undo.proxies).await? {
-        while start.elapsed() < PODS_GONE && cluster.read::<IgnoredAny>(pod).await.is_ok() {
-            sleep(POLL).await;
-        }
+    for pod in delete_all(cluster, record, &record.undo.proxies).await? {
+        let time_left = POD_EXIT_TIMEOUT.saturating_sub(start.elapsed());
+        let has_gone = async || cluster.read::<IgnoredAny>(pod).await.is_err();
+        Polling::new(POLL_INTERVAL, time_left).until(has_gone).await;
     }
     undo_all(
         cluster,
-        entry,
-        &entry.undo.changes_of(Step::Preparation),
+        record,
+        &record.undo.changes_in(&[ChangePhase::Preparation]),
         late_write,
     )
     .await?;
-    delete_all(cluster, entry, &entry.undo.created).await?;
-    if let Some(record) = Entry::fetch(cluster, entry.name(), &entry.undo.session).await? {
+    delete_all(cluster, record, &record.undo.created).await?;
+    if let Some(record) = record.fetch_again(cluster).await? {
         cluster
             .delete_exactly(&VALIDATING.path("", record.name()), record.uid())
             .await?;
@@ -117,7 +134,12 @@ pub async fn clean_up(cluster: &Cluster, entry: &Entry, late_write: LateWrite) -
     Ok(())
 }
 
-pub async fn finish(cluster: &Cluster, entry: &Entry, late_write: LateWrite) -> Result<()> {
-    restore(cluster, entry, late_write).await?;
-    clean_up(cluster, entry, late_write).await
+/// Undoes the whole session, and deletes its record last.
+pub async fn restore_and_clean_up(
+    cluster: &Cluster,
+    record: &UndoRecord,
+    late_write: LateWrite,
+) -> Result<()> {
+    restore(cluster, record, late_write).await?;
+    clean_up(cluster, record, late_write).await
 }

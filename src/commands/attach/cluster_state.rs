@@ -1,62 +1,103 @@
 //! What a plan is made from: the objects as they were read.
 
 use anyhow::Result;
+use k8s_openapi::api::core::v1::Service;
 
+use super::refusal::CorruptCaBundle;
 use crate::cluster::Version;
 use crate::net::target::Target;
-use crate::session::undo_record;
-use crate::session::undo_record::{Entry, Kind};
+use crate::session::undo_record::{self, SessionKind, UndoRecord};
 use crate::webhooks::{
-    Backend, Catalog, Configuration, Registration, Selector, ServiceReference, WebhookId,
+    Registration, ResourcesAndNamespaces, ServiceBackend, ServiceReference, WebhookConfiguration,
+    WebhookId, WebhookSelector,
 };
 
-pub struct Situation {
-    pub configurations: Vec<Configuration>,
+/// The webhooks to attach to, and all else that was read from the cluster to plan it.
+pub struct ClusterState {
+    /// What the user named.
+    pub selector: WebhookSelector,
+    pub configurations: Vec<WebhookConfiguration>,
+    /// Every webhook in `configurations`.
     pub all: Vec<Registration>,
-    /// At least one, and all with the same destination and `caBundle`.
+    /// The webhooks that `selector` names: at least one, all with one destination and `caBundle`.
     pub chosen: Vec<Registration>,
     /// Where the apiserver calls them now, which gives the Host and SNI that they expect.
     pub destination: Target,
+    /// The Service that they are called at, unless they have a URL.
     pub reference: Option<ServiceReference>,
-    pub active: Vec<Entry>,
-    pub backend: Backend,
-    pub catalog: Catalog,
+    /// The certificates in their `caBundle`, in PEM. `None` stands for the system's roots.
+    pub trust_roots_file: Option<String>,
+    /// The records of the other sessions.
+    pub active: Vec<UndoRecord>,
+    pub backend: ServiceBackend,
+    pub catalog: ResourcesAndNamespaces,
     pub version: Option<Version>,
-    pub by: String,
+    /// Who runs this command.
+    pub user: String,
 }
 
-impl Situation {
-    /// As far as the configurations tell. It refuses webhooks that one proxy cannot stand in for.
-    pub fn new(configurations: Vec<Configuration>, selector: &Selector) -> Result<Self> {
+impl ClusterState {
+    /// Fills in what the configurations tell. It refuses webhooks that one proxy cannot stand in for.
+    pub fn new(
+        configurations: Vec<WebhookConfiguration>,
+        selector: &WebhookSelector,
+    ) -> Result<Self> {
         let all = Registration::all_in(&configurations);
-        let chosen = selector.choose_in_one_place(&all)?;
+        let chosen = selector.choose_in_one_configuration(&all)?;
         let first = &chosen[0];
-        let (reference, destination) = (first.service(), first.destination()?);
-        let active: Vec<Entry> = configurations
-            .iter()
-            .filter_map(Entry::read)
-            .collect::<Result<_>>()?;
+        let reference = first.service();
+        let destination = first.destination()?;
+        let active = undo_record::stored_in(&configurations)?;
         let service = reference.as_ref().map(|found| found.service.to_string());
         let ids: Vec<_> = chosen.iter().map(WebhookId::from).collect();
-        undo_record::refuse_overlap(&active, Kind::Attach, &ids, service.as_deref())?;
+        undo_record::refuse_overlap(&active, SessionKind::Attach, &ids, service.as_deref())?;
         let is_alike = |other: &Registration| {
             other.destination().is_ok_and(|found| found == destination)
-                && other.client_config.bundle() == first.client_config.bundle()
+                && other.client_config.ca_bundle_bytes() == first.client_config.ca_bundle_bytes()
         };
         if !chosen.iter().all(is_alike) {
             return Err(selector.ambiguous(&chosen));
         }
+        let trust_roots_file = first.client_config.trust_roots_file();
+        let trust_roots_file = trust_roots_file.map_err(|cause| CorruptCaBundle {
+            webhook: first.to_string(),
+            cause,
+        })?;
         Ok(Self {
+            selector: selector.clone(),
             configurations,
             all,
             chosen,
             destination,
             reference,
+            trust_roots_file,
             active,
-            backend: Backend::default(),
-            catalog: Catalog::default(),
+            backend: ServiceBackend::default(),
+            catalog: ResourcesAndNamespaces::default(),
             version: None,
-            by: String::new(),
+            user: String::new(),
+        })
+    }
+
+    /// The first chosen webhook, which stands for them all.
+    pub fn webhook(&self) -> &Registration {
+        &self.chosen[0]
+    }
+
+    /// The webhook's Service, if it has one and that exists.
+    pub fn service(&self) -> Option<&Service> {
+        self.backend.service.as_ref()
+    }
+
+    /// Where the webhook is if no pods stand behind it: at its URL, or at an ExternalName.
+    pub fn external_address(&self) -> Option<Target> {
+        if self.reference.is_none() {
+            return Some(self.destination.clone());
+        }
+        let host = self.backend.external_name()?.into();
+        Some(Target {
+            host,
+            ..self.destination.clone()
         })
     }
 
@@ -66,9 +107,8 @@ impl Situation {
             .any(|chosen| WebhookId::from(chosen) == webhook.into())
     }
 
-    pub fn chosen_configurations(&self) -> impl Iterator<Item = &Configuration> {
-        let all = self.configurations.iter();
-        all.filter(|configuration| {
+    pub fn chosen_configurations(&self) -> impl Iterator<Item = &WebhookConfiguration> {
+        self.configurations.iter().filter(|configuration| {
             configuration
                 .webhooks
                 .iter()

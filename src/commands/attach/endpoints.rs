@@ -1,6 +1,6 @@
 //! The endpoints through which the webhook's Service leads to the proxy.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Pod;
@@ -8,22 +8,25 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::objects::metadata;
-use super::options::Via;
-use super::plan::Plan;
+use super::options::RedirectMethod;
+use super::plan::AttachPlan;
 use crate::cluster::ports::{SERVICE_NAME_LABEL, ready_endpoints};
-use crate::cluster::{Cluster, MANAGER, Object, kinds};
+use crate::cluster::{Cluster, HasMetadata, MANAGER, Polling, kinds};
 use crate::pods::PodFields;
 
-const LOOK: Duration = Duration::from_secs(1);
-const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(10);
+/// The pause between two updates of our EndpointSlice.
+const PUBLISH_INTERVAL: Duration = Duration::from_secs(1);
+/// How the EndpointSlice controller is waited for.
+const CONTROLLER_POLLING: Polling =
+    Polling::new(Duration::from_millis(100), Duration::from_secs(10));
 
-/// For the added port. It has no endpoint until a proxy is ready.
-pub fn slice(plan: &Plan) -> Value {
-    let service = plan.situation.backend.service.as_ref();
+/// Our EndpointSlice for the added port. It has no endpoint until a proxy is ready.
+pub fn slice(plan: &AttachPlan) -> Value {
+    let service = plan.state.service();
     let mut metadata = metadata(&plan.name(), &plan.namespace);
-    metadata["labels"][SERVICE_NAME_LABEL] = service.map(Object::name).into();
+    metadata["labels"][SERVICE_NAME_LABEL] = service.map(HasMetadata::name).into();
     metadata["labels"]["endpointslice.kubernetes.io/managed-by"] = MANAGER.into();
-    kinds::ENDPOINT_SLICES.labelled(json!({
+    kinds::ENDPOINT_SLICES.with_type_meta(json!({
         "metadata": metadata,
         "addressType": if is_ipv6(plan) { "IPv6" } else { "IPv4" },
         "ports": [{"name": plan.added_port_name(), "port": plan.pod_port(), "protocol": "TCP"}],
@@ -31,18 +34,16 @@ pub fn slice(plan: &Plan) -> Value {
     }))
 }
 
-fn is_ipv6(plan: &Plan) -> bool {
+fn is_ipv6(plan: &AttachPlan) -> bool {
     let spec = plan
-        .situation
-        .backend
-        .service
-        .as_ref()
+        .state
+        .service()
         .and_then(|service| service.spec.as_ref());
     let family = spec.and_then(|spec| spec.ip_families.as_ref()?.first());
     family.is_some_and(|family| family == "IPv6")
 }
 
-fn endpoint(plan: &Plan, pod: &Pod) -> Option<Value> {
+fn endpoint(plan: &AttachPlan, pod: &Pod) -> Option<Value> {
     let mut addresses = pod
         .status()?
         .pod_ips
@@ -59,7 +60,11 @@ fn endpoint(plan: &Plan, pod: &Pod) -> Option<Value> {
 }
 
 /// Puts the ready proxies in our slice, unless they are the ones in `published`.
-pub async fn publish(cluster: &Cluster, plan: &Plan, published: &mut Vec<Value>) -> Result<()> {
+pub async fn publish(
+    cluster: &Cluster,
+    plan: &AttachPlan,
+    published: &mut Vec<Value>,
+) -> Result<()> {
     let pods: Vec<Pod> = cluster
         .list(&plan.namespace, &plan.proxy_selector())
         .await?;
@@ -80,35 +85,34 @@ pub async fn publish(cluster: &Cluster, plan: &Plan, published: &mut Vec<Value>)
     Ok(())
 }
 
-/// No controller takes a dead replica out of our slice, so this does. It never ends.
-pub async fn keep_published<Never>(cluster: &Cluster, plan: &Plan) -> Never {
-    if plan.way.via != Via::Port || plan.options.pods.replicas == 1 {
-        return std::future::pending().await;
+/// Keeps taking dead replicas out of our slice, which no controller does. It returns at once if
+/// there is no slice, or no other replica to take the calls.
+pub async fn keep_published(cluster: &Cluster, plan: &AttachPlan) {
+    if plan.redirect.method != RedirectMethod::Port || plan.options.pods.replicas == 1 {
+        return;
     }
     let mut published = Vec::new();
     loop {
-        sleep(LOOK).await;
+        sleep(PUBLISH_INTERVAL).await;
         let _ = publish(cluster, plan, &mut published).await;
     }
 }
 
-/// Until the controller has given a repointed Service only our pods, or should have.
-pub async fn wait_until_repointed(cluster: &Cluster, plan: &Plan) {
-    let backend = &plan.situation.backend;
-    let Some((service, port)) = backend.service.as_ref().zip(backend.port.as_ref()) else {
+/// Waits until the controller has given a repointed Service only our pods, or should have.
+pub async fn wait_until_repointed(cluster: &Cluster, plan: &AttachPlan) {
+    let (Some(service), Some(port)) = (plan.state.service(), &plan.state.backend.port) else {
         return;
     };
-    let start = Instant::now();
-    while start.elapsed() < CONTROLLER_TIMEOUT
-        && let Ok(slices) = cluster.slices_of(service).await
-    {
+    let is_settled = async || {
+        // If the slices cannot be read, waiting would show nothing.
+        let Ok(slices) = cluster.slices_of(service).await else {
+            return true;
+        };
         let ready = slices.iter().flat_map(|slice| ready_endpoints(slice, port));
         let pods: Vec<_> = ready
             .filter_map(|(endpoint, _)| endpoint.target_ref.as_ref()?.name.as_ref())
             .collect();
-        if !pods.is_empty() && pods.iter().all(|pod| pod.starts_with(&plan.name())) {
-            return;
-        }
-        sleep(LOOK / 10).await;
-    }
+        !pods.is_empty() && pods.iter().all(|pod| pod.starts_with(&plan.name()))
+    };
+    CONTROLLER_POLLING.until(is_settled).await;
 }

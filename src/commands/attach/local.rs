@@ -8,80 +8,68 @@ use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-use super::options::Local;
-use super::plan::Plan;
+use super::options::LocalProxyOptions;
+use super::plan::AttachPlan;
 use crate::cluster::Cluster;
 use crate::net::target::Target;
 use crate::proxy::{Proxy, Routes, Settings};
 use crate::record::Record;
 use crate::record::Webhook;
 use crate::telemetry::{Recorder, Telemetry};
-use crate::tls::{Bundle, ClientTls, Current, Verification};
+use crate::tls::{ClientTls, Reloadable, TrustRoots, Verification};
 
+/// A proxy that is serving in this process.
 pub struct LocalProxy {
-    pub bundle: Current<Bundle>,
+    /// What the webhook's certificate is verified against.
+    roots: Reloadable<TrustRoots>,
     recorder: Recorder,
     stop: CancellationToken,
     serving: JoinHandle<()>,
 }
 
 impl LocalProxy {
+    /// Starts to serve on `listener`, and to send the record of each call to `records`.
     pub fn start(
         cluster: &Cluster,
-        plan: &Plan,
-        local: &Local,
+        plan: &AttachPlan,
+        local: &LocalProxyOptions,
         listener: TcpListener,
         telemetry: &mut Telemetry,
         records: mpsc::Sender<Record>,
-        capture: Option<crate::capture::Capture>,
+        capture: Option<crate::capture::CaptureWriter>,
     ) -> Result<Self> {
-        let target = match (
-            &local.upstream,
-            &plan.situation.reference,
-            plan.situation.backend.external_name(),
-        ) {
-            (Some(upstream), ..) => upstream.clone(),
-            (None, Some(_), Some(host)) => Target {
-                host: host.into(),
-                ..plan.situation.destination.clone()
-            },
-            (None, Some(reference), None) => cluster.forward(reference)?,
-            (None, None, _) => plan.situation.destination.clone(),
+        let state = &plan.state;
+        let given = local.upstream.clone().or_else(|| state.external_address());
+        let target = match (given, &state.reference) {
+            (Some(target), _) => target,
+            (None, Some(reference)) => cluster.forward(reference)?,
+            (None, None) => state.destination.clone(),
         };
-        let bundle =
-            Current::fixed(Bundle::from_pem(&plan.bundle()).unwrap_or_else(|_| Bundle::system()));
+        let roots = Reloadable::fixed(state.webhook().client_config.trust_roots()?);
         // A webhook in a debugger on this machine rarely has the cluster's certificate.
         let in_debugger = local.upstream.as_ref().is_some_and(Target::is_loopback);
         let verification = if in_debugger {
-            Verification::Report(bundle.clone())
+            Verification::Report(roots.clone())
         } else {
-            Verification::Enforce(bundle.clone())
+            Verification::Enforce(roots.clone())
         };
         let tls = ClientTls {
-            server_name: plan.situation.destination.host.clone().try_into()?,
+            server_name: plan.state.destination.host.clone().try_into()?,
             verification,
             identity: None,
         };
-        let (routes, tls) = (
-            Routes::new(
-                &plan
-                    .way
-                    .routed
-                    .iter()
-                    .map(Webhook::from)
-                    .collect::<Vec<_>>(),
-            ),
-            target.tls.then_some(tls),
-        );
+        let tls = target.tls.then_some(tls);
+        let routed: Vec<_> = plan.redirect.routed.iter().map(Webhook::from).collect();
+        let routes = Routes::new(&routed);
         let settings = Settings {
             upstream_host: Some(plan.original_host().try_into()?),
             self_test_path: Some(plan.self_test_path()),
             late_answer_grace: plan.options.late_answer_grace,
-            kube_version: plan.situation.version,
+            kube_version: plan.state.version,
             capture,
             text_policy: plan.options.text_policy,
             ..Settings::new(
-                Current::fixed(plan.generated.identity()?),
+                Reloadable::fixed(plan.generated.identity()?),
                 target,
                 tls,
                 routes,
@@ -100,11 +88,19 @@ impl LocalProxy {
                 .serve(listener, stop.clone().cancelled_owned()),
         );
         Ok(Self {
-            bundle,
+            roots,
             recorder,
             stop,
             serving,
         })
+    }
+
+    /// Replaces the trust roots with the certificates in `pem`.
+    pub fn trust(&self, pem: &str) {
+        self.roots.offer(
+            "the webhook's caBundle",
+            TrustRoots::from_pem(pem.as_bytes()),
+        );
     }
 
     /// Finishes the calls in flight, and hands on their records.

@@ -1,244 +1,257 @@
-//! Which ways into a webhook's path to take. It only decides.
+//! Choosing how to lead a webhook's calls to the proxy. Nothing here does I/O.
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::anyhow;
 use k8s_openapi::api::core::v1::{Service, ServicePort, ServiceSpec};
 
-use super::options::{Closed, Options, Via};
-use super::cluster_state::Situation;
+use super::cluster_state::ClusterState;
+use super::options::{AttachOptions, RedirectMethod};
+use super::refusal::{
+    MethodRefusal, NoMethodLeft, Obstacle, RestoreBlocker, RuledOut, ServiceLeftUnchanged,
+    ServiceProblem,
+};
+use crate::cluster::kinds::{self, Kind};
 use crate::cluster::ports::{is_tcp, target_name};
-use crate::cluster::{Object, ServiceFields, kinds};
+use crate::cluster::{HasMetadata, Labels, ServiceFields};
 use crate::record::{FailurePolicy, WebhookType};
-use crate::session::owners::{Owner, Rewrites, owners_of};
-use crate::session::undo_record::{Kind, State};
-use crate::webhooks::{Attributes, Registration, ServiceReference};
+use crate::session::owners::{RewriteScope, owners_of};
+use crate::session::undo_record::{SessionKind, SessionState};
+use crate::webhooks::{Registration, RequestAttributes, ServiceReference};
 
-const INSTEAD: &str = "Instead, add the sidecar with `webhook-tap inject`, or pause that controller and use --via client-config";
+/// The redirect methods that are worth trying for a webhook.
+pub struct MethodCandidates {
+    /// The best comes first.
+    methods: Vec<RedirectMethod>,
+    /// Why `clientConfig` is not simply pointed at the proxy, unless the user chose the method.
+    pub obstacle: Option<Obstacle>,
+}
 
+impl MethodCandidates {
+    pub fn of(state: &ClusterState, options: &AttachOptions) -> Self {
+        let only = |method| Self {
+            methods: vec![method],
+            obstacle: None,
+        };
+        if let Some(method) = options.method {
+            return only(method);
+        }
+        let foreseen = [
+            rewriting_owner(state),
+            blocker_of_crd_write(state).map(Obstacle::CrdWriteIsGated),
+        ];
+        let mut ruled_out: Vec<RuledOut> = foreseen
+            .into_iter()
+            .flatten()
+            .map(|obstacle| RuledOut::new(RedirectMethod::ClientConfig, obstacle))
+            .collect();
+        ruled_out.extend_from_slice(&options.ruled_out);
+        let mut methods = vec![
+            RedirectMethod::Port,
+            RedirectMethod::Service,
+            RedirectMethod::Copy,
+        ];
+        methods.retain(|method| !ruled_out.iter().any(|one| one.methods.contains(method)));
+        match ruled_out.pop() {
+            Some(latest) => Self {
+                methods,
+                obstacle: Some(latest.obstacle),
+            },
+            None => only(RedirectMethod::ClientConfig),
+        }
+    }
+
+    /// Takes the next method to try. Unless the user chose it, a copy is tried only if an earlier
+    /// method failed because the webhook's certificate is in no Secret.
+    pub fn take_next(&mut self, lacks_certificate: bool) -> Option<RedirectMethod> {
+        let next = *self.methods.first()?;
+        if next == RedirectMethod::Copy && self.obstacle.is_some() && !lacks_certificate {
+            return None;
+        }
+        Some(self.methods.remove(0))
+    }
+
+    /// The error once none is left. `last_refusal` is what stopped the last one that was tried.
+    pub fn into_error(self, last_refusal: Option<anyhow::Error>) -> anyhow::Error {
+        let last_refusal = last_refusal.unwrap_or_else(|| anyhow!("no other way is left"));
+        match self.obstacle {
+            Some(obstacle) => NoMethodLeft {
+                obstacle,
+                last_refusal,
+            }
+            .into(),
+            None => last_refusal,
+        }
+    }
+}
+
+/// A redirect method that the objects in the cluster allow, and what follows from it.
 #[derive(Clone, Debug)]
-pub struct Way {
-    pub via: Via,
+pub struct Redirect {
+    pub method: RedirectMethod,
     /// Every webhook whose calls will pass through the proxy.
     pub routed: Vec<Registration>,
     /// Whether the path may be given a trailing slash, which makes every apiserver dial anew.
     pub may_edit_path: bool,
 }
 
-/// The ways to try, the best first. Unless the user chose it, a copy is only for want of a certificate.
-pub struct Candidates {
-    pub ways: Vec<Via>,
-    /// Why `clientConfig` is not simply pointed at the proxy, unless the user chose so.
-    pub obstacle: Option<String>,
-}
-
-impl Candidates {
-    pub fn of(situation: &Situation, options: &Options) -> Self {
-        if let Some(via) = options.via {
-            return Self {
-                ways: vec![via],
-                obstacle: None,
-            };
-        }
-        let by_owner = owner(situation).map(|owner| match owner.rewrites {
-            Rewrites::Everything => Closed {
-                ways: vec![Via::ClientConfig, Via::Port, Via::Copy],
-                reason: format!("{} rewrites the whole configuration, so an edit of clientConfig would not last", owner.name),
-            },
-            _ => Closed {
-                ways: vec![Via::ClientConfig],
-                reason: format!("{} rewrites caBundle, so an edit of clientConfig would be half reverted", owner.name),
-            },
-        });
-        let by_blocker = blocker_of_crd_write(situation).map(|reason| Closed {
-            ways: vec![Via::ClientConfig, Via::Port, Via::Copy],
-            reason,
-        });
-        let closed: Vec<&Closed> = by_owner
-            .iter()
-            .chain(&by_blocker)
-            .chain(&options.closed)
-            .collect();
-        let Some(latest) = closed.last() else {
-            return Self {
-                ways: vec![Via::ClientConfig],
-                obstacle: None,
-            };
+impl Redirect {
+    pub fn new(
+        method: RedirectMethod,
+        state: &ClusterState,
+        options: &AttachOptions,
+    ) -> Result<Self, MethodRefusal> {
+        let is_conversion = state.webhook().webhook_type == WebhookType::Conversion;
+        let refused = |problem| MethodRefusal::Service(ServiceLeftUnchanged(method), problem);
+        let mut redirect = Self {
+            method,
+            routed: state.chosen.clone(),
+            may_edit_path: false,
         };
-        let mut ways = vec![Via::Port, Via::Service, Via::Copy];
-        ways.retain(|via| !closed.iter().any(|closed| closed.ways.contains(via)));
-        Self {
-            ways,
-            obstacle: Some(latest.reason.clone()),
-        }
-    }
-
-    /// `why` is what stopped the last of them.
-    pub fn refusal(&self, why: anyhow::Error) -> anyhow::Error {
-        match &self.obstacle {
-            Some(obstacle) => anyhow!("{obstacle}; and {why:#}. {INSTEAD}"),
-            None => why,
-        }
-    }
-}
-
-impl Way {
-    pub fn new(via: Via, situation: &Situation, options: &Options) -> Result<Self> {
-        let blocker = blocker_of_crd_write(situation);
-        if let Some(blocker) = blocker.as_ref().filter(|_| via != Via::Service) {
-            bail!("{blocker}; end that other attach first");
-        }
-        let routed = match via {
-            Via::Copy if situation.chosen[0].webhook_type == WebhookType::Conversion => {
-                bail!("a conversion webhook cannot be copied")
+        match (method, blocker_of_crd_write(state)) {
+            (RedirectMethod::Service, crd_blocker) => {
+                redirect.routed = behind_the_service(state, options).map_err(refused)?;
+                // No dry run shares a conversion webhook's connections, so only its path can move them.
+                let is_wanted = options.method.is_none() || is_conversion;
+                let is_rewritten = matches!(
+                    rewriting_owner(state),
+                    Some(Obstacle::ConfigurationIsRewritten(_))
+                );
+                redirect.may_edit_path = is_wanted && !is_rewritten && crd_blocker.is_none();
             }
-            Via::ClientConfig | Via::Copy => Ok(situation.chosen.clone()),
-            Via::Port => behind_a_new_port(situation, options),
-            Via::Service => behind_the_service(situation, options),
-        };
-        let is_rewritten =
-            owner(situation).is_some_and(|owner| owner.rewrites == Rewrites::Everything);
-        // No dry run shares a conversion webhook's connections, so only its path can move them.
-        let is_wanted =
-            options.via.is_none() || situation.chosen[0].webhook_type == WebhookType::Conversion;
-        Ok(Self {
-            via,
-            routed: routed.map_err(|why| refusal(via, why))?,
-            may_edit_path: via == Via::Service && is_wanted && !is_rewritten && blocker.is_none(),
-        })
+            (_, Some(blocker)) => return Err(MethodRefusal::CrdWriteIsGated(blocker)),
+            (RedirectMethod::Copy, None) if is_conversion => {
+                return Err(MethodRefusal::ConversionCannotBeCopied);
+            }
+            (RedirectMethod::Port, None) => check_new_port(state, options).map_err(refused)?,
+            (RedirectMethod::ClientConfig | RedirectMethod::Copy, None) => {}
+        }
+        Ok(redirect)
     }
 }
 
-pub fn refusal(via: Via, why: anyhow::Error) -> anyhow::Error {
-    let what = if via == Via::Port {
-        "given another port"
-    } else {
-        "repointed"
-    };
-    why.context(format!(
-        "the Service cannot be {what}, so nothing was changed"
-    ))
+/// The obstacle that a known controller of the configuration is, if it rewrites it at once.
+fn rewriting_owner(state: &ClusterState) -> Option<Obstacle> {
+    let mut owners = state.chosen_configurations().flat_map(owners_of);
+    owners.find_map(|owner| match owner.rewrites {
+        RewriteScope::Everything => Some(Obstacle::ConfigurationIsRewritten(owner.name)),
+        RewriteScope::CaBundle => Some(Obstacle::CaBundleIsRewritten(owner.name)),
+        RewriteScope::Drift { .. } => None,
+    })
 }
 
-fn owner(situation: &Situation) -> Option<&'static Owner> {
-    let mut owners = situation.chosen_configurations().flat_map(owners_of);
-    owners.find(|owner| owner.rewrites != Rewrites::Drift)
-}
-
-/// A CRD, unlike a webhook configuration, is written through webhooks, and those may be attached.
-fn blocker_of_crd_write(situation: &Situation) -> Option<String> {
-    let crd = situation
+/// A webhook that another session has attached, and that gates the write of our CRD. A CRD, unlike
+/// a webhook configuration, is written through webhooks.
+fn blocker_of_crd_write(state: &ClusterState) -> Option<RestoreBlocker> {
+    let crd = state
         .chosen_configurations()
         .find(|found| found.kind == kinds::CRDS)?;
     let is_attached = |webhook: &&Registration| {
         let service = webhook.service().map(|found| found.service.to_string());
-        situation.active.iter().any(|entry| {
-            let shares_service = service.is_some() && entry.undo.service == service;
-            entry.undo.kind == Kind::Attach
-                && entry.state != State::Restored
-                && (shares_service || entry.undo.webhooks.contains(&(*webhook).into()))
+        state.active.iter().any(|record| {
+            let shares_service = service.is_some() && record.undo.service == service;
+            record.undo.kind == SessionKind::Attach
+                && record.state != SessionState::Restored
+                && (shares_service || record.undo.webhooks.contains(&(*webhook).into()))
         })
     };
-    let write = Attributes::new("UPDATE", kinds::CRDS, None, crd.labels());
-    blocker(situation.all.iter().filter(is_attached), &write)
+    blocker_of_update(
+        state.all.iter().filter(is_attached),
+        kinds::CRDS,
+        None,
+        crd.labels(),
+    )
+}
+
+/// The first of these webhooks that fails closed and is asked about an update of such an object.
+fn blocker_of_update<'a>(
+    mut routed: impl Iterator<Item = &'a Registration>,
+    kind: Kind,
+    namespace_labels: Option<&Labels>,
+    object_labels: &Labels,
+) -> Option<RestoreBlocker> {
+    let update = RequestAttributes::new("UPDATE", kind, namespace_labels, object_labels);
+    let webhook = routed
+        .find(|webhook| webhook.policy == FailurePolicy::Fail && webhook.is_called_for(&update))?;
+    Some(RestoreBlocker {
+        webhook: webhook.to_string(),
+        resource: kind.plural,
+    })
 }
 
 /// The Service and the webhook's port on it, if pods of ours can stand behind it.
 fn service_for_pods<'a>(
-    situation: &'a Situation,
-    options: &Options,
-) -> Result<(&'a Service, &'a ServicePort)> {
-    let reference = situation
+    state: &'a ClusterState,
+    options: &AttachOptions,
+) -> Result<(&'a Service, &'a ServicePort), ServiceProblem> {
+    let reference = state
         .reference
         .as_ref()
-        .context("the webhook is called at a URL")?;
-    let (backend, namespace) = (&situation.backend, &reference.service.namespace);
+        .ok_or(ServiceProblem::CalledAtUrl)?;
     if options.local.is_some() {
-        bail!("it can select only pods, and --local runs none");
+        return Err(ServiceProblem::ProxyIsLocal);
     }
+    let namespace = &reference.service.namespace;
     let wanted_namespace = options.pods.placement.namespace.as_ref();
     if wanted_namespace.is_some_and(|wanted| wanted != namespace) {
-        bail!("it selects only pods in its own namespace, {namespace}; leave out --namespace");
+        return Err(ServiceProblem::OtherNamespace(namespace.clone()));
     }
-    let service = backend
-        .service
-        .as_ref()
-        .filter(|service| service.pod_labels().is_some());
-    service.zip(backend.port.as_ref()).with_context(|| {
-        format!(
-            "{} does not exist, has no selector, or lacks the port {}",
-            reference.service, reference.port
-        )
-    })
+    match (state.service(), &state.backend.port) {
+        (Some(service), Some(port)) if service.pod_labels().is_some() => Ok((service, port)),
+        _ => Err(ServiceProblem::Missing {
+            service: reference.service.clone(),
+            port: reference.port,
+        }),
+    }
 }
 
-fn behind_a_new_port(situation: &Situation, options: &Options) -> Result<Vec<Registration>> {
-    let (service, port) = service_for_pods(situation, options)?;
+/// Checks that a port can be added to the Service without harm.
+fn check_new_port(state: &ClusterState, options: &AttachOptions) -> Result<(), ServiceProblem> {
+    let (service, port) = service_for_pods(state, options)?;
     if port.name.as_ref().is_none_or(String::is_empty) {
-        bail!(
-            "its port would have to be given a name, and has no endpoints for a moment after that"
-        );
+        return Err(ServiceProblem::UnnamedPort);
     }
     let is_exposed = |spec: &ServiceSpec| {
         spec.external_ips.is_some() || spec.type_.as_ref().is_some_and(|kind| kind != "ClusterIP")
     };
     if service.spec.as_ref().is_some_and(is_exposed) {
-        bail!("a new port would be open to the outside of the cluster");
+        return Err(ServiceProblem::ExposedOutside);
     }
-    Ok(situation.chosen.clone())
+    Ok(())
 }
 
-/// The webhooks that would move with the Service.
-fn behind_the_service(situation: &Situation, options: &Options) -> Result<Vec<Registration>> {
-    let (service, port) = service_for_pods(situation, options)?;
+/// The webhooks that would move with the Service, if it can be repointed.
+fn behind_the_service(
+    state: &ClusterState,
+    options: &AttachOptions,
+) -> Result<Vec<Registration>, ServiceProblem> {
+    let (service, port) = service_for_pods(state, options)?;
     if let Some(other) = service
         .ports()
         .iter()
         .find(|other| !is_tcp(&other.protocol))
     {
-        bail!(
-            "it also has the port {}, and the proxy carries only TCP",
-            other.port
-        );
+        return Err(ServiceProblem::NotTcp(other.port));
     }
-    let pod_port = situation.backend.pod_port();
-    if target_name(port).is_none()
-        && options
-            .pods
-            .port
-            .is_some_and(|wanted| Some(wanted) != pod_port)
-    {
-        bail!("it targets the webhook's pod port by number; leave out --port");
+    let pod_port = state.backend.pod_port();
+    let wants_another_port = options.pods.port.is_some() && options.pods.port != pod_port;
+    if wants_another_port && target_name(port).is_none() {
+        return Err(ServiceProblem::NumberedTargetPort);
     }
     let is_routed = |called: ServiceReference| {
-        let leads_there = |offered| situation.backend.port_behind(offered) == pod_port;
-        (
-            called.service.namespace.as_str(),
-            called.service.name.as_str(),
-        ) == (service.namespace(), service.name())
-            && service.tcp_port(called.port).is_some_and(leads_there)
+        let leads_to_pod_port = |offered| state.backend.port_behind(offered) == pod_port;
+        called.service.namespace == service.namespace()
+            && called.service.name == service.name()
+            && service.tcp_port(called.port).is_some_and(leads_to_pod_port)
     };
-    let mut routed = situation.all.clone();
+    let mut routed = state.all.clone();
     routed.retain(|webhook| webhook.service().is_some_and(is_routed));
-    let namespace_labels = situation.catalog.namespace_labels(service.namespace());
-    let write = Attributes::new(
-        "UPDATE",
+    let namespace_labels = state.catalog.namespace_labels(service.namespace());
+    match blocker_of_update(
+        routed.iter(),
         kinds::SERVICES,
         Some(&namespace_labels),
         service.labels(),
-    );
-    match blocker(routed.iter(), &write) {
-        Some(blocker) => bail!(blocker),
+    ) {
+        Some(blocker) => Err(ServiceProblem::WriteIsGated(blocker)),
         None => Ok(routed),
     }
-}
-
-fn blocker<'a>(
-    mut routed: impl Iterator<Item = &'a Registration>,
-    write: &Attributes<'_>,
-) -> Option<String> {
-    let webhook = routed
-        .find(|webhook| webhook.policy == FailurePolicy::Fail && webhook.is_called_for(write))?;
-    Some(format!(
-        "{webhook} has failurePolicy Fail, would be routed through the proxy, and gates updates of {}, so it could block the restoring write",
-        write.resource
-    ))
 }

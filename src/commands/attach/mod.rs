@@ -1,14 +1,19 @@
-//! One attach, from the undo record to the last call.
+//! `attach`: puts the proxy in the path of a webhook's calls for a while, and takes it out again.
+//!
+//! [`prepare`] reads the cluster and makes an [`AttachPlan`]. [`run`] carries it out, through the
+//! states in `life_cycle.rs`.
 
-mod text;
+mod cluster_state;
 mod endpoints;
-mod tls_support;
+mod life_cycle;
 mod local;
+mod method;
 mod missed_calls;
 mod monitor;
 mod namespace;
 mod objects;
 mod options;
+mod outcome;
 mod plan;
 #[cfg(test)]
 mod plan_tests;
@@ -16,289 +21,162 @@ mod pods;
 mod prepare;
 mod probe;
 mod proxy_pod;
+mod rbac;
+mod record_output;
 mod records;
 mod redial;
-mod rbac;
-mod cluster_state;
+mod refusal;
 mod temporary_webhook;
-mod method;
+mod text;
+mod tls_support;
 
-use std::cell::Cell;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use futures_util::future::join;
-use serde_json::Value;
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
-use tokio::time::sleep;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use crate::session::copies::Copies;
-use crate::session::guard::Guard;
-use crate::session::owners::{last_writer, owns};
-
-use crate::capture::Capture;
+use crate::capture::CaptureWriter;
 use crate::cluster::Cluster;
 use crate::record::Record;
-use crate::session::undo_record::{Change, Step};
-use crate::session::watch::{Damage, until_damaged};
+use crate::record::summary::Summary;
+use crate::session::guard::SessionGuard;
 use crate::telemetry::Telemetry;
-use crate::util::json::typed;
-use crate::webhooks::ClientConfig;
+use crate::util::sync::lock;
+use life_cycle::AttachSession;
 use local::LocalProxy;
-pub use options::{Closed, Local, Options, PodOptions, Via};
-pub use plan::Plan;
+pub use options::{AttachOptions, LocalProxyOptions, ProxyPodOptions, RedirectMethod};
+pub use outcome::AttachEnd;
+use outcome::AttachOutcome;
+use plan::AttachPlan;
 pub use prepare::prepare;
-use probe::NotThisWay;
-use records::Arrivals;
+pub use record_output::RecordOutput;
+use records::RecordCounts;
+pub use text::PlanDescription;
 
-/// A controller that rewrites a field does so within this.
-const OWNER_WATCH: Duration = Duration::from_secs(2);
+/// How many records may wait between the proxy and the relay, and between the relay and the output.
+const QUEUE_LENGTH: usize = 8192;
+/// How long the last records are given to be printed, in case nobody reads stdout.
+const OUTPUT_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// Most do so within this, which saves starting pods in vain.
-const OWNER_HEAD_START: Duration = Duration::from_millis(400);
-
-#[derive(Debug, PartialEq)]
-pub enum Ending {
-    Interrupted,
-    Expired,
-    Detached,
-    /// It did not get as far as attaching, and another way may.
-    Closed(Closed),
-    Fault(String),
+/// What stays the same from one attempt to attach to the next.
+struct AttemptContext<'a> {
+    cluster: &'a Cluster,
+    /// Takes the records that are for the user.
+    records: mpsc::Sender<Record>,
+    capture: Option<CaptureWriter>,
+    interrupted: &'a CancellationToken,
 }
 
-pub struct Surroundings<'a> {
-    pub cluster: &'a Cluster,
-
-    pub telemetry: &'a mut Telemetry,
-    pub listener: Option<TcpListener>,
-    pub records: &'a mpsc::Sender<Record>,
-    pub capture: Option<&'a Capture>,
-    pub interrupted: &'a CancellationToken,
-}
-
-struct Session<'a> {
-    guard: &'a Guard,
-    plan: &'a Plan,
-    local: Option<&'a LocalProxy>,
-    arrivals: &'a Arrivals,
-    capture: Option<&'a Capture>,
-}
-
-/// Whatever happens in between, the cluster is restored before this returns.
-pub async fn attach(plan: &Plan, around: Surroundings<'_>) -> Result<Ending> {
-    let Surroundings {
+/// Attaches, and shows the calls until the session ends. If the plan's method turns out not to work
+/// and the user chose none, the next one is tried. `listener` is the socket of a local proxy.
+pub async fn run(
+    cluster: &Cluster,
+    mut plan: AttachPlan,
+    mut listener: Option<TcpListener>,
+    output: RecordOutput,
+    telemetry: &mut Telemetry,
+    interrupted: &CancellationToken,
+) -> Result<AttachEnd> {
+    let (sender, receiver) = mpsc::channel(QUEUE_LENGTH);
+    let context = AttemptContext {
         cluster,
-        telemetry,
-        listener,
-        records,
-        capture,
+        records: sender,
+        capture: telemetry.capture(&plan.options.capture, None)?,
         interrupted,
-    } = around;
-    let (sender, receiver) = mpsc::channel(8192);
-    let start_local = |(local, listener)| {
-        LocalProxy::start(
-            cluster,
-            plan,
-            local,
-            listener,
-            telemetry,
-            sender.clone(),
-            capture.cloned(),
-        )
     };
-    let local = plan
-        .options
-        .local
-        .as_ref()
-        .zip(listener)
-        .map(start_local)
-        .transpose()?;
-    let guard = Guard::open(cluster, &plan.undo, plan.options.ttl).await?;
-    let (arrivals, closed, drained) = (
-        Arrivals::default(),
-        CancellationToken::new(),
-        CancellationToken::new(),
-    );
-    let whole_session = async {
-        let session = Session {
+    let summary = Arc::<Mutex<Summary>>::default();
+    // It is a task of its own, so that a stdout which nobody reads cannot hold up the restore.
+    let showing = tokio::spawn(output.show(receiver, summary.clone(), interrupted.clone()));
+    let outcome = loop {
+        for step in plan.steps() {
+            tracing::info!("plan: {step}");
+        }
+        for warning in &plan.warnings {
+            tracing::warn!("{warning}");
+        }
+        match attempt(&context, &plan, listener.take(), telemetry).await? {
+            AttachOutcome::RuledOut(ruled_out) if plan.options.method.is_none() => {
+                let mut options = plan.options;
+                options.ruled_out.push(ruled_out);
+                plan = prepare(cluster, &plan.state.selector, &options).await?;
+            }
+            outcome => break outcome,
+        }
+    };
+    // This closes the channel, which lets the output finish.
+    drop(context);
+    let _ = timeout(OUTPUT_TIMEOUT, showing).await;
+    match outcome {
+        AttachOutcome::RuledOut(ruled_out) => bail!(
+            "{}, so it did not attach; leave out --via, or try --via service",
+            ruled_out.obstacle
+        ),
+        AttachOutcome::Ended(end) => {
+            tracing::info!("detached: {end}");
+            tracing::info!("summary: {}", lock(&summary).sentence());
+            Ok(end)
+        }
+    }
+}
+
+/// Runs one session, with the proxy and the flow of records around it.
+async fn attempt(
+    context: &AttemptContext<'_>,
+    plan: &AttachPlan,
+    listener: Option<TcpListener>,
+    telemetry: &mut Telemetry,
+) -> Result<AttachOutcome> {
+    let cluster = context.cluster;
+    let (from_proxy, to_relay) = mpsc::channel(QUEUE_LENGTH);
+    let mut local = None;
+    if let (Some(options), Some(listener)) = (&plan.options.local, listener) {
+        let (records, capture) = (from_proxy.clone(), context.capture.clone());
+        local = Some(LocalProxy::start(
+            cluster, plan, options, listener, telemetry, records, capture,
+        )?);
+    }
+    let guard = SessionGuard::open(cluster, &plan.undo, plan.options.ttl).await?;
+    let counts = RecordCounts::default();
+    let session_over = CancellationToken::new();
+    let proxy_stopped = CancellationToken::new();
+    let session_and_proxy = async {
+        let session = AttachSession {
             guard: &guard,
             plan,
             local: local.as_ref(),
-            arrivals: &arrivals,
-            capture,
+            counts: &counts,
+            capture: context.capture.as_ref(),
+            interrupted: context.interrupted,
         };
-        let changing = async {
-            let _closed = closed.clone().drop_guard();
-            let ending = interrupted.run_until_cancelled(session.run()).await;
-            while let Err(error) = guard.restore().await {
-                if local.is_none() || interrupted.is_cancelled() {
-                    return Err(error);
-                }
-                // Our exit would leave the webhook pointing at a closed port.
-                for line in format!("{error:#}").lines() {
-                    tracing::warn!("{line}");
-                }
-                tracing::warn!("the proxy keeps serving until it is restored, or until Ctrl-C");
-            }
-            tracing::info!("restored the webhook; draining and cleaning up");
-            guard.close().await?;
-            ending.unwrap_or(Ok(Ending::Interrupted))
+        let running = async {
+            let outcome = session.run().await;
+            session_over.cancel();
+            outcome
         };
         let reading = async {
             if local.is_none() {
-                records::read_pod_logs(cluster, plan, &sender, &closed).await;
+                records::read_pod_logs(cluster, plan, &from_proxy, &session_over).await;
             }
         };
-        let (ending, ()) = tokio::join!(changing, reading);
+        let (outcome, ()) = tokio::join!(running, reading);
         if let Some(local) = local {
             local.stop().await;
         }
-        drained.cancel();
-        ending
+        proxy_stopped.cancel();
+        outcome
     };
-    let relay = records::relay(cluster, plan, (receiver, records), &arrivals, &drained);
-    tokio::join!(whole_session, relay).0
-}
-
-impl Session<'_> {
-    async fn run(&self) -> Result<Ending> {
-        let Self { guard, plan, .. } = *self;
-        // With no bundle the apiserver trusts the system's roots, and our CA alone would end that.
-        let set_up = if plan.way.via == Via::ClientConfig && !plan.bundle().is_empty() {
-            self.append_ca().await?;
-            let took_ca = |change: &Change, object: &Value| {
-                let (_, has_ours) = change.as_redirect()?.their_bundle(object)?;
-                (!has_ours).then_some("took an appended CA out of caBundle")
-            };
-            let set_up = async {
-                sleep(OWNER_HEAD_START).await;
-                self.set_up().await
-            };
-            let removed = until_damaged(guard, &plan.undo.changes, took_ca);
-            tokio::select! {
-                damage = removed => return Ok(self.closed_by(damage).await),
-                (set_up, ()) = join(set_up, sleep(OWNER_WATCH)) => set_up,
-            }
-        } else {
-            self.set_up().await
-        };
-        if let Err(error) = set_up {
-            let NotThisWay(reason) = error.downcast()?;
-            return Ok(Ending::Closed(Closed {
-                ways: vec![plan.way.via],
-                reason,
-            }));
-        }
-        if !guard.janitor.is_running() {
-            bail!("the janitor process has gone, so no traffic was moved");
-        }
-        self.stay_attached().await
-    }
-
-    async fn append_ca(&self) -> Result<()> {
-        let append = |change: &Change, object: &mut Value| {
-            change
-                .as_redirect()
-                .map(|redirect| redirect.trust(object))
-                .is_some()
-        };
-        self.guard.edit(&self.plan.undo.changes, append).await?;
-        tracing::info!("appended our CA to caBundle, and watching whether it stays");
-        Ok(())
-    }
-
-    /// All that moves no traffic.
-    async fn set_up(&self) -> Result<()> {
-        let Self { guard, plan, .. } = *self;
-        guard.make(Step::Preparation).await?;
-        if self.local.is_none() {
-            pods::start(guard, plan).await?;
-        }
-        if plan.way.via == Via::Port {
-            endpoints::publish(&guard.cluster, plan, &mut Vec::new()).await?;
-        }
-        if let Some(capture) = self.capture {
-            for path in &plan.undo.proxies {
-                tokio::spawn(pods::fetch_capture(
-                    guard.cluster.clone(),
-                    path.clone(),
-                    capture.clone(),
-                ));
-            }
-        }
-        tracing::info!("the proxy and the janitor are running");
-        probe::prove(guard, plan).await?;
-        tracing::info!("the apiserver reaches and trusts the proxy");
-        Ok(())
-    }
-
-    async fn stay_attached(&self) -> Result<Ending> {
-        let Self {
-            guard,
-            plan,
-            arrivals,
-            ..
-        } = *self;
-        let point_at_proxy = |entry: &mut Value| {
-            let path = typed::<ClientConfig>(&entry["clientConfig"]).path();
-            entry["clientConfig"] = plan.trusted_client_config(&path);
-        };
-        let copies = Copies {
-            undo: &plan.undo,
-            edit: &point_at_proxy,
-        };
-        let expires = guard.switch(plan.options.ttl, &copies).await?;
-        let is_on_trial = Cell::new(matches!(plan.way.via, Via::Port | Via::Copy));
-        let keep_calls_coming = async {
-            let mut path_edits = Vec::new();
-            match plan.way.via {
-                Via::ClientConfig => {}
-                Via::Port | Via::Copy => sleep(OWNER_WATCH).await,
-                Via::Service => {
-                    path_edits = missed_calls::move_connections(guard, plan, arrivals).await
-                }
-            }
-            is_on_trial.set(false);
-            tracing::info!("attached until {expires:.0}; Ctrl-C restores");
-            tokio::select! {
-                never = missed_calls::follow_path(guard, plan, &path_edits, arrivals) => never,
-                never = missed_calls::count(guard, plan, arrivals) => never,
-                never = missed_calls::hint_while_idle(arrivals) => never,
-                never = endpoints::keep_published(&guard.cluster, plan) => never,
-            }
-        };
-        let local_bundle = self.local.map(|local| &local.bundle);
-        Ok(tokio::select! {
-            biased;
-            () = sleep(plan.options.ttl) => Ending::Expired,
-            never = keep_calls_coming => never,
-            damage = monitor::until_reverted(guard) => match self.closed_by(damage).await {
-                Ending::Closed(closed) if !is_on_trial.get() => Ending::Fault(closed.reason),
-                ending => ending,
-            },
-            ending = monitor::follow_rotation(guard, plan, local_bundle) => ending,
-            reason = copies.follow_originals(&guard.cluster) => if guard.is_ended().await { monitor::ended_by_others(guard).await } else { Ending::Fault(reason) },
-            ending = monitor::until_broken(guard) => ending,
-        })
-    }
-
-    async fn closed_by(&self, damage: Damage) -> Ending {
-        if self.guard.is_ended().await {
-            return monitor::ended_by_others(self.guard).await;
-        }
-        let mut ways = vec![self.plan.way.via];
-        // One that wrote the whole entry would revert those too.
-        let metadata = typed(&damage.object["metadata"]);
-        if last_writer(&metadata, "caBundle").is_some_and(|(_, writer)| owns(writer, "sideEffects"))
-        {
-            ways.extend([Via::Port, Via::Copy]);
-        }
-        Ending::Closed(Closed {
-            ways,
-            reason: damage.blame,
-        })
-    }
+    let relay = records::relay(
+        cluster,
+        plan,
+        to_relay,
+        &context.records,
+        &counts,
+        &proxy_stopped,
+    );
+    let (outcome, ()) = tokio::join!(session_and_proxy, relay);
+    outcome
 }

@@ -2,127 +2,201 @@
 
 use std::time::Duration;
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
 use serde_json::json;
 use tokio::time::sleep;
 
-use super::Ending;
-use super::objects::UPSTREAM_CA;
-use super::plan::Plan;
-use crate::cluster::{ApiError, kinds};
-use crate::session::guard::Guard;
+use super::local::LocalProxy;
+use super::objects::{JANITOR_POD_SUFFIX, UPSTREAM_CA_KEY};
+use super::outcome::{AttachEnd, AttachFault};
+use super::plan::AttachPlan;
+use crate::cluster::{ApiError, Cluster, kinds};
+use crate::session::copies::{CopyDeleted, WebhookCopies};
+use crate::session::guard::SessionGuard;
 use crate::session::liveness::is_alive;
-use crate::session::undo_record::{Place, Step};
-use crate::session::watch::{Damage, inspect_until, until_damaged};
-use crate::tls::{Bundle, Current};
+use crate::session::undo_record::{ChangePhase, ObjectField, targets};
+use crate::session::watch::{RevertedChange, watch_until};
 use crate::util::json::typed;
 use crate::webhooks::{ClientConfig, WebhookId};
 
-const LOOK: Duration = Duration::from_secs(1);
+/// The pause between two checks of the proxies, the janitors and the record.
+const HEALTH_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-pub async fn until_reverted(guard: &Guard) -> Damage {
-    let undo = &guard.entry.undo;
-    let changes = [
-        undo.changes_of(Step::Switch),
-        undo.changes_of(Step::Preparation),
-    ]
-    .concat();
-    until_damaged(guard, &changes, |change, object| change.damage(object)).await
+/// What the monitor saw that ends an attach.
+pub enum EndTrigger {
+    /// A change no longer holds, because of a controller or because someone is restoring.
+    Reverted(RevertedChange),
+    /// A copy has gone, by mistake or because someone is restoring.
+    CopyDeleted(CopyDeleted),
+    /// Something whose meaning is plain already.
+    End(AttachEnd),
 }
 
-/// For a session that someone else has restored.
-pub async fn ended_by_others(guard: &Guard) -> Ending {
-    fault(guard).await.map_or(Ending::Detached, Ending::Fault)
-}
-
-/// Has the proxy trust a CA that is rotated meanwhile, and ends if it cannot keep up.
-pub async fn follow_rotation(
-    guard: &Guard,
-    plan: &Plan,
-    local_bundle: Option<&Current<Bundle>>,
-) -> Ending {
-    if plan
-        .own_certificate
-        .as_ref()
-        .is_some_and(|own| own.can_be_watched)
-    {
-        return std::future::pending().await;
+/// Keeps the copies and the proxy's trust roots up to date, until the attach must end.
+pub async fn until_end(
+    guard: &SessionGuard,
+    plan: &AttachPlan,
+    local: Option<&LocalProxy>,
+    copies: WebhookCopies<'_>,
+) -> EndTrigger {
+    tokio::select! {
+        biased;
+        () = sleep(plan.options.ttl) => EndTrigger::End(AttachEnd::Expired),
+        trigger = watch_changes(guard, copies) => trigger,
+        fault = follow_ca_bundle(&guard.cluster, plan, local) => EndTrigger::End(AttachEnd::Fault(fault)),
+        end = until_unhealthy(guard) => EndTrigger::End(end),
     }
-    let (webhook, mut trusted) = (WebhookId::from(plan.webhook()), plan.bundle());
-    inspect_until(&guard.cluster, &[Place::of_webhook(&webhook)], async |_, object| {
-        let bundle = match plan.undo.changes[0].as_redirect() {
-            Some(redirect) => redirect.their_bundle(&object)?.0,
-            None => typed::<ClientConfig>(&webhook.entry(&object)?["clientConfig"]).bundle(),
-        };
-        if bundle.trim_ascii() == trusted.trim_ascii() {
-            return None;
-        }
-        match local_bundle {
-            _ if plan.own_certificate.is_some() => {
-                return Some(Ending::Fault("caBundle has changed, and the proxy cannot follow a rotation; attach again once it is over".into()));
+}
+
+/// Keeps each copy like its original, until a change is reverted or a copy is deleted.
+async fn watch_changes(guard: &SessionGuard, mut copies: WebhookCopies<'_>) -> EndTrigger {
+    let changes = guard
+        .record
+        .undo
+        .changes_in(&[ChangePhase::Switch, ChangePhase::Preparation]);
+    watch_until(
+        &guard.cluster,
+        &targets(&changes),
+        async |target, object| {
+            let reverted = RevertedChange::all_in(&guard.record, target, &object);
+            if let Some(reverted) = reverted.into_iter().next() {
+                return Some(EndTrigger::Reverted(reverted));
             }
-            Some(current) => current.offer("the webhook's caBundle", Bundle::from_pem(&bundle)),
-            None => {
-                if let Err(error) = send_to_pods(guard, plan, &bundle).await {
-                    return Some(Ending::Fault(format!("the proxy cannot be given the new caBundle: {error}")));
-                }
-            }
-        }
-        trusted = bundle;
-        None
-    })
+            let followed = copies.follow(&guard.cluster, target, &object).await;
+            followed.err().map(EndTrigger::CopyDeleted)
+        },
+    )
     .await
 }
 
-async fn send_to_pods(guard: &Guard, plan: &Plan, bundle: &[u8]) -> Result<(), ApiError> {
-    let (cluster, namespace) = (&guard.cluster, &plan.namespace);
-    let secret = json!({"data": {UPSTREAM_CA: BASE64_STANDARD.encode(bundle)}});
-    cluster
-        .patch(kinds::SECRETS, namespace, &plan.name(), &secret)
-        .await?;
-    // Any change to a pod has the kubelet refresh its volumes, which otherwise takes a minute.
-    let touch = json!({"metadata": {"annotations": {"webhook-tap/refreshed": Timestamp::now()}}});
-    for pod in plan
-        .undo
-        .proxies
-        .iter()
-        .filter_map(|path| path.rsplit('/').next())
-    {
-        let _ = cluster.patch(kinds::PODS, namespace, pod, &touch).await;
+/// Has the proxy trust a CA that is rotated meanwhile, and ends if it cannot keep up.
+async fn follow_ca_bundle(
+    cluster: &Cluster,
+    plan: &AttachPlan,
+    local: Option<&LocalProxy>,
+) -> AttachFault {
+    if plan.watched_certificate().is_some() {
+        // That proxy follows the rotation itself, by the webhook's Secret.
+        return std::future::pending().await;
+    }
+    let webhook = WebhookId::from(plan.state.webhook());
+    let mut trusted = plan.state.webhook().client_config.ca_bundle_bytes();
+    watch_until(
+        cluster,
+        &[ObjectField::of_webhook(&webhook)],
+        async |_, object| {
+            let bundle = match plan.undo.changes[0].as_client_config() {
+                Some(change) => change.their_bundle(&object)?.0,
+                None => typed::<ClientConfig>(&webhook.entry(&object)?["clientConfig"])
+                    .ca_bundle_bytes(),
+            };
+            if bundle.trim_ascii() == trusted.trim_ascii() {
+                return None;
+            }
+            trusted = bundle;
+            trust_ca_bundle(cluster, plan, local, &trusted).await.err()
+        },
+    )
+    .await
+}
+
+/// Gives the proxy a new `caBundle`.
+async fn trust_ca_bundle(
+    cluster: &Cluster,
+    plan: &AttachPlan,
+    local: Option<&LocalProxy>,
+    bundle: &[u8],
+) -> Result<(), AttachFault> {
+    if plan.own_certificate.is_some() {
+        return Err(AttachFault::CannotFollowRotation);
+    }
+    let config = ClientConfig {
+        ca_bundle: Some(BASE64_STANDARD.encode(bundle)),
+        ..ClientConfig::default()
+    };
+    let Some(pem) = config
+        .trust_roots_file()
+        .map_err(AttachFault::CaBundleCorrupted)?
+    else {
+        // An upgrade often empties it for a moment, until an injector fills it in again.
+        tracing::warn!("caBundle is now empty, so the proxy keeps trusting the last one");
+        return Ok(());
+    };
+    match local {
+        Some(local) => local.trust(&pem),
+        None => send_to_pods(cluster, plan, &pem)
+            .await
+            .map_err(AttachFault::CaBundleNotDelivered)?,
     }
     Ok(())
 }
 
-async fn fault(guard: &Guard) -> Option<String> {
-    if let Some(reason) = guard.janitor.reason() {
-        return Some(format!("the janitor restored, since {reason}"));
+async fn send_to_pods(cluster: &Cluster, plan: &AttachPlan, pem: &str) -> Result<(), ApiError> {
+    let secret = json!({"data": {UPSTREAM_CA_KEY: BASE64_STANDARD.encode(pem)}});
+    cluster
+        .patch(kinds::SECRETS, &plan.namespace, &plan.name(), &secret)
+        .await?;
+    // Any change to a pod has the kubelet refresh its volumes, which otherwise takes a minute.
+    let touch = json!({"metadata": {"annotations": {"webhook-tap/refreshed": Timestamp::now()}}});
+    for pod in plan.proxy_pod_names() {
+        let _ = cluster
+            .patch(kinds::PODS, &plan.namespace, &pod, &touch)
+            .await;
     }
-    let undo = &guard.entry.undo;
-    let mut alive = undo.proxies.is_empty();
-    for path in &undo.proxies {
-        alive = alive || is_alive(&guard.cluster, path).await;
-    }
-    match undo.created.iter().find(|path| path.ends_with("-janitor")) {
-        _ if !alive => Some("the proxy has died".into()),
-        Some(janitor) => {
-            (!is_alive(&guard.cluster, janitor).await).then(|| "the janitor pod has gone".into())
+    Ok(())
+}
+
+/// Ends when a proxy, a janitor or the record has gone.
+async fn until_unhealthy(guard: &SessionGuard) -> AttachEnd {
+    loop {
+        sleep(HEALTH_CHECK_INTERVAL).await;
+        if let Some(fault) = find_fault(guard).await {
+            return AttachEnd::Fault(fault);
         }
-        // It also exits when it sees that the record has gone.
-        None => (!guard.janitor.is_running() && !guard.is_ended().await)
-            .then(|| "the janitor process has gone".into()),
+        if matches!(guard.current_record().await, Ok(None)) {
+            return why_others_ended(guard).await;
+        }
     }
 }
 
-pub async fn until_broken(guard: &Guard) -> Ending {
-    loop {
-        sleep(LOOK).await;
-        if let Some(fault) = fault(guard).await {
-            return Ending::Fault(fault);
-        }
-        if guard.current().await.is_ok_and(|entry| entry.is_none()) {
-            return ended_by_others(guard).await;
-        }
+/// How the attach ended, if `detach` or a janitor has begun to restore it.
+pub async fn ended_by_others(guard: &SessionGuard) -> Option<AttachEnd> {
+    if guard.is_ended().await {
+        Some(why_others_ended(guard).await)
+    } else {
+        None
     }
+}
+
+/// The fault that made a janitor restore, if there is one to be seen.
+async fn why_others_ended(guard: &SessionGuard) -> AttachEnd {
+    find_fault(guard)
+        .await
+        .map_or(AttachEnd::Detached, AttachEnd::Fault)
+}
+
+async fn find_fault(guard: &SessionGuard) -> Option<AttachFault> {
+    if guard.janitor.found_command_silent() {
+        return Some(AttachFault::CommandWasSilent);
+    }
+    let undo = &guard.record.undo;
+    let mut has_proxy = undo.proxies.is_empty();
+    for path in &undo.proxies {
+        has_proxy = has_proxy || is_alive(&guard.cluster, path).await;
+    }
+    if !has_proxy {
+        return Some(AttachFault::ProxyDied);
+    }
+    if let Some(pod) = undo
+        .created
+        .iter()
+        .find(|path| path.ends_with(JANITOR_POD_SUFFIX))
+    {
+        let is_gone = !is_alive(&guard.cluster, pod).await;
+        return is_gone.then_some(AttachFault::JanitorPodGone);
+    }
+    // The process also exits, with nothing wrong, when it sees that the record has gone.
+    let is_gone = !guard.janitor.is_running() && !guard.is_ended().await;
+    is_gone.then_some(AttachFault::JanitorProcessGone)
 }

@@ -5,118 +5,163 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use futures_util::future::join_all;
-use serde::de::IgnoredAny;
 use serde_json::Value;
 use tokio::time::timeout;
 
 use super::objects;
-
-use super::plan::Plan;
-use crate::cluster::kinds;
-use crate::cluster::kinds::Kind;
-use crate::cluster::{Cluster, Labels, Object};
+use super::plan::AttachPlan;
+use crate::cluster::kinds::{self, Kind};
+use crate::cluster::{ApiError, Cluster, HasMetadata, Labels};
 use crate::util::json::{Fields, typed};
-use crate::webhooks::{Attributes, Registration};
+use crate::webhooks::dry_run::{DryRun, DryRunOptions};
+use crate::webhooks::{Registration, RequestAttributes};
 
-const NAMESPACES_TRIED: usize = 4;
-const TRIAL_TIMEOUT: Duration = Duration::from_secs(3);
+/// The most namespaces that are tried after the first.
+const MAX_OTHER_NAMESPACES: usize = 4;
+/// How long a dry run may take before it counts as hanging.
+const DRY_RUN_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// What dry runs of our objects showed, from best to worst.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Trial {
-    Passed,
+/// What a dry run showed to be in the way of creating one of our objects.
+#[derive(Debug, thiserror::Error)]
+enum CreationProblem {
     /// Under Ignore the request succeeds in the end, and that hang may be the very thing to debug.
-    Hangs(String),
-    Refused(String),
+    #[error("a webhook holds up the creation of a {kind} in {namespace}")]
+    Hangs {
+        kind: &'static str,
+        namespace: String,
+    },
+    #[error("a {kind} of ours cannot be created in {namespace}: {error}")]
+    Refused {
+        kind: &'static str,
+        namespace: String,
+        error: ApiError,
+    },
 }
 
-/// `plan_in` makes the same plan for another namespace.
+impl CreationProblem {
+    fn is_refusal(&self) -> bool {
+        matches!(self, Self::Refused { .. })
+    }
+
+    /// The name of the webhook that the apiserver blames.
+    fn webhook(&self) -> Option<&str> {
+        match self {
+            Self::Refused { error, .. } => error.refusal().webhook(),
+            Self::Hangs { .. } => None,
+        }
+    }
+}
+
+/// Returns `plan` if its objects can be created, or else the same plan for a namespace in which they
+/// can. `plan_in` makes that plan.
 pub async fn choose(
     cluster: &Cluster,
-    mut plan: Plan,
-    plan_in: impl Fn(&str) -> Result<Plan>,
-) -> Result<Plan> {
-    let first = try_out(cluster, &plan).await;
-    let (Trial::Hangs(why) | Trial::Refused(why)) = &first else {
+    mut plan: AttachPlan,
+    plan_in: impl Fn(&str) -> Result<AttachPlan>,
+) -> Result<AttachPlan> {
+    let Some(problem) = worst_problem(cluster, &plan).await else {
         return Ok(plan);
     };
-    for namespace in exempt_namespaces(&plan, why) {
+    for namespace in exempt_namespaces(&plan, problem.webhook()) {
         let other = plan_in(namespace)?;
-        if try_out(cluster, &other).await == Trial::Passed {
-            tracing::warn!("using the namespace {namespace}, since {why}");
+        if worst_problem(cluster, &other).await.is_none() {
+            tracing::warn!("using the namespace {namespace}, since {problem}");
             return Ok(other);
         }
     }
-    if matches!(first, Trial::Refused(_)) {
+    if problem.is_refusal() {
         bail!(
-            "{why}. Nothing was changed. Choose a namespace that is exempt with --namespace, or run the proxy on this machine with --local HOST:PORT"
+            "{problem}. Nothing was changed. Choose a namespace that is exempt with --namespace, \
+             or run the proxy on this machine with --local HOST:PORT"
         );
     }
     plan.warnings.push(format!(
-        "{why}, so the start waits for that webhook's timeout, of up to 30 s"
+        "{problem}, so the start waits for that webhook's timeout, of up to 30 s"
     ));
     Ok(plan)
 }
 
-/// Those in which the webhook that refused, and the chosen ones, would not be asked about our objects.
-fn exempt_namespaces<'a>(plan: &'a Plan, refusal: &str) -> Vec<&'a str> {
-    if plan.options.pods.placement.namespace.is_some() || plan.way.via.uses_their_service() {
+/// The namespaces in which neither the blamed webhook nor a chosen one is asked about our objects.
+fn exempt_namespaces<'a>(plan: &'a AttachPlan, blamed: Option<&str>) -> Vec<&'a str> {
+    if plan.options.pods.placement.namespace.is_some() || plan.redirect.method.uses_their_service()
+    {
         return Vec::new();
     }
-    let situation = &plan.situation;
-    let is_suspect = |webhook: &&Registration| {
-        situation.is_chosen(webhook) || refusal.contains(&format!("{:?}", webhook.name))
-    };
-    let suspects: Vec<_> = situation.all.iter().filter(is_suspect).collect();
+    let state = &plan.state;
+    let is_suspect =
+        |webhook: &&Registration| state.is_chosen(webhook) || blamed == Some(&webhook.name);
+    let suspects: Vec<_> = state.all.iter().filter(is_suspect).collect();
     let mut objects = objects::all(plan, "");
     objects.retain(|(_, object)| !object.namespace().is_empty());
     let is_exempt = |namespace_labels: &Labels| {
         objects.iter().all(|(kind, object)| {
             let labels = typed(object.at("/metadata/labels"));
-            let request = Attributes::new("CREATE", *kind, Some(namespace_labels), &labels);
+            let request = RequestAttributes::new("CREATE", *kind, Some(namespace_labels), &labels);
             !suspects
                 .iter()
                 .any(|webhook| webhook.is_called_for(&request))
         })
     };
-    let all = situation.catalog.namespaces.iter().flatten();
+    let all = state.catalog.namespaces.iter().flatten();
     let usable = all.filter(|found| !found.is_terminating() && is_exempt(found.labels()));
     let mut names: Vec<&str> = usable
-        .map(Object::name)
+        .map(HasMetadata::name)
         .filter(|name| *name != plan.namespace)
         .collect();
-    // Many can create pods in `default`, and so borrow the janitor's right.
+    // kube-system comes first: whoever can create pods beside the janitor can borrow its permissions.
     names.sort_by_key(|name| *name != "kube-system");
-    names.truncate(NAMESPACES_TRIED);
+    names.truncate(MAX_OTHER_NAMESPACES);
     names
 }
 
-async fn try_out(cluster: &Cluster, plan: &Plan) -> Trial {
-    let mut objects = objects::all(plan, "");
-    // These refer to what a dry run has not created.
-    objects.retain(|(kind, object)| {
-        !kind.kind.ends_with("Binding") && (*kind != kinds::PODS || objects::is_proxy(object))
-    });
-    for (_, object) in objects.iter_mut().filter(|(kind, _)| *kind == kinds::PODS) {
-        object["spec"]["serviceAccountName"].take();
-    }
-    let trial = async |(kind, object): &(Kind, Value)| {
-        let (what, namespace) = (kind.kind, &plan.namespace);
-        let is_not_permitted =
-            async || cluster.may("create", *kind, object.namespace(), "").await == Some(false);
-        let dry_run = cluster.create_with::<IgnoredAny>(*kind, object, "&dryRun=All");
-        match timeout(TRIAL_TIMEOUT, dry_run).await {
-            Ok(Ok(_)) => Trial::Passed,
-            // Missing permissions are listed together, later.
-            Ok(Err(error)) if error.code == Some(403) && is_not_permitted().await => Trial::Passed,
-            Ok(Err(error)) => Trial::Refused(format!(
-                "a {what} of ours cannot be created in {namespace}: {error}"
-            )),
-            Err(_) => Trial::Hangs(format!(
-                "a webhook holds up the creation of a {what} in {namespace}"
-            )),
+/// Sends dry runs of the plan's objects. A refusal is worse than a hang.
+async fn worst_problem(cluster: &Cluster, plan: &AttachPlan) -> Option<CreationProblem> {
+    let mut dry_runs = Vec::new();
+    for (kind, mut object) in objects::all(plan, "") {
+        // Bindings and service accounts refer to what a dry run has not created.
+        if objects::is_proxy(&object) {
+            object["spec"]["serviceAccountName"].take();
+        } else if kind == kinds::PODS || objects::is_binding(kind) {
+            continue;
         }
+        dry_runs.push(try_to_create(cluster, &plan.namespace, kind, object));
+    }
+    let problems = join_all(dry_runs).await.into_iter().flatten();
+    problems.max_by_key(CreationProblem::is_refusal)
+}
+
+async fn try_to_create(
+    cluster: &Cluster,
+    namespace: &str,
+    kind: Kind,
+    object: Value,
+) -> Option<CreationProblem> {
+    let namespace = namespace.to_owned();
+    let dry_run = DryRun::create(kind, object);
+    let options = DryRunOptions {
+        drops_unknown_fields: true,
+        may_retry: true,
+        ..DryRunOptions::default()
     };
-    let trials = join_all(objects.iter().map(trial)).await;
-    trials.into_iter().max().unwrap_or(Trial::Passed)
+    let Ok(result) = timeout(DRY_RUN_TIMEOUT, dry_run.submit(cluster, options)).await else {
+        return Some(CreationProblem::Hangs {
+            kind: kind.kind,
+            namespace,
+        });
+    };
+    let error = result.object.err()?;
+    // Missing permissions are listed together, later.
+    if error.code == Some(403)
+        && cluster
+            .may("create", kind, dry_run.object.namespace(), "")
+            .await
+            == Some(false)
+    {
+        return None;
+    }
+    Some(CreationProblem::Refused {
+        kind: kind.kind,
+        namespace,
+        error,
+    })
 }

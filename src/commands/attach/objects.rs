@@ -5,18 +5,24 @@ use base64::prelude::BASE64_STANDARD;
 use k8s_openapi::api::core::v1::ServicePort;
 use serde_json::{Value, json};
 
-use super::options::Via;
-use super::plan::Plan;
+use super::options::RedirectMethod;
+use super::plan::AttachPlan;
 use super::{endpoints, proxy_pod, rbac};
 use crate::cluster::ServiceFields;
-use crate::cluster::kinds;
-use crate::cluster::kinds::Kind;
+use crate::cluster::kinds::{self, Kind};
 use crate::session::undo_record::SESSION_LABEL;
 use crate::util::json::Fields;
 
-/// The keys of the session's Secret.
-pub const OUR_CERTIFICATE: &str = "tls.pem";
-pub const UPSTREAM_CA: &str = "upstream-ca.crt";
+/// The key, in the session's Secret, of the proxy's generated certificate and private key.
+pub const CERTIFICATE_KEY: &str = "tls.pem";
+/// The key, in the session's Secret, of the certificates in the webhook's `caBundle`.
+pub const UPSTREAM_CA_KEY: &str = "upstream-ca.crt";
+/// The end of the janitor pod's name.
+pub const JANITOR_POD_SUFFIX: &str = "-janitor";
+
+pub fn is_binding(kind: Kind) -> bool {
+    kind == kinds::ROLE_BINDINGS || kind == kinds::CLUSTER_ROLE_BINDINGS
+}
 
 pub fn is_proxy(object: &Value) -> bool {
     object.kind() == "Pod" && object.at("/metadata/labels")[SESSION_LABEL].is_string()
@@ -30,32 +36,25 @@ pub fn metadata(name: &str, namespace: &str) -> Value {
     })
 }
 
-/// Keeps the webhook's pods within reach while their own Service points at us.
-pub fn origin(plan: &Plan) -> Option<Value> {
-    let service = plan
-        .situation
-        .backend
-        .service
-        .as_ref()
-        .filter(|_| plan.way.via == Via::Service)?;
+/// The origin Service, which keeps the webhook's pods within reach while their own Service points
+/// at us.
+pub fn origin(plan: &AttachPlan) -> Option<Value> {
+    let service = plan.repointed_service()?;
     let inside_only = |port: &ServicePort| ServicePort {
         node_port: None,
         ..port.clone()
     };
     let ports: Vec<_> = service.ports().iter().map(inside_only).collect();
-    Some(kinds::SERVICES.labelled(json!({
+    Some(kinds::SERVICES.with_type_meta(json!({
         "metadata": metadata(&format!("{}-origin", plan.name()), &plan.namespace),
         "spec": {"selector": service.pod_labels(), "ports": ports},
     })))
 }
 
 /// The ports of a repointed Service that are not the webhook's, each with its pod port.
-pub fn other_ports(plan: &Plan) -> Vec<(&ServicePort, u16)> {
-    let backend = &plan.situation.backend;
-    let service = backend
-        .service
-        .as_ref()
-        .filter(|_| plan.way.via == Via::Service);
+pub fn other_ports(plan: &AttachPlan) -> Vec<(&ServicePort, u16)> {
+    let backend = &plan.state.backend;
+    let service = plan.repointed_service();
     let offered = service.into_iter().flat_map(ServiceFields::ports);
     let mut others: Vec<_> = offered
         .filter_map(|port| Some((port, backend.port_behind(port)?)))
@@ -64,33 +63,36 @@ pub fn other_ports(plan: &Plan) -> Vec<(&ServicePort, u16)> {
     others
 }
 
-/// `origin_address` is the cluster IP of the first, if it is made.
-pub fn all(plan: &Plan, origin_address: &str) -> Vec<(Kind, Value)> {
+/// Every object that runs the proxy in the cluster. `origin_address` is the cluster IP of the
+/// [`origin`] Service, or empty if that has not been created.
+pub fn all(plan: &AttachPlan, origin_address: &str) -> Vec<(Kind, Value)> {
     if plan.options.local.is_some() {
         return Vec::new();
     }
-    let (name, namespace) = (plan.name(), &plan.namespace);
+    let name = plan.name();
+    let namespace = &plan.namespace;
     let named = |kind: Kind, mut object: Value| {
         object["metadata"] = metadata(&name, namespace);
-        (kind, kind.labelled(object))
+        (kind, kind.with_type_meta(object))
     };
     let ours = format!("{}{}", plan.generated.certificate, plan.generated.key);
+    let upstream_ca = plan.state.trust_roots_file.as_deref().unwrap_or_default();
     let data = json!({
-        OUR_CERTIFICATE: BASE64_STANDARD.encode(ours),
-        UPSTREAM_CA: BASE64_STANDARD.encode(plan.bundle()),
+        CERTIFICATE_KEY: BASE64_STANDARD.encode(ours),
+        UPSTREAM_CA_KEY: BASE64_STANDARD.encode(upstream_ca),
     });
-    let mut objects = Vec::from_iter(origin(plan).map(|service| (kinds::SERVICES, service)));
+    let mut objects = Vec::new();
+    objects.extend(origin(plan).map(|service| (kinds::SERVICES, service)));
     objects.push(named(kinds::SECRETS, json!({"data": data})));
-    objects.push(match plan.way.via {
-        Via::Port => (kinds::ENDPOINT_SLICES, endpoints::slice(plan)),
+    objects.push(match plan.redirect.method {
+        RedirectMethod::Port => (kinds::ENDPOINT_SLICES, endpoints::slice(plan)),
         _ => {
-            let port = json!({"port": plan.front_port(), "targetPort": plan.pod_port()});
+            let port = json!({"port": plan.service_port(), "targetPort": plan.pod_port()});
             let spec = json!({"selector": {SESSION_LABEL: plan.undo.session}, "ports": [port]});
             named(kinds::SERVICES, json!({"spec": spec}))
         }
     });
-    let replicas = 0..plan.options.pods.replicas;
-    let proxies: Vec<String> = replicas.map(|index| format!("{name}-{index}")).collect();
+    let proxies = plan.proxy_pod_names();
     objects.extend(rbac::of_janitor(plan, &proxies));
     objects.extend(rbac::of_proxy(plan));
     for name in &proxies {
@@ -100,7 +102,7 @@ pub fn all(plan: &Plan, origin_address: &str) -> Vec<(Kind, Value)> {
     objects
 }
 
-fn janitor(plan: &Plan, namespace: &str) -> Value {
+fn janitor(plan: &AttachPlan, namespace: &str) -> Value {
     let args = [
         "janitor",
         "--in-cluster",
@@ -111,7 +113,7 @@ fn janitor(plan: &Plan, namespace: &str) -> Value {
     ]
     .map(String::from);
     let mut pod = plan.options.pods.placement.pod(
-        metadata(&format!("{}-janitor", plan.name()), namespace),
+        metadata(&format!("{}{JANITOR_POD_SUFFIX}", plan.name()), namespace),
         args.into(),
         &[],
     );
@@ -119,11 +121,12 @@ fn janitor(plan: &Plan, namespace: &str) -> Value {
     spec["serviceAccountName"] = plan.name().into();
     spec["automountServiceAccountToken"] = true.into();
     spec["restartPolicy"] = "OnFailure".into();
-    // So that one node's death does not take both.
+    // It keeps off the proxies' nodes, so that one node's death does not take both.
     let apart = json!({
         "labelSelector": {"matchLabels": {SESSION_LABEL: plan.undo.session}},
         "topologyKey": "kubernetes.io/hostname",
     });
-    spec["affinity"]["podAntiAffinity"] = json!({"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": apart}]});
+    spec["affinity"]["podAntiAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"] =
+        json!([{"weight": 100, "podAffinityTerm": apart}]);
     pod
 }

@@ -4,127 +4,129 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
+use k8s_openapi::api::core::v1::Service;
 use serde_json::{Value, json};
 
+use super::cluster_state::ClusterState;
+use super::method::Redirect;
 use super::objects;
-use super::options::{Options, Via};
-use super::cluster_state::Situation;
-use super::method::Way;
-use crate::cluster::{Object, ServiceFields, kinds};
+use super::options::{AttachOptions, RedirectMethod};
+use crate::cluster::{HasMetadata, ServiceFields, kinds};
 use crate::session::copies;
-use crate::session::owners::{Rewrites, owners_of};
+use crate::session::owners::{RewriteScope, owners_of};
 use crate::session::undo_record::{
-    AddedPort, Change, Kind, Redirect, ReferenceField, Repoint, SESSION_LABEL, Undo,
+    AddedServicePort, Change, ClientConfigChange, SESSION_LABEL, SelectorChange,
+    ServiceReferenceChange, SessionKind, UndoPlan,
 };
-use crate::tls::generate::Generated;
+use crate::tls::generate::GeneratedCertificates;
 use crate::util::json::Fields;
 use crate::webhooks::serving_certificate::OwnCertificate;
 use crate::webhooks::{Registration, WebhookId};
 
+/// The port that is added to the webhook's Service, or the next one that is free.
 const FIRST_ADDED_PORT: u16 = 14443;
 
-/// What has been settled by asking the cluster.
+/// What has been settled for one redirect method, whichever namespace is used.
 #[derive(Clone)]
-pub struct Choices {
-    pub way: Way,
+pub struct PlanChoices {
+    pub redirect: Redirect,
     pub session: String,
-    /// Where pods are made, and the dry runs are aimed.
-    pub namespace: String,
     pub own_certificate: Option<OwnCertificate>,
 }
 
-pub struct Plan {
-    pub situation: Arc<Situation>,
-    pub options: Options,
-    pub way: Way,
+/// All that one attach will create and change, and what that was derived from.
+pub struct AttachPlan {
+    pub state: Arc<ClusterState>,
+    pub options: AttachOptions,
+    pub redirect: Redirect,
+    /// Where the pods are created, and where the dry runs are sent.
     pub namespace: String,
+    /// Where the webhook's own certificate is, if the proxy must serve it.
     pub own_certificate: Option<OwnCertificate>,
-    pub generated: Generated,
-    pub undo: Undo,
+    /// A CA that is made for this session, and the proxy's certificate from it.
+    pub generated: GeneratedCertificates,
+    pub undo: UndoPlan,
     pub warnings: Vec<String>,
 }
 
-impl Plan {
-    pub fn new(situation: Arc<Situation>, options: Options, choices: Choices) -> Result<Self> {
-        let webhooks = situation.chosen.iter().map(WebhookId::from).collect();
-        let mut undo = Undo::new(
-            Kind::Attach,
-            choices.session.clone(),
-            situation.by.clone(),
-            webhooks,
-            Vec::new(),
-        );
-        undo.service = situation
+impl AttachPlan {
+    pub fn new(
+        state: Arc<ClusterState>,
+        options: AttachOptions,
+        choices: PlanChoices,
+        namespace: &str,
+    ) -> Result<Self> {
+        let mut undo = UndoPlan::new(SessionKind::Attach, &choices.session, &state.user);
+        undo.webhooks = state.chosen.iter().map(WebhookId::from).collect();
+        undo.service = state
             .reference
             .as_ref()
             .map(|found| found.service.to_string());
-        let front_host = match &options.local {
+        let proxy_host = match &options.local {
             Some(local) => local.advertised.host.clone(),
-            None => format!("{}.{}.svc", undo.object_name(), choices.namespace),
+            None => format!("{}.{namespace}.svc", undo.object_name()),
         };
         let mut plan = Self {
-            generated: Generated::for_names(&[front_host])?,
-            warnings: warnings(&situation, &choices),
-            way: choices.way,
-            namespace: choices.namespace,
+            generated: GeneratedCertificates::for_names(&[proxy_host])?,
+            warnings: warnings(&state, &choices),
+            redirect: choices.redirect,
+            namespace: namespace.into(),
             own_certificate: choices.own_certificate,
-            situation,
+            state,
             options,
             undo,
         };
         plan.undo.changes = plan.changes();
-        for configuration in plan
-            .situation
-            .chosen_configurations()
-            .filter(|_| plan.way.via == Via::Copy)
-        {
-            copies::plan(&mut plan.undo, configuration, &[])?;
+        if plan.redirect.method == RedirectMethod::Copy {
+            for configuration in plan.state.chosen_configurations() {
+                copies::plan(&mut plan.undo, configuration, &[])?;
+            }
         }
         plan.undo.created = vec![kinds::MUTATING.path("", &plan.probe_name())];
-        if plan.way.via == Via::Service {
-            let redial =
-                [kinds::MUTATING, kinds::VALIDATING].map(|kind| kind.path("", &plan.redial_name()));
-            plan.undo.created.extend(redial);
+        if plan.redirect.method == RedirectMethod::Service {
+            for kind in [kinds::MUTATING, kinds::VALIDATING] {
+                plan.undo.created.push(kind.path("", &plan.redial_name()));
+            }
         }
         for (kind, object) in objects::all(&plan, "") {
             let path = kind.path(object.namespace(), object.name());
             if objects::is_proxy(&object) {
-                plan.undo.proxies.push(path)
+                plan.undo.proxies.push(path);
             } else {
-                plan.undo.created.push(path)
+                plan.undo.created.push(path);
             }
         }
         Ok(plan)
     }
 
-    /// In the order in which they are undone by hand.
+    /// The changes that the method makes, in the order in which they are undone by hand.
     fn changes(&self) -> Vec<Change> {
-        let chosen = self.situation.chosen.iter();
-        let service = self.situation.backend.service.as_ref();
-        match (self.way.via, service) {
-            (Via::Port, Some(service)) => {
-                let added = AddedPort {
+        let chosen = self.state.chosen.iter();
+        let service = self.state.service();
+        match (self.redirect.method, service) {
+            (RedirectMethod::Port, Some(service)) => {
+                let added = AddedServicePort {
                     namespace: service.namespace().into(),
                     service: service.name().into(),
                     name: self.added_port_name(),
-                    port: self.front_port(),
+                    port: self.service_port(),
                 };
-                let moved = chosen.map(|webhook| with_port(webhook, self.front_port()));
+                let moved = chosen.map(|webhook| with_port(webhook, self.service_port()));
                 moved.chain([Change::ServicePort(added)]).collect()
             }
-            (Via::Service, Some(service)) => {
-                let mut changes = vec![Change::Selector(Repoint {
+            (RedirectMethod::Service, Some(service)) => {
+                let mut changes = vec![Change::Selector(SelectorChange {
                     namespace: service.namespace().into(),
                     service: service.name().into(),
                     original: service.pod_labels().cloned().unwrap_or_default(),
                     session: self.undo.session.clone(),
                 })];
-                if self.way.may_edit_path {
+                if self.redirect.may_edit_path {
                     changes.extend(chosen.map(with_slash_toggled));
                 }
                 changes
             }
-            (Via::Copy, _) => Vec::new(),
+            (RedirectMethod::Copy, _) => Vec::new(),
             _ => chosen
                 .map(|webhook| self.pointed_at_proxy(webhook))
                 .collect(),
@@ -132,7 +134,7 @@ impl Plan {
     }
 
     fn pointed_at_proxy(&self, webhook: &Registration) -> Change {
-        Change::ClientConfig(Redirect {
+        Change::ClientConfig(ClientConfigChange {
             webhook: webhook.into(),
             original: json!(webhook.client_config),
             ours: self.client_config(&webhook.path()),
@@ -140,58 +142,83 @@ impl Plan {
         })
     }
 
-    /// For an entry in a configuration of ours.
+    /// A `clientConfig` that points at the proxy and trusts only our CA, for a webhook in a
+    /// configuration of ours.
     pub fn trusted_client_config(&self, path: &str) -> Value {
         let mut config = self.client_config(path);
         config["caBundle"] = BASE64_STANDARD.encode(&self.generated.ca).into();
         config
     }
 
+    /// The label selector of the proxy pods.
     pub fn proxy_selector(&self) -> String {
         format!("{SESSION_LABEL}={}", self.undo.session)
     }
 
+    /// The name of the port that is added to the webhook's Service.
     pub fn added_port_name(&self) -> String {
-        format!("{}{}", AddedPort::PREFIX, self.undo.session)
+        format!("{}{}", AddedServicePort::PREFIX, self.undo.session)
     }
 
-    /// The temporary configuration through which open connections are closed.
+    /// The name of the temporary configuration through which open connections are closed.
     pub fn redial_name(&self) -> String {
         format!("{}-redial", self.probe_name())
     }
 
-    /// It stands for all that were chosen.
-    pub fn webhook(&self) -> &Registration {
-        &self.situation.chosen[0]
+    /// Whether our CA is appended, and seen to stay, before the switch. With no `caBundle` the
+    /// apiserver trusts the system's roots, and our CA alone would end that.
+    pub fn appends_ca_first(&self) -> bool {
+        self.redirect.method == RedirectMethod::ClientConfig
+            && self.state.trust_roots_file.is_some()
     }
 
-    pub fn bundle(&self) -> Vec<u8> {
-        self.webhook().client_config.bundle()
+    /// The webhook's own certificate, if the proxy serves it and may watch its Secret.
+    pub fn watched_certificate(&self) -> Option<&OwnCertificate> {
+        self.own_certificate
+            .as_ref()
+            .filter(|own| own.can_be_watched)
     }
 
+    /// The webhook's Service, if its selector is to be changed.
+    pub fn repointed_service(&self) -> Option<&Service> {
+        match self.redirect.method {
+            RedirectMethod::Service => self.state.service(),
+            _ => None,
+        }
+    }
+
+    pub fn proxy_pod_names(&self) -> Vec<String> {
+        let replicas = 0..self.options.pods.replicas;
+        replicas
+            .map(|index| format!("{}-{index}", self.name()))
+            .collect()
+    }
+
+    /// The name of the session's Secret, Service and service account, and the start of all others.
     pub fn name(&self) -> String {
         self.undo.object_name()
     }
 
-    /// Mutating webhooks run in the order of their configurations' names, and ours must come first.
+    /// The name of the probe's configuration. Mutating webhooks run in the order of their
+    /// configurations' names, and ours must come first.
     pub fn probe_name(&self) -> String {
         format!("0-{}", self.name())
     }
 
+    /// The path on which the proxy answers for itself, without calling the webhook.
     pub fn self_test_path(&self) -> String {
         format!("/{}", self.name())
     }
 
     /// The Service port on which the apiserver finds the proxy.
-    pub fn front_port(&self) -> u16 {
-        let own = self
-            .situation
-            .reference
-            .as_ref()
-            .map_or(443, |reference| reference.port);
-        let service = self.situation.backend.service.as_ref();
-        let Some(service) = service.filter(|_| self.way.via == Via::Port) else {
-            return own;
+    pub fn service_port(&self) -> u16 {
+        let (RedirectMethod::Port, Some(service)) = (self.redirect.method, self.state.service())
+        else {
+            return self
+                .state
+                .reference
+                .as_ref()
+                .map_or(443, |reference| reference.port);
         };
         let is_free = |number: &u16| {
             service
@@ -204,38 +231,44 @@ impl Plan {
             .unwrap_or(FIRST_ADDED_PORT)
     }
 
-    /// The webhook's own, since a control plane's firewall often admits no other.
+    /// The port on which a proxy pod listens. By default it is the webhook's own, since a control
+    /// plane's firewall often admits no other.
     pub fn pod_port(&self) -> u16 {
         self.options
             .pods
             .port
-            .or(self.situation.backend.pod_port())
+            .or(self.state.backend.pod_port())
             .unwrap_or(8443)
     }
 
-    pub fn client_config(&self, path: &str) -> Value {
+    /// A `clientConfig` that points at the proxy, without a `caBundle`.
+    fn client_config(&self, path: &str) -> Value {
         match &self.options.local {
             Some(local) => json!({"url": format!("{}{path}", local.advertised)}),
-            None => {
-                json!({"service": {"namespace": self.namespace, "name": self.name(), "port": self.front_port(), "path": path}})
-            }
+            None => json!({"service": {
+                "namespace": self.namespace,
+                "name": self.name(),
+                "port": self.service_port(),
+                "path": path,
+            }}),
         }
     }
 
     /// The Host header as the apiserver writes it.
     pub fn original_host(&self) -> String {
         let url = self
+            .state
             .webhook()
             .url()
             .and_then(|url| url.parse::<http::Uri>().ok());
         url.and_then(|url| Some(url.authority()?.to_string()))
-            .unwrap_or_else(|| self.situation.destination.authority())
+            .unwrap_or_else(|| self.state.destination.authority())
     }
 }
 
-fn reference_field(webhook: &Registration, field: &str, ours: Value) -> ReferenceField {
+fn reference_change(webhook: &Registration, field: &str, ours: Value) -> ServiceReferenceChange {
     let original = json!(webhook.client_config.service)[field].clone();
-    ReferenceField {
+    ServiceReferenceChange {
         webhook: webhook.into(),
         field: field.into(),
         original,
@@ -244,10 +277,10 @@ fn reference_field(webhook: &Registration, field: &str, ours: Value) -> Referenc
 }
 
 fn with_port(webhook: &Registration, port: u16) -> Change {
-    Change::WebhookPort(reference_field(webhook, "port", port.into()))
+    Change::WebhookPort(reference_change(webhook, "port", port.into()))
 }
 
-/// The apiserver calls the same URL with a trailing slash as without.
+/// Adds or removes the path's trailing slash. The apiserver calls the same URL either way.
 fn with_slash_toggled(webhook: &Registration) -> Change {
     let service = webhook.client_config.service.as_ref();
     let path = service
@@ -258,33 +291,37 @@ fn with_slash_toggled(webhook: &Registration) -> Change {
         Some(bare) => bare.into(),
         None => format!("{path}/").into(),
     };
-    Change::WebhookPath(reference_field(webhook, "path", toggled))
+    Change::WebhookPath(reference_change(webhook, "path", toggled))
 }
 
-fn warnings(situation: &Situation, choices: &Choices) -> Vec<String> {
-    let (via, mut owners, mut warnings) = (choices.way.via, Vec::new(), Vec::new());
-    if via != Via::Service {
-        owners.extend(situation.chosen_configurations().flat_map(owners_of));
+/// The warnings about what may end the session early.
+fn warnings(state: &ClusterState, choices: &PlanChoices) -> Vec<String> {
+    let method = choices.redirect.method;
+    let mut owners = Vec::new();
+    if method != RedirectMethod::Service {
+        owners.extend(state.chosen_configurations().flat_map(owners_of));
     }
-    if via.uses_their_service() {
-        owners.extend(situation.backend.service.iter().flat_map(owners_of));
+    if method.uses_their_service() {
+        owners.extend(state.service().into_iter().flat_map(owners_of));
     }
-    if let Some(owner) = owners
-        .iter()
-        .find(|owner| owner.rewrites == Rewrites::Drift)
+    let mut warnings = Vec::new();
+    for owner in owners {
+        if let RewriteScope::Drift { pause_command } = owner.rewrites {
+            warnings.push(format!(
+                "{} manages this object, and may revert the change, which ends the session; pause \
+                 it first with `{pause_command}`",
+                owner.name
+            ));
+            break;
+        }
+    }
+    if let Some(own) = &choices.own_certificate
+        && !own.can_be_watched
     {
-        let (name, pause) = (owner.name, owner.to_pause);
         warnings.push(format!(
-            "{name} manages this object, and may revert the change, which ends the session; pause it first with `{pause}`"
-        ));
-    }
-    if let Some(own) = choices
-        .own_certificate
-        .as_ref()
-        .filter(|own| !own.can_be_watched)
-    {
-        warnings.push(format!(
-            "the proxy cannot follow a rotation of the certificate, so a change of caBundle ends the session; it can if you may get, list and watch the Secret {} and its keys have usual names",
+            "the proxy cannot follow a rotation of the certificate, so a change of caBundle ends \
+             the session; it can if you may get, list and watch the Secret {} and its keys have \
+             usual names",
             own.secret
         ));
     }

@@ -1,25 +1,40 @@
 //! Planning as a table: from the objects in a cluster to the changes, or the refusal.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use super::options::{Closed, Local, Options, Via};
-use super::plan::{Choices, Plan};
-use super::cluster_state::Situation;
-use super::method::{Candidates, Way};
-use crate::cluster::ServiceFields;
+use super::cluster_state::ClusterState;
+use super::method::{MethodCandidates, Redirect};
+use super::objects::{self, UPSTREAM_CA_KEY};
+use super::options::{AttachOptions, LocalProxyOptions, RedirectMethod};
+use super::plan::{AttachPlan, PlanChoices};
+use super::refusal::{
+    CorruptCaBundle, MethodRefusal, NoMethodLeft, Obstacle, RestoreBlocker, RuledOut,
+    ServiceProblem,
+};
+use crate::cluster::{ServiceFields, kinds};
 use crate::net::target::Target;
+use crate::tls::generate::GeneratedCertificates;
 use crate::util::json::{Fields, typed};
-use crate::webhooks::{Backend, Configuration};
+use crate::webhooks::{ServiceBackend, WebhookConfiguration};
 
-type Edit = fn(&mut Value, &mut Options);
+/// The CA in the webhook's `caBundle`.
+static CA: LazyLock<String> =
+    LazyLock::new(|| GeneratedCertificates::for_names(&["a".into()]).unwrap().ca);
 
-fn plan(edits: &[Edit]) -> anyhow::Result<Plan> {
+/// Changes the objects in the cluster or the options, away from a plain webhook behind a Service.
+pub type Edit = fn(&mut Value, &mut AttachOptions);
+
+fn read(edits: &[Edit]) -> anyhow::Result<(ClusterState, AttachOptions)> {
     let webhook = |name: &str| {
         json!({
             "name": name,
-            "clientConfig": {"service": {"namespace": "hooks", "name": "policy", "port": 443, "path": "/a"}, "caBundle": "Y2E="},
+            "clientConfig": {
+                "service": {"namespace": "hooks", "name": "policy", "port": 443, "path": "/a"},
+                "caBundle": BASE64_STANDARD.encode(&*CA),
+            },
             "rules": [{"operations": ["*"], "apiGroups": [""], "resources": ["pods"]}],
         })
     };
@@ -31,51 +46,58 @@ fn plan(edits: &[Edit]) -> anyhow::Result<Plan> {
         },
         "service": {
             "metadata": {"namespace": "hooks", "name": "policy"},
-            "spec": {"selector": {"app": "policy"}, "ports": [{"name": "https", "port": 443, "targetPort": 9443}]},
+            "spec": {
+                "selector": {"app": "policy"},
+                "ports": [{"name": "https", "port": 443, "targetPort": 9443}],
+            },
         },
     });
-    let mut options = Options::default();
+    let mut options = AttachOptions::default();
     options.pods.replicas = 1;
     edits
         .iter()
         .for_each(|edit| edit(&mut objects, &mut options));
-    let configurations = Vec::from_iter(Configuration::read(&objects["configuration"]));
-    let mut situation = Situation::new(configurations, &"a.example.com".parse().unwrap())?;
+    let configurations = vec![WebhookConfiguration::read(&objects["configuration"]).unwrap()];
+    let mut state = ClusterState::new(configurations, &"a.example.com".parse().unwrap())?;
     let service: Option<k8s_openapi::api::core::v1::Service> = typed(&objects["service"]);
     let port = service
         .as_ref()
         .and_then(|service| service.tcp_port(443))
         .cloned();
-    situation.backend = Backend {
+    state.backend = ServiceBackend {
         service,
         port,
         pods: Vec::new(),
     };
-    let candidates = Candidates::of(&situation, &options);
-    let is_tried = |via: &&Via| **via != Via::Copy || options.via.is_some();
-    let ways = candidates
-        .ways
-        .iter()
-        .filter(is_tried)
-        .map(|via| Way::new(*via, &situation, &options));
-    let way = ways.reduce(Result::or).unwrap();
-    let choices = Choices {
-        way: way.map_err(|why| candidates.refusal(why))?,
-        session: "0a1b2c3d".into(),
-        namespace: "hooks".into(),
-        own_certificate: None,
-    };
-    Plan::new(Arc::new(situation), options, choices)
+    Ok((state, options))
 }
 
-fn closed(via: Via) -> Vec<Closed> {
-    vec![Closed {
-        ways: vec![via],
-        reason: "it was tried".into(),
-    }]
+/// Plans as `prepare` does in a cluster that allows everything.
+pub fn plan(edits: &[Edit]) -> anyhow::Result<AttachPlan> {
+    let (state, options) = read(edits)?;
+    let mut candidates = MethodCandidates::of(&state, &options);
+    let mut last_refusal = None;
+    while let Some(method) = candidates.take_next(false) {
+        match Redirect::new(method, &state, &options) {
+            Ok(redirect) => {
+                let choices = PlanChoices {
+                    redirect,
+                    session: "0a1b2c3d".into(),
+                    own_certificate: None,
+                };
+                return AttachPlan::new(Arc::new(state), options, choices, "hooks");
+            }
+            Err(refusal) => last_refusal = Some(refusal.into()),
+        }
+    }
+    Err(candidates.into_error(last_refusal))
 }
 
-const GATEKEEPER: Edit = |objects, _| {
+fn tried(method: RedirectMethod) -> Vec<RuledOut> {
+    vec![RuledOut::new(method, Obstacle::NoCredentialsOnNewPort)]
+}
+
+pub const GATEKEEPER: Edit = |objects, _| {
     objects["configuration"]["metadata"]["labels"] = json!({"gatekeeper.sh/system": "yes"})
 };
 const KYVERNO: Edit = |objects, _| {
@@ -84,7 +106,7 @@ const KYVERNO: Edit = |objects, _| {
 const ARGO: Edit = |objects, _| {
     objects["configuration"]["metadata"]["labels"] = json!({"argocd.argoproj.io/instance": "a"})
 };
-const BY_URL: Edit = |objects, _| {
+pub const BY_URL: Edit = |objects, _| {
     objects["configuration"]["webhooks"][0]["clientConfig"] =
         json!({"url": "https://example.com/a"})
 };
@@ -101,18 +123,24 @@ const UNNAMED_PORT: Edit =
     |objects, _| objects["service"]["spec"]["ports"][0]["name"] = Value::Null;
 const LOAD_BALANCER: Edit = |objects, _| objects["service"]["spec"]["type"] = "LoadBalancer".into();
 const OTHER_POD_PORT: Edit = |_, options| options.pods.port = Some(10250);
-const CA_WAS_REMOVED: Edit = |_, options| options.closed = closed(Via::ClientConfig);
-const PORT_WAS_CLOSED: Edit = |_, options| options.closed = closed(Via::Port);
-const VIA_SERVICE: Edit = |_, options| options.via = Some(Via::Service);
-const VIA_CLIENT_CONFIG: Edit = |_, options| options.via = Some(Via::ClientConfig);
-const VIA_COPY: Edit = |_, options| options.via = Some(Via::Copy);
+const CA_WAS_REMOVED: Edit = |_, options| options.ruled_out = tried(RedirectMethod::ClientConfig);
+const PORT_WAS_TRIED: Edit = |_, options| options.ruled_out = tried(RedirectMethod::Port);
+pub const VIA_SERVICE: Edit = |_, options| options.method = Some(RedirectMethod::Service);
+const VIA_CLIENT_CONFIG: Edit = |_, options| options.method = Some(RedirectMethod::ClientConfig);
+const VIA_COPY: Edit = |_, options| options.method = Some(RedirectMethod::Copy);
 const ELSEWHERE: Edit = |_, options| options.pods.placement.namespace = Some("other".into());
-const LOCAL: Edit = |_, options| {
+pub const LOCAL: Edit = |_, options| {
     let (advertised, _) = Target::parse_url("https://laptop:9443").unwrap();
-    options.local = Some(Local {
+    options.local = Some(LocalProxyOptions {
         advertised,
         upstream: None,
     });
+};
+
+pub const IN_DEBUGGER: Edit = |_, options| {
+    let (upstream, _) = Target::parse_url("http://127.0.0.1:9444").unwrap();
+    let bound = "127.0.0.1:9443".parse().unwrap();
+    options.local = LocalProxyOptions::new(bound, None, Some(upstream)).ok();
 };
 
 #[test]
@@ -141,7 +169,7 @@ fn the_changes_follow_from_the_owner_and_the_flags() {
         ),
         (&[CA_WAS_REMOVED], &["webhook_port", "service_port"], 1),
         (
-            &[GATEKEEPER, PORT_WAS_CLOSED],
+            &[GATEKEEPER, PORT_WAS_TRIED],
             &["selector", "webhook_path"],
             2,
         ),
@@ -159,7 +187,7 @@ fn the_changes_follow_from_the_owner_and_the_flags() {
             .map(|change| change.text("/change"))
             .collect();
         assert_eq!(
-            (&changes[..], plan.way.routed.len()),
+            (&changes[..], plan.redirect.routed.len()),
             (*expected, *routed),
             "row {row}"
         );
@@ -168,22 +196,134 @@ fn the_changes_follow_from_the_owner_and_the_flags() {
 
 #[test]
 fn what_cannot_be_done_safely_is_refused_with_the_reason() {
-    let cases: &[(&[Edit], &str)] = &[
-        (&[GATEKEEPER, LOCAL], "Gatekeeper rewrites caBundle"),
-        (&[KYVERNO, BY_URL], "called at a URL"),
-        (&[VIA_SERVICE, NO_SERVICE], "does not exist"),
-        (&[VIA_SERVICE, ELSEWHERE], "leave out --namespace"),
-        (&[VIA_SERVICE, SECOND_PORT, UDP], "also has the port 9090"),
-        (&[VIA_SERVICE, OTHER_POD_PORT], "leave out --port"),
+    let missing = ServiceProblem::Missing {
+        service: "hooks/policy".parse().unwrap(),
+        port: 443,
+    };
+    let gated = ServiceProblem::WriteIsGated(RestoreBlocker {
+        webhook: read(&[]).unwrap().0.all[1].to_string(),
+        resource: "services",
+    });
+    let cases: [(&[Edit], ServiceProblem, &str); 7] = [
+        (
+            &[GATEKEEPER, LOCAL],
+            ServiceProblem::ProxyIsLocal,
+            "Gatekeeper rewrites caBundle",
+        ),
+        (
+            &[KYVERNO, BY_URL],
+            ServiceProblem::CalledAtUrl,
+            "called at a URL",
+        ),
+        (&[VIA_SERVICE, NO_SERVICE], missing, "does not exist"),
+        (
+            &[VIA_SERVICE, ELSEWHERE],
+            ServiceProblem::OtherNamespace("hooks".into()),
+            "leave out --namespace",
+        ),
+        (
+            &[VIA_SERVICE, SECOND_PORT, UDP],
+            ServiceProblem::NotTcp(9090),
+            "also has the port 9090",
+        ),
+        (
+            &[VIA_SERVICE, OTHER_POD_PORT],
+            ServiceProblem::NumberedTargetPort,
+            "leave out --port",
+        ),
         (
             &[KYVERNO, NEIGHBOUR_GATES_SERVICES],
+            gated,
             "could block the restoring write",
         ),
     ];
-    for (edits, reason) in cases {
-        let refusal = plan(edits).err().expect(reason);
-        let refusal = format!("{refusal:#}");
-        assert!(refusal.contains(reason), "{reason}: {refusal}");
+    for (edits, expected, words) in cases {
+        let error = plan(edits).err().expect(words);
+        assert!(format!("{error:#}").contains(words), "{words}: {error:#}");
+        let last = error
+            .downcast_ref::<NoMethodLeft>()
+            .map_or(&error, |none| &none.last_refusal);
+        let Some(MethodRefusal::Service(_, problem)) = last.downcast_ref() else {
+            panic!("{error:#}")
+        };
+        assert_eq!(*problem, expected);
+    }
+}
+
+#[test]
+fn a_copy_is_the_last_resort_and_only_for_want_of_a_certificate() {
+    use RedirectMethod::{ClientConfig, Copy, Port, Service};
+    let cases: [(&[Edit], bool, &[RedirectMethod]); 5] = [
+        (&[], true, &[ClientConfig]),
+        (&[GATEKEEPER], false, &[Port, Service]),
+        (&[GATEKEEPER], true, &[Port, Service, Copy]),
+        (&[KYVERNO], true, &[Service]),
+        (&[KYVERNO, VIA_COPY], false, &[Copy]),
+    ];
+    for (edits, lacks_certificate, expected) in cases {
+        let (state, options) = read(edits).unwrap();
+        let mut candidates = MethodCandidates::of(&state, &options);
+        let tried: Vec<_> =
+            std::iter::from_fn(|| candidates.take_next(lacks_certificate)).collect();
+        assert_eq!(tried, expected);
+    }
+}
+
+#[test]
+fn a_corrupt_ca_bundle_is_refused_and_only_an_absent_one_means_the_systems_roots() {
+    fn set_bundle(objects: &mut Value, pem: &str) {
+        let config = &mut objects["configuration"]["webhooks"][0]["clientConfig"];
+        config["caBundle"] = BASE64_STANDARD.encode(pem).into();
+    }
+    let corruptions: [Edit; 3] = [
+        |objects, _| set_bundle(objects, "placeholder"),
+        |objects, _| set_bundle(objects, "\n"),
+        |objects, _| set_bundle(objects, &textwrap::indent(&CA, "  ")),
+    ];
+    for corrupt in corruptions {
+        for method in [VIA_CLIENT_CONFIG, VIA_SERVICE, VIA_COPY, LOCAL] {
+            assert!(
+                plan(&[corrupt, method])
+                    .err()
+                    .unwrap()
+                    .is::<CorruptCaBundle>()
+            );
+        }
+    }
+    let proxy_gets_a_ca = |edits: &[Edit]| {
+        let objects = objects::all(&plan(edits).unwrap(), "");
+        let (_, pod) = objects
+            .iter()
+            .find(|(_, object)| objects::is_proxy(object))
+            .unwrap();
+        pod.at("/spec/containers/0/args")
+            .to_string()
+            .contains(UPSTREAM_CA_KEY)
+    };
+    assert!(proxy_gets_a_ca(&[]));
+    assert!(!proxy_gets_a_ca(&[BY_URL]));
+}
+
+#[test]
+fn the_record_lists_every_object_and_each_rbac_rule_names_its_objects() {
+    for method in [VIA_CLIENT_CONFIG, GATEKEEPER, VIA_SERVICE, VIA_COPY] {
+        let plan = plan(&[method]).unwrap();
+        let objects = objects::all(&plan, "");
+        assert!(
+            objects
+                .iter()
+                .any(|(kind, _)| *kind == kinds::CLUSTER_ROLES)
+        );
+        for (kind, object) in objects {
+            let path = kind.path(object.namespace(), object.name());
+            assert!(
+                plan.undo.created.contains(&path) || plan.undo.proxies.contains(&path),
+                "{path}"
+            );
+            for rule in object.list("/rules") {
+                assert!(!rule.list("/resourceNames").is_empty(), "{rule}");
+            }
+        }
     }
 }
 

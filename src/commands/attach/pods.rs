@@ -1,6 +1,6 @@
 //! The proxy pods: starting them, and fetching what they capture.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use futures_util::future::{join_all, try_join_all};
@@ -10,40 +10,45 @@ use tokio::io::AsyncBufReadExt;
 use tokio::time::sleep;
 
 use super::objects;
-use super::plan::Plan;
+use super::plan::AttachPlan;
 use super::proxy_pod::CAPTURE_PORT;
-use crate::capture::Capture;
-use crate::cluster::kinds;
-use crate::cluster::kinds::Kind;
-use crate::cluster::{Cluster, Object};
+use crate::capture::CaptureWriter;
+use crate::cluster::kinds::{self, Kind};
+use crate::cluster::{Cluster, HasMetadata, Polling};
 use crate::pods::status::{START_TIMEOUT, wait_until_ready};
-use crate::session::guard::Guard;
+use crate::session::guard::SessionGuard;
 use crate::session::liveness::is_alive;
-use crate::session::undo_record::JANITOR;
+use crate::session::undo_record::JANITOR_ANNOTATION;
 use crate::util::json::{Fields, typed};
 
-const POLL: Duration = Duration::from_millis(200);
+/// How the record is read until the janitor pod has annotated it.
+const JANITOR_POLLING: Polling = Polling::new(Duration::from_millis(200), START_TIMEOUT);
+/// The pause before a port-forward that has ended is opened again.
+const RECONNECT_DELAY: Duration = Duration::from_secs(2);
 
+/// Creates the plan's objects, and waits until the proxies are ready and the janitor is watching.
 #[tracing::instrument(name = "start pods", skip_all)]
-pub async fn start(guard: &Guard, plan: &Plan) -> Result<()> {
+pub async fn start(guard: &SessionGuard, plan: &AttachPlan) -> Result<()> {
     let cluster = &guard.cluster;
     let create = async |(kind, mut object): (Kind, Value)| {
-        object["metadata"]["ownerReferences"] = json!([guard.entry.owner_reference()]);
+        object["metadata"]["ownerReferences"] = json!([guard.record.owner_reference()]);
         let created = cluster.create(kind, &object).await;
         created.with_context(|| format!("cannot create {}", object.title()))
     };
-    let origin = match objects::origin(plan) {
-        Some(service) => create((kinds::SERVICES, service)).await?,
-        None => Value::Null,
-    };
-    let mut rest = objects::all(plan, origin.text("/spec/clusterIP"));
-    rest.drain(..usize::from(!origin.is_null()));
+    let mut origin_address = String::new();
+    let origin = objects::origin(plan);
+    if let Some(service) = &origin {
+        let created = create((kinds::SERVICES, service.clone())).await?;
+        origin_address = created.text("/spec/clusterIP").into();
+    }
+    let mut rest = objects::all(plan, &origin_address);
+    rest.retain(|(_, object)| Some(object) != origin.as_ref());
     // As many at once as can be, since a webhook that hangs may hold each one up for 30 s.
     let pods: Vec<_> = rest
         .extract_if(.., |(kind, _)| *kind == kinds::PODS)
         .collect();
     let bindings: Vec<_> = rest
-        .extract_if(.., |(kind, _)| kind.kind.ends_with("Binding"))
+        .extract_if(.., |(kind, _)| objects::is_binding(*kind))
         .collect();
     let mut created = Vec::new();
     for round in [rest, bindings, pods] {
@@ -61,45 +66,48 @@ pub async fn start(guard: &Guard, plan: &Plan) -> Result<()> {
         try_join_all(pods.iter().map(|pod| upload.deliver(cluster, pod))).await?;
     }
 
-    let start = Instant::now();
     for pod in &pods {
         wait_until_ready(cluster, pod).await?;
     }
-    while guard
-        .current()
+    let janitor_is_watching = async || {
+        let record = guard
+            .current_record()
+            .await?
+            .context("the session was ended")?;
+        anyhow::Ok(record.annotation(JANITOR_ANNOTATION).map(String::from))
+    };
+    if JANITOR_POLLING
+        .until_some(janitor_is_watching)
         .await?
-        .context("the session was ended")?
-        .annotation(JANITOR)
         .is_none()
     {
-        if start.elapsed() > START_TIMEOUT {
-            bail!(
-                "the janitor pod runs but cannot reach the apiserver; look for a NetworkPolicy in {}, or choose another --namespace",
-                plan.namespace
-            );
-        }
-        sleep(POLL).await;
+        bail!(
+            "the janitor pod runs but cannot reach the apiserver; look for a NetworkPolicy in {}, \
+             or choose another --namespace",
+            plan.namespace
+        );
     }
     Ok(())
 }
 
 /// Copies what a proxy pod captures, for as long as the pod runs.
-pub async fn fetch_capture(cluster: Cluster, path: String, capture: Capture) {
+pub async fn fetch_capture(cluster: Cluster, path: String, capture: CaptureWriter) {
     while is_alive(&cluster, &path).await {
-        let tunnel = async {
+        let port_forward = async {
             cluster
-                .tunnel(&cluster.read(&path).await?, CAPTURE_PORT)
+                .port_forward(&cluster.read(&path).await?, CAPTURE_PORT)
                 .await
         };
-        match tunnel.await {
-            Ok(tunnel) => {
-                let (mut lines, mut line) = (tokio::io::BufReader::new(tunnel.stream), Vec::new());
+        match port_forward.await {
+            Ok(port_forward) => {
+                let mut lines = tokio::io::BufReader::new(port_forward.stream);
+                let mut line = Vec::new();
                 while lines.read_until(b'\n', &mut line).await.is_ok() && line.ends_with(b"\n") {
                     capture.add_line(std::mem::take(&mut line));
                 }
             }
             Err(error) => tracing::warn!("calls may be missing from the capture: {error}"),
         }
-        sleep(Duration::from_secs(2)).await;
+        sleep(RECONNECT_DELAY).await;
     }
 }

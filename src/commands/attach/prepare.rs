@@ -2,167 +2,153 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result};
 
-use super::options::{Options, Via};
-use super::plan::{Choices, Plan};
-use super::cluster_state::Situation;
-use super::method::{self, Candidates, Way};
-use super::{tls_support, namespace, objects};
+use super::cluster_state::ClusterState;
+use super::method::{MethodCandidates, Redirect};
+use super::options::{AttachOptions, RedirectMethod};
+use super::plan::{AttachPlan, PlanChoices};
+use super::refusal::ServiceLeftUnchanged;
+use super::{namespace, objects, text, tls_support};
 use crate::cluster::Cluster;
-use crate::cluster::kinds;
-use crate::cluster::kinds::Kind;
-use crate::cluster::permissions;
-use crate::cluster::permissions::Need;
-use crate::session::undo_record::new_session;
+use crate::cluster::kinds::{self, Kind};
+use crate::cluster::permissions::{self, Permission};
+use crate::session::undo_record::new_session_id;
 use crate::util::json::Fields;
 use crate::webhooks::proxy_fit::Unfit;
 use crate::webhooks::serving_certificate::{NotInASecret, own_certificate};
-use crate::webhooks::{Backend, Selector};
+use crate::webhooks::{ServiceBackend, WebhookSelector};
 
-/// The plan for the first way that is open.
+/// Makes the plan for the first redirect method that can work.
 #[tracing::instrument(name = "plan", skip_all)]
-pub async fn prepare(cluster: &Cluster, selector: &Selector, options: &Options) -> Result<Plan> {
-    let situation = Arc::new(read(cluster, selector, options).await?);
-    tls_support::require(cluster, &situation, options).await?;
-    let candidates = Candidates::of(&situation, options);
-    let mut refusal = anyhow!("no other way is left");
+pub async fn prepare(
+    cluster: &Cluster,
+    selector: &WebhookSelector,
+    options: &AttachOptions,
+) -> Result<AttachPlan> {
+    let state = Arc::new(read_state(cluster, selector, options).await?);
+    tls_support::require(cluster, &state, options).await?;
+    let mut candidates = MethodCandidates::of(&state, options);
+    let mut last_refusal = None;
     let mut lacks_certificate = false;
-    for via in &candidates.ways {
-        if *via == Via::Copy && options.via.is_none() && !lacks_certificate {
-            break;
-        }
-        match prepare_way(cluster, &situation, options, *via).await {
+    while let Some(method) = candidates.take_next(lacks_certificate) {
+        match prepare_method(cluster, &state, options, method).await {
             Ok(mut plan) => {
-                let way = match via {
-                    Via::Port => "a port of our own on the Service",
-                    Via::Copy => "a copy of the webhook",
-                    _ => "the Service",
-                };
-                let reason = candidates
-                    .obstacle
-                    .map(|obstacle| format!("going by {way}, since {obstacle}"));
-                plan.warnings.splice(..0, reason);
+                if let Some(obstacle) = &candidates.obstacle {
+                    plan.warnings
+                        .insert(0, text::why_this_method(method, obstacle));
+                }
                 return Ok(plan);
             }
             Err(error) if error.is::<Unfit>() => return Err(error),
             Err(error) => {
+                tracing::debug!("{error:#}");
                 lacks_certificate |= error.is::<NotInASecret>();
-                refusal = error;
+                last_refusal = Some(error);
             }
         }
-        tracing::debug!("{refusal:#}");
     }
-    Err(candidates.refusal(refusal))
+    Err(candidates.into_error(last_refusal))
 }
 
-async fn prepare_way(
+async fn read_state(
     cluster: &Cluster,
-    situation: &Arc<Situation>,
-    options: &Options,
-    via: Via,
-) -> Result<Plan> {
-    let way = Way::new(via, situation, options)?;
-    let reference = situation.reference.as_ref();
-    let own_certificate = match reference.filter(|_| via.uses_their_service()) {
-        Some(reference) => {
-            let named = options.pods.tls_secret.clone();
-            let found = own_certificate(cluster, &situation.backend, reference, named).await;
-            Some(found.map_err(|why| method::refusal(via, why))?)
+    selector: &WebhookSelector,
+    options: &AttachOptions,
+) -> Result<ClusterState> {
+    let (configurations, version) = tokio::join!(
+        cluster.configurations(Some(selector)),
+        cluster.require_supported_version()
+    );
+    let configurations = configurations?;
+    let version = Some(version?);
+    crate::tls::follow_apiserver(version);
+    let mut state = ClusterState::new(configurations, selector)?;
+    let backend = async {
+        match &state.reference {
+            Some(reference) if !options.replaces_upstream() => cluster.backend(reference).await,
+            _ => Ok(ServiceBackend::default()),
         }
-        None => None,
     };
-    let wanted = options.pods.placement.namespace.as_ref();
-    let namespace = wanted.or(reference.map(|found| &found.service.namespace));
-    let namespace = namespace.map_or(cluster.client.default_namespace(), String::as_str);
-    let choices = Choices {
-        way,
-        session: new_session(),
-        namespace: namespace.into(),
-        own_certificate,
+    let (backend, namespaces, user) = tokio::join!(backend, cluster.list("", ""), cluster.whoami());
+    state.backend = backend?;
+    state.catalog.namespaces = namespaces.ok();
+    state.version = version;
+    state.user = user;
+    Ok(state)
+}
+
+async fn prepare_method(
+    cluster: &Cluster,
+    state: &Arc<ClusterState>,
+    options: &AttachOptions,
+    method: RedirectMethod,
+) -> Result<AttachPlan> {
+    let mut choices = PlanChoices {
+        redirect: Redirect::new(method, state, options)?,
+        session: new_session_id(),
+        own_certificate: None,
+    };
+    if let Some(reference) = &state.reference
+        && method.uses_their_service()
+    {
+        let named = options.pods.tls_secret.clone();
+        let found = own_certificate(cluster, &state.backend, reference, named).await;
+        choices.own_certificate = Some(found.context(ServiceLeftUnchanged(method))?);
+    }
+    let preferred = match (&options.pods.placement.namespace, &state.reference) {
+        (Some(wanted), _) => wanted,
+        (None, Some(reference)) => &reference.service.namespace,
+        (None, None) => cluster.default_namespace(),
     };
     let plan_in = |namespace: &str| {
-        let choices = Choices {
-            namespace: namespace.into(),
-            ..choices.clone()
-        };
-        Plan::new(situation.clone(), options.clone(), choices)
+        AttachPlan::new(state.clone(), options.clone(), choices.clone(), namespace)
     };
-    let mut plan = namespace::choose(cluster, plan_in(namespace)?, plan_in).await?;
-    let unchecked = permissions::require(cluster, needs(&plan)).await?;
+    let mut plan = namespace::choose(cluster, plan_in(preferred)?, plan_in).await?;
+    let unchecked = permissions::require(cluster, needed_permissions(&plan)).await?;
     plan.warnings.extend(unchecked);
     Ok(plan)
 }
 
-fn needs(plan: &Plan) -> Vec<Need> {
-    let mut needs = permissions::for_undo(&plan.undo);
+/// Every permission that the user needs to carry out the plan.
+fn needed_permissions(plan: &AttachPlan) -> Vec<Permission> {
+    let mut needed = plan.undo.permissions();
     let mut add = |verbs: &[&'static str], kind: Kind, namespace: &str| {
-        needs.extend(
+        needed.extend(
             verbs
                 .iter()
-                .map(|verb| (*verb, kind, namespace.into(), String::new())),
-        )
+                .map(|verb| Permission::new(verb, kind, namespace, "")),
+        );
     };
     add(&["create", "delete"], kinds::MUTATING, "");
     add(&["create"], kinds::CONFIG_MAPS, &plan.namespace);
-    match plan.way.via {
-        Via::ClientConfig | Via::Copy => {}
-        Via::Port => add(&["patch"], kinds::ENDPOINT_SLICES, &plan.namespace),
-        Via::Service => add(&["create", "delete"], kinds::VALIDATING, ""),
+    match plan.redirect.method {
+        RedirectMethod::ClientConfig | RedirectMethod::Copy => {}
+        RedirectMethod::Port => add(&["patch"], kinds::ENDPOINT_SLICES, &plan.namespace),
+        RedirectMethod::Service => add(&["create", "delete"], kinds::VALIDATING, ""),
     }
     for (kind, object) in objects::all(plan, "") {
         add(&["create", "delete"], kind, object.namespace());
     }
-    match (&plan.options.local, &plan.situation.reference) {
-        (None, _) => {
-            add(&["get", "list", "watch"], kinds::PODS, &plan.namespace);
-            add(&["get"], kinds::POD_LOGS, &plan.namespace);
-            add(
-                if plan.options.capture.file.is_some() {
-                    &["get"]
-                } else {
-                    &[]
-                },
-                kinds::PORT_FORWARDS,
-                &plan.namespace,
-            );
+    if plan.options.local.is_none() {
+        add(&["get", "list", "watch"], kinds::PODS, &plan.namespace);
+        add(&["get"], kinds::POD_LOGS, &plan.namespace);
+        if plan.options.capture.file.is_some() {
+            add(&["get"], kinds::PORT_FORWARDS, &plan.namespace);
         }
-        (Some(local), Some(reference))
-            if local.upstream.is_none() && plan.situation.backend.external_name().is_none() =>
-        {
-            add(&["get"], kinds::PORT_FORWARDS, &reference.service.namespace);
-        }
-        _ => {}
+    } else if let Some(reference) = &plan.state.reference
+        && !plan.options.replaces_upstream()
+        && plan.state.external_address().is_none()
+    {
+        add(&["get"], kinds::PORT_FORWARDS, &reference.service.namespace);
     }
     if let Some(upload) = &plan.options.pods.placement.upload {
-        needs.extend(upload.needs(&plan.namespace));
+        needed.extend(
+            upload
+                .needs(&plan.namespace)
+                .into_iter()
+                .map(Permission::from),
+        );
     }
-    needs
-}
-
-async fn read(cluster: &Cluster, selector: &Selector, options: &Options) -> Result<Situation> {
-    let configurations = cluster.configurations(Some(selector)).await?;
-    let mut situation = Situation::new(configurations, selector)?;
-    let in_debugger = options
-        .local
-        .as_ref()
-        .is_some_and(|local| local.upstream.is_some());
-    let backend = async {
-        match &situation.reference {
-            Some(reference) if !in_debugger => cluster.backend(reference).await,
-            _ => Ok(Backend::default()),
-        }
-    };
-    let (backend, namespaces, version, by) = tokio::join!(
-        backend,
-        cluster.list("", ""),
-        cluster.version(),
-        cluster.whoami()
-    );
-    situation.backend = backend?;
-    situation.catalog.namespaces = namespaces.ok();
-    situation.version = version.ok();
-    crate::tls::follow_apiserver(situation.version);
-    situation.by = by;
-    Ok(situation)
+    needed
 }

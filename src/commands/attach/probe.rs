@@ -1,213 +1,312 @@
 //! Proof, before any traffic moves, that the proxy would work.
+//!
+//! Three temporary webhooks are called by dry runs: the real webhook directly, the real webhook
+//! through the proxy, and the proxy's self-test. Calls must get as far through the proxy as directly.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
-
 use serde_json::{Value, json};
 
-use super::tls_support;
-use super::options::Via;
-use super::plan::Plan;
-use super::temporary_webhook::{self, REQUEST_TIMEOUT, webhook};
-use crate::cluster::kinds;
-use crate::cluster::suggest;
+use super::options::RedirectMethod;
+use super::plan::AttachPlan;
+use super::refusal::{Obstacle, ProxyUnreachable};
+use super::temporary_webhook::{self, REQUEST_TIMEOUT};
+use crate::cluster::{ApiError, Cluster, Polling, kinds, suggest};
+use crate::explain::{CallError, CallErrorKind, Refusal};
 use crate::proxy::SELF_TEST_PASSED;
 use crate::record::Cause;
-use crate::session::guard::Guard;
-use crate::tls::BEYOND_US;
+use crate::session::guard::SessionGuard;
+use crate::tls::LEGACY_TLS_FEATURES;
+use crate::webhooks::proxy_fit::{Unable, Unfit};
 
-/// A new Service needs a moment, and a new configuration or EndpointSlice a shorter one.
-const TIMEOUT_IN_CLUSTER: Duration = Duration::from_secs(20);
-const SHORT_TIMEOUT: Duration = Duration::from_secs(3);
+/// The name of each temporary webhook, and of the case of dry run that calls it first.
+const DIRECT: &str = "direct";
+const PROXIED: &str = "proxied";
+const SELF_TEST: &str = "self-test";
 
-/// The apiserver does not get through to the proxy this way, but may by another.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct NotThisWay(pub String);
+/// How the self-test is repeated while a new Service or configuration comes into force.
+const SELF_TEST_POLLING: Polling =
+    Polling::new(Duration::from_millis(150), Duration::from_secs(20));
+/// How long it is repeated after an error that waiting for a Service would not mend.
+const LASTING_ERROR_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// How far a call got, from worst to best.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-enum Reach {
+enum CallProgress {
     NoAnswer,
     /// The webhook answered 401 or 403.
-    Unauthorised,
+    Unauthorized,
     /// An answer that fails the call, as a conversion webhook gives to our review.
     BadAnswer,
     Answered,
 }
 
-/// The apiserver has only prose for this.
-fn reach(error: &str, case: &str) -> Reach {
-    let Some((_, why)) = error.split_once(&format!("failed calling webhook \"{case}.probe."))
-    else {
-        return Reach::Answered;
-    };
-    let unanswered = [
-        "Post \"",
-        "webhook-tap: ",
-        "could not get REST client",
-        "reading response body",
-    ];
-    let unauthorised = [
-        "provide credentials",
-        "webhook: unknown",
-        "Unauthorized",
-        "Forbidden",
-        "forbidden",
-    ];
-    match () {
-        () if unanswered.iter().any(|mark| why.contains(mark)) => Reach::NoAnswer,
-        () if unauthorised.iter().any(|mark| why.contains(mark)) || why.contains("(post") => {
-            Reach::Unauthorised
+impl CallProgress {
+    fn of(error: Option<CallError<'_>>) -> Self {
+        match error {
+            None => Self::Answered,
+            Some(error) if error.kind == CallErrorKind::Unauthorized => Self::Unauthorized,
+            Some(error) if error.was_answered() => Self::BadAnswer,
+            Some(_) => Self::NoAnswer,
         }
-        () => Reach::BadAnswer,
     }
 }
 
-fn webhooks(plan: &Plan) -> Vec<Value> {
-    let theirs = json!(plan.webhook().client_config);
+/// What the self-test showed.
+enum SelfTestResult {
+    /// The apiserver reached the proxy, which may have found fault with the certificate it serves.
+    Reached { certificate_fault: Option<String> },
+    /// It did not. This is the error of the last dry run, if it had one.
+    NotReached(Option<ApiError>),
+}
+
+/// Runs the proof. It returns an obstacle if this method cannot work but another may, and an error
+/// if none is worth trying.
+#[tracing::instrument(name = "probe", skip_all)]
+pub async fn prove(guard: &SessionGuard, plan: &AttachPlan) -> Result<Option<Obstacle>> {
+    let cluster = &guard.cluster;
+    temporary_webhook::register(guard, kinds::MUTATING, &plan.probe_name(), webhooks(plan))
+        .await
+        .context("cannot register the temporary webhook; if its path is the reason, use --local")?;
+    let certificate_fault = match self_test(cluster, plan).await {
+        SelfTestResult::Reached { certificate_fault } => certificate_fault,
+        SelfTestResult::NotReached(error) => return judge_unreachable(plan, error).map(Some),
+    };
+    let (direct, proxied) = tokio::join!(send(cluster, plan, DIRECT), send(cluster, plan, PROXIED));
+    let direct = call_error(direct.as_ref(), DIRECT);
+    let proxied = call_error(proxied.as_ref(), PROXIED);
+    if let Some(obstacle) = judge(plan, certificate_fault.as_deref(), direct, proxied)? {
+        return Ok(Some(obstacle));
+    }
+    if let Some(error) = direct
+        && !error.was_answered()
+    {
+        tracing::warn!("the webhook is failing already: {}", error.text);
+    }
+    cluster
+        .delete(&kinds::MUTATING.path("", &plan.probe_name()))
+        .await?;
+    Ok(None)
+}
+
+fn webhooks(plan: &AttachPlan) -> Vec<Value> {
+    let webhook = plan.state.webhook();
+    let theirs = json!(webhook.client_config);
     let ours = |path: &str| {
-        let mut config = theirs.clone();
-        if plan.way.via == Via::Port {
-            config["service"]["port"] = plan.front_port().into();
-            config["service"]["path"] = path.into();
-        } else {
-            config = plan.trusted_client_config(path);
+        if plan.redirect.method != RedirectMethod::Port {
+            return plan.trusted_client_config(path);
         }
+        let mut config = theirs.clone();
+        config["service"]["port"] = plan.service_port().into();
+        config["service"]["path"] = path.into();
         config
     };
     // The self-test comes last and always fails, so that no other webhook sees these objects.
+    let every_case = [DIRECT, PROXIED, SELF_TEST];
     vec![
-        webhook(plan, "direct", &theirs, &["direct"]),
-        webhook(plan, "proxied", &ours(&plan.webhook().path()), &["proxied"]),
-        webhook(
-            plan,
-            "self-test",
-            &ours(&plan.self_test_path()),
-            &["direct", "proxied", "self-test"],
-        ),
+        temporary_webhook::entry(plan, DIRECT, &theirs, &[DIRECT]),
+        temporary_webhook::entry(plan, PROXIED, &ours(&webhook.path()), &[PROXIED]),
+        temporary_webhook::entry(plan, SELF_TEST, &ours(&plan.self_test_path()), &every_case),
     ]
 }
 
-/// The error that a dry run of this case gets. It is empty if there is none.
-async fn error_of(guard: &Guard, plan: &Plan, case: &str) -> String {
-    let result = temporary_webhook::dry_run(&guard.cluster, plan, case, REQUEST_TIMEOUT).await;
-    result.err().map(|error| error.message).unwrap_or_default()
+/// Sends a dry run of this case, and returns its error.
+async fn send(cluster: &Cluster, plan: &AttachPlan, case: &str) -> Option<ApiError> {
+    temporary_webhook::dry_run(cluster, plan, case, REQUEST_TIMEOUT)
+        .await
+        .err()
 }
 
-/// What the proxy says of itself, once the apiserver gets through to it.
-async fn self_test(guard: &Guard, plan: &Plan) -> Result<String> {
+/// The error of the call to this temporary webhook, if that call is what failed the dry run.
+fn call_error<'a>(error: Option<&'a ApiError>, name: &str) -> Option<CallError<'a>> {
+    match error?.refusal() {
+        Refusal::CallFailed { webhook, error } if webhook == temporary_webhook::full_name(name) => {
+            Some(error)
+        }
+        _ => None,
+    }
+}
+
+/// Repeats the self-test until the apiserver gets through to the proxy, or plainly will not.
+async fn self_test(cluster: &Cluster, plan: &AttachPlan) -> SelfTestResult {
     let start = Instant::now();
-    loop {
-        tokio::time::sleep(Duration::from_millis(150)).await;
-        let error = error_of(guard, plan, "self-test").await;
-        if error.contains(SELF_TEST_PASSED) {
-            return Ok(error);
+    let attempt = async || {
+        let error = send(cluster, plan, SELF_TEST).await;
+        // The proxy answers with an error of its own, whose message the apiserver passes on.
+        let answer = error
+            .as_ref()
+            .and_then(|error| error.message.split_once(SELF_TEST_PASSED));
+        if let Some((_, rest)) = answer {
+            let certificate_fault = rest.strip_prefix(", but ").map(String::from);
+            return Ok(SelfTestResult::Reached { certificate_fault });
         }
-        // Before 1.34, an apiserver that routes by endpoints does not read EndpointSlices.
-        let ignores_slice = plan.way.via == Via::Port && error.contains("no endpoints available");
-        let is_final = plan.options.local.is_some() || ignores_slice || error.contains("x509: ");
-        let timeout = if is_final && error.contains("self-test.probe") {
-            SHORT_TIMEOUT
-        } else {
-            TIMEOUT_IN_CLUSTER
-        };
-        if start.elapsed() < timeout {
-            continue;
+        let is_lasting =
+            call_error(error.as_ref(), SELF_TEST).is_some_and(|error| is_lasting(plan, error));
+        if is_lasting && start.elapsed() >= LASTING_ERROR_TIMEOUT {
+            return Ok(SelfTestResult::NotReached(error));
         }
-        let failure = format!(
-            "the apiserver cannot reach or does not trust the proxy, so no traffic was moved. It says: {error}"
-        );
-        match plan.way.via {
-            Via::Port if error.contains("x509: ") => {
-                bail!("{failure}; name the Secret of the webhook's certificate with --tls-secret")
-            }
-            Via::Port => bail!(NotThisWay(failure)),
-            _ => bail!("{failure}. {}", advice(plan)),
-        }
-    }
-}
-
-#[tracing::instrument(name = "probe", skip_all)]
-pub async fn prove(guard: &Guard, plan: &Plan) -> Result<()> {
-    let registered =
-        temporary_webhook::register(guard, kinds::MUTATING, &plan.probe_name(), webhooks(plan))
-            .await;
-    registered
-        .context("cannot register the temporary webhook; if its path is the reason, use --local")?;
-    let self_test = self_test(guard, plan).await?;
-    let (direct, proxied) = tokio::join!(
-        error_of(guard, plan, "direct"),
-        error_of(guard, plan, "proxied")
-    );
-    judge(plan, &self_test, &direct, &proxied)?;
-    if reach(&direct, "direct") == Reach::NoAnswer {
-        let why = direct
-            .split_once("invalid\": ")
-            .map_or(&*direct, |(_, why)| why);
-        tracing::warn!("the webhook is failing already: {why}");
-    }
-    Ok(guard
-        .cluster
-        .delete(&kinds::MUTATING.path("", &plan.probe_name()))
-        .await?)
-}
-
-fn judge(plan: &Plan, self_test: &str, direct: &str, proxied: &str) -> Result<()> {
-    let (needed, reached) = (reach(direct, "direct"), reach(proxied, "proxied"));
-    // Behind the webhook's own name and port the apiserver will send its token again.
-    let lacks_token = reached == Reach::Unauthorised;
-    let in_debugger = plan
-        .options
-        .local
-        .as_ref()
-        .is_some_and(|local| local.upstream.is_some());
-    let is_at_breakpoint = in_debugger && proxied.contains("deadline exceeded");
-    // Whatever fails the direct call may pass, and this would not.
-    let unfit =
-        tls_support::in_probe(proxied).filter(|unfit| unfit.failure.cause == Cause::TlsIncompatible);
-    if let Some(unfit) = unfit.filter(|_| needed == Reach::NoAnswer) {
-        return Err(unfit.into());
-    }
-    match plan.way.via {
-        _ if reached >= needed || is_at_breakpoint => {}
-        Via::Service if lacks_token => {}
-        Via::Port if lacks_token => bail!(NotThisWay(
-            "the apiserver does not send the webhook's credentials to another port".into()
-        )),
-        _ => return Err(only_directly(plan, proxied)),
-    }
-    match self_test.split_once(", but ") {
-        Some((_, fault)) if plan.way.via == Via::Service && needed > Reach::NoAnswer => bail!(
-            "the apiserver would not trust the certificate that was found for the webhook, so no traffic was moved: {fault}; name its Secret with --tls-secret"
-        ),
-        _ => Ok(()),
-    }
-}
-
-fn only_directly(plan: &Plan, proxied: &str) -> anyhow::Error {
-    const SEEN: &str = "the webhook answers the apiserver directly, but not through the proxy, so no traffic was moved";
-    if let Some(unfit) = tls_support::in_probe(proxied) {
-        return anyhow!("{SEEN}: {}. {}", unfit.reason(), unfit.next_step());
-    }
-    // Some servers refuse a hello without saying that they share nothing with it.
-    let is_in_tls = ["tls_handshake_closed", "tls_alert"].map(|code| proxied.contains(code));
-    let guess = if is_in_tls.contains(&true) {
-        format!(
-            "It may have only {BEYOND_US}, which the proxy lacks, or something keeps the proxy from it; `{}` tells which, and `{}` needs no proxy",
-            suggest(&format!("check {}", plan.webhook())),
-            suggest("top")
-        )
-    } else {
-        "The apiserver may present credentials that the proxy lacks, or something keeps the proxy from the webhook; the sidecar (`webhook-tap inject`) may work".into()
+        Err(error)
     };
-    anyhow!("{SEEN}. Through the proxy: {proxied}. {guess}")
+    SELF_TEST_POLLING
+        .until_ok(attempt)
+        .await
+        .unwrap_or_else(SelfTestResult::NotReached)
 }
 
-fn advice(plan: &Plan) -> String {
-    match plan.options.local {
-        Some(_) => "Give --advertise with the name by which the apiserver knows this machine, or run the proxy in the cluster with --image".into(),
-        None => format!("A firewall or NetworkPolicy may shut pod port {}, which would stop the webhook too; try --host-network, --port or --namespace", plan.pod_port()),
+/// Whether the self-test's error has another cause than a Service that is still new.
+fn is_lasting(plan: &AttachPlan, error: CallError<'_>) -> bool {
+    // Before 1.34, an apiserver that routes by endpoints does not read EndpointSlices.
+    let ignores_slice =
+        plan.redirect.method == RedirectMethod::Port && error.kind == CallErrorKind::NoEndpoints;
+    plan.options.local.is_some() || ignores_slice || error.kind == CallErrorKind::Certificate
+}
+
+/// What follows from a self-test that never reached the proxy.
+fn judge_unreachable(plan: &AttachPlan, error: Option<ApiError>) -> Result<Obstacle> {
+    let kind = call_error(error.as_ref(), SELF_TEST).map(|error| error.kind);
+    let unreachable = ProxyUnreachable(error.map(|error| error.message).unwrap_or_default());
+    match plan.redirect.method {
+        RedirectMethod::Port if kind == Some(CallErrorKind::Certificate) => {
+            bail!("{unreachable}; name the Secret of the webhook's certificate with --tls-secret")
+        }
+        RedirectMethod::Port => Ok(Obstacle::ProxyUnreachable(unreachable)),
+        _ if plan.options.local.is_some() => bail!(
+            "{unreachable}. Give --advertise with the name by which the apiserver knows this \
+             machine, or run the proxy in the cluster with --image"
+        ),
+        _ => bail!(
+            "{unreachable}. A firewall or NetworkPolicy may shut pod port {}, which would stop the \
+             webhook too; try --host-network, --port or --namespace",
+            plan.pod_port()
+        ),
+    }
+}
+
+/// Compares the direct call with the one through the proxy. Each is given by its error.
+fn judge(
+    plan: &AttachPlan,
+    certificate_fault: Option<&str>,
+    direct: Option<CallError<'_>>,
+    proxied: Option<CallError<'_>>,
+) -> Result<Option<Obstacle>> {
+    let method = plan.redirect.method;
+    let needed = CallProgress::of(direct);
+    if let Some(error) = proxied {
+        // Whatever fails the direct call may pass, and a TLS that the proxy lacks would not.
+        if needed == CallProgress::NoAnswer
+            && error.kind == CallErrorKind::Proxy(Cause::TlsIncompatible)
+            && let Some(unfit) = unsupported_tls(error)
+        {
+            return Err(unfit.into());
+        }
+        let is_at_breakpoint =
+            plan.options.replaces_upstream() && error.kind == CallErrorKind::Timeout;
+        if CallProgress::of(proxied) < needed && !is_at_breakpoint {
+            match (method, error.kind) {
+                // Behind the webhook's own name and port, the apiserver will send its token again.
+                (RedirectMethod::Service, CallErrorKind::Unauthorized) => {}
+                (RedirectMethod::Port, CallErrorKind::Unauthorized) => {
+                    return Ok(Some(Obstacle::NoCredentialsOnNewPort));
+                }
+                _ => return Err(answers_only_directly(plan, error)),
+            }
+        }
+    }
+    if let Some(fault) = certificate_fault
+        && method == RedirectMethod::Service
+        && needed > CallProgress::NoAnswer
+    {
+        bail!(
+            "the apiserver would not trust the certificate that was found for the webhook, so no \
+             traffic was moved: {fault}; name its Secret with --tls-secret"
+        );
+    }
+    Ok(None)
+}
+
+/// The refusal, if the proxy answered that it cannot speak the webhook's TLS.
+fn unsupported_tls(error: CallError<'_>) -> Option<Unfit> {
+    let CallErrorKind::Proxy(cause @ (Cause::TlsIncompatible | Cause::CertInvalid)) = error.kind
+    else {
+        return None;
+    };
+    Some(Unfit {
+        unable: Unable::Speak,
+        place: "the webhook".into(),
+        failure: cause.because(error.proxy_detail()?),
+    })
+}
+
+fn answers_only_directly(plan: &AttachPlan, proxied: CallError<'_>) -> anyhow::Error {
+    let seen = "the webhook answers the apiserver directly, but not through the proxy, so no \
+                traffic was moved";
+    if let Some(unfit) = unsupported_tls(proxied) {
+        return anyhow!("{seen}: {}. {}", unfit.reason(), unfit.next_step());
+    }
+    let guess = match proxied.kind {
+        // Some servers refuse a ClientHello without saying that they share nothing with it.
+        CallErrorKind::Proxy(Cause::TlsHandshakeClosed | Cause::TlsAlert) => format!(
+            "It may have only {LEGACY_TLS_FEATURES}, which the proxy lacks, or something keeps the \
+             proxy from it; `{}` tells which, and `{}` needs no proxy",
+            suggest(&format!("check {}", plan.state.webhook())),
+            suggest("top")
+        ),
+        _ => "The apiserver may present credentials that the proxy lacks, or something keeps the \
+              proxy from the webhook; the sidecar (`webhook-tap inject`) may work"
+            .into(),
+    };
+    anyhow!("{seen}. Through the proxy: {}. {guess}", proxied.text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::CallErrorKind::{BadAnswer, ConnectionRefused, Proxy, Timeout, Unauthorized};
+    use super::*;
+    use crate::commands::attach::plan_tests::{GATEKEEPER, IN_DEBUGGER, LOCAL, VIA_SERVICE, plan};
+
+    fn failed(kind: CallErrorKind) -> Option<CallError<'static>> {
+        let text = "webhook-tap: tls_incompatible: no shared cipher";
+        Some(CallError { kind, text })
+    }
+
+    #[test]
+    fn a_call_must_get_as_far_through_the_proxy_as_directly() {
+        let (passes, refused) = (Some(None), None);
+        let needs_another_method = Some(Some(Obstacle::NoCredentialsOnNewPort));
+        let not_connected = failed(Proxy(Cause::ConnectRefused));
+        let cases = [
+            (LOCAL, None, None, &passes),
+            (LOCAL, None, not_connected, &refused),
+            (LOCAL, failed(BadAnswer), failed(BadAnswer), &passes),
+            (LOCAL, failed(BadAnswer), failed(Unauthorized), &refused),
+            (LOCAL, failed(ConnectionRefused), not_connected, &passes),
+            (
+                LOCAL,
+                failed(ConnectionRefused),
+                failed(Proxy(Cause::TlsIncompatible)),
+                &refused,
+            ),
+            (LOCAL, None, failed(Timeout), &refused),
+            (IN_DEBUGGER, None, failed(Timeout), &passes),
+            (VIA_SERVICE, None, failed(Unauthorized), &passes),
+            (
+                GATEKEEPER,
+                None,
+                failed(Unauthorized),
+                &needs_another_method,
+            ),
+        ];
+        for (row, (edit, direct, proxied, expected)) in cases.into_iter().enumerate() {
+            let verdict = judge(&plan(&[edit]).unwrap(), None, direct, proxied);
+            assert_eq!(verdict.ok(), *expected, "row {row}");
+        }
+    }
+
+    #[test]
+    fn a_service_is_not_repointed_at_a_bad_certificate_unless_calls_fail_already() {
+        let plan = plan(&[VIA_SERVICE]).unwrap();
+        assert!(judge(&plan, Some("it has expired"), None, None).is_err());
+        assert!(judge(&plan, Some("it has expired"), failed(Timeout), None).is_ok());
     }
 }

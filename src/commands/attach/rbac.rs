@@ -1,13 +1,13 @@
-//! What an attach's pods may do. These rights are powerful, so every rule names its objects.
+//! The RBAC objects of an attach's pods. Their permissions are powerful, so every rule names its
+//! objects.
 
 use serde_json::{Value, json};
 
 use super::objects::metadata;
-use super::plan::Plan;
+use super::plan::AttachPlan;
 
-use crate::cluster::kinds;
-use crate::cluster::kinds::Kind;
-use crate::session::watch::places;
+use crate::cluster::kinds::{self, Kind};
+use crate::session::undo_record::targets;
 
 fn rule(kind: Kind, names: Value, verbs: &[&str]) -> Value {
     json!({
@@ -20,10 +20,10 @@ fn rule(kind: Kind, names: Value, verbs: &[&str]) -> Value {
 
 /// A service account, with a role and a binding for each scope that has rules.
 fn account(
-    plan: &Plan,
+    plan: &AttachPlan,
     name: &str,
     cluster_wide: Vec<Value>,
-    here: Vec<Value>,
+    namespaced: Vec<Value>,
 ) -> Vec<(Kind, Value)> {
     let namespace = plan.namespace.as_str();
     let mut objects = vec![(
@@ -37,7 +37,7 @@ fn account(
             "",
             cluster_wide,
         ),
-        (kinds::ROLES, kinds::ROLE_BINDINGS, namespace, here),
+        (kinds::ROLES, kinds::ROLE_BINDINGS, namespace, namespaced),
     ] {
         if rules.is_empty() {
             continue;
@@ -51,43 +51,41 @@ fn account(
             json!({"metadata": metadata, "roleRef": reference, "subjects": subjects}),
         ));
     }
-    let labelled = |(kind, object): (Kind, Value)| (kind, kind.labelled(object));
-    objects.into_iter().map(labelled).collect()
+    let complete = |(kind, object): (Kind, Value)| (kind, kind.with_type_meta(object));
+    objects.into_iter().map(complete).collect()
 }
 
-pub fn of_janitor(plan: &Plan, proxies: &[String]) -> Vec<(Kind, Value)> {
+/// The janitor's account. It may undo the session's changes and delete its proxies and its record.
+pub fn of_janitor(plan: &AttachPlan, proxies: &[String]) -> Vec<(Kind, Value)> {
     let record = json!([plan.undo.record_name()]);
     let mut cluster_wide = vec![rule(kinds::VALIDATING, record, &["get", "patch", "delete"])];
-    let mut here = vec![rule(kinds::PODS, json!(proxies), &["get", "delete"])];
-    for place in places(&plan.undo.changes) {
-        let rules = if place.namespace.is_empty() {
+    let mut namespaced = vec![rule(kinds::PODS, json!(proxies), &["get", "delete"])];
+    let changed = targets(&plan.undo.changes);
+    for target in &changed {
+        let rules = if target.namespace.is_empty() {
             &mut cluster_wide
         } else {
-            &mut here
+            &mut namespaced
         };
-        rules.push(rule(place.kind, json!([place.name]), &["get", "patch"]));
+        rules.push(rule(target.kind, json!([target.name]), &["get", "patch"]));
     }
-    for place in places(&plan.undo.changes)
-        .iter()
-        .filter(|_| !plan.undo.copies.is_empty())
-    {
-        let copy = plan.undo.name_of_copy(place.name);
-        cluster_wide.push(rule(place.kind, json!([copy]), &["get", "delete"]));
+    if !plan.undo.copies.is_empty() {
+        for target in &changed {
+            let copy = plan.undo.name_of_copy(target.name);
+            cluster_wide.push(rule(target.kind, json!([copy]), &["get", "delete"]));
+        }
     }
-    account(plan, &plan.name(), cluster_wide, here)
+    account(plan, &plan.name(), cluster_wide, namespaced)
 }
 
-pub fn proxy_account(plan: &Plan) -> String {
+/// The name of the proxies' service account.
+pub fn proxy_account(plan: &AttachPlan) -> String {
     format!("{}-proxy", plan.name())
 }
 
-/// To watch the Secret whose key it serves anyway.
-pub fn of_proxy(plan: &Plan) -> Vec<(Kind, Value)> {
-    let Some(own) = plan
-        .own_certificate
-        .as_ref()
-        .filter(|own| own.can_be_watched)
-    else {
+/// The proxies' account, if they need one. It may watch the Secret whose key they serve anyway.
+pub fn of_proxy(plan: &AttachPlan) -> Vec<(Kind, Value)> {
+    let Some(own) = plan.watched_certificate() else {
         return Vec::new();
     };
     let watch = rule(

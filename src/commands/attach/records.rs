@@ -7,35 +7,41 @@ use std::time::Duration;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
-use kube::Api;
+
 use kube::runtime::{WatchStreamExt, watcher};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::plan::Plan;
+use super::plan::AttachPlan;
 use super::redial;
-use crate::cluster::{Cluster, Object, ServiceFields};
+use crate::cluster::{Cluster, HasMetadata, ServiceFields};
 use crate::pods::logs::{AWAIT_REASON, Follower, Held, History};
 use crate::record::{Cause, Record};
 
-const GATHER: Duration = Duration::from_millis(50);
-const REMEMBERED_PODS: usize = 1000;
+/// The pause between two batches of records to the user.
+const BATCH_INTERVAL: Duration = Duration::from_millis(50);
+/// The most pods of the webhook whose history is kept.
+const MAX_PODS: usize = 1000;
+/// How long a record may take to come out of a pod's log.
+pub const RECORD_DELAY: Duration = Duration::from_secs(1);
 
 /// How many records have come from the proxy.
 #[derive(Default)]
-pub struct Arrivals {
-    /// On the paths of the chosen webhooks.
+pub struct RecordCounts {
+    /// The calls on the paths of the chosen webhooks.
     pub calls: AtomicU64,
+    /// Whether any call has timed out.
     pub has_timeout: AtomicBool,
-    /// Those that show whether the apiserver has dialled anew.
-    pub probes: AtomicU64,
-    /// Held by whoever sends probes and counts them.
-    pub probing: tokio::sync::Mutex<()>,
+    /// Our own calls that show whether the apiserver has dialled anew.
+    pub redial_calls: AtomicU64,
+    /// Held by whoever sends those calls and counts them.
+    pub redial_lock: tokio::sync::Mutex<()>,
 }
 
+/// Sends on the records in the proxy pods' logs, until `done` is cancelled.
 pub async fn read_pod_logs(
     cluster: &Cluster,
-    plan: &Plan,
+    plan: &AttachPlan,
     to: &mpsc::Sender<Record>,
     done: &CancellationToken,
 ) {
@@ -60,13 +66,14 @@ async fn send(to: &mpsc::Sender<Record>, records: Vec<Record>, done: &Cancellati
     }
 }
 
-fn webhook_pods(cluster: &Cluster, plan: &Plan) -> BoxStream<'static, Pod> {
-    let service = plan.situation.backend.service.as_ref();
+/// Yields each of the webhook's pods whenever it changes.
+fn webhook_pods(cluster: &Cluster, plan: &AttachPlan) -> BoxStream<'static, Pod> {
+    let service = plan.state.service();
     let Some((service, selector)) = service.and_then(|found| Some((found, found.pod_selector()?)))
     else {
         return stream::pending().boxed();
     };
-    let api = Api::namespaced(cluster.client.clone(), service.namespace());
+    let api = cluster.api(service.namespace());
     let events = watcher(api, watcher::Config::default().labels_from(&selector));
     events
         .default_backoff()
@@ -79,18 +86,19 @@ fn webhook_pods(cluster: &Cluster, plan: &Plan) -> BoxStream<'static, Pod> {
 /// webhook's pods. The proxy calls them through a Service, so it cannot say which one it had.
 pub async fn relay(
     cluster: &Cluster,
-    plan: &Plan,
-    (mut from, to): (mpsc::Receiver<Record>, &mpsc::Sender<Record>),
-    arrivals: &Arrivals,
+    plan: &AttachPlan,
+    mut from: mpsc::Receiver<Record>,
+    to: &mpsc::Sender<Record>,
+    counts: &RecordCounts,
     done: &CancellationToken,
 ) {
-    let (mut pods, mut histories) = (
-        webhook_pods(cluster, plan),
-        HashMap::<String, History>::new(),
-    );
-    let (mut held, mut tick) = (Held::default(), tokio::time::interval(GATHER));
+    let mut pods = webhook_pods(cluster, plan);
+    let mut histories = HashMap::<String, History>::new();
+    let mut held = Held::default();
+    let mut tick = tokio::time::interval(BATCH_INTERVAL);
+    let redial_budget_ms = Some(redial::call_timeout_seconds(plan) * 1000);
     let paths: Vec<String> = plan
-        .situation
+        .state
         .chosen
         .iter()
         .map(|webhook| webhook.path())
@@ -100,30 +108,34 @@ pub async fn relay(
             biased;
             _ = tick.tick() => {
                 let is_last = done.is_cancelled() && from.is_empty();
-                let max_wait = if is_last || histories.is_empty() { Duration::ZERO } else { AWAIT_REASON };
-                send(to, held.release(max_wait, |record| explain(&histories, record)), done).await;
+                let can_wait = !is_last && !histories.is_empty();
+                let max_wait = if can_wait { AWAIT_REASON } else { Duration::ZERO };
+                let batch = held.release(max_wait, |record| explain(&histories, record));
+                send(to, batch, done).await;
                 if is_last {
                     return;
                 }
             }
-            Some(pod) = pods.next(), if histories.len() < REMEMBERED_PODS => {
+            Some(pod) = pods.next(), if histories.len() < MAX_PODS => {
                 histories.entry(pod.name().into()).or_default().update(&pod);
             }
             Some(record) = from.recv(), if held.has_space() => {
                 if record.is_own_probe() {
-                    let is_redial = record.timing.budget_ms == Some(redial::call_timeout(plan) * 1000);
-                    arrivals.probes.fetch_add(is_redial.into(), Relaxed);
+                    let is_redial = record.timing.budget_ms == redial_budget_ms;
+                    counts.redial_calls.fetch_add(is_redial.into(), Relaxed);
                     continue;
                 }
                 let is_chosen = record.path.as_ref().is_none_or(|path| paths.contains(path));
-                arrivals.calls.fetch_add(is_chosen.into(), Relaxed);
-                arrivals.has_timeout.fetch_or(record.cause == Some(Cause::Timeout), Relaxed);
+                counts.calls.fetch_add(is_chosen.into(), Relaxed);
+                counts.has_timeout.fetch_or(record.cause == Some(Cause::Timeout), Relaxed);
                 held.add(record);
             }
         }
     }
 }
 
+/// What happened to any pod of the webhook that could explain this failure. An exit during the call
+/// comes first.
 fn explain(histories: &HashMap<String, History>, record: &Record) -> Option<String> {
     let events = histories
         .iter()

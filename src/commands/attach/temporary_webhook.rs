@@ -1,70 +1,90 @@
 //! Webhooks of ours that match only our own labelled dry runs of a ConfigMap.
+//!
+//! Each dry run is labelled with the session and a case, by which it chooses the webhooks to call.
 
 use std::time::Duration;
 
-use anyhow::Result;
-use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use super::plan::Plan;
-use crate::cluster::kinds;
-use crate::cluster::kinds::Kind;
-use crate::cluster::{ApiError, Cluster, Labels};
+use super::plan::AttachPlan;
+use crate::cluster::kinds::{self, Kind};
+use crate::cluster::{ApiError, Cluster};
 use crate::record::PROBE_NAME;
-use crate::session::guard::Guard;
-use crate::webhooks::AKS_ENFORCER_OFF;
+use crate::session::guard::SessionGuard;
+use crate::webhooks::dry_run::{DryRun, DryRunOptions};
+use crate::webhooks::{OwnObject, OwnWebhook};
 
-const LABEL: &str = "webhook-tap/probe";
-const CALL_TIMEOUT: Duration = Duration::from_secs(2);
-/// It cuts short a hanging webhook that is called before ours.
+/// The label of our dry runs.
+const CASE_LABEL: &str = "webhook-tap/probe";
+/// The `timeoutSeconds` of a temporary webhook.
+const CALL_TIMEOUT_SECONDS: u64 = 2;
+/// The usual timeout of a whole dry run. It cuts short a hanging webhook that is called before ours.
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
-fn labels(plan: &Plan, case: &str) -> Labels {
-    [(LABEL.into(), format!("{}-{case}", plan.undo.session))].into()
+fn label_value(plan: &AttachPlan, case: &str) -> String {
+    format!("{}-{case}", plan.undo.session)
 }
 
-/// `NAME.probe.webhook-tap.invalid`, called for the dry runs of these cases.
-pub fn webhook(plan: &Plan, name: &str, client_config: &Value, cases: &[&str]) -> Value {
-    let values: Vec<String> = cases
-        .iter()
-        .flat_map(|case| labels(plan, case).into_values())
-        .collect();
-    json!({
-        "name": format!("{name}.probe.webhook-tap.invalid"),
-        "clientConfig": client_config,
-        "rules": [{"operations": ["CREATE"], "apiGroups": [""], "apiVersions": ["v1"], "resources": ["configmaps"]}],
-        "objectSelector": {"matchExpressions": [{"key": LABEL, "operator": "In", "values": values}]},
-        "admissionReviewVersions": [plan.webhook().review_version()],
-        "sideEffects": "None",
-        "failurePolicy": "Fail",
-        "timeoutSeconds": CALL_TIMEOUT.as_secs(),
-    })
+/// The name under which the apiserver knows a temporary webhook.
+pub fn full_name(name: &str) -> String {
+    format!("{name}.probe.webhook-tap.invalid")
 }
 
-pub async fn register(guard: &Guard, kind: Kind, name: &str, webhooks: Vec<Value>) -> Result<()> {
-    let metadata = json!({
-        "name": name,
-        "annotations": {AKS_ENFORCER_OFF: "true"},
-        "ownerReferences": [guard.entry.owner_reference()],
+/// A webhook that is called for the dry runs of these cases.
+pub fn entry(plan: &AttachPlan, name: &str, client_config: &Value, cases: &[&str]) -> Value {
+    let values: Vec<String> = cases.iter().map(|case| label_value(plan, case)).collect();
+    let selector = json!({"key": CASE_LABEL, "operator": "In", "values": values});
+    let rule = json!({
+        "operations": ["CREATE"],
+        "apiGroups": [""],
+        "apiVersions": ["v1"],
+        "resources": ["configmaps"],
     });
-    let configuration = kind.labelled(json!({"metadata": metadata, "webhooks": webhooks}));
-    guard.cluster.create(kind, &configuration).await?;
+    OwnWebhook::new(&full_name(name), client_config)
+        .field("rules", [rule])
+        .field("objectSelector", json!({"matchExpressions": [selector]}))
+        .field(
+            "admissionReviewVersions",
+            [plan.state.webhook().review_version()],
+        )
+        .field("timeoutSeconds", CALL_TIMEOUT_SECONDS)
+        .build()
+}
+
+/// Creates a configuration of these webhooks, which the undo record owns.
+pub async fn register(
+    guard: &SessionGuard,
+    kind: Kind,
+    name: &str,
+    webhooks: Vec<Value>,
+) -> Result<(), ApiError> {
+    let configuration = OwnObject::new(kind, name)
+        .owned_by(guard.record.owner_reference())
+        .webhooks(webhooks);
+    guard.cluster.create(kind, &configuration.build()).await?;
     Ok(())
 }
 
-/// The apiserver gives it up after `timeout`.
+/// Sends a dry run of this case. The apiserver gives it up after `timeout`.
 pub async fn dry_run(
     cluster: &Cluster,
-    plan: &Plan,
+    plan: &AttachPlan,
     case: &str,
     timeout: Duration,
 ) -> Result<(), ApiError> {
-    let metadata =
-        json!({"name": PROBE_NAME, "namespace": plan.namespace, "labels": labels(plan, case)});
-    let query = format!("&dryRun=All&timeout={}us", timeout.as_micros());
-    let object = json!({"metadata": metadata});
-    let sent = cluster
-        .create_with::<IgnoredAny>(kinds::CONFIG_MAPS, &object, &query)
-        .await;
-    sent.map(drop)
+    let config_map = kinds::CONFIG_MAPS.with_type_meta(json!({"metadata": {
+        "name": PROBE_NAME,
+        "namespace": plan.namespace,
+        "labels": {CASE_LABEL: label_value(plan, case)},
+    }}));
+    let options = DryRunOptions {
+        timeout: Some(timeout),
+        may_retry: true,
+        ..DryRunOptions::default()
+    };
+    DryRun::create(kinds::CONFIG_MAPS, config_map)
+        .submit(cluster, options)
+        .await
+        .object?;
+    Ok(())
 }

@@ -1,56 +1,39 @@
 //! Refusing a webhook whose TLS the proxy could not speak.
 
-use super::options::Options;
-use super::cluster_state::Situation;
-use crate::cluster::Cluster;
-use crate::net::target::Target;
-use crate::record::Cause;
-use crate::tls::Bundle;
-use crate::webhooks::handshake::Server;
-use crate::webhooks::proxy_fit::{Unable, Unfit};
+use anyhow::Result;
 
-/// Before anything is changed. What cannot be tried from here is left to the probe.
+use super::cluster_state::ClusterState;
+use super::options::AttachOptions;
+use crate::cluster::Cluster;
+use crate::webhooks::handshake::WebhookEndpoint;
+
+/// Shakes hands with the webhook as the proxy would, before anything is changed. What cannot be
+/// tried from this machine is left to the probe.
 pub async fn require(
     cluster: &Cluster,
-    situation: &Situation,
-    options: &Options,
-) -> Result<(), Unfit> {
-    let (backend, destination) = (&situation.backend, &situation.destination);
-    let outside = match (&situation.reference, backend.external_name()) {
-        (None, _) => Some(destination.clone()),
-        (_, host) => host.map(|host| Target {
-            host: host.into(),
-            ..destination.clone()
-        }),
-    };
-    let servers = match (&options.local, &outside) {
-        (Some(local), _) if local.upstream.is_some() => return Ok(()),
-        (Some(_), Some(target)) => vec![Server::Address(target)],
+    state: &ClusterState,
+    options: &AttachOptions,
+) -> Result<()> {
+    if options.replaces_upstream() {
+        return Ok(());
+    }
+    let external = state.external_address();
+    let endpoints: Vec<_> = match &external {
+        Some(address) if options.local.is_some() => vec![WebhookEndpoint::Address(address)],
         // A pod may find another server at that address than this machine does.
-        (None, Some(_)) => return Ok(()),
-        (_, None) => backend
+        Some(_) => return Ok(()),
+        None => state
+            .backend
             .ready()
-            .map(|(pod, port)| Server::Pod(pod, port))
-            .collect::<Vec<_>>(),
+            .map(|(pod, port)| WebhookEndpoint::Pod(pod, port))
+            .collect(),
     };
-    let bundle = Bundle::from_pem(&situation.chosen[0].client_config.bundle());
-    let bundle = bundle.unwrap_or_else(|_| Bundle::system());
-    let fit = cluster.require_fit(&servers, &destination.host, Some(&bundle));
-    for reason in fit.await? {
+    let roots = state.webhook().client_config.trust_roots()?;
+    let not_checked = cluster
+        .require_fit(&endpoints, &state.destination.host, Some(&roots))
+        .await?;
+    for reason in not_checked {
         tracing::debug!("only the probe will show whether the proxy can speak to it: {reason}");
     }
     Ok(())
-}
-
-/// If the proxy's answer to the probe says that it cannot speak to the webhook.
-pub fn in_probe(error: &str) -> Option<Unfit> {
-    let said = |cause: Cause| {
-        let (_, rest) = error.split_once(&format!("webhook-tap: {cause}: "))?;
-        Some(cause.because(rest.split(" (trace ").next()?))
-    };
-    Some(Unfit {
-        unable: Unable::Speak,
-        place: "the webhook".into(),
-        failure: said(Cause::TlsIncompatible).or_else(|| said(Cause::CertInvalid))?,
-    })
 }

@@ -1,292 +1,227 @@
-//! Restores when the command cannot. One runs as a process beside the command, and one as a pod
-//! beside the proxies.
+//! The janitor, which undoes a session when its command cannot. One runs as a process beside the
+//! command, and one as a pod beside the proxies. [`JanitorState`] describes its life.
 
 pub mod pipe;
+mod state;
+#[cfg(test)]
+mod state_tests;
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use jiff::Timestamp;
-use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use pipe::Sign;
-use super::liveness::Pulse;
-use super::restore::{delete_all, finish};
+use super::liveness::ProxyLiveness;
+use super::restore::{delete_all, restore_and_clean_up};
 use super::revert_object::LateWrite;
-use super::undo_record::{Entry, HEARTBEAT, JANITOR, State};
-use crate::cluster::{ApiError, Cluster, Object};
+use super::undo_record::{JANITOR_ANNOTATION, SessionState, UndoRecord};
+use crate::cluster::{Cluster, HasMetadata};
+use pipe::{CommandPipe, CommandStatus};
+use state::{
+    JanitorObservation, JanitorState, RecordRead, RestoreReason, WRITE_TIMEOUT, WatchedRecord,
+};
 
-const LOOK: Duration = Duration::from_secs(1);
-/// How long the command may be silent. A proxy inside the command stops when it does.
-const SILENCE_LOCAL: Duration = Duration::from_secs(7);
-const SILENCE_REMOTE: Duration = Duration::from_secs(15);
-/// Whoever began a restore gets this long to finish it.
-const RESTORE_BY_OTHERS: Duration = Duration::from_secs(5);
-/// The apiserver gives up on a write after 34 s.
-const LATE_WRITES: Duration = Duration::from_secs(36);
-/// A janitor beside the command keeps trying for this long while the cluster is out of reach.
-const PERSISTENCE: Duration = Duration::from_secs(24 * 3600);
+/// The pause between two reads of the record.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// The pause while the command is about to write the record.
+const FIRST_POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// How long a read may take before the janitor goes on with the record as it remembers it.
+const READ_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a janitor that is left alone keeps trying while the cluster is out of reach.
+const GIVE_UP_AFTER: Duration = Duration::from_secs(24 * 3600);
 
-pub struct Janitor<'a> {
-    pub cluster: &'a Cluster,
-    pub record: &'a str,
-    pub session: &'a str,
+/// The janitor of one session.
+pub struct Janitor {
+    cluster: Cluster,
+    record_name: String,
+    session: String,
     /// `None` in a pod, which hears of the command only through the record's heartbeat.
-    pub lifeline: Option<watch::Receiver<Sign>>,
-    /// It is told to stop.
-    pub stopping: CancellationToken,
-    /// Takes the reason for a restore that the command should know of.
-    pub tell: &'a dyn Fn(&str),
+    command: Option<CommandPipe>,
+    /// Cancelled by SIGINT or SIGTERM.
+    stopping: CancellationToken,
+    /// When the janitor first noticed that it is abandoned.
+    abandoned_at: Option<Instant>,
+    proxies: ProxyLiveness,
 }
 
-/// What the janitor has seen, besides the record.
-#[derive(Default)]
-struct Evidence {
-    is_released: bool,
-    silent_for: Duration,
-    in_this_state_for: Duration,
-}
-
-#[derive(Debug, PartialEq)]
-enum Reason {
-    Released,
-    Silent,
-    Unfinished,
-    Expired,
-    ProxyDied,
-}
-
-impl Reason {
-    fn of(entry: &Entry, evidence: &Evidence, now: Timestamp) -> Option<Self> {
-        let silence = if entry.undo.proxies.is_empty() {
-            SILENCE_LOCAL
-        } else {
-            SILENCE_REMOTE
-        };
-        match entry.state {
-            _ if evidence.is_released => Some(Self::Released),
-            _ if evidence.silent_for > silence => Some(Self::Silent),
-            // Whoever restored is cleaning up.
-            State::Restored => None,
-            State::Ending => {
-                (evidence.in_this_state_for > RESTORE_BY_OTHERS).then_some(Self::Unfinished)
-            }
-            // A moment late, so that a command that is alive comes first.
-            _ => (entry.expires + LOOK < now).then_some(Self::Expired),
+impl Janitor {
+    pub fn new(
+        cluster: Cluster,
+        record_name: String,
+        session: String,
+        command: Option<CommandPipe>,
+        stopping: CancellationToken,
+    ) -> Self {
+        Self {
+            cluster,
+            record_name,
+            session,
+            command,
+            stopping,
+            abandoned_at: None,
+            proxies: ProxyLiveness::default(),
         }
     }
 
-    fn as_str(&self) -> &'static str {
-        match self {
-            Self::Released => "the command has gone, or the janitor is stopping",
-            Self::Silent => "the command has fallen silent",
-            Self::Unfinished => "a restore was begun",
-            Self::Expired => "the time is up",
-            Self::ProxyDied => "the proxy has died",
-        }
-    }
-}
-
-impl Janitor<'_> {
-    pub async fn run(&self) -> Result<()> {
-        match self.until_restored().await? {
-            Some(entry) if self.lifeline.is_some() && !entry.undo.copies.is_empty() => {
-                self.sweep(&entry).await
-            }
-            _ => {}
+    /// Runs until the session is undone, by this janitor or by anyone else.
+    pub async fn run(mut self) -> Result<()> {
+        let mut state = JanitorState::AwaitingRecord;
+        while !matches!(state, JanitorState::Done) {
+            state = self.step(state).await?;
         }
         Ok(())
     }
 
-    fn sign(&self) -> Option<Sign> {
-        Some(*self.lifeline.as_ref()?.borrow())
-    }
-
-    fn is_released(&self) -> bool {
-        self.stopping.is_cancelled() || self.sign() == Some(Sign::Gone)
-    }
-
-    /// Waits, but not past the command's end.
-    async fn pause(&self, length: Duration) {
-        let mut lifeline = self.lifeline.clone();
-        let has_left = async {
-            lifeline
-                .as_mut()?
-                .wait_for(|sign| !matches!(sign, Sign::HeardAt(_)))
-                .await
-                .ok()
-                .map(drop)
-        };
-        let is_new = !self.is_released();
-        tokio::select! {
-            () = sleep(length) => {}
-            () = self.stopping.cancelled(), if is_new => {}
-            Some(()) = has_left, if is_new => {}
-        }
-    }
-
-    /// Returns the record as it was last seen, unless the command has seen to everything.
-    async fn until_restored(&self) -> Result<Option<Entry>> {
-        let (cluster, in_cluster) = (self.cluster, self.lifeline.is_none());
-        let (mut last, mut pulse, mut released_at) = (None::<Entry>, Pulse::default(), None);
-        let (mut heartbeat_at, mut state_since) = (Instant::now(), Instant::now());
-        loop {
-            self.pause(if last.is_some() || released_at.is_some() {
-                LOOK
-            } else {
-                LOOK / 10
-            })
-            .await;
-            released_at = released_at.or(self.is_released().then(Instant::now));
-            let released_for = released_at.map_or(Duration::ZERO, |at| at.elapsed());
-            if released_for > PERSISTENCE {
-                bail!("gave up on reaching the cluster");
+    /// Does the work of one state, and returns the next.
+    async fn step(&mut self, state: JanitorState) -> Result<JanitorState> {
+        Ok(match state {
+            JanitorState::AwaitingRecord => {
+                let is_abandoned = self.abandoned_at.is_some();
+                self.pause(if is_abandoned {
+                    POLL_INTERVAL
+                } else {
+                    FIRST_POLL_INTERVAL
+                })
+                .await;
+                // With no record to remember, there is nothing to do but wait for the answer.
+                let seen = self.observe(GIVE_UP_AFTER).await?;
+                self.with_pod_duties(JanitorState::after_read(None, &seen))
+                    .await
             }
-            let asked = Instant::now();
-            // With no earlier sight of the record there is nothing to do but wait for it.
-            let max_wait = if last.is_some() {
-                5 * LOOK
-            } else {
-                PERSISTENCE
-            };
-            let found = timeout(max_wait, Entry::fetch(cluster, self.record, self.session)).await;
-            if self.sign() == Some(Sign::Dismissed) {
-                return Ok(None);
+            JanitorState::Watching(watched) => {
+                self.pause(POLL_INTERVAL).await;
+                let seen = self.observe(READ_TIMEOUT).await?;
+                self.with_pod_duties(JanitorState::after_read(Some(watched), &seen))
+                    .await
             }
-            // While the apiserver is away or slow, the command cannot be heard through it.
-            if !matches!(found, Ok(Ok(_))) || asked.elapsed() > 2 * LOOK {
-                heartbeat_at = Instant::now();
-            }
-            let entry = match (found, &last) {
-                (Ok(Ok(Some(entry))), _) => entry,
-                // If it was deleted by hand, what we remember still undoes it.
-                (Ok(Ok(None)), Some(earlier)) => {
-                    match finish(cluster, earlier, LateWrite::RuledOut).await {
-                        Ok(()) => return Ok(last),
-                        Err(_) => continue,
+            JanitorState::Restoring(watched, reason) => {
+                match self.restore(&watched, reason).await {
+                    Ok(()) => JanitorState::after_restore(watched.record, self.is_pod()),
+                    Err(error) => {
+                        tracing::warn!("{error:#}; trying again");
+                        JanitorState::Watching(watched)
                     }
                 }
-                // The record may have been on its way when the command died.
-                (Ok(Ok(None)), None) if released_for > LATE_WRITES => return Ok(None),
-                // Its rights were deleted with everything else.
-                (
-                    Ok(Err(ApiError {
-                        code: Some(401 | 403),
-                        ..
-                    })),
-                    _,
-                ) if in_cluster && released_at.is_some() => return Ok(None),
-                // A slow apiserver may still take the restoring write.
-                (_, Some(earlier)) => earlier.clone(),
-                (_, None) => continue,
-            };
-            let earlier = last.replace(entry.clone());
-            if earlier
-                .as_ref()
-                .is_none_or(|earlier| earlier.annotation(HEARTBEAT) != entry.annotation(HEARTBEAT))
-            {
-                heartbeat_at = Instant::now();
             }
-            if earlier.is_none_or(|earlier| earlier.state != entry.state) {
-                state_since = Instant::now();
+            JanitorState::AwaitingCommandExit(record) => {
+                if self.is_abandoned() {
+                    let until = Instant::now() + WRITE_TIMEOUT;
+                    JanitorState::DeletingLateCopies { record, until }
+                } else if self.command_status() == Some(CommandStatus::Finished) {
+                    JanitorState::Done
+                } else {
+                    self.pause(POLL_INTERVAL).await;
+                    JanitorState::AwaitingCommandExit(record)
+                }
             }
-            if in_cluster && entry.state == State::Restored && released_at.is_some() {
-                return Ok(None);
+            JanitorState::DeletingLateCopies { record, until } => {
+                if Instant::now() >= until || self.stopping.is_cancelled() {
+                    JanitorState::Done
+                } else {
+                    let _ = delete_all(&self.cluster, &record, &record.undo.copies).await;
+                    sleep(POLL_INTERVAL).await;
+                    JanitorState::DeletingLateCopies { record, until }
+                }
             }
-            if in_cluster && entry.annotation(JANITOR).is_none() {
-                let _ = entry
-                    .annotate(cluster, None, &[(JANITOR, "watching".into())])
-                    .await;
-            }
-            let heard_at = if let Some(Sign::HeardAt(at)) = self.sign() {
-                at
-            } else {
-                heartbeat_at
-            };
-            let evidence = Evidence {
-                is_released: released_at.is_some(),
-                silent_for: heard_at.elapsed(),
-                in_this_state_for: state_since.elapsed(),
-            };
-            let mut reason = Reason::of(&entry, &evidence, Timestamp::now());
-            if in_cluster && entry.state == State::Switched && reason.is_none() {
-                reason = (!pulse.any_alive(cluster, &entry.undo.proxies).await)
-                    .then_some(Reason::ProxyDied);
-            }
-            let Some(reason) = reason else { continue };
-            tracing::info!("restoring, since {}", reason.as_str());
-            if reason == Reason::Silent && entry.state <= State::Switched {
-                (self.tell)("this command had stopped responding");
-            }
-            match finish(cluster, &entry, LateWrite::Possible).await {
-                Ok(()) => return Ok(last),
-                Err(error) => tracing::warn!("{error:#}; trying again"),
+            JanitorState::Done => JanitorState::Done,
+        })
+    }
+
+    fn is_pod(&self) -> bool {
+        self.command.is_none()
+    }
+
+    fn command_status(&self) -> Option<CommandStatus> {
+        self.command.as_ref().map(CommandPipe::status)
+    }
+
+    /// Whether the command has exited without finishing, or the janitor has been told to stop.
+    fn is_abandoned(&self) -> bool {
+        self.stopping.is_cancelled() || self.command_status() == Some(CommandStatus::Exited)
+    }
+
+    /// Sleeps, but wakes early if the command ends or the janitor is told to stop meanwhile.
+    async fn pause(&self, length: Duration) {
+        if self.is_abandoned() {
+            return sleep(length).await;
+        }
+        let sleeping = self.stopping.run_until_cancelled(sleep(length));
+        match &self.command {
+            Some(command) => tokio::select! {
+                _ = sleeping => {}
+                () = command.until_closed() => {}
+            },
+            None => {
+                sleeping.await;
             }
         }
     }
 
-    /// No fence stops the creation of a copy, so it looks for one until none can arrive any more.
-    async fn sweep(&self, entry: &Entry) {
-        while !self.is_released() {
-            if self.sign() == Some(Sign::Dismissed) {
-                return;
-            }
-            self.pause(LOOK).await;
+    /// Reads the record, and gathers all else that decides the next state.
+    async fn observe(&mut self, read_timeout: Duration) -> Result<JanitorObservation> {
+        if self.is_abandoned() {
+            self.abandoned_at.get_or_insert_with(Instant::now);
+        }
+        let abandoned_for = self.abandoned_at.map(|at| at.elapsed());
+        if abandoned_for > Some(GIVE_UP_AFTER) {
+            bail!("gave up on reaching the cluster");
         }
         let start = Instant::now();
-        while start.elapsed() < LATE_WRITES && !self.stopping.is_cancelled() {
-            let _ = delete_all(self.cluster, entry, &entry.undo.copies).await;
-            sleep(LOOK).await;
-        }
+        let fetch = UndoRecord::fetch(&self.cluster, &self.record_name, &self.session);
+        let read = match timeout(read_timeout, fetch).await {
+            Ok(Ok(Some(record))) => RecordRead::Found(record.into()),
+            Ok(Ok(None)) => RecordRead::NotFound,
+            Ok(Err(error)) if matches!(error.code, Some(401 | 403)) => RecordRead::Forbidden,
+            Ok(Err(_)) | Err(_) => RecordRead::Failed,
+        };
+        Ok(JanitorObservation {
+            read,
+            read_took: start.elapsed(),
+            command: self.command_status(),
+            abandoned_for,
+            at: Instant::now(),
+            now: Timestamp::now(),
+        })
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::session::undo_record::{Kind, Undo};
-
-    #[test]
-    fn it_steps_in_only_when_nobody_else_will() {
-        let seconds = Duration::from_secs;
-        let silent = |length| Evidence {
-            silent_for: seconds(length),
-            ..Evidence::default()
+    /// Does what only a watching pod does: it shows the command that it runs, and turns to
+    /// `Restoring` if every proxy has died. Any other state is returned as it is.
+    async fn with_pod_duties(&mut self, state: JanitorState) -> JanitorState {
+        let watched = match state {
+            JanitorState::Watching(watched) if self.is_pod() => watched,
+            other => return other,
         };
-        let stuck = Evidence {
-            in_this_state_for: seconds(6),
-            ..Evidence::default()
-        };
-        let released = Evidence {
-            is_released: true,
-            ..Evidence::default()
-        };
-        for (state, evidence, overdue, expected) in [
-            (State::Switched, silent(6), 0, None),
-            (State::Switched, silent(8), 0, Some(Reason::Silent)),
-            (State::Switched, silent(0), 2, Some(Reason::Expired)),
-            (State::Ending, silent(0), 2, None),
-            (State::Ending, stuck, 0, Some(Reason::Unfinished)),
-            (State::Restored, silent(0), 60, None),
-            (State::Restored, released, 0, Some(Reason::Released)),
-        ] {
-            let undo = Undo::new(
-                Kind::Bypass,
-                "1".into(),
-                String::new(),
-                Vec::new(),
-                Vec::new(),
-            );
-            let entry = Entry {
-                undo,
-                state,
-                expires: Timestamp::UNIX_EPOCH,
-                metadata: Default::default(),
-            };
-            let now = entry.expires + seconds(overdue);
-            assert_eq!(Reason::of(&entry, &evidence, now), expected, "{state}");
+        let record = &watched.record;
+        if record.annotation(JANITOR_ANNOTATION).is_none() {
+            let running = [(JANITOR_ANNOTATION, "watching".into())];
+            let _ = record.annotate(&self.cluster, None, &running).await;
         }
+        if record.state == SessionState::Switched
+            && !self
+                .proxies
+                .any_alive(&self.cluster, &record.undo.proxies)
+                .await
+        {
+            return JanitorState::Restoring(watched, RestoreReason::ProxyDied);
+        }
+        JanitorState::Watching(watched)
+    }
+
+    async fn restore(&self, watched: &WatchedRecord, reason: RestoreReason) -> Result<()> {
+        let record = &watched.record;
+        if reason == RestoreReason::RecordDeleted {
+            // This is also how a session ends that someone else has undone, so nothing is logged.
+            return restore_and_clean_up(&self.cluster, record, LateWrite::RuledOut).await;
+        }
+        tracing::info!("restoring, since {reason}");
+        if let Some(command) = &self.command
+            && reason == RestoreReason::CommandSilent
+            && record.state <= SessionState::Switched
+        {
+            command.report_silence();
+        }
+        restore_and_clean_up(&self.cluster, record, LateWrite::Possible).await
     }
 }

@@ -1,39 +1,55 @@
-//! The undo record. It is an annotated ValidatingWebhookConfiguration with no webhooks, because a
-//! dead catch-all webhook can block a write to anything else. It owns all that we create.
+//! The undo record: all that is needed to take a session's changes back, stored in the cluster.
+//!
+//! It is an annotated ValidatingWebhookConfiguration with no webhooks, because a dead catch-all
+//! webhook can block a write to anything else. It owns all that a session creates, except copies
+//! of webhook configurations.
 
 mod change;
+mod format;
 mod orphans;
+mod overlap;
+mod plan;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use jiff::Timestamp;
+
 use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::cluster::kinds::{MUTATING, VALIDATING};
-use crate::cluster::{ApiError, Cluster, Object, suggest};
-use crate::webhooks::WebhookId;
-use crate::webhooks::{AKS_ENFORCER_OFF, Configuration};
-
-use crate::record::WebhookType;
+use crate::cluster::{ApiError, Cluster, HasMetadata};
+use crate::util::json_pointer::JsonPointer;
 use crate::util::string_enum;
-use crate::util::text::shell_word;
-pub use change::*;
+use crate::webhooks::WebhookConfiguration;
+pub use change::{
+    AddedServicePort, CONDITION_PREFIX, Change, ChangePhase, ClientConfigChange, ObjectField,
+    Reversion, SelectorChange, ServiceReferenceChange, SkipCondition, by_object, targets,
+};
+pub use overlap::refuse_overlap;
+pub use plan::{UndoPlan, new_session_id};
 
-const NEWEST_VERSION: u32 = 2;
-/// A copy named after this sorts before every configuration that anyone uses.
-const BEFORE_ALL: &str = "0";
-const LABEL: &str = "webhook-tap/undo";
-const RECORD: &str = "webhook-tap/undo";
-pub const STATE: &str = "webhook-tap/state";
-pub const EXPIRES: &str = "webhook-tap/expires";
-pub const HEARTBEAT: &str = "webhook-tap/heartbeat";
-/// Set by the janitor in the cluster, to show that it runs and has its rights.
-pub const JANITOR: &str = "webhook-tap/janitor";
+pub use {SessionKind as Kind, UndoPlan as Undo, UndoRecord as Entry}; // TRANSITIONAL: use the left names
+pub use {new_session_id as new_session, records_in as entries_in}; // TRANSITIONAL: use the left names
+
+/// The label whose value is the id of the session that an object belongs to.
+pub const SESSION_LABEL: &str = "webhook-tap/session";
+/// The label that marks a configuration as an undo record.
+const RECORD_LABEL: &str = "webhook-tap/undo";
+/// The annotation that holds the [`UndoPlan`]. It never changes.
+const PLAN_ANNOTATION: &str = "webhook-tap/undo";
+/// The annotation that holds the [`SessionState`].
+pub const STATE_ANNOTATION: &str = "webhook-tap/state";
+/// The annotation that holds the time after which a janitor restores.
+pub const EXPIRES_ANNOTATION: &str = "webhook-tap/expires";
+/// The annotation that the command keeps changing, to show the janitor pod that it is alive.
+pub const HEARTBEAT_ANNOTATION: &str = "webhook-tap/heartbeat";
+/// The annotation that the janitor pod sets, to show that it runs and has its permissions.
+pub const JANITOR_ANNOTATION: &str = "webhook-tap/janitor";
 
 string_enum! {
-    Kind {
+    /// The command that began a session.
+    SessionKind {
         Attach = "attach",
         Bypass = "bypass",
         Trace = "trace",
@@ -41,8 +57,11 @@ string_enum! {
 }
 
 string_enum! {
-    State {
+    /// How far a session has got, as its record tells everyone. The states come in this order.
+    SessionState {
+        /// No call has been moved yet.
         Preparing = "preparing",
+        /// The changes that move calls are made, or are about to be.
         Switched = "switched",
         /// Someone has begun to restore, so nobody may switch any more.
         Ending = "ending",
@@ -51,151 +70,26 @@ string_enum! {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Undo {
-    pub version: u32,
-    pub kind: Kind,
-    /// Tells this run from an earlier or later one with a record of the same name.
-    pub session: String,
-    pub by: String,
-    pub webhooks: Vec<WebhookId>,
-    /// The Service that the webhooks are called at, as `NS/NAME`.
-    pub service: Option<String>,
-    pub changes: Vec<Change>,
-    /// The API paths of the proxy pods, and of everything else that is created.
-    pub proxies: Vec<String>,
-    pub created: Vec<String>,
-    /// Those of the configurations that take the calls which our conditions skip. They have no
-    /// owner: if the record were deleted by hand, the conditions must not outlive them.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub copies: Vec<String>,
-}
-
-impl Undo {
-    pub fn new(
-        kind: Kind,
-        session: String,
-        by: String,
-        webhooks: Vec<WebhookId>,
-        changes: Vec<Change>,
-    ) -> Self {
-        Self {
-            version: NEWEST_VERSION,
-            kind,
-            session,
-            by,
-            webhooks,
-            service: None,
-            changes,
-            proxies: Vec::new(),
-            created: Vec::new(),
-            copies: Vec::new(),
-        }
-    }
-
-    /// A trace changes nothing. All that it creates is listed in `copies`.
-    pub fn of_trace(session: &str, by: String) -> Self {
-        let mut undo = Self::new(Kind::Trace, session.into(), by, Vec::new(), Vec::new());
-        let name = undo.name_of_copy(BEFORE_ALL);
-        undo.webhooks.push(WebhookId {
-            webhook_type: WebhookType::Mutating,
-            configuration: name.clone(),
-            name,
-        });
-        undo
-    }
-
-    /// The same for the same target, so that of two commands at once only one can create it.
-    pub fn record_name(&self) -> String {
-        let target = self
-            .service
-            .clone()
-            .unwrap_or_else(|| json!(self.webhooks.first()).to_string());
-        let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, target.as_bytes());
-        format!(
-            "webhook-tap-{}-{}",
-            self.kind,
-            digest.as_ref()[..5]
-                .iter()
-                .map(|byte| format!("{byte:02x}"))
-                .collect::<String>()
-        )
-    }
-
-    /// What the names of the objects that this session creates are made from.
-    pub fn object_name(&self) -> String {
-        format!("webhook-tap-{}", self.session)
-    }
-
-    /// No character of a name sorts before the dash, so the copy is called right after the original.
-    pub fn name_of_copy(&self, original: &str) -> String {
-        format!("{original}--{}", self.object_name())
-    }
-
-    pub fn record(&self, expires: Timestamp) -> Value {
-        // The oldest version that holds it, so that an older `detach` or janitor can undo it too.
-        let version = self
-            .changes
-            .iter()
-            .map(Change::since_version)
-            .chain((self.kind == Kind::Trace).then_some(2))
-            .max()
-            .unwrap_or(1);
-        let undo = Self {
-            version,
-            ..self.clone()
-        };
-        let annotations = json!({
-            RECORD: json!(undo).to_string(),
-            AKS_ENFORCER_OFF: "true",
-            STATE: State::Preparing,
-            EXPIRES: expires,
-            HEARTBEAT: Timestamp::now(),
-        });
-        VALIDATING.labelled(
-            json!({"metadata": {"name": self.record_name(), "labels": {LABEL: self.kind}, "annotations": annotations}}),
-        )
-    }
-
-    pub fn changes_of(&self, step: Step) -> Vec<Change> {
-        let changes = self.changes.iter().filter(|change| change.step() == step);
-        changes.cloned().collect()
-    }
-
-    pub fn by_hand(&self, cluster: &Cluster) -> Vec<String> {
-        let mut commands: Vec<_> = self
-            .changes
-            .iter()
-            .map(|change| change.undo_by_hand())
-            .collect();
-        for path in &self.copies {
-            commands.push(format!("kubectl delete --raw {}", shell_word(path)));
-        }
-        commands.push(format!(
-            "kubectl delete validatingwebhookconfiguration {}",
-            self.record_name()
-        ));
-        commands
-            .iter()
-            .map(|command| cluster.aim(command))
-            .collect()
-    }
-}
-
-pub fn new_session() -> String {
-    format!("{:08x}", fastrand::u32(..))
-}
-
-/// A record as it stands in the cluster.
+/// An undo record as it stood in the cluster when it was read.
 #[derive(Clone, Debug)]
-pub struct Entry {
-    pub undo: Undo,
-    pub state: State,
+pub struct UndoRecord {
+    pub undo: UndoPlan,
+    pub state: SessionState,
     pub expires: Timestamp,
     pub metadata: ObjectMeta,
 }
 
-impl Object for Entry {
+/// An undo record whose plan this build cannot read.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the undo record {name} is damaged or from a newer webhook-tap; upgrade, or read its \
+     annotation {PLAN_ANNOTATION} and undo it by hand"
+)]
+pub struct UnreadableRecord {
+    name: String,
+}
+
+impl HasMetadata for UndoRecord {
     fn meta(&self) -> &ObjectMeta {
         &self.metadata
     }
@@ -205,29 +99,27 @@ impl Object for Entry {
     }
 }
 
-impl Entry {
-    /// `None` for a configuration that is no record of ours.
-    pub fn read(object: &impl Object) -> Option<Result<Self>> {
-        let annotation = |key: &str| object.annotation(key);
-        Some(match serde_json::from_str::<Undo>(annotation(RECORD)?) {
-            Ok(undo) if (1..=NEWEST_VERSION).contains(&undo.version) => Ok(Self {
-                undo,
-                state: annotation(STATE)
-                    .and_then(|state| state.parse().ok())
-                    .unwrap_or(State::Switched),
-                expires: annotation(EXPIRES)
-                    .and_then(|time| time.parse().ok())
-                    .unwrap_or_default(),
-                metadata: object.meta().clone(),
-            }),
-            _ => Err(anyhow::anyhow!(
-                "the undo record {} is damaged or from a newer webhook-tap; upgrade, or read its annotation {RECORD} and undo it by hand",
-                object.name()
-            )),
-        })
+impl UndoRecord {
+    /// Reads the record that a configuration holds. `None` if it is no record of ours.
+    ///
+    /// A missing state or expiry is read as switched and overdue, so that someone undoes it.
+    pub fn read(object: &impl HasMetadata) -> Option<Result<Self, UnreadableRecord>> {
+        let Some(undo) = format::decode(object.annotation(PLAN_ANNOTATION)?) else {
+            let name = object.name().into();
+            return Some(Err(UnreadableRecord { name }));
+        };
+        let annotation = |key| object.annotation(key).unwrap_or_default();
+        Some(Ok(Self {
+            undo,
+            state: annotation(STATE_ANNOTATION)
+                .parse()
+                .unwrap_or(SessionState::Switched),
+            expires: annotation(EXPIRES_ANNOTATION).parse().unwrap_or_default(),
+            metadata: object.meta().clone(),
+        }))
     }
 
-    /// `None` once this session's record has gone.
+    /// Gets one session's record. `None` once it has gone, even if a later session has its name.
     pub async fn fetch(
         cluster: &Cluster,
         name: &str,
@@ -236,36 +128,41 @@ impl Entry {
         let object = cluster
             .get::<ValidatingWebhookConfiguration>("", name)
             .await?;
-        Ok(object
-            .as_ref()
-            .and_then(Self::read)
-            .and_then(Result::ok)
-            .filter(|entry| entry.undo.session == session))
+        let record = object.as_ref().and_then(Self::read).and_then(Result::ok);
+        Ok(record.filter(|record| record.undo.session == session))
     }
 
+    /// Gets this record as it is now. `None` once it has gone.
+    pub async fn fetch_again(&self, cluster: &Cluster) -> Result<Option<Self>, ApiError> {
+        Self::fetch(cluster, self.name(), &self.undo.session).await
+    }
+
+    /// Whether it should have been restored by now.
     pub fn is_overdue(&self) -> bool {
-        self.state != State::Restored && self.expires < Timestamp::now()
+        self.state != SessionState::Restored && self.expires < Timestamp::now()
     }
 
-    /// False if the record has gone or is another session's by now, or is not in the state `only_in`.
+    /// Sets annotations on the record. Returns false, and sets none, if the record has gone, is
+    /// another session's by now, or is not in the state `only_in`.
     pub async fn annotate(
         &self,
         cluster: &Cluster,
-        only_in: Option<State>,
+        only_in: Option<SessionState>,
         annotations: &[(&str, Value)],
     ) -> Result<bool, ApiError> {
-        let step = |op: &str, key: &str, value: Value| {
-            let path = format!("/metadata/annotations/{}", key.replace('/', "~1"));
-            json!({"op": op, "path": path, "value": value})
+        let operation = |op: &str, key: &str, value: Value| {
+            let path = JsonPointer::from_keys(["metadata", "annotations", key]);
+            json!({"op": op, "path": &*path, "value": value})
         };
-        // Not by uid, which `kubectl replace --force` changes.
-        let mut patch = vec![step("test", RECORD, self.annotation(RECORD).into())];
-        patch.extend(only_in.map(|state| step("test", STATE, json!(state))));
-        patch.extend(
-            annotations
-                .iter()
-                .map(|(key, value)| step("add", key, value.clone())),
-        );
+        // The plan identifies the record. Its uid does not, since `kubectl replace --force` changes it.
+        let plan = self.annotation(PLAN_ANNOTATION);
+        let mut patch = vec![operation("test", PLAN_ANNOTATION, plan.into())];
+        if let Some(state) = only_in {
+            patch.push(operation("test", STATE_ANNOTATION, json!(state)));
+        }
+        for (key, value) in annotations {
+            patch.push(operation("add", key, value.clone()));
+        }
         match cluster
             .patch(VALIDATING, "", self.name(), &patch.into())
             .await
@@ -276,10 +173,17 @@ impl Entry {
         }
     }
 
-    pub async fn set_state(&self, cluster: &Cluster, state: State) -> Result<bool, ApiError> {
-        self.annotate(cluster, None, &[(STATE, json!(state))]).await
+    /// Stores a new state. Returns false if the record has gone.
+    pub async fn set_state(
+        &self,
+        cluster: &Cluster,
+        state: SessionState,
+    ) -> Result<bool, ApiError> {
+        self.annotate(cluster, None, &[(STATE_ANNOTATION, json!(state))])
+            .await
     }
 
+    /// The `ownerReference` by which the garbage collector deletes an object with this record.
     pub fn owner_reference(&self) -> Value {
         json!({
             "apiVersion": VALIDATING.api_version,
@@ -290,72 +194,61 @@ impl Entry {
     }
 }
 
-/// Every record or why it cannot be read, and a stand-in for each that was lost.
-pub async fn entries(cluster: &Cluster) -> Result<Vec<Result<Entry>>> {
-    // The records come last, so that one which was written meanwhile is not missed.
+/// Lists the cluster's configurations, and returns [`records_in`] them.
+pub async fn list(
+    cluster: &Cluster,
+) -> Result<Vec<Result<UndoRecord, UnreadableRecord>>, ApiError> {
+    // The records are listed last, so that one which was written meanwhile is not missed.
     let mut objects = match cluster.list_json(MUTATING, "", "").await {
         Err(error) if error.code == Some(403) => Vec::new(),
         listed => listed?,
     };
     objects.extend(cluster.list_json(VALIDATING, "", "").await?);
-    let configurations: Vec<_> = objects.iter().filter_map(Configuration::read).collect();
-    Ok(entries_in(&configurations))
-}
-
-pub fn entries_in(configurations: &[Configuration]) -> Vec<Result<Entry>> {
-    let is_record =
-        |found: &&Configuration| found.kind == VALIDATING && found.labels().contains_key(LABEL);
-    let mut entries: Vec<_> = configurations
+    let configurations: Vec<_> = objects
         .iter()
-        .filter(is_record)
-        .filter_map(Entry::read)
+        .filter_map(WebhookConfiguration::read)
         .collect();
-    // One that cannot be read may be the one that they belong to.
-    if entries.iter().all(Result::is_ok) {
-        let sessions: Vec<&str> = entries
-            .iter()
-            .flatten()
-            .map(|entry| entry.undo.session.as_str())
-            .collect();
-        let orphans = orphans::find(configurations, &sessions);
-        entries.extend(orphans.into_iter().map(Ok));
-    }
-    entries
+    Ok(records_in(&configurations))
 }
 
-/// Two changes of one kind to one webhook would each take the other's for the original.
-pub fn refuse_overlap(
-    others: &[Entry],
-    kind: Kind,
-    webhooks: &[WebhookId],
-    service: Option<&str>,
-) -> Result<()> {
-    for other in others.iter().filter(|other| other.undo.kind == kind) {
-        let shares_service = service.is_some() && other.undo.service.as_deref() == service;
-        if let Some(WebhookId { name, .. }) = other
-            .undo
-            .webhooks
-            .iter()
-            .find(|webhook| shares_service || webhooks.contains(webhook))
-        {
-            let through = if shares_service {
-                " on the same Service"
-            } else {
-                ""
-            };
-            let detach = suggest(&format!("detach {}", shell_word(name)));
-            if other.state == State::Restored {
-                bail!(
-                    "{}'s {kind} of {name}{through} is restored but still cleaning up; wait, or finish it with `{detach}`",
-                    other.undo.by
-                );
-            }
-            bail!(
-                "{} already has a {kind} of {name}{through} active, until {:.0}; wait, or end it with `{detach}`",
-                other.undo.by,
-                other.expires
-            );
+/// Every record among these configurations, and a rebuilt one for each session whose record is lost.
+pub fn records_in(
+    configurations: &[WebhookConfiguration],
+) -> Vec<Result<UndoRecord, UnreadableRecord>> {
+    let mut records: Vec<_> = configurations
+        .iter()
+        .filter(|found| found.kind == VALIDATING && found.labels().contains_key(RECORD_LABEL))
+        .filter_map(UndoRecord::read)
+        .collect();
+    // What looks orphaned may belong to a record that cannot be read.
+    if records.iter().all(Result::is_ok) {
+        let readable = records.iter().flatten();
+        let sessions: Vec<&str> = readable
+            .map(|record| record.undo.session.as_str())
+            .collect();
+        let rebuilt = orphans::rebuild_records(configurations, &sessions);
+        records.extend(rebuilt.into_iter().map(Ok));
+    }
+    records
+}
+
+/// The records that are really stored. It fails if one cannot be read, since that one may cover
+/// any webhook.
+pub fn stored_in(
+    configurations: &[WebhookConfiguration],
+) -> Result<Vec<UndoRecord>, UnreadableRecord> {
+    configurations.iter().filter_map(UndoRecord::read).collect()
+}
+
+#[cfg(test)]
+impl UndoRecord {
+    /// A record that expired at the epoch.
+    pub fn for_test(undo: UndoPlan, state: SessionState) -> Self {
+        Self {
+            undo,
+            state,
+            expires: Timestamp::UNIX_EPOCH,
+            metadata: ObjectMeta::default(),
         }
     }
-    Ok(())
 }

@@ -3,118 +3,109 @@
 
 use std::collections::BTreeMap;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
-use super::{CONDITION_PREFIX, Change, Entry, Kind, SESSION_LABEL, SkipCondition, State, Undo};
-use crate::cluster::{Object, kinds};
+use super::{
+    CONDITION_PREFIX, Change, SESSION_LABEL, SessionKind, SessionState, SkipCondition, UndoPlan,
+    UndoRecord,
+};
+use crate::cluster::{HasMetadata, kinds};
 use crate::record::WebhookType;
-use crate::webhooks::{COPY_LABEL, Configuration, WebhookId};
+use crate::webhooks::{COPY_LABEL, WebhookConfiguration, WebhookId};
 
-const UNKNOWN: &str = "someone whose record is lost";
+/// What a rebuilt record says of who began its session.
+const UNKNOWN_USER: &str = "someone whose record is lost";
 
-/// Each session that has left something here, with the original webhook that it concerns.
-fn remains(configuration: &Configuration) -> Vec<(&str, WebhookId)> {
-    let labels = configuration.labels();
-    let Some(session) = labels
-        .get(SESSION_LABEL)
-        .filter(|_| labels.contains_key(COPY_LABEL))
-    else {
-        let conditions = configuration.webhooks.iter().flat_map(|webhook| {
-            let names = webhook
-                .match_conditions
-                .iter()
-                .map(|condition| &condition.name);
-            names.filter_map(move |name| {
-                Some((name.strip_prefix(CONDITION_PREFIX)?, webhook.into()))
-            })
-        });
-        return conditions.collect();
-    };
-    let Some((original, _)) = configuration.name().rsplit_once("--") else {
-        return Vec::new();
-    };
-    let first = configuration.webhooks.first();
-    let id = WebhookId {
-        webhook_type: if configuration.kind == kinds::MUTATING {
-            WebhookType::Mutating
-        } else {
-            WebhookType::Validating
-        },
-        configuration: original.into(),
-        name: first.map_or(original, |webhook| &webhook.name).into(),
-    };
-    vec![(session, id)]
-}
-
-fn lost_traces(configurations: &[&Configuration], known_sessions: &[&str]) -> Vec<Undo> {
-    let mut found = BTreeMap::new();
+/// For each session that has left something and is not known, the record that would undo it. These
+/// records are overdue.
+pub fn rebuild_records(
+    configurations: &[WebhookConfiguration],
+    known_sessions: &[&str],
+) -> Vec<UndoRecord> {
+    let mut plans = BTreeMap::new();
     for configuration in configurations {
-        let session = configuration.labels().get(SESSION_LABEL);
-        if let Some(session) = session.filter(|session| !known_sessions.contains(&session.as_str()))
-        {
-            let undo = found
-                .entry(session)
-                .or_insert_with(|| Undo::of_trace(session, UNKNOWN.into()));
-            undo.copies
-                .push(configuration.kind.path("", configuration.name()));
+        let labels = configuration.labels();
+        let mut skipped = Vec::new();
+        match (labels.get(COPY_LABEL), labels.get(SESSION_LABEL)) {
+            (Some(copy), Some(session)) if copy == SessionKind::Trace.as_str() => {
+                let new_trace = || UndoPlan::of_trace(session, UNKNOWN_USER.into());
+                let undo = plans.entry(session.as_str()).or_insert_with(new_trace);
+                undo.copies
+                    .push(configuration.kind.path("", configuration.name()));
+            }
+            (Some(_), Some(session)) => {
+                skipped
+                    .extend(original_of(configuration).map(|webhook| (session.as_str(), webhook)));
+            }
+            _ => skipped = skip_conditions(configuration),
+        }
+        for (session, webhook) in skipped {
+            let new_bypass = || UndoPlan::new(SessionKind::Bypass, session, UNKNOWN_USER);
+            add_skipped(plans.entry(session).or_insert_with(new_bypass), webhook);
         }
     }
-    found.into_values().collect()
+    plans.retain(|session, _| !known_sessions.contains(session));
+    plans.into_values().map(overdue_record).collect()
 }
 
-/// For each such session, the record that would undo it. They count as overdue.
-pub fn find(configurations: &[Configuration], known_sessions: &[&str]) -> Vec<Entry> {
-    let (of_traces, others): (Vec<_>, Vec<_>) = configurations.iter().partition(|configuration| {
-        configuration
-            .labels()
-            .get(COPY_LABEL)
-            .is_some_and(|label| label == Kind::Trace.as_str())
-    });
-    let mut found = lost_traces(&of_traces, known_sessions);
-    for (session, webhook) in others.into_iter().flat_map(remains) {
-        if known_sessions.contains(&session) {
-            continue;
+/// Each session that has a condition in this configuration, with the webhook that it skips.
+fn skip_conditions(configuration: &WebhookConfiguration) -> Vec<(&str, WebhookId)> {
+    let mut found = Vec::new();
+    for webhook in &configuration.webhooks {
+        for condition in &webhook.match_conditions {
+            if let Some(session) = condition.name.strip_prefix(CONDITION_PREFIX) {
+                found.push((session, webhook.into()));
+            }
         }
-        let place = found
-            .iter()
-            .position(|undo| undo.session == session)
-            .unwrap_or_else(|| {
-                found.push(Undo::new(
-                    Kind::Bypass,
-                    session.into(),
-                    UNKNOWN.into(),
-                    Vec::new(),
-                    Vec::new(),
-                ));
-                found.len() - 1
-            });
-        let undo = &mut found[place];
-        if undo.webhooks.contains(&webhook) {
-            continue;
-        }
-        let copy = webhook
-            .kind()
-            .path("", &undo.name_of_copy(&webhook.configuration));
-        undo.copies.push(copy);
-        undo.webhooks.push(webhook.clone());
-        let name = format!("{CONDITION_PREFIX}{session}");
-        undo.changes.push(Change::MatchCondition(SkipCondition {
-            webhook,
-            name,
-            expression: String::new(),
-        }));
     }
-    let as_entry = |undo: Undo| Entry {
+    found
+}
+
+/// The webhook that a copy of ours was made from.
+fn original_of(copy: &WebhookConfiguration) -> Option<WebhookId> {
+    let (original, _) = copy.name().rsplit_once("--")?;
+    let webhook_type = if copy.kind == kinds::MUTATING {
+        WebhookType::Mutating
+    } else {
+        WebhookType::Validating
+    };
+    Some(WebhookId {
+        webhook_type,
+        configuration: original.into(),
+        name: copy
+            .webhooks
+            .first()
+            .map_or(original, |webhook| &webhook.name)
+            .into(),
+    })
+}
+
+/// Adds both the condition on this webhook and its copy, whichever of the two was found.
+fn add_skipped(undo: &mut UndoPlan, webhook: WebhookId) {
+    if undo.webhooks.contains(&webhook) {
+        return;
+    }
+    let copy = undo.name_of_copy(&webhook.configuration);
+    undo.copies.push(webhook.kind().path("", &copy));
+    undo.webhooks.push(webhook.clone());
+    undo.changes.push(Change::MatchCondition(SkipCondition {
+        webhook,
+        name: format!("{CONDITION_PREFIX}{}", undo.session),
+        expression: String::new(),
+    }));
+}
+
+fn overdue_record(undo: UndoPlan) -> UndoRecord {
+    UndoRecord {
         metadata: ObjectMeta {
             name: Some(undo.object_name()),
             ..ObjectMeta::default()
         },
-        state: State::Switched,
-        expires: Timestamp::now() - jiff::SignedDuration::from_secs(1),
+        state: SessionState::Switched,
+        expires: Timestamp::now() - SignedDuration::from_secs(1),
         undo,
-    };
-    found.into_iter().map(as_entry).collect()
+    }
 }
 
 #[cfg(test)]
@@ -137,18 +128,18 @@ mod tests {
                 "webhooks": [{"name": "a"}],
             }),
         ]
-        .map(|object| Configuration::read(&kinds::MUTATING.labelled(object)).unwrap());
+        .map(|object| WebhookConfiguration::read(&kinds::MUTATING.with_type_meta(object)).unwrap());
         let both = [original, copy];
         for left in [&both[..1], &both[1..], &both] {
-            let [Entry { undo, .. }] = &find(left, &["2"])[..] else {
+            let [UndoRecord { undo, .. }] = &rebuild_records(left, &["2"])[..] else {
                 panic!()
             };
             assert_eq!(
                 undo.copies,
                 [kinds::MUTATING.path("", "hooks--webhook-tap-1")]
             );
-            assert_eq!(undo.changes[0].place().name, "hooks");
-            assert!(find(left, &["1"]).is_empty());
+            assert_eq!(undo.changes[0].target().name, "hooks");
+            assert!(rebuild_records(left, &["1"]).is_empty());
         }
     }
 }

@@ -5,76 +5,78 @@ use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Edit, Place};
+use super::{ObjectField, Reversible, Reversion};
 use crate::net::target::Target;
 use crate::util::json::{Fields, includes, typed};
 use crate::webhooks::{ClientConfig, WebhookId};
 
-const CA_NAME: &[u8] = b"-----BEGIN CERTIFICATE-----";
+/// The line that starts a certificate in PEM.
+const PEM_HEADER: &[u8] = b"-----BEGIN CERTIFICATE-----";
 
+/// A webhook's `clientConfig` pointed at the proxy, with our CA appended to its `caBundle`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Redirect {
+pub struct ClientConfigChange {
     pub webhook: WebhookId,
+    /// The whole `clientConfig` as it was.
     pub original: Value,
-    /// A `service` or a `url`.
+    /// Where the proxy is: an object with a `service` or a `url`.
     pub ours: Value,
-    /// In PEM.
+    /// Our CA, in PEM.
     pub ca: String,
 }
 
 fn bundle_in(client_config: &Value) -> Vec<u8> {
-    typed::<ClientConfig>(client_config).bundle()
+    typed::<ClientConfig>(client_config).ca_bundle_bytes()
 }
 
-/// The bundle's blocks and the text between them. Controllers that merge also re-encode, so our
-/// CA is known by its content and not by its bytes.
+/// The bundle with every occurrence of our CA cut out. Controllers that merge bundles also
+/// re-encode them, so whitespace is ignored in looking for it.
 fn without_ca(bundle: &[u8], ca: &str) -> Vec<u8> {
-    let bare = |pem: &[u8]| -> Vec<u8> {
+    let without_whitespace = |pem: &[u8]| -> Vec<u8> {
         pem.iter()
             .copied()
             .filter(|byte| !byte.is_ascii_whitespace())
             .collect()
     };
-    let (ours, mut rest) = (bare(ca.as_bytes()), bundle.to_vec());
-    for start in memchr::memmem::rfind_iter(bundle, CA_NAME) {
-        let ends = (start + ours.len()..=rest.len().min(start + 2 * ours.len())).rev();
-        let length = ends
-            .into_iter()
-            .find(|end| bare(&rest[start..*end]) == ours);
-        length
-            .into_iter()
-            .for_each(|end| drop(rest.drain(start..end)));
+    let ours = without_whitespace(ca.as_bytes());
+    let mut rest = bundle.to_vec();
+    for start in memchr::memmem::rfind_iter(bundle, PEM_HEADER) {
+        // The longest match also takes the line break after the certificate.
+        let ends = start + ours.len()..=rest.len().min(start + 2 * ours.len());
+        if let Some(end) = ends
+            .rev()
+            .find(|end| without_whitespace(&rest[start..*end]) == ours)
+        {
+            rest.drain(start..end);
+        }
     }
     rest
 }
 
+/// Whether the `clientConfig` names the host or the Service in `ours`, whatever its path.
 fn points_at(client_config: &Value, ours: &Value) -> bool {
-    match ours["url"]
-        .as_str()
-        .and_then(|url| Target::parse_url(url).ok())
-    {
-        Some((ours, _)) => {
-            Target::parse_url(client_config.text("/url")).is_ok_and(|(found, _)| found == ours)
-        }
-        None => includes(
-            &client_config["service"],
-            &json!({"namespace": ours.at("/service/namespace"), "name": ours.at("/service/name")}),
-        ),
+    if let Ok((ours, _)) = Target::parse_url(ours.text("/url")) {
+        return Target::parse_url(client_config.text("/url")).is_ok_and(|(found, _)| found == ours);
     }
+    let service = &ours["service"];
+    let name = json!({"namespace": service["namespace"], "name": service["name"]});
+    includes(&client_config["service"], &name)
 }
 
+/// Gives the `clientConfig` the `url` or the `service` of `destination`.
 fn point_at(client_config: &mut Value, destination: &Value) {
-    if let Value::Object(members) = client_config {
-        members.retain(|key, _| key != "url" && key != "service");
-        members.extend(
-            ["url", "service"]
-                .into_iter()
-                .filter_map(|key| Some((key.to_owned(), destination.get(key)?.clone()))),
-        );
+    let Value::Object(members) = client_config else {
+        return;
+    };
+    for key in ["url", "service"] {
+        members.shift_remove(key);
+        if let Some(value) = destination.get(key) {
+            members.insert(key.into(), value.clone());
+        }
     }
 }
 
-impl Redirect {
+impl ClientConfigChange {
     fn client_config<'a>(&self, object: &'a mut Value) -> Option<&'a mut Value> {
         self.webhook.entry_mut(object)?.get_mut("clientConfig")
     }
@@ -88,7 +90,7 @@ impl Redirect {
     }
 
     /// Appends our CA, which moves no traffic yet.
-    pub fn trust(&self, object: &mut Value) {
+    pub fn append_ca(&self, object: &mut Value) {
         if let Some((mut bundle, false)) = self.their_bundle(object)
             && let Some(config) = self.client_config(object)
         {
@@ -101,39 +103,40 @@ impl Redirect {
     }
 }
 
-impl Edit for Redirect {
-    fn place(&self) -> Place<'_> {
-        Place::of_webhook(&self.webhook)
+impl Reversible for ClientConfigChange {
+    fn target(&self) -> ObjectField<'_> {
+        ObjectField::of_webhook(&self.webhook)
     }
 
-    fn key(&self) -> &str {
+    fn managed_field(&self) -> &str {
         "caBundle"
     }
 
     fn make(&self, object: &mut Value) -> bool {
-        self.trust(object);
-        let is_unmoved = |config: &&mut Value| {
-            points_at(config, &self.ours)
-                || ["url", "service"]
-                    .iter()
-                    .all(|key| config[key] == self.original[key])
+        self.append_ca(object);
+        let Some(config) = self.client_config(object) else {
+            return false;
         };
-        let config = self.client_config(object).filter(is_unmoved);
-        config.map(|config| point_at(config, &self.ours)).is_some()
+        let is_original = ["url", "service"]
+            .iter()
+            .all(|key| config[key] == self.original[key]);
+        if !is_original && !points_at(config, &self.ours) {
+            return false;
+        }
+        point_at(config, &self.ours);
+        true
     }
 
-    fn damage(&self, object: &Value) -> Option<&'static str> {
+    fn reverted_by_others(&self, object: &Value) -> Option<Reversion> {
         let Some(entry) = self.webhook.entry(object) else {
-            return Some("removed the webhook");
+            return Some(Reversion::WebhookRemoved);
         };
+        if !points_at(&entry["clientConfig"], &self.ours) {
+            return Some(Reversion::ClientConfigChanged);
+        }
         match self.their_bundle(object) {
-            _ if !points_at(&entry["clientConfig"], &self.ours) => {
-                Some("pointed the webhook away from the proxy")
-            }
             Some((_, true)) => None,
-            _ => Some(
-                "took our CA out of caBundle, so that the apiserver called the proxy but no longer trusted it",
-            ),
+            _ => Some(Reversion::CaRemoved),
         }
     }
 

@@ -1,13 +1,14 @@
-//! The changes that let requests past a webhook which is down.
+//! A `matchCondition` of ours, which keeps requests from a webhook.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Edit, Place};
-use crate::cluster::MANAGER;
+use super::{ObjectField, Reversible, Reversion};
+
 use crate::util::json::Fields;
 use crate::webhooks::WebhookId;
 
+/// The start of the name of every condition of ours. The session's id follows it.
 pub const CONDITION_PREFIX: &str = "webhook-tap/copied-";
 
 /// A `matchCondition` that keeps requests from a webhook while a copy of it takes them. Helm and
@@ -19,14 +20,8 @@ pub struct SkipCondition {
     pub expression: String,
 }
 
-/// From Fail to Ignore, in the configuration that has this uid.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct FailOpen {
-    pub webhook: WebhookId,
-    pub uid: String,
-}
-
 impl SkipCondition {
+    /// Whether this entry of a configuration's `webhooks` has the condition.
     pub fn is_in(&self, entry: &Value) -> bool {
         entry
             .list("/matchConditions")
@@ -37,10 +32,13 @@ impl SkipCondition {
     pub fn remove_from(&self, entry: &mut Value) {
         let mut others = entry.list("/matchConditions").to_vec();
         others.retain(|condition| condition["name"] != self.name);
-        match entry.as_object_mut() {
-            Some(entry) if others.is_empty() => drop(entry.shift_remove("matchConditions")),
-            Some(entry) => entry["matchConditions"] = others.into(),
-            None => {}
+        let Some(entry) = entry.as_object_mut() else {
+            return;
+        };
+        if others.is_empty() {
+            entry.shift_remove("matchConditions");
+        } else {
+            entry["matchConditions"] = others.into();
         }
     }
 
@@ -51,12 +49,12 @@ impl SkipCondition {
     }
 }
 
-impl Edit for SkipCondition {
-    fn place(&self) -> Place<'_> {
-        Place::of_webhook(&self.webhook)
+impl Reversible for SkipCondition {
+    fn target(&self) -> ObjectField<'_> {
+        ObjectField::of_webhook(&self.webhook)
     }
 
-    fn key(&self) -> &str {
+    fn managed_field(&self) -> &str {
         "matchConditions"
     }
 
@@ -77,14 +75,14 @@ impl Edit for SkipCondition {
         is_free
     }
 
-    fn damage(&self, object: &Value) -> Option<&'static str> {
+    fn reverted_by_others(&self, object: &Value) -> Option<Reversion> {
         match self.webhook.entry(object) {
-            None => Some("removed the webhook"),
-            Some(entry) => (!self.is_in(entry)).then_some("removed our matchCondition"),
+            None => Some(Reversion::WebhookRemoved),
+            Some(entry) => (!self.is_in(entry)).then_some(Reversion::MatchConditionRemoved),
         }
     }
 
-    /// From every entry, since a renamed or copied one would otherwise be skipped for good.
+    /// Removes it from every entry, since a renamed or copied one would stay skipped for good.
     fn undo(&self, object: &mut Value) {
         let entries = object.get_mut("webhooks").and_then(Value::as_array_mut);
         for entry in entries
@@ -99,51 +97,5 @@ impl Edit for SkipCondition {
     fn undo_by_hand(&self) -> String {
         let fields = json!({"matchConditions": [{"name": self.name, "$patch": "delete"}]});
         self.webhook.patch_command(fields)
-    }
-}
-
-impl Edit for FailOpen {
-    fn place(&self) -> Place<'_> {
-        Place::of_webhook(&self.webhook)
-    }
-
-    fn key(&self) -> &str {
-        "failurePolicy"
-    }
-
-    fn make(&self, object: &mut Value) -> bool {
-        let entry = self.webhook.entry_mut(object);
-        entry
-            .map(|entry| entry["failurePolicy"] = "Ignore".into())
-            .is_some()
-    }
-
-    fn damage(&self, object: &Value) -> Option<&'static str> {
-        let key = format!("k:{}", json!({"name": self.webhook.name}));
-        let claims = |writer: &Value| {
-            writer["manager"] != MANAGER
-                && writer["fieldsV1"]["f:webhooks"][&key]["f:failurePolicy"].is_object()
-        };
-        let is_claimed = object.list("/metadata/managedFields").iter().any(claims);
-        match self.webhook.entry(object) {
-            None => Some("removed the webhook"),
-            _ if *object.at("/metadata/uid") != self.uid => Some("made the configuration anew"),
-            Some(entry) if entry["failurePolicy"] != "Ignore" || is_claimed => {
-                Some("set failurePolicy itself")
-            }
-            Some(_) => None,
-        }
-    }
-
-    fn undo(&self, object: &mut Value) {
-        if self.damage(object).is_none()
-            && let Some(entry) = self.webhook.entry_mut(object)
-        {
-            entry["failurePolicy"] = "Fail".into();
-        }
-    }
-
-    fn undo_by_hand(&self) -> String {
-        self.webhook.patch_command(json!({"failurePolicy": "Fail"}))
     }
 }

@@ -1,79 +1,110 @@
 //! One change to one object, as pure functions: make it, see whether it holds, take it back.
 
-mod match_condition;
 mod client_config;
+mod failure_policy;
+mod match_condition;
 mod service;
 mod service_reference;
 #[cfg(test)]
 mod tests;
 
 use std::fmt;
-use std::ops::Deref;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::cluster::kinds;
-use crate::cluster::kinds::Kind;
+use crate::cluster::kinds::{self, Kind};
+use crate::cluster::{ApiError, Cluster};
 use crate::webhooks::WebhookId;
-pub use match_condition::{CONDITION_PREFIX, FailOpen, SkipCondition};
-pub use client_config::Redirect;
-pub use service::{AddedPort, Repoint};
-pub use service_reference::ReferenceField;
+pub use client_config::ClientConfigChange;
+use failure_policy::FailurePolicyChange;
+pub use match_condition::{CONDITION_PREFIX, SkipCondition};
+pub use service::{AddedServicePort, SelectorChange};
+pub use service_reference::ServiceReferenceChange;
 
-pub const SESSION_LABEL: &str = "webhook-tap/session";
-
+/// A change that a session makes to an object which is not its own.
+///
+/// The names of the variants and of their fields are stored in undo records.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "change", rename_all = "snake_case")]
 pub enum Change {
-    ClientConfig(Redirect),
-    Selector(Repoint),
-    FailurePolicy(FailOpen),
-    ServicePort(AddedPort),
-    WebhookPort(ReferenceField),
-    WebhookPath(ReferenceField),
+    ClientConfig(ClientConfigChange),
+    Selector(SelectorChange),
+    FailurePolicy(FailurePolicyChange),
+    ServicePort(AddedServicePort),
+    WebhookPort(ServiceReferenceChange),
+    WebhookPath(ServiceReferenceChange),
     MatchCondition(SkipCondition),
 }
 
-pub trait Edit {
-    fn place(&self) -> Place<'_>;
-
-    /// The key by which `managedFields` tells who has written over the change.
-    fn key(&self) -> &str;
-
-    /// False if the object is no longer as it was when the change was planned.
+/// What each kind of change implements. [`Change`]'s methods of the same names say what they do.
+trait Reversible {
+    fn target(&self) -> ObjectField<'_>;
+    fn managed_field(&self) -> &str;
     fn make(&self, object: &mut Value) -> bool;
-
-    /// What someone else has done to the change, if it no longer holds in full.
-    fn damage(&self, object: &Value) -> Option<&'static str>;
-
-    /// Takes back whatever of ours is still there, and nothing of anyone else's.
+    fn reverted_by_others(&self, object: &Value) -> Option<Reversion>;
     fn undo(&self, object: &mut Value);
-
-    /// A kubectl command.
     fn undo_by_hand(&self) -> String;
 }
 
-/// When a change is made and taken back.
+/// The part of a session in which a change is made and taken back.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Step {
-    /// It moves no call. It is made first, and stays until the proxies have gone.
+pub enum ChangePhase {
+    /// The change moves no call. It is made first, and stays until the proxies have gone.
     Preparation,
+    /// The change moves calls. It is the first to be taken back.
     Switch,
-    /// It only makes the apiserver dial anew after the switch, so nothing is lost if it is reverted.
+    /// The change only makes the apiserver dial anew after the switch, so nothing is lost if
+    /// someone reverts it.
     Redial,
 }
 
-/// An object, and the part of it that has to be written.
+/// What another writer did to a change of ours, so that it no longer holds in full.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reversion {
+    WebhookRemoved,
+    ClientConfigChanged,
+    /// Our CA was removed from `caBundle` before any call had moved.
+    CaRemovedBeforeSwitch,
+    /// Our CA was removed from `caBundle` while the webhook pointed at the proxy.
+    CaRemoved,
+    MatchConditionRemoved,
+    FailurePolicySet,
+    SelectorChanged,
+    ServicePortRemoved,
+}
+
+impl fmt::Display for Reversion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::WebhookRemoved => "removed the webhook",
+            Self::ClientConfigChanged => "pointed the webhook away from the proxy",
+            Self::CaRemovedBeforeSwitch => "took an appended CA out of caBundle",
+            Self::CaRemoved => {
+                "took our CA out of caBundle, so that the apiserver called the proxy but no longer \
+                 trusted it"
+            }
+            Self::MatchConditionRemoved => "removed our matchCondition",
+            Self::FailurePolicySet => "set failurePolicy itself",
+            Self::SelectorChanged => "changed the selector",
+            Self::ServicePortRemoved => "removed our port",
+        })
+    }
+}
+
+/// An object in the cluster, and the one field of it that a change writes.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Place<'a> {
+pub struct ObjectField<'a> {
     pub kind: Kind,
+    /// Empty for a cluster-scoped object.
     pub namespace: &'a str,
     pub name: &'a str,
+    /// A JSON Pointer.
     pub field: &'static str,
 }
 
-impl<'a> Place<'a> {
+impl<'a> ObjectField<'a> {
+    /// The field that holds this webhook, in its configuration or its CRD.
     pub fn of_webhook(webhook: &'a WebhookId) -> Self {
         let kind = webhook.kind();
         let field = if kind == kinds::CRDS {
@@ -88,9 +119,15 @@ impl<'a> Place<'a> {
             field,
         }
     }
+
+    /// Gets the whole object. It is null if it does not exist.
+    pub async fn get_object(&self, cluster: &Cluster) -> Result<Value, ApiError> {
+        cluster.get_json(self.kind, self.namespace, self.name).await
+    }
 }
 
-impl fmt::Display for Place<'_> {
+/// Names the object, and not the field.
+impl fmt::Display for ObjectField<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.namespace {
             "" => write!(f, "{} {}", self.kind.kind, self.name),
@@ -99,39 +136,63 @@ impl fmt::Display for Place<'_> {
     }
 }
 
-impl Deref for Change {
-    type Target = dyn Edit + Sync;
-
-    fn deref(&self) -> &Self::Target {
-        match self {
-            Self::ClientConfig(edit) => edit,
-            Self::Selector(edit) => edit,
-            Self::FailurePolicy(edit) => edit,
-            Self::ServicePort(edit) => edit,
-            Self::WebhookPort(edit) | Self::WebhookPath(edit) => edit,
-            Self::MatchCondition(edit) => edit,
-        }
-    }
-}
-
 impl Change {
-    pub fn step(&self) -> Step {
+    fn as_reversible(&self) -> &dyn Reversible {
         match self {
-            Self::ServicePort(_) => Step::Preparation,
-            Self::WebhookPath(_) => Step::Redial,
-            _ => Step::Switch,
+            Self::ClientConfig(change) => change,
+            Self::Selector(change) => change,
+            Self::FailurePolicy(change) => change,
+            Self::ServicePort(change) => change,
+            Self::WebhookPort(change) | Self::WebhookPath(change) => change,
+            Self::MatchCondition(change) => change,
         }
     }
 
-    /// The first version of the record that could hold it.
-    pub(super) fn since_version(&self) -> u32 {
+    /// The object and the field that it writes.
+    pub fn target(&self) -> ObjectField<'_> {
+        self.as_reversible().target()
+    }
+
+    // TRANSITIONAL: use target
+    pub fn place(&self) -> ObjectField<'_> {
+        self.target()
+    }
+
+    /// The name of the field by which `managedFields` tells who has written over the change.
+    pub fn managed_field(&self) -> &str {
+        self.as_reversible().managed_field()
+    }
+
+    /// Makes the change in `object`, unless it is there already. Returns false if the object is no
+    /// longer as it was when the change was planned.
+    pub fn make(&self, object: &mut Value) -> bool {
+        self.as_reversible().make(object)
+    }
+
+    /// What someone else has done to the change, if it no longer holds in full.
+    pub fn reverted_by_others(&self, object: &Value) -> Option<Reversion> {
+        self.as_reversible().reverted_by_others(object)
+    }
+
+    /// Takes back whatever of ours is still in `object`, and nothing of anyone else's.
+    pub fn undo(&self, object: &mut Value) {
+        self.as_reversible().undo(object);
+    }
+
+    /// The kubectl command that takes the change back.
+    pub fn undo_by_hand(&self) -> String {
+        self.as_reversible().undo_by_hand()
+    }
+
+    pub fn phase(&self) -> ChangePhase {
         match self {
-            Self::ClientConfig(_) | Self::Selector(_) | Self::FailurePolicy(_) => 1,
-            _ => 2,
+            Self::ServicePort(_) => ChangePhase::Preparation,
+            Self::WebhookPath(_) => ChangePhase::Redial,
+            _ => ChangePhase::Switch,
         }
     }
 
-    /// Whether no other session could have made the same change.
+    /// Whether the change holds the session's id, so that no other session could have made it.
     pub fn names_its_session(&self) -> bool {
         matches!(
             self,
@@ -139,15 +200,21 @@ impl Change {
         )
     }
 
-    pub fn as_redirect(&self) -> Option<&Redirect> {
+    pub fn as_client_config(&self) -> Option<&ClientConfigChange> {
         match self {
-            Self::ClientConfig(redirect) => Some(redirect),
+            Self::ClientConfig(change) => Some(change),
             _ => None,
         }
     }
 }
 
-/// The changes, grouped by their object, so that each object is written once.
-pub fn by_object(changes: &[Change]) -> impl Iterator<Item = &[Change]> {
-    changes.chunk_by(|a, b| a.place() == b.place())
+/// The changes, grouped by their target, so that each object is written once.
+pub fn by_object(changes: &[Change]) -> impl Iterator<Item = (ObjectField<'_>, &[Change])> {
+    let groups = changes.chunk_by(|a, b| a.target() == b.target());
+    groups.map(|group| (group[0].target(), group))
+}
+
+/// The targets of these changes, each once.
+pub fn targets(changes: &[Change]) -> Vec<ObjectField<'_>> {
+    by_object(changes).map(|(target, _)| target).collect()
 }

@@ -3,47 +3,49 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Edit, Place, SESSION_LABEL};
+use super::{ObjectField, Reversible, Reversion};
 use crate::cluster::{Labels, kinds};
+use crate::session::undo_record::SESSION_LABEL;
 use crate::util::json::{Fields, typed};
 use crate::util::text::shell_word;
 
-/// Its selector, changed to select this session's pods.
+/// A Service's selector, changed to select this session's proxy pods.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Repoint {
+pub struct SelectorChange {
     pub namespace: String,
     pub service: String,
     pub original: Labels,
     pub session: String,
 }
 
-/// One more port. It targets its own name, which no pod has, so only a slice of ours gives it endpoints.
+/// A port that is added to a Service. Its `targetPort` is its own name, which no pod has, so only
+/// an EndpointSlice of ours gives it endpoints.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct AddedPort {
+pub struct AddedServicePort {
     pub namespace: String,
     pub service: String,
     pub name: String,
     pub port: u16,
 }
 
-fn patch_command(place: Place<'_>, patch_type: &str, patch: &Value) -> String {
+fn patch_command(target: ObjectField<'_>, patch_type: &str, patch: &Value) -> String {
     format!(
         "kubectl patch service {} -n {} --type {patch_type} -p {}",
-        shell_word(place.name),
-        shell_word(place.namespace),
+        shell_word(target.name),
+        shell_word(target.namespace),
         shell_word(&patch.to_string())
     )
 }
 
-impl Repoint {
+impl SelectorChange {
     fn ours(&self) -> Value {
         json!({SESSION_LABEL: self.session})
     }
 }
 
-impl Edit for Repoint {
-    fn place(&self) -> Place<'_> {
-        Place {
+impl Reversible for SelectorChange {
+    fn target(&self) -> ObjectField<'_> {
+        ObjectField {
             kind: kinds::SERVICES,
             namespace: &self.namespace,
             name: &self.service,
@@ -51,19 +53,23 @@ impl Edit for Repoint {
         }
     }
 
-    fn key(&self) -> &str {
+    fn managed_field(&self) -> &str {
         "selector"
     }
 
     fn make(&self, object: &mut Value) -> bool {
-        let selector = object.pointer_mut("/spec/selector");
-        let unmoved =
-            selector.filter(|selector| [json!(self.original), self.ours()].contains(selector));
-        unmoved.map(|selector| *selector = self.ours()).is_some()
+        let Some(selector) = object.pointer_mut("/spec/selector") else {
+            return false;
+        };
+        if *selector != json!(self.original) && *selector != self.ours() {
+            return false;
+        }
+        *selector = self.ours();
+        true
     }
 
-    fn damage(&self, object: &Value) -> Option<&'static str> {
-        (*object.at("/spec/selector") != self.ours()).then_some("changed the selector")
+    fn reverted_by_others(&self, object: &Value) -> Option<Reversion> {
+        (*object.at("/spec/selector") != self.ours()).then_some(Reversion::SelectorChanged)
     }
 
     fn undo(&self, object: &mut Value) {
@@ -81,22 +87,22 @@ impl Edit for Repoint {
 
     fn undo_by_hand(&self) -> String {
         let patch = json!([{"op": "replace", "path": "/spec/selector", "value": self.original}]);
-        patch_command(self.place(), "json", &patch)
+        patch_command(self.target(), "json", &patch)
     }
 }
 
-impl AddedPort {
-    /// A record cannot have any other port removed.
+impl AddedServicePort {
+    /// The start of the port's name. No other port is ever removed, whatever a record says.
     pub const PREFIX: &str = "tap-";
 
-    fn is(&self, port: &Value) -> bool {
+    fn is_this_port(&self, port: &Value) -> bool {
         self.name.starts_with(Self::PREFIX) && port["name"] == self.name
     }
 }
 
-impl Edit for AddedPort {
-    fn place(&self) -> Place<'_> {
-        Place {
+impl Reversible for AddedServicePort {
+    fn target(&self) -> ObjectField<'_> {
+        ObjectField {
             kind: kinds::SERVICES,
             namespace: &self.namespace,
             name: &self.service,
@@ -104,7 +110,7 @@ impl Edit for AddedPort {
         }
     }
 
-    fn key(&self) -> &str {
+    fn managed_field(&self) -> &str {
         "ports"
     }
 
@@ -112,7 +118,7 @@ impl Edit for AddedPort {
         let Some(Value::Array(ports)) = object.pointer_mut("/spec/ports") else {
             return false;
         };
-        if !ports.iter().any(|port| self.is(port)) {
+        if !ports.iter().any(|port| self.is_this_port(port)) {
             ports.push(json!({
                 "name": self.name,
                 "port": self.port,
@@ -123,19 +129,22 @@ impl Edit for AddedPort {
         true
     }
 
-    fn damage(&self, object: &Value) -> Option<&'static str> {
-        let is_there = object.list("/spec/ports").iter().any(|port| self.is(port));
-        (!is_there).then_some("removed our port")
+    fn reverted_by_others(&self, object: &Value) -> Option<Reversion> {
+        let is_there = object
+            .list("/spec/ports")
+            .iter()
+            .any(|port| self.is_this_port(port));
+        (!is_there).then_some(Reversion::ServicePortRemoved)
     }
 
     fn undo(&self, object: &mut Value) {
         if let Some(Value::Array(ports)) = object.pointer_mut("/spec/ports") {
-            ports.retain(|port| !self.is(port));
+            ports.retain(|port| !self.is_this_port(port));
         }
     }
 
     fn undo_by_hand(&self) -> String {
         let patch = json!({"spec": {"ports": [{"port": self.port, "$patch": "delete"}]}});
-        patch_command(self.place(), "strategic", &patch)
+        patch_command(self.target(), "strategic", &patch)
     }
 }

@@ -4,14 +4,16 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::{Edit, Place};
+use super::{ObjectField, Reversible, Reversion};
 use crate::util::json::Fields;
 use crate::webhooks::WebhookId;
 
+/// Where the Service reference is in a webhook's entry.
 const REFERENCE: &str = "/clientConfig/service";
 
+/// A new `port` or `path` in a webhook's `clientConfig.service`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct ReferenceField {
+pub struct ServiceReferenceChange {
     pub webhook: WebhookId,
     pub field: String,
     /// Null where the field is absent.
@@ -19,7 +21,7 @@ pub struct ReferenceField {
     pub ours: Value,
 }
 
-impl ReferenceField {
+impl ServiceReferenceChange {
     fn current<'a>(&self, object: &'a Value) -> Option<&'a Value> {
         Some(&self.webhook.entry(object)?.at(REFERENCE)[&self.field])
     }
@@ -31,36 +33,40 @@ impl ReferenceField {
             .as_object_mut()
     }
 
+    /// Sets the field to `new` if it is `old`. Null stands for an absent field.
     fn replace(&self, object: &mut Value, old: &Value, new: &Value) {
-        let is_old = self.current(object) == Some(old);
-        match self.reference(object).filter(|_| is_old) {
-            Some(reference) if new.is_null() => drop(reference.shift_remove(&self.field)),
-            Some(reference) => drop(reference.insert(self.field.clone(), new.clone())),
-            None => {}
+        if self.current(object) != Some(old) {
+            return;
+        }
+        let Some(reference) = self.reference(object) else {
+            return;
+        };
+        if new.is_null() {
+            reference.shift_remove(&self.field);
+        } else {
+            reference.insert(self.field.clone(), new.clone());
         }
     }
 }
 
-impl Edit for ReferenceField {
-    fn place(&self) -> Place<'_> {
-        Place::of_webhook(&self.webhook)
+impl Reversible for ServiceReferenceChange {
+    fn target(&self) -> ObjectField<'_> {
+        ObjectField::of_webhook(&self.webhook)
     }
 
-    fn key(&self) -> &str {
+    fn managed_field(&self) -> &str {
         &self.field
     }
 
     fn make(&self, object: &mut Value) -> bool {
         self.replace(object, &self.original, &self.ours);
-        self.damage(object).is_none()
+        self.reverted_by_others(object).is_none()
     }
 
-    fn damage(&self, object: &Value) -> Option<&'static str> {
+    fn reverted_by_others(&self, object: &Value) -> Option<Reversion> {
         match self.current(object) {
-            None => Some("removed the webhook"),
-            Some(current) => {
-                (*current != self.ours).then_some("pointed the webhook away from the proxy")
-            }
+            None => Some(Reversion::WebhookRemoved),
+            Some(current) => (*current != self.ours).then_some(Reversion::ClientConfigChanged),
         }
     }
 

@@ -1,10 +1,10 @@
 //! Whatever `attach` and `bypass` change comes back, on a real apiserver behind a faulty relay.
 
+mod fixture;
 mod outages;
 mod races;
 mod random;
 mod records;
-mod fixture;
 
 const MUTATING: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
 

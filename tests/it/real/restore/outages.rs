@@ -5,8 +5,8 @@ use std::time::Duration;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use super::for_each;
 use super::fixture::{Scene, WAYS};
+use super::for_each;
 use crate::support::apiserver::Apiserver;
 use crate::support::relay::{CONTEXT, Outage, Seen};
 use crate::support::webhook::refusing_port;

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use rustix::process::{Signal, kill_process_group};
 
-use super::for_each;
 use super::fixture::{COMMANDS_EXIT_CODE, Scene, WAYS, Way};
+use super::for_each;
 use crate::support::apiserver::Apiserver;
 use crate::support::process::{Process, run};
 use crate::support::{assert_contains, wait_until};
