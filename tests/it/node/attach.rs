@@ -1,11 +1,11 @@
-//! `attach` with pods, by the usual ways in, and every way back.
+//! `attach` with pods, by the usual redirect methods, and every way in which it ends.
 
 use std::process::Command;
 use std::time::Instant;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::scene::Scene;
+use super::scene::DeployedWebhook;
 use crate::support::node::Namespace;
 use crate::support::process::{Process, run};
 use crate::support::{assert_contains, in_repository, wait_until};
@@ -25,9 +25,9 @@ pub fn vanish(attach: &Process) {
 
 #[test]
 #[ignore = "needs a node: run scripts/test"]
-fn every_way_in_and_out_fails_no_call_and_leaves_the_cluster_as_it_was() {
-    let scene = Scene::new("ways");
-    let namespace = &scene.namespace;
+fn every_redirect_method_fails_no_call_and_leaves_the_cluster_as_it_was() {
+    let deployed = DeployedWebhook::new("ways");
+    let namespace = &deployed.namespace;
     namespace.kubectl("label namespace ways pod-security.kubernetes.io/enforce=restricted");
     run(namespace
         .command("kubectl")
@@ -45,7 +45,7 @@ fn every_way_in_and_out_fails_no_call_and_leaves_the_cluster_as_it_was() {
             "--local 127.0.0.1:0",
         ] {
             let start = Instant::now();
-            let mut attach = scene.attach(&format!("{flags} --as on-call"));
+            let mut attach = deployed.attach(&format!("{flags} --as on-call"));
             assert_contains(
                 attach.stdout.wait_for("{\"schema\""),
                 &["\"webhook\":\"ways.example.com\"", "\"outcome\":\"denied\""],
@@ -66,7 +66,7 @@ fn every_way_in_and_out_fails_no_call_and_leaves_the_cluster_as_it_was() {
             }
             attach.signal(Signal::INT);
             assert_eq!(attach.exit_code(), Some(0), "{}", attach.stderr.text());
-            scene.wait_until_as_before(&attach);
+            deployed.wait_until_as_before(&attach);
         }
     });
 }
@@ -74,7 +74,7 @@ fn every_way_in_and_out_fails_no_call_and_leaves_the_cluster_as_it_was() {
 #[test]
 #[ignore = "needs a node: run scripts/test"]
 fn sigkill_after_each_step_ends_restored() {
-    let scene = Scene::new("killed");
+    let deployed = DeployedWebhook::new("killed");
     for step in [
         "wrote the undo record",
         "appended our CA",
@@ -83,25 +83,25 @@ fn sigkill_after_each_step_ends_restored() {
         "\nthe apiserver reaches and trusts",
         "attached until",
     ] {
-        let attach = scene.start("");
+        let attach = deployed.start("");
         attach.stderr.wait_for(step);
         attach.signal(Signal::KILL);
-        scene.wait_until_as_before(&attach);
+        deployed.wait_until_as_before(&attach);
     }
 }
 
 #[test]
 #[ignore = "needs a node: run scripts/test"]
 fn the_janitor_pod_restores_when_the_laptop_vanishes() {
-    let scene = Scene::new("vanished");
+    let deployed = DeployedWebhook::new("vanished");
     for (flags, kill_proxy, reason) in [
         ("--via service", false, "fallen silent"),
         ("--via client-config", true, "proxy has died"),
         ("--ttl 5s", false, "time is up"),
     ] {
-        let attach = scene.attach(flags);
-        let pods = scene.namespace.kubectl("get pods -o name");
-        let log = Process::start(scene.namespace.command("kubectl").args([
+        let attach = deployed.attach(flags);
+        let pods = deployed.namespace.kubectl("get pods -o name");
+        let log = Process::start(deployed.namespace.command("kubectl").args([
             "logs",
             "--follow",
             pods.lines().find(|name| name.ends_with("janitor")).unwrap(),
@@ -109,27 +109,26 @@ fn the_janitor_pod_restores_when_the_laptop_vanishes() {
         vanish(&attach);
         let start = Instant::now();
         if kill_proxy {
-            scene.delete_pod("-0");
+            deployed.delete_pod("-0");
         }
         assert_contains(log.stdout.wait_for("restoring, since"), &[reason]);
         println!("{reason}: restoring after {:?}", start.elapsed());
-        scene.wait_until_as_before(&attach);
+        deployed.wait_until_as_before(&attach);
     }
 }
 
 #[test]
 #[ignore = "needs a node: run scripts/test"]
 fn a_lost_pod_or_a_reverted_service_ends_the_session_with_the_reason() {
-    let scene = Scene::new("faults");
+    let deployed = DeployedWebhook::new("faults");
     let revert = || {
-        drop(
-            scene
-                .namespace
-                .kubectl(r#"patch service policy --field-manager gitops -p {"spec":{"selector":{"app":"policy"}}}"#),
-        )
+        let patch = r#"{"spec":{"selector":{"app":"policy"}}}"#;
+        deployed.namespace.kubectl(&format!(
+            "patch service policy --field-manager gitops -p {patch}"
+        ));
     };
     let cases: [(&str, &dyn Fn(), &str); 2] = [
-        ("", &|| scene.delete_pod("-0"), "the proxy has died"),
+        ("", &|| deployed.delete_pod("-0"), "the proxy has died"),
         (
             "--via service",
             &revert,
@@ -137,17 +136,17 @@ fn a_lost_pod_or_a_reverted_service_ends_the_session_with_the_reason() {
         ),
     ];
     for (flags, fault, reason) in cases {
-        let mut attach = scene.attach(flags);
+        let mut attach = deployed.attach(flags);
         fault();
         assert_eq!(attach.exit_code(), Some(1));
         assert_contains(attach.stderr.text(), &[reason]);
-        scene.wait_until_as_before(&attach);
+        deployed.wait_until_as_before(&attach);
     }
 }
 
 #[test]
 #[ignore = "needs a node: run scripts/test"]
-fn the_way_in_and_the_namespace_follow_from_what_is_in_the_cluster() {
+fn the_method_and_the_namespace_follow_from_what_is_in_the_cluster() {
     let namespace = Namespace::create("choices");
     let manifests = namespace.manifests().replace("replicas: 2", "replicas: 1");
     namespace.install(&manifests);

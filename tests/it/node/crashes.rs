@@ -44,7 +44,7 @@ fn tail_joins_a_failed_call_to_the_oom_kill() {
     // Afterwards too, as when someone is paged first and looks second.
     assert!(namespace.tail().contains(&record));
     for filter in [
-        "--user nobody",
+        "--request-user nobody",
         "--kind Pod",
         "--slower-than 1h",
         "-n other",

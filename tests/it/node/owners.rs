@@ -10,7 +10,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use super::scene::{Scene, snapshot};
+use super::scene::{DeployedWebhook, snapshot};
 use crate::support::hooked::CONFIGURATIONS;
 use crate::support::node::Namespace;
 use crate::support::pki::{CA, Pair};
@@ -38,7 +38,11 @@ fn with_named_port(manifests: String) -> String {
 }
 
 fn with_three_ports(manifests: String) -> String {
-    let ports = "    - {name: metrics, port: 9090, targetPort: metrics}\n    - {name: profiling, port: 8008}\n    - port: 443\n";
+    let ports = concat!(
+        "    - {name: metrics, port: 9090, targetPort: metrics}\n",
+        "    - {name: profiling, port: 8008}\n",
+        "    - port: 443\n",
+    );
     let listeners =
         "- --addr=:8443\n            - --addr=http://:9091\n            - --addr=http://:8008\n";
     with_named_port(manifests)
@@ -70,8 +74,8 @@ fn meanwhile(background: impl Fn() + Sync, work: impl FnOnce()) {
     });
 }
 
-fn reconcile(scene: &Scene, owned: &[&str]) {
-    let (namespace, wanted) = (&scene.namespace, &scene.before[3][0]);
+fn reconcile(deployed: &DeployedWebhook, owned: &[&str]) {
+    let (namespace, wanted) = (&deployed.namespace, &deployed.before[3][0]);
     let path = format!("{CONFIGURATIONS}/{}", namespace.name);
     let found = namespace.request("GET", &path, &Value::Null).json();
     let mut object = found.clone();
@@ -84,8 +88,8 @@ fn reconcile(scene: &Scene, owned: &[&str]) {
     }
 }
 
-fn assert_other_ports_serve(scene: &Scene) {
-    let spec = &scene.before[2];
+fn assert_other_ports_serve(deployed: &DeployedWebhook) {
+    let spec = &deployed.before[2];
     let offered = |port: &&u16| {
         spec["ports"]
             .as_array()
@@ -128,35 +132,40 @@ fn assert_nearly_all_calls_are_seen(namespace: &Namespace, attach: &Process) {
     );
 }
 
-fn attach_under(scene: &Scene, owned: &[&str], way: &str, while_attached: impl Fn()) {
-    let namespace = &scene.namespace;
+fn attach_under(
+    deployed: &DeployedWebhook,
+    owned: &[&str],
+    planned_step: &str,
+    while_attached: impl Fn(),
+) {
+    let namespace = &deployed.namespace;
     let session = |signal: Signal, code: Option<i32>| {
         // Calls at once, so that the apiserver has several connections open.
         assert_eq!(problems_in(&[(); 64], |()| namespace.check_call()), "");
         let start = Instant::now();
-        let mut attach = scene.attach("");
+        let mut attach = deployed.attach("");
         println!("{}: attached after {:?}", namespace.name, start.elapsed());
-        assert_contains(attach.stderr.text(), &[way]);
+        assert_contains(attach.stderr.text(), &[planned_step]);
         assert_nearly_all_calls_are_seen(namespace, &attach);
         while_attached();
         attach.signal(signal);
         assert_eq!(attach.exit_code(), code, "{}", attach.stderr.text());
 
-        scene.wait_until_as_before(&attach);
+        deployed.wait_until_as_before(&attach);
     };
     let both_endings = || {
         session(Signal::INT, Some(0));
         session(Signal::KILL, None);
     };
     meanwhile(
-        || reconcile(scene, owned),
+        || reconcile(deployed, owned),
         || namespace.with_no_failed_call(both_endings),
     );
 }
 
-fn mark(scene: &Scene, label: &str) {
-    let name = scene.namespace.name;
-    scene.namespace.kubectl(&format!(
+fn mark(deployed: &DeployedWebhook, label: &str) {
+    let name = deployed.namespace.name;
+    deployed.namespace.kubectl(&format!(
         "label validatingwebhookconfiguration {name} {label}"
     ));
 }
@@ -164,25 +173,25 @@ fn mark(scene: &Scene, label: &str) {
 #[test]
 #[ignore = "needs a node: run scripts/test"]
 fn under_an_unknown_owner_like_gatekeeper() {
-    let scene = Scene::edited("like-gatekeeper", with_named_port);
-    attach_under(&scene, GATEKEEPER, "add the port 14443", || {});
+    let deployed = DeployedWebhook::edited("like-gatekeeper", with_named_port);
+    attach_under(&deployed, GATEKEEPER, "add the port 14443", || {});
 }
 
 #[test]
 #[ignore = "needs a node: run scripts/test"]
 fn under_gatekeeper_with_a_port_that_has_no_name() {
-    let scene = Scene::edited("unnamed-port", with_path);
-    mark(&scene, "gatekeeper.sh/system=yes");
-    attach_under(&scene, GATEKEEPER, "trailing slash", || {});
+    let deployed = DeployedWebhook::edited("unnamed-port", with_path);
+    mark(&deployed, "gatekeeper.sh/system=yes");
+    attach_under(&deployed, GATEKEEPER, "trailing slash", || {});
 }
 
 #[test]
 #[ignore = "needs a node: run scripts/test"]
 fn under_knative_whose_other_ports_serve_throughout() {
-    let scene = Scene::edited("three-ports", with_three_ports);
-    mark(&scene, "app.kubernetes.io/name=knative-serving");
-    let attaching = || attach_under(&scene, KNATIVE, "add the port 14443", || {});
-    meanwhile(|| assert_other_ports_serve(&scene), attaching);
+    let deployed = DeployedWebhook::edited("three-ports", with_three_ports);
+    mark(&deployed, "app.kubernetes.io/name=knative-serving");
+    let attaching = || attach_under(&deployed, KNATIVE, "add the port 14443", || {});
+    meanwhile(|| assert_other_ports_serve(&deployed), attaching);
 }
 
 #[test]
@@ -193,28 +202,28 @@ fn under_istiod_whose_key_is_in_no_secret() {
         let projected = "projected: {sources: [{secret: {name: policy-tls}}]}";
         with_three_ports(manifests).replace("secret: {secretName: policy-tls}", projected)
     };
-    let scene = Scene::edited("in-memory", out_of_reach);
-    mark(&scene, "istio.io/rev=default");
-    attach_under(&scene, GATEKEEPER, "going by a copy", || {
-        assert_other_ports_serve(&scene)
+    let deployed = DeployedWebhook::edited("in-memory", out_of_reach);
+    mark(&deployed, "istio.io/rev=default");
+    attach_under(&deployed, GATEKEEPER, "going by a copy", || {
+        assert_other_ports_serve(&deployed)
     });
 }
 
 #[test]
 #[ignore = "needs a node: run scripts/test"]
 fn under_kyverno() {
-    let scene = Scene::edited("rewritten", with_three_ports);
-    mark(&scene, "webhook.kyverno.io/managed-by=kyverno");
-    attach_under(&scene, KYVERNO, "point the selector", || {
-        assert_other_ports_serve(&scene)
+    let deployed = DeployedWebhook::edited("rewritten", with_three_ports);
+    mark(&deployed, "webhook.kyverno.io/managed-by=kyverno");
+    attach_under(&deployed, KYVERNO, "point the selector", || {
+        assert_other_ports_serve(&deployed)
     });
 }
 
 #[test]
 #[ignore = "needs a node: run scripts/test"]
 fn under_an_unknown_owner_like_kyverno() {
-    let scene = Scene::edited("all-rewritten", with_named_port);
-    attach_under(&scene, KYVERNO, "point the selector", || {});
+    let deployed = DeployedWebhook::edited("all-rewritten", with_named_port);
+    attach_under(&deployed, KYVERNO, "point the selector", || {});
 }
 
 #[test]
@@ -229,8 +238,8 @@ fn a_mutating_webhooks_connections_move_too() {
         let never_called = manifests.replace("resources: [configmaps]", "resources: [limitranges]");
         format!("{never_called}---\n{entry}")
     };
-    let scene = Scene::edited("mutating", as_mutating);
-    let namespace = &scene.namespace;
+    let deployed = DeployedWebhook::edited("mutating", as_mutating);
+    let namespace = &deployed.namespace;
     namespace.with_no_failed_call(|| {
         assert_eq!(problems_in(&[(); 64], |()| namespace.check_call()), "");
         let mut attach = Process::start(
@@ -240,7 +249,7 @@ fn a_mutating_webhooks_connections_move_too() {
         assert_nearly_all_calls_are_seen(namespace, &attach);
         attach.signal(Signal::INT);
         assert_eq!(attach.exit_code(), Some(0));
-        scene.wait_until_as_before(&attach);
+        deployed.wait_until_as_before(&attach);
     });
     namespace.kubectl("delete mutatingwebhookconfiguration mutating");
 }
@@ -248,10 +257,10 @@ fn a_mutating_webhooks_connections_move_too() {
 #[test]
 #[ignore = "needs a node: run scripts/test"]
 fn a_rotation_of_the_certificate_and_its_ca_fails_no_call() {
-    let mut scene = Scene::edited("rotated", with_named_port);
+    let mut deployed = DeployedWebhook::edited("rotated", with_named_port);
     let mut trusted = CA.chain.clone();
     for via in ["service", "port"] {
-        let (namespace, next) = (&scene.namespace, Pair::ca(via, None, |_| {}));
+        let (namespace, next) = (&deployed.namespace, Pair::ca(via, None, |_| {}));
         let set_bundle = |pem: &str| {
             let bundle = BASE64_STANDARD.encode(pem);
             let patch = json!({"webhooks": [{"name": "rotated.example.com", "clientConfig": {"caBundle": bundle}}]});
@@ -282,7 +291,7 @@ fn a_rotation_of_the_certificate_and_its_ca_fails_no_call() {
                 .status
                 .success()
         };
-        let mut attach = scene.attach(&format!("--via {via}"));
+        let mut attach = deployed.attach(&format!("--via {via}"));
         namespace.with_no_failed_call(|| {
             set_bundle(&(trusted.clone() + &next.chain));
             namespace.issue_certificate_from(&next);
@@ -300,8 +309,9 @@ fn a_rotation_of_the_certificate_and_its_ca_fails_no_call() {
             attach.signal(Signal::INT);
             assert_eq!(attach.exit_code(), Some(0), "{}", attach.stderr.text());
         });
-        scene.before[3][0]["clientConfig"]["caBundle"] = BASE64_STANDARD.encode(&next.chain).into();
-        scene.wait_until_as_before(&attach);
+        deployed.before[3][0]["clientConfig"]["caBundle"] =
+            BASE64_STANDARD.encode(&next.chain).into();
+        deployed.wait_until_as_before(&attach);
         trusted = next.chain;
     }
 }
@@ -309,21 +319,22 @@ fn a_rotation_of_the_certificate_and_its_ca_fails_no_call() {
 #[test]
 #[ignore = "needs a node: run scripts/test"]
 fn an_ignore_webhook_that_hangs_on_pods_only_slows_the_start() {
-    let (scene, (_listener, port)) = (Scene::new("hanging"), silent_port());
-    let namespace = &scene.namespace;
+    let (deployed, (_listener, port)) = (DeployedWebhook::new("hanging"), silent_port());
+    let namespace = &deployed.namespace;
     let hanging = json!({
         "name": "pods.hanging.example.com",
         "clientConfig": {"url": format!("https://127.0.0.1:{port}/")},
         "rules": [{"operations": ["CREATE"], "apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"]}],
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "hanging"}},
-        "admissionReviewVersions": ["v1"], "sideEffects": "None", "failurePolicy": "Ignore", "timeoutSeconds": 30,
+        "admissionReviewVersions": ["v1"], "sideEffects": "None",
+        "failurePolicy": "Ignore", "timeoutSeconds": 30,
     });
     let patch = json!([{"op": "add", "path": "/webhooks/-", "value": hanging}]);
     namespace.kubectl(&format!(
         "patch validatingwebhookconfiguration hanging --type json -p {patch}"
     ));
     let before = snapshot(namespace);
-    let mut attach = scene.attach("--namespace hanging");
+    let mut attach = deployed.attach("--namespace hanging");
     assert_contains(attach.stderr.text(), &["holds up the creation of a Pod"]);
     attach.signal(Signal::INT);
     assert_eq!(attach.exit_code(), Some(0));
@@ -334,9 +345,9 @@ fn an_ignore_webhook_that_hangs_on_pods_only_slows_the_start() {
 #[ignore = "needs a node: run scripts/test"]
 fn a_failed_call_is_joined_to_the_oom_kill() {
     let patient = |manifests: String| manifests + "    timeoutSeconds: 30\n";
-    let scene = Scene::edited("attached-oom", patient);
-    let mut attach = scene.attach("--failed");
-    let hog = || scene.namespace.call(json!({"hog": "900000000"})).text();
+    let deployed = DeployedWebhook::edited("attached-oom", patient);
+    let mut attach = deployed.attach("--failed");
+    let hog = || deployed.namespace.call(json!({"hog": "900000000"})).text();
     assert_contains(hog(), &["webhook-tap: eof_before_response"]);
     let event = attach.stdout.wait_for("\"pod_event\":");
     assert_contains(

@@ -6,13 +6,15 @@ use crate::support::node::Namespace;
 use crate::support::process::Process;
 use crate::support::wait_until;
 
+pub use DeployedWebhook as Scene; // TRANSITIONAL: use DeployedWebhook
+
 /// A running webhook, and how its part of the cluster looked before.
-pub struct Scene {
+pub struct DeployedWebhook {
     pub namespace: Namespace,
     pub before: Value,
 }
 
-impl Scene {
+impl DeployedWebhook {
     pub fn new(name: &'static str) -> Self {
         Self::edited(name, |manifests| manifests)
     }
@@ -50,7 +52,10 @@ impl Scene {
             .unwrap()
             .to_owned();
         let cluster_wide = || {
-            self.namespace.kubectl("get validatingwebhookconfigurations,mutatingwebhookconfigurations,clusterroles,clusterrolebindings -o jsonpath={.items[*].metadata}")
+            self.namespace.kubectl(
+                "get validatingwebhookconfigurations,mutatingwebhookconfigurations,\
+                 clusterroles,clusterrolebindings -o jsonpath={.items[*].metadata}",
+            )
         };
         wait_until("the record and all that it owns have gone", || {
             !cluster_wide().contains(&record) && snapshot(&self.namespace) == self.before
@@ -69,6 +74,8 @@ impl Scene {
     }
 }
 
+/// All that an attach may change or leave behind: the namespace's objects, our EndpointSlices, the
+/// Service's spec and the configuration's webhooks, in that order.
 pub fn snapshot(namespace: &Namespace) -> Value {
     json!([
         namespace.kubectl("get pods,services,secrets,serviceaccounts,roles,rolebindings -o name"),

@@ -1,5 +1,6 @@
 //! `attach --local` on a real apiserver, and every way back from it.
 
+use std::path::Path;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
@@ -9,13 +10,14 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
 use crate::support::apiserver::{Apiserver, by_url, webhook};
-use crate::support::hooked::{CONFIGURATIONS, Hooked, at_once, by_own_url, status};
+use crate::support::hooked::{CONFIGURATIONS, RegisteredWebhook, at_once, by_own_url, status};
 use crate::support::pki::{CA, Pair, SERVING};
 use crate::support::process::{Process, run};
 use crate::support::proxy::word;
 use crate::support::webhook::{Webhook, allow, refusing_port};
 use crate::support::{assert_contains, in_repository, poll, wait_until};
 
+/// What `attach` says after each step of its set-up.
 const STEPS: [&str; 5] = [
     "wrote the undo record",
     "appended our CA",
@@ -24,7 +26,7 @@ const STEPS: [&str; 5] = [
     "attached until",
 ];
 
-impl Hooked<'_> {
+impl RegisteredWebhook<'_> {
     fn command(&self, flags: &str) -> Command {
         self.apiserver.webhook_tap(&format!(
             "attach {}.example.com --local 127.0.0.1:0 {flags}",
@@ -62,8 +64,11 @@ fn assert_no_mutating_configuration_of_ours(apiserver: &Apiserver) {
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn calls_stream_with_the_original_host_and_ctrl_c_leaves_no_trace() {
     let apiserver = Apiserver::start(&[]);
-    let (hooked, neighbour) = (Hooked::new(&apiserver, "a"), Hooked::new(&apiserver, "b"));
-    let plan = run(&mut hooked.command("--dry-run"));
+    let (registered, neighbour) = (
+        RegisteredWebhook::new(&apiserver, "a"),
+        RegisteredWebhook::new(&apiserver, "b"),
+    );
+    let plan = run(&mut registered.command("--dry-run"));
     assert_contains(
         plan,
         &[
@@ -72,16 +77,16 @@ fn calls_stream_with_the_original_host_and_ctrl_c_leaves_no_trace() {
             "kubectl patch validatingwebhookconfiguration a",
         ],
     );
-    assert!(hooked.entry() == hooked.original && status(&apiserver).is_empty());
+    assert!(registered.entry() == registered.original && status(&apiserver).is_empty());
 
     let log = apiserver.kubeconfig().with_file_name("calls.jsonl");
-    let mut attach = hooked.attach(&format!("--log {} --failed", log.display()));
+    let mut attach = registered.attach(&format!("--log {} --failed", log.display()));
     wait_until("a call is logged", || {
-        hooked.call() == 201 && std::fs::read_to_string(&log).unwrap().contains("allowed")
+        registered.call() == 201 && std::fs::read_to_string(&log).unwrap().contains("allowed")
     });
     assert_eq!(
-        hooked.webhook.requests().pop().unwrap().all("host"),
-        [format!("wh.default.svc:{}", hooked.webhook.port)]
+        registered.webhook.requests().pop().unwrap().all("host"),
+        [format!("wh.default.svc:{}", registered.webhook.port)]
     );
     let active = status(&apiserver).remove(0);
     assert_eq!(
@@ -90,17 +95,17 @@ fn calls_stream_with_the_original_host_and_ctrl_c_leaves_no_trace() {
     );
     assert_contains(active["by"].as_str().unwrap(), &["admin"]);
     assert_contains(
-        hooked.refusal(""),
+        registered.refusal(""),
         &["already has", "webhook-tap detach a.example.com"],
     );
     assert_contains(neighbour.refusal(""), &["on the same Service"]);
 
     attach.signal(Signal::INT);
-    assert!((0..200).all(|_| hooked.call() == 201));
+    assert!((0..200).all(|_| registered.call() == 201));
     assert_eq!(attach.exit_code(), Some(0));
     assert_contains(attach.stderr.text(), &["summary: ", " allowed; p50"]);
     assert_eq!(attach.stdout.text(), "");
-    hooked.wait_until_restored();
+    registered.wait_until_restored();
     assert_no_mutating_configuration_of_ours(&apiserver);
 }
 
@@ -110,12 +115,12 @@ fn sigkill_after_each_step_ends_restored() {
     let apiserver = Apiserver::start(&[]);
     std::thread::scope(|scope| {
         for (index, step) in STEPS.iter().enumerate() {
-            let hooked = by_own_url(&apiserver, &format!("step-{index}"));
+            let registered = by_own_url(&apiserver, &format!("step-{index}"));
             scope.spawn(move || {
-                let attach = Process::start(&mut hooked.command(""));
+                let attach = Process::start(&mut registered.command(""));
                 attach.stderr.wait_for(step);
                 attach.signal(Signal::KILL);
-                hooked.wait_until_restored();
+                registered.wait_until_restored();
             });
         }
     });
@@ -129,7 +134,7 @@ fn janitor_of(attach: &Process) -> Pid {
 }
 
 /// The exit code depends on whether the janitor is still there, so the command thaws only after it.
-fn freeze_until_the_janitor_has_exited(_: &Hooked<'_>, attach: &Process) {
+fn freeze_until_the_janitor_has_exited(_: &RegisteredWebhook<'_>, attach: &Process) {
     let stat = format!("/proc/{}/stat", janitor_of(attach).as_raw_nonzero());
     attach.signal(Signal::STOP);
     wait_until("the janitor has exited", || {
@@ -138,8 +143,8 @@ fn freeze_until_the_janitor_has_exited(_: &Hooked<'_>, attach: &Process) {
 }
 
 /// The janitor is frozen too, so that only the printed commands can have restored the webhook.
-fn undo_by_hand(hooked: &Hooked<'_>, attach: &Process) {
-    let (janitor, kubeconfig) = (janitor_of(attach), hooked.apiserver.kubeconfig());
+fn undo_by_hand(registered: &RegisteredWebhook<'_>, attach: &Process) {
+    let (janitor, kubeconfig) = (janitor_of(attach), registered.apiserver.kubeconfig());
     attach.signal(Signal::STOP);
     kill_process(janitor, Signal::STOP).unwrap();
     let text = attach.stderr.text();
@@ -152,7 +157,7 @@ fn undo_by_hand(hooked: &Hooked<'_>, attach: &Process) {
             .env("HOME", kubeconfig.with_file_name("")))
     };
     shell(commands[0]);
-    assert_eq!(hooked.entry(), hooked.original);
+    assert_eq!(registered.entry(), registered.original);
     shell(commands[1]);
     attach.signal(Signal::CONT);
     attach.stderr.wait_for("restored the webhook");
@@ -162,25 +167,25 @@ fn undo_by_hand(hooked: &Hooked<'_>, attach: &Process) {
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn signals_the_ttl_a_frozen_command_detach_and_the_printed_commands_all_restore() {
-    type End<'a> = &'a dyn Fn(&Hooked<'_>, &Process);
+    type End<'a> = &'a dyn Fn(&RegisteredWebhook<'_>, &Process);
     let apiserver = Apiserver::start(&[]);
     let ends = |name: &str, flags: &str, end: End<'_>, code: i32, reason: &str| {
-        let hooked = by_own_url(&apiserver, name);
-        let mut attach = hooked.attach(flags);
-        assert_ne!(hooked.entry(), hooked.original);
-        end(&hooked, &attach);
-        hooked.wait_until_restored();
+        let registered = by_own_url(&apiserver, name);
+        let mut attach = registered.attach(flags);
+        assert_ne!(registered.entry(), registered.original);
+        end(&registered, &attach);
+        registered.wait_until_restored();
         attach.signal(Signal::CONT);
         let exit_code = attach.exit_code();
         assert_eq!(exit_code, Some(code), "{name}: {}", attach.stderr.text());
         assert_contains(attach.stderr.wait_for("detached: "), &[reason]);
     };
-    let terminate = |_: &Hooked<'_>, attach: &Process| attach.signal(Signal::TERM);
-    let hang_up = |_: &Hooked<'_>, attach: &Process| attach.signal(Signal::HUP);
-    let idle = |_: &Hooked<'_>, attach: &Process| {
+    let terminate = |_: &RegisteredWebhook<'_>, attach: &Process| attach.signal(Signal::TERM);
+    let hang_up = |_: &RegisteredWebhook<'_>, attach: &Process| attach.signal(Signal::HUP);
+    let idle = |_: &RegisteredWebhook<'_>, attach: &Process| {
         attach.stderr.wait_for("no call has arrived");
     };
-    let detach_twice = |_: &Hooked<'_>, _: &Process| {
+    let detach_twice = |_: &RegisteredWebhook<'_>, _: &Process| {
         for _ in 0..2 {
             run(&mut apiserver.webhook_tap("detach detached.example.com"));
         }
@@ -201,11 +206,11 @@ fn signals_the_ttl_a_frozen_command_detach_and_the_printed_commands_all_restore(
 fn other_writers_are_named_never_fought_and_their_changes_survive() {
     let apiserver = Apiserver::start(&[]);
     let reverted = |name: &str, field: &str, deed: &str| {
-        let hooked = by_own_url(&apiserver, name);
-        let mut attach = hooked.attach("");
-        hooked.edit(|object| {
+        let registered = by_own_url(&apiserver, name);
+        let mut attach = registered.attach("");
+        registered.edit(|object| {
             *object["webhooks"][0].pointer_mut(field).unwrap() =
-                hooked.original.pointer(field).unwrap().clone()
+                registered.original.pointer(field).unwrap().clone()
         });
         assert_eq!(attach.exit_code(), Some(1));
         assert_contains(
@@ -215,41 +220,41 @@ fn other_writers_are_named_never_fought_and_their_changes_survive() {
                 deed,
             ],
         );
-        hooked.wait_until_restored();
+        registered.wait_until_restored();
     };
     at_once(&[
         &|| reverted("half", "/clientConfig/caBundle", "took our CA out"),
         &|| reverted("whole", "/clientConfig", "away from the proxy"),
         &|| {
-            let (hooked, done) = (by_own_url(&apiserver, "eager"), AtomicBool::new(false));
+            let (registered, done) = (by_own_url(&apiserver, "eager"), AtomicBool::new(false));
             let put_back = || {
                 assert_eq!(
-                    hooked.entry()["clientConfig"]["url"],
-                    hooked.original["clientConfig"]["url"],
+                    registered.entry()["clientConfig"]["url"],
+                    registered.original["clientConfig"]["url"],
                     "traffic was moved"
                 );
-                hooked.edit(|object| {
+                registered.edit(|object| {
                     object["webhooks"][0]["clientConfig"]["caBundle"] =
-                        hooked.original["clientConfig"]["caBundle"].clone()
+                        registered.original["clientConfig"]["caBundle"].clone()
                 });
                 done.load(SeqCst).then_some(())
             };
             std::thread::scope(|scope| {
                 scope.spawn(|| poll(crate::support::PATIENCE, put_back));
                 assert_contains(
-                    hooked.refusal(""),
+                    registered.refusal(""),
                     &["\"some-controller\"", "appended CA", "webhook-tap inject"],
                 );
                 done.store(true, SeqCst);
             });
-            hooked.wait_until_restored();
+            registered.wait_until_restored();
         },
         &|| {
-            let mut hooked = by_own_url(&apiserver, "rotated");
-            let (mut attach, next) = (hooked.attach(""), Pair::ca("next", None, |_| {}).chain);
+            let mut registered = by_own_url(&apiserver, "rotated");
+            let (mut attach, next) = (registered.attach(""), Pair::ca("next", None, |_| {}).chain);
             let selector =
                 json!({"matchExpressions": [{"key": "control-plane", "operator": "DoesNotExist"}]});
-            hooked.edit(|object| {
+            registered.edit(|object| {
                 let entry = &mut object["webhooks"][0];
                 let bundle = BASE64_STANDARD
                     .decode(entry["clientConfig"]["caBundle"].as_str().unwrap())
@@ -262,62 +267,98 @@ fn other_writers_are_named_never_fought_and_their_changes_survive() {
             attach.stderr.wait_for("reloaded the webhook's caBundle");
             attach.signal(Signal::INT);
             assert_eq!(attach.exit_code(), Some(0));
-            hooked.original["clientConfig"]["caBundle"] =
+            registered.original["clientConfig"]["caBundle"] =
                 BASE64_STANDARD.encode(CA.chain.clone() + &next).into();
-            hooked.original["namespaceSelector"] = selector;
-            hooked.wait_until_restored();
+            registered.original["namespaceSelector"] = selector;
+            registered.wait_until_restored();
         },
     ]);
+}
+
+/// Starts an apiserver that presents a client certificate to every webhook.
+fn with_client_certificate(folder: &Path) -> Apiserver {
+    let (certificate, key) = SERVING.write(folder, "client");
+    let user = json!({"name": "*", "user": {"client-certificate": certificate, "client-key": key}});
+    let kubeconfig = folder.join("credentials.json");
+    std::fs::write(&kubeconfig, json!({"users": [user]}).to_string()).unwrap();
+    let configuration = json!({
+        "apiVersion": "apiserver.config.k8s.io/v1",
+        "kind": "WebhookAdmissionConfiguration",
+        "kubeConfigFile": kubeconfig,
+    });
+    let plugins = ["ValidatingAdmissionWebhook", "MutatingAdmissionWebhook"]
+        .map(|name| json!({"name": name, "configuration": configuration}));
+    let admission = json!({
+        "apiVersion": "apiserver.config.k8s.io/v1",
+        "kind": "AdmissionConfiguration",
+        "plugins": plugins,
+    });
+    let file = folder.join("admission.json");
+    std::fs::write(&file, admission.to_string()).unwrap();
+    Apiserver::start(&["--admission-control-config-file", file.to_str().unwrap()])
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn a_corrupt_ca_bundle_is_refused_by_name_and_ends_a_session_that_it_turns_up_in() {
+    let apiserver = Apiserver::start(&[]);
+    let indented = textwrap::indent(&CA.chain, "  ");
+    for (name, bundle, cause) in [
+        ("newline", "\n", "is corrupt"),
+        ("placeholder", "changeme", "is corrupt"),
+        ("indented", &indented, "indentation"),
+    ] {
+        let config = |port| by_url(port, "/", bundle);
+        let registered = RegisteredWebhook::with(&apiserver, name, Webhook::start(allow), config);
+        let error = apiserver.dry_run(name, json!({})).text();
+        assert_contains(error, &["unable to load root certificates"]);
+        for flags in ["", "--via copy"] {
+            assert_contains(
+                registered.refusal(flags),
+                &["caBundle", cause, "nothing was changed"],
+            );
+        }
+        assert_eq!(registered.entry(), registered.original);
+        assert!(status(&apiserver).is_empty());
+    }
+
+    let mut registered = by_own_url(&apiserver, "later");
+    let mut attach = registered.attach("--via copy");
+    let corrupt = json!(BASE64_STANDARD.encode(indented));
+    registered.edit(|object| object["webhooks"][0]["clientConfig"]["caBundle"] = corrupt.clone());
+    assert_eq!(attach.exit_code(), Some(1));
+    assert_contains(
+        attach.stderr.text(),
+        &["cannot load the new one", "indentation"],
+    );
+    registered.original["clientConfig"]["caBundle"] = corrupt;
+    registered.wait_until_restored();
 }
 
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn what_is_not_safe_is_refused_and_nothing_is_left_changed() {
     let folder = tempfile::TempDir::new().unwrap();
-    let (certificate, key) = SERVING.write(folder.path(), "client");
-    let (kubeconfig, admission) = (
-        folder.path().join("credentials.json"),
-        folder.path().join("admission.json"),
-    );
-    std::fs::write(
-        &kubeconfig,
-        json!({"users": [{"name": "*", "user": {"client-certificate": certificate, "client-key": key}}]}).to_string(),
-    )
-    .unwrap();
-    let plugin = |name| json!({"name": name, "configuration": {"apiVersion": "apiserver.config.k8s.io/v1", "kind": "WebhookAdmissionConfiguration", "kubeConfigFile": kubeconfig}});
-    let plugins = [
-        plugin("ValidatingAdmissionWebhook"),
-        plugin("MutatingAdmissionWebhook"),
-    ];
-    std::fs::write(
-        &admission,
-        json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "AdmissionConfiguration", "plugins": plugins})
-            .to_string(),
-    )
-    .unwrap();
-    let apiserver = Apiserver::start(&[
-        "--admission-control-config-file",
-        admission.to_str().unwrap(),
-    ]);
-
+    let apiserver = with_client_certificate(folder.path());
     let mutual = Webhook::on(
         0,
         Some(SERVING.server_with(rustls::ALL_VERSIONS, Some(&CA))),
         allow,
     );
-    let hooked = Hooked::with(&apiserver, "mutual", mutual, |port| {
+    let registered = RegisteredWebhook::with(&apiserver, "mutual", mutual, |port| {
         by_url(port, "/", &CA.chain)
     });
-    assert_eq!(hooked.call(), 201);
+    assert_eq!(registered.call(), 201);
     assert_contains(
-        hooked.refusal(""),
+        registered.refusal(""),
         &["not through the proxy", "tls_client_cert_required"],
     );
-    hooked.wait_until_restored();
+    registered.wait_until_restored();
 
-    let (hooked, (_socket, closed)) = (Hooked::new(&apiserver, "plain"), refusing_port());
+    let (registered, (_socket, closed)) =
+        (RegisteredWebhook::new(&apiserver, "plain"), refusing_port());
     assert_contains(
-        hooked.refusal(&format!("--advertise 127.0.0.1:{closed}")),
+        registered.refusal(&format!("--advertise 127.0.0.1:{closed}")),
         &["cannot reach", "connection refused", "--advertise"],
     );
     run(apiserver
@@ -330,7 +371,7 @@ fn what_is_not_safe_is_refused_and_nothing_is_left_changed() {
     };
     grant("read");
     assert_contains(
-        hooked.refusal("--as on-call"),
+        registered.refusal("--as on-call"),
         &[
             "permissions are missing",
             "patch validatingwebhookconfigurations",
@@ -338,8 +379,8 @@ fn what_is_not_safe_is_refused_and_nothing_is_left_changed() {
         ],
     );
     grant("redirect");
-    drop(hooked.attach("--as on-call"));
-    hooked.wait_until_restored();
+    drop(registered.attach("--as on-call"));
+    registered.wait_until_restored();
 
     for (label, owner) in [
         ("gatekeeper.sh/system", "Gatekeeper rewrites caBundle"),
@@ -348,20 +389,20 @@ fn what_is_not_safe_is_refused_and_nothing_is_left_changed() {
             "Kyverno rewrites the whole",
         ),
     ] {
-        hooked.edit(|object| object["metadata"]["labels"] = json!({label: "yes"}));
+        registered.edit(|object| object["metadata"]["labels"] = json!({label: "yes"}));
         assert_contains(
-            hooked.refusal(""),
+            registered.refusal(""),
             &[owner, "nothing was changed", "webhook-tap inject"],
         );
     }
-    hooked.edit(|object| {
+    registered.edit(|object| {
         object["metadata"]["labels"] = json!({"argocd.argoproj.io/instance": "app"})
     });
     assert_contains(
-        run(&mut hooked.command("--dry-run -o json")),
+        run(&mut registered.command("--dry-run -o json")),
         &["Argo CD", "pause it"],
     );
-    hooked.wait_until_restored();
+    registered.wait_until_restored();
 }
 
 #[test]
@@ -369,7 +410,9 @@ fn what_is_not_safe_is_refused_and_nothing_is_left_changed() {
 fn a_dead_catch_all_webhook_can_be_attached_and_shows_its_cause() {
     let (apiserver, (_socket, closed)) = (Apiserver::start(&[]), refusing_port());
     let mut everything = webhook("all", by_url(closed, "/", ""));
-    everything["rules"] = json!([{"operations": ["*"], "apiGroups": ["*"], "apiVersions": ["*"], "resources": ["*/*"]}]);
+    everything["rules"] = json!([
+        {"operations": ["*"], "apiGroups": ["*"], "apiVersions": ["*"], "resources": ["*/*"]},
+    ]);
     everything["objectSelector"] = json!({});
     let path = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
     let original = apiserver.create(
@@ -467,8 +510,17 @@ fn it_works_as_a_kubectl_plugin_with_an_exec_credential() {
     std::os::unix::fs::symlink(crate::support::BINARY, folder.join("kubectl-webhook_tap")).unwrap();
     let mut config: Value =
         serde_json::from_str(&run(&mut apiserver.kubectl("config view --raw -o json"))).unwrap();
-    let credential = json!({"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": config["users"][0]["user"]});
-    config["users"][0]["user"] = json!({"exec": {"apiVersion": credential["apiVersion"], "command": "echo", "args": [credential.to_string()], "interactiveMode": "Never"}});
+    let credential = json!({
+        "apiVersion": "client.authentication.k8s.io/v1",
+        "kind": "ExecCredential",
+        "status": config["users"][0]["user"],
+    });
+    config["users"][0]["user"] = json!({"exec": {
+        "apiVersion": credential["apiVersion"],
+        "command": "echo",
+        "args": [credential.to_string()],
+        "interactiveMode": "Never",
+    }});
     std::fs::write(apiserver.kubeconfig(), config.to_string()).unwrap();
     let path = format!("{}:{}", folder.display(), std::env::var("PATH").unwrap());
     let plugin = |arguments: &str| {

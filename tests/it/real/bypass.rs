@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::support::apiserver::{Apiserver, by_url, config_map, webhook};
-use crate::support::hooked::{CONFIGURATIONS, Hooked, at_once};
+use crate::support::hooked::{CONFIGURATIONS, RegisteredWebhook, at_once};
 use crate::support::pki::CA;
 use crate::support::process::{Process, run};
 use crate::support::webhook::{Act, Webhook, refusing_port, respond};
@@ -17,7 +17,7 @@ use crate::support::{assert_contains, wait_until};
 fn only_the_named_webhook_is_bypassed_and_only_while_the_command_runs() {
     let apiserver = Apiserver::start(&[]);
     let broken = |name| {
-        Hooked::with(&apiserver, name, Webhook::raw(vec![Act::Close]), |port| {
+        RegisteredWebhook::with(&apiserver, name, Webhook::raw(vec![Act::Close]), |port| {
             by_url(port, "/", "")
         })
     };
@@ -53,10 +53,12 @@ fn only_the_named_webhook_is_bypassed_and_only_while_the_command_runs() {
                 process.stderr.text(),
                 &["UNCHECKED", "machine vanishes", "kubectl delete --raw"],
             );
-            [named, other].iter().for_each(Hooked::wait_until_restored);
+            [named, other]
+                .iter()
+                .for_each(RegisteredWebhook::wait_until_restored);
         },
         &|| {
-            let hooked = broken("killed");
+            let registered = broken("killed");
             let process = bypass(
                 "killed.example.com",
                 "echo started; while kill -0 $PPID; do sleep 0.1; done",
@@ -70,19 +72,19 @@ fn only_the_named_webhook_is_bypassed_and_only_while_the_command_runs() {
             assert_eq!(second.exit_code(), Some(2));
             assert_contains(second.stderr.text(), &["already has"]);
             drop(process);
-            hooked.wait_until_restored();
+            registered.wait_until_restored();
         },
         &|| {
-            let hooked = broken("slow");
+            let registered = broken("slow");
             let mut process = bypass("slow.example.com --ttl 1s", waiting);
             process.stdout.wait_for("started");
-            hooked.wait_until_restored();
+            registered.wait_until_restored();
             assert!(process.is_running());
             process.signal(Signal::TERM);
             assert_eq!(process.exit_code(), Some(143));
         },
         &|| {
-            let hooked = broken("rewritten");
+            let registered = broken("rewritten");
             let applied = json!({
                 "apiVersion": "admissionregistration.k8s.io/v1",
                 "kind": "ValidatingWebhookConfiguration",
@@ -97,10 +99,10 @@ fn only_the_named_webhook_is_bypassed_and_only_while_the_command_runs() {
             );
             assert_eq!(process.exit_code(), Some(0));
 
-            assert_eq!(hooked.entry()["failurePolicy"], "Ignore");
+            assert_eq!(registered.entry()["failurePolicy"], "Ignore");
         },
         &|| {
-            let hooked = broken("absent");
+            let registered = broken("absent");
             let output = apiserver
                 .webhook_tap("bypass absent.example.com -- no-such-program")
                 .output()
@@ -108,7 +110,7 @@ fn only_the_named_webhook_is_bypassed_and_only_while_the_command_runs() {
             assert_eq!(output.status.code(), Some(2));
             let said = String::from_utf8_lossy(&output.stderr);
             assert_contains(said, &["cannot run \"no-such-program\""]);
-            hooked.wait_until_restored();
+            registered.wait_until_restored();
         },
     ]);
     wait_until("nothing is listed", || {
@@ -209,9 +211,10 @@ fn helm_upgrades_and_rolls_back_past_the_charts_own_dead_webhook() {
 fn a_denial_holds_a_repair_takes_effect_and_other_users_can_stay_blocked() {
     let apiserver = Apiserver::start(&[]);
     let (server, (_socket, dead)) = (deny_forbidden(), refusing_port());
-    let hooked = Hooked::with(&apiserver, "policy", Webhook::raw(Vec::new()), |_| {
-        by_url(dead, "/", &CA.chain)
-    });
+    let registered =
+        RegisteredWebhook::with(&apiserver, "policy", Webhook::raw(Vec::new()), |_| {
+            by_url(dead, "/", &CA.chain)
+        });
     run(&mut apiserver
         .kubectl("create clusterrolebinding bob --clusterrole cluster-admin --user bob"));
     let mut object = config_map("policy", json!({}));
@@ -234,7 +237,7 @@ fn a_denial_holds_a_repair_takes_effect_and_other_users_can_stay_blocked() {
         &["connection refused"],
     );
 
-    hooked
+    registered
         .edit(|object| object["webhooks"][0]["clientConfig"] = by_url(server.port, "/", &CA.chain));
     wait_until("the mended webhook denies", || {
         status(json!({"forbidden": "x"})) == 400
@@ -245,7 +248,7 @@ fn a_denial_holds_a_repair_takes_effect_and_other_users_can_stay_blocked() {
         (201, calls + 1)
     );
 
-    hooked.edit(|object| {
+    registered.edit(|object| {
         object["webhooks"][0]["matchConditions"] =
             json!([{"name": "its-own", "expression": "true"}])
     });

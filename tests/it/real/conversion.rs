@@ -10,6 +10,8 @@ use crate::support::proxy::{Proxy, word};
 use crate::support::wait_until;
 use crate::support::webhook::{Act, OK_JSON, Webhook, review_with};
 
+/// The name of an object, the outcome or cause that its conversion is recorded with, and how the
+/// webhook spoils its answer for it.
 type Fault = (&'static str, &'static str, fn(&mut Value));
 
 const FAULTS: [Fault; 10] = [
@@ -43,6 +45,30 @@ const FAULTS: [Fault; 10] = [
     }),
 ];
 
+/// Creates widgets.example.com, whose versions v1 and v2 are converted by a webhook on this port.
+fn create_crd(apiserver: &Apiserver, port: u16) {
+    let version = |name, storage| {
+        let schema = json!({"openAPIV3Schema": {"type": "object"}});
+        json!({"name": name, "served": true, "storage": storage, "schema": schema})
+    };
+    let webhook = json!({
+        "conversionReviewVersions": ["v1"],
+        "clientConfig": by_service(port, "/convert", &CA.chain),
+    });
+    let spec = json!({
+        "group": "example.com",
+        "scope": "Namespaced",
+        "names": {"plural": "widgets", "kind": "Widget"},
+        "versions": [version("v1", true), version("v2", false)],
+        "conversion": {"strategy": "Webhook", "webhook": webhook},
+    });
+    let crd = json!({"metadata": {"name": "widgets.example.com"}, "spec": spec});
+    apiserver.create(
+        "/apis/apiextensions.k8s.io/v1/customresourcedefinitions",
+        &crd,
+    );
+}
+
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn a_conversion_fails_in_the_record_exactly_when_it_fails_in_the_apiserver_and_can_be_attached() {
@@ -68,15 +94,7 @@ fn a_conversion_fails_in_the_record_exactly_when_it_fails_in_the_apiserver_and_c
         ))]
     });
     let proxy = Proxy::to(&webhook.url()).start();
-    let version = |name, storage| json!({"name": name, "served": true, "storage": storage, "schema": {"openAPIV3Schema": {"type": "object"}}});
-    apiserver.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", &json!({
-        "metadata": {"name": "widgets.example.com"},
-        "spec": {
-            "group": "example.com", "scope": "Namespaced", "names": {"plural": "widgets", "kind": "Widget"},
-            "versions": [version("v1", true), version("v2", false)],
-            "conversion": {"strategy": "Webhook", "webhook": {"conversionReviewVersions": ["v1"], "clientConfig": by_service(proxy.port, "/convert", &CA.chain)}},
-        },
-    }));
+    create_crd(&apiserver, proxy.port);
     let widgets = |version| format!("/apis/example.com/{version}/namespaces/default/widgets");
     wait_until("the resource is served", || {
         apiserver

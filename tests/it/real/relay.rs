@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::support::apiserver::{Apiserver, CONFIGMAPS};
 use crate::support::process::{Process, run};
-use crate::support::relay::{FIRST_TOKEN, Outage, Relay, Seen};
+use crate::support::relay::{FIRST_TOKEN, Outage, Relay, RelayedRequest};
 use crate::support::{assert_contains, wait_until};
 
 #[test]
@@ -29,7 +29,7 @@ fn the_relay_throttles_holds_refuses_and_goes_away() {
     assert!(statuses.ends_with(&[Some(429), Some(200)]), "{statuses:?}");
 
     let watch = Process::start(&mut kubectl(&format!("get --raw {CONFIGMAPS}?watch=1")));
-    let held = relay.hold(Seen::is_write);
+    let held = relay.hold(RelayedRequest::is_write);
     let sender = Process::start(&mut kubectl("create configmap late"));
     held.wait_for_arrival();
     drop(sender);

@@ -9,11 +9,13 @@ use serde_json::{Value, json};
 use super::trace::scene::{Scene, add, config_map, rules, with};
 use crate::support::apiserver::{Apiserver, MINOR, by_service, webhook};
 use crate::support::check::check;
+use crate::support::hooked::{by_own_url, status};
 use crate::support::pki::CA;
 use crate::support::process::{Process, run};
 use crate::support::proxy::{Proxy, word};
+use crate::support::relay::{Relay, RelayedRequest};
 use crate::support::webhook::{Webhook, allow};
-use crate::support::{assert_contains, wait_until};
+use crate::support::{assert_contains, in_repository, wait_until};
 
 fn patching_with(text: &str) -> Value {
     json!({"allowed": true, "patchType": "JSONPatch", "patch": BASE64_STANDARD.encode(text)})
@@ -25,7 +27,8 @@ fn every_command_says_what_this_version_does_with_an_undecodable_patch_under_ign
     let scene = Scene::start();
     let apiserver = &scene.apiserver;
     let ignored = |name: &str, response: Value| {
-        let fields = json!({"failurePolicy": "Ignore", "objectSelector": {"matchLabels": {"webhook": name}}});
+        let selector = json!({"matchLabels": {"webhook": name}});
+        let fields = json!({"failurePolicy": "Ignore", "objectSelector": selector});
         let hook = scene.hook(name, "configmaps", move |_| response.clone());
         with(hook, fields)
     };
@@ -123,7 +126,11 @@ fn calls_that_race_for_connections_leave_no_failure() {
             calls.fetch_add(1, SeqCst);
         };
         call();
-        std::thread::scope(|scope| (0..12).for_each(|_| drop(scope.spawn(call))));
+        std::thread::scope(|scope| {
+            for _ in 0..12 {
+                scope.spawn(call);
+            }
+        });
     }
     let records = proxy.finish();
     let failed: Vec<_> = records
@@ -147,11 +154,17 @@ fn a_policy_is_a_step_or_is_named_as_not_checked() {
         ),
     };
     let scene = Scene::on(Apiserver::start(flags));
-    let object = |kind: &str, spec: Value| json!({"apiVersion": format!("admissionregistration.k8s.io/{version}"), "kind": kind, "metadata": {"name": "any"}, "spec": spec});
+    let object = |kind: &str, spec: Value| {
+        let api_version = format!("admissionregistration.k8s.io/{version}");
+        json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": "any"}, "spec": spec})
+    };
     let file = scene.file(&[
         object(
             "ValidatingAdmissionPolicy",
-            json!({"matchConstraints": {"resourceRules": rules("configmaps")}, "validations": [{"expression": "true"}]}),
+            json!({
+                "matchConstraints": {"resourceRules": rules("configmaps")},
+                "validations": [{"expression": "true"}],
+            }),
         ),
         object(
             "ValidatingAdmissionPolicyBinding",
@@ -167,4 +180,35 @@ fn a_policy_is_a_step_or_is_named_as_not_checked() {
             &["each ValidatingAdmissionPolicy", "1.30"],
         ),
     }
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn before_1_29_nothing_is_changed_but_what_a_release_left_is_still_undone() {
+    let apiserver = Apiserver::start(&[]);
+    let _registered = by_own_url(&apiserver, "old");
+    let relay = Relay::start(&apiserver);
+    relay.claim_version("v1.28.15");
+    for arguments in [
+        "attach old --local 127.0.0.1:0",
+        "bypass old -- echo started",
+    ] {
+        let mut process = Process::start(&mut relay.webhook_tap(arguments));
+        assert_eq!(process.exit_code(), Some(2), "{arguments}");
+        assert_contains(
+            process.stderr.text(),
+            &["1.28", "1.29 or later", "nothing was changed"],
+        );
+        assert_eq!(process.stdout.text(), "");
+    }
+    assert!(!relay.requests().iter().any(RelayedRequest::is_write));
+
+    let sample = in_repository("tests/samples/formats/undo-v1.json");
+    run(apiserver.kubectl("create -f").arg(sample));
+    assert_contains(
+        run(&mut relay.webhook_tap("status")),
+        &["sample.example.com"],
+    );
+    run(&mut relay.webhook_tap("detach --all"));
+    assert!(status(&apiserver).is_empty());
 }

@@ -8,18 +8,22 @@ use super::process::run;
 use super::wait_until;
 use super::webhook::{Webhook, allow};
 
+/// The API path of the ValidatingWebhookConfigurations.
 pub const CONFIGURATIONS: &str =
     "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
 
+pub use RegisteredWebhook as Hooked; // TRANSITIONAL: use RegisteredWebhook
+
 /// A working webhook `NAME.example.com` in the configuration NAME.
-pub struct Hooked<'a> {
+pub struct RegisteredWebhook<'a> {
     pub apiserver: &'a Apiserver,
     pub name: String,
     pub webhook: Webhook,
+    /// The webhook's entry as it must be when no session has changed it.
     pub original: Value,
 }
 
-impl<'a> Hooked<'a> {
+impl<'a> RegisteredWebhook<'a> {
     pub fn new(apiserver: &'a Apiserver, name: &str) -> Self {
         Self::with(apiserver, name, Webhook::start(allow), |port| {
             by_service(port, "/hook", &CA.chain)
@@ -33,16 +37,17 @@ impl<'a> Hooked<'a> {
         config: impl Fn(u16) -> Value,
     ) -> Self {
         apiserver.register("validating", name, vec![webhook(name, config(server.port))]);
-        let mut hooked = Self {
+        let mut registered = Self {
             apiserver,
             name: name.into(),
             webhook: server,
             original: Value::Null,
         };
-        hooked.original = hooked.entry();
-        hooked
+        registered.original = registered.entry();
+        registered
     }
 
+    /// The webhook's entry in its configuration, as it is now.
     pub fn entry(&self) -> Value {
         self.apiserver
             .get(&format!("{CONFIGURATIONS}/{}", self.name))["webhooks"][0]
@@ -91,21 +96,25 @@ impl<'a> Hooked<'a> {
     }
 }
 
-/// Each case has a webhook of its own, so they can run at once.
+/// Runs the cases in parallel. Each must have a webhook of its own.
 pub fn at_once(cases: &[&(dyn Fn() + Sync)]) {
-    std::thread::scope(|scope| cases.iter().for_each(|case| drop(scope.spawn(case))));
+    std::thread::scope(|scope| {
+        for case in cases {
+            scope.spawn(case);
+        }
+    });
 }
 
+/// What `status` lists as active.
 pub fn status(apiserver: &Apiserver) -> Vec<Value> {
-    serde_json::from_str::<Value>(&run(&mut apiserver.webhook_tap("status -o json"))).unwrap()["active"]
-        .as_array()
-        .unwrap()
-        .clone()
+    let output = run(&mut apiserver.webhook_tap("status -o json"));
+    let listed: Value = serde_json::from_str(&output).unwrap();
+    listed["active"].as_array().unwrap().clone()
 }
 
-/// By URL, since two webhooks on one Service cannot be attached at once.
-pub fn by_own_url<'a>(apiserver: &'a Apiserver, name: &str) -> Hooked<'a> {
-    Hooked::with(apiserver, name, Webhook::start(allow), |port| {
+/// Registers a webhook by URL, since two webhooks on one Service cannot be attached at once.
+pub fn by_own_url<'a>(apiserver: &'a Apiserver, name: &str) -> RegisteredWebhook<'a> {
+    RegisteredWebhook::with(apiserver, name, Webhook::start(allow), |port| {
         by_url(port, "/hook", &CA.chain)
     })
 }

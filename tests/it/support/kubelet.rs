@@ -16,27 +16,28 @@ use super::http::Message;
 use super::loopback;
 use super::pki::SERVING;
 
+/// The name of the Node that pods must be bound to.
 pub const NODE: &str = "fargate-1";
-/// From RFC 6455.
+/// What RFC 6455 appends to the key of a WebSocket handshake.
 const WEBSOCKET_GUID: &str = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11";
 /// One thread serves both directions, in turns of this length.
 const TURN: Option<Duration> = Some(Duration::from_millis(5));
 const CLOSE_FRAME: [u8; 2] = [0x88, 0];
+/// The channels of a port-forward.
 const DATA: u8 = 0;
 const ERRORS: u8 = 1;
 
 /// From `NAMESPACE/POD` to a port on loopback. Any other pod refuses the connection.
 type Routes = Mutex<HashMap<String, u16>>;
 
+/// A server that answers port-forwards as a kubelet does.
 pub struct Kubelet(Arc<Routes>);
 
 impl Kubelet {
     /// Registers the Node `NODE`.
     pub fn start(apiserver: &Apiserver) -> Self {
-        let (listener, routes) = (
-            TcpListener::bind(loopback(0)).unwrap(),
-            Arc::<Routes>::default(),
-        );
+        let listener = TcpListener::bind(loopback(0)).unwrap();
+        let routes = Arc::<Routes>::default();
         let status = json!({
             "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
             "daemonEndpoints": {"kubeletEndpoint": {"Port": listener.local_addr().unwrap().port()}},
@@ -113,7 +114,8 @@ fn forward(socket: &TcpStream, routes: &Routes) -> io::Result<()> {
     );
     let accept = BASE64_STANDARD.encode(digest(&SHA1_FOR_LEGACY_USE_ONLY, key.as_bytes()));
     let head = format!(
-        "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Protocol: v4.channel.k8s.io\r\nSec-WebSocket-Accept: {accept}\r\n\r\n"
+        "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\
+         Sec-WebSocket-Protocol: v4.channel.k8s.io\r\nSec-WebSocket-Accept: {accept}\r\n\r\n"
     );
     stream.get_mut().write_all(head.as_bytes())?;
     for channel in [DATA, ERRORS] {
@@ -128,7 +130,8 @@ fn forward(socket: &TcpStream, routes: &Routes) -> io::Result<()> {
         stream.get_mut().write_all(&CLOSE_FRAME)?;
         return io::copy(&mut stream, &mut io::sink()).map(drop);
     };
-    let (mut server, mut buffer) = (TcpStream::connect(loopback(route))?, [0; 8192]);
+    let mut server = TcpStream::connect(loopback(route))?;
+    let mut buffer = [0; 8192];
     server.set_read_timeout(TURN)?;
     loop {
         socket.set_read_timeout(TURN)?;

@@ -39,9 +39,11 @@ static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
 
 type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 
-/// A request as it arrived.
+pub use RelayedRequest as Seen; // TRANSITIONAL: use RelayedRequest
+
+/// A request as it arrived at the relay.
 #[derive(Clone, Debug)]
-pub struct Seen {
+pub struct RelayedRequest {
     pub method: String,
     /// With the query.
     pub path: String,
@@ -51,12 +53,13 @@ pub struct Seen {
     pub status: Option<u16>,
 }
 
-impl Seen {
+impl RelayedRequest {
     pub fn is_write(&self) -> bool {
         self.method != "GET" && !self.path.contains("dryRun") && !self.path.contains("reviews")
     }
 }
 
+/// How the apiserver is out of reach.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Outage {
     /// Cuts the open connections, and refuses new ones.
@@ -65,31 +68,38 @@ pub enum Outage {
     Hanging,
 }
 
+/// How far a request that is to be held has got.
 #[derive(Clone, Copy, PartialEq)]
-enum Stage {
+enum HoldStage {
     Waiting,
     Holding,
     Released,
     Answered(u16),
 }
 
-enum Fault {
-    Throttle { seconds: u32 },
-    Hold(watch::Sender<Stage>),
+/// What the relay does to a request instead of just passing it on.
+enum RelayFault {
+    Throttle {
+        seconds: u32,
+    },
+    Hold(watch::Sender<HoldStage>),
+    /// Answers with this JSON.
+    Reply(Value),
 }
 
-struct Rule {
-    chooses: Box<dyn Fn(&Seen) -> bool + Send>,
+/// A fault for the next few requests that `chooses` picks.
+struct FaultRule {
+    chooses: Box<dyn Fn(&RelayedRequest) -> bool + Send>,
     times: usize,
-    fault: Fault,
+    fault: RelayFault,
 }
 
 /// The first request that a rule chose. Dropping this releases it too.
-pub struct Held(watch::Sender<Stage>);
+pub struct HeldRequest(watch::Sender<HoldStage>);
 
-impl Held {
+impl HeldRequest {
     pub fn has_arrived(&self) -> bool {
-        *self.0.borrow() != Stage::Waiting
+        *self.0.borrow() != HoldStage::Waiting
     }
 
     #[track_caller]
@@ -101,35 +111,38 @@ impl Held {
     #[track_caller]
     pub fn release(self) -> u16 {
         self.wait_for_arrival();
-        self.0.send_replace(Stage::Released);
+        self.0.send_replace(HoldStage::Released);
         let status = || match *self.0.borrow() {
-            Stage::Answered(status) => Some(status),
+            HoldStage::Answered(status) => Some(status),
             _ => None,
         };
         super::poll(super::PATIENCE, status).expect("the held request was never answered")
     }
 }
 
-impl Drop for Held {
+impl Drop for HeldRequest {
     fn drop(&mut self) {
-        self.0.send_replace(Stage::Released);
+        self.0.send_replace(HoldStage::Released);
     }
 }
 
-struct Shared {
+/// What the relay and its connections share.
+struct RelayState {
     apiserver_port: u16,
     admin_token: String,
     tokens: Mutex<HashSet<String>>,
-    rules: Mutex<Vec<Rule>>,
-    seen: Mutex<Vec<Seen>>,
+    rules: Mutex<Vec<FaultRule>>,
+    seen: Mutex<Vec<RelayedRequest>>,
     hanging: watch::Sender<bool>,
 }
 
+/// A proxy in front of the apiserver, with faults that a test switches on.
+///
 /// Whoever it accepts is the apiserver's admin: the holder of a token that it was told of, or of a
 /// client certificate from the tests' CA that is valid at the time of the request.
 pub struct Relay {
     pub port: u16,
-    shared: Arc<Shared>,
+    shared: Arc<RelayState>,
     listener: Mutex<Option<JoinHandle<()>>>,
     /// Bound and never listening, so that the port stays ours during an outage.
     _reservation: Socket,
@@ -144,7 +157,7 @@ impl Relay {
         let address = reservation.local_addr().unwrap().as_socket().unwrap();
         let relay = Self {
             port: address.port(),
-            shared: Arc::new(Shared {
+            shared: Arc::new(RelayState {
                 apiserver_port: apiserver.port,
                 admin_token: apiserver.token.clone(),
                 tokens: Mutex::new([FIRST_TOKEN.into()].into()),
@@ -194,7 +207,7 @@ impl Relay {
         command
     }
 
-    pub fn requests(&self) -> Vec<Seen> {
+    pub fn requests(&self) -> Vec<RelayedRequest> {
         self.shared.seen.lock().unwrap().clone()
     }
 
@@ -212,30 +225,36 @@ impl Relay {
         &self,
         times: usize,
         seconds: u32,
-        chooses: impl Fn(&Seen) -> bool + Send + 'static,
+        chooses: impl Fn(&RelayedRequest) -> bool + Send + 'static,
     ) {
-        self.add_rule(times, Fault::Throttle { seconds }, chooses);
+        self.add_rule(times, RelayFault::Throttle { seconds }, chooses);
     }
 
     pub fn stop_throttling(&self) {
         let mut rules = self.shared.rules.lock().unwrap();
-        rules.retain(|rule| !matches!(rule.fault, Fault::Throttle { .. }));
+        rules.retain(|rule| !matches!(rule.fault, RelayFault::Throttle { .. }));
+    }
+
+    /// From now on, says that the apiserver has this version, such as `v1.28.0`.
+    pub fn claim_version(&self, version: &str) {
+        let reply = RelayFault::Reply(json!({"gitVersion": version}));
+        self.add_rule(usize::MAX, reply, |seen| seen.path.starts_with("/version"));
     }
 
     /// Holds the next chosen request.
-    pub fn hold(&self, chooses: impl Fn(&Seen) -> bool + Send + 'static) -> Held {
-        let stage = watch::Sender::new(Stage::Waiting);
-        self.add_rule(1, Fault::Hold(stage.clone()), chooses);
-        Held(stage)
+    pub fn hold(&self, chooses: impl Fn(&RelayedRequest) -> bool + Send + 'static) -> HeldRequest {
+        let stage = watch::Sender::new(HoldStage::Waiting);
+        self.add_rule(1, RelayFault::Hold(stage.clone()), chooses);
+        HeldRequest(stage)
     }
 
     fn add_rule(
         &self,
         times: usize,
-        fault: Fault,
-        chooses: impl Fn(&Seen) -> bool + Send + 'static,
+        fault: RelayFault,
+        chooses: impl Fn(&RelayedRequest) -> bool + Send + 'static,
     ) {
-        self.shared.rules.lock().unwrap().push(Rule {
+        self.shared.rules.lock().unwrap().push(FaultRule {
             chooses: Box::new(chooses),
             times,
             fault,
@@ -270,7 +289,7 @@ impl Drop for Relay {
     }
 }
 
-async fn accept(socket: Socket, shared: Arc<Shared>) {
+async fn accept(socket: Socket, shared: Arc<RelayState>) {
     let listener = TcpListener::from_std(socket.into()).unwrap();
     let acceptor = TlsAcceptor::from(SERVING.server_asking_for_a_certificate_from(&CA));
     // Dropped with this task, which cuts them all.
@@ -280,7 +299,7 @@ async fn accept(socket: Socket, shared: Arc<Shared>) {
     }
 }
 
-async fn serve(stream: TcpStream, acceptor: TlsAcceptor, shared: Arc<Shared>) -> Option<()> {
+async fn serve(stream: TcpStream, acceptor: TlsAcceptor, shared: Arc<RelayState>) -> Option<()> {
     stream.set_nodelay(true).ok()?;
     shared.until_present().await;
     let stream = acceptor.accept(stream).await.ok()?;
@@ -294,7 +313,7 @@ async fn serve(stream: TcpStream, acceptor: TlsAcceptor, shared: Arc<Shared>) ->
         .ok()
 }
 
-impl Shared {
+impl RelayState {
     async fn until_present(&self) {
         let _ = self.hanging.subscribe().wait_for(|hanging| !hanging).await;
     }
@@ -307,7 +326,7 @@ impl Shared {
         let (head, body) = request.into_parts();
         let body = body.collect().await?.to_bytes();
         let bearer = head.headers.get(AUTHORIZATION);
-        let seen = Seen {
+        let seen = RelayedRequest {
             method: head.method.to_string(),
             path: head.uri.to_string(),
             token: bearer.and_then(|value| Some(value.to_str().ok()?.split_once(' ')?.1.into())),
@@ -335,7 +354,7 @@ impl Shared {
         answering.await?
     }
 
-    fn knows(&self, seen: &Seen, certificate: Option<CertificateDer>) -> bool {
+    fn knows(&self, seen: &RelayedRequest, certificate: Option<CertificateDer>) -> bool {
         let is_valid = |der: CertificateDer| {
             let (_, parsed) = x509_parser::parse_x509_certificate(&der).unwrap();
             parsed.validity().is_valid()
@@ -346,21 +365,24 @@ impl Shared {
 
     async fn apply_rules(
         self: &Arc<Self>,
-        seen: &Seen,
+        seen: &RelayedRequest,
         request: Request<Full<Bytes>>,
     ) -> anyhow::Result<Response<Body>> {
         let hold = {
             let mut rules = self.rules.lock().unwrap();
-            let applies = |rule: &&mut Rule| rule.times > 0 && (rule.chooses)(seen);
+            let applies = |rule: &&mut FaultRule| rule.times > 0 && (rule.chooses)(seen);
             let fault = rules.iter_mut().find(applies).map(|rule| {
                 rule.times -= 1;
                 &rule.fault
             });
             match fault {
-                Some(Fault::Throttle { seconds }) => {
+                Some(RelayFault::Throttle { seconds }) => {
                     return Ok(refusal(429, "TooManyRequests", Some(*seconds)));
                 }
-                Some(Fault::Hold(stage)) => Some(stage.clone()),
+                Some(RelayFault::Reply(json)) => {
+                    return Ok(Response::new(whole_body(json.to_string())));
+                }
+                Some(RelayFault::Hold(stage)) => Some(stage.clone()),
                 None => None,
             }
         };
@@ -368,14 +390,14 @@ impl Shared {
             return self.forward(request).await;
         };
         stage.send_modify(|stage| {
-            if *stage == Stage::Waiting {
-                *stage = Stage::Holding;
+            if *stage == HoldStage::Waiting {
+                *stage = HoldStage::Holding;
             }
         });
-        let is_released = |stage: &Stage| *stage == Stage::Released;
+        let is_released = |stage: &HoldStage| *stage == HoldStage::Released;
         stage.subscribe().wait_for(is_released).await?;
         let response = self.forward(request).await?;
-        stage.send_replace(Stage::Answered(response.status().as_u16()));
+        stage.send_replace(HoldStage::Answered(response.status().as_u16()));
         Ok(response)
     }
 
@@ -409,7 +431,10 @@ impl Shared {
 }
 
 fn refusal(code: u16, reason: &str, retry_after: Option<u32>) -> Response<Body> {
-    let status = json!({"kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Failure", "message": reason, "reason": reason, "code": code});
+    let status = json!({
+        "kind": "Status", "apiVersion": "v1", "metadata": {},
+        "status": "Failure", "message": reason, "reason": reason, "code": code,
+    });
     let mut response = Response::builder().status(code);
     let body = match retry_after {
         // Priority and fairness answers in plain text.
@@ -424,6 +449,11 @@ fn refusal(code: u16, reason: &str, retry_after: Option<u32>) -> Response<Body> 
             status.to_string()
         }
     };
-    let body = Full::from(body).map_err(|never| match never {});
-    response.body(body.boxed_unsync()).unwrap()
+    response.body(whole_body(body)).unwrap()
+}
+
+fn whole_body(text: String) -> Body {
+    Full::from(text)
+        .map_err(|never| match never {})
+        .boxed_unsync()
 }

@@ -9,9 +9,9 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 use crate::support::apiserver::Apiserver;
-use crate::support::hooked::{CONFIGURATIONS, Hooked, by_own_url, status};
+use crate::support::hooked::{CONFIGURATIONS, RegisteredWebhook, by_own_url, status};
 use crate::support::process::{Process, run};
-use crate::support::relay::{Relay, Seen};
+use crate::support::relay::{Relay, RelayedRequest};
 use crate::support::{PATIENCE, poll, wait_until};
 
 /// Runs until its input ends, and says so each time that it gets SIGINT.
@@ -21,28 +21,35 @@ signal.signal(signal.SIGINT, lambda *_: os.write(1, b'got SIGINT\\n'))
 os.write(1, b'started\\n')
 sys.stdin.read()
 sys.exit(7)";
-pub const COMMANDS_EXIT_CODE: Option<i32> = Some(7);
+/// The exit code of the command that is run under a bypass.
+pub const CHILD_EXIT_CODE: Option<i32> = Some(7);
 
+/// The commands that begin a session.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Way {
+pub enum SessionCommand {
     Attach,
     AttachCopy,
     Bypass,
 }
 
-pub const WAYS: [Way; 3] = [Way::Attach, Way::AttachCopy, Way::Bypass];
+pub const COMMANDS: [SessionCommand; 3] = [
+    SessionCommand::Attach,
+    SessionCommand::AttachCopy,
+    SessionCommand::Bypass,
+];
 
-pub struct Scene<'a> {
+/// A registered webhook, and the relay through which its sessions reach the apiserver.
+pub struct RelayedWebhook<'a> {
     pub name: String,
-    pub hooked: Hooked<'a>,
+    pub registered: RegisteredWebhook<'a>,
     pub relay: Relay,
 }
 
-impl<'a> Scene<'a> {
+impl<'a> RelayedWebhook<'a> {
     pub fn new(apiserver: &'a Apiserver, name: &str) -> Self {
         let name = name.to_lowercase();
         Self {
-            hooked: by_own_url(apiserver, &name),
+            registered: by_own_url(apiserver, &name),
             relay: Relay::start(apiserver),
             name,
         }
@@ -57,66 +64,69 @@ impl<'a> Scene<'a> {
     }
 
     /// Chooses the requests for the webhook's own configuration.
-    pub fn configuration(&self) -> impl Fn(&Seen) -> bool + Send + use<> {
+    pub fn configuration(&self) -> impl Fn(&RelayedRequest) -> bool + Send + use<> {
         let path = self.path();
         move |seen| seen.path.split('?').next() == Some(&path)
     }
 
-    /// In a process group of its own, as a shell starts it.
-    pub fn launch(&self, way: Way) -> Session {
+    /// Starts the command in a process group of its own, as a shell does.
+    pub fn launch(&self, kind: SessionCommand) -> RunningSession {
         let webhook = self.webhook();
         let attach = format!("attach {webhook} --local 127.0.0.1:0");
-        let mut command = self.relay.webhook_tap(&match way {
-            Way::Attach => attach,
-            Way::AttachCopy => format!("{attach} --via copy"),
-            Way::Bypass => format!("bypass {webhook} -- python3 -S -c"),
+        let mut command = self.relay.webhook_tap(&match kind {
+            SessionCommand::Attach => attach,
+            SessionCommand::AttachCopy => format!("{attach} --via copy"),
+            SessionCommand::Bypass => format!("bypass {webhook} -- python3 -S -c"),
         });
-        command.args((way == Way::Bypass).then_some(WAITING_COMMAND));
+        if kind == SessionCommand::Bypass {
+            command.arg(WAITING_COMMAND);
+        }
         let (stdin, input) = std::io::pipe().unwrap();
         command.process_group(0).stdin(stdin).stdout(Stdio::piped());
-        Session {
-            way,
+        RunningSession {
+            kind,
             process: Process::start_with(&mut command),
             input: Some(input),
             janitor: None,
         }
     }
 
+    /// Starts the command, and waits until its change is in force.
     #[track_caller]
-    pub fn begin(&self, way: Way) -> Session {
-        let mut session = self.launch(way);
-        assert!(session.wait_until_begun(), "{}", session.said());
+    pub fn begin(&self, kind: SessionCommand) -> RunningSession {
+        let mut session = self.launch(kind);
+        assert!(session.wait_until_begun(), "{}", session.stderr());
         assert!(self.is_changed());
         session
     }
 
-    /// As from another machine, which the relay's faults do not touch.
+    /// Runs `detach` as from another machine, which the relay's faults do not touch.
     #[track_caller]
     pub fn detach(&self) {
         let arguments = format!("detach {}", self.webhook());
-        run(&mut self.hooked.apiserver.webhook_tap(&arguments));
+        run(&mut self.registered.apiserver.webhook_tap(&arguments));
     }
 
     /// The states in which `status` lists the webhook.
     pub fn states(&self) -> Vec<Value> {
-        let all = status(self.hooked.apiserver).into_iter();
+        let all = status(self.registered.apiserver).into_iter();
         all.filter(|entry| entry["webhook"] == self.webhook())
             .map(|entry| entry["state"].clone())
             .collect()
     }
 
     pub fn is_changed(&self) -> bool {
-        self.hooked.entry() != self.hooked.original
+        self.registered.entry() != self.registered.original
     }
 
     /// The change itself, and the names of the webhook's records and copies.
     pub fn leftovers(&self) -> Vec<String> {
-        let all = self.hooked.apiserver.get(CONFIGURATIONS);
+        let all = self.registered.apiserver.get(CONFIGURATIONS);
         let leftover = |object: &Value| {
             let name = object["metadata"]["name"].as_str().unwrap();
             let entry = &object["webhooks"][0];
             if name == self.name {
-                return (*entry != self.hooked.original).then(|| entry.to_string());
+                return (*entry != self.registered.original).then(|| entry.to_string());
             }
             let annotations = object["metadata"]["annotations"].to_string();
             let is_record = annotations.contains(&format!("\\\"{}", self.webhook()));
@@ -129,22 +139,23 @@ impl<'a> Scene<'a> {
 
     /// Whether the configuration mentions us anywhere, even where that has no effect.
     pub fn has_marks(&self) -> bool {
-        self.hooked
+        self.registered
             .apiserver
             .get(&self.path())
             .to_string()
             .contains("webhook-tap")
     }
 
-    /// To be polled. It pauses, since many scenes that list everything would slow the apiserver.
-    pub fn is_as_it_began(&self) -> bool {
+    /// Whether nothing is left. It pauses first, since many tests that poll it would slow the
+    /// apiserver.
+    pub fn is_undone(&self) -> bool {
         std::thread::sleep(Duration::from_millis(400));
         self.leftovers().is_empty()
     }
 
     #[track_caller]
-    pub fn wait_until_as_it_began(&self) {
-        poll(PATIENCE, || self.is_as_it_began().then_some(()));
+    pub fn wait_until_undone(&self) {
+        poll(PATIENCE, || self.is_undone().then_some(()));
         assert_eq!(self.leftovers(), [""; 0], "{}", self.name);
         wait_until("no annotation or manager of ours is left", || {
             !self.has_marks()
@@ -152,8 +163,9 @@ impl<'a> Scene<'a> {
     }
 }
 
-pub struct Session {
-    pub way: Way,
+/// The processes of one session: its command, and its janitor once that has been found.
+pub struct RunningSession {
+    pub kind: SessionCommand,
     pub process: Process,
     input: Option<PipeWriter>,
     /// With its command line, which tells it from a later process with that id.
@@ -164,12 +176,12 @@ fn command_line(pid: Pid) -> Vec<u8> {
     std::fs::read(format!("/proc/{}/cmdline", pid.as_raw_nonzero())).unwrap_or_default()
 }
 
-impl Session {
-    pub fn said(&self) -> String {
+impl RunningSession {
+    pub fn stderr(&self) -> String {
         self.process.stderr.text()
     }
 
-    /// False if the command exited first.
+    /// Waits until the janitor process exists. Returns false if the command exited first.
     pub fn wait_for_janitor(&mut self) -> bool {
         wait_until("there is a janitor", || {
             self.janitor = self.janitor.take().or_else(|| self.find_janitor());
@@ -189,10 +201,10 @@ impl Session {
     }
 
     pub fn has_begun(&self) -> bool {
-        self.said().contains("attached until") || self.process.stdout.text().contains("started")
+        self.stderr().contains("attached until") || self.process.stdout.text().contains("started")
     }
 
-    /// False if the command exited first.
+    /// Waits until the change is in force. Returns false if the command exited first.
     pub fn wait_until_begun(&mut self) -> bool {
         self.wait_for_janitor();
         let ended = poll(PATIENCE, || {
@@ -207,7 +219,9 @@ impl Session {
     }
 
     pub fn signal_janitor(&self, signal: Signal) {
-        if let Some((pid, _)) = self.janitor.as_ref().filter(|_| self.has_janitor()) {
+        if let Some((pid, _)) = &self.janitor
+            && self.has_janitor()
+        {
             let _ = kill_process(*pid, signal);
         }
     }
@@ -224,10 +238,11 @@ impl Session {
         self.signal(Signal::KILL);
     }
 
-    /// In the ordinary way: Ctrl-C for an attach, and the end of its command for a bypass.
+    /// Ends the session in the ordinary way: by Ctrl-C for an attach, and by the end of its command
+    /// for a bypass.
     pub fn ask_to_end(&mut self) {
         self.input = None;
-        if self.way != Way::Bypass {
+        if self.kind != SessionCommand::Bypass {
             self.signal(Signal::INT);
         }
     }
@@ -239,12 +254,12 @@ impl Session {
     }
 }
 
-impl Drop for Session {
+impl Drop for RunningSession {
     /// Without its relay, the janitor would keep trying for a day.
     fn drop(&mut self) {
         self.kill_both();
         if std::thread::panicking() {
-            eprintln!("{:?} said:\n{}", self.way, self.said());
+            eprintln!("{:?} said:\n{}", self.kind, self.stderr());
         }
     }
 }

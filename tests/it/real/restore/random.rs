@@ -7,14 +7,19 @@ use std::time::Duration;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
+use self::Fault::{
+    ComeBack, Detach, EditAnotherField, Freeze, GoAway, Hold, Interrupt, KillBoth, KillCommand,
+    KillJanitor, Release, ReplaceToken, Revert, Thaw, Throttle,
+};
 use super::MUTATING;
-use super::fixture::{Scene, Session, WAYS, Way};
+use super::fixture::{COMMANDS, RelayedWebhook, RunningSession, SessionCommand};
 use crate::support::apiserver::Apiserver;
 use crate::support::hooked::CONFIGURATIONS;
 use crate::support::process::run;
-use crate::support::relay::{FIRST_TOKEN, Held, Outage};
+use crate::support::relay::{FIRST_TOKEN, HeldRequest, Outage};
 use crate::support::{poll, wait_until};
 
+/// One thing that goes wrong, or comes right again, during a session.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
     Throttle(usize),
@@ -35,9 +40,10 @@ enum Fault {
     Revert,
 }
 
+/// The command and the faults that one seed stands for.
 #[derive(Debug)]
-struct Plan {
-    way: Way,
+struct FaultSchedule {
+    kind: SessionCommand,
     /// This many faults come before the command starts.
     early: usize,
     waits_until_begun: bool,
@@ -45,16 +51,15 @@ struct Plan {
     faults: Vec<(Fault, Duration)>,
 }
 
-impl Plan {
+impl FaultSchedule {
     fn new(seed: u64) -> Self {
-        use Fault::*;
         let mut random = fastrand::Rng::with_seed(seed);
         let early = [None, None, Some(Hold(random.usize(..6))), Some(Throttle(3))];
         let early = random
             .choice(early)
             .unwrap()
             .map(|fault| (fault, Duration::ZERO));
-        let mut faults = Vec::from_iter(early);
+        let mut faults = early.into_iter().collect::<Vec<_>>();
         for _ in 0..random.usize(2..7) {
             let kinds = [
                 Throttle(random.usize(1..8)),
@@ -80,7 +85,7 @@ impl Plan {
         }
         let holds_early = matches!(early, Some((Hold(_), _)));
         Self {
-            way: WAYS[seed as usize % WAYS.len()],
+            kind: COMMANDS[seed as usize % COMMANDS.len()],
             early: usize::from(early.is_some()),
             waits_until_begun: !holds_early && random.u8(..3) > 0,
             faults,
@@ -93,25 +98,27 @@ impl Plan {
 
     /// Whether nobody may be left to restore, or a write may land when all have gone.
     fn may_leave_something(&self) -> bool {
-        use Fault::*;
         self.has(|fault| matches!(fault, KillBoth | Hold(_)))
             || self.has(|fault| fault == KillJanitor)
                 && self.has(|fault| matches!(fault, KillCommand | Interrupt))
     }
 }
 
-struct Run<'a> {
-    scene: Scene<'a>,
-    held: Vec<Held>,
+/// The webhook and the relay while a schedule is played.
+struct FaultRun<'a> {
+    fixture: RelayedWebhook<'a>,
+    held: Vec<HeldRequest>,
     token: String,
 }
 
-impl Run<'_> {
-    fn cause(&mut self, fault: Fault, session: Option<&mut Session>) {
-        let Scene { relay, hooked, .. } = &mut self.scene;
+impl FaultRun<'_> {
+    fn cause(&mut self, fault: Fault, session: Option<&mut RunningSession>) {
+        let RelayedWebhook {
+            relay, registered, ..
+        } = &mut self.fixture;
         match (fault, session) {
-            (Fault::Throttle(times), _) => relay.throttle(times, 1, |_| true),
-            (Fault::Hold(passing), _) => {
+            (Throttle(times), _) => relay.throttle(times, 1, |_| true),
+            (Hold(passing), _) => {
                 let writes = AtomicUsize::new(0);
                 self.held.push(
                     relay.hold(move |seen| {
@@ -119,56 +126,56 @@ impl Run<'_> {
                     }),
                 );
             }
-            (Fault::Release, _) => self.release(),
-            (Fault::ReplaceToken, _) => {
+            (Release, _) => self.release(),
+            (ReplaceToken, _) => {
                 let next = format!("{}-next", self.token);
                 relay.accept_token(&next);
                 relay.set_user(json!({"token": next}));
                 relay.revoke_token(&std::mem::replace(&mut self.token, next));
             }
-            (Fault::GoAway(outage), _) => relay.go_away(outage),
-            (Fault::ComeBack, _) => relay.come_back(),
-            (Fault::Detach, _) => self.scene.detach(),
-            (Fault::EditAnotherField, _) => {
-                let timeout = hooked.original["timeoutSeconds"].as_u64().unwrap() + 1;
-                hooked.original["timeoutSeconds"] = timeout.into();
-                hooked.edit(|object| object["webhooks"][0]["timeoutSeconds"] = timeout.into());
+            (GoAway(outage), _) => relay.go_away(outage),
+            (ComeBack, _) => relay.come_back(),
+            (Detach, _) => self.fixture.detach(),
+            (EditAnotherField, _) => {
+                let timeout = registered.original["timeoutSeconds"].as_u64().unwrap() + 1;
+                registered.original["timeoutSeconds"] = timeout.into();
+                registered.edit(|object| object["webhooks"][0]["timeoutSeconds"] = timeout.into());
             }
-            (Fault::Revert, _) => {
-                hooked.edit(|object| object["webhooks"][0] = hooked.original.clone())
+            (Revert, _) => {
+                registered.edit(|object| object["webhooks"][0] = registered.original.clone())
             }
-            (Fault::KillCommand, Some(session)) => session.signal(Signal::KILL),
-            (Fault::KillJanitor, Some(session)) => session.signal_janitor(Signal::KILL),
-            (Fault::KillBoth, Some(session)) => session.kill_both(),
-            (Fault::Freeze, Some(session)) => session.signal(Signal::STOP),
-            (Fault::Thaw, Some(session)) => session.signal(Signal::CONT),
-            (Fault::Interrupt, Some(session)) => session.signal(Signal::INT),
+            (KillCommand, Some(session)) => session.signal(Signal::KILL),
+            (KillJanitor, Some(session)) => session.signal_janitor(Signal::KILL),
+            (KillBoth, Some(session)) => session.kill_both(),
+            (Freeze, Some(session)) => session.signal(Signal::STOP),
+            (Thaw, Some(session)) => session.signal(Signal::CONT),
+            (Interrupt, Some(session)) => session.signal(Signal::INT),
             (_, None) => panic!("{fault:?} needs a command"),
         }
     }
 
     fn release(&mut self) {
-        for held in self.held.drain(..).filter(Held::has_arrived) {
+        for held in self.held.drain(..).filter(HeldRequest::has_arrived) {
             held.release();
         }
     }
 
     /// A janitor may stay on for half a minute, to look for late writes.
-    fn has_settled(&self, session: &mut Session) -> bool {
-        !session.process.is_running() && (!session.has_janitor() || self.scene.is_as_it_began())
+    fn has_settled(&self, session: &mut RunningSession) -> bool {
+        !session.process.is_running() && (!session.has_janitor() || self.fixture.is_undone())
     }
 
     /// Also returns whether something is left, which `status` then shows.
-    fn play(&mut self, plan: &Plan) -> (Session, bool) {
+    fn play(&mut self, plan: &FaultSchedule) -> (RunningSession, bool) {
         let (early, later) = plan.faults.split_at(plan.early);
         early.iter().for_each(|(fault, _)| self.cause(*fault, None));
-        let mut session = self.scene.launch(plan.way);
+        let mut session = self.fixture.launch(plan.kind);
         assert!(session.wait_for_janitor(), "it did not start");
         if plan.waits_until_begun {
             assert!(session.wait_until_begun(), "it did not begin");
         } else if plan.early > 0 {
             poll(Duration::from_secs(5), || {
-                self.held.iter().any(Held::has_arrived).then_some(())
+                self.held.iter().any(HeldRequest::has_arrived).then_some(())
             });
         }
         for (fault, pause) in later {
@@ -176,8 +183,8 @@ impl Run<'_> {
             std::thread::sleep(*pause);
         }
 
-        self.scene.relay.come_back();
-        self.scene.relay.stop_throttling();
+        self.fixture.relay.come_back();
+        self.fixture.relay.stop_throttling();
         session.signal(Signal::CONT);
         session.ask_to_end();
         // What is held lands last of all, unless they wait for it.
@@ -188,15 +195,15 @@ impl Run<'_> {
         wait_until("nobody has anything left to do", || {
             self.has_settled(&mut session)
         });
-        assert!(!session.said().contains("panicked"));
+        assert!(!session.stderr().contains("panicked"));
 
-        let left = self.scene.leftovers();
+        let left = self.fixture.leftovers();
         if !left.is_empty() {
             assert!(plan.may_leave_something(), "left: {left:?}");
-            assert!(!self.scene.states().is_empty(), "status hides {left:?}");
-            let claims_restored = session.said().contains("restored");
+            assert!(!self.fixture.states().is_empty(), "status hides {left:?}");
+            let claims_restored = session.stderr().contains("restored");
             assert!(
-                !(claims_restored && self.scene.is_changed()),
+                !(claims_restored && self.fixture.is_changed()),
                 "not restored: {left:?}"
             );
         }
@@ -219,13 +226,13 @@ fn configurations(apiserver: &Apiserver) -> Vec<String> {
 /// Plays these seeds at once, and then lets `detach --all` clear up. Returns the failures.
 fn play_round(apiserver: &Apiserver, seeds: &[u64]) -> Vec<String> {
     let play = |seed| {
-        let mut run = Run {
-            scene: Scene::new(apiserver, &format!("seed-{seed}")),
+        let mut run = FaultRun {
+            fixture: RelayedWebhook::new(apiserver, &format!("seed-{seed}")),
             held: Vec::new(),
             token: FIRST_TOKEN.into(),
         };
-        let (session, needs_detach) = run.play(&Plan::new(seed));
-        (run.scene, session, needs_detach)
+        let (session, needs_detach) = run.play(&FaultSchedule::new(seed));
+        (run.fixture, session, needs_detach)
     };
     let results: Vec<_> = std::thread::scope(|scope| {
         let start = |&seed: &u64| {
@@ -240,17 +247,20 @@ fn play_round(apiserver: &Apiserver, seeds: &[u64]) -> Vec<String> {
     let mut failures = Vec::new();
     for (&seed, result) in seeds.iter().zip(&results) {
         let problem = match result {
-            Ok((scene, ..)) if scene.leftovers().is_empty() => continue,
-            Ok((scene, ..)) => format!("detach --all left {:?}", scene.leftovers()),
+            Ok((fixture, ..)) if fixture.leftovers().is_empty() => continue,
+            Ok((fixture, ..)) => format!("detach --all left {:?}", fixture.leftovers()),
             Err(_) => "see its panic above".into(),
         };
-        failures.push(format!("seed {seed}: {problem}\n  {:?}", Plan::new(seed)));
+        failures.push(format!(
+            "seed {seed}: {problem}\n  {:?}",
+            FaultSchedule::new(seed)
+        ));
     }
-    // Whoever is killed between setting and removing its fence leaves that annotation.
+    // Whoever is killed between setting and removing the annotation webhook-tap/fence leaves it.
     let marked = results
         .iter()
         .flatten()
-        .filter(|(scene, ..)| scene.has_marks())
+        .filter(|(fixture, ..)| fixture.has_marks())
         .count();
     for path in configurations(apiserver) {
         // A probe that was created late goes with its record, but no garbage collector runs here.

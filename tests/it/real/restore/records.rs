@@ -43,7 +43,8 @@ fn of_what_a_record_lists_only_what_it_owns_is_deleted() {
             collection,
             format!("{MUTATING}/{probe}"),
         ]);
-        let webhook = json!({"type": "validating", "configuration": "absent", "name": format!("{restorer}.example.com")});
+        let name = format!("{restorer}.example.com");
+        let webhook = json!({"type": "validating", "configuration": "absent", "name": name});
         let undo = json!({
             "version": 2, "kind": "attach", "session": session, "by": "admin", "webhooks": [webhook],
             "service": null, "changes": [], "proxies": listed, "created": listed, "copies": listed,
@@ -86,7 +87,7 @@ fn records_of_version_2_are_listed_and_undone() {
         .into_iter()
         .map(|entry| json!([entry["kind"], entry["webhook"]]));
     assert_eq!(
-        Value::from_iter(listed),
+        listed.collect::<Value>(),
         json!([
             ["attach", "attached.example.com"],
             ["bypass", "bypassed.example.com"]
