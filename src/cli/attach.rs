@@ -93,7 +93,7 @@ pub struct Args {
     cluster: ClusterFlags,
 }
 
-#[derive(Clone, clap::Args)]
+#[derive(clap::Args)]
 #[command(next_help_heading = "The pods")]
 struct PodFlags {
     #[arg(long, value_name = "COUNT", default_value = "1")]
@@ -174,7 +174,7 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
         method: args.via,
         ruled_out: Vec::new(),
         local,
-        pods: args.pods.clone().into(),
+        pods: args.pods.into(),
         ttl: args.ttl,
         late_answer_grace: args.late_answer_grace,
         text_policy: TextPolicy::from_flags(args.keep_messages, args.omit_messages),
@@ -183,7 +183,7 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
     options.validate()?;
     let cluster = args.cluster.connect().await?;
     if options.local.is_none() {
-        options.pods.placement = args.pods.placement.resolve(&cluster).await?;
+        options.pods.placement = options.pods.placement.prepare(&cluster).await?;
     }
     let plan = attach::prepare(&cluster, &args.webhook, &options).await?;
     if args.dry_run {

@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow, bail};
 use super::refusal::RuledOut;
 use crate::cluster::ObjectName;
 use crate::net::target::Target;
-use crate::pods::spec::{Otlp, Placement};
+use crate::pods::spec::{OtlpExport, PodSettings};
 use crate::record::TextPolicy;
 
 /// How the apiserver's calls are led to the proxy. It is the value of `--via`.
@@ -125,8 +125,8 @@ pub struct ProxyPodOptions {
     pub port: Option<u16>,
     /// The Secret with the webhook's certificate, if it is not to be found from its pods.
     pub tls_secret: Option<ObjectName>,
-    pub placement: Placement,
-    pub otlp: Otlp,
+    pub placement: PodSettings,
+    pub otlp: OtlpExport,
 }
 
 #[cfg(test)]

@@ -143,12 +143,7 @@ fn needed_permissions(plan: &AttachPlan) -> Vec<Permission> {
         add(&["get"], kinds::PORT_FORWARDS, &reference.service.namespace);
     }
     if let Some(upload) = &plan.options.pods.placement.upload {
-        needed.extend(
-            upload
-                .needs(&plan.namespace)
-                .into_iter()
-                .map(Permission::from),
-        );
+        needed.extend(upload.permissions(&plan.namespace));
     }
     needed
 }

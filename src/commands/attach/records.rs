@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 use super::plan::AttachPlan;
 use super::redial;
 use crate::cluster::{Cluster, HasMetadata, ServiceFields};
-use crate::pods::logs::{AWAIT_REASON, Follower, Held, History};
+use crate::pods::logs::{HeldRecords, LogFollower, POD_STATUS_WAIT, PodHistory};
 use crate::record::{Cause, Record};
 
 /// The pause between two batches of records to the user.
@@ -45,7 +45,7 @@ pub async fn read_pod_logs(
     to: &mpsc::Sender<Record>,
     done: &CancellationToken,
 ) {
-    let follower = Follower::new(
+    let follower = LogFollower::new(
         cluster,
         &plan.namespace,
         &plan.proxy_selector(),
@@ -93,8 +93,8 @@ pub async fn relay(
     done: &CancellationToken,
 ) {
     let mut pods = webhook_pods(cluster, plan);
-    let mut histories = HashMap::<String, History>::new();
-    let mut held = Held::default();
+    let mut histories = HashMap::<String, PodHistory>::new();
+    let mut held = HeldRecords::default();
     let mut tick = tokio::time::interval(BATCH_INTERVAL);
     let redial_budget_ms = Some(redial::call_timeout_seconds(plan) * 1000);
     let paths: Vec<String> = plan
@@ -109,7 +109,7 @@ pub async fn relay(
             _ = tick.tick() => {
                 let is_last = done.is_cancelled() && from.is_empty();
                 let can_wait = !is_last && !histories.is_empty();
-                let max_wait = if can_wait { AWAIT_REASON } else { Duration::ZERO };
+                let max_wait = if can_wait { POD_STATUS_WAIT } else { Duration::ZERO };
                 let batch = held.release(max_wait, |record| explain(&histories, record));
                 send(to, batch, done).await;
                 if is_last {
@@ -136,10 +136,11 @@ pub async fn relay(
 
 /// What happened to any pod of the webhook that could explain this failure. An exit during the call
 /// comes first.
-fn explain(histories: &HashMap<String, History>, record: &Record) -> Option<String> {
-    let events = histories
-        .iter()
-        .filter_map(|(pod, history)| Some((history.explain_in_service(record)?, pod)));
-    let (event, pod) = events.min_by_key(|(event, _)| !event.contains("at that moment"))?;
+fn explain(histories: &HashMap<String, PodHistory>, record: &Record) -> Option<String> {
+    let events = histories.iter().filter_map(|(pod, history)| {
+        let event = history.explain_in_service(record)?;
+        Some((history.exited_during(record), event, pod))
+    });
+    let (_, event, pod) = events.max_by_key(|(exited_during_call, ..)| *exited_during_call)?;
     Some(format!("{event}, in the pod {pod}"))
 }

@@ -10,7 +10,7 @@ use super::options::RedirectMethod;
 use super::plan::AttachPlan;
 use super::refusal::Obstacle;
 use crate::cluster::{Cluster, suggest};
-use crate::pods::upload::POD_WAIT;
+use crate::pods::upload::UPLOAD_DEADLINE;
 use crate::session::undo_record::targets;
 use crate::util::text::{counted, printable};
 
@@ -128,7 +128,7 @@ impl AttachPlan {
                  traffic has moved and the pods end after {}, but the rest stays until someone \
                  runs `{}`. A janitor pod that is evicted loses its binary and is not replaced: it \
                  restores as it stops, and if it is given no time to, only this machine can",
-                format_duration(POD_WAIT),
+                format_duration(UPLOAD_DEADLINE),
                 suggest("detach")
             ));
         }
