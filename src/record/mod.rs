@@ -178,7 +178,20 @@ pub struct Failure {
     /// The detail with that text, where it quotes any.
     quotes: Option<Detail>,
     /// The minor version of Kubernetes before which the apiserver accepted this.
-    pub refused_from: Option<u32>,
+    pub refused_from: Option<u32>, // TRANSITIONAL: use tls_limit
+    /// Set for a TLS failure that the apiserver may not have.
+    pub tls_limit: Option<TlsLimit>,
+}
+
+/// Why the apiserver may complete a TLS handshake that failed for us.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum TlsLimit {
+    /// rustls or our verifier lacks something that Go has.
+    Ours,
+    /// Apiservers before this version accept it.
+    RefusedFrom(Version),
+    /// The webhook refused our ClientHello, and the apiserver's offers more.
+    NothingShared,
 }
 
 impl Cause {
@@ -189,6 +202,7 @@ impl Cause {
             detail: detail.into(),
             quotes: None,
             refused_from: None,
+            tls_limit: None,
         }
     }
 }

@@ -8,25 +8,28 @@ use x509_parser::prelude::{
 };
 
 use super::names;
-use crate::record::{Cause, Failure, Version};
+use crate::record::{Cause, Failure, TlsLimit, Version};
 use crate::util::text::capped;
 use crate::util::units::show_duration;
 
+/// Whether the apiserver that this process stands in for accepts a negative serial number.
 static ACCEPTS_NEGATIVE_SERIALS: AtomicBool = AtomicBool::new(false);
 
-/// From now on this process reads certificates as that apiserver does. One whose version is not
-/// known may be an old one, and what works with it must work with us.
+/// Makes this process parse certificates as an apiserver of this version does. If the version is
+/// not known it may be an old one, and what works with it must work with us.
 pub fn follow_apiserver(version: Option<Version>) {
     let is_lenient = version.is_none_or(|version| version < Version::REFUSES_NEGATIVE_SERIALS);
     ACCEPTS_NEGATIVE_SERIALS.store(is_lenient, Relaxed);
 }
 
+/// The extended key usage that a chain is verified for.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Usage {
+pub enum KeyPurpose {
     Server,
     Client,
 }
 
+/// An X.509 certificate that Go can parse.
 pub struct Certificate<'a> {
     pub der: &'a [u8],
     pub x509: X509Certificate<'a>,
@@ -40,12 +43,11 @@ impl<'a> Certificate<'a> {
         let Ok(([], x509)) = X509Certificate::from_der(der) else {
             return Err(invalid("it is not X.509"));
         };
-        if x509
+        let has_negative_serial = x509
             .raw_serial()
             .first()
-            .is_some_and(|byte| byte & 0x80 != 0)
-            && !ACCEPTS_NEGATIVE_SERIALS.load(Relaxed)
-        {
+            .is_some_and(|byte| byte & 0x80 != 0);
+        if has_negative_serial && !ACCEPTS_NEGATIVE_SERIALS.load(Relaxed) {
             return Err(invalid(&format!(
                 "its serial number is negative, which Kubernetes refuses from {}",
                 Version::REFUSES_NEGATIVE_SERIALS
@@ -59,7 +61,9 @@ impl<'a> Certificate<'a> {
         }
         for extension in x509.extensions() {
             let problem = match extension.parsed_extension() {
-                ParsedExtension::ParseError { .. } if go_reads(&extension.oid.to_id_string()) => {
+                ParsedExtension::ParseError { .. }
+                    if is_parsed_by_go(&extension.oid.to_id_string()) =>
+                {
                     "is malformed"
                 }
                 ParsedExtension::AuthorityKeyIdentifier(_)
@@ -84,10 +88,12 @@ impl<'a> Certificate<'a> {
         Ok(Self { der, x509 })
     }
 
+    /// The subject, quoted and cut short for a message.
     pub fn subject(&self) -> String {
         format!("{:?}", capped(&self.x509.subject().to_string(), 128))
     }
 
+    /// The issuer, quoted and cut short for a message.
     pub fn issuer(&self) -> String {
         format!("{:?}", capped(&self.x509.issuer().to_string(), 128))
     }
@@ -104,11 +110,13 @@ impl<'a> Certificate<'a> {
             .map_or(&[], |names| &names.value.general_names)
     }
 
-    pub fn names_issuer(&self, issuer: &Certificate<'_>) -> bool {
+    /// Whether this certificate's issuer is the other's subject. The signature is not checked.
+    pub fn has_issuer_name_of(&self, issuer: &Certificate<'_>) -> bool {
         self.x509.issuer().as_raw() == issuer.x509.subject().as_raw()
     }
 
-    /// `role` says which certificate this is, as in "the CA".
+    /// Checks the validity period. `role` says in a message which certificate this is, as in "the
+    /// CA".
     pub fn check_dates(&self, role: &str, now: Timestamp) -> Result<(), Failure> {
         let not_before = Timestamp::from_second(self.x509.validity().not_before.timestamp())
             .unwrap_or(Timestamp::MAX);
@@ -131,9 +139,10 @@ impl<'a> Certificate<'a> {
 
     pub fn check_critical_extensions(&self) -> Result<(), Failure> {
         let mut extensions = self.x509.extensions().iter();
-        let unhandled = extensions.find(|extension| extension.critical && !go_handles(extension));
+        let unhandled =
+            extensions.find(|extension| extension.critical && !is_handled_by_go(extension));
         match unhandled {
-            Some(extension) => Err(self.invalid(&format!(
+            Some(extension) => Err(self.invalid_because(&format!(
                 "has the critical extension {}, which Go does not handle",
                 extension.oid
             ))),
@@ -141,53 +150,56 @@ impl<'a> Certificate<'a> {
         }
     }
 
-    /// Go applies extended key usages to every certificate of a chain, the root too.
-    pub fn check_usage(&self, usage: Usage) -> Result<(), Failure> {
+    /// Checks the extended key usages. Go does so for every certificate of a chain, the root too.
+    pub fn check_usage(&self, usage: KeyPurpose) -> Result<(), Failure> {
         let Ok(Some(listed)) = self.x509.extended_key_usage() else {
             return Ok(());
         };
         match usage {
             _ if listed.value.any => Ok(()),
-            Usage::Server if !listed.value.server_auth => {
-                Err(self.invalid("has extended key usages without serverAuth"))
+            KeyPurpose::Server if !listed.value.server_auth => {
+                Err(self.invalid_because("has extended key usages without serverAuth"))
             }
-            Usage::Client if !listed.value.client_auth => {
-                Err(self.invalid("has extended key usages without clientAuth"))
+            KeyPurpose::Client if !listed.value.client_auth => {
+                Err(self.invalid_because("has extended key usages without clientAuth"))
             }
             _ => Ok(()),
         }
     }
 
-    /// `below` is the number of intermediates between this certificate and the leaf.
-    pub fn check_may_sign(&self, is_root: bool, below: usize) -> Result<(), Failure> {
+    /// Checks that it may sign certificates. `below` is the number of intermediates between it and
+    /// the leaf.
+    pub fn check_is_ca(&self, is_root: bool, below: usize) -> Result<(), Failure> {
         let constraints = self
             .x509
             .basic_constraints()
             .ok()
             .flatten()
             .map(|found| found.value);
-        let old_root = is_root && self.x509.version() != X509Version::V3;
-        if !constraints.map_or(old_root, |constraints| constraints.ca) {
-            return Err(self.invalid("signed a certificate, but is not marked CA:TRUE"));
+        let is_v1_root = is_root && self.x509.version() != X509Version::V3;
+        if !constraints.map_or(is_v1_root, |constraints| constraints.ca) {
+            return Err(self.invalid_because("signed a certificate, but is not marked CA:TRUE"));
         }
         if let Ok(Some(usage)) = self.x509.key_usage()
             && usage.value.flags != 0
             && !usage.value.key_cert_sign()
         {
-            return Err(self.invalid("signed a certificate, but its key usage lacks keyCertSign"));
+            return Err(
+                self.invalid_because("signed a certificate, but its key usage lacks keyCertSign")
+            );
         }
         match constraints.and_then(|constraints| constraints.path_len_constraint) {
-            Some(limit) if below > limit as usize => Err(self.invalid(&format!(
+            Some(limit) if below > limit as usize => Err(self.invalid_because(&format!(
                 "allows {limit} intermediates below it, and has {below}"
             ))),
             _ => Ok(()),
         }
     }
 
-    /// Policy trees are not evaluated here, so a chain that depends on one is refused.
+    /// Refuses a certificate that depends on a policy tree, because we do not evaluate those.
     pub fn check_needs_no_policy(&self) -> Result<(), Failure> {
         if self.x509.extensions().iter().any(needs_policy) {
-            Err(our_limit(&format!(
+            Err(unsupported_by_us(&format!(
                 "the certificate {} has policy constraints",
                 self.subject()
             )))
@@ -196,52 +208,56 @@ impl<'a> Certificate<'a> {
         }
     }
 
-    pub fn invalid(&self, what: &str) -> Failure {
+    /// A `cert_invalid` failure. `what` follows "the certificate NAME".
+    pub fn invalid_because(&self, what: &str) -> Failure {
         Cause::CertInvalid.because(format!("the certificate {} {what}", self.subject()))
     }
 }
 
-const OUR_LIMIT: &str = "this limit is ours, in webhook-tap, and the apiserver may accept it";
-
 impl Failure {
-    pub fn is_our_limit(&self) -> bool {
-        self.detail.ends_with(OUR_LIMIT)
-    }
-
     /// Whether an apiserver of this version, if that is known, may accept what we do not.
     pub fn apiserver_may_accept(&self, apiserver: Option<Version>) -> bool {
-        let is_older = |first| apiserver.is_none_or(|version| version < Version(1, first));
-        self.is_our_limit() || self.refused_from.is_some_and(is_older)
+        match self.tls_limit {
+            Some(TlsLimit::Ours) => true,
+            Some(TlsLimit::RefusedFrom(first)) => apiserver.is_none_or(|version| version < first),
+            Some(TlsLimit::NothingShared) | None => false,
+        }
     }
 }
 
-pub fn our_limit(what: &str) -> Failure {
-    Cause::TlsIncompatible.because(format!("{what}; {OUR_LIMIT}"))
-}
-
-/// What we refuse, and Go has come to refuse too.
-pub fn refused_from(cause: Cause, what: &str, minor: u32) -> Failure {
-    let mut failure = cause.because(format!(
-        "{what}, which Kubernetes refuses from 1.{minor} on"
+/// The failure for something that rustls or our verifier lacks, and Go has.
+pub fn unsupported_by_us(what: &str) -> Failure {
+    let mut failure = Cause::TlsIncompatible.because(format!(
+        "{what}; this limit is ours, in webhook-tap, and the apiserver may accept it"
     ));
-    failure.refused_from = Some(minor);
+    failure.tls_limit = Some(TlsLimit::Ours);
     failure
 }
 
-fn go_handles(extension: &X509Extension<'_>) -> bool {
+/// The failure for something that we refuse, and that apiservers refuse from version `first` on.
+pub fn refused_from(cause: Cause, what: &str, first: Version) -> Failure {
+    let mut failure = cause.because(format!("{what}, which Kubernetes refuses from {first} on"));
+    failure.tls_limit = Some(TlsLimit::RefusedFrom(first));
+    failure.refused_from = Some(first.1); // TRANSITIONAL: use tls_limit
+    failure
+}
+
+/// Whether Go accepts this extension if it is marked critical.
+fn is_handled_by_go(extension: &X509Extension<'_>) -> bool {
     match extension.parsed_extension() {
         ParsedExtension::SubjectAlternativeName(names) => {
-            names.general_names.iter().any(names::go_knows)
+            names.general_names.iter().any(names::is_type_known_to_go)
         }
         ParsedExtension::NameConstraints(constraints) => {
             let permitted = constraints.permitted_subtrees.iter();
             let mut subtrees = permitted.chain(&constraints.excluded_subtrees).flatten();
-            subtrees.all(|subtree| names::go_knows(&subtree.base))
+            subtrees.all(|subtree| names::is_type_known_to_go(&subtree.base))
         }
-        _ => go_reads(&extension.oid.to_id_string()),
+        _ => is_parsed_by_go(&extension.oid.to_id_string()),
     }
 }
 
+/// Whether Go's verdict on a chain with this extension depends on its policy tree.
 fn needs_policy(extension: &X509Extension<'_>) -> bool {
     const ANY_POLICY: &str = "2.5.29.32.0";
     match extension.parsed_extension() {
@@ -256,9 +272,29 @@ fn needs_policy(extension: &X509Extension<'_>) -> bool {
     }
 }
 
-fn go_reads(oid: &str) -> bool {
+/// Whether Go parses the extension, and so refuses a malformed one. These are the key identifiers,
+/// usages, names, constraints, CRL distribution points, policies and authority information access.
+fn is_parsed_by_go(oid: &str) -> bool {
     let arc = oid
         .strip_prefix("2.5.29.")
         .and_then(|arc| arc.parse::<u8>().ok());
     matches!(arc, Some(14 | 15 | 17 | 19 | 30..=33 | 35..=37 | 54)) || oid == "1.3.6.1.5.5.7.1.1"
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn whose_limit_it_is_depends_on_the_apiservers_version_and_not_on_the_wording() {
+        let dropped = refused_from(Cause::TlsIncompatible, "3DES", Version(1, 32));
+        assert!(dropped.apiserver_may_accept(None));
+        assert!(dropped.apiserver_may_accept(Some(Version(1, 31))));
+        assert!(!dropped.apiserver_may_accept(Some(Version(1, 32))));
+
+        let ours = unsupported_by_us("CBC");
+        assert!(ours.apiserver_may_accept(Some(Version(1, 34))));
+        let same_words = Cause::TlsIncompatible.because(ours.detail);
+        assert!(!same_words.apiserver_may_accept(None));
+    }
 }

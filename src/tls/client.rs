@@ -1,4 +1,4 @@
-//! TLS towards the webhook.
+//! The TLS client, for webhooks and for the apiserver.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -18,10 +18,12 @@ use super::{
     LEGACY_TLS_FEATURES, Reloadable, TlsIdentity, TrustRoots, alert_name, is_about_certificate,
     provider, signature,
 };
-use crate::record::{Cause, Failure, Note};
+use crate::record::{Cause, Failure, Note, TlsLimit};
 
+/// What a client does about the server's certificate.
 #[derive(Clone, Debug)]
 pub enum Verification {
+    /// Fail the handshake unless it verifies.
     Enforce(Reloadable<TrustRoots>),
     /// Note a certificate that does not verify, and carry on.
     Report(Reloadable<TrustRoots>),
@@ -29,22 +31,27 @@ pub enum Verification {
     Compare(Reloadable<TlsIdentity>),
 }
 
+/// A TLS client's settings, from which each connection gets a configuration.
 #[derive(Clone, Debug)]
 pub struct ClientTls {
     pub server_name: ServerName<'static>,
     pub verification: Verification,
+    /// The client certificate.
     pub identity: Option<Reloadable<TlsIdentity>>,
 }
 
-/// What one handshake showed.
+/// What the server showed in one handshake. It is that connection's verifier and its source of a
+/// client certificate.
 #[derive(Debug)]
 pub struct ObservedHandshake {
     settings: ClientTls,
     asked_for_certificate: AtomicBool,
+    /// The note for the record, with its detail, if a certificate was accepted despite a fault.
     pub finding: OnceLock<(Note, String)>,
     pub served: OnceLock<ServedChain>,
 }
 
+/// The certificates that a server presented, the leaf first.
 #[derive(Clone, Debug)]
 pub struct ServedChain {
     chain: Vec<Vec<u8>>,
@@ -52,6 +59,7 @@ pub struct ServedChain {
 }
 
 impl ServedChain {
+    /// The chain, unless it is empty or its leaf does not parse.
     pub fn of(chain: Vec<Vec<u8>>) -> Option<Self> {
         let expires = Certificate::parse(chain.first()?).ok()?.not_after();
         Some(Self { chain, expires })
@@ -65,12 +73,13 @@ impl ServedChain {
         Certificate::parse(self.chain.first()?).ok()
     }
 
+    /// Whether the leaf is valid for this host name or address.
     pub fn is_for(&self, host: &str) -> bool {
         self.leaf()
             .is_some_and(|leaf| super::names::check_host(&leaf, host).is_ok())
     }
 
-    /// All that says whose it is: host names, addresses, URIs and the Common Name.
+    /// Every name that says whose the leaf is: host names, addresses, URIs and the Common Name.
     pub fn names(&self) -> Vec<String> {
         self.leaf()
             .map(|leaf| super::names::identities(&leaf))
@@ -79,7 +88,7 @@ impl ServedChain {
 }
 
 impl ClientTls {
-    /// A configuration for one connection, so that what it shows can be told apart.
+    /// A configuration for one connection, and what will be observed of its handshake.
     pub fn begin(&self) -> Result<(Arc<ClientConfig>, Arc<ObservedHandshake>), Error> {
         let handshake = Arc::new(ObservedHandshake {
             settings: self.clone(),
@@ -101,16 +110,37 @@ impl ClientTls {
 impl ObservedHandshake {
     /// The failure to report if the webhook asked for a client certificate and then gave up.
     pub fn client_certificate_refused(&self, how: &str) -> Option<Failure> {
+        if !self.asked_for_certificate.load(Ordering::Relaxed) {
+            return None;
+        }
         let ours = if self.settings.identity.is_some() {
             "got ours"
         } else {
             "got none"
         };
         let detail = format!("the webhook asked for a client certificate, {ours}, and {how}");
-        self.asked_for_certificate
-            .load(Ordering::Relaxed)
-            .then(|| Cause::TlsClientCertRequired.because(detail))
+        Some(Cause::TlsClientCertRequired.because(detail))
     }
+}
+
+/// The note that the webhook's certificate is not the one that we serve for it, if that is so.
+fn note_difference(
+    theirs: &Certificate<'_>,
+    ours: &Reloadable<TlsIdentity>,
+) -> Option<(Note, String)> {
+    let ours = ours.get().ok()?;
+    if ours.leaf() == theirs.der {
+        return None;
+    }
+    let detail = format!(
+        "the webhook serves a different certificate (from {}, until {}) than the mounted one \
+         (from {}, until {}); if this lasts, it does not reload its certificate",
+        theirs.issuer(),
+        theirs.not_after(),
+        ours.issuer,
+        ours.expires,
+    );
+    Some((Note::UpstreamCertificateDiffers, detail))
 }
 
 impl ServerCertVerifier for ObservedHandshake {
@@ -133,22 +163,18 @@ impl ServerCertVerifier for ObservedHandshake {
                 .map_err(|missing| Cause::CertUnknownAuthority.because(missing))?;
             bundle.verify_server(&whole_chain(leaf, rest), &name.to_str(), Timestamp::now())
         };
-        let finding = match &self.settings.verification {
-            Verification::Enforce(bundle) => verify(bundle).map(|()| None).map_err(into_rustls)?,
-            Verification::Report(bundle) => verify(bundle).err().map(|fault| (Note::UpstreamCertificateInvalid, fault.to_string())),
-            Verification::Compare(ours) => ours.get().ok().filter(|ours| ours.leaf() != leaf.as_ref()).map(|ours| {
-                let detail = format!(
-                    "the webhook serves a different certificate (from {}, until {}) than the mounted one (from {}, until {}); if this lasts, it does not reload its certificate",
-                    parsed.issuer(),
-                    parsed.not_after(),
-                    ours.issuer,
-                    ours.expires,
-                );
-                (Note::UpstreamCertificateDiffers, detail)
-            }),
+        let note = match &self.settings.verification {
+            Verification::Enforce(roots) => {
+                verify(roots).map_err(into_rustls)?;
+                None
+            }
+            Verification::Report(roots) => verify(roots)
+                .err()
+                .map(|fault| (Note::UpstreamCertificateInvalid, fault.to_string())),
+            Verification::Compare(ours) => note_difference(&parsed, ours),
         };
-        if let Some(finding) = finding {
-            let _ = self.finding.set(finding);
+        if let Some(note) = note {
+            let _ = self.finding.set(note);
         }
         signature::check_key(&parsed).map_err(into_rustls)?;
         Ok(ServerCertVerified::assertion())
@@ -173,7 +199,7 @@ impl ServerCertVerifier for ObservedHandshake {
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        signature::SCHEMES.to_vec()
+        signature::SIGNATURE_SCHEMES.to_vec()
     }
 }
 
@@ -188,40 +214,21 @@ impl ResolvesClientCert for ObservedHandshake {
     }
 }
 
-const SHARES_NOTHING: &str = "it shares no cipher, group or signature scheme with us";
-
 impl Failure {
-    /// The webhook refused our hello, which does not show whether it would the apiserver's.
+    /// Whether the webhook refused our ClientHello. It may still accept the apiserver's.
     pub fn is_refused_hello(&self) -> bool {
-        self.detail.contains(SHARES_NOTHING)
+        self.tls_limit == Some(TlsLimit::NothingShared)
     }
 }
 
-/// Names a TLS error from the webhook. Under TLS 1.3 a refused client certificate shows only
-/// after the handshake, so this serves errors on an open connection too.
+/// The failure that a TLS error from the webhook amounts to. Under TLS 1.3 a refused client
+/// certificate shows only after the handshake, so this serves errors on an open connection too.
 pub fn diagnose_webhook(error: &Error, handshake: &ObservedHandshake) -> Failure {
     if let Some(failure) = out_of_rustls(error) {
         return failure.clone();
     }
     match error {
-        Error::AlertReceived(alert) => {
-            let sent = format!("sent the alert {}", alert_name(*alert));
-            let could_be_ours = is_about_certificate(*alert)
-                || matches!(alert, Alert::HandshakeFailure | Alert::AccessDenied);
-            if could_be_ours && let Some(failure) = handshake.client_certificate_refused(&sent) {
-                return failure;
-            }
-            match alert {
-                Alert::CertificateRequired => Cause::TlsClientCertRequired.because(format!("the webhook {sent}")),
-                Alert::ProtocolVersion => {
-                    Cause::TlsIncompatible.because(format!("the webhook {sent}: it speaks neither TLS 1.2 nor 1.3, which the apiserver needs too"))
-                }
-                Alert::HandshakeFailure | Alert::InsufficientSecurity => Cause::TlsIncompatible.because(format!(
-                    "the webhook {sent}: {SHARES_NOTHING}; if the apiserver can call it, it has only {LEGACY_TLS_FEATURES}, and this limit is ours, in webhook-tap. `webhook-tap check` tells which"
-                )),
-                _ => Cause::TlsAlert.because(format!("the webhook {sent}")),
-            }
-        }
+        Error::AlertReceived(alert) => diagnose_alert(*alert, handshake),
         Error::PeerIncompatible(why) => Cause::TlsIncompatible.because(format!(
             "the webhook chose TLS settings that we cannot use ({why:?})"
         )),
@@ -229,5 +236,34 @@ pub fn diagnose_webhook(error: &Error, handshake: &ObservedHandshake) -> Failure
             "the webhook did not prove that it holds its certificate's key ({why})"
         )),
         other => Cause::TlsAlert.because(format!("the webhook broke the TLS protocol: {other}")),
+    }
+}
+
+fn diagnose_alert(alert: Alert, handshake: &ObservedHandshake) -> Failure {
+    let sent = format!("sent the alert {}", alert_name(alert));
+    let may_concern_our_certificate = is_about_certificate(alert)
+        || matches!(alert, Alert::HandshakeFailure | Alert::AccessDenied);
+    if may_concern_our_certificate
+        && let Some(failure) = handshake.client_certificate_refused(&sent)
+    {
+        return failure;
+    }
+    match alert {
+        Alert::CertificateRequired => {
+            Cause::TlsClientCertRequired.because(format!("the webhook {sent}"))
+        }
+        Alert::ProtocolVersion => Cause::TlsIncompatible.because(format!(
+            "the webhook {sent}: it speaks neither TLS 1.2 nor 1.3, which the apiserver needs too"
+        )),
+        Alert::HandshakeFailure | Alert::InsufficientSecurity => {
+            let mut failure = Cause::TlsIncompatible.because(format!(
+                "the webhook {sent}: it shares no cipher, group or signature scheme with us; if \
+                 the apiserver can call it, it has only {LEGACY_TLS_FEATURES}, and this limit is \
+                 ours, in webhook-tap. `webhook-tap check` tells which"
+            ));
+            failure.tls_limit = Some(TlsLimit::NothingShared);
+            failure
+        }
+        _ => Cause::TlsAlert.because(format!("the webhook {sent}")),
     }
 }

@@ -1,15 +1,17 @@
 //! A throwaway CA and a serving certificate under it.
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa,
     KeyPair, KeyUsagePurpose,
 };
+use rustls::pki_types::ServerName;
 use time::{Duration, OffsetDateTime};
 
 use super::TlsIdentity;
 
-/// All in PEM. The CA's key is gone, so it can never sign anything else.
+/// A new CA, a serving certificate that it signed, and that certificate's key, all in PEM. The CA's
+/// key is not kept, so it can never sign anything else.
 pub struct GeneratedCertificates {
     pub ca: String,
     pub certificate: String,
@@ -19,9 +21,11 @@ pub struct GeneratedCertificates {
 impl GeneratedCertificates {
     pub fn for_names(names: &[String]) -> Result<Self> {
         for name in names {
-            rustls::pki_types::ServerName::try_from(name.strip_prefix("*.").unwrap_or(name)).ok().with_context(
-                || format!("{name:?} is not a host name or an IP address; give one such as NAME.NAMESPACE.svc"),
-            )?;
+            let host = name.strip_prefix("*.").unwrap_or(name);
+            ensure!(
+                ServerName::try_from(host).is_ok(),
+                "{name:?} is not a host name or an IP address; give one such as NAME.NAMESPACE.svc"
+            );
         }
         let params = |common_name: &str, names: &[String]| -> Result<CertificateParams> {
             let mut params = CertificateParams::new(names)?;

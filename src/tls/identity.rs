@@ -6,22 +6,25 @@ use anyhow::{Context, Result, anyhow, bail};
 use jiff::Timestamp;
 use rustls::sign::CertifiedKey;
 
-use super::certificate::{Certificate, our_limit};
+use super::certificate::{Certificate, unsupported_by_us};
 use super::{names, pem, provider, signature};
 use crate::record::Failure;
 
+/// A certificate chain and its private key, as a server or a client presents them.
 #[derive(Clone, Debug)]
 pub struct TlsIdentity {
     pub(super) key: Arc<CertifiedKey>,
     pub expires: Timestamp,
+    /// The host names and addresses that the leaf is for.
     pub names: Vec<String>,
     pub issuer: String,
 }
 
 impl TlsIdentity {
-    /// Each half comes with the name to blame it by, such as `--tls-key tls.key`.
+    /// Reads a chain and a key, and warns if the leaf is not valid now. Each comes after the name
+    /// that errors call it by, such as `--tls-key tls.key`.
     pub fn from_pem(chain: (&str, &[u8]), key: (&str, &[u8])) -> Result<Self> {
-        let identity = Self::of_any_age(chain, key)?;
+        let identity = Self::from_pem_ignoring_dates(chain, key)?;
         let dates = Certificate::parse(identity.leaf())
             .and_then(|leaf| leaf.check_dates("the certificate", Timestamp::now()));
         if let Err(fault) = dates {
@@ -35,14 +38,17 @@ impl TlsIdentity {
     }
 
     /// As `from_pem`, with no warning about its dates.
-    pub fn of_any_age(
+    pub fn from_pem_ignoring_dates(
         (chain_name, chain): (&str, &[u8]),
         (key_name, key): (&str, &[u8]),
     ) -> Result<Self> {
         let mut chain = pem::chain(chain).with_context(|| chain_name.to_owned())?;
         let key = pem::private_key(key).with_context(|| key_name.to_owned())?;
         let key = provider().key_provider.load_private_key(key).map_err(|_| {
-            anyhow!("{key_name}: the key is damaged or of a kind that rustls cannot use; give an ECDSA or Ed25519 key, or RSA of at least 2048 bits")
+            anyhow!(
+                "{key_name}: the key is damaged or of a kind that rustls cannot use; give an \
+                 ECDSA or Ed25519 key, or RSA of at least 2048 bits"
+            )
         })?;
         let parsed = chain
             .iter()
@@ -56,12 +62,15 @@ impl TlsIdentity {
         };
         let Some(position) = parsed.iter().position(holds_key) else {
             bail!(
-                "{key_name} does not match the certificate {} in {chain_name}; give the key that it was issued for",
+                "{key_name} does not match the certificate {} in {chain_name}; give the key that \
+                 it was issued for",
                 parsed[0].subject()
             );
         };
         let leaf = &parsed[position];
-        let (expires, names, issuer) = (leaf.not_after(), names::listed(leaf), leaf.issuer());
+        let expires = leaf.not_after();
+        let names = names::listed(leaf);
+        let issuer = leaf.issuer();
         // TLS wants the leaf first, wherever the file has it.
         chain[..=position].rotate_right(1);
         Ok(Self {
@@ -72,12 +81,16 @@ impl TlsIdentity {
         })
     }
 
-    /// Why we could not serve a pair that another server may. One that is not filled in yet has no such fault.
+    /// Why we cannot serve a pair that another server may be able to. It is `None` for a pair that
+    /// we can serve, and for one that is not filled in yet.
     pub fn why_unusable(chain: &[u8], key: &[u8]) -> Option<Failure> {
         let (chain, key) = (pem::chain(chain).ok()?, pem::private_key(key).ok()?);
         let leaf = Certificate::parse(chain.first()?).ok()?;
-        provider().key_provider.load_private_key(key).err()?;
-        let unknown = || our_limit("its key is damaged, or of a kind that rustls cannot sign with");
+        if provider().key_provider.load_private_key(key).is_ok() {
+            return None;
+        }
+        let unknown =
+            || unsupported_by_us("its key is damaged, or of a kind that rustls cannot sign with");
         Some(signature::check_key(&leaf).err().unwrap_or_else(unknown))
     }
 
@@ -89,11 +102,12 @@ impl TlsIdentity {
         self.key.cert.iter().map(AsRef::as_ref).collect()
     }
 
+    /// Verifies the chain as a client that trusts `bundle` and dials `host` would.
     pub fn verify(&self, bundle: &super::TrustRoots, host: &str) -> Result<(), Failure> {
         bundle.verify_server(&self.chain(), host, Timestamp::now())
     }
 
-    /// What a caller that asked for `host` would hold against this certificate, whatever it trusts.
+    /// Checks the leaf's dates and name, which a client does whatever it trusts.
     pub fn check(&self, host: Option<&str>, now: Timestamp) -> Result<(), Failure> {
         let leaf = Certificate::parse(self.leaf())?;
         leaf.check_dates("our certificate", now)?;

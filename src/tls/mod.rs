@@ -54,7 +54,8 @@ pub fn error_in(error: &std::io::Error) -> Option<&rustls::Error> {
     error.get_ref()?.downcast_ref()
 }
 
-/// The innermost error of a client's failure, with our own words for a certificate.
+/// The text of the innermost cause of a client's error. For a certificate that we refused, it is
+/// our own reason.
 pub fn root_cause(mut error: &(dyn std::error::Error + 'static)) -> String {
     loop {
         if let Some(failure) = error.downcast_ref().and_then(verify::out_of_rustls) {
@@ -71,6 +72,7 @@ pub fn root_cause(mut error: &(dyn std::error::Error + 'static)) -> String {
     }
 }
 
+/// A TLS version as records show it.
 pub fn version_name(version: Option<rustls::ProtocolVersion>) -> Option<&'static str> {
     match version? {
         rustls::ProtocolVersion::TLSv1_3 => Some("1.3"),

@@ -4,11 +4,12 @@ use std::net::IpAddr;
 
 use x509_parser::prelude::{GeneralName, GeneralSubtree};
 
-use super::certificate::{Certificate, our_limit};
+use super::certificate::{Certificate, unsupported_by_us};
 use crate::record::{Cause, Failure};
 use crate::util::text::{capped, some_of};
 
-pub fn go_knows(name: &GeneralName<'_>) -> bool {
+/// Whether Go reads alternative names of this type.
+pub fn is_type_known_to_go(name: &GeneralName<'_>) -> bool {
     matches!(
         name,
         GeneralName::DNSName(_)
@@ -18,6 +19,7 @@ pub fn go_knows(name: &GeneralName<'_>) -> bool {
     )
 }
 
+/// Whether Go parses a certificate that has this alternative name.
 pub fn is_well_formed(name: &GeneralName<'_>) -> bool {
     match name {
         GeneralName::DNSName(text) | GeneralName::RFC822Name(text) | GeneralName::URI(text) => {
@@ -53,7 +55,8 @@ pub fn listed(certificate: &Certificate<'_>) -> Vec<String> {
         .collect()
 }
 
-/// `listed`, and the names that Go does not hold against a host.
+/// The names of `listed`, and also the URIs and the Common Name, which Go never matches against a
+/// host.
 pub fn identities(certificate: &Certificate<'_>) -> Vec<String> {
     let uris = certificate
         .alternative_names()
@@ -75,7 +78,7 @@ pub fn identities(certificate: &Certificate<'_>) -> Vec<String> {
     names
 }
 
-/// A wildcard stands for the whole first label.
+/// Whether a name in a certificate matches the host. A wildcard stands for the whole first label.
 fn matches_host(pattern: &str, host: &str) -> bool {
     let host = host.strip_suffix('.').unwrap_or(host);
     match (pattern.strip_prefix("*."), host.split_once('.')) {
@@ -84,7 +87,7 @@ fn matches_host(pattern: &str, host: &str) -> bool {
     }
 }
 
-/// The Common Name never counts.
+/// Checks that an alternative name matches the host. The Common Name never counts.
 pub fn check_host(certificate: &Certificate<'_>, host: &str) -> Result<(), Failure> {
     let ip = host.parse::<IpAddr>().ok().map(|ip| ip.to_canonical());
     let is_for_host = |name: &GeneralName<'_>| match (name, ip) {
@@ -96,15 +99,18 @@ pub fn check_host(certificate: &Certificate<'_>, host: &str) -> Result<(), Failu
         return Ok(());
     }
     let names = listed(certificate);
-    Err(Cause::CertNameMismatch.because(if names.is_empty() {
+    let found = if names.is_empty() {
         let subject = certificate.subject();
-        format!("expected the name {host}, but the certificate {subject} has no subject alternative names, and Go ignores the Common Name")
+        format!("{subject} has no subject alternative names, and Go ignores the Common Name")
     } else {
-        format!("expected the name {host}, but the certificate is for {}", some_of(&names, 8))
-    }))
+        format!("is for {}", some_of(&names, 8))
+    };
+    let detail = format!("expected the name {host}, but the certificate {found}");
+    Err(Cause::CertNameMismatch.because(detail))
 }
 
-/// A CA's constraints bind every name below it, not only the one that was dialled.
+/// Checks a CA's name constraints. They bind every name of a certificate below it, and not only the
+/// one that was dialled.
 pub fn check_constraints(ca: &Certificate<'_>, below: &Certificate<'_>) -> Result<(), Failure> {
     let Ok(Some(constraints)) = ca.x509.name_constraints() else {
         return Ok(());
@@ -112,9 +118,9 @@ pub fn check_constraints(ca: &Certificate<'_>, below: &Certificate<'_>) -> Resul
     for name in below
         .alternative_names()
         .iter()
-        .filter(|name| go_knows(name))
+        .filter(|name| is_type_known_to_go(name))
     {
-        let verdicts =
+        let matches_in =
             |subtrees: &Option<Vec<GeneralSubtree<'_>>>, excluding| -> Result<Vec<bool>, Failure> {
                 let bases = subtrees.iter().flatten().map(|subtree| &subtree.base);
                 let same_kind = bases
@@ -123,10 +129,10 @@ pub fn check_constraints(ca: &Certificate<'_>, below: &Certificate<'_>) -> Resul
                     .map(|base| covers(base, name, excluding))
                     .collect()
             };
-        let permitted = verdicts(&constraints.value.permitted_subtrees, false)?;
-        let excluded = verdicts(&constraints.value.excluded_subtrees, true)?;
+        let permitted = matches_in(&constraints.value.permitted_subtrees, false)?;
+        let excluded = matches_in(&constraints.value.excluded_subtrees, true)?;
         if excluded.contains(&true) || !(permitted.is_empty() || permitted.contains(&true)) {
-            return Err(ca.invalid(&format!(
+            return Err(ca.invalid_because(&format!(
                 "has name constraints that rule out {}",
                 shown(name).unwrap_or_default()
             )));
@@ -135,6 +141,8 @@ pub fn check_constraints(ca: &Certificate<'_>, below: &Certificate<'_>) -> Resul
     Ok(())
 }
 
+/// Whether a name lies within a constraint. `excluding` says that the constraint is an excluded
+/// subtree.
 fn covers(
     constraint: &GeneralName<'_>,
     name: &GeneralName<'_>,
@@ -145,14 +153,14 @@ fn covers(
             let (constraint, name) = (constraint.to_ascii_lowercase(), name.to_ascii_lowercase());
             let parent = constraint.strip_prefix('.').unwrap_or(&constraint);
             // A wildcard could stand for an excluded sibling.
-            let reaches = excluding
+            let may_be_excluded = excluding
                 && name
                     .strip_prefix("*.")
                     .is_some_and(|rest| parent.split_once('.').is_some_and(|(_, own)| own == rest));
             Ok(constraint.is_empty()
                 || name == constraint
                 || name.ends_with(&format!(".{parent}"))
-                || reaches)
+                || may_be_excluded)
         }
         (GeneralName::IPAddress(range), GeneralName::IPAddress(ip)) => {
             let (network, mask) = range.split_at(range.len() / 2);
@@ -163,7 +171,7 @@ fn covers(
                     .zip(mask)
                     .all(|((a, b), mask)| a & mask == b & mask))
         }
-        _ => Err(our_limit(
+        _ => Err(unsupported_by_us(
             "a CA constrains the e-mail or URI names in the certificate",
         )),
     }

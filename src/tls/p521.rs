@@ -6,10 +6,12 @@ use aws_lc_rs::agreement::{
 use rustls::crypto::{ActiveKeyExchange, SharedSecret, SupportedKxGroup};
 use rustls::{Error, NamedGroup, PeerMisbehaved};
 
+/// The key exchange group secp521r1.
 #[derive(Debug)]
 pub struct P521;
 
-struct Exchange {
+/// Our ephemeral key pair in one handshake.
+struct P521KeyExchange {
     private: EphemeralPrivateKey,
     public: PublicKey,
 }
@@ -22,7 +24,7 @@ impl SupportedKxGroup for P521 {
         let public = private
             .compute_public_key()
             .map_err(|_| Error::FailedToGetRandomBytes)?;
-        Ok(Box::new(Exchange { private, public }))
+        Ok(Box::new(P521KeyExchange { private, public }))
     }
 
     fn name(&self) -> NamedGroup {
@@ -30,7 +32,7 @@ impl SupportedKxGroup for P521 {
     }
 }
 
-impl ActiveKeyExchange for Exchange {
+impl ActiveKeyExchange for P521KeyExchange {
     fn complete(self: Box<Self>, peer: &[u8]) -> Result<SharedSecret, Error> {
         const UNCOMPRESSED_POINT: u8 = 4;
         let invalid = Error::from(PeerMisbehaved::InvalidKeyShare);

@@ -1,4 +1,5 @@
-//! PEM as people save it: any line ending or encoding, indented, with text around the blocks.
+//! Reading PEM. Files are read as people save them, in any encoding and with any indentation. A
+//! `caBundle` is read as strictly as Go reads it.
 
 use anyhow::{Result, anyhow, bail};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -10,7 +11,8 @@ use crate::util::text;
 const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
 const END: &str = "-----END CERTIFICATE-----";
 
-/// rustls finds a marker only at the start of a line, where indentation or `cat` may not leave it.
+/// The text with each marker at the start of a line. rustls finds none elsewhere, and indentation
+/// or `cat` may leave one there.
 fn unindented(bytes: &[u8]) -> String {
     let text = text::decode(bytes).replace("-----BEGIN", "\n-----BEGIN");
     let lines = text.split(['\r', '\n']);
@@ -29,7 +31,7 @@ fn blocks(bytes: &[u8]) -> Vec<Result<CertificateDer<'static>>> {
     text.match_indices(BEGIN).map(decode).collect()
 }
 
-/// A chain, in which every block counts.
+/// The certificates of a chain, in which every block must decode.
 pub fn chain(bytes: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
     let chain = blocks(bytes).into_iter().collect::<Result<Vec<_>>>()?;
     if chain.is_empty() {
@@ -38,7 +40,7 @@ pub fn chain(bytes: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
     Ok(chain)
 }
 
-/// A CA bundle. As in Go, damaged blocks are passed over if a good one is left.
+/// The certificates of a CA file. As in Go, damaged blocks are skipped if a good one is left.
 pub fn bundle(bytes: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
     let good: Vec<_> = blocks(bytes).into_iter().flatten().collect();
     if good.is_empty() {
@@ -78,6 +80,7 @@ pub(super) fn encode_certificate(der: &[u8]) -> String {
     format!("{BEGIN}\n{}{END}\n", lines.collect::<String>())
 }
 
+/// The first private key.
 pub fn private_key(bytes: &[u8]) -> Result<PrivateKeyDer<'static>> {
     let text = unindented(bytes);
     PrivateKeyDer::from_pem_slice(text.as_bytes()).map_err(|_| {
@@ -92,6 +95,7 @@ pub fn private_key(bytes: &[u8]) -> Result<PrivateKeyDer<'static>> {
     })
 }
 
+/// What a file that lacks the expected block seems to be instead, and what to do about it.
 fn hint(bytes: &[u8]) -> &'static str {
     match text::decode(bytes).trim() {
         "" => "it is empty; check that whatever issues it has run",

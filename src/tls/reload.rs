@@ -10,12 +10,14 @@ use tokio::sync::watch;
 
 use super::{TlsIdentity, TrustRoots};
 
-/// Contents are compared, which sees through the kubelet's symlink swap and any other way of
-/// replacing a file.
-const POLL: Duration = Duration::from_millis(500);
-const MAX_FILE: u64 = 8 << 20;
+/// How often files are read again. Their contents are compared, which notices the kubelet's symlink
+/// swap and any other way of replacing a file.
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// The size from which a file cannot be a certificate, a bundle or a key.
+const MAX_FILE_SIZE: u64 = 8 << 20;
 
-/// The last good value, or what is still missing.
+/// A shared value that can be replaced while it is in use. It holds the last good value, or else
+/// the reason why there is none yet.
 #[derive(Debug)]
 pub struct Reloadable<T>(watch::Sender<Result<Arc<T>, String>>);
 
@@ -26,10 +28,12 @@ impl<T> Clone for Reloadable<T> {
 }
 
 impl<T> Reloadable<T> {
+    /// One that starts with a value.
     pub fn fixed(value: T) -> Self {
         Self(watch::Sender::new(Ok(Arc::new(value))))
     }
 
+    /// One that has no value yet, for this reason.
     pub fn waiting(what_for: String) -> Self {
         Self(watch::Sender::new(Err(what_for)))
     }
@@ -38,10 +42,12 @@ impl<T> Reloadable<T> {
         self.0.borrow().clone()
     }
 
+    /// Waits until there is a value.
     pub async fn available(&self) {
         let _ = self.0.subscribe().wait_for(Result::is_ok).await;
     }
 
+    /// A receiver that is woken by each new value.
     pub fn changes(&self) -> watch::Receiver<Result<Arc<T>, String>> {
         self.0.subscribe()
     }
@@ -49,42 +55,44 @@ impl<T> Reloadable<T> {
     /// Takes a new value. A bad one is reported, and never replaces a good one.
     pub fn offer(&self, source: &str, loaded: Result<T>) {
         let _span = tracing::info_span!("reload", source).entered();
-        let had_one = self.get().is_ok();
+        let has_value = self.get().is_ok();
         match loaded {
             Ok(value) => {
-                drop(self.0.send_replace(Ok(Arc::new(value))));
-                tracing::info!("{} {source}", if had_one { "reloaded" } else { "loaded" });
+                self.set(Ok(value));
+                tracing::info!("{} {source}", if has_value { "reloaded" } else { "loaded" });
             }
-            Err(error) if had_one => {
+            Err(error) if has_value => {
                 tracing::warn!("cannot reload, so the last good one stays in use: {error:#}")
             }
             Err(error) => {
                 tracing::warn!("waiting for a certificate: {error:#}");
-                drop(self.0.send_replace(Err(format!("{error:#}"))));
+                self.set(Err(format!("{error:#}")));
             }
         }
+    }
+
+    fn set(&self, value: Result<T, String>) {
+        self.0.send_modify(|current| *current = value.map(Arc::new));
     }
 }
 
 impl Reloadable<TrustRoots> {
-    /// Adds each certificate that `served` changes to. The apiserver holds that one against
-    /// `caBundle` when we serve it, so the webhook is as good as verified when it shows the same.
+    /// Also trusts each certificate that `served` is renewed to. The apiserver verifies that one
+    /// against `caBundle` when we serve it, so a webhook that presents the same is as good as
+    /// verified.
     pub fn trust_renewals_of(self, served: Reloadable<TlsIdentity>) -> impl Future<Output = ()> {
         let mut changes = served.changes();
         async move {
             while changes.changed().await.is_ok() {
                 if let (Ok(bundle), Ok(renewed)) = (self.get(), served.get()) {
-                    drop(
-                        self.0
-                            .send_replace(Ok(Arc::new(bundle.with(renewed.leaf())))),
-                    );
+                    self.set(Ok(bundle.with(renewed.leaf())));
                 }
             }
         }
     }
 }
 
-/// A file, and the flag or variable that named it.
+/// The path of a PEM file, and the flag or variable that named it, for errors.
 #[derive(Clone)]
 pub struct PemFile {
     label: String,
@@ -102,14 +110,14 @@ impl PemFile {
     pub fn read(&self) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         std::fs::File::open(&self.path)
-            .and_then(|file| file.take(MAX_FILE).read_to_end(&mut bytes))
+            .and_then(|file| file.take(MAX_FILE_SIZE).read_to_end(&mut bytes))
             .map_err(|error| {
                 anyhow!(
                     "{}: cannot read it: {error}; check the path, and that this user may read it",
                     self.label
                 )
             })?;
-        if bytes.len() as u64 == MAX_FILE {
+        if bytes.len() as u64 == MAX_FILE_SIZE {
             bail!(
                 "{}: it is too large to be a certificate or a key; check the path",
                 self.label
@@ -126,16 +134,19 @@ impl PemFile {
         TlsIdentity::from_pem((&self.label, &self.read()?), (&key.label, &key.read()?))
     }
 
+    /// The roots in this file, reloaded whenever it changes.
     pub fn follow_bundle(self) -> Result<Reloadable<TrustRoots>> {
         follow(vec![self], false, |files| files[0].bundle())
     }
 
-    /// With `wait`, a pair that is missing or bad at the start is no error.
+    /// The chain in this file with its key, reloaded whenever either changes. With `wait`, a pair
+    /// that is missing or bad at the start is no error.
     pub fn follow_identity(self, key: Self, wait: bool) -> Result<Reloadable<TlsIdentity>> {
         follow(vec![self, key], wait, |files| files[0].identity(&files[1]))
     }
 }
 
+/// Loads a value from files, and starts a thread that loads it again when they change.
 fn follow<T: Send + Sync + 'static>(
     files: Vec<PemFile>,
     wait: bool,
@@ -167,7 +178,7 @@ fn follow<T: Send + Sync + 'static>(
         .spawn(move || {
             // Until nobody else holds the value or waits for a change.
             while followed.0.sender_count() > 1 || !followed.0.is_closed() {
-                std::thread::sleep(POLL);
+                std::thread::sleep(POLL_INTERVAL);
                 let now = snapshot(&files);
                 if now != seen {
                     seen = now;

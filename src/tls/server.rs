@@ -1,4 +1,4 @@
-//! TLS towards the caller.
+//! The proxy's TLS server.
 
 use std::sync::Arc;
 
@@ -13,7 +13,8 @@ use rustls::{DigitallySignedStruct, DistinguishedName, Error, ServerConfig, Sign
 use super::verify::{into_rustls, whole_chain};
 use super::{Reloadable, TlsIdentity, TrustRoots, provider, signature};
 
-/// `second` is served to callers that ask for one of its names.
+/// A server that presents `identity`, or `second` to a caller whose SNI is one of its names. With
+/// `client_ca`, callers must present a certificate.
 pub fn server_config(
     identity: Reloadable<TlsIdentity>,
     second: Option<TlsIdentity>,
@@ -25,7 +26,7 @@ pub fn server_config(
         Some(bundle) => builder.with_client_cert_verifier(Arc::new(bundle)),
         None => builder.with_no_client_auth(),
     };
-    let mut config = builder.with_cert_resolver(Arc::new(ServedChain(identity, second)));
+    let mut config = builder.with_cert_resolver(Arc::new(CertificateBySni { identity, second }));
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec(), b"http/1.0".to_vec()];
     // The apiserver never resumes a session.
     config.send_tls13_tickets = 0;
@@ -33,20 +34,24 @@ pub fn server_config(
     Ok(Arc::new(config))
 }
 
+/// Chooses the certificate for each ClientHello.
 #[derive(Debug)]
-struct ServedChain(Reloadable<TlsIdentity>, Option<TlsIdentity>);
+struct CertificateBySni {
+    identity: Reloadable<TlsIdentity>,
+    second: Option<TlsIdentity>,
+}
 
-impl ResolvesServerCert for ServedChain {
+impl ResolvesServerCert for CertificateBySni {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        let second = self.1.as_ref().filter(|second| {
-            second
+        if let Some(second) = &self.second
+            && second
                 .names
                 .iter()
                 .any(|name| hello.server_name() == Some(name))
-        });
-        second
-            .map(|second| second.key.clone())
-            .or_else(|| Some(self.0.get().ok()?.key.clone()))
+        {
+            return Some(second.key.clone());
+        }
+        Some(self.identity.get().ok()?.key.clone())
     }
 }
 
@@ -87,6 +92,6 @@ impl ClientCertVerifier for Reloadable<TrustRoots> {
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        signature::SCHEMES.to_vec()
+        signature::SIGNATURE_SCHEMES.to_vec()
     }
 }

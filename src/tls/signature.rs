@@ -8,11 +8,12 @@ use webpki::RawPublicKeyEntity;
 use webpki::aws_lc_rs as algorithms;
 use x509_parser::public_key::PublicKey;
 
-use super::certificate::{Certificate, our_limit, refused_from};
+use super::certificate::{Certificate, refused_from, unsupported_by_us};
 use super::provider;
-use crate::record::{Cause, Failure};
+use crate::record::{Cause, Failure, Version};
 
-pub const SCHEMES: [SignatureScheme; 10] = [
+/// The signature schemes that Go offers and that we can verify, in Go's order.
+pub const SIGNATURE_SCHEMES: [SignatureScheme; 10] = [
     SignatureScheme::RSA_PSS_SHA256,
     SignatureScheme::ECDSA_NISTP256_SHA256,
     SignatureScheme::ED25519,
@@ -25,8 +26,7 @@ pub const SCHEMES: [SignatureScheme; 10] = [
     SignatureScheme::ECDSA_NISTP521_SHA512,
 ];
 
-type Algorithms = &'static [&'static dyn SignatureVerificationAlgorithm];
-
+/// Whether the signer's key made the signature by any of these algorithms.
 fn verifies(
     signer: &Certificate<'_>,
     candidates: &[&dyn SignatureVerificationAlgorithm],
@@ -42,14 +42,16 @@ fn verifies(
     })
 }
 
-fn of_scheme(scheme: SignatureScheme) -> Algorithms {
+/// The algorithms that a scheme stands for, or none if Go lacks it.
+fn of_scheme(scheme: SignatureScheme) -> &'static [&'static dyn SignatureVerificationAlgorithm] {
     let mapping = provider().signature_verification_algorithms.mapping;
     let found = mapping
         .iter()
-        .find(|(known, _)| *known == scheme && SCHEMES.contains(&scheme));
+        .find(|(known, _)| *known == scheme && SIGNATURE_SCHEMES.contains(&scheme));
     found.map_or(&[], |(_, algorithms)| algorithms)
 }
 
+/// Checks the issuer's signature on the child.
 pub fn check_signed_by(child: &Certificate<'_>, issuer: &Certificate<'_>) -> Result<(), Failure> {
     use SignatureScheme as Scheme;
     let algorithm = &child.x509.signature_algorithm;
@@ -69,10 +71,10 @@ pub fn check_signed_by(child: &Certificate<'_>, issuer: &Certificate<'_>) -> Res
                 algorithms::RSA_PSS_2048_8192_SHA512_LEGACY_KEY,
             ],
             "1.2.840.113549.1.1.5" | "1.2.840.10045.4.1" => {
-                return Err(child.invalid("is signed with SHA-1, which Go refuses"));
+                return Err(child.invalid_because("is signed with SHA-1, which Go refuses"));
             }
             other => {
-                return Err(child.invalid(&format!(
+                return Err(child.invalid_because(&format!(
                     "is signed with the algorithm {other}, which Go refuses"
                 )));
             }
@@ -87,17 +89,19 @@ pub fn check_signed_by(child: &Certificate<'_>, issuer: &Certificate<'_>) -> Res
         return Ok(());
     }
     Err(Cause::CertUnknownAuthority.because(format!(
-        "a CA named {} is there, but its key did not sign the certificate: the CA was probably made again under the same name",
+        "a CA named {} is there, but its key did not sign the certificate: the CA was \
+         probably made again under the same name",
         issuer.subject(),
     )))
 }
 
+/// Checks that the key is of a type and size that we can verify.
 pub fn check_key(certificate: &Certificate<'_>) -> Result<(), Failure> {
     const P224: &str = "1.3.132.0.33";
     let parameters = certificate.x509.public_key().algorithm.parameters.as_ref();
     let curve = parameters.and_then(|parameters| parameters.as_oid().ok());
     if curve.is_some_and(|curve| curve.to_id_string() == P224) {
-        return Err(our_limit(&format!(
+        return Err(unsupported_by_us(&format!(
             "the certificate {} has a P-224 key",
             certificate.subject()
         )));
@@ -106,22 +110,19 @@ pub fn check_key(certificate: &Certificate<'_>) -> Result<(), Failure> {
         return Ok(());
     };
     let modulus: Vec<_> = key.modulus.iter().skip_while(|byte| **byte == 0).collect();
-    match modulus.len() * 8
-        - modulus
-            .first()
-            .map_or(0, |byte| byte.leading_zeros() as usize)
-    {
+    let leading_zeros = modulus.first().map_or(0, |byte| byte.leading_zeros());
+    match modulus.len() * 8 - leading_zeros as usize {
         2048..=8192 => Ok(()),
-        bits @ 1024..2048 => Err(our_limit(&format!(
+        bits @ 1024..2048 => Err(unsupported_by_us(&format!(
             "the certificate {} has an RSA key of only {bits} bits",
             certificate.subject()
         ))),
         bits @ ..1024 => {
             let subject = certificate.subject();
             let what = format!("the certificate {subject} has an RSA key of {bits} bits");
-            Err(refused_from(Cause::CertInvalid, &what, 33))
+            Err(refused_from(Cause::CertInvalid, &what, Version(1, 33)))
         }
-        bits => Err(certificate.invalid(&format!("has an RSA key of {bits} bits"))),
+        bits => Err(certificate.invalid_because(&format!("has an RSA key of {bits} bits"))),
     }
 }
 

@@ -8,12 +8,12 @@ use jiff::Timestamp;
 use rustls::pki_types::CertificateDer;
 use rustls::{CertificateError, OtherError};
 
-use super::certificate::{Certificate, Usage};
+use super::certificate::{Certificate, KeyPurpose};
 use super::{names, pem, signature};
 use crate::record::{Cause, Failure};
 use crate::util::text::some_of;
 
-/// Go's bound on the search.
+/// The most signatures that are checked in the search for a chain, as in Go.
 const MAX_SIGNATURE_CHECKS: usize = 100;
 
 /// Why the apiserver can load no root from a `caBundle` that is not empty. It then dials nothing.
@@ -33,7 +33,7 @@ pub enum InvalidCaBundle {
     NoCertificate(String),
 }
 
-/// Trusted certificates: a `caBundle`, or the system's roots.
+/// The certificates that a verifier trusts: those of a `caBundle` or a file, or the system's roots.
 #[derive(Debug)]
 pub struct TrustRoots {
     /// Each with its raw subject, so that only likely issuers are parsed again.
@@ -42,11 +42,14 @@ pub struct TrustRoots {
 }
 
 impl TrustRoots {
+    /// Reads a file that the user named, in any encoding and with any indentation. For a webhook's
+    /// own roots, use `Registration::trust_roots`.
     pub fn from_pem(bytes: &[u8]) -> Result<Self> {
         let bundle = Self::of(pem::bundle(bytes)?, false);
         if bundle.roots.is_empty() {
             bail!(
-                "none of its CERTIFICATE blocks is a certificate that Go can parse; check it with `openssl x509 -text`"
+                "none of its CERTIFICATE blocks is a certificate that Go can parse; check it \
+                 with `openssl x509 -text`"
             );
         }
         Ok(bundle)
@@ -86,6 +89,7 @@ impl TrustRoots {
         Self::of(certificates.into_iter().map(Into::into).collect(), false)
     }
 
+    /// These roots and one more certificate.
     pub(super) fn with(&self, certificate: &[u8]) -> Self {
         let mut bundle = Self::of(vec![certificate.to_vec().into()], self.is_system);
         bundle.roots.extend_from_slice(&self.roots);
@@ -96,6 +100,7 @@ impl TrustRoots {
         Self::of(rustls_native_certs::load_native_certs().certs, true)
     }
 
+    /// Leaves out the certificates that Go cannot parse, as Go does.
     fn of(certificates: Vec<CertificateDer<'static>>, is_system: bool) -> Self {
         let subject = |der: &[u8]| {
             Certificate::parse(der)
@@ -117,12 +122,12 @@ impl TrustRoots {
             .filter_map(|(der, _)| Certificate::parse(der).ok())
     }
 
-    /// When the last of its certificates expires.
+    /// When the last of the certificates expires. `None` for the system's roots.
     pub fn expires(&self) -> Option<Timestamp> {
-        self.parsed()
-            .map(|root| root.not_after())
-            .max()
-            .filter(|_| !self.is_system)
+        if self.is_system {
+            return None;
+        }
+        self.parsed().map(|root| root.not_after()).max()
     }
 
     pub fn verify_server(
@@ -131,17 +136,17 @@ impl TrustRoots {
         host: &str,
         now: Timestamp,
     ) -> Result<(), Failure> {
-        self.verify(chain, Usage::Server, Some(host), now)
+        self.verify(chain, KeyPurpose::Server, Some(host), now)
     }
 
     pub fn verify_client(&self, chain: &[&[u8]], now: Timestamp) -> Result<(), Failure> {
-        self.verify(chain, Usage::Client, None, now)
+        self.verify(chain, KeyPurpose::Client, None, now)
     }
 
     fn verify(
         &self,
         chain: &[&[u8]],
-        usage: Usage,
+        usage: KeyPurpose,
         host: Option<&str>,
         now: Timestamp,
     ) -> Result<(), Failure> {
@@ -154,8 +159,11 @@ impl TrustRoots {
         };
         leaf.check_critical_extensions()?;
         leaf.check_dates("the certificate", now)?;
-        host.map_or(Ok(()), |host| names::check_host(leaf, host))?;
-        if !self.roots.iter().any(|(der, _)| der.as_ref() == leaf.der) {
+        if let Some(host) = host {
+            names::check_host(leaf, host)?;
+        }
+        let is_root_itself = self.roots.iter().any(|(der, _)| der.as_ref() == leaf.der);
+        if !is_root_itself {
             let is_named = |subject: &[u8]| {
                 presented
                     .iter()
@@ -165,7 +173,7 @@ impl TrustRoots {
             let roots: Vec<_> = roots
                 .filter_map(|(der, _)| Certificate::parse(der).ok())
                 .collect();
-            let mut search = Search {
+            let mut search = ChainSearch {
                 bundle: self,
                 roots: &roots,
                 intermediates,
@@ -180,8 +188,9 @@ impl TrustRoots {
         signature::check_key(leaf)
     }
 
-    fn lacks_issuer_of(&self, child: &Certificate<'_>) -> Failure {
-        let origin = if child.names_issuer(child) {
+    /// The failure for a certificate whose issuer is neither a root nor an intermediate.
+    fn unknown_authority(&self, child: &Certificate<'_>) -> Failure {
+        let origin = if child.has_issuer_name_of(child) {
             format!(
                 "the certificate chain ends at the self-signed {}",
                 child.subject()
@@ -208,16 +217,17 @@ impl TrustRoots {
     }
 }
 
-struct Search<'a> {
+/// The search for a path from a leaf to a root, as in Go's `buildChains`.
+struct ChainSearch<'a> {
     bundle: &'a TrustRoots,
     roots: &'a [Certificate<'a>],
     intermediates: &'a [Certificate<'a>],
-    usage: Usage,
+    usage: KeyPurpose,
     now: Timestamp,
     checks: usize,
 }
 
-impl<'a> Search<'a> {
+impl<'a> ChainSearch<'a> {
     /// Tries every issuer of the path's last certificate, depth first.
     fn extend(&mut self, path: &mut Vec<&'a Certificate<'a>>) -> Result<(), Failure> {
         let child = path[path.len() - 1];
@@ -225,14 +235,16 @@ impl<'a> Search<'a> {
         let mut best: Option<Failure> = None;
         for (issuer, is_root) in roots.chain(self.intermediates.iter().map(|other| (other, false)))
         {
-            if !child.names_issuer(issuer)
-                || path.iter().any(|earlier| same_holder(earlier, issuer))
+            if !child.has_issuer_name_of(issuer)
+                || path
+                    .iter()
+                    .any(|earlier| is_same_subject_and_key(earlier, issuer))
             {
                 continue;
             }
             self.checks += 1;
             if self.checks > MAX_SIGNATURE_CHECKS {
-                return Err(child.invalid("has too many possible issuers"));
+                return Err(child.invalid_because("has too many possible issuers"));
             }
             let mut result = self.check_link(path, issuer, is_root);
             if result.is_ok() && !is_root {
@@ -242,16 +254,17 @@ impl<'a> Search<'a> {
             }
             match result {
                 Ok(()) => return Ok(()),
-                // An issuer that signed but is unfit says more than one that did not sign.
+                // The fault of an issuer that signed says more than that of one that did not.
                 Err(failure) if best.is_none() || failure.cause != Cause::CertUnknownAuthority => {
                     best = Some(failure)
                 }
                 Err(_) => {}
             }
         }
-        Err(best.unwrap_or_else(|| self.bundle.lacks_issuer_of(child)))
+        Err(best.unwrap_or_else(|| self.bundle.unknown_authority(child)))
     }
 
+    /// Checks that `issuer` signed the path's last certificate, and was allowed to.
     fn check_link(
         &self,
         path: &[&Certificate<'_>],
@@ -259,7 +272,7 @@ impl<'a> Search<'a> {
         is_root: bool,
     ) -> Result<(), Failure> {
         signature::check_signed_by(path[path.len() - 1], issuer)?;
-        issuer.check_may_sign(is_root, path.len() - 1)?;
+        issuer.check_is_ca(is_root, path.len() - 1)?;
         issuer.check_critical_extensions()?;
         issuer.check_dates(
             if is_root {
@@ -278,17 +291,19 @@ impl<'a> Search<'a> {
     }
 }
 
-fn same_holder(a: &Certificate<'_>, b: &Certificate<'_>) -> bool {
+/// Go's test for a certificate that is in the path already, which prevents loops.
+fn is_same_subject_and_key(a: &Certificate<'_>, b: &Certificate<'_>) -> bool {
     a.x509.subject().as_raw() == b.x509.subject().as_raw()
         && a.x509.public_key().raw == b.x509.public_key().raw
         && a.alternative_names() == b.alternative_names()
 }
 
-/// Carries our finding through rustls, which also makes it send `bad_certificate` as Go does.
+/// Wraps our failure in rustls's error, which also makes it send `bad_certificate` as Go does.
 pub fn into_rustls(failure: Failure) -> rustls::Error {
     CertificateError::Other(OtherError(Arc::new(failure))).into()
 }
 
+/// The failure that [`into_rustls`] wrapped, if this is one.
 pub fn out_of_rustls(error: &rustls::Error) -> Option<&Failure> {
     match error {
         rustls::Error::InvalidCertificate(CertificateError::Other(OtherError(inner))) => {
