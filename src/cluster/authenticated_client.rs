@@ -1,5 +1,4 @@
-//! One user's requests to one apiserver: each carries the credential of the moment, and goes
-//! through connections that were made with it.
+//! Sending a request with the current credential, over connections that were made with it.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -12,47 +11,41 @@ use kube::client::Body;
 use kube::config::Config;
 use serde_json::json;
 
-use super::credentials::{ConnectionProof, Credential, Credentials, client_identity};
-use super::retry::{self, Reachability};
-use super::{Cluster, transport};
+use super::credentials::{ConnectionCredential, Credential, CredentialStore, client_identity};
+use super::retry::Reachability;
+use super::transport;
 use crate::util::sync::lock;
 
+/// The layer between the retries and the transport. It adds the `Authorization` header, and
+/// replaces the connection pool when the client certificate changes.
 pub struct AuthenticatedClient {
-    pub credentials: Arc<Credentials>,
+    pub credentials: Arc<CredentialStore>,
     pub reachability: Reachability,
-    /// With no credential in it.
+    /// The transport's settings, with no credential in them.
     config: Config,
-    connections: Mutex<(ConnectionProof, kube::Client)>,
+    /// The current connection pool, and the credential that it was made with.
+    connections: Mutex<(ConnectionCredential, kube::Client)>,
 }
 
 impl AuthenticatedClient {
-    pub fn open(credentials: Credentials, reachability: Reachability) -> Result<Cluster> {
-        Self::sharing(Arc::new(credentials), reachability)
-    }
-
-    pub fn sharing(credentials: Arc<Credentials>, reachability: Reachability) -> Result<Cluster> {
-        let config = credentials.login.config()?;
-        let proof = credentials.current().credential.connection.clone();
-        let connections = connections_with(&config, &proof)?;
-        let authenticated = Arc::new(Self {
+    pub fn new(
+        config: Config,
+        credentials: Arc<CredentialStore>,
+        reachability: Reachability,
+    ) -> Result<Self> {
+        let credential = credentials.current().credential.connection.clone();
+        let connections = connections_with(&config, &credential)?;
+        Ok(Self {
             credentials,
             reachability,
             config,
-            connections: Mutex::new((proof, connections)),
-        });
-        let shared = authenticated.clone();
-        let service = tower::service_fn(move |request| retry::send(shared.clone(), request));
-        Ok(Cluster {
-            client: kube::Client::new(service, &authenticated.config.default_namespace),
-            server: authenticated.config.cluster_url.to_string(),
-            sends_once: false,
-            authenticated,
+            connections: Mutex::new((credential, connections)),
         })
     }
 
-    /// As `--request-timeout` gave it.
+    /// The value of `--request-timeout`, if it was given.
     pub fn request_timeout(&self) -> Option<Duration> {
-        self.credentials.login.access.request_timeout
+        self.credentials.selected.options.request_timeout
     }
 
     pub async fn send(
@@ -69,33 +62,43 @@ impl AuthenticatedClient {
         }
         let connections = self.connections(&credential.connection);
         let connections = connections.map_err(|error| kube::Error::Service(error.into()))?;
-        connections.send(request).await.map_err(without_output)
+        connections
+            .send(request)
+            .await
+            .map_err(without_command_output)
     }
 
-    /// Watches and logs that are open keep their old connections, as the apiserver lets them.
-    fn connections(&self, proof: &ConnectionProof) -> Result<kube::Client> {
+    /// The pool for this credential. Watches and logs that are open keep their old connections,
+    /// which the apiserver allows.
+    fn connections(&self, credential: &ConnectionCredential) -> Result<kube::Client> {
         let mut held = lock(&self.connections);
-        if held.0 != *proof {
-            *held = (proof.clone(), connections_with(&self.config, proof)?);
+        if held.0 != *credential {
+            *held = (
+                credential.clone(),
+                connections_with(&self.config, credential)?,
+            );
         }
         Ok(held.1.clone())
     }
 }
 
-fn connections_with(config: &Config, proof: &ConnectionProof) -> Result<kube::Client> {
+fn connections_with(config: &Config, credential: &ConnectionCredential) -> Result<kube::Client> {
     let mut config = config.clone();
-    config.auth_info.auth_provider = serde_json::from_value(json!(proof.provider))?;
-    let identity = (proof.certificate.as_ref()).map(|(chain, key)| client_identity(chain, key));
+    config.auth_info.auth_provider = serde_json::from_value(json!(credential.provider))?;
+    let identity =
+        (credential.certificate.as_ref()).map(|(chain, key)| client_identity(chain, key));
     transport::client(config, identity.transpose()?).map_err(|error| {
-        let error = error
-            .downcast()
-            .map_or_else(|other| other, |own| without_output(own).into());
+        let error = match error.downcast::<kube::Error>() {
+            Ok(of_kube) => without_command_output(of_kube).into(),
+            Err(other) => other,
+        };
         anyhow::anyhow!("cannot use the kubeconfig's settings: {error:#}")
     })
 }
 
-/// kube quotes all that an `auth-provider`'s command printed.
-fn without_output(error: kube::Error) -> kube::Error {
+/// Takes the output of an `auth-provider`'s command out of the error. kube quotes all of it, and it
+/// may hold a token.
+fn without_command_output(error: kube::Error) -> kube::Error {
     use kube::client::AuthError;
     let cause = match &error {
         kube::Error::Auth(cause) => Some(cause),

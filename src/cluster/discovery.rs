@@ -12,9 +12,12 @@ use kube::core::discovery::v2::APIGroupDiscoveryList;
 use super::read::parsed;
 use super::{ApiError, Cluster};
 
-/// One request for all groups, which an unwell aggregated API only marks as stale.
-const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,application/json;g=apidiscovery.k8s.io;v=v2beta1;as=APIGroupDiscoveryList";
+/// The `Accept` header for aggregated discovery, which gives all groups in one answer and only
+/// marks a failing aggregated API as stale. 1.29 serves only v2beta1.
+const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,\
+                          application/json;g=apidiscovery.k8s.io;v=v2beta1;as=APIGroupDiscoveryList";
 
+/// One version of a resource that the cluster serves, as discovery lists it.
 #[derive(Clone, Debug, Default)]
 pub struct ServedResource {
     pub group: String,
@@ -27,9 +30,11 @@ pub struct ServedResource {
     pub versions: Vec<String>,
 }
 
+/// Every resource that the cluster serves.
 #[derive(Clone)]
 pub struct Discovery {
     pub resources: Vec<ServedResource>,
+    /// False if some aggregated API did not answer.
     pub is_complete: bool,
 }
 
@@ -40,7 +45,8 @@ impl ServedResource {
             .into()
     }
 
-    /// By any name that kubectl takes: `Deployment`, `deploy` or `deployments.apps`.
+    /// Whether kubectl would take this name for it, such as `Deployment`, `deploy` or
+    /// `deployments.apps`.
     pub fn is_called(&self, name: &str) -> bool {
         let (name, group) = name.split_once('.').unwrap_or((name, &self.group));
         let mut names = [&self.kind, &self.plural]
@@ -60,7 +66,7 @@ impl ServedResource {
     }
 }
 
-/// An empty namespace or name is left out.
+/// The path of an object, or of its collection. An empty namespace or name is left out.
 pub fn api_path(resource: &ApiResource, namespace: &str, name: &str) -> String {
     let collection =
         DynamicObject::url_path(resource, Some(namespace).filter(|name| !name.is_empty()));
@@ -68,6 +74,7 @@ pub fn api_path(resource: &ApiResource, namespace: &str, name: &str) -> String {
     request.map_or(collection, |request| request.uri().path().into())
 }
 
+/// Tells each resource of one group about the other versions in which it is served.
 fn note_versions(group: &mut [ServedResource]) {
     let mut served = HashMap::<String, Vec<String>>::new();
     for resource in &*group {
@@ -95,41 +102,39 @@ impl Cluster {
             let first = discovery.resources.len();
             for version in group.versions {
                 discovery.is_complete &= version.freshness.as_deref() != Some("Stale");
-                discovery
-                    .resources
-                    .extend(version.resources.into_iter().map(|resource| {
-                        ServedResource {
-                            group: name.clone().unwrap_or_default(),
-                            version: version.version.clone().unwrap_or_default(),
-                            plural: resource.resource.unwrap_or_default(),
-                            kind: resource
-                                .response_kind
-                                .and_then(|kind| kind.kind)
-                                .unwrap_or_default(),
-                            namespaced: resource.scope.as_deref() == Some("Namespaced"),
-                            short_names: resource.short_names,
-                            versions: Vec::new(),
-                        }
-                    }));
+                for resource in version.resources {
+                    let kind = resource.response_kind.and_then(|kind| kind.kind);
+                    discovery.resources.push(ServedResource {
+                        group: name.clone().unwrap_or_default(),
+                        version: version.version.clone().unwrap_or_default(),
+                        plural: resource.resource.unwrap_or_default(),
+                        kind: kind.unwrap_or_default(),
+                        namespaced: resource.scope.as_deref() == Some("Namespaced"),
+                        short_names: resource.short_names,
+                        versions: Vec::new(),
+                    });
+                }
             }
             note_versions(&mut discovery.resources[first..]);
         }
         Ok(discovery)
     }
 
-    /// From the Date of an answer. This also shows that the apiserver can be reached at all.
+    /// The apiserver's time, from the `Date` of an answer. It fails if the apiserver cannot be
+    /// reached or refuses us.
     pub async fn clock(&self) -> Result<Timestamp> {
-        self.send(http::Method::GET, "/version", None).await?;
-        let answer = self
-            .client
-            .send(Request::get("/version").body(kube::client::Body::empty())?)
-            .await?;
+        let answer = self.fetch(Request::get("/version")).await?;
+        if !answer.status().is_success() {
+            let code = Some(answer.status().as_u16());
+            let message = super::status_message(answer.body());
+            return Err(ApiError { code, message }.into());
+        }
         let date = answer.headers().get(header::DATE).and_then(|date| {
             jiff::fmt::rfc2822::DateTimeParser::new()
                 .parse_timestamp(date.as_bytes())
                 .ok()
         });
-        // The header drops the fraction, which must not make a certificate of this second early.
+        // The header is rounded down. A certificate issued in this second must count as valid.
         Ok(date.map_or_else(Timestamp::now, |date| {
             date + jiff::SignedDuration::from_secs(1)
         }))

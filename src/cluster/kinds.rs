@@ -11,6 +11,8 @@ use serde_json::{Value, json};
 use super::ApiError;
 use super::discovery::api_path;
 
+/// A kind of object whose group, version and resource name are known without discovery. The
+/// constants in this module are the ones that commands use.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Kind {
     pub api_version: &'static str,
@@ -82,59 +84,46 @@ impl Kind {
         )
     }
 
-    /// A CRD's schemas run to megabytes.
+    /// How many objects to list at a time. A CRD's schemas run to megabytes.
     pub fn page_size(self) -> u32 {
         if self == CRDS { 50 } else { 500 }
     }
 
-    /// As RBAC and kubectl write it: `deployments.apps`.
+    /// The resource as RBAC and kubectl write it, such as `deployments.apps`.
     pub fn resource(self) -> String {
         format!("{}.{}", self.plural, self.group)
             .trim_end_matches('.')
             .to_owned()
     }
 
-    /// An empty namespace or name is left out.
+    /// The path of an object, or of its collection. An empty namespace or name is left out.
     pub fn path(self, namespace: &str, name: &str) -> String {
         api_path(&self.api_resource(), namespace, name)
     }
 
-    /// Puts `apiVersion` and `kind` first. The items of a list come without them.
+    /// The object with `apiVersion` and `kind` in front. The items of a list come without them.
     pub fn with_type_meta(self, object: Value) -> Value {
-        let mut labelled = json!({"apiVersion": self.api_version, "kind": self.kind});
-        if let (Some(members), Value::Object(rest)) = (labelled.as_object_mut(), object) {
+        let mut typed = json!({"apiVersion": self.api_version, "kind": self.kind});
+        if let (Some(members), Value::Object(rest)) = (typed.as_object_mut(), object) {
             members.extend(rest);
         }
-        labelled
+        typed
     }
 
-    /// Says which permission to grant, if that is what was missing.
+    /// Words the error of a request for this kind. For a 403 it says which permission to grant.
     pub fn describe_error(self, verb: &str, namespace: &str, mut error: ApiError) -> ApiError {
         let scope = if namespace.is_empty() {
             String::new()
         } else {
             format!(" in the namespace {namespace}")
         };
-        match error.code {
-            Some(403) => {
-                error.message = format!(
-                    "permission denied: grant the verb {verb} on {}{scope}",
-                    self.resource()
-                )
-            }
-            Some(401) => {
-                error.message =
-                    "the apiserver does not accept these credentials; log in again".into()
-            }
-            Some(_) => {
-                error.message = format!(
-                    "cannot {verb} {}{scope}: {}",
-                    self.resource(),
-                    error.message
-                )
-            }
-            None => {}
-        }
+        let resource = self.resource();
+        error.message = match error.code {
+            Some(403) => format!("permission denied: grant the verb {verb} on {resource}{scope}"),
+            Some(401) => "the apiserver does not accept these credentials; log in again".into(),
+            Some(_) => format!("cannot {verb} {resource}{scope}: {}", error.message),
+            None => error.message,
+        };
         error
     }
 }

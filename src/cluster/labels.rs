@@ -5,10 +5,10 @@ use kube::core::{Expression, Selector, SelectorExt};
 
 use super::Labels;
 
-/// The label that every namespace has.
+/// The label that holds the name of every namespace.
 pub const NAMESPACE_NAME: &str = "kubernetes.io/metadata.name";
 
-/// A selector that the apiserver would refuse has no terms.
+/// Converts a selector to kube's type. One that the apiserver would refuse gets no terms.
 pub fn parse(selector: LabelSelector) -> Selector {
     selector.try_into().unwrap_or_default()
 }
@@ -30,6 +30,7 @@ pub fn keys(selector: &Selector) -> Vec<String> {
     terms.map(|term| key_of(&term).to_owned()).collect()
 }
 
+/// A term in words, to follow "wants".
 fn wanted(term: &Expression) -> String {
     match term {
         Expression::Exists(key) => format!("{key} to exist"),
@@ -70,7 +71,7 @@ pub fn mismatch(selector: &Selector, labels: &Labels, owner: &str) -> Option<Str
 /// The fewest labels that meet a selector, if any can.
 pub fn satisfying(selector: &Selector) -> Labels {
     let mut labels = Labels::new();
-    let terms = Vec::from_iter(selector.clone());
+    let terms = selector.clone().into_iter().collect::<Vec<_>>();
     for term in &terms {
         let (key, candidates) = match term {
             Expression::Equal(key, value) => (key, vec![value.as_str()]),

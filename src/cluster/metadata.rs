@@ -7,10 +7,13 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ManagedFieldsEntry, ObjectM
 
 use super::MANAGER;
 
+/// The labels of an object.
 pub type Labels = BTreeMap<String, String>;
 
+/// An empty set of labels that can be borrowed for any lifetime.
 pub static NO_LABELS: Labels = Labels::new();
 
+/// A Kubernetes object. A name, namespace or UID that is not set reads as empty.
 pub trait HasMetadata {
     fn meta(&self) -> &ObjectMeta;
 
@@ -40,7 +43,7 @@ pub trait HasMetadata {
         self.meta().deletion_timestamp.is_some()
     }
 
-    /// `Deployment shop/web`
+    /// The kind and name for a message, such as `Deployment shop/web`.
     fn title(&self) -> String {
         match self.namespace() {
             "" => format!("{} {}", self.kind_name(), self.name()),
@@ -59,7 +62,8 @@ impl<K: Metadata<Ty = ObjectMeta>> HasMetadata for K {
     }
 }
 
-/// Everyone but us who has written the object itself, and not only its status, with their names.
+/// The field managers other than ours, each with its entry. Those that wrote only a subresource,
+/// such as the status, are left out.
 pub fn other_writers(metadata: &ObjectMeta) -> impl Iterator<Item = (&str, &ManagedFieldsEntry)> {
     let entries = metadata.managed_fields.iter().flatten();
     entries

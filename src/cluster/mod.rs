@@ -1,5 +1,6 @@
-//! The client of an apiserver: kubeconfig, credentials, retries, reads and writes. Known kinds are addressed without
-//! discovery, which an unwell aggregated API breaks.
+//! The client of an apiserver: kubeconfig, credentials, retries, reads and writes.
+//!
+//! Known kinds are addressed without discovery, which a failing aggregated API breaks.
 
 mod authenticated_client;
 mod credentials;
@@ -16,6 +17,7 @@ pub mod ports;
 mod read;
 mod request_log;
 mod retry;
+mod self_reviews;
 mod suggestion;
 mod transitional;
 mod transport;
@@ -32,6 +34,10 @@ use http::{Method, header};
 use serde_json::Value;
 use tracing::Instrument;
 
+use authenticated_client::AuthenticatedClient;
+use credentials::CredentialStore;
+use retry::Reachability;
+
 pub use crate::record::Version;
 #[cfg(any(test, fuzzing))]
 pub use credentials::plugin_answer;
@@ -42,17 +48,19 @@ pub use metadata::{HasMetadata, Labels, NO_LABELS, other_writers};
 pub use options::ClusterOptions;
 pub use polling::Polling;
 pub use ports::ServiceFields;
+pub use self_reviews::IMPERSONATE;
 pub use suggestion::suggest;
-pub use write::{IMPERSONATE, MANAGER};
+pub use write::MANAGER;
 
 // TRANSITIONAL: use the names on the left.
 pub use {ClusterOptions as Access, HasMetadata as Object, ServedResource as Resource};
 
-/// Longer than the 34 s that the apiserver allows a write.
+/// The default limit on one request. It is longer than the 34 s that the apiserver allows a write.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(40);
+/// What an error says of a request that ran out of time.
 const NO_ANSWER: &str = "it did not answer in time";
 
-/// `NS/NAME`, or just `NAME`.
+/// The namespace and name of an object, written `NS/NAME`, or `NAME` if the namespace is empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ObjectName {
     pub namespace: String,
@@ -106,13 +114,15 @@ impl ApiError {
         }
     }
 
-    /// Whether the apiserver said nothing about what was asked, as it does with a 403 or a 404.
+    /// Whether the error leaves the question open. A 403 or a 404 is an answer, but a timeout or an
+    /// expired credential is none.
     pub fn is_inconclusive(&self) -> bool {
         matches!(self.code, None | Some(401 | 408 | 410 | 429 | 500..))
     }
 }
 
-/// For a read that a user without the permission can do without. One that failed is still an error.
+/// Turns a refused read into the default value, for what a user without the permission can do
+/// without. A read that did not get through is still an error.
 pub fn if_permitted<T: Default>(read: Result<T, ApiError>) -> Result<T, ApiError> {
     match read {
         Err(error) if !error.is_inconclusive() => Ok(T::default()),
@@ -120,15 +130,33 @@ pub fn if_permitted<T: Default>(read: Result<T, ApiError>) -> Result<T, ApiError
     }
 }
 
+/// A client of one cluster, as one user. Clones share their connections and credentials.
 #[derive(Clone)]
 pub struct Cluster {
     pub client: kube::Client, // TRANSITIONAL: private; use default_namespace(), api()
     server: String,
-    authenticated: Arc<authenticated_client::AuthenticatedClient>,
+    authenticated: Arc<AuthenticatedClient>,
+    /// Whether requests are sent without retries.
     sends_once: bool,
 }
 
 impl Cluster {
+    /// A client with new connections. Nothing is sent until the first request.
+    fn open(credentials: Arc<CredentialStore>, reachability: Reachability) -> anyhow::Result<Self> {
+        let config = credentials.selected.config()?;
+        let server = config.cluster_url.to_string();
+        let default_namespace = config.default_namespace.clone();
+        let authenticated = Arc::new(AuthenticatedClient::new(config, credentials, reachability)?);
+        let shared = authenticated.clone();
+        let service = tower::service_fn(move |request| retry::send(shared.clone(), request));
+        Ok(Self {
+            client: kube::Client::new(service, default_namespace),
+            server,
+            authenticated,
+            sends_once: false,
+        })
+    }
+
     /// The apiserver's URL.
     pub fn server(&self) -> &str {
         &self.server
@@ -166,7 +194,7 @@ impl Cluster {
         self.exchange_by(request, Vec::new(), send).await
     }
 
-    /// For requests that are timed or counted.
+    /// A client that sends each request once, for requests that are timed or counted.
     pub fn without_retries(&self) -> Self {
         Self {
             sends_once: true,
@@ -174,38 +202,38 @@ impl Cluster {
         }
     }
 
-    /// With a connection that nothing else uses. Behind a TCP balancer, requests that are sent one
-    /// after another then stay with one apiserver.
+    /// A client with a connection that nothing else uses. Behind a TCP balancer, requests that are
+    /// sent one after another then stay with one apiserver.
     pub fn with_own_connection(&self) -> anyhow::Result<Self> {
-        authenticated_client::AuthenticatedClient::sharing(
+        Self::open(
             self.authenticated.credentials.clone(),
-            retry::Reachability::known(),
+            Reachability::known(),
         )
     }
 
-    /// The first request that was given up, because the apiserver was away or turned it away.
+    /// The first request that was given up because the apiserver was unreachable, throttled it or
+    /// refused the credentials.
     pub fn lost_request(&self) -> Option<String> {
         self.authenticated.reachability.first_lost()
     }
 
+    /// Sends a request, whose body is a content type and JSON, and returns the text of the answer.
     pub async fn send(
         &self,
         method: Method,
         path: &str,
         body: Option<(&str, &Value)>,
     ) -> Result<String, ApiError> {
-        let request = body.iter().fold(
-            http::Request::builder().method(method).uri(path),
-            |request, (content_type, _)| request.header(header::CONTENT_TYPE, *content_type),
-        );
-        self.exchange(
-            request,
-            body.map(|(_, value)| value.to_string().into_bytes())
-                .unwrap_or_default(),
-        )
-        .await
+        let mut request = http::Request::builder().method(method).uri(path);
+        let mut bytes = Vec::new();
+        if let Some((content_type, json)) = body {
+            request = request.header(header::CONTENT_TYPE, content_type);
+            bytes = json.to_string().into_bytes();
+        }
+        self.exchange(request, bytes).await
     }
 
+    /// Sends a request. An answer that is not a success is an error.
     async fn exchange(
         &self,
         request: http::request::Builder,
@@ -215,15 +243,18 @@ impl Cluster {
             .await
     }
 
+    /// Runs `send` within the request timeout and a span, and converts its error.
     async fn exchange_by<T, Answer: Future<Output = kube::Result<T>>>(
         &self,
         request: http::request::Builder,
         body: Vec<u8>,
         send: impl FnOnce(http::Request<Vec<u8>>) -> Answer,
     ) -> Result<T, ApiError> {
-        let unanswered = |why: String| ApiError {
-            code: None,
-            message: format!("cannot reach the apiserver at {}: {why}", self.server),
+        let unanswered = |why: String| {
+            ApiError::unanswered(format!(
+                "cannot reach the apiserver at {}: {why}",
+                self.server
+            ))
         };
         let mut request = request
             .body(body)
@@ -235,7 +266,11 @@ impl Cluster {
             .authenticated
             .request_timeout()
             .unwrap_or(REQUEST_TIMEOUT);
-        let span = tracing::info_span!("cluster request", http.request.method = %request.method(), url.path = request.uri().path());
+        let span = tracing::info_span!(
+            "cluster request",
+            http.request.method = %request.method(),
+            url.path = request.uri().path(),
+        );
         match tokio::time::timeout(limit, send(request))
             .instrument(span)
             .await
@@ -248,5 +283,14 @@ impl Cluster {
             Ok(Err(error)) => Err(unanswered(crate::tls::root_cause(&error))),
             Err(_) => Err(unanswered(NO_ANSWER.into())),
         }
+    }
+}
+
+/// The `message` of the `Status` in a refusal's body, or else the body itself.
+fn status_message(body: &[u8]) -> String {
+    let status: Value = serde_json::from_slice(body).unwrap_or_default();
+    match status["message"].as_str() {
+        Some(message) => message.into(),
+        None => crate::util::text::lossy(body).into_owned(),
     }
 }

@@ -8,10 +8,11 @@ use kube::core::Selector;
 
 use super::Labels;
 
+/// The fields of a Service's spec, without their `Option`s.
 pub trait ServiceFields {
     fn ports(&self) -> &[ServicePort];
 
-    /// `None` if it has none, and so selects no pod.
+    /// The labels in its selector. `None` if it has none, and so selects no pod.
     fn pod_labels(&self) -> Option<&Labels>;
 
     fn cluster_ip(&self) -> Option<&str>;
@@ -45,11 +46,14 @@ impl ServiceFields for Service {
 
     fn external_name(&self) -> Option<&str> {
         let spec = self.spec.as_ref()?;
-        let is_external = spec.type_.as_deref() == Some("ExternalName");
-        spec.external_name.as_deref().filter(|_| is_external)
+        if spec.type_.as_deref() != Some("ExternalName") {
+            return None;
+        }
+        spec.external_name.as_deref()
     }
 }
 
+/// Whether a port's protocol is TCP, which is the default.
 pub fn is_tcp(protocol: &Option<String>) -> bool {
     matches!(protocol.as_deref(), None | Some("" | "TCP"))
 }
@@ -85,7 +89,7 @@ pub fn target_number<'a>(
 /// The label by which an EndpointSlice belongs to a Service.
 pub const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
 
-/// Where a slice sends the connections to a Service port.
+/// The ready endpoints of a slice, each with the port to which this Service port leads.
 pub fn ready_endpoints<'a>(
     slice: &'a EndpointSlice,
     offered: &ServicePort,

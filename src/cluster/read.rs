@@ -13,8 +13,9 @@ use serde_json::Value;
 use super::kinds::Kind;
 use super::{ApiError, Cluster, ObjectName};
 
+/// One page of a list.
 #[derive(Deserialize)]
-pub struct Page<T> {
+pub struct ListPage<T> {
     #[serde(default)]
     metadata: ListMeta,
     /// Some versions leave it out of an empty list of admission policies.
@@ -23,10 +24,12 @@ pub struct Page<T> {
 }
 
 impl Cluster {
+    /// Gets any path, and parses the JSON of the answer.
     pub async fn read<T: DeserializeOwned>(&self, path: &str) -> Result<T, ApiError> {
         parsed(&self.send(Method::GET, path, None).await?)
     }
 
+    /// The object, or `None` if it does not exist.
     pub async fn get<K>(&self, namespace: &str, name: &str) -> Result<Option<K>, ApiError>
     where
         K: k8s_openapi::Resource + DeserializeOwned,
@@ -34,6 +37,7 @@ impl Cluster {
         self.get_as(Kind::of::<K>(), namespace, name).await
     }
 
+    /// As `get`, for a kind that has no type of its own, or of which only a part is read.
     pub async fn get_as<T: DeserializeOwned>(
         &self,
         kind: Kind,
@@ -47,7 +51,7 @@ impl Cluster {
         }
     }
 
-    /// Null if it does not exist.
+    /// The object as JSON, or null if it does not exist.
     pub async fn get_json(
         &self,
         kind: Kind,
@@ -60,7 +64,8 @@ impl Cluster {
             .unwrap_or_default())
     }
 
-    /// An empty namespace is all of them, and an empty selector everything.
+    /// Lists objects by label. An empty namespace is all of them, and an empty selector matches
+    /// everything.
     pub async fn list<K>(&self, namespace: &str, selector: &str) -> Result<Vec<K>, ApiError>
     where
         K: k8s_openapi::Resource + DeserializeOwned,
@@ -69,6 +74,7 @@ impl Cluster {
             .await
     }
 
+    /// As `list`, as JSON with `apiVersion` and `kind`.
     pub async fn list_json(
         &self,
         kind: Kind,
@@ -81,7 +87,7 @@ impl Cluster {
         .await
     }
 
-    /// Holds one page at a time, and whatever `keep` makes of each item.
+    /// Lists objects, and returns what `keep` makes of each. Only one page is in memory at a time.
     pub async fn list_keeping<T: DeserializeOwned, Kept>(
         &self,
         kind: Kind,
@@ -108,26 +114,29 @@ impl Cluster {
         kind: Kind,
         namespace: &str,
         params: &ListParams,
-    ) -> Result<Page<T>, ApiError> {
+    ) -> Result<ListPage<T>, ApiError> {
         let request = kube::core::Request::new(kind.path(namespace, "")).list(params);
-        let request = request.map_err(|error| ApiError {
-            code: None,
-            message: error.to_string(),
-        })?;
+        let request = request.map_err(|error| ApiError::unanswered(error.to_string()))?;
         let page = self.read(&request.uri().to_string()).await;
         page.map_err(|error| kind.describe_error("list", namespace, error))
     }
 
+    /// The Service, which must exist.
     pub async fn service(&self, name: &ObjectName) -> Result<Service> {
-        self.get(&name.namespace, &name.name).await?.with_context(|| {
-            format!("the Service {name} does not exist; check the name, or install what it belongs to")
-        })
+        self.get(&name.namespace, &name.name)
+            .await?
+            .with_context(|| {
+                format!(
+                    "the Service {name} does not exist; check the name, or install what it \
+                 belongs to"
+                )
+            })
     }
 }
 
+/// Parses the JSON of an answer.
 pub fn parsed<T: DeserializeOwned>(text: &str) -> Result<T, ApiError> {
-    serde_json::from_slice(text.as_bytes()).map_err(|error| ApiError {
-        code: None,
-        message: format!("cannot read the apiserver's answer: {error}"),
+    serde_json::from_slice(text.as_bytes()).map_err(|error| {
+        ApiError::unanswered(format!("cannot read the apiserver's answer: {error}"))
     })
 }

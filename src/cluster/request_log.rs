@@ -7,7 +7,8 @@ use futures_util::future::BoxFuture;
 use http::{Method, Request, Response, Uri};
 use tower::Service;
 
-/// Other parameters can hold a list's `continue` token, or a command for a container.
+/// The query parameters that are logged. Others can hold a list's `continue` token, or a command
+/// for a container.
 const SHOWN_PARAMETERS: [&str; 5] = [
     "dryRun",
     "watch",
@@ -16,6 +17,7 @@ const SHOWN_PARAMETERS: [&str; 5] = [
     "fieldSelector",
 ];
 
+/// The tower layer that logs each request.
 pub struct RequestLog<S>(pub S);
 
 impl<S, In, Out> Service<Request<In>> for RequestLog<S>
@@ -31,12 +33,12 @@ where
     }
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
-        let entry = Entry::begin(&request);
+        let line = PendingLogLine::begin(&request);
         let response = self.0.call(request);
         Box::pin(async move {
             let result = response.await;
             // An error's text stays out, since it can quote what a credential plugin printed.
-            entry.end(match &result {
+            line.end(match &result {
                 Ok(response) => response.status().as_str().to_owned(),
                 Err(_) => "failed".into(),
             });
@@ -45,15 +47,16 @@ where
     }
 }
 
-/// Written when dropped, which is all that a timeout does to a request.
-struct Entry {
+/// The line about a request in flight. It is written on drop, because a timeout does nothing but
+/// drop the request.
+struct PendingLogLine {
     method: Method,
     path: String,
     start: Instant,
     status: String,
 }
 
-impl Entry {
+impl PendingLogLine {
     fn begin<B>(request: &Request<B>) -> Self {
         let (method, path) = (request.method().clone(), shown_path(request.uri()));
         tracing::trace!("sending {method} {path}");
@@ -70,7 +73,7 @@ impl Entry {
     }
 }
 
-impl Drop for Entry {
+impl Drop for PendingLogLine {
     fn drop(&mut self) {
         let took = self.start.elapsed();
         tracing::debug!(status = %self.status, ?took, "{} {}", self.method, self.path);

@@ -1,5 +1,5 @@
 //! The one place where a request to the apiserver is sent again: after a 401, when the apiserver
-//! asks for it, and while it is briefly away.
+//! asks for it with `Retry-After`, and while it is briefly unreachable.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -11,35 +11,41 @@ use kube::client::Body;
 
 use super::authenticated_client::AuthenticatedClient;
 use super::credentials::Credential;
-use super::warnings::Warnings;
+use super::warnings::WarningHeaders;
+use crate::explain::Refusal;
 use crate::util::sync::lock;
 
-/// As in client-go.
-const MOST_RETRIES: u32 = 10;
-/// Within the request's timeout, so that the caller learns the apiserver's own reason.
-const LONGEST_THROTTLING: Duration = Duration::from_secs(30);
-const LONGEST_ABSENCE: Duration = Duration::from_secs(15);
+/// The most retries after `Retry-After`, as in client-go.
+const MAX_RETRIES: u32 = 10;
+/// The most that one request waits for `Retry-After` in all. It is within the request's timeout, so
+/// that the caller learns the apiserver's own reason.
+const MAX_THROTTLED_TIME: Duration = Duration::from_secs(30);
+/// How long an apiserver that has answered before may be unreachable before requests fail.
+const MAX_OUTAGE: Duration = Duration::from_secs(15);
+/// The pause between attempts to reach it.
 const REDIAL_PAUSE: Duration = Duration::from_millis(500);
 
 /// Marks a request that is timed or counted, which a retry would falsify.
 #[derive(Clone, Copy)]
 pub struct SendOnce;
 
-/// What all requests have seen of the apiserver. They share one absence, so that a command with
-/// many reads to make does not wait it out for each.
+/// Whether the apiserver answers, as all requests of one client have seen it. They share one
+/// outage, so that a command with many reads to make does not wait it out for each.
 #[derive(Default)]
-pub struct Reachability(Mutex<Seen>);
+pub struct Reachability(Mutex<ReachabilityState>);
 
+/// The fields of [`Reachability`], behind its lock.
 #[derive(Default)]
-struct Seen {
+struct ReachabilityState {
     has_answered: bool,
     /// The first and the latest failure since the last answer.
-    absence: Option<(Instant, Instant)>,
+    outage: Option<(Instant, Instant)>,
+    /// The path of the first request that was given up, and the reason.
     first_lost: Option<String>,
 }
 
 impl Reachability {
-    /// Of an apiserver that has answered another process.
+    /// The state for an apiserver that is known to have answered, to another client or process.
     pub fn known() -> Self {
         let reachability = Self::default();
         reachability.answered();
@@ -51,23 +57,25 @@ impl Reachability {
     }
 
     fn answered(&self) {
-        let mut seen = lock(&self.0);
-        (seen.has_answered, seen.absence) = (true, None);
+        let mut state = lock(&self.0);
+        state.has_answered = true;
+        state.outage = None;
     }
 
     /// Notes a failure, and says whether the apiserver may yet come back.
     fn failed(&self, now: Instant) -> bool {
-        let mut seen = lock(&self.0);
-        let ongoing = seen
-            .absence
-            .filter(|(_, latest)| now - *latest < LONGEST_ABSENCE);
+        let mut state = lock(&self.0);
+        let ongoing = state
+            .outage
+            .filter(|(_, latest)| now - *latest < MAX_OUTAGE);
         let first = ongoing.map_or(now, |(first, _)| first);
-        seen.absence = Some((first, now));
-        seen.has_answered && now - first < LONGEST_ABSENCE
+        state.outage = Some((first, now));
+        state.has_answered && now - first < MAX_OUTAGE
     }
 }
 
-/// Why a request has not got through so far. A caller's timeout only drops it, so it reports then.
+/// Why a request has not got through so far. It is noted as lost on drop, because a caller's
+/// timeout does nothing but drop the request.
 struct PendingFailure<'a> {
     reachability: &'a Reachability,
     path: &'a str,
@@ -77,34 +85,37 @@ struct PendingFailure<'a> {
 impl Drop for PendingFailure<'_> {
     fn drop(&mut self) {
         if let Some(reason) = self.reason.take() {
-            let mut seen = lock(&self.reachability.0);
-            seen.first_lost
+            let mut state = lock(&self.reachability.0);
+            state
+                .first_lost
                 .get_or_insert(format!("{}: {reason}", self.path));
         }
     }
 }
 
-struct Answer {
+/// The response to one attempt.
+struct AttemptResult {
     response: Response<Body>,
-    /// An admission webhook may deny with any code, 401 and 429 among them.
+    /// Whether a webhook or a policy denied the request. It may use any code, 401 and 429 too.
     is_denial: bool,
 }
 
-/// `--request-timeout` covers a request with all its retries. A watch, a log or an exec is exempt.
+/// Sends a request with its retries. `--request-timeout` covers them all, but not a watch, a log
+/// or an exec.
 pub async fn send(
-    authenticated: Arc<AuthenticatedClient>,
+    client: Arc<AuthenticatedClient>,
     request: Request<Body>,
 ) -> kube::Result<Response<Body>> {
-    let limit = authenticated
-        .request_timeout()
-        .filter(|_| !is_stream(&request));
-    let sending = send_until_settled(authenticated, request);
-    let timed = tokio::time::timeout(limit.unwrap_or(Duration::MAX), sending).await;
+    let limit = match client.request_timeout() {
+        Some(limit) if !is_stream(&request) => limit,
+        _ => Duration::MAX,
+    };
+    let timed = tokio::time::timeout(limit, send_until_settled(client, request)).await;
     timed.unwrap_or_else(|_| Err(kube::Error::Service(super::NO_ANSWER.into())))
 }
 
 async fn send_until_settled(
-    authenticated: Arc<AuthenticatedClient>,
+    client: Arc<AuthenticatedClient>,
     request: Request<Body>,
 ) -> kube::Result<Response<Body>> {
     let (head, body) = request.into_parts();
@@ -112,84 +123,92 @@ async fn send_until_settled(
     let is_read = request.method() == Method::GET;
     let may_repeat = request.extensions().get::<SendOnce>().is_none();
     let mut pending_failure = PendingFailure {
-        reachability: &authenticated.reachability,
+        reachability: &client.reachability,
         path: request.uri().path(),
         reason: None,
     };
-    let (mut retries, mut throttled, mut has_renewed) = (0, Duration::ZERO, false);
+    let mut retries = 0;
+    let mut throttled = Duration::ZERO;
+    let mut has_renewed = false;
     loop {
-        let obtained = authenticated.credentials.fresh().await;
-        let answer = match attempt(&authenticated, &request, &obtained.credential).await {
+        let obtained = client.credentials.fresh().await;
+        let answer = match attempt(&client, &request, &obtained.credential).await {
             Ok(answer) => answer,
             Err(error) => {
                 pending_failure.reason = Some(crate::tls::root_cause(&error));
                 let is_safe = is_read || was_never_sent(&error);
-                if !(authenticated.reachability.failed(Instant::now()) && is_safe && may_repeat) {
+                let may_come_back = client.reachability.failed(Instant::now());
+                if !(may_come_back && is_safe && may_repeat) {
                     return Err(error);
                 }
                 tokio::time::sleep(REDIAL_PAUSE).await;
                 continue;
             }
         };
-        authenticated.reachability.answered();
-        let Answer {
+        client.reachability.answered();
+        let AttemptResult {
             response,
             is_denial,
         } = answer;
-        if let Some(warnings) = request.extensions().get::<Warnings>() {
+        if let Some(warnings) = request.extensions().get::<WarningHeaders>() {
             warnings.note(response.headers());
         }
         let status = response.status();
-        let wait = asked_wait(&response, is_read);
-        let is_turned_away = !is_denial && (wait.is_some() || matches!(status.as_u16(), 401 | 429));
-        pending_failure.reason = is_turned_away.then(|| format!("the apiserver answered {status}"));
-        if !is_turned_away {
+        let wait = retry_after(&response, is_read);
+        let is_held_off = !is_denial && (wait.is_some() || matches!(status.as_u16(), 401 | 429));
+        if !is_held_off {
+            pending_failure.reason = None;
             return Ok(response);
         }
+        pending_failure.reason = Some(format!("the apiserver answered {status}"));
         if status == StatusCode::UNAUTHORIZED && !has_renewed {
             has_renewed = true;
-            if authenticated.credentials.replace(&obtained).await.is_some() {
+            if client.credentials.replace(&obtained).await.is_some() {
                 continue;
             }
         }
-        let is_bearable =
-            |wait: &Duration| retries < MOST_RETRIES && throttled + *wait <= LONGEST_THROTTLING;
-        let Some(wait) = wait.filter(|wait| may_repeat && is_bearable(wait)) else {
+        let Some(wait) = wait else {
             return Ok(response);
         };
-        (retries, throttled) = (retries + 1, throttled + wait);
+        retries += 1;
+        throttled += wait;
+        if !may_repeat || retries > MAX_RETRIES || throttled > MAX_THROTTLED_TIME {
+            return Ok(response);
+        }
         tokio::time::sleep(wait).await;
     }
 }
 
-/// Reads the whole body unless it is a stream, so that one which breaks off is seen here.
+/// Sends the request once. Unless it is a stream the whole body is read, so that one which breaks
+/// off counts as a failed attempt.
 async fn attempt(
-    authenticated: &AuthenticatedClient,
+    client: &AuthenticatedClient,
     request: &Request<Bytes>,
     credential: &Credential,
-) -> kube::Result<Answer> {
-    let response = authenticated.send(request.clone(), credential).await?;
+) -> kube::Result<AttemptResult> {
+    let response = client.send(request.clone(), credential).await?;
     let is_refusal = response.status().as_u16() >= 400;
     if is_stream(request) && !is_refusal {
-        return Ok(Answer {
+        return Ok(AttemptResult {
             response,
             is_denial: false,
         });
     }
     let (head, body) = response.into_parts();
     let body = body.collect_bytes().await?;
-    Ok(Answer {
-        is_denial: is_refusal && is_from_admission(&body),
+    Ok(AttemptResult {
+        is_denial: is_refusal && is_denial(head.status, &body),
         response: Response::from_parts(head, body.into()),
     })
 }
 
-/// Only the message tells: the code and `Retry-After` are the webhook's or the policy's own.
-fn is_from_admission(body: &[u8]) -> bool {
-    let text = crate::util::text::lossy(body);
-    text.contains("admission webhook") || text.contains("ValidatingAdmissionPolicy '")
+/// Whether a webhook or a policy denied the request. Only the message says so, because the code
+/// and `Retry-After` are then their choice.
+fn is_denial(status: StatusCode, body: &[u8]) -> bool {
+    Refusal::read(Some(status.as_u16()), &super::status_message(body)).is_denial()
 }
 
+/// Whether the request is an exec, a port-forward, a log or a watch.
 fn is_stream<B>(request: &Request<B>) -> bool {
     let mut parameters = request.uri().query().unwrap_or_default().split('&');
     request.headers().contains_key(UPGRADE)
@@ -197,6 +216,7 @@ fn is_stream<B>(request: &Request<B>) -> bool {
         || parameters.any(|pair| pair == "watch=true")
 }
 
+/// Whether the error came before there was a connection.
 fn was_never_sent(error: &kube::Error) -> bool {
     let kube::Error::Service(cause) = error else {
         return false;
@@ -204,8 +224,9 @@ fn was_never_sent(error: &kube::Error) -> bool {
     (cause.downcast_ref()).is_some_and(hyper_util::client::legacy::Error::is_connect)
 }
 
-/// The apiserver gives 429 and 503 before it acts. After a 500 or a 504, a write may have been made.
-fn asked_wait<B>(response: &Response<B>, is_read: bool) -> Option<Duration> {
+/// The wait that `Retry-After` asks for, if the request may be sent again. The apiserver gives 429
+/// and 503 before it acts, but after a 500 or a 504 a write may have been made.
+fn retry_after<B>(response: &Response<B>, is_read: bool) -> Option<Duration> {
     let status = response.status();
     let may_retry = matches!(status.as_u16(), 429 | 503) || (is_read && status.is_server_error());
     let seconds: u32 = response
@@ -236,13 +257,13 @@ mod tests {
                 .status(status)
                 .header(RETRY_AFTER, header);
             let response = response.body(()).unwrap();
-            let retried = [true, false].map(|is_read| asked_wait(&response, is_read).is_some());
+            let retried = [true, false].map(|is_read| retry_after(&response, is_read).is_some());
             assert_eq!(retried, [read, write], "{status} {header}");
         }
     }
 
     #[test]
-    fn an_absence_is_waited_out_once_and_only_after_an_answer() {
+    fn an_outage_is_waited_out_once_and_only_after_an_answer() {
         let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
         assert!(!Reachability::default().failed(at(0)));

@@ -23,8 +23,10 @@ use super::request_log::RequestLog;
 use crate::net::target::Target;
 use crate::tls::{ClientTls, PemFile, Reloadable, TlsIdentity, TrustRoots, Verification};
 
+/// The limit on opening a TCP connection to the apiserver or its proxy.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// A client with a connection pool of its own. `identity` is the client certificate.
 pub fn client(mut config: Config, identity: Option<TlsIdentity>) -> Result<kube::Client> {
     let (target, _) = Target::parse_url(&config.cluster_url.to_string())
         .map_err(|why| anyhow!("the server's URL: {why}"))?;
@@ -51,7 +53,7 @@ pub fn client(mut config: Config, identity: Option<TlsIdentity>) -> Result<kube:
         identity: identity.map(Reloadable::fixed),
     };
     let mut tls = Arc::unwrap_or_clone(verifying.begin()?.0);
-    // The connector sets them, and panics if they are set.
+    // The connector sets the ALPN protocols itself, and panics if there are any already.
     tls.alpn_protocols.clear();
 
     let mut tcp = HttpConnector::new();
@@ -86,7 +88,8 @@ pub fn client(mut config: Config, identity: Option<TlsIdentity>) -> Result<kube:
     ))
 }
 
-/// Go, too, checks an HTTPS proxy against the cluster's CA.
+/// Connects to the apiserver, directly or through a proxy. As in Go, an HTTPS proxy is verified
+/// against the cluster's CA.
 async fn dial(
     tcp: HttpConnector,
     tls: Arc<ClientConfig>,
@@ -97,16 +100,15 @@ async fn dial(
         return Ok(MaybeHttpsStream::Http(tcp.oneshot(uri).await?));
     };
     if matches!(proxy.uri().scheme_str(), Some("http" | "https")) {
-        let tunnel = Tunnel::new(proxy.uri().clone(), HttpsConnector::from((tcp, tls)));
-        let passwords = proxy.basic_auth().into_iter().cloned();
-        return Ok(passwords
-            .fold(tunnel, Tunnel::with_auth)
-            .oneshot(uri)
-            .await?);
+        let mut tunnel = Tunnel::new(proxy.uri().clone(), HttpsConnector::from((tcp, tls)));
+        if let Some(authorization) = proxy.basic_auth() {
+            tunnel = tunnel.with_auth(authorization.clone());
+        }
+        return Ok(tunnel.oneshot(uri).await?);
     }
-    let socks = proxy.raw_auth().into_iter().fold(
-        SocksV5::new(proxy.uri().clone(), tcp),
-        |socks, (user, password)| socks.with_auth(user.into(), password.into()),
-    );
+    let mut socks = SocksV5::new(proxy.uri().clone(), tcp);
+    if let Some((user, password)) = proxy.raw_auth() {
+        socks = socks.with_auth(user.into(), password.into());
+    }
     Ok(MaybeHttpsStream::Http(socks.oneshot(uri).await?))
 }

@@ -27,7 +27,7 @@ const LEASE_EXPIRY_SECONDS: i64 = 35;
 pub struct Apiservers {
     cluster: Cluster,
     /// How many the cluster says that it has, or why that is not known.
-    listed: Result<usize, String>,
+    listed: Result<usize, ApiError>,
     history: ReadHistory,
     searched_at: Option<Instant>,
     last_error: Option<ApiError>,
@@ -98,8 +98,8 @@ impl Apiservers {
     }
 
     /// How many apiservers the cluster lists, or why that is not known.
-    pub fn listed(&self) -> Result<usize, &str> {
-        self.listed.as_ref().copied().map_err(String::as_str)
+    pub fn listed(&self) -> Result<usize, &ApiError> {
+        self.listed.as_ref().copied()
     }
 
     /// Asks the cluster again how many apiservers it has.
@@ -291,7 +291,7 @@ fn max_fruitless_dials(reached: usize, found: usize, listed: Option<usize>, is_d
 }
 
 /// Counts the apiservers by their identity Leases and by the endpoints of the `kubernetes` Service.
-async fn count_listed(cluster: &Cluster) -> Result<usize, String> {
+async fn count_listed(cluster: &Cluster) -> Result<usize, ApiError> {
     let (leases, slices) = tokio::join!(
         cluster.list::<Lease>(
             "kube-system",
@@ -311,8 +311,11 @@ async fn count_listed(cluster: &Cluster) -> Result<usize, String> {
         count_live_leases(&renewals).max(endpoints.unwrap_or(0)),
         leases,
     ) {
-        (0, Err(error)) => Err(error.message),
-        (0, Ok(_)) => Err("the cluster lists no Lease or endpoint of theirs".into()),
+        (0, Err(error)) => Err(error),
+        (0, Ok(_)) => Err(ApiError {
+            code: Some(404),
+            message: "the cluster lists no Lease or endpoint of theirs".into(),
+        }),
         (count, _) => Ok(count),
     }
 }

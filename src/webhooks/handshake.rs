@@ -7,6 +7,7 @@ use k8s_openapi::api::core::v1::Pod;
 use tokio::time::timeout;
 
 use crate::cluster::{Cluster, HasMetadata};
+use crate::explain::{CallError, CallErrorKind};
 use crate::net::target::Target;
 use crate::record::{Cause, Failure, Version};
 use crate::tls::{ServedChain, narrowest_accepted_hello};
@@ -143,7 +144,7 @@ impl Cluster {
         // The container runtime reports a refused connection only as text.
         if matches!(result, HandshakeResult::Failed(_))
             && let Ok(Some(error)) = timeout(KUBELET_ERROR_TIMEOUT, forward.error).await
-            && error.contains("connection refused")
+            && CallError::of_transport(&error).kind == CallErrorKind::ConnectionRefused
         {
             return HandshakeResult::Failed(Cause::ConnectRefused.because(format!(
                 "nothing listens on its port {port} (a port-forward cannot see a listener on the \

@@ -9,6 +9,7 @@ use crate::cluster::kinds::Kind;
 use crate::record::WebhookType;
 use crate::util::text::shell_word;
 
+/// The type, configuration and name that identify one webhook. Undo records store it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct WebhookId {
     #[serde(rename = "type")]
@@ -28,6 +29,7 @@ impl From<&Registration> for WebhookId {
 }
 
 impl WebhookId {
+    /// The kind of the object that registers it.
     pub fn kind(&self) -> Kind {
         match self.webhook_type {
             WebhookType::Mutating => kinds::MUTATING,
@@ -36,6 +38,7 @@ impl WebhookId {
         }
     }
 
+    /// The webhook's entry in its configuration or CRD.
     pub fn entry<'a>(&self, object: &'a Value) -> Option<&'a Value> {
         match self.webhook_type {
             WebhookType::Conversion => object.pointer("/spec/conversion/webhook"),
@@ -57,7 +60,7 @@ impl WebhookId {
         }
     }
 
-    /// A command that sets these fields of the entry.
+    /// A kubectl command that sets these fields of the entry.
     pub fn patch_command(&self, mut fields: Value) -> String {
         let (patch_type, patch) = if self.webhook_type == WebhookType::Conversion {
             (

@@ -9,22 +9,23 @@ use crate::cluster::kinds::Kind;
 use crate::cluster::{Labels, ServedResource, labels};
 use crate::util::json::{Fields, typed};
 
+/// What a webhook's rules and selectors look at in a request.
 pub struct RequestAttributes<'a> {
     pub operation: &'a str,
     pub group: &'a str,
     pub version: &'a str,
-    /// Those to which it can be converted. Empty if they are not known, and then any counts.
+    /// The versions to which it can be converted. If that is not known it is empty, and any counts.
     pub versions: &'a [String],
-    /// With its subresource, as in `pods/exec`.
+    /// The plural, with any subresource, as in `pods/exec`.
     pub resource: &'a str,
     /// `None` for a cluster-scoped object. A Namespace is its own namespace.
     pub namespace_labels: Option<&'a Labels>,
     pub labels: &'a Labels,
-    /// Those of the object that an update replaces.
+    /// The labels of the object that an update replaces.
     pub old_labels: Option<&'a Labels>,
 }
 
-/// A write of one object.
+/// A CREATE, UPDATE or DELETE of one object.
 #[derive(Clone, Copy)]
 pub struct ObjectWrite<'a> {
     pub operation: &'a str,
@@ -34,7 +35,7 @@ pub struct ObjectWrite<'a> {
 }
 
 impl ObjectWrite<'_> {
-    /// With the defaults that the apiserver fills in before admission.
+    /// The object's labels, with the defaults that the apiserver fills in before admission.
     pub fn labels(&self) -> Labels {
         let mut labels: Labels = typed(self.object.at("/metadata/labels"));
         match (&*self.resource.group, &*self.resource.plural) {
@@ -49,7 +50,7 @@ impl ObjectWrite<'_> {
         labels
     }
 
-    /// What keeps it from the webhook, if anything does.
+    /// Why the webhook is not called for this write, or `None` if it is.
     pub fn exclusion(
         &self,
         catalog: &ResourcesAndNamespaces,
@@ -61,21 +62,25 @@ impl ObjectWrite<'_> {
 
     /// As `exclusion`, in a namespace with these labels.
     pub fn exclusion_in(&self, namespace: &Labels, webhook: &Registration) -> Option<String> {
-        let (resource, labels) = (self.resource, self.labels());
+        let resource = self.resource;
+        let labels = self.labels();
         let old_labels = self
             .old_object
             .map(|old| typed::<Labels>(old.at("/metadata/labels")));
+        let namespace_labels = if resource.namespaced {
+            Some(namespace)
+        } else if resource.plural == "namespaces" {
+            Some(&labels)
+        } else {
+            None
+        };
         webhook.exclusion(&RequestAttributes {
             operation: self.operation,
             group: &resource.group,
             version: &resource.version,
             versions: &resource.versions,
             resource: &resource.plural,
-            namespace_labels: if resource.namespaced {
-                Some(namespace)
-            } else {
-                (resource.plural == "namespaces").then_some(&labels)
-            },
+            namespace_labels,
             labels: &labels,
             old_labels: old_labels.as_ref(),
         })
@@ -102,25 +107,27 @@ impl<'a> RequestAttributes<'a> {
     }
 }
 
+/// The two groups that serve Events. They count as two versions of one resource.
 const EVENT_GROUPS: [&str; 2] = ["", "events.k8s.io"];
 
-/// Admission's own configuration meets no webhook, so that a broken one can always be mended.
+/// Whether no webhook is ever called for this group. That holds for admission's own configuration,
+/// so that a broken webhook can always be mended.
 fn is_exempt(group: &str) -> bool {
     group == crate::cluster::kinds::MUTATING.group
 }
 
-fn fits(pattern: &str, wanted: &str) -> bool {
+fn matches_pattern(pattern: &str, wanted: &str) -> bool {
     pattern == "*" || pattern == wanted
 }
 
-fn lists(patterns: &Option<Vec<String>>, wanted: &str) -> bool {
+fn any_matches(patterns: &Option<Vec<String>>, wanted: &str) -> bool {
     patterns
         .iter()
         .flatten()
-        .any(|pattern| fits(pattern, wanted))
+        .any(|pattern| matches_pattern(pattern, wanted))
 }
 
-fn with_subresource(resource: &str) -> (&str, &str) {
+fn split_subresource(resource: &str) -> (&str, &str) {
     resource.split_once('/').unwrap_or((resource, ""))
 }
 
@@ -128,7 +135,7 @@ fn resources(rule: &RuleWithOperations) -> impl Iterator<Item = (&str, &str)> {
     rule.resources
         .iter()
         .flatten()
-        .map(|listed| with_subresource(listed))
+        .map(|listed| split_subresource(listed))
 }
 
 fn is_in_scope(rule: &RuleWithOperations, namespaced: bool) -> bool {
@@ -136,36 +143,40 @@ fn is_in_scope(rule: &RuleWithOperations, namespaced: bool) -> bool {
 }
 
 impl Registration {
+    /// Whether any rule matches the request, whatever the selectors say.
     pub fn has_rule_for(&self, request: &RequestAttributes<'_>) -> bool {
         let mut rules = self.rules.iter();
         rules.any(|rule| {
-            self.fits_but_for_version(rule, request)
+            self.matches_ignoring_version(rule, request)
                 && self.lists_version(rule, request.version, request.versions)
         })
     }
 
-    fn fits_but_for_version(
+    fn matches_ignoring_version(
         &self,
         rule: &RuleWithOperations,
         request: &RequestAttributes<'_>,
     ) -> bool {
         let namespaced = request.namespace_labels.is_some() && request.resource != "namespaces";
-        let (resource, subresource) = with_subresource(request.resource);
-        lists(&rule.operations, request.operation)
+        let (resource, subresource) = split_subresource(request.resource);
+        any_matches(&rule.operations, request.operation)
             && !is_exempt(request.group)
             && self.lists_group(rule, request.group, resource)
-            && resources(rule).any(|(name, sub)| fits(name, resource) && fits(sub, subresource))
+            && resources(rule).any(|(name, sub)| {
+                matches_pattern(name, resource) && matches_pattern(sub, subresource)
+            })
             && is_in_scope(rule, namespaced)
     }
 
-    /// By default a request is converted to whichever of its resource's versions the rule lists.
+    /// Whether the rule lists the version, or, unless `matchPolicy` is Exact, another to which the
+    /// request can be converted.
     fn lists_version(&self, rule: &RuleWithOperations, version: &str, others: &[String]) -> bool {
-        let is_listed = |version: &str| lists(&rule.api_versions, version);
+        let is_listed = |version: &str| any_matches(&rule.api_versions, version);
         let converts = others.is_empty() || others.iter().any(|other| is_listed(other));
         is_listed(version) || (converts && !self.matches_exact_version)
     }
 
-    /// As `covers`, which takes no account of versions.
+    /// As `covers`, but the rule must also match one of its versions.
     pub fn covers_a_version_of(&self, resource: &ServedResource) -> bool {
         self.rules_for(resource)
             .any(|rule| self.lists_version(rule, &resource.version, &resource.versions))
@@ -179,24 +190,25 @@ impl Registration {
         self.rules.iter().filter(|rule| {
             !is_exempt(&resource.group)
                 && self.lists_group(rule, &resource.group, &resource.plural)
-                && resources(rule).any(|(name, _)| fits(name, &resource.plural))
+                && resources(rule).any(|(name, _)| matches_pattern(name, &resource.plural))
                 && is_in_scope(rule, resource.namespaced)
         })
     }
 
+    /// Whether it has a rule for the resource, in any version.
     pub fn covers(&self, resource: &ServedResource) -> bool {
         self.rules_for(resource).next().is_some()
     }
 
-    /// Events are served by two groups, which count as two versions of one resource.
+    /// Whether the rule lists the group or, for Events, an equivalent one.
     fn lists_group(&self, rule: &RuleWithOperations, group: &str, plural: &str) -> bool {
-        let has_twin =
+        let is_in_both_groups =
             !self.matches_exact_version && plural == "events" && EVENT_GROUPS.contains(&group);
-        lists(&rule.api_groups, group)
-            || (has_twin
+        any_matches(&rule.api_groups, group)
+            || (is_in_both_groups
                 && EVENT_GROUPS
                     .iter()
-                    .any(|twin| lists(&rule.api_groups, twin)))
+                    .any(|group| any_matches(&rule.api_groups, group)))
     }
 
     fn why_no_rule(&self, request: &RequestAttributes<'_>) -> String {
@@ -212,7 +224,7 @@ impl Registration {
         let near = self
             .rules
             .iter()
-            .filter(|rule| self.fits_but_for_version(rule, request));
+            .filter(|rule| self.matches_ignoring_version(rule, request));
         let listed: Vec<_> = near
             .flat_map(|rule| rule.api_versions.iter().flatten().cloned())
             .collect();
@@ -223,36 +235,88 @@ impl Registration {
             }
             listed => {
                 format!(
-                    " in {version}: it lists only the version {listed}, which the cluster does not serve"
+                    " in {version}: it lists only the version {listed}, which the cluster does \
+                     not serve"
                 )
             }
         };
         format!("no rule covers {operation} of {resource}{why}")
     }
 
-    /// What keeps the request from this webhook, if anything does.
+    /// Why this webhook is not called for the request, or `None` if it is.
     pub fn exclusion(&self, request: &RequestAttributes<'_>) -> Option<String> {
         if !self.has_rule_for(request) {
             return Some(self.why_no_rule(request));
         }
-        let by_namespace = request
-            .namespace_labels
-            .and_then(|labels| labels::mismatch(&self.namespace_selector, labels, "the namespace"))
-            .map(|why| format!("its namespaceSelector {why}"));
-        // Either the old object or the new one will do.
-        let matched_before = request
+        let mut reasons = Vec::new();
+        if let Some(labels) = request.namespace_labels
+            && let Some(why) = labels::mismatch(&self.namespace_selector, labels, "the namespace")
+        {
+            reasons.push(format!("its namespaceSelector {why}"));
+        }
+        // It is enough that the old object or the new one matches.
+        let old_one_matches = request
             .old_labels
             .is_some_and(|old| self.object_selector.matches(old));
-        let by_object = labels::mismatch(&self.object_selector, request.labels, "the object")
-            .filter(|_| !matched_before)
-            .map(|why| format!("its objectSelector {why}"));
-        by_namespace
-            .into_iter()
-            .chain(by_object)
-            .reduce(|first, second| format!("{first}; {second}"))
+        if !old_one_matches
+            && let Some(why) = labels::mismatch(&self.object_selector, request.labels, "the object")
+        {
+            reasons.push(format!("its objectSelector {why}"));
+        }
+        if reasons.is_empty() {
+            None
+        } else {
+            Some(reasons.join("; "))
+        }
     }
 
     pub fn is_called_for(&self, request: &RequestAttributes<'_>) -> bool {
         self.exclusion(request).is_none()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::cluster::{NO_LABELS, kinds};
+
+    fn webhook_for(resource: &str, object_selector: Value) -> Registration {
+        let rule = json!({
+            "operations": ["*"], "apiGroups": ["*"], "apiVersions": ["*"], "resources": [resource],
+        });
+        let entry = json!({"rules": [rule], "objectSelector": object_selector});
+        let configuration = kinds::VALIDATING.with_type_meta(json!({"webhooks": [entry]}));
+        Registration::in_manifests(&[configuration]).remove(0)
+    }
+
+    #[test]
+    fn a_wildcard_covers_neither_subresources_nor_admissions_own_configuration() {
+        for (listed, kind, is_called) in [
+            ("*", kinds::PODS, true),
+            ("*", kinds::EXECS, false),
+            ("*/*", kinds::EXECS, true),
+            ("pods/*", kinds::PODS, true),
+            ("*/*", kinds::MUTATING, false),
+        ] {
+            let request = RequestAttributes::new("CREATE", kind, None, &NO_LABELS);
+            let webhook = webhook_for(listed, json!({}));
+            assert_eq!(
+                webhook.is_called_for(&request),
+                is_called,
+                "{listed} {kind:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn an_update_that_removes_the_selected_label_is_still_sent() {
+        let webhook = webhook_for("pods", json!({"matchLabels": {"team": "a"}}));
+        let old_labels = Labels::from([("team".into(), "a".into())]);
+        let mut request = RequestAttributes::new("UPDATE", kinds::PODS, None, &NO_LABELS);
+        assert!(!webhook.is_called_for(&request));
+        request.old_labels = Some(&old_labels);
+        assert!(webhook.is_called_for(&request));
     }
 }

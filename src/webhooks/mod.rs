@@ -10,9 +10,11 @@ pub mod handshake;
 mod id;
 mod matching;
 mod own_objects;
+mod port_forward;
 pub mod proxy_fit;
 mod registration;
 mod resources_and_namespaces;
+mod safe_to_dial;
 mod selector;
 pub mod serving_certificate;
 mod transitional;
@@ -22,11 +24,12 @@ pub use apiserver_metrics::{
     CallCounts, LatencyBucket, MetricsSnapshot, MetricsWindow, WebhookSeries, samples,
 };
 pub use apiservers::Apiservers;
-pub use backend::{PortForward, ServiceBackend};
+pub use backend::ServiceBackend;
 pub use client_config::ClientConfig;
 pub use id::WebhookId;
 pub use matching::{ObjectWrite, RequestAttributes};
 pub use own_objects::{COPY_LABEL, OwnObject, OwnWebhook};
+pub use port_forward::PortForward;
 pub use registration::{Registration, ServiceReference, TRACE_DOMAIN, WebhookConfiguration};
 pub use resources_and_namespaces::ResourcesAndNamespaces;
 pub use selector::WebhookSelector;

@@ -1,4 +1,4 @@
-//! Registered webhooks.
+//! Webhooks as their configurations register them, and listing those.
 
 use std::fmt;
 
@@ -18,7 +18,8 @@ use crate::record::{FailurePolicy, WebhookType};
 use crate::tls::{InvalidCaBundle, TrustRoots};
 use crate::util::json::{Fields, typed};
 
-/// How the name of each webhook that `trace` makes ends. The apiserver's metrics keep them.
+/// The ending of the name of each webhook that `trace` creates. They stay in the apiserver's
+/// metrics after they are deleted.
 pub const TRACE_DOMAIN: &str = ".trace.webhook-tap.invalid";
 
 /// A webhook configuration, or a CRD with a conversion webhook.
@@ -29,11 +30,12 @@ pub struct WebhookConfiguration {
     pub webhooks: Vec<Registration>,
 }
 
-/// One entry of a webhook configuration, or a CRD's conversion webhook, with the apiserver's defaults.
+/// One entry of a webhook configuration, or a CRD's conversion webhook, with the apiserver's
+/// defaults filled in.
 #[derive(Clone, Debug)]
 pub struct Registration {
     pub webhook_type: WebhookType,
-    /// For a conversion webhook, both are the CRD's name.
+    /// The configuration's name. For a conversion webhook this and `name` are the CRD's name.
     pub configuration: String,
     pub name: String,
     pub client_config: ClientConfig,
@@ -42,13 +44,16 @@ pub struct Registration {
     pub side_effects: String,
     pub review_versions: Vec<String>,
     pub rules: Vec<RuleWithOperations>,
+    /// Whether `matchPolicy` is Exact.
     pub matches_exact_version: bool,
     pub namespace_selector: kube::core::Selector,
     pub object_selector: kube::core::Selector,
     pub match_conditions: Vec<MatchCondition>,
+    /// Whether `reinvocationPolicy` is IfNeeded.
     pub is_reinvoked: bool,
 }
 
+/// The Service and port at which a webhook is called.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ServiceReference {
     pub service: ObjectName,
@@ -56,7 +61,7 @@ pub struct ServiceReference {
 }
 
 impl WebhookConfiguration {
-    /// `None` for an object that cannot register a webhook.
+    /// Reads a configuration or a CRD. It is `None` for an object that cannot register a webhook.
     pub fn read(object: &Value) -> Option<Self> {
         let entries = |webhook_type| {
             let entries = object.list("/webhooks").iter();
@@ -132,6 +137,7 @@ impl Registration {
         }
     }
 
+    /// The webhooks of all these configurations.
     pub fn all_in(configurations: &[WebhookConfiguration]) -> Vec<Self> {
         let webhooks = configurations
             .iter()
@@ -139,6 +145,7 @@ impl Registration {
         webhooks.cloned().collect()
     }
 
+    /// The webhooks that any of these objects register.
     pub fn in_manifests(objects: &[Value]) -> Vec<Self> {
         let configurations = objects.iter().filter_map(WebhookConfiguration::read);
         configurations
@@ -195,6 +202,7 @@ impl Registration {
             .unwrap_or("v1")
     }
 
+    /// Whether its `sideEffects` lets the apiserver call it for a dry run.
     pub fn takes_dry_runs(&self) -> bool {
         self.side_effects.starts_with("None")
     }
@@ -231,7 +239,8 @@ impl fmt::Display for Registration {
 }
 
 impl Cluster {
-    /// Those of one kind. Of CRDs, only those with a conversion webhook.
+    /// The configurations of one kind, without our copies. Of CRDs, only those with a conversion
+    /// webhook are kept.
     pub async fn configurations_of(
         &self,
         kind: Kind,
@@ -258,6 +267,7 @@ impl Cluster {
         Ok(objects)
     }
 
+    /// As `configurations_json`, parsed.
     pub async fn configurations(
         &self,
         selector: Option<&WebhookSelector>,
@@ -269,6 +279,7 @@ impl Cluster {
             .collect())
     }
 
+    /// The webhooks of `configurations`. The selector only adds a CRD's, and does not filter.
     pub async fn webhooks(&self, selector: Option<&WebhookSelector>) -> Result<Vec<Registration>> {
         Ok(Registration::all_in(&self.configurations(selector).await?))
     }

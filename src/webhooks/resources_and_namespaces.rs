@@ -1,4 +1,4 @@
-//! The resources and namespaces of a cluster, which rules and selectors are held against.
+//! The resources and namespaces of a cluster, against which a webhook's rules and selectors match.
 
 use std::collections::BTreeSet;
 
@@ -11,7 +11,8 @@ use crate::cluster::{
 };
 use crate::util::json::Fields;
 
-/// A field is `None` where it could not be read.
+/// The resources that a cluster serves, and its namespaces. A field is `None` if the user may not
+/// read it.
 #[derive(Clone, Default)]
 pub struct ResourcesAndNamespaces {
     pub discovery: Option<Discovery>,
@@ -33,8 +34,9 @@ impl ResourcesAndNamespaces {
             .flat_map(|discovery| &discovery.resources)
     }
 
-    /// A CRD's version that is not served still counts for a rule, and discovery does not list it.
-    /// So the CRD is read wherever a rule names none of the served ones.
+    /// Adds the versions of custom resources that are not served. A rule for one still matches, but
+    /// discovery does not list it. So the CRD is read wherever a rule names none of the served
+    /// versions.
     pub async fn read_unserved_versions(&mut self, cluster: &Cluster, webhooks: &[Registration]) {
         let crd_name =
             |resource: &ServedResource| format!("{}.{}", resource.plural, resource.group);
@@ -61,7 +63,7 @@ impl ResourcesAndNamespaces {
         }
     }
 
-    /// As it will be once this CRD is applied.
+    /// Adds the resources that there will be once this CRD is applied.
     pub fn define(&mut self, crd: &Value) {
         let Some(Discovery { resources, .. }) = &mut self.discovery else {
             return;
@@ -83,7 +85,8 @@ impl ResourcesAndNamespaces {
         }));
     }
 
-    /// Every namespace has its name as a label, so that much is known even if it cannot be read.
+    /// The labels of a namespace. If it cannot be read, there is only the label with its name,
+    /// which every namespace has.
     pub fn namespace_labels(&self, name: &str) -> Labels {
         let mut all = self.namespaces.iter().flatten();
         match all.find(|namespace| namespace.name() == name) {

@@ -156,10 +156,10 @@
 - {case: flags replace their own fields, user: *other, flags: --as bob --as-group c, seen: 'admin as bob c 7 {"example.com/why":["test"]}'}
 - {case: by flags, flags: "--as zoë --as-group a,b --as-group c", seen: "admin as zoë a,b c"}
 - {case: a group with no user, flags: --as-group a, error: give --as}
+- {case: a number as a name, files: {config: "$USUAL", first: "current-context: 7\ncontexts: [{name: 7, context: {cluster: main, user: main}}]"}, env: {KUBECONFIG: "first:config"}, error: put it in quotes}
 
 # Where we differ
 - {case: the token flag wins over a token file, user: "tokenFile: token", files: {token: $ADMIN}, flags: --token $ROBOT, seen: robot, kubectl: admin}
 - {case: a name twice, files: {config: "$USUALusers: [{name: main, user: {token: $ROBOT}}, {name: main}]\n"}, seen: robot, kubectl: fails}
-- {case: a number as a name, files: {config: "$USUAL", first: "current-context: 7\ncontexts: [{name: 7, context: {cluster: main, user: main}}]"}, env: {KUBECONFIG: "first:config"}, kubectl: fails}
 - {case: a CA twice, cluster: "server: '$SERVER', certificate-authority-data: $CA_DATA, certificate-authority: absent", kubectl: fails}
 - {case: a CA with no verification, cluster: "server: '$SERVER', certificate-authority-data: $CA_DATA, insecure-skip-tls-verify: true", kubectl: fails}

@@ -15,26 +15,29 @@ use crate::tls::TlsIdentity;
 use crate::util::json::Fields;
 use crate::util::text::decode;
 
-/// It has no `Debug`, so that it cannot be logged.
+/// What the apiserver authenticates us by. It has no `Debug`, so that it cannot be logged.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Credential {
+    /// The value of the `Authorization` header.
     pub authorization: Option<String>,
-    pub connection: ConnectionProof,
+    pub connection: ConnectionCredential,
     pub expires: Option<Timestamp>,
-    pub source: Source,
+    pub source: CredentialSource,
 }
 
-/// The part that is fixed when a client is built, so that a new one needs new connections.
+/// The part of a credential that is fixed when a client is built, so that a new one needs new
+/// connections.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct ConnectionProof {
+pub struct ConnectionCredential {
     /// A chain and its key, as PEM.
     pub certificate: Option<(String, String)>,
     /// The older `auth-provider`, which kube renews by itself.
     pub provider: Option<Value>,
 }
 
+/// Where a credential came from, which decides when it is renewed.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub enum Source {
+pub enum CredentialSource {
     #[default]
     Kubeconfig,
     File,
@@ -44,7 +47,8 @@ pub enum Source {
 }
 
 impl Credential {
-    /// All that needs no plugin. A pipe can be read only once, and would then block.
+    /// The credential that a user entry holds, or names the files of. Its plugin is not run. A pipe
+    /// is read only if `is_first`, because a second read would block.
     pub fn stored(user: &AuthInfo, is_first: bool) -> Result<Self> {
         let user = json!(user);
         let field = |name: &str| user[name].as_str().filter(|text| !text.is_empty());
@@ -71,14 +75,16 @@ impl Credential {
             credential.set_certificate(Some(chain), pem("client-key")?)?;
         }
         if field("tokenFile").or(field("client-certificate")).is_some() {
-            credential.source = Source::File;
+            credential.source = CredentialSource::File;
         }
         let token = match (field("tokenFile").map(read), field("token")) {
             (Some(Err(_)) | None, Some(inline)) => Some(inline.to_owned()),
             (Some(Ok(saved)), Some(inline)) if saved.is_empty() => Some(inline.to_owned()),
             (from_file, _) => from_file.transpose()?,
         };
-        if let Some(provider) = user.get("auth-provider").filter(|_| token.is_none()) {
+        if token.is_none()
+            && let Some(provider) = user.get("auth-provider")
+        {
             if provider.text("/config/refresh-token").is_empty() {
                 credential.expire_by(jwt_expiry(provider.text("/config/id-token")));
             }
@@ -110,18 +116,20 @@ impl Credential {
             "there is a client certificate or its key, but not both"
         );
         if let Some((chain, key)) = chain.zip(key) {
-            // Two files are not replaced in one step, and half a renewal must not displace a whole pair.
+            // This fails for a key that does not fit. The two files are not replaced in one step,
+            // and half a renewal must not displace a whole pair.
             self.expire_by(Some(client_identity(&chain, &key)?.expires));
             self.connection.certificate = Some((chain, key));
         }
         Ok(())
     }
 
+    /// Moves the expiry to `time`, if that is earlier.
     pub fn expire_by(&mut self, time: Option<Timestamp>) {
         self.expires = self.expires.into_iter().chain(time).min();
     }
 
-    /// Zero once it has expired, and `None` if it names no end.
+    /// The time until it expires: zero once it has, and `None` if it names no end.
     pub fn time_left(&self) -> Option<Duration> {
         let left = self.expires?.duration_since(Timestamp::now());
         Some(left.try_into().unwrap_or_default())
@@ -129,12 +137,13 @@ impl Credential {
 }
 
 pub fn client_identity(chain: &str, key: &str) -> Result<TlsIdentity> {
-    TlsIdentity::of_any_age(
+    TlsIdentity::from_pem_ignoring_dates(
         ("the client certificate", chain.as_bytes()),
         ("the client key", key.as_bytes()),
     )
 }
 
+/// The `exp` claim, if the token is a JWT. The signature is not checked.
 fn jwt_expiry(token: &str) -> Option<Timestamp> {
     let claims = BASE64_URL_SAFE_NO_PAD
         .decode(token.split('.').nth(1)?)

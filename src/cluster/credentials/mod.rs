@@ -14,55 +14,63 @@ use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
-use super::kubeconfig::Login;
-pub use credential::{ConnectionProof, Credential, Source, client_identity};
-use plugin::Occasion;
+use super::kubeconfig::SelectedContext;
+pub use credential::{ConnectionCredential, Credential, CredentialSource, client_identity};
+use plugin::ObtainReason;
 #[cfg(any(test, fuzzing))]
 pub use plugin::read_answer as plugin_answer;
 
-/// As often as client-go reads a token file.
-const FILE_PERIOD: Duration = Duration::from_secs(60);
-/// After a run that did not help, so that a stream of requests is not a stream of runs or prompts.
+/// How often a token or certificate file is read again, as in client-go.
+const FILE_REREAD_INTERVAL: Duration = Duration::from_secs(60);
+/// The pause after a plugin's run that did not help, so that a stream of requests does not cause a
+/// stream of runs.
 const PLUGIN_PAUSE: Duration = Duration::from_secs(2);
+/// The same pause for a plugin that may prompt.
 const PROMPT_PAUSE: Duration = Duration::from_secs(10);
 
 /// A credential, with the kubeconfig's entry that it came from. Times are by the wall clock, which
 /// runs on while a laptop sleeps.
 #[derive(Serialize, Deserialize)]
-pub struct Obtained {
+pub struct ObtainedCredential {
     pub credential: Credential,
     pub user: AuthInfo,
-    at: Timestamp,
+    obtained_at: Timestamp,
+    /// How long it took to get.
     took: Duration,
 }
 
-struct State {
-    current: Arc<Obtained>,
+/// The current credential, and how its renewal stands.
+struct RenewalState {
+    current: Arc<ObtainedCredential>,
     renew_at: Option<Timestamp>,
     is_renewing: bool,
     paused_until: Timestamp,
     last_failure: String,
 }
 
-pub struct Credentials {
-    pub login: Login,
-    occasion: Occasion,
-    state: watch::Sender<State>,
+/// The credential of the selected user, which it renews when that is due or refused.
+pub struct CredentialStore {
+    pub selected: SelectedContext,
+    /// How its renewals run a plugin.
+    reason: ObtainReason,
+    state: watch::Sender<RenewalState>,
     runtime: Handle,
 }
 
-impl Credentials {
-    pub async fn obtain(login: Login, user: AuthInfo) -> Result<Self> {
-        let first = obtain(&login, user, Occasion::Start).await?;
-        Ok(Self::new(login, first, Occasion::Renewal))
+impl CredentialStore {
+    /// Gets the first credential, which may run a plugin that prompts.
+    pub async fn obtain(selected: SelectedContext, user: AuthInfo) -> Result<Self> {
+        let first = obtain(&selected, user, ObtainReason::Startup).await?;
+        Ok(Self::new(selected, first, ObtainReason::Renewal))
     }
 
-    pub fn unattended(login: Login, first: Obtained) -> Self {
-        Self::new(login, first, Occasion::Unattended)
+    /// A store for the janitor, which is handed its first credential and cannot prompt.
+    pub fn unattended(selected: SelectedContext, first: ObtainedCredential) -> Self {
+        Self::new(selected, first, ObtainReason::UnattendedRenewal)
     }
 
-    fn new(login: Login, first: Obtained, occasion: Occasion) -> Self {
-        let state = watch::Sender::new(State {
+    fn new(selected: SelectedContext, first: ObtainedCredential, reason: ObtainReason) -> Self {
+        let state = watch::Sender::new(RenewalState {
             renew_at: first.renew_at(),
             current: Arc::new(first),
             is_renewing: false,
@@ -70,15 +78,15 @@ impl Credentials {
             last_failure: String::new(),
         });
         Self {
-            login,
-            occasion,
+            selected,
+            reason,
             state,
             runtime: Handle::current(),
         }
     }
 
-    /// Never waits, but starts a renewal if one is due.
-    pub fn current(self: &Arc<Self>) -> Arc<Obtained> {
+    /// The current credential. This never waits, but starts a renewal if one is due.
+    pub fn current(self: &Arc<Self>) -> Arc<ObtainedCredential> {
         let is_due = (self.state.borrow().renew_at).is_some_and(|time| time <= Timestamp::now());
         if is_due {
             self.start_renewal(false);
@@ -86,10 +94,11 @@ impl Credentials {
         self.state.borrow().current.clone()
     }
 
-    /// An expired one only if it cannot be renewed: the apiserver may still take it.
-    pub async fn fresh(self: &Arc<Self>) -> Arc<Obtained> {
+    /// A credential that has not expired. If renewal fails it is the expired one, which the
+    /// apiserver may still accept.
+    pub async fn fresh(self: &Arc<Self>) -> Arc<ObtainedCredential> {
         let current = self.current();
-        if !current.has_run_out() {
+        if !current.has_expired() {
             return current;
         }
         self.start_renewal(false);
@@ -97,27 +106,31 @@ impl Credentials {
     }
 
     /// Another credential than the one that got a 401, if there is one.
-    pub async fn replace(self: &Arc<Self>, refused: &Arc<Obtained>) -> Option<Arc<Obtained>> {
+    pub async fn replace(
+        self: &Arc<Self>,
+        refused: &Arc<ObtainedCredential>,
+    ) -> Option<Arc<ObtainedCredential>> {
         if Arc::ptr_eq(&self.state.borrow().current, refused) {
             self.start_renewal(true);
         }
         self.successor_of(refused).await
     }
 
-    /// Takes it, unless what we have is newer.
-    pub fn offer(&self, offered: Obtained) {
+    /// Takes a credential, unless the current one was obtained later.
+    pub fn offer(&self, offered: ObtainedCredential) {
         self.state.send_modify(|state| {
-            if offered.at > state.current.at {
+            if offered.obtained_at > state.current.obtained_at {
                 state.renew_at = offered.renew_at();
-                if offered.credential != state.current.credential || state.current.has_run_out() {
+                if offered.credential != state.current.credential || state.current.has_expired() {
                     state.current = Arc::new(offered);
                 }
             }
         });
     }
 
-    async fn successor_of(&self, old: &Arc<Obtained>) -> Option<Arc<Obtained>> {
-        let is_new = |state: &State| !Arc::ptr_eq(&state.current, old);
+    /// Waits for a renewal that is running, and returns its credential if that is not `old`.
+    async fn successor_of(&self, old: &Arc<ObtainedCredential>) -> Option<Arc<ObtainedCredential>> {
+        let is_new = |state: &RenewalState| !Arc::ptr_eq(&state.current, old);
         let mut changes = self.state.subscribe();
         let settled = changes.wait_for(|state| is_new(state) || !state.is_renewing);
         let state = settled.await.ok()?;
@@ -125,12 +138,12 @@ impl Credentials {
     }
 
     fn start_renewal(self: &Arc<Self>, was_refused: bool) {
-        let is_ours = self.state.send_if_modified(|state| {
+        let has_started = self.state.send_if_modified(|state| {
             let may_start = !state.is_renewing && state.paused_until <= Timestamp::now();
             state.is_renewing |= may_start;
             may_start
         });
-        if is_ours {
+        if has_started {
             self.runtime.spawn(self.clone().renew(was_refused));
         }
     }
@@ -138,17 +151,19 @@ impl Credentials {
     async fn renew(self: Arc<Self>, was_refused: bool) {
         let old = self.state.borrow().current.clone();
         let this = self.clone();
-        let saved = tokio::task::spawn_blocking(move || this.login.user_now()).await;
+        let saved = tokio::task::spawn_blocking(move || this.selected.reread_user()).await;
         let user = saved.ok().flatten().unwrap_or_else(|| old.user.clone());
-        let renewed = obtain(&self.login, user, self.occasion).await;
+        let renewed = obtain(&self.selected, user, self.reason).await;
         let failure = renewed.map(|new| self.offer(new)).err();
         let pause = match old.credential.source {
             _ if failure.is_none() && !was_refused => Duration::ZERO,
-            Source::Plugin { had_terminal: true } if self.occasion == Occasion::Renewal => {
+            CredentialSource::Plugin { had_terminal: true }
+                if self.reason == ObtainReason::Renewal =>
+            {
                 PROMPT_PAUSE
             }
-            Source::Plugin { .. } => PLUGIN_PAUSE,
-            Source::Kubeconfig | Source::File => Duration::ZERO,
+            CredentialSource::Plugin { .. } => PLUGIN_PAUSE,
+            CredentialSource::Kubeconfig | CredentialSource::File => Duration::ZERO,
         };
         let failure = failure
             .map(|error| format!("{error:#}"))
@@ -164,51 +179,59 @@ impl Credentials {
     }
 }
 
-impl Obtained {
-    /// `None` too if it had expired on arrival. A clock is then wrong, and only a 401 can tell.
-    fn life(&self) -> Option<Duration> {
-        let life = self.credential.expires?.duration_since(self.at);
-        life.try_into().ok()
+impl ObtainedCredential {
+    /// How long the credential was valid for when it came. It is `None` also if it had expired by
+    /// then, because a clock is then wrong and only a 401 can tell.
+    fn lifetime(&self) -> Option<Duration> {
+        let lifetime = self.credential.expires?.duration_since(self.obtained_at);
+        lifetime.try_into().ok()
     }
 
-    fn has_run_out(&self) -> bool {
-        self.life().is_some() && self.credential.time_left() == Some(Duration::ZERO)
+    fn has_expired(&self) -> bool {
+        self.lifetime().is_some() && self.credential.time_left() == Some(Duration::ZERO)
     }
 
     /// When to renew ahead of need. A plugin that may prompt is not run before it must be.
     fn renew_at(&self) -> Option<Timestamp> {
         let wait = match self.credential.source {
-            Source::File => FILE_PERIOD,
-            Source::Plugin {
+            CredentialSource::File => FILE_REREAD_INTERVAL,
+            CredentialSource::Plugin {
                 had_terminal: false,
-            } => time_to_renewal(self.life()?, self.took),
-            Source::Plugin { had_terminal: true } | Source::Kubeconfig => return None,
+            } => time_to_renewal(self.lifetime()?, self.took),
+            CredentialSource::Plugin { had_terminal: true } | CredentialSource::Kubeconfig => {
+                return None;
+            }
         };
-        self.at.checked_add(wait).ok()
+        self.obtained_at.checked_add(wait).ok()
     }
 }
 
-/// Early enough that the next is there in time, but with a rest between the runs of a slow plugin.
-fn time_to_renewal(life: Duration, took: Duration) -> Duration {
+/// How long to use a credential before renewing it. The next must be there in time, but a slow
+/// plugin gets a rest between its runs.
+fn time_to_renewal(lifetime: Duration, took: Duration) -> Duration {
     let second = Duration::from_secs(1);
-    let in_time = life.saturating_sub(took * 3 / 2 + second * 2);
-    in_time.max(life / 4).max(second)
+    let in_time = lifetime.saturating_sub(took * 3 / 2 + second * 2);
+    in_time.max(lifetime / 4).max(second)
 }
 
-async fn obtain(login: &Login, user: AuthInfo, occasion: Occasion) -> Result<Obtained> {
+async fn obtain(
+    selected: &SelectedContext,
+    user: AuthInfo,
+    reason: ObtainReason,
+) -> Result<ObtainedCredential> {
     let start = std::time::Instant::now();
     let entry = user.clone();
-    let read = move || Credential::stored(&entry, occasion == Occasion::Start);
+    let read = move || Credential::stored(&entry, reason == ObtainReason::Startup);
     let mut credential = tokio::task::spawn_blocking(read).await??;
-    let is_whole =
-        credential.authorization.is_some() || credential.connection != ConnectionProof::default();
-    if let Some(exec) = user.exec.as_ref().filter(|_| !is_whole) {
-        credential = plugin::run(exec, login.cluster_info(), occasion).await?;
+    let is_complete = credential.authorization.is_some()
+        || credential.connection != ConnectionCredential::default();
+    if !is_complete && let Some(exec) = &user.exec {
+        credential = plugin::run(exec, selected.cluster_info(), reason).await?;
     }
-    Ok(Obtained {
+    Ok(ObtainedCredential {
         credential,
         user,
-        at: Timestamp::now(),
+        obtained_at: Timestamp::now(),
         took: start.elapsed(),
     })
 }
@@ -219,9 +242,9 @@ mod tests {
 
     #[test]
     fn a_renewal_starts_in_time_but_never_at_once() {
-        for (life, took, wait) in [(900, 2, 895), (8, 0, 6), (20, 6, 9), (8, 6, 2), (0, 6, 1)] {
-            let [life, took, wait] = [life, took, wait].map(Duration::from_secs);
-            assert_eq!(time_to_renewal(life, took), wait);
+        for (lifetime, took, wait) in [(900, 2, 895), (8, 0, 6), (20, 6, 9), (8, 6, 2), (0, 6, 1)] {
+            let [lifetime, took, wait] = [lifetime, took, wait].map(Duration::from_secs);
+            assert_eq!(time_to_renewal(lifetime, took), wait);
         }
     }
 }

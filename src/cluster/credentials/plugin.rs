@@ -9,31 +9,34 @@ use kube::config::{ExecAuthCluster, ExecConfig, ExecInteractiveMode};
 use serde_json::{Value, json};
 use tokio::process::Command;
 
-use super::credential::{Credential, Source};
+use super::credential::{Credential, CredentialSource};
 use crate::util::json::Fields;
 use crate::util::text::decode;
 
-/// Nobody would notice a renewal that hangs, and it would block every later one.
-const UNWATCHED_TIMEOUT: Duration = Duration::from_secs(60);
+/// The limit on a run in the background. Nobody would notice one that hangs, and it would block
+/// every later renewal.
+const BACKGROUND_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// Why a credential is being obtained, which decides whether a plugin may use the terminal.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Occasion {
-    Start,
+pub enum ObtainReason {
+    Startup,
     Renewal,
-    /// In the janitor, which has nobody to ask.
-    Unattended,
+    /// A renewal in the janitor, which has no terminal.
+    UnattendedRenewal,
 }
 
-/// No error quotes the plugin's arguments or its stdout.
+/// Runs the plugin, and reads the credential that it prints. No error quotes the plugin's arguments
+/// or its stdout.
 pub async fn run(
     exec: &ExecConfig,
     cluster: Option<ExecAuthCluster>,
-    occasion: Occasion,
+    reason: ObtainReason,
 ) -> Result<Credential> {
     let program = exec.command.as_deref();
     let program = program.context("the user's exec section names no command")?;
     let name = format!("the credential plugin {program}");
-    let has_terminal = occasion != Occasion::Unattended && std::io::stdin().is_terminal();
+    let has_terminal = reason != ObtainReason::UnattendedRenewal && std::io::stdin().is_terminal();
     let interactive = match exec.interactive_mode {
         Some(ExecInteractiveMode::Never) => false,
         Some(ExecInteractiveMode::Always) if !has_terminal => {
@@ -64,13 +67,13 @@ pub async fn run(
     if !interactive {
         command.stdin(Stdio::null());
     }
-    if occasion == Occasion::Unattended {
-        // Its reader may have gone with the command, and a write would then end the plugin.
+    if reason == ObtainReason::UnattendedRenewal {
+        // The reader of stderr may have gone with the command, and SIGPIPE would end the plugin.
         command.stderr(Stdio::null());
     }
-    let is_watched = interactive || occasion == Occasion::Start;
-    if !is_watched {
-        // Ctrl-C starts the undoing, which needs this very renewal.
+    let is_in_foreground = interactive || reason == ObtainReason::Startup;
+    if !is_in_foreground {
+        // Ctrl-C must not end the plugin, because the undoing that it starts needs this renewal.
         command.process_group(0);
     }
     let child = command.spawn().map_err(|error| match error.kind() {
@@ -83,10 +86,10 @@ pub async fn run(
         }
         _ => anyhow!("cannot start {name}: {error}"),
     })?;
-    let limit = if is_watched {
+    let limit = if is_in_foreground {
         Duration::MAX
     } else {
-        UNWATCHED_TIMEOUT
+        BACKGROUND_TIMEOUT
     };
     let output = tokio::time::timeout(limit, child.wait_with_output()).await;
     let output = output.map_err(|_| anyhow!("{name} did not finish in {limit:?}"))??;
@@ -98,7 +101,7 @@ pub async fn run(
 
     let credential = read_answer(&decode(&output.stdout))
         .with_context(|| format!("cannot use what {name} printed"))?;
-    let source = Source::Plugin {
+    let source = CredentialSource::Plugin {
         had_terminal: interactive,
     };
     Ok(Credential {
@@ -107,6 +110,7 @@ pub async fn run(
     })
 }
 
+/// Reads an ExecCredential. client-go takes it as JSON or as YAML.
 pub fn read_answer(stdout: &str) -> Result<Credential> {
     let as_yaml = || crate::yaml::documents(stdout).ok()?.into_iter().next();
     let answer: Option<Value> = serde_json::from_str(stdout).ok().or_else(as_yaml);

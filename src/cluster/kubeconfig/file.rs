@@ -3,7 +3,7 @@
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
-use kube::config::{AuthInfo, Cluster, Kubeconfig};
+use kube::config::{AuthInfo, Cluster};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -13,75 +13,75 @@ use crate::util::json::Fields;
 use crate::util::text::decode;
 use crate::yaml;
 
-const LARGEST: usize = 64 << 20;
-/// The only extension that is read: a plugin is told what it holds.
+/// The largest kubeconfig that is read.
+const MAX_FILE_SIZE: usize = 64 << 20;
+/// The only extension that is read. A credential plugin is told what it holds.
 const PLUGIN_EXTENSION: &str = "client.authentication.k8s.io/exec";
-const PATHS: [&str; 4] = [
+/// The fields whose relative paths start at the kubeconfig's folder.
+const PATH_FIELDS: [&str; 4] = [
     "/certificate-authority",
     "/client-certificate",
     "/client-key",
     "/tokenFile",
 ];
-const BASE64: [&str; 3] = [
+/// The fields that hold base64, which may be wrapped over several lines.
+const BASE64_FIELDS: [&str; 3] = [
     "/certificate-authority-data",
     "/client-certificate-data",
     "/client-key-data",
 ];
 
-/// As in Go, what is not set is empty, and an entry may have the empty name.
+/// One context of a kubeconfig. As in Go, a field that is not set is empty, and the empty name can
+/// refer to an entry.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Context {
+pub struct ContextEntry {
     pub cluster: String,
     pub user: String,
     pub namespace: String,
 }
 
-pub struct Document {
+/// One YAML document of a kubeconfig, with each entry beside its name.
+pub struct KubeconfigDocument {
     pub current_context: String,
-    pub contexts: Vec<(String, Context)>,
+    pub contexts: Vec<(String, ContextEntry)>,
     pub clusters: Vec<(String, Cluster)>,
     pub users: Vec<(String, AuthInfo)>,
 }
 
-/// `None` if there is no such file.
-pub fn read(path: &Path) -> Result<Option<Vec<Document>>> {
+/// The documents of a file, or `None` if there is no such file.
+pub fn read(path: &Path) -> Result<Option<Vec<KubeconfigDocument>>> {
     let name = path.display();
-    let bytes = match std::fs::File::open(path).and_then(|file| at_most(file, LARGEST)) {
+    let bytes = match std::fs::File::open(path).and_then(|file| at_most(file, MAX_FILE_SIZE)) {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
         read => read.with_context(|| name.to_string())?,
     };
-    let bytes = bytes.with_context(|| format!("{name} is larger than {} MiB", LARGEST >> 20))?;
+    let bytes =
+        bytes.with_context(|| format!("{name} is larger than {} MiB", MAX_FILE_SIZE >> 20))?;
     let folder = std::path::absolute(path)?.with_file_name("");
     let documents = parse(&decode(&bytes), &folder);
     (documents.map(Some)).with_context(|| format!("{name} is not a valid kubeconfig"))
 }
 
-pub fn parse(text: &str, folder: &Path) -> Result<Vec<Document>> {
-    as_kubectl_reads(text, folder).or_else(|fault| {
-        // kube takes a few files that kubectl does not, such as one with `name: 2024`.
-        let by_kube = Kubeconfig::from_yaml(text).ok();
-        let document = by_kube.and_then(|config| Document::new(&json!(config), folder).ok());
-        document.map(|one| vec![one]).ok_or(fault)
-    })
-}
-
-/// kubectl stops after the first document, so a fault in a later one does not count.
-fn as_kubectl_reads(text: &str, folder: &Path) -> Result<Vec<Document>> {
-    let only_first = |_| yaml::first_document(text, LARGEST).map(|first| vec![first]);
+/// The documents of a file in `folder`. kubectl stops after the first document, so a fault in a
+/// later one does not count.
+pub fn parse(text: &str, folder: &Path) -> Result<Vec<KubeconfigDocument>> {
+    let only_first = |_| yaml::first_document(text, MAX_FILE_SIZE).map(|first| vec![first]);
     let values = yaml::documents(text).or_else(only_first).map_err(|fault| {
-        let place = match fault {
+        let position = match fault {
             yaml::Error::At { line, .. } => format!(" at line {line}"),
             _ => String::new(),
         };
-        anyhow!("its YAML breaks{place} (look for tabs, stray text or a wrong indent)")
+        anyhow!("its YAML breaks{position} (look for tabs, stray text or a wrong indent)")
     })?;
-    let mut documents = values.iter().map(|value| Document::new(value, folder));
+    let mut documents = values
+        .iter()
+        .map(|value| KubeconfigDocument::new(value, folder));
     let first = documents.next().transpose()?;
     Ok(first.into_iter().chain(documents.flatten()).collect())
 }
 
-impl Document {
+impl KubeconfigDocument {
     fn new(value: &Value, folder: &Path) -> Result<Self> {
         ensure!(
             value.is_object() || value.is_null(),
@@ -104,6 +104,7 @@ fn name_in(holder: &Value, field: &str) -> Result<String> {
     }
 }
 
+/// The list of clusters, users or contexts. `kind` is the singular.
 fn entries<T: DeserializeOwned>(
     document: &Value,
     kind: &str,
@@ -116,7 +117,7 @@ fn entries<T: DeserializeOwned>(
     };
     let entry = |item: &Value| {
         let name = name_in(item, "name")?;
-        let fields = tidied(&item[kind], folder);
+        let fields = normalized(&item[kind], folder);
         let typed = T::deserialize(&fields).map_err(|_| {
             let field = mistyped_field::<T>(&fields).unwrap_or("content");
             anyhow!("the {kind} {name:?} has the wrong type of value as its {field}")
@@ -127,7 +128,7 @@ fn entries<T: DeserializeOwned>(
     items.map(entry).collect()
 }
 
-/// serde's own message would quote the value.
+/// The first field whose value does not deserialize. serde's own message would quote the value.
 fn mistyped_field<T: DeserializeOwned>(fields: &Value) -> Option<&str> {
     let mut fields = fields.as_object()?.iter();
     let (name, _) = fields.find(|(name, value)| T::deserialize(json!({*name: value})).is_err())?;
@@ -135,7 +136,7 @@ fn mistyped_field<T: DeserializeOwned>(fields: &Value) -> Option<&str> {
 }
 
 /// An entry's fields, spelled so that they mean to kube's types what they mean to client-go's.
-fn tidied(saved: &Value, folder: &Path) -> Value {
+fn normalized(saved: &Value, folder: &Path) -> Value {
     let mut fields = match saved {
         Value::Null => json!({}),
         other => other.clone(),
@@ -148,13 +149,17 @@ fn tidied(saved: &Value, folder: &Path) -> Value {
             for_plugin.map(|one| json!({"name": PLUGIN_EXTENSION, "extension": one["extension"]}));
         fields.insert("extensions".into(), for_plugin.collect());
     }
-    let is_path = fields.text("/exec/command").contains('/');
-    for pointer in PATHS.into_iter().chain(is_path.then_some("/exec/command")) {
+    let mut path_fields = PATH_FIELDS.to_vec();
+    // A bare command is looked up on PATH.
+    if fields.text("/exec/command").contains('/') {
+        path_fields.push("/exec/command");
+    }
+    for pointer in path_fields {
         if let Some(Value::String(path)) = fields.pointer_mut(pointer) {
             *path = resolved(folder, Path::new(path)).display().to_string();
         }
     }
-    for pointer in BASE64 {
+    for pointer in BASE64_FIELDS {
         if let Some(Value::String(data)) = fields.pointer_mut(pointer) {
             data.retain(|c| !c.is_whitespace());
         }
@@ -162,7 +167,7 @@ fn tidied(saved: &Value, folder: &Path) -> Value {
     fields
 }
 
-/// Go does not tell an empty string or a null from a field that is left out.
+/// Removes nulls and empty strings, which Go does not tell from a field that is left out.
 fn drop_unset(value: &mut Value) {
     match value {
         Value::Object(fields) => {
@@ -181,7 +186,8 @@ fn drop_unset(value: &mut Value) {
     }
 }
 
-/// Go takes `..` off the path as it is written, wherever a link in it leads.
+/// The path from `folder`. As in Go, `..` is taken off the path as it is written, wherever a link
+/// in it leads.
 fn resolved(folder: &Path, path: &Path) -> PathBuf {
     if path.is_absolute() {
         return path.into();
@@ -189,7 +195,9 @@ fn resolved(folder: &Path, path: &Path) -> PathBuf {
     let mut whole = PathBuf::new();
     for part in folder.join(path).components() {
         match part {
-            Component::ParentDir => drop(whole.pop()),
+            Component::ParentDir => {
+                whole.pop();
+            }
             other => whole.push(other),
         }
     }
@@ -212,6 +220,7 @@ mod tests {
             ("users: [{name: a, user: hunter2}]", "its content"),
             ("users: {token: hunter2}", "not a list"),
             ("hunter2", "not a mapping"),
+            ("users: [{name: 2024, user: {token: hunter2}}]", "in quotes"),
         ] {
             let error = format!("{:#}", parse(text, Path::new("/")).err().unwrap());
             assert!(
@@ -224,7 +233,7 @@ mod tests {
     #[test]
     fn paths_start_at_the_folder_of_the_file_but_a_bare_command_does_not() {
         let saved = json!({"tokenFile": "../t", "client-key": "/k", "exec": {"command": "aws"}});
-        let fields = tidied(&saved, Path::new("/home/.kube"));
+        let fields = normalized(&saved, Path::new("/home/.kube"));
         let paths = ["/tokenFile", "/client-key", "/exec/command"].map(|at| fields.text(at));
         assert_eq!(paths, ["/home/t", "/k", "aws"]);
     }

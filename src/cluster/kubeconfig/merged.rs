@@ -7,27 +7,29 @@ use anyhow::{Context as _, Result, bail};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use kube::config::{AuthInfo, Cluster};
 
-use super::file::{self, Context, Document};
+use super::file::{self, ContextEntry, KubeconfigDocument};
 use crate::util::text::some_of;
 
+/// The entries of all kubeconfig files together.
 #[derive(Default)]
-pub struct Merged {
+pub struct MergedKubeconfig {
     pub current_context: String,
-    pub contexts: Named<Context>,
-    pub clusters: Named<Cluster>,
-    pub users: Named<AuthInfo>,
-    /// The files that were passed over, as kubectl passes them over.
+    pub contexts: NamedEntries<ContextEntry>,
+    pub clusters: NamedEntries<Cluster>,
+    pub users: NamedEntries<AuthInfo>,
+    /// The files that do not exist. kubectl skips them too.
     pub missing: Vec<PathBuf>,
 }
 
+/// The clusters, users or contexts of a kubeconfig, by name.
 #[derive(Default)]
-pub struct Named<T> {
+pub struct NamedEntries<T> {
     pub entries: BTreeMap<String, T>,
-    /// Used twice in one file, which kubectl refuses.
+    /// The names that one file uses twice, which kubectl refuses.
     repeated: BTreeSet<String>,
 }
 
-impl<T> Named<T> {
+impl<T> NamedEntries<T> {
     fn add(&mut self, entries: Vec<(String, T)>) {
         let mut seen = BTreeSet::new();
         for (name, entry) in entries {
@@ -38,12 +40,14 @@ impl<T> Named<T> {
         }
     }
 
-    /// One that a flag names must exist. One that the file names need not.
+    /// The entry that the flag names, which must exist, or else the one that the file names, which
+    /// need not.
     pub fn choose(&self, kind: &str, flag: Option<&str>, saved: &str) -> Result<Option<&T>> {
         let name = flag.unwrap_or(saved);
         if self.repeated.contains(name) {
             tracing::warn!(
-                "the kubeconfig has the {kind} {name:?} twice, which kubectl refuses; the first is used"
+                "the kubeconfig has the {kind} {name:?} twice, which kubectl refuses; the \
+                 first is used"
             );
         }
         match self.entries.get(name) {
@@ -52,6 +56,7 @@ impl<T> Named<T> {
         }
     }
 
+    /// Says that there is no entry of this name, and which there are.
     pub fn lacks(&self, kind: &str, name: &str) -> String {
         match &self.entries.keys().collect::<Vec<_>>()[..] {
             [] => format!("it has no {kind} {name:?}, nor any other"),
@@ -60,7 +65,7 @@ impl<T> Named<T> {
     }
 }
 
-impl Merged {
+impl MergedKubeconfig {
     pub fn read(files: &[PathBuf]) -> Result<Self> {
         let mut merged = Self::default();
         for path in files {
@@ -72,7 +77,7 @@ impl Merged {
         Ok(merged)
     }
 
-    pub fn add(&mut self, document: Document) {
+    pub fn add(&mut self, document: KubeconfigDocument) {
         if self.current_context.is_empty() {
             self.current_context = document.current_context;
         }
@@ -90,10 +95,13 @@ pub fn listed_files() -> Option<Vec<PathBuf>> {
     Some(files.collect::<Vec<_>>()).filter(|files| !files.is_empty())
 }
 
-/// So that the cluster no longer depends on a file.
-pub fn with_ca_inside(mut cluster: Cluster) -> Result<Cluster> {
+/// The cluster with its CA file read into `certificate-authority-data`, so that it no longer
+/// depends on the file.
+pub fn with_inline_ca(mut cluster: Cluster) -> Result<Cluster> {
     let file = cluster.certificate_authority.take();
-    if let Some(path) = file.filter(|_| cluster.certificate_authority_data.is_none()) {
+    if let Some(path) = file
+        && cluster.certificate_authority_data.is_none()
+    {
         let pem = std::fs::read(&path).with_context(|| format!("cannot read the CA {path}"))?;
         cluster.certificate_authority_data = Some(BASE64_STANDARD.encode(pem));
     }

@@ -9,7 +9,7 @@ use kube::Config;
 
 use crate::net::target::Target;
 
-/// The kubeconfig's `proxy-url` whatever the environment says, or else the environment's.
+/// The proxy that leads to the apiserver: the kubeconfig's `proxy-url`, or else the environment's.
 pub fn proxy_for(config: &Config, target: &Target) -> Result<Option<Intercept>> {
     let through = |url: String| {
         Matcher::builder()
@@ -28,10 +28,13 @@ pub fn proxy_for(config: &Config, target: &Target) -> Result<Option<Intercept>> 
     });
     let exceptions = variable("NO_PROXY").unwrap_or_default().to_lowercase();
     let is_excepted = exceptions.split(',').any(|one| covers(one.trim(), target));
-    let is_direct = is_excepted || target.is_loopback();
-    Ok(proxy.filter(|_| !is_direct).and_then(through))
+    if is_excepted || target.is_loopback() {
+        return Ok(None);
+    }
+    Ok(proxy.and_then(through))
 }
 
+/// The variable in upper case, or else in lower case. An empty one counts as unset.
 fn variable(name: &str) -> Option<String> {
     let values = [name.to_owned(), name.to_lowercase()].map(std::env::var);
     values.into_iter().flatten().find(|value| !value.is_empty())
@@ -46,8 +49,11 @@ fn covers(entry: &str, target: &Target) -> bool {
     if let Ok(range) = entry.parse::<IpNet>() {
         return address(&target.host).is_some_and(|ip| range.contains(&ip));
     }
-    let with_port = entry.rsplit_once(':').filter(|_| address(entry).is_none());
-    let (host, port) = with_port.unwrap_or((entry, ""));
+    let (host, port) = match entry.rsplit_once(':') {
+        // The colons of a bare IPv6 address do not start a port.
+        Some(host_and_port) if address(entry).is_none() => host_and_port,
+        _ => (entry, ""),
+    };
     if host.is_empty() || !(port.is_empty() || port == target.port.to_string()) {
         return false;
     }

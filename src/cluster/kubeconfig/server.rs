@@ -8,7 +8,7 @@ use percent_encoding::percent_decode_str;
 
 use crate::tls::pem;
 
-/// With no credential in it.
+/// The settings that reach this cluster, with no credential in them.
 pub fn config(cluster: &Cluster) -> Result<Config> {
     let mut config = Config::new(url(cluster)?);
     config.accept_invalid_certs = cluster.insecure_skip_tls_verify == Some(true);
@@ -16,10 +16,8 @@ pub fn config(cluster: &Cluster) -> Result<Config> {
     if let Some(proxy) = &cluster.proxy_url {
         config.proxy_url = Some(proxy.parse().context("the proxy-url is not a URL")?);
     }
-    if let Some(data) = cluster
-        .certificate_authority_data
-        .as_ref()
-        .filter(|_| has_tls(cluster))
+    if let Some(data) = &cluster.certificate_authority_data
+        && has_tls(cluster)
     {
         let bytes = BASE64_STANDARD.decode(data).ok();
         let bytes = bytes.context("certificate-authority-data is not base64")?;
@@ -33,7 +31,7 @@ pub fn has_tls(cluster: &Cluster) -> bool {
     url(cluster).is_ok_and(|url| url.scheme_str() == Some("https"))
 }
 
-/// A bare `HOST:PORT` is plain HTTP to kubectl, even beside a CA.
+/// The server's URL. To kubectl a bare `HOST:PORT` is plain HTTP, even beside a CA.
 fn url(cluster: &Cluster) -> Result<Uri> {
     let server = without_password(cluster.server.as_deref().unwrap_or_default().trim());
     let scheme = if server.contains("://") {
@@ -52,13 +50,14 @@ pub fn without_password(url: &str) -> String {
     format!("{scheme}{rest}")
 }
 
-/// Go sends the URL's own user and password in place of any token.
+/// The user and password in the server's URL. Go sends them in place of any token.
 pub fn password_in(cluster: &Cluster) -> Option<[String; 2]> {
     let [_, pair, _] = around_password(cluster.server.as_ref()?);
     let (user, password) = pair.strip_suffix('@')?.split_once(':')?;
     Some([user, password].map(|part| percent_decode_str(part).decode_utf8_lossy().into_owned()))
 }
 
+/// Splits a URL into its scheme, its `USER:PASSWORD@` and the rest. The first two may be empty.
 fn around_password(url: &str) -> [&str; 3] {
     let (scheme, rest) = url.split_at(url.find("://").map_or(0, |at| at + "://".len()));
     let authority = rest.split('/').next().unwrap_or_default();

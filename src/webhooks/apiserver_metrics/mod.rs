@@ -1,7 +1,9 @@
-//! The apiserver's own counts of webhook calls. A page is one apiserver's, since its start, and a
-//! series appears with its first call.
+//! The apiserver's own metrics of webhook calls.
+//!
+//! One read of `/metrics` covers one apiserver since its start, and a series appears with its
+//! first call.
 
-mod activity;
+mod call_counts;
 mod text;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -16,17 +18,22 @@ use crate::cluster::{ApiError, Cluster};
 use crate::record::WebhookType;
 use crate::util::text::{capped, lossy};
 use crate::util::units::show_size;
-pub use activity::{CallCounts, LatencyBucket};
+pub use call_counts::{CallCounts, LatencyBucket};
 pub use text::samples;
 
-const LONGEST_PAGE: u64 = 256 << 20;
+/// The most that is read of `/metrics`, after decompression.
+const MAX_PAGE_SIZE: u64 = 256 << 20;
+/// The metric that tells most apiserver processes apart.
 const START_TIME: &str = "process_start_time_seconds";
-/// Only on the metrics of some configuration files, such as the one for encryption.
+/// A label that names the apiserver. It is only on the metrics of some configuration files, such as
+/// the one for encryption.
 const IDENTITY_LABEL: &str = "apiserver_id_hash";
-/// They only rise, and no apiserver is ahead of another in every series.
-const PROGRESS: [&str; 2] = ["apiserver_request_total", "process_cpu_seconds_total"];
+/// Counters that tell apart two apiservers that started at the same time. They only rise, and no
+/// apiserver is ahead of another in every series.
+const EVER_RISING: [&str; 2] = ["apiserver_request_total", "process_cpu_seconds_total"];
 
-/// All that the metrics say of which webhook is meant. They do not name the configuration.
+/// The labels by which the metrics identify a webhook. They do not name its configuration, so
+/// webhooks of one name and type share a series.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct WebhookSeries {
     pub name: String,
@@ -42,17 +49,17 @@ impl From<&Registration> for WebhookSeries {
     }
 }
 
-/// One read of one apiserver.
+/// One read of one apiserver's counters. [`super::Apiservers`] pairs such reads.
 pub struct MetricsSnapshot {
     webhooks: BTreeMap<WebhookSeries, CallCounts>,
     /// When the apiserver started, which tells it from most others behind one address.
     pub apiserver: String,
     identity: Option<String>,
-    progress: HashMap<String, f64>,
+    ever_rising: HashMap<String, f64>,
     pub read_at: Instant,
 }
 
-/// What happened on one apiserver between two reads.
+/// The calls to each webhook between two snapshots, on one apiserver or summed over several.
 #[derive(Clone, Debug, Default)]
 pub struct MetricsWindow {
     pub length: Duration,
@@ -61,11 +68,11 @@ pub struct MetricsWindow {
 
 impl MetricsSnapshot {
     pub fn parse(page: &str, read_at: Instant) -> Self {
-        let mut counters = Self {
+        let mut snapshot = Self {
             webhooks: BTreeMap::new(),
             apiserver: String::new(),
             identity: None,
-            progress: HashMap::new(),
+            ever_rising: HashMap::new(),
             read_at,
         };
         let is_wanted = |line: &str| {
@@ -73,14 +80,16 @@ impl MetricsSnapshot {
                 "apiserver_admission_webhook_",
                 "apiserver_admission_match_condition_evaluation_errors_total",
             ];
-            let mut starts = of_webhooks.iter().chain(&PROGRESS).chain(&[START_TIME]);
+            let mut starts = of_webhooks.iter().chain(&EVER_RISING).chain(&[START_TIME]);
             starts.any(|start| line.starts_with(start))
         };
         for sample in samples(page, is_wanted) {
             if sample.name == START_TIME {
-                counters.apiserver = sample.value.to_string();
-            } else if PROGRESS.contains(&sample.name) {
-                counters.progress.insert(sample.series.into(), sample.value);
+                snapshot.apiserver = sample.value.to_string();
+            } else if EVER_RISING.contains(&sample.name) {
+                snapshot
+                    .ever_rising
+                    .insert(sample.series.into(), sample.value);
             } else if let Some(metric) = sample.name.strip_prefix("apiserver_admission_")
                 && sample.label("kind") != "policy"
             {
@@ -91,13 +100,13 @@ impl MetricsSnapshot {
                         _ => WebhookType::Validating,
                     },
                 };
-                let activity = counters.webhooks.entry(series).or_default();
-                activity.note(metric, &sample);
+                let counts = snapshot.webhooks.entry(series).or_default();
+                counts.add_sample(metric, &sample);
             }
         }
         let identified = samples(page, |line| line.contains(IDENTITY_LABEL)).next();
-        counters.identity = identified.map(|sample| sample.label(IDENTITY_LABEL).into());
-        counters
+        snapshot.identity = identified.map(|sample| sample.label(IDENTITY_LABEL).into());
+        snapshot
     }
 
     /// When the apiserver started, in seconds since the epoch.
@@ -105,7 +114,7 @@ impl MetricsSnapshot {
         self.apiserver.parse().unwrap_or(0.0)
     }
 
-    /// Since the apiserver's start.
+    /// The webhook's calls since the apiserver's start.
     pub fn of(&self, webhook: &Registration) -> CallCounts {
         self.webhooks
             .get(&webhook.into())
@@ -113,16 +122,18 @@ impl MetricsSnapshot {
             .unwrap_or_default()
     }
 
-    /// None unless both reads are of one process. Two reads through
-    /// [`Cluster::with_own_connection`] usually are.
+    /// The calls since an earlier snapshot. It is `None` unless both are of one process, as two
+    /// reads through [`Cluster::with_own_connection`] usually are.
     pub fn since(&self, earlier: &Self) -> Option<MetricsWindow> {
         let identities = self.identity.as_ref().zip(earlier.identity.as_ref());
         let has_risen = |(series, before): (&String, &f64)| {
-            self.progress.get(series).is_some_and(|now| now >= before)
+            self.ever_rising
+                .get(series)
+                .is_some_and(|now| now >= before)
         };
         let is_same_process = self.apiserver == earlier.apiserver
             && identities.is_none_or(|(now, before)| now == before)
-            && earlier.progress.iter().all(has_risen)
+            && earlier.ever_rising.iter().all(has_risen)
             && (earlier.webhooks.keys()).all(|series| self.webhooks.contains_key(series));
         if !is_same_process {
             return None;
@@ -163,6 +174,7 @@ impl MetricsWindow {
     }
 }
 
+/// The mean time of each admission policy in a page of metrics, in milliseconds.
 fn policy_times(page: &str) -> BTreeMap<String, f64> {
     const METRIC: &str = "apiserver_validating_admission_policy_check_duration_seconds_";
     let mut totals = BTreeMap::<String, (f64, f64)>::new();
@@ -180,7 +192,8 @@ fn policy_times(page: &str) -> BTreeMap<String, f64> {
         .collect()
 }
 
-fn page_in(answer: &http::Response<bytes::Bytes>) -> Result<String, String> {
+/// The text of the answer, or why it is not an apiserver's metrics.
+fn decode_page(answer: &http::Response<bytes::Bytes>) -> Result<String, String> {
     let encoding = answer.headers().get(CONTENT_ENCODING);
     let body: Box<dyn Read> = if encoding.is_some_and(|encoding| encoding == "gzip") {
         Box::new(GzDecoder::new(&answer.body()[..]))
@@ -188,9 +201,9 @@ fn page_in(answer: &http::Response<bytes::Bytes>) -> Result<String, String> {
         Box::new(&answer.body()[..])
     };
     let mut page = Vec::new();
-    let length = body.take(LONGEST_PAGE).read_to_end(&mut page);
-    if length.map_err(|error| error.to_string())? as u64 == LONGEST_PAGE {
-        return Err(format!("it is over {}", show_size(LONGEST_PAGE)));
+    let length = body.take(MAX_PAGE_SIZE).read_to_end(&mut page);
+    if length.map_err(|error| error.to_string())? as u64 == MAX_PAGE_SIZE {
+        return Err(format!("it is over {}", show_size(MAX_PAGE_SIZE)));
     }
     let page = lossy(&page).into_owned();
     match answer.status() {
@@ -201,12 +214,13 @@ fn page_in(answer: &http::Response<bytes::Bytes>) -> Result<String, String> {
 }
 
 impl Cluster {
-    /// The page, and when it came.
+    /// The text of `/metrics`, and when it arrived.
     async fn metrics(&self) -> Result<(String, Instant), ApiError> {
         let request = http::Request::get("/metrics").header(ACCEPT_ENCODING, "gzip");
         let answer = self.fetch(request).await?;
-        let (read_at, code) = (Instant::now(), answer.status().as_u16());
-        let page = page_in(&answer).map_err(|why| ApiError {
+        let read_at = Instant::now();
+        let code = answer.status().as_u16();
+        let page = decode_page(&answer).map_err(|why| ApiError {
             code: Some(code),
             message: match code {
                 401 => "the apiserver does not accept these credentials; log in again".into(),
@@ -224,6 +238,7 @@ impl Cluster {
         Ok(policy_times(&self.metrics().await?.0))
     }
 
+    /// Reads the counters of whichever apiserver this client reaches.
     pub async fn metrics_snapshot(&self) -> Result<MetricsSnapshot, ApiError> {
         let (page, read_at) = self.metrics().await?;
         Ok(MetricsSnapshot::parse(&page, read_at))
@@ -264,6 +279,21 @@ mod tests {
     }
 
     #[test]
+    fn windows_of_two_apiservers_add_up_and_a_shared_name_counts_once() {
+        let calls = |count| format!("@webhook_request_total{{name=\"a\"}} {count}");
+        let window = |started, before, now| {
+            let earlier = read(started, &calls(before));
+            read(started, &calls(now)).since(&earlier).unwrap()
+        };
+        let entries =
+            serde_json::json!({"webhooks": [{"name": "a"}, {"name": "a"}, {"name": "b"}]});
+        let configuration = crate::cluster::kinds::VALIDATING.with_type_meta(entries);
+        let webhooks = Registration::in_manifests(&[configuration]);
+        let sum = window(1, 5000, 5002).plus(window(2, 10, 13));
+        assert_eq!(sum.total(&webhooks).calls, 5);
+    }
+
+    #[test]
     fn reads_of_two_processes_give_no_window() {
         let calls = |count| format!("@webhook_request_total{{name=\"a\"}} {count}");
         let gets = |count| format!("apiserver_request_total{{verb=\"GET\"}} {count}");
@@ -279,7 +309,7 @@ mod tests {
 
     #[test]
     fn a_page_that_is_not_an_apiservers_is_no_count_of_zero() {
-        let page = |text: &'static str| page_in(&http::Response::new(text.into()));
+        let page = |text: &'static str| decode_page(&http::Response::new(text.into()));
         assert!(page("apiserver_request_total 1").is_ok());
         assert!(page("<html>Sign in</html>").is_err());
     }

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+/// One line of metrics: a name, labels and a value.
 #[derive(Debug, PartialEq)]
 pub struct Sample<'a> {
     pub name: &'a str,
@@ -12,7 +13,7 @@ pub struct Sample<'a> {
 }
 
 impl<'a> Sample<'a> {
-    /// Empty if it has none, which to Prometheus is the same.
+    /// A label's value. It is empty if there is no such label, which to Prometheus is the same.
     pub fn label(&self, key: &str) -> &str {
         let found = self.labels.iter().find(|(name, _)| *name == key);
         found.map_or("", |(_, value)| value)

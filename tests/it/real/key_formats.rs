@@ -17,7 +17,9 @@ fn with_key(generate: &str) -> Builder {
     ]);
     CA.write(builder.folder(), "ca");
     let issue = format!(
-        "openssl req -x509 -key tls.key -passin pass:word -subj /CN=wh -CA ca.crt -CAkey ca.key -text -out tls.crt -addext subjectAltName=DNS:{SERVICE} -addext basicConstraints=CA:FALSE"
+        "openssl req -x509 -key tls.key -passin pass:word -subj /CN=wh -CA ca.crt -CAkey ca.key \
+         -text -out tls.crt -addext subjectAltName=DNS:{SERVICE} \
+         -addext basicConstraints=CA:FALSE"
     );
     run(Command::new("sh")
         .args(["-ec", &format!("openssl {generate} >tls.key; {issue}")])
@@ -45,7 +47,7 @@ fn pkcs1_pkcs8_and_sec1_keys_are_served() {
 
 #[test]
 #[ignore = "needs OpenSSL: run scripts/test"]
-fn encrypted_and_weak_keys_are_refused_with_the_way_out() {
+fn encrypted_and_weak_keys_are_refused_with_advice() {
     for (generate, advice) in [
         ("genrsa -aes128 -passout pass:word 2048", "openssl pkey"),
         (

@@ -1,4 +1,4 @@
-//! A table of kubeconfigs, variables and flags. With each row, kubectl and we must both fail, or
+//! A table of kubeconfigs, variables and flags. In each case, kubectl and we must both fail, or
 //! both reach a real apiserver as the same identity, as its audit log shows it.
 
 use std::io::{BufRead, BufReader, Write};
@@ -16,13 +16,15 @@ use crate::support::process::{Process, run, webhook_tap};
 use crate::support::webhook::refusing_port;
 use crate::support::{in_repository, loopback, wait_until};
 
+/// The resource that both kubectl and `status` list.
 const LISTED: &str = "validatingwebhookconfigurations";
 
-/// `tests/samples/kubeconfigs.yaml` says what the fields mean.
+/// One entry of `tests/samples/kubeconfigs.yaml`, which says what the fields mean.
 #[derive(Default, serde::Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Row {
-    case: String,
+struct KubeconfigCase {
+    #[serde(rename = "case")]
+    name: String,
     cluster: Option<String>,
     user: Option<String>,
     files: serde_json::Map<String, Value>,
@@ -34,19 +36,21 @@ struct Row {
     kubectl: Option<String>,
 }
 
-struct Scene {
+/// An apiserver whose audit log shows who listed the webhooks, and the keys that it accepts.
+struct AuditedCluster {
     apiserver: Apiserver,
     folder: TempDir,
     /// What stands for each `$NAME` in the table.
     values: Vec<(&'static str, String)>,
 }
 
-impl Scene {
+impl AuditedCluster {
     fn start() -> Self {
         let folder = TempDir::new().unwrap();
         let here = folder.path();
         CA.write(here, "clients");
-        let rule = json!({"level": "Metadata", "verbs": ["list"], "resources": [{"group": "admissionregistration.k8s.io", "resources": [LISTED]}]});
+        let resources = json!([{"group": "admissionregistration.k8s.io", "resources": [LISTED]}]);
+        let rule = json!({"level": "Metadata", "verbs": ["list"], "resources": resources});
         let own = json!({"level": "None", "users": ["system:apiserver"]});
         let policy =
             json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": [own, rule]});
@@ -100,8 +104,8 @@ impl Scene {
         self.values.iter().fold(text.into(), fill)
     }
 
-    fn write_files(&self, row: &Row, home: &Path) {
-        let cluster = row.cluster.as_deref();
+    fn write_files(&self, case: &KubeconfigCase, home: &Path) {
+        let cluster = case.cluster.as_deref();
         let usual = format!(
             "apiVersion: v1\nkind: Config\ncurrent-context: main\n\
              clusters:\n- name: main\n  cluster: {{{}}}\n\
@@ -111,9 +115,9 @@ impl Scene {
              - name: robot\n  context: {{cluster: main, user: robot}}\n\
              - name: down\n  context: {{cluster: down, user: main}}\n",
             cluster.unwrap_or("server: '$SERVER', certificate-authority-data: $CA_DATA"),
-            row.user.as_deref().unwrap_or("token: '$ADMIN'"),
+            case.user.as_deref().unwrap_or("token: '$ADMIN'"),
         );
-        let mut files = row.files.clone();
+        let mut files = case.files.clone();
         files.entry("config").or_insert("$USUAL".into());
         for (name, text) in files {
             let text = self.filled(&text.as_str().unwrap().replace("$USUAL", &usual));
@@ -121,7 +125,7 @@ impl Scene {
             std::fs::create_dir_all(path.parent().unwrap()).unwrap();
             match text.strip_prefix("link to ") {
                 Some(target) => std::os::unix::fs::symlink(target, path).unwrap(),
-                None => std::fs::write(path, saved(&text, &row.saved_as)).unwrap(),
+                None => std::fs::write(path, saved(&text, &case.saved_as)).unwrap(),
             }
         }
     }
@@ -144,7 +148,12 @@ impl Scene {
     }
 
     /// Who the apiserver took the command for, or else what the command said.
-    fn outcome(&self, command: &mut Command, row: &Row, home: &Path) -> Result<String, String> {
+    fn outcome(
+        &self,
+        command: &mut Command,
+        case: &KubeconfigCase,
+        home: &Path,
+    ) -> Result<String, String> {
         command
             .env_clear()
             .current_dir(home)
@@ -154,8 +163,8 @@ impl Scene {
             // Or kubectl would try localhost:8080 when it finds no cluster.
             .env("KUBERNETES_MASTER", self.filled("http://$CLOSED"))
             .env("KUBECONFIG", "config")
-            .args(self.filled(&row.flags).split_whitespace());
-        for (name, value) in &row.env {
+            .args(self.filled(&case.flags).split_whitespace());
+        for (name, value) in &case.env {
             command.env(name, self.filled(value.as_str().unwrap()));
         }
         let before = self.audited().len();
@@ -167,17 +176,17 @@ impl Scene {
         }
     }
 
-    fn problem_with(&self, row: &Row) -> Option<String> {
+    fn problem_with(&self, case: &KubeconfigCase) -> Option<String> {
         let home = TempDir::new().unwrap();
-        self.write_files(row, home.path());
+        self.write_files(case, home.path());
         let theirs = self.outcome(
             Command::new("kubectl").args(["get", LISTED]),
-            row,
+            case,
             home.path(),
         );
-        let ours = self.outcome(webhook_tap().args(["status", "-vv"]), row, home.path());
-        let expected = row.seen.as_deref().unwrap_or("admin");
-        let is_right = match (&ours, &row.error) {
+        let ours = self.outcome(webhook_tap().args(["status", "-vv"]), case, home.path());
+        let expected = case.seen.as_deref().unwrap_or("admin");
+        let is_right = match (&ours, &case.error) {
             (Ok(identity), None) => identity == expected,
             (Err(said), Some(cause)) => {
                 let has_token =
@@ -188,16 +197,22 @@ impl Scene {
             }
             _ => false,
         };
-        let agrees = match &row.kubectl {
+        let agrees = match &case.kubectl {
             Some(known) => theirs.as_deref().unwrap_or("fails") == known,
             None => theirs.as_ref().ok() == ours.as_ref().ok(),
         };
-        (!(is_right && agrees))
-            .then(|| format!("{}:\n  kubectl: {theirs:?}\n  we: {ours:?}", row.case))
+        if is_right && agrees {
+            return None;
+        }
+        Some(format!(
+            "{}:\n  kubectl: {theirs:?}\n  we: {ours:?}",
+            case.name
+        ))
     }
 }
 
-/// With no extensions, `openssl x509 -req` makes version 1 before OpenSSL 3.2, and `-x509v1` does after.
+/// A script that makes version 1 client certificates. With no extensions, `openssl x509 -req` makes
+/// those before OpenSSL 3.2, and `-x509v1` does after.
 const MAKE_CERTIFICATES: &str = r#"
     openssl ecparam -name prime256v1 -genkey -out ec.key
     openssl ecparam -name secp521r1 -genkey -noout -out p521.key
@@ -231,10 +246,9 @@ fn start_tunnel(apiserver_port: u16) -> SocketAddr {
         Ok(())
     };
     std::thread::spawn(move || {
-        listener
-            .incoming()
-            .flatten()
-            .for_each(|one| drop(serve(one)))
+        for client in listener.incoming().flatten() {
+            let _ = serve(client);
+        }
     });
     address
 }
@@ -277,21 +291,25 @@ fn identity(event: &Value) -> String {
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn each_kubeconfig_gives_the_same_result_with_kubectl_and_with_us() {
-    let mut scene = Scene::start();
+    let mut cluster = AuditedCluster::start();
     let (_socket, closed) = refusing_port();
-    let plain = Process::start(&mut scene.apiserver.kubectl("proxy --port 0 --api-prefix /k8s/"));
+    let plain = Process::start(
+        &mut cluster
+            .apiserver
+            .kubectl("proxy --port 0 --api-prefix /k8s/"),
+    );
     let plain_address = plain.stdout.wait_for("Starting to serve on ");
-    scene.values.extend([
+    cluster.values.extend([
         ("$CLOSED", format!("127.0.0.1:{closed}")),
         ("$PLAIN", plain_address),
-        ("$TUNNEL", start_tunnel(scene.apiserver.port).to_string()),
+        ("$TUNNEL", start_tunnel(cluster.apiserver.port).to_string()),
     ]);
 
     let table = std::fs::read_to_string(in_repository("tests/samples/kubeconfigs.yaml")).unwrap();
-    let rows: Vec<Row> = serde_saphyr::from_str(&table).unwrap();
-    let problems: Vec<_> = rows
+    let cases: Vec<KubeconfigCase> = serde_saphyr::from_str(&table).unwrap();
+    let problems: Vec<_> = cases
         .iter()
-        .filter_map(|row| scene.problem_with(row))
+        .filter_map(|case| cluster.problem_with(case))
         .collect();
     assert!(problems.is_empty(), "{}", problems.join("\n"));
 }

@@ -74,15 +74,24 @@ fn variants() -> Vec<(&'static str, Value)> {
 }
 
 fn object(api_version: &str, kind: &str, name: &str, mut rest: Value) -> Value {
-    (rest["apiVersion"], rest["kind"]) = (api_version.into(), kind.into());
+    rest["apiVersion"] = api_version.into();
+    rest["kind"] = kind.into();
     rest["metadata"]["name"] = name.into();
     rest
 }
 
 fn crd(kind: &str) -> Value {
     let plural = format!("{}s", kind.to_lowercase());
-    let version = |name, is_served| json!({"name": name, "served": is_served, "storage": is_served, "schema": {"openAPIV3Schema": {"type": "object"}}});
-    let spec = json!({"group": "example.com", "scope": "Namespaced", "names": {"kind": kind, "plural": plural}, "versions": [version("v1", true), version("v1alpha1", false)]});
+    let version = |name, is_served| {
+        let schema = json!({"openAPIV3Schema": {"type": "object"}});
+        json!({"name": name, "served": is_served, "storage": is_served, "schema": schema})
+    };
+    let spec = json!({
+        "group": "example.com",
+        "scope": "Namespaced",
+        "names": {"kind": kind, "plural": plural},
+        "versions": [version("v1", true), version("v1alpha1", false)],
+    });
     object(
         "apiextensions.k8s.io/v1",
         "CustomResourceDefinition",
@@ -93,7 +102,11 @@ fn crd(kind: &str) -> Value {
 
 fn manifests() -> Vec<Value> {
     let labelled = |labels: Value| json!({"metadata": {"labels": labels}});
-    let template = json!({"metadata": {"labels": {"team": "a"}}, "spec": {"containers": [{"name": "app", "image": "app"}]}});
+    let template = json!({
+        "metadata": {"labels": {"team": "a"}},
+        "spec": {"containers": [{"name": "app", "image": "app"}]},
+    });
+    let scaled = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "web"});
     let mut once = template.clone();
     once["spec"]["restartPolicy"] = "Never".into();
     let about = json!({"kind": "Pod", "namespace": "shop", "name": "web"});
@@ -129,14 +142,22 @@ fn manifests() -> Vec<Value> {
             "autoscaling/v2",
             "HorizontalPodAutoscaler",
             "web",
-            json!({"spec": {"maxReplicas": 2, "scaleTargetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": "web"}}}),
+            json!({"spec": {"maxReplicas": 2, "scaleTargetRef": scaled}}),
         ),
         object("v1", "Event", "old", json!({"involvedObject": about})),
         object(
             "events.k8s.io/v1",
             "Event",
             "new",
-            json!({"regarding": about, "eventTime": "2030-01-01T00:00:00.000000Z", "type": "Normal", "action": "a", "reason": "r", "reportingController": "example.com/c", "reportingInstance": "c"}),
+            json!({
+                "regarding": about,
+                "eventTime": "2030-01-01T00:00:00.000000Z",
+                "type": "Normal",
+                "action": "a",
+                "reason": "r",
+                "reportingController": "example.com/c",
+                "reportingInstance": "c",
+            }),
         ),
         object("example.com/v1", "Widget", "one", json!({})),
         crd("Gadget"),
@@ -189,7 +210,8 @@ fn check_names_the_webhooks_that_the_apiserver_calls_and_leaves_the_rest_undecid
             name,
             by_service(server.port, &format!("/{name}"), &CA.chain),
         );
-        (hook["rules"], hook["objectSelector"]) = (rule("*", "*", "*")["rules"].take(), json!({}));
+        hook["rules"] = rule("*", "*", "*")["rules"].take();
+        hook["objectSelector"] = json!({});
         hook.as_object_mut()
             .unwrap()
             .extend(fields.as_object().unwrap().clone());

@@ -33,7 +33,7 @@ fn check(relay: &Relay, arguments: &str, code: i32) -> Value {
 
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
-fn throttling_and_absence_are_waited_out_and_a_lost_read_is_no_pass() {
+fn throttling_and_outages_are_waited_out_and_a_lost_read_is_no_pass() {
     let apiserver = Apiserver::start(&[]);
     let denying = Webhook::start(|request| {
         let status =

@@ -18,7 +18,7 @@ fn outputs(command: &mut Command) -> (String, String) {
 
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
-fn each_request_is_told_with_its_status_and_time_and_with_no_token_or_body() {
+fn each_request_is_logged_with_its_status_and_time_and_with_no_token_or_body() {
     let apiserver = Apiserver::start(&[]);
     let mut guard = webhook("guard", by_service(443, "/fake-body", &CA.chain));
     guard["clientConfig"]["service"]["name"] = "pods".into();

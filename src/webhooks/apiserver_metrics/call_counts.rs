@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use super::text::Sample;
 
-/// Since an apiserver's start, or between two reads. A page is not gathered at one instant, so a
-/// call that ends meanwhile may reach one of these a read before another.
+/// The calls to one webhook, by outcome and latency, since an apiserver's start or between two
+/// reads. The metrics are not gathered at one instant, so a call may show in one field a read
+/// before it does in another.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct CallCounts {
     pub calls: u64,
@@ -21,6 +22,7 @@ pub struct CallCounts {
     pub not_allowed: u64,
 }
 
+/// The apiserver's histogram of how long the calls took.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Histogram {
     pub count: u64,
@@ -29,7 +31,7 @@ pub struct Histogram {
     pub at_most: BTreeMap<u64, u64>,
 }
 
-/// The bucket that holds a percentile.
+/// The bounds of the histogram bucket that holds a percentile.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct LatencyBucket {
     pub above_ms: f64,
@@ -38,8 +40,8 @@ pub struct LatencyBucket {
 }
 
 impl CallCounts {
-    /// `metric` is the sample's name after `apiserver_admission_`.
-    pub(super) fn note(&mut self, metric: &str, sample: &Sample) {
+    /// Adds one line of the metrics. `metric` is its name after `apiserver_admission_`.
+    pub(super) fn add_sample(&mut self, metric: &str, sample: &Sample) {
         let count = sample.value as u64;
         let add = |total: &mut u64| *total = total.saturating_add(count);
         match metric {
@@ -79,7 +81,7 @@ impl CallCounts {
             .saturating_sub(self.failed)
     }
 
-    /// None if a counter went down, which it never does within one process.
+    /// The difference, or `None` if a counter went down, which it never does within one process.
     pub(super) fn since(&self, earlier: &Self) -> Option<Self> {
         let sum_ms = (self.latency.sum_ms - earlier.latency.sum_ms).max(0.0);
         self.combined(earlier, sum_ms, u64::checked_sub)
@@ -91,6 +93,7 @@ impl CallCounts {
             .unwrap_or_default()
     }
 
+    /// Applies `by` to each pair of counters.
     fn combined(&self, other: &Self, sum_ms: f64, by: fn(u64, u64) -> Option<u64>) -> Option<Self> {
         let (ours, theirs) = (&self.latency, &other.latency);
         let edges = ours.at_most.keys().chain(theirs.at_most.keys());
@@ -118,16 +121,22 @@ impl Histogram {
     }
 
     pub fn mean_ms(&self) -> Option<f64> {
-        (self.count > 0).then(|| self.sum_ms / self.count as f64)
+        if self.count == 0 {
+            return None;
+        }
+        Some(self.sum_ms / self.count as f64)
     }
 
-    /// By nearest rank. None without a call.
+    /// The bucket that holds a percentile, by nearest rank. `None` if there was no call.
     pub fn percentile(&self, percent: u64) -> Option<LatencyBucket> {
+        if self.count == 0 {
+            return None;
+        }
         let rank = self.count.saturating_mul(percent).div_ceil(100);
         let in_ms = |(micros, _): (&u64, &u64)| *micros as f64 / 1e3;
         let below = self.at_most.iter().rfind(|(_, count)| **count < rank);
         let holding = self.at_most.iter().find(|(_, count)| **count >= rank);
-        (self.count > 0).then(|| LatencyBucket {
+        Some(LatencyBucket {
             above_ms: below.map_or(0.0, in_ms),
             at_most_ms: holding.map(in_ms),
         })
