@@ -1,6 +1,7 @@
 //! `top`: what every webhook is doing now, from the apiservers' metrics.
 
-mod listing;
+mod live;
+mod registered;
 mod row;
 pub mod text;
 
@@ -11,46 +12,49 @@ use anyhow::{Result, bail};
 use serde::Serialize;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use crate::cluster::{Cluster, suggest};
+use crate::cluster::{ApiError, Cluster, suggest};
+use crate::output::NotChecked;
 use crate::util::text::{counted, shell_word, some_of};
-use crate::webhooks::Apiservers;
-use crate::webhooks::{CallCounts, MetricsWindow, TRACE_DOMAIN, WebhookSelector, WebhookSeries};
-use listing::Listing;
-pub use row::Row;
 
-const LIST_AGAIN_AFTER: Duration = Duration::from_secs(30);
+use crate::webhooks::{
+    Apiservers, CallCounts, MetricsWindow, TRACE_DOMAIN, WebhookSelector, WebhookSeries,
+};
+pub use live::show_continuously;
+use registered::RegisteredWebhooks;
+use row::WebhookRow;
+
+/// How often the webhook configurations are listed again.
+const LIST_INTERVAL: Duration = Duration::from_secs(30);
+/// How long a report may wait for that.
 const LIST_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long `--once` goes on after its interval, for an apiserver that is away or has restarted.
-const LONGEST_EXTENSION: Duration = Duration::from_secs(30);
+const MAX_EXTENSION: Duration = Duration::from_secs(30);
 
+/// Every webhook's figures for one window. It is the JSON that `top` prints.
 #[derive(Serialize)]
-pub struct Report {
+pub struct TopReport {
     pub time: jiff::Timestamp,
     /// The longest of the apiservers' windows.
     pub window_s: f64,
-    /// How many the figures cover.
+    /// How many apiservers the figures cover.
     pub apiservers: usize,
+    /// How many there are, if that is known.
     pub apiservers_expected: Option<usize>,
-    pub webhooks: Vec<Row>,
+    pub webhooks: Vec<WebhookRow>,
     pub not_checked: Vec<NotChecked>,
 }
 
-#[derive(Serialize)]
-pub struct NotChecked {
-    pub what: String,
-    pub reason: String,
-}
-
-pub struct Top {
+/// Reads the apiservers' metrics at each interval, and makes a report of each window.
+pub struct TopSampler {
     cluster: Cluster,
     selector: Option<WebhookSelector>,
     interval: Duration,
-    listing: Listing,
+    registered: RegisteredWebhooks,
     apiservers: Apiservers,
     next_round: Instant,
 }
 
-impl Top {
+impl TopSampler {
     /// Makes the reads with which the first window starts.
     pub async fn start(
         cluster: Cluster,
@@ -60,12 +64,14 @@ impl Top {
         if selector.as_ref().and_then(WebhookSelector::crd).is_some() {
             bail!("top shows admission webhooks only; for a conversion webhook, use check");
         }
-        let listing = Listing::read(&cluster).await;
-        if let Some(error) = listing.unanswered() {
+        let registered = RegisteredWebhooks::read(&cluster).await;
+        if let Some(error) = registered.unanswered() {
             return Err(error.clone().into());
         }
-        if let Some(selector) = selector.as_ref().filter(|_| listing.unlisted.is_empty()) {
-            selector.choose(&listing.webhooks)?;
+        if let Some(selector) = &selector
+            && registered.unlisted.is_empty()
+        {
+            selector.choose(&registered.webhooks)?;
         }
         let started = Instant::now();
         let apiservers = Apiservers::find(&cluster).await?;
@@ -73,23 +79,23 @@ impl Top {
             cluster,
             selector,
             interval,
-            listing,
+            registered,
             apiservers,
             next_round: next_round_after(started, interval),
         })
     }
 
     /// The next window, which covers no apiserver if none answered.
-    pub async fn next(&mut self) -> Report {
+    pub async fn next(&mut self) -> TopReport {
         self.apiservers.start_windows();
         self.round().await;
         self.report().await
     }
 
     /// One window, made longer if an apiserver has not yet been read at both ends of it.
-    pub async fn once(&mut self) -> Result<Report> {
+    pub async fn once(&mut self) -> Result<TopReport> {
         self.round().await;
-        let deadline = Instant::now() + LONGEST_EXTENSION;
+        let deadline = Instant::now() + MAX_EXTENSION;
         while self.apiservers.windows().len() < self.apiservers.found() && Instant::now() < deadline
         {
             self.next_round = self.next_round.min(deadline);
@@ -109,10 +115,11 @@ impl Top {
         self.next_round = next_round_after(started, self.interval);
     }
 
-    async fn report(&mut self) -> Report {
-        let (time, windows) = (jiff::Timestamp::now(), self.apiservers.windows());
+    async fn report(&mut self) -> TopReport {
+        let time = jiff::Timestamp::now();
+        let windows = self.apiservers.windows();
         if !windows.is_empty() {
-            self.renew_listing(&windows).await;
+            self.list_again_if_due(&windows).await;
         }
         let shown = self.shown(&windows);
         let mut rows: Vec<_> = shown
@@ -126,64 +133,72 @@ impl Top {
         let longest = windows.iter().map(|window| window.length).max();
         let expected = self.apiservers.expected();
         let is_known = self.apiservers.listed().is_ok() || expected > windows.len();
-        Report {
+        TopReport {
             time,
             window_s: row::rounded(longest.unwrap_or_default().as_secs_f64()),
             apiservers: windows.len(),
-            apiservers_expected: is_known.then_some(expected),
+            apiservers_expected: if is_known { Some(expected) } else { None },
             not_checked: self.not_checked(windows.len(), expected, &rows),
             webhooks: rows,
         }
     }
 
-    async fn renew_listing(&mut self, windows: &[MetricsWindow]) {
-        let is_news = |(series, activity): (&WebhookSeries, &CallCounts)| {
-            activity.calls > 0
-                && !is_ours(series)
-                && self.listing.covers(series)
-                && self.listing.registrations(series).is_empty()
+    /// Lists the webhooks again if the list is old, or if the metrics show that something has
+    /// changed.
+    async fn list_again_if_due(&mut self, windows: &[MetricsWindow]) {
+        let is_unknown = |(series, counts): (&WebhookSeries, &CallCounts)| {
+            counts.calls > 0
+                && !is_of_trace(series)
+                && self.registered.covers(series)
+                && self.registered.registrations(series).is_empty()
         };
-        let has_news = windows.iter().flat_map(|one| &one.webhooks).any(is_news);
-        if (has_news || self.apiservers.has_lost_one() || self.listing.age() > LIST_AGAIN_AFTER)
-            && let Ok(listing) = timeout(LIST_TIMEOUT, Listing::read(&self.cluster)).await
-            && listing.unanswered().is_none()
+        let has_unknown = windows.iter().flat_map(|one| &one.webhooks).any(is_unknown);
+        if (has_unknown || self.apiservers.has_lost_one() || self.registered.age() > LIST_INTERVAL)
+            && let Ok(registered) =
+                timeout(LIST_TIMEOUT, RegisteredWebhooks::read(&self.cluster)).await
+            && registered.unanswered().is_none()
         {
-            self.listing = listing;
+            self.registered = registered;
             let _ = timeout(LIST_TIMEOUT, self.apiservers.list_again()).await;
         }
     }
 
-    /// A deleted webhook's series stays until the apiserver restarts, so an idle one needs its
-    /// registration.
+    /// The series that get a row. A deleted webhook's series stays until the apiserver restarts, so
+    /// an idle one is shown only if it is registered.
     fn shown(&self, windows: &[MetricsWindow]) -> BTreeSet<WebhookSeries> {
         if windows.is_empty() {
             return BTreeSet::new();
         }
-        let registered = match &self.selector {
-            Some(selector) => selector.choose(&self.listing.webhooks).unwrap_or_default(),
-            None => self.listing.webhooks.clone(),
+        let chosen = match &self.selector {
+            Some(selector) => selector
+                .choose(&self.registered.webhooks)
+                .unwrap_or_default(),
+            None => self.registered.webhooks.clone(),
         };
-        let is_shown = |(series, activity): &(&WebhookSeries, &CallCounts)| {
+        let is_shown = |(series, counts): &(&WebhookSeries, &CallCounts)| {
             let is_chosen = |selector: &WebhookSelector| selector.may_name(series);
-            let is_active = activity.calls > 0 || activity.condition_errors > 0;
-            (is_active || !self.listing.covers(series))
-                && self.listing.registrations(series).is_empty()
+            let is_active = counts.calls > 0 || counts.condition_errors > 0;
+            (is_active || !self.registered.covers(series))
+                && self.registered.registrations(series).is_empty()
                 && self.selector.as_ref().is_none_or(is_chosen)
         };
         let others = windows.iter().flat_map(|one| &one.webhooks);
         let others = others.filter(is_shown).map(|(series, _)| series.clone());
-        let all = registered.iter().map(WebhookSeries::from).chain(others);
-        all.filter(|series| !is_ours(series)).collect()
+        let all = chosen.iter().map(WebhookSeries::from).chain(others);
+        all.filter(|series| !is_of_trace(series)).collect()
     }
 
-    fn row(&self, series: &WebhookSeries, windows: &[MetricsWindow]) -> Row {
-        let mut row = Row::new(series, &self.listing.registrations(series), windows);
+    fn row(&self, series: &WebhookSeries, windows: &[MetricsWindow]) -> WebhookRow {
+        let mut row = WebhookRow::new(series, &self.registered.registrations(series), windows);
         let webhook = format!("{}/{}", series.webhook_type, series.name);
         let command = format!("check {} --probe", shell_word(&webhook));
-        row.next = row.trouble.as_ref().map(|_| suggest(&command));
+        if row.trouble.is_some() {
+            row.next = Some(suggest(&command));
+        }
         row
     }
 
+    /// Why some apiserver has no window.
     fn why_unread(&self) -> String {
         match self.apiservers.last_error() {
             Some(error) => error.message.clone(),
@@ -196,39 +211,53 @@ impl Top {
         }
     }
 
-    fn not_checked(&self, seen: usize, expected: usize, rows: &[Row]) -> Vec<NotChecked> {
+    fn not_checked(&self, seen: usize, expected: usize, rows: &[WebhookRow]) -> Vec<NotChecked> {
         let mut all = Vec::new();
-        let mut add = |what: String, reason: String| all.push(NotChecked { what, reason });
         if seen < expected {
             let of_all = counted(expected, "apiserver");
             let what = format!("calls through {} of {of_all}", expected - seen);
-            add(what, self.why_unread());
+            all.push(match self.apiservers.last_error() {
+                Some(error) => not_read(what, error),
+                None => NotChecked::new(what, self.why_unread()),
+            });
         }
         if self.apiservers.has_lost_one() {
-            add(
-                "calls around an apiserver's restart".into(),
-                "one that was read before no longer answers, and its counts went with it".into(),
-            );
+            all.push(NotChecked::new(
+                "calls around an apiserver's restart",
+                "one that was read before no longer answers, and its counts went with it",
+            ));
         }
-        if let Err(reason) = self.apiservers.listed() {
-            add("whether there are more apiservers".into(), reason.into());
+        if let Err(error) = self.apiservers.listed() {
+            all.push(not_read("whether there are more apiservers", error));
         }
-        for (webhook_type, error) in &self.listing.unlisted {
+        for (webhook_type, error) in &self.registered.unlisted {
             let what = format!("{webhook_type} webhooks' timeouts, and those never called");
-            add(what, error.message.clone());
+            all.push(not_read(what, error));
         }
         for row in rows.iter().filter(|row| row.configurations.len() > 1) {
-            let places = some_of(&row.configurations, 4);
-            add(
+            let names = some_of(&row.configurations, 4);
+            all.push(NotChecked::new(
                 format!("which {} the calls went to", row.webhook),
-                format!("{places} each have one, and webhooks of one name share their metrics"),
-            );
+                format!("{names} each have one, and webhooks of one name share their metrics"),
+            ));
         }
         all
     }
 }
 
-fn is_ours(series: &WebhookSeries) -> bool {
+/// What could not be checked because a request was refused or lost.
+fn not_read(what: impl Into<String>, error: &ApiError) -> NotChecked {
+    if error.code == Some(403) {
+        NotChecked::refused(what, &error.message)
+    } else if error.is_inconclusive() {
+        NotChecked::failed(what, &error.message)
+    } else {
+        NotChecked::new(what, &error.message)
+    }
+}
+
+/// Whether the series is that of a temporary webhook of `trace`.
+fn is_of_trace(series: &WebhookSeries) -> bool {
     series.name.ends_with(TRACE_DOMAIN)
 }
 

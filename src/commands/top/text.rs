@@ -2,14 +2,18 @@
 
 use std::time::Duration;
 
-use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+use textwrap::{Options, WordSplitter};
+use unicode_width::UnicodeWidthStr;
 
-use super::{Report, Row};
-use crate::output::stdout::table_within;
-use crate::record::table::{BOLD, CYAN, DIM, RED, Style, YELLOW, fitted};
+use super::{TopReport, WebhookRow};
+use crate::output::Style;
+use crate::output::screen::ScreenSize;
+use crate::output::table::{pad_or_cut, table_within};
+use crate::output::terminal::{BOLD, CYAN, Colour, DIM, RED, YELLOW};
 use crate::util::text::{counted, printable};
 use crate::util::units::show_millis;
 
+/// The table's columns.
 const TITLES: [&str; 10] = [
     "WEBHOOK",
     "TYPE",
@@ -22,8 +26,8 @@ const TITLES: [&str; 10] = [
     "FAILED",
     "FAILED OPEN",
 ];
-/// The order in which columns give way on a narrow screen.
-const DISPENSABLE: [&str; 7] = [
+/// The columns that a narrow screen does without, in the order in which they go.
+const OPTIONAL_COLUMNS: [&str; 7] = [
     "P50",
     "TYPE",
     "P99",
@@ -32,33 +36,37 @@ const DISPENSABLE: [&str; 7] = [
     "FAILED OPEN",
     "CALLS/S",
 ];
-/// Names are cut to this before a column goes.
-const SHORTEST_NAME: usize = 22;
+/// The width to which names are cut before a column goes.
+const MIN_NAME_WIDTH: usize = 22;
 
-#[derive(Clone, Copy)]
-pub struct Size {
-    pub width: usize,
-    pub height: usize,
-}
-
-impl Size {
-    pub const UNLIMITED: Self = Self {
-        width: usize::MAX,
+/// The whole report, as wide as the stream allows.
+pub fn render(report: &TopReport, style: Style) -> String {
+    let size = ScreenSize {
+        width: style.width.unwrap_or(usize::MAX),
         height: usize::MAX,
     };
+    let frame = TopFrame {
+        report,
+        style,
+        size,
+        stale_for: None,
+    };
+    frame.lines().join("\n") + "\n"
 }
 
-pub struct Frame<'a> {
-    pub report: &'a Report,
+/// A report as it is drawn on a screen of one size.
+pub struct TopFrame<'a> {
+    pub report: &'a TopReport,
     pub style: Style,
-    pub size: Size,
+    pub size: ScreenSize,
     /// The report's age, if the next one is overdue.
     pub stale_for: Option<Duration>,
 }
 
-impl Frame<'_> {
+impl TopFrame<'_> {
     pub fn lines(&self) -> Vec<String> {
-        let (mut lines, notes) = (self.heading(), self.notes());
+        let mut lines = self.heading();
+        let notes = self.notes();
         let free = self.size.height.saturating_sub(lines.len());
         let for_notes = notes.iter().map(Vec::len).sum::<usize>().min(free / 2);
         lines.extend(self.table(free - for_notes));
@@ -75,7 +83,8 @@ impl Frame<'_> {
     }
 
     fn heading(&self) -> Vec<String> {
-        let (report, seen) = (self.report, self.report.apiservers);
+        let report = self.report;
+        let seen = report.apiservers;
         let time = report.time.strftime("%H:%M:%S UTC");
         let window = format!("{time}, the last {:.1} s", report.window_s);
         let (colour, text) = match (self.stale_for, report.apiservers_expected) {
@@ -94,21 +103,23 @@ impl Frame<'_> {
                 (DIM, format!("{window}, {apiservers} of perhaps more"))
             }
         };
-        self.paragraph(colour, &text, "")
+        self.paragraph(colour, &text)
     }
 
     fn table(&self, height: usize) -> Vec<String> {
         let all = &self.report.webhooks;
+        if self.report.apiservers == 0 {
+            return Vec::new();
+        }
         if all.is_empty() {
-            let none = (self.report.apiservers > 0).then(|| self.line(DIM, "No webhook to show."));
-            return Vec::from_iter(none);
+            return vec![self.line(DIM, "No webhook to show.")];
         }
         let rows = if all.len() < height {
-            Vec::from_iter(all)
+            all.iter().collect()
         } else {
-            most_pressing(all, height.saturating_sub(2))
+            rows_to_keep(all, height.saturating_sub(2))
         };
-        let text = narrowed(&rows, self.size.width);
+        let text = table_of_width(&rows, self.size.width);
         let mut lines: Vec<_> = text
             .lines()
             .take(1)
@@ -119,7 +130,7 @@ impl Frame<'_> {
                 Some(_) if row.failed > 0 => RED,
                 Some(_) => YELLOW,
                 None if row.calls == 0 => DIM,
-                None => "0",
+                None => Colour::new(),
             };
             lines.push(self.line(colour, line));
         }
@@ -129,42 +140,40 @@ impl Frame<'_> {
         lines
     }
 
-    /// Each is shown whole or not at all, since half a command is of no use.
+    /// The lines of each note below the table. A note is shown whole or not at all, since half a
+    /// command is of no use.
     fn notes(&self) -> Vec<Vec<String>> {
         let troubles = self.report.webhooks.iter().filter_map(|row| {
             let text = format!("{}: {}", row.webhook, row.trouble.as_ref()?);
-            let command = format!("  {}", row.next.as_ref()?);
-            let parts = [(YELLOW, text, ""), (CYAN, command, "\\")];
-            let parts = parts.map(|(colour, text, mark)| self.paragraph(colour, &text, mark));
-            Some(parts.concat())
+            let command = format!("  {}", printable(row.next.as_ref()?));
+            let mut lines = self.paragraph(YELLOW, &text);
+            let command = wrap_command(&command, self.size.width);
+            lines.extend(command.iter().map(|line| self.line(CYAN, line)));
+            Some(lines)
         });
-        let gaps = self.report.not_checked.iter().map(|gap| {
-            let text = format!("not checked: {}: {}", gap.what, gap.reason);
-            self.paragraph(DIM, &text, "")
-        });
-        let mut notes: Vec<_> = troubles.chain(gaps).collect();
+        let not_checked = self.report.not_checked.iter();
+        let not_checked = not_checked.map(|one| self.paragraph(DIM, &one.to_string()));
+        let mut notes: Vec<_> = troubles.chain(not_checked).collect();
         if let Some(first) = notes.first_mut() {
             first.insert(0, String::new());
         }
         notes
     }
 
-    fn line(&self, colour: &str, text: &str) -> String {
+    fn line(&self, colour: Colour, text: &str) -> String {
         let width = text.width().min(self.size.width);
-        self.style.paint(colour, &fitted(text, width))
+        self.style.paint(colour, &pad_or_cut(text, width))
     }
 
-    fn paragraph(&self, colour: &str, text: &str, mark: &str) -> Vec<String> {
-        let lines = wrapped(&printable(text), self.size.width, mark);
-        lines
-            .iter()
-            .map(|line| self.style.paint(colour, line))
-            .collect::<Vec<_>>()
+    fn paragraph(&self, colour: Colour, text: &str) -> Vec<String> {
+        let text = printable(text);
+        let lines = textwrap::wrap(&text, wrap_options(self.size.width));
+        lines.iter().map(|line| self.line(colour, line)).collect()
     }
 }
 
-/// In their order, but a row in trouble is the last to be left out.
-fn most_pressing(rows: &[Row], count: usize) -> Vec<&Row> {
+/// At most `count` rows, in their order. A row in trouble is the last to be left out.
+fn rows_to_keep(rows: &[WebhookRow], count: usize) -> Vec<&WebhookRow> {
     let mut kept: Vec<_> = rows.iter().enumerate().collect();
     kept.sort_by_key(|(_, row)| row.trouble.is_none());
     kept.truncate(count);
@@ -173,10 +182,10 @@ fn most_pressing(rows: &[Row], count: usize) -> Vec<&Row> {
 }
 
 /// The table with as many columns, and as much of each name, as the width allows.
-fn narrowed(rows: &[&Row], width: usize) -> String {
+fn table_of_width(rows: &[&WebhookRow], width: usize) -> String {
     let render = |dropped: &[&str], name_width: usize| {
         let is_kept = |title: &&str| !dropped.contains(title);
-        let kept = |row: &&Row| {
+        let kept = |row: &&WebhookRow| {
             let cells = TITLES.into_iter().zip(cells(row, name_width));
             let cells = cells.filter(|(title, _)| is_kept(title));
             cells.map(|(_, cell)| cell).collect()
@@ -186,24 +195,25 @@ fn narrowed(rows: &[&Row], width: usize) -> String {
     };
     let names = rows.iter().map(|row| printable(&row.webhook).width());
     let longest_name = names.max().unwrap_or(0).max(TITLES[0].len());
-    let mut dropped = &DISPENSABLE[..0];
+    let mut dropped = &OPTIONAL_COLUMNS[..0];
     loop {
         let whole = render(dropped, longest_name);
         let widest = whole.lines().map(UnicodeWidthStr::width).max();
         let excess = widest.unwrap_or(0).saturating_sub(width);
         let name_width = longest_name.saturating_sub(excess);
-        if name_width >= SHORTEST_NAME.min(longest_name) || dropped.len() == DISPENSABLE.len() {
+        if name_width >= MIN_NAME_WIDTH.min(longest_name) || dropped.len() == OPTIONAL_COLUMNS.len()
+        {
             return render(dropped, name_width.max(TITLES[0].len()));
         }
-        dropped = &DISPENSABLE[..=dropped.len()];
+        dropped = &OPTIONAL_COLUMNS[..=dropped.len()];
     }
 }
 
-fn cells(row: &Row, name_width: usize) -> [String; 10] {
+fn cells(row: &WebhookRow, name_width: usize) -> [String; 10] {
     let or_dash = |cell: Option<String>| cell.unwrap_or_else(|| "-".into());
     let latency = &row.latency_ms;
     [
-        fitted(&row.webhook, name_width),
+        pad_or_cut(&row.webhook, name_width),
         row.webhook_type.to_string(),
         match row.calls_per_s {
             _ if row.calls == 0 => "0".into(),
@@ -220,6 +230,7 @@ fn cells(row: &Row, name_width: usize) -> [String; 10] {
     ]
 }
 
+/// The bounds of a percentile, such as `25–100 ms`.
 fn range((lower, upper): (f64, f64)) -> String {
     let (scale, unit) = if upper < 1e3 { (1.0, "ms") } else { (1e3, "s") };
     match (lower / scale, upper / scale) {
@@ -230,21 +241,25 @@ fn range((lower, upper): (f64, f64)) -> String {
     }
 }
 
-/// Broken after a space where there is one. `mark` ends each line but the last.
-fn wrapped(mut text: &str, width: usize, mark: &str) -> Vec<String> {
+fn wrap_options(width: usize) -> Options<'static> {
+    Options::new(width.max(1)).word_splitter(WordSplitter::NoHyphenation)
+}
+
+/// The command on lines that end in a backslash, so that it can still be pasted. A frame may not
+/// leave wrapping to the terminal, because it has to know its height.
+fn wrap_command(command: &str, width: usize) -> Vec<String> {
     let mut lines = Vec::new();
-    while text.width() > width {
-        let mut used = mark.len();
-        let overflow = text.char_indices().find(|(index, c)| {
-            used += c.width().unwrap_or(0);
-            used > width && *index > 0
-        });
-        let Some((limit, _)) = overflow else { break };
-        let end = text[..limit].rfind(' ').map_or(limit, |space| space + 1);
-        lines.push(format!("{}{mark}", &text[..end]));
-        text = &text[end..];
+    let mut rest = command;
+    for line in textwrap::wrap(command, wrap_options(width.saturating_sub(" \\".len()))) {
+        rest = &rest[line.len()..];
+        let ending = match rest.chars().next() {
+            None => "",
+            Some(' ') => " \\",
+            Some(_) => "\\",
+        };
+        lines.push(format!("{line}{ending}"));
+        rest = rest.trim_start_matches(' ');
     }
-    lines.push(text.into());
     lines
 }
 
@@ -267,9 +282,9 @@ mod tests {
                 name: format!("w{index}.a-long-name-of-a-webhook.admission.example.com"),
                 webhook_type: WebhookType::Validating,
             };
-            Row::new(&series, &[], &[])
+            WebhookRow::new(&series, &[], &[])
         };
-        let mut report = Report {
+        let mut report = TopReport {
             time: jiff::Timestamp::UNIX_EPOCH,
             window_s: 2.0,
             apiservers: 1,
@@ -281,10 +296,10 @@ mod tests {
         report.webhooks[49].trouble = Some("1 call failed open".into());
         report.webhooks[49].next = Some(command.clone());
         for (width, height) in [(2, 1), (10, 5), (39, 23), (79, 23), (200, 9)] {
-            let frame = Frame {
+            let frame = TopFrame {
                 report: &report,
                 style: Style::default(),
-                size: Size { width, height },
+                size: ScreenSize { width, height },
                 stale_for: None,
             };
             let lines = frame.lines();

@@ -197,7 +197,7 @@ pub(super) fn balancer(ports: [u16; 2]) -> u16 {
 
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
-fn apiservers_behind_one_address_are_summed_and_a_part_is_called_a_part() {
+fn apiservers_behind_one_address_are_summed_and_missing_ones_are_reported() {
     let server = Webhook::start(allow);
     let apiservers = [40, 3].map(|earlier| apiserver_calling(&server, earlier));
     let relays = apiservers.each_ref().map(Relay::start);
