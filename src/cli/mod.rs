@@ -1,4 +1,4 @@
-//! The command line: a file for each command, with its flags and its printing.
+//! The command line: a file for each command, with its flags.
 
 mod attach;
 mod bench;
@@ -24,7 +24,6 @@ mod top;
 mod trace;
 mod version;
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -33,10 +32,10 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use self::flags::ClusterFlags;
-use crate::telemetry::{Telemetry, style_of};
-use crate::util::text::printable;
+use crate::output::print_error;
+use crate::telemetry::Telemetry;
 
-/// The command could not run. 1 is for one that ran and found a failure.
+/// The exit code of a command that could not run. 1 is for one that ran and found a failure.
 const COULD_NOT_RUN: u8 = 2;
 
 /// Shows what happened to each Kubernetes admission call, and why
@@ -94,11 +93,13 @@ enum Command {
     Janitor(janitor::Args),
 }
 
+/// The whole command line, with kubectl's flags, the help and the proxy's environment variables.
 fn whole_command() -> clap::Command {
-    help::by_job(ClusterFlags::everywhere(Cli::command()))
+    help::by_job(ClusterFlags::add_to(Cli::command()))
         .mut_subcommand("proxy", |proxy| proxy.mut_args(also_from_environment))
 }
 
+/// Runs the command that the process's arguments name.
 pub fn run() -> ExitCode {
     if let Some(code) = completion::answer_if_asked() {
         return code;
@@ -109,31 +110,20 @@ pub fn run() -> ExitCode {
     } else {
         command
     };
-    let line = ClusterFlags::repeated_after_name(&command, std::env::args_os().collect());
-    let cli =
-        Cli::from_arg_matches(&command.get_matches_from(line)).unwrap_or_else(|error| error.exit());
+    let cli = Cli::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit());
     execute(cli.command, cli.verbose).unwrap_or_else(|error| {
-        let mut stderr = std::io::stderr();
-        let style = style_of(&stderr);
-        let label = style.paint(crate::record::table::RED, "error:");
-        let lines: Vec<_> = format!("{error:#}")
-            .lines()
-            .map(|line| printable(line).into_owned())
-            .collect();
-        let _ = writeln!(
-            stderr,
-            "{}",
-            style.fit(format!("{label} {}", lines.join("\n")))
-        );
+        print_error(&error);
         ExitCode::from(COULD_NOT_RUN)
     })
 }
 
+/// Whether the binary was run under this file name, as through a link.
 fn started_as(name: &str) -> bool {
     let program = std::env::args_os().next();
     program.is_some_and(|path| std::path::Path::new(&path).ends_with(name))
 }
 
+/// Starts the runtime and the telemetry, and runs the command in them.
 fn execute(command: Command, verbose: u8) -> Result<ExitCode> {
     raise_open_file_limit();
     let _ = crate::tls::provider().as_ref().clone().install_default();
@@ -150,7 +140,7 @@ fn execute(command: Command, verbose: u8) -> Result<ExitCode> {
             .enable_all()
             .build()?,
     };
-    // `trace` exports the chain, which its own requests would bury.
+    // `trace` exports the admission chain as spans, which those of its own requests would bury.
     let own_spans = !matches!(command, Command::Trace(_));
     let mut telemetry = Telemetry::start(serve_metrics, own_spans, verbose)?;
     let result = runtime.block_on(async {
@@ -179,13 +169,15 @@ fn execute(command: Command, verbose: u8) -> Result<ExitCode> {
             Command::Completions { shell } => completion::print_script(shell).await,
         }
     });
-    // Ends what is left, so that its records are made, without waiting for a stuck name lookup.
+    // This drops the calls that are left, which emits their records. The timeout is for a name
+    // lookup that is stuck.
     runtime.shutdown_timeout(std::time::Duration::from_millis(200));
     telemetry.finish();
     result
 }
 
-/// `--upstream-ca` is also `WEBHOOK_TAP_UPSTREAM_CA`. A blank variable counts as unset.
+/// Lets a variable set the flag, such as `WEBHOOK_TAP_UPSTREAM_CA` for `--upstream-ca`. A blank
+/// variable counts as unset.
 fn also_from_environment(arg: Arg) -> Arg {
     let Some(flag) = arg.get_long() else {
         return arg;
@@ -204,10 +196,8 @@ fn also_from_environment(arg: Arg) -> Arg {
 
 /// Starts listening for SIGINT and SIGTERM at once, and ends when one arrives.
 fn interrupted() -> Result<impl Future<Output = ()>> {
-    let (mut interrupt, mut terminate) = (
-        signal(SignalKind::interrupt())?,
-        signal(SignalKind::terminate())?,
-    );
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     Ok(async move {
         tokio::select! {
             _ = interrupt.recv() => {}
@@ -216,13 +206,12 @@ fn interrupted() -> Result<impl Future<Output = ()>> {
     })
 }
 
-/// For commands that must restore first: also SIGHUP, and a second signal does not kill them.
+/// A token that SIGINT, SIGTERM or SIGHUP cancels. It is for commands that must undo their change
+/// first, so a second signal does not end the process.
 fn interruption() -> Result<CancellationToken> {
-    let (token, interrupted, mut hang_up) = (
-        CancellationToken::new(),
-        interrupted()?,
-        signal(SignalKind::hangup())?,
-    );
+    let token = CancellationToken::new();
+    let interrupted = interrupted()?;
+    let mut hang_up = signal(SignalKind::hangup())?;
     let trigger = token.clone();
     tokio::spawn(async move {
         tokio::select! {
@@ -233,7 +222,8 @@ fn interruption() -> Result<CancellationToken> {
     Ok(token)
 }
 
-/// Each call in flight takes two descriptors, and the usual soft limit is 1024 or less.
+/// Raises the soft limit on open files to the hard one. Each call in flight takes two descriptors,
+/// and the usual soft limit is 1024 or less.
 fn raise_open_file_limit() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let limit = getrlimit(Resource::Nofile);

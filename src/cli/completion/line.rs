@@ -2,20 +2,20 @@
 
 use serde::{Deserialize, Serialize};
 
-/// The scripts put this at the cursor. No shell lets it be typed.
+/// The character that the completion scripts put at the cursor. No shell lets it be typed.
 const CURSOR: char = '\0';
 
-/// The words after the program's name.
+/// The words after the program's name, split at the one that is being completed.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub struct Line {
+pub struct TypedLine {
     pub before: Vec<String>,
-    /// Up to the cursor.
+    /// The word that is being completed, up to the cursor.
     pub current: String,
     pub after: Vec<String>,
 }
 
-impl Line {
-    /// From kubectl, whose scripts have split and expanded the words.
+impl TypedLine {
+    /// The line as kubectl gives it, whose scripts have split and expanded the words.
     pub fn ending_with(mut words: Vec<String>) -> Option<Self> {
         Some(Self {
             current: words.pop()?,
@@ -24,7 +24,8 @@ impl Line {
         })
     }
 
-    /// From the text as it was typed, where a quote may still be open. Nothing in it is run.
+    /// The line from the text as it was typed, where a quote may still be open. Nothing in it is
+    /// run.
     pub fn split(text: &str) -> Option<Self> {
         let mut closed = ["", "'", "\""].into_iter();
         let words = closed.find_map(|quote| shlex::split(&format!("{text}{quote}")))?;
@@ -45,12 +46,14 @@ impl Line {
 
     /// The current word's `--flag=`, which may be empty, and the rest.
     pub fn flag_and_value(&self) -> (&str, &str) {
-        let equals = self.current.find('=');
-        let equals = equals.filter(|_| self.current.starts_with('-'));
-        self.current.split_at(equals.map_or(0, |at| at + 1))
+        match self.current.find('=') {
+            Some(equals) if self.current.starts_with('-') => self.current.split_at(equals + 1),
+            _ => ("", &self.current),
+        }
     }
 }
 
+/// The word with `~` and variables expanded.
 fn expanded(word: &str) -> String {
     let variable = |name: &str| std::env::var(name).ok();
     shellexpand::full_with_context_no_errors(word, || variable("HOME"), variable).into_owned()
@@ -75,12 +78,12 @@ mod tests {
             ("tap check po\0licy --as me", "check", "po", "--as|me"),
             ("tap '$(id)' \0", "$(id)", "", ""),
         ] {
-            let line = Line::split(text).unwrap();
+            let line = TypedLine::split(text).unwrap();
             let found = [line.before.join("|"), line.current, line.after.join("|")];
             assert_eq!(found, [before, current, after], "{text}");
         }
         for text in ["", "tap\0", "tap check"] {
-            assert_eq!(Line::split(text), None, "{text}");
+            assert_eq!(TypedLine::split(text), None, "{text}");
         }
     }
 }

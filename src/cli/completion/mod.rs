@@ -14,9 +14,9 @@ use clap_complete::Shell;
 use clap_complete::engine::{ArgValueCompleter, CompletionCandidate};
 
 use super::{started_as, whole_command};
-use crate::output::stdout;
+use crate::output::print;
 use crate::util::text::lossy;
-use line::Line;
+use line::TypedLine;
 
 const PROGRAM: &str = "webhook-tap";
 /// Tags of the candidates that stand for values which clap does not know.
@@ -32,7 +32,7 @@ pub async fn print_script(shell: Shell) -> Result<ExitCode> {
         Shell::Zsh => script.extend(include_bytes!("webhook-tap.zsh")),
         other => clap_complete::generate(other, &mut whole_command(), PROGRAM, &mut script),
     }
-    stdout::print(script).await?;
+    print(script).await?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -44,10 +44,12 @@ pub fn answer_if_asked() -> Option<ExitCode> {
         .map(|word| word.to_string_lossy().into_owned())
         .collect();
     let answer = match arguments.first().map(String::as_str) {
-        _ if started_as("kubectl_complete-webhook_tap") => Line::ending_with(arguments).map(answer),
+        _ if started_as("kubectl_complete-webhook_tap") => {
+            TypedLine::ending_with(arguments).map(answer)
+        }
         // By stdin, since the line may hold a token.
-        Some("__complete") => Line::split(&stdin()).map(answer),
-        Some(names::ENTRY) => names::fetch(&stdin()).ok(),
+        Some("__complete") => TypedLine::split(&stdin()).map(answer),
+        Some(names::CHILD_ARGUMENT) => names::fetch(&stdin()).ok(),
         _ => return None,
     };
     let _ = std::io::stdout().write_all(answer.unwrap_or_default().as_bytes());
@@ -60,26 +62,28 @@ fn stdin() -> String {
     lossy(&bytes).into_owned()
 }
 
-fn answer(line: Line) -> String {
+/// The choices, and kubectl's directive: 0 lets the shell offer files, and 4 does not.
+fn answer(line: TypedLine) -> String {
     let choices = match expected(&line) {
         // The shell knows best how to list and quote them.
-        Expected::Files => return ":0\n".into(),
-        Expected::Webhooks => names::ask_cluster(&line).unwrap_or_default(),
-        Expected::OneOf(choices) => choices.iter().map(|one| format!("{one}\n")).collect(),
+        ExpectedWord::Files => return ":0\n".into(),
+        ExpectedWord::Webhooks => names::ask_cluster(&line).unwrap_or_default(),
+        ExpectedWord::OneOf(choices) => choices.iter().map(|one| format!("{one}\n")).collect(),
     };
     format!("{choices}:4\n")
 }
 
+/// What may stand at the cursor.
 #[derive(Debug, PartialEq)]
-enum Expected {
+enum ExpectedWord {
     Files,
     Webhooks,
     OneOf(Vec<String>),
 }
 
-fn expected(line: &Line) -> Expected {
+fn expected(line: &TypedLine) -> ExpectedWord {
     if line.before.iter().any(|word| word == "--") {
-        return Expected::Files;
+        return ExpectedWord::Files;
     }
     let words: Vec<_> = line.up_to(&line.current).map(OsString::from).collect();
     let (index, mut command) = (words.len() - 1, with_placeholders(whole_command()));
@@ -98,15 +102,16 @@ fn expected(line: &Line) -> Expected {
         tags.any(|one| one.to_string() == tag)
     };
     if has_tag(WEBHOOKS) {
-        Expected::Webhooks
+        ExpectedWord::Webhooks
     } else if has_tag(FILES) {
-        Expected::Files
+        ExpectedWord::Files
     } else {
-        Expected::OneOf(offered.iter().map(|one| choice(one, line)).collect())
+        ExpectedWord::OneOf(offered.iter().map(|one| choice(one, line)).collect())
     }
 }
 
-fn choice(candidate: &CompletionCandidate, line: &Line) -> String {
+/// One line of the answer: the value, and its help after a tab.
+fn choice(candidate: &CompletionCandidate, line: &TypedLine) -> String {
     let word = candidate.get_value().to_string_lossy();
     let value = word.strip_prefix(line.flag_and_value().0).unwrap_or(&word);
     let help = candidate.get_help().map(ToString::to_string);
@@ -116,7 +121,8 @@ fn choice(candidate: &CompletionCandidate, line: &Line) -> String {
     }
 }
 
-/// Whatever the help calls WEBHOOK or FILE is completed as one, in every command.
+/// Tags each argument that the help calls WEBHOOK or FILE, in every command, so that it is
+/// completed as one.
 fn with_placeholders(command: clap::Command) -> clap::Command {
     let with_placeholder = |arg: Arg| {
         let names = arg.get_value_names().unwrap_or_default();
@@ -145,8 +151,8 @@ fn with_placeholders(command: clap::Command) -> clap::Command {
 mod tests {
     use super::*;
 
-    fn expected_after(text: &str) -> Expected {
-        expected(&Line::split(&format!("webhook-tap {text}\0")).unwrap())
+    fn expected_after(text: &str) -> ExpectedWord {
+        expected(&TypedLine::split(&format!("webhook-tap {text}\0")).unwrap())
     }
 
     #[test]
@@ -160,7 +166,7 @@ mod tests {
             "replay calls --to ",
             "replay calls --to=p",
         ] {
-            assert_eq!(expected_after(text), Expected::Webhooks, "{text}");
+            assert_eq!(expected_after(text), ExpectedWord::Webhooks, "{text}");
         }
         for text in [
             "report ",
@@ -169,7 +175,7 @@ mod tests {
             "check --kubeconfig=",
             "bypass a -- ",
         ] {
-            assert_eq!(expected_after(text), Expected::Files, "{text}");
+            assert_eq!(expected_after(text), ExpectedWord::Files, "{text}");
         }
     }
 
@@ -186,7 +192,7 @@ mod tests {
             ("completions z", "zsh"),
             ("never-released --dry", ""),
         ] {
-            let Expected::OneOf(choices) = expected_after(text) else {
+            let ExpectedWord::OneOf(choices) = expected_after(text) else {
                 panic!("{text} has no list of choices");
             };
             let values = choices.iter().filter_map(|one| one.split('\t').next());

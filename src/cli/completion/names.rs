@@ -1,6 +1,6 @@
 //! Webhooks' names, from the cluster that the line selects.
 //!
-//! A child process fetches them in a session of its own. A credential plugin then has no terminal
+//! A child process fetches them after `setsid`. A credential plugin then has no terminal
 //! to prompt on or write to, and ends with the child when the time is up.
 
 use std::collections::BTreeSet;
@@ -14,22 +14,23 @@ use clap::FromArgMatches;
 use clap::error::ErrorKind;
 use rustix::process::{Signal, kill_current_process_group, setsid};
 
-use super::{Line, PROGRAM, whole_command};
+use super::{PROGRAM, TypedLine, whole_command};
 use crate::cli::flags::ClusterFlags;
 use crate::cluster::kinds;
 use crate::util::text::lossy;
 use crate::webhooks::Registration;
 
 /// The child's only argument.
-pub const ENTRY: &str = "__complete-webhooks";
-/// The shell is frozen meanwhile. A cloud's credential plugin takes a second or two of this.
+pub const CHILD_ARGUMENT: &str = "__complete-webhooks";
+/// The limit on the child, during which the shell is frozen. A cloud's credential plugin takes a
+/// second or two of this.
 const TIMEOUT: Duration = Duration::from_secs(3);
 
-/// A name a line.
-pub fn ask_cluster(line: &Line) -> Result<String> {
+/// The names that fit the word at the cursor, one a line.
+pub fn ask_cluster(line: &TypedLine) -> Result<String> {
     let mut child = Command::new(std::env::current_exe()?)
         .arg0(PROGRAM)
-        .arg(ENTRY)
+        .arg(CHILD_ARGUMENT)
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::null())
@@ -48,8 +49,9 @@ pub fn fetch(request: &str) -> Result<String> {
         std::thread::sleep(TIMEOUT);
         kill_current_process_group(Signal::KILL)
     });
-    let line: Line = serde_json::from_str(request)?;
-    let (flags, typed) = (cluster_flags(&line)?, line.flag_and_value().1);
+    let line: TypedLine = serde_json::from_str(request)?;
+    let flags = cluster_flags(&line)?;
+    let (_, typed) = line.flag_and_value();
     let _ = crate::tls::provider().as_ref().clone().install_default();
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
@@ -69,11 +71,11 @@ pub fn fetch(request: &str) -> Result<String> {
     Ok(names.iter().map(|name| format!("{name}\n")).collect())
 }
 
-fn cluster_flags(line: &Line) -> Result<ClusterFlags> {
+/// kubectl's flags on the line, also those after the cursor.
+fn cluster_flags(line: &TypedLine) -> Result<ClusterFlags> {
     let stand_in = format!("{}name", line.flag_and_value().0);
     let after = line.after.iter().map(String::as_str);
-    let words = line.up_to(&stand_in).chain(after).map(Into::into);
-    let words = ClusterFlags::repeated_after_name(&whole_command(), words.collect());
+    let words: Vec<_> = line.up_to(&stand_in).chain(after).collect();
     // Parsing stops at a wrong word, and a `--context` after it would be missed.
     if let Err(error) = whole_command().try_get_matches_from(&words)
         && error.kind() != ErrorKind::MissingRequiredArgument
@@ -106,7 +108,8 @@ fn names_for(typed: &str, webhooks: &[Registration]) -> BTreeSet<String> {
     lists.find(|names| !names.is_empty()).unwrap_or_default()
 }
 
-/// Every name that an apiserver accepts is. Bash puts a choice on the line without quotes.
+/// Whether a name needs no quotes, which bash does not add to a choice. That holds for every name
+/// that an apiserver accepts.
 fn is_plain(name: &str) -> bool {
     name.starts_with(|c: char| c.is_ascii_alphanumeric())
         && name
@@ -145,7 +148,7 @@ mod tests {
             ("mut", "mutating/labels/a.io"),
             ("z", ""),
         ] {
-            let names = Vec::from_iter(names_for(typed, &webhooks));
+            let names = names_for(typed, &webhooks).into_iter().collect::<Vec<_>>();
             assert_eq!(names.join(" "), offered, "{typed}");
         }
     }

@@ -19,12 +19,12 @@ use crate::support::{BINARY, assert_contains, wait_until};
 const CONTEXT: &str = "arn:aws:eks/me@live";
 
 /// A home with the binary under each of its names, and a kubeconfig whose current context is down.
-struct Home {
+struct ShellHome {
     folder: TempDir,
     _apiserver: Apiserver,
 }
 
-impl Home {
+impl ShellHome {
     fn new() -> Self {
         let (apiserver, folder) = (Apiserver::start(&[]), TempDir::new().unwrap());
         let webhooks = vec![webhook("policy", by_url(1, "/", &CA.chain))];
@@ -46,7 +46,12 @@ impl Home {
         let down = format!("https://127.0.0.1:{}", refusing_port().1);
         let asks =
             "echo Password: >&2; echo Password: >/dev/tty; echo $$ >~/plugin; exec sleep 600";
-        let exec = json!({"apiVersion": "client.authentication.k8s.io/v1", "command": "sh", "args": ["-c", asks], "interactiveMode": "IfAvailable"});
+        let exec = json!({
+            "apiVersion": "client.authentication.k8s.io/v1",
+            "command": "sh",
+            "args": ["-c", asks],
+            "interactiveMode": "IfAvailable",
+        });
         config["clusters"] =
             json!([config["clusters"][0], {"name": "down", "cluster": {"server": down}}]);
         config["users"] = json!([config["users"][0], {"name": "asks", "user": {"exec": exec}}]);
@@ -82,7 +87,7 @@ impl Home {
 }
 
 /// Types each line, and compares the words that the shell would then have run.
-fn type_into(home: &Home, shell: &[&str], setup: &str, cases: &[(String, String)]) {
+fn type_into(home: &ShellHome, shell: &[&str], setup: &str, cases: &[(String, String)]) {
     let (mut keyboard, terminal) = terminal();
     let side = || File::try_clone(&terminal).unwrap();
     let mut child = home
@@ -122,7 +127,7 @@ fn type_into(home: &Home, shell: &[&str], setup: &str, cases: &[(String, String)
 #[test]
 #[ignore = "needs bash-completion, zsh, fish and kube-apiserver: run scripts/test"]
 fn tab_completes_in_bash_zsh_and_fish() {
-    let home = Home::new();
+    let home = ShellHome::new();
     let name = "|policy.example.com";
     let lines = [
         ("att\t", "|attach"),
@@ -192,7 +197,7 @@ fn tab_completes_in_bash_zsh_and_fish() {
 #[test]
 #[ignore = "needs kubectl: run scripts/test"]
 fn kubectl_gets_names_only_from_the_cluster_that_the_line_selects() {
-    let home = Home::new();
+    let home = ShellHome::new();
     let complete = |line: &str| {
         let mut kubectl = home.command("kubectl");
         kubectl.env("KUBECONFIG", home.file("live"));
@@ -208,6 +213,7 @@ fn kubectl_gets_names_only_from_the_cluster_that_the_line_selects() {
     assert_contains(complete("attach --dry"), &["--dry-run\tPrint the plan"]);
     for line in [
         "attach --context absent ",
+        "attach --user absent ",
         "attach --kubeconfig config ",
         "attach --as nobody ",
         "attach --ttl wrong --kubeconfig config ",

@@ -27,7 +27,8 @@ fn no_usage_error_or_help_shows_a_token() {
         "status --token hunter2 --token -hunter2 -o absent",
         "status --context --token=hunter2",
         "status --tokn=hunter2",
-        "explain --token=hunter2",
+        "explain --token=hunter2 --absent",
+        "explain --token=hunter2 --help",
         "proxy --help",
     ] {
         let mut command = webhook_tap();
@@ -64,8 +65,11 @@ fn flags_hold_before_and_after_the_name_and_reach_the_janitor() {
                 ),
                 ("--as ann --as-group a status", "permission denied"),
                 ("--user absent tail --service a", "check --user"),
-                ("tail --service a --kube-user absent", "check --user"),
-                ("tail --service a --user absent", "default/a"),
+                ("tail --service a --user absent", "check --user"),
+                ("attach a --user absent", "check --user"),
+                ("--user absent tail --service a --user admin", "default/a"),
+                ("tail --service a --request-user absent", "default/a"),
+                ("tail --service a --kube-user admin", "unexpected argument"),
                 ("-n shop inject --service a --image b", "shop/a"),
                 ("-nshop inject --service a --image b -n bank", "bank/a"),
             ] {
