@@ -28,7 +28,7 @@ pub use backend::ServiceBackend;
 pub use client_config::ClientConfig;
 pub use id::WebhookId;
 pub use matching::{ObjectWrite, RequestAttributes};
-pub use own_objects::{COPY_LABEL, OwnObject, OwnWebhook};
+pub use own_objects::{AKS_ENFORCER_OFF, COPY_LABEL, OwnObject, OwnWebhook};
 pub use port_forward::PortForward;
 pub use registration::{Registration, ServiceReference, TRACE_DOMAIN, WebhookConfiguration};
 pub use resources_and_namespaces::ResourcesAndNamespaces;
@@ -36,6 +36,5 @@ pub use selector::WebhookSelector;
 
 // TRANSITIONAL: see transitional.rs for the names to use.
 pub use transitional::{
-    AKS_ENFORCER_OFF, Activity, Attributes, Backend, Catalog, Configuration, Counters, Selector,
-    Window, Write,
+    Activity, Attributes, Backend, Catalog, Configuration, Counters, Selector, Window, Write,
 };

@@ -11,7 +11,7 @@ use crate::cluster::kinds::Kind;
 /// configuration out, so that commands go by the original.
 pub const COPY_LABEL: &str = "webhook-tap/copy";
 /// The annotation without which AKS's admissions enforcer rewrites a configuration's selectors.
-pub(super) const AKS_ENFORCER_OFF: &str = "admissions.enforcer/disabled";
+pub const AKS_ENFORCER_OFF: &str = "admissions.enforcer/disabled";
 
 /// A builder of an admission object of ours: a webhook configuration, a policy or a binding.
 pub struct OwnObject(Value);

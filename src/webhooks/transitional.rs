@@ -14,9 +14,6 @@ use crate::cluster::{ApiError, Cluster};
 use crate::record::{Failure, Version};
 use crate::tls::ServedChain;
 
-/// Use `OwnObject`.
-pub const AKS_ENFORCER_OFF: &str = super::own_objects::AKS_ENFORCER_OFF;
-
 pub enum Seen {
     Served(ServedChain),
     BeyondUs(Failure, Option<ServedChain>),
