@@ -1,6 +1,6 @@
 //! Where a message that a webhook wrote ends. It is free text, so only the layout can tell.
 
-use super::paste::Paste;
+use super::pasted_text::Paste;
 use super::pattern;
 
 /// No terminal wraps later than this.

@@ -2,9 +2,9 @@
 
 use std::sync::LazyLock;
 
-use super::paste::Paste;
+use super::pasted_text::Paste;
 use super::pattern;
-use super::rule::{Reading, Rules, reading};
+use super::explanation::{Reading, Rules, reading};
 use super::scan::Statement;
 use crate::record::Cause::*;
 use crate::record::finding_code::Fault::*;

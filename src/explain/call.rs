@@ -1,9 +1,9 @@
 //! The reason for a failed call. It is read from its start, one layer at a time, because the same words
 //! further on may be the webhook's own.
 
-use super::paste::Paste;
-use super::rule::{Reading, reading, stump};
-use super::{answer, certificate, pattern, transport};
+use super::pasted_text::Paste;
+use super::explanation::{Reading, reading, stump};
+use super::{response, certificate, pattern, transport};
 use crate::record::Cause;
 use crate::record::finding_code::Fault;
 
@@ -48,14 +48,14 @@ pub fn reason(paste: &Paste, mut at: usize, relayed: Reading) -> Reason {
     } else {
         // Without a URL, the words of a network error are the webhook's, unless somebody shortened the text.
         from_proxy(text)
-            .or_else(|| answer::RULES.read(text))
+            .or_else(|| response::RULES.read(text))
             .or_else(|| is_shortened.then(transport)?)
             .or_else(|| {
                 (!is_layered)
                     .then(transport)?
                     .filter(|reading| !is_status_phrase(reading))
             })
-            .or_else(|| answer::RULES.complete(text))
+            .or_else(|| response::RULES.complete(text))
     };
     let is_cut = [
         "failedtocallwebhook:",

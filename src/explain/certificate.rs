@@ -1,7 +1,7 @@
 //! What an error tells of a certificate: above all, whose it is.
 
-use super::paste::Paste;
-use super::rule::{Reading, reading};
+use super::pasted_text::Paste;
+use super::explanation::{Reading, reading};
 use super::scan::Statement;
 use super::{pattern, transport};
 use crate::record::Cause::*;

@@ -1,8 +1,8 @@
 //! Errors from writing a webhook's own configuration, or a CRD's conversion settings.
 
-use super::paste::Paste;
+use super::pasted_text::Paste;
 use super::pattern;
-use super::rule::{Reading, reading};
+use super::explanation::{Reading, reading};
 use super::scan::Statement;
 use crate::record::finding_code::Fault::*;
 

@@ -1,6 +1,6 @@
 //! Reading a pasted error: which webhook, and what may have caused it. No I/O happens here.
 
-mod answer;
+mod response;
 mod boundary;
 mod built_in;
 mod call;
@@ -11,13 +11,13 @@ mod conversion;
 mod markup;
 mod meaning;
 mod notes;
-mod paste;
-mod pieces;
+mod pasted_text;
+mod chunks;
 mod refusal;
-mod rule;
+mod explanation;
 mod scan;
 mod transport;
-mod verdict;
+mod denial;
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -94,8 +94,8 @@ pub const MOST_DIAGNOSES: usize = 10_000;
 /// The webhook errors in `text`, in the order in which they first appear.
 pub fn diagnose(text: &str) -> Vec<Diagnosis> {
     let mut tally = Tally::default();
-    for piece in pieces::of(text) {
-        let paste = paste::Paste::new(piece);
+    for piece in chunks::of(text) {
+        let paste = pasted_text::Paste::new(piece);
         for found in scan::errors(&paste) {
             tally.add(&found, &paste);
             if tally.diagnoses.len() == MOST_DIAGNOSES {
@@ -118,7 +118,7 @@ struct Tally {
 }
 
 impl Tally {
-    fn add(&mut self, found: &scan::Found, paste: &paste::Paste) {
+    fn add(&mut self, found: &scan::Found, paste: &pasted_text::Paste) {
         let Self {
             diagnoses,
             seen,

@@ -1,7 +1,7 @@
 //! Texts that people take for a webhook's fault, though they prove none.
 
-use super::paste::Paste;
-use super::{pattern, pieces};
+use super::pasted_text::Paste;
+use super::{pattern, chunks};
 
 /// What can be said of a text in which no error was found.
 pub fn notes(text: &str) -> Vec<&'static str> {
@@ -28,7 +28,7 @@ pub fn notes(text: &str) -> Vec<&'static str> {
         ),
     ];
     let mut notes = Vec::new();
-    for paste in pieces::of(text).map(Paste::new) {
+    for paste in chunks::of(text).map(Paste::new) {
         for (wording, note) in known {
             if !notes.contains(&note) && wording.is_match(&paste.key) {
                 notes.push(note);

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::boundary::Boundaries;
-use super::paste::{Paste, is_quote};
-use super::rule::{Reading, reading};
+use super::pasted_text::{Paste, is_quote};
+use super::explanation::{Reading, reading};
 use super::{built_in, call, certificate, configuration, conversion, pattern};
 use crate::record::Cause::*;
 use crate::record::finding_code::Fault::*;

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use super::rule::{Rules, reading};
+use super::explanation::{Rules, reading};
 use crate::record::Cause::*;
 use crate::record::finding_code::Fault::*;
 

@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::result::{NotChecked, Step};
-use super::subject::Subject;
+use super::request::Subject;
 use crate::cluster::{ApiError, Cluster, Resource, kinds};
 use crate::session::undo_record::Kind as UndoKind;
 use crate::util::json::Fields;

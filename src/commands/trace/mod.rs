@@ -2,23 +2,23 @@
 
 mod chain;
 mod differences;
-mod field;
-mod follow;
+mod field_history;
+mod pass;
 pub mod html;
-mod plain;
+mod baseline;
 mod plan;
 mod policies;
 mod result;
-mod rig;
-mod secrets;
+mod temporary_webhooks;
+mod redaction;
 mod session;
-mod sight;
+mod observe;
 pub mod spans;
-mod subject;
+mod request;
 pub mod text;
-mod verdict;
-mod walk;
-mod witness;
+mod webhook_step;
+mod stepper;
+mod cel;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
@@ -27,17 +27,17 @@ use tokio_util::sync::CancellationToken;
 use crate::cluster::{Cluster, MANAGER};
 use crate::record::Effect;
 use crate::util::text::some_of;
-use follow::{Follower, Pass};
-use plain::Plain;
+use pass::{Follower, Pass};
+use baseline::Plain;
 pub use plan::{Plan, Target};
 use result::lay_out;
 pub use result::{FieldHistory, NotChecked, Outcome, Step, StepType, Trace, Traced};
-use secrets::Secrets;
+use redaction::Secrets;
 use session::Session;
-use sight::{Sender, Stop};
-use subject::Subject;
+use observe::{Sender, Stop};
+use request::Subject;
 #[cfg(any(test, fuzzing))]
-pub use witness::{mark_of, read_object, restore, told};
+pub use cel::{mark_of, read_object, restore, told};
 
 pub struct Options {
     pub field: Option<String>,
@@ -239,7 +239,7 @@ impl Tracer<'_> {
                 admitted => differences::by_the_apiserver(&subject.object, admitted),
             },
             adds_up,
-            field: field.map(|pointer| field::history(pointer, &subject.object, &steps)),
+            field: field.map(|pointer| field_history::history(pointer, &subject.object, &steps)),
             steps,
         }
     }

@@ -5,9 +5,9 @@ use serde_json::Value;
 
 use super::chain::Chain;
 use super::result::NotChecked;
-use super::rig::Rig;
-use super::secrets::echoing_annotations;
-use super::subject::{Subject, pods};
+use super::temporary_webhooks::Rig;
+use super::redaction::echoing_annotations;
+use super::request::{Subject, pods};
 use crate::cluster::kinds;
 use crate::cluster::kinds::Kind;
 use crate::cluster::permissions;

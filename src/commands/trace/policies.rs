@@ -8,9 +8,9 @@ use serde_json::Value;
 
 use super::chain::{BoundPolicy, Chain, for_other_kinds};
 use super::result::{Step, StepType};
-use super::rig::{EVALUATED, Part};
-use super::sight::Sender;
-use super::subject::{Answer, Subject};
+use super::temporary_webhooks::{EVALUATED, Part};
+use super::observe::Sender;
+use super::request::{Answer, Subject};
 use crate::cluster::Resource;
 use crate::record::finding_code::Fault;
 use crate::record::{Effect, FailurePolicy};

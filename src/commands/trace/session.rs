@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
 use super::plan::Plan;
-use super::rig::Rig;
+use super::temporary_webhooks::Rig;
 use crate::cluster::kinds::Kind;
 use crate::cluster::{ApiError, Cluster};
 use crate::session::guard::Guard;

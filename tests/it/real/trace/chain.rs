@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use serde_json::{Value, json};
 
-use super::scene::{Scene, add, allowed, config_map, denied, entry, has_policies, pod, with};
+use super::cluster::{Scene, add, allowed, config_map, denied, entry, has_policies, pod, with};
 use crate::real::backends::Backend;
 use crate::support::terminal::assert_fits;
 use crate::support::webhook::refusing_port;

@@ -3,7 +3,7 @@
 use opentelemetry_proto::tonic::trace::v1::Span;
 use serde_json::{Value, json};
 
-use super::scene::{Run, Scene, add, allowed, denied, entry, pod, with};
+use super::cluster::{Run, Scene, add, allowed, denied, entry, pod, with};
 use crate::real::browser::{Browser, MARKUP};
 use crate::real::traces::Rotel;
 use crate::support::assert_contains;

@@ -3,5 +3,8 @@
 mod chain;
 mod exports;
 mod safety;
-pub mod scene;
+pub mod cluster;
 mod workloads;
+
+// TRANSITIONAL: use cluster
+pub use cluster as scene;

@@ -4,7 +4,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use super::scene::{Scene, add, allowed, config_map, denied, has_policies, pod, with};
+use super::cluster::{Scene, add, allowed, config_map, denied, has_policies, pod, with};
 use crate::support::apiserver::CONFIGMAPS;
 use crate::support::process::{Process, run};
 use crate::support::{assert_contains, wait_until};

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::scene::{Scene, add, allowed, config_map, denied, pod, with};
+use super::cluster::{Scene, add, allowed, config_map, denied, pod, with};
 use crate::support::assert_contains;
 use crate::support::process::run;
 

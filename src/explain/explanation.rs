@@ -94,9 +94,9 @@ impl Reading {
 
 macro_rules! reading {
     ([$($cause:expr),*], $next:ident $(($command:expr))?, $established:expr) => {
-        $crate::explain::rule::Reading::new(
+        $crate::explain::explanation::Reading::new(
             vec![$($cause.into()),*],
-            $crate::explain::rule::Next::$next $(($command))?,
+            $crate::explain::explanation::Next::$next $(($command))?,
             $established,
         )
     };

@@ -8,7 +8,7 @@ use regex::Regex;
 use serde_json::Value;
 
 use super::result::{Step, StepType, Traced};
-use super::witness::{COPY, ENV_NAMES, is_mark, mark_of};
+use super::cel::{COPY, ENV_NAMES, is_mark, mark_of};
 use crate::capture::Echoes;
 use crate::record::Gate;
 use crate::record::gate::{Reason, WITHHELD};

@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use super::rig::{LABEL, Part, Rig};
-use super::subject::{Answer, Subject};
-use super::witness::{read_object, told};
+use super::temporary_webhooks::{LABEL, Part, Rig};
+use super::request::{Answer, Subject};
+use super::cel::{read_object, told};
 use crate::cluster::Cluster;
 use crate::webhooks::dry_run::without_bookkeeping;
 

@@ -1,7 +1,7 @@
 //! What follows `admission webhook "NAME"`: mostly a denial, meant or not.
 
 use super::pattern;
-use super::rule::reading;
+use super::explanation::reading;
 use super::scan::{Found, Scan};
 use crate::admission::reads_like_internal_error;
 use crate::record::Cause::*;

@@ -10,7 +10,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use serde_json::{Value, json};
 
 use super::chain::{BoundPolicy, Chain};
-use super::witness::{object_without_secrets, telling};
+use super::cel::{object_without_secrets, telling};
 use crate::admission::names_credentials;
 use crate::cluster::kinds;
 use crate::cluster::kinds::Kind;

@@ -1,8 +1,8 @@
 //! From the apiserver's words about one webhook to its step.
 
 use super::result::Step;
-use super::rig::Part;
-use super::witness::told;
+use super::temporary_webhooks::Part;
+use super::cel::told;
 use crate::cluster::suggest;
 use crate::explain::{diagnose, is_timeout};
 use crate::record::finding_code::{Code, Fault};

@@ -7,13 +7,13 @@ use serde_json::Value;
 
 use super::chain::Chain;
 use super::differences::{by_the_apiserver, is_set_after_mutation, without};
-use super::plain::{Plain, Refuser};
+use super::baseline::{Plain, Refuser};
 use super::policies;
 use super::result::{NotChecked, Outcome, Step, StepType, lay_out};
-use super::rig::{LABEL, Part};
-use super::sight::{Sender, Stop, witnessed};
-use super::walk::Walk;
-use super::witness::restore;
+use super::temporary_webhooks::{LABEL, Part};
+use super::observe::{Sender, Stop, witnessed};
+use super::stepper::Walk;
+use super::cel::restore;
 use crate::cluster::MANAGER;
 use crate::util::json::Fields;
 use crate::util::json_diff::{Change, changes};
