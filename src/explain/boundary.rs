@@ -1,12 +1,13 @@
 //! Where a message that a webhook wrote ends. It is free text, so only the layout can tell.
 
-use super::pasted_text::Paste;
+use super::pasted_text::PastedText;
 use super::pattern;
 
-/// No terminal wraps later than this.
-const WIDEST: usize = 240;
+/// The most columns at which a terminal is taken to have wrapped a line.
+const WIDEST_TERMINAL: usize = 240;
 
-pub struct Boundaries {
+/// The positions in a pasted text at which one message ends and another begins.
+pub struct MessageBoundaries {
     /// Where another error or log entry starts.
     entries: Vec<usize>,
     /// Those, and the lines that do not continue the one before.
@@ -22,14 +23,14 @@ pub fn starts_entry(line: &str) -> bool {
     entry.is_match(line)
 }
 
-impl Boundaries {
-    pub fn new(paste: &Paste, starts_error: &regex::Regex) -> Self {
+impl MessageBoundaries {
+    pub fn new(paste: &PastedText, starts_error: &regex::Regex) -> Self {
         // How Helm, Argo CD and Go's aggregate errors join several.
-        let joint = pattern!(
+        let separator = pattern!(
             r"&&(?:cannot|failed|admission|internal|conversion)|[,;](?:errorwhen|internalerroroccurred|admissionwebhook|failedtocreate|cannotpatch)|originalupgradeerror"
         );
-        let mut entries: Vec<usize> = joint
-            .find_iter(&paste.key)
+        let mut entries: Vec<usize> = separator
+            .find_iter(&paste.normalized)
             .map(|found| found.start())
             .collect();
         let mut lines = Vec::new();
@@ -44,15 +45,17 @@ impl Boundaries {
             let (start, end) = (paste.position(origin), paste.position(origin + line.len()));
             origin += line.len() + 1;
             let word = line.split(' ').next().unwrap_or_default();
-            let is_wrapped = width <= WIDEST && previous.chars().count() + 1 + word.len() > width;
-            let is_announced = previous.trim_end().ends_with(':');
+            let is_wrapped =
+                width <= WIDEST_TERMINAL && previous.chars().count() + 1 + word.len() > width;
+            let is_introduced = previous.trim_end().ends_with(':');
             let is_fresh =
-                !is_wrapped && !is_announced && !line.starts_with([' ', '\t']) && start < end;
+                !is_wrapped && !is_introduced && !line.starts_with([' ', '\t']) && start < end;
             let repeats_opening = line
                 .get(..12)
                 .is_some_and(|opening| previous.starts_with(opening));
-            if (!is_announced && starts_entry(line))
-                || ((is_fresh || repeats_opening) && starts_error.is_match(&paste.key[start..end]))
+            if (!is_introduced && starts_entry(line))
+                || ((is_fresh || repeats_opening)
+                    && starts_error.is_match(&paste.normalized[start..end]))
             {
                 entries.push(start);
             } else if is_fresh {
@@ -66,10 +69,11 @@ impl Boundaries {
         Self {
             entries,
             lines,
-            end: paste.key.len(),
+            end: paste.normalized.len(),
         }
     }
 
+    /// Where the error or log entry that holds this position starts.
     pub fn entry_start(&self, at: usize) -> usize {
         self.entries[..self.entries.partition_point(|start| *start <= at)]
             .last()
@@ -77,10 +81,12 @@ impl Boundaries {
             .unwrap_or(0)
     }
 
+    /// Where the error or log entry that holds this position ends.
     pub fn entry_end(&self, at: usize) -> usize {
         self.after(&self.entries, at)
     }
 
+    /// Where the line that holds this position ends, with the lines that it was wrapped onto.
     pub fn line_end(&self, at: usize) -> usize {
         self.after(&self.lines, at)
     }

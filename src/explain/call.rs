@@ -1,61 +1,66 @@
 //! The reason for a failed call. It is read from its start, one layer at a time, because the same words
 //! further on may be the webhook's own.
 
-use super::pasted_text::Paste;
-use super::explanation::{Reading, reading, stump};
-use super::{response, certificate, pattern, transport};
+use super::explanation::{Explanation, before_truncation, explanation};
+use super::pasted_text::PastedText;
+use super::{certificate, pattern, response, transport};
 use crate::record::Cause;
 use crate::record::finding_code::Fault;
 
-/// Longer than any wording, with its addresses.
-const REACH: usize = 400;
+/// How far ahead a reason is read. It is longer than any phrase with its addresses.
+const LONGEST_REASON: usize = 400;
 
-pub struct Reason {
-    pub reading: Reading,
+/// The reason that an error gives for a failed call, and where it starts.
+pub struct CallFailureReason {
+    pub explanation: Explanation,
     pub start: usize,
     /// Whether the webhook wrote what follows `start`.
     pub is_quotation: bool,
 }
 
-/// `relayed` is the reading of a message that is the webhook's and not the apiserver's.
-pub fn reason(paste: &Paste, mut at: usize, relayed: Reading) -> Reason {
+/// Reads the reason at a position. `relayed` explains a message that is the webhook's and not the
+/// apiserver's.
+pub fn reason(paste: &PastedText, mut at: usize, relayed: Explanation) -> CallFailureReason {
     let mut skip = |layer: &regex::Regex| {
-        layer
-            .find(paste.ahead(at, REACH))
-            .map(|found| at += found.end())
-            .is_some()
+        let found = layer.find(paste.ahead(at, LONGEST_REASON));
+        at += found.map_or(0, |found| found.end());
+        found.is_some()
     };
     let is_layered = skip(pattern!(
         r"^(?:failedtocallwebhook|receivedinvalidwebhookresponse|couldnotgetrestclient):"
     ));
     let is_shortened = skip(pattern!(r"^\[?\.\.\.\]?:?"));
-    let url = url_length(paste.ahead(at, REACH));
+    let url = url_length(paste.ahead(at, LONGEST_REASON));
     let has_url = url.is_some();
     at += url.unwrap_or(0);
-    at += wrappers_length(paste.ahead(at, REACH));
-    let text = paste.ahead(at, REACH);
+    at += wrappers_length(paste.ahead(at, LONGEST_REASON));
+    let text = paste.ahead(at, LONGEST_REASON);
     let transport = || {
-        transport::RULES
-            .read(text)
-            .or_else(|| transport::RULES.complete(text))
+        let phrases = &transport::PHRASES;
+        phrases.read(text).or_else(|| phrases.read_truncated(text))
     };
-    let is_status_phrase = |reading: &Reading| {
-        reading.causes.first() == Some(&Fault::ApiserverProxy.into())
+    let is_status_phrase = |explanation: &Explanation| {
+        explanation.causes.first() == Some(&Fault::ApiserverProxy.into())
             && !text.starts_with("proxyconnect")
+    };
+    // Without a URL, a network error is in the webhook's words, unless the text was shortened or
+    // comes from an apiserver that did not yet name the layers.
+    let transport_without_url = || {
+        if is_shortened {
+            transport()
+        } else if is_layered {
+            None
+        } else {
+            transport().filter(|explanation| !is_status_phrase(explanation))
+        }
     };
     let known = if has_url {
         transport()
     } else {
-        // Without a URL, the words of a network error are the webhook's, unless somebody shortened the text.
         from_proxy(text)
-            .or_else(|| response::RULES.read(text))
-            .or_else(|| is_shortened.then(transport)?)
-            .or_else(|| {
-                (!is_layered)
-                    .then(transport)?
-                    .filter(|reading| !is_status_phrase(reading))
-            })
-            .or_else(|| response::RULES.complete(text))
+            .or_else(|| response::PHRASES.read(text))
+            .or_else(transport_without_url)
+            .or_else(|| response::PHRASES.read_truncated(text))
     };
     let is_cut = [
         "failedtocallwebhook:",
@@ -63,24 +68,24 @@ pub fn reason(paste: &Paste, mut at: usize, relayed: Reading) -> Reason {
         "receivedinvalidwebhookresponse:",
     ]
     .iter()
-    .any(|layer| layer.starts_with(stump(text)));
+    .any(|layer| layer.starts_with(before_truncation(text)));
     let is_unknown =
         has_url || is_shortened || is_cut || pattern!(r"^post[^a-z]*https?:").is_match(text);
     let is_quotation = match known {
         Some(_) => text.starts_with("anerrorontheserver") || text.starts_with("webhook-tap:"),
         None => !is_unknown,
     };
-    let reading = match known {
-        Some(reading) => certificate::particular(paste, at).unwrap_or(reading),
-        None if is_unknown => reading!(
+    let explanation = match known {
+        Some(explanation) => certificate::explain_name_mismatch(paste, at).unwrap_or(explanation),
+        None if is_unknown => explanation!(
             [],
             Probe,
             "The call failed. The reason is cut off, or is not a known one."
         ),
         None => relayed,
     };
-    Reason {
-        reading,
+    CallFailureReason {
+        explanation,
         start: at,
         is_quotation,
     }
@@ -101,7 +106,7 @@ fn url_length(text: &str) -> Option<usize> {
         .map(|(colon, _)| "post:".len() + colon);
     ends.take(3).find(|end| {
         let reason = &text[*end..];
-        transport::RULES
+        transport::PHRASES
             .read(&reason[wrappers_length(reason)..])
             .is_some()
     })
@@ -115,12 +120,12 @@ fn wrappers_length(text: &str) -> usize {
     wrappers.find(text).map_or(0, |words| words.end())
 }
 
-/// The proxy's own 502, which states the cause.
-pub fn from_proxy(text: &str) -> Option<Reading> {
+/// Explains the proxy's own 502, which states the cause.
+pub fn from_proxy(text: &str) -> Option<Explanation> {
     let cause: Cause = pattern!(r"^webhook-tap:([a-z_]+):").captures(text)?[1]
         .parse()
         .ok()?;
-    Some(reading!(
+    Some(explanation!(
         [cause],
         Tail,
         "The call reached the webhook-tap proxy, which saw this cause itself."

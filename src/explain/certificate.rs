@@ -1,21 +1,23 @@
 //! What an error tells of a certificate: above all, whose it is.
 
-use super::pasted_text::Paste;
-use super::explanation::{Reading, reading};
-use super::scan::Statement;
+use super::explanation::{Explanation, explanation};
+use super::pasted_text::PastedText;
+use super::scan::ParsedError;
 use super::{pattern, transport};
 use crate::record::Cause::*;
 use crate::record::finding_code::Fault::*;
 use crate::util::text::capped;
 
-pub const OPENING: &str = "tlshandshakeerrorfrom|x509:certificateis(?:not)?validfor";
+/// How the errors that this module reads start, as a pattern for normalized text.
+pub const ERROR_START: &str = "tlshandshakeerrorfrom|x509:certificateis(?:not)?validfor";
 
 /// Words in a name that do not tell one server from another.
-const COMMON_WORDS: &str = "webhook webhooks service svc server admission controller manager operator system \
-                            cluster local localhost localdomain default com org net io";
+const COMMON_WORDS: &str = "webhook webhooks service svc server admission controller manager \
+                            operator system cluster local localhost localdomain default com org \
+                            net io";
 
-/// The reading of a reason at `at` that lists a certificate's names.
-pub fn particular(paste: &Paste, at: usize) -> Option<Reading> {
+/// Explains a reason at `at` that lists a certificate's names.
+pub fn explain_name_mismatch(paste: &PastedText, at: usize) -> Option<Explanation> {
     const WORDS: &str = "x509:certificateisvalidfor";
     let text = paste.ahead(at, 3000).strip_prefix(WORDS)?;
     let list = pattern!(r"^[a-z0-9.,*_-]+").find(text)?.as_str();
@@ -26,14 +28,15 @@ pub fn particular(paste: &Paste, at: usize) -> Option<Reading> {
         (&list[..end], &list[end + word.len()..])
     });
     let wanted = pattern!(r"^[a-z0-9-]+\.[a-z0-9-]+\.svc").find(rest);
-    Some(whose(
+    Some(explain_served_names(
         &names.split(',').collect::<Vec<_>>(),
         wanted.map(|name| name.as_str()),
     ))
 }
 
-/// `wanted` is the name that was dialled, if that is a Service's.
-fn whose(names: &[&str], wanted: Option<&str>) -> Reading {
+/// Explains whose certificate has these names. `wanted` is the name that was dialled, if that is a
+/// Service's.
+fn explain_served_names(names: &[&str], wanted: Option<&str>) -> Explanation {
     let shown = capped(&names.join(", "), 200);
     let any = |kind: &regex::Regex| names.iter().any(|name| kind.is_match(name));
     let first_label = |name: &str| name.split('.').next().map(String::from);
@@ -47,78 +50,117 @@ fn whose(names: &[&str], wanted: Option<&str>) -> Reading {
     ));
     let other_server = if any(pattern!(r"^kubernetes\.default(?:\.|$)")) {
         Some("the apiserver")
+    } else if any(pattern!(r"^ingress\.local$|\.traefik\.default$")) {
+        Some("an ingress controller")
     } else {
-        any(pattern!(r"^ingress\.local$|\.traefik\.default$")).then_some("an ingress controller")
+        None
     };
     let dialled = wanted.unwrap_or("the name that the apiserver dialled");
     let reissue = format!(
-        "Issue the certificate for {dialled}, or make `clientConfig` name the Service that it is for."
+        "Issue the certificate for {dialled}, or make `clientConfig` name the Service that it is \
+         for."
     );
     let mismatch = format!("The certificate that was served is for {shown}, and lacks {dialled}.");
     if has_the_service {
-        reading!([CertNameMismatch], Check, mismatch).fix(reissue)
+        explanation!([CertNameMismatch], Check, mismatch).fix(reissue)
     } else if is_node && wanted.is_some() {
-        reading!([WrongServer, CertNameMismatch], Check, format!("The certificate is for the node {shown}: its kubelet answered, not the webhook."))
-            .decided()
-            .fix("Move the webhook off port 10250, which the kubelet holds on the pod's own address on Fargate and with `hostNetwork`. If it has another port, see why the Service leads to a node. A new certificate will not help.")
+        explanation!(
+            [WrongServer, CertNameMismatch],
+            Check,
+            format!(
+                "The certificate is for the node {shown}: its kubelet answered, not the webhook."
+            )
+        )
+        .conclusive()
+        .fix(
+            "Move the webhook off port 10250, which the kubelet holds on the pod's own address \
+             on Fargate and with `hostNetwork`. If it has another port, see why the Service \
+             leads to a node. A new certificate will not help.",
+        )
     } else if let Some(server) = other_server {
-        reading!([WrongServer, CertNameMismatch], Check, format!("The certificate is for {shown}: {server} answered, not the webhook."))
-            .decided()
-            .fix("See where the webhook's address and port lead, and whether that server holds the same port on the node. A new certificate will not help.")
+        explanation!(
+            [WrongServer, CertNameMismatch],
+            Check,
+            format!("The certificate is for {shown}: {server} answered, not the webhook.")
+        )
+        .conclusive()
+        .fix(
+            "See where the webhook's address and port lead, and whether that server holds the \
+             same port on the node. A new certificate will not help.",
+        )
     } else if wanted.is_some_and(|wanted| is_unrelated(names, wanted)) {
-        reading!([WrongServer, CertNameMismatch, MixedEndpoints], Check, format!("{mismatch} The names have nothing in common, so it may be another server's."))
-            .fix("If that is a node, its kubelet answered: move the webhook off port 10250. If it is another program, mend the Service's selector and port. Reissue the certificate only if it is the webhook's own.")
+        explanation!(
+            [WrongServer, CertNameMismatch, MixedEndpoints],
+            Check,
+            format!("{mismatch} The names have nothing in common, so it may be another server's.")
+        )
+        .fix(
+            "If that is a node, its kubelet answered: move the webhook off port 10250. If it is \
+             another program, mend the Service's selector and port. Reissue the certificate only \
+             if it is the webhook's own.",
+        )
     } else {
-        reading!([CertNameMismatch, WrongServer, MixedEndpoints], Check, mismatch)
-            .fix(format!("{reissue} If it belongs to another program, mend the Service's selector and port instead."))
+        explanation!(
+            [CertNameMismatch, WrongServer, MixedEndpoints],
+            Check,
+            mismatch
+        )
+        .fix(format!(
+            "{reissue} If it belongs to another program, mend the Service's selector and port \
+             instead."
+        ))
     }
 }
 
+/// Whether the names share neither a namespace nor a distinctive word with the wanted one.
 fn is_unrelated(names: &[&str], wanted: &str) -> bool {
     let words = |name: &str| {
         name.split(['.', '-', '*'])
             .map(String::from)
             .collect::<Vec<_>>()
     };
-    let is_telling = |word: &String| {
+    let is_distinctive = |word: &String| {
         word.contains(char::is_alphabetic)
             && !COMMON_WORDS.split_whitespace().any(|common| common == word)
     };
-    let telling: Vec<_> = names
+    let distinctive: Vec<_> = names
         .iter()
         .flat_map(|name| words(name))
-        .filter(is_telling)
+        .filter(is_distinctive)
         .collect();
     let shares_namespace = names
         .iter()
         .any(|name| name.split('.').nth(1) == wanted.split('.').nth(1));
     !shares_namespace
-        && !telling.is_empty()
-        && !words(wanted).iter().any(|word| telling.contains(word))
+        && !distinctive.is_empty()
+        && !words(wanted).iter().any(|word| distinctive.contains(word))
 }
 
-/// People often paste only the end of an error. Other clients say the same, so it must be about a Service.
-pub fn without_its_call(paste: &Paste, start: usize) -> Option<Statement> {
+/// Reads the end of a certificate error, which people often paste alone. Other clients say the
+/// same, so it must be about a Service.
+pub fn without_its_call(paste: &PastedText, start: usize) -> Option<ParsedError> {
     let about_service =
         pattern!(r"^x509:[a-z0-9.,*_-]*?(?:,not|wantedtomatch)([a-z0-9-]+)\.[a-z0-9-]+\.svc");
     let text = paste.ahead(start, 1000);
     let words = about_service
         .captures(text)
         .filter(|words| &words[1] != "kubernetes")?;
-    let reading = particular(paste, start).or_else(|| transport::RULES.read(text))?;
-    Some(Statement::new(
-        reading.doubted(),
+    let explanation =
+        explain_name_mismatch(paste, start).or_else(|| transport::PHRASES.read(text))?;
+    Some(ParsedError::new(
+        explanation.inconclusive(),
         start..start + words[0].len(),
     ))
 }
 
-/// A line of the webhook's own log. Other handshake errors there come from probes and spare connections.
-pub fn refused_by_client(paste: &Paste, start: usize) -> Option<Statement> {
+/// Reads a TLS alert in the webhook's own log. Other handshake errors there come from probes and
+/// spare connections.
+pub fn refused_by_client(paste: &PastedText, start: usize) -> Option<ParsedError> {
     let alert = pattern!(
         r"^tlshandshakeerrorfrom[^ ]{1,60}?:remoteerror:tls:(?:badcertificate|unknowncertificateauthority)"
     );
     let words = alert.find(paste.ahead(start, 140))?;
-    let reading = reading!(
+    let explanation = explanation!(
         [
             CertUnknownAuthority,
             CertNameMismatch,
@@ -126,9 +168,10 @@ pub fn refused_by_client(paste: &Paste, start: usize) -> Option<Statement> {
             StaleCertificate
         ],
         Check,
-        "A client refused this server's certificate. If this is a webhook's log, that is most likely the apiserver, whose alert is the same for every reason."
+        "A client refused this server's certificate. If this is a webhook's log, that is most \
+         likely the apiserver, whose alert is the same for every reason."
     );
-    Some(Statement::new(reading, start..start + words.end()))
+    Some(ParsedError::new(explanation, start..start + words.end()))
 }
 
 #[cfg(test)]
@@ -147,9 +190,9 @@ mod tests {
             ("worker-1", "wrong_server", false),
             ("scaler.metrics.svc", "wrong_server", false),
         ] {
-            let reading = whose(&[name], Some("hook.shop.svc"));
+            let explanation = explain_served_names(&[name], Some("hook.shop.svc"));
             assert_eq!(
-                (reading.causes[0].as_str(), reading.conclusive),
+                (explanation.causes[0].as_str(), explanation.conclusive),
                 (cause, conclusive),
                 "{name}"
             );

@@ -2,18 +2,21 @@
 
 use super::boundary::starts_entry;
 
-const PIECE: usize = 4 << 20;
+/// The most bytes that are searched at once.
+const CHUNK_SIZE: usize = 4 << 20;
 /// How many lines back the start of an entry is looked for.
 const LONGEST_ENTRY: usize = 200;
 
+/// The text in chunks, each of which ends where a log entry does if it can.
 pub fn of(mut text: &str) -> impl Iterator<Item = &str> {
     std::iter::from_fn(move || {
-        let (piece, rest) = text.split_at(first_cut(text, PIECE));
+        let (chunk, rest) = text.split_at(first_cut(text, CHUNK_SIZE));
         text = rest;
-        (!piece.is_empty()).then_some(piece)
+        (!chunk.is_empty()).then_some(chunk)
     })
 }
 
+/// The length of the first chunk.
 fn first_cut(text: &str, most: usize) -> usize {
     if text.len() <= most {
         return text.len();

@@ -1,4 +1,4 @@
-//! Tables that lead from a wording to its causes.
+//! What an error's wording means, and tables that lead from the one to the other.
 
 use std::borrow::Cow;
 
@@ -8,12 +8,13 @@ use super::pattern;
 use crate::record::finding_code::Code;
 use crate::util::text::shell_word;
 
+/// The command that tells the possible causes of an error apart.
 #[derive(Clone)]
-pub enum Next {
+pub enum NextCommand {
     Check,
     Probe,
-    ProbeOften,
-    Match,
+    ProbeRepeatedly,
+    CheckFile,
     Attach,
     Tail,
     Trace,
@@ -21,16 +22,17 @@ pub enum Next {
     Run(String),
 }
 
-impl Next {
+impl NextCommand {
+    /// The command line, for this webhook if the error names one.
     pub fn command(&self, webhook: Option<&str>) -> String {
         match (self, webhook.map(shell_word)) {
-            (Self::Match, _) => "webhook-tap check -f FILE".into(),
+            (Self::CheckFile, _) => "webhook-tap check -f FILE".into(),
             (Self::Trace, _) => "webhook-tap trace -f FILE".into(),
             (Self::Run(command), _) => command.clone(),
             (_, None) => "webhook-tap check".into(),
             (Self::Check, Some(name)) => format!("webhook-tap check {name}"),
             (Self::Probe, Some(name)) => format!("webhook-tap check {name} --probe"),
-            (Self::ProbeOften, Some(name)) => {
+            (Self::ProbeRepeatedly, Some(name)) => {
                 format!("webhook-tap check {name} --probe --count 20")
             }
             (Self::Attach, Some(name)) => format!("webhook-tap attach {name}"),
@@ -39,20 +41,25 @@ impl Next {
     }
 }
 
-/// What one wording says.
+/// What one wording of an error establishes, and what may have caused it.
 #[derive(Clone)]
-pub struct Reading {
+pub struct Explanation {
     pub causes: Vec<Code>,
     /// Whether the words alone decide the first cause.
     pub conclusive: bool,
-    pub next: Next,
-    /// Repeats fold by this, so it holds nothing that differs from call to call.
+    pub next: NextCommand,
+    /// What the error shows for certain. Repeats are grouped by it, so it holds nothing that
+    /// differs from call to call.
     pub established: Cow<'static, str>,
     pub fix: Option<Cow<'static, str>>,
 }
 
-impl Reading {
-    pub fn new(causes: Vec<Code>, next: Next, established: impl Into<Cow<'static, str>>) -> Self {
+impl Explanation {
+    pub fn new(
+        causes: Vec<Code>,
+        next: NextCommand,
+        established: impl Into<Cow<'static, str>>,
+    ) -> Self {
         Self {
             conclusive: causes.len() == 1,
             causes,
@@ -62,7 +69,8 @@ impl Reading {
         }
     }
 
-    pub fn saying(self, established: impl Into<Cow<'static, str>>) -> Self {
+    /// Replaces the sentence that says what is established.
+    pub fn establishing(self, established: impl Into<Cow<'static, str>>) -> Self {
         Self {
             established: established.into(),
             ..self
@@ -76,15 +84,16 @@ impl Reading {
         }
     }
 
-    /// The first cause is certain. The others may lie behind it, or are wider names for it.
-    pub fn decided(self) -> Self {
+    /// Marks the first cause as certain. The others may lie behind it, or are wider names for it.
+    pub fn conclusive(self) -> Self {
         Self {
             conclusive: true,
             ..self
         }
     }
 
-    pub fn doubted(self) -> Self {
+    /// Marks the first cause as only the likeliest.
+    pub fn inconclusive(self) -> Self {
         Self {
             conclusive: false,
             ..self
@@ -92,35 +101,39 @@ impl Reading {
     }
 }
 
-macro_rules! reading {
+/// An `Explanation` from its causes, its `NextCommand` and what it establishes.
+macro_rules! explanation {
     ([$($cause:expr),*], $next:ident $(($command:expr))?, $established:expr) => {
-        $crate::explain::explanation::Reading::new(
+        $crate::explain::explanation::Explanation::new(
             vec![$($cause.into()),*],
-            $crate::explain::explanation::Next::$next $(($command))?,
+            $crate::explain::explanation::NextCommand::$next $(($command))?,
             $established,
         )
     };
 }
-pub(super) use reading;
+pub(super) use explanation;
 
-/// Wordings are patterns for the start of a reason, in lower case and without quotes. Their spaces do not
-/// count, and the first that matches wins.
-pub struct Rules {
+/// Phrases that mean the same, and what they mean.
+pub type PhraseRow = (&'static [&'static str], Explanation);
+
+/// A table from the start of an error to its explanation. Phrases are regular expressions in lower
+/// case and without quotes. Their spaces do not count, and the first that matches wins.
+pub struct PhraseTable {
     patterns: RegexSet,
     /// For each pattern, its literal start and its reading.
-    rows: Vec<(String, Reading)>,
+    rows: Vec<(String, Explanation)>,
 }
 
-impl Rules {
-    pub fn new(table: Vec<(&[&str], Reading)>) -> Self {
+impl PhraseTable {
+    pub fn new(table: Vec<PhraseRow>) -> Self {
         let (mut patterns, mut rows) = (Vec::new(), Vec::new());
-        for (wordings, reading) in table {
+        for (wordings, explanation) in table {
             for wording in wordings.iter().map(|wording| wording.replace(' ', "")) {
                 let literal = wording
                     .split(['\\', '.', '[', '(', '?'])
                     .next()
                     .unwrap_or_default();
-                rows.push((literal.to_owned(), reading.clone()));
+                rows.push((literal.to_owned(), explanation.clone()));
                 patterns.push(format!("^(?:{wording})"));
             }
         }
@@ -130,7 +143,8 @@ impl Rules {
         }
     }
 
-    pub fn read(&self, reason: &str) -> Option<Reading> {
+    /// The explanation of the first phrase that `reason` starts with.
+    pub fn read(&self, reason: &str) -> Option<Explanation> {
         self.patterns
             .matches(reason)
             .iter()
@@ -138,35 +152,35 @@ impl Rules {
             .map(|row| self.rows[row].1.clone())
     }
 
-    /// For a reason that is cut short: the causes of every wording that starts that way.
-    pub fn complete(&self, reason: &str) -> Option<Reading> {
-        let stump = stump(reason);
+    /// Explains a reason that is cut short, with the causes of every phrase that starts that way.
+    pub fn read_truncated(&self, reason: &str) -> Option<Explanation> {
+        let start = before_truncation(reason);
         let mut fitting: Vec<_> = self
             .rows
             .iter()
-            .filter(|(literal, _)| stump.len() >= 4 && literal.starts_with(stump))
+            .filter(|(literal, _)| start.len() >= 4 && literal.starts_with(start))
             .collect();
         // Of wordings that start alike, the last is the general one, and so the likeliest.
         fitting
             .chunk_by_mut(|one, other| one.0 == other.0)
             .for_each(<[_]>::reverse);
         let mut fitting = fitting.into_iter();
-        let mut reading = fitting.next()?.1.clone();
+        let mut explanation = fitting.next()?.1.clone();
         for cause in fitting.flat_map(|(_, other)| &other.causes) {
-            if !reading.causes.contains(cause) {
-                reading.causes.push(*cause);
-                reading.next = Next::Probe;
+            if !explanation.causes.contains(cause) {
+                explanation.causes.push(*cause);
+                explanation.next = NextCommand::Probe;
             }
         }
-        reading.fix = None;
+        explanation.fix = None;
         let established =
             "The call failed. The reason is cut short, so these causes fit only its first words.";
-        Some(reading.saying(established).doubted())
+        Some(explanation.establishing(established).inconclusive())
     }
 }
 
 /// What comes before a mark of truncation.
-pub fn stump(reason: &str) -> &str {
+pub fn before_truncation(reason: &str) -> &str {
     pattern!(r"[\[(<]?(?:\.\.\.|truncated)")
         .find(reason)
         .map_or(reason, |mark| &reason[..mark.start()])

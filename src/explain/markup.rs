@@ -2,7 +2,7 @@
 
 use super::pattern;
 
-/// Each link becomes the text that it shows, which is what was pasted.
+/// The text without markup. Each link becomes the text that it shows, which is what was pasted.
 pub fn removed(text: &str) -> String {
     let markdown = pattern!(r"\[([^\[\]]*)\]\s?\(\s*(?:https?|mailto):[^()]*\)");
     let slack = pattern!(r"<(?:https?|mailto):[^<>|]*\|([^<>]*)>");

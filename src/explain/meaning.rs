@@ -2,6 +2,7 @@
 
 use crate::record::finding_code::{Code, Fault};
 
+/// What a code means, in one sentence.
 pub fn of(code: Code) -> &'static str {
     let fault = match code {
         Code::Cause(cause) => return cause.meaning(),

@@ -1,23 +1,26 @@
-//! Reading a pasted error: which webhook, and what may have caused it. No I/O happens here.
+//! The one place that knows the apiserver's sentences. No I/O happens here.
+//!
+//! `Refusal` reads an answer that we got ourselves. `diagnose` searches a pasted text for errors,
+//! and says what may have caused each.
 
-mod response;
 mod boundary;
 mod built_in;
 mod call;
 mod call_error;
 mod certificate;
+mod chunks;
 mod configuration;
 mod conversion;
+mod denial;
+mod explanation;
 mod markup;
 mod meaning;
 mod notes;
 mod pasted_text;
-mod chunks;
 mod refusal;
-mod explanation;
+mod response;
 mod scan;
 mod transport;
-mod denial;
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -72,6 +75,7 @@ impl Diagnosis {
         )
     }
 
+    /// Each cause with its meaning in one sentence.
     pub fn meanings(&self) -> impl Iterator<Item = (Code, &'static str)> {
         self.causes.iter().map(|code| (*code, meaning::of(*code)))
     }
@@ -88,69 +92,70 @@ pub fn is_timeout(words: &str) -> bool {
     known.iter().any(|known| words.contains(known))
 }
 
-/// The search ends at this many different errors.
+/// The number of different errors at which the search ends.
 pub const MOST_DIAGNOSES: usize = 10_000;
 
 /// The webhook errors in `text`, in the order in which they first appear.
 pub fn diagnose(text: &str) -> Vec<Diagnosis> {
-    let mut tally = Tally::default();
-    for piece in chunks::of(text) {
-        let paste = pasted_text::Paste::new(piece);
+    let mut all = Diagnoses::default();
+    for chunk in chunks::of(text) {
+        let paste = pasted_text::PastedText::new(chunk);
         for found in scan::errors(&paste) {
-            tally.add(&found, &paste);
-            if tally.diagnoses.len() == MOST_DIAGNOSES {
-                return tally.diagnoses;
+            all.add(&found, &paste);
+            if all.diagnoses.len() == MOST_DIAGNOSES {
+                return all.diagnoses;
             }
         }
     }
-    tally.diagnoses
+    all.diagnoses
 }
 
-/// Errors fold if they agree in webhook, causes and what they establish.
-type Sameness = (Option<String>, Vec<Code>, Cow<'static, str>);
+/// What two errors must share to count as one: the webhook, the causes, and what is established.
+type DiagnosisKey = (Option<String>, Vec<Code>, Cow<'static, str>);
 
+/// The diagnoses so far, with repeats counted.
 #[derive(Default)]
-struct Tally {
+struct Diagnoses {
     diagnoses: Vec<Diagnosis>,
-    seen: BTreeMap<Sameness, usize>,
+    seen: BTreeMap<DiagnosisKey, usize>,
     /// The diagnosis of the last error, if that said that it failed open.
-    announced: Option<usize>,
+    last_failed_open: Option<usize>,
 }
 
-impl Tally {
-    fn add(&mut self, found: &scan::Found, paste: &pasted_text::Paste) {
+impl Diagnoses {
+    fn add(&mut self, found: &scan::ErrorMatch, paste: &pasted_text::PastedText) {
         let Self {
             diagnoses,
             seen,
-            announced,
+            last_failed_open,
         } = self;
         let key = (
             found.webhook.clone(),
-            found.reading.causes.clone(),
-            found.reading.established.clone(),
+            found.explanation.causes.clone(),
+            found.explanation.established.clone(),
         );
         let index = *seen.entry(key).or_insert_with(|| {
             let guess = if found.name_is_guessed {
-                conversion::GUESSED
+                conversion::PLURAL_IS_GUESSED
             } else {
                 ""
             };
             diagnoses.push(Diagnosis {
                 webhook: found.webhook.clone(),
                 count: 0,
-                causes: found.reading.causes.clone(),
-                conclusive: found.reading.conclusive,
-                fix: found.reading.fix.as_deref().map(String::from),
-                next: found.reading.next.command(found.webhook.as_deref()),
-                established: format!("{}{guess}", found.reading.established),
+                causes: found.explanation.causes.clone(),
+                conclusive: found.explanation.conclusive,
+                fix: found.explanation.fix.as_deref().map(String::from),
+                next: found.explanation.next.command(found.webhook.as_deref()),
+                established: format!("{}{guess}", found.explanation.established),
                 excerpt: paste.excerpt(found.span.clone()),
             });
             diagnoses.len() - 1
         });
         let diagnosis = &mut diagnoses[index];
         // The apiserver logs a call that fails open twice: as a warning that says so, then as an error.
-        let is_echo = !found.failed_open && *announced == Some(index);
-        *announced = found.failed_open.then_some(index);
+        let is_echo = !found.failed_open && *last_failed_open == Some(index);
+        *last_failed_open = found.failed_open.then_some(index);
         diagnosis.count += usize::from(!is_echo);
         if found.failed_open && !diagnosis.causes.contains(&Fault::FailingOpen.into()) {
             diagnosis.causes.push(Fault::FailingOpen.into());

@@ -7,17 +7,18 @@ use regex::Captures;
 use super::{markup, pattern};
 use crate::util::text::capped;
 
-pub struct Paste {
+/// A pasted text, in a form for showing and in a form for searching.
+pub struct PastedText {
     /// The text without escapes, colour and margins.
     pub clean: String,
     /// `clean` in lower-case ASCII without spaces and quotes, so that neither wrapping nor quoting
     /// affects a match. Positions are offsets into this, unless said otherwise.
-    pub key: String,
-    /// Where each byte of `key` is in `clean`.
+    pub normalized: String,
+    /// Where each byte of `normalized` is in `clean`.
     origins: Vec<usize>,
 }
 
-impl Paste {
+impl PastedText {
     pub fn new(text: &str) -> Self {
         let text = unescaped(text).replace("\r\n", "\n").replace('\r', "\n");
         let text =
@@ -26,13 +27,16 @@ impl Paste {
         // A CI log puts its time before Terraform's margin.
         let text = pattern!(r"(?m)^(?:[0-9T:.Z-]{8,} )?[ \t]*(?:[│┃|>] ?)+| *[│┃]$")
             .replace_all(&text, "");
-        let clean: String = markup::removed(&text).chars().filter_map(plain).collect();
-        let (mut key, mut origins) = (String::new(), Vec::new());
+        let clean: String = markup::removed(&text)
+            .chars()
+            .filter_map(to_ascii_punctuation)
+            .collect();
+        let (mut normalized, mut origins) = (String::new(), Vec::new());
         for (origin, c) in clean
             .char_indices()
             .filter(|(_, c)| !c.is_whitespace() && !is_quote(*c))
         {
-            key.push(if c.is_ascii() {
+            normalized.push(if c.is_ascii() {
                 c.to_ascii_lowercase()
             } else {
                 '~'
@@ -41,19 +45,19 @@ impl Paste {
         }
         Self {
             clean,
-            key,
+            normalized,
             origins,
         }
     }
 
-    /// A bounded look ahead, which keeps the whole scan linear.
+    /// Up to `length` normalized bytes from a position. The bound keeps the whole scan linear.
     pub fn ahead(&self, at: usize, length: usize) -> &str {
-        &self.key[at..self.key.len().min(at + length)]
+        &self.normalized[at..self.normalized.len().min(at + length)]
     }
 
-    /// The same, backwards.
+    /// Up to `length` normalized bytes before a position.
     pub fn behind(&self, at: usize, length: usize) -> &str {
-        &self.key[at.saturating_sub(length)..at]
+        &self.normalized[at.saturating_sub(length)..at]
     }
 
     /// The first position at or after an offset into `clean`.
@@ -65,24 +69,27 @@ impl Paste {
         self.origins.get(at).copied().unwrap_or(self.clean.len())
     }
 
+    /// The part of `clean` between two positions.
     pub fn original(&self, span: Range<usize>) -> &str {
         &self.clean[self.origin(span.start)..self.origin(span.end)]
     }
 
-    /// The spaces and quotes that were dropped just before a position, which follows an ASCII character.
+    /// The spaces and quotes that were dropped just before a position. An ASCII character must
+    /// precede the position.
     pub fn gap(&self, at: usize) -> &str {
         self.original(at - 1..at).get(1..).unwrap_or_default()
     }
 
     /// The text between the quotes that open just before `at`, and the position after them.
     pub fn quoted(&self, at: usize) -> Option<(&str, usize)> {
-        let rest = self.original(at..self.key.len().min(at + 300));
+        let rest = self.original(at..self.normalized.len().min(at + 300));
         let length = rest
             .find(is_quote)
             .filter(|_| self.gap(at).contains(is_quote))?;
         Some((&rest[..length], self.position(self.origin(at) + length)))
     }
 
+    /// The text between two positions, on one line and shortened for showing.
     pub fn excerpt(&self, span: Range<usize>) -> String {
         let text = self.original(span.start..span.end.min(span.start + 500));
         capped(&text.split_whitespace().collect::<Vec<_>>().join(" "), 400)
@@ -93,7 +100,8 @@ pub fn is_quote(c: char) -> bool {
     matches!(c, '"' | '\'' | '`')
 }
 
-/// Takes any number of backslashes as one, since each logger on the way doubles them.
+/// The text without backslash escapes and HTML entities. Any number of backslashes counts as one,
+/// since each logger on the way doubles them.
 fn unescaped(text: &str) -> String {
     let escape = pattern!(
         r"\\+(?:u([0-9a-fA-F]{4})|x([0-7][0-9a-fA-F])|(033|[nrt]))?|&(?:amp;)*(?:(quot|apos|[lr][sd]quo|nbsp|amp|gt|lt)|#[xX]([0-9a-fA-F]{1,5})|#([0-9]{1,6}));"
@@ -112,6 +120,7 @@ fn unescaped(text: &str) -> String {
         .into_owned()
 }
 
+/// The character that a named escape or entity stands for.
 fn escaped_as(name: &str) -> char {
     match name {
         "033" => '\x1b',
@@ -126,7 +135,8 @@ fn escaped_as(name: &str) -> char {
     }
 }
 
-fn plain(c: char) -> Option<char> {
+/// Replaces typographic quotes, dashes and box drawing, and drops invisible characters.
+fn to_ascii_punctuation(c: char) -> Option<char> {
     match c {
         '“' | '”' | '„' | '«' | '»' => Some('"'),
         '‘' | '’' => Some('\''),

@@ -84,6 +84,7 @@ pub struct PolicyMessage<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ExpressionErrors<'a>(&'a str);
 
+/// What stands between a failed CEL expression and its error.
 const EXPRESSION_FAILED: &str = "' resulted in error: ";
 
 impl<'a> Refusal<'a> {
@@ -433,8 +434,8 @@ mod tests {
     #[test]
     fn each_failed_expression_has_its_own_error() {
         let message = forbidden(
-            "[expression 'a' resulted in error: no such key: x, \
-             expression 'b' resulted in error: division by zero]",
+            "[expression 'a' resulted in error: no such key: x, expression 'b' resulted in \
+             error: division by zero]",
         );
         let Refusal::MatchConditionFailed(errors) = Refusal::read(Some(403), &message) else {
             panic!("{message}");

@@ -2,15 +2,15 @@
 
 use std::ops::Range;
 
-use super::boundary::Boundaries;
-use super::pasted_text::{Paste, is_quote};
-use super::explanation::{Reading, reading};
+use super::boundary::MessageBoundaries;
+use super::explanation::{Explanation, explanation};
+use super::pasted_text::{PastedText, is_quote};
 use super::{built_in, call, certificate, configuration, conversion, pattern};
 use crate::record::Cause::*;
 use crate::record::finding_code::Fault::*;
 
 /// How the errors about a call or a patch start.
-const OPENING: &str = concat!(
+const ERROR_START: &str = concat!(
     r"failedcalling(?:admission)?webhook|admissionwebhook|conversionwebhookfor|failedtocallwebhook:|posthttps://",
     r"|webhook-tap:|receivedinvalidwebhookresponse:|expectedwebhookresponseof",
     r"|(?:internalerroroccurred:)?(?:jsonpatch)?(?:add|remove|replace|move|copy|test)operationdoesnotapply",
@@ -19,52 +19,55 @@ const OPENING: &str = concat!(
     r"|unabletoaccessinvalidindex|[a-z]{3,7}operationfailedtodecode|invalidoperation|json:cannotunmarshal|v1\.[a-z]+\.[a-z]+:)",
 );
 
-pub struct Found {
+/// One occurrence of an error in a pasted text.
+pub struct ErrorMatch {
     pub webhook: Option<String>,
+    /// Whether the name was made from a kind, as for a conversion webhook.
     pub name_is_guessed: bool,
     pub failed_open: bool,
-    pub reading: Reading,
+    pub explanation: Explanation,
     pub span: Range<usize>,
     /// Where the search goes on: past whatever the webhook wrote.
     pub resume: usize,
 }
 
-/// An error that is no call's, as the module that knows its wording reads it.
-pub struct Statement {
+/// An error that is not about a call, before its extent in the text is known.
+pub struct ParsedError {
     pub webhook: Option<String>,
-    pub reading: Reading,
+    pub explanation: Explanation,
     /// From its first word to the last that was read.
     pub words: Range<usize>,
 }
 
-impl Statement {
-    pub fn new(reading: Reading, words: Range<usize>) -> Self {
+impl ParsedError {
+    pub fn new(explanation: Explanation, words: Range<usize>) -> Self {
         Self {
             webhook: None,
-            reading,
+            explanation,
             words,
         }
     }
 }
 
-pub fn errors(paste: &Paste) -> impl Iterator<Item = Found> {
-    let any_opening = pattern!(
+/// Each error in the text, in order.
+pub fn errors(paste: &PastedText) -> impl Iterator<Item = ErrorMatch> {
+    let any_start = pattern!(
         &[
-            OPENING,
-            built_in::OPENING,
-            configuration::OPENING,
-            certificate::OPENING
+            ERROR_START,
+            built_in::ERROR_START,
+            configuration::ERROR_START,
+            certificate::ERROR_START
         ]
         .join("|")
     );
-    let scan = Scan {
+    let scan = Scanner {
         paste,
-        boundaries: Boundaries::new(paste, pattern!(OPENING)),
+        boundaries: MessageBoundaries::new(paste, pattern!(ERROR_START)),
     };
     let mut at = 0;
     std::iter::from_fn(move || {
         loop {
-            let words = any_opening.find_at(&paste.key, at)?;
+            let words = any_start.find_at(&paste.normalized, at)?;
             at = words.end();
             if let Some(found) = scan.read(words.as_str(), words.start(), words.end()) {
                 at = at.max(found.resume);
@@ -74,65 +77,70 @@ pub fn errors(paste: &Paste) -> impl Iterator<Item = Found> {
     })
 }
 
-pub struct Scan<'a> {
-    pub paste: &'a Paste,
-    pub boundaries: Boundaries,
+/// Reads the errors in one pasted text.
+pub struct Scanner<'a> {
+    pub paste: &'a PastedText,
+    pub boundaries: MessageBoundaries,
 }
 
-impl Scan<'_> {
-    fn read(&self, opening: &str, start: usize, at: usize) -> Option<Found> {
+impl Scanner<'_> {
+    fn read(&self, opening: &str, start: usize, at: usize) -> Option<ErrorMatch> {
         match opening {
             "failedcallingwebhook" | "failedcallingadmissionwebhook" => self.named_call(start, at),
-            "admissionwebhook" => self.verdict(start, at),
+            "admissionwebhook" => self.named_answer(start, at),
             "conversionwebhookfor" => self.conversion(start, at),
             "failedtocallwebhook:" => Some(self.call(start, start, http_error())),
-            "posthttps://" => self
-                .is_webhook_url(at)
-                .then(|| self.call(start, start, http_error())),
+            "posthttps://" if !self.is_webhook_url(at) => None,
+            "posthttps://" => Some(self.call(start, start, http_error())),
             "receivedinvalidwebhookresponse:" | "expectedwebhookresponseof" => {
                 Some(self.call(start, start, http_error()))
             }
             "webhook-tap:" => call::from_proxy(self.paste.ahead(start, 60))
                 .map(|_| self.call(start, start, http_error())),
-            _ if pattern!(OPENING).is_match(opening) => self.patch(opening, start, at),
-            _ => self.statement(start, at),
+            _ if pattern!(ERROR_START).is_match(opening) => self.patch(opening, start, at),
+            _ => self.other_error(start, at),
         }
     }
 
-    pub fn found(&self, reading: Reading, start: usize, resume: usize) -> Found {
+    /// A match that names no webhook, and runs to the end of its line.
+    pub fn found(&self, explanation: Explanation, start: usize, resume: usize) -> ErrorMatch {
         let span = start..self.boundaries.line_end(resume);
-        Found {
+        ErrorMatch {
             webhook: None,
             name_is_guessed: false,
             failed_open: false,
-            reading,
+            explanation,
             span,
             resume,
         }
     }
 
-    fn statement(&self, start: usize, at: usize) -> Option<Found> {
-        let Statement {
+    /// Reads a refusal by the apiserver itself, or an error about a configuration or a certificate.
+    fn other_error(&self, start: usize, at: usize) -> Option<ErrorMatch> {
+        let ParsedError {
             webhook,
-            reading,
+            explanation,
             words,
         } = built_in::read(self.paste, start, at)
             .or_else(|| configuration::read(self.paste, start, at))
             .or_else(|| certificate::refused_by_client(self.paste, start))
             .or_else(|| certificate::without_its_call(self.paste, start))?;
-        let is_policy = reading.causes == [PolicyDenied.into()];
-        let mut found = self.found(reading, words.start, words.end - 1);
+        let is_policy = explanation.causes == [PolicyDenied.into()];
+        let mut found = self.found(explanation, words.start, words.end - 1);
         // A policy's message is free text.
         found.resume = if is_policy { found.span.end } else { words.end };
-        Some(Found { webhook, ..found })
+        Some(ErrorMatch { webhook, ..found })
     }
 
-    fn call(&self, start: usize, at: usize, relayed: Reading) -> Found {
+    /// Reads a failed call whose reason starts at `at`. `relayed` explains a reason that the
+    /// webhook wrote.
+    fn call(&self, start: usize, at: usize, relayed: Explanation) -> ErrorMatch {
         let reason = call::reason(self.paste, at, relayed);
-        let mut found = self.found(reason.reading, start, reason.start);
+        let mut found = self.found(reason.explanation, start, reason.start);
         // A known reason may also be the opening of an error that stands alone.
-        found.resume +=
-            usize::from(!found.reading.causes.is_empty() && reason.start < self.paste.key.len());
+        if !found.explanation.causes.is_empty() && reason.start < self.paste.normalized.len() {
+            found.resume += 1;
+        }
         if reason.is_quotation {
             // client-go cuts a body at 2,048 bytes, and closes it with a stock phrase.
             let text = self.paste.ahead(reason.start, 2200);
@@ -147,7 +155,8 @@ impl Scan<'_> {
         found
     }
 
-    fn named_call(&self, start: usize, mut at: usize) -> Option<Found> {
+    /// Reads what follows `failed calling webhook`.
+    fn named_call(&self, start: usize, mut at: usize) -> Option<ErrorMatch> {
         let logged = pattern!(
             r"^,failing(open|closed)(?:(?:webhook=)?[a-z0-9._-]*?(?::|err=)failedcalling(?:admission)?webhook)?"
         );
@@ -156,14 +165,15 @@ impl Scan<'_> {
         let (webhook, mut at) = self.name(at)?;
         at += usize::from(self.paste.ahead(at, 1) == ":");
         let failed_open = logged.is_some_and(|words| &words[1] == "open");
-        Some(Found {
+        Some(ErrorMatch {
             webhook,
             failed_open,
             ..self.call(start, at, http_error())
         })
     }
 
-    /// `None` for prose about webhooks. A name that is redacted, cut or impossible is left out.
+    /// The webhook's name at a position, and the position after it. `None` for prose about
+    /// webhooks. A name that is redacted, cut or impossible is left out.
     pub fn name(&self, at: usize) -> Option<(Option<String>, usize)> {
         if let Some((name, end)) = self.paste.quoted(at) {
             let name: String = name.split('\n').map(str::trim).collect();
@@ -180,39 +190,33 @@ impl Scan<'_> {
         match bare.captures(self.paste.ahead(at, 300)) {
             Some(name) => Some((Some(name[1].to_owned()), at + name[1].len())),
             None if self.paste.ahead(at, 1) == ":" => Some((None, at)),
-            None => self
-                .paste
-                .gap(at)
-                .contains(is_quote)
-                .then(|| (None, self.boundaries.line_end(at))),
+            None if self.paste.gap(at).contains(is_quote) => {
+                Some((None, self.boundaries.line_end(at)))
+            }
+            None => None,
         }
     }
 
-    fn conversion(&self, start: usize, at: usize) -> Option<Found> {
+    /// Reads what follows `conversion webhook for`.
+    fn conversion(&self, start: usize, at: usize) -> Option<ErrorMatch> {
         let subject = pattern!(
             r"^(?:([a-z0-9][a-z0-9.-]*)/[a-z0-9]+,kind=([a-z0-9]+?)|&\{.*?\}|[^:]{1,120}?,kind=[^:]{0,80}?)(failed:|returned)"
         );
         let subject = subject.captures(self.paste.ahead(at, 2000))?;
         let webhook = subject.get(1).zip(subject.get(2)).map(|(group, kind)| {
-            let is_list = self
-                .paste
-                .original(at + kind.start()..at + kind.end())
-                .trim_end()
-                .ends_with("List");
-            let kind = kind.as_str();
-            conversion::webhook(
-                group.as_str(),
-                kind.strip_suffix("list")
-                    .filter(|_| is_list)
-                    .unwrap_or(kind),
-            )
+            let as_pasted = self.paste.original(at + kind.start()..at + kind.end());
+            let mut kind = kind.as_str();
+            if as_pasted.trim_end().ends_with("List") {
+                kind = kind.strip_suffix("list").unwrap_or(kind);
+            }
+            conversion::webhook(group.as_str(), kind)
         });
         let established = "The conversion webhook answered, but did not convert the objects.";
-        let (failed, at) = (
-            reading!([ConversionFailed], Attach, established).fix(
-"TLS and the path work, so go by the message. If the webhook does not know a version, upgrade it or stop serving that version."),
-            at + subject[0].len(),
+        let failed = explanation!([ConversionFailed], Attach, established).fix(
+            "TLS and the path work, so go by the message. If the webhook does not know a \
+             version, upgrade it or stop serving that version.",
         );
+        let at = at + subject[0].len();
         let mut found = if &subject[3] == "returned" {
             self.found(failed, start, at)
         } else {
@@ -221,52 +225,61 @@ impl Scan<'_> {
         // A converter that cannot decode an object reports it in the same words as the apiserver would.
         if [UndecodableReview, WrongReviewType]
             .iter()
-            .any(|cause| found.reading.causes == [(*cause).into()])
+            .any(|cause| found.explanation.causes == [(*cause).into()])
         {
-            found.reading.causes.push(ConversionFailed.into());
-            found.reading = found.reading.doubted().saying(
+            found.explanation.causes.push(ConversionFailed.into());
+            found.explanation = found.explanation.inconclusive().establishing(
                 "Something did not decode: the answer, or an object inside the conversion webhook.",
             );
         }
-        Some(Found {
+        Some(ErrorMatch {
             name_is_guessed: webhook.is_some(),
             webhook,
             ..found
         })
     }
 
-    fn patch(&self, opening: &str, start: usize, at: usize) -> Option<Found> {
+    /// Reads the error of a JSON Patch, which names no webhook. `None` if it is from another tool,
+    /// such as kustomize.
+    fn patch(&self, opening: &str, start: usize, at: usize) -> Option<ErrorMatch> {
         let is_no_patch =
             pattern!(r"^[a-z]+intogovalueoftypejsonpatch\.").is_match(self.paste.ahead(at, 60));
-        let reading = if is_no_patch {
-            let established = "A mutating webhook's patch is not an array of operations. Before Kubernetes 1.34 the apiserver does not say whose, and Ignore does not cover it.";
-            reading!([InvalidPatch], Trace, established)
+        let explanation = if is_no_patch {
+            let established = "A mutating webhook's patch is not an array of operations. Before \
+                               Kubernetes 1.34 the apiserver does not say whose, and Ignore does \
+                               not cover it.";
+            explanation!([InvalidPatch], Trace, established)
         } else if pattern!("invalidcharacter|endofjson").is_match(opening) {
-            let established = "Something was not JSON inside the apiserver. Before Kubernetes 1.34 it says so of a mutating webhook's patch, and Ignore does not cover that.";
-            reading!([InvalidPatch], Trace, established).doubted()
+            let established = "Something was not JSON inside the apiserver. Before Kubernetes \
+                               1.34 it says so of a mutating webhook's patch, and Ignore does \
+                               not cover that.";
+            explanation!([InvalidPatch], Trace, established).inconclusive()
         } else if pattern!(r"cannotunmarshal|:v1\.").is_match(opening) {
-            let established = "An object did not decode inside the apiserver. A mutating webhook's patch can leave a field of the wrong type.";
-            reading!([PatchDoesNotApply], Trace, established).doubted()
+            let established = "An object did not decode inside the apiserver. A mutating \
+                               webhook's patch can leave a field of the wrong type.";
+            explanation!([PatchDoesNotApply], Trace, established).inconclusive()
         } else if opening.starts_with("internalerror") {
-            let established = "A JSON Patch failed inside the apiserver, which does not say which mutating webhook sent it.";
-            reading!([PatchDoesNotApply], Trace, established)
+            let established = "A JSON Patch failed inside the apiserver, which does not say \
+                               which mutating webhook sent it.";
+            explanation!([PatchDoesNotApply], Trace, established)
         } else if pattern!("kustomizebuild|accumulating|kubectlpatch|requestisinvalid|^error:$")
-            .is_match(self.lead_up(start))
+            .is_match(self.text_before(start))
         {
             return None;
         } else {
             let established =
                 "A JSON Patch failed. If the apiserver said so, it came from a mutating webhook.";
-            reading!([PatchDoesNotApply], Trace, established).doubted()
+            explanation!([PatchDoesNotApply], Trace, established).inconclusive()
         };
-        let mut found = self.found(reading, start, at);
+        let mut found = self.found(explanation, start, at);
         // The library wraps its errors, so that one failure can have two of these wordings.
         let wrapped = pattern!(r"^[^,&]*?operationdoesnotapply").find(self.paste.ahead(at, 40));
         found.resume += wrapped.map_or(0, |words| words.end());
         Some(found)
     }
 
-    /// Clients of the apiserver add `?timeout=` too, so the rest must look like a webhook's address.
+    /// Whether the URL at a position is a webhook's. Clients of the apiserver add `?timeout=` too,
+    /// so that alone does not tell.
     fn is_webhook_url(&self, at: usize) -> bool {
         let url =
             pattern!(r"^([^/?]+)([^?:]*)\?timeout=[0-9]+s:").captures(self.paste.ahead(at, 400));
@@ -278,19 +291,19 @@ impl Scan<'_> {
     }
 
     /// What the same entry says just before an error.
-    pub fn lead_up(&self, start: usize) -> &str {
-        &self.paste.key[self
-            .boundaries
-            .entry_start(start)
-            .max(start.saturating_sub(200))..start]
+    pub fn text_before(&self, start: usize) -> &str {
+        let entry_start = self.boundaries.entry_start(start);
+        &self.paste.normalized[entry_start.max(start.saturating_sub(200))..start]
     }
 }
 
-fn http_error() -> Reading {
-    reading!(
+/// The explanation of a reason that is in the webhook's words.
+fn http_error() -> Explanation {
+    explanation!(
         [HttpStatus],
         Attach,
-        "The call failed, in words that are not the apiserver's usual ones. It repeats a webhook's HTTP error that way."
+        "The call failed, in words that are not the apiserver's usual ones. It repeats a \
+         webhook's HTTP error that way."
     )
-    .doubted()
+    .inconclusive()
 }
