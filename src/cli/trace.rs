@@ -1,22 +1,19 @@
 //! `webhook-tap trace`
 
-use std::io::{IsTerminal, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail};
 
 use super::flags::ClusterFlags;
 use crate::cluster::ObjectName;
-use crate::commands::trace::text::waterfall;
-use crate::commands::trace::{self, Options, Plan, Target, Trace};
-use crate::commands::trace::{html, spans};
+use crate::commands::trace::{self, TraceOptions, TracePlan, TraceTarget, html, text};
 use crate::manifests::Manifests;
-use crate::output::stdout::Document;
-use crate::telemetry::{Telemetry, style_of};
-use crate::util::text::{printable, printable_json};
+use crate::output::{ResultFormat, confirm, print_notice};
+use crate::telemetry::Telemetry;
+use crate::util::json_pointer::JsonPointer;
 
+/// The flags of `trace`.
 #[derive(clap::Args)]
 pub struct Args {
     /// A live workload, whose pod is traced: deployment/web
@@ -34,7 +31,7 @@ pub struct Args {
     namespace: Option<String>,
     /// Say who set this field, such as /spec/containers/0/resources
     #[arg(long, value_name = "POINTER", value_parser = pointer)]
-    field: Option<String>,
+    field: Option<JsonPointer>,
     /// Also write the waterfall and the diffs as one page
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
@@ -45,11 +42,12 @@ pub struct Args {
     #[arg(long)]
     keep_messages: bool,
     #[arg(long, short, value_name = "FORMAT", default_value = "text")]
-    output: Document,
+    output: ResultFormat,
     #[command(flatten)]
     cluster: ClusterFlags,
 }
 
+/// Parses the name of an object or a namespace.
 pub(super) fn name(text: &str) -> Result<String, String> {
     match text.parse::<ObjectName>() {
         Ok(parsed) if parsed.namespace.is_empty() => Ok(parsed.name),
@@ -57,106 +55,52 @@ pub(super) fn name(text: &str) -> Result<String, String> {
     }
 }
 
-fn pointer(text: &str) -> Result<String, String> {
-    match text.trim().trim_end_matches('/') {
-        pointer if pointer.starts_with('/') => Ok(pointer.into()),
-        _ => Err(
-            "give a JSON Pointer, such as /spec/containers/0/resources; a / within a key is ~1"
-                .into(),
-        ),
+fn pointer(text: &str) -> Result<JsonPointer, &'static str> {
+    match text.trim().trim_end_matches('/').parse::<JsonPointer>() {
+        Ok(pointer) if !pointer.is_empty() => Ok(pointer),
+        _ => Err("give a JSON Pointer, such as /spec/containers/0/resources; \
+                  a / within a key is ~1"),
     }
 }
 
 impl Args {
-    fn target(&self) -> Result<Target> {
+    fn target(&self) -> Result<TraceTarget> {
         let Some(workload) = &self.workload else {
             let objects = Manifests::read(&self.filename)?.objects();
             if objects.is_empty() {
                 bail!("-f holds no object; give a manifest");
             }
-            return Ok(Target::Manifests(objects));
+            return Ok(TraceTarget::Manifests(objects));
         };
-        let parts = workload
-            .split_once('/')
-            .filter(|_| !std::path::Path::new(workload).is_file());
-        let (kind, name) = (parts.and_then(|(kind, text)| Some((kind.into(), name(text).ok()?))))
-            .with_context(|| {
-            format!("{workload:?} is not KIND/NAME, such as deployment/web; a file goes after -f")
-        })?;
-        Ok(Target::Workload { kind, name })
-    }
-}
-
-/// Asks on the terminal itself, since stdin may hold the manifest.
-fn confirm() -> Result<()> {
-    let is_attended = std::io::stdin().is_terminal() || std::io::stderr().is_terminal();
-    let terminal = std::fs::File::options()
-        .read(true)
-        .write(true)
-        .open("/dev/tty");
-    let mut terminal = (terminal.ok().filter(|_| is_attended))
-        .context("there is no terminal to ask on, so nothing was created; pass --yes")?;
-    write!(terminal, "Go on? [y/N] ")?;
-    let mut answer = String::new();
-    std::io::BufRead::read_line(&mut std::io::BufReader::new(terminal), &mut answer)?;
-    if !matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {
-        bail!("nothing was created");
-    }
-    Ok(())
-}
-
-/// `trace_ids` has one for each object, or none.
-fn document(found: &Trace, trace_ids: &[String], output: Document) -> Result<String> {
-    Ok(match output {
-        Document::Json => {
-            let mut json = serde_json::to_value(found)?;
-            for (index, id) in trace_ids.iter().enumerate() {
-                json["objects"][index]["trace_id"] = id.as_str().into();
-            }
-            format!("{}\n", printable_json(&format!("{json:#}")))
+        if !Path::new(workload).is_file()
+            && let Some((kind, rest)) = workload.split_once('/')
+            && let Ok(name) = name(rest)
+        {
+            return Ok(TraceTarget::Workload { kind: kind.into(), name });
         }
-        Document::Text => {
-            let mut text = waterfall(found, style_of(&std::io::stdout()));
-            for (object, id) in found.objects.iter().zip(trace_ids) {
-                text += &format!("trace ID {id}: {}\n", printable(&object.title()));
-            }
-            text
-        }
-    })
+        bail!("{workload:?} is not KIND/NAME, such as deployment/web; a file goes after -f")
+    }
 }
 
 pub async fn run(args: Args, telemetry: &Telemetry) -> Result<ExitCode> {
     if let Some(path) = &args.html {
-        html::FILE
-            .check_with_folder(path)
-            .with_context(|| html::flag(path))?;
+        html::check_path(path)?;
     }
     let target = args.target()?;
     let cluster = args.cluster.connect().await?;
-    let plan = Plan::read(&cluster, target, args.namespace.as_deref()).await?;
-    if let Some(description) = plan.description() {
-        let mut stderr = std::io::stderr();
-        let description = style_of(&stderr).fit(description);
-        writeln!(stderr, "{description}\n")?;
+    let plan = TracePlan::read(&cluster, target, args.namespace.as_deref()).await?;
+    if let Some(description) = text::describe_plan(&plan) {
+        print_notice(&description);
         if !args.yes {
-            confirm()?;
+            confirm("Go on?").context("nothing was created")?;
         }
     }
-    let options = Options {
-        field: args.field,
-        keep_messages: args.keep_messages,
-    };
-    let start = SystemTime::now();
-    let found = trace::run(&cluster, &plan, &options, &super::interruption()?).await?;
-    let chains = found.objects.iter().map(spans::of_chain);
-    let trace_ids: Vec<_> = chains
-        .filter_map(|(root, steps)| telemetry.export(start, root, steps))
-        .collect();
+    let options = TraceOptions { field: args.field, keep_messages: args.keep_messages };
+    let mut result = trace::run(&cluster, &plan, &options, &super::interruption()?).await?;
+    trace::export_spans(&mut result, telemetry);
     // A full disk must not cost the printed result, nor a closed pipe the page.
-    let written = (args.html.as_ref()).map(|path| html::write(path, &found, &trace_ids));
-    args.output
-        .print(document(&found, &trace_ids, args.output)?)
-        .await?;
+    let written = args.html.map(|path| html::write(&path, &result));
+    args.output.emit(&result, |style| text::render(&result, style)).await?;
     written.transpose()?;
-    Ok(ExitCode::from(u8::from(found.has_failure())))
+    Ok(ExitCode::from(u8::from(result.has_failure())))
 }

@@ -1,226 +1,250 @@
-//! The plain dry run, which nothing of ours touches. Its verdict is the result, and the steps must add up to it.
+//! The baseline dry run, which no temporary webhook touches. Its verdict is the result of the
+//! trace, and the steps must add up to it.
 
 use serde_json::Value;
 
-use super::chain::{Chain, for_other_kinds};
-use super::differences::by_the_apiserver;
-use super::result::{Outcome, Step, StepType};
-use super::request::{Answer, Subject};
+use super::chain::AdmissionChain;
+use super::differences::meaningful_changes;
+use super::request::TracedRequest;
+use super::result::{StepOutcome, StepType, TraceStep};
 use super::webhook_step::with_refusal;
 use crate::cluster::ApiError;
+use crate::explain::{AdmissionPlugin, Refusal};
 use crate::record::finding_code::Fault;
 use crate::record::{Effect, WebhookType};
-use crate::webhooks::Catalog;
+use crate::util::units::millis;
+use crate::webhooks::ResourcesAndNamespaces;
+use crate::webhooks::dry_run::DryRunResult;
 
-/// Who refused a dry run.
-pub enum Refuser {
-    Webhook(String),
-    Policy(String),
+/// The part of admission that refused a dry run.
+#[derive(Debug, PartialEq)]
+pub enum RefusedBy<'a> {
+    Webhook(&'a str),
+    Policy(&'a str),
     /// A patch that does not apply, a condition that fails, or the request's own deadline.
-    Unnamed,
-    /// Validation, Pod Security, or an earlier plugin.
-    BuiltIn,
+    UnnamedFailure,
+    /// Validation, Pod Security, or another plugin that comes before the validating webhooks.
+    EarlyBuiltIn,
     /// A quota or the store, which come after all webhooks.
-    BuiltInLast,
+    LateBuiltIn,
 }
 
-pub struct Plain {
-    pub answer: Answer,
-    pub refuser: Option<Refuser>,
+/// The result of sending the traced request as it is.
+pub struct BaselineDryRun {
+    pub result: DryRunResult,
+    /// Whether it is of a workload's pod.
+    pub is_of_pod: bool,
 }
 
-fn refuser(error: &ApiError) -> Refuser {
-    let message = &error.message;
-    let between =
-        |start: &str, end: char| Some(message.split_once(start)?.1.split_once(end)?.0.to_owned());
-    if let Some(name) = between("webhook \"", '"') {
-        return Refuser::Webhook(name);
-    }
-    if let Some(name) = between("ValidatingAdmissionPolicy '", '\'') {
-        return Refuser::Policy(name);
-    }
-    match error.code {
-        Some(500..) => Refuser::Unnamed,
-        _ if message.contains("' resulted in error: ") => Refuser::Unnamed,
-        Some(409) => Refuser::BuiltInLast,
-        _ if message.contains(" quota: ") => Refuser::BuiltInLast,
-        _ => Refuser::BuiltIn,
-    }
-}
-
-impl Plain {
-    pub fn new(answer: Answer, subject: &Subject) -> Self {
-        // A StatefulSet's first pod exists already, which only the store minds.
-        let error = answer.result.as_ref().err();
-        let error = error.filter(|error| !(subject.owner.is_some() && error.code == Some(409)));
-        Self {
-            refuser: error.map(refuser),
-            answer,
-        }
-    }
-
+impl BaselineDryRun {
+    /// The admitted object, or null.
     pub fn object(&self) -> &Value {
-        self.answer.result.as_ref().unwrap_or(&Value::Null)
+        self.result.object.as_ref().unwrap_or(&Value::Null)
     }
 
-    pub fn refusal(&self) -> Option<&str> {
-        self.refuser.as_ref().and(self.answer.refusal())
-    }
-
-    fn is_by(&self, step: &Step) -> bool {
-        match &self.refuser {
-            Some(Refuser::Webhook(name)) => {
-                step.step_type != StepType::Policy && step.webhook.as_ref() == Some(name)
-            }
-            Some(Refuser::Policy(name)) => {
-                step.step_type == StepType::Policy && step.webhook.as_ref() == Some(name)
-            }
-            Some(Refuser::Unnamed) => step.outcome == Outcome::Failed,
-            _ => step.step_type == StepType::BuiltIn,
+    /// The apiserver's error, unless it is only that a workload's pod exists already, as a
+    /// StatefulSet's first one does.
+    pub fn error(&self) -> Option<&ApiError> {
+        if self.is_of_pod && self.result.refusal() == Some(Refusal::Conflict) {
+            return None;
         }
+        self.result.object.as_ref().err()
     }
 
-    /// The apiserver's own refusal, which no copy shows.
-    pub fn built_in_step(&self) -> Option<Step> {
-        let error = self.answer.result.as_ref().err()?;
-        let step = Step::new(StepType::BuiltIn).denied(Fault::PolicyDenied, error.message.clone());
-        let is_by_plugin =
-            error.code == Some(403) && !error.message.contains("is forbidden: User \"");
-        matches!(self.refuser, Some(Refuser::BuiltIn | Refuser::BuiltInLast)).then(|| Step {
-            cause: step.cause.filter(|_| is_by_plugin),
-            ..step
+    pub fn refused_by(&self) -> Option<RefusedBy<'_>> {
+        let error = self.error()?;
+        let refusal = error.refusal();
+        if let Some(webhook) = refusal.webhook() {
+            return Some(RefusedBy::Webhook(webhook));
+        }
+        Some(match refusal {
+            Refusal::PolicyDenied(denial) => RefusedBy::Policy(denial.policy),
+            Refusal::MatchConditionFailed(_) => RefusedBy::UnnamedFailure,
+            _ if error.code >= Some(500) => RefusedBy::UnnamedFailure,
+            Refusal::Conflict | Refusal::Forbidden(AdmissionPlugin::ResourceQuota) => {
+                RefusedBy::LateBuiltIn
+            }
+            _ => RefusedBy::EarlyBuiltIn,
         })
     }
 
-    /// What is wrong with the verdict that the steps give, once they are laid out.
-    pub fn disagreement(&self, steps: &[Step]) -> Option<String> {
-        let rejecting: Vec<_> = steps
-            .iter()
-            .filter(|step| step.reached && step.rejects())
-            .collect();
-        match (&self.refuser, rejecting.first()) {
-            (None, None) => None,
-            (None, Some(step)) => Some(format!(
-                "a plain dry run is admitted, though {} refused it alone",
-                step.name()
-            )),
-            _ if rejecting.iter().any(|step| self.is_by(step)) => None,
-            _ => Some("a plain dry run is refused for another reason than the steps give".into()),
+    /// Whether the refusal can be this step's.
+    fn is_refused_by(&self, step: &TraceStep) -> bool {
+        let is_policy = step.step_type == StepType::Policy;
+        match self.refused_by() {
+            Some(RefusedBy::Webhook(name)) => !is_policy && step.webhook.as_deref() == Some(name),
+            Some(RefusedBy::Policy(name)) => is_policy && step.webhook.as_deref() == Some(name),
+            Some(RefusedBy::UnnamedFailure) => step.outcome == StepOutcome::Failed,
+            Some(_) => step.step_type == StepType::BuiltIn,
+            None => false,
         }
     }
 
-    /// The step of the webhook or policy that the refusal names.
-    fn named_step(&self, chain: &Chain) -> Option<Step> {
-        let refusal = self.refusal()?;
-        let mut webhooks = chain
-            .webhooks
-            .iter()
-            .filter(|webhook| self.is_by(&Step::of(webhook)));
-        match (self.refuser.as_ref()?, webhooks.next(), webhooks.next()) {
-            (Refuser::Webhook(_), Some(webhook), None) => Some(Step {
-                effect: Some(Effect::Rejected),
-                ..with_refusal(Step::of(webhook), webhook, refusal)
-            }),
-            (Refuser::Policy(_), ..) => {
-                let mut steps = chain.policies.iter().map(|bound| bound.step());
-                let is_bound = |step: &Step| {
-                    let mut binding = step.configuration.iter();
-                    binding.any(|name| refusal.contains(&format!("binding '{name}'")))
-                        || !refusal.contains("with binding")
-                };
-                let step = steps.find(|step| self.is_by(step) && is_bound(step))?;
-                let words = refusal
-                    .split_once("denied request: ")
-                    .map_or(refusal, |(_, words)| words);
-                Some(step.denied(Fault::PolicyDenied, words.into()))
-            }
-            _ => None,
+    /// The step for the apiserver's own refusal, which no copy shows.
+    pub fn built_in_step(&self) -> Option<TraceStep> {
+        if !matches!(self.refused_by()?, RefusedBy::EarlyBuiltIn | RefusedBy::LateBuiltIn) {
+            return None;
+        }
+        let error = self.error()?;
+        let mut step =
+            TraceStep::new(StepType::BuiltIn).denied(Fault::PolicyDenied, error.message.clone());
+        if !matches!(error.refusal(), Refusal::Forbidden(_)) {
+            step.cause = None;
+        }
+        Some(step)
+    }
+
+    /// How the verdict of the steps differs from this one. The steps must have been laid out.
+    pub fn disagreement(&self, steps: &[TraceStep]) -> Option<String> {
+        let mut rejecting = steps.iter().filter(|step| step.reached && step.rejects());
+        if self.error().is_none() {
+            let name = rejecting.next()?.name();
+            Some(format!("a plain dry run is admitted, though {name} refused it alone"))
+        } else if rejecting.any(|step| self.is_refused_by(step)) {
+            None
+        } else {
+            Some("a plain dry run is refused for another reason than the steps give".into())
         }
     }
 
-    /// What the apiserver really said of a step counts for more than what its copy did.
-    pub fn overrule(&self, chain: &Chain, steps: &mut Vec<Step>) {
+    /// The step of the webhook or policy that the refusal names. `None` if two webhooks have that
+    /// name.
+    fn named_step(&self, chain: &AdmissionChain) -> Option<TraceStep> {
+        let error = self.error()?;
+        if let Refusal::PolicyDenied(denial) = error.refusal() {
+            let is_named = |step: &TraceStep| {
+                self.is_refused_by(step)
+                    && (denial.binding.is_none() || denial.binding == step.configuration.as_deref())
+            };
+            let step = chain.policies.iter().map(|bound| bound.step()).find(is_named)?;
+            return Some(step.denied(Fault::PolicyDenied, denial.message.into()));
+        }
+        let name = error.refusal().webhook()?;
+        let named: Vec<_> = chain.webhooks.iter().filter(|webhook| webhook.name == name).collect();
+        let [webhook] = named[..] else {
+            return None;
+        };
+        let mut step = with_refusal(TraceStep::of(webhook), webhook, error);
+        step.effect = Some(Effect::Rejected);
+        Some(step)
+    }
+
+    /// Makes the step that the refusal names reject the request. What the apiserver really said
+    /// of a webhook counts for more than what its copy did.
+    pub fn correct(&self, chain: &AdmissionChain, steps: &mut Vec<TraceStep>) {
         let Some(named) = self.named_step(chain) else {
             return;
         };
-        let is_same = |step: &Step| {
-            (step.step_type, &step.webhook, &step.configuration)
-                == (named.step_type, &named.webhook, &named.configuration)
+        let is_same = |step: &TraceStep| {
+            step.step_type == named.step_type
+                && step.webhook == named.webhook
+                && step.configuration == named.configuration
         };
-        if !steps.iter().any(|step| is_same(step) && step.rejects()) {
-            match steps.iter().position(is_same) {
-                Some(index) => steps[index] = named,
-                None => insert_in_order(steps, named),
-            }
+        if steps.iter().any(|step| is_same(step) && step.rejects()) {
+            return;
+        }
+        match steps.iter().position(is_same) {
+            Some(index) => steps[index] = named,
+            None => insert_in_order(steps, named),
         }
     }
 
-    /// All that can be told without the rig: the steps, and the names of the webhooks and policies that match.
-    pub fn alone(
+    /// The steps that are known without temporary webhooks, and the names of the webhooks and
+    /// policies that match and so have none.
+    pub fn steps_alone(
         &self,
-        subject: &Subject,
-        chain: &Chain,
-        catalog: &Catalog,
-    ) -> (Vec<Step>, Vec<String>) {
-        let last = Some(self.object())
-            .filter(|object| object.is_object())
-            .unwrap_or(&subject.object);
-        let (mut steps, mut matching, mut may_be_mutated) =
-            (Vec::new(), Vec::new(), !chain.has_all_mutating);
+        request: &TracedRequest,
+        chain: &AdmissionChain,
+        catalog: &ResourcesAndNamespaces,
+    ) -> (Vec<TraceStep>, Vec<String>) {
+        let last = self.result.object.as_ref().unwrap_or(request.object());
+        let mut steps = Vec::new();
+        let mut matching = Vec::new();
+        let mut may_be_mutated = !chain.has_all_mutating;
         for webhook in &chain.webhooks {
             let is_mutating = webhook.webhook_type == WebhookType::Mutating;
-            let excluded = |object| subject.write(object).exclusion(catalog, webhook);
-            // A mutating webhook meets the object somewhere between the two.
-            let reason =
-                excluded(last).filter(|_| !is_mutating || excluded(&subject.object).is_some());
-            match reason {
-                _ if !webhook.covers(&subject.resource) => {
-                    steps.push(for_other_kinds(Step::of(webhook), subject))
-                }
-                Some(reason) => steps.push(Step::of(webhook).skipped(reason)),
-                None => {
-                    may_be_mutated |= is_mutating;
-                    matching.push(webhook.name.clone());
-                }
+            let exclusion = |object| request.dry_run.write(object).exclusion(catalog, webhook);
+            // A mutating webhook meets the object somewhere between its first state and its last.
+            let may_match_early = is_mutating && exclusion(request.object()).is_none();
+            if !webhook.covers(request.resource()) {
+                steps.push(TraceStep::of(webhook).not_covering(request.resource()));
+            } else if !may_match_early && let Some(reason) = exclusion(last) {
+                steps.push(TraceStep::of(webhook).skipped(reason));
+            } else {
+                may_be_mutated |= is_mutating;
+                matching.push(webhook.name.clone());
             }
         }
         for bound in &chain.policies {
-            match bound.excluded(subject, last, catalog) {
+            match bound.excluded(request, last, catalog) {
                 Some(step) => insert_in_order(&mut steps, step),
-                None => matching.push(bound.scopes[0].name.clone()),
+                None => matching.push(bound.name().into()),
             }
         }
-        let total = Step {
-            took_ms: Some(self.answer.took_ms),
-            warnings: self.answer.warnings.clone(),
-            ..Step::new(if may_be_mutated {
-                StepType::Mutating
-            } else {
-                StepType::BuiltIn
-            })
-        };
-        match self.built_in_step() {
-            Some(refusal) => steps.insert(
-                0,
-                Step {
-                    warnings: total.warnings,
-                    ..refusal
-                },
-            ),
-            None if self.refuser.is_some() => self.overrule(chain, &mut steps),
-            None => steps.insert(
-                0,
-                total.patched(by_the_apiserver(&subject.object, last), last),
-            ),
+        if let Some(mut refusal) = self.built_in_step() {
+            refusal.warnings = self.result.warnings.clone();
+            steps.insert(0, refusal);
+        } else if self.error().is_some() {
+            self.correct(chain, &mut steps);
+        } else {
+            let step_type = if may_be_mutated { StepType::Mutating } else { StepType::BuiltIn };
+            let mut whole = TraceStep::new(step_type);
+            whole.took_ms = Some(millis(self.result.took));
+            whole.warnings = self.result.warnings.clone();
+            steps.insert(0, whole.patched(meaningful_changes(request.object(), last), last));
         }
         (steps, matching)
     }
 }
 
-/// After the steps of its type and of earlier types.
-pub fn insert_in_order(steps: &mut Vec<Step>, step: Step) {
-    let later = steps
-        .iter()
-        .position(|other| other.step_type > step.step_type);
+/// Inserts a step after those of its type and of earlier types.
+fn insert_in_order(steps: &mut Vec<TraceStep>, step: TraceStep) {
+    let later = steps.iter().position(|other| other.step_type > step.step_type);
     steps.insert(later.unwrap_or(steps.len()), step);
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::cluster::kinds::VALIDATING;
+    use crate::commands::trace::fixtures::{api_error, chain, policy, result, webhook};
+
+    fn refused(code: u16, message: &str) -> BaselineDryRun {
+        BaselineDryRun { result: result(Err(api_error(code, message))), is_of_pod: true }
+    }
+
+    #[test]
+    fn a_refusal_has_its_place_in_the_chain() {
+        let denial = "admission webhook \"a\" denied the request: exists";
+        let quota = "pods \"p\" is forbidden: exceeded quota: q";
+        let condition = "pods \"p\" is forbidden: expression 'x' resulted in error: y";
+        for (code, message, expected) in [
+            (409, "pods \"p\" already exists", None),
+            (409, denial, Some(RefusedBy::Webhook("a"))),
+            (403, quota, Some(RefusedBy::LateBuiltIn)),
+            (403, condition, Some(RefusedBy::UnnamedFailure)),
+            (422, "Pod \"p\" is invalid: webhook \"a\"", Some(RefusedBy::EarlyBuiltIn)),
+        ] {
+            assert_eq!(refused(code, message).refused_by(), expected, "{message}");
+        }
+    }
+
+    #[test]
+    fn steps_that_miss_the_real_refusal_disagree_until_they_are_corrected() {
+        let real = chain(vec![webhook(VALIDATING, json!({}))], vec![policy("Deny", "Fail")]);
+        let by_webhook = "admission webhook \"a.example.com\" denied the request: no";
+        let by_policy = "pods \"p\" is forbidden: \
+                         ValidatingAdmissionPolicy 'p' with binding 'b' denied request: no";
+        for (message, name, count) in [(by_webhook, "a.example.com", 1), (by_policy, "p", 2)] {
+            let baseline = refused(400, message);
+            let mut steps = vec![TraceStep::of(&real.webhooks[0])];
+            assert!(baseline.disagreement(&steps).is_some());
+            baseline.correct(&real, &mut steps);
+            assert_eq!(baseline.disagreement(&steps), None);
+            assert_eq!((steps[0].name(), steps.len()), (name, count));
+            assert_eq!(steps[0].message.as_deref(), Some("no"));
+        }
+    }
 }

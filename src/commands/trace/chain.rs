@@ -1,21 +1,23 @@
-//! The webhooks and policies of a cluster, in the apiserver's order, and which of them can concern a request.
+//! Reading a cluster's webhooks and policies, in the order in which the apiserver consults them.
 
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::result::{NotChecked, Step};
-use super::request::Subject;
-use crate::cluster::{ApiError, Cluster, Resource, kinds};
-use crate::session::undo_record::Kind as UndoKind;
+use crate::output::NotChecked;
+use crate::cluster::{ApiError, Cluster, ServedResource, kinds};
+use crate::session::undo_record::SessionKind;
 use crate::util::json::Fields;
-use crate::webhooks::{COPY_LABEL, Catalog, Configuration, Registration};
+use crate::webhooks::{COPY_LABEL, ResourcesAndNamespaces, WebhookConfiguration, Registration};
 
+/// A cluster's admission webhooks and policies, in the apiserver's order.
 #[derive(Default)]
-pub struct Chain {
-    /// Mutating ones first.
+pub struct AdmissionChain {
+    /// The mutating webhooks, and then the validating ones.
     pub webhooks: Vec<Registration>,
     pub policies: Vec<BoundPolicy>,
+    /// False if the mutating configurations could not be listed.
     pub has_all_mutating: bool,
+    /// What could not be listed, or cannot be traced.
     pub unread: Vec<NotChecked>,
 }
 
@@ -27,8 +29,35 @@ pub struct BoundPolicy {
     pub scopes: [Registration; 2],
 }
 
+impl BoundPolicy {
+    /// `None` if what either of them matches cannot be read.
+    pub fn new(policy: &Value, binding: &Value) -> Option<Self> {
+        let scopes = [
+            scope(policy, binding, policy.at("/spec/matchConstraints"))?,
+            scope(policy, binding, binding.at("/spec/matchResources"))?,
+        ];
+        Some(Self { policy: policy.clone(), binding: binding.clone(), scopes })
+    }
+
+    /// The policy's name.
+    pub fn name(&self) -> &str {
+        self.policy.name()
+    }
+
+    /// Whether the rules of both the policy and the binding cover a resource.
+    pub fn covers(&self, resource: &ServedResource) -> bool {
+        self.scopes.iter().all(|scope| scope.covers(resource))
+    }
+}
+
+/// What a policy or a binding matches, as a webhook's registration, which we know how to match.
 fn scope(policy: &Value, binding: &Value, matching: &Value) -> Option<Registration> {
-    let any = json!([{"operations": ["*"], "apiGroups": ["*"], "apiVersions": ["*"], "resources": ["*"]}]);
+    let any = json!([{
+        "operations": ["*"],
+        "apiGroups": ["*"],
+        "apiVersions": ["*"],
+        "resources": ["*"],
+    }]);
     let mut entry = matching.as_object().cloned().unwrap_or_default();
     let rules = entry.get("resourceRules").cloned().unwrap_or(any);
     entry.insert("rules".into(), rules);
@@ -38,17 +67,17 @@ fn scope(policy: &Value, binding: &Value, matching: &Value) -> Option<Registrati
         policy.at("/spec/failurePolicy").clone(),
     );
     let configuration = json!({"metadata": {"name": binding.name()}, "webhooks": [entry]});
-    Configuration::read(&kinds::VALIDATING.labelled(configuration))?
+    WebhookConfiguration::read(&kinds::VALIDATING.with_type_meta(configuration))?
         .webhooks
         .pop()
 }
 
-impl Chain {
-    pub async fn read(cluster: &Cluster, catalog: &Catalog) -> Result<Self> {
+impl AdmissionChain {
+    pub async fn read(cluster: &Cluster, catalog: &ResourcesAndNamespaces) -> Result<Self> {
         // The copies that `attach` and `bypass` make are called like any other webhook.
-        let not_traces = format!("{COPY_LABEL}!={}", UndoKind::Trace);
+        let not_traces = format!("{COPY_LABEL}!={}", SessionKind::Trace);
         let list = async |kind| cluster.list_json(kind, "", &not_traces).await;
-        let (mutating, validating, policies, bindings, mutates) = tokio::join!(
+        let (mutating, validating, policies, bindings, has_mutating_policies) = tokio::join!(
             list(kinds::MUTATING),
             list(kinds::VALIDATING),
             list(kinds::POLICIES),
@@ -64,9 +93,8 @@ impl Chain {
             ("validating webhooks", validating),
         ] {
             let objects = chain.or_unread(what, listed)?;
-            let configurations = objects.iter().filter_map(Configuration::read);
-            (chain.webhooks)
-                .extend(configurations.flat_map(|configuration| configuration.webhooks));
+            let configurations = objects.iter().filter_map(WebhookConfiguration::read);
+            chain.webhooks.extend(configurations.flat_map(|one| one.webhooks));
         }
         if bindings
             .as_ref()
@@ -83,18 +111,10 @@ impl Chain {
         for policy in &policies {
             let is_bound = |binding: &&Value| binding.text("/spec/policyName") == policy.name();
             for binding in bindings.iter().filter(is_bound) {
-                let own = scope(policy, binding, policy.at("/spec/matchConstraints"));
-                let bound = scope(policy, binding, binding.at("/spec/matchResources"));
-                chain
-                    .policies
-                    .extend(own.zip(bound).map(|scopes| BoundPolicy {
-                        policy: policy.clone(),
-                        binding: binding.clone(),
-                        scopes: scopes.into(),
-                    }));
+chain.policies.extend(BoundPolicy::new(policy, binding));
             }
         }
-        if mutates {
+        if has_mutating_policies {
             chain.unread.push(NotChecked::new(
                 "each MutatingAdmissionPolicy by itself",
                 "their changes are part of the built-in step",
@@ -103,12 +123,13 @@ impl Chain {
         Ok(chain)
     }
 
-    pub fn covers(&self, resource: &Resource) -> bool {
+    pub fn covers(&self, resource: &ServedResource) -> bool {
         self.webhooks.iter().any(|webhook| webhook.covers(resource))
             || self.policies.iter().any(|bound| bound.covers(resource))
     }
 
-    /// Sorted by name. A kind that this version does not serve has none.
+    /// The listed objects, sorted by name. A list that is forbidden is noted and counts as empty,
+    /// and so does, without a note, one that this version does not serve.
     fn or_unread(
         &mut self,
         what: &str,
@@ -121,14 +142,14 @@ impl Chain {
             }
             Err(error) if error.is_inconclusive() => return Err(error.into()),
             Err(error) if error.code == Some(404) => {}
-            Err(error) => self.unread.push(NotChecked::new(what, error.message)),
+            Err(error) => self.unread.push(NotChecked::refused(what, error.message)),
         }
         Ok(Vec::new())
     }
 }
 
-/// In whichever version the cluster serves them.
-async fn has_any(cluster: &Cluster, catalog: &Catalog, plural: &str) -> bool {
+/// Whether objects of this resource exist, in whichever version the cluster serves it.
+async fn has_any(cluster: &Cluster, catalog: &ResourcesAndNamespaces, plural: &str) -> bool {
     let mut resources = catalog.resources();
     let Some(bindings) = resources.find(|resource| resource.plural == plural) else {
         return false;
@@ -137,11 +158,4 @@ async fn has_any(cluster: &Cluster, catalog: &Catalog, plural: &str) -> bool {
         .read::<Value>(&format!("{}?limit=1", bindings.path("", "")))
         .await;
     listed.is_ok_and(|list| !list.list("/items").is_empty())
-}
-
-pub fn for_other_kinds(step: Step, subject: &Subject) -> Step {
-    Step {
-        for_other_kinds: true,
-        ..step.skipped(format!("no rule covers {}", subject.resource.plural))
-    }
 }

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::util::json_diff::{Change, Op, changes, is_within};
+use crate::util::json_diff::{Change, Op, changes};
 
 /// What the apiserver fills in for every kind.
 const BOOKKEEPING: [&str; 6] = [
@@ -14,7 +14,7 @@ const BOOKKEEPING: [&str; 6] = [
     "/metadata/selfLink",
 ];
 
-/// What it sets for one kind, between the mutating webhooks and the validating ones.
+/// What the apiserver sets for one kind, between the mutating webhooks and the validating ones.
 const AFTER_MUTATION: [(&str, &[&str]); 7] = [
     ("Service", &["/spec"]),
     (
@@ -47,8 +47,9 @@ const AFTER_MUTATION: [(&str, &[&str]); 7] = [
     ),
 ];
 
-/// Without bookkeeping, and without the empty values that Go's types add and drop.
-pub fn by_the_apiserver(before: &Value, after: &Value) -> Vec<Change> {
+/// The changes between two states of an object, without the apiserver's bookkeeping, and without
+/// the empty values that Go's types add and drop.
+pub fn meaningful_changes(before: &Value, after: &Value) -> Vec<Change> {
     let is_empty = |value: &Value| match value {
         Value::Object(members) => members.is_empty(),
         Value::Array(items) => items.is_empty(),
@@ -59,23 +60,54 @@ pub fn by_the_apiserver(before: &Value, after: &Value) -> Vec<Change> {
     let mut made = changes(before, after);
     made.retain(|change| {
         let is_nothing = is_empty(&change.before) && is_empty(&change.after);
-        let is_bookkeeping = BOOKKEEPING.iter().any(|path| is_within(&change.path, path));
+        let is_bookkeeping = BOOKKEEPING.iter().any(|path| change.path.is_within(path));
         !(is_nothing || is_bookkeeping || is_dropped_zero(change))
     });
     made
 }
 
+/// Whether the apiserver itself sets this field after the mutating webhooks.
 pub fn is_set_after_mutation(kind: &str, change: &Change) -> bool {
     let paths = AFTER_MUTATION.iter().filter(|(listed, _)| *listed == kind);
-    (paths.flat_map(|(_, paths)| *paths)).any(|path| is_within(&change.path, path))
+    paths.flat_map(|(_, paths)| *paths).any(|path| change.path.is_within(path))
 }
 
-/// Leaves out what also differs between two runs of the same thing.
-pub fn without(mut made: Vec<Change>, noise: &[Change]) -> Vec<Change> {
+/// The changes without those that also show between two runs of the same request.
+pub fn without_noise(mut made: Vec<Change>, noise: &[Change]) -> Vec<Change> {
     made.retain(|change| {
         !noise
             .iter()
-            .any(|noisy| is_within(&change.path, &noisy.path))
+            .any(|noisy| change.path.is_within(&noisy.path))
     });
     made
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn paths(changes: &[Change]) -> Vec<&str> {
+        changes.iter().map(|change| change.path.as_str()).collect()
+    }
+
+    #[test]
+    fn bookkeeping_and_gos_empty_values_are_nobodys_doing() {
+        let before = json!({"spec": {"hostNetwork": false, "paused": true}});
+        let after = json!({
+            "metadata": {"uid": "u", "namespace": "n"},
+            "spec": {"resources": {}},
+            "status": {"phase": "Pending"},
+        });
+        let made = meaningful_changes(&before, &after);
+        assert_eq!(paths(&made), ["/metadata/namespace", "/spec/paused"]);
+    }
+
+    #[test]
+    fn noise_hides_its_own_field_and_not_one_whose_name_starts_alike() {
+        let made = changes(&json!({}), &json!({"at": 1, "attempt": 1}));
+        let noise = changes(&json!({"at": 1}), &json!({"at": 2}));
+        assert_eq!(paths(&without_noise(made, &noise)), ["/attempt"]);
+    }
 }

@@ -2,16 +2,17 @@
 
 use serde_json::Value;
 
-use super::result::{FieldChange, FieldHistory, Step};
-use crate::util::json_diff::{origins, steps};
+use super::result::{FieldChange, FieldHistory, TraceStep};
+use crate::util::json_diff::origins;
+use crate::util::json_pointer::JsonPointer;
 
 /// What stands in `earlier` for the field that `last` has at `path`. A container is followed by
 /// its name, since a sidecar that is put before it changes its index.
 fn counterpart<'a>(earlier: &'a Value, last: &Value, path: &[String]) -> &'a Value {
-    let Some((step, rest)) = path.split_first() else {
+    let Some((key, rest)) = path.split_first() else {
         return earlier;
     };
-    let index = step.parse::<usize>().ok();
+    let index = key.parse::<usize>().ok();
     match (earlier, last, index) {
         (Value::Array(old), Value::Array(new), Some(index)) if index < new.len() => {
             let origin = origins(old, new)[index];
@@ -20,26 +21,27 @@ fn counterpart<'a>(earlier: &'a Value, last: &Value, path: &[String]) -> &'a Val
             })
         }
         (Value::Array(_), _, Some(index)) => counterpart(&earlier[index], &Value::Null, rest),
-        _ => counterpart(&earlier[step], &last[step], rest),
+        _ => counterpart(&earlier[key], &last[key], rest),
     }
 }
 
-pub fn history(pointer: &str, submitted: &Value, chain: &[Step]) -> FieldHistory {
-    let changed = || {
-        chain
-            .iter()
-            .filter_map(|step| Some((step, step.left.as_ref()?)))
-    };
-    let last = changed().next_back().map_or(submitted, |(_, left)| left);
-    let path = steps(pointer);
+/// The steps that changed the field. `pointer` is its place in the object after the last step.
+pub fn of(pointer: &JsonPointer, submitted: &Value, steps: &[TraceStep]) -> FieldHistory {
+    let states: Vec<_> = steps
+        .iter()
+        .filter_map(|step| Some((step, step.object_after.as_ref()?)))
+        .collect();
+    let last = states.last().map_or(submitted, |(_, object)| object);
+    let path = pointer.keys();
     // The apiserver writes a struct that nobody has set as an empty map.
     let value_in = |object| match counterpart(object, last, &path) {
         Value::Object(members) if members.is_empty() => Value::Null,
         value => value.clone(),
     };
-    let (mut value, mut set_by) = (value_in(submitted), Vec::new());
-    for (step, left) in changed() {
-        let after = value_in(left);
+    let mut value = value_in(submitted);
+let mut set_by = Vec::new();
+    for (step, object) in states {
+        let after = value_in(object);
         if after != value {
             set_by.push(FieldChange {
                 webhook: step.webhook.clone(),
@@ -50,7 +52,7 @@ pub fn history(pointer: &str, submitted: &Value, chain: &[Step]) -> FieldHistory
         }
     }
     FieldHistory {
-        path: pointer.into(),
+        path: pointer.clone(),
         submitted: value_in(submitted),
         set_by,
     }
@@ -61,25 +63,47 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::commands::trace::StepType;
+    use crate::commands::trace::result::StepType;
+
+    /// The history of a field, as JSON, when each of these webhooks leaves its object.
+    fn set_by(pointer: &str, submitted: Value, states: &[(&str, Value)]) -> Value {
+        let step = |(name, object): &(&str, Value)| TraceStep {
+            webhook: Some(name.to_string()),
+            object_after: Some(object.clone()),
+            ..TraceStep::new(StepType::Mutating)
+        };
+        let steps: Vec<_> = states.iter().map(step).collect();
+        json!(of(&pointer.parse().unwrap(), &submitted, &steps).set_by)
+    }
 
     #[test]
     fn a_container_is_followed_when_another_is_put_before_it() {
-        let (app, proxy) = (
-            |cpu| json!({"name": "app", "cpu": cpu}),
-            json!({"name": "proxy", "cpu": 9}),
+        let app = |cpu| json!({"name": "app", "cpu": cpu});
+        let proxy = json!({"name": "proxy", "cpu": 9});
+        let states = [("inject", json!([proxy, app(1)])), ("size", json!([proxy, app(2)]))];
+        assert_eq!(
+            set_by("/1/cpu", json!([app(1)]), &states),
+            json!([{"webhook": "size", "type": "mutating", "before": 1, "after": 2}])
         );
-        let chain = [
-            ("inject", json!([proxy, app(1)])),
-            ("size", json!([proxy, app(2)])),
+        assert_eq!(
+            set_by("/0/cpu", json!([app(1)]), &states),
+            json!([{"webhook": "inject", "type": "mutating", "before": null, "after": 9}])
+        );
+    }
+
+    #[test]
+    fn an_empty_struct_is_unset_and_a_removal_is_a_change() {
+        let states = [
+            ("defaults", json!({"a/b": {}})),
+            ("set", json!({"a/b": 1})),
+            ("unset", json!({})),
         ];
-        let chain = chain.map(|(name, left)| Step {
-            webhook: Some(name.into()),
-            left: Some(left),
-            ..Step::new(StepType::Mutating)
-        });
-        let set_by = history("/1/cpu", &json!([app(1)]), &chain).set_by;
-        let expected = json!([{"webhook": "size", "type": "mutating", "before": 1, "after": 2}]);
-        assert_eq!(json!(set_by), expected);
+        assert_eq!(
+            set_by("/a~1b", json!({}), &states),
+            json!([
+                {"webhook": "set", "type": "mutating", "before": null, "after": 1},
+                {"webhook": "unset", "type": "mutating", "before": 1, "after": null},
+            ])
+        );
     }
 }

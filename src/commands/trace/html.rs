@@ -1,45 +1,50 @@
-//! A trace as one page, with no script. Whatever comes from a cluster or a file goes through `text`.
+//! A trace as one page, with no script. Whatever comes from a cluster or a file goes through `escape`.
 
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::{FieldHistory, Outcome, Step, StepType, Trace, Traced};
+use super::result::{end_ms, FieldHistory, TraceStep, StepType, TraceResult, ObjectTrace};
 use crate::output::FileKind;
-use crate::output::page::{Parts, element, starts_like, text};
-use crate::record::Effect;
+use crate::output::page::{PageParts, element, starts_like, escape};
 use crate::util::json_diff::Change;
-use crate::util::text::counted;
+use crate::util::escape::counted;
 use crate::util::units::show_millis;
 
-pub const FILE: FileKind = FileKind {
+/// The kind of file that `--html` may replace.
+const FILE: FileKind = FileKind {
     name: "a trace's page",
     starts_like: |start| starts_like(start, "trace"),
 };
-/// In percent of the whole, so that a quick step can still be seen.
+/// The least width of a bar, in percent, so that a quick step can still be seen.
 const THINNEST_BAR: f64 = 0.6;
 
-/// `trace_ids` has one for each object, or none.
-pub fn write(path: &Path, trace: &Trace, trace_ids: &[String]) -> Result<()> {
-    let parts = Parts {
+/// Fails if the page could not be written there, so that no trace is run in vain.
+pub fn check_path(path: &Path) -> Result<()> {
+    FILE.check_with_folder(path).with_context(|| flag_name(path))
+}
+
+/// Writes the page.
+pub fn write(path: &Path, trace: &TraceResult) -> Result<()> {
+    let parts = PageParts {
         name: "trace",
-        body: &body(trace, trace_ids),
+        body: &body(trace),
         style: include_str!("page.css"),
         script: None,
         connect: "'none'",
     };
     let written = FILE.replace(path, &parts.assemble().html);
-    written.with_context(|| flag(path))?;
+    written.with_context(|| flag_name(path))?;
     tracing::info!("wrote {}", path.display());
     Ok(())
 }
 
-pub fn flag(path: &Path) -> String {
+fn flag_name(path: &Path) -> String {
     format!("--html {}", path.display())
 }
 
-fn body(trace: &Trace, trace_ids: &[String]) -> String {
+fn body(trace: &TraceResult) -> String {
     let made = jiff::Timestamp::now().strftime("%F %T UTC");
     let about = format!(
         "{}, by dry runs, {made}",
@@ -49,23 +54,20 @@ fn body(trace: &Trace, trace_ids: &[String]) -> String {
         .not_checked
         .iter()
         .map(|note| {
-            let (what, reason) = (text(&note.what), text(&note.reason));
+            let (what, reason) = (escape(&note.what), escape(&note.reason));
             format!("<li><b>Not checked:</b> {what}: {reason}</li>")
         })
         .collect();
-    let objects = trace.objects.iter().enumerate();
-    let objects: String = objects
-        .map(|(at, one)| of_object(one, trace_ids.get(at)))
-        .collect();
+let objects: String = trace.objects.iter().map(of_object).collect();
     format!(
         "<header><h1>webhook-tap trace</h1><span class=\"dim\">{about}</span></header>\n\
          <ul id=\"caveats\" class=\"card\">{notes}</ul>\n{objects}"
     )
 }
 
-fn of_object(object: &Traced, trace_id: Option<&String>) -> String {
+fn of_object(object: &ObjectTrace) -> String {
     let (result, took) = (object.result.as_str(), show_millis(object.took_ms));
-    let title = text(&format!("{} {}", object.operation, object.title()));
+    let title = escape(&format!("{} {}", object.operation, object.title()));
     let verdict = element(
         "span",
         &format!("badge {result}"),
@@ -75,18 +77,15 @@ fn of_object(object: &Traced, trace_id: Option<&String>) -> String {
     let facts = [
         object.owner.as_ref().map(|owner| format!("for {owner}")),
         object.user.as_ref().map(|user| format!("as {user}")),
-        trace_id.map(|id| format!("trace ID {id}")),
+        object.trace_id.as_ref().map(|id| format!("trace ID {id}")),
     ];
     let facts: Vec<_> = facts.into_iter().flatten().collect();
     if !facts.is_empty() {
-        out += &element("p", "dim", &text(&facts.join(", ")));
+        out += &element("p", "dim", &escape(&facts.join(", ")));
     }
-    out.extend(
-        object
-            .message
-            .iter()
-            .map(|words| element("pre", "refusal", &text(words))),
-    );
+if let Some(message) = &object.message {
+out += &element("pre", "refusal", &escape(message));
+}
     if object.adds_up == Some(false) {
         out += &element(
             "pre",
@@ -106,16 +105,16 @@ fn of_object(object: &Traced, trace_id: Option<&String>) -> String {
     element("section", "card", &out)
 }
 
+/// Markup that is hidden until its summary is clicked.
 fn folded(summary: &str, markup: &str) -> String {
     let parts = element("summary", "dim", summary) + &element("div", "evidence", markup);
     element("details", "more", &parts)
 }
 
-fn of_steps(steps: &[Step]) -> String {
+fn of_steps(steps: &[TraceStep]) -> String {
     let (others, steps): (Vec<_>, Vec<_>) = steps.iter().partition(|step| step.for_other_kinds);
-    let total_ms = super::result::end_ms(steps.iter().copied());
-    let is_past_the_end = |step: &&Step| !step.reached && step.outcome != Outcome::Skipped;
-    let end = steps.iter().position(is_past_the_end);
+    let total_ms = end_ms(steps.iter().copied());
+let end = steps.iter().position(|step| step.is_hypothetical());
     let mut out = String::new();
     for (index, step) in steps.into_iter().enumerate() {
         if end == Some(index) {
@@ -126,7 +125,7 @@ fn of_steps(steps: &[Step]) -> String {
     if !others.is_empty() {
         let names = others
             .iter()
-            .map(|step| element("p", "dim", &text(step.name())));
+            .map(|step| element("p", "dim", &escape(step.name())));
         out += &folded(
             &format!("{} more for other kinds", others.len()),
             &names.collect::<String>(),
@@ -135,25 +134,20 @@ fn of_steps(steps: &[Step]) -> String {
     out
 }
 
-fn of_step(step: &Step, total_ms: f64) -> String {
-    let word = match step.effect {
-        Some(Effect::FailedOpen) => "failed open",
-        _ => step.outcome.as_str(),
-    };
-    let asides = [
-        step.reinvoked.then(|| "again".into()),
-        step.configuration.as_ref().map(|name| format!("in {name}")),
-        (!step.changes.is_empty()).then(|| counted(step.changes.len(), "change")),
-    ];
-    let asides = text(&asides.into_iter().flatten().collect::<Vec<_>>().join(", "));
+fn of_step(step: &TraceStep, total_ms: f64) -> String {
+let mut asides = Vec::new();
+if step.reinvoked { asides.push("again".into()); }
+if let Some(name) = &step.configuration { asides.push(format!("in {name}")); }
+if !step.changes.is_empty() { asides.push(counted(step.changes.len(), "change")); }
+let asides = escape(&asides.join(", "));
     let name = format!(
         "<b>{}</b> {}",
-        text(step.name()),
+        escape(step.name()),
         element("span", "dim", &asides)
     );
     let mut row = element("span", "dim", step.step_type.as_str());
     row += &element("span", "name", &name);
-    row += &element("span", "badge", word);
+    row += &element("span", "badge", step.outcome_label());
     if let Some(took_ms) = step.took_ms {
         let (left, width) = bar(step.start_ms, took_ms, total_ms);
         // The page's policy allows no style attribute.
@@ -161,7 +155,8 @@ fn of_step(step: &Step, total_ms: f64) -> String {
         row += &element("span", "number", &show_millis(took_ms));
         row += &element("svg", "bar", &rect);
     }
-    let (class, evidence) = (format!("step {}", step.outcome), evidence(step));
+    let class = format!("step {}", step.outcome);
+let evidence = evidence(step);
     if evidence.is_empty() {
         return element("div", &class, &element("div", "row", &row));
     }
@@ -173,30 +168,23 @@ fn of_step(step: &Step, total_ms: f64) -> String {
     format!("<details class=\"{class}\"{open}>{parts}</details>\n")
 }
 
-/// Its left edge and its width, in percent.
+/// A bar's left edge and its width, in percent.
 fn bar(start_ms: f64, took_ms: f64, total_ms: f64) -> (f64, f64) {
     let percent = |ms: f64| ms / total_ms.max(f64::MIN_POSITIVE) * 100.0;
     let width = percent(took_ms).max(THINNEST_BAR);
     (percent(start_ms).min(100.0 - width), width)
 }
 
-fn evidence(step: &Step) -> String {
+/// What a step's row opens to: its changes, its message and its warnings.
+fn evidence(step: &TraceStep) -> String {
     let mut out = of_changes(&step.changes);
     let mut add = |class: &str, label: &str, words: &str| {
-        out += &element("pre", class, &text(&format!("{label}{words}")));
+        out += &element("pre", class, &escape(&format!("{label}{words}")));
     };
-    let cause = step.cause.filter(|_| step.outcome == Outcome::Failed);
-    let cause = String::from_iter(cause.map(|cause| format!("{}: ", cause.as_str())));
-    step.reason.iter().for_each(|reason| add("dim", "", reason));
-    step.message
-        .iter()
-        .for_each(|words| add("message", &cause, words));
-    step.warnings
-        .iter()
-        .for_each(|words| add("warning", "warning: ", words));
-    step.next
-        .iter()
-        .for_each(|command| add("next", "next: ", command));
+if let Some(reason) = &step.reason { add("dim", "", reason); }
+if let Some(message) = &step.message { add("message", &step.message_prefix(), message); }
+for warning in &step.warnings { add("warning", "warning: ", warning); }
+if let Some(command) = &step.next { add("next", "next: ", command); }
     out
 }
 
@@ -210,35 +198,25 @@ fn of_changes(changes: &[Change]) -> String {
 fn diff(heading: &str, before: &Value, after: &Value) -> String {
     let side = |tag: &str, value: &Value| match value {
         Value::Null => String::new(),
-        value => format!("<{tag}>{}</{tag}>", text(&format!("{value:#}"))),
+        value => format!("<{tag}>{}</{tag}>", escape(&format!("{value:#}"))),
     };
-    let parts = [text(heading), side("del", before), side("ins", after)];
+    let parts = [escape(heading), side("del", before), side("ins", after)];
     element("div", "change mono", &parts.concat())
 }
 
 fn of_field(field: &FieldHistory) -> String {
-    let path = format!("<code>{}</code>", text(&field.path));
+    let path = format!("<code>{}</code>", escape(&field.path));
     if field.set_by.is_empty() {
         let value = match &field.submitted {
             Value::Null => "unset".into(),
-            value => text(&format!("{value:#}")),
+            value => escape(&format!("{value:#}")),
         };
         return format!(
             "<p>No step changed {path} from</p>{}",
             element("pre", "field", &value)
         );
     }
-    let changes = field.set_by.iter().map(|change| {
-        let unnamed = match change.step_type {
-            StepType::BuiltIn => "the apiserver",
-            _ => "a webhook or the apiserver",
-        };
-        diff(
-            change.webhook.as_deref().unwrap_or(unnamed),
-            &change.before,
-            &change.after,
-        )
-    });
+let changes = field.set_by.iter().map(|change| diff(change.author(), &change.before, &change.after));
     format!("<p>{path} was set by</p>{}", changes.collect::<String>())
 }
 

@@ -1,246 +1,270 @@
 //! Following objects through admission by server-side dry runs, with nothing installed.
+//!
+//! 1. `plan` reads the chain of webhooks and policies, and plans temporary copies of them.
+//! 2. `baseline` is the request as it is. Its verdict is the result.
+//! 3. `pass` and `stepper` send it through one more copy at a time. A `matchCondition` that fails
+//!    on purpose ends each dry run and reports the object (`cel`, `reported_object`).
+//! 4. The steps are compared with the baseline, and `redaction` withholds their secrets.
 
-mod chain;
-mod differences;
-mod field_history;
-mod pass;
-pub mod html;
 mod baseline;
+mod cel;
+mod chain;
+mod checksum_marker;
+mod differences;
+mod entry;
+mod error;
+mod field_history;
+#[cfg(test)]
+mod fixtures;
+pub mod html;
+mod observe;
+mod pass;
 mod plan;
 mod policies;
-mod result;
-mod temporary_webhooks;
 mod redaction;
-mod session;
-mod observe;
-pub mod spans;
+mod reported_object;
 mod request;
+mod result;
+mod session;
+mod spans;
+mod stepper;
+mod temporary_policies;
+mod temporary_webhooks;
 pub mod text;
 mod webhook_step;
-mod stepper;
-mod cel;
+
+use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
-use crate::cluster::{Cluster, MANAGER};
+use crate::cluster::Cluster;
+use crate::output::NotChecked;
 use crate::record::Effect;
+use crate::util::json_pointer::JsonPointer;
 use crate::util::text::some_of;
-use pass::{Follower, Pass};
-use baseline::Plain;
-pub use plan::{Plan, Target};
-use result::lay_out;
-pub use result::{FieldHistory, NotChecked, Outcome, Step, StepType, Trace, Traced};
-use redaction::Secrets;
-use session::Session;
-use observe::{Sender, Stop};
-use request::Subject;
+use crate::util::units::millis;
+use baseline::BaselineDryRun;
+use error::{StepError, StepsUnavailable};
+use observe::DryRunSender;
+use pass::{ChainPass, PassResult};
+pub use plan::{TracePlan, TraceTarget};
+use request::TracedRequest;
+use result::{ObjectTrace, TraceResult, TraceStep, lay_out};
+use session::TraceSession;
+pub use spans::export_spans;
 #[cfg(any(test, fuzzing))]
-pub use cel::{mark_of, read_object, restore, told};
+pub use {
+    cel::value_from_error,
+    checksum_marker::marker_for,
+    reported_object::{parse_object, restore_known_values},
+};
 
-pub struct Options {
-    pub field: Option<String>,
+// TRANSITIONAL: use marker_for, parse_object, restore_known_values
+#[cfg(any(test, fuzzing))]
+pub use {marker_for as mark_of, parse_object as read_object, restore_known_values as restore};
+
+// TRANSITIONAL: use value_from_error, on a message that starts `pods "a" is forbidden: `
+#[cfg(any(test, fuzzing))]
+pub fn told<'a>(errors: &'a str, tag: &str) -> Option<Result<&'a str, &'a str>> {
+    let message = format!("forbidden: {errors}");
+    let length = value_from_error(&message, tag)?.ok()?.len();
+    Some(Ok(&errors[errors.len() - length..]))
+}
+
+/// What the user asked a trace to show.
+pub struct TraceOptions {
+    /// The field whose history is wanted.
+    pub field: Option<JsonPointer>,
+    /// Whether webhooks' messages about an object with credentials are shown.
     pub keep_messages: bool,
 }
 
-/// Whatever it created has gone when it returns, also with an error.
+/// Traces the plan's objects. Whatever it created has gone when it returns, also with an error.
 #[tracing::instrument(name = "trace", skip_all)]
 pub async fn run(
     cluster: &Cluster,
-    plan: &Plan,
-    options: &Options,
+    plan: &TracePlan,
+    options: &TraceOptions,
     interrupted: &CancellationToken,
-) -> Result<Trace> {
-    let session = Session::open(cluster, plan).await?;
-    let mut tracer = Tracer {
-        cluster,
-        plan,
-        options,
-        session: &session,
-        trace: Trace {
-            objects: Vec::new(),
-            not_checked: plan.not_checked.clone(),
-        },
+) -> Result<TraceResult> {
+    let result = TraceResult {
+        objects: Vec::new(),
+        not_checked: plan.not_checked.clone(),
+        started: SystemTime::now(),
     };
+    let session = TraceSession::open(cluster, plan).await?;
+    let mut tracer = RequestTracer { cluster, plan, options, session: &session, result };
     let traced = interrupted.run_until_cancelled(tracer.trace_all()).await;
     let closed = session.close().await;
-    traced.context("interrupted").flatten().and(closed)?;
-    Ok(tracer.trace)
+    traced.context("interrupted")??;
+    closed?;
+    Ok(tracer.result)
 }
 
-struct Tracer<'a> {
+/// Traces the requests of a plan one after another, and collects the result.
+struct RequestTracer<'a> {
     cluster: &'a Cluster,
-    plan: &'a Plan,
-    options: &'a Options,
-    session: &'a Session<'a>,
-    trace: Trace,
+    plan: &'a TracePlan,
+    options: &'a TraceOptions,
+    session: &'a TraceSession<'a>,
+    result: TraceResult,
 }
 
-impl Tracer<'_> {
+impl RequestTracer<'_> {
     async fn trace_all(&mut self) -> Result<()> {
-        for subject in &self.plan.subjects {
-            let admitted = self.trace_one(subject).await?;
-            self.trace_pod_of(admitted.as_ref().unwrap_or(&subject.object))
-                .await?;
+        for request in &self.plan.requests {
+            let admitted = self.trace_one(request).await?;
+            self.trace_pod_of(admitted.as_ref().unwrap_or(request.object())).await?;
         }
-        match &self.plan.workload {
-            Some(workload) => self.trace_pod_of(workload).await,
-            None => Ok(()),
+        if let Some(workload) = &self.plan.workload {
+            self.trace_pod_of(workload).await?;
         }
+        Ok(())
     }
 
-    async fn trace_pod_of(&mut self, workload: &Value) -> Result<()> {
-        if !crate::manifests::workload_pod::is_workload(workload) {
-            return Ok(());
-        }
-        if let Some((pod, doubt)) = Subject::pod_of(self.cluster, workload).await {
-            let what = format!(
-                "{} as its controller's user, so it was sent as you",
-                pod.title()
-            );
-            (self.trace.not_checked).extend(doubt.map(|reason| NotChecked::new(what, reason)));
+    /// Traces the pod of an object, if that is a workload.
+    async fn trace_pod_of(&mut self, object: &Value) -> Result<()> {
+        if let Some((pod, note)) = TracedRequest::pod_of(self.cluster, object).await {
+            self.result.not_checked.extend(note);
             self.trace_one(&pod).await?;
         }
         Ok(())
     }
 
-    /// Returns the object as it was admitted.
-    async fn trace_one(&mut self, subject: &Subject) -> Result<Option<Value>> {
-        let Plan { chain, catalog, .. } = self.plan;
-        let is_worth_a_rig = chain.covers(&subject.resource);
-        // First, so that the apiserver takes it up during the plain dry run.
-        if is_worth_a_rig {
-            self.session.rig(true).await?.ok();
+    /// Adds a request's trace to the result. Returns the object if it was admitted.
+    async fn trace_one(&mut self, request: &TracedRequest) -> Result<Option<Value>> {
+        let TracePlan { chain, catalog, .. } = self.plan;
+        // They are created first, so that the apiserver takes them up during the baseline dry run.
+        if chain.covers(request.resource()) {
+            self.session.webhooks(true).await?;
         }
-        let plain = Plain::new(
-            subject.send(self.cluster, &subject.object, MANAGER).await?,
-            subject,
-        );
-        let title = subject.title();
-        let dependency = plain.built_in_step().and(plain.refusal());
-        if let Some(needed) = dependency.and_then(|refusal| self.plan.missing_dependency(refusal)) {
+        let baseline = BaselineDryRun {
+            result: request.send_unchanged(self.cluster).await?,
+            is_of_pod: request.owner.is_some(),
+        };
+        let title = request.title();
+        if let Some(needed) = self.plan.missing_dependency(&baseline) {
             let reason = format!(
-                "it needs {}, which is in the same files, and a dry run does not create it; apply the {} first",
+                "it needs {}, which is in the same files, and a dry run does not create it; \
+                 apply the {} first",
                 needed.title(),
-                needed.resource.kind
+                needed.resource().kind
             );
-            self.trace.not_checked.push(NotChecked::new(title, reason));
+            self.result.not_checked.push(NotChecked::new(title, reason));
             return Ok(None);
         }
-        let followed = if is_worth_a_rig {
-            self.follow(subject, &plain).await?
-        } else {
-            Err(String::new())
-        };
-        let (mut steps, adds_up, mut notes) = match followed {
-            Ok(Pass {
-                mut steps,
-                mismatch,
-                mut not_checked,
-                ..
-            }) => {
-                let adds_up = mismatch.is_none();
-                let what = format!("the steps of {title} do not add up");
-                not_checked.extend(mismatch.map(|reason| NotChecked::new(what, reason)));
-                plain.overrule(chain, &mut steps);
-                (steps, Some(adds_up), not_checked)
+        let mut notes = Vec::new();
+        let mut trace = match self.best_pass(request, &baseline).await? {
+            Ok(mut pass) => {
+                let adds_up = pass.mismatch.is_none();
+                notes = pass.not_checked;
+                if let Some(mismatch) = pass.mismatch {
+                    let what = format!("the steps of {title} do not add up");
+                    notes.push(NotChecked::new(what, mismatch));
+                }
+                baseline.correct(chain, &mut pass.steps);
+                self.object_trace(request, &baseline, pass.steps, Some(adds_up))
             }
             Err(reason) => {
-                let (steps, matching) = plain.alone(subject, chain, catalog);
-                let what = format!(
-                    "the steps of {}, whose rules and selectors match {title}",
-                    some_of(&matching, 20)
-                );
-                let unseen = (!matching.is_empty()).then(|| NotChecked::new(what, reason));
-                (steps, None, Vec::from_iter(unseen))
+                let (steps, matching) = baseline.steps_alone(request, chain, catalog);
+                if !matching.is_empty() {
+                    let names = some_of(&matching, 20);
+                    let what = format!("the steps of {names}, whose rules and selectors match {title}");
+                    notes.push(reason.note(what));
+                }
+                self.object_trace(request, &baseline, steps, None)
             }
         };
-        lay_out(&mut steps);
-        let mut traced = self.describe(subject, &plain, steps, adds_up);
-        let objects = [&subject.object, plain.object()]
-            .into_iter()
-            .chain(&subject.live);
-        let left = traced.steps.iter().filter_map(|step| step.left.as_ref());
-        let secrets = Secrets::of(subject.holds_credentials(), objects.chain(left));
-        secrets.clean(&mut traced, self.options.keep_messages);
-        for note in &mut notes {
-            secrets.clean_note(&mut note.what);
-            secrets.clean_note(&mut note.reason);
-        }
-        self.trace.objects.push(traced);
-        self.trace.not_checked.extend(notes);
-        Ok(plain.answer.result.ok())
+        let objects = [request.object(), baseline.object()].into_iter().chain(&request.dry_run.live);
+        redaction::redact(&mut trace, &mut notes, objects, self.options.keep_messages);
+        self.result.objects.push(trace);
+        self.result.not_checked.extend(notes);
+        Ok(baseline.result.object.ok())
     }
 
-    /// With the label, and again without it if it may be what made the difference. The inner error
-    /// says why the steps could not be seen.
-    async fn follow(&self, subject: &Subject, plain: &Plain) -> Result<Result<Pass, String>> {
-        let mut best = Err(String::new());
-        for is_labelled in [true, false] {
-            let (rig, rig_created) = match self.session.rig(is_labelled).await? {
-                Ok(made) => made,
-                Err(reason) => return Ok(best.or(Err(reason))),
-            };
-            let follower = Follower {
-                sender: Sender {
-                    cluster: self.cluster,
-                    rig: &rig,
-                    subject,
-                },
-                chain: &self.plan.chain,
-                catalog: &self.plan.catalog,
-                plain,
-                rig_created,
-            };
-            match follower.pass().await {
-                Ok(pass) if pass.mismatch.is_none() && !pass.may_have_seen_label => {
-                    return Ok(Ok(pass));
-                }
-                Ok(pass) => best = Ok(pass),
-                Err(Stop::Missed) => {
-                    self.session.require_active().await?;
-                    best = best.or(Err("a dry run went past our temporary configuration".into()));
-                }
-                Err(Stop::Blind(reason)) => return Ok(best.or(Err(reason))),
-                Err(Stop::Broken(error)) => return Err(error),
-            }
-        }
-        Ok(best)
-    }
-
-    fn describe(
+    /// Makes a pass with our label, and another without it if the label may have made a difference.
+    async fn best_pass(
         &self,
-        subject: &Subject,
-        plain: &Plain,
-        steps: Vec<Step>,
+        request: &TracedRequest,
+        baseline: &BaselineDryRun,
+    ) -> Result<Result<PassResult, StepsUnavailable>> {
+        if !self.plan.chain.covers(request.resource()) {
+            return Ok(Err(StepsUnavailable::NothingMatches));
+        }
+        let labelled = self.pass(request, baseline, true).await?;
+        let may_be_the_label = match &labelled {
+            Ok(pass) => pass.mismatch.is_some() || pass.may_have_seen_label,
+            Err(reason) => *reason == StepsUnavailable::NotIntercepted,
+        };
+        if !may_be_the_label {
+            return Ok(labelled);
+        }
+        let unlabelled = self.pass(request, baseline, false).await?;
+        if unlabelled.is_err() && labelled.is_ok() {
+            return Ok(labelled);
+        }
+        Ok(unlabelled)
+    }
+
+    async fn pass(
+        &self,
+        request: &TracedRequest,
+        baseline: &BaselineDryRun,
+        is_labelled: bool,
+    ) -> Result<Result<PassResult, StepsUnavailable>> {
+        let created = match self.session.webhooks(is_labelled).await? {
+            Ok(created) => created,
+            Err(reason) => return Ok(Err(reason.clone())),
+        };
+        let pass = ChainPass {
+            sender: DryRunSender { cluster: self.cluster, temporary: &created.temporary, request },
+            chain: &self.plan.chain,
+            catalog: &self.plan.catalog,
+            baseline,
+            created: created.at,
+        };
+        match pass.run().await {
+            Ok(result) => Ok(Ok(result)),
+            Err(StepError::NotIntercepted) => {
+                self.session.require_active().await?;
+                Ok(Err(StepsUnavailable::NotIntercepted))
+            }
+            Err(StepError::Unavailable(reason)) => Ok(Err(reason)),
+            Err(StepError::Fatal(error)) => Err(error),
+        }
+    }
+
+    /// The trace of one request, with its secrets still in it.
+    fn object_trace(
+        &self,
+        request: &TracedRequest,
+        baseline: &BaselineDryRun,
+        mut steps: Vec<TraceStep>,
         adds_up: Option<bool>,
-    ) -> Traced {
-        let namespace = subject.object["metadata"]["namespace"].as_str();
-        let field = self.options.field.as_ref();
-        Traced {
-            kind: subject.resource.kind.clone(),
-            namespace: namespace
-                .filter(|_| subject.resource.namespaced)
-                .map(Into::into),
-            name: subject.name().into(),
-            operation: subject.operation(),
-            user: subject.user.clone(),
-            owner: subject.owner.clone(),
-            result: if plain.refuser.is_some() {
-                Effect::Rejected
-            } else {
-                Effect::Admitted
-            },
-            message: plain.refusal().map(Into::into),
-            took_ms: plain.answer.took_ms,
-            changes: match plain.object() {
+    ) -> ObjectTrace {
+        lay_out(&mut steps);
+        let submitted = request.object();
+        let history = |pointer| field_history::of(pointer, submitted, &steps);
+        ObjectTrace {
+            kind: request.resource().kind.clone(),
+            namespace: submitted["metadata"]["namespace"].as_str().map(Into::into),
+            name: request.name().into(),
+            operation: request.dry_run.operation,
+            user: request.user.clone(),
+            owner: request.owner.clone(),
+            result: baseline.error().map_or(Effect::Admitted, |_| Effect::Rejected),
+            message: baseline.error().map(|error| error.message.clone()),
+            took_ms: millis(baseline.result.took),
+            changes: match baseline.object() {
                 Value::Null => Vec::new(),
-                admitted => differences::by_the_apiserver(&subject.object, admitted),
+                admitted => differences::meaningful_changes(submitted, admitted),
             },
             adds_up,
-            field: field.map(|pointer| field_history::history(pointer, &subject.object, &steps)),
+            field: self.options.field.as_ref().map(history),
             steps,
+            trace_id: None,
         }
     }
 }

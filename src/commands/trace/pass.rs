@@ -1,219 +1,218 @@
-//! One pass of an object through a rig, and whether it adds up to the plain dry run.
+//! One pass of a request through the whole chain, and whether it adds up to the baseline dry run.
 
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use serde_json::Value;
 
-use super::chain::Chain;
-use super::differences::{by_the_apiserver, is_set_after_mutation, without};
-use super::baseline::{Plain, Refuser};
+use super::baseline::{BaselineDryRun, RefusedBy};
+use super::chain::AdmissionChain;
+use super::differences::{is_set_after_mutation, meaningful_changes, without_noise};
+use super::entry::TemporaryEntry;
+use super::error::{StepError, StepsUnavailable};
+use super::observe::DryRunSender;
 use super::policies;
-use super::result::{NotChecked, Outcome, Step, StepType, lay_out};
-use super::temporary_webhooks::{LABEL, Part};
-use super::observe::{Sender, Stop, witnessed};
-use super::stepper::Walk;
-use super::cel::restore;
-use crate::cluster::MANAGER;
+use super::reported_object::{reported_object, restore_known_values};
+use super::result::{StepOutcome, StepType, TraceStep, lay_out};
+use super::stepper::WebhookStepper;
+use super::temporary_webhooks::TRACE_LABEL;
+use crate::output::NotChecked;
 use crate::util::json::Fields;
 use crate::util::json_diff::{Change, changes};
 use crate::util::text::some_of;
-use crate::webhooks::Catalog;
+use crate::webhooks::ResourcesAndNamespaces;
 
-/// For an apiserver to take up the rig. A refusal that may come before any webhook gets less.
-const PATIENCE: Duration = Duration::from_secs(10);
-const PATIENCE_IF_REFUSED: Duration = Duration::from_millis(1500);
+/// How long after their creation the temporary webhooks must be in force.
+const PROPAGATION_TIMEOUT: Duration = Duration::from_secs(10);
+/// The same, for a request that the apiserver may be refusing before it calls any webhook.
+const PROPAGATION_TIMEOUT_IF_REFUSED: Duration = Duration::from_millis(1500);
 
-pub struct Pass {
-    pub steps: Vec<Step>,
-    /// How it differs from the plain dry run.
+/// The steps that one pass found, and how far they can be trusted.
+#[derive(Default)]
+pub struct PassResult {
+    pub steps: Vec<TraceStep>,
+    /// How they differ from the baseline dry run.
     pub mismatch: Option<String>,
-    /// A step said something that our label may have provoked.
+    /// Whether a step said something that our label may have provoked.
     pub may_have_seen_label: bool,
     pub not_checked: Vec<NotChecked>,
 }
 
-pub struct Follower<'a> {
-    pub sender: Sender<'a>,
-    pub chain: &'a Chain,
-    pub catalog: &'a Catalog,
-    pub plain: &'a Plain,
-    pub rig_created: Instant,
+/// One pass of a request through every webhook and policy, with our label or without it.
+pub struct ChainPass<'a> {
+    pub sender: DryRunSender<'a>,
+    pub chain: &'a AdmissionChain,
+    pub catalog: &'a ResourcesAndNamespaces,
+    pub baseline: &'a BaselineDryRun,
+    /// When the temporary webhooks were created.
+    pub created: Instant,
 }
 
-impl Follower<'_> {
-    pub async fn pass(&self) -> Result<Pass, Stop> {
-        let Self {
-            sender,
-            chain,
-            catalog,
-            plain,
-            ..
-        } = *self;
-        let title = sender.subject.title();
-        let early_refusal = plain
-            .built_in_step()
-            .filter(|_| matches!(plain.refuser, Some(Refuser::BuiltIn)));
-        let patience = if early_refusal.is_some() {
-            PATIENCE_IF_REFUSED
+impl<'a> ChainPass<'a> {
+    /// Observes each step, in the apiserver's order.
+    pub async fn run(&self) -> Result<PassResult, StepError> {
+        let title = self.sender.request.title();
+        let is_refused_early = self.baseline.refused_by() == Some(RefusedBy::EarlyBuiltIn);
+        let mut built_in_refusal = self.baseline.built_in_step();
+        let mut pass = PassResult::default();
+        let Some(mut stepper) = self.begin(is_refused_early).await? else {
+            pass.steps.extend(built_in_refusal);
+            pass.not_checked.push(NotChecked::new(
+                format!("the webhooks for {title}"),
+                "the apiserver refuses it before it calls any",
+            ));
+            return Ok(pass);
+        };
+
+        pass.steps = stepper.mutate().await?;
+        let reaches_policies = !is_refused_early && !pass.steps.iter().any(TraceStep::rejects);
+        if reaches_policies {
+            pass.mismatch = self.compare_objects(stepper.object(), &mut pass.steps).await?;
+        }
+        if is_refused_early {
+            pass.steps.extend(built_in_refusal.take());
+        }
+        let validating = stepper.validate().await?;
+        let has_all_policies = self.add_policies(&mut pass, stepper.object(), reaches_policies).await?;
+        pass.steps.extend(validating);
+        pass.steps.extend(built_in_refusal);
+
+        if !stepper.markers_sent.is_empty() {
+            pass.not_checked.push(NotChecked::new(
+                format!("the value at {} of {title}", some_of(&stepper.markers_sent, 3)),
+                "a webhook set it and it was withheld from us, so the steps after the first round \
+                 were shown a mark in its place",
+            ));
+        }
+        // A policy that could not be copied still shows in the baseline's refusal.
+        if !has_all_policies && matches!(self.baseline.refused_by(), Some(RefusedBy::Policy(_))) {
+            self.baseline.correct(self.chain, &mut pass.steps);
+        }
+        lay_out(&mut pass.steps);
+        pass.may_have_seen_label = self.sender.temporary.is_labelled
+            && pass.steps.iter().any(|step| self.may_have_seen_label(step));
+        pass.mismatch = self.baseline.disagreement(&pass.steps).or(pass.mismatch);
+        Ok(pass)
+    }
+
+    /// Waits for the temporary webhooks to be in force. `None` if the apiserver refuses the request
+    /// before it comes to them.
+    async fn begin(&self, is_refused_early: bool) -> Result<Option<WebhookStepper<'a>>, StepError> {
+        let timeout = if is_refused_early { PROPAGATION_TIMEOUT_IF_REFUSED } else { PROPAGATION_TIMEOUT };
+        let timeout = timeout.saturating_sub(self.created.elapsed());
+        let admitted = self.baseline.object();
+        match WebhookStepper::begin(self.sender, self.chain, self.catalog, admitted, timeout).await {
+            Err(StepError::NotIntercepted) if is_refused_early => Ok(None),
+            Err(StepError::NotIntercepted) => Err(StepsUnavailable::NeverInForce.into()),
+            stepper => stepper.map(Some),
+        }
+    }
+
+    /// Adds the steps of the policies, and a note for those that have none. Returns whether each
+    /// has one.
+    async fn add_policies(
+        &self,
+        pass: &mut PassResult,
+        object: &Value,
+        is_reached: bool,
+    ) -> Result<bool> {
+        let created = is_reached.then_some(self.created);
+        let steps = policies::steps(self.sender, self.chain, self.catalog, object, created).await?;
+        let mut unseen = Vec::new();
+        for (bound, step) in self.chain.policies.iter().zip(steps) {
+            match step {
+                Some(step) => pass.steps.push(step),
+                None => unseen.push(bound.name()),
+            }
+        }
+        if unseen.is_empty() {
+            return Ok(true);
+        }
+        let reason = if !is_reached {
+            "the request ends before the policies"
+        } else if !self.sender.temporary.copies_policies {
+            "copies of the policies could not be created"
         } else {
-            PATIENCE
+            "the apiserver did not take up our copies of the policies"
         };
-        let patience = patience.saturating_sub(self.rig_created.elapsed());
-        let mut walk = match (
-            Walk::begin(sender, chain, catalog, plain.object(), patience).await,
-            &early_refusal,
-        ) {
-            (Err(Stop::Missed), Some(refusal)) => {
-                let reason = "the apiserver refuses it before it calls any";
-                return Ok(Pass {
-                    steps: vec![refusal.clone()],
-                    mismatch: None,
-                    may_have_seen_label: false,
-                    not_checked: vec![NotChecked::new(format!("the webhooks for {title}"), reason)],
-                });
-            }
-            (Err(Stop::Missed), None) => {
-                return Err(Stop::Blind(
-                    "the apiserver did not take up our temporary configuration".into(),
-                ));
-            }
-            (walk, _) => walk?,
-        };
-        walk.mutate().await?;
-        let mut steps = std::mem::take(&mut walk.steps);
-        let gets_further = early_refusal.is_none() && !steps.iter().any(Step::rejects);
-        let mut mismatch = None;
-        if gets_further {
-            mismatch = self.compare_objects(&walk.state, &mut steps).await?;
-        }
-        steps.extend(early_refusal.clone());
-        walk.validate().await?;
-
-        let mut not_checked = Vec::new();
-        let created = gets_further.then_some(self.rig_created);
-        let verdicts = policies::steps(sender, chain, catalog, &walk.state, created).await?;
-        let policies = chain.policies.iter().zip(&verdicts);
-        let unseen: Vec<_> = policies
-            .filter(|(_, step)| step.is_none())
-            .map(|(bound, _)| bound.policy.name())
-            .collect();
-        if !unseen.is_empty() {
-            let reason = match (gets_further, sender.rig.has_policies) {
-                (false, _) => "the request ends before the policies",
-                (_, false) => "copies of the policies could not be created",
-                _ => "the apiserver did not take up our copies of the policies",
-            };
-            not_checked.push(NotChecked::new(
-                format!("the policy {} on {title}", some_of(&unseen, 10)),
-                reason,
-            ));
-        }
-        steps.extend(verdicts.into_iter().flatten());
-        steps.append(&mut walk.steps);
-        steps.extend(plain.built_in_step().filter(|_| early_refusal.is_none()));
-        if !walk.stand_ins.is_empty() {
-            not_checked.push(NotChecked::new(
-                format!("the value at {} of {title}", some_of(&walk.stand_ins, 3)),
-                "a webhook set it and it was withheld from us, so the steps after the first round were shown a mark in its place",
-            ));
-        }
-        // A policy that could not be copied still shows in the plain dry run's refusal.
-        if !unseen.is_empty() && matches!(plain.refuser, Some(Refuser::Policy(_))) {
-            plain.overrule(chain, &mut steps);
-        }
-        lay_out(&mut steps);
-        Ok(Pass {
-            may_have_seen_label: sender.rig.is_labelled
-                && steps.iter().any(|step| self.may_have_seen_label(step)),
-            mismatch: plain.disagreement(&steps).or(mismatch),
-            steps,
-            not_checked,
-        })
+        let title = self.sender.request.title();
+        let what = format!("the policy {} on {title}", some_of(&unseen, 10));
+        pass.not_checked.push(NotChecked::new(what, reason));
+        Ok(false)
     }
 
-    fn may_have_seen_label(&self, step: &Step) -> bool {
-        let real = &self.plain.answer;
+    /// Whether the step has a warning that the baseline lacks, or a denial that names our label.
+    fn may_have_seen_label(&self, step: &TraceStep) -> bool {
+        let real = &self.baseline.result;
         let is_real = |text: &String| {
-            let mut said = real
-                .warnings
-                .iter()
-                .map(String::as_str)
-                .chain(real.refusal());
-            said.any(|words| words.contains(text))
+            real.warnings.iter().any(|warning| warning.contains(text))
+                || real.object.as_ref().is_err_and(|error| error.message.contains(text))
         };
-        // The apiserver reports one denial, so the others can only be read.
-        let mut denials = step.message.iter().filter(|message| !is_real(message));
-        let is_about_labels = denials.any(|message| message.contains(LABEL));
-        let is_warning_ours =
-            step.reached && self.plain.refuser.is_none() && !step.warnings.iter().all(is_real);
-        is_warning_ours || (is_about_labels && step.outcome == Outcome::Denied)
+        let has_new_warning =
+            step.reached && self.baseline.error().is_none() && !step.warnings.iter().all(is_real);
+        // The apiserver reports only one denial, so the others can only be judged by their words.
+        let names_label = |message: &String| !is_real(message) && message.contains(TRACE_LABEL);
+        let is_denial = step.outcome == StepOutcome::Denied;
+        has_new_warning || (is_denial && step.message.as_ref().is_some_and(names_label))
     }
 
-    /// What the real mutating webhooks make of the object, if the request gets far enough to show it.
-    async fn real_result(&self, walked: &Value) -> Result<Option<Value>> {
-        let Sender {
-            cluster, subject, ..
-        } = self.sender;
-        if self.plain.object().is_object() {
-            return Ok(subject
-                .send(cluster, &subject.object, MANAGER)
-                .await?
-                .result
-                .ok());
+    /// What the real mutating webhooks make of the object in a new dry run, if that gets far enough
+    /// to show it. `stepped` has the values that a reporter withholds.
+    async fn mutate_again(&self, stepped: &Value) -> Result<Option<Value>> {
+        let request = self.sender.request;
+        if self.baseline.object().is_object() {
+            return Ok(request.send_unchanged(self.sender.cluster).await?.object.ok());
         }
-        let answer = self
-            .sender
-            .send(&subject.object, &[Part::LastWitness])
-            .await?;
-        let seen = answer
-            .refusal()
-            .and_then(|refusal| witnessed(refusal, Part::LastWitness)?.ok());
-        Ok(seen.map(|mut object| {
-            restore(&mut object, walked);
-            object
-        }))
+        let reporter = TemporaryEntry::FinalObjectReporter;
+        let result = self.sender.send(request.object(), &[reporter]).await?;
+        if let Err(error) = result.object
+            && let Some(Ok(mut object)) = reported_object(&error.message, reporter)
+        {
+            restore_known_values(&mut object, stepped);
+            return Ok(Some(object));
+        }
+        Ok(None)
     }
 
-    /// Adds what the apiserver sets after the mutating webhooks as a step, and says what else differs.
+    /// Compares what the steps made of the object with what a real request does. Adds a step for
+    /// what the apiserver sets after the mutating webhooks, and returns what else differs.
     async fn compare_objects(
         &self,
-        walked: &Value,
-        steps: &mut Vec<Step>,
+        stepped: &Value,
+        steps: &mut Vec<TraceStep>,
     ) -> Result<Option<String>> {
-        let real = match self.plain.object() {
-            Value::Null => self.real_result(walked).await?,
+        let real = match self.baseline.object() {
+            Value::Null => self.mutate_again(stepped).await?,
             object => Some(object.clone()),
         };
         let Some(real) = real else {
             return Ok(None);
         };
-        let mut walked = walked.clone();
-        restore(&mut walked, &real);
-        let may_be_a_webhook = (steps.iter())
+        let mut stepped = stepped.clone();
+        restore_known_values(&mut stepped, &real);
+        let has_mutating = steps
+            .iter()
             .any(|step| step.step_type == StepType::Mutating && !step.for_other_kinds);
-        let kind = &self.sender.subject.resource.kind;
-        let is_built_in =
-            |change: &Change| !may_be_a_webhook || is_set_after_mutation(kind, change);
-        let (built_in, mut unexplained): (Vec<_>, Vec<_>) = by_the_apiserver(&walked, &real)
-            .into_iter()
-            .partition(is_built_in);
+        let kind = &self.sender.request.resource().kind;
+        let is_built_in = |change: &Change| !has_mutating || is_set_after_mutation(kind, change);
+        let (mut built_in, mut unexplained): (Vec<_>, Vec<_>) =
+            meaningful_changes(&stepped, &real).into_iter().partition(is_built_in);
         // A second run tells what differs every time, such as a generated name.
         if !unexplained.is_empty()
-            && let Some(again) = self.real_result(&walked).await?
+            && let Some(again) = self.mutate_again(&stepped).await?
         {
-            unexplained = without(unexplained, &changes(&real, &again));
+            unexplained = without_noise(unexplained, &changes(&real, &again));
         }
-        let is_new = |change: &Change| may_be_a_webhook || walked.at(&change.path).is_null();
-        let last = Step::new(StepType::BuiltIn)
-            .patched(built_in.into_iter().filter(is_new).collect(), &real);
-        steps.extend((last.outcome == Outcome::Patched).then_some(last));
+        if !has_mutating {
+            built_in.retain(|change| stepped.at(&change.path).is_null());
+        }
+        if !built_in.is_empty() {
+            steps.push(TraceStep::new(StepType::BuiltIn).patched(built_in, &real));
+        }
+        if unexplained.is_empty() {
+            return Ok(None);
+        }
         let paths: Vec<_> = unexplained.iter().map(|change| &change.path).collect();
-        Ok((!paths.is_empty()).then(|| {
-            format!(
-                "a plain dry run gives another value at {}",
-                some_of(&paths, 5)
-            )
-        }))
+        Ok(Some(format!("a plain dry run gives another value at {}", some_of(&paths, 5))))
     }
 }

@@ -3,51 +3,54 @@
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
-use super::chain::Chain;
-use super::result::NotChecked;
-use super::temporary_webhooks::Rig;
-use super::redaction::echoing_annotations;
-use super::request::{Subject, pods};
-use crate::cluster::kinds;
-use crate::cluster::kinds::Kind;
-use crate::cluster::permissions;
-use crate::cluster::permissions::Need;
+use super::baseline::BaselineDryRun;
+use super::chain::AdmissionChain;
+use super::error::StepsUnavailable;
+use super::redaction::secret_annotations;
+use super::request::{TracedRequest, pods};
+use super::temporary_webhooks::TemporaryWebhooks;
+use crate::cluster::kinds::{MUTATING, POLICIES, POLICY_BINDINGS, VALIDATING};
+use crate::cluster::permissions::{self, Permission};
 use crate::cluster::{Cluster, Version};
+use crate::explain::says_not_found;
 use crate::manifests::workload_pod::is_workload;
-use crate::session::undo_record::new_session;
+use crate::output::NotChecked;
+use crate::session::undo_record::new_session_id;
 use crate::util::json::Fields;
-use crate::util::text::counted;
-use crate::webhooks::Catalog;
+use crate::webhooks::ResourcesAndNamespaces;
+use crate::webhooks::dry_run::DryRun;
 
-const OLDEST_WITH_STEPS: Version = Version(1, 29);
-/// Before it, a new `matchCondition` may not use `format`.
+/// The first version in which a new `matchCondition` may use `format`.
 const FORMAT_IN_CEL: Version = Version(1, 30);
 
-pub enum Target {
+/// What the user asked to trace.
+pub enum TraceTarget {
     Manifests(Vec<Value>),
-    /// As kubectl names it: `deploy/web`.
+    /// A live workload, as kubectl names it: `deploy/web`.
     Workload {
         kind: String,
         name: String,
     },
 }
 
-pub struct Plan {
-    pub(super) catalog: Catalog,
-    pub(super) chain: Chain,
-    pub(super) subjects: Vec<Subject>,
-    /// A live one, of which only the pod is traced.
+/// The requests to trace, the chain that they meet, and what will be created to observe it.
+pub struct TracePlan {
+    pub(super) catalog: ResourcesAndNamespaces,
+    pub(super) chain: AdmissionChain,
+    pub(super) requests: Vec<TracedRequest>,
+    /// A live workload, of which only the pod is traced.
     pub(super) workload: Option<Value>,
-    /// Or why there can be none.
-    pub(super) rig: Result<Rig, String>,
+    /// What will be created, or why nothing will.
+    pub(super) temporary: Result<TemporaryWebhooks, StepsUnavailable>,
     pub(super) not_checked: Vec<NotChecked>,
 }
 
-impl Plan {
-    pub async fn read(cluster: &Cluster, target: Target, namespace: Option<&str>) -> Result<Self> {
-        let namespace = namespace.unwrap_or(cluster.client.default_namespace());
-        let mut catalog = Catalog::read(cluster).await?;
-        let chain = Chain::read(cluster, &catalog).await?;
+impl TracePlan {
+    /// Makes the plan. It only reads. `namespace` is for objects that name none.
+    pub async fn read(cluster: &Cluster, target: TraceTarget, namespace: Option<&str>) -> Result<Self> {
+        let namespace = namespace.unwrap_or(cluster.default_namespace());
+        let mut catalog = ResourcesAndNamespaces::read(cluster).await?;
+        let chain = AdmissionChain::read(cluster, &catalog).await?;
         catalog
             .read_unserved_versions(cluster, &chain.webhooks)
             .await;
@@ -55,18 +58,18 @@ impl Plan {
             not_checked: chain.unread.clone(),
             catalog,
             chain,
-            subjects: Vec::new(),
+            requests: Vec::new(),
             workload: None,
-            rig: Err(String::new()),
+            temporary: Err(StepsUnavailable::NothingMatches),
         };
         match target {
-            Target::Manifests(objects) => plan.add_manifests(cluster, objects, namespace).await?,
-            Target::Workload { kind, name } => {
+            TraceTarget::Manifests(objects) => plan.add_manifests(cluster, objects, namespace).await?,
+            TraceTarget::Workload { kind, name } => {
                 plan.workload =
                     Some(live_workload(cluster, &plan.catalog, &kind, &name, namespace).await?);
             }
         }
-        plan.rig = plan.possible_rig(cluster).await?;
+        plan.plan_temporary_webhooks(cluster).await?;
         Ok(plan)
     }
 
@@ -79,12 +82,15 @@ impl Plan {
         let mut left_out = Vec::new();
         for manifest in objects {
             let title = manifest.title();
-            match Subject::of_manifest(cluster, &self.catalog, manifest, namespace).await? {
-                Ok(subject) => self.subjects.push(subject),
+            match DryRun::resolve(&self.catalog, manifest, namespace) {
+                Ok((resource, manifest)) => {
+                    let dry_run = DryRun::apply(cluster, resource, manifest).await?;
+                    self.requests.push(TracedRequest::new(dry_run));
+                }
                 Err(reason) => left_out.push(NotChecked::new(title, reason)),
             }
         }
-        if let (Some(first), true) = (left_out.first(), self.subjects.is_empty()) {
+        if self.requests.is_empty() && let Some(first) = left_out.first() {
             bail!(
                 "nothing can be traced: {}; check the file and the cluster",
                 first.reason
@@ -94,137 +100,85 @@ impl Plan {
         Ok(())
     }
 
-    /// The object of the same files for whose lack the apiserver gave this refusal.
-    pub(super) fn missing_dependency(&self, refusal: &str) -> Option<&Subject> {
-        let refusal = refusal.to_lowercase();
-        let mut new = self
-            .subjects
-            .iter()
-            .filter(|subject| subject.live.is_none());
-        new.find(|subject| {
-            let (kind, name) = (subject.resource.kind.to_lowercase(), subject.name());
-            let plural = &subject.resource.plural;
-            let lacks = [
-                format!("{kind} \"{name}\" not found"),
-                format!("{plural} \"{name}\" not found"),
-                format!("no {kind} with name {name} "),
-            ];
-            lacks.iter().any(|words| refusal.contains(words))
+    /// The new object in the same files for whose lack the apiserver refused the baseline.
+    pub(super) fn missing_dependency(&self, baseline: &BaselineDryRun) -> Option<&TracedRequest> {
+        let message = baseline.built_in_step()?.message?;
+        self.requests.iter().find(|request| {
+            let resource = request.resource();
+            request.dry_run.live.is_none()
+                && says_not_found(&message, &resource.kind, &resource.plural, request.name())
         })
     }
 
     fn objects(&self) -> impl Iterator<Item = &Value> {
-        self.subjects
-            .iter()
-            .map(|subject| &subject.object)
-            .chain(&self.workload)
+        self.requests.iter().map(TracedRequest::object).chain(&self.workload)
     }
 
-    async fn possible_rig(&mut self, cluster: &Cluster) -> Result<Result<Rig, String>> {
-        let mut resources: Vec<_> = self
-            .subjects
-            .iter()
-            .map(|subject| subject.resource.clone())
-            .collect();
-        resources.extend(self.objects().any(is_workload).then(pods));
+    /// Plans what will be created, as far as the user's permissions go.
+    async fn plan_temporary_webhooks(&mut self, cluster: &Cluster) -> Result<()> {
+        let mut temporary = self.wanted_webhooks();
+        if temporary.resources.is_empty() {
+            return Ok(());
+        }
+        let permissions_for = |kinds: [_; 2]| -> Vec<Permission> {
+            let verbs = ["create", "get", "delete"];
+            let on = |kind| verbs.map(|verb| Permission::new(verb, kind, "", ""));
+            kinds.into_iter().flat_map(on).collect()
+        };
+        let mut for_webhooks = permissions_for([MUTATING, VALIDATING]);
+        for_webhooks.push(Permission::new("patch", VALIDATING, "", ""));
+        let mut for_policies = Vec::new();
+        if !temporary.copied_policies(&self.chain).is_empty() {
+            for_policies = permissions_for([POLICIES, POLICY_BINDINGS]);
+        }
+        let (for_webhooks, for_policies) = tokio::join!(
+            permissions::missing(cluster, for_webhooks),
+            permissions::missing(cluster, for_policies),
+        );
+        if !for_webhooks.denied.is_empty() {
+            self.temporary = Err(StepsUnavailable::PermissionDenied(for_webhooks.denied));
+            return Ok(());
+        }
+        temporary.has_cel_format = cluster.require_supported_version().await? >= FORMAT_IN_CEL;
+        if !for_policies.denied.is_empty() {
+            temporary.copies_policies = false;
+            let reason = StepsUnavailable::PermissionDenied(for_policies.denied);
+            self.not_checked.push(reason.note("each admission policy by itself"));
+        }
+        self.temporary = Ok(temporary);
+        Ok(())
+    }
+
+    /// The temporary webhooks that these objects need, if the cluster allows everything.
+    fn wanted_webhooks(&self) -> TemporaryWebhooks {
+        let requests = self.requests.iter();
+        let mut resources: Vec<_> = requests.map(|request| request.resource().clone()).collect();
+        if self.objects().any(is_workload) {
+            resources.push(pods());
+        }
         resources.sort_by_key(|resource| (resource.api_version(), resource.plural.clone()));
         resources.dedup_by_key(|resource| (resource.api_version(), resource.plural.clone()));
         resources.retain(|resource| self.chain.covers(resource));
-        let home = |object: &Value| match object.kind() {
+        let namespaces = self.objects().map(|object| match object.kind() {
             "Namespace" => object.name().to_owned(),
             _ => object.namespace().to_owned(),
-        };
-        let mut rig = Rig {
-            session: new_session(),
+        });
+        TemporaryWebhooks {
+            session: new_session_id(),
             resources,
-            namespaces: self
-                .objects()
-                .map(home)
-                .filter(|name| !name.is_empty())
-                .collect(),
-            echoing_keys: self.objects().flat_map(echoing_annotations).collect(),
+            namespaces: namespaces.filter(|name| !name.is_empty()).collect(),
+            secret_annotations: self.objects().flat_map(secret_annotations).collect(),
             is_labelled: true,
-            has_policies: true,
-            has_format: true,
-        };
-        if rig.resources.is_empty() {
-            return Ok(Err("no webhook or policy is for these kinds".into()));
+            copies_policies: true,
+            has_cel_format: true,
         }
-        let needs = |kinds: &[Kind], verbs: &[&'static str]| -> Vec<Need> {
-            let each = |kind: &Kind| {
-                verbs
-                    .iter()
-                    .map(|verb| (*verb, *kind, String::new(), String::new()))
-                    .collect::<Vec<_>>()
-            };
-            kinds.iter().flat_map(each).collect()
-        };
-        let verbs = ["create", "get", "delete"];
-        let for_webhooks = [
-            needs(&[kinds::MUTATING, kinds::VALIDATING], &verbs),
-            needs(&[kinds::VALIDATING], &["patch"]),
-        ];
-        let for_policies = if rig.copied_policies(&self.chain).is_empty() {
-            Vec::new()
-        } else {
-            needs(&[kinds::POLICIES, kinds::POLICY_BINDINGS], &verbs)
-        };
-        let (version, for_webhooks, for_policies) = tokio::join!(
-            cluster.version(),
-            permissions::missing(cluster, for_webhooks.concat()),
-            permissions::missing(cluster, for_policies),
-        );
-        let grant = |missing: &[String]| format!("permission denied: grant {}", missing.join(", "));
-        let version = version?;
-        if version < OLDEST_WITH_STEPS {
-            return Ok(Err(format!(
-                "seeing each step needs Kubernetes {OLDEST_WITH_STEPS} or later"
-            )));
-        }
-        rig.has_format = version >= FORMAT_IN_CEL;
-        if !for_webhooks.denied.is_empty() {
-            return Ok(Err(grant(&for_webhooks.denied)));
-        }
-        if !for_policies.denied.is_empty() {
-            rig.has_policies = false;
-            (self.not_checked).push(NotChecked::new(
-                "each admission policy by itself",
-                grant(&for_policies.denied),
-            ));
-        }
-        Ok(Ok(rig))
-    }
-
-    /// What it will create, if anything, for the user to agree to.
-    pub fn description(&self) -> Option<String> {
-        let rig = self.rig.as_ref().ok()?;
-        let copied = self
-            .chain
-            .webhooks
-            .iter()
-            .filter(|webhook| rig.concerns(webhook));
-        let (name, copied) = (rig.name(), counted(copied.count(), "webhook"));
-        let policies = match rig.copied_policies(&self.chain).len() {
-            0 => String::new(),
-            count => format!(
-                "\n  {} ValidatingAdmissionPolicies {name}-*, with bindings that only warn",
-                count + 1
-            ),
-        };
-        Some(format!(
-            "This creates, and removes when it ends:\n  \
-             MutatingWebhookConfiguration {name}, with copies of {copied}\n  \
-             ValidatingWebhookConfiguration {name}, and one that is the undo record{policies}\n\
-             Only our own dry runs match them, by a random label. If that label changes what the webhooks do, \
-             a second set goes by the dry runs' random field manager alone. Nothing else is edited or stored.\n\
-             The objects appear in the apiserver's log, without a Secret's values or env values."
-        ))
     }
 }
 
+/// Reads the workload that `KIND/NAME` names.
 async fn live_workload(
     cluster: &Cluster,
-    catalog: &Catalog,
+    catalog: &ResourcesAndNamespaces,
     kind: &str,
     name: &str,
     namespace: &str,
@@ -236,7 +190,7 @@ async fn live_workload(
         format!("the cluster serves no {kind:?}; name a workload such as deployment/web, or give -f FILE")
     })?;
     let object: Value =
-        (cluster.read(&resource.path(namespace, name)).await).with_context(|| {
+        cluster.read(&resource.path(namespace, name)).await.with_context(|| {
             format!("cannot read {kind}/{name} in the namespace {namespace}; check the name and -n")
         })?;
     if !is_workload(&object) {

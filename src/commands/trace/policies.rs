@@ -1,210 +1,249 @@
 //! The verdict of each ValidatingAdmissionPolicy, read from the warnings of its copy.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use futures_util::future::try_join_all;
 use serde_json::Value;
 
-use super::chain::{BoundPolicy, Chain, for_other_kinds};
-use super::result::{Step, StepType};
-use super::temporary_webhooks::{EVALUATED, Part};
-use super::observe::Sender;
-use super::request::{Answer, Subject};
-use crate::cluster::Resource;
+use super::chain::{AdmissionChain, BoundPolicy};
+use super::entry::TemporaryEntry;
+use super::observe::{DryRunSender, RETRY_INTERVAL};
+use super::request::TracedRequest;
+use super::result::{StepType, TraceStep};
+use super::temporary_policies::EVALUATED;
+use crate::cluster::Polling;
+use crate::explain::{PolicyMessage, Refusal};
 use crate::record::finding_code::Fault;
 use crate::record::{Effect, FailurePolicy};
 use crate::util::json::Fields;
-use crate::webhooks::Catalog;
+use crate::webhooks::ResourcesAndNamespaces;
+use crate::webhooks::dry_run::DryRunResult;
 
-/// The apiserver drops warnings beyond 4,096 characters.
-const AT_ONCE: usize = 6;
-/// It takes up new policies once a second.
-const REFRESH: Duration = Duration::from_millis(1100);
-const PATIENCE: Duration = Duration::from_secs(5);
-const PAUSE: Duration = Duration::from_millis(100);
+/// How many policies one dry run evaluates. The apiserver drops warnings beyond 4,096 characters.
+const POLICIES_AT_ONCE: usize = 6;
+/// The apiserver takes up new policies once a second, so asking sooner than this is in vain.
+const POLICY_REFRESH: Duration = Duration::from_millis(1100);
+/// How long after their creation the copies must be in force.
+const PROPAGATION_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl BoundPolicy {
-    pub fn step(&self) -> Step {
-        Step {
-            webhook: Some(self.policy.name().into()),
+    /// Its step, before anything is known of it.
+    pub fn step(&self) -> TraceStep {
+        TraceStep {
+            webhook: Some(self.name().into()),
             configuration: Some(self.binding.name().into()),
-            ..Step::new(StepType::Policy)
+            ..TraceStep::new(StepType::Policy)
         }
-    }
-
-    pub fn covers(&self, resource: &Resource) -> bool {
-        self.scopes.iter().all(|scope| scope.covers(resource))
     }
 
     /// The step, if its rules or selectors keep the object from it.
-    pub fn excluded(&self, subject: &Subject, object: &Value, catalog: &Catalog) -> Option<Step> {
-        if !self.covers(&subject.resource) {
-            return Some(for_other_kinds(self.step(), subject));
+    pub fn excluded(
+        &self,
+        request: &TracedRequest,
+        object: &Value,
+        catalog: &ResourcesAndNamespaces,
+    ) -> Option<TraceStep> {
+        if !self.covers(request.resource()) {
+            return Some(self.step().not_covering(request.resource()));
         }
-        let mut scopes = self.scopes.iter();
-        let reason = scopes.find_map(|scope| subject.write(object).exclusion(catalog, scope))?;
+        let write = request.dry_run.write(object);
+        let reason = self.scopes.iter().find_map(|scope| write.exclusion(catalog, scope))?;
         Some(self.step().skipped(reason))
     }
 
-    fn other_exclusion(&self) -> String {
-        let conditions = self.policy.list("/spec/matchConditions").iter();
-        let names: Vec<_> = conditions
-            .map(|condition| condition.text("/name"))
-            .collect();
-        let excludes = [
-            self.policy.at("/spec/matchConstraints"),
-            self.binding.at("/spec/matchResources"),
-        ]
-        .map(|matching| !matching["excludeResourceRules"].is_null());
-        let suspects = [
-            (!names.is_empty())
-                .then(|| format!("its matchCondition {} is false", names.join(" or "))),
-            excludes
-                .contains(&true)
-                .then(|| "its excludeResourceRules cover it".into()),
-            self.binding["spec"]
-                .get("paramRef")
-                .map(|_| "its paramRef finds nothing".into()),
-        ];
-        match suspects.into_iter().flatten().collect::<Vec<_>>() {
-            suspects if suspects.is_empty() => {
-                "the names or versions in its rules do not match".into()
-            }
-            suspects => suspects.join(", or "),
+    /// Why it may have been skipped, although its rules and selectors seem to match.
+    fn likely_exclusion(&self) -> String {
+        let mut reasons = Vec::new();
+        let conditions = self.policy.list("/spec/matchConditions");
+        if !conditions.is_empty() {
+            let names: Vec<_> = conditions.iter().map(|one| one.text("/name")).collect();
+            reasons.push(format!("its matchCondition {} is false", names.join(" or ")));
         }
+        if !self.policy.at("/spec/matchConstraints/excludeResourceRules").is_null()
+            || !self.binding.at("/spec/matchResources/excludeResourceRules").is_null()
+        {
+            reasons.push("its excludeResourceRules cover it".into());
+        }
+        if !self.binding.at("/spec/paramRef").is_null() {
+            reasons.push("its paramRef finds nothing".into());
+        }
+        if reasons.is_empty() {
+            return "the names or versions in its rules do not match".into();
+        }
+        reasons.join(", or ")
     }
 
-    /// `None` if its copy was not evaluated.
-    fn verdict(&self, copy: &str, answer: &Answer) -> Option<Step> {
-        let policy = self.scopes[0].policy;
-        let denial = format!("ValidatingAdmissionPolicy '{copy}' ");
-        if let Some((_, rest)) = answer
-            .refusal()
-            .and_then(|refusal| refusal.split_once(&denial))
+    fn has_action(&self, action: &str) -> bool {
+        self.binding.list("/spec/validationActions").contains(&action.into())
+    }
+
+    /// The step that the real policy would give, from what its copy said. `None` if the copy was
+    /// not evaluated.
+    fn verdict(&self, copy: &str, result: &DryRunResult) -> Option<TraceStep> {
+        let failure_policy = self.scopes[0].policy;
+        // A copy only warns, so it refuses only if it is misconfigured.
+        if let Some(Refusal::PolicyDenied(denial)) = result.refusal()
+            && denial.policy == copy
         {
-            let message = rest
-                .split_once("denied request: ")
-                .map_or(rest, |(_, words)| words);
-            return Some(self.step().failed(None, policy, message.into()));
+            return Some(self.step().failed(None, failure_policy, denial.message.into()));
         }
-        let mut reports = reports(copy, answer);
-        let (count, step) = (reports.len(), self.step());
-        reports.retain(|report| report != EVALUATED);
-        if reports.is_empty() {
-            return (count > 0).then_some(step);
+        let warnings = warnings_of(copy, result);
+        if warnings.is_empty() {
+            return None;
         }
-        let does = |action: &str| {
-            self.binding
-                .list("/spec/validationActions")
-                .contains(&action.into())
-        };
-        let is_error = |report: &String| {
-            report.contains("' resulted in error: ") || report.starts_with("compilation")
-        };
-        let (errors, violations): (Vec<_>, Vec<_>) = reports.iter().cloned().partition(is_error);
-        if policy == FailurePolicy::Ignore {
-            reports.clone_from(&violations);
+        let mut step = self.step();
+        let mut errors = Vec::new();
+        let mut violations = Vec::new();
+        for warning in warnings.iter().filter(|warning| warning.message != EVALUATED) {
+            let is_error = warning.is_expression_error();
+            let is_ignored = is_error && failure_policy == FailurePolicy::Ignore;
+            if self.has_action("Warn") && !is_ignored {
+                step.warnings.push(warning.message.into());
+            }
+            if is_error {
+                errors.push(warning.message);
+            } else {
+                violations.push(warning.message);
+            }
         }
-        let step = Step {
-            warnings: if does("Warn") { reports } else { Vec::new() },
-            ..step
-        };
-        let in_conditions = count == errors.len();
-        let cause = in_conditions.then_some(Fault::MatchConditionFailed.into());
-        Some(match violations.is_empty() {
-            false if does("Deny") => step.denied(
-                Fault::PolicyDenied,
-                [violations, errors].concat().join("; "),
-            ),
-            false if does("Warn") => step,
-            false => Step {
-                message: Some(format!("only audited: {}", violations.join("; "))),
-                ..step
-            },
-            true if does("Deny") => step.failed(cause, policy, errors.join("; ")),
-            true => Step {
-                effect: Some(Effect::Admitted),
-                ..step.failed(cause, policy, errors.join("; "))
-            },
-        })
+        if !violations.is_empty() {
+            if self.has_action("Deny") {
+                step = step.denied(Fault::PolicyDenied, [violations, errors].concat().join("; "));
+            } else if !self.has_action("Warn") {
+                step.message = Some(format!("only audited: {}", violations.join("; ")));
+            }
+        } else if !errors.is_empty() {
+            // Our own validation is missing if the policy failed before its validations.
+            let failed_in_conditions = errors.len() == warnings.len();
+            let cause = failed_in_conditions.then_some(Fault::MatchConditionFailed.into());
+            step = step.failed(cause, failure_policy, errors.join("; "));
+            if !self.has_action("Deny") {
+                step.effect = Some(Effect::Admitted);
+            }
+        }
+        Some(step)
     }
 }
 
-fn reports(copy: &str, answer: &Answer) -> Vec<String> {
-    let start =
-        format!("Validation failed for ValidatingAdmissionPolicy '{copy}' with binding '{copy}': ");
-    let warnings = answer.warnings.iter();
+fn warnings_of<'a>(policy: &str, result: &'a DryRunResult) -> Vec<PolicyMessage<'a>> {
+    let warnings = result.warnings.iter();
     warnings
-        .filter_map(|warning| Some(warning.strip_prefix(&start)?.into()))
+        .filter_map(|warning| PolicyMessage::in_warning(warning))
+        .filter(|warning| warning.policy == policy)
         .collect()
 }
 
-/// `None` if the copies were never seen to be in force. The real mutating webhooks are called on the way.
-async fn evaluate(sender: Sender<'_>, batch: &[usize], created: Instant) -> Result<Option<Answer>> {
-    let parts: Vec<_> = batch
-        .iter()
-        .map(|index| Part::Policy(*index))
-        .chain([Part::LastWitness])
-        .collect();
-    tokio::time::sleep(REFRESH.saturating_sub(created.elapsed())).await;
-    loop {
-        let is_last_try = created.elapsed() > PATIENCE;
-        let answer = sender.send(&sender.subject.object, &parts).await?;
-        if !reports(&sender.rig.policy_name(None), &answer).is_empty() {
-            return Ok(Some(answer));
-        }
-        if is_last_try {
-            return Ok(None);
-        }
-        tokio::time::sleep(PAUSE).await;
-    }
+/// A dry run through the real mutating webhooks and the copies of these policies. `None` if the
+/// copies were never seen to be in force.
+async fn evaluate(
+    sender: DryRunSender<'_>,
+    batch: &[usize],
+    created: Instant,
+) -> Result<Option<DryRunResult>> {
+    let mut entries: Vec<_> = batch.iter().copied().map(TemporaryEntry::PolicyCopy).collect();
+    entries.push(TemporaryEntry::FinalObjectReporter);
+    let last_policy = sender.temporary.last_policy_name();
+    tokio::time::sleep(POLICY_REFRESH.saturating_sub(created.elapsed())).await;
+    let timeout = PROPAGATION_TIMEOUT.saturating_sub(created.elapsed());
+    let attempt = async || {
+        let result = sender.send(sender.request.object(), &entries).await?;
+        let is_in_force = !warnings_of(&last_policy, &result).is_empty();
+        Ok(is_in_force.then_some(result))
+    };
+    Polling::new(RETRY_INTERVAL, timeout).until_some(attempt).await
 }
 
-/// A step for each policy whose verdict can be had. `object` is what the mutating webhooks left.
-/// The copies were made at `created`, and are asked only if a request gets as far as them.
+/// For each policy of the chain, its step if that can be had. `object` is what the mutating
+/// webhooks left. `created` is when the copies were made, or `None` if no request gets to them.
 pub async fn steps(
-    sender: Sender<'_>,
-    chain: &Chain,
-    catalog: &Catalog,
+    sender: DryRunSender<'_>,
+    chain: &AdmissionChain,
+    catalog: &ResourcesAndNamespaces,
     object: &Value,
     created: Option<Instant>,
-) -> Result<Vec<Option<Step>>> {
-    let (rig, subject) = (sender.rig, sender.subject);
-    let local = |bound: &BoundPolicy| bound.excluded(subject, object, catalog);
-    let mut steps: Vec<_> = chain.policies.iter().map(local).collect();
-    let Some(created) = created.filter(|_| rig.has_policies) else {
+) -> Result<Vec<Option<TraceStep>>> {
+    let excluded = |bound: &BoundPolicy| bound.excluded(sender.request, object, catalog);
+    let mut steps: Vec<_> = chain.policies.iter().map(excluded).collect();
+    let (Some(created), true) = (created, sender.temporary.copies_policies) else {
         return Ok(steps);
     };
     // Without the namespace's labels, only the apiserver can tell that a policy is skipped.
-    let is_open = |index: &usize| {
-        steps[*index].is_none()
-            || (catalog.namespaces.is_none() && chain.policies[*index].covers(&subject.resource))
+    let is_undecided = |index: &usize| {
+        let is_covered = chain.policies[*index].covers(sender.request.resource());
+        steps[*index].is_none() || (catalog.namespaces.is_none() && is_covered)
     };
-    let open: Vec<_> = (0..steps.len()).filter(is_open).collect();
-    let answers = try_join_all(
-        open.chunks(AT_ONCE)
-            .map(|batch| evaluate(sender, batch, created)),
-    )
-    .await?;
-    let times = if answers.iter().any(Option::is_some) {
-        sender.cluster.policy_times().await.unwrap_or_default()
-    } else {
-        Default::default()
-    };
-    for (batch, answer) in open.chunks(AT_ONCE).zip(answers) {
-        for (&index, answer) in batch.iter().zip(answer.iter().cycle()) {
-            let (bound, copy) = (&chain.policies[index], rig.policy_name(Some(index)));
-            let timed = |step| Step {
-                took_ms: times.get(&copy).copied(),
-                ..step
-            };
-            let verdict = bound
-                .verdict(&copy, answer)
-                .map(timed)
-                .or(steps[index].take());
-            steps[index] = verdict.or_else(|| Some(bound.step().skipped(bound.other_exclusion())));
+    let undecided: Vec<_> = (0..steps.len()).filter(is_undecided).collect();
+    let batches = undecided.chunks(POLICIES_AT_ONCE);
+    let results = try_join_all(batches.clone().map(|batch| evaluate(sender, batch, created))).await?;
+    let mut times = BTreeMap::new();
+    if results.iter().any(Option::is_some) {
+        times = sender.cluster.policy_times().await.unwrap_or_default();
+    }
+    for (batch, result) in batches.zip(results) {
+        let Some(result) = result else {
+            continue;
+        };
+        for &index in batch {
+            let bound = &chain.policies[index];
+            let copy = sender.temporary.policy_name(index);
+            if let Some(mut step) = bound.verdict(&copy, &result) {
+                step.took_ms = times.get(&copy).copied();
+                steps[index] = Some(step);
+            } else if steps[index].is_none() {
+                steps[index] = Some(bound.step().skipped(bound.likely_exclusion()));
+            }
         }
     }
     Ok(steps)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::commands::trace::fixtures::{policy, result};
+
+    const ERROR: &str = "expression 'x' resulted in error: no such key: y";
+
+    /// The outcome, the effect, the cause and the number of warnings.
+    fn verdict(action: &str, failure_policy: &str, messages: &[&str]) -> Value {
+        let mut result = result(Ok(json!({})));
+        let start = "Validation failed for ValidatingAdmissionPolicy 'copy' with binding 'copy'";
+        result.warnings = messages.iter().map(|message| format!("{start}: {message}")).collect();
+        let step = policy(action, failure_policy).verdict("copy", &result);
+        json!(step.map(|step| json!([step.outcome, step.effect, step.cause, step.warnings.len()])))
+    }
+
+    #[test]
+    fn a_violation_has_the_effect_of_the_real_bindings_action() {
+        for (action, expected) in [
+            ("Deny", json!(["denied", "rejected", "policy_denied", 0])),
+            ("Warn", json!(["allowed", "admitted", null, 1])),
+            ("Audit", json!(["allowed", "admitted", null, 0])),
+        ] {
+            assert_eq!(verdict(action, "Fail", &["too big", EVALUATED]), expected);
+        }
+    }
+
+    #[test]
+    fn an_error_follows_the_real_failure_policy() {
+        for (action, failure_policy, expected) in [
+            ("Deny", "Fail", json!(["failed", "rejected", null, 0])),
+            ("Deny", "Ignore", json!(["failed", "failed_open", null, 0])),
+            ("Warn", "Fail", json!(["failed", "admitted", null, 1])),
+            ("Warn", "Ignore", json!(["failed", "admitted", null, 0])),
+        ] {
+            assert_eq!(verdict(action, failure_policy, &[ERROR, EVALUATED]), expected);
+        }
+        assert_eq!(verdict("Deny", "Fail", &[ERROR])[2], "match_condition_failed");
+    }
+
+    #[test]
+    fn a_copy_that_says_nothing_was_not_evaluated() {
+        assert_eq!(verdict("Deny", "Fail", &[]), Value::Null);
+        assert_eq!(verdict("Deny", "Fail", &[EVALUATED])[0], "allowed");
+    }
 }

@@ -1,50 +1,57 @@
-//! What a trace found. It is the JSON output, and the text, the page and the spans are made from it.
+//! What a trace found. It is the JSON output, and the source of the text, the page and the spans.
+
+use std::time::SystemTime;
 
 use serde::Serialize;
 use serde_json::Value;
 
+use crate::cluster::ServedResource;
+use crate::output::NotChecked;
+use crate::util::json_pointer::JsonPointer;
 use crate::record::finding_code::Code;
 use crate::record::{Effect, FailurePolicy, WebhookType};
 use crate::util::json_diff::Change;
 use crate::util::string_enum;
 use crate::webhooks::Registration;
 
-#[derive(Default, Serialize)]
-pub struct Trace {
-    pub objects: Vec<Traced>,
-    pub not_checked: Vec<NotChecked>,
-}
-
-#[derive(Clone, PartialEq, Serialize)]
-pub struct NotChecked {
-    pub what: String,
-    pub reason: String,
-}
-
+/// The result of `trace`.
 #[derive(Serialize)]
-pub struct Traced {
+pub struct TraceResult {
+    pub objects: Vec<ObjectTrace>,
+    pub not_checked: Vec<NotChecked>,
+    #[serde(skip)]
+    pub started: SystemTime,
+}
+
+/// One object's way through admission.
+#[derive(Serialize)]
+pub struct ObjectTrace {
     pub kind: String,
     pub namespace: Option<String>,
-    /// Or its `generateName`.
+    /// The object's name, or else its `generateName`.
     pub name: String,
     pub operation: &'static str,
     /// Whom we impersonated, if anyone.
     pub user: Option<String>,
     /// The workload whose pod this is.
     pub owner: Option<String>,
-    /// Of a plain dry run, as are `message`, `took_ms` and `changes`.
+    /// The verdict of the baseline dry run, which `message`, `took_ms` and `changes` describe too.
     pub result: Effect,
     pub message: Option<String>,
     pub took_ms: f64,
     pub changes: Vec<Change>,
-    /// Whether the steps give what the plain dry run gave. `None` if they were not all seen.
+    /// Whether the steps give what the baseline gave. `None` if they were not all seen.
     pub adds_up: Option<bool>,
-    pub steps: Vec<Step>,
+    pub steps: Vec<TraceStep>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub field: Option<FieldHistory>,
+/// The id of its OpenTelemetry trace, if one was exported.
+#[serde(skip_serializing_if = "Option::is_none")]
+pub trace_id: Option<String>,
 }
 
 string_enum! {
+    /// The phase of admission that a step belongs to, in the order of the phases.
     StepType {
         BuiltIn = "built-in",
         Mutating = "mutating",
@@ -54,7 +61,8 @@ string_enum! {
 }
 
 string_enum! {
-    Outcome {
+    /// What a webhook, a policy or the apiserver did with the request.
+    StepOutcome {
         Skipped = "skipped",
         Allowed = "allowed",
         Patched = "patched",
@@ -63,14 +71,16 @@ string_enum! {
     }
 }
 
+/// What one webhook, one policy or the apiserver's own plugins did with the request.
 #[derive(Clone, Serialize)]
-pub struct Step {
-    /// For a policy its name, and in `configuration` its binding's.
+pub struct TraceStep {
+    /// The name of the webhook or the policy.
     pub webhook: Option<String>,
+    /// The name of the webhook's configuration, or of the policy's binding.
     pub configuration: Option<String>,
     #[serde(rename = "type")]
     pub step_type: StepType,
-    pub outcome: Outcome,
+    pub outcome: StepOutcome,
     pub effect: Option<Effect>,
     pub cause: Option<Code>,
     /// Why it was skipped.
@@ -84,24 +94,28 @@ pub struct Step {
     pub warnings: Vec<String>,
     /// The command to run about a failure.
     pub next: Option<String>,
+    /// Whether it is of the second round of mutation.
     pub reinvoked: bool,
-    /// False if an earlier step ends a real request. It then shows what would happen after that is mended.
+    /// False if an earlier step ends a real request. This step then shows what would happen once
+    /// that one is mended.
     pub reached: bool,
+    /// Whether none of its rules covers the resource.
     pub for_other_kinds: bool,
     /// The object as this step left it, if it changed it.
     #[serde(skip)]
-    pub(super) left: Option<Value>,
+    pub(super) object_after: Option<Value>,
 }
 
 /// Who set the field that `--field` names.
 #[derive(Serialize)]
 pub struct FieldHistory {
-    pub path: String,
+    pub path: JsonPointer,
     pub submitted: Value,
     /// Empty if it ends as it was submitted.
     pub set_by: Vec<FieldChange>,
 }
 
+/// One step's change to the field that `--field` names.
 #[derive(Serialize)]
 pub struct FieldChange {
     pub webhook: Option<String>,
@@ -111,26 +125,29 @@ pub struct FieldChange {
     pub after: Value,
 }
 
-impl Trace {
+impl TraceResult {
+    /// Whether an object was rejected, or a step failed, even under Ignore.
     pub fn has_failure(&self) -> bool {
         self.objects.iter().any(|object| {
             let mut steps = object.steps.iter();
-            object.result == Effect::Rejected || steps.any(|step| step.outcome == Outcome::Failed)
+            object.result == Effect::Rejected || steps.any(|step| step.outcome == StepOutcome::Failed)
         })
     }
 }
 
-impl NotChecked {
-    pub fn new(what: impl Into<String>, reason: impl Into<String>) -> Self {
-        Self {
-            what: what.into(),
-            reason: reason.into(),
+impl FieldChange {
+    /// Who made it, as far as that is known.
+    pub fn author(&self) -> &str {
+        match (&self.webhook, self.step_type) {
+            (Some(name), _) => name,
+            (None, StepType::BuiltIn) => "the apiserver",
+            (None, _) => "a webhook or the apiserver",
         }
     }
 }
 
-impl Traced {
-    /// `Pod shop/web-`
+impl ObjectTrace {
+    /// For example `Pod shop/web-`.
     pub fn title(&self) -> String {
         match &self.namespace {
             Some(namespace) => format!("{} {namespace}/{}", self.kind, self.name),
@@ -139,13 +156,14 @@ impl Traced {
     }
 }
 
-impl Step {
+impl TraceStep {
+    /// A step that allowed the request and changed nothing.
     pub(super) fn new(step_type: StepType) -> Self {
         Self {
             webhook: None,
             configuration: None,
             step_type,
-            outcome: Outcome::Allowed,
+            outcome: StepOutcome::Allowed,
             effect: Some(Effect::Admitted),
             cause: None,
             reason: None,
@@ -159,7 +177,7 @@ impl Step {
             reinvoked: false,
             reached: true,
             for_other_kinds: false,
-            left: None,
+            object_after: None,
         }
     }
 
@@ -177,28 +195,37 @@ impl Step {
 
     pub(super) fn skipped(self, reason: String) -> Self {
         Self {
-            outcome: Outcome::Skipped,
+            outcome: StepOutcome::Skipped,
             effect: None,
             reason: Some(reason),
             ..self
         }
     }
 
-    pub(super) fn patched(self, changes: Vec<Change>, left: &Value) -> Self {
+    /// Skipped, since no rule of its covers the resource.
+    pub(super) fn not_covering(self, resource: &ServedResource) -> Self {
+        Self {
+            for_other_kinds: true,
+            ..self.skipped(format!("no rule covers {}", resource.plural))
+        }
+    }
+
+    /// With these changes, if there are any.
+    pub(super) fn patched(self, changes: Vec<Change>, object_after: &Value) -> Self {
         if changes.is_empty() {
             return self;
         }
         Self {
-            outcome: Outcome::Patched,
+            outcome: StepOutcome::Patched,
             changes,
-            left: Some(left.clone()),
+            object_after: Some(object_after.clone()),
             ..self
         }
     }
 
     pub(super) fn denied(self, cause: impl Into<Code>, message: String) -> Self {
         Self {
-            outcome: Outcome::Denied,
+            outcome: StepOutcome::Denied,
             effect: Some(Effect::Rejected),
             cause: Some(cause.into()),
             message: Some(message),
@@ -213,7 +240,7 @@ impl Step {
         message: String,
     ) -> Self {
         Self {
-            outcome: Outcome::Failed,
+            outcome: StepOutcome::Failed,
             effect: Some(match policy {
                 FailurePolicy::Fail => Effect::Rejected,
                 FailurePolicy::Ignore => Effect::FailedOpen,
@@ -224,8 +251,30 @@ impl Step {
         }
     }
 
+    /// Whether it would end a real request.
     pub fn rejects(&self) -> bool {
         self.effect == Some(Effect::Rejected)
+    }
+
+    /// Its outcome as it is shown.
+    pub fn outcome_label(&self) -> &'static str {
+        match self.effect {
+            Some(Effect::FailedOpen) => "failed open",
+            _ => self.outcome.as_str(),
+        }
+    }
+
+    /// What stands before its message: the cause of a failure, or nothing.
+    pub fn message_prefix(&self) -> String {
+        match self.cause {
+            Some(cause) if self.outcome == StepOutcome::Failed => format!("{}: ", cause.as_str()),
+            _ => String::new(),
+        }
+    }
+
+    /// Whether it acted on our dry run, although a real request ends before it.
+    pub fn is_hypothetical(&self) -> bool {
+        !self.reached && self.outcome != StepOutcome::Skipped
     }
 
     /// The webhook or policy, or what stands for the apiserver's own work.
@@ -241,22 +290,46 @@ impl Step {
 
 /// Sets when each step begins and whether a real request gets there. Policies are all evaluated,
 /// and validating webhooks are called at once.
-pub(super) fn lay_out(steps: &mut [Step]) {
+pub(super) fn lay_out(steps: &mut [TraceStep]) {
     let is_one_phase =
-        |a: &Step, b: &Step| a.step_type == b.step_type && a.step_type >= StepType::Policy;
-    let (mut clock, mut is_reached) = (0.0_f64, true);
+        |a: &TraceStep, b: &TraceStep| a.step_type == b.step_type && a.step_type >= StepType::Policy;
+    let mut clock = 0.0_f64;
+let mut is_reached = true;
     for phase in steps.chunk_by_mut(is_one_phase) {
         let start = clock;
         for step in phase.iter_mut() {
-            (step.start_ms, step.reached) = (start, is_reached);
+            step.start_ms = start;
+step.reached = is_reached;
             clock = clock.max(start + step.took_ms.unwrap_or_default());
         }
-        is_reached &= !phase.iter().any(Step::rejects);
+        is_reached &= !phase.iter().any(TraceStep::rejects);
     }
 }
 
 /// When the last of these steps ends.
-pub fn end_ms<'a>(steps: impl IntoIterator<Item = &'a Step>) -> f64 {
-    let end = |step: &Step| step.start_ms + step.took_ms.unwrap_or_default();
+pub fn end_ms<'a>(steps: impl IntoIterator<Item = &'a TraceStep>) -> f64 {
+    let end = |step: &TraceStep| step.start_ms + step.took_ms.unwrap_or_default();
     steps.into_iter().map(end).fold(0.0, f64::max)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn mutating_steps_follow_each_other_and_validating_ones_run_at_once() {
+        let step = |step_type, took_ms| TraceStep { took_ms: Some(took_ms), ..TraceStep::new(step_type) };
+        let mut steps = [
+            step(StepType::Mutating, 1.0),
+            step(StepType::Mutating, 2.0),
+            step(StepType::Validating, 8.0).failed(None, FailurePolicy::Fail, String::new()),
+            step(StepType::Validating, 4.0),
+            step(StepType::BuiltIn, 0.0),
+        ];
+        lay_out(&mut steps);
+        assert_eq!(
+            steps.map(|step| (step.start_ms, step.reached)),
+            [(0.0, true), (1.0, true), (3.0, true), (3.0, true), (11.0, false)]
+        );
+    }
 }

@@ -1,20 +1,30 @@
 //! An object's chain as spans, with the attributes of a proxied call where they fit.
 
-use super::{Outcome, Step, Traced};
-use crate::telemetry::{Attributes, Interval};
+use super::result::{ObjectTrace, StepOutcome, TraceResult, TraceStep, end_ms};
+use crate::telemetry::{Attributes, Interval, Telemetry};
 use crate::util::json_diff::Change;
 use crate::util::text::capped;
 
-// As in a call's record.
+/// The most bytes of a text in an attribute. These limits are those of a call's record.
 const LONGEST_TEXT: usize = 1024;
+/// The most warnings in one span.
 const MOST_WARNINGS: usize = 16;
+/// The most changed paths in one span.
 const MOST_CHANGES: usize = 100;
 
-/// The root, and the steps below it.
-pub fn of_chain(object: &Traced) -> (Interval, Vec<Interval>) {
+/// Exports an OpenTelemetry trace for each object, if an exporter is set up, and notes its id.
+pub fn export_spans(result: &mut TraceResult, telemetry: &Telemetry) {
+    for object in &mut result.objects {
+        let (root, steps) = of_chain(object);
+        object.trace_id = telemetry.export(result.started, root, steps);
+    }
+}
+
+/// The root span, and the spans of the steps below it.
+fn of_chain(object: &ObjectTrace) -> (Interval, Vec<Interval>) {
     let steps = object.steps.iter().filter(|step| !step.for_other_kinds);
-    let failure = (object.steps.iter())
-        .find(|step| step.reached && step.rejects() && step.outcome == Outcome::Failed);
+    let failure = object.steps.iter()
+        .find(|step| step.reached && step.rejects() && step.outcome == StepOutcome::Failed);
     let mut all = of_request(object);
     all.add("admission.response.result.message", short(&object.message));
     all.add("error.type", failure.and_then(error_type));
@@ -26,14 +36,14 @@ pub fn of_chain(object: &Traced) -> (Interval, Vec<Interval>) {
     let root = Interval {
         name: format!("{} {}", object.operation, object.kind),
         start_ms: 0.0,
-        took_ms: super::result::end_ms(&object.steps).max(object.took_ms),
+        took_ms: end_ms(&object.steps).max(object.took_ms),
         error: failure.and_then(|step| short(&step.message)),
         attributes: all,
     };
     (root, steps.map(|step| of_step(object, step)).collect())
 }
 
-fn of_request(object: &Traced) -> Attributes {
+fn of_request(object: &ObjectTrace) -> Attributes {
     let mut all = Attributes::default();
     all.add("admission.request.name", Some(object.name.clone()));
     all.add("admission.request.namespace", object.namespace.clone());
@@ -44,12 +54,12 @@ fn of_request(object: &Traced) -> Attributes {
     all
 }
 
-fn of_step(object: &Traced, step: &Step) -> Interval {
+fn of_step(object: &ObjectTrace, step: &TraceStep) -> Interval {
     let (allowed, error) = match step.outcome {
-        Outcome::Allowed | Outcome::Patched => (Some(true), None),
-        Outcome::Denied => (Some(false), None),
-        Outcome::Failed => (None, Some(short(&step.message).unwrap_or_default())),
-        Outcome::Skipped => (None, None),
+        StepOutcome::Allowed | StepOutcome::Patched => (Some(true), None),
+        StepOutcome::Denied => (Some(false), None),
+        StepOutcome::Failed => (None, Some(short(&step.message).unwrap_or_default())),
+        StepOutcome::Skipped => (None, None),
     };
     let warnings = step.warnings.iter().take(MOST_WARNINGS);
     let warnings = warnings.map(|warning| capped(warning, LONGEST_TEXT));
@@ -83,9 +93,13 @@ fn of_step(object: &Traced, step: &Step) -> Interval {
     }
 }
 
-/// `_OTHER` is the semantic conventions' word for an error of no known type.
-fn error_type(step: &Step) -> Option<&'static str> {
-    (step.outcome == Outcome::Failed).then(|| step.cause.map_or("_OTHER", |cause| cause.as_str()))
+/// The `error.type` of a failed step. `_OTHER` is the semantic conventions' word for an error of no
+/// known type.
+fn error_type(step: &TraceStep) -> Option<&'static str> {
+    if step.outcome != StepOutcome::Failed {
+        return None;
+    }
+    Some(step.cause.map_or("_OTHER", |cause| cause.as_str()))
 }
 
 fn short(text: &Option<String>) -> Option<String> {

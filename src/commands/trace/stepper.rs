@@ -1,4 +1,4 @@
-//! Following one object through the webhooks, a step at a time.
+//! Taking one object through the webhooks, a step at a time.
 //!
 //! Only the webhooks that changed the object are called again for later steps, so one that hangs
 //! costs its timeout once here.
@@ -9,297 +9,334 @@ use std::time::Duration;
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 use serde_json::Value;
 
-use super::chain::{Chain, for_other_kinds};
-use super::differences::{by_the_apiserver, without};
-use super::result::{Outcome, Step, StepType};
-use super::temporary_webhooks::Part;
-use super::redaction::each_string;
-use super::observe::{Seen, Sender, Sight, Stop};
-use super::webhook_step::{ruled_by_conditions, with_forbidden_patch, with_refusal};
-use super::cel::{is_mark, restore};
+use super::chain::AdmissionChain;
+use super::checksum_marker::is_checksum_marker;
+use super::differences::{meaningful_changes, without_noise};
+use super::entry::TemporaryEntry;
+use super::error::StepError;
+use super::observe::{DryRunObservation, DryRunSender, EndedBy};
+use super::reported_object::restore_known_values;
+use super::result::{StepOutcome, StepType, TraceStep};
+use super::webhook_step::{stopped_by_conditions, with_forbidden_patch, with_refusal};
 use crate::record::finding_code::Fault;
 use crate::record::{FailurePolicy, WebhookType};
 use crate::util::json::Fields;
-use crate::util::json_diff::changes;
-use crate::webhooks::{Catalog, Registration};
+use crate::util::json_diff::{changes, scalars};
+use crate::util::json_pointer::JsonPointer;
+use crate::webhooks::{Registration, ResourcesAndNamespaces};
 
-const PATIENCE: Duration = Duration::from_millis(300);
-/// If the earlier webhooks take longer, their jitter would drown a step's own time.
-const NOISY_MS: f64 = 20.0;
+/// How long a step is retried once the temporary webhooks have been seen in force. Another
+/// apiserver may lag a little.
+const RETRY_TIMEOUT: Duration = Duration::from_millis(300);
+/// If the earlier webhooks take longer than this, their jitter would drown a step's own time.
+const MOST_OVERHEAD_MS: f64 = 20.0;
+/// How many validating webhooks are observed at the same time.
 const VALIDATORS_AT_ONCE: usize = 3;
 
-pub struct Walk<'a> {
-    sender: Sender<'a>,
-    chain: &'a Chain,
-    catalog: &'a Catalog,
-    /// The result of a plain dry run, which has the values that a witness withholds.
-    known: &'a Value,
-    /// Sent through the copies of `replay`, it becomes `state`.
+/// The state of an object on its way through the webhooks, and the means to take the next step.
+pub struct WebhookStepper<'a> {
+    sender: DryRunSender<'a>,
+    chain: &'a AdmissionChain,
+    catalog: &'a ResourcesAndNamespaces,
+    /// The baseline's result, or null. It has the values that a reporter withholds.
+    admitted: &'a Value,
+    /// The object that is sent. The copies in `mutators` turn it into `current`.
     base: Value,
-    replay: Vec<Part>,
-    pub state: Value,
-    /// Of a dry run that calls no webhook.
+    /// The copies of the webhooks that have changed the object since `base`.
+    mutators: Vec<TemporaryEntry>,
+    /// The object after the steps so far.
+    current: Value,
+    /// The time of a dry run that calls no webhook.
     round_trip_ms: f64,
-    warnings: BTreeSet<String>,
-    /// Where later steps were shown a mark in place of a value.
-    pub stand_ins: Vec<String>,
-    pub steps: Vec<Step>,
+    /// The warnings that sending `base` through `mutators` gives, which are no later step's.
+    earlier_warnings: BTreeSet<String>,
+    /// The fields in which later steps were sent a checksum marker in place of a value.
+    pub markers_sent: Vec<JsonPointer>,
+    /// The steps of mutation so far.
+    steps: Vec<TraceStep>,
 }
 
-/// The apiserver's own bookkeeping of who is called a second time.
+/// Which webhooks are called a second time, tracked as the apiserver does.
 #[derive(Default)]
-struct Reinvocation {
+struct ReinvocationTracker {
     called_since_change: BTreeSet<usize>,
     due: BTreeSet<usize>,
 }
 
-impl Reinvocation {
+impl ReinvocationTracker {
     fn note_change(&mut self) {
         self.due.append(&mut self.called_since_change);
     }
+
+    /// Notes the step of the webhook with this index. A webhook's own change does not make it due.
+    fn note_step(&mut self, index: usize, may_be_reinvoked: bool, outcome: StepOutcome) {
+        if outcome == StepOutcome::Patched {
+            self.note_change();
+        }
+        if may_be_reinvoked && outcome != StepOutcome::Skipped {
+            self.called_since_change.insert(index);
+        }
+    }
 }
 
-fn marks_in(object: &Value) -> Vec<String> {
-    let mut paths = Vec::new();
-    each_string(&mut object.clone(), "", &mut |path, text| {
-        paths.extend(is_mark(text).then(|| path.to_owned()));
-    });
-    paths
+/// The fields that hold a checksum marker.
+fn markers_in(object: &Value) -> Vec<JsonPointer> {
+    let mut fields = scalars(object);
+    fields.retain(|_, value| value.as_str().is_some_and(is_checksum_marker));
+    fields.into_keys().collect()
 }
 
-impl<'a> Walk<'a> {
-    /// Takes the built-in step, waiting for up to `patience` for the rig to come into force.
+impl<'a> WebhookStepper<'a> {
+    /// Takes the built-in step, and waits up to `timeout` for the temporary webhooks to act.
     pub async fn begin(
-        sender: Sender<'a>,
-        chain: &'a Chain,
-        catalog: &'a Catalog,
-        known: &'a Value,
-        patience: Duration,
-    ) -> Result<Self, Stop> {
-        let submitted = &sender.subject.object;
-        let mut walk = Self {
+        sender: DryRunSender<'a>,
+        chain: &'a AdmissionChain,
+        catalog: &'a ResourcesAndNamespaces,
+        admitted: &'a Value,
+        timeout: Duration,
+    ) -> Result<Self, StepError> {
+        let submitted = sender.request.object();
+        let mut stepper = Self {
             sender,
             chain,
             catalog,
-            known,
+            admitted,
             base: submitted.clone(),
-            replay: Vec::new(),
-            state: submitted.clone(),
+            mutators: Vec::new(),
+            current: submitted.clone(),
             round_trip_ms: 0.0,
-            warnings: BTreeSet::new(),
-            stand_ins: Vec::new(),
+            earlier_warnings: BTreeSet::new(),
+            markers_sent: Vec::new(),
             steps: Vec::new(),
         };
-        let first = sender.look(submitted, &[], None, patience).await?;
-        walk.state = walk.object_in(&first)?;
+        let first = sender.observe(submitted, &[], None, timeout).await?;
+        stepper.current = stepper.object_in(&first)?;
         // This fixes what the plugins make up each time, such as the name of the token's volume.
-        if marks_in(&walk.state).is_empty() {
-            walk.base = walk.state.clone();
+        if markers_in(&stepper.current).is_empty() {
+            stepper.base = stepper.current.clone();
         }
-        let second = walk.look(None).await?;
-        walk.round_trip_ms = first.took_ms.min(second.took_ms);
-        let step = Step {
-            took_ms: Some(walk.round_trip_ms),
+        let second = stepper.observe(None).await?;
+        stepper.round_trip_ms = first.took_ms.min(second.took_ms);
+        let step = TraceStep {
+            took_ms: Some(stepper.round_trip_ms),
             warnings: first.warnings.clone(),
-            ..Step::new(StepType::BuiltIn)
+            ..TraceStep::new(StepType::BuiltIn)
         };
-        (walk.steps).push(step.patched(by_the_apiserver(submitted, &walk.state), &walk.state));
-        walk.state = walk.object_in(&second)?;
-        walk.warnings
-            .extend(first.warnings.into_iter().chain(second.warnings));
-        Ok(walk)
+        let defaults = meaningful_changes(submitted, &stepper.current);
+        stepper.steps.push(step.patched(defaults, &stepper.current));
+        stepper.current = stepper.object_in(&second)?;
+        stepper.earlier_warnings.extend(first.warnings);
+        stepper.earlier_warnings.extend(second.warnings);
+        Ok(stepper)
     }
 
-    async fn look(&self, part: Option<Part>) -> Result<Sight, Stop> {
-        self.sender
-            .look(&self.base, &self.replay, part, PATIENCE)
+    /// The object after the steps so far.
+    pub fn object(&self) -> &Value {
+        &self.current
+    }
+
+    /// The built-in step, and the steps of both rounds of mutation.
+    pub async fn mutate(&mut self) -> Result<Vec<TraceStep>, StepError> {
+        let mut tracker = ReinvocationTracker::default();
+        for index in self.indexes_of(WebhookType::Mutating) {
+            self.advance(index, TemporaryEntry::WebhookCopy(index), &mut tracker).await?;
+        }
+        if !self.mutators.is_empty() {
+            if self.run_plugins_again().await? {
+                tracker.note_change();
+            }
+            for index in self.indexes_of(WebhookType::Mutating) {
+                if tracker.due.contains(&index) {
+                    let copy = TemporaryEntry::ReinvocationCopy(index);
+                    self.advance(index, copy, &mut tracker).await?;
+                }
+            }
+        }
+        Ok(std::mem::take(&mut self.steps))
+    }
+
+    /// The steps of the validating webhooks.
+    pub async fn validate(&mut self) -> Result<Vec<TraceStep>, StepError> {
+        // By now the apiserver has generated the name.
+        if self.base.name().is_empty() {
+            let made_up = format!("{}x7k2p", self.base.text("/metadata/generateName"));
+            let name = self.admitted.at("/metadata/name").as_str().unwrap_or(&made_up);
+            self.base["metadata"]["name"] = name.into();
+            self.current["metadata"]["name"] = name.into();
+        }
+        stream::iter(self.indexes_of(WebhookType::Validating))
+            .map(|index| self.step(index, TemporaryEntry::WebhookCopy(index)))
+            .buffered(VALIDATORS_AT_ONCE)
+            .try_collect()
             .await
     }
 
-    fn object_in(&self, sight: &Sight) -> Result<Value, Stop> {
-        let Seen::Object(object) = &sight.seen else {
-            return Err(Stop::Missed);
+    fn indexes_of(&self, wanted: WebhookType) -> Vec<usize> {
+        let webhooks = &self.chain.webhooks;
+        (0..webhooks.len()).filter(|index| webhooks[*index].webhook_type == wanted).collect()
+    }
+
+    /// Sends the object through the steps so far, and then through `entry`.
+    async fn observe(&self, entry: Option<TemporaryEntry>) -> Result<DryRunObservation, StepError> {
+        self.sender.observe(&self.base, &self.mutators, entry, RETRY_TIMEOUT).await
+    }
+
+    /// Sends the current object through `entry` alone.
+    async fn observe_alone(
+        &self,
+        entry: Option<TemporaryEntry>,
+    ) -> Result<DryRunObservation, StepError> {
+        self.sender.observe(&self.current, &[], entry, Duration::ZERO).await
+    }
+
+    /// The reported object, with the withheld values that we know put back.
+    fn object_in(&self, observation: &DryRunObservation) -> Result<Value, StepError> {
+        let EndedBy::ObjectReporter(object) = &observation.ended_by else {
+            return Err(StepError::NotIntercepted);
         };
         let mut object = object.clone();
-        restore(&mut object, &self.state);
-        restore(&mut object, self.known);
+        restore_known_values(&mut object, &self.current);
+        restore_known_values(&mut object, self.admitted);
         Ok(object)
     }
 
-    fn of_type(&self, wanted: WebhookType) -> impl Iterator<Item = usize> + use<'a> {
-        let webhooks = self.chain.webhooks.iter().enumerate();
-        webhooks
-            .filter_map(move |(index, webhook)| (webhook.webhook_type == wanted).then_some(index))
-    }
-
-    pub async fn mutate(&mut self) -> Result<(), Stop> {
-        let mut reinvocation = Reinvocation::default();
-        for index in self.of_type(WebhookType::Mutating) {
-            self.advance(index, Part::Copy(index), &mut reinvocation)
-                .await?;
-        }
-        if self.replay.is_empty() {
-            return Ok(());
-        }
-        if self.run_plugins_again().await? {
-            reinvocation.note_change();
-        }
-        for index in self.of_type(WebhookType::Mutating) {
-            if reinvocation.due.contains(&index) {
-                self.advance(index, Part::SecondCopy(index), &mut reinvocation)
-                    .await?;
-            }
-        }
-        Ok(())
-    }
-
+    /// Takes a mutating webhook's step, and goes on with the object that it leaves.
     async fn advance(
         &mut self,
         index: usize,
-        copy: Part,
-        reinvocation: &mut Reinvocation,
-    ) -> Result<(), Stop> {
+        copy: TemporaryEntry,
+        tracker: &mut ReinvocationTracker,
+    ) -> Result<(), StepError> {
         let mut step = self.step(index, copy).await?;
-        step.reinvoked = copy != Part::Copy(index);
-        if let Some(left) = &step.left {
-            self.state = left.clone();
-            self.replay.push(copy);
-            self.warnings.extend(step.warnings.iter().cloned());
-            reinvocation.note_change();
+        step.reinvoked = matches!(copy, TemporaryEntry::ReinvocationCopy(_));
+        if let Some(object) = &step.object_after {
+            self.current = object.clone();
+            self.mutators.push(copy);
+            self.earlier_warnings.extend(step.warnings.iter().cloned());
         }
-        if self.chain.webhooks[index].is_reinvoked && step.outcome != Outcome::Skipped {
-            reinvocation.called_since_change.insert(index);
-        }
+        tracker.note_step(index, self.chain.webhooks[index].is_reinvoked, step.outcome);
         self.steps.push(step);
         Ok(())
     }
 
     /// After any change the apiserver runs its plugins again, so that a sidecar gets its defaults
     /// too. Sending the changed object does the same. Returns whether they changed it.
-    async fn run_plugins_again(&mut self) -> Result<bool, Stop> {
-        let sight = match self
-            .sender
-            .look(&self.state, &[], None, Duration::ZERO)
-            .await
-        {
-            // A plugin refuses it, which the plain dry run shows.
-            Err(Stop::Missed) => return Ok(false),
-            sight => sight?,
+    async fn run_plugins_again(&mut self) -> Result<bool, StepError> {
+        let observation = match self.observe_alone(None).await {
+            // A plugin refuses it, which the baseline shows.
+            Err(StepError::NotIntercepted) => return Ok(false),
+            observation => observation?,
         };
-        let object = self.object_in(&sight)?;
-        let (made, marks) = (by_the_apiserver(&self.state, &object), marks_in(&object));
+        let object = self.object_in(&observation)?;
+        let made = meaningful_changes(&self.current, &object);
         let has_changed = !made.is_empty();
         if has_changed {
-            let step = Step {
-                reinvoked: true,
-                ..Step::new(StepType::BuiltIn)
-            };
-            self.steps.push(step.patched(made, &object));
+            let mut step = TraceStep::new(StepType::BuiltIn).patched(made, &object);
+            step.reinvoked = true;
+            self.steps.push(step);
         }
-        if has_changed || marks.is_empty() {
-            (self.base, self.state, self.stand_ins) = (object.clone(), object, marks);
-            self.replay.clear();
-            self.warnings = sight.warnings.into_iter().collect();
+        // Going on from here saves calling the mutators again, but would send on any markers.
+        let markers = markers_in(&object);
+        if has_changed || markers.is_empty() {
+            self.base = object.clone();
+            self.current = object;
+            self.markers_sent = markers;
+            self.mutators.clear();
+            self.earlier_warnings = observation.warnings.into_iter().collect();
         }
         Ok(has_changed)
     }
 
-    pub async fn validate(&mut self) -> Result<(), Stop> {
-        // By now the apiserver has generated the name.
-        if self.base.name().is_empty() {
-            let made_up = format!("{}x7k2p", self.base.text("/metadata/generateName"));
-            let name = self.known.at("/metadata/name").as_str().unwrap_or(&made_up);
-            self.base["metadata"]["name"] = name.into();
-            self.state["metadata"]["name"] = name.into();
+    /// Asks whether the webhook with this index matches, and if so calls it through `copy`.
+    async fn step(&self, index: usize, copy: TemporaryEntry) -> Result<TraceStep, StepError> {
+        let webhook = &self.chain.webhooks[index];
+        let resource = self.sender.request.resource();
+        let mut step = TraceStep::of(webhook);
+        if !webhook.covers(resource) {
+            return Ok(step.not_covering(resource));
         }
-        let steps = stream::iter(self.of_type(WebhookType::Validating));
-        let steps = steps.map(|index| self.step(index, Part::Copy(index)));
-        let steps: Vec<Step> = steps.buffered(VALIDATORS_AT_ONCE).try_collect().await?;
-        self.steps.extend(steps);
-        Ok(())
-    }
-
-    async fn step(&self, index: usize, copy: Part) -> Result<Step, Stop> {
-        let (webhook, subject) = (&self.chain.webhooks[index], self.sender.subject);
-        let step = Step::of(webhook);
-        if !webhook.covers(&subject.resource) {
-            return Ok(for_other_kinds(step, subject));
-        }
-        let gate = self.look(Some(Part::Gate(index))).await?;
-        let Seen::Gate(conditions) = &gate.seen else {
-            let reason = subject.write(&self.state).exclusion(self.catalog, webhook);
-            return Ok(step.skipped(reason.unwrap_or_else(|| self.other_exclusion())));
+        let reporter = TemporaryEntry::MatchReporter(index);
+        let matching = self.observe(Some(reporter)).await?;
+        let EndedBy::MatchReporter(conditions) = &matching.ended_by else {
+            return Ok(step.skipped(self.exclusion(webhook)));
         };
-        if let Some(ruled) = ruled_by_conditions(webhook, Part::Gate(index), conditions) {
-            return Ok(ruled);
+        if let Some(stopped) = stopped_by_conditions(webhook, reporter, conditions) {
+            return Ok(stopped);
         }
         if !webhook.takes_dry_runs() {
-            let message = format!(
-                "it refuses every dry run, since its sideEffects is {}",
-                webhook.side_effects
-            );
-            return Ok(step.failed(
-                Some(Fault::DryRunUnsupported.into()),
-                FailurePolicy::Fail,
-                message,
-            ));
+            let side_effects = &webhook.side_effects;
+            let message = format!("it refuses every dry run, since its sideEffects is {side_effects}");
+            let cause = Some(Fault::DryRunUnsupported.into());
+            return Ok(step.failed(cause, FailurePolicy::Fail, message));
         }
-        let sight = self.look(Some(copy)).await?;
-        let is_new = |warning: &&String| !self.warnings.contains(*warning);
-        let overhead_ms = gate.took_ms.max(self.round_trip_ms);
-        let mut step = Step {
-            took_ms: Some((sight.took_ms - overhead_ms).max(0.0)),
-            warnings: sight.warnings.iter().filter(is_new).cloned().collect(),
-            ..step
-        };
-        if let Seen::Refusal(refusal) = &sight.seen {
-            return Ok(with_refusal(
-                step,
-                webhook,
-                &refusal.replace(&copy.webhook_name(), &webhook.name),
-            ));
+
+        let call = self.observe(Some(copy)).await?;
+        let overhead_ms = matching.took_ms.max(self.round_trip_ms);
+        step.took_ms = Some((call.took_ms - overhead_ms).max(0.0));
+        step.warnings = call.warnings.clone();
+        step.warnings.retain(|warning| !self.earlier_warnings.contains(warning));
+        if let EndedBy::WebhookCopy(mut error) = call.ended_by {
+            error.message = error.message.replace(&copy.webhook_name(), &webhook.name);
+            return Ok(with_refusal(step, webhook, &error));
         }
-        if !self.replay.is_empty() && overhead_ms > self.round_trip_ms + NOISY_MS {
-            step.took_ms = self.time_alone(copy).await.or(step.took_ms);
+        if !self.mutators.is_empty()
+            && overhead_ms > self.round_trip_ms + MOST_OVERHEAD_MS
+            && let Ok(alone) = self.observe_alone(Some(copy)).await
+        {
+            step.took_ms = Some((alone.took_ms - self.round_trip_ms).max(0.0));
         }
-        self.with_changes(step, webhook, &self.object_in(&sight)?)
-            .await
+        self.with_changes(step, webhook, &self.object_in(&call)?).await
     }
 
-    fn other_exclusion(&self) -> String {
-        match self.catalog.namespaces {
-            Some(_) => format!(
-                "its rules name no version of {} that is served",
-                self.sender.subject.resource.plural
-            ),
-            None => "its namespaceSelector or the versions in its rules do not match".into(),
+    /// Why the apiserver found that the webhook's rules and selectors do not match.
+    fn exclusion(&self, webhook: &Registration) -> String {
+        let request = self.sender.request;
+        let write = request.dry_run.write(&self.current);
+        if let Some(reason) = write.exclusion(self.catalog, webhook) {
+            reason
+        } else if self.catalog.namespaces.is_some() {
+            let plural = &request.resource().plural;
+            format!("its rules name no version of {plural} that is served")
+        } else {
+            "its namespaceSelector or the versions in its rules do not match".into()
         }
     }
 
-    async fn time_alone(&self, copy: Part) -> Option<f64> {
-        let sight = self
-            .sender
-            .look(&self.state, &[], Some(copy), Duration::ZERO)
-            .await;
-        Some((sight.ok()?.took_ms - self.round_trip_ms).max(0.0))
-    }
-
+    /// The step with the changes by which the webhook made `object` of the current one.
     async fn with_changes(
         &self,
-        step: Step,
+        step: TraceStep,
         webhook: &Registration,
         object: &Value,
-    ) -> Result<Step, Stop> {
-        let mut made = changes(&self.state, object);
+    ) -> Result<TraceStep, StepError> {
+        let mut made = changes(&self.current, object);
         // An earlier webhook may write a time or a random name, which is not this one's doing.
-        if !made.is_empty() && !self.replay.is_empty() {
-            let again = self.object_in(&self.look(None).await?)?;
-            made = without(made, &changes(&self.state, &again));
+        if !made.is_empty() && !self.mutators.is_empty() {
+            let again = self.object_in(&self.observe(None).await?)?;
+            made = without_noise(made, &changes(&self.current, &again));
         }
         Ok(match webhook.webhook_type {
             WebhookType::Mutating => step.patched(made, object),
             _ if made.is_empty() => step,
             _ => with_forbidden_patch(step, webhook),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::StepOutcome::{Allowed, Patched, Skipped};
+    use super::*;
+
+    #[test]
+    fn a_webhook_is_reinvoked_only_if_it_was_called_before_anothers_change() {
+        let mut tracker = ReinvocationTracker::default();
+        let steps = [(true, Allowed), (false, Allowed), (true, Skipped), (true, Patched)];
+        for (index, (may_be_reinvoked, outcome)) in steps.into_iter().enumerate() {
+            tracker.note_step(index, may_be_reinvoked, outcome);
+        }
+        assert_eq!(tracker.due, [0].into());
+        tracker.note_change();
+        assert_eq!(tracker.due, [0, 3].into());
     }
 }

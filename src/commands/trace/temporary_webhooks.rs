@@ -1,388 +1,346 @@
-//! The temporary objects of a trace, planned from the chain. Nothing here does I/O.
+//! The temporary webhook configurations of a trace, planned from the chain. Nothing here does I/O.
 //!
-//! One mutating configuration sorts before all others. It has a gate and a copy for each webhook,
-//! and ends with a witness. A dry run names in its field manager those that are to act on it.
+//! One mutating configuration sorts before all others. It has a match reporter and a copy for each
+//! real webhook, and ends with an object reporter. A dry run names in its field manager the entries
+//! that are to act on it.
 
 use std::collections::BTreeSet;
 
 use k8s_openapi::api::admissionregistration::v1::RuleWithOperations;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use serde_json::{Value, json};
 
-use super::chain::{BoundPolicy, Chain};
-use super::cel::{object_without_secrets, telling};
-use crate::admission::names_credentials;
-use crate::cluster::kinds;
-use crate::cluster::kinds::Kind;
-use crate::cluster::{Resource, labels};
+use super::cel::{failing_expression, object_without_secrets};
+use super::chain::AdmissionChain;
+use super::entry::TemporaryEntry;
+use crate::cluster::kinds::{self, Kind};
+use crate::cluster::{ServedResource, labels};
 use crate::record::WebhookType;
-use crate::session::undo_record::{Kind as UndoKind, SESSION_LABEL, Undo};
+use crate::redact::names_credentials;
+use crate::session::undo_record::{SESSION_LABEL, SessionKind, UndoPlan};
 use crate::util::json::Fields;
-use crate::webhooks::{AKS_ENFORCER_OFF, COPY_LABEL, Registration, TRACE_DOMAIN};
+use crate::webhooks::{COPY_LABEL, OwnObject, OwnWebhook, Registration};
 
-pub const LABEL: &str = "webhook-tap/trace";
-/// What a policy's copy reports whenever it is evaluated.
-pub const EVALUATED: &str = "evaluated for webhook-tap";
+/// The label on our dry runs that the temporary webhooks select. Its value is the session.
+pub const TRACE_LABEL: &str = "webhook-tap/trace";
 
-/// Something of ours that a dry run can ask for. The numbers are places in the chain.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Part {
-    /// Tells whether the webhook matches, and the value of each of its conditions.
-    Gate(usize),
-    Copy(usize),
-    /// A copy for the second round.
-    SecondCopy(usize),
-    Policy(usize),
-    Witness,
-    /// Stands behind the real mutating webhooks and the policies.
-    LastWitness,
-}
-
-impl Part {
-    fn id(self) -> String {
-        match self {
-            Self::Gate(index) => format!("g{index}"),
-            Self::Copy(index) => format!("c{index}"),
-            Self::SecondCopy(index) => format!("r{index}"),
-            Self::Policy(index) => format!("p{index}"),
-            Self::Witness => "w".into(),
-            Self::LastWitness => "v".into(),
-        }
-    }
-
-    /// The same in every trace, since the apiserver keeps metrics for each name that it has seen.
-    pub fn webhook_name(self) -> String {
-        format!("{}{TRACE_DOMAIN}", self.id())
-    }
-
-    pub fn tag(self, condition: usize) -> String {
-        format!("webhook-tap {} {condition}", self.id())
-    }
-}
-
+/// The plan of the webhook configurations and policies that a trace creates for a while.
 #[derive(Clone)]
-pub struct Rig {
+pub struct TemporaryWebhooks {
+    /// The random id of this trace.
     pub session: String,
-    pub resources: Vec<Resource>,
+    /// The traced resources that some webhook or policy covers.
+    pub resources: Vec<ServedResource>,
+    /// The namespaces of the traced objects.
     pub namespaces: BTreeSet<String>,
-    /// Of the annotations that repeat an `env` value, which a webhook may then take out of `env`.
-    pub echoing_keys: BTreeSet<String>,
-    /// False if the label is left out, because it changed what the chain does.
+    /// The keys of the annotations that repeat an `env` value. They stay withheld even if a webhook
+    /// takes the value out of `env`.
+    pub secret_annotations: BTreeSet<String>,
+    /// False if our label is left out, because it changed what the chain does.
     pub is_labelled: bool,
-    pub has_policies: bool,
+    /// False if the policies may not be copied.
+    pub copies_policies: bool,
     /// Whether the apiserver's CEL has `format`.
-    pub has_format: bool,
+    pub has_cel_format: bool,
 }
 
-impl Rig {
-    /// No name that anyone uses sorts before it.
+impl TemporaryWebhooks {
+    /// The name of both configurations. No name that anyone uses sorts before it.
     pub fn name(&self) -> String {
         let suffix = if self.is_labelled { "" } else { "-unlabelled" };
         format!("0--webhook-tap-{}{suffix}", self.session)
     }
 
-    /// `None` is the one that shows when the apiserver has learnt of them all.
-    pub fn policy_name(&self, index: Option<usize>) -> String {
-        let suffix = index.map_or("last".into(), |index| index.to_string());
-        format!("{}-{suffix}", self.name())
+    /// The same plan, for dry runs without our label.
+    pub fn unlabelled(&self) -> Self {
+        Self { is_labelled: false, ..self.clone() }
     }
 
-    pub fn manager(&self, parts: &[Part]) -> String {
-        let ids = parts.iter().map(|part| part.id() + ".");
-        self.manager_start() + &ids.collect::<String>()
-    }
-
-    fn manager_start(&self) -> String {
+    /// The field manager of a dry run on which these entries act.
+    pub fn field_manager(&self, entries: &[TemporaryEntry]) -> String {
         let mode = if self.is_labelled { 'l' } else { 'u' };
-        format!("webhook-tap-{}{mode}.", self.session)
+        let ids: String = entries.iter().map(|entry| entry.id() + ".").collect();
+        format!("webhook-tap-{}{mode}.{ids}", self.session)
     }
 
-    /// It cannot fail, whatever the request.
-    fn selected(&self, part: Part) -> String {
+    /// The CEL expression for "this is a dry run of ours that chose the entry". It cannot fail,
+    /// whatever the request.
+    pub fn is_chosen(&self, entry: TemporaryEntry) -> String {
         format!(
-            "has(request.dryRun) && request.dryRun && has(request.options) && has(request.options.fieldManager) && \
-             request.options.fieldManager.startsWith('{}') && request.options.fieldManager.contains('.{}.')",
-            self.manager_start(),
-            part.id()
+            "has(request.dryRun) && request.dryRun && has(request.options) && \
+             has(request.options.fieldManager) && \
+             request.options.fieldManager.startsWith('{}') && \
+             request.options.fieldManager.contains('.{}.')",
+            self.field_manager(&[]),
+            entry.id()
         )
     }
 
+    /// Whether the webhook's rules cover one of the traced resources.
     pub fn concerns(&self, webhook: &Registration) -> bool {
-        self.resources
-            .iter()
-            .any(|resource| webhook.covers(resource))
+        self.resources.iter().any(|resource| webhook.covers(resource))
     }
 
-    pub fn copied_policies<'a>(&self, chain: &'a Chain) -> Vec<(usize, &'a BoundPolicy)> {
-        let is_copied = |(_, bound): &(usize, &BoundPolicy)| {
-            self.has_policies && bound.scopes.iter().all(|scope| self.concerns(scope))
+    /// The mutating configuration and the validating one.
+    pub fn configurations(&self, chain: &AdmissionChain) -> Vec<(Kind, Value)> {
+        let mut mutating = self.entries_for(chain);
+        mutating.extend(self.object_reporters(TemporaryEntry::ObjectReporter));
+        let validating = self.object_reporters(TemporaryEntry::FinalObjectReporter);
+        let configuration = |kind, entries: Vec<OwnWebhook>| {
+            let narrowed = entries.into_iter().map(|entry| self.narrowed(entry.build()));
+            let entries: Vec<_> = narrowed.collect();
+            (kind, self.object(kind, &self.name()).webhooks(entries).build())
         };
-        chain
-            .policies
-            .iter()
-            .enumerate()
-            .filter(is_copied)
-            .collect()
+        vec![
+            configuration(kinds::MUTATING, mutating),
+            configuration(kinds::VALIDATING, validating),
+        ]
     }
 
-    /// The versions stay, since they decide which one the webhook is sent.
-    fn narrowed_rules(&self, webhook: &Registration) -> Vec<RuleWithOperations> {
-        let mut narrowed = Vec::new();
-        for resource in &self.resources {
-            for rule in webhook.rules_for(resource) {
-                let is_any = rule.api_groups.iter().flatten().any(|group| group == "*");
-                let mut listed = rule.resources.iter().flatten();
-                if !listed
-                    .any(|name| [&resource.plural, "*"].contains(&name.trim_end_matches("/*")))
-                {
-                    continue;
-                }
-                narrowed.push(RuleWithOperations {
-                    api_groups: if is_any {
-                        Some(vec![resource.group.clone()])
-                    } else {
-                        rule.api_groups.clone()
-                    },
-                    resources: Some(vec![resource.plural.clone()]),
-                    ..rule.clone()
-                });
+    /// The undo plan, which lists all that may be created, with the label or without it.
+    pub fn undo_plan(&self, chain: &AdmissionChain, by: String) -> UndoPlan {
+        let mut undo = UndoPlan::of_trace(&self.session, by);
+        for variant in [self.clone(), self.unlabelled()] {
+            for kind in [kinds::MUTATING, kinds::VALIDATING] {
+                undo.copies.push(kind.path("", &variant.name()));
+            }
+            for (kind, object) in variant.policy_objects(chain) {
+                undo.copies.push(kind.path("", object.name()));
             }
         }
-        narrowed
+        undo
     }
 
-    /// Narrows the selectors of a webhook or a binding to our own dry runs.
-    fn narrow(&self, entry: &mut Value) {
+    /// The start of one of our objects, with the labels that mark it as this trace's.
+    pub fn object(&self, kind: Kind, name: &str) -> OwnObject {
+        OwnObject::new(kind, name)
+            .label(COPY_LABEL, SessionKind::Trace)
+            .label(SESSION_LABEL, &self.session)
+    }
+
+    /// Narrows the selectors of a webhook or a policy to our own dry runs. Without the label, that
+    /// is only to their namespaces, and the condition on the field manager does the rest.
+    pub fn narrowed(&self, mut matching: Value) -> Value {
         let (selector, key, values) = if self.is_labelled {
-            ("objectSelector", LABEL, json!([self.session]))
+            ("objectSelector", TRACE_LABEL, json!([self.session]))
         } else if self.namespaces.is_empty() {
-            return;
+            return matching;
         } else {
-            (
-                "namespaceSelector",
-                labels::NAMESPACE_NAME,
-                json!(self.namespaces),
-            )
+            ("namespaceSelector", labels::NAMESPACE_NAME, json!(self.namespaces))
         };
-        let mut terms = entry[selector].list("/matchExpressions").to_vec();
+        let mut terms = matching[selector].list("/matchExpressions").to_vec();
         terms.push(json!({"key": key, "operator": "In", "values": values}));
-        entry[selector]["matchExpressions"] = terms.into();
+        matching[selector]["matchExpressions"] = terms.into();
+        matching
     }
 
-    /// One that is never called, since each of its conditions is false or fails.
-    fn silent(&self, part: Part, values: &[String]) -> Value {
-        let conditions = values.iter().enumerate().map(|(index, value)| {
-            let expression = telling(&self.selected(part), value, &part.tag(index));
-            json!({"name": format!("trace-{index}"), "expression": expression})
-        });
-        json!({
-            "name": part.webhook_name(),
-            "clientConfig": {"service": {"namespace": "default", "name": "webhook-tap-is-never-called"}},
-            "admissionReviewVersions": ["v1"],
-            "sideEffects": "None",
-            "failurePolicy": "Fail",
-            "matchConditions": conditions.collect::<Vec<_>>(),
-        })
-    }
-
-    fn witnesses(&self, part: Part) -> impl Iterator<Item = Value> {
-        [false, true]
-            .into_iter()
-            .filter_map(move |holds_credentials| {
-                let is_seen =
-                    |resource: &&Resource| names_credentials(&resource.kind) == holds_credentials;
-                let rules: Vec<_> = self
-                    .resources
-                    .iter()
-                    .filter(is_seen)
-                    .map(rule_for)
-                    .collect();
-                let mut witness = self.silent(
-                    part,
-                    &[object_without_secrets(
-                        holds_credentials,
-                        &self.echoing_keys,
-                        self.has_format,
-                    )],
-                );
-                if holds_credentials {
-                    witness["name"] = format!("secrets-{}", part.webhook_name()).into();
-                }
-                witness["matchPolicy"] = "Exact".into();
-                witness["rules"] = json!(rules);
-                (!rules.is_empty()).then_some(witness)
-            })
-    }
-
-    fn like(&self, webhook: &Registration, mut entry: Value) -> Value {
-        entry["rules"] = json!(self.narrowed_rules(webhook));
-        entry["matchPolicy"] = if webhook.matches_exact_version {
-            "Exact"
-        } else {
-            "Equivalent"
-        }
-        .into();
-        entry["namespaceSelector"] = json!(LabelSelector::from(webhook.namespace_selector.clone()));
-        entry["objectSelector"] = json!(LabelSelector::from(webhook.object_selector.clone()));
-        entry
-    }
-
-    fn gate(&self, index: usize, webhook: &Registration) -> Value {
-        let conditions = webhook.match_conditions.iter();
-        // On lines of its own, since it may end in a comment.
-        let mut values: Vec<_> = conditions
-            .map(|one| format!("string(\n{}\n)", one.expression))
-            .collect();
-        if values.is_empty() {
-            values.push("'true'".into());
-        }
-        self.like(webhook, self.silent(Part::Gate(index), &values))
-    }
-
-    /// At Fail, so that it shows the error that Ignore hides. Its gate has decided that it matches.
-    fn copy(&self, part: Part, webhook: &Registration) -> Value {
-        let copy = json!({
-            "name": part.webhook_name(),
-            "clientConfig": webhook.client_config,
-            "admissionReviewVersions": webhook.review_versions,
-            "sideEffects": webhook.side_effects,
-            "timeoutSeconds": webhook.timeout_seconds,
-            "failurePolicy": "Fail",
-            "matchConditions": [{"name": "trace", "expression": self.selected(part)}],
-        });
-        self.like(webhook, copy)
-    }
-
-    /// The first round, the second, and then the validating webhooks as if they were mutating.
-    fn stand_ins(&self, chain: &Chain) -> Vec<Value> {
-        let (mut first, mut second, mut validating) = (Vec::new(), Vec::new(), Vec::new());
-        let mut gates = Vec::new();
+    /// The entries for the real webhooks, in the order in which they act.
+    fn entries_for(&self, chain: &AdmissionChain) -> Vec<OwnWebhook> {
+        let mut first_round = Vec::new();
+        let mut second_round = Vec::new();
+        let mut reporters = Vec::new();
+        let mut validating = Vec::new();
         for (index, webhook) in chain.webhooks.iter().enumerate() {
             if !self.concerns(webhook) {
                 continue;
             }
-            let is_mutating = webhook.webhook_type == WebhookType::Mutating;
-            gates.push(self.gate(index, webhook));
-            if webhook.takes_dry_runs() {
-                let round = if is_mutating {
-                    &mut first
-                } else {
-                    &mut validating
-                };
-                round.push(self.copy(Part::Copy(index), webhook));
-                second.extend(
-                    webhook
-                        .is_reinvoked
-                        .then(|| self.copy(Part::SecondCopy(index), webhook)),
-                );
+            reporters.push(self.match_reporter(index, webhook));
+            if !webhook.takes_dry_runs() {
+                continue;
+            }
+            let copy = self.copy(TemporaryEntry::WebhookCopy(index), webhook);
+            match webhook.webhook_type {
+                WebhookType::Mutating => first_round.push(copy),
+                _ => validating.push(copy),
+            }
+            if webhook.is_reinvoked {
+                second_round.push(self.copy(TemporaryEntry::ReinvocationCopy(index), webhook));
             }
         }
-        // A gate ends the dry run, so it sees the work of whichever copies were asked for.
-        [first, second, gates, validating].concat()
+        // A reporter ends the dry run, so it must follow the copies whose work it is to see.
+        let in_order = [first_round, second_round, reporters, validating];
+        in_order.into_iter().flatten().collect()
     }
 
-    /// Its binding only warns, so that one dry run shows every policy's verdict.
-    fn policy(
-        &self,
-        index: Option<usize>,
-        mut spec: Value,
-        mut binding: Value,
-    ) -> [(Kind, Value); 2] {
-        let name = &self.policy_name(index);
-        let selected = self.selected(index.map_or(Part::LastWitness, Part::Policy));
-        let mut conditions = spec.list("/matchConditions").to_vec();
-        conditions.push(json!({"name": "webhook-tap-trace", "expression": selected}));
-        let mut validations = spec.list("/validations").to_vec();
-        validations.push(json!({"expression": "false", "message": EVALUATED}));
-        spec["matchConditions"] = conditions.into();
-        spec["validations"] = validations.into();
-        spec["auditAnnotations"] = json!([]);
-        // A policy with a missing parameter fails before its conditions are read, for anyone who meets its selectors.
-        if self.is_labelled {
-            spec["failurePolicy"] = "Fail".into();
+    /// An entry that calls the webhook. It has none of the webhook's conditions, since the match
+    /// reporter has shown that they hold.
+    fn copy(&self, entry: TemporaryEntry, webhook: &Registration) -> OwnWebhook {
+        let condition = json!({"name": "trace", "expression": self.is_chosen(entry)});
+        OwnWebhook::calling(&entry.webhook_name(), webhook)
+            .field("matchConditions", [condition])
+            .field("rules", self.narrowed_rules(webhook))
+            .selecting_like(webhook)
+    }
+
+    fn match_reporter(&self, index: usize, webhook: &Registration) -> OwnWebhook {
+        // An expression gets lines of its own, since it may end in a comment.
+        let mut values: Vec<_> = webhook
+            .match_conditions
+            .iter()
+            .map(|condition| format!("string(\n{}\n)", condition.expression))
+            .collect();
+        if values.is_empty() {
+            values.push("'true'".into());
         }
-        self.narrow(&mut spec["matchConstraints"]);
-        binding["policyName"] = name.as_str().into();
-        binding["validationActions"] = json!(["Warn"]);
-        [
-            (
-                kinds::POLICIES,
-                self.object(kinds::POLICIES, name, "spec", spec),
-            ),
-            (
-                kinds::POLICY_BINDINGS,
-                self.object(kinds::POLICY_BINDINGS, name, "spec", binding),
-            ),
-        ]
+        self.reporter(TemporaryEntry::MatchReporter(index), &values)
+            .field("rules", self.narrowed_rules(webhook))
+            .selecting_like(webhook)
     }
 
-    fn object(&self, kind: Kind, name: &str, field: &str, content: Value) -> Value {
-        let metadata = json!({
-            "name": name,
-            "labels": {COPY_LABEL: UndoKind::Trace, SESSION_LABEL: self.session},
-            "annotations": {AKS_ENFORCER_OFF: "true"},
-        });
-        kind.labelled(json!({"metadata": metadata, field: content}))
-    }
-
-    /// In the order in which they are created.
-    pub fn policy_objects(&self, chain: &Chain) -> Vec<(Kind, Value)> {
-        let mut objects = Vec::new();
-        for (index, bound) in self.copied_policies(chain) {
-            let (spec, binding) = (bound.policy["spec"].clone(), bound.binding["spec"].clone());
-            objects.extend(self.policy(Some(index), spec, binding));
-        }
-        if !objects.is_empty() {
-            let rules: Vec<_> = self.resources.iter().map(rule_for).collect();
-            let spec =
-                json!({"matchConstraints": {"resourceRules": rules}, "failurePolicy": "Ignore"});
-            objects.extend(self.policy(None, spec, json!({})));
-        }
-        objects
-    }
-
-    pub fn configurations(&self, chain: &Chain) -> [(Kind, Value); 2] {
-        let mut mutating = self.stand_ins(chain);
-        mutating.extend(self.witnesses(Part::Witness));
-        let validating = self.witnesses(Part::LastWitness).collect();
-        [(kinds::MUTATING, mutating), (kinds::VALIDATING, validating)].map(
-            |(kind, mut webhooks)| {
-                webhooks.iter_mut().for_each(|webhook| self.narrow(webhook));
-                (
-                    kind,
-                    self.object(kind, &self.name(), "webhooks", webhooks.into()),
-                )
-            },
-        )
-    }
-
-    pub fn unlabelled(&self) -> Self {
-        Self {
-            is_labelled: false,
-            ..self.clone()
-        }
-    }
-
-    /// It lists all that either rig may create.
-    pub fn undo(&self, chain: &Chain, by: String) -> Undo {
-        let mut undo = Undo::of_trace(&self.session, by);
-        for rig in [self.clone(), self.unlabelled()] {
-            let objects = rig.policy_objects(chain).into_iter();
-            let policies = objects.map(|(kind, object)| kind.path("", object.name()));
-            undo.copies.extend(
-                [kinds::MUTATING, kinds::VALIDATING].map(|kind| kind.path("", &rig.name())),
+    /// One reporter for ordinary resources, and one that withholds more for those with credentials.
+    fn object_reporters(&self, entry: TemporaryEntry) -> Vec<OwnWebhook> {
+        let mut reporters = Vec::new();
+        for (holds_credentials, prefix) in [(false, ""), (true, "secrets-")] {
+            let rules: Vec<_> = self
+                .resources
+                .iter()
+                .filter(|resource| names_credentials(&resource.kind) == holds_credentials)
+                .map(rule_for)
+                .collect();
+            if rules.is_empty() {
+                continue;
+            }
+            let object = object_without_secrets(
+                holds_credentials,
+                &self.secret_annotations,
+                self.has_cel_format,
             );
-            undo.copies.extend(policies);
+            let reporter = self
+                .reporter(entry, &[object])
+                .field("name", format!("{prefix}{}", entry.webhook_name()))
+                .field("matchPolicy", "Exact")
+                .field("rules", rules);
+            reporters.push(reporter);
         }
-        undo
+        reporters
+    }
+
+    /// An entry that reports the values of these CEL expressions. It is never called, since each of
+    /// its conditions is false or fails.
+    fn reporter(&self, entry: TemporaryEntry, values: &[String]) -> OwnWebhook {
+        let conditions = values.iter().enumerate().map(|(index, value)| {
+            let expression = failing_expression(&self.is_chosen(entry), value, &entry.tag(index));
+            json!({"name": format!("trace-{index}"), "expression": expression})
+        });
+        let service = json!({"namespace": "default", "name": "webhook-tap-is-never-called"});
+        OwnWebhook::new(&entry.webhook_name(), json!({"service": service}))
+            .field("matchConditions", conditions.collect::<Vec<_>>())
+    }
+
+    /// The webhook's rules, cut down to the traced resources. The versions stay, since they decide
+    /// which one the webhook is sent.
+    fn narrowed_rules(&self, webhook: &Registration) -> Vec<RuleWithOperations> {
+        let mut narrowed = Vec::new();
+        for resource in &self.resources {
+            let is_it = |name: &String| [&resource.plural, "*"].contains(&name.trim_end_matches("/*"));
+            for rule in webhook.rules_for(resource) {
+                if !rule.resources.iter().flatten().any(is_it) {
+                    continue;
+                }
+                let mut rule = rule.clone();
+                rule.resources = Some(vec![resource.plural.clone()]);
+                if rule.api_groups.iter().flatten().any(|group| group == "*") {
+                    rule.api_groups = Some(vec![resource.group.clone()]);
+                }
+                narrowed.push(rule);
+            }
+        }
+        narrowed
     }
 }
 
-fn rule_for(resource: &Resource) -> Value {
+/// The rule for creations and updates of exactly this resource.
+pub fn rule_for(resource: &ServedResource) -> Value {
     json!({
         "operations": ["CREATE", "UPDATE"],
         "apiGroups": [resource.group],
         "apiVersions": [resource.version],
         "resources": [resource.plural],
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::kinds::{MUTATING, VALIDATING};
+    use crate::commands::trace::fixtures::{chain, policy, rule, temporary_webhooks, webhook};
+
+    fn mutating_entries(planned: &TemporaryWebhooks, webhooks: Vec<Registration>) -> Vec<Value> {
+        let configurations = planned.configurations(&chain(webhooks, Vec::new()));
+        configurations[0].1.list("/webhooks").to_vec()
+    }
+
+    #[test]
+    fn copies_act_in_the_apiservers_order_and_only_where_they_may_be_called() {
+        let entries = mutating_entries(
+            &temporary_webhooks(),
+            vec![
+                webhook(MUTATING, json!({"reinvocationPolicy": "IfNeeded"})),
+                webhook(MUTATING, json!({"rules": [rule("secrets")]})),
+                webhook(MUTATING, json!({"sideEffects": "Some"})),
+                webhook(MUTATING, json!({})),
+                webhook(VALIDATING, json!({})),
+            ],
+        );
+        let ids: Vec<_> = entries
+            .iter()
+            .map(|entry| entry.text("/name").trim_end_matches(crate::webhooks::TRACE_DOMAIN))
+            .collect();
+        assert_eq!(ids, ["c0", "c3", "r0", "g0", "g2", "g3", "g4", "c4", "w"]);
+    }
+
+    #[test]
+    fn every_entry_matches_only_our_own_dry_runs() {
+        let labelled = temporary_webhooks();
+        for (planned, selector, key, value) in [
+            (labelled.unlabelled(), "namespaceSelector", labels::NAMESPACE_NAME, "shop"),
+            (labelled, "objectSelector", TRACE_LABEL, "s"),
+        ] {
+            let ours = json!({"key": key, "operator": "In", "values": [value]});
+            let manager = format!("startsWith('{}')", planned.field_manager(&[]));
+            let real = chain(vec![webhook(MUTATING, json!({}))], Vec::new());
+            for (_, configuration) in planned.configurations(&real) {
+                assert!(!configuration.list("/webhooks").is_empty());
+                for entry in configuration.list("/webhooks") {
+                    assert!(entry[selector].list("/matchExpressions").contains(&ours));
+                    assert!(entry.text("/matchConditions/0/expression").contains(&manager));
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_catch_all_rule_is_narrowed_and_keeps_its_versions() {
+        let all = json!({
+            "operations": ["*"], "apiGroups": ["*"], "apiVersions": ["*"], "resources": ["*/*"],
+        });
+        let webhooks = vec![webhook(MUTATING, json!({"rules": [all]}))];
+        let rule = &mutating_entries(&temporary_webhooks(), webhooks)[0]["rules"][0];
+        assert_eq!(
+            json!([rule["apiGroups"], rule["apiVersions"], rule["resources"]]),
+            json!([[""], ["*"], ["pods"]])
+        );
+    }
+
+    #[test]
+    fn choosing_one_entry_does_not_choose_another_whose_id_starts_alike() {
+        let planned = temporary_webhooks();
+        let manager = planned.field_manager(&[TemporaryEntry::WebhookCopy(12)]);
+        assert_eq!(manager, "webhook-tap-sl.c12.");
+        let is_chosen = planned.is_chosen(TemporaryEntry::WebhookCopy(1));
+        assert!(is_chosen.ends_with("contains('.c1.')"));
+    }
+
+    #[test]
+    fn the_undo_plan_lists_every_object_that_may_be_created() {
+        let real = chain(vec![webhook(MUTATING, json!({}))], vec![policy("Deny", "Fail")]);
+        let labelled = temporary_webhooks();
+        let undo = labelled.undo_plan(&real, "me".into());
+        assert_eq!(undo.copies.len(), 12);
+        for planned in [labelled.unlabelled(), labelled] {
+            let objects = [planned.configurations(&real), planned.policy_objects(&real)];
+            for (kind, object) in objects.concat() {
+                assert!(undo.copies.contains(&kind.path("", object.name())));
+            }
+        }
+    }
 }

@@ -1,105 +1,151 @@
-//! From the apiserver's words about one webhook to its step.
+//! A webhook's step, from what the apiserver said of its copy or its match reporter.
 
-use super::result::Step;
-use super::temporary_webhooks::Part;
-use super::cel::told;
-use crate::cluster::suggest;
-use crate::explain::{diagnose, is_timeout};
-use crate::record::finding_code::{Code, Fault};
+use super::cel::value_from_error;
+use super::entry::TemporaryEntry;
+use super::result::TraceStep;
+use crate::cluster::{ApiError, suggest};
+use crate::explain::{CallErrorKind, Refusal, diagnose};
+use crate::record::finding_code::Fault;
 use crate::record::{Cause, FailurePolicy, WebhookType};
 use crate::util::text::shell_word;
 use crate::webhooks::Registration;
 
-/// The step, if the conditions keep the webhook from being called. A false one outweighs one that fails.
-pub fn ruled_by_conditions(webhook: &Registration, gate: Part, refusal: &str) -> Option<Step> {
-    let conditions = webhook.match_conditions.iter().enumerate();
-    let values: Vec<_> = conditions
-        .filter_map(|(index, one)| Some((one, told(refusal, &gate.tag(index))?)))
-        .collect();
-    let is_false = |value: &Result<&str, &str>| value.is_ok_and(|text| text.starts_with("false"));
-    if let Some((condition, _)) = values.iter().find(|(_, value)| is_false(value)) {
-        let expression = condition
-            .expression
-            .split_whitespace()
-            .collect::<Vec<_>>()
-            .join(" ");
-        let reason = format!(
-            "its matchCondition {} is false: {expression}",
-            condition.name
-        );
-        return Some(Step::of(webhook).skipped(reason));
-    }
-    let (condition, error) = values
-        .iter()
-        .find_map(|(one, value)| Some((one, value.err()?)))?;
-    let message = format!(
-        "its matchCondition {} cannot be evaluated: {error}",
-        condition.name
-    );
-    Some(Step::of(webhook).failed(
-        Some(Fault::MatchConditionFailed.into()),
-        webhook.policy,
-        message,
-    ))
-}
-
-/// `refusal` is what the apiserver says of this webhook when its policy is Fail.
-pub fn with_refusal(step: Step, webhook: &Registration, refusal: &str) -> Step {
-    let diagnosis = diagnose(refusal).into_iter().next();
-    let likeliest = diagnosis
-        .as_ref()
-        .and_then(|found| found.causes.first().copied());
-    if let Some(cause) = likeliest.filter(|_| refusal.starts_with("admission webhook \"")) {
-        let words = refusal
-            .split_once("denied the request: ")
-            .map_or(refusal, |(_, words)| words);
-        return step.denied(cause, words.into());
-    }
-    let call = format!("failed calling webhook \"{}\": ", webhook.name);
-    let of_call = refusal.split_once(&call);
-    // Its copy is a mutating one, for which the apiserver goes on to decode and apply the patch.
-    let is_about_patch = [Cause::InvalidPatch, Cause::PatchDoesNotApply]
-        .into_iter()
-        .any(|cause| likeliest == Some(cause.into()));
-    if webhook.webhook_type == WebhookType::Validating
-        && is_about_patch
-        && of_call.is_none_or(|(_, error)| error.starts_with("received undecodable patch"))
-    {
-        return with_forbidden_patch(step, webhook);
-    }
-    let failed = match of_call {
-        Some((_, error)) => {
-            let cause = if is_timeout(error) {
-                Some(Code::Cause(Cause::Timeout))
-            } else {
-                likeliest
-            };
-            step.failed(cause, webhook.policy, error.into())
+/// The step, if the webhook's `matchConditions` keep it from being called. As in the apiserver, a
+/// false condition outweighs one that fails. `message` is the match reporter's refusal.
+pub fn stopped_by_conditions(
+    webhook: &Registration,
+    reporter: TemporaryEntry,
+    message: &str,
+) -> Option<TraceStep> {
+    let mut first_error = None;
+    for (index, condition) in webhook.match_conditions.iter().enumerate() {
+        let name = &condition.name;
+        match value_from_error(message, &reporter.tag(index)) {
+            Some(Ok(value)) if value.starts_with("false") => {
+                let words: Vec<_> = condition.expression.split_whitespace().collect();
+                let reason = format!("its matchCondition {name} is false: {}", words.join(" "));
+                return Some(TraceStep::of(webhook).skipped(reason));
+            }
+            Some(Err(error)) if first_error.is_none() => {
+                first_error = Some(format!("its matchCondition {name} cannot be evaluated: {error}"));
+            }
+            _ => {}
         }
-        // Ignore covers only the call.
-        None => step.failed(
-            likeliest.or(Some(Cause::PatchDoesNotApply.into())),
-            FailurePolicy::Fail,
-            refusal.into(),
-        ),
-    };
-    Step {
-        next: Some(suggest(&format!(
-            "check {} --probe",
-            shell_word(&webhook.to_string())
-        ))),
-        ..failed
     }
+    let cause = Some(Fault::MatchConditionFailed.into());
+    Some(TraceStep::of(webhook).failed(cause, webhook.policy, first_error?))
 }
 
-/// A validating webhook returned a patch, which in v1beta1 is ignored.
-pub fn with_forbidden_patch(step: Step, webhook: &Registration) -> Step {
-    match webhook.review_version() {
-        "v1" => step.failed(
-            Some(Cause::InvalidPatch.into()),
-            webhook.policy,
-            "it returns a patch, which a validating webhook may not".into(),
-        ),
-        _ => step,
+/// The step with its denial or failure. `error` is what the apiserver says of this webhook when its
+/// `failurePolicy` is Fail.
+pub fn with_refusal(step: TraceStep, webhook: &Registration, error: &ApiError) -> TraceStep {
+    let diagnoses = diagnose(&error.message);
+    let likeliest = diagnoses.first().and_then(|first| first.causes.first().copied());
+    // A validating webhook's copy is a mutating one, whose patch the apiserver decodes and applies.
+    let is_validating = webhook.webhook_type == WebhookType::Validating;
+    let mut failed = match error.refusal() {
+        Refusal::WebhookDenied { message, .. } => {
+            let cause = likeliest.unwrap_or(Fault::Denied.into());
+            return step.denied(cause, message.unwrap_or(&error.message).into());
+        }
+        Refusal::DryRunUnsupported { .. } => {
+            return step.denied(Fault::DryRunUnsupported, error.message.clone());
+        }
+        Refusal::InvalidPatch { .. } if is_validating => return with_forbidden_patch(step, webhook),
+        Refusal::CallFailed { error: call, .. } => match call.kind {
+            CallErrorKind::UndecodablePatch if is_validating => {
+                return with_forbidden_patch(step, webhook);
+            }
+            CallErrorKind::Timeout => {
+                step.failed(Some(Cause::Timeout.into()), webhook.policy, call.text.into())
+            }
+            _ => step.failed(likeliest, webhook.policy, call.text.into()),
+        },
+        // Ignore covers only the call.
+        _ => {
+            let cause = likeliest.unwrap_or(Cause::PatchDoesNotApply.into());
+            step.failed(Some(cause), FailurePolicy::Fail, error.message.clone())
+        }
+    };
+    let name = webhook.to_string();
+    failed.next = Some(suggest(&format!("check {} --probe", shell_word(&name))));
+    failed
+}
+
+/// The step of a validating webhook that returned a patch. In v1beta1 the apiserver ignores that.
+pub fn with_forbidden_patch(step: TraceStep, webhook: &Registration) -> TraceStep {
+    if webhook.review_version() != "v1" {
+        return step;
+    }
+    let message = "it returns a patch, which a validating webhook may not";
+    step.failed(Some(Cause::InvalidPatch.into()), webhook.policy, message.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::cluster::kinds::{MUTATING, VALIDATING};
+    use crate::commands::trace::fixtures::{api_error, failed_conditions, webhook};
+
+    const BAD_PATCH: &str = "Internal error occurred: add operation does not apply: doc is missing";
+
+    fn summary(step: &TraceStep) -> Value {
+        json!([step.outcome, step.effect, step.cause])
+    }
+
+    fn failed_call(reason: &str) -> String {
+        format!("failed calling webhook \"a.example.com\": failed to call webhook: {reason}")
+    }
+
+    #[test]
+    fn ignore_covers_a_failed_call_but_neither_a_denial_nor_a_patch() {
+        let ignored = webhook(MUTATING, json!({"failurePolicy": "Ignore"}));
+        let quoted_timeout = "an error on the server (\"context deadline exceeded\") has prevented";
+        for (message, expected) in [
+            (
+                "admission webhook \"a.example.com\" denied the request: no".into(),
+                ["denied", "rejected", "denied"],
+            ),
+            (
+                failed_call("Post \"https://a.example.com\": context deadline exceeded"),
+                ["failed", "failed_open", "timeout"],
+            ),
+            (failed_call(quoted_timeout), ["failed", "failed_open", "http_status"]),
+            (BAD_PATCH.into(), ["failed", "rejected", "patch_does_not_apply"]),
+        ] {
+            let step = with_refusal(TraceStep::of(&ignored), &ignored, &api_error(500, &message));
+            assert_eq!(summary(&step), json!(expected), "{message}");
+        }
+    }
+
+    #[test]
+    fn a_validating_webhooks_patch_fails_the_call_only_in_v1() {
+        for (version, expected) in [
+            ("v1", json!(["failed", "rejected", "invalid_patch"])),
+            ("v1beta1", json!(["allowed", "admitted", null])),
+        ] {
+            let hook = webhook(VALIDATING, json!({"admissionReviewVersions": [version]}));
+            let step = with_refusal(TraceStep::of(&hook), &hook, &api_error(500, BAD_PATCH));
+            assert_eq!(summary(&step), expected);
+        }
+    }
+
+    #[test]
+    fn a_false_condition_outweighs_one_that_fails() {
+        let conditions = ["x", "y"].map(|name| json!({"name": name, "expression": "a &&\n b"}));
+        let hook = webhook(MUTATING, json!({"matchConditions": conditions}));
+        let reporter = TemporaryEntry::MatchReporter(0);
+        let step = |x: &str, y: &str| {
+            let error = failed_conditions(&[(&reporter.tag(0), x), (&reporter.tag(1), y)]);
+            stopped_by_conditions(&hook, reporter, &error.message)
+        };
+        let (holds, is_false) = ("no such key: tap=true", "no such key: tap=false");
+        assert!(step(holds, holds).is_none());
+        let skipped = step("no such key: spec", is_false).unwrap();
+        assert_eq!(skipped.reason.unwrap(), "its matchCondition y is false: a && b");
+        let failed = step("no such key: spec", holds).unwrap();
+        assert_eq!(summary(&failed), json!(["failed", "rejected", "match_condition_failed"]));
     }
 }
