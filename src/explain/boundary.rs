@@ -17,18 +17,22 @@ pub struct MessageBoundaries {
 
 /// Whether a line starts as an error, an event or a log entry does.
 pub fn starts_entry(line: &str) -> bool {
-    let entry = pattern!(
-        r#"^\s*(?:Error\b|error: |ERROR\b|Warning\b|Normal\b|[EWIF]\d{4} |\{"|\* |[$#] |\[?\d{4}[-/]\d\d[-/]\d\d|(?:time|ts|level)=|(?:\S+ +)?\d\w* +(?:Warning|Normal) |(?:- )?"?[Mm]essage"?:)"#
-    );
+    let entry = pattern!(concat!(
+        r#"^\s*(?:Error\b|error: |ERROR\b|Warning\b|Normal\b|[EWIF]\d{4} |\{"|\* |[$#] "#,
+        r#"|\[?\d{4}[-/]\d\d[-/]\d\d|(?:time|ts|level)=|(?:\S+ +)?\d\w* +(?:Warning"#,
+        r#"|Normal) |(?:- )?"?[Mm]essage"?:)"#,
+    ));
     entry.is_match(line)
 }
 
 impl MessageBoundaries {
     pub fn new(paste: &PastedText, starts_error: &regex::Regex) -> Self {
         // How Helm, Argo CD and Go's aggregate errors join several.
-        let separator = pattern!(
-            r"&&(?:cannot|failed|admission|internal|conversion)|[,;](?:errorwhen|internalerroroccurred|admissionwebhook|failedtocreate|cannotpatch)|originalupgradeerror"
-        );
+        let separator = pattern!(concat!(
+            r"&&(?:cannot|failed|admission|internal|conversion)|[,;](?:errorwhen",
+            r"|internalerroroccurred|admissionwebhook|failedtocreate|cannotpatch)",
+            r"|originalupgradeerror",
+        ));
         let mut entries: Vec<usize> = separator
             .find_iter(&paste.normalized)
             .map(|found| found.start())

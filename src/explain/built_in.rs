@@ -112,9 +112,10 @@ fn plugin(name: &str, command: &str) -> Explanation {
 
 /// Reads an admission policy's denial, whose names stand before `start`.
 fn policy(paste: &PastedText, start: usize, at: usize) -> Option<ParsedError> {
-    let subject = pattern!(
-        r"(validatingadmission|mutatingadmission|:)policy([a-z0-9][a-z0-9.-]*?)(?:withbinding([a-z0-9][a-z0-9.-]*))?$"
-    );
+    let subject = pattern!(concat!(
+        r"(validatingadmission|mutatingadmission|:)policy([a-z0-9][a-z0-9.-]*?)",
+        r"(?:withbinding([a-z0-9][a-z0-9.-]*))?$",
+    ));
     let redacted = pattern!(r"validatingadmissionpolicy[^:]*$");
     let before = paste.behind(start, 600);
     let Some(subject) = subject.captures(before) else {

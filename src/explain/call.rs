@@ -1,5 +1,5 @@
-//! The reason for a failed call. It is read from its start, one layer at a time, because the same words
-//! further on may be the webhook's own.
+//! The reason for a failed call. It is read from its start, one layer at a time, because the same
+//! words further on may be the webhook's own.
 
 use super::explanation::{Explanation, before_truncation, explanation};
 use super::pasted_text::PastedText;
@@ -95,7 +95,8 @@ pub fn reason(paste: &PastedText, mut at: usize, relayed: Explanation) -> CallFa
 fn url_length(text: &str) -> Option<usize> {
     let whole = pattern!(concat!(
         r"^(?:post|get)[\[<(]?(?:https?://[^?,]*\?timeout=[0-9.]+m?s(?:%22|[\]>)])*:?",
-        r"|(?:https://[^?,]*\?timeout=[0-9a-z.]+|https://(?:\[[0-9a-f:]+\])?[^:]*(?::[0-9]+[^:]*)?|<[^:]*>|\.\.\.):)"
+        r"|(?:https://[^?,]*\?timeout=[0-9a-z.]+|https://(?:\[[0-9a-f:]+\])?[^:]*",
+        r"(?::[0-9]+[^:]*)?|<[^:]*>|\.\.\.):)"
     ));
     if let Some(url) = whole.find(text) {
         return Some(url.end());
@@ -114,9 +115,11 @@ fn url_length(text: &str) -> Option<usize> {
 
 /// The length of the words that only pass another error on.
 fn wrappers_length(text: &str) -> usize {
-    let wrappers = pattern!(
-        r"^(?:tls:failedtoverifycertificate:|net/http:http/1\.xtransportconnectionbroken:|errortryingtoreachservice:|rpcerror:code=[a-z]+desc=)+"
-    );
+    let wrappers = pattern!(concat!(
+        r"^(?:tls:failedtoverifycertificate:",
+        r"|net/http:http/1\.xtransportconnectionbroken:|errortryingtoreachservice:",
+        r"|rpcerror:code=[a-z]+desc=)+",
+    ));
     wrappers.find(text).map_or(0, |words| words.end())
 }
 

@@ -45,9 +45,10 @@ fn explain_served_names(names: &[&str], wanted: Option<&str>) -> Explanation {
             .iter()
             .any(|name| first_label(name) == first_label(wanted))
     });
-    let is_node = any(pattern!(
-        r"^(?:fargate-)?ip-[0-9]+-[0-9]+-|\.(?:compute|ec2)\.internal$|^(?:gke|gk3|aks)-[^.]*(?:pool|vmss)"
-    ));
+    let is_node = any(pattern!(concat!(
+        r"^(?:fargate-)?ip-[0-9]+-[0-9]+-|\.(?:compute|ec2)\.internal$|^(?:gke|gk3",
+        r"|aks)-[^.]*(?:pool|vmss)",
+    )));
     let other_server = if any(pattern!(r"^kubernetes\.default(?:\.|$)")) {
         Some("the apiserver")
     } else if any(pattern!(r"^ingress\.local$|\.traefik\.default$")) {
@@ -156,9 +157,10 @@ pub fn without_its_call(paste: &PastedText, start: usize) -> Option<ParsedError>
 /// Reads a TLS alert in the webhook's own log. Other handshake errors there come from probes and
 /// spare connections.
 pub fn refused_by_client(paste: &PastedText, start: usize) -> Option<ParsedError> {
-    let alert = pattern!(
-        r"^tlshandshakeerrorfrom[^ ]{1,60}?:remoteerror:tls:(?:badcertificate|unknowncertificateauthority)"
-    );
+    let alert = pattern!(concat!(
+        r"^tlshandshakeerrorfrom[^ ]{1,60}?:remoteerror:tls:(?:badcertificate",
+        r"|unknowncertificateauthority)",
+    ));
     let words = alert.find(paste.ahead(start, 140))?;
     let explanation = explanation!(
         [

@@ -8,7 +8,8 @@ use crate::record::finding_code::Fault::*;
 
 /// How the errors that this module reads start, as a pattern for normalized text.
 pub const ERROR_START: &str = concat!(
-    r"cabundle\)?:(?:invalidvalue|invalidtype|decodebase64)|webhookconfiguration:illegalbase64|conflicts?with",
+    r"cabundle\)?:(?:invalidvalue|invalidtype|decodebase64)",
+    r"|webhookconfiguration:illegalbase64|conflicts?with",
     r"|matchconditions\[[0-9]+\]\.expression:invalidvalue|existsandcannotbeimported",
 );
 

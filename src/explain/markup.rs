@@ -1,4 +1,5 @@
-//! Undoing what chats, trackers and mail do to an error. They make a link of whatever looks like an address.
+//! Undoing what chats, trackers and mail do to an error. They make a link of whatever looks like an
+//! address.
 
 use super::pattern;
 

@@ -40,7 +40,8 @@ pub struct Diagnosis {
     pub count: usize,
     /// Most likely first. Empty if the text ends before the reason, or gives one that is not known.
     pub causes: Vec<Code>,
-    /// Whether the words alone decide the first cause. The others then lie behind it, or are wider names for it.
+    /// Whether the words alone decide the first cause. The others then lie behind it, or are wider
+    /// names for it.
     pub conclusive: bool,
     /// The command that tells the causes apart.
     pub next: String,
@@ -153,7 +154,8 @@ impl Diagnoses {
             diagnoses.len() - 1
         });
         let diagnosis = &mut diagnoses[index];
-        // The apiserver logs a call that fails open twice: as a warning that says so, then as an error.
+        // The apiserver logs a call that fails open twice: as a warning that says so, then as an
+        // error.
         let is_echo = !found.failed_open && *last_failed_open == Some(index);
         *last_failed_open = found.failed_open.then_some(index);
         diagnosis.count += usize::from(!is_echo);

@@ -22,7 +22,10 @@ impl PastedText {
     pub fn new(text: &str) -> Self {
         let text = unescaped(text).replace("\r\n", "\n").replace('\r', "\n");
         let text =
-            pattern!(r"(?:\x1b\[|\x{9b}|\^\[\[|[␛�]\[)[0-9;?]*[A-Za-z]|\[[0-9;]+m|\x1b\][^\x07\x1b\n]*[\x07\x1b]")
+            pattern!(concat!(
+                r"(?:\x1b\[|\x{9b}|\^\[\[|[␛�]\[)[0-9;?]*[A-Za-z]|\[[0-9;]+m",
+                r"|\x1b\][^\x07\x1b\n]*[\x07\x1b]",
+            ))
                 .replace_all(&text, "");
         // A CI log puts its time before Terraform's margin.
         let text = pattern!(r"(?m)^(?:[0-9T:.Z-]{8,} )?[ \t]*(?:[│┃|>] ?)+| *[│┃]$")
@@ -103,9 +106,10 @@ pub fn is_quote(c: char) -> bool {
 /// The text without backslash escapes and HTML entities. Any number of backslashes counts as one,
 /// since each logger on the way doubles them.
 fn unescaped(text: &str) -> String {
-    let escape = pattern!(
-        r"\\+(?:u([0-9a-fA-F]{4})|x([0-7][0-9a-fA-F])|(033|[nrt]))?|&(?:amp;)*(?:(quot|apos|[lr][sd]quo|nbsp|amp|gt|lt)|#[xX]([0-9a-fA-F]{1,5})|#([0-9]{1,6}));"
-    );
+    let escape = pattern!(concat!(
+        r"\\+(?:u([0-9a-fA-F]{4})|x([0-7][0-9a-fA-F])|(033|[nrt]))?|&(?:amp;)*(?:(quot",
+        r"|apos|[lr][sd]quo|nbsp|amp|gt|lt)|#[xX]([0-9a-fA-F]{1,5})|#([0-9]{1,6}));",
+    ));
     let replace = |found: &Captures<'_>| {
         let hex = found.get(1).or(found.get(2)).or(found.get(5));
         let decimal = found.get(6).and_then(|digits| digits.as_str().parse().ok());

@@ -11,12 +11,16 @@ use crate::record::finding_code::Fault::*;
 
 /// How the errors about a call or a patch start.
 const ERROR_START: &str = concat!(
-    r"failedcalling(?:admission)?webhook|admissionwebhook|conversionwebhookfor|failedtocallwebhook:|posthttps://",
+    r"failedcalling(?:admission)?webhook|admissionwebhook|conversionwebhookfor",
+    r"|failedtocallwebhook:|posthttps://",
     r"|webhook-tap:|receivedinvalidwebhookresponse:|expectedwebhookresponseof",
-    r"|(?:internalerroroccurred:)?(?:jsonpatch)?(?:add|remove|replace|move|copy|test)operationdoesnotapply",
-    r"|internalerroroccurred:(?:unexpectedkind:|testingvalue|errorin[a-z]{3,7}forpath|unabletoremovenonexistentkey",
+    r"|(?:internalerroroccurred:)?(?:jsonpatch)?(?:add|remove|replace|move|copy",
+    r"|test)operationdoesnotapply",
+    r"|internalerroroccurred:(?:unexpectedkind:|testingvalue|errorin[a-z]{3,7}forpath",
+    r"|unabletoremovenonexistentkey",
     r"|invalidcharacter|unexpectedendofjsoninput",
-    r"|unabletoaccessinvalidindex|[a-z]{3,7}operationfailedtodecode|invalidoperation|json:cannotunmarshal|v1\.[a-z]+\.[a-z]+:)",
+    r"|unabletoaccessinvalidindex|[a-z]{3,7}operationfailedtodecode|invalidoperation",
+    r"|json:cannotunmarshal|v1\.[a-z]+\.[a-z]+:)",
 );
 
 /// One occurrence of an error in a pasted text.
@@ -157,9 +161,10 @@ impl Scanner<'_> {
 
     /// Reads what follows `failed calling webhook`.
     fn named_call(&self, start: usize, mut at: usize) -> Option<ErrorMatch> {
-        let logged = pattern!(
-            r"^,failing(open|closed)(?:(?:webhook=)?[a-z0-9._-]*?(?::|err=)failedcalling(?:admission)?webhook)?"
-        );
+        let logged = pattern!(concat!(
+            r"^,failing(open|closed)(?:(?:webhook=)?[a-z0-9._-]*?(?::",
+            r"|err=)failedcalling(?:admission)?webhook)?",
+        ));
         let logged = logged.captures(self.paste.ahead(at, 320));
         at += logged.as_ref().map_or(0, |words| words[0].len());
         let (webhook, mut at) = self.name(at)?;
@@ -184,9 +189,10 @@ impl Scanner<'_> {
                 end,
             ));
         }
-        let bare = pattern!(
-            r"^([a-z0-9][a-z0-9-]*\.[a-z0-9.-]+?)(?::|deniedtherequest|attemptedtomodify|doesnotsupport)"
-        );
+        let bare = pattern!(concat!(
+            r"^([a-z0-9][a-z0-9-]*\.[a-z0-9.-]+?)(?::|deniedtherequest",
+            r"|attemptedtomodify|doesnotsupport)",
+        ));
         match bare.captures(self.paste.ahead(at, 300)) {
             Some(name) => Some((Some(name[1].to_owned()), at + name[1].len())),
             None if self.paste.ahead(at, 1) == ":" => Some((None, at)),
@@ -199,9 +205,10 @@ impl Scanner<'_> {
 
     /// Reads what follows `conversion webhook for`.
     fn conversion(&self, start: usize, at: usize) -> Option<ErrorMatch> {
-        let subject = pattern!(
-            r"^(?:([a-z0-9][a-z0-9.-]*)/[a-z0-9]+,kind=([a-z0-9]+?)|&\{.*?\}|[^:]{1,120}?,kind=[^:]{0,80}?)(failed:|returned)"
-        );
+        let subject = pattern!(concat!(
+            r"^(?:([a-z0-9][a-z0-9.-]*)/[a-z0-9]+,kind=([a-z0-9]+?)|&\{.*?\}",
+            r"|[^:]{1,120}?,kind=[^:]{0,80}?)(failed:|returned)",
+        ));
         let subject = subject.captures(self.paste.ahead(at, 2000))?;
         let webhook = subject.get(1).zip(subject.get(2)).map(|(group, kind)| {
             let as_pasted = self.paste.original(at + kind.start()..at + kind.end());
@@ -222,7 +229,8 @@ impl Scanner<'_> {
         } else {
             self.call(start, at, failed)
         };
-        // A converter that cannot decode an object reports it in the same words as the apiserver would.
+        // A converter that cannot decode an object reports it in the same words as the apiserver
+        // would.
         if [UndecodableReview, WrongReviewType]
             .iter()
             .any(|cause| found.explanation.causes == [(*cause).into()])

@@ -121,7 +121,10 @@ fn phrases() -> Vec<PhraseRow> {
         ),
         (
             &[
-                r"(ssh: rejected: connect failed \(|error dialing backend: dial tcp [^,]{0,60}?)connection refused",
+                concat!(
+                    r"(ssh: rejected: connect failed \(",
+                    r"|error dialing backend: dial tcp [^,]{0,60}?)connection refused",
+                ),
             ],
             explanation!(
                 [
@@ -253,7 +256,11 @@ fn phrases() -> Vec<PhraseRow> {
         ),
         (
             &[
-                r"dial tcp [^,]{0,60}? (no route to host|unreachable|not permitted|permission denied|too many open|cannot assign|invalid argument|host is down)",
+                concat!(
+                    r"dial tcp [^,]{0,60}? (no route to host|unreachable|not permitted",
+                    r"|permission denied|too many open|cannot assign|invalid argument",
+                    r"|host is down)",
+                ),
             ],
             explanation!(
                 [
@@ -367,7 +374,10 @@ fn phrases() -> Vec<PhraseRow> {
         ),
         (
             &[
-                r"x509: certificate signed by unknown authority \(possibly because of x509: (cannot verify signature|invalid signature)",
+                concat!(
+                    r"x509: certificate signed by unknown authority \(possibly because of ",
+                    r"x509: (cannot verify signature|invalid signature)",
+                ),
             ],
             explanation!(
                 [CertInvalid, CertUnknownAuthority],

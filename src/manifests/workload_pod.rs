@@ -4,20 +4,22 @@ use serde_json::{Value, json};
 
 use crate::util::json::Fields;
 
-/// Stands where a controller would put a hash or a time.
+/// The stand-in for the hash or the time that a controller puts in a name.
 const REVISION: &str = "5d4f8c7b9d";
+/// The stand-in for the uid of a workload that does not exist yet.
 const UID: &str = "00000000-0000-4000-8000-000000000000";
 
 fn template_of(workload: &Value) -> Option<&Value> {
     let templates = ["/spec/template", "/spec/jobTemplate/spec/template"].map(|at| workload.at(at));
-    (templates.into_iter()).find(|template| template.at("/spec/containers").is_array())
+    templates.into_iter().find(|template| template.at("/spec/containers").is_array())
 }
 
+/// Whether the object has a pod template.
 pub fn is_workload(object: &Value) -> bool {
     template_of(object).is_some()
 }
 
-/// The user that creates its pods, if it is of a built-in kind.
+/// The user that creates a workload's pods, if the workload is of a built-in kind.
 pub fn controller_of(workload: &Value) -> Option<String> {
     let account = match (workload.text("/apiVersion"), workload.kind()) {
         ("apps/v1", "Deployment" | "ReplicaSet") => "replicaset-controller",
@@ -30,6 +32,7 @@ pub fn controller_of(workload: &Value) -> Option<String> {
     Some(format!("system:serviceaccount:kube-system:{account}"))
 }
 
+/// The first pod of a workload. `None` if the object has no pod template.
 pub fn pod_of(workload: &Value) -> Option<Value> {
     let template = template_of(workload)?;
     let name = match workload.name() {
@@ -86,7 +89,7 @@ pub fn pod_of(workload: &Value) -> Option<Value> {
     Some(pod)
 }
 
-/// A StatefulSet's pod has a name of its own, and a volume for each claim.
+/// Gives a StatefulSet's pod its name, its host name and a volume for each claim.
 fn give_identity(pod: &mut Value, set: &Value, name: &str) {
     let claims = set.list("/spec/volumeClaimTemplates");
     let mut volumes: Vec<_> = claims

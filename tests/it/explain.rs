@@ -8,7 +8,11 @@ use serde_json::{Value, json};
 use crate::support::process::{run, webhook_tap};
 use crate::support::{PATIENCE, in_repository};
 
-const CALL: &str = r#"Internal error occurred: failed calling webhook "a.example.com": failed to call webhook: Post "https://a.b.svc:443/x?timeout=10s": "#;
+/// The error for a failed call, up to its reason.
+const CALL: &str = concat!(
+    r#"Internal error occurred: failed calling webhook "a.example.com": "#,
+    r#"failed to call webhook: Post "https://a.b.svc:443/x?timeout=10s": "#,
+);
 
 fn explain(input: impl AsRef<[u8]>, args: &[&str]) -> String {
     let mut file = tempfile::tempfile().unwrap();
@@ -276,7 +280,8 @@ fn the_way_of_pasting_changes_nothing() {
 fn repeats_fold_by_webhook_and_fault() {
     let reset = |n| {
         format!(
-            "cannot patch \"r{n}\": {CALL}read tcp 192.0.2.1:{n}->192.0.2.2:443: read: connection reset by peer"
+            "cannot patch \"r{n}\": {CALL}read tcp 192.0.2.1:{n}->192.0.2.2:443: read: \
+             connection reset by peer"
         )
     };
     let mut parts = vec![

@@ -4,11 +4,11 @@ use kube::core::SelectorExt;
 use serde_json::{Value, json};
 
 use super::DryRun;
-use crate::cluster::{Cluster, Labels, Object, Resource, labels};
+use crate::cluster::{Cluster, Labels, HasMetadata, ServedResource, labels};
 use crate::pods::spec::security_context;
 use crate::record::PROBE_NAME;
 use crate::util::json::Fields;
-use crate::webhooks::{Catalog, Registration};
+use crate::webhooks::{ResourcesAndNamespaces, Registration};
 
 /// The resources for which a minimal object is valid, the simplest first.
 const SIMPLE_RESOURCES: [&str; 10] = [
@@ -31,7 +31,7 @@ impl DryRun {
     /// otherwise borrowed from the cluster.
     pub async fn for_webhook(
         cluster: &Cluster,
-        catalog: &Catalog,
+        catalog: &ResourcesAndNamespaces,
         webhook: &Registration,
     ) -> Result<Self, String> {
         let resources = catalog.resources();
@@ -44,7 +44,7 @@ impl DryRun {
                 .position(|plural| *plural == resource.plural);
             rank.unwrap_or(SIMPLE_RESOURCES.len())
         });
-        let namespace = covered_namespace(webhook, catalog, cluster.client.default_namespace());
+        let namespace = covered_namespace(webhook, catalog, cluster.default_namespace());
         let mut last_resort = None;
         for resource in covered.into_iter().take(RESOURCES_TRIED) {
             let if_matching = |operation, object| {
@@ -97,7 +97,7 @@ impl DryRun {
 /// `None` if it needs a namespace, and the webhook covers none.
 fn probe_object(
     webhook: &Registration,
-    resource: &Resource,
+    resource: &ServedResource,
     namespace: Option<&str>,
     body: &Value,
 ) -> Option<Value> {
@@ -108,7 +108,7 @@ fn probe_object(
     let mut object = json!({
         "apiVersion": resource.api_version(),
         "kind": resource.kind,
-        "metadata": {"name": PROBE_NAME, "labels": labels::witness(selector)},
+        "metadata": {"name": PROBE_NAME, "labels": labels::satisfying(selector)},
     });
     if resource.namespaced {
         object["metadata"]["namespace"] = namespace?.into();
@@ -124,7 +124,7 @@ fn probe_object(
 /// A namespace that the webhook covers: the user's own if it can be, and a system one last.
 fn covered_namespace<'a>(
     webhook: &Registration,
-    catalog: &'a Catalog,
+    catalog: &'a ResourcesAndNamespaces,
     own: &'a str,
 ) -> Option<&'a str> {
     let covers = |labels: &Labels| webhook.namespace_selector.matches(labels);
@@ -134,7 +134,7 @@ fn covered_namespace<'a>(
     namespaces
         .iter()
         .filter(|namespace| !namespace.is_terminating() && covers(namespace.labels()))
-        .map(Object::name)
+        .map(HasMetadata::name)
         .min_by_key(|name| (*name != own, name.starts_with("kube-")))
 }
 

@@ -8,13 +8,14 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use http::{Request, header};
 use serde_json::Value;
 
-use super::{Catalog, Registration, Write};
+use super::{ResourcesAndNamespaces, Registration, ObjectWrite};
 use crate::admission::wrap;
 use crate::cluster::kinds::Kind;
-use crate::cluster::{ApiError, Cluster, IMPERSONATE, MANAGER, Resource, if_permitted};
+use crate::cluster::{ApiError, Cluster, IMPERSONATE, MANAGER, ServedResource, if_permitted};
 use crate::explain::Refusal;
-use crate::manifests::apply::{applied, merge_patch};
-use crate::record::Gate;
+use crate::manifests::apply::applied;
+use crate::util::json_diff::merge_patch;
+use crate::redact::TextFilter;
 use crate::util::json::Fields;
 
 /// One write, to be sent with `dryRun=All`.
@@ -22,7 +23,7 @@ use crate::util::json::Fields;
 pub struct DryRun {
     /// CREATE, UPDATE or DELETE.
     pub operation: &'static str,
-    pub resource: Resource,
+    pub resource: ServedResource,
     /// The whole object. For an update, it is what the live object is to become.
     pub object: Value,
     /// The object that an update starts from.
@@ -63,19 +64,19 @@ impl DryRun {
     /// The creation of one of our own objects.
     pub fn create(kind: Kind, object: Value) -> Self {
         let known = kind.api_resource();
-        let resource = Resource {
+        let resource = ServedResource {
             group: known.group,
             version: known.version,
             plural: known.plural,
             kind: known.kind,
             namespaced: !object.namespace().is_empty(),
-            ..Resource::default()
+            ..ServedResource::default()
         };
         Self::new("CREATE", resource, object)
     }
 
     /// A write for which no live object has been read.
-    pub fn new(operation: &'static str, resource: Resource, object: Value) -> Self {
+    pub fn new(operation: &'static str, resource: ServedResource, object: Value) -> Self {
         Self {
             operation,
             resource,
@@ -86,12 +87,12 @@ impl DryRun {
 
     /// The resource that a manifest is of, and the manifest in the namespace that it would go to.
     pub fn resolve(
-        catalog: &Catalog,
+        catalog: &ResourcesAndNamespaces,
         mut manifest: Value,
         default_namespace: &str,
-    ) -> Result<(Resource, Value), String> {
+    ) -> Result<(ServedResource, Value), String> {
         let api_version = manifest.text("/apiVersion");
-        let is_its_resource = |resource: &&Resource| {
+        let is_its_resource = |resource: &&ServedResource| {
             resource.api_version() == api_version && resource.kind == manifest.kind()
         };
         let Some(resource) = catalog.resources().find(is_its_resource) else {
@@ -114,10 +115,10 @@ impl DryRun {
 
     // TRANSITIONAL: use resolve
     pub fn place(
-        catalog: &Catalog,
+        catalog: &ResourcesAndNamespaces,
         object: Value,
         namespace: &str,
-    ) -> Result<(Resource, Value), String> {
+    ) -> Result<(ServedResource, Value), String> {
         Self::resolve(catalog, object, namespace)
     }
 
@@ -125,7 +126,7 @@ impl DryRun {
     /// exists, and otherwise a creation.
     pub async fn apply(
         cluster: &Cluster,
-        resource: Resource,
+        resource: ServedResource,
         mut manifest: Value,
     ) -> Result<Self, ApiError> {
         if resource.group.is_empty() && resource.plural == "secrets" {
@@ -156,10 +157,10 @@ impl DryRun {
     /// `resolve` in the context's namespace, and then `apply`.
     pub async fn of_manifest(
         cluster: &Cluster,
-        catalog: &Catalog,
+        catalog: &ResourcesAndNamespaces,
         manifest: Value,
     ) -> Result<Self, String> {
-        let namespace = cluster.client.default_namespace();
+        let namespace = cluster.default_namespace();
         let (resource, manifest) = Self::resolve(catalog, manifest, namespace)?;
         let dry_run = Self::apply(cluster, resource, manifest).await;
         dry_run.map_err(|error| error.message)
@@ -168,15 +169,15 @@ impl DryRun {
     // TRANSITIONAL: use of_manifest
     pub async fn given(
         cluster: &Cluster,
-        catalog: &Catalog,
+        catalog: &ResourcesAndNamespaces,
         object: Value,
     ) -> Result<Self, String> {
         Self::of_manifest(cluster, catalog, object).await
     }
 
     /// What rules and selectors are matched against, once the object has become `object`.
-    pub fn write<'a>(&'a self, object: &'a Value) -> Write<'a> {
-        Write {
+    pub fn write<'a>(&'a self, object: &'a Value) -> ObjectWrite<'a> {
+        ObjectWrite {
             operation: self.operation,
             resource: &self.resource,
             object,
@@ -185,7 +186,7 @@ impl DryRun {
     }
 
     /// Why the webhook's rules or selectors keep this write from it.
-    pub fn exclusion(&self, catalog: &Catalog, webhook: &Registration) -> Option<String> {
+    pub fn exclusion(&self, catalog: &ResourcesAndNamespaces, webhook: &Registration) -> Option<String> {
         self.write(&self.object).exclusion(catalog, webhook)
     }
 
@@ -280,10 +281,10 @@ impl ApiError {
     }
 
     /// The message as it may be shown. The apiserver and any webhook may quote the object in it.
-    pub fn shown(&self, gate: Gate<'_>) -> String {
-        let message = gate.prose(&self.message);
-        match (gate, self.code) {
-            (Gate::Closed(_), Some(code)) => format!("HTTP {code} {message}"),
+    pub fn shown(&self, filter: TextFilter<'_>) -> String {
+        let message = filter.prose(&self.message);
+        match (filter, self.code) {
+            (TextFilter::Closed(_), Some(code)) => format!("HTTP {code} {message}"),
             _ => message,
         }
     }

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use serde_json::{Value, json};
 
-use super::cluster::{Scene, add, allowed, config_map, denied, entry, has_policies, pod, with};
+use super::cluster::{TraceCluster, add, allowed, config_map, denied, entry, has_policies, pod, with};
 use crate::real::backends::Backend;
 use crate::support::terminal::assert_fits;
 use crate::support::webhook::refusing_port;
@@ -18,20 +18,20 @@ fn wants(expression: &str, message: &str) -> Value {
     json!({"validations": [{"expression": expression, "message": message}]})
 }
 
-fn add_policies(scene: &Scene) {
-    scene.policy(
+fn add_policies(cluster: &TraceCluster) {
+    cluster.policy(
         "advice",
         "configmaps",
         "Warn",
         wants("has(object.metadata.labels.team)", "name a team"),
     );
-    scene.policy(
+    cluster.policy(
         "keys",
         "configmaps",
         "Deny",
         wants("!has(object.data.forbidden)", "no such key, please"),
     );
-    scene.policy(
+    cluster.policy(
         "size",
         "configmaps",
         "Deny",
@@ -39,25 +39,25 @@ fn add_policies(scene: &Scene) {
     );
     let only_big =
         json!({"matchConditions": [{"name": "is-big", "expression": "size(object.data) > 9"}]});
-    scene.policy(
+    cluster.policy(
         "unused",
         "configmaps",
         "Deny",
         with(wants("false", "never"), only_big),
     );
-    scene.policy("wide", "pods", "Deny", wants("false", "never"));
+    cluster.policy("wide", "pods", "Deny", wants("false", "never"));
 }
 
 #[test]
 #[ignore = "needs kube-apiserver, OPA and kopf: run scripts/test"]
 fn opa_kopf_and_policies_each_give_their_own_verdict() {
-    let scene = Scene::start();
-    let (opa, kopf) = (Backend::opa(), Backend::kopf(&scene.apiserver));
+    let cluster = TraceCluster::start();
+    let (opa, kopf) = (Backend::opa(), Backend::kopf(&cluster.apiserver));
     let hook = |name, port, path| entry(name, "configmaps", port, path);
-    let relabel = scene.hook("relabel", "configmaps", |_| {
+    let relabel = cluster.hook("relabel", "configmaps", |_| {
         add("/metadata/labels/mutated-by", json!("me"))
     });
-    scene.apiserver.register(
+    cluster.apiserver.register(
         "mutating",
         "hooks",
         vec![hook("label", kopf.port, "/label"), relabel],
@@ -66,25 +66,25 @@ fn opa_kopf_and_policies_each_give_their_own_verdict() {
         hook("opa", opa.port, "/"),
         hook("check", kopf.port, "/check"),
     ];
-    scene.apiserver.register("validating", "hooks", validating);
+    cluster.apiserver.register("validating", "hooks", validating);
     if has_policies() {
-        add_policies(&scene);
+        add_policies(&cluster);
     }
     wait_until("kopf and the policies are ready", || {
-        let answer = scene.apiserver.dry_run("none", json!({"fine": "x"}));
+        let answer = cluster.apiserver.dry_run("none", json!({"fine": "x"}));
         let warnings = answer.all("warning").len();
         if !has_policies() {
             return warnings == 1;
         }
         warnings == 2
-            && scene
+            && cluster
                 .apiserver
                 .dry_run("none", json!({"a": "", "b": ""}))
                 .status()
                 == 422
     });
 
-    let fine = scene.trace(
+    let fine = cluster.trace(
         &config_map(json!({"fine": "x"})),
         "-o json --field /metadata/labels/mutated-by",
     );
@@ -101,7 +101,12 @@ fn opa_kopf_and_policies_each_give_their_own_verdict() {
         "built-in allowed, label patched, relabel patched, {policies}opa allowed, check allowed"
     );
     assert_eq!((fine.code, fine.steps(0).join(", ")), (0, expected));
-    let change = |op, before, after| json!([{"op": op, "path": "/metadata/labels/mutated-by", "before": before, "after": after}]);
+    let change = |op, before, after| json!([{
+        "op": op,
+        "path": "/metadata/labels/mutated-by",
+        "before": before,
+        "after": after,
+    }]);
     assert_eq!(fine.step("label")["changes"], change("add", None, "kopf"));
     assert_eq!(
         fine.step("relabel")["changes"],
@@ -123,7 +128,7 @@ fn opa_kopf_and_policies_each_give_their_own_verdict() {
     );
 
     let bad = config_map(json!({"forbidden": "x", "other": "y"}));
-    let refused = scene.trace(&bad, "-o json");
+    let refused = cluster.trace(&bad, "-o json");
     refused.assert_adds_up();
     assert_eq!(
         (refused.code, text(&refused.json()["objects"][0]["result"])),
@@ -136,7 +141,7 @@ fn opa_kopf_and_policies_each_give_their_own_verdict() {
     );
     assert_eq!(denials[0]["message"], "key 'forbidden' is not allowed");
 
-    let printed = scene.trace(&bad, "").stdout;
+    let printed = cluster.trace(&bad, "").stdout;
     let parts = [
         "CREATE ConfigMap default/settings",
         "~ /metadata/labels/mutated-by: \"kopf\" → \"me\"",
@@ -161,11 +166,18 @@ fn opa_kopf_and_policies_each_give_their_own_verdict() {
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn a_skipped_webhook_names_what_excluded_the_object() {
-    let scene = Scene::start();
+    let cluster = TraceCluster::start();
     let hook =
-        |name: &str, fields| with(scene.hook(name, "pods", |_| denied("was called")), fields);
+        |name: &str, fields| with(cluster.hook(name, "pods", |_| denied("was called")), fields);
     let condition = |name: &str, expression: &str| json!({"name": name, "expression": expression});
-    let rule = |operation: &str, version: &str| json!({"rules": [{"operations": [operation], "apiGroups": [""], "apiVersions": [version], "resources": ["pods"]}]});
+    let rule = |operation: &str, version: &str| json!({
+        "rules": [{
+            "operations": [operation],
+            "apiGroups": [""],
+            "apiVersions": [version],
+            "resources": ["pods"],
+        }],
+    });
     let conditions = [
         condition("broken", "object.spec.absent == 1"),
         condition("fine", "true // always"),
@@ -196,18 +208,18 @@ fn a_skipped_webhook_names_what_excluded_the_object() {
         ),
         (hook("version", rule("CREATE", "v2")), "version"),
     ];
-    let label = scene.hook("label", "pods", |_| {
+    let label = cluster.hook("label", "pods", |_| {
         add("/metadata/labels/tier", json!("gold"))
     });
     let late = with(
-        scene.hook("late", "pods", |_| allowed()),
+        cluster.hook("late", "pods", |_| allowed()),
         json!({"objectSelector": {"matchLabels": {"tier": "gold"}}}),
     );
     let mut webhooks: Vec<_> = skipped.iter().map(|(entry, _)| entry.clone()).collect();
     webhooks.extend([label, late]);
-    scene.apiserver.register("mutating", "hooks", webhooks);
+    cluster.apiserver.register("mutating", "hooks", webhooks);
 
-    let run = scene.trace(&pod(), "-o json");
+    let run = cluster.trace(&pod(), "-o json");
     run.assert_adds_up();
     for (entry, reason) in skipped {
         let step = run.step(text(&entry["name"]).trim_end_matches(".example.com"));
@@ -223,7 +235,7 @@ fn a_skipped_webhook_names_what_excluded_the_object() {
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn a_failure_has_its_cause_also_under_ignore_and_a_hang_is_not_paid_for_at_each_step() {
-    let scene = Scene::start();
+    let cluster = TraceCluster::start();
     let (_socket, closed_port) = refusing_port();
     let ignored = |entry| {
         with(
@@ -234,24 +246,24 @@ fn a_failure_has_its_cause_also_under_ignore_and_a_hang_is_not_paid_for_at_each_
     let broken =
         json!({"matchConditions": [{"name": "typo", "expression": "object.spec.absent == 1"}]});
     let mut webhooks = vec![
-        ignored(scene.hook("hangs", "pods", |_| Value::Null)),
+        ignored(cluster.hook("hangs", "pods", |_| Value::Null)),
         ignored(entry("down", "pods", closed_port, "/")),
-        ignored(with(scene.hook("condition", "pods", |_| allowed()), broken)),
+        ignored(with(cluster.hook("condition", "pods", |_| allowed()), broken)),
     ];
     webhooks.extend((0..10).map(|number| {
-        scene.hook(&format!("quick{number}"), "pods", move |_| {
+        cluster.hook(&format!("quick{number}"), "pods", move |_| {
             add(&format!("/metadata/labels/q{number}"), json!("x"))
         })
     }));
-    scene.apiserver.register("mutating", "hooks", webhooks);
-    let patches = ignored(scene.hook("patches", "pods", |_| {
+    cluster.apiserver.register("mutating", "hooks", webhooks);
+    let patches = ignored(cluster.hook("patches", "pods", |_| {
         add("/metadata/labels/no", json!("x"))
     }));
-    scene
+    cluster
         .apiserver
         .register("validating", "hooks", vec![patches]);
 
-    let run = scene.trace(&pod(), "-o json");
+    let run = cluster.trace(&pod(), "-o json");
     run.assert_adds_up();
     assert_eq!(
         (run.code, text(&run.json()["objects"][0]["result"])),
@@ -270,23 +282,23 @@ fn a_failure_has_its_cause_also_under_ignore_and_a_hang_is_not_paid_for_at_each_
         );
     }
     assert_eq!(run.step("quick9")["changes"].as_array().unwrap().len(), 1);
-    assert_eq!(scene.calls_to("hangs"), 2);
+    assert_eq!(cluster.calls_to("hangs"), 2);
 }
 
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn a_patch_that_does_not_apply_is_laid_to_its_own_webhook() {
-    let scene = Scene::start();
-    let sound = scene.hook("sound", "pods", |_| {
+    let cluster = TraceCluster::start();
+    let sound = cluster.hook("sound", "pods", |_| {
         add("/metadata/annotations", json!({"a": "b"}))
     });
     // Our label would give it the map that it takes for granted.
-    let naive = scene.hook("naive", "pods", |_| add("/metadata/labels/a", json!("b")));
+    let naive = cluster.hook("naive", "pods", |_| add("/metadata/labels/a", json!("b")));
     let naive = with(naive, json!({"failurePolicy": "Ignore"}));
-    scene
+    cluster
         .apiserver
         .register("mutating", "hooks", vec![sound, naive]);
-    let run = scene.trace(
+    let run = cluster.trace(
         &with(pod(), json!({"metadata": {"name": "web"}})),
         "-o json",
     );
@@ -305,9 +317,14 @@ fn a_patch_that_does_not_apply_is_laid_to_its_own_webhook() {
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn the_second_round_and_what_varies_are_laid_to_the_right_steps() {
-    let scene = Scene::start();
+    let cluster = TraceCluster::start();
     let limits = json!({"limits": [{"type": "Container", "default": {"cpu": "1"}}]});
-    scene.apply(&json!({"apiVersion": "v1", "kind": "LimitRange", "metadata": {"name": "cpu"}, "spec": limits}));
+    cluster.apply(&json!({
+        "apiVersion": "v1",
+        "kind": "LimitRange",
+        "metadata": {"name": "cpu"},
+        "spec": limits,
+    }));
     let containers = |request: &Value| {
         request["object"]["spec"]["containers"]
             .as_array()
@@ -315,32 +332,34 @@ fn the_second_round_and_what_varies_are_laid_to_the_right_steps() {
             .clone()
     };
     let counter = AtomicUsize::new(0);
-    let count = scene.hook("count", "pods", move |request| {
+    let count = cluster.hook("count", "pods", move |request| {
         add(
             "/metadata/labels/containers",
             containers(request).len().to_string().into(),
         )
     });
-    let webhooks = vec![
-        scene.hook("stamp", "pods", move |_| add("/metadata/labels/at", counter.fetch_add(1, SeqCst).to_string().into())),
-        with(count, json!({"reinvocationPolicy": "IfNeeded"})),
-        scene.hook("strip", "pods", |request| {
-            let mut labels = request["object"]["metadata"]["labels"].as_object().unwrap().clone();
-            labels.retain(|key, _| !key.contains('/'));
-            add("/metadata/labels", labels.into())
-        }),
-        scene.hook("inject", "pods", |_| {
-            add("/spec/containers/0", json!({"name": "proxy", "image": "proxy:1", "env": [{"name": "MODE", "value": "strict"}]}))
-        }),
-    ];
-    scene.apiserver.register("mutating", "hooks", webhooks);
-    let has_limits = scene.hook("limits", "pods", move |request| {
+    let stamp = cluster.hook("stamp", "pods", move |_| {
+        add("/metadata/labels/at", counter.fetch_add(1, SeqCst).to_string().into())
+    });
+    let strip = cluster.hook("strip", "pods", |request| {
+        let mut labels = request["object"]["metadata"]["labels"].as_object().unwrap().clone();
+        labels.retain(|key, _| !key.contains('/'));
+        add("/metadata/labels", labels.into())
+    });
+    let inject = cluster.hook("inject", "pods", |_| {
+        let env = json!([{"name": "MODE", "value": "strict"}]);
+        add("/spec/containers/0", json!({"name": "proxy", "image": "proxy:1", "env": env}))
+    });
+    let count = with(count, json!({"reinvocationPolicy": "IfNeeded"}));
+    let webhooks = vec![stamp, count, strip, inject];
+    cluster.apiserver.register("mutating", "hooks", webhooks);
+    let has_limits = cluster.hook("limits", "pods", move |request| {
         let proxy = &containers(request)[0];
         let is_fine =
             proxy["resources"]["limits"]["cpu"] == "1" && proxy["env"][0]["value"] == "strict";
         json!({"allowed": is_fine && request["object"]["metadata"]["name"].is_string()})
     });
-    scene
+    cluster
         .apiserver
         .register("validating", "hooks", vec![has_limits]);
 
@@ -348,7 +367,7 @@ fn the_second_round_and_what_varies_are_laid_to_the_right_steps() {
         pod(),
         json!({"metadata": {"generateName": "web-", "labels": {"app": "web"}}}),
     );
-    let run = scene.trace(&unnamed, "-o json --field /spec/containers/1/resources");
+    let run = cluster.trace(&unnamed, "-o json --field /spec/containers/1/resources");
     run.assert_adds_up();
     let expected = "built-in patched, stamp patched, count patched, strip allowed, inject patched, \
         built-in patched again, count patched again, limits allowed";
@@ -373,16 +392,16 @@ fn the_second_round_and_what_varies_are_laid_to_the_right_steps() {
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn steps_that_do_not_add_up_are_called_so() {
-    let scene = Scene::start();
-    let moody = scene.hook("moody", "pods", |request| {
+    let cluster = TraceCluster::start();
+    let moody = cluster.hook("moody", "pods", |request| {
         if request["options"]["fieldManager"] == "webhook-tap" {
             add("/spec/hostname", json!("plain"))
         } else {
             allowed()
         }
     });
-    scene.apiserver.register("mutating", "hooks", vec![moody]);
-    let found = scene.trace(&pod(), "-o json").json();
+    cluster.apiserver.register("mutating", "hooks", vec![moody]);
+    let found = cluster.trace(&pod(), "-o json").json();
     assert_eq!(found["objects"][0]["adds_up"], false);
     assert_contains(
         found["not_checked"].to_string(),
@@ -393,18 +412,22 @@ fn steps_that_do_not_add_up_are_called_so() {
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn the_apiservers_own_refusals_have_their_place() {
-    let scene = Scene::start();
+    let cluster = TraceCluster::start();
     let labels = json!({"pod-security.kubernetes.io/enforce": "baseline"});
-    scene.apply(&json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "strict", "labels": labels}}));
-    let inject = scene.hook("inject", "pods", |_| add("/spec/hostNetwork", json!(true)));
-    scene.apiserver.register("mutating", "hooks", vec![inject]);
-    scene.apiserver.register(
+    cluster.apply(&json!({
+        "apiVersion": "v1",
+        "kind": "Namespace",
+        "metadata": {"name": "strict", "labels": labels},
+    }));
+    let inject = cluster.hook("inject", "pods", |_| add("/spec/hostNetwork", json!(true)));
+    cluster.apiserver.register("mutating", "hooks", vec![inject]);
+    cluster.apiserver.register(
         "validating",
         "hooks",
-        vec![scene.hook("also", "pods", |_| denied("no"))],
+        vec![cluster.hook("also", "pods", |_| denied("no"))],
     );
 
-    let run = scene.trace(&pod(), "-o json -n strict");
+    let run = cluster.trace(&pod(), "-o json -n strict");
     run.assert_adds_up();
     assert_eq!(
         run.steps(0),
@@ -418,7 +441,7 @@ fn the_apiservers_own_refusals_have_their_place() {
     assert_eq!(run.step("also")["reached"], false);
     assert_contains(&run.stdout, &["violates PodSecurity", "policy_denied"]);
 
-    let early = scene.trace(&pod(), "-o json -n absent");
+    let early = cluster.trace(&pod(), "-o json -n absent");
     assert_eq!(
         (early.code, early.steps(0)),
         (1, vec!["built-in denied".into()])
@@ -428,8 +451,8 @@ fn the_apiservers_own_refusals_have_their_place() {
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn what_only_our_label_provokes_is_not_reported() {
-    let scene = Scene::start();
-    let strangers = |request: &Value| {
+    let cluster = TraceCluster::start();
+    let other_labels = |request: &Value| {
         let labels = request["object"]["metadata"]["labels"].as_object().unwrap();
         labels
             .keys()
@@ -437,23 +460,24 @@ fn what_only_our_label_provokes_is_not_reported() {
             .cloned()
             .collect::<Vec<_>>()
     };
-    let warns = scene.hook("warns", "configmaps", move |request| {
-        json!({"allowed": true, "warnings": strangers(request).iter().map(|_| "an unknown label").collect::<Vec<_>>()})
+    let warns = cluster.hook("warns", "configmaps", move |request| {
+        let warnings = vec!["an unknown label"; other_labels(request).len()];
+json!({"allowed": true, "warnings": warnings})
     });
-    let denies = scene.hook("denies", "pods", move |request| {
-        strangers(request)
+    let denies = cluster.hook("denies", "pods", move |request| {
+        other_labels(request)
             .first()
             .map_or(allowed(), |key| denied(&format!("no {key}")))
     });
     let hooks = vec![
         warns,
         denies,
-        scene.hook("anyway", "pods", |_| denied("never")),
+        cluster.hook("anyway", "pods", |_| denied("never")),
     ];
-    scene.apiserver.register("validating", "hooks", hooks);
-    let warned = scene.trace(&config_map(json!({})), "-o json");
+    cluster.apiserver.register("validating", "hooks", hooks);
+    let warned = cluster.trace(&config_map(json!({})), "-o json");
     assert_eq!(warned.step("warns")["warnings"], json!([]));
-    let refused = scene.trace(&pod(), "-o json");
+    let refused = cluster.trace(&pod(), "-o json");
     assert_eq!(
         refused.steps(0),
         ["built-in patched", "denies allowed", "anyway denied"]
@@ -463,12 +487,12 @@ fn what_only_our_label_provokes_is_not_reported() {
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn long_names_fit_a_narrow_terminal_in_trace_check_and_top() {
-    let (scene, (_socket, port)) = (Scene::start(), refusing_port());
+    let (cluster, (_socket, port)) = (TraceCluster::start(), refusing_port());
     let name = "a-webhook-with-a-very-long-name-that-goes-on.admission.platform";
-    scene
+    cluster
         .apiserver
         .register("mutating", "hooks", vec![entry(name, "pods", port, "/")]);
-    let traced = assert_fits(scene.command(&[pod()], "--yes"));
+    let traced = assert_fits(cluster.command(&[pod()], "--yes"));
     assert_contains(
         traced,
         &[&format!(
@@ -476,11 +500,11 @@ fn long_names_fit_a_narrow_terminal_in_trace_check_and_top() {
         )],
     );
     assert_contains(
-        assert_fits(scene.apiserver.webhook_tap("check --probe")),
+        assert_fits(cluster.apiserver.webhook_tap("check --probe")),
         &["connect_refused"],
     );
     assert_contains(
-        assert_fits(scene.apiserver.webhook_tap("top --once")),
+        assert_fits(cluster.apiserver.webhook_tap("top --once")),
         &["CALLS/S"],
     );
 }

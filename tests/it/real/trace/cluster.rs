@@ -15,17 +15,19 @@ use crate::support::webhook::{Act, Webhook, respond};
 
 pub const ADMISSION: &str = "/apis/admissionregistration.k8s.io/v1";
 
-/// From a request to the response, or to null for a call that hangs.
-type Behaviour = Arc<dyn Fn(&Value) -> Value + Send + Sync>;
+/// A webhook's logic: from a request to the response, or to null for a call that hangs.
+type WebhookBehaviour = Arc<dyn Fn(&Value) -> Value + Send + Sync>;
 
-pub struct Scene {
+/// A real apiserver, and one server behind all the webhooks of a test.
+pub struct TraceCluster {
     pub apiserver: Apiserver,
     pub server: Webhook,
-    behaviours: Arc<Mutex<HashMap<String, Behaviour>>>,
+    behaviours: Arc<Mutex<HashMap<String, WebhookBehaviour>>>,
     pub folder: TempDir,
 }
 
-pub struct Run {
+/// The exit code and the output of one run of `trace`.
+pub struct TraceOutput {
     pub code: i32,
     pub stdout: String,
     pub stderr: String,
@@ -46,11 +48,16 @@ pub fn denied(message: &str) -> Value {
 
 pub fn add(path: &str, value: Value) -> Value {
     let patch = json!([{"op": "add", "path": path, "value": value}]);
-    json!({"allowed": true, "patchType": "JSONPatch", "patch": BASE64_STANDARD.encode(patch.to_string())})
+    json!({
+        "allowed": true,
+        "patchType": "JSONPatch",
+        "patch": BASE64_STANDARD.encode(patch.to_string()),
+    })
 }
 
+/// The object with these fields added or replaced.
 pub fn with(mut entry: Value, fields: Value) -> Value {
-    (entry.as_object_mut().unwrap()).extend(fields.as_object().unwrap().clone());
+    entry.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
     entry
 }
 
@@ -60,7 +67,12 @@ pub fn rules(resource: &str) -> Value {
     } else {
         ""
     };
-    json!([{"operations": ["CREATE", "UPDATE"], "apiGroups": [group], "apiVersions": ["v1"], "resources": [resource]}])
+    json!([{
+        "operations": ["CREATE", "UPDATE"],
+        "apiGroups": [group],
+        "apiVersions": ["v1"],
+        "resources": [resource],
+    }])
 }
 
 pub fn entry(name: &str, resource: &str, port: u16, path: &str) -> Value {
@@ -87,13 +99,15 @@ pub fn config_map(data: Value) -> Value {
     json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data})
 }
 
-impl Scene {
+pub use TraceCluster as Scene; // TRANSITIONAL: use TraceCluster
+
+impl TraceCluster {
     pub fn start() -> Self {
         Self::on(Apiserver::start(&[]))
     }
 
     pub fn on(apiserver: Apiserver) -> Self {
-        let behaviours = Arc::<Mutex<HashMap<String, Behaviour>>>::default();
+        let behaviours = Arc::<Mutex<HashMap<String, WebhookBehaviour>>>::default();
         let shared = behaviours.clone();
         let server = Webhook::start(move |request| {
             let name = request.second_word()[1..].split('?').next().unwrap();
@@ -111,13 +125,14 @@ impl Scene {
         }
     }
 
+    /// Serves a behaviour, and returns the entry that would register it.
     pub fn hook(
         &self,
         name: &str,
         resource: &str,
         behaviour: impl Fn(&Value) -> Value + Send + Sync + 'static,
     ) -> Value {
-        (self.behaviours.lock().unwrap()).insert(name.into(), Arc::new(behaviour));
+        self.behaviours.lock().unwrap().insert(name.into(), Arc::new(behaviour));
         entry(name, resource, self.server.port, &format!("/{name}"))
     }
 
@@ -162,11 +177,12 @@ impl Scene {
     }
 
     pub fn command(&self, objects: &[Value], flags: &str) -> Command {
-        (self.apiserver).webhook_tap(&format!("trace -f {} {flags}", self.file(objects)))
+        self.apiserver.webhook_tap(&format!("trace -f {} {flags}", self.file(objects)))
     }
 
+    /// Runs a command to its end, and asserts that it left nothing in the cluster.
     #[track_caller]
-    pub fn finish(&self, command: &mut Command) -> Run {
+    pub fn finish(&self, command: &mut Command) -> TraceOutput {
         let mut process = Process::start(command);
         let code = process.exit_code().unwrap();
         assert_eq!(
@@ -175,7 +191,7 @@ impl Scene {
             "{}",
             process.stderr.text()
         );
-        Run {
+        TraceOutput {
             code,
             stdout: process.stdout.text(),
             stderr: process.stderr.text(),
@@ -183,7 +199,7 @@ impl Scene {
     }
 
     #[track_caller]
-    pub fn trace(&self, object: &Value, flags: &str) -> Run {
+    pub fn trace(&self, object: &Value, flags: &str) -> TraceOutput {
         self.finish(&mut self.command(std::slice::from_ref(object), &format!("--yes {flags}")))
     }
 
@@ -203,7 +219,7 @@ impl Scene {
     }
 }
 
-impl Run {
+impl TraceOutput {
     #[track_caller]
     pub fn json(&self) -> Value {
         serde_json::from_str(&self.stdout)

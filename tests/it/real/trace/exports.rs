@@ -3,7 +3,7 @@
 use opentelemetry_proto::tonic::trace::v1::Span;
 use serde_json::{Value, json};
 
-use super::cluster::{Run, Scene, add, allowed, denied, entry, pod, with};
+use super::cluster::{TraceOutput, TraceCluster, add, allowed, denied, entry, pod, with};
 use crate::real::browser::{Browser, MARKUP};
 use crate::real::traces::Rotel;
 use crate::support::assert_contains;
@@ -14,19 +14,24 @@ use crate::support::webhook::refusing_port;
 const PASSWORD: &str = "correct-horse-battery";
 
 /// Each outcome once, with markup wherever text can be chosen.
-fn chain(closed_port: u16) -> Scene {
-    let scene = Scene::start();
-    let sidecar = json!({"name": "proxy", "image": "proxy:7", "args": [MARKUP, "x".repeat(300)], "env": [{"name": "KEY", "value": PASSWORD}]});
-    let inject = scene.hook("inject", "pods", move |_| {
+fn chain(closed_port: u16) -> TraceCluster {
+    let cluster = TraceCluster::start();
+    let sidecar = json!({
+        "name": "proxy",
+        "image": "proxy:7",
+        "args": [MARKUP, "x".repeat(300)],
+        "env": [{"name": "KEY", "value": PASSWORD}],
+    });
+    let inject = cluster.hook("inject", "pods", move |_| {
         add("/spec/containers/-", sidecar.clone())
     });
-    let pin = scene.hook("pin", "pods", |_| {
+    let pin = cluster.hook("pin", "pods", |_| {
         with(
             add("/spec/nodeSelector", json!({MARKUP: "&lt;"})),
             json!({"warnings": [MARKUP]}),
         )
     });
-    let unpin = scene.hook("unpin", "pods", |_| {
+    let unpin = cluster.hook("unpin", "pods", |_| {
         add("/spec/nodeSelector", json!({"zone": "a"}))
     });
     let dead = entry("dead", "pods", closed_port, "/");
@@ -37,37 +42,37 @@ fn chain(closed_port: u16) -> Scene {
         pin,
         unpin,
         with(dead, json!({"failurePolicy": "Ignore"})),
-        with(scene.hook("picky", "pods", |_| allowed()), never),
-        scene.hook("other", "secrets", |_| allowed()),
+        with(cluster.hook("picky", "pods", |_| allowed()), never),
+        cluster.hook("other", "secrets", |_| allowed()),
     ];
-    scene.apiserver.register("mutating", "hooks", mutating);
-    let deny = scene.hook("deny", "pods", |_| denied(MARKUP));
-    scene.apiserver.register("validating", "hooks", vec![deny]);
-    scene
+    cluster.apiserver.register("mutating", "hooks", mutating);
+    let deny = cluster.hook("deny", "pods", |_| denied(MARKUP));
+    cluster.apiserver.register("validating", "hooks", vec![deny]);
+    cluster
 }
 
-fn exported(scene: &Scene, objects: &[Value], flags: &str, variables: &[(&str, &str)]) -> Run {
-    let mut command = scene.command(objects, &format!("--yes {flags}"));
-    scene.finish(command.envs(variables.iter().copied()))
+fn exported(cluster: &TraceCluster, objects: &[Value], flags: &str, variables: &[(&str, &str)]) -> TraceOutput {
+    let mut command = cluster.command(objects, &format!("--yes {flags}"));
+    cluster.finish(command.envs(variables.iter().copied()))
 }
 
 #[test]
 #[ignore = "needs kube-apiserver and Chromium: run scripts/test"]
 fn the_page_shows_each_step_as_text_at_any_width_and_in_print() {
     let (_held, closed_port) = refusing_port();
-    let scene = chain(closed_port);
-    let path = scene.folder.path().join("trace.html");
+    let cluster = chain(closed_port);
+    let path = cluster.folder.path().join("trace.html");
     let mut named = pod();
     named["metadata"]["name"] = "<img src=x>".into();
     let flags = format!("--field /spec/nodeSelector --html {}", path.display());
-    assert_eq!(scene.trace(&named, &flags).code, 1);
+    assert_eq!(cluster.trace(&named, &flags).code, 1);
     let url = format!("file://{}", path.display());
     let browser = Browser::open(&url);
     browser.shows("h2", &["CREATE Pod default/<img src=x>"]);
     browser.shows("img", &[]);
 
     // A page of an earlier run is replaced.
-    assert_contains(&scene.trace(&pod(), &flags).stdout, &["rejected"]);
+    assert_contains(&cluster.trace(&pod(), &flags).stdout, &["rejected"]);
     assert!(!std::fs::read_to_string(&path).unwrap().contains(PASSWORD));
     browser.post("/url", json!({"url": url}));
     browser.shows(".patched[open] .name b", &["inject", "pin", "unpin"]);
@@ -151,17 +156,17 @@ fn a_page_that_cannot_be_written_is_refused_before_the_cluster_is_asked() {
 #[ignore = "needs kube-apiserver and rotel: run scripts/test"]
 fn each_object_is_one_trace_with_a_span_for_each_step() {
     let (_held, closed_port) = refusing_port();
-    let (scene, collector) = (chain(closed_port), Collector::start());
+    let (cluster, collector) = (chain(closed_port), Collector::start());
     let endpoint = ("OTEL_EXPORTER_OTLP_ENDPOINT", &*collector.url);
     let off = exported(
-        &scene,
+        &cluster,
         &[pod()],
         "-o json",
         &[endpoint, ("OTEL_TRACES_SAMPLER", "always_off")],
     );
     assert_eq!(off.json()["objects"][0]["trace_id"], Value::Null);
 
-    let found = exported(&scene, &[pod(), pod()], "-o json", &[endpoint]).json();
+    let found = exported(&cluster, &[pod(), pod()], "-o json", &[endpoint]).json();
     let mut spans = collector.spans();
     for object in found["objects"].as_array().unwrap() {
         let is_own = |span: &mut Span| object["trace_id"] == hex(&span.trace_id);
@@ -212,7 +217,7 @@ fn each_object_is_one_trace_with_a_span_for_each_step() {
     let rotel = Rotel::start();
     let url = format!("http://127.0.0.1:{}", rotel.grpc_port);
     let over_grpc = [(endpoint.0, &*url), ("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")];
-    let printed = exported(&scene, &[pod()], "", &over_grpc).stdout;
+    let printed = exported(&cluster, &[pod()], "", &over_grpc).stdout;
     let dead = rotel.span("Name", "mutating dead.example.com");
     assert_eq!(dead["Status code"], "STATUS_CODE_ERROR");
     assert_eq!(dead["Parent ID"], rotel.span("Name", "CREATE Pod")["ID"]);

@@ -2,6 +2,7 @@
 
 mod chain;
 mod exports;
+mod kubectl_apply;
 mod safety;
 pub mod cluster;
 mod workloads;

@@ -2,28 +2,36 @@
 
 use serde_json::{Value, json};
 
-use super::cluster::{Scene, add, allowed, config_map, denied, pod, with};
+use super::cluster::{TraceCluster, add, allowed, config_map, denied, pod, with};
 use crate::support::assert_contains;
 use crate::support::process::run;
 
 fn workload(kind: &str, fields: Value) -> Value {
     let labels = json!({"app": "web"});
-    let spec = json!({"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod()["spec"]}});
-    json!({"apiVersion": "apps/v1", "kind": kind, "metadata": {"name": "web"}, "spec": with(spec, fields)})
+    let spec = json!({
+        "selector": {"matchLabels": labels},
+        "template": {"metadata": {"labels": labels}, "spec": pod()["spec"]},
+    });
+    json!({
+        "apiVersion": "apps/v1",
+        "kind": kind,
+        "metadata": {"name": "web"},
+        "spec": with(spec, fields),
+    })
 }
 
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn a_workloads_pod_is_traced_as_its_controller_would_send_it() {
-    let scene = Scene::start();
-    let mirror = scene.hook("mirror", "deployments", |_| {
+    let cluster = TraceCluster::start();
+    let mirror = cluster.hook("mirror", "deployments", |_| {
         add(
             "/spec/template/spec/containers/0/image",
             json!("mirror/app:1"),
         )
     });
-    scene.apiserver.register("mutating", "hooks", vec![mirror]);
-    let who = scene.hook("who", "pods", |request| {
+    cluster.apiserver.register("mutating", "hooks", vec![mirror]);
+    let who = cluster.hook("who", "pods", |request| {
         let pod = &request["object"];
         let said = [
             &request["userInfo"]["username"],
@@ -32,11 +40,11 @@ fn a_workloads_pod_is_traced_as_its_controller_would_send_it() {
         ];
         denied(&said.map(|value| value.as_str().unwrap()).join(" "))
     });
-    scene.apiserver.register("validating", "hooks", vec![who]);
+    cluster.apiserver.register("validating", "hooks", vec![who]);
     let deployment = workload("Deployment", json!({}));
     let message = "system:serviceaccount:kube-system:replicaset-controller mirror/app:1 ReplicaSet";
 
-    let traced = scene.trace(&deployment, "-o json");
+    let traced = cluster.trace(&deployment, "-o json");
     traced.assert_adds_up();
     assert_eq!(traced.steps(0), ["built-in patched", "mirror patched"]);
     assert_eq!(
@@ -44,24 +52,27 @@ fn a_workloads_pod_is_traced_as_its_controller_would_send_it() {
         (1, &json!(message))
     );
 
-    scene.apply(&deployment);
-    let live = scene.finish(
-        &mut scene
+    cluster.apply(&deployment);
+    let live = cluster.finish(
+        &mut cluster
             .apiserver
             .webhook_tap("trace deploy/web --yes -o json"),
     );
     assert_eq!(live.json()["objects"].as_array().unwrap().len(), 1);
     assert_eq!(live.step("who")["message"], message);
 
-    let claim = json!({"metadata": {"name": "data"}, "spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Mi"}}}});
+    let claim = json!({
+        "metadata": {"name": "data"},
+        "spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Mi"}}},
+    });
     let mut set = workload("StatefulSet", json!({"volumeClaimTemplates": [claim]}));
     set["spec"]["template"]["spec"]["containers"][0]["volumeMounts"] =
         json!([{"name": "data", "mountPath": "/data"}]);
-    let traced = scene.trace(&set, "-o json");
+    let traced = cluster.trace(&set, "-o json");
     assert_eq!(traced.json()["objects"][1]["name"], "web-0");
     assert_eq!(traced.steps(1), ["built-in patched", "who denied"]);
 
-    let missing = scene.finish(&mut scene.apiserver.webhook_tap("trace deploy/absent --yes"));
+    let missing = cluster.finish(&mut cluster.apiserver.webhook_tap("trace deploy/absent --yes"));
     assert_eq!(missing.code, 2);
     assert_contains(missing.stderr, &["deploy/absent", "not found"]);
 }
@@ -69,12 +80,12 @@ fn a_workloads_pod_is_traced_as_its_controller_would_send_it() {
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn an_object_that_exists_is_traced_as_the_update_that_apply_would_make() {
-    let scene = Scene::start();
-    scene.apply(&config_map(json!({"owner": "me", "a": "1"})));
-    run(&mut scene
+    let cluster = TraceCluster::start();
+    cluster.apply(&config_map(json!({"owner": "me", "a": "1"})));
+    run(&mut cluster
         .apiserver
         .kubectl("annotate configmap settings theirs=x"));
-    let keeps = scene.hook("keeps", "configmaps", |request| {
+    let keeps = cluster.hook("keeps", "configmaps", |request| {
         if request["object"]["data"]["owner"].is_null() {
             denied(&format!(
                 "{} drops {}",
@@ -84,8 +95,8 @@ fn an_object_that_exists_is_traced_as_the_update_that_apply_would_make() {
             allowed()
         }
     });
-    scene.apiserver.register("validating", "hooks", vec![keeps]);
-    let traced = scene.trace(
+    cluster.apiserver.register("validating", "hooks", vec![keeps]);
+    let traced = cluster.trace(
         &config_map(json!({"a": "2"})),
         "-o json --field /metadata/annotations/theirs",
     );
@@ -93,7 +104,7 @@ fn an_object_that_exists_is_traced_as_the_update_that_apply_would_make() {
     traced.assert_adds_up();
     assert_eq!(traced.step("keeps")["message"], r#""UPDATE" drops "me""#);
     assert_eq!(
-        run(&mut scene
+        run(&mut cluster
             .apiserver
             .kubectl("get configmap settings -o jsonpath={.data.a}")),
         "1"
@@ -103,25 +114,34 @@ fn an_object_that_exists_is_traced_as_the_update_that_apply_would_make() {
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn every_kind_of_a_chart_adds_up_behind_a_catch_all_webhook() {
-    let scene = Scene::start();
-    let all = json!({"rules": [{"operations": ["*"], "apiGroups": ["*"], "apiVersions": ["*"], "resources": ["*"]}]});
-    let note = scene.hook("note", "", |request| {
+    let cluster = TraceCluster::start();
+    let all = json!({
+        "rules": [{
+            "operations": ["*"],
+            "apiGroups": ["*"],
+            "apiVersions": ["*"],
+            "resources": ["*"],
+        }],
+    });
+    let note = cluster.hook("note", "", |request| {
         if request["object"]["metadata"]["annotations"].is_null() {
             add("/metadata/annotations", json!({"seen": "yes"}))
         } else {
             add("/metadata/annotations/seen", json!("yes"))
         }
     });
-    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-    scene.apply(&json!({
+    let schema = json!({
+        "openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true},
+    });
+    cluster.apply(&json!({
         "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": {"name": "knobs.example.com"},
         "spec": {"group": "example.com", "scope": "Namespaced", "names": {"plural": "knobs", "kind": "Knob"},
             "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}]},
     }));
-    run(&mut scene
+    run(&mut cluster
         .apiserver
         .kubectl("wait --for=condition=Established crd/knobs.example.com"));
-    scene
+    cluster
         .apiserver
         .register("mutating", "hooks", vec![with(note, all)]);
     let object = |version: &str, kind: &str, rest| {
@@ -130,7 +150,9 @@ fn every_kind_of_a_chart_adds_up_behind_a_catch_all_webhook() {
             rest,
         )
     };
-    let job = json!({"template": {"spec": with(pod()["spec"].clone(), json!({"restartPolicy": "Never"}))}});
+    let job = json!({
+        "template": {"spec": with(pod()["spec"].clone(), json!({"restartPolicy": "Never"}))},
+    });
     let objects = [
         object("v1", "Namespace", json!({})),
         object(
@@ -157,7 +179,7 @@ fn every_kind_of_a_chart_adds_up_behind_a_catch_all_webhook() {
             json!({"spec": {"ratio": 0.123456789, "text": "é\u{7}\u{2028}😀\"\\", "env": {"A": "b"}}}),
         ),
     ];
-    let traced = scene.finish(&mut scene.command(&objects, "--yes -o json"));
+    let traced = cluster.finish(&mut cluster.command(&objects, "--yes -o json"));
     traced.assert_adds_up();
     assert_eq!(
         traced.json()["objects"].as_array().unwrap().len(),
@@ -177,7 +199,7 @@ fn every_kind_of_a_chart_adds_up_behind_a_catch_all_webhook() {
         in_new,
         object("example.com/v9", "Unknown", json!({})),
     ];
-    let partly = scene.finish(&mut scene.command(&files, "--yes -o json"));
+    let partly = cluster.finish(&mut cluster.command(&files, "--yes -o json"));
     assert_eq!(
         (
             partly.code,
@@ -190,7 +212,7 @@ fn every_kind_of_a_chart_adds_up_behind_a_catch_all_webhook() {
         &["apply the Namespace first", "does not serve Unknown"],
     );
 
-    let misspelt = scene.trace(&with(config_map(json!({})), json!({"date": {}})), "");
+    let misspelt = cluster.trace(&with(config_map(json!({})), json!({"date": {}})), "");
     assert_eq!(misspelt.code, 1);
     assert_contains(misspelt.stdout, &["unknown field \"date\""]);
 }
