@@ -20,6 +20,8 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let result = explain::run(&explain::read_text(&args.text)?)?;
-    args.output.emit(&result, |_| explain::text::render(&result)).await?;
+    args.output
+        .emit(&result, |_| explain::text::render(&result))
+        .await?;
     Ok(ExitCode::SUCCESS)
 }

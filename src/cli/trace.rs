@@ -58,8 +58,10 @@ pub(super) fn name(text: &str) -> Result<String, String> {
 fn pointer(text: &str) -> Result<JsonPointer, &'static str> {
     match text.trim().trim_end_matches('/').parse::<JsonPointer>() {
         Ok(pointer) if !pointer.is_empty() => Ok(pointer),
-        _ => Err("give a JSON Pointer, such as /spec/containers/0/resources; \
-                  a / within a key is ~1"),
+        _ => Err(
+            "give a JSON Pointer, such as /spec/containers/0/resources; \
+                  a / within a key is ~1",
+        ),
     }
 }
 
@@ -76,7 +78,10 @@ impl Args {
             && let Some((kind, rest)) = workload.split_once('/')
             && let Ok(name) = name(rest)
         {
-            return Ok(TraceTarget::Workload { kind: kind.into(), name });
+            return Ok(TraceTarget::Workload {
+                kind: kind.into(),
+                name,
+            });
         }
         bail!("{workload:?} is not KIND/NAME, such as deployment/web; a file goes after -f")
     }
@@ -95,12 +100,17 @@ pub async fn run(args: Args, telemetry: &Telemetry) -> Result<ExitCode> {
             confirm("Go on?").context("nothing was created")?;
         }
     }
-    let options = TraceOptions { field: args.field, keep_messages: args.keep_messages };
+    let options = TraceOptions {
+        field: args.field,
+        keep_messages: args.keep_messages,
+    };
     let mut result = trace::run(&cluster, &plan, &options, &super::interruption()?).await?;
     trace::export_spans(&mut result, telemetry);
     // A full disk must not cost the printed result, nor a closed pipe the page.
     let written = args.html.map(|path| html::write(&path, &result));
-    args.output.emit(&result, |style| text::render(&result, style)).await?;
+    args.output
+        .emit(&result, |style| text::render(&result, style))
+        .await?;
     written.transpose()?;
     Ok(ExitCode::from(u8::from(result.has_failure())))
 }

@@ -21,12 +21,11 @@ pub struct PastedText {
 impl PastedText {
     pub fn new(text: &str) -> Self {
         let text = unescaped(text).replace("\r\n", "\n").replace('\r', "\n");
-        let text =
-            pattern!(concat!(
-                r"(?:\x1b\[|\x{9b}|\^\[\[|[␛�]\[)[0-9;?]*[A-Za-z]|\[[0-9;]+m",
-                r"|\x1b\][^\x07\x1b\n]*[\x07\x1b]",
-            ))
-                .replace_all(&text, "");
+        let text = pattern!(concat!(
+            r"(?:\x1b\[|\x{9b}|\^\[\[|[␛�]\[)[0-9;?]*[A-Za-z]|\[[0-9;]+m",
+            r"|\x1b\][^\x07\x1b\n]*[\x07\x1b]",
+        ))
+        .replace_all(&text, "");
         // A CI log puts its time before Terraform's margin.
         let text = pattern!(r"(?m)^(?:[0-9T:.Z-]{8,} )?[ \t]*(?:[│┃|>] ?)+| *[│┃]$")
             .replace_all(&text, "");

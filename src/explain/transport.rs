@@ -120,12 +120,10 @@ fn phrases() -> Vec<PhraseRow> {
             .fix(TUNNEL_FIX),
         ),
         (
-            &[
-                concat!(
-                    r"(ssh: rejected: connect failed \(",
-                    r"|error dialing backend: dial tcp [^,]{0,60}?)connection refused",
-                ),
-            ],
+            &[concat!(
+                r"(ssh: rejected: connect failed \(",
+                r"|error dialing backend: dial tcp [^,]{0,60}?)connection refused",
+            )],
             explanation!(
                 [
                     ConnectRefused,
@@ -255,13 +253,11 @@ fn phrases() -> Vec<PhraseRow> {
             .fix(FIREWALL_FIX),
         ),
         (
-            &[
-                concat!(
-                    r"dial tcp [^,]{0,60}? (no route to host|unreachable|not permitted",
-                    r"|permission denied|too many open|cannot assign|invalid argument",
-                    r"|host is down)",
-                ),
-            ],
+            &[concat!(
+                r"dial tcp [^,]{0,60}? (no route to host|unreachable|not permitted",
+                r"|permission denied|too many open|cannot assign|invalid argument",
+                r"|host is down)",
+            )],
             explanation!(
                 [
                     ConnectFailed,
@@ -373,12 +369,10 @@ fn phrases() -> Vec<PhraseRow> {
             explanation!([TlsAlert], Check, "TLS ended with an alert."),
         ),
         (
-            &[
-                concat!(
-                    r"x509: certificate signed by unknown authority \(possibly because of ",
-                    r"x509: (cannot verify signature|invalid signature)",
-                ),
-            ],
+            &[concat!(
+                r"x509: certificate signed by unknown authority \(possibly because of ",
+                r"x509: (cannot verify signature|invalid signature)",
+            )],
             explanation!(
                 [CertInvalid, CertUnknownAuthority],
                 Check,

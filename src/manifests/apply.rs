@@ -13,7 +13,10 @@ const MERGE_KEYS: [&str; 5] = ["mountPath", "devicePath", "containerPort", "name
 pub fn applied(live: &Value, manifest: &Value) -> Value {
     let last = live.at("/metadata/annotations")[LAST_APPLIED].as_str();
     let last = last.and_then(|text| serde_json::from_str(text).ok());
-    let (group, _) = live.text("/apiVersion").rsplit_once('/').unwrap_or_default();
+    let (group, _) = live
+        .text("/apiVersion")
+        .rsplit_once('/')
+        .unwrap_or_default();
     let is_custom_resource = group.contains('.') && !group.ends_with(".k8s.io");
     // kubectl always sends an annotation of its own, so the map never goes as a whole.
     let mut manifest = manifest.clone();
@@ -21,7 +24,12 @@ pub fn applied(live: &Value, manifest: &Value) -> Value {
         metadata.retain(|key, value| key != "annotations" || !value.is_null());
         metadata.entry("annotations").or_insert(Map::new().into());
     }
-    let mut applied = merged(live, &last.unwrap_or_default(), &manifest, !is_custom_resource);
+    let mut applied = merged(
+        live,
+        &last.unwrap_or_default(),
+        &manifest,
+        !is_custom_resource,
+    );
     if let Some(metadata) = applied.get_mut("metadata").and_then(Value::as_object_mut) {
         metadata.retain(|_, value| value.as_object().is_none_or(|map| !map.is_empty()));
     }
@@ -55,7 +63,11 @@ fn merged(live: &Value, last: &Value, wanted: &Value, merges_lists: bool) -> Val
 
 /// The three-way merge of a list, item by item. A list without a merge key is replaced.
 fn merged_list(live: &[Value], last: &[Value], wanted: &[Value]) -> Vec<Value> {
-    let is_in_all = |key: &&str| live.iter().chain(wanted).all(|item| item.get(key).is_some());
+    let is_in_all = |key: &&str| {
+        live.iter()
+            .chain(wanted)
+            .all(|item| item.get(key).is_some())
+    };
     let Some(key) = MERGE_KEYS.into_iter().find(is_in_all) else {
         return wanted.to_vec();
     };

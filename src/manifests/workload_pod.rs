@@ -11,7 +11,9 @@ const UID: &str = "00000000-0000-4000-8000-000000000000";
 
 fn template_of(workload: &Value) -> Option<&Value> {
     let templates = ["/spec/template", "/spec/jobTemplate/spec/template"].map(|at| workload.at(at));
-    templates.into_iter().find(|template| template.at("/spec/containers").is_array())
+    templates
+        .into_iter()
+        .find(|template| template.at("/spec/containers").is_array())
 }
 
 /// Whether the object has a pod template.

@@ -28,6 +28,10 @@ pub fn run(text: &str) -> Result<ExplainResult> {
         errors.len() < MOST_DIAGNOSES,
         "the text reaches the limit of {MOST_DIAGNOSES} different errors; {TOO_MUCH_TEXT_FIX}"
     );
-    let notes = if errors.is_empty() { notes(text) } else { Vec::new() };
+    let notes = if errors.is_empty() {
+        notes(text)
+    } else {
+        Vec::new()
+    };
     Ok(ExplainResult { errors, notes })
 }

@@ -33,7 +33,10 @@ pub fn read_text(arguments: &[OsString]) -> Result<String> {
     if arguments.iter().map(Path::new).all(names_a_file) {
         return read_files(arguments);
     }
-    let words: Vec<_> = arguments.iter().map(|word| word.to_string_lossy()).collect();
+    let words: Vec<_> = arguments
+        .iter()
+        .map(|word| word.to_string_lossy())
+        .collect();
     Ok(words.join(" "))
 }
 

@@ -40,5 +40,8 @@ fn paragraph(error: &Diagnosis) -> String {
         lines.push(format!("  Fix: {fix}"));
     }
     lines.push(format!("  Next: {}", error.next));
-    lines.iter().map(|line| format!("{}\n", printable(line))).collect()
+    lines
+        .iter()
+        .map(|line| format!("{}\n", printable(line)))
+        .collect()
 }

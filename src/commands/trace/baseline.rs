@@ -82,7 +82,10 @@ impl BaselineDryRun {
 
     /// The step for the apiserver's own refusal, which no copy shows.
     pub fn built_in_step(&self) -> Option<TraceStep> {
-        if !matches!(self.refused_by()?, RefusedBy::EarlyBuiltIn | RefusedBy::LateBuiltIn) {
+        if !matches!(
+            self.refused_by()?,
+            RefusedBy::EarlyBuiltIn | RefusedBy::LateBuiltIn
+        ) {
             return None;
         }
         let error = self.error()?;
@@ -99,7 +102,9 @@ impl BaselineDryRun {
         let mut rejecting = steps.iter().filter(|step| step.reached && step.rejects());
         if self.error().is_none() {
             let name = rejecting.next()?.name();
-            Some(format!("a plain dry run is admitted, though {name} refused it alone"))
+            Some(format!(
+                "a plain dry run is admitted, though {name} refused it alone"
+            ))
         } else if rejecting.any(|step| self.is_refused_by(step)) {
             None
         } else {
@@ -116,11 +121,19 @@ impl BaselineDryRun {
                 self.is_refused_by(step)
                     && (denial.binding.is_none() || denial.binding == step.configuration.as_deref())
             };
-            let step = chain.policies.iter().map(|bound| bound.step()).find(is_named)?;
+            let step = chain
+                .policies
+                .iter()
+                .map(|bound| bound.step())
+                .find(is_named)?;
             return Some(step.denied(Fault::PolicyDenied, denial.message.into()));
         }
         let name = error.refusal().webhook()?;
-        let named: Vec<_> = chain.webhooks.iter().filter(|webhook| webhook.name == name).collect();
+        let named: Vec<_> = chain
+            .webhooks
+            .iter()
+            .filter(|webhook| webhook.name == name)
+            .collect();
         let [webhook] = named[..] else {
             return None;
         };
@@ -187,11 +200,18 @@ impl BaselineDryRun {
         } else if self.error().is_some() {
             self.correct(chain, &mut steps);
         } else {
-            let step_type = if may_be_mutated { StepType::Mutating } else { StepType::BuiltIn };
+            let step_type = if may_be_mutated {
+                StepType::Mutating
+            } else {
+                StepType::BuiltIn
+            };
             let mut whole = TraceStep::new(step_type);
             whole.took_ms = Some(millis(self.result.took));
             whole.warnings = self.result.warnings.clone();
-            steps.insert(0, whole.patched(meaningful_changes(request.object(), last), last));
+            steps.insert(
+                0,
+                whole.patched(meaningful_changes(request.object(), last), last),
+            );
         }
         (steps, matching)
     }
@@ -199,7 +219,9 @@ impl BaselineDryRun {
 
 /// Inserts a step after those of its type and of earlier types.
 fn insert_in_order(steps: &mut Vec<TraceStep>, step: TraceStep) {
-    let later = steps.iter().position(|other| other.step_type > step.step_type);
+    let later = steps
+        .iter()
+        .position(|other| other.step_type > step.step_type);
     steps.insert(later.unwrap_or(steps.len()), step);
 }
 
@@ -212,7 +234,10 @@ mod tests {
     use crate::commands::trace::fixtures::{api_error, chain, policy, result, webhook};
 
     fn refused(code: u16, message: &str) -> BaselineDryRun {
-        BaselineDryRun { result: result(Err(api_error(code, message))), is_of_pod: true }
+        BaselineDryRun {
+            result: result(Err(api_error(code, message))),
+            is_of_pod: true,
+        }
     }
 
     #[test]
@@ -225,7 +250,11 @@ mod tests {
             (409, denial, Some(RefusedBy::Webhook("a"))),
             (403, quota, Some(RefusedBy::LateBuiltIn)),
             (403, condition, Some(RefusedBy::UnnamedFailure)),
-            (422, "Pod \"p\" is invalid: webhook \"a\"", Some(RefusedBy::EarlyBuiltIn)),
+            (
+                422,
+                "Pod \"p\" is invalid: webhook \"a\"",
+                Some(RefusedBy::EarlyBuiltIn),
+            ),
         ] {
             assert_eq!(refused(code, message).refused_by(), expected, "{message}");
         }
@@ -233,7 +262,10 @@ mod tests {
 
     #[test]
     fn steps_that_miss_the_real_refusal_disagree_until_they_are_corrected() {
-        let real = chain(vec![webhook(VALIDATING, json!({}))], vec![policy("Deny", "Fail")]);
+        let real = chain(
+            vec![webhook(VALIDATING, json!({}))],
+            vec![policy("Deny", "Fail")],
+        );
         let by_webhook = "admission webhook \"a.example.com\" denied the request: no";
         let by_policy = "pods \"p\" is forbidden: \
                          ValidatingAdmissionPolicy 'p' with binding 'b' denied request: no";

@@ -58,7 +58,10 @@ pub fn object_without_secrets(
                  .map(k, dyn({'metadata': {k: object.metadata[k]}})))";
     // If strings were ever printed unquoted, no value would be found.
     let (is_unreadable, printed) = if has_format {
-        (r#"'%s'.format([{'a': 'b'}]) != '{"a":"b"}'"#, "'%s'.format([v])".into())
+        (
+            r#"'%s'.format([{'a': 'b'}]) != '{"a":"b"}'"#,
+            "'%s'.format([v])".into(),
+        )
     } else {
         ("false", printed_without_format())
     };
@@ -92,7 +95,10 @@ fn redacted_part(holds_credentials: bool, secret_annotations: &BTreeSet<String>)
     });
     // A token is a whole `env`, or a pair. An `env` that is nested deeper than `nested` goes takes
     // the rest of the text with it.
-    let tokens = json!(format!(r#""env":[\[{{](?:{nested}[\]}}]|.*)|{}"#, pair_pattern()));
+    let tokens = json!(format!(
+        r#""env":[\[{{](?:{nested}[\]}}]|.*)|{}"#,
+        pair_pattern()
+    ));
     let copy = json!(OBJECT_COPY_PATTERN);
     let is_secret = is_secret_token(secret_annotations);
     let withheld = withheld_token();
@@ -124,7 +130,10 @@ fn is_secret_token(secret_annotations: &BTreeSet<String>) -> String {
         "(free || (size(values) * size(p) < {SEARCH_BUDGET} && !t.startsWith('\"name\":'))) && \
          values.exists(v, t.contains(v))"
     );
-    let keys: Vec<_> = secret_annotations.iter().map(|key| format!("\"{key}\":")).collect();
+    let keys: Vec<_> = secret_annotations
+        .iter()
+        .map(|key| format!("\"{key}\":"))
+        .collect();
     let is_listed = format!("{}.exists(k, t.startsWith(k))", json!(keys));
     format!(
         "all || {is_env} || (t.endsWith('\"') && ({is_copy} || ({repeats_a_value}) || {is_listed}))"
@@ -136,8 +145,10 @@ fn is_secret_token(secret_annotations: &BTreeSet<String>) -> String {
 fn withheld_token() -> String {
     let alphabet = json!((' '..='~').collect::<String>());
     let end = COUNTED_AT_EACH_END;
-    let counted =
-        format!("size(v) > {} ? v.substring(0, {end}) + v.substring(size(v) - {end}) : v", 2 * end);
+    let counted = format!(
+        "size(v) > {} ? v.substring(0, {end}) + v.substring(size(v) - {end}) : v",
+        2 * end
+    );
     let sum = format!("s.split('').map(c, ({alphabet}.indexOf(c) + 2) * (s.indexOf(c) + 1)).sum()");
     let checksum = format!("([{counted}].map(s, {sum})[0] + size(v)) % {CHECKSUM_MODULUS}");
     let is_env_name =
@@ -196,8 +207,14 @@ mod tests {
     #[test]
     fn a_key_that_a_real_condition_misses_is_an_error_and_no_value() {
         let error = failed_conditions(&[("t 0", "no such key: spec"), ("t 1", "overflow")]);
-        assert_eq!(value_from_error(&error.message, "t 0"), Some(Err("no such key: spec")));
-        assert_eq!(value_from_error(&error.message, "t 1"), Some(Err("overflow")));
+        assert_eq!(
+            value_from_error(&error.message, "t 0"),
+            Some(Err("no such key: spec"))
+        );
+        assert_eq!(
+            value_from_error(&error.message, "t 1"),
+            Some(Err("overflow"))
+        );
     }
 
     #[test]

@@ -3,11 +3,11 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use crate::output::NotChecked;
 use crate::cluster::{ApiError, Cluster, ServedResource, kinds};
-use crate::session::undo_record::SessionKind;
+use crate::output::NotChecked;
+use crate::session::undo_record::Kind as SessionKind;
 use crate::util::json::Fields;
-use crate::webhooks::{COPY_LABEL, ResourcesAndNamespaces, WebhookConfiguration, Registration};
+use crate::webhooks::{COPY_LABEL, Registration, ResourcesAndNamespaces, WebhookConfiguration};
 
 /// A cluster's admission webhooks and policies, in the apiserver's order.
 #[derive(Default)]
@@ -36,7 +36,11 @@ impl BoundPolicy {
             scope(policy, binding, policy.at("/spec/matchConstraints"))?,
             scope(policy, binding, binding.at("/spec/matchResources"))?,
         ];
-        Some(Self { policy: policy.clone(), binding: binding.clone(), scopes })
+        Some(Self {
+            policy: policy.clone(),
+            binding: binding.clone(),
+            scopes,
+        })
     }
 
     /// The policy's name.
@@ -94,7 +98,9 @@ impl AdmissionChain {
         ] {
             let objects = chain.or_unread(what, listed)?;
             let configurations = objects.iter().filter_map(WebhookConfiguration::read);
-            chain.webhooks.extend(configurations.flat_map(|one| one.webhooks));
+            chain
+                .webhooks
+                .extend(configurations.flat_map(|one| one.webhooks));
         }
         if bindings
             .as_ref()
@@ -111,7 +117,7 @@ impl AdmissionChain {
         for policy in &policies {
             let is_bound = |binding: &&Value| binding.text("/spec/policyName") == policy.name();
             for binding in bindings.iter().filter(is_bound) {
-chain.policies.extend(BoundPolicy::new(policy, binding));
+                chain.policies.extend(BoundPolicy::new(policy, binding));
             }
         }
         if has_mutating_policies {

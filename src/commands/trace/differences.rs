@@ -69,16 +69,14 @@ pub fn meaningful_changes(before: &Value, after: &Value) -> Vec<Change> {
 /// Whether the apiserver itself sets this field after the mutating webhooks.
 pub fn is_set_after_mutation(kind: &str, change: &Change) -> bool {
     let paths = AFTER_MUTATION.iter().filter(|(listed, _)| *listed == kind);
-    paths.flat_map(|(_, paths)| *paths).any(|path| change.path.is_within(path))
+    paths
+        .flat_map(|(_, paths)| *paths)
+        .any(|path| change.path.is_within(path))
 }
 
 /// The changes without those that also show between two runs of the same request.
 pub fn without_noise(mut made: Vec<Change>, noise: &[Change]) -> Vec<Change> {
-    made.retain(|change| {
-        !noise
-            .iter()
-            .any(|noisy| change.path.is_within(&noisy.path))
-    });
+    made.retain(|change| !noise.iter().any(|noisy| change.path.is_within(&noisy.path)));
     made
 }
 

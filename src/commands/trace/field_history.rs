@@ -39,7 +39,7 @@ pub fn of(pointer: &JsonPointer, submitted: &Value, steps: &[TraceStep]) -> Fiel
         value => value.clone(),
     };
     let mut value = value_in(submitted);
-let mut set_by = Vec::new();
+    let mut set_by = Vec::new();
     for (step, object) in states {
         let after = value_in(object);
         if after != value {
@@ -80,7 +80,10 @@ mod tests {
     fn a_container_is_followed_when_another_is_put_before_it() {
         let app = |cpu| json!({"name": "app", "cpu": cpu});
         let proxy = json!({"name": "proxy", "cpu": 9});
-        let states = [("inject", json!([proxy, app(1)])), ("size", json!([proxy, app(2)]))];
+        let states = [
+            ("inject", json!([proxy, app(1)])),
+            ("size", json!([proxy, app(2)])),
+        ];
         assert_eq!(
             set_by("/1/cpu", json!([app(1)]), &states),
             json!([{"webhook": "size", "type": "mutating", "before": 1, "after": 2}])

@@ -48,11 +48,19 @@ pub fn policy(action: &str, failure_policy: &str) -> BoundPolicy {
     });
     let binding = json!({"policyName": "p", "validationActions": [action]});
     let policy = json!({"metadata": {"name": "p"}, "spec": spec});
-    BoundPolicy::new(&policy, &json!({"metadata": {"name": "b"}, "spec": binding})).unwrap()
+    BoundPolicy::new(
+        &policy,
+        &json!({"metadata": {"name": "b"}, "spec": binding}),
+    )
+    .unwrap()
 }
 
 pub fn chain(webhooks: Vec<Registration>, policies: Vec<BoundPolicy>) -> AdmissionChain {
-    AdmissionChain { webhooks, policies, ..AdmissionChain::default() }
+    AdmissionChain {
+        webhooks,
+        policies,
+        ..AdmissionChain::default()
+    }
 }
 
 /// The temporary webhooks of the session `s`, for pods in the namespace `shop`.
@@ -69,18 +77,24 @@ pub fn temporary_webhooks() -> TemporaryWebhooks {
 }
 
 pub fn api_error(code: u16, message: &str) -> ApiError {
-    ApiError { code: Some(code), message: message.into() }
+    ApiError {
+        code: Some(code),
+        message: message.into(),
+    }
 }
 
 pub fn result(object: Result<Value, ApiError>) -> DryRunResult {
-    DryRunResult { object, warnings: Vec::new(), took: Duration::ZERO }
+    DryRunResult {
+        object,
+        warnings: Vec::new(),
+        took: Duration::ZERO,
+    }
 }
 
 /// The refusal for expressions with these tags and errors, as the apiserver words it.
 pub fn failed_conditions(errors: &[(&str, &str)]) -> ApiError {
-    let sentence = |(tag, error): &(&str, &str)| {
-        format!("expression 'x // {tag}' resulted in error: {error}")
-    };
+    let sentence =
+        |(tag, error): &(&str, &str)| format!("expression 'x // {tag}' resulted in error: {error}");
     let mut list = errors.iter().map(sentence).collect::<Vec<_>>().join(", ");
     if errors.len() > 1 {
         list = format!("[{list}]");

@@ -5,11 +5,11 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::result::{end_ms, FieldHistory, TraceStep, StepType, TraceResult, ObjectTrace};
+use super::result::{FieldHistory, ObjectTrace, StepType, TraceResult, TraceStep, end_ms};
 use crate::output::FileKind;
-use crate::output::page::{PageParts, element, starts_like, escape};
+use crate::output::page::{PageParts, element, escape, starts_like};
+use crate::util::text::counted;
 use crate::util::json_diff::Change;
-use crate::util::escape::counted;
 use crate::util::units::show_millis;
 
 /// The kind of file that `--html` may replace.
@@ -22,7 +22,8 @@ const THINNEST_BAR: f64 = 0.6;
 
 /// Fails if the page could not be written there, so that no trace is run in vain.
 pub fn check_path(path: &Path) -> Result<()> {
-    FILE.check_with_folder(path).with_context(|| flag_name(path))
+    FILE.check_with_folder(path)
+        .with_context(|| flag_name(path))
 }
 
 /// Writes the page.
@@ -58,7 +59,7 @@ fn body(trace: &TraceResult) -> String {
             format!("<li><b>Not checked:</b> {what}: {reason}</li>")
         })
         .collect();
-let objects: String = trace.objects.iter().map(of_object).collect();
+    let objects: String = trace.objects.iter().map(of_object).collect();
     format!(
         "<header><h1>webhook-tap trace</h1><span class=\"dim\">{about}</span></header>\n\
          <ul id=\"caveats\" class=\"card\">{notes}</ul>\n{objects}"
@@ -83,9 +84,9 @@ fn of_object(object: &ObjectTrace) -> String {
     if !facts.is_empty() {
         out += &element("p", "dim", &escape(&facts.join(", ")));
     }
-if let Some(message) = &object.message {
-out += &element("pre", "refusal", &escape(message));
-}
+    if let Some(message) = &object.message {
+        out += &element("pre", "refusal", &escape(message));
+    }
     if object.adds_up == Some(false) {
         out += &element(
             "pre",
@@ -114,7 +115,7 @@ fn folded(summary: &str, markup: &str) -> String {
 fn of_steps(steps: &[TraceStep]) -> String {
     let (others, steps): (Vec<_>, Vec<_>) = steps.iter().partition(|step| step.for_other_kinds);
     let total_ms = end_ms(steps.iter().copied());
-let end = steps.iter().position(|step| step.is_hypothetical());
+    let end = steps.iter().position(|step| step.is_hypothetical());
     let mut out = String::new();
     for (index, step) in steps.into_iter().enumerate() {
         if end == Some(index) {
@@ -135,11 +136,17 @@ let end = steps.iter().position(|step| step.is_hypothetical());
 }
 
 fn of_step(step: &TraceStep, total_ms: f64) -> String {
-let mut asides = Vec::new();
-if step.reinvoked { asides.push("again".into()); }
-if let Some(name) = &step.configuration { asides.push(format!("in {name}")); }
-if !step.changes.is_empty() { asides.push(counted(step.changes.len(), "change")); }
-let asides = escape(&asides.join(", "));
+    let mut asides = Vec::new();
+    if step.reinvoked {
+        asides.push("again".into());
+    }
+    if let Some(name) = &step.configuration {
+        asides.push(format!("in {name}"));
+    }
+    if !step.changes.is_empty() {
+        asides.push(counted(step.changes.len(), "change"));
+    }
+    let asides = escape(&asides.join(", "));
     let name = format!(
         "<b>{}</b> {}",
         escape(step.name()),
@@ -156,7 +163,7 @@ let asides = escape(&asides.join(", "));
         row += &element("svg", "bar", &rect);
     }
     let class = format!("step {}", step.outcome);
-let evidence = evidence(step);
+    let evidence = evidence(step);
     if evidence.is_empty() {
         return element("div", &class, &element("div", "row", &row));
     }
@@ -181,10 +188,18 @@ fn evidence(step: &TraceStep) -> String {
     let mut add = |class: &str, label: &str, words: &str| {
         out += &element("pre", class, &escape(&format!("{label}{words}")));
     };
-if let Some(reason) = &step.reason { add("dim", "", reason); }
-if let Some(message) = &step.message { add("message", &step.message_prefix(), message); }
-for warning in &step.warnings { add("warning", "warning: ", warning); }
-if let Some(command) = &step.next { add("next", "next: ", command); }
+    if let Some(reason) = &step.reason {
+        add("dim", "", reason);
+    }
+    if let Some(message) = &step.message {
+        add("message", &step.message_prefix(), message);
+    }
+    for warning in &step.warnings {
+        add("warning", "warning: ", warning);
+    }
+    if let Some(command) = &step.next {
+        add("next", "next: ", command);
+    }
     out
 }
 
@@ -216,7 +231,10 @@ fn of_field(field: &FieldHistory) -> String {
             element("pre", "field", &value)
         );
     }
-let changes = field.set_by.iter().map(|change| diff(change.author(), &change.before, &change.after));
+    let changes = field
+        .set_by
+        .iter()
+        .map(|change| diff(change.author(), &change.before, &change.after));
     format!("<p>{path} was set by</p>{}", changes.collect::<String>())
 }
 

@@ -95,7 +95,13 @@ pub async fn run(
         started: SystemTime::now(),
     };
     let session = TraceSession::open(cluster, plan).await?;
-    let mut tracer = RequestTracer { cluster, plan, options, session: &session, result };
+    let mut tracer = RequestTracer {
+        cluster,
+        plan,
+        options,
+        session: &session,
+        result,
+    };
     let traced = interrupted.run_until_cancelled(tracer.trace_all()).await;
     let closed = session.close().await;
     traced.context("interrupted")??;
@@ -116,7 +122,8 @@ impl RequestTracer<'_> {
     async fn trace_all(&mut self) -> Result<()> {
         for request in &self.plan.requests {
             let admitted = self.trace_one(request).await?;
-            self.trace_pod_of(admitted.as_ref().unwrap_or(request.object())).await?;
+            self.trace_pod_of(admitted.as_ref().unwrap_or(request.object()))
+                .await?;
         }
         if let Some(workload) = &self.plan.workload {
             self.trace_pod_of(workload).await?;
@@ -171,13 +178,16 @@ impl RequestTracer<'_> {
                 let (steps, matching) = baseline.steps_alone(request, chain, catalog);
                 if !matching.is_empty() {
                     let names = some_of(&matching, 20);
-                    let what = format!("the steps of {names}, whose rules and selectors match {title}");
+                    let what =
+                        format!("the steps of {names}, whose rules and selectors match {title}");
                     notes.push(reason.note(what));
                 }
                 self.object_trace(request, &baseline, steps, None)
             }
         };
-        let objects = [request.object(), baseline.object()].into_iter().chain(&request.dry_run.live);
+        let objects = [request.object(), baseline.object()]
+            .into_iter()
+            .chain(&request.dry_run.live);
         redaction::redact(&mut trace, &mut notes, objects, self.options.keep_messages);
         self.result.objects.push(trace);
         self.result.not_checked.extend(notes);
@@ -219,7 +229,11 @@ impl RequestTracer<'_> {
             Err(reason) => return Ok(Err(reason.clone())),
         };
         let pass = ChainPass {
-            sender: DryRunSender { cluster: self.cluster, temporary: &created.temporary, request },
+            sender: DryRunSender {
+                cluster: self.cluster,
+                temporary: &created.temporary,
+                request,
+            },
             chain: &self.plan.chain,
             catalog: &self.plan.catalog,
             baseline,
@@ -254,7 +268,9 @@ impl RequestTracer<'_> {
             operation: request.dry_run.operation,
             user: request.user.clone(),
             owner: request.owner.clone(),
-            result: baseline.error().map_or(Effect::Admitted, |_| Effect::Rejected),
+            result: baseline
+                .error()
+                .map_or(Effect::Admitted, |_| Effect::Rejected),
             message: baseline.error().map(|error| error.message.clone()),
             took_ms: millis(baseline.result.took),
             changes: match baseline.object() {

@@ -56,7 +56,9 @@ impl DryRunSender<'_> {
             object["metadata"]["labels"][TRACE_LABEL] = self.temporary.session.as_str().into();
         }
         let field_manager = self.temporary.field_manager(entries);
-        self.request.send(self.cluster, object, Some(&field_manager)).await
+        self.request
+            .send(self.cluster, object, Some(&field_manager))
+            .await
     }
 
     /// Sends `object` through the copies in `earlier`, then `observed`, then the object reporter.
@@ -70,7 +72,12 @@ impl DryRunSender<'_> {
         observed: Option<TemporaryEntry>,
         timeout: Duration,
     ) -> Result<DryRunObservation, StepError> {
-        let entries = [earlier, observed.as_slice(), &[TemporaryEntry::ObjectReporter]].concat();
+        let entries = [
+            earlier,
+            observed.as_slice(),
+            &[TemporaryEntry::ObjectReporter],
+        ]
+        .concat();
         let attempt = async || {
             let result = self.send(object, &entries).await?;
             let Err(error) = result.object else {
@@ -90,7 +97,10 @@ impl DryRunSender<'_> {
             _ => tokio::time::sleep(RETRY_INTERVAL).await,
         }
         let retries = Polling::new(RETRY_INTERVAL, timeout.saturating_sub(start.elapsed()));
-        retries.until_some(attempt).await?.ok_or(StepError::NotIntercepted)
+        retries
+            .until_some(attempt)
+            .await?
+            .ok_or(StepError::NotIntercepted)
     }
 }
 
@@ -133,7 +143,10 @@ mod tests {
     use crate::commands::trace::fixtures::{api_error, failed_conditions};
 
     fn denial_by(webhook: &str) -> ApiError {
-        api_error(400, &format!("admission webhook \"{webhook}\" denied the request: no"))
+        api_error(
+            400,
+            &format!("admission webhook \"{webhook}\" denied the request: no"),
+        )
     }
 
     #[test]
@@ -150,7 +163,12 @@ mod tests {
     fn a_failure_that_names_nobody_is_the_copys_only_if_no_label_can_have_been_lost() {
         let message = "Internal error occurred: add operation does not apply";
         for is_labelled in [true, false] {
-            let read = ended_by(api_error(500, message), &[], Some(WebhookCopy(1)), is_labelled);
+            let read = ended_by(
+                api_error(500, message),
+                &[],
+                Some(WebhookCopy(1)),
+                is_labelled,
+            );
             assert_eq!(read.unwrap().is_none(), is_labelled);
         }
     }

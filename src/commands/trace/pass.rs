@@ -67,19 +67,26 @@ impl<'a> ChainPass<'a> {
         pass.steps = stepper.mutate().await?;
         let reaches_policies = !is_refused_early && !pass.steps.iter().any(TraceStep::rejects);
         if reaches_policies {
-            pass.mismatch = self.compare_objects(stepper.object(), &mut pass.steps).await?;
+            pass.mismatch = self
+                .compare_objects(stepper.object(), &mut pass.steps)
+                .await?;
         }
         if is_refused_early {
             pass.steps.extend(built_in_refusal.take());
         }
         let validating = stepper.validate().await?;
-        let has_all_policies = self.add_policies(&mut pass, stepper.object(), reaches_policies).await?;
+        let has_all_policies = self
+            .add_policies(&mut pass, stepper.object(), reaches_policies)
+            .await?;
         pass.steps.extend(validating);
         pass.steps.extend(built_in_refusal);
 
         if !stepper.markers_sent.is_empty() {
             pass.not_checked.push(NotChecked::new(
-                format!("the value at {} of {title}", some_of(&stepper.markers_sent, 3)),
+                format!(
+                    "the value at {} of {title}",
+                    some_of(&stepper.markers_sent, 3)
+                ),
                 "a webhook set it and it was withheld from us, so the steps after the first round \
                  were shown a mark in its place",
             ));
@@ -98,10 +105,15 @@ impl<'a> ChainPass<'a> {
     /// Waits for the temporary webhooks to be in force. `None` if the apiserver refuses the request
     /// before it comes to them.
     async fn begin(&self, is_refused_early: bool) -> Result<Option<WebhookStepper<'a>>, StepError> {
-        let timeout = if is_refused_early { PROPAGATION_TIMEOUT_IF_REFUSED } else { PROPAGATION_TIMEOUT };
+        let timeout = if is_refused_early {
+            PROPAGATION_TIMEOUT_IF_REFUSED
+        } else {
+            PROPAGATION_TIMEOUT
+        };
         let timeout = timeout.saturating_sub(self.created.elapsed());
         let admitted = self.baseline.object();
-        match WebhookStepper::begin(self.sender, self.chain, self.catalog, admitted, timeout).await {
+        match WebhookStepper::begin(self.sender, self.chain, self.catalog, admitted, timeout).await
+        {
             Err(StepError::NotIntercepted) if is_refused_early => Ok(None),
             Err(StepError::NotIntercepted) => Err(StepsUnavailable::NeverInForce.into()),
             stepper => stepper.map(Some),
@@ -146,7 +158,10 @@ impl<'a> ChainPass<'a> {
         let real = &self.baseline.result;
         let is_real = |text: &String| {
             real.warnings.iter().any(|warning| warning.contains(text))
-                || real.object.as_ref().is_err_and(|error| error.message.contains(text))
+                || real
+                    .object
+                    .as_ref()
+                    .is_err_and(|error| error.message.contains(text))
         };
         let has_new_warning =
             step.reached && self.baseline.error().is_none() && !step.warnings.iter().all(is_real);
@@ -161,7 +176,11 @@ impl<'a> ChainPass<'a> {
     async fn mutate_again(&self, stepped: &Value) -> Result<Option<Value>> {
         let request = self.sender.request;
         if self.baseline.object().is_object() {
-            return Ok(request.send_unchanged(self.sender.cluster).await?.object.ok());
+            return Ok(request
+                .send_unchanged(self.sender.cluster)
+                .await?
+                .object
+                .ok());
         }
         let reporter = TemporaryEntry::FinalObjectReporter;
         let result = self.sender.send(request.object(), &[reporter]).await?;
@@ -195,8 +214,9 @@ impl<'a> ChainPass<'a> {
             .any(|step| step.step_type == StepType::Mutating && !step.for_other_kinds);
         let kind = &self.sender.request.resource().kind;
         let is_built_in = |change: &Change| !has_mutating || is_set_after_mutation(kind, change);
-        let (mut built_in, mut unexplained): (Vec<_>, Vec<_>) =
-            meaningful_changes(&stepped, &real).into_iter().partition(is_built_in);
+        let (mut built_in, mut unexplained): (Vec<_>, Vec<_>) = meaningful_changes(&stepped, &real)
+            .into_iter()
+            .partition(is_built_in);
         // A second run tells what differs every time, such as a generated name.
         if !unexplained.is_empty()
             && let Some(again) = self.mutate_again(&stepped).await?
@@ -213,6 +233,9 @@ impl<'a> ChainPass<'a> {
             return Ok(None);
         }
         let paths: Vec<_> = unexplained.iter().map(|change| &change.path).collect();
-        Ok(Some(format!("a plain dry run gives another value at {}", some_of(&paths, 5))))
+        Ok(Some(format!(
+            "a plain dry run gives another value at {}",
+            some_of(&paths, 5)
+        )))
     }
 }

@@ -15,7 +15,7 @@ use crate::cluster::{Cluster, Version};
 use crate::explain::says_not_found;
 use crate::manifests::workload_pod::is_workload;
 use crate::output::NotChecked;
-use crate::session::undo_record::new_session_id;
+use crate::session::undo_record::new_session as new_session_id;
 use crate::util::json::Fields;
 use crate::webhooks::ResourcesAndNamespaces;
 use crate::webhooks::dry_run::DryRun;
@@ -47,7 +47,11 @@ pub struct TracePlan {
 
 impl TracePlan {
     /// Makes the plan. It only reads. `namespace` is for objects that name none.
-    pub async fn read(cluster: &Cluster, target: TraceTarget, namespace: Option<&str>) -> Result<Self> {
+    pub async fn read(
+        cluster: &Cluster,
+        target: TraceTarget,
+        namespace: Option<&str>,
+    ) -> Result<Self> {
         let namespace = namespace.unwrap_or(cluster.default_namespace());
         let mut catalog = ResourcesAndNamespaces::read(cluster).await?;
         let chain = AdmissionChain::read(cluster, &catalog).await?;
@@ -63,7 +67,9 @@ impl TracePlan {
             temporary: Err(StepsUnavailable::NothingMatches),
         };
         match target {
-            TraceTarget::Manifests(objects) => plan.add_manifests(cluster, objects, namespace).await?,
+            TraceTarget::Manifests(objects) => {
+                plan.add_manifests(cluster, objects, namespace).await?
+            }
             TraceTarget::Workload { kind, name } => {
                 plan.workload =
                     Some(live_workload(cluster, &plan.catalog, &kind, &name, namespace).await?);
@@ -90,7 +96,9 @@ impl TracePlan {
                 Err(reason) => left_out.push(NotChecked::new(title, reason)),
             }
         }
-        if self.requests.is_empty() && let Some(first) = left_out.first() {
+        if self.requests.is_empty()
+            && let Some(first) = left_out.first()
+        {
             bail!(
                 "nothing can be traced: {}; check the file and the cluster",
                 first.reason
@@ -111,7 +119,10 @@ impl TracePlan {
     }
 
     fn objects(&self) -> impl Iterator<Item = &Value> {
-        self.requests.iter().map(TracedRequest::object).chain(&self.workload)
+        self.requests
+            .iter()
+            .map(TracedRequest::object)
+            .chain(&self.workload)
     }
 
     /// Plans what will be created, as far as the user's permissions go.
@@ -143,7 +154,8 @@ impl TracePlan {
         if !for_policies.denied.is_empty() {
             temporary.copies_policies = false;
             let reason = StepsUnavailable::PermissionDenied(for_policies.denied);
-            self.not_checked.push(reason.note("each admission policy by itself"));
+            self.not_checked
+                .push(reason.note("each admission policy by itself"));
         }
         self.temporary = Ok(temporary);
         Ok(())
@@ -189,8 +201,10 @@ async fn live_workload(
     let resource = resource.with_context(|| {
         format!("the cluster serves no {kind:?}; name a workload such as deployment/web, or give -f FILE")
     })?;
-    let object: Value =
-        cluster.read(&resource.path(namespace, name)).await.with_context(|| {
+    let object: Value = cluster
+        .read(&resource.path(namespace, name))
+        .await
+        .with_context(|| {
             format!("cannot read {kind}/{name} in the namespace {namespace}; check the name and -n")
         })?;
     if !is_workload(&object) {

@@ -49,7 +49,10 @@ impl BoundPolicy {
             return Some(self.step().not_covering(request.resource()));
         }
         let write = request.dry_run.write(object);
-        let reason = self.scopes.iter().find_map(|scope| write.exclusion(catalog, scope))?;
+        let reason = self
+            .scopes
+            .iter()
+            .find_map(|scope| write.exclusion(catalog, scope))?;
         Some(self.step().skipped(reason))
     }
 
@@ -59,10 +62,19 @@ impl BoundPolicy {
         let conditions = self.policy.list("/spec/matchConditions");
         if !conditions.is_empty() {
             let names: Vec<_> = conditions.iter().map(|one| one.text("/name")).collect();
-            reasons.push(format!("its matchCondition {} is false", names.join(" or ")));
+            reasons.push(format!(
+                "its matchCondition {} is false",
+                names.join(" or ")
+            ));
         }
-        if !self.policy.at("/spec/matchConstraints/excludeResourceRules").is_null()
-            || !self.binding.at("/spec/matchResources/excludeResourceRules").is_null()
+        if !self
+            .policy
+            .at("/spec/matchConstraints/excludeResourceRules")
+            .is_null()
+            || !self
+                .binding
+                .at("/spec/matchResources/excludeResourceRules")
+                .is_null()
         {
             reasons.push("its excludeResourceRules cover it".into());
         }
@@ -76,7 +88,9 @@ impl BoundPolicy {
     }
 
     fn has_action(&self, action: &str) -> bool {
-        self.binding.list("/spec/validationActions").contains(&action.into())
+        self.binding
+            .list("/spec/validationActions")
+            .contains(&action.into())
     }
 
     /// The step that the real policy would give, from what its copy said. `None` if the copy was
@@ -87,7 +101,10 @@ impl BoundPolicy {
         if let Some(Refusal::PolicyDenied(denial)) = result.refusal()
             && denial.policy == copy
         {
-            return Some(self.step().failed(None, failure_policy, denial.message.into()));
+            return Some(
+                self.step()
+                    .failed(None, failure_policy, denial.message.into()),
+            );
         }
         let warnings = warnings_of(copy, result);
         if warnings.is_empty() {
@@ -96,7 +113,10 @@ impl BoundPolicy {
         let mut step = self.step();
         let mut errors = Vec::new();
         let mut violations = Vec::new();
-        for warning in warnings.iter().filter(|warning| warning.message != EVALUATED) {
+        for warning in warnings
+            .iter()
+            .filter(|warning| warning.message != EVALUATED)
+        {
             let is_error = warning.is_expression_error();
             let is_ignored = is_error && failure_policy == FailurePolicy::Ignore;
             if self.has_action("Warn") && !is_ignored {
@@ -110,7 +130,10 @@ impl BoundPolicy {
         }
         if !violations.is_empty() {
             if self.has_action("Deny") {
-                step = step.denied(Fault::PolicyDenied, [violations, errors].concat().join("; "));
+                step = step.denied(
+                    Fault::PolicyDenied,
+                    [violations, errors].concat().join("; "),
+                );
             } else if !self.has_action("Warn") {
                 step.message = Some(format!("only audited: {}", violations.join("; ")));
             }
@@ -142,7 +165,11 @@ async fn evaluate(
     batch: &[usize],
     created: Instant,
 ) -> Result<Option<DryRunResult>> {
-    let mut entries: Vec<_> = batch.iter().copied().map(TemporaryEntry::PolicyCopy).collect();
+    let mut entries: Vec<_> = batch
+        .iter()
+        .copied()
+        .map(TemporaryEntry::PolicyCopy)
+        .collect();
     entries.push(TemporaryEntry::FinalObjectReporter);
     let last_policy = sender.temporary.last_policy_name();
     tokio::time::sleep(POLICY_REFRESH.saturating_sub(created.elapsed())).await;
@@ -152,7 +179,9 @@ async fn evaluate(
         let is_in_force = !warnings_of(&last_policy, &result).is_empty();
         Ok(is_in_force.then_some(result))
     };
-    Polling::new(RETRY_INTERVAL, timeout).until_some(attempt).await
+    Polling::new(RETRY_INTERVAL, timeout)
+        .until_some(attempt)
+        .await
 }
 
 /// For each policy of the chain, its step if that can be had. `object` is what the mutating
@@ -176,7 +205,12 @@ pub async fn steps(
     };
     let undecided: Vec<_> = (0..steps.len()).filter(is_undecided).collect();
     let batches = undecided.chunks(POLICIES_AT_ONCE);
-    let results = try_join_all(batches.clone().map(|batch| evaluate(sender, batch, created))).await?;
+    let results = try_join_all(
+        batches
+            .clone()
+            .map(|batch| evaluate(sender, batch, created)),
+    )
+    .await?;
     let mut times = BTreeMap::new();
     if results.iter().any(Option::is_some) {
         times = sender.cluster.policy_times().await.unwrap_or_default();
@@ -212,7 +246,10 @@ mod tests {
     fn verdict(action: &str, failure_policy: &str, messages: &[&str]) -> Value {
         let mut result = result(Ok(json!({})));
         let start = "Validation failed for ValidatingAdmissionPolicy 'copy' with binding 'copy'";
-        result.warnings = messages.iter().map(|message| format!("{start}: {message}")).collect();
+        result.warnings = messages
+            .iter()
+            .map(|message| format!("{start}: {message}"))
+            .collect();
         let step = policy(action, failure_policy).verdict("copy", &result);
         json!(step.map(|step| json!([step.outcome, step.effect, step.cause, step.warnings.len()])))
     }
@@ -236,9 +273,15 @@ mod tests {
             ("Warn", "Fail", json!(["failed", "admitted", null, 1])),
             ("Warn", "Ignore", json!(["failed", "admitted", null, 0])),
         ] {
-            assert_eq!(verdict(action, failure_policy, &[ERROR, EVALUATED]), expected);
+            assert_eq!(
+                verdict(action, failure_policy, &[ERROR, EVALUATED]),
+                expected
+            );
         }
-        assert_eq!(verdict("Deny", "Fail", &[ERROR])[2], "match_condition_failed");
+        assert_eq!(
+            verdict("Deny", "Fail", &[ERROR])[2],
+            "match_condition_failed"
+        );
     }
 
     #[test]

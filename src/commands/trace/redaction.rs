@@ -89,7 +89,8 @@ mod tests {
 
     /// The redacted trace of a pod that one step made `object`, with this warning.
     fn redacted(object: &Value, warning: &str) -> ObjectTrace {
-        let mut step = TraceStep::new(StepType::Mutating).patched(changes(&json!({}), object), object);
+        let mut step =
+            TraceStep::new(StepType::Mutating).patched(changes(&json!({}), object), object);
         step.warnings.push(warning.into());
         let mut trace = ObjectTrace {
             kind: "Pod".into(),
@@ -113,9 +114,16 @@ mod tests {
 
     #[test]
     fn a_short_value_and_one_known_only_by_its_marker_leave_a_message() {
-        let values = ["zq9", "true", &marker_for("s3cr3t-token")].map(|value| json!({"value": value}));
-        let trace = redacted(&json!({"env": values}), r#"A=zq9 is true, and B is "s3cr3t-token"."#);
-        assert_eq!(trace.steps[0].warnings, [r#"A=[withheld] is true, and B is "[withheld]"."#]);
+        let values =
+            ["zq9", "true", &marker_for("s3cr3t-token")].map(|value| json!({"value": value}));
+        let trace = redacted(
+            &json!({"env": values}),
+            r#"A=zq9 is true, and B is "s3cr3t-token"."#,
+        );
+        assert_eq!(
+            trace.steps[0].warnings,
+            [r#"A=[withheld] is true, and B is "[withheld]"."#]
+        );
     }
 
     #[test]
@@ -130,9 +138,16 @@ mod tests {
                 "spec": {"containers": [{"env": env, "args": [argument]}]},
             })
         };
-        let object = pod("hunter2", "--password=hunter2", r#"{"env":[{"value":"old"}]}"#);
+        let object = pod(
+            "hunter2",
+            "--password=hunter2",
+            r#"{"env":[{"value":"old"}]}"#,
+        );
         let expected = pod(WITHHELD, "--password=[withheld]", WITHHELD);
-        assert_eq!(redacted(&object, "").steps[0].changes, changes(&json!({}), &expected));
+        assert_eq!(
+            redacted(&object, "").steps[0].changes,
+            changes(&json!({}), &expected)
+        );
     }
 
     #[test]

@@ -34,7 +34,11 @@ pub fn pods() -> ServedResource {
 impl TracedRequest {
     /// A write that the user sends.
     pub fn new(dry_run: DryRun) -> Self {
-        Self { dry_run, user: None, owner: None }
+        Self {
+            dry_run,
+            user: None,
+            owner: None,
+        }
     }
 
     /// The creation of a workload's pod, by its controller's user. If that user cannot be
@@ -42,7 +46,10 @@ impl TracedRequest {
     pub async fn pod_of(cluster: &Cluster, workload: &Value) -> Option<(Self, Option<NotChecked>)> {
         let mut pod = Self::new(DryRun::new("CREATE", pods(), pod_of(workload)?));
         pod.owner = Some(workload.title());
-        let what = format!("{} as its controller's user, so it was sent as you", pod.title());
+        let what = format!(
+            "{} as its controller's user, so it was sent as you",
+            pod.title()
+        );
         let Some(user) = controller_of(workload) else {
             let note = NotChecked::new(what, "its controller's user is not known");
             return Some((pod, Some(note)));
@@ -85,7 +92,10 @@ impl TracedRequest {
         object: Value,
         field_manager: Option<&str>,
     ) -> Result<DryRunResult> {
-        let dry_run = DryRun { object, ..self.dry_run.clone() };
+        let dry_run = DryRun {
+            object,
+            ..self.dry_run.clone()
+        };
         let options = DryRunOptions {
             user: self.user.as_deref(),
             field_manager,
@@ -119,14 +129,23 @@ async fn why_not_as(
         cluster.may_as(Some(user), "create", kinds::PODS, namespace, "")
     );
     if let Err(error) = &identity
-        && let Refusal::PermissionDenied { verb: "impersonate", .. } = error.refusal()
+        && let Refusal::PermissionDenied {
+            verb: "impersonate",
+            ..
+        } = error.refusal()
     {
         let reason = format!("permission denied: grant the verb impersonate on {user}");
         Some(NotChecked::refused(what, reason))
     } else if identity.is_ok_and(|seen| seen.as_deref() != Some(user)) {
-        Some(NotChecked::new(what, format!("you impersonate another user than {user}")))
+        Some(NotChecked::new(
+            what,
+            format!("you impersonate another user than {user}"),
+        ))
     } else if may_create == Some(false) {
-        Some(NotChecked::new(what, format!("{user} may not create pods in this cluster")))
+        Some(NotChecked::new(
+            what,
+            format!("{user} may not create pods in this cluster"),
+        ))
     } else {
         None
     }

@@ -7,10 +7,10 @@ use serde_json::Value;
 
 use crate::cluster::ServedResource;
 use crate::output::NotChecked;
-use crate::util::json_pointer::JsonPointer;
 use crate::record::finding_code::Code;
 use crate::record::{Effect, FailurePolicy, WebhookType};
 use crate::util::json_diff::Change;
+use crate::util::json_pointer::JsonPointer;
 use crate::util::string_enum;
 use crate::webhooks::Registration;
 
@@ -45,9 +45,9 @@ pub struct ObjectTrace {
     pub steps: Vec<TraceStep>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub field: Option<FieldHistory>,
-/// The id of its OpenTelemetry trace, if one was exported.
-#[serde(skip_serializing_if = "Option::is_none")]
-pub trace_id: Option<String>,
+    /// The id of its OpenTelemetry trace, if one was exported.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trace_id: Option<String>,
 }
 
 string_enum! {
@@ -130,7 +130,8 @@ impl TraceResult {
     pub fn has_failure(&self) -> bool {
         self.objects.iter().any(|object| {
             let mut steps = object.steps.iter();
-            object.result == Effect::Rejected || steps.any(|step| step.outcome == StepOutcome::Failed)
+            object.result == Effect::Rejected
+                || steps.any(|step| step.outcome == StepOutcome::Failed)
         })
     }
 }
@@ -291,15 +292,16 @@ impl TraceStep {
 /// Sets when each step begins and whether a real request gets there. Policies are all evaluated,
 /// and validating webhooks are called at once.
 pub(super) fn lay_out(steps: &mut [TraceStep]) {
-    let is_one_phase =
-        |a: &TraceStep, b: &TraceStep| a.step_type == b.step_type && a.step_type >= StepType::Policy;
+    let is_one_phase = |a: &TraceStep, b: &TraceStep| {
+        a.step_type == b.step_type && a.step_type >= StepType::Policy
+    };
     let mut clock = 0.0_f64;
-let mut is_reached = true;
+    let mut is_reached = true;
     for phase in steps.chunk_by_mut(is_one_phase) {
         let start = clock;
         for step in phase.iter_mut() {
             step.start_ms = start;
-step.reached = is_reached;
+            step.reached = is_reached;
             clock = clock.max(start + step.took_ms.unwrap_or_default());
         }
         is_reached &= !phase.iter().any(TraceStep::rejects);
@@ -318,7 +320,10 @@ mod tests {
 
     #[test]
     fn mutating_steps_follow_each_other_and_validating_ones_run_at_once() {
-        let step = |step_type, took_ms| TraceStep { took_ms: Some(took_ms), ..TraceStep::new(step_type) };
+        let step = |step_type, took_ms| TraceStep {
+            took_ms: Some(took_ms),
+            ..TraceStep::new(step_type)
+        };
         let mut steps = [
             step(StepType::Mutating, 1.0),
             step(StepType::Mutating, 2.0),
@@ -329,7 +334,13 @@ mod tests {
         lay_out(&mut steps);
         assert_eq!(
             steps.map(|step| (step.start_ms, step.reached)),
-            [(0.0, true), (1.0, true), (3.0, true), (3.0, true), (11.0, false)]
+            [
+                (0.0, true),
+                (1.0, true),
+                (3.0, true),
+                (3.0, true),
+                (11.0, false)
+            ]
         );
     }
 }

@@ -11,7 +11,7 @@ use super::plan::TracePlan;
 use super::temporary_webhooks::TemporaryWebhooks;
 use crate::cluster::Cluster;
 use crate::cluster::kinds::Kind;
-use crate::session::guard::SessionGuard;
+use crate::session::guard::Guard as SessionGuard;
 use crate::util::json::Fields;
 use crate::util::text::capped;
 
@@ -46,13 +46,22 @@ impl<'a> TraceSession<'a> {
             }
             Err(reason) => Err(reason.clone()),
         };
-        Ok(Self { plan, guard, labelled: OnceCell::new(), unlabelled: OnceCell::new() })
+        Ok(Self {
+            plan,
+            guard,
+            labelled: OnceCell::new(),
+            unlabelled: OnceCell::new(),
+        })
     }
 
     /// The temporary webhooks for dry runs with our label, or without it. The first call creates
     /// them, and the labelled ones must be asked for first.
     pub async fn webhooks(&self, is_labelled: bool) -> Result<&CreationResult> {
-        let cell = if is_labelled { &self.labelled } else { &self.unlabelled };
+        let cell = if is_labelled {
+            &self.labelled
+        } else {
+            &self.unlabelled
+        };
         cell.get_or_try_init(|| self.create(is_labelled)).await
     }
 

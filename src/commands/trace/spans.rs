@@ -23,7 +23,9 @@ pub fn export_spans(result: &mut TraceResult, telemetry: &Telemetry) {
 /// The root span, and the spans of the steps below it.
 fn of_chain(object: &ObjectTrace) -> (Interval, Vec<Interval>) {
     let steps = object.steps.iter().filter(|step| !step.for_other_kinds);
-    let failure = object.steps.iter()
+    let failure = object
+        .steps
+        .iter()
         .find(|step| step.reached && step.rejects() && step.outcome == StepOutcome::Failed);
     let mut all = of_request(object);
     all.add("admission.response.result.message", short(&object.message));

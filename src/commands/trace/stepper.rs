@@ -139,7 +139,8 @@ impl<'a> WebhookStepper<'a> {
     pub async fn mutate(&mut self) -> Result<Vec<TraceStep>, StepError> {
         let mut tracker = ReinvocationTracker::default();
         for index in self.indexes_of(WebhookType::Mutating) {
-            self.advance(index, TemporaryEntry::WebhookCopy(index), &mut tracker).await?;
+            self.advance(index, TemporaryEntry::WebhookCopy(index), &mut tracker)
+                .await?;
         }
         if !self.mutators.is_empty() {
             if self.run_plugins_again().await? {
@@ -160,7 +161,11 @@ impl<'a> WebhookStepper<'a> {
         // By now the apiserver has generated the name.
         if self.base.name().is_empty() {
             let made_up = format!("{}x7k2p", self.base.text("/metadata/generateName"));
-            let name = self.admitted.at("/metadata/name").as_str().unwrap_or(&made_up);
+            let name = self
+                .admitted
+                .at("/metadata/name")
+                .as_str()
+                .unwrap_or(&made_up);
             self.base["metadata"]["name"] = name.into();
             self.current["metadata"]["name"] = name.into();
         }
@@ -173,12 +178,16 @@ impl<'a> WebhookStepper<'a> {
 
     fn indexes_of(&self, wanted: WebhookType) -> Vec<usize> {
         let webhooks = &self.chain.webhooks;
-        (0..webhooks.len()).filter(|index| webhooks[*index].webhook_type == wanted).collect()
+        (0..webhooks.len())
+            .filter(|index| webhooks[*index].webhook_type == wanted)
+            .collect()
     }
 
     /// Sends the object through the steps so far, and then through `entry`.
     async fn observe(&self, entry: Option<TemporaryEntry>) -> Result<DryRunObservation, StepError> {
-        self.sender.observe(&self.base, &self.mutators, entry, RETRY_TIMEOUT).await
+        self.sender
+            .observe(&self.base, &self.mutators, entry, RETRY_TIMEOUT)
+            .await
     }
 
     /// Sends the current object through `entry` alone.
@@ -186,7 +195,9 @@ impl<'a> WebhookStepper<'a> {
         &self,
         entry: Option<TemporaryEntry>,
     ) -> Result<DryRunObservation, StepError> {
-        self.sender.observe(&self.current, &[], entry, Duration::ZERO).await
+        self.sender
+            .observe(&self.current, &[], entry, Duration::ZERO)
+            .await
     }
 
     /// The reported object, with the withheld values that we know put back.
@@ -265,7 +276,8 @@ impl<'a> WebhookStepper<'a> {
         }
         if !webhook.takes_dry_runs() {
             let side_effects = &webhook.side_effects;
-            let message = format!("it refuses every dry run, since its sideEffects is {side_effects}");
+            let message =
+                format!("it refuses every dry run, since its sideEffects is {side_effects}");
             let cause = Some(Fault::DryRunUnsupported.into());
             return Ok(step.failed(cause, FailurePolicy::Fail, message));
         }
@@ -274,7 +286,8 @@ impl<'a> WebhookStepper<'a> {
         let overhead_ms = matching.took_ms.max(self.round_trip_ms);
         step.took_ms = Some((call.took_ms - overhead_ms).max(0.0));
         step.warnings = call.warnings.clone();
-        step.warnings.retain(|warning| !self.earlier_warnings.contains(warning));
+        step.warnings
+            .retain(|warning| !self.earlier_warnings.contains(warning));
         if let EndedBy::WebhookCopy(mut error) = call.ended_by {
             error.message = error.message.replace(&copy.webhook_name(), &webhook.name);
             return Ok(with_refusal(step, webhook, &error));
@@ -285,7 +298,8 @@ impl<'a> WebhookStepper<'a> {
         {
             step.took_ms = Some((alone.took_ms - self.round_trip_ms).max(0.0));
         }
-        self.with_changes(step, webhook, &self.object_in(&call)?).await
+        self.with_changes(step, webhook, &self.object_in(&call)?)
+            .await
     }
 
     /// Why the apiserver found that the webhook's rules and selectors do not match.
@@ -331,7 +345,12 @@ mod tests {
     #[test]
     fn a_webhook_is_reinvoked_only_if_it_was_called_before_anothers_change() {
         let mut tracker = ReinvocationTracker::default();
-        let steps = [(true, Allowed), (false, Allowed), (true, Skipped), (true, Patched)];
+        let steps = [
+            (true, Allowed),
+            (false, Allowed),
+            (true, Skipped),
+            (true, Patched),
+        ];
         for (index, (may_be_reinvoked, outcome)) in steps.into_iter().enumerate() {
             tracker.note_step(index, may_be_reinvoked, outcome);
         }

@@ -16,7 +16,7 @@ use crate::cluster::kinds::{self, Kind};
 use crate::cluster::{ServedResource, labels};
 use crate::record::WebhookType;
 use crate::redact::names_credentials;
-use crate::session::undo_record::{SESSION_LABEL, SessionKind, UndoPlan};
+use crate::session::undo_record::{Kind as SessionKind, SESSION_LABEL, Undo as UndoPlan};
 use crate::util::json::Fields;
 use crate::webhooks::{COPY_LABEL, OwnObject, OwnWebhook, Registration};
 
@@ -52,7 +52,10 @@ impl TemporaryWebhooks {
 
     /// The same plan, for dry runs without our label.
     pub fn unlabelled(&self) -> Self {
-        Self { is_labelled: false, ..self.clone() }
+        Self {
+            is_labelled: false,
+            ..self.clone()
+        }
     }
 
     /// The field manager of a dry run on which these entries act.
@@ -77,7 +80,9 @@ impl TemporaryWebhooks {
 
     /// Whether the webhook's rules cover one of the traced resources.
     pub fn concerns(&self, webhook: &Registration) -> bool {
-        self.resources.iter().any(|resource| webhook.covers(resource))
+        self.resources
+            .iter()
+            .any(|resource| webhook.covers(resource))
     }
 
     /// The mutating configuration and the validating one.
@@ -86,9 +91,14 @@ impl TemporaryWebhooks {
         mutating.extend(self.object_reporters(TemporaryEntry::ObjectReporter));
         let validating = self.object_reporters(TemporaryEntry::FinalObjectReporter);
         let configuration = |kind, entries: Vec<OwnWebhook>| {
-            let narrowed = entries.into_iter().map(|entry| self.narrowed(entry.build()));
+            let narrowed = entries
+                .into_iter()
+                .map(|entry| self.narrowed(entry.build()));
             let entries: Vec<_> = narrowed.collect();
-            (kind, self.object(kind, &self.name()).webhooks(entries).build())
+            (
+                kind,
+                self.object(kind, &self.name()).webhooks(entries).build(),
+            )
         };
         vec![
             configuration(kinds::MUTATING, mutating),
@@ -125,7 +135,11 @@ impl TemporaryWebhooks {
         } else if self.namespaces.is_empty() {
             return matching;
         } else {
-            ("namespaceSelector", labels::NAMESPACE_NAME, json!(self.namespaces))
+            (
+                "namespaceSelector",
+                labels::NAMESPACE_NAME,
+                json!(self.namespaces),
+            )
         };
         let mut terms = matching[selector].list("/matchExpressions").to_vec();
         terms.push(json!({"key": key, "operator": "In", "values": values}));
@@ -231,7 +245,8 @@ impl TemporaryWebhooks {
     fn narrowed_rules(&self, webhook: &Registration) -> Vec<RuleWithOperations> {
         let mut narrowed = Vec::new();
         for resource in &self.resources {
-            let is_it = |name: &String| [&resource.plural, "*"].contains(&name.trim_end_matches("/*"));
+            let is_it =
+                |name: &String| [&resource.plural, "*"].contains(&name.trim_end_matches("/*"));
             for rule in webhook.rules_for(resource) {
                 if !rule.resources.iter().flatten().any(is_it) {
                     continue;
@@ -283,7 +298,11 @@ mod tests {
         );
         let ids: Vec<_> = entries
             .iter()
-            .map(|entry| entry.text("/name").trim_end_matches(crate::webhooks::TRACE_DOMAIN))
+            .map(|entry| {
+                entry
+                    .text("/name")
+                    .trim_end_matches(crate::webhooks::TRACE_DOMAIN)
+            })
             .collect();
         assert_eq!(ids, ["c0", "c3", "r0", "g0", "g2", "g3", "g4", "c4", "w"]);
     }
@@ -292,7 +311,12 @@ mod tests {
     fn every_entry_matches_only_our_own_dry_runs() {
         let labelled = temporary_webhooks();
         for (planned, selector, key, value) in [
-            (labelled.unlabelled(), "namespaceSelector", labels::NAMESPACE_NAME, "shop"),
+            (
+                labelled.unlabelled(),
+                "namespaceSelector",
+                labels::NAMESPACE_NAME,
+                "shop",
+            ),
             (labelled, "objectSelector", TRACE_LABEL, "s"),
         ] {
             let ours = json!({"key": key, "operator": "In", "values": [value]});
@@ -302,7 +326,11 @@ mod tests {
                 assert!(!configuration.list("/webhooks").is_empty());
                 for entry in configuration.list("/webhooks") {
                     assert!(entry[selector].list("/matchExpressions").contains(&ours));
-                    assert!(entry.text("/matchConditions/0/expression").contains(&manager));
+                    assert!(
+                        entry
+                            .text("/matchConditions/0/expression")
+                            .contains(&manager)
+                    );
                 }
             }
         }
@@ -332,7 +360,10 @@ mod tests {
 
     #[test]
     fn the_undo_plan_lists_every_object_that_may_be_created() {
-        let real = chain(vec![webhook(MUTATING, json!({}))], vec![policy("Deny", "Fail")]);
+        let real = chain(
+            vec![webhook(MUTATING, json!({}))],
+            vec![policy("Deny", "Fail")],
+        );
         let labelled = temporary_webhooks();
         let undo = labelled.undo_plan(&real, "me".into());
         assert_eq!(undo.copies.len(), 12);

@@ -4,7 +4,9 @@ use serde_json::Value;
 use unicode_width::UnicodeWidthStr;
 
 use super::TracePlan;
-use super::result::{FieldHistory, ObjectTrace, StepOutcome, StepType, TraceResult, TraceStep, end_ms};
+use super::result::{
+    FieldHistory, ObjectTrace, StepOutcome, StepType, TraceResult, TraceStep, end_ms,
+};
 use crate::output::Style;
 use crate::output::changes::{DiffLine, show_value};
 use crate::output::table::pad_or_cut;
@@ -60,7 +62,11 @@ struct WaterfallColumns {
 pub fn describe_plan(plan: &TracePlan) -> Option<String> {
     let temporary = plan.temporary.as_ref().ok()?;
     let name = temporary.name();
-    let copied = plan.chain.webhooks.iter().filter(|webhook| temporary.concerns(webhook));
+    let copied = plan
+        .chain
+        .webhooks
+        .iter()
+        .filter(|webhook| temporary.concerns(webhook));
     let copied = counted(copied.count(), "webhook");
     let policies = match temporary.copied_policies(&plan.chain).len() {
         0 => String::new(),
@@ -85,7 +91,13 @@ pub fn render(trace: &TraceResult, style: Style) -> String {
     let objects = trace.objects.iter();
     let mut paragraphs: Vec<_> = objects.map(|object| of_object(object, style)).collect();
     if !trace.not_checked.is_empty() {
-        paragraphs.push(trace.not_checked.iter().map(|note| note.line(style)).collect());
+        paragraphs.push(
+            trace
+                .not_checked
+                .iter()
+                .map(|note| note.line(style))
+                .collect(),
+        );
     }
     let mut out = paragraphs.join("\n");
     for object in &trace.objects {
@@ -146,7 +158,10 @@ fn verdict(object: &ObjectTrace, style: Style) -> String {
 impl WaterfallColumns {
     /// The widths with which these steps fit the terminal. Names are cut before bars vanish.
     fn fitting(steps: &[&TraceStep], style: Style) -> Self {
-        let room = style.width.unwrap_or(usize::MAX).saturating_sub(FIXED_COLUMNS);
+        let room = style
+            .width
+            .unwrap_or(usize::MAX)
+            .saturating_sub(FIXED_COLUMNS);
         let longest = steps.iter().map(|step| label(step).width()).max();
         let name_width = longest.unwrap_or(0).min(room.saturating_sub(NARROWEST_BAR));
         Self {
@@ -183,7 +198,11 @@ fn of_step(step: &TraceStep, columns: WaterfallColumns, style: Style) -> String 
     let colour = colour_of(step);
     let name = pad_or_cut(&label(step), columns.name_width);
     let outcome = step.outcome_label();
-    let mut out = format!("  {:<10}  {name}  {}", step.step_type, style.paint(colour, outcome));
+    let mut out = format!(
+        "  {:<10}  {name}  {}",
+        step.step_type,
+        style.paint(colour, outcome)
+    );
     if let Some(took_ms) = step.took_ms {
         let padding = " ".repeat("failed open".len() - outcome.len());
         let bar = style.paint(colour, &columns.bar(step.start_ms, took_ms));
@@ -192,7 +211,11 @@ fn of_step(step: &TraceStep, columns: WaterfallColumns, style: Style) -> String 
     out.push('\n');
 
     let mut line = |colour: Colour, start: &str, text: &str| {
-        out += &format!("{INDENT}{}{}\n", style.paint(colour, start), printable(text));
+        out += &format!(
+            "{INDENT}{}{}\n",
+            style.paint(colour, start),
+            printable(text)
+        );
     };
     let is_usual = |change: &&Change| {
         step.step_type == StepType::BuiltIn && change.op == Op::Add && is_usual_default(change)
@@ -202,7 +225,11 @@ fn of_step(step: &TraceStep, columns: WaterfallColumns, style: Style) -> String 
         line(diff.colour, diff.sign, &diff.text);
     }
     if !usual.is_empty() {
-        line(DIM, &format!("+ {}", counted(usual.len(), "usual default")), "");
+        line(
+            DIM,
+            &format!("+ {}", counted(usual.len(), "usual default")),
+            "",
+        );
     }
     if let Some(reason) = &step.reason {
         line(DIM, "", reason);

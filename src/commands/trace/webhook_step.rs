@@ -27,7 +27,9 @@ pub fn stopped_by_conditions(
                 return Some(TraceStep::of(webhook).skipped(reason));
             }
             Some(Err(error)) if first_error.is_none() => {
-                first_error = Some(format!("its matchCondition {name} cannot be evaluated: {error}"));
+                first_error = Some(format!(
+                    "its matchCondition {name} cannot be evaluated: {error}"
+                ));
             }
             _ => {}
         }
@@ -40,7 +42,9 @@ pub fn stopped_by_conditions(
 /// `failurePolicy` is Fail.
 pub fn with_refusal(step: TraceStep, webhook: &Registration, error: &ApiError) -> TraceStep {
     let diagnoses = diagnose(&error.message);
-    let likeliest = diagnoses.first().and_then(|first| first.causes.first().copied());
+    let likeliest = diagnoses
+        .first()
+        .and_then(|first| first.causes.first().copied());
     // A validating webhook's copy is a mutating one, whose patch the apiserver decodes and applies.
     let is_validating = webhook.webhook_type == WebhookType::Validating;
     let mut failed = match error.refusal() {
@@ -51,14 +55,18 @@ pub fn with_refusal(step: TraceStep, webhook: &Registration, error: &ApiError) -
         Refusal::DryRunUnsupported { .. } => {
             return step.denied(Fault::DryRunUnsupported, error.message.clone());
         }
-        Refusal::InvalidPatch { .. } if is_validating => return with_forbidden_patch(step, webhook),
+        Refusal::InvalidPatch { .. } if is_validating => {
+            return with_forbidden_patch(step, webhook);
+        }
         Refusal::CallFailed { error: call, .. } => match call.kind {
             CallErrorKind::UndecodablePatch if is_validating => {
                 return with_forbidden_patch(step, webhook);
             }
-            CallErrorKind::Timeout => {
-                step.failed(Some(Cause::Timeout.into()), webhook.policy, call.text.into())
-            }
+            CallErrorKind::Timeout => step.failed(
+                Some(Cause::Timeout.into()),
+                webhook.policy,
+                call.text.into(),
+            ),
             _ => step.failed(likeliest, webhook.policy, call.text.into()),
         },
         // Ignore covers only the call.
@@ -78,7 +86,11 @@ pub fn with_forbidden_patch(step: TraceStep, webhook: &Registration) -> TraceSte
         return step;
     }
     let message = "it returns a patch, which a validating webhook may not";
-    step.failed(Some(Cause::InvalidPatch.into()), webhook.policy, message.into())
+    step.failed(
+        Some(Cause::InvalidPatch.into()),
+        webhook.policy,
+        message.into(),
+    )
 }
 
 #[cfg(test)]
@@ -112,8 +124,14 @@ mod tests {
                 failed_call("Post \"https://a.example.com\": context deadline exceeded"),
                 ["failed", "failed_open", "timeout"],
             ),
-            (failed_call(quoted_timeout), ["failed", "failed_open", "http_status"]),
-            (BAD_PATCH.into(), ["failed", "rejected", "patch_does_not_apply"]),
+            (
+                failed_call(quoted_timeout),
+                ["failed", "failed_open", "http_status"],
+            ),
+            (
+                BAD_PATCH.into(),
+                ["failed", "rejected", "patch_does_not_apply"],
+            ),
         ] {
             let step = with_refusal(TraceStep::of(&ignored), &ignored, &api_error(500, &message));
             assert_eq!(summary(&step), json!(expected), "{message}");
@@ -144,8 +162,14 @@ mod tests {
         let (holds, is_false) = ("no such key: tap=true", "no such key: tap=false");
         assert!(step(holds, holds).is_none());
         let skipped = step("no such key: spec", is_false).unwrap();
-        assert_eq!(skipped.reason.unwrap(), "its matchCondition y is false: a && b");
+        assert_eq!(
+            skipped.reason.unwrap(),
+            "its matchCondition y is false: a && b"
+        );
         let failed = step("no such key: spec", holds).unwrap();
-        assert_eq!(summary(&failed), json!(["failed", "rejected", "match_condition_failed"]));
+        assert_eq!(
+            summary(&failed),
+            json!(["failed", "rejected", "match_condition_failed"])
+        );
     }
 }

@@ -4,11 +4,11 @@ use kube::core::SelectorExt;
 use serde_json::{Value, json};
 
 use super::DryRun;
-use crate::cluster::{Cluster, Labels, HasMetadata, ServedResource, labels};
+use crate::cluster::{Cluster, HasMetadata, Labels, ServedResource, labels};
 use crate::pods::spec::security_context;
 use crate::record::PROBE_NAME;
 use crate::util::json::Fields;
-use crate::webhooks::{ResourcesAndNamespaces, Registration};
+use crate::webhooks::{Registration, ResourcesAndNamespaces};
 
 /// The resources for which a minimal object is valid, the simplest first.
 const SIMPLE_RESOURCES: [&str; 10] = [

@@ -8,15 +8,15 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use http::{Request, header};
 use serde_json::Value;
 
-use super::{ResourcesAndNamespaces, Registration, ObjectWrite};
+use super::{ObjectWrite, Registration, ResourcesAndNamespaces};
 use crate::admission::wrap;
 use crate::cluster::kinds::Kind;
 use crate::cluster::{ApiError, Cluster, IMPERSONATE, MANAGER, ServedResource, if_permitted};
 use crate::explain::Refusal;
 use crate::manifests::apply::applied;
-use crate::util::json_diff::merge_patch;
 use crate::redact::TextFilter;
 use crate::util::json::Fields;
+use crate::util::json_diff::merge_patch;
 
 /// One write, to be sent with `dryRun=All`.
 #[derive(Clone)]
@@ -186,7 +186,11 @@ impl DryRun {
     }
 
     /// Why the webhook's rules or selectors keep this write from it.
-    pub fn exclusion(&self, catalog: &ResourcesAndNamespaces, webhook: &Registration) -> Option<String> {
+    pub fn exclusion(
+        &self,
+        catalog: &ResourcesAndNamespaces,
+        webhook: &Registration,
+    ) -> Option<String> {
         self.write(&self.object).exclusion(catalog, webhook)
     }
 

@@ -4,7 +4,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use serde_json::{Value, json};
 
-use super::cluster::{TraceCluster, add, allowed, config_map, denied, entry, has_policies, pod, with};
+use super::cluster::{
+    TraceCluster, add, allowed, config_map, denied, entry, has_policies, pod, with,
+};
 use crate::real::backends::Backend;
 use crate::support::terminal::assert_fits;
 use crate::support::webhook::refusing_port;
@@ -66,7 +68,9 @@ fn opa_kopf_and_policies_each_give_their_own_verdict() {
         hook("opa", opa.port, "/"),
         hook("check", kopf.port, "/check"),
     ];
-    cluster.apiserver.register("validating", "hooks", validating);
+    cluster
+        .apiserver
+        .register("validating", "hooks", validating);
     if has_policies() {
         add_policies(&cluster);
     }
@@ -101,12 +105,14 @@ fn opa_kopf_and_policies_each_give_their_own_verdict() {
         "built-in allowed, label patched, relabel patched, {policies}opa allowed, check allowed"
     );
     assert_eq!((fine.code, fine.steps(0).join(", ")), (0, expected));
-    let change = |op, before, after| json!([{
-        "op": op,
-        "path": "/metadata/labels/mutated-by",
-        "before": before,
-        "after": after,
-    }]);
+    let change = |op, before, after| {
+        json!([{
+            "op": op,
+            "path": "/metadata/labels/mutated-by",
+            "before": before,
+            "after": after,
+        }])
+    };
     assert_eq!(fine.step("label")["changes"], change("add", None, "kopf"));
     assert_eq!(
         fine.step("relabel")["changes"],
@@ -170,14 +176,16 @@ fn a_skipped_webhook_names_what_excluded_the_object() {
     let hook =
         |name: &str, fields| with(cluster.hook(name, "pods", |_| denied("was called")), fields);
     let condition = |name: &str, expression: &str| json!({"name": name, "expression": expression});
-    let rule = |operation: &str, version: &str| json!({
-        "rules": [{
-            "operations": [operation],
-            "apiGroups": [""],
-            "apiVersions": [version],
-            "resources": ["pods"],
-        }],
-    });
+    let rule = |operation: &str, version: &str| {
+        json!({
+            "rules": [{
+                "operations": [operation],
+                "apiGroups": [""],
+                "apiVersions": [version],
+                "resources": ["pods"],
+            }],
+        })
+    };
     let conditions = [
         condition("broken", "object.spec.absent == 1"),
         condition("fine", "true // always"),
@@ -248,7 +256,10 @@ fn a_failure_has_its_cause_also_under_ignore_and_a_hang_is_not_paid_for_at_each_
     let mut webhooks = vec![
         ignored(cluster.hook("hangs", "pods", |_| Value::Null)),
         ignored(entry("down", "pods", closed_port, "/")),
-        ignored(with(cluster.hook("condition", "pods", |_| allowed()), broken)),
+        ignored(with(
+            cluster.hook("condition", "pods", |_| allowed()),
+            broken,
+        )),
     ];
     webhooks.extend((0..10).map(|number| {
         cluster.hook(&format!("quick{number}"), "pods", move |_| {
@@ -339,16 +350,25 @@ fn the_second_round_and_what_varies_are_laid_to_the_right_steps() {
         )
     });
     let stamp = cluster.hook("stamp", "pods", move |_| {
-        add("/metadata/labels/at", counter.fetch_add(1, SeqCst).to_string().into())
+        add(
+            "/metadata/labels/at",
+            counter.fetch_add(1, SeqCst).to_string().into(),
+        )
     });
     let strip = cluster.hook("strip", "pods", |request| {
-        let mut labels = request["object"]["metadata"]["labels"].as_object().unwrap().clone();
+        let mut labels = request["object"]["metadata"]["labels"]
+            .as_object()
+            .unwrap()
+            .clone();
         labels.retain(|key, _| !key.contains('/'));
         add("/metadata/labels", labels.into())
     });
     let inject = cluster.hook("inject", "pods", |_| {
         let env = json!([{"name": "MODE", "value": "strict"}]);
-        add("/spec/containers/0", json!({"name": "proxy", "image": "proxy:1", "env": env}))
+        add(
+            "/spec/containers/0",
+            json!({"name": "proxy", "image": "proxy:1", "env": env}),
+        )
     });
     let count = with(count, json!({"reinvocationPolicy": "IfNeeded"}));
     let webhooks = vec![stamp, count, strip, inject];
@@ -420,7 +440,9 @@ fn the_apiservers_own_refusals_have_their_place() {
         "metadata": {"name": "strict", "labels": labels},
     }));
     let inject = cluster.hook("inject", "pods", |_| add("/spec/hostNetwork", json!(true)));
-    cluster.apiserver.register("mutating", "hooks", vec![inject]);
+    cluster
+        .apiserver
+        .register("mutating", "hooks", vec![inject]);
     cluster.apiserver.register(
         "validating",
         "hooks",
@@ -462,7 +484,7 @@ fn what_only_our_label_provokes_is_not_reported() {
     };
     let warns = cluster.hook("warns", "configmaps", move |request| {
         let warnings = vec!["an unknown label"; other_labels(request).len()];
-json!({"allowed": true, "warnings": warnings})
+        json!({"allowed": true, "warnings": warnings})
     });
     let denies = cluster.hook("denies", "pods", move |request| {
         other_labels(request)

@@ -57,7 +57,10 @@ pub fn add(path: &str, value: Value) -> Value {
 
 /// The object with these fields added or replaced.
 pub fn with(mut entry: Value, fields: Value) -> Value {
-    entry.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    entry
+        .as_object_mut()
+        .unwrap()
+        .extend(fields.as_object().unwrap().clone());
     entry
 }
 
@@ -132,7 +135,10 @@ impl TraceCluster {
         resource: &str,
         behaviour: impl Fn(&Value) -> Value + Send + Sync + 'static,
     ) -> Value {
-        self.behaviours.lock().unwrap().insert(name.into(), Arc::new(behaviour));
+        self.behaviours
+            .lock()
+            .unwrap()
+            .insert(name.into(), Arc::new(behaviour));
         entry(name, resource, self.server.port, &format!("/{name}"))
     }
 
@@ -177,7 +183,8 @@ impl TraceCluster {
     }
 
     pub fn command(&self, objects: &[Value], flags: &str) -> Command {
-        self.apiserver.webhook_tap(&format!("trace -f {} {flags}", self.file(objects)))
+        self.apiserver
+            .webhook_tap(&format!("trace -f {} {flags}", self.file(objects)))
     }
 
     /// Runs a command to its end, and asserts that it left nothing in the cluster.

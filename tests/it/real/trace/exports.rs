@@ -3,7 +3,7 @@
 use opentelemetry_proto::tonic::trace::v1::Span;
 use serde_json::{Value, json};
 
-use super::cluster::{TraceOutput, TraceCluster, add, allowed, denied, entry, pod, with};
+use super::cluster::{TraceCluster, TraceOutput, add, allowed, denied, entry, pod, with};
 use crate::real::browser::{Browser, MARKUP};
 use crate::real::traces::Rotel;
 use crate::support::assert_contains;
@@ -47,11 +47,18 @@ fn chain(closed_port: u16) -> TraceCluster {
     ];
     cluster.apiserver.register("mutating", "hooks", mutating);
     let deny = cluster.hook("deny", "pods", |_| denied(MARKUP));
-    cluster.apiserver.register("validating", "hooks", vec![deny]);
+    cluster
+        .apiserver
+        .register("validating", "hooks", vec![deny]);
     cluster
 }
 
-fn exported(cluster: &TraceCluster, objects: &[Value], flags: &str, variables: &[(&str, &str)]) -> TraceOutput {
+fn exported(
+    cluster: &TraceCluster,
+    objects: &[Value],
+    flags: &str,
+    variables: &[(&str, &str)],
+) -> TraceOutput {
     let mut command = cluster.command(objects, &format!("--yes {flags}"));
     cluster.finish(command.envs(variables.iter().copied()))
 }

@@ -58,7 +58,9 @@ fn trace_check_and_bench_show_a_webhook_the_update_that_kubectl_apply_does() {
         }
         allowed()
     });
-    cluster.apiserver.register("validating", "hooks", vec![webhook]);
+    cluster
+        .apiserver
+        .register("validating", "hooks", vec![webhook]);
     let reviews_of = |mut command: Command| {
         let output = command.output().unwrap();
         let seen = std::mem::take(&mut *reviews.lock().unwrap());
@@ -77,9 +79,11 @@ fn trace_check_and_bench_show_a_webhook_the_update_that_kubectl_apply_does() {
     for arguments in [
         "trace --yes -f",
         "check records.example.com --probe -f",
-        "bench records.example.com --through-apiserver --yes BENCHFLAGS --review",
+        "bench records.example.com --through-apiserver --yes --duration 300ms --review",
     ] {
-        let command = cluster.apiserver.webhook_tap(&format!("{arguments} {file}"));
+        let command = cluster
+            .apiserver
+            .webhook_tap(&format!("{arguments} {file}"));
         for mut review in reviews_of(command) {
             let labels = review["labels"].as_object_mut().unwrap();
             labels.remove("webhook-tap/trace");

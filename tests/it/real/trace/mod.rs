@@ -1,10 +1,10 @@
 //! `trace` against a real apiserver.
 
 mod chain;
+pub mod cluster;
 mod exports;
 mod kubectl_apply;
 mod safety;
-pub mod cluster;
 mod workloads;
 
 // TRANSITIONAL: use cluster

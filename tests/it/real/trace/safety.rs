@@ -52,10 +52,10 @@ fn values_reach_neither_the_output_nor_the_log_and_their_changes_are_named() {
     cluster.apiserver.register("mutating", "hooks", webhooks);
     let quoting = |name, resource| {
         cluster.hook(name, resource, |request| {
-        let object = &request["object"];
-        let env = &object["spec"]["containers"][0]["env"];
-json!({"allowed": true, "warnings": [format!("saw {} {env}", object["data"])]})
-    })
+            let object = &request["object"];
+            let env = &object["spec"]["containers"][0]["env"];
+            json!({"allowed": true, "warnings": [format!("saw {} {env}", object["data"])]})
+        })
     };
     cluster.apiserver.register(
         "validating",
@@ -78,8 +78,13 @@ json!({"allowed": true, "warnings": [format!("saw {} {env}", object["data"])]})
         );
         seen += &(traced.stdout + &traced.stderr + &cluster.trace(object, "").stdout);
     }
-    let log = std::fs::read_to_string(cluster.apiserver.kubeconfig().with_file_name("apiserver.log"))
-        .unwrap();
+    let log = std::fs::read_to_string(
+        cluster
+            .apiserver
+            .kubeconfig()
+            .with_file_name("apiserver.log"),
+    )
+    .unwrap();
     assert_contains(&log, &["PASSWORD", "[withheld:"]);
     for spelling in encoded.iter().map(String::as_str).chain(["hunter2"]) {
         let leaks: Vec<_> = seen
@@ -190,7 +195,8 @@ fn others_requests_are_unchanged_meanwhile_and_nothing_stays_on_any_way_out() {
         assert_eq!(is_unlabelled, name == "unlabelled");
         assert_eq!(others(), undisturbed);
         let status: Value =
-            serde_json::from_str(&run(&mut cluster.apiserver.webhook_tap("status -o json"))).unwrap();
+            serde_json::from_str(&run(&mut cluster.apiserver.webhook_tap("status -o json")))
+                .unwrap();
         assert_eq!(status["active"][0]["kind"], "trace");
         trace.signal(signal);
         assert_eq!(trace.exit_code(), (signal != Signal::KILL).then_some(2));
@@ -225,7 +231,9 @@ fn without_the_right_to_write_configurations_it_gives_what_it_can() {
             denied("no keys")
         }
     });
-    cluster.apiserver.register("validating", "hooks", vec![keys]);
+    cluster
+        .apiserver
+        .register("validating", "hooks", vec![keys]);
     for command in [
         "create clusterrole reader --verb=get,list \
          --resource=mutatingwebhookconfigurations,validatingwebhookconfigurations,namespaces",

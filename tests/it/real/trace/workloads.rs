@@ -30,7 +30,9 @@ fn a_workloads_pod_is_traced_as_its_controller_would_send_it() {
             json!("mirror/app:1"),
         )
     });
-    cluster.apiserver.register("mutating", "hooks", vec![mirror]);
+    cluster
+        .apiserver
+        .register("mutating", "hooks", vec![mirror]);
     let who = cluster.hook("who", "pods", |request| {
         let pod = &request["object"];
         let said = [
@@ -95,7 +97,9 @@ fn an_object_that_exists_is_traced_as_the_update_that_apply_would_make() {
             allowed()
         }
     });
-    cluster.apiserver.register("validating", "hooks", vec![keeps]);
+    cluster
+        .apiserver
+        .register("validating", "hooks", vec![keeps]);
     let traced = cluster.trace(
         &config_map(json!({"a": "2"})),
         "-o json --field /metadata/annotations/theirs",
