@@ -8,8 +8,8 @@ use serde_json::Value;
 use super::result::{FieldHistory, ObjectTrace, StepType, TraceResult, TraceStep, end_ms};
 use crate::output::FileKind;
 use crate::output::page::{PageParts, element, escape, starts_like};
-use crate::util::text::counted;
 use crate::util::json_diff::Change;
+use crate::util::text::counted;
 use crate::util::units::show_millis;
 
 /// The kind of file that `--html` may replace.
