@@ -65,17 +65,6 @@ impl Diagnosis {
         )
     }
 
-    // TRANSITIONAL: use Refusal::involves_a_call
-    pub fn involves_a_call(&self) -> bool {
-        use Fault::{DryRunUnsupported, MatchConditionFailed, PolicyDenied};
-        !matches!(
-            self.causes.first(),
-            Some(Code::Fault(
-                PolicyDenied | MatchConditionFailed | DryRunUnsupported
-            ))
-        )
-    }
-
     /// Each cause with its meaning in one sentence.
     pub fn meanings(&self) -> impl Iterator<Item = (Code, &'static str)> {
         self.causes.iter().map(|code| (*code, meaning::of(*code)))
