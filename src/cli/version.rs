@@ -15,7 +15,9 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let (version, target, image) = (env!("CARGO_PKG_VERSION"), env!("TARGET"), default_image());
+    let version = env!("CARGO_PKG_VERSION");
+    let target = env!("TARGET");
+    let image = default_image();
     let result = json!({"version": version, "target": target, "image": image});
     let image = image.as_deref().unwrap_or("none");
     let text = |_| format!("webhook-tap {version}\ntarget: {target}\nimage: {image}\n");

@@ -35,9 +35,7 @@ pub struct ReviewInputs {
     pub borrows_credentials: bool,
 }
 
-// TRANSITIONAL: use load::{ReviewInputs, ReviewTemplate}
-pub use super::{ReviewInputs as Inputs, ReviewTemplate as Template};
-
+/// Whether an item is a review, and not an object that still needs one around it.
 pub fn is_review(item: &Value) -> bool {
     item.kind().ends_with("Review") && item["request"].is_object()
 }
@@ -232,7 +230,10 @@ fn built_in_pod() -> Value {
     let container = json!({
         "name": "app", "image": "registry.example.com/shop/app:1.0",
         "ports": [{"containerPort": 8080, "protocol": "TCP"}],
-        "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}, "limits": {"memory": "128Mi"}},
+        "resources": {
+            "requests": {"cpu": "100m", "memory": "128Mi"},
+            "limits": {"memory": "128Mi"},
+        },
         "securityContext": crate::pods::spec::security_context(None),
     });
     json!({

@@ -32,8 +32,6 @@ pub struct LiveReviewBuilder<'a> {
     forms: BTreeSet<&'static str>,
 }
 
-pub use LiveReviewBuilder as Builder; // TRANSITIONAL: use load::LiveReviewBuilder
-
 impl ReviewInputs {
     /// Manifests become what the apiserver would send. With no input, the webhook's rules and
     /// selectors choose the object. This makes dry runs, so it comes after the user has agreed.
@@ -110,7 +108,8 @@ impl<'a> LiveReviewBuilder<'a> {
 
     /// The review of a request as it is, with no defaults.
     pub fn wrapped(&self, request: &DryRun) -> Value {
-        let (plural, version) = (&request.resource.plural, self.webhook.review_version());
+        let plural = &request.resource.plural;
+        let version = self.webhook.review_version();
         wrap(&request.object, request.operation, plural, version)
     }
 

@@ -2,10 +2,10 @@
 //! they are meant to prevent.
 
 mod defaults;
-pub mod inputs;
-pub mod live_reviews;
+mod inputs;
+mod live_reviews;
 mod options;
-pub mod schedule;
+mod schedule;
 mod target;
 mod template;
 
@@ -14,12 +14,6 @@ pub use defaults::before_mutation;
 pub use inputs::{ReviewInputs, SentReviews};
 pub use live_reviews::LiveReviewBuilder;
 pub use options::LoadOptions;
-pub use schedule::{Schedule, SendCounts, StopWhen};
+pub use schedule::{LATE_AFTER, Schedule, SendCounts, StopWhen};
 pub use target::{LoadTarget, UrlOrWebhook, unusable_ca_bundle};
 pub use template::ReviewTemplate;
-
-// TRANSITIONAL: use LoadOptions, ReviewInputs, UrlOrWebhook, LoadTarget. The modules need no `pub`.
-pub use self::{LoadOptions as Guards, ReviewInputs as Inputs, UrlOrWebhook as Where};
-pub mod destination {
-    pub use super::{LoadOptions as Guards, LoadTarget as Destination};
-}

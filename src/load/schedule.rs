@@ -55,19 +55,6 @@ impl StopWhen {
     }
 }
 
-// TRANSITIONAL: use Schedule::send
-pub async fn drive<T>(
-    schedule: &Schedule,
-    careful: bool,
-    interrupted: &CancellationToken,
-    call: impl AsyncFn(u64) -> T,
-    done: impl FnMut(u64, Duration, T) -> bool,
-) -> SendCounts {
-    schedule
-        .send(&StopWhen::new(interrupted, careful), call, done)
-        .await
-}
-
 impl Schedule {
     /// Runs `call` with each index when it is due. `done` takes each result with its index and
     /// latency, and returns whether it counts as a failure.

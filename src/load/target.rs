@@ -156,9 +156,4 @@ impl LoadTarget {
         )
         .with_text_policy(self.text_policy)
     }
-
-    // TRANSITIONAL: use client
-    pub fn caller(&self, path: &str, webhook_type: Option<WebhookType>) -> ReviewClient {
-        self.client(path, webhook_type)
-    }
 }

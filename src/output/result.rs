@@ -27,7 +27,7 @@ impl ResultFormat {
             .await
     }
 
-    /// As `emit`, with the JSON on one line, for a result that is one of many or is read from a log.
+    /// As `emit`, with the JSON on one line, for one result of many, or one that goes to a log.
     pub async fn emit_line(
         self,
         result: &impl Serialize,

@@ -11,9 +11,5 @@ pub mod totals;
 
 pub use live::{LiveAddress, LiveView};
 
-// TRANSITIONAL: use commands::report::{ReportBuilder, html::page}
-#[cfg(any(test, fuzzing))]
-pub use crate::commands::report::{ReportBuilder as Tally, html::page as report_page};
-
 /// The name of the row that takes all that a full list has no room for.
 pub const OTHERS: &str = "(others)";

@@ -14,14 +14,17 @@ use crate::support::process::{Process, webhook_tap};
 use crate::support::webhook::{Act, Gate, Webhook, allow, respond};
 use crate::support::{SERVICE, assert_contains, sample};
 
-/// What a command that was run with `-o json` left.
-pub struct Finished {
+// TRANSITIONAL: use TestFolder, CommandOutput
+pub use self::{CommandOutput as Finished, TestFolder as Desk};
+
+/// The exit code and the output of a command that was run with `-o json`.
+pub struct CommandOutput {
     pub code: i32,
     pub json: Value,
     pub stderr: String,
 }
 
-impl Finished {
+impl CommandOutput {
     pub fn of(command: &mut Command) -> Self {
         let output = command.args(["-o", "json"]).output().unwrap();
         Self {
@@ -33,9 +36,9 @@ impl Finished {
 }
 
 /// A folder to run in, with the test CA.
-pub struct Desk(pub TempDir);
+pub struct TestFolder(pub TempDir);
 
-impl Desk {
+impl TestFolder {
     pub fn new() -> Self {
         Self(TempDir::new().unwrap()).with("ca.pem", &CA.chain)
     }
@@ -58,8 +61,8 @@ impl Desk {
         command
     }
 
-    fn bench(&self, webhook: &Webhook, flags: &str) -> Finished {
-        Finished::of(&mut self.command(&format!(
+    fn bench(&self, webhook: &Webhook, flags: &str) -> CommandOutput {
+        CommandOutput::of(&mut self.command(&format!(
             "bench {}/v --rate 20 --duration 1s {flags}",
             webhook.url()
         )))
@@ -69,7 +72,7 @@ impl Desk {
 #[test]
 fn each_call_is_a_dry_run_with_its_own_uid_as_the_apiserver_sends_it() {
     let webhook = Webhook::start(allow);
-    let ran = Desk::new().bench(&webhook, "--timeout 7s");
+    let ran = TestFolder::new().bench(&webhook, "--timeout 7s");
     assert_eq!(
         (ran.code, &ran.json["outcomes"]),
         (0, &json!({"allowed": 20})),
@@ -96,13 +99,13 @@ fn a_200_with_the_wrong_uid_is_a_failure() {
         another.body = sample("configmap-create");
         allow(&another)
     });
-    let desk = Desk::new();
-    let ran = desk.bench(&webhook, "");
+    let folder = TestFolder::new();
+    let ran = folder.bench(&webhook, "");
     assert_eq!(
         (ran.code, &ran.json["causes"]),
         (1, &json!({"uid_mismatch": 20}))
     );
-    assert_eq!(desk.bench(&webhook, "--fail-if failed>100%").code, 0);
+    assert_eq!(folder.bench(&webhook, "--fail-if failed>100%").code, 0);
 }
 
 #[test]
@@ -111,9 +114,10 @@ fn calls_leave_on_schedule_while_the_earlier_ones_hang() {
     let held = gate.clone();
     let webhook =
         Webhook::start(move |request| [vec![Act::WaitFor(held.clone())], allow(request)].concat());
-    let desk = Desk::new();
+    let folder = TestFolder::new();
     let flags = "--rate 10 --duration 1s --timeout 60s -o json --fail-if max>500ms";
-    let mut bench = Process::start(&mut desk.command(&format!("bench {} {flags}", webhook.url())));
+    let mut bench =
+        Process::start(&mut folder.command(&format!("bench {} {flags}", webhook.url())));
     webhook.wait_for_requests(10);
     gate.open();
     // The first call was due 900 ms before the last, and was answered after it.
@@ -123,9 +127,9 @@ fn calls_leave_on_schedule_while_the_earlier_ones_hang() {
 
 #[test]
 fn ctrl_c_prints_what_there_is() {
-    let (webhook, desk) = (Webhook::start(allow), Desk::new());
+    let (webhook, folder) = (Webhook::start(allow), TestFolder::new());
     let mut bench =
-        Process::start(&mut desk.command(&format!("bench {} --duration 10m", webhook.url())));
+        Process::start(&mut folder.command(&format!("bench {} --duration 10m", webhook.url())));
     webhook.wait_for_requests(5);
     bench.signal(Signal::INT);
     assert_eq!(bench.exit_code(), Some(0));
@@ -143,7 +147,7 @@ fn a_sweep_ends_if_the_webhook_does_not_recover() {
             vec![Act::Close]
         }
     });
-    let ran = Finished::of(&mut Desk::new().command(&format!(
+    let ran = CommandOutput::of(&mut TestFolder::new().command(&format!(
         "bench {} --sweep --rate 1 --duration 2s",
         webhook.url()
     )));
@@ -164,15 +168,15 @@ fn a_sweep_narrows_in_once_the_webhook_has_recovered() {
         4 => vec![Act::Close],
         _ => allow(request),
     });
-    let desk = Desk::new();
+    let folder = TestFolder::new();
     let flags = "--sweep --rate 2 --duration 2s --html page.html";
-    let ran = Finished::of(&mut desk.command(&format!("bench {} {flags}", webhook.url())));
+    let ran = CommandOutput::of(&mut folder.command(&format!("bench {} {flags}", webhook.url())));
     let steps = ran.json["sweep"].as_array().unwrap().iter();
     let rates: Vec<_> = steps.map(|step| step["rate"].as_f64().unwrap()).collect();
     assert_eq!(rates, [2.0, 3.0, 2.45, 2.71, 2.85], "{}", ran.stderr);
     assert_eq!((ran.code, &ran.json["highest_rate"]), (0, &json!(2.85)));
     assert_contains(
-        desk.read("page.html"),
+        folder.read("page.html"),
         &["Latency against rate", "knee: 2.85/s"],
     );
 }
@@ -180,15 +184,15 @@ fn a_sweep_narrows_in_once_the_webhook_has_recovered() {
 #[test]
 fn a_target_that_fails_is_not_the_faster_one() {
     let (sound, broken) = (Webhook::start(allow), Webhook::start(|_| vec![Act::Close]));
-    let desk = Desk::new();
+    let folder = TestFolder::new();
     for (first, second, failing) in [(&sound, &broken, "second"), (&broken, &sound, "first")] {
-        let ran = desk.bench(
+        let ran = folder.bench(
             first,
             &format!("--compare {} --html page.html", second.url()),
         );
         assert_eq!((ran.code, &ran.json["difference"]), (1, &Value::Null));
         assert_contains(
-            desk.read("page.html"),
+            folder.read("page.html"),
             &[&format!("most calls to the {failing} target failed")],
         );
     }
@@ -197,18 +201,21 @@ fn a_target_that_fails_is_not_the_faster_one() {
 #[test]
 fn the_page_keeps_text_as_text_and_replaces_only_a_page() {
     let webhook = Webhook::start(allow);
-    let desk = Desk::new().with("odd.yaml", "apiVersion: v1\nkind: <script>\n");
+    let folder = TestFolder::new().with("odd.yaml", "apiVersion: v1\nkind: <script>\n");
     for (file, why) in [
         ("ca.pem", "left as it is"),
         ("absent/page.html", "folder does not exist"),
     ] {
-        let refused = desk.bench(&webhook, &format!("--html {file}"));
+        let refused = folder.bench(&webhook, &format!("--html {file}"));
         assert_eq!((refused.code, webhook.requests().len()), (2, 0));
         assert_contains(refused.stderr, &[file, why]);
     }
-    assert_eq!(desk.read("ca.pem"), CA.chain);
-    assert_eq!(desk.bench(&webhook, "--html page.html -f odd.yaml").code, 0);
-    let page = desk.read("page.html");
+    assert_eq!(folder.read("ca.pem"), CA.chain);
+    assert_eq!(
+        folder.bench(&webhook, "--html page.html -f odd.yaml").code,
+        0
+    );
+    let page = folder.read("page.html");
     assert!(!page.contains("<script"));
     assert_contains(page, &["&lt;script>", "20 allowed", "<rect", "<polyline"]);
 }
@@ -222,22 +229,22 @@ fn a_slower_webhook_regresses_from_a_released_baseline_and_not_from_its_own() {
         std::thread::sleep(Duration::from_millis(300));
         allow(request)
     });
-    let desk = Desk::new().with("old.json", format!("\u{feff}{RELEASED_RESULT}\r\n"));
-    let slower = desk.bench(&webhook, "--baseline old.json");
+    let folder = TestFolder::new().with("old.json", format!("\u{feff}{RELEASED_RESULT}\r\n"));
+    let slower = folder.bench(&webhook, "--baseline old.json");
     assert_eq!(
         (slower.code, &slower.json["baseline"]["result"]),
         (1, &json!("regressed"))
     );
 
-    let desk = desk.with("new.json", slower.json.to_string());
-    let same = desk.bench(&webhook, "--baseline new.json --tolerance 1000%");
+    let folder = folder.with("new.json", slower.json.to_string());
+    let same = folder.bench(&webhook, "--baseline new.json --tolerance 1000%");
     assert_eq!(
         (same.code, &same.json["baseline"]["result"]),
         (0, &json!("no_regression"))
     );
 
-    let desk = desk.with("map.yaml", "apiVersion: v1\nkind: ConfigMap\n");
-    let other = desk.bench(&webhook, "--baseline new.json -f map.yaml");
+    let folder = folder.with("map.yaml", "apiVersion: v1\nkind: ConfigMap\n");
+    let other = folder.bench(&webhook, "--baseline new.json -f map.yaml");
     assert_eq!(other.code, 2);
     assert_contains(
         other.stderr,
@@ -248,7 +255,7 @@ fn a_slower_webhook_regresses_from_a_released_baseline_and_not_from_its_own() {
 #[test]
 fn a_baseline_that_cannot_be_compared_is_refused_before_any_call() {
     let webhook = Webhook::start(allow);
-    let desk = Desk::new()
+    let folder = TestFolder::new()
         .with("old.json", RELEASED_RESULT)
         .with("empty.json", "")
         .with("other.json", "{}");
@@ -260,7 +267,7 @@ fn a_baseline_that_cannot_be_compared_is_refused_before_any_call() {
         ("missing.json", "cannot read it"),
     ] {
         let arguments = format!("bench {} --baseline {flags}", webhook.url());
-        let refused = Finished::of(&mut desk.command(&arguments));
+        let refused = CommandOutput::of(&mut folder.command(&arguments));
         assert_eq!(refused.code, 2);
         assert_contains(refused.stderr, &["--baseline", why]);
     }
@@ -271,10 +278,10 @@ fn a_baseline_that_cannot_be_compared_is_refused_before_any_call() {
 fn a_manifest_is_sent_in_a_namespace_if_its_kind_has_one() {
     let manifests = "{apiVersion: v1, kind: Pod}\n---\n{apiVersion: v1, kind: Node}\n---\n\
         {apiVersion: v1, kind: Service, metadata: {namespace: own}}\n";
-    let desk = Desk::new().with("m.yaml", manifests);
+    let folder = TestFolder::new().with("m.yaml", manifests);
     for (flag, namespace) in [("", "default"), ("-n shop", "shop")] {
         let webhook = Webhook::start(allow);
-        assert_eq!(desk.bench(&webhook, &format!("-f m.yaml {flag}")).code, 0);
+        assert_eq!(folder.bench(&webhook, &format!("-f m.yaml {flag}")).code, 0);
         for request in webhook.requests() {
             let request = &request.json()["request"];
             let expected = &json!({"Pod": namespace, "Service": "own"})
@@ -291,7 +298,7 @@ fn a_comparison_gives_each_target_the_full_rate() {
         Webhook::start(allow),
         Webhook::start(|request| vec![respond(request, json!({"allowed": false}))]),
     );
-    let ran = Desk::new().bench(&first, &format!("--compare {}", second.url()));
+    let ran = TestFolder::new().bench(&first, &format!("--compare {}", second.url()));
     assert_eq!(
         [&ran.json["outcomes"], &ran.json["compared"]["outcomes"]],
         [&json!({"allowed": 20}), &json!({"denied": 20})]
@@ -303,13 +310,16 @@ fn a_comparison_gives_each_target_the_full_rate() {
 fn manifests_are_wrapped_and_anything_else_is_refused() {
     let manifests = "\u{feff}apiVersion: networking.k8s.io/v1\r\nkind: Ingress\r\nmetadata: {name: a}\r\n---\r\n\
         apiVersion: networking.k8s.io/v1\r\nkind: NetworkPolicy\r\nmetadata: {name: b}\r\n";
-    let (webhook, desk) = (
+    let (webhook, folder) = (
         Webhook::start(allow),
-        Desk::new()
+        TestFolder::new()
             .with("m.yaml", manifests)
             .with("other.json", "{\"a\": 1}"),
     );
-    assert_eq!(desk.bench(&webhook, "--no-dry-run --review m.yaml").code, 0);
+    assert_eq!(
+        folder.bench(&webhook, "--no-dry-run --review m.yaml").code,
+        0
+    );
     let sent: BTreeSet<_> = webhook
         .requests()
         .iter()
@@ -327,7 +337,7 @@ fn manifests_are_wrapped_and_anything_else_is_refused() {
         ["ingresses false", "networkpolicies false"]
     );
     for file in ["other.json", "missing.json"] {
-        let refused = desk.bench(&webhook, &format!("--review {file}"));
+        let refused = folder.bench(&webhook, &format!("--review {file}"));
         assert_eq!(refused.code, 2);
         assert_contains(refused.stderr, &[file]);
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::result::{IntervalLatency, Measurement};
 use crate::admission::Verdict;
-use crate::load::schedule::{LATE_AFTER, SendCounts};
+use crate::load::{LATE_AFTER, SendCounts};
 use crate::record::Outcome;
 use crate::record::summary::Summary;
 use crate::util::units::millis;

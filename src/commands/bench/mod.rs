@@ -37,10 +37,6 @@ pub use conclusion::passes;
 pub use fail_condition::FailCondition;
 pub use result::{BenchResult, LoadPath, Measurement};
 
-// TRANSITIONAL: use BaselineVerdict, BenchResult, LoadPath
-#[cfg(any(test, fuzzing))]
-pub use self::{BaselineVerdict as Judgement, BenchResult as Results, LoadPath as Route};
-
 /// What to measure, and under what load.
 pub struct BenchOptions {
     pub target: UrlOrWebhook,

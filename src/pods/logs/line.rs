@@ -4,9 +4,6 @@ use jiff::Timestamp;
 
 use crate::record::{Record, SCHEMA};
 
-#[cfg(any(test, fuzzing))]
-pub use LogLine as Line; // TRANSITIONAL: use LogLine
-
 /// What a line of a proxy's log says.
 pub enum LogLine<'a> {
     Record(Box<Record>),

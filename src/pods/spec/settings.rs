@@ -27,7 +27,7 @@ pub struct PodSettings {
 }
 
 impl PodSettings {
-    /// Prepares an upload if there is no image, or if one is asked for in place of the default image.
+    /// Prepares an upload if there is no image, or if one is asked for in place of the default.
     pub async fn prepare(mut self, cluster: &Cluster) -> Result<Self> {
         let has_image = self.image.as_ref().is_some_and(|image| !image.is_empty());
         if !has_image || self.base_image.is_some() || self.binary.is_some() {

@@ -81,7 +81,8 @@ impl ElfLayout {
             .find(|known| known.elf_machine == file.ehdr.e_machine)
             .context("it is for an architecture that is not supported")?;
 
-        let (mut loaded_length, mut loader) = (0, None);
+        let mut loaded_length = 0;
+        let mut loader = None;
         for segment in file.segments().context("it is not a Linux executable")? {
             let content = file.segment_data(&segment);
             let content = content.ok().context("it is damaged or cut short")?;

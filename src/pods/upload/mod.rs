@@ -23,9 +23,9 @@ use crate::cluster::{Cluster, HasMetadata, kinds};
 use crate::util::text::printable;
 use crate::util::units::show_size;
 use archive::{LAUNCHER, LazyArchive};
-use binary::{Architecture, LinuxBinary};
 #[cfg(any(test, fuzzing))]
-pub use binary::{ElfLayout, ElfLayout as Layout}; // TRANSITIONAL: use ElfLayout
+pub use binary::ElfLayout;
+use binary::{Architecture, LinuxBinary};
 
 /// The stock image that the binary is uploaded into. The digest is that of the index, which covers
 /// every architecture.

@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::bench::{Desk, Finished};
+use crate::bench::{CommandOutput, TestFolder};
 use crate::live_view::view_port;
 use crate::support::http::get_plain;
 use crate::support::node::{IMAGE, Namespace};
@@ -17,7 +17,7 @@ fn load_reaches_every_replica_and_a_capture_reaches_the_laptop() {
     namespace.install(&namespace.manifests());
     let objects = || namespace.kubectl("get pods,configmaps,secrets -o name");
     let before = objects();
-    let run = |arguments: &str| Finished::of(&mut namespace.webhook_tap(arguments));
+    let run = |arguments: &str| CommandOutput::of(&mut namespace.webhook_tap(arguments));
 
     let ran = run(&format!(
         "bench bench.example.com --yes --duration 1s --in-cluster --image {IMAGE}"
@@ -37,8 +37,8 @@ fn load_reaches_every_replica_and_a_capture_reaches_the_laptop() {
     );
     wait_until("the pod has gone", || objects() == before);
 
-    let desk = Desk::new();
-    let file = desk.0.path().join("calls.cap");
+    let folder = TestFolder::new();
+    let file = folder.0.path().join("calls.cap");
     let flags = format!(
         "--capture {} --redact /data/token --ui-listen :0",
         file.display()

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::backends::Backend;
 use super::top::balancer;
-use crate::bench::{Desk, Finished};
+use crate::bench::{CommandOutput, TestFolder};
 use crate::support::apiserver::{Apiserver, by_service, by_url, config_map, webhook};
 use crate::support::assert_contains;
 use crate::support::pki::CA;
@@ -39,9 +39,10 @@ fn replay_against_a_changed_policy_lists_exactly_the_changed_calls() {
         apiserver.dry_run("opa", data);
     }
     proxy.finish();
-    let desk = Desk::new().with("calls.cap", std::fs::read(proxy.path("calls.cap")).unwrap());
+    let folder =
+        TestFolder::new().with("calls.cap", std::fs::read(proxy.path("calls.cap")).unwrap());
     let replay = |opa: &Backend| {
-        Finished::of(&mut desk.command(&format!("replay calls.cap --to {}", opa.url())))
+        CommandOutput::of(&mut folder.command(&format!("replay calls.cap --to {}", opa.url())))
     };
 
     let same = replay(&opa);
@@ -84,8 +85,9 @@ fn load_on_a_live_webhook_is_guarded() {
         "live",
         vec![webhook("good", at(&good)), acting, ignored],
     );
-    let bench =
-        |arguments: &str| Finished::of(&mut apiserver.webhook_tap(&format!("bench {arguments}")));
+    let bench = |arguments: &str| {
+        CommandOutput::of(&mut apiserver.webhook_tap(&format!("bench {arguments}")))
+    };
 
     for (arguments, why) in [
         ("good.example.com", "--yes"),
@@ -109,8 +111,8 @@ fn load_on_a_live_webhook_is_guarded() {
     let mut manifest = config_map("good", json!({}));
     manifest["apiVersion"] = "v1".into();
     manifest["kind"] = "ConfigMap".into();
-    let desk = Desk::new().with("object.json", manifest.to_string());
-    let object = desk.0.path().join("object.json");
+    let folder = TestFolder::new().with("object.json", manifest.to_string());
+    let object = folder.0.path().join("object.json");
     let felt = bench(&format!(
         "good.example.com --yes --duration 1s --through-apiserver -f {}",
         object.display()
@@ -145,11 +147,11 @@ fn a_corrupt_ca_bundle_is_refused_and_only_an_absent_one_means_the_systems_roots
     ];
     let entries = bundles.map(|(name, bundle)| webhook(name, by_url(hook.port, "/", bundle)));
     apiserver.register("validating", "live", entries.into());
-    let desk = Desk::new();
+    let folder = TestFolder::new();
     let bench = |arguments: &str| {
         let mut command = apiserver.webhook_tap(&format!("bench {arguments} --yes --duration 1s"));
         // The system's roots trust the webhook, so falling back on them would go unnoticed.
-        Finished::of(command.env("SSL_CERT_FILE", desk.0.path().join("ca.pem")))
+        CommandOutput::of(command.env("SSL_CERT_FILE", folder.0.path().join("ca.pem")))
     };
 
     for arguments in [
@@ -239,7 +241,7 @@ fn a_live_webhook_is_sent_what_its_rules_and_selectors_match() {
         ("updates", "UPDATE", "borrowed"),
     ] {
         let arguments = format!("bench {name}.example.com --yes --duration 200ms");
-        let ran = Finished::of(&mut apiserver.webhook_tap(&arguments));
+        let ran = CommandOutput::of(&mut apiserver.webhook_tap(&arguments));
         assert_eq!(ran.code, 0, "{}", ran.stderr);
         assert_eq!(
             ran.json["reviews"]["kinds"],
@@ -296,15 +298,16 @@ fn a_manifest_reaches_an_injector_and_a_validator_as_the_apiserver_sends_it() {
     );
     let real = hooks.map(|(_, hook)| last_request(hook));
 
-    let desk = Desk::new().with("web.json", manifest.to_string());
-    let file = desk.0.path().join("web.json");
+    let folder = TestFolder::new().with("web.json", manifest.to_string());
+    let file = folder.0.path().join("web.json");
     for ((name, hook), real) in hooks.into_iter().zip(real) {
         let flags = format!(
             "--yes --duration 200ms -n kube-public -f {}",
             file.display()
         );
-        let ran =
-            Finished::of(&mut apiserver.webhook_tap(&format!("bench {name}.example.com {flags}")));
+        let ran = CommandOutput::of(
+            &mut apiserver.webhook_tap(&format!("bench {name}.example.com {flags}")),
+        );
         assert_eq!(ran.code, 0, "{}", ran.stderr);
         let sent = last_request(hook);
         assert_eq!(sent["object"]["spec"]["replicas"], 1, "{}", ran.stderr);

@@ -3,16 +3,16 @@
 use std::process::Command;
 
 use super::{assert_kept, fields};
-use crate::bench::{Desk, Finished};
+use crate::bench::{CommandOutput, TestFolder};
 use crate::support::process::webhook_tap;
 use crate::support::webhook::{Act, Webhook, allow};
 use crate::support::{in_repository, wait_until};
 
 #[track_caller]
 pub fn fields_printed_by(command: &mut Command) -> Vec<String> {
-    let finished = Finished::of(command);
-    assert!(finished.json.is_object(), "{}", finished.stderr);
-    fields(&finished.json)
+    let output = CommandOutput::of(command);
+    assert!(output.json.is_object(), "{}", output.stderr);
+    fields(&output.json)
 }
 
 #[test]
@@ -32,9 +32,10 @@ fn explain_keeps_its_fields() {
 
 #[test]
 fn bench_keeps_its_fields() {
-    let (webhook, desk) = (Webhook::start(allow), Desk::new());
+    let (webhook, folder) = (Webhook::start(allow), TestFolder::new());
     let url = webhook.url();
-    let bench = |flags: &str| fields_printed_by(&mut desk.command(&format!("bench {url} {flags}")));
+    let bench =
+        |flags: &str| fields_printed_by(&mut folder.command(&format!("bench {url} {flags}")));
     let mut printed = bench(&format!("--duration 1s --compare {url}"));
     printed.extend(bench(&format!("--duration 1s --replica {url}")));
     // A sweep has a highest rate only if the machine let its one call leave on time.
@@ -48,15 +49,18 @@ fn bench_keeps_its_fields() {
 #[test]
 fn replay_keeps_its_fields() {
     let capture = include_str!("../../samples/formats/capture-v1.jsonl");
-    let (webhook, desk) = (Webhook::start(allow), Desk::new().with("capture", capture));
-    let mut replay = desk.command(&format!("replay capture --to {}", webhook.url()));
+    let (webhook, folder) = (
+        Webhook::start(allow),
+        TestFolder::new().with("capture", capture),
+    );
+    let mut replay = folder.command(&format!("replay capture --to {}", webhook.url()));
     assert_kept("fields of replay", fields_printed_by(&mut replay));
 }
 
 #[test]
 fn test_keeps_its_fields() {
     // Only a check that fails has every field.
-    let (webhook, desk) = (Webhook::start(|_| vec![Act::Close]), Desk::new());
-    let mut test = desk.command(&format!("test {}", webhook.url()));
+    let (webhook, folder) = (Webhook::start(|_| vec![Act::Close]), TestFolder::new());
+    let mut test = folder.command(&format!("test {}", webhook.url()));
     assert_kept("fields of test", fields_printed_by(&mut test));
 }

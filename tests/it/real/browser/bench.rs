@@ -1,17 +1,17 @@
 //! The page of `bench`.
 
 use super::Browser;
-use crate::bench::{Desk, Finished};
+use crate::bench::{CommandOutput, TestFolder};
 use crate::support::webhook::{Act, Webhook, allow};
 
 #[test]
 #[ignore = "needs Chromium: run scripts/test"]
 fn a_plot_that_stands_alone_is_as_wide_as_the_others() {
     let (sound, broken) = (Webhook::start(allow), Webhook::start(|_| vec![Act::Close]));
-    let (desk, first, second) = (Desk::new(), sound.url(), broken.url());
+    let (folder, first, second) = (TestFolder::new(), sound.url(), broken.url());
     let bench = format!("bench {first} --compare {second} --duration 1s --html page.html");
-    assert_eq!(Finished::of(&mut desk.command(&bench)).code, 1);
-    let browser = Browser::open(&format!("file://{}/page.html", desk.0.path().display()));
+    assert_eq!(CommandOutput::of(&mut folder.command(&bench)).code, 1);
+    let browser = Browser::open(&format!("file://{}/page.html", folder.0.path().display()));
 
     // With no answered call, the second target has no plot of latency over time.
     let widths =
