@@ -4,6 +4,7 @@ use crate::record::Cause;
 use crate::util::string_enum;
 
 string_enum! {
+    /// A fault that is not the failure of one call: it shows in objects, metrics or a refusal.
     Fault {
         Denied = "denied",
         InternalErrorAsDenial = "internal_error_as_denial",
@@ -46,6 +47,7 @@ string_enum! {
     }
 }
 
+/// The code of a finding or a diagnosis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
 #[serde(untagged)]
 pub enum Code {

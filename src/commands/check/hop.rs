@@ -1,19 +1,13 @@
-//! The path of a call, and how far along it the evidence goes.
-
-use std::collections::BTreeSet;
+//! The hops on the path of a call, and the hop at which each kind of fault lies.
 
 use serde::Serialize;
 
-use super::handshakes::{Handshakes, Seen, outside_address};
-use super::reach::Reach;
-use super::report::{Finding, Severity};
-use super::survey::Survey;
 use crate::record::Cause;
 use crate::record::finding_code::{Code, Fault};
 use crate::util::string_enum;
-use crate::webhooks::Registration;
 
 string_enum! {
+    /// One step on the path of a call, in the order in which a call takes them.
     Hop {
         Matching = "matching",
         Service = "service",
@@ -29,7 +23,8 @@ string_enum! {
 }
 
 string_enum! {
-    Status {
+    /// What the evidence says of one hop.
+    HopStatus {
         Ok = "ok",
         Broken = "broken",
         /// One of several that the evidence cannot tell apart.
@@ -38,114 +33,107 @@ string_enum! {
     }
 }
 
+/// One hop on a webhook's path, with its status.
 #[derive(Serialize)]
-pub struct Checked {
+pub struct CheckedHop {
     pub hop: Hop,
-    pub status: Status,
+    pub status: HopStatus,
 }
 
-use Hop::{Answer, Endpoints, Handler, Matching, Path, Port, Route, Service, Tls};
-pub const ALL: [Hop; 9] = [
-    Matching, Service, Endpoints, Route, Port, Tls, Path, Handler, Answer,
-];
+impl Hop {
+    /// The whole path, in order.
+    pub const ALL: [Self; 9] = [
+        Self::Matching,
+        Self::Service,
+        Self::Endpoints,
+        Self::Route,
+        Self::Port,
+        Self::Tls,
+        Self::Path,
+        Self::Handler,
+        Self::Answer,
+    ];
 
-/// Where a fault of this kind lies. A hazard, or a mere effect, has no place.
-pub fn of(code: Code) -> Option<Hop> {
-    Some(match code {
-        Code::Fault(fault) => match fault {
-            Fault::NeverMatches | Fault::MatchConditionFailed => Matching,
+    /// Where a fault of this kind lies. A risk, or a mere effect, lies at no hop.
+    pub fn of(code: Code) -> Option<Self> {
+        match code {
+            Code::Fault(fault) => Self::of_fault(fault),
+            Code::Cause(cause) => Some(Self::of_cause(cause)),
+        }
+    }
+
+    fn of_fault(fault: Fault) -> Option<Self> {
+        Some(match fault {
+            Fault::NeverMatches | Fault::MatchConditionFailed => Self::Matching,
             Fault::OrphanedConfiguration | Fault::ServiceNotFound | Fault::ServicePortMissing => {
-                Service
+                Self::Service
             }
-            Fault::NoEndpoints | Fault::MixedEndpoints => Endpoints,
+            Fault::NoEndpoints | Fault::MixedEndpoints => Self::Endpoints,
             Fault::UnreachableFromApiserver
             | Fault::ApiserverProxy
             | Fault::TunnelFailed
-            | Fault::NetworkPolicy => Route,
-            Fault::TargetPortMismatch | Fault::WrongServer => Port,
+            | Fault::NetworkPolicy => Self::Route,
+            Fault::TargetPortMismatch | Fault::WrongServer => Self::Port,
             Fault::CaBundleInvalid
             | Fault::ReplicasDisagree
             | Fault::StaleCertificate
             | Fault::ClockSkew
-            | Fault::SidecarNoCertificate => Tls,
-            Fault::PathNotServed => Path,
-            Fault::SlowWebhook | Fault::CpuThrottled | Fault::InternalErrorAsDenial => Handler,
-            Fault::AccidentalDenial => Answer,
-            _ => return None,
-        },
-        Code::Cause(cause) => match cause {
-            Cause::DnsFailed | Cause::ConnectTimeout | Cause::ConnectFailed => Route,
-            Cause::ConnectRefused | Cause::NotTls | Cause::HttpInsteadOfHttps => Port,
-            _ if ["tls_", "cert_"]
-                .iter()
-                .any(|start| cause.as_str().starts_with(start)) =>
-            {
-                Tls
+            | Fault::SidecarNoCertificate => Self::Tls,
+            Fault::PathNotServed => Self::Path,
+            Fault::SlowWebhook | Fault::CpuThrottled | Fault::InternalErrorAsDenial => {
+                Self::Handler
             }
+            Fault::AccidentalDenial => Self::Answer,
+            _ => return None,
+        })
+    }
+
+    /// Where a call fails with this cause.
+    pub fn of_cause(cause: Cause) -> Self {
+        match cause {
+            Cause::DnsFailed | Cause::ConnectTimeout | Cause::ConnectFailed => Self::Route,
+            Cause::ConnectRefused | Cause::NotTls | Cause::HttpInsteadOfHttps => Self::Port,
+            Cause::TlsHandshakeTimeout
+            | Cause::TlsHandshakeClosed
+            | Cause::TlsAlert
+            | Cause::TlsIncompatible
+            | Cause::TlsClientCertRequired => Self::Tls,
+            _ if is_certificate_failure(cause) => Self::Tls,
             Cause::Timeout
             | Cause::EofBeforeResponse
             | Cause::EofInResponse
             | Cause::ConnectionReset
             | Cause::HttpStatus
-            | Cause::Overloaded => Handler,
-            _ => Answer,
-        },
-    })
-}
-
-/// Those that the cluster's objects, the handshakes and the apiserver's own connection have tried.
-pub fn tried(survey: &Survey, webhook: &Registration, handshakes: &Handshakes) -> BTreeSet<Hop> {
-    let replicas = survey.replicas(webhook).unwrap_or_default();
-    let outside = outside_address(survey, webhook).zip(webhook.destination().ok());
-    let outside = outside.and_then(|(target, named)| handshakes.of_address(&target, &named.host));
-    let on_pods = replicas
-        .iter()
-        .filter_map(|replica| handshakes.of_replica(webhook, replica));
-    let seen: Vec<_> = on_pods.chain(outside).collect();
-    let is_served = seen.iter().any(|seen| matches!(seen, Seen::Served(_)));
-    let is_open = |seen: &&Seen| matches!(seen, Seen::Failed(failure) | Seen::BeyondUs(failure, _) if of(failure.cause.into()) == Some(Tls));
-    let evidence = [
-        (
-            Matching,
-            survey.catalog.discovery.is_some() && survey.catalog.namespaces.is_some(),
-        ),
-        (Service, survey.service(webhook).is_some()),
-        (Endpoints, !replicas.is_empty()),
-        (Route, matches!(survey.reach(webhook), Some(Reach::Reached))),
-        (Port, is_served || seen.iter().any(is_open)),
-        (Tls, is_served),
-    ];
-    (evidence.into_iter())
-        .filter_map(|(hop, is_tried)| is_tried.then_some(hop))
-        .collect()
-}
-
-/// A finding that only follows from another marks no hop.
-pub fn list(
-    hops: impl Iterator<Item = Hop>,
-    tried: &BTreeSet<Hop>,
-    findings: &[Finding],
-) -> Vec<Checked> {
-    let counts = |finding: &&Finding| {
-        finding.severity == Severity::Error || finding.code == Fault::NeverMatches.into()
-    };
-    let roots = findings
-        .iter()
-        .filter(counts)
-        .filter(|finding| finding.caused_by.is_none_or(|root| of(root).is_none()));
-    let roots: Vec<_> = roots.collect();
-    let status = |hop| {
-        let blaming = roots.iter().filter(|finding| finding.hops.contains(&hop));
-        match blaming.map(|finding| finding.hops.len()).min() {
-            Some(1) => Status::Broken,
-            Some(_) => Status::Suspect,
-            None if tried.contains(&hop) => Status::Ok,
-            None => Status::NotChecked,
+            | Cause::Overloaded => Self::Handler,
+            _ => Self::Answer,
         }
-    };
-    hops.map(|hop| Checked {
-        hop,
-        status: status(hop),
-    })
-    .collect()
+    }
+}
+
+/// Whether the cause is that the webhook's certificate does not verify.
+pub fn is_certificate_failure(cause: Cause) -> bool {
+    matches!(
+        cause,
+        Cause::CertUnknownAuthority
+            | Cause::CertExpired
+            | Cause::CertNotYetValid
+            | Cause::CertNameMismatch
+            | Cause::CertInvalid
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// This catches a cause that is added to `Cause` and not here.
+    #[test]
+    fn every_cause_of_tls_or_a_certificate_lies_at_the_tls_hop() {
+        for cause in Cause::ALL {
+            let family = cause.as_str().split('_').next().unwrap();
+            assert_eq!(is_certificate_failure(*cause), family == "cert", "{cause}");
+            let is_tls = Hop::of_cause(*cause) == Hop::Tls;
+            assert_eq!(is_tls, matches!(family, "cert" | "tls"), "{cause}");
+        }
+    }
 }

@@ -1,27 +1,36 @@
-//! What a check found, and what it could not look at.
-
-use std::collections::{BTreeSet, HashSet};
+//! The result of a check, as it is printed in JSON. Here each fix is put into words.
 
 use serde::Serialize;
 
-use super::hops::{self, Hop};
-use crate::cluster::ApiError;
+use super::evidence::{Evidence, restarts, target_name};
+use super::finding::Severity;
+use super::hop::{CheckedHop, Hop};
+use super::reconcile::{RankedFinding, Reconciled};
+use super::rules::matches::{self, ObjectMatch};
+use super::rules::sidecar::{self, SidecarSummary};
+use crate::output::NotChecked;
 use crate::record::finding_code::Code;
 use crate::record::{FailurePolicy, WebhookType};
-use crate::util::string_enum;
 use crate::webhooks::Registration;
 
-string_enum! {
-    Severity {
-        /// Calls fail now.
-        Error = "error",
-        Warning = "warning",
-        Info = "info",
-    }
+/// What a check found, and what it could not look at.
+#[derive(Serialize)]
+pub struct CheckReport {
+    pub(super) findings: Vec<ReportedFinding>,
+    pub(super) not_checked: Vec<NotChecked>,
+    pub(super) webhooks: Vec<WebhookSummary>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) matches: Vec<ObjectMatch>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) probes: Vec<ProbeSummary>,
+    /// Whether the user named the webhooks, and so wants to see more of each.
+    #[serde(skip)]
+    pub(super) has_selector: bool,
 }
 
+/// A finding in words.
 #[derive(Serialize)]
-pub struct Finding {
+pub struct ReportedFinding {
     pub code: Code,
     pub severity: Severity,
     pub webhook: Option<String>,
@@ -30,65 +39,15 @@ pub struct Finding {
     pub webhook_type: Option<WebhookType>,
     pub message: String,
     pub fix: String,
-    /// The finding before it that it follows from.
+    /// The earlier finding that it follows from.
     pub caused_by: Option<Code>,
-    /// Where it lies, or all the places where it may.
+    /// Where the fault lies, or all the hops where it may.
     pub hops: Vec<Hop>,
-    /// It says only that calls fail, so any other error may be its cause.
-    #[serde(skip)]
-    pub is_symptom: bool,
-    /// A probe takes its place.
-    #[serde(skip)]
-    pub is_provisional: bool,
-    /// The request is refused even under `failurePolicy: Ignore`, or is on some versions.
-    #[serde(skip)]
-    pub escapes_ignore: bool,
 }
 
-impl Finding {
-    pub fn new(
-        severity: Severity,
-        code: impl Into<Code>,
-        webhook: Option<&Registration>,
-        message: String,
-        fix: impl Into<String>,
-    ) -> Self {
-        let code = code.into();
-        Self {
-            code,
-            severity,
-            webhook: webhook.map(|webhook| webhook.name.clone()),
-            configuration: webhook.map(|webhook| webhook.configuration.clone()),
-            webhook_type: webhook.map(|webhook| webhook.webhook_type),
-            message,
-            fix: fix.into(),
-            caused_by: None,
-            hops: hops::of(code).into_iter().collect(),
-            is_symptom: false,
-            is_provisional: false,
-            escapes_ignore: false,
-        }
-    }
-
-    pub fn is_about(&self, webhook: &Registration) -> bool {
-        self.webhook.as_ref() == Some(&webhook.name)
-            && self.configuration.as_ref() == Some(&webhook.configuration)
-            && self.webhook_type == Some(webhook.webhook_type)
-    }
-}
-
-#[derive(Clone, PartialEq, Eq, Hash, Serialize)]
-pub struct NotChecked {
-    pub what: String,
-    pub reason: String,
-    /// For want of a permission.
-    pub refused: bool,
-    /// The read never got through.
-    pub failed: bool,
-}
-
+/// One checked webhook.
 #[derive(Serialize)]
-pub struct Row {
+pub struct WebhookSummary {
     pub webhook: String,
     pub configuration: String,
     #[serde(rename = "type")]
@@ -96,35 +55,16 @@ pub struct Row {
     pub failure_policy: FailurePolicy,
     pub timeout_seconds: u64,
     pub target: String,
+    /// How many ready endpoints it has.
     pub ready: Option<usize>,
     pub restarts: Option<u64>,
-    pub sidecar: Option<super::Sidecars>,
-    pub hops: Vec<hops::Checked>,
-    #[serde(skip)]
-    pub tried: BTreeSet<Hop>,
+    pub sidecar: Option<SidecarSummary>,
+    pub hops: Vec<CheckedHop>,
 }
 
-impl Row {
-    pub fn is_of(&self, webhook: &Registration) -> bool {
-        (&self.webhook, &self.configuration, self.webhook_type)
-            == (&webhook.name, &webhook.configuration, webhook.webhook_type)
-    }
-}
-
+/// The calls that one webhook's probe had the apiserver make.
 #[derive(Serialize)]
-pub struct Match {
-    pub object: String,
-    pub webhook: String,
-    pub configuration: String,
-    #[serde(rename = "type")]
-    pub webhook_type: WebhookType,
-    /// `None` where that cannot be decided.
-    pub matches: Option<bool>,
-    pub reason: Option<String>,
-}
-
-#[derive(Serialize)]
-pub struct Probed {
+pub struct ProbeSummary {
     pub webhook: String,
     pub request: String,
     pub sent: usize,
@@ -135,116 +75,96 @@ pub struct Probed {
     pub refusal: Option<String>,
 }
 
-#[derive(Default, Serialize)]
-pub struct Report {
-    pub findings: Vec<Finding>,
-    pub not_checked: Vec<NotChecked>,
-    #[serde(skip)]
-    known_gaps: HashSet<NotChecked>,
-    pub webhooks: Vec<Row>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub matches: Vec<Match>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub probes: Vec<Probed>,
-}
-
-impl Report {
-    pub fn add(
-        &mut self,
-        severity: Severity,
-        code: impl Into<Code>,
-        webhook: Option<&Registration>,
-        message: String,
-        fix: impl Into<String>,
-    ) {
-        self.findings
-            .push(Finding::new(severity, code, webhook, message, fix));
-    }
-
-    pub fn error(
-        &mut self,
-        code: impl Into<Code>,
-        webhook: &Registration,
-        message: String,
-        fix: impl Into<String>,
-    ) {
-        self.add(Severity::Error, code, Some(webhook), message, fix);
-    }
-
-    pub fn warn(
-        &mut self,
-        code: impl Into<Code>,
-        webhook: &Registration,
-        message: String,
-        fix: impl Into<String>,
-    ) {
-        self.add(Severity::Warning, code, Some(webhook), message, fix);
-    }
-
-    pub fn skip(&mut self, what: String, reason: impl Into<String>, refused: bool) {
-        self.add_gap(NotChecked {
-            what,
-            reason: reason.into(),
-            refused,
-            failed: false,
-        });
-    }
-
-    pub fn skip_as_failed(&mut self, what: String, reason: String) {
-        self.add_gap(NotChecked {
-            what,
-            reason,
-            refused: false,
-            failed: true,
-        });
-    }
-
-    fn add_gap(&mut self, entry: NotChecked) {
-        if self.known_gaps.insert(entry.clone()) {
-            self.not_checked.push(entry);
+impl CheckReport {
+    pub(super) fn new(evidence: &Evidence, reconciled: Reconciled) -> Self {
+        let chosen = || evidence.chosen.iter();
+        let summary = |(webhook, path)| WebhookSummary::new(evidence, webhook, path);
+        Self {
+            findings: reconciled.findings.into_iter().map(Into::into).collect(),
+            not_checked: reconciled.not_checked,
+            webhooks: chosen().zip(reconciled.paths).map(summary).collect(),
+            matches: matches::matches(evidence),
+            probes: chosen()
+                .filter_map(|webhook| ProbeSummary::new(evidence, webhook))
+                .collect(),
+            has_selector: evidence.has_selector,
         }
     }
 
-    /// Refused is not empty: `None` stands for what could not be read, and the report says so.
-    pub fn read<T>(&mut self, what: &str, result: Result<T, ApiError>) -> Option<T> {
-        let gap = |error: ApiError| NotChecked {
-            what: what.into(),
-            refused: error.code == Some(403),
-            failed: error.is_inconclusive(),
-            reason: error.message,
-        };
-        result.map_err(|error| self.add_gap(gap(error))).ok()
+    pub fn has_error(&self) -> bool {
+        self.count(Severity::Error) > 0
     }
 
-    /// Covers the checks that go on without a read: the client knows of every request that it lost.
-    pub fn note_lost_request(&mut self, lost: Option<String>) {
-        let is_told = self.not_checked.iter().any(|entry| entry.failed);
-        self.not_checked
-            .extend(lost.filter(|_| !is_told).map(|reason| NotChecked {
-                what: "all that depends on a request that did not get through".into(),
-                reason,
-                refused: false,
-                failed: true,
-            }));
-    }
-
+    /// Whether something that the check needed was refused, or did not get through.
     pub fn is_incomplete(&self) -> bool {
         self.not_checked
             .iter()
             .any(|entry| entry.refused || entry.failed)
     }
 
-    pub fn merge(&mut self, other: Self) {
-        self.findings.extend(other.findings);
-        other
-            .not_checked
-            .into_iter()
-            .for_each(|entry| self.add_gap(entry));
-    }
-
-    pub fn has_error(&self) -> bool {
+    pub(super) fn count(&self, severity: Severity) -> usize {
         self.findings
             .iter()
-            .any(|finding| finding.severity == Severity::Error)
+            .filter(|finding| finding.severity == severity)
+            .count()
+    }
+}
+
+impl From<RankedFinding> for ReportedFinding {
+    fn from(ranked: RankedFinding) -> Self {
+        let finding = ranked.finding;
+        let mut message = finding.message;
+        if ranked.is_hidden_by_ignore {
+            message +=
+                ". Under failurePolicy Ignore nobody sees an error, and objects go unchecked";
+        }
+        let webhook = finding.webhook.as_ref();
+        Self {
+            code: finding.code,
+            severity: finding.severity,
+            webhook: webhook.map(|id| id.name.clone()),
+            configuration: webhook.map(|id| id.configuration.clone()),
+            webhook_type: webhook.map(|id| id.webhook_type),
+            message,
+            fix: finding.fix.to_string(),
+            caused_by: ranked.caused_by,
+            hops: finding.hops,
+        }
+    }
+}
+
+impl WebhookSummary {
+    fn new(evidence: &Evidence, webhook: &Registration, hops: Vec<CheckedHop>) -> Self {
+        Self {
+            webhook: webhook.name.clone(),
+            configuration: webhook.configuration.clone(),
+            webhook_type: webhook.webhook_type,
+            failure_policy: webhook.policy,
+            timeout_seconds: webhook.timeout_seconds,
+            target: target_name(webhook),
+            ready: evidence.endpoints(webhook).map(|endpoints| endpoints.len()),
+            restarts: evidence.pods_if_read(webhook).map(restarts),
+            sidecar: sidecar::summary(evidence, webhook),
+            hops,
+        }
+    }
+}
+
+impl ProbeSummary {
+    /// `None` if the apiserver was not seen to call the webhook.
+    fn new(evidence: &Evidence, webhook: &Registration) -> Option<Self> {
+        let probe = evidence.probe(webhook)?;
+        let calls = &probe.via_apiserver;
+        if calls.sent() == 0 {
+            return None;
+        }
+        Some(Self {
+            webhook: webhook.name.clone(),
+            request: probe.title.clone(),
+            sent: calls.sent(),
+            failed: calls.failed_ms.len(),
+            slowest_ms: probe.slowest_ms,
+            refusal: probe.refusal.as_ref().map(|refusal| refusal.shown.clone()),
+        })
     }
 }

@@ -2,14 +2,14 @@
 
 use std::process::Command;
 
-use crate::support::check::Checked;
+use crate::support::check::CheckRun;
 use crate::support::node::Namespace;
 use crate::support::pki::{Pair, for_names};
 use crate::support::process::run;
 use crate::support::{assert_contains, wait_until};
 
-fn check(namespace: &Namespace, flags: &str) -> Checked {
-    Checked::by(&mut namespace.webhook_tap(&format!("check {} {flags}", namespace.name)))
+fn check(namespace: &Namespace, flags: &str) -> CheckRun {
+    CheckRun::by(&mut namespace.webhook_tap(&format!("check {} {flags}", namespace.name)))
 }
 
 #[test]
@@ -125,7 +125,9 @@ fn an_open_route_is_seen_with_no_write_and_a_cpu_limit_is_named() {
     namespace.rolled_out("policy");
     wait_until("the throttling is found", || {
         // An idle container is not throttled, and starting up may be over too soon to tell.
-        (0..100).for_each(|_| drop(namespace.check_call()));
+        for _ in 0..100 {
+            let _ = namespace.check_call();
+        }
         check(&namespace, "")
             .text("limited")
             .contains("of its CPU periods since it started (limit 20m)")

@@ -6,7 +6,7 @@ use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 
 use crate::support::apiserver::{Apiserver, by_service, by_url, webhook};
-use crate::support::check::{Install, check};
+use crate::support::check::{WebhookInstall, check};
 use crate::support::hooked::{CONFIGURATIONS, by_own_url};
 use crate::support::http::with_length;
 use crate::support::pki::{CA, Pair, days, for_names};
@@ -14,9 +14,10 @@ use crate::support::process::run;
 use crate::support::webhook::{Act, OK_JSON, Webhook, allow, refusing_port};
 use crate::support::{assert_contains, in_repository, wait_until};
 
+/// A name, what is changed in a healthy install, the findings, and facts that they must give.
 type Case = (
     &'static str,
-    fn(&mut Install),
+    fn(&mut WebhookInstall),
     &'static [&'static str],
     &'static [&'static str],
 );
@@ -43,7 +44,10 @@ const CASES: &[Case] = &[
     ),
     (
         "no-pods",
-        |it| (it.pods, it.slice["endpoints"]) = (Vec::new(), json!([])),
+        |it| {
+            it.pods = Vec::new();
+            it.slice["endpoints"] = json!([]);
+        },
         &["error no_endpoints"],
         &["app=hook"],
     ),
@@ -51,7 +55,14 @@ const CASES: &[Case] = &[
         "crashing",
         |it| {
             it.pods.truncate(1);
-            it.pods[0]["status"]["containerStatuses"][0] = json!({"name": "hook", "ready": false, "restartCount": 4, "image": "hook", "imageID": "", "state": {"waiting": {"reason": "CrashLoopBackOff"}}});
+            it.pods[0]["status"]["containerStatuses"][0] = json!({
+                "name": "hook",
+                "ready": false,
+                "restartCount": 4,
+                "image": "hook",
+                "imageID": "",
+                "state": {"waiting": {"reason": "CrashLoopBackOff"}},
+            });
             it.slice["endpoints"] =
                 json!([{"addresses": ["192.0.2.1"], "conditions": {"ready": false}}]);
         },
@@ -61,10 +72,8 @@ const CASES: &[Case] = &[
     (
         "wrong-name",
         |it| {
-            (
-                it.service["spec"]["ports"][0]["targetPort"],
-                it.slice["ports"],
-            ) = ("webhook".into(), json!([]))
+            it.service["spec"]["ports"][0]["targetPort"] = "webhook".into();
+            it.slice["ports"] = json!([]);
         },
         &["error target_port_mismatch"],
         &["9443 https", "\"targetPort\":9443"],
@@ -72,11 +81,9 @@ const CASES: &[Case] = &[
     (
         "wrong-number",
         |it| {
-            (
-                it.service["spec"]["ports"][0]["targetPort"],
-                it.slice["ports"][0]["port"],
-                it.policy["spec"]["ingress"],
-            ) = (8443.into(), 8443.into(), json!([{}]))
+            it.service["spec"]["ports"][0]["targetPort"] = 8443.into();
+            it.slice["ports"][0]["port"] = 8443.into();
+            it.policy["spec"]["ingress"] = json!([{}]);
         },
         &["warning target_port_mismatch"],
         &["8443", "could not be tried"],
@@ -127,10 +134,8 @@ const CASES: &[Case] = &[
     (
         "single-ignored",
         |it| {
-            (
-                it.slice["endpoints"][1]["conditions"]["ready"],
-                it.webhook["failurePolicy"],
-            ) = (false.into(), "Ignore".into())
+            it.slice["endpoints"][1]["conditions"]["ready"] = false.into();
+            it.webhook["failurePolicy"] = "Ignore".into();
         },
         &[],
         &[],
@@ -145,7 +150,8 @@ const CASES: &[Case] = &[
         "stuck",
         |it| {
             it.gate("", "pods");
-            (it.pods, it.slice["endpoints"]) = (Vec::new(), json!([]));
+            it.pods = Vec::new();
+            it.slice["endpoints"] = json!([]);
         },
         &["error no_endpoints", "error self_deadlock"],
         &["cannot come back"],
@@ -219,11 +225,11 @@ const CASES: &[Case] = &[
 
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
-fn each_fault_in_the_wiring_and_each_hazard_is_found_and_no_other() {
+fn each_fault_on_the_path_and_each_risk_is_found_and_no_other() {
     let apiserver = Apiserver::start(&[]);
-    for (name, spoil, ..) in CASES {
-        let mut install = Install::new(name);
-        spoil(&mut install);
+    for (name, alter, ..) in CASES {
+        let mut install = WebhookInstall::new(name);
+        alter(&mut install);
         install.create(&apiserver, name);
     }
     let checked = check(&apiserver, "");
@@ -428,7 +434,14 @@ fn faults_of_the_cluster_as_a_whole_are_found_and_a_refusal_is_not_taken_for_hea
         ("gone.example.com", "absent", 443),
         ("empty.example.com", "wh", empty.port),
     ] {
-        let spec = json!({"group": group, "version": "v1", "groupPriorityMinimum": 100, "versionPriority": 1, "insecureSkipTLSVerify": true, "service": {"namespace": "default", "name": service, "port": port}});
+        let spec = json!({
+            "group": group,
+            "version": "v1",
+            "groupPriorityMinimum": 100,
+            "versionPriority": 1,
+            "insecureSkipTLSVerify": true,
+            "service": {"namespace": "default", "name": service, "port": port},
+        });
         apiserver.create(
             "/apis/apiregistration.k8s.io/v1/apiservices",
             &json!({"metadata": {"name": format!("v1.{group}")}, "spec": spec}),

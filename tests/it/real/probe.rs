@@ -57,7 +57,8 @@ fn a_probe_names_the_hop_that_fails_under_either_policy_and_stores_nothing() {
         );
     let hook = |name: &str, path: &str, policy: &str| {
         let mut hook = webhook(name, by_service(server.port, path, &CA.chain));
-        (hook["failurePolicy"], hook["timeoutSeconds"]) = (policy.into(), 2.into());
+        hook["failurePolicy"] = policy.into();
+        hook["timeoutSeconds"] = 2.into();
         hook
     };
     let mut shadowed = hook("shadowed", "/", "Fail");
@@ -90,7 +91,7 @@ fn a_probe_names_the_hop_that_fails_under_either_policy_and_stores_nothing() {
     );
     assert_eq!(
         probe("missing", "").about("missing"),
-        ["error http_status", "error path_not_served"]
+        ["error path_not_served"]
     );
     assert_contains(
         probe("flaky", "--count 6").text("flaky"),
@@ -131,7 +132,8 @@ fn a_probe_names_the_hop_that_fails_under_either_policy_and_stores_nothing() {
 
     let file = apiserver.kubeconfig().with_file_name("object.json");
     let mut object = config_map("earlier", json!({}));
-    (object["apiVersion"], object["kind"]) = ("v1".into(), "ConfigMap".into());
+    object["apiVersion"] = "v1".into();
+    object["kind"] = "ConfigMap".into();
     std::fs::write(&file, object.to_string()).unwrap();
     let given = probe("good", &format!("-f {}", file.display())).report;
     let called: Vec<_> = given["matches"]
@@ -153,7 +155,11 @@ fn a_probe_names_the_hop_that_fails_under_either_policy_and_stores_nothing() {
 fn a_probe_with_a_secret_withholds_what_the_webhook_and_the_apiserver_quote() {
     let (apiserver, hex) = (Apiserver::start(&[]), "68756e74657232");
     let server = Webhook::start(move |_| {
-        let answer = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": {"uid": hex}});
+        let answer = json!({
+            "apiVersion": "admission.k8s.io/v1",
+            "kind": "AdmissionReview",
+            "response": {"uid": hex},
+        });
         let body = answer.to_string();
         vec![Act::Send(with_length("HTTP/1.1 200 OK", body.as_bytes()))]
     });
@@ -161,7 +167,12 @@ fn a_probe_with_a_secret_withholds_what_the_webhook_and_the_apiserver_quote() {
     apiserver.register("validating", "quoting", vec![hook]);
     let file = apiserver.kubeconfig().with_file_name("secret.json");
     let metadata = json!({"name": "db", "labels": {"webhook": "quoting"}});
-    let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": {"password": "hunter2"}});
+    let secret = json!({
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": metadata,
+        "stringData": {"password": "hunter2"},
+    });
     std::fs::write(&file, secret.to_string()).unwrap();
     for (flag, quotes) in [("", 0), ("--keep-messages", 2)] {
         let arguments = format!("quoting.example.com --probe -f {} {flag}", file.display());

@@ -8,12 +8,13 @@ use super::apiserver::{Apiserver, webhook};
 use super::hooked::CONFIGURATIONS;
 use super::pki::CA;
 
-pub struct Checked {
+/// The exit code and JSON report of one run of `check`.
+pub struct CheckRun {
     pub code: i32,
     pub report: Value,
 }
 
-impl Checked {
+impl CheckRun {
     pub fn by(command: &mut std::process::Command) -> Self {
         let output = command.args(["-o", "json"]).output().unwrap();
         let report = serde_json::from_slice(&output.stdout)
@@ -47,6 +48,7 @@ impl Checked {
         found
     }
 
+    /// The messages and fixes of a webhook's findings, or of the cluster's if `name` is empty.
     pub fn text(&self, name: &str) -> String {
         self.findings(name)
             .map(|finding| {
@@ -60,12 +62,14 @@ impl Checked {
     }
 }
 
-pub fn check(apiserver: &Apiserver, arguments: &str) -> Checked {
-    Checked::by(&mut apiserver.webhook_tap(&format!("check {arguments}")))
+pub fn check(apiserver: &Apiserver, arguments: &str) -> CheckRun {
+    CheckRun::by(&mut apiserver.webhook_tap(&format!("check {arguments}")))
 }
 
+pub use CheckRun as Checked; // TRANSITIONAL: use CheckRun
+
 /// A healthy webhook with two pods, in a namespace of its own.
-pub struct Install {
+pub struct WebhookInstall {
     pub webhook: Value,
     pub service: Value,
     pub pods: Vec<Value>,
@@ -73,33 +77,84 @@ pub struct Install {
     pub policy: Value,
 }
 
-impl Install {
+impl WebhookInstall {
     pub fn new(name: &str) -> Self {
         let pod = |index| {
             json!({
                 "metadata": {"name": format!("hook-{index}"), "labels": {"app": "hook"}},
-                "spec": {"containers": [{"name": "hook", "image": "hook", "ports": [{"name": "https", "containerPort": 9443}], "resources": {"limits": {"memory": "64Mi"}}}]},
-                "status": {"phase": "Running", "containerStatuses": [{"name": "hook", "ready": true, "restartCount": 0, "image": "hook", "imageID": ""}]},
+                "spec": {
+                    "containers": [
+                        {
+                            "name": "hook",
+                            "image": "hook",
+                            "ports": [{"name": "https", "containerPort": 9443}],
+                            "resources": {"limits": {"memory": "64Mi"}},
+                        },
+                    ],
+                },
+                "status": {
+                    "phase": "Running",
+                    "containerStatuses": [
+                        {
+                            "name": "hook",
+                            "ready": true,
+                            "restartCount": 0,
+                            "image": "hook",
+                            "imageID": "",
+                        },
+                    ],
+                },
             })
         };
-        let endpoint = |index| json!({"addresses": [format!("192.0.2.{}", index + 1)], "conditions": {"ready": true}, "targetRef": {"kind": "Pod", "name": format!("hook-{index}")}});
+        let endpoint = |index| {
+            json!({
+                "addresses": [format!("192.0.2.{}", index + 1)],
+                "conditions": {"ready": true},
+                "targetRef": {"kind": "Pod", "name": format!("hook-{index}")},
+            })
+        };
         let mut webhook = webhook(
             name,
-            json!({"service": {"namespace": name, "name": "hook"}, "caBundle": BASE64_STANDARD.encode(&CA.chain)}),
+            json!({
+                "service": {"namespace": name, "name": "hook"},
+                "caBundle": BASE64_STANDARD.encode(&CA.chain),
+            }),
         );
         webhook["namespaceSelector"] =
             json!({"matchLabels": {"kubernetes.io/metadata.name": name}});
         Self {
             webhook,
-            service: json!({"metadata": {"name": "hook"}, "spec": {"selector": {"app": "hook"}, "ports": [{"port": 443, "targetPort": "https"}]}}),
+            service: json!({
+                "metadata": {"name": "hook"},
+                "spec": {
+                    "selector": {"app": "hook"},
+                    "ports": [{"port": 443, "targetPort": "https"}],
+                },
+            }),
             pods: vec![pod(0), pod(1)],
-            slice: json!({"metadata": {"name": "hook", "labels": {"kubernetes.io/service-name": "hook"}}, "addressType": "IPv4", "ports": [{"port": 9443}], "endpoints": [endpoint(0), endpoint(1)]}),
-            policy: json!({"metadata": {"name": "rules"}, "spec": {"podSelector": {}, "ingress": [{"ports": [{"port": "https"}]}]}}),
+            slice: json!({
+                "metadata": {"name": "hook", "labels": {"kubernetes.io/service-name": "hook"}},
+                "addressType": "IPv4",
+                "ports": [{"port": 9443}],
+                "endpoints": [endpoint(0), endpoint(1)],
+            }),
+            policy: json!({
+                "metadata": {"name": "rules"},
+                "spec": {"podSelector": {}, "ingress": [{"ports": [{"port": "https"}]}]},
+            }),
         }
     }
 
+    /// Has the webhook match every CREATE and UPDATE of this resource.
     pub fn gate(&mut self, group: &str, resource: &str) {
-        self.webhook["rules"] = json!([{"operations": ["CREATE", "UPDATE"], "apiGroups": [group], "apiVersions": ["v1"], "resources": [resource]}]);
+        self.webhook["rules"] = json!([
+            {
+                "operations": ["CREATE", "UPDATE"],
+                "apiGroups": [group],
+                "apiVersions": ["v1"],
+                "resources": [resource],
+            },
+        ]);
         self.webhook["objectSelector"] = json!({});
     }
 

@@ -1,120 +1,103 @@
-//! The objects around a webhook that can explain its fault.
+//! Reading the objects that can explain why a webhook is down, or lacks its Service or `caBundle`.
 
+use std::collections::BTreeSet;
+
+use futures_util::future::try_join_all;
+use futures_util::stream::{self, StreamExt};
 use k8s_openapi::api::batch::v1::Job;
-use k8s_openapi::api::core::v1::{Event, Service};
+use k8s_openapi::api::core::v1::Event;
 use serde_json::Value;
 
-use super::report::Report;
-use crate::cluster::kinds;
-use crate::cluster::kinds::Kind;
-use crate::cluster::{Cluster, Object};
+use super::if_read;
+use crate::cluster::Cluster;
+use crate::cluster::kinds::{self, Kind};
+use crate::commands::check::evidence::{Evidence, NamespaceObjects, injected_certificate};
+use crate::output::NotChecked;
 use crate::util::json::Fields;
 use crate::webhooks::workload;
 
-const WORKLOADS: [Kind; 3] = [kinds::DEPLOYMENTS, kinds::STATEFUL_SETS, kinds::DAEMON_SETS];
-/// One page each, so that a large cluster costs no more than a small one.
-const NODES: &str = "/api/v1/nodes?limit=100";
-const SERVICES: &str = "/api/v1/services?limit=500";
+/// How many namespaces are read at a time. Each takes six lists.
+const NAMESPACES_AT_ONCE: usize = 4;
+/// What may run a webhook.
+const WORKLOADS: [Kind; 4] = [
+    kinds::DEPLOYMENTS,
+    kinds::STATEFUL_SETS,
+    kinds::DAEMON_SETS,
+    kinds::PODS,
+];
 
-/// What is in a namespace. It is read only for a webhook that is in trouble.
-#[derive(Default)]
-pub struct Surroundings {
-    /// Deployments, StatefulSets and DaemonSets, then pods. `None` unless all could be read.
-    pub workloads: Option<Vec<Value>>,
-    pub warnings: Vec<Value>,
-    pub jobs: Option<Vec<Value>>,
-}
-
-/// Others that could answer in a webhook's place. Either list may be incomplete.
-#[derive(Default)]
-pub struct Neighbours {
-    pub nodes: Vec<Node>,
-    pub services: Vec<Service>,
-}
-
-pub struct Node {
-    pub name: String,
-    pub addresses: Vec<String>,
-    pub is_unready: bool,
-}
-
-impl Surroundings {
-    pub async fn read(cluster: &Cluster, namespace: &str) -> (Self, Report) {
-        let list = |kind| cluster.list_json(kind, namespace, "");
-        let workloads = futures_util::future::try_join_all(
-            WORKLOADS.into_iter().chain([kinds::PODS]).map(list),
-        );
-        let events = Kind::of::<Event>().path(namespace, "");
-        let events = format!("{events}?fieldSelector=type%3DWarning&limit=2000");
-        let (workloads, events, jobs) = tokio::join!(
-            workloads,
-            cluster.read::<Value>(&events),
-            list(Kind::of::<Job>())
-        );
-        let mut gaps = Report::default();
-        let workloads = gaps.read(&format!("the workloads in {namespace}"), workloads);
-        let runs_for_good = |object: &Value| {
-            let is_a_jobs = object.text("/metadata/ownerReferences/0/kind") == "Job";
-            workload::template(object).is_some()
-                && !is_a_jobs
-                && object.text("/status/phase") != "Succeeded"
-        };
-        // These two only add detail, so a role that lacks them still gives a complete check.
-        let events = events.inspect_err(|error| {
-            gaps.skip(format!("the events in {namespace}"), &error.message, false)
-        });
-        let found = Self {
-            workloads: workloads
-                .map(|lists| lists.into_iter().flatten().filter(runs_for_good).collect()),
-            warnings: events.unwrap_or_default().list("/items").to_vec(),
-            jobs: jobs.ok(),
-        };
-        (found, gaps)
-    }
-
-    pub fn latest_warning(&self, is_wanted: impl Fn(&Value) -> bool) -> Option<&Value> {
-        let time = |event: &Value| {
-            let times = ["/lastTimestamp", "/eventTime", "/series/lastObservedTime"];
-            times.map(|at| event.text(at).to_owned()).into_iter().max()
-        };
-        self.warnings
-            .iter()
-            .filter(|event| is_wanted(event))
-            .max_by_key(|event| time(event))
-    }
-}
-
-impl Neighbours {
-    pub async fn read(cluster: &Cluster) -> Self {
-        let (nodes, services) = tokio::join!(
-            cluster.read::<Value>(NODES),
-            cluster.read::<Value>(SERVICES)
-        );
-        let node = |node: &Value| Node {
-            name: node.name().into(),
-            addresses: node
-                .list("/status/addresses")
-                .iter()
-                .map(|entry| entry.text("/address").into())
-                .collect(),
-            is_unready: node
-                .list("/status/conditions")
-                .iter()
-                .any(|condition| condition["type"] == "Ready" && condition["status"] != "True"),
-        };
-        Self {
-            nodes: nodes
-                .unwrap_or_default()
-                .list("/items")
-                .iter()
-                .map(node)
-                .collect(),
-            services: crate::util::json::typed(&services.unwrap_or_default()["items"]),
+pub async fn read_where_needed(cluster: &Cluster, evidence: &mut Evidence) {
+    let mut namespaces = BTreeSet::new();
+    let mut certificates = BTreeSet::new();
+    for webhook in &evidence.chosen {
+        let lacks_ca = webhook
+            .client_config
+            .ca_bundle_bytes()
+            .trim_ascii()
+            .is_empty();
+        if lacks_ca {
+            certificates.extend(
+                evidence
+                    .configuration_of(webhook)
+                    .and_then(injected_certificate),
+            );
+        }
+        if lacks_ca || evidence.is_service_missing(webhook) || evidence.is_down(webhook) {
+            namespaces.extend(
+                webhook
+                    .service()
+                    .map(|reference| reference.service.namespace),
+            );
         }
     }
-
-    pub fn service(&self, namespace: &str, name: &str) -> Option<&Service> {
-        let mut services = self.services.iter();
-        services.find(|service| service.namespace() == namespace && service.name() == name)
+    let reads = stream::iter(namespaces).map(async |name| (read(cluster, &name).await, name));
+    let reads: Vec<_> = reads.buffered(NAMESPACES_AT_ONCE).collect().await;
+    for ((objects, not_checked), namespace) in reads {
+        evidence.not_checked.extend(not_checked);
+        evidence.namespace_objects.insert(namespace, objects);
     }
+    for name in certificates {
+        let read = cluster.get_json(kinds::CERTIFICATES, &name.namespace, &name.name);
+        if let Ok(certificate) = read.await {
+            evidence.cert_manager_certificates.insert(name, certificate);
+        }
+    }
+}
+
+async fn read(cluster: &Cluster, namespace: &str) -> (NamespaceObjects, Vec<NotChecked>) {
+    let list = |kind| cluster.list_json(kind, namespace, "");
+    let events = Kind::of::<Event>().path(namespace, "");
+    let warnings = format!("{events}?fieldSelector=type%3DWarning&limit=2000");
+    let (workloads, warnings, jobs) = tokio::join!(
+        try_join_all(WORKLOADS.map(list)),
+        cluster.read::<Value>(&warnings),
+        list(Kind::of::<Job>())
+    );
+    let mut not_checked = Vec::new();
+    let workloads = if_read(
+        &format!("the workloads in {namespace}"),
+        workloads,
+        &mut not_checked,
+    );
+    // Events and Jobs only add detail, so a role that lacks them still gives a complete check.
+    if let Err(error) = &warnings {
+        not_checked.push(NotChecked::new(
+            format!("the events in {namespace}"),
+            &error.message,
+        ));
+    }
+    let objects = NamespaceObjects {
+        workloads: workloads
+            .map(|lists| lists.into_iter().flatten().filter(keeps_running).collect()),
+        warning_events: warnings.unwrap_or_default().list("/items").to_vec(),
+        jobs: jobs.ok(),
+    };
+    (objects, not_checked)
+}
+
+/// Whether a workload or a pod is meant to keep running, as a server is.
+fn keeps_running(object: &Value) -> bool {
+    workload::template(object).is_some()
+        && object.text("/metadata/ownerReferences/0/kind") != "Job"
+        && object.text("/status/phase") != "Succeeded"
 }

@@ -1,139 +1,134 @@
-//! Weighing each webhook's findings against each other, once all the evidence is in.
+//! The third step, and the only one that compares findings: which are superseded, which is the root
+//! cause, and what follows from it. It goes by their types and the evidence, never by their words.
 
-use std::collections::BTreeMap;
+mod hops;
+mod order;
+mod supersede;
 
-use super::hops::{self, Hop};
-use super::order::root_cause_first;
-use super::pods::was_killed_lately;
-use super::report::{Finding, Probed, Report, Severity};
-use super::survey::Survey;
+use std::collections::{BTreeMap, HashSet};
+
+use super::evidence::{Evidence, WATCH_TIME};
+use super::finding::{Finding, Findings};
+use super::hop::CheckedHop;
 use crate::cluster::suggest;
-use crate::record::finding_code::{Code, Fault};
-use crate::record::{Cause, FailurePolicy};
-use crate::webhooks::Registration;
+use crate::output::NotChecked;
+use crate::record::finding_code::Code;
+use crate::record::{FailurePolicy, WebhookType};
+use crate::util::text::counted;
+use crate::util::units::show_duration;
+use crate::webhooks::{Registration, WebhookId};
 
-const UNSEEN: &str = ". Under failurePolicy Ignore nobody sees an error, and objects go unchecked";
+/// The findings that stand, in the order in which they are shown.
+pub struct Reconciled {
+    /// Webhooks with an error come first, each with its root cause first.
+    pub findings: Vec<RankedFinding>,
+    pub not_checked: Vec<NotChecked>,
+    /// For each chosen webhook, in their order, the status of each hop on its path.
+    pub paths: Vec<Vec<CheckedHop>>,
+}
 
-impl Report {
-    /// A real call settles what the objects and the counters only suggested.
-    pub(super) fn add_probe(
-        &mut self,
-        webhook: &Registration,
-        probed: Option<Probed>,
-        mut found: Vec<Finding>,
-        passed: &[Hop],
-    ) {
-        if let Some(probed) = &probed {
-            if probed.failed == 0 && passed.contains(&Hop::Route) {
-                self.withdraw_refusal(webhook);
-                self.withdraw_incompatibility(webhook);
-            }
-            let is_settled = |finding: &Finding| {
-                // Calls that fail beside ours are still failing.
-                let is_failing_now = finding.is_symptom && finding.severity == Severity::Error;
-                let waits_for_it = finding.is_provisional || finding.fix.contains("--probe");
-                finding.is_about(webhook) && waits_for_it && !is_failing_now
-            };
-            self.findings.retain(|finding| !is_settled(finding));
-        }
-        for finding in self
-            .findings
-            .iter_mut()
-            .filter(|finding| finding.is_about(webhook))
-        {
-            if finding.fix.contains("--probe") {
-                finding.fix = format!("see its calls: {}", suggest(&format!("attach {webhook}")));
-            }
-        }
-        let is_known = |new: &Finding| {
-            let mut known = self
-                .findings
-                .iter()
-                .filter(|finding| finding.is_about(webhook));
-            known.any(|finding| finding.code == new.code && finding.severity <= new.severity)
-        };
-        found.retain(|finding| !is_known(finding));
-        self.findings.extend(found);
-        self.probes.extend(probed);
-        let mut rows = self.webhooks.iter_mut();
-        rows.find(|row| row.is_of(webhook))
-            .into_iter()
-            .for_each(|row| row.tried.extend(passed));
-    }
+/// A finding with its place among the other findings of its webhook.
+pub struct RankedFinding {
+    pub finding: Finding,
+    /// The earlier finding that it follows from.
+    pub caused_by: Option<Code>,
+    /// It is the root cause of failures that `failurePolicy: Ignore` hides from clients.
+    pub is_hidden_by_ignore: bool,
+}
 
-    /// The apiserver gets in where our port-forward to every replica was refused.
-    pub(super) fn withdraw_refusal(&mut self, webhook: &Registration) {
-        let is = |finding: &Finding, code: Code| finding.is_about(webhook) && finding.code == code;
-        if !(self.findings.iter()).any(|finding| is(finding, Fault::ReplicasDisagree.into())) {
-            let codes = [
-                Cause::ConnectRefused.into(),
-                Fault::TargetPortMismatch.into(),
-            ];
-            self.findings
-                .retain(|finding| !codes.iter().any(|code| is(finding, *code)));
+impl From<Finding> for RankedFinding {
+    fn from(finding: Finding) -> Self {
+        Self {
+            finding,
+            caused_by: None,
+            is_hidden_by_ignore: false,
         }
-    }
-
-    /// Webhooks with an error first, each with its root cause first.
-    pub(super) fn conclude(&mut self, survey: &Survey) {
-        let mut groups = BTreeMap::<_, Vec<Finding>>::new();
-        for finding in std::mem::take(&mut self.findings) {
-            let key = (
-                finding.webhook_type,
-                finding.configuration.clone(),
-                finding.webhook.clone(),
-            );
-            groups.entry(key).or_default().push(finding);
-        }
-        for (webhook, row) in survey.chosen.iter().zip(&mut self.webhooks) {
-            let key = (
-                Some(webhook.webhook_type),
-                Some(webhook.configuration.clone()),
-                Some(webhook.name.clone()),
-            );
-            let findings = groups.entry(key).or_default();
-            super::proxy_fit::advise_no_proxy(webhook, findings);
-            confirm_hazards(findings, was_killed_lately(survey, webhook));
-            *findings = root_cause_first(std::mem::take(findings));
-            if let Some(root) = findings.first_mut().filter(|root| {
-                root.severity == Severity::Error
-                    && webhook.policy == FailurePolicy::Ignore
-                    && !root.escapes_ignore
-            }) {
-                root.message += UNSEEN;
-            }
-            let is_on_its_path = |hop: &Hop| match hop {
-                Hop::Service => webhook.service().is_some(),
-                Hop::Endpoints => super::handshakes::outside_address(survey, webhook).is_none(),
-                _ => true,
-            };
-            row.hops = hops::list(
-                hops::ALL.into_iter().filter(is_on_its_path),
-                &row.tried,
-                findings,
-            );
-        }
-        let mut groups: Vec<_> = groups.into_values().collect();
-        groups.sort_by_key(|findings| findings.iter().map(|finding| finding.severity).min());
-        self.findings = groups.into_iter().flatten().collect();
     }
 }
 
-/// A hazard becomes the cause once calls are seen to fail in just the way that it would make them.
-fn confirm_hazards(findings: &mut [Finding], was_killed_lately: bool) {
-    let errors = findings
-        .iter()
-        .filter(|finding| finding.severity == Severity::Error);
-    let errors: Vec<_> = errors.map(|finding| finding.code).collect();
-    for hazard in findings.iter_mut() {
-        let is_candidate = hazard.code == Fault::NetworkPolicy.into()
-            || (hazard.code == Fault::PodOomKilled.into() && was_killed_lately);
-        if is_candidate
-            && errors
-                .iter()
-                .any(|effect| super::order::explains(hazard.code, *effect))
-        {
-            hazard.severity = Severity::Error;
-        }
+/// What findings are grouped and sorted by. Those about the cluster have none, and come first.
+type GroupKey = Option<(WebhookType, String, String)>;
+
+fn group_key(webhook: Option<WebhookId>) -> GroupKey {
+    webhook.map(|id| (id.webhook_type, id.configuration, id.name))
+}
+
+pub fn reconcile(evidence: &Evidence, findings: Findings) -> Reconciled {
+    let mut by_webhook = BTreeMap::<GroupKey, Vec<Finding>>::new();
+    for finding in findings.found {
+        let key = group_key(finding.webhook.clone());
+        by_webhook.entry(key).or_default().push(finding);
     }
+    let mut not_checked = evidence.not_checked.clone();
+    not_checked.extend(findings.not_checked);
+
+    let mut ranked = BTreeMap::new();
+    let mut paths = Vec::new();
+    for webhook in &evidence.chosen {
+        let key = group_key(Some(webhook.into()));
+        let found = by_webhook.remove(&key).unwrap_or_default();
+        let standing = supersede::standing(evidence, webhook, found);
+        not_checked.extend(unexplained_failures(evidence, webhook, &standing));
+        let findings = rank(webhook, standing);
+        paths.push(hops::statuses(evidence, webhook, &findings));
+        ranked.insert(key, findings);
+    }
+    for (key, findings) in by_webhook {
+        ranked.insert(key, findings.into_iter().map(RankedFinding::from).collect());
+    }
+    let mut groups: Vec<_> = ranked.into_values().collect();
+    groups.sort_by_key(|group| group.iter().map(|ranked| ranked.finding.severity).min());
+    Reconciled {
+        findings: groups.into_iter().flatten().collect(),
+        not_checked: each_once(not_checked, evidence.lost_request.as_deref()),
+        paths,
+    }
+}
+
+fn rank(webhook: &Registration, mut findings: Vec<Finding>) -> Vec<RankedFinding> {
+    order::confirm_suspected_causes(&mut findings);
+    let mut ranked = order::root_cause_first(findings);
+    if let Some(root) = ranked.first_mut() {
+        root.is_hidden_by_ignore = webhook.policy == FailurePolicy::Ignore
+            && root.finding.is_error()
+            && !root.finding.fails_despite_ignore;
+    }
+    ranked
+}
+
+/// Calls that are refused now, with no cause found, must not pass for health.
+fn unexplained_failures(
+    evidence: &Evidence,
+    webhook: &Registration,
+    findings: &[Finding],
+) -> Option<NotChecked> {
+    let recent = evidence.recent_calls(webhook)?;
+    let failed_closed = recent.failed - recent.failed_open;
+    if failed_closed == 0 || findings.iter().any(Finding::is_error) {
+        return None;
+    }
+    let what = format!(
+        "why {} to {webhook} failed in {}",
+        counted(failed_closed, "call"),
+        show_duration(WATCH_TIME)
+    );
+    let attach = suggest(&format!("attach {webhook}"));
+    Some(NotChecked::failed(
+        what,
+        format!("see the calls themselves: {attach}"),
+    ))
+}
+
+/// Drops repeats. Some reads only add detail and are not reported when they fail, so a request that
+/// was lost gets an entry of its own, unless another entry already says that one failed.
+fn each_once(mut entries: Vec<NotChecked>, lost_request: Option<&str>) -> Vec<NotChecked> {
+    let mut seen = HashSet::new();
+    entries.retain(|entry| seen.insert(entry.clone()));
+    if let Some(reason) = lost_request
+        && !entries.iter().any(|entry| entry.failed)
+    {
+        let what = "all that depends on a request that did not get through";
+        entries.push(NotChecked::failed(what, reason));
+    }
+    entries
 }

@@ -1,12 +1,13 @@
-//! Putting each webhook's root cause first, with what follows from it right behind.
+//! Putting a webhook's root cause first, with what follows from it right behind.
 
-use super::hops::{self, Hop};
-use super::report::{Finding, Severity};
+use super::RankedFinding;
+use crate::commands::check::finding::{Finding, Severity};
+use crate::commands::check::hop::{Hop, is_certificate_failure};
 use crate::record::Cause;
 use crate::record::finding_code::{Code, Fault};
 
 /// Faults that lie behind others at the same hop or at no hop, the deepest first.
-const DEEPER: [Fault; 14] = [
+const DEEPEST_FIRST: [Fault; 14] = [
     Fault::OrphanedConfiguration,
     Fault::SelfDeadlock,
     Fault::PodOomKilled,
@@ -23,91 +24,112 @@ const DEEPER: [Fault; 14] = [
     Fault::SlowWebhook,
 ];
 
+/// The ways in which a call fails when its server dies.
+const SIGNS_OF_A_CRASH: [Cause; 5] = [
+    Cause::EofBeforeResponse,
+    Cause::EofInResponse,
+    Cause::ConnectionReset,
+    Cause::ConnectRefused,
+    Cause::TlsHandshakeClosed,
+];
+
 /// Whether a fault of the first kind brings about one of the second.
-pub fn explains(root: Code, effect: Code) -> bool {
-    use Cause::{
-        ConnectRefused, ConnectionReset, EofBeforeResponse, EofInResponse, TlsHandshakeClosed,
-    };
-    let Code::Fault(root) = root else {
-        return false;
-    };
-    let is = |faults: &[Fault]| faults.iter().any(|fault| effect == (*fault).into());
-    let is_about_certificate = effect.as_str().starts_with("cert_") && !is(&[Fault::CertExpiring]);
-    let is_at_the_port =
-        matches!(effect, Code::Cause(_)) && matches!(hops::of(effect), Some(Hop::Port | Hop::Tls));
+fn explains(root: Code, effect: Code) -> bool {
+    match (root, effect) {
+        (Code::Fault(root), Code::Fault(effect)) => faults_caused_by(root).contains(&effect),
+        (Code::Fault(root), Code::Cause(effect)) => makes_calls_fail_with(root, effect),
+        (Code::Cause(_), _) => false,
+    }
+}
+
+fn faults_caused_by(root: Fault) -> &'static [Fault] {
     match root {
-        Fault::OrphanedConfiguration => is(&[
+        Fault::OrphanedConfiguration => &[
             Fault::ServiceNotFound,
             Fault::NoEndpoints,
             Fault::SelfDeadlock,
-        ]),
-        Fault::SelfDeadlock => is(&[Fault::NoEndpoints]),
-        Fault::SidecarNoCertificate => is(&[Fault::NoEndpoints]) || is_at_the_port,
-        Fault::PodOomKilled => {
-            let deaths = [
-                EofBeforeResponse,
-                EofInResponse,
-                ConnectionReset,
-                ConnectRefused,
-                TlsHandshakeClosed,
-            ];
-            is(&[Fault::NoEndpoints, Fault::ReplicasDisagree])
-                || deaths.map(Code::Cause).contains(&effect)
+        ],
+        Fault::SelfDeadlock | Fault::SidecarNoCertificate => &[Fault::NoEndpoints],
+        Fault::PodOomKilled => &[Fault::NoEndpoints, Fault::ReplicasDisagree],
+        Fault::TargetPortMismatch | Fault::MixedEndpoints => {
+            &[Fault::ReplicasDisagree, Fault::WrongServer]
         }
-        Fault::TargetPortMismatch | Fault::MixedEndpoints | Fault::WrongServer => {
-            is_at_the_port || is(&[Fault::ReplicasDisagree, Fault::WrongServer])
+        Fault::WrongServer | Fault::StaleCertificate | Fault::ClockSkew => {
+            &[Fault::ReplicasDisagree]
         }
-        Fault::NetworkPolicy => is(&[Fault::UnreachableFromApiserver]),
-        Fault::CaBundleInvalid => effect == Cause::CertUnknownAuthority.into(),
-        Fault::StaleCertificate | Fault::ClockSkew => {
-            is_about_certificate || is(&[Fault::ReplicasDisagree])
-        }
-        Fault::ReplicasDisagree => is_at_the_port,
-        Fault::CpuThrottled => is(&[Fault::SlowWebhook]),
+        Fault::NetworkPolicy => &[Fault::UnreachableFromApiserver],
+        Fault::CpuThrottled => &[Fault::SlowWebhook],
+        _ => &[],
+    }
+}
+
+fn makes_calls_fail_with(root: Fault, effect: Cause) -> bool {
+    match root {
+        Fault::SidecarNoCertificate
+        | Fault::TargetPortMismatch
+        | Fault::MixedEndpoints
+        | Fault::WrongServer
+        | Fault::ReplicasDisagree => matches!(Hop::of_cause(effect), Hop::Port | Hop::Tls),
+        Fault::PodOomKilled => SIGNS_OF_A_CRASH.contains(&effect),
+        Fault::CaBundleInvalid => effect == Cause::CertUnknownAuthority,
+        Fault::StaleCertificate | Fault::ClockSkew => is_certificate_failure(effect),
         _ => false,
     }
 }
 
-/// Earlier hops first, then the deeper cause. What was only seen to fail comes last.
-fn place(finding: &Finding) -> (Severity, bool, Option<Hop>, usize) {
-    let depth = DEEPER
-        .iter()
-        .position(|fault| finding.code == (*fault).into());
-    let hop = finding
-        .hops
-        .first()
-        .copied()
-        .or(depth.is_none().then_some(Hop::Answer));
+/// Makes an error of each suspected cause whose effect is among the errors.
+pub fn confirm_suspected_causes(findings: &mut [Finding]) {
+    let errors = findings.iter().filter(|finding| finding.is_error());
+    let errors: Vec<Code> = errors.map(|finding| finding.code).collect();
+    for finding in findings {
+        if finding.is_suspected_cause && errors.iter().any(|effect| explains(finding.code, *effect))
+        {
+            finding.severity = Severity::Error;
+        }
+    }
+}
+
+/// Graver findings first, then earlier hops, then the deeper cause. Symptoms come after causes.
+fn sort_key(finding: &Finding) -> (Severity, bool, Option<Hop>, usize) {
+    let depth = DEEPEST_FIRST.iter().position(|fault| finding.is(*fault));
+    let hop = match (finding.hops.first(), depth) {
+        (Some(hop), _) => Some(*hop),
+        // A deep cause that lies at no hop comes before them all, and any other after them.
+        (None, Some(_)) => None,
+        (None, None) => Some(Hop::Answer),
+    };
     (
         finding.severity,
         finding.is_symptom,
         hop,
-        depth.unwrap_or(DEEPER.len()),
+        depth.unwrap_or(DEEPEST_FIRST.len()),
     )
 }
 
+/// The index of the finding that `effect` follows from. Any error may be the cause of a symptom.
+fn cause_of(effect: &Finding, findings: &[Finding]) -> Option<usize> {
+    let may_be_cause =
+        |root: &Finding| root.severity <= effect.severity && root.code != effect.code;
+    let known = findings
+        .iter()
+        .position(|root| may_be_cause(root) && explains(root.code, effect.code));
+    if known.is_some() || !effect.is_symptom {
+        return known;
+    }
+    findings
+        .iter()
+        .position(|root| may_be_cause(root) && root.is_error() && !root.is_symptom)
+}
+
 /// Orders the findings of one webhook, and links each to the one that it follows from.
-pub fn root_cause_first(mut findings: Vec<Finding>) -> Vec<Finding> {
-    findings.sort_by_key(place);
-    let cause_of = |effect: &Finding| {
-        let is_as_grave =
-            |root: &Finding| root.severity <= effect.severity && root.code != effect.code;
-        let named = findings
-            .iter()
-            .position(|root| is_as_grave(root) && explains(root.code, effect.code));
-        let any_error = |root: &Finding| {
-            is_as_grave(root) && root.severity == Severity::Error && !root.is_symptom
-        };
-        named.or_else(|| {
-            findings
-                .iter()
-                .position(any_error)
-                .filter(|_| effect.is_symptom)
-        })
-    };
-    let causes: Vec<_> = findings.iter().map(cause_of).collect();
+pub fn root_cause_first(mut findings: Vec<Finding>) -> Vec<RankedFinding> {
+    findings.sort_by_key(sort_key);
+    let causes: Vec<_> = findings
+        .iter()
+        .map(|effect| cause_of(effect, &findings))
+        .collect();
     // A chain of causes, from its root down. `explains` has no cycle, and the bound makes sure.
-    let lineage = |index: usize| {
+    let chain_to = |index: usize| {
         let chain = std::iter::successors(Some(index), |index| causes[*index]);
         let mut chain: Vec<_> = chain.take(causes.len()).collect();
         chain.reverse();
@@ -115,10 +137,10 @@ pub fn root_cause_first(mut findings: Vec<Finding>) -> Vec<Finding> {
     };
     let codes: Vec<_> = findings.iter().map(|finding| finding.code).collect();
     let mut numbered: Vec<_> = findings.into_iter().enumerate().collect();
-    numbered.sort_by_key(|(index, _)| lineage(*index));
-    let linked = numbered.into_iter().map(|(index, finding)| Finding {
+    numbered.sort_by_key(|(index, _)| chain_to(*index));
+    let linked = numbered.into_iter().map(|(index, finding)| RankedFinding {
         caused_by: causes[index].map(|root| codes[root]),
-        ..finding
+        ..finding.into()
     });
     linked.collect()
 }
@@ -126,11 +148,13 @@ pub fn root_cause_first(mut findings: Vec<Finding>) -> Vec<Finding> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::commands::check::fix::Fix;
 
-    /// A code is a warning if it ends in `?`, and a symptom if it starts with `~`.
+    /// A code is a warning if it ends in `?`, a symptom if it starts with `~`, and a suspected
+    /// cause if it starts with `!`. In the result, one that follows from another starts with `>`.
     fn ordered(codes: &str) -> String {
         let finding = |word: &str| {
-            let name = word.trim_matches(['?', '~']);
+            let name = word.trim_matches(['?', '~', '!']);
             let code = name
                 .parse()
                 .map(Code::Fault)
@@ -143,26 +167,25 @@ mod tests {
             };
             Finding {
                 is_symptom: word.starts_with('~'),
-                ..Finding::new(severity, code, None, String::new(), "")
+                is_suspected_cause: word.starts_with('!'),
+                ..Finding::about(None, severity, code, String::new(), Fix::ReadLog)
             }
         };
-        let shown = |finding: Finding| {
-            format!(
-                "{}{}",
-                if finding.caused_by.is_some() { ">" } else { "" },
-                finding.code.as_str()
-            )
+        let shown = |ranked: &RankedFinding| {
+            let mark = if ranked.caused_by.is_some() { ">" } else { "" };
+            format!("{mark}{}", ranked.finding.code.as_str())
         };
-
-        root_cause_first(codes.split(' ').map(finding).collect())
-            .into_iter()
+        let mut findings: Vec<_> = codes.split(' ').map(finding).collect();
+        confirm_suspected_causes(&mut findings);
+        root_cause_first(findings)
+            .iter()
             .map(shown)
             .collect::<Vec<_>>()
             .join(" ")
     }
 
     #[test]
-    fn a_cause_comes_before_its_effects_and_a_hazard_explains_nothing() {
+    fn a_cause_comes_before_its_effects_and_a_warning_explains_nothing() {
         for (found, expected) in [
             (
                 "~failing_open cert_expired single_replica?",
@@ -189,6 +212,14 @@ mod tests {
             (
                 "connect_refused target_port_mismatch",
                 "target_port_mismatch >connect_refused",
+            ),
+            (
+                "slow_webhook !cpu_throttled?",
+                "cpu_throttled >slow_webhook",
+            ),
+            (
+                "cert_expired !network_policy?",
+                "cert_expired network_policy",
             ),
         ] {
             assert_eq!(ordered(found), expected);

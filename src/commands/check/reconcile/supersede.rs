@@ -1,100 +1,185 @@
-//! A webhook that the apiserver can call and the proxy cannot. That is no fault of the webhook's.
+//! Which of a webhook's findings give way to better evidence.
 
-use super::report::{Finding, Report, Severity};
-use crate::cluster::suggest;
+use crate::commands::check::evidence::{Evidence, ServiceProxyResult};
+use crate::commands::check::finding::{Basis, Finding, Severity};
+use crate::commands::check::fix::{Fix, Question, Tool};
 use crate::record::Cause;
-use crate::record::finding_code::Fault;
+use crate::record::finding_code::{Code, Fault};
 use crate::webhooks::Registration;
-use crate::webhooks::proxy_fit::{Unable, Unfit};
 
-const UNFIT: &str = "the proxy cannot be put in front of this webhook";
+/// Those of one webhook's findings that stand, with fixes that can still be followed.
+pub fn standing(evidence: &Evidence, webhook: &Registration, found: Vec<Finding>) -> Vec<Finding> {
+    let (mut from_probe, mut findings): (Vec<_>, Vec<_>) = found
+        .into_iter()
+        .partition(|finding| finding.basis == Basis::Probe);
 
-pub fn note(webhook: &Registration, unfit: &Unfit, report: &mut Report) {
-    let is_noted = |finding: &Finding| {
-        finding.is_about(webhook) && finding.code == Fault::ProxyIncompatible.into()
-    };
-    if report.findings.iter().any(is_noted) {
-        return;
-    }
-    let (severity, upgrade) = match unfit.failure.refused_from {
-        Some(_) => (Severity::Warning, ", so an upgrade will break it"),
-        None => (Severity::Info, ""),
-    };
-    let lead = match unfit.unable {
-        Unable::Verify => "`attach` cannot put the proxy in front of this webhook",
-        Unable::Speak | Unable::Serve => UNFIT,
-    };
-    report.add(
-        severity,
-        Fault::ProxyIncompatible,
-        Some(webhook),
-        format!("{lead}, since {}{upgrade}", unfit.reason()),
-        unfit.next_step(),
-    );
-}
-
-fn stops_proxy(finding: &Finding) -> bool {
-    finding.code == Fault::ProxyIncompatible.into() || finding.code == Cause::TlsIncompatible.into()
-}
-
-impl Report {
-    /// Our own calls then fail in TLS, and show nothing new.
-    pub(super) fn is_beyond_proxy(&self, webhook: &Registration) -> bool {
-        (self.findings.iter()).any(|finding| finding.is_about(webhook) && stops_proxy(finding))
+    // A closed port stops the apiserver's GET too, and then the route is not to blame.
+    let is_closed_port =
+        |finding: &Finding| finding.basis == Basis::Inspection && finding.is(Cause::ConnectRefused);
+    if findings.iter().any(is_closed_port) {
+        findings.retain(|finding| finding.basis != Basis::ServiceProxy);
     }
 
-    /// Every call was answered, so this apiserver is built or set up to accept more than its version says.
-    pub(super) fn withdraw_incompatibility(&mut self, webhook: &Registration) {
-        let about = || (self.findings.iter()).filter(|finding| finding.is_about(webhook));
-        // The calls may all have gone to a replica that passes.
-        if about().any(|finding| finding.code == Fault::ReplicasDisagree.into()) {
-            return;
+    // Where replicas differ, the apiserver may have met only one that works.
+    let probe = evidence.probe(webhook);
+    if !has(&findings, Fault::ReplicasDisagree) {
+        let is_answered = probe.is_some_and(|probe| probe.via_apiserver.were_all_answered());
+        let is_reached = matches!(
+            evidence.service_proxy(webhook),
+            Some(ServiceProxyResult::Reached)
+        );
+        if is_answered || is_reached {
+            // It listens on the pod's own address, which a port-forward cannot see.
+            findings.retain(|finding| {
+                !finding.is(Cause::ConnectRefused) && !finding.is(Fault::TargetPortMismatch)
+            });
         }
-        for finding in &mut self.findings {
-            if finding.is_about(webhook) && finding.code == Cause::TlsIncompatible.into() {
-                let message = format!(
-                    "{UNFIT}, though this apiserver's calls are answered: {}",
-                    finding.message
-                );
-                let (code, fix) = (Fault::ProxyIncompatible, finding.fix.clone());
-                *finding = Finding::new(Severity::Warning, code, Some(webhook), message, fix);
+        if is_answered {
+            findings = findings.into_iter().map(blame_only_our_tls).collect();
+        }
+    }
+
+    if let Some(probe) = probe {
+        if probe.via_apiserver.sent() > 0 {
+            findings.retain(|finding| !is_settled_by_probe(finding));
+        }
+        for finding in &mut findings {
+            if finding.fix.tool() == Some(Tool::Probe) {
+                finding.fix = Fix::investigate(Question::WhatItsCallsDo, Tool::Attach, webhook);
             }
         }
     }
+    from_probe.retain(|new| {
+        !findings
+            .iter()
+            .any(|known| known.code == new.code && known.severity <= new.severity)
+    });
+    findings.extend(from_probe);
+
+    // Throttling that does no harm is reported only to someone who asks about this webhook.
+    if !evidence.has_selector && !has(&findings, Fault::SlowWebhook) {
+        findings.retain(|finding| !finding.is(Fault::CpuThrottled));
+    }
+    if has(&findings, Fault::ProxyIncompatible) || has(&findings, Cause::TlsIncompatible) {
+        advise_top_for_attach(&mut findings);
+    }
+    findings
 }
 
-/// `attach` would refuse, so the findings of one webhook must not advise it.
-pub fn advise_no_proxy(webhook: &Registration, findings: &mut [Finding]) {
-    if findings.iter().any(stops_proxy) {
-        let [attach, top] = ["attach", "top"].map(|name| suggest(&format!("{name} {webhook}")));
-        for finding in findings {
-            finding.fix = finding.fix.replace(&attach, &top);
+fn has(findings: &[Finding], code: impl Into<Code>) -> bool {
+    let code = code.into();
+    findings.iter().any(|finding| finding.code == code)
+}
+
+/// A real call settles what indirect evidence only suggested.
+fn is_settled_by_probe(finding: &Finding) -> bool {
+    let is_indirect = matches!(
+        finding.basis,
+        Basis::Metrics | Basis::ServiceProxy | Basis::LocalNetwork
+    );
+    // Calls that fail beside ours are still failing.
+    let is_failing_now = finding.is_symptom && finding.is_error();
+    is_indirect && !is_failing_now
+}
+
+/// The apiserver's calls are answered, so it is built or set up to accept more TLS than its version
+/// says. What looked like the webhook's fault is then only a limit of our proxy.
+fn blame_only_our_tls(finding: Finding) -> Finding {
+    if !finding.is(Cause::TlsIncompatible) {
+        return finding;
+    }
+    let message = format!(
+        "the proxy cannot be put in front of this webhook, though this apiserver's calls are \
+         answered: {}",
+        finding.message
+    );
+    let code = Fault::ProxyIncompatible.into();
+    Finding::about(
+        finding.webhook,
+        Severity::Warning,
+        code,
+        message,
+        finding.fix,
+    )
+}
+
+/// `attach` would refuse this webhook, and `top` needs no proxy.
+fn advise_top_for_attach(findings: &mut [Finding]) {
+    for finding in findings {
+        if let Fix::Investigate {
+            tool: tool @ Tool::Attach,
+            ..
+        } = &mut finding.fix
+        {
+            *tool = Tool::Top;
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
-    use crate::cluster::kinds::MUTATING;
+    use crate::cluster::suggest;
+    use crate::commands::check::evidence::ProbeResult;
+    use crate::commands::check::rules::tests::{evidence_of, healthy};
+
+    /// What stands of these errors, after a probe with so many answered and failed calls.
+    fn after_probe(calls: Option<(usize, usize)>, found: &[(Code, Basis)]) -> Vec<Finding> {
+        let mut evidence = evidence_of(&healthy());
+        let webhook = evidence.chosen[0].clone();
+        if let Some((answered, failed)) = calls {
+            let mut probe = ProbeResult::default();
+            probe.via_apiserver.answered_ms = vec![None; answered];
+            probe.via_apiserver.failed_ms = vec![1.0; failed];
+            evidence.probes.insert(webhook.to_string(), probe);
+        }
+        let error = |(code, basis): &(Code, Basis)| {
+            let fix = Fix::investigate(Question::WhyItFails, Tool::Probe, &webhook);
+            Finding {
+                is_symptom: *code == Fault::FailingOpen.into(),
+                ..Finding::error(*code, &webhook, String::new(), fix).based_on(*basis)
+            }
+        };
+        standing(&evidence, &webhook, found.iter().map(error).collect())
+    }
+
+    #[test]
+    fn a_finding_gives_way_only_to_evidence_that_settles_it() {
+        let closed = (Cause::ConnectRefused.into(), Basis::Inspection);
+        let closed_again = (Cause::ConnectRefused.into(), Basis::Probe);
+        let disagree = (Fault::ReplicasDisagree.into(), Basis::Inspection);
+        let route = (Fault::UnreachableFromApiserver.into(), Basis::ServiceProxy);
+        let our_dns = (Cause::DnsFailed.into(), Basis::LocalNetwork);
+        let failing = (Fault::FailingOpen.into(), Basis::Metrics);
+        let slow = (Fault::SlowWebhook.into(), Basis::Metrics);
+        let throttled = (Fault::CpuThrottled.into(), Basis::Inspection);
+        for (calls, found, expected) in [
+            (None, vec![closed, route], vec![closed]),
+            (None, vec![route, our_dns], vec![route, our_dns]),
+            (Some((0, 0)), vec![route], vec![route]),
+            (Some((1, 0)), vec![route, our_dns, failing], vec![failing]),
+            (Some((1, 0)), vec![closed], vec![]),
+            (Some((1, 0)), vec![disagree, closed], vec![disagree, closed]),
+            (Some((1, 1)), vec![closed, closed_again], vec![closed]),
+            (None, vec![slow, throttled], vec![slow, throttled]),
+            (Some((1, 0)), vec![slow, throttled], vec![]),
+        ] {
+            let standing = after_probe(calls, &found);
+            let standing: Vec<_> = standing.iter().map(|one| (one.code, one.basis)).collect();
+            assert_eq!(standing, expected, "{calls:?} {found:?}");
+        }
+    }
 
     #[test]
     fn answered_calls_clear_the_webhook_and_no_finding_advises_attach() {
-        let configuration =
-            json!({"metadata": {"name": "a"}, "webhooks": [{"name": "a.example.com"}]});
-        let webhook = &Registration::in_manifests(&[MUTATING.labelled(configuration)])[0];
-        let mut report = Report::default();
-        let see_calls = suggest(&format!("attach {webhook}"));
-        report.warn(Fault::FailingOpen, webhook, String::new(), &see_calls);
-        advise_no_proxy(webhook, &mut report.findings);
-        assert_eq!(report.findings[0].fix, see_calls);
+        let failing = (Fault::FailingOpen.into(), Basis::Metrics);
+        let alone = after_probe(Some((1, 0)), &[failing]);
+        assert_eq!(alone[0].fix.tool(), Some(Tool::Attach));
 
-        report.error(Cause::TlsIncompatible, webhook, String::new(), "");
-        report.withdraw_incompatibility(webhook);
-        assert!(!report.has_error() && report.is_beyond_proxy(webhook));
-        advise_no_proxy(webhook, &mut report.findings);
-        assert_eq!(report.findings[0].fix, suggest(&format!("top {webhook}")));
+        let old_tls = (Cause::TlsIncompatible.into(), Basis::Inspection);
+        let findings = after_probe(Some((1, 0)), &[failing, old_tls]);
+        assert!(findings[1].is(Fault::ProxyIncompatible) && !findings[1].is_error());
+        let top = suggest("top validating/policy/policy.example.com");
+        assert_eq!(findings[0].fix.to_string(), format!("see its calls: {top}"));
     }
 }

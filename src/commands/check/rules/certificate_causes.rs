@@ -1,166 +1,195 @@
-//! Why a served certificate fails: it is another server's, a clock is wrong, or one side is out of date.
+//! Why a served certificate fails: it is another server's, a clock is wrong, or one side is stale.
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::foreign;
-use super::handshakes::Stored;
-use super::pods::restart_command;
-use super::survey::{Replica, Survey};
+use super::{Explanation, wrong_server};
+use crate::commands::check::evidence::{Evidence, ReadyEndpoint, SecretCertificate, WorkloadName};
+use crate::commands::check::fix::Fix;
 use crate::record::Cause;
 use crate::record::finding_code::Fault;
-use crate::tls::{Bundle, Served};
+use crate::tls::{ServedChain, TrustRoots};
 use crate::util::units::show_duration;
 use crate::webhooks::Registration;
 
-pub const EXPIRING: SignedDuration = SignedDuration::from_hours(14 * 24);
-/// The apiserver's clock is read to the second, over a network.
+/// Clocks that differ by less agree: the apiserver's is read to the second, over a network.
 pub const CLOCK_TOLERANCE: SignedDuration = SignedDuration::from_secs(3);
 /// A certificate that starts within this was not meant for later: a wrong time zone is as far off.
 const ISSUER_LEAD: SignedDuration = SignedDuration::from_hours(25);
 
-/// What lies behind a failure. With a `root` it is a finding of its own, and otherwise a note.
-pub struct Explanation {
-    pub root: Option<Fault>,
-    pub message: String,
-    pub fix: String,
+/// What lies behind a failed handshake.
+pub enum UnderlyingCause {
+    /// A fault that gets a finding of its own.
+    Fault(Fault, Explanation),
+    /// More about the failure itself, with a better fix.
+    Detail(Explanation),
 }
 
-/// One server's certificate, and all that it is held against.
-pub struct Evidence<'a> {
-    pub survey: &'a Survey,
-    pub webhook: &'a Registration,
-    pub bundle: &'a Bundle,
-    pub host: &'a str,
-    pub served: &'a Served,
-    pub replica: Option<&'a Replica<'a>>,
-    pub stored: Option<&'a Stored>,
-}
-
-impl Explanation {
-    pub fn new(root: Option<Fault>, (message, fix): (String, String)) -> Self {
-        Self { root, message, fix }
+impl UnderlyingCause {
+    pub fn fault(&self) -> Option<Fault> {
+        match self {
+            Self::Fault(fault, _) => Some(*fault),
+            Self::Detail(_) => None,
+        }
     }
 }
 
-pub fn clock_skew(survey: &Survey, what: &str) -> (String, String) {
-    let side = if survey.clock_lead.is_positive() {
+/// The certificate that one server presented, and all that it is compared with.
+pub struct ServedCertificate<'a> {
+    pub evidence: &'a Evidence,
+    pub webhook: &'a Registration,
+    pub roots: &'a TrustRoots,
+    /// The name that the apiserver verifies.
+    pub host: &'a str,
+    pub served: &'a ServedChain,
+    /// `None` for a server outside the cluster.
+    pub endpoint: Option<ReadyEndpoint<'a>>,
+    pub in_secret: Option<&'a SecretCertificate>,
+}
+
+/// Says that `what` is valid by our clock, and not by the apiserver's.
+pub fn clock_skew(evidence: &Evidence, what: &str) -> Explanation {
+    let side = if evidence.clock_lead.is_positive() {
         "behind"
     } else {
         "ahead of"
     };
-    let gap = show_duration(survey.clock_lead.unsigned_abs());
-    (
-        format!("{what} is good by this machine's clock, but not by the apiserver's, which says {} and is {gap} {side} ours", survey.now),
-        "see which clock is wrong, and mend its time sync; issue a new certificate only if the apiserver's is right".into(),
-    )
+    let gap = show_duration(evidence.clock_lead.unsigned_abs());
+    let message = format!(
+        "{what} is good by this machine's clock, but not by the apiserver's, which says {} and is \
+         {gap} {side} ours",
+        evidence.now
+    );
+    Explanation {
+        message,
+        fix: Fix::CompareClocks,
+    }
 }
 
-impl Evidence<'_> {
-    fn passes(&self, chain: &[&[u8]], at: Timestamp) -> bool {
-        self.bundle.verify_server(chain, self.host, at).is_ok()
+impl ServedCertificate<'_> {
+    /// What lies behind its failure to verify with `cause`.
+    pub fn underlying_cause(&self, cause: Cause) -> Option<UnderlyingCause> {
+        if let Some(why) = self.other_server() {
+            Some(UnderlyingCause::Fault(Fault::WrongServer, why))
+        } else if let Some(why) = self.wrong_clock(cause) {
+            Some(UnderlyingCause::Fault(Fault::ClockSkew, why))
+        } else if let Some(why) = self.stale() {
+            Some(UnderlyingCause::Fault(Fault::StaleCertificate, why))
+        } else {
+            self.secret_fails_too(cause).map(UnderlyingCause::Detail)
+        }
     }
 
-    fn serves_the_stored_one(&self) -> bool {
-        self.stored
-            .is_some_and(|stored| self.served.chain().first() == Some(&stored.identity.leaf()))
-    }
-
-    pub fn explain(&self, cause: Cause) -> Option<Explanation> {
-        let stranger = self
-            .stranger()
-            .map(|found| Explanation::new(Some(Fault::WrongServer), found));
-        let skew = || Some(Explanation::new(Some(Fault::ClockSkew), self.skew(cause)?));
-        stranger
-            .or_else(skew)
-            .or_else(|| self.stale())
-            .or_else(|| self.shared_with_secret(cause))
-    }
-
-    fn stranger(&self) -> Option<(String, String)> {
-        if self.served.is_for(self.host) || self.serves_the_stored_one() {
+    /// For a certificate that still verifies: whether a later one is waiting in its Secret.
+    pub fn unloaded_renewal(&self) -> Option<Explanation> {
+        if self.in_secret?.identity.expires <= self.served.expires {
             return None;
         }
-        let (names, chain) = (self.served.names(), self.served.chain());
-        let port = self.replica.map(|replica| replica.port).or(self
-            .webhook
-            .destination()
-            .ok()
-            .map(|target| target.port));
-        let is_trusted = names.iter().any(|name| {
-            self.bundle
-                .verify_server(&chain, name, self.survey.now)
-                .is_ok()
-        });
-        foreign::whose(self.survey, self.webhook, &names, port)
-            .or_else(|| foreign::whose_if_untrusted(self.webhook, &names).filter(|_| !is_trusted))
+        self.stale()
     }
 
-    fn skew(&self, cause: Cause) -> Option<(String, String)> {
-        let (survey, chain) = (self.survey, self.served.chain());
-        let clocks_differ = survey.clock_lead.abs() > CLOCK_TOLERANCE;
-        if clocks_differ && self.passes(&chain, survey.now + survey.clock_lead) {
-            return Some(clock_skew(survey, "its certificate"));
+    fn verifies(&self, chain: &[&[u8]], at: Timestamp) -> bool {
+        self.roots.verify_server(chain, self.host, at).is_ok()
+    }
+
+    fn is_the_one_in_the_secret(&self) -> bool {
+        let is_served = |stored: &SecretCertificate| {
+            self.served.chain().first() == Some(&stored.identity.leaf())
+        };
+        self.in_secret.is_some_and(is_served)
+    }
+
+    fn other_server(&self) -> Option<Explanation> {
+        if self.served.is_for(self.host) || self.is_the_one_in_the_secret() {
+            return None;
         }
-        (cause == Cause::CertNotYetValid && self.passes(&chain, survey.now + ISSUER_LEAD)).then(|| {
-            (
-                format!("its certificate has not started by the apiserver's clock, which says {}, so the clock of whatever issued it was ahead", survey.now),
-                "mend the time sync of the node that issued it; calls pass once it starts".into(),
-            )
+        let names = self.served.names();
+        let port = match self.endpoint {
+            Some(endpoint) => Some(endpoint.port),
+            None => self.webhook.destination().ok().map(|target| target.port),
+        };
+        if let Some(why) = wrong_server::identify(self.evidence, self.webhook, &names, port) {
+            return Some(why);
+        }
+        let chain = self.served.chain();
+        let verifies_as = |name: &String| {
+            self.roots
+                .verify_server(&chain, name, self.evidence.now)
+                .is_ok()
+        };
+        if names.iter().any(verifies_as) {
+            return None;
+        }
+        wrong_server::identify_untrusted(self.webhook, &names)
+    }
+
+    fn wrong_clock(&self, cause: Cause) -> Option<Explanation> {
+        let Evidence {
+            now, clock_lead, ..
+        } = *self.evidence;
+        let chain = self.served.chain();
+        if clock_lead.abs() > CLOCK_TOLERANCE && self.verifies(&chain, now + clock_lead) {
+            return Some(clock_skew(self.evidence, "its certificate"));
+        }
+        if cause != Cause::CertNotYetValid || !self.verifies(&chain, now + ISSUER_LEAD) {
+            return None;
+        }
+        let message = format!(
+            "its certificate has not started by the apiserver's clock, which says {now}, so the \
+             clock of whatever issued it was ahead"
+        );
+        Some(Explanation {
+            message,
+            fix: Fix::SyncIssuerClock,
         })
     }
 
-    /// The Secret holds a better certificate than the process serves.
-    pub fn stale(&self) -> Option<Explanation> {
-        let Stored { secret, identity } = self.stored.filter(|_| !self.serves_the_stored_one())?;
-        let restart = self
-            .replica
-            .and_then(|replica| replica.pod)
-            .and_then(restart_command);
+    /// Whether the Secret holds a good certificate, and the process serves another.
+    fn stale(&self) -> Option<Explanation> {
+        let SecretCertificate { secret, identity } = self.in_secret?;
+        if self.is_the_one_in_the_secret() || !self.verifies(&identity.chain(), self.evidence.now) {
+            return None;
+        }
         let message = format!(
-            "the Secret {secret} holds a good certificate, until {}, but the process still serves another, which ends at {}",
+            "the Secret {secret} holds a good certificate, until {}, but the process still serves \
+             another, which ends at {}",
             identity.expires, self.served.expires
         );
-        let fix = format!(
-            "restart it, and have it reload its certificate; nothing needs issuing{}",
-            restart
-                .map(|command| format!(": {command}"))
-                .unwrap_or_default()
-        );
-        self.passes(&identity.chain(), self.survey.now)
-            .then(|| Explanation::new(Some(Fault::StaleCertificate), (message, fix)))
+        let workload = self
+            .endpoint
+            .and_then(|endpoint| WorkloadName::of_pod(endpoint.pod?));
+        Some(Explanation {
+            message,
+            fix: Fix::ReloadCertificate(workload),
+        })
     }
 
-    /// The Secret's certificate fails too.
-    fn shared_with_secret(&self, cause: Cause) -> Option<Explanation> {
-        let Stored { secret, identity } = self.stored?;
-        let failure = self
-            .bundle
-            .verify_server(&identity.chain(), self.host, self.survey.now)
-            .err()?;
-        let found = match failure.cause {
-            Cause::CertUnknownAuthority if self.serves_the_stored_one() => (
-                format!(
-                    "it serves what the Secret {secret} holds, so caBundle is the stale side, and a restart will not help"
+    fn secret_fails_too(&self, cause: Cause) -> Option<Explanation> {
+        let SecretCertificate { secret, identity } = self.in_secret?;
+        let verdict = self
+            .roots
+            .verify_server(&identity.chain(), self.host, self.evidence.now);
+        Some(match verdict.err()?.cause {
+            Cause::CertUnknownAuthority if self.is_the_one_in_the_secret() => Explanation {
+                message: format!(
+                    "it serves what the Secret {secret} holds, so caBundle is the stale side, and \
+                     a restart will not help"
                 ),
-                format!(
-                    "put the CA that signed the Secret {secret} in caBundle, by running whatever injects it"
+                fix: Fix::InjectCaOfSecret(secret.clone()),
+            },
+            Cause::CertExpired if cause == Cause::CertExpired => Explanation {
+                message: format!(
+                    "the Secret {secret} holds no newer one that is good, so a restart will not \
+                     help"
                 ),
-            ),
-            Cause::CertExpired if cause == Cause::CertExpired => (
-                format!(
-                    "the Secret {secret} holds no newer one that is good, so a restart will not help"
+                fix: Fix::RenewIntoSecret(secret.clone()),
+            },
+            other => Explanation {
+                message: format!(
+                    "the certificate in the Secret {secret} fails too, with {other}, so a restart \
+                     alone will not help"
                 ),
-                format!(
-                    "issue a new certificate into the Secret {secret}, and add something that renews it"
-                ),
-            ),
-            other => (
-                format!(
-                    "the certificate in the Secret {secret} fails too, with {other}, so a restart alone will not help"
-                ),
-                other.next_step().into(),
-            ),
-        };
-        Some(Explanation::new(None, found))
+                fix: Fix::ForCause(other),
+            },
+        })
     }
 }

@@ -1,305 +1,378 @@
 //! What each replica serves, against `caBundle`, the name and the apiserver's clock.
 
+use std::sync::Arc;
+
 use jiff::Timestamp;
 
-use super::certificate_faults::{EXPIRING, Evidence, Explanation};
-use super::handshakes::{Handshakes, REPLICAS_TRIED, Seen, Stored, outside_address};
-use super::report::{Report, Severity};
-use super::survey::{Replica, Survey};
-use super::{ca_bundle, pods, proxy_fit};
-use crate::cluster::{Object, suggest};
-use crate::net::target::Target;
+use super::certificate_causes::{ServedCertificate, UnderlyingCause};
+use super::{Explanation, ca_bundle, pod_status};
+use crate::commands::check::evidence::{
+    EXPIRY_WARNING, Evidence, PodOwner, ReadyEndpoint, SecretCertificate, ServerHandshake,
+    target_name,
+};
+use crate::commands::check::finding::{Basis, Finding, Findings, Severity};
+use crate::commands::check::fix::{Fix, Question, Tool};
+use crate::commands::check::hop::is_certificate_failure;
+use crate::output::NotChecked;
 use crate::record::finding_code::Fault;
 use crate::record::{Cause, Failure};
-use crate::tls::Bundle;
+use crate::tls::{ServedChain, TrustRoots};
 use crate::util::text::some_of;
 use crate::util::units::show_duration;
 use crate::webhooks::Registration;
+use crate::webhooks::handshake::{HandshakeResult, REPLICAS_TRIED};
 use crate::webhooks::proxy_fit::{Unable, Unfit};
 
-const OUR_VIEW: &str = " (this is our view from this machine, not the apiserver's)";
-const UNFINISHED: &str = "we cannot finish the handshake; a probe shows whether the apiserver can";
-
-/// The servers that fail in one way.
-struct Failing {
+/// The servers whose handshakes fail in one way.
+struct FailingServers {
     failure: Failure,
-    explanation: Option<Explanation>,
-    places: Vec<String>,
+    underlying: Option<UnderlyingCause>,
+    names: Vec<String>,
 }
 
-struct Passing {
-    place: String,
+/// A server whose certificate verifies.
+struct PassingServer {
+    name: String,
     expires: Timestamp,
-    /// If a renewal is waiting in its Secret.
-    stale: Option<Explanation>,
+    unloaded_renewal: Option<Explanation>,
 }
 
-pub fn check(
-    survey: &Survey,
-    webhook: &Registration,
-    handshakes: &Handshakes,
-    report: &mut Report,
-) {
-    let (bundle, Ok(Target { host, .. })) = (
-        ca_bundle::check(survey, webhook, report),
-        webhook.destination(),
-    ) else {
-        return;
-    };
-    let (outside, stored) = (outside_address(survey, webhook), handshakes.stored(webhook));
-    let replicas = survey.replicas(webhook).unwrap_or_default();
-    let place_of = |replica: &Replica<'_>| {
-        replica
-            .pod
-            .map_or(replica.address.into(), |pod| format!("pod {}", pod.name()))
-    };
-    let beyond = outside.iter().map(|target| {
-        (
-            target.authority(),
-            None,
-            handshakes.of_address(target, &host),
-        )
-    });
-    let within = replicas.iter().map(|replica| {
-        (
-            place_of(replica),
-            Some(replica),
-            handshakes.of_replica(webhook, replica),
-        )
-    });
+/// The servers of one webhook, sorted by how their handshakes went.
+struct SortedServers<'a> {
+    evidence: &'a Evidence,
+    webhook: &'a Registration,
+    /// The name that the apiserver verifies.
+    host: &'a str,
+    /// `None` if `caBundle` lets no certificate pass, which is a finding of its own.
+    roots: Option<&'a TrustRoots>,
+    passing: Vec<PassingServer>,
+    failing: Vec<FailingServers>,
+    /// The first server that the apiserver may be able to call, and our proxy is not.
+    proxy_limit: Option<Unfit>,
+    not_checked: Vec<NotChecked>,
+}
 
-    let (mut passed, mut failed) = (Vec::new(), Vec::<Failing>::new());
-    let what = format!("TLS of {}", survey.row(webhook).target);
-    for (place, replica, seen) in beyond.chain(within) {
-        let unfit = |unable, limit: &Failure| Unfit {
-            unable,
-            place: place.clone(),
-            failure: limit.clone(),
-        };
-        if let Some(Seen::BeyondUs(limit, _)) = seen {
-            proxy_fit::note(webhook, &unfit(Unable::Speak, limit), report);
-            report.skip(what.clone(), UNFINISHED, false);
-        }
-        let (failure, explanation) = match (seen, &bundle) {
-            (Some(Seen::Served(served) | Seen::BeyondUs(_, Some(served))), Some(bundle)) => {
-                // The Secret is the first pod's, and says nothing of another workload's.
-                let own = replica.and_then(|replica| replica.pod).map(pods::workload);
-                let first = survey.pods(webhook).first().map(pods::workload);
-                let stored = stored.filter(|_| own.is_none() || own == first);
-                let evidence = Evidence {
-                    survey,
-                    webhook,
-                    bundle,
-                    host: &host,
-                    served,
-                    replica,
-                    stored,
-                };
-                let Err(failure) = bundle.verify_server(&served.chain(), &host, survey.now) else {
-                    let is_renewed =
-                        stored.is_some_and(|stored| stored.identity.expires > served.expires);
-                    let stale = evidence.stale().filter(|_| is_renewed);
-                    passed.push(Passing {
-                        place,
-                        expires: served.expires,
-                        stale,
-                    });
-                    continue;
-                };
-                if failure.is_only_ours(handshakes.minor) {
-                    proxy_fit::note(webhook, &unfit(Unable::Verify, &failure), report);
-                    report.skip(what.clone(), UNFINISHED, false);
-                    continue;
+pub fn check(evidence: &Evidence, webhook: &Registration) -> Findings {
+    let Ok(destination) = webhook.destination() else {
+        return Findings::default();
+    };
+    let roots = evidence.usable_trust_roots(webhook);
+    let mut servers = SortedServers {
+        evidence,
+        webhook,
+        host: &destination.host,
+        roots: roots.as_ref(),
+        passing: Vec::new(),
+        failing: Vec::new(),
+        proxy_limit: None,
+        not_checked: Vec::new(),
+    };
+    for server in evidence.handshakes(webhook) {
+        servers.add(&server);
+    }
+    let mut found = Vec::new();
+    if let Some(limit) = servers.proxy_limit.take() {
+        found.push(proxy_incompatible(webhook, limit));
+    }
+    found.extend(servers.secret_alone());
+    found.extend(servers.disagreement());
+    for failing in &servers.failing {
+        found.extend(servers.failure(failing));
+    }
+    found.extend(servers.expiring());
+    Findings {
+        found,
+        not_checked: servers.not_checked,
+    }
+}
+
+impl<'a> SortedServers<'a> {
+    fn add(&mut self, server: &ServerHandshake<'_>) {
+        match server.result {
+            Some(HandshakeResult::Completed(served)) => self.verify(server, served),
+            Some(HandshakeResult::UnsupportedByUs(limit, served)) => {
+                self.add_proxy_limit(server, Unable::Speak, limit.clone());
+                if let Some(served) = served {
+                    self.verify(server, served);
                 }
-                let explanation = evidence.explain(failure.cause);
-                (failure, explanation)
             }
-            (Some(Seen::Served(_) | Seen::BeyondUs(..)), _) => continue,
-            (Some(Seen::Failed(failure)), _) => {
-                let closed = replica.filter(|_| failure.cause == Cause::ConnectRefused);
-                let why = closed.and_then(|replica| {
-                    pods::ready_too_soon(replica.pod?, replica.port, survey.now)
-                });
-                (failure.clone(), why.map(|why| Explanation::new(None, why)))
+            Some(HandshakeResult::Failed(failure)) => {
+                let mut underlying = None;
+                if failure.cause == Cause::ConnectRefused
+                    && let Some(ReadyEndpoint {
+                        pod: Some(pod),
+                        port,
+                        ..
+                    }) = server.endpoint
+                {
+                    let why = pod_status::ready_too_soon(pod, port, self.evidence.now);
+                    underlying = why.map(UnderlyingCause::Detail);
+                }
+                self.add_failure(server, failure.clone(), underlying);
             }
-            (Some(Seen::NotTried(why, refused)), _) => {
-                report.skip(what.clone(), why, *refused);
-                continue;
+            Some(HandshakeResult::NotTried {
+                reason,
+                is_forbidden: true,
+            }) => {
+                self.not_checked
+                    .push(NotChecked::refused(self.subject(), reason));
             }
-            (None, _) => {
-                report.skip(what.clone(), format!("an endpoint is no pod that we can read, or is past the first {REPLICAS_TRIED}; cluster addresses are never dialled from here"), false);
-                continue;
-            }
+            Some(HandshakeResult::NotTried { reason, .. }) => self.skip(reason),
+            None => self.skip(&format!(
+                "an endpoint is no pod that we can read, or is past the first {REPLICAS_TRIED}; \
+                 cluster addresses are never dialled from here"
+            )),
+        }
+    }
+
+    fn verify(&mut self, server: &ServerHandshake<'_>, served: &ServedChain) {
+        let Self {
+            evidence,
+            webhook,
+            host,
+            ..
+        } = *self;
+        let Some(roots) = self.roots else {
+            return;
         };
-        let root =
-            |explanation: &Option<Explanation>| explanation.as_ref().and_then(|found| found.root);
-        let is_alike = |earlier: &&mut Failing| {
-            earlier.failure.cause == failure.cause
-                && root(&earlier.explanation) == root(&explanation)
+        let certificate = ServedCertificate {
+            evidence,
+            webhook,
+            roots,
+            host,
+            served,
+            endpoint: server.endpoint,
+            in_secret: self.secret_of(server),
         };
+        match roots.verify_server(&served.chain(), host, evidence.now) {
+            Ok(_) => self.passing.push(PassingServer {
+                name: server.name.clone(),
+                expires: served.expires,
+                unloaded_renewal: certificate.unloaded_renewal(),
+            }),
+            Err(limit) if evidence.is_only_our_limit(&limit) => {
+                self.add_proxy_limit(server, Unable::Verify, limit);
+            }
+            Err(failure) => {
+                let underlying = certificate.underlying_cause(failure.cause);
+                self.add_failure(server, failure, underlying);
+            }
+        }
+    }
+
+    /// The Secret that was read is the first pod's, and says nothing of another workload's.
+    fn secret_of(&self, server: &ServerHandshake<'_>) -> Option<&'a SecretCertificate> {
+        let first_owner = self.evidence.pods(self.webhook).first().map(PodOwner::of);
+        match server.endpoint.and_then(|endpoint| endpoint.pod) {
+            Some(pod) if Some(PodOwner::of(pod)) != first_owner => None,
+            _ => self.evidence.secret_certificate(self.webhook),
+        }
+    }
+
+    fn add_failure(
+        &mut self,
+        server: &ServerHandshake<'_>,
+        failure: Failure,
+        underlying: Option<UnderlyingCause>,
+    ) {
         // The apiserver may have a client certificate.
         if failure.cause == Cause::TlsClientCertRequired {
-            report.skip(what.clone(), failure.to_string(), false);
-        } else if let Some(earlier) = failed.iter_mut().find(is_alike) {
-            earlier.places.push(place);
-        } else {
-            failed.push(Failing {
+            return self.skip(&failure.to_string());
+        }
+        let fault = underlying.as_ref().and_then(UnderlyingCause::fault);
+        let alike = self.failing.iter_mut().find(|earlier| {
+            earlier.failure.cause == failure.cause
+                && earlier.underlying.as_ref().and_then(UnderlyingCause::fault) == fault
+        });
+        let name = server.name.clone();
+        match alike {
+            Some(earlier) => earlier.names.push(name),
+            None => self.failing.push(FailingServers {
                 failure,
-                explanation,
-                places: vec![place],
-            });
+                underlying,
+                names: vec![name],
+            }),
         }
     }
 
-    if let (Some(stored), Some(bundle), true) =
-        (stored, &bundle, passed.is_empty() && failed.is_empty())
-    {
-        unseen(survey, webhook, stored, bundle, &host, report);
+    fn add_proxy_limit(&mut self, server: &ServerHandshake<'_>, unable: Unable, failure: Failure) {
+        self.proxy_limit.get_or_insert(Unfit {
+            unable,
+            place: server.name.clone(),
+            failure,
+        });
+        self.skip("we cannot finish the handshake; a probe shows whether the apiserver can");
     }
-    disagreement(webhook, &passed, &failed, report);
-    for failing in failed {
-        failure(survey, webhook, failing, outside.as_ref(), report);
+
+    fn subject(&self) -> String {
+        format!("TLS of {}", target_name(self.webhook))
     }
-    let soonest = passed.into_iter().min_by_key(|passing| passing.expires);
-    if let Some(passing) =
-        soonest.filter(|found| found.expires.duration_since(survey.now) < EXPIRING)
-    {
-        let view = if outside.is_some() { OUR_VIEW } else { "" };
-        let Passing {
-            place,
-            expires,
-            stale,
-        } = passing;
-        let left = show_duration(expires.duration_since(survey.now).unsigned_abs());
-        let mut fix = "check that something renews it, and that the webhook reloads it".to_owned();
-        if let Some(stale) = stale {
-            fix = stale.fix;
-            report.warn(
-                Fault::StaleCertificate,
-                webhook,
-                format!("{place}: {}", stale.message),
-                &fix,
-            );
-        }
-        let message = format!("the certificate of {place} expires at {expires}, in {left}{view}");
-        report.warn(Fault::CertExpiring, webhook, message, fix);
+
+    fn skip(&mut self, reason: &str) {
+        self.not_checked
+            .push(NotChecked::new(self.subject(), reason));
     }
 }
 
-/// With no handshake to go by, the Secret shows only what the pods are likely to serve.
-fn unseen(
-    survey: &Survey,
-    webhook: &Registration,
-    stored: &Stored,
-    bundle: &Bundle,
-    host: &str,
-    report: &mut Report,
-) {
-    let verdict = bundle.verify_server(&stored.identity.chain(), host, survey.now);
-    if let Some(failure) = verdict.err().filter(|failure| !failure.is_only_ours(None)) {
+impl SortedServers<'_> {
+    /// The clause that ends a message about a server that we dialled ourselves.
+    fn viewpoint(&self) -> &'static str {
+        match self.evidence.external_address(self.webhook) {
+            Some(_) => " (this is our view from this machine, not the apiserver's)",
+            None => "",
+        }
+    }
+
+    /// With no handshake to go by, the Secret shows what the pods are likely to serve.
+    fn secret_alone(&self) -> Option<Finding> {
+        if !self.passing.is_empty() || !self.failing.is_empty() {
+            return None;
+        }
+        let SecretCertificate { secret, identity } =
+            self.evidence.secret_certificate(self.webhook)?;
+        let verdict = self
+            .roots?
+            .verify_server(&identity.chain(), self.host, self.evidence.now);
+        let failure = verdict
+            .err()
+            .filter(|failure| !failure.apiserver_may_accept(None))?;
         let message = format!(
-            "in the Secret {}, {}; what its pods serve could not be seen",
-            stored.secret, failure.detail
+            "in the Secret {secret}, {}; what its pods serve could not be seen",
+            failure.detail
         );
-        report.warn(failure.cause, webhook, message, failure.cause.next_step());
+        let fix = Fix::ForCause(failure.cause);
+        Some(Finding::warning(failure.cause, self.webhook, message, fix))
     }
-}
 
-fn disagreement(
-    webhook: &Registration,
-    passed: &[Passing],
-    failed: &[Failing],
-    report: &mut Report,
-) {
-    let ([_, ..], [failing, ..]) = (passed, failed) else {
-        return;
-    };
-    let message = format!(
-        "{} passes, but {} fails with {}, so some calls fail and others do not",
-        some_of(
-            &passed
-                .iter()
-                .map(|passing| &passing.place)
-                .collect::<Vec<_>>(),
-            3
-        ),
-        some_of(&failing.places, 3),
-        failing.failure.cause
-    );
-    let fix = match (&failing.explanation, failing.failure.cause) {
-        (Some(found), cause) if found.root.is_some() || cause == Cause::ConnectRefused => {
-            &found.fix
+    fn disagreement(&self) -> Option<Finding> {
+        let failing = self.failing.first()?;
+        if self.passing.is_empty() {
+            return None;
         }
-        (_, cause) if !cause.as_str().starts_with("cert_") => cause.next_step(),
-        _ => "give every replica the same certificate source, then restart those that differ",
-    };
-    report.error(Fault::ReplicasDisagree, webhook, message, fix);
-}
-
-fn failure(
-    survey: &Survey,
-    webhook: &Registration,
-    failing: Failing,
-    outside: Option<&Target>,
-    report: &mut Report,
-) {
-    let Failure {
-        cause, mut detail, ..
-    } = failing.failure;
-    let (places, view) = (
-        some_of(&failing.places, 3),
-        outside.map_or("", |_| OUR_VIEW),
-    );
-    // That this machine cannot reach a host says little of whether the control plane can.
-    let is_only_ours = matches!(
-        cause,
-        Cause::DnsFailed | Cause::ConnectTimeout | Cause::ConnectFailed
-    ) && outside.is_some_and(|target| !target.is_loopback());
-    let is_for_want_of_a_bundle =
-        cause == Cause::CertUnknownAuthority && webhook.client_config.bundle().is_empty();
-    let fix = match failing.explanation {
-        _ if is_only_ours => {
-            format!(
-                "see what the apiserver gets: {}",
-                suggest(&format!("check {webhook} --probe"))
-            )
-        }
-        _ if is_for_want_of_a_bundle => {
-            // For a Service, that is known without a handshake and has been said.
-            if webhook.service().is_none() {
-                ca_bundle::report_empty(
-                    survey,
-                    webhook,
-                    "and its certificate is from a private CA",
-                    report,
-                );
-            }
-            ca_bundle::injector(survey, webhook).1
-        }
-        Some(Explanation {
-            root: Some(root),
+        let cause = failing.failure.cause;
+        let passing: Vec<_> = self.passing.iter().map(|server| &server.name).collect();
+        let message = format!(
+            "{} passes, but {} fails with {cause}, so some calls fail and others do not",
+            some_of(&passing, 3),
+            some_of(&failing.names, 3)
+        );
+        let fix = match &failing.underlying {
+            Some(UnderlyingCause::Fault(_, why)) => why.fix.clone(),
+            _ if is_certificate_failure(cause) => Fix::ShareOneCertificate,
+            Some(UnderlyingCause::Detail(why)) => why.fix.clone(),
+            None => Fix::ForCause(cause),
+        };
+        Some(Finding::error(
+            Fault::ReplicasDisagree,
+            self.webhook,
             message,
             fix,
-        }) => {
-            report.error(root, webhook, format!("{places}: {message}{view}"), &fix);
-            fix
+        ))
+    }
+
+    /// That this machine cannot reach a host says little of whether the control plane can.
+    fn may_be_our_network(&self, cause: Cause) -> bool {
+        let address = self.evidence.external_address(self.webhook);
+        matches!(
+            cause,
+            Cause::DnsFailed | Cause::ConnectTimeout | Cause::ConnectFailed
+        ) && address.is_some_and(|address| !address.is_loopback())
+    }
+
+    /// The finding about a failed handshake, after that about its underlying fault if it has one.
+    fn failure(&self, failing: &FailingServers) -> Vec<Finding> {
+        let Self {
+            evidence, webhook, ..
+        } = *self;
+        let Failure {
+            cause, ref detail, ..
+        } = failing.failure;
+        let of_servers =
+            |text: &str| format!("{}: {text}{}", some_of(&failing.names, 3), self.viewpoint());
+        let failure = |fix| Finding::error(cause, webhook, of_servers(detail), fix);
+        if self.may_be_our_network(cause) {
+            let fix = Fix::investigate(Question::WhatTheApiserverGets, Tool::Probe, webhook);
+            let finding = Finding::warning(cause, webhook, of_servers(detail), fix);
+            return vec![finding.based_on(Basis::LocalNetwork)];
         }
-        Some(Explanation { message, fix, .. }) => {
-            detail = format!("{detail}; {message}");
-            fix
+        if cause == Cause::CertUnknownAuthority && self.roots.is_some_and(TrustRoots::is_system) {
+            let unknown_authority = failure(ca_bundle::injector(evidence, webhook).fix);
+            // For a Service, an empty caBundle is a fault without any handshake.
+            if webhook.service().is_some() {
+                return vec![unknown_authority];
+            }
+            let consequence = "and its certificate is from a private CA";
+            return vec![
+                ca_bundle::empty(evidence, webhook, consequence),
+                unknown_authority,
+            ];
         }
-        None => cause.next_step().into(),
+        match &failing.underlying {
+            Some(UnderlyingCause::Fault(fault, why)) => vec![
+                Finding::error(*fault, webhook, of_servers(&why.message), why.fix.clone()),
+                failure(why.fix.clone()),
+            ],
+            Some(UnderlyingCause::Detail(why)) => {
+                let message = of_servers(&format!("{detail}; {}", why.message));
+                vec![Finding::error(cause, webhook, message, why.fix.clone())]
+            }
+            None => vec![failure(Fix::ForCause(cause))],
+        }
+    }
+
+    fn expiring(&self) -> Vec<Finding> {
+        let mut found = Vec::new();
+        let soonest = self.passing.iter().min_by_key(|server| server.expires);
+        let Some(PassingServer {
+            name,
+            expires,
+            unloaded_renewal,
+        }) = soonest
+        else {
+            return found;
+        };
+        let left = expires.duration_since(self.evidence.now);
+        if left >= EXPIRY_WARNING {
+            return found;
+        }
+        let mut fix = Fix::RenewCertificate;
+        if let Some(stale) = unloaded_renewal {
+            fix = stale.fix.clone();
+            let message = format!("{name}: {}", stale.message);
+            found.push(Finding::warning(
+                Fault::StaleCertificate,
+                self.webhook,
+                message,
+                fix.clone(),
+            ));
+        }
+        let message = format!(
+            "the certificate of {name} expires at {expires}, in {}{}",
+            show_duration(left.unsigned_abs()),
+            self.viewpoint()
+        );
+        found.push(Finding::warning(
+            Fault::CertExpiring,
+            self.webhook,
+            message,
+            fix,
+        ));
+        found
+    }
+}
+
+/// A webhook that the apiserver can call and our proxy cannot. That is no fault of the webhook's.
+fn proxy_incompatible(webhook: &Registration, limit: Unfit) -> Finding {
+    let what = match limit.unable {
+        Unable::Verify => "`attach` cannot put the proxy in front of this webhook",
+        Unable::Speak | Unable::Serve => "the proxy cannot be put in front of this webhook",
     };
-    let severity = if is_only_ours {
-        Severity::Warning
-    } else {
-        Severity::Error
-    };
-    report.add(
-        severity,
-        cause,
-        Some(webhook),
-        format!("{places}: {detail}{view}"),
-        fix,
-    );
+    let mut message = format!("{what}, since {}", limit.reason());
+    let mut severity = Severity::Info;
+    if limit.failure.refused_from.is_some() {
+        severity = Severity::Warning;
+        message += ", so an upgrade will break it";
+    }
+    let fix = Fix::DoWithoutProxy(Arc::new(limit));
+    Finding::new(severity, Fault::ProxyIncompatible, webhook, message, fix)
 }

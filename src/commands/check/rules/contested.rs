@@ -1,54 +1,179 @@
 //! Two writers of one configuration, which show as a configuration that keeps changing.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
-use futures_util::future::join_all;
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry;
 
-use super::report::Report;
-use super::survey::Survey;
-use crate::cluster::{Cluster, MANAGER, Object, other_writers};
+use crate::cluster::{HasMetadata, MANAGER};
+use crate::commands::check::evidence::{Evidence, RECENT_WRITE, WATCH_TIME, recent_writers};
+use crate::commands::check::finding::{Finding, Findings};
+use crate::commands::check::fix::Fix;
 use crate::record::finding_code::Fault;
 use crate::util::units::show_duration;
-use crate::webhooks::{AKS_ENFORCER_OFF, Configuration, Registration};
+use crate::webhooks::{Registration, WebhookConfiguration};
 
-/// A configuration written this recently is watched for this long.
-const RECENT: SignedDuration = SignedDuration::from_mins(10);
-const WATCH: Duration = Duration::from_secs(2);
-const LOOKS: u32 = 10;
 /// Installs and upgrades explain fewer rewrites than this.
 const MANY_REWRITES: i64 = 10;
+/// A field that every webhook must have. Whoever owns it writes whole webhooks.
+const REQUIRED_FIELD: &str = "sideEffects";
+/// The field manager with which AKS rewrites selectors.
+const AKS_ENFORCER: &str = "admissionsenforcer";
 
-fn generation(configuration: &Configuration) -> i64 {
-    configuration.metadata.generation.unwrap_or(0)
+/// Rewrites of a configuration that were not our own.
+#[derive(Default)]
+struct Rewrites<'a> {
+    count: i64,
+    fields: BTreeSet<&'static str>,
+    writers: BTreeSet<&'a str>,
 }
 
-fn recent_writers(configuration: &Configuration, now: Timestamp) -> impl Iterator<Item = &str> {
-    other_writers(&configuration.metadata).filter_map(move |(name, entry)| {
-        (now.duration_since(entry.time.as_ref()?.0) < RECENT).then_some(name)
-    })
+pub fn check(evidence: &Evidence) -> Findings {
+    let histories = evidence.configuration_histories.iter();
+    let found = histories.filter_map(|history| check_history(evidence, history));
+    found.collect::<Vec<_>>().into()
 }
 
-/// Each chosen configuration that was rewritten lately, as it was at every look.
-pub async fn watch(cluster: &Cluster, survey: &Survey) -> Vec<Vec<Configuration>> {
-    let is_suspect = |found: &&Configuration| {
-        generation(found) > 1
-            && recent_writers(found, survey.now).next().is_some()
-            && survey.chosen_in(found).is_some()
+fn check_history(evidence: &Evidence, history: &[WebhookConfiguration]) -> Option<Finding> {
+    let [first, .., last] = history else {
+        return None;
     };
-    let look = async |first: &Configuration| {
-        let mut looks = vec![first.clone()];
-        for _ in 0..LOOKS {
-            tokio::time::sleep(WATCH / LOOKS).await;
-            let object = cluster.get_json(first.kind, "", first.name()).await.ok()?;
-            looks.push(Configuration::read(&object)?);
+    let webhook = evidence.chosen_in(first)?;
+    let created = first
+        .metadata
+        .creation_timestamp
+        .as_ref()
+        .map(|time| time.0);
+    let age = evidence.now.duration_since(created.unwrap_or_default());
+    let frequent_rewriter = frequent_rewriter(last, age);
+    let mut rewrites = Rewrites::within(history);
+    if rewrites.count < 2 && frequent_rewriter.is_none() {
+        return None;
+    }
+    let fact = if !rewrites.fields.is_empty() {
+        format!(
+            "{} changed while we looked, written by {}",
+            listed(&rewrites.fields),
+            listed(&rewrites.writers)
+        )
+    } else if let Some(entry) = frequent_rewriter
+        && !owns(entry, REQUIRED_FIELD)
+    {
+        let names = fields(webhook).map(|(name, _)| name).into_iter();
+        rewrites
+            .fields
+            .extend(names.filter(|name| owns(entry, name)));
+        rewrites.writers.insert(manager(entry));
+        let owned = if rewrites.fields.is_empty() {
+            "other fields".into()
+        } else {
+            listed(&rewrites.fields)
+        };
+        format!("its last writer, {}, sets {owned}", manager(entry))
+    } else {
+        for configuration in history {
+            rewrites
+                .writers
+                .extend(recent_writers(configuration, evidence.now));
         }
-        Some(looks)
+        format!(
+            "its latest writers are {}, and which field changes was not seen",
+            listed(&rewrites.writers)
+        )
     };
-    let watched = join_all(survey.configurations.iter().filter(is_suspect).map(look)).await;
-    watched.into_iter().flatten().collect()
+    let (count, period) = match frequent_rewriter {
+        Some(_) => (generation(last) - 1, age.unsigned_abs()),
+        None => (rewrites.count, WATCH_TIME),
+    };
+    let message = format!(
+        "{} has been rewritten {count} times in {}; {fact}",
+        first.title(),
+        show_duration(period)
+    );
+    Some(Finding::warning(
+        Fault::ContestedConfiguration,
+        webhook,
+        message,
+        rewrites.fix(),
+    ))
+}
+
+impl<'a> Rewrites<'a> {
+    /// Those between one read of a configuration and the next.
+    fn within(history: &'a [WebhookConfiguration]) -> Self {
+        let mut rewrites = Self::default();
+        for (before, after) in history.iter().zip(&history[1..]) {
+            rewrites.add(before, after);
+        }
+        rewrites
+    }
+
+    fn add(&mut self, before: &'a WebhookConfiguration, after: &'a WebhookConfiguration) {
+        let changed = changed_fields(before, after);
+        let owners = |configuration| {
+            managed_fields(configuration)
+                .filter(|entry| changed.iter().any(|field| owns(entry, field)))
+        };
+        // A writer takes over what it sets. If it took a field away, its entry may have changed.
+        let is_new =
+            |entry: &&ManagedFieldsEntry| managed_fields(before).all(|earlier| earlier != *entry);
+        let mut writers: Vec<_> = owners(after).filter(is_new).map(manager).collect();
+        if writers.is_empty() {
+            writers.extend(owners(after).map(manager));
+        }
+        let is_ours = if writers.is_empty() {
+            was_written_by_us(before) || was_written_by_us(after)
+        } else {
+            writers.contains(&MANAGER)
+        };
+        if is_ours {
+            return;
+        }
+        self.count += generation(after) - generation(before);
+        self.writers.extend(writers);
+        self.writers
+            .extend(owners(before).map(manager).filter(|name| *name != MANAGER));
+        self.fields.extend(&changed);
+    }
+
+    fn fix(&self) -> Fix {
+        let fields: Vec<_> = self.fields.iter().copied().collect();
+        if self.writers.contains(AKS_ENFORCER) {
+            Fix::AcceptAksTerms
+        } else if fields == ["caBundle"] && self.writers.len() == 1 {
+            Fix::ShareOneCa
+        } else if fields.is_empty() {
+            Fix::WatchRewrites
+        } else {
+            Fix::LeaveToOneWriter(fields)
+        }
+    }
+}
+
+/// The last writer of a configuration that has been rewritten often all its life. `None` if we
+/// wrote it too, since the generation counts all writers as one.
+fn frequent_rewriter(
+    configuration: &WebhookConfiguration,
+    age: SignedDuration,
+) -> Option<&ManagedFieldsEntry> {
+    let writes = generation(configuration);
+    let is_frequent = writes >= MANY_REWRITES && age.as_secs() / writes < RECENT_WRITE.as_secs();
+    if !is_frequent || was_written_by_us(configuration) {
+        return None;
+    }
+    let latest = managed_fields(configuration)
+        .max_by_key(|entry| (&entry.time, !owns(entry, REQUIRED_FIELD)))?;
+    let has_other_writers = managed_fields(configuration).count() > 1;
+    let is_rewrite = has_other_writers || latest.time > configuration.metadata.creation_timestamp;
+    if is_rewrite { Some(latest) } else { None }
+}
+
+fn listed(names: &BTreeSet<&str>) -> String {
+    names.iter().copied().collect::<Vec<_>>().join(" and ")
+}
+
+fn generation(configuration: &WebhookConfiguration) -> i64 {
+    configuration.metadata.generation.unwrap_or(0)
 }
 
 /// The fields of a webhook that writers disagree on, each with its value as text.
@@ -69,14 +194,12 @@ fn fields(webhook: &Registration) -> [(&'static str, String); 11] {
     ]
 }
 
-fn changed_fields(before: &Configuration, after: &Configuration) -> BTreeSet<&'static str> {
-    let names = |look: &Configuration| {
-        look.webhooks
-            .iter()
-            .map(|webhook| webhook.name.clone())
-            .collect::<Vec<_>>()
-    };
-    if names(before) != names(after) {
+fn changed_fields(
+    before: &WebhookConfiguration,
+    after: &WebhookConfiguration,
+) -> BTreeSet<&'static str> {
+    let old_names = before.webhooks.iter().map(|webhook| &webhook.name);
+    if !old_names.eq(after.webhooks.iter().map(|webhook| &webhook.name)) {
         return ["webhooks"].into();
     }
     let pairs = before.webhooks.iter().zip(&after.webhooks);
@@ -87,9 +210,16 @@ fn changed_fields(before: &Configuration, after: &Configuration) -> BTreeSet<&'s
         .collect()
 }
 
-fn entries(look: &Configuration) -> impl Iterator<Item = &ManagedFieldsEntry> {
-    let all = look.metadata.managed_fields.iter().flatten();
+/// The entries of `managedFields`, other than those of the status.
+fn managed_fields(
+    configuration: &WebhookConfiguration,
+) -> impl Iterator<Item = &ManagedFieldsEntry> {
+    let all = configuration.metadata.managed_fields.iter().flatten();
     all.filter(|entry| entry.subresource.is_none())
+}
+
+fn was_written_by_us(configuration: &WebhookConfiguration) -> bool {
+    managed_fields(configuration).any(|entry| manager(entry) == MANAGER)
 }
 
 fn manager(entry: &ManagedFieldsEntry) -> &str {
@@ -99,132 +229,4 @@ fn manager(entry: &ManagedFieldsEntry) -> &str {
 fn owns(entry: &ManagedFieldsEntry, field: &str) -> bool {
     let owned = entry.fields_v1.as_ref().map(|fields| fields.0.to_string());
     owned.is_some_and(|owned| owned.contains(&format!("\"f:{field}\"")))
-}
-
-/// The rewrites between our looks that were not our own.
-#[derive(Default)]
-struct Rewrites<'a> {
-    count: i64,
-    fields: BTreeSet<&'static str>,
-    writers: BTreeSet<&'a str>,
-}
-
-impl<'a> Rewrites<'a> {
-    fn between(looks: &'a [Configuration]) -> Self {
-        let mut seen = Self::default();
-        for (before, after) in looks.iter().zip(&looks[1..]) {
-            let fields = changed_fields(before, after);
-            let owners =
-                |look| entries(look).filter(|entry| fields.iter().any(|field| owns(entry, field)));
-            // A writer takes over what it sets. If it took a field away, its entry may have changed.
-            let is_new =
-                |entry: &&ManagedFieldsEntry| entries(before).all(|earlier| earlier != *entry);
-            let mut writers: Vec<_> = owners(after).filter(is_new).map(manager).collect();
-            if writers.is_empty() {
-                writers.extend(owners(after).map(manager));
-            }
-            let had_ours = entries(before)
-                .chain(entries(after))
-                .any(|entry| manager(entry) == MANAGER);
-            let is_ours = if writers.is_empty() {
-                had_ours
-            } else {
-                writers.contains(&MANAGER)
-            };
-            if !is_ours {
-                seen.count += generation(after) - generation(before);
-                seen.writers.extend(writers);
-                seen.writers
-                    .extend(owners(before).map(manager).filter(|name| *name != MANAGER));
-                seen.fields.extend(&fields);
-            }
-        }
-        seen
-    }
-}
-
-/// The last to write it since it was made. `None` if we wrote it too: the generation counts all writers as one.
-fn last_rewriter(look: &Configuration) -> Option<&ManagedFieldsEntry> {
-    let latest = entries(look).max_by_key(|entry| (&entry.time, !owns(entry, "sideEffects")))?;
-    let is_rewrite = entries(look).count() > 1 || latest.time > look.metadata.creation_timestamp;
-    (is_rewrite && entries(look).all(|entry| manager(entry) != MANAGER)).then_some(latest)
-}
-
-fn advice(fields: &BTreeSet<&str>, writers: &BTreeSet<&str>) -> String {
-    match fields.iter().copied().collect::<Vec<_>>().join(" and ").as_str() {
-        _ if writers.contains("admissionsenforcer") => format!("add AKS's terms to the namespaceSelector in your manifest, or opt out with the annotation {AKS_ENFORCER_OFF}"),
-        "caBundle" if writers.len() == 1 => "replicas of one program may each write their own CA: give them all one certificate source".into(),
-        "" => "watch it with `kubectl get --watch -o yaml --show-managed-fields`, and leave what changes to one writer".into(),
-        fields => format!("leave {fields} to one writer: take it out of the other's manifest, or have Argo CD or Flux ignore it"),
-    }
-}
-
-pub fn check(survey: &Survey, looks: &[Configuration], report: &mut Report) {
-    let [first, .., last] = looks else { return };
-    let Some(webhook) = survey.chosen_in(first) else {
-        return;
-    };
-    let created = first
-        .metadata
-        .creation_timestamp
-        .as_ref()
-        .map(|time| time.0);
-    let age = survey.now.duration_since(created.unwrap_or_default());
-    let (latest, mut seen) = (generation(last), Rewrites::between(looks));
-    let is_restless = latest >= MANY_REWRITES && age.as_secs() / latest < RECENT.as_secs();
-    let rewriter = last_rewriter(last).filter(|_| is_restless);
-    if seen.count < 2 && rewriter.is_none() {
-        return;
-    }
-    let listed = |names: &BTreeSet<&str>| names.iter().copied().collect::<Vec<_>>().join(" and ");
-    let fact = if !seen.fields.is_empty() {
-        format!(
-            "{} changed while we looked, written by {}",
-            listed(&seen.fields),
-            listed(&seen.writers)
-        )
-    } else if let Some(entry) = rewriter.filter(|entry| !owns(entry, "sideEffects")) {
-        // Only the writer of whole webhooks owns their required fields.
-        seen.fields.extend(
-            fields(webhook)
-                .map(|(field, _)| field)
-                .into_iter()
-                .filter(|field| owns(entry, field)),
-        );
-        seen.writers.insert(manager(entry));
-        format!(
-            "its last writer, {}, sets {}",
-            manager(entry),
-            if seen.fields.is_empty() {
-                "other fields".into()
-            } else {
-                listed(&seen.fields)
-            }
-        )
-    } else {
-        seen.writers.extend(
-            looks
-                .iter()
-                .flat_map(|look| recent_writers(look, survey.now)),
-        );
-        format!(
-            "its latest writers are {}, and which field changes was not seen",
-            listed(&seen.writers)
-        )
-    };
-    let history = match rewriter {
-        Some(_) => format!(
-            "{} times in {}",
-            latest - 1,
-            show_duration(age.unsigned_abs())
-        ),
-        None => format!("{} times in {}", seen.count, show_duration(WATCH)),
-    };
-    let message = format!("{} has been rewritten {history}; {fact}", first.title());
-    report.warn(
-        Fault::ContestedConfiguration,
-        webhook,
-        message,
-        advice(&seen.fields, &seen.writers),
-    );
 }

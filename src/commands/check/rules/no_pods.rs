@@ -3,19 +3,85 @@
 use k8s_openapi::api::core::v1::Service;
 use serde_json::{Value, json};
 
-use super::leftovers::{likely_workloads, namespace_loss, orphaned, removal};
-use super::report::Report;
-use super::surroundings::Surroundings;
-use super::survey::Survey;
-use crate::cluster::{Labels, Object, ServiceFields, labels, suggest};
+use super::Explanation;
+use super::orphaned::{likely_workloads, namespace_loss, reinstall_or_remove};
+use crate::cluster::{HasMetadata, Labels, ServiceFields, labels};
+use crate::commands::check::evidence::{
+    Evidence, NamespaceObjects, PodOwner, WorkloadName, object_name,
+};
+use crate::commands::check::fix::Fix;
+use crate::explain::{AdmissionPlugin, Refusal};
 use crate::util::json::{Fields, typed};
-use crate::util::text::{capped, shell_word};
+use crate::util::text::capped;
 use crate::webhooks::Registration;
 use crate::webhooks::workload::{service_selects, template};
 
-const LONGEST_REASON: usize = 600;
+/// The most that is quoted of the refusal of a pod.
+const LONGEST_REFUSAL: usize = 600;
 
-fn labels_of(workload: &Value) -> Labels {
+/// Why the webhook's Service selects no running pod.
+pub fn explain(evidence: &Evidence, webhook: &Registration, service: &Service) -> Explanation {
+    let namespace = service.namespace();
+    let selector = service.pod_selector().unwrap_or_default();
+    let unselected = format!("no running pod has the labels {selector}");
+    if namespace_loss(evidence, namespace).is_some() {
+        return Explanation {
+            message: unselected,
+            fix: reinstall_or_remove(evidence, webhook),
+        };
+    }
+    let objects = evidence.namespace_objects(webhook);
+    let Some(objects) = objects.filter(|objects| objects.workloads.is_some()) else {
+        return Explanation {
+            message: unselected,
+            fix: Fix::ListWorkloads {
+                namespace: namespace.into(),
+            },
+        };
+    };
+    let workloads = selected_workloads(objects, service).into_iter();
+    if let Some(workload) =
+        workloads.max_by_key(|workload| pod_refusal(objects, workload).is_some())
+    {
+        return why_no_pod(objects, workload, webhook);
+    }
+    if let Some(wanted) = service.pod_labels()
+        && let Some(pod) = relabelled_pod(evidence, webhook, wanted)
+        && let Some(mismatch) = labels::mismatch(
+            &selector,
+            &pod_labels(pod),
+            &format!("the pod {}", pod.name()),
+        )
+    {
+        return Explanation {
+            message: format!("its selector {mismatch}"),
+            fix: Fix::MendServiceSelector(object_name(service)),
+        };
+    }
+    Explanation {
+        message: format!(
+            "{unselected}, and no Deployment, StatefulSet or DaemonSet in {namespace} would make \
+             one"
+        ),
+        fix: reinstall_or_remove(evidence, webhook),
+    }
+}
+
+/// Whether the webhook's own pods are known to have been stopped by it.
+pub fn is_refused_by_itself(evidence: &Evidence, webhook: &Registration) -> bool {
+    let (Some(objects), Some(service)) = (
+        evidence.namespace_objects(webhook),
+        evidence.service(webhook),
+    ) else {
+        return false;
+    };
+    let workloads = selected_workloads(objects, service).into_iter();
+    let mut refusals = workloads.filter_map(|workload| pod_refusal(objects, workload));
+    refusals.any(|message| Refusal::quoted_in(message).webhook() == Some(&webhook.name))
+}
+
+/// The labels of a pod, or of the pods that a workload makes.
+fn pod_labels(workload: &Value) -> Labels {
     typed(
         template(workload)
             .unwrap_or(workload)
@@ -24,216 +90,121 @@ fn labels_of(workload: &Value) -> Labels {
 }
 
 /// The workloads whose pods the Service would select.
-fn selected<'a>(around: &'a Surroundings, service: &Service) -> Vec<&'a Value> {
-    let (service, all) = (json!(service), around.workloads.iter().flatten());
-    all.filter(|workload| workload.kind() != "Pod" && service_selects(&service, workload))
+fn selected_workloads<'a>(objects: &'a NamespaceObjects, service: &Service) -> Vec<&'a Value> {
+    let service = json!(service);
+    let workloads = objects.workloads.iter().flatten();
+    workloads
+        .filter(|workload| workload.kind() != "Pod" && service_selects(&service, workload))
         .collect()
 }
 
-/// What the apiserver last said when the workload's controller asked for a pod.
-fn refusal<'a>(around: &'a Surroundings, workload: &'a Value) -> Option<&'a str> {
+/// What the apiserver last said when it refused the workload's controller a pod.
+fn pod_refusal<'a>(objects: &'a NamespaceObjects, workload: &'a Value) -> Option<&'a str> {
     if workload.at("/spec/replicas") == 0 {
         return None;
     }
     let mut conditions = workload.list("/status/conditions").iter();
-    let failure = conditions
+    let condition = conditions
         .find(|condition| condition["type"] == "ReplicaFailure" && condition["status"] == "True");
-    let is_its_own = |event: &Value| {
-        let (kind, name) = (
-            event.text("/involvedObject/kind"),
-            event.text("/involvedObject/name"),
-        );
-        let owner = match (kind, name.rsplit_once('-')) {
-            ("ReplicaSet", Some((deployment, _))) => ("Deployment", deployment),
-            _ => (kind, name),
-        };
-        event["reason"] == "FailedCreate" && owner == (workload.kind(), workload.name())
+    let controller = PodOwner::Controller {
+        kind: workload.kind(),
+        name: workload.name(),
     };
-    Some(
-        failure
-            .or_else(|| around.latest_warning(is_its_own))?
-            .text("/message"),
-    )
-}
-
-/// The webhook that a refusal names.
-fn webhook_in(refusal: &str) -> Option<&str> {
-    let (_, rest) = refusal.split_once("webhook \"")?;
-    rest.split('"').next()
-}
-
-/// Whether the webhook's own pods are known to have been stopped by it.
-pub fn is_refused_by_itself(survey: &Survey, webhook: &Registration) -> bool {
-    let (Some(around), Some(service)) = (survey.surroundings_of(webhook), survey.service(webhook))
-    else {
-        return false;
+    let is_its_failure = |event: &Value| {
+        let involved = &event["involvedObject"];
+        event["reason"] == "FailedCreate"
+            && PodOwner::of_controller(involved.text("/kind"), involved.text("/name")) == controller
     };
-    let mut refusals = selected(around, service)
-        .into_iter()
-        .filter_map(|workload| refusal(around, workload));
-    refusals.any(|refusal| webhook_in(refusal) == Some(&webhook.name))
+    let failure = condition.or_else(|| objects.latest_warning(is_its_failure))?;
+    Some(failure.text("/message"))
 }
 
-/// Who refuses the pods, and the fix.
-fn refuser(refusal: &str, webhook: &Registration, namespace: &str) -> (String, String) {
-    let (who, fix) = match webhook_in(refusal) {
-        Some(name) if name == webhook.name => (
-            "this webhook itself stops them",
-            format!(
-                "let them past it while they start: {}",
-                suggest(&format!("bypass {}", shell_word(&webhook.to_string())))
-            ),
-        ),
-        Some(name) => {
-            let fix = format!(
-                "see to that webhook first: {}",
-                suggest(&format!("check {}", shell_word(name)))
-            );
-            return (format!("the webhook {name} stops them"), fix);
-        }
-        None if refusal.contains("violates PodSecurity") => (
-            "Pod Security refuses them",
-            format!(
-                "set what the message asks for in its pod template, or lower the label pod-security.kubernetes.io/enforce of the namespace {namespace}"
-            ),
-        ),
-        None if refusal.contains("quota") => (
-            "a ResourceQuota refuses them",
-            format!(
-                "raise the quota, or give the pods the requests and limits that it asks for: kubectl -n {namespace} describe resourcequota"
-            ),
-        ),
-        None if refusal.contains("error looking up service account") => (
-            "their ServiceAccount is missing",
-            format!(
-                "create it, or mend serviceAccountName: kubectl -n {namespace} get serviceaccounts"
-            ),
-        ),
-        None => (
-            "the apiserver refuses them",
-            "mend what the message names".into(),
-        ),
-    };
-    (who.into(), fix)
-}
-
-fn own_reason(around: &Surroundings, workload: &Value, webhook: &Registration) -> (String, String) {
-    let (title, namespace) = (workload.title(), workload.namespace());
-    let object = format!("{}/{}", workload.kind().to_lowercase(), workload.name());
-    let describe = format!("kubectl -n {namespace} describe {object}");
-    if let Some(refusal) = refusal(around, workload) {
-        let (who, fix) = refuser(refusal, webhook, namespace);
+fn why_no_pod(objects: &NamespaceObjects, workload: &Value, webhook: &Registration) -> Explanation {
+    let name = WorkloadName::of(workload);
+    let has_status = !workload.at("/status/observedGeneration").is_null();
+    let (state, fix) = if let Some(refusal) = pod_refusal(objects, workload) {
+        let who = who_refuses(Refusal::quoted_in(refusal), webhook, name.namespace);
+        let refusal = capped(refusal, LONGEST_REFUSAL);
         (
-            format!(
-                "{title} cannot create its pods, since {who}: {}",
-                capped(refusal, LONGEST_REASON)
-            ),
-            fix,
+            format!("cannot create its pods, since {}: {refusal}", who.message),
+            who.fix,
         )
     } else if workload.at("/spec/replicas") == 0 {
-        (
-            format!("{title} is scaled to zero"),
-            format!("kubectl -n {namespace} scale {object} --replicas 2"),
-        )
-    } else if workload.at("/status/desiredNumberScheduled") == 0
-        && !workload.at("/status/observedGeneration").is_null()
-    {
-        (
-            format!("{title} fits no node"),
-            format!("see its nodeSelector and tolerations: {describe}"),
-        )
+        ("is scaled to zero".into(), Fix::ScaleUp(name))
+    } else if has_status && workload.at("/status/desiredNumberScheduled") == 0 {
+        ("fits no node".into(), Fix::MendPlacement(name))
     } else {
         (
-            format!("{title} has no pod, and its status does not say why"),
-            describe,
+            "has no pod, and its status does not say why".into(),
+            Fix::DescribeWorkload(name),
         )
+    };
+    Explanation {
+        message: format!("{} {state}", workload.title()),
+        fix,
     }
 }
 
-/// A running pod that looks like the webhook's, by a label or by its name.
-fn relabelled<'a>(
-    survey: &'a Survey,
+fn who_refuses(refusal: Refusal<'_>, webhook: &Registration, namespace: String) -> Explanation {
+    let (who, fix) = match (refusal.webhook(), refusal) {
+        (Some(name), _) if name == webhook.name => (
+            "this webhook itself stops them",
+            Fix::Bypass {
+                webhook: webhook.to_string(),
+            },
+        ),
+        (Some(name), _) => {
+            return Explanation {
+                message: format!("the webhook {name} stops them"),
+                fix: Fix::CheckOtherWebhook {
+                    webhook: name.into(),
+                },
+            };
+        }
+        (_, Refusal::Forbidden(AdmissionPlugin::PodSecurity)) => (
+            "Pod Security refuses them",
+            Fix::MeetPodSecurity { namespace },
+        ),
+        (_, Refusal::Forbidden(AdmissionPlugin::ResourceQuota)) => (
+            "a ResourceQuota refuses them",
+            Fix::RaiseQuota { namespace },
+        ),
+        (_, Refusal::Forbidden(AdmissionPlugin::ServiceAccount)) => (
+            "their ServiceAccount is missing",
+            Fix::CreateServiceAccount { namespace },
+        ),
+        _ => ("the apiserver refuses them", Fix::MendRefusedPod),
+    };
+    Explanation {
+        message: who.into(),
+        fix,
+    }
+}
+
+/// A running pod that lacks a wanted label, and looks like the webhook's by another or by its name.
+fn relabelled_pod<'a>(
+    evidence: &'a Evidence,
     webhook: &Registration,
     wanted: &Labels,
 ) -> Option<&'a Value> {
-    let shared = |pod: &Value| {
-        let labels = labels_of(pod);
+    let shared_labels = |pod: &Value| {
+        let labels = pod_labels(pod);
         wanted
             .iter()
             .filter(|(key, value)| labels.get(*key) == Some(value))
             .count()
     };
-    let likely = likely_workloads(survey, webhook)?;
-    let all = survey.surroundings_of(webhook)?.workloads.iter().flatten();
-    let pods = all.filter(|pod| pod.kind() == "Pod" && shared(pod) < wanted.len());
+    let likely = likely_workloads(evidence, webhook)?;
     let likeness = |pod: &Value| {
-        shared(pod) + usize::from(likely.iter().any(|found| found.name() == pod.name()))
+        let is_likely = likely.iter().any(|found| found.name() == pod.name());
+        shared_labels(pod) + usize::from(is_likely)
     };
-    pods.filter(|pod| likeness(pod) > 0)
+    let workloads = evidence
+        .namespace_objects(webhook)?
+        .workloads
+        .iter()
+        .flatten();
+    workloads
+        .filter(|pod| pod.kind() == "Pod" && shared_labels(pod) < wanted.len() && likeness(pod) > 0)
         .max_by_key(|pod| likeness(pod))
-}
-
-/// The reason and the fix.
-pub fn explain(
-    survey: &Survey,
-    webhook: &Registration,
-    service: &Service,
-    report: &mut Report,
-) -> (String, String) {
-    let (namespace, selector) = (
-        service.namespace(),
-        service.pod_selector().unwrap_or_default(),
-    );
-    let unselected = format!("no running pod has the labels {selector}");
-    let look = format!("kubectl -n {namespace} get deployments,pods --show-labels");
-    if let Some(loss) = namespace_loss(survey, namespace) {
-        orphaned(
-            survey,
-            webhook,
-            &format!("its namespace {namespace} {loss}, and its pods have gone"),
-            report,
-        );
-        return (unselected, removal(survey, webhook));
-    }
-    let Some(around) = survey
-        .surroundings_of(webhook)
-        .filter(|around| around.workloads.is_some())
-    else {
-        return (
-            unselected,
-            format!("see whether its workload is there, and what it says: {look}"),
-        );
-    };
-    let workloads = selected(around, service);
-    if let Some(workload) = workloads
-        .into_iter()
-        .max_by_key(|workload| refusal(around, workload).is_some())
-    {
-        return own_reason(around, workload, webhook);
-    }
-    let pod = service
-        .pod_labels()
-        .and_then(|wanted| relabelled(survey, webhook, wanted));
-    let mismatch = pod.and_then(|pod| {
-        labels::mismatch(
-            &selector,
-            &labels_of(pod),
-            &format!("the pod {}", pod.name()),
-        )
-    });
-    match mismatch {
-        Some(mismatch) => (
-            format!("its selector {mismatch}"),
-            format!(
-                "if that pod is the webhook's, mend the selector: kubectl -n {namespace} edit service {}",
-                service.name()
-            ),
-        ),
-        None => (
-            format!(
-                "{unselected}, and no Deployment, StatefulSet or DaemonSet in {namespace} would make one"
-            ),
-            removal(survey, webhook),
-        ),
-    }
 }

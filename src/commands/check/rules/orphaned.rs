@@ -1,20 +1,25 @@
 //! Whether a webhook's workload is still there, or only its configuration is left.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
+use k8s_openapi::api::admissionregistration::v1::RuleWithOperations;
 use serde_json::{Value, json};
 
-use super::report::Report;
-use super::survey::Survey;
-use crate::cluster::{Object, ObjectName};
+use crate::cluster::{HasMetadata, ObjectName};
+use crate::commands::check::evidence::Evidence;
+use crate::commands::check::finding::Finding;
+use crate::commands::check::fix::Fix;
 use crate::record::finding_code::Fault;
 use crate::record::{FailurePolicy, WebhookType};
 use crate::util::json::Fields;
-use crate::util::text::{shell_word, some_of};
+use crate::util::text::some_of;
 use crate::webhooks::Registration;
 use crate::webhooks::workload::{containers, service_selects, template};
 
+/// The annotation in which Helm names an object's release.
 const RELEASE: &str = "meta.helm.sh/release-name";
+/// The label in which charts name an object's release.
 const INSTANCE: &str = "app.kubernetes.io/instance";
 /// Words that the names of unrelated installs share.
 const COMMON_WORDS: [&str; 20] = [
@@ -40,12 +45,140 @@ const COMMON_WORDS: [&str; 20] = [
     "example",
 ];
 
-fn own_words(name: &str) -> impl Iterator<Item = &str> {
+/// The findings about a webhook whose Service, `name`, does not exist.
+pub fn missing_service(
+    evidence: &Evidence,
+    webhook: &Registration,
+    name: &ObjectName,
+) -> Vec<Finding> {
+    let namespace = &name.namespace;
+    let mut message = format!("it is called at the Service {name}, which does not exist");
+    let mut fix = reinstall_or_remove(evidence, webhook);
+    let mut found = Vec::new();
+    if let Some(loss) = namespace_loss(evidence, namespace) {
+        let sign = format!("the namespace {namespace} of its Service {loss}");
+        found.push(orphaned(evidence, webhook, &sign));
+    } else if let Some(workloads) = likely_workloads(evidence, webhook) {
+        if let Some(workload) = workloads.first() {
+            message += &format!(
+                ", though {}, which looks like its workload, does",
+                workload.title()
+            );
+            fix = Fix::ReinstallService {
+                namespace: namespace.clone(),
+            };
+        } else {
+            let sign = format!(
+                "its Service {name} does not exist, and no workload in {namespace} looks like its \
+                 own"
+            );
+            found.push(orphaned(evidence, webhook, &sign));
+        }
+    }
+    found.push(Finding::error(
+        Fault::ServiceNotFound,
+        webhook,
+        message,
+        fix,
+    ));
+    found
+}
+
+/// The finding about a webhook with no pods, if its namespace has gone or is going.
+pub fn lost_namespace(
+    evidence: &Evidence,
+    webhook: &Registration,
+    namespace: &str,
+) -> Option<Finding> {
+    let loss = namespace_loss(evidence, namespace)?;
+    let sign = format!("its namespace {namespace} {loss}, and its pods have gone");
+    Some(orphaned(evidence, webhook, &sign))
+}
+
+/// As in "does not exist", if the namespace has gone or is going.
+pub fn namespace_loss(evidence: &Evidence, name: &str) -> Option<&'static str> {
+    let mut all = evidence.catalog.namespaces.as_ref()?.iter();
+    match all.find(|namespace| namespace.name() == name) {
+        None => Some("does not exist"),
+        Some(namespace) if namespace.is_terminating() => Some("is being deleted"),
+        Some(_) => None,
+    }
+}
+
+fn orphaned(evidence: &Evidence, webhook: &Registration, sign: &str) -> Finding {
+    let message = format!(
+        "it looks left over from an uninstall: {sign}; {}",
+        harm(webhook)
+    );
+    let fix = reinstall_or_remove(evidence, webhook);
+    Finding::error(Fault::OrphanedConfiguration, webhook, message, fix)
+}
+
+/// The narrowest removal: the whole configuration only if all its webhooks share the Service.
+pub fn reinstall_or_remove(evidence: &Evidence, webhook: &Registration) -> Fix {
+    if webhook.webhook_type == WebhookType::Conversion {
+        return Fix::ReinstallOperator;
+    }
+    let mut siblings = evidence.registered.iter().filter(|other| {
+        other.configuration == webhook.configuration && other.webhook_type == webhook.webhook_type
+    });
+    Fix::ReinstallOrRemove {
+        webhook: webhook.into(),
+        whole_configuration: siblings.all(|other| other.service() == webhook.service()),
+    }
+}
+
+/// What a webhook that nothing serves does to the cluster.
+fn harm(webhook: &Registration) -> String {
+    if webhook.webhook_type == WebhookType::Conversion {
+        return "its objects cannot be read or written in any version but the stored one".into();
+    }
+    if webhook.rules.is_empty() {
+        return "it has no rules, and so blocks nothing".into();
+    }
+    let requests: Vec<_> = webhook.rules.iter().map(requests_of).collect();
+    let requests = some_of(&requests, 4);
+    if webhook.policy != FailurePolicy::Fail {
+        return format!("it is still tried for {requests}");
+    }
+    let mut resources = webhook
+        .rules
+        .iter()
+        .flat_map(|rule| rule.resources.iter().flatten());
+    let helm = if resources.any(|resource| resource == "secrets") {
+        " (and so Helm, which keeps its releases in Secrets)"
+    } else {
+        ""
+    };
+    format!("where its selectors match, it blocks {requests}{helm}")
+}
+
+/// As in "CREATE and UPDATE of all resources".
+fn requests_of(rule: &RuleWithOperations) -> String {
+    let listed = |names: &Option<Vec<String>>, wildcard: &str| {
+        let names = names.iter().flatten();
+        let names = names.map(|name| {
+            if name.starts_with('*') {
+                wildcard
+            } else {
+                name
+            }
+        });
+        some_of(&names.collect::<Vec<_>>(), 4)
+    };
+    let operations = listed(&rule.operations, "every write");
+    format!(
+        "{operations} of {}",
+        listed(&rule.resources, "all resources")
+    )
+}
+
+fn distinctive_words(name: &str) -> impl Iterator<Item = &str> {
     name.split(['-', '.'])
         .filter(|word| word.len() > 2 && !COMMON_WORDS.contains(word))
 }
 
-fn speaks_of_webhooks(workload: &Value) -> bool {
+fn mentions_webhooks(workload: &Value) -> bool {
     let spec = template(workload).map_or(&Value::Null, |template| &template["spec"]);
     let parts = containers(spec).flat_map(|container| {
         ["name", "args", "ports", "volumeMounts"].map(|key| container[key].to_string())
@@ -54,30 +187,28 @@ fn speaks_of_webhooks(workload: &Value) -> bool {
     parts.any(|part| part.contains("webhook") || part.contains("admission"))
 }
 
+/// Whether the workload is behind the Service of another webhook, in the namespace of `own`.
+fn serves_another_webhook(evidence: &Evidence, own: &ObjectName, workload: &Value) -> bool {
+    let references = evidence.registered.iter().filter_map(Registration::service);
+    references
+        .map(|reference| reference.service)
+        .filter(|other| other != own && other.namespace == own.namespace)
+        .filter_map(|other| evidence.any_service(&other))
+        .any(|other| service_selects(&json!(other), workload))
+}
+
 /// The workloads that may be the webhook's, the likeliest first. `None` if they could not be read.
-pub fn likely_workloads<'a>(survey: &'a Survey, webhook: &Registration) -> Option<Vec<&'a Value>> {
-    let (service, configuration) = (
-        webhook.service()?.service,
-        survey.configuration_of(webhook)?,
-    );
-    let words: BTreeSet<&str> = own_words(&service.name)
-        .chain(own_words(&webhook.configuration))
+pub fn likely_workloads<'a>(
+    evidence: &'a Evidence,
+    webhook: &Registration,
+) -> Option<Vec<&'a Value>> {
+    let service = webhook.service()?.service;
+    let configuration = evidence.configuration_of(webhook)?;
+    let words: BTreeSet<&str> = distinctive_words(&service.name)
+        .chain(distinctive_words(&webhook.configuration))
         .collect();
-    let release = configuration
-        .annotation(RELEASE)
-        .or(configuration.labels().get(INSTANCE).map(String::as_str));
-    let is_anothers = |workload: &Value| {
-        let others = survey
-            .all
-            .iter()
-            .filter_map(Registration::service)
-            .map(|other| other.service);
-        let others =
-            others.filter(|other| *other != service && other.namespace == service.namespace);
-        let mut others =
-            others.filter_map(|other| survey.neighbours.service(&other.namespace, &other.name));
-        others.any(|other| service_selects(&json!(other), workload))
-    };
+    let instance = configuration.labels().get(INSTANCE).map(String::as_str);
+    let release = configuration.annotation(RELEASE).or(instance);
     let likeness = |workload: &Value| {
         let metadata = &workload["metadata"];
         let releases = [
@@ -87,152 +218,16 @@ pub fn likely_workloads<'a>(survey: &'a Survey, webhook: &Registration) -> Optio
         let signs = [
             workload.name().starts_with(&service.name),
             release.is_some_and(|release| releases.iter().any(|found| **found == release)),
-            own_words(workload.name()).any(|word| words.contains(word)),
-            speaks_of_webhooks(workload) && !is_anothers(workload),
+            distinctive_words(workload.name()).any(|word| words.contains(word)),
+            mentions_webhooks(workload) && !serves_another_webhook(evidence, &service, workload),
         ];
         signs.into_iter().filter(|sign| *sign).count()
     };
-    let all = survey.surroundings_of(webhook)?.workloads.as_ref()?;
+    let all = evidence.namespace_objects(webhook)?.workloads.as_ref()?;
     let mut likely: Vec<_> = all
         .iter()
         .filter(|workload| likeness(workload) > 0)
         .collect();
-    likely.sort_by_cached_key(|workload| {
-        (
-            workload.kind() == "Pod",
-            std::cmp::Reverse(likeness(workload)),
-        )
-    });
+    likely.sort_by_cached_key(|workload| (workload.kind() == "Pod", Reverse(likeness(workload))));
     Some(likely)
-}
-
-/// As in "does not exist", if the namespace has gone or is going.
-pub fn namespace_loss(survey: &Survey, name: &str) -> Option<&'static str> {
-    let mut all = survey.catalog.namespaces.as_ref()?.iter();
-    match all.find(|namespace| namespace.name() == name) {
-        None => Some("does not exist"),
-        Some(namespace) => namespace.is_terminating().then_some("is being deleted"),
-    }
-}
-
-pub fn missing_service(
-    survey: &Survey,
-    webhook: &Registration,
-    name: &ObjectName,
-    report: &mut Report,
-) {
-    let message = format!("it is called at the Service {name}, which does not exist");
-    let namespace = &name.namespace;
-    let evidence = match (
-        namespace_loss(survey, namespace),
-        likely_workloads(survey, webhook).as_deref(),
-    ) {
-        (Some(loss), _) => format!("the namespace {namespace} of its Service {loss}"),
-        (None, Some([])) => format!(
-            "its Service {name} does not exist, and no workload in {namespace} looks like its own"
-        ),
-        (None, Some([workload, ..])) => {
-            let message = format!(
-                "{message}, though {}, which looks like its workload, does",
-                workload.title()
-            );
-            let fix = format!(
-                "install its Service again, or have the webhook call it by its present name: kubectl -n {namespace} get services"
-            );
-            return report.error(Fault::ServiceNotFound, webhook, message, fix);
-        }
-        (None, None) => {
-            return report.error(
-                Fault::ServiceNotFound,
-                webhook,
-                message,
-                removal(survey, webhook),
-            );
-        }
-    };
-    orphaned(survey, webhook, &evidence, report);
-    report.error(
-        Fault::ServiceNotFound,
-        webhook,
-        message,
-        removal(survey, webhook),
-    );
-}
-
-pub fn orphaned(survey: &Survey, webhook: &Registration, evidence: &str, report: &mut Report) {
-    let message = format!(
-        "it looks left over from an uninstall: {evidence}; {}",
-        harm(webhook)
-    );
-    report.error(
-        Fault::OrphanedConfiguration,
-        webhook,
-        message,
-        removal(survey, webhook),
-    );
-}
-
-fn harm(webhook: &Registration) -> String {
-    if webhook.webhook_type == WebhookType::Conversion {
-        return "its objects cannot be read or written in any version but the stored one".into();
-    }
-    let listed = |names: &Option<Vec<String>>, all: &str| {
-        let names = names
-            .iter()
-            .flatten()
-            .map(|name| if name.starts_with('*') { all } else { name });
-        some_of(&names.collect::<Vec<_>>(), 4)
-    };
-    let requests: Vec<_> = webhook
-        .rules
-        .iter()
-        .map(|rule| {
-            format!(
-                "{} of {}",
-                listed(&rule.operations, "every write"),
-                listed(&rule.resources, "all resources")
-            )
-        })
-        .collect();
-    let holds_releases = |resource: &String| resource == "secrets";
-    let mut resources = webhook
-        .rules
-        .iter()
-        .flat_map(|rule| rule.resources.iter().flatten());
-    let helm = if resources.any(holds_releases) {
-        " (and so Helm, which keeps its releases in Secrets)"
-    } else {
-        ""
-    };
-    match webhook.policy {
-        _ if requests.is_empty() => "it has no rules, and so blocks nothing".into(),
-        FailurePolicy::Fail => format!(
-            "where its selectors match, it blocks {}{helm}",
-            some_of(&requests, 4)
-        ),
-        _ => format!("it is still tried for {}", some_of(&requests, 4)),
-    }
-}
-
-/// The narrowest removal: the whole configuration only if all its webhooks share the Service.
-pub fn removal(survey: &Survey, webhook: &Registration) -> String {
-    if webhook.webhook_type == WebhookType::Conversion {
-        return "install the operator that serves it again; deleting the CRD would delete all its objects".into();
-    }
-    let object = format!(
-        "{} {}",
-        webhook.kind().kind.to_lowercase(),
-        shell_word(&webhook.configuration)
-    );
-    let mut siblings = survey.all.iter().filter(|other| {
-        other.configuration == webhook.configuration && other.webhook_type == webhook.webhook_type
-    });
-    let remove = if siblings.all(|other| other.service() == webhook.service()) {
-        format!("kubectl delete {object}")
-    } else {
-        webhook.patch_command(json!({"$patch": "delete"}))
-    };
-    format!(
-        "install what serves it again; or, if that was uninstalled, back the configuration up and remove it: kubectl get {object} -o yaml > webhook-backup.yaml && {remove}"
-    )
 }

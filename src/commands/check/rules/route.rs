@@ -1,230 +1,247 @@
-//! A call that fails on its way, though the webhook answers when it is called directly.
+//! A call that fails on its route, though the webhook answers when it is called directly.
 
 use k8s_openapi::api::core::v1::Pod;
 
+use super::wrong_server;
+use crate::cluster::HasMetadata;
 use crate::cluster::ports::list_holds;
-use crate::cluster::{Object, suggest};
-use crate::commands::check::foreign::whose;
-use crate::commands::check::hops::{self, Hop};
-use crate::commands::check::reach::Reach;
-use crate::commands::check::report::{Finding, Severity};
-use crate::commands::check::survey::Survey;
-use crate::explain::{Diagnosis, diagnose};
+use crate::commands::check::evidence::{Evidence, target_name};
+use crate::commands::check::finding::Finding;
+use crate::commands::check::fix::{Fix, Question, Tool};
+use crate::commands::check::hop::Hop;
+use crate::explain::{CallError, CallErrorKind, Diagnosis, Refusal, diagnose};
 use crate::pods::PodFields;
 use crate::record::Cause;
 use crate::record::finding_code::{Code, Fault};
 use crate::webhooks::Registration;
 
-/// Each mesh's container, and the annotation that takes ports out of its hands.
-const MESHES: [(&str, &str); 4] = [
-    (
-        "istio-proxy",
-        "traffic.sidecar.istio.io/excludeInboundPorts",
-    ),
-    ("linkerd-proxy", "config.linkerd.io/skip-inbound-ports"),
-    ("kuma-sidecar", "traffic.kuma.io/exclude-inbound-ports"),
-    (
-        "consul-dataplane",
-        "consul.hashicorp.com/transparent-proxy-exclude-inbound-ports",
-    ),
-];
-
-/// What the cluster's objects say about the way to a webhook.
-pub struct Scene<'a> {
-    survey: &'a Survey,
-    pub webhook: &'a Registration,
-    /// `pod port 9443`, or the URL.
-    pub place: String,
-    pub pod_port: Option<u16>,
-    /// The mesh that takes that port.
-    pub mesh: Option<(&'static str, &'static str)>,
-    pub reach: Option<&'a Reach>,
+/// A service mesh whose sidecar takes a pod's inbound ports.
+#[derive(Clone, Copy)]
+struct Mesh {
+    container: &'static str,
+    /// The annotation that lists the ports which it leaves alone.
+    exclusion: &'static str,
 }
 
-fn mesh_of(pod: &Pod, port: u16) -> Option<(&'static str, &'static str)> {
-    MESHES.into_iter().find(|(container, exclusion)| {
+/// The meshes that are recognised.
+const MESHES: [Mesh; 4] = [
+    Mesh {
+        container: "istio-proxy",
+        exclusion: "traffic.sidecar.istio.io/excludeInboundPorts",
+    },
+    Mesh {
+        container: "linkerd-proxy",
+        exclusion: "config.linkerd.io/skip-inbound-ports",
+    },
+    Mesh {
+        container: "kuma-sidecar",
+        exclusion: "traffic.kuma.io/exclude-inbound-ports",
+    },
+    Mesh {
+        container: "consul-dataplane",
+        exclusion: "consul.hashicorp.com/transparent-proxy-exclude-inbound-ports",
+    },
+];
+
+/// What the cluster's objects say about the route from the apiserver to a webhook.
+pub struct RouteFacts<'a> {
+    pub evidence: &'a Evidence,
+    pub webhook: &'a Registration,
+    /// `pod port 9443`, or else what the webhook is called at.
+    pub destination: String,
+    pod_port: Option<u16>,
+    /// The mesh that takes that port.
+    mesh: Option<Mesh>,
+}
+
+fn mesh_of(pod: &Pod, port: u16) -> Option<Mesh> {
+    MESHES.into_iter().find(|mesh| {
         let is_excluded = pod
-            .annotation(exclusion)
+            .annotation(mesh.exclusion)
             .is_some_and(|list| list_holds(list, port));
-        !is_excluded && pod.containers().any(|found| found.name == *container)
+        !is_excluded
+            && pod
+                .containers()
+                .any(|container| container.name == mesh.container)
     })
 }
 
-impl<'a> Scene<'a> {
-    pub fn of(survey: &'a Survey, webhook: &'a Registration) -> Self {
-        let replicas = survey.replicas(webhook).unwrap_or_default();
-        let pod_port = replicas.first().map(|replica| replica.port);
-        Self {
-            survey,
-            webhook,
-            place: pod_port.map_or_else(
-                || survey.row(webhook).target,
-                |port| format!("pod port {port}"),
-            ),
-            pod_port,
-            mesh: replicas
-                .iter()
-                .find_map(|replica| mesh_of(replica.pod?, replica.port)),
-            reach: survey.reach(webhook),
-        }
-    }
+/// The failed call in an error of the apiserver's, which may be whole or only its end.
+pub fn call_error(error: &str) -> CallError<'_> {
+    let in_whole_error = Refusal::quoted_in(error).call_error();
+    in_whole_error.unwrap_or_else(|| CallError::of_transport(error))
+}
 
-    pub fn error(&self, code: impl Into<Code>, message: String, fix: impl Into<String>) -> Finding {
-        Finding::new(Severity::Error, code, Some(self.webhook), message, fix)
-    }
-
-    /// For a fault that may lie at any of these hops.
-    pub fn undecided(
-        &self,
-        code: impl Into<Code>,
-        hops: &[Hop],
-        message: String,
-        fix: String,
-    ) -> Finding {
-        Finding {
-            hops: hops.into(),
-            is_symptom: true,
-            ..self.error(code, message, fix)
-        }
-    }
-
-    pub fn see_calls(&self) -> String {
-        suggest(&format!("attach {}", self.webhook))
-    }
-
-    /// `words` may be a whole error, or only its end.
-    pub fn read(&self, words: &str) -> Option<Diagnosis> {
-        let whole = || {
-            let host = self
-                .webhook
-                .destination()
-                .map(|target| target.authority())
-                .unwrap_or_default();
-            let (name, path) = (&self.webhook.name, self.webhook.path());
-            diagnose(&format!(
-                "failed calling webhook \"{name}\": failed to call webhook: Post \"https://{host}{path}\": {words}"
-            ))
+impl<'a> RouteFacts<'a> {
+    pub fn of(evidence: &'a Evidence, webhook: &'a Registration) -> Self {
+        let endpoints = evidence.endpoints(webhook).unwrap_or_default();
+        let pod_port = endpoints.first().map(|endpoint| endpoint.port);
+        let destination = match pod_port {
+            Some(port) => format!("pod port {port}"),
+            None => target_name(webhook),
         };
-        diagnose(words)
-            .into_iter()
-            .next()
-            .or_else(|| whole().into_iter().next())
+        let mesh = endpoints
+            .iter()
+            .find_map(|endpoint| mesh_of(endpoint.pod?, endpoint.port));
+        Self {
+            evidence,
+            webhook,
+            destination,
+            pod_port,
+            mesh,
+        }
     }
 
-    /// A finding that the apiserver's words establish, whatever a direct call does.
-    pub fn decided_by(&self, words: &str, seen: &str) -> Option<Finding> {
-        let names = words
-            .split_once("x509: certificate is valid for ")
-            .and_then(|(_, rest)| rest.split_once(", not "));
-        let names: Vec<_> = names
-            .into_iter()
-            .flat_map(|(names, _)| names.split(", "))
-            .map(Into::into)
-            .collect();
-        if let Some((message, fix)) =
-            whose(self.survey, self.webhook, &names, self.pod_port).filter(|_| !names.is_empty())
-        {
-            return Some(self.error(Fault::WrongServer, format!("{message}; {seen}"), fix));
+    /// What `explain` makes of an error. The end of one is first made whole, as for a call.
+    pub fn diagnose(&self, error: &str) -> Option<Diagnosis> {
+        if let Some(diagnosis) = diagnose(error).into_iter().next() {
+            return Some(diagnosis);
         }
-        let reading = self.read(words).filter(|reading| reading.conclusive)?;
-        let code = *reading.causes.first()?;
-        let is_before_the_pod = hops::of(code).is_some_and(|hop| hop <= Hop::Route);
-        let message = format!("{} {}", reading.established, capitalised(seen));
-        (is_before_the_pod
-            || [Fault::CaBundleInvalid, Fault::WrongServer]
-                .map(Code::Fault)
-                .contains(&code))
-        .then(|| self.error(code, message, reading.fix.unwrap_or(reading.next)))
+        let webhook = self.webhook;
+        let host = webhook
+            .destination()
+            .map(|target| target.authority())
+            .unwrap_or_default();
+        let whole = format!(
+            "failed calling webhook \"{}\": failed to call webhook: Post \"https://{host}{}\": \
+             {error}",
+            webhook.name,
+            webhook.path()
+        );
+        diagnose(&whole).into_iter().next()
+    }
+
+    /// A finding that the apiserver's error establishes, whatever a direct call does. `seen` says
+    /// how we came by the error.
+    pub fn established_by(&self, error: &str, seen: &str) -> Option<Finding> {
+        let webhook = self.webhook;
+        let names = call_error(error).certificate_names().into_iter();
+        let names: Vec<String> = names.map(Into::into).collect();
+        if let Some(why) = wrong_server::identify(self.evidence, webhook, &names, self.pod_port) {
+            let message = format!("{}; {seen}", why.message);
+            return Some(Finding::error(
+                Fault::WrongServer,
+                webhook,
+                message,
+                why.fix,
+            ));
+        }
+        let diagnosis = self.diagnose(error)?;
+        let code = *diagnosis.causes.first()?;
+        let is_before_the_pod = Hop::of(code).is_some_and(|hop| hop <= Hop::Route);
+        let needs_no_direct_call = is_before_the_pod
+            || matches!(
+                code,
+                Code::Fault(Fault::CaBundleInvalid | Fault::WrongServer)
+            );
+        if !diagnosis.conclusive || !needs_no_direct_call {
+            return None;
+        }
+        let message = format!("{} {}", diagnosis.established, capitalised(seen));
+        let fix = Fix::FromExplain(diagnosis.fix.unwrap_or(diagnosis.next));
+        Some(Finding::error(code, webhook, message, fix))
+    }
+
+    /// The fault on the route. `error` is the apiserver's, or `None` if it got nothing back in
+    /// time.
+    pub fn fault(&self, error: Option<&str>, seen: &str) -> Finding {
+        if let Some(finding) = error.and_then(|error| self.established_by(error, seen)) {
+            return finding;
+        }
+        let Self {
+            webhook,
+            destination,
+            ..
+        } = self;
+        let blame = |code: Code, what: &str, fix| {
+            let message = format!("the webhook answers directly, but {what}; {seen}");
+            Finding::error(code, webhook, message, fix)
+        };
+        let on_the_route = |finding| Finding {
+            hops: vec![Hop::Route],
+            ..finding
+        };
+        let kind = error.map_or(CallErrorKind::Timeout, |error| call_error(error).kind);
+        if let (Some(mesh), Some(port)) = (self.mesh, self.pod_port)
+            && matches!(
+                kind,
+                CallErrorKind::ConnectionClosed | CallErrorKind::NotTls
+            )
+        {
+            let what = format!(
+                "the mesh sidecar {} takes {destination}, and the apiserver is outside the mesh",
+                mesh.container
+            );
+            let fix = Fix::AnnotateForMesh {
+                annotation: mesh.exclusion,
+                port,
+            };
+            return blame(Fault::WrongServer.into(), &what, fix);
+        }
+        match kind {
+            CallErrorKind::Certificate => {
+                let what = format!(
+                    "the apiserver is shown another certificate than the webhook's, so something \
+                     else answers at {destination}"
+                );
+                blame(Fault::WrongServer.into(), &what, Fix::MoveToOwnPort)
+            }
+            CallErrorKind::NotTls => {
+                let what = "something on the way answers the apiserver's TLS hello in plain HTTP, where \
+                     the webhook itself speaks TLS";
+                on_the_route(blame(
+                    Cause::HttpInsteadOfHttps.into(),
+                    what,
+                    Fix::LookForIntermediary,
+                ))
+            }
+            CallErrorKind::TlsHandshakeTimeout => {
+                let what = format!(
+                    "the apiserver connects to {destination} and the handshake then stalls. A \
+                     path that drops large packets does that (the MTU is suspected, not proven)"
+                );
+                on_the_route(blame(
+                    Cause::TlsHandshakeTimeout.into(),
+                    &what,
+                    Fix::CompareMtu,
+                ))
+            }
+            CallErrorKind::ConnectionClosed => {
+                let what = "the apiserver's connection is closed, by something on the way or by the \
+                     webhook on seeing its request";
+                let fix = Fix::investigate(Question::WhetherCallsArrive, Tool::Attach, webhook);
+                blame(Cause::EofBeforeResponse.into(), what, fix)
+                    .symptom_at(&[Hop::Route, Hop::Handler])
+            }
+            CallErrorKind::ConnectionRefused => {
+                let what = format!("the apiserver's connection to {destination} is refused");
+                blame(
+                    Fault::UnreachableFromApiserver.into(),
+                    &what,
+                    Fix::ListenOnAllAddresses,
+                )
+            }
+            CallErrorKind::Dns => {
+                let what = "the control plane cannot resolve its name";
+                blame(Cause::DnsFailed.into(), what, Fix::UseResolvableHost)
+            }
+            _ => {
+                let what = format!(
+                    "the apiserver cannot reach {destination}, so the traffic is dropped on the \
+                     way"
+                );
+                let fix = Fix::OpenFirewall {
+                    destination: destination.clone(),
+                    is_pod_port: self.pod_port.is_some(),
+                };
+                blame(Fault::UnreachableFromApiserver.into(), &what, fix)
+            }
+        }
     }
 }
 
 fn capitalised(text: &str) -> String {
     let mut letters = text.chars();
-
-    letters
-        .next()
-        .into_iter()
-        .flat_map(char::to_uppercase)
-        .chain(letters)
-        .collect::<String>()
-}
-
-pub fn is_hang_up(words: &str) -> bool {
-    let known = [
-        "connection reset",
-        "broken pipe",
-        "closed idle connection",
-        "GOAWAY",
-        "connection lost",
-    ];
-    words.ends_with("EOF") || known.iter().any(|known| words.contains(known))
-}
-
-/// `words` are the apiserver's, or `None` if it got nothing back in time. `seen` says so in ours.
-pub fn on_the_way(scene: &Scene<'_>, words: Option<&str>, seen: &str) -> Finding {
-    let (place, text) = (&scene.place, words.unwrap_or_default());
-    if let Some(finding) = words.and_then(|words| scene.decided_by(words, seen)) {
-        return finding;
-    }
-    let is_plain_http =
-        text.contains("server gave HTTP response") || text.contains("does not look like a TLS");
-    let says = |code: Code, what: String, fix: String| {
-        scene.error(
-            code,
-            format!("the webhook answers directly, but {what}; {seen}"),
-            fix,
-        )
-    };
-    let on_the_route = |finding| Finding {
-        hops: vec![Hop::Route],
-        ..finding
-    };
-    let target_port = if scene.pod_port.is_some() {
-        " (the targetPort, not the Service's port)"
-    } else {
-        ""
-    };
-    match scene.mesh {
-        Some((container, exclusion)) if is_hang_up(text) || is_plain_http => says(
-            Fault::WrongServer.into(),
-            format!("the mesh sidecar {container} takes {place}, and the apiserver is outside the mesh"),
-            format!("annotate its pods with {exclusion}={}, or relax mTLS for that port", scene.pod_port.unwrap_or_default()),
-        ),
-        _ if text.contains("x509: ") => says(
-            Fault::WrongServer.into(),
-            format!("the apiserver is shown another certificate than the webhook's, so something else answers at {place}"),
-            "see whose name the error gives, and move the webhook to a port or address of its own; a new certificate will not help".into(),
-        ),
-        _ if is_plain_http => on_the_route(says(
-            Cause::HttpInsteadOfHttps.into(),
-            "something on the way answers the apiserver's TLS hello in plain HTTP, where the webhook itself speaks TLS".into(),
-            "look for a hop in between: a proxy, a tunnel, a mesh, or a Service that leads elsewhere".into(),
-        )),
-        _ if text.contains("TLS handshake timeout") => on_the_route(says(
-            Cause::TlsHandshakeTimeout.into(),
-            format!("the apiserver connects to {place} and the handshake then stalls. A path that drops large packets does that (the MTU is suspected, not proven)"),
-            "compare the MTU of the pod network with that of the tunnel or network beneath it".into(),
-        )),
-        _ if is_hang_up(text) => scene.undecided(
-            Cause::EofBeforeResponse,
-            &[Hop::Route, Hop::Handler],
-            format!("the webhook answers directly, but the apiserver's connection is closed, by something on the way or by the webhook on seeing its request; {seen}"),
-            format!("see whether the calls arrive: {}", scene.see_calls()),
-        ),
-        _ if text.contains("connection refused") => says(
-            Fault::UnreachableFromApiserver.into(),
-            format!("the apiserver's connection to {place} is refused"),
-            "have the webhook listen on all addresses and not only on localhost; if it does, look at kube-proxy and at a firewall that rejects".into(),
-        ),
-        _ if text.contains("lookup ") => says(
-            Cause::DnsFailed.into(),
-            "the control plane cannot resolve its name".into(),
-            "the apiserver does not use the cluster's DNS; name a Service in clientConfig, or a host that the control plane can resolve".into(),
-        ),
-        _ => says(
-            Fault::UnreachableFromApiserver.into(),
-            format!("the apiserver cannot reach {place}, so the traffic is dropped on the way"),
-            format!("let the control plane reach {place}{target_port} in the firewall or security group between them"),
-        ),
-    }
+    let first = letters.next().into_iter().flat_map(char::to_uppercase);
+    first.chain(letters).collect()
 }

@@ -1,103 +1,98 @@
-//! Configuration → Service → port → EndpointSlices → pods.
+//! The path from a webhook's Service through its port and EndpointSlices to its pods.
 
 use std::collections::BTreeSet;
 
 use k8s_openapi::api::core::v1::{ContainerPort, Pod, Service, ServicePort};
 use serde_json::json;
 
-use super::handshakes::{Handshakes, Seen};
-use super::pods::{self, workload};
-use super::report::{Report, Severity};
-use super::survey::{Replica, Survey};
-use super::{leftovers, no_pods};
+use super::{Explanation, no_pods, orphaned, pod_status};
 use crate::cluster::ports::is_tcp;
-use crate::cluster::{Object, ServiceFields};
+use crate::cluster::{HasMetadata, ServiceFields};
+use crate::commands::check::evidence::{Evidence, PodOwner, ReadyEndpoint, has_ended, object_name};
+use crate::commands::check::finding::{Finding, Findings, Severity};
+use crate::commands::check::fix::Fix;
 use crate::pods::PodFields;
 use crate::record::finding_code::Fault;
-use crate::util::text::{shell_word, some_of};
-use crate::webhooks::{Registration, ServiceReference};
+use crate::util::text::some_of;
+use crate::webhooks::Registration;
+use crate::webhooks::handshake::HandshakeResult;
 
-pub fn check(
-    survey: &Survey,
-    webhook: &Registration,
-    handshakes: &Handshakes,
-    report: &mut Report,
-) {
-    let (Some(reference), Some(wiring)) = (webhook.service(), survey.wiring(webhook)) else {
-        return;
-    };
-    let ServiceReference {
-        service: name,
-        port,
-    } = &reference;
-    if wiring.is_missing {
-        return leftovers::missing_service(survey, webhook, name, report);
-    }
-    let Some(service) = wiring
-        .service
-        .as_ref()
-        .filter(|service| service.external_name().is_none())
-    else {
-        return;
-    };
-    let Some(offered) = survey.service_port(webhook) else {
-        let ports: Vec<String> = service
-            .ports()
-            .iter()
-            .map(|port| {
-                format!(
-                    "{}/{}",
-                    port.port,
-                    port.protocol.as_deref().unwrap_or("TCP")
-                )
-            })
-            .collect();
-        let message = format!(
-            "it is called on port {port} of the Service {name}, which offers only {}; retries and longer timeouts will not help",
-            some_of(&ports, 8)
-        );
-        let fix = match service.ports() {
-            [only] if is_tcp(&only.protocol) => format!(
-                "add port {port} to the Service (in a chart, this often means turning TLS on); or, if port {} serves the webhook over TLS: {}",
-                only.port,
-                webhook.patch_command(json!({"clientConfig": {"service": {"port": only.port}}})),
-            ),
-            _ => format!(
-                "add port {port} to the Service, or call one that it has: kubectl -n {} edit service {}",
-                name.namespace, name.name
-            ),
-        };
-        return report.error(Fault::ServicePortMissing, webhook, message, fix);
-    };
-    if service.cluster_ip() == Some("None") {
-        let message = format!(
-            "the Service {name} is headless, so the apiserver has no address to call unless it runs with --enable-aggregator-routing"
-        );
-        report.error(
-            Fault::NoEndpoints,
-            webhook,
-            message,
-            "create the Service again without `clusterIP: None`",
-        );
-    }
-    pods::oom_kills(survey, webhook, handshakes, report);
-    match survey.replicas(webhook).as_deref() {
-        None => {}
-        Some([]) => no_endpoints(survey, webhook, service, offered, report),
-        Some(replicas) => {
-            let seen = |replica: &Replica<'_>| handshakes.of_replica(webhook, replica);
-            ports(webhook, service, offered, replicas, &seen, report);
-            mixed(webhook, service, replicas, &seen, report);
-        }
-    }
+/// Parts of the names that charts give to a webhook's port.
+const WEBHOOK_PORT_NAMES: [&str; 3] = ["webhook", "https", "admission"];
+
+/// A webhook with the Service that it is called at, and the port of that Service.
+struct CalledService<'a> {
+    evidence: &'a Evidence,
+    webhook: &'a Registration,
+    service: &'a Service,
+    port: &'a ServicePort,
 }
 
-fn declared_ports(pod: &Pod) -> String {
-    let described = |port: &ContainerPort| match &port.name {
+pub fn check(evidence: &Evidence, webhook: &Registration) -> Findings {
+    let Some(reference) = webhook.service() else {
+        return Findings::default();
+    };
+    if evidence.is_service_missing(webhook) {
+        return orphaned::missing_service(evidence, webhook, &reference.service).into();
+    }
+    let service = evidence.service(webhook);
+    let Some(service) = service.filter(|service| service.external_name().is_none()) else {
+        return Findings::default();
+    };
+    let Some(port) = evidence.service_port(webhook) else {
+        return missing_port(webhook, service, reference.port).into();
+    };
+    let called = CalledService {
+        evidence,
+        webhook,
+        service,
+        port,
+    };
+    let mut found = Vec::new();
+    found.extend(called.headless());
+    match evidence.endpoints(webhook).as_deref() {
+        None => {}
+        Some([]) => found.extend(called.no_endpoints()),
+        Some(endpoints) => {
+            found.extend(called.undeclared_target_port(endpoints));
+            found.extend(called.mixed_endpoints(endpoints));
+        }
+    }
+    found.into()
+}
+
+fn missing_port(webhook: &Registration, service: &Service, port: u16) -> Finding {
+    let name = object_name(service);
+    let with_protocol = |offered: &ServicePort| {
+        let protocol = offered.protocol.as_deref().unwrap_or("TCP");
+        format!("{}/{protocol}", offered.port)
+    };
+    let offered: Vec<String> = service.ports().iter().map(with_protocol).collect();
+    let message = format!(
+        "it is called on port {port} of the Service {name}, which offers only {}; retries and \
+         longer timeouts will not help",
+        some_of(&offered, 8)
+    );
+    let fix = match service.ports() {
+        [only] if is_tcp(&only.protocol) => Fix::AddPortOrCallOffered {
+            webhook: webhook.into(),
+            port,
+            offered: only.port,
+        },
+        _ => Fix::AddServicePort {
+            service: name,
+            port,
+        },
+    };
+    Finding::error(Fault::ServicePortMissing, webhook, message, fix)
+}
+
+fn list_of_ports(pod: &Pod) -> String {
+    let with_name = |port: &ContainerPort| match &port.name {
         Some(name) => format!("{} {name}", port.container_port),
         None => port.container_port.to_string(),
     };
-    let ports: Vec<String> = pod.declared_ports().map(described).collect();
+    let ports: Vec<String> = pod.declared_ports().map(with_name).collect();
     if ports.is_empty() {
         "no ports".into()
     } else {
@@ -105,180 +100,197 @@ fn declared_ports(pod: &Pod) -> String {
     }
 }
 
-fn retarget(service: &Service, offered: &ServicePort, pod: &Pod) -> String {
-    let is_only = pod.declared_ports().count() == 1;
-    let serves_webhook = |port: &&ContainerPort| {
-        let name = port.name.as_deref().unwrap_or_default();
-        is_only
-            || ["webhook", "https", "admission"]
-                .iter()
-                .any(|word| name.contains(word))
-    };
-    let found = pod.declared_ports().find(serves_webhook);
-    let target = found.map_or(json!("PORT"), |port| port.container_port.into());
-    let patch =
-        json!({"spec": {"ports": [{"port": offered.port, "targetPort": target}]}}).to_string();
-    format!(
-        "point the Service at the port that the webhook listens on: kubectl -n {} patch service {} -p {}",
-        service.namespace(),
-        service.name(),
-        shell_word(&patch)
-    )
+/// Whether the endpoint's pod is known, and does not declare the endpoint's port.
+fn lacks_port(endpoint: &ReadyEndpoint<'_>) -> bool {
+    endpoint
+        .pod
+        .is_some_and(|pod| pod.declared_port(endpoint.port).is_none())
 }
 
-fn no_endpoints(
-    survey: &Survey,
-    webhook: &Registration,
-    service: &Service,
-    offered: &ServicePort,
-    report: &mut Report,
-) {
-    let (name, pods) = (service.title(), survey.pods_if_read(webhook));
-    if let Some(pods @ [pod, ..]) = pods
-        && pods.iter().all(|pod| pod.port_behind(offered).is_none())
-    {
+impl CalledService<'_> {
+    fn headless(&self) -> Option<Finding> {
+        if self.service.cluster_ip() != Some("None") {
+            return None;
+        }
         let message = format!(
-            "{name} targets the port named {}, but its pods declare {}",
-            json!(offered.target_port),
-            declared_ports(pod)
+            "the Service {} is headless, so the apiserver has no address to call unless it runs \
+             with --enable-aggregator-routing",
+            object_name(self.service)
         );
-        return report.error(
-            Fault::TargetPortMismatch,
+        Some(Finding::error(
+            Fault::NoEndpoints,
+            self.webhook,
+            message,
+            Fix::GiveClusterIp,
+        ))
+    }
+
+    fn set_target_port(&self, pod: &Pod) -> Fix {
+        let has_one_port = pod.declared_ports().count() == 1;
+        let likeliest = pod.declared_ports().find(|port| {
+            let name = port.name.as_deref().unwrap_or_default();
+            has_one_port || WEBHOOK_PORT_NAMES.iter().any(|word| name.contains(word))
+        });
+        Fix::SetTargetPort {
+            service: object_name(self.service),
+            port: self.port.port,
+            target: likeliest.map(|port| port.container_port),
+        }
+    }
+
+    fn no_endpoints(&self) -> Vec<Finding> {
+        let Self {
+            evidence,
+            webhook,
+            service,
+            port,
+        } = *self;
+        let title = service.title();
+        let pods = evidence.pods_if_read(webhook);
+        if let Some(pods @ [pod, ..]) = pods
+            && pods.iter().all(|pod| pod.port_behind(port).is_none())
+        {
+            let message = format!(
+                "{title} targets the port named {}, but its pods declare {}",
+                json!(port.target_port),
+                list_of_ports(pod)
+            );
+            let fix = self.set_target_port(pod);
+            return vec![Finding::error(
+                Fault::TargetPortMismatch,
+                webhook,
+                message,
+                fix,
+            )];
+        }
+        let describe_pods = |selector: kube::core::Selector| Fix::DescribePods {
+            namespace: service.namespace().into(),
+            selector: selector.to_string(),
+        };
+        let mut found = Vec::new();
+        let why = match (pods, service.pod_selector()) {
+            (_, None) => Explanation {
+                message:
+                    "it has no selector, and no EndpointSlice gives it a ready address on this \
+                     port"
+                        .into(),
+                fix: Fix::AddServiceSelector,
+            },
+            (None, Some(selector)) => Explanation {
+                message: "its pods could not be read".into(),
+                fix: describe_pods(selector),
+            },
+            (Some(pods), Some(_)) if pods.iter().all(has_ended) => {
+                found.extend(orphaned::lost_namespace(
+                    evidence,
+                    webhook,
+                    service.namespace(),
+                ));
+                no_pods::explain(evidence, webhook, service)
+            }
+            (Some(pods), Some(selector)) => {
+                let namespace = evidence.namespace_objects(webhook);
+                let state = |pod: &Pod| {
+                    format!("{} {}", pod.name(), pod_status::why_unready(pod, namespace))
+                };
+                let states: Vec<_> = pods.iter().map(state).collect();
+                Explanation {
+                    message: some_of(&states, 3),
+                    fix: describe_pods(selector),
+                }
+            }
+        };
+        let message = format!("{title} has no ready endpoint: {}", why.message);
+        found.push(Finding::error(
+            Fault::NoEndpoints,
             webhook,
             message,
-            retarget(service, offered, pod),
-        );
+            why.fix,
+        ));
+        found
     }
-    let around = survey.surroundings_of(webhook);
-    let describe = |selector: String| {
-        format!(
-            "kubectl -n {} describe pods -l {}",
-            service.namespace(),
-            shell_word(&selector)
-        )
-    };
-    let (why, fix) = match (
-        pods,
-        service.pod_selector().map(|selector| selector.to_string()),
-    ) {
-        (_, None) => (
-            "it has no selector, and no EndpointSlice gives it a ready address on this port".into(),
-            "give the Service a selector, or start whatever writes its endpoints".into(),
-        ),
-        (None, Some(selector)) => ("its pods could not be read".into(), describe(selector)),
-        (Some(pods), Some(_)) if pods.iter().all(pods::is_gone) => {
-            no_pods::explain(survey, webhook, service, report)
+
+    /// A pod may listen on a port that it does not declare, so only a failed handshake makes this
+    /// an error.
+    fn undeclared_target_port(&self, endpoints: &[ReadyEndpoint<'_>]) -> Option<Finding> {
+        if !endpoints.iter().all(lacks_port) {
+            return None;
         }
-        (Some(pods), Some(selector)) => {
-            let states = pods
-                .iter()
-                .map(|pod| format!("{} {}", pod.name(), pods::condition(pod, around)));
-            (some_of(&states.collect::<Vec<_>>(), 3), describe(selector))
-        }
-    };
-    report.error(
-        Fault::NoEndpoints,
-        webhook,
-        format!("{name} has no ready endpoint: {why}"),
-        fix,
-    );
-}
-
-fn declares(replica: &Replica<'_>) -> Option<bool> {
-    Some(replica.pod?.declared_port(replica.port).is_some())
-}
-
-/// A pod may listen on a port that it does not declare, so only a refusal makes this an error.
-fn ports<'a>(
-    webhook: &Registration,
-    service: &Service,
-    offered: &ServicePort,
-    replicas: &[Replica<'_>],
-    seen: &dyn Fn(&Replica<'_>) -> Option<&'a Seen>,
-    report: &mut Report,
-) {
-    let Some(pod) = replicas[0].pod.filter(|_| {
-        replicas
-            .iter()
-            .all(|replica| declares(replica) == Some(false))
-    }) else {
-        return;
-    };
-    let severity = match seen(&replicas[0]) {
-        Some(Seen::Served(_) | Seen::BeyondUs(..)) => return,
-        Some(Seen::Failed(_)) => Severity::Error,
-        _ if declared_ports(pod) == "no ports" => return,
-        _ => Severity::Warning,
-    };
-    let proof = if severity == Severity::Error {
-        "and no webhook answers there"
-    } else {
-        "and whether they listen there could not be tried"
-    };
-    let message = format!(
-        "{} targets pod port {}, but its pods declare {}, {proof}",
-        service.title(),
-        replicas[0].port,
-        declared_ports(pod)
-    );
-    report.add(
-        severity,
-        Fault::TargetPortMismatch,
-        Some(webhook),
-        message,
-        retarget(service, offered, pod),
-    );
-}
-
-fn mixed<'a>(
-    webhook: &Registration,
-    service: &Service,
-    replicas: &[Replica<'_>],
-    seen: &dyn Fn(&Replica<'_>) -> Option<&'a Seen>,
-    report: &mut Report,
-) {
-    let described = |replica: &Replica<'_>| {
-        Some(format!(
-            "{}{}",
-            workload(replica.pod?),
-            if declares(replica)? {
-                ""
-            } else {
-                " (without the port)"
+        let first = endpoints.first()?;
+        let pod = first.pod?;
+        let (severity, proof) = match self.evidence.handshake(self.webhook, first) {
+            Some(HandshakeResult::Completed(_) | HandshakeResult::UnsupportedByUs(..)) => {
+                return None;
             }
-        ))
-    };
-    let workloads: BTreeSet<String> = replicas.iter().filter_map(described).collect();
-    if workloads.len() > 1 {
-        let fails = replicas
-            .iter()
-            .any(|replica| matches!(seen(replica), Some(Seen::Failed(_))));
-        let pods: Vec<&str> = replicas
-            .iter()
-            .filter_map(|replica| replica.pod)
-            .map(Object::name)
-            .collect();
+            Some(HandshakeResult::Failed(_)) => (Severity::Error, "no webhook answers there"),
+            _ if pod.declared_ports().next().is_none() => return None,
+            _ => (
+                Severity::Warning,
+                "whether they listen there could not be tried",
+            ),
+        };
         let message = format!(
-            "{} selects pods of different workloads, so some calls may go to the wrong one: {} (pods {})",
-            service.title(),
-            some_of(&Vec::from_iter(workloads), 4),
-            some_of(&pods, 6)
+            "{} targets pod port {}, but its pods declare {}, and {proof}",
+            self.service.title(),
+            first.port,
+            list_of_ports(pod)
         );
-        let fix = format!(
-            "add a label that only the webhook's pods have to its selector: kubectl -n {} edit service {}",
-            service.namespace(),
-            service.name()
-        );
-        report.add(
-            if fails {
-                Severity::Error
-            } else {
-                Severity::Warning
-            },
-            Fault::MixedEndpoints,
-            Some(webhook),
+        let fix = self.set_target_port(pod);
+        Some(Finding::new(
+            severity,
+            Fault::TargetPortMismatch,
+            self.webhook,
             message,
             fix,
+        ))
+    }
+
+    fn mixed_endpoints(&self, endpoints: &[ReadyEndpoint<'_>]) -> Option<Finding> {
+        let mut owners = BTreeSet::new();
+        for endpoint in endpoints {
+            if let Some(pod) = endpoint.pod {
+                owners.insert((PodOwner::of(pod), lacks_port(endpoint)));
+            }
+        }
+        if owners.len() < 2 {
+            return None;
+        }
+        let mut workloads = Vec::new();
+        for (owner, lacks_port) in owners {
+            let note = if lacks_port {
+                " (without the port)"
+            } else {
+                ""
+            };
+            workloads.push(format!("{owner}{note}"));
+        }
+        let pods = endpoints.iter().filter_map(|endpoint| endpoint.pod);
+        let pods: Vec<&str> = pods.map(HasMetadata::name).collect();
+        let message = format!(
+            "{} selects pods of different workloads, so some calls may go to the wrong one: {} \
+             (pods {})",
+            self.service.title(),
+            some_of(&workloads, 4),
+            some_of(&pods, 6)
         );
+        let has_failure = endpoints.iter().any(|endpoint| {
+            matches!(
+                self.evidence.handshake(self.webhook, endpoint),
+                Some(HandshakeResult::Failed(_))
+            )
+        });
+        let severity = if has_failure {
+            Severity::Error
+        } else {
+            Severity::Warning
+        };
+        let fix = Fix::NarrowServiceSelector(object_name(self.service));
+        Some(Finding::new(
+            severity,
+            Fault::MixedEndpoints,
+            self.webhook,
+            message,
+            fix,
+        ))
     }
 }

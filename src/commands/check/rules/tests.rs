@@ -1,32 +1,47 @@
-//! The checks as tables: from what was read to the findings.
+//! The rules as tables: from what was read to the findings.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use super::handshakes::Handshakes;
-use super::survey::Wiring;
-use super::*;
+use super::{ca_bundle, contested, network_policy, run, sidecar, wrong_server};
+use crate::commands::check::evidence::{Evidence, ServiceObjects, SidecarReadiness};
+use crate::commands::check::finding::{Finding, Findings};
+use crate::tls::generate::GeneratedCertificates;
 use crate::util::json::typed;
-use crate::webhooks::{Configuration, Registration};
+use crate::webhooks::{Registration, WebhookConfiguration};
 
 /// A healthy webhook with two replicas.
-fn healthy() -> Value {
+pub fn healthy() -> Value {
     let pod = |name: &str| {
         json!({
             "metadata": {"name": name, "namespace": "hooks", "labels": {"app": "policy"}},
-            "spec": {"containers": [{"name": "main", "ports": [{"name": "https", "containerPort": 8443}]}]},
+            "spec": {
+                "containers": [
+                    {"name": "main", "ports": [{"name": "https", "containerPort": 8443}]},
+                ],
+            },
             "status": {"containerStatuses": [{"name": "main", "lastState": {}}]},
         })
     };
     let endpoint = |name: &str| json!({"addresses": ["10.0.0.1"], "targetRef": {"name": name}});
+    let ca = GeneratedCertificates::for_names(&["policy.hooks.svc".into()])
+        .unwrap()
+        .ca;
     json!({
         "webhook": {
             "name": "policy.example.com",
-            "clientConfig": {"service": {"namespace": "hooks", "name": "policy", "port": 443}},
+            "clientConfig": {
+                "service": {"namespace": "hooks", "name": "policy", "port": 443},
+                "caBundle": BASE64_STANDARD.encode(ca),
+            },
             "rules": [{"operations": ["CREATE"], "apiGroups": [""], "resources": ["secrets"]}],
         },
         "service": {
             "metadata": {"name": "policy", "namespace": "hooks"},
-            "spec": {"selector": {"app": "policy"}, "ports": [{"port": 443, "targetPort": "https"}]},
+            "spec": {
+                "selector": {"app": "policy"},
+                "ports": [{"port": 443, "targetPort": "https"}],
+            },
         },
         "slices": [{"ports": [{"port": 8443}], "endpoints": [endpoint("a"), endpoint("b")]}],
         "pods": [pod("a"), pod("b")],
@@ -34,35 +49,39 @@ fn healthy() -> Value {
     })
 }
 
-fn configuration(webhook: &Value, metadata: Value) -> Configuration {
-    let object = json!({"kind": "ValidatingWebhookConfiguration", "metadata": metadata, "webhooks": [webhook]});
-    Configuration::read(&object).unwrap()
+fn configuration(webhook: &Value, metadata: Value) -> WebhookConfiguration {
+    let object = json!({
+        "kind": "ValidatingWebhookConfiguration",
+        "metadata": metadata,
+        "webhooks": [webhook],
+    });
+    WebhookConfiguration::read(&object).unwrap()
 }
 
-fn survey_of(objects: &Value) -> Survey {
+pub fn evidence_of(objects: &Value) -> Evidence {
     let configurations = vec![configuration(
         &objects["webhook"],
         json!({"name": "policy"}),
     )];
-    let wiring = Wiring {
+    let service = ServiceObjects {
         is_missing: objects["service"].is_null(),
         service: typed(&objects["service"]),
         slices: typed(&objects["slices"]),
         pods: typed(&objects["pods"]),
     };
-    Survey {
+    Evidence {
         chosen: Registration::all_in(&configurations),
-        all: Registration::all_in(&configurations),
-        wirings: [("hooks/policy".parse().unwrap(), wiring)].into(),
-        policies: [("hooks".into(), typed(&objects["policies"]))].into(),
+        registered: Registration::all_in(&configurations),
+        services: [("hooks/policy".parse().unwrap(), service)].into(),
+        network_policies: [("hooks".into(), typed(&objects["policies"]))].into(),
         configurations,
-        ..Survey::default()
+        ..Evidence::default()
     }
 }
 
-fn codes(report: &Report) -> Vec<&str> {
-    report
-        .findings
+fn codes(findings: &Findings) -> Vec<&str> {
+    findings
+        .found
         .iter()
         .map(|finding| finding.code.as_str())
         .collect()
@@ -70,7 +89,11 @@ fn codes(report: &Report) -> Vec<&str> {
 
 #[test]
 fn each_fault_gives_its_finding_and_no_other() {
-    let policy = |rule: Value| json!([{"spec": {"podSelector": {}, "policyTypes": ["Ingress"], "ingress": [rule]}}]);
+    let policy = |rule: Value| {
+        json!([
+            {"spec": {"podSelector": {}, "policyTypes": ["Ingress"], "ingress": [rule]}},
+        ])
+    };
     let oom_kill = json!({"terminated": {"reason": "OOMKilled"}});
     let cases: [(&str, Value, &[&str]); 14] = [
         ("/policies", json!([]), &[]),
@@ -128,12 +151,7 @@ fn each_fault_gives_its_finding_and_no_other() {
     for (pointer, value, expected) in cases {
         let mut objects = healthy();
         *objects.pointer_mut(pointer).unwrap() = value;
-        let (survey, mut report) = (survey_of(&objects), Report::default());
-        let webhook = &survey.chosen[0];
-        wiring::check(&survey, webhook, &Handshakes::default(), &mut report);
-        hazards::check(&survey, webhook, &mut report);
-        deadlock::check(&survey, webhook, &mut report);
-        assert_eq!(codes(&report), expected, "{pointer}");
+        assert_eq!(codes(&run(&evidence_of(&objects))), expected, "{pointer}");
     }
 }
 
@@ -157,7 +175,8 @@ fn injected() -> Value {
 
 #[test]
 fn the_sidecar_is_in_the_path_with_its_certificate_or_the_gap_is_named() {
-    const WAITING: &str = "waiting for the serving certificate: no such file";
+    const NO_CERTIFICATE: Option<bool> = Some(false);
+    const READY: Option<bool> = Some(true);
     let (ready, probe) = (
         "/pods/1/status/initContainerStatuses/0/ready",
         "/pods/1/spec/initContainers/0/readinessProbe/httpGet/path",
@@ -165,7 +184,8 @@ fn the_sidecar_is_in_the_path_with_its_certificate_or_the_gap_is_named() {
     let not_pulled =
         json!({"name": "webhook-tap", "state": {"waiting": {"reason": "ErrImagePull"}}});
     let (round, none) = ("sidecar_not_in_path", "sidecar_no_certificate");
-    // The change, what pod b's /readyz says; then pods with it, in the path, has a certificate, findings, not checked.
+    // Each case is a change and what pod b's /readyz says. Then come the pods with the sidecar,
+    // whether it is in the path and has a certificate, the findings, and how much is not checked.
     #[rustfmt::skip]
     let cases = [
         ("/policies", json!([]), None, json!([2, true, true, [], 0])),
@@ -176,56 +196,73 @@ fn the_sidecar_is_in_the_path_with_its_certificate_or_the_gap_is_named() {
         ("/slices", json!([]), None, json!([2, false, true, [], 0])),
         ("/slices", Value::Null, None, json!([2, null, true, [], 1])),
         ("/pods/1/status/initContainerStatuses/0", not_pulled, None, json!([2, false, null, [round], 1])),
-        (ready, json!(false), Some(WAITING), json!([2, true, false, [none], 0])),
+        (ready, json!(false), NO_CERTIFICATE, json!([2, true, false, [none], 0])),
         (ready, json!(false), None, json!([2, true, null, [], 1])),
-        (probe, json!("/healthz"), Some(WAITING), json!([2, true, false, [none], 0])),
-        (probe, json!("/healthz"), Some("ready"), json!([2, true, true, [], 0])),
+        (probe, json!("/healthz"), NO_CERTIFICATE, json!([2, true, false, [none], 0])),
+        (probe, json!("/healthz"), READY, json!([2, true, true, [], 0])),
         (probe, json!("/healthz"), None, json!([2, true, null, [], 1])),
     ];
     for (pointer, value, answer, expected) in cases {
         let mut objects = injected();
         *objects.pointer_mut(pointer).unwrap() = value;
-        let (survey, mut report) = (survey_of(&objects), Report::default());
-        let readiness = answer.map(|body: &str| ("Pod hooks/b".to_owned(), Ok(body.to_owned())));
-        let readiness = readiness.into_iter().collect();
-        let found = sidecar::check(&survey, &survey.chosen[0], &readiness, &mut report).unwrap();
+        let mut evidence = evidence_of(&objects);
+        let readiness = match answer {
+            READY => Some(SidecarReadiness::Ready),
+            NO_CERTIFICATE => Some(SidecarReadiness::NoCertificate("no such file".into())),
+            None => None,
+        };
+        evidence
+            .sidecar_readiness
+            .extend(readiness.map(|said| ("Pod hooks/b".into(), said)));
+        let found = sidecar::summary(&evidence, &evidence.chosen[0]).unwrap();
+        let findings = sidecar::check(&evidence, &evidence.chosen[0]);
         let seen = json!([
             found.injected,
             found.in_path,
             found.has_certificate,
-            codes(&report),
-            report.not_checked.len()
+            codes(&findings),
+            findings.not_checked.len()
         ]);
         assert_eq!(seen, expected, "{pointer} {answer:?}");
-        assert_eq!(report.has_error(), answer == Some(WAITING));
+        assert_eq!(
+            findings.found.iter().any(Finding::is_error),
+            answer == NO_CERTIFICATE
+        );
     }
 }
 
 #[test]
 fn a_contested_field_is_named_with_its_writers_and_our_own_writes_do_not_count() {
-    let (objects, now) = (healthy(), "2030-01-02T00:00:00Z".parse().unwrap());
-    let survey = Survey {
-        now,
-        ..survey_of(&objects)
-    };
-    // Each look is a generation, and who has last set the timeout.
-    let said = |looks: &[(u64, &str)]| {
-        let looks: Vec<_> = looks.iter().map(|(generation, writer)| {
-            let entries = json!([
-                {"manager": "helm", "time": "2030-01-01T00:00:00Z", "fieldsV1": {"f:sideEffects": {}, "f:caBundle": {}}},
-                {"manager": writer, "time": now, "fieldsV1": {"f:timeoutSeconds": {}}},
-            ]);
-            let metadata = json!({"name": "policy", "generation": generation, "creationTimestamp": "2030-01-01T00:00:00Z", "managedFields": entries});
-            let mut webhook = objects["webhook"].clone();
-            webhook["timeoutSeconds"] = (*generation).into();
-            configuration(&webhook, metadata)
-        }).collect();
-        let mut report = Report::default();
-        contention::check(&survey, &looks, &mut report);
-        report
-            .findings
-            .pop()
-            .map(|found| found.message + &found.fix)
+    let objects = healthy();
+    let (created, now) = ("2030-01-01T00:00:00Z", "2030-01-02T00:00:00Z");
+    // Each read is a generation, and who has last set the timeout.
+    let said = |reads: &[(u64, &str)]| {
+        let reads: Vec<_> = reads
+            .iter()
+            .map(|(generation, writer)| {
+                let installed = json!({"f:sideEffects": {}, "f:caBundle": {}});
+                let entries = json!([
+                    {"manager": "helm", "time": created, "fieldsV1": installed},
+                    {"manager": writer, "time": now, "fieldsV1": {"f:timeoutSeconds": {}}},
+                ]);
+                let metadata = json!({
+                    "name": "policy",
+                    "generation": generation,
+                    "creationTimestamp": created,
+                    "managedFields": entries,
+                });
+                let mut webhook = objects["webhook"].clone();
+                webhook["timeoutSeconds"] = (*generation).into();
+                configuration(&webhook, metadata)
+            })
+            .collect();
+        let evidence = Evidence {
+            now: now.parse().unwrap(),
+            configuration_histories: vec![reads],
+            ..evidence_of(&objects)
+        };
+        let found = contested::check(&evidence).found.pop()?;
+        Some(format!("{} {}", found.message, found.fix))
     };
     let fight = said(&[(2, "flux"), (3, "operator"), (4, "flux")]).unwrap();
     assert!(fight.contains("timeoutSeconds changed while we looked, written by flux and operator"));
@@ -253,9 +290,14 @@ fn a_contested_field_is_named_with_its_writers_and_our_own_writes_do_not_count()
 fn a_certificate_is_called_anothers_only_on_evidence() {
     let mut objects = healthy();
     objects["pods"][0]["spec"]["nodeName"] = "worker-1".into();
-    let mut survey = survey_of(&objects);
-    let service = |name, app| json!({"metadata": {"name": name, "namespace": "hooks"}, "spec": {"selector": {"app": app}}});
-    survey.neighbours.services = typed(&json!([
+    let mut evidence = evidence_of(&objects);
+    let service = |name, app| {
+        json!({
+            "metadata": {"name": name, "namespace": "hooks"},
+            "spec": {"selector": {"app": app}},
+        })
+    };
+    evidence.other_services = typed(&json!([
         service("rival", "rival"),
         service("alias", "policy")
     ]));
@@ -281,12 +323,13 @@ fn a_certificate_is_called_anothers_only_on_evidence() {
         ("policy.hooks.svc.cluster.local", 10250, None),
         ("localhost", 10250, None),
     ] {
-        let found = foreign::whose(&survey, &survey.chosen[0], &[name.into()], Some(port));
+        let found =
+            wrong_server::identify(&evidence, &evidence.chosen[0], &[name.into()], Some(port));
         assert_eq!(found.is_some(), expected.is_some(), "{name}");
         assert!(
             found
+                .map(|why| why.message)
                 .unwrap_or_default()
-                .0
                 .contains(expected.unwrap_or_default()),
             "{name}"
         );
@@ -295,28 +338,21 @@ fn a_certificate_is_called_anothers_only_on_evidence() {
 
 #[test]
 fn a_ca_that_has_expired_only_by_the_apiservers_clock_is_clock_skew() {
-    use base64::prelude::{BASE64_STANDARD, Engine};
-    let generated =
-        crate::tls::generate::Generated::for_names(&["policy.hooks.svc".into()]).unwrap();
-    let end = crate::tls::Bundle::from_pem(generated.ca.as_bytes())
-        .unwrap()
-        .expires()
-        .unwrap();
-    let mut objects = healthy();
-    objects["webhook"]["clientConfig"]["caBundle"] = BASE64_STANDARD.encode(&generated.ca).into();
+    let objects = healthy();
+    let roots = evidence_of(&objects).chosen[0].trust_roots().unwrap();
+    let end = roots.expires().unwrap();
     let hours = jiff::SignedDuration::from_hours;
     for (lead, expected) in [
         (-2, &["clock_skew", "cert_expired"][..]),
         (0, &["cert_expired"]),
     ] {
-        let survey = Survey {
+        let evidence = Evidence {
             now: end + hours(1),
             clock_lead: hours(lead),
-            ..survey_of(&objects)
+            ..evidence_of(&objects)
         };
-        let mut report = Report::default();
-        ca_bundle::check(&survey, &survey.chosen[0], &mut report);
-        assert_eq!(codes(&report), expected);
+        let findings = ca_bundle::check(&evidence, &evidence.chosen[0]);
+        assert_eq!(codes(&findings), expected);
     }
 }
 
@@ -327,9 +363,17 @@ fn a_policy_that_names_a_native_sidecars_port_is_not_trusted() {
         (json!("https"), &["network_policy"][..]),
         (json!(18443), &[]),
     ] {
-        objects["policies"] = json!([{"spec": {"podSelector": {}, "policyTypes": ["Ingress"], "ingress": [{"ports": [{"port": port}]}]}}]);
-        let (survey, mut report) = (survey_of(&objects), Report::default());
-        hazards::check(&survey, &survey.chosen[0], &mut report);
-        assert_eq!(codes(&report), expected);
+        objects["policies"] = json!([
+            {
+                "spec": {
+                    "podSelector": {},
+                    "policyTypes": ["Ingress"],
+                    "ingress": [{"ports": [{"port": port}]}],
+                },
+            },
+        ]);
+        let evidence = evidence_of(&objects);
+        let findings = network_policy::check(&evidence, &evidence.chosen[0]);
+        assert_eq!(codes(&findings), expected);
     }
 }

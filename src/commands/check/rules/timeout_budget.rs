@@ -1,98 +1,107 @@
 //! Webhooks whose timeouts, for one request, add up past the request's own deadline.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use serde_json::json;
-
-use super::index::{Group, RuleIndex, SelectorIndex};
-use super::report::Report;
-use super::survey::Survey;
-use crate::cluster::{Labels, NO_LABELS, Object, labels};
+use super::webhook_index::{RuleIndex, SelectorIndex, WebhookSet};
+use crate::cluster::{HasMetadata, Labels, NO_LABELS, labels};
+use crate::commands::check::evidence::Evidence;
+use crate::commands::check::finding::{Finding, Findings};
+use crate::commands::check::fix::Fix;
 use crate::record::WebhookType;
 use crate::record::finding_code::Fault;
 use crate::util::text::some_of;
-use crate::webhooks::{Attributes, Registration};
+use crate::webhooks::{Registration, RequestAttributes};
 
-/// The apiserver's limit on a write.
+/// The apiserver's limit on a write, in seconds.
 const DEADLINE: u64 = 34;
-/// The worst chains stand for the rest.
+/// How many chains are reported. The worst stand for the rest.
 const REPORTED: usize = 5;
 
-/// The webhooks that one object could meet. Selectors often exclude each other, as Istio's do.
-struct Encounters {
-    by_namespace: BTreeSet<Group>,
-    /// For the fewest labels that meet an objectSelector: one group for each distinct set of them.
-    by_labels: Vec<Group>,
-    /// Which of those is each webhook's.
+/// The sets of webhooks whose selectors one object could match at once. Selectors often exclude
+/// each other, as Istio's do.
+struct SelectedTogether {
+    /// For each namespace, if their timeouts add up past the deadline.
+    by_namespace: BTreeSet<WebhookSet>,
+    /// For the fewest labels that meet an objectSelector: one set for each distinct set of labels.
+    by_labels: Vec<WebhookSet>,
+    /// For each webhook, the index in `by_labels` of the set for its own objectSelector.
     own_labels: Vec<usize>,
 }
 
-impl Encounters {
-    fn of(survey: &Survey) -> Self {
-        let all = &survey.all;
-        let by_namespace = SelectorIndex::new(
+impl SelectedTogether {
+    fn of(evidence: &Evidence) -> Self {
+        let all = &evidence.registered;
+        let namespace_selectors = SelectorIndex::new(
             all.iter()
                 .map(|webhook| &webhook.namespace_selector)
                 .collect(),
         );
-        let by_object =
-            SelectorIndex::new(all.iter().map(|webhook| &webhook.object_selector).collect());
-        let namespaces: Vec<&Labels> = match &survey.catalog.namespaces {
-            Some(namespaces) => namespaces.iter().map(Object::labels).collect(),
+        let namespaces: Vec<&Labels> = match &evidence.catalog.namespaces {
+            Some(namespaces) => namespaces.iter().map(HasMetadata::labels).collect(),
             None => vec![&NO_LABELS],
         };
-        let (mut by_labels, mut known) = (Vec::new(), BTreeMap::new());
-        let mut place_of = |labels: Labels| {
-            *known.entry(labels).or_insert_with_key(|labels| {
-                by_labels.push(by_object.matching(labels));
-                by_labels.len() - 1
-            })
-        };
-        let witnesses = all
-            .iter()
-            .map(|webhook| labels::witness(&webhook.object_selector));
-        let own_labels = witnesses.map(&mut place_of).collect();
         let in_namespaces = namespaces
             .into_iter()
-            .map(|labels| by_namespace.matching(labels));
+            .map(|labels| namespace_selectors.matching(labels));
+        let by_namespace = in_namespaces
+            .filter(|set| total_timeout(all, set) > DEADLINE)
+            .collect();
+
+        let object_selectors =
+            SelectorIndex::new(all.iter().map(|webhook| &webhook.object_selector).collect());
+        let mut by_labels = Vec::new();
+        let mut own_labels = Vec::new();
+        let mut indices = BTreeMap::new();
+        for webhook in all {
+            let labels = labels::satisfying(&webhook.object_selector);
+            let index = indices.entry(labels).or_insert_with_key(|labels| {
+                by_labels.push(object_selectors.matching(labels));
+                by_labels.len() - 1
+            });
+            own_labels.push(*index);
+        }
         Self {
-            by_namespace: in_namespaces
-                .filter(|group| longest(all, group) > DEADLINE)
-                .collect(),
+            by_namespace,
             by_labels,
             own_labels,
         }
     }
 
-    /// Those that are too long, among the webhooks whose rules cover a request.
-    fn long_chains(&self, all: &[Registration], covering: &Group) -> Vec<Group> {
-        let is_long = |group: &Group| longest(all, group) > DEADLINE;
-        let in_namespaces = self.by_namespace.iter().map(|admitted| covering & admitted);
+    /// The chains that are too long, among the webhooks whose rules cover a request.
+    fn long_chains(&self, all: &[Registration], covering: &WebhookSet) -> Vec<WebhookSet> {
+        let is_long = |set: &WebhookSet| total_timeout(all, set) > DEADLINE;
+        let in_namespaces = self.by_namespace.iter().map(|selected| covering & selected);
         let mut chains = Vec::new();
-        for group in in_namespaces.filter(is_long).collect::<BTreeSet<_>>() {
-            let label_sets: BTreeSet<usize> =
-                group.iter().map(|index| self.own_labels[*index]).collect();
+        for set in in_namespaces.filter(is_long).collect::<BTreeSet<_>>() {
+            let label_sets: BTreeSet<usize> = set
+                .iter()
+                .map(|webhook| self.own_labels[*webhook])
+                .collect();
             let for_objects = label_sets
                 .iter()
-                .map(|place| &group & &self.by_labels[*place]);
+                .map(|index| &set & &self.by_labels[*index]);
             chains.extend(for_objects.filter(is_long));
         }
         chains
     }
 }
 
-pub fn check(survey: &Survey, report: &mut Report) {
-    let all = &survey.all;
-    let (rules, encounters) = (RuleIndex::new(all), Encounters::of(survey));
-    let chosen: HashSet<String> = survey.chosen.iter().map(ToString::to_string).collect();
-    let concerns_us = |chain: &Group| {
+pub fn check(evidence: &Evidence) -> Findings {
+    let all = &evidence.registered;
+    let rules = RuleIndex::new(all);
+    let selected = SelectedTogether::of(evidence);
+    let chosen: HashSet<String> = evidence.chosen.iter().map(ToString::to_string).collect();
+    let has_chosen = |chain: &WebhookSet| {
         chain
             .iter()
             .any(|index| chosen.contains(&all[*index].to_string()))
     };
-    let (mut chains, mut tried, mut found) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
+    let mut chains = Vec::new();
+    let mut tried = BTreeSet::new();
+    let mut found = BTreeSet::new();
     for (operation, group, resource) in requests(all) {
-        let covering = rules.covering(&Attributes {
+        let covering = rules.covering(&RequestAttributes {
             operation,
             group,
             version: "v1",
@@ -102,81 +111,85 @@ pub fn check(survey: &Survey, report: &mut Report) {
             namespace_labels: Some(&NO_LABELS),
             labels: &NO_LABELS,
         });
-        if longest(all, &covering) <= DEADLINE || !tried.insert(covering.clone()) {
+        if total_timeout(all, &covering) <= DEADLINE || !tried.insert(covering.clone()) {
             continue;
         }
-        let long = encounters.long_chains(all, &covering).into_iter();
-        if let Some(worst) = long
-            .filter(concerns_us)
-            .max_by_key(|chain| longest(all, chain))
+        let long = selected
+            .long_chains(all, &covering)
+            .into_iter()
+            .filter(has_chosen);
+        if let Some(worst) = long.max_by_key(|chain| total_timeout(all, chain))
             && found.insert(worst.clone())
         {
             chains.push((worst, format!("{operation} of {resource}")));
         }
     }
-    chains.sort_by_cached_key(|(chain, _)| std::cmp::Reverse(longest(all, chain)));
-    for (chain, request) in chains.iter().take(REPORTED) {
-        let mut members: Vec<&Registration> = chain.iter().map(|index| &all[*index]).collect();
-        members.sort_by_key(|webhook| {
-            (
-                webhook.webhook_type,
-                std::cmp::Reverse(webhook.timeout_seconds),
-            )
-        });
-        let listed: Vec<String> = members
-            .iter()
-            .map(|webhook| format!("{} {} s", webhook.name, webhook.timeout_seconds))
-            .collect();
-        let message = format!(
-            "for a {request}, webhooks can take {} s together, and the request ends after {DEADLINE} s, so if they hang even failurePolicy Ignore will not save it; mutating ones run in turn, then validating ones at once: {}",
-            longest(all, chain),
-            some_of(&listed, 8),
-        );
-        let fix = format!(
-            "lower their timeouts, for example: {}",
-            members[0]
-                .patch_command(json!({"timeoutSeconds": (members[0].timeout_seconds / 2).max(1)}))
-        );
-        report.warn(Fault::TimeoutBudget, members[0], message, fix);
-    }
+    chains.sort_by_cached_key(|(chain, _)| Reverse(total_timeout(all, chain)));
+    let worst = chains.iter().take(REPORTED);
+    let found = worst.map(|(chain, request)| over_budget(all, chain, request));
+    found.collect::<Vec<_>>().into()
 }
 
-fn longest(all: &[Registration], group: &Group) -> u64 {
-    let timeouts = |kind| {
-        group
-            .iter()
+/// The finding about one chain, which goes to its mutating webhook with the longest timeout.
+fn over_budget(all: &[Registration], chain: &WebhookSet, request: &str) -> Finding {
+    let mut members: Vec<&Registration> = chain.iter().map(|index| &all[*index]).collect();
+    members.sort_by_key(|webhook| (webhook.webhook_type, Reverse(webhook.timeout_seconds)));
+    let with_timeout =
+        |webhook: &&Registration| format!("{} {} s", webhook.name, webhook.timeout_seconds);
+    let listed: Vec<String> = members.iter().map(with_timeout).collect();
+    let message = format!(
+        "for a {request}, webhooks can take {} s together, and the request ends after {DEADLINE} \
+         s, so if they hang even failurePolicy Ignore will not save it; mutating ones run in turn, \
+         then validating ones at once: {}",
+        total_timeout(all, chain),
+        some_of(&listed, 8),
+    );
+    let longest = members[0];
+    let fix = Fix::LowerTimeout {
+        webhook: longest.into(),
+        seconds: (longest.timeout_seconds / 2).max(1),
+    };
+    Finding::warning(Fault::TimeoutBudget, longest, message, fix)
+}
+
+/// The seconds that these webhooks can take: mutating ones run in turn, and validating ones at
+/// once.
+fn total_timeout(all: &[Registration], set: &WebhookSet) -> u64 {
+    let timeouts = |webhook_type| {
+        set.iter()
             .map(|index| &all[*index])
-            .filter(move |webhook| webhook.webhook_type == kind)
+            .filter(move |webhook| webhook.webhook_type == webhook_type)
             .map(|webhook| webhook.timeout_seconds)
     };
     timeouts(WebhookType::Mutating).sum::<u64>()
         + timeouts(WebhookType::Validating).max().unwrap_or(0)
 }
 
-/// Each operation, group and resource that a rule names. A Pod stands in for a wildcard.
+/// Each operation, group and resource that a rule names. Creating a Pod stands in for wildcards.
 fn requests(all: &[Registration]) -> BTreeSet<(&str, &str, &str)> {
-    fn named<'a>(
-        names: &'a Option<Vec<String>>,
-        stand_in: &'a str,
-    ) -> impl Iterator<Item = &'a str> {
-        let names = names.iter().flatten();
-        names.map(move |name| {
-            if name.starts_with('*') {
-                stand_in
-            } else {
-                name
-            }
-        })
-    }
     let mut requests = BTreeSet::new();
     for rule in all.iter().flat_map(|webhook| &webhook.rules) {
-        for operation in named(&rule.operations, "CREATE") {
-            for group in named(&rule.api_groups, "") {
-                requests.extend(
-                    named(&rule.resources, "pods").map(|resource| (operation, group, resource)),
-                );
+        for operation in without_wildcards(&rule.operations, "CREATE") {
+            for group in without_wildcards(&rule.api_groups, "") {
+                for resource in without_wildcards(&rule.resources, "pods") {
+                    requests.insert((operation, group, resource));
+                }
             }
         }
     }
     requests
+}
+
+fn without_wildcards<'a>(
+    names: &'a Option<Vec<String>>,
+    stand_in: &'a str,
+) -> impl Iterator<Item = &'a str> {
+    let names = names.iter().flatten();
+    names.map(move |name| {
+        if name.starts_with('*') {
+            stand_in
+        } else {
+            name
+        }
+    })
 }

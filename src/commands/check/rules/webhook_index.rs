@@ -5,15 +5,16 @@ use std::collections::{BTreeSet, HashMap};
 use kube::core::{Expression, Selector, SelectorExt};
 
 use crate::cluster::Labels;
-use crate::webhooks::{Attributes, Registration};
+use crate::webhooks::{Registration, RequestAttributes};
 
-/// Indices into all the webhooks.
-pub type Group = BTreeSet<usize>;
+/// Some of the webhooks, as indices into the list of all.
+pub type WebhookSet = BTreeSet<usize>;
 
+/// Webhooks by the resources that their rules name.
 pub struct RuleIndex<'a> {
     all: &'a [Registration],
     /// By API group and resource, either of which may be `*`.
-    naming: HashMap<(&'a str, &'a str), Vec<usize>>,
+    by_resource: HashMap<(&'a str, &'a str), Vec<usize>>,
 }
 
 fn without_subresource(resource: &str) -> &str {
@@ -22,24 +23,29 @@ fn without_subresource(resource: &str) -> &str {
 
 impl<'a> RuleIndex<'a> {
     pub fn new(all: &'a [Registration]) -> Self {
-        let mut naming = HashMap::<_, Vec<usize>>::new();
+        let mut by_resource = HashMap::<_, Vec<usize>>::new();
         for (index, webhook) in all.iter().enumerate() {
             for rule in &webhook.rules {
                 for group in rule.api_groups.iter().flatten() {
                     for resource in rule.resources.iter().flatten() {
                         let key = (group.as_str(), without_subresource(resource));
-                        naming.entry(key).or_default().push(index);
+                        by_resource.entry(key).or_default().push(index);
                     }
                 }
             }
         }
-        Self { all, naming }
+        Self { all, by_resource }
     }
 
-    pub fn covering(&self, request: &Attributes<'a>) -> Group {
-        let (group, resource) = (request.group, without_subresource(request.resource));
+    /// The webhooks that have a rule for the request, whatever their selectors say.
+    pub fn covering(&self, request: &RequestAttributes<'a>) -> WebhookSet {
+        let group = request.group;
+        let resource = without_subresource(request.resource);
         let keys = [(group, resource), (group, "*"), ("*", resource), ("*", "*")];
-        let candidates = keys.iter().filter_map(|key| self.naming.get(key)).flatten();
+        let candidates = keys
+            .iter()
+            .filter_map(|key| self.by_resource.get(key))
+            .flatten();
         candidates
             .copied()
             .filter(|index| self.all[*index].has_rule_for(request))
@@ -50,14 +56,15 @@ impl<'a> RuleIndex<'a> {
 /// A label's key, with its value unless any will do.
 type Label = (String, Option<String>);
 
+/// Label selectors, one for each webhook, by the labels that they need.
 pub struct SelectorIndex<'a> {
     selectors: Vec<&'a Selector>,
     /// Each selector is under the labels of its rarest term, or under `None` if it needs no label.
-    needing: HashMap<Option<Label>, Vec<usize>>,
+    by_label: HashMap<Option<Label>, Vec<usize>>,
 }
 
 /// For each term that needs a label, those that would do.
-fn needs(selector: &Selector) -> Vec<Vec<Label>> {
+fn needed_labels(selector: &Selector) -> Vec<Vec<Label>> {
     let alternatives = |term| match term {
         Expression::Equal(key, value) => Some(vec![(key, Some(value))]),
         Expression::In(key, values) => Some(
@@ -78,12 +85,15 @@ fn needs(selector: &Selector) -> Vec<Vec<Label>> {
 
 impl<'a> SelectorIndex<'a> {
     pub fn new(selectors: Vec<&'a Selector>) -> Self {
-        let all_needs: Vec<_> = selectors.iter().map(|selector| needs(selector)).collect();
+        let all_needs: Vec<_> = selectors
+            .iter()
+            .map(|selector| needed_labels(selector))
+            .collect();
         let mut uses = HashMap::<&Label, usize>::new();
         for label in all_needs.iter().flatten().flatten() {
             *uses.entry(label).or_default() += 1;
         }
-        let mut needing = HashMap::<_, Vec<usize>>::new();
+        let mut by_label = HashMap::<_, Vec<usize>>::new();
         for (index, terms) in all_needs.iter().enumerate() {
             let commonness =
                 |labels: &&Vec<Label>| labels.iter().map(|label| uses[label]).sum::<usize>();
@@ -92,19 +102,23 @@ impl<'a> SelectorIndex<'a> {
                 None => vec![None],
             };
             for key in keys {
-                needing.entry(key).or_default().push(index);
+                by_label.entry(key).or_default().push(index);
             }
         }
-        Self { selectors, needing }
+        Self {
+            selectors,
+            by_label,
+        }
     }
 
-    pub fn matching(&self, labels: &Labels) -> Group {
+    /// The webhooks whose selector matches these labels.
+    pub fn matching(&self, labels: &Labels) -> WebhookSet {
         let offered = labels.iter().flat_map(|(key, value)| {
             [Some(value.clone()), None].map(|value| Some((key.clone(), value)))
         });
         let candidates = offered
             .chain([None])
-            .filter_map(|key| self.needing.get(&key))
+            .filter_map(|key| self.by_label.get(&key))
             .flatten();
         candidates
             .copied()
@@ -122,10 +136,8 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         let mut word = |words: &[&str]| random.choice(words).unwrap().to_string();
         let mut term = || {
-            let (key, values) = (
-                word(&["a", "b", "c"]),
-                [word(&["1", "2", "3"]), word(&["1", "2"])],
-            );
+            let key = word(&["a", "b", "c"]);
+            let values = [word(&["1", "2", "3"]), word(&["1", "2"])];
             match word(&["=", "in", "notin", "exists", "absent"]).as_str() {
                 "=" => Expression::Equal(key, values[0].clone()),
                 "in" => Expression::In(key, values.into()),
@@ -138,8 +150,8 @@ mod tests {
             .map(|number| (0..number % 4).map(|_| term()).collect())
             .collect();
         let index = SelectorIndex::new(selectors.iter().collect());
-        for labels in selectors.iter().map(crate::cluster::labels::witness) {
-            let tried: Group = (0..selectors.len())
+        for labels in selectors.iter().map(crate::cluster::labels::satisfying) {
+            let tried: WebhookSet = (0..selectors.len())
                 .filter(|index| selectors[*index].matches(&labels))
                 .collect();
             assert_eq!(index.matching(&labels), tried, "{labels:?}");

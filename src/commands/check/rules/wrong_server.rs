@@ -1,19 +1,21 @@
 //! Whose a certificate is, when it is not the webhook's.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::core::SelectorExt;
 
-use super::pods::workload;
-use super::survey::Survey;
-use crate::cluster::{Object, ObjectName, ServiceFields};
+use super::Explanation;
+use crate::cluster::{HasMetadata, ObjectName, ServiceFields};
+use crate::commands::check::evidence::{Evidence, PodOwner};
+use crate::commands::check::fix::Fix;
 use crate::pods::PodFields;
 use crate::util::text::some_of;
 use crate::webhooks::Registration;
 
+/// The port of every kubelet, which some webhooks take because firewalls leave it open.
 const KUBELET_PORT: u16 = 10250;
-const NO_REISSUE: &str = "a new certificate will not help";
 /// Parts of the names in the certificates that ingress controllers serve when no route fits.
 const INGRESS_DEFAULTS: [&str; 4] = [
     "ingress.local",
@@ -21,6 +23,104 @@ const INGRESS_DEFAULTS: [&str; 4] = [
     "TRAEFIK DEFAULT CERT",
     ".traefik.default",
 ];
+
+/// Which other server answered, if a certificate with these names is another server's.
+pub fn identify(
+    evidence: &Evidence,
+    webhook: &Registration,
+    names: &[String],
+    pod_port: Option<u16>,
+) -> Option<Explanation> {
+    if is_meant_for(webhook, names) {
+        return None;
+    }
+    if let Some(identity) = names.iter().find(|name| is_mesh_identity(name)) {
+        return Some(Explanation {
+            message: format!(
+                "the certificate is the mesh identity {identity}: a mesh proxy answered, not the \
+                 webhook"
+            ),
+            fix: Fix::ExcludeFromMesh { port: pod_port },
+        });
+    }
+    if let Some(name) = names.iter().find(|name| is_ingress_default(name)) {
+        return Some(Explanation {
+            message: format!(
+                "the certificate is an ingress controller's default ({name}): its public port \
+                 answered, not the webhook"
+            ),
+            fix: follow_target(webhook),
+        });
+    }
+    // Ahead of nodes, since a control plane's certificate has its node's name too.
+    if let Some(other) = other_service(evidence, webhook, names) {
+        return Some(Explanation {
+            message: format!(
+                "the certificate is for the Service {other}: that one's server answered, not the \
+                 webhook"
+            ),
+            fix: follow_target(webhook),
+        });
+    }
+    let is_kubelet_port = pod_port == Some(KUBELET_PORT);
+    let known = names
+        .iter()
+        .find_map(|name| known_node(evidence, webhook, name, is_kubelet_port));
+    let node = known.or_else(|| {
+        names
+            .iter()
+            .find_map(|name| node_by_form(name, is_kubelet_port))
+    })?;
+    let whose = format!(
+        "the certificate is for the node {node} ({})",
+        some_of(names, 3)
+    );
+    if is_kubelet_port {
+        return Some(Explanation {
+            message: format!(
+                "{whose} and the pod port is {KUBELET_PORT}: the kubelet answered, not the webhook"
+            ),
+            fix: Fix::LeaveKubeletPort,
+        });
+    }
+    Some(Explanation {
+        message: format!(
+            "{whose}: the kubelet or another server on that node answered, not the webhook"
+        ),
+        fix: follow_target(webhook),
+    })
+}
+
+/// As `identify`, for a certificate that `caBundle` did not sign either, where less evidence will
+/// do.
+pub fn identify_untrusted(webhook: &Registration, names: &[String]) -> Option<Explanation> {
+    let own = webhook.service()?.service;
+    let services: Vec<_> = names.iter().filter_map(|name| service_in(name)).collect();
+    let is_alike = |other: &ObjectName| other.name == own.name || other.namespace == own.namespace;
+    if services.iter().any(is_alike) || is_meant_for(webhook, names) {
+        return None;
+    }
+    let other = services.first()?;
+    Some(Explanation {
+        message: format!(
+            "the certificate is for the Service {other} and from another CA: some other server \
+             seems to answer, not the webhook"
+        ),
+        fix: follow_target(webhook),
+    })
+}
+
+fn follow_target(webhook: &Registration) -> Fix {
+    Fix::FollowTarget(webhook.service().map(|reference| reference.service))
+}
+
+fn is_mesh_identity(name: &str) -> bool {
+    name.starts_with("spiffe://") || name.contains(".identity.linkerd.")
+}
+
+fn is_ingress_default(name: &str) -> bool {
+    INGRESS_DEFAULTS.iter().any(|part| name.contains(part))
+}
 
 /// The Service in `NAME.NAMESPACE.svc`, with or without the cluster's domain.
 fn service_in(name: &str) -> Option<ObjectName> {
@@ -39,167 +139,77 @@ fn is_meant_for(webhook: &Registration, names: &[String]) -> bool {
         .destination()
         .map(|target| format!("{}.", target.host))
         .unwrap_or_default();
-    names
-        .iter()
-        .map(|name| format!("{name}."))
-        .any(|name| host.starts_with(&name) || name.starts_with(&host))
+    let mut names = names.iter().map(|name| format!("{name}."));
+    names.any(|name| host.starts_with(&name) || name.starts_with(&host))
 }
 
-fn node_in(
-    survey: &Survey,
+/// The node of this cluster that has this name or address.
+fn known_node<'a>(
+    evidence: &'a Evidence,
     webhook: &Registration,
-    names: &[String],
-    port: Option<u16>,
-) -> Option<String> {
-    let pods = survey.pods(webhook);
-    let is_kubelets_port = port == Some(KUBELET_PORT);
-    let known = |name: &str| {
-        let mut hosts = pods
-            .iter()
-            .filter_map(|pod| pod.spec()?.node_name.as_deref());
-        // A webhook on the host's network has its node's address too.
-        let is_telling = is_kubelets_port || name.parse::<std::net::IpAddr>().is_err();
-        let mut nodes = survey.neighbours.nodes.iter();
-        let node = nodes.find(|node| {
-            node.name == name
-                || (is_telling && node.addresses.iter().any(|address| address == name))
-        });
-        node.map(|node| node.name.as_str())
-            .or(hosts.find(|host| *host == name))
-            .map(str::to_owned)
-    };
-    // A kubelet's Common Name is `system:node:NAME`, or `NAME@SECONDS` if it signed it itself.
-    let by_form = |name: &str| {
-        let self_signed = name
-            .split_once('@')
-            .filter(|(_, time)| time.parse::<u64>().is_ok());
-        let is_clouds =
-            name.starts_with("ip-") || name.starts_with("fargate-") || name.ends_with(".internal");
-        let node = name
-            .strip_prefix("system:node:")
-            .or(self_signed.map(|(node, _)| node));
-        node.or((is_kubelets_port && is_clouds).then_some(name))
-            .map(str::to_owned)
-    };
-    let mut all = names.iter();
-    all.clone()
-        .find_map(|name| known(name))
-        .or_else(|| all.find_map(|name| by_form(name)))
+    name: &str,
+    is_kubelet_port: bool,
+) -> Option<&'a str> {
+    // A webhook on the host's network has its node's IP address too.
+    let may_be_own_address = !is_kubelet_port && name.parse::<IpAddr>().is_ok();
+    for node in &evidence.nodes {
+        let has_address = node.addresses.iter().any(|address| address == name);
+        if node.name == name || (has_address && !may_be_own_address) {
+            return Some(&node.name);
+        }
+    }
+    let pods = evidence.pods(webhook).iter();
+    pods.filter_map(|pod| pod.spec()?.node_name.as_deref())
+        .find(|node| *node == name)
+}
+
+/// The node in a name that has the form of a kubelet's: `system:node:NAME`, `NAME@SECONDS` if the
+/// kubelet signed it itself, or a cloud's host name.
+fn node_by_form(name: &str, is_kubelet_port: bool) -> Option<&str> {
+    if let Some(node) = name.strip_prefix("system:node:") {
+        return Some(node);
+    }
+    if let Some((node, seconds)) = name.split_once('@')
+        && seconds.parse::<u64>().is_ok()
+    {
+        return Some(node);
+    }
+    let is_cloud_host =
+        name.starts_with("ip-") || name.starts_with("fargate-") || name.ends_with(".internal");
+    if is_kubelet_port && is_cloud_host {
+        Some(name)
+    } else {
+        None
+    }
 }
 
 /// Another Service that exists, and that does not simply stand before the same workload.
-fn rival_in(survey: &Survey, webhook: &Registration, names: &[String]) -> Option<ObjectName> {
+fn other_service(
+    evidence: &Evidence,
+    webhook: &Registration,
+    names: &[String],
+) -> Option<ObjectName> {
     // A URL or an ExternalName may well lead to a Service on purpose.
     webhook.service()?;
-    let alias = survey
+    let external_name = evidence
         .service(webhook)
-        .and_then(ServiceFields::external_name)
-        .and_then(service_in);
-    let pods = survey.pods(webhook);
-    let is_one_workload = pods.iter().map(workload).collect::<BTreeSet<_>>().len() == 1;
-    let is_rival = |name: &ObjectName| match survey.neighbours.service(&name.namespace, &name.name)
-    {
-        Some(other) => {
-            let selector = other.pod_selector();
-            let selects = |pod: &Pod| {
-                pod.namespace() == name.namespace
-                    && selector
-                        .as_ref()
-                        .is_some_and(|selector| selector.matches(pod.labels()))
-            };
-            !(is_one_workload && pods.iter().all(selects))
-        }
-        None => name.name == "kubernetes" && name.namespace == "default",
+        .and_then(ServiceFields::external_name);
+    let alias = external_name.and_then(service_in);
+    let pods = evidence.pods(webhook);
+    let is_one_workload = pods.iter().map(PodOwner::of).collect::<BTreeSet<_>>().len() == 1;
+    let is_other = |name: &ObjectName| {
+        let Some(service) = evidence.any_service(name) else {
+            return name.name == "kubernetes" && name.namespace == "default";
+        };
+        let selector = service.pod_selector();
+        let selects = |pod: &Pod| {
+            pod.namespace() == name.namespace
+                && selector
+                    .as_ref()
+                    .is_some_and(|selector| selector.matches(pod.labels()))
+        };
+        !(is_one_workload && pods.iter().all(selects))
     };
-    names
-        .iter()
-        .filter_map(|name| service_in(name))
-        .filter(|name| alias.as_ref() != Some(name))
-        .find(is_rival)
-}
-
-fn follow_the_way(webhook: &Registration) -> String {
-    match webhook.service() {
-        Some(found) => format!(
-            "see where its Service's selector and targetPort lead: kubectl -n {} describe service {}; {NO_REISSUE}",
-            found.service.namespace, found.service.name
-        ),
-        None => format!("see where its URL leads; {NO_REISSUE}"),
-    }
-}
-
-/// The message and the fix of `wrong_server`, if a certificate with these names is another server's.
-pub(super) fn whose(
-    survey: &Survey,
-    webhook: &Registration,
-    names: &[String],
-    pod_port: Option<u16>,
-) -> Option<(String, String)> {
-    if is_meant_for(webhook, names) {
-        return None;
-    }
-    let named = |is_wanted: fn(&str) -> bool| names.iter().find(|name| is_wanted(name));
-    if let Some(identity) =
-        named(|name| name.starts_with("spiffe://") || name.contains(".identity.linkerd."))
-    {
-        let port = pod_port.map_or("the webhook's port".into(), |port| format!("port {port}"));
-        return Some((
-            format!(
-                "the certificate is the mesh identity {identity}: a mesh proxy answered, not the webhook"
-            ),
-            format!(
-                "the apiserver is outside the mesh, so exclude {port} from it (traffic.sidecar.istio.io/excludeInboundPorts, or config.linkerd.io/skip-inbound-ports); {NO_REISSUE}"
-            ),
-        ));
-    }
-    if let Some(name) = named(|name| INGRESS_DEFAULTS.iter().any(|part| name.contains(part))) {
-        return Some((
-            format!(
-                "the certificate is an ingress controller's default ({name}): its public port answered, not the webhook"
-            ),
-            follow_the_way(webhook),
-        ));
-    }
-    // Ahead of nodes, since a control plane's certificate has its node's name too.
-    if let Some(rival) = rival_in(survey, webhook, names) {
-        return Some((
-            format!(
-                "the certificate is for the Service {rival}: that one's server answered, not the webhook"
-            ),
-            follow_the_way(webhook),
-        ));
-    }
-    let node = node_in(survey, webhook, names, pod_port)?;
-    let shown = some_of(names, 3);
-    Some(match pod_port {
-        Some(KUBELET_PORT) => (
-            format!(
-                "the certificate is for the node {node} ({shown}) and the pod port is {KUBELET_PORT}: the kubelet answered, not the webhook"
-            ),
-            format!("move the webhook to another port, such as 10260; {NO_REISSUE}"),
-        ),
-        _ => (
-            format!(
-                "the certificate is for the node {node} ({shown}): the kubelet or another server on that node answered, not the webhook"
-            ),
-            follow_the_way(webhook),
-        ),
-    })
-}
-
-/// As `whose`, for a certificate that `caBundle` did not sign either, where less evidence will do.
-pub(super) fn whose_if_untrusted(
-    webhook: &Registration,
-    names: &[String],
-) -> Option<(String, String)> {
-    let own = webhook.service()?.service;
-    let services: Vec<_> = names.iter().filter_map(|name| service_in(name)).collect();
-    let is_unlike = |other: &ObjectName| other.name != own.name && other.namespace != own.namespace;
-    let other = services
-        .first()
-        .filter(|_| services.iter().all(is_unlike) && !is_meant_for(webhook, names))?;
-    let message = format!(
-        "the certificate is for the Service {other} and from another CA: some other server seems to answer, not the webhook"
-    );
-    Some((message, follow_the_way(webhook)))
+    let mut services = names.iter().filter_map(|name| service_in(name));
+    services.find(|name| alias.as_ref() != Some(name) && is_other(name))
 }

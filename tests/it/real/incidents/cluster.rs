@@ -3,20 +3,21 @@
 use serde_json::{Value, json};
 
 use crate::support::apiserver::Apiserver;
-use crate::support::check::{Checked, Install};
+use crate::support::check::{CheckRun, WebhookInstall};
 use crate::support::kubelet::{Kubelet, NODE};
 use crate::support::pki::{Pair, days, for_names};
 use crate::support::process::run;
 use crate::support::webhook::{Webhook, allow};
 use crate::support::{assert_contains, wait_until};
 
-pub struct Stage {
+/// A real apiserver with a stand-in kubelet, and a user who has only what `check` needs.
+pub struct IncidentCluster {
     pub apiserver: Apiserver,
     pub kubelet: Kubelet,
 }
 
 /// As a user who may not use `services/proxy`, so that the apiserver never dials a pod's address.
-pub fn check(apiserver: &Apiserver, arguments: &str) -> Checked {
+pub fn check(apiserver: &Apiserver, arguments: &str) -> CheckRun {
     crate::support::check::check(apiserver, &format!("{arguments} --as on-call"))
 }
 
@@ -35,11 +36,12 @@ pub fn issued(ca: &Pair, name: &str, last_day: i64) -> Pair {
     })
 }
 
-pub fn without_pods(install: &mut Install) {
-    (install.pods, install.slice["endpoints"]) = (Vec::new(), json!([]));
+pub fn without_pods(install: &mut WebhookInstall) {
+    install.pods = Vec::new();
+    install.slice["endpoints"] = json!([]);
 }
 
-impl Stage {
+impl IncidentCluster {
     pub fn start() -> Self {
         Self::on(Apiserver::start(&[]))
     }
@@ -86,16 +88,16 @@ impl Stage {
         &self,
         name: &str,
         served: &[&Pair],
-        spoil: impl FnOnce(&mut Install),
+        alter: impl FnOnce(&mut WebhookInstall),
     ) -> Vec<Webhook> {
-        let mut install = Install::new(name);
+        let mut install = WebhookInstall::new(name);
         for pod in &mut install.pods {
             pod["spec"]["nodeName"] = NODE.into();
             pod["spec"]["volumes"] = json!([{"name": "cert", "secret": {"secretName": "tls"}}]);
             pod["spec"]["containers"][0]["volumeMounts"] =
                 json!([{"name": "cert", "mountPath": "/tmp/k8s-webhook-server/serving-certs"}]);
         }
-        spoil(&mut install);
+        alter(&mut install);
         install.create(&self.apiserver, name);
         let serve = |(index, pair): (usize, &&Pair)| {
             let server = Webhook::on(0, Some(pair.server()), allow);
@@ -107,15 +109,25 @@ impl Stage {
     }
 
     pub fn store(&self, name: &str, pair: &Pair) {
-        let secret = json!({"metadata": {"name": "tls"}, "stringData": {"tls.crt": pair.chain, "tls.key": pair.key}});
+        let secret = json!({
+            "metadata": {"name": "tls"},
+            "stringData": {"tls.crt": pair.chain, "tls.key": pair.key},
+        });
         self.apiserver
             .create(&format!("/api/v1/namespaces/{name}/secrets"), &secret);
     }
 
     pub fn deploy(&self, name: &str, replicas: u32, status: Value) {
         let path = format!("/apis/apps/v1/namespaces/{name}/deployments");
-        let template = json!({"metadata": {"labels": {"app": "hook"}}, "spec": {"containers": [{"name": "hook", "image": "hook"}]}});
-        let spec = json!({"replicas": replicas, "selector": {"matchLabels": {"app": "hook"}}, "template": template});
+        let template = json!({
+            "metadata": {"labels": {"app": "hook"}},
+            "spec": {"containers": [{"name": "hook", "image": "hook"}]},
+        });
+        let spec = json!({
+            "replicas": replicas,
+            "selector": {"matchLabels": {"app": "hook"}},
+            "template": template,
+        });
         self.apiserver
             .create(&path, &json!({"metadata": {"name": "hook"}, "spec": spec}));
         self.apiserver.request(
@@ -127,7 +139,13 @@ impl Stage {
 
     pub fn warn(&self, name: &str, (kind, object): (&str, &str), reason: &str, message: &str) {
         let about = json!({"kind": kind, "namespace": name, "name": object});
-        let event = json!({"metadata": {"generateName": "e"}, "type": "Warning", "involvedObject": about, "reason": reason, "message": message});
+        let event = json!({
+            "metadata": {"generateName": "e"},
+            "type": "Warning",
+            "involvedObject": about,
+            "reason": reason,
+            "message": message,
+        });
         self.apiserver
             .create(&format!("/api/v1/namespaces/{name}/events"), &event);
     }
@@ -140,7 +158,7 @@ impl Stage {
         findings: &[&str],
         facts: &[&str],
         false_leads: &[&str],
-    ) -> Checked {
+    ) -> CheckRun {
         let checked = check(&self.apiserver, &format!("{name}.example.com"));
         let mut sorted = findings.to_vec();
         sorted.sort();

@@ -1,18 +1,18 @@
 //! Public incidents, staged on a real apiserver. Each is given one command, which must put the true
 //! cause first, give the key fact, and blame nothing false.
 
+mod cluster;
+mod network;
 mod objects;
 mod old_tls;
 mod pods;
 mod probe;
 mod route;
-mod stage;
-mod ways;
 
 use crate::support::assert_contains;
-use crate::support::check::Checked;
+use crate::support::check::CheckRun;
 
-impl Checked {
+impl CheckRun {
     /// `codes` are all the errors about the webhook, in order. `facts` are in the first.
     #[track_caller]
     fn assert_blames(&self, name: &str, codes: &[&str], facts: &[&str]) {

@@ -3,9 +3,9 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use super::stage::{Stage, ago, check, issued, without_pods};
+use super::cluster::{IncidentCluster, ago, check, issued, without_pods};
 use crate::support::apiserver::{by_url, webhook};
-use crate::support::check::Install;
+use crate::support::check::WebhookInstall;
 use crate::support::http::with_length;
 use crate::support::kubelet::NODE;
 use crate::support::pki::{CA, Pair, days, for_names};
@@ -16,14 +16,14 @@ use crate::support::{assert_contains, wait_until};
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn a_webhook_with_no_way_to_a_pod_is_given_its_own_reason() {
-    let stage = Stage::start();
+    let cluster = IncidentCluster::start();
     let down = ["error no_endpoints"];
 
     // prometheus-community/helm-charts 1041
-    stage.install("no-tls", &[], |it| {
+    cluster.install("no-tls", &[], |it| {
         it.service["spec"]["ports"][0]["port"] = 8080.into()
     });
-    stage.expect(
+    cluster.expect(
         "no-tls",
         &["error service_port_missing"],
         &["port 443", "only 8080", "will not help"],
@@ -31,30 +31,31 @@ fn a_webhook_with_no_way_to_a_pod_is_given_its_own_reason() {
     );
 
     // rancher/rancher 33988
-    let rename = |it: &mut Install| {
+    let rename = |it: &mut WebhookInstall| {
         without_pods(it);
         it.service["metadata"]["name"] = "other".into();
     };
-    stage.install("uninstalled", &[], rename);
+    cluster.install("uninstalled", &[], rename);
     let orphaned = ["error orphaned_configuration", "error service_not_found"];
-    let removal = "-o yaml > webhook-backup.yaml && kubectl delete validatingwebhookconfiguration uninstalled";
-    stage.expect(
+    let removal = "-o yaml > webhook-backup.yaml && kubectl delete validatingwebhookconfiguration \
+         uninstalled";
+    cluster.expect(
         "uninstalled",
         &orphaned,
         &["secrets (and so Helm", removal],
         &[],
     );
-    stage.deploy("uninstalled", 1, json!({}));
-    stage.expect(
+    cluster.deploy("uninstalled", 1, json!({}));
+    cluster.expect(
         "uninstalled",
         &orphaned[1..],
         &["Deployment uninstalled/hook"],
         &["kubectl delete"],
     );
-    stage.install("moved", &[], |it| {
+    cluster.install("moved", &[], |it| {
         it.webhook["clientConfig"]["service"]["namespace"] = "gone".into()
     });
-    stage.expect(
+    cluster.expect(
         "moved",
         &orphaned,
         &["namespace gone of its Service does not exist"],
@@ -62,14 +63,15 @@ fn a_webhook_with_no_way_to_a_pod_is_given_its_own_reason() {
     );
 
     // tektoncd/triggers 1477
-    stage.install("restricted", &[], without_pods);
-    let refusal = r#"pods "hook-abc-x" is forbidden: violates PodSecurity "restricted:latest": unrestricted capabilities"#;
-    stage.deploy(
+    cluster.install("restricted", &[], without_pods);
+    let refusal = "pods \"hook-abc-x\" is forbidden: violates PodSecurity \"restricted:latest\": \
+         unrestricted capabilities";
+    cluster.deploy(
         "restricted",
         1,
         json!({"conditions": [{"type": "ReplicaFailure", "status": "True", "message": refusal}]}),
     );
-    stage.expect(
+    cluster.expect(
         "restricted",
         &down,
         &["Pod Security refuses", "unrestricted capabilities"],
@@ -78,12 +80,12 @@ fn a_webhook_with_no_way_to_a_pod_is_given_its_own_reason() {
     for (name, refusal, fact) in [
         (
             "quota",
-            "exceeded quota: pods, requested: pods=1",
+            r#"pods "hook-abc-x" is forbidden: exceeded quota: pods, requested: pods=1"#,
             "ResourceQuota",
         ),
         (
             "account",
-            "error looking up service account account/hook",
+            r#"pods "hook-abc-" is forbidden: error looking up service account account/hook"#,
             "ServiceAccount is missing",
         ),
         (
@@ -92,42 +94,41 @@ fn a_webhook_with_no_way_to_a_pod_is_given_its_own_reason() {
             "check gate.example.com",
         ),
     ] {
-        stage.install(name, &[], without_pods);
-        stage.deploy(name, 1, json!({}));
-        stage.warn(name, ("ReplicaSet", "hook-abc"), "FailedCreate", refusal);
-        stage.expect(name, &down, &[fact], &["selector"]);
+        cluster.install(name, &[], without_pods);
+        cluster.deploy(name, 1, json!({}));
+        cluster.warn(name, ("ReplicaSet", "hook-abc"), "FailedCreate", refusal);
+        cluster.expect(name, &down, &[fact], &["selector"]);
     }
-    stage.install("zero", &[], without_pods);
-    stage.deploy("zero", 0, json!({}));
-    stage.expect(
+    cluster.install("zero", &[], without_pods);
+    cluster.deploy("zero", 0, json!({}));
+    cluster.expect(
         "zero",
         &down,
         &["scaled to zero", "scale deployment/hook"],
         &["selector"],
     );
-    stage.install("relabelled", &[], |it| {
-        (
-            it.service["spec"]["selector"]["tier"],
-            it.slice["endpoints"],
-        ) = ("web".into(), json!([]));
+    cluster.install("relabelled", &[], |it| {
+        it.service["spec"]["selector"]["tier"] = "web".into();
+        it.slice["endpoints"] = json!([]);
     });
-    stage.expect(
+    cluster.expect(
         "relabelled",
         &down,
         &["selector wants tier=web", "has no tier"],
         &["kubectl delete"],
     );
-    stage.install("unmounted", &[], |it| {
+    cluster.install("unmounted", &[], |it| {
         it.pods.truncate(1);
-        (it.pods[0]["status"], it.slice["endpoints"]) = (json!({"phase": "Pending"}), json!([]));
+        it.pods[0]["status"] = json!({"phase": "Pending"});
+        it.slice["endpoints"] = json!([]);
     });
-    stage.warn(
+    cluster.warn(
         "unmounted",
         ("Pod", "hook-0"),
         "FailedMount",
         "secret tls not found",
     );
-    stage.expect(
+    cluster.expect(
         "unmounted",
         &down,
         &["is Pending (secret tls not found)"],
@@ -135,11 +136,11 @@ fn a_webhook_with_no_way_to_a_pod_is_given_its_own_reason() {
     );
 
     // kubernetes-sigs/kubebuilder 3052
-    stage.install("own-pods", &[], |it| {
+    cluster.install("own-pods", &[], |it| {
         without_pods(it);
         it.gate("", "pods");
     });
-    stage.expect(
+    cluster.expect(
         "own-pods",
         &["error self_deadlock", down[0]],
         &["its own pods", "exempt own-pods"],
@@ -148,12 +149,12 @@ fn a_webhook_with_no_way_to_a_pod_is_given_its_own_reason() {
 
     // istio/istio 32746
     let good = issued(&CA, "revision", 90);
-    let _pods = stage.install("revision", &[&good, &good], |it| {
+    let _pods = cluster.install("revision", &[&good, &good], |it| {
         let absent = json!({"key": "istio-injection", "operator": "DoesNotExist"});
         it.webhook["namespaceSelector"] =
             json!({"matchLabels": {"istio.io/rev": "1-9-4"}, "matchExpressions": [absent]});
     });
-    run(&mut stage
+    run(&mut cluster
         .apiserver
         .kubectl("label namespace zero istio-injection=enabled"));
     let terms = [
@@ -161,12 +162,12 @@ fn a_webhook_with_no_way_to_a_pod_is_given_its_own_reason() {
         "istio-injection to be absent",
         "istio-injection=enabled",
     ];
-    stage.expect("revision", &["warning never_matches"], &terms, &[]);
+    cluster.expect("revision", &["warning never_matches"], &terms, &[]);
 
     // longhorn/longhorn 12578
     let good = issued(&CA, "nodes", 90);
-    let _pods = stage.install("nodes", &[&good, &good], |it| it.gate("", "nodes"));
-    stage.expect(
+    let _pods = cluster.install("nodes", &[&good, &good], |it| it.gate("", "nodes"));
+    cluster.expect(
         "nodes",
         &["warning self_deadlock"],
         &["Nodes", "pod network", "narrow the rule"],
@@ -177,13 +178,13 @@ fn a_webhook_with_no_way_to_a_pod_is_given_its_own_reason() {
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn what_each_pod_serves_is_held_against_its_secret_and_its_status() {
-    let stage = Stage::start();
+    let cluster = IncidentCluster::start();
 
     // datashim-io/datashim 210
     let old = issued(&CA, "expired", -20);
-    let _pods = stage.install("expired", &[&old, &old], |_| {});
-    stage.store("expired", &old);
-    stage.expect(
+    let _pods = cluster.install("expired", &[&old, &old], |_| {});
+    cluster.store("expired", &old);
+    cluster.expect(
         "expired",
         &["error cert_expired"],
         &["20 days ago", "a restart will not help", "renews it"],
@@ -191,9 +192,9 @@ fn what_each_pod_serves_is_held_against_its_secret_and_its_status() {
     );
 
     let old = issued(&CA, "stale", -1);
-    let _pods = stage.install("stale", &[&old, &old], |_| {});
-    stage.store("stale", &issued(&CA, "stale", 90));
-    stage.expect(
+    let _pods = cluster.install("stale", &[&old, &old], |_| {});
+    cluster.store("stale", &issued(&CA, "stale", 90));
+    cluster.expect(
         "stale",
         &["error stale_certificate", "error cert_expired"],
         &["Secret stale/tls", "restart it"],
@@ -201,9 +202,9 @@ fn what_each_pod_serves_is_held_against_its_secret_and_its_status() {
     );
 
     let renewed = issued(&Pair::ca("next", None, |_| {}), "rotated", 90);
-    let _pods = stage.install("rotated", &[&renewed, &renewed], |_| {});
-    stage.store("rotated", &renewed);
-    stage.expect(
+    let _pods = cluster.install("rotated", &[&renewed, &renewed], |_| {});
+    cluster.store("rotated", &renewed);
+    cluster.expect(
         "rotated",
         &["error cert_unknown_authority"],
         &["caBundle is the stale side"],
@@ -214,8 +215,8 @@ fn what_each_pod_serves_is_held_against_its_secret_and_its_status() {
         for_names(&["hook.early.svc"])(leaf);
         leaf.not_before = days(0) + time::Duration::hours(2);
     });
-    let _pods = stage.install("early", &[&early, &early], |_| {});
-    stage.expect(
+    let _pods = cluster.install("early", &[&early, &early], |_| {});
+    cluster.expect(
         "early",
         &["error clock_skew", "error cert_not_yet_valid"],
         &["the apiserver's clock"],
@@ -224,13 +225,13 @@ fn what_each_pod_serves_is_held_against_its_secret_and_its_status() {
 
     // aws-observability/aws-otel-community 394, where the port-forward meets the kubelet too
     let kubelets = Pair::ca("cluster", None, |_| {}).leaf(for_names(&[NODE]));
-    let _pods = stage.install("kubelet", &[&kubelets, &kubelets], |it| {
+    let _pods = cluster.install("kubelet", &[&kubelets, &kubelets], |it| {
         it.slice["ports"][0]["port"] = 10250.into();
         for pod in &mut it.pods {
             pod["spec"]["containers"][0]["ports"][0]["containerPort"] = 10250.into();
         }
     });
-    stage.expect(
+    cluster.expect(
         "kubelet",
         &["error wrong_server", "error cert_name_mismatch"],
         &["node fargate-1", "10250", "the kubelet answered"],
@@ -239,27 +240,30 @@ fn what_each_pod_serves_is_held_against_its_secret_and_its_status() {
 
     // kubernetes/ingress-nginx 5968
     let good = issued(&CA, "unpatched", 90);
-    let _pods = stage.install("unpatched", &[&good, &good], |it| {
+    let _pods = cluster.install("unpatched", &[&good, &good], |it| {
         it.webhook["clientConfig"]["caBundle"] = Value::Null
     });
     let empty = ["error ca_bundle_invalid", "error cert_unknown_authority"];
-    stage.expect(
+    cluster.expect(
         "unpatched",
         &empty,
         &["caBundle is empty", "no patch Job"],
         &["kubectl delete"],
     );
-    run(&mut stage.apiserver.kubectl(
+    run(&mut cluster.apiserver.kubectl(
         "-n unpatched create job admission-patch --image certgen -- patch --webhook-name=unpatched",
     ));
-    stage.expect(
+    cluster.expect(
         "unpatched",
         &empty,
         &["Job unpatched/admission-patch", "has not completed"],
         &[],
     );
-    run(&mut stage.apiserver.kubectl("annotate validatingwebhookconfiguration unpatched cert-manager.io/inject-ca-from=unpatched/serving"));
-    stage.expect(
+    run(&mut cluster.apiserver.kubectl(
+        "annotate validatingwebhookconfiguration unpatched \
+         cert-manager.io/inject-ca-from=unpatched/serving",
+    ));
+    cluster.expect(
         "unpatched",
         &empty,
         &["Certificate unpatched/serving, which does not exist"],
@@ -269,10 +273,17 @@ fn what_each_pod_serves_is_held_against_its_secret_and_its_status() {
     // hashicorp/vault-helm 580
     let authorities = [(); 2].map(|()| Pair::ca("Agent Inject CA", None, |_| {}));
     let [first, second] = authorities.each_ref().map(|ca| issued(ca, "replicas", 90));
-    let _pods = stage.install("replicas", &[&first, &second], |_| {});
+    let _pods = cluster.install("replicas", &[&first, &second], |_| {});
     for ca in authorities.iter().cycle().take(13) {
-        let patch = json!({"webhooks": [{"name": "replicas.example.com", "clientConfig": {"caBundle": BASE64_STANDARD.encode(&ca.chain)}}]});
-        run(stage
+        let patch = json!({
+            "webhooks": [
+                {
+                    "name": "replicas.example.com",
+                    "clientConfig": {"caBundle": BASE64_STANDARD.encode(&ca.chain)},
+                },
+            ],
+        });
+        run(cluster
             .apiserver
             .kubectl("patch validatingwebhookconfiguration replicas --field-manager vault-k8s -p")
             .arg(patch.to_string()));
@@ -282,7 +293,7 @@ fn what_each_pod_serves_is_held_against_its_secret_and_its_status() {
         "error cert_unknown_authority",
         "warning contested_configuration",
     ];
-    let checked = stage.expect(
+    let checked = cluster.expect(
         "replicas",
         &findings,
         &[
@@ -294,13 +305,13 @@ fn what_each_pod_serves_is_held_against_its_secret_and_its_status() {
     assert_contains(checked.text("replicas"), &["vault-k8s, sets caBundle"]);
 
     // prometheus-community/helm-charts 5314
-    stage.install("starting", &[], |it| {
+    cluster.install("starting", &[], |it| {
         for pod in &mut it.pods {
             pod["status"]["containerStatuses"][0]["state"] =
                 json!({"running": {"startedAt": ago(2)}});
         }
     });
-    stage.expect(
+    cluster.expect(
         "starting",
         &["error connect_refused"],
         &["has no readiness probe", "started only", "port: 9443"],
@@ -308,9 +319,9 @@ fn what_each_pod_serves_is_held_against_its_secret_and_its_status() {
     );
     let server = Webhook::on(0, Some(issued(&CA, "starting", 90).server()), allow);
     for pod in ["starting/hook-0", "starting/hook-1"] {
-        stage.kubelet.route(pod, server.port);
+        cluster.kubelet.route(pod, server.port);
     }
-    stage.expect("starting", &[], &[], &[]);
+    cluster.expect("starting", &[], &[], &[]);
 
     // deployKF/deployKF 174, and the same a day later
     for (name, age, finding) in [
@@ -318,33 +329,35 @@ fn what_each_pod_serves_is_held_against_its_secret_and_its_status() {
         ("recovered", 86_400, "warning pod_oom_killed"),
     ] {
         let good = issued(&CA, name, 90);
-        let _pods = stage.install(name, &[&good, &good], |it| {
+        let _pods = cluster.install(name, &[&good, &good], |it| {
             let status = &mut it.pods[0]["status"]["containerStatuses"][0];
-            status["lastState"] = json!({"terminated": {"reason": "OOMKilled", "exitCode": 137, "finishedAt": ago(age)}});
+            status["lastState"] = json!({
+                "terminated": {"reason": "OOMKilled", "exitCode": 137, "finishedAt": ago(age)},
+            });
             status["restartCount"] = 4.into();
         });
-        stage.expect(name, &[finding], &["64Mi", "4 restarts"], &[]);
+        cluster.expect(name, &[finding], &["64Mi", "4 restarts"], &[]);
     }
 }
 
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn faults_between_webhooks_are_found_though_each_is_sound() {
-    let (stage, server) = (Stage::start(), Webhook::start(allow));
-    let apiserver = &stage.apiserver;
+    let (cluster, server) = (IncidentCluster::start(), Webhook::start(allow));
+    let apiserver = &cluster.apiserver;
     let mutator = |name: &str, label: &str| {
         let mut mutator = webhook(name, by_url(server.port, "/", &CA.chain));
-        (mutator["objectSelector"], mutator["failurePolicy"]) =
-            (json!({"matchLabels": {"chain": label}}), "Ignore".into());
+        mutator["objectSelector"] = json!({"matchLabels": {"chain": label}});
+        mutator["failurePolicy"] = "Ignore".into();
         mutator
     };
 
     // kubernetes/kubernetes 128162
     let good = issued(&CA, "walled", 90);
-    let _pods = stage.install("walled", &[&good, &good], |it| {
+    let _pods = cluster.install("walled", &[&good, &good], |it| {
         it.policy["spec"] = json!({"podSelector": {}, "policyTypes": ["Ingress"]})
     });
-    stage.expect(
+    cluster.expect(
         "walled",
         &["warning network_policy"],
         &["admits nothing to port 9443"],
@@ -357,7 +370,7 @@ fn faults_between_webhooks_are_found_though_each_is_sound() {
             .map(|name| mutator(name, "long"))
             .into(),
     );
-    stage.expect(
+    cluster.expect(
         "a",
         &["warning timeout_budget"],
         &["40 s together", "Ignore will not save it"],
@@ -400,15 +413,24 @@ fn faults_between_webhooks_are_found_though_each_is_sound() {
     let list = br#"{"kind":"APIResourceList","apiVersion":"v1","resources":[]}"#;
     let keda = Webhook::start(move |_| vec![Act::Send(with_length(OK_JSON, list))]);
     let service = json!({"namespace": "default", "name": "wh", "port": keda.port});
-    let spec = json!({"group": "external.metrics.k8s.io", "version": "v1beta1", "groupPriorityMinimum": 100, "versionPriority": 1, "insecureSkipTLSVerify": true, "service": service});
+    let spec = json!({
+        "group": "external.metrics.k8s.io",
+        "version": "v1beta1",
+        "groupPriorityMinimum": 100,
+        "versionPriority": 1,
+        "insecureSkipTLSVerify": true,
+        "service": service,
+    });
     apiserver.create(
         "/apis/apiregistration.k8s.io/v1/apiservices",
         &json!({"metadata": {"name": "v1beta1.external.metrics.k8s.io"}, "spec": spec}),
     );
     wait_until("the API is named, and the webhook is not blamed", || {
         let checked = check(apiserver, "istio.example.com");
+        let fault =
+            "external.metrics.k8s.io, served by default/wh, is available but lists no resources";
         checked.report["findings"][0]["code"] == "api_discovery_broken"
-            && checked.text("").contains("external.metrics.k8s.io, served by default/wh, is available but lists no resources")
+            && checked.text("").contains(fault)
             && checked.about("istio").is_empty()
     });
 }

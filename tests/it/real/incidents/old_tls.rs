@@ -4,8 +4,8 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
-use super::stage::{Stage, check};
-use super::ways::{Way, Ways};
+use super::cluster::{IncidentCluster, check};
+use super::network::{RouteBehaviour, StandInNetwork};
 use crate::behaviours::openssl::{OpensslWebhook, P256, RSA, RSA_1024, issued_for, root};
 use crate::support::apiserver::config_map;
 use crate::support::hooked::CONFIGURATIONS;
@@ -13,36 +13,48 @@ use crate::support::node::IMAGE;
 use crate::support::process::{Process, run};
 use crate::support::{assert_contains, wait_until};
 
+/// The options of a server that has only a CBC cipher.
 const CBC: &[&str] = &["--max", "TLSv1_2", "--ciphers", "ECDHE-RSA-AES128-SHA"];
+/// The options of a server without TLS 1.3.
 const TLS_12: &[&str] = &["--max", "TLSv1_2"];
-const ONLY_SHA_1: &str = r"printf 'openssl_conf=a\n[a]\nssl_conf=b\n[b]\nsystem_default=c\n[c]\nSignatureAlgorithms=RSA+SHA1\n' >server.cnf";
+/// A script that has the server sign only with SHA-1.
+const ONLY_SHA_1: &str = "printf \
+     'openssl_conf=a\n[a]\nssl_conf=b\n[b]\nsystem_default=c\n[c]\nSignatureAlgorithms=RSA+SHA1\n' \
+     >server.cnf";
 
-struct Scene {
-    stage: Stage,
-    ways: Ways,
+/// A cluster whose apiserver reaches OpenSSL servers through a stand-in network.
+struct OldTlsCluster {
+    cluster: IncidentCluster,
+    network: StandInNetwork,
 }
 
 /// The webhook `NAME.example.com`, whose pods and Service all lead to one server.
-struct Hook<'a> {
-    scene: &'a Scene,
+struct OldTlsWebhook<'a> {
+    old_tls: &'a OldTlsCluster,
     name: &'a str,
     server: OpensslWebhook,
 }
 
-impl Scene {
+impl OldTlsCluster {
     fn start() -> Self {
-        let (ways, apiserver) = Ways::with_apiserver();
-        let stage = Stage::on(apiserver);
-        Self { stage, ways }
+        let (network, apiserver) = StandInNetwork::with_apiserver();
+        let cluster = IncidentCluster::on(apiserver);
+        Self { cluster, network }
     }
 
     /// `ca` is the script that makes its CA, and `key` are OpenSSL's options for its own certificate.
-    fn hook<'a>(&'a self, name: &'a str, ca: &str, key: &str, options: &[&str]) -> Hook<'a> {
+    fn hook<'a>(
+        &'a self,
+        name: &'a str,
+        ca: &str,
+        key: &str,
+        options: &[&str],
+    ) -> OldTlsWebhook<'a> {
         let host = format!("hook.{name}.svc");
         let server = OpensslWebhook::start(&issued_for(&host, ca, key), options);
-        let Stage { apiserver, kubelet } = &self.stage;
+        let IncidentCluster { apiserver, kubelet } = &self.cluster;
         let mut pod = json!(null);
-        self.stage.install(name, &[], |install| {
+        self.cluster.install(name, &[], |install| {
             let bundle = BASE64_STANDARD.encode(server.file("ca.crt"));
             install.webhook["clientConfig"]["caBundle"] = bundle.into();
             install.service["spec"]["ports"][0]["name"] = "https".into();
@@ -56,34 +68,41 @@ impl Scene {
         let template = json!({"metadata": {"labels": labels}, "spec": pod});
         apiserver.create(
             &format!("/apis/apps/v1/namespaces/{name}/deployments"),
-            &json!({"metadata": {"name": "hook"}, "spec": {"selector": {"matchLabels": labels}, "template": template}}),
+            &json!({
+                "metadata": {"name": "hook"},
+                "spec": {"selector": {"matchLabels": labels}, "template": template},
+            }),
         );
         for index in 0..2 {
             kubelet.route(&format!("{name}/hook-{index}"), server.port);
         }
-        self.ways
-            .set(format!("{host}:443"), Way::LeadsTo(server.port));
+        self.network
+            .set(format!("{host}:443"), RouteBehaviour::LeadsTo(server.port));
         // Configurations come into force in their order.
         apiserver.register("validating", &format!("after-{name}"), Vec::new());
-        Hook {
-            scene: self,
+        OldTlsWebhook {
+            old_tls: self,
             name,
             server,
         }
     }
 }
 
-impl Hook<'_> {
+impl OldTlsWebhook<'_> {
     fn is_answered(&self) -> bool {
         let path = format!("/api/v1/namespaces/{}/configmaps?dryRun=All", self.name);
         let object = config_map(self.name, json!({}));
-        let answer = self.scene.stage.apiserver.request("POST", &path, &object);
+        let answer = self
+            .old_tls
+            .cluster
+            .apiserver
+            .request("POST", &path, &object);
         answer.status() == 201
     }
 
     fn start(&self, command: &str, flags: &str) -> Process {
         let line = format!("{command} {}.example.com {flags}", self.name);
-        Process::start(&mut self.scene.stage.apiserver.webhook_tap(&line))
+        Process::start(&mut self.old_tls.cluster.apiserver.webhook_tap(&line))
     }
 
     #[track_caller]
@@ -107,7 +126,7 @@ impl Hook<'_> {
 
     /// With the version of each object, so that a write that was undone shows too.
     fn objects(&self) -> String {
-        let apiserver = &self.scene.stage.apiserver;
+        let apiserver = &self.old_tls.cluster.apiserver;
         let within = |plural| format!("/api/v1/namespaces/{}/{plural}", self.name);
         let paths = [CONFIGURATIONS.into(), within("services"), within("pods")];
         let items = paths.map(|path| apiserver.get(&path)["items"].to_string());
@@ -117,7 +136,7 @@ impl Hook<'_> {
     fn store_certificate(&self) {
         let data =
             json!({"tls.crt": self.server.file("tls.crt"), "tls.key": self.server.file("tls.key")});
-        self.scene.stage.apiserver.create(
+        self.old_tls.cluster.apiserver.create(
             &format!("/api/v1/namespaces/{}/secrets", self.name),
             &json!({"metadata": {"name": "tls"}, "stringData": data}),
         );
@@ -127,7 +146,7 @@ impl Hook<'_> {
     fn assert_is_not_blamed(&self, flags: &str, reason: &str) {
         let name = self.name;
         let checked = check(
-            &self.scene.stage.apiserver,
+            &self.old_tls.cluster.apiserver,
             &format!("{name}.example.com {flags}"),
         );
         checked.assert_blames(name, &[], &[]);
@@ -146,7 +165,7 @@ impl Hook<'_> {
 #[test]
 #[ignore = "needs kube-apiserver and OpenSSL: run scripts/test"]
 fn no_command_puts_the_proxy_in_and_check_blames_only_what_the_apiserver_refuses() {
-    let scene = Scene::start();
+    let old_tls = OldTlsCluster::start();
     let (ca, sha_1) = (root(P256), format!("{ONLY_SHA_1}; {}", root(P256)));
     let key_exchange = ["--max", "TLSv1_2", "--ciphers", "AES128-GCM-SHA256"];
     let nobodys = ["--max", "TLSv1_2", "--ciphers", "ECDHE-RSA-AES128-SHA256"];
@@ -159,7 +178,7 @@ fn no_command_puts_the_proxy_in_and_check_blames_only_what_the_apiserver_refuses
         ("nobodys", &ca, RSA, &nobodys, "with the apiserver"),
     ];
     for (name, ca, key, options, reason) in cases {
-        let hook = scene.hook(name, ca, key, options);
+        let hook = old_tls.hook(name, ca, key, options);
         let (before, works) = (hook.objects(), hook.is_answered());
         println!("{name}: the apiserver is answered: {works}");
         assert!(works || !["rsa-1024", "cbc"].contains(&name));
@@ -169,9 +188,11 @@ fn no_command_puts_the_proxy_in_and_check_blames_only_what_the_apiserver_refuses
             hook.refusal("inject", &image),
             hook.refusal("attach", "--local 127.0.0.1:0"),
         ];
-        let ways = ["client-config", "port", "service", "copy"].iter();
-        let ways = ways.filter(|_| name == "cbc");
-        refusals.extend(ways.map(|via| hook.refusal("attach", &format!("{image} --via {via}"))));
+        if name == "cbc" {
+            for via in ["client-config", "port", "service", "copy"] {
+                refusals.push(hook.refusal("attach", &format!("{image} --via {via}")));
+            }
+        }
         for said in refusals {
             assert_contains(&said, &["pod hook-0", reason, "trace -f", "need no proxy"]);
             assert_eq!(said.contains("cannot call it either"), !works, "{said}");
@@ -185,7 +206,7 @@ fn no_command_puts_the_proxy_in_and_check_blames_only_what_the_apiserver_refuses
                 continue;
             }
             let arguments = format!("{name}.example.com {flags}");
-            let checked = check(&scene.stage.apiserver, &arguments);
+            let checked = check(&old_tls.cluster.apiserver, &arguments);
             let cause = match name {
                 "rsa-768" => "cert_invalid",
                 _ => "tls_incompatible",
@@ -200,13 +221,13 @@ fn no_command_puts_the_proxy_in_and_check_blames_only_what_the_apiserver_refuses
 #[test]
 #[ignore = "needs kube-apiserver and OpenSSL: run scripts/test"]
 fn each_command_refuses_only_what_would_stop_its_own_proxy() {
-    let scene = Scene::start();
-    let (apiserver, ca) = (&scene.stage.apiserver, root(P256));
+    let old_tls = OldTlsCluster::start();
+    let (apiserver, ca) = (&old_tls.cluster.apiserver, root(P256));
     let image = format!("--image {IMAGE}");
 
     // It has CBC and RSA key exchange too, and prefers them.
     let ciphers = "AES128-SHA:ECDHE-RSA-AES128-SHA:ECDHE-RSA-AES128-GCM-SHA256";
-    let sound = scene.hook(
+    let sound = old_tls.hook(
         "sound",
         &ca,
         RSA,
@@ -230,11 +251,11 @@ fn each_command_refuses_only_what_would_stop_its_own_proxy() {
     // One old replica is enough, and the apiserver can call both.
     let old = issued_for("hook.sound.svc", &sound.server.same_ca(), RSA);
     let old = OpensslWebhook::start(&old, CBC);
-    scene.stage.kubelet.route("sound/hook-1", old.port);
+    old_tls.cluster.kubelet.route("sound/hook-1", old.port);
     assert_contains(sound.refusal("inject", &image), &["pod hook-1", "CBC"]);
     sound.assert_is_not_blamed("--probe", "pod hook-1");
 
-    let weak_ca = scene.hook("weak-ca", &root(RSA_1024), P256, &[]);
+    let weak_ca = old_tls.hook("weak-ca", &root(RSA_1024), P256, &[]);
     assert_contains(
         weak_ca.refusal("attach", &image),
         &["cannot verify", "only 1024 bits", "webhook-tap inject"],
@@ -244,7 +265,7 @@ fn each_command_refuses_only_what_would_stop_its_own_proxy() {
     assert!(weak_ca.is_answered());
 
     let primes = "-newkey rsa:2048 -pkeyopt rsa_keygen_primes:3";
-    let odd_key = scene.hook("odd-key", &ca, primes, &[]);
+    let odd_key = old_tls.hook("odd-key", &ca, primes, &[]);
     odd_key.store_certificate();
     for (command, flags) in [("inject", ""), ("attach", "--via service")] {
         let said = odd_key.refusal(command, &format!("{image} {flags}"));
@@ -253,11 +274,11 @@ fn each_command_refuses_only_what_would_stop_its_own_proxy() {
     assert!(odd_key.is_answered());
 
     // Our limit does not hide a fault of its own.
-    let foreign = scene.hook("foreign", &ca, RSA, CBC);
+    let foreign = old_tls.hook("foreign", &ca, RSA, CBC);
     let other = issued_for("hook.foreign.svc", &ca, RSA);
     let other = OpensslWebhook::start(&other, CBC);
     for pod in ["foreign/hook-0", "foreign/hook-1"] {
-        scene.stage.kubelet.route(pod, other.port);
+        old_tls.cluster.kubelet.route(pod, other.port);
     }
     let checked = check(apiserver, "foreign.example.com");
     checked.assert_blames(foreign.name, &["cert_unknown_authority"], &[]);
@@ -266,16 +287,27 @@ fn each_command_refuses_only_what_would_stop_its_own_proxy() {
 #[test]
 #[ignore = "needs kube-apiserver and OpenSSL: run scripts/test"]
 fn with_no_handshake_attach_finds_out_by_its_probe_and_inject_by_the_secret() {
-    let scene = Scene::start();
-    let (apiserver, ca) = (&scene.stage.apiserver, root(P256));
-    let read = "services,pods,secrets,deployments,daemonsets,statefulsets,networkpolicies,mutatingwebhookconfigurations,validatingwebhookconfigurations";
+    let old_tls = OldTlsCluster::start();
+    let (apiserver, ca) = (&old_tls.cluster.apiserver, root(P256));
+    let resources = [
+        "services",
+        "pods",
+        "secrets",
+        "deployments",
+        "daemonsets",
+        "statefulsets",
+        "networkpolicies",
+        "mutatingwebhookconfigurations",
+        "validatingwebhookconfigurations",
+    ];
+    let read = resources.join(",");
     run(&mut apiserver.kubectl(&format!(
         "create clusterrole reader --verb=get,list --resource={read}"
     )));
     run(&mut apiserver
         .kubectl("create clusterrolebinding reader --clusterrole=reader --user=reader"));
 
-    let cbc = scene.hook("cbc", &ca, RSA, CBC);
+    let cbc = old_tls.hook("cbc", &ca, RSA, CBC);
     assert_contains(
         cbc.injected("--as reader"),
         &["not checked that the sidecar can speak", "pods/portforward"],
@@ -300,10 +332,10 @@ fn with_no_handshake_attach_finds_out_by_its_probe_and_inject_by_the_secret() {
     );
 
     // A webhook that is out of the apiserver's reach for now would come back to a proxy that fails it.
-    let cut_off = scene.hook("cut-off", &ca, RSA, CBC);
-    scene.ways.set(
+    let cut_off = old_tls.hook("cut-off", &ca, RSA, CBC);
+    old_tls.network.set(
         "hook.cut-off.svc:443".into(),
-        Way::Refuses("503 Service Unavailable"),
+        RouteBehaviour::Refuses("503 Service Unavailable"),
     );
     let upstream = format!("--upstream https://127.0.0.1:{}", cut_off.server.port);
     assert_contains(
@@ -311,7 +343,7 @@ fn with_no_handshake_attach_finds_out_by_its_probe_and_inject_by_the_secret() {
         &["was not put in", "CBC ciphers"],
     );
 
-    let weak = scene.hook("weak", &ca, RSA_1024, &[]);
+    let weak = old_tls.hook("weak", &ca, RSA_1024, &[]);
     weak.store_certificate();
     assert_contains(
         weak.refusal("inject", &format!("--image {IMAGE} --as reader")),

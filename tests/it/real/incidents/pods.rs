@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::stage::{Stage, ago, check, issued};
-use super::ways::{Way, Ways};
+use super::cluster::{IncidentCluster, ago, check, issued};
+use super::network::{RouteBehaviour, StandInNetwork};
 use crate::support::assert_contains;
-use crate::support::check::Install;
+use crate::support::check::WebhookInstall;
 use crate::support::http::Message;
 use crate::support::kubelet::NODE;
 use crate::support::pki::{CA, Pair, for_names};
@@ -23,36 +23,43 @@ fn slowly(request: &Message) -> Vec<Act> {
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn what_the_pods_show_is_joined_to_what_the_calls_do() {
-    let (ways, apiserver) = Ways::with_apiserver();
-    let stage = Stage::on(apiserver);
+    let (network, apiserver) = StandInNetwork::with_apiserver();
+    let cluster = IncidentCluster::on(apiserver);
     // With no way given, the apiserver reaches the first pod.
-    let probe =
-        |name: &str, handlers: [Handler; 2], way: Option<Way>, spoil: &dyn Fn(&mut Install)| {
-            stage.install(name, &[], |install| {
-                install.webhook["timeoutSeconds"] = 4.into();
-                spoil(install)
-            });
-            let servers = handlers
-                .map(|handler| Webhook::on(0, Some(issued(&CA, name, 365).server()), handler));
-            for (index, server) in servers.iter().enumerate() {
-                stage
-                    .kubelet
-                    .route(&format!("{name}/hook-{index}"), server.port);
-            }
-            ways.set(
-                format!("hook.{name}.svc:443"),
-                way.unwrap_or(Way::LeadsTo(servers[0].port)),
-            );
-            check(&stage.apiserver, &format!("{name}.example.com --probe"))
-        };
+    let probe = |name: &str,
+                 handlers: [Handler; 2],
+                 route: Option<RouteBehaviour>,
+                 alter: &dyn Fn(&mut WebhookInstall)| {
+        cluster.install(name, &[], |install| {
+            install.webhook["timeoutSeconds"] = 4.into();
+            alter(install)
+        });
+        let servers =
+            handlers.map(|handler| Webhook::on(0, Some(issued(&CA, name, 365).server()), handler));
+        for (index, server) in servers.iter().enumerate() {
+            cluster
+                .kubelet
+                .route(&format!("{name}/hook-{index}"), server.port);
+        }
+        network.set(
+            format!("hook.{name}.svc:443"),
+            route.unwrap_or(RouteBehaviour::LeadsTo(servers[0].port)),
+        );
+        check(&cluster.apiserver, &format!("{name}.example.com --probe"))
+    };
 
     // istio/istio 29566
-    let meshed = probe("meshed", [allow, allow], Some(Way::Cuts("")), &|install| {
-        for pod in &mut install.pods {
-            let containers = pod["spec"]["containers"].as_array_mut().unwrap();
-            containers.push(json!({"name": "istio-proxy", "image": "proxy"}));
-        }
-    });
+    let meshed = probe(
+        "meshed",
+        [allow, allow],
+        Some(RouteBehaviour::Cuts("")),
+        &|install| {
+            for pod in &mut install.pods {
+                let containers = pod["spec"]["containers"].as_array_mut().unwrap();
+                containers.push(json!({"name": "istio-proxy", "image": "proxy"}));
+            }
+        },
+    );
     meshed.assert_blames(
         "meshed",
         &["wrong_server"],
@@ -60,16 +67,24 @@ fn what_the_pods_show_is_joined_to_what_the_calls_do() {
     );
 
     // open-telemetry/opentelemetry-operator 1009
-    let walled = probe("walled", [allow, allow], Some(Way::Drops), &|_| {});
+    let walled = probe(
+        "walled",
+        [allow, allow],
+        Some(RouteBehaviour::Drops),
+        &|_| {},
+    );
     walled.assert_blames(
         "walled",
         &["unreachable_from_apiserver"],
         &["pod port 9443 (the targetPort"],
     );
 
-    let denied = probe("denied", [allow, allow], Some(Way::Drops), &|install| {
-        install.policy["spec"]["ingress"] = json!([])
-    });
+    let denied = probe(
+        "denied",
+        [allow, allow],
+        Some(RouteBehaviour::Drops),
+        &|install| install.policy["spec"]["ingress"] = json!([]),
+    );
     denied.assert_blames(
         "denied",
         &["network_policy", "unreachable_from_apiserver"],
@@ -82,7 +97,7 @@ fn what_the_pods_show_is_joined_to_what_the_calls_do() {
     let fargate = probe(
         "fargate",
         [allow, allow],
-        Some(Way::LeadsTo(kubelet.port)),
+        Some(RouteBehaviour::LeadsTo(kubelet.port)),
         &|install| {
             install.slice["ports"][0]["port"] = 10250.into();
             for pod in &mut install.pods {
@@ -99,12 +114,12 @@ fn what_the_pods_show_is_joined_to_what_the_calls_do() {
     // deployKF/deployKF 174
     let dies: Handler = |_| vec![Act::Close];
     let killed_at = |seconds| {
-        move |install: &mut Install| {
+        move |install: &mut WebhookInstall| {
             let killed =
                 json!({"reason": "OOMKilled", "exitCode": 137, "finishedAt": ago(seconds)});
             let status = &mut install.pods[0]["status"]["containerStatuses"][0];
-            (status["lastState"], status["restartCount"]) =
-                (json!({"terminated": killed}), 1.into());
+            status["lastState"] = json!({"terminated": killed});
+            status["restartCount"] = 1.into();
         }
     };
     let killed = probe("killed", [dies, dies], None, &killed_at(5));

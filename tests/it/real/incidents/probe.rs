@@ -50,7 +50,9 @@ fn a_slow_or_broken_handler_is_named_and_a_slow_but_sound_one_is_no_error() {
             "discovery" => vec![respond(
                 request,
                 denied(
-                    "unable to retrieve the complete list of server APIs: external.metrics.k8s.io/v1beta1: Got empty response for: external.metrics.k8s.io/v1beta1",
+                    "unable to retrieve the complete list of server APIs: \
+                     external.metrics.k8s.io/v1beta1: Got empty response for: \
+                     external.metrics.k8s.io/v1beta1",
                 ),
             )],
             "strict" => vec![respond(request, denied("name an owner"))],
@@ -59,12 +61,8 @@ fn a_slow_or_broken_handler_is_named_and_a_slow_but_sound_one_is_no_error() {
     });
     let (apiserver, (_held, silent)) = (Apiserver::start(&[]), silent_port());
     let cases: [(&str, &[&str], &[&str]); 11] = [
-        (
-            "frozen",
-            &["slow_webhook", "timeout"],
-            &["inside the webhook"],
-        ),
-        ("queued", &["slow_webhook", "timeout"], &["takes up to 3."]),
+        ("frozen", &["slow_webhook"], &["inside the webhook"]),
+        ("queued", &["slow_webhook"], &["takes up to 3."]),
         ("busy", &["timeout"], &["some calls do get through"]),
         (
             "cut",
@@ -72,11 +70,7 @@ fn a_slow_or_broken_handler_is_named_and_a_slow_but_sound_one_is_no_error() {
             &["write timeout", "will not help"],
         ),
         ("reused", &["eof_before_response"], &["each reused one"]),
-        (
-            "moved",
-            &["path_not_served", "http_status"],
-            &["404 for POST /moved"],
-        ),
+        ("moved", &["path_not_served"], &["404 for POST /moved"]),
         ("token", &["unreachable_from_apiserver"], &[]),
         ("silent", &["connect_timeout"], &["firewall"]),
         (
@@ -172,7 +166,12 @@ fn each_mutator_answers_for_its_own_patch_and_its_own_time() {
     let probe = |names: &str, app: &str| {
         let mut pod = pod();
         pod["metadata"]["labels"]["app"] = app.into();
-        let sidecar = json!({"name": "log", "image": "log:1", "restartPolicy": "Always", "readinessProbe": {"exec": {"command": ["true"]}}});
+        let sidecar = json!({
+            "name": "log",
+            "image": "log:1",
+            "restartPolicy": "Always",
+            "readinessProbe": {"exec": {"command": ["true"]}},
+        });
         pod["spec"]["initContainers"] = json!([sidecar]);
         check(
             &scene.apiserver,
@@ -274,8 +273,18 @@ fn a_conversion_webhook_is_sent_a_real_review_for_each_version() {
         )]
     });
     let apiserver = Apiserver::start(&[]);
-    let version = |name| json!({"name": name, "served": true, "storage": name == "v1beta2", "schema": {"openAPIV3Schema": {"type": "object"}}});
-    let webhook = json!({"conversionReviewVersions": ["v1"], "clientConfig": by_service(server.port, "/convert", &CA.chain)});
+    let version = |name| {
+        json!({
+            "name": name,
+            "served": true,
+            "storage": name == "v1beta2",
+            "schema": {"openAPIV3Schema": {"type": "object"}},
+        })
+    };
+    let webhook = json!({
+        "conversionReviewVersions": ["v1"],
+        "clientConfig": by_service(server.port, "/convert", &CA.chain),
+    });
     let spec = json!({
         "group": "example.com", "scope": "Cluster", "names": {"plural": "widgets", "kind": "Widget"},
         "versions": (["v1beta1", "v1beta2", "v1"].map(version)),

@@ -1,78 +1,107 @@
-//! What one request through the apiserver shows of one webhook.
+//! Whether one request through the apiserver reached a webhook, and how that call ended.
 
+use super::NotCalled;
 use crate::cluster::ApiError;
-use crate::explain::diagnose;
-use crate::record::{FailurePolicy, Gate, WebhookType};
+use crate::explain::Refusal;
+use crate::record::{FailurePolicy, WebhookType};
+use crate::redact::TextFilter;
 use crate::util::text::capped;
-use crate::webhooks::{Activity, Registration};
+use crate::webhooks::{CallCounts, Registration};
 
-#[derive(Debug, PartialEq)]
+/// What one request shows of one webhook.
+#[derive(Debug)]
 pub enum Attempt {
-    Answered,
-    /// With the apiserver's error, which the policy Ignore hides.
-    Failed(Option<String>),
+    /// With the error, if the request was refused all the same.
+    Answered(Option<ApiError>),
+    /// With the apiserver's error, which `failurePolicy: Ignore` hides.
+    Failed(Option<ApiError>),
     /// The error names no webhook, and no count says whose it is.
-    Unclaimed(String),
-    /// Why the webhook was not seen to be called, and whether that was for want of a permission.
-    Prevented(String, bool),
+    Unattributed(ApiError),
+    NotCalled(NotCalled),
 }
 
 /// `counted` is what the apiserver counted for the webhook meanwhile.
 pub fn judge(
     webhook: &Registration,
-    error: Option<&ApiError>,
-    counted: Option<&Activity>,
+    error: Option<ApiError>,
+    counted: Option<&CallCounts>,
     took_ms: f64,
-    gate: Gate<'_>,
+    text_filter: TextFilter<'_>,
 ) -> Attempt {
-    let diagnosis = error.and_then(|error| diagnose(&error.message).into_iter().next());
-    let named = diagnosis.as_ref().and_then(|found| found.webhook.as_ref());
-    let is_ours = named == Some(&webhook.name)
-        || (webhook.webhook_type == WebhookType::Conversion
-            && error.is_some_and(|error| error.code >= Some(500)));
-    let is_denial = diagnosis.as_ref().is_some_and(|found| found.is_denial());
-    let is_unnamed = named.is_none() && error.is_some_and(|error| error.code == Some(500));
-    let words = error.map(|error| error.message.clone());
-    let prevented = |why: &str, refused| Attempt::Prevented(why.into(), refused);
-    match (error, counted) {
-        _ if is_ours && is_denial => Attempt::Answered,
-        _ if is_ours => Attempt::Failed(words),
-        (_, Some(counted)) if counted.failed_open > 0 => Attempt::Failed(None),
-        (Some(_), Some(counted))
-            if named.is_none() && counted.failed + counted.condition_errors > 0 =>
-        {
-            Attempt::Failed(words)
+    match error {
+        Some(error) => judge_refused(webhook, error, counted, text_filter),
+        None => judge_admitted(webhook, counted, took_ms),
+    }
+}
+
+fn was_answered(counted: &CallCounts) -> bool {
+    counted.calls > counted.cancelled()
+}
+
+fn judge_refused(
+    webhook: &Registration,
+    error: ApiError,
+    counted: Option<&CallCounts>,
+    text_filter: TextFilter<'_>,
+) -> Attempt {
+    let refusal = error.refusal();
+    let named = refusal.webhook();
+    let is_conversion_failure =
+        webhook.webhook_type == WebhookType::Conversion && error.code >= Some(500);
+    if named == Some(&webhook.name) || is_conversion_failure {
+        if refusal.is_denial() {
+            return Attempt::Answered(Some(error));
         }
-        (_, Some(counted)) if counted.calls > counted.cancelled() => Attempt::Answered,
-        (Some(error), None) if is_unnamed && webhook.webhook_type == WebhookType::Mutating => {
-            Attempt::Unclaimed(error.message.clone())
+        return Attempt::Failed(Some(error));
+    }
+    let may_be_its_patch = webhook.webhook_type == WebhookType::Mutating
+        && error.code == Some(500)
+        && matches!(
+            refusal,
+            Refusal::InvalidPatch { webhook: None } | Refusal::ServerError
+        );
+    match counted {
+        Some(counted) if counted.failed_open > 0 => Attempt::Failed(None),
+        Some(counted) if named.is_none() && counted.failed + counted.condition_errors > 0 => {
+            Attempt::Failed(Some(error))
         }
-        (Some(error), _) => {
-            let stopper = named.map_or(
-                "the request does not get as far as the webhook".into(),
-                |other| format!("an earlier webhook, {other}, stops the request first"),
-            );
-            let is_refused =
-                error.code == Some(403) && error.message.contains("is forbidden: User ");
-            prevented(
-                &format!("{stopper}: {}", capped(&error.shown(gate), 300)),
-                is_refused,
-            )
+        Some(counted) if was_answered(counted) => Attempt::Answered(Some(error)),
+        None if may_be_its_patch => Attempt::Unattributed(error),
+        _ => {
+            let obstacle = match named {
+                Some(other) => format!("an earlier webhook, {other}, stops the request first"),
+                None => "the request does not get as far as the webhook".into(),
+            };
+            Attempt::NotCalled(NotCalled {
+                reason: format!("{obstacle}: {}", capped(&error.shown(text_filter), 300)),
+                is_forbidden: matches!(refusal, Refusal::PermissionDenied { .. }),
+            })
         }
-        (None, Some(counted)) if counted.condition_errors > 0 => prevented(
-            "its matchConditions could not be evaluated, which Ignore hides; see which with webhook-tap trace",
-            false,
+    }
+}
+
+fn judge_admitted(webhook: &Registration, counted: Option<&CallCounts>, took_ms: f64) -> Attempt {
+    let not_called = |reason| Attempt::NotCalled(NotCalled::because(reason));
+    match counted {
+        Some(counted) if counted.failed_open > 0 => Attempt::Failed(None),
+        Some(counted) if was_answered(counted) => Attempt::Answered(None),
+        Some(counted) if counted.condition_errors > 0 => not_called(
+            "its matchConditions could not be evaluated, which Ignore hides; see which with \
+             webhook-tap trace",
         ),
-        (None, Some(_)) => prevented(
-            "the apiserver did not call it for this request; its matchConditions or an earlier mutation may exclude it, so give another with -f",
-            false,
+        Some(_) => not_called(
+            "the apiserver did not call it for this request; its matchConditions or an earlier \
+             mutation may exclude it, so give another with -f",
         ),
-        (None, None) if webhook.policy == FailurePolicy::Fail => Attempt::Answered,
-        (None, None) if took_ms >= 1000.0 * webhook.timeout_seconds as f64 => Attempt::Failed(None),
-        (None, None) => prevented(
-            "under Ignore only the apiserver's metrics show a failure: grant the verb get on the non-resource URL /metrics",
-            true,
-        ),
+        None if webhook.policy == FailurePolicy::Fail => Attempt::Answered(None),
+        None if took_ms >= 1000.0 * webhook.timeout_seconds as f64 => Attempt::Failed(None),
+        None => Attempt::NotCalled(NotCalled {
+            reason:
+                "under Ignore only the apiserver's metrics show a failure: grant the verb get on \
+                 the non-resource URL /metrics"
+                    .into(),
+            is_forbidden: true,
+        }),
     }
 }
 
@@ -86,11 +115,12 @@ mod tests {
     #[test]
     fn a_probe_blames_the_webhook_only_for_its_own_failure() {
         let configuration =
-            MUTATING.labelled(json!({"webhooks": [{"name": "policy.example.com"}]}));
+            MUTATING.with_type_meta(json!({"webhooks": [{"name": "policy.example.com"}]}));
         let webhook = &Registration::in_manifests(&[configuration])[0];
         let eof = |name: &str| {
             format!(
-                r#"failed calling webhook "{name}": failed to call webhook: Post "https://policy.hooks.svc:443/": EOF"#
+                "failed calling webhook \"{name}\": failed to call webhook: Post \
+                 \"https://policy.hooks.svc:443/\": EOF"
             )
         };
         let denial = r#"admission webhook "policy.example.com" denied the request: no"#.to_owned();
@@ -105,23 +135,29 @@ mod tests {
             (Some(denial), Some((1, 0, 0)), "Answered"),
             (None, Some((1, 1, 1)), "Failed"),
             (Some(eof("policy.example.com")), Some((1, 1, 0)), "Failed"),
-            (Some(eof("other.example.com")), Some((0, 0, 0)), "Prevented"),
-            (None, Some((0, 0, 0)), "Prevented"),
+            (Some(eof("other.example.com")), Some((0, 0, 0)), "NotCalled"),
+            (None, Some((0, 0, 0)), "NotCalled"),
             (bad_patch(), Some((1, 0, 0)), "Answered"),
             (bad_patch(), Some((1, 1, 0)), "Failed"),
-            (bad_patch(), None, "Unclaimed"),
+            (bad_patch(), None, "Unattributed"),
         ] {
             let error = error.map(|message| ApiError {
                 code: Some(500),
                 message,
             });
-            let counted = counts.map(|(calls, failed, failed_open)| Activity {
+            let counted = counts.map(|(calls, failed, failed_open)| CallCounts {
                 calls,
                 failed,
                 failed_open,
-                ..Activity::default()
+                ..CallCounts::default()
             });
-            let found = judge(webhook, error.as_ref(), counted.as_ref(), 0.0, Gate::Open);
+            let found = judge(
+                webhook,
+                error.clone(),
+                counted.as_ref(),
+                0.0,
+                TextFilter::Open,
+            );
             assert!(
                 format!("{found:?}").starts_with(expected),
                 "{error:?} {counts:?} {found:?}"

@@ -2,28 +2,32 @@
 
 use serde_json::{Value, json};
 
-use super::direct::{Caller, Replica};
+use super::direct::DirectClient;
 use crate::admission::new_uid;
-use crate::cluster::{ApiError, Cluster, Resource};
-use crate::commands::check::survey::Survey;
+use crate::cluster::{ApiError, Cluster, ServedResource};
+use crate::commands::check::evidence::DirectCalls;
 use crate::record::{Cause, PROBE_NAME};
 use crate::util::json::Fields;
 use crate::util::text::some_of;
-use crate::webhooks::Registration;
+use crate::webhooks::{Registration, ResourcesAndNamespaces};
 
-pub struct Conversion<'a> {
-    versions: Vec<&'a Resource>,
+/// The served versions of a CRD, and an object to convert between them.
+pub struct ConversionProbe<'a> {
+    versions: Vec<&'a ServedResource>,
     review_version: &'a str,
     /// A stored object, once a list has given one.
     stored: Option<Value>,
 }
 
-impl<'a> Conversion<'a> {
-    pub fn of(survey: &'a Survey, webhook: &'a Registration) -> Result<Self, String> {
-        let is_converted = |resource: &&Resource| {
+impl<'a> ConversionProbe<'a> {
+    pub fn of(
+        catalog: &'a ResourcesAndNamespaces,
+        webhook: &'a Registration,
+    ) -> Result<Self, String> {
+        let is_converted = |resource: &&ServedResource| {
             format!("{}.{}", resource.plural, resource.group) == webhook.name
         };
-        let versions: Vec<_> = survey.catalog.resources().filter(is_converted).collect();
+        let versions: Vec<_> = catalog.resources().filter(is_converted).collect();
         if versions.len() < 2 {
             return Err(
                 "its resource is served in one version, so there is nothing to convert to".into(),
@@ -40,34 +44,43 @@ impl<'a> Conversion<'a> {
         self.stored.is_some()
     }
 
-    /// Reading an object in a version other than the stored one converts it.
+    /// Lists in every version, and gives the first error. Reading an object in a version other than
+    /// the stored one converts it.
     pub async fn list(&mut self, cluster: &Cluster) -> Result<(), ApiError> {
-        let (cluster, mut result) = (cluster.without_retries(), Ok(()));
+        let once = cluster.without_retries();
+        let mut result = Ok(());
         for resource in &self.versions {
-            match cluster
-                .read::<Value>(&format!("{}?limit=1", resource.path("", "")))
-                .await
-            {
-                Ok(list) => {
-                    self.stored = self.stored.take().or(list.list("/items").first().cloned())
+            let path = format!("{}?limit=1", resource.path("", ""));
+            match once.read::<Value>(&path).await {
+                Ok(list) if self.stored.is_none() => {
+                    self.stored = list.list("/items").first().cloned()
                 }
-                Err(error) => result = result.and(Err(error)),
+                Err(error) if result.is_ok() => result = Err(error),
+                _ => {}
             }
         }
         result
     }
 
+    /// The stored object, or else an empty one.
     fn object(&self) -> Value {
-        self.stored.clone().unwrap_or_else(|| {
-            let resource = self.versions[0];
-            let mut metadata = json!({"name": PROBE_NAME, "uid": new_uid()});
-            if resource.namespaced {
-                metadata["namespace"] = "default".into();
-            }
-            json!({"apiVersion": resource.api_version(), "kind": resource.kind, "metadata": metadata, "spec": {}})
+        if let Some(stored) = &self.stored {
+            return stored.clone();
+        }
+        let resource = self.versions[0];
+        let mut metadata = json!({"name": PROBE_NAME, "uid": new_uid()});
+        if resource.namespaced {
+            metadata["namespace"] = "default".into();
+        }
+        json!({
+            "apiVersion": resource.api_version(),
+            "kind": resource.kind,
+            "metadata": metadata,
+            "spec": {},
         })
     }
 
+    /// The ConversionReview that asks for the object in the version `wanted`.
     pub fn review(&self, wanted: &str) -> String {
         let request =
             json!({"uid": new_uid(), "desiredAPIVersion": wanted, "objects": [self.object()]});
@@ -75,41 +88,44 @@ impl<'a> Conversion<'a> {
         json!({"kind": "ConversionReview", "apiVersion": version, "request": request}).to_string()
     }
 
-    /// One call for each other version. A refusal says which versions do convert.
-    pub async fn call(&self, caller: &Caller) -> Replica {
+    /// Makes one call for each other version. The detail of a refusal says which versions convert.
+    pub async fn call(&self, client: &DirectClient) -> DirectCalls {
         let object = self.object();
-        let others = self
+        let from = object.text("/apiVersion");
+        let mut calls = Vec::new();
+        let mut converted = Vec::new();
+        for resource in self
             .versions
             .iter()
-            .filter(|resource| resource.api_version() != object.text("/apiVersion"));
-        let mut calls = Vec::new();
-        for resource in others {
-            let call = caller.call(&self.review(&resource.api_version())).await;
-            let is_answered = call.verdict.response.http_status.is_some();
+            .filter(|resource| resource.api_version() != from)
+        {
+            let call = client.call(&self.review(&resource.api_version())).await;
+            if call.verdict.cause.is_none() {
+                converted.push(&resource.version);
+            }
+            let is_answered = call.is_answered();
             calls.push((&resource.version, call));
             if !is_answered {
                 break;
             }
         }
-        let sound = calls
-            .iter()
-            .filter(|(_, call)| call.verdict.cause.is_none());
-        let sound = match sound.map(|(version, _)| *version).collect::<Vec<_>>() {
-            versions if versions.is_empty() => String::new(),
-            versions => format!("converts to {} but ", some_of(&versions, 5)),
+        let contrast = if converted.is_empty() {
+            String::new()
+        } else {
+            format!("converts to {} but ", some_of(&converted, 5))
         };
         for (version, call) in &mut calls {
-            if let (Some(Cause::ConversionFailed), Some(detail)) =
-                (call.verdict.cause, &mut call.verdict.detail)
+            if call.verdict.cause == Some(Cause::ConversionFailed)
+                && let Some(detail) = &mut call.verdict.detail
             {
                 *detail = format!(
-                    "TLS and the path are fine, and {} {sound}is refused for {version}: {detail}",
-                    object.text("/apiVersion")
+                    "TLS and the path are fine, and {from} {contrast}is refused for {version}: \
+                     {detail}"
                 );
             }
         }
-        Replica {
-            place: caller.place.clone(),
+        DirectCalls {
+            server: client.server.clone(),
             calls: calls.into_iter().map(|(_, call)| call).collect(),
         }
     }

@@ -1,164 +1,161 @@
-//! Calls to each replica that go round the apiserver.
+//! Calls to each server of a webhook that go round the apiserver.
 
 use std::time::{Duration, Instant};
 
-use futures_util::future::join_all;
 use serde_json::Value;
 
-use crate::admission::{Answer, Verdict};
-use crate::cluster::{Cluster, Object};
-use crate::commands::check::handshakes::outside_address;
-use crate::commands::check::hops::{self, Hop};
-use crate::commands::check::slowness::is_slow;
-use crate::commands::check::survey::Survey;
+use super::NotCalled;
+use crate::admission::WebhookResponse;
+use crate::cluster::{Cluster, HasMetadata};
+use crate::commands::check::evidence::{DirectCall, DirectCalls, Evidence, is_slow};
+use crate::net::target::Target;
 use crate::record::{Cause, Detail, Failure, TextPolicy};
-use crate::tls::{Bundle, ClientTls, Current, Verification};
+use crate::tls::{ClientTls, Reloadable, Verification};
 use crate::upstream::ReviewClient;
 use crate::util::json::Fields;
 use crate::util::units::millis;
 use crate::webhooks::Registration;
+use crate::webhooks::dry_run::DryRun;
 
-const REPLICAS_CALLED: usize = 10;
+/// The most pods of one webhook that are called.
+const PODS_CALLED: usize = 10;
+/// A call that fails after this long is not repeated.
+const SLOW_FAILURE_MS: f64 = 1000.0;
 
-pub struct Replica {
+/// A client that calls one server as the apiserver would.
+pub struct DirectClient {
     /// `pod web-0`, or an address.
-    pub place: String,
-    /// One after another. A call goes over the last one's connection if that one got an answer.
-    pub calls: Vec<Call>,
-}
-
-#[derive(Default)]
-pub struct Call {
-    pub took_ms: f64,
-    pub verdict: Verdict,
-}
-
-pub struct Caller {
-    pub place: String,
+    pub server: String,
     client: ReviewClient,
 }
 
-impl Replica {
-    pub fn failure(&self) -> Option<&Call> {
-        self.calls.iter().find(|call| call.verdict.cause.is_some())
-    }
-
-    pub fn fails_in_tls(&self) -> bool {
-        let cause = self.failure().and_then(|call| call.verdict.cause);
-        cause.is_some_and(|cause| hops::of(cause.into()) == Some(Hop::Tls))
-    }
-
-    pub fn quickest_ms(&self) -> f64 {
-        self.calls
-            .iter()
-            .map(|call| call.took_ms)
-            .fold(f64::INFINITY, f64::min)
-    }
-}
-
-impl Caller {
-    pub async fn call(&self, review: &str) -> Call {
+impl DirectClient {
+    pub async fn call(&self, review: &str) -> DirectCall {
         let start = Instant::now();
-        let answer = self.client.send(review.to_owned().into()).await;
+        let mut answer = self.client.send(review.to_owned().into()).await;
         let took_ms = millis(start.elapsed());
-        let answer = answer.and_then(|answer| named_by_proxy(&answer).map_or(Ok(answer), Err));
-        Call {
+        if let Some(failure) = answer.as_ref().ok().and_then(failure_behind_our_proxy) {
+            answer = Err(failure);
+        }
+        DirectCall {
             took_ms,
             verdict: self.client.judge(review.as_bytes(), answer.as_ref()),
         }
     }
+
+    /// Sends the review of a dry run up to `count` times, and no more once a call has been slow.
+    pub async fn repeat(
+        &self,
+        dry_run: &DryRun,
+        webhook: &Registration,
+        count: u32,
+    ) -> DirectCalls {
+        let mut calls = Vec::new();
+        for _ in 0..count {
+            let call = self.call(&dry_run.review(webhook.review_version())).await;
+            let is_slow_failure = call.took_ms > SLOW_FAILURE_MS && call.verdict.cause.is_some();
+            let is_last = is_slow_failure || is_slow(call.took_ms, webhook);
+            calls.push(call);
+            if is_last {
+                break;
+            }
+        }
+        DirectCalls {
+            server: self.server.clone(),
+            calls,
+        }
+    }
 }
 
-/// The error says why there is no such way.
-pub async fn callers(
+/// A client for each server of the webhook.
+pub async fn clients(
     cluster: &Cluster,
-    survey: &Survey,
+    evidence: &Evidence,
     webhook: &Registration,
     text_policy: TextPolicy,
-) -> Result<Vec<Caller>, String> {
-    let destination = webhook.destination().map_err(|error| error.to_string())?;
-    let mut targets = Vec::new();
-    if let Some(target) = outside_address(survey, webhook) {
-        cluster.why_not_dial(&target).await.map_or(Ok(()), Err)?;
-        targets.push((target.authority(), target));
-    }
-    let replicas = survey.replicas(webhook).into_iter().flatten();
-    for (pod, port) in replicas
-        .filter_map(|replica| Some((replica.pod?, replica.port)))
-        .take(REPLICAS_CALLED)
-    {
-        cluster
-            .tunnel(pod, port)
-            .await
-            .map_err(|error| error.message)?;
-        let target = cluster
-            .forward_to_pod(pod, port)
-            .map_err(|error| error.to_string())?;
-        targets.push((format!("pod {}", pod.name()), target));
-    }
-    if targets.is_empty() {
-        return Err("it has no ready pod".into());
-    }
-    let bundle = Bundle::from_pem_as_go(&webhook.client_config.bundle());
+) -> Result<Vec<DirectClient>, NotCalled> {
+    let destination = webhook
+        .destination()
+        .map_err(|error| NotCalled::because(error.to_string()))?;
+    let roots = webhook
+        .trust_roots()
+        .map_err(|why| NotCalled::because(format!("its caBundle is not usable: {why}")))?;
+    let server_name = destination.host.clone().try_into();
     let tls = ClientTls {
-        server_name: (destination.host.clone().try_into()).map_err(|_| "its name is not valid")?,
-        verification: Verification::Enforce(Current::fixed(
-            bundle.unwrap_or_else(|_| Bundle::system()),
-        )),
+        server_name: server_name.map_err(|_| NotCalled::because("its name is not valid"))?,
+        verification: Verification::Enforce(Reloadable::fixed(roots)),
         identity: None,
     };
-    let (host, timeout) = (
-        destination.authority(),
-        Duration::from_secs(webhook.timeout_seconds),
-    );
-    let caller = |(place, target)| Caller {
-        place,
-        client: ReviewClient::new(
+    let host = destination.authority();
+    let path = webhook.path();
+    let timeout = Duration::from_secs(webhook.timeout_seconds);
+    let webhook_type = Some(webhook.webhook_type);
+    let mut clients = Vec::new();
+    for (server, target) in targets(cluster, evidence, webhook).await? {
+        let client = ReviewClient::new(
             target,
             Some(tls.clone()),
             &host,
-            &webhook.path(),
+            &path,
             timeout,
-            Some(webhook.webhook_type),
-        )
-        .with_text_policy(text_policy),
-    };
-    Ok(targets.into_iter().map(caller).collect())
+            webhook_type,
+        );
+        clients.push(DirectClient {
+            server,
+            client: client.with_text_policy(text_policy),
+        });
+    }
+    Ok(clients)
 }
 
-/// Up to `count` calls to each, and no more once one has been slow.
-pub async fn call_each(
-    callers: &[Caller],
+/// The name of each server, and the address at which this machine reaches it.
+async fn targets(
+    cluster: &Cluster,
+    evidence: &Evidence,
     webhook: &Registration,
-    count: u32,
-    review: impl Fn() -> String,
-) -> Vec<Replica> {
-    let one = async |caller: &Caller| {
-        let mut calls = Vec::<Call>::new();
-        let is_telling = |call: &Call| {
-            is_slow(call.took_ms, webhook)
-                || (call.took_ms > 1000.0 && call.verdict.cause.is_some())
+) -> Result<Vec<(String, Target)>, NotCalled> {
+    if let Some(address) = evidence.external_address(webhook) {
+        return match cluster.why_not_dial(&address).await {
+            Some(why) => Err(NotCalled::because(why)),
+            None => Ok(vec![(address.authority(), address)]),
         };
-        while calls.len() < count as usize && !calls.last().is_some_and(is_telling) {
-            calls.push(caller.call(&review()).await);
+    }
+    let endpoints = evidence.endpoints(webhook).unwrap_or_default();
+    let pods = endpoints
+        .iter()
+        .filter_map(|endpoint| Some((endpoint.pod?, endpoint.port)));
+    let mut targets = Vec::new();
+    for (pod, port) in pods.take(PODS_CALLED) {
+        // Tried first, so that a port-forward that cannot open is not taken for a failed call.
+        if let Err(error) = cluster.port_forward(pod, port).await {
+            return Err(NotCalled {
+                is_forbidden: error.code == Some(403),
+                reason: error.message,
+            });
         }
-        Replica {
-            place: caller.place.clone(),
-            calls,
-        }
-    };
-    join_all(callers.iter().map(one)).await
+        let target = cluster
+            .forward_to_pod(pod, port)
+            .map_err(|error| NotCalled::because(error.to_string()))?;
+        targets.push((format!("pod {}", pod.name()), target));
+    }
+    if targets.is_empty() {
+        return Err(NotCalled::because("it has no ready pod"));
+    }
+    Ok(targets)
 }
 
-/// Our proxy's own 502 says what went wrong behind it.
-fn named_by_proxy(answer: &Answer) -> Option<Failure> {
-    let status: Value = serde_json::from_slice(&answer.body)
-        .ok()
-        .filter(|_| answer.status == 502)?;
-    let (cause, detail) = status
-        .text("/message")
-        .strip_prefix("webhook-tap: ")?
-        .split_once(": ")?;
-    let detail = Detail::from("the proxy in front of it says: ").prose(detail);
-    Some(cause.parse::<Cause>().ok()?.quoting(detail))
+/// What went wrong behind our proxy, if this is its 502. The `Status` has the cause in a field.
+fn failure_behind_our_proxy(answer: &WebhookResponse) -> Option<Failure> {
+    if answer.status != 502 {
+        return None;
+    }
+    let status: Value = serde_json::from_slice(&answer.body).ok()?;
+    let cause: Cause =
+        serde_json::from_value(status.at("/details/causes/0/reason").clone()).ok()?;
+    let message = status.text("/message");
+    // The finding names the cause already.
+    let said = message
+        .split_once(&format!("{cause}: "))
+        .map_or(message, |(_, rest)| rest);
+    Some(cause.quoting(Detail::from("the proxy in front of it says: ").prose(said)))
 }

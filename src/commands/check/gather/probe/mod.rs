@@ -1,147 +1,140 @@
-//! A dry run through the apiserver beside direct calls, which shows the hop that fails.
+//! `--probe`: a dry run through the apiserver, beside direct calls to each server.
 
 mod attempt;
 mod conversion;
 mod direct;
-mod refusal;
-mod route;
-mod verdict;
 
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use serde_json::Value;
 
-use super::hops::{self, Hop};
-use super::report::{Finding, Probed, Report, Severity};
-use super::slowness::is_slow;
-use super::survey::Survey;
-use crate::admission::gate_for;
+use crate::admission::text_filter_for;
 use crate::cluster::{ApiError, Cluster};
-use crate::record::{Cause, Gate, Note, TextPolicy, WebhookType};
+use crate::commands::check::ProbeOptions;
+use crate::commands::check::evidence::{
+    DirectCall, DirectCalls, Evidence, ProbeResult, ShownError, is_slow,
+};
+use crate::explain::diagnose;
+use crate::output::NotChecked;
+use crate::record::{Cause, TextPolicy, WebhookType};
+use crate::redact::TextFilter;
 use crate::util::text::capped;
 use crate::util::units::millis;
-use crate::webhooks::Registration;
-use crate::webhooks::dry_run::DryRun;
+use crate::webhooks::dry_run::{DryRun, DryRunOptions};
+use crate::webhooks::{MetricsSnapshot, Registration};
 use attempt::Attempt;
-use conversion::Conversion;
-use direct::{Call, Replica};
-pub use route::{Scene, on_the_way};
-use verdict::Through;
+use conversion::ConversionProbe;
 
-/// Enough to see whether it hangs up on each reused connection.
-const FEWEST_DIRECT_CALLS: u32 = 4;
-const SECOND_LOOK: Duration = Duration::from_secs(3);
+/// Enough direct calls to see whether a server hangs up on each reused connection.
+const FEWEST_CALLS_AFTER_A_FAILURE: u32 = 4;
+/// How long the request that follows a lone timeout may take.
+const RETRY_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub struct Options<'a> {
-    pub objects: &'a [Value],
-    pub count: u32,
-    pub text_policy: TextPolicy,
-}
-
-enum Request<'a> {
+/// What makes the apiserver call a webhook.
+enum ProbeRequest<'a> {
     DryRun(DryRun),
-    Lists(Conversion<'a>),
+    Lists(ConversionProbe<'a>),
 }
 
+/// Why a call could not be made, or was not seen to be made.
+#[derive(Debug)]
+struct NotCalled {
+    reason: String,
+    /// Whether that was for want of a permission.
+    is_forbidden: bool,
+}
+
+impl NotCalled {
+    fn because(reason: impl Into<String>) -> Self {
+        Self {
+            reason: reason.into(),
+            is_forbidden: false,
+        }
+    }
+
+    fn not_checked(self, what: String) -> NotChecked {
+        NotChecked {
+            refused: self.is_forbidden,
+            ..NotChecked::new(what, self.reason)
+        }
+    }
+}
+
+/// A probe of one webhook that is under way.
 struct Probe<'a> {
     cluster: &'a Cluster,
-    survey: &'a Survey,
-    scene: Scene<'a>,
-    request: Request<'a>,
-    through: Through,
-    /// Of the last request that the webhook answered.
-    refusal: Option<ApiError>,
-    unclaimed: Option<String>,
-    /// A request on a connection of its own that did not get through.
-    lost: Option<String>,
-    slowest_ms: f64,
+    evidence: &'a Evidence,
+    webhook: &'a Registration,
+    request: ProbeRequest<'a>,
+    text_filter: TextFilter<'a>,
+    result: ProbeResult,
+    /// An error that names no webhook, and that no count shows to be this one's.
+    unattributed: Option<ApiError>,
+    not_checked: Vec<NotChecked>,
+    /// The cluster's client does not know of a request that is lost on a connection of its own.
+    lost_request: Option<String>,
 }
 
+/// Probes one webhook, with the first of `objects` that it matches or else with a made-up one.
 #[tracing::instrument(skip_all)]
 pub async fn probe(
     cluster: &Cluster,
-    survey: &Survey,
     webhook: &Registration,
-    options: &Options<'_>,
-    report: &mut Report,
+    objects: &[Value],
+    options: ProbeOptions,
+    evidence: &mut Evidence,
 ) {
-    let what = format!("the probe of {webhook}");
-    let request = match choose(cluster, survey, webhook, options.objects).await {
+    let request = match choose_request(cluster, evidence, webhook, objects).await {
         Ok(request) => request,
-        Err(why) => return report.skip(what, why, false),
-    };
-    let (title, review, text_policy) = match &request {
-        Request::DryRun(dry_run) => {
-            let policy = if dry_run.is_empty_probe() {
-                TextPolicy::Keep
-            } else {
-                options.text_policy
-            };
-            (
-                format!("a dry-run {}", dry_run.title()),
-                dry_run.review(webhook.review_version()),
-                policy,
-            )
+        Err(why) => {
+            evidence
+                .not_checked
+                .push(NotChecked::new(subject(webhook), why));
+            return;
         }
-        Request::Lists(conversion) => (
-            "a list in each served version".into(),
-            conversion.review(""),
-            options.text_policy,
-        ),
     };
-    let gate = gate_for(review.as_bytes(), text_policy);
+    let result = describe(&request, webhook, options.text_policy);
+    let review = result.review.clone();
     let mut probe = Probe {
         cluster,
-        survey,
-        scene: Scene::of(survey, webhook),
+        evidence,
+        webhook,
         request,
-        through: Through::default(),
-        refusal: None,
-        unclaimed: None,
-        lost: None,
-        slowest_ms: 0.0,
+        text_filter: text_filter_for(review.as_bytes(), result.text_policy),
+        result,
+        unattributed: None,
+        not_checked: Vec::new(),
+        lost_request: None,
     };
-    for _ in 0..options.count {
-        if let Err((why, refused)) = probe.attempt(gate).await {
-            report.skip(what.clone(), why, refused);
-            break;
-        }
+    probe.run(options.count).await;
+    let Probe {
+        result,
+        not_checked,
+        lost_request,
+        ..
+    } = probe;
+    evidence.probes.insert(webhook.to_string(), result);
+    evidence.not_checked.extend(not_checked);
+    if evidence.lost_request.is_none() {
+        evidence.lost_request = lost_request;
     }
-    let mut direct = probe
-        .call_directly(options.count, text_policy)
-        .await
-        .unwrap_or_else(|why| {
-            if !probe.through.failed_ms.is_empty() {
-                report.skip(
-                    format!("a direct call to {webhook}"),
-                    &why,
-                    why.starts_with("permission denied"),
-                );
-            }
-            Vec::new()
-        });
-    if report.is_beyond_proxy(webhook) {
-        direct.retain(|replica| !replica.fails_in_tls());
-    }
-    if probe.needs_second_look(&direct) {
-        let _ = tokio::time::timeout(SECOND_LOOK, probe.attempt(gate)).await;
-    }
-    if let Err(why) = probe.claim_unnamed_error(&direct, gate) {
-        report.skip(what, why, false);
-    }
-    report.note_lost_request(probe.lost.take());
-    probe.conclude(title, &direct, gate, report);
 }
 
-async fn choose<'a>(
+fn subject(webhook: &Registration) -> String {
+    format!("the probe of {webhook}")
+}
+
+/// The error says why no request can be made.
+async fn choose_request<'a>(
     cluster: &Cluster,
-    survey: &'a Survey,
+    evidence: &'a Evidence,
     webhook: &'a Registration,
     objects: &[Value],
-) -> Result<Request<'a>, String> {
+) -> Result<ProbeRequest<'a>, String> {
+    let catalog = &evidence.catalog;
     if webhook.webhook_type == WebhookType::Conversion {
-        return Conversion::of(survey, webhook).map(Request::Lists);
+        return ConversionProbe::of(catalog, webhook).map(ProbeRequest::Lists);
     }
     if !webhook.takes_dry_runs() {
         return Err(format!(
@@ -149,212 +142,233 @@ async fn choose<'a>(
             webhook.side_effects
         ));
     }
-    let mut exclusion = None;
+    let mut first_exclusion = None;
     for object in objects {
-        match DryRun::given(cluster, &survey.catalog, object.clone()).await {
-            Err(why) => exclusion = exclusion.or(Some(why)),
-            Ok(request) => match request.exclusion(&survey.catalog, webhook) {
-                None => return Ok(Request::DryRun(request)),
-                found => exclusion = exclusion.or(found),
+        let exclusion = match DryRun::of_manifest(cluster, catalog, object.clone()).await {
+            Ok(dry_run) => match dry_run.exclusion(catalog, webhook) {
+                None => return Ok(ProbeRequest::DryRun(dry_run)),
+                Some(why) => why,
             },
-        }
+            Err(why) => why,
+        };
+        first_exclusion.get_or_insert(exclusion);
     }
-    match exclusion {
-        Some(why) => Err(format!("it is not called for the object given: {why}")),
-        None => DryRun::for_webhook(cluster, &survey.catalog, webhook)
-            .await
-            .map(Request::DryRun),
+    if let Some(why) = first_exclusion {
+        return Err(format!("it is not called for the object given: {why}"));
     }
+    let made_up = DryRun::for_webhook(cluster, catalog, webhook).await?;
+    Ok(ProbeRequest::DryRun(made_up))
 }
 
-/// One that the apiserver takes for an error of its own, at least on some versions.
-fn has_unusable_patch(call: &Call) -> bool {
-    call.verdict.cause == Some(Cause::PatchDoesNotApply)
-        || call.verdict.notes.contains(&Note::UndecodablePatch)
+/// The result of a probe with this request, before any call.
+fn describe(
+    request: &ProbeRequest<'_>,
+    webhook: &Registration,
+    text_policy: TextPolicy,
+) -> ProbeResult {
+    match request {
+        ProbeRequest::DryRun(dry_run) => ProbeResult {
+            title: format!("a dry-run {}", dry_run.title()),
+            object: Some(dry_run.object.clone()),
+            review: dry_run.review(webhook.review_version()),
+            text_policy: if dry_run.is_empty_probe() {
+                TextPolicy::Keep
+            } else {
+                text_policy
+            },
+            ..ProbeResult::default()
+        },
+        ProbeRequest::Lists(conversion) => ProbeResult {
+            title: "a list in each served version".into(),
+            review: conversion.review(""),
+            text_policy,
+            ..ProbeResult::default()
+        },
+    }
 }
 
 impl Probe<'_> {
-    /// One request through the apiserver. The error says why the webhook was not seen to be called.
-    async fn attempt(&mut self, gate: Gate<'_>) -> Result<(), (String, bool)> {
-        let (cluster, webhook) = (self.cluster, self.scene.webhook);
-        // One connection, so that the counts are those of the apiserver that gets the request.
-        let cluster = &cluster
-            .with_own_connection()
-            .unwrap_or_else(|_| cluster.clone());
-        let is_counted =
-            matches!(self.request, Request::DryRun(_)) && self.survey.counters.is_some();
-        let read = async || {
-            if is_counted {
-                cluster.counters().await.ok()
-            } else {
-                None
+    async fn run(&mut self, count: u32) {
+        let webhook = self.webhook;
+        for _ in 0..count {
+            if let Err(why) = self.send_request().await {
+                self.not_checked.push(why.not_checked(subject(webhook)));
+                break;
             }
-        };
-        let (before, start) = (read().await, Instant::now());
+        }
+        match self.call_directly(count).await {
+            Ok(direct) => self.result.direct = direct,
+            // Direct calls are missed only where there is a failure to explain.
+            Err(_) if self.result.via_apiserver.failed_ms.is_empty() => {}
+            Err(why) => self
+                .not_checked
+                .push(why.not_checked(format!("a direct call to {webhook}"))),
+        }
+        if self.evidence.needs_tls_that_we_lack(webhook) {
+            self.result.direct.retain(|server| !server.fails_in_tls());
+        }
+        if self.may_have_met_a_busy_moment() {
+            // Only an answer adds to what is known, and `send_request` notes that.
+            let _ = tokio::time::timeout(RETRY_TIMEOUT, self.send_request()).await;
+        }
+        if let Some(error) = self.unattributed.take() {
+            self.attribute(error);
+        }
+    }
+
+    /// Sends one request through the apiserver, and notes what it shows of the webhook.
+    async fn send_request(&mut self) -> Result<(), NotCalled> {
+        // One connection, so that the counts are those of the apiserver that gets the request.
+        let cluster = self
+            .cluster
+            .with_own_connection()
+            .unwrap_or_else(|_| self.cluster.clone());
+        let before = self.read_metrics(&cluster).await;
+        let start = Instant::now();
         let error = match &mut self.request {
-            Request::DryRun(dry_run) => dry_run.send(cluster).await.err(),
-            Request::Lists(conversion) => match conversion.list(cluster).await {
-                Ok(()) if !conversion.has_stored_object() => {
-                    return Err((
-                        "no object is stored, so the apiserver has nothing to convert".into(),
-                        false,
+            ProbeRequest::DryRun(dry_run) => dry_run
+                .submit(&cluster, DryRunOptions::default())
+                .await
+                .object
+                .err(),
+            ProbeRequest::Lists(conversion) => {
+                let listed = conversion.list(&cluster).await;
+                if listed.is_ok() && !conversion.has_stored_object() {
+                    return Err(NotCalled::because(
+                        "no object is stored, so the apiserver has nothing to convert",
                     ));
                 }
-                listed => listed.err(),
-            },
+                listed.err()
+            }
         };
         let request_ms = millis(start.elapsed());
-        self.lost = self.lost.take().or(cluster.lost_request());
-        let window = (before.zip(read().await)).and_then(|(before, after)| after.since(&before));
-        let counted = window.map(|window| window.of(&webhook.into()));
+        if self.lost_request.is_none() {
+            self.lost_request = cluster.lost_request();
+        }
+        let after = self.read_metrics(&cluster).await;
+        let window = after
+            .zip(before)
+            .and_then(|(after, before)| after.since(&before));
+        let counted = window.map(|window| window.of(&self.webhook.into()));
         let own_ms = counted
             .as_ref()
             .and_then(|counted| counted.latency.mean_ms());
-        match attempt::judge(webhook, error.as_ref(), counted.as_ref(), request_ms, gate) {
-            Attempt::Prevented(why, refused) => return Err((why, refused)),
-            Attempt::Unclaimed(words) => self.unclaimed = Some(words),
-            Attempt::Answered => {
-                self.through.answered_ms.push(own_ms);
-                self.refusal = error;
+        let took_ms = own_ms.unwrap_or(request_ms);
+        match attempt::judge(
+            self.webhook,
+            error,
+            counted.as_ref(),
+            request_ms,
+            self.text_filter,
+        ) {
+            Attempt::NotCalled(why) => return Err(why),
+            Attempt::Unattributed(error) => self.unattributed = Some(error),
+            Attempt::Answered(refusal) => {
+                self.result.via_apiserver.answered_ms.push(own_ms);
+                self.result.refusal = refusal.map(|error| {
+                    let shown = error.shown(self.text_filter);
+                    ShownError::new(error, &shown)
+                });
             }
-            Attempt::Failed(words) => self.note_failure(own_ms.unwrap_or(request_ms), words, gate),
+            Attempt::Failed(error) => self.note_failure(took_ms, error),
         }
-        self.slowest_ms = self.slowest_ms.max(own_ms.unwrap_or(request_ms));
+        self.result.slowest_ms = self.result.slowest_ms.max(took_ms);
         Ok(())
     }
 
-    fn note_failure(&mut self, took_ms: f64, words: Option<String>, gate: Gate<'_>) {
-        self.through.failed_ms.push(took_ms);
-        if let Some(words) = words {
-            let shown = capped(&gate.prose(words.as_str()), 600);
-            self.through.error = Some((words, shown));
+    /// `None` if they cannot be read, or do not count this kind of webhook by name.
+    async fn read_metrics(&self, cluster: &Cluster) -> Option<MetricsSnapshot> {
+        if matches!(self.request, ProbeRequest::Lists(_)) || self.evidence.metrics.is_none() {
+            return None;
+        }
+        cluster.metrics_snapshot().await.ok()
+    }
+
+    fn note_failure(&mut self, took_ms: f64, error: Option<ApiError>) {
+        let calls = &mut self.result.via_apiserver;
+        calls.failed_ms.push(took_ms);
+        if let Some(error) = error {
+            let shown = self.text_filter.prose(error.message.as_str());
+            calls.last_error = Some(ShownError::new(error, &shown));
         }
     }
 
-    /// None are made where they could add nothing.
-    async fn call_directly(
-        &self,
-        count: u32,
-        text_policy: TextPolicy,
-    ) -> Result<Vec<Replica>, String> {
-        let webhook = self.scene.webhook;
-        let has_failed = !self.through.failed_ms.is_empty() || self.unclaimed.is_some();
-        let has_several = self
-            .survey
-            .replicas(webhook)
-            .is_some_and(|replicas| replicas.len() > 1);
-        let is_untimed =
-            self.through.answered_ms.contains(&None) && is_slow(self.slowest_ms, webhook);
-        let count = match &self.request {
-            _ if has_failed => count.max(FEWEST_DIRECT_CALLS),
-            Request::Lists(_) => 1,
-            _ if self.through.sent() == 0 => return Ok(Vec::new()),
-            // The first call to each also opens the port-forward.
-            _ if has_several => 2,
-            _ if self.refusal.is_some() || is_untimed => 1,
-            _ => return Ok(Vec::new()),
-        };
-        let callers = direct::callers(self.cluster, self.survey, webhook, text_policy).await?;
-        Ok(match &self.request {
-            Request::DryRun(dry_run) => {
-                direct::call_each(&callers, webhook, count, || {
-                    dry_run.review(webhook.review_version())
-                })
-                .await
-            }
-            Request::Lists(conversion) => {
-                join_all(callers.iter().map(|caller| conversion.call(caller))).await
-            }
-        })
+    /// How many direct calls to each server could add to what is known.
+    fn direct_calls_needed(&self, count: u32) -> u32 {
+        let calls = &self.result.via_apiserver;
+        let endpoints = self.evidence.endpoints(self.webhook).unwrap_or_default();
+        let is_slow_and_untimed =
+            calls.answered_ms.contains(&None) && is_slow(self.result.slowest_ms, self.webhook);
+        if !calls.failed_ms.is_empty() || self.unattributed.is_some() {
+            count.max(FEWEST_CALLS_AFTER_A_FAILURE)
+        } else if matches!(self.request, ProbeRequest::Lists(_)) {
+            1
+        } else if calls.sent() == 0 {
+            0
+        } else if endpoints.len() > 1 {
+            // To compare their times. The first call to each also opens the port-forward.
+            2
+        } else if self.result.refusal.is_some() || is_slow_and_untimed {
+            1
+        } else {
+            0
+        }
     }
 
-    /// One timeout beside a quick direct call may have been a busy moment, and no firewall.
-    fn needs_second_look(&self, direct: &[Replica]) -> bool {
-        let is_quick = |replica: &Replica| {
-            replica.failure().is_none() && replica.quickest_ms() < millis(SECOND_LOOK) / 3.0
+    async fn call_directly(&self, count: u32) -> Result<Vec<DirectCalls>, NotCalled> {
+        let count = self.direct_calls_needed(count);
+        if count == 0 {
+            return Ok(Vec::new());
+        }
+        let webhook = self.webhook;
+        let clients = direct::clients(
+            self.cluster,
+            self.evidence,
+            webhook,
+            self.result.text_policy,
+        )
+        .await?;
+        let calls = clients.iter().map(async |client| match &self.request {
+            ProbeRequest::DryRun(dry_run) => client.repeat(dry_run, webhook, count).await,
+            ProbeRequest::Lists(conversion) => conversion.call(client).await,
+        });
+        Ok(join_all(calls).await)
+    }
+
+    /// One timeout beside quick direct calls may have been a busy moment, and no firewall.
+    fn may_have_met_a_busy_moment(&self) -> bool {
+        let ProbeResult {
+            via_apiserver,
+            direct,
+            ..
+        } = &self.result;
+        let is_quick = |server: &DirectCalls| {
+            server.failure().is_none() && server.quickest_ms() < millis(RETRY_TIMEOUT) / 3.0
         };
-        let is_lone_timeout = self.through.sent() == 1 && self.through.has_timed_out(&self.scene);
+        let is_lone_timeout =
+            via_apiserver.sent() == 1 && via_apiserver.has_timed_out(self.webhook);
         is_lone_timeout && !direct.is_empty() && direct.iter().all(is_quick)
     }
 
     /// The error for an unusable patch may name no webhook, so this one's own patch decides.
-    fn claim_unnamed_error(&mut self, direct: &[Replica], gate: Gate<'_>) -> Result<(), String> {
-        let Some(words) = self.unclaimed.take() else {
-            return Ok(());
+    fn attribute(&mut self, error: ApiError) {
+        let diagnoses = diagnose(&error.message);
+        let is_undecodable = diagnoses
+            .first()
+            .is_some_and(|first| first.causes == [Cause::InvalidPatch.into()]);
+        let fails_likewise = |call: &DirectCall| {
+            call.has_unusable_patch()
+                && (call.verdict.cause == Some(Cause::InvalidPatch)) == is_undecodable
         };
-        let mut failures = direct.iter().filter_map(Replica::failure);
-        let reading = self.scene.read(&words);
-        let is_of_decoding =
-            reading.is_some_and(|found| found.causes == [Cause::InvalidPatch.into()]);
-        let fits =
-            |call: &Call| (call.verdict.cause == Some(Cause::InvalidPatch)) == is_of_decoding;
-        if failures.any(|call| has_unusable_patch(call) && fits(call)) {
-            self.note_failure(self.slowest_ms, Some(words), gate);
-            return Ok(());
+        if self.result.direct_failures().any(fails_likewise) {
+            return self.note_failure(self.result.slowest_ms, Some(error));
         }
-        Err(format!(
-            "the request fails with an error that names no webhook, and webhook-tap trace shows whose it is: {}",
-            capped(&gate.prose(words), 300)
-        ))
-    }
-
-    fn conclude(&self, title: String, direct: &[Replica], gate: Gate<'_>, report: &mut Report) {
-        let (scene, through) = (&self.scene, &self.through);
-        let first_call = direct.first().and_then(|replica| replica.calls.first());
-        let mut findings = verdict::findings(scene, through, direct);
-        let mut failures = direct.iter().filter_map(Replica::failure);
-        // What the apiserver did counts first.
-        let escapes_ignore = through.error.is_some()
-            || (through.failed_ms.is_empty() && failures.any(has_unusable_patch));
-        for finding in &mut findings {
-            finding.escapes_ignore = escapes_ignore;
-        }
-        match (&self.request, &self.refusal) {
-            (Request::DryRun(dry_run), Some(error)) => findings.extend(
-                refusal::finding(scene, error, &dry_run.object, first_call, gate).map(|finding| {
-                    Finding {
-                        escapes_ignore: true,
-                        ..finding
-                    }
-                }),
-            ),
-            // It may refuse an object that we made up, and still convert real ones.
-            (Request::Lists(_), _) if through.sent() == 0 => {
-                findings.extend(direct.iter().find_map(|replica| {
-                    let verdict = &replica.failure()?.verdict;
-                    let message = format!(
-                        "a direct call with an empty object fails: {}",
-                        verdict.detail.as_ref()?
-                    );
-                    Some(Finding::new(
-                        Severity::Warning,
-                        verdict.cause?,
-                        Some(scene.webhook),
-                        message,
-                        verdict.cause?.next_step(),
-                    ))
-                }))
-            }
-            _ => {}
-        }
-        let passed: &[Hop] = if !through.answered_ms.is_empty() {
-            &hops::ALL[..]
-        } else if direct.iter().any(|replica| replica.failure().is_none()) {
-            &[Hop::Port, Hop::Tls, Hop::Path, Hop::Handler, Hop::Answer]
-        } else {
-            &[]
-        };
-        let probed = (through.sent() > 0).then(|| Probed {
-            webhook: scene.webhook.name.clone(),
-            request: title,
-            sent: through.sent(),
-            failed: through.failed_ms.len(),
-            slowest_ms: self.slowest_ms,
-            refusal: self
-                .refusal
-                .as_ref()
-                .map(|error| capped(&error.shown(gate), 600)),
-        });
-        report.add_probe(scene.webhook, probed, findings, passed);
+        let why = format!(
+            "the request fails with an error that names no webhook, and webhook-tap trace shows \
+             whose it is: {}",
+            capped(&self.text_filter.prose(error.message), 300)
+        );
+        self.not_checked
+            .push(NotChecked::new(subject(self.webhook), why));
     }
 }

@@ -1,338 +1,350 @@
-//! From a probe's evidence to findings. A hop is blamed only when the evidence rules the others out.
+//! Why the apiserver's calls failed. A hop is blamed only when the evidence rules the others out.
 
-use super::direct::{Call, Replica};
-use super::route::{Scene, is_hang_up, on_the_way};
-use crate::commands::check::hops::{self, Hop};
-use crate::commands::check::reach::Reach;
-use crate::commands::check::report::{Finding, Severity};
-use crate::commands::check::slowness::is_slow;
-use crate::explain::is_timeout;
+use super::{comparison_of_servers, slow_webhook};
+use crate::commands::check::evidence::{
+    CallsViaApiserver, DirectCall, DirectCalls, ProbeResult, ServiceProxyResult, is_slow,
+};
+use crate::commands::check::finding::{Finding, Severity};
+use crate::commands::check::fix::{Fix, Question, Tool};
+use crate::commands::check::hop::Hop;
+use crate::commands::check::rules::route::{RouteFacts, call_error};
+use crate::explain::CallErrorKind;
 use crate::record::finding_code::{Code, Fault};
 use crate::record::{Cause, Note};
 use crate::util::text::{counted, some_of};
 use crate::util::units::show_millis;
 
-/// One replica is slower than the rest if it takes this many times as long, and this much longer.
-const SLOWER: (f64, f64) = (4.0, 200.0);
+/// The hops between which a timeout or a hang-up does not decide.
+const ROUTE_OR_HANDLER: [Hop; 2] = [Hop::Route, Hop::Handler];
 
-/// The requests that went through the apiserver.
-#[derive(Default)]
-pub struct Through {
-    /// The webhook's own times, where the apiserver's metrics give them.
-    pub answered_ms: Vec<Option<f64>>,
-    pub failed_ms: Vec<f64>,
-    /// The last error, as it came and as it may be shown. The policy Ignore hides it.
-    pub error: Option<(String, String)>,
+/// A probe in which a call through the apiserver failed.
+struct FailedProbe<'a> {
+    route: &'a RouteFacts<'a>,
+    probe: &'a ProbeResult,
+    /// The apiserver's error. It may quote the object, so it is never shown.
+    error: Option<&'a str>,
+    /// What that error may mean, the likeliest first.
+    causes: Vec<Code>,
+    has_timed_out: bool,
+    /// The clause that says how many calls failed, and how.
+    seen: String,
 }
 
-impl Through {
-    pub fn sent(&self) -> usize {
-        self.answered_ms.len() + self.failed_ms.len()
-    }
-
-    fn words(&self) -> Option<&str> {
-        self.error.as_ref().map(|(words, _)| words.as_str())
-    }
-
-    pub fn has_timed_out(&self, scene: &Scene<'_>) -> bool {
-        let timeout_ms = 1000.0 * scene.webhook.timeout_seconds as f64;
-        let is_used_up = |took_ms: &f64| *took_ms >= 0.95 * timeout_ms;
-        self.words()
-            .map_or(self.failed_ms.iter().any(is_used_up), is_timeout)
-    }
-
-    fn seen(&self) -> String {
-        let slowest = show_millis(self.failed_ms.iter().copied().fold(0.0, f64::max));
-        let how = match &self.error {
-            Some((_, shown)) => format!(": {shown}"),
-            None => format!(" open, the slowest after {slowest}"),
-        };
-        format!(
-            "through the apiserver, {} of {} failed{how}",
-            self.failed_ms.len(),
-            counted(self.sent(), "call")
-        )
-    }
-}
-
-pub fn findings(scene: &Scene<'_>, through: &Through, direct: &[Replica]) -> Vec<Finding> {
-    if through.failed_ms.is_empty() {
-        return hazards(scene, through, direct).into_iter().collect();
-    }
-    let root = cause_of_failure(scene, through, direct);
-    // The general cause stays beside the more exact one, for programs that look for it.
-    let general = match root.code {
-        Code::Fault(Fault::SlowWebhook) => Some(Cause::Timeout),
-        Code::Fault(Fault::PathNotServed) => Some(Cause::HttpStatus),
-        _ => None,
-    };
-    let general = general
-        .map(|cause| scene.undecided(cause, &[], cause.meaning().into(), cause.next_step().into()));
-    [root].into_iter().chain(general).collect()
-}
-
-fn cause_of_failure(scene: &Scene<'_>, through: &Through, direct: &[Replica]) -> Finding {
-    let (words, seen) = (through.words(), through.seen());
-    if let Some(finding) = words.and_then(|words| scene.decided_by(words, &seen)) {
+/// The finding about a probe with a failed call.
+pub fn cause(route: &RouteFacts<'_>, probe: &ProbeResult) -> Finding {
+    let calls = &probe.via_apiserver;
+    let error = calls.error().map(|error| error.message.as_str());
+    let seen = summary(calls);
+    if let Some(finding) = error.and_then(|error| route.established_by(error, &seen)) {
         return finding;
     }
-    let causes = words
-        .and_then(|words| scene.read(words))
-        .map(|reading| reading.causes)
-        .unwrap_or_default();
-    let has_timed_out = through.has_timed_out(scene);
-    // A direct call lacks the apiserver's credentials and its place in the network, so it can fail for reasons of its own.
-    let is_same_fault = |call: &Call| {
-        let Some(cause) = call.verdict.cause else {
-            return false;
-        };
-        let is_answer = call.verdict.response.http_status.is_some();
-        let is_on_the_way = has_timed_out || words.is_some_and(|words| words.contains(": Post "));
-        let is_ours_alone = matches!(
-            cause,
-            Cause::TlsClientCertRequired
-                | Cause::TlsIncompatible
-                | Cause::DnsFailed
-                | Cause::ConnectFailed
-        ) || (cause == Cause::ConnectTimeout && !has_timed_out)
-            || matches!(call.verdict.response.http_status, Some(401 | 403));
-        // The apiserver repeats such a call until its time is up.
-        let is_retried = call.verdict.notes.contains(&Note::RetryRequested);
-        (!is_answer || !is_on_the_way || is_retried)
-            && (!is_ours_alone || causes.contains(&cause.into()))
+    let diagnosis = error.and_then(|error| route.diagnose(error));
+    let failed = FailedProbe {
+        route,
+        probe,
+        error,
+        causes: diagnosis
+            .map(|diagnosis| diagnosis.causes)
+            .unwrap_or_default(),
+        has_timed_out: calls.has_timed_out(route.webhook),
+        seen,
     };
-    let failing: Vec<_> = direct
-        .iter()
-        .filter(|replica| replica.failure().is_some_and(is_same_fault))
-        .collect();
-    if let Some(call) = failing.first().and_then(|replica| replica.failure()) {
-        return in_the_webhook(scene, through, call, &failing, direct.len());
-    }
-    let calls = || direct.iter().flat_map(|replica| &replica.calls);
-    let answers = calls().filter(|call| call.verdict.response.http_status.is_some());
-    let slowest_ms = answers.map(|call| call.took_ms).reduce(f64::max);
-    let slowest_seen_ms = through
-        .answered_ms
-        .iter()
-        .flatten()
-        .copied()
-        .chain(slowest_ms)
-        .fold(0.0, f64::max);
-    if has_timed_out && is_slow(slowest_seen_ms, scene.webhook) {
-        let how = format!(
-            "takes up to {} to answer{}",
-            show_millis(slowest_seen_ms),
-            odd_one_out(direct).unwrap_or_default()
-        );
-        return slow(scene, Severity::Error, &how, &format!("; {seen}"));
-    }
-    let arrives = format!(
-        "see whether the calls arrive, and how long they take: {}",
-        scene.see_calls()
-    );
-    let likeliest = causes.first().copied();
-    let has_arrived = !has_timed_out && words.is_some_and(|words| !words.contains(": Post "));
-    let is_route_open =
-        !through.answered_ms.is_empty() || matches!(scene.reach, Some(Reach::Reached));
-    let route_and_handler = [Hop::Route, Hop::Handler];
-    match (likeliest, slowest_ms, scene.reach) {
-        (Some(code), ..) if has_arrived => {
-            let beside = if slowest_ms.is_some() { "a direct call is answered well, but " } else { "" };
-            scene.error(code, format!("{beside}{seen}"), format!("see each call: {}", scene.see_calls()))
-        }
-        (_, _, Some(Reach::Failed(reach))) if words.is_none_or(is_timeout) => on_the_way(scene, reach.as_deref(), &seen),
-        (_, Some(quick_ms), _) if has_timed_out && is_route_open => {
-            let open = if through.answered_ms.is_empty() { "the apiserver can connect to its pods" } else { "some calls do get through" };
-            let message = format!(
-                "it answers directly in {}, and {open}. So it is slow at times or for some requests, or the way to one replica is broken; {seen}",
-                show_millis(quick_ms)
-            );
-            scene.undecided(Cause::Timeout, &route_and_handler, message, arrives)
-        }
-        (_, Some(_), _) if words.is_some_and(is_hang_up) && is_route_open => scene.undecided(
-            Cause::EofBeforeResponse,
-            &[Hop::Handler],
-            format!("the route is open, and the connection is closed without an answer; {seen}"),
-            format!("look for a pod that was ending or crashed, or an idle timeout below the apiserver's 90 s; see each call: {}", scene.see_calls()),
-        ),
-        (Some(Code::Cause(Cause::CertExpired | Cause::CertNotYetValid) | Code::Fault(Fault::ClockSkew)), Some(_), _) => scene.error(
-            Fault::ClockSkew,
-            format!("its certificate is good by this machine's clock, and not by the apiserver's; {seen}"),
-            "set the clocks of the control plane and of the certificate's issuer right",
-        ),
-        (_, Some(_), _) if has_timed_out => on_the_way(scene, None, &seen),
-        (_, Some(_), _) if words.is_some() => on_the_way(scene, words, &seen),
-        (_, None, _) if has_timed_out => scene.undecided(
-            Cause::Timeout,
-            &route_and_handler,
-            format!("with no direct call to compare, the call is either dropped on the way or the webhook is slow; {seen}"),
-            arrives,
-        ),
-        (Some(code), ..) => {
-            let places: Vec<_> = causes.iter().filter_map(|code| hops::of(*code)).collect();
-            let doubt = if causes.len() > 1 { ", and with no direct call to compare, this is only the likeliest cause" } else { "" };
-            let finding = scene.undecided(code, &places, format!("{seen}{doubt}"), arrives);
-            Finding { is_symptom: causes.len() > 1, ..finding }
-        }
-        (None, ..) if words.is_none() => scene.undecided(
-            Fault::FailingOpen,
-            &[],
-            format!("{seen}, and the apiserver hides the error"),
-            "see the error itself, for an object that it covers: webhook-tap trace -f FILE".into(),
-        ),
-        (None, ..) => scene.undecided(Cause::ConnectFailed, &route_and_handler, format!("the error is not one that we know; {seen}"), arrives),
-    }
+    failed
+        .fails_directly_too()
+        .or_else(|| failed.too_slow())
+        .or_else(|| failed.bad_answer())
+        .or_else(|| failed.service_proxy_fails_too())
+        .or_else(|| failed.answers_directly())
+        .unwrap_or_else(|| failed.undecided())
 }
 
-/// `call` failed when it was made directly, to the first of `failing`.
-fn in_the_webhook(
-    scene: &Scene<'_>,
-    through: &Through,
-    call: &Call,
-    failing: &[&Replica],
-    replicas: usize,
-) -> Finding {
-    let (verdict, seen) = (&call.verdict, through.seen());
-    let cause = verdict.cause.unwrap_or(Cause::ConnectFailed);
-    let detail = verdict.detail.clone().unwrap_or_default();
-    let places: Vec<_> = failing.iter().map(|replica| &replica.place).collect();
-    let only = match replicas - failing.len() {
-        0 => String::new(),
-        others => format!(
-            " on {}, while {} answered well",
-            some_of(&places, 3),
-            counted(others, "other replica")
-        ),
+fn summary(calls: &CallsViaApiserver) -> String {
+    let how = match &calls.last_error {
+        Some(error) => format!(": {}", error.shown),
+        None => {
+            let slowest_ms = calls.failed_ms.iter().copied().fold(0.0, f64::max);
+            format!(" open, the slowest after {}", show_millis(slowest_ms))
+        }
     };
-    let is_cut = matches!(
-        cause,
-        Cause::EofBeforeResponse | Cause::EofInResponse | Cause::ConnectionReset | Cause::TlsAlert
-    );
-    let fails_too = |more: &str| format!("a direct call fails too{only} ({detail}){more}; {seen}");
-    match verdict.response.http_status {
-        _ if cause == Cause::Timeout => {
-            slow(scene, Severity::Error, &format!("does not answer a direct call in time either{only}"), &format!("; {seen}"))
-        }
-        Some(status @ (404 | 405)) => {
-            let path = scene.webhook.path();
-            scene.error(
-                Fault::PathNotServed,
-                format!("the server answers HTTP {status} for POST {path}{only}, so the configured path is not served, and no Kubernetes resource is missing; {seen}"),
-                format!("compare {path} in clientConfig with the paths that this version of the webhook registers"),
-            )
-        }
-        _ if is_cut && fails_only_when_reused(failing[0]) => scene.error(
-            cause,
-            fails_too(". It answers on a new connection, and hangs up on each reused one, which the apiserver does not retry"),
-            "have its server keep connections alive for over 90 s, or answer with `Connection: close`",
-        ),
-        _ if is_cut && is_cut_at_one_moment(call, through) => scene.error(
-            cause,
-            fails_too(&format!(
-                ". Each call is cut about {} after it began, though the apiserver allows {} s, which points to a write timeout in the webhook's server",
-                show_millis(call.took_ms),
-                scene.webhook.timeout_seconds
-            )),
-            "raise the server's own write timeout, or make the handler quicker; raising timeoutSeconds will not help",
-        ),
-        _ if cause == Cause::ConnectTimeout => scene.error(
-            cause,
-            fails_too(""),
-            format!("let the control plane reach {} in the firewall or security group; if it may, the webhook is too busy to accept connections", scene.place),
-        ),
-        _ => {
-            let said = verdict.response.message.iter().map(|said| format!(", and says {said:?}"));
-            scene.error(cause, fails_too(&said.collect::<String>()), cause.next_step())
-        }
-    }
-}
-
-fn fails_only_when_reused(replica: &Replica) -> bool {
-    let mut calls = replica.calls.iter().enumerate();
-    replica.calls.len() >= 4
-        && calls.all(|(index, call)| call.verdict.cause.is_some() == (index % 2 == 1))
-}
-
-fn is_cut_at_one_moment(call: &Call, through: &Through) -> bool {
-    let is_near = |took_ms: &f64| (took_ms - call.took_ms).abs() < 0.2 * call.took_ms;
-    call.took_ms >= 900.0 && through.failed_ms.iter().all(is_near)
-}
-
-/// Names the replica that is much slower than the quickest.
-fn odd_one_out(direct: &[Replica]) -> Option<String> {
-    let by_time = |a: &&Replica, b: &&Replica| a.quickest_ms().total_cmp(&b.quickest_ms());
-    let answering = || direct.iter().filter(|replica| replica.failure().is_none());
-    let (quickest, slowest) = (answering().min_by(by_time)?, answering().max_by(by_time)?);
-    let (quick_ms, slow_ms) = (quickest.quickest_ms(), slowest.quickest_ms());
-    (slow_ms > SLOWER.0 * quick_ms && slow_ms > quick_ms + SLOWER.1).then(|| {
-        format!(
-            " ({} takes {}, where {} takes {})",
-            slowest.place,
-            show_millis(slow_ms),
-            quickest.place,
-            show_millis(quick_ms)
-        )
-    })
-}
-
-fn slow(scene: &Scene<'_>, severity: Severity, how: &str, seen: &str) -> Finding {
-    let timeout = scene.webhook.timeout_seconds;
-    let message = format!(
-        "the time goes inside the webhook, which connects and then {how}, with a timeout of {timeout} s{seen}"
-    );
-    let fix = "look at what it waits for: its CPU, the calls that it makes, and calls that queue behind each other. A longer timeout only hides that";
-    Finding::new(
-        severity,
-        Fault::SlowWebhook,
-        Some(scene.webhook),
-        message,
-        fix,
+    format!(
+        "through the apiserver, {} of {} failed{how}",
+        calls.failed_ms.len(),
+        counted(calls.sent(), "call")
     )
 }
 
-/// Every call through the apiserver was answered.
-fn hazards(scene: &Scene<'_>, through: &Through, direct: &[Replica]) -> Option<Finding> {
-    let (failing, sound): (Vec<_>, Vec<_>) = direct
-        .iter()
-        .partition(|replica| replica.failure().is_some());
-    if let ([odd, ..], [other, ..]) = (&failing[..], &sound[..]) {
-        let verdict = &odd.failure()?.verdict;
-        let (place, detail) = (&odd.place, verdict.detail.as_deref().unwrap_or_default());
-        if verdict.cause == Some(Cause::Timeout) {
-            return Some(slow(
-                scene,
-                Severity::Error,
-                &format!(
-                    "does not answer in time on {place}, while {} does",
-                    other.place
-                ),
-                "",
-            ));
-        }
-        let message = format!(
-            "{} answers a direct call well, but {place} does not ({detail}), so the calls that reach it fail",
-            other.place
-        );
-        return Some(scene.error(
-            verdict.cause?,
-            message,
-            format!("compare the two, and restart {place}"),
-        ));
+impl FailedProbe<'_> {
+    fn error(&self, code: impl Into<Code>, message: String, fix: Fix) -> Finding {
+        Finding::error(code, self.route.webhook, message, fix)
     }
-    let directly = sound.iter().map(|replica| replica.quickest_ms());
-    let slowest_ms = through
-        .answered_ms
-        .iter()
-        .flatten()
-        .copied()
-        .chain(directly)
-        .reduce(f64::max)?;
-    let odd = odd_one_out(direct);
-    let how = format!(
-        "takes {} to answer{}",
-        show_millis(slowest_ms),
-        odd.as_deref().unwrap_or_default()
-    );
-    (is_slow(slowest_ms, scene.webhook) || odd.is_some())
-        .then(|| slow(scene, Severity::Warning, &how, ""))
+
+    fn attach(&self, question: Question) -> Fix {
+        Fix::investigate(question, Tool::Attach, self.route.webhook)
+    }
+
+    /// Whether the apiserver is known to have got no HTTP response, from the webhook or our proxy.
+    fn got_no_response(&self) -> bool {
+        let error = self.probe.via_apiserver.error();
+        let Some(call) = error.and_then(|error| error.refusal().call_error()) else {
+            return self.has_timed_out;
+        };
+        let may_be = |cause: Cause| self.causes.contains(&cause.into());
+        let is_cut_short = may_be(Cause::EofInResponse) && !may_be(Cause::EofBeforeResponse);
+        !(call.was_answered() || is_cut_short || matches!(call.kind, CallErrorKind::Proxy(_)))
+    }
+
+    /// The time of the slowest direct call that got an answer.
+    fn slowest_direct_ms(&self) -> Option<f64> {
+        let calls = self.probe.direct.iter().flat_map(|server| &server.calls);
+        calls
+            .filter(|call| call.is_answered())
+            .map(|call| call.took_ms)
+            .reduce(f64::max)
+    }
+
+    /// A direct call lacks the apiserver's credentials and its place in the network, so it can fail
+    /// for reasons of its own.
+    fn is_same_fault(&self, call: &DirectCall) -> bool {
+        let Some(cause) = call.verdict.cause else {
+            return false;
+        };
+        let may_be_only_ours = match cause {
+            Cause::TlsClientCertRequired
+            | Cause::TlsIncompatible
+            | Cause::DnsFailed
+            | Cause::ConnectFailed => true,
+            Cause::ConnectTimeout => !self.has_timed_out,
+            _ => matches!(call.verdict.response.http_status, Some(401 | 403)),
+        };
+        if may_be_only_ours && !self.causes.contains(&cause.into()) {
+            return false;
+        }
+        // The apiserver repeats such a call until its time is up.
+        let is_retried = call.verdict.notes.contains(&Note::RetryRequested);
+        !call.is_answered() || !self.got_no_response() || is_retried
+    }
+
+    fn fails_directly_too(&self) -> Option<Finding> {
+        let fails_likewise = |server: &&DirectCalls| {
+            server
+                .failure()
+                .is_some_and(|call| self.is_same_fault(call))
+        };
+        let failing: Vec<_> = self.probe.direct.iter().filter(fails_likewise).collect();
+        let names: Vec<_> = failing.iter().map(|server| &server.server).collect();
+        let only_on = match self.probe.direct.len() - failing.len() {
+            0 => String::new(),
+            others => format!(
+                " on {}, while {} answered well",
+                some_of(&names, 3),
+                counted(others, "other replica")
+            ),
+        };
+        self.fault_in(failing.first()?, &only_on)
+    }
+
+    /// The fault that the direct calls to `server` show. `only_on` says which servers share it.
+    fn fault_in(&self, server: &DirectCalls, only_on: &str) -> Option<Finding> {
+        let Self { route, seen, .. } = self;
+        let call = server.failure()?;
+        let cause = call.verdict.cause?;
+        if cause == Cause::Timeout {
+            let how = format!("does not answer a direct call in time either{only_on}");
+            return Some(slow_webhook(route, Severity::Error, &how, Some(seen)));
+        }
+        if let Some(status @ (404 | 405)) = call.verdict.response.http_status {
+            let path = route.webhook.path();
+            let message = format!(
+                "the server answers HTTP {status} for POST {path}{only_on}, so the configured \
+                 path is not served, and no Kubernetes resource is missing; {seen}"
+            );
+            return Some(self.error(Fault::PathNotServed, message, Fix::ComparePath(path)));
+        }
+        let is_cut = matches!(
+            cause,
+            Cause::EofBeforeResponse
+                | Cause::EofInResponse
+                | Cause::ConnectionReset
+                | Cause::TlsAlert
+        );
+        let (more, fix) = if is_cut && fails_only_when_reused(server) {
+            let more = ". It answers on a new connection, and hangs up on each reused one, which the \
+                 apiserver does not retry";
+            (more.into(), Fix::KeepConnectionsAlive)
+        } else if is_cut && is_always_cut_at_one_moment(call, &self.probe.via_apiserver) {
+            let more = format!(
+                ". Each call is cut about {} after it began, though the apiserver allows {} s, \
+                 which points to a write timeout in the webhook's server",
+                show_millis(call.took_ms),
+                route.webhook.timeout_seconds
+            );
+            (more, Fix::RaiseWriteTimeout)
+        } else if cause == Cause::ConnectTimeout {
+            let destination = route.destination.clone();
+            (
+                String::new(),
+                Fix::OpenFirewallOrAddCapacity { destination },
+            )
+        } else if let Some(said) = &call.verdict.response.message {
+            (format!(", and says {said:?}"), Fix::ForCause(cause))
+        } else {
+            (String::new(), Fix::ForCause(cause))
+        };
+        let detail = call.verdict.detail.as_deref().unwrap_or_default();
+        let message = format!("a direct call fails too{only_on} ({detail}){more}; {seen}");
+        Some(self.error(cause, message, fix))
+    }
+
+    /// A call timed out, and those that were answered were slow.
+    fn too_slow(&self) -> Option<Finding> {
+        let via_apiserver_ms = self
+            .probe
+            .via_apiserver
+            .answered_ms
+            .iter()
+            .flatten()
+            .copied();
+        let slowest_ms = via_apiserver_ms
+            .chain(self.slowest_direct_ms())
+            .reduce(f64::max)?;
+        if !self.has_timed_out || !is_slow(slowest_ms, self.route.webhook) {
+            return None;
+        }
+        let how = format!(
+            "takes up to {} to answer{}",
+            show_millis(slowest_ms),
+            comparison_of_servers(self.probe)
+        );
+        Some(slow_webhook(
+            self.route,
+            Severity::Error,
+            &how,
+            Some(&self.seen),
+        ))
+    }
+
+    /// The call arrived, and the apiserver's error says what was wrong with the answer.
+    fn bad_answer(&self) -> Option<Finding> {
+        let code = *self.causes.first()?;
+        if self.got_no_response() {
+            return None;
+        }
+        let message = match self.slowest_direct_ms() {
+            Some(_) => format!("a direct call is answered well, but {}", self.seen),
+            None => self.seen.clone(),
+        };
+        Some(self.error(code, message, self.attach(Question::WhatEachCallDoes)))
+    }
+
+    /// The call's own error says nothing, and the GET through `services/proxy` failed too.
+    fn service_proxy_fails_too(&self) -> Option<Finding> {
+        let Self { route, .. } = self;
+        match route.evidence.service_proxy(route.webhook)? {
+            ServiceProxyResult::Failed(error) if self.error.is_none() || self.has_timed_out => {
+                Some(route.fault(error.as_deref(), &self.seen))
+            }
+            _ => None,
+        }
+    }
+
+    /// The webhook answers us, and not the apiserver.
+    fn answers_directly(&self) -> Option<Finding> {
+        let Self { route, seen, .. } = self;
+        let direct_ms = self.slowest_direct_ms()?;
+        let sign_of_open_route = if !self.probe.via_apiserver.answered_ms.is_empty() {
+            Some("some calls do get through")
+        } else if route.evidence.service_proxy(route.webhook) == Some(&ServiceProxyResult::Reached)
+        {
+            Some("the apiserver can connect to its pods")
+        } else {
+            None
+        };
+        if self.has_timed_out {
+            let Some(sign) = sign_of_open_route else {
+                return Some(route.fault(None, seen));
+            };
+            let message = format!(
+                "it answers directly in {}, and {sign}. So it is slow at times or for some \
+                 requests, or the way to one replica is broken; {seen}",
+                show_millis(direct_ms)
+            );
+            let fix = self.attach(Question::WhetherCallsArriveInTime);
+            return Some(
+                self.error(Cause::Timeout, message, fix)
+                    .symptom_at(&ROUTE_OR_HANDLER),
+            );
+        }
+        let error = self.error?;
+        if sign_of_open_route.is_some() && call_error(error).kind == CallErrorKind::ConnectionClosed
+        {
+            let message = format!(
+                "the route is open, and the connection is closed without an answer; {seen}"
+            );
+            let fix = self.attach(Question::WhyConnectionsClose);
+            return Some(
+                self.error(Cause::EofBeforeResponse, message, fix)
+                    .symptom_at(&[Hop::Handler]),
+            );
+        }
+        if let Some(
+            Code::Cause(Cause::CertExpired | Cause::CertNotYetValid)
+            | Code::Fault(Fault::ClockSkew),
+        ) = self.causes.first()
+        {
+            let message = format!(
+                "its certificate is good by this machine's clock, and not by the apiserver's; \
+                 {seen}"
+            );
+            return Some(self.error(Fault::ClockSkew, message, Fix::SyncControlPlaneClock));
+        }
+        Some(route.fault(Some(error), seen))
+    }
+
+    /// There is no direct call to compare with, or no error to go by.
+    fn undecided(&self) -> Finding {
+        let seen = &self.seen;
+        let see_calls = self.attach(Question::WhetherCallsArriveInTime);
+        if self.has_timed_out {
+            let message = format!(
+                "with no direct call to compare, the call is either dropped on the way or the \
+                 webhook is slow; {seen}"
+            );
+            return self
+                .error(Cause::Timeout, message, see_calls)
+                .symptom_at(&ROUTE_OR_HANDLER);
+        }
+        match self.causes[..] {
+            [only] => self.error(only, seen.clone(), see_calls),
+            [likeliest, ..] => {
+                let hops: Vec<_> = self.causes.iter().copied().filter_map(Hop::of).collect();
+                let message = format!(
+                    "{seen}, and with no direct call to compare, this is only the likeliest cause"
+                );
+                self.error(likeliest, message, see_calls).symptom_at(&hops)
+            }
+            [] if self.error.is_none() => {
+                let message = format!("{seen}, and the apiserver hides the error");
+                self.error(Fault::FailingOpen, message, Fix::TraceHiddenError)
+                    .symptom_at(&[])
+            }
+            [] => {
+                let message = format!("the error is not one that we know; {seen}");
+                self.error(Cause::ConnectFailed, message, see_calls)
+                    .symptom_at(&ROUTE_OR_HANDLER)
+            }
+        }
+    }
+}
+
+/// Whether exactly every second call failed: those that went over the last one's connection.
+fn fails_only_when_reused(server: &DirectCalls) -> bool {
+    let mut calls = server.calls.iter().enumerate();
+    server.calls.len() >= 4
+        && calls.all(|(index, call)| call.verdict.cause.is_some() == (index % 2 == 1))
+}
+
+/// Whether the apiserver's calls failed after as long as this direct one, and not at once.
+fn is_always_cut_at_one_moment(call: &DirectCall, via_apiserver: &CallsViaApiserver) -> bool {
+    let is_near = |took_ms: &f64| (took_ms - call.took_ms).abs() < 0.2 * call.took_ms;
+    call.took_ms >= 900.0 && via_apiserver.failed_ms.iter().all(is_near)
 }

@@ -2,101 +2,107 @@
 
 use serde_json::Value;
 
-use super::direct::Call;
-use super::route::Scene;
-use crate::admission::patched_object;
-use crate::cluster::ApiError;
-use crate::commands::check::report::Finding;
+use crate::admission::{Verdict, patched_object};
+use crate::commands::check::evidence::{ProbeResult, ShownError};
+use crate::commands::check::finding::Finding;
+use crate::commands::check::fix::Fix;
+use crate::commands::check::rules::route::RouteFacts;
+use crate::explain::{Refusal, complains_of_field};
 use crate::record::finding_code::Fault;
-use crate::record::{Cause, Gate, Note};
-use crate::util::json_diff::{Change, Op, changes, steps};
-use crate::util::text::{capped, some_of};
+use crate::record::{Cause, Note};
+use crate::redact::TextFilter;
+use crate::util::json_diff::{Change, Op, changes};
+use crate::util::text::some_of;
+use crate::webhooks::Registration;
 
-/// As validation writes a field: `spec.containers[0].image`.
-fn field_path(steps: &[String]) -> String {
-    let step = |step: &String| match step.parse::<usize>() {
-        Ok(index) => format!("[{index}]"),
-        Err(_) => format!(".{step}"),
+/// The webhook's fault, if it is one that had the dry run of `object` refused.
+pub fn cause(route: &RouteFacts<'_>, probe: &ProbeResult, object: &Value) -> Option<Finding> {
+    let refusal = probe.refusal.as_ref()?;
+    let first_direct_call = probe.direct.first().and_then(|server| server.calls.first());
+    let direct = first_direct_call.map(|call| &call.verdict);
+    let finding = match refusal.error.refusal() {
+        Refusal::WebhookDenied { webhook, .. } if webhook == route.webhook.name => {
+            unmeant_denial(route, refusal, direct)
+        }
+        Refusal::Invalid => {
+            invalidating_patch(route.webhook, refusal, object, direct?, probe.text_filter())
+        }
+        _ => None,
     };
-    steps
-        .iter()
-        .map(step)
-        .collect::<String>()
-        .trim_start_matches('.')
-        .into()
+    Some(Finding {
+        fails_despite_ignore: true,
+        ..finding?
+    })
 }
 
-/// Whether validation complains of the field that was changed, or of the lack of one that was removed.
-fn is_complained_of(change: &Change, error: &str) -> bool {
-    let path = steps(&change.path);
-    let Some((name, parent)) = path.split_last() else {
-        return false;
-    };
-    let is_missed = change.op == Op::Remove
-        && error.contains(&field_path(parent))
-        && error.contains(name.as_str());
-    is_missed
-        || [":", ".", "["]
-            .iter()
-            .any(|end| error.contains(&(field_path(&path) + end)))
-}
-
-/// `direct` is what the webhook said of `object` when it was asked directly.
-pub fn finding(
-    scene: &Scene<'_>,
-    error: &ApiError,
-    object: &Value,
-    direct: Option<&Call>,
-    gate: Gate<'_>,
+/// A denial that is no decision. `direct` is the verdict on the same request, sent directly.
+fn unmeant_denial(
+    route: &RouteFacts<'_>,
+    refusal: &ShownError,
+    direct: Option<&Verdict>,
 ) -> Option<Finding> {
-    let shown = capped(&error.shown(gate), 600);
-    let reading = scene
-        .read(&error.message)
-        .filter(|found| found.is_denial() && found.webhook.as_ref() == Some(&scene.webhook.name));
-    let verdict = direct.map(|call| &call.verdict);
-    if let Some(reading) = reading {
-        let noted = |note| verdict.filter(|verdict| verdict.notes.contains(&note));
-        if let Some(verdict) = noted(Note::AccidentalDenial) {
-            let message = format!("{}: {shown}", verdict.detail.as_deref().unwrap_or_default());
-            return Some(scene.error(
-                Fault::AccidentalDenial,
-                message,
-                "make it answer with `allowed`, in lower case",
-            ));
-        }
-        let is_internal = reading.causes[0] == Fault::InternalErrorAsDenial.into()
-            || noted(Note::InternalErrorAsDenial).is_some();
-        let message = format!(
-            "its denial looks like an error inside the webhook, and not like a policy's decision: {shown}"
-        );
-        return is_internal.then(|| {
-            scene.error(
-                Fault::InternalErrorAsDenial,
-                message,
-                "read its log; changing your object will not help",
-            )
-        });
+    let ShownError { error, shown } = refusal;
+    let webhook = route.webhook;
+    if let Some(verdict) = direct
+        && verdict.notes.contains(&Note::AccidentalDenial)
+    {
+        let message = format!("{}: {shown}", verdict.detail.as_deref().unwrap_or_default());
+        return Some(Finding::error(
+            Fault::AccidentalDenial,
+            webhook,
+            message,
+            Fix::AnswerWithAllowed,
+        ));
     }
-    let patch = serde_json::from_str(verdict?.changes.as_ref()?)
-        .ok()
-        .filter(|_| error.code == Some(422))?;
-    let mut made = changes(object, &patched_object(object, &patch)?);
-    made.retain(|change| is_complained_of(change, &error.message));
-    let did = |change: &Change| match change.op {
-        Op::Remove => format!("removes {}", gate.pointer(change.path.as_str())),
-        _ => format!("sets {}", gate.pointer(change.path.as_str())),
-    };
-    let fix = match made.first()?.op {
-        Op::Remove => {
-            "upgrade it: a webhook built on API types that predate a field drops that field"
-        }
-        _ => "mend its patch",
-    };
+    let fault = Fault::InternalErrorAsDenial;
+    let diagnosis = route.diagnose(&error.message);
+    let reads_as_error = diagnosis.is_some_and(|found| found.causes.first() == Some(&fault.into()));
+    let is_noted =
+        direct.is_some_and(|verdict| verdict.notes.contains(&Note::InternalErrorAsDenial));
+    if !reads_as_error && !is_noted {
+        return None;
+    }
     let message = format!(
-        "its patch {}, and the object is then invalid: {shown}",
-        some_of(&made.iter().map(did).collect::<Vec<_>>(), 3)
+        "its denial looks like an error inside the webhook, and not like a policy's decision: \
+         {shown}"
     );
-    Some(scene.error(Cause::InvalidPatch, message, fix))
+    Some(Finding::error(fault, webhook, message, Fix::ReadLog))
+}
+
+/// A patch that changes a field of which validation then complains.
+fn invalidating_patch(
+    webhook: &Registration,
+    refusal: &ShownError,
+    object: &Value,
+    direct: &Verdict,
+    text_filter: TextFilter<'_>,
+) -> Option<Finding> {
+    let patch = serde_json::from_str(direct.changes.as_ref()?).ok()?;
+    let mut blamed = changes(object, &patched_object(object, &patch)?);
+    blamed.retain(|change| is_complained_of(change, &refusal.error.message));
+    let fix = match blamed.first()?.op {
+        Op::Remove => Fix::UpgradeApiTypes,
+        _ => Fix::MendPatch,
+    };
+    let action = |change: &Change| {
+        let verb = if change.op == Op::Remove {
+            "removes"
+        } else {
+            "sets"
+        };
+        format!("{verb} {}", text_filter.pointer(change.path.to_string()))
+    };
+    let actions: Vec<_> = blamed.iter().map(action).collect();
+    let message = format!(
+        "its patch {}, and the object is then invalid: {}",
+        some_of(&actions, 3),
+        refusal.shown
+    );
+    Some(Finding::error(Cause::InvalidPatch, webhook, message, fix))
+}
+
+fn is_complained_of(change: &Change, error: &str) -> bool {
+    complains_of_field(error, &change.path.keys(), change.op == Op::Remove)
 }
 
 #[cfg(test)]
@@ -107,7 +113,8 @@ mod tests {
 
     #[test]
     fn a_patch_is_blamed_only_for_the_field_that_validation_names() {
-        let error = "spec.initContainers[0].readinessProbe: Forbidden: may not be set for init containers without restartPolicy=Always";
+        let error = "spec.initContainers[0].readinessProbe: Forbidden: may not be set for init containers \
+             without restartPolicy=Always";
         let pod = |container| json!({"spec": {"initContainers": [container]}});
         let before = pod(json!({"name": "a", "restartPolicy": "Always", "image": "1"}));
         for (after, is_blamed) in [

@@ -1,0 +1,148 @@
+//! The cluster's objects, as far as the rules need them.
+
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1::{Pod, Service};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use serde_json::Value;
+
+use crate::cluster::{ApiError, HasMetadata, ObjectName, ServedResource, other_writers};
+use crate::output::NotChecked;
+use crate::util::json::Fields;
+use crate::webhooks::{Registration, WebhookConfiguration};
+
+/// The annotation that asks cert-manager to put a Certificate's CA in `caBundle`.
+pub const INJECT_CA_FROM: &str = "cert-manager.io/inject-ca-from";
+/// A write to a configuration counts as recent for this long.
+pub const RECENT_WRITE: SignedDuration = SignedDuration::from_mins(10);
+
+/// A webhook's Service, with its EndpointSlices and pods. Each is `None` if it was not read.
+#[derive(Default)]
+pub struct ServiceObjects {
+    pub is_missing: bool,
+    pub service: Option<Service>,
+    pub slices: Option<Vec<EndpointSlice>>,
+    pub pods: Option<Vec<Pod>>,
+}
+
+/// One ready endpoint of a Service port.
+#[derive(Clone, Copy)]
+pub struct ReadyEndpoint<'a> {
+    pub address: &'a str,
+    pub port: u16,
+    pub pod: Option<&'a Pod>,
+}
+
+/// The objects in a webhook's namespace that can explain why it is down.
+#[derive(Default)]
+pub struct NamespaceObjects {
+    /// Deployments, StatefulSets and DaemonSets, then pods. `None` unless all could be read.
+    pub workloads: Option<Vec<Value>>,
+    pub warning_events: Vec<Value>,
+    pub jobs: Option<Vec<Value>>,
+}
+
+impl NamespaceObjects {
+    pub fn latest_warning(&self, is_wanted: impl Fn(&Value) -> bool) -> Option<&Value> {
+        let time = |event: &&Value| {
+            let times = ["/lastTimestamp", "/eventTime", "/series/lastObservedTime"];
+            times.map(|at| event.text(at).to_owned()).into_iter().max()
+        };
+        self.warning_events
+            .iter()
+            .filter(|event| is_wanted(event))
+            .max_by_key(time)
+    }
+}
+
+/// The names and readiness of a Node.
+pub struct NodeSummary {
+    pub name: String,
+    pub addresses: Vec<String>,
+    pub is_unready: bool,
+}
+
+/// An APIService that a Service in the cluster serves.
+pub struct AggregatedApi {
+    pub name: String,
+    /// As `NAMESPACE/NAME`.
+    pub service: String,
+    pub listing: ApiListing,
+}
+
+/// What came of asking an aggregated API for its resources.
+pub enum ApiListing {
+    /// It was not asked, because its condition `Available` says this.
+    Unavailable {
+        reason: String,
+        message: String,
+    },
+    TimedOut,
+    Failed(ApiError),
+    /// It lists this many.
+    Resources(usize),
+}
+
+/// A write that applying the objects of `-f` would make, or would have a controller make.
+pub struct ManifestWrite {
+    /// As in "CREATE of Pod shop/web".
+    pub title: String,
+    pub resource: ServedResource,
+    pub object: Value,
+    pub live: LiveObject,
+}
+
+/// The object in the cluster that a manifest would update.
+pub enum LiveObject {
+    Absent,
+    Present(Value),
+    Unreadable,
+}
+
+/// The Certificate whose CA cert-manager is asked to inject.
+pub fn injected_certificate(configuration: &WebhookConfiguration) -> Option<ObjectName> {
+    let name: ObjectName = configuration.annotation(INJECT_CA_FROM)?.parse().ok()?;
+    if name.namespace.is_empty() {
+        None
+    } else {
+        Some(name)
+    }
+}
+
+/// The field managers, other than ours, that have written a configuration lately.
+pub fn recent_writers(
+    configuration: &WebhookConfiguration,
+    now: Timestamp,
+) -> impl Iterator<Item = &str> {
+    let writers = other_writers(&configuration.metadata);
+    let recent = writers.filter(move |(_, entry)| {
+        let time = entry.time.as_ref();
+        time.is_some_and(|time| now.duration_since(time.0) < RECENT_WRITE)
+    });
+    recent.map(|(name, _)| name)
+}
+
+pub fn object_name(object: &impl HasMetadata) -> ObjectName {
+    ObjectName {
+        namespace: object.namespace().into(),
+        name: object.name().into(),
+    }
+}
+
+/// What a webhook is called at: `NAMESPACE/SERVICE:PORT`, or its URL.
+pub fn target_name(webhook: &Registration) -> String {
+    match webhook.service() {
+        Some(reference) => format!("{}:{}", reference.service, reference.port),
+        None => webhook.url().unwrap_or_default().into(),
+    }
+}
+
+/// Says that `what` could not be read.
+pub fn unread(what: impl Into<String>, error: &ApiError) -> NotChecked {
+    if error.code == Some(403) {
+        NotChecked::refused(what, &error.message)
+    } else if error.is_inconclusive() {
+        NotChecked::failed(what, &error.message)
+    } else {
+        NotChecked::new(what, &error.message)
+    }
+}

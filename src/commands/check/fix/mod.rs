@@ -1,0 +1,245 @@
+//! What to do about a finding, as a type. `text` puts it into words, after all decisions are made.
+
+mod text;
+
+use std::sync::Arc;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+
+use super::evidence::WorkloadName;
+use crate::cluster::{Labels, ObjectName};
+use crate::record::Cause;
+use crate::webhooks::proxy_fit::Unfit;
+use crate::webhooks::{Registration, WebhookId};
+
+/// The step that mends a finding, or that shows its cause. A `webhook` that is a string is the
+/// name by which our commands pick it.
+#[derive(Clone)]
+pub enum Fix {
+    // Where the evidence gives nothing more exact.
+    /// The general advice for a cause.
+    ForCause(Cause),
+    /// The advice that `explain` gives for the apiserver's error.
+    FromExplain(String),
+    /// Run one of our commands, to answer a question that this check leaves open.
+    Investigate {
+        question: Question,
+        tool: Tool,
+        webhook: String,
+    },
+    TraceMatchConditions,
+    TraceHiddenError,
+
+    // The webhook's configuration.
+    AddRules(WebhookId),
+    NameServedResource(WebhookId),
+    NameServedVersion(WebhookId),
+    MendNamespaceSelector(WebhookId),
+    MendObjectSelector(WebhookId),
+    /// `selector` is the whole new namespaceSelector, since a patch replaces it as a whole.
+    ExemptNamespaces {
+        webhook: WebhookId,
+        namespaces: Vec<String>,
+        selector: LabelSelector,
+    },
+    StopGatingNodes(WebhookId),
+    LowerTimeout {
+        webhook: WebhookId,
+        seconds: u64,
+    },
+    ComparePath(String),
+    /// Remove the webhook, and its configuration too if no other Service is called from there.
+    ReinstallOrRemove {
+        webhook: WebhookId,
+        whole_configuration: bool,
+    },
+    /// A CRD cannot be removed without its objects.
+    ReinstallOperator,
+    AcceptAksTerms,
+    ShareOneCa,
+    WatchRewrites,
+    /// These fields of the webhook have two writers.
+    LeaveToOneWriter(Vec<&'static str>),
+    Detach {
+        webhook: String,
+    },
+
+    // Its Service.
+    ReinstallService {
+        namespace: String,
+    },
+    /// The Service has one port, `offered`, which may be the webhook's.
+    AddPortOrCallOffered {
+        webhook: WebhookId,
+        port: u16,
+        offered: i32,
+    },
+    AddServicePort {
+        service: ObjectName,
+        port: u16,
+    },
+    GiveClusterIp,
+    /// `target` is `None` if no port of the pod looks like the webhook's.
+    SetTargetPort {
+        service: ObjectName,
+        port: i32,
+        target: Option<i32>,
+    },
+    AddServiceSelector,
+    MendServiceSelector(ObjectName),
+    NarrowServiceSelector(ObjectName),
+    /// See where the Service leads, or else the URL.
+    FollowTarget(Option<ObjectName>),
+
+    // Its workload and pods.
+    ListWorkloads {
+        namespace: String,
+    },
+    DescribePods {
+        namespace: String,
+        selector: String,
+    },
+    DescribeWorkload(WorkloadName),
+    MendPlacement(WorkloadName),
+    ScaleUp(WorkloadName),
+    AddReplica(Option<WorkloadName>),
+    Bypass {
+        webhook: String,
+    },
+    CheckOtherWebhook {
+        webhook: String,
+    },
+    MeetPodSecurity {
+        namespace: String,
+    },
+    RaiseQuota {
+        namespace: String,
+    },
+    CreateServiceAccount {
+        namespace: String,
+    },
+    MendRefusedPod,
+    ProbeReadinessOnPort {
+        pod: ObjectName,
+        container: String,
+        port: u16,
+    },
+    RaiseMemoryLimit {
+        workload: Option<WorkloadName>,
+        container: String,
+    },
+    RaiseCpuLimit,
+    /// Restart the replica of this name, which fails where another does not.
+    RestartReplica(String),
+
+    // Certificates and `caBundle`.
+    RenewCa,
+    RenewCertificate,
+    RenewIntoSecret(ObjectName),
+    ReloadCertificate(Option<WorkloadName>),
+    ShareOneCertificate,
+    InjectCaOfSecret(ObjectName),
+    CheckCainjectorAndCertificate(ObjectName),
+    InstallCertManager,
+    CheckCainjectorAndSync,
+    DescribeCertificate(ObjectName),
+    CheckInjector,
+    AwaitPatchJob(ObjectName),
+    MendPatchJob(ObjectName),
+    RerunPatchJob,
+    RunInjector,
+    CompareClocks,
+    SyncIssuerClock,
+    SyncControlPlaneClock,
+
+    // The route from the control plane.
+    AdmitPort {
+        namespace: String,
+        pod_labels: Option<Labels>,
+        port: u16,
+    },
+    /// `destination` is a pod's port, or else the webhook's URL.
+    OpenFirewall {
+        destination: String,
+        is_pod_port: bool,
+    },
+    OpenFirewallOrAddCapacity {
+        destination: String,
+    },
+    ListenOnAllAddresses,
+    UseResolvableHost,
+    LookForIntermediary,
+    CompareMtu,
+    /// For a mesh that is known only by its certificate.
+    ExcludeFromMesh {
+        port: Option<u16>,
+    },
+    AnnotateForMesh {
+        annotation: &'static str,
+        port: u16,
+    },
+    LeaveKubeletPort,
+    MoveToOwnPort,
+    MendOrDeleteApiService {
+        name: String,
+        service: String,
+    },
+
+    // The webhook's own program.
+    FindWhatItWaitsFor,
+    KeepConnectionsAlive,
+    RaiseWriteTimeout,
+    AnswerWithAllowed,
+    ReadLog,
+    UpgradeApiTypes,
+    MendPatch,
+
+    // Our proxy.
+    DoWithoutProxy(Arc<Unfit>),
+    AwaitRollout,
+    DescribeSidecarPod,
+    SwitchServiceToSidecar,
+    GiveSidecarCertificate,
+}
+
+/// What a further command of ours would show.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Question {
+    WhyItFails,
+    WhetherItFailsNow,
+    WhichReplicaIsSlow,
+    WhatTheApiserverGets,
+    WhetherCallsGetThrough,
+    WhatItsCallsDo,
+    WhatEachCallDoes,
+    WhetherCallsArrive,
+    WhetherCallsArriveInTime,
+    WhyConnectionsClose,
+}
+
+/// The command of ours that would show it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Tool {
+    /// `check --probe`
+    Probe,
+    Attach,
+    Top,
+}
+
+impl Fix {
+    pub fn investigate(question: Question, tool: Tool, webhook: &Registration) -> Self {
+        Self::Investigate {
+            question,
+            tool,
+            webhook: webhook.to_string(),
+        }
+    }
+
+    /// The command of ours that it sends the user to, if that is all that it does.
+    pub fn tool(&self) -> Option<Tool> {
+        match self {
+            Self::Investigate { tool, .. } => Some(*tool),
+            _ => None,
+        }
+    }
+}
