@@ -11,8 +11,8 @@ use super::go_json::{JsonCursor, RawJson};
 use super::patch::{JsonPatch, NOT_JSON, PatchError};
 use super::verdict::{JudgeError, MAX_WARNINGS, VerdictDraft};
 use super::{ReviewType, SentReview, denial};
-use crate::record::gate::WebhookText;
-use crate::record::{Cause, Detail, Failure, Note, Outcome, Version, WebhookType};
+use crate::record::text_filter::WebhookText;
+use crate::record::{Cause, Detail, Failure, KubeVersion, Note, Outcome, WebhookType};
 use crate::util::text::lossy;
 
 /// Base64 as Go reads it: it demands padding, but not that the unused bits are zero.
@@ -168,7 +168,7 @@ fn undecodable(why: &str, draft: &mut VerdictDraft) -> Failure {
     draft.notes.push(Note::UndecodablePatch);
     Cause::InvalidPatch.because(format!(
         "{why}; failurePolicy Ignore covers this only from Kubernetes {}",
-        Version::IGNORES_UNDECODABLE_PATCHES
+        KubeVersion::IGNORES_UNDECODABLE_PATCHES
     ))
 }
 

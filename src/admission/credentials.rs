@@ -5,12 +5,12 @@ use serde_json::{Value, json};
 use super::go_json::RawJson;
 use super::patch::JsonPatch;
 use super::{ReviewScanner, ReviewSummary, redact_credentials};
-use crate::record::gate::ResponseText;
-use crate::record::{Outcome, Request, TextPolicy};
+use crate::record::text_filter::ResponseText;
+use crate::record::{Outcome, RequestSummary, TextPolicy};
 use crate::redact::{FieldRule, TextFilter, WITHHELD, WithholdReason, names_credentials};
 use crate::util::text::lossy;
 
-pub(super) fn holds_credentials(request: &Request) -> bool {
+pub(super) fn holds_credentials(request: &RequestSummary) -> bool {
     [&request.kind, &request.resource, &request.subresource]
         .into_iter()
         .flatten()

@@ -32,7 +32,7 @@ pub use {
 // TRANSITIONAL: use redact::names_credentials
 pub use crate::redact::names_credentials;
 
-use crate::record::Request;
+use crate::record::RequestSummary;
 
 /// The type of a review: what its `apiVersion` and `kind` say.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,7 +79,7 @@ impl ReviewType {
 pub struct ReviewSummary {
     /// `None` for a body that is not a review.
     pub review_type: Option<ReviewType>,
-    pub request: Request,
+    pub request: RequestSummary,
     /// Whether there is an object that a patch could change.
     pub has_object: bool,
     /// Where in the body that object starts, if the body is laid out as the apiserver does.

@@ -5,9 +5,9 @@ use bytes::Bytes;
 use super::decode::{self, DecodedReview};
 use super::go_json::RawJson;
 use super::{ReviewSummary, admission_response, conversion_response, credentials};
-use crate::record::gate::{ResponseText, WebhookText};
+use crate::record::text_filter::{ResponseText, WebhookText};
 use crate::record::{
-    Cause, Failure, MAX_MESSAGE, Note, Outcome, Response, TextPolicy, WebhookType,
+    Cause, Failure, MAX_MESSAGE, Note, Outcome, ResponseSummary, TextPolicy, WebhookType,
 };
 use crate::redact::TextFilter;
 
@@ -76,7 +76,7 @@ pub struct Verdict {
     pub cause: Option<Cause>,
     pub detail: Option<String>,
     pub notes: Vec<Note>,
-    pub response: Response,
+    pub response: ResponseSummary,
     /// The patch or the converted objects, as JSON. They hold values, and so never enter a record.
     pub changes: Option<String>,
 }
@@ -239,12 +239,12 @@ impl VerdictDraft {
             cause,
             detail: shown.detail,
             notes: self.notes,
-            response: Response {
+            response: ResponseSummary {
                 code: self.code,
                 message: shown.message,
                 warnings: shown.warnings,
                 patch: shown.patch,
-                ..Response::default()
+                ..ResponseSummary::default()
             },
             changes: self.changes,
         }

@@ -15,7 +15,7 @@ use super::{CapturedAnswer, CapturedCall, EnvValues, Redactor};
 use crate::admission::{ReviewScanner, Verdict};
 use crate::record::Record;
 use crate::util::json_pointer::PointerPattern;
-use crate::util::memory_budget::{MemoryBudget, POOL, Priority, Share};
+use crate::util::memory_budget::{MemoryBudget, MemoryPriority, MemoryReservation, POOL};
 use crate::util::worker::{Batch, LossCounter, QueueItem, QueueSize, Worker, WorkerOptions};
 
 /// The most bytes that the calls may hold which wait or are being written.
@@ -47,7 +47,7 @@ pub struct CaptureWriter {
 /// A call that waits to be written, with its share of the process's memory.
 struct QueuedCall {
     content: CallContent,
-    _memory: Share,
+    _memory: MemoryReservation,
 }
 
 /// What there is of a call before it is written.
@@ -126,7 +126,7 @@ impl CaptureOptions {
         // The worker counts each call that is not reported as done.
         let write_batch = move |batch: &mut Batch<'_, QueuedCall>| {
             while let Some(call) = batch.next() {
-                let mut working_memory = POOL.share(Priority::Optional);
+                let mut working_memory = POOL.reservation(MemoryPriority::Optional);
                 if working_memory.grow_to(COPIES * call.content.size()) {
                     let line = call.content.into_line(&also_secret, &options);
                     if !batch.is_abandoned() && line.is_some_and(|line| write(&line)) {
@@ -179,7 +179,7 @@ impl CaptureWriter {
     }
 
     fn queue(&self, content: CallContent) {
-        let mut memory = self.memory.share();
+        let mut memory = self.memory.reservation();
         if memory.grow_to(content.size() + RECORD_SIZE) {
             self.worker.push(QueuedCall {
                 content,

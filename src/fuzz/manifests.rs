@@ -2,9 +2,9 @@
 
 use serde_json::Value;
 
-use crate::cluster::Version;
 use crate::commands::inject::{self, Options, Stage};
 use crate::manifests::Manifests;
+use crate::record::KubeVersion;
 use crate::webhooks::workload::Scope;
 
 pub fn inject(data: &[u8]) {
@@ -21,7 +21,7 @@ pub fn inject(data: &[u8]) {
     let options = Options {
         image: "webhook-tap:1".into(),
         stage: Some(Stage::All),
-        kube_version: Some(Version(1, 32 + data.len() as u32 % 2)),
+        kube_version: Some(KubeVersion(1, 32 + data.len() as u32 % 2)),
         ..Options::default()
     };
     let original = inject::remove(&given, &scope, None);

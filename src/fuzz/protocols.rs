@@ -7,7 +7,7 @@ use jiff::Timestamp;
 
 use crate::tls::generate::GeneratedCertificates;
 use crate::tls::{ServedChain, TlsIdentity, TrustRoots, narrowest_accepted_hello, pem};
-use crate::upstream::{chunks::Chunks, head::HeadReader};
+use crate::upstream::{chunked_body::ChunkDecoder, response_head::HeadReader};
 
 /// PEM, a server's answer to a TLS 1.2 hello, or DER certificates one after another: the chain, and
 /// last the bundle.
@@ -17,7 +17,7 @@ pub fn certificates(data: &[u8]) {
         TrustRoots::from_pem(generated.ca.as_bytes()).expect("a generated CA loads")
     });
     let _ = (
-        TrustRoots::from_pem_as_go(data),
+        TrustRoots::from_ca_bundle(data),
         pem::private_key(data),
         TlsIdentity::from_pem(("", data), ("", data)),
     );
@@ -68,7 +68,7 @@ pub fn http(data: &[u8]) {
     }
 
     let (mut whole, mut pieced) = Default::default();
-    let body = |(chunks, out): &mut (Chunks, Vec<u8>), bytes: &mut &[u8]| {
+    let body = |(chunks, out): &mut (ChunkDecoder, Vec<u8>), bytes: &mut &[u8]| {
         Ok(chunks
             .decode(bytes, out)
             .map_err(drop)?

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::SECRET;
 use crate::cluster::{parse_kubeconfig, server_config};
-use crate::net::target::Target;
+use crate::net::Origin;
 use crate::util::text::decode;
 
 pub fn settings(data: &[u8]) {
@@ -42,8 +42,8 @@ pub fn settings(data: &[u8]) {
 
 /// What is shown of an address is that address.
 fn url(text: &str) {
-    if let Ok((target, _)) = Target::parse_url(text) {
-        let again = Target::parse_url(&target.to_string());
+    if let Ok((target, _)) = Origin::parse_url(text) {
+        let again = Origin::parse_url(&target.to_string());
         assert_eq!(again.map(|(target, _)| target), Ok(target));
     }
 }

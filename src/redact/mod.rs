@@ -10,7 +10,7 @@ mod fields;
 mod matcher;
 mod secrets;
 
-pub use crate::record::gate::{TextFilter, WITHHELD, WithholdReason, is_marker};
+pub use crate::record::text_filter::{TextFilter, WITHHELD, WithholdReason, is_marker};
 pub use fields::{
     FieldRule, LAST_APPLIED, OBJECT_COPY_PATTERN, Visibility, is_compressed, names_credentials,
 };

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::go_json::{JsonCursor, RawJson};
 use super::verdict::MAX_PATCH_STEPS;
-use crate::record::gate::WebhookText;
+use crate::record::text_filter::WebhookText;
 use crate::record::{Detail, MAX_NAME};
 use crate::util::text::capped;
 use apply::{LazyNode, PatchApplier};

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::output::NotChecked;
-use crate::record::summary::Latency;
+use crate::record::summary::LatencyPercentiles;
 use crate::record::{Cause, Outcome};
 use crate::util::json::weight;
 use crate::util::json_diff::Change;
@@ -25,8 +25,8 @@ pub struct ReplayResult {
     pub skipped: usize,
     /// Why the replay ended before the last call.
     pub stopped: Option<String>,
-    pub latency_before_ms: Latency,
-    pub latency_ms: Latency,
+    pub latency_before_ms: LatencyPercentiles,
+    pub latency_ms: LatencyPercentiles,
     pub not_checked: Vec<NotChecked>,
     /// Whether it stopped because the target went away.
     #[serde(skip)]

@@ -7,7 +7,7 @@ use super::result::ReplayResult;
 use crate::admission::{ReviewScanner, Verdict, text_filter_for};
 use crate::capture::CapturedCall;
 use crate::output::NotChecked;
-use crate::record::summary::Summary;
+use crate::record::summary::CallSummary;
 use crate::record::{Outcome, TextPolicy};
 use crate::util::json::Fields;
 use crate::util::json_pointer::PointerPattern;
@@ -30,8 +30,8 @@ pub struct ReplayTally<'a> {
     /// The path that every call is sent to, if the user's URL has one.
     url_path: Option<&'a str>,
     result: ReplayResult,
-    before: Summary,
-    after: Summary,
+    before: CallSummary,
+    after: CallSummary,
     /// The captured path of the first call that was answered.
     first_path: Option<String>,
     has_several_paths: bool,
