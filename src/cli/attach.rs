@@ -16,11 +16,11 @@ use crate::commands::attach::{
     self, AttachEnd, AttachOptions, LocalProxyOptions, PlanDescription, ProxyPodOptions,
     RecordOutput, RedirectMethod,
 };
-use crate::net::listen::Address;
-use crate::net::target::Target;
+use crate::net::Origin;
+use crate::net::listen::ListenAddress;
 use crate::output::{RecordFormat, RecordPrinter, ResultFormat};
 use crate::record::TextPolicy;
-use crate::telemetry::{Log, Telemetry};
+use crate::telemetry::{LogDestination, Telemetry};
 use crate::util::units::{parse_duration, parse_lifetime};
 use crate::webhooks::WebhookSelector;
 
@@ -31,7 +31,7 @@ pub struct Args {
     /// Restore this long after the switch
     #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = parse_lifetime)]
     ttl: Duration,
-    /// The way in [default: chosen by who owns the objects]
+    /// How calls are led to the proxy [default: chosen by who owns the objects]
     #[arg(long)]
     via: Option<RedirectMethod>,
     /// Print the plan, and change nothing
@@ -42,7 +42,7 @@ pub struct Args {
 
     /// Run the proxy in this command, listening here, for an apiserver that can reach you
     #[arg(long, value_name = "HOST:PORT", help_heading = "On this machine")]
-    local: Option<Address>,
+    local: Option<ListenAddress>,
     /// The name by which the apiserver knows this machine, such as host.docker.internal
     #[arg(
         long,
@@ -59,7 +59,7 @@ pub struct Args {
         help_heading = "On this machine"
     )]
     #[arg(value_parser = super::proxy::parse_upstream)]
-    upstream: Option<Target>,
+    upstream: Option<Origin>,
 
     /// Also append every record to this file, whatever the filters
     #[arg(long, value_name = "FILE", help_heading = "Records")]
@@ -192,7 +192,7 @@ pub async fn run(args: Args, telemetry: &mut Telemetry) -> Result<ExitCode> {
 
     let log = match &args.log {
         Some(path) => {
-            Some(telemetry.log(Log::append_to(path, Some(crate::telemetry::Format::Json))?)?)
+            Some(telemetry.log(LogDestination::append_to(path, Some(RecordFormat::Json))?)?)
         }
         None => None,
     };

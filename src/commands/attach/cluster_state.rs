@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::Service;
 
 use super::refusal::CorruptCaBundle;
 use crate::cluster::Version;
-use crate::net::target::Target;
+use crate::net::Origin;
 use crate::session::undo_record::{self, SessionKind, UndoRecord};
 use crate::webhooks::{
     Registration, ResourcesAndNamespaces, ServiceBackend, ServiceReference, WebhookConfiguration,
@@ -22,7 +22,7 @@ pub struct ClusterState {
     /// The webhooks that `selector` names: at least one, all with one destination and `caBundle`.
     pub chosen: Vec<Registration>,
     /// Where the apiserver calls them now, which gives the Host and SNI that they expect.
-    pub destination: Target,
+    pub destination: Origin,
     /// The Service that they are called at, unless they have a URL.
     pub reference: Option<ServiceReference>,
     /// The certificates in their `caBundle`, in PEM. `None` stands for the system's roots.
@@ -90,12 +90,12 @@ impl ClusterState {
     }
 
     /// Where the webhook is if no pods stand behind it: at its URL, or at an ExternalName.
-    pub fn external_address(&self) -> Option<Target> {
+    pub fn external_address(&self) -> Option<Origin> {
         if self.reference.is_none() {
             return Some(self.destination.clone());
         }
         let host = self.backend.external_name()?.into();
-        Some(Target {
+        Some(Origin {
             host,
             ..self.destination.clone()
         })

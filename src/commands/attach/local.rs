@@ -11,10 +11,10 @@ use tokio_util::sync::CancellationToken;
 use super::options::LocalProxyOptions;
 use super::plan::AttachPlan;
 use crate::cluster::Cluster;
-use crate::net::target::Target;
-use crate::proxy::{Proxy, Routes, Settings};
+use crate::net::Origin;
+use crate::proxy::{Proxy, ProxySettings, Routes};
 use crate::record::Record;
-use crate::record::Webhook;
+use crate::record::WebhookFlag;
 use crate::telemetry::{Recorder, Telemetry};
 use crate::tls::{ClientTls, Reloadable, TrustRoots, Verification};
 
@@ -47,7 +47,7 @@ impl LocalProxy {
         };
         let roots = Reloadable::fixed(state.webhook().client_config.trust_roots()?);
         // A webhook in a debugger on this machine rarely has the cluster's certificate.
-        let in_debugger = local.upstream.as_ref().is_some_and(Target::is_loopback);
+        let in_debugger = local.upstream.as_ref().is_some_and(Origin::is_loopback);
         let verification = if in_debugger {
             Verification::Report(roots.clone())
         } else {
@@ -59,16 +59,16 @@ impl LocalProxy {
             identity: None,
         };
         let tls = target.tls.then_some(tls);
-        let routed: Vec<_> = plan.redirect.routed.iter().map(Webhook::from).collect();
+        let routed: Vec<_> = plan.redirect.routed.iter().map(WebhookFlag::from).collect();
         let routes = Routes::new(&routed);
-        let settings = Settings {
+        let settings = ProxySettings {
             upstream_host: Some(plan.original_host().try_into()?),
             self_test_path: Some(plan.self_test_path()),
             late_answer_grace: plan.options.late_answer_grace,
             kube_version: plan.state.version,
             capture,
             text_policy: plan.options.text_policy,
-            ..Settings::new(
+            ..ProxySettings::new(
                 Reloadable::fixed(plan.generated.identity()?),
                 target,
                 tls,

@@ -42,7 +42,7 @@ use tokio_util::sync::CancellationToken;
 use crate::capture::CaptureWriter;
 use crate::cluster::Cluster;
 use crate::record::Record;
-use crate::record::summary::Summary;
+use crate::record::summary::CallSummary;
 use crate::session::guard::SessionGuard;
 use crate::telemetry::Telemetry;
 use crate::util::sync::lock;
@@ -88,7 +88,7 @@ pub async fn run(
         capture: telemetry.capture(&plan.options.capture, None)?,
         interrupted,
     };
-    let summary = Arc::<Mutex<Summary>>::default();
+    let summary = Arc::<Mutex<CallSummary>>::default();
     // It is a task of its own, so that a stdout which nobody reads cannot hold up the restore.
     let showing = tokio::spawn(output.show(receiver, summary.clone(), interrupted.clone()));
     let outcome = loop {

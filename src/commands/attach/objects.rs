@@ -36,9 +36,9 @@ pub fn metadata(name: &str, namespace: &str) -> Value {
     })
 }
 
-/// The origin Service, which keeps the webhook's pods within reach while their own Service points
+/// The upstream Service, which keeps the webhook's pods within reach while their own Service points
 /// at us.
-pub fn origin(plan: &AttachPlan) -> Option<Value> {
+pub fn upstream_service(plan: &AttachPlan) -> Option<Value> {
     let service = plan.repointed_service()?;
     let inside_only = |port: &ServicePort| ServicePort {
         node_port: None,
@@ -63,9 +63,9 @@ pub fn other_ports(plan: &AttachPlan) -> Vec<(&ServicePort, u16)> {
     others
 }
 
-/// Every object that runs the proxy in the cluster. `origin_address` is the cluster IP of the
-/// [`origin`] Service, or empty if that has not been created.
-pub fn all(plan: &AttachPlan, origin_address: &str) -> Vec<(Kind, Value)> {
+/// Every object that runs the proxy in the cluster. `upstream_address` is the cluster IP of the
+/// [`upstream_service`], or empty if that has not been created.
+pub fn all(plan: &AttachPlan, upstream_address: &str) -> Vec<(Kind, Value)> {
     if plan.options.local.is_some() {
         return Vec::new();
     }
@@ -82,7 +82,7 @@ pub fn all(plan: &AttachPlan, origin_address: &str) -> Vec<(Kind, Value)> {
         UPSTREAM_CA_KEY: BASE64_STANDARD.encode(upstream_ca),
     });
     let mut objects = Vec::new();
-    objects.extend(origin(plan).map(|service| (kinds::SERVICES, service)));
+    objects.extend(upstream_service(plan).map(|service| (kinds::SERVICES, service)));
     objects.push(named(kinds::SECRETS, json!({"data": data})));
     objects.push(match plan.redirect.method {
         RedirectMethod::Port => (kinds::ENDPOINT_SLICES, endpoints::slice(plan)),
@@ -96,7 +96,7 @@ pub fn all(plan: &AttachPlan, origin_address: &str) -> Vec<(Kind, Value)> {
     objects.extend(rbac::of_janitor(plan, &proxies));
     objects.extend(rbac::of_proxy(plan));
     for name in &proxies {
-        objects.push((kinds::PODS, proxy_pod::pod(plan, name, origin_address)));
+        objects.push((kinds::PODS, proxy_pod::pod(plan, name, upstream_address)));
     }
     objects.push((kinds::PODS, janitor(plan, namespace)));
     objects

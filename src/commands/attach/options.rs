@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow, bail};
 
 use super::refusal::RuledOut;
 use crate::cluster::ObjectName;
-use crate::net::target::Target;
+use crate::net::Origin;
 use crate::pods::spec::{OtlpExport, PodSettings};
 use crate::record::TextPolicy;
 
@@ -71,9 +71,9 @@ impl AttachOptions {
 #[derive(Clone)]
 pub struct LocalProxyOptions {
     /// Where the apiserver finds the proxy.
-    pub advertised: Target,
+    pub advertised: Origin,
     /// Where the calls go, if not to the real webhook.
-    pub upstream: Option<Target>,
+    pub upstream: Option<Origin>,
 }
 
 impl LocalProxyOptions {
@@ -81,7 +81,7 @@ impl LocalProxyOptions {
     pub fn new(
         bound: SocketAddr,
         advertise: Option<&str>,
-        upstream: Option<Target>,
+        upstream: Option<Origin>,
     ) -> Result<Self> {
         let advertised = match advertise {
             Some(name) => parse_advertised(name, bound.port())?,
@@ -89,7 +89,7 @@ impl LocalProxyOptions {
                 "--local listens on every address, so give --advertise with the one by which the \
                  apiserver reaches this machine"
             ),
-            None => Target {
+            None => Origin {
                 tls: true,
                 host: bound.ip().to_string(),
                 port: bound.port(),
@@ -102,7 +102,7 @@ impl LocalProxyOptions {
     }
 }
 
-fn parse_advertised(name: &str, default_port: u16) -> Result<Target> {
+fn parse_advertised(name: &str, default_port: u16) -> Result<Origin> {
     let has_port = name
         .rsplit_once(':')
         .is_some_and(|(_, port)| port.parse::<u16>().is_ok());
@@ -111,7 +111,7 @@ fn parse_advertised(name: &str, default_port: u16) -> Result<Target> {
     } else {
         format!("https://{name}:{default_port}")
     };
-    let (target, _) = Target::parse_url(&url)
+    let (target, _) = Origin::parse_url(&url)
         .map_err(|_| anyhow!("--advertise {name}: give HOST or HOST:PORT"))?;
     Ok(target)
 }

@@ -15,7 +15,7 @@ use super::refusal::{
     ServiceProblem,
 };
 use crate::cluster::{ServiceFields, kinds};
-use crate::net::target::Target;
+use crate::net::Origin;
 use crate::tls::generate::GeneratedCertificates;
 use crate::util::json::{Fields, typed};
 use crate::webhooks::{ServiceBackend, WebhookConfiguration};
@@ -130,7 +130,7 @@ const VIA_CLIENT_CONFIG: Edit = |_, options| options.method = Some(RedirectMetho
 const VIA_COPY: Edit = |_, options| options.method = Some(RedirectMethod::Copy);
 const ELSEWHERE: Edit = |_, options| options.pods.placement.namespace = Some("other".into());
 pub const LOCAL: Edit = |_, options| {
-    let (advertised, _) = Target::parse_url("https://laptop:9443").unwrap();
+    let (advertised, _) = Origin::parse_url("https://laptop:9443").unwrap();
     options.local = Some(LocalProxyOptions {
         advertised,
         upstream: None,
@@ -138,7 +138,7 @@ pub const LOCAL: Edit = |_, options| {
 };
 
 pub const IN_DEBUGGER: Edit = |_, options| {
-    let (upstream, _) = Target::parse_url("http://127.0.0.1:9444").unwrap();
+    let (upstream, _) = Origin::parse_url("http://127.0.0.1:9444").unwrap();
     let bound = "127.0.0.1:9443".parse().unwrap();
     options.local = LocalProxyOptions::new(bound, None, Some(upstream)).ok();
 };

@@ -35,14 +35,14 @@ pub async fn start(guard: &SessionGuard, plan: &AttachPlan) -> Result<()> {
         let created = cluster.create(kind, &object).await;
         created.with_context(|| format!("cannot create {}", object.title()))
     };
-    let mut origin_address = String::new();
-    let origin = objects::origin(plan);
-    if let Some(service) = &origin {
+    let mut upstream_address = String::new();
+    let upstream_service = objects::upstream_service(plan);
+    if let Some(service) = &upstream_service {
         let created = create((kinds::SERVICES, service.clone())).await?;
-        origin_address = created.text("/spec/clusterIP").into();
+        upstream_address = created.text("/spec/clusterIP").into();
     }
-    let mut rest = objects::all(plan, &origin_address);
-    rest.retain(|(_, object)| Some(object) != origin.as_ref());
+    let mut rest = objects::all(plan, &upstream_address);
+    rest.retain(|(_, object)| Some(object) != upstream_service.as_ref());
     // As many at once as can be, since a webhook that hangs may hold each one up for 30 s.
     let pods: Vec<_> = rest
         .extract_if(.., |(kind, _)| *kind == kinds::PODS)

@@ -9,9 +9,9 @@ use super::options::RedirectMethod;
 use super::plan::AttachPlan;
 use super::rbac::proxy_account;
 use crate::cluster::{ServiceFields, ports};
-use crate::net::target::Target;
+use crate::net::Origin;
 use crate::pods::spec::version_variable;
-use crate::record::Webhook;
+use crate::record::WebhookFlag;
 use crate::session::undo_record::SESSION_LABEL;
 
 /// Where the session's Secret is mounted.
@@ -24,10 +24,10 @@ pub const CAPTURE_PORT: u16 = 18082;
 
 /// Where the proxy calls the webhook. It is an address where there is one, as for the apiserver, so
 /// that cluster DNS is not needed.
-fn upstream(plan: &AttachPlan, origin_address: &str) -> Target {
+fn upstream(plan: &AttachPlan, upstream_address: &str) -> Origin {
     let service = plan.state.service();
     let known = [
-        origin_address,
+        upstream_address,
         service
             .and_then(ServiceFields::cluster_ip)
             .unwrap_or_default(),
@@ -37,14 +37,14 @@ fn upstream(plan: &AttachPlan, origin_address: &str) -> Target {
         .into_iter()
         .find(|host| !matches!(*host, "" | "None"))
         .unwrap_or(&plan.state.destination.host);
-    Target {
+    Origin {
         host: host.into(),
         ..plan.state.destination.clone()
     }
 }
 
-fn arguments(plan: &AttachPlan, origin_address: &str) -> Vec<String> {
-    let upstream = upstream(plan, origin_address);
+fn arguments(plan: &AttachPlan, upstream_address: &str) -> Vec<String> {
+    let upstream = upstream(plan, upstream_address);
     // Connections that are open ignore a Service that has moved, and must be sent away.
     let shutdown_delay = if plan.redirect.method == RedirectMethod::Service {
         4
@@ -69,13 +69,13 @@ fn arguments(plan: &AttachPlan, origin_address: &str) -> Vec<String> {
     }
     args.extend(plan.options.text_policy.flag());
     let routed = plan.redirect.routed.iter();
-    args.extend(routed.map(|webhook| format!("--webhook={}", Webhook::from(webhook))));
+    args.extend(routed.map(|webhook| format!("--webhook={}", WebhookFlag::from(webhook))));
     let by_pod_port: BTreeMap<u16, _> = other_ports(plan)
         .into_iter()
         .map(|(offered, port)| (port, offered))
         .collect();
     for (pod_port, offered) in by_pod_port {
-        let destination = Target {
+        let destination = Origin {
             port: offered.port as u16,
             ..upstream.clone()
         };
@@ -143,8 +143,8 @@ fn declared_ports(plan: &AttachPlan) -> Vec<(Option<&str>, u16)> {
     declared
 }
 
-/// One proxy pod. `origin_address` is the cluster IP of the origin Service, or empty.
-pub fn pod(plan: &AttachPlan, name: &str, origin_address: &str) -> Value {
+/// One proxy pod. `upstream_address` is the cluster IP of the upstream Service, or empty.
+pub fn pod(plan: &AttachPlan, name: &str, upstream_address: &str) -> Value {
     let options = &plan.options.pods;
     let ports = declared_ports(plan);
     let mut metadata = metadata(name, &plan.namespace);
@@ -160,7 +160,7 @@ pub fn pod(plan: &AttachPlan, name: &str, origin_address: &str) -> Value {
             WEBHOOK_CERTIFICATE_MOUNT,
         )
     }));
-    let args = arguments(plan, origin_address);
+    let args = arguments(plan, upstream_address);
     let mut pod = options.placement.pod(metadata, args, &volumes);
 
     let spec = &mut pod["spec"];

@@ -6,8 +6,8 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use crate::output::RecordPrinter;
-use crate::record::summary::Summary;
-use crate::record::{Filter, Record};
+use crate::record::summary::CallSummary;
+use crate::record::{Record, RecordFilter};
 use crate::telemetry::LogWriter;
 use crate::util::sync::lock;
 use crate::view::LiveView;
@@ -20,7 +20,7 @@ pub struct RecordOutput {
     /// Gets every record.
     pub log: Option<LogWriter>,
     /// Chooses the records for stdout and the live view.
-    pub filter: Filter,
+    pub filter: RecordFilter,
     pub stdout: RecordPrinter,
     pub live_view: LiveView,
 }
@@ -30,7 +30,7 @@ impl RecordOutput {
     pub(super) async fn show(
         mut self,
         mut records: mpsc::Receiver<Record>,
-        summary: Arc<Mutex<Summary>>,
+        summary: Arc<Mutex<CallSummary>>,
         interrupted: CancellationToken,
     ) {
         let mut batch = Vec::new();

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{ObjectField, Reversible, Reversion};
-use crate::net::target::Target;
+use crate::net::Origin;
 use crate::util::json::{Fields, includes, typed};
 use crate::webhooks::{ClientConfig, WebhookId};
 
@@ -55,8 +55,8 @@ fn without_ca(bundle: &[u8], ca: &str) -> Vec<u8> {
 
 /// Whether the `clientConfig` names the host or the Service in `ours`, whatever its path.
 fn points_at(client_config: &Value, ours: &Value) -> bool {
-    if let Ok((ours, _)) = Target::parse_url(ours.text("/url")) {
-        return Target::parse_url(client_config.text("/url")).is_ok_and(|(found, _)| found == ours);
+    if let Ok((ours, _)) = Origin::parse_url(ours.text("/url")) {
+        return Origin::parse_url(client_config.text("/url")).is_ok_and(|(found, _)| found == ours);
     }
     let service = &ours["service"];
     let name = json!({"namespace": service["namespace"], "name": service["name"]});
