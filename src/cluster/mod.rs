@@ -38,7 +38,7 @@ use authenticated_client::AuthenticatedClient;
 use credentials::CredentialStore;
 use retry::Reachability;
 
-pub use crate::record::Version;
+pub use crate::record::KubeVersion as Version; // TRANSITIONAL: use record::KubeVersion
 #[cfg(any(test, fuzzing))]
 pub use credentials::plugin_answer;
 pub use discovery::{Discovery, ServedResource};

@@ -92,4 +92,4 @@ pub async fn require(
     Ok(None)
 }
 
-pub use super::transitional::{Need, for_undo}; // TRANSITIONAL: use Permission, UndoPlan::permissions
+pub use super::transitional::Need; // TRANSITIONAL: use Permission

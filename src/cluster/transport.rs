@@ -20,7 +20,7 @@ use tower::{BoxError, ServiceBuilder, ServiceExt};
 
 use super::kubeconfig::proxy_for;
 use super::request_log::RequestLog;
-use crate::net::target::Target;
+use crate::net::Origin;
 use crate::tls::{ClientTls, PemFile, Reloadable, TlsIdentity, TrustRoots, Verification};
 
 /// The limit on opening a TCP connection to the apiserver or its proxy.
@@ -28,7 +28,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A client with a connection pool of its own. `identity` is the client certificate.
 pub fn client(mut config: Config, identity: Option<TlsIdentity>) -> Result<kube::Client> {
-    let (target, _) = Target::parse_url(&config.cluster_url.to_string())
+    let (target, _) = Origin::parse_url(&config.cluster_url.to_string())
         .map_err(|why| anyhow!("the server's URL: {why}"))?;
     let proxy = proxy_for(&config, &target)?;
     let through = proxy.as_ref().and_then(|proxy| proxy.uri().host());

@@ -3,10 +3,11 @@
 use anyhow::Result;
 use k8s_openapi::apimachinery::pkg::version::Info;
 
-use super::{Cluster, Version};
+use super::Cluster;
+use crate::record::KubeVersion;
 
 /// The oldest version on which our changes, and their undoing, are tested.
-const OLDEST_SUPPORTED: Version = Version(1, 29);
+const OLDEST_SUPPORTED: KubeVersion = KubeVersion(1, 29);
 
 /// The refusal to change a cluster whose apiserver has this version.
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -15,9 +16,9 @@ const OLDEST_SUPPORTED: Version = Version(1, 29);
      {OLDEST_SUPPORTED} or later, so nothing was changed; commands that only read, such as \
      check and top, still run"
 )]
-pub struct UnsupportedVersion(Version);
+pub struct UnsupportedVersion(KubeVersion);
 
-fn supported(version: Version) -> Result<Version, UnsupportedVersion> {
+fn supported(version: KubeVersion) -> Result<KubeVersion, UnsupportedVersion> {
     if version < OLDEST_SUPPORTED {
         return Err(UnsupportedVersion(version));
     }
@@ -26,7 +27,7 @@ fn supported(version: Version) -> Result<Version, UnsupportedVersion> {
 
 impl Cluster {
     /// The apiserver's version, however old it is.
-    pub async fn version(&self) -> Result<Version> {
+    pub async fn version(&self) -> Result<KubeVersion> {
         let info: Info = self.read("/version").await?;
         info.git_version.parse().map_err(anyhow::Error::msg)
     }
@@ -35,7 +36,7 @@ impl Cluster {
     ///
     /// A command calls this before its first change. Undoing never does, because a change that an
     /// older release made must still come out.
-    pub async fn require_supported_version(&self) -> Result<Version> {
+    pub async fn require_supported_version(&self) -> Result<KubeVersion> {
         Ok(supported(self.version().await?)?)
     }
 }

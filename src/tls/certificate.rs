@@ -8,7 +8,7 @@ use x509_parser::prelude::{
 };
 
 use super::names;
-use crate::record::{Cause, Failure, TlsLimit, Version};
+use crate::record::{Cause, Failure, KubeVersion, TlsLimit};
 use crate::util::text::capped;
 use crate::util::units::show_duration;
 
@@ -17,8 +17,8 @@ static ACCEPTS_NEGATIVE_SERIALS: AtomicBool = AtomicBool::new(false);
 
 /// Makes this process parse certificates as an apiserver of this version does. If the version is
 /// not known it may be an old one, and what works with it must work with us.
-pub fn follow_apiserver(version: Option<Version>) {
-    let is_lenient = version.is_none_or(|version| version < Version::REFUSES_NEGATIVE_SERIALS);
+pub fn follow_apiserver(version: Option<KubeVersion>) {
+    let is_lenient = version.is_none_or(|version| version < KubeVersion::REFUSES_NEGATIVE_SERIALS);
     ACCEPTS_NEGATIVE_SERIALS.store(is_lenient, Relaxed);
 }
 
@@ -50,7 +50,7 @@ impl<'a> Certificate<'a> {
         if has_negative_serial && !ACCEPTS_NEGATIVE_SERIALS.load(Relaxed) {
             return Err(invalid(&format!(
                 "its serial number is negative, which Kubernetes refuses from {}",
-                Version::REFUSES_NEGATIVE_SERIALS
+                KubeVersion::REFUSES_NEGATIVE_SERIALS
             )));
         }
         if x509.signature_algorithm != x509.tbs_certificate.signature {
@@ -216,7 +216,7 @@ impl<'a> Certificate<'a> {
 
 impl Failure {
     /// Whether an apiserver of this version, if that is known, may accept what we do not.
-    pub fn apiserver_may_accept(&self, apiserver: Option<Version>) -> bool {
+    pub fn apiserver_may_accept(&self, apiserver: Option<KubeVersion>) -> bool {
         match self.tls_limit {
             Some(TlsLimit::Ours) => true,
             Some(TlsLimit::RefusedFrom(first)) => apiserver.is_none_or(|version| version < first),
@@ -235,7 +235,7 @@ pub fn unsupported_by_us(what: &str) -> Failure {
 }
 
 /// The failure for something that we refuse, and that apiservers refuse from version `first` on.
-pub fn refused_from(cause: Cause, what: &str, first: Version) -> Failure {
+pub fn refused_from(cause: Cause, what: &str, first: KubeVersion) -> Failure {
     let mut failure = cause.because(format!("{what}, which Kubernetes refuses from {first} on"));
     failure.tls_limit = Some(TlsLimit::RefusedFrom(first));
     failure.refused_from = Some(first.1); // TRANSITIONAL: use tls_limit
@@ -287,13 +287,13 @@ mod tests {
 
     #[test]
     fn whose_limit_it_is_depends_on_the_apiservers_version_and_not_on_the_wording() {
-        let dropped = refused_from(Cause::TlsIncompatible, "3DES", Version(1, 32));
+        let dropped = refused_from(Cause::TlsIncompatible, "3DES", KubeVersion(1, 32));
         assert!(dropped.apiserver_may_accept(None));
-        assert!(dropped.apiserver_may_accept(Some(Version(1, 31))));
-        assert!(!dropped.apiserver_may_accept(Some(Version(1, 32))));
+        assert!(dropped.apiserver_may_accept(Some(KubeVersion(1, 31))));
+        assert!(!dropped.apiserver_may_accept(Some(KubeVersion(1, 32))));
 
         let ours = unsupported_by_us("CBC");
-        assert!(ours.apiserver_may_accept(Some(Version(1, 34))));
+        assert!(ours.apiserver_may_accept(Some(KubeVersion(1, 34))));
         let same_words = Cause::TlsIncompatible.because(ours.detail);
         assert!(!same_words.apiserver_may_accept(None));
     }

@@ -9,7 +9,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::certificate::{refused_from, unsupported_by_us};
 use super::signature::SIGNATURE_SCHEMES;
-use crate::record::{Cause, Failure, Version};
+use crate::record::{Cause, Failure, KubeVersion};
 
 /// All these features in words, for a message that cannot say which one a server needs.
 pub const LEGACY_TLS_FEATURES: &str =
@@ -72,7 +72,7 @@ fn refused_from_minor(what: &str, minor: u32) -> Option<Failure> {
     Some(refused_from(
         Cause::TlsIncompatible,
         what,
-        Version(1, minor),
+        KubeVersion(1, minor),
     ))
 }
 

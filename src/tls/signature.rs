@@ -10,7 +10,7 @@ use x509_parser::public_key::PublicKey;
 
 use super::certificate::{Certificate, refused_from, unsupported_by_us};
 use super::provider;
-use crate::record::{Cause, Failure, Version};
+use crate::record::{Cause, Failure, KubeVersion};
 
 /// The signature schemes that Go offers and that we can verify, in Go's order.
 pub const SIGNATURE_SCHEMES: [SignatureScheme; 10] = [
@@ -120,7 +120,7 @@ pub fn check_key(certificate: &Certificate<'_>) -> Result<(), Failure> {
         bits @ ..1024 => {
             let subject = certificate.subject();
             let what = format!("the certificate {subject} has an RSA key of {bits} bits");
-            Err(refused_from(Cause::CertInvalid, &what, Version(1, 33)))
+            Err(refused_from(Cause::CertInvalid, &what, KubeVersion(1, 33)))
         }
         bits => Err(certificate.invalid_because(&format!("has an RSA key of {bits} bits"))),
     }

@@ -8,8 +8,8 @@ use tokio::time::timeout;
 
 use crate::cluster::{Cluster, HasMetadata};
 use crate::explain::{CallError, CallErrorKind};
-use crate::net::target::Target;
-use crate::record::{Cause, Failure, Version};
+use crate::net::Origin;
+use crate::record::{Cause, Failure, KubeVersion};
 use crate::tls::{ServedChain, narrowest_accepted_hello};
 use crate::upstream::{Stream, dial, served_by};
 use crate::util::sync::lock;
@@ -30,7 +30,7 @@ pub enum WebhookEndpoint<'a> {
     /// A pod and its port, reached through the apiserver's port-forward.
     Pod(&'a Pod, u16),
     /// A host and port, dialled from this machine.
-    Address(&'a Target),
+    Address(&'a Origin),
 }
 
 impl fmt::Display for WebhookEndpoint<'_> {
@@ -72,7 +72,7 @@ impl Cluster {
         &self,
         endpoint: WebhookEndpoint<'_>,
         server_name: &str,
-        apiserver: Option<Version>,
+        apiserver: Option<KubeVersion>,
     ) -> HandshakeResult {
         let result = match endpoint {
             WebhookEndpoint::Pod(pod, port) => {
@@ -154,7 +154,7 @@ impl Cluster {
         result
     }
 
-    async fn handshake_with_host(&self, target: &Target, server_name: &str) -> HandshakeResult {
+    async fn handshake_with_host(&self, target: &Origin, server_name: &str) -> HandshakeResult {
         if let Some(reason) = self.why_not_dial(target).await {
             return HandshakeResult::not_tried(reason);
         }

@@ -10,8 +10,8 @@ use tokio::io::DuplexStream;
 
 use super::ServiceReference;
 use crate::cluster::{ApiError, Cluster, HasMetadata, kinds};
-use crate::net::listen::Address;
-use crate::net::target::Target;
+use crate::net::Origin;
+use crate::net::listen::ListenAddress;
 
 /// An open port-forward. If the pod refuses the connection, the kubelet says so on `error`.
 pub struct PortForward {
@@ -59,18 +59,20 @@ impl Cluster {
 
     /// Listens on a loopback port, and forwards each connection to a pod of the Service that is
     /// ready then.
-    pub fn forward(&self, reference: &ServiceReference) -> Result<Target> {
+    pub fn forward(&self, reference: &ServiceReference) -> Result<Origin> {
         self.listen_for(ForwardTarget::Service(reference.clone()))
     }
 
     /// Listens on a loopback port, and forwards each connection to this pod.
-    pub fn forward_to_pod(&self, pod: &Pod, port: u16) -> Result<Target> {
+    pub fn forward_to_pod(&self, pod: &Pod, port: u16) -> Result<Origin> {
         self.listen_for(ForwardTarget::Pod(pod.clone().into(), port))
     }
 
-    fn listen_for(&self, destination: ForwardTarget) -> Result<Target> {
-        let listener = Address::LOOPBACK.reserve("the port-forward")?.listen()?;
-        let target = Target {
+    fn listen_for(&self, destination: ForwardTarget) -> Result<Origin> {
+        let listener = ListenAddress::LOOPBACK
+            .reserve("the port-forward")?
+            .listen()?;
+        let target = Origin {
             tls: true,
             host: "127.0.0.1".into(),
             port: listener.local_addr()?.port(),
@@ -81,7 +83,7 @@ impl Cluster {
                 let shared = shared.clone();
                 tokio::spawn(async move {
                     let (cluster, destination) = &*shared;
-                    crate::upstream::tune(&socket);
+                    crate::net::set_socket_options(&socket);
                     if let Err(error) = cluster.forward_connection(destination, &mut socket).await {
                         tracing::warn!("{error}");
                     }

@@ -13,7 +13,7 @@ use super::{COPY_LABEL, ClientConfig, WebhookId, WebhookSelector};
 use crate::cluster::kinds;
 use crate::cluster::kinds::Kind;
 use crate::cluster::{ApiError, Cluster, HasMetadata, ObjectName, labels};
-use crate::net::target::Target;
+use crate::net::Origin;
 use crate::record::{FailurePolicy, WebhookType};
 use crate::tls::{InvalidCaBundle, TrustRoots};
 use crate::util::json::{Fields, typed};
@@ -172,14 +172,14 @@ impl Registration {
     }
 
     /// The name that the apiserver verifies, and the port that it calls.
-    pub fn destination(&self) -> Result<Target> {
+    pub fn destination(&self) -> Result<Origin> {
         match self.service() {
-            Some(ServiceReference { service, port }) => Ok(Target {
+            Some(ServiceReference { service, port }) => Ok(Origin {
                 tls: true,
                 host: format!("{}.{}.svc", service.name, service.namespace),
                 port,
             }),
-            None => Target::parse_url(self.url().unwrap_or_default())
+            None => Origin::parse_url(self.url().unwrap_or_default())
                 .map(|(target, _)| target)
                 .map_err(|why| anyhow::anyhow!("the URL of {self}: {why}")),
         }
@@ -216,7 +216,7 @@ impl Registration {
     }
 }
 
-impl From<&Registration> for crate::record::Webhook {
+impl From<&Registration> for crate::record::WebhookFlag {
     fn from(webhook: &Registration) -> Self {
         Self {
             name: Some(webhook.name.clone()),

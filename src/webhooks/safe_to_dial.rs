@@ -4,15 +4,15 @@ use k8s_openapi::api::core::v1::{Pod, Service};
 use kube::api::ListParams;
 
 use crate::cluster::{ApiError, Cluster, kinds};
-use crate::net::target::Target;
+use crate::net::Origin;
 
 impl Cluster {
     /// Why this machine must not dial an address. A cluster address, or the control plane's
     /// loopback, would lead to something else from here.
-    pub async fn why_not_dial(&self, target: &Target) -> Option<String> {
+    pub async fn why_not_dial(&self, target: &Origin) -> Option<String> {
         let host = target.host.trim_end_matches('.');
         if target.is_loopback() {
-            let apiserver = Target::parse_url(self.server());
+            let apiserver = Origin::parse_url(self.server());
             if apiserver.is_ok_and(|(apiserver, _)| apiserver.is_loopback()) {
                 return None;
             }

@@ -11,7 +11,7 @@ pub use super::{
 };
 use super::{ClientConfig, PortForward, Registration};
 use crate::cluster::{ApiError, Cluster};
-use crate::record::{Failure, Version};
+use crate::record::{Failure, KubeVersion};
 use crate::tls::ServedChain;
 
 pub enum Seen {
@@ -29,7 +29,7 @@ impl Server<'_> {
 
 impl Failure {
     pub fn is_only_ours(&self, minor: Option<u32>) -> bool {
-        self.apiserver_may_accept(minor.map(|minor| Version(1, minor)))
+        self.apiserver_may_accept(minor.map(|minor| KubeVersion(1, minor)))
     }
 }
 
@@ -59,7 +59,7 @@ impl Cluster {
     }
 
     pub async fn handshake(&self, server: Server<'_>, name: &str, minor: Option<u32>) -> Seen {
-        let version = minor.map(|minor| Version(1, minor));
+        let version = minor.map(|minor| KubeVersion(1, minor));
         match self.tls_handshake(server, name, version).await {
             HandshakeResult::Completed(chain) => Seen::Served(chain),
             HandshakeResult::UnsupportedByUs(limit, chain) => Seen::BeyondUs(limit, chain),

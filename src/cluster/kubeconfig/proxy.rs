@@ -7,10 +7,10 @@ use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use ipnet::IpNet;
 use kube::Config;
 
-use crate::net::target::Target;
+use crate::net::Origin;
 
 /// The proxy that leads to the apiserver: the kubeconfig's `proxy-url`, or else the environment's.
-pub fn proxy_for(config: &Config, target: &Target) -> Result<Option<Intercept>> {
+pub fn proxy_for(config: &Config, target: &Origin) -> Result<Option<Intercept>> {
     let through = |url: String| {
         Matcher::builder()
             .all(url)
@@ -41,7 +41,7 @@ fn variable(name: &str) -> Option<String> {
 }
 
 /// Whether one entry of `NO_PROXY` covers the target. One that cannot be read covers nothing.
-fn covers(entry: &str, target: &Target) -> bool {
+fn covers(entry: &str, target: &Origin) -> bool {
     let address = |host: &str| host.parse().ok().map(|ip: IpAddr| ip.to_canonical());
     if entry == "*" {
         return true;
@@ -89,7 +89,7 @@ mod tests {
                 "fd00::2 [fd00::1]:443 0.0.0.0/0",
             ),
         ] {
-            let (target, _) = Target::parse_url(&format!("https://{authority}")).unwrap();
+            let (target, _) = Origin::parse_url(&format!("https://{authority}")).unwrap();
             for (entries, expected) in [(covering, true), (others, false)] {
                 for entry in entries.split(' ') {
                     assert_eq!(covers(entry, &target), expected, "{entry} {authority}");

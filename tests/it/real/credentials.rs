@@ -168,7 +168,7 @@ fn a_command_renews_its_credentials_from_wherever_they_came() {
                 relay
                     .requests()
                     .iter()
-                    .all(|seen| seen.token.as_deref() == Some(FIRST_TOKEN))
+                    .all(|request| request.token.as_deref() == Some(FIRST_TOKEN))
             );
         },
         &|| {
@@ -333,8 +333,8 @@ fn a_janitor_restores_with_credentials_that_the_command_never_had() {
             wait_until("the command has used the second token for a while", || {
                 let requests = relay.requests().into_iter();
                 requests
-                    .filter(|seen| seen.token.as_deref() == Some(SECOND_TOKEN))
-                    .filter(|seen| seen.body.contains("heartbeat"))
+                    .filter(|request| request.token.as_deref() == Some(SECOND_TOKEN))
+                    .filter(|request| request.body.contains("heartbeat"))
                     .count()
                     > 1
             });

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::support::apiserver::{Apiserver, by_url};
 use crate::support::assert_contains;
-use crate::support::hooked::{CONFIGURATIONS, Hooked, at_once};
+use crate::support::hooked::{CONFIGURATIONS, RegisteredWebhook, at_once};
 use crate::support::process::{Process, run, webhook_tap};
 use crate::support::relay::{CONTEXT, FIRST_TOKEN, Relay};
 use crate::support::webhook::{Act, Webhook};
@@ -86,7 +86,8 @@ fn flags_hold_before_and_after_the_name_and_reach_the_janitor() {
         },
         &|| {
             let webhook = Webhook::raw(vec![Act::Close]);
-            let hooked = Hooked::with(&apiserver, "given", webhook, |port| by_url(port, "/", ""));
+            let hooked =
+                RegisteredWebhook::with(&apiserver, "given", webhook, |port| by_url(port, "/", ""));
             let relay = Relay::start(&apiserver);
             relay.set_user(json!({"token": "stale"}));
             let process = Process::start(

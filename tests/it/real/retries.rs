@@ -3,22 +3,22 @@
 use serde_json::{Value, json};
 
 use crate::support::apiserver::{Apiserver, by_url};
-use crate::support::hooked::{Hooked, at_once};
+use crate::support::hooked::{RegisteredWebhook, at_once};
 use crate::support::pki::CA;
 use crate::support::process::{Process, run};
-use crate::support::relay::{Outage, Relay, Seen};
+use crate::support::relay::{Outage, Relay, RelayedRequest};
 use crate::support::webhook::{Webhook, respond};
 use crate::support::{assert_contains, wait_until};
 
-fn lists_webhooks(seen: &Seen) -> bool {
-    seen.path.contains("validatingwebhookconfigurations")
+fn lists_webhooks(request: &RelayedRequest) -> bool {
+    request.path.contains("validatingwebhookconfigurations")
 }
 
-fn is_dry_run(seen: &Seen) -> bool {
-    seen.path.contains("dryRun")
+fn is_dry_run(request: &RelayedRequest) -> bool {
+    request.path.contains("dryRun")
 }
 
-fn count(relay: &Relay, chooses: impl Fn(&Seen) -> bool) -> usize {
+fn count(relay: &Relay, chooses: impl Fn(&RelayedRequest) -> bool) -> usize {
     relay.requests().into_iter().filter(chooses).count()
 }
 
@@ -44,7 +44,7 @@ fn throttling_and_outages_are_waited_out_and_a_lost_read_is_no_pass() {
         )]
     });
     // Its configuration also holds a webhook with no Service, so the cluster is broken.
-    let _hooked = Hooked::with(&apiserver, "quota", denying, |port| {
+    let _hooked = RegisteredWebhook::with(&apiserver, "quota", denying, |port| {
         by_url(port, "/", &CA.chain)
     });
     let relay = || Relay::start(&apiserver);
@@ -53,7 +53,7 @@ fn throttling_and_outages_are_waited_out_and_a_lost_read_is_no_pass() {
             let relay = relay();
             relay.throttle(2, 1, lists_webhooks);
             check(&relay, "", 1);
-            assert_eq!(count(&relay, |seen| seen.status == Some(429)), 2);
+            assert_eq!(count(&relay, |request| request.status == Some(429)), 2);
         },
         &|| {
             for (seconds, sent) in [(0, 11), (3600, 1)] {
@@ -69,7 +69,9 @@ fn throttling_and_outages_are_waited_out_and_a_lost_read_is_no_pass() {
         },
         &|| {
             let relay = relay();
-            relay.throttle(usize::MAX, 0, |seen| seen.path.contains("/namespaces?"));
+            relay.throttle(usize::MAX, 0, |request| {
+                request.path.contains("/namespaces?")
+            });
             let mut bench = Process::start(
                 &mut relay.webhook_tap("bench quota.example.com --yes --through-apiserver"),
             );
@@ -79,7 +81,7 @@ fn throttling_and_outages_are_waited_out_and_a_lost_read_is_no_pass() {
         &|| {
             let relay = relay();
             check(&relay, "quota.example.com --probe --count 3", 0);
-            assert_eq!(count(&relay, |seen| seen.status == Some(429)), 3);
+            assert_eq!(count(&relay, |request| request.status == Some(429)), 3);
             relay.throttle(1, 0, is_dry_run);
             check(&relay, "quota.example.com --probe", 3);
             assert_eq!(count(&relay, is_dry_run), 4);

@@ -68,7 +68,7 @@ fn quick_calls(top: &Process, apiservers: usize) -> u64 {
 
 /// Runs `--once`, with `work` done between its first read and its second.
 fn once_around(relay: &Relay, arguments: &str, work: impl FnOnce()) -> String {
-    let is_page = |seen: &crate::support::relay::Seen| seen.path == "/metrics";
+    let is_page = |request: &crate::support::relay::RelayedRequest| request.path == "/metrics";
     let (first, second) = (relay.hold(is_page), relay.hold(is_page));
     let mut top = Process::start(&mut relay.webhook_tap(&format!("top --once {arguments}")));
     first.release();
