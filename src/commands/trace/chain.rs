@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::cluster::{ApiError, Cluster, ServedResource, kinds};
 use crate::output::NotChecked;
-use crate::session::undo_record::Kind as SessionKind;
+use crate::session::undo_record::SessionKind;
 use crate::util::json::Fields;
 use crate::webhooks::{COPY_LABEL, Registration, ResourcesAndNamespaces, WebhookConfiguration};
 

@@ -9,19 +9,20 @@ use super::error::StepsUnavailable;
 use super::redaction::secret_annotations;
 use super::request::{TracedRequest, pods};
 use super::temporary_webhooks::TemporaryWebhooks;
+use crate::cluster::Cluster;
 use crate::cluster::kinds::{MUTATING, POLICIES, POLICY_BINDINGS, VALIDATING};
 use crate::cluster::permissions::{self, Permission};
-use crate::cluster::{Cluster, Version};
 use crate::explain::says_not_found;
 use crate::manifests::workload_pod::is_workload;
 use crate::output::NotChecked;
-use crate::session::undo_record::new_session as new_session_id;
+use crate::record::KubeVersion;
+use crate::session::undo_record::new_session_id;
 use crate::util::json::Fields;
 use crate::webhooks::ResourcesAndNamespaces;
 use crate::webhooks::dry_run::DryRun;
 
 /// The first version in which a new `matchCondition` may use `format`.
-const FORMAT_IN_CEL: Version = Version(1, 30);
+const FORMAT_IN_CEL: KubeVersion = KubeVersion(1, 30);
 
 /// What the user asked to trace.
 pub enum TraceTarget {

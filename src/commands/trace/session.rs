@@ -11,7 +11,7 @@ use super::plan::TracePlan;
 use super::temporary_webhooks::TemporaryWebhooks;
 use crate::cluster::Cluster;
 use crate::cluster::kinds::Kind;
-use crate::session::guard::Guard as SessionGuard;
+use crate::session::guard::SessionGuard;
 use crate::util::json::Fields;
 use crate::util::text::capped;
 
@@ -111,7 +111,7 @@ async fn create_all(
     objects: Vec<(Kind, Value)>,
 ) -> Result<Result<(), StepsUnavailable>> {
     for (kind, mut object) in objects {
-        object["metadata"]["ownerReferences"] = json!([guard.entry.owner_reference()]);
+        object["metadata"]["ownerReferences"] = json!([guard.record.owner_reference()]);
         match guard.create(kind, &object).await {
             Err(error) if matches!(error.code, Some(400..500)) => {
                 return Ok(Err(StepsUnavailable::CreationRefused {

@@ -1,7 +1,7 @@
 //! An object's chain as spans, with the attributes of a proxied call where they fit.
 
 use super::result::{ObjectTrace, StepOutcome, TraceResult, TraceStep, end_ms};
-use crate::telemetry::{Attributes, Interval, Telemetry};
+use crate::telemetry::{ComputedSpan, SpanAttributes, Telemetry};
 use crate::util::json_diff::Change;
 use crate::util::text::capped;
 
@@ -21,7 +21,7 @@ pub fn export_spans(result: &mut TraceResult, telemetry: &Telemetry) {
 }
 
 /// The root span, and the spans of the steps below it.
-fn of_chain(object: &ObjectTrace) -> (Interval, Vec<Interval>) {
+fn of_chain(object: &ObjectTrace) -> (ComputedSpan, Vec<ComputedSpan>) {
     let steps = object.steps.iter().filter(|step| !step.for_other_kinds);
     let failure = object
         .steps
@@ -35,7 +35,7 @@ fn of_chain(object: &ObjectTrace) -> (Interval, Vec<Interval>) {
     all.add("webhook_tap.adds_up", object.adds_up);
     all.add("webhook_tap.timing.total_ms", Some(object.took_ms));
     all.add_list("webhook_tap.patch", paths(&object.changes));
-    let root = Interval {
+    let root = ComputedSpan {
         name: format!("{} {}", object.operation, object.kind),
         start_ms: 0.0,
         took_ms: end_ms(&object.steps).max(object.took_ms),
@@ -45,8 +45,8 @@ fn of_chain(object: &ObjectTrace) -> (Interval, Vec<Interval>) {
     (root, steps.map(|step| of_step(object, step)).collect())
 }
 
-fn of_request(object: &ObjectTrace) -> Attributes {
-    let mut all = Attributes::default();
+fn of_request(object: &ObjectTrace) -> SpanAttributes {
+    let mut all = SpanAttributes::default();
     all.add("admission.request.name", Some(object.name.clone()));
     all.add("admission.request.namespace", object.namespace.clone());
     all.add("admission.request.operation", Some(object.operation));
@@ -56,7 +56,7 @@ fn of_request(object: &ObjectTrace) -> Attributes {
     all
 }
 
-fn of_step(object: &ObjectTrace, step: &TraceStep) -> Interval {
+fn of_step(object: &ObjectTrace, step: &TraceStep) -> ComputedSpan {
     let (allowed, error) = match step.outcome {
         StepOutcome::Allowed | StepOutcome::Patched => (Some(true), None),
         StepOutcome::Denied => (Some(false), None),
@@ -86,7 +86,7 @@ fn of_step(object: &ObjectTrace, step: &TraceStep) -> Interval {
     all.add("webhook_tap.reinvoked", Some(step.reinvoked));
     all.add("webhook_tap.reached", Some(step.reached));
     all.add_list("webhook_tap.patch", paths(&step.changes));
-    Interval {
+    ComputedSpan {
         name: format!("{} {}", step.step_type, step.name()),
         start_ms: step.start_ms,
         took_ms: step.took_ms.unwrap_or_default(),

@@ -16,7 +16,7 @@ use crate::cluster::kinds::{self, Kind};
 use crate::cluster::{ServedResource, labels};
 use crate::record::WebhookType;
 use crate::redact::names_credentials;
-use crate::session::undo_record::{Kind as SessionKind, SESSION_LABEL, Undo as UndoPlan};
+use crate::session::undo_record::{SESSION_LABEL, SessionKind, UndoPlan};
 use crate::util::json::Fields;
 use crate::webhooks::{COPY_LABEL, OwnObject, OwnWebhook, Registration};
 
