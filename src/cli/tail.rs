@@ -9,7 +9,7 @@ use super::flags::{ClusterFlags, FilterFlags, LiveViewFlags};
 use crate::cluster::ObjectName;
 use crate::commands::tail::{SidecarLogs, TailOptions};
 use crate::output::RecordFormat;
-use crate::record::Filter;
+use crate::record::RecordFilter;
 use crate::util::units::parse_duration;
 use crate::webhooks::WebhookSelector;
 
@@ -43,7 +43,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let cluster = args.cluster.connect().await?;
-    let mut filter = Filter::from(args.filter);
+    let mut filter = RecordFilter::from(args.filter);
     filter.namespaces.extend(args.namespace);
     let options = TailOptions {
         webhook: args.webhook,

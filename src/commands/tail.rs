@@ -10,7 +10,7 @@ use crate::cluster::{Cluster, ObjectName, ServiceFields, suggest};
 use crate::output::{RecordFormat, RecordPrinter};
 use crate::pods::PodFields;
 use crate::pods::logs::LogFollower;
-use crate::record::{Filter, Record};
+use crate::record::{Record, RecordFilter};
 use crate::util::text::counted;
 use crate::view::LiveView;
 use crate::webhooks::{Registration, WebhookSelector};
@@ -25,7 +25,7 @@ pub struct TailOptions {
     pub service: Option<ObjectName>,
     pub since: Duration,
     pub follow: bool,
-    pub filter: Filter,
+    pub filter: RecordFilter,
     pub format: Option<RecordFormat>,
 }
 

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, bail};
 
 use super::LoadOptions;
 use crate::cluster::Cluster;
-use crate::net::target::Target;
+use crate::net::Origin;
 use crate::record::{TextPolicy, WebhookType};
 use crate::tls::{ClientTls, PemFile, Reloadable, TrustRoots, Verification};
 use crate::upstream::ReviewClient;
@@ -17,7 +17,7 @@ use crate::webhooks::{Registration, WebhookSelector};
 #[derive(Clone)]
 pub enum UrlOrWebhook {
     /// A URL's scheme, host and port, and its path.
-    Url(Target, String),
+    Url(Origin, String),
     Webhook(WebhookSelector),
 }
 
@@ -26,7 +26,7 @@ impl FromStr for UrlOrWebhook {
 
     fn from_str(text: &str) -> Result<Self, String> {
         if text.contains("://") {
-            Target::parse_url(text).map(|(target, path)| Self::Url(target, path))
+            Origin::parse_url(text).map(|(target, path)| Self::Url(target, path))
         } else {
             text.parse().map(Self::Webhook)
         }
@@ -44,7 +44,7 @@ pub struct LoadTarget {
     pub webhook_type: Option<WebhookType>,
     pub text_policy: TextPolicy,
     /// The address that is dialled, which may be that of a port-forward.
-    dial: Target,
+    dial: Origin,
     /// The value of the Host header.
     host: String,
     tls: Option<ClientTls>,
@@ -52,7 +52,7 @@ pub struct LoadTarget {
 
 impl LoadOptions {
     /// The server at a URL.
-    pub fn at_url(&self, target: &Target, path: &str) -> Result<LoadTarget> {
+    pub fn at_url(&self, target: &Origin, path: &str) -> Result<LoadTarget> {
         let roots = match &self.ca {
             Some(file) => PemFile::new("--ca", file).bundle()?,
             None => TrustRoots::system(),
@@ -106,7 +106,7 @@ pub fn unusable_ca_bundle(webhook: &Registration) -> String {
 }
 
 /// The address at which this machine reaches a live webhook. A Service needs a port-forward.
-async fn address_from_here(cluster: &Cluster, webhook: &Registration) -> Result<Target> {
+async fn address_from_here(cluster: &Cluster, webhook: &Registration) -> Result<Origin> {
     let mut target = webhook.destination()?;
     if let Some(reference) = webhook.service() {
         let backend = cluster.backend(&reference).await?;
@@ -129,7 +129,7 @@ async fn address_from_here(cluster: &Cluster, webhook: &Registration) -> Result<
 }
 
 /// How a server of this name is verified, unless it is called over plain HTTP.
-fn client_tls(named: &Target, roots: TrustRoots) -> Result<Option<ClientTls>> {
+fn client_tls(named: &Origin, roots: TrustRoots) -> Result<Option<ClientTls>> {
     let server_name = named.host.clone().try_into();
     let server_name = server_name
         .map_err(|_| anyhow!("{:?} is not a host name; check --server-name", named.host))?;

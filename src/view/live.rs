@@ -13,10 +13,10 @@ use tokio::net::TcpListener;
 
 use super::page;
 use super::recent::RecentCalls;
-use crate::net::listen::Address;
+use crate::net::listen::ListenAddress;
 use crate::output::page::Page;
 use crate::record::Record;
-use crate::telemetry::Listener;
+use crate::telemetry::RecordListener;
 
 /// How many browsers' connections are served at once.
 const MAX_CONNECTIONS: usize = 16;
@@ -26,7 +26,7 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// Where the view listens, and the host name that the user gave for it.
 #[derive(Clone)]
 pub struct LiveAddress {
-    address: Address,
+    address: ListenAddress,
     host: String,
 }
 
@@ -38,7 +38,9 @@ impl FromStr for LiveAddress {
             .parse()
             .map_err(|_| "give PORT for loopback, or HOST:PORT")?
         {
-            Address::Everywhere(port) => Address::At((Ipv4Addr::LOCALHOST, port).into()),
+            ListenAddress::Everywhere(port) => {
+                ListenAddress::At((Ipv4Addr::LOCALHOST, port).into())
+            }
             address => address,
         };
         let (host, _port) = text.trim().rsplit_once(':').unwrap_or_default();
@@ -58,7 +60,7 @@ impl LiveView {
 
     pub fn on_free_port() -> Result<Self> {
         Self::start(LiveAddress {
-            address: Address::LOOPBACK,
+            address: ListenAddress::LOOPBACK,
             host: String::new(),
         })
     }
@@ -93,7 +95,7 @@ impl LiveView {
     }
 
     /// What the recorder calls to show each record.
-    pub fn listeners(self) -> Vec<Listener> {
+    pub fn listeners(self) -> Vec<RecordListener> {
         match self.0 {
             Some(recent) => vec![Box::new(move |record: &Record| recent.add(record))],
             None => Vec::new(),

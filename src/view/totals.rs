@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::call::{call_count, has_latency, may_be_unchecked, time_of, was_admitted_unchecked};
-use crate::record::summary::{Latency, Summary};
+use crate::record::summary::{CallSummary, LatencyPercentiles};
 use crate::record::{Cause, Outcome, Record};
 
 /// The counts and latencies of some calls, as JSON gives them.
@@ -20,13 +20,13 @@ pub struct CallTotals {
     pub admitted_unchecked: u64,
     /// Failed calls that may have been admitted unchecked too.
     pub unknown_effect: u64,
-    pub latency_ms: Latency,
+    pub latency_ms: LatencyPercentiles,
 }
 
 /// Adds up calls. It knows their exact maximum, so that no percentile exceeds the slowest call.
 #[derive(Clone, Default)]
 pub struct CallCounter {
-    pub summary: Summary,
+    pub summary: CallSummary,
     max_ms: Option<f64>,
     pub admitted_unchecked: u64,
     pub unknown_effect: u64,
@@ -55,7 +55,7 @@ impl CallCounter {
             failed_open: summary.failed_open,
             admitted_unchecked: self.admitted_unchecked,
             unknown_effect: self.unknown_effect,
-            latency_ms: Latency {
+            latency_ms: LatencyPercentiles {
                 p50: percentile(0.5),
                 p90: percentile(0.9),
                 p99: percentile(0.99),

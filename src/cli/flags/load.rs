@@ -46,7 +46,7 @@ impl From<TargetFlags> for LoadOptions {
             no_dry_run: flags.no_dry_run,
             yes: flags.yes,
             text_policy: TextPolicy::from_flags(flags.keep_messages, false),
-            cluster: flags.cluster.access(),
+            cluster: flags.cluster.options(),
         }
     }
 }

@@ -9,7 +9,7 @@ use clap::builder::PossibleValue;
 
 use crate::capture;
 use crate::output::{RecordFormat, ResultFormat};
-use crate::record::{Filter, Outcome};
+use crate::record::{Outcome, RecordFilter};
 use crate::util::units::{parse_duration, parse_size};
 use crate::view::{LiveAddress, LiveView};
 
@@ -62,7 +62,7 @@ pub struct FilterFlags {
     request_user: Vec<String>,
 }
 
-impl From<FilterFlags> for Filter {
+impl From<FilterFlags> for RecordFilter {
     fn from(flags: FilterFlags) -> Self {
         Self {
             failed: flags.failed,

@@ -348,11 +348,11 @@ mod tests {
     use crate::commands::bench::sweep::StepFailure;
     use crate::load::SendCounts;
     use crate::record::Outcome;
-    use crate::record::summary::Summary;
+    use crate::record::summary::CallSummary;
 
     /// Latencies spread upward from `ms`, with a long tail.
     fn run(calls: u32, ms: f64, failed: u32, seed: u64) -> BenchResult {
-        let (mut summary, mut random) = (Summary::default(), fastrand::Rng::with_seed(seed));
+        let (mut summary, mut random) = (CallSummary::default(), fastrand::Rng::with_seed(seed));
         for call in 0..calls {
             let outcome = if call < failed {
                 Outcome::Failed

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use super::Measurement;
-use crate::record::summary::Latency;
+use crate::record::summary::LatencyPercentiles;
 use crate::util::units::{millis, parse_duration, show_millis};
 
 const USAGE: &str = "write p50, p90, p99, p999 or max, then >, then a duration, as in \
@@ -25,7 +25,7 @@ pub struct FailCondition {
 #[derive(Clone, Copy, Debug)]
 enum LimitedFigure {
     /// A percentile or the maximum, in milliseconds.
-    Latency(fn(&Latency) -> Option<f64>),
+    Latency(fn(&LatencyPercentiles) -> Option<f64>),
     FailedCalls,
     FailedPercent,
 }

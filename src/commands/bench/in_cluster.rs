@@ -16,7 +16,7 @@ use super::benchmark::Benchmark;
 use super::sweep::MAX_STEPS;
 use crate::cluster::{Cluster, HasMetadata, kinds, permissions, suggest};
 use crate::load::{ReviewInputs, unusable_ca_bundle};
-use crate::net::target::Target;
+use crate::net::Origin;
 use crate::pods::PodFields;
 use crate::pods::spec::PodSettings;
 use crate::pods::status::wait_until_started;
@@ -146,7 +146,7 @@ async fn arguments(
     if let Some(reference) = webhook.service() {
         let backend = cluster.backend(&reference).await?;
         let address = |(pod, port): (&Pod, u16)| {
-            Some(Target {
+            Some(Origin {
                 tls: true,
                 host: pod.ip()?.into(),
                 port,

@@ -6,7 +6,7 @@ use super::result::{IntervalLatency, Measurement};
 use crate::admission::Verdict;
 use crate::load::{LATE_AFTER, SendCounts};
 use crate::record::Outcome;
-use crate::record::summary::Summary;
+use crate::record::summary::CallSummary;
 use crate::util::units::millis;
 
 /// Into how many equal parts a run is cut, for its timeline.
@@ -15,11 +15,11 @@ const INTERVALS: usize = 20;
 /// Adds up the calls of one run into a `Measurement`.
 #[derive(Clone, Default)]
 pub struct MeasurementBuilder {
-    all: Summary,
-    answered: Summary,
+    all: CallSummary,
+    answered: CallSummary,
     /// The answered calls of each interval. A failure's time says nothing of how fast a webhook
     /// answers.
-    intervals: [Summary; INTERVALS],
+    intervals: [CallSummary; INTERVALS],
     held_back: u64,
 }
 
@@ -27,7 +27,8 @@ impl MeasurementBuilder {
     /// Counts a call. `due` is how far into the run it was due, from 0 to under 1, and `waited` how
     /// long it waited for a connection.
     pub fn add(&mut self, due: f64, latency: Duration, waited: Duration, verdict: &Verdict) {
-        let add = |to: &mut Summary| to.add_call(verdict.outcome, verdict.cause, millis(latency));
+        let add =
+            |to: &mut CallSummary| to.add_call(verdict.outcome, verdict.cause, millis(latency));
         add(&mut self.all);
         if verdict.outcome != Outcome::Failed {
             add(&mut self.answered);
@@ -43,7 +44,7 @@ impl MeasurementBuilder {
         duration: Duration,
         sending: &SendCounts,
     ) -> Measurement {
-        let interval = |(index, summary): (usize, &Summary)| IntervalLatency {
+        let interval = |(index, summary): (usize, &CallSummary)| IntervalLatency {
             until_s: duration.as_secs_f64() * (index + 1) as f64 / INTERVALS as f64,
             p50_ms: summary.percentile(0.5),
             p99_ms: summary.percentile(0.99),

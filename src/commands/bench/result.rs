@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::baseline::BaselineComparison;
 use super::sweep::{Knee, StepFailure};
 use crate::load::{SendCounts, SentReviews};
-use crate::record::summary::{Latency, Summary};
+use crate::record::summary::{CallSummary, LatencyPercentiles};
 use crate::record::{Cause, Outcome};
 
 /// The outcomes and latencies of the calls to one target at one rate.
@@ -18,7 +18,7 @@ pub struct Measurement {
     pub sent: u64,
     pub outcomes: BTreeMap<Outcome, u64>,
     pub causes: BTreeMap<Cause, u64>,
-    pub latency_ms: Latency,
+    pub latency_ms: LatencyPercentiles,
     /// Each bucket's upper bound in milliseconds, and its calls.
     pub histogram: Vec<(f64, u64)>,
     /// False if more than 1% of the calls left late, which makes part of the latency ours.
@@ -27,7 +27,7 @@ pub struct Measurement {
     pub first_failure: Option<String>,
     /// The latency without the calls that failed, if any did.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub answered_latency_ms: Option<Latency>,
+    pub answered_latency_ms: Option<LatencyPercentiles>,
     /// The calls that waited over 10 ms for a connection to come free.
     #[serde(default)]
     pub held_back: u64,
@@ -41,7 +41,12 @@ pub struct Measurement {
 }
 
 impl Measurement {
-    pub(super) fn new(target: &str, rate: f64, summary: &Summary, sending: &SendCounts) -> Self {
+    pub(super) fn new(
+        target: &str,
+        rate: f64,
+        summary: &CallSummary,
+        sending: &SendCounts,
+    ) -> Self {
         Self {
             target: target.into(),
             rate,

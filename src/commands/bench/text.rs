@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::backlog::is_growing;
 use super::sweep::{Knee, StepFailure, by_rate, rounded};
 use super::{BenchResult, Measurement};
-use crate::record::summary::{Latency, listed};
+use crate::record::summary::{LatencyPercentiles, listed};
 use crate::util::text::{counted, printable};
 use crate::util::units::show_millis;
 
@@ -25,7 +25,7 @@ fn shown(ms: Option<f64>) -> String {
     ms.map_or("-".into(), show_millis)
 }
 
-fn percentiles(latency: &Latency) -> String {
+fn percentiles(latency: &LatencyPercentiles) -> String {
     let all = [
         ("p50", latency.p50),
         ("p90", latency.p90),
