@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::Pod;
 
 use super::{Evidence, ReadyEndpoint};
 use crate::cluster::{HasMetadata, ObjectName};
-use crate::net::target::Target;
+use crate::net::Origin;
 use crate::record::{Cause, Failure};
 use crate::tls::{TlsIdentity, TrustRoots};
 use crate::webhooks::Registration;
@@ -38,7 +38,7 @@ impl HandshakeKey {
         }
     }
 
-    pub fn of_address(address: &Target, server_name: &str) -> Self {
+    pub fn of_address(address: &Origin, server_name: &str) -> Self {
         Self {
             server: address.host.clone(),
             port: address.port,

@@ -17,11 +17,11 @@ use serde_json::Value;
 
 use crate::cluster::ports::ready_endpoints;
 use crate::cluster::{HasMetadata, ObjectName, ServiceFields};
-use crate::net::target::Target;
+use crate::net::Origin;
 use crate::output::NotChecked;
 use crate::pods::PodFields;
-use crate::record::Version;
-use crate::session::undo_record::Entry;
+use crate::record::KubeVersion;
+use crate::session::undo_record::UndoRecord;
 use crate::webhooks::{
     MetricsSnapshot, Registration, ResourcesAndNamespaces, ServiceReference, WebhookConfiguration,
 };
@@ -51,7 +51,7 @@ pub struct Evidence {
     pub now: Timestamp,
     /// How far this machine's clock is ahead of the apiserver's.
     pub clock_lead: SignedDuration,
-    pub apiserver_version: Option<Version>,
+    pub apiserver_version: Option<KubeVersion>,
     pub catalog: ResourcesAndNamespaces,
 
     pub configurations: Vec<WebhookConfiguration>,
@@ -64,7 +64,7 @@ pub struct Evidence {
     /// For each chosen configuration that was written lately, how it was at each of several reads.
     pub configuration_histories: Vec<Vec<WebhookConfiguration>>,
     /// The undo records of our own changes that should have ended.
-    pub overdue_sessions: Vec<Entry>,
+    pub overdue_sessions: Vec<UndoRecord>,
 
     /// The Services of the chosen webhooks.
     pub services: BTreeMap<ObjectName, ServiceObjects>,
@@ -180,13 +180,13 @@ impl Evidence {
     }
 
     /// Where a webhook with a URL or an ExternalName Service is dialled.
-    pub fn external_address(&self, webhook: &Registration) -> Option<Target> {
+    pub fn external_address(&self, webhook: &Registration) -> Option<Origin> {
         let target = webhook.destination().ok()?;
         if webhook.service().is_none() {
             return Some(target);
         }
         let host = self.service(webhook)?.external_name()?.into();
-        Some(Target { host, ..target })
+        Some(Origin { host, ..target })
     }
 
     /// What else is in the namespace of its Service.

@@ -10,7 +10,7 @@ use crate::cluster::Cluster;
 use crate::commands::check::evidence::{
     EXPIRY_WARNING, Evidence, HandshakeKey, Handshakes, SecretCertificate,
 };
-use crate::net::target::Target;
+use crate::net::Origin;
 use crate::webhooks::handshake::{HandshakeResult, REPLICAS_TRIED, WebhookEndpoint};
 use crate::webhooks::serving_certificate::stored_certificate;
 use crate::webhooks::{Registration, ServiceReference};
@@ -29,7 +29,7 @@ pub async fn with_each_server(
     let servers = servers(evidence);
     progress.set_length(servers.len() as u64);
     let shake_hands = async |(key, pod): (HandshakeKey, Option<&Pod>)| {
-        let address = Target {
+        let address = Origin {
             tls: true,
             host: key.server.clone(),
             port: key.port,
@@ -56,7 +56,7 @@ pub async fn with_each_server(
 fn servers(evidence: &Evidence) -> HashMap<HandshakeKey, Option<&Pod>> {
     let mut servers = HashMap::new();
     for webhook in &evidence.chosen {
-        let Ok(Target { host, .. }) = webhook.destination() else {
+        let Ok(Origin { host, .. }) = webhook.destination() else {
             continue;
         };
         if let Some(address) = evidence.external_address(webhook) {
@@ -101,7 +101,7 @@ pub async fn secrets_in_doubt(
 
 /// Whether a served certificate fails or soon will, or one that was asked about could not be seen.
 fn is_in_doubt(evidence: &Evidence, webhook: &Registration) -> bool {
-    let (Ok(roots), Ok(Target { host, .. })) = (webhook.trust_roots(), webhook.destination())
+    let (Ok(roots), Ok(Origin { host, .. })) = (webhook.trust_roots(), webhook.destination())
     else {
         return false;
     };

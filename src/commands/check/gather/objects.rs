@@ -12,7 +12,7 @@ use super::if_read;
 use crate::cluster::{Cluster, ObjectName, ServiceFields, kinds};
 use crate::commands::check::evidence::{Evidence, NodeSummary, ServiceObjects};
 use crate::output::NotChecked;
-use crate::session::undo_record::{Entry, entries_in};
+use crate::session::undo_record::{UndoRecord, records_in};
 use crate::util::json::{Fields, typed};
 use crate::webhooks::{Registration, ResourcesAndNamespaces, WebhookSelector};
 
@@ -71,7 +71,7 @@ pub async fn read(cluster: &Cluster, selector: Option<&WebhookSelector>) -> Resu
         metrics,
         &mut not_checked,
     );
-    let undo_records = entries_in(&configurations).into_iter().flatten();
+    let undo_records = records_in(&configurations).into_iter().flatten();
     let mut evidence = Evidence {
         now,
         clock_lead,
@@ -81,7 +81,7 @@ pub async fn read(cluster: &Cluster, selector: Option<&WebhookSelector>) -> Resu
         registered,
         chosen,
         has_selector: selector.is_some(),
-        overdue_sessions: undo_records.filter(Entry::is_overdue).collect(),
+        overdue_sessions: undo_records.filter(UndoRecord::is_overdue).collect(),
         // These two only add detail, so a role that lacks them still gives a complete check.
         nodes: nodes
             .unwrap_or_default()

@@ -12,10 +12,9 @@ use crate::cluster::{ApiError, Cluster, HasMetadata};
 use crate::commands::check::evidence::{
     Evidence, SidecarReadiness, sidecar_passes_readyz, sidecar_port, why_sidecar_is_stopped,
 };
+use crate::proxy::WAITING_FOR_CERTIFICATE;
 use crate::webhooks::handshake::REPLICAS_TRIED;
 
-// TRANSITIONAL: use crate::proxy::WAITING_FOR_CERTIFICATE
-const WAITING_FOR_CERTIFICATE: &str = "waiting for the serving certificate: ";
 /// How long a sidecar has to answer, with the port-forward.
 const TIMEOUT: Duration = Duration::from_secs(3);
 /// The most that is read of an answer.

@@ -15,7 +15,7 @@ use crate::commands::check::fix::{Fix, Question, Tool};
 use crate::commands::check::hop::is_certificate_failure;
 use crate::output::NotChecked;
 use crate::record::finding_code::Fault;
-use crate::record::{Cause, Failure};
+use crate::record::{Cause, Failure, TlsLimit};
 use crate::tls::{ServedChain, TrustRoots};
 use crate::util::text::some_of;
 use crate::util::units::show_duration;
@@ -369,7 +369,7 @@ fn proxy_incompatible(webhook: &Registration, limit: Unfit) -> Finding {
     };
     let mut message = format!("{what}, since {}", limit.reason());
     let mut severity = Severity::Info;
-    if limit.failure.refused_from.is_some() {
+    if matches!(limit.failure.tls_limit, Some(TlsLimit::RefusedFrom(_))) {
         severity = Severity::Warning;
         message += ", so an upgrade will break it";
     }

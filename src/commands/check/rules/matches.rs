@@ -7,14 +7,14 @@ use serde_json::json;
 
 use crate::cluster::{HasMetadata, Labels, labels};
 use crate::commands::check::evidence::{Evidence, LiveObject, ManifestWrite};
-use crate::record::{Version, WebhookType};
+use crate::record::{KubeVersion, WebhookType};
 use crate::util::json::Fields;
 use crate::webhooks::{ObjectWrite, Registration, ResourcesAndNamespaces};
 
 /// The API groups of reviews such as TokenReview, which are never stored.
 const REVIEW_GROUPS: [&str; 2] = ["authentication.k8s.io", "authorization.k8s.io"];
 /// From this version, a feature gate that is on by default keeps those reviews from webhooks.
-const EXEMPTS_REVIEWS: Version = Version(1, 37);
+const EXEMPTS_REVIEWS: KubeVersion = KubeVersion(1, 37);
 
 /// Whether one webhook is called for one object.
 #[derive(Serialize)]

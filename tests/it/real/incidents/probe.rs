@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::real::trace::scene::{Scene, add, allowed, denied, pod, with};
+use crate::real::trace::cluster::{TraceCluster, add, allowed, denied, pod, with};
 use crate::support::apiserver::{Apiserver, by_service, webhook};
 use crate::support::check::check;
 use crate::support::http::{Message, with_length};
@@ -127,14 +127,14 @@ fn a_slow_or_broken_handler_is_named_and_a_slow_but_sound_one_is_no_error() {
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn each_mutator_answers_for_its_own_patch_and_its_own_time() {
-    let scene = Scene::start();
+    let cluster = TraceCluster::start();
     let for_app = |app: &str, hook| {
         with(
             hook,
             json!({"objectSelector": {"matchLabels": {"app": app}}}),
         )
     };
-    let old_types = scene.hook("old", "pods", |request| {
+    let old_types = cluster.hook("old", "pods", |request| {
         let mut containers = request["object"]["spec"]["initContainers"].clone();
         containers[0]
             .as_object_mut()
@@ -142,27 +142,27 @@ fn each_mutator_answers_for_its_own_patch_and_its_own_time() {
             .remove("restartPolicy");
         add("/spec/initContainers", containers)
     });
-    let slow = scene.hook("slow", "pods", |_| {
+    let slow = cluster.hook("slow", "pods", |_| {
         work_for(2000);
         allowed()
     });
     let hooks = vec![
         with(
-            scene.hook("sound", "pods", |_| {
+            cluster.hook("sound", "pods", |_| {
                 add("/metadata/labels/seen", json!("yes"))
             }),
             json!({"timeoutSeconds": 4}),
         ),
         for_app(
             "bad",
-            scene.hook("bad", "pods", |_| {
+            cluster.hook("bad", "pods", |_| {
                 add("/metadata/annotations/a", json!("b"))
             }),
         ),
         for_app("old", old_types),
         for_app("slow", slow),
     ];
-    scene.apiserver.register("mutating", "hooks", hooks);
+    cluster.apiserver.register("mutating", "hooks", hooks);
     let probe = |names: &str, app: &str| {
         let mut pod = pod();
         pod["metadata"]["labels"]["app"] = app.into();
@@ -174,8 +174,8 @@ fn each_mutator_answers_for_its_own_patch_and_its_own_time() {
         });
         pod["spec"]["initContainers"] = json!([sidecar]);
         check(
-            &scene.apiserver,
-            &format!("{names} --probe -f {}", scene.file(&[pod])),
+            &cluster.apiserver,
+            &format!("{names} --probe -f {}", cluster.file(&[pod])),
         )
     };
 
@@ -206,17 +206,17 @@ fn each_mutator_answers_for_its_own_patch_and_its_own_time() {
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn failing_now_is_an_error_and_a_fault_that_is_over_is_none() {
-    let scene = Scene::start();
+    let cluster = TraceCluster::start();
     let is_broken = Arc::new(AtomicBool::new(true));
     let shared = is_broken.clone();
-    let hook = scene.hook("flaky", "configmaps", move |_| {
+    let hook = cluster.hook("flaky", "configmaps", move |_| {
         if shared.load(SeqCst) {
             json!({"allowed": "no"})
         } else {
             allowed()
         }
     });
-    scene.apiserver.register(
+    cluster.apiserver.register(
         "validating",
         "hooks",
         vec![with(hook, json!({"failurePolicy": "Ignore"}))],
@@ -224,20 +224,20 @@ fn failing_now_is_an_error_and_a_fault_that_is_over_is_none() {
     let under_traffic = |flags: &str| {
         std::thread::scope(|scope| {
             let checking =
-                scope.spawn(|| check(&scene.apiserver, &format!("flaky.example.com {flags}")));
-            let call = || scene.apiserver.dry_run("none", json!({}));
+                scope.spawn(|| check(&cluster.apiserver, &format!("flaky.example.com {flags}")));
+            let call = || cluster.apiserver.dry_run("none", json!({}));
             poll(crate::support::PATIENCE, || {
                 (call().status() == 201 && checking.is_finished()).then_some(())
             });
             checking.join().unwrap()
         })
     };
-    scene.apiserver.dry_run("none", json!({}));
+    cluster.apiserver.dry_run("none", json!({}));
     under_traffic("").assert_blames("flaky", &["failing_open"], &["failing open now"]);
     under_traffic("--probe").assert_blames("flaky", &["undecodable_review", "failing_open"], &[]);
 
     is_broken.store(false, SeqCst);
-    let idle = check(&scene.apiserver, "flaky.example.com");
+    let idle = check(&cluster.apiserver, "flaky.example.com");
     assert_eq!(
         (idle.code, idle.about("flaky")),
         (0, vec!["warning failing_open".into()])

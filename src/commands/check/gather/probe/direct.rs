@@ -8,7 +8,7 @@ use super::NotCalled;
 use crate::admission::WebhookResponse;
 use crate::cluster::{Cluster, HasMetadata};
 use crate::commands::check::evidence::{DirectCall, DirectCalls, Evidence, is_slow};
-use crate::net::target::Target;
+use crate::net::Origin;
 use crate::record::{Cause, Detail, Failure, TextPolicy};
 use crate::tls::{ClientTls, Reloadable, Verification};
 use crate::upstream::ReviewClient;
@@ -113,7 +113,7 @@ async fn targets(
     cluster: &Cluster,
     evidence: &Evidence,
     webhook: &Registration,
-) -> Result<Vec<(String, Target)>, NotCalled> {
+) -> Result<Vec<(String, Origin)>, NotCalled> {
     if let Some(address) = evidence.external_address(webhook) {
         return match cluster.why_not_dial(&address).await {
             Some(why) => Err(NotCalled::because(why)),
