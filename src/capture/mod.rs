@@ -23,20 +23,6 @@ pub use writer::{CaptureOptions, CaptureWriter};
 // TRANSITIONAL: use the name on the left
 pub use {CaptureOptions as Options, CaptureReader as Reader, CaptureWriter as Capture};
 
-// TRANSITIONAL: use redact::Secrets
-#[derive(Default)]
-pub struct Echoes(crate::redact::ValueMatcher);
-
-impl Echoes {
-    pub fn remember(&mut self, value: &[u8]) {
-        self.0.add(&String::from_utf8_lossy(value));
-    }
-
-    pub fn replaced(&self, text: &str, marker: &str) -> Option<String> {
-        self.0.replace(text, marker)
-    }
-}
-
 /// The version of the format that is written.
 const VERSION: u64 = 2;
 /// The key under which a capture's first line gives the version.

@@ -13,7 +13,7 @@ use crate::capture::CaptureReader;
 use crate::commands::bench::{Baseline, BaselineVerdict, BenchResult, LoadPath, text};
 use crate::load::ReviewInputs;
 use crate::pods::upload::ElfLayout;
-use crate::session::undo_record::{Entry, Undo};
+use crate::session::undo_record::{UndoPlan, UndoRecord};
 use crate::util::json::{Fields, typed};
 
 pub fn files(data: &[u8]) {
@@ -21,7 +21,7 @@ pub fn files(data: &[u8]) {
         // The upload is cut there.
         assert!(layout.loaded_length <= data.len() as u64);
     }
-    if let Ok(undo) = serde_json::from_slice::<Undo>(data) {
+    if let Ok(undo) = serde_json::from_slice::<UndoPlan>(data) {
         undo_record(&undo);
     }
     let path = std::env::temp_dir().join(format!("webhook-tap-fuzz-{}", std::process::id()));
@@ -86,7 +86,7 @@ fn baseline(path: &Path, data: &[u8]) {
 }
 
 /// Anyone who may edit the record can put anything in it.
-fn undo_record(undo: &Undo) {
+fn undo_record(undo: &UndoPlan) {
     static OBJECTS: LazyLock<Vec<Value>> = LazyLock::new(|| {
         let lists = [
             &include_bytes!("../../tests/samples/formats/undo-v1.json")[..],
@@ -98,7 +98,7 @@ fn undo_record(undo: &Undo) {
             .collect()
     });
     let record: ValidatingWebhookConfiguration = typed(&undo.record(Timestamp::UNIX_EPOCH));
-    let entry = Entry::read(&record)
+    let entry = UndoRecord::read(&record)
         .expect("it is a record")
         .expect("it can be read");
     assert_eq!(entry.undo.changes.len(), undo.changes.len());
@@ -108,7 +108,7 @@ fn undo_record(undo: &Undo) {
         let command = change.undo_by_hand();
         let words = shlex::split(&command).expect("a shell can read it");
         assert_eq!(words[..2], ["kubectl", "patch"]);
-        assert_eq!(words[3], change.place().name);
+        assert_eq!(words[3], change.target().name);
         assert!(serde_json::from_str::<Value>(&words[words.len() - 1]).is_ok());
 
         for object in OBJECTS.iter() {
@@ -119,7 +119,7 @@ fn undo_record(undo: &Undo) {
             change.undo(&mut again);
             assert_eq!(again, undone, "{change:?}");
             // Only this field is written back.
-            let field = change.place().field;
+            let field = change.target().field;
             if let Some(part) = undone.pointer_mut(field) {
                 part.clone_from(object.at(field));
             }

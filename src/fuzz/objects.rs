@@ -9,7 +9,7 @@ use crate::admission::wrap;
 use crate::commands::test::{
     deletion, fields_for, sparse, tagged, unreadable, with_labels_and_annotations,
 };
-use crate::commands::trace::{mark_of, restore};
+use crate::commands::trace::{marker_for, restore_known_values};
 use crate::load::before_mutation;
 use crate::manifests::apply::applied;
 use crate::util::json::Fields;
@@ -81,11 +81,11 @@ fn withheld_and_restored(object: &Value) {
         match value.as_str() {
             // A string that looks like a marker cannot be told from one.
             Some(text) if text.starts_with('[') => return,
-            Some(text) => *seen.pointer_mut(&at).unwrap() = mark_of(text).into(),
+            Some(text) => *seen.pointer_mut(&at).unwrap() = marker_for(text).into(),
             None => {}
         }
     }
-    restore(&mut seen, object);
+    restore_known_values(&mut seen, object);
     assert_eq!(seen, *object);
 }
 

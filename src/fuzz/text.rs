@@ -1,9 +1,9 @@
-//! Any text: on its way to a terminal or a shell, and as the apiserver tells it to `trace`.
+//! Any text: on its way to a terminal or a shell, and as the apiserver reports it to `trace`.
 
 use serde_json::{Value, json};
 
 use super::assert_printable;
-use crate::commands::trace::{read_object, told};
+use crate::commands::trace::{parse_object, value_from_error};
 use crate::output::wrap::wrap_lines;
 use crate::util::text::{lossy, printable, printable_json, shell_word};
 
@@ -39,10 +39,13 @@ fn wrapping(text: &str, width: usize) {
 }
 
 fn text_in_a_cel_error(text: &str) {
-    let refusal = format!("expression 'a // 1' resulted in error: no such key: tap={text}");
-    assert_eq!(told(&refusal, "1"), Some(Ok(text)));
-    let _ = told(text, "1");
-    assert!(read_object(text).as_ref().is_none_or(Value::is_object));
+    let refusal = format!(
+        "pods \"a\" is forbidden: \
+         expression 'a // 1' resulted in error: no such key: tap={text}"
+    );
+    assert_eq!(value_from_error(&refusal, "1"), Some(Ok(text)));
+    let _ = value_from_error(text, "1");
+    assert!(parse_object(text).as_ref().is_none_or(Value::is_object));
 
     let escaped: String = text
         .chars()
@@ -56,6 +59,6 @@ fn text_in_a_cel_error(text: &str) {
             _ => format!("\\U{:08x}", u32::from(c)),
         })
         .collect();
-    let read = read_object(&format!(r#"[{{"metadata":{{"name":"{escaped}"}}}}]"#));
+    let read = parse_object(&format!(r#"[{{"metadata":{{"name":"{escaped}"}}}}]"#));
     assert_eq!(read, Some(json!({"metadata": {"name": text}})));
 }

@@ -1,10 +1,10 @@
 //! Paths into a JSON document: a JSON Pointer (RFC 6901), and a pointer with wildcards.
 
 use std::fmt;
-use std::ops::{Deref, DerefMut};
+use std::ops::Deref;
 use std::str::FromStr;
 
-use jsonptr::{Pointer, Token};
+use jsonptr::{Pointer, PointerBuf, Token};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -12,38 +12,38 @@ use serde_json::Value;
 ///
 /// It dereferences to its text, which is what `serde_json` and `Fields` take.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
-pub struct JsonPointer(String);
+pub struct JsonPointer(PointerBuf);
 
 impl JsonPointer {
     /// The pointer that follows these keys, which are given unescaped.
     pub fn from_keys<'k>(keys: impl IntoIterator<Item = impl Into<Token<'k>>>) -> Self {
-        Self(jsonptr::PointerBuf::from_tokens(keys).to_string())
+        Self(PointerBuf::from_tokens(keys))
     }
 
     /// The pointer to a member of the object here, or to an item of the list here.
     pub fn child<'k>(&self, key: impl Into<Token<'k>>) -> Self {
-        Self(format!("{}/{}", self.0, key.into().encoded()))
+        Self(self.0.with_trailing_token(key))
     }
 
     /// The keys and indexes on the way, unescaped.
     pub fn keys(&self) -> Vec<String> {
-        let tokens = self.parsed().tokens();
+        let tokens = self.0.tokens();
         tokens.map(|token| token.decoded().into_owned()).collect()
     }
 
     /// The pointer to the container, and the last key. The whole document has neither.
     pub fn split_last(&self) -> Option<(Self, String)> {
-        let (parent, last) = self.parsed().split_back()?;
-        Some((Self(parent.to_string()), last.decoded().into_owned()))
+        let (parent, last) = self.0.split_back()?;
+        Some((Self(parent.to_buf()), last.decoded().into_owned()))
     }
 
     /// Whether this is the pointer `outer`, or points to something inside it.
     pub fn is_within(&self, outer: &str) -> bool {
-        Pointer::parse(outer).is_ok_and(|outer| self.parsed().starts_with(outer))
+        Pointer::parse(outer).is_ok_and(|outer| self.0.starts_with(outer))
     }
 
-    fn parsed(&self) -> &Pointer {
-        Pointer::parse(&self.0).unwrap_or(Pointer::root())
+    pub fn as_str(&self) -> &str {
+        self.0.as_str()
     }
 }
 
@@ -51,34 +51,27 @@ impl FromStr for JsonPointer {
     type Err = jsonptr::ParseError;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        Pointer::parse(text).map(|pointer| Self(pointer.to_string()))
+        Pointer::parse(text).map(|pointer| Self(pointer.to_buf()))
     }
 }
 
 impl Deref for JsonPointer {
-    type Target = String;
+    type Target = str;
 
-    fn deref(&self) -> &String {
-        &self.0
-    }
-}
-
-// TRANSITIONAL: use redact::Secrets::redact_change
-impl DerefMut for JsonPointer {
-    fn deref_mut(&mut self) -> &mut String {
-        &mut self.0
+    fn deref(&self) -> &str {
+        self.as_str()
     }
 }
 
 impl AsRef<str> for JsonPointer {
     fn as_ref(&self) -> &str {
-        &self.0
+        self.as_str()
     }
 }
 
 impl fmt::Display for JsonPointer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+        f.write_str(self.as_str())
     }
 }
 
