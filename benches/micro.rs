@@ -16,7 +16,6 @@ mod source {
         mod placeholder;
         pub mod redactor;
     }
-    pub mod output; // TRANSITIONAL: only record/table.rs needs it
     pub mod record;
     pub mod redact;
     pub mod util;
@@ -41,7 +40,6 @@ use admission::{ReviewScanner, SentReview, WebhookResponse, judge};
 use capture::redactor::Redactor;
 use fixtures::Reply;
 use record::{Outcome, Record, TextPolicy, TraceContext};
-use source::output; // TRANSITIONAL: only record/table.rs needs it
 use source::{admission, capture, record, redact, telemetry, util, yaml};
 
 /// The sizes of the reviews, in bytes.

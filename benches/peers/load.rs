@@ -92,7 +92,7 @@ impl LoadCase {
         let summary = String::from_utf8_lossy(&output.stdout);
         ensure!(
             summary.contains(&format!("status codes: {} 2xx", self.calls)),
-            "{} on port {port}: {said}{}",
+            "{} on port {port}: {summary}{}",
             self.name,
             String::from_utf8_lossy(&output.stderr)
         );

@@ -21,7 +21,7 @@ pub fn with_calls_in_flight(setup: &BenchServers, calls: usize) -> Result<f64> {
     let summary = String::from_utf8_lossy(&output.stdout);
     ensure!(
         summary.contains(&format!("status codes: {calls} 2xx")),
-        "{calls} calls in flight: {said}"
+        "{calls} calls in flight: {summary}"
     );
     tap.memory_mb("VmHWM")
 }

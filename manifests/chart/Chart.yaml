@@ -4,5 +4,5 @@ description: A proxy in front of an admission webhook that shows what happened t
 type: application
 version: 0.1.0
 appVersion: "0.1.0"
-kubeVersion: ">=1.27.0-0"
+kubeVersion: ">=1.29.0-0"
 keywords: [admission, webhook, opentelemetry, proxy]

@@ -24,14 +24,6 @@ pub use patch::patched_object;
 pub use scan::ReviewScanner;
 pub use verdict::{SentReview, Verdict, WebhookResponse, judge};
 
-// TRANSITIONAL: use the name on the left
-pub use {
-    ReviewScanner as Scanner, ReviewSummary as Review, SentReview as Question,
-    WebhookResponse as Answer, text_filter_for as gate_for,
-};
-// TRANSITIONAL: use redact::names_credentials
-pub use crate::redact::names_credentials;
-
 use crate::record::RequestSummary;
 
 /// The type of a review: what its `apiVersion` and `kind` say.

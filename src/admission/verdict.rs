@@ -29,11 +29,6 @@ pub struct SentReview<'a> {
 }
 
 impl SentReview<'_> {
-    // TRANSITIONAL: use text_filter
-    pub fn gate(&self) -> TextFilter<'_> {
-        self.text_filter()
-    }
-
     /// The filter for what the webhook says about this review.
     pub fn text_filter(&self) -> TextFilter<'_> {
         // A request with no body has nothing to quote, unless it follows a review's redirect.

@@ -36,7 +36,7 @@ impl CaptureFile {
     pub fn open(path: &Path, env_values: EnvValues, size_limit: u64) -> Result<Self> {
         let mut options = OpenOptions::new();
         options.read(true).append(true).create(true).mode(MODE);
-        let mut file = CAPTURE.open(path, &mut options)?;
+        let mut file = CAPTURE.open(path, &options)?;
         ensure!(
             file.metadata()?.is_file(),
             "it is not a plain file, and bodies must stay out of logs; give a file"

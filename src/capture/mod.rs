@@ -20,9 +20,6 @@ pub use reader::{Bookmark, CaptureReader};
 pub use redactor::{EnvValues, Redactor};
 pub use writer::{CaptureOptions, CaptureWriter};
 
-// TRANSITIONAL: use the name on the left
-pub use {CaptureOptions as Options, CaptureReader as Reader, CaptureWriter as Capture};
-
 /// The version of the format that is written.
 const VERSION: u64 = 2;
 /// The key under which a capture's first line gives the version.

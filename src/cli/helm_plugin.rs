@@ -24,7 +24,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let folder = args.folder.map_or_else(helm_plugin::default_folder, Ok)?;
     helm_plugin::write(&folder)?;
     tracing::info!(
-        "wrote the plugin to {}; {next} --post-renderer {NAME}, and each flag of `inject` as in --post-renderer-args=--image=REF",
+        "wrote the plugin to {}; {next} --post-renderer {NAME}, and each flag of `inject` as in \
+         --post-renderer-args=--image=REF",
         folder.display()
     );
     Ok(ExitCode::SUCCESS)

@@ -2,39 +2,29 @@
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use clap::ValueEnum;
 use clap::builder::PossibleValue;
-use serde_json::{Value, json};
 
 use super::flags::{ClusterFlags, OtlpFlags, ResourceFlags, default_image};
-use crate::cluster::{ObjectName, Version};
-use crate::commands::inject::{self, Live, Options, Plan, Stage};
-use crate::manifests::{Manifests, strategic_merge_patch};
-use crate::pods::spec::Otlp;
-use crate::util::json::Fields;
-use crate::webhooks::Selector;
-use crate::webhooks::serving_certificate::Hints;
-use crate::webhooks::workload::{Scope, WorkloadName};
-use crate::yaml::to_yaml;
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Output {
-    /// The manifests, in the form that they came in
-    Yaml,
-    /// One JSON List
-    Json,
-    /// Strategic merge patches, for `patches:` in a kustomization
-    Patch,
-    /// Only the objects that are new, for `resources:` beside those patches
-    Resources,
-}
+use crate::cluster::ObjectName;
+use crate::commands::inject::{self, InjectOptions, ManifestFormat, Stage, apply};
+use crate::manifests::Manifests;
+use crate::net::Origin;
+use crate::output::{ResultFormat, confirm, print, print_notice};
+use crate::pods::spec::OtlpExport;
+use crate::record::KubeVersion;
+use crate::util::units::parse_duration;
+use crate::webhooks::WebhookSelector;
+use crate::webhooks::serving_certificate::KeyHints;
+use crate::webhooks::workload::{WorkloadName, WorkloadQuery};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// A live webhook; with -f, the one in the manifests to start from
-    webhook: Option<Selector>,
+    webhook: Option<WebhookSelector>,
     /// Manifests in YAML or JSON: a file, a folder, or - for stdin; repeatable
     #[arg(long, short, value_name = "FILE")]
     filename: Vec<PathBuf>,
@@ -53,33 +43,52 @@ pub struct Args {
     )]
     workload: Option<WorkloadName>,
     /// The pod port on which that workload serves the webhook
-    #[arg(long, value_name = "PORT", requires = "workload", value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(long, value_name = "PORT", requires = "workload")]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..))]
     webhook_port: Option<u16>,
     /// The namespace of --service or --workload, where neither it nor its manifest names one
     #[arg(long, short, value_name = "NS")]
     namespace: Option<String>,
     /// The sidecar's image [default: the one that `version` names]
-    #[arg(long, value_name = "REF", env = "WEBHOOK_TAP_IMAGE", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    #[arg(long, value_name = "REF", env = "WEBHOOK_TAP_IMAGE")]
+    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
     image: Option<String>,
     /// Take the sidecar out again
     #[arg(long)]
     remove: bool,
+    /// Change the live cluster, wait for the rollout, prove that calls pass the sidecar, and go
+    /// back if they do not
+    #[arg(long, conflicts_with_all = ["filename", "post_render", "stage"])]
+    apply: bool,
+    /// Apply without asking
+    #[arg(long, short, requires = "apply")]
+    yes: bool,
+    /// How long the rollout and the proof may take
+    #[arg(long, value_name = "DURATION", default_value = "5m")]
+    #[arg(value_parser = parse_duration, requires = "apply")]
+    wait: Duration,
+    /// Go on even if a new pod that does not work would take the webhook down, as under Recreate
+    #[arg(long)]
+    allow_downtime: bool,
     /// Run as Helm's post-renderer, on the manifests from stdin; see also `helm-plugin`
     #[arg(long, conflicts_with_all = ["filename", "output"])]
     post_render: bool,
-    /// The step of a change that needs two applies
+    /// The step of a change that needs two applies: a new port behind a numbered targetPort
     #[arg(long)]
     stage: Option<Stage>,
+    /// What to print. With --apply, json gives the result as JSON
     #[arg(long, short, value_name = "FORMAT", default_value = "yaml")]
-    output: Output,
+    output: ManifestFormat,
     /// The cluster's version; from 1.33 a native sidecar is used [default: a live cluster's own]
     #[arg(long, value_name = "VERSION")]
-    kube_version: Option<Version>,
+    kube_version: Option<KubeVersion>,
 
-    /// The sidecar's port, which the control plane must be able to reach [default: 18443]
-    #[arg(long, help_heading = "Ports")]
+    /// A new port for the sidecar, which you know that the control plane can reach [default: the
+    /// webhook's own port]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..), help_heading = "Ports")]
     port: Option<u16>,
-    /// Keep the old port for the sidecar, and move the webhook with this argument of its own, as in --move-listener=--port=9444
+    /// The flag or variable that moves the webhook off its port, as in --move-listener=--port=9444
+    /// [default: found in its manifest]
     #[arg(
         long,
         value_name = "ARG",
@@ -89,23 +98,27 @@ pub struct Args {
     )]
     move_listener: Option<String>,
     /// The port for health and metrics [default: 18081]
-    #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1024..), help_heading = "Ports")]
+    #[arg(long, value_name = "PORT")]
+    #[arg(value_parser = clap::value_parser!(u16).range(1024..))]
+    #[arg(help_heading = "Ports")]
     admin_port: Option<u16>,
 
-    /// Read the certificate from this Secret through the API, with a Role for it alone
-    #[arg(long, value_name = "[NS/]NAME", conflicts_with_all = ["tls_volume", "tls_keys"], help_heading = "The certificate")]
+    /// The Secret with the webhook's key or its CA's, which the sidecar reads through the API
+    #[arg(long, value_name = "[NS/]NAME", conflicts_with_all = ["tls_volume", "tls_keys"])]
+    #[arg(help_heading = "The certificate")]
     tls_secret: Option<ObjectName>,
-    /// The pod's volume that holds it [default: found from the webhook's arguments and mounts]
+    /// The pod's volume that holds it [default: found by the certificate that the webhook serves]
     #[arg(long, value_name = "NAME", help_heading = "The certificate")]
     tls_volume: Option<String>,
-    /// The names of the two files in that volume
+    /// The only two files to read in that volume
     #[arg(long, value_name = "CERT,KEY", value_parser = two_names, help_heading = "The certificate")]
     tls_keys: Option<(String, String)>,
 
     /// A pull secret to add to the pod; repeatable
     #[arg(long, value_name = "NAME", help_heading = "The container")]
     pull_secret: Vec<String>,
-    /// Its user; 0 leaves that to the image or to OpenShift [default: the webhook's, or 65532 if that is root]
+    /// Its user; 0 leaves that to the image or to OpenShift [default: the webhook's, or 65532 if
+    /// that is root]
     #[arg(long, value_name = "UID", help_heading = "The container")]
     run_as_user: Option<u32>,
     /// One more argument for `webhook-tap proxy`, as in --proxy-arg=--omit-messages; repeatable
@@ -142,170 +155,134 @@ impl ValueEnum for Stage {
     }
 }
 
-fn two_names(text: &str) -> Result<(String, String), String> {
-    let pair = text
-        .split_once(',')
-        .filter(|(certificate, key)| !certificate.is_empty() && !key.is_empty());
-    pair.map(|(certificate, key)| (certificate.into(), key.into()))
-        .ok_or_else(|| "give two names, as in tls.crt,tls.key".into())
+impl ValueEnum for ManifestFormat {
+    fn value_variants<'a>() -> &'a [Self] {
+        &[Self::Yaml, Self::Json, Self::Patch, Self::Resources]
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        let (name, help) = match self {
+            Self::Yaml => ("yaml", "The manifests, in the form that they came in"),
+            Self::Json => ("json", "One JSON List"),
+            Self::Patch => (
+                "patch",
+                "Strategic merge patches, for `patches:` in a kustomization",
+            ),
+            Self::Resources => (
+                "resources",
+                "Only the objects that are new, for `resources:` \
+             beside those patches",
+            ),
+        };
+        Some(PossibleValue::new(name).help(help))
+    }
 }
 
-pub async fn run(mut args: Args) -> Result<ExitCode> {
-    args.image = args.image.or_else(default_image);
-    if args.image.is_none() && !args.remove {
-        bail!(
-            "the sidecar needs an image, and only a release build has a default one: give --image REF, or set WEBHOOK_TAP_IMAGE. scripts/build-image in the source makes one. To watch calls for a while with no image, use `attach`"
-        );
-    }
-    if args.post_render {
-        args.filename.push("-".into());
-        if args.remove && args.stage == Some(Stage::Service) && args.image.is_none() {
-            bail!(
-                "--remove --stage service keeps the sidecar in the pods; give the flags that added it, with --image"
-            );
+fn two_names(text: &str) -> Result<(String, String), String> {
+    match text.split_once(',') {
+        Some((certificate, key)) if !certificate.is_empty() && !key.is_empty() => {
+            Ok((certificate.into(), key.into()))
         }
+        _ => Err("give two names, as in tls.crt,tls.key".into()),
     }
-    let otlp = Otlp::from(args.otlp);
-    // A sidecar that cannot start would take the webhook's pods with it.
-    if let Some(Err(why)) = otlp
-        .endpoint
-        .as_deref()
-        .filter(|url| !url.contains("$("))
-        .map(crate::net::target::Target::parse_url)
-    {
-        bail!("--otlp-endpoint: {why}");
-    }
-    let mut scope = Scope {
-        webhook: args.webhook,
-        service: args.service,
-        service_port: args.service_port,
-        workload: args.workload.zip(args.webhook_port),
-        namespace: args.namespace,
-    };
-    let manifests = Manifests::read(&args.filename)?;
-    let (mut given, mut kube_version, mut live) = (manifests.objects(), args.kube_version, None);
-    let mut beyond_apply = Vec::new();
-    if args.filename.is_empty() {
-        if scope.webhook.is_none() && scope.service.is_none() && scope.workload.is_none() {
-            bail!("give the manifests with -f FILE, or name a live WEBHOOK");
+}
+
+impl Args {
+    fn query(&self) -> WorkloadQuery {
+        WorkloadQuery {
+            webhook: self.webhook.clone(),
+            service: self.service.clone(),
+            service_port: self.service_port,
+            workload: self.workload.clone().zip(self.webhook_port),
+            namespace: self.namespace.clone(),
         }
-        let cluster = live.insert(args.cluster.connect().await?);
-        let not_checked;
-        Live {
-            objects: given,
-            beyond_apply,
-            not_checked,
-        } = inject::read_live(cluster, &mut scope).await?;
-        for reason in not_checked.iter().filter(|_| !args.remove) {
-            tracing::warn!("not checked for rules that may block the sidecar: {reason}");
-        }
-        kube_version = kube_version.or(Some(cluster.version().await?));
-        crate::tls::follow_apiserver(kube_version);
     }
 
-    let options = Options {
-        image: args.image.unwrap_or_default(),
-        pull_secrets: args.pull_secret,
-        stage: args.stage,
-        kube_version,
-        port: args.port,
-        admin_port: args.admin_port,
-        move_listener: args.move_listener,
-        certificate: Hints {
-            secret: args.tls_secret,
-            volume: args.tls_volume,
-            keys: args.tls_keys,
-        },
-        run_as_user: args.run_as_user,
-        proxy_args: args.proxy_arg,
-        otlp,
-        resources: args.resources.into(),
-    };
-    let plan = if args.remove && args.post_render {
-        inject::remove_from_chart(&given, &scope, options)?
-    } else if args.remove {
-        inject::remove(&given, &scope, args.stage)?
+    fn options(&self) -> Result<InjectOptions> {
+        let image = self.image.clone().or_else(default_image);
+        let keeps_sidecar = self.post_render && self.stage == Some(Stage::Service);
+        match (&image, self.remove) {
+            (None, false) => bail!(
+                "the sidecar needs an image, and only a release build has a default one: give \
+                 --image REF, or set WEBHOOK_TAP_IMAGE. scripts/build-image in the source makes \
+                 one. To watch calls for a while with no image, use `attach`"
+            ),
+            (None, true) if keeps_sidecar => bail!(
+                "--remove --stage service keeps the sidecar in the pods; give the flags that added \
+                 it, with --image"
+            ),
+            _ => {}
+        }
+        let otlp = OtlpExport::from(self.otlp.clone());
+        // A sidecar that cannot start would stall the rollout.
+        if let Some(url) = otlp.endpoint.as_deref().filter(|url| !url.contains("$(")) {
+            Origin::parse_url(url).map_err(|why| anyhow!("--otlp-endpoint: {why}"))?;
+        }
+        let files = self.tls_keys.clone().map(<[String; 2]>::from);
+        Ok(InjectOptions {
+            remove: self.remove,
+            image: image.unwrap_or_default(),
+            pull_secrets: self.pull_secret.clone(),
+            stage: self.stage,
+            kube_version: self.kube_version,
+            port: self.port,
+            admin_port: self.admin_port,
+            move_listener: self.move_listener.clone(),
+            allow_downtime: self.allow_downtime,
+            key_hints: KeyHints {
+                secret: self.tls_secret.clone(),
+                volume: self.tls_volume.clone(),
+                files: files.into_iter().flatten().collect(),
+            },
+            run_as_user: self.run_as_user,
+            proxy_args: self.proxy_arg.clone(),
+            otlp,
+            resources: self.resources.clone().into(),
+        })
+    }
+}
+
+pub async fn run(args: Args) -> Result<ExitCode> {
+    let (query, options) = (args.query(), args.options()?);
+    let manifests = if args.post_render {
+        inject::post_render(&Manifests::read(&["-".into()])?, &query, &options)?
+    } else if !args.filename.is_empty() {
+        inject::edit_manifests(
+            &Manifests::read(&args.filename)?,
+            &query,
+            &options,
+            args.output,
+        )?
+    } else if args.webhook.is_none() && args.service.is_none() && args.workload.is_none() {
+        bail!("give the manifests with -f FILE, or name a live WEBHOOK");
+    } else if args.apply {
+        return run_apply(args, query, options).await;
     } else {
-        let mut plan = inject::inject(&given, &scope, &options)?;
-        inject::require_fit(live.as_ref(), &mut plan).await?;
-        plan
+        inject::edit_live_objects(&args.cluster.connect().await?, query, options, args.output)
+            .await?
     };
-    if let (Some(cluster), Some(Stage::Service)) = (&live, args.stage) {
-        inject::require_rolled_out(cluster, &given, &plan).await?;
-    }
-    advise(&given, &plan, args.output);
-    let is_restored = |place: &usize| {
-        let new = &plan.objects[*place];
-        args.remove && !new.is_null() && *new != given[*place]
-    };
-    for place in beyond_apply.into_iter().filter(is_restored) {
-        tracing::warn!(
-            "`kubectl apply` WILL NOT RESTORE {}, which was changed by other means, such as Helm or a server-side apply; \
-             pipe this output to `kubectl replace -f -`",
-            given[place].title()
-        );
-    }
-    crate::output::stdout::print(render(
-        &given,
-        &plan,
-        live.is_none().then_some(&manifests),
-        args.output,
-    ))
-    .await?;
+    print(manifests).await?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn advise(given: &[Value], plan: &Plan, output: Output) {
-    for (place, new) in plan.objects.iter().enumerate() {
-        match given.get(place) {
-            Some(old) if old == new => {}
-            Some(old) if new.is_null() => {
-                tracing::warn!(
-                    "applying does not delete {}; after the rollout, delete it with kubectl",
-                    old.title()
-                )
-            }
-            Some(old) => tracing::info!("changed {}", old.title()),
-            None if new.is_null() => {}
-            None if output == Output::Patch => tracing::warn!(
-                "a patch cannot add {}; get it with -o resources, and list that under `resources:`",
-                new.title()
-            ),
-            None => tracing::info!("added {}", new.title()),
+async fn run_apply(args: Args, query: WorkloadQuery, options: InjectOptions) -> Result<ExitCode> {
+    let format = match args.output {
+        ManifestFormat::Yaml => ResultFormat::Text,
+        ManifestFormat::Json => ResultFormat::Json,
+        _ => bail!("--apply prints no manifests; leave -o out, or give -o json"),
+    };
+    let change = apply::prepare(args.cluster.connect().await?, query, options).await?;
+    if !change.is_empty() {
+        print_notice(&change.description());
+        if !args.yes {
+            confirm("Go on?").context("nothing was changed")?;
         }
     }
-    plan.warnings
-        .iter()
-        .for_each(|warning| tracing::warn!("{warning}"));
-}
-
-/// From a cluster, only the objects that the sidecar concerns are printed.
-fn render(given: &[Value], plan: &Plan, manifests: Option<&Manifests>, output: Output) -> String {
-    let is_shown = |(place, object): &(usize, &Value)| {
-        !object.is_null() && (manifests.is_some() || plan.concerned.contains(place))
-    };
-    let shown = plan.objects.iter().enumerate().filter(is_shown);
-    let documents: Vec<Value> = match (output, manifests) {
-        (Output::Yaml, Some(manifests)) => return manifests.render(&plan.objects),
-        (Output::Json, _) => {
-            let mut list = json!({"apiVersion": "v1", "kind": "List"});
-            list["items"] = shown.map(|(_, object)| object.clone()).collect();
-            return format!("{list:#}\n");
-        }
-        (Output::Yaml, None) => shown.map(|(_, object)| object.clone()).collect(),
-        (Output::Resources, _) => plan.objects[given.len()..].to_vec(),
-        (Output::Patch, _) => shown
-            .filter_map(|(place, new)| {
-                given
-                    .get(place)
-                    .filter(|old| *old != new)
-                    .map(|old| strategic_merge_patch(old, new))
-            })
-            .collect(),
-    };
-    documents
-        .iter()
-        .map(to_yaml)
-        .collect::<Vec<_>>()
-        .join("---\n")
+    let result = change.run(args.wait, &super::interruption()?).await?;
+    format.emit(&result, |style| result.text(style)).await?;
+    Ok(if result.is_success() {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
 }

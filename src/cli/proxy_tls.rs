@@ -18,6 +18,12 @@ pub struct ServingArgs {
     /// Serve the certificate in this Secret, and follow its changes
     #[arg(long, value_name = "NS/NAME", conflicts_with_all = ["tls_cert", "self_signed"])]
     tls_secret: Option<ObjectName>,
+    /// Serve what the webhook serves, with its key or its CA's from this file or folder; repeatable
+    #[arg(long, value_name = "PATH", conflicts_with_all = ["tls_cert", "tls_secret", "self_signed"])]
+    tls_search: Vec<PathBuf>,
+    /// The same, from this Secret; repeatable
+    #[arg(long, value_name = "NS/NAME", conflicts_with_all = ["tls_cert", "tls_secret", "self_signed"])]
+    tls_search_secret: Vec<ObjectName>,
     /// Start even if the certificate is missing or empty, and serve it once it is there
     #[arg(long)]
     wait_for_cert: bool,
@@ -43,8 +49,14 @@ impl ServingArgs {
             let names = self.self_signed;
             Some(CertificateSource::SelfSigned { names, ca_out })
         } else if let Some(name) = self.tls_secret {
-            let cluster = Box::new(cluster.access());
+            let cluster = Box::new(cluster.options());
             Some(CertificateSource::Secret { name, cluster })
+        } else if !self.tls_search.is_empty() || !self.tls_search_secret.is_empty() {
+            Some(CertificateSource::Search {
+                paths: self.tls_search,
+                secrets: self.tls_search_secret,
+                cluster: Box::new(cluster.options()),
+            })
         } else if let Some(chain) = self.tls_cert {
             let key = self.tls_key;
             Some(CertificateSource::Files { chain, key })

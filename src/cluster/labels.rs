@@ -93,8 +93,6 @@ pub fn satisfying(selector: &Selector) -> Labels {
     labels
 }
 
-pub use satisfying as witness; // TRANSITIONAL: use satisfying
-
 #[cfg(test)]
 mod tests {
     use serde_json::json;

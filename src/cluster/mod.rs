@@ -19,7 +19,6 @@ mod request_log;
 mod retry;
 mod self_reviews;
 mod suggestion;
-mod transitional;
 mod transport;
 mod version;
 mod warnings;
@@ -38,7 +37,6 @@ use authenticated_client::AuthenticatedClient;
 use credentials::CredentialStore;
 use retry::Reachability;
 
-pub use crate::record::KubeVersion as Version; // TRANSITIONAL: use record::KubeVersion
 #[cfg(any(test, fuzzing))]
 pub use credentials::plugin_answer;
 pub use discovery::{Discovery, ServedResource};
@@ -51,9 +49,6 @@ pub use ports::ServiceFields;
 pub use self_reviews::IMPERSONATE;
 pub use suggestion::suggest;
 pub use write::MANAGER;
-
-// TRANSITIONAL: use the names on the left.
-pub use {ClusterOptions as Access, HasMetadata as Object, ServedResource as Resource};
 
 /// The default limit on one request. It is longer than the 34 s that the apiserver allows a write.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(40);
@@ -133,7 +128,7 @@ pub fn if_permitted<T: Default>(read: Result<T, ApiError>) -> Result<T, ApiError
 /// A client of one cluster, as one user. Clones share their connections and credentials.
 #[derive(Clone)]
 pub struct Cluster {
-    pub client: kube::Client, // TRANSITIONAL: private; use default_namespace(), api()
+    client: kube::Client,
     server: String,
     authenticated: Arc<AuthenticatedClient>,
     /// Whether requests are sent without retries.

@@ -91,5 +91,3 @@ pub async fn require(
     }
     Ok(None)
 }
-
-pub use super::transitional::Need; // TRANSITIONAL: use Permission

@@ -28,9 +28,7 @@ use std::collections::BTreeMap;
 use crate::record::finding_code::{Code, Fault};
 pub use call_error::{CallError, CallErrorKind};
 pub use notes::notes;
-pub use refusal::{
-    AdmissionPlugin, ExpressionErrors, PolicyMessage, Refusal, complains_of_field, says_not_found,
-};
+pub use refusal::{AdmissionPlugin, PolicyMessage, Refusal, complains_of_field, says_not_found};
 
 /// One fault of one webhook, however often the text repeats it.
 #[derive(Clone, Debug, serde::Serialize)]
@@ -54,32 +52,10 @@ pub struct Diagnosis {
 }
 
 impl Diagnosis {
-    /// Whether the webhook most likely answered with a denial, meant or not.
-    pub fn is_denial(&self) -> bool {
-        use Fault::{AccidentalDenial, Denied, InternalErrorAsDenial};
-        matches!(
-            self.causes.first(),
-            Some(Code::Fault(
-                Denied | InternalErrorAsDenial | AccidentalDenial
-            ))
-        )
-    }
-
     /// Each cause with its meaning in one sentence.
     pub fn meanings(&self) -> impl Iterator<Item = (Code, &'static str)> {
         self.causes.iter().map(|code| (*code, meaning::of(*code)))
     }
-}
-
-// TRANSITIONAL: use Refusal::is_timeout, or CallErrorKind::Timeout
-pub fn is_timeout(words: &str) -> bool {
-    let known = [
-        "deadline exceeded",
-        "Client.Timeout",
-        "request canceled",
-        "did not complete within",
-    ];
-    known.iter().any(|known| words.contains(known))
 }
 
 /// The number of different errors at which the search ends.

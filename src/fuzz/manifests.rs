@@ -2,10 +2,11 @@
 
 use serde_json::Value;
 
-use crate::commands::inject::{self, Options, Stage};
+use crate::commands::inject::plan::{self, FactsByWorkload};
+use crate::commands::inject::{InjectOptions, Stage};
 use crate::manifests::Manifests;
 use crate::record::KubeVersion;
-use crate::webhooks::workload::Scope;
+use crate::webhooks::workload::WorkloadQuery;
 
 pub fn inject(data: &[u8]) {
     let Some(manifests) = read(data) else { return };
@@ -17,15 +18,16 @@ pub fn inject(data: &[u8]) {
     ) {
         assert_eq!(manifests.render(&given), String::from_utf8_lossy(data));
     }
-    let scope = Scope::default();
-    let options = Options {
+    let query = WorkloadQuery::default();
+    let options = InjectOptions {
         image: "webhook-tap:1".into(),
+        port: (data.len() % 4 < 2).then_some(18443),
         stage: Some(Stage::All),
         kube_version: Some(KubeVersion(1, 32 + data.len() as u32 % 2)),
-        ..Options::default()
+        ..InjectOptions::default()
     };
-    let original = inject::remove(&given, &scope, None);
-    let Ok(plan) = inject::inject(&given, &scope, &options) else {
+    let original = plan::remove(&given, &query, None);
+    let Ok(plan) = plan::inject(&given, &query, &options, &FactsByWorkload::new()) else {
         return;
     };
     let printed = manifests.render(&plan.objects);
@@ -33,9 +35,10 @@ pub fn inject(data: &[u8]) {
         .expect("what inject prints can be read")
         .objects();
     assert_eq!(present(&injected), present(&plan.objects), "{printed}");
-    let again = inject::inject(&injected, &scope, &options).expect("inject takes its own output");
+    let again = plan::inject(&injected, &query, &options, &FactsByWorkload::new())
+        .expect("inject takes its own output");
     assert_eq!(present(&again.objects), present(&injected));
-    let removed = inject::remove(&injected, &scope, None).expect("the sidecar can be removed");
+    let removed = plan::remove(&injected, &query, None).expect("the sidecar can be removed");
     assert_eq!(
         present(&removed.objects),
         present(&original.expect("inject read the same records").objects)

@@ -1,6 +1,11 @@
 //! What `scripts/fuzz` feeds, and what must hold of each parser for any input. No release has this
 //! module.
 
+#![allow(
+    clippy::unwrap_used,
+    reason = "a panic is how a fuzz target reports a fault"
+)]
+
 mod credentials;
 mod files;
 mod logs;

@@ -165,8 +165,8 @@ impl ReviewInputs {
         self.source.clone().unwrap_or(plain.into())
     }
 
-    pub fn describe(&self) -> SentReviews {
-        SentReviews::new(self.reviews("v1"), self.source())
+    pub fn describe(&self) -> ReviewCounts {
+        ReviewCounts::new(self.reviews("v1"), self.source())
     }
 
     /// The bytes of the longest item.
@@ -245,13 +245,13 @@ fn built_in_pod() -> Value {
 
 /// Which reviews a benchmark sent, and where they came from.
 #[derive(Serialize, Deserialize)]
-pub struct SentReviews {
+pub struct ReviewCounts {
     /// How many different reviews there are of each, as in `CREATE Pod`.
     pub kinds: BTreeMap<String, u64>,
     pub source: String,
 }
 
-impl SentReviews {
+impl ReviewCounts {
     pub fn new(reviews: impl Iterator<Item = Value>, source: String) -> Self {
         let mut kinds = BTreeMap::new();
         for review in reviews {

@@ -11,7 +11,7 @@ mod template;
 
 #[cfg(any(test, fuzzing))]
 pub use defaults::before_mutation;
-pub use inputs::{ReviewInputs, SentReviews};
+pub use inputs::{ReviewCounts, ReviewInputs};
 pub use live_reviews::LiveReviewBuilder;
 pub use options::LoadOptions;
 pub use schedule::{LATE_AFTER, Schedule, SendCounts, StopWhen};

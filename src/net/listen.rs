@@ -17,9 +17,6 @@ pub enum ListenAddress {
     At(SocketAddr),
 }
 
-// TRANSITIONAL: use ListenAddress
-pub use ListenAddress as Address;
-
 impl FromStr for ListenAddress {
     type Err = String;
 

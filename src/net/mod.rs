@@ -7,7 +7,3 @@ mod socket;
 
 pub use origin::Origin;
 pub use socket::{ACCEPT_RETRY_PAUSE, set_socket_options, write_pieces};
-// TRANSITIONAL: use net::Origin
-pub mod target {
-    pub use super::Origin as Target;
-}

@@ -39,16 +39,3 @@ pub fn show_value(value: &Value) -> String {
         value => capped(&value.to_string(), MAX_VALUE_BYTES),
     }
 }
-
-pub use show_value as shown; // TRANSITIONAL: use show_value
-
-// TRANSITIONAL: use DiffLine::of
-pub fn change_line(change: &Change) -> (&'static str, &'static str, String) {
-    let line = DiffLine::of(change);
-    let colour = match change.op {
-        Op::Add => "32",
-        Op::Remove => "31",
-        Op::Replace => "33",
-    };
-    (colour, line.sign, line.text)
-}

@@ -8,7 +8,6 @@ mod prompt;
 pub mod records;
 mod result;
 pub mod screen;
-pub mod stdout;
 pub mod table;
 pub mod terminal;
 pub mod wrap;

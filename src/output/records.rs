@@ -46,10 +46,9 @@ pub struct RecordPrinter {
 }
 
 impl RecordPrinter {
-    // TRANSITIONAL: take `Option<RecordFormat>`
-    pub fn new(format: Option<impl Into<RecordFormat>>) -> Self {
+    pub fn new(format: Option<RecordFormat>) -> Self {
         Self {
-            table: table_style(format.map(Into::into), &io::stdout()),
+            table: table_style(format, &io::stdout()),
             has_header: false,
         }
     }

@@ -42,8 +42,7 @@ pub fn style_of(stream: &(impl RawStream + AsFd)) -> Style {
 
 impl Style {
     /// The text in this colour, if the stream shows colours.
-    pub fn paint(self, colour: impl super::stdout::IntoColour, text: &str) -> String {
-        let colour = colour.into_colour(); // TRANSITIONAL: take a `Colour`
+    pub fn paint(self, colour: Colour, text: &str) -> String {
         if self.colour {
             format!("{colour}{text}{colour:#}")
         } else {

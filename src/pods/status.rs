@@ -65,11 +65,6 @@ pub trait PodFields: HasMetadata {
         unmet.filter_map(|condition| condition.message.as_deref())
     }
 
-    // TRANSITIONAL: use unmet_conditions
-    fn complaints(&self) -> impl Iterator<Item = &str> {
-        self.unmet_conditions()
-    }
-
     fn declared_ports(&self) -> impl Iterator<Item = &ContainerPort> {
         self.containers()
             .flat_map(|container| container.ports.iter().flatten())

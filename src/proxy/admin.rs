@@ -31,14 +31,14 @@ impl Proxy {
     fn admin_page(&self, request: &Request<Incoming>) -> Response<String> {
         let (status, body) = match request.uri().path() {
             "/healthz" => (StatusCode::OK, "ok\n".into()),
-            // This never depends on the webhook or the collector, so that a proxy stays in the path
-            // and can name their faults.
-            "/readyz" => match self.settings.identity.get() {
+            // Once it has a certificate, this never depends on the webhook being up, or on the
+            // collector, so that a proxy stays in the path and can name their faults.
+            "/readyz" => match self.missing_certificate() {
                 _ if self.is_shutting_down.load(Relaxed) => {
                     (StatusCode::SERVICE_UNAVAILABLE, "shutting down\n".into())
                 }
-                Ok(_) => (StatusCode::OK, "ready\n".into()),
-                Err(missing) => (
+                None => (StatusCode::OK, "ready\n".into()),
+                Some(missing) => (
                     StatusCode::SERVICE_UNAVAILABLE,
                     format!("{WAITING_FOR_CERTIFICATE}{missing}\n"),
                 ),
@@ -60,6 +60,13 @@ impl Proxy {
             http::HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8"),
         );
         response
+    }
+
+    /// Why the proxy has no certificate to serve, or none that passes where the webhook's does.
+    pub(super) fn missing_certificate(&self) -> Option<String> {
+        let mirror = self.settings.mirror.as_ref();
+        let missing = self.settings.identity.get().err();
+        missing.or_else(|| mirror?.fault())
     }
 
     /// Fails `/readyz` and keeps serving for `delay`, while endpoints update and callers move to

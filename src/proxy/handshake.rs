@@ -66,10 +66,19 @@ pub async fn accept(
         has_sent_hello = true;
         slot.extend(FIRST_REQUEST_GRACE);
         server_name = hello.client_hello().server_name().map(str::to_owned);
+        let mirror = proxy.settings.mirror.as_ref();
+        if let Some(mirror) = mirror {
+            mirror.refresh().await;
+        }
         if identity.get().is_err() {
             let _ = timeout(CERTIFICATE_WAIT, identity.available()).await;
         }
-        hello.into_stream(proxy.server_tls.clone()).await.map(Ok)
+        let config = if mirror.is_some_and(tls::TlsMirror::needs_tls13) {
+            &proxy.server_tls13
+        } else {
+            &proxy.server_tls
+        };
+        hello.into_stream(config.clone()).await.map(Ok)
     };
     let shutdown = proxy
         .stopping

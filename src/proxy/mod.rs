@@ -46,8 +46,6 @@ pub use passthrough::Passthrough;
 use retried_calls::RetriedCalls;
 pub use routes::Routes;
 pub use self_test::SELF_TEST_PASSED;
-// TRANSITIONAL: use ProxySettings
-pub use ProxySettings as Settings;
 
 /// The most idle connections to the webhook that are kept.
 const MAX_IDLE_UPSTREAM: usize = 128;
@@ -56,6 +54,8 @@ const MAX_IDLE_UPSTREAM: usize = 128;
 pub struct ProxySettings {
     /// The certificate that the proxy serves.
     pub identity: Reloadable<TlsIdentity>,
+    /// Set if that certificate, and the oldest version of TLS, follow the webhook's.
+    pub mirror: Option<tls::TlsMirror>,
     /// If set, callers must present a certificate from one of these CAs.
     pub client_ca: Option<Reloadable<TrustRoots>>,
     /// The webhook.
@@ -86,6 +86,7 @@ impl ProxySettings {
     ) -> Self {
         Self {
             identity,
+            mirror: None,
             client_ca: None,
             target,
             upstream_tls,
@@ -107,6 +108,8 @@ impl ProxySettings {
 pub struct Proxy {
     settings: ProxySettings,
     server_tls: Arc<rustls::ServerConfig>,
+    /// The same, for a webhook that takes no TLS 1.2.
+    server_tls13: Arc<rustls::ServerConfig>,
     upstream: Arc<UpstreamPool>,
     peer: Arc<UpstreamAddress>,
     recorder: Recorder,
@@ -130,12 +133,17 @@ impl Proxy {
         telemetry: &Telemetry,
         recorder: Recorder,
     ) -> Result<Arc<Self>> {
-        let proxy = Self {
-            server_tls: tls::server_config(
+        let server_config = |versions: tls::TlsVersions<'_>| {
+            tls::server_config(
                 settings.identity.clone(),
                 settings.self_test_identity.clone(),
                 settings.client_ca.clone(),
-            )?,
+                versions,
+            )
+        };
+        let proxy = Self {
+            server_tls: server_config(rustls::ALL_VERSIONS)?,
+            server_tls13: server_config(&[&rustls::version::TLS13])?,
             upstream: UpstreamPool::new(
                 settings.target.clone(),
                 settings.upstream_tls.clone(),

@@ -5,7 +5,7 @@ use http::response;
 
 use super::{Proxy, bad_gateway};
 use crate::admission::WebhookResponse;
-use crate::record::Failure;
+use crate::record::{Cause, Failure};
 use crate::tls::Verification;
 
 /// The start of the self-test's message, which `attach` looks for in the apiserver's error.
@@ -34,6 +34,9 @@ impl Proxy {
         let Verification::Enforce(bundle) = &tls.verification else {
             return None;
         };
+        if let Some(missing) = self.missing_certificate() {
+            return Some(Cause::CertInvalid.because(format!("there is none to serve: {missing}")));
+        }
         let (served, bundle) = (self.settings.identity.get().ok()?, bundle.get().ok()?);
         served.verify(&bundle, &tls.server_name.to_str()).err()
     }

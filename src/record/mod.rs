@@ -6,7 +6,6 @@ mod filter;
 pub mod finding_code;
 mod known_words;
 pub mod summary;
-pub mod table;
 pub mod text_filter;
 mod trace;
 mod version;
@@ -18,17 +17,10 @@ use serde::{Deserialize, Serialize, Serializer};
 pub use cause::Cause;
 pub use enums::{Effect, FailurePolicy, Note, Outcome, Phase, WebhookType};
 pub use filter::RecordFilter;
-// TRANSITIONAL: use text_filter
-pub use text_filter as gate;
-pub use text_filter::{Detail, Gate, TextPolicy};
+pub use text_filter::{Detail, TextPolicy};
 pub use trace::{TraceContext, UpstreamAddress};
 pub use version::KubeVersion;
 pub use webhook::WebhookFlag;
-// TRANSITIONAL: use KubeVersion, RecordFilter, RequestSummary, ResponseSummary, WebhookFlag
-pub use {
-    KubeVersion as Version, RecordFilter as Filter, RequestSummary as Request,
-    ResponseSummary as Response, WebhookFlag as Webhook,
-};
 
 /// The version of the record's JSON. Fields may be added without changing it.
 pub const SCHEMA: u32 = 1;
@@ -177,8 +169,6 @@ pub struct Failure {
     pub detail: String,
     /// The detail with that text, where it quotes any.
     quotes: Option<Detail>,
-    /// The minor version of Kubernetes before which the apiserver accepted this.
-    pub refused_from: Option<u32>, // TRANSITIONAL: use tls_limit
     /// Set for a TLS failure that the apiserver may not have.
     pub tls_limit: Option<TlsLimit>,
 }
@@ -189,7 +179,7 @@ pub enum TlsLimit {
     /// rustls or our verifier lacks something that Go has.
     Ours,
     /// Apiservers before this version accept it.
-    RefusedFrom(Version),
+    RefusedFrom(KubeVersion),
     /// The webhook refused our ClientHello, and the apiserver's offers more.
     NothingShared,
 }
@@ -201,7 +191,6 @@ impl Cause {
             cause: self,
             detail: detail.into(),
             quotes: None,
-            refused_from: None,
             tls_limit: None,
         }
     }

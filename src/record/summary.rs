@@ -46,9 +46,6 @@ pub fn listed(counts: &BTreeMap<impl std::fmt::Display, u64>) -> String {
         .join(", ")
 }
 
-// TRANSITIONAL: use CallSummary and LatencyPercentiles
-pub use {CallSummary as Summary, LatencyPercentiles as Latency};
-
 impl CallSummary {
     pub fn add_call(&mut self, outcome: Outcome, cause: Option<Cause>, total_ms: f64) {
         self.add(&Record {

@@ -197,11 +197,6 @@ pub enum TextFilter<'a> {
     Closed(WithholdReason),
 }
 
-// TRANSITIONAL: use redact::TextFilter
-pub type Gate<'a> = TextFilter<'a>;
-// TRANSITIONAL: use redact::WithholdReason
-pub type Reason = WithholdReason;
-
 /// All the text of one response, before it is filtered.
 #[derive(Default)]
 pub struct ResponseText {

@@ -37,8 +37,6 @@ const CONFLICT_RETRIES: usize = 30;
 #[error("the session was ended by `detach` or a janitor before the switch")]
 pub struct SessionEnded;
 
-pub use SessionGuard as Guard; // TRANSITIONAL: use SessionGuard
-
 /// An open session. While it exists, a janitor process runs and an undo record is in the cluster.
 ///
 /// A command ends it with [`Self::restore`] and then [`Self::close`]. If it never gets that far,
@@ -47,7 +45,6 @@ pub struct SessionGuard {
     pub cluster: Cluster,
     /// The record as it was created.
     pub record: UndoRecord,
-    pub entry: UndoRecord, // TRANSITIONAL: use record
     pub janitor: JanitorProcess,
     /// How many writes were sent and not answered for certain, and so may still land.
     unanswered_writes: Cell<u32>,
@@ -94,7 +91,6 @@ impl SessionGuard {
         let heartbeat = tokio::spawn(send_heartbeats(cluster.clone(), record.clone()));
         Ok(Self {
             cluster: cluster.clone(),
-            entry: record.clone(), // TRANSITIONAL
             record,
             janitor,
             unanswered_writes: Cell::new(0),

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use super::undo_record;
 use super::undo_record::{Change, ObjectField, UndoRecord};
-use crate::cluster::{ApiError, Cluster, HasMetadata, MANAGER};
+use crate::cluster::{ApiError, Cluster, MANAGER};
 use crate::explain::Refusal;
 use crate::util::json::Fields;
 

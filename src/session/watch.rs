@@ -14,8 +14,6 @@ use super::undo_record::{Change, ObjectField, Reversion, UndoRecord, targets};
 use crate::cluster::Cluster;
 use crate::util::json::typed;
 
-pub use super::undo_record::targets as places; // TRANSITIONAL: use UndoPlan::permissions
-
 /// The longest time between two reads of an object, in case it may not be watched.
 const REREAD_INTERVAL: Duration = Duration::from_secs(1);
 

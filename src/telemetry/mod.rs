@@ -33,13 +33,6 @@ pub use otlp::parse_headers as otlp_headers;
 pub use recorder::Recorder;
 pub use sampler::Sampler;
 pub use spans::SpanAttributes;
-// TRANSITIONAL: use output::RecordFormat and output::style_of
-pub use crate::output::{RecordFormat as Format, style_of};
-// TRANSITIONAL: use ComputedSpan, LogDestination, RecordListener and SpanAttributes
-pub use {
-    ComputedSpan as Interval, LogDestination as Log, RecordListener as Listener,
-    SpanAttributes as Attributes,
-};
 
 /// The time for flushing everything at exit. With the time that ending the last call takes, this
 /// keeps exit within 10 s of it.

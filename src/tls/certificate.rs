@@ -238,7 +238,6 @@ pub fn unsupported_by_us(what: &str) -> Failure {
 pub fn refused_from(cause: Cause, what: &str, first: KubeVersion) -> Failure {
     let mut failure = cause.because(format!("{what}, which Kubernetes refuses from {first} on"));
     failure.tls_limit = Some(TlsLimit::RefusedFrom(first));
-    failure.refused_from = Some(first.1); // TRANSITIONAL: use tls_limit
     failure
 }
 

@@ -20,6 +20,9 @@ use super::{
 };
 use crate::record::{Cause, Failure, Note, TlsLimit};
 
+/// The versions of TLS that one side offers.
+pub type TlsVersions<'a> = &'a [&'static rustls::SupportedProtocolVersion];
+
 /// What a client does about the server's certificate.
 #[derive(Clone, Debug)]
 pub enum Verification {
@@ -29,6 +32,8 @@ pub enum Verification {
     Report(Reloadable<TrustRoots>),
     /// Note a certificate that is not the one that we serve ourselves, and carry on.
     Compare(Reloadable<TlsIdentity>),
+    /// Take any certificate. It is only looked at, or the server is in our own pod.
+    Skip,
 }
 
 /// A TLS client's settings, from which each connection gets a configuration.
@@ -56,13 +61,19 @@ pub struct ObservedHandshake {
 pub struct ServedChain {
     chain: Vec<Vec<u8>>,
     pub expires: Timestamp,
+    /// Whether the server asked for a client certificate in that handshake.
+    pub wants_client_certificate: bool,
 }
 
 impl ServedChain {
     /// The chain, unless it is empty or its leaf does not parse.
     pub fn of(chain: Vec<Vec<u8>>) -> Option<Self> {
         let expires = Certificate::parse(chain.first()?).ok()?.not_after();
-        Some(Self { chain, expires })
+        Some(Self {
+            chain,
+            expires,
+            wants_client_certificate: false,
+        })
     }
 
     pub fn chain(&self) -> Vec<&[u8]> {
@@ -90,6 +101,14 @@ impl ServedChain {
 impl ClientTls {
     /// A configuration for one connection, and what will be observed of its handshake.
     pub fn begin(&self) -> Result<(Arc<ClientConfig>, Arc<ObservedHandshake>), Error> {
+        self.begin_with(rustls::ALL_VERSIONS)
+    }
+
+    /// As `begin`, offering only these versions of TLS.
+    pub fn begin_with(
+        &self,
+        versions: TlsVersions<'_>,
+    ) -> Result<(Arc<ClientConfig>, Arc<ObservedHandshake>), Error> {
         let handshake = Arc::new(ObservedHandshake {
             settings: self.clone(),
             asked_for_certificate: AtomicBool::new(false),
@@ -97,7 +116,7 @@ impl ClientTls {
             served: OnceLock::new(),
         });
         let mut config = ClientConfig::builder_with_provider(provider())
-            .with_safe_default_protocol_versions()?
+            .with_protocol_versions(versions)?
             .dangerous()
             .with_custom_certificate_verifier(handshake.clone())
             .with_client_cert_resolver(handshake.clone());
@@ -108,6 +127,13 @@ impl ClientTls {
 }
 
 impl ObservedHandshake {
+    /// What the server presented and asked for, once the handshake is over.
+    pub fn outcome(&self) -> Option<ServedChain> {
+        let mut served = self.served.get()?.clone();
+        served.wants_client_certificate = self.asked_for_certificate.load(Ordering::Relaxed);
+        Some(served)
+    }
+
     /// The failure to report if the webhook asked for a client certificate and then gave up.
     pub fn client_certificate_refused(&self, how: &str) -> Option<Failure> {
         if !self.asked_for_certificate.load(Ordering::Relaxed) {
@@ -156,6 +182,7 @@ impl ServerCertVerifier for ObservedHandshake {
         let _ = self.served.set(ServedChain {
             chain: whole_chain(leaf, rest).into_iter().map(Vec::from).collect(),
             expires: parsed.not_after(),
+            wants_client_certificate: false,
         });
         let verify = |bundle: &Reloadable<TrustRoots>| {
             let bundle = bundle
@@ -172,6 +199,7 @@ impl ServerCertVerifier for ObservedHandshake {
                 .err()
                 .map(|fault| (Note::UpstreamCertificateInvalid, fault.to_string())),
             Verification::Compare(ours) => note_difference(&parsed, ours),
+            Verification::Skip => None,
         };
         if let Some(note) = note {
             let _ = self.finding.set(note);

@@ -65,5 +65,3 @@ impl GeneratedCertificates {
         )
     }
 }
-
-pub type Generated = GeneratedCertificates; // TRANSITIONAL: use GeneratedCertificates

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
 use jiff::Timestamp;
-use rustls::sign::CertifiedKey;
+use rustls::pki_types::CertificateDer;
+use rustls::sign::{CertifiedKey, SigningKey};
 
 use super::certificate::{Certificate, unsupported_by_us};
 use super::{names, pem, provider, signature};
@@ -18,6 +19,8 @@ pub struct TlsIdentity {
     /// The host names and addresses that the leaf is for.
     pub names: Vec<String>,
     pub issuer: String,
+    /// The certificate of the webhook's CA, if we issued this one from it.
+    pub(super) issued_from: Option<Vec<u8>>,
 }
 
 impl TlsIdentity {
@@ -67,18 +70,32 @@ impl TlsIdentity {
                 parsed[0].subject()
             );
         };
-        let leaf = &parsed[position];
-        let expires = leaf.not_after();
-        let names = names::listed(leaf);
-        let issuer = leaf.issuer();
         // TLS wants the leaf first, wherever the file has it.
         chain[..=position].rotate_right(1);
+        Self::of_chain(chain, key)
+    }
+
+    /// `chain` starts with the certificate that `key` belongs to.
+    pub(super) fn of_chain(
+        chain: Vec<CertificateDer<'static>>,
+        key: Arc<dyn SigningKey>,
+    ) -> Result<Self> {
+        let leaf = Certificate::parse(chain.first().context("the chain is empty")?)?;
         Ok(Self {
+            expires: leaf.not_after(),
+            names: names::listed(&leaf),
+            issuer: leaf.issuer(),
+            issued_from: None,
             key: Arc::new(CertifiedKey::new(chain, key)),
-            expires,
-            names,
-            issuer,
         })
+    }
+
+    /// Whether the leaf is for this host. With none, any name will do.
+    pub fn is_for(&self, host: Option<&str>) -> bool {
+        let is_for = |host| {
+            Certificate::parse(self.leaf()).is_ok_and(|leaf| names::check_host(&leaf, host).is_ok())
+        };
+        host.is_none_or(is_for)
     }
 
     /// Why we cannot serve a pair that another server may be able to. It is `None` for a pair that

@@ -4,7 +4,9 @@ mod certificate;
 mod client;
 pub mod generate;
 mod identity;
+mod keyring;
 mod legacy_hello;
+mod mirror;
 mod names;
 mod p521;
 pub mod pem;
@@ -19,20 +21,17 @@ use std::sync::{Arc, LazyLock};
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 
 pub use certificate::follow_apiserver;
-pub use client::{ClientTls, ObservedHandshake, ServedChain, Verification, diagnose_webhook};
+pub use client::{
+    ClientTls, ObservedHandshake, ServedChain, TlsVersions, Verification, diagnose_webhook,
+};
 pub use identity::TlsIdentity;
+pub use keyring::{KeyMatch, Keyring};
 pub use legacy_hello::{LEGACY_TLS_FEATURES, narrowest_accepted_hello};
+pub use mirror::{MirrorChannels, TlsMirror};
 pub use reload::{PemFile, Reloadable};
 pub use server::server_config;
 pub use server_errors::diagnose_caller;
 pub use verify::{InvalidCaBundle, TrustRoots};
-
-// TRANSITIONAL: use the names on the left.
-pub use {
-    LEGACY_TLS_FEATURES as BEYOND_US, ObservedHandshake as Handshake, PemFile as FileSource,
-    Reloadable as Current, ServedChain as Served, TlsIdentity as Identity, TrustRoots as Bundle,
-    narrowest_accepted_hello as narrowest_taken,
-};
 
 /// aws-lc-rs, with the key exchange groups that Go offers, in Go's order.
 pub fn provider() -> Arc<CryptoProvider> {

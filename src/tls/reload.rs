@@ -77,15 +77,16 @@ impl<T> Reloadable<T> {
 }
 
 impl Reloadable<TrustRoots> {
-    /// Also trusts each certificate that `served` is renewed to. The apiserver verifies that one
-    /// against `caBundle` when we serve it, so a webhook that presents the same is as good as
-    /// verified.
+    /// Also trusts each certificate that `served` is renewed to, or the CA that we issued it from.
+    /// The apiserver verifies it against `caBundle` when we serve it, so a webhook that presents
+    /// the same is as good as verified.
     pub fn trust_renewals_of(self, served: Reloadable<TlsIdentity>) -> impl Future<Output = ()> {
         let mut changes = served.changes();
         async move {
             while changes.changed().await.is_ok() {
                 if let (Ok(bundle), Ok(renewed)) = (self.get(), served.get()) {
-                    self.set(Ok(bundle.with(renewed.leaf())));
+                    let trusted = renewed.issued_from.as_deref().unwrap_or(renewed.leaf());
+                    self.set(Ok(bundle.with(trusted)));
                 }
             }
         }

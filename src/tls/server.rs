@@ -11,7 +11,7 @@ use rustls::sign::CertifiedKey;
 use rustls::{DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme};
 
 use super::verify::{into_rustls, whole_chain};
-use super::{Reloadable, TlsIdentity, TrustRoots, provider, signature};
+use super::{Reloadable, TlsIdentity, TlsVersions, TrustRoots, provider, signature};
 
 /// A server that presents `identity`, or `second` to a caller whose SNI is one of its names. With
 /// `client_ca`, callers must present a certificate.
@@ -19,9 +19,10 @@ pub fn server_config(
     identity: Reloadable<TlsIdentity>,
     second: Option<TlsIdentity>,
     client_ca: Option<Reloadable<TrustRoots>>,
+    versions: TlsVersions<'_>,
 ) -> Result<Arc<ServerConfig>, Error> {
     let builder =
-        ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+        ServerConfig::builder_with_provider(provider()).with_protocol_versions(versions)?;
     let builder = match client_ca {
         Some(bundle) => builder.with_client_cert_verifier(Arc::new(bundle)),
         None => builder.with_no_client_auth(),

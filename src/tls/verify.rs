@@ -68,11 +68,6 @@ impl TrustRoots {
         }
     }
 
-    // TRANSITIONAL: use Registration::trust_roots, or from_ca_bundle
-    pub fn from_pem_as_go(bytes: &[u8]) -> Result<Self> {
-        Ok(Self::from_ca_bundle(bytes)?)
-    }
-
     /// Whether these are the system's roots, because no bundle was given.
     pub fn is_system(&self) -> bool {
         self.is_system

@@ -32,10 +32,6 @@ enum ChunkState {
     Done,
 }
 
-// TRANSITIONAL: use ChunkDecoder
-#[cfg(any(test, fuzzing))]
-pub use ChunkDecoder as Chunks;
-
 impl ChunkDecoder {
     /// Takes bytes up to the body's end, appends the data in them, and returns whether it has ended.
     pub fn decode(&mut self, bytes: &mut &[u8], out: &mut Vec<u8>) -> Result<bool, Detail> {

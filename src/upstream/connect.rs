@@ -111,7 +111,7 @@ pub async fn tls_handshake(
     settings: &ClientTls,
 ) -> Result<(Box<dyn BufferedStream>, Arc<ObservedHandshake>), Failure> {
     let start = Instant::now();
-    let result = try_tls_handshake(socket, settings).await;
+    let result = try_tls_handshake(socket, settings, rustls::ALL_VERSIONS).await;
     tracing::debug!(
         result = %result_word(&result),
         took = ?start.elapsed(),
@@ -124,9 +124,10 @@ pub async fn tls_handshake(
 async fn try_tls_handshake(
     socket: impl Stream,
     settings: &ClientTls,
+    versions: tls::TlsVersions<'_>,
 ) -> Result<(Box<dyn BufferedStream>, Arc<ObservedHandshake>), Failure> {
     let (config, handshake) = settings
-        .begin()
+        .begin_with(versions)
         .map_err(|error| Cause::TlsIncompatible.because(error.to_string()))?;
     let socket = CountingSocket::new(socket);
     let received = socket.received();
@@ -158,15 +159,22 @@ pub async fn served_by(stream: impl Stream, name: &str) -> Result<tls::ServedCha
         .map_err(|_| Cause::DnsFailed.because(format!("{name:?} is not a host name")))?;
     let settings = ClientTls {
         server_name,
-        verification: tls::Verification::Compare(tls::Reloadable::waiting(String::new())),
+        verification: tls::Verification::Skip,
         identity: None,
     };
-    let (mut stream, handshake) = tls_handshake(stream, &settings).await?;
+    served_with(stream, &settings, rustls::ALL_VERSIONS).await
+}
+
+/// As `served_by`, with a client certificate or only some versions of TLS.
+pub async fn served_with(
+    stream: impl Stream,
+    settings: &ClientTls,
+    versions: tls::TlsVersions<'_>,
+) -> Result<tls::ServedChain, Failure> {
+    let (mut stream, handshake) = try_tls_handshake(stream, settings, versions).await?;
     let _ = tokio::io::AsyncWriteExt::shutdown(&mut stream).await;
     handshake
-        .served
-        .get()
-        .cloned()
+        .outcome()
         .ok_or_else(|| Cause::CertInvalid.because("no certificate was presented"))
 }
 

@@ -19,16 +19,11 @@ use bytes::Bytes;
 use http_body_util::combinators::UnsyncBoxBody;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-pub use connect::{dial, served_by};
+pub use connect::{dial, served_by, served_with};
 pub use pool::UpstreamPool;
 pub use progress::CallProgress;
 pub use response::UpstreamResponse;
 pub use review_client::ReviewClient;
-// TRANSITIONAL: use net::set_socket_options
-pub use crate::net::set_socket_options as tune;
-// TRANSITIONAL: use chunked_body::ChunkDecoder and response_head
-#[cfg(any(test, fuzzing))]
-pub use {chunked_body as chunks, response_head as head};
 
 /// The body of a request to the webhook.
 pub type UpstreamRequestBody = UnsyncBoxBody<Bytes, std::io::Error>;

@@ -45,21 +45,6 @@ impl Change {
     }
 }
 
-// TRANSITIONAL: use JsonPointer::keys
-pub fn steps(pointer: &str) -> Vec<String> {
-    pointer.parse::<JsonPointer>().unwrap_or_default().keys()
-}
-
-// TRANSITIONAL: use JsonPointer::child
-pub fn child(pointer: &str, key: &str) -> String {
-    format!("{pointer}{}", JsonPointer::from_keys([key]))
-}
-
-// TRANSITIONAL: use JsonPointer::is_within
-pub fn is_within(pointer: &JsonPointer, outer: &str) -> bool {
-    pointer.is_within(outer)
-}
-
 /// The changes from one document to the other, for a person to read.
 ///
 /// The items of a list are paired by `origins`, so a container that is put first is one change. A

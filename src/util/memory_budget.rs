@@ -8,9 +8,6 @@ use bytes::Bytes;
 
 use super::sync::lock;
 
-// TRANSITIONAL: use MemoryPriority and MemoryReservation
-pub use {MemoryPriority as Priority, MemoryReservation as Share};
-
 /// The memory that the program takes with no load.
 const AT_REST: u64 = 24 << 20;
 /// The size of the pool however low the limit is.
@@ -99,11 +96,6 @@ impl MemoryPool {
         }
     }
 
-    // TRANSITIONAL: use reservation
-    pub fn share(&'static self, priority: MemoryPriority) -> MemoryReservation {
-        self.reservation(priority)
-    }
-
     fn ceiling(&self, priority: MemoryPriority) -> u64 {
         pool_size(self.limit()) / 100 * priority as u64
     }
@@ -147,11 +139,6 @@ impl MemoryBudget {
         let mut reservation = POOL.reservation(MemoryPriority::Optional);
         reservation.budget = Some(self.clone());
         reservation
-    }
-
-    // TRANSITIONAL: use reservation
-    pub fn share(self: &Arc<Self>) -> MemoryReservation {
-        self.reservation()
     }
 
     fn take(&self, bytes: u64) -> bool {

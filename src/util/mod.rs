@@ -9,6 +9,5 @@ pub mod sync;
 pub mod text;
 pub mod units;
 pub mod worker;
-pub mod wrap;
 
 pub(crate) use string_enum::string_enum;

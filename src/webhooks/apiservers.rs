@@ -119,7 +119,6 @@ impl Apiservers {
 
     /// A client for each apiserver that answered in the last round. Requests that are sent
     /// through one of them, one after another, reach that apiserver while its connection lasts.
-    #[expect(dead_code, reason = "no command proves a change on each apiserver yet")]
     pub fn connections(&self) -> impl Iterator<Item = &Cluster> {
         let reached = self.history.reached();
         reached.filter_map(|one| one.connection.as_ref())

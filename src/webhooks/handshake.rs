@@ -180,5 +180,3 @@ async fn handshake_over(stream: impl Stream, server_name: &str) -> HandshakeResu
         ))),
     }
 }
-
-pub use super::transitional::{Seen, Server}; // TRANSITIONAL: use HandshakeResult, WebhookEndpoint

@@ -17,7 +17,6 @@ mod resources_and_namespaces;
 mod safe_to_dial;
 mod selector;
 pub mod serving_certificate;
-mod transitional;
 pub mod workload;
 
 pub use apiserver_metrics::{
@@ -29,12 +28,6 @@ pub use client_config::ClientConfig;
 pub use id::WebhookId;
 pub use matching::{ObjectWrite, RequestAttributes};
 pub use own_objects::{AKS_ENFORCER_OFF, COPY_LABEL, OwnObject, OwnWebhook};
-pub use port_forward::PortForward;
 pub use registration::{Registration, ServiceReference, TRACE_DOMAIN, WebhookConfiguration};
 pub use resources_and_namespaces::ResourcesAndNamespaces;
 pub use selector::WebhookSelector;
-
-// TRANSITIONAL: see transitional.rs for the names to use.
-pub use transitional::{
-    Activity, Attributes, Backend, Catalog, Configuration, Counters, Selector, Window, Write,
-};

@@ -5,10 +5,10 @@ use std::fmt;
 use futures_util::future::join_all;
 use jiff::Timestamp;
 
-use super::handshake::{REPLICAS_TRIED, Seen, Server};
+use super::handshake::{HandshakeResult, REPLICAS_TRIED, WebhookEndpoint};
 use crate::cluster::{Cluster, ObjectName, suggest};
 use crate::record::{Cause, Failure};
-use crate::tls::{Bundle, Identity};
+use crate::tls::{ServedChain, TlsIdentity, TrustRoots};
 
 /// What the proxy cannot do with a webhook's TLS.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -19,11 +19,12 @@ pub enum Unable {
     Serve,
 }
 
+/// A limit of the proxy's TLS that keeps it from fronting a webhook.
 #[derive(Debug)]
 pub struct Unfit {
     pub unable: Unable,
     /// `pod web-0`, an address, or a Secret.
-    pub place: String,
+    pub subject: String,
     pub failure: Failure,
 }
 
@@ -32,8 +33,8 @@ impl Unfit {
     pub fn to_serve(secret: &ObjectName, chain: &[u8], key: &[u8]) -> Option<Self> {
         Some(Self {
             unable: Unable::Serve,
-            place: format!("the Secret {secret}"),
-            failure: Identity::why_unusable(chain, key)?,
+            subject: format!("the Secret {secret}"),
+            failure: TlsIdentity::why_unusable(chain, key)?,
         })
     }
 
@@ -43,17 +44,19 @@ impl Unfit {
             Unable::Verify => "verify the certificate of",
             Unable::Serve => "serve the certificate in",
         };
-        let (place, detail) = (&self.place, &self.failure.detail);
-        format!("it cannot {what} {place}: {detail}")
+        let (subject, detail) = (&self.subject, &self.failure.detail);
+        format!("it cannot {what} {subject}: {detail}")
     }
 
     pub fn next_step(&self) -> String {
         let mend = match self.unable {
             Unable::Verify => {
-                "add the sidecar, which verifies no chain, with `webhook-tap inject`, or issue the certificate from another CA"
+                "add the sidecar, which verifies no chain, with `webhook-tap inject`, or issue the \
+                 certificate from another CA"
             }
             Unable::Speak if self.failure.cause == Cause::TlsIncompatible => {
-                "give the webhook TLS 1.3, or TLS 1.2 with ECDHE and AES-GCM, and an ECDSA key or RSA of at least 2048 bits"
+                "give the webhook TLS 1.3, or TLS 1.2 with ECDHE and AES-GCM, and an ECDSA key or \
+                 RSA of at least 2048 bits"
             }
             _ => "issue the certificate again, with a new ECDSA key or RSA of at least 2048 bits",
         };
@@ -78,57 +81,75 @@ impl fmt::Display for Unfit {
 
 impl std::error::Error for Unfit {}
 
+/// What the handshakes with a webhook's endpoints gave, when none showed a limit of the proxy.
+#[derive(Default)]
+pub struct Handshakes {
+    pub served: Vec<ServedChain>,
+    /// Whether any of them asked for a client certificate.
+    pub needs_client_certificate: bool,
+    /// Why any endpoint could not be checked.
+    pub not_checked: Vec<String>,
+}
+
 impl Cluster {
-    /// Shakes hands with each server as the proxy would, which verifies it if it has a `bundle`.
-    /// The result says why any of them could not be checked.
+    /// Shakes hands with each endpoint as the proxy would, which verifies it if it has `roots`.
     pub async fn require_fit(
         &self,
-        servers: &[Server<'_>],
+        endpoints: &[WebhookEndpoint<'_>],
         name: &str,
-        bundle: Option<&Bundle>,
-    ) -> Result<Vec<String>, Unfit> {
-        if servers.is_empty() {
-            return Ok(vec!["no pod is ready".into()]);
+        roots: Option<&TrustRoots>,
+    ) -> Result<Handshakes, Unfit> {
+        let mut handshakes = Handshakes::default();
+        if endpoints.is_empty() {
+            handshakes.not_checked.push("no pod is ready".into());
+            return Ok(handshakes);
         }
-        let minor = self.minor_version().await;
-        let tried = servers.iter().take(REPLICAS_TRIED);
-        let seen = join_all(tried.map(|server| self.handshake(*server, name, minor))).await;
-        let mut not_checked = Vec::new();
-        for (server, seen) in servers.iter().zip(seen) {
-            let place = server.place();
-            let (unable, failure) = match seen {
-                Seen::Served(served) => {
-                    let chain = served.chain();
-                    match bundle.map(|bundle| bundle.verify_server(&chain, name, Timestamp::now()))
+        let version = self.version().await.ok();
+        let tried = endpoints.iter().take(REPLICAS_TRIED);
+        let results =
+            join_all(tried.map(|endpoint| self.tls_handshake(*endpoint, name, version))).await;
+        for (endpoint, result) in endpoints.iter().zip(results) {
+            let unfit = |unable, failure| Unfit {
+                unable,
+                subject: endpoint.to_string(),
+                failure,
+            };
+            match result {
+                HandshakeResult::Completed(served) => {
+                    if let Some(roots) = roots
+                        && let Err(limit) =
+                            roots.verify_server(&served.chain(), name, Timestamp::now())
+                        && limit.apiserver_may_accept(version)
                     {
-                        Some(Err(limit)) if limit.is_only_ours(minor) => (Unable::Verify, limit),
-                        _ => continue,
+                        return Err(unfit(Unable::Verify, limit));
                     }
+                    handshakes.served.push(served);
                 }
-                Seen::BeyondUs(limit, _) => (Unable::Speak, limit),
+                HandshakeResult::UnsupportedByUs(limit, _) => {
+                    return Err(unfit(Unable::Speak, limit));
+                }
                 // The apiserver should fail too, but it may be built or set up to accept more.
-                Seen::Failed(failure)
+                HandshakeResult::Failed(failure)
                     if matches!(failure.cause, Cause::TlsIncompatible | Cause::CertInvalid) =>
                 {
                     let detail = format!("{}; the apiserver cannot call it either", failure.detail);
-                    (Unable::Speak, failure.cause.because(detail))
+                    return Err(unfit(Unable::Speak, failure.cause.because(detail)));
                 }
-                Seen::Failed(failure) => {
-                    not_checked.push(format!("a handshake with {place} fails: {failure}"));
-                    continue;
+                HandshakeResult::Failed(failure) => {
+                    handshakes.needs_client_certificate |=
+                        failure.cause == Cause::TlsClientCertRequired;
+                    handshakes
+                        .not_checked
+                        .push(format!("a handshake with {endpoint} fails: {failure}"));
                 }
-                Seen::NotTried(why, _) => {
-                    not_checked.push(why);
-                    continue;
-                }
-            };
-            return Err(Unfit {
-                unable,
-                place,
-                failure,
-            });
+                HandshakeResult::NotTried { reason, .. } => handshakes.not_checked.push(reason),
+            }
         }
-        not_checked.dedup();
-        Ok(not_checked)
+        handshakes.needs_client_certificate |= handshakes
+            .served
+            .iter()
+            .any(|chain| chain.wants_client_certificate);
+        handshakes.not_checked.dedup();
+        Ok(handshakes)
     }
 }

@@ -210,10 +210,6 @@ impl Registration {
     pub fn kind(&self) -> Kind {
         WebhookId::from(self).kind()
     }
-
-    pub fn patch_command(&self, fields: Value) -> String {
-        WebhookId::from(self).patch_command(fields)
-    }
 }
 
 impl From<&Registration> for crate::record::WebhookFlag {

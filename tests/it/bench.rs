@@ -14,9 +14,6 @@ use crate::support::process::{Process, webhook_tap};
 use crate::support::webhook::{Act, Gate, Webhook, allow, respond};
 use crate::support::{SERVICE, assert_contains, sample};
 
-// TRANSITIONAL: use TestFolder, CommandOutput
-pub use self::{CommandOutput as Finished, TestFolder as Desk};
-
 /// The exit code and the output of a command that was run with `-o json`.
 pub struct CommandOutput {
     pub code: i32,

@@ -6,7 +6,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 
-use crate::bench::{Desk, Finished};
+use crate::bench::{CommandOutput, TestFolder};
 use crate::support::http::Message;
 use crate::support::proxy::Proxy;
 use crate::support::webhook::{Act, Webhook, allow, respond};
@@ -54,9 +54,9 @@ pub fn captured(webhook: &Webhook, flags: &[&str], reviews: &[Vec<u8>]) -> Strin
     std::fs::read_to_string(proxy.path("calls.cap")).unwrap()
 }
 
-fn replay(capture: impl AsRef<[u8]>, to: &Webhook) -> Finished {
-    Finished::of(
-        &mut Desk::new()
+fn replay(capture: impl AsRef<[u8]>, to: &Webhook) -> CommandOutput {
+    CommandOutput::of(
+        &mut TestFolder::new()
             .with("calls.cap", capture)
             .command(&format!("replay calls.cap --to {}", to.url())),
     )
@@ -197,7 +197,12 @@ fn a_replay_makes_one_untimed_handshake() {
     let counter = Proxy::to(&webhook.url()).start();
     let arguments = format!("replay calls.cap --to https://127.0.0.1:{}", counter.port);
     assert_eq!(
-        Finished::of(&mut Desk::new().with("calls.cap", capture).command(&arguments)).code,
+        CommandOutput::of(
+            &mut TestFolder::new()
+                .with("calls.cap", capture)
+                .command(&arguments)
+        )
+        .code,
         0
     );
     wait_until("the handshake is counted", || {

@@ -7,38 +7,47 @@ use crate::support::node::IMAGE;
 use crate::support::process::webhook_tap;
 use crate::support::{assert_contains, in_repository};
 
-pub const CASES: [(&str, &[&str]); 12] = [
-    ("named-port.yaml", &[]),
+/// The flag that gives the sidecar a new port.
+pub const NEW_PORT: &str = "--port=18443";
+
+/// A sample, and flags with which it is injected.
+pub const CASES: [(&str, &str); 18] = [
+    ("named-port.yaml", ""),
+    ("named-port.yaml", "--port=18443"),
     (
         "named-port.yaml",
-        &[
-            "--kube-version",
-            "v1.33.1-gke.5",
-            "--otlp-endpoint",
-            "https://c:4318",
-            "--otlp-ca",
-            "secret/ca",
-            "--otlp-headers-secret",
-            "h",
-        ],
+        "--kube-version v1.33.1-gke.5 --otlp-endpoint https://c:4318 --otlp-ca secret/ca \
+         --otlp-headers-secret h",
     ),
-    ("named-port.yaml", &["--move-listener", "--addr=:{port}"]),
+    ("named-port.yaml", "--move-listener --addr=:{port}"),
+    ("named-port.yaml", "--move-listener LISTEN=:9444"),
+    ("shared-pod.yaml", ""),
     (
         "shared-pod.yaml",
-        &["--stage", "pods", "--pull-secret", "registry"],
+        "--port=18443 --stage pods --pull-secret registry",
     ),
-    ("shared-pod.yaml", &["--stage", "service"]),
-    ("shared-pod.yaml", &["--move-listener=--webhook-port=9444"]),
+    ("shared-pod.yaml", "--port=18443 --stage service"),
+    ("shared-pod.yaml", "--move-listener=--webhook-port=9444"),
     (
         "self-registering.json",
-        &["--service", "hooks/engine", "--kube-version", "1.34"],
+        "--service hooks/engine --kube-version 1.34 --port=18443",
     ),
-    ("policy-by-name.yaml", &["--kube-version", "1.34"]),
-    ("mesh-istio.yaml", &["--kube-version", "1.34"]),
-    ("no-user.yaml", &["--kube-version", "1.34"]),
-    ("no-path.yaml", &["--kube-version", "1.34"]),
+    ("policy-by-name.yaml", "--kube-version 1.34 --port=18443"),
+    ("mesh-istio.yaml", "--kube-version 1.34 --port=18443"),
+    ("no-user.yaml", "--kube-version 1.34 --port=18443"),
+    ("no-path.yaml", "--kube-version 1.34 --port=18443"),
+    (
+        "unnamed-keys.yaml",
+        "--kube-version 1.34 --move-listener=--port={port}",
+    ),
+    ("low-port.yaml", "--kube-version 1.34"),
+    ("low-port.yaml", "--port=444 --stage all"),
     ("workload-only.yaml", crate::inject_surroundings::STORAGE),
 ];
+
+pub fn words(flags: &str) -> Vec<&str> {
+    flags.split_whitespace().collect()
+}
 
 pub fn fixture(name: &str) -> String {
     std::fs::read_to_string(in_repository(&format!("tests/samples/manifests/{name}"))).unwrap()
@@ -92,7 +101,7 @@ pub fn pod(input: &str, flags: &[&str], kind: &str) -> Value {
 #[test]
 fn a_second_run_changes_nothing_and_remove_gives_back_every_byte() {
     for (name, flags) in CASES {
-        let plain = fixture(name);
+        let (plain, flags) = (fixture(name), &words(flags));
         for original in [
             plain.clone(),
             format!("\u{feff}{}", plain.replace('\n', "\r\n")),
@@ -112,9 +121,66 @@ fn a_second_run_changes_nothing_and_remove_gives_back_every_byte() {
 }
 
 #[test]
-fn the_sidecar_takes_the_ports_name_and_probes_keep_the_number() {
+fn by_default_the_sidecar_takes_the_port_and_only_the_workload_changes() {
     let input = fixture("named-port.yaml");
     let pod = pod(&input, &[], "Deployment");
+    let (webhook, sidecar) = (&pod["containers"][0], &pod["containers"][1]);
+    assert_eq!(webhook["args"][4], "--addr=:19443");
+    assert_eq!(webhook["readinessProbe"]["httpGet"]["port"], 19443);
+    assert_eq!(
+        webhook["ports"],
+        json!([{"name": "https", "containerPort": 8443}])
+    );
+    assert_contains(
+        sidecar["args"].to_string(),
+        &["--listen=:8443", "--upstream=https://127.0.0.1:19443"],
+    );
+    assert_eq!(sidecar["readinessProbe"]["httpGet"]["path"], "/readyz");
+    let patches = inject(&input, &["-o", "patch"]);
+    assert!(
+        patches.contains("kind: Deployment") && !patches.contains("---"),
+        "{patches}"
+    );
+}
+
+#[test]
+fn a_webhook_that_cannot_be_moved_gets_no_new_port_unasked() {
+    let refusal = try_inject(fixture("no-user.yaml"), &[]).unwrap_err();
+    assert_contains(
+        refusal,
+        &[
+            "cannot take over the port 9443",
+            "--move-listener",
+            "with --port",
+        ],
+    );
+}
+
+#[test]
+fn a_low_port_a_cpu_limit_and_a_lone_replica_need_no_flag() {
+    let spec = injected(&fixture("low-port.yaml"), &[], "Deployment")["spec"].take();
+    let pod = &spec["template"]["spec"];
+    let sysctl = json!([{"name": "net.ipv4.ip_unprivileged_port_start", "value": "443"}]);
+    assert_eq!(pod["securityContext"]["sysctls"], sysctl);
+    assert_eq!(pod["containers"][0]["env"][0]["value"], "19443");
+    assert_eq!(pod["containers"][1]["resources"]["limits"]["cpu"], "200m");
+    assert_eq!(spec["strategy"]["rollingUpdate"]["maxUnavailable"], 0);
+}
+
+#[test]
+fn a_rollout_that_would_stop_the_last_pod_first_needs_consent() {
+    let input = fixture("named-port.yaml").replace("replicas: 2", "strategy: {type: Recreate}");
+    assert_contains(
+        try_inject(&input, &[]).unwrap_err(),
+        &["Recreate", "--allow-downtime"],
+    );
+    assert_contains(inject(&input, &["--allow-downtime"]), &[IMAGE]);
+}
+
+#[test]
+fn on_a_new_port_the_sidecar_takes_the_ports_name_and_probes_keep_the_number() {
+    let input = fixture("named-port.yaml");
+    let pod = pod(&input, &[NEW_PORT], "Deployment");
     let [webhook, sidecar] = &pod["containers"].as_array().unwrap()[..] else {
         panic!("{pod}")
     };
@@ -138,14 +204,15 @@ fn the_sidecar_takes_the_ports_name_and_probes_keep_the_number() {
             "--webhook=name=policy.example.com,path=/,type=validating,failure-policy=Fail,configuration=policy",
         ],
     );
-    let rules = &injected(&input, &[], "NetworkPolicy")["spec"]["ingress"];
+    let rules = &injected(&input, &[NEW_PORT], "NetworkPolicy")["spec"]["ingress"];
+    let opened = json!([{"port": 8443}, {"port": 18443, "protocol": "TCP"}]);
     assert_eq!(
         rules,
-        &json!([{"ports": [{"port": 8443}, {"port": 18443, "protocol": "TCP"}]}, {"ports": [{"port": 9090}]}])
+        &json!([{"ports": opened}, {"ports": [{"port": 9090}]}])
     );
 
     let (output, advice) = try_inject(&input, &["--port", "10250"]).unwrap();
-    assert_contains(advice, &["POD PORT 10250", "To verify", "--move-listener"]);
+    assert_contains(advice, &["new port 10250", "must be able to reach"]);
     assert_contains(
         output,
         &[
@@ -201,42 +268,38 @@ fn a_native_sidecar_is_used_only_from_1_33() {
 fn a_port_that_is_targeted_by_number_takes_two_stages_in_and_out() {
     let input = fixture("shared-pod.yaml");
     assert_contains(
-        try_inject(&input, &[]).unwrap_err(),
+        try_inject(&input, &[NEW_PORT]).unwrap_err(),
         &["--stage pods", "--stage service"],
     );
     let target_port = |input: &str, flags| {
         injected(input, flags, "Service")["spec"]["ports"][1]["targetPort"].take()
     };
-    assert_eq!(target_port(&input, &["--stage", "pods"]), 8443);
-    let first = inject(&input, &["--stage", "pods"]);
-    let second = inject(&first, &["--stage", "service"]);
-    assert_eq!(target_port(&second, &[]), "webhook-tap");
-    assert_eq!(inject(&second, &["--remove", "--stage", "service"]), first);
-    assert_eq!(inject(&first, &["--remove", "--stage", "pods"]), input);
+    assert_eq!(target_port(&input, &[NEW_PORT, "--stage", "pods"]), 8443);
+    let first = inject(&input, &[NEW_PORT, "--stage", "pods"]);
+    let second = inject(&first, &[NEW_PORT, "--stage", "service"]);
+    assert_eq!(target_port(&second, &[NEW_PORT]), "webhook-tap");
+    // The switch changes the pod template too, so the old pods and their connections end.
+    assert!(second.contains("service-switched") && !first.contains("service-switched"));
+    let third = inject(&second, &["--remove", "--stage", "service"]);
+    let documents = |text: &str| text.split("---").map(String::from).collect::<Vec<_>>();
+    assert_eq!(documents(&third)[0], documents(&second)[0]);
+    assert_eq!(documents(&third)[1..], documents(&input)[1..]);
+    assert_eq!(inject(&third, &["--remove", "--stage", "pods"]), input);
 
-    let sidecar = &pod(&second, &[], "DaemonSet")["containers"][1];
+    let sidecar = &pod(&second, &[NEW_PORT], "DaemonSet")["containers"][1];
     assert_contains(
         sidecar["args"].to_string(),
-        &[
-            "tls/cert\"",
-            "tls/key\"",
-            "path=/routes,type=mutating,failure-policy=Ignore",
-        ],
+        &["path=/routes,type=mutating,failure-policy=Ignore"],
     );
-    let seen = json!([
-        sidecar["volumeMounts"][0]["name"],
-        sidecar["readinessProbe"]["httpGet"]["path"],
-        sidecar["securityContext"]["runAsUser"]
-    ]);
-    assert_eq!(seen, json!(["admission", "/healthz", 101]));
+    assert_eq!(sidecar["securityContext"]["runAsUser"], 101);
 }
 
 #[test]
 fn a_network_policy_stays_open_until_the_sidecars_have_gone() {
-    let once = inject(&fixture("named-port.yaml"), &[]);
+    let once = inject(&fixture("named-port.yaml"), &[NEW_PORT]);
     assert_contains(
         try_inject(&once, &["--remove"]).unwrap().1,
-        &["FAILS CALLS", "--remove --stage pods"],
+        &["while pods still take calls", "--remove --stage pods"],
     );
     let halfway = inject(&once, &["--remove", "--stage", "pods"]);
     assert!(!halfway.contains(IMAGE) && halfway.contains("18443"));
@@ -245,35 +308,38 @@ fn a_network_policy_stays_open_until_the_sidecars_have_gone() {
 
 #[test]
 fn moving_the_listener_keeps_the_old_port_and_leaves_the_service_alone() {
-    let (input, flags) = (
-        fixture("shared-pod.yaml"),
-        ["--move-listener=--webhook-port=9444"],
-    );
+    let input = fixture("shared-pod.yaml");
+    let flags = ["--move-listener=--webhook-port=9444"];
     let pod = pod(&input, &flags, "DaemonSet");
     let (webhook, sidecar) = (&pod["containers"][0], &pod["containers"][1]);
     let seen = json!([
         webhook["args"][2],
         webhook["ports"][1],
         webhook["livenessProbe"]["tcpSocket"]["port"],
-        sidecar["ports"][0]["containerPort"]
+        sidecar["args"][1]
     ]);
-    assert_eq!(seen, json!(["9444", {"containerPort": 9444}, 9444, 8443]));
-    let (output, advice) = try_inject(&input, &flags).unwrap();
-    assert!(output.ends_with(&input[input.find("---").unwrap()..]) && !advice.contains("POD PORT"));
+    assert_eq!(
+        seen,
+        json!(["9444", {"containerPort": 8443}, 9444, "--listen=:8443"])
+    );
+    assert!(inject(&input, &flags).ends_with(&input[input.find("---").unwrap()..]));
 }
 
 #[test]
 fn an_unmounted_certificate_gets_a_role_for_that_one_secret() {
-    let (input, flags) = (
-        fixture("self-registering.json"),
-        ["--service", "hooks/engine"],
-    );
-    let rules = json!([{"apiGroups": [""], "resources": ["secrets"], "resourceNames": ["engine-pair"], "verbs": ["get", "list", "watch"]}]);
+    let input = fixture("self-registering.json");
+    let flags = ["--service", "hooks/engine", NEW_PORT];
+    let rules = json!([{
+        "apiGroups": [""],
+        "resources": ["secrets"],
+        "resourceNames": ["engine-pair"],
+        "verbs": ["get"],
+    }]);
     assert_eq!(injected(&input, &flags, "Role")["rules"], rules);
     assert_contains(
         pod(&input, &flags, "Deployment")["containers"][1].to_string(),
         &[
-            "--tls-secret=hooks/engine-pair",
+            "--tls-search-secret=hooks/engine-pair",
             "serviceaccount",
             "/readyz",
         ],
@@ -283,6 +349,39 @@ fn an_unmounted_certificate_gets_a_role_for_that_one_secret() {
         inject(&input, &[&flags[..], &["-o", "resources"]].concat()),
         &["kind: Role\n", "kind: RoleBinding\n"],
     );
+}
+
+#[test]
+fn a_port_that_kubectl_apply_left_beside_its_renamed_twin_is_restored_once() {
+    let at = |number: u16, key: &str| {
+        let container = json!({"with": {"name": "a"}});
+        let port = json!({"with": {"containerPort": number}});
+        json!([
+            "spec",
+            "template",
+            "spec",
+            "containers",
+            container,
+            "ports",
+            port,
+            key
+        ])
+    };
+    let record = json!({"version": 1, "changes": [
+        {"at": at(8443, "name"), "was": ["https"]},
+        {"at": at(9444, "containerPort"), "was": [8443]},
+    ]});
+    let original = json!({"name": "https", "containerPort": 8443});
+    let moved = json!({"name": "tap-upstream", "containerPort": 9444});
+    for ports in [json!([moved, original]), json!([original, moved])] {
+        let input = json!({
+            "kind": "Deployment",
+            "metadata": {"name": "a", "annotations": {"webhook-tap/injected": record.to_string()}},
+            "spec": {"template": {"spec": {"containers": [{"name": "a", "ports": ports}]}}},
+        });
+        let pod = pod(&input.to_string(), &["--remove"], "Deployment");
+        assert_eq!(pod["containers"][0]["ports"], json!([original]));
+    }
 }
 
 #[test]
@@ -321,19 +420,20 @@ fn a_manifest_injected_with_record_version_1_is_restored() {
 fn what_cannot_be_done_safely_is_refused_with_the_reason() {
     let (named, engine) = (fixture("named-port.yaml"), fixture("self-registering.json"));
     let service = ["--service", "hooks/engine"];
-    let aggregated = "---\n{kind: APIService, metadata: {name: v1.x.example.com}, spec: {service: {name: policy, namespace: hooks}}}\n";
+    let aggregated = "---\n{kind: APIService, metadata: {name: v1.x.example.com}, \
+        spec: {service: {name: policy, namespace: hooks}}}\n";
     let cases: [(String, &[&str], &[&str]); 12] = [
         (String::new(), &[], &["registers no webhook"]),
         (engine.clone(), &[], &["--service NS/NAME", "hooks/engine"]),
         (
-            engine.replace("--tlsSecretName", "--other"),
+            engine.replace("SecretName", "Other"),
             &service,
             &["found no serving certificate", "--tls-secret"],
         ),
         (
-            engine.replace("--tlsSecretName", "--dynamic-serving-ca-secret-name"),
-            &service,
-            &["in memory"],
+            named.replace("- --server", "- --authentication=tls"),
+            &[],
+            &["checks client certificates", "--proxy-arg=--client-ca"],
         ),
         (
             named.replace("kind: Service", "kind: Other"),
@@ -351,9 +451,12 @@ fn what_cannot_be_done_safely_is_refused_with_the_reason() {
             &["selects no Deployment"],
         ),
         (
-            named.replace("policy-tls}", "policy-tls, defaultMode: 0400}"),
+            named.replace(
+                "  selector: {app: policy}",
+                "  selector: {app: policy}\n  publishNotReadyAddresses: true",
+            ),
             &[],
-            &["mode 0400", "fsGroup"],
+            &["pods that are not ready", "--allow-downtime"],
         ),
         (
             named.clone() + aggregated,

@@ -3,21 +3,15 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use crate::inject::{fixture, inject, injected, pod, try_inject};
+use crate::inject::{NEW_PORT, fixture, inject, injected, pod, try_inject, words};
 use crate::support::http::post;
 use crate::support::proxy::Proxy;
 use crate::support::webhook::{Webhook, respond};
 use crate::support::{assert_contains, in_repository, sample};
 
-const NATIVE: &[&str] = &["--kube-version", "1.34"];
-pub const STORAGE: &[&str] = &[
-    "--workload",
-    "DaemonSet/storage",
-    "--webhook-port",
-    "9502",
-    "--tls-secret",
-    "storage-webhook-tls",
-];
+const NATIVE: &[&str] = &["--kube-version", "1.34", NEW_PORT];
+pub const STORAGE: &str = "--workload DaemonSet/storage --webhook-port 9502 --tls-secret \
+ storage-webhook-tls --port=18443";
 
 #[track_caller]
 fn assert_restored(input: &str, flags: &[&str]) {
@@ -41,14 +35,15 @@ fn a_policy_that_admits_the_port_by_name_admits_the_sidecar_by_number() {
             json!([{"ipBlock": {"cidr": "192.0.2.0/24"}}])
         );
         let ports = rules[0]["ports"].as_array_mut().unwrap().iter_mut();
-        Value::from_iter(ports.map(|entry| entry["port"].take()))
+        ports.map(|entry| entry["port"].take()).collect::<Value>()
     };
     assert_eq!(admitted(&input, NATIVE), json!(["https", 18443]));
     let moved = "--move-listener=--port=9444";
+    // The name stays on the webhook's container, where every network plugin resolves it.
     assert_eq!(admitted(&input, &[moved]), json!(["https"]));
     assert_eq!(
         admitted(&input, &[moved, "--kube-version=1.34"]),
-        json!(["https", 9443])
+        json!(["https"])
     );
     let also_by_number = input.replace(
         "targetPort: https}",
@@ -104,12 +99,12 @@ fn a_mesh_treats_the_sidecars_port_as_it_does_the_webhooks() {
         assert_restored(&input, NATIVE);
     }
     assert_contains(
-        advice(&with(linkerd, "10000-20000"), &[]),
+        advice(&with(linkerd, "10000-20000"), &[NEW_PORT]),
         &[linkerd, "only one"],
     );
     let namespace = json!({"kind": "Namespace", "metadata": {"name": "hooks", "annotations": {linkerd: "9443"}}});
     assert_contains(
-        advice(&format!("{sample}---\n{namespace}"), &[]),
+        advice(&format!("{sample}---\n{namespace}"), &[NEW_PORT]),
         &[linkerd, "Namespace hooks"],
     );
 }
@@ -118,7 +113,8 @@ fn a_mesh_treats_the_sidecars_port_as_it_does_the_webhooks() {
 fn the_sidecar_names_a_user_only_where_the_pod_does() {
     let user = |setting: &str, flags: &[&str]| {
         let input = fixture("no-user.yaml").replace("runAsNonRoot: true", setting);
-        pod(&input, flags, "Deployment")["containers"][1]["securityContext"]["runAsUser"].take()
+        let mut pod = pod(&input, &[flags, &[NEW_PORT]].concat(), "Deployment");
+        pod["containers"][1]["securityContext"]["runAsUser"].take()
     };
     assert_eq!(user("runAsNonRoot: true", &[]), Value::Null);
     assert_eq!(user("runAsUser: 1000", &[]), 1000);
@@ -132,7 +128,7 @@ fn the_sidecar_names_a_user_only_where_the_pod_does() {
 
 #[test]
 fn a_path_that_is_set_at_run_time_is_recorded_under_its_webhook() {
-    let pod = pod(&fixture("no-path.yaml"), &[], "Deployment");
+    let pod = pod(&fixture("no-path.yaml"), &[NEW_PORT], "Deployment");
     let arguments = pod["containers"][1]["args"].as_array().unwrap().iter();
     let flags = arguments
         .filter_map(Value::as_str)
@@ -161,38 +157,42 @@ fn a_path_that_is_set_at_run_time_is_recorded_under_its_webhook() {
 #[test]
 fn a_workload_with_no_service_is_named_by_the_user() {
     let input = fixture("workload-only.yaml");
+    let storage = words(STORAGE);
     let refusal = |input: &str, flags: &[&str]| try_inject(input, flags).unwrap_err();
     assert_contains(
         refusal(&input, &[]),
         &["--workload KIND/NAME", "DaemonSet/storage"],
     );
-    let pod = pod(&input, STORAGE, "DaemonSet");
+    let pod = pod(&input, &storage, "DaemonSet");
     assert_eq!(
         pod["containers"][0]["readinessProbe"]["httpGet"]["port"],
         9502
     );
     assert_eq!(pod["containers"][1]["ports"][0]["name"], "admission");
     assert_eq!(
-        injected(&input, STORAGE, "RoleBinding")["subjects"][0]["name"],
+        injected(&input, &storage, "RoleBinding")["subjects"][0]["name"],
         "storage"
     );
     assert_contains(
-        advice(&input, STORAGE),
+        advice(&input, &storage),
         &["targetPort is the name admission"],
     );
     assert_eq!(
-        inject(&inject(&input, STORAGE), &[STORAGE, &["--remove"]].concat()),
+        inject(
+            &inject(&input, &storage),
+            &[&storage[..], &["--remove"]].concat()
+        ),
         input
     );
 
     let unnamed = input.replace("name: admission, ", "");
     assert_contains(
-        refusal(&unnamed, STORAGE),
+        refusal(&unnamed, &storage),
         &["has no name", "--move-listener"],
     );
     assert_restored(
         &unnamed,
-        &[STORAGE, &["--move-listener=--port=9600"]].concat(),
+        &[&storage[..6], &["--move-listener=--port=9600"]].concat(),
     );
     assert_contains(
         refusal(
@@ -203,20 +203,28 @@ fn a_workload_with_no_service_is_named_by_the_user() {
     );
     let bare = input.replace("  namespace: hooks\n", "");
     assert_eq!(
-        injected(&bare, &[STORAGE, &["-n", "disks"]].concat(), "Role")["metadata"]["namespace"],
+        injected(&bare, &[&storage[..], &["-n", "disks"]].concat(), "Role")["metadata"]["namespace"],
         "disks"
     );
 }
 
 #[test]
 fn a_webhook_whose_service_has_no_selector_keeps_its_name_and_gets_a_warning() {
-    let endpoints = json!({"apiVersion": "v1", "kind": "Endpoints", "metadata": {"name": "ranged"}, "subsets": [{"ports": [{"port": 9443}]}]});
+    let endpoints = json!({
+        "apiVersion": "v1",
+        "kind": "Endpoints",
+        "metadata": {"name": "ranged"},
+        "subsets": [{"ports": [{"port": 9443}]}],
+    });
     let with_selector = format!("{}---\n{endpoints}", fixture("no-user.yaml"));
-    assert!(!advice(&with_selector, &[]).contains("Endpoints"));
+    assert!(!advice(&with_selector, &[NEW_PORT]).contains("Endpoints"));
     let input = with_selector.replace("  selector: {app: ranged}\n", "");
     assert_contains(try_inject(&input, &[]).unwrap_err(), &["--workload"]);
-    let (output, advice) =
-        try_inject(&input, &["--workload=deploy/ranged", "--webhook-port=9443"]).unwrap();
+    let (output, advice) = try_inject(
+        &input,
+        &["--workload=deploy/ranged", "--webhook-port=9443", NEW_PORT],
+    )
+    .unwrap();
     assert_contains(
         output,
         &["--webhook=name=ranged.example.com", "ranged.hooks.svc"],
@@ -227,32 +235,101 @@ fn a_webhook_whose_service_has_no_selector_keeps_its_name_and_gets_a_warning() {
 #[test]
 fn a_policy_that_cannot_be_edited_is_named_if_it_may_block_the_new_port() {
     let ours = json!({"matchLabels": {"app": "ranged"}});
-    let cilium = |selector: Value, ports: Value| json!({"endpointSelector": selector, "ingress": [{"toPorts": [{"ports": ports}]}]});
+    let cilium = |selector: Value, ports: Value| {
+        json!({
+            "endpointSelector": selector,
+            "ingress": [{"toPorts": [{"ports": ports}]}],
+        })
+    };
     let calico = |ports: Value| json!({"selector": "app == 'ranged'", "ingress": [{"destination": {"ports": ports}}]});
     let (cnp, calico_kind) = (
         "cilium.io/v2 CiliumNetworkPolicy",
         "projectcalico.org/v3 NetworkPolicy",
     );
-    #[rustfmt::skip]
+    let istio = |kind| format!("security.istio.io/v1 {kind}");
+    let (peers, authorization) = (istio("PeerAuthentication"), istio("AuthorizationPolicy"));
+    let labelled = |labels: Value| json!({"matchLabels": labels});
+    let ingress = |ports: Value| json!({"ingress": [{"ports": ports}]});
+    let egress = json!([{"toPorts": [{"ports": [{"port": "9443"}]}]}]);
+    let condition = json!({"key": "destination.port", "values": ["9443"]});
+    let sidecar = json!({
+        "workloadSelector": {"labels": {"app": "ranged"}},
+        "ingress": [{"port": {"number": 9443}}],
+    });
     let cases = [
         (cnp, cilium(ours.clone(), json!([{"port": "9443"}])), true),
-        (cnp, cilium(json!({"matchLabels": {"k8s:app": "ranged"}}), json!([{"port": "https"}])), true),
-        (cnp, cilium(json!({"matchLabels": {"app": "other"}}), json!([{"port": "9443"}])), false),
-        (cnp, cilium(ours.clone(), json!([{"port": "9443"}, {"port": "18443"}])), false),
-        (cnp, json!({"endpointSelector": {}, "egress": [{"toPorts": [{"ports": [{"port": "9443"}]}]}]}), false),
-        ("cilium.io/v2 CiliumClusterwideNetworkPolicy", cilium(json!({}), json!([{"port": "9000", "endPort": 9999}])), true),
+        (
+            cnp,
+            cilium(
+                labelled(json!({"k8s:app": "ranged"})),
+                json!([{"port": "https"}]),
+            ),
+            true,
+        ),
+        (
+            cnp,
+            cilium(labelled(json!({"app": "other"})), json!([{"port": "9443"}])),
+            false,
+        ),
+        (
+            cnp,
+            cilium(ours.clone(), json!([{"port": "9443"}, {"port": "18443"}])),
+            false,
+        ),
+        (
+            cnp,
+            json!({"endpointSelector": {}, "egress": egress}),
+            false,
+        ),
+        (
+            "cilium.io/v2 CiliumClusterwideNetworkPolicy",
+            cilium(json!({}), json!([{"port": "9000", "endPort": 9999}])),
+            true,
+        ),
         (calico_kind, calico(json!(["9000:9999"])), true),
         (calico_kind, calico(json!([80])), false),
-        ("crd.projectcalico.org/v1 GlobalNetworkPolicy", calico(json!([9443])), true),
-        ("policy.networking.k8s.io/v1alpha1 AdminNetworkPolicy", json!({"ingress": [{"ports": [{"portRange": {"start": 10000, "end": 20000}}]}]}), true),
-        ("security.istio.io/v1 PeerAuthentication", json!({"selector": ours, "portLevelMtls": {"9443": {"mode": "DISABLE"}}}), true),
-        ("security.istio.io/v1 PeerAuthentication", json!({"mtls": {"mode": "STRICT"}}), false),
-        ("security.istio.io/v1 AuthorizationPolicy", json!({"rules": [{"to": [{"operation": {"notPorts": ["9443"]}}]}]}), true),
-        ("security.istio.io/v1 AuthorizationPolicy", json!({"rules": [{"when": [{"key": "destination.port", "values": ["9443"]}]}]}), true),
-        ("networking.istio.io/v1 Sidecar", json!({"workloadSelector": {"labels": {"app": "ranged"}}, "ingress": [{"port": {"number": 9443}}]}), true),
-        ("policy.linkerd.io/v1beta3 Server", json!({"podSelector": ours, "port": "https"}), true),
-        ("vpcresources.k8s.aws/v1beta1 SecurityGroupPolicy", json!({"podSelector": ours}), true),
-        ("networking.k8s.io/v1 NetworkPolicy", json!({"egress": [{"to": [{"podSelector": ours}], "ports": [{"port": 9443}]}]}), true),
+        (
+            "crd.projectcalico.org/v1 GlobalNetworkPolicy",
+            calico(json!([9443])),
+            true,
+        ),
+        (
+            "policy.networking.k8s.io/v1alpha1 AdminNetworkPolicy",
+            ingress(json!([{"portRange": {"start": 10000, "end": 20000}}])),
+            true,
+        ),
+        (
+            &peers,
+            json!({"selector": ours, "portLevelMtls": {"9443": {"mode": "DISABLE"}}}),
+            true,
+        ),
+        (&peers, json!({"mtls": {"mode": "STRICT"}}), false),
+        (
+            &authorization,
+            json!({"rules": [{"to": [{"operation": {"notPorts": ["9443"]}}]}]}),
+            true,
+        ),
+        (
+            &authorization,
+            json!({"rules": [{"when": [condition]}]}),
+            true,
+        ),
+        ("networking.istio.io/v1 Sidecar", sidecar, true),
+        (
+            "policy.linkerd.io/v1beta3 Server",
+            json!({"podSelector": ours, "port": "https"}),
+            true,
+        ),
+        (
+            "vpcresources.k8s.aws/v1beta1 SecurityGroupPolicy",
+            json!({"podSelector": ours}),
+            true,
+        ),
+        (
+            "networking.k8s.io/v1 NetworkPolicy",
+            json!({"egress": [{"to": [{"podSelector": ours}], "ports": [{"port": 9443}]}]}),
+            true,
+        ),
     ];
     for (type_name, spec, is_named) in cases {
         let (version, kind) = type_name.split_once(' ').unwrap();
@@ -316,7 +393,8 @@ spec:
   ingress: [{ports: [{port: 9502}]}]
 ";
     let input = fixture("workload-only.yaml") + by_late_label;
-    let policy = injected(&input, STORAGE, "NetworkPolicy");
+    let storage = words(STORAGE);
+    let policy = injected(&input, &storage, "NetworkPolicy");
     assert_eq!(policy["spec"]["ingress"][0]["ports"][1]["port"], 18443);
-    assert_eq!(inject(&inject(&input, STORAGE), &["--remove"]), input);
+    assert_eq!(inject(&inject(&input, &storage), &["--remove"]), input);
 }

@@ -6,6 +6,10 @@
     clippy::print_stderr,
     reason = "a panic is how a test fails, and what it prints is its log"
 )]
+#![allow(
+    clippy::too_many_lines,
+    reason = "a test is one table of cases, or one scenario"
+)]
 
 mod behaviours;
 mod bench;
@@ -40,5 +44,6 @@ mod support;
 mod telemetry_variables;
 mod terminal;
 mod time;
+mod tls_search;
 mod verbose;
 mod version;

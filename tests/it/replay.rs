@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use serde_json::{Value, json};
 
-use crate::bench::{Desk, Finished};
+use crate::bench::{CommandOutput, TestFolder};
 use crate::capture::{captured, patching, review};
 use crate::support::assert_contains;
 use crate::support::process::Process;
@@ -45,9 +45,9 @@ fn annotating(annotations: Value) -> Webhook {
     Webhook::start(move |request| patching(request, patch.clone()))
 }
 
-fn replay(capture: &str, url: &str, flags: &str) -> Finished {
-    let desk = Desk::new().with("calls.cap", capture);
-    Finished::of(&mut desk.command(&format!("replay calls.cap --to {url} {flags}")))
+fn replay(capture: &str, url: &str, flags: &str) -> CommandOutput {
+    let desk = TestFolder::new().with("calls.cap", capture);
+    CommandOutput::of(&mut desk.command(&format!("replay calls.cap --to {url} {flags}")))
 }
 
 #[test]
@@ -155,7 +155,7 @@ fn kept_env_values_are_declared_and_shown() {
     let (old, new) = (injector("info"), injector("debug"));
     let capture = captured(&old, &["--keep-env"], &[pod()]);
     assert_contains(capture.lines().next().unwrap(), &[r#""env_values":"kept""#]);
-    let desk = Desk::new().with("calls.cap", &capture);
+    let desk = TestFolder::new().with("calls.cap", &capture);
     let output = desk
         .command(&format!("replay calls.cap --to {}", new.url()))
         .output()
@@ -262,7 +262,7 @@ fn a_target_that_goes_away_ends_the_replay_and_one_that_drops_a_call_has_changed
         (1, 1, &json!(4))
     );
 
-    let desk = Desk::new().with("calls.cap", capture.repeat(2000));
+    let desk = TestFolder::new().with("calls.cap", capture.repeat(2000));
     let mut process = Process::start(&mut desk.command(&format!(
         "replay calls.cap --rate 10 --to {}",
         webhook.url()

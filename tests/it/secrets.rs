@@ -7,7 +7,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 
-use crate::bench::{Desk, Finished};
+use crate::bench::{CommandOutput, TestFolder};
 use crate::live_view::view_port;
 use crate::support::collector::Collector;
 use crate::support::http::{get_plain, post, with_length};
@@ -326,7 +326,7 @@ fn only_the_caller_is_told_how_a_malformed_answer_starts() {
 #[test]
 fn bench_and_replay_withhold_what_is_said_of_a_secret() {
     let webhook = Webhook::start(|_| vec![Act::Send(answers("0xdeadbeef")[3].clone())]);
-    let desk = Desk::new().with("secret.json", sample("secret-create"));
+    let desk = TestFolder::new().with("secret.json", sample("secret-create"));
     let bench = format!(
         "bench {} -f secret.json --duration 1s --rate 2",
         webhook.url()
@@ -346,7 +346,7 @@ fn bench_and_replay_withhold_what_is_said_of_a_secret() {
             ("", "[withheld: 10 bytes"),
             ("--keep-messages", "0xdeadbeef"),
         ] {
-            let ran = Finished::of(&mut desk.command(&format!("{command} {flag}")));
+            let ran = CommandOutput::of(&mut desk.command(&format!("{command} {flag}")));
             let printed = format!("{}{}", ran.json, ran.stderr);
             assert_contains(&printed, &[shown]);
             assert_eq!(
@@ -377,8 +377,9 @@ fn withheld_text_is_no_change_to_a_replay() {
         .client()
         .review(&admission("Secret", "a-rather-long-password"));
     assert_eq!(word(&proxy.finish()[0]), "patched");
-    let desk = Desk::new().with("calls.cap", std::fs::read(proxy.path("calls.cap")).unwrap());
-    let ran = Finished::of(&mut desk.command(&format!("replay calls.cap --to {}", webhook.url())));
+    let desk = TestFolder::new().with("calls.cap", std::fs::read(proxy.path("calls.cap")).unwrap());
+    let ran =
+        CommandOutput::of(&mut desk.command(&format!("replay calls.cap --to {}", webhook.url())));
     assert_eq!(
         (ran.code, &ran.json["calls"]),
         (0, &json!(1)),

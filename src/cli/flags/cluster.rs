@@ -77,11 +77,6 @@ impl ClusterFlags {
         self.options().connect().await
     }
 
-    // TRANSITIONAL: use options
-    pub fn access(&self) -> ClusterOptions {
-        self.options()
-    }
-
     /// Adds the flags to the top command as global ones, and completes each command below it.
     pub fn add_to(top: Command) -> Command {
         let as_global = |flag: Arg| match flag.get_id().as_str() {

@@ -45,12 +45,7 @@ pub struct PlacementFlags {
     resources: ResourceFlags,
 }
 
-impl PlacementFlags {
-    // TRANSITIONAL: use `PodSettings::from(flags).prepare(cluster)`
-    pub async fn resolve(self, cluster: &crate::cluster::Cluster) -> anyhow::Result<PodSettings> {
-        PodSettings::from(self).prepare(cluster).await
-    }
-}
+impl PlacementFlags {}
 
 impl From<PlacementFlags> for PodSettings {
     fn from(flags: PlacementFlags) -> Self {

@@ -4,8 +4,8 @@ use anyhow::Result;
 use k8s_openapi::api::core::v1::Service;
 
 use super::refusal::CorruptCaBundle;
-use crate::cluster::Version;
 use crate::net::Origin;
+use crate::record::KubeVersion;
 use crate::session::undo_record::{self, SessionKind, UndoRecord};
 use crate::webhooks::{
     Registration, ResourcesAndNamespaces, ServiceBackend, ServiceReference, WebhookConfiguration,
@@ -31,7 +31,7 @@ pub struct ClusterState {
     pub active: Vec<UndoRecord>,
     pub backend: ServiceBackend,
     pub catalog: ResourcesAndNamespaces,
-    pub version: Option<Version>,
+    pub version: Option<KubeVersion>,
     /// Who runs this command.
     pub user: String,
 }

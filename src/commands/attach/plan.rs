@@ -20,7 +20,7 @@ use crate::session::undo_record::{
 };
 use crate::tls::generate::GeneratedCertificates;
 use crate::util::json::Fields;
-use crate::webhooks::serving_certificate::OwnCertificate;
+use crate::webhooks::serving_certificate::{OwnCertificate, SecretAccess};
 use crate::webhooks::{Registration, WebhookId};
 
 /// The port that is added to the webhook's Service, or the next one that is free.
@@ -176,7 +176,7 @@ impl AttachPlan {
     pub fn watched_certificate(&self) -> Option<&OwnCertificate> {
         self.own_certificate
             .as_ref()
-            .filter(|own| own.can_be_watched)
+            .filter(|own| own.access != SecretAccess::Mount)
     }
 
     /// The webhook's Service, if its selector is to be changed.
@@ -316,7 +316,7 @@ fn warnings(state: &ClusterState, choices: &PlanChoices) -> Vec<String> {
         }
     }
     if let Some(own) = &choices.own_certificate
-        && !own.can_be_watched
+        && own.access == SecretAccess::Mount
     {
         warnings.push(format!(
             "the proxy cannot follow a rotation of the certificate, so a change of caBundle ends \

@@ -233,7 +233,7 @@ fn unsupported_tls(error: CallError<'_>) -> Option<Unfit> {
     };
     Some(Unfit {
         unable: Unable::Speak,
-        place: "the webhook".into(),
+        subject: "the webhook".into(),
         failure: cause.because(error.proxy_detail()?),
     })
 }

@@ -13,6 +13,7 @@ use crate::net::Origin;
 use crate::pods::spec::version_variable;
 use crate::record::WebhookFlag;
 use crate::session::undo_record::SESSION_LABEL;
+use crate::webhooks::serving_certificate::SecretAccess;
 
 /// Where the session's Secret is mounted.
 const SESSION_MOUNT: &str = "/var/run/webhook-tap/session";
@@ -101,15 +102,12 @@ fn arguments(plan: &AttachPlan, upstream_address: &str) -> Vec<String> {
         "--self-test-cert={SESSION_MOUNT}/{CERTIFICATE_KEY}"
     ));
     args.push("--upstream-trust-renewals".into());
-    if own.can_be_watched {
-        args.push(format!("--tls-secret={}/{}", plan.namespace, own.secret));
-    } else {
-        args.push(format!(
-            "--tls-cert={WEBHOOK_CERTIFICATE_MOUNT}/{}",
-            own.certificate
-        ));
-        args.push(format!("--tls-key={WEBHOOK_CERTIFICATE_MOUNT}/{}", own.key));
-    }
+    let secret = format!("{}/{}", plan.namespace, own.secret);
+    args.push(match own.access {
+        SecretAccess::Watch => format!("--tls-secret={secret}"),
+        SecretAccess::Search => format!("--tls-search-secret={secret}"),
+        SecretAccess::Mount => format!("--tls-search={WEBHOOK_CERTIFICATE_MOUNT}"),
+    });
     args
 }
 
@@ -153,7 +151,7 @@ pub fn pod(plan: &AttachPlan, name: &str, upstream_address: &str) -> Value {
     let mut volumes = vec![(secret("session", &plan.name()), SESSION_MOUNT)];
     volumes.extend(options.otlp.volume());
     let own_certificate = plan.own_certificate.as_ref();
-    let mounted = own_certificate.filter(|own| !own.can_be_watched);
+    let mounted = own_certificate.filter(|own| own.access == SecretAccess::Mount);
     volumes.extend(mounted.map(|own| {
         (
             secret("webhook-certificate", &own.secret),

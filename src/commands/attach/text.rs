@@ -109,6 +109,10 @@ impl AttachPlan {
         let pods = counted(self.undo.proxies.len(), "proxy pod");
         let port = self.pod_port();
         let token = match self.watched_certificate() {
+            Some(own) if own.is_ca => format!(
+                "a token that may read only the Secret {}, with the key of the webhook's CA",
+                own.secret
+            ),
             Some(own) => format!("a token that may read only the Secret {}", own.secret),
             None => "no service account token".into(),
         };

@@ -29,10 +29,10 @@ pub async fn require(
             .collect(),
     };
     let roots = state.webhook().client_config.trust_roots()?;
-    let not_checked = cluster
+    let handshakes = cluster
         .require_fit(&endpoints, &state.destination.host, Some(&roots))
         .await?;
-    for reason in not_checked {
+    for reason in handshakes.not_checked {
         tracing::debug!("only the probe will show whether the proxy can speak to it: {reason}");
     }
     Ok(())

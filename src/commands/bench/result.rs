@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::baseline::BaselineComparison;
 use super::sweep::{Knee, StepFailure};
-use crate::load::{SendCounts, SentReviews};
+use crate::load::{ReviewCounts, SendCounts};
 use crate::record::summary::{CallSummary, LatencyPercentiles};
 use crate::record::{Cause, Outcome};
 
@@ -152,7 +152,7 @@ pub struct BenchResult {
     /// `--through-apiserver`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failed_open: Option<u64>,
-    pub reviews: Option<SentReviews>,
+    pub reviews: Option<ReviewCounts>,
     pub route: Option<LoadPath>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub baseline: Option<BaselineComparison>,

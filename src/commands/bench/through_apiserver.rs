@@ -12,7 +12,7 @@ use super::benchmark::{Benchmark, MeasuredTargets};
 use crate::admission::{Verdict, text_filter_for};
 use crate::cluster::{ApiError, Cluster};
 use crate::explain::{Refusal, diagnose};
-use crate::load::{ReviewInputs, SentReviews};
+use crate::load::{ReviewCounts, ReviewInputs};
 use crate::output::NotChecked;
 use crate::record::finding_code::Code;
 use crate::record::{Cause, Outcome};
@@ -68,7 +68,7 @@ pub async fn measure(
     }
     result.failed_open = failed_open.counted.get();
     let sent = reviews.iter().flat_map(|text| serde_json::from_str(text));
-    result.reviews = Some(SentReviews::new(sent, "as dry runs".into()));
+    result.reviews = Some(ReviewCounts::new(sent, "as dry runs".into()));
     Ok(result)
 }
 

@@ -32,7 +32,7 @@ impl UnreliableWebhook {
     pub fn start(listener: TcpListener, identity: Reloadable<TlsIdentity>) -> Result<Arc<Self>> {
         let webhook = Arc::new(Self {
             behaviour: Mutex::default(),
-            acceptor: tls::server_config(identity, None, None)?.into(),
+            acceptor: tls::server_config(identity, None, None, rustls::ALL_VERSIONS)?.into(),
         });
         let server = webhook.clone();
         tokio::spawn(async move {

@@ -32,7 +32,8 @@ pub fn default_folder() -> Result<PathBuf> {
     // Helm 3 complains of this plugin's format on every run.
     if ask_helm(&["version", "--short"])?.starts_with("v3.") {
         bail!(
-            "Helm 3 takes no such plugin; give a FOLDER here, and give helm --post-renderer FOLDER/{SCRIPT}"
+            "Helm 3 takes no such plugin; give a FOLDER here, and give helm --post-renderer \
+             FOLDER/{SCRIPT}"
         );
     }
     let folders = ask_helm(&["env", "HELM_PLUGINS"])?;

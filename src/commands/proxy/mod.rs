@@ -98,8 +98,13 @@ async fn start(
     let admin_address = admin_port.as_ref().map(|port| port.address()).transpose()?;
     check_addresses(address, admin_address, &options.upstream)?;
 
-    let serving = options.serving_tls.load().await?;
+    let mut serving = options.serving_tls.load().await?;
     let upstream_tls = options.upstream_tls.load(&options.upstream, &serving)?;
+    let mirror = serving.start_mirror(
+        &options.upstream,
+        upstream_tls.as_ref(),
+        &options.upstream_tls,
+    )?;
     let log = match &options.log {
         Some(path) => LogDestination::append_to(path, options.log_format)?,
         None => LogDestination::stdout(options.log_format)?,
@@ -118,6 +123,7 @@ async fn start(
     let self_test_cert = options.self_test_cert.as_deref();
     let settings = ProxySettings {
         identity: serving.identity,
+        mirror,
         client_ca: serving.client_ca,
         target: options.upstream,
         upstream_tls,

@@ -44,7 +44,7 @@ impl UpstreamTlsOptions {
         })?;
         Ok(Some(ClientTls {
             server_name,
-            verification: self.verification(&serving.identity)?,
+            verification: self.verification(serving)?,
             identity: self.client_identity()?,
         }))
     }
@@ -73,18 +73,20 @@ impl UpstreamTlsOptions {
         Ok(())
     }
 
-    fn verification(&self, serving: &Reloadable<TlsIdentity>) -> Result<Verification> {
+    fn verification(&self, serving: &ServingTls) -> Result<Verification> {
         let follow = |path| PemFile::new("--upstream-ca", path).follow_bundle();
         let bundle = self.ca.as_deref().map(follow).transpose()?;
         if self.only_report {
             return Ok(match bundle {
                 Some(bundle) => Verification::Report(bundle),
-                None => Verification::Compare(serving.clone()),
+                // What we serve follows the webhook, so there is nothing to compare.
+                None if serving.search.is_some() => Verification::Skip,
+                None => Verification::Compare(serving.identity.clone()),
             });
         }
         let bundle = bundle.unwrap_or_else(|| Reloadable::fixed(TrustRoots::system()));
         if self.trust_renewals {
-            tokio::spawn(bundle.clone().trust_renewals_of(serving.clone()));
+            tokio::spawn(bundle.clone().trust_renewals_of(serving.identity.clone()));
         }
         Ok(Verification::Enforce(bundle))
     }

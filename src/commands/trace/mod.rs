@@ -61,18 +61,6 @@ pub use {
     reported_object::{parse_object, restore_known_values},
 };
 
-// TRANSITIONAL: use marker_for, parse_object, restore_known_values
-#[cfg(any(test, fuzzing))]
-pub use {marker_for as mark_of, parse_object as read_object, restore_known_values as restore};
-
-// TRANSITIONAL: use value_from_error, on a message that starts `pods "a" is forbidden: `
-#[cfg(any(test, fuzzing))]
-pub fn told<'a>(errors: &'a str, tag: &str) -> Option<Result<&'a str, &'a str>> {
-    let message = format!("forbidden: {errors}");
-    let length = value_from_error(&message, tag)?.ok()?.len();
-    Some(Ok(&errors[errors.len() - length..]))
-}
-
 /// What the user asked a trace to show.
 pub struct TraceOptions {
     /// The field whose history is wanted.

@@ -15,9 +15,6 @@ pub struct Page {
     pub policy: String,
 }
 
-pub use PageParts as Parts; // TRANSITIONAL: use PageParts
-pub use escape as text; // TRANSITIONAL: use escape
-
 /// What one page has that the others do not.
 pub struct PageParts<'a> {
     /// One word, for the title and the body's class.

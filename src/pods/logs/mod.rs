@@ -4,6 +4,7 @@ mod held;
 pub mod line;
 mod pod_events;
 mod reader;
+mod recent;
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -26,12 +27,7 @@ use crate::record::Record;
 pub use held::{HeldRecords, POD_STATUS_WAIT};
 pub use pod_events::PodHistory;
 use reader::LogReader;
-
-// TRANSITIONAL: use LogFollower, HeldRecords, PodHistory, POD_STATUS_WAIT
-pub use self::{
-    HeldRecords as Held, LogFollower as Follower, POD_STATUS_WAIT as AWAIT_REASON,
-    PodHistory as History,
-};
+pub use recent::{has_recent_review, recent_records};
 
 /// How long records are gathered, so that those of several pods come out in order.
 const BATCH_INTERVAL: Duration = Duration::from_millis(200);

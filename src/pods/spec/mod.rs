@@ -8,9 +8,6 @@ use serde_json::{Value, json};
 pub use otlp::OtlpExport;
 pub use settings::PodSettings;
 
-// TRANSITIONAL: use ContainerResources, OtlpExport, PodSettings
-pub use self::{ContainerResources as Resources, OtlpExport as Otlp, PodSettings as Placement};
-
 /// The name of our container, wherever it runs.
 pub const CONTAINER: &str = "webhook-tap";
 /// The user of our image. The Containerfile gives it as a number, so the kubelet can tell that it
@@ -56,6 +53,6 @@ pub fn security_context(user: Option<u64>) -> Value {
 }
 
 /// The proxy's `--kube-version`, as a variable because an older image would refuse the flag.
-pub fn version_variable(version: crate::cluster::Version) -> Value {
+pub fn version_variable(version: crate::record::KubeVersion) -> Value {
     json!({"name": "WEBHOOK_TAP_KUBE_VERSION", "value": version.to_string()})
 }

@@ -34,7 +34,6 @@ pub const BASE_IMAGE: &str = "docker.io/library/busybox:1.37.0\
 
 /// How long a pod waits for its binary before it ends.
 pub const UPLOAD_DEADLINE: Duration = Duration::from_secs(300);
-pub use UPLOAD_DEADLINE as POD_WAIT; // TRANSITIONAL: use UPLOAD_DEADLINE
 /// How long the upload itself may take, once the pod runs.
 const UPLOAD_TIMEOUT: Duration = UPLOAD_DEADLINE.saturating_sub(START_TIMEOUT);
 /// Where the pod's emptyDir for the binary is mounted.
@@ -72,11 +71,6 @@ impl BinaryUpload {
     pub fn permissions(&self, namespace: &str) -> Vec<Permission> {
         let exec = |verb| Permission::new(verb, kinds::EXECS, namespace, "");
         vec![exec("get"), exec("create")]
-    }
-
-    // TRANSITIONAL: use permissions
-    pub fn needs(&self, namespace: &str) -> [crate::cluster::permissions::Need; 2] {
-        ["get", "create"].map(|verb| (verb, kinds::EXECS, namespace.into(), String::new()))
     }
 
     /// The upload as a step of a plan.

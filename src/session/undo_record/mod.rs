@@ -29,9 +29,6 @@ pub use change::{
 pub use overlap::refuse_overlap;
 pub use plan::{UndoPlan, new_session_id};
 
-pub use {SessionKind as Kind, UndoPlan as Undo, UndoRecord as Entry}; // TRANSITIONAL: use the left names
-pub use {new_session_id as new_session, records_in as entries_in}; // TRANSITIONAL: use the left names
-
 /// The label whose value is the id of the session that an object belongs to.
 pub const SESSION_LABEL: &str = "webhook-tap/session";
 /// The label that marks a configuration as an undo record.

@@ -113,15 +113,6 @@ impl DryRun {
         Ok((resource.clone(), manifest))
     }
 
-    // TRANSITIONAL: use resolve
-    pub fn place(
-        catalog: &ResourcesAndNamespaces,
-        object: Value,
-        namespace: &str,
-    ) -> Result<(ServedResource, Value), String> {
-        Self::resolve(catalog, object, namespace)
-    }
-
     /// The write that `kubectl apply` would make of a resolved manifest: an update if the object
     /// exists, and otherwise a creation.
     pub async fn apply(
@@ -164,15 +155,6 @@ impl DryRun {
         let (resource, manifest) = Self::resolve(catalog, manifest, namespace)?;
         let dry_run = Self::apply(cluster, resource, manifest).await;
         dry_run.map_err(|error| error.message)
-    }
-
-    // TRANSITIONAL: use of_manifest
-    pub async fn given(
-        cluster: &Cluster,
-        catalog: &ResourcesAndNamespaces,
-        object: Value,
-    ) -> Result<Self, String> {
-        Self::of_manifest(cluster, catalog, object).await
     }
 
     /// What rules and selectors are matched against, once the object has become `object`.
@@ -226,14 +208,6 @@ impl DryRun {
             warnings,
             took,
         }
-    }
-
-    // TRANSITIONAL: use submit
-    pub async fn send(&self, cluster: &Cluster) -> Result<(), ApiError> {
-        self.submit(cluster, DryRunOptions::default())
-            .await
-            .object
-            .map(drop)
     }
 
     /// The HTTP request and its body.

@@ -1,18 +1,13 @@
-//! A webhook's serving certificate: where its pods get it from, and reading it there.
+//! A webhook's serving certificate: where its key may be, finding it there, and following it.
 
-mod discover;
-mod kept;
-mod mount;
-mod names;
+mod locate;
+mod mirror;
 mod secret;
-mod settings;
-mod source;
-mod volume;
+mod sources;
 
-pub use discover::{Hints, find};
-pub use kept::Kept;
-pub use mount::{
-    NotInASecret, OwnCertificate, mounted_secrets, own_certificate, stored_certificate,
+pub use locate::{
+    NotInASecret, OwnCertificate, SecretAccess, locate_key, own_certificate, stored_certificate,
 };
-use names::KEY_NAMES;
-pub use source::Source;
+pub use mirror::{KeySearch, MirrorTask};
+pub use secret::why_unusable;
+pub use sources::{KeyHints, KeySources};

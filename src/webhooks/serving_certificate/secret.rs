@@ -1,120 +1,148 @@
 //! A serving certificate in a Secret.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use futures_util::StreamExt;
 use k8s_openapi::api::core::v1::Secret;
-use kube::Api;
 use kube::runtime::watcher::{self, Event};
 
-use super::names;
 use crate::cluster::{Cluster, ObjectName};
-use crate::tls::{Current, Identity};
+use crate::tls::{Reloadable, ServedChain, TlsIdentity, pem};
+use crate::webhooks::proxy_fit::Unfit;
 
-/// A fixed pause, since a growing one would delay a rotation that follows an apiserver's restart.
+/// The pause after a failed watch. One that grew would delay a rotation that follows an
+/// apiserver's restart.
 const RETRY: Duration = Duration::from_secs(2);
 
-pub fn identity_in(name: &ObjectName, secret: Option<&Secret>) -> Result<Identity> {
+/// A Secret's keys with their values. Only a manifest has `stringData`.
+pub fn entries(secret: &Secret) -> impl Iterator<Item = (&str, &[u8])> {
+    let data = secret.data.iter().flatten();
+    let text = secret.string_data.iter().flatten();
+    data.map(|(key, value)| (key.as_str(), value.0.as_slice()))
+        .chain(text.map(|(key, value)| (key.as_str(), value.as_bytes())))
+}
+
+/// The serving pair in a Secret: `tls.crt` and `tls.key`, or under any other names the certificate
+/// that has its key beside it. A CA's own pair, which has no host name, comes last.
+pub fn identity_in(name: &ObjectName, secret: Option<&Secret>) -> Result<TlsIdentity> {
     let secret = secret.with_context(|| format!("the Secret {name} does not exist"))?;
-    let entries = secret.data.iter().flatten();
-    let entries: BTreeMap<&str, &[u8]> = entries
-        .map(|(key, value)| (key.as_str(), value.0.as_slice()))
-        .collect();
-    let keys: Vec<&str> = entries.keys().copied().collect();
-    let identity = |chain: &str, key: &str| {
-        let place = |key| format!("{key} in the Secret {name}");
-        Identity::from_pem((&place(chain), entries[chain]), (&place(key), entries[key]))
+    let load = |(chain_key, chain): (&str, &[u8]), (key_key, key): (&str, &[u8])| {
+        let label = |key| format!("{key} in the Secret {name}");
+        TlsIdentity::from_pem((&label(chain_key), chain), (&label(key_key), key))
     };
-    if let Some((chain, key)) = names::pair_among(&keys) {
-        return identity(chain, key);
+    let named = |wanted| entries(secret).find(|(key, _)| *key == wanted);
+    if let (Some(chain), Some(key)) = (named("tls.crt"), named("tls.key")) {
+        return load(chain, key);
     }
-    // Under any other names, the pair is the one certificate that has its key beside it.
-    let own = || keys.iter().filter(|key| !names::is_for_something_else(key));
-    let pairs = own().flat_map(|chain| own().map(move |key| (chain, key)));
-    let mut matching = pairs.filter_map(|(chain, key)| identity(chain, key).ok());
-    match (matching.next(), matching.next()) {
-        (Some(only), None) => Ok(only),
-        _ => bail!(
-            "the Secret {name} has no tls.crt and tls.key; its keys are [{}]",
-            keys.join(", ")
-        ),
+    let keys: Vec<_> = entries(secret)
+        .filter(|(_, content)| pem::private_key(content).is_ok())
+        .collect();
+    let pairs = keys
+        .iter()
+        .flat_map(|key| entries(secret).filter_map(|chain| load(chain, *key).ok()));
+    pairs
+        .min_by_key(|pair| pair.names.is_empty())
+        .with_context(|| {
+            let keys: Vec<&str> = entries(secret).map(|(key, _)| key).collect();
+            format!(
+                "the Secret {name} has no tls.crt and tls.key; its keys are [{}]",
+                keys.join(", ")
+            )
+        })
+}
+
+/// Why the proxy could not serve the Secret's certificate for this name, though the webhook may.
+pub fn why_unusable(
+    name: &ObjectName,
+    secret: &Secret,
+    server_name: Option<&str>,
+) -> Option<Unfit> {
+    if identity_in(name, Some(secret)).is_ok_and(|pair| pair.is_for(server_name)) {
+        return None;
     }
+    let is_for_webhook = |content: &[u8]| {
+        let chain = pem::chain(content).unwrap_or_default();
+        let chain = ServedChain::of(chain.iter().map(|der| der.to_vec()).collect());
+        chain.is_some_and(|chain| server_name.is_none_or(|name| chain.is_for(name)))
+    };
+    let (_, chain) = entries(secret).find(|(_, content)| is_for_webhook(content))?;
+    entries(secret).find_map(|(_, key)| Unfit::to_serve(name, chain, key))
 }
 
 impl Cluster {
-    /// With `wait`, a Secret that is missing, empty or unreadable at the start is no error.
+    /// The certificate in a Secret, which then follows the Secret's changes. With `wait`, a Secret
+    /// that is missing, empty or unreadable at the start is no error.
     pub async fn follow_certificate(
         &self,
         name: &ObjectName,
         wait: bool,
-    ) -> Result<Current<Identity>> {
+    ) -> Result<Reloadable<TlsIdentity>> {
         let mut name = name.clone();
         if name.namespace.is_empty() {
-            self.client
-                .default_namespace()
-                .clone_into(&mut name.namespace);
+            self.default_namespace().clone_into(&mut name.namespace);
         }
-        let mut seen = None;
+        let mut first = None;
         let current = if wait {
-            Current::waiting(format!("the Secret {name} has not been read yet"))
+            Reloadable::waiting(format!("the Secret {name} has not been read yet"))
         } else {
-            let secret: Option<Secret> = self.get(&name.namespace, &name.name).await?;
-            let identity = identity_in(&name, secret.as_ref())
+            first = self.get(&name.namespace, &name.name).await?;
+            let identity = identity_in(&name, first.as_ref())
                 .map_err(|error| anyhow!("{error:#}; mend it, or start with --wait-for-cert"))?;
-            seen = Some(Ok(secret.map(|secret| secret.data)));
-            Current::fixed(identity)
+            Reloadable::fixed(identity)
         };
-        // With a field selector, a Role for this one name is enough to list and watch.
-        let only_this = watcher::Config::default().fields(&format!("metadata.name={}", name.name));
-        let events = watcher::watcher(
-            Api::<Secret>::namespaced(self.client.clone(), &name.namespace),
-            only_this,
-        );
-        let followed = current.clone();
-        tokio::spawn(async move {
-            let (mut events, mut listed, source) =
-                (events.boxed(), None, format!("the Secret {name}"));
-            while let Some(event) = events.next().await {
-                let secret = match event {
-                    Ok(Event::Init) => {
-                        listed = None;
-                        continue;
-                    }
-                    Ok(Event::InitApply(secret)) => {
-                        listed = Some(secret);
-                        continue;
-                    }
-                    Ok(Event::InitDone) => Ok(listed.take()),
-                    Ok(Event::Apply(secret)) => Ok(Some(secret)),
-                    Ok(Event::Delete(_)) => Ok(None),
-                    // An expired watch is routine, and the watcher lists again.
-                    Err(watcher::Error::WatchError(status)) if status.code == 410 => continue,
-                    Err(error) => Err(anyhow!(
-                        "cannot watch {source}, which needs the verbs list and watch: {}",
-                        crate::tls::root_cause(&error)
-                    )),
-                };
-                let state = Some(
-                    secret
-                        .as_ref()
-                        .map(|secret| secret.as_ref().map(|secret| secret.data.clone()))
-                        .map_err(drop),
-                );
-                let failed = secret.is_err();
-                if seen != state {
-                    seen = state;
-                    followed.offer(
-                        &source,
-                        secret.and_then(|secret| identity_in(&name, secret.as_ref())),
-                    );
-                }
-                if failed {
-                    tokio::time::sleep(RETRY).await;
-                }
-            }
-        });
+        tokio::spawn(watch_secret(self.clone(), name, first, current.clone()));
         Ok(current)
+    }
+}
+
+/// Offers the certificate each time that the Secret's data differs from what it last was.
+async fn watch_secret(
+    cluster: Cluster,
+    name: ObjectName,
+    first: Option<Secret>,
+    current: Reloadable<TlsIdentity>,
+) {
+    // With a field selector, a Role for this one name is enough to list and watch.
+    let only_this = watcher::Config::default().fields(&format!("metadata.name={}", name.name));
+    let mut events = watcher::watcher(cluster.api::<Secret>(&name.namespace), only_this).boxed();
+    let source = format!("the Secret {name}");
+    let mut last_seen = first.map(|secret| Ok(Some(secret.data)));
+    let mut listed = None;
+    while let Some(event) = events.next().await {
+        let secret = match event {
+            Ok(Event::Init) => {
+                listed = None;
+                continue;
+            }
+            Ok(Event::InitApply(secret)) => {
+                listed = Some(secret);
+                continue;
+            }
+            Ok(Event::InitDone) => Ok(listed.take()),
+            Ok(Event::Apply(secret)) => Ok(Some(secret)),
+            Ok(Event::Delete(_)) => Ok(None),
+            // An expired watch is routine, and the watcher lists again.
+            Err(watcher::Error::WatchError(status)) if status.code == 410 => continue,
+            Err(error) => Err(anyhow!(
+                "cannot watch {source}, which needs the verbs list and watch: {}",
+                crate::tls::root_cause(&error)
+            )),
+        };
+        let seen = match &secret {
+            Ok(secret) => Ok(secret.as_ref().map(|secret| secret.data.clone())),
+            Err(_) => Err(()),
+        };
+        let has_failed = secret.is_err();
+        if last_seen.as_ref() != Some(&seen) {
+            last_seen = Some(seen);
+            current.offer(
+                &source,
+                secret.and_then(|secret| identity_in(&name, secret.as_ref())),
+            );
+        }
+        if has_failed {
+            tokio::time::sleep(RETRY).await;
+        }
     }
 }

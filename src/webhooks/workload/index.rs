@@ -16,7 +16,7 @@ type Label = (String, String);
 
 /// What an object is filed under.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Key {
+pub enum IndexKey {
     /// Its group and kind.
     Kind(String, String),
     /// Its kind and name.
@@ -25,24 +25,25 @@ pub enum Key {
     PodLabel(Label),
     /// A Service or NetworkPolicy, under the rarest label that it requires of pods.
     Requires(Option<Label>),
-    /// The Secret of this name, and whatever has it issued.
+    /// The Secret of this name, and the Certificate or OpenShift Service that has it issued.
     Secret(String),
     /// An APIService, under the namespace and name of its Service.
-    Backend(String, String),
+    ApiService(String, String),
     /// Endpoints and EndpointSlices.
     Endpoints,
     /// A NetworkPolicy with an egress rule about pods.
-    Caller,
+    EgressPolicy,
 }
 
-/// Each entry is a key, a namespace and a place. An object with no namespace is found from any.
+/// An index of a list of objects. Each entry is a key, a namespace and a position in the list.
+/// An object with no namespace is found from any.
 /// It stays true while the sidecar is added, which changes no name, label or selector.
-pub struct Index {
-    entries: BTreeSet<(Key, String, usize)>,
+pub struct ObjectIndex {
+    entries: BTreeSet<(IndexKey, String, usize)>,
     workloads_with: HashMap<Label, usize>,
 }
 
-impl Index {
+impl ObjectIndex {
     pub fn of(objects: &[Value]) -> Self {
         let mut workloads_with = HashMap::new();
         for label in objects.iter().flat_map(pod_labels) {
@@ -52,41 +53,46 @@ impl Index {
             entries: BTreeSet::new(),
             workloads_with,
         };
-        for (place, object) in objects.iter().enumerate() {
-            let callers = called_namespaces(object).map(|namespace| (Key::Caller, namespace));
+        for (position, object) in objects.iter().enumerate() {
+            let callers =
+                called_namespaces(object).map(|namespace| (IndexKey::EgressPolicy, namespace));
             let keys = index.keys(object).into_iter();
             for (key, namespace) in keys.map(|key| (key, object.namespace())).chain(callers) {
-                index.entries.insert((key, namespace.into(), place));
+                index.entries.insert((key, namespace.into(), position));
             }
         }
         index
     }
 
     /// `all` are the objects that this was made of.
-    pub fn over<'a>(&'a self, all: &'a [Value]) -> Objects<'a> {
-        Objects { all, index: self }
+    pub fn over<'a>(&'a self, all: &'a [Value]) -> IndexedObjects<'a> {
+        IndexedObjects { all, index: self }
     }
 
-    fn keys(&self, object: &Value) -> Vec<Key> {
+    fn keys(&self, object: &Value) -> Vec<IndexKey> {
         let (kind, text) = (object.kind(), |pointer| object.text(pointer).to_owned());
         let mut keys = vec![
-            Key::Kind(group(object).into(), kind.into()),
-            Key::Name(kind.into(), object.name().into()),
+            IndexKey::Kind(group(object).into(), kind.into()),
+            IndexKey::Name(kind.into(), object.name().into()),
         ];
-        keys.extend(pod_labels(object).into_iter().map(Key::PodLabel));
+        keys.extend(pod_labels(object).into_iter().map(IndexKey::PodLabel));
         match kind {
             "Service" => {
-                keys.extend(self.rarest_selected(object).map(Some).map(Key::Requires));
+                keys.extend(
+                    self.rarest_selected(object)
+                        .map(Some)
+                        .map(IndexKey::Requires),
+                );
                 let secret = object["metadata"]["annotations"][OPENSHIFT_SECRET].as_str();
-                keys.extend(secret.map(|name| Key::Secret(name.into())));
+                keys.extend(secret.map(|name| IndexKey::Secret(name.into())));
             }
-            "Secret" => keys.push(Key::Secret(object.name().into())),
-            "Certificate" => keys.push(Key::Secret(text("/spec/secretName"))),
-            "APIService" => keys.push(Key::Backend(
+            "Secret" => keys.push(IndexKey::Secret(object.name().into())),
+            "Certificate" => keys.push(IndexKey::Secret(text("/spec/secretName"))),
+            "APIService" => keys.push(IndexKey::ApiService(
                 text("/spec/service/namespace"),
                 text("/spec/service/name"),
             )),
-            "Endpoints" | "EndpointSlice" => keys.push(Key::Endpoints),
+            "Endpoints" | "EndpointSlice" => keys.push(IndexKey::Endpoints),
             _ if is_network_policy(object) => {
                 let required = pod_selector(object)
                     .into_iter()
@@ -94,7 +100,7 @@ impl Index {
                         Expression::Equal(name, value) => Some((name, value)),
                         _ => None,
                     });
-                keys.push(Key::Requires(self.rarest(required)));
+                keys.push(IndexKey::Requires(self.rarest(required)));
             }
             _ => {}
         }
@@ -114,11 +120,12 @@ impl Index {
 
 /// Where the pods are that a NetworkPolicy's egress rules select. Empty stands for anywhere.
 fn called_namespaces(object: &Value) -> impl Iterator<Item = &str> {
-    let rules = is_network_policy(object).then(|| object.list("/spec/egress"));
-    let peers = rules
-        .into_iter()
-        .flatten()
-        .flat_map(|rule| rule.list("/to"));
+    let rules = if is_network_policy(object) {
+        object.list("/spec/egress")
+    } else {
+        &[]
+    };
+    let peers = rules.iter().flat_map(|rule| rule.list("/to"));
     let of_pods = peers.filter(|peer| peer["podSelector"].is_object());
     of_pods.map(|peer| match peer["namespaceSelector"] {
         Value::Null => object.namespace(),
@@ -126,16 +133,16 @@ fn called_namespaces(object: &Value) -> impl Iterator<Item = &str> {
     })
 }
 
-/// A slice of objects with its index. Each lookup gives places and objects, in the input's order.
+/// A slice of objects with its index. Each lookup gives positions and objects, in the input's order.
 #[derive(Clone, Copy)]
-pub struct Objects<'a> {
+pub struct IndexedObjects<'a> {
     all: &'a [Value],
-    index: &'a Index,
+    index: &'a ObjectIndex,
 }
 
-type Found<'a> = std::vec::IntoIter<(usize, &'a Value)>;
+type Matches<'a> = std::vec::IntoIter<(usize, &'a Value)>;
 
-impl Deref for Objects<'_> {
+impl Deref for IndexedObjects<'_> {
     type Target = [Value];
 
     fn deref(&self) -> &[Value] {
@@ -143,39 +150,39 @@ impl Deref for Objects<'_> {
     }
 }
 
-impl<'a> Objects<'a> {
+impl<'a> IndexedObjects<'a> {
     /// Those under any of the keys that may be in the namespace, as `is_in` has it.
-    pub fn under(self, keys: impl IntoIterator<Item = Key>, namespace: &str) -> Found<'a> {
-        let mut places = BTreeSet::new();
+    pub fn under(self, keys: impl IntoIterator<Item = IndexKey>, namespace: &str) -> Matches<'a> {
+        let mut positions = BTreeSet::new();
         for key in keys {
             for own in BTreeSet::from(["", namespace]) {
                 let onward = self.index.entries.range((key.clone(), own.to_owned(), 0)..);
                 let filed = onward
                     .take_while(|entry| entry.0 == key && (namespace.is_empty() || entry.1 == own));
-                places.extend(filed.map(|entry| entry.2));
+                positions.extend(filed.map(|entry| entry.2));
             }
         }
-        places
+        positions
             .into_iter()
-            .map(|place| (place, &self.all[place]))
+            .map(|position| (position, &self.all[position]))
             .collect::<Vec<_>>()
             .into_iter()
     }
 
-    pub fn named(self, kind: &str, name: &str, namespace: &str) -> Found<'a> {
-        self.under([Key::Name(kind.into(), name.into())], namespace)
+    pub fn named(self, kind: &str, name: &str, namespace: &str) -> Matches<'a> {
+        self.under([IndexKey::Name(kind.into(), name.into())], namespace)
     }
 
     /// The Services and NetworkPolicies that select pods with these labels, and perhaps others.
-    pub(super) fn maybe_selecting(self, labels: Labels, namespace: &str) -> Found<'a> {
+    pub(super) fn maybe_selecting(self, labels: Labels, namespace: &str) -> Matches<'a> {
         let required = labels.into_iter().map(Some).chain([None]);
-        self.under(required.map(Key::Requires), namespace)
+        self.under(required.map(IndexKey::Requires), namespace)
     }
 
     /// The workloads that the Service selects.
-    pub(super) fn selected_by(self, service: &Value, namespace: &str) -> Found<'a> {
+    pub(super) fn selected_by(self, service: &Value, namespace: &str) -> Matches<'a> {
         let found = self.under(
-            self.index.rarest_selected(service).map(Key::PodLabel),
+            self.index.rarest_selected(service).map(IndexKey::PodLabel),
             namespace,
         );
         found
@@ -195,15 +202,15 @@ mod tests {
         json!({"kind": kind, "metadata": {"name": "a", "namespace": namespace}, "spec": spec})
     }
 
-    fn places(found: Found<'_>) -> Vec<usize> {
-        found.map(|(place, _)| place).collect()
+    fn positions(found: Matches<'_>) -> Vec<usize> {
+        found.map(|(position, _)| position).collect()
     }
 
     #[test]
     fn an_object_with_no_namespace_is_in_any_and_the_order_is_kept() {
         let all = ["one", "", "two"].map(|namespace| object("Role", namespace, json!({})));
-        let index = Index::of(&all);
-        let named = |kind, namespace| places(index.over(&all).named(kind, "a", namespace));
+        let index = ObjectIndex::of(&all);
+        let named = |kind, namespace| positions(index.over(&all).named(kind, "a", namespace));
         assert_eq!(named("Role", "one"), [0, 1]);
         assert_eq!(named("Role", "two"), [1, 2]);
         assert_eq!(named("Role", ""), [0, 1, 2]);
@@ -229,12 +236,12 @@ mod tests {
             policy(json!({"matchLabels": labels("y")})),
             policy(json!({"matchExpressions": [{"key": "app", "operator": "Exists"}]})),
         ];
-        let index = Index::of(&all);
+        let index = ObjectIndex::of(&all);
         let objects = index.over(&all);
         assert_eq!(
-            places(objects.maybe_selecting(pod_labels(&all[0]), "one")),
+            positions(objects.maybe_selecting(pod_labels(&all[0]), "one")),
             [2, 4, 6]
         );
-        assert_eq!(places(objects.selected_by(&all[3], "one")), [1]);
+        assert_eq!(positions(objects.selected_by(&all[3], "one")), [1]);
     }
 }

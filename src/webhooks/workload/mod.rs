@@ -2,6 +2,8 @@
 
 mod find;
 mod index;
+mod known_programs;
+mod settings;
 
 use std::str::FromStr;
 
@@ -10,18 +12,19 @@ use k8s_openapi::api::core::v1::ContainerPort;
 use kube::core::SelectorExt;
 use serde_json::{Value, json};
 
-use super::{Registration, Selector};
+use super::{Registration, WebhookSelector};
 use crate::cluster::{Labels, ObjectName, labels, ports};
 use crate::pods::spec::CONTAINER;
 use crate::util::json::{Fields, typed};
 
 pub use find::find;
-pub use index::{Index, Key, Objects};
+pub use index::{IndexKey, IndexedObjects, ObjectIndex};
+pub use settings::{Setting, SettingLocation};
 
 /// Which webhooks to start from. With no field, all that the objects register.
 #[derive(Default)]
-pub struct Scope {
-    pub webhook: Option<Selector>,
+pub struct WorkloadQuery {
+    pub webhook: Option<WebhookSelector>,
     pub service: Option<ObjectName>,
     pub service_port: Option<u16>,
     /// With the pod port that serves the webhook.
@@ -64,26 +67,29 @@ impl WorkloadName {
 }
 
 /// A Service port that leads to the webhook's port.
-pub struct Route {
+pub struct ServiceRoute {
+    /// The position of the Service among the objects.
     pub service: usize,
     pub port: u16,
+    /// Whether its `targetPort` is the name of the pod's port, and not the number.
     pub by_name: bool,
 }
 
 /// A workload that serves webhooks.
-pub struct Workload {
-    /// Its place among the objects, and the object as it was.
-    pub place: usize,
+pub struct WebhookWorkload {
+    /// Its position among the objects, and the object as it was.
+    pub position: usize,
     pub object: Value,
     pub namespace: String,
     /// Empty if it is not known.
     pub service_name: String,
     /// Labels that its pods give themselves once they serve.
-    late_labels: Labels,
+    runtime_labels: Labels,
+    /// The container that serves the webhook, and its port.
     pub container: Value,
     pub port: u16,
     pub port_name: Option<String>,
-    pub routes: Vec<Route>,
+    pub routes: Vec<ServiceRoute>,
     pub webhooks: Vec<Registration>,
 }
 
@@ -99,11 +105,24 @@ pub fn template(object: &Value) -> Option<&Value> {
     (!ends && !template.list("/spec/containers").is_empty()).then_some(template)
 }
 
+/// A pod spec's containers and init containers.
 pub fn containers(pod_spec: &Value) -> impl Iterator<Item = &Value> {
     pod_spec
         .list("/containers")
         .iter()
         .chain(pod_spec.list("/initContainers"))
+}
+
+/// The Secret sources of a volume. A projected volume may have several.
+pub fn secret_sources(volume: &Value) -> impl Iterator<Item = &Value> {
+    let sources = std::iter::once(volume).chain(volume.list("/projected/sources"));
+    sources.filter_map(|source| source.get("secret"))
+}
+
+pub fn secret_name(source: &Value) -> &str {
+    source["secretName"]
+        .as_str()
+        .unwrap_or(source.text("/name"))
 }
 
 fn pod_labels(workload: &Value) -> Labels {
@@ -126,6 +145,7 @@ fn pod_selector(policy: &Value) -> kube::core::Selector {
     labels::parse(typed(policy.at("/spec/podSelector")))
 }
 
+/// The API group of an object, which is empty for the core group.
 pub fn group(object: &Value) -> &str {
     let version = object.text("/apiVersion");
     version.split_once('/').map_or("", |(group, _)| group)
@@ -159,10 +179,15 @@ pub fn is_in(object: &Value, namespace: &str) -> bool {
     own.is_empty() || namespace.is_empty() || own == namespace
 }
 
-impl Workload {
+impl WebhookWorkload {
     /// With no routes and no webhooks yet.
-    fn serving(objects: &[Value], place: usize, port: u16, service: &ObjectName) -> Result<Self> {
-        let object = &objects[place];
+    fn serving(
+        objects: &[Value],
+        position: usize,
+        port: u16,
+        service: &ObjectName,
+    ) -> Result<Self> {
+        let object = &objects[position];
         let pod = template(object).map_or(&Value::Null, |template| &template["spec"]);
         if containers(pod).any(|container| container["name"] == CONTAINER) {
             bail!(
@@ -171,19 +196,22 @@ impl Workload {
             );
         }
         let declaring = containers(pod).find(|container| declaration(container, port).is_some());
-        let container = declaring.or_else(|| likely_server(pod, port)).with_context(|| {
-            format!(
-                "no container of {} declares the port {port}; add it to the `ports` of the one that serves the webhook",
-                object.title()
-            )
-        })?;
+        let container = declaring
+            .or_else(|| likely_server(pod, port))
+            .with_context(|| {
+                format!(
+                    "no container of {} declares the port {port}; add it to the `ports` of the one \
+                 that serves the webhook",
+                    object.title()
+                )
+            })?;
         let port_name = declaration(container, port).and_then(|declared| declared["name"].as_str());
         Ok(Self {
-            place,
+            position,
             object: object.clone(),
             namespace: service.namespace.clone(),
             service_name: service.name.clone(),
-            late_labels: Labels::new(),
+            runtime_labels: Labels::new(),
             container: container.clone(),
             port,
             port_name: port_name.map(Into::into),
@@ -194,7 +222,7 @@ impl Workload {
 
     pub fn pod_labels(&self) -> Labels {
         let mut labels = pod_labels(&self.object);
-        labels.extend(self.late_labels.clone());
+        labels.extend(self.runtime_labels.clone());
         labels
     }
 
@@ -202,21 +230,47 @@ impl Workload {
         template(&self.object).map_or(&Value::Null, |template| &template["spec"])
     }
 
-    /// The container's command and arguments.
-    pub fn words(&self) -> impl Iterator<Item = &str> {
-        self.container
-            .list("/command")
-            .iter()
-            .chain(self.container.list("/args"))
-            .filter_map(Value::as_str)
+    /// The name for which the apiserver verifies the webhook's certificate, if it is known.
+    pub fn server_name(&self) -> Option<String> {
+        if self.service_name.is_empty() || self.namespace.is_empty() {
+            return None;
+        }
+        Some(format!("{}.{}.svc", self.service_name, self.namespace))
     }
 
+    /// The volume of the pod that has this name.
+    pub fn volume(&self, name: &str) -> Option<&Value> {
+        let mut volumes = self.pod().list("/volumes").iter();
+        volumes.find(|volume| volume["name"] == name)
+    }
+
+    /// The names of the Secrets that a volume of the pod holds.
+    pub fn secrets_in_volume(&self, name: &str) -> Vec<&str> {
+        let sources = self.volume(name).into_iter().flat_map(secret_sources);
+        sources.map(secret_name).collect()
+    }
+
+    pub fn service_account(&self) -> &str {
+        let fields = ["serviceAccountName", "serviceAccount"];
+        let named = fields.iter().find_map(|field| self.pod()[field].as_str());
+        named.unwrap_or("default")
+    }
+
+    pub fn uses_host_network(&self) -> bool {
+        self.pod()["hostNetwork"] == true
+    }
+
+    /// The name of the Role and RoleBinding that let the sidecar read a Secret.
     pub fn role_name(&self) -> String {
         format!("{}-{CONTAINER}", self.object.name())
     }
 
     /// The Services or NetworkPolicies, whichever `kind` names, that select these pods.
-    pub fn selecting<'a>(&self, objects: Objects<'a>, kind: &str) -> Vec<(usize, &'a Value)> {
+    pub fn selecting<'a>(
+        &self,
+        objects: IndexedObjects<'a>,
+        kind: &str,
+    ) -> Vec<(usize, &'a Value)> {
         let labels = self.pod_labels();
         let does_select = |object: &Value| match kind {
             "Service" => selects(object, &labels),
@@ -225,21 +279,6 @@ impl Workload {
         let candidates = objects.maybe_selecting(labels.clone(), &self.namespace);
         candidates
             .filter(|(_, object)| object.kind() == kind && does_select(object))
-            .collect()
-    }
-
-    /// The places of every object that an injection here may touch.
-    pub fn places(&self, objects: Objects<'_>) -> Vec<usize> {
-        let names = ["Role", "RoleBinding"].map(|kind| Key::Name(kind.into(), self.role_name()));
-        let rights = objects.under(names, &self.namespace);
-        let others = rights
-            .chain(self.selecting(objects, "NetworkPolicy"))
-            .map(|(place, _)| place);
-        self.routes
-            .iter()
-            .map(|route| route.service)
-            .chain([self.place])
-            .chain(others)
             .collect()
     }
 
@@ -258,5 +297,23 @@ fn likely_server(pod: &Value, port: u16) -> Option<&Value> {
                 .to_string()
                 .contains(&port.to_string())
         }),
+    }
+}
+
+#[cfg(test)]
+impl WebhookWorkload {
+    /// The Deployment `hooks/hook`, whose one container serves the Service `hook` on port 8443.
+    pub fn sample(container: Value) -> Self {
+        Self::sample_with_pod(json!({"containers": [container]}), 8443)
+    }
+
+    pub fn sample_with_pod(mut pod: Value, port: u16) -> Self {
+        pod["containers"][0]["name"] = "server".into();
+        let object = json!({
+            "kind": "Deployment",
+            "metadata": {"name": "hook", "namespace": "hooks"},
+            "spec": {"template": {"spec": pod}},
+        });
+        Self::serving(&[object], 0, port, &"hooks/hook".parse().unwrap()).unwrap()
     }
 }

@@ -11,13 +11,19 @@ use super::injector::{
     patched, raw, sidecar, status,
 };
 use super::{check, evidence, named, tested};
-use crate::bench::{Desk, Finished};
+use crate::bench::{CommandOutput, TestFolder};
 use crate::support::assert_contains;
 use crate::support::http::Message;
 use crate::support::webhook::{Act, Webhook, respond};
 
 #[track_caller]
-fn fails_only(name: &str, cause: &str, webhook: &Webhook, desk: &Desk, flags: &str) -> Finished {
+fn fails_only(
+    name: &str,
+    cause: &str,
+    webhook: &Webhook,
+    desk: &TestFolder,
+    flags: &str,
+) -> CommandOutput {
     let ran = tested(desk, webhook, flags);
     assert_eq!(
         (ran.code, named(&ran, "fail")),
@@ -32,8 +38,8 @@ fn fails_only(name: &str, cause: &str, webhook: &Webhook, desk: &Desk, flags: &s
 }
 
 #[track_caller]
-fn fails(name: &str, cause: &str, webhook: &Webhook) -> Finished {
-    fails_only(name, cause, webhook, &Desk::new(), "")
+fn fails(name: &str, cause: &str, webhook: &Webhook) -> CommandOutput {
+    fails_only(name, cause, webhook, &TestFolder::new(), "")
 }
 
 #[test]
@@ -48,7 +54,7 @@ fn an_answer_that_the_apiserver_refuses_leaves_the_rest_skipped() {
         "answers",
         "invalid_patch",
         &patches,
-        &Desk::new(),
+        &TestFolder::new(),
         "--type validating",
     );
 }
@@ -124,7 +130,7 @@ fn old_types_are_found_in_a_pod_template_and_in_a_custom_resource() {
             "apiVersion": "example.com/v1", "kind": "Widget", "metadata": {"name": "w"},
             "spec": spec,
         });
-        let desk = Desk::new().with("object.json", object.to_string());
+        let desk = TestFolder::new().with("object.json", object.to_string());
         let ran = fails_only(
             "keeps_unknown_fields",
             "field_removed",
@@ -202,7 +208,10 @@ fn counting_on_a_name_labels_or_annotations_fails_on_a_sparse_object() {
 fn a_crash_or_a_patch_on_a_null_object_fails_delete() {
     let crashes = injector_but(|_, pod| pod.is_null().then_some(Act::Close));
     fails("delete", "eof_before_response", &crashes);
-    assert_eq!(tested(&Desk::new(), &crashes, "--skip delete").code, 0);
+    assert_eq!(
+        tested(&TestFolder::new(), &crashes, "--skip delete").code,
+        0
+    );
     let patches = injector_but(|request, pod| {
         pod.is_null()
             .then(|| respond(request, patched(&[add("/a", 1.into())])))
@@ -283,7 +292,7 @@ fn a_body_limit_or_a_hang_fails_on_a_large_object() {
         "large_object",
         "timeout",
         &hangs,
-        &Desk::new(),
+        &TestFolder::new(),
         "--timeout 5s",
     );
     let large = hangs

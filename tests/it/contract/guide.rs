@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use super::injector::{injector_but, mutator, old_types_diff};
-use crate::bench::Desk;
+use crate::bench::TestFolder;
 use crate::support::http::Client;
 use crate::support::pki::{CA, SERVING};
 use crate::support::process::{Process, run};
@@ -23,7 +23,7 @@ fn the_guide_takes_a_sound_build_through_and_stops_one_with_old_types() {
     let blocks: Vec<_> = blocks
         .map(|block| block.split("```").next().unwrap())
         .collect();
-    let (desk, port) = (Desk::new().with("ca.crt", &CA.chain), free_ports(1));
+    let (desk, port) = (TestFolder::new().with("ca.crt", &CA.chain), free_ports(1));
     SERVING.write(desk.0.path(), "tls");
     let shell = |script: &str, webhook: &Webhook| {
         let script = script

@@ -4,18 +4,18 @@ use serde_json::json;
 
 use super::injector::{injector_but, mutator, old_types_diff, status};
 use super::{evidence, named, tested};
-use crate::bench::{Desk, Finished};
+use crate::bench::{CommandOutput, TestFolder};
 use crate::support::assert_contains;
 use crate::support::pki::{CA, SERVING};
 use crate::support::webhook::{Webhook, allow, refusing_port};
 
-fn read(desk: &Desk, name: &str) -> String {
+fn read(desk: &TestFolder, name: &str) -> String {
     std::fs::read_to_string(desk.0.path().join(name)).unwrap()
 }
 
 #[test]
 fn a_saved_review_provokes_the_failure_again_and_bench_takes_it() {
-    let (desk, webhook) = (Desk::new(), mutator(old_types_diff));
+    let (desk, webhook) = (TestFolder::new(), mutator(old_types_diff));
     let file = "found/keeps_unknown_fields.json";
     assert_eq!(tested(&desk, &webhook, "--save found").code, 1);
     let again = tested(&desk, &webhook, &format!("--review {file} --save found"));
@@ -28,7 +28,7 @@ fn a_saved_review_provokes_the_failure_again_and_bench_takes_it() {
         webhook.url()
     );
     assert_eq!(
-        Finished::of(&mut desk.command(&bench)).json["outcomes"],
+        CommandOutput::of(&mut desk.command(&bench)).json["outcomes"],
         json!({"patched": 2})
     );
 
@@ -67,7 +67,7 @@ fn secret_and_env_values_stay_out_even_where_the_fault_needs_them() {
                 };
                 text.contains(needed).then(|| status(500, quote))
             });
-            let desk = Desk::new().with("object.json", object.to_string());
+            let desk = TestFolder::new().with("object.json", object.to_string());
             let ran = tested(
                 &desk,
                 &webhook,
@@ -95,7 +95,7 @@ fn the_webhooks_text_stays_text_on_a_terminal_and_in_xml() {
         pod.is_null()
             .then(|| status(500, "</failure>]]>\"&\x1b[2J\u{ffff}."))
     });
-    let desk = Desk::new();
+    let desk = TestFolder::new();
     let output = desk
         .command(&format!(
             "test {} --junit j.xml --skip concurrent",
@@ -132,7 +132,7 @@ fn shrinking_a_large_review_takes_a_bounded_number_of_calls() {
     let object =
         json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "c"}, "data": data});
     let webhook = injector_but(|_, object| object["data"].get("k0").map(|_| status(500, "no")));
-    let desk = Desk::new().with("object.json", object.to_string());
+    let desk = TestFolder::new().with("object.json", object.to_string());
     assert_eq!(
         named(&tested(&desk, &webhook, "--review object.json"), "fail"),
         ["answers"]
@@ -147,14 +147,16 @@ fn shrinking_a_large_review_takes_a_bounded_number_of_calls() {
 #[test]
 fn it_cannot_run_without_a_target_a_dry_run_or_an_admission_review() {
     let (_socket, port) = refusing_port();
-    let ran = Finished::of(&mut Desk::new().command(&format!("test https://127.0.0.1:{port}")));
+    let ran = CommandOutput::of(
+        &mut TestFolder::new().command(&format!("test https://127.0.0.1:{port}")),
+    );
     assert_eq!(ran.code, 2);
     assert_contains(ran.stderr, &["cannot reach", "connect_refused"]);
 
     let conversion =
         json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "ConversionReview", "request": {}});
     let (desk, webhook) = (
-        Desk::new().with("c.json", conversion.to_string()),
+        TestFolder::new().with("c.json", conversion.to_string()),
         Webhook::start(allow),
     );
     for (flags, words) in [
@@ -171,7 +173,7 @@ fn it_cannot_run_without_a_target_a_dry_run_or_an_admission_review() {
 #[test]
 fn a_demand_for_a_client_certificate_is_no_fault_of_the_webhook() {
     let tls = SERVING.server_with(&[&rustls::version::TLS13], Some(&CA));
-    let ran = tested(&Desk::new(), &Webhook::on(0, Some(tls), allow), "");
+    let ran = tested(&TestFolder::new(), &Webhook::on(0, Some(tls), allow), "");
     assert_eq!(ran.code, 2, "{:#}", ran.json);
     assert_contains(ran.stderr, &["cannot reach", "client certificate"]);
 }
@@ -179,7 +181,7 @@ fn a_demand_for_a_client_certificate_is_no_fault_of_the_webhook() {
 #[test]
 fn an_object_that_names_no_namespace_goes_to_that_of_the_flag() {
     let manifest = "{apiVersion: v1, kind: ConfigMap, metadata: {name: c}}";
-    let desk = Desk::new().with("object.yaml", manifest);
+    let desk = TestFolder::new().with("object.yaml", manifest);
     for flags in ["-n shop", "-n shop --review object.yaml"] {
         let webhook = Webhook::start(allow);
         assert_eq!(tested(&desk, &webhook, flags).code, 0);

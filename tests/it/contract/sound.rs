@@ -4,13 +4,13 @@ use serde_json::json;
 
 use super::injector::{add, annotate, denial, injector_but, mutator, raw, remove, sidecar};
 use super::{check, evidence, named, tested};
-use crate::bench::{Desk, Finished};
+use crate::bench::{CommandOutput, TestFolder};
 use crate::support::assert_contains;
 use crate::support::webhook::{Webhook, allow};
 
 #[track_caller]
-fn skips_only(skipped: &[&str], webhook: &Webhook, flags: &str) -> Finished {
-    let ran = tested(&Desk::new(), webhook, flags);
+fn skips_only(skipped: &[&str], webhook: &Webhook, flags: &str) -> CommandOutput {
+    let ran = tested(&TestFolder::new(), webhook, flags);
     assert_eq!(
         (ran.code, &named(&ran, "skipped")[..]),
         (0, skipped),
@@ -49,7 +49,7 @@ fn a_time_or_a_random_name_is_skipped_until_it_is_ignored() {
 #[test]
 fn a_denial_is_an_answer_that_leaves_the_rest_unchecked() {
     let ran = tested(
-        &Desk::new(),
+        &TestFolder::new(),
         &injector_but(|request, _| Some(denial(request, 403, "no team label"))),
         "",
     );
@@ -87,7 +87,7 @@ fn one_that_speaks_only_v1beta1_is_tested_in_that_unless_it_is_held_to_v1() {
     });
     let ran = skips_only(&["keeps_unknown_fields", "idempotent"], &webhook, "");
     assert_contains(&ran.stderr, &["answers v1beta1 but not v1"]);
-    let held = tested(&Desk::new(), &webhook, "--review-version v1");
+    let held = tested(&TestFolder::new(), &webhook, "--review-version v1");
     assert_eq!(check(&held, "answers")["cause"], "wrong_review_type");
 }
 

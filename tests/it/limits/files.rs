@@ -5,7 +5,7 @@ use std::fs::File;
 use serde_json::Value;
 
 use super::inputs::{CAPTURE_HEADER, assert_refused, fed, gzipped, json_of, on_desk};
-use crate::bench::Desk;
+use crate::bench::TestFolder;
 use crate::support::pki::CA;
 use crate::support::process::Process;
 use crate::support::{assert_contains, in_repository};
@@ -17,11 +17,11 @@ fn log() -> String {
     std::fs::read_to_string(in_repository("tests/samples/formats/records-v1.jsonl")).unwrap()
 }
 
-fn content(desk: &Desk, name: &str) -> Vec<u8> {
+fn content(desk: &TestFolder, name: &str) -> Vec<u8> {
     std::fs::read(desk.0.path().join(name)).unwrap()
 }
 
-fn refusal(desk: &Desk, arguments: &str) -> String {
+fn refusal(desk: &TestFolder, arguments: &str) -> String {
     let mut process = Process::start(&mut on_desk(desk, arguments));
     assert_eq!(process.exit_code(), Some(2), "{arguments}");
     process.stderr.text()
@@ -29,7 +29,7 @@ fn refusal(desk: &Desk, arguments: &str) -> String {
 
 #[test]
 fn no_flag_writes_to_a_file_of_another_kind() {
-    let desk = Desk::new().with("input", log());
+    let desk = TestFolder::new().with("input", log());
     assert!(fed(&desk, "report --html page").status.success());
     let mut proxy = on_desk(&desk, &format!("{PROXY} --ca-out ca"));
     Process::start(&mut proxy).stderr.wait_for("listening on");
@@ -66,7 +66,7 @@ fn no_flag_writes_to_a_file_of_another_kind() {
         ("", "helm-plugin .".into(), "webhook-tap"),
     ] {
         for (kind, bytes) in files.iter().filter(|(kind, _)| *kind != own_kind) {
-            let desk = Desk::new().with("input", log()).with(name, bytes);
+            let desk = TestFolder::new().with("input", log()).with(name, bytes);
             assert_contains(refusal(&desk, &arguments), &[name, "left as it is"]);
             assert!(content(&desk, name) == *bytes, "{arguments}: {kind}");
         }
@@ -76,14 +76,14 @@ fn no_flag_writes_to_a_file_of_another_kind() {
 #[test]
 fn two_flags_cannot_share_a_new_file() {
     for flags in ["--log x --ca-out ./x", "--log x --capture x --ca-out ca"] {
-        let refused = refusal(&Desk::new(), &format!("{PROXY} {flags}"));
+        let refused = refusal(&TestFolder::new(), &format!("{PROXY} {flags}"));
         assert_contains(refused, &["a file of its own"]);
     }
 }
 
 #[test]
 fn our_own_files_pipes_and_a_redirected_stdout_are_written() {
-    let desk = Desk::new().with("input", log()).with("page", "");
+    let desk = TestFolder::new().with("input", log()).with("page", "");
     for arguments in ["report --html page", "helm-plugin plugin"].repeat(2) {
         let output = fed(&desk, arguments);
         assert!(output.status.success(), "{output:?}");
@@ -116,7 +116,12 @@ fn our_own_files_pipes_and_a_redirected_stdout_are_written() {
 
 #[test]
 fn report_gives_one_result_for_a_log_in_any_shape() {
-    let sum = |bytes: &[u8]| json_of(&fed(&Desk::new().with("input", bytes), "report -o json"));
+    let sum = |bytes: &[u8]| {
+        json_of(&fed(
+            &TestFolder::new().with("input", bytes),
+            "report -o json",
+        ))
+    };
     let log = log();
     let records: Vec<Value> = log.lines().map(|line| line.parse().unwrap()).collect();
     let pretty: String = records
@@ -157,11 +162,13 @@ fn report_names_the_cause_when_it_finds_no_record() {
         (gzipped(log())[..200].to_vec(), "cannot read stdin"),
         ("listening\n".into(), "no line of stdin is a call record"),
     ] {
-        let desk = Desk::new().with("input", bytes);
+        let desk = TestFolder::new().with("input", bytes);
         assert_refused(&fed(&desk, "report --html page"), &[cause]);
         assert!(!desk.0.path().join("page").exists());
     }
-    let desk = Desk::new().with("input", log()).with("idle", "listening\n");
+    let desk = TestFolder::new()
+        .with("input", log())
+        .with("idle", "listening\n");
     let sum = json_of(&fed(&desk, "report input idle -o json"));
     assert_contains(sum["caveats"].to_string(), &["No line of idle"]);
 }

@@ -6,7 +6,7 @@ use std::process::{Command, Output, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::bench::Desk;
+use crate::bench::TestFolder;
 use crate::support::process::{Process, webhook_tap};
 use crate::support::webhook::{Webhook, allow};
 use crate::support::{assert_contains, edited_sample, in_repository};
@@ -26,14 +26,14 @@ pub fn within(mebibytes: u32, command: &Command) -> Command {
     capped
 }
 
-pub fn on_desk(desk: &Desk, arguments: &str) -> Command {
+pub fn on_desk(desk: &TestFolder, arguments: &str) -> Command {
     let mut command = webhook_tap();
     command.current_dir(&desk.0).args(arguments.split(' '));
     within(512, &command)
 }
 
 /// Its stdin is the desk's file `input`.
-pub fn fed(desk: &Desk, arguments: &str) -> Output {
+pub fn fed(desk: &TestFolder, arguments: &str) -> Output {
     let input = File::open(desk.0.path().join("input")).unwrap();
     on_desk(desk, arguments).stdin(input).output().unwrap()
 }
@@ -80,7 +80,7 @@ fn padded_call(bytes: usize) -> String {
 fn replay_and_bench_take_a_capture_that_is_larger_than_their_memory() {
     let webhook = Webhook::start(allow).forgetful();
     let capture = CAPTURE_HEADER.to_owned() + &padded_call(200_000).repeat(350);
-    let desk = Desk::new().with("calls", capture);
+    let desk = TestFolder::new().with("calls", capture);
     let run = |mebibytes, arguments: &str| {
         let command = desk.command(&format!("{arguments} {} -o json", webhook.url()));
         within(mebibytes, &command).output().unwrap()
@@ -112,7 +112,7 @@ fn replay_reads_a_capture_however_it_was_saved_and_counts_what_it_skips() {
             "1 call over the limit",
         ),
     ] {
-        let desk = Desk::new().with("calls", bytes);
+        let desk = TestFolder::new().with("calls", bytes);
         let command = desk.command(&format!("replay calls -o json --to {}", webhook.url()));
         let output = within(512, &command).output().unwrap();
         assert_eq!(json_of(&output)["calls"], 2);
@@ -122,7 +122,7 @@ fn replay_reads_a_capture_however_it_was_saved_and_counts_what_it_skips() {
 
 #[test]
 fn endless_input_is_refused() {
-    let desk = Desk::new();
+    let desk = TestFolder::new();
     for (arguments, words) in [
         ("explain", "limit of 64.0 MiB"),
         ("inject --image i -f -", "limit of 16.0 MiB"),
@@ -141,7 +141,7 @@ fn endless_input_is_refused() {
 
 #[test]
 fn a_piped_capture_is_refused_at_its_limit_before_any_call_is_sent() {
-    let (desk, webhook) = (Desk::new(), Webhook::start(allow));
+    let (desk, webhook) = (TestFolder::new(), Webhook::start(allow));
     let mut command = on_desk(&desk, &format!("replay - --to {}", webhook.url()));
     let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped());
     let mut replay = piped.stderr(Stdio::piped()).spawn().unwrap();
@@ -162,7 +162,7 @@ fn explain_refuses_ten_thousand_different_errors_and_lists_one_fewer() {
         let error = |number| {
             format!("admission webhook \"w{number}.example.com\" denied the request: no\n")
         };
-        let desk = Desk::new().with("input", (0..count).map(error).collect::<String>());
+        let desk = TestFolder::new().with("input", (0..count).map(error).collect::<String>());
         fed(&desk, "explain -o json")
     };
     let errors = &json_of(&explained(9_999))["errors"];
@@ -175,7 +175,7 @@ fn explain_counts_every_error_of_a_log_that_it_reads_in_pieces() {
     let error = "Error: failed calling webhook \"a.example.com\": failed to call webhook:\n  \
                  Post \"https://a.b.svc:443/v?timeout=10s\": EOF\n";
     let entry = format!("{error}I1225 {}\n", " ".repeat(8000));
-    let desk = Desk::new().with("input", entry.repeat(600));
+    let desk = TestFolder::new().with("input", entry.repeat(600));
     let errors = &json_of(&fed(&desk, "explain -o json"))["errors"];
     assert_eq!(errors.as_array().unwrap().len(), 1);
     assert_eq!(errors[0]["count"], 600);
@@ -194,7 +194,7 @@ fn manifests_that_are_small_as_text_and_large_in_memory_are_refused() {
         (sample.unwrap() + &aliases, "250,000 values"),
         (lists(10_000).repeat(50), "500,000 values"),
     ] {
-        let desk = Desk::new().with("input", input);
+        let desk = TestFolder::new().with("input", input);
         for arguments in ["inject --image i -f input", "check -f -"] {
             assert_refused(&fed(&desk, arguments), &[limit]);
         }

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::scene::DeployedWebhook;
+use super::deployed_webhook::DeployedWebhook;
 use crate::support::node::Namespace;
 use crate::support::process::{Process, run};
 use crate::support::{assert_contains, in_repository, wait_until};

@@ -5,7 +5,7 @@ mod bench;
 mod chart;
 mod check;
 mod crashes;
+mod deployed_webhook;
 mod owners;
-mod scene;
 mod sidecar;
 mod upload;

@@ -10,11 +10,11 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use super::scene::{DeployedWebhook, snapshot};
-use crate::support::hooked::CONFIGURATIONS;
+use super::deployed_webhook::{DeployedWebhook, snapshot};
 use crate::support::node::Namespace;
 use crate::support::pki::{CA, Pair};
 use crate::support::process::Process;
+use crate::support::registered_webhook::CONFIGURATIONS;
 use crate::support::webhook::silent_port;
 use crate::support::{PATIENCE, assert_contains, poll, problems_in, wait_until};
 

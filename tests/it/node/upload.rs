@@ -7,16 +7,16 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
 use super::attach::vanish;
-use super::scene::{Scene, snapshot};
-use crate::bench::Finished;
+use super::deployed_webhook::{DeployedWebhook, snapshot};
+use crate::bench::CommandOutput;
 use crate::support::process::{Process, run};
 use crate::support::{assert_contains, in_repository, wait_until};
 
 const STOCK_IMAGE: &str = "localhost/busybox:1";
 
 /// As a user who has only the roles that we ship, in a namespace that is `restricted`.
-fn scene(name: &'static str) -> Scene {
-    let scene = Scene::new(name);
+fn scene(name: &'static str) -> DeployedWebhook {
+    let scene = DeployedWebhook::new(name);
     let namespace = &scene.namespace;
     namespace.kubectl(&format!(
         "label namespace {name} pod-security.kubernetes.io/enforce=restricted"
@@ -33,7 +33,7 @@ fn scene(name: &'static str) -> Scene {
     scene
 }
 
-fn without_image(scene: &Scene, command: &str, flags: &str) -> Command {
+fn without_image(scene: &DeployedWebhook, command: &str, flags: &str) -> Command {
     let name = scene.namespace.name;
     let arguments = format!("{command} {name}.example.com --as {name} {flags}");
     let mut command = scene.namespace.webhook_tap(&arguments);
@@ -41,7 +41,7 @@ fn without_image(scene: &Scene, command: &str, flags: &str) -> Command {
     command
 }
 
-fn attach(scene: &Scene) -> Process {
+fn attach(scene: &DeployedWebhook) -> Process {
     let flags = format!("--base-image {STOCK_IMAGE}");
     Process::start(&mut without_image(scene, "attach", &flags))
 }
@@ -105,7 +105,7 @@ fn bench_looks_up_a_name_in_the_pod_and_a_base_image_without_a_shell_leaves_noth
     let namespace = &scene.namespace;
     let bench = |image: &str| {
         let flags = format!("--yes --duration 1s --in-cluster --base-image {image}");
-        Finished::of(&mut without_image(&scene, "bench", &flags))
+        CommandOutput::of(&mut without_image(&scene, "bench", &flags))
     };
     let refused = bench("localhost/opa:1");
     assert_eq!(refused.code, 2);

@@ -10,10 +10,12 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
 use crate::support::apiserver::{Apiserver, by_url, webhook};
-use crate::support::hooked::{CONFIGURATIONS, RegisteredWebhook, at_once, by_own_url, status};
 use crate::support::pki::{CA, Pair, SERVING};
 use crate::support::process::{Process, run};
 use crate::support::proxy::word;
+use crate::support::registered_webhook::{
+    CONFIGURATIONS, RegisteredWebhook, at_once, by_own_url, status,
+};
 use crate::support::webhook::{Webhook, allow, refusing_port};
 use crate::support::{assert_contains, in_repository, poll, wait_until};
 

@@ -6,9 +6,9 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::support::apiserver::{Apiserver, by_url, config_map, webhook};
-use crate::support::hooked::{CONFIGURATIONS, RegisteredWebhook, at_once};
 use crate::support::pki::CA;
 use crate::support::process::{Process, run};
+use crate::support::registered_webhook::{CONFIGURATIONS, RegisteredWebhook, at_once};
 use crate::support::webhook::{Act, Webhook, refusing_port, respond};
 use crate::support::{assert_contains, wait_until};
 

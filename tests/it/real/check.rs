@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 
 use crate::support::apiserver::{Apiserver, by_service, by_url, webhook};
 use crate::support::check::{WebhookInstall, check};
-use crate::support::hooked::{CONFIGURATIONS, by_own_url};
 use crate::support::http::with_length;
 use crate::support::pki::{CA, Pair, days, for_names};
 use crate::support::process::run;
+use crate::support::registered_webhook::{CONFIGURATIONS, by_own_url};
 use crate::support::webhook::{Act, OK_JSON, Webhook, allow, refusing_port};
 use crate::support::{assert_contains, in_repository, wait_until};
 

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::backends::Backend;
-use crate::bench::{Desk, Finished};
+use crate::bench::{CommandOutput, TestFolder};
 use crate::contract::injector::{injector_but, status};
 use crate::contract::{check, evidence, named};
 use crate::support::apiserver::{Apiserver, by_url, webhook};
@@ -29,10 +29,10 @@ fn opa_and_kopf_are_held_to_the_contract() {
             .is_some()
     });
     let tested = |name: &str| {
-        Finished::of(&mut apiserver.webhook_tap(&format!("test {name}.example.com --yes")))
+        CommandOutput::of(&mut apiserver.webhook_tap(&format!("test {name}.example.com --yes")))
     };
     let [by_name, checks, labels] = ["opa", "check", "label"].map(tested);
-    let by_url = Finished::of(&mut Desk::new().command(&format!("test {}", opa.url())));
+    let by_url = CommandOutput::of(&mut TestFolder::new().command(&format!("test {}", opa.url())));
     for ran in [&by_name, &by_url] {
         assert_eq!((ran.code, named(ran, "pass").len()), (0, 7));
     }
@@ -62,10 +62,10 @@ fn a_live_webhook_gets_only_what_its_registration_would_send_it() {
     }]);
     apiserver.register("validating", "narrow", vec![narrow]);
     let tested = |flags: &str| {
-        Finished::of(&mut apiserver.webhook_tap(&format!("test narrow.example.com {flags}")))
+        CommandOutput::of(&mut apiserver.webhook_tap(&format!("test narrow.example.com {flags}")))
     };
 
-    let desk = Desk::new().with(
+    let desk = TestFolder::new().with(
         "pod.yaml",
         "{apiVersion: v1, kind: Pod, metadata: {name: p}}",
     );
@@ -112,7 +112,7 @@ fn a_live_webhook_gets_objects_with_their_defaults_and_none_before_the_user_agre
     };
     let hooks = vec![hook("creates", "CREATE"), hook("updates", "UPDATE")];
     apiserver.register("mutating", "pods", hooks);
-    let desk = Desk::new().with(
+    let desk = TestFolder::new().with(
         "pod.yaml",
         "{apiVersion: v1, kind: Pod, metadata: {name: p, labels: {webhook: creates}}, \
          spec: {containers: [{name: a, image: a}]}}\n---\n\
@@ -124,7 +124,7 @@ fn a_live_webhook_gets_objects_with_their_defaults_and_none_before_the_user_agre
         desk.0.path().join("pod.yaml").display()
     );
     let tested = |name: &str, flags: &str| {
-        Finished::of(&mut apiserver.webhook_tap(&format!("test {name}.example.com {flags}")))
+        CommandOutput::of(&mut apiserver.webhook_tap(&format!("test {name}.example.com {flags}")))
     };
 
     for flags in ["", &file] {

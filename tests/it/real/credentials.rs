@@ -7,9 +7,9 @@ use serde_json::{Value, json};
 use time::{Duration, OffsetDateTime};
 
 use crate::support::apiserver::Apiserver;
-use crate::support::hooked::{at_once, by_own_url};
 use crate::support::pki::{CA, Pair};
 use crate::support::process::Process;
+use crate::support::registered_webhook::{at_once, by_own_url};
 use crate::support::relay::{CONTEXT, FIRST_TOKEN, Relay};
 use crate::support::terminal::terminal;
 use crate::support::{assert_contains, wait_until};

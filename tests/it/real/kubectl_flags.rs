@@ -5,8 +5,8 @@ use serde_json::json;
 
 use crate::support::apiserver::{Apiserver, by_url};
 use crate::support::assert_contains;
-use crate::support::hooked::{CONFIGURATIONS, RegisteredWebhook, at_once};
 use crate::support::process::{Process, run, webhook_tap};
+use crate::support::registered_webhook::{CONFIGURATIONS, RegisteredWebhook, at_once};
 use crate::support::relay::{CONTEXT, FIRST_TOKEN, Relay};
 use crate::support::webhook::{Act, Webhook};
 

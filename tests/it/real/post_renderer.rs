@@ -15,7 +15,8 @@ const SERVICE: &str = "/api/v1/namespaces/hooks/services/guarded";
 const POLICY: &str = "/apis/networking.k8s.io/v1/namespaces/hooks/networkpolicies/guarded";
 const ROLE: &str = "/apis/rbac.authorization.k8s.io/v1/namespaces/hooks/roles/guarded-webhook-tap";
 /// It has the Service's labels, as the one from `helm create` does.
-const TEST_POD: &str = "{apiVersion: v1, kind: Pod, metadata: {name: test, labels: {app: guarded}, annotations: {helm.sh/hook: test}}, \
+const TEST_POD: &str = "{apiVersion: v1, kind: Pod, metadata: \
+    {name: test, labels: {app: guarded}, annotations: {helm.sh/hook: test}}, \
     spec: {containers: [{name: test, image: test}]}}";
 
 struct Release {
@@ -73,7 +74,7 @@ impl Release {
     }
 
     fn tapped(&self, arguments: &str, flags: &str) -> Result<(), String> {
-        let flags = format!("--image={IMAGE} --kube-version=1.34 {flags}");
+        let flags = format!("--image={IMAGE} --kube-version=1.34 --port=18443 {flags}");
         let flags = flags
             .split_whitespace()
             .map(|flag| format!(" --post-renderer-args={flag}"));

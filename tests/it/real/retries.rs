@@ -3,9 +3,9 @@
 use serde_json::{Value, json};
 
 use crate::support::apiserver::{Apiserver, by_url};
-use crate::support::hooked::{RegisteredWebhook, at_once};
 use crate::support::pki::CA;
 use crate::support::process::{Process, run};
+use crate::support::registered_webhook::{RegisteredWebhook, at_once};
 use crate::support::relay::{Outage, Relay, RelayedRequest};
 use crate::support::webhook::{Webhook, respond};
 use crate::support::{assert_contains, wait_until};

@@ -1,13 +1,11 @@
 //! What `inject` prints, judged by a real apiserver and by Kustomize; and `--tls-secret`.
 
-use std::process::{Command, Output};
+use std::process::Command;
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::inject::{CASES, fixture, inject};
+use crate::inject::{CASES, NEW_PORT, fixture, inject, words};
 use crate::reload::serves;
 use crate::support::apiserver::Apiserver;
 use crate::support::node::IMAGE;
@@ -49,7 +47,7 @@ fn every_output_passes_a_strict_dry_run_and_the_patch_builds_the_same() {
     };
     for (name, flags) in CASES {
         let (original, output) = (fixture(name), |format| {
-            inject(&fixture(name), &[flags, &["-o", format]].concat())
+            inject(&fixture(name), &words(&format!("{flags} -o {format}")))
         });
         kubectl(
             &apiserver,
@@ -82,7 +80,7 @@ fn outputs_in_kubectls_dialect_and_without_a_user_are_admitted_as_restricted() {
     let apiserver = with_namespace();
     let dry_run = "apply --dry-run=server --validate=strict --warnings-as-errors -f input";
     for input in crate::inject_surroundings::dialects() {
-        kubectl(&apiserver, dry_run, &inject(&input, &[]));
+        kubectl(&apiserver, dry_run, &inject(&input, &[NEW_PORT]));
     }
     kubectl(
         &apiserver,
@@ -92,7 +90,7 @@ fn outputs_in_kubectls_dialect_and_without_a_user_are_admitted_as_restricted() {
     kubectl(
         &apiserver,
         dry_run,
-        &inject(&fixture("no-user.yaml"), &["--kube-version=1.34"]),
+        &inject(&fixture("no-user.yaml"), &["--kube-version=1.34", NEW_PORT]),
     );
 }
 
@@ -100,11 +98,16 @@ fn outputs_in_kubectls_dialect_and_without_a_user_are_admitted_as_restricted() {
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn a_live_workload_is_injected_and_what_may_block_it_is_named() {
     let apiserver = with_namespace();
-    let version = json!({"name": "v2", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}}});
+    let anything = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
+    let schema = json!({"openAPIV3Schema": anything});
+    let version = json!({"name": "v2", "served": true, "storage": true, "schema": schema});
     let names = json!({"kind": "CiliumNetworkPolicy", "plural": "ciliumnetworkpolicies"});
     apiserver.create(
         "/apis/apiextensions.k8s.io/v1/customresourcedefinitions",
-        &json!({"metadata": {"name": "ciliumnetworkpolicies.cilium.io"}, "spec": {"group": "cilium.io", "scope": "Namespaced", "names": names, "versions": [version]}}),
+        &json!({
+            "metadata": {"name": "ciliumnetworkpolicies.cilium.io"},
+            "spec": {"group": "cilium.io", "scope": "Namespaced", "names": names, "versions": [version]},
+        }),
     );
     wait_until("the kind is served", || {
         apiserver.get("/apis").to_string().contains("cilium.io")
@@ -113,14 +116,19 @@ fn a_live_workload_is_injected_and_what_may_block_it_is_named() {
         json!({"endpointSelector": {}, "ingress": [{"toPorts": [{"ports": [{"port": "9502"}]}]}]});
     apiserver.create(
         "/apis/cilium.io/v2/namespaces/hooks/ciliumnetworkpolicies",
-        &json!({"apiVersion": "cilium.io/v2", "kind": "CiliumNetworkPolicy", "metadata": {"name": "fence"}, "spec": rules}),
+        &json!({
+            "apiVersion": "cilium.io/v2",
+            "kind": "CiliumNetworkPolicy",
+            "metadata": {"name": "fence"},
+            "spec": rules,
+        }),
     );
     kubectl(&apiserver, "apply -f input", &fixture("workload-only.yaml"));
     let live = |flags: &str| {
         let mut command =
             apiserver.webhook_tap(&format!("inject -n hooks --image {IMAGE} {flags}"));
         let output = command
-            .args(crate::inject_surroundings::STORAGE)
+            .args(words(crate::inject_surroundings::STORAGE))
             .output()
             .unwrap();
         assert!(output.status.success(), "{output:?}");
@@ -136,7 +144,8 @@ fn a_live_workload_is_injected_and_what_may_block_it_is_named() {
         ],
     );
 
-    let read = "--verb=get,list --resource=services,deployments,daemonsets,statefulsets,networkpolicies,mutatingwebhookconfigurations,validatingwebhookconfigurations";
+    let read = "--verb=get,list --resource=services,deployments,daemonsets,statefulsets,\
+        networkpolicies,mutatingwebhookconfigurations,validatingwebhookconfigurations";
     kubectl(&apiserver, &format!("create clusterrole reader {read}"), "");
     kubectl(
         &apiserver,
@@ -178,6 +187,7 @@ fn a_live_webhook_is_injected_and_restored_through_kubectl_apply() {
     };
     for (name, webhook, flags) in [
         ("named-port.yaml", "policy.example.com", &[][..]),
+        ("low-port.yaml", "identity.example.com", &[]),
         (
             "named-port.yaml",
             "validating/policy",
@@ -186,7 +196,7 @@ fn a_live_webhook_is_injected_and_restored_through_kubectl_apply() {
         (
             "shared-pod.yaml",
             "mutating/edge/routes.example.com",
-            &["--stage", "service"],
+            &[NEW_PORT, "--stage", "service"],
         ),
     ] {
         kubectl(&apiserver, "apply -f input", &fixture(name));
@@ -233,23 +243,18 @@ fn a_live_webhook_is_injected_and_restored_through_kubectl_apply() {
 
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
-fn a_sidecar_that_kubectl_apply_cannot_remove_gets_advice_that_works() {
+fn a_printed_removal_restores_all_in_either_mode_or_is_not_printed() {
     let apiserver = with_namespace();
-    let remove = || {
-        let mut command = webhook_tap();
-        let output = command
-            .args(["inject", "policy", "--remove"])
-            .env("KUBECONFIG", apiserver.kubeconfig())
-            .output();
-        let output = output.unwrap();
-        assert_eq!(output.status.code(), Some(0), "{output:?}");
-        let Output { stdout, stderr, .. } = output;
-        (
-            String::from_utf8(stdout).unwrap(),
-            String::from_utf8(stderr)
-                .unwrap()
-                .contains("`kubectl replace -f -`"),
-        )
+    let live = |flags: &str| {
+        let arguments = format!("inject policy --image {IMAGE} {flags}");
+        let output = apiserver.webhook_tap(&arguments).output().unwrap();
+        let [stdout, stderr] =
+            [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
+        match output.status.code() {
+            Some(0) => Ok(stdout),
+            Some(2) if stdout.is_empty() => Err(stderr),
+            other => panic!("{other:?}: {stderr}"),
+        }
     };
     let specs = || {
         kubectl(
@@ -258,31 +263,50 @@ fn a_sidecar_that_kubectl_apply_cannot_remove_gets_advice_that_works() {
             "",
         )
     };
-    let (original, injected) = (
-        fixture("named-port.yaml"),
-        inject(&fixture("named-port.yaml"), &[]),
+    let (client_side, server_side) = (
+        "apply -f input",
+        "apply --server-side --force-conflicts -f input",
     );
-    kubectl(&apiserver, "apply --server-side -f input", &original);
-    let before = specs();
+    // As Helm makes objects: with no last-applied annotation.
+    let install = || {
+        kubectl(
+            &apiserver,
+            "delete --ignore-not-found -f input",
+            &fixture("named-port.yaml"),
+        );
+        kubectl(
+            &apiserver,
+            "apply --server-side --field-manager helm -f input",
+            &fixture("named-port.yaml"),
+        );
+        specs()
+    };
+    for way_out in [client_side, server_side] {
+        let before = install();
+        kubectl(&apiserver, client_side, &live("").unwrap());
+        assert_contains(specs(), &["--addr=:19443"]);
+        kubectl(&apiserver, way_out, &live("--remove").unwrap());
+        assert_eq!(specs(), before, "{way_out}");
+    }
 
-    kubectl(&apiserver, "apply --server-side -f input", &injected);
-    let (removal, is_warned) = remove();
-    assert!(is_warned);
-    kubectl(&apiserver, "apply -f input", &removal);
-    assert_contains(specs(), &["webhook-tap"]);
-    // It works even for one who has missed the first warning.
-    let (removal, is_warned) = remove();
-    assert!(is_warned);
-    kubectl(&apiserver, "replace -f input", &removal);
-    assert_eq!(specs(), before);
+    install();
+    kubectl(&apiserver, server_side, &live("").unwrap());
+    assert_contains(
+        live("--remove").unwrap_err(),
+        &["nothing is printed", "--apply"],
+    );
 
-    kubectl(&apiserver, "apply -f input", &injected);
-    assert!(!remove().1);
+    install();
+    kubectl(&apiserver, client_side, &live(NEW_PORT).unwrap());
+    assert_contains(
+        live("--remove").unwrap_err(),
+        &["nothing is printed", "NetworkPolicy"],
+    );
 }
 
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
-fn a_secret_is_waited_for_and_followed_with_the_role_that_inject_prints() {
+fn a_secret_is_waited_for_and_followed_with_a_role_for_it_alone() {
     let apiserver = with_namespace();
     let builder = || {
         let flags = [
@@ -305,21 +329,19 @@ fn a_secret_is_waited_for_and_followed_with_the_role_that_inject_prints() {
     let proxy = builder().args(&["--wait-for-cert"]).start();
     let waits_for = |reason| wait_until(reason, || proxy.admin("/readyz").text().contains(reason));
     waits_for("needs the verbs list and watch");
-    kubectl(
-        &apiserver,
-        "apply -f input",
-        &inject(
-            &fixture("self-registering.json"),
-            &["--service", "hooks/engine", "-o", "resources"],
-        ),
-    );
+    for arguments in [
+        "create role pair --verb=list,watch --resource=secrets --resource-name=engine-pair",
+        "create rolebinding pair --role=pair --serviceaccount=hooks:default",
+    ] {
+        kubectl(&apiserver, arguments, "");
+    }
     waits_for("does not exist");
     let secrets = "/api/v1/namespaces/hooks/secrets";
     apiserver.create(secrets, &json!({"metadata": {"name": "engine-pair"}}));
     waits_for("has no tls.crt");
 
     let store = |certificate: &Pair, key: &Pair| {
-        let data = json!({"data": {"tls.crt": BASE64_STANDARD.encode(&certificate.chain), "tls.key": BASE64_STANDARD.encode(&key.key)}});
+        let data = json!({"stringData": {"tls.crt": certificate.chain, "tls.key": key.key}});
         assert_eq!(
             apiserver
                 .request("PATCH", &format!("{secrets}/engine-pair"), &data)
@@ -335,4 +357,23 @@ fn a_secret_is_waited_for_and_followed_with_the_role_that_inject_prints() {
     assert!(serves(&proxy, &SERVING));
     store(&next, &next);
     wait_until("the new certificate is served", || serves(&proxy, &next));
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn the_pair_in_a_secret_is_found_under_any_names_and_is_not_the_cas() {
+    let apiserver = Apiserver::start(&[]);
+    let entries = json!({
+        "ca.pem": CA.chain,
+        "ca-private.pem": CA.key,
+        "public.pem": SERVING.chain,
+        "private.pem": SERVING.key,
+    });
+    let secret = json!({"metadata": {"name": "odd"}, "stringData": entries});
+    apiserver.create("/api/v1/namespaces/default/secrets", &secret);
+    let proxy = Builder::bare("https://127.0.0.1:1")
+        .args(&["--tls-secret", "default/odd"])
+        .env("KUBECONFIG", apiserver.kubeconfig().to_str().unwrap())
+        .start();
+    assert!(serves(&proxy, &SERVING));
 }

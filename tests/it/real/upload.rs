@@ -5,10 +5,10 @@ use std::process::Command;
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::bench::Finished;
+use crate::bench::CommandOutput;
 use crate::support::apiserver::Apiserver;
-use crate::support::hooked::{Hooked, status};
 use crate::support::process::run;
+use crate::support::registered_webhook::{RegisteredWebhook, status};
 use crate::support::{BINARY, assert_contains, in_repository};
 
 const PLAN: &str = "attach a.example.com --dry-run";
@@ -51,7 +51,7 @@ fn add_node(apiserver: &Apiserver, architecture: &str) {
 
 #[track_caller]
 fn refusal(mut command: Command) -> String {
-    let finished = Finished::of(&mut command);
+    let finished = CommandOutput::of(&mut command);
     assert_eq!(finished.code, 2, "{}", finished.stderr);
     finished.stderr
 }
@@ -61,7 +61,7 @@ fn refusal(mut command: Command) -> String {
 fn the_binary_is_chosen_by_the_nodes_architecture() {
     let (ours, other, machine) = ARCHITECTURES;
     let apiserver = cluster();
-    let _hooked = Hooked::new(&apiserver, "a");
+    let _hooked = RegisteredWebhook::new(&apiserver, "a");
     assert_contains(
         run(&mut apiserver.webhook_tap(PLAN)),
         &[&format!("(linux/{ours}"), "@sha256:", "evicted"],
@@ -105,7 +105,7 @@ fn the_binary_is_chosen_by_the_nodes_architecture() {
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn a_wrong_binary_or_a_missing_right_is_refused_up_front() {
     let apiserver = cluster();
-    let _hooked = Hooked::new(&apiserver, "a");
+    let _hooked = RegisteredWebhook::new(&apiserver, "a");
     let folder = TempDir::new().unwrap();
     let file = |name: &str, content: &[u8]| {
         let path = folder.path().join(name);

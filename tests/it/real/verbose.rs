@@ -6,9 +6,9 @@ use serde_json::json;
 
 use crate::support::apiserver::{Apiserver, by_service, webhook};
 use crate::support::assert_contains;
-use crate::support::hooked::CONFIGURATIONS;
 use crate::support::pki::CA;
 use crate::support::process::Process;
+use crate::support::registered_webhook::CONFIGURATIONS;
 
 fn outputs(command: &mut Command) -> (String, String) {
     let mut process = Process::start(command);

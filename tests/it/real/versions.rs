@@ -6,13 +6,13 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use super::trace::scene::{Scene, add, config_map, rules, with};
+use super::trace::cluster::{TraceCluster, add, config_map, rules, with};
 use crate::support::apiserver::{Apiserver, MINOR, by_service, webhook};
 use crate::support::check::check;
-use crate::support::hooked::{by_own_url, status};
 use crate::support::pki::CA;
 use crate::support::process::{Process, run};
 use crate::support::proxy::{Proxy, word};
+use crate::support::registered_webhook::{by_own_url, status};
 use crate::support::relay::{Relay, RelayedRequest};
 use crate::support::webhook::{Webhook, allow};
 use crate::support::{assert_contains, in_repository, wait_until};
@@ -24,7 +24,7 @@ fn patching_with(text: &str) -> Value {
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn every_command_says_what_this_version_does_with_an_undecodable_patch_under_ignore() {
-    let scene = Scene::start();
+    let scene = TraceCluster::start();
     let apiserver = &scene.apiserver;
     let ignored = |name: &str, response: Value| {
         let selector = json!({"matchLabels": {"webhook": name}});
@@ -153,7 +153,7 @@ fn a_policy_is_a_step_or_is_named_as_not_checked() {
             ],
         ),
     };
-    let scene = Scene::on(Apiserver::start(flags));
+    let scene = TraceCluster::on(Apiserver::start(flags));
     let object = |kind: &str, spec: Value| {
         let api_version = format!("admissionregistration.k8s.io/{version}");
         json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": "any"}, "spec": spec})

@@ -57,7 +57,10 @@ impl Apiserver {
             folder,
         };
         // A Service gets HTTP/1.1 as in real clusters, where a loopback URL would get HTTP/2.
-        let service = json!({"metadata": {"name": "wh"}, "spec": {"type": "ExternalName", "externalName": "localhost"}});
+        let service = json!({
+            "metadata": {"name": "wh"},
+            "spec": {"type": "ExternalName", "externalName": "localhost"},
+        });
         apiserver.create("/api/v1/namespaces/default/services", &service);
         apiserver
     }
@@ -175,7 +178,14 @@ impl Drop for Apiserver {
 }
 
 pub fn config_map(webhook: &str, data: Value) -> Value {
-    json!({"metadata": {"name": "sample", "labels": {"webhook": webhook}, "finalizers": ["example.com/a", "example.com/b"]}, "data": data})
+    json!({
+        "metadata": {
+            "name": "sample",
+            "labels": {"webhook": webhook},
+            "finalizers": ["example.com/a", "example.com/b"],
+        },
+        "data": data,
+    })
 }
 
 /// A webhook for the ConfigMaps and Secrets that carry its name as a label.
@@ -183,7 +193,12 @@ pub fn webhook(name: &str, client_config: Value) -> Value {
     json!({
         "name": format!("{name}.example.com"),
         "clientConfig": client_config,
-        "rules": [{"operations": ["*"], "apiGroups": [""], "apiVersions": ["v1"], "resources": ["configmaps", "secrets"]}],
+        "rules": [{
+            "operations": ["*"],
+            "apiGroups": [""],
+            "apiVersions": ["v1"],
+            "resources": ["configmaps", "secrets"],
+        }],
         "objectSelector": {"matchLabels": {"webhook": name}},
         "admissionReviewVersions": ["v1"],
         "sideEffects": "None",
@@ -192,7 +207,10 @@ pub fn webhook(name: &str, client_config: Value) -> Value {
 }
 
 pub fn by_service(port: u16, path: &str, bundle: &str) -> Value {
-    json!({"service": {"namespace": "default", "name": "wh", "port": port, "path": path}, "caBundle": BASE64_STANDARD.encode(bundle)})
+    json!({
+        "service": {"namespace": "default", "name": "wh", "port": port, "path": path},
+        "caBundle": BASE64_STANDARD.encode(bundle),
+    })
 }
 
 pub fn by_url(port: u16, path: &str, bundle: &str) -> Value {

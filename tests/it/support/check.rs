@@ -5,8 +5,8 @@ use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 
 use super::apiserver::{Apiserver, webhook};
-use super::hooked::CONFIGURATIONS;
 use super::pki::CA;
+use super::registered_webhook::CONFIGURATIONS;
 
 /// The exit code and JSON report of one run of `check`.
 pub struct CheckRun {
@@ -65,8 +65,6 @@ impl CheckRun {
 pub fn check(apiserver: &Apiserver, arguments: &str) -> CheckRun {
     CheckRun::by(&mut apiserver.webhook_tap(&format!("check {arguments}")))
 }
-
-pub use CheckRun as Checked; // TRANSITIONAL: use CheckRun
 
 /// A healthy webhook with two pods, in a namespace of its own.
 pub struct WebhookInstall {

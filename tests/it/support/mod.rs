@@ -1,13 +1,13 @@
 pub mod apiserver;
 pub mod check;
 pub mod collector;
-pub mod hooked;
 pub mod http;
 pub mod kubelet;
 pub mod node;
 pub mod pki;
 pub mod process;
 pub mod proxy;
+pub mod registered_webhook;
 pub mod relay;
 pub mod terminal;
 pub mod webhook;

@@ -137,7 +137,7 @@ impl Namespace {
         ];
         self.closes_directly.load(SeqCst)
             && !answer.contains("webhook-tap")
-            && port_behind(answer).is_none_or(|port| port == "8443")
+            && port_behind(answer).is_none_or(|port| port == "8443" || port == "443")
             && races.iter().any(|race| answer.contains(race))
     }
 

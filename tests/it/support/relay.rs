@@ -39,8 +39,6 @@ static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
 
 type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 
-pub use RelayedRequest as Seen; // TRANSITIONAL: use RelayedRequest
-
 /// A request as it arrived at the relay.
 #[derive(Clone, Debug)]
 pub struct RelayedRequest {

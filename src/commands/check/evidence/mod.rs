@@ -36,8 +36,8 @@ pub use objects::{
     recent_writers, target_name, unread,
 };
 pub use pods::{
-    PodOwner, SidecarReadiness, WorkloadName, cpu_limit, has_ended, restarts, sidecar_container,
-    sidecar_passes_readyz, sidecar_port, why_sidecar_is_stopped,
+    PodOwner, SidecarReadiness, SidecarTraffic, WorkloadName, cpu_limit, has_ended, restarts,
+    sidecar_container, sidecar_passes_readyz, sidecar_port, why_sidecar_is_stopped,
 };
 pub use probe::{CallsViaApiserver, DirectCall, DirectCalls, ProbeResult, ShownError};
 
@@ -92,6 +92,7 @@ pub struct Evidence {
     pub service_proxy_results: BTreeMap<ServiceReference, ServiceProxyResult>,
     /// By the pod's title, for the sidecars whose status does not tell.
     pub sidecar_readiness: HashMap<String, SidecarReadiness>,
+    pub sidecar_traffic: SidecarTraffic,
     /// By the webhook's full name.
     pub probes: HashMap<String, ProbeResult>,
     /// By the webhook's full name, for those that seem slow or were asked about.

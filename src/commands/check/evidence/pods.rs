@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use std::collections::HashMap;
+
 use k8s_openapi::api::core::v1::{Container, ContainerStatus, Pod};
 use serde_json::Value;
 
@@ -9,6 +11,7 @@ use crate::cluster::{ApiError, HasMetadata};
 use crate::pods::PodFields;
 use crate::pods::spec::CONTAINER;
 use crate::util::json::Fields;
+use crate::webhooks::MetricsWindow;
 
 /// What runs a pod. It is the same across a Deployment's revisions.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -104,6 +107,15 @@ pub fn restarts(pods: &[Pod]) -> u64 {
 pub fn cpu_limit<'a>(pod: &'a Pod, container: &str) -> Option<&'a str> {
     let container = pod.containers().find(|found| found.name == container)?;
     Some(&container.resources.as_ref()?.limits.as_ref()?.get("cpu")?.0)
+}
+
+/// Whether calls pass the sidecars.
+#[derive(Default)]
+pub struct SidecarTraffic {
+    /// Whether its log has a recent review from outside the pod, by the pod's title.
+    pub has_recent_review: HashMap<String, Result<bool, ApiError>>,
+    /// What one apiserver counted between the start of the check and the reading of those logs.
+    pub counted: Option<MetricsWindow>,
 }
 
 /// What a sidecar answered to `/readyz`.

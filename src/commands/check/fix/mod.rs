@@ -199,6 +199,7 @@ pub enum Fix {
     AwaitRollout,
     DescribeSidecarPod,
     SwitchServiceToSidecar,
+    MoveConnectionsToSidecar,
     GiveSidecarCertificate,
 }
 

@@ -407,9 +407,14 @@ fn words(fix: &Fix) -> String {
         Fix::SwitchServiceToSidecar => {
             "once every pod has the sidecar, apply the output of `inject --stage service`".into()
         }
+        Fix::MoveConnectionsToSidecar => {
+            "open connections go round the sidecar, or its port is blocked; `inject WEBHOOK \
+             --apply` puts it on the webhook's own port, and proves that calls pass it"
+                .into()
+        }
         Fix::GiveSidecarCertificate => {
-            "run `inject` again with --tls-volume and --tls-keys, or --tls-secret; or take the \
-             sidecar out with `inject --remove`"
+            "run `inject WEBHOOK --apply`, which finds the key, or name its place with --tls-secret \
+             or --tls-volume; or take the sidecar out with `inject WEBHOOK --remove --apply`"
                 .into()
         }
     }

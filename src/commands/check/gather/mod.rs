@@ -45,6 +45,7 @@ pub async fn gather(
             probe::probe(cluster, &webhook, &objects, probe_options, &mut evidence).await;
         }
     }
+    evidence.sidecar_traffic = sidecar::read_traffic(cluster, &evidence).await;
     cadvisor::read_where_needed(cluster, &mut evidence).await;
     if evidence.lost_request.is_none() {
         evidence.lost_request = cluster.lost_request();

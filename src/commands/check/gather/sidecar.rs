@@ -1,5 +1,5 @@
-//! Asking sidecars for `/readyz`. A pod that is not ready is no endpoint, so no handshake reaches
-//! it.
+//! Asking sidecars for `/readyz`, since a pod that is not ready is no endpoint and gets no
+//! handshake. And reading their logs, to see whether calls pass them.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -10,13 +10,19 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::cluster::{ApiError, Cluster, HasMetadata};
 use crate::commands::check::evidence::{
-    Evidence, SidecarReadiness, sidecar_passes_readyz, sidecar_port, why_sidecar_is_stopped,
+    Evidence, SidecarReadiness, SidecarTraffic, has_ended, sidecar_container,
+    sidecar_passes_readyz, sidecar_port, why_sidecar_is_stopped,
 };
+use crate::pods::logs::has_recent_review;
 use crate::proxy::WAITING_FOR_CERTIFICATE;
 use crate::webhooks::handshake::REPLICAS_TRIED;
 
 /// How long a sidecar has to answer, with the port-forward.
 const TIMEOUT: Duration = Duration::from_secs(3);
+/// How old a recorded call may be, and still show that calls pass the sidecar.
+const RECENT: Duration = Duration::from_secs(300);
+/// How long a call's record may take to reach the log.
+const LOG_DELAY: Duration = Duration::from_millis(500);
 /// The most that is read of an answer.
 const MAX_ANSWER: u64 = 4096;
 
@@ -49,6 +55,39 @@ pub async fn ask_readiness(
         .buffer_unordered(REPLICAS_TRIED)
         .collect()
         .await
+}
+
+/// Comes after the probe, whose call then counts.
+#[tracing::instrument(skip_all)]
+pub async fn read_traffic(cluster: &Cluster, evidence: &Evidence) -> SidecarTraffic {
+    let mut pods = HashMap::new();
+    for webhook in &evidence.chosen {
+        let running = evidence.pods(webhook).iter().filter(|pod| !has_ended(pod));
+        let with_sidecar = running.filter(|pod| sidecar_container(pod).is_some());
+        pods.extend(
+            with_sidecar
+                .take(REPLICAS_TRIED)
+                .map(|pod| (pod.title(), pod)),
+        );
+    }
+    if pods.is_empty() {
+        return SidecarTraffic::default();
+    }
+    let mut counted = None;
+    if let Some(earlier) = &evidence.metrics
+        && let Ok(now) = cluster.metrics_snapshot().await
+    {
+        counted = now.since(earlier);
+    }
+    tokio::time::sleep(LOG_DELAY).await;
+    let read = async |(title, pod)| (title, has_recent_review(cluster, pod, RECENT).await);
+    let logs = stream::iter(pods)
+        .map(read)
+        .buffer_unordered(REPLICAS_TRIED);
+    SidecarTraffic {
+        has_recent_review: logs.collect().await,
+        counted,
+    }
 }
 
 /// As much of the HTTP response as came.

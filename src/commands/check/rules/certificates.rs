@@ -198,7 +198,7 @@ impl<'a> SortedServers<'a> {
     fn add_proxy_limit(&mut self, server: &ServerHandshake<'_>, unable: Unable, failure: Failure) {
         self.proxy_limit.get_or_insert(Unfit {
             unable,
-            place: server.name.clone(),
+            subject: server.name.clone(),
             failure,
         });
         self.skip("we cannot finish the handshake; a probe shows whether the apiserver can");

@@ -144,6 +144,10 @@ impl<'a> RouteFacts<'a> {
 
     /// The fault on the route. `error` is the apiserver's, or `None` if it got nothing back in
     /// time.
+    #[expect(
+        clippy::too_many_lines,
+        reason = "a table with a row for each kind of error"
+    )]
     pub fn fault(&self, error: Option<&str>, seen: &str) -> Finding {
         if let Some(finding) = error.and_then(|error| self.established_by(error, seen)) {
             return finding;

@@ -114,7 +114,7 @@ impl WebhookPods<'_> {
             // `no_endpoints` says why.
             Some(endpoints) if endpoints.is_empty() => Some(false),
             Some(endpoints) if endpoints.iter().all(|endpoint| endpoint.pod.is_some()) => {
-                Some(true)
+                self.see_calls(findings)
             }
             _ => {
                 findings.skip(NotChecked::new(
@@ -124,6 +124,45 @@ impl WebhookPods<'_> {
                 None
             }
         }
+    }
+
+    /// Whether calls are seen to pass. A Service that leads to the sidecars does not show it: the
+    /// apiserver's open connections may go round them, and a firewall may drop its new ones.
+    fn see_calls(&self, findings: &mut Findings) -> Option<bool> {
+        let traffic = &self.evidence.sidecar_traffic;
+        let logs: Vec<_> = self
+            .with_sidecar
+            .iter()
+            .map(|pod| traffic.has_recent_review.get(&pod.title()))
+            .collect();
+        if logs.iter().any(|log| matches!(log, Some(Ok(true)))) {
+            return Some(true);
+        }
+        let what = format!("whether calls to {} pass the sidecar", self.webhook.name);
+        let calls = traffic
+            .counted
+            .as_ref()
+            .map_or(0, |window| window.total([self.webhook]).calls);
+        if let Some(error) = logs.iter().find_map(|log| (*log)?.as_ref().err()) {
+            findings.skip(NotChecked::new(what, &error.message));
+        } else if calls == 0 || logs.iter().any(Option::is_none) {
+            let reason = "it has recorded no call in the last 5 minutes; --probe sends one";
+            findings.skip(NotChecked::new(what, reason));
+        } else {
+            let message = format!(
+                "the apiserver counted {} during this check, and no sidecar saw any",
+                counted(calls, "call")
+            );
+            let fix = Fix::MoveConnectionsToSidecar;
+            findings.push(Finding::warning(
+                Fault::SidecarNotInPath,
+                self.webhook,
+                message,
+                fix,
+            ));
+            return Some(false);
+        }
+        None
     }
 
     /// The ways in which calls to `service` pass no sidecar.

@@ -214,6 +214,10 @@ fn the_sidecar_is_in_the_path_with_its_certificate_or_the_gap_is_named() {
         evidence
             .sidecar_readiness
             .extend(readiness.map(|said| ("Pod hooks/b".into(), said)));
+        evidence
+            .sidecar_traffic
+            .has_recent_review
+            .insert("Pod hooks/a".into(), Ok(true));
         let found = sidecar::summary(&evidence, &evidence.chosen[0]).unwrap();
         let findings = sidecar::check(&evidence, &evidence.chosen[0]);
         let seen = json!([
@@ -229,6 +233,39 @@ fn the_sidecar_is_in_the_path_with_its_certificate_or_the_gap_is_named() {
             answer == NO_CERTIFICATE
         );
     }
+}
+
+#[test]
+fn the_sidecar_is_in_the_path_only_if_a_call_is_seen_to_pass_it() {
+    let judge = |seen: [bool; 2], calls: u64| {
+        let mut evidence = evidence_of(&injected());
+        let webhook = evidence.chosen[0].clone();
+        let snapshot = |calls: u64| {
+            let page = format!(
+                "apiserver_admission_webhook_admission_duration_seconds_count\
+                 {{name=\"{}\",operation=\"CREATE\",rejected=\"false\",type=\"validating\"}} {calls}\n",
+                webhook.name
+            );
+            crate::webhooks::MetricsSnapshot::parse(&page, std::time::Instant::now())
+        };
+        let earlier = snapshot(1);
+        evidence.sidecar_traffic.counted = snapshot(1 + calls).since(&earlier);
+        for (pod, seen) in ["Pod hooks/a", "Pod hooks/b"].into_iter().zip(seen) {
+            evidence
+                .sidecar_traffic
+                .has_recent_review
+                .insert(pod.into(), Ok(seen));
+        }
+        let findings = sidecar::check(&evidence, &webhook);
+        let in_path = sidecar::summary(&evidence, &webhook).unwrap().in_path;
+        json!([in_path, codes(&findings), findings.not_checked.len()])
+    };
+    assert_eq!(judge([false, true], 3), json!([true, [], 0]));
+    assert_eq!(judge([false, false], 0), json!([null, [], 1]));
+    assert_eq!(
+        judge([false, false], 3),
+        json!([false, ["sidecar_not_in_path"], 0])
+    );
 }
 
 #[test]

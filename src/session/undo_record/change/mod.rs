@@ -153,11 +153,6 @@ impl Change {
         self.as_reversible().target()
     }
 
-    // TRANSITIONAL: use target
-    pub fn place(&self) -> ObjectField<'_> {
-        self.target()
-    }
-
     /// The name of the field by which `managedFields` tells who has written over the change.
     pub fn managed_field(&self) -> &str {
         self.as_reversible().managed_field()

@@ -8,9 +8,9 @@ use super::cluster::{IncidentCluster, check};
 use super::network::{RouteBehaviour, StandInNetwork};
 use crate::behaviours::openssl::{OpensslWebhook, P256, RSA, RSA_1024, issued_for, root};
 use crate::support::apiserver::config_map;
-use crate::support::hooked::CONFIGURATIONS;
 use crate::support::node::IMAGE;
 use crate::support::process::{Process, run};
+use crate::support::registered_webhook::CONFIGURATIONS;
 use crate::support::{assert_contains, wait_until};
 
 /// The options of a server that has only a CBC cipher.

@@ -9,8 +9,8 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 use crate::support::apiserver::Apiserver;
-use crate::support::hooked::{CONFIGURATIONS, RegisteredWebhook, by_own_url, status};
 use crate::support::process::{Process, run};
+use crate::support::registered_webhook::{CONFIGURATIONS, RegisteredWebhook, by_own_url, status};
 use crate::support::relay::{Relay, RelayedRequest};
 use crate::support::{PATIENCE, poll, wait_until};
 

@@ -14,8 +14,8 @@ use self::Fault::{
 use super::MUTATING;
 use super::fixture::{COMMANDS, RelayedWebhook, RunningSession, SessionCommand};
 use crate::support::apiserver::Apiserver;
-use crate::support::hooked::CONFIGURATIONS;
 use crate::support::process::run;
+use crate::support::registered_webhook::CONFIGURATIONS;
 use crate::support::relay::{FIRST_TOKEN, HeldRequest, Outage};
 use crate::support::{poll, wait_until};
 

@@ -4,9 +4,9 @@ use serde_json::{Value, json};
 
 use super::{MUTATING, for_each};
 use crate::support::apiserver::Apiserver;
-use crate::support::hooked::{CONFIGURATIONS, status};
 use crate::support::in_repository;
 use crate::support::process::{Process, run};
+use crate::support::registered_webhook::{CONFIGURATIONS, status};
 
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]

@@ -102,8 +102,6 @@ pub fn config_map(data: Value) -> Value {
     json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data})
 }
 
-pub use TraceCluster as Scene; // TRANSITIONAL: use TraceCluster
-
 impl TraceCluster {
     pub fn start() -> Self {
         Self::on(Apiserver::start(&[]))

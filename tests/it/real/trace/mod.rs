@@ -6,6 +6,3 @@ mod exports;
 mod kubectl_apply;
 mod safety;
 mod workloads;
-
-// TRANSITIONAL: use cluster
-pub use cluster as scene;
