@@ -58,8 +58,9 @@ const JOBS: [(&str, &[CommandExamples]); 5] = [
             (
                 "inject",
                 &[
-                    "policy.example.com | kubectl apply -f -",
-                    "-f webhook.yaml --remove",
+                    "policy.example.com --apply",
+                    "policy.example.com --remove --apply",
+                    "-f webhook.yaml --kube-version 1.34",
                 ],
             ),
             ("helm-plugin", &[""]),

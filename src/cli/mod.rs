@@ -55,7 +55,7 @@ enum Command {
     Demo(demo::Args),
     /// Run the proxy, as a sidecar or on its own
     Proxy(Box<proxy::Args>),
-    /// Print manifests with the sidecar added or removed
+    /// Add the sidecar to a webhook or take it out, in the cluster or in its manifests
     Inject(Box<inject::Args>),
     /// Install the plugin with which Helm 4 adds the sidecar on every upgrade
     HelmPlugin(helm_plugin::Args),

@@ -104,6 +104,7 @@ impl TextEdits<'_> {
             }
             (NodeKind::Scalar(_, style), Value::String(old_text), Value::String(new_text)) => self
                 .change_list_end(node, *style, (old_text, new_text), context)
+                .or_else(|| self.change_number(node, old_text, new_text))
                 .or_else(|| self.replace(node, new, context)),
             _ => self.replace(node, new, context),
         }
@@ -149,6 +150,27 @@ impl TextEdits<'_> {
             }
         };
         self.list.push(edit);
+        Some(())
+    }
+
+    /// Changes one number inside a string, such as the port of `:8443`, however it is written.
+    fn change_number(&mut self, node: &SourceNode, old: &str, new: &str) -> Option<()> {
+        let is_not_digit = |letter: char| !letter.is_ascii_digit();
+        if !old.matches(is_not_digit).eq(new.matches(is_not_digit)) {
+            return None;
+        }
+        let numbers = old.split(is_not_digit).zip(new.split(is_not_digit));
+        let mut changed = numbers.filter(|(old, new)| old != new);
+        let (from, to) = changed.next()?;
+        if changed.next().is_some() || from.is_empty() || to.is_empty() {
+            return None;
+        }
+        let mut found = self.text[node.range.clone()].match_indices(from);
+        let start = node.range.start + found.next()?.0;
+        if found.next().is_some() {
+            return None;
+        }
+        self.list.push((start..start + from.len(), to.into()));
         Some(())
     }
 

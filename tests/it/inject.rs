@@ -162,7 +162,7 @@ fn a_low_port_a_cpu_limit_and_a_lone_replica_need_no_flag() {
     let pod = &spec["template"]["spec"];
     let sysctl = json!([{"name": "net.ipv4.ip_unprivileged_port_start", "value": "443"}]);
     assert_eq!(pod["securityContext"]["sysctls"], sysctl);
-    assert_eq!(pod["containers"][0]["env"][0]["value"], "19443");
+    assert_eq!(pod["containers"][0]["env"][0]["value"], ":19443");
     assert_eq!(pod["containers"][1]["resources"]["limits"]["cpu"], "200m");
     assert_eq!(spec["strategy"]["rollingUpdate"]["maxUnavailable"], 0);
 }

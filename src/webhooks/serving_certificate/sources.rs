@@ -132,7 +132,8 @@ fn key_volumes(workload: &WebhookWorkload) -> Vec<String> {
         let may_hold_key = secret_sources(volume).next().is_some()
             || volume["csi"].is_object()
             || (volume["emptyDir"].is_object() && is_certificate_folder(workload, mount));
-        if may_hold_key && !names.contains(&name) {
+        // A kubeconfig has a key too, but for another cluster.
+        if may_hold_key && !name.contains("kubeconfig") && !names.contains(&name) {
             names.push(name);
         }
     }

@@ -19,6 +19,9 @@ pub struct KnownProgram {
     pub secret: Option<&'static str>,
     /// A flag whose name suggests a check of client certificates, and which is none.
     pub not_a_client_check: Option<&'static str>,
+    /// Whether it writes a NetworkPolicy that admits only the port that it listens on. Moving it
+    /// would then cut off its old pods too.
+    pub guards_own_port: bool,
 }
 
 const fn program(
@@ -32,10 +35,11 @@ const fn program(
         listener,
         secret: None,
         not_a_client_check: None,
+        guards_own_port: false,
     }
 }
 
-static PROGRAMS: [KnownProgram; 7] = [
+static PROGRAMS: [KnownProgram; 11] = [
     // Gatekeeper.
     program(&["--operation=webhook"], 443, "--port={port}"),
     // cert-manager.
@@ -69,6 +73,13 @@ static PROGRAMS: [KnownProgram; 7] = [
             "--port={port}",
         )
     },
+    KnownProgram {
+        guards_own_port: true,
+        ..program(&["opentelemetry-operator"], 9443, "--webhook-port={port}")
+    },
+    program(&["aws-load-balancer-controller"], 9443, "--webhook-bind-port={port}"),
+    program(&["keda-admission"], 9443, "--port={port}"),
+    program(&["linkerd-proxy-injector", "linkerd-sp-validator"], 8443, "-addr=:{port}"),
     // Amazon's EKS Pod Identity Webhook.
     program(
         &["pod-identity-webhook", "--annotation-prefix=eks."],

@@ -15,7 +15,8 @@ spec:
         - name: server
           image: example.com/identity:1
           env:
-            - {name: WEBHOOK_PORT, value: "443"}
+            - name: WEBHOOK_LISTEN
+              value: :443
             - {name: SERVICE_PORT, value: "443"}
           resources:
             limits: {cpu: 200m}

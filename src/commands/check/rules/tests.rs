@@ -242,8 +242,8 @@ fn the_sidecar_is_in_the_path_only_if_a_call_is_seen_to_pass_it() {
         let webhook = evidence.chosen[0].clone();
         let snapshot = |calls: u64| {
             let page = format!(
-                "apiserver_admission_webhook_admission_duration_seconds_count\
-                 {{name=\"{}\",operation=\"CREATE\",rejected=\"false\",type=\"validating\"}} {calls}\n",
+                "apiserver_admission_webhook_request_total\
+                 {{code=\"200\",name=\"{}\",type=\"validating\"}} {calls}\n",
                 webhook.name
             );
             crate::webhooks::MetricsSnapshot::parse(&page, std::time::Instant::now())

@@ -61,6 +61,8 @@ pub enum CannotKeepPort {
     NotInScript(String),
     #[error("a sidecar that is not root cannot listen below 1024 on the host's network")]
     PrivilegedHostPort,
+    #[error("it makes a NetworkPolicy that admits only the port that it listens on")]
+    GuardsOwnPort,
 }
 
 /// Finds how to move the webhook. `given` is the user's `--move-listener`.
@@ -72,10 +74,16 @@ pub fn find_move<'a>(
         return Err(CannotKeepPort::PrivilegedHostPort);
     }
     let program = workload.known_program();
+    if given.is_none() && program.is_some_and(|program| program.guards_own_port) {
+        return Err(CannotKeepPort::GuardsOwnPort);
+    }
     let mut settings = workload.settings();
     settings.retain(|setting| gives_port(setting, workload.port));
-    if let Some(program) = program {
-        settings.retain(|setting| setting.name == split(program.listener).0);
+    let is_known = |setting: &Setting<'_>| program.is_some_and(|known| setting.name == split(known.listener).0);
+    if settings.iter().any(is_known) {
+        settings.retain(is_known);
+    } else if program.is_some_and(|program| program.default_port == workload.port) {
+        settings.clear();
     }
     let built_in = program.filter(|program| program.default_port == workload.port);
     let listener = match (given, &settings[..], built_in) {
@@ -279,6 +287,12 @@ mod tests {
         let both = json!({"args": ["--servicePort=8443", "--port=8443"]});
         let expected = json!({"args": ["--servicePort=8443", "--port=9000"]});
         assert_eq!(moved(both, None), Ok(expected));
+    }
+
+    #[test]
+    fn a_program_that_would_close_its_old_port_is_not_moved_unasked() {
+        let container = json!({"image": "opentelemetry-operator", "args": ["--webhook-port=8443"]});
+        assert_eq!(moved(container, None), Err(CannotKeepPort::GuardsOwnPort));
     }
 
     #[test]
