@@ -118,7 +118,7 @@ impl OldTlsWebhook<'_> {
     /// What `inject` says beside its manifests.
     #[track_caller]
     fn injected(&self, flags: &str) -> String {
-        let mut process = self.start("inject", &format!("--image {IMAGE} {flags}"));
+        let mut process = self.start("inject", &format!("--image {IMAGE} --port 18443 {flags}"));
         assert_eq!(process.exit_code(), Some(0), "{}", process.stderr.text());
         assert_contains(process.stdout.text(), &["name: webhook-tap"]);
         process.stderr.text()
