@@ -6,10 +6,10 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use super::backends::Backend;
-use super::top::balancer;
 use crate::bench::{CommandOutput, TestFolder};
 use crate::support::apiserver::{Apiserver, by_service, by_url, config_map, webhook};
 use crate::support::assert_contains;
+use crate::support::balancer::Balancer;
 use crate::support::pki::CA;
 use crate::support::process::Process;
 use crate::support::proxy::Proxy;
@@ -203,7 +203,8 @@ fn calls_that_fail_open_are_counted_on_every_apiserver_from_its_own_start() {
         apiserver
     });
     let relays = apiservers.each_ref().map(Relay::start);
-    let port = balancer(relays.each_ref().map(|relay| relay.port));
+    let balancer = Balancer::start(&relays.each_ref().map(|relay| relay.port));
+    let port = balancer.port;
     let earlier_calls = hook.requests().len();
 
     let mut bench = Process::start(&mut relays[0].webhook_tap(&format!(

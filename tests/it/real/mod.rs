@@ -1,5 +1,7 @@
 //! Tests against the real thing. They are ignored unless `scripts/test` runs them.
 
+#[cfg(target_os = "linux")]
+mod apiservers;
 mod attach;
 mod backends;
 mod bench;

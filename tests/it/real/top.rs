@@ -1,6 +1,5 @@
 //! `top` against real apiservers: one, two behind one address, and one that restarts.
 
-use std::net::{Shutdown, TcpListener, TcpStream};
 use std::process::Stdio;
 
 use rustix::process::Signal;
@@ -8,12 +7,13 @@ use rustix::termios::{Winsize, tcsetwinsize};
 use serde_json::{Value, json};
 
 use crate::support::apiserver::{Apiserver, by_url, webhook};
+use crate::support::balancer::Balancer;
 use crate::support::pki::CA;
 use crate::support::process::{Output, Process, run};
 use crate::support::relay::{Outage, Relay};
 use crate::support::terminal::terminal;
 use crate::support::webhook::{Act, Webhook, allow, respond};
-use crate::support::{PATIENCE, assert_contains, loopback, poll, wait_until};
+use crate::support::{PATIENCE, assert_contains, poll, wait_until};
 
 const STREAM: &str = "top -o json --interval 300ms";
 
@@ -174,38 +174,17 @@ fn a_window_holds_each_outcome_and_nothing_from_before_it() {
     assert_contains(report["not_checked"].to_string(), &gaps);
 }
 
-/// Gives each connection to the next port in turn.
-pub(super) fn balancer(ports: [u16; 2]) -> u16 {
-    let listener = TcpListener::bind(loopback(0)).unwrap();
-    let port = listener.local_addr().unwrap().port();
-    std::thread::spawn(move || {
-        for (client, port) in listener.incoming().flatten().zip(ports.iter().cycle()) {
-            let Ok(server) = TcpStream::connect(loopback(*port)) else {
-                continue;
-            };
-            let back = (server.try_clone().unwrap(), client.try_clone().unwrap());
-            for (mut from, mut to) in [(client, server), back] {
-                std::thread::spawn(move || {
-                    let _ = std::io::copy(&mut from, &mut to);
-                    to.shutdown(Shutdown::Both)
-                });
-            }
-        }
-    });
-    port
-}
-
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn apiservers_behind_one_address_are_summed_and_missing_ones_are_reported() {
     let server = Webhook::start(allow);
     let apiservers = [40, 3].map(|earlier| apiserver_calling(&server, earlier));
     let relays = apiservers.each_ref().map(Relay::start);
-    let port = balancer(relays.each_ref().map(|relay| relay.port));
+    let balancer = Balancer::start(&relays.each_ref().map(|relay| relay.port));
     let kubeconfig = std::fs::read_to_string(relays[0].kubeconfig()).unwrap();
     let balanced = relays[0].kubeconfig().with_file_name("balanced");
     let address = |port| format!("127.0.0.1:{port}");
-    let kubeconfig = kubeconfig.replace(&address(relays[0].port), &address(port));
+    let kubeconfig = kubeconfig.replace(&address(relays[0].port), &address(balancer.port));
     std::fs::write(&balanced, kubeconfig).unwrap();
 
     let top = Process::start(relays[0].webhook_tap(STREAM).env("KUBECONFIG", &balanced));
@@ -239,7 +218,7 @@ fn it_outlives_a_restart_and_an_outage_and_shows_neither_as_live() {
     wait_for_report(&top, |report| report["apiservers"] == 1);
     call(&apiserver, "quick", 4);
     assert_eq!(quick_calls(&top, 1), 4);
-    let _restarted = apiserver.restart(|| {
+    apiserver.restart(|| {
         let away = wait_for_report(&top, |report| report["apiservers"] == 0);
         assert_eq!(away["webhooks"], json!([]));
     });

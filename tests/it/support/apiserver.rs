@@ -1,8 +1,9 @@
 //! A real kube-apiserver and etcd on loopback, with a kubeconfig of their own.
 
-use std::path::PathBuf;
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -12,8 +13,8 @@ use tempfile::TempDir;
 
 use super::http::{Client, Message, with_length};
 use super::pki::{self, CA, SERVING};
-use super::process::{run, webhook_tap};
-use super::{free_ports, in_repository, wait_until};
+use super::process::{Process, run, webhook_tap};
+use super::{free_ports, in_repository, loopback, wait_until};
 
 pub const CONFIGMAPS: &str = "/api/v1/namespaces/default/configmaps";
 
@@ -27,6 +28,14 @@ pub struct Apiserver {
     pub port: u16,
     pub token: String,
     folder: TempDir,
+    state: Mutex<ApiserverState>,
+}
+
+enum ApiserverState {
+    /// The process that the script started is running.
+    Started,
+    Killed { arguments: Vec<String> },
+    StartedAgain { _process: Process },
 }
 
 impl Apiserver {
@@ -35,7 +44,14 @@ impl Apiserver {
     }
 
     pub fn start_with(flags: &[&str], variables: &[(&str, &str)]) -> Self {
-        let (port, folder) = (free_ports(3), TempDir::new().unwrap());
+        let apiserver = Self::launch(free_ports(3), flags, variables);
+        apiserver.create_webhook_service();
+        apiserver
+    }
+
+    /// Runs the script, which gives etcd the two ports after `port`.
+    pub(super) fn launch(port: u16, flags: &[&str], variables: &[(&str, &str)]) -> Self {
+        let folder = TempDir::new().unwrap();
         let (certificate, key) = SERVING.write(folder.path(), "serving");
         let mut command = Command::new(in_repository("scripts/cluster/apiserver.sh"));
         command
@@ -51,38 +67,73 @@ impl Apiserver {
             key.display()
         )));
         let tokens = std::fs::read_to_string(folder.path().join("tokens.csv")).unwrap();
-        let apiserver = Self {
+        Self {
             port,
             token: tokens.split(',').next().unwrap().into(),
             folder,
-        };
-        // A Service gets HTTP/1.1 as in real clusters, where a loopback URL would get HTTP/2.
+            state: Mutex::new(ApiserverState::Started),
+        }
+    }
+
+    /// A Service gets HTTP/1.1 as in real clusters, where a loopback URL would get HTTP/2.
+    pub(super) fn create_webhook_service(&self) {
         let service = json!({
             "metadata": {"name": "wh"},
             "spec": {"type": "ExternalName", "externalName": "localhost"},
         });
-        apiserver.create("/api/v1/namespaces/default/services", &service);
-        apiserver
+        self.create("/api/v1/namespaces/default/services", &service);
+    }
+
+    /// Kills the apiserver, and leaves etcd running. This needs Linux.
+    pub fn kill(&self) {
+        let pid = self.pid("apiserver.pid").expect("it is running");
+        let line = std::fs::read_to_string(format!("/proc/{}/cmdline", pid.as_raw_nonzero()));
+        let line = line.unwrap();
+        let arguments = line.split_terminator('\0').skip(1).map(String::from).collect();
+        kill_process(pid, Signal::KILL).unwrap();
+        std::fs::remove_file(self.folder().join("apiserver.pid")).unwrap();
+        *self.state.lock().unwrap() = ApiserverState::Killed { arguments };
+        wait_until("its port is free", || {
+            TcpListener::bind(loopback(self.port)).is_ok()
+        });
+    }
+
+    /// Starts a killed apiserver as it was, and waits until it is ready.
+    pub fn start_again(&self) {
+        let mut command = Command::new("kube-apiserver");
+        match &*self.state.lock().unwrap() {
+            ApiserverState::Killed { arguments } => command.args(arguments).env("GOGC", "400"),
+            _ => panic!("it has not been killed"),
+        };
+        let process = Process::start(&mut command);
+        let pid = process.pid().as_raw_nonzero().to_string();
+        std::fs::write(self.folder().join("apiserver.pid"), pid).unwrap();
+        wait_until("the apiserver is ready again", || {
+            let answer = self.try_request("GET", "/readyz", &Value::Null);
+            answer.is_some_and(|answer| answer.status() == 200)
+        });
+        *self.state.lock().unwrap() = ApiserverState::StartedAgain { _process: process };
     }
 
     /// Kills it, and after `meanwhile` starts it again as it was.
-    #[cfg(target_os = "linux")]
-    pub fn restart(&self, meanwhile: impl FnOnce()) -> super::process::Process {
-        let pid_file = self.folder.path().join("apiserver.pid");
-        let pid = std::fs::read_to_string(&pid_file).unwrap();
-        let pid: i32 = pid.trim().parse().unwrap();
-        let line = std::fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap();
-        kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
+    pub fn restart(&self, meanwhile: impl FnOnce()) {
+        self.kill();
         meanwhile();
-        let arguments = line.split_terminator('\0').skip(1);
-        let process =
-            super::process::Process::start(Command::new("kube-apiserver").args(arguments));
-        std::fs::write(pid_file, process.pid().as_raw_nonzero().to_string()).unwrap();
-        wait_until("the apiserver is ready again", || {
-            let answer = self.kubectl("get --raw /readyz").output();
-            answer.unwrap().status.success()
-        });
-        process
+        self.start_again();
+    }
+
+    /// False from `kill` until it is ready again.
+    pub fn is_alive(&self) -> bool {
+        !matches!(*self.state.lock().unwrap(), ApiserverState::Killed { .. })
+    }
+
+    fn pid(&self, file: &str) -> Option<Pid> {
+        let text = std::fs::read_to_string(self.folder().join(file)).ok()?;
+        Pid::from_raw(text.trim().parse().unwrap())
+    }
+
+    pub(super) fn folder(&self) -> &Path {
+        self.folder.path()
     }
 
     pub fn kubeconfig(&self) -> PathBuf {
@@ -112,6 +163,12 @@ impl Apiserver {
     }
 
     pub fn request(&self, method: &str, path: &str, body: &Value) -> Message {
+        let answer = self.try_request(method, path, body);
+        answer.unwrap_or_else(|| panic!("no answer to {method} {path}"))
+    }
+
+    /// None if the apiserver is dead, or dies before it has answered.
+    pub fn try_request(&self, method: &str, path: &str, body: &Value) -> Option<Message> {
         let content_type = if method == "PATCH" {
             "application/merge-patch+json"
         } else {
@@ -126,9 +183,9 @@ impl Apiserver {
         } else {
             body.to_string()
         };
-        Client::open(self.port, "localhost", pki::client(&CA.chain, None))
-            .unwrap()
-            .exchange(&with_length(&head, body.as_bytes()))
+        let mut client = Client::open(self.port, "localhost", pki::client(&CA.chain, None)).ok()?;
+        client.send(&with_length(&head, body.as_bytes())).ok()?;
+        client.answer().ok()
     }
 
     #[track_caller]
@@ -150,6 +207,12 @@ impl Apiserver {
             &path,
             &json!({"metadata": {"name": name}, "webhooks": webhooks}),
         );
+        self.wait_until_in_force(kind, name);
+    }
+
+    /// Waits until this apiserver calls the webhooks that `register` has registered.
+    pub fn wait_until_in_force(&self, kind: &str, name: &str) {
+        let marker = format!("marker-{kind}-{name}");
         wait_until("the configuration is in force", || {
             self.dry_run(&marker, json!({})).status() == 500
         });
@@ -167,12 +230,9 @@ impl Apiserver {
 
 impl Drop for Apiserver {
     fn drop(&mut self) {
-        for name in ["apiserver.pid", "etcd.pid"] {
-            let pid = std::fs::read_to_string(self.folder.path().join(name)).unwrap();
-            let _ = kill_process(
-                Pid::from_raw(pid.trim().parse().unwrap()).unwrap(),
-                Signal::KILL,
-            );
+        let files = ["apiserver.pid", "etcd.pid"];
+        for pid in files.into_iter().filter_map(|file| self.pid(file)) {
+            let _ = kill_process(pid, Signal::KILL);
         }
     }
 }

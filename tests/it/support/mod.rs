@@ -1,6 +1,8 @@
 pub mod apiserver;
+pub mod balancer;
 pub mod check;
 pub mod collector;
+pub mod control_plane;
 pub mod http;
 pub mod kubelet;
 pub mod node;

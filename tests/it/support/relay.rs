@@ -35,7 +35,7 @@ use super::{loopback, wait_until};
 pub const CONTEXT: &str = "relayed";
 pub const FIRST_TOKEN: &str = "first-token";
 
-static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
+pub(super) static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
 
 type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 
