@@ -26,7 +26,7 @@ use crate::webhooks::WebhookSelector;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// [mutating/|validating/][CONFIGURATION/]NAME, a configuration's name, or conversion/CRD
+    /// A webhook's name or a unique part of it, its configuration or its Service, or conversion/CRD
     webhook: WebhookSelector,
     /// Restore this long after the switch
     #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = parse_lifetime)]

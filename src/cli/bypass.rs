@@ -15,7 +15,7 @@ use crate::webhooks::WebhookSelector;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// [mutating/|validating/][CONFIGURATION/]NAME, or a configuration's name
+    /// A webhook's name or a unique part of it, its configuration or its Service
     #[arg(required = true, value_name = "WEBHOOK")]
     webhooks: Vec<WebhookSelector>,
     /// Restore after this long, even if the command is still running

@@ -17,7 +17,7 @@ const INCOMPLETE: u8 = 3;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// [mutating/|validating/][CONFIGURATION/]NAME, a configuration's name, or
+    /// A webhook's name or a unique part of it, its configuration or its Service, or
     /// conversion/CRD [default: all]
     webhook: Option<WebhookSelector>,
     /// Also send a server-side dry run that each webhook matches, and compare it with direct calls

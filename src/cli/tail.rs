@@ -15,7 +15,7 @@ use crate::webhooks::WebhookSelector;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// [mutating/|validating/][CONFIGURATION/]NAME, a configuration's name, or conversion/CRD
+    /// A webhook's name or a unique part of it, its configuration or its Service, or conversion/CRD
     #[arg(required_unless_present = "service")]
     webhook: Option<WebhookSelector>,
     /// Follow the pods of this Service instead, with all the webhooks that they serve

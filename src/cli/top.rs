@@ -16,7 +16,7 @@ const MIN_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// [mutating/|validating/][CONFIGURATION/]NAME, or a configuration's name [default: all]
+    /// A webhook's name or a unique part of it, its configuration or its Service [default: all]
     webhook: Option<WebhookSelector>,
     /// Print one window, and end
     #[arg(long)]

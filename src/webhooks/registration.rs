@@ -12,7 +12,7 @@ use serde_json::Value;
 use super::{COPY_LABEL, ClientConfig, WebhookId, WebhookSelector};
 use crate::cluster::kinds;
 use crate::cluster::kinds::Kind;
-use crate::cluster::{ApiError, Cluster, HasMetadata, ObjectName, labels};
+use crate::cluster::{ApiError, Cluster, HasMetadata, ObjectName, if_permitted, labels};
 use crate::net::Origin;
 use crate::record::{FailurePolicy, WebhookType};
 use crate::tls::{InvalidCaBundle, TrustRoots};
@@ -258,7 +258,18 @@ impl Cluster {
             tokio::try_join!(list(kinds::MUTATING), list(kinds::VALIDATING))?;
         objects.extend(validating);
         if let Some(name) = selector.and_then(WebhookSelector::crd) {
-            objects.extend(self.get_as(kinds::CRDS, "", name).await?);
+            match self.get_as(kinds::CRDS, "", name).await? {
+                Some(crd) => objects.push(crd),
+                // It may be a Service's name, or a part of a CRD's.
+                None => {
+                    let if_converted = |item| {
+                        let crd = kinds::CRDS.with_type_meta(item);
+                        WebhookConfiguration::read(&crd).and(Some(crd))
+                    };
+                    let crds = self.list_keeping(kinds::CRDS, "", "", if_converted).await;
+                    objects.extend(if_permitted(crds)?);
+                }
+            }
         }
         Ok(objects)
     }

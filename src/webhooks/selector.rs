@@ -6,17 +6,28 @@ use std::str::FromStr;
 use anyhow::{Context, Result, bail};
 
 use super::{Registration, ServiceReference, WebhookSeries};
+use crate::cluster::ObjectName;
 use crate::record::WebhookType;
 use crate::util::text::some_of;
 
 /// The WEBHOOK argument of a command, which picks one or more webhooks by name:
-/// `[mutating/|validating/][CONFIGURATION/]NAME`, a configuration's name, or `conversion/CRD`.
+/// `[mutating/|validating/][CONFIGURATION/]NAME`, a configuration's name, `conversion/CRD`, the name
+/// of their Service, or a part of one webhook's name. The first of these that fits wins.
 #[derive(Clone, Debug)]
 pub struct WebhookSelector {
     text: String,
     webhook_type: Option<WebhookType>,
     configuration: Option<String>,
     name: String,
+}
+
+/// What of a webhook a selector names, from the best fit to the worst.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum NameFit {
+    Webhook,
+    Configuration,
+    Service,
+    Part,
 }
 
 impl FromStr for WebhookSelector {
@@ -39,7 +50,7 @@ impl FromStr for WebhookSelector {
         };
         if name.is_empty() || name.contains('/') {
             let advice = "give [mutating/|validating/][CONFIGURATION/]NAME, a configuration's \
-                          name, or conversion/CRD";
+                          name, [NAMESPACE/]SERVICE, or conversion/CRD";
             return Err(advice.into());
         }
         Ok(Self {
@@ -75,9 +86,42 @@ impl WebhookSelector {
         has_name && self.allows_type(webhook_type)
     }
 
-    /// Whether it may name the webhook of this series, whose configuration is not known.
-    pub fn may_name(&self, series: &WebhookSeries) -> bool {
-        self.name == series.name && self.allows_type(series.webhook_type)
+    /// Those of these series that it may name. Their configurations and Services are not known.
+    pub fn choose_series<'a>(&self, all: &[&'a WebhookSeries]) -> Vec<&'a WebhookSeries> {
+        let mut chosen = all.to_vec();
+        chosen.retain(|one| self.allows_type(one.webhook_type) && self.is_part_of(&one.name));
+        if chosen.iter().any(|one| one.name == self.name) {
+            chosen.retain(|one| one.name == self.name);
+        }
+        chosen
+    }
+
+    fn is_part_of(&self, name: &str) -> bool {
+        name.to_lowercase().contains(&self.name.to_lowercase())
+    }
+
+    /// Whether it is this Service as kubectl, our messages or the apiserver's errors write it.
+    fn names_service(&self, reference: &ServiceReference) -> bool {
+        let ObjectName { namespace, name } = &reference.service;
+        let port = format!(":{}", reference.port);
+        let given = self.name.strip_suffix(&port).unwrap_or(&self.name);
+        let in_namespace = format!("{name}.{namespace}");
+        let is_host = [".svc.cluster.local", ".svc", ""]
+            .iter()
+            .any(|ending| given.strip_suffix(ending) == Some(&in_namespace));
+        match self.configuration.as_deref() {
+            None | Some("service" | "svc") => given == name || is_host,
+            Some(prefix) => prefix == namespace && given == name,
+        }
+    }
+
+    /// Whether it is a part of this webhook's name. A CRD's name counts only after `conversion/`.
+    fn names_part(&self, webhook: &Registration) -> bool {
+        let is_conversion = webhook.webhook_type == WebhookType::Conversion;
+        let mut configuration = self.configuration.iter();
+        is_conversion == self.crd().is_some()
+            && configuration.all(|wanted| *wanted == webhook.configuration)
+            && self.is_part_of(&webhook.name)
     }
 
     fn allows_type(&self, webhook_type: WebhookType) -> bool {
@@ -88,26 +132,45 @@ impl WebhookSelector {
     /// As `choose`, for a command that changes things. It refuses a name that several
     /// configurations use.
     pub fn choose_in_one_configuration(&self, all: &[Registration]) -> Result<Vec<Registration>> {
-        let chosen = self.choose(all)?;
-        if chosen.len() > 1 && chosen[0].name == self.name {
+        let (chosen, fit) = self.best_fit(all)?;
+        if chosen.len() > 1 && matches!(fit, NameFit::Webhook | NameFit::Part) {
             Err(self.ambiguous(&chosen))
         } else {
             Ok(chosen)
         }
     }
 
-    /// The webhooks that it names, or an error if there is none. A webhook's own name wins over a
-    /// configuration of the same name.
+    /// The webhooks that it names. It is an error if there is none, or if it fits several Services
+    /// or is a part of several names.
     pub fn choose(&self, all: &[Registration]) -> Result<Vec<Registration>> {
-        let mut chosen: Vec<_> = all
-            .iter()
-            .filter(|one| self.names(one.webhook_type, &one.configuration, &one.name))
-            .cloned()
-            .collect();
-        if chosen.iter().any(|one| one.name == self.name) {
-            chosen.retain(|one| one.name == self.name);
+        Ok(self.best_fit(all)?.0)
+    }
+
+    /// Whether any of these fits it, even if ambiguously.
+    pub fn fits_any(&self, all: &[Registration]) -> bool {
+        all.iter().any(|one| self.fit(one).is_some())
+    }
+
+    fn fit(&self, webhook: &Registration) -> Option<NameFit> {
+        let is_named = self.names(webhook.webhook_type, &webhook.configuration, &webhook.name);
+        if is_named && webhook.name == self.name {
+            Some(NameFit::Webhook)
+        } else if is_named {
+            Some(NameFit::Configuration)
+        } else if !self.allows_type(webhook.webhook_type) {
+            None
+        } else if webhook
+            .service()
+            .is_some_and(|service| self.names_service(&service))
+        {
+            Some(NameFit::Service)
+        } else {
+            self.names_part(webhook).then_some(NameFit::Part)
         }
-        if chosen.is_empty() {
+    }
+
+    fn best_fit(&self, all: &[Registration]) -> Result<(Vec<Registration>, NameFit)> {
+        let Some(best) = all.iter().filter_map(|one| self.fit(one)).min() else {
             let mut names: Vec<String> = all.iter().map(ToString::to_string).collect();
             names.sort_by_key(|name| !name.contains(&self.name));
             let known = if names.is_empty() {
@@ -116,8 +179,19 @@ impl WebhookSelector {
                 format!("there are {}", some_of(&names, 12))
             };
             bail!("no webhook is called {self}; {known}");
+        };
+        let chosen = all.iter().filter(|one| self.fit(one) == Some(best));
+        let chosen: Vec<_> = chosen.cloned().collect();
+        let service = |one: &Registration| one.service().map(|reference| reference.service);
+        let is_another = |other: &Registration| match best {
+            NameFit::Webhook | NameFit::Configuration => false,
+            NameFit::Service => service(other) != service(&chosen[0]),
+            NameFit::Part => other.name != chosen[0].name,
+        };
+        if chosen.iter().any(is_another) {
+            return Err(self.ambiguous(&chosen));
         }
-        Ok(chosen)
+        Ok((chosen, best))
     }
 
     /// The one Service port that the chosen webhooks share.
@@ -156,6 +230,53 @@ mod tests {
 
     use super::*;
     use crate::cluster::kinds::{MUTATING, VALIDATING};
+
+    #[test]
+    fn a_service_or_a_unique_part_names_a_webhook_unless_a_name_fits_exactly() {
+        let configurations = [
+            (MUTATING, "one", "mpod.kb.io", "shop/hooks"),
+            (VALIDATING, "two", "vpod.kb.io", "shop/hooks"),
+            (VALIDATING, "three", "pod.kb.io", "shop/policy"),
+            (VALIDATING, "four", "hooks.example.com", "bank/policy"),
+            (MUTATING, "five", "hooks.example.com", "bank/one"),
+        ]
+        .map(|(kind, configuration, name, service)| {
+            let (namespace, service) = service.split_once('/').unwrap();
+            let service = json!({"namespace": namespace, "name": service});
+            let entry = json!({"name": name, "clientConfig": {"service": service}});
+            kind.with_type_meta(json!({"metadata": {"name": configuration}, "webhooks": [entry]}))
+        });
+        let all = Registration::in_manifests(&configurations);
+        for (texts, expected, may_change) in [
+            ("pod.kb.io shop/policy policy.shop.svc:443", "three", true),
+            ("vpod VPod two/pod validating/hooks", "two", true),
+            (
+                "hooks svc/hooks hooks.shop hooks.shop.svc.cluster.local",
+                "one two",
+                true,
+            ),
+            ("one mutating/pod", "one", true),
+            ("service/one mutating/example", "five", true),
+            ("example", "four five", false),
+            (
+                "pod policy bank/hooks hooks.shop.svc:1 conversion/pod",
+                "",
+                false,
+            ),
+        ] {
+            for text in texts.split(' ') {
+                let selector: WebhookSelector = text.parse().unwrap();
+                let chosen = selector.choose(&all).unwrap_or_default();
+                let names: Vec<_> = chosen.iter().map(|one| &*one.configuration).collect();
+                assert_eq!(names.join(" "), expected, "{text}");
+                assert_eq!(
+                    selector.choose_in_one_configuration(&all).is_ok(),
+                    may_change,
+                    "{text}"
+                );
+            }
+        }
+    }
 
     #[test]
     fn a_webhooks_name_wins_over_a_configurations_and_prefixes_narrow_it() {

@@ -176,14 +176,19 @@ impl TopSampler {
             None => self.registered.webhooks.clone(),
         };
         let is_shown = |(series, counts): &(&WebhookSeries, &CallCounts)| {
-            let is_chosen = |selector: &WebhookSelector| selector.may_name(series);
             let is_active = counts.calls > 0 || counts.condition_errors > 0;
             (is_active || !self.registered.covers(series))
                 && self.registered.registrations(series).is_empty()
-                && self.selector.as_ref().is_none_or(is_chosen)
         };
         let others = windows.iter().flat_map(|one| &one.webhooks);
-        let others = others.filter(is_shown).map(|(series, _)| series.clone());
+        let mut others: Vec<_> = others.filter(is_shown).map(|(series, _)| series).collect();
+        if let Some(selector) = &self.selector {
+            others = selector.choose_series(&others);
+        }
+        if self.selector.is_some() && !chosen.is_empty() {
+            others.retain(|series| chosen.iter().any(|one| one.name == series.name));
+        }
+        let others = others.into_iter().cloned();
         let all = chosen.iter().map(WebhookSeries::from).chain(others);
         all.filter(|series| !is_of_trace(series)).collect()
     }
