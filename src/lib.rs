@@ -35,5 +35,7 @@ mod yaml;
 /// Runs the command that the process's arguments name, and returns its exit code.
 #[cfg(not(fuzzing))]
 pub fn main() -> std::process::ExitCode {
-    cli::run()
+    let code = cli::run();
+    cluster::finish_token_refresh();
+    code
 }

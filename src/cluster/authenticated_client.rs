@@ -9,11 +9,10 @@ use http::header::{AUTHORIZATION, HeaderValue};
 use http::{Request, Response};
 use kube::client::Body;
 use kube::config::Config;
-use serde_json::json;
 
-use super::credentials::{ConnectionCredential, Credential, CredentialStore, client_identity};
+use super::credentials::{ClientCertificate, Credential, CredentialStore, client_identity};
 use super::retry::Reachability;
-use super::transport;
+use super::transport::{self, Pooling};
 use crate::util::sync::lock;
 
 /// The layer between the retries and the transport. It adds the `Authorization` header, and
@@ -21,10 +20,11 @@ use crate::util::sync::lock;
 pub struct AuthenticatedClient {
     pub credentials: Arc<CredentialStore>,
     pub reachability: Reachability,
+    pub pooling: Pooling,
     /// The transport's settings, with no credential in them.
     config: Config,
-    /// The current connection pool, and the credential that it was made with.
-    connections: Mutex<(ConnectionCredential, kube::Client)>,
+    /// The current connection pool, and the certificate that it was made with.
+    connections: Mutex<(ClientCertificate, kube::Client)>,
 }
 
 impl AuthenticatedClient {
@@ -32,14 +32,16 @@ impl AuthenticatedClient {
         config: Config,
         credentials: Arc<CredentialStore>,
         reachability: Reachability,
+        pooling: Pooling,
     ) -> Result<Self> {
-        let credential = credentials.current().credential.connection.clone();
-        let connections = connections_with(&config, &credential)?;
+        let certificate = credentials.current().credential.certificate.clone();
+        let connections = connections_with(&config, &certificate, &pooling)?;
         Ok(Self {
             credentials,
             reachability,
+            pooling,
             config,
-            connections: Mutex::new((credential, connections)),
+            connections: Mutex::new((certificate, connections)),
         })
     }
 
@@ -60,55 +62,31 @@ impl AuthenticatedClient {
             value.set_sensitive(true);
             request.headers_mut().insert(AUTHORIZATION, value);
         }
-        let connections = self.connections(&credential.connection);
+        let connections = self.connections(&credential.certificate);
         let connections = connections.map_err(|error| kube::Error::Service(error.into()))?;
-        connections
-            .send(request)
-            .await
-            .map_err(without_command_output)
+        connections.send(request).await
     }
 
-    /// The pool for this credential. Watches and logs that are open keep their old connections,
+    /// The pool for this certificate. Watches and logs that are open keep their old connections,
     /// which the apiserver allows.
-    fn connections(&self, credential: &ConnectionCredential) -> Result<kube::Client> {
+    fn connections(&self, certificate: &ClientCertificate) -> Result<kube::Client> {
         let mut held = lock(&self.connections);
-        if held.0 != *credential {
+        if held.0 != *certificate {
             *held = (
-                credential.clone(),
-                connections_with(&self.config, credential)?,
+                certificate.clone(),
+                connections_with(&self.config, certificate, &self.pooling)?,
             );
         }
         Ok(held.1.clone())
     }
 }
 
-fn connections_with(config: &Config, credential: &ConnectionCredential) -> Result<kube::Client> {
-    let mut config = config.clone();
-    config.auth_info.auth_provider = serde_json::from_value(json!(credential.provider))?;
-    let identity =
-        (credential.certificate.as_ref()).map(|(chain, key)| client_identity(chain, key));
-    transport::client(config, identity.transpose()?).map_err(|error| {
-        let error = match error.downcast::<kube::Error>() {
-            Ok(of_kube) => without_command_output(of_kube).into(),
-            Err(other) => other,
-        };
-        anyhow::anyhow!("cannot use the kubeconfig's settings: {error:#}")
-    })
-}
-
-/// Takes the output of an `auth-provider`'s command out of the error. kube quotes all of it, and it
-/// may hold a token.
-fn without_command_output(error: kube::Error) -> kube::Error {
-    use kube::client::AuthError;
-    let cause = match &error {
-        kube::Error::Auth(cause) => Some(cause),
-        kube::Error::Service(cause) => cause.downcast_ref(),
-        _ => None,
-    };
-    match cause {
-        Some(AuthError::AuthExecRun { cmd, .. }) => {
-            kube::Error::Service(format!("the auth-provider's command {cmd} failed").into())
-        }
-        _ => error,
-    }
+fn connections_with(
+    config: &Config,
+    certificate: &ClientCertificate,
+    pooling: &Pooling,
+) -> Result<kube::Client> {
+    let identity = (certificate.as_ref()).map(|(chain, key)| client_identity(chain, key));
+    transport::client(config.clone(), identity.transpose()?, pooling.clone())
+        .map_err(|error| anyhow::anyhow!("cannot use the kubeconfig's settings: {error:#}"))
 }

@@ -10,6 +10,7 @@ use serde_json::json;
 use super::credentials::{CredentialSource, CredentialStore, ObtainedCredential};
 use super::kubeconfig::SelectedContext;
 use super::retry::Reachability;
+use super::transport::Pooling;
 use super::{Cluster, suggest};
 
 use crate::util::units::show_duration;
@@ -31,6 +32,7 @@ impl Cluster {
         Cluster::open(
             Arc::new(CredentialStore::unattended(selected, obtained)),
             Reachability::known(),
+            Pooling::Pooled,
         )
     }
 
@@ -58,7 +60,8 @@ impl Cluster {
         let obstacle = match current.credential.source {
             CredentialSource::Plugin {
                 had_terminal: false,
-            } => return None,
+            }
+            | CredentialSource::RefreshToken => return None,
             CredentialSource::Plugin { .. } if mode == Some(&ExecInteractiveMode::Always) => {
                 "Their plugin needs a terminal, which the janitor lacks, so"
             }

@@ -18,6 +18,7 @@ mod read;
 mod request_log;
 mod retry;
 mod self_reviews;
+mod single_connection;
 mod suggestion;
 mod transport;
 mod version;
@@ -27,6 +28,7 @@ mod write;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use http::{Method, header};
@@ -36,7 +38,9 @@ use tracing::Instrument;
 use authenticated_client::AuthenticatedClient;
 use credentials::CredentialStore;
 use retry::Reachability;
+use transport::Pooling;
 
+pub use credentials::finish_token_refresh;
 #[cfg(any(test, fuzzing))]
 pub use credentials::plugin_answer;
 pub use discovery::{Discovery, ServedResource};
@@ -137,11 +141,20 @@ pub struct Cluster {
 
 impl Cluster {
     /// A client with new connections. Nothing is sent until the first request.
-    fn open(credentials: Arc<CredentialStore>, reachability: Reachability) -> anyhow::Result<Self> {
+    fn open(
+        credentials: Arc<CredentialStore>,
+        reachability: Reachability,
+        pooling: Pooling,
+    ) -> anyhow::Result<Self> {
         let config = credentials.selected.config()?;
         let server = config.cluster_url.to_string();
         let default_namespace = config.default_namespace.clone();
-        let authenticated = Arc::new(AuthenticatedClient::new(config, credentials, reachability)?);
+        let authenticated = Arc::new(AuthenticatedClient::new(
+            config,
+            credentials,
+            reachability,
+            pooling,
+        )?);
         let shared = authenticated.clone();
         let service = tower::service_fn(move |request| retry::send(shared.clone(), request));
         Ok(Self {
@@ -197,13 +210,23 @@ impl Cluster {
         }
     }
 
-    /// A client with a connection that nothing else uses. Behind a TCP balancer, requests that are
-    /// sent one after another then stay with one apiserver.
+    /// A client whose requests take turns on one connection that nothing else uses. Behind a TCP
+    /// balancer they stay with one apiserver while it lasts. It is not for watches.
     pub fn with_own_connection(&self) -> anyhow::Result<Self> {
         Self::open(
             self.authenticated.credentials.clone(),
             Reachability::known(),
+            Pooling::Single(Arc::default()),
         )
+    }
+
+    /// How often a client from [`Self::with_own_connection`] has connected. While that stays the
+    /// same, so does the apiserver.
+    pub fn times_connected(&self) -> u64 {
+        match &self.authenticated.pooling {
+            Pooling::Single(opened) => opened.load(Ordering::SeqCst),
+            Pooling::Pooled => 0,
+        }
     }
 
     /// The first request that was given up because the apiserver was unreachable, throttled it or

@@ -12,6 +12,7 @@ use super::Cluster;
 use super::credentials::CredentialStore;
 use super::kubeconfig::{SelectedContext, without_password};
 use super::retry::Reachability;
+use super::transport::Pooling;
 use crate::util::text::shell_word;
 
 /// Which cluster to reach, and as whom. It has no `Debug`, so that the token cannot be logged.
@@ -64,7 +65,11 @@ impl ClusterOptions {
         let credentials = CredentialStore::obtain(selected, user)
             .await
             .context("cannot get credentials for the cluster")?;
-        Cluster::open(Arc::new(credentials), Reachability::default())
+        Cluster::open(
+            Arc::new(credentials),
+            Reachability::default(),
+            Pooling::Pooled,
+        )
     }
 }
 

@@ -1,13 +1,19 @@
 //! The one place where a request to the apiserver is sent again: after a 401, when the apiserver
-//! asks for it with `Retry-After`, and while it is briefly unreachable.
+//! asks for it with `Retry-After`, when a balancer offers a dead apiserver, and while the cluster
+//! is briefly unreachable.
 
+use std::error::Error;
+use std::io::{self, ErrorKind};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use http::header::{RETRY_AFTER, UPGRADE};
 use http::{Method, Request, Response, StatusCode};
 use kube::client::Body;
+use tower::BoxError;
 
 use super::authenticated_client::AuthenticatedClient;
 use super::credentials::Credential;
@@ -24,6 +30,17 @@ const MAX_THROTTLED_TIME: Duration = Duration::from_secs(30);
 const MAX_OUTAGE: Duration = Duration::from_secs(15);
 /// The pause between attempts to reach it.
 const REDIAL_PAUSE: Duration = Duration::from_millis(500);
+/// The limit on opening a connection, with its TLS handshake and all its dials.
+pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// The most dials for one connection. A balancer gives each to another apiserver.
+const MAX_DIALS: u32 = 10;
+/// How long a dial may be silent before another is started beside it.
+const DIAL_HEAD_START: Duration = Duration::from_secs(1);
+
+/// The error of a request that never left, and which is therefore safe to send again.
+#[derive(Debug, thiserror::Error)]
+#[error("the request was not sent")]
+pub struct NotSent(#[source] pub BoxError);
 
 /// Marks a request that is timed or counted, which a retry would falsify.
 #[derive(Clone, Copy)]
@@ -62,15 +79,16 @@ impl Reachability {
         state.outage = None;
     }
 
-    /// Notes a failure, and says whether the apiserver may yet come back.
-    fn failed(&self, now: Instant) -> bool {
+    /// Notes a failure, and says whether the apiserver may yet come back. A connection that was cut
+    /// shows that the address is right, so that is waited out from the start, as in client-go.
+    fn failed(&self, now: Instant, was_cut: bool) -> bool {
         let mut state = lock(&self.0);
         let ongoing = state
             .outage
             .filter(|(_, latest)| now - *latest < MAX_OUTAGE);
         let first = ongoing.map_or(now, |(first, _)| first);
         state.outage = Some((first, now));
-        state.has_answered && now - first < MAX_OUTAGE
+        (state.has_answered || was_cut) && now - first < MAX_OUTAGE
     }
 }
 
@@ -120,7 +138,7 @@ async fn send_until_settled(
 ) -> kube::Result<Response<Body>> {
     let (head, body) = request.into_parts();
     let request = Request::from_parts(head, body.collect_bytes().await?);
-    let is_read = request.method() == Method::GET;
+    let is_read = is_read(&request);
     let may_repeat = request.extensions().get::<SendOnce>().is_none();
     let mut pending_failure = PendingFailure {
         reachability: &client.reachability,
@@ -137,7 +155,7 @@ async fn send_until_settled(
             Err(error) => {
                 pending_failure.reason = Some(crate::tls::root_cause(&error));
                 let is_safe = is_read || was_never_sent(&error);
-                let may_come_back = client.reachability.failed(Instant::now());
+                let may_come_back = client.reachability.failed(Instant::now(), was_cut(&error));
                 if !(may_come_back && is_safe && may_repeat) {
                     return Err(error);
                 }
@@ -179,6 +197,38 @@ async fn send_until_settled(
     }
 }
 
+/// Opens a connection, past the dead apiservers that a balancer still offers.
+///
+/// client-go needs one good connection, and sends all over it with HTTP/2. We open several, so
+/// each must get past them. Nothing has been sent yet, so this is safe for every request.
+pub async fn connect<T, Dialling>(mut dial: impl FnMut() -> Dialling) -> Result<T, BoxError>
+where
+    Dialling: Future<Output = Result<T, BoxError>>,
+{
+    let first_to_succeed = async {
+        let mut dialling = FuturesUnordered::new();
+        let mut dials = 0;
+        loop {
+            if dials < MAX_DIALS {
+                dialling.push(dial());
+                dials += 1;
+            }
+            match tokio::time::timeout(DIAL_HEAD_START, dialling.next()).await {
+                Ok(Some(Ok(connection))) => return Ok(connection),
+                Ok(Some(Err(error))) => {
+                    let is_last = dials == MAX_DIALS && dialling.is_empty();
+                    if is_last || !may_be_a_dead_apiserver(&*error) {
+                        return Err(error);
+                    }
+                }
+                Ok(None) | Err(_) => {}
+            }
+        }
+    };
+    let timed = tokio::time::timeout(CONNECT_TIMEOUT, first_to_succeed).await;
+    timed.unwrap_or_else(|_| Err(super::NO_ANSWER.into()))
+}
+
 /// Sends the request once. Unless it is a stream the whole body is read, so that one which breaks
 /// off counts as a failed attempt.
 async fn attempt(
@@ -208,6 +258,16 @@ fn is_denial(status: StatusCode, body: &[u8]) -> bool {
     Refusal::read(Some(status.as_u16()), &super::status_message(body)).is_denial()
 }
 
+/// Whether the request changes nothing. A question about one's own rights is a POST.
+fn is_read<B>(request: &Request<B>) -> bool {
+    let path = request.uri().path();
+    let groups = [
+        "/apis/authorization.k8s.io/",
+        "/apis/authentication.k8s.io/",
+    ];
+    request.method() == Method::GET || groups.iter().any(|group| path.starts_with(group))
+}
+
 /// Whether the request is an exec, a port-forward, a log or a watch.
 fn is_stream<B>(request: &Request<B>) -> bool {
     let mut parameters = request.uri().query().unwrap_or_default().split('&');
@@ -216,12 +276,39 @@ fn is_stream<B>(request: &Request<B>) -> bool {
         || parameters.any(|pair| pair == "watch=true")
 }
 
-/// Whether the error came before there was a connection.
+/// The error and its causes. An I/O error's `source` skips the error that it wraps.
+fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    std::iter::successors(Some(error), |&error| {
+        let wrapped = error.downcast_ref().and_then(io::Error::get_ref);
+        wrapped.map(|inner| inner as _).or(error.source())
+    })
+}
+
+fn has_io_cause(error: &(dyn Error + 'static), kinds: &[ErrorKind]) -> bool {
+    let mut io_errors = causes(error).filter_map(|cause| cause.downcast_ref::<io::Error>());
+    io_errors.any(|cause| kinds.contains(&cause.kind()))
+}
+
 fn was_never_sent(error: &kube::Error) -> bool {
-    let kube::Error::Service(cause) = error else {
-        return false;
-    };
-    (cause.downcast_ref()).is_some_and(hyper_util::client::legacy::Error::is_connect)
+    causes(error).any(|cause| cause.is::<NotSent>())
+}
+
+/// Whether the other side accepted the connection, and then ended it with no word.
+fn was_cut(error: &(dyn Error + 'static)) -> bool {
+    let kinds = [
+        ErrorKind::UnexpectedEof,
+        ErrorKind::ConnectionReset,
+        ErrorKind::ConnectionAborted,
+        ErrorKind::BrokenPipe,
+    ];
+    let mut http_errors = causes(error).filter_map(|cause| cause.downcast_ref::<hyper::Error>());
+    has_io_cause(error, &kinds) || http_errors.any(hyper::Error::is_incomplete_message)
+}
+
+/// A balancer that relays cuts the connection. One that rewrites packets passes the refusal on.
+fn may_be_a_dead_apiserver(error: &(dyn Error + 'static)) -> bool {
+    let kinds = [ErrorKind::ConnectionRefused, ErrorKind::HostUnreachable];
+    was_cut(error) || has_io_cause(error, &kinds)
 }
 
 /// The wait that `Retry-After` asks for, if the request may be sent again. The apiserver gives 429
@@ -262,13 +349,35 @@ mod tests {
         }
     }
 
+    #[tokio::test]
+    async fn a_connection_is_dialled_again_only_for_what_a_dead_apiserver_causes() {
+        for (kind, failures, expected_dials, connects) in [
+            (ErrorKind::UnexpectedEof, 2, 3, true),
+            (ErrorKind::ConnectionReset, 9, 10, true),
+            (ErrorKind::ConnectionRefused, 99, 10, false),
+            (ErrorKind::InvalidData, 1, 1, false),
+        ] {
+            let dials = std::cell::Cell::new(0);
+            let dial = || async {
+                dials.set(dials.get() + 1);
+                if dials.get() > failures {
+                    return Ok(());
+                }
+                Err(io::Error::other(io::Error::from(kind)).into())
+            };
+            assert_eq!(connect(dial).await.is_ok(), connects, "{kind}");
+            assert_eq!(dials.get(), expected_dials, "{kind}");
+        }
+    }
+
     #[test]
     fn an_outage_is_waited_out_once_and_only_after_an_answer() {
         let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
-        assert!(!Reachability::default().failed(at(0)));
+        assert!(!Reachability::default().failed(at(0), false));
+        assert!(Reachability::default().failed(at(0), true));
         let reachability = Reachability::known();
-        let waits = [0, 10, 16, 20, 60].map(|seconds| reachability.failed(at(seconds)));
+        let waits = [0, 10, 16, 20, 60].map(|seconds| reachability.failed(at(seconds), false));
         assert_eq!(waits, [true, true, false, false, true]);
     }
 }

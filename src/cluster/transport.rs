@@ -2,9 +2,11 @@
 //! sides' certificates, and the choice of a proxy, follow Go's rules.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use futures_util::future::BoxFuture;
 use hyper_rustls::{
     FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder, MaybeHttpsStream,
 };
@@ -16,18 +18,34 @@ use kube::Config;
 use kube::client::ConfigExt;
 use rustls::ClientConfig;
 use tokio::net::TcpStream;
+use tower::util::Either;
 use tower::{BoxError, ServiceBuilder, ServiceExt};
 
 use super::kubeconfig::proxy_for;
 use super::request_log::RequestLog;
+use super::retry::{self, NotSent};
+use super::single_connection::SingleConnection;
 use crate::net::Origin;
 use crate::tls::{ClientTls, PemFile, Reloadable, TlsIdentity, TrustRoots, Verification};
 
-/// The limit on opening a TCP connection to the apiserver or its proxy.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// A connection to the apiserver. The inner TLS is that of an HTTPS proxy.
+pub type Stream = MaybeHttpsStream<MaybeHttpsStream<TokioIo<TcpStream>>>;
 
-/// A client with a connection pool of its own. `identity` is the client certificate.
-pub fn client(mut config: Config, identity: Option<TlsIdentity>) -> Result<kube::Client> {
+/// How a client's requests share connections.
+#[derive(Clone)]
+pub enum Pooling {
+    /// Each request takes an idle connection, or opens one.
+    Pooled,
+    /// Requests take turns on one connection. This counts how often it has been opened.
+    Single(Arc<AtomicU64>),
+}
+
+/// A client with connections of its own. `identity` is the client certificate.
+pub fn client(
+    mut config: Config,
+    identity: Option<TlsIdentity>,
+    pooling: Pooling,
+) -> Result<kube::Client> {
     let (target, _) = Origin::parse_url(&config.cluster_url.to_string())
         .map_err(|why| anyhow!("the server's URL: {why}"))?;
     let proxy = proxy_for(&config, &target)?;
@@ -59,7 +77,8 @@ pub fn client(mut config: Config, identity: Option<TlsIdentity>) -> Result<kube:
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
-    tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
+    // It is shared among the addresses of a name, so that a silent one leaves time for the next.
+    tcp.set_connect_timeout(Some(retry::CONNECT_TIMEOUT));
     // A followed log may be silent for hours, so only probes can tell that its peer has gone.
     tcp.set_keepalive(Some(Duration::from_secs(15)));
     tcp.set_keepalive_interval(Some(Duration::from_secs(5)));
@@ -74,16 +93,33 @@ pub fn client(mut config: Config, identity: Option<TlsIdentity>) -> Result<kube:
         .with_server_name_resolver(names)
         .enable_http1()
         .wrap_connector(dial);
-    let http = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
-        .pool_timer(TokioTimer::new())
-        .build(connector);
+    let connect = move |uri: http::Uri| -> BoxFuture<'static, Result<Stream, NotSent>> {
+        let connector = connector.clone();
+        let dial = move || -> BoxFuture<'static, Result<Stream, BoxError>> {
+            Box::pin(connector.clone().oneshot(uri.clone()))
+        };
+        Box::pin(async move { retry::connect(dial).await.map_err(NotSent) })
+    };
+    let http = match pooling {
+        Pooling::Pooled => {
+            let pool = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
+                .pool_timer(TokioTimer::new())
+                .build(tower::service_fn(connect));
+            Either::Left(pool.map_err(BoxError::from))
+        }
+        Pooling::Single(opened) => {
+            let connection = Arc::new(SingleConnection::new(Box::new(connect), opened));
+            Either::Right(tower::service_fn(move |request| {
+                connection.clone().send(request)
+            }))
+        }
+    };
     let layers = ServiceBuilder::new()
         .layer_fn(RequestLog)
         .layer(config.base_uri_layer())
-        .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?);
     Ok(kube::Client::new(
-        layers.map_err(BoxError::from).service(http),
+        layers.service(http),
         config.default_namespace,
     ))
 }

@@ -13,7 +13,7 @@ pub fn credentials(data: &[u8]) {
         Err(error) => assert!(!format!("{error:#}").contains(SECRET), "{error:#}"),
         Ok(credential) => {
             let header = credential.authorization.as_deref();
-            assert!(header.is_some() || credential.connection.certificate.is_some());
+            assert!(header.is_some() || credential.certificate.is_some());
             assert!(header.is_none_or(|header| HeaderValue::from_str(header).is_ok()));
         }
     }

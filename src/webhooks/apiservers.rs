@@ -1,15 +1,19 @@
 //! The apiservers behind one address: reaching each, and subtracting its metrics from its own.
 //!
 //! A TCP balancer keeps a connection with one apiserver, so each is found by opening connections
-//! until no new one turns up. They are told apart by their metrics.
+//! until no new one turns up. They are told apart by their metrics, or for a user who may not read
+//! those by the address that each gives as its own.
 
 use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
+use serde_json::Value;
 
 use super::{MetricsSnapshot, MetricsWindow};
-use crate::cluster::{ApiError, Cluster};
+use crate::cluster::{ApiError, Cluster, if_permitted};
+use crate::util::json::Fields;
 
 /// The limit on one read of `/metrics`.
 const READ_TIMEOUT: Duration = Duration::from_secs(20);
@@ -19,16 +23,26 @@ const SEARCH_TIMEOUT: Duration = Duration::from_secs(10);
 const SEARCH_INTERVAL: Duration = Duration::from_secs(30);
 /// An apiserver has gone once it has missed this many rounds in which others answered.
 const MAX_MISSED_ROUNDS: u32 = 3;
+/// The most connections that are kept to apiservers that cannot be told apart.
+const MAX_SPARES: usize = 6;
 /// The age at which an apiserver's Lease no longer counts. A live apiserver renews its Lease
 /// every 10 s, and a dead one's stays for an hour.
 const LEASE_EXPIRY_SECONDS: i64 = 35;
+
+/// What names one apiserver among the [`Apiservers`], or one of their spare connections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ApiserverId(u64);
 
 /// Every apiserver behind the cluster's address, each with a connection of its own.
 pub struct Apiservers {
     cluster: Cluster,
     /// How many the cluster says that it has, or why that is not known.
     listed: Result<usize, ApiError>,
+    has_metrics: bool,
     history: ReadHistory,
+    /// More connections, kept if there are no metrics and all apiservers give the same address, as
+    /// some managed ones do. Each may lead to an apiserver that cannot be told from the others.
+    spares: Vec<(ApiserverId, Connection)>,
     searched_at: Option<Instant>,
     last_error: Option<ApiError>,
 }
@@ -37,10 +51,25 @@ impl Apiservers {
     /// Finds the apiservers and reads each one's metrics, which starts the first window. It fails
     /// if none can be read, as without the permission to get `/metrics`.
     pub async fn find(cluster: &Cluster) -> Result<Self, ApiError> {
+        Self::start(cluster, true).await
+    }
+
+    /// As `find`, for a command that can do without the metrics. It fails only if no apiserver
+    /// answers.
+    pub async fn connect(cluster: &Cluster) -> Result<Self, ApiError> {
+        match Self::find(cluster).await {
+            Err(error) if error.code.is_some() => Self::start(cluster, false).await,
+            found => found,
+        }
+    }
+
+    async fn start(cluster: &Cluster, has_metrics: bool) -> Result<Self, ApiError> {
         let mut apiservers = Self {
             cluster: cluster.clone(),
             listed: count_listed(cluster).await,
+            has_metrics,
             history: ReadHistory::default(),
+            spares: Vec::new(),
             searched_at: None,
             last_error: None,
         };
@@ -75,16 +104,57 @@ impl Apiservers {
         self.last_error = None;
         let known = self.history.apiservers.iter_mut();
         let connections: Vec<_> = known.filter_map(|one| one.connection.take()).collect();
+        let mut has_moved = false;
         for connection in connections {
-            self.read_through(connection).await;
+            self.read_through(connection.client.clone()).await;
+            has_moved |= connection.has_moved();
         }
-        self.search().await;
+        let unused = self.search().await;
         self.history.end_round();
+        if self.has_metrics || self.found() > 1 {
+            self.spares.clear();
+        } else {
+            self.keep_spares(unused, has_moved).await;
+        }
+    }
+
+    /// Keeps connections that seem to lead to the one apiserver, but may lead to others.
+    async fn keep_spares(&mut self, mut unused: Vec<Cluster>, has_moved: bool) {
+        // The one address may stand for several apiservers, so another connection is another id.
+        let id = self.history.new_id();
+        for one in &mut self.history.apiservers {
+            if !unused.is_empty() || has_moved {
+                one.id = id;
+            }
+        }
+        // A spare that has connected again may lead elsewhere, so it gets a new id.
+        let moved = self.spares.extract_if(.., |(_, spare)| spare.has_moved());
+        unused.extend(moved.map(|(_, spare)| spare.client));
+        for client in unused.into_iter().take(MAX_SPARES - self.spares.len()) {
+            if advertised_address(&client.without_retries()).await.is_ok() {
+                self.spares
+                    .push((self.history.new_id(), Connection::of(client)));
+            }
+        }
     }
 
     /// A window for each apiserver that was read in the last round and in an earlier one.
     pub fn windows(&self) -> Vec<MetricsWindow> {
-        self.history.windows()
+        if self.has_metrics {
+            self.history.windows()
+        } else {
+            Vec::new()
+        }
+    }
+
+    /// Whether the metrics are read. If not, there are no windows.
+    pub fn has_metrics(&self) -> bool {
+        self.has_metrics
+    }
+
+    /// How many different apiservers answered in the last round.
+    pub fn reached(&self) -> usize {
+        self.history.reached().count()
     }
 
     /// How many apiservers have been found and have not gone.
@@ -117,15 +187,42 @@ impl Apiservers {
         self.last_error.as_ref()
     }
 
-    /// A client for each apiserver that answered in the last round. Requests that are sent
-    /// through one of them, one after another, reach that apiserver while its connection lasts.
+    /// A client for each apiserver that answered in the last round, and for each spare connection.
+    /// Its requests take turns, and reach that apiserver while the connection lasts.
     pub fn connections(&self) -> impl Iterator<Item = &Cluster> {
-        let reached = self.history.reached();
-        reached.filter_map(|one| one.connection.as_ref())
+        self.identified().map(|(_, connection)| &connection.client)
     }
 
-    /// Opens new connections, each of which a balancer may give to another apiserver.
-    async fn search(&mut self) {
+    /// The id of each of the `connections`.
+    pub fn ids(&self) -> Vec<ApiserverId> {
+        self.identified().map(|(id, _)| id).collect()
+    }
+
+    /// Does the work on all `connections` at once. A result is left out if its connection was
+    /// opened again, since it may then be another apiserver's. After a `read` it can be repeated.
+    pub async fn on_each<T>(&self, work: impl AsyncFn(&Cluster) -> T) -> Vec<(ApiserverId, T)> {
+        let mut working = Vec::new();
+        for client in self.connections() {
+            working.push(work(client));
+        }
+        let results = self.identified().zip(join_all(working).await);
+        results
+            .filter(|((_, connection), _)| !connection.has_moved())
+            .map(|((id, _), result)| (id, result))
+            .collect()
+    }
+
+    fn identified(&self) -> std::vec::IntoIter<(ApiserverId, &Connection)> {
+        let reached = self.history.reached();
+        let reached = reached.filter_map(|one| Some((one.id, one.connection.as_ref()?)));
+        let spares = self.spares.iter().map(|(id, spare)| (*id, spare));
+        reached.chain(spares).collect::<Vec<_>>().into_iter()
+    }
+
+    /// Opens new connections, each of which a balancer may give to another apiserver. Returns the
+    /// clients that it has no use for.
+    async fn search(&mut self) -> Vec<Cluster> {
+        let mut unused = Vec::new();
         let start = Instant::now();
         let is_due = self
             .searched_at
@@ -145,7 +242,7 @@ impl Apiservers {
                 break;
             }
             match self.cluster.with_own_connection() {
-                Ok(connection) => self.read_through(connection).await,
+                Ok(client) => unused.extend(self.read_through(client).await),
                 Err(error) => self.last_error = Some(ApiError::unanswered(format!("{error:#}"))),
             }
             if self.history.reached().count() > reached {
@@ -157,33 +254,83 @@ impl Apiservers {
         if is_due {
             self.searched_at = Some(start);
         }
+        unused
     }
 
-    async fn read_through(&mut self, connection: Cluster) {
+    /// Notes which apiserver this client reaches. Returns the client that it takes the place of.
+    async fn read_through(&mut self, client: Cluster) -> Option<Cluster> {
         // Once an apiserver is known, the next round is the retry.
         let reader = if self.found() == 0 {
-            connection.clone()
+            client.clone()
         } else {
-            connection.without_retries()
+            client.without_retries()
         };
-        match tokio::time::timeout(READ_TIMEOUT, reader.metrics_snapshot()).await {
-            Ok(Ok(snapshot)) => self.history.add(snapshot, Some(connection)),
-            Ok(Err(error)) => self.last_error = Some(error),
-            Err(_) => {
-                let message = "the apiserver did not send its metrics in time";
-                self.last_error = Some(ApiError::unanswered(message));
+        let has_metrics = self.has_metrics;
+        let read = async {
+            if has_metrics {
+                return reader.metrics_snapshot().await;
+            }
+            Ok(MetricsSnapshot::of_address(
+                &advertised_address(&reader).await?,
+            ))
+        };
+        let late = |_| {
+            Err(ApiError::unanswered(
+                "the apiserver did not send its metrics in time",
+            ))
+        };
+        match tokio::time::timeout(READ_TIMEOUT, read)
+            .await
+            .unwrap_or_else(late)
+        {
+            Ok(snapshot) => {
+                let replaced = self.history.add(snapshot, Some(Connection::of(client)));
+                replaced.map(|connection| connection.client)
+            }
+            Err(error) => {
+                self.last_error = Some(error);
+                None
             }
         }
     }
 }
 
+/// The address that the apiserver gives as its own, which every user may read.
+async fn advertised_address(client: &Cluster) -> Result<String, ApiError> {
+    let versions: Value = if_permitted(client.read("/api").await)?;
+    Ok(versions
+        .text("/serverAddressByClientCIDRs/0/serverAddress")
+        .into())
+}
+
+/// A client with a connection of its own, to an apiserver that it has just reached.
+struct Connection {
+    client: Cluster,
+    times_connected: u64,
+}
+
+impl Connection {
+    fn of(client: Cluster) -> Self {
+        Self {
+            times_connected: client.times_connected(),
+            client,
+        }
+    }
+
+    /// Whether the client has connected again, and so may have reached another apiserver.
+    fn has_moved(&self) -> bool {
+        self.client.times_connected() != self.times_connected
+    }
+}
+
 /// One kube-apiserver process, and what has been read from it.
 struct Apiserver {
+    id: ApiserverId,
     /// The start of its current window, once there is a later snapshot.
     baseline: Option<MetricsSnapshot>,
     latest: MetricsSnapshot,
     /// The client that last reached it.
-    connection: Option<Cluster>,
+    connection: Option<Connection>,
     first_round: u64,
     last_round: u64,
     missed_rounds: u32,
@@ -194,29 +341,41 @@ struct Apiserver {
 struct ReadHistory {
     apiservers: Vec<Apiserver>,
     round: u64,
+    ids_given: u64,
     has_lost_one: bool,
 }
 
 impl ReadHistory {
-    fn add(&mut self, snapshot: MetricsSnapshot, connection: Option<Cluster>) {
+    /// Returns the connection that the apiserver had until now, if it had one.
+    fn add(
+        &mut self,
+        snapshot: MetricsSnapshot,
+        connection: Option<Connection>,
+    ) -> Option<Connection> {
         let mut known = self.apiservers.iter_mut();
-        match known.find(|one| snapshot.since(&one.latest).is_some()) {
-            Some(same) => {
-                let earlier = std::mem::replace(&mut same.latest, snapshot);
-                same.baseline.get_or_insert(earlier);
-                same.connection = connection;
-                same.last_round = self.round;
-                same.missed_rounds = 0;
-            }
-            None => self.apiservers.push(Apiserver {
-                baseline: None,
-                latest: snapshot,
-                connection,
-                first_round: self.round,
-                last_round: self.round,
-                missed_rounds: 0,
-            }),
+        if let Some(same) = known.find(|one| snapshot.since(&one.latest).is_some()) {
+            let earlier = std::mem::replace(&mut same.latest, snapshot);
+            same.baseline.get_or_insert(earlier);
+            same.last_round = self.round;
+            same.missed_rounds = 0;
+            return std::mem::replace(&mut same.connection, connection);
         }
+        let id = self.new_id();
+        self.apiservers.push(Apiserver {
+            id,
+            baseline: None,
+            latest: snapshot,
+            connection,
+            first_round: self.round,
+            last_round: self.round,
+            missed_rounds: 0,
+        });
+        None
+    }
+
+    fn new_id(&mut self) -> ApiserverId {
+        self.ids_given += 1;
+        ApiserverId(self.ids_given)
     }
 
     /// Forgets the apiservers that have gone. One that did not answer is forgotten at once if a

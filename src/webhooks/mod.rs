@@ -22,7 +22,7 @@ pub mod workload;
 pub use apiserver_metrics::{
     CallCounts, LatencyBucket, MetricsSnapshot, MetricsWindow, WebhookSeries, samples,
 };
-pub use apiservers::Apiservers;
+pub use apiservers::{ApiserverId, Apiservers};
 pub use backend::ServiceBackend;
 pub use client_config::ClientConfig;
 pub use id::WebhookId;

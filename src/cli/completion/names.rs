@@ -47,6 +47,7 @@ pub fn fetch(request: &str) -> Result<String> {
     setsid()?;
     std::thread::spawn(|| {
         std::thread::sleep(TIMEOUT);
+        crate::cluster::finish_token_refresh();
         kill_current_process_group(Signal::KILL)
     });
     let line: TypedLine = serde_json::from_str(request)?;

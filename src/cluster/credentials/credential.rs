@@ -12,7 +12,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::tls::TlsIdentity;
-use crate::util::json::Fields;
 use crate::util::text::decode;
 
 /// What the apiserver authenticates us by. It has no `Debug`, so that it cannot be logged.
@@ -20,20 +19,13 @@ use crate::util::text::decode;
 pub struct Credential {
     /// The value of the `Authorization` header.
     pub authorization: Option<String>,
-    pub connection: ConnectionCredential,
+    pub certificate: ClientCertificate,
     pub expires: Option<Timestamp>,
     pub source: CredentialSource,
 }
 
-/// The part of a credential that is fixed when a client is built, so that a new one needs new
-/// connections.
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct ConnectionCredential {
-    /// A chain and its key, as PEM.
-    pub certificate: Option<(String, String)>,
-    /// The older `auth-provider`, which kube renews by itself.
-    pub provider: Option<Value>,
-}
+/// A chain and its key as PEM, if there is one. A new one needs new connections.
+pub type ClientCertificate = Option<(String, String)>;
 
 /// Where a credential came from, which decides when it is renewed.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -41,14 +33,16 @@ pub enum CredentialSource {
     #[default]
     Kubeconfig,
     File,
+    /// An OIDC provider that gives a new ID token for a refresh token.
+    RefreshToken,
     Plugin {
         had_terminal: bool,
     },
 }
 
 impl Credential {
-    /// The credential that a user entry holds, or names the files of. Its plugin is not run. A pipe
-    /// is read only if `is_first`, because a second read would block.
+    /// The credential that a user entry holds, or names the files of. Its plugin or provider is not
+    /// asked. A pipe is read only if `is_first`, because a second read would block.
     pub fn stored(user: &AuthInfo, is_first: bool) -> Result<Self> {
         let user = json!(user);
         let field = |name: &str| user[name].as_str().filter(|text| !text.is_empty());
@@ -82,14 +76,7 @@ impl Credential {
             (Some(Ok(saved)), Some(inline)) if saved.is_empty() => Some(inline.to_owned()),
             (from_file, _) => from_file.transpose()?,
         };
-        if token.is_none()
-            && let Some(provider) = user.get("auth-provider")
-        {
-            if provider.text("/config/refresh-token").is_empty() {
-                credential.expire_by(jwt_expiry(provider.text("/config/id-token")));
-            }
-            credential.connection.provider = Some(provider.clone());
-        } else if let Some((name, password)) = field("username").zip(field("password")) {
+        if let Some((name, password)) = field("username").zip(field("password")) {
             let pair = BASE64_STANDARD.encode(format!("{name}:{password}"));
             credential.authorization = Some(format!("Basic {pair}"));
         } else if let Some(token) = token {
@@ -119,7 +106,7 @@ impl Credential {
             // This fails for a key that does not fit. The two files are not replaced in one step,
             // and half a renewal must not displace a whole pair.
             self.expire_by(Some(client_identity(&chain, &key)?.expires));
-            self.connection.certificate = Some((chain, key));
+            self.certificate = Some((chain, key));
         }
         Ok(())
     }
@@ -144,7 +131,7 @@ pub fn client_identity(chain: &str, key: &str) -> Result<TlsIdentity> {
 }
 
 /// The `exp` claim, if the token is a JWT. The signature is not checked.
-fn jwt_expiry(token: &str) -> Option<Timestamp> {
+pub fn jwt_expiry(token: &str) -> Option<Timestamp> {
     let claims = BASE64_URL_SAFE_NO_PAD
         .decode(token.split('.').nth(1)?)
         .ok()?;

@@ -2,6 +2,8 @@
 //! request that gives up waiting for it.
 
 mod credential;
+mod kuberc;
+mod oidc;
 mod plugin;
 
 use std::sync::Arc;
@@ -15,7 +17,8 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use super::kubeconfig::SelectedContext;
-pub use credential::{ConnectionCredential, Credential, CredentialSource, client_identity};
+pub use credential::{ClientCertificate, Credential, CredentialSource, client_identity};
+pub use oidc::finish_token_refresh;
 use plugin::ObtainReason;
 #[cfg(any(test, fuzzing))]
 pub use plugin::read_answer as plugin_answer;
@@ -152,7 +155,10 @@ impl CredentialStore {
         let old = self.state.borrow().current.clone();
         let this = self.clone();
         let saved = tokio::task::spawn_blocking(move || this.selected.reread_user()).await;
-        let user = saved.ok().flatten().unwrap_or_else(|| old.user.clone());
+        let user = match saved {
+            Ok(Some(saved)) => oidc::with_latest_tokens(saved, &old.user),
+            _ => old.user.clone(),
+        };
         let renewed = obtain(&self.selected, user, self.reason).await;
         let failure = renewed.map(|new| self.offer(new)).err();
         let pause = match old.credential.source {
@@ -162,7 +168,7 @@ impl CredentialStore {
             {
                 PROMPT_PAUSE
             }
-            CredentialSource::Plugin { .. } => PLUGIN_PAUSE,
+            CredentialSource::Plugin { .. } | CredentialSource::RefreshToken => PLUGIN_PAUSE,
             CredentialSource::Kubeconfig | CredentialSource::File => Duration::ZERO,
         };
         let failure = failure
@@ -191,14 +197,17 @@ impl ObtainedCredential {
         self.lifetime().is_some() && self.credential.time_left() == Some(Duration::ZERO)
     }
 
-    /// When to renew ahead of need. A plugin that may prompt is not run before it must be.
+    /// When to renew ahead of need. A plugin that may prompt is not run before it must be, and a
+    /// refresh token is not spent, since a kubectl that is running holds the same one.
     fn renew_at(&self) -> Option<Timestamp> {
         let wait = match self.credential.source {
             CredentialSource::File => FILE_REREAD_INTERVAL,
             CredentialSource::Plugin {
                 had_terminal: false,
             } => time_to_renewal(self.lifetime()?, self.took),
-            CredentialSource::Plugin { had_terminal: true } | CredentialSource::Kubeconfig => {
+            CredentialSource::Plugin { had_terminal: true }
+            | CredentialSource::RefreshToken
+            | CredentialSource::Kubeconfig => {
                 return None;
             }
         };
@@ -220,11 +229,17 @@ async fn obtain(
     reason: ObtainReason,
 ) -> Result<ObtainedCredential> {
     let start = std::time::Instant::now();
-    let entry = user.clone();
-    let read = move || Credential::stored(&entry, reason == ObtainReason::Startup);
-    let mut credential = tokio::task::spawn_blocking(read).await??;
-    let is_complete = credential.authorization.is_some()
-        || credential.connection != ConnectionCredential::default();
+    let context = selected.clone();
+    let read = move || {
+        let mut user = user;
+        let mut credential = Credential::stored(&user, reason == ObtainReason::Startup)?;
+        if credential.authorization.is_none() && user.auth_provider.is_some() {
+            credential = oidc::obtain(&context, &mut user, credential, reason)?;
+        }
+        anyhow::Ok((credential, user))
+    };
+    let (mut credential, user) = tokio::task::spawn_blocking(read).await??;
+    let is_complete = credential.authorization.is_some() || credential.certificate.is_some();
     if !is_complete && let Some(exec) = &user.exec {
         credential = plugin::run(exec, selected.cluster_info(), reason).await?;
     }

@@ -57,7 +57,7 @@ pub async fn run(
         let value = entry.get("value").map_or("", String::as_str);
         Some((entry.get("name")?, value))
     });
-    let mut command = Command::new(program);
+    let mut command = Command::new(super::kuberc::permitted_program(program)?);
     command
         .args(exec.args.iter().flatten())
         .envs(variables)

@@ -6,11 +6,12 @@
 mod file;
 mod merged;
 mod proxy;
+mod saved_tokens;
 mod selected_context;
 mod server;
 
+#[cfg(any(test, fuzzing))]
+pub use file::parse as parse_kubeconfig;
 pub use proxy::proxy_for;
 pub use selected_context::SelectedContext;
-pub use server::without_password;
-#[cfg(any(test, fuzzing))]
-pub use {file::parse as parse_kubeconfig, server::config as server_config};
+pub use server::{config as server_config, without_password};

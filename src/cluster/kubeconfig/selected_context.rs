@@ -185,14 +185,24 @@ impl SelectedContext {
         self.cluster.as_ref()?.try_into().ok()
     }
 
+    pub(super) fn user_name(&self) -> &str {
+        &self.context.user
+    }
+
+    /// The kubeconfigs that can be read again.
+    pub(super) fn regular_files(&self) -> impl Iterator<Item = &PathBuf> {
+        self.files.iter().filter(|path| path.is_file())
+    }
+
+    pub(super) fn has_piped_file(&self) -> bool {
+        self.files
+            .iter()
+            .any(|path| path.exists() && !path.is_file())
+    }
+
     /// The user's entry as it is saved now. A pipe cannot be read twice, so it is skipped.
     pub fn reread_user(&self) -> Option<AuthInfo> {
-        let files: Vec<_> = self
-            .files
-            .iter()
-            .filter(|path| path.is_file())
-            .cloned()
-            .collect();
+        let files: Vec<_> = self.regular_files().cloned().collect();
         self.user_in(&MergedKubeconfig::read(&files).ok()?)
     }
 

@@ -109,6 +109,14 @@ impl MetricsSnapshot {
         snapshot
     }
 
+    /// A snapshot with no counters, of the apiserver that gives this address as its own.
+    pub(super) fn of_address(address: &str) -> Self {
+        Self {
+            identity: Some(address.into()),
+            ..Self::parse("", Instant::now())
+        }
+    }
+
     /// When the apiserver started, in seconds since the epoch.
     pub(super) fn start_time(&self) -> f64 {
         self.apiserver.parse().unwrap_or(0.0)

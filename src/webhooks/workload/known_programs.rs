@@ -77,9 +77,17 @@ static PROGRAMS: [KnownProgram; 11] = [
         guards_own_port: true,
         ..program(&["opentelemetry-operator"], 9443, "--webhook-port={port}")
     },
-    program(&["aws-load-balancer-controller"], 9443, "--webhook-bind-port={port}"),
+    program(
+        &["aws-load-balancer-controller"],
+        9443,
+        "--webhook-bind-port={port}",
+    ),
     program(&["keda-admission"], 9443, "--port={port}"),
-    program(&["linkerd-proxy-injector", "linkerd-sp-validator"], 8443, "-addr=:{port}"),
+    program(
+        &["linkerd-proxy-injector", "linkerd-sp-validator"],
+        8443,
+        "-addr=:{port}",
+    ),
     // Amazon's EKS Pod Identity Webhook.
     program(
         &["pod-identity-webhook", "--annotation-prefix=eks."],

@@ -344,3 +344,40 @@ fn a_janitor_restores_with_credentials_that_the_command_never_had() {
         },
     ]);
 }
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn a_plugin_runs_only_if_the_kuberc_permits_it() {
+    let apiserver = Apiserver::start(&[]);
+    let relay = Relay::start(&apiserver);
+    use_plugin(&relay, "Never", "true");
+    answer(&relay, json!({"token": FIRST_TOKEN}));
+    std::fs::create_dir(file(&relay, ".kube")).unwrap();
+    let allowing =
+        |command| format!("Allowlist\ncredentialPluginAllowlist: [{{command: {command}}}]");
+    let absent = file(&relay, "absent");
+    for (policy, variable, may_run) in [
+        ("DenyAll", "", false),
+        ("DenyAll", "off", true),
+        ("AllowAll", absent.to_str().unwrap(), false),
+        (&allowing("sh"), "", true),
+        (&allowing("cat"), "", false),
+    ] {
+        let head = "apiVersion: kubectl.config.k8s.io/v1beta1\nkind: Preference";
+        save(
+            &relay,
+            ".kube/kuberc",
+            &format!("{head}\ncredentialPluginPolicy: {policy}\n"),
+        );
+        let earlier_runs = runs(&relay).len();
+        let mut status = Process::start(relay.webhook_tap("status").env("KUBERC", variable));
+        let (code, stderr) = (status.exit_code(), status.stderr.text());
+        assert_eq!(
+            code,
+            Some(if may_run { 0 } else { 2 }),
+            "{policy}: {stderr}"
+        );
+        assert_eq!(runs(&relay).len() > earlier_runs, may_run, "{policy}");
+        assert_eq!(stderr.contains("kuberc"), !may_run, "{stderr}");
+    }
+}

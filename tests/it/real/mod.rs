@@ -20,6 +20,8 @@ mod key_formats;
 mod kubeconfigs;
 mod kubectl_flags;
 mod matching;
+mod names;
+mod oidc;
 mod post_renderer;
 mod probe;
 mod relay;

@@ -30,7 +30,7 @@ pub async fn probe(cluster: &Cluster, pods: &[Pod], port: u16) -> PortRoute {
             "no pod is ready on which to test the apiserver's route to it".into(),
         );
     }
-    let apiservers = crate::webhooks::Apiservers::find(cluster).await;
+    let apiservers = crate::webhooks::Apiservers::connect(cluster).await;
     let connections: Vec<&Cluster> = match &apiservers {
         Ok(apiservers) => apiservers.connections().collect(),
         Err(_) => vec![cluster],

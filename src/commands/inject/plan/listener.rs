@@ -79,7 +79,9 @@ pub fn find_move<'a>(
     }
     let mut settings = workload.settings();
     settings.retain(|setting| gives_port(setting, workload.port));
-    let is_known = |setting: &Setting<'_>| program.is_some_and(|known| setting.name == split(known.listener).0);
+    let is_known = |setting: &Setting<'_>| {
+        program.is_some_and(|known| setting.name == split(known.listener).0)
+    };
     if settings.iter().any(is_known) {
         settings.retain(is_known);
     } else if program.is_some_and(|program| program.default_port == workload.port) {
