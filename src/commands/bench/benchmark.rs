@@ -1,5 +1,6 @@
 //! Sending load at one rate, or at one after another in a sweep.
 
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use indicatif::ProgressBar;
@@ -7,6 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::backlog::BacklogCounter;
 use super::connections::ConnectionBudget;
+use super::counted_calls::CountedCalls;
 use super::measurement::MeasurementBuilder;
 use super::result::{BenchResult, Measurement, MedianDifference};
 use super::sweep::{Knee, StepFailure, next_rate};
@@ -45,6 +47,8 @@ pub struct MeasuredTargets<F> {
     pub largest_body: usize,
     /// One for each target, if each call takes a connection of its own.
     pub connections: Option<Vec<ConnectionBudget>>,
+    /// The apiservers' counts, if the calls are dry runs. Only they show a call that failed open.
+    pub counted: Option<Rc<CountedCalls>>,
     /// Makes one call, given the target's index and how many calls it has had.
     pub call: F,
 }
@@ -199,7 +203,11 @@ impl Benchmark {
             has_failed
         };
         let sending = schedule.send(&stop, send, count).await;
-        self.result_of(rate, &targets.names, counts, &sending)
+        let failed_open = match &targets.counted {
+            Some(counted) => counted.take_remaining_failures().await,
+            None => 0,
+        };
+        self.result_of(rate, &targets.names, counts, &sending, failed_open)
     }
 
     fn result_of(
@@ -208,6 +216,7 @@ impl Benchmark {
         names: &[String],
         counts: StepCounts,
         sending: &SendCounts,
+        failed_open: u64,
     ) -> BenchResult {
         let of_target = |index: usize, rate| {
             counts.each[index].build(&names[index], rate, self.duration, sending)
@@ -235,6 +244,7 @@ impl Benchmark {
             }
         }
         result.overall.first_failure = counts.first_failure;
+        result.overall.count_as_failed(failed_open);
         if self.sweep_to.is_some() {
             let is_behind = sending.late * 2 > sending.sent;
             result.overall.limit =

@@ -5,7 +5,7 @@ use anyhow::{Result, bail};
 use super::{BaselineVerdict, BenchResult, FailCondition, Measurement};
 
 /// Whether the run passes, with each reason that it does not on stderr. A run that would pass but
-/// cannot be compared with its baseline is an error.
+/// is inconclusive, or cannot be compared with its baseline, is an error.
 pub fn passes(result: &BenchResult, conditions: &[FailCondition]) -> Result<bool> {
     let mut passes = !calls_failed(result, conditions) && !no_rate_held(result);
     for condition in conditions {
@@ -13,6 +13,9 @@ pub fn passes(result: &BenchResult, conditions: &[FailCondition]) -> Result<bool
             tracing::error!("{breach}");
             passes = false;
         }
+    }
+    if passes && let Some(why) = &result.inconclusive {
+        bail!("cannot tell whether the webhook answered: {why}");
     }
     let Some(comparison) = &result.baseline else {
         return Ok(passes);

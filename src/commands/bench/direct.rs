@@ -32,6 +32,7 @@ pub async fn measure(
     clients[0].warm_up().await;
     let budget = |_| ConnectionBudget::new(benchmark.timeout);
     let targets = MeasuredTargets {
+        counted: None,
         connections: Some(names.iter().map(budget).collect()),
         names,
         largest_body: inputs.largest(),

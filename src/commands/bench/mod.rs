@@ -9,6 +9,7 @@ mod benchmark;
 mod chart;
 mod conclusion;
 mod connections;
+mod counted_calls;
 mod direct;
 mod fail_condition;
 pub mod html;

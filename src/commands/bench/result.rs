@@ -65,6 +65,15 @@ impl Measurement {
         self.outcomes.get(&Outcome::Failed).copied().unwrap_or(0)
     }
 
+    /// Moves up to this many calls from allowed to failed, since they turned out to have failed open.
+    pub(super) fn count_as_failed(&mut self, calls: u64) {
+        let allowed = self.outcomes.remove(&Outcome::Allowed).unwrap_or(0);
+        let moved = calls.min(allowed);
+        self.outcomes.insert(Outcome::Allowed, allowed - moved);
+        *self.outcomes.entry(Outcome::Failed).or_default() += moved;
+        self.outcomes.retain(|_, count| *count > 0);
+    }
+
     pub fn failed_share(&self) -> f64 {
         self.failed() as f64 / self.sent.max(1) as f64
     }
@@ -152,6 +161,9 @@ pub struct BenchResult {
     /// `--through-apiserver`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failed_open: Option<u64>,
+    /// Why the dry runs' success does not show that the webhook answered, if it does not.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub inconclusive: Option<String>,
     pub reviews: Option<ReviewCounts>,
     pub route: Option<LoadPath>,
     #[serde(skip_serializing_if = "Option::is_none")]

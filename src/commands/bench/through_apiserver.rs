@@ -1,27 +1,26 @@
 //! Load as users cause it: server-side dry runs, which pass every webhook that matches and store
 //! nothing.
 
-use std::cell::Cell;
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Error, Result, bail};
+use serde_json::Value;
+use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::BenchResult;
 use super::benchmark::{Benchmark, MeasuredTargets};
+use super::counted_calls::CountedCalls;
 use crate::admission::{Verdict, text_filter_for};
 use crate::cluster::{ApiError, Cluster};
 use crate::explain::{Refusal, diagnose};
 use crate::load::{ReviewCounts, ReviewInputs};
-use crate::output::NotChecked;
 use crate::record::finding_code::Code;
 use crate::record::{Cause, Outcome};
 use crate::redact::TextFilter;
 use crate::webhooks::dry_run::{DryRun, DryRunOptions};
 use crate::webhooks::{Apiservers, Registration, ResourcesAndNamespaces};
-
-/// How often the apiservers' metrics are read while the load lasts.
-const METRICS_INTERVAL: Duration = Duration::from_secs(1);
 
 pub async fn measure(
     benchmark: &Benchmark,
@@ -39,18 +38,22 @@ pub async fn measure(
         require_a_call(cluster, dry_run, *filter).await?;
     }
 
-    let apiservers = Apiservers::find(cluster).await;
-    let failed_open = FailedOpenCalls::default();
+    let rotation = ApiserverRotation::find(cluster).await?;
+    let counted = Rc::new(CountedCalls::start(cluster, webhook).await);
     let targets = MeasuredTargets {
         names: vec![format!("{webhook}, through the apiserver")],
         largest_body: inputs.largest(),
         connections: None,
+        counted: Some(counted.clone()),
         call: async |_, round: usize| {
             let index = round % dry_runs.len();
-            let result = dry_runs[index].submit(cluster, DryRunOptions::default());
-            match result.await.object {
-                Ok(_) if failed_open.take_one() => with_outcome(Outcome::Failed),
-                Ok(_) => with_outcome(Outcome::Allowed),
+            // Every apiserver gets every object, even if there are as many of each.
+            let turn = round / dry_runs.len();
+            match rotation
+                .submit(&dry_runs[index], turn, benchmark.timeout)
+                .await
+            {
+                Ok(_) => with_outcome(counted.outcome_of_admitted()),
                 Err(error) => verdict_of(&error, filters[index]),
             }
         },
@@ -61,12 +64,8 @@ pub async fn measure(
         load_is_over.cancel();
         result
     };
-    let watch = failed_open.watch(apiservers, webhook, &load_is_over);
-    let (mut result, not_checked) = tokio::join!(send_load, watch);
-    if let Some(not_checked) = not_checked {
-        tracing::warn!("{not_checked}");
-    }
-    result.failed_open = failed_open.counted.get();
+    let (mut result, ()) = tokio::join!(send_load, counted.follow(&load_is_over));
+    counted.conclude(&mut result).await;
     let sent = reviews.iter().flat_map(|text| serde_json::from_str(text));
     result.reviews = Some(ReviewCounts::new(sent, "as dry runs".into()));
     Ok(result)
@@ -114,66 +113,42 @@ async fn require_a_call(cluster: &Cluster, dry_run: &DryRun, filter: TextFilter<
     }
 }
 
-/// The calls that failed open during the load. Under `failurePolicy: Ignore` their dry runs
-/// succeed, so they show only in the apiservers' metrics.
-#[derive(Default)]
-struct FailedOpenCalls {
-    /// How many the apiservers have counted, once any has been read twice.
-    counted: Cell<Option<u64>>,
-    /// How many of those are among the benchmark's failures.
-    taken: Cell<u64>,
+/// Gives the dry runs to the apiservers in turn. A pool would keep light load on one of them, and
+/// miss another that cannot reach the webhook.
+struct ApiserverRotation<'a> {
+    /// A connection to each. They are not those that read the metrics, which would hold up calls.
+    connections: Vec<Mutex<Cluster>>,
+    /// For a dry run whose connection is still busy.
+    pool: &'a Cluster,
 }
 
-impl FailedOpenCalls {
-    /// Whether a dry run that succeeded is to stand for a call that failed open. That way those
-    /// stop the load as any failures do.
-    fn take_one(&self) -> bool {
-        let has_one = self.taken.get() < self.counted.get().unwrap_or(0);
-        self.taken.set(self.taken.get() + u64::from(has_one));
-        has_one
+impl<'a> ApiserverRotation<'a> {
+    async fn find(pool: &'a Cluster) -> Result<Self> {
+        let apiservers = Apiservers::connect(pool).await?;
+        let connections = apiservers.connections().cloned().map(Mutex::new).collect();
+        Ok(Self { connections, pool })
     }
 
-    /// Keeps counting until the load is over, and once more then. Returns what the count may miss.
-    async fn watch(
+    /// A connection that breaks is an apiserver's fault and not the webhook's, so the dry run is
+    /// then sent once more.
+    async fn submit(
         &self,
-        apiservers: Result<Apiservers, ApiError>,
-        webhook: &Registration,
-        load_is_over: &CancellationToken,
-    ) -> Option<NotChecked> {
-        const WHAT: &str = "calls that fail open";
-        let mut apiservers = match apiservers {
-            Ok(apiservers) => apiservers,
-            Err(error) if error.code == Some(403) => {
-                return Some(NotChecked::refused(
-                    WHAT,
-                    "it takes the right to get /metrics",
-                ));
+        dry_run: &DryRun,
+        turn: usize,
+        timeout: Duration,
+    ) -> Result<Value, ApiError> {
+        let connection = self.connections.get(turn % self.connections.len().max(1));
+        let idle = connection.and_then(|connection| connection.try_lock().ok());
+        let client = idle.as_deref().unwrap_or(self.pool);
+        let result = dry_run.submit(client, DryRunOptions::default()).await;
+        match result.object {
+            Err(error) if error.code.is_none() && result.took < timeout => {
+                dry_run
+                    .submit(client, DryRunOptions::default())
+                    .await
+                    .object
             }
-            Err(error) => return Some(NotChecked::failed(WHAT, error.message)),
-        };
-        let mut is_last = false;
-        let mut has_lost_one = false;
-        while !is_last {
-            let pause = tokio::time::sleep(METRICS_INTERVAL);
-            is_last = load_is_over.run_until_cancelled(pause).await.is_none();
-            if let Some(window) = apiservers.next_window().await {
-                let more = window.total([webhook]).failed_open;
-                self.counted
-                    .set(Some(self.counted.get().unwrap_or(0) + more));
-            }
-            has_lost_one |= apiservers.has_lost_one();
-        }
-        let (read, expected) = (apiservers.windows().len(), apiservers.expected());
-        if read < expected {
-            let reason = format!("the metrics of only {read} of {expected} apiservers were read");
-            Some(NotChecked::failed(WHAT, reason))
-        } else if has_lost_one {
-            Some(NotChecked::new(
-                WHAT,
-                "an apiserver went away, with its last counts",
-            ))
-        } else {
-            None
+            settled => settled,
         }
     }
 }

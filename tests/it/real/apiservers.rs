@@ -2,12 +2,16 @@
 
 use std::time::{Duration, Instant};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::support::apiserver::{by_service, by_url, webhook};
+use crate::bench::{CommandOutput, TestFolder};
+use crate::support::apiserver::{by_service, by_url, config_map, webhook};
+use crate::support::balancer::DeadBackend;
 use crate::support::control_plane::ControlPlane;
 use crate::support::pki::CA;
+use crate::support::process::{Process, run};
 use crate::support::webhook::{Webhook, allow};
+use crate::support::{assert_contains, wait_until};
 
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
@@ -31,9 +35,104 @@ fn the_staged_faults_are_real() {
     };
     assert_eq!(statuses(), [201, 201, 201]);
     faulty.cut_off(true);
-    crate::support::wait_until("its connection is cut", || statuses() == [201, 500, 201]);
+    wait_until("its connection is cut", || statuses() == [201, 500, 201]);
     faulty.cut_off(false);
     faulty.set_lag(Duration::ZERO);
     faulty.restart(|| assert!(faulty.try_request("GET", "/api", &json!(null)).is_none()));
     assert_eq!(statuses(), [201, 201, 201]);
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn a_balancer_that_offers_a_dead_apiserver_fails_no_command() {
+    let (plane, hook) = (ControlPlane::start(2, &[]), Webhook::start(allow));
+    let entry = webhook("good", by_url(hook.port, "/", &CA.chain));
+    plane.register("validating", "live", vec![entry]);
+    let (alive, dead) = (plane.members[0].port, plane.members[1].port);
+    plane.members[1].kill();
+    plane.set_listed(1);
+    let mut manifest = config_map("good", json!({}));
+    manifest["apiVersion"] = "v1".into();
+    manifest["kind"] = "ConfigMap".into();
+    let folder = TestFolder::new().with("object.json", manifest.to_string());
+    let trace = format!("trace -f {}", folder.0.path().join("object.json").display());
+    let quick = ["status", "bypass good.example.com -- true"];
+    let others = [
+        &trace,
+        "top --once --interval 300ms",
+        "check good.example.com --probe",
+        "bench good.example.com --yes --through-apiserver --duration 500ms",
+    ];
+
+    for (treatment, commands) in [
+        (DeadBackend::Close, [&quick[..], &others].concat()),
+        (DeadBackend::Reset, quick.into()),
+        (DeadBackend::Hang, quick.into()),
+    ] {
+        plane.balancer.treat_dead(treatment);
+        for arguments in commands {
+            plane.balancer.offer(&[dead, alive]);
+            let mut process = Process::start(&mut plane.webhook_tap(arguments));
+            let code = process.exit_code();
+            let output = process.stdout.text() + &process.stderr.text();
+            assert_eq!(code, Some(0), "{treatment:?}, {arguments}: {output}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn bench_passes_a_webhook_only_if_it_answered_every_apiserver() {
+    let (plane, hook) = (ControlPlane::start(3, &[]), Webhook::start(allow));
+    let entry = |name, field: &str, value: Value| {
+        let mut entry = webhook(name, by_url(hook.port, "/", &CA.chain));
+        entry[field] = value;
+        entry
+    };
+    let never = json!([{"name": "never", "expression": "object.metadata.name == 'never'"}]);
+    let entries = vec![
+        entry("open", "failurePolicy", "Ignore".into()),
+        entry("closed", "failurePolicy", "Fail".into()),
+        entry("unmatched", "matchConditions", never),
+    ];
+    // This user may do anything but read /metrics.
+    let rule = json!({"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]});
+    let role = json!({"metadata": {"name": "objects"}, "rules": [rule]});
+    plane.members[0].create("/apis/rbac.authorization.k8s.io/v1/clusterroles", &role);
+    run(&mut plane.kubectl("create clusterrolebinding objects --clusterrole objects --user plain"));
+    plane.register("validating", "live", entries);
+    let command = |arguments: &str| {
+        plane.webhook_tap(&format!("bench --yes --through-apiserver {arguments}"))
+    };
+    let bench = |arguments: &str, code| {
+        let ran = CommandOutput::of(&mut command(&format!("--duration 500ms {arguments}")));
+        assert_eq!(ran.code, code, "{arguments}: {}\n{}", ran.json, ran.stderr);
+        ran
+    };
+
+    for member in &plane.members {
+        member.cut_off(true);
+        let ran = bench("open --fail-if failed>1%", 1);
+        assert_eq!(ran.json["outcomes"]["failed"], ran.json["failed_open"]);
+        bench("closed --as plain", 1);
+        member.cut_off(false);
+    }
+    // Each apiserver now has failures from before the run.
+    assert_eq!(bench("open", 0).json["failed_open"], 0);
+    bench("closed --as plain", 0);
+    assert_contains(bench("open --as plain", 2).stderr, &["/metrics"]);
+    assert_contains(bench("unmatched", 2).stderr, &["counted no call"]);
+    plane.members.iter().for_each(|member| member.cut_off(true));
+    assert_eq!(bench("open --sweep", 1).json["highest_rate"], Value::Null);
+    plane
+        .members
+        .iter()
+        .for_each(|member| member.cut_off(false));
+
+    let earlier_calls = hook.requests().len();
+    let mut running = Process::start(&mut command("open --duration 3s"));
+    hook.wait_for_requests(earlier_calls + 10);
+    plane.members[2].kill();
+    assert_eq!(running.exit_code(), Some(0), "{}", running.stderr.text());
+    assert_contains(bench("open", 0).stderr, &["only 2 of 3 apiservers"]);
 }

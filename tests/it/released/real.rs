@@ -57,7 +57,15 @@ fn the_cluster_commands_keep_their_fields() {
     assert_kept("fields of trace", printed(&trace));
 
     let bench = format!("bench good.example.com --yes --duration 1s --through-apiserver -f {file}");
-    assert_kept("fields of bench --through-apiserver", printed(&bench));
+    let mut bench_fields = printed(&bench);
+    // A webhook that is never called gives no verdict.
+    let mut idle = webhook("idle", by_url(server.port, "/", &CA.chain));
+    idle["matchConditions"] = json!([{"name": "a", "expression": "object.metadata.name == 'a'"}]);
+    apiserver.register("validating", "idle", vec![idle]);
+    bench_fields.extend(printed(
+        "bench idle.example.com --yes --duration 100ms --through-apiserver",
+    ));
+    assert_kept("fields of bench --through-apiserver", bench_fields);
 
     let undo_records = in_repository("tests/samples/formats/undo-v1.json");
     run(apiserver.kubectl("create -f").arg(undo_records));

@@ -34,8 +34,12 @@ pub struct Apiserver {
 enum ApiserverState {
     /// The process that the script started is running.
     Started,
-    Killed { arguments: Vec<String> },
-    StartedAgain { _process: Process },
+    Killed {
+        arguments: Vec<String>,
+    },
+    StartedAgain {
+        _process: Process,
+    },
 }
 
 impl Apiserver {
@@ -89,7 +93,11 @@ impl Apiserver {
         let pid = self.pid("apiserver.pid").expect("it is running");
         let line = std::fs::read_to_string(format!("/proc/{}/cmdline", pid.as_raw_nonzero()));
         let line = line.unwrap();
-        let arguments = line.split_terminator('\0').skip(1).map(String::from).collect();
+        let arguments = line
+            .split_terminator('\0')
+            .skip(1)
+            .map(String::from)
+            .collect();
         kill_process(pid, Signal::KILL).unwrap();
         std::fs::remove_file(self.folder().join("apiserver.pid")).unwrap();
         *self.state.lock().unwrap() = ApiserverState::Killed { arguments };

@@ -108,7 +108,11 @@ impl ControlPlane {
             "endpoints": (1..=count).map(endpoint).collect::<Vec<_>>(),
         });
         let member = self.alive().next().unwrap();
-        member.request("DELETE", &format!("{ENDPOINT_SLICES}/kubernetes"), &Value::Null);
+        member.request(
+            "DELETE",
+            &format!("{ENDPOINT_SLICES}/kubernetes"),
+            &Value::Null,
+        );
         member.create(ENDPOINT_SLICES, &slice);
     }
 }
@@ -138,7 +142,10 @@ impl Member {
         let lag = Arc::<Mutex<Duration>>::default();
         let listener = RUNTIME.block_on(TcpListener::bind(loopback(0))).unwrap();
         let address = listener.local_addr().unwrap();
-        relays.spawn_on(relay_etcd(listener, etcd_port, lag.clone()), RUNTIME.handle());
+        relays.spawn_on(
+            relay_etcd(listener, etcd_port, lag.clone()),
+            RUNTIME.handle(),
+        );
         let overrides = ADMISSION_RESOURCES
             .map(|resource| format!("admissionregistration.k8s.io/{resource}#http://{address}"));
 
@@ -225,11 +232,16 @@ async fn delay_watches(
                 tokio::time::sleep_until(due).await;
                 frame
             });
-            hyper::Result::Ok(Response::from_parts(head, StreamBody::new(frames).boxed_unsync()))
+            hyper::Result::Ok(Response::from_parts(
+                head,
+                StreamBody::new(frames).boxed_unsync(),
+            ))
         }
     });
     let server = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
-    Ok(server.serve_connection(TokioIo::new(client), service).await?)
+    Ok(server
+        .serve_connection(TokioIo::new(client), service)
+        .await?)
 }
 
 async fn relay_egress(listener: UnixListener, is_cut_off: watch::Receiver<bool>) {
@@ -259,7 +271,9 @@ async fn tunnel(client: UnixStream) -> Option<()> {
     if !["127.0.0.1", "localhost"].contains(&host) {
         return None;
     }
-    let mut server = TcpStream::connect(loopback(port.parse().ok()?)).await.ok()?;
+    let mut server = TcpStream::connect(loopback(port.parse().ok()?))
+        .await
+        .ok()?;
     server.set_nodelay(true).ok()?;
     client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.ok()?;
     copy_bidirectional(&mut client, &mut server).await.ok()?;
