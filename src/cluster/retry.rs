@@ -28,8 +28,8 @@ const MAX_RETRIES: u32 = 10;
 const MAX_THROTTLED_TIME: Duration = Duration::from_secs(30);
 /// How long an apiserver that has answered before may be unreachable before requests fail.
 const MAX_OUTAGE: Duration = Duration::from_secs(15);
-/// The pause between attempts to reach it.
-const REDIAL_PAUSE: Duration = Duration::from_millis(500);
+/// The time from one attempt to reach it to the next.
+const ATTEMPT_INTERVAL: Duration = Duration::from_millis(500);
 /// The limit on opening a connection, with its TLS handshake and all its dials.
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// The most dials for one connection. A balancer gives each to another apiserver.
@@ -150,6 +150,7 @@ async fn send_until_settled(
     let mut has_renewed = false;
     loop {
         let obtained = client.credentials.fresh().await;
+        let start = Instant::now();
         let answer = match attempt(&client, &request, &obtained.credential).await {
             Ok(answer) => answer,
             Err(error) => {
@@ -159,7 +160,7 @@ async fn send_until_settled(
                 if !(may_come_back && is_safe && may_repeat) {
                     return Err(error);
                 }
-                tokio::time::sleep(REDIAL_PAUSE).await;
+                tokio::time::sleep(ATTEMPT_INTERVAL.saturating_sub(start.elapsed())).await;
                 continue;
             }
         };

@@ -55,7 +55,10 @@ fn a_balancer_that_offers_a_dead_apiserver_fails_no_command() {
     manifest["apiVersion"] = "v1".into();
     manifest["kind"] = "ConfigMap".into();
     let folder = TestFolder::new().with("object.json", manifest.to_string());
-    let trace = format!("trace -f {}", folder.0.path().join("object.json").display());
+    let trace = format!(
+        "trace --yes -f {}",
+        folder.0.path().join("object.json").display()
+    );
     let quick = ["status", "bypass good.example.com -- true"];
     let others = [
         &trace,

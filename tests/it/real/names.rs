@@ -10,6 +10,13 @@ use crate::support::registered_webhook::{RegisteredWebhook, by_own_url, status};
 fn a_service_or_a_part_of_a_name_does_for_a_name_and_an_exact_name_wins() {
     let apiserver = Apiserver::start(&[]);
     let served = RegisteredWebhook::new(&apiserver, "pod-policy");
+    // The marker's name holds the webhook's.
+    served.edit(|configuration| {
+        configuration["webhooks"]
+            .as_array_mut()
+            .unwrap()
+            .truncate(1)
+    });
     let _other = by_own_url(&apiserver, "policy");
 
     for name in ["default/wh", "pod-policy.ex"] {

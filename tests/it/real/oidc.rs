@@ -110,7 +110,7 @@ impl Login {
     #[track_caller]
     fn assert_kubectl_can_refresh(&self) {
         let before = self.refreshes.load(SeqCst);
-        self.kubectl("config unset users.relayed.auth-provider.config.id-token");
+        self.kubectl("config set-credentials relayed --auth-provider-arg=id-token-");
         self.kubectl("get --raw /version");
         assert_eq!(self.refreshes.load(SeqCst), before + 1);
     }
