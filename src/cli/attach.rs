@@ -108,10 +108,26 @@ struct PodFlags {
     /// With --via port or service: the Secret with the webhook's certificate [default: found from its pods]
     #[arg(long, value_name = "NAME")]
     tls_secret: Option<ObjectName>,
+    /// Where the janitor pod runs. Whoever may create pods there can use its rights [default: kube-system]
+    #[arg(long, value_name = "NAMESPACE")]
+    janitor_namespace: Option<String>,
+    /// A label for the pods, such as one that a policy demands; repeatable
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label)]
+    label: Vec<(String, String)>,
     #[command(flatten)]
     placement: PlacementFlags,
     #[command(flatten)]
     otlp: OtlpFlags,
+}
+
+fn parse_label(text: &str) -> Result<(String, String), &'static str> {
+    match text.split_once('=') {
+        Some((key, _)) if key.starts_with("webhook-tap/") => {
+            Err("that prefix is webhook-tap's own")
+        }
+        Some((key, value)) if !key.is_empty() => Ok((key.into(), value.into())),
+        _ => Err("give KEY=VALUE"),
+    }
 }
 
 impl From<PodFlags> for ProxyPodOptions {
@@ -121,6 +137,8 @@ impl From<PodFlags> for ProxyPodOptions {
             host_network: flags.host_network,
             port: flags.port,
             tls_secret: flags.tls_secret,
+            janitor_namespace: flags.janitor_namespace,
+            labels: flags.label.into_iter().collect(),
             placement: flags.placement.into(),
             otlp: flags.otlp.into(),
         }

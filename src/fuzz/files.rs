@@ -91,13 +91,15 @@ fn undo_record(undo: &UndoPlan) {
         let lists = [
             &include_bytes!("../../tests/samples/formats/undo-v1.json")[..],
             include_bytes!("../../tests/samples/formats/undo-v2.json"),
+            include_bytes!("../../tests/samples/formats/undo-v3.json"),
         ];
         let lists = lists.into_iter().flat_map(super::values);
         lists
             .flat_map(|list| list.list("/items").to_vec())
             .collect()
     });
-    let record: ValidatingWebhookConfiguration = typed(&undo.record(Timestamp::UNIX_EPOCH));
+    let record: ValidatingWebhookConfiguration =
+        typed(&undo.record(Timestamp::UNIX_EPOCH, Timestamp::UNIX_EPOCH));
     let entry = UndoRecord::read(&record)
         .expect("it is a record")
         .expect("it can be read");

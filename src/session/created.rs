@@ -4,14 +4,15 @@
 use anyhow::{Result, bail};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 use kube::core::{DynamicObject, PartialObjectMeta};
+use serde_json::json;
 
-use super::undo_record::{SESSION_LABEL, UndoRecord};
+use super::undo_record::{PLAN_ANNOTATION, RECORD_LABEL, SESSION_LABEL, UndoRecord};
 use crate::cluster::kinds;
 use crate::cluster::kinds::Kind;
-use crate::cluster::{Cluster, HasMetadata, MANAGER};
+use crate::cluster::{ApiError, Cluster, HasMetadata, MANAGER};
 
 /// The kinds of object that a session creates.
-const KINDS: [Kind; 13] = [
+const KINDS: [Kind; 14] = [
     kinds::POLICIES,
     kinds::POLICY_BINDINGS,
     kinds::MUTATING,
@@ -19,6 +20,7 @@ const KINDS: [Kind; 13] = [
     kinds::PODS,
     kinds::SERVICES,
     kinds::ENDPOINT_SLICES,
+    kinds::NETWORK_POLICIES,
     kinds::SECRETS,
     kinds::SERVICE_ACCOUNTS,
     kinds::ROLES,
@@ -51,6 +53,37 @@ fn is_ours(record: &UndoRecord, metadata: &ObjectMeta) -> bool {
     metadata.owner_references.iter().flatten().any(is_record) || (has_our_label && has_our_name)
 }
 
+/// Deletes an object of ours. If a policy forbids that and it is a webhook configuration, it is
+/// emptied instead, so that it neither takes calls nor counts as an undo record.
+pub async fn delete_or_empty(
+    cluster: &Cluster,
+    path: &str,
+    metadata: &ObjectMeta,
+) -> Result<(), ApiError> {
+    let uid = metadata.uid.as_deref().unwrap_or_default();
+    let denial = match cluster.delete_exactly(path, uid).await {
+        Err(error) if error.refusal().is_denial() => error,
+        other => return other,
+    };
+    let name = metadata.name.as_deref().unwrap_or_default();
+    let mut configurations = [kinds::MUTATING, kinds::VALIDATING].into_iter();
+    let Some(kind) = configurations.find(|kind| kind.path("", name) == path) else {
+        return Err(denial);
+    };
+    let emptied = json!({
+        "metadata": {
+            "uid": uid,
+            "labels": {RECORD_LABEL: null, SESSION_LABEL: null},
+            "annotations": {PLAN_ANNOTATION: null},
+        },
+        "webhooks": null,
+    });
+    cluster.patch(kind, "", name, &emptied).await?;
+    let kind = kind.kind;
+    tracing::warn!("the {kind} {name} is left, empty and with no effect: {denial}");
+    Ok(())
+}
+
 /// Deletes an object that the record lists, and returns whether it is on its way out. One that is
 /// not ours is left, with a warning.
 pub async fn delete(cluster: &Cluster, record: &UndoRecord, path: &str) -> Result<bool> {
@@ -66,11 +99,7 @@ pub async fn delete(cluster: &Cluster, record: &UndoRecord, path: &str) -> Resul
     }
     let result = match cluster.read::<PartialObjectMeta<DynamicObject>>(path).await {
         Ok(found) if !is_ours(record, &found.metadata) => return left_alone(),
-        Ok(found) => {
-            cluster
-                .delete_exactly(path, &found.metadata.uid.unwrap_or_default())
-                .await
-        }
+        Ok(found) => delete_or_empty(cluster, path, &found.metadata).await,
         Err(error) => Err(error),
     };
     let has_owner = !record.undo.copies.iter().any(|copy| copy == path);

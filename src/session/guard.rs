@@ -5,23 +5,24 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::copies::WebhookCopies;
 use super::janitor::pipe::JanitorProcess;
+use super::propagation::{Coverage, EveryApiserver, NotPropagated};
 use super::restore::{clean_up, restore};
 use super::revert_object::LateWrite;
 use super::undo_record::{
     Change, ChangePhase, EXPIRES_ANNOTATION, HEARTBEAT_ANNOTATION, ObjectField, STATE_ANNOTATION,
     SessionState, UndoPlan, UndoRecord, by_object,
 };
-use crate::cluster::kinds::Kind;
+use super::way_back;
+use crate::cluster::kinds::{Kind, VALIDATING};
 use crate::cluster::{ApiError, Cluster, HasMetadata, Polling, suggest};
-use crate::util::json::Fields;
+use crate::util::json::typed;
 
 /// The pause between two heartbeats.
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
@@ -31,6 +32,8 @@ const SET_UP_TIMEOUT: Duration = Duration::from_secs(300);
 const RESTORE_RETRIES: Polling = Polling::new(Duration::from_secs(2), Duration::from_secs(30));
 /// How often a write that met a conflict is tried again.
 const CONFLICT_RETRIES: usize = 30;
+/// A difference from the apiserver's clock that is taken for none. It tells only whole seconds.
+const CLOCK_TOLERANCE: SignedDuration = SignedDuration::from_secs(3);
 
 /// The error of a command whose session someone else ended while it was still making changes.
 #[derive(Debug, thiserror::Error)]
@@ -46,6 +49,10 @@ pub struct SessionGuard {
     /// The record as it was created.
     pub record: UndoRecord,
     pub janitor: JanitorProcess,
+    pub apiservers: EveryApiserver,
+    /// How far the apiserver's clock is ahead of ours. The record's times are by the apiserver's,
+    /// which all who read it share.
+    clock_offset: SignedDuration,
     /// How many writes were sent and not answered for certain, and so may still land.
     unanswered_writes: Cell<u32>,
     /// The kubectl commands that undo the session by hand.
@@ -54,18 +61,45 @@ pub struct SessionGuard {
 }
 
 impl SessionGuard {
-    /// Starts the janitor process and then writes the undo record. Nothing else is changed yet.
+    /// Starts the janitor process, writes the undo record, and tries the way back. Nothing else is
+    /// changed yet.
     pub async fn open(cluster: &Cluster, undo: &UndoPlan, ttl: Duration) -> Result<Self> {
+        way_back::try_writes(cluster, undo).await?;
+        let guard = Self::write_record(cluster, undo, ttl).await?;
+        if let Err(error) = guard.try_way_back().await {
+            guard.close().await?;
+            return Err(error);
+        }
+        Ok(guard)
+    }
+
+    /// Tries what could not be tried before the record existed.
+    async fn try_way_back(&self) -> Result<()> {
+        let undo = &self.record.undo;
+        let denial = way_back::try_deletion(&self.cluster, VALIDATING, self.record.name()).await;
+        // A session that creates nothing else can end all the same, by emptying its record.
+        if let Some(denial) = denial
+            && !(undo.created.is_empty() && undo.copies.is_empty())
+        {
+            bail!(
+                "an admission policy forbids deleting the configurations that this {} would \
+                 create, so nothing was changed: {denial}",
+                undo.kind
+            );
+        }
+        way_back::try_transitions(&self.cluster, &self.record).await
+    }
+
+    async fn write_record(cluster: &Cluster, undo: &UndoPlan, ttl: Duration) -> Result<Self> {
         if let Some(warning) = cluster.renewal_warning(ttl) {
             tracing::warn!("{warning}");
         }
         let janitor = JanitorProcess::start(cluster, undo).await;
         let janitor =
             janitor.context("cannot start the janitor process, so nothing was changed")?;
-        let record = undo.record(Timestamp::now() + SET_UP_TIMEOUT);
-        let created = cluster
-            .create_as::<ValidatingWebhookConfiguration>(&record)
-            .await;
+        let clock_offset = clock_offset(cluster).await;
+        let now = Timestamp::now() + clock_offset;
+        let created = create_record(cluster, &undo.record(now, now + SET_UP_TIMEOUT)).await;
         if created.as_ref().is_err_and(was_not_stored) {
             janitor.dismiss().await;
         }
@@ -88,11 +122,14 @@ impl SessionGuard {
                 tracing::info!("  {command}");
             }
         }
-        let heartbeat = tokio::spawn(send_heartbeats(cluster.clone(), record.clone()));
+        let heartbeats = send_heartbeats(cluster.clone(), record.clone(), clock_offset);
+        let heartbeat = tokio::spawn(heartbeats);
         Ok(Self {
             cluster: cluster.clone(),
             record,
             janitor,
+            apiservers: EveryApiserver::new(cluster),
+            clock_offset,
             unanswered_writes: Cell::new(0),
             undo_commands,
             _heartbeat: AbortOnDropHandle::new(heartbeat),
@@ -116,19 +153,35 @@ impl SessionGuard {
 
     /// Starts the TTL, unless a janitor or `detach` has ended the session meanwhile.
     pub async fn begin(&self, ttl: Duration) -> Result<Timestamp> {
-        let expires = Timestamp::now() + ttl;
+        self.start_ttl(SessionState::Preparing, ttl).await
+    }
+
+    /// Starts the TTL of a session that has begun anew.
+    pub async fn restart_ttl(&self, ttl: Duration) -> Result<Timestamp> {
+        self.start_ttl(SessionState::Switched, ttl).await
+    }
+
+    /// Returns when the session expires, by our own clock.
+    async fn start_ttl(&self, state: SessionState, ttl: Duration) -> Result<Timestamp> {
+        let now = Timestamp::now();
         let switched = [
             (STATE_ANNOTATION, json!(SessionState::Switched)),
-            (EXPIRES_ANNOTATION, json!(expires)),
+            (HEARTBEAT_ANNOTATION, json!(now + self.clock_offset)),
+            (EXPIRES_ANNOTATION, json!(now + self.clock_offset + ttl)),
         ];
-        if !self
-            .record
-            .annotate(&self.cluster, Some(SessionState::Preparing), &switched)
+        let record = &self.record;
+        if !record
+            .annotate(&self.cluster, Some(state), &switched)
             .await?
         {
             bail!(SessionEnded);
         }
-        Ok(expires)
+        Ok(now + ttl)
+    }
+
+    /// Waits until every apiserver acts on what has been made or restored so far.
+    pub async fn wait_for_apiservers(&self) -> Result<Coverage, NotPropagated> {
+        self.apiservers.wait_until_current(&self.record.undo).await
     }
 
     /// Creates an object that the record lists among its copies.
@@ -148,19 +201,6 @@ impl SessionGuard {
             self.unanswered_writes.update(|count| count - 1);
         }
         result
-    }
-
-    /// Starts the TTL and moves the calls. Returns when the session expires.
-    #[tracing::instrument(skip_all)]
-    pub async fn switch(&self, ttl: Duration, copies: &WebhookCopies<'_>) -> Result<Timestamp> {
-        let expires = self.begin(ttl).await?;
-        // The copies come before the conditions, so that no request goes unchecked by both.
-        for (kind, copy) in copies.build(&self.cluster).await? {
-            let created = self.create(kind, &copy).await;
-            created.with_context(|| format!("cannot create {}", copy.title()))?;
-        }
-        self.make(ChangePhase::Switch).await?;
-        Ok(expires)
     }
 
     /// Makes the changes of one phase.
@@ -253,6 +293,43 @@ impl SessionGuard {
     }
 }
 
+/// Creates the undo record, or fills an earlier one that could only be emptied.
+async fn create_record(
+    cluster: &Cluster,
+    record: &Value,
+) -> Result<ValidatingWebhookConfiguration, ApiError> {
+    let conflict = match cluster.create_as(record).await {
+        Err(error) if error.code == Some(409) => error,
+        created => return created,
+    };
+    let name = record["metadata"]["name"].as_str().unwrap_or_default();
+    let earlier = cluster
+        .get::<ValidatingWebhookConfiguration>("", name)
+        .await?;
+    let is_emptied = |found: &ValidatingWebhookConfiguration| {
+        UndoRecord::read(found).is_none() && found.annotation(STATE_ANNOTATION).is_some()
+    };
+    let Some(emptied) = earlier.filter(is_emptied) else {
+        return Err(conflict);
+    };
+    let mut patch = record.clone();
+    patch["metadata"]["resourceVersion"] = json!(emptied.metadata.resource_version);
+    Ok(typed(&cluster.patch(VALIDATING, "", name, &patch).await?))
+}
+
+/// How far the apiserver's clock is ahead of ours. It is zero if that is too little to tell.
+async fn clock_offset(cluster: &Cluster) -> SignedDuration {
+    let before = Timestamp::now();
+    let theirs = cluster.clock().await.unwrap_or(before);
+    // It was read at some moment while we waited.
+    let offset = theirs.duration_since(theirs.clamp(before, Timestamp::now().max(before)));
+    if offset.abs() > CLOCK_TOLERANCE {
+        offset
+    } else {
+        SignedDuration::ZERO
+    }
+}
+
 /// Whether the error shows for certain that the apiserver did not store the write.
 fn was_not_stored(error: &ApiError) -> bool {
     matches!(error.code, Some(400..500))
@@ -267,10 +344,10 @@ async fn keep_trying(what: &str, attempt: impl AsyncFn() -> Result<()>) -> Resul
 }
 
 /// Keeps changing the record's heartbeat, by which the janitor pod knows that the command lives.
-async fn send_heartbeats(cluster: Cluster, record: UndoRecord) {
+async fn send_heartbeats(cluster: Cluster, record: UndoRecord, clock_offset: SignedDuration) {
     loop {
         sleep(HEARTBEAT_INTERVAL).await;
-        let now = [(HEARTBEAT_ANNOTATION, json!(Timestamp::now()))];
+        let now = [(HEARTBEAT_ANNOTATION, json!(Timestamp::now() + clock_offset))];
         let _ = timeout(
             2 * HEARTBEAT_INTERVAL,
             record.annotate(&cluster, None, &now),

@@ -9,11 +9,14 @@ mod created;
 pub mod guard;
 pub mod janitor;
 pub mod liveness;
+pub mod marker;
 pub mod owners;
+pub mod propagation;
 mod restore;
 mod revert_object;
 pub mod undo_record;
 pub mod watch;
+pub mod way_back;
 
 pub use restore::restore_and_clean_up;
 pub use revert_object::LateWrite;

@@ -10,6 +10,8 @@ use crate::cluster::{HasMetadata, other_writers};
 pub enum RewriteScope {
     /// Only `caBundle`. The apiserver would then call the proxy and no longer trust it.
     CaBundle,
+    /// Only `caBundle`, and only in older versions. Newer ones keep a CA that was appended.
+    CaBundleIfOld,
     /// The whole configuration.
     Everything,
     /// Any drift from Git, in Services too, but only if it is set up to and not at once.
@@ -24,80 +26,106 @@ pub enum RewriteScope {
 pub struct KnownController {
     pub name: &'static str,
     pub rewrites: RewriteScope,
-    /// Parts of a field manager's name, or of a label or an annotation's key, that give it away.
-    markers: &'static [&'static str],
+    /// The keys of its labels and annotations. One without a slash is a domain, and stands for
+    /// every key in it or below it.
+    keys: &'static [&'static str],
+    /// The names of its field managers and components. Each also stands for itself followed by a
+    /// dash and more.
+    programs: &'static [&'static str],
 }
 
-/// The controllers that are recognised. cert-manager's injector is not one: whether it keeps an
-/// appended CA depends on its version, so `attach` finds that out by watching.
-const CONTROLLERS: [KnownController; 7] = [
+/// The controllers that are recognised.
+const CONTROLLERS: [KnownController; 8] = [
     KnownController {
         name: "Kyverno",
         rewrites: RewriteScope::Everything,
-        markers: &["kyverno"],
+        keys: &["webhook.kyverno.io"],
+        programs: &["kyverno"],
     },
     KnownController {
         name: "Gatekeeper",
         rewrites: RewriteScope::CaBundle,
-        markers: &["gatekeeper"],
+        keys: &["gatekeeper.sh/system"],
+        programs: &["gatekeeper"],
     },
     KnownController {
         name: "KEDA",
         rewrites: RewriteScope::CaBundle,
-        markers: &["keda"],
+        keys: &["keda.sh"],
+        programs: &["keda"],
     },
     KnownController {
         name: "istiod",
         rewrites: RewriteScope::CaBundle,
-        markers: &["pilot-discovery", "istiod", "istio.io/rev"],
+        keys: &["istio.io/rev"],
+        programs: &["pilot-discovery", "istiod"],
     },
     KnownController {
         name: "Knative",
         rewrites: RewriteScope::CaBundle,
-        markers: &["knative"],
+        keys: &["knative.dev"],
+        programs: &["knative"],
+    },
+    KnownController {
+        name: "cert-manager's injector",
+        rewrites: RewriteScope::CaBundleIfOld,
+        keys: &[
+            "cert-manager.io/inject-ca-from",
+            "cert-manager.io/inject-ca-from-secret",
+            "cert-manager.io/inject-apiserver-ca",
+        ],
+        programs: &[],
     },
     KnownController {
         name: "Argo CD",
         rewrites: RewriteScope::Drift {
             pause_command: "argocd app set APP --sync-policy none",
         },
-        markers: &["argocd"],
+        keys: &["argocd.argoproj.io"],
+        programs: &["argocd"],
     },
     KnownController {
         name: "Flux",
         rewrites: RewriteScope::Drift {
             pause_command: "flux suspend kustomization NAME, or flux suspend helmrelease NAME",
         },
-        markers: &[
-            "toolkit.fluxcd.io",
-            "kustomize-controller",
-            "helm-controller",
-        ],
+        keys: &["toolkit.fluxcd.io"],
+        programs: &["kustomize-controller", "helm-controller"],
     },
 ];
+
+impl KnownController {
+    fn has_key(&self, key: &str) -> bool {
+        let domain = key.split_once('/').map_or("", |(domain, _)| domain);
+        self.keys.iter().any(|known| {
+            key == *known || domain == *known || domain.ends_with(&format!(".{known}"))
+        })
+    }
+
+    fn has_program(&self, name: &str) -> bool {
+        let name = name.to_ascii_lowercase();
+        let mut known = self.programs.iter();
+        known.any(|known| name == *known || name.starts_with(&format!("{known}-")))
+    }
+}
 
 /// The known controllers that this object's metadata shows to manage it.
 pub fn owners_of(object: &impl HasMetadata) -> Vec<&'static KnownController> {
     let metadata = object.meta();
-    let mut evidence: Vec<&String> = Vec::new();
-    for map in metadata.labels.iter().chain(&metadata.annotations) {
-        evidence.extend(map.keys());
-    }
+    let maps = metadata.labels.iter().chain(&metadata.annotations);
+    let keys: Vec<&String> = maps.flat_map(|map| map.keys()).collect();
+    let mut programs: Vec<&String> = Vec::new();
     for entry in metadata.managed_fields.iter().flatten() {
-        evidence.extend(&entry.manager);
+        programs.extend(&entry.manager);
     }
     for label in ["managed-by", "part-of", "name"] {
-        evidence.extend(object.labels().get(&format!("app.kubernetes.io/{label}")));
+        programs.extend(object.labels().get(&format!("app.kubernetes.io/{label}")));
     }
-    let evidence: Vec<String> = evidence
-        .iter()
-        .map(|text| text.to_ascii_lowercase())
-        .collect();
-    let is_seen = |marker: &&str| evidence.iter().any(|text| text.contains(marker));
-    CONTROLLERS
-        .iter()
-        .filter(|controller| controller.markers.iter().any(is_seen))
-        .collect()
+    let is_seen = |controller: &&KnownController| {
+        keys.iter().any(|key| controller.has_key(key))
+            || programs.iter().any(|name| controller.has_program(name))
+    };
+    CONTROLLERS.iter().filter(is_seen).collect()
 }
 
 /// The latest field manager other than us, with its entry. Times are in seconds, so on a tie one
@@ -135,7 +163,7 @@ mod tests {
 
     #[test]
     fn an_owner_is_known_by_a_key_a_field_manager_or_a_recommended_label() {
-        let cases: [(Value, &[&str]); 6] = [
+        let cases: [(Value, &[&str]); 7] = [
             (
                 json!({"labels": {"gatekeeper.sh/system": "yes"}}),
                 &["Gatekeeper"],
@@ -158,6 +186,14 @@ mod tests {
             ),
             (
                 json!({"annotations": {"cert-manager.io/inject-ca-from": "a/b"}}),
+                &["cert-manager's injector"],
+            ),
+            (
+                json!({
+                    "labels": {"takeda.com/team": "a", "takeda.sh/a": "b", "app.kubernetes.io/name": "takeda"},
+                    "annotations": {"policies.kyverno.io/last-applied-patches": "a"},
+                    "managedFields": [{"manager": "kedacore"}],
+                }),
                 &[],
             ),
         ];

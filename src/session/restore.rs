@@ -9,6 +9,7 @@ use serde::de::IgnoredAny;
 use tokio::time::sleep;
 
 use super::created;
+use super::propagation::EveryApiserver;
 use super::revert_object::{LateWrite, revert};
 use super::undo_record::{
     Change, ChangePhase, SelectorChange, SessionKind, SessionState, UndoRecord, by_object,
@@ -17,8 +18,9 @@ use crate::cluster::kinds::VALIDATING;
 use crate::cluster::ports::SERVICE_NAME_LABEL;
 use crate::cluster::{Cluster, HasMetadata, Polling};
 
-/// How long every apiserver, and kube-proxy, is given to see that a webhook is restored.
-const PROPAGATION_DELAY: Duration = Duration::from_millis(1500);
+/// How long the proxy stays for requests that had entered admission before their apiserver learnt
+/// of the restore, and for kube-proxy to follow a restored selector.
+const DRAIN_TIME: Duration = Duration::from_millis(1500);
 /// The pause between two reads of something that is on its way out.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// How long the EndpointSlice controller is given to follow a restored selector.
@@ -110,7 +112,7 @@ pub async fn clean_up(cluster: &Cluster, record: &UndoRecord, late_write: LateWr
         }
     }
     if record.undo.kind == SessionKind::Attach {
-        sleep(PROPAGATION_DELAY).await;
+        sleep(DRAIN_TIME).await;
     }
     let start = Instant::now();
     for pod in delete_all(cluster, record, &record.undo.proxies).await? {
@@ -127,19 +129,26 @@ pub async fn clean_up(cluster: &Cluster, record: &UndoRecord, late_write: LateWr
     .await?;
     delete_all(cluster, record, &record.undo.created).await?;
     if let Some(record) = record.fetch_again(cluster).await? {
-        cluster
-            .delete_exactly(&VALIDATING.path("", record.name()), record.uid())
-            .await?;
+        let path = VALIDATING.path("", record.name());
+        created::delete_or_empty(cluster, &path, &record.metadata).await?;
     }
     Ok(())
 }
 
-/// Undoes the whole session, and deletes its record last.
+/// Undoes the whole session, waits until every apiserver has that, and deletes its record last.
 pub async fn restore_and_clean_up(
     cluster: &Cluster,
     record: &UndoRecord,
     late_write: LateWrite,
 ) -> Result<()> {
     restore(cluster, record, late_write).await?;
+    if !record.undo.changes.is_empty() {
+        let apiservers = EveryApiserver::new(cluster);
+        match apiservers.wait_until_current(&record.undo).await {
+            Ok(coverage) if coverage.is_complete() => {}
+            Ok(coverage) => tracing::warn!("the restore is proven only on {coverage}"),
+            Err(error) => tracing::warn!("{error}"),
+        }
+    }
     clean_up(cluster, record, late_write).await
 }

@@ -1,6 +1,7 @@
 //! Registered webhooks: what they match, their endpoints and certificates, dry runs that call them,
 //! and the apiserver's metrics of them.
 
+mod added_entry;
 mod apiserver_metrics;
 mod apiservers;
 mod backend;
@@ -19,6 +20,7 @@ mod selector;
 pub mod serving_certificate;
 pub mod workload;
 
+pub use added_entry::{AddedEntry, original_name};
 pub use apiserver_metrics::{
     CallCounts, LatencyBucket, MetricsSnapshot, MetricsWindow, WebhookSeries, samples,
 };

@@ -9,7 +9,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use serde_json::Value;
 
-use super::{COPY_LABEL, ClientConfig, WebhookId, WebhookSelector};
+use super::{AddedEntry, COPY_LABEL, ClientConfig, WebhookId, WebhookSelector};
 use crate::cluster::kinds;
 use crate::cluster::kinds::Kind;
 use crate::cluster::{ApiError, Cluster, HasMetadata, ObjectName, if_permitted, labels};
@@ -234,6 +234,14 @@ impl fmt::Display for Registration {
     }
 }
 
+/// The configuration without the copies and markers that a session has added to it.
+fn without_added_entries(mut configuration: Value) -> Value {
+    if let Some(Value::Array(entries)) = configuration.get_mut("webhooks") {
+        entries.retain(|entry| AddedEntry::of(entry.text("/name")).is_none());
+    }
+    configuration
+}
+
 impl Cluster {
     /// The configurations of one kind, without our copies. Of CRDs, only those with a conversion
     /// webhook are kept.
@@ -242,7 +250,7 @@ impl Cluster {
         kind: Kind,
     ) -> Result<Vec<WebhookConfiguration>, ApiError> {
         self.list_keeping(kind, "", &format!("!{COPY_LABEL}"), |item| {
-            WebhookConfiguration::read(&kind.with_type_meta(item))
+            WebhookConfiguration::read(&kind.with_type_meta(without_added_entries(item)))
         })
         .await
     }
@@ -257,6 +265,7 @@ impl Cluster {
         let (mut objects, validating) =
             tokio::try_join!(list(kinds::MUTATING), list(kinds::VALIDATING))?;
         objects.extend(validating);
+        let mut objects: Vec<_> = objects.into_iter().map(without_added_entries).collect();
         if let Some(name) = selector.and_then(WebhookSelector::crd) {
             match self.get_as(kinds::CRDS, "", name).await? {
                 Some(crd) => objects.push(crd),

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::api::networking::v1::NetworkPolicy;
 
 use super::refusal::CorruptCaBundle;
 use crate::net::Origin;
@@ -30,6 +31,10 @@ pub struct ClusterState {
     /// The records of the other sessions.
     pub active: Vec<UndoRecord>,
     pub backend: ServiceBackend,
+    /// The policies in the Service's namespace.
+    pub network_policies: Vec<NetworkPolicy>,
+    /// Whether cert-manager's injector is known to be one that keeps a CA which was appended.
+    pub injector_keeps_ca: bool,
     pub catalog: ResourcesAndNamespaces,
     pub version: Option<KubeVersion>,
     /// Who runs this command.
@@ -73,6 +78,8 @@ impl ClusterState {
             trust_roots_file,
             active,
             backend: ServiceBackend::default(),
+            network_policies: Vec::new(),
+            injector_keeps_ca: false,
             catalog: ResourcesAndNamespaces::default(),
             version: None,
             user: String::new(),

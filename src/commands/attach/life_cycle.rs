@@ -1,6 +1,8 @@
 //! The states of one attach, from the moment that its undo record exists until it has gone.
 
-use std::time::Duration;
+use std::cell::Cell;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use futures_util::FutureExt;
@@ -15,21 +17,27 @@ use super::monitor::{self, EndTrigger};
 use super::options::RedirectMethod;
 use super::outcome::{AttachEnd, AttachFault, AttachOutcome};
 use super::plan::AttachPlan;
+use super::probe::RouteProof;
 use super::records::RecordCounts;
-use super::refusal::{Obstacle, RuledOut};
+use super::refusal::RuledOut;
+use super::separate_copy::SeparateCopy;
 use super::{endpoints, missed_calls, pods, probe};
 use crate::capture::CaptureWriter;
-use crate::session::copies::WebhookCopies;
 use crate::session::guard::SessionGuard;
+use crate::session::propagation::Coverage;
 use crate::session::undo_record::{Change, ChangePhase, Reversion};
 use crate::session::watch::{RevertedChange, until_reverted};
-use crate::util::json::typed;
-use crate::webhooks::ClientConfig;
 
 /// How long a controller that rewrites a field takes, at most, to do so.
 pub const CONTROLLER_REACTION_TIME: Duration = Duration::from_secs(2);
 /// How long most controllers take. Waiting for this long first saves starting pods in vain.
 const USUAL_REACTION_TIME: Duration = Duration::from_millis(400);
+/// How long no call must have come before the proxy goes, once every apiserver has the restore.
+const QUIET_TIME: Duration = Duration::from_millis(1200);
+/// The same where that is not proven for every apiserver, so that silence is the only sign.
+const QUIET_TIME_UNPROVEN: Duration = Duration::from_secs(10);
+/// How long the proxy keeps serving calls that still come after the restore.
+const MAX_DRAIN_TIME: Duration = Duration::from_secs(120);
 
 /// Where an attach is in its life.
 ///
@@ -42,15 +50,16 @@ const USUAL_REACTION_TIME: Duration = Duration::from_millis(400);
 /// Ctrl-C or an error in any state of the first row leads to `Restoring`. Nothing cancels the
 /// states after that, and `Finished` is reached only through them.
 enum AttachState<'a> {
-    /// Our CA is appended to `caBundle`, which moves no call. Most plans start after this state.
+    /// Our CA is appended to `caBundle`, or an idle copy is added with it, which moves no call.
+    /// Some plans start after this state.
     AppendingCa,
-    /// The pods are started, and dry runs prove that the apiserver reaches and trusts the proxy.
+    /// The pods are started, and dry runs prove that each apiserver reaches and trusts the proxy.
     /// No call has moved yet.
     Preparing,
     /// The TTL starts, and the changes that move the calls are written.
-    Switching,
-    /// Calls have begun to move. Depending on the method, this gives a controller time to revert
-    /// the change, or moves the apiserver's open connections.
+    Switching(Coverage),
+    /// Calls have begun to move, and this waits for every apiserver. Depending on the method, it
+    /// gives a controller time to revert the change, or moves the apiserver's open connections.
     Settling {
         expires: Timestamp,
         /// Yields when the session must end. It runs on into `Attached`, so nothing is missed.
@@ -64,7 +73,8 @@ enum AttachState<'a> {
     },
     /// The changes that move calls are taken back, while the proxy still serves.
     Restoring(Result<AttachOutcome>),
-    /// The calls drain, and what was created is deleted, the undo record last.
+    /// The proxy serves until no apiserver calls it any more. Then what was created is deleted,
+    /// the undo record last.
     CleaningUp(Result<AttachOutcome>),
     /// This command has nothing left to do. After an error, the janitor may have.
     Finished(Result<AttachOutcome>),
@@ -118,6 +128,8 @@ pub struct AttachSession<'a> {
     pub counts: &'a RecordCounts,
     pub capture: Option<&'a CaptureWriter>,
     pub interrupted: &'a CancellationToken,
+    /// Whether any call may have moved.
+    pub has_switched: Cell<bool>,
 }
 
 impl<'a> AttachSession<'a> {
@@ -137,7 +149,9 @@ impl<'a> AttachSession<'a> {
         match state {
             AttachState::AppendingCa => self.unless_interrupted(self.append_ca()).await,
             AttachState::Preparing => self.unless_interrupted(self.prepare()).await,
-            AttachState::Switching => self.unless_interrupted(self.switch()).await,
+            AttachState::Switching(proven_on) => {
+                self.unless_interrupted(self.switch(proven_on)).await
+            }
             AttachState::Settling { expires, monitor } => {
                 self.unless_interrupted(self.settle(expires, monitor)).await
             }
@@ -155,6 +169,9 @@ impl<'a> AttachSession<'a> {
             }
             AttachState::CleaningUp(outcome) => {
                 tracing::info!("restored the webhook; draining and cleaning up");
+                if self.has_switched.get() {
+                    self.drain().await;
+                }
                 AttachState::Finished(self.guard.close().await.and(outcome))
             }
             AttachState::Finished(outcome) => AttachState::Finished(outcome),
@@ -169,12 +186,13 @@ impl<'a> AttachSession<'a> {
     }
 
     async fn append_ca(&self) -> Result<AttachState<'a>> {
-        let append = |change: &Change, object: &mut Value| {
-            let Some(change) = change.as_client_config() else {
-                return false;
-            };
-            change.append_ca(object);
-            true
+        let append = |change: &Change, object: &mut Value| match change {
+            Change::ClientConfig(change) => {
+                change.append_ca(object);
+                true
+            }
+            Change::Copy(copy) => copy.add_idle_copy(object),
+            _ => false,
         };
         self.guard.edit(&self.plan.undo.changes, append).await?;
         tracing::info!("appended our CA to caBundle, and watching whether it stays");
@@ -182,7 +200,7 @@ impl<'a> AttachSession<'a> {
     }
 
     async fn prepare(&self) -> Result<AttachState<'a>> {
-        let obstacle = if self.plan.appends_ca_first() {
+        let proof = if self.plan.appends_ca_first() {
             let set_up = async {
                 sleep(USUAL_REACTION_TIME).await;
                 self.set_up_proxy().await
@@ -196,20 +214,23 @@ impl<'a> AttachSession<'a> {
         } else {
             self.set_up_proxy().await?
         };
-        if let Some(obstacle) = obstacle {
-            let ruled_out = RuledOut::new(self.plan.redirect.method, obstacle);
-            return Ok(AttachState::Restoring(Ok(AttachOutcome::RuledOut(
-                ruled_out,
-            ))));
-        }
+        let proven_on = match proof {
+            RouteProof::Proven(coverage) => coverage,
+            RouteProof::Obstructed(obstacle) => {
+                let ruled_out = RuledOut::new(self.plan.redirect.method, obstacle);
+                return Ok(AttachState::Restoring(Ok(AttachOutcome::RuledOut(
+                    ruled_out,
+                ))));
+            }
+        };
         if !self.guard.janitor.is_running() {
             bail!("the janitor process has gone, so no traffic was moved");
         }
-        Ok(AttachState::Switching)
+        Ok(AttachState::Switching(proven_on))
     }
 
-    /// Does all that moves no call. Returns the obstacle if only another method can work.
-    async fn set_up_proxy(&self) -> Result<Option<Obstacle>> {
+    /// Does all that moves no call.
+    async fn set_up_proxy(&self) -> Result<RouteProof> {
         let Self { guard, plan, .. } = *self;
         guard.make(ChangePhase::Preparation).await?;
         if self.local.is_none() {
@@ -228,23 +249,38 @@ impl<'a> AttachSession<'a> {
             }
         }
         tracing::info!("the proxy and the janitor are running");
-        let obstacle = probe::prove(guard, plan).await?;
-        if obstacle.is_none() {
-            tracing::info!("the apiserver reaches and trusts the proxy");
+        let proof = probe::prove(guard, plan).await?;
+        match proof {
+            RouteProof::Proven(Coverage { expected: ..=1, .. }) => {
+                tracing::info!("the apiserver reaches and trusts the proxy");
+            }
+            RouteProof::Proven(coverage) if coverage.is_complete() => {
+                tracing::info!("{coverage} reach and trust the proxy");
+            }
+            RouteProof::Proven(coverage) => tracing::warn!(
+                "the route to the proxy is proven from {coverage}. The others are down or hidden \
+                 by the balancer; if one turns up and cannot reach the proxy, the session ends"
+            ),
+            RouteProof::Obstructed(_) => {}
         }
-        Ok(obstacle)
+        Ok(proof)
     }
 
-    async fn switch(&self) -> Result<AttachState<'a>> {
+    #[tracing::instrument(skip_all)]
+    async fn switch(&self, proven_on: Coverage) -> Result<AttachState<'a>> {
         let Self {
             guard, plan, local, ..
         } = *self;
-        let copies = WebhookCopies::new(&plan.undo, move |entry| {
-            let path = typed::<ClientConfig>(&entry["clientConfig"]).path();
-            entry["clientConfig"] = plan.trusted_client_config(&path);
-        });
-        let expires = guard.switch(plan.options.ttl, &copies).await?;
-        let monitor = monitor::until_end(guard, plan, local, copies).boxed_local();
+        let expires = guard.begin(plan.options.ttl).await?;
+        self.has_switched.set(true);
+        // It comes before the condition, so that no request goes unchecked by both.
+        let mut separate_copy = None;
+        if plan.redirect.has_separate_copy {
+            separate_copy = Some(SeparateCopy::create(guard, plan).await?);
+        }
+        guard.make(ChangePhase::Switch).await?;
+        let monitor =
+            monitor::until_end(guard, plan, local, separate_copy, proven_on).boxed_local();
         Ok(AttachState::Settling { expires, monitor })
     }
 
@@ -255,10 +291,15 @@ impl<'a> AttachSession<'a> {
     ) -> Result<AttachState<'a>> {
         let method = self.plan.redirect.method;
         // The other methods have had their trial before the switch, or are the last resort.
-        let is_on_trial = matches!(method, RedirectMethod::Port | RedirectMethod::Copy);
+        let is_on_trial = method == RedirectMethod::Port || self.plan.redirect.has_separate_copy;
         let settling = async {
-            if is_on_trial {
-                sleep(CONTROLLER_REACTION_TIME).await;
+            let trial = if is_on_trial {
+                CONTROLLER_REACTION_TIME
+            } else {
+                Duration::ZERO
+            };
+            if let (Err(error), ()) = join(self.guard.wait_for_apiservers(), sleep(trial)).await {
+                tracing::warn!("some calls may go round the proxy: {error}");
             }
             if method == RedirectMethod::Service {
                 missed_calls::move_connections(self.guard, self.plan, self.counts).await
@@ -303,6 +344,34 @@ impl<'a> AttachSession<'a> {
         Ok(self.after_trigger(trigger, false).await)
     }
 
+    /// Waits until every apiserver has the restore, and calls have stopped coming.
+    async fn drain(&self) {
+        let quiet_time = match self.guard.wait_for_apiservers().await {
+            Ok(coverage) if coverage.is_complete() => QUIET_TIME,
+            Ok(coverage) => {
+                tracing::warn!("the restore is proven on {coverage}; serving until calls stop");
+                QUIET_TIME_UNPROVEN
+            }
+            Err(error) => {
+                tracing::warn!("{error}; serving until calls stop");
+                QUIET_TIME_UNPROVEN
+            }
+        };
+        // Open connections ignore a Service that has moved, until the proxy sends them away.
+        if self.plan.redirect.method == RedirectMethod::Service {
+            return;
+        }
+        let start = Instant::now();
+        while start.elapsed() < MAX_DRAIN_TIME {
+            let before = self.counts.calls.load(Relaxed);
+            sleep(quiet_time).await;
+            if self.counts.calls.load(Relaxed) == before {
+                return;
+            }
+        }
+        tracing::warn!("calls still come after the restore, and will fail once the proxy has gone");
+    }
+
     /// The state that follows what the monitor saw.
     async fn after_trigger(&self, trigger: EndTrigger, is_on_trial: bool) -> AttachState<'a> {
         let end = match trigger {
@@ -329,6 +398,9 @@ impl<'a> AttachSession<'a> {
 
 /// Finds that the CA which was appended for this change is no longer in `caBundle`.
 fn find_ca_removed(change: &Change, object: &Value) -> Option<Reversion> {
+    if let Some(copy) = change.as_copy() {
+        return copy.idle_copy_reverted(object);
+    }
     let (_, has_ours) = change.as_client_config()?.their_bundle(object)?;
     (!has_ours).then_some(Reversion::CaRemovedBeforeSwitch)
 }
@@ -337,7 +409,7 @@ fn find_ca_removed(change: &Change, object: &Value) -> Option<Reversion> {
 mod tests {
     use anyhow::anyhow;
 
-    use super::AttachState::{AppendingCa, CleaningUp, Finished, Preparing, Restoring, Switching};
+    use super::AttachState::{AppendingCa, CleaningUp, Finished, Preparing, Restoring};
     use super::*;
     use crate::commands::attach::plan_tests::{BY_URL, VIA_SERVICE, plan};
 
@@ -362,8 +434,8 @@ mod tests {
     #[test]
     fn an_error_and_ctrl_c_both_lead_to_a_restore() {
         assert!(matches!(
-            AttachState::after_work(Some(Ok(Switching))),
-            Switching
+            AttachState::after_work(Some(Ok(Preparing))),
+            Preparing
         ));
         assert!(matches!(
             AttachState::after_work(Some(Err(anyhow!("no")))),

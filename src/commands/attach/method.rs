@@ -34,6 +34,7 @@ impl MethodCandidates {
         if let Some(method) = options.method {
             return only(method);
         }
+        let is_injector_in_doubt = rewriting_owner(state).is_none() && !state.injector_keeps_ca;
         let foreseen = [
             rewriting_owner(state),
             blocker_of_crd_write(state).map(Obstacle::CrdWriteIsGated),
@@ -49,14 +50,21 @@ impl MethodCandidates {
             RedirectMethod::Service,
             RedirectMethod::Copy,
         ];
-        methods.retain(|method| !ruled_out.iter().any(|one| one.methods.contains(method)));
-        match ruled_out.pop() {
-            Some(latest) => Self {
-                methods,
-                obstacle: Some(latest.obstacle),
-            },
-            None => only(RedirectMethod::ClientConfig),
+        let mut owners = state.chosen_configurations().flat_map(owners_of);
+        let injector = owners.find(|owner| owner.rewrites == RewriteScope::CaBundleIfOld);
+        let mut obstacle = ruled_out.last().map(|latest| latest.obstacle.clone());
+        if let Some(injector) = injector
+            && is_injector_in_doubt
+        {
+            // It may be slower than the trial, which is therefore only the last resort.
+            methods.insert(2, RedirectMethod::ClientConfig);
+            obstacle.get_or_insert(Obstacle::CaBundleMayBeRewritten(injector.name));
         }
+        methods.retain(|method| !ruled_out.iter().any(|one| one.methods.contains(method)));
+        if obstacle.is_none() {
+            return only(RedirectMethod::ClientConfig);
+        }
+        Self { methods, obstacle }
     }
 
     /// Takes the next method to try. Unless the user chose it, a copy is tried only if an earlier
@@ -91,6 +99,8 @@ pub struct Redirect {
     pub routed: Vec<Registration>,
     /// Whether the path may be given a trailing slash, which makes every apiserver dial anew.
     pub may_edit_path: bool,
+    /// Whether the copy goes into a configuration of ours, out of its owner's reach.
+    pub has_separate_copy: bool,
 }
 
 impl Redirect {
@@ -105,7 +115,16 @@ impl Redirect {
             method,
             routed: state.chosen.clone(),
             may_edit_path: false,
+            has_separate_copy: false,
         };
+        let labels = &options.pods.labels;
+        let selector = state.service().and_then(ServiceFields::pod_labels);
+        if selector.is_some_and(|all| {
+            all.iter()
+                .all(|(key, value)| labels.get(key) == Some(value))
+        }) {
+            return Err(MethodRefusal::LabelsAreSelected);
+        }
         match (method, blocker_of_crd_write(state)) {
             (RedirectMethod::Service, crd_blocker) => {
                 redirect.routed = behind_the_service(state, options).map_err(refused)?;
@@ -122,7 +141,17 @@ impl Redirect {
                 return Err(MethodRefusal::ConversionCannotBeCopied);
             }
             (RedirectMethod::Port, None) => check_new_port(state, options).map_err(refused)?,
-            (RedirectMethod::ClientConfig | RedirectMethod::Copy, None) => {}
+            (RedirectMethod::Copy, None) => {
+                // Unless the user chose it, a copy is tried only after a rewrite ruled out the rest.
+                redirect.has_separate_copy =
+                    rewriting_owner(state).is_some() || !options.ruled_out.is_empty();
+                let is_mutating =
+                    |webhook: &Registration| webhook.webhook_type == WebhookType::Mutating;
+                if redirect.has_separate_copy && state.chosen.iter().any(is_mutating) {
+                    return Err(MethodRefusal::CopyWouldMutateTwice);
+                }
+            }
+            (RedirectMethod::ClientConfig, None) => {}
         }
         Ok(redirect)
     }
@@ -134,7 +163,7 @@ fn rewriting_owner(state: &ClusterState) -> Option<Obstacle> {
     owners.find_map(|owner| match owner.rewrites {
         RewriteScope::Everything => Some(Obstacle::ConfigurationIsRewritten(owner.name)),
         RewriteScope::CaBundle => Some(Obstacle::CaBundleIsRewritten(owner.name)),
-        RewriteScope::Drift { .. } => None,
+        RewriteScope::CaBundleIfOld | RewriteScope::Drift { .. } => None,
     })
 }
 

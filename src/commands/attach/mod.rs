@@ -11,6 +11,7 @@ mod method;
 mod missed_calls;
 mod monitor;
 mod namespace;
+mod network_policy;
 mod objects;
 mod options;
 mod outcome;
@@ -26,26 +27,22 @@ mod record_output;
 mod records;
 mod redial;
 mod refusal;
+mod route_watch;
+mod separate_copy;
 mod temporary_webhook;
 mod text;
 mod tls_support;
 
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
-
 use anyhow::{Result, bail};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
-use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use crate::capture::CaptureWriter;
 use crate::cluster::Cluster;
 use crate::record::Record;
-use crate::record::summary::CallSummary;
 use crate::session::guard::SessionGuard;
 use crate::telemetry::Telemetry;
-use crate::util::sync::lock;
 use life_cycle::AttachSession;
 use local::LocalProxy;
 pub use options::{AttachOptions, LocalProxyOptions, ProxyPodOptions, RedirectMethod};
@@ -59,8 +56,6 @@ pub use text::PlanDescription;
 
 /// How many records may wait between the proxy and the relay, and between the relay and the output.
 const QUEUE_LENGTH: usize = 8192;
-/// How long the last records are given to be printed, in case nobody reads stdout.
-const OUTPUT_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// What stays the same from one attempt to attach to the next.
 struct AttemptContext<'a> {
@@ -75,8 +70,8 @@ struct AttemptContext<'a> {
 /// and the user chose none, the next one is tried. `listener` is the socket of a local proxy.
 pub async fn run(
     cluster: &Cluster,
-    mut plan: AttachPlan,
-    mut listener: Option<TcpListener>,
+    plan: AttachPlan,
+    listener: Option<TcpListener>,
     output: RecordOutput,
     telemetry: &mut Telemetry,
     interrupted: &CancellationToken,
@@ -88,37 +83,50 @@ pub async fn run(
         capture: telemetry.capture(&plan.options.capture, None)?,
         interrupted,
     };
-    let summary = Arc::<Mutex<CallSummary>>::default();
-    // It is a task of its own, so that a stdout which nobody reads cannot hold up the restore.
-    let showing = tokio::spawn(output.show(receiver, summary.clone(), interrupted.clone()));
-    let outcome = loop {
-        for step in plan.steps() {
-            tracing::info!("plan: {step}");
-        }
-        for warning in &plan.warnings {
-            tracing::warn!("{warning}");
-        }
-        match attempt(&context, &plan, listener.take(), telemetry).await? {
-            AttachOutcome::RuledOut(ruled_out) if plan.options.method.is_none() => {
-                let mut options = plan.options;
-                options.ruled_out.push(ruled_out);
-                plan = prepare(cluster, &plan.state.selector, &options).await?;
-            }
-            outcome => break outcome,
-        }
-    };
+    let showing = tokio::spawn(output.show(receiver, interrupted.clone()));
+    let attempts = attempt_each_method(&context, plan, listener, telemetry).await;
     // This closes the channel, which lets the output finish.
     drop(context);
-    let _ = timeout(OUTPUT_TIMEOUT, showing).await;
-    match outcome {
+    let summary = showing.await?;
+    match attempts? {
         AttachOutcome::RuledOut(ruled_out) => bail!(
             "{}, so it did not attach; leave out --via, or try --via service",
             ruled_out.obstacle
         ),
         AttachOutcome::Ended(end) => {
             tracing::info!("detached: {end}");
-            tracing::info!("summary: {}", lock(&summary).sentence());
+            tracing::info!("summary: {}", summary.sentence());
             Ok(end)
+        }
+    }
+}
+
+/// Attempts the plan, and a new one for as long as a method is ruled out and another may be tried.
+async fn attempt_each_method(
+    context: &AttemptContext<'_>,
+    mut plan: AttachPlan,
+    mut listener: Option<TcpListener>,
+    telemetry: &mut Telemetry,
+) -> Result<AttachOutcome> {
+    loop {
+        for step in plan.steps() {
+            tracing::info!("plan: {step}");
+        }
+        for warning in &plan.warnings {
+            tracing::warn!("{warning}");
+        }
+        let address = listener.as_ref().map(TcpListener::local_addr).transpose()?;
+        match attempt(context, &plan, listener.take(), telemetry).await? {
+            AttachOutcome::RuledOut(ruled_out) if plan.has_alternative() => {
+                let mut options = plan.options;
+                options.ruled_out.push(ruled_out);
+                plan = prepare(context.cluster, &plan.state.selector, &options).await?;
+            }
+            outcome => return Ok(outcome),
+        }
+        // The last attempt's proxy has closed the port.
+        if let Some(address) = address {
+            listener = Some(TcpListener::bind(address).await?);
         }
     }
 }
@@ -151,6 +159,7 @@ async fn attempt(
             counts: &counts,
             capture: context.capture.as_ref(),
             interrupted: context.interrupted,
+            has_switched: false.into(),
         };
         let running = async {
             let outcome = session.run().await;

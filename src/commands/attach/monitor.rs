@@ -11,10 +11,13 @@ use super::local::LocalProxy;
 use super::objects::{JANITOR_POD_SUFFIX, UPSTREAM_CA_KEY};
 use super::outcome::{AttachEnd, AttachFault};
 use super::plan::AttachPlan;
+use super::route_watch;
+use super::separate_copy::{CopyDeleted, SeparateCopy};
 use crate::cluster::{ApiError, Cluster, kinds};
-use crate::session::copies::{CopyDeleted, WebhookCopies};
+use crate::session::copies::CopyFollower;
 use crate::session::guard::SessionGuard;
 use crate::session::liveness::is_alive;
+use crate::session::propagation::Coverage;
 use crate::session::undo_record::{ChangePhase, ObjectField, targets};
 use crate::session::watch::{RevertedChange, watch_until};
 use crate::util::json::typed;
@@ -38,19 +41,39 @@ pub async fn until_end(
     guard: &SessionGuard,
     plan: &AttachPlan,
     local: Option<&LocalProxy>,
-    copies: WebhookCopies<'_>,
+    separate_copy: Option<SeparateCopy<'_>>,
+    proven_on: Coverage,
 ) -> EndTrigger {
     tokio::select! {
         biased;
         () = sleep(plan.options.ttl) => EndTrigger::End(AttachEnd::Expired),
-        trigger = watch_changes(guard, copies) => trigger,
+        trigger = watch_changes(guard, separate_copy) => trigger,
         fault = follow_ca_bundle(&guard.cluster, plan, local) => EndTrigger::End(AttachEnd::Fault(fault)),
         end = until_unhealthy(guard) => EndTrigger::End(end),
+        end = until_route_is_lost(guard, plan, proven_on) => EndTrigger::End(end),
     }
 }
 
+/// Ends when an apiserver cannot reach the proxy, with the cause of that if there is one to be seen.
+async fn until_route_is_lost(
+    guard: &SessionGuard,
+    plan: &AttachPlan,
+    proven_on: Coverage,
+) -> AttachEnd {
+    let error = route_watch::until_unreachable(guard, plan, proven_on).await;
+    if let Some(end) = ended_by_others(guard).await {
+        return end;
+    }
+    let fault = find_fault(guard).await;
+    AttachEnd::Fault(fault.unwrap_or(AttachFault::RouteLost(error.message)))
+}
+
 /// Keeps each copy like its original, until a change is reverted or a copy is deleted.
-async fn watch_changes(guard: &SessionGuard, mut copies: WebhookCopies<'_>) -> EndTrigger {
+async fn watch_changes(
+    guard: &SessionGuard,
+    mut separate_copy: Option<SeparateCopy<'_>>,
+) -> EndTrigger {
+    let mut copies = CopyFollower::default();
     let changes = guard
         .record
         .undo
@@ -63,7 +86,11 @@ async fn watch_changes(guard: &SessionGuard, mut copies: WebhookCopies<'_>) -> E
             if let Some(reverted) = reverted.into_iter().next() {
                 return Some(EndTrigger::Reverted(reverted));
             }
-            let followed = copies.follow(&guard.cluster, target, &object).await;
+            copies.follow(guard, target, &object).await;
+            let followed = separate_copy
+                .as_mut()?
+                .follow(&guard.cluster, &object)
+                .await;
             followed.err().map(EndTrigger::CopyDeleted)
         },
     )
@@ -76,7 +103,7 @@ async fn follow_ca_bundle(
     plan: &AttachPlan,
     local: Option<&LocalProxy>,
 ) -> AttachFault {
-    if plan.watched_certificate().is_some() {
+    if plan.watched_certificate().is_some() && plan.state.trust_roots_file.is_some() {
         // That proxy follows the rotation itself, by the webhook's Secret.
         return std::future::pending().await;
     }
@@ -108,7 +135,7 @@ async fn trust_ca_bundle(
     local: Option<&LocalProxy>,
     bundle: &[u8],
 ) -> Result<(), AttachFault> {
-    if plan.own_certificate.is_some() {
+    if plan.own_certificate.is_some() && plan.watched_certificate().is_none() {
         return Err(AttachFault::CannotFollowRotation);
     }
     let config = ClientConfig {

@@ -1,5 +1,5 @@
-//! Finding a namespace in which our objects can be created. A webhook that is broken may block
-//! them, but usually exempts some namespace.
+//! Trying whether our objects can be created. A webhook or a policy may block them, but usually
+//! exempts some namespace. Whether to go there is for the user to say.
 
 use std::time::Duration;
 
@@ -12,6 +12,7 @@ use super::objects;
 use super::plan::AttachPlan;
 use crate::cluster::kinds::{self, Kind};
 use crate::cluster::{ApiError, Cluster, HasMetadata, Labels};
+use crate::explain::{AdmissionPlugin, Refusal};
 use crate::util::json::{Fields, typed};
 use crate::webhooks::dry_run::{DryRun, DryRunOptions};
 use crate::webhooks::{Registration, RequestAttributes};
@@ -43,6 +44,11 @@ impl CreationProblem {
         matches!(self, Self::Refused { .. })
     }
 
+    fn namespace(&self) -> &str {
+        let (Self::Hangs { namespace, .. } | Self::Refused { namespace, .. }) = self;
+        namespace
+    }
+
     /// The name of the webhook that the apiserver blames.
     fn webhook(&self) -> Option<&str> {
         match self {
@@ -52,9 +58,9 @@ impl CreationProblem {
     }
 }
 
-/// Returns `plan` if its objects can be created, or else the same plan for a namespace in which they
-/// can. `plan_in` makes that plan.
-pub async fn choose(
+/// Returns `plan` if its objects can be created. If not, it names a namespace in which they can.
+/// `plan_in` makes the same plan for another namespace.
+pub async fn try_out(
     cluster: &Cluster,
     mut plan: AttachPlan,
     plan_in: impl Fn(&str) -> Result<AttachPlan>,
@@ -62,21 +68,30 @@ pub async fn choose(
     let Some(problem) = worst_problem(cluster, &plan).await else {
         return Ok(plan);
     };
-    for namespace in exempt_namespaces(&plan, problem.webhook()) {
-        let other = plan_in(namespace)?;
-        if worst_problem(cluster, &other).await.is_none() {
-            tracing::warn!("using the namespace {namespace}, since {problem}");
-            return Ok(other);
+    let is_of_janitor = ![plan.namespace.as_str(), ""].contains(&problem.namespace());
+    let mut advice = String::from(if is_of_janitor {
+        "Give --janitor-namespace with one in which only administrators may create pods"
+    } else {
+        "If a policy wants labels, give them with --label. Or choose a namespace that is exempt \
+         with --namespace"
+    });
+    if !is_of_janitor {
+        for namespace in exempt_namespaces(&plan, problem.webhook()) {
+            if worst_problem(cluster, &plan_in(namespace)?).await.is_none() {
+                advice =
+                    format!("The namespace {namespace} is exempt: give --namespace {namespace}");
+                break;
+            }
         }
     }
     if problem.is_refusal() {
         bail!(
-            "{problem}. Nothing was changed. Choose a namespace that is exempt with --namespace, \
-             or run the proxy on this machine with --local HOST:PORT"
+            "{problem}. Nothing was changed. {advice}, or run the proxy on this machine with \
+             --local HOST:PORT"
         );
     }
     plan.warnings.push(format!(
-        "{problem}, so the start waits for that webhook's timeout, of up to 30 s"
+        "{problem}, so the start waits for that webhook's timeout, of up to 30 s. {advice}"
     ));
     Ok(plan)
 }
@@ -108,7 +123,7 @@ fn exempt_namespaces<'a>(plan: &'a AttachPlan, blamed: Option<&str>) -> Vec<&'a 
         .map(HasMetadata::name)
         .filter(|name| *name != plan.namespace)
         .collect();
-    // kube-system comes first: whoever can create pods beside the janitor can borrow its permissions.
+    // kube-system comes first, since it is the one that is most often exempt.
     names.sort_by_key(|name| *name != "kube-system");
     names.truncate(MAX_OTHER_NAMESPACES);
     names
@@ -119,24 +134,19 @@ async fn worst_problem(cluster: &Cluster, plan: &AttachPlan) -> Option<CreationP
     let mut dry_runs = Vec::new();
     for (kind, mut object) in objects::all(plan, "") {
         // Bindings and service accounts refer to what a dry run has not created.
-        if objects::is_proxy(&object) {
+        if kind == kinds::PODS {
             object["spec"]["serviceAccountName"].take();
-        } else if kind == kinds::PODS || objects::is_binding(kind) {
+        } else if objects::is_binding(kind) {
             continue;
         }
-        dry_runs.push(try_to_create(cluster, &plan.namespace, kind, object));
+        dry_runs.push(try_to_create(cluster, kind, object));
     }
     let problems = join_all(dry_runs).await.into_iter().flatten();
-    problems.max_by_key(CreationProblem::is_refusal)
+    problems.max_by_key(|problem| (problem.is_refusal(), problem.namespace() == plan.namespace))
 }
 
-async fn try_to_create(
-    cluster: &Cluster,
-    namespace: &str,
-    kind: Kind,
-    object: Value,
-) -> Option<CreationProblem> {
-    let namespace = namespace.to_owned();
+async fn try_to_create(cluster: &Cluster, kind: Kind, object: Value) -> Option<CreationProblem> {
+    let namespace = object.namespace().to_owned();
     let dry_run = DryRun::create(kind, object);
     let options = DryRunOptions {
         drops_unknown_fields: true,
@@ -150,6 +160,10 @@ async fn try_to_create(
         });
     };
     let error = result.object.err()?;
+    // The pod itself will not use the namespace's default account.
+    if error.refusal() == Refusal::Forbidden(AdmissionPlugin::ServiceAccount) {
+        return None;
+    }
     // Missing permissions are listed together, later.
     if error.code == Some(403)
         && cluster

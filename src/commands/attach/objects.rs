@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::options::RedirectMethod;
 use super::plan::AttachPlan;
-use super::{endpoints, proxy_pod, rbac};
+use super::{endpoints, network_policy, proxy_pod, rbac};
 use crate::cluster::ServiceFields;
 use crate::cluster::kinds::{self, Kind};
 use crate::session::undo_record::SESSION_LABEL;
@@ -19,6 +19,8 @@ pub const CERTIFICATE_KEY: &str = "tls.pem";
 pub const UPSTREAM_CA_KEY: &str = "upstream-ca.crt";
 /// The end of the janitor pod's name.
 pub const JANITOR_POD_SUFFIX: &str = "-janitor";
+/// The label of the janitor pod, whose value is the session's id.
+pub const JANITOR_LABEL: &str = "webhook-tap/janitor";
 
 pub fn is_binding(kind: Kind) -> bool {
     kind == kinds::ROLE_BINDINGS || kind == kinds::CLUSTER_ROLE_BINDINGS
@@ -34,6 +36,28 @@ pub fn metadata(name: &str, namespace: &str) -> Value {
         "namespace": namespace,
         "labels": {"app.kubernetes.io/managed-by": "webhook-tap"},
     })
+}
+
+/// The metadata of a pod, with the user's labels under ours.
+pub fn pod_metadata(plan: &AttachPlan, name: &str, namespace: &str) -> Value {
+    let mut metadata = metadata(name, namespace);
+    for (key, value) in &plan.options.pods.labels {
+        if metadata["labels"][key].is_null() {
+            metadata["labels"][key] = value.as_str().into();
+        }
+    }
+    metadata
+}
+
+/// Each pull secret that the janitor needs a copy of in its own namespace, with that copy's name.
+pub fn pull_secret_copies(plan: &AttachPlan) -> Vec<(&str, String)> {
+    if plan.janitor_namespace() == plan.namespace {
+        return Vec::new();
+    }
+    let secrets = plan.options.pods.placement.pull_secrets.iter().enumerate();
+    secrets
+        .map(|(index, secret)| (secret.as_str(), format!("{}-pull-{index}", plan.name())))
+        .collect()
 }
 
 /// The upstream Service, which keeps the webhook's pods within reach while their own Service points
@@ -76,10 +100,9 @@ pub fn all(plan: &AttachPlan, upstream_address: &str) -> Vec<(Kind, Value)> {
         (kind, kind.with_type_meta(object))
     };
     let ours = format!("{}{}", plan.generated.certificate, plan.generated.key);
-    let upstream_ca = plan.state.trust_roots_file.as_deref().unwrap_or_default();
     let data = json!({
         CERTIFICATE_KEY: BASE64_STANDARD.encode(ours),
-        UPSTREAM_CA_KEY: BASE64_STANDARD.encode(upstream_ca),
+        UPSTREAM_CA_KEY: BASE64_STANDARD.encode(&plan.upstream_ca),
     });
     let mut objects = Vec::new();
     objects.extend(upstream_service(plan).map(|service| (kinds::SERVICES, service)));
@@ -92,17 +115,23 @@ pub fn all(plan: &AttachPlan, upstream_address: &str) -> Vec<(Kind, Value)> {
             named(kinds::SERVICES, json!({"spec": spec}))
         }
     });
+    objects.extend(network_policy::of_proxy(plan).map(|policy| (kinds::NETWORK_POLICIES, policy)));
+    for (_, copy) in pull_secret_copies(plan) {
+        // It is filled when it is created.
+        let secret = json!({"metadata": metadata(&copy, plan.janitor_namespace())});
+        objects.push((kinds::SECRETS, kinds::SECRETS.with_type_meta(secret)));
+    }
     let proxies = plan.proxy_pod_names();
     objects.extend(rbac::of_janitor(plan, &proxies));
     objects.extend(rbac::of_proxy(plan));
     for name in &proxies {
         objects.push((kinds::PODS, proxy_pod::pod(plan, name, upstream_address)));
     }
-    objects.push((kinds::PODS, janitor(plan, namespace)));
+    objects.push((kinds::PODS, janitor(plan)));
     objects
 }
 
-fn janitor(plan: &AttachPlan, namespace: &str) -> Value {
+fn janitor(plan: &AttachPlan) -> Value {
     let args = [
         "janitor",
         "--in-cluster",
@@ -112,18 +141,21 @@ fn janitor(plan: &AttachPlan, namespace: &str) -> Value {
         &plan.undo.session,
     ]
     .map(String::from);
-    let mut pod = plan.options.pods.placement.pod(
-        metadata(&format!("{}{JANITOR_POD_SUFFIX}", plan.name()), namespace),
-        args.into(),
-        &[],
-    );
+    let name = format!("{}{JANITOR_POD_SUFFIX}", plan.name());
+    let mut metadata = pod_metadata(plan, &name, plan.janitor_namespace());
+    metadata["labels"][JANITOR_LABEL] = plan.undo.session.as_str().into();
+    let mut pod = plan.options.pods.placement.pod(metadata, args.into(), &[]);
     let spec = &mut pod["spec"];
+    for (index, (_, copy)) in pull_secret_copies(plan).into_iter().enumerate() {
+        spec["imagePullSecrets"][index]["name"] = copy.into();
+    }
     spec["serviceAccountName"] = plan.name().into();
     spec["automountServiceAccountToken"] = true.into();
     spec["restartPolicy"] = "OnFailure".into();
     // It keeps off the proxies' nodes, so that one node's death does not take both.
     let apart = json!({
         "labelSelector": {"matchLabels": {SESSION_LABEL: plan.undo.session}},
+        "namespaces": [plan.namespace],
         "topologyKey": "kubernetes.io/hostname",
     });
     spec["affinity"]["podAntiAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"] =

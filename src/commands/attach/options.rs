@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail};
 
 use super::refusal::RuledOut;
-use crate::cluster::ObjectName;
+use crate::cluster::{Labels, ObjectName};
 use crate::net::Origin;
 use crate::pods::spec::{OtlpExport, PodSettings};
 use crate::record::TextPolicy;
@@ -125,6 +125,10 @@ pub struct ProxyPodOptions {
     pub port: Option<u16>,
     /// The Secret with the webhook's certificate, if it is not to be found from its pods.
     pub tls_secret: Option<ObjectName>,
+    /// Where the janitor pod runs, if the user said.
+    pub janitor_namespace: Option<String>,
+    /// The user's labels for every pod.
+    pub labels: Labels,
     pub placement: PodSettings,
     pub otlp: OtlpExport,
 }

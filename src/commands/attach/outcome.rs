@@ -4,8 +4,8 @@ use std::fmt;
 
 use super::options::RedirectMethod;
 use super::refusal::{Obstacle, RuledOut};
+use super::separate_copy::CopyDeleted;
 use crate::cluster::ApiError;
-use crate::session::copies::CopyDeleted;
 use crate::session::watch::RevertedChange;
 use crate::tls::InvalidCaBundle;
 
@@ -38,6 +38,9 @@ pub enum AttachFault {
     CommandWasSilent,
     #[error("the proxy has died")]
     ProxyDied,
+    /// It holds that apiserver's error.
+    #[error("an apiserver cannot reach the proxy. It says: {0}")]
+    RouteLost(String),
     #[error("the janitor pod has gone")]
     JanitorPodGone,
     #[error("the janitor process has gone")]

@@ -9,15 +9,16 @@ use serde_json::{Value, json};
 
 use super::cluster_state::ClusterState;
 use super::method::Redirect;
-use super::objects;
 use super::options::{AttachOptions, RedirectMethod};
+use super::{network_policy, objects, separate_copy};
 use crate::cluster::{HasMetadata, ServiceFields, kinds};
-use crate::session::copies;
+use crate::session::copies::refuse_second_copy;
 use crate::session::owners::{RewriteScope, owners_of};
 use crate::session::undo_record::{
-    AddedServicePort, Change, ClientConfigChange, SESSION_LABEL, SelectorChange,
-    ServiceReferenceChange, SessionKind, UndoPlan,
+    AddedServicePort, CONDITION_PREFIX, Change, ClientConfigChange, CopyDifference, SESSION_LABEL,
+    SelectorChange, ServiceReferenceChange, SessionKind, SkipCondition, UndoPlan, WebhookCopy,
 };
+use crate::tls::TrustRoots;
 use crate::tls::generate::GeneratedCertificates;
 use crate::util::json::Fields;
 use crate::webhooks::serving_certificate::{OwnCertificate, SecretAccess};
@@ -25,6 +26,9 @@ use crate::webhooks::{Registration, WebhookId};
 
 /// The port that is added to the webhook's Service, or the next one that is free.
 const FIRST_ADDED_PORT: u16 = 14443;
+/// Where the janitor pod runs by default. Whoever may create pods beside it can use its right to
+/// patch a webhook configuration, and here only those can who have every right already.
+const JANITOR_NAMESPACE: &str = "kube-system";
 
 /// What has been settled for one redirect method, whichever namespace is used.
 #[derive(Clone)]
@@ -45,6 +49,8 @@ pub struct AttachPlan {
     pub own_certificate: Option<OwnCertificate>,
     /// A CA that is made for this session, and the proxy's certificate from it.
     pub generated: GeneratedCertificates,
+    /// The certificates that a proxy pod trusts the webhook by at first, in PEM.
+    pub upstream_ca: String,
     pub undo: UndoPlan,
     pub warnings: Vec<String>,
 }
@@ -66,9 +72,11 @@ impl AttachPlan {
             Some(local) => local.advertised.host.clone(),
             None => format!("{}.{namespace}.svc", undo.object_name()),
         };
+        let generated = GeneratedCertificates::for_names(&[proxy_host])?;
         let mut plan = Self {
-            generated: GeneratedCertificates::for_names(&[proxy_host])?,
-            warnings: warnings(&state, &choices),
+            upstream_ca: upstream_ca(&state, &generated),
+            generated,
+            warnings: warnings(&state, &options, &choices),
             redirect: choices.redirect,
             namespace: namespace.into(),
             own_certificate: choices.own_certificate,
@@ -78,9 +86,10 @@ impl AttachPlan {
         };
         plan.undo.changes = plan.changes();
         if plan.redirect.method == RedirectMethod::Copy {
-            for configuration in plan.state.chosen_configurations() {
-                copies::plan(&mut plan.undo, configuration, &[])?;
-            }
+            plan.state.chosen.iter().try_for_each(refuse_second_copy)?;
+        }
+        if plan.redirect.has_separate_copy {
+            plan.undo.copies = vec![kinds::VALIDATING.path("", &separate_copy::name(&plan))];
         }
         plan.undo.created = vec![kinds::MUTATING.path("", &plan.probe_name())];
         if plan.redirect.method == RedirectMethod::Service {
@@ -126,11 +135,61 @@ impl AttachPlan {
                 }
                 changes
             }
-            (RedirectMethod::Copy, _) => Vec::new(),
+            (RedirectMethod::Copy, _) => chosen.map(|webhook| self.copied(webhook)).collect(),
             _ => chosen
                 .map(|webhook| self.pointed_at_proxy(webhook))
                 .collect(),
         }
+    }
+
+    fn copied(&self, webhook: &Registration) -> Change {
+        let session = self.undo.session.clone();
+        if self.redirect.has_separate_copy {
+            return Change::MatchCondition(SkipCondition {
+                webhook: webhook.into(),
+                name: format!("{CONDITION_PREFIX}{session}"),
+                expression: "false".into(),
+            });
+        }
+        Change::Copy(WebhookCopy {
+            webhook: webhook.into(),
+            session,
+            users: Vec::new(),
+            difference: self.copy_difference(),
+            marker: None,
+        })
+    }
+
+    /// How a copy that calls the proxy differs from its original.
+    pub fn copy_difference(&self) -> CopyDifference {
+        CopyDifference::CallsProxy {
+            destination: self.client_config(""),
+            ca: self.generated.ca.clone(),
+        }
+    }
+
+    /// Whether another plan may be made if this one is ruled out. A copy that its owner has
+    /// rewritten may still work in a separate configuration.
+    pub fn has_alternative(&self) -> bool {
+        self.options.method.is_none() || self.copies_in_place()
+    }
+
+    fn copies_in_place(&self) -> bool {
+        self.redirect.method == RedirectMethod::Copy && !self.redirect.has_separate_copy
+    }
+
+    /// Where the janitor pod runs. It follows `--namespace` only out of the webhook's own.
+    pub fn janitor_namespace(&self) -> &str {
+        let pods = &self.options.pods;
+        let webhooks_own = self
+            .state
+            .reference
+            .as_ref()
+            .map(|found| &found.service.namespace);
+        let chosen = pods.placement.namespace.as_ref();
+        let elsewhere = chosen.filter(|namespace| Some(*namespace) != webhooks_own);
+        let namespace = pods.janitor_namespace.as_ref().or(elsewhere);
+        namespace.map_or(JANITOR_NAMESPACE, String::as_str)
     }
 
     fn pointed_at_proxy(&self, webhook: &Registration) -> Change {
@@ -165,11 +224,13 @@ impl AttachPlan {
         format!("{}-redial", self.probe_name())
     }
 
-    /// Whether our CA is appended, and seen to stay, before the switch. With no `caBundle` the
-    /// apiserver trusts the system's roots, and our CA alone would end that.
+    /// Whether our CA is written, and seen to stay, before the switch: in the webhook's `caBundle`,
+    /// or in an idle copy. With no `caBundle` the apiserver trusts the system's roots, and our CA
+    /// alone would end that.
     pub fn appends_ca_first(&self) -> bool {
-        self.redirect.method == RedirectMethod::ClientConfig
-            && self.state.trust_roots_file.is_some()
+        let has_bundle = self.state.trust_roots_file.is_some();
+        (self.redirect.method == RedirectMethod::ClientConfig && has_bundle)
+            || self.copies_in_place()
     }
 
     /// The webhook's own certificate, if the proxy serves it and may watch its Secret.
@@ -266,6 +327,20 @@ impl AttachPlan {
     }
 }
 
+/// The certificates in `caBundle`. With none, a pod still gets a file, to which they can be
+/// delivered once an injector has filled `caBundle` in.
+fn upstream_ca(state: &ClusterState, generated: &GeneratedCertificates) -> String {
+    if let Some(pem) = &state.trust_roots_file {
+        return pem.clone();
+    }
+    // No public CA signs a Service's name, and neither has ours. A file must hold some certificate.
+    let mut pem = generated.ca.clone();
+    if state.reference.is_none() {
+        pem += &TrustRoots::system().to_pem();
+    }
+    pem
+}
+
 fn reference_change(webhook: &Registration, field: &str, ours: Value) -> ServiceReferenceChange {
     let original = json!(webhook.client_config.service)[field].clone();
     ServiceReferenceChange {
@@ -295,7 +370,7 @@ fn with_slash_toggled(webhook: &Registration) -> Change {
 }
 
 /// The warnings about what may end the session early.
-fn warnings(state: &ClusterState, choices: &PlanChoices) -> Vec<String> {
+fn warnings(state: &ClusterState, options: &AttachOptions, choices: &PlanChoices) -> Vec<String> {
     let method = choices.redirect.method;
     let mut owners = Vec::new();
     if method != RedirectMethod::Service {
@@ -314,6 +389,13 @@ fn warnings(state: &ClusterState, choices: &PlanChoices) -> Vec<String> {
             ));
             break;
         }
+    }
+    if options.pods.host_network && network_policy::ingress_rules(state).is_some() {
+        warnings.push(
+            "no NetworkPolicy applies to a pod with --host-network, so whoever reaches its node can \
+             call the webhook through it"
+                .into(),
+        );
     }
     if let Some(own) = &choices.own_certificate
         && own.access == SecretAccess::Mount

@@ -69,6 +69,7 @@ fn read(edits: &[Edit]) -> anyhow::Result<(ClusterState, AttachOptions)> {
         port,
         pods: Vec::new(),
     };
+    state.network_policies = typed(&objects["policies"]);
     Ok((state, options))
 }
 
@@ -106,6 +107,11 @@ const KYVERNO: Edit = |objects, _| {
 const ARGO: Edit = |objects, _| {
     objects["configuration"]["metadata"]["labels"] = json!({"argocd.argoproj.io/instance": "a"})
 };
+const CERT_MANAGER: Edit = |objects, _| {
+    let annotations = json!({"cert-manager.io/inject-ca-from": "a/b"});
+    objects["configuration"]["metadata"]["annotations"] = annotations;
+};
+const MUTATING: Edit = |objects, _| objects["configuration"]["kind"] = kinds::MUTATING.kind.into();
 pub const BY_URL: Edit = |objects, _| {
     objects["configuration"]["webhooks"][0]["clientConfig"] =
         json!({"url": "https://example.com/a"})
@@ -176,7 +182,11 @@ fn the_changes_follow_from_the_owner_and_the_flags() {
         (&[KYVERNO, SECOND_PORT], &["selector"], 2),
         (&[KYVERNO], &["selector"], 2),
         (&[VIA_SERVICE], &["selector"], 2),
-        (&[VIA_COPY, LOCAL], &["match_condition"], 1),
+        (&[VIA_COPY, LOCAL], &["copy"], 1),
+        (&[VIA_COPY, MUTATING], &["copy"], 1),
+        (&[VIA_COPY, GATEKEEPER], &["match_condition"], 1),
+        (&[CERT_MANAGER], &["webhook_port", "service_port"], 1),
+        (&[CERT_MANAGER, LOCAL], &["client_config"], 1),
     ];
     for (row, (edits, expected, routed)) in cases.iter().enumerate() {
         let plan = plan(edits).unwrap();
@@ -290,18 +300,96 @@ fn a_corrupt_ca_bundle_is_refused_and_only_an_absent_one_means_the_systems_roots
             );
         }
     }
-    let proxy_gets_a_ca = |edits: &[Edit]| {
-        let objects = objects::all(&plan(edits).unwrap(), "");
-        let (_, pod) = objects
-            .iter()
-            .find(|(_, object)| objects::is_proxy(object))
-            .unwrap();
-        pod.at("/spec/containers/0/args")
-            .to_string()
-            .contains(UPSTREAM_CA_KEY)
+    assert_eq!(plan(&[]).unwrap().upstream_ca, *CA);
+    // With none, the pod still reads the file to which a later one is delivered.
+    let without: Edit = |objects, _| set_bundle(objects, "");
+    assert!(!plan(&[without]).unwrap().upstream_ca.contains(&*CA));
+    let arguments = objects_of(&[without], kinds::PODS)[0]
+        .at("/spec/containers/0/args")
+        .to_string();
+    assert!(arguments.contains(UPSTREAM_CA_KEY));
+}
+
+/// The plan's objects of one kind. Of the pods, the janitor is the last.
+fn objects_of(edits: &[Edit], wanted: kinds::Kind) -> Vec<Value> {
+    let mut objects = objects::all(&plan(edits).unwrap(), "");
+    objects.retain(|(kind, _)| *kind == wanted);
+    objects.into_iter().map(|(_, object)| object).collect()
+}
+
+#[test]
+fn a_mutating_webhook_is_not_copied_out_of_its_configuration() {
+    for rewriter in [GATEKEEPER, CA_WAS_REMOVED] {
+        let error = plan(&[VIA_COPY, MUTATING, rewriter]).err().unwrap();
+        assert_eq!(
+            error.downcast_ref(),
+            Some(&MethodRefusal::CopyWouldMutateTwice)
+        );
+    }
+}
+
+#[test]
+fn no_account_in_the_webhooks_namespace_gets_a_right_outside_it() {
+    let in_its_own: Edit = |_, options| {
+        options.pods.placement.namespace = Some("hooks".into());
+        options.pods.placement.pull_secrets = vec!["registry".into()];
     };
-    assert!(proxy_gets_a_ca(&[]));
-    assert!(!proxy_gets_a_ca(&[BY_URL]));
+    for method in [VIA_CLIENT_CONFIG, GATEKEEPER, VIA_SERVICE, VIA_COPY] {
+        let edits = [method, in_its_own];
+        let bindings = objects_of(&edits, kinds::CLUSTER_ROLE_BINDINGS);
+        assert_eq!(bindings.len(), 1);
+        assert_eq!(bindings[0].text("/subjects/0/namespace"), "kube-system");
+        let janitor = objects_of(&edits, kinds::PODS).pop().unwrap();
+        let pull_secret = objects_of(&edits, kinds::SECRETS).pop().unwrap();
+        assert_eq!(
+            [janitor.namespace(), pull_secret.namespace()],
+            ["kube-system"; 2]
+        );
+        assert_eq!(
+            janitor.text("/spec/imagePullSecrets/0/name"),
+            pull_secret.name()
+        );
+    }
+}
+
+#[test]
+fn the_pods_take_labels_but_none_that_would_put_them_behind_the_service() {
+    let team: Edit = |_, options| options.pods.labels = [("team".into(), "a".into())].into();
+    for pod in objects_of(&[team], kinds::PODS) {
+        assert_eq!(pod.text("/metadata/labels/team"), "a");
+    }
+    let app: Edit = |_, options| options.pods.labels = [("app".into(), "policy".into())].into();
+    let error = plan(&[app]).err().unwrap();
+    assert_eq!(
+        error.downcast_ref(),
+        Some(&MethodRefusal::LabelsAreSelected)
+    );
+}
+
+#[test]
+fn the_proxy_admits_only_those_whom_the_webhooks_port_admits() {
+    let isolated: Edit = |objects, _| {
+        let policy = |app: &str, ingress: Value| {
+            let selector = json!({"matchLabels": {"app": app}});
+            json!({"spec": {"podSelector": selector, "ingress": ingress}})
+        };
+        let peers = json!([{"ipBlock": {"cidr": "192.0.2.0/28"}}, {"podSelector": {}}]);
+        let rules =
+            json!([{"from": peers, "ports": [{"port": 9443}]}, {"ports": [{"port": 9090}]}]);
+        objects["policies"] = json!([policy("policy", rules), policy("other", json!([{}]))]);
+    };
+    assert!(objects_of(&[], kinds::NETWORK_POLICIES).is_empty());
+    let ours = objects_of(&[isolated, OTHER_POD_PORT], kinds::NETWORK_POLICIES).remove(0);
+    let [theirs, janitors] = ours.list("/spec/ingress") else {
+        panic!("{ours}")
+    };
+    let in_hooks = json!({"matchLabels": {"kubernetes.io/metadata.name": "hooks"}});
+    let peers = json!([
+        {"ipBlock": {"cidr": "192.0.2.0/28"}},
+        {"podSelector": {}, "namespaceSelector": in_hooks},
+    ]);
+    assert_eq!(*theirs, json!({"from": peers, "ports": [{"port": 10250}]}));
+    assert!(janitors.to_string().contains("kube-system"));
 }
 
 #[test]

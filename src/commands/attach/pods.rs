@@ -43,6 +43,18 @@ pub async fn start(guard: &SessionGuard, plan: &AttachPlan) -> Result<()> {
     }
     let mut rest = objects::all(plan, &upstream_address);
     rest.retain(|(_, object)| Some(object) != upstream_service.as_ref());
+    for (secret, copy) in objects::pull_secret_copies(plan) {
+        let original = cluster
+            .get_json(kinds::SECRETS, &plan.namespace, secret)
+            .await;
+        let original = original.with_context(|| {
+            format!("cannot copy the pull secret {secret} to the janitor's namespace")
+        })?;
+        for (_, object) in rest.iter_mut().filter(|(_, object)| object.name() == copy) {
+            object["type"] = original["type"].clone();
+            object["data"] = original["data"].clone();
+        }
+    }
     // As many at once as can be, since a webhook that hangs may hold each one up for 30 s.
     let pods: Vec<_> = rest
         .extract_if(.., |(kind, _)| *kind == kinds::PODS)
@@ -83,8 +95,8 @@ pub async fn start(guard: &SessionGuard, plan: &AttachPlan) -> Result<()> {
     {
         bail!(
             "the janitor pod runs but cannot reach the apiserver; look for a NetworkPolicy in {}, \
-             or choose another --namespace",
-            plan.namespace
+             or choose another --janitor-namespace",
+            plan.janitor_namespace()
         );
     }
     Ok(())

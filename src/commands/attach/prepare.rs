@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use k8s_openapi::api::apps::v1::Deployment;
 
 use super::cluster_state::ClusterState;
 use super::method::{MethodCandidates, Redirect};
@@ -10,14 +11,19 @@ use super::options::{AttachOptions, RedirectMethod};
 use super::plan::{AttachPlan, PlanChoices};
 use super::refusal::ServiceLeftUnchanged;
 use super::{namespace, objects, text, tls_support};
-use crate::cluster::Cluster;
 use crate::cluster::kinds::{self, Kind};
 use crate::cluster::permissions::{self, Permission};
+use crate::cluster::{Cluster, HasMetadata};
+use crate::record::KubeVersion;
+use crate::session::owners::{RewriteScope, owners_of};
 use crate::session::undo_record::new_session_id;
 use crate::util::json::Fields;
 use crate::webhooks::proxy_fit::Unfit;
 use crate::webhooks::serving_certificate::{NotInASecret, own_certificate};
 use crate::webhooks::{ServiceBackend, WebhookSelector};
+
+/// The first version of cert-manager whose injector keeps a CA that was appended.
+const INJECTOR_KEEPS_CA_FROM: KubeVersion = KubeVersion(1, 19);
 
 /// Makes the plan for the first redirect method that can work.
 #[tracing::instrument(name = "plan", skip_all)]
@@ -75,7 +81,31 @@ async fn read_state(
     state.catalog.namespaces = namespaces.ok();
     state.version = version;
     state.user = user;
+    if let Some(service) = state.service()
+        && options.local.is_none()
+    {
+        let policies = cluster.list(service.namespace(), "").await;
+        state.network_policies = policies.context(
+            "cannot tell whom the webhook's pods admit, and so whom the proxy may; nothing was \
+             changed",
+        )?;
+    }
+    let has_injector = (state.chosen_configurations().flat_map(owners_of))
+        .any(|owner| owner.rewrites == RewriteScope::CaBundleIfOld);
+    state.injector_keeps_ca = has_injector && injector_keeps_ca(cluster).await;
     Ok(state)
+}
+
+/// Whether every injector of cert-manager shows by its label that it keeps an appended CA.
+async fn injector_keeps_ca(cluster: &Cluster) -> bool {
+    let selector = "app.kubernetes.io/name=cainjector";
+    let injectors: Vec<Deployment> = cluster.list("", selector).await.unwrap_or_default();
+    let is_new = |injector: &Deployment| {
+        let version = injector.labels().get("app.kubernetes.io/version");
+        let version = version.and_then(|version| version.parse::<KubeVersion>().ok());
+        version.is_some_and(|version| version >= INJECTOR_KEEPS_CA_FROM)
+    };
+    !injectors.is_empty() && injectors.iter().all(is_new)
 }
 
 async fn prepare_method(
@@ -104,7 +134,7 @@ async fn prepare_method(
     let plan_in = |namespace: &str| {
         AttachPlan::new(state.clone(), options.clone(), choices.clone(), namespace)
     };
-    let mut plan = namespace::choose(cluster, plan_in(preferred)?, plan_in).await?;
+    let mut plan = namespace::try_out(cluster, plan_in(preferred)?, plan_in).await?;
     let unchecked = permissions::require(cluster, needed_permissions(&plan)).await?;
     plan.warnings.extend(unchecked);
     Ok(plan)
@@ -132,6 +162,7 @@ fn needed_permissions(plan: &AttachPlan) -> Vec<Permission> {
     }
     if plan.options.local.is_none() {
         add(&["get", "list", "watch"], kinds::PODS, &plan.namespace);
+        add(&["get"], kinds::PODS, plan.janitor_namespace());
         add(&["get"], kinds::POD_LOGS, &plan.namespace);
         if plan.options.capture.file.is_some() {
             add(&["get"], kinds::PORT_FORWARDS, &plan.namespace);
@@ -144,6 +175,7 @@ fn needed_permissions(plan: &AttachPlan) -> Vec<Permission> {
     }
     if let Some(upload) = &plan.options.pods.placement.upload {
         needed.extend(upload.permissions(&plan.namespace));
+        needed.extend(upload.permissions(plan.janitor_namespace()));
     }
     needed
 }

@@ -1,8 +1,10 @@
 //! Proof, before any traffic moves, that the proxy would work.
 //!
-//! Three temporary webhooks are called by dry runs: the real webhook directly, the real webhook
-//! through the proxy, and the proxy's self-test. Calls must get as far through the proxy as directly.
+//! Three temporary webhooks are called by dry runs to each apiserver: the real webhook directly, the
+//! real webhook through the proxy, and the proxy's self-test. Calls must get as far through the
+//! proxy as directly. The webhooks stay for the session, so that the self-test can be repeated.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -17,6 +19,7 @@ use crate::explain::{CallError, CallErrorKind, Refusal};
 use crate::proxy::SELF_TEST_PASSED;
 use crate::record::Cause;
 use crate::session::guard::SessionGuard;
+use crate::session::propagation::Coverage;
 use crate::tls::LEGACY_TLS_FEATURES;
 use crate::webhooks::proxy_fit::{Unable, Unfit};
 
@@ -27,9 +30,12 @@ const SELF_TEST: &str = "self-test";
 
 /// How the self-test is repeated while a new Service or configuration comes into force.
 const SELF_TEST_POLLING: Polling =
-    Polling::new(Duration::from_millis(150), Duration::from_secs(20));
+    Polling::new(Duration::from_millis(150), Duration::from_secs(30));
 /// How long it is repeated after an error that waiting for a Service would not mend.
 const LASTING_ERROR_TIMEOUT: Duration = Duration::from_secs(3);
+/// How it is repeated during the session, before the route counts as lost.
+const LOST_ROUTE_POLLING: Polling =
+    Polling::new(Duration::from_millis(300), Duration::from_secs(1));
 
 /// How far a call got, from worst to best.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
@@ -61,19 +67,63 @@ enum SelfTestResult {
     NotReached(Option<ApiError>),
 }
 
-/// Runs the proof. It returns an obstacle if this method cannot work but another may, and an error
-/// if none is worth trying.
+/// What the proof showed.
+pub enum RouteProof {
+    Proven(Coverage),
+    /// This method cannot work, but another may.
+    Obstructed(Obstacle),
+}
+
+/// Runs the proof on every apiserver. It returns an error if no other method is worth trying.
 #[tracing::instrument(name = "probe", skip_all)]
-pub async fn prove(guard: &SessionGuard, plan: &AttachPlan) -> Result<Option<Obstacle>> {
-    let cluster = &guard.cluster;
-    temporary_webhook::register(guard, kinds::MUTATING, &plan.probe_name(), webhooks(plan))
+pub async fn prove(guard: &SessionGuard, plan: &AttachPlan) -> Result<RouteProof> {
+    let name = plan.probe_name();
+    temporary_webhook::register(guard, kinds::MUTATING, &name, webhooks(plan))
         .await
         .context("cannot register the temporary webhook; if its path is the reason, use --local")?;
+    let has_warned = Cell::new(false);
+    let proof = async |apiserver: &Cluster| prove_on(apiserver, plan, &has_warned).await;
+    let (results, coverage) = guard.apiservers.run(proof).await?;
+    let passed = results
+        .iter()
+        .filter(|result| matches!(result, Ok(None)))
+        .count();
+    if 0 < passed && passed < results.len() {
+        tracing::warn!("the proof holds on some of the apiservers, and fails on others");
+    }
+    let obstacles = results.into_iter().collect::<Result<Vec<_>>>()?;
+    Ok(match obstacles.into_iter().flatten().next() {
+        Some(obstacle) => RouteProof::Obstructed(obstacle),
+        None => RouteProof::Proven(coverage),
+    })
+}
+
+/// The error with which this apiserver keeps failing to call the proxy's self-test, if it does.
+pub async fn lost_route(apiserver: &Cluster, plan: &AttachPlan) -> Option<ApiError> {
+    let attempt = async || match send(apiserver, plan, SELF_TEST).await {
+        Some(error)
+            if !error.message.contains(SELF_TEST_PASSED)
+                && call_error(Some(&error), SELF_TEST).is_some() =>
+        {
+            Err(error)
+        }
+        _ => Ok(()),
+    };
+    LOST_ROUTE_POLLING.until_ok(attempt).await.err()
+}
+
+/// Runs the proof on one apiserver. `has_warned` says whether the user knows that the webhook fails.
+async fn prove_on(
+    cluster: &Cluster,
+    plan: &AttachPlan,
+    has_warned: &Cell<bool>,
+) -> Result<Option<Obstacle>> {
     let certificate_fault = match self_test(cluster, plan).await {
         SelfTestResult::Reached { certificate_fault } => certificate_fault,
         SelfTestResult::NotReached(error) => return judge_unreachable(plan, error).map(Some),
     };
-    let (direct, proxied) = tokio::join!(send(cluster, plan, DIRECT), send(cluster, plan, PROXIED));
+    let direct = send(cluster, plan, DIRECT).await;
+    let proxied = send(cluster, plan, PROXIED).await;
     let direct = call_error(direct.as_ref(), DIRECT);
     let proxied = call_error(proxied.as_ref(), PROXIED);
     if let Some(obstacle) = judge(plan, certificate_fault.as_deref(), direct, proxied)? {
@@ -81,12 +131,10 @@ pub async fn prove(guard: &SessionGuard, plan: &AttachPlan) -> Result<Option<Obs
     }
     if let Some(error) = direct
         && !error.was_answered()
+        && !has_warned.replace(true)
     {
         tracing::warn!("the webhook is failing already: {}", error.text);
     }
-    cluster
-        .delete(&kinds::MUTATING.path("", &plan.probe_name()))
-        .await?;
     Ok(None)
 }
 
@@ -130,7 +178,7 @@ fn call_error<'a>(error: Option<&'a ApiError>, name: &str) -> Option<CallError<'
 
 /// Repeats the self-test until the apiserver gets through to the proxy, or plainly will not.
 async fn self_test(cluster: &Cluster, plan: &AttachPlan) -> SelfTestResult {
-    let start = Instant::now();
+    let mut failing_since = None;
     let attempt = async || {
         let error = send(cluster, plan, SELF_TEST).await;
         // The proxy answers with an error of its own, whose message the apiserver passes on.
@@ -143,7 +191,9 @@ async fn self_test(cluster: &Cluster, plan: &AttachPlan) -> SelfTestResult {
         }
         let is_lasting =
             call_error(error.as_ref(), SELF_TEST).is_some_and(|error| is_lasting(plan, error));
-        if is_lasting && start.elapsed() >= LASTING_ERROR_TIMEOUT {
+        if is_lasting
+            && failing_since.get_or_insert_with(Instant::now).elapsed() >= LASTING_ERROR_TIMEOUT
+        {
             return Ok(SelfTestResult::NotReached(error));
         }
         Err(error)

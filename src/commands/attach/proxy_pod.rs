@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::objects::{CERTIFICATE_KEY, UPSTREAM_CA_KEY, metadata, other_ports};
+use super::objects::{CERTIFICATE_KEY, UPSTREAM_CA_KEY, other_ports, pod_metadata};
 use super::options::RedirectMethod;
 use super::plan::AttachPlan;
 use super::rbac::proxy_account;
@@ -65,9 +65,7 @@ fn arguments(plan: &AttachPlan, upstream_address: &str) -> Vec<String> {
         format!("--self-test-path={}", plan.self_test_path()),
         format!("--shutdown-delay={shutdown_delay}s"),
     ];
-    if plan.state.trust_roots_file.is_some() {
-        args.push(format!("--upstream-ca={SESSION_MOUNT}/{UPSTREAM_CA_KEY}"));
-    }
+    args.push(format!("--upstream-ca={SESSION_MOUNT}/{UPSTREAM_CA_KEY}"));
     args.extend(plan.options.text_policy.flag());
     let routed = plan.redirect.routed.iter();
     args.extend(routed.map(|webhook| format!("--webhook={}", WebhookFlag::from(webhook))));
@@ -145,7 +143,7 @@ fn declared_ports(plan: &AttachPlan) -> Vec<(Option<&str>, u16)> {
 pub fn pod(plan: &AttachPlan, name: &str, upstream_address: &str) -> Value {
     let options = &plan.options.pods;
     let ports = declared_ports(plan);
-    let mut metadata = metadata(name, &plan.namespace);
+    let mut metadata = pod_metadata(plan, name, &plan.namespace);
     metadata["labels"][SESSION_LABEL] = plan.undo.session.as_str().into();
     let secret = |volume: &str, name: &str| json!({"name": volume, "secret": {"secretName": name}});
     let mut volumes = vec![(secret("session", &plan.name()), SESSION_MOUNT)];

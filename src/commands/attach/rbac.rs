@@ -18,14 +18,15 @@ fn rule(kind: Kind, names: Value, verbs: &[&str]) -> Value {
     })
 }
 
-/// A service account, with a role and a binding for each scope that has rules.
+/// A service account in `namespace`, with a role and a binding for each scope that has rules. The
+/// namespaced ones hold where the proxies are.
 fn account(
     plan: &AttachPlan,
     name: &str,
+    namespace: &str,
     cluster_wide: Vec<Value>,
     namespaced: Vec<Value>,
 ) -> Vec<(Kind, Value)> {
-    let namespace = plan.namespace.as_str();
     let mut objects = vec![(
         kinds::SERVICE_ACCOUNTS,
         json!({"metadata": metadata(name, namespace)}),
@@ -37,7 +38,12 @@ fn account(
             "",
             cluster_wide,
         ),
-        (kinds::ROLES, kinds::ROLE_BINDINGS, namespace, namespaced),
+        (
+            kinds::ROLES,
+            kinds::ROLE_BINDINGS,
+            &plan.namespace,
+            namespaced,
+        ),
     ] {
         if rules.is_empty() {
             continue;
@@ -75,7 +81,13 @@ pub fn of_janitor(plan: &AttachPlan, proxies: &[String]) -> Vec<(Kind, Value)> {
             cluster_wide.push(rule(target.kind, json!([copy]), &["get", "delete"]));
         }
     }
-    account(plan, &plan.name(), cluster_wide, namespaced)
+    account(
+        plan,
+        &plan.name(),
+        plan.janitor_namespace(),
+        cluster_wide,
+        namespaced,
+    )
 }
 
 /// The name of the proxies' service account.
@@ -93,5 +105,11 @@ pub fn of_proxy(plan: &AttachPlan) -> Vec<(Kind, Value)> {
         json!([own.secret]),
         &["get", "list", "watch"],
     );
-    account(plan, &proxy_account(plan), Vec::new(), vec![watch])
+    account(
+        plan,
+        &proxy_account(plan),
+        &plan.namespace,
+        Vec::new(),
+        vec![watch],
+    )
 }

@@ -53,16 +53,15 @@ pub async fn read_pod_logs(
     );
     let mut follower = follower.without_waiting_for_reasons();
     while let Some(batch) = done.run_until_cancelled(follower.next(|_| true)).await {
-        send(to, batch, done).await;
+        send(to, batch).await;
     }
-    send(to, follower.release(Duration::ZERO), done).await;
+    send(to, follower.release(Duration::ZERO)).await;
 }
 
-/// Waits for a slow reader, but not once the session is done.
-async fn send(to: &mpsc::Sender<Record>, records: Vec<Record>, done: &CancellationToken) {
+/// Loses none: the receiver outlasts the session, and never waits for stdout.
+async fn send(to: &mpsc::Sender<Record>, records: Vec<Record>) {
     for record in records {
-        done.run_until_cancelled(to.reserve()).await;
-        let _ = to.try_send(record);
+        let _ = to.send(record).await;
     }
 }
 
@@ -111,7 +110,7 @@ pub async fn relay(
                 let can_wait = !is_last && !histories.is_empty();
                 let max_wait = if can_wait { POD_STATUS_WAIT } else { Duration::ZERO };
                 let batch = held.release(max_wait, |record| explain(&histories, record));
-                send(to, batch, done).await;
+                send(to, batch).await;
                 if is_last {
                     return;
                 }

@@ -28,6 +28,9 @@ pub enum Obstacle {
     /// It holds the name of the controller.
     #[error("{0} rewrites caBundle, so an edit of clientConfig would be half reverted")]
     CaBundleIsRewritten(&'static str),
+    /// It holds the name of the controller.
+    #[error("{0} keeps caBundle, and is not known to leave a CA of ours in it")]
+    CaBundleMayBeRewritten(&'static str),
     #[error("{0}")]
     CrdWriteIsGated(RestoreBlocker),
     #[error("{0}")]
@@ -79,6 +82,16 @@ pub enum MethodRefusal {
     CrdWriteIsGated(RestoreBlocker),
     #[error("a conversion webhook cannot be copied")]
     ConversionCannotBeCopied,
+    #[error(
+        "a copy of a mutating webhook is exact only in its own configuration, where its owner would \
+         rewrite the copy's caBundle, so nothing was changed; --via port and --via service serve a \
+         certificate that the owner's caBundle trusts"
+    )]
+    CopyWouldMutateTwice,
+    #[error(
+        "with those labels, the webhook's Service would send calls to our pods; change --label"
+    )]
+    LabelsAreSelected,
     #[error("{0}: {1}")]
     Service(ServiceLeftUnchanged, ServiceProblem),
 }

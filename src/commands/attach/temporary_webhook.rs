@@ -11,8 +11,9 @@ use crate::cluster::kinds::{self, Kind};
 use crate::cluster::{ApiError, Cluster};
 use crate::record::PROBE_NAME;
 use crate::session::guard::SessionGuard;
+use crate::session::marker::config_map_rule;
 use crate::webhooks::dry_run::{DryRun, DryRunOptions};
-use crate::webhooks::{OwnObject, OwnWebhook};
+use crate::webhooks::{COPY_LABEL, OwnObject, OwnWebhook};
 
 /// The label of our dry runs.
 const CASE_LABEL: &str = "webhook-tap/probe";
@@ -34,14 +35,8 @@ pub fn full_name(name: &str) -> String {
 pub fn entry(plan: &AttachPlan, name: &str, client_config: &Value, cases: &[&str]) -> Value {
     let values: Vec<String> = cases.iter().map(|case| label_value(plan, case)).collect();
     let selector = json!({"key": CASE_LABEL, "operator": "In", "values": values});
-    let rule = json!({
-        "operations": ["CREATE"],
-        "apiGroups": [""],
-        "apiVersions": ["v1"],
-        "resources": ["configmaps"],
-    });
     OwnWebhook::new(&full_name(name), client_config)
-        .field("rules", [rule])
+        .field("rules", [config_map_rule()])
         .field("objectSelector", json!({"matchExpressions": [selector]}))
         .field(
             "admissionReviewVersions",
@@ -51,7 +46,7 @@ pub fn entry(plan: &AttachPlan, name: &str, client_config: &Value, cases: &[&str
         .build()
 }
 
-/// Creates a configuration of these webhooks, which the undo record owns.
+/// Creates a configuration of these webhooks, which the undo record owns and listings leave out.
 pub async fn register(
     guard: &SessionGuard,
     kind: Kind,
@@ -59,6 +54,7 @@ pub async fn register(
     webhooks: Vec<Value>,
 ) -> Result<(), ApiError> {
     let configuration = OwnObject::new(kind, name)
+        .label(COPY_LABEL, "true")
         .owned_by(guard.record.owner_reference())
         .webhooks(webhooks);
     guard.cluster.create(kind, &configuration.build()).await?;

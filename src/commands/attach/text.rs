@@ -5,6 +5,7 @@ use std::fmt::Display;
 use humantime::format_duration;
 use serde::Serialize;
 
+use super::network_policy;
 use super::objects::other_ports;
 use super::options::RedirectMethod;
 use super::plan::AttachPlan;
@@ -49,7 +50,9 @@ impl PlanDescription {
 /// The warning that `clientConfig` is not simply pointed at the proxy.
 pub fn why_this_method(method: RedirectMethod, obstacle: &Obstacle) -> String {
     let by = match method {
-        RedirectMethod::ClientConfig => "clientConfig",
+        RedirectMethod::ClientConfig => {
+            return format!("going by clientConfig, as no other way is open, although {obstacle}");
+        }
         RedirectMethod::Port => "a port of our own on the Service",
         RedirectMethod::Service => "the Service",
         RedirectMethod::Copy => "a copy of the webhook",
@@ -89,7 +92,7 @@ impl AttachPlan {
             None => steps.extend(self.pod_steps()),
         }
         steps.push(
-            "prove with dry runs that the apiserver reaches and trusts the proxy, and that the \
+            "prove with dry runs that each apiserver reaches and trusts the proxy, and that the \
              proxy does not break the webhook"
                 .into(),
         );
@@ -116,15 +119,22 @@ impl AttachPlan {
             Some(own) => format!("a token that may read only the Secret {}", own.secret),
             None => "no service account token".into(),
         };
+        let janitors = self.janitor_namespace();
         let patched = comma_separated(targets(&self.undo.changes));
         let mut steps = vec![
             format!("start {pods} in the namespace {namespace}, on port {port}, with {token}"),
             format!(
-                "start a janitor pod there that may patch {patched} and the record, and nothing \
-                 else. Anyone who can create pods in {namespace} can borrow that right while it \
-                 lasts"
+                "start a janitor pod in {janitors} that may patch {patched} and the record, and \
+                 nothing else. Anyone who can create pods in {janitors} can borrow that right \
+                 while it lasts"
             ),
         ];
+        if network_policy::ingress_rules(&self.state).is_some() {
+            steps.push(
+                "give the proxy a NetworkPolicy that admits only those whom the webhook's pods admit"
+                    .into(),
+            );
+        }
         if let Some(upload) = &self.options.pods.placement.upload {
             steps.push(format!("for each of those pods, {}", upload.describe()));
             steps.push(format!(
@@ -146,6 +156,11 @@ impl AttachPlan {
             RedirectMethod::ClientConfig => format!(
                 "append our CA to caBundle, see that it stays, then point the clientConfig of \
                  {routed} at the proxy"
+            ),
+            RedirectMethod::Copy if !self.redirect.has_separate_copy => format!(
+                "add an idle copy of {routed} that points at the proxy, see that its caBundle \
+                 stays, then in one write put it in force and skip the original with a \
+                 matchCondition"
             ),
             RedirectMethod::Copy => format!(
                 "copy {routed} to a configuration of ours that points at the proxy, then skip the \

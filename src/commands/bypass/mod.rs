@@ -14,16 +14,15 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use crate::cluster::{Cluster, permissions, suggest};
-use crate::session::copies::{CopyDeleted, WebhookCopies};
+use crate::session::copies::CopyFollower;
 use crate::session::guard::SessionGuard;
-use crate::session::undo_record::{ObjectField, Reversion, new_session_id, targets};
+use crate::session::propagation::{Coverage, PROPAGATION_TIMEOUT};
+use crate::session::undo_record::{ChangePhase, ObjectField, new_session_id, targets};
 use crate::session::watch::{RevertedChange, watch_until};
+use crate::session::way_back::{self, WriteForbidden};
 use crate::telemetry::Telemetry;
 use crate::webhooks::WebhookSelector;
 use plan::BypassPlan;
-
-/// How long every apiserver is given to see the change before the command starts.
-const PROPAGATION_DELAY: Duration = Duration::from_millis(500);
 
 /// The options of `bypass`.
 pub struct BypassOptions {
@@ -45,8 +44,6 @@ struct InterruptedEarly;
 /// Why a bypass ends while its command goes on.
 #[derive(Debug, thiserror::Error)]
 enum EarlyEnd {
-    #[error("{0}, so the bypass ends")]
-    CopyDeleted(CopyDeleted),
     #[error("the janitor ended the bypass, since this command had stopped responding")]
     CommandWasSilent,
     #[error("the bypass was ended by `detach` or a janitor")]
@@ -114,7 +111,7 @@ async fn prepare(cluster: &Cluster, options: &BypassOptions) -> Result<BypassPla
              that too; give --only-user NAME",
         )?);
     }
-    let plan = BypassPlan::new(
+    let mut plan = BypassPlan::new(
         &configurations,
         &options.webhooks,
         users,
@@ -129,70 +126,66 @@ async fn prepare(cluster: &Cluster, options: &BypassOptions) -> Result<BypassPla
         for warning in plan.warnings.iter().chain(&unchecked) {
             tracing::warn!("{warning}");
         }
+        let tried = way_back::try_writes(cluster, &plan.undo).await;
+        if tried.is_err_and(|error| error.is::<WriteForbidden>()) {
+            plan.leave_out_markers();
+        }
     }
     Ok(plan)
 }
 
 /// A bypass that is in force.
-struct ActiveBypass<'a> {
+struct ActiveBypass {
     guard: SessionGuard,
-    copies: WebhookCopies<'a>,
     reported: ReportedReversions,
 }
 
-impl<'a> ActiveBypass<'a> {
-    /// Makes the changes. If that fails or is interrupted, it restores before it returns.
+impl ActiveBypass {
+    /// Makes the changes, and waits until every apiserver acts on them. If that fails or is
+    /// interrupted, it restores before it returns.
     #[tracing::instrument(name = "bypass", skip_all)]
     async fn begin(
         cluster: &Cluster,
-        plan: &'a BypassPlan,
+        plan: &BypassPlan,
         ttl: Duration,
         interrupted: &CancellationToken,
     ) -> Result<Self> {
         let guard = SessionGuard::open(cluster, &plan.undo, ttl).await?;
-        let copies =
-            WebhookCopies::new(&plan.undo, |entry| entry["failurePolicy"] = "Ignore".into());
-        let switched = interrupted
-            .run_until_cancelled(guard.switch(ttl, &copies))
-            .await;
-        if let Err(error) = switched.unwrap_or_else(|| Err(InterruptedEarly.into())) {
-            guard.restore().await?;
-            guard.close().await?;
-            return Err(error);
+        let switch = async {
+            guard.begin(PROPAGATION_TIMEOUT + ttl).await?;
+            guard.make(ChangePhase::Switch).await?;
+            let coverage = guard.wait_for_apiservers().await;
+            let coverage = coverage.context("the command was not started")?;
+            guard.restart_ttl(ttl).await?;
+            Ok(coverage)
+        };
+        let switched = interrupted.run_until_cancelled(switch).await;
+        match switched.unwrap_or_else(|| Err(anyhow::Error::from(InterruptedEarly))) {
+            Ok(coverage) => announce(plan, ttl, coverage),
+            Err(error) => {
+                guard.restore().await?;
+                guard.close().await?;
+                return Err(error);
+            }
         }
-        announce(plan, ttl);
-        sleep(PROPAGATION_DELAY).await;
-        Ok(Self {
-            guard,
-            copies,
-            reported: ReportedReversions::default(),
-        })
+        let reported = ReportedReversions::default();
+        Ok(Self { guard, reported })
     }
 
     /// Keeps each copy like its original, which the command may be mending, and names whoever
     /// reverts the bypass. It returns if the bypass must not go on.
     async fn watch(&mut self) -> EarlyEnd {
-        let Self {
-            guard,
-            copies,
-            reported,
-        } = self;
+        let Self { guard, reported } = self;
+        let mut copies = CopyFollower::default();
         let originals = targets(&guard.record.undo.changes);
         watch_until(&guard.cluster, &originals, async |target, original| {
-            if let Some(end) = ended_by_others(guard).await {
-                return Some(end);
+            // This comes first, since until then the copy takes calls as the original was.
+            copies.follow(guard, target, &original).await;
+            let end = ended_by_others(guard).await;
+            if end.is_none() {
+                reported.warn_of_new(guard, target, &original);
             }
-            reported.warn_of_new(guard, target, &original);
-            let deleted = copies
-                .follow(&guard.cluster, target, &original)
-                .await
-                .err()?;
-            // Whoever has just begun to restore deletes the copy too.
-            Some(
-                ended_by_others(guard)
-                    .await
-                    .unwrap_or(EarlyEnd::CopyDeleted(deleted)),
-            )
+            end
         })
         .await
     }
@@ -208,8 +201,18 @@ impl<'a> ActiveBypass<'a> {
             }
         }
         guard.restore().await?;
+        let coverage = guard.wait_for_apiservers().await;
         guard.close().await?;
-        tracing::info!("the bypass is over, and what it changed is restored");
+        let coverage =
+            coverage.context("what the bypass changed is restored, but it is not over")?;
+        if coverage.is_complete() {
+            tracing::info!("the bypass is over on {coverage}, and what it changed is restored");
+        } else {
+            tracing::warn!(
+                "what the bypass changed is restored, and it is over on {coverage}. The others are \
+                 down or hidden by the balancer, and may learn of that later"
+            );
+        }
         Ok(())
     }
 }
@@ -225,14 +228,18 @@ async fn ended_by_others(guard: &SessionGuard) -> Option<EarlyEnd> {
     }
 }
 
-/// What other writers have done to each configuration, as far as the user has been told.
+/// The webhooks of whose reverted bypass the user has been told, by their place in the plan.
 #[derive(Default)]
-struct ReportedReversions(BTreeSet<(String, Reversion)>);
+struct ReportedReversions(BTreeSet<usize>);
 
 impl ReportedReversions {
     fn warn_of_new(&mut self, guard: &SessionGuard, target: ObjectField<'_>, original: &Value) {
-        for reverted in RevertedChange::all_in(&guard.record, target, original) {
-            if self.0.insert((reverted.object.clone(), reverted.reversion)) {
+        for (index, change) in guard.record.undo.changes.iter().enumerate() {
+            if change.target() == target
+                && let Some(reversion) = change.reverted_by_others(original)
+                && self.0.insert(index)
+            {
+                let reverted = RevertedChange::new(&guard.record, change, original, reversion);
                 tracing::warn!(
                     "{reverted}, which ends the bypass there; its value is left as it is"
                 );
@@ -242,7 +249,7 @@ impl ReportedReversions {
 }
 
 /// Tells the user what now goes unchecked.
-fn announce(plan: &BypassPlan, ttl: Duration) {
+fn announce(plan: &BypassPlan, ttl: Duration, coverage: Coverage) {
     let names: Vec<_> = plan
         .undo
         .webhooks
@@ -262,6 +269,12 @@ fn announce(plan: &BypassPlan, ttl: Duration) {
         names.join(", "),
         humantime::format_duration(ttl),
     );
+    if !coverage.is_complete() {
+        tracing::warn!(
+            "it is proven to be in force on {coverage}. The others are down or hidden by the \
+             balancer, and may still refuse a request"
+        );
+    }
     tracing::warn!(
         "if this whole machine vanishes, nothing can restore it until someone runs `{}`",
         suggest("detach")

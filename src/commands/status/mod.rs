@@ -36,7 +36,9 @@ struct WebhookInSession {
 /// Reads the undo records, and warns of each that cannot be read.
 pub async fn run(cluster: &Cluster) -> Result<ActiveSessions> {
     let mut active = Vec::new();
-    for record in undo_record::list(cluster).await? {
+    let records = undo_record::list(cluster).await?;
+    let now = cluster.clock().await?;
+    for record in records {
         match record {
             Ok(record) => active.extend(record.undo.webhooks.iter().map(|id| WebhookInSession {
                 webhook: id.name.clone(),
@@ -45,7 +47,7 @@ pub async fn run(cluster: &Cluster) -> Result<ActiveSessions> {
                 kind: record.undo.kind,
                 by: record.undo.by.clone(),
                 expires: format!("{:.0}", record.expires),
-                overdue: record.is_overdue(),
+                overdue: record.is_overdue_at(now),
                 state: record.state,
                 record: record.name().into(),
             })),

@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::liveness::ProxyLiveness;
-use super::restore::{delete_all, restore_and_clean_up};
+use super::restore::{clean_up, delete_all, restore, restore_and_clean_up};
 use super::revert_object::LateWrite;
 use super::undo_record::{JANITOR_ANNOTATION, SessionState, UndoRecord};
 use crate::cluster::{Cluster, HasMetadata};
@@ -213,7 +213,8 @@ impl Janitor {
         let record = &watched.record;
         if reason == RestoreReason::RecordDeleted {
             // This is also how a session ends that someone else has undone, so nothing is logged.
-            return restore_and_clean_up(&self.cluster, record, LateWrite::RuledOut).await;
+            restore(&self.cluster, record, LateWrite::RuledOut).await?;
+            return clean_up(&self.cluster, record, LateWrite::RuledOut).await;
         }
         tracing::info!("restoring, since {reason}");
         if let Some(command) = &self.command

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use super::pipe::CommandStatus;
 use crate::cluster::HasMetadata;
@@ -16,7 +16,7 @@ const REMOTE_SILENCE_LIMIT: Duration = Duration::from_secs(15);
 /// How long someone who has begun a restore is given to finish it.
 const RESTORE_GRACE: Duration = Duration::from_secs(5);
 /// How long after the expiry the janitor restores, so that a command that is alive comes first.
-const EXPIRY_GRACE: Duration = Duration::from_secs(1);
+const EXPIRY_GRACE: SignedDuration = SignedDuration::from_secs(1);
 /// A read that takes longer shows an apiserver too slow for heartbeats to be relied on.
 const SLOW_READ: Duration = Duration::from_secs(2);
 /// How long a write may be in flight. The apiserver gives up on one after 34 s.
@@ -57,6 +57,9 @@ pub struct WatchedRecord {
     heartbeat_at: Instant,
     /// When the record was first seen in its present state.
     state_since: Instant,
+    /// The heartbeat's time, and when it was first read. The expiry is measured from that, since
+    /// the janitor's wall clock need not agree with the one that the record was written by.
+    clock: Option<(Timestamp, Instant)>,
 }
 
 /// Why a janitor restores.
@@ -160,17 +163,19 @@ impl JanitorState {
 
 impl WatchedRecord {
     fn updated(earlier: Option<Self>, record: &UndoRecord, at: Instant) -> Self {
+        let heartbeat = record.annotation(HEARTBEAT_ANNOTATION);
         let mut updated = Self {
             record: record.clone(),
             heartbeat_at: at,
             state_since: at,
+            clock: heartbeat.and_then(|time| Some((time.parse().ok()?, at))),
         };
         let Some(earlier) = earlier else {
             return updated;
         };
-        let heartbeat = record.annotation(HEARTBEAT_ANNOTATION);
         if earlier.record.annotation(HEARTBEAT_ANNOTATION) == heartbeat {
             updated.heartbeat_at = earlier.heartbeat_at;
+            updated.clock = earlier.clock;
         }
         if earlier.record.state == record.state {
             updated.state_since = earlier.state_since;
@@ -197,7 +202,10 @@ impl WatchedRecord {
         }
         match self.record.state {
             SessionState::Preparing | SessionState::Switched => {
-                let is_expired = seen.now - EXPIRY_GRACE > self.record.expires;
+                let (time, read_at) = self.clock.unwrap_or((seen.now, seen.at));
+                let ttl_left = self.record.expires.duration_since(time);
+                let ttl_left = Duration::try_from(ttl_left + EXPIRY_GRACE).unwrap_or_default();
+                let is_expired = seen.at.duration_since(read_at) >= ttl_left;
                 is_expired.then_some(RestoreReason::Expired)
             }
             SessionState::Ending => {

@@ -162,6 +162,24 @@ fn silence_counts_from_the_last_heartbeat_or_outage_and_pods_are_given_longer() 
 }
 
 #[test]
+fn the_ttl_does_not_depend_on_the_janitors_wall_clock() {
+    let with_five_seconds_left = || {
+        let mut record = record(Switched);
+        record.expires = "2000-01-01T00:00:05Z".parse().unwrap();
+        let heartbeat = (HEARTBEAT_ANNOTATION.into(), "2000-01-01T00:00:00Z".into());
+        record.metadata.annotations = Some([heartbeat].into());
+        RecordRead::Found(record.into())
+    };
+    let years_ahead: Edit = |seen| seen.now = Timestamp::now();
+    for clock in [NO_NEWS, years_ahead] {
+        for (seconds, expected) in [(5, Next::Watching), (7, Next::Restoring(Expired))] {
+            let reads = [0, seconds].map(|at| (at, with_five_seconds_left(), clock));
+            assert_eq!(after(reads.into()), expected, "after {seconds} s");
+        }
+    }
+}
+
+#[test]
 fn only_the_process_of_a_session_with_copies_stays_on_after_a_restore() {
     let mut with_copy = record(Restored);
     with_copy.undo.copies.push("a configuration".into());

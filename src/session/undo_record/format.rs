@@ -4,6 +4,7 @@
 //! |---|---|
 //! | 1 | The changes `client_config`, `selector` and `failure_policy`, and no `copies` |
 //! | 2 | Also `service_port`, `webhook_port`, `webhook_path` and `match_condition`, `copies`, and traces |
+//! | 3 | Also `copy` |
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -11,7 +12,7 @@ use serde_json::json;
 use super::UndoPlan;
 
 /// The version that is written.
-const NEWEST_VERSION: u32 = 2;
+const NEWEST_VERSION: u32 = 3;
 
 /// A plan with its version number beside its own fields.
 #[derive(Serialize, Deserialize)]
@@ -31,9 +32,9 @@ pub fn encode(plan: &UndoPlan) -> String {
 pub fn decode(text: &str) -> Option<UndoPlan> {
     let stored: Versioned<UndoPlan> = serde_json::from_str(text).ok()?;
     match stored.version {
-        // Version 2 only added to version 1, so a plan of version 1 is converted by giving it an
-        // empty list of copies. That is the field's default.
-        1 | NEWEST_VERSION => Some(stored.plan),
+        // Each version only added to the one before, so a plan of version 1 is converted by giving
+        // it an empty list of copies, which is the field's default, and one of version 2 as it is.
+        1..=NEWEST_VERSION => Some(stored.plan),
         _ => None,
     }
 }
@@ -59,7 +60,7 @@ mod tests {
     }
 
     #[test]
-    fn a_plan_of_any_released_version_becomes_version_2_and_loses_nothing() {
+    fn a_plan_of_any_released_version_becomes_version_3_and_loses_nothing() {
         for (sample, version) in [
             (
                 include_str!("../../../tests/samples/formats/undo-v1.json"),
@@ -69,13 +70,17 @@ mod tests {
                 include_str!("../../../tests/samples/formats/undo-v2.json"),
                 2,
             ),
+            (
+                include_str!("../../../tests/samples/formats/undo-v3.json"),
+                3,
+            ),
         ] {
             let plans = plans_in(sample);
             assert_eq!(plans.len(), 2);
             for stored in plans {
                 let mut expected: Value = serde_json::from_str(&stored).unwrap();
                 assert_eq!(expected["version"], version);
-                expected["version"] = 2.into();
+                expected["version"] = 3.into();
                 let written = encode(&decode(&stored).unwrap());
                 assert_eq!(serde_json::from_str::<Value>(&written).unwrap(), expected);
             }
@@ -86,9 +91,9 @@ mod tests {
     fn a_damaged_plan_or_an_unknown_version_is_not_guessed_at() {
         let written = encode(&UndoPlan::new(SessionKind::Attach, "1", "admin"));
         assert!(decode(&written).is_some());
-        for other in [r#""version":0,"#, r#""version":3,"#, ""] {
+        for other in [r#""version":0,"#, r#""version":4,"#, ""] {
             assert!(
-                decode(&written.replace(r#""version":2,"#, other)).is_none(),
+                decode(&written.replace(r#""version":3,"#, other)).is_none(),
                 "{other}"
             );
         }

@@ -23,8 +23,9 @@ use crate::util::json_pointer::JsonPointer;
 use crate::util::string_enum;
 use crate::webhooks::WebhookConfiguration;
 pub use change::{
-    AddedServicePort, CONDITION_PREFIX, Change, ChangePhase, ClientConfigChange, ObjectField,
-    Reversion, SelectorChange, ServiceReferenceChange, SkipCondition, by_object, targets,
+    AddedServicePort, CONDITION_PREFIX, Change, ChangePhase, ClientConfigChange, CopyDifference,
+    ObjectField, Reversion, SelectorChange, ServiceReferenceChange, SkipCondition, WebhookCopy,
+    by_object, targets,
 };
 pub use overlap::refuse_overlap;
 pub use plan::{UndoPlan, new_session_id};
@@ -32,14 +33,15 @@ pub use plan::{UndoPlan, new_session_id};
 /// The label whose value is the id of the session that an object belongs to.
 pub const SESSION_LABEL: &str = "webhook-tap/session";
 /// The label that marks a configuration as an undo record.
-const RECORD_LABEL: &str = "webhook-tap/undo";
+pub(super) const RECORD_LABEL: &str = "webhook-tap/undo";
 /// The annotation that holds the [`UndoPlan`]. It never changes.
-const PLAN_ANNOTATION: &str = "webhook-tap/undo";
+pub(super) const PLAN_ANNOTATION: &str = "webhook-tap/undo";
 /// The annotation that holds the [`SessionState`].
 pub const STATE_ANNOTATION: &str = "webhook-tap/state";
-/// The annotation that holds the time after which a janitor restores.
+/// The annotation that holds the time after which a janitor restores, by the apiserver's clock.
 pub const EXPIRES_ANNOTATION: &str = "webhook-tap/expires";
-/// The annotation that the command keeps changing, to show the janitor pod that it is alive.
+/// The annotation in which the command keeps writing the time, by the same clock, to show the
+/// janitor pod that it is alive.
 pub const HEARTBEAT_ANNOTATION: &str = "webhook-tap/heartbeat";
 /// The annotation that the janitor pod sets, to show that it runs and has its permissions.
 pub const JANITOR_ANNOTATION: &str = "webhook-tap/janitor";
@@ -134,9 +136,13 @@ impl UndoRecord {
         Self::fetch(cluster, self.name(), &self.undo.session).await
     }
 
-    /// Whether it should have been restored by now.
+    /// Whether it should have been restored by now, as this machine's clock has it.
     pub fn is_overdue(&self) -> bool {
-        self.state != SessionState::Restored && self.expires < Timestamp::now()
+        self.is_overdue_at(Timestamp::now())
+    }
+
+    pub fn is_overdue_at(&self, now: Timestamp) -> bool {
+        self.state != SessionState::Restored && self.expires < now
     }
 
     /// Sets annotations on the record. Returns false, and sets none, if the record has gone, is

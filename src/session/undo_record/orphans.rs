@@ -7,12 +7,12 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::{
-    CONDITION_PREFIX, Change, SESSION_LABEL, SessionKind, SessionState, SkipCondition, UndoPlan,
-    UndoRecord,
+    CONDITION_PREFIX, Change, CopyDifference, SESSION_LABEL, SessionKind, SessionState, UndoPlan,
+    UndoRecord, WebhookCopy,
 };
 use crate::cluster::{HasMetadata, kinds};
 use crate::record::WebhookType;
-use crate::webhooks::{COPY_LABEL, WebhookConfiguration, WebhookId};
+use crate::webhooks::{AddedEntry, COPY_LABEL, WebhookConfiguration, WebhookId, original_name};
 
 /// What a rebuilt record says of who began its session.
 const UNKNOWN_USER: &str = "someone whose record is lost";
@@ -38,7 +38,9 @@ pub fn rebuild_records(
                 skipped
                     .extend(original_of(configuration).map(|webhook| (session.as_str(), webhook)));
             }
-            _ => skipped = skip_conditions(configuration),
+            // A probe or a stand-in of ours skips nothing, and goes with its record.
+            (Some(_), None) => {}
+            (None, _) => skipped = skipped_in(configuration),
         }
         for (session, webhook) in skipped {
             let new_bypass = || UndoPlan::new(SessionKind::Bypass, session, UNKNOWN_USER);
@@ -49,13 +51,24 @@ pub fn rebuild_records(
     plans.into_values().map(overdue_record).collect()
 }
 
-/// Each session that has a condition in this configuration, with the webhook that it skips.
-fn skip_conditions(configuration: &WebhookConfiguration) -> Vec<(&str, WebhookId)> {
-    let mut found = Vec::new();
+/// Each session that has a condition or an entry in this configuration, with its webhook.
+fn skipped_in(configuration: &WebhookConfiguration) -> Vec<(&str, WebhookId)> {
+    let mut found: Vec<(&str, WebhookId)> = Vec::new();
     for webhook in &configuration.webhooks {
+        let original = || WebhookId {
+            name: original_name(&webhook.name).into(),
+            ..webhook.into()
+        };
+        if let Some(added) = AddedEntry::of(&webhook.name) {
+            let is_known = found.iter().any(|(session, _)| *session == added.session);
+            if added.original.is_some() || !is_known {
+                found.push((added.session, original()));
+            }
+            continue;
+        }
         for condition in &webhook.match_conditions {
             if let Some(session) = condition.name.strip_prefix(CONDITION_PREFIX) {
-                found.push((session, webhook.into()));
+                found.push((session, original()));
             }
         }
     }
@@ -81,7 +94,7 @@ fn original_of(copy: &WebhookConfiguration) -> Option<WebhookId> {
     })
 }
 
-/// Adds both the condition on this webhook and its copy, whichever of the two was found.
+/// Adds the condition on this webhook and both forms of a copy, whichever of them was found.
 fn add_skipped(undo: &mut UndoPlan, webhook: WebhookId) {
     if undo.webhooks.contains(&webhook) {
         return;
@@ -89,10 +102,12 @@ fn add_skipped(undo: &mut UndoPlan, webhook: WebhookId) {
     let copy = undo.name_of_copy(&webhook.configuration);
     undo.copies.push(webhook.kind().path("", &copy));
     undo.webhooks.push(webhook.clone());
-    undo.changes.push(Change::MatchCondition(SkipCondition {
+    undo.changes.push(Change::Copy(WebhookCopy {
         webhook,
-        name: format!("{CONDITION_PREFIX}{}", undo.session),
-        expression: String::new(),
+        session: undo.session.clone(),
+        users: Vec::new(),
+        difference: CopyDifference::FailsOpen,
+        marker: None,
     }));
 }
 

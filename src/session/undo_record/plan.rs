@@ -39,8 +39,8 @@ pub struct UndoPlan {
     pub proxies: Vec<String>,
     /// The API paths of the other objects that the record owns.
     pub created: Vec<String>,
-    /// The API paths of the configurations that take the calls which our conditions skip. They have
-    /// no owner: if the record were deleted by hand, the conditions must not outlive them.
+    /// The API paths of the separate configurations that take calls. They have no owner: if the
+    /// record were deleted by hand, a condition that skips the original must not outlive them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub copies: Vec<String>,
 }
@@ -104,14 +104,19 @@ impl UndoPlan {
         format!("{original}--{}", self.object_name())
     }
 
+    /// The name of the short-lived configuration on which the way back is tried.
+    pub fn name_of_stand_in(&self) -> String {
+        format!("{}-way-back", self.object_name())
+    }
+
     /// The undo record to create for this plan.
-    pub fn record(&self, expires: Timestamp) -> Value {
+    pub fn record(&self, now: Timestamp, expires: Timestamp) -> Value {
         OwnObject::new(VALIDATING, &self.record_name())
             .label(RECORD_LABEL, self.kind)
             .annotation(PLAN_ANNOTATION, format::encode(self))
             .annotation(STATE_ANNOTATION, SessionState::Preparing)
             .annotation(EXPIRES_ANNOTATION, expires)
-            .annotation(HEARTBEAT_ANNOTATION, Timestamp::now())
+            .annotation(HEARTBEAT_ANNOTATION, now)
             .build()
     }
 

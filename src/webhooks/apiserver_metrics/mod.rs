@@ -94,7 +94,7 @@ impl MetricsSnapshot {
                 && sample.label("kind") != "policy"
             {
                 let series = WebhookSeries {
-                    name: sample.label("name").into(),
+                    name: super::original_name(sample.label("name")).into(),
                     webhook_type: match sample.label("type") {
                         "admit" => WebhookType::Mutating,
                         _ => WebhookType::Validating,

@@ -4,6 +4,7 @@ use std::process::Command;
 use std::time::Instant;
 
 use rustix::process::{Pid, Signal, kill_process};
+use serde_json::json;
 
 use super::deployed_webhook::DeployedWebhook;
 use crate::support::node::Namespace;
@@ -73,6 +74,52 @@ fn every_redirect_method_fails_no_call_and_leaves_the_cluster_as_it_was() {
 
 #[test]
 #[ignore = "needs a node: run scripts/test"]
+fn a_ca_bundle_that_is_filled_in_later_is_learnt_and_the_webhooks_network_policy_is_mirrored() {
+    let deployed = DeployedWebhook::new("unfilled");
+    let namespace = &deployed.namespace;
+    let set_bundle = |bundle: &str| {
+        let entry = json!({"name": "unfilled.example.com", "clientConfig": {"caBundle": bundle}});
+        let patch = json!({"webhooks": [entry]});
+        namespace.kubectl(&format!(
+            "patch validatingwebhookconfiguration unfilled -p {patch}"
+        ));
+    };
+    let peers = json!([{"ipBlock": {"cidr": "192.0.2.0/28"}}]);
+    let policy = json!({
+        "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy",
+        "metadata": {"name": "theirs", "namespace": "unfilled"},
+        "spec": {"podSelector": {"matchLabels": {"app": "policy"}}, "ingress": [{"from": peers}]},
+    });
+    namespace.apply(&policy.to_string());
+    set_bundle("");
+
+    let mut attach = deployed.attach("--via copy --label team=a");
+    let admitted = namespace.kubectl(
+        "get networkpolicies -l app.kubernetes.io/managed-by=webhook-tap \
+         -o jsonpath={.items[0].spec.ingress[0].from}",
+    );
+    assert_eq!(admitted, peers.to_string());
+    set_bundle(
+        deployed.before[3][0]["clientConfig"]["caBundle"]
+            .as_str()
+            .unwrap(),
+    );
+    wait_until("calls pass", || namespace.check_call().is_ok());
+    assert!(attach.is_running(), "{}", attach.stderr.text());
+    attach.signal(Signal::INT);
+    assert_eq!(attach.exit_code(), Some(0), "{}", attach.stderr.text());
+    deployed.wait_until_as_before(&attach);
+    assert_eq!(
+        namespace
+            .kubectl("get networkpolicies -o name")
+            .lines()
+            .count(),
+        1
+    );
+}
+
+#[test]
+#[ignore = "needs a node: run scripts/test"]
 fn sigkill_after_each_step_ends_restored() {
     let deployed = DeployedWebhook::new("killed");
     for step in [
@@ -100,12 +147,9 @@ fn the_janitor_pod_restores_when_the_laptop_vanishes() {
         ("--ttl 5s", false, "time is up"),
     ] {
         let attach = deployed.attach(flags);
-        let pods = deployed.namespace.kubectl("get pods -o name");
-        let log = Process::start(deployed.namespace.command("kubectl").args([
-            "logs",
-            "--follow",
-            pods.lines().find(|name| name.ends_with("janitor")).unwrap(),
-        ]));
+        let mut logs = deployed.namespace.command("kubectl");
+        let janitor = deployed.janitor_pod();
+        let log = Process::start(logs.args(["logs", "--follow"]).args(janitor.split(' ')));
         vanish(&attach);
         let start = Instant::now();
         if kill_proxy {
@@ -185,7 +229,9 @@ fn the_method_and_the_namespace_follow_from_what_is_in_the_cluster() {
     namespace.apply(
         &gating("CREATE", "pods").replace("service: {name: policy,", "service: {name: absent,"),
     );
-    wait_until("an exempt namespace is chosen", || {
-        plan().contains("in the namespace kube-system")
+    wait_until("an exempt namespace is named", || {
+        plan().contains("give --namespace kube-system")
     });
+    let asked = run(&mut namespace.webhook_tap("attach choices --dry-run -n kube-system"));
+    assert_contains(asked, &["in the namespace kube-system"]);
 }

@@ -18,10 +18,14 @@ impl DeployedWebhook {
     }
 
     pub fn edited(name: &'static str, edit: impl FnOnce(String) -> String) -> Self {
+        Self::prepared(name, |_, manifests| edit(manifests))
+    }
+
+    /// As `edited`, for an edit that also creates objects in the namespace.
+    pub fn prepared(name: &'static str, edit: impl FnOnce(&Namespace, String) -> String) -> Self {
         let namespace = Namespace::create(name);
-        namespace.install(&edit(
-            namespace.manifests().replace("replicas: 2", "replicas: 1"),
-        ));
+        let manifests = namespace.manifests().replace("replicas: 2", "replicas: 1");
+        namespace.install(&edit(&namespace, manifests));
         Self {
             before: snapshot(&namespace),
             namespace,
@@ -55,10 +59,24 @@ impl DeployedWebhook {
                  clusterroles,clusterrolebindings -o jsonpath={.items[*].metadata}",
             )
         };
+        let janitors = || {
+            self.namespace
+                .kubectl("get pods,serviceaccounts -n kube-system -o jsonpath={.items[*].metadata}")
+        };
         wait_until("the record and all that it owns have gone", || {
-            !cluster_wide().contains(&record) && snapshot(&self.namespace) == self.before
+            !cluster_wide().contains(&record)
+                && !janitors().contains(&record)
+                && snapshot(&self.namespace) == self.before
         });
         self.namespace.wait_until_served();
+    }
+
+    /// The kubectl arguments that name the janitor pod of the session that is running.
+    pub fn janitor_pod(&self) -> String {
+        let pods = self.namespace.kubectl("get pods -o name");
+        let proxy = pods.lines().find(|name| name.contains("webhook-tap"));
+        let session = proxy.unwrap().strip_suffix("-0").unwrap();
+        format!("{session}-janitor -n kube-system")
     }
 
     pub fn delete_pod(&self, ending: &str) {

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::deployed_webhook::{DeployedWebhook, snapshot};
 use crate::support::node::Namespace;
-use crate::support::pki::{CA, Pair};
+use crate::support::pki::{CA, Pair, for_names};
 use crate::support::process::Process;
 use crate::support::registered_webhook::CONFIGURATIONS;
 use crate::support::webhook::silent_port;
@@ -194,16 +194,44 @@ fn under_knative_whose_other_ports_serve_throughout() {
     meanwhile(|| assert_other_ports_serve(&deployed), attaching);
 }
 
+/// A webhook that istiod owns, with its key in a ConfigMap, which stands in for memory.
+fn with_key_in_memory(name: &'static str, has_ca_secret: bool) -> DeployedWebhook {
+    let deployed = DeployedWebhook::prepared(name, |namespace, manifests| {
+        let pair = CA.leaf(for_names(&[&format!("policy.{name}.svc")]));
+        let object = |kind: &str, name: &str, field: &str, data: Value| {
+            let metadata = json!({"name": name});
+            json!({"apiVersion": "v1", "kind": kind, "metadata": metadata, field: data}).to_string()
+        };
+        namespace.kubectl("delete secret policy-tls");
+        let serving = json!({"tls.crt": pair.chain, "tls.key": pair.key});
+        namespace.apply(&object("ConfigMap", "memory", "data", serving));
+        if has_ca_secret {
+            let ca = json!({"ca-cert.pem": CA.chain, "ca-key.pem": CA.key});
+            namespace.apply(&object("Secret", "signer", "stringData", ca));
+        }
+        let in_memory = "configMap: {name: memory}";
+        with_three_ports(manifests).replace("secret: {secretName: policy-tls}", in_memory)
+    });
+    mark(&deployed, "istio.io/rev=default");
+    deployed
+}
+
+#[test]
+#[ignore = "needs a node: run scripts/test"]
+fn under_istiod_whose_ca_is_in_a_secret() {
+    let deployed = with_key_in_memory("own-ca", true);
+    attach_under(
+        &deployed,
+        GATEKEEPER,
+        "with the key of the webhook's CA",
+        || assert_other_ports_serve(&deployed),
+    );
+}
+
 #[test]
 #[ignore = "needs a node: run scripts/test"]
 fn under_istiod_whose_key_is_in_no_secret() {
-    // A projected volume stands in for memory: no pod of ours is given it.
-    let out_of_reach = |manifests: String| {
-        let projected = "projected: {sources: [{secret: {name: policy-tls}}]}";
-        with_three_ports(manifests).replace("secret: {secretName: policy-tls}", projected)
-    };
-    let deployed = DeployedWebhook::edited("in-memory", out_of_reach);
-    mark(&deployed, "istio.io/rev=default");
+    let deployed = with_key_in_memory("no-secret", false);
     attach_under(&deployed, GATEKEEPER, "going by a copy", || {
         assert_other_ports_serve(&deployed)
     });

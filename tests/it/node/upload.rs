@@ -60,7 +60,9 @@ fn attach_shows_a_call_and_is_undone_after_sigkill() {
         let images = scene.namespace.kubectl(
             "get pods -l app.kubernetes.io/managed-by=webhook-tap -o jsonpath={.items[*].spec.containers[*].image}",
         );
-        assert_eq!(images, [STOCK_IMAGE; 2].join(" "));
+        let janitor = scene.janitor_pod();
+        let janitors = scene.namespace.kubectl(&format!("get {janitor} -o jsonpath={{.spec.containers[*].image}}"));
+        assert_eq!([images, janitors], [STOCK_IMAGE; 2]);
         attach.signal(Signal::KILL);
         scene.wait_until_as_before(&attach);
     });
@@ -89,8 +91,7 @@ fn an_uploaded_janitor_restores_alone_after_a_restart_and_when_it_is_evicted() {
 
     let vanished = attach(&scene);
     vanished.stderr.wait_for("attached until");
-    let pods = scene.namespace.kubectl("get pods -o name");
-    let janitor = pods.lines().find(|pod| pod.ends_with("-janitor")).unwrap();
+    let janitor = scene.janitor_pod();
     vanish(&vanished);
     scene
         .namespace

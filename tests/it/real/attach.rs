@@ -1,7 +1,7 @@
 //! `attach --local` on a real apiserver, and every way back from it.
 
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use base64::Engine;
@@ -275,6 +275,54 @@ fn other_writers_are_named_never_fought_and_their_changes_survive() {
             registered.wait_until_restored();
         },
     ]);
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn the_log_keeps_every_record_while_stdout_is_not_read() {
+    let apiserver = Apiserver::start(&[]);
+    let registered = RegisteredWebhook::new(&apiserver, "unread");
+    let log = apiserver.kubeconfig().with_file_name("calls.jsonl");
+    let (_unread, stdout) = std::io::pipe().unwrap();
+    let mut command = registered.command(&format!("--log {}", log.display()));
+    let mut attach = Process::start_with(command.stdin(Stdio::null()).stdout(stdout));
+    attach.stderr.wait_for("attached until");
+    assert!((0..400).all(|_| registered.call() == 201));
+    attach.signal(Signal::INT);
+    assert_eq!(attach.exit_code(), Some(0));
+    assert_eq!(std::fs::read_to_string(&log).unwrap().lines().count(), 400);
+    assert_contains(
+        attach.stderr.text(),
+        &["stdout was not read", "summary: 400 calls"],
+    );
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn a_copy_whose_ca_bundle_is_rewritten_moves_out_of_the_configuration_before_it_takes_a_call() {
+    let apiserver = Apiserver::start(&[]);
+    let registered = by_own_url(&apiserver, "injected");
+    let mut attach = Process::start(&mut registered.command("--via copy"));
+    wait_until("it is attached", || {
+        registered.edit(|object| {
+            for entry in object["webhooks"].as_array_mut().unwrap() {
+                if entry["clientConfig"]["url"].is_string() {
+                    entry["clientConfig"]["caBundle"] = BASE64_STANDARD.encode(&CA.chain).into();
+                }
+            }
+        });
+        assert_eq!(registered.call(), 201);
+        attach.stderr.text().contains("attached until") || !attach.is_running()
+    });
+    assert_contains(
+        attach.stderr.text(),
+        &["to a configuration of ours", "attached until"],
+    );
+    assert_eq!(registered.call(), 201);
+    attach.stdout.wait_for("allowed");
+    attach.signal(Signal::INT);
+    assert_eq!(attach.exit_code(), Some(0));
+    registered.wait_until_restored();
 }
 
 /// Starts an apiserver that presents a client certificate to every webhook.

@@ -51,7 +51,7 @@ fn only_the_named_webhook_is_bypassed_and_only_while_the_command_runs() {
             assert_eq!(process.exit_code(), Some(7), "{}", process.stderr.text());
             assert_contains(
                 process.stderr.text(),
-                &["UNCHECKED", "machine vanishes", "kubectl delete --raw"],
+                &["UNCHECKED", "machine vanishes", "kubectl patch"],
             );
             [named, other]
                 .iter()
@@ -102,6 +102,24 @@ fn only_the_named_webhook_is_bypassed_and_only_while_the_command_runs() {
             assert_eq!(registered.entry()["failurePolicy"], "Ignore");
         },
         &|| {
+            let registered = broken("by-hand");
+            let mut process = bypass("by-hand.example.com", waiting);
+            process.stdout.wait_for("started");
+            let patch = format!(
+                "kubectl patch{}",
+                process.stderr.wait_for("  kubectl patch")
+            );
+            run(Command::new("sh")
+                .args(["-c", &patch])
+                .env("KUBECONFIG", apiserver.kubeconfig())
+                .env("HOME", apiserver.kubeconfig().with_file_name("")));
+            let webhooks = apiserver.get(&format!("{CONFIGURATIONS}/by-hand"))["webhooks"].take();
+            assert!(!webhooks.to_string().contains("webhook-tap"), "{webhooks}");
+            process.signal(Signal::TERM);
+            assert_eq!(process.exit_code(), Some(143));
+            registered.wait_until_restored();
+        },
+        &|| {
             let registered = broken("absent");
             let output = apiserver
                 .webhook_tap("bypass absent.example.com -- no-such-program")
@@ -130,14 +148,16 @@ fn deny_forbidden() -> Webhook {
 fn helm_upgrades_and_rolls_back_past_the_charts_own_dead_webhook() {
     let apiserver = Apiserver::start(&[]);
     let (server, (_socket, dead)) = (deny_forbidden(), refusing_port());
-    let mode = |name: &str, server_side: bool| {
+    let mode = |kind: &str, server_side: bool| {
+        let name = &format!("{}-{server_side}", kind.to_lowercase());
+        let collection = CONFIGURATIONS.replace("validating", &kind.to_lowercase());
         let chart = tempfile::TempDir::new().unwrap();
         let write_chart = |port: u16, timeout: u8| {
             let mut entry = webhook(name, by_url(port, "/", &CA.chain));
             entry["timeoutSeconds"] = timeout.into();
             let configuration = json!({
                 "apiVersion": "admissionregistration.k8s.io/v1",
-                "kind": "ValidatingWebhookConfiguration",
+                "kind": format!("{kind}WebhookConfiguration"),
                 "metadata": {"name": name},
                 "webhooks": [entry],
             });
@@ -171,7 +191,7 @@ fn helm_upgrades_and_rolls_back_past_the_charts_own_dead_webhook() {
                 .env("HOME", chart.path())
                 .current_dir(chart.path()));
         };
-        let configuration = || apiserver.get(&format!("{CONFIGURATIONS}/{name}"));
+        let configuration = || apiserver.get(&format!("{collection}/{name}"));
         let upgrade = format!("upgrade {name} .");
         write_chart(server.port, 5);
         helm(&format!("install {name} ."), false);
@@ -194,9 +214,12 @@ fn helm_upgrades_and_rolls_back_past_the_charts_own_dead_webhook() {
         helm(&upgrade, false);
         assert_eq!(configuration()["webhooks"][0]["timeoutSeconds"], 7);
     };
-    at_once(&[&|| mode("server-side", true), &|| {
-        mode("client-side", false)
-    }]);
+    at_once(&[
+        &|| mode("Validating", true),
+        &|| mode("Validating", false),
+        &|| mode("Mutating", true),
+        &|| mode("Mutating", false),
+    ]);
     assert_eq!(
         apiserver.get(CONFIGURATIONS)["items"]
             .as_array()

@@ -53,6 +53,12 @@ fn without_ca(bundle: &[u8], ca: &str) -> Vec<u8> {
     rest
 }
 
+/// Whether the `caBundle` of this `clientConfig` holds the CA.
+pub(super) fn holds_ca(client_config: &Value, ca: &str) -> bool {
+    let bundle = bundle_in(client_config);
+    without_ca(&bundle, ca) != bundle
+}
+
 /// Whether the `clientConfig` names the host or the Service in `ours`, whatever its path.
 fn points_at(client_config: &Value, ours: &Value) -> bool {
     if let Ok((ours, _)) = Origin::parse_url(ours.text("/url")) {

@@ -7,6 +7,7 @@ mod service;
 mod service_reference;
 #[cfg(test)]
 mod tests;
+mod webhook_copy;
 
 use std::fmt;
 
@@ -21,6 +22,7 @@ use failure_policy::FailurePolicyChange;
 pub use match_condition::{CONDITION_PREFIX, SkipCondition};
 pub use service::{AddedServicePort, SelectorChange};
 pub use service_reference::ServiceReferenceChange;
+pub use webhook_copy::{CopyDifference, WebhookCopy};
 
 /// A change that a session makes to an object which is not its own.
 ///
@@ -35,6 +37,7 @@ pub enum Change {
     WebhookPort(ServiceReferenceChange),
     WebhookPath(ServiceReferenceChange),
     MatchCondition(SkipCondition),
+    Copy(WebhookCopy),
 }
 
 /// What each kind of change implements. [`Change`]'s methods of the same names say what they do.
@@ -69,6 +72,7 @@ pub enum Reversion {
     /// Our CA was removed from `caBundle` while the webhook pointed at the proxy.
     CaRemoved,
     MatchConditionRemoved,
+    CopyRemoved,
     FailurePolicySet,
     SelectorChanged,
     ServicePortRemoved,
@@ -85,6 +89,7 @@ impl fmt::Display for Reversion {
                  trusted it"
             }
             Self::MatchConditionRemoved => "removed our matchCondition",
+            Self::CopyRemoved => "removed our copy of the webhook",
             Self::FailurePolicySet => "set failurePolicy itself",
             Self::SelectorChanged => "changed the selector",
             Self::ServicePortRemoved => "removed our port",
@@ -145,6 +150,7 @@ impl Change {
             Self::ServicePort(change) => change,
             Self::WebhookPort(change) | Self::WebhookPath(change) => change,
             Self::MatchCondition(change) => change,
+            Self::Copy(change) => change,
         }
     }
 
@@ -191,8 +197,15 @@ impl Change {
     pub fn names_its_session(&self) -> bool {
         matches!(
             self,
-            Self::Selector(_) | Self::ServicePort(_) | Self::MatchCondition(_)
+            Self::Selector(_) | Self::ServicePort(_) | Self::MatchCondition(_) | Self::Copy(_)
         )
+    }
+
+    pub fn as_copy(&self) -> Option<&WebhookCopy> {
+        match self {
+            Self::Copy(change) => Some(change),
+            _ => None,
+        }
     }
 
     pub fn as_client_config(&self) -> Option<&ClientConfigChange> {

@@ -25,6 +25,14 @@ fn every_kind() -> Vec<(Change, Value)> {
         {"change": "webhook_path", "webhook": webhook, "field": "path", "original": null, "ours": "/"},
         {"change": "match_condition", "webhook": webhook, "name": "ours", "expression": "false"},
         {
+            "change": "copy", "webhook": webhook, "session": "1", "users": ["a"],
+            "difference": "fails_open", "marker": "0.1.marker.webhook-tap.invalid",
+        },
+        {
+            "change": "copy", "webhook": webhook, "session": "1", "users": [],
+            "difference": {"calls_proxy": {"destination": {"url": "https://a:1"}, "ca": ca}},
+        },
+        {
             "change": "selector", "namespace": "hooks", "service": "policy",
             "original": {"app": "a"}, "session": "1",
         },

@@ -126,7 +126,10 @@ impl<'a> RelayedWebhook<'a> {
             let name = object["metadata"]["name"].as_str().unwrap();
             let entry = &object["webhooks"][0];
             if name == self.name {
-                return (*entry != self.registered.original).then(|| entry.to_string());
+                let webhooks = object["webhooks"].to_string();
+                let is_changed =
+                    *entry != self.registered.original || webhooks.contains("webhook-tap");
+                return is_changed.then_some(webhooks);
             }
             let annotations = object["metadata"]["annotations"].to_string();
             let is_record = annotations.contains(&format!("\\\"{}", self.webhook()));

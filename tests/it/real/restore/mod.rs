@@ -2,9 +2,11 @@
 
 mod fixture;
 mod outages;
+mod policies;
 mod races;
 mod random;
 mod records;
+mod steady_writes;
 
 const MUTATING: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
 

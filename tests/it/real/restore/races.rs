@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use rustix::process::{Signal, kill_process_group};
+use serde_json::Value;
 
 use super::fixture::{CHILD_EXIT_CODE, COMMANDS, RelayedWebhook, SessionCommand};
 use super::for_each;
@@ -49,12 +50,13 @@ fn a_change_that_lands_after_a_kill_or_a_detach_is_refused() {
 
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
-fn a_copy_that_is_created_after_a_kill_or_a_detach_goes_or_is_listed() {
+fn a_separate_copy_that_is_created_after_a_kill_or_a_detach_goes_or_is_listed() {
     let apiserver = Apiserver::start(&[]);
-    let cases = [SessionCommand::AttachCopy, SessionCommand::Bypass]
-        .map(|kind| [(kind, Abort::Kill), (kind, Abort::Detach)]);
-    for_each(cases.as_flattened(), |&(kind, stop)| {
-        let fixture = RelayedWebhook::new(&apiserver, &format!("{kind:?}-{stop:?}"));
+    let kind = SessionCommand::AttachCopy;
+    for_each(&[Abort::Kill, Abort::Detach], |&stop| {
+        let fixture = RelayedWebhook::new(&apiserver, &format!("{stop:?}"));
+        let owned = |object: &mut Value| object["metadata"]["labels"]["istio.io/rev"] = "a".into();
+        fixture.registered.edit(owned);
         let copy = format!("\"name\":\"{}--", fixture.name);
         let creation = fixture
             .relay

@@ -1,6 +1,10 @@
 //! Sessions under random orders of faults. A seed fixes the order and the pauses, though not how
 //! far the command has got when each fault comes. `scripts/test-faults` runs many.
+//!
+//! Meanwhile three apiservers take writes. The sessions see only the first, the second lags, and the
+//! third is dead for a while in each round.
 
+use std::sync::Barrier;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
@@ -13,11 +17,17 @@ use self::Fault::{
 };
 use super::MUTATING;
 use super::fixture::{COMMANDS, RelayedWebhook, RunningSession, SessionCommand};
+use super::steady_writes::WrittenTo;
 use crate::support::apiserver::Apiserver;
+use crate::support::http::Message;
 use crate::support::process::run;
 use crate::support::registered_webhook::CONFIGURATIONS;
 use crate::support::relay::{FIRST_TOKEN, HeldRequest, Outage};
+use crate::support::webhook::Webhook;
 use crate::support::{poll, wait_until};
+
+/// The pause between two writes of one run to one apiserver.
+const WRITE_PAUSE: Duration = Duration::from_millis(400);
 
 /// One thing that goes wrong, or comes right again, during a session.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -94,6 +104,35 @@ impl FaultSchedule {
 
     fn has(&self, wanted: impl Fn(Fault) -> bool) -> bool {
         self.faults.iter().any(|(fault, _)| wanted(*fault))
+    }
+
+    /// Whether the proxy may stop while calls are led to it, so that writes are refused.
+    fn may_refuse_writes(&self) -> bool {
+        let cannot_restore = self.has(|fault| matches!(fault, Hold(_) | GoAway(_) | Throttle(_)));
+        self.kind != SessionCommand::Bypass
+            && (self.has(|fault| matches!(fault, KillCommand | KillBoth | Freeze))
+                || cannot_restore && self.has(|fault| fault == Interrupt))
+    }
+
+    /// Checks that the webhook was asked about each stored object, and once.
+    fn check_writes(&self, writes: &[(Value, Message)], webhook: &Webhook) {
+        let reviews = webhook.requests();
+        let names: Vec<Value> = reviews
+            .iter()
+            .map(|one| one.json()["request"]["name"].take())
+            .collect();
+        // A writer that removes only the condition has the copy called too, until that is removed.
+        let has_copy = self.kind != SessionCommand::Attach;
+        let most_calls = 1 + usize::from(has_copy && self.has(|fault| fault == Revert));
+        for (object, answer) in writes {
+            let name = &object["metadata"]["name"];
+            let calls = names.iter().filter(|seen| *seen == name).count();
+            if answer.status() == 201 {
+                assert!((1..=most_calls).contains(&calls), "{name}: {calls} calls");
+            } else {
+                assert!(self.may_refuse_writes(), "{name}: {}", answer.text());
+            }
+        }
     }
 
     /// Whether nobody may be left to restore, or a write may land when all have gone.
@@ -224,14 +263,27 @@ fn configurations(apiserver: &Apiserver) -> Vec<String> {
 }
 
 /// Plays these seeds at once, and then lets `detach --all` clear up. Returns the failures.
-fn play_round(apiserver: &Apiserver, seeds: &[u64]) -> Vec<String> {
+fn play_round(cluster: &WrittenTo, seeds: &[u64]) -> Vec<String> {
+    let apiserver: &Apiserver = &cluster.plane.members[0];
+    let mut random = fastrand::Rng::with_seed(seeds[0]);
+    let [lag, alive_for, dead_for] =
+        [3000, 12_000, 4000].map(|most| Duration::from_millis(random.u64(..most)));
+    cluster.plane.members[1].set_lag(lag);
+    // Every webhook is in force on each apiserver before the third is killed.
+    let registered = Barrier::new(seeds.len() + 1);
     let play = |seed| {
         let mut run = FaultRun {
             fixture: RelayedWebhook::new(apiserver, &format!("seed-{seed}")),
             held: Vec::new(),
             token: FIRST_TOKEN.into(),
         };
-        let (session, needs_detach) = run.play(&FaultSchedule::new(seed));
+        let (name, schedule) = (run.fixture.name.clone(), FaultSchedule::new(seed));
+        cluster.plane.wait_until_in_force("validating", &name);
+        registered.wait();
+        let playing = || run.play(&schedule);
+        let ((session, needs_detach), writes) =
+            cluster.during(&name, WRITE_PAUSE, |_| json!({}), playing);
+        schedule.check_writes(&writes, &run.fixture.registered.webhook);
         (run.fixture, session, needs_detach)
     };
     let results: Vec<_> = std::thread::scope(|scope| {
@@ -240,6 +292,11 @@ fn play_round(apiserver: &Apiserver, seeds: &[u64]) -> Vec<String> {
             thread.spawn_scoped(scope, move || play(seed)).unwrap()
         };
         let threads: Vec<_> = seeds.iter().map(start).collect();
+        registered.wait();
+        std::thread::sleep(alive_for);
+        cluster.kill(2);
+        std::thread::sleep(dead_for);
+        cluster.start_again(2);
         threads.into_iter().map(|thread| thread.join()).collect()
     });
     run(&mut apiserver.webhook_tap("detach --all"));
@@ -293,10 +350,10 @@ fn every_run_ends_as_it_began_or_with_status_showing_what_is_left() {
     let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
     let first: u64 = setting("FAULTS_FIRST_SEED", 0);
     let seeds: Vec<_> = (first..first + setting("FAULTS_RUNS", 9)).collect();
-    let apiserver = Apiserver::start(&[]);
+    let cluster = WrittenTo::start();
     let rounds = seeds.chunks(setting("FAULTS_AT_ONCE", 20) as usize);
     let failures: Vec<_> = rounds
-        .flat_map(|seeds| play_round(&apiserver, seeds))
+        .flat_map(|seeds| play_round(&cluster, seeds))
         .collect();
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }

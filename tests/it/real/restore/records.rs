@@ -79,6 +79,39 @@ fn of_what_a_record_lists_only_what_it_owns_is_deleted() {
 
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
+fn records_of_version_3_are_undone_and_so_are_their_changes_if_the_records_are_lost() {
+    let apiserver = Apiserver::start(&[]);
+    let (sample, path) = (
+        in_repository("tests/samples/formats/undo-v3.json"),
+        format!("{MUTATING}/sample"),
+    );
+    for are_lost in [false, true] {
+        run(apiserver.kubectl("create -f").arg(&sample));
+        if are_lost {
+            apiserver.request("DELETE", CONFIGURATIONS, &Value::Null);
+        }
+        assert_eq!(status(&apiserver).len(), 2);
+        run(&mut apiserver.webhook_tap("detach --all"));
+        let webhooks = apiserver.get(&path)["webhooks"].take();
+        let entries = webhooks.as_array().unwrap().iter();
+        let left: Value = entries
+            .map(|entry| json!([entry["name"], entry["matchConditions"]]))
+            .collect();
+        let their_own = json!([{"name": "their-own", "expression": "true"}]);
+        assert_eq!(
+            left,
+            json!([
+                ["attached.example.com", null],
+                ["bypassed.example.com", their_own]
+            ])
+        );
+        assert!(status(&apiserver).is_empty());
+        apiserver.request("DELETE", &path, &Value::Null);
+    }
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
 fn records_of_version_2_are_listed_and_undone() {
     let apiserver = Apiserver::start(&[]);
     let sample = in_repository("tests/samples/formats/undo-v2.json");
