@@ -24,7 +24,8 @@ fn a_service_or_a_part_of_a_name_does_for_a_name_and_an_exact_name_wins() {
         assert_eq!(top.matches("policy.example.com").count(), 1, "{top}");
         assert_contains(top, &["pod-policy.example.com"]);
     }
-    for command in ["check", "top", "tail", "attach", "inject", "bench --yes"] {
+    let inject = "inject --image localhost/a:1";
+    for command in ["check", "top", "tail", "attach", inject, "bench --yes"] {
         let mut refused = Process::start(&mut apiserver.webhook_tap(&format!("{command} licy.ex")));
         assert_eq!(refused.exit_code(), Some(2), "{command}");
         let candidates = [

@@ -225,7 +225,7 @@ fn a_live_webhook_is_injected_and_restored_through_kubectl_apply() {
     }
     for (arguments, reason) in [
         (
-            &["tail", "absent"][..],
+            &["tail", "nobody"][..],
             "validating/policy/policy.example.com",
         ),
         (&["tail", "policy", "--no-follow"], "has no pods"),

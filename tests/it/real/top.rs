@@ -158,7 +158,7 @@ fn a_window_holds_each_outcome_and_nothing_from_before_it() {
         assert_eq!(top.exit_code(), Some(2));
         top.stderr.text()
     };
-    assert_contains(refusal("top absent"), &["no webhook is called absent"]);
+    assert_contains(refusal("top nobody"), &["no webhook is called nobody"]);
     assert_contains(refusal("top --as reader"), &["non-resource URL /metrics"]);
     run(&mut apiserver.kubectl("create clusterrole pages --verb get --non-resource-url /metrics"));
     run(&mut apiserver.kubectl("create clusterrolebinding pages --clusterrole pages --user reader"));
