@@ -279,12 +279,12 @@ fn a_port_in_a_variable_and_a_secret_behind_the_api_are_followed_through_a_new_c
     let bundle = BASE64_STANDARD.encode(&ca.chain);
     let patch =
         json!([{"op": "replace", "path": "/webhooks/0/clientConfig/caBundle", "value": bundle}]);
-    namespace.with_no_failed_call(|| {
-        namespace.kubectl(&format!(
-            "patch validatingwebhookconfiguration rotating --type=json -p {patch}"
-        ));
-        release.assert_calls_are_recorded();
-    });
+    namespace.kubectl(&format!(
+        "patch validatingwebhookconfiguration rotating --type=json -p {patch}"
+    ));
+    // Until the apiserver has the new bundle it refuses the new certificate, with or without us.
+    namespace.wait_until_served();
+    release.assert_calls_are_recorded();
 }
 
 #[test]

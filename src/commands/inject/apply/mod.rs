@@ -218,7 +218,10 @@ impl PreparedChange {
             run.converge(&self.changes(plan), before_pods).await?;
         }
         if self.live.options.remove {
-            return Ok("No pod has the sidecar, and nothing that came with it is left".into());
+            return Ok(
+                "The pods have been replaced, and nothing that came with the sidecar is left"
+                    .into(),
+            );
         }
         let mut proofs = Vec::new();
         for (workload, ports) in &self.final_plan().sidecars {

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::time::{Instant, timeout};
 
+use super::rollout::has_stopping_pods;
 use crate::cluster::{Cluster, HasMetadata, Polling, kinds};
 use crate::commands::inject::live::pods_of;
 use crate::pods::PodFields;
@@ -42,29 +43,36 @@ pub async fn prove(
         "sending a call through the apiserver to {}",
         workload.object.title()
     );
-    let left = deadline.saturating_duration_since(Instant::now());
     let dry_runs = dry_runs_for(cluster, workload).await;
     let options = DryRunOptions {
         timeout: Some(CALL_TIMEOUT),
         ..DryRunOptions::default()
     };
-    let timeout = if dry_runs.is_empty() {
-        Duration::ZERO
-    } else {
-        DRY_RUNS_TIMEOUT.min(left)
-    };
-    let review = Polling::new(POLL_INTERVAL, timeout).until_some(async || {
+    let mut give_up = Instant::now();
+    if !dry_runs.is_empty() {
+        give_up += DRY_RUNS_TIMEOUT;
+    }
+    let review = Polling::new(POLL_INTERVAL, Duration::MAX).until_some(async || {
+        let mut took = Vec::new();
         for dry_run in &dry_runs {
-            dry_run.submit(cluster, options).await;
+            took.push(dry_run.submit(cluster, options).await.took);
         }
-        let records = records(cluster, workload).await?;
-        anyhow::Ok(
-            records
-                .into_iter()
-                .rfind(|record| is_answered(record) && record.request.uid.is_some()),
-        )
+        let mut records = records(cluster, workload).await?.into_iter();
+        let review = records.rfind(|record| is_answered(record) && record.request.uid.is_some());
+        // Calls on a connection to an old pod say nothing of the new ones.
+        if review.is_none()
+            && !dry_runs.is_empty()
+            && has_stopping_pods(cluster, &workload.object).await
+        {
+            give_up = give_up.max(deadline.min(Instant::now() + DRY_RUNS_TIMEOUT));
+            for (dry_run, took) in dry_runs.iter().zip(took) {
+                close_a_connection(cluster, dry_run, took).await;
+            }
+        }
+        let is_over = review.is_some() || Instant::now() >= give_up;
+        anyhow::Ok(is_over.then_some(review))
     });
-    if let Some(record) = review.await? {
+    if let Some(record) = review.await?.flatten() {
         return Ok(format!(
             "The apiserver's call to {} was recorded in pod {}, and answered in {:.0} ms",
             record.webhook.or(record.path).unwrap_or_default(),
@@ -88,6 +96,22 @@ pub async fn prove(
         );
     }
     prove_by_get(cluster, workload, port).await
+}
+
+/// Sends a dry run that the apiserver gives up while its call is under way, which closes that
+/// call's connection. A server that drains until calls stop, as Knative's does, would otherwise
+/// keep the apiserver's connections for its whole grace period. `took` is the dry run's usual time.
+async fn close_a_connection(cluster: &Cluster, dry_run: &DryRun, took: Duration) {
+    let timeout = Some(took.mul_f64(0.1 + 0.8 * fastrand::f64()));
+    dry_run
+        .submit(
+            cluster,
+            DryRunOptions {
+                timeout,
+                ..DryRunOptions::default()
+            },
+        )
+        .await;
 }
 
 /// Whether the webhook answered, whatever it said.
@@ -175,7 +199,7 @@ async fn prove_by_get(cluster: &Cluster, workload: &WebhookWorkload, port: u16) 
     });
     match recorded.await? {
         Some(record) => Ok(format!(
-            "No dry run reaches this webhook. A GET through the apiserver was recorded in pod {}, \
+            "No review came that could be looked for. A GET through the apiserver was recorded in pod {}, \
              and caBundle trusts the sidecar's certificate",
             record.pod.unwrap_or_default()
         )),

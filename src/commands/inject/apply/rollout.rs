@@ -25,6 +25,8 @@ use crate::webhooks::dry_run::{DryRun, DryRunOptions};
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// How long the sidecar may stay unready in a pod whose other containers are ready.
 const SIDECAR_READY_TIMEOUT: Duration = Duration::from_secs(45);
+/// How long old pods are waited for once the rollout is complete.
+const OLD_PODS_TIMEOUT: Duration = Duration::from_secs(30);
 /// A container may crash once while what it depends on comes up.
 const MAX_RESTARTS: i32 = 1;
 /// The reasons for which a container waits that no more waiting mends.
@@ -148,17 +150,14 @@ impl<'a> Rollout<'a> {
         }
     }
 
-    /// Waits until every pod is new and available, and the old ones have gone with the apiserver's
-    /// connections to them.
+    /// Waits until every pod is new and available. It then gives the old ones a while to go, and
+    /// the apiserver's connections with them.
     pub async fn wait(&self, deadline: Instant) -> Result<()> {
         let title = self.workload.title();
         tracing::info!("waiting for the rollout of {title}");
-        let polling = Polling::new(
-            POLL_INTERVAL,
-            deadline.saturating_duration_since(Instant::now()),
-        );
-        let mut waiting_for = Some("its status".to_owned());
-        let is_over = polling.until_some(async || {
+        let time_left = || deadline.saturating_duration_since(Instant::now());
+        let mut waiting_for = "its status could not be read".to_owned();
+        let complete = Polling::new(POLL_INTERVAL, time_left()).until_some(async || {
             let (workload, pods) = match self.read().await {
                 Ok(read) => read,
                 Err(error) if error.is_inconclusive() => return Ok(None),
@@ -166,17 +165,17 @@ impl<'a> Rollout<'a> {
             };
             self.require_no_failure(&workload, &pods).await?;
             let counts = ReplicaCounts::of(&workload);
-            waiting_for = (!counts.is_complete()).then(|| progress(&counts, &pods));
-            let is_over = waiting_for.is_none() && !pods.iter().any(HasMetadata::is_terminating);
-            Ok(is_over.then_some(()))
+            waiting_for = progress(&counts, &pods);
+            Ok(counts.is_complete().then_some(()))
         });
-        match (is_over.await?, waiting_for) {
-            (None, Some(what)) => {
-                bail!("the rollout of {title} did not end in the time of --wait: {what}")
-            }
-            // An old pod that is slow to stop gets no new connection.
-            _ => Ok(()),
+        if complete.await?.is_none() {
+            bail!("the rollout of {title} did not end in the time of --wait: {waiting_for}");
         }
+        let have_gone = async || !has_stopping_pods(self.cluster, self.workload).await;
+        Polling::new(POLL_INTERVAL, OLD_PODS_TIMEOUT.min(time_left()))
+            .until(have_gone)
+            .await;
+        Ok(())
     }
 
     async fn read(&self) -> Result<(Value, Vec<Pod>), crate::cluster::ApiError> {
@@ -237,6 +236,12 @@ impl<'a> Rollout<'a> {
         }
         Ok(())
     }
+}
+
+/// Whether an old pod is still there, to which the apiserver may hold a connection.
+pub async fn has_stopping_pods(cluster: &Cluster, workload: &Value) -> bool {
+    let pods = pods_of(cluster, workload).await.unwrap_or_default();
+    pods.iter().any(HasMetadata::is_terminating)
 }
 
 fn progress(counts: &ReplicaCounts, pods: &[Pod]) -> String {
