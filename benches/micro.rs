@@ -13,6 +13,7 @@
 mod source {
     pub mod admission;
     pub mod capture {
+        mod checksum;
         mod placeholder;
         pub mod redactor;
     }

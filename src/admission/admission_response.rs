@@ -1,28 +1,16 @@
 //! The apiserver's checks on an AdmissionReview's `response`, in its order.
 
 use std::borrow::Cow;
-use std::sync::LazyLock;
-
-use base64::Engine;
-use base64::engine::{self, GeneralPurposeConfig};
 
 use super::decode::{DecodedReview, ResultStatus};
 use super::go_json::{JsonCursor, RawJson};
-use super::patch::{JsonPatch, NOT_JSON, PatchError};
+use super::go_type::go_bytes;
+use super::patch::{JsonPatch, NOT_JSON, PatchError, WrongType};
 use super::verdict::{JudgeError, MAX_WARNINGS, VerdictDraft};
 use super::{ReviewType, SentReview, denial};
 use crate::record::text_filter::WebhookText;
 use crate::record::{Cause, Detail, Failure, KubeVersion, Note, Outcome, WebhookType};
 use crate::util::text::lossy;
-
-/// Base64 as Go reads it: it demands padding, but not that the unused bits are zero.
-const GO_BASE64: GeneralPurposeConfig =
-    GeneralPurposeConfig::new().with_decode_allow_trailing_bits(true);
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-static BASE64: LazyLock<engine::Simd> = LazyLock::new(|| engine::Simd::standard(GO_BASE64));
-#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-static BASE64: LazyLock<engine::GeneralPurpose> =
-    LazyLock::new(|| engine::GeneralPurpose::new(&base64::alphabet::STANDARD, GO_BASE64));
 
 /// The fields of `response`, as Go decodes them.
 #[derive(Default)]
@@ -50,8 +38,13 @@ impl<'a> AdmissionResponse<'a> {
             "status" => self.status.merge(value),
             "patchType" => self.patch_type = value.string(),
             "patch" => match go_bytes(value) {
-                Ok(patch) => self.patch = patch,
-                Err(problem) => self.bad_patch = Some(problem),
+                Some(patch) => self.patch = patch,
+                None if value.is_string() => {
+                    self.bad_patch = Some("the patch is not standard base64 with padding");
+                }
+                None => {
+                    self.bad_patch = Some("the patch is bare JSON, where base64 text is needed");
+                }
             },
             "warnings" => {
                 let texts = value.items().filter_map(RawJson::string);
@@ -77,31 +70,6 @@ impl<'a> AdmissionResponse<'a> {
         };
         Err(Cause::InvalidPatch.because(problem).into())
     }
-}
-
-/// A Go `[]byte`: base64 that may be broken into lines, or an array of byte values.
-fn go_bytes(value: RawJson<'_>) -> Result<Vec<u8>, &'static str> {
-    if let Some(text) = value.string() {
-        return BASE64
-            .decode(&*text)
-            .or_else(|_| BASE64.decode(text.replace(['\r', '\n'], "")))
-            .map_err(|_| "the patch is not standard base64 with padding");
-    }
-    const BARE_JSON: &str = "the patch is bare JSON, where base64 text is needed";
-    if !value.is_array() && !value.is_null() {
-        return Err(BARE_JSON);
-    }
-    let byte = |item: RawJson<'_>| {
-        if item.is_null() {
-            Some(0)
-        } else {
-            item.literal()
-        }
-    };
-    value
-        .items()
-        .map(|item| byte(item).ok_or(BARE_JSON))
-        .collect()
 }
 
 /// Judges the response to an AdmissionReview.
@@ -197,8 +165,11 @@ fn judge_patch(
         return Err(Cause::InvalidPatch.quoting(detail).into());
     }
     match try_patch(sent, &patch) {
-        Ok(()) => {}
-        Err(PatchError::Fails(why)) => return Err(Cause::PatchDoesNotApply.quoting(why).into()),
+        Ok(None) => {}
+        Ok(Some(WrongType::MetadataDropped(why))) => draft.note(Note::MetadataDropped, why),
+        Ok(Some(WrongType::Rejected(why))) | Err(PatchError::Fails(why)) => {
+            return Err(Cause::PatchDoesNotApply.quoting(why).into());
+        }
         Err(PatchError::NotChecked(why)) => draft.note(
             Note::PatchNotChecked,
             format!("the patch was not tried on the object: {why}"),
@@ -207,17 +178,23 @@ fn judge_patch(
     Ok(Outcome::Patched)
 }
 
-/// Applies the patch to the request's object, to see whether the apiserver could.
-fn try_patch(sent: &SentReview<'_>, patch: &JsonPatch<'_>) -> Result<(), PatchError> {
+/// Applies the patch to the request's object and decodes the result, as the apiserver will.
+fn try_patch(
+    sent: &SentReview<'_>,
+    patch: &JsonPatch<'_>,
+) -> Result<Option<WrongType>, PatchError> {
     let too_large = PatchError::NotChecked("the request did not fit in --check-memory");
     let body = sent.body.ok_or(too_large)?;
+    let try_on = |object: JsonCursor<'_>| -> Result<_, PatchError> {
+        let patched = patch.apply(object.clone())?;
+        Ok(patch.wrong_type(&sent.review.request, &object, &patched))
+    };
     // The apiserver writes valid JSON, so all of it is read only before a patch is blamed.
     let from_object = sent.review.object_at.and_then(|at| body.get(at..));
-    if from_object.is_some_and(|rest| patch.apply(JsonCursor(&lossy(rest))).is_ok()) {
-        return Ok(());
+    if from_object.is_some_and(|rest| matches!(try_on(JsonCursor(&lossy(rest))), Ok(None))) {
+        return Ok(None);
     }
     let text = lossy(body);
     let request = RawJson::parse(&text).map_err(|_| NOT_JSON)?.get("request");
-    patch.apply(request.get("object").cursor())?;
-    Ok(())
+    try_on(request.get("object").cursor())
 }

@@ -55,8 +55,7 @@ pub fn judge(
         Some(Ok(review)) => originals.extend(review.get("request").get("objects").items()),
         _ => draft.note(
             Note::AnswerNotChecked,
-            "the objects' names were not compared: the request did not fit in --check-memory"
-                .into(),
+            "the objects' names were not compared: the request did not fit in --check-memory",
         ),
     }
     let wanted = sent

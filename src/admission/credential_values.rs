@@ -4,7 +4,9 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
 use super::go_json::RawJson;
-use crate::redact::{FieldRule, FragmentSearch, LAST_APPLIED, Visibility, WITHHELD};
+use crate::redact::{
+    FieldRule, FragmentSearch, LAST_APPLIED, Visibility, WITHHELD, unescaped_forms,
+};
 
 /// Text is cut to this many bytes before it is searched, which bounds the search.
 const LONGEST_TEXT: usize = 4 << 10;
@@ -19,7 +21,13 @@ pub fn redact_credentials(review: &[u8], texts: &mut [&mut String]) {
     for text in texts.iter_mut() {
         text.truncate(text.floor_char_boundary(LONGEST_TEXT));
     }
-    let mut search = FragmentSearch::in_texts(texts.iter().map(|text| text.as_str()));
+    let unescaped: Vec<_> = texts
+        .iter()
+        .flat_map(|text| unescaped_forms(text))
+        .collect();
+    let forms = unescaped.iter().map(|form| &form.bytes[..]);
+    let mut search =
+        FragmentSearch::in_texts(forms.chain(texts.iter().map(|text| text.as_bytes())));
     let review = String::from_utf8_lossy(review);
     let review = RawJson::parse(&review).unwrap_or(RawJson::NULL);
     for (key, value) in review.get("request").members() {
@@ -98,7 +106,7 @@ mod tests {
         let review = serde_json::json!({"request": request}).to_string();
         for (text, expected) in [
             ("line 2: Zq8LmT0pX is weak", "line 2: [withheld] is weak"),
-            (r"got a\u0026Yw7KsU1qV.", r"got a\u0026[withheld]."),
+            (r"got a\u0026Yw7KsU1qV.", "got [withheld]."),
             (
                 "é tiny! dGlueSE= [116 105 110 121 33]",
                 "é [withheld] [withheld] [[withheld]]",

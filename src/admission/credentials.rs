@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::go_json::RawJson;
 use super::patch::JsonPatch;
+use super::review_values::redact_quoted_values;
 use super::{ReviewScanner, ReviewSummary, redact_credentials};
 use crate::record::text_filter::ResponseText;
 use crate::record::{Outcome, RequestSummary, TextPolicy};
@@ -33,6 +34,7 @@ impl ReviewSummary {
         FieldRule {
             kind: self.request.kind.clone().unwrap_or_default(),
             shows_only_listed: self.reason_to_withhold().is_some(),
+            withholds_free_text: true,
             ..FieldRule::default()
         }
     }
@@ -47,7 +49,8 @@ pub(super) fn text_filter(
 ) -> TextFilter<'_> {
     match (policy, reason, body) {
         (TextPolicy::Omit, ..) => TextFilter::Closed(WithholdReason::Omitted),
-        (_, None, _) => TextFilter::Open,
+        (TextPolicy::Keep, None, _) => TextFilter::Open,
+        (TextPolicy::Guarded, None, body) => TextFilter::Searching(body, redact_quoted_values),
         (TextPolicy::Guarded, Some(reason), _) => TextFilter::Closed(reason),
         (TextPolicy::Keep, _, Some(body))
             if body.is_empty() || RawJson::parse(&lossy(body)).is_ok() =>

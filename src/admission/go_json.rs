@@ -112,7 +112,20 @@ impl<'a> RawJson<'a> {
 #[derive(Clone)]
 pub struct JsonCursor<'a>(pub &'a str);
 
-impl JsonCursor<'_> {
+impl<'a> JsonCursor<'a> {
+    /// Whether the container that is being read goes on. If not, its closing bracket is passed.
+    pub fn has_more_before(&mut self, bracket: char) -> bool {
+        !self.pass(bracket) && !self.0.is_empty()
+    }
+
+    /// The next value. Where there is none the text is not JSON, and the cursor goes to its end.
+    pub fn next_or_null(&mut self) -> RawJson<'a> {
+        self.next().unwrap_or_else(|| {
+            self.0 = "";
+            RawJson::NULL
+        })
+    }
+
     /// Steps over `bracket` if that comes next.
     pub fn pass(&mut self, bracket: char) -> bool {
         self.skip_separators();

@@ -94,7 +94,7 @@ impl ReviewScanner {
         }
     }
 
-    /// Whether judging the answer can do without the body, unless the answer holds a patch.
+    /// Whether judging the answer can do without the body, unless the answer holds a patch or text.
     pub fn is_plain_admission(&self) -> bool {
         self.state == ScanState::KeepingTail && !self.holds_credentials
     }

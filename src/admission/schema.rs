@@ -2,20 +2,8 @@
 
 use super::ReviewType;
 use super::go_json::RawJson;
-
-/// The type of a field in Go, as far as it decides whether JSON decodes.
-enum GoType {
-    Text,
-    Flag,
-    Int32,
-    Int64,
-    List(&'static GoType),
-    Map(&'static GoType),
-    Struct(&'static [(&'static str, GoType)]),
-    Any,
-}
-
-use GoType::{Any, Flag, Int32, Int64, List, Map, Struct, Text};
+use super::go_type::GoType::{self, Any, Flag, Int32, Int64, List, Map, Struct, Text};
+use super::go_type::PathStep;
 
 const KIND: GoType = Struct(&[("group", Text), ("version", Text), ("kind", Text)]);
 const RESOURCE: GoType = Struct(&[("group", Text), ("version", Text), ("resource", Text)]);
@@ -109,46 +97,13 @@ pub fn check(review: ReviewType, body: RawJson<'_>) -> Result<(), String> {
     } else {
         &ADMISSION
     };
-    schema
-        .check(body)
-        .map_err(|problem| problem.trim_start_matches('.').to_owned())
-}
-
-impl GoType {
-    fn check(&self, value: RawJson<'_>) -> Result<(), String> {
-        let (fits, wanted) = match self {
-            Text => (value.is_string(), "a string"),
-            Flag => (value.literal::<bool>().is_some(), "a boolean"),
-            Int32 => (value.literal::<i32>().is_some(), "a 32-bit integer"),
-            Int64 => (value.literal::<i64>().is_some(), "an integer"),
-            List(_) => (value.is_array(), "an array"),
-            Map(_) | Struct(_) => (value.is_object(), "an object"),
-            Any => return Ok(()),
-        };
-        if !fits && !value.is_null() {
-            return Err(format!(" is {}, not {wanted}", value.type_name()));
-        }
-        let mut problem = None;
-        let mut descend = |inner: &GoType, value, separator: &str, step: &str| {
-            if problem.is_none() {
-                problem = inner
-                    .check(value)
-                    .err()
-                    .map(|rest| format!("{separator}{step}{rest}"));
-            }
-        };
-        match self {
-            List(inner) => value
-                .items()
-                .for_each(|item| descend(inner, item, "", "[…]")),
-            Map(inner) => value.each_member(|_, member| descend(inner, member, "", "[…]")),
-            Struct(fields) => value.each_member(|key, member| {
-                if let Some((name, inner)) = fields.iter().find(|(name, _)| *name == key) {
-                    descend(inner, member, ".", name);
-                }
-            }),
-            _ => {}
-        }
-        problem.map_or(Ok(()), Err)
-    }
+    schema.check(&mut body.cursor()).map_err(|mismatch| {
+        let steps = mismatch.steps.iter().rev().map(|step| match step {
+            PathStep::Field(name) => format!(".{name}"),
+            PathStep::Key(_) | PathStep::Index(_) => "[…]".into(),
+        });
+        let path: String = steps.collect();
+        let path = path.trim_start_matches('.');
+        format!("{path} is {}, not {}", mismatch.found, mismatch.wanted)
+    })
 }

@@ -1,13 +1,16 @@
 //! What the apiserver will make of an answer.
 
+use std::sync::LazyLock;
+
 use bytes::Bytes;
+use regex::bytes::Regex;
 
 use super::decode::{self, DecodedReview};
 use super::go_json::RawJson;
 use super::{ReviewSummary, admission_response, conversion_response, credentials};
 use crate::record::text_filter::{ResponseText, WebhookText};
 use crate::record::{
-    Cause, Failure, MAX_MESSAGE, Note, Outcome, ResponseSummary, TextPolicy, WebhookType,
+    Cause, Detail, Failure, MAX_MESSAGE, Note, Outcome, ResponseSummary, TextPolicy, WebhookType,
 };
 use crate::redact::TextFilter;
 
@@ -33,11 +36,10 @@ impl SentReview<'_> {
     pub fn text_filter(&self) -> TextFilter<'_> {
         // A request with no body has nothing to quote, unless it follows a review's redirect.
         let is_quotable = self.review.request.bytes > 0 || self.from_apiserver;
-        let reason = if is_quotable {
-            self.review.reason_to_withhold()
-        } else {
-            None
-        };
+        if !is_quotable {
+            return credentials::text_filter(None, Some(&[]), self.text_policy);
+        }
+        let reason = self.review.reason_to_withhold();
         credentials::text_filter(reason, self.body, self.text_policy)
     }
 }
@@ -55,6 +57,15 @@ pub struct WebhookResponse {
 }
 
 impl WebhookResponse {
+    /// Whether it may hold a message or a warning. It is false only where it plainly cannot.
+    pub fn may_have_text(&self) -> bool {
+        static TEXT_KEY: LazyLock<Regex> = LazyLock::new(|| {
+            let keys = r#""(message|reason|warnings|error|detail)""#;
+            Regex::new(keys).expect("the pattern is valid")
+        });
+        self.status != 200 || !self.body.starts_with(b"{\"") || TEXT_KEY.is_match(&self.body)
+    }
+
     /// Whether the body may hold a patch. It is false only where it plainly cannot.
     pub fn may_patch(&self) -> bool {
         let mut starts = memchr::memchr2_iter(b'h', b'\\', &self.body);
@@ -203,7 +214,7 @@ impl Verdict {
 }
 
 impl VerdictDraft {
-    pub fn note(&mut self, note: Note, detail: String) {
+    pub fn note(&mut self, note: Note, detail: impl Into<Detail>) {
         self.notes.push(note);
         self.text.detail = Some(detail.into());
     }

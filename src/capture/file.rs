@@ -47,8 +47,10 @@ impl CaptureFile {
         }
         let mut start = vec![0; header.len()];
         let has_header = file.read_exact_at(&mut start, 0).is_ok() && start == header.as_bytes();
+        // The first line of an earlier version differs only in that number.
+        let says_kept = start.ends_with(br#""kept"}"#);
         ensure!(
-            has_header || env_values != EnvValues::Kept,
+            says_kept || env_values != EnvValues::Kept,
             "its first line says that it holds no `env` values; with --keep-env, give a new file"
         );
         // A crash may have left half a line.

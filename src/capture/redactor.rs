@@ -4,20 +4,21 @@
 //! JSON is rewritten as it is read. A tree of it would take up to a hundred times its size.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
 use std::fmt;
 
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
 
+use super::checksum::Checksummer;
 use super::placeholder::{Placeholder, REDACTED, REDACTED_BASE64};
-use crate::admission::{RawJson, ReviewSummary};
+use crate::admission::{
+    MAX_COPY_DEPTH, RawJson, ReviewSummary, is_annotation, is_json_container, withheld_values,
+};
 use crate::record::Outcome;
-use crate::redact::{FieldRule, LAST_APPLIED, ValueMatcher, Visibility, WITHHELD, is_compressed};
-use crate::util::json_pointer::{JsonPointer, PointerPattern};
-
-/// How many copies of the object may be nested in annotations. A deeper one is redacted unread.
-const MAX_COPY_DEPTH: usize = 3;
+use crate::redact::{
+    FieldRule, LAST_APPLIED, Visibility, WITHHELD, WithheldValues, is_compressed, shown_start,
+};
+use crate::util::json_pointer::JsonPointer;
 
 /// What a capture holds of `env` values.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -35,52 +36,34 @@ pub enum EnvValues {
 /// Redacts one review and then its answer, and remembers the values that it took out.
 pub struct Redactor<'a> {
     rule: FieldRule<'a>,
-    writes_checksums: bool,
-    /// The values that were taken out, so that they are also taken out where they recur.
-    removed: ValueMatcher,
-    /// The placeholder for each `env` value of the answer.
-    env_placeholders: HashMap<Box<str>, Placeholder>,
-    pass: Pass,
+    /// How the values that the webhook wrote get checksums, if they do.
+    checksummer: Option<Checksummer>,
+    from_request: WithheldValues,
+    from_answer: WithheldValues,
+    /// Whether an answer is read only to gather its values, so that each is known wherever it recurs.
+    is_gathering: bool,
     is_in_answer: bool,
     /// Whether a patch's `test` is being read, which must still hold for the redacted object.
     is_in_test: bool,
-    /// How many annotations that hold a copy of the object surround what is being read.
+    /// How many annotations that hold JSON surround what is being read.
     copy_depth: usize,
     /// Whether anything has been taken out.
     pub changed: bool,
 }
 
-/// One reading of a document. Only the output of the last is kept.
-#[derive(Clone, Copy, PartialEq)]
-enum Pass {
-    /// Works out the checksums of an answer, while only the request's values are known.
-    Checksums,
-    /// Collects the secret values, so that each is known wherever it recurs.
-    Collect,
-    Write,
-}
-
 impl<'a> Redactor<'a> {
-    /// A redactor with the default rule, which keeps nothing of `env` values.
+    /// A redactor with the default rule, which writes no checksums.
     pub fn new(review: &ReviewSummary) -> Self {
-        Self::with_options(review, &[], EnvValues::Redacted)
+        Self::with_rule(review.field_rule(), None)
     }
 
-    pub fn with_options(
-        review: &ReviewSummary,
-        also_secret: &'a [PointerPattern],
-        env_values: EnvValues,
-    ) -> Self {
+    pub fn with_rule(rule: FieldRule<'a>, checksummer: Option<Checksummer>) -> Self {
         Self {
-            rule: FieldRule {
-                also_secret,
-                shows_env: env_values == EnvValues::Kept,
-                ..review.field_rule()
-            },
-            writes_checksums: env_values == EnvValues::Checksums,
-            removed: ValueMatcher::default(),
-            env_placeholders: HashMap::new(),
-            pass: Pass::Write,
+            rule,
+            checksummer,
+            from_request: WithheldValues::default(),
+            from_answer: WithheldValues::default(),
+            is_gathering: false,
             is_in_test: false,
             is_in_answer: false,
             copy_depth: 0,
@@ -88,48 +71,38 @@ impl<'a> Redactor<'a> {
         }
     }
 
+    /// Learns the review's values, which are then taken out of all that follows.
+    pub fn read_values(&mut self, review: &[u8]) {
+        self.from_request = withheld_values(review, &self.rule);
+    }
+
     /// The redacted review, or `None` if it is not JSON.
     pub fn review(&mut self, review: &[u8]) -> Option<String> {
         self.is_in_answer = false;
-        self.write_after(&[Pass::Collect], |redactor| {
-            redactor.rewrite(review, ReviewPart::Review, Vec::new())
-        })
+        self.read_values(review);
+        self.rewrite(review, ReviewPart::Review, Vec::new())
     }
 
     /// The redacted patch or converted objects, or `None` if they are not JSON.
     pub fn changes(&mut self, changes: &str, outcome: Outcome) -> Option<String> {
         self.is_in_answer = true;
         let patch = RawJson::parse(changes).ok()?;
-        self.write_after(&[Pass::Checksums, Pass::Collect], |redactor| {
+        let mut read = |is_gathering| {
+            self.is_gathering = is_gathering;
             if outcome == Outcome::Converted {
-                redactor.rewrite(changes.as_bytes(), ReviewPart::Objects, Vec::new())
+                self.rewrite(changes.as_bytes(), ReviewPart::Objects, Vec::new())
             } else {
-                redactor.patch(patch)
+                self.patch(patch)
             }
-        })
+        };
+        read(true);
+        read(false)
     }
 
-    /// The text without the values that have been taken out so far.
-    pub fn text<'t>(&mut self, text: &'t str) -> Cow<'t, str> {
-        if self.pass != Pass::Write {
-            return text.into();
-        }
-        let replaced = self.removed.replace(text, REDACTED);
-        self.changed |= replaced.is_some();
-        replaced.map_or(text.into(), Cow::Owned)
-    }
-
-    fn write_after(
-        &mut self,
-        passes: &[Pass],
-        read: impl Fn(&mut Self) -> Option<String>,
-    ) -> Option<String> {
-        let is_json = passes.iter().all(|pass| {
-            self.pass = *pass;
-            read(self).is_some()
-        });
-        self.pass = Pass::Write;
-        if is_json { read(self) } else { None }
+    /// A message without the values that have been taken out so far.
+    pub fn text(&self, text: &str) -> String {
+        let text = self.from_request.redact_message(text, REDACTED);
+        self.from_answer.redact_message(&text, REDACTED)
     }
 
     fn patch(&mut self, patch: RawJson<'_>) -> Option<String> {
@@ -143,7 +116,7 @@ impl<'a> Redactor<'a> {
         let mut members = Vec::new();
         for key in ["op", "path", "from"] {
             if let Some(text) = operation.get(key).string() {
-                let text = serde_json::to_string(&self.key(&text)).ok()?;
+                let text = serde_json::to_string(&self.key(&text, &[])).ok()?;
                 members.push(format!("\"{key}\":{text}"));
             }
         }
@@ -156,7 +129,7 @@ impl<'a> Redactor<'a> {
                 // The apiserver accepts some such paths, and we cannot tell where they lead.
                 Err(_) => {
                     let text = value.string().unwrap_or(value.text().into());
-                    serde_json::to_string(self.replace(&text, REDACTED)).ok()?
+                    serde_json::to_string(&self.withhold(&text, &[], Visibility::Secret)).ok()?
                 }
             };
             members.push(format!("\"value\":{value}"));
@@ -178,77 +151,92 @@ impl<'a> Redactor<'a> {
         String::from_utf8(out).ok()
     }
 
-    /// Redacts a key or a path. One that equals a value does so by chance, unless the webhook wrote
-    /// it about credentials.
-    fn key<'t>(&mut self, key: &'t str) -> Cow<'t, str> {
+    /// Redacts a path, or a key of the map that `keys` lead to. One that equals a value does so by
+    /// chance, unless the webhook wrote it about credentials.
+    fn key<'t>(&mut self, key: &'t str, keys: &[String]) -> Cow<'t, str> {
         if self.is_in_answer && self.rule.shows_only_listed {
-            self.text(key)
-        } else {
-            key.into()
+            return self.text(key).into();
         }
+        // `managedFields` names an item of a list by its value, or by those of some of its fields.
+        if let Some((kind @ ("k" | "v"), item)) = key.split_once(':')
+            && self.rule.withholds_free_text
+            && self.copy_depth < MAX_COPY_DEPTH
+            && keys.iter().any(|key| key == "fieldsV1")
+        {
+            let mut field = Vec::new();
+            if kind == "v" {
+                field.extend(keys.last().map(|list| list.replacen("f:", "", 1)));
+            }
+            let item = self.json_text(item, field);
+            return format!("{kind}:{}", item.unwrap_or(REDACTED.into())).into();
+        }
+        key.into()
     }
 
     /// Redacts the string that these keys lead to.
     fn string<'t>(&mut self, text: &'t str, keys: &[String]) -> Cow<'t, str> {
-        let is_set_by_webhook = self.is_in_answer && !self.is_in_test && self.copy_depth == 0;
-        match (self.rule.visibility(keys), keys) {
-            (Visibility::Shown, [.., map, key]) if map == "annotations" => {
-                self.annotation(key, text)
+        let is_annotation = is_annotation(keys) && self.rule.visibility(keys) == Visibility::Shown;
+        // In an annotation, kubectl keeps a copy of the whole object, and injectors their settings.
+        if is_annotation {
+            let is_json = is_json_container(text);
+            if is_json
+                && self.copy_depth < MAX_COPY_DEPTH
+                && let Some(json) = self.json_text(text, Vec::new())
+            {
+                return json;
             }
-            (Visibility::Shown, _) if self.is_in_answer => self.text(text),
-            (Visibility::Shown, _) => text.into(),
+            let is_unread_copy = is_compressed(text)
+                || (is_json && self.copy_depth == MAX_COPY_DEPTH)
+                || keys.last().is_some_and(|key| key == LAST_APPLIED);
+            if is_unread_copy {
+                return self.withhold(text, keys, Visibility::Secret);
+            }
+        }
+        let may_repeat_value = is_annotation || self.is_in_answer || self.copy_depth > 0;
+        match self.rule.string_visibility(keys, text) {
+            Visibility::Shown if may_repeat_value => self.without_repeated_values(text),
+            Visibility::Shown => text.into(),
             // A webhook could not decode a placeholder as a time.
-            (Visibility::Unlisted, _) if is_time(text) => text.into(),
-            (Visibility::EnvValue, _) if self.writes_checksums && is_set_by_webhook => {
-                self.env_value_with_checksum(text)
-            }
-            (Visibility::SecretBase64, _) => self.replace(text, REDACTED_BASE64).into(),
-            _ => self.replace(text, REDACTED).into(),
+            Visibility::Unlisted if is_time(text) => text.into(),
+            visibility => self.withhold(text, keys, visibility),
         }
     }
 
-    /// The request's values stay out of the checksum, since a replay sends placeholders for them.
-    fn env_value_with_checksum<'t>(&mut self, text: &'t str) -> Cow<'t, str> {
-        if self.pass == Pass::Checksums && !matches!(text, "" | WITHHELD) {
-            let placeholder = if self.removed.is_short_value(text) {
-                Placeholder::Copy
-            } else {
-                let masked = self.removed.replace(text, REDACTED);
-                Placeholder::of(masked.as_deref().unwrap_or(text))
-            };
-            self.env_placeholders.insert(text.into(), placeholder);
+    /// Redacts the number that these keys lead to. `None` if it may be shown.
+    fn number(&mut self, number: impl ToString, keys: &[String]) -> Option<serde_json::Value> {
+        let visibility = self.rule.number_visibility(keys);
+        if visibility == Visibility::Shown {
+            return None;
         }
-        let plain = self.replace(text, REDACTED);
-        match self.env_placeholders.get(text) {
-            Some(placeholder) => placeholder.to_string().into(),
-            None => plain.into(),
+        self.changed = true;
+        // Only a request is sent again, and so must keep its types.
+        if self.rule.withholds_free_text && self.checksummer_for(visibility).is_some() {
+            return Some(self.withhold(&number.to_string(), keys, visibility).into());
         }
+        Some(0.into())
     }
 
-    /// Redacts an annotation, in which kubectl and other tools keep a copy of the whole object.
-    fn annotation<'t>(&mut self, key: &str, text: &'t str) -> Cow<'t, str> {
-        let is_object = text.trim_start().starts_with('{');
-        if is_compressed(text) || (is_object && self.copy_depth == MAX_COPY_DEPTH) {
-            return self.replace(text, REDACTED).into();
+    /// A string that may be shown, or its placeholder if it holds a value that may not.
+    fn without_repeated_values<'t>(&mut self, text: &'t str) -> Cow<'t, str> {
+        if self.is_gathering || self.from_request.is_shown(text) {
+            return text.into();
         }
-        let copy = if is_object {
-            self.object_copy(text)
-        } else {
-            None
-        };
-        match copy {
-            Some(copy) if key == LAST_APPLIED => copy,
-            Some(copy) => self.text(&copy).into_owned().into(),
-            None if key == LAST_APPLIED => self.replace(text, REDACTED).into(),
-            None => self.text(text),
+        if !self.rule.withholds_free_text {
+            // Versions 1 and 2 of the format kept the text around the value.
+            let masked = self.from_answer.mask(text, REDACTED);
+            return masked.map_or(text.into(), Cow::Owned);
         }
+        if self.from_request.are_in(text) || self.from_answer.are_in(text) {
+            return self.placeholder(text, Visibility::Unlisted).into();
+        }
+        text.into()
     }
 
-    /// Redacts a copy of the object. One with nothing to take out stays as it was written.
-    fn object_copy<'t>(&mut self, text: &'t str) -> Option<Cow<'t, str>> {
+    /// Redacts JSON that a string holds. With nothing to take out, it stays as it was written.
+    fn json_text<'t>(&mut self, text: &'t str, keys: Vec<String>) -> Option<Cow<'t, str>> {
         let changed_before = std::mem::take(&mut self.changed);
         self.copy_depth += 1;
-        let copy = self.rewrite(text.as_bytes(), ReviewPart::Object, Vec::new());
+        let copy = self.rewrite(text.as_bytes(), ReviewPart::Object, keys);
         self.copy_depth -= 1;
         let is_copy_changed = self.changed;
         self.changed |= changed_before;
@@ -260,16 +248,55 @@ impl<'a> Redactor<'a> {
         })
     }
 
-    /// Gives the placeholder for a whole value, and remembers the value.
-    fn replace<'t>(&mut self, text: &'t str, placeholder: &'static str) -> &'t str {
-        if matches!(text, "" | REDACTED | REDACTED_BASE64 | WITHHELD) {
-            return text;
+    /// Gives the placeholder for a value that may not be shown, and remembers the value.
+    fn withhold<'t>(
+        &mut self,
+        text: &'t str,
+        keys: &[String],
+        visibility: Visibility,
+    ) -> Cow<'t, str> {
+        if matches!(text, "" | WITHHELD) {
+            return text.into();
         }
-        self.changed = true;
-        if self.pass == Pass::Collect {
-            self.removed.add(text);
+        if self.is_gathering && !self.from_request.is_shown(text) {
+            self.from_answer.add(keys, text, visibility);
         }
+        self.placeholder(text, visibility).into()
+    }
+
+    fn placeholder(&mut self, text: &str, visibility: Visibility) -> String {
+        let is_free_text = visibility == Visibility::Unlisted && !self.rule.shows_only_listed;
+        let start = if is_free_text { shown_start(text) } else { "" };
+        let placeholder = match self.checksummer_for(visibility) {
+            // The request's values stay out of one checksum, since a replay sends placeholders.
+            Some(checksummer) => {
+                let masked = if self.from_request.is_value(text) {
+                    Some(REDACTED.into())
+                } else {
+                    self.from_request.mask(text, REDACTED)
+                };
+                let masked = masked.as_deref().unwrap_or(text);
+                format!("{start}{}", Placeholder::of(text, masked, checksummer))
+            }
+            None if text == REDACTED => text.into(),
+            None if visibility == Visibility::SecretBase64 => REDACTED_BASE64.into(),
+            None => format!("{start}{REDACTED}"),
+        };
+        self.changed |= placeholder != text;
         placeholder
+    }
+
+    /// How the value that is being read gets a checksum. Credentials and named fields get none.
+    fn checksummer_for(&self, visibility: Visibility) -> Option<&Checksummer> {
+        let is_compared = matches!(visibility, Visibility::EnvValue | Visibility::Unlisted)
+            && !self.rule.shows_only_listed
+            && (self.rule.withholds_free_text || self.copy_depth == 0);
+        let is_set_by_webhook = self.is_in_answer && !self.is_in_test;
+        if is_compared && is_set_by_webhook {
+            self.checksummer.as_ref()
+        } else {
+            None
+        }
     }
 }
 
@@ -283,9 +310,10 @@ fn is_time(text: &str) -> bool {
 enum ReviewPart {
     Review,
     Request,
+    UserInfo,
     /// A conversion's list of objects.
     Objects,
-    /// An object, or anything in one.
+    /// An object or the user's extras, or anything in them.
     Object,
     /// The rest of the review: who asked for what.
     Other,
@@ -312,12 +340,16 @@ impl<'a> Rewriter<'_, 'a> {
         serde_json::to_writer(&mut *self.out, &value).map_err(E::custom)
     }
 
-    fn number<E: serde::de::Error>(mut self, number: impl Serialize) -> Result<(), E> {
-        if self.visibility() == Visibility::Shown {
-            return self.write(number);
+    fn number<E: serde::de::Error>(
+        mut self,
+        number: impl Serialize + ToString + Copy,
+    ) -> Result<(), E> {
+        if self.part == ReviewPart::Object
+            && let Some(placeholder) = self.redactor.number(number, self.keys)
+        {
+            return self.write(placeholder);
         }
-        self.redactor.changed = true;
-        self.write(0)
+        self.write(number)
     }
 
     /// Reads the member or item with this key or index.
@@ -327,6 +359,9 @@ impl<'a> Rewriter<'_, 'a> {
             (ReviewPart::Review, "request") => ReviewPart::Request,
             (ReviewPart::Request, "objects") => ReviewPart::Objects,
             (ReviewPart::Request, "object" | "oldObject") => ReviewPart::Object,
+            (ReviewPart::Request, "userInfo") => ReviewPart::UserInfo,
+            // An authenticator may put a token among the user's extras.
+            (ReviewPart::UserInfo, "extra") => ReviewPart::Object,
             (ReviewPart::Objects, _) => ReviewPart::Object,
             (ReviewPart::Object, _) => {
                 self.keys.push(key);
@@ -413,7 +448,7 @@ impl<'de> Visitor<'de> for Rewriter<'_, '_> {
     fn visit_map<A: MapAccess<'de>>(mut self, mut members: A) -> Result<(), A::Error> {
         self.out.push(b'{');
         while let Some(key) = members.next_key::<String>()? {
-            let name = self.redactor.key(&key);
+            let name = self.redactor.key(&key, self.keys);
             self.write::<A::Error>(name)?;
             self.out.push(b':');
             self.descend(key, |member| members.next_value_seed(member))?;
@@ -431,29 +466,61 @@ mod tests {
     use super::*;
     use crate::admission::ReviewScanner;
 
-    fn redacted_value(object: Value, path: &str, value: &str) -> Value {
-        let request = json!({"kind": {"kind": "Widget"}, "object": object});
+    /// The redacted object, and the redacted value that a patch adds at the path.
+    fn redacted(kind: &str, object: Value, path: &str, value: &str) -> (Value, Value) {
+        let request = json!({"kind": {"kind": kind}, "object": object});
         let review = json!({
             "apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request,
         });
         let review = review.to_string();
-        let summary = ReviewScanner::read(review.as_bytes());
-        let mut redactor = Redactor::with_options(&summary, &[], EnvValues::Checksums);
-        redactor.review(review.as_bytes()).unwrap();
+        let rule = ReviewScanner::read(review.as_bytes()).field_rule();
+        let mut redactor = Redactor::with_rule(rule, Some(Checksummer::KeyMissing));
+        let review = redactor.review(review.as_bytes()).unwrap();
         let patch = json!([{"op": "add", "path": path, "value": value}]);
         let patch = redactor.changes(&patch.to_string(), Outcome::Patched);
-        serde_json::from_str::<Value>(&patch.unwrap()).unwrap()[0]["value"].take()
+        let parsed = |json: &str| serde_json::from_str::<Value>(json).unwrap();
+        (
+            parsed(&review)["request"]["object"].take(),
+            parsed(&patch.unwrap())[0]["value"].take(),
+        )
     }
 
     #[test]
-    fn a_value_from_a_map_of_variables_is_found_in_base64() {
-        let object = json!({"spec": {"env": {"PASSWORD": "hunter2"}}});
-        assert_eq!(redacted_value(object, "/a", "x aHVudGVyMg=="), "x REDACTED");
+    fn a_listed_field_that_holds_a_value_in_base64_goes_whole() {
+        let object = json!({"spec": {"env": {"PASSWORD": "hunter2xy"}}});
+        let (_, value) = redacted("Widget", object, "/name", "x/aHVudGVyMnh5");
+        assert_eq!(value, "REDACTED:?+1=?");
     }
 
     #[test]
     fn a_value_at_a_malformed_path_is_redacted() {
-        assert_eq!(redacted_value(json!({}), "/a", "text"), "text");
-        assert_eq!(redacted_value(json!({}), "/a~", "text"), REDACTED);
+        assert_eq!(redacted("Widget", json!({}), "/name", "web").1, "web");
+        assert_eq!(redacted("Widget", json!({}), "/name~", "web").1, REDACTED);
+    }
+
+    #[test]
+    fn values_in_the_keys_of_managed_fields_and_numbers_named_secret_are_redacted() {
+        let object = |word: &str, pin: u32| {
+            let fields = json!({
+                "f:words": {format!("v:\"{word}\""): {}}, "f:env": {r#"k:{"name":"web"}"#: {}},
+            });
+            json!({
+                "metadata": {"managedFields": [{"manager": "helm", "fieldsV1": fields}]},
+                "spec": {"words": [word], "pin": pin, "maxTokens": 4096},
+            })
+        };
+        let (left, _) = redacted("Widget", object("swordfish", 4938), "/a", "");
+        assert_eq!(left, object(REDACTED, 0));
+    }
+
+    #[test]
+    fn a_schema_stays_whole_under_a_property_named_env() {
+        let env = json!({"type": "array", "maxItems": 5, "description": "The variables."});
+        let schema = json!({"openAPIV3Schema": {"properties": {"env": env}}});
+        let crd = json!({"spec": {"versions": [{"schema": schema}]}});
+        assert_eq!(
+            redacted("CustomResourceDefinition", crd.clone(), "/a", "").0,
+            crd
+        );
     }
 }

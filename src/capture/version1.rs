@@ -2,11 +2,12 @@
 
 use super::{CapturedCall, EnvValues, REDACTED, Redactor};
 use crate::admission::ReviewScanner;
+use crate::redact::FieldRule;
 
 /// What stood in a message for a Secret's value.
 const OLD_MARKER: &str = "[redacted]";
 
-/// Makes a call of version 1 what would be captured today, but for the checksums that it lacks.
+/// Makes a call of version 1 what version 2 would have captured, but for the checksums that it lacks.
 /// A later call, which has checksums or the values themselves, stays as it is.
 pub fn convert(call: &mut CapturedCall) {
     if call.env_values != EnvValues::Redacted {
@@ -19,7 +20,12 @@ pub fn convert(call: &mut CapturedCall) {
     // Version 1 kept more of a patch to credentials, which a replay would take for a change.
     if answer.changes.is_array() {
         let review = ReviewScanner::read(call.request.to_string().as_bytes());
-        let changes = Redactor::new(&review).changes(&answer.changes.to_string(), answer.outcome);
+        let rule = FieldRule {
+            withholds_free_text: false,
+            ..review.field_rule()
+        };
+        let changes =
+            Redactor::with_rule(rule, None).changes(&answer.changes.to_string(), answer.outcome);
         if let Some(changes) = changes.and_then(|text| serde_json::from_str(&text).ok()) {
             answer.changes = changes;
         }

@@ -11,7 +11,9 @@ use bytes::Bytes;
 use serde_json::value::RawValue;
 
 use super::file::CaptureFile;
-use super::{CapturedAnswer, CapturedCall, EnvValues, Redactor};
+use super::{
+    CaptureKey, CapturedAnswer, CapturedCall, Checksummer, EnvValues, Redactor, RuleChanges,
+};
 use crate::admission::{ReviewScanner, Verdict};
 use crate::record::Record;
 use crate::util::json_pointer::PointerPattern;
@@ -34,6 +36,8 @@ pub struct CaptureOptions {
     pub size_limit: u64,
     /// More fields of the object to redact, as the user wrote them.
     pub redact: Vec<String>,
+    /// The fields whose free text is kept, as the user wrote them.
+    pub keep: Vec<String>,
     pub keep_env: bool,
 }
 
@@ -58,7 +62,7 @@ enum CallContent {
         /// The patch or the converted objects.
         changes: Option<String>,
     },
-    /// A line that a proxy in the cluster has redacted already.
+    /// A line that a proxy in the cluster has redacted already, with digests for checksums.
     Line(Vec<u8>),
 }
 
@@ -82,8 +86,10 @@ impl CaptureOptions {
         let Some(path) = &self.file else {
             return Ok(None);
         };
-        let mut file = CaptureFile::open(path, self.env_values(), self.size_limit)
-            .map_err(|error| anyhow!("--capture {}: {error}", path.display()))?;
+        let about = |error| anyhow!("--capture {}: {error}", path.display());
+        let mut file =
+            CaptureFile::open(path, self.env_values(), self.size_limit).map_err(about)?;
+        let key = CaptureKey::for_writing(path).map_err(about)?;
         if self.keep_env {
             tracing::warn!(
                 "with --keep-env, {} holds every `env` value in the clear, passwords too; \
@@ -91,7 +97,8 @@ impl CaptureOptions {
                 path.display()
             );
         }
-        self.start(lost, move |line| file.append(line)).map(Some)
+        self.start(Some(key), lost, move |line| file.append(line))
+            .map(Some)
     }
 
     /// Starts a capture to whoever connects to a loopback port. `attach` reads it through a
@@ -99,7 +106,7 @@ impl CaptureOptions {
     pub fn serve(&self, port: u16, lost: LossCounter) -> Result<CaptureWriter> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
         let mut reader: Option<TcpStream> = None;
-        self.start(lost, move |line| {
+        self.start(None, lost, move |line| {
             if reader.is_none() {
                 reader = listener.accept().ok().map(|(socket, _)| socket);
             }
@@ -108,19 +115,19 @@ impl CaptureOptions {
         })
     }
 
-    /// `write` takes one line, and returns whether it was written.
+    /// `write` takes one line, and returns whether it was written. With no key, lines keep digests.
     fn start(
         &self,
+        key: Option<CaptureKey>,
         lost: LossCounter,
         mut write: impl FnMut(&[u8]) -> bool + Send + 'static,
     ) -> Result<CaptureWriter> {
-        let paths = self.redact.iter().filter(|path| !path.trim().is_empty());
-        let also_secret: Vec<PointerPattern> = paths
-            .map(|path| {
-                path.parse()
-                    .map_err(|why| anyhow!("--redact {path}: {why}"))
-            })
-            .collect::<Result<_>>()?;
+        let rule_changes = RuleChanges {
+            also_secret: patterns("--redact", &self.redact)?,
+            also_shown: patterns("--keep", &self.keep)?,
+            shows_env: self.keep_env,
+            shows_free_text: false,
+        };
         let options = self.clone();
         let mut has_warned = false;
         // The worker counts each call that is not reported as done.
@@ -128,7 +135,9 @@ impl CaptureOptions {
             while let Some(call) = batch.next() {
                 let mut working_memory = POOL.reservation(MemoryPriority::Optional);
                 if working_memory.grow_to(COPIES * call.content.size()) {
-                    let line = call.content.into_line(&also_secret, &options);
+                    let line = call
+                        .content
+                        .into_line(&rule_changes, &options, key.as_ref());
                     if !batch.is_abandoned() && line.is_some_and(|line| write(&line)) {
                         batch.done(1);
                     }
@@ -210,36 +219,47 @@ impl CallContent {
     /// The redacted call with its line break, or `None` if the request is not JSON.
     fn into_line(
         self,
-        also_secret: &[PointerPattern],
+        rule_changes: &RuleChanges,
         options: &CaptureOptions,
+        key: Option<&CaptureKey>,
     ) -> Option<Vec<u8>> {
-        let mut line = match self {
+        let mut call = match self {
             Self::Unredacted {
                 record,
                 body,
                 changes,
-            } => {
-                let call = redacted_call(*record, &body, changes, also_secret, options)?;
-                serde_json::to_vec(&call).ok()?
-            }
-            Self::Line(line) => line,
+            } => redacted_call(*record, &body, changes, rule_changes, options)?,
+            Self::Line(line) => serde_json::from_slice(&line).ok()?,
         };
-        line.truncate(line.trim_ascii_end().len());
+        if let Some(key) = key {
+            let signed = key.sign_digests(call.answer.changes.get(), call.time);
+            call.answer.changes = RawValue::from_string(signed).ok()?;
+            call.key_id = Some(key.id());
+        }
+        let mut line = serde_json::to_vec(&call).ok()?;
         line.push(b'\n');
         Some(line)
     }
 }
 
-/// The call as a capture holds it, or `None` if the request is not JSON.
+/// Parses the paths that were given with this flag.
+fn patterns(flag: &str, paths: &[String]) -> Result<Vec<PointerPattern>> {
+    let paths = paths.iter().filter(|path| !path.trim().is_empty());
+    let parse = |path: &String| path.parse().map_err(|why| anyhow!("{flag} {path}: {why}"));
+    paths.map(parse).collect()
+}
+
+/// The redacted call with digests for checksums, or `None` if the request is not JSON.
 fn redacted_call(
     record: Record,
     body: &[u8],
     changes: Option<String>,
-    also_secret: &[PointerPattern],
+    rule_changes: &RuleChanges,
     options: &CaptureOptions,
 ) -> Option<CapturedCall<Box<RawValue>>> {
     let review = ReviewScanner::read(body);
-    let mut redactor = Redactor::with_options(&review, also_secret, options.env_values());
+    let mut redactor =
+        Redactor::with_rule(rule_changes.rule_for(&review), Some(Checksummer::Digest));
     let request = RawValue::from_string(redactor.review(body)?).ok()?;
     let redacted = redactor.changed;
     let verdict = Verdict {
@@ -258,6 +278,9 @@ fn redacted_call(
         redacted,
         env_values: options.env_values(),
         redact: options.redact.clone(),
+        keep: options.keep.clone(),
+        free_text_redacted: true,
+        key_id: None,
         request,
         answer: CapturedAnswer::of(verdict, &mut redactor),
     })

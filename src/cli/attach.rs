@@ -79,7 +79,7 @@ pub struct Args {
     /// Leave the webhook's own messages, warnings and error text out of the records
     #[arg(long, help_heading = "Records")]
     omit_messages: bool,
-    /// Keep the webhook's text for Secrets, tokens and unreadable reviews too. It may quote them
+    /// Keep the webhook's text about Secrets, and the values that it quotes of other objects
     #[arg(long, help_heading = "Records")]
     keep_messages: bool,
 

@@ -27,7 +27,7 @@ pub struct Args {
     #[arg(long, default_value = "1", requires = "probe")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=1000))]
     count: u32,
-    /// Keep the webhook's text for Secrets, tokens and unreadable reviews too. It may quote them
+    /// Keep the webhook's text about Secrets, and the values that it quotes of other objects
     #[arg(long, requires = "probe")]
     keep_messages: bool,
     /// Say which webhooks these objects meet, and probe with them; - is stdin

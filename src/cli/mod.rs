@@ -110,11 +110,31 @@ pub fn run() -> ExitCode {
     } else {
         command
     };
-    let cli = Cli::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit());
+    let matches = command.try_get_matches();
+    let matches = matches.unwrap_or_else(|error| without_quoted_secrets(error).exit());
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     execute(cli.command, cli.verbose).unwrap_or_else(|error| {
         print_error(&error);
         ExitCode::from(COULD_NOT_RUN)
     })
+}
+
+/// A usage error quotes the argument, which may be a URL with a password or a token.
+fn without_quoted_secrets(mut error: clap::Error) -> clap::Error {
+    use clap::error::{ContextKind, ContextValue};
+    for kind in [
+        ContextKind::InvalidValue,
+        ContextKind::InvalidArg,
+        ContextKind::InvalidSubcommand,
+    ] {
+        if let Some(ContextValue::String(quoted)) = error.get(kind)
+            && quoted.contains(':')
+        {
+            let shown = crate::redact::without_url_secrets(quoted);
+            error.insert(kind, ContextValue::String(shown));
+        }
+    }
+    error
 }
 
 /// Whether the binary was run under this file name, as through a link.

@@ -64,7 +64,7 @@ pub struct Args {
     /// Leave the webhook's own messages, warnings and error text out of records and spans
     #[arg(long, help_heading = "Records")]
     omit_messages: bool,
-    /// Keep the webhook's text for Secrets, tokens and unreadable reviews too. It may quote them
+    /// Keep the webhook's text about Secrets, and the values that it quotes of other objects
     #[arg(long, help_heading = "Records")]
     keep_messages: bool,
     /// After the caller gives up, wait this long to record what the answer would have been

@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use anyhow::{Result, bail};
 
 use super::flags::{TargetFlags, parse_rate};
+use crate::capture::KEY_VARIABLE;
 use crate::commands::replay::{self, ReplayOptions, text};
 use crate::load::UrlOrWebhook;
 use crate::output::ResultFormat;
@@ -26,6 +27,9 @@ pub struct Args {
     /// `*` stands for one segment; repeatable
     #[arg(long, value_name = "POINTER", value_parser = PointerPattern::from_pointer)]
     ignore: Vec<PointerPattern>,
+    /// Pass without the capture's key, though a change in a redacted value then goes unseen
+    #[arg(long)]
+    no_key: bool,
     #[arg(long, short, value_name = "FORMAT", default_value = "text")]
     output: ResultFormat,
     #[command(flatten)]
@@ -51,6 +55,12 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         && result.lost_target
     {
         bail!("stopped after {}: {why}", counted(result.calls, "call"));
+    }
+    if result.lacks_key && result.changed.is_empty() && !args.no_key {
+        bail!(
+            "without the capture's key, a change in a redacted value cannot be ruled out; \
+             set {KEY_VARIABLE}, or give --no-key to compare only the rest"
+        );
     }
     Ok(if result.changed.is_empty() {
         ExitCode::SUCCESS

@@ -5,8 +5,9 @@ use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 
 use crate::admission::{ReviewScanner, redact_credentials};
-use crate::capture::{EnvValues, Redactor};
+use crate::capture::{Checksummer, Redactor};
 use crate::record::Outcome;
+use crate::redact::FieldRule;
 
 /// Where the input says `$`, it quotes this.
 const SECRET: &str = "Zq8\u{10ffff}LmT0pX";
@@ -34,11 +35,11 @@ pub fn redaction(data: &[u8]) {
             "apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request,
         });
         let review = review.to_string();
-        let mut redactor = Redactor::with_options(
-            &ReviewScanner::read(review.as_bytes()),
-            &named,
-            EnvValues::Redacted,
-        );
+        let rule = FieldRule {
+            also_secret: &named,
+            ..ReviewScanner::read(review.as_bytes()).field_rule()
+        };
+        let mut redactor = Redactor::with_rule(rule, Some(Checksummer::Digest));
         let Some(redacted) = redactor.review(review.as_bytes()) else {
             // Only depth can stop it, and a capture that deep could not be read either.
             return assert!(serde_json::from_str::<Value>(&review).is_err());

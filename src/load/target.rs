@@ -27,6 +27,8 @@ impl FromStr for UrlOrWebhook {
     fn from_str(text: &str) -> Result<Self, String> {
         if text.contains("://") {
             Origin::parse_url(text).map(|(target, path)| Self::Url(target, path))
+        } else if text.contains(['@', '?']) {
+            Err("a URL must start with https:// or http://".into())
         } else {
             text.parse().map(Self::Webhook)
         }
@@ -35,8 +37,9 @@ impl FromStr for UrlOrWebhook {
 
 /// A webhook server that reviews can be sent to.
 pub struct LoadTarget {
-    /// Its URL or its webhook's name, for messages.
+    /// Its webhook's name or its URL, for messages. The query may hold a token, and is left out.
     pub name: String,
+    /// The path and the query.
     pub path: String,
     pub timeout: Duration,
     /// Its registration, if it is live in a cluster.
@@ -62,7 +65,7 @@ impl LoadOptions {
             named.host.clone_from(name);
         }
         Ok(LoadTarget {
-            name: format!("{target}{path}"),
+            name: format!("{target}{}", without_query(path)),
             path: path.into(),
             timeout: self.timeout(None),
             webhook: None,
@@ -143,7 +146,15 @@ fn client_tls(named: &Origin, roots: TrustRoots) -> Result<Option<ClientTls>> {
     }))
 }
 
+fn without_query(path: &str) -> &str {
+    path.split_once('?').map_or(path, |(path, _)| path)
+}
+
 impl LoadTarget {
+    pub fn shown_path(&self) -> &str {
+        without_query(&self.path)
+    }
+
     /// A client for this path. `webhook_type` counts only if the target's own is not known.
     pub fn client(&self, path: &str, webhook_type: Option<WebhookType>) -> ReviewClient {
         ReviewClient::new(

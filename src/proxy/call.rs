@@ -20,7 +20,7 @@ use super::request_body::{BodyState, CallState, ForwardedBody, RequestBody};
 use super::response_body::ResponseBody;
 use super::{Proxy, bad_gateway, headers};
 use crate::admission::WebhookResponse;
-use crate::record::{Failure, MAX_NAME, Phase, TraceContext, WebhookType};
+use crate::record::{Failure, MAX_NAME, Phase, TraceContext};
 use crate::upstream::UpstreamResponse;
 use crate::util::memory_budget::POOL;
 use crate::util::sync::lock;
@@ -62,10 +62,7 @@ impl ProxiedCall {
     ) -> Self {
         let (mut head, body) = request.into_parts();
         let start = read_head(&proxy, &caller, &head);
-        // A patch is checked against the request, but a validating webhook sends none.
-        let needs_copy = proxy.settings.capture.is_some()
-            || start.route.webhook_type != Some(WebhookType::Validating);
-        let request = RequestBody::new(body, &proxy.limits.bytes, needs_copy);
+        let request = RequestBody::new(body, &proxy.limits.bytes);
 
         let counted = proxy.limits.calls.begin();
         let admitted = if request.is_too_large() {

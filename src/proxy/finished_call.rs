@@ -123,7 +123,10 @@ impl FinishedCall {
         let answer = self.answer();
         let answer_size = answer.map_or(0, |answer| answer.body.len());
         let judging_needs_request = answer.is_some_and(|answer| {
-            !is_plain_admission || answer_size >= MAX_SEARCHED_ANSWER || answer.may_patch()
+            !is_plain_admission
+                || answer_size >= MAX_SEARCHED_ANSWER
+                || answer.may_patch()
+                || answer.may_have_text()
         });
         // The copy goes now where possible, so that the next call finds the memory free.
         if !judging_needs_request && proxy.settings.capture.is_none() {

@@ -80,9 +80,6 @@ pub struct RequestBody {
     pub scanner: Option<ReviewScanner>,
     /// This is `None` if there was no memory for it, or it is not needed.
     pub copy: Option<RequestCopy>,
-    /// Whether the copy is kept even for an AdmissionReview, whose answer needs it only for a
-    /// patch.
-    always_copied: bool,
     /// Whether the last poll found that the caller had sent nothing more yet.
     pub is_waiting_for_caller: bool,
 }
@@ -97,7 +94,7 @@ pub struct CallState {
 }
 
 impl RequestBody {
-    pub fn new(body: Incoming, limit: &ByteLimit, always_copied: bool) -> Self {
+    pub fn new(body: Incoming, limit: &ByteLimit) -> Self {
         let declared = body.size_hint().exact();
         Self {
             state: if body.is_end_stream() {
@@ -116,7 +113,6 @@ impl RequestBody {
             limit: limit.max_body,
             is_forwarding: true,
             scanner: Some(ReviewScanner::default()),
-            always_copied,
             is_waiting_for_caller: false,
         }
     }
@@ -173,13 +169,8 @@ impl RequestBody {
         {
             self.scanner = None;
         }
-        let is_needless = !self.always_copied
-            && self
-                .scanner
-                .as_ref()
-                .is_some_and(ReviewScanner::is_plain_admission);
         if let Some(copy) = &mut self.copy
-            && (is_needless || !copy.push(data, self.declared))
+            && !copy.push(data, self.declared)
         {
             self.copy = None;
         }

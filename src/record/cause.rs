@@ -146,9 +146,10 @@ causes! {
         "Return a base64 JSON Patch together with `patchType: JSONPatch`, and only from a \
          mutating webhook.";
     PatchDoesNotApply = "patch_does_not_apply",
-        "The patch does not apply to the object. `failurePolicy: Ignore` does not cover this.",
-        "Fix the operation named in the detail. Most often it adds under a map or list that does \
-         not exist yet.";
+        "The patch does not apply to the object, or leaves a value of the wrong type. \
+         `failurePolicy: Ignore` does not cover this.",
+        "Fix the operation or the value named in the detail. Most often it adds under a map or \
+         list that does not exist yet, or sets a number where a string belongs.";
     ConversionFailed = "conversion_failed",
         "The conversion webhook reported a failure, or returned the wrong objects.",
         "Read its message and log. Reads of this resource fail too until it is fixed.";

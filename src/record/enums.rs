@@ -68,6 +68,7 @@ string_enum! {
         AccidentalDenial = "accidental_denial",
         DiscardedDenial = "discarded_denial",
         UndecodablePatch = "undecodable_patch",
+        MetadataDropped = "metadata_dropped",
         RetryRequested = "retry_requested",
         PatchNotChecked = "patch_not_checked",
         AnswerNotChecked = "answer_not_checked",

@@ -131,7 +131,8 @@ impl Failure {
 /// What the user chose for the webhook's text.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum TextPolicy {
-    /// Withheld for a review that holds credentials, or that could not be read.
+    /// Withheld for a review that holds credentials, or that could not be read. Of any other,
+    /// shown less the values that a capture would redact.
     #[default]
     Guarded,
     /// Shown, less the values of credentials that are found in it.
@@ -191,6 +192,9 @@ impl WithholdReason {
 pub enum TextFilter<'a> {
     /// All of it is shown.
     Open,
+    /// As `Open`, less the values of this review that the function finds in it. A patch's steps are
+    /// only keys, and are not searched. With no review at hand, a message or a warning is withheld.
+    Searching(Option<&'a [u8]>, fn(&[u8], &mut [&mut String])),
     /// It is shown once the function has taken the values of this review out of it.
     Redacting(&'a [u8], fn(&[u8], &mut [&mut String])),
     /// Only Kubernetes' own words are shown, and a marker for the rest.
@@ -218,13 +222,19 @@ pub struct FilteredText {
 }
 
 impl ResponseText {
-    fn texts(&mut self) -> Vec<&mut String> {
+    fn texts(&mut self, with_steps: bool) -> Vec<&mut String> {
         let parts = self.detail.iter_mut().flat_map(|detail| &mut detail.0);
         let quotes = parts.filter_map(|part| match part {
             DetailPart::Ours(_) => None,
+            DetailPart::Theirs(QuoteStyle::Pointer, _) if !with_steps => None,
             DetailPart::Theirs(_, text) => Some(text),
         });
-        let steps = self.patch.iter_mut().flat_map(|(op, path)| [op, path]);
+        let steps = if with_steps {
+            &mut self.patch[..]
+        } else {
+            &mut []
+        };
+        let steps = steps.iter_mut().flat_map(|(op, path)| [op, path]);
         let all = quotes.chain(&mut self.message).chain(&mut self.warnings);
         all.chain(steps).map(|theirs| &mut theirs.text).collect()
     }
@@ -232,10 +242,21 @@ impl ResponseText {
 
 impl TextFilter<'_> {
     pub fn apply(self, mut response: ResponseText) -> FilteredText {
-        if let Self::Redacting(review, redact) = self {
-            redact(review, &mut response.texts());
-        }
         let mut is_withheld = false;
+        match self {
+            Self::Redacting(review, redact) => redact(review, &mut response.texts(true)),
+            Self::Searching(Some(review), redact) => redact(review, &mut response.texts(false)),
+            Self::Searching(None, _) => {
+                let closed = Self::Closed(WithholdReason::NotComparable);
+                for theirs in response.message.iter_mut().chain(&mut response.warnings) {
+                    if let Some(marker) = closed.marker_for(QuoteStyle::Prose, theirs) {
+                        theirs.text = marker;
+                        is_withheld = true;
+                    }
+                }
+            }
+            Self::Open | Self::Closed(_) => {}
+        }
         if matches!(self, Self::Closed(WithholdReason::Omitted)) {
             is_withheld = response.message.take().is_some() || !response.warnings.is_empty();
             response.warnings.clear();

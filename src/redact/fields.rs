@@ -1,5 +1,6 @@
 //! The rule for which fields of an object may be shown.
 
+use super::listed::{is_in_schema, is_listed, is_named_secret};
 use crate::util::json_pointer::PointerPattern;
 
 /// The annotation in which `kubectl apply` keeps a copy of the whole object.
@@ -11,7 +12,7 @@ pub const OBJECT_COPY_PATTERN: &str =
     r#"(?:"|\s|\\n)(?:env|stringData)\\*"?:|(?:^|")(?:H4sI|UEsDB)"#;
 
 /// How the name of a kind that holds credentials ends, in any group.
-const CREDENTIAL_ENDINGS: [&str; 7] = [
+pub const CREDENTIAL_ENDINGS: [&str; 7] = [
     "secret",
     "token",
     "credential",
@@ -68,12 +69,16 @@ pub enum Visibility {
 /// The rule for the fields of the objects of one kind.
 ///
 /// Fields that are known to be secret are withheld, and those in `ALWAYS_SHOWN` are shown.
-/// `shows_only_listed` decides about all the rest.
+/// `shows_only_listed` and `withholds_free_text` decide about all the rest.
 #[derive(Clone, Debug, Default)]
 pub struct FieldRule<'a> {
     pub kind: String,
     /// True for an object that holds credentials, or that might.
     pub shows_only_listed: bool,
+    /// Whether, of any other object, only the strings that `listed` names are shown.
+    pub withholds_free_text: bool,
+    /// The fields whose free text the user asked for, with `--keep`.
+    pub also_shown: &'a [PointerPattern],
     /// Whether the user asked for the values of environment variables, with `--keep-env`.
     pub shows_env: bool,
     /// The fields that the user named as secret, with `--redact`.
@@ -92,10 +97,8 @@ impl FieldRule<'_> {
 
     /// The visibility of the field that these keys lead to, from the top of the object.
     pub fn visibility(&self, keys: &[String]) -> Visibility {
-        let is_within =
-            |field: &[&str]| keys.get(..field.len()).is_some_and(|start| start == field);
         for (kind, field, visibility) in SECRET_FIELDS {
-            if self.kind == kind && is_within(&[field]) {
+            if self.kind == kind && is_within(keys, &[field]) {
                 return visibility;
             }
         }
@@ -110,25 +113,62 @@ impl FieldRule<'_> {
                 return Visibility::EnvValue;
             }
         }
-        if !self.shows_only_listed || ALWAYS_SHOWN.iter().any(|field| is_within(field)) {
+        if !self.shows_only_listed || is_always_shown(keys) {
             Visibility::Shown
-        } else if is_within(&["metadata", "managedFields"]) {
+        } else if is_within(keys, &["metadata", "managedFields"]) {
             Visibility::UnlistedWithKeys
         } else {
             Visibility::Unlisted
         }
     }
+
+    /// The visibility of a string in that field, which also depends on what the string looks like.
+    pub fn string_visibility(&self, keys: &[String], text: &str) -> Visibility {
+        match self.visibility(keys) {
+            Visibility::Shown if self.may_be_free_text(keys) && !is_listed(keys, text) => {
+                Visibility::Unlisted
+            }
+            visibility => visibility,
+        }
+    }
+
+    /// The visibility of a number in that field. Policies decide by numbers, and few are secret.
+    pub fn number_visibility(&self, keys: &[String]) -> Visibility {
+        match self.visibility(keys) {
+            Visibility::Shown if is_named_secret(keys) && self.may_be_free_text(keys) => {
+                Visibility::Unlisted
+            }
+            visibility => visibility,
+        }
+    }
+
+    fn may_be_free_text(&self, keys: &[String]) -> bool {
+        self.withholds_free_text
+            && !is_always_shown(keys)
+            && !is_env_value(keys)
+            && !self.also_shown.iter().any(|field| field.covers(keys))
+    }
+}
+
+fn is_within(keys: &[String], field: &[&str]) -> bool {
+    keys.get(..field.len()).is_some_and(|start| start == field)
+}
+
+fn is_always_shown(keys: &[String]) -> bool {
+    ALWAYS_SHOWN.iter().any(|field| is_within(keys, field))
 }
 
 /// Whether the field is inside an `env`, and is not a variable's name or its reference to a value.
 ///
-/// Custom resources also have `env` as a map, or as a list of `NAME=value`.
+/// Custom resources also have `env` as a map, or as a list of `NAME=value`. In a CRD's schema, an
+/// `env` only describes such a field.
 fn is_env_value(keys: &[String]) -> bool {
-    (0..keys.len()).any(|start| match &keys[start..] {
+    let is_in_env = (0..keys.len()).any(|start| match &keys[start..] {
         [env, _, field, ..] if env == "env" => field != "name" && field != "valueFrom",
         [env, _] => env == "env",
         _ => false,
-    })
+    });
+    is_in_env && !is_in_schema(keys)
 }
 
 /// Whether a kind, resource or subresource of this name holds credentials.
@@ -197,6 +237,7 @@ mod tests {
             ("/spec/env/0/name", Visibility::Shown),
             ("/spec/env/0/valueFrom/secretKeyRef/key", Visibility::Shown),
             ("/metadata/labels/env", Visibility::Shown),
+            ("/openAPIV3Schema/properties/env/type", Visibility::Shown),
             ("/data/key", Visibility::Shown),
         ] {
             assert_eq!(visibility(&rule, pointer), expected, "{pointer}");

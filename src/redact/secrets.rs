@@ -6,8 +6,10 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::Value;
 
+use super::matcher::{Stretch, replace_words};
 use super::{
     FieldRule, OBJECT_COPY_PATTERN, SHORTEST_VALUE, ValueMatcher, Visibility, WITHHELD, is_marker,
+    shown_start,
 };
 use crate::util::json_diff::{Change, scalars};
 use crate::util::json_pointer::{JsonPointer, each_string_mut};
@@ -23,17 +25,18 @@ pub struct Secrets<'a> {
 impl<'a> Secrets<'a> {
     pub fn of<'v>(rule: FieldRule<'a>, objects: impl IntoIterator<Item = &'v Value>) -> Self {
         let mut secrets = Self {
-            rule,
+            rule: rule.clone(),
             values: ValueMatcher::default(),
             markers: HashSet::new(),
         };
         for object in objects {
-            secrets.add_values_of(object);
+            secrets.add(rule.clone(), object);
         }
         secrets
     }
 
-    fn add_values_of(&mut self, object: &Value) {
+    /// Also looks for the values of an object that has another rule, such as a Secret beside these.
+    pub fn add(&mut self, rule: FieldRule<'_>, object: &Value) {
         let metadata = &object["metadata"];
         let labels = metadata["labels"].as_object().into_iter().flatten();
         let mut names = vec![&metadata["name"], &metadata["namespace"]];
@@ -42,7 +45,7 @@ impl<'a> Secrets<'a> {
             let Some(text) = value.as_str() else {
                 continue;
             };
-            let is_worth_finding = match self.rule.visibility(&pointer.keys()) {
+            let is_worth_finding = match rule.string_visibility(&pointer.keys(), text) {
                 Visibility::Shown | Visibility::UnlistedWithKeys => false,
                 // A variable that repeats the object's name gives nothing away.
                 Visibility::EnvValue => !names.contains(&value),
@@ -76,34 +79,39 @@ impl<'a> Secrets<'a> {
     /// finds the values that we know only by such a marker.
     pub fn redact_message(&self, text: &mut String, marker_for: impl Fn(&str) -> String) {
         self.redact_text(text);
-        let is_separator = |c: char| c.is_whitespace() || "\"'`=:,;()[]{}".contains(c);
-        let mut redacted = String::new();
-        for piece in text.split_inclusive(is_separator) {
-            let word = piece.trim_end_matches(is_separator).trim_end_matches('.');
+        *text = replace_words(text, WITHHELD, |word| {
             let is_common = word.len() < 3 || word.parse::<u16>().is_ok();
             let is_short_value = !is_common && self.values.is_short_value(word);
             // One word in 250 has any given checksum, so ordinary words are not compared.
             let is_unusual =
                 word.len() >= SHORTEST_VALUE && !word.chars().skip(1).all(char::is_lowercase);
-            if is_short_value || (is_unusual && self.markers.contains(&marker_for(word))) {
-                redacted += &piece.replacen(word, WITHHELD, 1);
-            } else {
-                redacted += piece;
-            }
-        }
-        *text = redacted;
+            is_short_value || (is_unusual && self.markers.contains(&marker_for(word)))
+        });
     }
 
-    /// Redacts the strings in the part of an object that is at `pointer`.
+    /// Redacts the strings in the part of an object that is at `pointer`. A string that holds a
+    /// value goes whole, but for a flag's name or a URL's scheme.
     pub fn redact_value(&self, value: &mut Value, pointer: &JsonPointer) {
         static OBJECT_COPY: LazyLock<Regex> =
             LazyLock::new(|| Regex::new(OBJECT_COPY_PATTERN).expect("the pattern is valid"));
         each_string_mut(value, pointer, &mut |pointer, text| {
-            let is_shown = self.rule.visibility(&pointer.keys()) == Visibility::Shown;
+            let keys = pointer.keys();
+            let is_shown = self.rule.visibility(&keys) == Visibility::Shown;
             if !is_shown || is_marker(text) || OBJECT_COPY.is_match(text) {
                 *text = WITHHELD.into();
-            } else {
-                self.redact_text(text);
+                return;
+            }
+            let found = self.values.find(text);
+            let is_listed = self.rule.string_visibility(&keys, text) == Visibility::Shown;
+            if !is_listed || found.iter().any(Stretch::is_whole) {
+                let mut start = shown_start(text);
+                if found
+                    .iter()
+                    .any(|stretch| stretch.range.start < start.len())
+                {
+                    start = "";
+                }
+                *text = format!("{start}{WITHHELD}");
             }
         });
     }
@@ -161,6 +169,18 @@ mod tests {
         let mut object = pod("hunter2", "--password=hunter2", copy);
         secrets_of(&object).redact_value(&mut object, &JsonPointer::default());
         assert_eq!(object, pod(WITHHELD, "--password=[withheld]", WITHHELD));
+    }
+
+    #[test]
+    fn a_string_that_shares_only_its_start_with_a_value_stays() {
+        let folder = "/var/run/secrets/eks.amazonaws.com/serviceaccount";
+        let token = format!("{folder}/token");
+        let mut pod = json!({"env": [{"value": token}], "mountPath": folder, "a": token + "s/1"});
+        secrets_of(&pod).redact_value(&mut pod, &JsonPointer::default());
+        assert_eq!(
+            (&pod["mountPath"], &pod["a"]),
+            (&json!(folder), &json!(WITHHELD))
+        );
     }
 
     #[test]

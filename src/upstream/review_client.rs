@@ -6,11 +6,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{Request, header};
 use http_body_util::{BodyExt, Full};
+use percent_encoding::percent_decode_str;
 
 use super::UpstreamPool;
 use crate::admission::{ReviewScanner, SentReview, Verdict, WebhookResponse, judge};
 use crate::net::Origin;
 use crate::record::{Cause, Failure, TextPolicy, WebhookType};
+use crate::redact::{Visibility, WITHHELD, WithheldValues};
 use crate::tls::ClientTls;
 use crate::util::memory_budget::MemoryBudget;
 use crate::util::sync::lock;
@@ -29,6 +31,8 @@ pub struct ReviewClient {
     host: String,
     /// The path with its `?timeout=`.
     path: String,
+    /// The values in the user's query, which may be tokens, and which a 404 tends to quote.
+    query_values: WithheldValues,
     timeout: Duration,
     webhook_type: Option<WebhookType>,
     text_policy: TextPolicy,
@@ -43,12 +47,23 @@ impl ReviewClient {
         timeout: Duration,
         webhook_type: Option<WebhookType>,
     ) -> Self {
+        let mut query_values = WithheldValues::default();
+        let query = path.split_once('?').map_or("", |(_, query)| query);
+        for parameter in query.split('&') {
+            let value = parameter
+                .split_once('=')
+                .map_or(parameter, |(_, value)| value);
+            for spelling in [value, &*percent_decode_str(value).decode_utf8_lossy()] {
+                query_values.add(&[], spelling, Visibility::Secret);
+            }
+        }
         let separator = if path.contains('?') { '&' } else { '?' };
         let path = format!("{path}{separator}timeout={}s", timeout.as_secs_f64().ceil());
         Self {
             upstream: UpstreamPool::new(target, tls, MAX_IDLE),
             host: host.into(),
             path,
+            query_values,
             timeout,
             webhook_type,
             text_policy: TextPolicy::default(),
@@ -117,10 +132,16 @@ impl ReviewClient {
             from_apiserver: true,
             text_policy: self.text_policy,
         };
-        match answer {
+        let mut verdict = match answer {
             Ok(answer) => judge(&question, answer),
             Err(failure) => Verdict::of_failure(failure.clone(), &question),
+        };
+        let response = &mut verdict.response;
+        let texts = response.message.iter_mut().chain(&mut response.warnings);
+        for text in texts.chain(&mut verdict.detail) {
+            *text = self.query_values.redact_message(text, WITHHELD);
         }
+        verdict
     }
 
     /// Sends a review, and judges the answer.

@@ -162,9 +162,9 @@ fn a_file_that_is_no_capture_is_left_alone() {
         .args(&["--capture", "notes"])
         .refusal();
     assert_contains(refusal, &["--capture notes", "choose another file"]);
-    let newer = replay("{\"webhook_tap_capture\":3}\n", &Webhook::start(allow));
+    let newer = replay("{\"webhook_tap_capture\":4}\n", &Webhook::start(allow));
     assert_eq!(newer.code, 2);
-    assert_contains(newer.stderr, &["version 3", "upgrade"]);
+    assert_contains(newer.stderr, &["version 4", "upgrade"]);
 }
 
 #[test]

@@ -29,6 +29,7 @@ mod layout;
 mod limits;
 mod live_view;
 mod node;
+mod planted_secrets;
 mod real;
 mod records;
 mod released;

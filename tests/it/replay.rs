@@ -1,5 +1,6 @@
 //! What `replay` calls a change, and what it does not.
 
+use std::collections::HashSet;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use serde_json::{Value, json};
@@ -13,6 +14,8 @@ use crate::support::webhook::{Act, Webhook, allow, refusing_port, respond, silen
 
 const V1: &str = include_str!("../samples/formats/capture-v1.jsonl");
 const V2: &str = include_str!("../samples/formats/capture-v2.jsonl");
+const V3: &str = include_str!("../samples/formats/capture-v3.jsonl");
+const KEY_VARIABLE: &str = "WEBHOOK_TAP_CAPTURE_KEY";
 
 fn pod() -> Vec<u8> {
     let env = json!([
@@ -83,8 +86,8 @@ fn a_value_that_is_made_from_the_request_is_no_change() {
         ("$0", "REDACTED:copy", 0),
         ("$1", "REDACTED:copy", 0),
         ("$0$0", "REDACTED:copy", 0),
-        ("$0,$1", "+1\"", 1),
-        ("hunter2-env", "REDACTED:copy", 1),
+        ("$0,$1", "+1=", 1),
+        ("hunter2-env", "REDACTED:copy", 0),
     ] {
         let webhook = injector(template);
         let capture = captured(&webhook, &[], &[pod()]);
@@ -99,11 +102,103 @@ fn a_value_that_is_made_from_the_request_is_no_change() {
 fn text_that_equals_an_env_value_by_chance_is_no_change() {
     let denial = json!({"allowed": false, "status": {"message": "app hunter2-env is locked"}});
     let denying = Webhook::start(move |request| vec![respond(request, denial.clone())]);
-    for webhook in [annotating(json!({"app": "hunter2-env"})), denying] {
-        let ran = replay(&captured(&webhook, &[], &[pod()]), &webhook.url(), "");
-        assert_eq!(ran.code, 0, "{}", ran.json);
-        assert_contains(ran.stderr, &["not checked", "--keep-env"]);
+    let ran = replay(&captured(&denying, &[], &[pod()]), &denying.url(), "");
+    assert_eq!(ran.code, 0, "{}", ran.json);
+    assert_contains(ran.stderr, &["not checked", "--keep-env"]);
+
+    let [old, new] = ["hunter2-env/1", "hunter2-env/2"].map(|app| annotating(json!({"app": app})));
+    let capture = captured(&old, &[], &[pod()]);
+    let same = replay(&capture, &old.url(), "");
+    assert_eq!((same.code, &same.json["not_checked"]), (0, &json!([])));
+    assert_eq!(replay(&capture, &new.url(), "").code, 1);
+}
+
+#[test]
+fn a_pin_cannot_be_tested_against_a_capture_without_the_key() {
+    let (right, wrong) = (injector("4938"), injector("4939"));
+    let home = TestFolder::new();
+    let home = home.0.path().to_str().unwrap();
+    let mut proxy = Proxy::to(&right.url())
+        .env(KEY_VARIABLE, "")
+        .env("HOME", home)
+        .args(&["--capture", "calls.cap"])
+        .start();
+    proxy.client().review(&pod());
+    proxy.client().review(&pod());
+    proxy.finish();
+    let capture = std::fs::read_to_string(proxy.path("calls.cap")).unwrap();
+    let key = std::fs::read_to_string(format!("{home}/.config/webhook-tap/capture.key")).unwrap();
+    assert!(!capture.contains(key.trim()));
+    let checksums: HashSet<_> = capture
+        .split("REDACTED:")
+        .skip(1)
+        .map(|rest| &rest[..9])
+        .collect();
+    assert!(
+        checksums.len() == 2 && checksums.iter().all(|sum| sum.ends_with('"')),
+        "{capture}"
+    );
+
+    let folder = TestFolder::new().with("calls.cap", &capture);
+    let codes = |variable: (&str, &str), flags: &str| {
+        [&right, &wrong].map(|webhook| {
+            let mut command =
+                folder.command(&format!("replay calls.cap --to {} {flags}", webhook.url()));
+            let ran = CommandOutput::of(
+                command
+                    .env("HOME", folder.0.path())
+                    .env(variable.0, variable.1),
+            );
+            (ran.code, ran.stderr.contains(KEY_VARIABLE))
+        })
+    };
+    assert_eq!(codes(("HOME", home), ""), [(0, false), (1, false)]);
+    assert_eq!(codes((KEY_VARIABLE, &key), ""), [(0, false), (1, false)]);
+    assert_eq!(codes((KEY_VARIABLE, ""), ""), [(2, true); 2]);
+    assert_eq!(codes((KEY_VARIABLE, ""), "--no-key"), [(0, true); 2]);
+}
+
+#[test]
+fn with_no_home_the_key_is_kept_beside_the_capture() {
+    let mut proxy = Proxy::to(&injector("info").url());
+    proxy = proxy.env(KEY_VARIABLE, "").env("HOME", "/dev/null");
+    let proxy = proxy.args(&["--capture", "calls.cap"]).start();
+    assert_contains(
+        proxy.process.stderr.text(),
+        &["calls.cap.key", "must not be shared"],
+    );
+    assert!(proxy.path("calls.cap.key").exists());
+}
+
+#[test]
+fn kept_free_text_is_sent_again_and_env_values_in_it_are_not() {
+    let widget = |rule: &str| {
+        review(
+            "Widget",
+            json!({"spec": {"rule": rule, "env": ["A=hunter2"]}}),
+        )
+    };
+    let parsing = Webhook::start(|request| {
+        let rule = request.json()["request"]["object"]["spec"]["rule"].to_string();
+        vec![respond(request, json!({"allowed": rule.contains("==")}))]
+    });
+    for (flags, code) in [(&[][..], 1), (&["--keep", "/spec"], 0)] {
+        let capture = captured(&parsing, flags, &[widget("a == b")]);
+        assert!(!capture.contains("hunter2"));
+        let ran = replay(&capture, &parsing.url(), "");
+        assert_eq!(ran.code, code);
+        assert!(code == 0 || ran.json["changed"][0]["redaction_may_be_the_reason"] == true);
     }
+}
+
+#[test]
+fn a_capture_of_version_3_opens_whole() {
+    let same = replay(V3, &injector("info").url(), "");
+    assert_eq!(
+        json!([same.code, same.json["calls"], same.json["not_checked"]]),
+        json!([0, 1, []])
+    );
+    assert_eq!(replay(V3, &injector("debug").url(), "").code, 1);
 }
 
 #[test]

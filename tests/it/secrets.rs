@@ -1,5 +1,6 @@
 //! A secret is planted in requests and, transformed, in each field of an answer. No output has it.
 
+use std::collections::HashSet;
 use std::io::Write;
 use std::sync::{Arc, Mutex};
 
@@ -13,12 +14,12 @@ use crate::support::collector::Collector;
 use crate::support::http::{get_plain, post, with_length};
 use crate::support::process::webhook_tap;
 use crate::support::proxy::{Proxy, word};
-use crate::support::webhook::{Act, Gate, OK_JSON, Webhook, respond};
+use crate::support::webhook::{Act, Gate, OK_JSON, Webhook, refusing_port, respond};
 use crate::support::{assert_contains, sample, wait_until};
 
 const SEEDS: [u64; 3] = [1, 2, 3];
 
-fn secret_from(random: &mut fastrand::Rng) -> String {
+pub fn secret_from(random: &mut fastrand::Rng) -> String {
     (0..24).map(|_| random.alphanumeric()).collect()
 }
 
@@ -39,12 +40,18 @@ fn spellings(secret: &str) -> Vec<String> {
     ]
 }
 
-/// Compares letters and digits alone, so that neither escaping nor a cut hides a leak.
-fn leaks(output: &str, secret: &str) -> bool {
+/// The indexes of the secrets that the output has. It compares letters and digits alone, so that
+/// neither escaping nor a cut hides a leak.
+pub fn leaks(output: &str, secrets: &[&str]) -> Vec<usize> {
+    const COMPARED: usize = 18;
     let bare = |text: &str| text.replace(|c: char| !c.is_ascii_alphanumeric(), "");
     let output = bare(output);
-    let mut spellings = spellings(secret).into_iter();
-    spellings.any(|spelling| output.contains(&bare(&spelling)[..18]))
+    let parts: HashSet<_> = output.as_bytes().windows(COMPARED).collect();
+    let is_leaked = |index: &usize| {
+        let mut spellings = spellings(secrets[*index]).into_iter();
+        spellings.any(|spelling| parts.contains(&bare(&spelling).as_bytes()[..COMPARED]))
+    };
+    (0..secrets.len()).filter(is_leaked).collect()
 }
 
 fn object(kind: &str, secret: &str) -> Value {
@@ -169,7 +176,7 @@ fn stdout_of(proxy: &Proxy, arguments: &[&str]) -> String {
 }
 
 /// Every output, by name, after each review has had each answer, and the first also a late one.
-fn outputs(
+pub fn outputs(
     flags: &[&str],
     calls: &[(Vec<u8>, Vec<u8>)],
     late: Vec<u8>,
@@ -244,7 +251,7 @@ fn no_output_has_a_secret_however_and_wherever_the_webhook_quotes_it() {
         }
         for (name, output) in outputs(flags, &calls, format!("{secret}\r\n").into()) {
             assert!(
-                !leaks(&output, &secret),
+                leaks(&output, &[&secret]).is_empty(),
                 "seed {seed}: the {name} has {secret}:\n{output}"
             );
             let is_written = name != "report" || !flags.contains(&"table");
@@ -257,15 +264,15 @@ fn no_output_has_a_secret_however_and_wherever_the_webhook_quotes_it() {
 }
 
 #[test]
-fn the_same_search_finds_what_is_quoted_of_another_kind() {
+fn the_same_search_finds_text_that_is_no_value_of_the_review() {
     let secret = secret_from(&mut fastrand::Rng::with_seed(4));
     let answers = answers(&spellings(&secret)[5]).into_iter();
     let calls: Vec<_> = answers
-        .map(|answer| (admission("Widget", &secret), answer))
+        .map(|answer| (admission("Widget", "another-value"), answer))
         .collect();
     for (name, output) in outputs(&[], &calls, b"late\r\n".into()) {
         assert_eq!(
-            leaks(&output, &secret),
+            !leaks(&output, &[&secret]).is_empty(),
             name != "metrics and stderr",
             "{name}"
         );
@@ -386,4 +393,61 @@ fn withheld_text_is_no_change_to_a_replay() {
         "{}",
         ran.json
     );
+}
+
+#[test]
+fn no_command_shows_a_token_or_a_password_from_its_url() {
+    // A web framework's 404 quotes the path and the query.
+    let webhook = Webhook::start(|request| {
+        let text = format!("Cannot POST {}", request.second_word());
+        vec![Act::Send(with_length(
+            "HTTP/1.1 404 Not Found",
+            text.as_bytes(),
+        ))]
+    });
+    let old = include_str!("../samples/formats/bench-result-v1.json");
+    let mut old: Value = serde_json::from_str(old).unwrap();
+    old["target"] = "https://old.example.com/a?token=hunter2".into();
+    let bench = format!(
+        "--duration 1s --rate {} --html page.html --baseline old.json",
+        old["rate"]
+    );
+    let folder = TestFolder::new().with("old.json", old.to_string()).with(
+        "calls.cap",
+        include_str!("../samples/formats/capture-v2.jsonl"),
+    );
+    let (_reserved, refusing) = refusing_port();
+    for (url, shown) in [
+        (format!("{}/a?token=hunter2", webhook.url()), "http_status"),
+        (
+            format!("https://127.0.0.1:{refusing}/a?token=hunter2"),
+            "connect_refused",
+        ),
+        (
+            format!("https://app:hunter2@127.0.0.1:{refusing}/a"),
+            "password cannot be part",
+        ),
+        (
+            format!("app:hunter2@127.0.0.1:{refusing}/a?hunter2"),
+            "must start with",
+        ),
+    ] {
+        for command in [
+            format!("bench {url} {bench}"),
+            format!("test {url} --junit junit.xml"),
+            format!("replay calls.cap --to {url}"),
+        ] {
+            let ran = CommandOutput::of(&mut folder.command(&command));
+            let file = |name| std::fs::read_to_string(folder.0.path().join(name));
+            let files = ["page.html", "junit.xml"].map(|name| file(name).unwrap_or_default());
+            let all = format!("{}{}", ran.json, ran.stderr);
+            assert_contains(&all, &[shown]);
+            assert!(
+                !(all.clone() + &files.concat()).contains("hunter2"),
+                "{command}: {all}"
+            );
+        }
+    }
+    assert_contains(folder.read("page.html"), &["https://old.example.com/a"]);
+    assert_contains(webhook.requests()[0].second_word(), &["/a?token=hunter2&"]);
 }

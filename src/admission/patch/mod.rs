@@ -3,6 +3,7 @@
 mod apply;
 #[cfg(test)]
 mod tests;
+mod types;
 
 use std::iter::from_fn;
 
@@ -15,6 +16,7 @@ use crate::record::{Detail, MAX_NAME};
 use crate::util::text::capped;
 use apply::{LazyNode, PatchApplier};
 pub use apply::{NOT_JSON, PatchError};
+pub use types::WrongType;
 
 /// A JSON Patch that is a list of operations, whether or not each is valid.
 pub struct JsonPatch<'a> {
@@ -89,6 +91,17 @@ impl<'a> JsonPatch<'a> {
         self.first.iter().map(PatchOperation::op_and_path).collect()
     }
 
+    fn operations(&self) -> impl Iterator<Item = PatchOperation<'a>> {
+        let mut rest = self.rest.clone();
+        let first = self.first.iter().copied();
+        first.chain(from_fn(move || PatchOperation::read(&mut rest)))
+    }
+
+    /// Whether a value of the object may end up in a field of another type.
+    fn moves_values(&self) -> bool {
+        self.operations().any(|step| !step.from.is_null())
+    }
+
     /// Applies the patch to the object that the cursor is at.
     pub fn apply(&self, mut object: JsonCursor<'a>) -> Result<LazyNode<'a>, PatchError> {
         let mut applier = PatchApplier::default();
@@ -97,10 +110,7 @@ impl<'a> JsonPatch<'a> {
             .iter()
             .map(|step| step.path.text().trim_matches('"'));
         let mut root = applier.begin(&mut object, paths)?;
-        let mut rest = self.rest.clone();
-        let steps = self.first.iter().copied();
-        let steps = steps.chain(from_fn(|| PatchOperation::read(&mut rest)));
-        for (number, step) in (1..).zip(steps) {
+        for (number, step) in (1..).zip(self.operations()) {
             applier
                 .step(&mut root, &step)
                 .map_err(|error| match error {

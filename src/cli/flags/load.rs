@@ -29,7 +29,7 @@ pub struct TargetFlags {
     /// Send load to a live webhook without asking
     #[arg(long, short)]
     yes: bool,
-    /// Keep the webhook's text for Secrets, tokens and unreadable reviews too. It may quote them
+    /// Keep the webhook's text about Secrets, and the values that it quotes of other objects
     #[arg(long)]
     keep_messages: bool,
     #[command(flatten)]

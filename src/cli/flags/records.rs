@@ -87,6 +87,9 @@ pub struct CaptureFlags {
     /// One more place in the object to redact, such as /spec/users/*/password; repeatable
     #[arg(long, value_name = "PATH")]
     redact: Vec<String>,
+    /// A place in the object whose free text is kept, such as /data or /spec; repeatable
+    #[arg(long, value_name = "PATH")]
+    keep: Vec<String>,
     /// Keep `env` values in the capture, passwords too. For a test cluster
     #[arg(long)]
     keep_env: bool,
@@ -98,6 +101,7 @@ impl From<CaptureFlags> for capture::CaptureOptions {
             file: flags.capture,
             size_limit: flags.capture_limit,
             redact: flags.redact,
+            keep: flags.keep,
             keep_env: flags.keep_env,
         }
     }

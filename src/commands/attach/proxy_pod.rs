@@ -88,6 +88,8 @@ fn arguments(plan: &AttachPlan, upstream_address: &str) -> Vec<String> {
         // The kubelet would expand `$(NAME)` in an argument.
         let paths = plan.options.capture.redact.iter();
         args.extend(paths.map(|path| format!("--redact={}", path.replace('$', "$$"))));
+        let paths = plan.options.capture.keep.iter();
+        args.extend(paths.map(|path| format!("--keep={}", path.replace('$', "$$"))));
         if plan.options.capture.keep_env {
             args.push("--keep-env".into());
         }

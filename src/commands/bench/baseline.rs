@@ -10,6 +10,7 @@ use super::sweep::Knee;
 use super::{BenchOptions, BenchResult, Measurement};
 use crate::input;
 use crate::record::summary::listed;
+use crate::redact::without_url_secrets;
 use crate::util::text::decode;
 use crate::util::units::show_millis;
 
@@ -144,6 +145,8 @@ impl Baseline {
         if result.route.is_none() && result.overall.target.ends_with(V1_APISERVER_SUFFIX) {
             result.route = Some(LoadPath::Apiserver);
         }
+        // An earlier release stored the URL with its query.
+        result.overall.target = without_url_secrets(&result.overall.target);
         Ok(Self(result))
     }
 

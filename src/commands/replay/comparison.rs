@@ -5,14 +5,16 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use super::connection::is_undelivered;
-use super::object_diff::ObjectDiff;
+use super::object_diff::{ObjectDiff, ValueComparer};
 use super::redaction_effects::{explains_change, explains_text};
 use super::result::{AnswerPart, AnswerSummary, ChangedCall, ObjectChange};
 use crate::admission::{ReviewSummary, Verdict, patched_object};
-use crate::capture::{CapturedAnswer, CapturedCall, EnvValues, REDACTED, Redactor, may_stand_for};
+use crate::capture::{
+    CapturedAnswer, CapturedCall, Checksummer, EnvValues, REDACTED, Redactor, may_stand_for,
+};
 use crate::output::records::describe_request;
 use crate::record::{Outcome, Record};
-use crate::redact::{TextFilter, WITHHELD, WithholdReason};
+use crate::redact::{SHORTEST_WORD, TextFilter, WITHHELD, WithholdReason};
 use crate::util::json::Fields;
 use crate::util::json_diff::Change;
 use crate::util::json_pointer::{JsonPointer, PointerPattern};
@@ -28,6 +30,7 @@ pub struct ReplayedCall<'a> {
     pub review: &'a ReviewSummary,
     /// The new answer, from `as_captured`.
     pub answer: &'a CapturedAnswer,
+    pub checksummer: Option<&'a Checksummer>,
     pub latency_ms: f64,
 }
 
@@ -36,6 +39,8 @@ pub struct AnswerComparison {
     pub changed: Option<ChangedCall>,
     /// Whether redaction kept something from being compared.
     pub has_uncompared: bool,
+    /// Whether the missing key did.
+    pub needs_key: bool,
 }
 
 /// The new answer with as much taken out as the captured one has, so that like is compared with
@@ -43,11 +48,16 @@ pub struct AnswerComparison {
 pub fn as_captured(
     verdict: Verdict,
     call: &CapturedCall,
+    body: &[u8],
     review: &ReviewSummary,
+    checksummer: Option<Checksummer>,
 ) -> CapturedAnswer {
-    let patterns = call.redact.iter().filter_map(|path| path.parse().ok());
-    let also_secret: Vec<PointerPattern> = patterns.collect();
-    let mut redactor = Redactor::with_options(review, &also_secret, call.env_values);
+    let rule_changes = call.rule_changes();
+    let mut redactor = Redactor::with_rule(rule_changes.rule_for(review), checksummer);
+    // The request's placeholders then go from the answer just as the real values did.
+    if call.free_text_redacted {
+        redactor.read_values(body);
+    }
     let answer: CapturedAnswer = CapturedAnswer::of(verdict, &mut redactor);
     if call.answer.is_withheld() {
         answer.filtered(TextFilter::Closed(WithholdReason::Credentials))
@@ -78,10 +88,16 @@ pub fn compare(
     let mut diff = ObjectDiff::default();
     if both_admit {
         new_object = resulting_object(captured, after);
-        diff = ObjectDiff::between(&resulting_object(captured, before), &new_object, ignored);
+        let comparer = ValueComparer {
+            ignored,
+            checksummer: call.checksummer,
+        };
+        diff = comparer.diff(&resulting_object(captured, before), &new_object);
     }
     let is_same_text = has_same_text(before, after);
-    let has_uncompared = diff.has_uncompared || is_same_text.is_none();
+    let needs_key =
+        diff.has_uncompared && matches!(call.checksummer, Some(Checksummer::KeyMissing));
+    let has_uncompared = (diff.has_uncompared && !needs_key) || is_same_text.is_none();
 
     let mut what = Vec::new();
     if !both_admit && (before.outcome, before.cause) != (after.outcome, after.cause) {
@@ -97,6 +113,7 @@ pub fn compare(
         return AnswerComparison {
             changed: None,
             has_uncompared,
+            needs_key,
         };
     }
 
@@ -125,6 +142,7 @@ pub fn compare(
     AnswerComparison {
         changed: Some(changed),
         has_uncompared,
+        needs_key,
     }
 }
 
@@ -202,7 +220,12 @@ fn has_same_text(before: &CapturedAnswer, after: &CapturedAnswer) -> Option<bool
     }
     let old_texts = old.message.iter().chain(&old.warnings);
     let mut pairs = old_texts.zip(new.message.iter().chain(&new.warnings));
-    if pairs.all(|(old, new)| may_stand_for(old, new)) {
+    // A value that is no secret, such as one that equals a name, is quoted by the captured answer
+    // where the new one quotes its placeholder.
+    let may_be_same = |(old, new): (&String, &String)| {
+        may_stand_for(old, new, SHORTEST_WORD) || may_stand_for(new, old, 1)
+    };
+    if pairs.all(may_be_same) {
         None
     } else {
         Some(false)

@@ -22,7 +22,7 @@ use self::capture_index::CaptureIndex;
 use self::connection::Unreachable;
 use self::result::ReplayResult;
 use self::tally::{NewAnswer, ReplayTally};
-use crate::capture::CapturedCall;
+use crate::capture::{CaptureKey, CapturedCall};
 use crate::load::{LoadOptions, LoadTarget, ReviewTemplate, Schedule, StopWhen, UrlOrWebhook};
 use crate::output::progress_bar;
 use crate::record::{TextPolicy, WebhookType};
@@ -77,10 +77,11 @@ async fn replay(
         "the capture holds no call for {}; check the file, or give a URL",
         target.name
     );
+    let keys = CaptureKey::all_for_reading(&options.capture)?;
     let is_live = target.webhook.is_some();
     let clients = ClientsByPath {
         target,
-        uses_captured_paths: !is_live && target.path == "/",
+        uses_captured_paths: !is_live && target.shown_path() == "/",
         clients: RefCell::default(),
     };
     let first_client = clients.for_call(&capture.call(indexes[0])?);
@@ -98,8 +99,8 @@ async fn replay(
         })
     };
     let has_url_path = !is_live && !clients.uses_captured_paths;
-    let url_path = has_url_path.then_some(target.path.as_str());
-    let mut tally = ReplayTally::new(&options.ignored, target.text_policy, url_path);
+    let url_path = has_url_path.then_some(target.shown_path());
+    let mut tally = ReplayTally::new(&options.ignored, &keys, target.text_policy, url_path);
     let progress = progress_bar(indexes.len() as u64);
     let stop = interrupted.child_token();
     let mut first_error = None;
@@ -153,9 +154,10 @@ struct ClientsByPath<'a> {
 impl ClientsByPath<'_> {
     fn for_call(&self, call: &CapturedCall) -> Rc<ReviewClient> {
         let path = if self.uses_captured_paths {
-            &call.path
+            // The URL may still have a query.
+            format!("{}{}", call.path, &self.target.path["/".len()..])
         } else {
-            &self.target.path
+            self.target.path.clone()
         };
         let mut clients = self.clients.borrow_mut();
         if clients.len() > MAX_CLIENTS {
@@ -165,7 +167,7 @@ impl ClientsByPath<'_> {
             .entry((path.clone(), call.webhook_type))
             .or_insert_with(|| {
                 // Answers are compared with their text, and are filtered when they are listed.
-                let client = self.target.client(path, call.webhook_type);
+                let client = self.target.client(&path, call.webhook_type);
                 Rc::new(client.with_text_policy(TextPolicy::Keep))
             });
         Rc::clone(client)

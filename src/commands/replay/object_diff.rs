@@ -2,7 +2,9 @@
 
 use serde_json::Value;
 
-use crate::capture::{Placeholder, may_stand_for};
+use crate::admission::is_json_container;
+use crate::capture::{Checksummer, Placeholder, REDACTED, may_stand_for};
+use crate::redact::{SHORTEST_VALUE, shown_start};
 use crate::util::json_diff::{Change, changes, each_changed_leaf};
 use crate::util::json_pointer::{JsonPointer, PointerPattern};
 
@@ -26,57 +28,81 @@ struct LeafComparison {
     has_uncompared: bool,
 }
 
-impl ObjectDiff {
-    pub fn between(before: &Value, after: &Value, ignored: &[PointerPattern]) -> Self {
-        let whole = compare_leaves(&JsonPointer::default(), before, after, ignored);
-        let mut diff = Self {
+/// What it takes to compare the redacted objects of one call.
+pub struct ValueComparer<'a> {
+    pub ignored: &'a [PointerPattern],
+    pub checksummer: Option<&'a Checksummer>,
+}
+
+impl ValueComparer<'_> {
+    pub fn diff(&self, before: &Value, after: &Value) -> ObjectDiff {
+        let whole = self.compare_leaves(&JsonPointer::default(), before, after);
+        let mut diff = ObjectDiff {
             has_uncompared: whole.has_uncompared,
-            ..Self::default()
+            ..ObjectDiff::default()
         };
         // Items are paired by name, which can go wrong if the names are what is ignored.
         if whole.differs {
             diff.changes = changes(before, after);
             diff.changes.retain(|change| {
-                compare_leaves(&change.path, &change.before, &change.after, ignored).differs
+                let leaves = self.compare_leaves(&change.path, &change.before, &change.after);
+                leaves.differs
             });
         }
         let first = diff.changes.iter().take(MAX_PATHS);
         diff.paths = first.map(|change| change.path.clone()).collect();
         diff
     }
-}
 
-fn compare_leaves(
-    at: &JsonPointer,
-    before: &Value,
-    after: &Value,
-    ignored: &[PointerPattern],
-) -> LeafComparison {
-    let mut found = LeafComparison::default();
-    each_changed_leaf(at, before, after, &mut |pointer, captured, replayed| {
-        if !PointerPattern::any_covers(ignored, pointer) {
-            match is_same_value(captured, replayed) {
-                Some(is_same) => found.differs |= !is_same,
-                None => found.has_uncompared = true,
+    fn compare_leaves(&self, at: &JsonPointer, before: &Value, after: &Value) -> LeafComparison {
+        let mut found = LeafComparison::default();
+        each_changed_leaf(at, before, after, &mut |pointer, captured, replayed| {
+            if !PointerPattern::any_covers(self.ignored, pointer) {
+                match self.is_same_value(captured, replayed) {
+                    Some(is_same) => found.differs |= !is_same,
+                    None => found.has_uncompared = true,
+                }
             }
-        }
-    });
-    found
-}
+        });
+        found
+    }
 
-/// Whether two unequal leaves stand for the same value, if that can be told.
-fn is_same_value(captured: &Value, replayed: &Value) -> Option<bool> {
-    let (Value::String(captured), Value::String(replayed)) = (captured, replayed) else {
-        return Some(false);
-    };
-    match (Placeholder::parse(captured), Placeholder::parse(replayed)) {
-        (Some(captured), Some(replayed)) => captured.is_same_as(replayed),
-        // An earlier release kept the values of an `env` that is a map.
-        (None, Some(replayed @ Placeholder::Checksum { .. })) => {
-            Placeholder::of(captured).is_same_as(replayed)
+    /// Whether two unequal leaves stand for the same value, if that can be told.
+    fn is_same_value(&self, captured: &Value, replayed: &Value) -> Option<bool> {
+        let (Value::String(captured), Value::String(replayed)) = (captured, replayed) else {
+            return Some(false);
+        };
+        // One answer may hide a value that the other shows, since it held one of the request's.
+        let hidden = |text: &str| Some(Placeholder::of(text, text, self.checksummer?));
+        match (Placeholder::parse(captured), Placeholder::parse(replayed)) {
+            (Some(Placeholder::Plain), Some(_))
+                if shown_start(captured) != shown_start(replayed) =>
+            {
+                Some(false)
+            }
+            (Some(old), Some(new)) => old.is_same_as(&new),
+            (None, Some(Placeholder::Plain)) => Some(false),
+            (None, Some(new)) => hidden(captured)?.is_same_as(&new),
+            (Some(old), None) if old != Placeholder::Plain => old.is_same_as(&hidden(replayed)?),
+            _ if is_json_container(captured) && captured.contains(REDACTED) => {
+                self.is_same_json(captured, replayed)
+            }
+            _ if may_stand_for(captured, replayed, SHORTEST_VALUE) => None,
+            _ => Some(false),
         }
-        _ if may_stand_for(captured, replayed) => None,
-        _ => Some(false),
+    }
+
+    /// The same for two annotations that hold JSON with placeholders in it.
+    fn is_same_json(&self, captured: &str, replayed: &str) -> Option<bool> {
+        let [Ok(old), Ok(new)] = [captured, replayed].map(serde_json::from_str::<Value>) else {
+            return Some(false);
+        };
+        let inside = Self {
+            ignored: &[],
+            checksummer: self.checksummer,
+        };
+        let found = inside.compare_leaves(&JsonPointer::default(), &old, &new);
+        (found.differs || !found.has_uncompared).then_some(!found.differs)
     }
 }
 
@@ -106,7 +132,11 @@ mod tests {
             ),
             (json!({"a": [[1]]}), json!({"a": [[2]]}), "/*/1", "/a/0/0"),
         ] {
-            let found = ObjectDiff::between(&before, &after, &[ignored.parse().unwrap()]);
+            let comparer = ValueComparer {
+                ignored: &[ignored.parse().unwrap()],
+                checksummer: None,
+            };
+            let found = comparer.diff(&before, &after);
             let paths: Vec<_> = found
                 .changes
                 .into_iter()
@@ -119,8 +149,18 @@ mod tests {
 
     #[test]
     fn a_value_that_was_captured_in_the_clear_is_compared_with_a_checksum() {
-        let replayed = json!(Placeholder::of("info").to_string());
-        assert_eq!(is_same_value(&json!("info"), &replayed), Some(true));
-        assert_eq!(is_same_value(&json!("debug"), &replayed), Some(false));
+        let comparer = ValueComparer {
+            ignored: &[],
+            checksummer: Some(&Checksummer::Version2),
+        };
+        let replayed = json!(Placeholder::of("info", "info", &Checksummer::Version2).to_string());
+        assert_eq!(
+            comparer.is_same_value(&json!("info"), &replayed),
+            Some(true)
+        );
+        assert_eq!(
+            comparer.is_same_value(&json!("debug"), &replayed),
+            Some(false)
+        );
     }
 }

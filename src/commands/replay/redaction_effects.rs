@@ -10,6 +10,8 @@ use crate::util::json_diff::{Change, Op};
 
 /// The length of the shortest start of a hash that is commonly used.
 const SHORTEST_DIGEST: usize = 7;
+/// Words in the name of a field that holds a hash.
+const DIGEST_WORDS: [&str; 4] = ["hash", "checksum", "digest", "sha256"];
 
 /// Whether redaction may be why the objects differ in this way.
 pub fn explains_change(change: &Change, is_request_redacted: bool) -> bool {
@@ -25,7 +27,13 @@ pub fn explains_change(change: &Change, is_request_redacted: bool) -> bool {
     }
     // An injector may decide by one variable whether to add another.
     let lost_variable = *op == Op::Remove && path.keys().iter().any(|step| step == "env");
+    // A hash is redacted too, so only the name of its field tells what it is.
+    let field = path.to_ascii_lowercase();
+    let is_named_digest = *op == Op::Replace
+        && DIGEST_WORDS.iter().any(|word| field.contains(word))
+        && after.as_str().is_some_and(has_placeholder);
     lost_variable
+        || is_named_digest
         || repeats_input(before)
         || repeats_input(after)
         || (is_digest(before) && is_digest(after))
@@ -42,7 +50,7 @@ pub fn explains_text(text: &str, request: &Value) -> bool {
 /// Collects the names of the variables and fields whose values were taken out.
 fn redacted_names<'a>(value: &'a Value, name: &'a str, names: &mut HashSet<&'a str>) {
     match value {
-        Value::String(text) if text == REDACTED => {
+        Value::String(text) if text.ends_with(REDACTED) => {
             names.insert(name);
         }
         Value::Array(items) => items

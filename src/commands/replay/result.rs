@@ -31,6 +31,9 @@ pub struct ReplayResult {
     /// Whether it stopped because the target went away.
     #[serde(skip)]
     pub lost_target: bool,
+    /// Whether values could not be compared, since the capture's key is not here.
+    #[serde(skip)]
+    pub lacks_key: bool,
     /// The memory that the values of the listed changes take.
     #[serde(skip)]
     pub(super) listed_memory: usize,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::comparison::{ReplayedCall, as_captured, compare, sets_env_without_checksum};
 use super::result::ReplayResult;
 use crate::admission::{ReviewScanner, Verdict, text_filter_for};
-use crate::capture::CapturedCall;
+use crate::capture::{CaptureKey, CapturedCall, KEY_VARIABLE};
 use crate::output::NotChecked;
 use crate::record::summary::CallSummary;
 use crate::record::{Outcome, TextPolicy};
@@ -26,6 +26,7 @@ pub struct NewAnswer {
 #[derive(Default)]
 pub struct ReplayTally<'a> {
     ignored: &'a [PointerPattern],
+    keys: &'a [CaptureKey],
     text_policy: TextPolicy,
     /// The path that every call is sent to, if the user's URL has one.
     url_path: Option<&'a str>,
@@ -38,16 +39,19 @@ pub struct ReplayTally<'a> {
     calls_of_other_paths: usize,
     calls_without_checksums: usize,
     calls_partly_compared: usize,
+    calls_needing_key: usize,
 }
 
 impl<'a> ReplayTally<'a> {
     pub fn new(
         ignored: &'a [PointerPattern],
+        keys: &'a [CaptureKey],
         text_policy: TextPolicy,
         url_path: Option<&'a str>,
     ) -> Self {
         Self {
             ignored,
+            keys,
             text_policy,
             url_path,
             ..Self::default()
@@ -77,18 +81,32 @@ impl<'a> ReplayTally<'a> {
         }
         let body = call.request.to_string();
         let review = ReviewScanner::read(body.as_bytes());
-        let answer = as_captured(verdict, call, &review);
+        // What the user kept in the request was still taken out of the record's messages.
+        if call.keeps_more()
+            && call.answer.has_redacted_text()
+            && review.reason_to_withhold().is_none()
+        {
+            let filter = text_filter_for(body.as_bytes(), TextPolicy::Guarded);
+            let response = &mut verdict.response;
+            for text in response.message.iter_mut().chain(&mut response.warnings) {
+                *text = filter.prose(&*text);
+            }
+        }
+        let checksummer = call.checksummer(self.keys);
+        let answer = as_captured(verdict, call, body.as_bytes(), &review, checksummer.clone());
         let replayed = ReplayedCall {
             number: index + 1,
             captured: call,
             review: &review,
             answer: &answer,
+            checksummer: checksummer.as_ref(),
             latency_ms,
         };
         let filter = text_filter_for(body.as_bytes(), self.text_policy);
         let comparison = compare(&replayed, filter, self.ignored);
         self.calls_without_checksums += usize::from(sets_env_without_checksum(call));
         self.calls_partly_compared += usize::from(comparison.has_uncompared);
+        self.calls_needing_key += usize::from(comparison.needs_key);
         if let Some(changed) = comparison.changed {
             self.result.add_changed(changed);
         }
@@ -99,6 +117,7 @@ impl<'a> ReplayTally<'a> {
         self.result.changed.sort_by_key(|changed| changed.call);
         ReplayResult {
             calls: self.after.calls,
+            lacks_key: self.calls_needing_key > 0,
             not_checked: self.not_checked(),
             latency_before_ms: self.before.latency(),
             latency_ms: self.after.latency(),
@@ -121,10 +140,18 @@ impl<'a> ReplayTally<'a> {
              capture again with this release",
         );
         add(
+            self.calls_needing_key,
+            "redacted values that the webhook sets",
+            &format!(
+                "the key that they were captured with is not here; set {KEY_VARIABLE} to what \
+                 ~/.config/webhook-tap/capture.key holds on that machine"
+            ),
+        );
+        add(
             self.calls_partly_compared,
             "parts of the answer",
             "they overlap with values that were redacted; \
-             on a test cluster, capture with --keep-env",
+             on a test cluster, capture with --keep-env or --keep PATH",
         );
         // With one path in the capture, another in the URL is a handler that has moved.
         if self.has_several_paths {

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::record::Cause;
+use crate::record::{Cause, Note};
 use crate::util::string_enum;
 
 string_enum! {
@@ -185,12 +185,18 @@ impl CheckResult {
     }
 
     pub fn failed(name: ContractCheck, failure: CheckFailure) -> Self {
+        let fix = if failure.code == Note::MetadataDropped.as_str() {
+            "Give that value its type. A label or an annotation is a string, even if it holds a \
+             number or `true`."
+        } else {
+            name.fix(failure.cause)
+        };
         Self {
             name,
             result: CheckStatus::Fail,
             cause: Some(failure.code),
             evidence: failure.evidence,
-            fix: Some(name.fix(failure.cause)),
+            fix: Some(fix),
             review: Some(failure.review),
         }
     }

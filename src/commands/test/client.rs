@@ -7,13 +7,14 @@ use bytes::Bytes;
 use serde_json::Value;
 
 use super::checks::{CheckFailure, CheckOutcome, SkipReason};
+use super::variants::is_padding;
 use crate::admission::{ReviewScanner, WebhookResponse, patched_object, text_filter_for};
 use crate::capture::Redactor;
 use crate::load::{LoadTarget, ReviewTemplate};
-use crate::record::{Cause, Failure, Outcome, TextPolicy, WebhookType};
+use crate::record::{Cause, Failure, Note, Outcome, TextPolicy, WebhookType};
 use crate::upstream::ReviewClient;
 use crate::util::json::Fields;
-use crate::util::json_pointer::{JsonPointer, PointerPattern};
+use crate::util::json_pointer::{JsonPointer, PointerPattern, each_string_mut};
 use crate::util::text::{capped, some_of};
 use crate::util::units::show_duration;
 use crate::webhooks::Registration;
@@ -46,6 +47,8 @@ pub struct TestClient<'a> {
 pub struct CallResult {
     pub outcome: Outcome,
     pub cause: Option<Cause>,
+    /// Whether the patch makes the apiserver drop a field of a custom resource's metadata.
+    pub drops_metadata: bool,
     /// The object after the patch.
     pub object: Value,
     /// The message, the warnings and the patch, for searching.
@@ -150,13 +153,17 @@ impl<'a> TestClient<'a> {
             _ => Some(sent.clone()),
         };
         let texts = (verdict.response.message.into_iter()).chain(verdict.response.warnings);
+        let drops_metadata = verdict.notes.contains(&Note::MetadataDropped);
+        let outcome = match object {
+            // The apiserver admits the object, but no webhook means to lose its labels.
+            _ if drops_metadata => Outcome::Failed,
+            Some(_) => verdict.outcome,
+            None => Outcome::Forwarded,
+        };
         CallResult {
-            outcome: if object.is_some() {
-                verdict.outcome
-            } else {
-                Outcome::Forwarded
-            },
+            outcome,
             cause: verdict.cause,
+            drops_metadata,
             object: object.unwrap_or_default(),
             text: texts.chain([patch]).collect(),
             uid,
@@ -209,6 +216,9 @@ impl<'a> TestClient<'a> {
                 evidence,
                 review: review.clone(),
             }),
+            None if reply.drops_metadata => {
+                CheckOutcome::fail(Note::MetadataDropped.as_str(), evidence, review)
+            }
             None => SkipReason::Unanswered.because(evidence),
         }
     }
@@ -218,13 +228,20 @@ impl<'a> TestClient<'a> {
 /// which may quote its `env`.
 fn without_values(review: &[u8], text: &str) -> String {
     let mut redactor = Redactor::new(&ReviewScanner::read(review));
-    redactor.review(review);
-    redactor.text(text).into_owned()
+    redactor.read_values(review);
+    redactor.text(text)
 }
 
-/// The review as a capture would hold it.
+/// The review as a capture would hold it, but with the padding that makes it large.
 pub fn redacted(review: &Value) -> Value {
     let text = review.to_string();
     let clean = Redactor::new(&ReviewScanner::read(text.as_bytes())).review(text.as_bytes());
-    (clean.and_then(|clean| serde_json::from_str(&clean).ok())).unwrap_or_default()
+    let clean = clean.and_then(|clean| serde_json::from_str(&clean).ok());
+    let mut clean: Value = clean.unwrap_or_default();
+    each_string_mut(&mut clean, &JsonPointer::default(), &mut |pointer, text| {
+        if is_padding(review.text(pointer)) {
+            *text = review.text(pointer).into();
+        }
+    });
+    clean
 }

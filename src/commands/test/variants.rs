@@ -12,6 +12,8 @@ pub const OBJECT: &str = "/request/object";
 const OLD_OBJECT: &str = "/request/oldObject";
 /// A string for a field whose type is not a string.
 const UNREADABLE: &str = "not what its type says";
+/// What a large object is filled with. It is valid base64 too.
+const PADDING: &str = "eHh4";
 
 /// Whether the review has an object with metadata. A DELETE has no object, and the options of an
 /// `exec` have no metadata.
@@ -206,8 +208,7 @@ pub fn padded(review: &Value, bytes: usize) -> Value {
     if !object.at(&parent)[map].is_object() {
         set(&mut object, &parent, map, json!({}));
     }
-    // It is valid base64 too.
-    let padding = "eHh4".repeat(bytes / 4);
+    let padding = PADDING.repeat(bytes / PADDING.len());
     set(
         &mut object,
         &parent.child(map),
@@ -215,6 +216,11 @@ pub fn padded(review: &Value, bytes: usize) -> Value {
         padding.into(),
     );
     with_object(review, object)
+}
+
+/// Whether the text is what `padded` adds.
+pub fn is_padding(text: &str) -> bool {
+    !text.is_empty() && text.trim_start_matches(PADDING).is_empty()
 }
 
 /// The review with `tag` in its name, and if `is_thorough`, in what else a patch is usually made

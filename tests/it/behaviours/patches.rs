@@ -173,6 +173,68 @@ pub fn all() -> Vec<Behaviour> {
             delete: true,
             ..patch("patch-on-delete", FAILS, ADD)
         },
+        step(
+            "number-for-string",
+            FAILS,
+            "add",
+            "/data/a",
+            r#","value":1"#,
+        )
+        .showing(&["leaves a number at /data/a, which must be a string"]),
+        step(
+            "string-for-flag",
+            FAILS,
+            "add",
+            "/immutable",
+            r#","value":"true""#,
+        ),
+        step(
+            "number-annotation",
+            FAILS,
+            "add",
+            "/metadata/annotations",
+            r#","value":{"a":1}"#,
+        ),
+        step(
+            "hidden-by-repeat",
+            FAILS,
+            "add",
+            "/data",
+            r#","value":{"a":1,"a":"v"}"#,
+        ),
+        step(
+            "not-base64",
+            FAILS,
+            "add",
+            "/binaryData",
+            r#","value":{"a":"!"}"#,
+        ),
+        step(
+            "copy-list-to-string",
+            FAILS,
+            "copy",
+            "/data/a",
+            r#","from":"/metadata/finalizers""#,
+        ),
+        step(
+            "move-string-to-flag",
+            FAILS,
+            "move",
+            "/immutable",
+            r#","from":"/data/key""#,
+        ),
+        step(
+            "number-in-unknown-field",
+            "patched",
+            "add",
+            "/unknown",
+            r#","value":1"#,
+        ),
+        patch(
+            "wrong-type-replaced",
+            "patched",
+            r#"[{"op":"add","path":"/data/a","value":1},{"op":"add","path":"/data/a","value":"v"}]"#,
+        ),
         step("unknown-op", FAILS, "zap", "/data/key", ""),
         step(
             "add-under-missing",

@@ -301,3 +301,28 @@ fn a_body_limit_or_a_hang_fails_on_a_large_object() {
         .filter(|request| request.body.len() > 1 << 20);
     assert_eq!(large.count(), 1);
 }
+
+#[test]
+fn a_value_of_the_wrong_type_fails_in_a_built_in_kind_and_in_any_metadata() {
+    let patch = [add("/metadata/annotations", json!({"port": 9090}))];
+    let numbering = Webhook::start(move |request| vec![respond(request, patched(&patch))]);
+    let ran = fails("answers", "patch_does_not_apply", &numbering);
+    assert_contains(
+        evidence(&ran, "answers"),
+        &["a number at /metadata/annotations/port"],
+    );
+
+    let widget = "{apiVersion: example.com/v1, kind: Widget, metadata: {name: a}}";
+    let folder = TestFolder::new().with("widget.yaml", widget);
+    let ran = fails_only(
+        "answers",
+        "metadata_dropped",
+        &numbering,
+        &folder,
+        "-f widget.yaml",
+    );
+    assert_contains(
+        evidence(&ran, "answers"),
+        &["drops all of", "metadata.annotations"],
+    );
+}

@@ -60,7 +60,23 @@ fn a_live_webhook_gets_only_what_its_registration_would_send_it() {
         "operations": ["CREATE"], "apiGroups": ["apps"], "apiVersions": ["v1"],
         "resources": ["deployments"],
     }]);
-    apiserver.register("validating", "narrow", vec![narrow]);
+    let indented = textwrap::indent(&CA.chain, "  ");
+    let unreadable = webhook("unreadable", by_url(backend.port, "/", &indented));
+    apiserver.register("validating", "narrow", vec![narrow, unreadable]);
+
+    // The apiserver reads no certificate from an indented caBundle, and so sends it nothing.
+    let error = apiserver.dry_run("unreadable", json!({})).text();
+    assert_contains(error, &["unable to load root certificates"]);
+    for command in ["test", "bench"] {
+        let arguments = format!("{command} unreadable.example.com --yes");
+        let refused = CommandOutput::of(&mut apiserver.webhook_tap(&arguments));
+        assert_eq!((refused.code, backend.requests().len()), (2, 0));
+        assert_contains(
+            refused.stderr,
+            &["the apiserver cannot call", "indentation"],
+        );
+    }
+
     let tested = |flags: &str| {
         CommandOutput::of(&mut apiserver.webhook_tap(&format!("test narrow.example.com {flags}")))
     };

@@ -37,3 +37,4 @@ mod traces;
 mod upload;
 mod verbose;
 mod versions;
+mod wrong_types;

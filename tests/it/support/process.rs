@@ -15,6 +15,10 @@ pub fn webhook_tap() -> Command {
     command
         .env_clear()
         .env("KUBECONFIG", "/nonexistent")
+        .env(
+            "WEBHOOK_TAP_CAPTURE_KEY",
+            "a key that keeps the tests out of the user's home",
+        )
         .env("PATH", std::env::var_os("PATH").unwrap());
     command
 }
