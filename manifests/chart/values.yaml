@@ -27,7 +27,8 @@ webhooks: []
 #    configuration: policy
 
 # The certificate that the proxy serves, for the name SERVICE.NAMESPACE.svc. With neither
-# existingSecret nor certManager, the chart signs one and keeps it over upgrades.
+# existingSecret nor certManager, the chart signs one and keeps it over upgrades. That needs a
+# cluster to ask, so `helm template` and Argo CD must be given one of the two.
 tls:
   # A Secret with tls.crt and tls.key.
   existingSecret: ""
@@ -37,6 +38,14 @@ tls:
     issuerRef: {}
   selfSigned:
     days: 3650
+
+# Whoever can call the proxy can call the webhook, so a NetworkPolicy keeps ports.https to the same callers.
+networkPolicy:
+  # False if anyone may call the webhook, or if you guard the proxy's pods in another way.
+  enabled: true
+  # The peers to admit, for example [{ipBlock: {cidr: 172.16.0.0/28}}]. Default: those that the webhook's own
+  # NetworkPolicies admit at each install or upgrade. `helm template` and Argo CD cannot read those.
+  from: []
 
 otlp:
   # Export is off until this is set.

@@ -9,7 +9,8 @@ otlp:
   endpoint: https://collector.monitoring.svc:4317
   protocol: grpc
   headersSecret: {name: otlp-login}
-  resourceAttributes: {k8s.cluster.name: test}
+  resourceAttributes: {k8s.cluster.name: test, "a=b": "5%, or %41"}
+networkPolicy: {from: [{ipBlock: {cidr: 172.16.0.0/28}}]}
 replicas: 3
 podDisruptionBudget: {maxUnavailable: 34%}
 shutdownDelaySeconds: 20

@@ -41,10 +41,17 @@ name={{ .name }}
 {{- with .configuration }},configuration={{ . }}{{ end }}
 {{- end }}
 
+{{/* A key or a value in OTEL_RESOURCE_ATTRIBUTES. `$(NAME)` stays, for the kubelet to expand. */}}
+{{- define "webhook-tap.percentEncoded" -}}
+{{ . | replace "%" "%25" | replace "," "%2C" | replace "=" "%3D" | replace " " "%20" }}
+{{- end }}
+
 {{- define "webhook-tap.resourceAttributes" -}}
 k8s.namespace.name={{ .Release.Namespace }},k8s.deployment.name={{ include "webhook-tap.name" . -}}
 ,k8s.pod.name=$(WEBHOOK_TAP_POD),k8s.pod.uid=$(POD_UID),k8s.node.name=$(NODE_NAME),service.instance.id=$(POD_UID)
-{{- range $key, $value := .Values.otlp.resourceAttributes }},{{ $key }}={{ $value }}{{ end }}
+{{- range $key, $value := .Values.otlp.resourceAttributes -}}
+,{{ include "webhook-tap.percentEncoded" $key }}={{ include "webhook-tap.percentEncoded" $value }}
+{{- end }}
 {{- end }}
 
 {{/* Mistakes that span several values, for which the schema could give no clear message. */}}

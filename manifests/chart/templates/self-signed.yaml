@@ -2,6 +2,10 @@
 {{- /* The CA is in the webhook's caBundle, so a new one at an upgrade would fail every call. */}}
 {{- $data := (lookup "v1" "Secret" .Release.Namespace (include "webhook-tap.tlsSecret" .)).data }}
 {{- if not $data }}
+  {{- /* A cluster answers with a list even if it is empty. Helm needs this right for its own records. */}}
+  {{- if not (lookup "v1" "Secret" .Release.Namespace "") }}
+    {{- fail "`helm template`, Argo CD and a client-side dry run ask no cluster, so the chart would make a new CA each time, and the webhook's calls would fail. Set tls.existingSecret or tls.certManager.enabled=true" }}
+  {{- end }}
   {{- $name := include "webhook-tap.name" . }}
   {{- $days := int .Values.tls.selfSigned.days }}
   {{- $ca := genCAWithKey "webhook-tap CA" $days (genPrivateKey "ecdsa") }}

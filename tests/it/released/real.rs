@@ -74,8 +74,9 @@ fn the_cluster_commands_keep_their_fields() {
 
 /// What the chart renders with these settings, on top of those that it requires.
 fn render(settings: &[&str]) -> Result<Vec<u8>, String> {
-    // With a Secret of one's own, the chart makes no random key.
-    const REQUIRED: &str = "image.repository=a,upstream.url=https://a.b.svc,tls.existingSecret=a";
+    // With no cluster to ask, it must also be told its certificate and who may call.
+    const REQUIRED: &str = "image.repository=a,upstream.url=https://a.b.svc,tls.existingSecret=a,\
+                            networkPolicy.enabled=false";
     let home = TempDir::new().unwrap();
     let mut helm = Command::new("helm");
     helm.env("HOME", home.path())
