@@ -58,6 +58,37 @@ fn each_process_has_an_instance_id_unless_the_user_gives_one() {
 }
 
 #[test]
+fn resource_attributes_are_percent_decoded_once_and_the_service_name_is_not() {
+    let (webhook, collector) = (Webhook::start(by_path), Collector::start());
+    let attributes = "team = a%2Cb%3Dc%20 ,k%3Dey=%C3%A9+%2541,bad=%FF,no-pair,share=5%,\
+                      service.name=loses,service.version=mine";
+    let mut proxy = exporting(&webhook, &collector.url)
+        .env("OTEL_RESOURCE_ATTRIBUTES", attributes)
+        .env("OTEL_SERVICE_NAME", "a%20b")
+        .start();
+    call(&proxy, "/");
+    proxy.finish();
+    let resource = collector.traces()[0].resource_spans[0].resource.clone();
+    let exported = resource.unwrap().attributes;
+    for (key, value) in [
+        ("team", Some("a,b=c ")),
+        ("k=ey", Some("é+%41")),
+        ("k%3Dey", None),
+        ("bad", None),
+        ("share", Some("5%")),
+        ("service.name", Some("a%20b")),
+        ("service.version", Some("mine")),
+        ("telemetry.sdk.language", Some("rust")),
+    ] {
+        assert_eq!(attribute(&exported, key).as_deref(), value, "{key}");
+    }
+    for position in [3, 4] {
+        let warning = format!("ignoring entry {position} of OTEL_RESOURCE_ATTRIBUTES");
+        proxy.process.stderr.wait_for(&warning);
+    }
+}
+
+#[test]
 fn the_callers_trace_runs_through_both_spans_to_the_webhook() {
     let (webhook, collector) = (Webhook::start(by_path), Collector::start());
     let mut proxy = exporting(&webhook, &collector.url)

@@ -2,6 +2,7 @@
 
 mod collector;
 mod feedback;
+mod resource;
 mod settings;
 mod span_queue;
 mod transport;
@@ -11,7 +12,6 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use opentelemetry::KeyValue;
 use opentelemetry_otlp::{MetricExporter, SpanExporter};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::OTelSdkResult;
@@ -20,7 +20,7 @@ use opentelemetry_sdk::metrics::data::ResourceMetrics;
 use opentelemetry_sdk::metrics::exporter::PushMetricExporter;
 use opentelemetry_sdk::trace::SpanExporter as _;
 
-use super::{LossCounters, Metrics, OtelVariables, variable};
+use super::{LossCounters, Metrics, OtelVariables};
 use crate::util::worker::LossCounter;
 use collector::{CollectorHealth, OtlpCollector};
 #[cfg(any(test, fuzzing))]
@@ -77,7 +77,7 @@ impl OtlpExporters {
             unless_failed(settings, signal, variables).flatten()
         });
         let mut exporters = Self {
-            resource: resource(),
+            resource: resource::from_env(variables),
             spans: None,
             metrics: None,
         };
@@ -131,40 +131,6 @@ impl OtlpExporters {
         }
         let _ = pushed.recv_timeout(deadline.saturating_duration_since(Instant::now()));
     }
-}
-
-/// The attributes that describe this process. Those that the user gives win.
-fn resource() -> Resource {
-    let mut builder = Resource::builder()
-        .with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")));
-    let attributes = variable("OTEL_RESOURCE_ATTRIBUTES").unwrap_or_default();
-    let is_given = |wanted: &str| {
-        let mut pairs = attributes
-            .split(',')
-            .filter_map(|pair| pair.split_once('='));
-        pairs.any(|(key, _)| key.trim() == wanted)
-    };
-    if !is_given("service.instance.id") {
-        builder = builder.with_attribute(KeyValue::new("service.instance.id", random_uuid()));
-    }
-    match variable("OTEL_SERVICE_NAME") {
-        None if is_given("service.name") => builder.build(),
-        name => builder
-            .with_service_name(name.unwrap_or("webhook-tap".into()))
-            .build(),
-    }
-}
-
-/// A UUID of version 4, which OpenTelemetry recommends for a process with no name of its own.
-fn random_uuid() -> String {
-    format!(
-        "{:08x}-{:04x}-4{:03x}-{:04x}-{:012x}",
-        fastrand::u32(..),
-        fastrand::u16(..),
-        fastrand::u16(..0x1000),
-        fastrand::u16(0x8000..0xc000),
-        fastrand::u64(..1 << 48)
-    )
 }
 
 /// The metric exporter, with a count of the exports that failed.
