@@ -15,6 +15,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::connection::CallerConnection;
 use super::finished_call::{CallEnd, CallStart, FinishedCall};
+use super::limits::frames::FrameBacklog;
 use super::limits::{self, timeouts};
 use super::request_body::{BodyState, CallState, ForwardedBody, RequestBody};
 use super::response_body::ResponseBody;
@@ -62,7 +63,7 @@ impl ProxiedCall {
     ) -> Self {
         let (mut head, body) = request.into_parts();
         let start = read_head(&proxy, &caller, &head);
-        let request = RequestBody::new(body, &proxy.limits.bytes);
+        let mut request = RequestBody::new(body, &proxy.limits.bytes);
 
         let counted = proxy.limits.calls.begin();
         let admitted = if request.is_too_large() {
@@ -74,6 +75,7 @@ impl ProxiedCall {
             Ok(memory) => (Some(memory), None),
             Err(failure) => (None, Some(failure)),
         };
+        request.frames = caller.frames.as_ref().map(FrameBacklog::begin_stream);
         let state = Arc::new(CallState {
             request: Mutex::new(request),
             progress: Mutex::default(),

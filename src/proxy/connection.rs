@@ -22,6 +22,7 @@ use super::call::ProxiedCall;
 use super::handshake::{self, HandshakeError};
 use super::limits::bytes::{self, H2_STREAM_WINDOW};
 use super::limits::eviction::EvictionSlot;
+use super::limits::frames::{FrameBacklog, PacedFrames};
 use super::limits::stalled_answers::{StreamExecutor, unless_stalled};
 use super::limits::timeouts;
 use super::read_size::CappedReads;
@@ -53,11 +54,14 @@ pub struct CallerConnection {
     /// How long its TLS handshake took.
     handshake: Duration,
     pub is_h2: bool,
+    /// The frames that wait to be read, if it is HTTP/2.
+    pub frames: Option<FrameBacklog>,
     /// The signal to send GOAWAY, with which HTTP/2 closes a connection.
     go_away: Notify,
     /// The signal that it has to make room for other connections.
     evicted: Arc<Notify>,
-    /// Whether bytes have come since the last request ended.
+    /// Whether bytes have come since the last request ended. It is never set for HTTP/2, which
+    /// sends frames between requests as well.
     has_sent_bytes: Arc<AtomicBool>,
     activity: Mutex<ConnectionActivity>,
 }
@@ -93,6 +97,9 @@ impl CallerConnection {
         activity.calls += 1;
         activity.open_calls += 1;
         activity.slot = None;
+        if let Some(frames) = &self.frames {
+            frames.count_entries(activity.open_calls);
+        }
         if activity.calls == 1 {
             self.handshake
         } else {
@@ -112,6 +119,15 @@ impl CallerConnection {
         activity.open_calls -= 1;
         activity.last = Instant::now();
         self.end_request();
+        if activity.open_calls == 0 && self.holds_needed_memory() {
+            self.go_away.notify_one();
+        }
+    }
+
+    fn holds_needed_memory(&self) -> bool {
+        self.frames
+            .as_ref()
+            .is_some_and(FrameBacklog::holds_needed_memory)
     }
 
     /// Whatever arrives from now on is the head of the next request.
@@ -165,14 +181,13 @@ impl CallerConnection {
             }
             let idle_time = self.idle_time().unwrap_or_default();
             let is_idle = idle_time >= CHECK_INTERVAL;
-            // HTTP/2 sends frames between requests as well.
-            let is_in_head = is_idle && !self.is_h2 && self.has_sent_bytes.load(Relaxed);
+            let is_in_head = is_idle && self.has_sent_bytes.load(Relaxed);
             if !is_in_head {
                 head_began = None;
             } else if head_began.get_or_insert_with(Instant::now).elapsed() >= timeouts::STALL {
                 return CloseMode::UnlessBusy;
             }
-            if idle_time >= timeouts::IDLE {
+            if idle_time >= timeouts::IDLE || (is_idle && self.holds_needed_memory()) {
                 return CloseMode::Gracefully;
             }
             if is_idle {
@@ -235,12 +250,14 @@ async fn serve(
     };
     let (id, webhook_died) = proxy.keep_alive.register();
     let session = stream.get_ref().1;
+    let is_h2 = session.alpn_protocol() == Some(b"h2");
     let caller = Arc::new(CallerConnection {
         id,
         peer,
         tls_version: tls::version_name(session.protocol_version()),
         handshake: start.elapsed(),
-        is_h2: session.alpn_protocol() == Some(b"h2"),
+        is_h2,
+        frames: is_h2.then(|| FrameBacklog::new(proxy.limits.bytes.h2_frames.clone())),
         go_away: Notify::new(),
         evicted,
         has_sent_bytes: Arc::default(),
@@ -267,12 +284,13 @@ async fn serve(
             .respond()
             .map(Ok::<_, Infallible>)
     });
-    let stream = TokioIo::new(CappedReads::new(stream, caller.has_sent_bytes.clone()));
-    if caller.is_h2 {
+    if let Some(frames) = &caller.frames {
+        let stream = TokioIo::new(PacedFrames::new(stream, frames.clone()));
         let connection = http2_server(&proxy).serve_connection(stream, service);
         let shut_down = http2::Connection::graceful_shutdown;
         Box::pin(drive(connection, shut_down, &caller, close)).await;
     } else {
+        let stream = TokioIo::new(CappedReads::new(stream, caller.has_sent_bytes.clone()));
         let connection = http1_server().serve_connection(stream, service);
         let shut_down = http1::Connection::graceful_shutdown;
         let serving = Box::pin(drive(connection, shut_down, &caller, close));

@@ -2,16 +2,14 @@
 //! and hyper up to 128 KiB.
 
 use std::cell::Cell;
-use std::io::{self, IoSlice};
+use std::io;
 use std::ops::Range;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
 
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
-
-use crate::net::write_pieces;
+use tokio::io::{AsyncRead, AsyncReadExt, ReadBuf};
 
 /// The size of a read from the socket, which is two full TLS records. Larger reads save little
 /// time, and every busy connection holds their memory.
@@ -97,7 +95,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for CappedReads<S> {
 /// Implements `AsyncWrite` for a wrapper that only changes reads.
 macro_rules! writes_pass_through {
     ($wrapper:ident) => {
-        impl<S: AsyncWrite + Unpin> AsyncWrite for $wrapper<S> {
+        impl<S: tokio::io::AsyncWrite + Unpin> tokio::io::AsyncWrite for $wrapper<S> {
             fn poll_write(
                 mut self: Pin<&mut Self>,
                 cx: &mut Context<'_>,
@@ -109,9 +107,9 @@ macro_rules! writes_pass_through {
             fn poll_write_vectored(
                 mut self: Pin<&mut Self>,
                 cx: &mut Context<'_>,
-                pieces: &[IoSlice<'_>],
+                pieces: &[io::IoSlice<'_>],
             ) -> Poll<io::Result<usize>> {
-                write_pieces(&mut self.stream, cx, pieces)
+                $crate::net::write_pieces(&mut self.stream, cx, pieces)
             }
 
             fn is_write_vectored(&self) -> bool {
@@ -131,6 +129,7 @@ macro_rules! writes_pass_through {
         }
     };
 }
+pub(super) use writes_pass_through;
 
 writes_pass_through!(BufferedReads);
 writes_pass_through!(CappedReads);

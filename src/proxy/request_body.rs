@@ -11,6 +11,7 @@ use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 
 use super::limits::bytes::ByteLimit;
+use super::limits::frames::StreamBacklog;
 use super::read_ahead::{READ_AHEAD, ReadAhead};
 use crate::admission::ReviewScanner;
 use crate::record::Phase;
@@ -69,6 +70,8 @@ pub enum BodyState {
 /// The body of a caller's request, and what has been learnt from it so far.
 pub struct RequestBody {
     body: Incoming,
+    /// Its frames that wait to be read, if it comes over HTTP/2.
+    pub frames: Option<StreamBacklog>,
     ahead: ReadAhead,
     pub state: BodyState,
     /// Its Content-Length.
@@ -107,6 +110,7 @@ impl RequestBody {
                 reservation: limit.request_copies.reservation(),
             }),
             body,
+            frames: None,
             ahead: ReadAhead::default(),
             declared,
             received: 0,
@@ -146,7 +150,14 @@ impl RequestBody {
             _ => BodyState::Complete,
         };
         let frame = frame.and_then(Result::ok);
+        // Trailers go on counting, since they may wait here for the webhook.
+        if self.state != BodyState::Open && !frame.as_ref().is_some_and(Frame::is_trailers) {
+            self.frames = None;
+        }
         if let Some(data) = frame.as_ref().and_then(Frame::data_ref) {
+            if let Some(frames) = &self.frames {
+                frames.remove(data.len());
+            }
             self.observe(data);
         }
         Poll::Ready(frame)

@@ -2,10 +2,13 @@
 
 use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use hyper::body::{Body, Frame, SizeHint};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_util::sync::PollSemaphore;
 
 use super::call::ProxiedCall;
 use super::finished_call::CallEnd;
@@ -16,6 +19,9 @@ use crate::util::memory_budget::MemoryReservation;
 
 /// The most that is handed to hyper at once, so that a hang-up in a large answer is seen.
 const PIECE: usize = 256 << 10;
+/// The most pieces of a streamed answer that hyper may hold. Its own limit for HTTP/2 counts only
+/// their bytes, and a piece of one byte takes hundreds.
+const MAX_UNSENT_PIECES: usize = 32;
 
 /// The body of the answer that the caller gets.
 pub struct ResponseBody {
@@ -30,8 +36,20 @@ pub struct ResponseBody {
 enum ResponseSource {
     /// What is left of a body that is in memory.
     Buffered(Bytes),
-    /// The connection to the webhook.
-    Streaming(Box<UpstreamResponse>),
+    /// The connection to the webhook, and a permit for each piece that hyper may hold.
+    Streaming(Box<UpstreamResponse>, PollSemaphore),
+}
+
+/// A piece of a streamed answer, which holds its permit until hyper has written it.
+struct UnsentPiece {
+    bytes: Bytes,
+    _permit: Option<OwnedSemaphorePermit>,
+}
+
+impl AsRef<[u8]> for UnsentPiece {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
 }
 
 impl ResponseBody {
@@ -53,9 +71,10 @@ impl ResponseBody {
         if matches!(end, Some(CallEnd::Streamed)) {
             call.end = end.take();
         }
+        let permits = PollSemaphore::new(Arc::new(Semaphore::new(MAX_UNSENT_PIECES)));
         Self {
             call,
-            source: ResponseSource::Streaming(response),
+            source: ResponseSource::Streaming(response, permits),
             end,
             _buffers: Some(MemoryReservation::overdraw(STREAMED_ANSWER)),
         }
@@ -77,13 +96,23 @@ impl Body for ResponseBody {
         cx: &mut Context<'_>,
     ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         let this = self.get_mut();
+        // While this waits, the last piece still counts as not taken.
+        let permit = match &mut this.source {
+            ResponseSource::Buffered(_) => None,
+            ResponseSource::Streaming(_, permits) => ready!(permits.poll_acquire(cx)),
+        };
         stalled_answers::set_piece_state(PieceState::Taken);
         let piece = match &mut this.source {
             ResponseSource::Buffered(body) if body.is_empty() => None,
             ResponseSource::Buffered(body) => Some(body.split_to(body.len().min(PIECE))),
-            ResponseSource::Streaming(response) => {
+            ResponseSource::Streaming(response, _) => {
                 match ready!(response.poll_data(cx, &this.call.state.progress)) {
-                    Ok(piece) => piece,
+                    Ok(piece) => piece.map(|bytes| {
+                        Bytes::from_owner(UnsentPiece {
+                            bytes,
+                            _permit: permit,
+                        })
+                    }),
                     Err(failure) => {
                         this.call.end = Some(CallEnd::Failed(failure));
                         return Poll::Ready(Some(Err(io::ErrorKind::ConnectionAborted.into())));
@@ -103,14 +132,14 @@ impl Body for ResponseBody {
     fn is_end_stream(&self) -> bool {
         match &self.source {
             ResponseSource::Buffered(body) => body.is_empty(),
-            ResponseSource::Streaming(response) => response.is_end_stream(),
+            ResponseSource::Streaming(response, _) => response.is_end_stream(),
         }
     }
 
     fn size_hint(&self) -> SizeHint {
         match &self.source {
             ResponseSource::Buffered(body) => SizeHint::with_exact(body.len() as u64),
-            ResponseSource::Streaming(_) => SizeHint::default(),
+            ResponseSource::Streaming(..) => SizeHint::default(),
         }
     }
 }

@@ -113,9 +113,10 @@ async fn start(
     // This comes last, so that a start that fails leaves the file of a running proxy alone.
     serving.write_generated_ca()?;
 
+    let mut passed_ports = Vec::new();
     for passthrough in options.pass_through {
         let port = ListenAddress::Everywhere(passthrough.port).reserve("--pass-through")?;
-        tokio::spawn(passthrough.serve(port.listen()?));
+        passed_ports.push((passthrough, port.listen()?));
     }
     let listener = port.listen()?;
     tracing::info!("listening on {address}, forwarding to {}", options.upstream);
@@ -149,6 +150,9 @@ async fn start(
         ));
     }
     let proxy = Proxy::new(settings, telemetry, recorder)?;
+    for (passthrough, listener) in passed_ports {
+        tokio::spawn(passthrough.serve(listener, proxy.clone()));
+    }
     if let Some(port) = admin_port {
         let address = port.address()?;
         tokio::spawn(proxy.clone().serve_admin(port.listen()?));

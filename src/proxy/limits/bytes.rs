@@ -17,6 +17,14 @@ pub const CONNECTION: u64 = 32 << 10;
 pub const STREAMED_ANSWER: u64 = 96 << 10;
 /// How much of a request an HTTP/2 caller may send before the proxy reads it.
 pub const H2_STREAM_WINDOW: u32 = 256 << 10;
+/// What the unread frames of an HTTP/2 request may always hold beyond their payload.
+pub const H2_FRAME_OVERHEAD: u64 = 32 << 10;
+/// The memory for all that HTTP/2 frames hold beyond that.
+const H2_FRAMES: u64 = 16 << 20;
+/// What h2's tables keep, until their connection closes, for each stream that was open at one time.
+pub const H2_STREAM_ENTRY: u64 = 1 << 10;
+/// The memory of one decoded header, beside its name and value.
+pub const HEADER_FIELD: u64 = 160;
 /// The memory of a call's own state, and of its connection to the webhook.
 const CALL: u64 = 24 << 10;
 /// The buffers on a request's way. It is streamed, so however long it is, it fills only these.
@@ -37,6 +45,7 @@ pub struct ByteLimit {
     pub request_copies: Arc<MemoryBudget>,
     pub answers: Arc<MemoryBudget>,
     pub read_ahead: Arc<MemoryBudget>,
+    pub h2_frames: Arc<MemoryBudget>,
 }
 
 impl ByteLimit {
@@ -47,6 +56,7 @@ impl ByteLimit {
             request_copies: MemoryBudget::of(options.check_memory.max(for_capture)),
             answers: MemoryBudget::of(options.max_body.max(BUFFERED_ANSWERS)),
             read_ahead: MemoryBudget::of(READ_AHEAD),
+            h2_frames: MemoryBudget::of(H2_FRAMES),
         }
     }
 
@@ -64,10 +74,14 @@ pub fn reserve_call(
     head: &request::Parts,
     length: Option<u64>,
 ) -> Result<MemoryReservation, Failure> {
-    let headers = head.headers.values().map(|value| value.len());
+    let headers = head
+        .headers
+        .iter()
+        .map(|(name, value)| name.as_str().len() + value.len());
     let target = head.uri.path_and_query().map_or(0, |t| t.as_str().len());
     let head_size = (target + headers.sum::<usize>()) as u64;
-    let (bytes, priority) = cost(head_size, length, head.version);
+    let fields = head.headers.len() as u64;
+    let (bytes, priority) = cost(head_size, fields, length, head.version);
     let mut reservation = POOL.reservation(priority);
     if reservation.grow_to(bytes) {
         return Ok(reservation);
@@ -79,19 +93,28 @@ pub fn reserve_call(
 }
 
 /// The memory that a call takes, and how much of the pool may be in use for it to be taken.
-fn cost(head_size: u64, length: Option<u64>, version: Version) -> (u64, MemoryPriority) {
-    let buffers = match version {
-        Version::HTTP_2 => REQUEST_BUFFERS + u64::from(H2_STREAM_WINDOW),
-        _ => REQUEST_BUFFERS,
+fn cost(
+    head_size: u64,
+    fields: u64,
+    length: Option<u64>,
+    version: Version,
+) -> (u64, MemoryPriority) {
+    let (buffers, frames) = match version {
+        Version::HTTP_2 => (
+            REQUEST_BUFFERS + u64::from(H2_STREAM_WINDOW),
+            H2_FRAME_OVERHEAD,
+        ),
+        _ => (REQUEST_BUFFERS, 0),
     };
+    let decoded = fields * HEADER_FIELD;
     let body = length.unwrap_or(u64::MAX).min(buffers);
-    let priority = if head_size + body <= SMALL_REQUEST {
+    let priority = if head_size + decoded + body <= SMALL_REQUEST {
         MemoryPriority::Small
     } else {
         MemoryPriority::Large
     };
     // A head is held as it was read, as it is sent, and encrypted.
-    (CALL + 3 * head_size + body, priority)
+    (CALL + 3 * head_size + decoded + body + frames, priority)
 }
 
 #[cfg(test)]
@@ -102,7 +125,7 @@ mod tests {
     fn a_call_is_small_only_if_its_head_and_its_body_are_known_to_be() {
         let is_small = |head, length| {
             matches!(
-                cost(head, length, Version::HTTP_11).1,
+                cost(head, 5, length, Version::HTTP_11).1,
                 MemoryPriority::Small
             )
         };

@@ -16,10 +16,12 @@ pub const FIRST_REQUEST_GRACE: Duration = Duration::from_secs(1);
 const OVERDRAWN_PAUSE: Duration = Duration::from_millis(2);
 
 /// The connections with no call. New and idle ones are counted apart, so that a flood of new ones
-/// cannot evict those that the apiserver keeps alive, which would race with its next call.
+/// cannot evict those that the apiserver keeps alive, which would race with its next call. So are
+/// those that are passed through, which can then never take the place of a call's.
 pub struct ConnectionLimit {
     new: Arc<EvictionQueue>,
     idle: Arc<EvictionQueue>,
+    pub passed_through: Arc<EvictionQueue>,
 }
 
 impl ConnectionLimit {
@@ -27,6 +29,7 @@ impl ConnectionLimit {
         Self {
             new: EvictionQueue::new(max_waiting, "connections have yet to send a request"),
             idle: EvictionQueue::new(max_waiting, "connections are idle"),
+            passed_through: EvictionQueue::new(max_waiting, "connections are passed through"),
         }
     }
 

@@ -8,6 +8,7 @@ pub mod bytes;
 pub mod calls;
 pub mod connections;
 pub mod eviction;
+pub mod frames;
 pub mod process_memory;
 pub mod stalled_answers;
 pub mod timeouts;

@@ -7,6 +7,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::calls::CallLimit;
+use super::frames::StreamBacklog;
 use crate::proxy::request_body::{BodyState, CallState};
 use crate::record::{Cause, Failure};
 use crate::util::sync::lock;
@@ -23,6 +24,8 @@ pub const DEFAULT_CALL: Duration = Duration::from_secs(60);
 /// How long a connection may idle. The apiserver closes one after 90 s, and closing first would
 /// race with its next call.
 pub const IDLE: Duration = Duration::from_secs(120);
+/// The time for connecting a port that is passed through, and for its first byte either way.
+pub const FIRST_BYTE: Duration = Duration::from_secs(30);
 /// The time for the calls in flight at shutdown. Whatever still runs after it is not a review.
 pub const SHUTDOWN: Duration = Duration::from_secs(32);
 
@@ -66,22 +69,33 @@ async fn watch_request(
                  and this one had been for the longest",
             ));
         }
+        let received = request.received;
+        let progress = received - std::mem::replace(&mut received_before, received);
+        if progress == 0
+            && request
+                .frames
+                .as_ref()
+                .is_some_and(StreamBacklog::blocks_connection)
+        {
+            return Err(Cause::Overloaded.because(
+                "the request comes in HTTP/2 frames that the proxy has no memory to hold, \
+                 and the other calls on its connection were waiting behind it",
+            ));
+        }
         // A request that the webhook is slow to take is not the caller's fault.
         if !request.is_waiting_for_caller {
             slot = None;
             continue;
         }
-        let received = request.received;
         drop(request);
         if start.elapsed() >= REQUEST_BODY {
             return Err(timed_out(call, REQUEST_BODY));
         }
-        if received - received_before >= SLOW_BYTES {
+        if progress >= SLOW_BYTES {
             slot = None;
         } else if slot.is_none() {
             slot = Some(calls.slow_senders.add(Duration::ZERO, evicted.clone()));
         }
-        received_before = received;
     }
     Ok(())
 }

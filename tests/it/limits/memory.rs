@@ -22,7 +22,7 @@ pub fn hanging_webhook() -> Webhook {
 }
 
 /// The kernel accepts its connections, and nothing reads them.
-fn frozen_webhook() -> (TcpListener, String) {
+pub fn frozen_webhook() -> (TcpListener, String) {
     let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
     socket.bind(&loopback(0).into()).unwrap();
     socket.listen(4096).unwrap();

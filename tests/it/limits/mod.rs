@@ -6,6 +6,7 @@ mod http2;
 mod inputs;
 mod memory;
 mod neighbours;
+mod passthrough;
 mod redaction;
 mod restarts;
 mod slow_callers;
