@@ -9,7 +9,7 @@ use crate::admission::wrap;
 use crate::commands::test::{
     deletion, fields_for, sparse, tagged, unreadable, with_labels_and_annotations,
 };
-use crate::commands::trace::{marker_for, restore_known_values};
+use crate::commands::trace::{OneTimePad, restore_rounded_numbers};
 use crate::load::before_mutation;
 use crate::manifests::apply::applied;
 use crate::util::json::Fields;
@@ -21,7 +21,7 @@ pub fn objects(data: &[u8]) {
     let Some(first) = values.next() else { return };
     let second = values.next().unwrap_or_default();
     differences(&first, &second);
-    withheld_and_restored(&first);
+    encrypted_and_restored(&first, &second);
     if first["metadata"].is_object() {
         merges(&first, &second);
         contract_reviews(&first);
@@ -75,18 +75,17 @@ fn merge(target: &mut Value, patch: &Value) {
     }
 }
 
-fn withheld_and_restored(object: &Value) {
+fn encrypted_and_restored(object: &Value, other: &Value) {
+    let text = object.to_string();
+    let pad = OneTimePad::random(text.len() / 100 + 1);
+    let read = pad.decrypt(&[&pad.encrypt(&text)]).unwrap();
+    assert_eq!(read.trim_end(), text);
+
     let mut seen = object.clone();
+    restore_rounded_numbers(&mut seen, other);
     for (at, value) in scalars(object) {
-        match value.as_str() {
-            // A string that looks like a marker cannot be told from one.
-            Some(text) if text.starts_with('[') => return,
-            Some(text) => *seen.pointer_mut(&at).unwrap() = marker_for(text).into(),
-            None => {}
-        }
+        assert!(value.is_f64() || seen.pointer(&at) == Some(value));
     }
-    restore_known_values(&mut seen, object);
-    assert_eq!(seen, *object);
 }
 
 /// Whatever the cluster holds, what a manifest sets is sent.

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::assert_printable;
-use crate::commands::trace::{parse_object, value_from_error};
+use crate::commands::trace::{OneTimePad, parse_object, value_from_error};
 use crate::output::wrap::wrap_lines;
 use crate::util::text::{lossy, printable, printable_json, shell_word};
 
@@ -45,6 +45,7 @@ fn text_in_a_cel_error(text: &str) {
     );
     assert_eq!(value_from_error(&refusal, "1"), Some(Ok(text)));
     let _ = value_from_error(text, "1");
+    let _ = OneTimePad::random(1).decrypt(&[text]);
     assert!(parse_object(text).as_ref().is_none_or(Value::is_object));
 
     let escaped: String = text

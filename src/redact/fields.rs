@@ -6,8 +6,8 @@ use crate::util::json_pointer::PointerPattern;
 /// The annotation in which `kubectl apply` keeps a copy of the whole object.
 pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
-/// A regular expression, in the syntax that Rust and CEL share, for a string that holds a copy of
-/// an object with secret fields: as JSON, as YAML, or compressed.
+/// A regular expression for a string that holds a copy of an object with secret fields: as
+/// JSON, as YAML, or compressed.
 pub const OBJECT_COPY_PATTERN: &str =
     r#"(?:"|\s|\\n)(?:env|stringData)\\*"?:|(?:^|")(?:H4sI|UEsDB)"#;
 

@@ -11,6 +11,7 @@ mod escapes;
 mod fields;
 mod listed;
 mod matcher;
+mod passwords;
 mod secrets;
 mod url;
 mod withheld_values;

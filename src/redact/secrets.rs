@@ -1,15 +1,15 @@
 //! Withholding the secret values of objects that are in memory, from them and from text about them.
 
-use std::collections::HashSet;
 use std::sync::LazyLock;
 
 use regex::Regex;
 use serde_json::Value;
 
+use super::listed::{is_commonplace, is_listed};
 use super::matcher::{Stretch, replace_words};
+use super::passwords::passwords_in;
 use super::{
-    FieldRule, OBJECT_COPY_PATTERN, SHORTEST_VALUE, ValueMatcher, Visibility, WITHHELD, is_marker,
-    shown_start,
+    FieldRule, OBJECT_COPY_PATTERN, ValueMatcher, Visibility, WITHHELD, is_marker, shown_start,
 };
 use crate::util::json_diff::{Change, scalars};
 use crate::util::json_pointer::{JsonPointer, each_string_mut};
@@ -18,8 +18,6 @@ use crate::util::json_pointer::{JsonPointer, each_string_mut};
 pub struct Secrets<'a> {
     rule: FieldRule<'a>,
     values: ValueMatcher,
-    /// The markers that stood in secret fields, for values that we never saw.
-    markers: HashSet<String>,
 }
 
 impl<'a> Secrets<'a> {
@@ -27,7 +25,6 @@ impl<'a> Secrets<'a> {
         let mut secrets = Self {
             rule: rule.clone(),
             values: ValueMatcher::default(),
-            markers: HashSet::new(),
         };
         for object in objects {
             secrets.add(rule.clone(), object);
@@ -53,17 +50,17 @@ impl<'a> Secrets<'a> {
                 Visibility::Unlisted => !pointer.is_within("/metadata/labels"),
                 Visibility::Secret | Visibility::SecretBase64 => true,
             };
-            if is_worth_finding && is_marker(text) {
-                self.markers.insert(text.into());
-            } else if is_worth_finding {
+            if is_worth_finding && !is_marker(text) {
                 self.values.add(text);
             }
         }
     }
 
-    /// Whether the text repeats one of the values.
-    pub fn are_in(&self, text: &str) -> bool {
-        self.values.replace(text, WITHHELD).is_some()
+    /// Also looks for what the object itself calls a password, in a field that the rule shows.
+    pub fn add_passwords(&mut self, object: &Value) {
+        for password in passwords_in(object) {
+            self.values.add(password);
+        }
     }
 
     /// Replaces each value of `SHORTEST_VALUE` bytes or more that the text repeats.
@@ -74,19 +71,16 @@ impl<'a> Secrets<'a> {
     }
 
     /// As `redact_text`, and also replaces a short value that stands as a word of its own.
-    ///
-    /// `marker_for` gives the marker with a checksum that would stand for a word in an object. It
-    /// finds the values that we know only by such a marker.
-    pub fn redact_message(&self, text: &mut String, marker_for: impl Fn(&str) -> String) {
+    pub fn redact_message(&self, text: &mut String) {
         self.redact_text(text);
         *text = replace_words(text, WITHHELD, |word| {
-            let is_common = word.len() < 3 || word.parse::<u16>().is_ok();
-            let is_short_value = !is_common && self.values.is_short_value(word);
-            // One word in 250 has any given checksum, so ordinary words are not compared.
-            let is_unusual =
-                word.len() >= SHORTEST_VALUE && !word.chars().skip(1).all(char::is_lowercase);
-            is_short_value || (is_unusual && self.markers.contains(&marker_for(word)))
+            word.parse::<u16>().is_err() && self.is_short_value(word)
         });
+    }
+
+    /// Whether the text is one of the short values, and not one that is everywhere by chance.
+    fn is_short_value(&self, text: &str) -> bool {
+        text.len() >= 3 && !is_commonplace(text) && self.values.is_short_value(text)
     }
 
     /// Redacts the strings in the part of an object that is at `pointer`. A string that holds a
@@ -102,8 +96,12 @@ impl<'a> Secrets<'a> {
                 return;
             }
             let found = self.values.find(text);
-            let is_listed = self.rule.string_visibility(&keys, text) == Visibility::Shown;
-            if !is_listed || found.iter().any(Stretch::is_whole) {
+            let is_withheld = self.rule.string_visibility(&keys, text) != Visibility::Shown;
+            // A name may share a part with a value by chance. Free text that does was made from it.
+            let is_short_value = |word| self.is_short_value(word);
+            let is_made_from_value = !is_listed(&keys, text)
+                && (!found.is_empty() || text.split([' ', '=', ':', '@']).any(is_short_value));
+            if is_withheld || is_made_from_value || found.iter().any(Stretch::is_whole) {
                 let mut start = shown_start(text);
                 if found
                     .iter()
@@ -144,12 +142,11 @@ mod tests {
     }
 
     #[test]
-    fn a_short_value_and_one_known_only_by_its_marker_leave_a_message() {
-        let marker_for = |word: &str| format!("[withheld:{}]", word.len());
-        let values = ["zq9", "true", &marker_for("s3cr3t-token")];
+    fn a_short_value_and_a_long_one_leave_a_message() {
+        let values = ["zq9", "true", "s3cr3t-token"];
         let pod = json!({"env": values.map(|value| json!({"value": value}))});
         let mut message = r#"A=zq9 is true, and B is "s3cr3t-token"."#.to_owned();
-        secrets_of(&pod).redact_message(&mut message, marker_for);
+        secrets_of(&pod).redact_message(&mut message);
         assert_eq!(message, r#"A=[withheld] is true, and B is "[withheld]"."#);
     }
 

@@ -25,7 +25,7 @@ const SAMPLES: [&str; 7] = [
 ];
 
 /// Text that holds the secret as configuration does, and that no name could be.
-fn in_free_text(secret: &str, random: &mut fastrand::Rng) -> String {
+pub fn in_free_text(secret: &str, random: &mut fastrand::Rng) -> String {
     let forms = [
         "--password=$",
         "Bearer $",

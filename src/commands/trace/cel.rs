@@ -1,26 +1,19 @@
 //! The CEL expressions by which the apiserver reports what it sees.
 //!
 //! A `matchCondition` that looks up a missing key fails, and the refusal quotes the key. The
-//! apiserver also logs it, so secret values are replaced inside the expression.
+//! apiserver also logs it, so the expression encrypts the object first.
 
-use std::collections::BTreeSet;
-
-use serde_json::json;
-
-use super::checksum_marker::{CHECKSUM_MODULUS, COUNTED_AT_EACH_END, MARKER_START};
+use super::pad::{
+    BLOCK_DIGITS, BLOCK_VALUES, PAD_ANNOTATION, PAGES, ROW_BLOCKS, ROW_BYTES, page_prefix,
+};
 use crate::explain::Refusal;
-use crate::redact::OBJECT_COPY_PATTERN;
 
 /// How the missing key starts, which tells it from one that a real condition looked up.
 const KEY_PREFIX: &str = "tap=";
-/// The most `env` values times bytes that are searched for repeats, within CEL's cost limit.
-const SEARCH_BUDGET: usize = 600_000;
 /// The levels of an object that can be printed without `format`. A CronJob has up to 15.
 const DEEPEST: usize = 20;
-/// A regular expression for a quoted string.
-const STRING: &str = r#""(?:[^"\\]|\\.)*""#;
-/// The keys inside an `env` list that hold a name or a reference, and no value.
-const ENV_NAME_KEYS: &str = "name|key|fieldPath|apiVersion|resource|containerName|divisor";
+/// How many calls of `replace` are chained. The parser limits an expression's depth.
+const LONGEST_CHAIN: usize = 16;
 
 /// An expression that is false unless `condition` holds, and then fails with the string `value` in
 /// its error. `tag` ends it, as a comment.
@@ -42,124 +35,77 @@ pub fn value_from_error<'a>(message: &'a str, tag: &str) -> Option<Result<&'a st
     }
 }
 
-/// An expression for the object as text: a list of parts to merge, without `managedFields`, and
-/// with a checksum marker for each secret string.
+/// An expression for each page of the encrypted object, as `OneTimePad::decrypt` reads them.
 ///
-/// It works on the object's text, since CEL cannot recurse. `holds_credentials` withholds every
-/// string but those of the metadata, and the annotations too. `secret_annotations` are withheld in
-/// any case. CEL has no `let`, so `[x].map(name, …)[0]` stands for it throughout.
-pub fn object_without_secrets(
-    holds_credentials: bool,
-    secret_annotations: &BTreeSet<String>,
-    has_format: bool,
-) -> String {
+/// Without its page of the pad, an expression gives the empty string at almost no cost. CEL has no
+/// `let`, so `[x].map(name, …)[0]` stands for it throughout.
+pub fn encrypted_object(has_format: bool) -> Vec<String> {
+    let text = object_text(has_format);
+    // A webhook may copy the first page into the object, and our own annotation holds it too.
+    let text = format!("{text}.replace({}[0], '')", copies_of_page(0));
+    let hex = if has_format {
+        format!("'%x'.format([{text}])")
+    } else {
+        hex_without_format(&text)
+    };
+    let spaces = "20".repeat(ROW_BYTES);
+    let blocks = format!("({hex} + '{spaces}').findAll('.{{{BLOCK_DIGITS}}}')");
+    let block = |index| {
+        let plain = format!("int(double('0x'+h[o+{index}]+'p0'))");
+        format!("string(({plain}+int(r[{}]))%{BLOCK_VALUES})", index + 1)
+    };
+    let row: Vec<_> = (0..ROW_BLOCKS).map(block).collect();
+    let rows = format!(
+        "p[0].split('_').map(r, r.split('.')).map(r, size(r) > 1 && \
+         int(r[0]) + {ROW_BLOCKS} <= size(h), [int(r[0])].map(o, [{}].join('.'))[0]).join('.')",
+        row.join(",")
+    );
+    let page = |page| {
+        format!(
+            "[{}].map(p, size(p) == 0 ? '' : \
+             [{blocks}].map(h, string(size(h) / {ROW_BLOCKS}) + '.' + {rows})[0])[0]",
+            copies_of_page(page)
+        )
+    };
+    (0..PAGES).map(page).collect()
+}
+
+/// An expression for a list that starts with this page of the pad, or is empty.
+fn copies_of_page(page: usize) -> String {
+    let is_page = format!("k.startsWith('{}')", page_prefix(page));
+    format!(
+        "((has(object.metadata.managedFields) ? object.metadata.managedFields.map(m, \
+         has(m.fieldsV1), m.fieldsV1.filter(k, {is_page})).map(l, size(l) > 0, l[0]) : []) + \
+         (has(object.metadata.annotations) && '{PAD_ANNOTATION}' in object.metadata.annotations ? \
+         [object.metadata.annotations['{PAD_ANNOTATION}']].filter(k, {is_page}) : []))"
+    )
+}
+
+/// An expression for the object as text: a list of parts to merge, without `managedFields`.
+fn object_text(has_format: bool) -> String {
     let parts = "(object.filter(k, k != 'metadata').map(k, dyn({k: object[k]})) + \
                  object.metadata.filter(k, k != 'managedFields')\
                  .map(k, dyn({'metadata': {k: object.metadata[k]}})))";
-    // If strings were ever printed unquoted, no value would be found.
-    let (is_unreadable, printed) = if has_format {
-        (
-            r#"'%s'.format([{'a': 'b'}]) != '{"a":"b"}'"#,
-            "'%s'.format([v])".into(),
-        )
-    } else {
-        ("false", printed_without_format())
-    };
-    // Other strings may repeat these.
-    let env_values = format!(
-        "parts.join(',').findAll({}).filter(v, size(v) >= 16).map(v, v.substring(9, size(v) - 1))",
-        json!(format!(r#""value":{STRING}"#))
-    );
-    let redacted = redacted_part(holds_credentials, secret_annotations);
-    format!(
-        "({is_unreadable} ? 'an unknown format' : [{parts}.map(v, {printed})].map(parts, \
-         [{env_values}].map(values, '[' + parts.map(p, {redacted}).join(',') + ']')[0])[0])"
-    )
+    if has_format {
+        return format!("'%s'.format([{parts}])");
+    }
+    let printed = printed_without_format();
+    format!("('[' + {parts}.map(v, {printed}).join(',') + ']')")
 }
 
-/// An expression for the printed part `p` without its secrets. `values` are the `env` values.
+/// An expression for the bytes of a string in hex. Kubernetes 1.29 needs it.
 ///
-/// `all` says that the whole part is secret, and `free` that it is the labels or the annotations.
-fn redacted_part(holds_credentials: bool, secret_annotations: &BTreeSet<String>) -> String {
-    let all = if holds_credentials {
-        concat!(
-            r#"p.startsWith('{"metadata":{"annotations"') || "#,
-            r#"!p.matches('^."(metadata|apiVersion|kind|type)"')"#
-        )
-    } else {
-        "false"
-    };
-    let free = r#"p.matches('^..metadata....(annotations|labels)"')"#;
-    let nested = (0..4).fold(format!(r#"(?:{STRING}|[^"\[\]{{}}])*"#), |inner, _| {
-        format!(r#"(?:{STRING}|[^"\[\]{{}}]|[\[{{]{inner}[\]}}])*"#)
-    });
-    // A token is a whole `env`, or a pair. An `env` that is nested deeper than `nested` goes takes
-    // the rest of the text with it.
-    let tokens = json!(format!(
-        r#""env":[\[{{](?:{nested}[\]}}]|.*)|{}"#,
-        pair_pattern()
-    ));
-    let copy = json!(OBJECT_COPY_PATTERN);
-    let is_secret = is_secret_token(secret_annotations);
-    let withheld = withheld_token();
-    format!(
-        "[{all}].map(all, [{free}].map(free, !all && !free && !p.matches({copy}) ? p : \
-         (all ? [p] : p.findAll({tokens})).map(t, {is_secret} ? {withheld} : t).join(''))[0])[0]"
-    )
-}
-
-/// A regular expression for a key with its string, a lone string, or the text between strings.
-fn pair_pattern() -> String {
-    format!(r#"{STRING}(?::(?:{STRING})?)?|[^"]+"#)
-}
-
-/// An expression for the key and colon at the start of the string with this name, or for `''`.
-fn key_of(name: &str) -> String {
-    format!("{name}.find({})", json!(format!("^{STRING}:")))
-}
-
-/// An expression for whether the token `t` holds a secret.
-fn is_secret_token(secret_annotations: &BTreeSet<String>) -> String {
-    let is_env = r#"t.matches('^"env":[\\[{]')"#;
-    let is_copy = format!(
-        "t.substring(size({})).matches({})",
-        key_of("t"),
-        json!(OBJECT_COPY_PATTERN)
-    );
-    let repeats_a_value = format!(
-        "(free || (size(values) * size(p) < {SEARCH_BUDGET} && !t.startsWith('\"name\":'))) && \
-         values.exists(v, t.contains(v))"
-    );
-    let keys: Vec<_> = secret_annotations
-        .iter()
-        .map(|key| format!("\"{key}\":"))
-        .collect();
-    let is_listed = format!("{}.exists(k, t.startsWith(k))", json!(keys));
-    format!(
-        "all || {is_env} || (t.endsWith('\"') && ({is_copy} || ({repeats_a_value}) || {is_listed}))"
-    )
-}
-
-/// An expression for the token `t` with a checksum marker for each string value. It computes what
-/// `checksum_marker::marker_for` does.
-fn withheld_token() -> String {
-    let alphabet = json!((' '..='~').collect::<String>());
-    let end = COUNTED_AT_EACH_END;
-    let counted = format!(
-        "size(v) > {} ? v.substring(0, {end}) + v.substring(size(v) - {end}) : v",
-        2 * end
-    );
-    let sum = format!("s.split('').map(c, ({alphabet}.indexOf(c) + 2) * (s.indexOf(c) + 1)).sum()");
-    let checksum = format!("([{counted}].map(s, {sum})[0] + size(v)) % {CHECKSUM_MODULUS}");
-    let is_env_name =
-        format!(r#"!all && t.startsWith('"env":[') && u.matches('^"({ENV_NAME_KEYS})":')"#);
-    format!(
-        "t.findAll({}).map(u, !u.endsWith('\"') || ({is_env_name}) ? u : \
-         [{}].map(k, [u.substring(size(k))].map(v, \
-         k + '\"{MARKER_START}' + string({checksum}) + ']\"')[0])[0]).join('')",
-        json!(pair_pattern()),
-        key_of("u")
-    )
+/// Each character gets a `_` in front, which tells it from the digits that replace others. What is
+/// not ASCII is escaped as the path of a URL.
+fn hex_without_format(text: &str) -> String {
+    let others = (0..128).filter(|byte| *byte != b'_');
+    let replacement = |byte: u8| format!(r".replace('_\x{byte:02x}','{byte:02x}')");
+    let replacements: Vec<_> = [b'_'].into_iter().chain(others).map(replacement).collect();
+    let mut hex = format!("'_' + {text}.split('').join('_')");
+    for chain in replacements.chunks(LONGEST_CHAIN) {
+        hex = format!("[{hex}].map(t, t{})[0]", chain.concat());
+    }
+    format!("url('/' + {hex}).getEscapedPath().substring(1).replace('_', '').replace('%', '')")
 }
 
 /// An expression for the value `v` as `format` would print it, but in any order of keys, and with
@@ -226,12 +172,13 @@ mod tests {
 
     #[test]
     fn the_expression_for_the_object_fits_cels_size_limit_and_uses_format_only_if_it_may() {
-        let annotations = ["url".to_owned()].into();
         for has_format in [true, false] {
-            let expression = object_without_secrets(true, &annotations, has_format);
-            assert!(expression.chars().count() < 100_000);
-            assert!(expression.contains(r#"["\"url\":"].exists("#));
-            assert_eq!(expression.contains(".format("), has_format);
+            let pages = encrypted_object(has_format);
+            assert_eq!(pages.len(), PAGES);
+            for expression in pages {
+                assert!(expression.chars().count() < 100_000);
+                assert_eq!(expression.contains(".format("), has_format);
+            }
         }
     }
 }

@@ -35,6 +35,16 @@ impl TemporaryEntry {
         }
     }
 
+    /// Where a copy of a webhook is in a field manager's bitmap: the hex digit, and the bit in it.
+    pub fn bit(self) -> Option<(usize, u8)> {
+        let position = match self {
+            Self::WebhookCopy(index) => 2 * index,
+            Self::ReinvocationCopy(index) => 2 * index + 1,
+            _ => return None,
+        };
+        Some((position / 4, 1 << (position % 4)))
+    }
+
     /// Its name as a webhook. That is the same in every trace, since the apiserver keeps metrics
     /// for each name that it has seen.
     pub fn webhook_name(self) -> String {

@@ -19,6 +19,13 @@ pub enum StepsUnavailable {
     InconsistentWebhook,
     #[error("the apiserver could not show the object, which may be too large: {0}")]
     ObjectUnreadable(String),
+    #[error("the object is too large for the apiserver to show it")]
+    ObjectTooLarge,
+    #[error(
+        "a webhook drops both managedFields and the annotations, which carry the key that keeps \
+         the object out of the apiserver's log"
+    )]
+    PadRemoved,
 }
 
 impl StepsUnavailable {

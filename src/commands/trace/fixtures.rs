@@ -69,7 +69,6 @@ pub fn temporary_webhooks() -> TemporaryWebhooks {
         session: "s".into(),
         resources: vec![pods()],
         namespaces: ["shop".into()].into(),
-        secret_annotations: [].into(),
         is_labelled: true,
         copies_policies: true,
         has_cel_format: true,

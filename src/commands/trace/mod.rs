@@ -3,13 +3,13 @@
 //! 1. `plan` reads the chain of webhooks and policies, and plans temporary copies of them.
 //! 2. `baseline` is the request as it is. Its verdict is the result.
 //! 3. `pass` and `stepper` send it through one more copy at a time. A `matchCondition` that fails
-//!    on purpose ends each dry run and reports the object (`cel`, `reported_object`).
+//!    on purpose ends each dry run and reports the object, encrypted (`cel`, `pad`).
 //! 4. The steps are compared with the baseline, and `redaction` withholds their secrets.
 
+mod apiserver_choice;
 mod baseline;
 mod cel;
 mod chain;
-mod checksum_marker;
 mod differences;
 mod entry;
 mod error;
@@ -18,6 +18,7 @@ mod field_history;
 mod fixtures;
 pub mod html;
 mod observe;
+mod pad;
 mod pass;
 mod plan;
 mod policies;
@@ -45,11 +46,14 @@ use crate::record::Effect;
 use crate::util::json_pointer::JsonPointer;
 use crate::util::text::some_of;
 use crate::util::units::millis;
+use apiserver_choice::ApiserverChoice;
 use baseline::BaselineDryRun;
 use error::{StepError, StepsUnavailable};
 use observe::DryRunSender;
+use pad::PadNeeds;
 use pass::{ChainPass, PassResult};
 pub use plan::{TracePlan, TraceTarget};
+use redaction::SecretSources;
 use request::TracedRequest;
 use result::{ObjectTrace, TraceResult, TraceStep, lay_out};
 use session::TraceSession;
@@ -57,8 +61,8 @@ pub use spans::export_spans;
 #[cfg(any(test, fuzzing))]
 pub use {
     cel::value_from_error,
-    checksum_marker::marker_for,
-    reported_object::{parse_object, restore_known_values},
+    pad::OneTimePad,
+    reported_object::{parse_object, restore_rounded_numbers},
 };
 
 /// What the user asked a trace to show.
@@ -88,6 +92,7 @@ pub async fn run(
         plan,
         options,
         session: &session,
+        apiserver: ApiserverChoice::default(),
         result,
     };
     let traced = interrupted.run_until_cancelled(tracer.trace_all()).await;
@@ -103,6 +108,7 @@ struct RequestTracer<'a> {
     plan: &'a TracePlan,
     options: &'a TraceOptions,
     session: &'a TraceSession<'a>,
+    apiserver: ApiserverChoice,
     result: TraceResult,
 }
 
@@ -119,6 +125,11 @@ impl RequestTracer<'_> {
         Ok(())
     }
 
+    /// The client through which dry runs are sent.
+    fn client(&self) -> &Cluster {
+        self.apiserver.chosen().unwrap_or(self.cluster)
+    }
+
     /// Traces the pod of an object, if that is a workload.
     async fn trace_pod_of(&mut self, object: &Value) -> Result<()> {
         if let Some((pod, note)) = TracedRequest::pod_of(self.cluster, object).await {
@@ -132,11 +143,14 @@ impl RequestTracer<'_> {
     async fn trace_one(&mut self, request: &TracedRequest) -> Result<Option<Value>> {
         let TracePlan { chain, catalog, .. } = self.plan;
         // They are created first, so that the apiserver takes them up during the baseline dry run.
-        if chain.covers(request.resource()) {
-            self.session.webhooks(true).await?;
+        if chain.covers(request.resource()) && self.plan.temporary.is_ok() {
+            self.apiserver.find_all(self.cluster).await;
+            if let Ok(created) = self.session.webhooks(true).await? {
+                self.apiserver.choose(created, request).await;
+            }
         }
         let baseline = BaselineDryRun {
-            result: request.send_unchanged(self.cluster).await?,
+            result: request.send_unchanged(self.client()).await?,
             is_of_pod: request.owner.is_some(),
         };
         let title = request.title();
@@ -173,10 +187,15 @@ impl RequestTracer<'_> {
                 self.object_trace(request, &baseline, steps, None)
             }
         };
-        let objects = [request.object(), baseline.object()]
-            .into_iter()
-            .chain(&request.dry_run.live);
-        redaction::redact(&mut trace, &mut notes, objects, self.options.keep_messages);
+        let sources = SecretSources {
+            submitted: [request.object()]
+                .into_iter()
+                .chain(&request.dry_run.live)
+                .collect(),
+            admitted: baseline.object(),
+            credentials: &self.plan.credentials,
+        };
+        redaction::redact(&mut trace, &mut notes, &sources, self.options.keep_messages);
         self.result.objects.push(trace);
         self.result.not_checked.extend(notes);
         Ok(baseline.result.object.ok())
@@ -216,11 +235,13 @@ impl RequestTracer<'_> {
             Ok(created) => created,
             Err(reason) => return Ok(Err(reason.clone())),
         };
+        let pad_needs = PadNeeds::for_objects([request.object(), baseline.object()]);
         let pass = ChainPass {
             sender: DryRunSender {
-                cluster: self.cluster,
+                cluster: self.client(),
                 temporary: &created.temporary,
                 request,
+                pad_needs: &pad_needs,
             },
             chain: &self.plan.chain,
             catalog: &self.plan.catalog,

@@ -4,10 +4,10 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use super::cel::value_from_error;
 use super::entry::TemporaryEntry;
 use super::error::{StepError, StepsUnavailable};
-use super::reported_object::reported_object;
+use super::pad::{DecryptionError, OneTimePad, PAD_ANNOTATION, PadNeeds};
+use super::reported_object::{ReportError, is_report, reported_object};
 use super::request::TracedRequest;
 use super::temporary_webhooks::{TRACE_LABEL, TemporaryWebhooks};
 use crate::cluster::{ApiError, Cluster, Polling};
@@ -17,11 +17,21 @@ use crate::webhooks::dry_run::DryRunResult;
 /// The pause before a dry run that went past our objects is sent again.
 pub const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
+/// How many pads one report may take: one may be lost, and one too short.
+const MOST_PADS: usize = 3;
+
+/// Whether a dry run is to report the object. Encrypting it takes time, so one that is timed does not.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Wanted {
+    Object,
+    TimeOnly,
+}
+
 /// The temporary entry that ended a dry run, with what it reported.
 #[derive(Debug)]
 pub enum EndedBy {
-    /// The object reporter, with the object.
-    ObjectReporter(Value),
+    /// The object reporter, with the object if that was wanted.
+    ObjectReporter(Option<Value>),
     /// A match reporter. The message holds the values of the webhook's conditions.
     MatchReporter(String),
     /// The copy of the webhook that is being observed, which denied or failed.
@@ -41,24 +51,66 @@ pub struct DryRunSender<'a> {
     pub cluster: &'a Cluster,
     pub temporary: &'a TemporaryWebhooks,
     pub request: &'a TracedRequest,
+    pub pad_needs: &'a PadNeeds,
 }
 
 impl DryRunSender<'_> {
-    /// Sends `object` once, for these entries to act on.
+    /// Sends `object` once, for these entries to act on. A reporter among them shows no object.
     pub async fn send(
         &self,
         object: &Value,
         entries: &[TemporaryEntry],
     ) -> anyhow::Result<DryRunResult> {
+        self.send_with(object, entries, None).await
+    }
+
+    async fn send_with(
+        &self,
+        object: &Value,
+        entries: &[TemporaryEntry],
+        pad: Option<&OneTimePad>,
+    ) -> anyhow::Result<DryRunResult> {
         let mut object = object.clone();
-        let labels = &object["metadata"]["labels"];
-        if self.temporary.is_labelled && (labels.is_object() || labels.is_null()) {
-            object["metadata"]["labels"][TRACE_LABEL] = self.temporary.session.as_str().into();
+        if self.temporary.is_labelled {
+            add_to_metadata(&mut object, "labels", TRACE_LABEL, &self.temporary.session);
         }
+        if let Some(pad) = pad
+            && self.pad_needs.in_annotation.get()
+        {
+            add_to_metadata(&mut object, "annotations", PAD_ANNOTATION, &pad.pages()[0]);
+        }
+        let api_version = self.request.resource().api_version();
+        let entry = pad.map(|pad| pad.managed_fields_entry(&api_version));
         let field_manager = self.temporary.field_manager(entries);
         self.request
-            .send(self.cluster, object, Some(&field_manager))
+            .send(self.cluster, object, Some(&field_manager), entry.as_ref())
             .await
+    }
+
+    /// Sends `object` through these entries, and then to an object reporter. Returns the result,
+    /// and the object if the dry run got that far.
+    pub async fn send_for_object(
+        &self,
+        object: &Value,
+        entries: &[TemporaryEntry],
+        reporter: TemporaryEntry,
+    ) -> Result<(DryRunResult, Option<Value>), StepError> {
+        let entries = [entries, &[reporter]].concat();
+        for _ in 0..MOST_PADS {
+            let pad = self.pad_needs.new_pad();
+            let result = self.send_with(object, &entries, Some(&pad)).await?;
+            let reported = match &result.object {
+                Err(error) if is_report(&error.message, reporter) => {
+                    reported_object(&error.message, reporter, &pad)
+                }
+                _ => return Ok((result, None)),
+            };
+            match reported {
+                Ok(object) => return Ok((result, Some(object))),
+                Err(error) => prepare_another_pad(self.pad_needs, error)?,
+            }
+        }
+        Err(StepsUnavailable::ObjectTooLarge.into())
     }
 
     /// Sends `object` through the copies in `earlier`, then `observed`, then the object reporter.
@@ -70,20 +122,26 @@ impl DryRunSender<'_> {
         object: &Value,
         earlier: &[TemporaryEntry],
         observed: Option<TemporaryEntry>,
+        wanted: Wanted,
         timeout: Duration,
     ) -> Result<DryRunObservation, StepError> {
-        let entries = [
-            earlier,
-            observed.as_slice(),
-            &[TemporaryEntry::ObjectReporter],
-        ]
-        .concat();
+        let reporter = TemporaryEntry::ObjectReporter;
+        let entries = [earlier, observed.as_slice()].concat();
         let attempt = async || {
-            let result = self.send(object, &entries).await?;
+            let (result, reported) = if wanted == Wanted::Object {
+                self.send_for_object(object, &entries, reporter).await?
+            } else {
+                let entries = [&entries[..], &[reporter]].concat();
+                (self.send(object, &entries).await?, None)
+            };
             let Err(error) = result.object else {
                 return Ok(None);
             };
-            let ended_by = ended_by(error, earlier, observed, self.temporary.is_labelled)?;
+            let ended_by = if is_report(&error.message, reporter) {
+                Some(EndedBy::ObjectReporter(reported))
+            } else {
+                ended_by(error, earlier, observed, self.temporary.is_labelled)?
+            };
             Ok::<_, StepError>(ended_by.map(|ended_by| DryRunObservation {
                 ended_by,
                 warnings: result.warnings,
@@ -104,26 +162,50 @@ impl DryRunSender<'_> {
     }
 }
 
-/// Which of our entries gave this refusal. `None` if the dry run went past them.
+/// Adds a label or an annotation, unless the object is malformed there, which the apiserver will say.
+fn add_to_metadata(object: &mut Value, field: &str, key: &str, value: &str) {
+    let map = &mut object["metadata"][field];
+    if map.is_object() || map.is_null() {
+        map[key] = value.into();
+    }
+}
+
+/// Notes what the next pad must do better. It is an error if no pad can.
+fn prepare_another_pad(needs: &PadNeeds, error: ReportError) -> Result<(), StepsUnavailable> {
+    use DecryptionError::{Malformed, NoPad, TooShort};
+    match error {
+        ReportError::Decryption(TooShort(rows)) if needs.grow_to(rows) => Ok(()),
+        ReportError::Decryption(TooShort(_)) => Err(StepsUnavailable::ObjectTooLarge),
+        ReportError::Decryption(NoPad) if needs.in_annotation.get() => {
+            Err(StepsUnavailable::PadRemoved)
+        }
+        ReportError::Decryption(NoPad) => {
+            needs.in_annotation.set(true);
+            Ok(())
+        }
+        ReportError::Decryption(Malformed) => Err(StepsUnavailable::ObjectUnreadable(
+            "its text could not be read".into(),
+        )),
+        ReportError::Expression(error) => Err(StepsUnavailable::ObjectUnreadable(error)),
+    }
+}
+
+/// Which of our entries before the object reporter gave this refusal.
+/// `None` if the dry run went past them.
 fn ended_by(
     error: ApiError,
     earlier: &[TemporaryEntry],
     observed: Option<TemporaryEntry>,
     is_labelled: bool,
 ) -> Result<Option<EndedBy>, StepsUnavailable> {
-    use TemporaryEntry::{MatchReporter, ObjectReporter, ReinvocationCopy, WebhookCopy};
-    if let Some(object) = reported_object(&error.message, ObjectReporter) {
-        return Ok(Some(EndedBy::ObjectReporter(object?)));
-    }
+    use TemporaryEntry::{MatchReporter, ReinvocationCopy, WebhookCopy};
     let named = error.refusal().webhook();
     let is_named = |entry: &TemporaryEntry| named == Some(&entry.webhook_name());
     // The error for a patch that does not apply names nobody. If our label can have been lost on
     // the way, it may be that of a real webhook further on.
     let is_unnamed_failure = named.is_none() && error.code == Some(500) && !is_labelled;
     match observed {
-        Some(entry @ MatchReporter(_))
-            if value_from_error(&error.message, &entry.tag(0)).is_some() =>
-        {
+        Some(entry @ MatchReporter(_)) if is_report(&error.message, entry) => {
             Ok(Some(EndedBy::MatchReporter(error.message)))
         }
         Some(copy @ (WebhookCopy(_) | ReinvocationCopy(_)))
@@ -138,9 +220,9 @@ fn ended_by(
 
 #[cfg(test)]
 mod tests {
-    use super::TemporaryEntry::{MatchReporter, ObjectReporter, WebhookCopy};
+    use super::TemporaryEntry::WebhookCopy;
     use super::*;
-    use crate::commands::trace::fixtures::{api_error, failed_conditions};
+    use crate::commands::trace::fixtures::api_error;
 
     fn denial_by(webhook: &str) -> ApiError {
         api_error(
@@ -174,17 +256,15 @@ mod tests {
     }
 
     #[test]
-    fn a_reported_object_loses_our_label_and_one_that_is_too_costly_ends_the_steps() {
-        let read = |error: &str| {
-            let error = failed_conditions(&[(&ObjectReporter.tag(0), error)]);
-            ended_by(error, &[], Some(MatchReporter(0)), true)
-        };
-        let reported = r#"no such key: tap=[{"metadata":{"labels":{"webhook-tap/trace":"s"}}}]"#;
-        let Ok(Some(EndedBy::ObjectReporter(object))) = read(reported) else {
-            panic!("no object was read");
-        };
-        assert_eq!(object, serde_json::json!({"metadata": {"labels": null}}));
-        let expected = StepsUnavailable::ObjectUnreadable("cost limit exceeded".into());
-        assert_eq!(read("cost limit exceeded").unwrap_err(), expected);
+    fn a_lost_pad_is_sent_once_more_in_an_annotation_and_a_costly_object_ends_the_steps() {
+        let needs = PadNeeds::for_objects([&Value::Null; 2]);
+        let lose = || prepare_another_pad(&needs, ReportError::Decryption(DecryptionError::NoPad));
+        assert_eq!(lose(), Ok(()));
+        assert_eq!(lose(), Err(StepsUnavailable::PadRemoved));
+        let costly = prepare_another_pad(&needs, ReportError::Expression("costly".into()));
+        assert_eq!(
+            costly,
+            Err(StepsUnavailable::ObjectUnreadable("costly".into()))
+        );
     }
 }

@@ -12,10 +12,11 @@ use super::entry::TemporaryEntry;
 use super::error::{StepError, StepsUnavailable};
 use super::observe::DryRunSender;
 use super::policies;
-use super::reported_object::{reported_object, restore_known_values};
+use super::reported_object::restore_rounded_numbers;
 use super::result::{StepOutcome, StepType, TraceStep, lay_out};
 use super::stepper::WebhookStepper;
 use super::temporary_webhooks::TRACE_LABEL;
+use crate::explain::{AdmissionPlugin, Refusal};
 use crate::output::NotChecked;
 use crate::util::json::Fields;
 use crate::util::json_diff::{Change, changes};
@@ -25,7 +26,7 @@ use crate::webhooks::ResourcesAndNamespaces;
 /// How long after their creation the temporary webhooks must be in force.
 const PROPAGATION_TIMEOUT: Duration = Duration::from_secs(10);
 /// The same, for a request that the apiserver may be refusing before it calls any webhook.
-const PROPAGATION_TIMEOUT_IF_REFUSED: Duration = Duration::from_millis(1500);
+pub const PROPAGATION_TIMEOUT_IF_REFUSED: Duration = Duration::from_millis(1500);
 
 /// The steps that one pass found, and how far they can be trusted.
 #[derive(Default)]
@@ -81,16 +82,6 @@ impl<'a> ChainPass<'a> {
         pass.steps.extend(validating);
         pass.steps.extend(built_in_refusal);
 
-        if !stepper.markers_sent.is_empty() {
-            pass.not_checked.push(NotChecked::new(
-                format!(
-                    "the value at {} of {title}",
-                    some_of(&stepper.markers_sent, 3)
-                ),
-                "a webhook set it and it was withheld from us, so the steps after the first round \
-                 were shown a mark in its place",
-            ));
-        }
         // A policy that could not be copied still shows in the baseline's refusal.
         if !has_all_policies && matches!(self.baseline.refused_by(), Some(RefusedBy::Policy(_))) {
             self.baseline.correct(self.chain, &mut pass.steps);
@@ -105,7 +96,8 @@ impl<'a> ChainPass<'a> {
     /// Waits for the temporary webhooks to be in force. `None` if the apiserver refuses the request
     /// before it comes to them.
     async fn begin(&self, is_refused_early: bool) -> Result<Option<WebhookStepper<'a>>, StepError> {
-        let timeout = if is_refused_early {
+        let may_come_first = is_refused_early && !self.follows_mutation();
+        let timeout = if may_come_first {
             PROPAGATION_TIMEOUT_IF_REFUSED
         } else {
             PROPAGATION_TIMEOUT
@@ -114,10 +106,20 @@ impl<'a> ChainPass<'a> {
         let admitted = self.baseline.object();
         match WebhookStepper::begin(self.sender, self.chain, self.catalog, admitted, timeout).await
         {
-            Err(StepError::NotIntercepted) if is_refused_early => Ok(None),
+            Err(StepError::NotIntercepted) if may_come_first => Ok(None),
             Err(StepError::NotIntercepted) => Err(StepsUnavailable::NeverInForce.into()),
             stepper => stepper.map(Some),
         }
+    }
+
+    /// Whether the apiserver's own refusal is of a sort that comes only after the mutating webhooks.
+    /// A patch that does not decode has the status of an invalid object, so updates cannot tell.
+    fn follows_mutation(&self) -> bool {
+        let is_creation = self.sender.request.dry_run.live.is_none();
+        self.baseline.error().is_some_and(|error| {
+            error.refusal() == Refusal::Forbidden(AdmissionPlugin::PodSecurity)
+                || (error.code == Some(422) && is_creation)
+        })
     }
 
     /// Adds the steps of the policies, and a note for those that have none. Returns whether each
@@ -172,7 +174,7 @@ impl<'a> ChainPass<'a> {
     }
 
     /// What the real mutating webhooks make of the object in a new dry run, if that gets far enough
-    /// to show it. `stepped` has the values that a reporter withholds.
+    /// to show it. `stepped` has the numbers that a reporter rounds.
     async fn mutate_again(&self, stepped: &Value) -> Result<Option<Value>> {
         let request = self.sender.request;
         if self.baseline.object().is_object() {
@@ -183,14 +185,18 @@ impl<'a> ChainPass<'a> {
                 .ok());
         }
         let reporter = TemporaryEntry::FinalObjectReporter;
-        let result = self.sender.send(request.object(), &[reporter]).await?;
-        if let Err(error) = result.object
-            && let Some(Ok(mut object)) = reported_object(&error.message, reporter)
+        match self
+            .sender
+            .send_for_object(request.object(), &[], reporter)
+            .await
         {
-            restore_known_values(&mut object, stepped);
-            return Ok(Some(object));
+            Ok((_, Some(mut object))) => {
+                restore_rounded_numbers(&mut object, stepped);
+                Ok(Some(object))
+            }
+            Err(StepError::Fatal(error)) => Err(error),
+            _ => Ok(None),
         }
-        Ok(None)
     }
 
     /// Compares what the steps made of the object with what a real request does. Adds a step for
@@ -208,7 +214,7 @@ impl<'a> ChainPass<'a> {
             return Ok(None);
         };
         let mut stepped = stepped.clone();
-        restore_known_values(&mut stepped, &real);
+        restore_rounded_numbers(&mut stepped, &real);
         let has_mutating = steps
             .iter()
             .any(|step| step.step_type == StepType::Mutating && !step.for_other_kinds);

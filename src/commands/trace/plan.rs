@@ -6,7 +6,6 @@ use serde_json::Value;
 use super::baseline::BaselineDryRun;
 use super::chain::AdmissionChain;
 use super::error::StepsUnavailable;
-use super::redaction::secret_annotations;
 use super::request::{TracedRequest, pods};
 use super::temporary_webhooks::TemporaryWebhooks;
 use crate::cluster::Cluster;
@@ -16,6 +15,7 @@ use crate::explain::says_not_found;
 use crate::manifests::workload_pod::is_workload;
 use crate::output::NotChecked;
 use crate::record::KubeVersion;
+use crate::redact::names_credentials;
 use crate::session::undo_record::new_session_id;
 use crate::util::json::Fields;
 use crate::webhooks::ResourcesAndNamespaces;
@@ -41,6 +41,8 @@ pub struct TracePlan {
     pub(super) requests: Vec<TracedRequest>,
     /// A live workload, of which only the pod is traced.
     pub(super) workload: Option<Value>,
+    /// The objects that hold credentials, in the files and in the cluster. Any other may repeat those.
+    pub(super) credentials: Vec<Value>,
     /// What will be created, or why nothing will.
     pub(super) temporary: Result<TemporaryWebhooks, StepsUnavailable>,
     pub(super) not_checked: Vec<NotChecked>,
@@ -65,6 +67,7 @@ impl TracePlan {
             chain,
             requests: Vec::new(),
             workload: None,
+            credentials: Vec::new(),
             temporary: Err(StepsUnavailable::NothingMatches),
         };
         match target {
@@ -89,9 +92,16 @@ impl TracePlan {
         let mut left_out = Vec::new();
         for manifest in objects {
             let title = manifest.title();
+            let holds_credentials = names_credentials(manifest.kind());
+            if holds_credentials {
+                self.credentials.push(manifest.clone());
+            }
             match DryRun::resolve(&self.catalog, manifest, namespace) {
                 Ok((resource, manifest)) => {
                     let dry_run = DryRun::apply(cluster, resource, manifest).await?;
+                    if holds_credentials {
+                        self.credentials.extend(dry_run.live.clone());
+                    }
                     self.requests.push(TracedRequest::new(dry_run));
                 }
                 Err(reason) => left_out.push(NotChecked::new(title, reason)),
@@ -180,7 +190,6 @@ impl TracePlan {
             session: new_session_id(),
             resources,
             namespaces: namespaces.filter(|name| !name.is_empty()).collect(),
-            secret_annotations: self.objects().flat_map(secret_annotations).collect(),
             is_labelled: true,
             copies_policies: true,
             has_cel_format: true,

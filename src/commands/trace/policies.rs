@@ -25,8 +25,8 @@ use crate::webhooks::dry_run::DryRunResult;
 const POLICIES_AT_ONCE: usize = 6;
 /// The apiserver takes up new policies once a second, so asking sooner than this is in vain.
 const POLICY_REFRESH: Duration = Duration::from_millis(1100);
-/// How long after their creation the copies must be in force.
-const PROPAGATION_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long after their creation the copies must be in force: a little longer than the webhooks.
+const PROPAGATION_TIMEOUT: Duration = Duration::from_secs(12);
 
 impl BoundPolicy {
     /// Its step, before anything is known of it.

@@ -2,39 +2,61 @@
 
 use serde_json::Value;
 
-use super::checksum_marker::marker_for;
 use super::result::{ObjectTrace, StepType};
 use crate::output::NotChecked;
 use crate::redact::{FieldRule, Secrets, TextFilter, WithholdReason, names_credentials};
-use crate::util::json_diff::scalars;
+use crate::util::json::Fields;
 
-/// The keys of the annotations that repeat one of the object's secret values.
-pub fn secret_annotations(object: &Value) -> Vec<String> {
-    let secrets = Secrets::of(FieldRule::default(), [object]);
-    let mut keys = Vec::new();
-    for (pointer, value) in scalars(object) {
-        if let [.., map, key] = &pointer.keys()[..]
-            && map == "annotations"
-            && value.as_str().is_some_and(|text| secrets.are_in(text))
-        {
-            keys.push(key.clone());
-        }
-    }
-    keys
+/// The objects whose secret values a trace may repeat, beside the object after each step.
+pub struct SecretSources<'a> {
+    /// The object as the user gave it, and the live one that it updates.
+    pub submitted: Vec<&'a Value>,
+    /// The baseline's result, or null.
+    pub admitted: &'a Value,
+    /// The Secrets and the like in the same files.
+    pub credentials: &'a [Value],
 }
 
-/// Withholds the secret values of `objects`, and of the object after each step, from the trace and
-/// from the notes about it.
-pub fn redact<'a>(
+impl SecretSources<'_> {
+    /// All free text that the user gave is secret. What webhooks add is what a trace is to show, so
+    /// of that only `env` values and passwords are.
+    fn secrets(&self, kind: &str, after_steps: &[Value]) -> Secrets<'static> {
+        let rule = FieldRule::for_kind(kind);
+        let mut secrets = Secrets::of(rule.clone(), []);
+        for object in after_steps.iter().chain([self.admitted]) {
+            secrets.add(rule.clone(), object);
+            secrets.add_passwords(object);
+        }
+        let with_free_text = FieldRule {
+            withholds_free_text: true,
+            ..rule
+        };
+        for object in &self.submitted {
+            secrets.add(with_free_text.clone(), object);
+            secrets.add_passwords(object);
+        }
+        for object in self.credentials {
+            // A Secret's annotations, such as its Helm release, are on the objects beside it too.
+            let rule = FieldRule {
+                shows_only_listed: object.kind() != "Secret",
+                ..FieldRule::for_kind(object.kind())
+            };
+            secrets.add(rule, object);
+        }
+        secrets
+    }
+}
+
+/// Withholds the secret values from the trace and from the notes about it.
+pub fn redact(
     trace: &mut ObjectTrace,
     notes: &mut [NotChecked],
-    objects: impl IntoIterator<Item = &'a Value>,
+    sources: &SecretSources<'_>,
     keep_messages: bool,
 ) {
     let steps = trace.steps.iter_mut();
-    let mut states: Vec<_> = steps.filter_map(|step| step.object_after.take()).collect();
-    states.extend(objects.into_iter().cloned());
-    let secrets = Secrets::of(FieldRule::for_kind(&trace.kind), &states);
+    let states: Vec<_> = steps.filter_map(|step| step.object_after.take()).collect();
+    let secrets = sources.secrets(&trace.kind, &states);
 
     // A webhook can quote a credential in any encoding, so its words about one are withheld whole.
     // The apiserver's own words quote no value in a form that we would miss.
@@ -43,7 +65,7 @@ pub fn redact<'a>(
         if withholds_webhook_text && !is_built_in {
             *text = TextFilter::Closed(WithholdReason::Credentials).prose(text.as_str());
         }
-        secrets.redact_message(text, marker_for);
+        secrets.redact_message(text);
     };
 
     let is_refused_by_built_in = trace
@@ -59,6 +81,9 @@ pub fn redact<'a>(
     for step in &mut trace.steps {
         for change in &mut step.changes {
             secrets.redact_change(change);
+        }
+        if let Some(reason) = &mut step.reason {
+            secrets.redact_text(reason);
         }
         for text in step.message.iter_mut().chain(&mut step.warnings) {
             redact_message(text, step.step_type == StepType::BuiltIn);
@@ -89,6 +114,15 @@ mod tests {
 
     /// The redacted trace of a pod that one step made `object`, with this warning.
     fn redacted(object: &Value, warning: &str) -> ObjectTrace {
+        redacted_beside(&Value::Null, &[], object, warning)
+    }
+
+    fn redacted_beside(
+        submitted: &Value,
+        credentials: &[Value],
+        object: &Value,
+        warning: &str,
+    ) -> ObjectTrace {
         let mut step =
             TraceStep::new(StepType::Mutating).patched(changes(&json!({}), object), object);
         step.warnings.push(warning.into());
@@ -108,14 +142,18 @@ mod tests {
             field: None,
             trace_id: None,
         };
-        redact(&mut trace, &mut [], [], false);
+        let sources = SecretSources {
+            submitted: vec![submitted],
+            admitted: &Value::Null,
+            credentials,
+        };
+        redact(&mut trace, &mut [], &sources, false);
         trace
     }
 
     #[test]
-    fn a_short_value_and_one_known_only_by_its_marker_leave_a_message() {
-        let values =
-            ["zq9", "true", &marker_for("s3cr3t-token")].map(|value| json!({"value": value}));
+    fn a_short_value_and_a_long_one_leave_a_message() {
+        let values = ["zq9", "true", "s3cr3t-token"].map(|value| json!({"value": value}));
         let trace = redacted(
             &json!({"env": values}),
             r#"A=zq9 is true, and B is "s3cr3t-token"."#,
@@ -151,11 +189,21 @@ mod tests {
     }
 
     #[test]
-    fn an_annotation_that_repeats_an_env_value_is_secret() {
-        let object = json!({
-            "metadata": {"annotations": {"url": "db://hunter2", "team": "shop"}},
-            "spec": {"env": [{"name": "A", "value": "hunter2"}]},
+    fn the_users_text_and_secrets_are_withheld_and_a_webhooks_own_text_is_shown() {
+        let submitted = json!({"metadata": {"annotations": {"note": "open sesame"}}});
+        let secret = json!({
+            "kind": "Secret",
+            "metadata": {"annotations": {"release": "shop-front"}},
+            "stringData": {"a": "hunter2", "pin": "4938"},
         });
-        assert_eq!(secret_annotations(&object), ["url"]);
+        let object = |[copy, image, pin, token]: [&str; 4]| {
+            let arguments = ["proxy", "--mode=shop-front", "--token", token];
+            json!({"copy": copy, "image": image, "code": pin, "args": arguments})
+        };
+        let added = object(["was: open sesame", "app:hunter2", "4938", "abcdefgh"]);
+        assert_eq!(
+            redacted_beside(&submitted, &[secret], &added, "").steps[0].changes,
+            changes(&json!({}), &object([WITHHELD; 4]))
+        );
     }
 }

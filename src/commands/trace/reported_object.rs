@@ -6,34 +6,48 @@ use regex::{Captures, Regex};
 use serde_json::{Value, json};
 
 use super::cel::value_from_error;
-use super::checksum_marker::{is_checksum_marker, marker_for};
 use super::entry::TemporaryEntry;
-use super::error::StepsUnavailable;
+use super::pad::{DecryptionError, OneTimePad, PAD_ANNOTATION, PAGES};
 use super::temporary_webhooks::TRACE_LABEL;
 use crate::util::json_diff::origins;
 use crate::webhooks::dry_run::without_bookkeeping;
 
-/// The object in a refusal's message, without our label. `None` if this reporter did not refuse.
+/// Why a reporter's refusal gave no object.
+#[derive(Debug, PartialEq)]
+pub enum ReportError {
+    /// The apiserver's error for our expression, such as that it costs too much.
+    Expression(String),
+    Decryption(DecryptionError),
+}
+
+/// Whether this reporter gave the refusal.
+pub fn is_report(message: &str, reporter: TemporaryEntry) -> bool {
+    value_from_error(message, &reporter.tag(0)).is_some()
+}
+
+/// The object in this reporter's refusal, without what we added to it.
 pub fn reported_object(
     message: &str,
     reporter: TemporaryEntry,
-) -> Option<Result<Value, StepsUnavailable>> {
-    let object = value_from_error(message, &reporter.tag(0))?
-        .and_then(|text| parse_object(text).ok_or("its text could not be read"));
-    Some(match object {
-        Ok(object) => Ok(without_bookkeeping(without_our_label(object))),
-        Err(why) => Err(StepsUnavailable::ObjectUnreadable(why.into())),
-    })
-}
-
-fn without_our_label(mut object: Value) -> Value {
-    if let Some(labels) = object["metadata"]["labels"].as_object_mut() {
-        labels.shift_remove(TRACE_LABEL);
-        if labels.is_empty() {
-            object["metadata"]["labels"] = Value::Null;
+    pad: &OneTimePad,
+) -> Result<Value, ReportError> {
+    let reports: Result<Vec<_>, _> = (0..PAGES)
+        .filter_map(|page| value_from_error(message, &reporter.tag(page)))
+        .collect();
+    let reports = reports.map_err(|error| ReportError::Expression(error.into()))?;
+    let text = pad.decrypt(&reports).map_err(ReportError::Decryption)?;
+    let malformed = ReportError::Decryption(DecryptionError::Malformed);
+    let mut object = without_bookkeeping(parse_object(&text).ok_or(malformed)?);
+    for (field, key) in [("labels", TRACE_LABEL), ("annotations", PAD_ANNOTATION)] {
+        if let Some(map) = object["metadata"].get_mut(field)
+            && let Some(members) = map.as_object_mut()
+            && members.shift_remove(key).is_some()
+            && members.is_empty()
+        {
+            *map = Value::Null;
         }
     }
-    object
+    Ok(object)
 }
 
 /// Merges the list of parts that the expression printed. The text is JSON, but for Go's escapes and
@@ -66,26 +80,21 @@ pub fn parse_object(text: &str) -> Option<Value> {
     Some(object)
 }
 
-/// Puts back what the expression withheld or rounded, where `known` has a value that fits.
-pub fn restore_known_values(reported: &mut Value, known: &Value) {
+/// Puts back the numbers that the expression rounded, where `known` has one that fits.
+pub fn restore_rounded_numbers(reported: &mut Value, known: &Value) {
     match (reported, known) {
         (Value::Object(members), _) => {
             for (key, member) in members {
-                restore_known_values(member, &known[key]);
+                restore_rounded_numbers(member, &known[key]);
             }
         }
         (Value::Array(items), Value::Array(known)) => {
             let origins = origins(known, items);
             for (item, origin) in items.iter_mut().zip(origins) {
                 if let Some(origin) = origin {
-                    restore_known_values(item, &known[origin]);
+                    restore_rounded_numbers(item, &known[origin]);
                 }
             }
-        }
-        (Value::String(marker), Value::String(text))
-            if is_checksum_marker(marker) && *marker == marker_for(text) =>
-        {
-            marker.clone_from(text);
         }
         (Value::Number(rounded), Value::Number(exact)) if rounded.is_f64() => {
             let both = rounded.as_f64().zip(exact.as_f64());
@@ -100,6 +109,7 @@ pub fn restore_known_values(reported: &mut Value, known: &Value) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::commands::trace::fixtures::failed_conditions;
 
     #[test]
     fn gos_escapes_are_read_and_the_parts_are_merged() {
@@ -114,10 +124,27 @@ mod tests {
     }
 
     #[test]
-    fn only_a_value_that_fits_is_put_back() {
-        let env = |a: &str, b: &str| json!([{"name": "A", "value": a}, {"name": "B", "value": b}]);
-        let mut reported = env(&marker_for("v1"), &marker_for("ba"));
-        restore_known_values(&mut reported, &env("v1", "ab"));
-        assert_eq!(reported, env("v1", &marker_for("ba")));
+    fn only_a_number_that_fits_is_put_back() {
+        let mut reported = json!([0.123_457, 0.5]);
+        restore_rounded_numbers(&mut reported, &json!([0.123_456_789, 0.6]));
+        assert_eq!(reported, json!([0.123_456_789, 0.5]));
+    }
+
+    #[test]
+    fn a_reported_object_loses_what_we_added_and_one_that_is_too_costly_is_an_error() {
+        let (reporter, pad) = (TemporaryEntry::ObjectReporter, OneTimePad::random(2));
+        let read = |error: &str| {
+            let second = "no such key: tap=";
+            let error = failed_conditions(&[(&reporter.tag(0), error), (&reporter.tag(1), second)]);
+            reported_object(&error.message, reporter, &pad)
+        };
+        let annotations = json!({PAD_ANNOTATION: "", "a": "b"});
+        let parts =
+            json!([{"metadata": {"labels": {TRACE_LABEL: "s"}, "annotations": annotations}}]);
+        let report = format!("no such key: tap={}", pad.encrypt(&parts.to_string()));
+        let expected = json!({"metadata": {"labels": null, "annotations": {"a": "b"}}});
+        assert_eq!(read(&report), Ok(expected));
+        let expected = ReportError::Expression("cost limit exceeded".into());
+        assert_eq!(read("cost limit exceeded"), Err(expected));
     }
 }

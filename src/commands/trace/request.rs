@@ -91,6 +91,7 @@ impl TracedRequest {
         cluster: &Cluster,
         object: Value,
         field_manager: Option<&str>,
+        managed_fields_entry: Option<&Value>,
     ) -> Result<DryRunResult> {
         let dry_run = DryRun {
             object,
@@ -99,6 +100,7 @@ impl TracedRequest {
         let options = DryRunOptions {
             user: self.user.as_deref(),
             field_manager,
+            managed_fields_entry,
             ..DryRunOptions::default()
         };
         let mut result = dry_run.submit(cluster, options).await;
@@ -112,7 +114,7 @@ impl TracedRequest {
 
     /// Sends the dry run as it is, so that no temporary webhook matches it.
     pub async fn send_unchanged(&self, cluster: &Cluster) -> Result<DryRunResult> {
-        self.send(cluster, self.object().clone(), None).await
+        self.send(cluster, self.object().clone(), None, None).await
     }
 }
 

@@ -10,19 +10,17 @@ use futures_util::stream::{self, StreamExt, TryStreamExt};
 use serde_json::Value;
 
 use super::chain::AdmissionChain;
-use super::checksum_marker::is_checksum_marker;
 use super::differences::{meaningful_changes, without_noise};
 use super::entry::TemporaryEntry;
 use super::error::StepError;
-use super::observe::{DryRunObservation, DryRunSender, EndedBy};
-use super::reported_object::restore_known_values;
+use super::observe::{DryRunObservation, DryRunSender, EndedBy, Wanted};
+use super::reported_object::restore_rounded_numbers;
 use super::result::{StepOutcome, StepType, TraceStep};
 use super::webhook_step::{stopped_by_conditions, with_forbidden_patch, with_refusal};
 use crate::record::finding_code::Fault;
 use crate::record::{FailurePolicy, WebhookType};
 use crate::util::json::Fields;
-use crate::util::json_diff::{changes, scalars};
-use crate::util::json_pointer::JsonPointer;
+use crate::util::json_diff::changes;
 use crate::webhooks::{Registration, ResourcesAndNamespaces};
 
 /// How long a step is retried once the temporary webhooks have been seen in force. Another
@@ -30,7 +28,9 @@ use crate::webhooks::{Registration, ResourcesAndNamespaces};
 const RETRY_TIMEOUT: Duration = Duration::from_millis(300);
 /// If the earlier webhooks take longer than this, their jitter would drown a step's own time.
 const MOST_OVERHEAD_MS: f64 = 20.0;
-/// How many validating webhooks are observed at the same time.
+/// A webhook that is quicker than this is called once more for its time, without encryption.
+const LONGEST_RETIMED_MS: f64 = 1000.0;
+/// How many validating webhooks are observed at the same time, where requests need not take turns.
 const VALIDATORS_AT_ONCE: usize = 3;
 
 /// The state of an object on its way through the webhooks, and the means to take the next step.
@@ -38,7 +38,7 @@ pub struct WebhookStepper<'a> {
     sender: DryRunSender<'a>,
     chain: &'a AdmissionChain,
     catalog: &'a ResourcesAndNamespaces,
-    /// The baseline's result, or null. It has the values that a reporter withholds.
+    /// The baseline's result, or null. It has the numbers that a reporter rounds.
     admitted: &'a Value,
     /// The object that is sent. The copies in `mutators` turn it into `current`.
     base: Value,
@@ -48,10 +48,10 @@ pub struct WebhookStepper<'a> {
     current: Value,
     /// The time of a dry run that calls no webhook.
     round_trip_ms: f64,
+    /// What reporting the object added to that, before any webhook had changed it.
+    encryption_ms: f64,
     /// The warnings that sending `base` through `mutators` gives, which are no later step's.
     earlier_warnings: BTreeSet<String>,
-    /// The fields in which later steps were sent a checksum marker in place of a value.
-    pub markers_sent: Vec<JsonPointer>,
     /// The steps of mutation so far.
     steps: Vec<TraceStep>,
 }
@@ -79,13 +79,6 @@ impl ReinvocationTracker {
     }
 }
 
-/// The fields that hold a checksum marker.
-fn markers_in(object: &Value) -> Vec<JsonPointer> {
-    let mut fields = scalars(object);
-    fields.retain(|_, value| value.as_str().is_some_and(is_checksum_marker));
-    fields.into_keys().collect()
-}
-
 impl<'a> WebhookStepper<'a> {
     /// Takes the built-in step, and waits up to `timeout` for the temporary webhooks to act.
     pub async fn begin(
@@ -106,17 +99,20 @@ impl<'a> WebhookStepper<'a> {
             current: submitted.clone(),
             round_trip_ms: 0.0,
             earlier_warnings: BTreeSet::new(),
-            markers_sent: Vec::new(),
+            encryption_ms: 0.0,
             steps: Vec::new(),
         };
-        let first = sender.observe(submitted, &[], None, timeout).await?;
+        let timed = sender
+            .observe(submitted, &[], None, Wanted::TimeOnly, timeout)
+            .await?;
+        let first = stepper.observe(None, Wanted::Object).await?;
+        // Going on from here fixes what the plugins make up each time, such as a volume's name.
         stepper.current = stepper.object_in(&first)?;
-        // This fixes what the plugins make up each time, such as the name of the token's volume.
-        if markers_in(&stepper.current).is_empty() {
-            stepper.base = stepper.current.clone();
-        }
-        let second = stepper.observe(None).await?;
-        stepper.round_trip_ms = first.took_ms.min(second.took_ms);
+        stepper.base = stepper.current.clone();
+        let second = stepper.observe(None, Wanted::Object).await?;
+        let timed_again = stepper.observe(None, Wanted::TimeOnly).await?;
+        stepper.round_trip_ms = timed.took_ms.min(timed_again.took_ms);
+        stepper.encryption_ms = first.took_ms.min(second.took_ms) - stepper.round_trip_ms;
         let step = TraceStep {
             took_ms: Some(stepper.round_trip_ms),
             warnings: first.warnings.clone(),
@@ -169,9 +165,11 @@ impl<'a> WebhookStepper<'a> {
             self.base["metadata"]["name"] = name.into();
             self.current["metadata"]["name"] = name.into();
         }
+        // On a single connection, a step's time would include its wait for the others.
+        let takes_turns = self.sender.cluster.times_connected() > 0;
         stream::iter(self.indexes_of(WebhookType::Validating))
             .map(|index| self.step(index, TemporaryEntry::WebhookCopy(index)))
-            .buffered(VALIDATORS_AT_ONCE)
+            .buffered(if takes_turns { 1 } else { VALIDATORS_AT_ONCE })
             .try_collect()
             .await
     }
@@ -184,9 +182,13 @@ impl<'a> WebhookStepper<'a> {
     }
 
     /// Sends the object through the steps so far, and then through `entry`.
-    async fn observe(&self, entry: Option<TemporaryEntry>) -> Result<DryRunObservation, StepError> {
+    async fn observe(
+        &self,
+        entry: Option<TemporaryEntry>,
+        wanted: Wanted,
+    ) -> Result<DryRunObservation, StepError> {
         self.sender
-            .observe(&self.base, &self.mutators, entry, RETRY_TIMEOUT)
+            .observe(&self.base, &self.mutators, entry, wanted, RETRY_TIMEOUT)
             .await
     }
 
@@ -194,20 +196,21 @@ impl<'a> WebhookStepper<'a> {
     async fn observe_alone(
         &self,
         entry: Option<TemporaryEntry>,
+        wanted: Wanted,
     ) -> Result<DryRunObservation, StepError> {
         self.sender
-            .observe(&self.current, &[], entry, Duration::ZERO)
+            .observe(&self.current, &[], entry, wanted, Duration::ZERO)
             .await
     }
 
-    /// The reported object, with the withheld values that we know put back.
+    /// The reported object, with the rounded numbers that we know put back.
     fn object_in(&self, observation: &DryRunObservation) -> Result<Value, StepError> {
-        let EndedBy::ObjectReporter(object) = &observation.ended_by else {
+        let EndedBy::ObjectReporter(Some(object)) = &observation.ended_by else {
             return Err(StepError::NotIntercepted);
         };
         let mut object = object.clone();
-        restore_known_values(&mut object, &self.current);
-        restore_known_values(&mut object, self.admitted);
+        restore_rounded_numbers(&mut object, &self.current);
+        restore_rounded_numbers(&mut object, self.admitted);
         Ok(object)
     }
 
@@ -233,7 +236,7 @@ impl<'a> WebhookStepper<'a> {
     /// After any change the apiserver runs its plugins again, so that a sidecar gets its defaults
     /// too. Sending the changed object does the same. Returns whether they changed it.
     async fn run_plugins_again(&mut self) -> Result<bool, StepError> {
-        let observation = match self.observe_alone(None).await {
+        let observation = match self.observe_alone(None, Wanted::Object).await {
             // A plugin refuses it, which the baseline shows.
             Err(StepError::NotIntercepted) => return Ok(false),
             observation => observation?,
@@ -246,15 +249,11 @@ impl<'a> WebhookStepper<'a> {
             step.reinvoked = true;
             self.steps.push(step);
         }
-        // Going on from here saves calling the mutators again, but would send on any markers.
-        let markers = markers_in(&object);
-        if has_changed || markers.is_empty() {
-            self.base = object.clone();
-            self.current = object;
-            self.markers_sent = markers;
-            self.mutators.clear();
-            self.earlier_warnings = observation.warnings.into_iter().collect();
-        }
+        // Going on from here saves calling the mutators again.
+        self.base = object.clone();
+        self.current = object;
+        self.mutators.clear();
+        self.earlier_warnings = observation.warnings.into_iter().collect();
         Ok(has_changed)
     }
 
@@ -267,7 +266,7 @@ impl<'a> WebhookStepper<'a> {
             return Ok(step.not_covering(resource));
         }
         let reporter = TemporaryEntry::MatchReporter(index);
-        let matching = self.observe(Some(reporter)).await?;
+        let matching = self.observe(Some(reporter), Wanted::TimeOnly).await?;
         let EndedBy::MatchReporter(conditions) = &matching.ended_by else {
             return Ok(step.skipped(self.exclusion(webhook)));
         };
@@ -282,7 +281,7 @@ impl<'a> WebhookStepper<'a> {
             return Ok(step.failed(cause, FailurePolicy::Fail, message));
         }
 
-        let call = self.observe(Some(copy)).await?;
+        let call = self.observe(Some(copy), Wanted::Object).await?;
         let overhead_ms = matching.took_ms.max(self.round_trip_ms);
         step.took_ms = Some((call.took_ms - overhead_ms).max(0.0));
         step.warnings = call.warnings.clone();
@@ -292,14 +291,23 @@ impl<'a> WebhookStepper<'a> {
             error.message = error.message.replace(&copy.webhook_name(), &webhook.name);
             return Ok(with_refusal(step, webhook, &error));
         }
-        if !self.mutators.is_empty()
-            && overhead_ms > self.round_trip_ms + MOST_OVERHEAD_MS
-            && let Ok(alone) = self.observe_alone(Some(copy)).await
-        {
-            step.took_ms = Some((alone.took_ms - self.round_trip_ms).max(0.0));
+        if call.took_ms - overhead_ms < LONGEST_RETIMED_MS.max(10.0 * self.encryption_ms) {
+            step.took_ms = self.time_of(copy, overhead_ms).await.or(step.took_ms);
         }
         self.with_changes(step, webhook, &self.object_in(&call)?)
             .await
+    }
+
+    /// The time of one more call through the copy. `overhead_ms` is that of the steps before it.
+    async fn time_of(&self, copy: TemporaryEntry, overhead_ms: f64) -> Option<f64> {
+        if overhead_ms > self.round_trip_ms + MOST_OVERHEAD_MS
+            && !self.mutators.is_empty()
+            && let Ok(alone) = self.observe_alone(Some(copy), Wanted::TimeOnly).await
+        {
+            return Some((alone.took_ms - self.round_trip_ms).max(0.0));
+        }
+        let call = self.observe(Some(copy), Wanted::TimeOnly).await.ok()?;
+        Some((call.took_ms - overhead_ms).max(0.0))
     }
 
     /// Why the apiserver found that the webhook's rules and selectors do not match.
@@ -326,7 +334,7 @@ impl<'a> WebhookStepper<'a> {
         let mut made = changes(&self.current, object);
         // An earlier webhook may write a time or a random name, which is not this one's doing.
         if !made.is_empty() && !self.mutators.is_empty() {
-            let again = self.object_in(&self.observe(None).await?)?;
+            let again = self.object_in(&self.observe(None, Wanted::Object).await?)?;
             made = without_noise(made, &changes(&self.current, &again));
         }
         Ok(match webhook.webhook_type {

@@ -9,13 +9,12 @@ use std::collections::BTreeSet;
 use k8s_openapi::api::admissionregistration::v1::RuleWithOperations;
 use serde_json::{Value, json};
 
-use super::cel::{failing_expression, object_without_secrets};
+use super::cel::{encrypted_object, failing_expression};
 use super::chain::AdmissionChain;
 use super::entry::TemporaryEntry;
 use crate::cluster::kinds::{self, Kind};
 use crate::cluster::{ServedResource, labels};
 use crate::record::WebhookType;
-use crate::redact::names_credentials;
 use crate::session::undo_record::{SESSION_LABEL, SessionKind, UndoPlan};
 use crate::util::json::Fields;
 use crate::webhooks::{COPY_LABEL, OwnObject, OwnWebhook, Registration};
@@ -32,9 +31,6 @@ pub struct TemporaryWebhooks {
     pub resources: Vec<ServedResource>,
     /// The namespaces of the traced objects.
     pub namespaces: BTreeSet<String>,
-    /// The keys of the annotations that repeat an `env` value. They stay withheld even if a webhook
-    /// takes the value out of `env`.
-    pub secret_annotations: BTreeSet<String>,
     /// False if our label is left out, because it changed what the chain does.
     pub is_labelled: bool,
     /// False if the policies may not be copied.
@@ -59,22 +55,43 @@ impl TemporaryWebhooks {
     }
 
     /// The field manager of a dry run on which these entries act.
+    ///
+    /// It may have only 128 characters. So the last two entries are named by their ids, and the
+    /// copies before those by a bitmap in hex, after a `~`.
     pub fn field_manager(&self, entries: &[TemporaryEntry]) -> String {
         let mode = if self.is_labelled { 'l' } else { 'u' };
-        let ids: String = entries.iter().map(|entry| entry.id() + ".").collect();
-        format!("webhook-tap-{}{mode}.{ids}", self.session)
+        let mut manager = format!("webhook-tap-{}{mode}.", self.session);
+        let mut bitmap = Vec::<u8>::new();
+        for (position, entry) in entries.iter().enumerate() {
+            match entry.bit() {
+                Some((digit, mask)) if position + 2 < entries.len() => {
+                    bitmap.resize(bitmap.len().max(digit + 1), 0);
+                    bitmap[digit] |= mask;
+                }
+                _ => manager += &format!("{}.", entry.id()),
+            }
+        }
+        if !bitmap.is_empty() {
+            manager.push('~');
+            manager.extend(bitmap.iter().map(|digit| format!("{digit:x}")));
+        }
+        manager
     }
 
     /// The CEL expression for "this is a dry run of ours that chose the entry". It cannot fail,
     /// whatever the request.
     pub fn is_chosen(&self, entry: TemporaryEntry) -> String {
+        let manager = "request.options.fieldManager";
+        let mut is_named = format!("{manager}.contains('.{}.')", entry.id());
+        if let Some((digit, mask)) = entry.bit() {
+            let with_bit = (0..16_u8).filter(|value| value & mask != 0);
+            let with_bit: String = with_bit.map(|value| format!("{value:x}")).collect();
+            is_named = format!("({is_named} || {manager}.matches('~.{{{digit}}}[{with_bit}]'))");
+        }
         format!(
-            "has(request.dryRun) && request.dryRun && has(request.options) && \
-             has(request.options.fieldManager) && \
-             request.options.fieldManager.startsWith('{}') && \
-             request.options.fieldManager.contains('.{}.')",
-            self.field_manager(&[]),
-            entry.id()
+            "has(request.dryRun) && request.dryRun && has(request.options) && has({manager}) && \
+             {manager}.startsWith('{}') && {is_named}",
+            self.field_manager(&[])
         )
     }
 
@@ -88,8 +105,8 @@ impl TemporaryWebhooks {
     /// The mutating configuration and the validating one.
     pub fn configurations(&self, chain: &AdmissionChain) -> Vec<(Kind, Value)> {
         let mut mutating = self.entries_for(chain);
-        mutating.extend(self.object_reporters(TemporaryEntry::ObjectReporter));
-        let validating = self.object_reporters(TemporaryEntry::FinalObjectReporter);
+        mutating.push(self.object_reporter(TemporaryEntry::ObjectReporter));
+        let validating = vec![self.object_reporter(TemporaryEntry::FinalObjectReporter)];
         let configuration = |kind, entries: Vec<OwnWebhook>| {
             let narrowed = entries
                 .into_iter()
@@ -200,32 +217,11 @@ impl TemporaryWebhooks {
             .selecting_like(webhook)
     }
 
-    /// One reporter for ordinary resources, and one that withholds more for those with credentials.
-    fn object_reporters(&self, entry: TemporaryEntry) -> Vec<OwnWebhook> {
-        let mut reporters = Vec::new();
-        for (holds_credentials, prefix) in [(false, ""), (true, "secrets-")] {
-            let rules: Vec<_> = self
-                .resources
-                .iter()
-                .filter(|resource| names_credentials(&resource.kind) == holds_credentials)
-                .map(rule_for)
-                .collect();
-            if rules.is_empty() {
-                continue;
-            }
-            let object = object_without_secrets(
-                holds_credentials,
-                &self.secret_annotations,
-                self.has_cel_format,
-            );
-            let reporter = self
-                .reporter(entry, &[object])
-                .field("name", format!("{prefix}{}", entry.webhook_name()))
-                .field("matchPolicy", "Exact")
-                .field("rules", rules);
-            reporters.push(reporter);
-        }
-        reporters
+    fn object_reporter(&self, entry: TemporaryEntry) -> OwnWebhook {
+        let rules: Vec<_> = self.resources.iter().map(rule_for).collect();
+        self.reporter(entry, &encrypted_object(self.has_cel_format))
+            .field("matchPolicy", "Exact")
+            .field("rules", rules)
     }
 
     /// An entry that reports the values of these CEL expressions. It is never called, since each of
@@ -355,7 +351,24 @@ mod tests {
         let manager = planned.field_manager(&[TemporaryEntry::WebhookCopy(12)]);
         assert_eq!(manager, "webhook-tap-sl.c12.");
         let is_chosen = planned.is_chosen(TemporaryEntry::WebhookCopy(1));
-        assert!(is_chosen.ends_with("contains('.c1.')"));
+        assert!(is_chosen.contains("contains('.c1.')"));
+    }
+
+    #[test]
+    fn a_field_manager_has_room_for_a_hundred_copies() {
+        use TemporaryEntry::{ObjectReporter, ReinvocationCopy, WebhookCopy};
+        let planned = temporary_webhooks();
+        let few = [
+            WebhookCopy(0),
+            ReinvocationCopy(3),
+            WebhookCopy(4),
+            ObjectReporter,
+        ];
+        assert_eq!(planned.field_manager(&few), "webhook-tap-sl.c4.w.~18");
+        let is_chosen = planned.is_chosen(ReinvocationCopy(3));
+        assert!(is_chosen.ends_with("matches('~.{1}[89abcdef]'))"));
+        let many: Vec<_> = (0..100).map(WebhookCopy).collect();
+        assert!(planned.field_manager(&many).len() < 100);
     }
 
     #[test]

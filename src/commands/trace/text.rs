@@ -82,7 +82,7 @@ pub fn describe_plan(plan: &TracePlan) -> Option<String> {
          Only our own dry runs match them, by a random label. If that label changes what the \
          webhooks do, a second set goes by the dry runs' random field manager alone. Nothing else \
          is edited or stored.\n\
-         The objects appear in the apiserver's log, without a Secret's values or env values.\n"
+         The apiserver logs each dry run, with the object encrypted.\n"
     ))
 }
 

@@ -28,6 +28,8 @@ pub struct DryRun {
     pub object: Value,
     /// The object that an update starts from.
     pub live: Option<Value>,
+    /// The `managedFields` of that object.
+    pub managed_fields: Vec<Value>,
 }
 
 /// How a dry run is sent. By default it is sent once, and as kubectl would send it.
@@ -39,6 +41,8 @@ pub struct DryRunOptions<'a> {
     pub timeout: Option<Duration>,
     /// The field manager, if it is not our usual one.
     pub field_manager: Option<&'a str>,
+    /// An entry to add to the object's `managedFields`.
+    pub managed_fields_entry: Option<&'a Value>,
     /// Whether unknown fields are dropped, as in our own writes. kubectl has them refused.
     pub drops_unknown_fields: bool,
     /// Whether it may be sent again, which would falsify a count or a time.
@@ -82,6 +86,7 @@ impl DryRun {
             resource,
             object,
             live: None,
+            managed_fields: Vec::new(),
         }
     }
 
@@ -135,12 +140,15 @@ impl DryRun {
                     .await,
             )?
         };
-        let Some(live) = live.map(without_bookkeeping) else {
+        let Some(live) = live else {
             return Ok(Self::new("CREATE", resource, manifest));
         };
+        let managed_fields = live.list("/metadata/managedFields").to_vec();
+        let live = without_bookkeeping(live);
         let object = applied(&live, &manifest);
         Ok(Self {
             live: Some(live),
+            managed_fields,
             ..Self::new("UPDATE", resource, object)
         })
     }
@@ -228,7 +236,11 @@ impl DryRun {
                 self.resource.path(self.object.namespace(), name)
             )
         };
-        let object = without_bookkeeping(self.object.clone());
+        let mut object = without_bookkeeping(self.object.clone());
+        if let Some(entry) = options.managed_fields_entry {
+            let entries = self.managed_fields.iter().chain([entry]);
+            object["metadata"]["managedFields"] = entries.cloned().collect();
+        }
         let (mut request, body) = match self.operation {
             "CREATE" => {
                 let request = Request::post(uri(""));

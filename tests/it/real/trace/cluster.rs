@@ -102,6 +102,22 @@ pub fn config_map(data: Value) -> Value {
     json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data})
 }
 
+/// Creates a policy for a resource, and its binding.
+pub fn create_policy(apiserver: &Apiserver, name: &str, resource: &str, action: &str, spec: Value) {
+    let spec = with(
+        json!({"matchConstraints": {"resourceRules": rules(resource)}}),
+        spec,
+    );
+    let binding = json!({"policyName": name, "validationActions": [action]});
+    for (plural, spec) in [
+        ("validatingadmissionpolicies", spec),
+        ("validatingadmissionpolicybindings", binding),
+    ] {
+        let object = json!({"metadata": {"name": name}, "spec": spec});
+        apiserver.create(&format!("{ADMISSION}/{plural}"), &object);
+    }
+}
+
 impl TraceCluster {
     pub fn start() -> Self {
         Self::on(Apiserver::start(&[]))
@@ -151,19 +167,24 @@ impl TraceCluster {
 
     /// A policy that wants `expression` to hold for a resource.
     pub fn policy(&self, name: &str, resource: &str, action: &str, spec: Value) {
-        let spec = with(
-            json!({"matchConstraints": {"resourceRules": rules(resource)}}),
-            spec,
-        );
-        let binding = json!({"policyName": name, "validationActions": [action]});
-        for (plural, spec) in [
-            ("validatingadmissionpolicies", spec),
-            ("validatingadmissionpolicybindings", binding),
-        ] {
-            let object = json!({"metadata": {"name": name}, "spec": spec});
-            self.apiserver
-                .create(&format!("{ADMISSION}/{plural}"), &object);
-        }
+        create_policy(&self.apiserver, name, resource, action, spec);
+    }
+
+    /// Defines the custom resource Knob, which takes any fields.
+    pub fn define_knobs(&self) {
+        let schema = json!({
+            "openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true},
+        });
+        self.apply(&json!({
+            "apiVersion": "apiextensions.k8s.io/v1",
+            "kind": "CustomResourceDefinition",
+            "metadata": {"name": "knobs.example.com"},
+            "spec": {"group": "example.com", "scope": "Namespaced", "names": {"plural": "knobs", "kind": "Knob"},
+                "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}]},
+        }));
+        run(&mut self
+            .apiserver
+            .kubectl("wait --for=condition=Established crd/knobs.example.com"));
     }
 
     pub fn file(&self, objects: &[Value]) -> String {

@@ -85,8 +85,12 @@ fn values_reach_neither_the_output_nor_the_log_and_their_changes_are_named() {
             .with_file_name("apiserver.log"),
     )
     .unwrap();
-    assert_contains(&log, &["PASSWORD", "[withheld:"]);
-    for spelling in encoded.iter().map(String::as_str).chain(["hunter2"]) {
+    assert_contains(&log, &["no such key: tap="]);
+    for spelling in encoded
+        .iter()
+        .map(String::as_str)
+        .chain(["hunter2", "PASSWORD"])
+    {
         let leaks: Vec<_> = seen
             .lines()
             .chain(log.lines())

@@ -134,19 +134,7 @@ fn every_kind_of_a_chart_adds_up_behind_a_catch_all_webhook() {
             add("/metadata/annotations/seen", json!("yes"))
         }
     });
-    let schema = json!({
-        "openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true},
-    });
-    cluster.apply(&json!({
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {"name": "knobs.example.com"},
-        "spec": {"group": "example.com", "scope": "Namespaced", "names": {"plural": "knobs", "kind": "Knob"},
-            "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}]},
-    }));
-    run(&mut cluster
-        .apiserver
-        .kubectl("wait --for=condition=Established crd/knobs.example.com"));
+    cluster.define_knobs();
     cluster
         .apiserver
         .register("mutating", "hooks", vec![with(note, all)]);
