@@ -7,7 +7,7 @@ use crate::cluster::{ApiError, Cluster, ServedResource, kinds};
 use crate::output::NotChecked;
 use crate::session::undo_record::SessionKind;
 use crate::util::json::Fields;
-use crate::webhooks::{COPY_LABEL, Registration, ResourcesAndNamespaces, WebhookConfiguration};
+use crate::webhooks::{AddedEntry, COPY_LABEL, Registration, ResourcesAndNamespaces, WebhookConfiguration};
 
 /// A cluster's admission webhooks and policies, in the apiserver's order.
 #[derive(Default)]
@@ -102,6 +102,10 @@ impl AdmissionChain {
                 .webhooks
                 .extend(configurations.flat_map(|one| one.webhooks));
         }
+        // A session's marker matches only that session's own dry runs.
+        chain.webhooks.retain(|webhook| {
+            AddedEntry::of(&webhook.name).is_none_or(|added| added.original.is_some())
+        });
         if bindings
             .as_ref()
             .is_err_and(|error| error.code == Some(404))

@@ -8,7 +8,7 @@ use crate::explain::{CallErrorKind, Refusal, diagnose};
 use crate::record::finding_code::Fault;
 use crate::record::{Cause, FailurePolicy, WebhookType};
 use crate::util::text::shell_word;
-use crate::webhooks::Registration;
+use crate::webhooks::{Registration, original_name};
 
 /// The step, if the webhook's `matchConditions` keep it from being called. As in the apiserver, a
 /// false condition outweighs one that fails. `message` is the match reporter's refusal.
@@ -75,7 +75,8 @@ pub fn with_refusal(step: TraceStep, webhook: &Registration, error: &ApiError) -
             step.failed(Some(cause), FailurePolicy::Fail, error.message.clone())
         }
     };
-    let name = webhook.to_string();
+    // `check` knows a session's copy by its original's name.
+    let name = webhook.to_string().replace(&webhook.name, original_name(&webhook.name));
     failed.next = Some(suggest(&format!("check {} --probe", shell_word(&name))));
     failed
 }
