@@ -78,7 +78,7 @@ fn merge(target: &mut Value, patch: &Value) {
 fn encrypted_and_restored(object: &Value, other: &Value) {
     let text = object.to_string();
     let pad = OneTimePad::random(text.len() / 100 + 1);
-    let read = pad.decrypt(&[&pad.encrypt(&text)]).unwrap();
+    let read = pad.decrypt(&pad.encrypt(&text)).unwrap();
     assert_eq!(read.trim_end(), text);
 
     let mut seen = object.clone();

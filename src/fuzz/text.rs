@@ -45,7 +45,7 @@ fn text_in_a_cel_error(text: &str) {
     );
     assert_eq!(value_from_error(&refusal, "1"), Some(Ok(text)));
     let _ = value_from_error(text, "1");
-    let _ = OneTimePad::random(1).decrypt(&[text]);
+    let _ = OneTimePad::random(1).decrypt(text);
     assert!(parse_object(text).as_ref().is_none_or(Value::is_object));
 
     let escaped: String = text

@@ -3,9 +3,7 @@
 //! A `matchCondition` that looks up a missing key fails, and the refusal quotes the key. The
 //! apiserver also logs it, so the expression encrypts the object first.
 
-use super::pad::{
-    BLOCK_DIGITS, BLOCK_VALUES, PAD_ANNOTATION, PAGES, ROW_BLOCKS, ROW_BYTES, page_prefix,
-};
+use super::pad::{BLOCK_DIGITS, BLOCK_VALUES, PAD_ANNOTATION, PAD_PREFIX, ROW_BLOCKS, ROW_BYTES};
 use crate::explain::Refusal;
 
 /// How the missing key starts, which tells it from one that a real condition looked up.
@@ -35,14 +33,13 @@ pub fn value_from_error<'a>(message: &'a str, tag: &str) -> Option<Result<&'a st
     }
 }
 
-/// An expression for each page of the encrypted object, as `OneTimePad::decrypt` reads them.
+/// An expression for the encrypted object, as `OneTimePad::decrypt` reads it.
 ///
-/// Without its page of the pad, an expression gives the empty string at almost no cost. CEL has no
-/// `let`, so `[x].map(name, …)[0]` stands for it throughout.
-pub fn encrypted_object(has_format: bool) -> Vec<String> {
-    let text = object_text(has_format);
-    // A webhook may copy the first page into the object, and our own annotation holds it too.
-    let text = format!("{text}.replace({}[0], '')", copies_of_page(0));
+/// Without a pad it gives the empty string, at almost no cost. CEL has no `let`, so
+/// `[x].map(name, …)[0]` stands for it throughout.
+pub fn encrypted_object(has_format: bool) -> String {
+    // A webhook may copy the pad into the object, and our own annotation holds it too.
+    let text = format!("{}.replace(p[0], '')", object_text(has_format));
     let hex = if has_format {
         format!("'%x'.format([{text}])")
     } else {
@@ -60,24 +57,21 @@ pub fn encrypted_object(has_format: bool) -> Vec<String> {
          int(r[0]) + {ROW_BLOCKS} <= size(h), [int(r[0])].map(o, [{}].join('.'))[0]).join('.')",
         row.join(",")
     );
-    let page = |page| {
-        format!(
-            "[{}].map(p, size(p) == 0 ? '' : \
-             [{blocks}].map(h, string(size(h) / {ROW_BLOCKS}) + '.' + {rows})[0])[0]",
-            copies_of_page(page)
-        )
-    };
-    (0..PAGES).map(page).collect()
+    format!(
+        "[{}].map(p, size(p) == 0 ? '' : \
+         [{blocks}].map(h, string(size(h) / {ROW_BLOCKS}) + '.' + {rows})[0])[0]",
+        copies_of_pad()
+    )
 }
 
-/// An expression for a list that starts with this page of the pad, or is empty.
-fn copies_of_page(page: usize) -> String {
-    let is_page = format!("k.startsWith('{}')", page_prefix(page));
+/// An expression for the list of the pad's copies in the object.
+fn copies_of_pad() -> String {
+    let is_pad = format!("k.startsWith('{PAD_PREFIX}')");
     format!(
         "((has(object.metadata.managedFields) ? object.metadata.managedFields.map(m, \
-         has(m.fieldsV1), m.fieldsV1.filter(k, {is_page})).map(l, size(l) > 0, l[0]) : []) + \
+         has(m.fieldsV1), m.fieldsV1.filter(k, {is_pad})).map(l, size(l) > 0, l[0]) : []) + \
          (has(object.metadata.annotations) && '{PAD_ANNOTATION}' in object.metadata.annotations ? \
-         [object.metadata.annotations['{PAD_ANNOTATION}']].filter(k, {is_page}) : []))"
+         [object.metadata.annotations['{PAD_ANNOTATION}']].filter(k, {is_pad}) : []))"
     )
 }
 
@@ -173,12 +167,9 @@ mod tests {
     #[test]
     fn the_expression_for_the_object_fits_cels_size_limit_and_uses_format_only_if_it_may() {
         for has_format in [true, false] {
-            let pages = encrypted_object(has_format);
-            assert_eq!(pages.len(), PAGES);
-            for expression in pages {
-                assert!(expression.chars().count() < 100_000);
-                assert_eq!(expression.contains(".format("), has_format);
-            }
+            let expression = encrypted_object(has_format);
+            assert!(expression.chars().count() < 100_000);
+            assert_eq!(expression.contains(".format("), has_format);
         }
     }
 }

@@ -7,7 +7,9 @@ use crate::cluster::{ApiError, Cluster, ServedResource, kinds};
 use crate::output::NotChecked;
 use crate::session::undo_record::SessionKind;
 use crate::util::json::Fields;
-use crate::webhooks::{AddedEntry, COPY_LABEL, Registration, ResourcesAndNamespaces, WebhookConfiguration};
+use crate::webhooks::{
+    AddedEntry, COPY_LABEL, Registration, ResourcesAndNamespaces, WebhookConfiguration,
+};
 
 /// A cluster's admission webhooks and policies, in the apiserver's order.
 #[derive(Default)]

@@ -77,7 +77,7 @@ impl DryRunSender<'_> {
         if let Some(pad) = pad
             && self.pad_needs.in_annotation.get()
         {
-            add_to_metadata(&mut object, "annotations", PAD_ANNOTATION, &pad.pages()[0]);
+            add_to_metadata(&mut object, "annotations", PAD_ANNOTATION, &pad.text());
         }
         let api_version = self.request.resource().api_version();
         let entry = pad.map(|pad| pad.managed_fields_entry(&api_version));

@@ -16,19 +16,15 @@ pub const BLOCK_VALUES: u64 = 1 << (4 * BLOCK_DIGITS);
 pub const ROW_BLOCKS: usize = 16;
 /// The bytes of text that one row covers.
 pub const ROW_BYTES: usize = ROW_BLOCKS * BLOCK_DIGITS / 2;
-/// The rows that one expression can encrypt within CEL's cost limit.
-const PAGE_ROWS: usize = 1000;
-/// The expressions that fit the cost limit of one webhook's conditions. Each has a page of the pad.
-pub const PAGES: usize = 2;
-/// The annotation that carries the first page, where `managedFields` does not arrive.
+/// A bound on the rows that CEL's cost limit lets an expression encrypt. Two expressions cannot
+/// share the work, since each would print a map's keys in another order.
+const MOST_ROWS: usize = 1500;
+/// How the pad's text starts. In `managedFields` it passes for the name of a field.
+pub const PAD_PREFIX: &str = "f:webhook-tap-pad";
+/// The annotation that carries the pad, where `managedFields` does not arrive.
 pub const PAD_ANNOTATION: &str = "webhook-tap/pad";
 /// What is allowed for defaults, and for the way in which CEL prints an object.
 const SPARE_BYTES: usize = 2048;
-
-/// How the text of a page starts. In `managedFields` it passes for the name of a field.
-pub fn page_prefix(page: usize) -> String {
-    format!("f:webhook-tap-pad-{page}")
-}
 
 /// What the dry runs of one request have shown about the pad that the next one needs.
 pub struct PadNeeds {
@@ -52,10 +48,9 @@ impl PadNeeds {
 
     /// Makes room for this many rows and a few more. Returns false if no pad can be that long.
     pub fn grow_to(&self, rows: usize) -> bool {
-        let most = PAGES * PAGE_ROWS;
-        let wanted = rows.saturating_add(rows / 8).min(most);
+        let wanted = rows.saturating_add(rows / 8).min(MOST_ROWS);
         self.rows.set(self.rows.get().max(wanted));
-        rows <= most
+        rows <= MOST_ROWS
     }
 
     pub fn new_pad(&self) -> OneTimePad {
@@ -84,47 +79,37 @@ impl OneTimePad {
         Self(bytes.as_chunks().0.iter().map(number).collect())
     }
 
-    /// The text of each page: its prefix and its rows, joined by `_`. A row is the index of its
-    /// first block, since CEL's loops have no index, and then its numbers, joined by dots.
-    pub fn pages(&self) -> Vec<String> {
-        let mut pages: Vec<String> = Vec::new();
+    /// Its prefix and its rows, joined by `_`. A row is the index of its first block, since CEL's
+    /// loops have no index, and then its numbers, joined by dots.
+    pub fn text(&self) -> String {
+        let mut text = PAD_PREFIX.to_owned();
         for (index, row) in self.0.chunks(ROW_BLOCKS).enumerate() {
-            let page = index / PAGE_ROWS;
-            if page == pages.len() {
-                pages.push(page_prefix(page));
-            }
             let numbers: String = row.iter().map(|number| format!(".{number}")).collect();
-            pages[page] += &format!("_{}{numbers}", index * ROW_BLOCKS);
+            text += &format!("_{}{numbers}", index * ROW_BLOCKS);
         }
-        pages
+        text
     }
 
     /// The entry of `managedFields` that carries the pad. Every kind has that field, it has no
     /// limit of its own on size, and webhooks seldom look at it.
     pub fn managed_fields_entry(&self, api_version: &str) -> Value {
-        let fields = self.pages().into_iter().map(|page| (page, json!({})));
         json!({
             "manager": "webhook-tap-pad",
             "operation": "Update",
             "apiVersion": api_version,
             "fieldsType": "FieldsV1",
-            "fieldsV1": fields.collect::<Value>(),
+            "fieldsV1": {self.text(): {}},
         })
     }
 
-    /// The text in the reports of the pages. A report is the number of rows in the whole text, and
-    /// then the page's blocks, joined by dots. It is empty without a pad, and other text may follow.
-    pub fn decrypt(&self, reports: &[&str]) -> Result<String, DecryptionError> {
-        let mut rows = None;
-        let mut blocks = Vec::new();
-        for report in reports {
-            let mut pieces = report.split(|c: char| c != '.' && !c.is_ascii_digit());
-            let numbers = pieces.next().unwrap_or_default().split('.');
-            let mut numbers = numbers.map_while(|number| number.parse::<u64>().ok());
-            rows = rows.or(numbers.next());
-            blocks.extend(numbers);
-        }
-        let rows = rows.ok_or(DecryptionError::NoPad)? as usize;
+    /// The text in a report. A report is the number of rows in the whole text, and then the blocks
+    /// that the pad covered, joined by dots. It is empty without a pad.
+    pub fn decrypt(&self, report: &str) -> Result<String, DecryptionError> {
+        let mut numbers = report
+            .split('.')
+            .map_while(|number| number.parse::<u64>().ok());
+        let rows = numbers.next().ok_or(DecryptionError::NoPad)? as usize;
+        let blocks: Vec<_> = numbers.collect();
         if blocks.len() / ROW_BLOCKS < rows {
             return Err(DecryptionError::TooShort(rows));
         }
@@ -139,7 +124,7 @@ impl OneTimePad {
         text.ok_or(DecryptionError::Malformed)
     }
 
-    /// The report that the apiserver would make of a text, if one page could hold it.
+    /// The report that the apiserver would make of a text.
     #[cfg(any(test, fuzzing))]
     pub fn encrypt(&self, text: &str) -> String {
         let rows = text.len() / ROW_BYTES + 1;
@@ -162,28 +147,26 @@ mod tests {
     fn only_its_own_pad_reads_a_report() {
         let (pad, text) = (OneTimePad::random(3), "é😀 hunter2".repeat(10));
         let report = pad.encrypt(&text);
-        let read = pad.decrypt(&[&format!("{report}, expression 'x' 1.2"), "]"]);
+        let read = pad.decrypt(&report);
         assert_eq!(read.unwrap().trim_end(), text);
         let other = OneTimePad::random(3);
-        assert_eq!(other.decrypt(&[&report]), Err(DecryptionError::Malformed));
+        assert_eq!(other.decrypt(&report), Err(DecryptionError::Malformed));
     }
 
     #[test]
     fn a_report_says_that_the_pad_was_lost_or_how_long_it_must_be() {
         let pad = OneTimePad::random(1);
-        assert_eq!(pad.decrypt(&[", x", "]"]), Err(DecryptionError::NoPad));
+        assert_eq!(pad.decrypt(""), Err(DecryptionError::NoPad));
         let report = pad.encrypt(&"x".repeat(4 * ROW_BYTES));
-        assert_eq!(pad.decrypt(&[&report]), Err(DecryptionError::TooShort(5)));
+        assert_eq!(pad.decrypt(&report), Err(DecryptionError::TooShort(5)));
     }
 
     #[test]
-    fn a_long_pad_goes_on_in_a_second_page_and_no_further() {
+    fn a_pad_grows_up_to_a_limit() {
         let needs = PadNeeds::for_objects([&Value::Null; 2]);
-        assert_eq!(needs.new_pad().pages().len(), 1);
-        assert!(needs.grow_to(PAGE_ROWS + 1));
-        assert!(!needs.grow_to(PAGES * PAGE_ROWS + 1));
-        let pages = needs.new_pad().pages();
-        let start = format!("{}_{}.", page_prefix(1), PAGE_ROWS * ROW_BLOCKS);
-        assert!(pages.len() == PAGES && pages[1].starts_with(&start));
+        let rows = || needs.new_pad().text().matches('_').count();
+        assert!(rows() < 100 && needs.grow_to(100) && rows() >= 100);
+        assert!(!needs.grow_to(MOST_ROWS + 1));
+        assert_eq!(rows(), MOST_ROWS);
     }
 }

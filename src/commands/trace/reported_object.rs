@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::cel::value_from_error;
 use super::entry::TemporaryEntry;
-use super::pad::{DecryptionError, OneTimePad, PAD_ANNOTATION, PAGES};
+use super::pad::{DecryptionError, OneTimePad, PAD_ANNOTATION};
 use super::temporary_webhooks::TRACE_LABEL;
 use crate::util::json_diff::origins;
 use crate::webhooks::dry_run::without_bookkeeping;
@@ -31,11 +31,9 @@ pub fn reported_object(
     reporter: TemporaryEntry,
     pad: &OneTimePad,
 ) -> Result<Value, ReportError> {
-    let reports: Result<Vec<_>, _> = (0..PAGES)
-        .filter_map(|page| value_from_error(message, &reporter.tag(page)))
-        .collect();
-    let reports = reports.map_err(|error| ReportError::Expression(error.into()))?;
-    let text = pad.decrypt(&reports).map_err(ReportError::Decryption)?;
+    let report = value_from_error(message, &reporter.tag(0)).unwrap_or(Err(message));
+    let report = report.map_err(|error| ReportError::Expression(error.into()))?;
+    let text = pad.decrypt(report).map_err(ReportError::Decryption)?;
     let malformed = ReportError::Decryption(DecryptionError::Malformed);
     let mut object = without_bookkeeping(parse_object(&text).ok_or(malformed)?);
     for (field, key) in [("labels", TRACE_LABEL), ("annotations", PAD_ANNOTATION)] {
@@ -134,8 +132,7 @@ mod tests {
     fn a_reported_object_loses_what_we_added_and_one_that_is_too_costly_is_an_error() {
         let (reporter, pad) = (TemporaryEntry::ObjectReporter, OneTimePad::random(2));
         let read = |error: &str| {
-            let second = "no such key: tap=";
-            let error = failed_conditions(&[(&reporter.tag(0), error), (&reporter.tag(1), second)]);
+            let error = failed_conditions(&[(&reporter.tag(0), error)]);
             reported_object(&error.message, reporter, &pad)
         };
         let annotations = json!({PAD_ANNOTATION: "", "a": "b"});

@@ -219,7 +219,7 @@ impl TemporaryWebhooks {
 
     fn object_reporter(&self, entry: TemporaryEntry) -> OwnWebhook {
         let rules: Vec<_> = self.resources.iter().map(rule_for).collect();
-        self.reporter(entry, &encrypted_object(self.has_cel_format))
+        self.reporter(entry, &[encrypted_object(self.has_cel_format)])
             .field("matchPolicy", "Exact")
             .field("rules", rules)
     }

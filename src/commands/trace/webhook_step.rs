@@ -76,7 +76,9 @@ pub fn with_refusal(step: TraceStep, webhook: &Registration, error: &ApiError) -
         }
     };
     // `check` knows a session's copy by its original's name.
-    let name = webhook.to_string().replace(&webhook.name, original_name(&webhook.name));
+    let name = webhook
+        .to_string()
+        .replace(&webhook.name, original_name(&webhook.name));
     failed.next = Some(suggest(&format!("check {} --probe", shell_word(&name))));
     failed
 }

@@ -68,7 +68,7 @@ fn a_large_object_a_large_patch_and_a_webhook_that_drops_managed_fields_keep_the
         .register("mutating", "hooks", vec![edit, undo]);
     let trace = |data| cluster.trace(&config_map(data), "-o json");
 
-    let half = "x".repeat(100_000);
+    let half = "x".repeat(65_000);
     let edited = trace(json!({"do": "edit", "text": format!("{half}1{half}")}));
     edited.assert_adds_up();
     assert_eq!(edited.step("edit")["changes"][0]["path"], "/data/text");
