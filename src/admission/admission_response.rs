@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::decode::{DecodedReview, ResultStatus};
+use super::decode::{DecodedAnswer, ResultStatus};
 use super::go_json::{JsonCursor, RawJson};
 use super::go_type::go_bytes;
 use super::patch::{JsonPatch, NOT_JSON, PatchError, WrongType};
@@ -76,7 +76,7 @@ impl<'a> AdmissionResponse<'a> {
 pub fn judge(
     sent: &SentReview<'_>,
     review_type: ReviewType,
-    decoded: &DecodedReview<'_>,
+    decoded: &DecodedAnswer<'_>,
     draft: &mut VerdictDraft,
 ) -> Result<Outcome, JudgeError> {
     let mut response = AdmissionResponse::default();

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use super::SentReview;
-use super::decode::{DecodedReview, ResultStatus};
+use super::decode::{DecodedAnswer, ResultStatus};
 use super::go_json::RawJson;
 use super::verdict::{JudgeError, VerdictDraft};
 use crate::record::{Cause, Detail, Note, Outcome};
@@ -12,7 +12,7 @@ use crate::util::text::{capped, counted, lossy};
 /// Judges the response to a ConversionReview.
 pub fn judge(
     sent: &SentReview<'_>,
-    decoded: &DecodedReview<'_>,
+    decoded: &DecodedAnswer<'_>,
     draft: &mut VerdictDraft,
 ) -> Result<Outcome, JudgeError> {
     let mut uid = Cow::from("");

@@ -97,7 +97,7 @@ pub fn json_text<'a>(answer: &WebhookResponse, body: &'a [u8]) -> Result<Cow<'a,
 }
 
 /// An answer that Go would decode as a review of the type that was sent.
-pub struct DecodedReview<'a> {
+pub struct DecodedAnswer<'a> {
     /// Each `response` since the last null one. Go merges repeated objects.
     pub responses: Vec<RawJson<'a>>,
     api_version: Cow<'a, str>,
@@ -105,7 +105,7 @@ pub struct DecodedReview<'a> {
     sent: ReviewType,
 }
 
-impl<'a> DecodedReview<'a> {
+impl<'a> DecodedAnswer<'a> {
     pub fn decode(text: &'a str, sent: ReviewType) -> Result<Self, JudgeError> {
         let body = RawJson::parse(text)
             .map_err(|why| undecodable(format!("the answer is not valid JSON: {why}")))?;

@@ -3,7 +3,17 @@
 use super::decode::ResultStatus;
 use crate::record::Note;
 
-/// Wording of client-go, Go's network stack and common runtimes, which no policy author writes.
+/// Wording by which a denial shows itself to be a crash that a framework caught. The status code
+/// does not tell, since some frameworks give 500 to every denial.
+const CRASHES: &[&str] = &[
+    "panic:",
+    "runtime error:",
+    "nil pointer dereference",
+    "nullpointerexception",
+    "traceback (most recent call last)",
+];
+
+/// Wording of client-go and Go's network stack, which no policy author writes.
 const INTERNAL_ERRORS: &[&str] = &[
     "unable to retrieve the complete list of server apis",
     "got empty response for",
@@ -25,11 +35,6 @@ const INTERNAL_ERRORS: &[&str] = &[
     "tls handshake timeout",
     "x509: certificate",
     "etcdserver:",
-    "panic:",
-    "runtime error:",
-    "nil pointer dereference",
-    "nullpointerexception",
-    "traceback (most recent call last)",
     "encountered error",
     "encountered an error",
     "internal error",
@@ -69,11 +74,18 @@ pub fn accident_note(
     Some((Note::InternalErrorAsDenial, why))
 }
 
+/// Whether a denial's message has the wording of a crash.
+pub fn reads_like_crash(message: &str) -> bool {
+    let message = message.to_ascii_lowercase();
+    CRASHES.iter().any(|wording| message.contains(wording))
+}
+
 /// Whether a denial's message has the wording of an error inside the webhook.
 pub fn reads_like_internal_error(message: &str) -> bool {
     let message = message[..message.floor_char_boundary(16 << 10)].to_ascii_lowercase();
     let lacks_permission = message.contains("is forbidden: user \"system:serviceaccount:");
     lacks_permission
+        || reads_like_crash(&message)
         || INTERNAL_ERRORS
             .iter()
             .any(|wording| message.contains(wording))

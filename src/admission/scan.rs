@@ -15,7 +15,7 @@ const USUAL_TOKEN: usize = 96;
 /// A JSON object or list of the review that holds something the record needs. All others are
 /// skipped.
 #[derive(Clone, Copy, PartialEq)]
-enum Container {
+enum ReviewSection {
     Root,
     Request,
     Kind,
@@ -42,7 +42,7 @@ enum ScanState {
 #[derive(Default)]
 pub struct ReviewScanner {
     state: ScanState,
-    containers: Vec<Container>,
+    containers: Vec<ReviewSection>,
     /// How many containers that are being skipped surround the next byte.
     skipped_depth: usize,
     /// Whether a colon has been passed, so that the next string is no key.
@@ -187,7 +187,7 @@ impl ReviewScanner {
         match (byte, self.containers.last()) {
             (b' ' | b'\t' | b'\r' | b'\n', _) => self.has_whitespace = true,
             (b'{', None) => {
-                self.containers.push(Container::Root);
+                self.containers.push(ReviewSection::Root);
                 self.key.reserve(USUAL_TOKEN);
                 self.token.reserve(USUAL_TOKEN);
             }
@@ -202,7 +202,9 @@ impl ReviewScanner {
                     self.state = ScanState::Done;
                 }
             }
-            (b't' | b'f', Some(Container::Request)) if self.in_value && self.key == b"dryRun" => {
+            (b't' | b'f', Some(ReviewSection::Request))
+                if self.in_value && self.key == b"dryRun" =>
+            {
                 self.review.request.dry_run = Some(byte == b't');
             }
             _ => {}
@@ -210,36 +212,36 @@ impl ReviewScanner {
     }
 
     /// Enters the container that starts at `position`, or starts to skip it.
-    fn open(&mut self, parent: Container, is_object: bool, position: usize) {
+    fn open(&mut self, parent: ReviewSection, is_object: bool, position: usize) {
         let container = match (parent, self.key.as_slice(), is_object) {
-            (Container::Objects, ..) => {
+            (ReviewSection::Objects, ..) => {
                 let count = self.review.request.objects.get_or_insert(0);
                 *count += 1;
-                (*count == 1 && is_object).then_some(Container::Object)
+                (*count == 1 && is_object).then_some(ReviewSection::Object)
             }
-            (Container::Root, b"request", true) => {
+            (ReviewSection::Root, b"request", true) => {
                 self.has_request = true;
-                Some(Container::Request)
+                Some(ReviewSection::Request)
             }
-            (Container::Request, b"kind", true) => Some(Container::Kind),
-            (Container::Request, b"resource", true) => Some(Container::Resource),
-            (Container::Request, b"userInfo", true) => Some(Container::UserInfo),
-            (Container::Request, b"requestKind", true) => {
+            (ReviewSection::Request, b"kind", true) => Some(ReviewSection::Kind),
+            (ReviewSection::Request, b"resource", true) => Some(ReviewSection::Resource),
+            (ReviewSection::Request, b"userInfo", true) => Some(ReviewSection::UserInfo),
+            (ReviewSection::Request, b"requestKind", true) => {
                 self.has_request_kind = true;
                 None
             }
-            (Container::Request, key @ (b"object" | b"oldObject"), true) => {
+            (ReviewSection::Request, key @ (b"object" | b"oldObject"), true) => {
                 if key == b"object" {
                     self.review.has_object = true;
                     self.object_at = Some(position);
                 }
-                Some(Container::Object)
+                Some(ReviewSection::Object)
             }
-            (Container::Request, b"objects", false) => {
+            (ReviewSection::Request, b"objects", false) => {
                 self.review.request.objects = Some(0);
-                Some(Container::Objects)
+                Some(ReviewSection::Objects)
             }
-            (Container::Object, b"metadata", true) => Some(Container::Metadata),
+            (ReviewSection::Object, b"metadata", true) => Some(ReviewSection::Metadata),
             _ => None,
         };
         match container {
@@ -247,7 +249,7 @@ impl ReviewScanner {
             None => self.skipped_depth = 1,
         }
         self.in_value = false;
-        if container == Some(Container::Object) {
+        if container == Some(ReviewSection::Object) {
             self.stop_parsing_if_all_is_known();
         }
     }
@@ -257,25 +259,25 @@ impl ReviewScanner {
         let request = &mut self.review.request;
         let converting = request.objects.is_some();
         let slot = match (self.containers.last(), self.key.as_slice()) {
-            (Some(Container::Root), b"apiVersion") => &mut self.api_version,
-            (Some(Container::Root), b"kind") => &mut self.kind,
-            (Some(Container::Request), b"uid") => &mut request.uid,
-            (Some(Container::Request), b"operation") => &mut request.operation,
-            (Some(Container::Request), b"subResource") => &mut request.subresource,
-            (Some(Container::Request), b"name") => &mut request.name,
-            (Some(Container::Request), b"namespace") => &mut request.namespace,
-            (Some(Container::Request), b"desiredAPIVersion") => {
+            (Some(ReviewSection::Root), b"apiVersion") => &mut self.api_version,
+            (Some(ReviewSection::Root), b"kind") => &mut self.kind,
+            (Some(ReviewSection::Request), b"uid") => &mut request.uid,
+            (Some(ReviewSection::Request), b"operation") => &mut request.operation,
+            (Some(ReviewSection::Request), b"subResource") => &mut request.subresource,
+            (Some(ReviewSection::Request), b"name") => &mut request.name,
+            (Some(ReviewSection::Request), b"namespace") => &mut request.namespace,
+            (Some(ReviewSection::Request), b"desiredAPIVersion") => {
                 &mut self.review.desired_api_version
             }
-            (Some(Container::Kind), b"group") => &mut request.group,
-            (Some(Container::Kind), b"version") => &mut request.version,
-            (Some(Container::Kind), b"kind") => &mut request.kind,
-            (Some(Container::Resource), b"resource") => &mut request.resource,
-            (Some(Container::UserInfo), b"username") => &mut request.user,
-            (Some(Container::Object), b"kind") if converting => &mut request.kind,
-            (Some(Container::Metadata), b"namespace") if converting => &mut request.namespace,
-            (Some(Container::Metadata), b"name") => &mut self.object_name,
-            (Some(Container::Metadata), b"generateName") => &mut self.generate_name,
+            (Some(ReviewSection::Kind), b"group") => &mut request.group,
+            (Some(ReviewSection::Kind), b"version") => &mut request.version,
+            (Some(ReviewSection::Kind), b"kind") => &mut request.kind,
+            (Some(ReviewSection::Resource), b"resource") => &mut request.resource,
+            (Some(ReviewSection::UserInfo), b"username") => &mut request.user,
+            (Some(ReviewSection::Object), b"kind") if converting => &mut request.kind,
+            (Some(ReviewSection::Metadata), b"namespace") if converting => &mut request.namespace,
+            (Some(ReviewSection::Metadata), b"name") => &mut self.object_name,
+            (Some(ReviewSection::Metadata), b"generateName") => &mut self.generate_name,
             _ => return,
         };
         // The core group is the one name that is rightly empty.
@@ -283,7 +285,7 @@ impl ReviewScanner {
             *slot = Some(capped(&go_json::unescape(&self.token), MAX_NAME));
         }
         // A DELETE always has a name, which a custom resource lists after its `generateName`.
-        if self.containers.last() == Some(&Container::Metadata)
+        if self.containers.last() == Some(&ReviewSection::Metadata)
             && (self.review.has_object || self.key == b"name")
         {
             self.stop_parsing_if_all_is_known();

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use bytes::Bytes;
 use regex::bytes::Regex;
 
-use super::decode::{self, DecodedReview};
+use super::decode::{self, DecodedAnswer};
 use super::go_json::RawJson;
 use super::{ReviewSummary, admission_response, conversion_response, credentials};
 use crate::record::text_filter::{ResponseText, WebhookText};
@@ -162,7 +162,7 @@ fn decide(
     let body = body?;
     let mut keep_error_text = |_: &JudgeError| draft.text.message = error_text(&body);
     let text = decode::json_text(answer, &body).inspect_err(&mut keep_error_text)?;
-    let decoded = DecodedReview::decode(&text, review_type).inspect_err(&mut keep_error_text)?;
+    let decoded = DecodedAnswer::decode(&text, review_type).inspect_err(&mut keep_error_text)?;
     if review_type.conversion {
         conversion_response::judge(sent, &decoded, draft)
     } else {

@@ -10,7 +10,7 @@ use clap::builder::PossibleValue;
 
 use super::flags::{ClusterFlags, OtlpFlags, ResourceFlags, default_image};
 use crate::cluster::ObjectName;
-use crate::commands::inject::{self, InjectOptions, ManifestFormat, Stage, apply};
+use crate::commands::inject::{self, InjectOptions, InjectionStage, ManifestFormat, apply};
 use crate::manifests::Manifests;
 use crate::net::Origin;
 use crate::output::{ResultFormat, confirm, print, print_notice};
@@ -75,7 +75,7 @@ pub struct Args {
     post_render: bool,
     /// The step of a change that needs two applies: a new port behind a numbered targetPort
     #[arg(long)]
-    stage: Option<Stage>,
+    stage: Option<InjectionStage>,
     /// What to print. With --apply, json gives the result as JSON
     #[arg(long, short, value_name = "FORMAT", default_value = "yaml")]
     output: ManifestFormat,
@@ -137,7 +137,7 @@ pub struct Args {
     cluster: ClusterFlags,
 }
 
-impl ValueEnum for Stage {
+impl ValueEnum for InjectionStage {
     fn value_variants<'a>() -> &'a [Self] {
         &[Self::Pods, Self::Service, Self::All]
     }
@@ -200,7 +200,7 @@ impl Args {
 
     fn options(&self) -> Result<InjectOptions> {
         let image = self.image.clone().or_else(default_image);
-        let keeps_sidecar = self.post_render && self.stage == Some(Stage::Service);
+        let keeps_sidecar = self.post_render && self.stage == Some(InjectionStage::Service);
         match (&image, self.remove) {
             (None, false) => bail!(
                 "the sidecar needs an image, and only a release build has a default one: give \

@@ -12,7 +12,7 @@ use crate::commands::proxy::{self, ProxyOptions};
 use crate::net::Origin;
 use crate::net::listen::ListenAddress;
 use crate::output::RecordFormat;
-use crate::proxy::{LimitOptions, Passthrough};
+use crate::proxy::{LimitOptions, PassthroughPort};
 use crate::record::{KubeVersion, TextPolicy};
 use crate::telemetry::Telemetry;
 use crate::util::units::{parse_duration, parse_size};
@@ -131,7 +131,7 @@ pub struct Args {
     pub threads: u8,
 
     #[arg(long, hide = true)]
-    pass_through: Vec<Passthrough>,
+    pass_through: Vec<PassthroughPort>,
     #[arg(long, hide = true)]
     capture_port: Option<u16>,
     #[command(flatten)]

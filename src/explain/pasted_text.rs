@@ -85,9 +85,10 @@ impl PastedText {
     /// The text between the quotes that open just before `at`, and the position after them.
     pub fn quoted(&self, at: usize) -> Option<(&str, usize)> {
         let rest = self.original(at..self.normalized.len().min(at + 300));
-        let length = rest
-            .find(is_quote)
-            .filter(|_| self.gap(at).contains(is_quote))?;
+        let length = rest.find(is_quote)?;
+        if !self.gap(at).contains(is_quote) {
+            return None;
+        }
         Some((&rest[..length], self.position(self.origin(at) + length)))
     }
 

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::commands::inject::plan::{self, FactsByWorkload};
-use crate::commands::inject::{InjectOptions, Stage};
+use crate::commands::inject::{InjectOptions, InjectionStage};
 use crate::manifests::Manifests;
 use crate::record::KubeVersion;
 use crate::webhooks::workload::WorkloadQuery;
@@ -22,7 +22,7 @@ pub fn inject(data: &[u8]) {
     let options = InjectOptions {
         image: "webhook-tap:1".into(),
         port: (data.len() % 4 < 2).then_some(18443),
-        stage: Some(Stage::All),
+        stage: Some(InjectionStage::All),
         kube_version: Some(KubeVersion(1, 32 + data.len() as u32 % 2)),
         ..InjectOptions::default()
     };

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::terminal::{Colour, GREEN, RED, YELLOW};
-use crate::util::json_diff::{Change, Op};
+use crate::util::json_diff::{Op, ValueChange};
 use crate::util::text::capped;
 
 /// The bytes of a value that a line shows.
@@ -20,7 +20,7 @@ pub struct DiffLine {
 }
 
 impl DiffLine {
-    pub fn of(change: &Change) -> Self {
+    pub fn of(change: &ValueChange) -> Self {
         let path = &change.path;
         let (before, after) = (show_value(&change.before), show_value(&change.after));
         let (colour, sign, text) = match change.op {

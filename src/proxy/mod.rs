@@ -42,10 +42,10 @@ use failed_handshakes::FailedHandshakes;
 use keep_alive::KeepAlivePolicy;
 pub use limits::{LimitOptions, process_memory};
 use limits::{Limits, timeouts};
-pub use passthrough::Passthrough;
+pub use passthrough::PassthroughPort;
 use retried_calls::RetriedCalls;
 pub use routes::Routes;
-pub use self_test::SELF_TEST_PASSED;
+pub use self_test::SelfTestAnswer;
 
 /// The most idle connections to the webhook that are kept.
 const MAX_IDLE_UPSTREAM: usize = 128;

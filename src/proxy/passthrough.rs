@@ -24,12 +24,12 @@ const BUFFER: usize = 8 << 10;
 
 /// A port whose connections are copied to another address, written as `PORT=HOST:PORT`.
 #[derive(Clone)]
-pub struct Passthrough {
+pub struct PassthroughPort {
     pub port: u16,
     destination: String,
 }
 
-impl FromStr for Passthrough {
+impl FromStr for PassthroughPort {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -45,7 +45,7 @@ impl FromStr for Passthrough {
     }
 }
 
-impl Passthrough {
+impl PassthroughPort {
     /// Copies the listener's connections, within the proxy's limit on connections.
     pub async fn serve(self, listener: TcpListener, proxy: Arc<Proxy>) {
         let limit = &proxy.limits.connections.passed_through;

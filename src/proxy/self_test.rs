@@ -8,17 +8,43 @@ use crate::admission::WebhookResponse;
 use crate::record::{Cause, Failure};
 use crate::tls::Verification;
 
-/// The start of the self-test's message, which `attach` looks for in the apiserver's error.
-pub const SELF_TEST_PASSED: &str = "webhook-tap self-test: reached";
+/// The start of the answer's message. `attach` and the proxy may be of different releases, so the
+/// form of the message is a protocol.
+const REACHED: &str = "webhook-tap self-test: reached";
+const BEFORE_FAULT: &str = ", but ";
+
+/// What the proxy answers on the self-test path. It travels as the message of an error, which the
+/// apiserver quotes in its own.
+#[derive(Debug, PartialEq)]
+pub struct SelfTestAnswer {
+    /// Why the certificate that the proxy serves would not pass for the webhook's own.
+    pub certificate_fault: Option<String>,
+}
+
+impl SelfTestAnswer {
+    /// The answer that an error of the apiserver quotes, if the call got as far as the proxy.
+    pub fn quoted_in(error: &str) -> Option<Self> {
+        let (_, rest) = error.split_once(REACHED)?;
+        let certificate_fault = rest.strip_prefix(BEFORE_FAULT).map(String::from);
+        Some(Self { certificate_fault })
+    }
+
+    fn message(&self) -> String {
+        match &self.certificate_fault {
+            Some(fault) => format!("{REACHED}{BEFORE_FAULT}{fault}"),
+            None => REACHED.into(),
+        }
+    }
+}
 
 impl Proxy {
     /// The answer on the self-test path. It also says whether the certificate that we serve would
     /// pass for the webhook's own.
     pub(super) fn self_test(&self) -> (response::Parts, WebhookResponse) {
-        let message = match self.served_certificate_fault() {
-            Some(fault) => format!("{SELF_TEST_PASSED}, but {fault}"),
-            None => SELF_TEST_PASSED.into(),
-        };
+        let certificate_fault = self
+            .served_certificate_fault()
+            .map(|fault| fault.to_string());
+        let message = SelfTestAnswer { certificate_fault }.message();
         let (head, body) = bad_gateway::with_message(&message, None);
         let answer = WebhookResponse {
             status: 502,
@@ -39,5 +65,25 @@ impl Proxy {
         }
         let (served, bundle) = (self.settings.identity.get().ok()?, bundle.get().ok()?);
         served.verify(&bundle, &tls.server_name.to_str()).err()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_answer_is_read_back_from_the_error_that_quotes_it() {
+        for fault in [None, Some("it has expired".to_owned())] {
+            let answer = SelfTestAnswer {
+                certificate_fault: fault,
+            };
+            let error = format!("failed to call webhook: {}", answer.message());
+            assert_eq!(SelfTestAnswer::quoted_in(&error), Some(answer));
+        }
+        assert_eq!(
+            SelfTestAnswer::quoted_in("failed to call webhook: EOF"),
+            None
+        );
     }
 }

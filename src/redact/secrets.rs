@@ -11,7 +11,7 @@ use super::passwords::passwords_in;
 use super::{
     FieldRule, OBJECT_COPY_PATTERN, ValueMatcher, Visibility, WITHHELD, is_marker, shown_start,
 };
-use crate::util::json_diff::{Change, scalars};
+use crate::util::json_diff::{ValueChange, scalars};
 use crate::util::json_pointer::{JsonPointer, each_string_mut};
 
 /// The secret values of some objects of one kind, with the rule that says where such values are.
@@ -115,7 +115,7 @@ impl<'a> Secrets<'a> {
     }
 
     /// Redacts both values of a change, and the keys in its path.
-    pub fn redact_change(&self, change: &mut Change) {
+    pub fn redact_change(&self, change: &mut ValueChange) {
         self.redact_value(&mut change.before, &change.path);
         self.redact_value(&mut change.after, &change.path);
         let mut keys = change.path.keys();
@@ -184,7 +184,7 @@ mod tests {
     fn a_value_is_found_in_a_path_whether_or_not_it_was_escaped() {
         let secrets = secrets_of(&json!({"env": [{"value": "hunter/2"}]}));
         for path in ["/a/hunter~12", "/a/hunter/2"] {
-            let mut change = Change::new(path.parse().unwrap(), &Value::Null, &json!(1));
+            let mut change = ValueChange::new(path.parse().unwrap(), &Value::Null, &json!(1));
             secrets.redact_change(&mut change);
             assert_eq!(change.path.to_string(), "/a/[withheld]");
         }

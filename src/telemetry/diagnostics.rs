@@ -20,6 +20,9 @@ use crate::output::terminal::{RED, YELLOW};
 use crate::output::{Style, style_of};
 use crate::util::text::printable;
 
+/// What a warning's line starts with. `attach` and `tail` find a proxy's warnings in its log by it.
+pub const WARNING_LABEL: &str = "warning: ";
+
 /// A filter for this crate's events. Libraries stay out at every level: their events could quote a
 /// body or a token, or feed the exporter its own spans.
 pub fn own_events(level: Level) -> Targets {
@@ -95,7 +98,7 @@ impl<S: Subscriber> Layer<S> for StderrLayer {
         event.record(&mut message);
         let label = match *event.metadata().level() {
             Level::ERROR => self.style.paint(RED, "error: "),
-            Level::WARN => self.style.paint(YELLOW, "warning: "),
+            Level::WARN => self.style.paint(YELLOW, WARNING_LABEL),
             _ => String::new(),
         };
         let line = format!("{label}{}\n", printable(&message.0));

@@ -23,6 +23,7 @@ use crate::capture::{self, CaptureWriter};
 use crate::record::Record;
 use crate::util::worker::LossCounter;
 pub use computed_trace::ComputedSpan;
+pub use diagnostics::WARNING_LABEL;
 use line_writer::LineWriter;
 use variables::{OtelVariables, variable};
 

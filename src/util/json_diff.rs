@@ -21,7 +21,7 @@ string_enum! {
 
 /// One value that was added, removed or replaced.
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Change {
+pub struct ValueChange {
     pub op: Op,
     /// A list's item is named by its index afterwards, or if it was removed, by its old one.
     pub path: JsonPointer,
@@ -29,7 +29,7 @@ pub struct Change {
     pub after: Value,
 }
 
-impl Change {
+impl ValueChange {
     pub fn new(path: JsonPointer, before: &Value, after: &Value) -> Self {
         let op = match (before, after) {
             (Value::Null, _) => Op::Add,
@@ -49,13 +49,13 @@ impl Change {
 ///
 /// The items of a list are paired by `origins`, so a container that is put first is one change. A
 /// list whose items were reordered is replaced whole.
-pub fn changes(before: &Value, after: &Value) -> Vec<Change> {
+pub fn changes(before: &Value, after: &Value) -> Vec<ValueChange> {
     let mut found = Vec::new();
     compare(JsonPointer::default(), before, after, &mut found);
     found
 }
 
-fn compare(path: JsonPointer, before: &Value, after: &Value, found: &mut Vec<Change>) {
+fn compare(path: JsonPointer, before: &Value, after: &Value, found: &mut Vec<ValueChange>) {
     if before == after {
         return;
     }
@@ -72,7 +72,7 @@ fn compare(path: JsonPointer, before: &Value, after: &Value, found: &mut Vec<Cha
             return compare_items(&path, old, new, &origins, found);
         }
     }
-    found.push(Change::new(path, before, after));
+    found.push(ValueChange::new(path, before, after));
 }
 
 fn compare_items(
@@ -80,18 +80,18 @@ fn compare_items(
     old: &[Value],
     new: &[Value],
     origins: &[Option<usize>],
-    found: &mut Vec<Change>,
+    found: &mut Vec<ValueChange>,
 ) {
     let kept: BTreeSet<usize> = origins.iter().flatten().copied().collect();
     for (index, item) in old.iter().enumerate() {
         if !kept.contains(&index) {
-            found.push(Change::new(path.child(index), item, &Value::Null));
+            found.push(ValueChange::new(path.child(index), item, &Value::Null));
         }
     }
     for (index, item) in new.iter().enumerate() {
         match origins[index] {
             Some(origin) => compare(path.child(index), &old[origin], item, found),
-            None => found.push(Change::new(path.child(index), &Value::Null, item)),
+            None => found.push(ValueChange::new(path.child(index), &Value::Null, item)),
         }
     }
 }

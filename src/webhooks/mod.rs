@@ -24,7 +24,7 @@ pub use added_entry::{AddedEntry, original_name};
 pub use apiserver_metrics::{
     CallCounts, LatencyBucket, MetricsSnapshot, MetricsWindow, WebhookSeries, samples,
 };
-pub use apiservers::{ApiserverId, Apiservers};
+pub use apiservers::Apiservers;
 pub use backend::ServiceBackend;
 pub use client_config::ClientConfig;
 pub use id::WebhookId;

@@ -12,7 +12,7 @@ use crate::tls::{ServedChain, TlsIdentity, TrustRoots};
 
 /// What the proxy cannot do with a webhook's TLS.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Unable {
+pub enum UnsupportedTlsStep {
     Speak,
     /// The sidecar leaves the chain to the apiserver, so this stops only `attach`.
     Verify,
@@ -21,18 +21,18 @@ pub enum Unable {
 
 /// A limit of the proxy's TLS that keeps it from fronting a webhook.
 #[derive(Debug)]
-pub struct Unfit {
-    pub unable: Unable,
+pub struct TlsIncompatibility {
+    pub unable: UnsupportedTlsStep,
     /// `pod web-0`, an address, or a Secret.
     pub subject: String,
     pub failure: Failure,
 }
 
-impl Unfit {
+impl TlsIncompatibility {
     /// If the proxy would not load this pair, both in PEM.
     pub fn to_serve(secret: &ObjectName, chain: &[u8], key: &[u8]) -> Option<Self> {
         Some(Self {
-            unable: Unable::Serve,
+            unable: UnsupportedTlsStep::Serve,
             subject: format!("the Secret {secret}"),
             failure: TlsIdentity::why_unusable(chain, key)?,
         })
@@ -40,9 +40,9 @@ impl Unfit {
 
     pub fn reason(&self) -> String {
         let what = match self.unable {
-            Unable::Speak => "speak TLS to",
-            Unable::Verify => "verify the certificate of",
-            Unable::Serve => "serve the certificate in",
+            UnsupportedTlsStep::Speak => "speak TLS to",
+            UnsupportedTlsStep::Verify => "verify the certificate of",
+            UnsupportedTlsStep::Serve => "serve the certificate in",
         };
         let (subject, detail) = (&self.subject, &self.failure.detail);
         format!("it cannot {what} {subject}: {detail}")
@@ -50,11 +50,11 @@ impl Unfit {
 
     pub fn next_step(&self) -> String {
         let mend = match self.unable {
-            Unable::Verify => {
+            UnsupportedTlsStep::Verify => {
                 "add the sidecar, which verifies no chain, with `webhook-tap inject`, or issue the \
                  certificate from another CA"
             }
-            Unable::Speak if self.failure.cause == Cause::TlsIncompatible => {
+            UnsupportedTlsStep::Speak if self.failure.cause == Cause::TlsIncompatible => {
                 "give the webhook TLS 1.3, or TLS 1.2 with ECDHE and AES-GCM, and an ECDSA key or \
                  RSA of at least 2048 bits"
             }
@@ -68,7 +68,7 @@ impl Unfit {
     }
 }
 
-impl fmt::Display for Unfit {
+impl fmt::Display for TlsIncompatibility {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
@@ -79,11 +79,11 @@ impl fmt::Display for Unfit {
     }
 }
 
-impl std::error::Error for Unfit {}
+impl std::error::Error for TlsIncompatibility {}
 
 /// What the handshakes with a webhook's endpoints gave, when none showed a limit of the proxy.
 #[derive(Default)]
-pub struct Handshakes {
+pub struct HandshakeSummary {
     pub served: Vec<ServedChain>,
     /// Whether any of them asked for a client certificate.
     pub needs_client_certificate: bool,
@@ -98,8 +98,8 @@ impl Cluster {
         endpoints: &[WebhookEndpoint<'_>],
         name: &str,
         roots: Option<&TrustRoots>,
-    ) -> Result<Handshakes, Unfit> {
-        let mut handshakes = Handshakes::default();
+    ) -> Result<HandshakeSummary, TlsIncompatibility> {
+        let mut handshakes = HandshakeSummary::default();
         if endpoints.is_empty() {
             handshakes.not_checked.push("no pod is ready".into());
             return Ok(handshakes);
@@ -109,7 +109,7 @@ impl Cluster {
         let results =
             join_all(tried.map(|endpoint| self.tls_handshake(*endpoint, name, version))).await;
         for (endpoint, result) in endpoints.iter().zip(results) {
-            let unfit = |unable, failure| Unfit {
+            let unfit = |unable, failure| TlsIncompatibility {
                 unable,
                 subject: endpoint.to_string(),
                 failure,
@@ -121,19 +121,22 @@ impl Cluster {
                             roots.verify_server(&served.chain(), name, Timestamp::now())
                         && limit.apiserver_may_accept(version)
                     {
-                        return Err(unfit(Unable::Verify, limit));
+                        return Err(unfit(UnsupportedTlsStep::Verify, limit));
                     }
                     handshakes.served.push(served);
                 }
                 HandshakeResult::UnsupportedByUs(limit, _) => {
-                    return Err(unfit(Unable::Speak, limit));
+                    return Err(unfit(UnsupportedTlsStep::Speak, limit));
                 }
                 // The apiserver should fail too, but it may be built or set up to accept more.
                 HandshakeResult::Failed(failure)
                     if matches!(failure.cause, Cause::TlsIncompatible | Cause::CertInvalid) =>
                 {
                     let detail = format!("{}; the apiserver cannot call it either", failure.detail);
-                    return Err(unfit(Unable::Speak, failure.cause.because(detail)));
+                    return Err(unfit(
+                        UnsupportedTlsStep::Speak,
+                        failure.cause.because(detail),
+                    ));
                 }
                 HandshakeResult::Failed(failure) => {
                     handshakes.needs_client_certificate |=

@@ -12,8 +12,8 @@ use serde_json::Value;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
+use super::end_triggers::{self, EndTrigger};
 use super::local::LocalProxy;
-use super::monitor::{self, EndTrigger};
 use super::options::RedirectMethod;
 use super::outcome::{AttachEnd, AttachFault, AttachOutcome};
 use super::plan::AttachPlan;
@@ -63,11 +63,11 @@ enum AttachState<'a> {
     Settling {
         expires: Timestamp,
         /// Yields when the session must end. It runs on into `Attached`, so nothing is missed.
-        monitor: LocalBoxFuture<'a, EndTrigger>,
+        next_trigger: LocalBoxFuture<'a, EndTrigger>,
     },
-    /// The user has been told that the proxy is in the path. It stays until `monitor` yields.
+    /// The user has been told that the proxy is in the path. It stays until `next_trigger` yields.
     Attached {
-        monitor: LocalBoxFuture<'a, EndTrigger>,
+        next_trigger: LocalBoxFuture<'a, EndTrigger>,
         /// The changes of `clientConfig.service.path` that keep the apiserver off old connections.
         path_changes: Vec<Change>,
     },
@@ -152,14 +152,18 @@ impl<'a> AttachSession<'a> {
             AttachState::Switching(proven_on) => {
                 self.unless_interrupted(self.switch(proven_on)).await
             }
-            AttachState::Settling { expires, monitor } => {
-                self.unless_interrupted(self.settle(expires, monitor)).await
+            AttachState::Settling {
+                expires,
+                next_trigger,
+            } => {
+                self.unless_interrupted(self.settle(expires, next_trigger))
+                    .await
             }
             AttachState::Attached {
-                monitor,
+                next_trigger,
                 path_changes,
             } => {
-                self.unless_interrupted(self.stay_attached(monitor, &path_changes))
+                self.unless_interrupted(self.stay_attached(next_trigger, &path_changes))
                     .await
             }
             AttachState::Restoring(outcome) => {
@@ -279,15 +283,18 @@ impl<'a> AttachSession<'a> {
             separate_copy = Some(SeparateCopy::create(guard, plan).await?);
         }
         guard.make(ChangePhase::Switch).await?;
-        let monitor =
-            monitor::until_end(guard, plan, local, separate_copy, proven_on).boxed_local();
-        Ok(AttachState::Settling { expires, monitor })
+        let next_trigger =
+            end_triggers::until_end(guard, plan, local, separate_copy, proven_on).boxed_local();
+        Ok(AttachState::Settling {
+            expires,
+            next_trigger,
+        })
     }
 
     async fn settle(
         &self,
         expires: Timestamp,
-        mut monitor: LocalBoxFuture<'a, EndTrigger>,
+        mut next_trigger: LocalBoxFuture<'a, EndTrigger>,
     ) -> Result<AttachState<'a>> {
         let method = self.plan.redirect.method;
         // The other methods have had their trial before the switch, or are the last resort.
@@ -311,15 +318,15 @@ impl<'a> AttachSession<'a> {
             biased;
             path_changes = settling => {
                 tracing::info!("attached until {expires:.0}; Ctrl-C restores");
-                Ok(AttachState::Attached { monitor, path_changes })
+                Ok(AttachState::Attached { next_trigger, path_changes })
             }
-            trigger = &mut monitor => Ok(self.after_trigger(trigger, is_on_trial).await),
+            trigger = &mut next_trigger => Ok(self.after_trigger(trigger, is_on_trial).await),
         }
     }
 
     async fn stay_attached(
         &self,
-        monitor: LocalBoxFuture<'a, EndTrigger>,
+        next_trigger: LocalBoxFuture<'a, EndTrigger>,
         path_changes: &[Change],
     ) -> Result<AttachState<'a>> {
         let Self {
@@ -338,7 +345,7 @@ impl<'a> AttachSession<'a> {
             std::future::pending().await
         };
         let trigger = tokio::select! {
-            trigger = monitor => trigger,
+            trigger = next_trigger => trigger,
             never = keep_calls_coming => never,
         };
         Ok(self.after_trigger(trigger, false).await)
@@ -372,13 +379,13 @@ impl<'a> AttachSession<'a> {
         tracing::warn!("calls still come after the restore, and will fail once the proxy has gone");
     }
 
-    /// The state that follows what the monitor saw.
+    /// The state that follows a trigger.
     async fn after_trigger(&self, trigger: EndTrigger, is_on_trial: bool) -> AttachState<'a> {
         let end = match trigger {
             EndTrigger::Reverted(reverted) => {
                 return self.after_revert(reverted, is_on_trial).await;
             }
-            EndTrigger::CopyDeleted(deleted) => monitor::ended_by_others(self.guard)
+            EndTrigger::CopyDeleted(deleted) => end_triggers::ended_by_others(self.guard)
                 .await
                 .unwrap_or(AttachEnd::Fault(AttachFault::CopyDeleted(deleted))),
             EndTrigger::End(end) => end,
@@ -388,7 +395,7 @@ impl<'a> AttachSession<'a> {
 
     /// The state that follows a reverted change, which may also be the work of `detach` or a janitor.
     async fn after_revert(&self, reverted: RevertedChange, is_on_trial: bool) -> AttachState<'a> {
-        let outcome = match monitor::ended_by_others(self.guard).await {
+        let outcome = match end_triggers::ended_by_others(self.guard).await {
             Some(end) => AttachOutcome::Ended(end),
             None => AttachOutcome::of_revert(self.plan.redirect.method, reverted, is_on_trial),
         };

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{Service, ServicePort, ServiceSpec};
 use super::cluster_state::ClusterState;
 use super::options::{AttachOptions, RedirectMethod};
 use super::refusal::{
-    MethodRefusal, NoMethodLeft, Obstacle, RestoreBlocker, RuledOut, ServiceLeftUnchanged,
+    MethodRefusal, NoMethodLeft, RedirectObstacle, RestoreBlocker, RuledOut, ServiceLeftUnchanged,
     ServiceProblem,
 };
 use crate::cluster::kinds::{self, Kind};
@@ -22,7 +22,7 @@ pub struct MethodCandidates {
     /// The best comes first.
     methods: Vec<RedirectMethod>,
     /// Why `clientConfig` is not simply pointed at the proxy, unless the user chose the method.
-    pub obstacle: Option<Obstacle>,
+    pub obstacle: Option<RedirectObstacle>,
 }
 
 impl MethodCandidates {
@@ -37,7 +37,7 @@ impl MethodCandidates {
         let is_injector_in_doubt = rewriting_owner(state).is_none() && !state.injector_keeps_ca;
         let foreseen = [
             rewriting_owner(state),
-            blocker_of_crd_write(state).map(Obstacle::CrdWriteIsGated),
+            blocker_of_crd_write(state).map(RedirectObstacle::CrdWriteIsGated),
         ];
         let mut ruled_out: Vec<RuledOut> = foreseen
             .into_iter()
@@ -58,7 +58,7 @@ impl MethodCandidates {
         {
             // It may be slower than the trial, which is therefore only the last resort.
             methods.insert(2, RedirectMethod::ClientConfig);
-            obstacle.get_or_insert(Obstacle::CaBundleMayBeRewritten(injector.name));
+            obstacle.get_or_insert(RedirectObstacle::CaBundleMayBeRewritten(injector.name));
         }
         methods.retain(|method| !ruled_out.iter().any(|one| one.methods.contains(method)));
         if obstacle.is_none() {
@@ -132,7 +132,7 @@ impl Redirect {
                 let is_wanted = options.method.is_none() || is_conversion;
                 let is_rewritten = matches!(
                     rewriting_owner(state),
-                    Some(Obstacle::ConfigurationIsRewritten(_))
+                    Some(RedirectObstacle::ConfigurationIsRewritten(_))
                 );
                 redirect.may_edit_path = is_wanted && !is_rewritten && crd_blocker.is_none();
             }
@@ -158,11 +158,11 @@ impl Redirect {
 }
 
 /// The obstacle that a known controller of the configuration is, if it rewrites it at once.
-fn rewriting_owner(state: &ClusterState) -> Option<Obstacle> {
+fn rewriting_owner(state: &ClusterState) -> Option<RedirectObstacle> {
     let mut owners = state.chosen_configurations().flat_map(owners_of);
     owners.find_map(|owner| match owner.rewrites {
-        RewriteScope::Everything => Some(Obstacle::ConfigurationIsRewritten(owner.name)),
-        RewriteScope::CaBundle => Some(Obstacle::CaBundleIsRewritten(owner.name)),
+        RewriteScope::Everything => Some(RedirectObstacle::ConfigurationIsRewritten(owner.name)),
+        RewriteScope::CaBundle => Some(RedirectObstacle::CaBundleIsRewritten(owner.name)),
         RewriteScope::CaBundleIfOld | RewriteScope::Drift { .. } => None,
     })
 }

@@ -4,12 +4,12 @@
 //! states in `life_cycle.rs`.
 
 mod cluster_state;
+mod end_triggers;
 mod endpoints;
 mod life_cycle;
 mod local;
 mod method;
 mod missed_calls;
-mod monitor;
 mod namespace;
 mod network_policy;
 mod objects;

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::options::RedirectMethod;
-use super::refusal::{Obstacle, RuledOut};
+use super::refusal::{RedirectObstacle, RuledOut};
 use super::separate_copy::CopyDeleted;
 use crate::cluster::ApiError;
 use crate::session::watch::RevertedChange;
@@ -60,7 +60,7 @@ impl AttachOutcome {
     /// out. Afterwards it is a fault: we never fight a controller.
     pub fn of_revert(method: RedirectMethod, reverted: RevertedChange, is_on_trial: bool) -> Self {
         if is_on_trial {
-            Self::RuledOut(RuledOut::new(method, Obstacle::Reverted(reverted)))
+            Self::RuledOut(RuledOut::new(method, RedirectObstacle::Reverted(reverted)))
         } else {
             Self::Ended(AttachEnd::Fault(AttachFault::Reverted(reverted)))
         }

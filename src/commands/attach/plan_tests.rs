@@ -11,7 +11,7 @@ use super::objects::{self, UPSTREAM_CA_KEY};
 use super::options::{AttachOptions, LocalProxyOptions, RedirectMethod};
 use super::plan::{AttachPlan, PlanChoices};
 use super::refusal::{
-    CorruptCaBundle, MethodRefusal, NoMethodLeft, Obstacle, RestoreBlocker, RuledOut,
+    CorruptCaBundle, MethodRefusal, NoMethodLeft, RedirectObstacle, RestoreBlocker, RuledOut,
     ServiceProblem,
 };
 use crate::cluster::{ServiceFields, kinds};
@@ -95,7 +95,10 @@ pub fn plan(edits: &[Edit]) -> anyhow::Result<AttachPlan> {
 }
 
 fn tried(method: RedirectMethod) -> Vec<RuledOut> {
-    vec![RuledOut::new(method, Obstacle::NoCredentialsOnNewPort)]
+    vec![RuledOut::new(
+        method,
+        RedirectObstacle::NoCredentialsOnNewPort,
+    )]
 }
 
 pub const GATEKEEPER: Edit = |objects, _| {

@@ -18,7 +18,7 @@ use crate::record::KubeVersion;
 use crate::session::owners::{RewriteScope, owners_of};
 use crate::session::undo_record::new_session_id;
 use crate::util::json::Fields;
-use crate::webhooks::proxy_fit::Unfit;
+use crate::webhooks::proxy_fit::TlsIncompatibility;
 use crate::webhooks::serving_certificate::{NotInASecret, own_certificate};
 use crate::webhooks::{ServiceBackend, WebhookSelector};
 
@@ -46,7 +46,7 @@ pub async fn prepare(
                 }
                 return Ok(plan);
             }
-            Err(error) if error.is::<Unfit>() => return Err(error),
+            Err(error) if error.is::<TlsIncompatibility>() => return Err(error),
             Err(error) => {
                 tracing::debug!("{error:#}");
                 lacks_certificate |= error.is::<NotInASecret>();

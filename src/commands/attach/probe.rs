@@ -12,16 +12,16 @@ use serde_json::{Value, json};
 
 use super::options::RedirectMethod;
 use super::plan::AttachPlan;
-use super::refusal::{Obstacle, ProxyUnreachable};
+use super::refusal::{ProxyUnreachable, RedirectObstacle};
 use super::temporary_webhook::{self, REQUEST_TIMEOUT};
 use crate::cluster::{ApiError, Cluster, Polling, kinds, suggest};
 use crate::explain::{CallError, CallErrorKind, Refusal};
-use crate::proxy::SELF_TEST_PASSED;
+use crate::proxy::SelfTestAnswer;
 use crate::record::Cause;
 use crate::session::guard::SessionGuard;
 use crate::session::propagation::Coverage;
 use crate::tls::LEGACY_TLS_FEATURES;
-use crate::webhooks::proxy_fit::{Unable, Unfit};
+use crate::webhooks::proxy_fit::{TlsIncompatibility, UnsupportedTlsStep};
 
 /// The name of each temporary webhook, and of the case of dry run that calls it first.
 const DIRECT: &str = "direct";
@@ -39,7 +39,7 @@ const LOST_ROUTE_POLLING: Polling =
 
 /// How far a call got, from worst to best.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-enum CallProgress {
+enum AnswerQuality {
     NoAnswer,
     /// The webhook answered 401 or 403.
     Unauthorized,
@@ -48,7 +48,7 @@ enum CallProgress {
     Answered,
 }
 
-impl CallProgress {
+impl AnswerQuality {
     fn of(error: Option<CallError<'_>>) -> Self {
         match error {
             None => Self::Answered,
@@ -71,7 +71,7 @@ enum SelfTestResult {
 pub enum RouteProof {
     Proven(Coverage),
     /// This method cannot work, but another may.
-    Obstructed(Obstacle),
+    Obstructed(RedirectObstacle),
 }
 
 /// Runs the proof on every apiserver. It returns an error if no other method is worth trying.
@@ -102,7 +102,7 @@ pub async fn prove(guard: &SessionGuard, plan: &AttachPlan) -> Result<RouteProof
 pub async fn lost_route(apiserver: &Cluster, plan: &AttachPlan) -> Option<ApiError> {
     let attempt = async || match send(apiserver, plan, SELF_TEST).await {
         Some(error)
-            if !error.message.contains(SELF_TEST_PASSED)
+            if SelfTestAnswer::quoted_in(&error.message).is_none()
                 && call_error(Some(&error), SELF_TEST).is_some() =>
         {
             Err(error)
@@ -117,7 +117,7 @@ async fn prove_on(
     cluster: &Cluster,
     plan: &AttachPlan,
     has_warned: &Cell<bool>,
-) -> Result<Option<Obstacle>> {
+) -> Result<Option<RedirectObstacle>> {
     let certificate_fault = match self_test(cluster, plan).await {
         SelfTestResult::Reached { certificate_fault } => certificate_fault,
         SelfTestResult::NotReached(error) => return judge_unreachable(plan, error).map(Some),
@@ -184,9 +184,8 @@ async fn self_test(cluster: &Cluster, plan: &AttachPlan) -> SelfTestResult {
         // The proxy answers with an error of its own, whose message the apiserver passes on.
         let answer = error
             .as_ref()
-            .and_then(|error| error.message.split_once(SELF_TEST_PASSED));
-        if let Some((_, rest)) = answer {
-            let certificate_fault = rest.strip_prefix(", but ").map(String::from);
+            .and_then(|error| SelfTestAnswer::quoted_in(&error.message));
+        if let Some(SelfTestAnswer { certificate_fault }) = answer {
             return Ok(SelfTestResult::Reached { certificate_fault });
         }
         let is_lasting =
@@ -213,14 +212,14 @@ fn is_lasting(plan: &AttachPlan, error: CallError<'_>) -> bool {
 }
 
 /// What follows from a self-test that never reached the proxy.
-fn judge_unreachable(plan: &AttachPlan, error: Option<ApiError>) -> Result<Obstacle> {
+fn judge_unreachable(plan: &AttachPlan, error: Option<ApiError>) -> Result<RedirectObstacle> {
     let kind = call_error(error.as_ref(), SELF_TEST).map(|error| error.kind);
     let unreachable = ProxyUnreachable(error.map(|error| error.message).unwrap_or_default());
     match plan.redirect.method {
         RedirectMethod::Port if kind == Some(CallErrorKind::Certificate) => {
             bail!("{unreachable}; name the Secret of the webhook's certificate with --tls-secret")
         }
-        RedirectMethod::Port => Ok(Obstacle::ProxyUnreachable(unreachable)),
+        RedirectMethod::Port => Ok(RedirectObstacle::ProxyUnreachable(unreachable)),
         _ if plan.options.local.is_some() => bail!(
             "{unreachable}. Give --advertise with the name by which the apiserver knows this \
              machine, or run the proxy in the cluster with --image"
@@ -239,12 +238,12 @@ fn judge(
     certificate_fault: Option<&str>,
     direct: Option<CallError<'_>>,
     proxied: Option<CallError<'_>>,
-) -> Result<Option<Obstacle>> {
+) -> Result<Option<RedirectObstacle>> {
     let method = plan.redirect.method;
-    let needed = CallProgress::of(direct);
+    let needed = AnswerQuality::of(direct);
     if let Some(error) = proxied {
         // Whatever fails the direct call may pass, and a TLS that the proxy lacks would not.
-        if needed == CallProgress::NoAnswer
+        if needed == AnswerQuality::NoAnswer
             && error.kind == CallErrorKind::Proxy(Cause::TlsIncompatible)
             && let Some(unfit) = unsupported_tls(error)
         {
@@ -252,12 +251,12 @@ fn judge(
         }
         let is_at_breakpoint =
             plan.options.replaces_upstream() && error.kind == CallErrorKind::Timeout;
-        if CallProgress::of(proxied) < needed && !is_at_breakpoint {
+        if AnswerQuality::of(proxied) < needed && !is_at_breakpoint {
             match (method, error.kind) {
                 // Behind the webhook's own name and port, the apiserver will send its token again.
                 (RedirectMethod::Service, CallErrorKind::Unauthorized) => {}
                 (RedirectMethod::Port, CallErrorKind::Unauthorized) => {
-                    return Ok(Some(Obstacle::NoCredentialsOnNewPort));
+                    return Ok(Some(RedirectObstacle::NoCredentialsOnNewPort));
                 }
                 _ => return Err(answers_only_directly(plan, error)),
             }
@@ -265,7 +264,7 @@ fn judge(
     }
     if let Some(fault) = certificate_fault
         && method == RedirectMethod::Service
-        && needed > CallProgress::NoAnswer
+        && needed > AnswerQuality::NoAnswer
     {
         bail!(
             "the apiserver would not trust the certificate that was found for the webhook, so no \
@@ -276,13 +275,13 @@ fn judge(
 }
 
 /// The refusal, if the proxy answered that it cannot speak the webhook's TLS.
-fn unsupported_tls(error: CallError<'_>) -> Option<Unfit> {
+fn unsupported_tls(error: CallError<'_>) -> Option<TlsIncompatibility> {
     let CallErrorKind::Proxy(cause @ (Cause::TlsIncompatible | Cause::CertInvalid)) = error.kind
     else {
         return None;
     };
-    Some(Unfit {
-        unable: Unable::Speak,
+    Some(TlsIncompatibility {
+        unable: UnsupportedTlsStep::Speak,
         subject: "the webhook".into(),
         failure: cause.because(error.proxy_detail()?),
     })
@@ -323,7 +322,7 @@ mod tests {
     #[test]
     fn a_call_must_get_as_far_through_the_proxy_as_directly() {
         let (passes, refused) = (Some(None), None);
-        let needs_another_method = Some(Some(Obstacle::NoCredentialsOnNewPort));
+        let needs_another_method = Some(Some(RedirectObstacle::NoCredentialsOnNewPort));
         let not_connected = failed(Proxy(Cause::ConnectRefused));
         let cases = [
             (LOCAL, None, None, &passes),

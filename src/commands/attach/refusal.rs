@@ -16,12 +16,12 @@ const METHODS_THAT_EDIT_THE_WEBHOOK: [RedirectMethod; 3] = [
 #[derive(Clone, Debug, PartialEq)]
 pub struct RuledOut {
     pub methods: Vec<RedirectMethod>,
-    pub obstacle: Obstacle,
+    pub obstacle: RedirectObstacle,
 }
 
 /// Something in the cluster that stops one redirect method, while another may work.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum Obstacle {
+pub enum RedirectObstacle {
     /// It holds the name of the controller.
     #[error("{0} rewrites the whole configuration, so an edit of clientConfig would not last")]
     ConfigurationIsRewritten(&'static str),
@@ -43,10 +43,11 @@ pub enum Obstacle {
 
 impl RuledOut {
     /// Rules out the method that met the obstacle, and every other that would meet it too.
-    pub fn new(method: RedirectMethod, obstacle: Obstacle) -> Self {
+    pub fn new(method: RedirectMethod, obstacle: RedirectObstacle) -> Self {
         let stops_any_edit = match &obstacle {
-            Obstacle::ConfigurationIsRewritten(_) | Obstacle::CrdWriteIsGated(_) => true,
-            Obstacle::Reverted(reverted) => reverted.rewrites_whole_entry,
+            RedirectObstacle::ConfigurationIsRewritten(_)
+            | RedirectObstacle::CrdWriteIsGated(_) => true,
+            RedirectObstacle::Reverted(reverted) => reverted.rewrites_whole_entry,
             _ => false,
         };
         let mut methods = vec![method];
@@ -134,7 +135,7 @@ pub enum ServiceProblem {
      pause that controller and use --via client-config"
 )]
 pub struct NoMethodLeft {
-    pub obstacle: Obstacle,
+    pub obstacle: RedirectObstacle,
     /// What stopped the last method that was tried.
     pub last_refusal: anyhow::Error,
 }

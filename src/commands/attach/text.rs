@@ -9,7 +9,7 @@ use super::network_policy;
 use super::objects::other_ports;
 use super::options::RedirectMethod;
 use super::plan::AttachPlan;
-use super::refusal::Obstacle;
+use super::refusal::RedirectObstacle;
 use crate::cluster::{Cluster, suggest};
 use crate::pods::upload::UPLOAD_DEADLINE;
 use crate::session::undo_record::targets;
@@ -48,7 +48,7 @@ impl PlanDescription {
 }
 
 /// The warning that `clientConfig` is not simply pointed at the proxy.
-pub fn why_this_method(method: RedirectMethod, obstacle: &Obstacle) -> String {
+pub fn why_this_method(method: RedirectMethod, obstacle: &RedirectObstacle) -> String {
     let by = match method {
         RedirectMethod::ClientConfig => {
             return format!("going by clientConfig, as no other way is open, although {obstacle}");

@@ -75,7 +75,14 @@ pub async fn run(
     let mut bypass = ActiveBypass::begin(cluster, &plan, options.ttl, interrupted).await?;
     let mut command = match start_command() {
         Ok(command) => command,
-        Err(error) => return bypass.end().await.and(Err(error)),
+        Err(error) => {
+            // A bypass that could not be ended matters more, so that error is the one returned.
+            bypass
+                .end()
+                .await
+                .inspect_err(|_| tracing::error!("{error:#}"))?;
+            return Err(error);
+        }
     };
     let mut exited = None;
     tokio::select! {

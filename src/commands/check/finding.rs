@@ -19,7 +19,7 @@ string_enum! {
 
 /// The kind of evidence that a finding rests on. It decides what supersedes the finding.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Basis {
+pub enum EvidenceKind {
     /// The cluster's objects, and what its pods showed us.
     Inspection,
     /// The apiserver's metrics, which count failures and do not say why.
@@ -43,7 +43,7 @@ pub struct Finding {
     pub fix: Fix,
     /// Where the fault lies, or all the hops where it may.
     pub hops: Vec<Hop>,
-    pub basis: Basis,
+    pub basis: EvidenceKind,
     /// It says only that calls fail, so any other error may be its cause.
     pub is_symptom: bool,
     /// It becomes an error once calls are seen to fail in the way that it would make them.
@@ -79,7 +79,7 @@ impl Finding {
             message,
             fix,
             hops: Hop::of(code).into_iter().collect(),
-            basis: Basis::Inspection,
+            basis: EvidenceKind::Inspection,
             is_symptom: false,
             is_suspected_cause: false,
             fails_despite_ignore: false,
@@ -99,7 +99,7 @@ impl Finding {
         Self::new(Severity::Warning, code, webhook, message, fix)
     }
 
-    pub fn based_on(self, basis: Basis) -> Self {
+    pub fn based_on(self, basis: EvidenceKind) -> Self {
         Self { basis, ..self }
     }
 

@@ -24,7 +24,7 @@ pub use print::ManifestFormat;
 
 /// The part of a change to make, where the Service targets a number and the sidecar has a new port.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Stage {
+pub enum InjectionStage {
     Pods,
     Service,
     /// Both at once, for a fresh install.
@@ -38,7 +38,7 @@ pub struct InjectOptions {
     pub remove: bool,
     pub image: String,
     pub pull_secrets: Vec<String>,
-    pub stage: Option<Stage>,
+    pub stage: Option<InjectionStage>,
     pub kube_version: Option<KubeVersion>,
     /// A new port for the sidecar, which the user knows to be open.
     pub port: Option<u16>,
@@ -91,7 +91,7 @@ pub fn post_render(
     }
     let given = manifests.objects();
     let whole = InjectOptions {
-        stage: Some(Stage::All),
+        stage: Some(InjectionStage::All),
         ..options.clone()
     };
     let injected = plan::inject(&given, query, &whole, &FactsByWorkload::new())?;
@@ -125,7 +125,7 @@ pub async fn edit_live_objects(
             object.title()
         );
     }
-    if !live.options.remove && live.options.stage == Some(Stage::Service) {
+    if !live.options.remove && live.options.stage == Some(InjectionStage::Service) {
         live.require_rolled_out(cluster, &plan).await?;
     }
     print::log_advice(&live.objects, &plan, format);

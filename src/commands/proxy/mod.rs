@@ -19,7 +19,7 @@ use crate::capture;
 use crate::net::Origin;
 use crate::net::listen::ListenAddress;
 use crate::output::RecordFormat;
-use crate::proxy::{LimitOptions, Passthrough, Proxy, ProxySettings, Routes, process_memory};
+use crate::proxy::{LimitOptions, PassthroughPort, Proxy, ProxySettings, Routes, process_memory};
 use crate::record::{KubeVersion, TextPolicy, WebhookFlag};
 use crate::telemetry::{LogDestination, Recorder, Telemetry};
 use crate::tls::{PemFile, TlsIdentity};
@@ -56,7 +56,7 @@ pub struct ProxyOptions {
     // Only `attach` sets these, for the proxy that it runs in the cluster.
     pub self_test_path: Option<String>,
     pub self_test_cert: Option<PathBuf>,
-    pub pass_through: Vec<Passthrough>,
+    pub pass_through: Vec<PassthroughPort>,
     pub capture_port: Option<u16>,
 }
 

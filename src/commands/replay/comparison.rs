@@ -16,7 +16,7 @@ use crate::output::records::describe_request;
 use crate::record::{Outcome, Record};
 use crate::redact::{SHORTEST_WORD, TextFilter, WITHHELD, WithholdReason};
 use crate::util::json::Fields;
-use crate::util::json_diff::Change;
+use crate::util::json_diff::ValueChange;
 use crate::util::json_pointer::{JsonPointer, PointerPattern};
 
 /// The most changes that are listed for one call.
@@ -149,7 +149,7 @@ pub fn compare(
 fn may_come_from_redaction(
     call: &ReplayedCall<'_>,
     what: &[AnswerPart],
-    changes: &[Change],
+    changes: &[ValueChange],
 ) -> bool {
     let captured = call.captured;
     if changes
@@ -244,7 +244,11 @@ fn unshared_texts(before: &CapturedAnswer, after: &CapturedAnswer) -> String {
 }
 
 /// A change as far as the filter shows it. `object` is the one that the new answer leaves.
-fn filtered_change(mut change: Change, object: &Value, filter: TextFilter<'_>) -> ObjectChange {
+fn filtered_change(
+    mut change: ValueChange,
+    object: &Value,
+    filter: TextFilter<'_>,
+) -> ObjectChange {
     let mut variable = variable_name(&change.path, object);
     if matches!(filter, TextFilter::Closed(_)) {
         variable = None;

@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::admission::is_json_container;
 use crate::capture::{Checksummer, Placeholder, REDACTED, may_stand_for};
 use crate::redact::{SHORTEST_VALUE, shown_start};
-use crate::util::json_diff::{Change, changes, each_changed_leaf};
+use crate::util::json_diff::{ValueChange, changes, each_changed_leaf};
 use crate::util::json_pointer::{JsonPointer, PointerPattern};
 
 /// The most paths that are listed for one call.
@@ -16,7 +16,7 @@ const MAX_PATHS: usize = 20;
 pub struct ObjectDiff {
     /// The paths of the first few changes.
     pub paths: Vec<JsonPointer>,
-    pub changes: Vec<Change>,
+    pub changes: Vec<ValueChange>,
     /// Whether redaction kept two values from being compared.
     pub has_uncompared: bool,
 }

@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use serde_json::Value;
 
 use crate::capture::{Placeholder, REDACTED, has_placeholder};
-use crate::util::json_diff::{Change, Op};
+use crate::util::json_diff::{Op, ValueChange};
 
 /// The length of the shortest start of a hash that is commonly used.
 const SHORTEST_DIGEST: usize = 7;
@@ -14,8 +14,8 @@ const SHORTEST_DIGEST: usize = 7;
 const DIGEST_WORDS: [&str; 4] = ["hash", "checksum", "digest", "sha256"];
 
 /// Whether redaction may be why the objects differ in this way.
-pub fn explains_change(change: &Change, is_request_redacted: bool) -> bool {
-    let Change {
+pub fn explains_change(change: &ValueChange, is_request_redacted: bool) -> bool {
+    let ValueChange {
         op,
         path,
         before,
@@ -105,7 +105,7 @@ mod tests {
             ("info", "redacted", true),
             ("9f86d081", "60303ae2", true),
         ] {
-            let change = Change::new("/a".parse().unwrap(), &before.into(), &after.into());
+            let change = ValueChange::new("/a".parse().unwrap(), &before.into(), &after.into());
             assert_eq!(explains_change(&change, true), expected, "{before}");
             assert!(!explains_change(&change, false));
         }

@@ -6,7 +6,7 @@ use crate::output::NotChecked;
 use crate::record::summary::LatencyPercentiles;
 use crate::record::{Cause, Outcome};
 use crate::util::json::weight;
-use crate::util::json_diff::Change;
+use crate::util::json_diff::ValueChange;
 use crate::util::string_enum;
 
 /// The most memory that the values of all listed changes may take.
@@ -81,7 +81,7 @@ pub struct AnswerSummary {
 #[derive(Serialize)]
 pub struct ObjectChange {
     #[serde(flatten)]
-    pub change: Change,
+    pub change: ValueChange,
     /// The name that goes with an `env` value.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub variable: Option<String>,

@@ -33,7 +33,7 @@ enum WrongFile {
 }
 
 /// What a piece of a log is.
-enum Parsed {
+enum LogEntry {
     Record(Box<Record>),
     /// A record of this schema, which is newer than ours.
     NewerSchema(u64),
@@ -62,18 +62,18 @@ pub fn read(log: impl Read + 'static, builder: &mut ReportBuilder) -> Result<Log
             return builder.skip(None);
         };
         let mut add = |parsed| match parsed {
-            Parsed::Record(mut record) => {
+            LogEntry::Record(mut record) => {
                 if record.pod.is_none() {
                     record.pod = pod_in_prefix(&chunk).map(str::to_owned);
                 }
                 has_records = true;
                 builder.add(*record);
             }
-            Parsed::NewerSchema(schema) => {
+            LogEntry::NewerSchema(schema) => {
                 wrong_file.get_or_insert(WrongFile::NewerSchema);
                 builder.skip(Some(schema));
             }
-            Parsed::Other => {
+            LogEntry::Other => {
                 if !has_records && wrong_file.is_none() {
                     wrong_file = WrongFile::shown_by(&chunk);
                 }
@@ -83,7 +83,7 @@ pub fn read(log: impl Read + 'static, builder: &mut ReportBuilder) -> Result<Log
         // No prefix that kubectl or a container runtime adds has a brace in it.
         let json = chunk.find('{').map_or("", |start| &chunk[start..]);
         match parse(json) {
-            Parsed::Other => objects_in(json).for_each(|object| add(parse(object))),
+            LogEntry::Other => objects_in(json).for_each(|object| add(parse(object))),
             parsed => add(parsed),
         }
     })?;
@@ -131,22 +131,22 @@ fn objects_in(line: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-fn parse(json: &str) -> Parsed {
+fn parse(json: &str) -> LogEntry {
     if let Ok(record) = serde_json::from_str::<Box<Record>>(json)
         && record.schema == SCHEMA
     {
-        return Parsed::Record(record);
+        return LogEntry::Record(record);
     }
     let Ok(mut value) = serde_json::from_str::<Value>(json) else {
-        return Parsed::Other;
+        return LogEntry::Other;
     };
     match value["schema"].as_u64() {
         Some(schema) if schema == u64::from(SCHEMA) => {
             drop_unknown(&mut value);
-            Box::deserialize(value).map_or(Parsed::Other, Parsed::Record)
+            Box::deserialize(value).map_or(LogEntry::Other, LogEntry::Record)
         }
-        Some(schema) if schema > u64::from(SCHEMA) => Parsed::NewerSchema(schema),
-        _ => Parsed::Other,
+        Some(schema) if schema > u64::from(SCHEMA) => LogEntry::NewerSchema(schema),
+        _ => LogEntry::Other,
     }
 }
 

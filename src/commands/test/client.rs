@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::checks::{CheckFailure, CheckOutcome, SkipReason};
 use super::variants::is_padding;
+use crate::admission::reads_like_crash;
 use crate::admission::{ReviewScanner, WebhookResponse, patched_object, text_filter_for};
 use crate::capture::Redactor;
 use crate::load::{LoadTarget, ReviewTemplate};
@@ -21,15 +22,6 @@ use crate::webhooks::Registration;
 
 /// The most that is shown of what became of a call.
 const MAX_DESCRIPTION_BYTES: usize = 500;
-/// Words by which a denial shows itself to be a crash that a framework caught. The status code does
-/// not tell, since some give 500 to every denial.
-const CRASH_WORDS: [&str; 5] = [
-    "panic:",
-    "runtime error:",
-    "nil pointer dereference",
-    "nullpointerexception",
-    "traceback (most recent call last)",
-];
 
 /// Sends reviews to the webhook under test as dry runs, counts them, and describes their results.
 pub struct TestClient<'a> {
@@ -74,8 +66,7 @@ impl CallResult {
     }
 
     pub fn is_caught_crash(&self) -> bool {
-        let text = self.text.to_ascii_lowercase();
-        self.outcome == Outcome::Denied && CRASH_WORDS.iter().any(|word| text.contains(word))
+        self.outcome == Outcome::Denied && reads_like_crash(&self.text)
     }
 
     /// Whether the answer is in v1beta1 and has the uid, neither of which the apiserver demands.

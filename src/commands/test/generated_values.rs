@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::Value;
 
-use crate::util::json_diff::{Change, scalars};
+use crate::util::json_diff::{ValueChange, scalars};
 use crate::util::json_pointer::{JsonPointer, PointerPattern};
 
 /// A number of seconds since 1970 is taken for the present if it is within this of it.
@@ -64,7 +64,7 @@ impl VaryingFields {
     }
 
     /// Whether the change only puts one time or random name in the place of another.
-    pub fn explains(&self, change: &Change) -> bool {
+    pub fn explains(&self, change: &ValueChange) -> bool {
         let (before, after) = (&change.before, &change.after);
         let has_grown =
             (before.as_str().zip(after.as_str())).is_some_and(|(old, new)| new.contains(old));
@@ -75,7 +75,7 @@ impl VaryingFields {
 }
 
 /// The differences that Kubernetes would keep, and that the user did not ask to ignore.
-pub fn changes(before: &Value, after: &Value, ignored: &[PointerPattern]) -> Vec<Change> {
+pub fn changes(before: &Value, after: &Value, ignored: &[PointerPattern]) -> Vec<ValueChange> {
     let mut changes = crate::util::json_diff::changes(before, after);
     let is_empty = |value: &Value| scalars(value).is_empty();
     changes.retain(|change| {

@@ -10,7 +10,7 @@ use super::unknown_fields::{cannot_patch, no_patch};
 use super::variants::{OBJECT, tagged, with_object};
 use crate::record::Cause;
 use crate::util::json::Fields;
-use crate::util::json_diff::{Change, Op};
+use crate::util::json_diff::{Op, ValueChange};
 use crate::util::json_pointer::JsonPointer;
 
 /// How often the same review is sent to see whether its result varies.
@@ -43,7 +43,7 @@ fn same_verdict(a: &CallResult, b: &CallResult) -> bool {
     (a.is_admitted(), a.is_answered()) == (b.is_admitted(), b.is_answered())
 }
 
-fn pointers<'c>(changes: impl IntoIterator<Item = &'c Change>) -> Vec<JsonPointer> {
+fn pointers<'c>(changes: impl IntoIterator<Item = &'c ValueChange>) -> Vec<JsonPointer> {
     changes
         .into_iter()
         .map(|change| change.path.clone())

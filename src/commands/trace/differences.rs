@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::util::json_diff::{Change, Op, changes};
+use crate::util::json_diff::{Op, ValueChange, changes};
 
 /// What the apiserver fills in for every kind.
 const BOOKKEEPING: [&str; 6] = [
@@ -49,14 +49,15 @@ const AFTER_MUTATION: [(&str, &[&str]); 7] = [
 
 /// The changes between two states of an object, without the apiserver's bookkeeping, and without
 /// the empty values that Go's types add and drop.
-pub fn meaningful_changes(before: &Value, after: &Value) -> Vec<Change> {
+pub fn meaningful_changes(before: &Value, after: &Value) -> Vec<ValueChange> {
     let is_empty = |value: &Value| match value {
         Value::Object(members) => members.is_empty(),
         Value::Array(items) => items.is_empty(),
         other => other.is_null() || other == "",
     };
-    let is_dropped_zero =
-        |change: &Change| change.op == Op::Remove && (change.before == false || change.before == 0);
+    let is_dropped_zero = |change: &ValueChange| {
+        change.op == Op::Remove && (change.before == false || change.before == 0)
+    };
     let mut made = changes(before, after);
     made.retain(|change| {
         let is_nothing = is_empty(&change.before) && is_empty(&change.after);
@@ -67,7 +68,7 @@ pub fn meaningful_changes(before: &Value, after: &Value) -> Vec<Change> {
 }
 
 /// Whether the apiserver itself sets this field after the mutating webhooks.
-pub fn is_set_after_mutation(kind: &str, change: &Change) -> bool {
+pub fn is_set_after_mutation(kind: &str, change: &ValueChange) -> bool {
     let paths = AFTER_MUTATION.iter().filter(|(listed, _)| *listed == kind);
     paths
         .flat_map(|(_, paths)| *paths)
@@ -75,7 +76,7 @@ pub fn is_set_after_mutation(kind: &str, change: &Change) -> bool {
 }
 
 /// The changes without those that also show between two runs of the same request.
-pub fn without_noise(mut made: Vec<Change>, noise: &[Change]) -> Vec<Change> {
+pub fn without_noise(mut made: Vec<ValueChange>, noise: &[ValueChange]) -> Vec<ValueChange> {
     made.retain(|change| !noise.iter().any(|noisy| change.path.is_within(&noisy.path)));
     made
 }
@@ -86,7 +87,7 @@ mod tests {
 
     use super::*;
 
-    fn paths(changes: &[Change]) -> Vec<&str> {
+    fn paths(changes: &[ValueChange]) -> Vec<&str> {
         changes.iter().map(|change| change.path.as_str()).collect()
     }
 

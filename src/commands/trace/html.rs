@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::result::{FieldHistory, ObjectTrace, StepType, TraceResult, TraceStep, end_ms};
 use crate::output::FileKind;
 use crate::output::page::{PageParts, element, escape, starts_like};
-use crate::util::json_diff::Change;
+use crate::util::json_diff::ValueChange;
 use crate::util::text::counted;
 use crate::util::units::show_millis;
 
@@ -203,7 +203,7 @@ fn evidence(step: &TraceStep) -> String {
     out
 }
 
-fn of_changes(changes: &[Change]) -> String {
+fn of_changes(changes: &[ValueChange]) -> String {
     changes
         .iter()
         .map(|one| diff(&one.path, &one.before, &one.after))

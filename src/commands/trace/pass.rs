@@ -19,7 +19,7 @@ use super::temporary_webhooks::TRACE_LABEL;
 use crate::explain::{AdmissionPlugin, Refusal};
 use crate::output::NotChecked;
 use crate::util::json::Fields;
-use crate::util::json_diff::{Change, changes};
+use crate::util::json_diff::{ValueChange, changes};
 use crate::util::text::some_of;
 use crate::webhooks::ResourcesAndNamespaces;
 
@@ -219,7 +219,8 @@ impl<'a> ChainPass<'a> {
             .iter()
             .any(|step| step.step_type == StepType::Mutating && !step.for_other_kinds);
         let kind = &self.sender.request.resource().kind;
-        let is_built_in = |change: &Change| !has_mutating || is_set_after_mutation(kind, change);
+        let is_built_in =
+            |change: &ValueChange| !has_mutating || is_set_after_mutation(kind, change);
         let (mut built_in, mut unexplained): (Vec<_>, Vec<_>) = meaningful_changes(&stepped, &real)
             .into_iter()
             .partition(is_built_in);

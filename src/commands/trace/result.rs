@@ -9,7 +9,7 @@ use crate::cluster::ServedResource;
 use crate::output::NotChecked;
 use crate::record::finding_code::Code;
 use crate::record::{Effect, FailurePolicy, WebhookType};
-use crate::util::json_diff::Change;
+use crate::util::json_diff::ValueChange;
 use crate::util::json_pointer::JsonPointer;
 use crate::util::string_enum;
 use crate::webhooks::Registration;
@@ -39,7 +39,7 @@ pub struct ObjectTrace {
     pub result: Effect,
     pub message: Option<String>,
     pub took_ms: f64,
-    pub changes: Vec<Change>,
+    pub changes: Vec<ValueChange>,
     /// Whether the steps give what the baseline gave. `None` if they were not all seen.
     pub adds_up: Option<bool>,
     pub steps: Vec<TraceStep>,
@@ -89,7 +89,7 @@ pub struct TraceStep {
     pub start_ms: f64,
     pub took_ms: Option<f64>,
     pub timeout_ms: Option<u64>,
-    pub changes: Vec<Change>,
+    pub changes: Vec<ValueChange>,
     pub message: Option<String>,
     pub warnings: Vec<String>,
     /// The command to run about a failure.
@@ -212,7 +212,7 @@ impl TraceStep {
     }
 
     /// With these changes, if there are any.
-    pub(super) fn patched(self, changes: Vec<Change>, object_after: &Value) -> Self {
+    pub(super) fn patched(self, changes: Vec<ValueChange>, object_after: &Value) -> Self {
         if changes.is_empty() {
             return self;
         }

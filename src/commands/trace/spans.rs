@@ -2,7 +2,7 @@
 
 use super::result::{ObjectTrace, StepOutcome, TraceResult, TraceStep, end_ms};
 use crate::telemetry::{ComputedSpan, SpanAttributes, Telemetry};
-use crate::util::json_diff::Change;
+use crate::util::json_diff::ValueChange;
 use crate::util::text::capped;
 
 /// The most bytes of a text in an attribute. These limits are those of a call's record.
@@ -108,7 +108,8 @@ fn short(text: &Option<String>) -> Option<String> {
     text.as_ref().map(|text| capped(text, LONGEST_TEXT))
 }
 
-fn paths(changes: &[Change]) -> impl Iterator<Item = String> {
-    let named = |change: &Change| capped(&format!("{} {}", change.op, change.path), LONGEST_TEXT);
+fn paths(changes: &[ValueChange]) -> impl Iterator<Item = String> {
+    let named =
+        |change: &ValueChange| capped(&format!("{} {}", change.op, change.path), LONGEST_TEXT);
     changes.iter().take(MOST_CHANGES).map(named)
 }

@@ -13,7 +13,7 @@ use crate::output::table::pad_or_cut;
 use crate::output::terminal::{BOLD, CYAN, Colour, DIM, GREEN, RED, YELLOW};
 use crate::record::Effect;
 use crate::util::json::Fields;
-use crate::util::json_diff::{Change, Op};
+use crate::util::json_diff::{Op, ValueChange};
 use crate::util::text::{counted, printable};
 use crate::util::units::show_millis;
 
@@ -217,7 +217,7 @@ fn of_step(step: &TraceStep, columns: WaterfallColumns, style: Style) -> String 
             printable(text)
         );
     };
-    let is_usual = |change: &&Change| {
+    let is_usual = |change: &&ValueChange| {
         step.step_type == StepType::BuiltIn && change.op == Op::Add && is_usual_default(change)
     };
     let (usual, changes): (Vec<_>, Vec<_>) = step.changes.iter().partition(is_usual);
@@ -246,7 +246,7 @@ fn of_step(step: &TraceStep, columns: WaterfallColumns, style: Style) -> String 
     out
 }
 
-fn is_usual_default(change: &Change) -> bool {
+fn is_usual_default(change: &ValueChange) -> bool {
     let is_given_to_all = |toleration: &Value| toleration["tolerationSeconds"] == 300;
     match change.path.rsplit('/').next().unwrap_or_default() {
         "priority" => change.after == 0,

@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 
 use crate::record::{Record, SCHEMA};
+use crate::telemetry::WARNING_LABEL;
 
 /// What a line of a proxy's log says.
 pub enum LogLine<'a> {
@@ -21,7 +22,7 @@ pub fn parse(text: &str) -> Option<(Timestamp, LogLine<'_>)> {
         Ok(record) if record.schema == SCHEMA => LogLine::Record(record),
         _ if rest.starts_with("{\"schema\"") => LogLine::UnreadableRecord,
         _ => rest
-            .strip_prefix("warning: ")
+            .strip_prefix(WARNING_LABEL)
             .map_or(LogLine::Other, LogLine::Warning),
     };
     Some((time.parse().ok()?, line))

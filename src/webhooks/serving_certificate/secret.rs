@@ -9,7 +9,7 @@ use kube::runtime::watcher::{self, Event};
 
 use crate::cluster::{Cluster, ObjectName};
 use crate::tls::{Reloadable, ServedChain, TlsIdentity, pem};
-use crate::webhooks::proxy_fit::Unfit;
+use crate::webhooks::proxy_fit::TlsIncompatibility;
 
 /// The pause after a failed watch. One that grew would delay a rotation that follows an
 /// apiserver's restart.
@@ -57,7 +57,7 @@ pub fn why_unusable(
     name: &ObjectName,
     secret: &Secret,
     server_name: Option<&str>,
-) -> Option<Unfit> {
+) -> Option<TlsIncompatibility> {
     if identity_in(name, Some(secret)).is_ok_and(|pair| pair.is_for(server_name)) {
         return None;
     }
@@ -67,7 +67,7 @@ pub fn why_unusable(
         chain.is_some_and(|chain| server_name.is_none_or(|name| chain.is_for(name)))
     };
     let (_, chain) = entries(secret).find(|(_, content)| is_for_webhook(content))?;
-    entries(secret).find_map(|(_, key)| Unfit::to_serve(name, chain, key))
+    entries(secret).find_map(|(_, key)| TlsIncompatibility::to_serve(name, chain, key))
 }
 
 impl Cluster {

@@ -17,8 +17,6 @@ pub enum DeadBackend {
     Reset,
     /// It is accepted, and never answered.
     Hang,
-    /// It goes to the next port, as once the balancer's health check has noticed.
-    Skip,
 }
 
 struct Backends {
@@ -72,31 +70,26 @@ async fn accept(listener: TcpListener, backends: Arc<Mutex<Backends>>) {
     let mut connections = JoinSet::new();
     while let Ok((client, _)) = listener.accept().await {
         let mut backends = backends.lock().unwrap();
-        let mut ports = backends.ports.clone();
-        ports.rotate_left(backends.turn);
-        backends.turn = (backends.turn + 1) % ports.len();
-        connections.spawn(forward(client, ports, backends.dead));
+        let port = backends.ports[backends.turn];
+        backends.turn = (backends.turn + 1) % backends.ports.len();
+        connections.spawn(forward(client, port, backends.dead));
     }
 }
 
-async fn forward(mut client: TcpStream, ports: Vec<u16>, dead: DeadBackend) -> std::io::Result<()> {
-    for port in ports {
-        match (TcpStream::connect(loopback(port)).await, dead) {
-            (Ok(mut server), _) => {
-                client.set_nodelay(true)?;
-                server.set_nodelay(true)?;
-                copy_bidirectional(&mut client, &mut server).await?;
-            }
-            (Err(_), DeadBackend::Skip) => continue,
-            (Err(_), DeadBackend::Close) => {}
-            (Err(_), DeadBackend::Reset) => {
-                socket2::SockRef::from(&client).set_linger(Some(Duration::ZERO))?;
-            }
-            (Err(_), DeadBackend::Hang) => {
-                copy(&mut client, &mut sink()).await?;
-            }
+async fn forward(mut client: TcpStream, port: u16, dead: DeadBackend) -> std::io::Result<()> {
+    match (TcpStream::connect(loopback(port)).await, dead) {
+        (Ok(mut server), _) => {
+            client.set_nodelay(true)?;
+            server.set_nodelay(true)?;
+            copy_bidirectional(&mut client, &mut server).await?;
         }
-        break;
+        (Err(_), DeadBackend::Close) => {}
+        (Err(_), DeadBackend::Reset) => {
+            socket2::SockRef::from(&client).set_linger(Some(Duration::ZERO))?;
+        }
+        (Err(_), DeadBackend::Hang) => {
+            copy(&mut client, &mut sink()).await?;
+        }
     }
     Ok(())
 }

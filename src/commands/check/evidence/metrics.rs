@@ -7,7 +7,7 @@ use crate::pods::PodFields;
 use crate::webhooks::{CallCounts, MetricsWindow, Registration};
 
 /// The calls that the apiservers counted while we watched.
-pub struct RecentCalls {
+pub struct WatchedCallCounts {
     pub window: MetricsWindow,
     /// How many apiservers the window sums.
     pub apiservers: usize,

@@ -29,14 +29,14 @@ pub use handshakes::{
     EXPIRY_WARNING, HandshakeKey, Handshakes, SecretCertificate, ServerHandshake,
     ServiceProxyResult,
 };
-pub use metrics::{CpuThrottling, RecentCalls, ThrottledContainer, is_slow};
+pub use metrics::{CpuThrottling, ThrottledContainer, WatchedCallCounts, is_slow};
 pub use objects::{
     AggregatedApi, ApiListing, INJECT_CA_FROM, LiveObject, ManifestWrite, NamespaceObjects,
     NodeSummary, RECENT_WRITE, ReadyEndpoint, ServiceObjects, injected_certificate, object_name,
     recent_writers, target_name, unread,
 };
 pub use pods::{
-    PodOwner, SidecarReadiness, SidecarTraffic, WorkloadName, cpu_limit, has_ended, restarts,
+    NamespacedWorkload, PodOwner, SidecarReadiness, SidecarTraffic, cpu_limit, has_ended, restarts,
     sidecar_container, sidecar_passes_readyz, sidecar_port, why_sidecar_is_stopped,
 };
 pub use probe::{CallsViaApiserver, DirectCall, DirectCalls, ProbeResult, ShownError};
@@ -85,7 +85,7 @@ pub struct Evidence {
     /// What one apiserver has counted since its start.
     pub metrics: Option<MetricsSnapshot>,
     /// What the apiservers counted while we watched, if a chosen webhook has ever failed.
-    pub recent_calls: Option<RecentCalls>,
+    pub recent_calls: Option<WatchedCallCounts>,
     pub handshakes: Handshakes,
     /// The certificates in Secrets, where a handshake left a doubt.
     pub secret_certificates: BTreeMap<ServiceReference, SecretCertificate>,

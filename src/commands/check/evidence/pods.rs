@@ -61,13 +61,13 @@ impl fmt::Display for PodOwner<'_> {
 
 /// A Deployment, StatefulSet or DaemonSet, which kubectl can restart or change.
 #[derive(Clone)]
-pub struct WorkloadName {
+pub struct NamespacedWorkload {
     pub kind: String,
     pub namespace: String,
     pub name: String,
 }
 
-impl WorkloadName {
+impl NamespacedWorkload {
     pub fn of(workload: &Value) -> Self {
         Self {
             kind: workload.kind().into(),

@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
-use super::evidence::WorkloadName;
+use super::evidence::NamespacedWorkload;
 use crate::cluster::{Labels, ObjectName};
 use crate::record::Cause;
-use crate::webhooks::proxy_fit::Unfit;
+use crate::webhooks::proxy_fit::TlsIncompatibility;
 use crate::webhooks::{Registration, WebhookId};
 
 /// The step that mends a finding, or that shows its cause. A `webhook` that is a string is the
@@ -23,8 +23,8 @@ pub enum Fix {
     FromExplain(String),
     /// Run one of our commands, to answer a question that this check leaves open.
     Investigate {
-        question: Question,
-        tool: Tool,
+        question: FollowUpQuestion,
+        tool: FollowUpCommand,
         webhook: String,
     },
     TraceMatchConditions,
@@ -99,10 +99,10 @@ pub enum Fix {
         namespace: String,
         selector: String,
     },
-    DescribeWorkload(WorkloadName),
-    MendPlacement(WorkloadName),
-    ScaleUp(WorkloadName),
-    AddReplica(Option<WorkloadName>),
+    DescribeWorkload(NamespacedWorkload),
+    MendPlacement(NamespacedWorkload),
+    ScaleUp(NamespacedWorkload),
+    AddReplica(Option<NamespacedWorkload>),
     Bypass {
         webhook: String,
     },
@@ -125,7 +125,7 @@ pub enum Fix {
         port: u16,
     },
     RaiseMemoryLimit {
-        workload: Option<WorkloadName>,
+        workload: Option<NamespacedWorkload>,
         container: String,
     },
     RaiseCpuLimit,
@@ -136,7 +136,7 @@ pub enum Fix {
     RenewCa,
     RenewCertificate,
     RenewIntoSecret(ObjectName),
-    ReloadCertificate(Option<WorkloadName>),
+    ReloadCertificate(Option<NamespacedWorkload>),
     ShareOneCertificate,
     InjectCaOfSecret(ObjectName),
     CheckCainjectorAndCertificate(ObjectName),
@@ -195,7 +195,7 @@ pub enum Fix {
     MendPatch,
 
     // Our proxy.
-    DoWithoutProxy(Arc<Unfit>),
+    DoWithoutProxy(Arc<TlsIncompatibility>),
     AwaitRollout,
     DescribeSidecarPod,
     SwitchServiceToSidecar,
@@ -205,7 +205,7 @@ pub enum Fix {
 
 /// What a further command of ours would show.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Question {
+pub enum FollowUpQuestion {
     WhyItFails,
     WhetherItFailsNow,
     WhichReplicaIsSlow,
@@ -220,7 +220,7 @@ pub enum Question {
 
 /// The command of ours that would show it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Tool {
+pub enum FollowUpCommand {
     /// `check --probe`
     Probe,
     Attach,
@@ -228,7 +228,11 @@ pub enum Tool {
 }
 
 impl Fix {
-    pub fn investigate(question: Question, tool: Tool, webhook: &Registration) -> Self {
+    pub fn investigate(
+        question: FollowUpQuestion,
+        tool: FollowUpCommand,
+        webhook: &Registration,
+    ) -> Self {
         Self::Investigate {
             question,
             tool,
@@ -237,7 +241,7 @@ impl Fix {
     }
 
     /// The command of ours that it sends the user to, if that is all that it does.
-    pub fn tool(&self) -> Option<Tool> {
+    pub fn tool(&self) -> Option<FollowUpCommand> {
         match self {
             Self::Investigate { tool, .. } => Some(*tool),
             _ => None,

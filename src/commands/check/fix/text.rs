@@ -4,9 +4,9 @@ use std::fmt;
 
 use serde_json::json;
 
-use super::{Fix, Question, Tool};
+use super::{Fix, FollowUpCommand, FollowUpQuestion};
 use crate::cluster::{ObjectName, kinds, suggest};
-use crate::commands::check::evidence::{INJECT_CA_FROM, WorkloadName};
+use crate::commands::check::evidence::{INJECT_CA_FROM, NamespacedWorkload};
 use crate::util::text::shell_word;
 use crate::webhooks::{AKS_ENFORCER_OFF, WebhookId};
 
@@ -32,9 +32,9 @@ fn words(fix: &Fix) -> String {
             webhook,
         } => {
             let arguments = match tool {
-                Tool::Probe => format!("check {webhook} --probe"),
-                Tool::Attach => format!("attach {webhook}"),
-                Tool::Top => format!("top {webhook}"),
+                FollowUpCommand::Probe => format!("check {webhook} --probe"),
+                FollowUpCommand::Attach => format!("attach {webhook}"),
+                FollowUpCommand::Top => format!("top {webhook}"),
             };
             format!("{}: {}", purpose(*question), suggest(&arguments))
         }
@@ -420,20 +420,20 @@ fn words(fix: &Fix) -> String {
     }
 }
 
-fn purpose(question: Question) -> &'static str {
+fn purpose(question: FollowUpQuestion) -> &'static str {
     match question {
-        Question::WhyItFails => "see why",
-        Question::WhetherItFailsNow => "see whether it fails now, and why",
-        Question::WhichReplicaIsSlow => "compare its replicas",
-        Question::WhatTheApiserverGets => "see what the apiserver gets",
-        Question::WhetherCallsGetThrough => "see whether a real call gets through",
-        Question::WhatItsCallsDo => "see its calls",
-        Question::WhatEachCallDoes => "see each call",
-        Question::WhetherCallsArrive => "see whether the calls arrive",
-        Question::WhetherCallsArriveInTime => {
+        FollowUpQuestion::WhyItFails => "see why",
+        FollowUpQuestion::WhetherItFailsNow => "see whether it fails now, and why",
+        FollowUpQuestion::WhichReplicaIsSlow => "compare its replicas",
+        FollowUpQuestion::WhatTheApiserverGets => "see what the apiserver gets",
+        FollowUpQuestion::WhetherCallsGetThrough => "see whether a real call gets through",
+        FollowUpQuestion::WhatItsCallsDo => "see its calls",
+        FollowUpQuestion::WhatEachCallDoes => "see each call",
+        FollowUpQuestion::WhetherCallsArrive => "see whether the calls arrive",
+        FollowUpQuestion::WhetherCallsArriveInTime => {
             "see whether the calls arrive, and how long they take"
         }
-        Question::WhyConnectionsClose => {
+        FollowUpQuestion::WhyConnectionsClose => {
             "look for a pod that was ending or crashed, or an idle timeout below the apiserver's \
              90 s; see each call"
         }
@@ -454,8 +454,8 @@ fn kubectl(action: &str, object: &ObjectName) -> String {
     format!("kubectl -n {} {action} {}", object.namespace, object.name)
 }
 
-fn on_workload(verb: &str, workload: &WorkloadName) -> String {
-    let WorkloadName {
+fn on_workload(verb: &str, workload: &NamespacedWorkload) -> String {
+    let NamespacedWorkload {
         kind,
         namespace,
         name,

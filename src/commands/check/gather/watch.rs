@@ -4,14 +4,14 @@
 use futures_util::future::join_all;
 
 use crate::cluster::{Cluster, HasMetadata};
-use crate::commands::check::evidence::{Evidence, RecentCalls, WATCH_TIME, recent_writers};
+use crate::commands::check::evidence::{Evidence, WATCH_TIME, WatchedCallCounts, recent_writers};
 use crate::webhooks::{Apiservers, Registration, WebhookConfiguration};
 
 /// How many more times a configuration is read while it is watched.
 const READS: u32 = 10;
 
 /// What every apiserver counts meanwhile, if a chosen webhook has ever failed.
-pub async fn calls(cluster: &Cluster, evidence: &Evidence) -> Option<RecentCalls> {
+pub async fn calls(cluster: &Cluster, evidence: &Evidence) -> Option<WatchedCallCounts> {
     let has_failed = |webhook: &Registration| {
         let total = evidence.total_calls(webhook);
         total.is_some_and(|total| total.failed + total.condition_errors > 0)
@@ -21,7 +21,7 @@ pub async fn calls(cluster: &Cluster, evidence: &Evidence) -> Option<RecentCalls
     }
     let mut apiservers = Apiservers::find(cluster).await.ok()?;
     tokio::time::sleep(WATCH_TIME).await;
-    Some(RecentCalls {
+    Some(WatchedCallCounts {
         window: apiservers.next_window().await?,
         apiservers: apiservers.windows().len(),
     })

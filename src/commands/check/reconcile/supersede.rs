@@ -1,8 +1,8 @@
 //! Which of a webhook's findings give way to better evidence.
 
 use crate::commands::check::evidence::{Evidence, ServiceProxyResult};
-use crate::commands::check::finding::{Basis, Finding, Severity};
-use crate::commands::check::fix::{Fix, Question, Tool};
+use crate::commands::check::finding::{EvidenceKind, Finding, Severity};
+use crate::commands::check::fix::{Fix, FollowUpCommand, FollowUpQuestion};
 use crate::record::Cause;
 use crate::record::finding_code::{Code, Fault};
 use crate::webhooks::Registration;
@@ -11,13 +11,14 @@ use crate::webhooks::Registration;
 pub fn standing(evidence: &Evidence, webhook: &Registration, found: Vec<Finding>) -> Vec<Finding> {
     let (mut from_probe, mut findings): (Vec<_>, Vec<_>) = found
         .into_iter()
-        .partition(|finding| finding.basis == Basis::Probe);
+        .partition(|finding| finding.basis == EvidenceKind::Probe);
 
     // A closed port stops the apiserver's GET too, and then the route is not to blame.
-    let is_closed_port =
-        |finding: &Finding| finding.basis == Basis::Inspection && finding.is(Cause::ConnectRefused);
+    let is_closed_port = |finding: &Finding| {
+        finding.basis == EvidenceKind::Inspection && finding.is(Cause::ConnectRefused)
+    };
     if findings.iter().any(is_closed_port) {
-        findings.retain(|finding| finding.basis != Basis::ServiceProxy);
+        findings.retain(|finding| finding.basis != EvidenceKind::ServiceProxy);
     }
 
     // Where replicas differ, the apiserver may have met only one that works.
@@ -44,8 +45,12 @@ pub fn standing(evidence: &Evidence, webhook: &Registration, found: Vec<Finding>
             findings.retain(|finding| !is_settled_by_probe(finding));
         }
         for finding in &mut findings {
-            if finding.fix.tool() == Some(Tool::Probe) {
-                finding.fix = Fix::investigate(Question::WhatItsCallsDo, Tool::Attach, webhook);
+            if finding.fix.tool() == Some(FollowUpCommand::Probe) {
+                finding.fix = Fix::investigate(
+                    FollowUpQuestion::WhatItsCallsDo,
+                    FollowUpCommand::Attach,
+                    webhook,
+                );
             }
         }
     }
@@ -75,7 +80,7 @@ fn has(findings: &[Finding], code: impl Into<Code>) -> bool {
 fn is_settled_by_probe(finding: &Finding) -> bool {
     let is_indirect = matches!(
         finding.basis,
-        Basis::Metrics | Basis::ServiceProxy | Basis::LocalNetwork
+        EvidenceKind::Metrics | EvidenceKind::ServiceProxy | EvidenceKind::LocalNetwork
     );
     // Calls that fail beside ours are still failing.
     let is_failing_now = finding.is_symptom && finding.is_error();
@@ -107,11 +112,11 @@ fn blame_only_our_tls(finding: Finding) -> Finding {
 fn advise_top_for_attach(findings: &mut [Finding]) {
     for finding in findings {
         if let Fix::Investigate {
-            tool: tool @ Tool::Attach,
+            tool: tool @ FollowUpCommand::Attach,
             ..
         } = &mut finding.fix
         {
-            *tool = Tool::Top;
+            *tool = FollowUpCommand::Top;
         }
     }
 }
@@ -124,7 +129,7 @@ mod tests {
     use crate::commands::check::rules::tests::{evidence_of, healthy};
 
     /// What stands of these errors, after a probe with so many answered and failed calls.
-    fn after_probe(calls: Option<(usize, usize)>, found: &[(Code, Basis)]) -> Vec<Finding> {
+    fn after_probe(calls: Option<(usize, usize)>, found: &[(Code, EvidenceKind)]) -> Vec<Finding> {
         let mut evidence = evidence_of(&healthy());
         let webhook = evidence.chosen[0].clone();
         if let Some((answered, failed)) = calls {
@@ -133,8 +138,12 @@ mod tests {
             probe.via_apiserver.failed_ms = vec![1.0; failed];
             evidence.probes.insert(webhook.to_string(), probe);
         }
-        let error = |(code, basis): &(Code, Basis)| {
-            let fix = Fix::investigate(Question::WhyItFails, Tool::Probe, &webhook);
+        let error = |(code, basis): &(Code, EvidenceKind)| {
+            let fix = Fix::investigate(
+                FollowUpQuestion::WhyItFails,
+                FollowUpCommand::Probe,
+                &webhook,
+            );
             Finding {
                 is_symptom: *code == Fault::FailingOpen.into(),
                 ..Finding::error(*code, &webhook, String::new(), fix).based_on(*basis)
@@ -145,14 +154,17 @@ mod tests {
 
     #[test]
     fn a_finding_gives_way_only_to_evidence_that_settles_it() {
-        let closed = (Cause::ConnectRefused.into(), Basis::Inspection);
-        let closed_again = (Cause::ConnectRefused.into(), Basis::Probe);
-        let disagree = (Fault::ReplicasDisagree.into(), Basis::Inspection);
-        let route = (Fault::UnreachableFromApiserver.into(), Basis::ServiceProxy);
-        let our_dns = (Cause::DnsFailed.into(), Basis::LocalNetwork);
-        let failing = (Fault::FailingOpen.into(), Basis::Metrics);
-        let slow = (Fault::SlowWebhook.into(), Basis::Metrics);
-        let throttled = (Fault::CpuThrottled.into(), Basis::Inspection);
+        let closed = (Cause::ConnectRefused.into(), EvidenceKind::Inspection);
+        let closed_again = (Cause::ConnectRefused.into(), EvidenceKind::Probe);
+        let disagree = (Fault::ReplicasDisagree.into(), EvidenceKind::Inspection);
+        let route = (
+            Fault::UnreachableFromApiserver.into(),
+            EvidenceKind::ServiceProxy,
+        );
+        let our_dns = (Cause::DnsFailed.into(), EvidenceKind::LocalNetwork);
+        let failing = (Fault::FailingOpen.into(), EvidenceKind::Metrics);
+        let slow = (Fault::SlowWebhook.into(), EvidenceKind::Metrics);
+        let throttled = (Fault::CpuThrottled.into(), EvidenceKind::Inspection);
         for (calls, found, expected) in [
             (None, vec![closed, route], vec![closed]),
             (None, vec![route, our_dns], vec![route, our_dns]),
@@ -172,11 +184,11 @@ mod tests {
 
     #[test]
     fn answered_calls_clear_the_webhook_and_no_finding_advises_attach() {
-        let failing = (Fault::FailingOpen.into(), Basis::Metrics);
+        let failing = (Fault::FailingOpen.into(), EvidenceKind::Metrics);
         let alone = after_probe(Some((1, 0)), &[failing]);
-        assert_eq!(alone[0].fix.tool(), Some(Tool::Attach));
+        assert_eq!(alone[0].fix.tool(), Some(FollowUpCommand::Attach));
 
-        let old_tls = (Cause::TlsIncompatible.into(), Basis::Inspection);
+        let old_tls = (Cause::TlsIncompatible.into(), EvidenceKind::Inspection);
         let findings = after_probe(Some((1, 0)), &[failing, old_tls]);
         assert!(findings[1].is(Fault::ProxyIncompatible) && !findings[1].is_error());
         let top = suggest("top validating/policy/policy.example.com");

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde_json::Value;
 
-use super::Explanation;
+use super::MessageAndFix;
 use super::certificate_causes::{CLOCK_TOLERANCE, clock_skew};
 use crate::cluster::{HasMetadata, ObjectName};
 use crate::commands::check::evidence::{EXPIRY_WARNING, Evidence, injected_certificate};
@@ -92,7 +92,7 @@ pub fn empty(evidence: &Evidence, webhook: &Registration, consequence: &str) -> 
 }
 
 /// How far whatever fills in `caBundle` has got.
-pub fn injector(evidence: &Evidence, webhook: &Registration) -> Explanation {
+pub fn injector(evidence: &Evidence, webhook: &Registration) -> MessageAndFix {
     let configuration = evidence.configuration_of(webhook);
     if let Some(name) = configuration.and_then(injected_certificate) {
         let certificate = evidence.cert_manager_certificates.get(&name);
@@ -100,7 +100,7 @@ pub fn injector(evidence: &Evidence, webhook: &Registration) -> Explanation {
     }
     for (annotation, injector) in OTHER_INJECTORS {
         if configuration.is_some_and(|found| found.annotation(annotation).is_some()) {
-            return Explanation {
+            return MessageAndFix {
                 message: format!("{injector} is asked to fill it in by {annotation}, and has not"),
                 fix: Fix::CheckInjector,
             };
@@ -117,14 +117,14 @@ pub fn injector(evidence: &Evidence, webhook: &Registration) -> Explanation {
         }
         message += ", and there is no patch Job, as when a chart's hooks were not run";
     }
-    Explanation {
+    MessageAndFix {
         message,
         fix: Fix::RunInjector,
     }
 }
 
 /// `certificate` is `None` if it could not be read, and null if it does not exist.
-fn by_cert_manager(name: ObjectName, certificate: Option<&Value>) -> Explanation {
+fn by_cert_manager(name: ObjectName, certificate: Option<&Value>) -> MessageAndFix {
     let asked = format!("cert-manager should inject the CA of the Certificate {name}");
     let conditions = certificate.map_or(&[][..], |found| found.list("/status/conditions"));
     let ready = conditions
@@ -148,7 +148,7 @@ fn by_cert_manager(name: ObjectName, certificate: Option<&Value>) -> Explanation
             )
         }
     };
-    Explanation {
+    MessageAndFix {
         message: format!("{asked}, {state}"),
         fix,
     }
@@ -161,7 +161,7 @@ fn patches(job: &Value, configuration: &str) -> bool {
     names_it && (job.name().contains("patch") || containers.contains("patch"))
 }
 
-fn by_job(job: &Value) -> Explanation {
+fn by_job(job: &Value) -> MessageAndFix {
     let count = |field| job["status"][field].as_u64().unwrap_or(0);
     let name = ObjectName {
         namespace: job.namespace().into(),
@@ -179,5 +179,5 @@ fn by_job(job: &Value) -> Explanation {
         "the patch {}, which should fill it in, {state}",
         job.title()
     );
-    Explanation { message, fix }
+    MessageAndFix { message, fix }
 }

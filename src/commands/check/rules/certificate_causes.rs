@@ -2,8 +2,10 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Explanation, wrong_server};
-use crate::commands::check::evidence::{Evidence, ReadyEndpoint, SecretCertificate, WorkloadName};
+use super::{MessageAndFix, wrong_server};
+use crate::commands::check::evidence::{
+    Evidence, NamespacedWorkload, ReadyEndpoint, SecretCertificate,
+};
 use crate::commands::check::fix::Fix;
 use crate::record::Cause;
 use crate::record::finding_code::Fault;
@@ -19,9 +21,9 @@ const ISSUER_LEAD: SignedDuration = SignedDuration::from_hours(25);
 /// What lies behind a failed handshake.
 pub enum UnderlyingCause {
     /// A fault that gets a finding of its own.
-    Fault(Fault, Explanation),
+    Fault(Fault, MessageAndFix),
     /// More about the failure itself, with a better fix.
-    Detail(Explanation),
+    Detail(MessageAndFix),
 }
 
 impl UnderlyingCause {
@@ -47,7 +49,7 @@ pub struct ServedCertificate<'a> {
 }
 
 /// Says that `what` is valid by our clock, and not by the apiserver's.
-pub fn clock_skew(evidence: &Evidence, what: &str) -> Explanation {
+pub fn clock_skew(evidence: &Evidence, what: &str) -> MessageAndFix {
     let side = if evidence.clock_lead.is_positive() {
         "behind"
     } else {
@@ -59,7 +61,7 @@ pub fn clock_skew(evidence: &Evidence, what: &str) -> Explanation {
          {gap} {side} ours",
         evidence.now
     );
-    Explanation {
+    MessageAndFix {
         message,
         fix: Fix::CompareClocks,
     }
@@ -80,7 +82,7 @@ impl ServedCertificate<'_> {
     }
 
     /// For a certificate that still verifies: whether a later one is waiting in its Secret.
-    pub fn unloaded_renewal(&self) -> Option<Explanation> {
+    pub fn unloaded_renewal(&self) -> Option<MessageAndFix> {
         if self.in_secret?.identity.expires <= self.served.expires {
             return None;
         }
@@ -98,7 +100,7 @@ impl ServedCertificate<'_> {
         self.in_secret.is_some_and(is_served)
     }
 
-    fn other_server(&self) -> Option<Explanation> {
+    fn other_server(&self) -> Option<MessageAndFix> {
         if self.served.is_for(self.host) || self.is_the_one_in_the_secret() {
             return None;
         }
@@ -122,7 +124,7 @@ impl ServedCertificate<'_> {
         wrong_server::identify_untrusted(self.webhook, &names)
     }
 
-    fn wrong_clock(&self, cause: Cause) -> Option<Explanation> {
+    fn wrong_clock(&self, cause: Cause) -> Option<MessageAndFix> {
         let Evidence {
             now, clock_lead, ..
         } = *self.evidence;
@@ -137,14 +139,14 @@ impl ServedCertificate<'_> {
             "its certificate has not started by the apiserver's clock, which says {now}, so the \
              clock of whatever issued it was ahead"
         );
-        Some(Explanation {
+        Some(MessageAndFix {
             message,
             fix: Fix::SyncIssuerClock,
         })
     }
 
     /// Whether the Secret holds a good certificate, and the process serves another.
-    fn stale(&self) -> Option<Explanation> {
+    fn stale(&self) -> Option<MessageAndFix> {
         let SecretCertificate { secret, identity } = self.in_secret?;
         if self.is_the_one_in_the_secret() || !self.verifies(&identity.chain(), self.evidence.now) {
             return None;
@@ -156,34 +158,34 @@ impl ServedCertificate<'_> {
         );
         let workload = self
             .endpoint
-            .and_then(|endpoint| WorkloadName::of_pod(endpoint.pod?));
-        Some(Explanation {
+            .and_then(|endpoint| NamespacedWorkload::of_pod(endpoint.pod?));
+        Some(MessageAndFix {
             message,
             fix: Fix::ReloadCertificate(workload),
         })
     }
 
-    fn secret_fails_too(&self, cause: Cause) -> Option<Explanation> {
+    fn secret_fails_too(&self, cause: Cause) -> Option<MessageAndFix> {
         let SecretCertificate { secret, identity } = self.in_secret?;
         let verdict = self
             .roots
             .verify_server(&identity.chain(), self.host, self.evidence.now);
         Some(match verdict.err()?.cause {
-            Cause::CertUnknownAuthority if self.is_the_one_in_the_secret() => Explanation {
+            Cause::CertUnknownAuthority if self.is_the_one_in_the_secret() => MessageAndFix {
                 message: format!(
                     "it serves what the Secret {secret} holds, so caBundle is the stale side, and \
                      a restart will not help"
                 ),
                 fix: Fix::InjectCaOfSecret(secret.clone()),
             },
-            Cause::CertExpired if cause == Cause::CertExpired => Explanation {
+            Cause::CertExpired if cause == Cause::CertExpired => MessageAndFix {
                 message: format!(
                     "the Secret {secret} holds no newer one that is good, so a restart will not \
                      help"
                 ),
                 fix: Fix::RenewIntoSecret(secret.clone()),
             },
-            other => Explanation {
+            other => MessageAndFix {
                 message: format!(
                     "the certificate in the Secret {secret} fails too, with {other}, so a restart \
                      alone will not help"

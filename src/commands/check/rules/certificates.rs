@@ -5,13 +5,13 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use super::certificate_causes::{ServedCertificate, UnderlyingCause};
-use super::{Explanation, ca_bundle, pod_status};
+use super::{MessageAndFix, ca_bundle, pod_status};
 use crate::commands::check::evidence::{
     EXPIRY_WARNING, Evidence, PodOwner, ReadyEndpoint, SecretCertificate, ServerHandshake,
     target_name,
 };
-use crate::commands::check::finding::{Basis, Finding, Findings, Severity};
-use crate::commands::check::fix::{Fix, Question, Tool};
+use crate::commands::check::finding::{EvidenceKind, Finding, Findings, Severity};
+use crate::commands::check::fix::{Fix, FollowUpCommand, FollowUpQuestion};
 use crate::commands::check::hop::is_certificate_failure;
 use crate::output::NotChecked;
 use crate::record::finding_code::Fault;
@@ -21,7 +21,7 @@ use crate::util::text::some_of;
 use crate::util::units::show_duration;
 use crate::webhooks::Registration;
 use crate::webhooks::handshake::{HandshakeResult, REPLICAS_TRIED};
-use crate::webhooks::proxy_fit::{Unable, Unfit};
+use crate::webhooks::proxy_fit::{TlsIncompatibility, UnsupportedTlsStep};
 
 /// The servers whose handshakes fail in one way.
 struct FailingServers {
@@ -34,7 +34,7 @@ struct FailingServers {
 struct PassingServer {
     name: String,
     expires: Timestamp,
-    unloaded_renewal: Option<Explanation>,
+    unloaded_renewal: Option<MessageAndFix>,
 }
 
 /// The servers of one webhook, sorted by how their handshakes went.
@@ -48,7 +48,7 @@ struct SortedServers<'a> {
     passing: Vec<PassingServer>,
     failing: Vec<FailingServers>,
     /// The first server that the apiserver may be able to call, and our proxy is not.
-    proxy_limit: Option<Unfit>,
+    proxy_limit: Option<TlsIncompatibility>,
     not_checked: Vec<NotChecked>,
 }
 
@@ -91,7 +91,7 @@ impl<'a> SortedServers<'a> {
         match server.result {
             Some(HandshakeResult::Completed(served)) => self.verify(server, served),
             Some(HandshakeResult::UnsupportedByUs(limit, served)) => {
-                self.add_proxy_limit(server, Unable::Speak, limit.clone());
+                self.add_proxy_limit(server, UnsupportedTlsStep::Speak, limit.clone());
                 if let Some(served) = served {
                     self.verify(server, served);
                 }
@@ -151,7 +151,7 @@ impl<'a> SortedServers<'a> {
                 unloaded_renewal: certificate.unloaded_renewal(),
             }),
             Err(limit) if evidence.is_only_our_limit(&limit) => {
-                self.add_proxy_limit(server, Unable::Verify, limit);
+                self.add_proxy_limit(server, UnsupportedTlsStep::Verify, limit);
             }
             Err(failure) => {
                 let underlying = certificate.underlying_cause(failure.cause);
@@ -195,8 +195,13 @@ impl<'a> SortedServers<'a> {
         }
     }
 
-    fn add_proxy_limit(&mut self, server: &ServerHandshake<'_>, unable: Unable, failure: Failure) {
-        self.proxy_limit.get_or_insert(Unfit {
+    fn add_proxy_limit(
+        &mut self,
+        server: &ServerHandshake<'_>,
+        unable: UnsupportedTlsStep,
+        failure: Failure,
+    ) {
+        self.proxy_limit.get_or_insert(TlsIncompatibility {
             unable,
             subject: server.name.clone(),
             failure,
@@ -291,9 +296,13 @@ impl SortedServers<'_> {
             |text: &str| format!("{}: {text}{}", some_of(&failing.names, 3), self.viewpoint());
         let failure = |fix| Finding::error(cause, webhook, of_servers(detail), fix);
         if self.may_be_our_network(cause) {
-            let fix = Fix::investigate(Question::WhatTheApiserverGets, Tool::Probe, webhook);
+            let fix = Fix::investigate(
+                FollowUpQuestion::WhatTheApiserverGets,
+                FollowUpCommand::Probe,
+                webhook,
+            );
             let finding = Finding::warning(cause, webhook, of_servers(detail), fix);
-            return vec![finding.based_on(Basis::LocalNetwork)];
+            return vec![finding.based_on(EvidenceKind::LocalNetwork)];
         }
         if cause == Cause::CertUnknownAuthority && self.roots.is_some_and(TrustRoots::is_system) {
             let unknown_authority = failure(ca_bundle::injector(evidence, webhook).fix);
@@ -362,10 +371,12 @@ impl SortedServers<'_> {
 }
 
 /// A webhook that the apiserver can call and our proxy cannot. That is no fault of the webhook's.
-fn proxy_incompatible(webhook: &Registration, limit: Unfit) -> Finding {
+fn proxy_incompatible(webhook: &Registration, limit: TlsIncompatibility) -> Finding {
     let what = match limit.unable {
-        Unable::Verify => "`attach` cannot put the proxy in front of this webhook",
-        Unable::Speak | Unable::Serve => "the proxy cannot be put in front of this webhook",
+        UnsupportedTlsStep::Verify => "`attach` cannot put the proxy in front of this webhook",
+        UnsupportedTlsStep::Speak | UnsupportedTlsStep::Serve => {
+            "the proxy cannot be put in front of this webhook"
+        }
     };
     let mut message = format!("{what}, since {}", limit.reason());
     let mut severity = Severity::Info;

@@ -2,8 +2,8 @@
 
 use super::throttling;
 use crate::commands::check::evidence::{Evidence, WATCH_TIME};
-use crate::commands::check::finding::{Basis, Finding, Findings, Severity};
-use crate::commands::check::fix::{Fix, Question, Tool};
+use crate::commands::check::finding::{EvidenceKind, Finding, Findings, Severity};
+use crate::commands::check::fix::{Fix, FollowUpCommand, FollowUpQuestion};
 use crate::record::FailurePolicy;
 use crate::record::finding_code::Fault;
 use crate::util::text::counted;
@@ -23,7 +23,7 @@ pub fn check(evidence: &Evidence, webhook: &Registration) -> Findings {
     let found = found
         .into_iter()
         .flatten()
-        .map(|finding| finding.based_on(Basis::Metrics));
+        .map(|finding| finding.based_on(EvidenceKind::Metrics));
     found.collect::<Vec<_>>().into()
 }
 
@@ -49,7 +49,11 @@ fn failing_open(
             share_failed_open(recent),
             show_duration(WATCH_TIME)
         );
-        let fix = Fix::investigate(Question::WhyItFails, Tool::Probe, webhook);
+        let fix = Fix::investigate(
+            FollowUpQuestion::WhyItFails,
+            FollowUpCommand::Probe,
+            webhook,
+        );
         return Some(Finding::error(Fault::FailingOpen, webhook, message, fix));
     }
     if total.failed_open == 0 || webhook.policy != FailurePolicy::Ignore {
@@ -73,7 +77,11 @@ fn failing_open(
          it; {now}",
         share_failed_open(total)
     );
-    let fix = Fix::investigate(Question::WhetherItFailsNow, Tool::Probe, webhook);
+    let fix = Fix::investigate(
+        FollowUpQuestion::WhetherItFailsNow,
+        FollowUpCommand::Probe,
+        webhook,
+    );
     Some(Finding::new(
         severity,
         Fault::FailingOpen,
@@ -113,6 +121,10 @@ fn slow_on_average(
         webhook.timeout_seconds,
         throttling::notes_on_slowness(evidence, webhook)
     );
-    let fix = Fix::investigate(Question::WhichReplicaIsSlow, Tool::Probe, webhook);
+    let fix = Fix::investigate(
+        FollowUpQuestion::WhichReplicaIsSlow,
+        FollowUpCommand::Probe,
+        webhook,
+    );
     Some(Finding::warning(Fault::SlowWebhook, webhook, message, fix))
 }

@@ -38,7 +38,7 @@ use super::fix::Fix;
 use crate::webhooks::Registration;
 
 /// Why something is wrong and what mends it, before a rule makes a finding of it.
-struct Explanation {
+struct MessageAndFix {
     message: String,
     fix: Fix,
 }

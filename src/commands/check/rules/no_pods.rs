@@ -3,11 +3,11 @@
 use k8s_openapi::api::core::v1::Service;
 use serde_json::{Value, json};
 
-use super::Explanation;
+use super::MessageAndFix;
 use super::orphaned::{likely_workloads, namespace_loss, reinstall_or_remove};
 use crate::cluster::{HasMetadata, Labels, ServiceFields, labels};
 use crate::commands::check::evidence::{
-    Evidence, NamespaceObjects, PodOwner, WorkloadName, object_name,
+    Evidence, NamespaceObjects, NamespacedWorkload, PodOwner, object_name,
 };
 use crate::commands::check::fix::Fix;
 use crate::explain::{AdmissionPlugin, Refusal};
@@ -20,19 +20,19 @@ use crate::webhooks::workload::{service_selects, template};
 const LONGEST_REFUSAL: usize = 600;
 
 /// Why the webhook's Service selects no running pod.
-pub fn explain(evidence: &Evidence, webhook: &Registration, service: &Service) -> Explanation {
+pub fn explain(evidence: &Evidence, webhook: &Registration, service: &Service) -> MessageAndFix {
     let namespace = service.namespace();
     let selector = service.pod_selector().unwrap_or_default();
     let unselected = format!("no running pod has the labels {selector}");
     if namespace_loss(evidence, namespace).is_some() {
-        return Explanation {
+        return MessageAndFix {
             message: unselected,
             fix: reinstall_or_remove(evidence, webhook),
         };
     }
     let objects = evidence.namespace_objects(webhook);
     let Some(objects) = objects.filter(|objects| objects.workloads.is_some()) else {
-        return Explanation {
+        return MessageAndFix {
             message: unselected,
             fix: Fix::ListWorkloads {
                 namespace: namespace.into(),
@@ -53,12 +53,12 @@ pub fn explain(evidence: &Evidence, webhook: &Registration, service: &Service) -
             &format!("the pod {}", pod.name()),
         )
     {
-        return Explanation {
+        return MessageAndFix {
             message: format!("its selector {mismatch}"),
             fix: Fix::MendServiceSelector(object_name(service)),
         };
     }
-    Explanation {
+    MessageAndFix {
         message: format!(
             "{unselected}, and no Deployment, StatefulSet or DaemonSet in {namespace} would make \
              one"
@@ -119,8 +119,12 @@ fn pod_refusal<'a>(objects: &'a NamespaceObjects, workload: &'a Value) -> Option
     Some(failure.text("/message"))
 }
 
-fn why_no_pod(objects: &NamespaceObjects, workload: &Value, webhook: &Registration) -> Explanation {
-    let name = WorkloadName::of(workload);
+fn why_no_pod(
+    objects: &NamespaceObjects,
+    workload: &Value,
+    webhook: &Registration,
+) -> MessageAndFix {
+    let name = NamespacedWorkload::of(workload);
     let has_status = !workload.at("/status/observedGeneration").is_null();
     let (state, fix) = if let Some(refusal) = pod_refusal(objects, workload) {
         let who = who_refuses(Refusal::quoted_in(refusal), webhook, name.namespace);
@@ -139,13 +143,13 @@ fn why_no_pod(objects: &NamespaceObjects, workload: &Value, webhook: &Registrati
             Fix::DescribeWorkload(name),
         )
     };
-    Explanation {
+    MessageAndFix {
         message: format!("{} {state}", workload.title()),
         fix,
     }
 }
 
-fn who_refuses(refusal: Refusal<'_>, webhook: &Registration, namespace: String) -> Explanation {
+fn who_refuses(refusal: Refusal<'_>, webhook: &Registration, namespace: String) -> MessageAndFix {
     let (who, fix) = match (refusal.webhook(), refusal) {
         (Some(name), _) if name == webhook.name => (
             "this webhook itself stops them",
@@ -154,7 +158,7 @@ fn who_refuses(refusal: Refusal<'_>, webhook: &Registration, namespace: String) 
             },
         ),
         (Some(name), _) => {
-            return Explanation {
+            return MessageAndFix {
                 message: format!("the webhook {name} stops them"),
                 fix: Fix::CheckOtherWebhook {
                     webhook: name.into(),
@@ -175,7 +179,7 @@ fn who_refuses(refusal: Refusal<'_>, webhook: &Registration, namespace: String) 
         ),
         _ => ("the apiserver refuses them", Fix::MendRefusedPod),
     };
-    Explanation {
+    MessageAndFix {
         message: who.into(),
         fix,
     }

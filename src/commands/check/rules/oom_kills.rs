@@ -4,7 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 
 use crate::cluster::HasMetadata;
-use crate::commands::check::evidence::{Evidence, WorkloadName, has_ended};
+use crate::commands::check::evidence::{Evidence, NamespacedWorkload, has_ended};
 use crate::commands::check::finding::{Finding, Findings, Severity};
 use crate::commands::check::fix::Fix;
 use crate::pods::PodFields;
@@ -56,7 +56,7 @@ pub fn check(evidence: &Evidence, webhook: &Registration) -> Findings {
         counted(kill.status.restart_count, "restart"),
     );
     let fix = Fix::RaiseMemoryLimit {
-        workload: WorkloadName::of_pod(kill.pod),
+        workload: NamespacedWorkload::of_pod(kill.pod),
         container: container.clone(),
     };
     let severity = if kill.is_ongoing {

@@ -4,7 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Container, ContainerStateWaiting, ContainerStatus, Pod};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
-use super::Explanation;
+use super::MessageAndFix;
 use crate::cluster::HasMetadata;
 use crate::commands::check::evidence::{NamespaceObjects, object_name};
 use crate::commands::check::fix::Fix;
@@ -128,7 +128,7 @@ fn start_time(pod: &Pod, container: &str) -> Option<Timestamp> {
 }
 
 /// Why a pod counts as ready while its port is closed.
-pub fn ready_too_soon(pod: &Pod, port: u16, now: Timestamp) -> Option<Explanation> {
+pub fn ready_too_soon(pod: &Pod, port: u16, now: Timestamp) -> Option<MessageAndFix> {
     let container = container_behind(pod, port)?;
     let gap = match readiness_port(container) {
         _ if container.readiness_probe.is_none() => "has no readiness probe".into(),
@@ -153,7 +153,7 @@ pub fn ready_too_soon(pod: &Pod, port: u16, now: Timestamp) -> Option<Explanatio
         container: container.name.clone(),
         port,
     };
-    Some(Explanation { message, fix })
+    Some(MessageAndFix { message, fix })
 }
 
 #[cfg(test)]

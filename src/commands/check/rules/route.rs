@@ -7,7 +7,7 @@ use crate::cluster::HasMetadata;
 use crate::cluster::ports::list_holds;
 use crate::commands::check::evidence::{Evidence, target_name};
 use crate::commands::check::finding::Finding;
-use crate::commands::check::fix::{Fix, Question, Tool};
+use crate::commands::check::fix::{Fix, FollowUpCommand, FollowUpQuestion};
 use crate::commands::check::hop::Hop;
 use crate::explain::{CallError, CallErrorKind, Diagnosis, Refusal, diagnose};
 use crate::pods::PodFields;
@@ -213,7 +213,11 @@ impl<'a> RouteFacts<'a> {
             CallErrorKind::ConnectionClosed => {
                 let what = "the apiserver's connection is closed, by something on the way or by the \
                      webhook on seeing its request";
-                let fix = Fix::investigate(Question::WhetherCallsArrive, Tool::Attach, webhook);
+                let fix = Fix::investigate(
+                    FollowUpQuestion::WhetherCallsArrive,
+                    FollowUpCommand::Attach,
+                    webhook,
+                );
                 blame(Cause::EofBeforeResponse.into(), what, fix)
                     .symptom_at(&[Hop::Route, Hop::Handler])
             }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use k8s_openapi::api::core::v1::{ContainerPort, Pod, Service, ServicePort};
 use serde_json::json;
 
-use super::{Explanation, no_pods, orphaned, pod_status};
+use super::{MessageAndFix, no_pods, orphaned, pod_status};
 use crate::cluster::ports::is_tcp;
 use crate::cluster::{HasMetadata, ServiceFields};
 use crate::commands::check::evidence::{Evidence, PodOwner, ReadyEndpoint, has_ended, object_name};
@@ -169,14 +169,14 @@ impl CalledService<'_> {
         };
         let mut found = Vec::new();
         let why = match (pods, service.pod_selector()) {
-            (_, None) => Explanation {
+            (_, None) => MessageAndFix {
                 message:
                     "it has no selector, and no EndpointSlice gives it a ready address on this \
                      port"
                         .into(),
                 fix: Fix::AddServiceSelector,
             },
-            (None, Some(selector)) => Explanation {
+            (None, Some(selector)) => MessageAndFix {
                 message: "its pods could not be read".into(),
                 fix: describe_pods(selector),
             },
@@ -194,7 +194,7 @@ impl CalledService<'_> {
                     format!("{} {}", pod.name(), pod_status::why_unready(pod, namespace))
                 };
                 let states: Vec<_> = pods.iter().map(state).collect();
-                Explanation {
+                MessageAndFix {
                     message: some_of(&states, 3),
                     fix: describe_pods(selector),
                 }

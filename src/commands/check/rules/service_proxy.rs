@@ -2,8 +2,8 @@
 
 use super::route::RouteFacts;
 use crate::commands::check::evidence::{Evidence, ServiceProxyResult, target_name};
-use crate::commands::check::finding::{Basis, Findings, Severity};
-use crate::commands::check::fix::{Fix, Question, Tool};
+use crate::commands::check::finding::{EvidenceKind, Findings, Severity};
+use crate::commands::check::fix::{Fix, FollowUpCommand, FollowUpQuestion};
 use crate::output::NotChecked;
 use crate::record::finding_code::Fault;
 use crate::webhooks::{CallCounts, Registration};
@@ -31,7 +31,11 @@ pub fn check(evidence: &Evidence, webhook: &Registration) -> Findings {
     let may_differ_for_calls = finding.is(Fault::ApiserverProxy);
     if may_differ_for_calls || evidence.total_calls(webhook).is_some_and(was_answered) {
         finding.severity = Severity::Warning;
-        finding.fix = Fix::investigate(Question::WhetherCallsGetThrough, Tool::Probe, webhook);
+        finding.fix = Fix::investigate(
+            FollowUpQuestion::WhetherCallsGetThrough,
+            FollowUpCommand::Probe,
+            webhook,
+        );
     }
-    finding.based_on(Basis::ServiceProxy).into()
+    finding.based_on(EvidenceKind::ServiceProxy).into()
 }

@@ -1,6 +1,6 @@
 //! A webhook that fails closed and has only one ready replica.
 
-use crate::commands::check::evidence::{Evidence, WorkloadName};
+use crate::commands::check::evidence::{Evidence, NamespacedWorkload};
 use crate::commands::check::finding::{Finding, Findings};
 use crate::commands::check::fix::Fix;
 use crate::record::FailurePolicy;
@@ -12,7 +12,7 @@ pub fn check(evidence: &Evidence, webhook: &Registration) -> Findings {
     let ([only], FailurePolicy::Fail) = (&endpoints[..], webhook.policy) else {
         return Findings::default();
     };
-    let workload = only.pod.and_then(WorkloadName::of_pod);
+    let workload = only.pod.and_then(NamespacedWorkload::of_pod);
     let scalable = workload.filter(|workload| workload.kind != "DaemonSet");
     let message = "it has one ready replica and fails closed, so every restart blocks the requests that it \
          covers";

@@ -54,17 +54,17 @@ impl<'a> RuleIndex<'a> {
 }
 
 /// A label's key, with its value unless any will do.
-type Label = (String, Option<String>);
+type RequiredLabel = (String, Option<String>);
 
 /// Label selectors, one for each webhook, by the labels that they need.
 pub struct SelectorIndex<'a> {
     selectors: Vec<&'a Selector>,
     /// Each selector is under the labels of its rarest term, or under `None` if it needs no label.
-    by_label: HashMap<Option<Label>, Vec<usize>>,
+    by_label: HashMap<Option<RequiredLabel>, Vec<usize>>,
 }
 
 /// For each term that needs a label, those that would do.
-fn needed_labels(selector: &Selector) -> Vec<Vec<Label>> {
+fn needed_labels(selector: &Selector) -> Vec<Vec<RequiredLabel>> {
     let alternatives = |term| match term {
         Expression::Equal(key, value) => Some(vec![(key, Some(value))]),
         Expression::In(key, values) => Some(
@@ -89,14 +89,15 @@ impl<'a> SelectorIndex<'a> {
             .iter()
             .map(|selector| needed_labels(selector))
             .collect();
-        let mut uses = HashMap::<&Label, usize>::new();
+        let mut uses = HashMap::<&RequiredLabel, usize>::new();
         for label in all_needs.iter().flatten().flatten() {
             *uses.entry(label).or_default() += 1;
         }
         let mut by_label = HashMap::<_, Vec<usize>>::new();
         for (index, terms) in all_needs.iter().enumerate() {
-            let commonness =
-                |labels: &&Vec<Label>| labels.iter().map(|label| uses[label]).sum::<usize>();
+            let commonness = |labels: &&Vec<RequiredLabel>| {
+                labels.iter().map(|label| uses[label]).sum::<usize>()
+            };
             let keys = match terms.iter().min_by_key(commonness) {
                 Some(labels) => labels.iter().cloned().map(Some).collect(),
                 None => vec![None],

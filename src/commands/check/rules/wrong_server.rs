@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use k8s_openapi::api::core::v1::Pod;
 use kube::core::SelectorExt;
 
-use super::Explanation;
+use super::MessageAndFix;
 use crate::cluster::{HasMetadata, ObjectName, ServiceFields};
 use crate::commands::check::evidence::{Evidence, PodOwner};
 use crate::commands::check::fix::Fix;
@@ -30,12 +30,12 @@ pub fn identify(
     webhook: &Registration,
     names: &[String],
     pod_port: Option<u16>,
-) -> Option<Explanation> {
+) -> Option<MessageAndFix> {
     if is_meant_for(webhook, names) {
         return None;
     }
     if let Some(identity) = names.iter().find(|name| is_mesh_identity(name)) {
-        return Some(Explanation {
+        return Some(MessageAndFix {
             message: format!(
                 "the certificate is the mesh identity {identity}: a mesh proxy answered, not the \
                  webhook"
@@ -44,7 +44,7 @@ pub fn identify(
         });
     }
     if let Some(name) = names.iter().find(|name| is_ingress_default(name)) {
-        return Some(Explanation {
+        return Some(MessageAndFix {
             message: format!(
                 "the certificate is an ingress controller's default ({name}): its public port \
                  answered, not the webhook"
@@ -54,7 +54,7 @@ pub fn identify(
     }
     // Ahead of nodes, since a control plane's certificate has its node's name too.
     if let Some(other) = other_service(evidence, webhook, names) {
-        return Some(Explanation {
+        return Some(MessageAndFix {
             message: format!(
                 "the certificate is for the Service {other}: that one's server answered, not the \
                  webhook"
@@ -76,14 +76,14 @@ pub fn identify(
         some_of(names, 3)
     );
     if is_kubelet_port {
-        return Some(Explanation {
+        return Some(MessageAndFix {
             message: format!(
                 "{whose} and the pod port is {KUBELET_PORT}: the kubelet answered, not the webhook"
             ),
             fix: Fix::LeaveKubeletPort,
         });
     }
-    Some(Explanation {
+    Some(MessageAndFix {
         message: format!(
             "{whose}: the kubelet or another server on that node answered, not the webhook"
         ),
@@ -93,7 +93,7 @@ pub fn identify(
 
 /// As `identify`, for a certificate that `caBundle` did not sign either, where less evidence will
 /// do.
-pub fn identify_untrusted(webhook: &Registration, names: &[String]) -> Option<Explanation> {
+pub fn identify_untrusted(webhook: &Registration, names: &[String]) -> Option<MessageAndFix> {
     let own = webhook.service()?.service;
     let services: Vec<_> = names.iter().filter_map(|name| service_in(name)).collect();
     let is_alike = |other: &ObjectName| other.name == own.name || other.namespace == own.namespace;
@@ -101,7 +101,7 @@ pub fn identify_untrusted(webhook: &Registration, names: &[String]) -> Option<Ex
         return None;
     }
     let other = services.first()?;
-    Some(Explanation {
+    Some(MessageAndFix {
         message: format!(
             "the certificate is for the Service {other} and from another CA: some other server \
              seems to answer, not the webhook"

@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 use super::live::route::{self, PortRoute};
 use super::live::{self, LiveWebhook};
 use super::plan::{InjectionPlan, editor};
-use super::{InjectOptions, Stage};
+use super::{InjectOptions, InjectionStage};
 use crate::cluster::{Cluster, suggest};
 use crate::output::Style;
 use crate::output::terminal::{GREEN, RED};
@@ -28,7 +28,7 @@ use crate::pods::PodFields;
 use crate::util::json::Fields;
 use crate::util::text::printable;
 use crate::webhooks::workload::{WorkloadQuery, template};
-use write::{ObjectChange, Writer};
+use write::{ObjectWrite, ObjectWriter};
 
 /// A change that has passed its dry runs, and waits for the user's consent.
 pub struct PreparedChange {
@@ -76,8 +76,8 @@ pub async fn prepare(
         stages.push(live.plan(None)?);
     } else {
         let (pods, whole) = (
-            live.plan(Some(Stage::Pods))?,
-            live.plan(Some(Stage::Service))?,
+            live.plan(Some(InjectionStage::Pods))?,
+            live.plan(Some(InjectionStage::Service))?,
         );
         if pods.objects != whole.objects {
             stages.push(pods);
@@ -102,8 +102,8 @@ impl PreparedChange {
     }
 
     /// The objects that a plan concerns, each as it was read and as it shall be.
-    fn changes(&self, plan: &InjectionPlan) -> Vec<ObjectChange> {
-        let change = |position: &usize| ObjectChange {
+    fn changes(&self, plan: &InjectionPlan) -> Vec<ObjectWrite> {
+        let change = |position: &usize| ObjectWrite {
             from: self
                 .live
                 .objects
@@ -144,7 +144,7 @@ impl PreparedChange {
     async fn try_by_dry_runs(&self) -> Result<()> {
         let plan = self.final_plan();
         let changes = self.changes(plan);
-        let is_reopened = |change: &ObjectChange| {
+        let is_reopened = |change: &ObjectWrite| {
             change.to.kind() == "NetworkPolicy" && editor::is_marked(&change.to)
         };
         if plan.closes_port_in_use(&self.live.objects) && changes.iter().any(is_reopened) {
@@ -156,7 +156,7 @@ impl PreparedChange {
             rollout::require_settled(&self.live.stored[workload.position])?;
             rollout::try_pod(&self.cluster, &plan.objects[workload.position]).await?;
         }
-        let mut writer = Writer::dry_run(&self.cluster);
+        let mut writer = ObjectWriter::dry_run(&self.cluster);
         for change in &changes {
             writer.write(change).await?;
         }
@@ -168,7 +168,7 @@ impl PreparedChange {
     pub async fn run(self, wait: Duration, interrupted: &CancellationToken) -> Result<ApplyResult> {
         let mut run = ApplyRun {
             cluster: &self.cluster,
-            writer: Writer::new(&self.cluster),
+            writer: ObjectWriter::new(&self.cluster),
             deadline: Instant::now() + wait,
             interrupted: interrupted.clone(),
         };
@@ -250,7 +250,7 @@ impl PreparedChange {
 /// The state of one pass over the cluster, forward or back.
 struct ApplyRun<'a> {
     cluster: &'a Cluster,
-    writer: Writer<'a>,
+    writer: ObjectWriter<'a>,
     deadline: Instant,
     interrupted: CancellationToken,
 }
@@ -261,11 +261,11 @@ impl ApplyRun<'_> {
     /// is known when going back.
     async fn converge(
         &mut self,
-        changes: &[ObjectChange],
+        changes: &[ObjectWrite],
         before_pods: impl AsyncFnOnce() -> Result<()>,
     ) -> Result<()> {
-        let is_workload = |change: &&ObjectChange| template(&change.to).is_some();
-        let is_for_old_pods = |change: &&ObjectChange| {
+        let is_workload = |change: &&ObjectWrite| template(&change.to).is_some();
+        let is_for_old_pods = |change: &&ObjectWrite| {
             change.to.is_null()
                 || (change.to.kind() == "NetworkPolicy" && !editor::is_marked(&change.to))
         };

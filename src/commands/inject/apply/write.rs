@@ -34,7 +34,7 @@ const EDITED_FIELDS: [&str; 6] = [
 const ATTEMPTS: usize = 20;
 
 /// An object as it is and as it shall be, both without the server's fields. Null is absent.
-pub struct ObjectChange {
+pub struct ObjectWrite {
     pub from: Value,
     pub to: Value,
 }
@@ -47,14 +47,14 @@ pub fn kind_of(object: &Value) -> Result<Kind> {
 }
 
 /// Writes objects, each only if nobody else has changed its edited fields meanwhile.
-pub struct Writer<'a> {
+pub struct ObjectWriter<'a> {
     cluster: &'a Cluster,
     is_dry_run: bool,
     /// Each object that was written: `from` as we found it, and `to` as we last left it.
-    written: Vec<ObjectChange>,
+    written: Vec<ObjectWrite>,
 }
 
-impl<'a> Writer<'a> {
+impl<'a> ObjectWriter<'a> {
     pub fn new(cluster: &'a Cluster) -> Self {
         Self {
             cluster,
@@ -78,15 +78,15 @@ impl<'a> Writer<'a> {
     }
 
     /// The changes that take back all that was written.
-    pub fn way_back(&self) -> Vec<ObjectChange> {
-        let reversed = |change: &ObjectChange| ObjectChange {
+    pub fn way_back(&self) -> Vec<ObjectWrite> {
+        let reversed = |change: &ObjectWrite| ObjectWrite {
             from: change.to.clone(),
             to: change.from.clone(),
         };
         self.written.iter().rev().map(reversed).collect()
     }
 
-    pub async fn write(&mut self, change: &ObjectChange) -> Result<()> {
+    pub async fn write(&mut self, change: &ObjectWrite) -> Result<()> {
         if change.from == change.to {
             return Ok(());
         }
@@ -110,7 +110,7 @@ impl<'a> Writer<'a> {
         match (now, earlier) {
             (Some(now), Some(index)) if !now.is_null() => self.written[index].to = now,
             (Some(now), None) if now != change.from => {
-                self.written.push(ObjectChange {
+                self.written.push(ObjectWrite {
                     from: change.from.clone(),
                     to: now,
                 });

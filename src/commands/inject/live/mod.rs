@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use serde_json::Value;
 
 use super::plan::{self, FactsByWorkload, InjectionPlan, editor};
-use super::{InjectOptions, Stage};
+use super::{InjectOptions, InjectionStage};
 use crate::cluster::{Cluster, HasMetadata};
 use crate::pods::PodFields;
 use crate::util::json::{Fields, typed};
@@ -68,7 +68,7 @@ pub async fn read(
 }
 
 impl LiveWebhook {
-    pub fn plan(&self, stage: Option<Stage>) -> Result<InjectionPlan> {
+    pub fn plan(&self, stage: Option<InjectionStage>) -> Result<InjectionPlan> {
         if self.options.remove {
             return plan::remove(&self.objects, &self.query, stage);
         }

@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use anyhow::{Result, anyhow};
 use serde_json::Value;
 
-use super::{InjectOptions, Stage};
+use super::{InjectOptions, InjectionStage};
 use crate::pods::spec::CONTAINER;
 use crate::util::json::Fields;
 use crate::webhooks::serving_certificate::KeySources;
@@ -179,7 +179,7 @@ fn add_sidecar(
     )?;
     let strategy = match old_pods::keep_serving(plan.indexed(), workload, facts.pods) {
         Ok(change) => change,
-        Err(_) if options.allow_downtime || options.stage == Some(Stage::All) => {
+        Err(_) if options.allow_downtime || options.stage == Some(InjectionStage::All) => {
             StrategyChange::None
         }
         Err(risk) => {

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::new_port::UPSTREAM_PORT_NAME;
 use super::{InjectionPlan, editor, positions_around};
-use crate::commands::inject::Stage;
+use crate::commands::inject::InjectionStage;
 use crate::util::json::Fields;
 use crate::webhooks::workload::{self, ObjectIndex, WorkloadQuery};
 
@@ -13,7 +13,7 @@ use crate::webhooks::workload::{self, ObjectIndex, WorkloadQuery};
 pub fn remove(
     given: &[Value],
     query: &WorkloadQuery,
-    stage: Option<Stage>,
+    stage: Option<InjectionStage>,
 ) -> Result<InjectionPlan> {
     let mut plan = InjectionPlan::original(given)?;
     if query.webhook.is_none() && query.service.is_none() && query.workload.is_none() {
@@ -28,10 +28,10 @@ pub fn remove(
     }
     let kind_at = |position: &usize| given[*position].kind();
     match stage {
-        Some(Stage::Service) => plan
+        Some(InjectionStage::Service) => plan
             .concerned
             .retain(|position| kind_at(position) == "Service"),
-        Some(Stage::Pods) if plan.closes_port_in_use(given) => {
+        Some(InjectionStage::Pods) if plan.closes_port_in_use(given) => {
             plan.concerned
                 .retain(|position| kind_at(position) != "NetworkPolicy");
             plan.warnings.push(

@@ -10,7 +10,7 @@ use crate::webhooks::{CallCounts, Registration};
 
 /// What one request shows of one webhook.
 #[derive(Debug)]
-pub enum Attempt {
+pub enum ProbeRequestResult {
     /// With the error, if the request was refused all the same.
     Answered(Option<ApiError>),
     /// With the apiserver's error, which `failurePolicy: Ignore` hides.
@@ -27,7 +27,7 @@ pub fn judge(
     counted: Option<&CallCounts>,
     took_ms: f64,
     text_filter: TextFilter<'_>,
-) -> Attempt {
+) -> ProbeRequestResult {
     match error {
         Some(error) => judge_refused(webhook, error, counted, text_filter),
         None => judge_admitted(webhook, counted, took_ms),
@@ -43,16 +43,16 @@ fn judge_refused(
     error: ApiError,
     counted: Option<&CallCounts>,
     text_filter: TextFilter<'_>,
-) -> Attempt {
+) -> ProbeRequestResult {
     let refusal = error.refusal();
     let named = refusal.webhook();
     let is_conversion_failure =
         webhook.webhook_type == WebhookType::Conversion && error.code >= Some(500);
     if named == Some(&webhook.name) || is_conversion_failure {
         if refusal.is_denial() {
-            return Attempt::Answered(Some(error));
+            return ProbeRequestResult::Answered(Some(error));
         }
-        return Attempt::Failed(Some(error));
+        return ProbeRequestResult::Failed(Some(error));
     }
     let may_be_its_patch = webhook.webhook_type == WebhookType::Mutating
         && error.code == Some(500)
@@ -61,18 +61,18 @@ fn judge_refused(
             Refusal::InvalidPatch { webhook: None } | Refusal::ServerError
         );
     match counted {
-        Some(counted) if counted.failed_open > 0 => Attempt::Failed(None),
+        Some(counted) if counted.failed_open > 0 => ProbeRequestResult::Failed(None),
         Some(counted) if named.is_none() && counted.failed + counted.condition_errors > 0 => {
-            Attempt::Failed(Some(error))
+            ProbeRequestResult::Failed(Some(error))
         }
-        Some(counted) if was_answered(counted) => Attempt::Answered(Some(error)),
-        None if may_be_its_patch => Attempt::Unattributed(error),
+        Some(counted) if was_answered(counted) => ProbeRequestResult::Answered(Some(error)),
+        None if may_be_its_patch => ProbeRequestResult::Unattributed(error),
         _ => {
             let obstacle = match named {
                 Some(other) => format!("an earlier webhook, {other}, stops the request first"),
                 None => "the request does not get as far as the webhook".into(),
             };
-            Attempt::NotCalled(NotCalled {
+            ProbeRequestResult::NotCalled(NotCalled {
                 reason: format!("{obstacle}: {}", capped(&error.shown(text_filter), 300)),
                 is_forbidden: matches!(refusal, Refusal::PermissionDenied { .. }),
             })
@@ -80,11 +80,15 @@ fn judge_refused(
     }
 }
 
-fn judge_admitted(webhook: &Registration, counted: Option<&CallCounts>, took_ms: f64) -> Attempt {
-    let not_called = |reason| Attempt::NotCalled(NotCalled::because(reason));
+fn judge_admitted(
+    webhook: &Registration,
+    counted: Option<&CallCounts>,
+    took_ms: f64,
+) -> ProbeRequestResult {
+    let not_called = |reason| ProbeRequestResult::NotCalled(NotCalled::because(reason));
     match counted {
-        Some(counted) if counted.failed_open > 0 => Attempt::Failed(None),
-        Some(counted) if was_answered(counted) => Attempt::Answered(None),
+        Some(counted) if counted.failed_open > 0 => ProbeRequestResult::Failed(None),
+        Some(counted) if was_answered(counted) => ProbeRequestResult::Answered(None),
         Some(counted) if counted.condition_errors > 0 => not_called(
             "its matchConditions could not be evaluated, which Ignore hides; see which with \
              webhook-tap trace",
@@ -93,9 +97,11 @@ fn judge_admitted(webhook: &Registration, counted: Option<&CallCounts>, took_ms:
             "the apiserver did not call it for this request; its matchConditions or an earlier \
              mutation may exclude it, so give another with -f",
         ),
-        None if webhook.policy == FailurePolicy::Fail => Attempt::Answered(None),
-        None if took_ms >= 1000.0 * webhook.timeout_seconds as f64 => Attempt::Failed(None),
-        None => Attempt::NotCalled(NotCalled {
+        None if webhook.policy == FailurePolicy::Fail => ProbeRequestResult::Answered(None),
+        None if took_ms >= 1000.0 * webhook.timeout_seconds as f64 => {
+            ProbeRequestResult::Failed(None)
+        }
+        None => ProbeRequestResult::NotCalled(NotCalled {
             reason:
                 "under Ignore only the apiserver's metrics show a failure: grant the verb get on \
                  the non-resource URL /metrics"

@@ -23,7 +23,7 @@ use crate::util::text::capped;
 use crate::util::units::millis;
 use crate::webhooks::dry_run::{DryRun, DryRunOptions};
 use crate::webhooks::{MetricsSnapshot, Registration};
-use attempt::Attempt;
+use attempt::ProbeRequestResult;
 use conversion::ConversionProbe;
 
 /// Enough direct calls to see whether a server hangs up on each reused connection.
@@ -261,16 +261,16 @@ impl Probe<'_> {
             request_ms,
             self.text_filter,
         ) {
-            Attempt::NotCalled(why) => return Err(why),
-            Attempt::Unattributed(error) => self.unattributed = Some(error),
-            Attempt::Answered(refusal) => {
+            ProbeRequestResult::NotCalled(why) => return Err(why),
+            ProbeRequestResult::Unattributed(error) => self.unattributed = Some(error),
+            ProbeRequestResult::Answered(refusal) => {
                 self.result.via_apiserver.answered_ms.push(own_ms);
                 self.result.refusal = refusal.map(|error| {
                     let shown = error.shown(self.text_filter);
                     ShownError::new(error, &shown)
                 });
             }
-            Attempt::Failed(error) => self.note_failure(took_ms, error),
+            ProbeRequestResult::Failed(error) => self.note_failure(took_ms, error),
         }
         self.result.slowest_ms = self.result.slowest_ms.max(took_ms);
         Ok(())

@@ -5,7 +5,7 @@ use crate::commands::check::evidence::{
     CallsViaApiserver, DirectCall, DirectCalls, ProbeResult, ServiceProxyResult, is_slow,
 };
 use crate::commands::check::finding::{Finding, Severity};
-use crate::commands::check::fix::{Fix, Question, Tool};
+use crate::commands::check::fix::{Fix, FollowUpCommand, FollowUpQuestion};
 use crate::commands::check::hop::Hop;
 use crate::commands::check::rules::route::{RouteFacts, call_error};
 use crate::explain::CallErrorKind;
@@ -78,8 +78,8 @@ impl FailedProbe<'_> {
         Finding::error(code, self.route.webhook, message, fix)
     }
 
-    fn attach(&self, question: Question) -> Fix {
-        Fix::investigate(question, Tool::Attach, self.route.webhook)
+    fn attach(&self, question: FollowUpQuestion) -> Fix {
+        Fix::investigate(question, FollowUpCommand::Attach, self.route.webhook)
     }
 
     /// Whether the apiserver is known to have got no HTTP response, from the webhook or our proxy.
@@ -233,7 +233,11 @@ impl FailedProbe<'_> {
             Some(_) => format!("a direct call is answered well, but {}", self.seen),
             None => self.seen.clone(),
         };
-        Some(self.error(code, message, self.attach(Question::WhatEachCallDoes)))
+        Some(self.error(
+            code,
+            message,
+            self.attach(FollowUpQuestion::WhatEachCallDoes),
+        ))
     }
 
     /// The call's own error says nothing, and the GET through `services/proxy` failed too.
@@ -268,7 +272,7 @@ impl FailedProbe<'_> {
                  requests, or the way to one replica is broken; {seen}",
                 show_millis(direct_ms)
             );
-            let fix = self.attach(Question::WhetherCallsArriveInTime);
+            let fix = self.attach(FollowUpQuestion::WhetherCallsArriveInTime);
             return Some(
                 self.error(Cause::Timeout, message, fix)
                     .symptom_at(&ROUTE_OR_HANDLER),
@@ -280,7 +284,7 @@ impl FailedProbe<'_> {
             let message = format!(
                 "the route is open, and the connection is closed without an answer; {seen}"
             );
-            let fix = self.attach(Question::WhyConnectionsClose);
+            let fix = self.attach(FollowUpQuestion::WhyConnectionsClose);
             return Some(
                 self.error(Cause::EofBeforeResponse, message, fix)
                     .symptom_at(&[Hop::Handler]),
@@ -303,7 +307,7 @@ impl FailedProbe<'_> {
     /// There is no direct call to compare with, or no error to go by.
     fn undecided(&self) -> Finding {
         let seen = &self.seen;
-        let see_calls = self.attach(Question::WhetherCallsArriveInTime);
+        let see_calls = self.attach(FollowUpQuestion::WhetherCallsArriveInTime);
         if self.has_timed_out {
             let message = format!(
                 "with no direct call to compare, the call is either dropped on the way or the \

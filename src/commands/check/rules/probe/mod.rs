@@ -6,7 +6,7 @@ mod refusal;
 use super::route::RouteFacts;
 use super::throttling;
 use crate::commands::check::evidence::{DirectCall, Evidence, ProbeResult, is_slow};
-use crate::commands::check::finding::{Basis, Finding, Findings, Severity};
+use crate::commands::check::finding::{EvidenceKind, Finding, Findings, Severity};
 use crate::commands::check::fix::Fix;
 use crate::record::Cause;
 use crate::record::finding_code::Fault;
@@ -39,7 +39,7 @@ pub fn check(evidence: &Evidence, webhook: &Registration) -> Findings {
     }
     let found = found
         .into_iter()
-        .map(|finding| finding.based_on(Basis::Probe));
+        .map(|finding| finding.based_on(EvidenceKind::Probe));
     found.collect::<Vec<_>>().into()
 }
 

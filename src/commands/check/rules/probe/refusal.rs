@@ -11,7 +11,7 @@ use crate::explain::{Refusal, complains_of_field};
 use crate::record::finding_code::Fault;
 use crate::record::{Cause, Note};
 use crate::redact::TextFilter;
-use crate::util::json_diff::{Change, Op, changes};
+use crate::util::json_diff::{Op, ValueChange, changes};
 use crate::util::text::some_of;
 use crate::webhooks::Registration;
 
@@ -84,7 +84,7 @@ fn invalidating_patch(
         Op::Remove => Fix::UpgradeApiTypes,
         _ => Fix::MendPatch,
     };
-    let action = |change: &Change| {
+    let action = |change: &ValueChange| {
         let verb = if change.op == Op::Remove {
             "removes"
         } else {
@@ -101,7 +101,7 @@ fn invalidating_patch(
     Some(Finding::error(Cause::InvalidPatch, webhook, message, fix))
 }
 
-fn is_complained_of(change: &Change, error: &str) -> bool {
+fn is_complained_of(change: &ValueChange, error: &str) -> bool {
     complains_of_field(error, &change.path.keys(), change.op == Op::Remove)
 }
 

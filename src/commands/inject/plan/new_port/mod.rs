@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::editor::{self, EditPath};
 use super::ports::PodPorts;
 use super::{InjectionPlan, container, listener};
-use crate::commands::inject::{InjectOptions, Stage};
+use crate::commands::inject::{InjectOptions, InjectionStage};
 use crate::pods::spec::CONTAINER;
 use crate::util::json::Fields;
 use crate::webhooks::workload::{ServiceRoute, WebhookWorkload};
@@ -89,7 +89,7 @@ fn switch_services(
     plan: &mut InjectionPlan,
     given: &[Value],
     workload: &WebhookWorkload,
-    stage: Option<Stage>,
+    stage: Option<InjectionStage>,
 ) -> Result<()> {
     let routes = numbered_routes(workload);
     let Some(first) = routes.first() else {
@@ -107,7 +107,7 @@ fn switch_services(
             plan.objects[first.service].title(),
             workload.port,
         ),
-        Some(Stage::Pods) if !was_switched => {
+        Some(InjectionStage::Pods) if !was_switched => {
             plan.warnings.push(
                 "no call reaches the sidecar yet: once the pods have rolled out, run this again \
                  with --stage service"

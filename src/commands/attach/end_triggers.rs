@@ -26,7 +26,7 @@ use crate::webhooks::{ClientConfig, WebhookId};
 /// The pause between two checks of the proxies, the janitors and the record.
 const HEALTH_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// What the monitor saw that ends an attach.
+/// What was seen that ends an attach.
 pub enum EndTrigger {
     /// A change no longer holds, because of a controller or because someone is restoring.
     Reverted(RevertedChange),
