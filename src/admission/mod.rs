@@ -2,6 +2,7 @@
 
 mod admission_response;
 mod build_review;
+mod cel;
 mod conversion_response;
 mod credential_values;
 mod credentials;
@@ -18,6 +19,7 @@ mod scan;
 mod schema;
 mod verdict;
 
+pub use self::cel::{CelError, CelVariables};
 pub use build_review::{new_uid, wrap};
 pub use credential_values::redact_credentials;
 pub use credentials::{text_filter_for, withheld_changes};

@@ -27,7 +27,8 @@ const JOBS: [(&str, &[CommandExamples]); 5] = [
                 &[
                     "-f app.yaml",
                     "deployment/web -n shop",
-                    "-f app.yaml --field /spec/containers/0/resources",
+                    "deployment/web --field /spec/containers/0/resources",
+                    "pod/web-0",
                 ],
             ),
             ("top", &["", "--once --interval 30s -o json"]),

@@ -7,7 +7,9 @@ use anyhow::{Context, Result, bail};
 
 use super::flags::ClusterFlags;
 use crate::cluster::ObjectName;
-use crate::commands::trace::{self, TraceOptions, TracePlan, TraceTarget, html, text};
+use crate::commands::trace::{
+    self, TargetObjects, TraceOptions, TracePlan, TraceTarget, html, text,
+};
 use crate::manifests::Manifests;
 use crate::output::{ResultFormat, confirm, print_notice};
 use crate::telemetry::Telemetry;
@@ -16,20 +18,20 @@ use crate::util::json_pointer::JsonPointer;
 /// The flags of `trace`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// A live workload, whose pod is traced: deployment/web
+    /// A live object: a workload's new pod, or another's update that changes nothing
     #[arg(
         value_name = "KIND/NAME",
         required_unless_present = "filename",
         conflicts_with = "filename"
     )]
-    workload: Option<String>,
+    object: Option<String>,
     /// Trace these objects, each as a creation or as an update if it exists; - is stdin
     #[arg(long, short, value_name = "FILE")]
     filename: Vec<PathBuf>,
-    /// The workload's namespace, or that of objects that name none [default: the context's]
+    /// The object's namespace, or that of objects that name none [default: the context's]
     #[arg(long, short, value_name = "NAME", value_parser = name)]
     namespace: Option<String>,
-    /// Say who set this field, such as /spec/containers/0/resources
+    /// Say only who set this field, such as /spec/containers/0/resources
     #[arg(long, value_name = "POINTER", value_parser = pointer)]
     field: Option<JsonPointer>,
     /// Also write the waterfall and the diffs as one page
@@ -38,6 +40,12 @@ pub struct Args {
     /// Create the temporary objects without asking
     #[arg(long, short)]
     yes: bool,
+    /// Show every step and every change, and fold nothing
+    #[arg(long)]
+    full: bool,
+    /// Show the values of environment variables. The apiserver's log never gets them
+    #[arg(long)]
+    keep_env: bool,
     /// Keep the webhooks' words about a Secret. They may quote it
     #[arg(long)]
     keep_messages: bool,
@@ -67,23 +75,36 @@ fn pointer(text: &str) -> Result<JsonPointer, &'static str> {
 
 impl Args {
     fn target(&self) -> Result<TraceTarget> {
-        let Some(workload) = &self.workload else {
+        let files = self.filename.iter().map(|path| path.display().to_string());
+        Ok(TraceTarget {
+            objects: self.objects()?,
+            source: self
+                .object
+                .clone()
+                .unwrap_or(files.collect::<Vec<_>>().join(", ")),
+            namespace: self.namespace.clone(),
+        })
+    }
+
+    fn objects(&self) -> Result<TargetObjects> {
+        let Some(object) = &self.object else {
             let objects = Manifests::read(&self.filename)?.objects();
             if objects.is_empty() {
                 bail!("-f holds no object; give a manifest");
             }
-            return Ok(TraceTarget::Manifests(objects));
+            return Ok(TargetObjects::Manifests(objects));
         };
-        if !Path::new(workload).is_file()
-            && let Some((kind, rest)) = workload.split_once('/')
-            && let Ok(name) = name(rest)
-        {
-            return Ok(TraceTarget::Workload {
-                kind: kind.into(),
-                name,
-            });
+        // Some kinds, such as ClusterRole, allow nearly any character in a name.
+        let is_name = |name: &str| !name.is_empty() && !name.contains(['/', '%', '?', '#', ' ']);
+        match object.split_once('/') {
+            Some((kind, name)) if is_name(name) && !Path::new(object).is_file() => {
+                Ok(TargetObjects::Live {
+                    kind: kind.into(),
+                    name: name.into(),
+                })
+            }
+            _ => bail!("{object:?} is not KIND/NAME, such as deployment/web; a file goes after -f"),
         }
-        bail!("{workload:?} is not KIND/NAME, such as deployment/web; a file goes after -f")
     }
 }
 
@@ -93,7 +114,7 @@ pub async fn run(args: Args, telemetry: &Telemetry) -> Result<ExitCode> {
     }
     let target = args.target()?;
     let cluster = args.cluster.connect().await?;
-    let plan = TracePlan::read(&cluster, target, args.namespace.as_deref()).await?;
+    let plan = TracePlan::read(&cluster, &target).await?;
     if let Some(description) = text::describe_plan(&plan) {
         print_notice(&description);
         if !args.yes {
@@ -103,14 +124,21 @@ pub async fn run(args: Args, telemetry: &Telemetry) -> Result<ExitCode> {
     let options = TraceOptions {
         field: args.field,
         keep_messages: args.keep_messages,
+        keep_env: args.keep_env,
+        is_full: args.full,
     };
-    let mut result = trace::run(&cluster, &plan, &options, &super::interruption()?).await?;
+    let mut result = trace::run(&cluster, plan, &options, &super::interruption()?).await?;
     trace::export_spans(&mut result, telemetry);
     // A full disk must not cost the printed result, nor a closed pipe the page.
     let written = args.html.map(|path| html::write(&path, &result));
     args.output
-        .emit(&result, |style| text::render(&result, style))
+        .emit(&result, |style| text::render(&result, &options, style))
         .await?;
     written.transpose()?;
+    if !result.has_failure() && !result.missing_namespaces.is_empty() {
+        bail!(
+            "objects were not traced, since their namespace does not exist yet; apply the Namespace first"
+        );
+    }
     Ok(ExitCode::from(u8::from(result.has_failure())))
 }

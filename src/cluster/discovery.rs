@@ -1,6 +1,7 @@
 //! The resources that the cluster serves, and the apiserver's clock.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use anyhow::Result;
 use http::{Request, header};
@@ -8,6 +9,7 @@ use jiff::Timestamp;
 use kube::Resource as _;
 use kube::api::{ApiResource, DynamicObject, GetParams, GroupVersionKind};
 use kube::core::discovery::v2::APIGroupDiscoveryList;
+use serde_json::Value;
 
 use super::read::parsed;
 use super::{ApiError, Cluster};
@@ -118,6 +120,30 @@ impl Cluster {
             note_versions(&mut discovery.resources[first..]);
         }
         Ok(discovery)
+    }
+
+    /// The OpenAPI v3 document of the resource's group and version. It is null for a CRD that is too
+    /// new to have one.
+    pub async fn openapi(&self, resource: &ServedResource) -> Result<Arc<Value>, ApiError> {
+        let api_version = resource.api_version();
+        let mut documents = self.openapi_documents.lock().await;
+        if let Some(document) = documents.get(&api_version) {
+            return Ok(document.clone());
+        }
+        let root = if resource.group.is_empty() {
+            "api"
+        } else {
+            "apis"
+        };
+        let document = match self
+            .read(&format!("/openapi/v3/{root}/{api_version}"))
+            .await
+        {
+            Err(error) if error.code == Some(404) => Arc::default(),
+            read => Arc::<Value>::new(read?),
+        };
+        documents.insert(api_version, document.clone());
+        Ok(document)
     }
 
     /// The apiserver's time, from the `Date` of an answer. It fails if the apiserver cannot be

@@ -1,7 +1,7 @@
 //! The kinds of object that the commands read, and where the API serves them.
 
 use k8s_openapi::api::{
-    admissionregistration, apps, coordination, core, discovery, networking, rbac,
+    admissionregistration, apps, batch, coordination, core, discovery, networking, rbac,
 };
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use k8s_openapi::kube_aggregator::pkg::apis::apiregistration::v1::APIService;
@@ -9,7 +9,7 @@ use kube::api::{ApiResource, GroupVersionKind};
 use serde_json::{Value, json};
 
 use super::ApiError;
-use super::discovery::api_path;
+use super::discovery::{ServedResource, api_path};
 
 /// A kind of object whose group, version and resource name are known without discovery. The
 /// constants in this module are the ones that commands use.
@@ -37,6 +37,8 @@ pub const SERVICE_ACCOUNTS: Kind = Kind::of::<core::v1::ServiceAccount>();
 pub const CONFIG_MAPS: Kind = Kind::of::<core::v1::ConfigMap>();
 pub const NODES: Kind = Kind::of::<core::v1::Node>();
 pub const DEPLOYMENTS: Kind = Kind::of::<apps::v1::Deployment>();
+pub const REPLICA_SETS: Kind = Kind::of::<apps::v1::ReplicaSet>();
+pub const JOBS: Kind = Kind::of::<batch::v1::Job>();
 pub const STATEFUL_SETS: Kind = Kind::of::<apps::v1::StatefulSet>();
 pub const DAEMON_SETS: Kind = Kind::of::<apps::v1::DaemonSet>();
 pub const NETWORK_POLICIES: Kind = Kind::of::<networking::v1::NetworkPolicy>();
@@ -82,6 +84,18 @@ impl Kind {
             &GroupVersionKind::gvk(self.group, self.version, self.kind),
             self.plural,
         )
+    }
+
+    /// The resource as discovery would list it.
+    pub fn served(self, namespaced: bool) -> ServedResource {
+        ServedResource {
+            group: self.group.into(),
+            version: self.version.into(),
+            plural: self.plural.into(),
+            kind: self.kind.into(),
+            namespaced,
+            ..ServedResource::default()
+        }
     }
 
     /// How many objects to list at a time. A CRD's schemas run to megabytes.

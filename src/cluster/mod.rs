@@ -25,6 +25,7 @@ mod version;
 mod warnings;
 mod write;
 
+use std::collections::HashMap;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -137,6 +138,8 @@ pub struct Cluster {
     authenticated: Arc<AuthenticatedClient>,
     /// Whether requests are sent without retries.
     sends_once: bool,
+    /// The OpenAPI documents that have been read, by group and version.
+    openapi_documents: Arc<tokio::sync::Mutex<HashMap<String, Arc<serde_json::Value>>>>,
 }
 
 impl Cluster {
@@ -162,6 +165,7 @@ impl Cluster {
             server,
             authenticated,
             sends_once: false,
+            openapi_documents: Arc::default(),
         })
     }
 

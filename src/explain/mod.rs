@@ -28,7 +28,10 @@ use std::collections::BTreeMap;
 use crate::record::finding_code::{Code, Fault};
 pub use call_error::{CallError, CallErrorKind};
 pub use notes::notes;
-pub use refusal::{AdmissionPlugin, PolicyMessage, Refusal, complains_of_field, says_not_found};
+pub use refusal::{
+    AdmissionPlugin, PolicyMessage, Refusal, complains_of_field, complains_of_parent,
+    says_not_found,
+};
 
 /// One fault of one webhook, however often the text repeats it.
 #[derive(Clone, Debug, serde::Serialize)]

@@ -310,6 +310,11 @@ pub fn complains_of_field(message: &str, path: &[String], was_removed: bool) -> 
     is_missed || [':', '.', '['].into_iter().any(is_named)
 }
 
+/// Whether a validation error complains of a whole object or list that the field at `path` is in.
+pub fn complains_of_parent(message: &str, path: &[String]) -> bool {
+    (1..path.len()).any(|length| message.contains(&format!(" {}:", field_path(&path[..length]))))
+}
+
 /// A path as validation writes it: `spec.containers[0].image`.
 fn field_path(path: &[String]) -> String {
     let segment = |segment: &String| match segment.parse::<usize>() {

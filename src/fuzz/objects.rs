@@ -91,7 +91,7 @@ fn encrypted_and_restored(object: &Value, other: &Value) {
 /// Whatever the cluster holds, what a manifest sets is sent.
 fn merges(manifest: &Value, live: &Value) {
     let wanted = scalars(manifest);
-    let result = applied(live, manifest);
+    let result = applied(live, manifest, &Value::Null);
     let is_in_list =
         |at: &str| (at.match_indices('/')).any(|(end, _)| manifest.at(&at[..end]).is_array());
     for (at, value) in wanted.iter().filter(|(at, _)| !is_in_list(at)) {

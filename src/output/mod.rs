@@ -10,6 +10,7 @@ mod result;
 pub mod screen;
 pub mod table;
 pub mod terminal;
+mod tone;
 pub mod wrap;
 
 pub use file::FileKind;
@@ -18,3 +19,4 @@ pub use prompt::confirm;
 pub use records::{RecordFormat, RecordPrinter};
 pub use result::ResultFormat;
 pub use terminal::{Style, print, print_error, print_notice, progress_bar, style_of};
+pub use tone::Tone;

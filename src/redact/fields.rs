@@ -162,7 +162,7 @@ fn is_always_shown(keys: &[String]) -> bool {
 ///
 /// Custom resources also have `env` as a map, or as a list of `NAME=value`. In a CRD's schema, an
 /// `env` only describes such a field.
-fn is_env_value(keys: &[String]) -> bool {
+pub(super) fn is_env_value(keys: &[String]) -> bool {
     let is_in_env = (0..keys.len()).any(|start| match &keys[start..] {
         [env, _, field, ..] if env == "env" => field != "name" && field != "valueFrom",
         [env, _] => env == "env",

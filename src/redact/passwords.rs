@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::Value;
 
+use super::fields::is_env_value;
 use super::listed::{is_commonplace, is_listed, is_named_secret};
 use super::url::passwords_in_urls;
 use crate::util::json_diff::scalars;
@@ -16,14 +17,17 @@ static NAME_OF_VALUE: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(pattern).expect("the pattern is valid")
 });
 
-/// The passwords in an object.
-pub fn passwords_in(object: &Value) -> Vec<&str> {
+/// The passwords in an object. With `skips_env`, those in `env` values are left out.
+pub fn passwords_in(object: &Value, skips_env: bool) -> Vec<&str> {
     let mut found = Vec::new();
     for (pointer, value) in scalars(object) {
         let Some(text) = value.as_str() else {
             continue;
         };
         let keys = pointer.keys();
+        if skips_env && is_env_value(&keys) {
+            continue;
+        }
         let label = label_of(object, &keys).map(|label| [label.to_owned()]);
         if (is_named_secret(&keys) && !is_listed(&keys, text))
             || (label.is_some_and(|label| is_named_secret(&label)) && !text.starts_with('-'))
@@ -82,7 +86,7 @@ mod tests {
             "note": "the token expired",
             "tolerations": [{"key": "gpu"}],
         });
-        let mut found = passwords_in(&object);
+        let mut found = passwords_in(&object, false);
         found.sort_unstable();
         assert_eq!(found, ["p1", "p2", "p3", "p4", "p5", "p6", "p7", "p8"]);
     }

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::Value;
 
+use super::fields::is_env_value;
 use super::listed::{is_commonplace, is_listed};
 use super::matcher::{Stretch, replace_words};
 use super::passwords::passwords_in;
@@ -58,7 +59,7 @@ impl<'a> Secrets<'a> {
 
     /// Also looks for what the object itself calls a password, in a field that the rule shows.
     pub fn add_passwords(&mut self, object: &Value) {
-        for password in passwords_in(object) {
+        for password in passwords_in(object, self.rule.shows_env) {
             self.values.add(password);
         }
     }
@@ -96,6 +97,10 @@ impl<'a> Secrets<'a> {
                 return;
             }
             let found = self.values.find(text);
+            // The user asked for these, so only a copy of what is withheld elsewhere goes.
+            if self.rule.shows_env && is_env_value(&keys) && !found.iter().any(Stretch::is_whole) {
+                return;
+            }
             let is_withheld = self.rule.string_visibility(&keys, text) != Visibility::Shown;
             // A name may share a part with a value by chance. Free text that does was made from it.
             let is_short_value = |word| self.is_short_value(word);

@@ -45,6 +45,22 @@ impl ValueChange {
     }
 }
 
+/// The changes with each list that is added whole as one change for each of its items.
+pub fn item_by_item(changes: &[ValueChange]) -> Vec<ValueChange> {
+    let mut split = Vec::new();
+    for change in changes {
+        match (&change.after, change.op) {
+            (Value::Array(items), Op::Add) => {
+                let added =
+                    |(index, item)| ValueChange::new(change.path.child(index), &Value::Null, item);
+                split.extend(items.iter().enumerate().map(added));
+            }
+            _ => split.push(change.clone()),
+        }
+    }
+    split
+}
+
 /// The changes from one document to the other, for a person to read.
 ///
 /// The items of a list are paired by `origins`, so a container that is put first is one change. A

@@ -42,6 +42,16 @@ impl JsonPointer {
         Pointer::parse(outer).is_ok_and(|outer| self.0.starts_with(outer))
     }
 
+    /// Puts a value at this place in a document, or with null takes it out.
+    pub fn write(&self, document: &mut Value, value: &Value) {
+        if value.is_null() {
+            self.0.delete(document);
+        } else {
+            // A path through a string or past a list's end leaves the document as it is.
+            self.0.assign(document, value.clone()).ok();
+        }
+    }
+
     pub fn as_str(&self) -> &str {
         self.0.as_str()
     }

@@ -2,9 +2,10 @@
 
 use k8s_openapi::api::admissionregistration::v1::RuleWithOperations;
 use kube::core::SelectorExt;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{Registration, ResourcesAndNamespaces};
+use crate::admission::CelVariables;
 use crate::cluster::kinds::Kind;
 use crate::cluster::{Labels, ServedResource, labels};
 use crate::util::json::{Fields, typed};
@@ -48,6 +49,36 @@ impl ObjectWrite<'_> {
             _ => {}
         }
         labels
+    }
+
+    /// What a `matchCondition` is evaluated with. Where the user is not known, `userInfo` is left
+    /// out, so that an expression which needs it has no value.
+    pub fn cel_variables(&self, user: Option<&str>) -> CelVariables {
+        let resource = self.resource;
+        let (plural, subresource) = split_subresource(&resource.plural);
+        let kind =
+            json!({"group": resource.group, "version": resource.version, "kind": resource.kind});
+        let names =
+            json!({"group": resource.group, "version": resource.version, "resource": plural});
+        let mut request = json!({
+            "kind": kind, "requestKind": kind, "resource": names, "requestResource": names,
+            "subResource": subresource, "requestSubResource": subresource,
+            "name": self.object.name(), "namespace": self.object.namespace(),
+            "operation": self.operation, "dryRun": false,
+        });
+        // The apiserver leaves out what is empty, so that reading it fails.
+        if let Some(members) = request.as_object_mut() {
+            members.retain(|_, value| value != "");
+        }
+        if let Some(user) = user {
+            request["userInfo"] = json!({"username": user, "groups": groups_of(user)});
+        }
+        let old_object = self.old_object.unwrap_or(&Value::Null);
+        CelVariables::new([
+            ("request", &request),
+            ("object", self.object),
+            ("oldObject", old_object),
+        ])
     }
 
     /// Why the webhook is not called for this write, or `None` if it is.
@@ -105,6 +136,23 @@ impl<'a> RequestAttributes<'a> {
             labels,
         }
     }
+}
+
+/// The groups that one of Kubernetes' own users is in.
+fn groups_of(user: &str) -> Vec<String> {
+    let mut groups = match user.split(':').collect::<Vec<_>>()[..] {
+        ["system", "serviceaccount", namespace, _] => {
+            vec![
+                "system:serviceaccounts".into(),
+                format!("system:serviceaccounts:{namespace}"),
+            ]
+        }
+        ["system", "node", _] => vec!["system:nodes".into()],
+        ["system", "apiserver"] => vec!["system:masters".into()],
+        _ => Vec::new(),
+    };
+    groups.push("system:authenticated".into());
+    groups
 }
 
 /// The two groups that serve Events. They count as two versions of one resource.

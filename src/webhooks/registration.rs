@@ -32,7 +32,7 @@ pub struct WebhookConfiguration {
 
 /// One entry of a webhook configuration, or a CRD's conversion webhook, with the apiserver's
 /// defaults filled in.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Registration {
     pub webhook_type: WebhookType,
     /// The configuration's name. For a conversion webhook this and `name` are the CRD's name.

@@ -6,12 +6,12 @@ use serde_json::Value;
 use super::chain::AdmissionChain;
 use super::differences::meaningful_changes;
 use super::request::TracedRequest;
-use super::result::{StepOutcome, StepType, TraceStep};
+use super::result::{StepOutcome, StepType, TraceStep, UnseparatedAuthors};
 use super::webhook_step::with_refusal;
 use crate::cluster::ApiError;
 use crate::explain::{AdmissionPlugin, Refusal};
 use crate::record::finding_code::Fault;
-use crate::record::{Effect, WebhookType};
+use crate::record::{Effect, FailurePolicy, WebhookType};
 use crate::util::units::millis;
 use crate::webhooks::ResourcesAndNamespaces;
 use crate::webhooks::dry_run::DryRunResult;
@@ -32,8 +32,8 @@ pub enum RefusedBy<'a> {
 /// The result of sending the traced request as it is.
 pub struct BaselineDryRun {
     pub result: DryRunResult,
-    /// Whether it is of a workload's pod.
-    pub is_of_pod: bool,
+    /// Whether it is of a workload's child.
+    pub is_of_child: bool,
 }
 
 impl BaselineDryRun {
@@ -45,7 +45,7 @@ impl BaselineDryRun {
     /// The apiserver's error, unless it is only that a workload's pod exists already, as a
     /// StatefulSet's first one does.
     pub fn error(&self) -> Option<&ApiError> {
-        if self.is_of_pod && self.result.refusal() == Some(Refusal::Conflict) {
+        if self.is_of_child && self.result.refusal() == Some(Refusal::Conflict) {
             return None;
         }
         self.result.object.as_ref().err()
@@ -134,8 +134,22 @@ impl BaselineDryRun {
             .iter()
             .filter(|webhook| webhook.name == name)
             .collect();
-        let [webhook] = named[..] else {
-            return None;
+        let webhook = match (&named[..], error.refusal()) {
+            ([webhook], _) => webhook,
+            // It is in no list that we could read, as one from the apiserver's disk.
+            ([], refusal) => {
+                let step = TraceStep {
+                    webhook: Some(name.into()),
+                    ..TraceStep::new(StepType::Validating)
+                };
+                return Some(match refusal {
+                    Refusal::WebhookDenied { message, .. } => {
+                        step.denied(Fault::Denied, message.unwrap_or(&error.message).into())
+                    }
+                    _ => step.failed(None, FailurePolicy::Fail, error.message.clone()),
+                });
+            }
+            _ => return None,
         };
         let mut step = with_refusal(TraceStep::of(webhook), webhook, error);
         step.effect = Some(Effect::Rejected);
@@ -200,12 +214,10 @@ impl BaselineDryRun {
         } else if self.error().is_some() {
             self.correct(chain, &mut steps);
         } else {
-            let step_type = if may_be_mutated {
-                StepType::Mutating
-            } else {
-                StepType::BuiltIn
-            };
-            let mut whole = TraceStep::new(step_type);
+            let mut whole = TraceStep::new(StepType::BuiltIn);
+            if may_be_mutated {
+                whole = whole.together_with(UnseparatedAuthors::Webhooks);
+            }
             whole.took_ms = Some(millis(self.result.took));
             whole.warnings = self.result.warnings.clone();
             steps.insert(
@@ -236,7 +248,7 @@ mod tests {
     fn refused(code: u16, message: &str) -> BaselineDryRun {
         BaselineDryRun {
             result: result(Err(api_error(code, message))),
-            is_of_pod: true,
+            is_of_child: true,
         }
     }
 

@@ -5,11 +5,15 @@ use serde_json::{Value, json};
 
 use crate::cluster::{ApiError, Cluster, ServedResource, kinds};
 use crate::output::NotChecked;
+use crate::record::KubeVersion;
 use crate::session::undo_record::SessionKind;
 use crate::util::json::Fields;
 use crate::webhooks::{
     AddedEntry, COPY_LABEL, Registration, ResourcesAndNamespaces, WebhookConfiguration,
 };
+
+/// The first version that can load webhooks from disk.
+const STATIC_WEBHOOKS: KubeVersion = KubeVersion(1, 36);
 
 /// A cluster's admission webhooks and policies, in the apiserver's order.
 #[derive(Default)]
@@ -17,13 +21,16 @@ pub struct AdmissionChain {
     /// The mutating webhooks, and then the validating ones.
     pub webhooks: Vec<Registration>,
     pub policies: Vec<BoundPolicy>,
+    pub mutating_policies: Vec<BoundPolicy>,
+    /// Whether the apiserver has mutating webhooks or policies from its disk, which no list shows.
+    pub has_static_mutators: bool,
     /// False if the mutating configurations could not be listed.
     pub has_all_mutating: bool,
     /// What could not be listed, or cannot be traced.
     pub unread: Vec<NotChecked>,
 }
 
-/// A ValidatingAdmissionPolicy with one of its bindings.
+/// An admission policy with one of its bindings.
 pub struct BoundPolicy {
     pub policy: Value,
     pub binding: Value,
@@ -43,6 +50,17 @@ impl BoundPolicy {
             binding: binding.clone(),
             scopes,
         })
+    }
+
+    /// Each policy with each of its bindings.
+    fn all(policies: &[Value], bindings: &[Value]) -> Vec<Self> {
+        let mut all = Vec::new();
+        for policy in policies {
+            let is_bound = |binding: &&Value| binding.text("/spec/policyName") == policy.name();
+            let bound = bindings.iter().filter(is_bound);
+            all.extend(bound.filter_map(|binding| Self::new(policy, binding)));
+        }
+        all
     }
 
     /// The policy's name.
@@ -83,12 +101,22 @@ impl AdmissionChain {
         // The copies that `attach` and `bypass` make are called like any other webhook.
         let not_traces = format!("{COPY_LABEL}!={}", SessionKind::Trace);
         let list = async |kind| cluster.list_json(kind, "", &not_traces).await;
-        let (mutating, validating, policies, bindings, has_mutating_policies) = tokio::join!(
+        let (
+            mutating,
+            validating,
+            policies,
+            bindings,
+            mutating_policies,
+            mutating_bindings,
+            metrics,
+        ) = tokio::join!(
             list(kinds::MUTATING),
             list(kinds::VALIDATING),
             list(kinds::POLICIES),
             list(kinds::POLICY_BINDINGS),
-            has_any(cluster, catalog, "mutatingadmissionpolicybindings"),
+            list_served(cluster, catalog, "mutatingadmissionpolicies"),
+            list_served(cluster, catalog, "mutatingadmissionpolicybindings"),
+            cluster.metrics_snapshot(),
         );
         let mut chain = Self {
             has_all_mutating: mutating.is_ok(),
@@ -111,7 +139,9 @@ impl AdmissionChain {
         if bindings
             .as_ref()
             .is_err_and(|error| error.code == Some(404))
-            && has_any(cluster, catalog, "validatingadmissionpolicybindings").await
+            && list_served(cluster, catalog, "validatingadmissionpolicybindings")
+                .await
+                .is_ok_and(|all| !all.is_empty())
         {
             chain.unread.push(NotChecked::new(
                 "each ValidatingAdmissionPolicy by itself",
@@ -120,21 +150,42 @@ impl AdmissionChain {
         }
         let policies = chain.or_unread("admission policies", policies)?;
         let bindings = chain.or_unread("the bindings of admission policies", bindings)?;
-        for policy in &policies {
-            let is_bound = |binding: &&Value| binding.text("/spec/policyName") == policy.name();
-            for binding in bindings.iter().filter(is_bound) {
-                chain.policies.extend(BoundPolicy::new(policy, binding));
+        chain.policies = BoundPolicy::all(&policies, &bindings);
+        chain.has_all_mutating &= mutating_policies.is_ok() && mutating_bindings.is_ok();
+        let policies = chain.or_unread("mutating admission policies", mutating_policies)?;
+        let bindings = chain.or_unread(
+            "the bindings of mutating admission policies",
+            mutating_bindings,
+        )?;
+        chain.mutating_policies = BoundPolicy::all(&policies, &bindings);
+        match metrics {
+            Ok(metrics) => {
+                let mut plugins = metrics.plugins_from_disk.iter();
+                chain.has_static_mutators = plugins.any(|plugin| plugin.starts_with("Mutating"));
+                chain.unread.extend(metrics.note_on_disk_plugins());
             }
-        }
-        if has_mutating_policies {
-            chain.unread.push(NotChecked::new(
-                "each MutatingAdmissionPolicy by itself",
-                "their changes are part of the built-in step",
-            ));
+            Err(error)
+                if cluster
+                    .version()
+                    .await
+                    .is_ok_and(|version| version >= STATIC_WEBHOOKS) =>
+            {
+                let what = "whether the apiserver loads webhooks from its disk";
+                chain.unread.push(NotChecked::refused(what, error.message));
+            }
+            Err(_) => {}
         }
         Ok(chain)
     }
 
+    /// Whether something but the apiserver's own plugins may change such an object before the first
+    /// of our temporary webhooks sees it.
+    pub fn mutates_before_webhooks(&self, resource: &ServedResource) -> bool {
+        let mut policies = self.mutating_policies.iter();
+        self.has_static_mutators || policies.any(|bound| bound.covers(resource))
+    }
+
+    /// Whether a webhook or a validating policy has a rule for the resource.
     pub fn covers(&self, resource: &ServedResource) -> bool {
         self.webhooks.iter().any(|webhook| webhook.covers(resource))
             || self.policies.iter().any(|bound| bound.covers(resource))
@@ -160,14 +211,18 @@ impl AdmissionChain {
     }
 }
 
-/// Whether objects of this resource exist, in whichever version the cluster serves it.
-async fn has_any(cluster: &Cluster, catalog: &ResourcesAndNamespaces, plural: &str) -> bool {
-    let mut resources = catalog.resources();
-    let Some(bindings) = resources.find(|resource| resource.plural == plural) else {
-        return false;
+/// The objects of an admission resource, in whichever version the cluster serves it.
+async fn list_served(
+    cluster: &Cluster,
+    catalog: &ResourcesAndNamespaces,
+    plural: &str,
+) -> Result<Vec<Value>, ApiError> {
+    let is_it = |resource: &&ServedResource| {
+        resource.plural == plural && resource.group == kinds::POLICIES.group
     };
-    let listed = cluster
-        .read::<Value>(&format!("{}?limit=1", bindings.path("", "")))
-        .await;
-    listed.is_ok_and(|list| !list.list("/items").is_empty())
+    let Some(resource) = catalog.resources().find(is_it) else {
+        return Ok(Vec::new());
+    };
+    let listed: Value = cluster.read(&resource.path("", "")).await?;
+    Ok(listed.list("/items").to_vec())
 }

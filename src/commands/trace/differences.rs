@@ -2,7 +2,12 @@
 
 use serde_json::Value;
 
+use crate::util::json::Fields;
 use crate::util::json_diff::{Op, ValueChange, changes};
+use crate::util::json_pointer::{JsonPointer, each_string_mut};
+
+/// The start of the name of a pod's volume for its token. The rest is random.
+pub const TOKEN_VOLUME: &str = "kube-api-access-";
 
 /// What the apiserver fills in for every kind.
 const BOOKKEEPING: [&str; 6] = [
@@ -73,6 +78,30 @@ pub fn is_set_after_mutation(kind: &str, change: &ValueChange) -> bool {
     paths
         .flat_map(|(_, paths)| *paths)
         .any(|path| change.path.is_within(path))
+}
+
+/// The name of the volume that the apiserver gives a pod for its token.
+fn token_volume(pod: &Value) -> Option<&str> {
+    let mut names = pod
+        .list("/spec/volumes")
+        .iter()
+        .map(|volume| volume.text("/name"));
+    names.find(|name| name.starts_with(TOKEN_VOLUME))
+}
+
+/// The object with its token's volume named as in `earlier`, another result of the same request.
+pub fn with_token_volume_of(earlier: &Value, mut object: Value) -> Value {
+    if let (Some(wanted), Some(name)) = (
+        token_volume(earlier),
+        token_volume(&object).map(String::from),
+    ) {
+        each_string_mut(&mut object, &JsonPointer::default(), &mut |_, text| {
+            if *text == name {
+                *text = wanted.into();
+            }
+        });
+    }
+    object
 }
 
 /// The changes without those that also show between two runs of the same request.

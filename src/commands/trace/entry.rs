@@ -16,6 +16,8 @@ pub enum TemporaryEntry {
     ReinvocationCopy(usize),
     /// Evaluates the policy, and only warns.
     PolicyCopy(usize),
+    /// Evaluates every policy once more, in a way that the apiserver times.
+    PolicyTimers,
     /// Reports the object as the chosen copies left it, before any real webhook.
     ObjectReporter,
     /// Reports the object after the real mutating webhooks and the policies.
@@ -30,6 +32,7 @@ impl TemporaryEntry {
             Self::WebhookCopy(index) => format!("c{index}"),
             Self::ReinvocationCopy(index) => format!("r{index}"),
             Self::PolicyCopy(index) => format!("p{index}"),
+            Self::PolicyTimers => "t".into(),
             Self::ObjectReporter => "w".into(),
             Self::FinalObjectReporter => "v".into(),
         }

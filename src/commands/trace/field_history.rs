@@ -8,7 +8,7 @@ use crate::util::json_pointer::JsonPointer;
 
 /// What stands in `earlier` for the field that `last` has at `path`. A container is followed by
 /// its name, since a sidecar that is put before it changes its index.
-fn counterpart<'a>(earlier: &'a Value, last: &Value, path: &[String]) -> &'a Value {
+pub fn counterpart<'a>(earlier: &'a Value, last: &Value, path: &[String]) -> &'a Value {
     let Some((key, rest)) = path.split_first() else {
         return earlier;
     };
@@ -27,11 +27,23 @@ fn counterpart<'a>(earlier: &'a Value, last: &Value, path: &[String]) -> &'a Val
 
 /// The steps that changed the field. `pointer` is its place in the object after the last step.
 pub fn of(pointer: &JsonPointer, submitted: &Value, steps: &[TraceStep]) -> FieldHistory {
-    let states: Vec<_> = steps
+    let last = steps
         .iter()
-        .filter_map(|step| Some((step, step.object_after.as_ref()?)))
-        .collect();
-    let last = states.last().map_or(submitted, |(_, object)| object);
+        .rev()
+        .find_map(|step| step.object_after.as_ref());
+    in_object(last.unwrap_or(submitted), pointer, submitted, steps)
+}
+
+/// The steps that changed the field that `last` has at `pointer`.
+pub fn in_object(
+    last: &Value,
+    pointer: &JsonPointer,
+    submitted: &Value,
+    steps: &[TraceStep],
+) -> FieldHistory {
+    let states = steps
+        .iter()
+        .filter_map(|step| Some((step, step.object_after.as_ref()?)));
     let path = pointer.keys();
     // The apiserver writes a struct that nobody has set as an empty map.
     let value_in = |object| match counterpart(object, last, &path) {

@@ -5,10 +5,9 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::chain::{AdmissionChain, BoundPolicy};
-use super::request::pods;
 use super::temporary_webhooks::TemporaryWebhooks;
 use crate::cluster::ApiError;
-use crate::cluster::kinds::Kind;
+use crate::cluster::kinds::{Kind, PODS};
 use crate::webhooks::dry_run::DryRunResult;
 use crate::webhooks::{Registration, WebhookConfiguration};
 
@@ -67,10 +66,11 @@ pub fn chain(webhooks: Vec<Registration>, policies: Vec<BoundPolicy>) -> Admissi
 pub fn temporary_webhooks() -> TemporaryWebhooks {
     TemporaryWebhooks {
         session: "s".into(),
-        resources: vec![pods()],
+        resources: vec![PODS.served(true)],
         namespaces: ["shop".into()].into(),
         is_labelled: true,
         copies_policies: true,
+        refused_policies: Default::default(),
         has_cel_format: true,
     }
 }

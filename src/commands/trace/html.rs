@@ -6,11 +6,13 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::result::{FieldHistory, ObjectTrace, StepType, TraceResult, TraceStep, end_ms};
-use crate::output::FileKind;
-use crate::output::page::{PageParts, element, escape, starts_like};
+use super::text::is_uneventful;
+use crate::output::changes::{is_large, summary};
+use crate::output::page::{PageParts, element, escape, opening, starts_like};
+use crate::output::{FileKind, Tone};
+use crate::record::Effect;
 use crate::util::json_diff::ValueChange;
 use crate::util::text::counted;
-use crate::util::units::show_millis;
 
 /// The kind of file that `--html` may replace.
 const FILE: FileKind = FileKind {
@@ -19,6 +21,9 @@ const FILE: FileKind = FileKind {
 };
 /// The least width of a bar, in percent, so that a quick step can still be seen.
 const THINNEST_BAR: f64 = 0.6;
+
+/// How many bytes two values must share for the part in which they differ to be marked.
+const SHORTEST_MARKED: usize = 16;
 
 /// Fails if the page could not be written there, so that no trace is run in vain.
 pub fn check_path(path: &Path) -> Result<()> {
@@ -47,10 +52,7 @@ fn flag_name(path: &Path) -> String {
 
 fn body(trace: &TraceResult) -> String {
     let made = jiff::Timestamp::now().strftime("%F %T UTC");
-    let about = format!(
-        "{}, by dry runs, {made}",
-        counted(trace.objects.len(), "object")
-    );
+    let about = format!("{} on {}, by dry runs, {made}", trace.source, trace.cluster);
     let notes: String = trace
         .not_checked
         .iter()
@@ -59,22 +61,70 @@ fn body(trace: &TraceResult) -> String {
             format!("<li><b>Not checked:</b> {what}: {reason}</li>")
         })
         .collect();
-    let objects: String = trace.objects.iter().map(of_object).collect();
-    format!(
-        "<header><h1>webhook-tap trace</h1><span class=\"dim\">{about}</span></header>\n\
-         <ul id=\"caveats\" class=\"card\">{notes}</ul>\n{objects}"
-    )
+    let numbered = trace.objects.iter().enumerate();
+    let objects: String = numbered
+        .map(|(index, object)| of_object(index, object, trace.objects.len() > 1))
+        .collect();
+    let mut tone = trace.answer().tone;
+    if trace
+        .objects
+        .iter()
+        .any(|object| !object.findings.is_empty())
+    {
+        tone = tone.max(Tone::Warning);
+    }
+    let opening = opening("trace", &about, tone, &verdict(trace));
+    format!("{opening}<ul id=\"caveats\" class=\"card\">{notes}</ul>\n{objects}")
 }
 
-fn of_object(object: &ObjectTrace) -> String {
-    let (result, took) = (object.result.as_str(), show_millis(object.took_ms));
+/// The answer, a link to each object that was not simply admitted, and the findings.
+fn verdict(trace: &TraceResult) -> String {
+    let answer = trace.answer();
+    let mut out = format!(
+        "<p><b>{}</b>{}</p>",
+        escape(&answer.verdict),
+        escape(&answer.detail)
+    );
+    let mut links = String::new();
+    for (index, object) in trace.objects.iter().enumerate() {
+        let answer = object.answer();
+        if answer.tone != Tone::Good && trace.objects.len() > 1 {
+            let (title, what) = (
+                escape(&object.title()),
+                escape(&(answer.verdict + &answer.detail)),
+            );
+            links += &format!("<li><a href=\"#object-{index}\">{title}</a> is {what}</li>");
+        }
+    }
+    if !links.is_empty() {
+        out += &format!("<ul>{links}</ul>");
+    }
+    for finding in trace.objects.iter().flat_map(|object| &object.findings) {
+        out += &element(
+            "pre",
+            "warning",
+            &escape(&format!("{}\nnext: {}", finding.message, finding.next)),
+        );
+    }
+    for session in &trace.sessions {
+        out += &element("pre", "warning", &escape(&session.sentence()));
+    }
+    out
+}
+
+fn of_object(index: usize, object: &ObjectTrace, is_one_of_several: bool) -> String {
+    let answer = object.answer();
     let title = escape(&format!("{} {}", object.operation, object.title()));
     let verdict = element(
         "span",
-        &format!("badge {result}"),
-        &format!("{result} in {took}"),
+        &format!("badge {}", answer.tone.class()),
+        &answer.verdict,
     );
-    let mut out = element("div", "title", &format!("<h2>{title}</h2>{verdict}"));
+    let mut out = element(
+        "div",
+        "title",
+        &format!("<h2 id=\"object-{index}\">{title}</h2>{verdict}"),
+    );
     let facts = [
         object.owner.as_ref().map(|owner| format!("for {owner}")),
         object.user.as_ref().map(|user| format!("as {user}")),
@@ -95,7 +145,32 @@ fn of_object(object: &ObjectTrace) -> String {
         );
     }
     out.extend(object.field.iter().map(of_field));
-    out += &element("div", "steps", &of_steps(&object.steps));
+    let steps = element("div", "steps", &of_steps(&object.steps));
+    if is_one_of_several && is_uneventful(object) {
+        out += &folded("Its steps, of which none did anything of note", &steps);
+    } else {
+        out += &steps;
+    }
+    if !object.live_differences.is_empty() {
+        let differences = object.live_differences.iter().map(|difference| {
+            let ValueChange {
+                path,
+                before,
+                after,
+                ..
+            } = &difference.change;
+            diff(
+                &format!("{path}, by {}", difference.author()),
+                before,
+                after,
+            )
+        });
+        let count = counted(object.live_differences.len(), "field");
+        out += &folded(
+            &format!("The live object differs from the file in {count}"),
+            &differences.collect::<String>(),
+        );
+    }
     if !object.changes.is_empty() {
         let count = counted(object.changes.len(), "change");
         out += &folded(
@@ -143,7 +218,9 @@ fn of_step(step: &TraceStep, total_ms: f64) -> String {
     if let Some(name) = &step.configuration {
         asides.push(format!("in {name}"));
     }
-    if !step.changes.is_empty() {
+    if is_large(&step.changes) && step.webhook.is_some() {
+        asides.push(summary(&step.changes));
+    } else if !step.changes.is_empty() {
         asides.push(counted(step.changes.len(), "change"));
     }
     let asides = escape(&asides.join(", "));
@@ -155,21 +232,26 @@ fn of_step(step: &TraceStep, total_ms: f64) -> String {
     let mut row = element("span", "dim", step.step_type.as_str());
     row += &element("span", "name", &name);
     row += &element("span", "badge", step.outcome_label());
-    if let Some(took_ms) = step.took_ms {
+    if let (Some(took_ms), Some(time)) = (step.took_ms, step.shown_time()) {
         let (left, width) = bar(step.start_ms, took_ms, total_ms);
         // The page's policy allows no style attribute.
         let rect = format!("<rect x=\"{left:.2}%\" width=\"{width:.2}%\" height=\"100%\"/>");
-        row += &element("span", "number", &show_millis(took_ms));
+        row += &element("span", "number", &escape(&time));
         row += &element("svg", "bar", &rect);
     }
-    let class = format!("step {}", step.outcome);
+    let unchecked = if step.effect == Some(Effect::FailedOpen) {
+        " unchecked"
+    } else {
+        ""
+    };
+    let class = format!("step {}{unchecked}", step.outcome);
     let evidence = evidence(step);
     if evidence.is_empty() {
         return element("div", &class, &element("div", "row", &row));
     }
-    // The apiserver's defaults are many, and seldom what is looked for.
-    let is_routine =
-        step.step_type == StepType::BuiltIn && !step.rejects() && step.warnings.is_empty();
+    // The apiserver's defaults and a sidecar's patch are long, and would bury the steps after them.
+    let is_long = step.step_type == StepType::BuiltIn || is_large(&step.changes);
+    let is_routine = is_long && step.message.is_none() && step.warnings.is_empty();
     let open = if is_routine { "" } else { " open" };
     let parts = element("summary", "row", &row) + &element("div", "evidence", &evidence);
     format!("<details class=\"{class}\"{open}>{parts}</details>\n")
@@ -211,12 +293,46 @@ fn of_changes(changes: &[ValueChange]) -> String {
 }
 
 fn diff(heading: &str, before: &Value, after: &Value) -> String {
-    let side = |tag: &str, value: &Value| match value {
-        Value::Null => String::new(),
-        value => format!("<{tag}>{}</{tag}>", escape(&format!("{value:#}"))),
+    let [old, new] = [before, after].map(|value| format!("{value:#}"));
+    let (start, end) = common_ends(&old, &new);
+    let is_long_edit = !before.is_null() && !after.is_null() && start + end >= SHORTEST_MARKED;
+    let side = |tag: &str, value: &Value, text: &str| {
+        let markup = match value {
+            Value::Null => return String::new(),
+            _ if is_long_edit => {
+                let parts = [
+                    &text[..start],
+                    &text[start..text.len() - end],
+                    &text[text.len() - end..],
+                ];
+                let [same, changed, rest] = parts.map(escape);
+                format!("{same}<mark>{changed}</mark>{rest}")
+            }
+            _ => escape(text),
+        };
+        format!("<{tag}>{markup}</{tag}>")
     };
-    let parts = [escape(heading), side("del", before), side("ins", after)];
+    let parts = [
+        escape(heading),
+        side("del", before, &old),
+        side("ins", after, &new),
+    ];
     element("div", "change mono", &parts.concat())
+}
+
+/// How many bytes two texts share at their start, and of the rest, at their end.
+fn common_ends(one: &str, other: &str) -> (usize, usize) {
+    fn shared(pairs: impl Iterator<Item = (char, char)>) -> usize {
+        pairs
+            .take_while(|(a, b)| a == b)
+            .map(|(a, _)| a.len_utf8())
+            .sum()
+    }
+    let start = shared(one.chars().zip(other.chars()));
+    (
+        start,
+        shared(one[start..].chars().rev().zip(other[start..].chars().rev())),
+    )
 }
 
 fn of_field(field: &FieldHistory) -> String {
@@ -241,6 +357,16 @@ fn of_field(field: &FieldHistory) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn what_changed_within_a_long_value_is_marked() {
+        let image = |tag| Value::from(format!("registry.example/shop/web:{tag}@é"));
+        let markup = diff("", &image("1<"), &image("2"));
+        assert!(
+            markup.contains("web:<mark>1&lt;</mark>@é") && markup.contains("web:<mark>2</mark>@é")
+        );
+        assert!(!diff("", &"a".into(), &"b".into()).contains("<mark>"));
+    }
 
     #[test]
     fn a_bar_is_visible_and_stays_on_its_track() {

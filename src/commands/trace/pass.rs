@@ -65,7 +65,18 @@ impl<'a> ChainPass<'a> {
             return Ok(pass);
         };
 
-        pass.steps = stepper.mutate().await?;
+        let mut real = self.baseline.object().clone();
+        if real.is_null()
+            && self
+                .chain
+                .mutates_before_webhooks(self.sender.request.resource())
+        {
+            real = self
+                .mutate_again(stepper.object())
+                .await?
+                .unwrap_or_default();
+        }
+        pass.steps = stepper.mutate(&real).await?;
         let reaches_policies = !is_refused_early && !pass.steps.iter().any(TraceStep::rejects);
         if reaches_policies {
             pass.mismatch = self
@@ -133,23 +144,28 @@ impl<'a> ChainPass<'a> {
         let created = is_reached.then_some(self.created);
         let steps = policies::steps(self.sender, self.chain, self.catalog, object, created).await?;
         let mut unseen = Vec::new();
-        for (bound, step) in self.chain.policies.iter().zip(steps) {
-            match step {
-                Some(step) => pass.steps.push(step),
-                None => unseen.push(bound.name()),
+        let title = self.sender.request.title();
+        let has_all = steps.iter().all(Option::is_some);
+        for (index, (bound, step)) in self.chain.policies.iter().zip(steps).enumerate() {
+            match (step, self.sender.temporary.refused_policies.get(&index)) {
+                (Some(step), _) => pass.steps.push(step),
+                (None, Some(reason)) => {
+                    let what = format!("the policy {} on {title}", bound.name());
+                    pass.not_checked.push(NotChecked::refused(what, reason));
+                }
+                (None, None) => unseen.push(bound.name()),
             }
         }
         if unseen.is_empty() {
-            return Ok(true);
+            return Ok(has_all);
         }
         let reason = if !is_reached {
             "the request ends before the policies"
         } else if !self.sender.temporary.copies_policies {
             "copies of the policies could not be created"
         } else {
-            "the apiserver did not take up our copies of the policies"
+            "the apiserver gave no verdict of our copy"
         };
-        let title = self.sender.request.title();
         let what = format!("the policy {} on {title}", some_of(&unseen, 10));
         pass.not_checked.push(NotChecked::new(what, reason));
         Ok(false)
@@ -215,15 +231,25 @@ impl<'a> ChainPass<'a> {
         };
         let mut stepped = stepped.clone();
         restore_rounded_numbers(&mut stepped, &real);
-        let has_mutating = steps
-            .iter()
-            .any(|step| step.step_type == StepType::Mutating && !step.for_other_kinds);
+        let has_mutating = self
+            .chain
+            .mutates_before_webhooks(self.sender.request.resource())
+            || steps
+                .iter()
+                .any(|step| step.step_type == StepType::Mutating && !step.for_other_kinds);
         let kind = &self.sender.request.resource().kind;
         let is_built_in =
             |change: &ValueChange| !has_mutating || is_set_after_mutation(kind, change);
         let (mut built_in, mut unexplained): (Vec<_>, Vec<_>) = meaningful_changes(&stepped, &real)
             .into_iter()
             .partition(is_built_in);
+        // The stepper may have had to go on without what the second round of plugins added.
+        for step in steps
+            .iter()
+            .filter(|step| step.reinvoked && step.webhook.is_none())
+        {
+            unexplained = without_noise(unexplained, &step.changes);
+        }
         // A second run tells what differs every time, such as a generated name.
         if !unexplained.is_empty()
             && let Some(again) = self.mutate_again(&stepped).await?

@@ -6,17 +6,18 @@ use serde_json::Value;
 use super::baseline::BaselineDryRun;
 use super::chain::AdmissionChain;
 use super::error::StepsUnavailable;
-use super::request::{TracedRequest, pods};
+use super::request::{TracedRequest, child_resource};
+use super::result::WebhookSession;
 use super::temporary_webhooks::TemporaryWebhooks;
-use crate::cluster::Cluster;
 use crate::cluster::kinds::{MUTATING, POLICIES, POLICY_BINDINGS, VALIDATING};
 use crate::cluster::permissions::{self, Permission};
+use crate::cluster::{Cluster, ServedResource, if_permitted};
 use crate::explain::says_not_found;
-use crate::manifests::workload_pod::is_workload;
+use crate::manifests::workload_pod::{intermediate_of, makes_pods, pod_of};
 use crate::output::NotChecked;
 use crate::record::KubeVersion;
 use crate::redact::names_credentials;
-use crate::session::undo_record::new_session_id;
+use crate::session::undo_record::{self, SessionKind, new_session_id};
 use crate::util::json::Fields;
 use crate::webhooks::ResourcesAndNamespaces;
 use crate::webhooks::dry_run::DryRun;
@@ -25,10 +26,21 @@ use crate::webhooks::dry_run::DryRun;
 const FORMAT_IN_CEL: KubeVersion = KubeVersion(1, 30);
 
 /// What the user asked to trace.
-pub enum TraceTarget {
+#[derive(Clone)]
+pub struct TraceTarget {
+    pub objects: TargetObjects,
+    /// The files or the live object, as the user named them.
+    pub source: String,
+    /// The namespace of objects that name none, if it is not the context's.
+    pub namespace: Option<String>,
+}
+
+/// Where the objects to trace come from.
+#[derive(Clone)]
+pub enum TargetObjects {
     Manifests(Vec<Value>),
-    /// A live workload, as kubectl names it: `deploy/web`.
-    Workload {
+    /// A live object, as kubectl names it: `deploy/web`.
+    Live {
         kind: String,
         name: String,
     },
@@ -36,10 +48,12 @@ pub enum TraceTarget {
 
 /// The requests to trace, the chain that they meet, and what will be created to observe it.
 pub struct TracePlan {
+    pub(super) target: TraceTarget,
+    pub(super) sessions: Vec<WebhookSession>,
     pub(super) catalog: ResourcesAndNamespaces,
     pub(super) chain: AdmissionChain,
     pub(super) requests: Vec<TracedRequest>,
-    /// A live workload, of which only the pod is traced.
+    /// A live workload, of which only the children are traced.
     pub(super) workload: Option<Value>,
     /// The objects that hold credentials, in the files and in the cluster. Any other may repeat those.
     pub(super) credentials: Vec<Value>,
@@ -49,19 +63,20 @@ pub struct TracePlan {
 }
 
 impl TracePlan {
-    /// Makes the plan. It only reads. `namespace` is for objects that name none.
-    pub async fn read(
-        cluster: &Cluster,
-        target: TraceTarget,
-        namespace: Option<&str>,
-    ) -> Result<Self> {
-        let namespace = namespace.unwrap_or(cluster.default_namespace());
+    /// Makes the plan. It only reads.
+    pub async fn read(cluster: &Cluster, target: &TraceTarget) -> Result<Self> {
+        let namespace = target
+            .namespace
+            .as_deref()
+            .unwrap_or(cluster.default_namespace());
         let mut catalog = ResourcesAndNamespaces::read(cluster).await?;
         let chain = AdmissionChain::read(cluster, &catalog).await?;
         catalog
             .read_unserved_versions(cluster, &chain.webhooks)
             .await;
         let mut plan = Self {
+            target: target.clone(),
+            sessions: sessions(cluster).await?,
             not_checked: chain.unread.clone(),
             catalog,
             chain,
@@ -70,13 +85,19 @@ impl TracePlan {
             credentials: Vec::new(),
             temporary: Err(StepsUnavailable::NothingMatches),
         };
-        match target {
-            TraceTarget::Manifests(objects) => {
+        match &target.objects {
+            TargetObjects::Manifests(objects) => {
                 plan.add_manifests(cluster, objects, namespace).await?
             }
-            TraceTarget::Workload { kind, name } => {
-                plan.workload =
-                    Some(live_workload(cluster, &plan.catalog, &kind, &name, namespace).await?);
+            TargetObjects::Live { kind, name } => {
+                let (resource, object) =
+                    live_object(cluster, &plan.catalog, kind, name, namespace).await?;
+                if makes_pods(&object) {
+                    plan.workload = Some(object);
+                } else {
+                    plan.requests
+                        .push(TracedRequest::new(DryRun::update(resource, object)));
+                }
             }
         }
         plan.plan_temporary_webhooks(cluster).await?;
@@ -86,7 +107,7 @@ impl TracePlan {
     async fn add_manifests(
         &mut self,
         cluster: &Cluster,
-        objects: Vec<Value>,
+        objects: &[Value],
         namespace: &str,
     ) -> Result<()> {
         let mut left_out = Vec::new();
@@ -96,13 +117,17 @@ impl TracePlan {
             if holds_credentials {
                 self.credentials.push(manifest.clone());
             }
-            match DryRun::resolve(&self.catalog, manifest, namespace) {
+            match DryRun::resolve(&self.catalog, manifest.clone(), namespace) {
                 Ok((resource, manifest)) => {
-                    let dry_run = DryRun::apply(cluster, resource, manifest).await?;
+                    let creation = DryRun::creation(resource, manifest);
+                    let dry_run = creation.as_applied(cluster).await?;
                     if holds_credentials {
                         self.credentials.extend(dry_run.live.clone());
                     }
-                    self.requests.push(TracedRequest::new(dry_run));
+                    self.requests.push(TracedRequest {
+                        as_created: dry_run.live.is_some().then_some(creation),
+                        ..TracedRequest::new(dry_run)
+                    });
                 }
                 Err(reason) => left_out.push(NotChecked::new(title, reason)),
             }
@@ -127,6 +152,21 @@ impl TracePlan {
             request.dry_run.live.is_none()
                 && says_not_found(&message, &resource.kind, &resource.plural, request.name())
         })
+    }
+
+    /// Whether a webhook that was copied is no longer registered as it was.
+    pub(super) async fn is_outdated(&self, cluster: &Cluster) -> Result<bool> {
+        let Ok(temporary) = &self.temporary else {
+            return Ok(false);
+        };
+        let now = AdmissionChain::read(cluster, &self.catalog).await?;
+        let [before, now] = [&self.chain, &now].map(|chain| {
+            chain
+                .webhooks
+                .iter()
+                .filter(|webhook| temporary.concerns(webhook))
+        });
+        Ok(!before.eq(now))
     }
 
     fn objects(&self) -> impl Iterator<Item = &Value> {
@@ -176,9 +216,10 @@ impl TracePlan {
     fn wanted_webhooks(&self) -> TemporaryWebhooks {
         let requests = self.requests.iter();
         let mut resources: Vec<_> = requests.map(|request| request.resource().clone()).collect();
-        if self.objects().any(is_workload) {
-            resources.push(pods());
-        }
+        let children = self
+            .objects()
+            .flat_map(|object| [intermediate_of(object), pod_of(object)]);
+        resources.extend(children.flatten().map(|child| child_resource(&child)));
         resources.sort_by_key(|resource| (resource.api_version(), resource.plural.clone()));
         resources.dedup_by_key(|resource| (resource.api_version(), resource.plural.clone()));
         resources.retain(|resource| self.chain.covers(resource));
@@ -192,24 +233,45 @@ impl TracePlan {
             namespaces: namespaces.filter(|name| !name.is_empty()).collect(),
             is_labelled: true,
             copies_policies: true,
+            refused_policies: Default::default(),
             has_cel_format: true,
         }
     }
 }
 
-/// Reads the workload that `KIND/NAME` names.
-async fn live_workload(
+/// The attaches and bypasses that are in force.
+async fn sessions(cluster: &Cluster) -> Result<Vec<WebhookSession>> {
+    let mut sessions = Vec::new();
+    for record in if_permitted(undo_record::list(cluster).await)?
+        .into_iter()
+        .flatten()
+    {
+        if record.undo.kind != SessionKind::Trace {
+            sessions.extend(record.undo.webhooks.iter().map(|webhook| WebhookSession {
+                webhook: webhook.name.clone(),
+                kind: record.undo.kind,
+                by: record.undo.by.clone(),
+            }));
+        }
+    }
+    Ok(sessions)
+}
+
+/// Reads the object that `KIND/NAME` names.
+async fn live_object(
     cluster: &Cluster,
     catalog: &ResourcesAndNamespaces,
     kind: &str,
     name: &str,
     namespace: &str,
-) -> Result<Value> {
+) -> Result<(ServedResource, Value)> {
     let resource = catalog
         .resources()
         .find(|resource| resource.is_called(kind));
     let resource = resource.with_context(|| {
-        format!("the cluster serves no {kind:?}; name a workload such as deployment/web, or give -f FILE")
+        format!(
+            "the cluster serves no {kind:?}; name an object such as deployment/web, or give -f FILE"
+        )
     })?;
     let object: Value = cluster
         .read(&resource.path(namespace, name))
@@ -217,11 +279,5 @@ async fn live_workload(
         .with_context(|| {
             format!("cannot read {kind}/{name} in the namespace {namespace}; check the name and -n")
         })?;
-    if !is_workload(&object) {
-        bail!(
-            "{} has no pod template; trace the object itself with -f FILE",
-            object.title()
-        );
-    }
-    Ok(object)
+    Ok((resource.clone(), object))
 }

@@ -1,6 +1,5 @@
 //! The verdict of each ValidatingAdmissionPolicy, read from the warnings of its copy.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -21,8 +20,12 @@ use crate::util::json::Fields;
 use crate::webhooks::ResourcesAndNamespaces;
 use crate::webhooks::dry_run::DryRunResult;
 
-/// How many policies one dry run evaluates. The apiserver drops warnings beyond 4,096 characters.
+/// How many policies one dry run evaluates, unless their warnings are too long for that.
 const POLICIES_AT_ONCE: usize = 6;
+/// The most characters in the warnings of one request.
+const WARNINGS_LIMIT: usize = 4096;
+/// What the apiserver cuts each warning to, once they are over that limit.
+const CUT_WARNING_LENGTH: usize = 256;
 /// The apiserver takes up new policies once a second, so asking sooner than this is in vain.
 const POLICY_REFRESH: Duration = Duration::from_millis(1100);
 /// How long after their creation the copies must be in force: a little longer than the webhooks.
@@ -158,30 +161,71 @@ fn warnings_of<'a>(policy: &str, result: &'a DryRunResult) -> Vec<PolicyMessage<
         .collect()
 }
 
-/// A dry run through the real mutating webhooks and the copies of these policies. `None` if the
-/// copies were never seen to be in force.
+/// Whether the apiserver may have cut the warnings short, or dropped some.
+fn may_lack_warnings(result: &DryRunResult) -> bool {
+    let lengths = || {
+        result
+            .warnings
+            .iter()
+            .map(|warning| warning.chars().count())
+    };
+    lengths().any(|length| length == CUT_WARNING_LENGTH)
+        || lengths().sum::<usize>() + CUT_WARNING_LENGTH > WARNINGS_LIMIT
+}
+
+/// A dry run through the real mutating webhooks and these temporary policies.
 async fn evaluate(
     sender: DryRunSender<'_>,
-    batch: &[usize],
-    created: Instant,
-) -> Result<Option<DryRunResult>> {
-    let mut entries: Vec<_> = batch
-        .iter()
-        .copied()
-        .map(TemporaryEntry::PolicyCopy)
-        .collect();
-    entries.push(TemporaryEntry::FinalObjectReporter);
+    policies: impl IntoIterator<Item = TemporaryEntry>,
+) -> Result<DryRunResult> {
+    let entries = policies
+        .into_iter()
+        .chain([TemporaryEntry::FinalObjectReporter]);
+    sender
+        .send(sender.request.object(), &entries.collect::<Vec<_>>())
+        .await
+}
+
+/// Waits until the apiserver evaluates the copies, and returns whether it came to.
+async fn are_in_force(sender: DryRunSender<'_>, created: Instant) -> Result<bool> {
     let last_policy = sender.temporary.last_policy_name();
     tokio::time::sleep(POLICY_REFRESH.saturating_sub(created.elapsed())).await;
     let timeout = PROPAGATION_TIMEOUT.saturating_sub(created.elapsed());
     let attempt = async || {
-        let result = sender.send(sender.request.object(), &entries).await?;
-        let is_in_force = !warnings_of(&last_policy, &result).is_empty();
-        Ok(is_in_force.then_some(result))
+        let result = evaluate(sender, []).await?;
+        anyhow::Ok(warnings_of(&last_policy, &result).first().map(|_| ()))
     };
-    Polling::new(RETRY_INTERVAL, timeout)
+    let seen = Polling::new(RETRY_INTERVAL, timeout)
         .until_some(attempt)
-        .await
+        .await?;
+    Ok(seen.is_some())
+}
+
+/// For each of these policies, a dry run that evaluated its copy.
+async fn evaluate_batch(sender: DryRunSender<'_>, batch: &[usize]) -> Result<Vec<DryRunResult>> {
+    let copies = batch.iter().copied().map(TemporaryEntry::PolicyCopy);
+    let together = evaluate(sender, copies.clone()).await?;
+    if batch.len() == 1 || !may_lack_warnings(&together) {
+        return Ok(vec![together; batch.len()]);
+    }
+    try_join_all(copies.map(|copy| evaluate(sender, [copy]))).await
+}
+
+/// Gives each step the time of its policy's timer, if the apiserver's metrics can be read.
+async fn add_times(sender: DryRunSender<'_>, steps: &mut [Option<TraceStep>]) -> Result<()> {
+    let Ok(before) = sender.cluster.policy_times().await else {
+        return Ok(());
+    };
+    evaluate(sender, [TemporaryEntry::PolicyTimers]).await?;
+    let after = sender.cluster.policy_times().await.unwrap_or_default();
+    for (index, step) in steps.iter_mut().enumerate() {
+        let timer = sender.temporary.timer_name(index);
+        if let (Some(step), Some(total)) = (step, after.get(&timer)) {
+            let took_ms = total - before.get(&timer).unwrap_or(&0.0);
+            step.took_ms = (took_ms > 0.0).then_some(took_ms);
+        }
+    }
+    Ok(())
 }
 
 /// For each policy of the chain, its step if that can be had. `object` is what the mutating
@@ -201,35 +245,27 @@ pub async fn steps(
     // Without the namespace's labels, only the apiserver can tell that a policy is skipped.
     let is_undecided = |index: &usize| {
         let is_covered = chain.policies[*index].covers(sender.request.resource());
-        steps[*index].is_none() || (catalog.namespaces.is_none() && is_covered)
+        let has_copy = !sender.temporary.refused_policies.contains_key(index);
+        has_copy && (steps[*index].is_none() || (catalog.namespaces.is_none() && is_covered))
     };
     let undecided: Vec<_> = (0..steps.len()).filter(is_undecided).collect();
-    let batches = undecided.chunks(POLICIES_AT_ONCE);
-    let results = try_join_all(
-        batches
-            .clone()
-            .map(|batch| evaluate(sender, batch, created)),
-    )
-    .await?;
-    let mut times = BTreeMap::new();
-    if results.iter().any(Option::is_some) {
-        times = sender.cluster.policy_times().await.unwrap_or_default();
+    if undecided.is_empty() || !are_in_force(sender, created).await? {
+        return Ok(steps);
     }
-    for (batch, result) in batches.zip(results) {
-        let Some(result) = result else {
-            continue;
-        };
-        for &index in batch {
-            let bound = &chain.policies[index];
-            let copy = sender.temporary.policy_name(index);
-            if let Some(mut step) = bound.verdict(&copy, &result) {
-                step.took_ms = times.get(&copy).copied();
-                steps[index] = Some(step);
-            } else if steps[index].is_none() {
-                steps[index] = Some(bound.step().skipped(bound.likely_exclusion()));
-            }
+    let batches = undecided.chunks(POLICIES_AT_ONCE);
+    let results = try_join_all(batches.map(|batch| evaluate_batch(sender, batch))).await?;
+    for (index, result) in undecided.into_iter().zip(results.concat()) {
+        let bound = &chain.policies[index];
+        // The apiserver reports only one of the copies that cannot find their parameters.
+        let may_be_hidden = bound.binding.at("/spec/paramRef/parameterNotFoundAction") == "Deny"
+            && matches!(result.refusal(), Some(Refusal::PolicyDenied(_)));
+        if let Some(step) = bound.verdict(&sender.temporary.policy_name(index), &result) {
+            steps[index] = Some(step);
+        } else if steps[index].is_none() && !may_lack_warnings(&result) && !may_be_hidden {
+            steps[index] = Some(bound.step().skipped(bound.likely_exclusion()));
         }
     }
+    add_times(sender, &mut steps).await?;
     Ok(steps)
 }
 

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::TraceOptions;
 use super::result::{ObjectTrace, StepType};
 use crate::output::NotChecked;
 use crate::redact::{FieldRule, Secrets, TextFilter, WithholdReason, names_credentials};
@@ -20,8 +21,11 @@ pub struct SecretSources<'a> {
 impl SecretSources<'_> {
     /// All free text that the user gave is secret. What webhooks add is what a trace is to show, so
     /// of that only `env` values and passwords are.
-    fn secrets(&self, kind: &str, after_steps: &[Value]) -> Secrets<'static> {
-        let rule = FieldRule::for_kind(kind);
+    fn secrets(&self, kind: &str, after_steps: &[Value], shows_env: bool) -> Secrets<'static> {
+        let rule = FieldRule {
+            shows_env,
+            ..FieldRule::for_kind(kind)
+        };
         let mut secrets = Secrets::of(rule.clone(), []);
         for object in after_steps.iter().chain([self.admitted]) {
             secrets.add(rule.clone(), object);
@@ -52,15 +56,15 @@ pub fn redact(
     trace: &mut ObjectTrace,
     notes: &mut [NotChecked],
     sources: &SecretSources<'_>,
-    keep_messages: bool,
+    options: &TraceOptions,
 ) {
     let steps = trace.steps.iter_mut();
     let states: Vec<_> = steps.filter_map(|step| step.object_after.take()).collect();
-    let secrets = sources.secrets(&trace.kind, &states);
+    let secrets = sources.secrets(&trace.kind, &states, options.keep_env);
 
     // A webhook can quote a credential in any encoding, so its words about one are withheld whole.
     // The apiserver's own words quote no value in a form that we would miss.
-    let withholds_webhook_text = names_credentials(&trace.kind) && !keep_messages;
+    let withholds_webhook_text = names_credentials(&trace.kind) && !options.keep_messages;
     let redact_message = |text: &mut String, is_built_in: bool| {
         if withholds_webhook_text && !is_built_in {
             *text = TextFilter::Closed(WithholdReason::Credentials).prose(text.as_str());
@@ -77,6 +81,12 @@ pub fn redact(
     }
     for change in &mut trace.changes {
         secrets.redact_change(change);
+    }
+    for difference in &mut trace.live_differences {
+        secrets.redact_change(&mut difference.change);
+    }
+    for finding in &mut trace.findings {
+        secrets.redact_text(&mut finding.message);
     }
     for step in &mut trace.steps {
         for change in &mut step.changes {
@@ -133,6 +143,9 @@ mod tests {
             operation: "CREATE",
             user: None,
             owner: None,
+            assumed: false,
+            findings: Vec::new(),
+            live_differences: Vec::new(),
             result: Effect::Admitted,
             message: None,
             took_ms: 0.0,
@@ -147,7 +160,7 @@ mod tests {
             admitted: &Value::Null,
             credentials,
         };
-        redact(&mut trace, &mut [], &sources, false);
+        redact(&mut trace, &mut [], &sources, &TraceOptions::default());
         trace
     }
 

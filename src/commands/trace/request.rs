@@ -1,14 +1,20 @@
 //! The request that is traced.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use crate::cluster::{Cluster, ServedResource, kinds};
+use crate::cluster::kinds::{self, Kind};
+use crate::cluster::{Cluster, Polling, ServedResource};
 use crate::explain::Refusal;
-use crate::manifests::workload_pod::{controller_of, pod_of};
+use crate::manifests::workload_pod::controller_of;
 use crate::output::NotChecked;
 use crate::util::json::Fields;
 use crate::webhooks::dry_run::{DryRun, DryRunOptions, DryRunResult, without_bookkeeping};
+
+/// How a dry run is repeated while the apiserver turns it away, which is no verdict on the object.
+const WHILE_BUSY: Polling = Polling::new(Duration::from_secs(1), Duration::from_secs(30));
 
 /// A write whose way through admission is traced, and who sends it.
 #[derive(Clone)]
@@ -16,18 +22,22 @@ pub struct TracedRequest {
     pub dry_run: DryRun,
     /// The user to impersonate.
     pub user: Option<String>,
-    /// The title of the workload whose pod this is.
+    /// The title of the workload whose child this is.
     pub owner: Option<String>,
+    /// For an update that a manifest makes, the creation of that manifest.
+    pub as_created: Option<DryRun>,
 }
 
-/// The resource `pods`.
-pub fn pods() -> ServedResource {
-    ServedResource {
-        version: "v1".into(),
-        plural: "pods".into(),
-        kind: "Pod".into(),
-        namespaced: true,
-        ..ServedResource::default()
+/// The resource of a kind that controllers create for a workload.
+pub fn child_resource(child: &Value) -> ServedResource {
+    child_kind(child).served(true)
+}
+
+pub fn child_kind(child: &Value) -> Kind {
+    match child.kind() {
+        "ReplicaSet" => kinds::REPLICA_SETS,
+        "Job" => kinds::JOBS,
+        _ => kinds::PODS,
     }
 }
 
@@ -38,27 +48,44 @@ impl TracedRequest {
             dry_run,
             user: None,
             owner: None,
+            as_created: None,
         }
     }
 
-    /// The creation of a workload's pod, by its controller's user. If that user cannot be
-    /// impersonated, it is sent as ourselves, and the note says so. `None` for other objects.
-    pub async fn pod_of(cluster: &Cluster, workload: &Value) -> Option<(Self, Option<NotChecked>)> {
-        let mut pod = Self::new(DryRun::new("CREATE", pods(), pod_of(workload)?));
-        pod.owner = Some(workload.title());
+    /// The creation of `child` by the controller of `parent`, which is `workload` or its child. If
+    /// that controller's user cannot be impersonated, it is sent as ourselves, and the note says so.
+    pub async fn by_controller(
+        cluster: &Cluster,
+        workload: &Value,
+        parent: &Value,
+        child: Value,
+    ) -> (Self, Option<NotChecked>) {
+        let kind = child_kind(&child);
+        let mut request = Self::new(DryRun::create(kind, child));
+        request.owner = Some(workload.title());
         let what = format!(
             "{} as its controller's user, so it was sent as you",
-            pod.title()
+            request.title()
         );
-        let Some(user) = controller_of(workload) else {
+        let Some(user) = controller_of(parent) else {
             let note = NotChecked::new(what, "its controller's user is not known");
-            return Some((pod, Some(note)));
+            return (request, Some(note));
         };
-        let note = why_not_as(cluster, &user, workload.namespace(), what).await;
+        let note = why_not_as(cluster, &user, kind, parent.namespace(), what).await;
         if note.is_none() {
-            pod.user = Some(user);
+            request.user = Some(user);
+            // Setting this takes a right that the controller has, and we may lack.
+            let reference = &mut request.dry_run.object["metadata"]["ownerReferences"][0];
+            reference["blockOwnerDeletion"] = true.into();
         }
-        Some((pod, note))
+        (request, note)
+    }
+
+    /// The same request for another object.
+    pub fn with_object(&self, object: Value) -> Self {
+        let mut request = self.clone();
+        request.dry_run.object = object;
+        request
     }
 
     /// The object as it is submitted.
@@ -85,7 +112,7 @@ impl TracedRequest {
     }
 
     /// Sends the dry run with `object` in place of its own. It is an error if the apiserver gives
-    /// no answer.
+    /// no verdict on the object.
     pub async fn send(
         &self,
         cluster: &Cluster,
@@ -103,10 +130,27 @@ impl TracedRequest {
             managed_fields_entry,
             ..DryRunOptions::default()
         };
-        let mut result = dry_run.submit(cluster, options).await;
+        let attempt = async || {
+            let result = dry_run.submit(cluster, options).await;
+            match (&result.object, result.refusal()) {
+                (Err(error), Some(Refusal::Throttled)) => Err(error.clone()),
+                (Err(error), Some(Refusal::ServerError)) if error.code == Some(503) => {
+                    Err(error.clone())
+                }
+                _ => Ok(result),
+            }
+        };
+        let mut result = WHILE_BUSY.until_ok(attempt).await?;
         result.object = match result.object {
             Ok(admitted) => Ok(without_bookkeeping(admitted)),
-            Err(error) if error.refusal() == Refusal::NoAnswer => return Err(error.into()),
+            Err(error)
+                if matches!(
+                    error.refusal(),
+                    Refusal::NoAnswer | Refusal::Unauthenticated
+                ) =>
+            {
+                return Err(error.into());
+            }
             Err(error) => Err(error),
         };
         Ok(result)
@@ -118,17 +162,18 @@ impl TracedRequest {
     }
 }
 
-/// Why we cannot create pods as this user. A dead webhook may block these questions too, so one
+/// Why we cannot create such objects as this user. A dead webhook may block these questions too, so one
 /// that gets no answer is no obstacle.
 async fn why_not_as(
     cluster: &Cluster,
     user: &str,
+    kind: Kind,
     namespace: &str,
     what: String,
 ) -> Option<NotChecked> {
     let (identity, may_create) = tokio::join!(
         cluster.username_as(Some(user)),
-        cluster.may_as(Some(user), "create", kinds::PODS, namespace, "")
+        cluster.may_as(Some(user), "create", kind, namespace, "")
     );
     if let Err(error) = &identity
         && let Refusal::PermissionDenied {
@@ -146,7 +191,7 @@ async fn why_not_as(
     } else if may_create == Some(false) {
         Some(NotChecked::new(
             what,
-            format!("{user} may not create pods in this cluster"),
+            format!("{user} may not create {} in this cluster", kind.plural),
         ))
     } else {
         None

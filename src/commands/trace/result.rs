@@ -5,10 +5,13 @@ use std::time::SystemTime;
 use serde::Serialize;
 use serde_json::Value;
 
+use super::findings::TraceFinding;
+use super::live_differences::LiveDifference;
 use crate::cluster::ServedResource;
 use crate::output::NotChecked;
 use crate::record::finding_code::Code;
 use crate::record::{Effect, FailurePolicy, WebhookType};
+use crate::session::undo_record::SessionKind;
 use crate::util::json_diff::ValueChange;
 use crate::util::json_pointer::JsonPointer;
 use crate::util::string_enum;
@@ -17,10 +20,27 @@ use crate::webhooks::Registration;
 /// The result of `trace`.
 #[derive(Serialize)]
 pub struct TraceResult {
+    /// The apiserver's URL.
+    pub cluster: String,
+    /// The files, or the live object, as the user named them.
+    pub source: String,
     pub objects: Vec<ObjectTrace>,
+    /// The webhooks that someone has attached to or bypassed at the moment.
+    pub sessions: Vec<WebhookSession>,
     pub not_checked: Vec<NotChecked>,
+    /// The Namespaces in the files whose objects could not be traced, since they do not exist yet.
+    #[serde(skip)]
+    pub missing_namespaces: Vec<String>,
     #[serde(skip)]
     pub started: SystemTime,
+}
+
+/// An `attach` or a `bypass` that is in force on a webhook.
+#[derive(Clone, Serialize)]
+pub struct WebhookSession {
+    pub webhook: String,
+    pub kind: SessionKind,
+    pub by: String,
 }
 
 /// One object's way through admission.
@@ -33,8 +53,10 @@ pub struct ObjectTrace {
     pub operation: &'static str,
     /// Whom we impersonated, if anyone.
     pub user: Option<String>,
-    /// The workload whose pod this is.
+    /// The workload whose pod, ReplicaSet or Job this is.
     pub owner: Option<String>,
+    /// Whether it is a pod that we made of a template, though its owner's kind may make none.
+    pub assumed: bool,
     /// The verdict of the baseline dry run, which `message`, `took_ms` and `changes` describe too.
     pub result: Effect,
     pub message: Option<String>,
@@ -43,6 +65,10 @@ pub struct ObjectTrace {
     /// Whether the steps give what the baseline gave. `None` if they were not all seen.
     pub adds_up: Option<bool>,
     pub steps: Vec<TraceStep>,
+    /// What follows from the steps.
+    pub findings: Vec<TraceFinding>,
+    /// For a manifest whose object exists, where that differs from it, and who made it so.
+    pub live_differences: Vec<LiveDifference>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub field: Option<FieldHistory>,
     /// The id of its OpenTelemetry trace, if one was exported.
@@ -54,9 +80,20 @@ string_enum! {
     /// The phase of admission that a step belongs to, in the order of the phases.
     StepType {
         BuiltIn = "built-in",
+        MutatingPolicy = "mutating-policy",
         Mutating = "mutating",
         Policy = "policy",
         Validating = "validating",
+    }
+}
+
+string_enum! {
+    /// Those whose changes cannot be told from the apiserver's defaults.
+    UnseparatedAuthors {
+        Webhooks = "webhooks",
+        Policies = "policies",
+        /// Webhooks and policies that the apiserver loads from its disk.
+        Static = "static",
     }
 }
 
@@ -88,6 +125,8 @@ pub struct TraceStep {
     /// When it would begin, if each step took what it took here.
     pub start_ms: f64,
     pub took_ms: Option<f64>,
+    /// How far `took_ms` may be off.
+    pub margin_ms: Option<f64>,
     pub timeout_ms: Option<u64>,
     pub changes: Vec<ValueChange>,
     pub message: Option<String>,
@@ -101,6 +140,11 @@ pub struct TraceStep {
     pub reached: bool,
     /// Whether none of its rules covers the resource.
     pub for_other_kinds: bool,
+    /// For a step without a name, whose work it holds beside the apiserver's own.
+    pub together_with: Option<UnseparatedAuthors>,
+    /// What it changes when it is sent its own result.
+    #[serde(skip)]
+    pub(super) changes_again: Vec<ValueChange>,
     /// The object as this step left it, if it changed it.
     #[serde(skip)]
     pub(super) object_after: Option<Value>,
@@ -128,26 +172,49 @@ pub struct FieldChange {
 impl TraceResult {
     /// Whether an object was rejected, or a step failed, even under Ignore.
     pub fn has_failure(&self) -> bool {
-        self.objects.iter().any(|object| {
-            let mut steps = object.steps.iter();
-            object.result == Effect::Rejected
-                || steps.any(|step| step.outcome == StepOutcome::Failed)
-        })
+        self.objects
+            .iter()
+            .filter(|object| !object.assumed)
+            .any(|object| {
+                let mut steps = object.steps.iter();
+                object.result == Effect::Rejected
+                    || steps.any(|step| step.outcome == StepOutcome::Failed)
+            })
     }
 }
 
 impl FieldChange {
     /// Who made it, as far as that is known.
     pub fn author(&self) -> &str {
-        match (&self.webhook, self.step_type) {
-            (Some(name), _) => name,
-            (None, StepType::BuiltIn) => "the apiserver",
-            (None, _) => "a webhook or the apiserver",
-        }
+        author(self.webhook.as_deref(), self.step_type)
+    }
+}
+
+/// Whom a step of this name and type stands for.
+pub(super) fn author(webhook: Option<&str>, step_type: StepType) -> &str {
+    match (webhook, step_type) {
+        (Some(name), _) => name,
+        (None, StepType::BuiltIn) => "the apiserver's defaults",
+        (None, _) => "a webhook, a policy or the apiserver",
     }
 }
 
 impl ObjectTrace {
+    /// The steps that a real request reaches, and for which `is_wanted` holds, each name once.
+    pub(super) fn names_of(&self, is_wanted: impl Fn(&TraceStep) -> bool) -> Vec<&str> {
+        let mut names = Vec::new();
+        for step in self
+            .steps
+            .iter()
+            .filter(|step| step.reached && is_wanted(step))
+        {
+            if !names.contains(&step.name()) {
+                names.push(step.name());
+            }
+        }
+        names
+    }
+
     /// For example `Pod shop/web-`.
     pub fn title(&self) -> String {
         match &self.namespace {
@@ -170,6 +237,7 @@ impl TraceStep {
             reason: None,
             start_ms: 0.0,
             took_ms: None,
+            margin_ms: None,
             timeout_ms: None,
             changes: Vec::new(),
             message: None,
@@ -178,6 +246,8 @@ impl TraceStep {
             reinvoked: false,
             reached: true,
             for_other_kinds: false,
+            together_with: None,
+            changes_again: Vec::new(),
             object_after: None,
         }
     }
@@ -224,6 +294,16 @@ impl TraceStep {
         }
     }
 
+    /// The same step, as if it had changed nothing.
+    pub(super) fn unpatched(self) -> Self {
+        Self {
+            outcome: StepOutcome::Allowed,
+            changes: Vec::new(),
+            object_after: None,
+            ..self
+        }
+    }
+
     pub(super) fn denied(self, cause: impl Into<Code>, message: String) -> Self {
         Self {
             outcome: StepOutcome::Denied,
@@ -250,6 +330,20 @@ impl TraceStep {
             message: Some(message),
             ..self
         }
+    }
+
+    /// The same step, as one that holds the work of these authors too.
+    pub(super) fn together_with(self, authors: UnseparatedAuthors) -> Self {
+        Self {
+            step_type: StepType::Mutating,
+            together_with: Some(authors),
+            ..self
+        }
+    }
+
+    /// Whether it changed the object, and is not the apiserver's own step.
+    pub fn is_mutation(&self) -> bool {
+        self.outcome == StepOutcome::Patched && self.step_type != StepType::BuiltIn
     }
 
     /// Whether it would end a real request.
@@ -280,11 +374,13 @@ impl TraceStep {
 
     /// The webhook or policy, or what stands for the apiserver's own work.
     pub fn name(&self) -> &str {
-        match (&self.webhook, self.step_type) {
+        match (&self.webhook, self.together_with) {
             (Some(name), _) => name,
-            (None, StepType::BuiltIn) if self.rejects() => "the apiserver",
-            (None, StepType::BuiltIn) => "defaults and plugins",
-            (None, _) => "defaults and webhooks together",
+            (None, None) if self.rejects() => "the apiserver",
+            (None, None) => "defaults and plugins",
+            (None, Some(UnseparatedAuthors::Webhooks)) => "defaults and webhooks together",
+            (None, Some(UnseparatedAuthors::Policies)) => "defaults and policies together",
+            (None, Some(UnseparatedAuthors::Static)) => "defaults and static webhooks together",
         }
     }
 }

@@ -76,7 +76,18 @@ impl<'a> TraceSession<'a> {
         }
         let chain = &self.plan.chain;
         // Policies take longer to come into force, so they go first.
-        if let Err(refusal) = create_all(guard, temporary.policy_objects(chain)).await? {
+        let copied = temporary.copied_policies(chain);
+        for (index, bound) in &copied {
+            // Creating one takes the right to read its parameters, so the others may still be made.
+            if let Err(refusal) = create_all(guard, temporary.objects_for(*index, bound)).await? {
+                temporary
+                    .refused_policies
+                    .insert(*index, refusal.to_string());
+            }
+        }
+        if !copied.is_empty()
+            && let Err(refusal) = create_all(guard, temporary.last_policy()).await?
+        {
             tracing::warn!("{refusal}");
             temporary.copies_policies = false;
         }

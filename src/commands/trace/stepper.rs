@@ -10,26 +10,25 @@ use futures_util::stream::{self, StreamExt, TryStreamExt};
 use serde_json::Value;
 
 use super::chain::AdmissionChain;
-use super::differences::{meaningful_changes, without_noise};
+use super::differences::{meaningful_changes, with_token_volume_of, without_noise};
 use super::entry::TemporaryEntry;
 use super::error::StepError;
 use super::observe::{DryRunObservation, DryRunSender, EndedBy, Wanted};
 use super::reported_object::restore_rounded_numbers;
 use super::result::{StepOutcome, StepType, TraceStep};
+use super::timing::TimeSamples;
 use super::webhook_step::{stopped_by_conditions, with_forbidden_patch, with_refusal};
 use crate::record::finding_code::Fault;
 use crate::record::{FailurePolicy, WebhookType};
 use crate::util::json::Fields;
-use crate::util::json_diff::changes;
+use crate::util::json_diff::{ValueChange, changes};
 use crate::webhooks::{Registration, ResourcesAndNamespaces};
 
 /// How long a step is retried once the temporary webhooks have been seen in force. Another
 /// apiserver may lag a little.
 const RETRY_TIMEOUT: Duration = Duration::from_millis(300);
-/// If the earlier webhooks take longer than this, their jitter would drown a step's own time.
-const MOST_OVERHEAD_MS: f64 = 20.0;
-/// A webhook that is quicker than this is called once more for its time, without encryption.
-const LONGEST_RETIMED_MS: f64 = 1000.0;
+/// A webhook that is slower than this is called no more often than its verdict needs.
+const LONGEST_REPEATED_MS: f64 = 1000.0;
 /// How many validating webhooks are observed at the same time, where requests need not take turns.
 const VALIDATORS_AT_ONCE: usize = 3;
 
@@ -46,9 +45,9 @@ pub struct WebhookStepper<'a> {
     mutators: Vec<TemporaryEntry>,
     /// The object after the steps so far.
     current: Value,
-    /// The time of a dry run that calls no webhook.
-    round_trip_ms: f64,
-    /// What reporting the object added to that, before any webhook had changed it.
+    /// Whether only the changes are wanted, and not each webhook's time or idempotence.
+    pub is_brief: bool,
+    /// What reporting the object added to a dry run, before any webhook had changed it.
     encryption_ms: f64,
     /// The warnings that sending `base` through `mutators` gives, which are no later step's.
     earlier_warnings: BTreeSet<String>,
@@ -97,7 +96,7 @@ impl<'a> WebhookStepper<'a> {
             base: submitted.clone(),
             mutators: Vec::new(),
             current: submitted.clone(),
-            round_trip_ms: 0.0,
+            is_brief: false,
             earlier_warnings: BTreeSet::new(),
             encryption_ms: 0.0,
             steps: Vec::new(),
@@ -106,24 +105,32 @@ impl<'a> WebhookStepper<'a> {
             .observe(submitted, &[], None, Wanted::TimeOnly, timeout)
             .await?;
         let first = stepper.observe(None, Wanted::Object).await?;
-        // Going on from here fixes what the plugins make up each time, such as a volume's name.
         stepper.current = stepper.object_in(&first)?;
-        stepper.base = stepper.current.clone();
-        let second = stepper.observe(None, Wanted::Object).await?;
-        let timed_again = stepper.observe(None, Wanted::TimeOnly).await?;
-        stepper.round_trip_ms = timed.took_ms.min(timed_again.took_ms);
-        stepper.encryption_ms = first.took_ms.min(second.took_ms) - stepper.round_trip_ms;
-        let step = TraceStep {
-            took_ms: Some(stepper.round_trip_ms),
-            warnings: first.warnings.clone(),
-            ..TraceStep::new(StepType::BuiltIn)
-        };
         let defaults = meaningful_changes(submitted, &stepper.current);
-        stepper.steps.push(step.patched(defaults, &stepper.current));
-        stepper.current = stepper.object_in(&second)?;
+        let mut step = TraceStep::new(StepType::BuiltIn).patched(defaults, &stepper.current);
+        step.warnings = first.warnings.clone();
+        // Going on from here fixes what the plugins make up each time, such as a volume's name. But
+        // a mutating policy acts on whatever is sent, and may add to its own work.
+        let second = stepper.observe_alone(None, Wanted::Object).await?;
+        let resent = stepper.object_in(&second)?;
+        if !stepper.is_mutated_before_webhooks()
+            || meaningful_changes(&stepper.current, &resent).is_empty()
+        {
+            stepper.base = std::mem::replace(&mut stepper.current, resent);
+        }
+        let timed_again = stepper.observe(None, Wanted::TimeOnly).await?;
+        let round_trip_ms = timed.took_ms.min(timed_again.took_ms);
+        stepper.encryption_ms = first.took_ms.min(second.took_ms) - round_trip_ms;
+        step.took_ms = Some(round_trip_ms);
+        stepper.steps.push(step);
         stepper.earlier_warnings.extend(first.warnings);
         stepper.earlier_warnings.extend(second.warnings);
         Ok(stepper)
+    }
+
+    fn is_mutated_before_webhooks(&self) -> bool {
+        self.chain
+            .mutates_before_webhooks(self.sender.request.resource())
     }
 
     /// The object after the steps so far.
@@ -131,15 +138,16 @@ impl<'a> WebhookStepper<'a> {
         &self.current
     }
 
-    /// The built-in step, and the steps of both rounds of mutation.
-    pub async fn mutate(&mut self) -> Result<Vec<TraceStep>, StepError> {
+    /// The built-in step, and the steps of both rounds of mutation. `real` is what a real request
+    /// makes of the object, or null.
+    pub async fn mutate(&mut self, real: &Value) -> Result<Vec<TraceStep>, StepError> {
         let mut tracker = ReinvocationTracker::default();
         for index in self.indexes_of(WebhookType::Mutating) {
             self.advance(index, TemporaryEntry::WebhookCopy(index), &mut tracker)
                 .await?;
         }
         if !self.mutators.is_empty() {
-            if self.run_plugins_again().await? {
+            if self.run_plugins_again(real).await? {
                 tracker.note_change();
             }
             for index in self.indexes_of(WebhookType::Mutating) {
@@ -167,11 +175,17 @@ impl<'a> WebhookStepper<'a> {
         }
         // On a single connection, a step's time would include its wait for the others.
         let takes_turns = self.sender.cluster.times_connected() > 0;
-        stream::iter(self.indexes_of(WebhookType::Validating))
+        let indexes = self.indexes_of(WebhookType::Validating);
+        let mut steps: Vec<_> = stream::iter(indexes.clone())
             .map(|index| self.step(index, TemporaryEntry::WebhookCopy(index)))
             .buffered(if takes_turns { 1 } else { VALIDATORS_AT_ONCE })
             .try_collect()
-            .await
+            .await?;
+        for (step, index) in steps.iter_mut().zip(indexes) {
+            self.time_again(step, TemporaryEntry::WebhookCopy(index))
+                .await;
+        }
+        Ok(steps)
     }
 
     fn indexes_of(&self, wanted: WebhookType) -> Vec<usize> {
@@ -208,7 +222,7 @@ impl<'a> WebhookStepper<'a> {
         let EndedBy::ObjectReporter(Some(object)) = &observation.ended_by else {
             return Err(StepError::NotIntercepted);
         };
-        let mut object = object.clone();
+        let mut object = with_token_volume_of(&self.current, object.clone());
         restore_rounded_numbers(&mut object, &self.current);
         restore_rounded_numbers(&mut object, self.admitted);
         Ok(object)
@@ -223,8 +237,12 @@ impl<'a> WebhookStepper<'a> {
     ) -> Result<(), StepError> {
         let mut step = self.step(index, copy).await?;
         step.reinvoked = matches!(copy, TemporaryEntry::ReinvocationCopy(_));
+        self.time_again(&mut step, copy).await;
         if let Some(object) = &step.object_after {
             self.current = object.clone();
+            if self.may_repeat(&step) && !step.reinvoked {
+                step.changes_again = self.changes_to_own_result(index).await.unwrap_or_default();
+            }
             self.mutators.push(copy);
             self.earlier_warnings.extend(step.warnings.iter().cloned());
         }
@@ -235,26 +253,86 @@ impl<'a> WebhookStepper<'a> {
 
     /// After any change the apiserver runs its plugins again, so that a sidecar gets its defaults
     /// too. Sending the changed object does the same. Returns whether they changed it.
-    async fn run_plugins_again(&mut self) -> Result<bool, StepError> {
+    async fn run_plugins_again(&mut self, real: &Value) -> Result<bool, StepError> {
         let observation = match self.observe_alone(None, Wanted::Object).await {
             // A plugin refuses it, which the baseline shows.
             Err(StepError::NotIntercepted) => return Ok(false),
             observation => observation?,
         };
-        let object = self.object_in(&observation)?;
-        let made = meaningful_changes(&self.current, &object);
+        let mut object = self.object_in(&observation)?;
+        let mut made = meaningful_changes(&self.current, &object);
+        let mut may_go_on_from_here = true;
+        // All mutating policies acted again, as most do not in a real second round.
+        if self.is_mutated_before_webhooks() && !made.is_empty() {
+            let real = with_token_volume_of(&self.current, real.clone());
+            let count = made.len();
+            made.retain(|change| *real.at(&change.path) == change.after);
+            object = self.current.clone();
+            for change in &made {
+                change.path.write(&mut object, &change.after);
+            }
+            may_go_on_from_here = made.len() == count && self.is_unchanged_if_sent(&object).await?;
+        }
         let has_changed = !made.is_empty();
         if has_changed {
             let mut step = TraceStep::new(StepType::BuiltIn).patched(made, &object);
             step.reinvoked = true;
             self.steps.push(step);
         }
-        // Going on from here saves calling the mutators again.
-        self.base = object.clone();
-        self.current = object;
-        self.mutators.clear();
-        self.earlier_warnings = observation.warnings.into_iter().collect();
+        // That saves calling the mutators again.
+        if may_go_on_from_here {
+            self.base = object.clone();
+            self.current = object;
+            self.mutators.clear();
+            self.earlier_warnings = observation.warnings.into_iter().collect();
+        }
         Ok(has_changed)
+    }
+
+    async fn is_unchanged_if_sent(&self, object: &Value) -> Result<bool, StepError> {
+        let observation = self
+            .sender
+            .observe(object, &[], None, Wanted::Object, Duration::ZERO);
+        Ok(meaningful_changes(object, &self.object_in(&observation.await?)?).is_empty())
+    }
+
+    /// Whether a step's webhook was called, and may be called again for what is not its verdict.
+    fn may_repeat(&self, step: &TraceStep) -> bool {
+        let longest_ms = LONGEST_REPEATED_MS.max(10.0 * self.encryption_ms);
+        !self.is_brief
+            && step.outcome != StepOutcome::Failed
+            && step.took_ms.is_some_and(|took_ms| took_ms < longest_ms)
+    }
+
+    /// What the webhook that made the current object changes when it is sent that. `None` if it
+    /// would never be sent its own result, or if this could not be seen.
+    async fn changes_to_own_result(&self, index: usize) -> Option<Vec<ValueChange>> {
+        let webhook = &self.chain.webhooks[index];
+        let rules = webhook.rules_for(self.sender.request.resource());
+        let mut operations = rules.flat_map(|rule| rule.operations.iter().flatten());
+        if !webhook.is_reinvoked && !operations.any(|name| name == "UPDATE" || name == "*") {
+            return None;
+        }
+        let reporter = TemporaryEntry::MatchReporter(index);
+        let matching = self
+            .observe_alone(Some(reporter), Wanted::TimeOnly)
+            .await
+            .ok()?;
+        let EndedBy::MatchReporter(conditions) = &matching.ended_by else {
+            return None;
+        };
+        if stopped_by_conditions(webhook, reporter, conditions).is_some() {
+            return None;
+        }
+        let object_after = async |entry| {
+            let observation = self.observe_alone(entry, Wanted::Object).await.ok()?;
+            self.object_in(&observation).ok()
+        };
+        let copy = TemporaryEntry::WebhookCopy(index);
+        Some(changes(
+            &object_after(None).await?,
+            &object_after(Some(copy)).await?,
+        ))
     }
 
     /// Asks whether the webhook with this index matches, and if so calls it through `copy`.
@@ -282,8 +360,8 @@ impl<'a> WebhookStepper<'a> {
         }
 
         let call = self.observe(Some(copy), Wanted::Object).await?;
-        let overhead_ms = matching.took_ms.max(self.round_trip_ms);
-        step.took_ms = Some((call.took_ms - overhead_ms).max(0.0));
+        step.took_ms = Some((call.took_ms - matching.took_ms).max(0.0));
+        step.margin_ms = Some(matching.took_ms.max(self.encryption_ms).max(1.0));
         step.warnings = call.warnings.clone();
         step.warnings
             .retain(|warning| !self.earlier_warnings.contains(warning));
@@ -291,23 +369,27 @@ impl<'a> WebhookStepper<'a> {
             error.message = error.message.replace(&copy.webhook_name(), &webhook.name);
             return Ok(with_refusal(step, webhook, &error));
         }
-        if call.took_ms - overhead_ms < LONGEST_RETIMED_MS.max(10.0 * self.encryption_ms) {
-            step.took_ms = self.time_of(copy, overhead_ms).await.or(step.took_ms);
-        }
         self.with_changes(step, webhook, &self.object_in(&call)?)
             .await
     }
 
-    /// The time of one more call through the copy. `overhead_ms` is that of the steps before it.
-    async fn time_of(&self, copy: TemporaryEntry, overhead_ms: f64) -> Option<f64> {
-        if overhead_ms > self.round_trip_ms + MOST_OVERHEAD_MS
-            && !self.mutators.is_empty()
-            && let Ok(alone) = self.observe_alone(Some(copy), Wanted::TimeOnly).await
-        {
-            return Some((alone.took_ms - self.round_trip_ms).max(0.0));
+    /// Times a quick webhook more exactly, by sending the object that it is given with and without a
+    /// call to it. Neither earlier webhooks nor the encryption are in those times.
+    async fn time_again(&self, step: &mut TraceStep, copy: TemporaryEntry) {
+        if !self.may_repeat(step) {
+            return;
         }
-        let call = self.observe(Some(copy), Wanted::TimeOnly).await.ok()?;
-        Some((call.took_ms - overhead_ms).max(0.0))
+        let mut samples = TimeSamples::default();
+        while !samples.are_enough() {
+            let without_call = self.observe_alone(None, Wanted::TimeOnly).await;
+            let with_call = self.observe_alone(Some(copy), Wanted::TimeOnly).await;
+            let (Ok(without_call), Ok(with_call)) = (without_call, with_call) else {
+                return;
+            };
+            samples.without_call.push(without_call.took_ms);
+            samples.with_call.push(with_call.took_ms);
+        }
+        (step.took_ms, step.margin_ms) = Some(samples.estimate()).unzip();
     }
 
     /// Why the apiserver found that the webhook's rules and selectors do not match.
@@ -333,7 +415,7 @@ impl<'a> WebhookStepper<'a> {
     ) -> Result<TraceStep, StepError> {
         let mut made = changes(&self.current, object);
         // An earlier webhook may write a time or a random name, which is not this one's doing.
-        if !made.is_empty() && !self.mutators.is_empty() {
+        if !made.is_empty() && (!self.mutators.is_empty() || self.is_mutated_before_webhooks()) {
             let again = self.object_in(&self.observe(None, Wanted::Object).await?)?;
             made = without_noise(made, &changes(&self.current, &again));
         }

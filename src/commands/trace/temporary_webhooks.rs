@@ -4,7 +4,7 @@
 //! real webhook, and ends with an object reporter. A dry run names in its field manager the entries
 //! that are to act on it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::admissionregistration::v1::RuleWithOperations;
 use serde_json::{Value, json};
@@ -35,6 +35,8 @@ pub struct TemporaryWebhooks {
     pub is_labelled: bool,
     /// False if the policies may not be copied.
     pub copies_policies: bool,
+    /// The policies whose copy the apiserver refused, by index, each with the reason.
+    pub refused_policies: BTreeMap<usize, String>,
     /// Whether the apiserver's CEL has `format`.
     pub has_cel_format: bool,
 }
@@ -379,7 +381,7 @@ mod tests {
         );
         let labelled = temporary_webhooks();
         let undo = labelled.undo_plan(&real, "me".into());
-        assert_eq!(undo.copies.len(), 12);
+        assert_eq!(undo.copies.len(), 16);
         for planned in [labelled.unlabelled(), labelled] {
             let objects = [planned.configurations(&real), planned.policy_objects(&real)];
             for (kind, object) in objects.concat() {

@@ -4,6 +4,7 @@
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::{BASE64_STANDARD, Engine};
 
+use super::Tone;
 use crate::util::text::printable_lines;
 
 const SHARED_STYLE: &str = include_str!("style.css");
@@ -42,6 +43,13 @@ pub fn escape(raw: &str) -> String {
 /// An element round markup that is already escaped.
 pub fn element(tag: &str, class: &str, markup: &str) -> String {
     format!("<{tag} class=\"{class}\">{markup}</{tag}>\n")
+}
+
+/// The top of a page: its name, what it is about, and its verdict. `verdict` is markup.
+pub fn opening(name: &str, about: &str, tone: Tone, verdict: &str) -> String {
+    let about = element("span", "dim", &escape(about));
+    let verdict = element("div", &format!("card verdict {}", tone.class()), verdict);
+    format!("<header><h1>webhook-tap {name}</h1>{about}</header>\n{verdict}")
 }
 
 fn title(name: &str) -> String {

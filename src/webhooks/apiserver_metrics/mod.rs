@@ -15,6 +15,7 @@ use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING};
 
 use super::Registration;
 use crate::cluster::{ApiError, Cluster};
+use crate::output::NotChecked;
 use crate::record::WebhookType;
 use crate::util::text::{capped, lossy};
 use crate::util::units::show_size;
@@ -28,6 +29,8 @@ const START_TIME: &str = "process_start_time_seconds";
 /// A label that names the apiserver. It is only on the metrics of some configuration files, such as
 /// the one for encryption.
 const IDENTITY_LABEL: &str = "apiserver_id_hash";
+/// The metric of each admission plugin that has webhooks or policies from the apiserver's disk.
+const LOADED_FROM_DISK: &str = "apiserver_manifest_admission_config_controller_last_config_info";
 /// Counters that tell apart two apiservers that started at the same time. They only rise, and no
 /// apiserver is ahead of another in every series.
 const EVER_RISING: [&str; 2] = ["apiserver_request_total", "process_cpu_seconds_total"];
@@ -57,6 +60,8 @@ pub struct MetricsSnapshot {
     identity: Option<String>,
     ever_rising: HashMap<String, f64>,
     pub read_at: Instant,
+    /// The admission plugins that load webhooks or policies from disk, which no list shows.
+    pub plugins_from_disk: BTreeSet<String>,
 }
 
 /// The calls to each webhook between two snapshots, on one apiserver or summed over several.
@@ -74,6 +79,9 @@ impl MetricsSnapshot {
             identity: None,
             ever_rising: HashMap::new(),
             read_at,
+            plugins_from_disk: samples(page, |line| line.starts_with(LOADED_FROM_DISK))
+                .map(|sample| sample.label("plugin").into())
+                .collect(),
         };
         let is_wanted = |line: &str| {
             let of_webhooks = [
@@ -115,6 +123,22 @@ impl MetricsSnapshot {
             identity: Some(address.into()),
             ..Self::parse("", Instant::now())
         }
+    }
+
+    /// The note that webhooks or policies from disk were not checked, if there are any.
+    pub fn note_on_disk_plugins(&self) -> Option<NotChecked> {
+        if self.plugins_from_disk.is_empty() {
+            return None;
+        }
+        let plugins: Vec<_> = self.plugins_from_disk.iter().cloned().collect();
+        Some(NotChecked::new(
+            format!(
+                "what the apiserver loads from its disk for {}",
+                plugins.join(" and ")
+            ),
+            "those static webhooks and policies act first and are in no list; \
+             the apiserver's --admission-control-config-file names their manifests",
+        ))
     }
 
     /// When the apiserver started, in seconds since the epoch.
@@ -182,22 +206,15 @@ impl MetricsWindow {
     }
 }
 
-/// The mean time of each admission policy in a page of metrics, in milliseconds.
+/// The time that each admission policy's failed validations have taken in all, in milliseconds. The
+/// apiserver does not time those that pass.
 fn policy_times(page: &str) -> BTreeMap<String, f64> {
-    const METRIC: &str = "apiserver_validating_admission_policy_check_duration_seconds_";
-    let mut totals = BTreeMap::<String, (f64, f64)>::new();
+    const METRIC: &str = "apiserver_validating_admission_policy_check_duration_seconds_sum";
+    let mut totals = BTreeMap::<String, f64>::new();
     for sample in samples(page, |line| line.starts_with(METRIC)) {
-        let (sum, count) = totals.entry(sample.label("policy").into()).or_default();
-        match sample.name.strip_prefix(METRIC) {
-            Some("sum") => *sum += sample.value,
-            Some("count") => *count += sample.value,
-            _ => {}
-        }
+        *totals.entry(sample.label("policy").into()).or_default() += 1000.0 * sample.value;
     }
-    let timed = totals.into_iter().filter(|(_, (_, count))| *count > 0.0);
-    timed
-        .map(|(policy, (sum, count))| (policy, 1000.0 * sum / count))
-        .collect()
+    totals
 }
 
 /// The text of the answer, or why it is not an apiserver's metrics.
@@ -241,7 +258,7 @@ impl Cluster {
         Ok((page, read_at))
     }
 
-    /// The mean time of each admission policy that has reported something, in milliseconds.
+    /// The time of each admission policy's failed validations so far, in milliseconds.
     pub async fn policy_times(&self) -> Result<BTreeMap<String, f64>, ApiError> {
         Ok(policy_times(&self.metrics().await?.0))
     }

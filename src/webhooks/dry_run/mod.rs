@@ -50,6 +50,7 @@ pub struct DryRunOptions<'a> {
 }
 
 /// What came of a dry run.
+#[derive(Clone)]
 pub struct DryRunResult {
     /// The object as it would be stored, or the apiserver's error.
     pub object: Result<Value, ApiError>,
@@ -67,15 +68,7 @@ impl DryRunResult {
 impl DryRun {
     /// The creation of one of our own objects.
     pub fn create(kind: Kind, object: Value) -> Self {
-        let known = kind.api_resource();
-        let resource = ServedResource {
-            group: known.group,
-            version: known.version,
-            plural: known.plural,
-            kind: known.kind,
-            namespaced: !object.namespace().is_empty(),
-            ..ServedResource::default()
-        };
+        let resource = kind.served(!object.namespace().is_empty());
         Self::new("CREATE", resource, object)
     }
 
@@ -118,42 +111,44 @@ impl DryRun {
         Ok((resource.clone(), manifest))
     }
 
-    /// The write that `kubectl apply` would make of a resolved manifest: an update if the object
-    /// exists, and otherwise a creation.
-    pub async fn apply(
-        cluster: &Cluster,
-        resource: ServedResource,
-        mut manifest: Value,
-    ) -> Result<Self, ApiError> {
+    /// The creation of a resolved manifest.
+    pub fn creation(resource: ServedResource, mut manifest: Value) -> Self {
         if resource.group.is_empty() && resource.plural == "secrets" {
             fold_string_data(&mut manifest);
         }
-        let manifest = without_bookkeeping(manifest);
-        let name = manifest.name();
-        // No object has a name with these characters, and the apiserver will say so.
-        let live: Option<Value> = if name.is_empty() || name.contains(['/', '%']) {
-            None
-        } else {
-            if_permitted(
-                cluster
-                    .read(&resource.path(manifest.namespace(), name))
-                    .await,
-            )?
-        };
-        let Some(live) = live else {
-            return Ok(Self::new("CREATE", resource, manifest));
-        };
-        let managed_fields = live.list("/metadata/managedFields").to_vec();
-        let live = without_bookkeeping(live);
-        let object = applied(&live, &manifest);
-        Ok(Self {
-            live: Some(live),
-            managed_fields,
-            ..Self::new("UPDATE", resource, object)
-        })
+        Self::new("CREATE", resource, without_bookkeeping(manifest))
     }
 
-    /// `resolve` in the context's namespace, and then `apply`.
+    /// An update that changes nothing.
+    pub fn update(resource: ServedResource, live: Value) -> Self {
+        let managed_fields = live.list("/metadata/managedFields").to_vec();
+        let live = without_bookkeeping(live);
+        Self {
+            live: Some(live.clone()),
+            managed_fields,
+            ..Self::new("UPDATE", resource, live)
+        }
+    }
+
+    /// The write that `kubectl apply` would make in place of this creation: an update if the object
+    /// exists.
+    pub async fn as_applied(&self, cluster: &Cluster) -> Result<Self, ApiError> {
+        let name = self.object.name();
+        // No object has a name with these characters, and the apiserver will say so.
+        if name.is_empty() || name.contains(['/', '%']) {
+            return Ok(self.clone());
+        }
+        let path = self.resource.path(self.object.namespace(), name);
+        let Some(live) = if_permitted(cluster.read(&path).await)? else {
+            return Ok(self.clone());
+        };
+        let openapi = cluster.openapi(&self.resource).await?;
+        let mut update = Self::update(self.resource.clone(), live);
+        update.object = applied(&update.object, &self.object, &openapi);
+        Ok(update)
+    }
+
+    /// The write that `kubectl apply` would make of a manifest, in the context's namespace.
     pub async fn of_manifest(
         cluster: &Cluster,
         catalog: &ResourcesAndNamespaces,
@@ -161,7 +156,7 @@ impl DryRun {
     ) -> Result<Self, String> {
         let namespace = cluster.default_namespace();
         let (resource, manifest) = Self::resolve(catalog, manifest, namespace)?;
-        let dry_run = Self::apply(cluster, resource, manifest).await;
+        let dry_run = Self::creation(resource, manifest).as_applied(cluster).await;
         dry_run.map_err(|error| error.message)
     }
 

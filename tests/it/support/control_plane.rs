@@ -222,7 +222,9 @@ async fn delay_watches(
                 let mut frames = BodyStream::new(body);
                 while let Some(frame) = frames.next().await {
                     let due = Instant::now() + *lag.lock().unwrap();
-                    if queue.send((due, frame)).is_err() {
+                    // A body that has failed gives its error again and again.
+                    let has_failed = frame.is_err();
+                    if queue.send((due, frame)).is_err() || has_failed {
                         break;
                     }
                 }

@@ -81,8 +81,8 @@ enum RelayFault {
         seconds: u32,
     },
     Hold(watch::Sender<HoldStage>),
-    /// Answers with this JSON.
-    Reply(Value),
+    /// Answers with this body.
+    Reply(String),
 }
 
 /// A fault for the next few requests that `chooses` picks.
@@ -235,8 +235,14 @@ impl Relay {
 
     /// From now on, says that the apiserver has this version, such as `v1.28.0`.
     pub fn claim_version(&self, version: &str) {
-        let reply = RelayFault::Reply(json!({"gitVersion": version}));
+        let reply = RelayFault::Reply(json!({"gitVersion": version}).to_string());
         self.add_rule(usize::MAX, reply, |seen| seen.path.starts_with("/version"));
+    }
+
+    /// From now on, answers with this page of metrics.
+    pub fn claim_metrics(&self, page: &str) {
+        let reply = RelayFault::Reply(page.into());
+        self.add_rule(usize::MAX, reply, |seen| seen.path == "/metrics");
     }
 
     /// Holds the next chosen request.
@@ -377,8 +383,8 @@ impl RelayState {
                 Some(RelayFault::Throttle { seconds }) => {
                     return Ok(refusal(429, "TooManyRequests", Some(*seconds)));
                 }
-                Some(RelayFault::Reply(json)) => {
-                    return Ok(Response::new(whole_body(json.to_string())));
+                Some(RelayFault::Reply(body)) => {
+                    return Ok(Response::new(whole_body(body.clone())));
                 }
                 Some(RelayFault::Hold(stage)) => Some(stage.clone()),
                 None => None,

@@ -7,7 +7,7 @@ use super::if_read;
 use crate::cluster::{ApiError, Cluster, ServedResource, kinds};
 use crate::commands::check::evidence::{Evidence, LiveObject, ManifestWrite};
 use crate::manifests::apply::applied;
-use crate::manifests::workload_pod::pod_of;
+use crate::manifests::workload_pod::{makes_pods, pod_of};
 use crate::output::NotChecked;
 use crate::util::json::Fields;
 use crate::webhooks::WebhookConfiguration;
@@ -67,8 +67,20 @@ pub async fn read_writes(cluster: &Cluster, objects: &[Value], evidence: &mut Ev
             read,
             not_checked,
         );
-        let write = write_of(resource, manifest, live.unwrap_or(LiveObject::Unreadable));
-        let pod = pod_of(&write.object).and_then(|pod| resolve(pod).ok());
+        let live = live.unwrap_or(LiveObject::Unreadable);
+        let object = match &live {
+            LiveObject::Present(live) => {
+                // Labels, which are what selectors look at, are merged alike without the document.
+                let openapi = cluster.openapi(&resource).await.unwrap_or_default();
+                applied(live, &manifest, &openapi)
+            }
+            _ => manifest,
+        };
+        let write = write_of(resource, object, live);
+        let pod = Some(&write.object)
+            .filter(|object| makes_pods(object))
+            .and_then(pod_of)
+            .and_then(|pod| resolve(pod).ok());
         let pod_write = pod.map(|(resource, pod)| ManifestWrite {
             title: format!("CREATE of a Pod of {}", write.object.title()),
             ..write_of(resource, pod, LiveObject::Absent)
@@ -96,11 +108,11 @@ async fn read_live(
     }
 }
 
-fn write_of(resource: ServedResource, manifest: Value, live: LiveObject) -> ManifestWrite {
-    let (operation, object) = match &live {
-        LiveObject::Absent => ("CREATE", manifest),
-        LiveObject::Present(live) => ("UPDATE", applied(live, &manifest)),
-        LiveObject::Unreadable => ("CREATE or UPDATE", manifest),
+fn write_of(resource: ServedResource, object: Value, live: LiveObject) -> ManifestWrite {
+    let operation = match &live {
+        LiveObject::Absent => "CREATE",
+        LiveObject::Present(_) => "UPDATE",
+        LiveObject::Unreadable => "CREATE or UPDATE",
     };
     ManifestWrite {
         title: format!("{operation} of {}", object.title()),

@@ -14,7 +14,7 @@ use crate::commands::check::evidence::{Evidence, NodeSummary, ServiceObjects};
 use crate::output::NotChecked;
 use crate::session::undo_record::{UndoRecord, records_in};
 use crate::util::json::{Fields, typed};
-use crate::webhooks::{Registration, ResourcesAndNamespaces, WebhookSelector};
+use crate::webhooks::{MetricsSnapshot, Registration, ResourcesAndNamespaces, WebhookSelector};
 
 /// How many Services are read at a time, and half as many lists of NetworkPolicies.
 const READS_AT_ONCE: usize = 24;
@@ -70,6 +70,11 @@ pub async fn read(cluster: &Cluster, selector: Option<&WebhookSelector>) -> Resu
         "failing open, from the apiserver's metrics",
         metrics,
         &mut not_checked,
+    );
+    not_checked.extend(
+        metrics
+            .as_ref()
+            .and_then(MetricsSnapshot::note_on_disk_plugins),
     );
     let undo_records = records_in(&configurations).into_iter().flatten();
     let mut evidence = Evidence {

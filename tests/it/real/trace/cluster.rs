@@ -65,10 +65,10 @@ pub fn with(mut entry: Value, fields: Value) -> Value {
 }
 
 pub fn rules(resource: &str) -> Value {
-    let group = if resource == "deployments" {
-        "apps"
-    } else {
-        ""
+    let group = match resource {
+        "deployments" | "replicasets" => "apps",
+        "knobs" => "example.com",
+        _ => "",
     };
     json!([{
         "operations": ["CREATE", "UPDATE"],
@@ -85,6 +85,20 @@ pub fn entry(name: &str, resource: &str, port: u16, path: &str) -> Value {
         "rules": rules(resource),
         "admissionReviewVersions": ["v1"],
         "sideEffects": "None",
+    })
+}
+
+pub fn workload(kind: &str, fields: Value) -> Value {
+    let labels = json!({"app": "web"});
+    let spec = json!({
+        "selector": {"matchLabels": labels},
+        "template": {"metadata": {"labels": labels}, "spec": pod()["spec"]},
+    });
+    json!({
+        "apiVersion": "apps/v1",
+        "kind": kind,
+        "metadata": {"name": "web"},
+        "spec": with(spec, fields),
     })
 }
 
@@ -172,9 +186,13 @@ impl TraceCluster {
 
     /// Defines the custom resource Knob, which takes any fields.
     pub fn define_knobs(&self) {
-        let schema = json!({
-            "openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true},
-        });
+        self.define_knobs_with(
+            json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true}),
+        );
+    }
+
+    pub fn define_knobs_with(&self, schema: Value) {
+        let schema = json!({"openAPIV3Schema": schema});
         self.apply(&json!({
             "apiVersion": "apiextensions.k8s.io/v1",
             "kind": "CustomResourceDefinition",
@@ -227,6 +245,16 @@ impl TraceCluster {
     #[track_caller]
     pub fn trace(&self, object: &Value, flags: &str) -> TraceOutput {
         self.finish(&mut self.command(std::slice::from_ref(object), &format!("--yes {flags}")))
+    }
+
+    /// Traces a live object.
+    #[track_caller]
+    pub fn trace_live(&self, arguments: &str) -> TraceOutput {
+        self.finish(
+            &mut self
+                .apiserver
+                .webhook_tap(&format!("trace --yes {arguments}")),
+        )
     }
 
     /// The names of our objects in the cluster.
@@ -303,6 +331,23 @@ impl TraceOutput {
             objects.iter().all(|object| object["adds_up"] == true),
             "{found:#}"
         );
-        assert_eq!(found["not_checked"], json!([]), "{found:#}");
+        // A workload that is not applied cannot be looked up, and there is a note on that.
+        let is_on_owner = |note: &Value| {
+            note["reason"]
+                .as_str()
+                .unwrap()
+                .contains("does not exist yet")
+        };
+        let notes = found["not_checked"].as_array().unwrap();
+        assert!(notes.iter().all(is_on_owner), "{found:#}");
+    }
+
+    /// Each finding as its code and its webhook.
+    pub fn findings(&self) -> Vec<String> {
+        let found = self.json();
+        let objects = found["objects"].as_array().unwrap().iter();
+        let all = objects.flat_map(|object| object["findings"].as_array().unwrap());
+        let line = |one: &Value| format!("{} {}", one["code"], one["webhook"]).replace('"', "");
+        all.map(line).collect()
     }
 }

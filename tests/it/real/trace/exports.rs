@@ -82,8 +82,10 @@ fn the_page_shows_each_step_as_text_at_any_width_and_in_print() {
     assert_contains(&cluster.trace(&pod(), &flags).stdout, &["rejected"]);
     assert!(!std::fs::read_to_string(&path).unwrap().contains(PASSWORD));
     browser.post("/url", json!({"url": url}));
-    browser.shows(".patched[open] .name b", &["inject", "pin", "unpin"]);
-    browser.shows(".patched[open] ins", &["\"proxy:7\"", "\"&lt;\"", "\"a\""]);
+    browser.shows(".patched[open] .name b", &["pin", "unpin"]);
+    browser.shows(".patched[open] ins", &["\"&lt;\"", "\"a\""]);
+    // A sidecar's patch is folded to a line.
+    browser.shows(".patched:not([open]) .name", &["defaults", "+ container "]);
     browser.shows(".patched del", &["\"&lt;\""]);
     browser.shows(".patched .warning", &[MARKUP]);
     browser.shows(
@@ -91,6 +93,9 @@ fn the_page_shows_each_step_as_text_at_any_width_and_in_print() {
         &["failed open", "refused"],
     );
     browser.shows(".denied .message, .refusal", &[MARKUP, MARKUP]);
+    browser.shows(".verdict.bad b", &["rejected"]);
+    browser.shows(".step.unchecked .badge", &["failed open"]);
+    browser.shows("header .dim", &["objects.yaml on https://127.0.0.1"]);
     browser.shows(
         "section > .change",
         &["pin.example.com", "unpin.example.com"],

@@ -262,7 +262,7 @@ fn the_apiservers_own_message_loses_escaped_values_and_harmless_text_stays_whole
     };
     cluster.apply(&job("old&\"quokka\"\n<walrus>"));
     // The text cuts a long value short.
-    for (flags, shown) in [("", &folder[..20]), ("-o json", folder)] {
+    for (flags, shown) in [("--full", &folder[..20]), ("-o json", folder)] {
         let traced = cluster.trace(&job("new&\"quokka\"\n<walrus>"), flags);
         assert_contains(&traced.stdout, &["immutable", shown]);
         for part in ["quokka", "walrus", "serviceaccount/token"] {

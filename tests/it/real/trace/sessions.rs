@@ -93,11 +93,12 @@ fn during_a_bypass_each_webhook_acts_once_and_the_steps_add_up() {
     assert_eq!(traced.json()["objects"][0]["result"], "admitted");
     let mut steps = traced.steps(0);
     steps.retain(|step| step.starts_with("dead"));
-    assert!(
-        steps.len() == 2 && steps[1].ends_with(" failed"),
-        "{steps:?}"
+    assert_eq!(steps, ["dead failed"]);
+    let session = &traced.json()["sessions"][0];
+    assert_eq!(
+        [&session["webhook"], &session["kind"]],
+        ["dead.example.com", "bypass"]
     );
-    assert_eq!(steps[0], "dead skipped");
     assert_eq!(traced.step("label")["outcome"], "patched");
     assert!(!traced.stdout.contains(".marker."), "{}", traced.stdout);
 }

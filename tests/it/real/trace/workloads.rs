@@ -2,23 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::cluster::{TraceCluster, add, allowed, config_map, denied, pod, with};
+use super::cluster::{TraceCluster, add, allowed, config_map, denied, pod, with, workload};
 use crate::support::assert_contains;
 use crate::support::process::run;
-
-fn workload(kind: &str, fields: Value) -> Value {
-    let labels = json!({"app": "web"});
-    let spec = json!({
-        "selector": {"matchLabels": labels},
-        "template": {"metadata": {"labels": labels}, "spec": pod()["spec"]},
-    });
-    json!({
-        "apiVersion": "apps/v1",
-        "kind": kind,
-        "metadata": {"name": "web"},
-        "spec": with(spec, fields),
-    })
-}
 
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
@@ -177,10 +163,11 @@ fn every_kind_of_a_chart_adds_up_behind_a_catch_all_webhook() {
     traced.assert_adds_up();
     assert_eq!(
         traced.json()["objects"].as_array().unwrap().len(),
-        objects.len() + 3
+        // Each of the three workloads has a pod, and the CronJob a Job too.
+        objects.len() + 4
     );
     assert_eq!(
-        traced.steps(objects.len() + 2),
+        traced.steps(objects.len() + 3),
         ["built-in allowed", "note patched"]
     );
 
@@ -199,7 +186,7 @@ fn every_kind_of_a_chart_adds_up_behind_a_catch_all_webhook() {
             partly.code,
             partly.json()["objects"].as_array().unwrap().len()
         ),
-        (0, 1)
+        (2, 1)
     );
     assert_contains(
         partly.stdout,
@@ -209,4 +196,54 @@ fn every_kind_of_a_chart_adds_up_behind_a_catch_all_webhook() {
     let misspelt = cluster.trace(&with(config_map(json!({})), json!({"date": {}})), "");
     assert_eq!(misspelt.code, 1);
     assert_contains(misspelt.stdout, &["unknown field \"date\""]);
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn a_template_of_an_unknown_kind_decides_nothing_and_a_misplaced_annotation_is_found() {
+    let cluster = TraceCluster::start();
+    cluster.define_knobs();
+    let inject = cluster.hook("inject", "pods", |request| {
+        if request["object"]["metadata"]["annotations"]["example.com/inject"] == "true" {
+            add(
+                "/spec/containers/-",
+                json!({"name": "agent", "image": "agent:1"}),
+            )
+        } else {
+            allowed()
+        }
+    });
+    cluster
+        .apiserver
+        .register("mutating", "hooks", vec![inject]);
+    let knob = |container: Value| {
+        let annotations = json!({"example.com/inject": "true", "example.com/team": "shop"});
+        json!({
+            "apiVersion": "example.com/v1",
+            "kind": "Knob",
+            "metadata": {"name": "web", "annotations": annotations},
+            "spec": {"template": {"spec": {"containers": [container]}}},
+        })
+    };
+
+    // As in a Knative Service, the container has no name.
+    let unnamed = cluster.trace(&knob(json!({"image": "app:1"})), "-o json");
+    assert_eq!(
+        (
+            unnamed.code,
+            unnamed.json()["objects"].as_array().unwrap().len()
+        ),
+        (0, 1)
+    );
+    assert_contains(unnamed.stdout, &["not known to make pods"]);
+
+    let named = cluster.trace(&knob(json!({"name": "app", "image": "app:1"})), "-o json");
+    assert_eq!(named.findings(), ["not_on_template inject.example.com"]);
+    let pod = &named.json()["objects"][1];
+    assert_eq!((named.code, &pod["assumed"]), (0, &json!(true)));
+    let message = pod["findings"][0]["message"].as_str().unwrap();
+    assert!(
+        message.contains("annotation example.com/inject") && !message.contains("team"),
+        "{message}"
+    );
 }
