@@ -22,6 +22,7 @@ mod output;
 mod pods;
 mod proxy;
 mod record;
+mod recovery;
 mod redact;
 mod session;
 mod telemetry;

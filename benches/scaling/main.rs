@@ -50,6 +50,7 @@ fn cases(webhook: &str) -> Vec<ScalingCase> {
         input,
     };
     let inject = "inject --image localhost/webhook-tap:1 -f input";
+    let drill = "drill --no-cluster -f input";
     // A rate that a slow build keeps up with, so that both sizes use connections alike.
     let replay = format!("replay input --rate 300 --to {webhook}");
     vec![
@@ -84,6 +85,15 @@ fn cases(webhook: &str) -> Vec<ScalingCase> {
             cluster::differing_in_selectors,
         ),
         case("check, groups", "check", 200, cluster::differing_in_groups),
+        case("drill, sound webhooks", drill, 200, |count| {
+            installs(count, "In")
+        }),
+        case(
+            "drill, webhooks that all gate each other",
+            drill,
+            200,
+            |count| installs(count, "NotIn"),
+        ),
         case("replay, calls", &replay, 200, |count| capture(count, 1)),
         case("replay, keys in each object", &replay, 1000, |keys| {
             capture(10, keys)
@@ -100,6 +110,39 @@ fn errors(count: usize) -> String {
         )
     };
     (0..count).map(line).collect()
+}
+
+/// Webhooks on pods, each in its own namespace. With `In` each gates a namespace that asks for it,
+/// and with `NotIn` all but the system's.
+fn installs(count: usize, operator: &str) -> String {
+    let install = |number| {
+        let name = format!("team-{number}");
+        let (labels, metadata) = (
+            json!({"app": name}),
+            json!({"name": "hook", "namespace": name}),
+        );
+        let values = if operator == "In" {
+            format!("{name}-apps")
+        } else {
+            "kube-system".into()
+        };
+        let entry = json!({
+            "name": format!("{name}.example.com"),
+            "clientConfig": {"service": metadata},
+            "rules": [{"operations": ["CREATE"], "apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"]}],
+            "namespaceSelector": {"matchExpressions": [{"key": "kubernetes.io/metadata.name", "operator": operator, "values": [values]}]},
+            "objectSelector": {"matchExpressions": [{"key": "app", "operator": "NotIn", "values": [name]}]},
+        });
+        let template =
+            json!({"metadata": {"labels": labels}, "spec": {"containers": [{"name": "hook"}]}});
+        let objects = [
+            json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingWebhookConfiguration", "metadata": {"name": name}, "webhooks": [entry]}),
+            json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {"selector": labels}}),
+            json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": {"template": template}}),
+        ];
+        objects.map(|object| format!("---\n{object}\n")).concat()
+    };
+    (0..count).map(install).collect()
 }
 
 fn config_map(number: usize) -> String {

@@ -1,6 +1,6 @@
 # What a person needs for each command. Bind the ones that fit.
 ---
-# `check`, `top`, `tail`, `status`, and `inject` from a live cluster.
+# `check`, `drill`, `top`, `tail`, `status`, and `inject` from a live cluster.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -24,7 +24,7 @@ rules:
   # With these, `check` says more of a fault's cause.
   - apiGroups: [""]
     resources: [events, nodes]
-    verbs: [list]
+    verbs: [get, list]
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [list]
@@ -78,12 +78,22 @@ rules:
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
     verbs: [get, list, create, delete]
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingadmissionpolicies, mutatingadmissionpolicybindings]
+    verbs: [list]
   - apiGroups: [apps, batch]
     resources: [deployments, replicasets, statefulsets, daemonsets, jobs, cronjobs]
-    verbs: [get]
+    verbs: [get, list]
   - apiGroups: [""]
     resources: [serviceaccounts]
-    resourceNames: [replicaset-controller, statefulset-controller, daemon-set-controller, job-controller, replication-controller]
+    resourceNames:
+      - deployment-controller
+      - replicaset-controller
+      - statefulset-controller
+      - daemon-set-controller
+      - cronjob-controller
+      - job-controller
+      - replication-controller
     verbs: [impersonate]
 ---
 # With the first two roles: `attach` with pods, and `bench --in-cluster`.

@@ -11,6 +11,13 @@ const CRASHES: &[&str] = &[
     "nil pointer dereference",
     "nullpointerexception",
     "traceback (most recent call last)",
+    "index out of range",
+    "interface conversion:",
+    "assignment to entry in nil map",
+    "cannot read properties of undefined",
+    "'nonetype' object",
+    "keyerror:",
+    "java.lang.",
 ];
 
 /// Wording of client-go and Go's network stack, which no policy author writes.
@@ -39,6 +46,19 @@ const INTERNAL_ERRORS: &[&str] = &[
     "encountered an error",
     "internal error",
     "internal server error",
+    // A template that does not parse or run, in Go's text/template.
+    "\" at <.",
+    "template: inject:",
+    "failed to execute template",
+    "failed to parse template",
+    // Decoding the review, as apimachinery and controller-runtime word it.
+    "object 'kind' is missing",
+    "couldn't get version/kind",
+    "is registered for version",
+    "there is no content to decode",
+    "unexpected end of json input",
+    "no matches for kind",
+    "the object has been modified",
 ];
 
 /// The note and its reason, for a denial that is probably a mistake or an error. `stated` is

@@ -2,14 +2,18 @@
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use super::flags::ClusterFlags;
-use crate::commands::check::{self, CheckOptions, ProbeOptions};
+use crate::commands::check::{self, CheckOptions, ProbeOptions, Severity};
 use crate::manifests::Manifests;
 use crate::output::{ResultFormat, progress_bar};
 use crate::record::TextPolicy;
+use crate::record::finding_code::Code;
+use crate::util::units::parse_duration;
 use crate::webhooks::WebhookSelector;
 
 /// The exit code when no error was found, but a read was refused or did not get through.
@@ -37,6 +41,17 @@ pub struct Args {
     #[arg(long, short, value_name = "NAME", requires = "filename")]
     #[arg(value_parser = super::trace::name)]
     namespace: Option<String>,
+    /// Check again until there is no error, for at most this long. With --probe, until every
+    /// apiserver is answered
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    wait: Option<Duration>,
+    /// The least grave finding that makes the exit code 1
+    #[arg(long, value_name = "SEVERITY", default_value = "error")]
+    #[arg(value_parser = PossibleValuesParser::new(["error", "warning"]).try_map(|text| text.parse::<Severity>()))]
+    fail_on: Severity,
+    /// Leave out the findings with this code; may be repeated
+    #[arg(long, value_name = "CODE", value_delimiter = ',')]
+    ignore: Vec<Code>,
     #[arg(long, short, value_name = "FORMAT", default_value = "text")]
     output: ResultFormat,
     #[command(flatten)]
@@ -53,6 +68,8 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         objects,
         namespace: args.namespace,
         probe: None,
+        ignored: args.ignore,
+        fail_on: args.fail_on,
     };
     if args.probe {
         options.probe = Some(ProbeOptions {
@@ -62,14 +79,19 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     }
     let cluster = args.cluster.connect().await?;
     let progress = progress_bar(0);
-    let report = check::check(&cluster, &options, &progress).await?;
+    let report = match args.wait {
+        Some(timeout) => check::wait(&cluster, &options, timeout, &progress).await?,
+        None => check::check(&cluster, &options, &progress).await?,
+    };
     progress.finish_and_clear();
     args.output
         .emit(&report, |style| check::text(&report, style))
         .await?;
-    Ok(if report.has_error() {
+    // A real call from every apiserver is what `--wait` is for, whatever else could not be read.
+    let is_proven = args.wait.is_some() && report.is_answered() == Some(true);
+    Ok(if report.has_finding(options.fail_on) {
         ExitCode::FAILURE
-    } else if report.is_incomplete() {
+    } else if report.is_incomplete() && !is_proven {
         ExitCode::from(INCOMPLETE)
     } else {
         ExitCode::SUCCESS

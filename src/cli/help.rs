@@ -21,7 +21,15 @@ const JOBS: [(&str, &[CommandExamples]); 5] = [
         "Find the cause",
         &[
             ("explain", &["apply.log", "-o json < apiserver.log"]),
-            ("check", &["", "policy.example.com --probe", "-f app.yaml"]),
+            (
+                "check",
+                &[
+                    "",
+                    "policy.example.com --probe",
+                    "-f app.yaml",
+                    "policy --probe --wait 2m",
+                ],
+            ),
             (
                 "trace",
                 &[
@@ -30,6 +38,10 @@ const JOBS: [(&str, &[CommandExamples]); 5] = [
                     "deployment/web --field /spec/containers/0/resources",
                     "pod/web-0",
                 ],
+            ),
+            (
+                "drill",
+                &["", "policy.example.com", "-f chart.yaml --no-cluster"],
             ),
             ("top", &["", "--once --interval 30s -o json"]),
         ],

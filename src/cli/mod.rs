@@ -7,6 +7,7 @@ mod check;
 mod completion;
 mod demo;
 mod detach;
+mod drill;
 mod explain;
 mod flags;
 mod helm_plugin;
@@ -77,6 +78,8 @@ enum Command {
     Bypass(bypass::Args),
     /// Find the faults that stop calls from arriving; only reads
     Check(check::Args),
+    /// Say whether the cluster comes back once webhooks' pods, or all pods and nodes, are lost; only reads
+    Drill(drill::Args),
     /// Follow objects through every webhook and policy by dry runs, and show who changed or refused what
     Trace(Box<trace::Args>),
     /// Show every webhook's rate, latency and failures now, from the apiserver's metrics; only reads
@@ -180,6 +183,7 @@ fn execute(command: Command, verbose: u8) -> Result<ExitCode> {
             Command::Status(args) => status::run(args).await,
             Command::Bypass(args) => bypass::run(args, &telemetry).await,
             Command::Check(args) => check::run(args).await,
+            Command::Drill(args) => drill::run(args).await,
             Command::Trace(args) => trace::run(*args, &telemetry).await,
             Command::Top(args) => top::run(args).await,
             Command::Explain(args) => explain::run(args).await,

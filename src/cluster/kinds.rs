@@ -1,8 +1,6 @@
 //! The kinds of object that the commands read, and where the API serves them.
 
-use k8s_openapi::api::{
-    admissionregistration, apps, batch, coordination, core, discovery, networking, rbac,
-};
+use k8s_openapi::api::{admissionregistration, apps, batch, core, discovery, networking, rbac};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use k8s_openapi::kube_aggregator::pkg::apis::apiregistration::v1::APIService;
 use kube::api::{ApiResource, GroupVersionKind};
@@ -47,7 +45,6 @@ pub const ROLE_BINDINGS: Kind = Kind::of::<rbac::v1::RoleBinding>();
 pub const CLUSTER_ROLES: Kind = Kind::of::<rbac::v1::ClusterRole>();
 pub const CLUSTER_ROLE_BINDINGS: Kind = Kind::of::<rbac::v1::ClusterRoleBinding>();
 pub const ENDPOINT_SLICES: Kind = Kind::of::<discovery::v1::EndpointSlice>();
-pub const LEASES: Kind = Kind::of::<coordination::v1::Lease>();
 pub const CERTIFICATES: Kind = Kind {
     api_version: "cert-manager.io/v1",
     group: "cert-manager.io",

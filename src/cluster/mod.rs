@@ -233,6 +233,11 @@ impl Cluster {
         }
     }
 
+    /// Makes `lost_request` speak only of the requests from now on.
+    pub fn forget_lost_request(&self) {
+        self.authenticated.reachability.forget_lost();
+    }
+
     /// The first request that was given up because the apiserver was unreachable, throttled it or
     /// refused the credentials.
     pub fn lost_request(&self) -> Option<String> {

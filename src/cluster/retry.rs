@@ -73,6 +73,10 @@ impl Reachability {
         lock(&self.0).first_lost.clone()
     }
 
+    pub fn forget_lost(&self) {
+        lock(&self.0).first_lost = None;
+    }
+
     fn answered(&self) {
         let mut state = lock(&self.0);
         state.has_answered = true;

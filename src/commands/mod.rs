@@ -6,6 +6,7 @@ pub mod bypass;
 pub mod check;
 pub mod demo;
 pub mod detach;
+pub mod drill;
 pub mod explain;
 pub mod inject;
 pub mod janitor;

@@ -14,6 +14,7 @@ pub const ERROR_START: &str = concat!(
     "deniedrequest|forbidden:|violatespodsecurity|failedevaluatingmatchconditions,failing",
     "|timeout:requestdidnotcompletewithin|failedtocomplete(?:mutation|validation)in[0-9]+s",
     "|theserverwasunabletoreturnaresponseinthetimeallotted",
+    r"|isinvalid:\[?spec[.:]|contextcancell?edwhencallingwebhook",
 );
 
 /// The reasons that follow `is forbidden:`, each with its explanation.
@@ -25,6 +26,17 @@ fn forbidden_phrases() -> Vec<PhraseRow> {
         (
             &[r"\[?expression .*? resulted in error"],
             failed_condition(),
+        ),
+        (
+            &["failed quota: [a-z0-9.-]+: must specify"],
+            explanation!(
+                [PolicyDenied, InvalidAfterMutation],
+                Trace,
+                "No webhook refused this: the apiserver's own ResourceQuota plugin did, since a \
+                 container lacks requests or limits."
+            )
+            .conclusive()
+            .fix("If your own containers have them, a mutating webhook added one that does not."),
         ),
         (
             &[
@@ -86,6 +98,10 @@ pub fn read(paste: &PastedText, start: usize, at: usize) -> Option<ParsedError> 
         "violatespodsecurity" => pod_security(paste.ahead(at, 20)),
         "failedevaluatingmatchconditions,failing" => return logged_condition(paste, start, at),
         "timeout:requestdidnotcompletewithin" => request_timeout(),
+        words if words.starts_with("isinvalid") => return invalid_pod(paste, start, at),
+        words if words.starts_with("contextcancel") => {
+            return logged_cancellation(paste, start, at);
+        }
         words if words.starts_with("failedtocomplete") => {
             return openshift_plugin_timeout(paste, start, at);
         }
@@ -112,6 +128,7 @@ fn plugin(name: &str, command: &str) -> Explanation {
 
 /// Reads an admission policy's denial, whose names stand before `start`.
 fn policy(paste: &PastedText, start: usize, at: usize) -> Option<ParsedError> {
+    let failure = policy_failure(paste.ahead(at, 2000));
     let subject = pattern!(concat!(
         r"(validatingadmission|mutatingadmission|:)policy([a-z0-9][a-z0-9.-]*?)",
         r"(?:withbinding([a-z0-9][a-z0-9.-]*))?$",
@@ -123,10 +140,11 @@ fn policy(paste: &PastedText, start: usize, at: usize) -> Option<ParsedError> {
         let command = "kubectl get validatingadmissionpolicies,validatingadmissionpolicybindings";
         let established =
             "No webhook refused this: a ValidatingAdmissionPolicy did, inside the apiserver.";
-        return Some(ParsedError::new(
-            explanation!([PolicyDenied], Run(command.into()), established),
-            start - length..at,
-        ));
+        let explanation = match failure {
+            Some(failure) => failure.explanation("An admission policy", command.into()),
+            None => explanation!([PolicyDenied], Run(command.into()), established),
+        };
+        return Some(ParsedError::new(explanation, start - length..at));
     };
     // A mutating policy's refusal does not give its kind.
     let kind = match &subject[1] {
@@ -143,13 +161,121 @@ fn policy(paste: &PastedText, start: usize, at: usize) -> Option<ParsedError> {
     );
     let established =
         format!("No webhook refused this: the {kind} {name} did, inside the apiserver.");
-    let explanation = explanation!([PolicyDenied], Run(command), established).fix(
-        "Change the object as the policy's message says, or change the policy or its binding.",
-    );
+    let explanation = match failure {
+        Some(failure) => failure.explanation(&format!("The {kind} {name}"), command),
+        None => explanation!([PolicyDenied], Run(command), established).fix(
+            "Change the object as the policy's message says, or change the policy or its binding.",
+        ),
+    };
     Some(ParsedError::new(
         explanation,
         start - subject[0].trim_start_matches(':').len()..at,
     ))
+}
+
+/// Why a policy could not be evaluated, and what mends that.
+struct PolicyFailure {
+    reason: &'static str,
+    fix: &'static str,
+}
+
+impl PolicyFailure {
+    fn explanation(&self, policy: &str, command: String) -> Explanation {
+        let established = format!(
+            "{policy} never judged the object: {}, and its failurePolicy is Fail.",
+            self.reason
+        );
+        explanation!([PolicyFailed], Run(command), established).fix(self.fix)
+    }
+}
+
+/// Reads what follows `denied request`, if that is the apiserver's error and not the policy's message.
+fn policy_failure(message: &str) -> Option<PolicyFailure> {
+    let is_misconfigured = pattern!("^:?failedtoconfigure(?:binding|policy)").is_match(message);
+    let (reason, fix) = if is_misconfigured && message.contains("notyetsynced") {
+        (
+            "the apiserver had not loaded its parameters",
+            "Try again. If it lasts, see why the apiserver cannot list the policy's `paramKind`.",
+        )
+    } else if is_misconfigured {
+        (
+            "its parameters or their kind could not be found",
+            "Create the parameters that the binding's `paramRef` names, or mend it or the policy's `paramKind`.",
+        )
+    } else if pattern!("^:?compilation(?:error|failed)").is_match(message) {
+        (
+            "an expression does not compile",
+            "Mend the policy's expression.",
+        )
+    } else if pattern!(concat!(
+        r"^:?(?:errorapplyingpatch:|failedtoevaluate[a-z]*:)?\[?expression.*?resultedinerror",
+        "|^:?validationfailedduetorunningoutofcostbudget|^:?errorapplyingpatch",
+    ))
+    .is_match(message)
+    {
+        (
+            "an expression failed on it",
+            "Make the expression safe for such an object, with `has()`, `in` or `.?`.",
+        )
+    } else {
+        return None;
+    };
+    Some(PolicyFailure { reason, fix })
+}
+
+/// Reads a pod's validation error, if it is of a sort that mutating webhooks cause.
+fn invalid_pod(paste: &PastedText, start: usize, at: usize) -> Option<ParsedError> {
+    let before = paste.behind(start, 300);
+    let subject = pattern!("pod[a-z0-9.-]+$").find(before)?;
+    let reason = paste.ahead(at, 1000);
+    let (established, fix) = if reason.starts_with("forbidden:podupdatesmaynot") {
+        (
+            "An update changed a field of a pod that may not change.",
+            "If you did not change that field, a mutating webhook did, on UPDATE: `webhook-tap trace pod/NAME` \
+             names it. Limit it to CREATE.",
+        )
+    } else if pattern!(concat!(
+        r"^(?:containers|initcontainers|volumes)\[[^,]*?",
+        "(?:duplicatevalue|mustbeunique|name:notfound)",
+    ))
+    .is_match(reason)
+    {
+        (
+            "The pod has a container, a volume or a mount twice, or mounts a volume that it lacks.",
+            "If your manifest does not, a mutating webhook wrote that, often by running twice or by replacing a list.",
+        )
+    } else if before[..subject.start()].ends_with("errorcreating:") {
+        (
+            "A controller's pod is invalid, though its template was valid.",
+            "If the template does not set what the message names, a mutating webhook did.",
+        )
+    } else {
+        return None;
+    };
+    let explanation = explanation!([InvalidAfterMutation], Trace, established).fix(fix);
+    Some(ParsedError::new(
+        explanation.inconclusive(),
+        start - subject.len()..at,
+    ))
+}
+
+/// Reads the line that the apiserver logs when a request ends during a call.
+fn logged_cancellation(paste: &PastedText, start: usize, at: usize) -> Option<ParsedError> {
+    let name = paste.original(at..paste.normalized.len().min(at + 253));
+    let name = pattern!(r"^[A-Za-z0-9][A-Za-z0-9._-]*")
+        .find(name)?
+        .as_str();
+    let established = "The request ended while the apiserver was still waiting for this webhook.";
+    let explanation = explanation!(
+        [CallerCancelled, SlowWebhook, TimeoutBudget],
+        Probe,
+        established
+    )
+    .fix("A client that gives up or stops does that, and it is harmless if it is rare.");
+    Some(ParsedError {
+        webhook: Some(name.into()),
+        ..ParsedError::new(explanation, start..at)
+    })
 }
 
 fn pod_security(text: &str) -> Explanation {

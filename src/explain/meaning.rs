@@ -80,6 +80,13 @@ pub fn of(code: Code) -> &'static str {
         Fault::RequestTimeout => {
             "The whole request ran out of time, and the error names no webhook."
         }
+        Fault::MutualDeadlock => {
+            "Webhooks must each approve the pods that the other needs in order to run."
+        }
+        Fault::PolicyFailed => "An admission policy could not be evaluated, so it judged nothing.",
+        Fault::InvalidAfterMutation => {
+            "The apiserver refused something that a mutating webhook may have written."
+        }
         Fault::OverdueChange => "A redirect or bypass has outlived its time.",
     }
 }

@@ -103,9 +103,17 @@ fn phrases() -> Vec<PhraseRow> {
             ),
         ),
         (
+            &["context canceled"],
+            explanation!(
+                [CallerCancelled, Timeout, HttpStatus],
+                Probe,
+                "The request ended before the call or between its retries, or the webhook reported \
+                 so in an HTTP error."
+            ),
+        ),
+        (
             &[
                 "context deadline exceeded",
-                "context canceled",
                 "client rate limiter wait",
                 r"rate: wait\(",
             ],

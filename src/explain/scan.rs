@@ -129,7 +129,9 @@ impl Scanner<'_> {
             .or_else(|| configuration::read(self.paste, start, at))
             .or_else(|| certificate::refused_by_client(self.paste, start))
             .or_else(|| certificate::without_its_call(self.paste, start))?;
-        let is_policy = explanation.causes == [PolicyDenied.into()];
+        let is_policy = [PolicyDenied, PolicyFailed]
+            .iter()
+            .any(|fault| explanation.causes == [(*fault).into()]);
         let mut found = self.found(explanation, words.start, words.end - 1);
         // A policy's message is free text.
         found.resume = if is_policy { found.span.end } else { words.end };

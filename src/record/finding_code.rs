@@ -44,6 +44,9 @@ string_enum! {
         OrphanedConfiguration = "orphaned_configuration",
         RequestTimeout = "request_timeout",
         ProxyIncompatible = "proxy_incompatible",
+        MutualDeadlock = "mutual_deadlock",
+        PolicyFailed = "policy_failed",
+        InvalidAfterMutation = "invalid_after_mutation",
     }
 }
 
@@ -61,6 +64,18 @@ impl Code {
             Self::Cause(cause) => cause.as_str(),
             Self::Fault(fault) => fault.as_str(),
         }
+    }
+}
+
+impl std::str::FromStr for Code {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let known = text
+            .parse()
+            .map(Self::Fault)
+            .or(text.parse().map(Self::Cause));
+        known.map_err(|_| "give the code of a finding, such as single_replica")
     }
 }
 

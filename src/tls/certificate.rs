@@ -102,6 +102,18 @@ impl<'a> Certificate<'a> {
         Timestamp::from_second(self.x509.validity().not_after.timestamp()).unwrap_or(Timestamp::MAX)
     }
 
+    /// From when it should have been renewed: with a tenth of its life left, or 14 days if that is
+    /// less. cert-manager renews at a third, and Knative at a seventh.
+    pub fn overdue_from(&self) -> Timestamp {
+        let validity = self.x509.validity();
+        let (start, end) = (
+            validity.not_before.timestamp(),
+            validity.not_after.timestamp(),
+        );
+        let margin = ((end - start) / 10).min(14 * 24 * 3600);
+        Timestamp::from_second(end - margin).unwrap_or(Timestamp::MAX)
+    }
+
     pub fn alternative_names(&self) -> &[GeneralName<'_>] {
         self.x509
             .subject_alternative_name()

@@ -61,6 +61,8 @@ pub struct ObservedHandshake {
 pub struct ServedChain {
     chain: Vec<Vec<u8>>,
     pub expires: Timestamp,
+    /// From when its leaf should have been renewed.
+    pub overdue_from: Timestamp,
     /// Whether the server asked for a client certificate in that handshake.
     pub wants_client_certificate: bool,
 }
@@ -68,10 +70,12 @@ pub struct ServedChain {
 impl ServedChain {
     /// The chain, unless it is empty or its leaf does not parse.
     pub fn of(chain: Vec<Vec<u8>>) -> Option<Self> {
-        let expires = Certificate::parse(chain.first()?).ok()?.not_after();
+        let leaf = Certificate::parse(chain.first()?).ok()?;
+        let (expires, overdue_from) = (leaf.not_after(), leaf.overdue_from());
         Some(Self {
             chain,
             expires,
+            overdue_from,
             wants_client_certificate: false,
         })
     }
@@ -182,6 +186,7 @@ impl ServerCertVerifier for ObservedHandshake {
         let _ = self.served.set(ServedChain {
             chain: whole_chain(leaf, rest).into_iter().map(Vec::from).collect(),
             expires: parsed.not_after(),
+            overdue_from: parsed.overdue_from(),
             wants_client_certificate: false,
         });
         let verify = |bundle: &Reloadable<TrustRoots>| {

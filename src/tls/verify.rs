@@ -125,6 +125,11 @@ impl TrustRoots {
         self.parsed().map(|root| root.not_after()).max()
     }
 
+    /// Whether every CA should have been renewed by this time.
+    pub fn is_overdue(&self, now: Timestamp) -> bool {
+        !self.is_system && self.parsed().all(|root| root.overdue_from() <= now)
+    }
+
     pub fn verify_server(
         &self,
         chain: &[&[u8]],

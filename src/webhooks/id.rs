@@ -10,7 +10,7 @@ use crate::record::WebhookType;
 use crate::util::text::shell_word;
 
 /// The type, configuration and name that identify one webhook. Undo records store it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct WebhookId {
     #[serde(rename = "type")]
     pub webhook_type: WebhookType,

@@ -1,14 +1,16 @@
-//! Whether the apiserver calls a webhook for a request. `matchConditions` are not evaluated.
+//! Whether the apiserver calls a webhook for a request: by its rules and selectors, and apart from
+//! those, by its `matchConditions`.
 
 use k8s_openapi::api::admissionregistration::v1::RuleWithOperations;
 use kube::core::SelectorExt;
 use serde_json::{Value, json};
 
 use super::{Registration, ResourcesAndNamespaces};
-use crate::admission::CelVariables;
+use crate::admission::{CelError, CelVariables};
 use crate::cluster::kinds::Kind;
 use crate::cluster::{Labels, ServedResource, labels};
 use crate::util::json::{Fields, typed};
+use crate::util::text::some_of;
 
 /// What a webhook's rules and selectors look at in a request.
 pub struct RequestAttributes<'a> {
@@ -35,7 +37,47 @@ pub struct ObjectWrite<'a> {
     pub old_object: Option<&'a Value>,
 }
 
+/// Who sends a write, and how.
+#[derive(Clone, Copy, Default)]
+pub struct Requester<'a> {
+    /// One of Kubernetes' own users. Another's groups are not known, so it is `None`.
+    pub user: Option<&'a str>,
+    pub is_dry_run: bool,
+}
+
+/// What a webhook's `matchConditions` give for a write.
+#[derive(Debug, PartialEq)]
+pub enum ConditionsResult<'w> {
+    AllHold,
+    /// The one of this name is false, so the webhook is skipped whatever the others give.
+    IsFalse(&'w str),
+    /// The one of this name has no value here.
+    Unknown(&'w str, CelError),
+}
+
 impl ObjectWrite<'_> {
+    /// Evaluates the webhook's `matchConditions`.
+    pub fn conditions<'w>(
+        &self,
+        webhook: &'w Registration,
+        requester: Requester<'_>,
+    ) -> ConditionsResult<'w> {
+        let mut result = ConditionsResult::AllHold;
+        if webhook.match_conditions.is_empty() {
+            return result;
+        }
+        let variables = self.cel_variables(requester);
+        for condition in &webhook.match_conditions {
+            match variables.evaluate(&condition.expression) {
+                Ok(Value::Bool(true)) => {}
+                Ok(Value::Bool(false)) => return ConditionsResult::IsFalse(&condition.name),
+                Ok(_) => result = ConditionsResult::Unknown(&condition.name, CelError::Unsupported),
+                Err(error) => result = ConditionsResult::Unknown(&condition.name, error),
+            }
+        }
+        result
+    }
+
     /// The object's labels, with the defaults that the apiserver fills in before admission.
     pub fn labels(&self) -> Labels {
         let mut labels: Labels = typed(self.object.at("/metadata/labels"));
@@ -53,7 +95,7 @@ impl ObjectWrite<'_> {
 
     /// What a `matchCondition` is evaluated with. Where the user is not known, `userInfo` is left
     /// out, so that an expression which needs it has no value.
-    pub fn cel_variables(&self, user: Option<&str>) -> CelVariables {
+    pub fn cel_variables(&self, requester: Requester<'_>) -> CelVariables {
         let resource = self.resource;
         let (plural, subresource) = split_subresource(&resource.plural);
         let kind =
@@ -64,19 +106,22 @@ impl ObjectWrite<'_> {
             "kind": kind, "requestKind": kind, "resource": names, "requestResource": names,
             "subResource": subresource, "requestSubResource": subresource,
             "name": self.object.name(), "namespace": self.object.namespace(),
-            "operation": self.operation, "dryRun": false,
+            "operation": self.operation, "dryRun": requester.is_dry_run,
         });
         // The apiserver leaves out what is empty, so that reading it fails.
         if let Some(members) = request.as_object_mut() {
             members.retain(|_, value| value != "");
         }
-        if let Some(user) = user {
+        if let Some(user) = requester.user {
             request["userInfo"] = json!({"username": user, "groups": groups_of(user)});
         }
-        let old_object = self.old_object.unwrap_or(&Value::Null);
+        let (object, old_object) = match self.operation {
+            "DELETE" => (&Value::Null, self.object),
+            _ => (self.object, self.old_object.unwrap_or(&Value::Null)),
+        };
         CelVariables::new([
             ("request", &request),
-            ("object", self.object),
+            ("object", object),
             ("oldObject", old_object),
         ])
     }
@@ -316,6 +361,35 @@ impl Registration {
         } else {
             Some(reasons.join("; "))
         }
+    }
+
+    /// What its rules cover, as in "CREATE and UPDATE of pods".
+    pub fn covered_requests(&self) -> String {
+        let listed = |names: &Option<Vec<String>>, wildcard: &str| {
+            let names = names.iter().flatten();
+            let names = names.map(|name| {
+                if name.starts_with('*') {
+                    wildcard
+                } else {
+                    name
+                }
+            });
+            let mut names: Vec<_> = names.collect();
+            names.dedup();
+            some_of(&names, 4)
+        };
+        let of_rule = |rule: &RuleWithOperations| {
+            let resources = match rule.api_groups.as_deref() {
+                Some([group]) if group.contains('.') => format!("all resources of {group}"),
+                _ => "all resources".into(),
+            };
+            format!(
+                "{} of {}",
+                listed(&rule.operations, "every write"),
+                listed(&rule.resources, &resources)
+            )
+        };
+        some_of(&self.rules.iter().map(of_rule).collect::<Vec<_>>(), 4)
     }
 
     pub fn is_called_for(&self, request: &RequestAttributes<'_>) -> bool {

@@ -8,6 +8,7 @@ use regex::Regex;
 const FLOORS: &[&[&str]] = &[
     &["cli", "fuzz"],
     &["commands"],
+    &["recovery"],
     &["session", "load", "view"],
     &["webhooks"],
     &["pods"],

@@ -17,6 +17,7 @@ mod callers;
 mod capture;
 mod contract;
 mod demo;
+mod drill;
 mod explain;
 mod export;
 mod failures;

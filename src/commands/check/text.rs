@@ -1,25 +1,41 @@
 //! A check's report for a terminal.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use super::finding::Severity;
 use super::hop::{CheckedHop, HopStatus};
 use super::report::{CheckReport, ProbeSummary, ReportedFinding, WebhookSummary};
 use super::rules::matches::ObjectMatch;
 use super::rules::sidecar::SidecarSummary;
-use crate::output::Style;
 use crate::output::table::table;
 use crate::output::terminal::{BOLD, DIM, GREEN, RED, YELLOW};
-use crate::util::text::{counted, printable};
+use crate::output::{Style, Tone};
+use crate::record::finding_code::{Code, Fault};
+use crate::util::text::{counted, printable, some_of};
 use crate::util::units::show_millis;
 
-/// The whole report. A webhook's sidecar and path are shown if it was named, or if they matter.
+const MUTUAL_DEADLOCK: Code = Code::Fault(Fault::MutualDeadlock);
+/// How many fixes are shown for one fault, where each of its webhooks has its own.
+const MOST_FIXES: usize = 5;
+
+/// The verdict, each fault once, and then the evidence. A webhook's path and its own row are shown
+/// if it was named.
 pub fn text(report: &CheckReport, style: Style) -> String {
-    let mut out = String::new();
-    if !report.webhooks.is_empty() {
-        out += &webhook_table(&report.webhooks, style);
+    let faults = faults(&report.findings);
+    let mut out = verdict(report, &faults, style);
+    for fault in &faults {
+        out += &fault_lines(fault, style);
     }
+    if report.has_selector {
+        out += &webhook_table(&report.webhooks, style);
+    } else if !report.webhooks.is_empty() {
+        out += &server_table(&report.webhooks, style);
+    }
+    let mut with_sidecar = BTreeSet::new();
     for webhook in &report.webhooks {
         if let Some(sidecar) = &webhook.sidecar
-            && (report.has_selector || sidecar.injected > 0)
+            && sidecar.injected > 0
+            && (report.has_selector || with_sidecar.insert(&webhook.server))
         {
             let name = printable(&webhook.webhook);
             out += &format!("Sidecar of {name}: {}.\n\n", sidecar_state(sidecar));
@@ -28,22 +44,167 @@ pub fn text(report: &CheckReport, style: Style) -> String {
     for matches in report.matches.chunk_by(|a, b| a.object == b.object) {
         out += &match_table(matches, style);
     }
-    for probe in &report.probes {
-        out += &probe_lines(probe);
+    out.extend(report.probes.iter().map(probe_lines));
+    if !report.probes.is_empty() {
+        out.push('\n');
     }
     let is_faulty = |hop: &CheckedHop| matches!(hop.status, HopStatus::Broken | HopStatus::Suspect);
+    let mut with_path = BTreeSet::new();
     for webhook in &report.webhooks {
-        if report.has_selector || webhook.hops.iter().any(is_faulty) {
+        if report.has_selector
+            || (webhook.hops.iter().any(is_faulty) && with_path.insert(&webhook.server))
+        {
             out += &path_lines(webhook, style);
         }
     }
-    for finding in &report.findings {
-        out += &finding_lines(finding, style);
+    out.extend(report.not_checked.iter().map(|entry| entry.line(style)));
+    out.trim_end().to_owned() + "\n"
+}
+
+/// One thing to mend: the same root finding for each webhook that has it, and what follows from it.
+struct GroupedFault<'a> {
+    roots: Vec<&'a ReportedFinding>,
+    effects: &'a [ReportedFinding],
+}
+
+fn faults(findings: &[ReportedFinding]) -> Vec<GroupedFault<'_>> {
+    let mut faults = Vec::<GroupedFault<'_>>::new();
+    let mut positions = BTreeMap::new();
+    for chain in findings.chunk_by(|_, next| next.caused_by.is_some()) {
+        let (root, effects) = (&chain[0], &chain[1..]);
+        let (server, message) = &root.subject;
+        // That fault lies between servers.
+        let server = if root.code == MUTUAL_DEADLOCK {
+            &None
+        } else {
+            server
+        };
+        let position = *positions
+            .entry((root.code, root.severity, server, message))
+            .or_insert(faults.len());
+        match faults.get_mut(position) {
+            Some(fault) => fault.roots.push(root),
+            None => faults.push(GroupedFault {
+                roots: vec![root],
+                effects,
+            }),
+        }
     }
-    for entry in &report.not_checked {
-        out += &entry.line(style);
+    faults.sort_by_key(|fault| fault.roots[0].severity);
+    faults
+}
+
+fn verdict(report: &CheckReport, faults: &[GroupedFault<'_>], style: Style) -> String {
+    let count = |severity| {
+        faults
+            .iter()
+            .filter(|fault| fault.roots[0].severity == severity)
+            .count()
+    };
+    let (errors, warnings) = (count(Severity::Error), count(Severity::Warning));
+    let mut line = format!(
+        "{}: {}, {}",
+        counted(report.webhooks.len(), "webhook"),
+        counted(errors, "error"),
+        counted(warnings, "warning"),
+    );
+    if !report.not_checked.is_empty() {
+        line += &format!(", {} not checked", report.not_checked.len());
     }
-    out + &totals(report)
+    let tone = match (errors, warnings + report.not_checked.len()) {
+        (0, 0) => Tone::Good,
+        (0, _) => Tone::Warning,
+        _ => Tone::Bad,
+    };
+    format!("{}.\n\n", style.paint(tone.colour(), &line))
+}
+
+fn severity_label(finding: &ReportedFinding, style: Style) -> String {
+    let colour = if finding.severity == Severity::Error {
+        RED
+    } else {
+        YELLOW
+    };
+    style.paint(
+        colour,
+        &format!("{} {}", finding.severity, finding.code.as_str()),
+    )
+}
+
+fn fault_lines(fault: &GroupedFault<'_>, style: Style) -> String {
+    let first = fault.roots[0];
+    let names = fault.roots.iter().filter_map(|root| root.webhook.as_ref());
+    // A mutating and a validating webhook often share a name.
+    let names: Vec<_> = names.collect::<BTreeSet<_>>().into_iter().collect();
+    let about = match (&names[..], &first.configuration, &first.subject.0) {
+        ([name], Some(configuration), _) if fault.roots.len() == 1 => {
+            format!(" {name} (in {configuration})")
+        }
+        ([_, ..], _, Some(server)) if first.code != MUTUAL_DEADLOCK => {
+            format!(" {server}, for {}", some_of(&names, 5))
+        }
+        _ => format!(" {}", some_of(&names, 5)),
+    };
+    let (_, message) = &first.subject;
+    let mut out = format!(
+        "{}{}\n  {}",
+        severity_label(first, style),
+        printable(about.trim_end()),
+        printable(message)
+    );
+    // What a webhook's own finding adds, such as whom it blocks.
+    let additions: BTreeSet<_> = fault
+        .roots
+        .iter()
+        .map(|root| &root.message[message.len()..])
+        .collect();
+    out.extend(additions.into_iter().map(printable));
+    out.push('\n');
+    let fixes: BTreeSet<_> = fault.roots.iter().map(|root| &root.fix).collect();
+    for fix in fixes.into_iter().take(MOST_FIXES) {
+        out += &format!("  {} {}\n", style.paint(DIM, "fix:"), printable(fix));
+    }
+    for effect in fault.effects {
+        out += &format!(
+            "  so {}: {}\n",
+            severity_label(effect, style),
+            printable(&effect.message)
+        );
+    }
+    out + "\n"
+}
+
+/// A row for each Service or host.
+fn server_table(webhooks: &[WebhookSummary], style: Style) -> String {
+    let mut by_server = BTreeMap::<_, Vec<_>>::new();
+    for webhook in webhooks {
+        by_server.entry(&webhook.server).or_default().push(webhook);
+    }
+    let row = |(server, served): (&String, Vec<&WebhookSummary>)| {
+        let distinct = |values: BTreeSet<String>| values.into_iter().collect::<Vec<_>>().join(", ");
+        vec![
+            server.clone(),
+            number_or_dash(served[0].ready),
+            number_or_dash(served[0].restarts),
+            distinct(
+                served
+                    .iter()
+                    .map(|webhook| webhook.failure_policy.to_string())
+                    .collect(),
+            ),
+            distinct(
+                served
+                    .iter()
+                    .map(|webhook| webhook.webhook.clone())
+                    .collect(),
+            ),
+        ]
+    };
+    table(
+        &["TARGET", "READY", "RESTARTS", "POLICY", "WEBHOOKS"],
+        by_server.into_iter().map(row),
+        style,
+    ) + "\n"
 }
 
 fn webhook_table(webhooks: &[WebhookSummary], style: Style) -> String {
@@ -74,9 +235,6 @@ fn sidecar_state(sidecar: &SidecarSummary) -> String {
         sidecar.injected,
         counted(sidecar.pods, "pod")
     );
-    if sidecar.injected == 0 {
-        return format!("not in the path, and {pods}");
-    }
     let path = match sidecar.in_path {
         Some(true) => "in the path",
         Some(false) => "NOT in the path of every call",
@@ -131,7 +289,7 @@ fn probe_lines(probe: &ProbeSummary) -> String {
     if let Some(refusal) = &probe.refusal {
         lines += &format!("  The dry run was refused: {}\n", printable(refusal));
     }
-    lines + "\n"
+    lines
 }
 
 fn path_lines(webhook: &WebhookSummary, style: Style) -> String {
@@ -148,40 +306,4 @@ fn path_lines(webhook: &WebhookSummary, style: Style) -> String {
     let legend = style.paint(DIM, "(✓ good, ✗ broken, ? suspect, - not checked)");
     let name = printable(&webhook.webhook);
     format!("The path to {name} {legend}\n  {}\n\n", hops.join(" "))
-}
-
-/// A finding that follows from another stands indented under it, with no fix of its own.
-fn finding_lines(finding: &ReportedFinding, style: Style) -> String {
-    let colour = if finding.severity == Severity::Error {
-        RED
-    } else {
-        YELLOW
-    };
-    let label = format!("{} {}", finding.severity, finding.code.as_str());
-    let mut heading = style.paint(colour, &label);
-    let message = printable(&finding.message);
-    if finding.caused_by.is_some() {
-        return format!("  so {heading}: {message}\n\n");
-    }
-    if let (Some(webhook), Some(configuration)) = (&finding.webhook, &finding.configuration) {
-        heading += &format!(" {} (in {})", printable(webhook), printable(configuration));
-    }
-    let fix = printable(&finding.fix);
-    format!(
-        "{heading}\n  {message}\n  {} {fix}\n\n",
-        style.paint(DIM, "fix:")
-    )
-}
-
-fn totals(report: &CheckReport) -> String {
-    let mut line = format!(
-        "{}: {}, {}",
-        counted(report.webhooks.len(), "webhook"),
-        counted(report.count(Severity::Error), "error"),
-        counted(report.count(Severity::Warning), "warning"),
-    );
-    if !report.not_checked.is_empty() {
-        line += &format!(", {} not checked", report.not_checked.len());
-    }
-    line + ".\n"
 }

@@ -16,6 +16,7 @@ use crate::output::NotChecked;
 use crate::util::json::Fields;
 use crate::util::json_diff::{ValueChange, item_by_item};
 use crate::util::json_pointer::JsonPointer;
+use crate::webhooks::Requester;
 
 /// A value that a policy writes, or null for one that it removes, with the keys that lead to it.
 /// A list's index is `*`, since other policies and plugins add items too.
@@ -182,9 +183,11 @@ impl StepSplit<'_> {
         params: &Value,
     ) -> Result<Evaluation, CelError> {
         let dry_run = &self.request.dry_run;
-        let mut variables = dry_run
-            .write(object)
-            .cel_variables(self.request.user.as_deref());
+        let requester = Requester {
+            user: self.request.user.as_deref(),
+            is_dry_run: true,
+        };
+        let mut variables = dry_run.write(object).cel_variables(requester);
         variables.set("params", params);
         let mut namespaces = self.plan.catalog.namespaces.iter().flatten();
         if let Some(namespace) = namespaces.find(|namespace| namespace.name() == object.namespace())

@@ -91,6 +91,11 @@ impl DryRun {
             && self.object.at("/metadata/annotations").is_null()
             && members.all(|(key, _)| matches!(key.as_str(), "apiVersion" | "kind" | "metadata"))
     }
+
+    /// Whether it is such an object of a kind that needs more, so that no real one is like it.
+    pub fn is_incomplete_probe(&self) -> bool {
+        self.is_empty_probe() && !SIMPLE_RESOURCES.contains(&&*self.resource.plural)
+    }
 }
 
 /// An object with the content of `body`, under our name and with labels that the webhook selects.

@@ -6,7 +6,7 @@ use crate::support::check::CheckRun;
 use crate::support::node::Namespace;
 use crate::support::pki::{Pair, for_names};
 use crate::support::process::run;
-use crate::support::{assert_contains, wait_until};
+use crate::support::{assert_contains, in_repository, wait_until};
 
 fn check(namespace: &Namespace, flags: &str) -> CheckRun {
     CheckRun::by(&mut namespace.webhook_tap(&format!("check {} {flags}", namespace.name)))
@@ -132,4 +132,51 @@ fn an_open_route_is_seen_with_no_write_and_a_cpu_limit_is_named() {
             .text("limited")
             .contains("of its CPU periods since it started (limit 20m)")
     });
+}
+
+#[test]
+#[ignore = "needs a node: run scripts/test"]
+fn the_example_job_waits_for_a_webhook_that_is_installed_with_it() {
+    let namespace = Namespace::create("awaited");
+    let job = std::fs::read_to_string(in_repository("manifests/wait/job.yaml")).unwrap();
+    let job = job.replace("namespace: hooks", "namespace: awaited");
+    namespace.apply(&job.replace("policy.example.com", "awaited.example.com"));
+    // With no certificate, the webhook's pod cannot start.
+    namespace.apply(&namespace.manifests().replace("replicas: 2", "replicas: 1"));
+    let status = || namespace.get("job/wait-for-webhook")["status"].take();
+    wait_until("the Job runs", || status()["ready"] == 1);
+    namespace.issue_certificate();
+    namespace.rolled_out("policy");
+    wait_until("the Job ends", || status()["active"].is_null());
+    let log = namespace.kubectl("logs job/wait-for-webhook");
+    assert_contains(&log, &["0 errors", "0 of 1 call failed"]);
+    wait_until("it has succeeded", || status()["succeeded"] == 1);
+}
+
+#[test]
+#[ignore = "needs a node: run scripts/test"]
+fn the_fixes_that_need_a_controller_end_their_findings() {
+    let namespace = Namespace::create("mended");
+    namespace.install(&namespace.manifests());
+    let wrong_port =
+        r#"patch service policy -p {"spec":{"ports":[{"port":443,"targetPort":"other"}]}}"#;
+    for (fault, code) in [
+        ("scale deployment/policy --replicas 1", "single_replica"),
+        ("scale deployment/policy --replicas 0", "no_endpoints"),
+        (wrong_port, "target_port_mismatch"),
+    ] {
+        namespace.kubectl(fault);
+        namespace.rolled_out("policy");
+        let has_it = || {
+            check(&namespace, "")
+                .about("mended")
+                .iter()
+                .any(|found| found.ends_with(code))
+        };
+        wait_until(code, has_it);
+        namespace.shell(&check(&namespace, "").fix_command("mended", code));
+        wait_until("all is well", || {
+            check(&namespace, "").about("mended").is_empty()
+        });
+    }
 }

@@ -6,6 +6,7 @@ mod chart;
 mod check;
 mod crashes;
 mod deployed_webhook;
+mod drill;
 mod owners;
 mod sidecar;
 mod upload;

@@ -144,7 +144,7 @@ const CASES: &[Case] = &[
         "own-pods",
         |it| it.gate("", "pods"),
         &["warning self_deadlock"],
-        &["its own pods", "NotIn"],
+        &["its own pods", "matchConditions"],
     ),
     (
         "stuck",
@@ -253,26 +253,31 @@ fn each_fault_on_the_path_and_each_risk_is_found_and_no_other() {
     assert_contains(
         run(&mut apiserver.webhook_tap("check healthy")),
         &[
+            "1 webhook: 0 errors",
             "healthy.example.com   validating   Fail",
             "not checked: TLS of healthy/hook:443",
-            "0 errors",
         ],
     );
 
-    for name in ["no-port", "own-pods", "denied-port"] {
-        let fix = checked.text(name);
-        let command = &fix[fix.rfind(": echo ").or(fix.rfind(": kubectl ")).unwrap() + 2..];
-        run(std::process::Command::new("sh")
-            .args(["-c", command])
-            .env("KUBECONFIG", apiserver.kubeconfig())
-            .env("HOME", apiserver.kubeconfig().with_file_name("")));
+    for (name, code) in [
+        ("no-port", "service_port_missing"),
+        ("own-pods", "self_deadlock"),
+        ("stuck", "self_deadlock"),
+        ("nodes", "self_deadlock"),
+        ("leases", "self_deadlock"),
+        ("denied-port", "network_policy"),
+    ] {
+        checked.run_fix(&apiserver, name, code);
+        let left = check(&apiserver, &format!("{name}.example.com")).about(name);
         assert!(
-            !check(&apiserver, name)
-                .about(name)
-                .contains(&checked.about(name)[0]),
-            "the fix for {name} does not fix it"
+            left.iter().all(|found| !found.ends_with(code)),
+            "{name}: {left:?}"
         );
     }
+
+    let code_with = |flags: &str| check(&apiserver, &format!("single.example.com {flags}")).code;
+    assert_eq!(code_with("--fail-on warning"), 1);
+    assert_eq!(code_with("--fail-on warning --ignore single_replica"), 0);
 }
 
 #[test]
@@ -404,10 +409,13 @@ fn faults_of_the_cluster_as_a_whole_are_found_and_a_refusal_is_not_taken_for_hea
             .contains("timeout_budget")
     );
     apiserver.register("mutating", "chained", mutators("chained", ["x"; 4]));
+    let chained = check(&apiserver, "");
     assert_contains(
-        check(&apiserver, "").text("chained-0"),
+        chained.text("chained-0"),
         &["40 s together", "chained-3.example.com 10 s"],
     );
+    chained.run_fix(&apiserver, "chained-0", "timeout_budget");
+    assert_eq!(check(&apiserver, "").about("chained-0"), [""; 0]);
 
     for round in 0..12 {
         hooked.edit(|object| object["webhooks"][0]["timeoutSeconds"] = (1 + round % 2).into());

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::apiserver::{Apiserver, webhook};
 use super::pki::CA;
+use super::process::run;
 use super::registered_webhook::CONFIGURATIONS;
 
 /// The exit code and JSON report of one run of `check`.
@@ -46,6 +47,27 @@ impl CheckRun {
             .collect();
         found.sort();
         found
+    }
+
+    /// The command with which the fix of this finding ends.
+    #[track_caller]
+    pub fn fix_command(&self, name: &str, code: &str) -> String {
+        let finding = self.findings(name).find(|finding| finding["code"] == code);
+        let fix = finding.unwrap_or_else(|| panic!("no {code} in {:#}", self.report))["fix"]
+            .as_str()
+            .unwrap();
+        let start = fix.rfind(": echo ").or(fix.rfind(": kubectl "));
+        fix[start.map_or(0, |start| start + 2)..].into()
+    }
+
+    #[track_caller]
+    pub fn run_fix(&self, apiserver: &Apiserver, name: &str, code: &str) {
+        let folder = apiserver.kubeconfig().with_file_name("");
+        run(std::process::Command::new("sh")
+            .args(["-c", &self.fix_command(name, code)])
+            .current_dir(&folder)
+            .env("KUBECONFIG", apiserver.kubeconfig())
+            .env("HOME", &folder));
     }
 
     /// The messages and fixes of a webhook's findings, or of the cluster's if `name` is empty.
@@ -156,6 +178,7 @@ impl WebhookInstall {
         self.webhook["objectSelector"] = json!({});
     }
 
+    /// Creates it, with `name` as the name of its namespace and of its configuration.
     pub fn create(&self, apiserver: &Apiserver, name: &str) {
         apiserver.create("/api/v1/namespaces", &json!({"metadata": {"name": name}}));
         for (group, plural, object) in [

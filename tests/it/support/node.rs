@@ -82,6 +82,15 @@ impl Namespace {
         run(self.command("kubectl").args(arguments.split_whitespace()))
     }
 
+    /// Runs a command that webhook-tap has printed.
+    #[track_caller]
+    pub fn shell(&self, command: &str) {
+        run(Command::new("sh")
+            .args(["-c", command])
+            .env("KUBECONFIG", kubeconfig())
+            .env("HOME", self.folder.path()));
+    }
+
     pub fn get(&self, what: &str) -> Value {
         serde_json::from_str(&self.kubectl(&format!("get {what} -o json"))).unwrap()
     }

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 
-use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::Pod;
 
 use super::{Evidence, ReadyEndpoint};
@@ -12,9 +11,6 @@ use crate::record::{Cause, Failure};
 use crate::tls::{TlsIdentity, TrustRoots};
 use crate::webhooks::Registration;
 use crate::webhooks::handshake::HandshakeResult;
-
-/// A certificate with less time left than this is expiring.
-pub const EXPIRY_WARNING: SignedDuration = SignedDuration::from_hours(14 * 24);
 
 /// The result of each TLS handshake that was made.
 pub type Handshakes = HashMap<HandshakeKey, HandshakeResult>;

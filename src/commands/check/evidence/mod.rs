@@ -2,6 +2,7 @@
 //! changes it afterwards. Its methods do no I/O.
 
 mod handshakes;
+mod harm;
 mod metrics;
 mod objects;
 mod pods;
@@ -26,13 +27,14 @@ use crate::webhooks::{
     MetricsSnapshot, Registration, ResourcesAndNamespaces, ServiceReference, WebhookConfiguration,
 };
 pub use handshakes::{
-    EXPIRY_WARNING, HandshakeKey, Handshakes, SecretCertificate, ServerHandshake,
-    ServiceProxyResult,
+    HandshakeKey, Handshakes, SecretCertificate, ServerHandshake, ServiceProxyResult,
 };
+pub use harm::UncheckedPods;
 pub use metrics::{CpuThrottling, ThrottledContainer, WatchedCallCounts, is_slow};
 pub use objects::{
-    AggregatedApi, ApiListing, INJECT_CA_FROM, LiveObject, ManifestWrite, NamespaceObjects,
-    NodeSummary, RECENT_WRITE, ReadyEndpoint, ServiceObjects, injected_certificate, object_name,
+    ALLOW_INJECTION, AggregatedApi, ApiListing, INJECT_CA_FROM, INJECT_CA_FROM_SECRET,
+    InjectedSecret, LiveObject, ManifestWrite, NamespaceObjects, NodeSummary, RECENT_WRITE,
+    ReadyEndpoint, ServiceObjects, injected_certificate, injected_secret, object_name,
     recent_writers, target_name, unread,
 };
 pub use pods::{
@@ -66,7 +68,7 @@ pub struct Evidence {
     /// The undo records of our own changes that should have ended.
     pub overdue_sessions: Vec<UndoRecord>,
 
-    /// The Services of the chosen webhooks.
+    /// The Services of the chosen webhooks, and of others that may keep their pods from starting.
     pub services: BTreeMap<ObjectName, ServiceObjects>,
     /// By namespace.
     pub network_policies: BTreeMap<String, Vec<NetworkPolicy>>,
@@ -74,6 +76,16 @@ pub struct Evidence {
     pub namespace_objects: BTreeMap<String, NamespaceObjects>,
     /// The Certificates that should have filled in a `caBundle`. One that does not exist is null.
     pub cert_manager_certificates: BTreeMap<ObjectName, Value>,
+    /// The Secrets that should have filled in a `caBundle`.
+    pub injected_secrets: BTreeMap<ObjectName, InjectedSecret>,
+    /// What runs the webhooks that may gate pods, and the nodes' network.
+    pub workloads: Vec<Value>,
+    /// The events of controllers that could not create something, in any namespace.
+    pub failed_creations: Vec<Value>,
+    /// By the webhook's full name.
+    pub unchecked_pods: HashMap<String, UncheckedPods>,
+    /// Whether `nodes` has the node of each pod that is not serving, if that node exists.
+    pub has_nodes_of_pods: bool,
     /// Some or all of the cluster's nodes.
     pub nodes: Vec<NodeSummary>,
     /// Some or all of the cluster's Services, any of which could answer in a webhook's place.
@@ -178,6 +190,15 @@ impl Evidence {
     pub fn is_down(&self, webhook: &Registration) -> bool {
         self.endpoints(webhook)
             .is_some_and(|endpoints| endpoints.is_empty())
+    }
+
+    /// What is wrong with the node that a pod is on, as in "is not ready".
+    pub fn node_loss<'p>(&self, pod: &'p Pod) -> Option<(&'p str, &'static str)> {
+        let name = pod.spec()?.node_name.as_deref()?;
+        match self.nodes.iter().find(|node| node.name == name) {
+            Some(node) => node.is_unready.then_some((name, "is not ready")),
+            None => self.has_nodes_of_pods.then_some((name, "no longer exists")),
+        }
     }
 
     /// Where a webhook with a URL or an ExternalName Service is dialled.

@@ -12,6 +12,10 @@ use crate::webhooks::{Registration, WebhookConfiguration};
 
 /// The annotation that asks cert-manager to put a Certificate's CA in `caBundle`.
 pub const INJECT_CA_FROM: &str = "cert-manager.io/inject-ca-from";
+/// The one that asks for the CA in a Secret.
+pub const INJECT_CA_FROM_SECRET: &str = "cert-manager.io/inject-ca-from-secret";
+/// The annotation without which cert-manager reads no CA from a Secret.
+pub const ALLOW_INJECTION: &str = "cert-manager.io/allow-direct-injection";
 /// A write to a configuration counts as recent for this long.
 pub const RECENT_WRITE: SignedDuration = SignedDuration::from_mins(10);
 
@@ -100,11 +104,39 @@ pub enum LiveObject {
 
 /// The Certificate whose CA cert-manager is asked to inject.
 pub fn injected_certificate(configuration: &WebhookConfiguration) -> Option<ObjectName> {
-    let name: ObjectName = configuration.annotation(INJECT_CA_FROM)?.parse().ok()?;
-    if name.namespace.is_empty() {
-        None
-    } else {
-        Some(name)
+    named_by(configuration, INJECT_CA_FROM)
+}
+
+/// The Secret whose CA cert-manager is asked to inject.
+pub fn injected_secret(configuration: &WebhookConfiguration) -> Option<ObjectName> {
+    named_by(configuration, INJECT_CA_FROM_SECRET)
+}
+
+fn named_by(configuration: &WebhookConfiguration, annotation: &str) -> Option<ObjectName> {
+    let name: ObjectName = configuration.annotation(annotation)?.parse().ok()?;
+    (!name.namespace.is_empty()).then_some(name)
+}
+
+/// Whether cert-manager can take a CA from a Secret.
+#[derive(Clone, Copy)]
+pub enum InjectedSecret {
+    Absent,
+    NotAllowed,
+    WithoutCa,
+    Ready,
+}
+
+impl InjectedSecret {
+    pub fn of(secret: &Value) -> Self {
+        if secret.is_null() {
+            Self::Absent
+        } else if secret["metadata"]["annotations"][ALLOW_INJECTION] != "true" {
+            Self::NotAllowed
+        } else if secret["data"]["ca.crt"].text("").is_empty() {
+            Self::WithoutCa
+        } else {
+            Self::Ready
+        }
     }
 }
 

@@ -29,6 +29,10 @@ pub struct ProbeResult {
     pub review: String,
     pub text_policy: TextPolicy,
     pub via_apiserver: CallsViaApiserver,
+    /// Whether each request, on each apiserver, was seen to be answered by the webhook.
+    pub is_answered_everywhere: bool,
+    /// Whether the object has nothing but metadata, though its kind needs more.
+    pub is_incomplete_object: bool,
     /// Why the last request that the webhook answered was refused.
     pub refusal: Option<ShownError>,
     /// The webhook's own time, or the whole request's if the apiserver's metrics cannot be read.

@@ -4,11 +4,10 @@ mod text;
 
 use std::sync::Arc;
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
-
 use super::evidence::NamespacedWorkload;
 use crate::cluster::{Labels, ObjectName};
 use crate::record::Cause;
+use crate::recovery::Exemption;
 use crate::webhooks::proxy_fit::TlsIncompatibility;
 use crate::webhooks::{Registration, WebhookId};
 
@@ -36,16 +35,18 @@ pub enum Fix {
     NameServedVersion(WebhookId),
     MendNamespaceSelector(WebhookId),
     MendObjectSelector(WebhookId),
-    /// `selector` is the whole new namespaceSelector, since a patch replaces it as a whole.
-    ExemptNamespaces {
-        webhook: WebhookId,
-        namespaces: Vec<String>,
-        selector: LabelSelector,
+    /// Let what a deadlock waits for past these webhooks.
+    Exempt {
+        exemptions: Vec<Exemption>,
+        has_happened: bool,
     },
-    StopGatingNodes(WebhookId),
-    LowerTimeout {
-        webhook: WebhookId,
+    LowerTimeouts {
+        webhooks: Vec<WebhookId>,
         seconds: u64,
+    },
+    CallServiceIn {
+        webhook: WebhookId,
+        namespace: String,
     },
     ComparePath(String),
     /// Remove the webhook, and its configuration too if no other Service is called from there.
@@ -119,6 +120,8 @@ pub enum Fix {
         namespace: String,
     },
     MendRefusedPod,
+    /// Delete a pod whose node has gone, so that another is made.
+    ReplacePod(ObjectName),
     ProbeReadinessOnPort {
         pod: ObjectName,
         container: String,
@@ -144,6 +147,8 @@ pub enum Fix {
     CheckCainjectorAndSync,
     DescribeCertificate(ObjectName),
     CheckInjector,
+    ProvideInjectedSecret(ObjectName),
+    AllowInjection(ObjectName),
     AwaitPatchJob(ObjectName),
     MendPatchJob(ObjectName),
     RerunPatchJob,

@@ -6,7 +6,10 @@ use serde_json::json;
 
 use super::{Fix, FollowUpCommand, FollowUpQuestion};
 use crate::cluster::{ObjectName, kinds, suggest};
-use crate::commands::check::evidence::{INJECT_CA_FROM, NamespacedWorkload};
+use crate::commands::check::evidence::{
+    ALLOW_INJECTION, INJECT_CA_FROM, INJECT_CA_FROM_SECRET, NamespacedWorkload,
+};
+use crate::recovery::Exemption;
 use crate::util::text::shell_word;
 use crate::webhooks::{AKS_ENFORCER_OFF, WebhookId};
 
@@ -61,21 +64,23 @@ fn words(fix: &Fix) -> String {
             edit(webhook)
         ),
         Fix::MendObjectSelector(webhook) => edit(webhook),
-        Fix::ExemptNamespaces {
-            webhook,
-            namespaces,
-            selector,
-        } => {
-            let patch = webhook.patch_command(json!({"namespaceSelector": selector}));
-            format!("exempt {}: {patch}", namespaces.join(" and "))
+        Fix::Exempt { exemptions, has_happened } => {
+            let mut words = format!("exempt what it waits for ({})", Exemption::cost(exemptions));
+            if let Some(first) = exemptions.first()
+                && *has_happened
+            {
+                words = format!("get out of it now with `{}`; and for good, {words}", first.bypass());
+            }
+            format!("{words}: {}", Exemption::command(exemptions))
         }
-        Fix::StopGatingNodes(webhook) => {
-            let fail_open = webhook.patch_command(json!({"failurePolicy": "Ignore"}));
-            format!("remove or narrow the rule that covers nodes; or {fail_open}")
+        Fix::LowerTimeouts { webhooks, seconds } => {
+            let patch = |webhook: &WebhookId| webhook.patch_command(json!({"timeoutSeconds": seconds}));
+            let patches: Vec<_> = webhooks.iter().map(patch).collect();
+            format!("lower their timeouts, for example all to {seconds} s: {}", patches.join(" && "))
         }
-        Fix::LowerTimeout { webhook, seconds } => {
-            let patch = webhook.patch_command(json!({"timeoutSeconds": seconds}));
-            format!("lower their timeouts, for example: {patch}")
+        Fix::CallServiceIn { webhook, namespace } => {
+            let patch = webhook.patch_command(json!({"clientConfig": {"service": {"namespace": namespace}}}));
+            format!("if that is its Service, call it there, and mend the chart or manifest too: {patch}")
         }
         Fix::ComparePath(path) => format!(
             "compare {path} in clientConfig with the paths that this version of the webhook \
@@ -216,6 +221,10 @@ fn words(fix: &Fix) -> String {
             "create it, or mend serviceAccountName: kubectl -n {namespace} get serviceaccounts"
         ),
         Fix::MendRefusedPod => "mend what the message names".into(),
+        Fix::ReplacePod(pod) => {
+            let delete = kubectl("delete pod", pod);
+            format!("bring the node back; or, if it is gone for good, have the pod made elsewhere: {delete} --force")
+        }
         Fix::ProbeReadinessOnPort {
             pod,
             container,
@@ -273,6 +282,14 @@ fn words(fix: &Fix) -> String {
         ),
         Fix::DescribeCertificate(certificate) => describe_certificate(certificate),
         Fix::CheckInjector => format!("see that it runs, and what its log says, {KEEP_IT}"),
+        Fix::ProvideInjectedSecret(secret) => format!(
+            "see what should write the CA to ca.crt of the Secret {secret}, or mend the annotation \
+             {INJECT_CA_FROM_SECRET}, {KEEP_IT}"
+        ),
+        Fix::AllowInjection(secret) => {
+            let annotate = kubectl("annotate --overwrite secret", secret);
+            format!("let cert-manager read it: {annotate} {ALLOW_INJECTION}=true")
+        }
         Fix::AwaitPatchJob(job) => format!("let it run, {KEEP_IT}: {}", job_logs(job)),
         Fix::MendPatchJob(job) => format!("mend it and run it again, {KEEP_IT}: {}", job_logs(job)),
         Fix::RerunPatchJob => {

@@ -7,9 +7,7 @@ use indicatif::ProgressBar;
 use k8s_openapi::api::core::v1::Pod;
 
 use crate::cluster::Cluster;
-use crate::commands::check::evidence::{
-    EXPIRY_WARNING, Evidence, HandshakeKey, Handshakes, SecretCertificate,
-};
+use crate::commands::check::evidence::{Evidence, HandshakeKey, Handshakes, SecretCertificate};
 use crate::net::Origin;
 use crate::webhooks::handshake::{HandshakeResult, REPLICAS_TRIED, WebhookEndpoint};
 use crate::webhooks::serving_certificate::stored_certificate;
@@ -117,8 +115,8 @@ fn is_in_doubt(evidence: &Evidence, webhook: &Registration) -> bool {
                 HandshakeResult::Completed(served)
                 | HandshakeResult::UnsupportedByUs(_, Some(served)),
             ) => {
-                let fails_at = |time| roots.verify_server(&served.chain(), &host, time).is_err();
-                fails_at(evidence.now) || fails_at(evidence.now + EXPIRY_WARNING)
+                let verdict = roots.verify_server(&served.chain(), &host, evidence.now);
+                verdict.is_err() || served.overdue_from <= evidence.now
             }
             Some(HandshakeResult::NotTried { .. }) => evidence.has_selector,
             _ => false,

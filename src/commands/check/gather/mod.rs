@@ -5,6 +5,7 @@
 mod aggregated_apis;
 mod cadvisor;
 mod handshakes;
+mod harm;
 mod manifests;
 mod namespace;
 mod objects;
@@ -39,12 +40,22 @@ pub async fn gather(
     let objects = manifests::in_namespace(&options.objects, options.namespace.as_deref());
     manifests::read_writes(cluster, &objects, &mut evidence).await;
     if let Some(probe_options) = options.probe {
+        let apiservers = probe::apiservers(cluster, &mut evidence).await;
         // One at a time, so that a slow webhook is not made to fail by our own load.
         for webhook in evidence.chosen.clone() {
             progress.set_message(format!("probing {}", printable(&webhook.name)));
-            probe::probe(cluster, &webhook, &objects, probe_options, &mut evidence).await;
+            probe::probe(
+                cluster,
+                &apiservers,
+                &webhook,
+                &objects,
+                probe_options,
+                &mut evidence,
+            )
+            .await;
         }
     }
+    harm::read(cluster, &mut evidence).await;
     evidence.sidecar_traffic = sidecar::read_traffic(cluster, &evidence).await;
     cadvisor::read_where_needed(cluster, &mut evidence).await;
     if evidence.lost_request.is_none() {

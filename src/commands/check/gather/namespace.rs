@@ -11,7 +11,9 @@ use serde_json::Value;
 use super::if_read;
 use crate::cluster::Cluster;
 use crate::cluster::kinds::{self, Kind};
-use crate::commands::check::evidence::{Evidence, NamespaceObjects, injected_certificate};
+use crate::commands::check::evidence::{
+    Evidence, InjectedSecret, NamespaceObjects, injected_certificate, injected_secret,
+};
 use crate::output::NotChecked;
 use crate::util::json::Fields;
 use crate::webhooks::workload;
@@ -29,18 +31,16 @@ const WORKLOADS: [Kind; 4] = [
 pub async fn read_where_needed(cluster: &Cluster, evidence: &mut Evidence) {
     let mut namespaces = BTreeSet::new();
     let mut certificates = BTreeSet::new();
+    let mut secrets = BTreeSet::new();
     for webhook in &evidence.chosen {
         let lacks_ca = webhook
             .client_config
             .ca_bundle_bytes()
             .trim_ascii()
             .is_empty();
-        if lacks_ca {
-            certificates.extend(
-                evidence
-                    .configuration_of(webhook)
-                    .and_then(injected_certificate),
-            );
+        if lacks_ca && let Some(configuration) = evidence.configuration_of(webhook) {
+            certificates.extend(injected_certificate(configuration));
+            secrets.extend(injected_secret(configuration));
         }
         if lacks_ca || evidence.is_service_missing(webhook) || evidence.is_down(webhook) {
             namespaces.extend(
@@ -55,6 +55,16 @@ pub async fn read_where_needed(cluster: &Cluster, evidence: &mut Evidence) {
     for ((objects, not_checked), namespace) in reads {
         evidence.not_checked.extend(not_checked);
         evidence.namespace_objects.insert(namespace, objects);
+    }
+    for name in secrets {
+        if let Ok(secret) = cluster
+            .get_json(kinds::SECRETS, &name.namespace, &name.name)
+            .await
+        {
+            evidence
+                .injected_secrets
+                .insert(name, InjectedSecret::of(&secret));
+        }
     }
     for name in certificates {
         let read = cluster.get_json(kinds::CERTIFICATES, &name.namespace, &name.name);

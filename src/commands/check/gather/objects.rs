@@ -12,6 +12,7 @@ use super::if_read;
 use crate::cluster::{Cluster, ObjectName, ServiceFields, kinds};
 use crate::commands::check::evidence::{Evidence, NodeSummary, ServiceObjects};
 use crate::output::NotChecked;
+use crate::recovery::{self, may_gate};
 use crate::session::undo_record::{UndoRecord, records_in};
 use crate::util::json::{Fields, typed};
 use crate::webhooks::{MetricsSnapshot, Registration, ResourcesAndNamespaces, WebhookSelector};
@@ -100,10 +101,12 @@ pub async fn read(cluster: &Cluster, selector: Option<&WebhookSelector>) -> Resu
         ..Evidence::default()
     };
     read_services(cluster, &mut evidence).await;
+    read_namesakes(cluster, &mut evidence).await;
+    read_for_deadlocks(cluster, &mut evidence).await;
     Ok(evidence)
 }
 
-fn summary(node: &Value) -> NodeSummary {
+pub fn summary(node: &Value) -> NodeSummary {
     let addresses = node.list("/status/addresses").iter();
     let mut conditions = node.list("/status/conditions").iter();
     NodeSummary {
@@ -138,6 +141,58 @@ async fn read_services(cluster: &Cluster, evidence: &mut Evidence) {
     for (name, (objects, not_checked)) in services {
         evidence.not_checked.extend(not_checked);
         evidence.services.insert(name, objects);
+    }
+}
+
+/// Looks in other namespaces for each Service that is missing.
+async fn read_namesakes(cluster: &Cluster, evidence: &mut Evidence) {
+    let missing = evidence
+        .services
+        .iter()
+        .filter(|(_, objects)| objects.is_missing);
+    let names: BTreeSet<_> = missing.map(|(name, _)| name.name.clone()).collect();
+    for name in names.iter().take(READS_AT_ONCE) {
+        let path = format!("/api/v1/services?fieldSelector=metadata.name%3D{name}");
+        if let Ok(list) = cluster.read::<Value>(&path).await {
+            evidence
+                .other_services
+                .retain(|service| service.metadata.name.as_ref() != Some(name));
+            evidence
+                .other_services
+                .extend(typed::<Vec<Service>>(&list["items"]));
+        }
+    }
+}
+
+/// Reads what runs each webhook that may gate pods, if a chosen one is among those.
+async fn read_for_deadlocks(cluster: &Cluster, evidence: &mut Evidence) {
+    if !evidence.chosen.iter().any(may_gate) {
+        return;
+    }
+    let gating = evidence
+        .registered
+        .iter()
+        .filter(|webhook| may_gate(webhook));
+    let mut names: BTreeSet<_> = gating
+        .filter_map(|webhook| Some(webhook.service()?.service))
+        .collect();
+    let namespaces = names.iter().map(|name| name.namespace.clone()).collect();
+    names.retain(|name| !evidence.services.contains_key(name));
+    let services =
+        stream::iter(names).map(async |name| (read_service(cluster, &name).await.0, name));
+    let (services, workloads): (Vec<_>, _) = tokio::join!(
+        services.buffered(READS_AT_ONCE).collect(),
+        recovery::read::workloads(cluster, &namespaces)
+    );
+    evidence
+        .services
+        .extend(services.into_iter().map(|(objects, name)| (name, objects)));
+    match workloads {
+        Ok(workloads) => evidence.workloads = workloads,
+        Err(error) => evidence.not_checked.push(NotChecked::new(
+            "deadlocks over the network plugin's pods",
+            error.message,
+        )),
     }
 }
 

@@ -53,7 +53,8 @@ fn group_key(webhook: Option<WebhookId>) -> GroupKey {
     webhook.map(|id| (id.webhook_type, id.configuration, id.name))
 }
 
-pub fn reconcile(evidence: &Evidence, findings: Findings) -> Reconciled {
+/// Findings with the `ignored` codes are left out last, so that a broken hop still shows as one.
+pub fn reconcile(evidence: &Evidence, findings: Findings, ignored: &[Code]) -> Reconciled {
     let mut by_webhook = BTreeMap::<GroupKey, Vec<Finding>>::new();
     for finding in findings.found {
         let key = group_key(finding.webhook.clone());
@@ -77,6 +78,12 @@ pub fn reconcile(evidence: &Evidence, findings: Findings) -> Reconciled {
         ranked.insert(key, findings.into_iter().map(RankedFinding::from).collect());
     }
     let mut groups: Vec<_> = ranked.into_values().collect();
+    for group in &mut groups {
+        group.retain(|ranked| !ignored.contains(&ranked.finding.code));
+        for ranked in group {
+            ranked.caused_by.take_if(|root| ignored.contains(root));
+        }
+    }
     groups.sort_by_key(|group| group.iter().map(|ranked| ranked.finding.severity).min());
     Reconciled {
         findings: groups.into_iter().flatten().collect(),

@@ -7,9 +7,10 @@ use crate::record::Cause;
 use crate::record::finding_code::{Code, Fault};
 
 /// Faults that lie behind others at the same hop or at no hop, the deepest first.
-const DEEPEST_FIRST: [Fault; 14] = [
+const DEEPEST_FIRST: [Fault; 15] = [
     Fault::OrphanedConfiguration,
     Fault::SelfDeadlock,
+    Fault::MutualDeadlock,
     Fault::PodOomKilled,
     Fault::SidecarNoCertificate,
     Fault::TargetPortMismatch,
@@ -49,7 +50,12 @@ fn faults_caused_by(root: Fault) -> &'static [Fault] {
             Fault::NoEndpoints,
             Fault::SelfDeadlock,
         ],
-        Fault::SelfDeadlock | Fault::SidecarNoCertificate => &[Fault::NoEndpoints],
+        Fault::SelfDeadlock | Fault::MutualDeadlock => &[
+            Fault::NoEndpoints,
+            Fault::TunnelFailed,
+            Fault::UnreachableFromApiserver,
+        ],
+        Fault::SidecarNoCertificate => &[Fault::NoEndpoints],
         Fault::PodOomKilled => &[Fault::NoEndpoints, Fault::ReplicasDisagree],
         Fault::TargetPortMismatch | Fault::MixedEndpoints => {
             &[Fault::ReplicasDisagree, Fault::WrongServer]
@@ -70,6 +76,7 @@ fn makes_calls_fail_with(root: Fault, effect: Cause) -> bool {
         | Fault::MixedEndpoints
         | Fault::WrongServer
         | Fault::ReplicasDisagree => matches!(Hop::of_cause(effect), Hop::Port | Hop::Tls),
+        Fault::SelfDeadlock | Fault::MutualDeadlock => Hop::of_cause(effect) == Hop::Route,
         Fault::PodOomKilled => SIGNS_OF_A_CRASH.contains(&effect),
         Fault::CaBundleInvalid => effect == Cause::CertUnknownAuthority,
         Fault::StaleCertificate | Fault::ClockSkew => is_certificate_failure(effect),
@@ -136,6 +143,18 @@ pub fn root_cause_first(mut findings: Vec<Finding>) -> Vec<RankedFinding> {
         chain
     };
     let codes: Vec<_> = findings.iter().map(|finding| finding.code).collect();
+    // These lie elsewhere than their effects seem to, so an effect's own fix would mislead.
+    let misleads = [
+        Fault::SelfDeadlock,
+        Fault::MutualDeadlock,
+        Fault::MixedEndpoints,
+    ];
+    for index in 0..findings.len() {
+        let root = &findings[chain_to(index)[0]];
+        if misleads.iter().any(|fault| root.is(*fault)) {
+            findings[index].fix = root.fix.clone();
+        }
+    }
     let mut numbered: Vec<_> = findings.into_iter().enumerate().collect();
     numbered.sort_by_key(|(index, _)| chain_to(*index));
     let linked = numbered.into_iter().map(|(index, finding)| RankedFinding {

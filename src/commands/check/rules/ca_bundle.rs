@@ -1,26 +1,26 @@
 //! A webhook's `caBundle`, and whatever should have filled it in.
 
-use jiff::Timestamp;
 use serde_json::Value;
 
 use super::MessageAndFix;
 use super::certificate_causes::{CLOCK_TOLERANCE, clock_skew};
 use crate::cluster::{HasMetadata, ObjectName};
-use crate::commands::check::evidence::{EXPIRY_WARNING, Evidence, injected_certificate};
+use crate::commands::check::evidence::{
+    ALLOW_INJECTION, Evidence, INJECT_CA_FROM_SECRET, InjectedSecret, injected_certificate,
+    injected_secret,
+};
 use crate::commands::check::finding::{Finding, Findings};
 use crate::commands::check::fix::Fix;
 use crate::record::Cause;
 use crate::record::finding_code::Fault;
+use crate::tls::TrustRoots;
 use crate::util::json::Fields;
 use crate::webhooks::Registration;
 
 /// Annotations that ask for `caBundle` to be filled in and name no Certificate, and who acts on
 /// each.
 const OTHER_INJECTORS: [(&str, &str); 3] = [
-    (
-        "cert-manager.io/inject-ca-from-secret",
-        "cert-manager's cainjector",
-    ),
+    (INJECT_CA_FROM_SECRET, "cert-manager's cainjector"),
     (
         "cert-manager.io/inject-apiserver-ca",
         "cert-manager's cainjector",
@@ -38,7 +38,7 @@ pub fn check(evidence: &Evidence, webhook: &Registration) -> Findings {
         Ok(roots) if roots.is_system() => {
             empty(evidence, webhook, "which sign no .svc name").into()
         }
-        Ok(roots) => expiry(evidence, webhook, roots.expires()).into(),
+        Ok(roots) => expiry(evidence, webhook, &roots).into(),
         Err(why) => {
             let injector = injector(evidence, webhook);
             let message = format!(
@@ -50,10 +50,9 @@ pub fn check(evidence: &Evidence, webhook: &Registration) -> Findings {
     }
 }
 
-/// `end` is when the last CA in `caBundle` expires.
-fn expiry(evidence: &Evidence, webhook: &Registration, end: Option<Timestamp>) -> Vec<Finding> {
+fn expiry(evidence: &Evidence, webhook: &Registration, roots: &TrustRoots) -> Vec<Finding> {
     let mut found = Vec::new();
-    let Some(end) = end else {
+    let Some(end) = roots.expires() else {
         return found;
     };
     if end < evidence.now {
@@ -69,7 +68,7 @@ fn expiry(evidence: &Evidence, webhook: &Registration, end: Option<Timestamp>) -
         let message = format!("every CA in caBundle has expired, the last at {end}");
         let fix = Fix::ForCause(Cause::CertExpired);
         found.push(Finding::error(Cause::CertExpired, webhook, message, fix));
-    } else if end.duration_since(evidence.now) < EXPIRY_WARNING {
+    } else if roots.is_overdue(evidence.now) {
         let message = format!("the last CA in caBundle expires at {end}");
         found.push(Finding::warning(
             Fault::CertExpiring,
@@ -97,6 +96,11 @@ pub fn injector(evidence: &Evidence, webhook: &Registration) -> MessageAndFix {
     if let Some(name) = configuration.and_then(injected_certificate) {
         let certificate = evidence.cert_manager_certificates.get(&name);
         return by_cert_manager(name, certificate);
+    }
+    if let Some(name) = configuration.and_then(injected_secret)
+        && let Some(state) = evidence.injected_secrets.get(&name)
+    {
+        return from_secret(name, *state);
     }
     for (annotation, injector) in OTHER_INJECTORS {
         if configuration.is_some_and(|found| found.annotation(annotation).is_some()) {
@@ -147,6 +151,32 @@ fn by_cert_manager(name: ObjectName, certificate: Option<&Value>) -> MessageAndF
                 Fix::DescribeCertificate(name),
             )
         }
+    };
+    MessageAndFix {
+        message: format!("{asked}, {state}"),
+        fix,
+    }
+}
+
+fn from_secret(name: ObjectName, state: InjectedSecret) -> MessageAndFix {
+    let asked = format!("cert-manager should inject the CA in the Secret {name}");
+    let (state, fix) = match state {
+        InjectedSecret::Absent => (
+            "which does not exist".into(),
+            Fix::ProvideInjectedSecret(name),
+        ),
+        InjectedSecret::WithoutCa => (
+            "which has no ca.crt".into(),
+            Fix::ProvideInjectedSecret(name),
+        ),
+        InjectedSecret::NotAllowed => (
+            format!("which lacks the annotation {ALLOW_INJECTION}"),
+            Fix::AllowInjection(name),
+        ),
+        InjectedSecret::Ready => (
+            "which is ready, so its cainjector has not run, or something undoes its work".into(),
+            Fix::CheckCainjectorAndSync,
+        ),
     };
     MessageAndFix {
         message: format!("{asked}, {state}"),

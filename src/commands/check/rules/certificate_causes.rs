@@ -101,25 +101,33 @@ impl ServedCertificate<'_> {
     }
 
     fn other_server(&self) -> Option<MessageAndFix> {
-        if self.served.is_for(self.host) || self.is_the_one_in_the_secret() {
+        if self.served.is_for(self.host) {
             return None;
         }
-        let names = self.served.names();
-        let port = match self.endpoint {
-            Some(endpoint) => Some(endpoint.port),
-            None => self.webhook.destination().ok().map(|target| target.port),
-        };
-        if let Some(why) = wrong_server::identify(self.evidence, self.webhook, &names, port) {
-            return Some(why);
-        }
-        let chain = self.served.chain();
+        let (names, chain) = (self.served.names(), self.served.chain());
         let verifies_as = |name: &String| {
             self.roots
                 .verify_server(&chain, name, self.evidence.now)
                 .is_ok()
         };
-        if names.iter().any(verifies_as) {
+        let is_trusted = names.iter().any(verifies_as);
+        if !is_trusted
+            && let Some(pod) = self.endpoint.and_then(|endpoint| endpoint.pod)
+            && let Some(why) =
+                wrong_server::another_programs_pod(self.evidence, self.webhook, &names, pod)
+        {
+            return Some(why);
+        }
+        if self.is_the_one_in_the_secret() {
             return None;
+        }
+        let port = match self.endpoint {
+            Some(endpoint) => Some(endpoint.port),
+            None => self.webhook.destination().ok().map(|target| target.port),
+        };
+        let why = wrong_server::identify(self.evidence, self.webhook, &names, port);
+        if why.is_some() || is_trusted {
+            return why;
         }
         wrong_server::identify_untrusted(self.webhook, &names)
     }

@@ -7,8 +7,7 @@ use jiff::Timestamp;
 use super::certificate_causes::{ServedCertificate, UnderlyingCause};
 use super::{MessageAndFix, ca_bundle, pod_status};
 use crate::commands::check::evidence::{
-    EXPIRY_WARNING, Evidence, PodOwner, ReadyEndpoint, SecretCertificate, ServerHandshake,
-    target_name,
+    Evidence, PodOwner, ReadyEndpoint, SecretCertificate, ServerHandshake, target_name,
 };
 use crate::commands::check::finding::{EvidenceKind, Finding, Findings, Severity};
 use crate::commands::check::fix::{Fix, FollowUpCommand, FollowUpQuestion};
@@ -34,6 +33,7 @@ struct FailingServers {
 struct PassingServer {
     name: String,
     expires: Timestamp,
+    is_overdue: bool,
     unloaded_renewal: Option<MessageAndFix>,
 }
 
@@ -148,6 +148,7 @@ impl<'a> SortedServers<'a> {
             Ok(_) => self.passing.push(PassingServer {
                 name: server.name.clone(),
                 expires: served.expires,
+                is_overdue: served.overdue_from <= evidence.now,
                 unloaded_renewal: certificate.unloaded_renewal(),
             }),
             Err(limit) if evidence.is_only_our_limit(&limit) => {
@@ -331,19 +332,18 @@ impl SortedServers<'_> {
 
     fn expiring(&self) -> Vec<Finding> {
         let mut found = Vec::new();
-        let soonest = self.passing.iter().min_by_key(|server| server.expires);
+        let overdue = self.passing.iter().filter(|server| server.is_overdue);
+        let soonest = overdue.min_by_key(|server| server.expires);
         let Some(PassingServer {
             name,
             expires,
             unloaded_renewal,
+            ..
         }) = soonest
         else {
             return found;
         };
         let left = expires.duration_since(self.evidence.now);
-        if left >= EXPIRY_WARNING {
-            return found;
-        }
         let mut fix = Fix::RenewCertificate;
         if let Some(stale) = unloaded_renewal {
             fix = stale.fix.clone();

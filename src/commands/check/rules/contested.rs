@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use jiff::SignedDuration;
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry;
 
 use crate::cluster::{HasMetadata, MANAGER};
@@ -10,6 +10,7 @@ use crate::commands::check::evidence::{Evidence, RECENT_WRITE, WATCH_TIME, recen
 use crate::commands::check::finding::{Finding, Findings};
 use crate::commands::check::fix::Fix;
 use crate::record::finding_code::Fault;
+use crate::session::owners::owners_of;
 use crate::util::units::show_duration;
 use crate::webhooks::{Registration, WebhookConfiguration};
 
@@ -45,7 +46,7 @@ fn check_history(evidence: &Evidence, history: &[WebhookConfiguration]) -> Optio
         .as_ref()
         .map(|time| time.0);
     let age = evidence.now.duration_since(created.unwrap_or_default());
-    let frequent_rewriter = frequent_rewriter(last, age);
+    let frequent_rewriter = frequent_rewriter(last, evidence.now, age);
     let mut rewrites = Rewrites::within(history);
     if rewrites.count < 2 && frequent_rewriter.is_none() {
         return None;
@@ -154,6 +155,7 @@ impl<'a> Rewrites<'a> {
 /// wrote it too, since the generation counts all writers as one.
 fn frequent_rewriter(
     configuration: &WebhookConfiguration,
+    now: Timestamp,
     age: SignedDuration,
 ) -> Option<&ManagedFieldsEntry> {
     let writes = generation(configuration);
@@ -165,7 +167,16 @@ fn frequent_rewriter(
         .max_by_key(|entry| (&entry.time, !owns(entry, REQUIRED_FIELD)))?;
     let has_other_writers = managed_fields(configuration).count() > 1;
     let is_rewrite = has_other_writers || latest.time > configuration.metadata.creation_timestamp;
-    if is_rewrite { Some(latest) } else { None }
+    // Our sessions raise the generation and leave no entry. So a writer that is there in any sound
+    // install counts only if it is still at it.
+    let is_usual = !owners_of(configuration).is_empty()
+        || owns(latest, REQUIRED_FIELD)
+        || owns(latest, "caBundle");
+    let is_still_writing = latest
+        .time
+        .as_ref()
+        .is_some_and(|time| now.duration_since(time.0) <= age / 4);
+    (is_rewrite && (is_still_writing || !is_usual)).then_some(latest)
 }
 
 fn listed(names: &BTreeSet<&str>) -> String {

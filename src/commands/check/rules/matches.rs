@@ -9,7 +9,9 @@ use crate::cluster::{HasMetadata, Labels, labels};
 use crate::commands::check::evidence::{Evidence, LiveObject, ManifestWrite};
 use crate::record::{KubeVersion, WebhookType};
 use crate::util::json::Fields;
-use crate::webhooks::{ObjectWrite, Registration, ResourcesAndNamespaces};
+use crate::webhooks::{
+    ConditionsResult, ObjectWrite, Registration, Requester, ResourcesAndNamespaces,
+};
 
 /// The API groups of reviews such as TokenReview, which are never stored.
 const REVIEW_GROUPS: [&str; 2] = ["authentication.k8s.io", "authorization.k8s.io"];
@@ -169,10 +171,10 @@ fn is_called(
         let keys = labels::keys(&webhook.namespace_selector);
         keys.iter().any(|key| !known.contains_key(key))
     };
-    let conditions = webhook.match_conditions.iter();
-    let conditions: Vec<_> = conditions
-        .map(|condition| condition.name.as_str())
-        .collect();
+    let conditions = object_write(write).conditions(webhook, Requester::default());
+    if let ConditionsResult::IsFalse(name) = conditions {
+        return IsCalled::No(format!("its matchCondition {name} is false"));
+    }
     IsCalled::Maybe(match namespace {
         TargetNamespace::Absent(_) => format!(
             "the namespace {name} does not exist, so the apiserver refuses the object before any \
@@ -182,11 +184,12 @@ fn is_called(
             "it depends on the labels of the namespace {name}, which could not be read; \
              `webhook-tap trace -f` settles it"
         ),
-        _ if !conditions.is_empty() => format!(
-            "only if its matchConditions hold ({}), which are not evaluated; `webhook-tap trace \
-             -f` settles it",
-            conditions.join(", ")
-        ),
-        _ => return IsCalled::Yes,
+        _ => match conditions {
+            ConditionsResult::Unknown(name, error) => format!(
+                "only if its matchCondition {name} holds, which cannot be evaluated here ({error}); \
+                 `webhook-tap trace -f` settles it"
+            ),
+            _ => return IsCalled::Yes,
+        },
     })
 }

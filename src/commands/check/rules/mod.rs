@@ -9,7 +9,6 @@ mod certificate_causes;
 mod certificates;
 mod contested;
 mod deadlock;
-mod gating;
 pub mod matches;
 mod metrics;
 mod network_policy;
@@ -29,7 +28,6 @@ mod single_replica;
 pub mod tests;
 mod throttling;
 mod timeout_budget;
-mod webhook_index;
 mod wrong_server;
 
 use super::evidence::Evidence;
@@ -45,7 +43,7 @@ struct MessageAndFix {
 
 /// Every rule. Findings that `reconcile` cannot otherwise order stay in this order.
 const RULES: &[fn(&Evidence) -> Findings] = &[
-    |evidence| for_each_webhook(evidence, deadlock::check),
+    deadlock::check,
     |evidence| for_each_webhook(evidence, sidecar::check),
     |evidence| for_each_webhook(evidence, oom_kills::check),
     |evidence| for_each_webhook(evidence, service::check),

@@ -22,7 +22,7 @@ pub fn check(evidence: &Evidence, webhook: &Registration) -> Findings {
         .filter(|resource| webhook.covers(resource))
         .collect();
     unmatched_rules(catalog, webhook, &covered)
-        .or_else(|| unmatched_namespace_selector(catalog, webhook, &covered))
+        .or_else(|| unmatched_namespace_selector(evidence, webhook, &covered))
         .or_else(|| contradictory_object_selector(webhook))
         .into()
 }
@@ -66,11 +66,11 @@ fn unmatched_rules(
 }
 
 fn unmatched_namespace_selector(
-    catalog: &ResourcesAndNamespaces,
+    evidence: &Evidence,
     webhook: &Registration,
     covered: &[&ServedResource],
 ) -> Option<Finding> {
-    let namespaces = catalog.namespaces.as_ref()?;
+    let namespaces = evidence.catalog.namespaces.as_ref()?;
     let selector = &webhook.namespace_selector;
     // A namespaceSelector does not apply to cluster-scoped objects, other than Namespaces.
     let escapes_selector =
@@ -79,8 +79,22 @@ fn unmatched_namespace_selector(
     if covered.iter().any(escapes_selector) || namespaces.iter().any(is_selected) {
         return None;
     }
-    // The one that has most of the labels in question is the likeliest to be meant.
+    // Istio has a webhook for each way of opting in, and a label that switches them off on purpose.
     let keys = labels::keys(selector);
+    let stands_in = |other: &Registration| {
+        other.service() == webhook.service()
+            && labels::keys(&other.namespace_selector)
+                .iter()
+                .any(|key| keys.contains(key))
+            && namespaces
+                .iter()
+                .any(|namespace| other.namespace_selector.matches(namespace.labels()))
+    };
+    let siblings = &evidence.configuration_of(webhook)?.webhooks;
+    if siblings.iter().any(stands_in) || keys.iter().any(|key| key == "istio.io/deactivated") {
+        return None;
+    }
+    // The one that has most of the labels in question is the likeliest to be meant.
     let nearest = namespaces.iter().max_by_key(|namespace| {
         let held = keys
             .iter()

@@ -3,17 +3,15 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use k8s_openapi::api::admissionregistration::v1::RuleWithOperations;
 use serde_json::{Value, json};
 
-use crate::cluster::{HasMetadata, ObjectName};
-use crate::commands::check::evidence::Evidence;
+use crate::cluster::{HasMetadata, ObjectName, ServiceFields};
+use crate::commands::check::evidence::{Evidence, object_name};
 use crate::commands::check::finding::Finding;
 use crate::commands::check::fix::Fix;
 use crate::record::finding_code::Fault;
 use crate::record::{FailurePolicy, WebhookType};
 use crate::util::json::Fields;
-use crate::util::text::some_of;
 use crate::webhooks::Registration;
 use crate::webhooks::workload::{containers, service_selects, template};
 
@@ -55,7 +53,16 @@ pub fn missing_service(
     let mut message = format!("it is called at the Service {name}, which does not exist");
     let mut fix = reinstall_or_remove(evidence, webhook);
     let mut found = Vec::new();
-    if let Some(loss) = namespace_loss(evidence, namespace) {
+    if let Some(other) = namesake(evidence, webhook, name) {
+        message += &format!(
+            ", though one of that name is in the namespace {other}; {}",
+            harm(webhook)
+        );
+        fix = Fix::CallServiceIn {
+            webhook: webhook.into(),
+            namespace: other.into(),
+        };
+    } else if let Some(loss) = namespace_loss(evidence, namespace) {
         let sign = format!("the namespace {namespace} of its Service {loss}");
         found.push(orphaned(evidence, webhook, &sign));
     } else if let Some(workloads) = likely_workloads(evidence, webhook) {
@@ -82,6 +89,51 @@ pub fn missing_service(
         fix,
     ));
     found
+}
+
+/// The namespace of the only other Service of this name, unless that looks like another program's.
+fn namesake<'a>(
+    evidence: &'a Evidence,
+    webhook: &Registration,
+    name: &ObjectName,
+) -> Option<&'a str> {
+    let mut namesakes = evidence
+        .other_services
+        .iter()
+        .filter(|service| service.name() == name.name);
+    let (Some(other), None) = (namesakes.next(), namesakes.next()) else {
+        return None;
+    };
+    other.tcp_port(webhook.service()?.port)?;
+    let calls_it = |caller: &&Registration| {
+        caller
+            .service()
+            .is_some_and(|called| called.service == object_name(other))
+    };
+    let own_groups = custom_groups(webhook);
+    let is_related = |caller: &Registration| !custom_groups(caller).is_disjoint(&own_groups);
+    let callers: Vec<_> = evidence.registered.iter().filter(calls_it).collect();
+    (callers.is_empty() || callers.into_iter().any(is_related)).then_some(other.namespace())
+}
+
+/// The API groups of the custom resources that a webhook is for.
+fn custom_groups(webhook: &Registration) -> BTreeSet<&str> {
+    if webhook.webhook_type == WebhookType::Conversion {
+        return webhook
+            .name
+            .split_once('.')
+            .map(|(_, group)| group)
+            .into_iter()
+            .collect();
+    }
+    let groups = webhook
+        .rules
+        .iter()
+        .flat_map(|rule| rule.api_groups.iter().flatten());
+    groups
+        .map(String::as_str)
+        .filter(|group| group.contains('.') && !group.ends_with(".k8s.io"))
+        .collect()
 }
 
 /// The finding about a webhook with no pods, if its namespace has gone or is going.
@@ -136,8 +188,7 @@ fn harm(webhook: &Registration) -> String {
     if webhook.rules.is_empty() {
         return "it has no rules, and so blocks nothing".into();
     }
-    let requests: Vec<_> = webhook.rules.iter().map(requests_of).collect();
-    let requests = some_of(&requests, 4);
+    let requests = webhook.covered_requests();
     if webhook.policy != FailurePolicy::Fail {
         return format!("it is still tried for {requests}");
     }
@@ -151,26 +202,6 @@ fn harm(webhook: &Registration) -> String {
         ""
     };
     format!("where its selectors match, it blocks {requests}{helm}")
-}
-
-/// As in "CREATE and UPDATE of all resources".
-fn requests_of(rule: &RuleWithOperations) -> String {
-    let listed = |names: &Option<Vec<String>>, wildcard: &str| {
-        let names = names.iter().flatten();
-        let names = names.map(|name| {
-            if name.starts_with('*') {
-                wildcard
-            } else {
-                name
-            }
-        });
-        some_of(&names.collect::<Vec<_>>(), 4)
-    };
-    let operations = listed(&rule.operations, "every write");
-    format!(
-        "{operations} of {}",
-        listed(&rule.resources, "all resources")
-    )
 }
 
 fn distinctive_words(name: &str) -> impl Iterator<Item = &str> {

@@ -54,6 +54,7 @@ pub fn check(evidence: &Evidence, webhook: &Registration) -> Findings {
         None => {}
         Some([]) => found.extend(called.no_endpoints()),
         Some(endpoints) => {
+            found.extend(called.lost_node(endpoints));
             found.extend(called.undeclared_target_port(endpoints));
             found.extend(called.mixed_endpoints(endpoints));
         }
@@ -191,12 +192,21 @@ impl CalledService<'_> {
             (Some(pods), Some(selector)) => {
                 let namespace = evidence.namespace_objects(webhook);
                 let state = |pod: &Pod| {
-                    format!("{} {}", pod.name(), pod_status::why_unready(pod, namespace))
+                    let state =
+                        format!("{} {}", pod.name(), pod_status::why_unready(pod, namespace));
+                    match evidence.node_loss(pod) {
+                        Some((node, loss)) => format!("{state}, on the node {node}, which {loss}"),
+                        None => state,
+                    }
                 };
                 let states: Vec<_> = pods.iter().map(state).collect();
+                let stranded = pods.iter().find(|pod| evidence.node_loss(pod).is_some());
                 MessageAndFix {
                     message: some_of(&states, 3),
-                    fix: describe_pods(selector),
+                    fix: stranded.map_or_else(
+                        || describe_pods(selector),
+                        |pod| Fix::ReplacePod(object_name(pod)),
+                    ),
                 }
             }
         };
@@ -208,6 +218,27 @@ impl CalledService<'_> {
             why.fix,
         ));
         found
+    }
+
+    /// An endpoint stays ready for a while after its node has stopped, and calls to it time out.
+    fn lost_node(&self, endpoints: &[ReadyEndpoint<'_>]) -> Option<Finding> {
+        endpoints.iter().find_map(|endpoint| {
+            let pod = endpoint.pod?;
+            let name = pod.spec()?.node_name.as_deref()?;
+            let node = self.evidence.nodes.iter().find(|node| node.name == name)?;
+            let answers = matches!(
+                self.evidence.handshake(self.webhook, endpoint),
+                Some(HandshakeResult::Completed(_))
+            );
+            let message = format!(
+                "{} still sends calls to the pod {}, whose node {name} is not ready",
+                self.service.title(),
+                pod.name()
+            );
+            let fix = Fix::ReplacePod(object_name(pod));
+            (node.is_unready && !answers)
+                .then(|| Finding::error(Fault::NoEndpoints, self.webhook, message, fix))
+        })
     }
 
     /// A pod may listen on a port that it does not declare, so only a failed handshake makes this
@@ -285,12 +316,9 @@ impl CalledService<'_> {
             Severity::Warning
         };
         let fix = Fix::NarrowServiceSelector(object_name(self.service));
-        Some(Finding::new(
-            severity,
-            Fault::MixedEndpoints,
-            self.webhook,
-            message,
-            fix,
-        ))
+        Some(Finding {
+            is_suspected_cause: true,
+            ..Finding::new(severity, Fault::MixedEndpoints, self.webhook, message, fix)
+        })
     }
 }

@@ -34,7 +34,7 @@ pub fn healthy() -> Value {
                 "service": {"namespace": "hooks", "name": "policy", "port": 443},
                 "caBundle": BASE64_STANDARD.encode(ca),
             },
-            "rules": [{"operations": ["CREATE"], "apiGroups": [""], "resources": ["secrets"]}],
+            "rules": [{"operations": ["CREATE"], "apiGroups": [""], "apiVersions": ["v1"], "resources": ["secrets"]}],
         },
         "service": {
             "metadata": {"name": "policy", "namespace": "hooks"},

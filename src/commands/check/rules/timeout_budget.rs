@@ -3,7 +3,6 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use super::webhook_index::{RuleIndex, SelectorIndex, WebhookSet};
 use crate::cluster::{HasMetadata, Labels, NO_LABELS, labels};
 use crate::commands::check::evidence::Evidence;
 use crate::commands::check::finding::{Finding, Findings};
@@ -11,10 +10,13 @@ use crate::commands::check::fix::Fix;
 use crate::record::WebhookType;
 use crate::record::finding_code::Fault;
 use crate::util::text::some_of;
+use crate::webhooks::index::{RuleIndex, SelectorIndex, WebhookSet};
 use crate::webhooks::{Registration, RequestAttributes};
 
 /// The apiserver's limit on a write, in seconds.
 const DEADLINE: u64 = 34;
+/// What a fix brings the sum down to, which leaves time for the rest of the request.
+const TARGET: u64 = 30;
 /// How many chains are reported. The worst stand for the rest.
 const REPORTED: usize = 5;
 
@@ -114,24 +116,28 @@ pub fn check(evidence: &Evidence) -> Findings {
         if total_timeout(all, &covering) <= DEADLINE || !tried.insert(covering.clone()) {
             continue;
         }
-        let long = selected
-            .long_chains(all, &covering)
-            .into_iter()
-            .filter(has_chosen);
-        if let Some(worst) = long.max_by_key(|chain| total_timeout(all, chain))
+        let mut long = selected.long_chains(all, &covering);
+        long.retain(has_chosen);
+        if let Some(worst) = long.iter().max_by_key(|chain| total_timeout(all, chain))
             && found.insert(worst.clone())
         {
-            chains.push((worst, format!("{operation} of {resource}")));
+            chains.push((worst.clone(), format!("{operation} of {resource}"), long));
         }
     }
-    chains.sort_by_cached_key(|(chain, _)| Reverse(total_timeout(all, chain)));
+    chains.sort_by_cached_key(|(chain, ..)| Reverse(total_timeout(all, chain)));
     let worst = chains.iter().take(REPORTED);
-    let found = worst.map(|(chain, request)| over_budget(all, chain, request));
+    let found = worst.map(|(chain, request, long)| over_budget(all, chain, request, long));
     found.collect::<Vec<_>>().into()
 }
 
 /// The finding about one chain, which goes to its mutating webhook with the longest timeout.
-fn over_budget(all: &[Registration], chain: &WebhookSet, request: &str) -> Finding {
+/// `long` is all the chains that are too long for that request.
+fn over_budget(
+    all: &[Registration],
+    chain: &WebhookSet,
+    request: &str,
+    long: &[WebhookSet],
+) -> Finding {
     let mut members: Vec<&Registration> = chain.iter().map(|index| &all[*index]).collect();
     members.sort_by_key(|webhook| (webhook.webhook_type, Reverse(webhook.timeout_seconds)));
     let with_timeout =
@@ -144,22 +150,46 @@ fn over_budget(all: &[Registration], chain: &WebhookSet, request: &str) -> Findi
         total_timeout(all, chain),
         some_of(&listed, 8),
     );
-    let longest = members[0];
-    let fix = Fix::LowerTimeout {
-        webhook: longest.into(),
-        seconds: (longest.timeout_seconds / 2).max(1),
+    Finding::warning(
+        Fault::TimeoutBudget,
+        members[0],
+        message,
+        lower_timeouts(all, long),
+    )
+}
+
+/// The highest limit on each timeout with which all these chains fit, and the webhooks above it.
+fn lower_timeouts(all: &[Registration], chains: &[WebhookSet]) -> Fix {
+    let fits = |limit: &u64| {
+        chains
+            .iter()
+            .all(|chain| total_within(all, chain, *limit) <= TARGET)
     };
-    Finding::warning(Fault::TimeoutBudget, longest, message, fix)
+    let seconds = (1..TARGET).rev().find(fits).unwrap_or(1);
+    let members: WebhookSet = chains.iter().flatten().copied().collect();
+    let too_long = members
+        .iter()
+        .map(|index| &all[*index])
+        .filter(|webhook| webhook.timeout_seconds > seconds);
+    Fix::LowerTimeouts {
+        webhooks: too_long.map(Into::into).collect(),
+        seconds,
+    }
 }
 
 /// The seconds that these webhooks can take: mutating ones run in turn, and validating ones at
 /// once.
 fn total_timeout(all: &[Registration], set: &WebhookSet) -> u64 {
+    total_within(all, set, u64::MAX)
+}
+
+/// The same, if no timeout were above `limit`.
+fn total_within(all: &[Registration], set: &WebhookSet, limit: u64) -> u64 {
     let timeouts = |webhook_type| {
         set.iter()
             .map(|index| &all[*index])
             .filter(move |webhook| webhook.webhook_type == webhook_type)
-            .map(|webhook| webhook.timeout_seconds)
+            .map(|webhook| webhook.timeout_seconds.min(limit))
     };
     timeouts(WebhookType::Mutating).sum::<u64>()
         + timeouts(WebhookType::Validating).max().unwrap_or(0)

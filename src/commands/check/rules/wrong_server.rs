@@ -91,6 +91,28 @@ pub fn identify(
     })
 }
 
+/// For a certificate that `caBundle` did not sign: whether the pod is that of another Service that
+/// exists, as when two operators in one namespace have the same labels.
+pub fn another_programs_pod(
+    evidence: &Evidence,
+    webhook: &Registration,
+    names: &[String],
+    pod: &Pod,
+) -> Option<MessageAndFix> {
+    let own = webhook.service()?.service;
+    let mut services = names.iter().filter_map(|name| service_in(name));
+    let other = services.find(|name| *name != own && evidence.any_service(name).is_some())?;
+    let message = format!(
+        "the Service {own} selects a pod of {}, whose certificate is for the Service {other} and from \
+         another CA: another program answers, not the webhook",
+        PodOwner::of(pod)
+    );
+    (!is_meant_for(webhook, names)).then_some(MessageAndFix {
+        message,
+        fix: Fix::NarrowServiceSelector(own),
+    })
+}
+
 /// As `identify`, for a certificate that `caBundle` did not sign either, where less evidence will
 /// do.
 pub fn identify_untrusted(webhook: &Registration, names: &[String]) -> Option<MessageAndFix> {

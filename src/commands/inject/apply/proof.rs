@@ -24,6 +24,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// How long dry runs are sent, before a GET stands in for them. `matchConditions` may keep every
 /// dry run that we can make up from the webhook.
 const DRY_RUNS_TIMEOUT: Duration = Duration::from_secs(10);
+/// Once one webhook's call is recorded, how long the others' connections are taken from old pods.
+const OTHER_WEBHOOKS_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long the GET is tried, which covers kube-proxy's lag.
 const GET_TIMEOUT: Duration = Duration::from_secs(20);
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
@@ -52,25 +54,30 @@ pub async fn prove(
     if !dry_runs.is_empty() {
         give_up += DRY_RUNS_TIMEOUT;
     }
+    let mut first_seen = None;
     let review = Polling::new(POLL_INTERVAL, Duration::MAX).until_some(async || {
         let mut took = Vec::new();
-        for dry_run in &dry_runs {
+        for (_, dry_run) in &dry_runs {
             took.push(dry_run.submit(cluster, options).await.took);
         }
-        let mut records = records(cluster, workload).await?.into_iter();
-        let review = records.rfind(|record| is_answered(record) && record.request.uid.is_some());
-        // Calls on a connection to an old pod say nothing of the new ones.
-        if review.is_none()
-            && !dry_runs.is_empty()
-            && has_stopping_pods(cluster, &workload.object).await
-        {
-            give_up = give_up.max(deadline.min(Instant::now() + DRY_RUNS_TIMEOUT));
-            for (dry_run, took) in dry_runs.iter().zip(took) {
+        let mut reviews = records(cluster, workload).await?;
+        reviews.retain(|record| is_answered(record) && record.request.uid.is_some());
+        // The apiserver has connections of its own for each webhook, and any may lead to an old pod.
+        let is_recorded = |name: &String| reviews.iter().any(|record| record.webhook.as_ref() == Some(name));
+        let unseen = dry_runs.iter().zip(took).filter(|((name, _), _)| !is_recorded(name));
+        let unseen: Vec<_> = unseen.collect();
+        let is_held = !unseen.is_empty() && has_stopping_pods(cluster, &workload.object).await;
+        if is_held {
+            give_up = match reviews.last() {
+                None => give_up.max(deadline.min(Instant::now() + DRY_RUNS_TIMEOUT)),
+                Some(_) => *first_seen.get_or_insert_with(Instant::now) + OTHER_WEBHOOKS_TIMEOUT,
+            };
+            for ((_, dry_run), took) in unseen {
                 close_a_connection(cluster, dry_run, took).await;
             }
         }
-        let is_over = review.is_some() || Instant::now() >= give_up;
-        anyhow::Ok(is_over.then_some(review))
+        let is_over = (!reviews.is_empty() && !is_held) || Instant::now() >= give_up;
+        anyhow::Ok(is_over.then(|| reviews.pop()))
     });
     if let Some(record) = review.await?.flatten() {
         return Ok(format!(
@@ -119,7 +126,8 @@ fn is_answered(record: &Record) -> bool {
     record.response.http_status.is_some() && record.phase.is_none()
 }
 
-async fn dry_runs_for(cluster: &Cluster, workload: &WebhookWorkload) -> Vec<DryRun> {
+/// Each dry run, after the name of the webhook that it is for.
+async fn dry_runs_for(cluster: &Cluster, workload: &WebhookWorkload) -> Vec<(String, DryRun)> {
     let Ok(resources) = ResourcesAndNamespaces::read(cluster).await else {
         return Vec::new();
     };
@@ -129,7 +137,9 @@ async fn dry_runs_for(cluster: &Cluster, workload: &WebhookWorkload) -> Vec<DryR
         .iter()
         .filter(|webhook| webhook.takes_dry_runs());
     for webhook in webhooks.take(WEBHOOKS_TRIED) {
-        dry_runs.extend(DryRun::for_webhook(cluster, &resources, webhook).await.ok());
+        if let Ok(dry_run) = DryRun::for_webhook(cluster, &resources, webhook).await {
+            dry_runs.push((webhook.name.clone(), dry_run));
+        }
     }
     dry_runs
 }

@@ -2,11 +2,14 @@
 //! cause first, give the key fact, and blame nothing false.
 
 mod cluster;
+mod deadlocks;
+mod leads;
 mod network;
 mod objects;
 mod old_tls;
 mod pods;
 mod probe;
+mod quiet;
 mod route;
 
 use crate::support::assert_contains;

@@ -1,6 +1,7 @@
 //! Whether one request through the apiserver reached a webhook, and how that call ended.
 
 use super::NotCalled;
+use super::reach::Reach;
 use crate::cluster::ApiError;
 use crate::explain::Refusal;
 use crate::record::{FailurePolicy, WebhookType};
@@ -20,16 +21,31 @@ pub enum ProbeRequestResult {
     NotCalled(NotCalled),
 }
 
-/// `counted` is what the apiserver counted for the webhook meanwhile.
+/// `counted` is what the apiserver counted for the webhook meanwhile. Where `reach` is unknown, it
+/// must hold no call of anyone else's.
 pub fn judge(
     webhook: &Registration,
+    reach: Reach,
     error: Option<ApiError>,
     counted: Option<&CallCounts>,
     took_ms: f64,
     text_filter: TextFilter<'_>,
 ) -> ProbeRequestResult {
+    // What was counted for a webhook that our request did not reach is others' doing.
+    let nothing = CallCounts::default();
+    let counted = if reach == Reach::No {
+        Some(&nothing)
+    } else {
+        counted
+    };
     match error {
         Some(error) => judge_refused(webhook, error, counted, text_filter),
+        None if reach == Reach::Unknown && counted.is_none() => {
+            ProbeRequestResult::NotCalled(NotCalled::because(
+                "its matchConditions or an earlier mutation may have skipped it, and no count shows only our own \
+             call; `webhook-tap trace -f FILE` settles it",
+            ))
+        }
         None => judge_admitted(webhook, counted, took_ms),
     }
 }
@@ -70,6 +86,9 @@ fn judge_refused(
         _ => {
             let obstacle = match named {
                 Some(other) => format!("an earlier webhook, {other}, stops the request first"),
+                None if counted.is_none() => {
+                    "the request is not known to get as far as the webhook".into()
+                }
                 None => "the request does not get as far as the webhook".into(),
             };
             ProbeRequestResult::NotCalled(NotCalled {
@@ -159,6 +178,7 @@ mod tests {
             });
             let found = judge(
                 webhook,
+                Reach::Yes,
                 error.clone(),
                 counted.as_ref(),
                 0.0,

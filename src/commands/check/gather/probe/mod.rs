@@ -3,6 +3,7 @@
 mod attempt;
 mod conversion;
 mod direct;
+mod reach;
 
 use std::time::{Duration, Instant};
 
@@ -22,14 +23,18 @@ use crate::redact::TextFilter;
 use crate::util::text::capped;
 use crate::util::units::millis;
 use crate::webhooks::dry_run::{DryRun, DryRunOptions};
-use crate::webhooks::{MetricsSnapshot, Registration};
+use crate::webhooks::{Apiservers, CallCounts, MetricsSnapshot, Registration};
 use attempt::ProbeRequestResult;
 use conversion::ConversionProbe;
+use reach::Reach;
 
 /// Enough direct calls to see whether a server hangs up on each reused connection.
 const FEWEST_CALLS_AFTER_A_FAILURE: u32 = 4;
 /// How long the request that follows a lone timeout may take.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// How long the webhook must have no call after ours, for a counted one to be taken as ours.
+const QUIET_TIME: Duration = Duration::from_millis(500);
 
 /// What makes the apiserver call a webhook.
 enum ProbeRequest<'a> {
@@ -64,6 +69,8 @@ impl NotCalled {
 /// A probe of one webhook that is under way.
 struct Probe<'a> {
     cluster: &'a Cluster,
+    /// A connection to each apiserver.
+    apiservers: &'a [Cluster],
     evidence: &'a Evidence,
     webhook: &'a Registration,
     request: ProbeRequest<'a>,
@@ -76,10 +83,36 @@ struct Probe<'a> {
     lost_request: Option<String>,
 }
 
+/// A connection of its own to each apiserver, so that its counts are those of the one that gets a
+/// request. Each has its own route to the webhooks.
+pub async fn apiservers(cluster: &Cluster, evidence: &mut Evidence) -> Vec<Cluster> {
+    match Apiservers::connect(cluster).await {
+        Ok(all) if all.expected() > 1 => {
+            if all.reached() < all.expected() {
+                let reason = format!(
+                    "only {} of {} could be reached",
+                    all.reached(),
+                    all.expected()
+                );
+                evidence
+                    .not_checked
+                    .push(NotChecked::new("the probe through every apiserver", reason));
+            }
+            all.connections().cloned().collect()
+        }
+        _ => vec![
+            cluster
+                .with_own_connection()
+                .unwrap_or_else(|_| cluster.clone()),
+        ],
+    }
+}
+
 /// Probes one webhook, with the first of `objects` that it matches or else with a made-up one.
 #[tracing::instrument(skip_all)]
 pub async fn probe(
     cluster: &Cluster,
+    apiservers: &[Cluster],
     webhook: &Registration,
     objects: &[Value],
     options: ProbeOptions,
@@ -98,6 +131,7 @@ pub async fn probe(
     let review = result.review.clone();
     let mut probe = Probe {
         cluster,
+        apiservers,
         evidence,
         webhook,
         request,
@@ -170,6 +204,7 @@ fn describe(
         ProbeRequest::DryRun(dry_run) => ProbeResult {
             title: format!("a dry-run {}", dry_run.title()),
             object: Some(dry_run.object.clone()),
+            is_incomplete_object: dry_run.is_incomplete_probe(),
             review: dry_run.review(webhook.review_version()),
             text_policy: if dry_run.is_empty_probe() {
                 TextPolicy::Keep
@@ -190,12 +225,16 @@ fn describe(
 impl Probe<'_> {
     async fn run(&mut self, count: u32) {
         let webhook = self.webhook;
-        for _ in 0..count {
-            if let Err(why) = self.send_request().await {
-                self.not_checked.push(why.not_checked(subject(webhook)));
-                break;
+        for apiserver in self.apiservers {
+            for _ in 0..count {
+                if let Err(why) = self.send_request(apiserver).await {
+                    self.not_checked.push(why.not_checked(subject(webhook)));
+                    break;
+                }
             }
         }
+        let answered = self.result.via_apiserver.answered_ms.len();
+        self.result.is_answered_everywhere = answered == self.apiservers.len() * count as usize;
         match self.call_directly(count).await {
             Ok(direct) => self.result.direct = direct,
             // Direct calls are missed only where there is a failure to explain.
@@ -209,7 +248,11 @@ impl Probe<'_> {
         }
         if self.may_have_met_a_busy_moment() {
             // Only an answer adds to what is known, and `send_request` notes that.
-            let _ = tokio::time::timeout(RETRY_TIMEOUT, self.send_request()).await;
+            let connection = self
+                .cluster
+                .with_own_connection()
+                .unwrap_or_else(|_| self.cluster.clone());
+            let _ = tokio::time::timeout(RETRY_TIMEOUT, self.send_request(&connection)).await;
         }
         if let Some(error) = self.unattributed.take() {
             self.attribute(error);
@@ -217,22 +260,21 @@ impl Probe<'_> {
     }
 
     /// Sends one request through the apiserver, and notes what it shows of the webhook.
-    async fn send_request(&mut self) -> Result<(), NotCalled> {
-        // One connection, so that the counts are those of the apiserver that gets the request.
-        let cluster = self
-            .cluster
-            .with_own_connection()
-            .unwrap_or_else(|_| self.cluster.clone());
-        let before = self.read_metrics(&cluster).await;
+    async fn send_request(&mut self, cluster: &Cluster) -> Result<(), NotCalled> {
+        let before = self.read_metrics(cluster).await;
         let start = Instant::now();
+        let mut reach = Reach::Yes;
         let error = match &mut self.request {
-            ProbeRequest::DryRun(dry_run) => dry_run
-                .submit(&cluster, DryRunOptions::default())
-                .await
-                .object
-                .err(),
+            ProbeRequest::DryRun(dry_run) => {
+                let result = dry_run
+                    .submit(cluster, DryRunOptions::default())
+                    .await
+                    .object;
+                reach = reach::of(self.evidence, self.webhook, dry_run, &result);
+                result.err()
+            }
             ProbeRequest::Lists(conversion) => {
-                let listed = conversion.list(&cluster).await;
+                let listed = conversion.list(cluster).await;
                 if listed.is_ok() && !conversion.has_stored_object() {
                     return Err(NotCalled::because(
                         "no object is stored, so the apiserver has nothing to convert",
@@ -245,17 +287,27 @@ impl Probe<'_> {
         if self.lost_request.is_none() {
             self.lost_request = cluster.lost_request();
         }
-        let after = self.read_metrics(&cluster).await;
-        let window = after
-            .zip(before)
-            .and_then(|(after, before)| after.since(&before));
-        let counted = window.map(|window| window.of(&self.webhook.into()));
-        let own_ms = counted
+        let after = self.read_metrics(cluster).await;
+        let mut counted = self.counted(before.as_ref(), after.as_ref());
+        let most_calls = 1 + u64::from(self.webhook.is_reinvoked);
+        let is_only_ours = counted
             .as_ref()
-            .and_then(|counted| counted.latency.mean_ms());
+            .is_some_and(|counted| counted.calls <= most_calls);
+        if reach == Reach::Unknown && counted.as_ref().is_some_and(|counted| counted.calls > 0) {
+            tokio::time::sleep(QUIET_TIME).await;
+            let later = self.counted(after.as_ref(), self.read_metrics(cluster).await.as_ref());
+            if !is_only_ours || later.is_none_or(|later| later.calls > 0) {
+                counted = None;
+            }
+        }
+        let own_ms = match &counted {
+            Some(counted) if is_only_ours => counted.latency.mean_ms(),
+            _ => None,
+        };
         let took_ms = own_ms.unwrap_or(request_ms);
         match attempt::judge(
             self.webhook,
+            reach,
             error,
             counted.as_ref(),
             request_ms,
@@ -274,6 +326,14 @@ impl Probe<'_> {
         }
         self.result.slowest_ms = self.result.slowest_ms.max(took_ms);
         Ok(())
+    }
+
+    fn counted(
+        &self,
+        before: Option<&MetricsSnapshot>,
+        after: Option<&MetricsSnapshot>,
+    ) -> Option<CallCounts> {
+        Some(after?.since(before?)?.of(&self.webhook.into()))
     }
 
     /// `None` if they cannot be read, or do not count this kind of webhook by name.

@@ -1,6 +1,6 @@
 //! A dry run that was refused although the webhook answered it.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::admission::{Verdict, patched_object};
 use crate::commands::check::evidence::{ProbeResult, ShownError};
@@ -18,6 +18,10 @@ use crate::webhooks::Registration;
 /// The webhook's fault, if it is one that had the dry run of `object` refused.
 pub fn cause(route: &RouteFacts<'_>, probe: &ProbeResult, object: &Value) -> Option<Finding> {
     let refusal = probe.refusal.as_ref()?;
+    // Such an object is invalid by itself, and a webhook need not cope with one.
+    if probe.is_incomplete_object {
+        return None;
+    }
     let first_direct_call = probe.direct.first().and_then(|server| server.calls.first());
     let direct = first_direct_call.map(|call| &call.verdict);
     let finding = match refusal.error.refusal() {
@@ -102,7 +106,10 @@ fn invalidating_patch(
 }
 
 fn is_complained_of(change: &ValueChange, error: &str) -> bool {
-    complains_of_field(error, &change.path.keys(), change.op == Op::Remove)
+    // Go's types write out a field that was absent, which makes it no less so.
+    let is_zero =
+        change.op == Op::Add && [json!(""), json!({}), json!([]), json!(0)].contains(&change.after);
+    !is_zero && complains_of_field(error, &change.path.keys(), change.op == Op::Remove)
 }
 
 #[cfg(test)]
@@ -120,8 +127,12 @@ mod tests {
         for (after, is_blamed) in [
             (json!({"name": "a", "image": "1"}), true),
             (
-                json!({"name": "a", "restartPolicy": "Always", "image": "1", "readinessProbe": {}}),
+                json!({"name": "a", "restartPolicy": "Always", "image": "1", "readinessProbe": {"exec": {}}}),
                 true,
+            ),
+            (
+                json!({"name": "a", "restartPolicy": "Always", "image": "1", "readinessProbe": {}}),
+                false,
             ),
             (
                 json!({"name": "a", "restartPolicy": "Always", "image": "2"}),

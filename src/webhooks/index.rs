@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 
 use kube::core::{Expression, Selector, SelectorExt};
 
+use super::{Registration, RequestAttributes};
 use crate::cluster::Labels;
-use crate::webhooks::{Registration, RequestAttributes};
 
 /// Some of the webhooks, as indices into the list of all.
 pub type WebhookSet = BTreeSet<usize>;
