@@ -4,9 +4,12 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::os::fd::AsFd;
 use std::path::Path;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::time::Duration;
 
 use encoding_rs_io::DecodeReaderBytes;
 use flate2::read::MultiGzDecoder;
+use tokio_util::sync::CancellationToken;
 
 /// The bytes with which a gzip file starts.
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
@@ -17,6 +20,47 @@ pub fn open(path: &Path) -> io::Result<File> {
         return io::stdin().as_fd().try_clone_to_owned().map(File::from);
     }
     File::open(path)
+}
+
+/// Input that ends early once it is told to, even while a read waits for more.
+pub struct StoppableInput {
+    blocks: Receiver<io::Result<Vec<u8>>>,
+    block: Cursor<Vec<u8>>,
+    stop: CancellationToken,
+}
+
+/// The file, up to its end or until `stop`.
+pub fn until(mut file: File, stop: CancellationToken) -> StoppableInput {
+    let (sender, blocks) = mpsc::sync_channel(1);
+    std::thread::spawn(move || {
+        let mut buffer = vec![0; 1 << 16];
+        loop {
+            let block = file
+                .read(&mut buffer)
+                .map(|length| buffer[..length].to_vec());
+            if block.as_ref().is_ok_and(Vec::is_empty) || sender.send(block).is_err() {
+                return;
+            }
+        }
+    });
+    StoppableInput {
+        blocks,
+        block: Cursor::default(),
+        stop,
+    }
+}
+
+impl Read for StoppableInput {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.block.fill_buf()?.is_empty() && !self.stop.is_cancelled() {
+            match self.blocks.recv_timeout(Duration::from_millis(100)) {
+                Ok(block) => self.block = Cursor::new(block?),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => break,
+            }
+        }
+        self.block.read(buffer)
+    }
 }
 
 /// All of the input, or `None` as soon as it is longer than `limit`.

@@ -16,6 +16,7 @@ mod explain;
 pub mod fuzz;
 mod input;
 mod load;
+mod logs;
 mod manifests;
 mod net;
 mod output;

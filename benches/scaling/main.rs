@@ -130,15 +130,27 @@ fn installs(count: usize, operator: &str) -> String {
             "name": format!("{name}.example.com"),
             "clientConfig": {"service": metadata},
             "rules": [{"operations": ["CREATE"], "apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"]}],
-            "namespaceSelector": {"matchExpressions": [{"key": "kubernetes.io/metadata.name", "operator": operator, "values": [values]}]},
+            "namespaceSelector": {
+                "matchExpressions": [{"key": "kubernetes.io/metadata.name", "operator": operator, "values": [values]}],
+            },
             "objectSelector": {"matchExpressions": [{"key": "app", "operator": "NotIn", "values": [name]}]},
         });
         let template =
             json!({"metadata": {"labels": labels}, "spec": {"containers": [{"name": "hook"}]}});
         let objects = [
-            json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingWebhookConfiguration", "metadata": {"name": name}, "webhooks": [entry]}),
+            json!({
+                "apiVersion": "admissionregistration.k8s.io/v1",
+                "kind": "ValidatingWebhookConfiguration",
+                "metadata": {"name": name},
+                "webhooks": [entry],
+            }),
             json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {"selector": labels}}),
-            json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": {"template": template}}),
+            json!({
+                "apiVersion": "apps/v1",
+                "kind": "Deployment",
+                "metadata": metadata,
+                "spec": {"template": template},
+            }),
         ];
         objects.map(|object| format!("---\n{object}\n")).concat()
     };
@@ -206,10 +218,11 @@ fn cpu_of_run(folder: &Path, arguments: &str) -> Result<f64> {
     waitid(WaitId::Pid(Pid::from_child(&child)), ended)?;
     let stat = std::fs::read_to_string(format!("/proc/{}/stat", child.id()))?;
     let stderr = std::fs::read_to_string(folder.join("stderr"))?;
-    // The webhooks that `check` looks at are down, which it reports with 1.
-    let expected = i32::from(arguments == "check");
+    // 1 is for webhooks that are down, as those of `check` are, or that gate each other.
+    let may_find_faults = arguments == "check" || arguments.starts_with("drill");
+    let code = child.wait()?.code();
     ensure!(
-        child.wait()?.code() == Some(expected),
+        code == Some(0) || (may_find_faults && code == Some(1)),
         "{arguments}: {stderr}"
     );
     let (_, fields) = stat.rsplit_once(')').context("/proc has another layout")?;

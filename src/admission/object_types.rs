@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 
 use super::go_type::GoType;
 use crate::record::RequestSummary;
+use crate::util::text::plural_of;
 
 /// The types, as a real apiserver publishes them. A table costs the build nothing, where decoding
 /// into k8s-openapi's structs would compile a parser for each, and would not follow Go's rules.
@@ -94,6 +95,22 @@ impl BuiltInTypes {
             _ => self.structs[name],
         }
     }
+}
+
+/// The kind of a built-in resource, by its group and plural.
+pub fn built_in_kind(group: &str, plural: &str) -> Option<&'static str> {
+    type KindsByPlural = HashMap<&'static str, HashMap<String, &'static str>>;
+    static BY_GROUP: LazyLock<KindsByPlural> = LazyLock::new(|| {
+        let mut by_group = KindsByPlural::new();
+        for [group, _, kind] in BUILT_IN.kinds.keys() {
+            by_group
+                .entry(group)
+                .or_default()
+                .insert(plural_of(kind), kind);
+        }
+        by_group
+    });
+    BY_GROUP.get(group)?.get(plural).copied()
 }
 
 #[cfg(test)]

@@ -163,8 +163,8 @@ fn execute(command: Command, verbose: u8) -> Result<ExitCode> {
             .enable_all()
             .build()?,
     };
-    // `trace` exports the admission chain as spans, which those of its own requests would bury.
-    let own_spans = !matches!(command, Command::Trace(_));
+    // These export admission chains as spans, which those of their own work would bury.
+    let own_spans = !matches!(command, Command::Trace(_) | Command::Report(_));
     let mut telemetry = Telemetry::start(serve_metrics, own_spans, verbose)?;
     let result = runtime.block_on(async {
         // A file that reaches `ulimit -f` must fail the write, and not end the process.
@@ -187,7 +187,7 @@ fn execute(command: Command, verbose: u8) -> Result<ExitCode> {
             Command::Trace(args) => trace::run(*args, &telemetry).await,
             Command::Top(args) => top::run(args).await,
             Command::Explain(args) => explain::run(args).await,
-            Command::Report(args) => report::run(args).await,
+            Command::Report(args) => report::run(args, &telemetry).await,
             Command::Janitor(args) => janitor::run(args).await,
             Command::Version(args) => version::run(args).await,
             Command::Completions { shell } => completion::print_script(shell).await,

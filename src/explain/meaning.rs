@@ -3,6 +3,7 @@
 use crate::record::finding_code::{Code, Fault};
 
 /// What a code means, in one sentence.
+#[expect(clippy::too_many_lines, reason = "a plain table")]
 pub fn of(code: Code) -> &'static str {
     let fault = match code {
         Code::Cause(cause) => return cause.meaning(),

@@ -30,7 +30,7 @@ pub use call_error::{CallError, CallErrorKind};
 pub use notes::notes;
 pub use refusal::{
     AdmissionPlugin, PolicyMessage, Refusal, complains_of_field, complains_of_parent,
-    says_not_found,
+    failed_open_in_log, failed_open_line, says_not_found,
 };
 
 /// One fault of one webhook, however often the text repeats it.

@@ -5,16 +5,17 @@ use std::io::Cursor;
 use jiff::Timestamp;
 
 use super::assert_printable;
-use crate::commands::report::{ReportBuilder, html};
+use crate::commands::report::{CallReport, Logs, html};
 use crate::output::Style;
 use crate::pods::logs::line;
 use crate::pods::logs::line::LogLine;
-use crate::record::{Record, SCHEMA};
+use crate::record::{Record, SCHEMA, TextPolicy};
 
 pub fn logs(data: &[u8]) {
-    let mut builder = ReportBuilder::default();
-    if crate::commands::report::read(Cursor::new(data.to_vec()), &mut builder).is_ok() {
-        report(&builder);
+    let mut logs = Logs::new(TextPolicy::Guarded, None);
+    if logs.read(Cursor::new(data.to_vec()), "log").is_ok() {
+        logs.finish().unwrap();
+        logs.report().iter().for_each(report);
     }
     for line in data.split(|byte| *byte == b'\n') {
         if let Ok(record) = serde_json::from_slice::<Record>(line) {
@@ -36,8 +37,7 @@ fn from_the_kubelet(text: &str) {
     assert_eq!(matches!(said, LogLine::Record(_)), is_record);
 }
 
-fn report(builder: &ReportBuilder) {
-    let report = builder.report();
+fn report(report: &CallReport<'_>) {
     let totals = &report.totals;
     let by_outcome = totals.outcomes.values().copied();
     assert_eq!(by_outcome.fold(0, u64::saturating_add), totals.calls);
@@ -56,7 +56,7 @@ fn report(builder: &ReportBuilder) {
     assert!(report.from <= report.to);
 
     // Nothing in a log can end the element that holds the data, or open another.
-    let page = html::page(&report).unwrap();
+    let page = html::page(report).unwrap();
     let (_, rest) = page.split_once(r#" id="data">"#).unwrap();
     let (json, rest) = rest.split_once('<').unwrap();
     assert!(rest.starts_with("/script>"));

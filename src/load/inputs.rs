@@ -12,6 +12,7 @@ use crate::capture::CaptureReader;
 use crate::manifests::Manifests;
 use crate::util::json::{Fields, weight};
 use crate::util::text::counted;
+use crate::util::text::plural_of;
 use crate::util::units::show_size;
 
 /// How much JSON is kept. Reviews are made ready beforehand, so that reading them never counts as
@@ -43,21 +44,6 @@ pub fn is_review(item: &Value) -> bool {
 fn can_be_sent(item: &Value) -> bool {
     let has_type = !item.kind().is_empty() && !item.text("/apiVersion").is_empty();
     has_type && (item.kind() != "AdmissionReview" || is_review(item))
-}
-
-/// The resource name of a kind. It is right for every built-in kind that a webhook is likely to
-/// see.
-fn plural(kind: &str) -> String {
-    match kind.to_ascii_lowercase() {
-        name if name == "endpoints" => name,
-        name if name.ends_with(['s', 'x']) || name.ends_with("ch") || name.ends_with("sh") => {
-            name + "es"
-        }
-        name if name.ends_with('y') && !name.ends_with("ay") && !name.ends_with("ey") => {
-            format!("{}ies", &name[..name.len() - 1])
-        }
-        name => name + "s",
-    }
 }
 
 /// The built-in kinds that have no namespace, but for those that begin with `Cluster`.
@@ -197,7 +183,7 @@ impl ReviewInputs {
             return item;
         }
         set_default_namespace(&mut item, self.namespace.as_deref().unwrap_or("default"));
-        wrap(&item, "CREATE", &plural(item.kind()), version)
+        wrap(&item, "CREATE", &plural_of(item.kind()), version)
     }
 
     /// The objects themselves, for the apiserver to build its own reviews.
@@ -278,7 +264,7 @@ mod tests {
             ("NetworkPolicy", "networkpolicies"),
             ("Gateway", "gateways"),
         ] {
-            assert_eq!(plural(kind), resource);
+            assert_eq!(plural_of(kind), resource);
         }
     }
 }

@@ -136,9 +136,21 @@ fn merged_list(
         !in_wanted.contains(&in_live[*index]) && !in_last.contains(&in_live[*index])
     };
     let mut others = (0..live.len()).filter(is_others).peekable();
+    // The apiserver deletes in place, so the first new items take the freed places at the list's end.
+    let is_deleted =
+        |identity: &&(&Value, usize)| in_last.contains(identity) && !in_wanted.contains(identity);
+    let mut freed = if merge_key.is_empty() {
+        0
+    } else {
+        in_live.iter().filter(is_deleted).count()
+    };
     let mut result = Vec::new();
     for (item, identity) in wanted.iter().zip(&in_wanted) {
         let Some(position) = in_live.iter().position(|other| other == identity) else {
+            if freed > 0 {
+                freed -= 1;
+                result.extend(others.by_ref().map(|other| live[other].clone()));
+            }
             result.push(item.clone());
             continue;
         };

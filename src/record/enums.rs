@@ -69,11 +69,19 @@ string_enum! {
         DiscardedDenial = "discarded_denial",
         UndecodablePatch = "undecodable_patch",
         MetadataDropped = "metadata_dropped",
+        RefusedLater = "refused_later",
         RetryRequested = "retry_requested",
         PatchNotChecked = "patch_not_checked",
         AnswerNotChecked = "answer_not_checked",
         TextWithheld = "text_withheld",
         UpstreamCertificateInvalid = "upstream_certificate_invalid",
         UpstreamCertificateDiffers = "upstream_certificate_differs",
+    }
+}
+
+string_enum! {
+    /// What a record was made from, if no proxy saw the call.
+    RecordSource {
+        AuditLog = "audit_log",
     }
 }

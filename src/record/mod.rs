@@ -15,7 +15,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize, Serializer};
 
 pub use cause::Cause;
-pub use enums::{Effect, FailurePolicy, Note, Outcome, Phase, WebhookType};
+pub use enums::{Effect, FailurePolicy, Note, Outcome, Phase, RecordSource, WebhookType};
 pub use filter::RecordFilter;
 pub use text_filter::{Detail, TextPolicy};
 pub use trace::{TraceContext, UpstreamAddress};
@@ -41,6 +41,8 @@ pub struct Record {
     #[serde(serialize_with = "to_the_millisecond")]
     pub time: Timestamp,
     pub trace_id: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<RecordSource>,
     pub webhook: Option<String>,
     pub configuration: Option<String>,
     #[serde(rename = "type")]
@@ -224,6 +226,12 @@ impl Record {
     /// Whether this is one of the dry runs with which `attach` and `check` try a webhook.
     pub fn is_own_probe(&self) -> bool {
         self.request.name.as_deref() == Some(PROBE_NAME) && self.request.dry_run == Some(true)
+    }
+
+    /// Whether the call's time says anything about the webhook. That of a failed handshake does
+    /// not, and an audit log has none.
+    pub fn has_latency(&self) -> bool {
+        self.phase != Some(Phase::Accept) && self.source.is_none()
     }
 
     /// The share of its timeout that the call used.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use hdrhistogram::Histogram;
 
-use crate::record::{Cause, Effect, Outcome, Phase, Record, Timing};
+use crate::record::{Cause, Effect, Outcome, Record, Timing};
 use crate::util::text::counted;
 use crate::util::units::show_millis;
 
@@ -102,8 +102,7 @@ impl CallSummary {
         if record.effect == Effect::FailedOpen {
             add_to(&mut self.failed_open);
         }
-        // A failed handshake says nothing of how long the webhook takes.
-        if record.phase != Some(Phase::Accept) {
+        if record.has_latency() {
             let new = || Histogram::new(3).expect("three significant digits are within its range");
             let histogram = self.micros.get_or_insert_with(new);
             let _ = histogram.record(micros(record.timing.total_ms));
@@ -151,7 +150,7 @@ mod tests {
             outcome: Outcome::Failed,
             cause: Some(Cause::CallerTlsFailed),
             effect: Effect::FailedOpen,
-            phase: Some(Phase::Accept),
+            phase: Some(crate::record::Phase::Accept),
             repeats: Some(5),
             ..Record::default()
         });

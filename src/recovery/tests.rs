@@ -10,7 +10,11 @@ use crate::webhooks::{Registration, ResourcesAndNamespaces, WebhookConfiguration
 /// of its name.
 fn install(name: &str, resources: &[&str], fields: Value) -> Vec<Value> {
     let rule = json!({"operations": ["*"], "apiGroups": ["*"], "apiVersions": ["*"], "resources": resources});
-    let mut entry = json!({"name": name, "clientConfig": {"service": {"namespace": name, "name": "hook"}}, "rules": [rule]});
+    let mut entry = json!({
+        "name": name,
+        "clientConfig": {"service": {"namespace": name, "name": "hook"}},
+        "rules": [rule],
+    });
     entry
         .as_object_mut()
         .unwrap()
@@ -142,7 +146,8 @@ fn two_that_gate_each_other_survive_alone_and_not_a_cold_start() {
             .map(|cycle| cycle.story(&model))
             .collect::<Vec<_>>(),
         [
-            "policy needs its own pods in policy, which mesh must admit; mesh needs its own pods in mesh, which policy must admit"
+            "policy needs its own pods in policy, which mesh must admit; mesh needs its own pods in mesh, \
+             which policy must admit"
         ]
     );
     assert_eq!(

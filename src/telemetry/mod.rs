@@ -8,6 +8,7 @@ mod log;
 mod log_file;
 mod metrics;
 mod otlp;
+mod patient_exporter;
 mod recorder;
 mod sampler;
 mod spans;
@@ -31,6 +32,7 @@ pub use log::{LogDestination, LogWriter};
 pub use metrics::Metrics;
 #[cfg(any(test, fuzzing))]
 pub use otlp::parse_headers as otlp_headers;
+pub use patient_exporter::PatientExporter;
 pub use recorder::Recorder;
 pub use sampler::Sampler;
 pub use spans::SpanAttributes;
@@ -154,6 +156,16 @@ impl Telemetry {
         let (trace_id, spans) = computed_trace::as_trace(start, root, children);
         queue.add(spans);
         Some(trace_id.to_string())
+    }
+
+    /// An exporter that loses nothing, unless export is off.
+    pub fn patient_exporter(&self) -> Option<PatientExporter> {
+        let queue = self.otlp.spans.clone()?;
+        queue.retry_failed_batches();
+        Some(PatientExporter {
+            queue,
+            lost: self.losses.spans.clone(),
+        })
     }
 
     /// Starts a log for records that were made elsewhere.

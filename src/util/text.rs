@@ -79,6 +79,23 @@ pub fn shell_word(text: &str) -> Cow<'_, str> {
     quoter.quote(text).expect("only a NUL byte can be refused")
 }
 
+/// The usual name of a kind's resource, which is right for every built-in kind.
+pub fn plural_of(kind: &str) -> String {
+    let kind = kind.to_ascii_lowercase();
+    let is_consonant_y = |stem: &&str| !stem.ends_with(['a', 'e', 'i', 'o', 'u']);
+    match kind.strip_suffix('y').filter(is_consonant_y) {
+        Some(stem) => format!("{stem}ies"),
+        None if ["ss", "us", "is", "as", "x", "z", "ch", "sh"]
+            .iter()
+            .any(|end| kind.ends_with(end)) =>
+        {
+            kind + "es"
+        }
+        None if kind.ends_with('s') => kind,
+        None => kind + "s",
+    }
+}
+
 /// A count with its noun: `1 call`, `2 calls`.
 pub fn counted(count: impl TryInto<u64>, noun: &str) -> String {
     match count.try_into().unwrap_or(u64::MAX) {

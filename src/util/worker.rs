@@ -171,6 +171,11 @@ impl<T: QueueItem> Worker<T> {
         true
     }
 
+    /// Whether a whole batch is waiting to be handled.
+    pub fn has_full_batch(&self) -> bool {
+        lock(&self.0.queue).size.reaches(self.0.options.batch)
+    }
+
     /// Counts items that were lost before they could be queued.
     pub fn count_lost(&self, count: u64) {
         self.0.lost.fetch_add(count, Relaxed);

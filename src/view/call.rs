@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::Serialize;
 
-use crate::record::{Cause, Effect, MAX_NAME, Outcome, Phase, Record};
+use crate::record::{Cause, Effect, MAX_NAME, Note, Outcome, Record};
 
 /// A record, with the advice that goes with its cause.
 #[derive(Serialize)]
@@ -48,9 +48,11 @@ pub fn capped_name(name: &str) -> &str {
     &name[..name.floor_char_boundary(MAX_NAME)]
 }
 
-/// Whether the call failed open and let an object in. A dry run stores nothing, so it does not.
+/// Whether the call failed open and let an object in. A dry run or a refused request stores nothing.
 pub fn was_admitted_unchecked(record: &Record) -> bool {
-    record.effect == Effect::FailedOpen && record.request.dry_run != Some(true)
+    record.effect == Effect::FailedOpen
+        && record.request.dry_run != Some(true)
+        && !record.notes.contains(&Note::RefusedLater)
 }
 
 /// Whether the call failed, and the record does not say if the object was admitted. A failed
@@ -59,9 +61,4 @@ pub fn may_be_unchecked(record: &Record) -> bool {
     (record.outcome, record.effect) == (Outcome::Failed, Effect::Unknown)
         && record.request.dry_run != Some(true)
         && record.cause != Some(Cause::CallerSpokeHttp)
-}
-
-/// Whether the call's time says anything about the webhook. That of a failed handshake does not.
-pub fn has_latency(record: &Record) -> bool {
-    record.phase != Some(Phase::Accept)
 }

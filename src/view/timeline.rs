@@ -6,7 +6,7 @@ use hdrhistogram::Histogram;
 use serde::Serialize;
 
 use super::OTHERS;
-use super::call::{call_count, has_latency, time_of, webhook_of};
+use super::call::{call_count, time_of, webhook_of};
 use super::examples::ExampleCalls;
 use crate::record::summary::micros;
 use crate::record::{Cause, Outcome, Record};
@@ -122,7 +122,7 @@ impl Timeline {
         if let Some(cause) = record.cause {
             add_to(&mut slice.causes, cause, call_count(record));
         }
-        if has_latency(record) {
+        if record.has_latency() {
             let webhook = self.index_of(webhook_of(record));
             let slice = self.slice_at(unix_ms);
             slice.webhooks.entry(webhook).or_default().add(record);

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::call::{call_count, has_latency, may_be_unchecked, time_of, was_admitted_unchecked};
+use super::call::{call_count, may_be_unchecked, time_of, was_admitted_unchecked};
 use crate::record::summary::{CallSummary, LatencyPercentiles};
 use crate::record::{Cause, Outcome, Record};
 
@@ -40,7 +40,7 @@ impl CallCounter {
         } else if may_be_unchecked(record) {
             self.unknown_effect = self.unknown_effect.saturating_add(call_count(record));
         }
-        if has_latency(record) {
+        if record.has_latency() {
             self.max_ms = Some(self.max_ms.unwrap_or(0.0).max(record.timing.total_ms));
         }
     }

@@ -15,7 +15,7 @@ const FLOORS: &[&[&str]] = &[
     &["manifests", "cluster"],
     &["proxy"],
     &["telemetry"],
-    &["capture", "upstream"],
+    &["capture", "upstream", "logs"],
     &["tls", "net"],
     &["output", "input"],
     &["explain"],

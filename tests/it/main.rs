@@ -11,6 +11,8 @@
     reason = "a test is one table of cases, or one scenario"
 )]
 
+mod advice;
+mod audit_logs;
 mod behaviours;
 mod bench;
 mod callers;

@@ -299,7 +299,8 @@ fn resources_of(webhook: &Registration) -> Vec<String> {
 fn requests_of(webhook: &Registration) -> Option<String> {
     if webhook.webhook_type == WebhookType::Conversion {
         return Some(format!(
-            "reading and writing {} in a version that is not the stored one, which stalls every controller that lists them",
+            "reading and writing {} in a version that is not the stored one, which stalls every controller \
+             that lists them",
             webhook.name
         ));
     }

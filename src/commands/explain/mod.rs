@@ -1,5 +1,6 @@
 //! Explaining the webhook errors in a pasted text or a log.
 
+mod audit_log;
 mod source;
 pub mod text;
 
@@ -23,6 +24,8 @@ pub struct ExplainResult {
 
 /// Finds the errors in a text.
 pub fn run(text: &str) -> Result<ExplainResult> {
+    let from_audit_log = audit_log::errors_in(text);
+    let text = from_audit_log.as_deref().unwrap_or(text);
     let errors = diagnose(text);
     ensure!(
         errors.len() < MOST_DIAGNOSES,

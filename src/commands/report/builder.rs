@@ -3,14 +3,15 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::duplicates::DuplicateFilter;
+use super::advice::Adviser;
 use super::result::{CallReport, GroupTotals, UncheckedCalls, UncheckedRequest};
 use super::senders::CallsByUser;
-use crate::record::{Note, Record, SCHEMA};
+use crate::logs::DuplicateFilter;
+use crate::record::{Effect, Note, Record, SCHEMA};
 use crate::util::text::counted;
 use crate::view::OTHERS;
 use crate::view::call::{
-    RecordWithAdvice, call_count, capped_name, has_latency, was_admitted_unchecked, webhook_of,
+    RecordWithAdvice, call_count, capped_name, was_admitted_unchecked, webhook_of,
 };
 use crate::view::causes::CauseCounter;
 use crate::view::timeline::Timeline;
@@ -37,6 +38,8 @@ pub struct ReportBuilder {
     senders: CallsByUser,
     slowest: Vec<Record>,
     timeline: Timeline,
+    adviser: Adviser,
+    refused_later: u64,
     duplicates: DuplicateFilter,
     skipped: u64,
     /// The skipped lines that have a newer schema than ours, and the highest among them.
@@ -81,10 +84,24 @@ impl GroupCounter {
 }
 
 impl ReportBuilder {
+    /// Whether a proxy's record has not been read before.
+    pub fn is_new(&mut self, record: &Record) -> bool {
+        // The calls of one API request share a trace, and a retry shares its uid too.
+        let call = (&record.trace_id, &record.request.uid, record.time);
+        let route = (&record.webhook, &record.path, record.connection.caller);
+        // Without an id, two calls may well look the same.
+        record.trace_id.is_empty()
+            || self
+                .duplicates
+                .is_new((call, route, record.timing.total_ms.to_bits()))
+    }
+
+    pub fn has_calls(&self) -> bool {
+        self.all.summary.calls > 0
+    }
+
     pub fn add(&mut self, record: Record) {
-        if !self.duplicates.is_new(&record) {
-            return;
-        }
+        self.adviser.add(&record);
         let request = &record.request;
         self.all.add(&record);
         self.webhooks.add(Some(webhook_of(&record)), &record);
@@ -98,13 +115,16 @@ impl ReportBuilder {
         self.causes.add(&record);
         if was_admitted_unchecked(&record) {
             self.add_unchecked(&record);
+        } else if record.effect == Effect::FailedOpen && record.notes.contains(&Note::RefusedLater)
+        {
+            self.refused_later = self.refused_later.saturating_add(call_count(&record));
         }
         self.period.add(&record);
         self.timeline.add(&record);
         let rank = self
             .slowest
             .partition_point(|slow| slow.timing.total_ms >= record.timing.total_ms);
-        if rank < TOP_LIST_LENGTH && has_latency(&record) {
+        if rank < TOP_LIST_LENGTH && record.has_latency() {
             self.slowest.insert(rank, record);
             self.slowest.truncate(TOP_LIST_LENGTH);
         }
@@ -132,13 +152,16 @@ impl ReportBuilder {
         }
     }
 
-    /// Counts a line that holds no record that this version reads.
-    pub fn skip(&mut self, newer_schema: Option<u64>) {
+    /// Counts lines that hold no record.
+    pub fn skip_lines(&mut self, count: u64) {
+        self.skipped += count;
+    }
+
+    /// Counts a line whose record has a schema that this version does not read.
+    pub fn skip_newer_record(&mut self, schema: u64) {
         self.skipped += 1;
-        if let Some(schema) = newer_schema {
-            self.newest_schema = self.newest_schema.max(schema);
-            self.newer_lines += 1;
-        }
+        self.newest_schema = self.newest_schema.max(schema);
+        self.newer_lines += 1;
     }
 
     pub fn report(&self) -> CallReport<'_> {
@@ -165,6 +188,9 @@ impl ReportBuilder {
                 .collect(),
             senders: self.senders.top(TOP_LIST_LENGTH),
             slowest: self.slowest.iter().map(RecordWithAdvice::from).collect(),
+            advice: self.adviser.advice(),
+            requests: None,
+            audit_log: None,
             timeline: self.timeline.points(),
             examples: self
                 .timeline
@@ -191,7 +217,15 @@ impl ReportBuilder {
             ));
         }
         caveats.extend(self.duplicates.caveat());
-        let dry_runs = self.all.summary.failed_open - self.all.admitted_unchecked;
+        if self.refused_later > 0 {
+            let calls = counted(self.refused_later, "call");
+            caveats.push(format!(
+                "Not counted as admitted unchecked: {calls} that failed open in a request \
+             that was then refused."
+            ));
+        }
+        let dry_runs = (self.all.summary.failed_open - self.all.admitted_unchecked)
+            .saturating_sub(self.refused_later);
         if dry_runs > 0 {
             let dry_runs = counted(dry_runs, "dry run");
             caveats.push(format!(

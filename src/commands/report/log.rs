@@ -1,4 +1,4 @@
-//! Finding the records in a log.
+//! Finding the records and the audit events in a log.
 
 use std::io::Read;
 
@@ -7,7 +7,8 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::{ReportBuilder, chunks};
+use super::Logs;
+use crate::logs::{EntryKind, chunks};
 use crate::output::records::is_table_line;
 use crate::record::{Cause, Effect, Note, Outcome, Phase, Record, SCHEMA, WebhookType};
 use crate::util::text::lossy;
@@ -15,7 +16,7 @@ use crate::util::text::lossy;
 /// What a file turns out to be, if it is not a log of records.
 #[derive(Debug, PartialEq, thiserror::Error)]
 enum WrongFile {
-    #[error("it has a line of over 1 MiB; if that is a JSON array, unpack it with `jq -c '.[]'`")]
+    #[error("it has a line of over 16 MiB; if that is a JSON array, unpack it with `jq -c '.[]'`")]
     LongLine,
     #[error("its records have a newer schema; upgrade webhook-tap")]
     NewerSchema,
@@ -28,6 +29,8 @@ enum WrongFile {
          give UTF-8 text, plain or gzipped"
     )]
     Binary,
+    #[error("it is a table of comma-separated values; export the audit log as JSON")]
+    Csv,
     #[error("its records are quoted inside other JSON; unwrap them, as with `jq -r .log`")]
     QuotedRecords,
 }
@@ -46,52 +49,87 @@ pub enum LogContent {
     Nothing,
     /// Text but no record, as the log of an idle proxy has.
     OnlyText,
+    /// Lines that klog wrote, as the apiserver's own log has.
+    ApiserverLog,
+    /// Records or audit events.
     Records,
 }
 
-/// Adds a log's records to `builder`, and counts the lines that are none. A file of another kind is
-/// an error.
-pub fn read(log: impl Read + 'static, builder: &mut ReportBuilder) -> Result<LogContent> {
-    let mut has_text = false;
-    let mut has_records = false;
-    let mut wrong_file = None;
-    chunks::for_each(log, |chunk| {
-        has_text = true;
+/// What has been seen of one log so far.
+#[derive(Default)]
+struct LogReader {
+    has_text: bool,
+    has_records: bool,
+    has_audit_events: bool,
+    klog_lines: u64,
+    wrong_file: Option<WrongFile>,
+}
+
+/// Adds a log's calls to `logs`, and counts the lines that hold none. A file of another kind is an error.
+pub fn read(log: impl Read + 'static, logs: &mut Logs) -> Result<LogContent> {
+    let mut reader = LogReader::default();
+    chunks::for_each(log, |chunk| reader.read(chunk, logs))?;
+    if reader.has_records {
+        logs.of_proxy.skip_lines(reader.klog_lines);
+    }
+    match reader.wrong_file {
+        _ if reader.has_records || reader.has_audit_events => Ok(LogContent::Records),
+        _ if reader.klog_lines > 0 => Ok(LogContent::ApiserverLog),
+        Some(wrong_file) => bail!("it holds no call record: {wrong_file}"),
+        None if reader.has_text => Ok(LogContent::OnlyText),
+        None => Ok(LogContent::Nothing),
+    }
+}
+
+impl LogReader {
+    fn read(&mut self, chunk: Option<&[u8]>, logs: &mut Logs) -> Result<()> {
+        self.has_text = true;
         let Some(chunk) = chunk.map(lossy) else {
-            wrong_file.get_or_insert(WrongFile::LongLine);
-            return builder.skip(None);
-        };
-        let mut add = |parsed| match parsed {
-            LogEntry::Record(mut record) => {
-                if record.pod.is_none() {
-                    record.pod = pod_in_prefix(&chunk).map(str::to_owned);
-                }
-                has_records = true;
-                builder.add(*record);
-            }
-            LogEntry::NewerSchema(schema) => {
-                wrong_file.get_or_insert(WrongFile::NewerSchema);
-                builder.skip(Some(schema));
-            }
-            LogEntry::Other => {
-                if !has_records && wrong_file.is_none() {
-                    wrong_file = WrongFile::shown_by(&chunk);
-                }
-                builder.skip(None);
-            }
+            self.wrong_file.get_or_insert(WrongFile::LongLine);
+            logs.of_proxy.skip_lines(1);
+            return Ok(());
         };
         // No prefix that kubectl or a container runtime adds has a brace in it.
         let json = chunk.find('{').map_or("", |start| &chunk[start..]);
-        match parse(json) {
-            LogEntry::Other => objects_in(json).for_each(|object| add(parse(object))),
-            parsed => add(parsed),
+        let kind = if json.starts_with(r#"{"schema":"#) {
+            EntryKind::Other
+        } else {
+            logs.read_entry(&chunk)?
+        };
+        match kind {
+            EntryKind::AuditLog => self.has_audit_events = true,
+            EntryKind::ApiserverLog => self.klog_lines += 1,
+            EntryKind::Other => match parse(json) {
+                LogEntry::Other => {
+                    objects_in(json).try_for_each(|object| self.add(parse(object), &chunk, logs))?
+                }
+                parsed => self.add(parsed, &chunk, logs)?,
+            },
         }
-    })?;
-    match wrong_file {
-        _ if has_records => Ok(LogContent::Records),
-        Some(wrong_file) => bail!("it holds no call record: {wrong_file}"),
-        None if has_text => Ok(LogContent::OnlyText),
-        None => Ok(LogContent::Nothing),
+        Ok(())
+    }
+
+    fn add(&mut self, entry: LogEntry, chunk: &str, logs: &mut Logs) -> Result<()> {
+        match entry {
+            LogEntry::Record(mut record) => {
+                if record.pod.is_none() {
+                    record.pod = pod_in_prefix(chunk).map(str::to_owned);
+                }
+                self.has_records = true;
+                return logs.add_record(*record);
+            }
+            LogEntry::NewerSchema(schema) => {
+                self.wrong_file.get_or_insert(WrongFile::NewerSchema);
+                logs.of_proxy.skip_newer_record(schema);
+            }
+            LogEntry::Other => {
+                if !self.has_records && self.wrong_file.is_none() {
+                    self.wrong_file = WrongFile::shown_by(chunk);
+                }
+                logs.of_proxy.skip_lines(1);
+            }
+        }
+        Ok(())
     }
 }
 
@@ -108,6 +146,8 @@ impl WrongFile {
             Some(Self::Table)
         } else if line.contains('\0') {
             Some(Self::Binary)
+        } else if line.contains("AuditId") || line.contains("protoPayload.") {
+            Some(Self::Csv)
         } else if line.contains(r#"{\"schema\":"#) {
             Some(Self::QuotedRecords)
         } else {

@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::Serialize;
 
+use super::advice::Advice;
+use super::requests::RequestLists;
 use super::senders::UserCalls;
 use crate::record::{Cause, Note};
 use crate::view::call::RecordWithAdvice;
@@ -31,6 +33,13 @@ pub struct CallReport<'a> {
     pub unchecked: Vec<UncheckedCalls<'a>>,
     pub senders: Vec<UserCalls<'a>>,
     pub slowest: Vec<RecordWithAdvice<'a>>,
+    pub advice: Vec<Advice>,
+    /// What only an audit log shows.
+    #[serde(flatten)]
+    pub requests: Option<RequestLists<'a>>,
+    /// The report of the audit logs, if there are records of a proxy too. A call may be in both.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub audit_log: Option<Box<Self>>,
     pub timeline: Vec<TimelinePoint>,
     /// What a slice of the page's chart opens.
     #[serde(skip)]

@@ -2,12 +2,14 @@
 
 use jiff::Timestamp;
 
+use super::advice::Advice;
+use super::requests::RequestLists;
 use super::result::{CallReport, GroupTotals, UncheckedCalls};
 use crate::output::records::describe_request;
 use crate::output::table::table;
 use crate::output::terminal::{BOLD, DIM, RED, Style, YELLOW};
 use crate::record::summary::listed;
-use crate::record::{Outcome, Record};
+use crate::record::{Outcome, Record, RequestSummary};
 use crate::util::text::{counted, printable, some_of};
 use crate::util::units::show_millis;
 use crate::view::call::time_of;
@@ -47,6 +49,10 @@ pub fn text(report: &CallReport, style: Style) -> String {
         .map(|one| unchecked_row(one, report));
     out += &section(&unchecked_title, columns, rows.collect(), style);
 
+    if let Some(lists) = &report.requests {
+        out += &request_sections(lists, report, style);
+    }
+
     let senders = report.senders.iter();
     let rows = senders.map(|sender| vec![sender.user.to_owned(), sender.calls.to_string()]);
     out += &section("Who sends the most", "USER CALLS", rows.collect(), style);
@@ -55,14 +61,109 @@ pub fn text(report: &CallReport, style: Style) -> String {
     let rows = report.slowest.iter().map(|call| slow_call_row(call.record));
     out += &section("Slowest calls", columns, rows.collect(), style);
 
+    out.extend(
+        report
+            .advice
+            .iter()
+            .map(|advice| advice_lines(advice, style)),
+    );
+
     if !report.caveats.is_empty() {
         out += &format!("\n{}\n", style.paint(YELLOW, &report.caveats.join("\n")));
+    }
+    if let Some(audit_log) = &report.audit_log {
+        out += &(heading("From the audit log", style) + &text(audit_log, style));
     }
     out
 }
 
+fn advice_lines(advice: &Advice, style: Style) -> String {
+    let mut out = heading(
+        &printable(&format!("Advice for {}: {}", advice.webhook, advice.code)),
+        style,
+    );
+    out += &format!("{}\n", printable(&advice.message));
+    match (&advice.command, &advice.patch) {
+        (Some(command), _) => out + &format!("  {}\n", printable(command)),
+        (None, Some(patch)) => {
+            out + &format!(
+                "  As a strategic merge patch: {}\n",
+                printable(&patch.to_string())
+            )
+        }
+        (None, None) => out,
+    }
+}
+
+fn request_sections(lists: &RequestLists, report: &CallReport, style: Style) -> String {
+    let refused = lists.refused.iter().map(|one| {
+        let request = one.request;
+        let why = [
+            request.cause.map(|cause| cause.to_string()),
+            request.message.clone(),
+        ];
+        vec![
+            or_dash(request.namespace.as_ref()),
+            or_dash(request.kind.as_ref()),
+            or_dash(request.name.as_ref()),
+            or_dash(request.user.as_ref()),
+            or_dash(request.by.as_ref()),
+            one.requests.to_string(),
+            clock(one.last, report),
+            why.into_iter().flatten().collect::<Vec<_>>().join(": "),
+        ]
+    });
+    let changes = lists.changes.iter().map(|one| {
+        let paths = some_of(&one.paths.iter().collect::<Vec<_>>(), 3);
+        vec![
+            one.webhook.clone(),
+            one.calls.to_string(),
+            describe(&one.example),
+            paths,
+        ]
+    });
+    let slow = lists.slow_requests.iter().map(|one| {
+        let [took, mutating, validating] = [one.took_ms, one.mutating_ms, one.validating_ms]
+            .map(|ms| or_dash(ms.map(show_millis)));
+        vec![
+            took,
+            mutating,
+            validating,
+            clock(one.time, report),
+            describe(&one.request),
+            some_of(&one.webhooks, 3),
+        ]
+    });
+    section(
+        "Refused",
+        "NAMESPACE KIND NAME USER BY TIMES LAST WHY",
+        refused.collect(),
+        style,
+    ) + &section(
+        "Who changed what",
+        "WEBHOOK CALLS LAST PATHS",
+        changes.collect(),
+        style,
+    ) + &section(
+        "Slow requests",
+        "TOOK MUTATING VALIDATING TIME OBJECT CALLED",
+        slow.collect(),
+        style,
+    )
+}
+
+fn describe(request: &RequestSummary) -> String {
+    describe_request(&Record {
+        request: request.clone(),
+        ..Record::default()
+    })
+}
+
 fn overview(report: &CallReport, style: Style) -> String {
     let mut out = style.paint(BOLD, &counted(report.totals.calls, "call"));
+    if let Some(lists) = &report.requests {
+        out += &format!(" seen in {}", counted(lists.requests, "request"));
+    }
     if let (Some(from), Some(to)) = (report.from, report.to) {
         out += &format!(" from {from:.0} to {to:.0}");
     }

@@ -132,7 +132,8 @@ impl OneTimePad {
         let hex: String = filled.map(|byte| format!("{byte:02x}")).collect();
         let mut report = rows.to_string();
         for (at, number) in (0..hex.len()).step_by(BLOCK_DIGITS).zip(&self.0) {
-            let plain = u64::from_str_radix(&hex[at..at + BLOCK_DIGITS], 16).unwrap();
+            let plain = u64::from_str_radix(&hex[at..at + BLOCK_DIGITS], 16)
+                .expect("it was written as hex");
             report += &format!(".{}", (plain + number) % BLOCK_VALUES);
         }
         report

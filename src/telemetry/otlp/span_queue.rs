@@ -1,6 +1,9 @@
 //! The one queue before the span exporter. It stands where the SDK's batch processor would, which
 //! does not count what it drops, has no limit in bytes, and allocates its whole queue at once.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
@@ -22,6 +25,11 @@ const MAX_QUEUED_BYTES: usize = 10 << 20;
 const MAX_REQUEST_BYTES: usize = 768 << 10;
 /// The longest `Retry-After` that is obeyed.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// For how long a batch is sent again, where that is asked for, and the shortest pause in between.
+const RETRY_FOR: Duration = Duration::from_secs(30);
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// A deadline that stands for none. The queue always empties, since retries end.
+const FOREVER: Duration = Duration::from_secs(86_400);
 
 /// A handle to the thread that exports spans in batches.
 #[derive(Clone)]
@@ -29,6 +37,8 @@ pub struct SpanQueue {
     worker: Worker<SpanData>,
     /// Ends a pause that the collector asked for.
     shutdown: CancellationToken,
+    /// Whether a batch that failed is sent again.
+    retries: Arc<AtomicBool>,
 }
 
 impl SpanQueue {
@@ -57,29 +67,65 @@ impl SpanQueue {
         };
         let shutdown = CancellationToken::new();
         let cancelled = shutdown.clone();
+        let retries = Arc::<AtomicBool>::default();
+        let is_retrying = retries.clone();
         let export = move |batch: &mut Batch<'_, SpanData>| {
+            let pause = |length: Duration| {
+                let pause = async { tokio::time::sleep(length.min(LONGEST_PAUSE)).await };
+                collector
+                    .runtime
+                    .block_on(cancelled.run_until_cancelled(pause));
+            };
             let spans: Vec<SpanData> = batch.collect();
-            let count = spans.len() as u64;
+            let (count, start) = (spans.len() as u64, Instant::now());
+            while is_retrying.load(Relaxed) {
+                match collector.attempt(exporter.export(spans.clone())) {
+                    Ok(rejected) => return batch.done(count.saturating_sub(rejected)),
+                    Err(retry_after) => pause(retry_after.clamp(RETRY_PAUSE, RETRY_FOR / 6)),
+                }
+                // After one batch is lost, the rest need not be waited for.
+                is_retrying.store(start.elapsed() < RETRY_FOR, Relaxed);
+            }
             match collector.attempt(exporter.export(spans)) {
                 Ok(rejected) => batch.done(count.saturating_sub(rejected)),
                 Err(retry_after) => {
                     batch.lost(count);
                     // The exporter forgets a pause that outlasts its timeout, and would send the
                     // next batch at once.
-                    let pause = async { tokio::time::sleep(retry_after.min(LONGEST_PAUSE)).await };
-                    collector
-                        .runtime
-                        .block_on(cancelled.run_until_cancelled(pause));
+                    pause(retry_after);
                 }
             }
         };
         let worker = Worker::start(options, lost, export)?;
-        Ok(Self { worker, shutdown })
+        Ok(Self {
+            worker,
+            shutdown,
+            retries,
+        })
     }
 
     /// Queues all of these spans or none, so that no span is exported without its parent.
     pub fn add(&self, spans: impl IntoIterator<Item = SpanData>) {
         self.worker.push_all(spans);
+    }
+
+    pub(in crate::telemetry) fn retry_failed_batches(&self) {
+        self.retries.store(true, Relaxed);
+    }
+
+    /// Like [`Self::add`], for the only thread that adds.
+    pub(in crate::telemetry) fn add_when_there_is_room(
+        &self,
+        spans: impl IntoIterator<Item = SpanData>,
+    ) {
+        if self.worker.has_full_batch() {
+            self.wait_until_sent();
+        }
+        self.add(spans);
+    }
+
+    pub(in crate::telemetry) fn wait_until_sent(&self) {
+        self.worker.wait_until_idle(Instant::now() + FOREVER);
     }
 
     /// Exports what is queued. What is left at the deadline counts as lost.

@@ -3,6 +3,7 @@
  * @typedef {object} Call
  * @property {string} time
  * @property {string} trace_id
+ * @property {"audit_log"} [source]
  * @property {string} outcome
  * @property {string} effect
  * @property {string | null} webhook

@@ -10,6 +10,7 @@ const EFFECTS = {
 
 /** @param {import("./common.js").Call} call */
 function waterfall(call) {
+  if (call.source) return el("p.dim", "An audit log does not say how long a call took.");
   const { timing } = call;
   const phases = Object.entries(PHASES).flatMap(([name, label]) => {
     const ms = timing[`${name}_ms`];

@@ -20,9 +20,17 @@ import { showTotals } from "./totals.js";
  * @property {import("./common.js").Call[]} slowest
  * @property {import("./common.js").Call[]} examples
  * @property {import("./plot.js").Slice[]} timeline
+ * @property {(Record<"code" | "webhook" | "message", string> & {command: string | null, patch: unknown})[]} advice
+ * @property {(Request & Record<"by" | "cause" | "message" | "last", string | null> & {requests: number})[]} [refused]
+ * @property {{webhook: string, calls: number, paths: string[], example: Request}[]} [changes]
+ * @property {(Record<"took_ms" | "mutating_ms" | "validating_ms", number | null>
+ *   & {time: string, request: Request, webhooks: string[]})[]} [slow_requests]
+ * @property {Report} [audit_log]
  */
+/** @typedef {import("./common.js").Call["request"]} Request */
+/** @typedef {import("./totals.js").Totals & import("./causes.js").Causes & Lists} Report */
 
-/** @type {import("./totals.js").Totals & import("./causes.js").Causes & Lists} */
+/** @type {Report} */
 const report = JSON.parse(byId("data").textContent ?? "");
 
 /**
@@ -60,6 +68,39 @@ const percentiles = (title, column, groups) =>
     ]),
   );
 
+/**
+ * @param {Report} part
+ * @param {string} suffix What each title ends in.
+ */
+function showLists(part, suffix) {
+section(
+  `Why calls failed${suffix}`,
+  ["Cause", "#Calls", "When and where", "What happened", "Next step"],
+  part.failures.map((failures) => [
+    el("span.badge.failed", failures.cause),
+    count(failures.calls),
+    whenAndWhere(failures, 10),
+    el("div", prose("div", failures.meaning), failures.example && el("div.dim.mono", failures.example)),
+    prose("div", failures.next),
+  ]),
+);
+section(
+  `Admitted unchecked${suffix}`,
+  ["Object", "When (UTC)", "Verb", "User", "Webhook", "Cause", "#Calls"],
+  part.unchecked.map((it) => [subject(it), during(it), it.operation, it.user, it.webhook, it.cause, count(it.calls)]),
+);
+section(`Refused${suffix}`, ["Object", "Last (UTC)", "User", "By", "Why", "#Times"],
+ (part.refused ?? []).map((it) => [subject(it), during({first: it.last, last: it.last}), it.user, it.by, [it.cause, it.message].filter(Boolean).join(": "), count(it.requests)]));
+section(`Who changed what${suffix}`, ["Webhook", "#Calls", "Last object", "Paths"],
+ (part.changes ?? []).map((it) => [it.webhook, count(it.calls), subject(it.example), el("span.mono", it.paths.join(", "))]));
+section(`Slow requests${suffix}`, ["Object", "When (UTC)", "#Took", "#Mutating", "#Validating", "Known to be called"],
+ (part.slow_requests ?? []).map((it) => [subject(it.request), during({first: it.time, last: it.time}), ...[it.took_ms, it.mutating_ms, it.validating_ms].map(took), it.webhooks.join(", ")]));
+section(`Advice${suffix}`, ["Webhook", "Advice", "What was seen"],
+ part.advice.map((it) => [it.webhook, it.code, el("div", el("div", it.message), it.patch ? el("div.dim.mono", it.command ?? JSON.stringify(it.patch)) : null)]));
+percentiles(`By webhook${suffix}`, "Webhook", part.webhooks);
+percentiles(`By kind${suffix}`, "Kind", part.kinds);
+}
+
 const list = new CallList();
 const chart = new Chart((opened, { calls }) => {
   const examples = report.examples.filter((call) => covers(opened, Date.parse(call.time)));
@@ -92,27 +133,11 @@ function listCalls(title, calls, opened) {
 dateTimesIfApart(report.from, report.to);
 const span = [report.from, report.to].map((time) => time?.slice(0, 19).replace("T", " "));
 byId("span").textContent = report.from ? `${span.join(" to ")} UTC` : "";
-byId("caveats").append(...report.caveats.map((caveat) => el("li", caveat)));
+byId("caveats").append(...[...report.caveats, ...(report.audit_log?.caveats ?? [])].map((caveat) => el("li", caveat)));
 showTotals(report);
 showFailingPod(report);
-section(
-  "Why calls failed",
-  ["Cause", "#Calls", "When and where", "What happened", "Next step"],
-  report.failures.map((failures) => [
-    el("span.badge.failed", failures.cause),
-    count(failures.calls),
-    whenAndWhere(failures, 10),
-    el("div", prose("div", failures.meaning), failures.example && el("div.dim.mono", failures.example)),
-    prose("div", failures.next),
-  ]),
-);
-section(
-  "Admitted unchecked",
-  ["Object", "When (UTC)", "Verb", "User", "Webhook", "Cause", "#Calls"],
-  report.unchecked.map((it) => [subject(it), during(it), it.operation, it.user, it.webhook, it.cause, count(it.calls)]),
-);
-percentiles("By webhook", "Webhook", report.webhooks);
-percentiles("By kind", "Kind", report.kinds);
+showLists(report, "");
+if (report.audit_log) showLists(report.audit_log, ", from the audit log");
 section(
   "Who sends the most",
   ["User", "Share", "#Calls"],

@@ -24,7 +24,7 @@ export function callRow(call) {
     "tr.call",
     el("td.dim.mono", clock(call.time, true)),
     el("td", badge(call), ...marks.flatMap((mark) => (mark ? [" ", mark] : []))),
-    el("td.number", took(total_ms), used),
+    el("td.number", took(call.source ? null : total_ms), used),
     el("td", call.webhook ?? call.path ?? "–"),
     el("td", verb && el("span.dim", `${verb} `), subject(request)),
   );

@@ -4,6 +4,7 @@ import { byId, count, counted, el, took } from "./common.js";
  * @typedef {object} Totals
  * @property {number} calls
  * @property {number} failed_open
+ * @property {Record<string, number>} [notes]
  * @property {number} admitted_unchecked
  * @property {number} unknown_effect
  * @property {Record<string, number | undefined>} outcomes
@@ -22,12 +23,13 @@ function tile(label, value, tone, remark) {
 }
 
 /** @param {Totals} totals */
-function uncheckedTile({ admitted_unchecked: known, unknown_effect: unknown, failed_open }) {
+function uncheckedTile({ admitted_unchecked: known, unknown_effect: unknown, failed_open, notes }) {
   const label = "Admitted unchecked";
   if (unknown && known) return tile(label, `≥ ${count(known)}`, "failed", `up to ${count(unknown)} more`);
   if (unknown) return tile(label, "unknown", "denied", `up to ${count(unknown)}`);
-  const dryRuns = failed_open - known;
-  return tile(label, count(known), "failed", dryRuns ? `besides ${counted(dryRuns, "dry run")}` : "");
+  const unstored = failed_open - known;
+  const what = notes?.refused_later ? `${count(unstored)} not stored` : counted(unstored, "dry run");
+  return tile(label, count(known), "failed", unstored ? `besides ${what}` : "");
 }
 
 /** @param {Totals} totals */

@@ -205,6 +205,11 @@ fn check_names_the_webhooks_that_the_apiserver_calls_and_leaves_the_rest_undecid
         "conditional",
         json!({"matchConditions": [{"name": "only-new", "expression": "request.name == 'new'"}]}),
     ));
+    let by_right = "authorizer.path('/metrics').check('get').allowed()";
+    variants.push((
+        "authorized",
+        json!({"matchConditions": [{"name": "may-read", "expression": by_right}]}),
+    ));
     let hooks = variants.iter().map(|(name, fields)| {
         let mut hook = webhook(
             name,
@@ -270,7 +275,7 @@ fn check_names_the_webhooks_that_the_apiserver_calls_and_leaves_the_rest_undecid
             .collect();
         let undecided = said(rows, Value::Null);
         assert!(
-            undecided.iter().all(|name| name == "conditional"),
+            undecided.iter().all(|name| name == "authorized"),
             "{undecided:?}"
         );
         called.retain(|name| !undecided.contains(name));
@@ -291,8 +296,8 @@ fn check_names_the_webhooks_that_the_apiserver_calls_and_leaves_the_rest_undecid
     };
     let (map, deployment) = (&manifests()[1], &manifests()[5]);
     assert_contains(
-        verdict("", map, "conditional"),
-        &["null ", "only-new", "webhook-tap trace"],
+        verdict("", map, "authorized"),
+        &["null ", "may-read", "webhook-tap trace"],
     );
     assert_contains(
         verdict("-n nowhere", map, "all"),

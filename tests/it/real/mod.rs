@@ -3,6 +3,7 @@
 #[cfg(target_os = "linux")]
 mod apiservers;
 mod attach;
+mod audit;
 mod backends;
 mod bench;
 mod browser;

@@ -172,10 +172,9 @@ fn frequent_rewriter(
     let is_usual = !owners_of(configuration).is_empty()
         || owns(latest, REQUIRED_FIELD)
         || owns(latest, "caBundle");
-    let is_still_writing = latest
-        .time
-        .as_ref()
-        .is_some_and(|time| now.duration_since(time.0) <= age / 4);
+    let is_still_writing = latest.time.as_ref().is_some_and(|time| {
+        now.duration_since(time.0) <= (age / 4).max(SignedDuration::from_mins(1))
+    });
     (is_rewrite && (is_still_writing || !is_usual)).then_some(latest)
 }
 

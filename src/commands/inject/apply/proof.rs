@@ -63,8 +63,15 @@ pub async fn prove(
         let mut reviews = records(cluster, workload).await?;
         reviews.retain(|record| is_answered(record) && record.request.uid.is_some());
         // The apiserver has connections of its own for each webhook, and any may lead to an old pod.
-        let is_recorded = |name: &String| reviews.iter().any(|record| record.webhook.as_ref() == Some(name));
-        let unseen = dry_runs.iter().zip(took).filter(|((name, _), _)| !is_recorded(name));
+        let is_recorded = |name: &String| {
+            reviews
+                .iter()
+                .any(|record| record.webhook.as_ref() == Some(name))
+        };
+        let unseen = dry_runs
+            .iter()
+            .zip(took)
+            .filter(|((name, _), _)| !is_recorded(name));
         let unseen: Vec<_> = unseen.collect();
         let is_held = !unseen.is_empty() && has_stopping_pods(cluster, &workload.object).await;
         if is_held {

@@ -173,6 +173,11 @@ fn a_lost_node_and_those_whom_a_fault_has_hit_are_named() {
             .apiserver
             .create(&format!("/api/v1/namespaces/{namespace}/pods"), &pod);
     }
+    check(&cluster.apiserver, "open.example.com").run_fix(
+        &cluster.apiserver,
+        "open",
+        "service_port_missing",
+    );
     let findings = &check(&cluster.apiserver, "open.example.com").report["findings"];
     assert_eq!(
         findings[0]["unchecked_pods"],

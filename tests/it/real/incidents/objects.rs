@@ -143,7 +143,10 @@ fn a_webhook_with_no_way_to_a_pod_is_given_its_own_reason() {
     cluster.expect(
         "own-pods",
         &["error self_deadlock", down[0]],
-        &["its own pods", "exempt own-pods"],
+        &[
+            "its own pods",
+            "no longer sees Pods in own-pods labelled app=hook",
+        ],
         &["mend the selector"],
     );
 

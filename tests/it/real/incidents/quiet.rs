@@ -14,6 +14,15 @@ use crate::support::process::{Process, run};
 use crate::support::webhook::{Webhook, allow, respond};
 use crate::support::{assert_contains, wait_until};
 
+/// Registers webhooks with no marker beside them, which would be a finding.
+fn create(apiserver: &Apiserver, kind: &str, name: &str, webhooks: Vec<Value>) {
+    let path = format!("/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations");
+    apiserver.create(
+        &path,
+        &json!({"metadata": {"name": name}, "webhooks": Value::Array(webhooks)}),
+    );
+}
+
 #[test]
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn a_short_lived_certificate_istios_selectors_and_our_own_sessions_are_no_findings() {
@@ -34,10 +43,15 @@ fn a_short_lived_certificate_istios_selectors_and_our_own_sessions_are_no_findin
         opting_in("by-namespace", "Exists"),
         opting_in("by-object", "DoesNotExist"),
     ];
-    apiserver.register("mutating", "mesh", injectors);
-    apiserver.register("validating", "weekly", vec![entry("weekly", &weekly)]);
+    create(&apiserver, "mutating", "mesh", injectors);
+    create(
+        &apiserver,
+        "validating",
+        "weekly",
+        vec![entry("weekly", &weekly)],
+    );
     for _ in 0..6 {
-        run(&mut apiserver.webhook_tap("bypass weekly.example.com --yes -- true"));
+        run(&mut apiserver.webhook_tap("bypass weekly.example.com -- true"));
     }
     assert_eq!(check(&apiserver, "").report["findings"], json!([]));
     let text = run(&mut apiserver.webhook_tap("check"));
@@ -46,7 +60,8 @@ fn a_short_lived_certificate_istios_selectors_and_our_own_sessions_are_no_findin
         "{text}"
     );
 
-    apiserver.register(
+    create(
+        &apiserver,
         "validating",
         "neglected",
         vec![entry("neglected", &neglected)],
@@ -68,9 +83,7 @@ fn one_workload_behind_five_webhooks_is_one_fault() {
         entry["name"] = format!("mesh-{index}.example.com").into();
         entry
     });
-    cluster
-        .apiserver
-        .register("mutating", "injector", more.collect());
+    create(&cluster.apiserver, "validating", "more", more.collect());
     let output = cluster
         .apiserver
         .webhook_tap("check --as on-call")

@@ -168,7 +168,10 @@ fn the_mutator_that_keeps_a_finalizer_on_a_pod_is_named() {
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn each_field_in_which_a_live_object_differs_from_its_file_has_its_author() {
     let cluster = TraceCluster::start();
-    let item = json!({"type": "object", "properties": {"key": {"type": "string"}, "mode": {"type": "string", "default": "Auto"}}});
+    let item = json!({
+        "type": "object",
+        "properties": {"key": {"type": "string"}, "mode": {"type": "string", "default": "Auto"}},
+    });
     let spec = json!({
         "type": "object",
         "x-kubernetes-preserve-unknown-fields": true,

@@ -22,7 +22,14 @@ fn wordy_policies_all_show_their_verdicts_and_one_that_passes_has_its_own_time()
     let slow = format!("{numbers}.all(a, {numbers}.all(b, {numbers}.all(c, a + b + c >= 0)))");
     cluster.policy("a-quick", "configmaps", "Deny", wants("true", "never"));
     cluster.policy("a-slow", "configmaps", "Deny", wants(&slow, "never"));
-    let wordy: Vec<_> = (0..8).map(|index| json!({"expression": "false", "message": format!("{index} {}", "word ".repeat(60))})).collect();
+    let wordy: Vec<_> = (0..8)
+        .map(|index| {
+            json!({
+                "expression": "false",
+                "message": format!("{index} {}", "word ".repeat(60)),
+            })
+        })
+        .collect();
     for index in 0..6 {
         cluster.policy(
             &format!("wordy-{index}"),
@@ -87,7 +94,11 @@ fn a_policy_whose_parameters_may_not_be_read_costs_only_its_own_step() {
 fn create_mutating_policy(cluster: &TraceCluster, name: &str, mutation: Value, fields: Value) {
     let mut rules = rules("pods");
     rules[0]["operations"] = json!(["CREATE"]);
-    let spec = json!({"matchConstraints": {"resourceRules": rules}, "mutations": [mutation], "reinvocationPolicy": "Never"});
+    let spec = json!({
+        "matchConstraints": {"resourceRules": rules},
+        "mutations": [mutation],
+        "reinvocationPolicy": "Never",
+    });
     for (plural, spec) in [
         ("mutatingadmissionpolicies", with(spec, fields)),
         (
@@ -113,7 +124,12 @@ fn each_mutating_policy_acts_once_and_has_its_own_step() {
         "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
     ]));
     let patch = |expression: &str| json!({"patchType": "JSONPatch", "jsonPatch": {"expression": expression}});
-    let merge = |expression: &str| json!({"patchType": "ApplyConfiguration", "applyConfiguration": {"expression": expression}});
+    let merge = |expression: &str| {
+        json!({
+            "patchType": "ApplyConfiguration",
+            "applyConfiguration": {"expression": expression},
+        })
+    };
     let append = "[JSONPatch{op: 'add', path: '/spec/tolerations/-', \
                   value: Object.spec.tolerations{key: 'gpu', operator: 'Exists'}}]";
     let in_each = "Object{spec: Object.spec{containers: object.spec.containers.map(c, \

@@ -66,7 +66,12 @@ fn pod_template(random: &mut Rng, restart_policy: &str) -> Value {
 fn objects(random: &mut Rng, name: &str) -> Vec<Value> {
     let selector = json!({"matchLabels": {"app": "web"}});
     let strategies = json!([null, {"type": "Recreate"}, {"rollingUpdate": {"maxSurge": 2}}]);
-    let port = |random: &mut Rng, port: u16| json!({"port": port, "name": format!("p{port}{}", random.alphabetic().to_ascii_lowercase())});
+    let port = |random: &mut Rng, port: u16| {
+        json!({
+            "port": port,
+            "name": format!("p{port}{}", random.alphabetic().to_ascii_lowercase()),
+        })
+    };
     let ports = json!([port(random, 80), port(random, 90)]);
     let user =
         |name| json!({"kind": "User", "name": name, "apiGroup": "rbac.authorization.k8s.io"});
@@ -79,23 +84,55 @@ fn objects(random: &mut Rng, name: &str) -> Vec<Value> {
     let selectors = json!([{"matchLabels": {"a": "1"}}, {"matchLabels": {"b": "1"}}]);
     let job = json!({"spec": {"template": pod_template(random, "Never")}});
     let kinds = json!({
-        "apps/v1 Deployment": {"spec": {"selector": selector, "template": pod_template(random, "Always"), "strategy": one_of(random, strategies)}},
-        "apps/v1 StatefulSet": {"spec": {"selector": selector, "template": pod_template(random, "Always"), "serviceName": one_of(random, json!(["a", "a", "b"]))}},
+        "apps/v1 Deployment": {
+            "spec": {
+                "selector": selector,
+                "template": pod_template(random, "Always"),
+                "strategy": one_of(random, strategies),
+            },
+        },
+        "apps/v1 StatefulSet": {
+            "spec": {
+                "selector": selector,
+                "template": pod_template(random, "Always"),
+                "serviceName": one_of(random, json!(["a", "a", "b"])),
+            },
+        },
         "apps/v1 DaemonSet": {"spec": {"selector": selector, "template": pod_template(random, "Always")}},
         "batch/v1 CronJob": {"spec": {"schedule": "@daily", "jobTemplate": job}},
-        "v1 Service": {"spec": {"ports": some_of(random, ports), "sessionAffinity": one_of(random, json!([null, "ClientIP"]))}},
+        "v1 Service": {
+            "spec": {"ports": some_of(random, ports), "sessionAffinity": one_of(random, json!([null, "ClientIP"]))},
+        },
         "v1 ConfigMap": {"data": one_of(random, data.clone()), "immutable": one_of(random, json!([null, null, true]))},
         "v1 Secret": {"data": one_of(random, data.clone()), "stringData": one_of(random, data)},
-        "v1 ServiceAccount": {"secrets": some_of(random, json!([{"name": "a"}, {"name": "b"}])), "imagePullSecrets": some_of(random, json!([{"name": "a"}, {"name": "b"}]))},
-        "v1 PersistentVolumeClaim": {"spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": storage}}}},
+        "v1 ServiceAccount": {
+            "secrets": some_of(random, json!([{"name": "a"}, {"name": "b"}])),
+            "imagePullSecrets": some_of(random, json!([{"name": "a"}, {"name": "b"}])),
+        },
+        "v1 PersistentVolumeClaim": {
+            "spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": storage}}},
+        },
         "rbac.authorization.k8s.io/v1 Role": {"rules": some_of(random, json!([rule("pods"), rule("secrets")]))},
         "rbac.authorization.k8s.io/v1 RoleBinding": {
             "subjects": some_of(random, subjects),
-            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": one_of(random, json!(["a", "a", "b"]))},
+            "roleRef": {
+                "apiGroup": "rbac.authorization.k8s.io",
+                "kind": "Role",
+                "name": one_of(random, json!(["a", "a", "b"])),
+            },
         },
-        "networking.k8s.io/v1 Ingress": {"spec": {"rules": some_of(random, json!([host("a.example"), host("b.example")]))}},
-        "policy/v1 PodDisruptionBudget": {"spec": with(one_of(random, budgets), json!({"selector": one_of(random, selectors)}))},
-        "example.com/v1 Knob": {"spec": {"items": some_of(random, json!([{"name": "a"}, {"name": "b", "x": 1}])), "on": one_of(random, json!([null, true]))}},
+        "networking.k8s.io/v1 Ingress": {
+            "spec": {"rules": some_of(random, json!([host("a.example"), host("b.example")]))},
+        },
+        "policy/v1 PodDisruptionBudget": {
+            "spec": with(one_of(random, budgets), json!({"selector": one_of(random, selectors)})),
+        },
+        "example.com/v1 Knob": {
+            "spec": {
+                "items": some_of(random, json!([{"name": "a"}, {"name": "b", "x": 1}])),
+                "on": one_of(random, json!([null, true])),
+            },
+        },
     });
     let mut complete = |(kind, body): (&String, &Value)| {
         let (api_version, kind) = kind.split_once(' ').unwrap();
@@ -170,7 +207,10 @@ fn the_result_of_a_random_edit_is_that_of_kubectl_apply() {
         "policy",
         "example.com",
     ];
-    let role = json!({"metadata": {"name": "editor"}, "rules": [{"apiGroups": groups, "resources": ["*"], "verbs": ["*"]}]});
+    let role = json!({
+        "metadata": {"name": "editor"},
+        "rules": [{"apiGroups": groups, "resources": ["*"], "verbs": ["*"]}],
+    });
     cluster
         .apiserver
         .create("/apis/rbac.authorization.k8s.io/v1/clusterroles", &role);

@@ -227,11 +227,11 @@ fn no_output_and_no_log_of_the_apiserver_has_a_secret_wherever_it_is() {
         .apiserver
         .kubeconfig()
         .with_file_name("apiserver.log");
+    // The search is slow, and no spelling of a secret is a long number.
+    let numbers = regex::Regex::new("[0-9]{12,16}\\.").unwrap();
     for log in [log, path("audit").into()] {
         let text = std::fs::read_to_string(&log).unwrap();
         assert_contains(&text, &["no such key: tap="]);
-        // The search is slow, and no spelling of a secret is a long number.
-        let numbers = regex::Regex::new("[0-9]{12,16}\\.").unwrap();
         let text = numbers.replace_all(&text, "");
         assert_has_none(&log.display().to_string(), &text, &secrets);
     }

@@ -37,6 +37,7 @@ const RETRY_TIMEOUT: Duration = Duration::from_secs(3);
 const QUIET_TIME: Duration = Duration::from_millis(500);
 
 /// What makes the apiserver call a webhook.
+#[expect(clippy::large_enum_variant, reason = "there is one at a time")]
 enum ProbeRequest<'a> {
     DryRun(DryRun),
     Lists(ConversionProbe<'a>),

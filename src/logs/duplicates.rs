@@ -1,9 +1,8 @@
-//! Knowing a record that was read before, as when a log is given twice or two logs overlap.
+//! Knowing an entry that was read before, as when a log is given twice or two logs overlap.
 
 use std::collections::HashSet;
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hash};
 
-use crate::record::Record;
 use crate::util::text::counted;
 
 /// How many records are remembered. Their hashes take 18 MiB.
@@ -17,16 +16,9 @@ pub struct DuplicateFilter {
 }
 
 impl DuplicateFilter {
-    pub fn is_new(&mut self, record: &Record) -> bool {
-        // Without an id, two calls may well look the same.
-        if record.trace_id.is_empty() {
-            return true;
-        }
-        // The calls of one API request share a trace, and a retry shares its uid too.
-        let call = (&record.trace_id, &record.request.uid, record.time);
-        let route = (&record.webhook, &record.path, record.connection.caller);
-        let took = record.timing.total_ms.to_bits();
-        let hash = self.seen.hasher().hash_one((call, route, took));
+    /// `identity` is what tells an entry from every other.
+    pub fn is_new(&mut self, identity: impl Hash) -> bool {
+        let hash = self.seen.hasher().hash_one(identity);
         let is_new = if self.seen.len() < MAX_REMEMBERED {
             self.seen.insert(hash)
         } else {

@@ -1,0 +1,233 @@
+//! What an audit log shows of whole requests: which were refused, changed or slow.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use crate::logs::{AuditCounts, AuditedRequest};
+use crate::record::{Cause, Outcome, Record, RequestSummary};
+use crate::util::text::counted;
+
+/// How many different refusals, and how many different changes, are listed.
+const MAX_LISTED: usize = 1000;
+/// How many paths of one webhook's changes to one kind are listed.
+const MAX_PATHS: usize = 20;
+const SLOWEST: usize = 10;
+
+/// A request that a webhook or a policy refused.
+#[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct RefusedRequest {
+    pub namespace: Option<String>,
+    pub kind: Option<String>,
+    pub name: Option<String>,
+    pub operation: Option<String>,
+    pub user: Option<String>,
+    pub by: Option<String>,
+    /// Null for a denial.
+    pub cause: Option<Cause>,
+    pub message: Option<String>,
+}
+
+/// How often one such request was made, and when last.
+#[derive(Serialize)]
+pub struct Refusals<'a> {
+    #[serde(flatten)]
+    pub request: &'a RefusedRequest,
+    pub requests: u64,
+    pub last: Timestamp,
+}
+
+/// What one webhook changed in objects of one kind.
+#[derive(Default, Serialize)]
+pub struct WebhookChanges {
+    pub webhook: String,
+    pub kind: String,
+    pub calls: u64,
+    /// Empty unless the log's level is Request or above.
+    pub paths: BTreeSet<String>,
+    /// The last object that it changed.
+    pub example: RequestSummary,
+}
+
+/// A request for which the apiserver noted the time in webhooks.
+#[derive(Serialize)]
+pub struct SlowRequest {
+    pub time: Timestamp,
+    pub request: RequestSummary,
+    pub took_ms: Option<f64>,
+    pub mutating_ms: Option<f64>,
+    pub validating_ms: Option<f64>,
+    /// Those that are known to have been called.
+    pub webhooks: Vec<String>,
+}
+
+impl SlowRequest {
+    fn webhooks_ms(&self) -> f64 {
+        self.mutating_ms.unwrap_or(0.0) + self.validating_ms.unwrap_or(0.0)
+    }
+}
+
+/// The lists, as JSON gives them.
+#[derive(Serialize)]
+pub struct RequestLists<'a> {
+    pub requests: u64,
+    pub cut_lines: u64,
+    pub refused: Vec<Refusals<'a>>,
+    pub changes: Vec<&'a WebhookChanges>,
+    pub slow_requests: &'a [SlowRequest],
+}
+
+/// Adds up requests, in bounded memory.
+#[derive(Default)]
+pub struct RequestCounter {
+    refused: BTreeMap<RefusedRequest, (u64, Timestamp)>,
+    changes: BTreeMap<(String, String), WebhookChanges>,
+    unlisted: u64,
+    slowest: Vec<SlowRequest>,
+}
+
+impl RequestCounter {
+    pub fn add(&mut self, audited: &AuditedRequest) {
+        self.add_refusal(audited);
+        for call in audited
+            .calls
+            .iter()
+            .filter(|call| call.outcome == Outcome::Patched)
+        {
+            self.add_change(call);
+        }
+        if audited.mutating_ms.or(audited.validating_ms).is_none() {
+            return;
+        }
+        let slow = SlowRequest {
+            time: audited.time,
+            request: audited.request.clone(),
+            took_ms: audited.took.map(|took| took.as_millis_f64()),
+            mutating_ms: audited.mutating_ms,
+            validating_ms: audited.validating_ms,
+            webhooks: audited
+                .calls
+                .iter()
+                .filter_map(|call| call.webhook.clone())
+                .collect(),
+        };
+        let rank = self
+            .slowest
+            .partition_point(|other| other.webhooks_ms() >= slow.webhooks_ms());
+        self.slowest.insert(rank, slow);
+        self.slowest.truncate(SLOWEST);
+    }
+
+    fn add_refusal(&mut self, audited: &AuditedRequest) {
+        let Some(refusal) = &audited.refusal else {
+            return;
+        };
+        let RequestSummary {
+            namespace,
+            kind,
+            name,
+            operation,
+            user,
+            ..
+        } = audited.request.clone();
+        let (by, cause, message) = (refusal.by.clone(), refusal.cause, refusal.message.clone());
+        let request = RefusedRequest {
+            namespace,
+            kind,
+            name,
+            operation,
+            user,
+            by,
+            cause,
+            message,
+        };
+        if self.refused.len() < MAX_LISTED || self.refused.contains_key(&request) {
+            let (count, last) = self.refused.entry(request).or_insert((0, audited.time));
+            *count += 1;
+            *last = audited.time.max(*last);
+        } else {
+            self.unlisted += 1;
+        }
+    }
+
+    fn add_change(&mut self, call: &Record) {
+        let key = (
+            call.webhook.clone().unwrap_or_default(),
+            call.request.kind.clone().unwrap_or_default(),
+        );
+        if self.changes.len() == MAX_LISTED && !self.changes.contains_key(&key) {
+            self.unlisted += 1;
+            return;
+        }
+        let changes = self
+            .changes
+            .entry(key)
+            .or_insert_with_key(|(webhook, kind)| WebhookChanges {
+                webhook: webhook.clone(),
+                kind: kind.clone(),
+                ..WebhookChanges::default()
+            });
+        changes.calls += 1;
+        changes.example.clone_from(&call.request);
+        let room = MAX_PATHS.saturating_sub(changes.paths.len());
+        changes.paths.extend(
+            call.response
+                .patch
+                .iter()
+                .take(room)
+                .map(|step| step.path.clone()),
+        );
+    }
+
+    pub fn lists(&self, counts: AuditCounts) -> RequestLists<'_> {
+        let refused = self.refused.iter();
+        let mut refused: Vec<_> = refused
+            .map(|(request, &(requests, last))| Refusals {
+                request,
+                requests,
+                last,
+            })
+            .collect();
+        refused.sort_by_key(|one| Reverse(one.last));
+        let mut changes: Vec<_> = self.changes.values().collect();
+        changes.sort_by_key(|one| Reverse(one.calls));
+        RequestLists {
+            requests: counts.requests,
+            cut_lines: counts.cut_lines,
+            refused,
+            changes,
+            slow_requests: &self.slowest,
+        }
+    }
+
+    /// What an audit log cannot show, and what was left out of this one.
+    pub fn caveats(&self, counts: AuditCounts) -> Vec<String> {
+        let mut caveats = vec![
+            "An audit log does not show a validating webhook that allows, a warning, a call's latency, or a request \
+             that its policy leaves out. So a validating webhook's calls here are only its denials and failures."
+                .to_owned(),
+        ];
+        if counts.without_cause > 0 {
+            let calls = counted(counts.without_cause, "call");
+            caveats.push(format!(
+                "No cause is known of {calls} that failed open. The apiserver's own log of that time has them: \
+                 give it too, with its times in UTC."
+            ));
+        }
+        if counts.cut_lines > 0 {
+            let events = counted(counts.cut_lines, "audit event");
+            caveats.push(format!(
+                "Skipped {events} that had been cut short or damaged, so counts may be too low."
+            ));
+        }
+        if self.unlisted > 0 {
+            caveats.push(format!(
+                "The lists of refusals and of changes are cut at {MAX_LISTED}, which leaves out {}.",
+                self.unlisted
+            ));
+        }
+        caveats
+    }
+}
