@@ -25,7 +25,7 @@ pub use credential_values::redact_credentials;
 pub use credentials::{text_filter_for, withheld_changes};
 pub use denial::{reads_like_crash, reads_like_internal_error};
 pub use go_json::RawJson;
-pub use object_types::built_in_kind;
+pub use object_types::{built_in_kind, is_built_in};
 pub use patch::patched_object;
 pub use review_values::{MAX_COPY_DEPTH, is_annotation, is_json_container, withheld_values};
 pub use scan::ReviewScanner;

@@ -97,6 +97,11 @@ impl BuiltInTypes {
     }
 }
 
+/// Whether a kind is Kubernetes' own, and no custom resource.
+pub fn is_built_in(group: &str, kind: &str) -> bool {
+    !group.contains('.') || built_in_kind(group, &plural_of(kind)).is_some()
+}
+
 /// The kind of a built-in resource, by its group and plural.
 pub fn built_in_kind(group: &str, plural: &str) -> Option<&'static str> {
     type KindsByPlural = HashMap<&'static str, HashMap<String, &'static str>>;

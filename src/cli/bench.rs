@@ -144,12 +144,18 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     for caveat in text::caveats(&result) {
         tracing::warn!("{caveat}");
     }
+    let verdict = bench::judge(&result, &args.fail_if);
     if let Some(path) = &args.html {
-        html::write(path, &result).with_context(|| flag("html", path))?;
+        html::write(path, &result, &verdict).with_context(|| flag("html", path))?;
     }
-    if bench::passes(&result, &args.fail_if)? {
-        Ok(ExitCode::SUCCESS)
-    } else {
-        Ok(ExitCode::FAILURE)
+    match verdict {
+        bench::BenchVerdict::Passed => Ok(ExitCode::SUCCESS),
+        bench::BenchVerdict::Inconclusive(why) => Err(anyhow::Error::msg(why)),
+        bench::BenchVerdict::Failed(reasons) => {
+            for reason in reasons {
+                tracing::error!("{reason}");
+            }
+            Ok(ExitCode::FAILURE)
+        }
     }
 }

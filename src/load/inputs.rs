@@ -41,6 +41,15 @@ pub fn is_review(item: &Value) -> bool {
     item.kind().ends_with("Review") && item["request"].is_object()
 }
 
+/// A bare AdmissionRequest, as Kubewarden's fixtures are saved, becomes a review.
+fn with_envelope(item: Value) -> Value {
+    if item["kind"].is_object() && item["operation"].is_string() {
+        json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": item})
+    } else {
+        item
+    }
+}
+
 fn can_be_sent(item: &Value) -> bool {
     let has_type = !item.kind().is_empty() && !item.text("/apiVersion").is_empty();
     has_type && (item.kind() != "AdmissionReview" || is_review(item))
@@ -113,7 +122,7 @@ impl ReviewInputs {
         let before = self.items.len();
         let mut has_room = true;
         for item in items {
-            let item = item?;
+            let item = with_envelope(item?);
             ensure!(can_be_sent(&item), unusable());
             let text = item.to_string();
             has_room = self.bytes + text.len() <= MAX_REVIEW_BYTES || self.items.is_empty();

@@ -10,10 +10,11 @@ use super::inputs::{ReviewInputs, is_review};
 use crate::admission::{text_filter_for, wrap};
 use crate::cluster::Cluster;
 use crate::explain::Refusal;
+use crate::manifests::workload_pod::pod_of;
 use crate::record::{PROBE_NAME, TextPolicy, WebhookType};
 use crate::redact::names_credentials;
 use crate::util::json::Fields;
-use crate::util::text::printable;
+use crate::util::text::{printable, some_of};
 use crate::webhooks::dry_run::{DryRun, DryRunOptions};
 use crate::webhooks::{Registration, ResourcesAndNamespaces};
 
@@ -32,7 +33,59 @@ pub struct LiveReviewBuilder<'a> {
     forms: BTreeSet<&'static str>,
 }
 
+/// The first operation for which the webhook is called about this object.
+fn matching_request(
+    mut request: DryRun,
+    catalog: &ResourcesAndNamespaces,
+    webhook: &Registration,
+) -> Result<DryRun, Box<DryRun>> {
+    for operation in ["CREATE", "UPDATE", "DELETE"] {
+        request.operation = operation;
+        if request.exclusion(catalog, webhook).is_none() {
+            return Ok(request);
+        }
+    }
+    request.operation = "CREATE";
+    Err(request.into())
+}
+
 impl ReviewInputs {
+    /// What the webhook would get if the manifests were applied: a workload's pod in its place, and
+    /// nothing that it does not match. If that is nothing at all they stay, for the caller to say why.
+    pub fn as_received_by(
+        &self,
+        webhook: &Registration,
+        catalog: &ResourcesAndNamespaces,
+        namespace: &str,
+    ) -> Self {
+        let matches = |object: &Value| {
+            let (resource, object) = DryRun::resolve(catalog, object.clone(), namespace).ok()?;
+            Some(
+                matching_request(DryRun::new("CREATE", resource, object), catalog, webhook).is_ok(),
+            )
+        };
+        let mut received = Self::default().in_namespace(Some(namespace.into()));
+        let mut left_out = Vec::new();
+        for item in self.parsed() {
+            if is_review(&item) || matches(&item) != Some(false) {
+                received.push(&item);
+            } else if let Some(pod) = pod_of(&item).filter(|pod| matches(pod) == Some(true)) {
+                received.push(&pod);
+            } else {
+                left_out.push(item.title());
+            }
+        }
+        if received.is_empty() {
+            self.parsed().for_each(|item| received.push(&item));
+        } else if !left_out.is_empty() {
+            tracing::warn!(
+                "left out {}, which the webhook would not get",
+                printable(&some_of(&left_out, 4))
+            );
+        }
+        received
+    }
+
     /// Manifests become what the apiserver would send. With no input, the webhook's rules and
     /// selectors choose the object. This makes dry runs, so it comes after the user has agreed.
     pub async fn for_webhook(
@@ -58,7 +111,7 @@ impl ReviewInputs {
             origin = format!("{}, {how}", request.object.title());
             made.push(&builder.fitting_review(request).await);
         }
-        for item in self.parsed() {
+        for item in builder.received_of(&self).parsed() {
             made.push(&match builder.request_for(&item) {
                 Some(request) => builder.review(request).await,
                 None => item,
@@ -89,6 +142,15 @@ impl<'a> LiveReviewBuilder<'a> {
             dry_runs_left: MAX_DRY_RUNS,
             forms: BTreeSet::new(),
         })
+    }
+
+    /// See `ReviewInputs::as_received_by`.
+    pub fn received_of(&self, inputs: &ReviewInputs) -> ReviewInputs {
+        inputs.as_received_by(
+            self.webhook,
+            &self.catalog,
+            self.cluster.default_namespace(),
+        )
     }
 
     /// A request that the webhook's rules and selectors match.
@@ -128,16 +190,13 @@ impl<'a> LiveReviewBuilder<'a> {
                 return None;
             }
         };
-        let mut request = DryRun::new("CREATE", resource, object);
         // A webhook that does not watch creations is sent what it does watch.
-        for operation in ["CREATE", "UPDATE", "DELETE"] {
-            request.operation = operation;
-            if request.exclusion(&self.catalog, self.webhook).is_none() {
-                return Some(request);
-            }
-        }
-        request.operation = "CREATE";
-        Some(request)
+        let request = matching_request(
+            DryRun::new("CREATE", resource, object),
+            &self.catalog,
+            self.webhook,
+        );
+        Some(request.unwrap_or_else(|unmatched| *unmatched))
     }
 
     /// The review of a request, with the object as this webhook would see it.

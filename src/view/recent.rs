@@ -1,6 +1,6 @@
 //! The calls that the live view shows.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
 
 use jiff::Timestamp;
@@ -10,7 +10,7 @@ use super::call::RecordWithAdvice;
 use super::causes::{CauseCounter, CauseSummary, FailingPod};
 use super::timeline::{Timeline, TimelinePoint};
 use super::totals::{CallCounter, CallTotals, TimeRange};
-use crate::record::{Effect, Outcome, Record};
+use crate::record::{Cause, Effect, Outcome, Record};
 use crate::util::sync::lock;
 
 /// The number of variants of `CallCategory`.
@@ -34,6 +34,8 @@ struct KeptCalls {
     last: u64,
     sums: RunningTotals,
     categories: [VecDeque<(u64, Arc<Record>)>; CATEGORIES],
+    /// The latest call of each cause, which a flood of another cause does not push out.
+    examples: BTreeMap<Cause, (u64, Arc<Record>)>,
 }
 
 /// The totals of every call, kept or not.
@@ -53,6 +55,8 @@ struct CallsResponse<'a> {
     last: u64,
     /// The first id still kept in each category. The page forgets what is older.
     oldest: [u64; CATEGORIES],
+    /// The ids that are kept however old they are.
+    examples: Vec<u64>,
     /// This process's clock, which the browser's may not agree with.
     now: Timestamp,
     /// Since when the totals count.
@@ -138,6 +142,9 @@ impl RecentCalls {
         sums.period.add(&record);
         sums.causes.add(&record);
         sums.timeline.add(&record);
+        if let Some(cause) = record.cause {
+            state.examples.insert(cause, (state.last, record.clone()));
+        }
         let kept = &mut state.categories[category as usize];
         if kept.len() == category.capacity() {
             kept.pop_front();
@@ -159,6 +166,13 @@ impl RecentCalls {
             let newer = calls.iter().rev().take_while(|(id, _)| *id > after);
             newer_calls.extend(newer.map(|(id, record)| (*id, category, record.clone())));
         }
+        let examples = state.examples.values().map(|(id, _)| *id).collect();
+        for (id, record) in state.examples.values() {
+            let category = CallCategory::of(record) as usize;
+            if *id > after && *id < oldest[category] {
+                newer_calls.push((*id, category, record.clone()));
+            }
+        }
         drop(state);
         newer_calls.sort_unstable_by_key(|(id, ..)| *id);
         let calls = newer_calls
@@ -174,6 +188,7 @@ impl RecentCalls {
             run: self.run,
             last,
             oldest,
+            examples,
             now: Timestamp::now(),
             // `tail` may begin with calls from before its own start.
             since: self.started.min(sums.period.first.unwrap_or(self.started)),

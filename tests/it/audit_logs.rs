@@ -13,7 +13,7 @@ use crate::support::{assert_contains, in_repository, wait_until};
 const DENIAL: &str = "admission webhook \"policy.example.com\" denied the request: name an owner";
 
 /// The creation of the pod `web-NUMBER`. An even one failed open, and an odd one was denied.
-fn event(number: usize) -> Value {
+pub fn event(number: usize) -> Value {
     let mut event = json!({
         "kind": "Event",
         "auditID": format!("id-{number}"),

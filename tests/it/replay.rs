@@ -398,3 +398,28 @@ fn a_capture_of_version_1_is_added_to_and_says_what_it_cannot_show() {
     );
     assert_contains(ran.stderr, &["cannot be seen"]);
 }
+
+#[test]
+fn a_value_that_varies_between_two_calls_is_no_change_and_hides_no_other() {
+    let stamping = |version: &'static str| {
+        Webhook::start(move |request| {
+            let annotations =
+                json!({"at": jiff::Timestamp::now().as_second().to_string(), "v": version});
+            patching(
+                request,
+                json!([{"op": "add", "path": "/metadata/annotations", "value": annotations}]),
+            )
+        })
+    };
+    let capture = captured(&annotating(json!({"at": "1", "v": "1"})), &[], &[pod()]);
+    let same = replay(&capture, &stamping("1").url(), "");
+    assert_eq!(
+        (same.code, &same.json["not_checked"][0]["what"]),
+        (0, &"1 value in the object".into())
+    );
+    let changed = replay(&capture, &stamping("2").url(), "");
+    assert_eq!(
+        changed.json["changed"][0]["paths"],
+        json!(["/metadata/annotations/v"])
+    );
+}

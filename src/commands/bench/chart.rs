@@ -1,5 +1,7 @@
 //! The page's plots, as SVG. Only numbers and our own words go into them.
 
+use std::ops::RangeInclusive;
+
 use super::sweep::rounded;
 use crate::util::units::show_millis;
 
@@ -14,6 +16,48 @@ pub struct LatencyPoint {
     pub x: f64,
     pub p50: Option<f64>,
     pub p99: Option<f64>,
+    pub failed: u64,
+    /// Whether it is a rate that did not hold.
+    pub is_past_limit: bool,
+}
+
+impl LatencyPoint {
+    fn is_bad(&self) -> bool {
+        self.failed > 0 || self.is_past_limit
+    }
+}
+
+/// The powers of ten that a latency axis spans. Plots that are compared share one.
+pub struct LatencyAxis {
+    lowest: f64,
+    highest: f64,
+}
+
+fn power(ms: f64) -> f64 {
+    ms.max(0.1).log10()
+}
+
+impl LatencyAxis {
+    pub fn of<'a>(points: impl IntoIterator<Item = &'a LatencyPoint>) -> Self {
+        let latencies = points.into_iter().flat_map(|point| [point.p50, point.p99]);
+        let powers: Vec<_> = latencies.flatten().map(power).collect();
+        let lowest = powers
+            .iter()
+            .copied()
+            .reduce(f64::min)
+            .unwrap_or(0.0)
+            .floor();
+        let highest = powers.into_iter().fold(lowest + 1.0, f64::max).ceil();
+        Self { lowest, highest }
+    }
+
+    fn powers(&self) -> RangeInclusive<i32> {
+        self.lowest as i32..=self.highest as i32
+    }
+
+    fn y_at(&self, ms: f64) -> f64 {
+        BOTTOM - (BOTTOM - TOP) * (power(ms) - self.lowest) / (self.highest - self.lowest)
+    }
 }
 
 fn label(x: f64, y: f64, anchor: &str, words: &str) -> String {
@@ -43,27 +87,67 @@ fn round_step(value: f64) -> f64 {
         .unwrap_or(10.0 * power)
 }
 
+/// A red band at each bad point, with its failures. It reaches back to the point before, for at most
+/// a twentieth of the plot.
+fn bad_marks(points: &[LatencyPoint], x_at: impl Fn(f64) -> f64) -> String {
+    let mut marks = String::new();
+    for (index, point) in points
+        .iter()
+        .enumerate()
+        .filter(|(_, point)| point.is_bad())
+    {
+        let end = x_at(point.x);
+        let before = x_at(index.checked_sub(1).map_or(0.0, |index| points[index].x));
+        let start = before.max(end - (RIGHT - LEFT) / 20.0);
+        let (width, height) = ((end - start).max(2.0), BOTTOM - TOP);
+        marks += &format!(
+            "<rect class=\"failed\" x=\"{start:.1}\" y=\"{TOP}\" width=\"{width:.1}\" height=\"{height}\"/>"
+        );
+        if point.failed > 0 {
+            marks += &label(
+                start + width / 2.0,
+                TOP + 12.0 + 11.0 * (index % 2) as f64,
+                "middle",
+                &point.failed.to_string(),
+            );
+        }
+    }
+    marks
+}
+
+/// The dots of one percentile, and a line that breaks where no call was answered.
+fn series(name: &str, places: &[(&LatencyPoint, Option<(f64, f64)>)]) -> String {
+    let mut shapes = String::new();
+    for unbroken in places.split(|(point, place)| place.is_none() && point.is_bad()) {
+        let dots: Vec<_> = unbroken.iter().filter_map(|(_, place)| *place).collect();
+        if !dots.is_empty() {
+            let line: String = dots
+                .iter()
+                .map(|(x, y)| format!("{x:.1},{y:.1} "))
+                .collect();
+            shapes += &format!("<polyline points=\"{line}\"/>");
+        }
+        shapes.extend(
+            dots.iter()
+                .map(|(x, y)| format!("<circle cx=\"{x:.1}\" cy=\"{y:.1}\" r=\"2.5\"/>")),
+        );
+    }
+    format!("<g class=\"{name}\">{shapes}</g>")
+}
+
 /// A plot of p50 and p99. Latency is on a log scale, since an overload multiplies it.
-pub fn latency(title: &str, unit: &str, points: &[LatencyPoint], knee: Option<f64>) -> String {
-    let power = |ms: f64| ms.max(0.1).log10();
-    let powers = || {
-        points
-            .iter()
-            .flat_map(|point| [point.p50, point.p99])
-            .flatten()
-            .map(power)
-    };
-    let Some(lowest) = powers().reduce(f64::min).map(f64::floor) else {
-        return String::new();
-    };
-    let highest = powers().fold(lowest + 1.0, f64::max).ceil();
+pub fn latency(
+    title: &str,
+    unit: &str,
+    points: &[LatencyPoint],
+    axis: &LatencyAxis,
+    knee: Option<f64>,
+) -> String {
     let widest = points.iter().map(|point| point.x).fold(0.001, f64::max);
     let x_at = |x: f64| LEFT + (RIGHT - LEFT) * x / widest;
-    let y_at = |ms: f64| BOTTOM - (BOTTOM - TOP) * (power(ms) - lowest) / (highest - lowest);
-
-    let mut shapes = String::new();
-    for ms in (lowest as i32..=highest as i32).map(|power| 10_f64.powi(power)) {
-        shapes += &grid_line(y_at(ms), &show_millis(ms));
+    let mut shapes = bad_marks(points, x_at);
+    for ms in axis.powers().map(|power| 10_f64.powi(power)) {
+        shapes += &grid_line(axis.y_at(ms), &show_millis(ms));
     }
     let step = round_step(widest / 6.0);
     for x in (0..=(widest / step) as u32).map(|tick| rounded(f64::from(tick) * step)) {
@@ -78,46 +162,56 @@ pub fn latency(title: &str, unit: &str, points: &[LatencyPoint], knee: Option<f6
         );
     }
     for name in ["p99", "p50"] {
-        let (mut line, mut dots) = (String::new(), String::new());
-        for point in points {
-            let Some(ms) = (if name == "p50" { point.p50 } else { point.p99 }) else {
-                continue;
-            };
-            let (x, y) = (x_at(point.x), y_at(ms));
-            let tip = format!("{name} {} at {}{unit}", show_millis(ms), rounded(point.x));
-            line += &format!("{x:.1},{y:.1} ");
-            dots += &format!(
-                "<circle cx=\"{x:.1}\" cy=\"{y:.1}\" r=\"2.5\"><title>{tip}</title></circle>"
-            );
-        }
-        shapes += &format!("<g class=\"{name}\"><polyline points=\"{line}\"/>{dots}</g>");
+        let place = |point: &LatencyPoint| {
+            let ms = if name == "p50" { point.p50 } else { point.p99 };
+            ms.map(|ms| (x_at(point.x), axis.y_at(ms)))
+        };
+        shapes += &series(
+            name,
+            &points
+                .iter()
+                .map(|point| (point, place(point)))
+                .collect::<Vec<_>>(),
+        );
     }
-    figure(
-        title,
-        "<i class=\"p50\"></i>p50<i class=\"p99\"></i>p99",
-        &shapes,
-    )
+    let mut legend = "<i class=\"p50\"></i>p50<i class=\"p99\"></i>p99".to_owned();
+    if points.iter().any(|point| point.is_past_limit) {
+        legend += "<i class=\"failed\"></i>did not hold";
+    } else if points.iter().any(LatencyPoint::is_bad) {
+        legend += "<i class=\"failed\"></i>failed calls";
+    }
+    figure(&format!("{title}, log scale"), &legend, &shapes)
 }
 
-/// A plot of the calls in each bucket of latency.
-pub fn histogram(buckets: &[(f64, u64)]) -> String {
+/// A plot of the calls in each bucket of latency. `bounds` are those of every plot that it is compared with.
+pub fn histogram(buckets: &[(f64, u64)], bounds: &[f64]) -> String {
     let Some(most) = buckets.iter().map(|(_, calls)| *calls).max() else {
         return String::new();
     };
-    let width = (RIGHT - LEFT) / buckets.len().max(6) as f64;
-    let mut shapes = grid_line(BOTTOM, "0") + &grid_line(TOP, &most.to_string());
-    for (index, (bound, calls)) in buckets.iter().enumerate() {
-        // Anything above zero is visible.
-        let height = ((BOTTOM - TOP) * *calls as f64 / most.max(1) as f64).ceil();
-        let (x, y, bar) = (LEFT + width * index as f64, BOTTOM - height, width - 2.0);
-        let bound = format!("≤ {}", show_millis(*bound));
-        shapes += &format!(
-            "<rect x=\"{x:.1}\" y=\"{y}\" width=\"{bar:.1}\" height=\"{height}\">\
-             <title>{calls} in {bound}</title></rect>"
-        );
-        if index % buckets.len().div_ceil(7) == 0 {
-            shapes += &label(x + bar / 2.0, BOTTOM + 16.0, "middle", &bound);
+    let width = (RIGHT - LEFT) / bounds.len().max(6) as f64;
+    let mut shapes = grid_line(BOTTOM, "0");
+    for (index, bound) in bounds.iter().enumerate() {
+        let x = LEFT + width * index as f64;
+        let (bar, middle) = (width - 2.0, x + width / 2.0 - 1.0);
+        if let Some((_, calls)) = buckets
+            .iter()
+            .find(|(own, calls)| own == bound && *calls > 0)
+        {
+            // Anything above zero is visible.
+            let height = ((BOTTOM - TOP) * *calls as f64 / most as f64).ceil();
+            let y = BOTTOM - height;
+            shapes +=
+                &format!("<rect x=\"{x:.1}\" y=\"{y}\" width=\"{bar:.1}\" height=\"{height}\"/>");
+            shapes += &label(middle, y - 4.0, "middle", &calls.to_string());
+        }
+        if index % bounds.len().div_ceil(7) == 0 {
+            shapes += &label(
+                middle,
+                BOTTOM + 16.0,
+                "middle",
+                &format!("≤ {}", show_millis(*bound)),
+            );
         }
     }
-    figure("Calls by latency", "", &shapes)
+    figure("Answered calls by latency, log scale", "", &shapes)
 }

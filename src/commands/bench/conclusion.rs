@@ -1,33 +1,51 @@
 //! Whether a benchmark passes, which decides the exit code.
 
-use anyhow::{Result, bail};
-
 use super::{BaselineVerdict, BenchResult, FailCondition, Measurement};
+use crate::util::text::counted;
 
-/// Whether the run passes, with each reason that it does not on stderr. A run that would pass but
-/// is inconclusive, or cannot be compared with its baseline, is an error.
-pub fn passes(result: &BenchResult, conditions: &[FailCondition]) -> Result<bool> {
-    let mut passes = !calls_failed(result, conditions) && !no_rate_held(result);
+/// Whether a run passes, and why not.
+#[derive(Debug, PartialEq)]
+pub enum BenchVerdict {
+    Passed,
+    Failed(Vec<String>),
+    /// It would pass, but its figures do not show that it should.
+    Inconclusive(String),
+}
+
+pub fn judge(result: &BenchResult, conditions: &[FailCondition]) -> BenchVerdict {
+    let mut reasons = Vec::new();
+    if calls_failed(result, conditions) {
+        let sum = |of: fn(&Measurement) -> u64| result.targets().map(of).sum::<u64>();
+        let failed = sum(Measurement::failed).max(result.failed_open.unwrap_or(0));
+        reasons.push(format!(
+            "{failed} of {} failed",
+            counted(sum(|one| one.sent), "call")
+        ));
+    }
+    if no_rate_held(result) {
+        reasons.push("no rate held".into());
+    }
     for condition in conditions {
-        for breach in result.targets().filter_map(|one| condition.breach(one)) {
-            tracing::error!("{breach}");
-            passes = false;
-        }
+        reasons.extend(result.targets().filter_map(|one| condition.breach(one)));
     }
-    if passes && let Some(why) = &result.inconclusive {
-        bail!("cannot tell whether the webhook answered: {why}");
-    }
-    let Some(comparison) = &result.baseline else {
-        return Ok(passes);
+    let baseline_if = |verdict| {
+        let comparison = result.baseline.as_ref();
+        comparison
+            .filter(|comparison| comparison.result == verdict)
+            .map(|comparison| comparison.sentence())
     };
-    match comparison.result {
-        BaselineVerdict::Regressed => {
-            tracing::error!("{}", comparison.sentence());
-            Ok(false)
-        }
-        BaselineVerdict::NotComparable if passes => bail!("{}", comparison.sentence()),
-        _ => Ok(passes),
+    let inconclusive = result.inconclusive.as_ref().filter(|_| reasons.is_empty());
+    if let Some(why) = inconclusive {
+        return BenchVerdict::Inconclusive(format!(
+            "cannot tell whether the webhook answered: {why}"
+        ));
     }
+    reasons.extend(baseline_if(BaselineVerdict::Regressed));
+    if !reasons.is_empty() {
+        return BenchVerdict::Failed(reasons);
+    }
+    baseline_if(BaselineVerdict::NotComparable)
+        .map_or(BenchVerdict::Passed, BenchVerdict::Inconclusive)
 }
 
 /// Any failed call counts, unless a condition says how many may fail. A sweep is meant to go on
@@ -58,7 +76,7 @@ mod tests {
             .iter()
             .map(|text| text.parse().unwrap())
             .collect();
-        passes(result, &conditions).unwrap()
+        judge(result, &conditions) == BenchVerdict::Passed
     }
 
     #[test]

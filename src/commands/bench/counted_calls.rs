@@ -1,7 +1,8 @@
 //! The webhook's calls during a load of dry runs, as the apiservers count them. Under
 //! `failurePolicy: Ignore` a dry run succeeds whatever happens, so only these counts show a failure.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tokio::sync::Mutex;
@@ -11,7 +12,9 @@ use super::BenchResult;
 use crate::cluster::{ApiError, Cluster};
 use crate::output::NotChecked;
 use crate::record::{FailurePolicy, Outcome};
-use crate::webhooks::{Apiservers, Registration};
+use crate::util::text::counted;
+use crate::util::units::show_millis;
+use crate::webhooks::{Apiservers, CallCounts, Registration, WebhookSeries};
 
 /// How often the apiservers' metrics are read while the load lasts.
 const METRICS_INTERVAL: Duration = Duration::from_secs(1);
@@ -24,6 +27,8 @@ pub struct CountedCalls {
     admitted: Cell<u64>,
     calls: Cell<u64>,
     failed_open: Cell<u64>,
+    /// The calls to every webhook, since a dry run passes the others too.
+    all: RefCell<BTreeMap<WebhookSeries, CallCounts>>,
     /// How many of `failed_open` are among the benchmark's failures.
     taken: Cell<u64>,
     /// Whether an apiserver has stopped answering, and taken its last counts with it.
@@ -38,6 +43,7 @@ impl CountedCalls {
             admitted: Cell::default(),
             calls: Cell::default(),
             failed_open: Cell::default(),
+            all: RefCell::default(),
             taken: Cell::default(),
             has_lost_one: Cell::default(),
         }
@@ -75,6 +81,11 @@ impl CountedCalls {
         };
         let mut apiservers = apiservers.lock().await;
         if let Some(window) = apiservers.next_window().await {
+            let mut all = self.all.borrow_mut();
+            for (series, counts) in &window.webhooks {
+                let sum = all.entry(series.clone()).or_default();
+                *sum = sum.plus(counts);
+            }
             let more = window.total([&self.webhook]);
             self.calls.update(|count| count + more.calls);
             // Under Fail, they are those of another webhook with the same name.
@@ -91,6 +102,31 @@ impl CountedCalls {
         self.webhook.policy == FailurePolicy::Ignore
     }
 
+    /// A sentence for each other webhook that seems to be in the chain, and that fails open or takes over half the time.
+    fn other_webhooks(&self, result: &BenchResult) -> Vec<String> {
+        let own = WebhookSeries::from(&self.webhook);
+        let sentence = |(series, counts): (&WebhookSeries, &CallCounts)| {
+            let mean_ms = counts.latency.sum_ms / counts.latency.count.max(1) as f64;
+            let is_slow = result
+                .overall
+                .latency_ms
+                .p50
+                .is_some_and(|p50| mean_ms > p50 / 2.0);
+            let is_in_chain = *series != own && counts.calls * 2 >= result.overall.sent;
+            (is_in_chain && (is_slow || counts.failed_open > 0)).then(|| {
+                format!(
+                    "these figures include another webhook: {} had {} meanwhile, which took {} on average, \
+                     and {} failed open",
+                    series.name,
+                    counted(counts.calls, "call"),
+                    show_millis(mean_ms),
+                    counts.failed_open,
+                )
+            })
+        };
+        self.all.borrow().iter().filter_map(sentence).collect()
+    }
+
     /// Adds the counts to the result, and says what they leave open.
     pub async fn conclude(&self, result: &mut BenchResult) {
         let apiservers = match &self.apiservers {
@@ -105,6 +141,7 @@ impl CountedCalls {
                 return;
             }
         };
+        result.other_webhooks = self.other_webhooks(result);
         result.failed_open = Some(self.failed_open.get());
         let (calls, admitted) = (self.calls.get(), self.admitted.get());
         let (reached, expected) = (apiservers.reached(), apiservers.expected());

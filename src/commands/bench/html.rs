@@ -4,10 +4,11 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::chart::{self, LatencyPoint};
-use super::{BenchResult, Measurement, text};
-use crate::output::FileKind;
-use crate::output::page::{PageParts, element, escape, starts_like};
+use super::chart::{self, LatencyAxis, LatencyPoint};
+use super::{BenchResult, BenchVerdict, Measurement, text};
+use crate::output::page::{PageParts, element, escape, opening, starts_like};
+use crate::output::{FileKind, Tone};
+use crate::util::text::counted;
 
 /// The file that `--html` names.
 pub const FILE: FileKind = FileKind {
@@ -15,10 +16,10 @@ pub const FILE: FileKind = FileKind {
     starts_like: |start| starts_like(start, "bench"),
 };
 
-pub fn write(path: &Path, result: &BenchResult) -> Result<()> {
+pub fn write(path: &Path, result: &BenchResult, verdict: &BenchVerdict) -> Result<()> {
     let parts = PageParts {
         name: "bench",
-        body: &body(result),
+        body: &body(result, verdict),
         style: include_str!("page.css"),
         script: None,
         connect: "'none'",
@@ -52,16 +53,38 @@ fn card(title: &str, markup: &str) -> String {
     )
 }
 
-fn body(result: &BenchResult) -> String {
-    let made = jiff::Timestamp::now().strftime("%F %T UTC");
-    let mut out = format!(
-        "<header><h1>webhook-tap bench</h1><span class=\"dim\">{made}</span></header>\n\
-         <ul id=\"caveats\" class=\"card\">{}</ul>\n",
+fn verdict_card(result: &BenchResult, verdict: &BenchVerdict) -> (Tone, String) {
+    let run = &result.overall;
+    let (tone, word, reason) = match verdict {
+        BenchVerdict::Passed => {
+            let calls = counted(run.sent, "call");
+            (
+                Tone::Good,
+                "Passed",
+                format!("{} of {calls} failed", run.failed()),
+            )
+        }
+        BenchVerdict::Failed(reasons) => (Tone::Bad, "Failed", reasons.join("; ")),
+        BenchVerdict::Inconclusive(why) => (Tone::Warning, "Inconclusive", why.clone()),
+    };
+    let markup = element("p", "", &format!("<b>{word}:</b> {}", escape(&reason)))
+        + &each("p", "", &text::conclusions(result))
+        + &each("p", "dim", text::reviews_sent(result).as_slice());
+    (tone, markup)
+}
+
+fn body(result: &BenchResult, verdict: &BenchVerdict) -> String {
+    let about = format!(
+        "{}, {}",
+        result.overall.target,
+        jiff::Timestamp::now().strftime("%F %T UTC")
+    );
+    let (tone, markup) = verdict_card(result, verdict);
+    let mut out = opening("bench", &about, tone, &markup);
+    out += &format!(
+        "<ul id=\"caveats\" class=\"card\">{}</ul>\n",
         each("li", "", &text::caveats(result))
     );
-    let summary = each("p", "finding", &text::conclusions(result))
-        + &each("p", "dim", text::reviews_sent(result).as_slice());
-    out += &element("section", "card", &summary);
     if let Some(comparison) = &result.baseline {
         let rows = comparison.figures.iter().map(|figure| figure.cells());
         let markup =
@@ -71,7 +94,24 @@ fn body(result: &BenchResult) -> String {
     if !result.sweep.is_empty() {
         out += &of_sweep(result);
     }
-    out.extend(result.targets().chain(&result.replicas).map(of_run));
+    let runs: Vec<_> = result.targets().chain(&result.replicas).collect();
+    let timelines: Vec<_> = runs.iter().map(|run| timeline(run)).collect();
+    let axis = LatencyAxis::of(timelines.iter().flatten());
+    let mut bounds: Vec<_> = runs
+        .iter()
+        .flat_map(|run| answered_buckets(run))
+        .map(|(bound, _)| *bound)
+        .collect();
+    bounds.sort_by(f64::total_cmp);
+    bounds.dedup();
+    for (run, points) in runs.into_iter().zip(&timelines) {
+        let plots = chart::latency("Latency over time", " s", points, &axis, None)
+            + &chart::histogram(answered_buckets(run), &bounds);
+        out += &card(
+            &run.target,
+            &(each("p", "", &text::figures(run)) + &element("div", "plots", &plots)),
+        );
+    }
     out
 }
 
@@ -81,11 +121,19 @@ fn of_sweep(result: &BenchResult) -> String {
         .iter()
         .map(|(step, _)| LatencyPoint {
             x: step.rate,
-            p50: step.latency_ms.p50,
-            p99: step.latency_ms.p99,
+            p50: step.answered_latency().p50,
+            p99: step.answered_latency().p99,
+            failed: step.failed(),
+            is_past_limit: step.limit.is_some(),
         })
         .collect();
-    let plot = chart::latency("Latency against rate", "/s", &points, result.knee());
+    let plot = chart::latency(
+        "Latency against rate",
+        "/s",
+        &points,
+        &LatencyAxis::of(&points),
+        result.knee(),
+    );
     let rows = table(
         text::STEP_COLUMNS,
         steps.into_iter().map(|(_, cells)| cells),
@@ -96,20 +144,27 @@ fn of_sweep(result: &BenchResult) -> String {
     )
 }
 
-fn of_run(run: &Measurement) -> String {
-    let points: Vec<_> = run
+fn answered_buckets(run: &Measurement) -> &[(f64, u64)] {
+    run.answered_histogram.as_ref().unwrap_or(&run.histogram)
+}
+
+/// The intervals of a run, up to where it ended if it was stopped early.
+fn timeline(run: &Measurement) -> Vec<LatencyPoint> {
+    let end = if run.stopped.is_some() {
+        run.sent as f64 / run.rate
+    } else {
+        f64::INFINITY
+    };
+    let with_calls = run
         .timeline
         .iter()
-        .map(|interval| LatencyPoint {
-            x: interval.until_s,
-            p50: interval.p50_ms,
-            p99: interval.p99_ms,
-        })
-        .collect();
-    let plots = chart::histogram(&run.histogram)
-        + &chart::latency("Latency of answered calls over time", " s", &points, None);
-    card(
-        &run.target,
-        &(each("p", "", &text::figures(run)) + &element("div", "plots", &plots)),
-    )
+        .filter(|interval| interval.p50_ms.is_some() || interval.failed > 0);
+    let points = with_calls.map(|interval| LatencyPoint {
+        x: interval.until_s.min(end),
+        p50: interval.p50_ms,
+        p99: interval.p99_ms,
+        failed: interval.failed,
+        is_past_limit: false,
+    });
+    points.collect()
 }

@@ -20,6 +20,7 @@ pub struct MeasurementBuilder {
     /// The answered calls of each interval. A failure's time says nothing of how fast a webhook
     /// answers.
     intervals: [CallSummary; INTERVALS],
+    failed: [u64; INTERVALS],
     held_back: u64,
 }
 
@@ -30,9 +31,12 @@ impl MeasurementBuilder {
         let add =
             |to: &mut CallSummary| to.add_call(verdict.outcome, verdict.cause, millis(latency));
         add(&mut self.all);
-        if verdict.outcome != Outcome::Failed {
+        let interval = (due * INTERVALS as f64 + 1e-9) as usize % INTERVALS;
+        if verdict.outcome == Outcome::Failed {
+            self.failed[interval] += 1;
+        } else {
             add(&mut self.answered);
-            add(&mut self.intervals[(due * INTERVALS as f64 + 1e-9) as usize % INTERVALS]);
+            add(&mut self.intervals[interval]);
         }
         self.held_back += u64::from(waited > LATE_AFTER);
     }
@@ -48,14 +52,12 @@ impl MeasurementBuilder {
             until_s: duration.as_secs_f64() * (index + 1) as f64 / INTERVALS as f64,
             p50_ms: summary.percentile(0.5),
             p99_ms: summary.percentile(0.99),
+            failed: self.failed[index],
         };
         let any_failed = self.answered.calls < self.all.calls;
         Measurement {
-            answered_latency_ms: if any_failed {
-                Some(self.answered.latency())
-            } else {
-                None
-            },
+            answered_latency_ms: any_failed.then(|| self.answered.latency()),
+            answered_histogram: any_failed.then(|| self.answered.buckets()),
             held_back: self.held_back,
             timeline: self.intervals.iter().enumerate().map(interval).collect(),
             ..Measurement::new(target, rate, &self.all, sending)

@@ -34,7 +34,7 @@ use crate::util::units::show_duration;
 use crate::webhooks::Registration;
 pub use baseline::{Baseline, BaselineVerdict};
 use benchmark::Benchmark;
-pub use conclusion::passes;
+pub use conclusion::{BenchVerdict, judge};
 pub use fail_condition::FailCondition;
 pub use result::{BenchResult, LoadPath, Measurement};
 

@@ -28,6 +28,9 @@ pub struct Measurement {
     /// The latency without the calls that failed, if any did.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub answered_latency_ms: Option<LatencyPercentiles>,
+    /// The histogram without them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub answered_histogram: Option<Vec<(f64, u64)>>,
     /// The calls that waited over 10 ms for a connection to come free.
     #[serde(default)]
     pub held_back: u64,
@@ -74,6 +77,13 @@ impl Measurement {
         self.outcomes.retain(|_, count| *count > 0);
     }
 
+    /// The latency of the calls that got an answer.
+    pub fn answered_latency(&self) -> &LatencyPercentiles {
+        self.answered_latency_ms
+            .as_ref()
+            .unwrap_or(&self.latency_ms)
+    }
+
     pub fn failed_share(&self) -> f64 {
         self.failed() as f64 / self.sent.max(1) as f64
     }
@@ -94,6 +104,9 @@ pub struct IntervalLatency {
     pub until_s: f64,
     pub p50_ms: Option<f64>,
     pub p99_ms: Option<f64>,
+    /// How many calls of the interval failed.
+    #[serde(default)]
+    pub failed: u64,
 }
 
 /// The way that the load takes to the webhook.
@@ -164,6 +177,9 @@ pub struct BenchResult {
     /// Why the dry runs' success does not show that the webhook answered, if it does not.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub inconclusive: Option<String>,
+    /// The other webhooks that took much of the dry runs' time or failed open, each as a sentence.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub other_webhooks: Vec<String>,
     pub reviews: Option<ReviewCounts>,
     pub route: Option<LoadPath>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -46,10 +46,12 @@ pub fn figures(measurement: &Measurement) -> Vec<String> {
         counts += &format!(" ({})", listed(&measurement.causes));
     }
     let mut lines = vec![counts, percentiles(&measurement.latency_ms)];
-    if let Some(answered) = &measurement.answered_latency_ms
-        && answered.max.is_some()
-    {
-        lines.push(format!("{}   of the answered calls", percentiles(answered)));
+    match &measurement.answered_latency_ms {
+        Some(answered) if answered.max.is_some() => {
+            lines.push(format!("{}   of the answered calls", percentiles(answered)))
+        }
+        Some(_) => lines[1] += "   until they failed",
+        None => {}
     }
     lines
 }
@@ -236,6 +238,7 @@ pub fn caveats(result: &BenchResult) -> Vec<String> {
             "the apiserver counted {count} calls that failed open meanwhile"
         ));
     }
+    caveats.extend_from_slice(&result.other_webhooks);
     caveats
 }
 

@@ -82,6 +82,7 @@ async fn dry_runs_for(
         .read_unserved_versions(cluster, std::slice::from_ref(webhook))
         .await;
     let mut dry_runs = Vec::new();
+    let inputs = inputs.as_received_by(webhook, &catalog, cluster.default_namespace());
     for object in inputs.objects() {
         let dry_run = DryRun::of_manifest(cluster, &catalog, object).await;
         let dry_run = dry_run.map_err(Error::msg)?;

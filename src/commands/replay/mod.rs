@@ -9,6 +9,7 @@ mod redaction_effects;
 mod result;
 mod tally;
 pub mod text;
+mod varying;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -24,7 +25,7 @@ use self::result::ReplayResult;
 use self::tally::{NewAnswer, ReplayTally};
 use crate::capture::{CaptureKey, CapturedCall};
 use crate::load::{LoadOptions, LoadTarget, ReviewTemplate, Schedule, StopWhen, UrlOrWebhook};
-use crate::output::progress_bar;
+use crate::output::{NotChecked, progress_bar};
 use crate::record::{TextPolicy, WebhookType};
 use crate::upstream::ReviewClient;
 use crate::util::json_pointer::PointerPattern;
@@ -57,20 +58,52 @@ pub async fn run(
             let (cluster, webhook) = options.load.webhook(selector).await?;
             let target = options.load.at_webhook(&cluster, &webhook).await?;
             let calls = counted(capture.calls_for(&target).len(), "call");
-            let load = format!("{calls} at {} a second", options.rate);
+            let load = format!(
+                "{calls} at {} a second, twice if its patches vary",
+                options.rate
+            );
             options.load.confirm(&webhook, &load)?;
             target
         }
     };
-    replay(&capture, &target, options, &on_interrupt()?).await
+    let interrupted = on_interrupt()?;
+    let clients = ClientsByPath {
+        target: &target,
+        uses_captured_paths: target.webhook.is_none() && target.shown_path() == "/",
+        clients: RefCell::default(),
+    };
+    let result = replay(&capture, &clients, options, &options.ignored, &interrupted).await?;
+    if result.stopped.is_some() {
+        return Ok(result);
+    }
+    let send = async |index| clients.send(capture.call(index)?, options).await;
+    let varying = varying::values(&result, &capture, send).await?;
+    let patterns = varying
+        .iter()
+        .filter(|pointer| !PointerPattern::any_covers(&options.ignored, pointer));
+    let patterns: Vec<_> = patterns
+        .filter_map(|pointer| PointerPattern::from_pointer(pointer.as_str()).ok())
+        .collect();
+    if patterns.is_empty() {
+        return Ok(result);
+    }
+    let what = format!("{} in the object", counted(patterns.len(), "value"));
+    let ignored = [&options.ignored[..], &patterns].concat();
+    let mut result = replay(&capture, &clients, options, &ignored, &interrupted).await?;
+    let reason = "the target answers the same call with another each time, as with a time or a random name; \
+                  `test` names them";
+    result.not_checked.push(NotChecked::new(what, reason));
+    Ok(result)
 }
 
 async fn replay(
     capture: &CaptureIndex,
-    target: &LoadTarget,
+    clients: &ClientsByPath<'_>,
     options: &ReplayOptions,
+    ignored: &[PointerPattern],
     interrupted: &CancellationToken,
 ) -> Result<ReplayResult> {
+    let target = clients.target;
     let indexes = capture.calls_for(target);
     ensure!(
         !indexes.is_empty(),
@@ -79,28 +112,17 @@ async fn replay(
     );
     let keys = CaptureKey::all_for_reading(&options.capture)?;
     let is_live = target.webhook.is_some();
-    let clients = ClientsByPath {
-        target,
-        uses_captured_paths: !is_live && target.shown_path() == "/",
-        clients: RefCell::default(),
-    };
     let first_client = clients.for_call(&capture.call(indexes[0])?);
     connection::ensure_reachable(&first_client, target).await?;
 
-    let send = async |position: u64| -> Result<NewAnswer> {
-        let call = capture.call(indexes[position as usize])?;
-        let client = clients.for_call(&call);
-        let (body, uid) = ReviewTemplate::new(call.request, !options.load.no_dry_run)?.fresh();
-        let (verdict, latency) = connection::call(&client, body, target).await?;
-        Ok(NewAnswer {
-            verdict,
-            uid,
-            latency,
-        })
+    let send = async |position: u64| {
+        clients
+            .send(capture.call(indexes[position as usize])?, options)
+            .await
     };
     let has_url_path = !is_live && !clients.uses_captured_paths;
     let url_path = has_url_path.then_some(target.shown_path());
-    let mut tally = ReplayTally::new(&options.ignored, &keys, target.text_policy, url_path);
+    let mut tally = ReplayTally::new(ignored, &keys, target.text_policy, url_path);
     let progress = progress_bar(indexes.len() as u64);
     let stop = interrupted.child_token();
     let mut first_error = None;
@@ -152,6 +174,17 @@ struct ClientsByPath<'a> {
 }
 
 impl ClientsByPath<'_> {
+    async fn send(&self, call: CapturedCall, options: &ReplayOptions) -> Result<NewAnswer> {
+        let client = self.for_call(&call);
+        let (body, uid) = ReviewTemplate::new(call.request, !options.load.no_dry_run)?.fresh();
+        let (verdict, latency) = connection::call(&client, body, self.target).await?;
+        Ok(NewAnswer {
+            verdict,
+            uid,
+            latency,
+        })
+    }
+
     fn for_call(&self, call: &CapturedCall) -> Rc<ReviewClient> {
         let path = if self.uses_captured_paths {
             // The URL may still have a query.

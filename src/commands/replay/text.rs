@@ -4,7 +4,6 @@ use super::result::{AnswerSummary, ChangedCall, ReplayResult};
 use crate::output::Style;
 use crate::output::changes::DiffLine;
 use crate::util::text::{counted, printable};
-use crate::util::units::show_millis;
 
 /// A paragraph for each changed call, and a line that sums them up.
 pub fn render(result: &ReplayResult, style: Style) -> String {
@@ -13,15 +12,8 @@ pub fn render(result: &ReplayResult, style: Style) -> String {
         text += &changed_call(changed, style);
     }
     let changed = result.changed.len() + result.changed_unlisted;
-    text += &format!("{changed} of {} changed.", counted(result.calls, "call"));
-    let (before, after) = (&result.latency_before_ms, &result.latency_ms);
-    let percentiles = [before.p50, after.p50, before.p99, after.p99];
-    if let [Some(old_p50), Some(p50), Some(old_p99), Some(p99)] =
-        percentiles.map(|ms| ms.map(show_millis))
-    {
-        text += &format!(" p50 went from {old_p50} to {p50}, and p99 from {old_p99} to {p99}.");
-    }
-    text + "\n"
+    // The capture's latency was at another rate and over another path, so it is not compared.
+    text + &format!("{changed} of {} changed.\n", counted(result.calls, "call"))
 }
 
 /// What the result leaves out, for stderr.

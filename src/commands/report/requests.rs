@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
 use crate::logs::{AuditCounts, AuditedRequest};
@@ -15,6 +15,8 @@ const MAX_LISTED: usize = 1000;
 /// How many paths of one webhook's changes to one kind are listed.
 const MAX_PATHS: usize = 20;
 const SLOWEST: usize = 10;
+/// The time from which the apiserver itself calls a request slow.
+const SLOW: SignedDuration = SignedDuration::from_millis(500);
 
 /// A request that a webhook or a policy refused.
 #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -51,7 +53,7 @@ pub struct WebhookChanges {
     pub example: RequestSummary,
 }
 
-/// A request for which the apiserver noted the time in webhooks.
+/// A slow request that met a webhook.
 #[derive(Serialize)]
 pub struct SlowRequest {
     pub time: Timestamp,
@@ -64,8 +66,10 @@ pub struct SlowRequest {
 }
 
 impl SlowRequest {
-    fn webhooks_ms(&self) -> f64 {
-        self.mutating_ms.unwrap_or(0.0) + self.validating_ms.unwrap_or(0.0)
+    /// Its time, or as much of it as is known.
+    fn known_ms(&self) -> f64 {
+        self.took_ms
+            .unwrap_or(self.mutating_ms.unwrap_or(0.0) + self.validating_ms.unwrap_or(0.0))
     }
 }
 
@@ -98,7 +102,10 @@ impl RequestCounter {
         {
             self.add_change(call);
         }
-        if audited.mutating_ms.or(audited.validating_ms).is_none() {
+        // Some releases, such as 1.34, note no latency, so the request's own time counts too.
+        let is_long =
+            audited.took > Some(SLOW) && audited.request.operation.as_deref() != Some("CONNECT");
+        if !is_long && audited.mutating_ms.or(audited.validating_ms).is_none() {
             return;
         }
         let slow = SlowRequest {
@@ -115,7 +122,7 @@ impl RequestCounter {
         };
         let rank = self
             .slowest
-            .partition_point(|other| other.webhooks_ms() >= slow.webhooks_ms());
+            .partition_point(|other| other.known_ms() >= slow.known_ms());
         self.slowest.insert(rank, slow);
         self.slowest.truncate(SLOWEST);
     }

@@ -7,6 +7,7 @@ use kube::core::SelectorExt;
 use serde_json::Value;
 
 use super::client::TestClient;
+use super::pruning::CustomSchemas;
 use super::{describe_load, variants};
 use crate::cluster::{Cluster, Labels, NO_LABELS};
 use crate::load::{LiveReviewBuilder, LoadOptions, ReviewInputs};
@@ -21,6 +22,7 @@ const MAX_REVIEWS: usize = 20;
 /// The plain reviews that every check starts from.
 pub struct BaseReviews {
     pub all: Vec<Value>,
+    pub schemas: CustomSchemas,
     /// Whether the webhook's first answer may still change their version.
     is_version_open: bool,
 }
@@ -36,6 +38,7 @@ impl BaseReviews {
         };
         Ok(Self {
             all,
+            schemas: CustomSchemas::default(),
             is_version_open: version.is_none(),
         })
     }
@@ -64,6 +67,7 @@ impl BaseReviews {
                 builder.fitting_review(request).await,
             ));
         } else {
+            let inputs = builder.received_of(inputs);
             let drafts = inputs
                 .parsed()
                 .map(|item| match builder.request_for(&item) {
@@ -83,6 +87,7 @@ impl BaseReviews {
             set_version(review, version);
         }
         Ok(Self {
+            schemas: CustomSchemas::read(cluster, &all).await,
             all,
             is_version_open: false,
         })

@@ -11,6 +11,8 @@ string_enum! {
     ContractCheck {
         Answers = "answers",
         KeepsUnknownFields = "keeps_unknown_fields",
+        KeepsListItems = "keeps_list_items",
+        MirrorPod = "mirror_pod",
         Idempotent = "idempotent",
         SparseObject = "sparse_object",
         Delete = "delete",
@@ -23,9 +25,11 @@ string_enum! {
 
 impl ContractCheck {
     /// Every check, in the order in which they run.
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 11] = [
         Self::Answers,
         Self::KeepsUnknownFields,
+        Self::KeepsListItems,
+        Self::MirrorPod,
         Self::Idempotent,
         Self::SparseObject,
         Self::Delete,
@@ -48,6 +52,13 @@ impl ContractCheck {
                 "Patch only what you change, and add to a list instead of replacing it. If the \
                  patch is a diff, take it between your type before and after the change, not from \
                  the request's raw JSON. Newer API types mend it only until the next release."
+            }
+            (Self::KeepsListItems, _) => {
+                "Append with the path LIST/-, and add the list itself only where the object has none."
+            }
+            (Self::MirrorPod, _) => {
+                "Return no patch for a pod with the annotation kubernetes.io/config.mirror, or exclude \
+                 those with a matchCondition. The kubelet runs the pod's file, so the change never takes effect."
             }
             (Self::Idempotent, _) => {
                 "Look for your own change before making it. The webhook meets its result on \

@@ -31,6 +31,7 @@ pub struct TestClient<'a> {
     /// Judges an answer again, with the user's filter for text.
     filtered: ReviewClient,
     pub ignored: &'a [PointerPattern],
+    pub schemas: super::pruning::CustomSchemas,
     calls: Cell<usize>,
 }
 
@@ -110,6 +111,7 @@ impl<'a> TestClient<'a> {
             unfiltered: client,
             filtered: new(),
             ignored,
+            schemas: Default::default(),
             calls: Cell::new(0),
         })
     }

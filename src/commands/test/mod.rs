@@ -5,8 +5,10 @@ mod base_reviews;
 mod checks;
 mod client;
 mod generated_values;
+mod good_practices;
 pub mod junit;
 mod newer_fields;
+mod pruning;
 mod repeated_calls;
 mod save;
 mod shrink;
@@ -130,7 +132,8 @@ async fn run_checks(
     mut reviews: BaseReviews,
     options: &TestOptions,
 ) -> Result<Vec<CheckResult>> {
-    let client = TestClient::connect(target, &options.ignored).await?;
+    let mut client = TestClient::connect(target, &options.ignored).await?;
+    client.schemas = std::mem::take(&mut reviews.schemas);
     reviews.settle_version(&client).await;
     let progress = progress_bar(ContractCheck::ALL.len() as u64);
     let mut bases: Vec<&Value> = reviews.all.iter().collect();
@@ -185,6 +188,10 @@ async fn run_check(check: ContractCheck, client: &TestClient<'_>, base: &Value) 
     let outcome = match check {
         ContractCheck::Answers => return unusual_objects::answers(client, base, &plain),
         ContractCheck::KeepsUnknownFields => unknown_fields::keeps_them(client, base, &plain).await,
+        ContractCheck::KeepsListItems => {
+            good_practices::keeps_list_items(client, base, &plain).await
+        }
+        ContractCheck::MirrorPod => good_practices::mirror_pod(client, base, &plain).await,
         ContractCheck::Idempotent => repeated_calls::idempotent(client, base, &plain).await,
         ContractCheck::SparseObject => unusual_objects::sparse(client, base, &plain).await,
         ContractCheck::Delete => unusual_objects::delete(client, base, &plain).await,

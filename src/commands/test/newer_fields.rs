@@ -13,7 +13,7 @@ use crate::util::json_pointer::JsonPointer;
 /// A field that no release has. No policy can be about it, so only a decoder drops it.
 const INVENTED_FIELD: &str = "fieldOfALaterRelease";
 /// The name of the containers, volumes and other items that we add.
-const OUR_NAME: &str = "webhook-tap-test";
+pub const OUR_NAME: &str = "webhook-tap-test";
 /// How far below `spec` a pod template is looked for.
 const MAX_TEMPLATE_DEPTH: usize = 6;
 /// How many lists of a `spec` get an invented field.

@@ -64,7 +64,17 @@ pub async fn keeps_them(client: &TestClient<'_>, base: &Value, plain: &CallResul
     if !plain.is_admitted() {
         return super::denied(client, plain);
     }
-    let fields = fields_for(base.at(OBJECT));
+    let mut fields = fields_for(base.at(OBJECT));
+    fields.retain(|field| {
+        let pointer = field.plant(&mut base.at(OBJECT).clone());
+        pointer.is_some_and(|pointer| client.schemas.keeps(base, &pointer))
+    });
+    if fields.is_empty() {
+        return SkipReason::NotApplicable.because(match client.webhook() {
+            Some(_) => "the apiserver prunes what its CRD's schema lacks, so no unknown field is known to reach it",
+            None => "only its CRD says which fields reach it; test it by its name in a cluster",
+        });
+    }
     let together = PlantedReview::of(client, base, &fields).await;
     if together.reply.is_admitted() {
         return judge(client, base, &[together], fields.len()).await;
@@ -148,6 +158,12 @@ async fn judge(
             "its patch dropped none of {}",
             counted(tried, "newer or invented field")
         )
+    } else if !admitted
+        .iter()
+        .flat_map(|sent| &sent.planted)
+        .any(|(field, _)| field.is_invented())
+    {
+        format!("it removes {named}, which may be on purpose")
     } else {
         format!("it keeps invented fields, so it is taken to remove {named} on purpose")
     };

@@ -36,8 +36,10 @@ function sliceText(slice, webhook) {
   const counts = results.map(([result, calls]) => `${count(calls)} ${result}`).join(", ");
   const latency = slice.webhooks.find(({ name }) => name === webhook);
   const times =
-    latency && `; p50 ${took(latency.p50_ms)}, p99 ${took(latency.p99_ms)}, slowest ${took(latency.max_ms)}`;
-  return `${spanText(spanOf(slice))}, ${counted(slice.calls, "call")}: ${counts}${times ?? ""}`;
+    latency &&
+    `. ${webhook}: p50 ${took(latency.p50_ms)}, p99 ${took(latency.p99_ms)}, slowest ${took(latency.max_ms)}`;
+  const whose = slice.webhooks.length > 1 ? " to all webhooks" : "";
+  return `${spanText(spanOf(slice))}, ${counted(slice.calls, "call")}${whose}: ${counts}${times ?? ""}`;
 }
 
 /** Every call by slice of time, above one webhook's latency. A click or Enter opens a slice. */

@@ -51,6 +51,7 @@ export function closeDetail() {
 
 /** @param {import("./common.js").Call | null} call */
 export function showCall(call) {
+  byId("pane").scrollTop = 0;
   if (!call) return byId("detail").replaceChildren(el("p.dim", "Choose a call to see where its time went."));
   const { request, response, timing, connection, late_answer: late } = call;
   /** @type {(title: string, text: string | null | undefined, style: string) => HTMLElement[]} */
@@ -77,10 +78,10 @@ export function showCall(call) {
       badge(call),
     ),
     prose("p.dim", [call.meaning, effectOf(call)].filter(Boolean).join(" ")),
+    ...(call.next ? [el("h3", "Next step"), prose("p.next", call.next)] : []),
     waterfall(call),
     ...block("Evidence", call.detail, "pre"),
     ...block("Message", response.message, "pre.message"),
-    ...(call.next ? [el("h3", "Next step"), prose("p.next", call.next)] : []),
     ...block("Warnings", response.warnings.join("\n"), "pre"),
     ...block("Patch", response.patch.map((step) => `${step.op} ${step.path}`).join("\n"), "pre"),
     facts,

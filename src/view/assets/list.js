@@ -73,7 +73,7 @@ export class CallList {
     const hasFocus = [this.#body, byId("pane")].some((node) => node.contains(document.activeElement));
     const isReading = hasFocus && this.chosen && this.#calls.includes(this.chosen);
     const wouldLoseRow = isReading && !calls.slice(0, DRIFT + 1).some((call) => call === this.chosen);
-    if (!wouldLoseRow && this.#scroller.scrollTop === 0) this.#calls = calls;
+    if (!wouldLoseRow && !this.#body.matches(":hover") && this.#scroller.scrollTop === 0) this.#calls = calls;
     this.#render();
   }
 

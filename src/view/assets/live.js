@@ -12,6 +12,7 @@ import { showTotals } from "./totals.js";
  * @property {number} run
  * @property {number} last
  * @property {number[]} oldest
+ * @property {number[]} examples
  * @property {string} now
  * @property {string} since
  * @property {string | null} last_call
@@ -89,6 +90,10 @@ function setFilters(change) {
 
 /** @param {Update} update */
 function showCauses(update) {
+  // Redrawing would drop the selection of someone who is copying a name.
+  const selection = getSelection();
+  const isIn = (/** @type {string} */ id) => byId(id).contains(selection?.anchorNode ?? null);
+  if (["why", "failing-pod"].some((id) => isIn(id) && (!selection?.isCollapsed || byId(id).matches(":active")))) return;
   showFailingPod(update);
   const items = update.failures.map((failures) => {
     const title = el("div.title", el("span.badge.failed", failures.cause), el("b", counted(failures.calls, "call")));
@@ -112,7 +117,9 @@ function take(update) {
   [link.heard, link.heardAt, lastId] = [update, Date.now(), update.last];
   if (!isNews) return;
   if (isRedated) list.forgetRows();
-  keptCalls = [...update.calls.toReversed(), ...keptCalls].filter((call) => call.id >= update.oldest[call.category]);
+  keptCalls = [...update.calls.toReversed(), ...keptCalls].filter(
+    (call) => call.id >= update.oldest[call.category] || update.examples.includes(call.id),
+  );
   showTotals(update.totals);
   showCauses(update);
   const calls = applyFilters();
@@ -125,8 +132,9 @@ async function poll() {
     try {
       const answer = await fetch(`calls?after=${lastId}`, { signal: AbortSignal.timeout(15_000) });
       const update = await answer.json();
-      if (!link.isPaused) take(update);
-      link.isBroken = false;
+      // Another program may have taken the address.
+      link.isBroken = !answer.ok || !Array.isArray(update?.oldest);
+      if (!link.isPaused && !link.isBroken) take(update);
     } catch {
       link.isBroken = true;
     }

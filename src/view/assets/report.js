@@ -73,32 +73,81 @@ const percentiles = (title, column, groups) =>
  * @param {string} suffix What each title ends in.
  */
 function showLists(part, suffix) {
-section(
-  `Why calls failed${suffix}`,
-  ["Cause", "#Calls", "When and where", "What happened", "Next step"],
-  part.failures.map((failures) => [
-    el("span.badge.failed", failures.cause),
-    count(failures.calls),
-    whenAndWhere(failures, 10),
-    el("div", prose("div", failures.meaning), failures.example && el("div.dim.mono", failures.example)),
-    prose("div", failures.next),
-  ]),
-);
-section(
-  `Admitted unchecked${suffix}`,
-  ["Object", "When (UTC)", "Verb", "User", "Webhook", "Cause", "#Calls"],
-  part.unchecked.map((it) => [subject(it), during(it), it.operation, it.user, it.webhook, it.cause, count(it.calls)]),
-);
-section(`Refused${suffix}`, ["Object", "Last (UTC)", "User", "By", "Why", "#Times"],
- (part.refused ?? []).map((it) => [subject(it), during({first: it.last, last: it.last}), it.user, it.by, [it.cause, it.message].filter(Boolean).join(": "), count(it.requests)]));
-section(`Who changed what${suffix}`, ["Webhook", "#Calls", "Last object", "Paths"],
- (part.changes ?? []).map((it) => [it.webhook, count(it.calls), subject(it.example), el("span.mono", it.paths.join(", "))]));
-section(`Slow requests${suffix}`, ["Object", "When (UTC)", "#Took", "#Mutating", "#Validating", "Known to be called"],
- (part.slow_requests ?? []).map((it) => [subject(it.request), during({first: it.time, last: it.time}), ...[it.took_ms, it.mutating_ms, it.validating_ms].map(took), it.webhooks.join(", ")]));
-section(`Advice${suffix}`, ["Webhook", "Advice", "What was seen"],
- part.advice.map((it) => [it.webhook, it.code, el("div", el("div", it.message), it.patch ? el("div.dim.mono", it.command ?? JSON.stringify(it.patch)) : null)]));
-percentiles(`By webhook${suffix}`, "Webhook", part.webhooks);
-percentiles(`By kind${suffix}`, "Kind", part.kinds);
+  section(
+    `Why calls failed${suffix}`,
+    ["Cause", "#Calls", "When and where", "What happened", "Next step"],
+    part.failures.map((failures) => [
+      el("span.badge.failed", failures.cause),
+      count(failures.calls),
+      whenAndWhere(failures, 10),
+      el("div", prose("div", failures.meaning), failures.example && el("div.dim.mono", failures.example)),
+      prose("div", failures.next),
+    ]),
+  );
+  section(
+    `Admitted unchecked${suffix}`,
+    ["Object", "When (UTC)", "Verb", "User", "Webhook", "Cause", "#Calls"],
+    part.unchecked.map((it) => [subject(it), during(it), it.operation, it.user, it.webhook, it.cause, count(it.calls)]),
+  );
+  section(
+    `Refused${suffix}`,
+    ["Object", "Last (UTC)", "User", "By", "Why", "#Times"],
+    (part.refused ?? []).map((it) => [
+      subject(it),
+      during({ first: it.last, last: it.last }),
+      it.user,
+      it.by,
+      [it.cause, it.message].filter(Boolean).join(": "),
+      count(it.requests),
+    ]),
+  );
+  section(
+    `Who changed what${suffix}`,
+    ["Webhook", "#Calls", "Last object", "Paths"],
+    (part.changes ?? []).map((it) => [
+      it.webhook,
+      count(it.calls),
+      subject(it.example),
+      el("span.mono", it.paths.join(", ")),
+    ]),
+  );
+  section(
+    `Slow requests${suffix}`,
+    ["Object", "When (UTC)", "#Took", "#Mutating", "#Validating", "Known to be called"],
+    (part.slow_requests ?? []).map((it) => [
+      subject(it.request),
+      during({ first: it.time, last: it.time }),
+      ...[it.took_ms, it.mutating_ms, it.validating_ms].map(took),
+      it.webhooks.join(", "),
+    ]),
+  );
+  section(
+    `Advice${suffix}`,
+    ["Webhook", "Advice", "What was seen"],
+    part.advice.map((it) => [
+      it.webhook,
+      it.code,
+      el("div", el("div", it.message), it.patch ? el("div.dim.mono", it.command ?? JSON.stringify(it.patch)) : null),
+    ]),
+  );
+  percentiles(`By webhook${suffix}`, "Webhook", part.webhooks);
+  percentiles(`By kind${suffix}`, "Kind", part.kinds);
+}
+
+function showVerdict() {
+  const {
+    calls,
+    outcomes,
+    admitted_unchecked: unchecked,
+    failures,
+  } = report.audit_log?.outcomes.failed && !report.outcomes.failed ? report.audit_log : report;
+  const commonest = failures[0] ? `, most often with ${failures[0].cause}` : "";
+  const admitted = unchecked ? `; ${count(unchecked)} let an object in unchecked` : "";
+  const words = outcomes.failed
+    ? [el("b", `${count(outcomes.failed)} of ${counted(calls, "call")} failed`), `${commonest}${admitted}.`]
+    : [el("b", `None of ${counted(calls, "call")} failed`), "."];
+  byId("verdict").classList.add(outcomes.failed ? "bad" : "good");
+  byId("verdict").append(el("p", ...words));
 }
 
 const list = new CallList();
@@ -134,6 +183,7 @@ dateTimesIfApart(report.from, report.to);
 const span = [report.from, report.to].map((time) => time?.slice(0, 19).replace("T", " "));
 byId("span").textContent = report.from ? `${span.join(" to ")} UTC` : "";
 byId("caveats").append(...[...report.caveats, ...(report.audit_log?.caveats ?? [])].map((caveat) => el("li", caveat)));
+showVerdict();
 showTotals(report);
 showFailingPod(report);
 showLists(report, "");

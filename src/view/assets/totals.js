@@ -32,10 +32,18 @@ function uncheckedTile({ admitted_unchecked: known, unknown_effect: unknown, fai
   return tile(label, count(known), "failed", unstored ? `besides ${what}` : "");
 }
 
+/**
+ * Only all is 100%.
+ * @param {number} share
+ */
+function percent(share) {
+  return `${share > 0.99 ? Math.floor(share * 10_000 + 1e-6) / 100 : Number((share * 100).toPrecision(3))}%`;
+}
+
 /** @param {Totals} totals */
 export function showTotals(totals) {
   const { calls, outcomes, latency_ms } = totals;
-  const failedShare = outcomes.failed ? `${Number(((100 * outcomes.failed) / calls).toPrecision(3))}% of calls` : "";
+  const failedShare = outcomes.failed ? `${percent(outcomes.failed / calls)} of calls` : "";
   byId("totals").replaceChildren(
     tile("Calls", count(calls)),
     tile("Denied", count(outcomes.denied), "denied"),

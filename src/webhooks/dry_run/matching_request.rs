@@ -4,6 +4,7 @@ use kube::core::SelectorExt;
 use serde_json::{Value, json};
 
 use super::DryRun;
+use crate::admission::is_built_in;
 use crate::cluster::{Cluster, HasMetadata, Labels, ServedResource, labels};
 use crate::pods::spec::security_context;
 use crate::record::PROBE_NAME;
@@ -41,7 +42,7 @@ impl DryRun {
         covered.sort_by_key(|resource| {
             let rank = SIMPLE_RESOURCES
                 .iter()
-                .position(|plural| *plural == resource.plural);
+                .position(|plural| *plural == built_in_plural(resource));
             rank.unwrap_or(SIMPLE_RESOURCES.len())
         });
         let namespace = covered_namespace(webhook, catalog, cluster.default_namespace());
@@ -60,7 +61,10 @@ impl DryRun {
             let creation = |body: &Value| {
                 if_matching("CREATE", probe_object(webhook, resource, namespace, body)?)
             };
-            if let Some(found) = minimal_body(&resource.plural).as_ref().and_then(creation) {
+            if let Some(found) = minimal_body(built_in_plural(resource))
+                .as_ref()
+                .and_then(creation)
+            {
                 return Ok(found);
             }
             let path = format!("{}?limit=50", resource.path("", ""));
@@ -94,7 +98,7 @@ impl DryRun {
 
     /// Whether it is such an object of a kind that needs more, so that no real one is like it.
     pub fn is_incomplete_probe(&self) -> bool {
-        self.is_empty_probe() && !SIMPLE_RESOURCES.contains(&&*self.resource.plural)
+        self.is_empty_probe() && !SIMPLE_RESOURCES.contains(&built_in_plural(&self.resource))
     }
 }
 
@@ -106,7 +110,7 @@ fn probe_object(
     namespace: Option<&str>,
     body: &Value,
 ) -> Option<Value> {
-    let selector = match resource.plural.as_str() {
+    let selector = match built_in_plural(resource) {
         "namespaces" => &webhook.namespace_selector,
         _ => &webhook.object_selector,
     };
@@ -141,6 +145,15 @@ fn covered_namespace<'a>(
         .filter(|namespace| !namespace.is_terminating() && covers(namespace.labels()))
         .map(HasMetadata::name)
         .min_by_key(|name| (*name != own, name.starts_with("kube-")))
+}
+
+/// The plural of a built-in resource. A custom one has none here, since it may share it, as Knative's `services` do.
+fn built_in_plural(resource: &ServedResource) -> &str {
+    if is_built_in(&resource.group, &resource.kind) {
+        &resource.plural
+    } else {
+        ""
+    }
 }
 
 /// The least that an object of a simple resource needs beside its metadata.

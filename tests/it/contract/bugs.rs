@@ -47,7 +47,7 @@ fn an_answer_that_the_apiserver_refuses_leaves_the_rest_skipped() {
     let no_uid = injector_but(|_, _| Some(raw("v1", json!({"allowed": true}))));
     assert_eq!(
         named(&fails("answers", "uid_mismatch", &no_uid), "skipped").len(),
-        8
+        10
     );
     let patches = injector_but(|_, _| None);
     fails_only(
@@ -106,40 +106,60 @@ fn old_types_are_found_by_a_list_that_they_replace_even_where_a_policy_denies_an
 }
 
 #[test]
-fn old_types_are_found_in_a_pod_template_and_in_a_custom_resource() {
-    let template = json!({"spec": {"containers": [{"name": "app", "image": "app"}]}});
-    for (spec, pointer, known, lost) in [
-        (
-            json!({"template": template}),
-            "/spec/template/spec",
-            "containers",
-            "/spec/template/spec/schedulingGates",
-        ),
-        (
-            json!({"size": 1}),
-            "/spec",
-            "size",
-            "/spec/fieldOfALaterRelease",
-        ),
-    ] {
-        let webhook = injector_but(move |request, object| {
-            let typed = json!({known: object.pointer(pointer)?.get(known)?});
-            Some(respond(request, patched(&[add(pointer, typed)])))
-        });
-        let object = json!({
-            "apiVersion": "example.com/v1", "kind": "Widget", "metadata": {"name": "w"},
-            "spec": spec,
-        });
-        let desk = TestFolder::new().with("object.json", object.to_string());
-        let ran = fails_only(
-            "keeps_unknown_fields",
-            "field_removed",
-            &webhook,
-            &desk,
-            "--review object.json",
-        );
-        assert_contains(evidence(&ran, "keeps_unknown_fields"), &[lost]);
-    }
+fn old_types_are_found_in_a_pod_template_but_not_where_a_crd_may_prune_the_field() {
+    let webhook = injector_but(move |request, object| {
+        let typed = json!({"containers": object.pointer("/spec/template/spec/containers")?});
+        Some(respond(
+            request,
+            patched(&[add("/spec/template/spec", typed)]),
+        ))
+    });
+    let desk_with = |api_version: &str, kind: &str| {
+        let template = json!({"spec": {"containers": [{"name": "app", "image": "app"}]}});
+        let object = json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": "w"}, "spec": {"template": template}});
+        TestFolder::new().with("object.json", object.to_string())
+    };
+    let flags = "--review object.json";
+    let ran = fails_only(
+        "keeps_unknown_fields",
+        "field_removed",
+        &webhook,
+        &desk_with("apps/v1", "Deployment"),
+        flags,
+    );
+    assert_contains(
+        evidence(&ran, "keeps_unknown_fields"),
+        &["/spec/template/spec/schedulingGates"],
+    );
+    let ran = tested(&desk_with("example.com/v1", "Widget"), &webhook, flags);
+    assert_eq!(
+        (ran.code, &check(&ran, "keeps_unknown_fields")["result"]),
+        (0, &"skipped".into())
+    );
+}
+
+#[test]
+fn a_list_that_is_written_anew_loses_its_items() {
+    let webhook = mutator(|_| vec![add("/spec/imagePullSecrets", json!([{"name": "mirror"}]))]);
+    let ran = fails("keeps_list_items", "items_replaced", &webhook);
+    assert_contains(
+        evidence(&ran, "keeps_list_items"),
+        &["/spec/imagePullSecrets"],
+    );
+}
+
+#[test]
+fn a_sidecar_in_a_mirror_pod_would_never_run() {
+    let webhook = Webhook::start(|request| {
+        let pod = object(request);
+        let is_readable = pod["spec"]["containers"].is_array();
+        vec![if is_readable {
+            respond(request, patched(&sidecar(&pod, "proxy")))
+        } else {
+            answer(request, |_| Vec::new())
+        }]
+    });
+    fails("mirror_pod", "mirror_pod_changed", &webhook);
 }
 
 #[test]

@@ -66,7 +66,7 @@ fn the_guide_takes_a_sound_build_through_and_stops_one_with_old_types() {
     let printed = run(&mut shell(&in_ci, &injector_but(|_, _| None)));
     assert_contains(
         printed,
-        &["0 of 1 call changed", "9 passed, 0 failed", "patched"],
+        &["0 of 1 call changed", "11 passed, 0 failed", "patched"],
     );
     let stopped = shell(&in_ci, &mutator(old_types_diff)).output().unwrap();
     assert_eq!(stopped.status.code(), Some(1));

@@ -65,10 +65,14 @@ pub fn sidecar(pod: &Value, name: &str) -> Vec<Value> {
     }
 }
 
+fn is_mirror(pod: &Value) -> bool {
+    pod["metadata"]["annotations"]["kubernetes.io/config.mirror"].is_string()
+}
+
 /// `change` makes the patch of each readable Pod.
 pub fn answer(request: &Message, change: impl Fn(&Value) -> Vec<Value>) -> Act {
     let pod = object(request);
-    if pod["kind"] != "Pod" {
+    if pod["kind"] != "Pod" || is_mirror(&pod) {
         respond(request, json!({"allowed": true}))
     } else if !pod["spec"]["containers"].is_array() {
         denial(request, 400, "cannot decode the Pod")
@@ -87,7 +91,13 @@ pub fn injector_but(
 ) -> Webhook {
     Webhook::start(move |request| {
         let sound = || answer(request, |pod| sidecar(pod, "proxy"));
-        vec![exception(request, &object(request)).unwrap_or_else(sound)]
+        let object = object(request);
+        let excepted = if is_mirror(&object) {
+            None
+        } else {
+            exception(request, &object)
+        };
+        vec![excepted.unwrap_or_else(sound)]
     })
 }
 

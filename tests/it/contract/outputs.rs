@@ -110,14 +110,14 @@ fn the_webhooks_text_stays_text_on_a_terminal_and_in_xml() {
             "fail     delete",
             "review: DELETE of {",
             "fix: On DELETE",
-            "7 passed, 1 failed, 1 skipped.",
+            "9 passed, 1 failed, 1 skipped.",
         ],
     );
     let xml = read(&desk, "j.xml");
     assert_contains(
         &xml,
         &[
-            r#"tests="9" failures="1" errors="0" skipped="1""#,
+            r#"tests="11" failures="1" errors="0" skipped="1""#,
             r#"<failure type="http_status" message=""#,
             "&lt;/failure&gt;]]&gt;&quot;&amp;",
             r#"<skipped message="--skip names it"/>"#,

@@ -8,6 +8,13 @@ use crate::bench::{CommandOutput, TestFolder};
 use crate::support::assert_contains;
 use crate::support::webhook::{Webhook, allow};
 
+const NEED_A_PATCH: &[&str] = &[
+    "keeps_unknown_fields",
+    "keeps_list_items",
+    "mirror_pod",
+    "idempotent",
+];
+
 #[track_caller]
 fn skips_only(skipped: &[&str], webhook: &Webhook, flags: &str) -> CommandOutput {
     let ran = tested(&TestFolder::new(), webhook, flags);
@@ -23,7 +30,7 @@ fn skips_only(skipped: &[&str], webhook: &Webhook, flags: &str) -> CommandOutput
 #[test]
 fn an_injector_passes_every_check_by_dry_runs_alone() {
     let webhook = injector_but(|_, _| None);
-    assert_eq!(named(&skips_only(&[], &webhook, ""), "pass").len(), 9);
+    assert_eq!(named(&skips_only(&[], &webhook, ""), "pass").len(), 11);
     let requests = webhook.requests();
     assert!(requests.len() < 110, "{}", requests.len());
     assert!(
@@ -69,11 +76,7 @@ fn a_denial_is_an_answer_that_leaves_the_rest_unchecked() {
 #[test]
 fn one_that_changes_nothing_has_no_patch_to_check() {
     for flags in ["", "--type validating"] {
-        skips_only(
-            &["keeps_unknown_fields", "idempotent"],
-            &Webhook::start(allow),
-            flags,
-        );
+        skips_only(NEED_A_PATCH, &Webhook::start(allow), flags);
     }
 }
 
@@ -85,7 +88,7 @@ fn one_that_speaks_only_v1beta1_is_tested_in_that_unless_it_is_held_to_v1() {
             json!({"allowed": true, "uid": request.json()["request"]["uid"]}),
         ))
     });
-    let ran = skips_only(&["keeps_unknown_fields", "idempotent"], &webhook, "");
+    let ran = skips_only(NEED_A_PATCH, &webhook, "");
     assert_contains(&ran.stderr, &["answers v1beta1 but not v1"]);
     let held = tested(&TestFolder::new(), &webhook, "--review-version v1");
     assert_eq!(check(&held, "answers")["cause"], "wrong_review_type");
@@ -113,5 +116,18 @@ fn a_field_that_is_removed_or_overwritten_on_purpose_is_no_failure() {
     assert_contains(
         evidence(&ran, "keeps_unknown_fields"),
         &["/spec/hostUsers on purpose"],
+    );
+}
+
+#[test]
+fn a_bare_admission_request_is_a_review() {
+    let review: serde_json::Value =
+        serde_json::from_slice(&crate::support::sample("configmap-create")).unwrap();
+    let desk = TestFolder::new().with("bare.json", review["request"].to_string());
+    let webhook = Webhook::start(allow);
+    assert_eq!(tested(&desk, &webhook, "--review bare.json").code, 0);
+    assert_eq!(
+        webhook.requests()[0].json()["request"]["object"],
+        review["request"]["object"]
     );
 }

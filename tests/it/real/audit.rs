@@ -198,7 +198,7 @@ fn the_report_agrees_with_what_happened_at_each_level() {
             json!(["/data/added"])
         };
         assert_eq!(alone["changes"][0]["paths"], paths);
-        assert_eq!(alone["slow_requests"][0]["request"]["name"], "hang");
+        assert_contains(alone["slow_requests"].to_string(), &["hang.example.com"]);
         assert!(alone["latency_ms"]["p50"].is_null() && alone["advice"] == json!([]));
 
         let joined = json_of(webhook_tap().arg("report").arg(&log).arg(cluster.own_log()));

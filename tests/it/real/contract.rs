@@ -8,6 +8,7 @@ use crate::contract::injector::{injector_but, status};
 use crate::contract::{check, evidence, named};
 use crate::support::apiserver::{Apiserver, by_url, webhook};
 use crate::support::pki::CA;
+use crate::support::webhook::{Webhook, allow};
 use crate::support::{assert_contains, wait_until};
 
 #[test]
@@ -98,7 +99,13 @@ fn a_live_webhook_gets_only_what_its_registration_would_send_it() {
         assert_contains(refused.stderr, &[words]);
     }
     let ran = tested("--yes");
-    let skipped = vec!["keeps_unknown_fields", "idempotent", "delete"];
+    let skipped = vec![
+        "keeps_unknown_fields",
+        "keeps_list_items",
+        "mirror_pod",
+        "idempotent",
+        "delete",
+    ];
     assert_eq!(
         (ran.code, named(&ran, "skipped")),
         (0, skipped),
@@ -162,4 +169,105 @@ fn a_live_webhook_gets_objects_with_their_defaults_and_none_before_the_user_agre
     for request in backend.requests() {
         assert_eq!(request.json()["request"]["namespace"], "kube-public");
     }
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn a_dropped_field_of_a_custom_resource_is_a_failure_only_if_the_apiserver_would_send_it() {
+    use super::trace::cluster::{TraceCluster, add, entry};
+    let typed = json!({"type": "object", "properties": {"size": {"type": "integer"}}});
+    let open = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
+    for (spec, expected) in [(typed, "skipped"), (open, "fail")] {
+        let cluster = TraceCluster::start();
+        cluster.define_knobs_with(json!({"type": "object", "properties": {"spec": spec}}));
+        let backend = Webhook::start(|request| {
+            vec![crate::support::webhook::respond(
+                request,
+                add("/spec", json!({"size": 2})),
+            )]
+        });
+        let mut hook = entry("sizer", "knobs", backend.port, "/");
+        hook["clientConfig"] = by_url(backend.port, "/", &CA.chain);
+        cluster.apiserver.register("mutating", "sizer", vec![hook]);
+        let knob = json!({"apiVersion": "example.com/v1", "kind": "Knob", "metadata": {"name": "k"}, "spec": {"size": 1}});
+        let arguments = format!(
+            "test sizer.example.com --yes --review {}",
+            cluster.file(&[knob])
+        );
+        let ran = CommandOutput::of(&mut cluster.apiserver.webhook_tap(&arguments));
+        assert_eq!(
+            check(&ran, "keeps_unknown_fields")["result"],
+            expected,
+            "{:#}",
+            ran.json
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn an_apps_manifest_gives_a_webhook_on_pods_its_pod_and_bench_names_a_slow_neighbour() {
+    use super::trace::cluster::{TraceCluster, entry, with, workload};
+    let (cluster, backend) = (TraceCluster::start(), Webhook::start(allow));
+    let hanging = Webhook::raw(vec![crate::support::webhook::Act::Hang]);
+    let on_pods = |name, port| {
+        with(
+            entry(name, "pods", port, "/"),
+            json!({"clientConfig": by_url(port, "/", &CA.chain)}),
+        )
+    };
+    cluster
+        .apiserver
+        .register("validating", "pods", vec![on_pods("pods", backend.port)]);
+    let account =
+        json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "web"}});
+    let file = cluster.file(&[account, workload("Deployment", json!({}))]);
+    let run = |command: &str| {
+        let arguments = format!("{command} pods.example.com --yes --review {file}");
+        let ran = CommandOutput::of(&mut cluster.apiserver.webhook_tap(&arguments));
+        assert_eq!(ran.code, 0, "{command}: {}", ran.stderr);
+        ran
+    };
+    run("test");
+    run("bench --rate 5 --duration 1s");
+    assert!(
+        backend
+            .requests()
+            .iter()
+            .all(|call| call.json()["request"]["kind"]["kind"] == "Pod")
+    );
+
+    let slow = with(
+        on_pods("slow", hanging.port),
+        json!({"failurePolicy": "Ignore", "timeoutSeconds": 1}),
+    );
+    cluster.apiserver.register("mutating", "slow", vec![slow]);
+    let ran = run("bench --through-apiserver --rate 4 --duration 1s");
+    assert_contains(
+        ran.stderr,
+        &["slow.example.com had 4 calls", "4 failed open"],
+    );
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn a_custom_resource_that_shares_a_built_in_plural_is_probed_as_itself() {
+    let (apiserver, backend) = (Apiserver::start(&[]), Webhook::start(allow));
+    let version = json!({"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object"}}});
+    let names = json!({"plural": "services", "kind": "Service"});
+    let spec = json!({"group": "example.com", "names": names, "scope": "Namespaced", "versions": [version]});
+    let crd = json!({"metadata": {"name": "services.example.com"}, "spec": spec});
+    apiserver.create(
+        "/apis/apiextensions.k8s.io/v1/customresourcedefinitions",
+        &crd,
+    );
+    let mut hook = webhook("serving", by_url(backend.port, "/", &CA.chain));
+    hook["rules"][0]["apiGroups"] = json!(["example.com"]);
+    hook["rules"][0]["resources"] = json!(["services"]);
+    apiserver.register("mutating", "serving", vec![hook]);
+    wait_until("the probe is answered", || {
+        crate::support::check::check(&apiserver, "serving.example.com --probe").report["probes"][0]
+            ["failed"]
+            == 0
+    });
 }

@@ -55,7 +55,10 @@ pub async fn prove(
         give_up += DRY_RUNS_TIMEOUT;
     }
     let mut first_seen = None;
+    let mut latest_record = Timestamp::MIN;
     let review = Polling::new(POLL_INTERVAL, Duration::MAX).until_some(async || {
+        // An earlier record may be of a second connection, beside one to an old pod.
+        let since = latest_record;
         let mut took = Vec::new();
         for (_, dry_run) in &dry_runs {
             took.push(dry_run.submit(cluster, options).await.took);
@@ -64,10 +67,15 @@ pub async fn prove(
         reviews.retain(|record| is_answered(record) && record.request.uid.is_some());
         // The apiserver has connections of its own for each webhook, and any may lead to an old pod.
         let is_recorded = |name: &String| {
-            reviews
+            let mut own = reviews
                 .iter()
-                .any(|record| record.webhook.as_ref() == Some(name))
+                .filter(|record| record.webhook.as_ref() == Some(name));
+            own.any(|record| record.time > since)
         };
+        latest_record = reviews
+            .iter()
+            .map(|record| record.time)
+            .fold(since, Timestamp::max);
         let unseen = dry_runs
             .iter()
             .zip(took)

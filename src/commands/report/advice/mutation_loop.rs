@@ -186,16 +186,14 @@ fn message(object: &RewrittenObject, streak: &WriteStreak) -> String {
     if object.is_revision {
         format!(
             "{user} created {writes} {resource} for {name} from {first:.0} to {last:.0}, and the webhook \
-             changed each{at}. \
-             None then matches its workload, so the controller makes another. Take {resource} out of the \
-             webhook's rules."
+             changed each{at}. None then matches its workload, so the controller makes another. Take \
+             {resource} out of the webhook's rules."
         )
     } else {
         format!(
             "{user} updated {resource} {name} {writes} times from {first:.0} to {last:.0}, and the webhook \
-             changed it each \
-             time{at}. They seem to undo each other: have the writer leave that field alone, or the webhook \
-             act only on CREATE."
+             changed it each time{at}. They seem to undo each other: have the writer leave that field \
+             alone, or the webhook act only on CREATE."
         )
     }
 }

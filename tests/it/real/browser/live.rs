@@ -196,3 +196,63 @@ fn a_rejected_certificate_under_an_unknown_policy_is_unknown_on_both_pages() {
     browser.shows(tile, &["unknown", "up to 30"]);
     browser.shows("#outcomes span", &["failed"]);
 }
+
+#[test]
+#[ignore = "needs Chromium: run scripts/test"]
+fn another_programs_error_is_not_live_and_that_stays_in_sight() {
+    let (_webhook, proxy) = start();
+    call(&proxy, "/hook", "fine", 50);
+    let browser = view_of(&proxy);
+    browser.shows("#state", &["live"]);
+    browser.resize(420);
+    browser.evaluate(
+        "void (window.fetch = async () => Response.json({error: 'no such route'}, {status: 404}))",
+    );
+    browser.shows("#state, #totals div:first-child", &["disconnected", "50"]);
+    let top = browser.evaluate("(scrollTo(0, 9999), scrollY > 0 && document.querySelector('#state').getBoundingClientRect().top)");
+    assert!(top.as_f64() >= Some(0.0), "{top}");
+}
+
+#[test]
+#[ignore = "needs Chromium: run scripts/test"]
+fn a_flood_of_one_cause_leaves_the_example_of_another_and_nothing_moves_under_the_pointer() {
+    let (_webhook, proxy) = start();
+    call(&proxy, "/strict", "garbled", 1);
+    let browser = view_of(&proxy);
+    browser.resize(1280);
+    browser.shows("#detail h2", &["garbled"]);
+    let is_in_sight =
+        "document.querySelector('#detail .next').getBoundingClientRect().bottom < innerHeight";
+    assert_eq!(browser.evaluate(is_in_sight), true);
+    browser.point_at("#calls tr");
+    browser.evaluate("(document.activeElement.blur(), getSelection().selectAllChildren(document.querySelector('#causes dd:last-child')))");
+    call(&proxy, "/strict", "crash", 510);
+    browser.shows("#totals div:first-child", &["511"]);
+    browser.shows("#calls tr", &["garbled"]);
+    assert_eq!(
+        browser.evaluate("getSelection().toString()"),
+        "policy-0 (1)"
+    );
+
+    browser.act("#search", "value", "garbled");
+    browser.shows("#calls tr", &["garbled"]);
+    browser.post("/refresh", json!({}));
+    browser.shows("#calls tr", &["garbled"]);
+}
+
+#[test]
+#[ignore = "needs Chromium and kube-apiserver: run scripts/test"]
+fn attach_serves_the_same_view() {
+    let apiserver = Apiserver::start(&[]);
+    let _registered = crate::support::registered_webhook::RegisteredWebhook::new(&apiserver, "a");
+    let mut command =
+        apiserver.webhook_tap("attach a.example.com --local 127.0.0.1:0 --ui-listen 127.0.0.1:0");
+    let mut attach = crate::support::process::Process::start(&mut command);
+    attach.stderr.wait_for("attached until");
+    let browser = Browser::open(&format!("http://127.0.0.1:{}/", view_port(&attach)));
+    apiserver.dry_run("a", json!({}));
+    browser.shows("#calls tr:first-child", &["ConfigMap default/sample"]);
+    attach.signal(Signal::INT);
+    assert_eq!(attach.exit_code(), Some(0));
+    browser.shows("#state", &["disconnected"]);
+}

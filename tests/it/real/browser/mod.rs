@@ -197,6 +197,10 @@ impl Drop for Browser {
 fn webhook() -> Webhook {
     Webhook::start(|request| match request.json()["request"]["name"].as_str() {
         Some(name) if name.starts_with("crash") => vec![Act::Close],
+        Some("garbled") => vec![Act::Send(with_length(
+            crate::support::webhook::OK_JSON,
+            b"garbled",
+        ))],
         Some("warned") => vec![respond(
             request,
             json!({"allowed": true, "warnings": ["deprecated field"]}),

@@ -77,3 +77,45 @@ fn the_report_is_legible_and_prints_whole() {
     browser.has_no("scrolledText");
     browser.has_no("cutOffText");
 }
+
+#[test]
+#[ignore = "needs Chromium: run scripts/test"]
+fn the_verdict_is_first_and_no_figure_is_lent_to_another() {
+    let call = |webhook: &str, outcome: &str, cause: Value, repeats: u32| {
+        let timing = json!({"total_ms": 33});
+        let time = "2026-12-21T10:00:00Z";
+        json!({"schema": 1, "time": time, "webhook": webhook, "outcome": outcome, "cause": cause, "repeats": repeats, "timing": timing})
+    };
+    let (failed, fine) = (
+        call("images", "failed", "timeout".into(), 9996),
+        call("policy", "allowed", Value::Null, 4),
+    );
+    let browser = report_on(&format!("{failed}\n{fine}\n"));
+    browser.shows(
+        "#verdict.bad, #totals .remark",
+        &[
+            "9,996 of 10,000 calls failed, most often with timeout",
+            "99.96%",
+        ],
+    );
+    browser.act("#webhook [value=policy]", "click", "");
+    browser.point_at("#chart rect.failed");
+    browser.act("#chart", "value", "\u{e014}");
+    browser.shows(
+        "#readout",
+        &["to all webhooks: 4 allowed, 9,996 timeout. policy: p50 33 ms"],
+    );
+}
+
+#[test]
+#[ignore = "needs Chromium: run scripts/test"]
+fn an_audit_log_has_its_own_lists_and_no_latency() {
+    let events = [0, 1].map(|number| format!("{}\n", crate::audit_logs::event(number)));
+    let browser = report_on(&events.concat());
+    browser.shows(
+        "#sections section:nth-child(-n+2)",
+        &["shop/web-0", "name an owner"],
+    );
+    browser.shows("#totals div:nth-child(n+5) dd", &["–"; 3]);
+    browser.is_legible_at_any_width_in_either_theme();
+}

@@ -173,7 +173,11 @@ fn a_webhook_with_no_way_to_a_pod_is_given_its_own_reason() {
     cluster.expect(
         "nodes",
         &["warning self_deadlock"],
-        &["Nodes", "pod network", "narrow the rule"],
+        &[
+            "needs new Nodes",
+            "when nodes are replaced",
+            "no longer sees Nodes",
+        ],
         &[],
     );
 }
