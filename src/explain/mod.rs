@@ -26,11 +26,12 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use crate::record::finding_code::{Code, Fault};
+use crate::util::text::shell_word;
 pub use call_error::{CallError, CallErrorKind};
 pub use notes::notes;
 pub use refusal::{
     AdmissionPlugin, PolicyMessage, Refusal, complains_of_field, complains_of_parent,
-    failed_open_in_log, failed_open_line, says_not_found,
+    failed_open_in_log, says_not_found,
 };
 
 /// One fault of one webhook, however often the text repeats it.
@@ -55,6 +56,22 @@ pub struct Diagnosis {
 }
 
 impl Diagnosis {
+    /// Calls of which an audit log says only that they failed open.
+    pub fn of_failed_open(webhook: &str, count: usize) -> Self {
+        Self {
+            webhook: Some(webhook.into()),
+            count,
+            causes: vec![Fault::FailingOpen.into()],
+            conclusive: true,
+            next: format!("webhook-tap check {} --probe", shell_word(webhook)),
+            established: "The call failed, and the request went on without this webhook.".into(),
+            fix: Some(
+                "An audit log has no cause. Give the apiserver's own log of that time too.".into(),
+            ),
+            excerpt: format!("failed-open: {webhook}"),
+        }
+    }
+
     /// Each cause with its meaning in one sentence.
     pub fn meanings(&self) -> impl Iterator<Item = (Code, &'static str)> {
         self.causes.iter().map(|code| (*code, meaning::of(*code)))

@@ -296,11 +296,6 @@ pub fn failed_open_in_log(line: &str) -> Option<(&str, &str)> {
     line.split_once(FAILED_OPEN)?.1.split_once(": ")
 }
 
-/// Such a line, for a call of which the error is not known.
-pub fn failed_open_line(webhook: &str) -> String {
-    format!("{FAILED_OPEN}{webhook}: failed calling webhook \"{webhook}\"")
-}
-
 /// Whether the message says that this object, which the refused one needs, does not exist.
 pub fn says_not_found(message: &str, kind: &str, plural: &str, name: &str) -> bool {
     let (message, kind) = (message.to_lowercase(), kind.to_lowercase());

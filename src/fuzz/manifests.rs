@@ -6,7 +6,33 @@ use crate::commands::inject::plan::{self, FactsByWorkload};
 use crate::commands::inject::{InjectOptions, InjectionStage};
 use crate::manifests::Manifests;
 use crate::record::KubeVersion;
+use crate::recovery::{ClusterModel, Exemption, Loss, Recovery};
 use crate::webhooks::workload::WorkloadQuery;
+use crate::webhooks::{Registration, WebhookConfiguration};
+
+/// What is stuck has a cycle, and its exemptions can be printed.
+pub fn drill(data: &[u8]) {
+    let Some(manifests) = read(data) else { return };
+    let objects = manifests.objects();
+    let configurations: Vec<_> = objects
+        .iter()
+        .filter_map(WebhookConfiguration::read)
+        .collect();
+    let model = ClusterModel::new(
+        &Registration::all_in(&configurations),
+        &Default::default(),
+        &objects,
+    );
+    let each_alone = (0..model.backends.len()).map(|index| Loss::PodsOf(vec![index]));
+    for loss in each_alone.chain([Loss::Everything]) {
+        let outcome = model.after(&loss);
+        assert!(outcome.recovery != Recovery::Stuck || !outcome.cycles.is_empty());
+        for cycle in &outcome.cycles {
+            assert!(!cycle.story(&model).is_empty());
+            assert!(Exemption::command([&cycle.exemption]).starts_with("kubectl patch"));
+        }
+    }
+}
 
 pub fn inject(data: &[u8]) {
     let Some(manifests) = read(data) else { return };

@@ -25,10 +25,11 @@ pub type FuzzTarget = fn(&[u8]);
 const SECRET: &str = "Zq8LmT0pX";
 
 /// The targets by name. Each has a folder of its name in `tests/samples/fuzz`.
-const TARGETS: [(&str, FuzzTarget); 15] = [
+const TARGETS: [(&str, FuzzTarget); 16] = [
     ("answer", reviews::answer),
     ("certificates", protocols::certificates),
     ("credentials", credentials::credentials),
+    ("drill", manifests::drill),
     ("explain", explain),
     ("files", files::files),
     ("http", protocols::http),
@@ -53,8 +54,10 @@ pub fn target(name: &str) -> FuzzTarget {
 
 fn explain(data: &[u8]) {
     let text = crate::util::text::decode(data);
-    crate::explain::notes(&text);
-    for diagnosis in crate::explain::diagnose(&text) {
+    let Ok(result) = crate::commands::explain::run(&text) else {
+        return;
+    };
+    for diagnosis in result.errors {
         assert!(diagnosis.count > 0);
         // People paste this into a shell.
         assert!(

@@ -138,7 +138,7 @@ impl AuditedRequest {
     }
 
     /// The calls that failed open, of which the cause is not known yet.
-    pub(super) fn calls_without_cause(&mut self) -> impl Iterator<Item = &mut Record> {
+    pub fn calls_without_cause(&mut self) -> impl Iterator<Item = &mut Record> {
         let calls = self.calls.iter_mut();
         calls.filter(|call| {
             call.outcome == Outcome::Failed

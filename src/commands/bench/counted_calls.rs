@@ -102,7 +102,8 @@ impl CountedCalls {
         self.webhook.policy == FailurePolicy::Ignore
     }
 
-    /// A sentence for each other webhook that seems to be in the chain, and that fails open or takes over half the time.
+    /// A sentence for each other webhook that seems to be in the chain, and that fails open or
+    /// takes over half the time.
     fn other_webhooks(&self, result: &BenchResult) -> Vec<String> {
         let own = WebhookSeries::from(&self.webhook);
         let sentence = |(series, counts): (&WebhookSeries, &CallCounts)| {

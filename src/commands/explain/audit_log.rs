@@ -1,14 +1,23 @@
 //! Putting the errors that an audit log shows in place of its events.
 
+use std::collections::BTreeMap;
 use std::io::{self, Cursor};
 
-use crate::explain::failed_open_line;
+use crate::explain::Diagnosis;
 use crate::logs::{AuditReader, EntryKind, chunks};
-use crate::record::{Effect, Outcome, TextPolicy};
+use crate::record::TextPolicy;
 use crate::util::text::lossy;
 
-/// The text with each request's errors once, one to a line. `None` if it has no audit event.
-pub fn errors_in(text: &str) -> Option<String> {
+/// What a text with audit events says of webhooks.
+pub struct AuditedErrors {
+    /// The text, with each refusal once in place of the events.
+    pub text: String,
+    /// The calls that failed open, of which the text has no cause.
+    pub failed_open: Vec<Diagnosis>,
+}
+
+/// `None` if the text has no audit event.
+pub fn errors_in(text: &str) -> Option<AuditedErrors> {
     if !["auditID", "AuditId", "protoPayload"]
         .iter()
         .any(|mark| text.contains(mark))
@@ -27,19 +36,26 @@ pub fn errors_in(text: &str) -> Option<String> {
         io::Result::Ok(())
     });
     reader.finish();
-    while let Some(request) = reader.next_request() {
+    let mut counts = BTreeMap::<String, usize>::new();
+    while let Some(mut request) = reader.next_request() {
         // A call whose cause is known has its own line in the apiserver's log.
-        let failed_open = request.calls.iter().filter(|call| {
-            call.outcome == Outcome::Failed
-                && call.effect != Effect::Rejected
-                && call.cause.is_none()
-        });
+        for call in request.calls_without_cause() {
+            *counts
+                .entry(call.webhook.clone().unwrap_or_default())
+                .or_default() += 1;
+        }
+        // The prefix is kubectl's, which marks where one error ends and the next starts.
         lines.extend(
-            failed_open
-                .filter_map(|call| call.webhook.as_deref())
-                .map(failed_open_line),
+            request
+                .refusal
+                .map(|refusal| format!("Error from server: {}", refusal.sentence)),
         );
-        lines.extend(request.refusal.map(|refusal| refusal.sentence));
     }
-    (read.is_ok() && reader.counts.requests > 0).then(|| lines.join("\n\n"))
+    let failed_open = counts
+        .iter()
+        .map(|(webhook, count)| Diagnosis::of_failed_open(webhook, *count));
+    (read.is_ok() && reader.counts.requests > 0).then(|| AuditedErrors {
+        text: lines.join("\n\n"),
+        failed_open: failed_open.collect(),
+    })
 }

@@ -25,8 +25,15 @@ pub struct ExplainResult {
 /// Finds the errors in a text.
 pub fn run(text: &str) -> Result<ExplainResult> {
     let from_audit_log = audit_log::errors_in(text);
-    let text = from_audit_log.as_deref().unwrap_or(text);
-    let errors = diagnose(text);
+    let text = from_audit_log
+        .as_ref()
+        .map_or(text, |audited| &audited.text);
+    let mut errors = diagnose(text);
+    errors.extend(
+        from_audit_log
+            .iter()
+            .flat_map(|audited| audited.failed_open.clone()),
+    );
     ensure!(
         errors.len() < MOST_DIAGNOSES,
         "the text reaches the limit of {MOST_DIAGNOSES} different errors; {TOO_MUCH_TEXT_FIX}"

@@ -8,6 +8,7 @@ use super::client::{CallResult, TestClient};
 use super::newer_fields::{NewerField, fields_for};
 use super::unusual_objects::no_object;
 use super::variants::{OBJECT, has_object, with_object};
+use crate::admission::is_built_in;
 use crate::record::{Cause, Outcome};
 use crate::util::json::Fields;
 use crate::util::json_pointer::JsonPointer;
@@ -133,6 +134,21 @@ async fn judge(
     lost.sort_by_key(|(field, ..)| field.is_invented());
     let pointers: Vec<_> = lost.iter().map(|(_, pointer, _)| *pointer).collect();
     let named = some_of(&pointers, 6);
+    // Types that know every field of today's releases do no harm in any cluster yet.
+    let has_real_fields = admitted
+        .iter()
+        .flat_map(|sent| &sent.planted)
+        .any(|(field, _)| !field.is_invented());
+    let is_custom = !is_built_in(
+        base.text("/request/kind/group"),
+        base.text("/request/kind/kind"),
+    );
+    if has_real_fields && !is_custom && lost.first().is_some_and(|(field, ..)| field.is_invented())
+    {
+        return CheckOutcome::Pass(format!(
+            "it keeps today's fields, but will drop those of a later release: {named}"
+        ));
+    }
     if let Some((field, _, sent)) = lost.iter().find(|(field, ..)| field.is_never_unwanted()) {
         let alone = PlantedReview::of(client, base, std::slice::from_ref(*field)).await;
         let smallest = if alone.lost().next().is_some() {

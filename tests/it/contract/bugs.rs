@@ -116,7 +116,8 @@ fn old_types_are_found_in_a_pod_template_but_not_where_a_crd_may_prune_the_field
     });
     let desk_with = |api_version: &str, kind: &str| {
         let template = json!({"spec": {"containers": [{"name": "app", "image": "app"}]}});
-        let object = json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": "w"}, "spec": {"template": template}});
+        let spec = json!({"template": template});
+        let object = json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": "w"}, "spec": spec});
         TestFolder::new().with("object.json", object.to_string())
     };
     let flags = "--review object.json";

@@ -131,3 +131,17 @@ fn a_bare_admission_request_is_a_review() {
         review["request"]["object"]
     );
 }
+
+#[test]
+fn dropping_only_fields_that_no_apiserver_sends_is_no_failure() {
+    let webhook = mutator(|pod| {
+        let invented = ["/spec/fieldOfALaterRelease"]
+            .into_iter()
+            .filter(|path| pod.pointer(path).is_some());
+        invented.map(remove).chain(sidecar(pod, "proxy")).collect()
+    });
+    assert_contains(
+        evidence(&skips_only(&[], &webhook, ""), "keeps_unknown_fields"),
+        &["a later release"],
+    );
+}

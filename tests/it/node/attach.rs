@@ -90,6 +90,7 @@ fn a_ca_bundle_that_is_filled_in_later_is_learnt_and_the_webhooks_network_policy
         "metadata": {"name": "theirs", "namespace": "unfilled"},
         "spec": {"podSelector": {"matchLabels": {"app": "policy"}}, "ingress": [{"from": peers}]},
     });
+    namespace.kubectl("delete networkpolicy policy");
     namespace.apply(&policy.to_string());
     set_bundle("");
 

@@ -40,7 +40,7 @@ fn load_reaches_every_replica_and_a_capture_reaches_the_laptop() {
     let folder = TestFolder::new();
     let file = folder.0.path().join("calls.cap");
     let flags = format!(
-        "--capture {} --redact /data/token --ui-listen :0",
+        "--capture {} --keep /data --redact /data/token --ui-listen :0",
         file.display()
     );
     let mut attach =

@@ -91,8 +91,8 @@ fn each_replicas_certificate_and_port_is_tried() {
     );
     let expected = [
         "error cert_unknown_authority",
+        "error mixed_endpoints",
         "error replicas_disagree",
-        "warning mixed_endpoints",
     ];
     wait_until("the stranger is found", || {
         check(&namespace, "").about("replicas") == expected

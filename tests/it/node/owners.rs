@@ -202,7 +202,6 @@ fn with_key_in_memory(name: &'static str, has_ca_secret: bool) -> DeployedWebhoo
             let metadata = json!({"name": name});
             json!({"apiVersion": "v1", "kind": kind, "metadata": metadata, field: data}).to_string()
         };
-        namespace.kubectl("delete secret policy-tls");
         let serving = json!({"tls.crt": pair.chain, "tls.key": pair.key});
         namespace.apply(&object("ConfigMap", "memory", "data", serving));
         if has_ca_secret {
@@ -212,8 +211,12 @@ fn with_key_in_memory(name: &'static str, has_ca_secret: bool) -> DeployedWebhoo
         let in_memory = "configMap: {name: memory}";
         with_three_ports(manifests).replace("secret: {secretName: policy-tls}", in_memory)
     });
+    deployed.namespace.kubectl("delete secret policy-tls");
     mark(&deployed, "istio.io/rev=default");
-    deployed
+    DeployedWebhook {
+        before: snapshot(&deployed.namespace),
+        ..deployed
+    }
 }
 
 #[test]

@@ -316,10 +316,8 @@ fn a_move_that_does_not_take_leaves_the_old_pods_serving_however_the_command_end
                 assert_eq!(command.exit_code(), None);
                 release.apply("--remove", 0);
             }
-            assert_eq!(
-                (release.state(), release.pod_names()),
-                (before.clone(), pods.clone())
-            );
+            assert_eq!(release.state(), before);
+            wait_until("only the old pods are left", || release.pod_names() == pods);
         }
     });
 }

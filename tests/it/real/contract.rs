@@ -189,7 +189,9 @@ fn a_dropped_field_of_a_custom_resource_is_a_failure_only_if_the_apiserver_would
         let mut hook = entry("sizer", "knobs", backend.port, "/");
         hook["clientConfig"] = by_url(backend.port, "/", &CA.chain);
         cluster.apiserver.register("mutating", "sizer", vec![hook]);
-        let knob = json!({"apiVersion": "example.com/v1", "kind": "Knob", "metadata": {"name": "k"}, "spec": {"size": 1}});
+        let mut knob =
+            json!({"apiVersion": "example.com/v1", "kind": "Knob", "metadata": {"name": "k"}});
+        knob["spec"] = json!({"size": 1});
         let arguments = format!(
             "test sizer.example.com --yes --review {}",
             cluster.file(&[knob])
@@ -253,7 +255,8 @@ fn an_apps_manifest_gives_a_webhook_on_pods_its_pod_and_bench_names_a_slow_neigh
 #[ignore = "needs kube-apiserver: run scripts/test"]
 fn a_custom_resource_that_shares_a_built_in_plural_is_probed_as_itself() {
     let (apiserver, backend) = (Apiserver::start(&[]), Webhook::start(allow));
-    let version = json!({"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object"}}});
+    let schema = json!({"openAPIV3Schema": {"type": "object"}});
+    let version = json!({"name": "v1", "served": true, "storage": true, "schema": schema});
     let names = json!({"plural": "services", "kind": "Service"});
     let spec = json!({"group": "example.com", "names": names, "scope": "Namespaced", "versions": [version]});
     let crd = json!({"metadata": {"name": "services.example.com"}, "spec": spec});

@@ -209,7 +209,9 @@ fn another_programs_error_is_not_live_and_that_stays_in_sight() {
         "void (window.fetch = async () => Response.json({error: 'no such route'}, {status: 404}))",
     );
     browser.shows("#state, #totals div:first-child", &["disconnected", "50"]);
-    let top = browser.evaluate("(scrollTo(0, 9999), scrollY > 0 && document.querySelector('#state').getBoundingClientRect().top)");
+    browser.evaluate("scrollTo(0, 9999)");
+    let top = browser
+        .evaluate("(scrollY > 0 && document.querySelector('#state').getBoundingClientRect().top)");
     assert!(top.as_f64() >= Some(0.0), "{top}");
 }
 
@@ -225,7 +227,10 @@ fn a_flood_of_one_cause_leaves_the_example_of_another_and_nothing_moves_under_th
         "document.querySelector('#detail .next').getBoundingClientRect().bottom < innerHeight";
     assert_eq!(browser.evaluate(is_in_sight), true);
     browser.point_at("#calls tr");
-    browser.evaluate("(document.activeElement.blur(), getSelection().selectAllChildren(document.querySelector('#causes dd:last-child')))");
+    browser.evaluate("document.activeElement.blur()");
+    browser.evaluate(
+        "getSelection().selectAllChildren(document.querySelector('#causes dd:last-child'))",
+    );
     call(&proxy, "/strict", "crash", 510);
     browser.shows("#totals div:first-child", &["511"]);
     browser.shows("#calls tr", &["garbled"]);

@@ -84,7 +84,10 @@ fn the_verdict_is_first_and_no_figure_is_lent_to_another() {
     let call = |webhook: &str, outcome: &str, cause: Value, repeats: u32| {
         let timing = json!({"total_ms": 33});
         let time = "2026-12-21T10:00:00Z";
-        json!({"schema": 1, "time": time, "webhook": webhook, "outcome": outcome, "cause": cause, "repeats": repeats, "timing": timing})
+        json!({
+            "schema": 1, "time": time, "webhook": webhook, "outcome": outcome, "cause": cause,
+            "repeats": repeats, "timing": timing,
+        })
     };
     let (failed, fine) = (
         call("images", "failed", "timeout".into(), 9996),
@@ -92,7 +95,7 @@ fn the_verdict_is_first_and_no_figure_is_lent_to_another() {
     );
     let browser = report_on(&format!("{failed}\n{fine}\n"));
     browser.shows(
-        "#verdict.bad, #totals .remark",
+        "#verdict.bad, #totals .failed .remark",
         &[
             "9,996 of 10,000 calls failed, most often with timeout",
             "99.96%",
