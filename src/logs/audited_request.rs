@@ -327,7 +327,8 @@ impl RequestReader<'_> {
             return self.filter_without_body().prose(message);
         }
         let request = &self.audited.request;
-        let review = json!({"request": {
+        let review = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": {
+            "uid": self.audited.id,
             "kind": {"kind": request.kind},
             "resource": {"resource": request.resource},
             "subResource": request.subresource,

@@ -135,17 +135,15 @@ function showLists(part, suffix) {
 }
 
 function showVerdict() {
-  const {
-    calls,
-    outcomes,
-    admitted_unchecked: unchecked,
-    failures,
-  } = report.audit_log?.outcomes.failed && !report.outcomes.failed ? report.audit_log : report;
+  const part = report.audit_log?.outcomes.failed && !report.outcomes.failed ? report.audit_log : report;
+  const { calls, outcomes, admitted_unchecked: unchecked, failures } = part;
   const commonest = failures[0] ? `, most often with ${failures[0].cause}` : "";
   const admitted = unchecked ? `; ${count(unchecked)} let an object in unchecked` : "";
-  const words = outcomes.failed
-    ? [el("b", `${count(outcomes.failed)} of ${counted(calls, "call")} failed`), `${commonest}${admitted}.`]
-    : [el("b", `None of ${counted(calls, "call")} failed`), "."];
+  const failed =
+    part.requests === undefined
+      ? `${count(outcomes.failed)} of ${counted(calls, "call")}`
+      : counted(outcomes.failed ?? 0, "call");
+  const words = [el("b", `${failed} failed`), `${commonest}${admitted}.`];
   byId("verdict").classList.add(outcomes.failed ? "bad" : "good");
   byId("verdict").append(el("p", ...words));
 }

@@ -4,6 +4,7 @@ import { byId, count, counted, el, took } from "./common.js";
  * @typedef {object} Totals
  * @property {number} calls
  * @property {number} failed_open
+ * @property {number} [requests] Only an audit log has it.
  * @property {Record<string, number>} [notes]
  * @property {number} admitted_unchecked
  * @property {number} unknown_effect
@@ -43,7 +44,9 @@ function percent(share) {
 /** @param {Totals} totals */
 export function showTotals(totals) {
   const { calls, outcomes, latency_ms } = totals;
-  const failedShare = outcomes.failed ? `${percent(outcomes.failed / calls)} of calls` : "";
+  // An audit log does not show every call, so it gives no share.
+  const failedShare =
+    outcomes.failed && totals.requests === undefined ? `${percent(outcomes.failed / calls)} of calls` : "";
   byId("totals").replaceChildren(
     tile("Calls", count(calls)),
     tile("Denied", count(outcomes.denied), "denied"),

@@ -11,6 +11,8 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::inject::inject;
+use crate::live_view::view_port;
+use crate::real::browser::Browser;
 use crate::support::check::CheckRun;
 use crate::support::node::{IMAGE, Namespace};
 use crate::support::pki::{CA, Pair, for_names};
@@ -420,4 +422,20 @@ fn a_fresh_install_comes_up_when_the_certificate_is_made_after_the_start() {
                 .any(|record| word(record) == "denied")
         });
     }
+}
+
+#[test]
+#[ignore = "needs a node and Chromium: run scripts/test"]
+fn tail_shows_the_sidecars_calls_in_a_browser() {
+    let release = Release::install("viewed", |_, manifests| {
+        manifests.replace("replicas: 2", "replicas: 1")
+    });
+    release.apply("", 0);
+    let mut command = release
+        .namespace
+        .webhook_tap("tail viewed.example.com --ui-listen 127.0.0.1:0");
+    let tail = Process::start(&mut command);
+    let browser = Browser::open(&format!("http://127.0.0.1:{}/", view_port(&tail)));
+    release.namespace.wait_until_served();
+    browser.shows("#state, #calls tr:first-child", &["live", "denied"]);
 }

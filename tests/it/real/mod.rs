@@ -6,7 +6,7 @@ mod attach;
 mod audit;
 mod backends;
 mod bench;
-mod browser;
+pub mod browser;
 mod bypass;
 mod check;
 #[cfg(target_os = "linux")]
