@@ -16,17 +16,19 @@ use crate::util::text::capped;
 /// The subresources whose requests are admitted as a CONNECT.
 const CONNECTIONS: [&str; 4] = ["exec", "attach", "portforward", "proxy"];
 
-/// An `audit.k8s.io/v1` Event.
+/// An `audit.k8s.io/v1` Event. People often keep only some of its fields, so few are required.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct AuditEvent<'a> {
-    #[serde(rename = "auditID", borrow)]
+    #[serde(borrow, default)]
+    api_version: Cow<'a, str>,
+    #[serde(rename = "auditID", borrow, default)]
     pub id: Cow<'a, str>,
     #[serde(borrow)]
     stage: Cow<'a, str>,
     #[serde(rename = "requestURI", borrow, default)]
     uri: Cow<'a, str>,
-    #[serde(borrow)]
+    #[serde(borrow, default)]
     verb: Cow<'a, str>,
     user: Option<UserInfo>,
     impersonated_user: Option<UserInfo>,
@@ -36,6 +38,7 @@ pub struct AuditEvent<'a> {
     pub request_object: Option<&'a RawValue>,
     #[serde(borrow)]
     response_object: Option<&'a RawValue>,
+    #[serde(default)]
     pub request_received_timestamp: Timestamp,
     /// A cloud's form may lack it.
     pub stage_timestamp: Option<Timestamp>,
@@ -66,6 +69,11 @@ pub struct ResponseStatus {
 }
 
 impl AuditEvent<'_> {
+    /// Whether this is an event at all, and not other JSON with a `stage`.
+    pub fn is_event(&self) -> bool {
+        !self.id.is_empty() || self.api_version.starts_with("audit.k8s.io/")
+    }
+
     /// Whether this is the last event of its request, which has all the annotations.
     pub fn is_final(&self) -> bool {
         matches!(&*self.stage, "ResponseComplete" | "Panic")

@@ -18,7 +18,12 @@ const MAX_WRAPPINGS: usize = 3;
 /// The longest that a write takes. It stands in where a log has only one time of a request.
 const LONGEST_REQUEST: SignedDuration = SignedDuration::from_secs(35);
 /// What every form of an audit event holds.
-const MARKS: [&str; 3] = ["auditID", "AuditId", "protoPayload"];
+const MARKS: [&str; 4] = ["auditID", "audit.k8s.io/v1", "AuditId", "protoPayload"];
+
+/// Whether a text is worth reading as an audit log.
+pub fn may_hold_audit_events(text: &str) -> bool {
+    MARKS.iter().any(|mark| text.contains(mark))
+}
 
 /// What an entry of a log turned out to be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -90,7 +95,9 @@ impl AuditReader {
     fn read_line(&mut self, line: &str, wrappings_left: usize) -> EntryKind {
         // No prefix that an export adds has a brace in it.
         let json = line.find('{').map_or("", |start| &line[start..]);
-        if let Ok(event) = serde_json::from_str::<AuditEvent<'_>>(json) {
+        if let Ok(event) = serde_json::from_str::<AuditEvent<'_>>(json)
+            && event.is_event()
+        {
             self.read_event(&event);
             return EntryKind::AuditLog;
         }
@@ -114,7 +121,7 @@ impl AuditReader {
             rest = rest[entries.byte_offset()..].trim_start_matches([',', ']', ' ']);
         }
         let unread = if wrappings_left > 0 { rest } else { json };
-        if !is_whole && MARKS.iter().any(|mark| unread.contains(mark)) {
+        if !is_whole && may_hold_audit_events(unread) {
             self.counts.cut_lines += 1;
             return EntryKind::AuditLog;
         }
@@ -128,6 +135,7 @@ impl AuditReader {
         let request = AuditedRequest::of(event, self.policy, &mut self.failures);
         // A client may choose its own ID.
         if request.is_some()
+            && !event.id.is_empty()
             && !self
                 .duplicates
                 .is_new((&event.id, event.request_received_timestamp))

@@ -133,7 +133,7 @@ impl AuditedRequest {
             // It may have been the one that never answered.
             (call.outcome, call.effect) = (Outcome::Forwarded, Effect::Unknown);
         }
-        reader.read_validators();
+        reader.read_other_open_failures();
         Some(reader.audited)
     }
 
@@ -235,13 +235,19 @@ impl RequestReader<'_> {
             .extend(annotation.get_mut("patch").map(Value::take));
     }
 
-    fn read_validators(&mut self) {
+    /// The calls that failed open, and that have no annotation beside the one that says so.
+    fn read_other_open_failures(&mut self) {
         for (key, webhook) in self.annotations {
-            if key.starts_with(VALIDATOR_FAILED_OPEN) {
-                let mut call = self.call(webhook, WebhookType::Validating);
-                self.fail_open(&mut call);
-                self.audited.calls.push(call);
-            }
+            let webhook_type = match key.strip_prefix(MUTATOR_FAILED_OPEN) {
+                Some(place) if !self.annotations.contains_key(&[MUTATION, place].concat()) => {
+                    WebhookType::Mutating
+                }
+                None if key.starts_with(VALIDATOR_FAILED_OPEN) => WebhookType::Validating,
+                _ => continue,
+            };
+            let mut call = self.call(webhook, webhook_type);
+            self.fail_open(&mut call);
+            self.audited.calls.push(call);
         }
     }
 

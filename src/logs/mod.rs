@@ -9,6 +9,6 @@ pub mod chunks;
 mod duplicates;
 mod wrappings;
 
-pub use audit_reader::{AuditCounts, AuditReader, EntryKind};
+pub use audit_reader::{AuditCounts, AuditReader, EntryKind, may_hold_audit_events};
 pub use audited_request::AuditedRequest;
 pub use duplicates::DuplicateFilter;

@@ -43,7 +43,8 @@ pub fn unwrap(entry: &Value, lines: &mut Vec<String>) {
         for item in list {
             unwrap(item, lines);
         }
-    } else if entry["auditID"].is_string() {
+    } else if entry["auditID"].is_string() || entry.text("/apiVersion").starts_with("audit.k8s.io/")
+    {
         lines.push(entry.to_string());
     } else if entry["AuditId"].is_string() {
         lines.push(from_aks_row(entry).to_string());

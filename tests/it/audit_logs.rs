@@ -234,3 +234,21 @@ fn export_follows_a_pipe_waits_for_the_collector_and_loses_nothing() {
     let output = child.wait_with_output().unwrap();
     assert!(output.status.success() && output.stdout.starts_with(b"1000 calls"));
 }
+
+#[test]
+fn an_event_that_was_trimmed_to_a_few_fields_is_still_read() {
+    let trimmed = |status: Value, annotations: Value| {
+        let mut event = json!({"apiVersion": "audit.k8s.io/v1", "stage": "ResponseComplete"});
+        (event["responseStatus"], event["annotations"]) = (status, annotations);
+        event
+    };
+    let annotations = json!({"failed-open.mutation.webhook.admission.k8s.io/round_0_index_0": "mesh.example.com"});
+    let open = trimmed(json!({"code": 201}), annotations);
+    let denied = trimmed(json!({"code": 400, "message": DENIAL}), Value::Null);
+    let report = report_of(&lines([&open, &open, &denied])).unwrap();
+    assert_eq!(
+        [&report["admitted_unchecked"], &report["outcomes"]["denied"]],
+        [2, 1]
+    );
+    assert!(report["from"].is_null());
+}

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, Cursor};
 
 use crate::explain::Diagnosis;
-use crate::logs::{AuditReader, EntryKind, chunks};
+use crate::logs::{AuditReader, EntryKind, chunks, may_hold_audit_events};
 use crate::record::TextPolicy;
 use crate::util::text::lossy;
 
@@ -18,10 +18,7 @@ pub struct AuditedErrors {
 
 /// `None` if the text has no audit event.
 pub fn errors_in(text: &str) -> Option<AuditedErrors> {
-    if !["auditID", "AuditId", "protoPayload"]
-        .iter()
-        .any(|mark| text.contains(mark))
-    {
+    if !may_hold_audit_events(text) {
         return None;
     }
     let mut reader = AuditReader::new(TextPolicy::Guarded);

@@ -237,7 +237,9 @@ fn first_names(counts: &[NamedCount]) -> String {
 /// A time in UTC, with its date if the log spans days.
 fn clock(time: Timestamp, report: &CallReport) -> String {
     let day = |time: Option<Timestamp>| time.map(|time| time.as_second().div_euclid(86_400));
-    if day(report.from) == day(report.to) {
+    if time == Timestamp::UNIX_EPOCH {
+        "-".into()
+    } else if day(report.from) == day(report.to) {
         time.strftime("%H:%M:%SZ").to_string()
     } else {
         format!("{time:.0}")

@@ -158,7 +158,7 @@ fn report_names_the_cause_when_it_finds_no_record() {
         (b"\x28\xb5\x2f\xfd\0\x58".to_vec(), "archive"),
         ("{\"schema\":2}\n".into(), "upgrade"),
         (quoted.to_string().into(), "jq -r"),
-        ("x".repeat(2 << 20).into(), "over 1 MiB"),
+        ("x".repeat(17 << 20).into(), "over 16 MiB"),
         (gzipped(log())[..200].to_vec(), "cannot read stdin"),
         ("listening\n".into(), "no line of stdin is a call record"),
     ] {

@@ -125,6 +125,7 @@ fn no_request_is_over_a_mebibyte_and_no_queue_size_takes_all_memory() {
         .env("OTEL_BSP_SCHEDULE_DELAY", "600000");
     let mut proxy = capped(builder);
     call(&proxy, 200);
+    proxy.record(199);
     proxy.finish();
     assert_eq!(collector.calls().len(), 200);
     let requests = collector.exports("trace");

@@ -11,7 +11,9 @@ use crate::explain::{Refusal, complains_of_field};
 use crate::record::finding_code::Fault;
 use crate::record::{Cause, Note};
 use crate::redact::TextFilter;
+use crate::util::json::Fields;
 use crate::util::json_diff::{Op, ValueChange, changes};
+use crate::util::json_pointer::JsonPointer;
 use crate::util::text::some_of;
 use crate::webhooks::Registration;
 
@@ -83,7 +85,7 @@ fn invalidating_patch(
 ) -> Option<Finding> {
     let patch = serde_json::from_str(direct.changes.as_ref()?).ok()?;
     let mut blamed = changes(object, &patched_object(object, &patch)?);
-    blamed.retain(|change| is_complained_of(change, &refusal.error.message));
+    blamed.retain(|change| is_complained_of(change, object, &refusal.error.message));
     let fix = match blamed.first()?.op {
         Op::Remove => Fix::UpgradeApiTypes,
         _ => Fix::MendPatch,
@@ -105,11 +107,22 @@ fn invalidating_patch(
     Some(Finding::error(Cause::InvalidPatch, webhook, message, fix))
 }
 
-fn is_complained_of(change: &ValueChange, error: &str) -> bool {
+fn is_complained_of(change: &ValueChange, object: &Value, error: &str) -> bool {
     // Go's types write out a field that was absent, which makes it no less so.
     let is_zero =
         change.op == Op::Add && [json!(""), json!({}), json!([]), json!(0)].contains(&change.after);
-    !is_zero && complains_of_field(error, &change.path.keys(), change.op == Op::Remove)
+    // Validation may name a whole map that the patch added, of which the change is one value.
+    let keys = change.path.keys();
+    let is_absent = |length: &usize| {
+        object
+            .at(&JsonPointer::from_keys(&keys[..*length]))
+            .is_null()
+    };
+    let added = (1..keys.len())
+        .find(is_absent)
+        .filter(|_| change.op == Op::Add)
+        .unwrap_or(keys.len());
+    !is_zero && complains_of_field(error, &keys[..added], change.op == Op::Remove)
 }
 
 #[cfg(test)]
@@ -127,7 +140,7 @@ mod tests {
         for (after, is_blamed) in [
             (json!({"name": "a", "image": "1"}), true),
             (
-                json!({"name": "a", "restartPolicy": "Always", "image": "1", "readinessProbe": {"exec": {}}}),
+                json!({"name": "a", "restartPolicy": "Always", "image": "1", "readinessProbe": {"grpc": {"port": 1}}}),
                 true,
             ),
             (
@@ -141,7 +154,7 @@ mod tests {
             (json!({"name": "a", "restartPolicy": "Always"}), false),
         ] {
             assert_eq!(
-                is_complained_of(&changes(&before, &pod(after))[0], error),
+                is_complained_of(&changes(&before, &pod(after))[0], &before, error),
                 is_blamed
             );
         }
