@@ -15,6 +15,8 @@ use crate::webhooks::{ConditionsResult, Registration, RequestAttributes, Request
 
 /// The longest timeout on a leader's Lease that leaves time for a second try.
 const LONGEST_LEASE_TIMEOUT: u64 = 3;
+/// How many selectors are tried to narrow down the webhooks for one write.
+const MOST_SELECTORS: usize = 32;
 /// The resources of the writes that recovery needs.
 const RESOURCES: [&str; 8] = [
     "pods",
@@ -153,12 +155,16 @@ impl<'a> BySelector<'a> {
         }
     }
 
-    fn matching(&self, labels: &Labels) -> Vec<Rc<[usize]>> {
-        self.index
-            .matching(labels)
-            .into_iter()
-            .map(|group| self.groups[group].clone())
-            .collect()
+    /// `None` if too many would have to be tried, as when each excludes another label.
+    fn matching(&self, labels: &Labels) -> Option<Vec<Rc<[usize]>>> {
+        let matching =
+            (self.index.cost(labels) <= MOST_SELECTORS).then(|| self.index.matching(labels))?;
+        Some(
+            matching
+                .into_iter()
+                .map(|group| self.groups[group].clone())
+                .collect(),
+        )
     }
 }
 
@@ -208,13 +214,13 @@ impl<'a> Gates<'a> {
         });
         let mut choices = vec![vec![with_rule.clone()]];
         if with_rule.len() > 1 && resource.namespaced && self.model.are_namespaces_known() {
-            choices.push(
+            choices.extend(
                 self.by_namespace
                     .matching(&self.model.namespace_labels(request.object.namespace())),
             );
         }
         if with_rule.len() > 1 && !write.is_partly_known {
-            choices.push(self.by_labels.matching(&request.labels()));
+            choices.extend(self.by_labels.matching(&request.labels()));
         }
         let size =
             |groups: &Vec<Rc<[usize]>>| groups.iter().map(|group| group.len()).sum::<usize>();

@@ -112,16 +112,25 @@ impl<'a> SelectorIndex<'a> {
         }
     }
 
-    /// The webhooks whose selector matches these labels.
-    pub fn matching(&self, labels: &Labels) -> WebhookSet {
+    /// The groups of selectors that may match these labels.
+    fn candidates(&self, labels: &Labels) -> impl Iterator<Item = &Vec<usize>> {
         let offered = labels.iter().flat_map(|(key, value)| {
             [Some(value.clone()), None].map(|value| Some((key.clone(), value)))
         });
-        let candidates = offered
+        offered
             .chain([None])
             .filter_map(|key| self.by_label.get(&key))
-            .flatten();
-        candidates
+    }
+
+    /// How many selectors `matching` would try.
+    pub fn cost(&self, labels: &Labels) -> usize {
+        self.candidates(labels).map(Vec::len).sum()
+    }
+
+    /// The webhooks whose selector matches these labels.
+    pub fn matching(&self, labels: &Labels) -> WebhookSet {
+        self.candidates(labels)
+            .flatten()
             .copied()
             .filter(|index| self.selectors[*index].matches(labels))
             .collect()
