@@ -4,12 +4,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use super::flags::ClusterFlags;
+use super::objects_in;
 use crate::commands::check::{self, CheckOptions, ProbeOptions, Severity};
-use crate::manifests::Manifests;
 use crate::output::{ResultFormat, progress_bar};
 use crate::record::TextPolicy;
 use crate::record::finding_code::Code;
@@ -59,10 +59,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let objects = Manifests::read(&args.filename)?.objects();
-    if objects.is_empty() && !args.filename.is_empty() {
-        bail!("-f holds no object; give a manifest");
-    }
+    let objects = objects_in(&args.filename)?;
     let mut options = CheckOptions {
         selector: args.webhook,
         objects,

@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
 use super::flags::ClusterFlags;
+use super::objects_in;
 use crate::commands::drill::{self, DrillOptions};
-use crate::manifests::Manifests;
 use crate::output::ResultFormat;
 use crate::webhooks::WebhookSelector;
 
@@ -34,10 +34,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let objects = Manifests::read(&args.filename)?.objects();
-    if objects.is_empty() && !args.filename.is_empty() {
-        bail!("-f holds no object; give a manifest");
-    }
+    let objects = objects_in(&args.filename)?;
     let options = DrillOptions {
         selectors: args.webhooks,
         objects,

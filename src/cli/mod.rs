@@ -218,6 +218,16 @@ fn also_from_environment(arg: Arg) -> Arg {
     }
 }
 
+/// The objects of an optional `-f`. Files that hold none are a mistake.
+fn objects_in(files: &[std::path::PathBuf]) -> Result<Vec<serde_json::Value>> {
+    let objects = crate::manifests::Manifests::read(files)?.objects();
+    anyhow::ensure!(
+        !objects.is_empty() || files.is_empty(),
+        "-f holds no object; give a manifest"
+    );
+    Ok(objects)
+}
+
 /// Starts listening for SIGINT and SIGTERM at once, and ends when one arrives.
 fn interrupted() -> Result<impl Future<Output = ()>> {
     let mut interrupt = signal(SignalKind::interrupt())?;
