@@ -72,6 +72,14 @@ impl Diagnosis {
         }
     }
 
+    /// The likeliest of its causes that a call's record can have.
+    pub fn cause_of_call(&self) -> Option<crate::record::Cause> {
+        self.causes.iter().find_map(|code| match code {
+            Code::Cause(cause) => Some(*cause),
+            Code::Fault(_) => None,
+        })
+    }
+
     /// Each cause with its meaning in one sentence.
     pub fn meanings(&self) -> impl Iterator<Item = (Code, &'static str)> {
         self.causes.iter().map(|code| (*code, meaning::of(*code)))

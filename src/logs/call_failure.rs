@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::explain::{CallErrorKind, Refusal, diagnose};
-use crate::record::finding_code::Code;
 use crate::record::{Cause, MAX_MESSAGE};
 use crate::util::text::capped;
 
@@ -41,16 +40,10 @@ impl FailureReader {
 fn failure_of(message: &str) -> CallFailure {
     let error = Refusal::quoted_in(message).call_error();
     let likeliest = || {
-        let codes = diagnose(message).into_iter().next()?.causes;
-        let of_a_call = |code: &Code| match code {
-            Code::Cause(cause) => Some(*cause),
-            Code::Fault(_) => None,
-        };
+        let diagnosis = diagnose(message).into_iter().next()?;
         // What is left, such as a missing Service, kept the call from connecting.
-        codes
-            .iter()
-            .find_map(of_a_call)
-            .or(codes.first().map(|_| Cause::ConnectFailed))
+        let otherwise = diagnosis.causes.first().map(|_| Cause::ConnectFailed);
+        diagnosis.cause_of_call().or(otherwise)
     };
     let cause = match error.map(|error| error.kind) {
         Some(CallErrorKind::Proxy(cause)) => Some(cause),

@@ -16,7 +16,6 @@ use crate::admission::{Verdict, text_filter_for};
 use crate::cluster::{ApiError, Cluster};
 use crate::explain::{Refusal, diagnose};
 use crate::load::{ReviewCounts, ReviewInputs};
-use crate::record::finding_code::Code;
 use crate::record::{Cause, Outcome};
 use crate::redact::TextFilter;
 use crate::webhooks::dry_run::{DryRun, DryRunOptions};
@@ -168,11 +167,7 @@ fn verdict_of(error: &ApiError, filter: TextFilter<'_>) -> Verdict {
         return with_outcome(Outcome::Denied);
     }
     let diagnosis = diagnose(&error.message).into_iter().next();
-    let codes = diagnosis.map(|found| found.causes).unwrap_or_default();
-    let cause = codes.into_iter().find_map(|code| match code {
-        Code::Cause(cause) => Some(cause),
-        Code::Fault(_) => None,
-    });
+    let cause = diagnosis.and_then(|found| found.cause_of_call());
     Verdict {
         cause: cause.or(error.code.map(|_| Cause::HttpStatus)),
         detail: Some(error.shown(filter)),
