@@ -102,9 +102,18 @@ impl Release {
             .collect()
     }
 
+    /// The pods that have not ended. One that has stays listed until the kubelet has cleaned up.
     fn pod_names(&self) -> Vec<Value> {
+        let has_ended = |pod: &Value| {
+            matches!(
+                pod["status"]["phase"].as_str(),
+                Some("Succeeded" | "Failed")
+            )
+        };
         let pods = self.namespace.pods().into_iter();
-        pods.map(|mut pod| pod["metadata"]["name"].take()).collect()
+        pods.filter(|pod| !has_ended(pod))
+            .map(|mut pod| pod["metadata"]["name"].take())
+            .collect()
     }
 
     /// Fails unless the sidecars record each of some more calls.
