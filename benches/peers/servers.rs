@@ -201,11 +201,12 @@ fn tap(folder: &Path, webhook_port: u16, sink_port: u16, admin_port: u16) -> Res
          --upstream https://127.0.0.1:{webhook_port} --upstream-ca ca.pem --upstream-server-name {NAME} {}",
         webhooks.join(" ")
     );
-    let line = format!(
-        "{}\n{}",
-        env!("CARGO_BIN_EXE_webhook-tap"),
-        flags.replace(' ', "\n")
-    );
+    // Another build can be measured, such as one from a release.
+    let binary = std::env::var("WEBHOOK_TAP_BINARY");
+    let binary = binary
+        .as_deref()
+        .unwrap_or(env!("CARGO_BIN_EXE_webhook-tap"));
+    let line = format!("{binary}\n{}", flags.replace(' ', "\n"));
     Server::start(
         folder,
         "1",

@@ -68,7 +68,7 @@ impl<'a> RawJson<'a> {
     /// The unescaped text, if this is a string.
     pub fn string(self) -> Option<Cow<'a, str>> {
         let inner = self.0.strip_prefix('"')?.strip_suffix('"')?;
-        Some(if inner.contains('\\') {
+        Some(if has_escape(inner.as_bytes()) {
             unescape(inner.as_bytes())
         } else {
             Cow::Borrowed(inner)
@@ -161,7 +161,7 @@ impl<'a> Iterator for JsonCursor<'a> {
 /// The inside of a JSON string as text. Whatever is not valid Unicode becomes U+FFFD.
 pub fn unescape(inner: &[u8]) -> Cow<'_, str> {
     let text = crate::util::text::lossy(inner);
-    if !inner.contains(&b'\\') {
+    if !has_escape(inner) {
         return text;
     }
     let (mut plain, mut rest) = (String::with_capacity(text.len()), &*text);
@@ -180,6 +180,13 @@ pub fn unescape(inner: &[u8]) -> Cow<'_, str> {
         rest = chars.as_str();
     }
     Cow::Owned(plain + rest)
+}
+
+fn has_escape(inner: &[u8]) -> bool {
+    // A fold is vectorised, which `contains` is not.
+    inner
+        .iter()
+        .fold(false, |found, byte| found | (*byte == b'\\'))
 }
 
 /// Takes four digits, and a second escape if the two make a pair.

@@ -1,7 +1,7 @@
 //! Finds where a JSON value ends, without reading it. Most of a large object lies off a patch's
 //! paths, and a parser would take as long over that as forwarding the call does.
 
-use wide::u8x64;
+use wide::{u8x16, u8x64};
 
 use super::go_json::MAX_DEPTH;
 
@@ -21,10 +21,25 @@ pub fn value_length(text: &[u8]) -> Option<usize> {
     }
 }
 
+/// The position of the first quote or backslash. Most strings are short, and end before `memchr`
+/// would have chosen how to search.
+#[inline]
+pub fn find_quote_or_backslash(text: &[u8]) -> Option<usize> {
+    let mut at = 0;
+    for block in text.as_chunks::<16>().0.iter().take(3) {
+        let find = |wanted| u8x16::from_array(*block).simd_eq(u8x16::splat(wanted));
+        match (find(b'"') | find(b'\\')).to_bitmask() {
+            0 => at += block.len(),
+            found => return Some(at + found.trailing_zeros() as usize),
+        }
+    }
+    Some(at + memchr::memchr2(b'"', b'\\', &text[at..])?)
+}
+
 fn string_length(text: &[u8]) -> Option<usize> {
     let mut at = 1;
     loop {
-        at += memchr::memchr2(b'"', b'\\', text.get(at..)?)?;
+        at += find_quote_or_backslash(text.get(at..)?)?;
         if text[at] == b'"' {
             return Some(at + 1);
         }

@@ -3,6 +3,9 @@
 
 /// Whether Go parses this Content-Type.
 pub fn parses(header: &str) -> bool {
+    if header == "application/json" {
+        return true;
+    }
     let (base, mut rest) = header.split_at(header.find(';').unwrap_or(header.len()));
     let is_token = |text: &str| !text.is_empty() && text.chars().all(is_token_char);
     if !base.trim().splitn(2, '/').all(is_token) {

@@ -1,6 +1,7 @@
 //! Reads a review's identity from a body that arrives in pieces, without holding the body.
 
 use super::credentials::holds_credentials;
+use super::json_skip::find_quote_or_backslash;
 use super::{ReviewSummary, ReviewType, go_json};
 use crate::record::MAX_NAME;
 use crate::util::text::capped;
@@ -153,7 +154,7 @@ impl ReviewScanner {
 
     /// Reads bytes of a string, and returns how many.
     fn string(&mut self, bytes: &[u8]) -> usize {
-        let Some(at) = memchr::memchr2(b'"', b'\\', bytes) else {
+        let Some(at) = find_quote_or_backslash(bytes) else {
             self.collect(bytes);
             return bytes.len();
         };

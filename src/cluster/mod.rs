@@ -23,6 +23,7 @@ mod suggestion;
 mod transport;
 mod version;
 mod warnings;
+mod watch;
 mod write;
 
 use std::collections::HashMap;
@@ -53,6 +54,7 @@ pub use polling::Polling;
 pub use ports::ServiceFields;
 pub use self_reviews::IMPERSONATE;
 pub use suggestion::suggest;
+pub use watch::WatchEvents;
 pub use write::MANAGER;
 
 /// The default limit on one request. It is longer than the 34 s that the apiserver allows a write.

@@ -136,7 +136,7 @@ impl Cluster {
 
 /// Parses the JSON of an answer.
 pub fn parsed<T: DeserializeOwned>(text: &str) -> Result<T, ApiError> {
-    serde_json::from_slice(text.as_bytes()).map_err(|error| {
+    serde_json::from_str(text).map_err(|error| {
         ApiError::unanswered(format!("cannot read the apiserver's answer: {error}"))
     })
 }

@@ -1,10 +1,6 @@
-//! Changing and watching objects.
+//! Changing objects.
 
-use futures_util::StreamExt;
-use futures_util::stream::BoxStream;
 use http::Method;
-use kube::api::{Api, DynamicObject};
-use kube::runtime::{WatchStreamExt, watcher};
 use serde_json::{Value, json};
 
 use super::kinds::Kind;
@@ -90,23 +86,6 @@ impl Cluster {
             Err(error) if !matches!(error.code, Some(404 | 409)) => Err(error),
             _ => Ok(()),
         }
-    }
-
-    /// A watch that yields whenever the object may have changed. It is only a hint to read it
-    /// again.
-    pub fn changes(&self, kind: Kind, namespace: &str, name: &str) -> BoxStream<'static, ()> {
-        let resource = kind.api_resource();
-        let api = match namespace {
-            "" => Api::<DynamicObject>::all_with(self.client.clone(), &resource),
-            _ => Api::namespaced_with(self.client.clone(), namespace, &resource),
-        };
-        watcher(
-            api,
-            watcher::Config::default().fields(&format!("metadata.name={name}")),
-        )
-        .default_backoff()
-        .map(drop)
-        .boxed()
     }
 
     /// As `create`, with the stored object as its type.

@@ -4,6 +4,7 @@ use std::fmt::{self, Write};
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use opentelemetry::trace::TracerProvider;
@@ -33,7 +34,7 @@ pub fn own_events(level: Level) -> Targets {
 pub fn install(spans: Option<SpanQueue>, verbosity: &Verbosity) -> Result<LineWriter> {
     let stderr = std::io::stderr();
     let file = File::from(stderr.as_fd().try_clone_to_owned()?);
-    let writer = LineWriter::start(file.into(), Arc::default(), |_| {})?;
+    let writer = LineWriter::start(file.into(), Duration::ZERO, Arc::default(), |_| {})?;
     let traces = spans.map(|processor| {
         let provider = SdkTracerProvider::builder()
             .with_sampler(Sampler::AlwaysOn)

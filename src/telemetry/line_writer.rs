@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use crate::util::sync::lock;
 use crate::util::worker::{Batch, LossCounter, QueueItem, QueueSize, Worker, WorkerOptions};
 
-/// The queue of one file. Lines are written at once, since someone may be watching.
+/// The queue of one file.
 const QUEUE: WorkerOptions = WorkerOptions {
     thread_name: "write",
     capacity: QueueSize {
@@ -64,16 +64,18 @@ pub struct LineWriter {
 }
 
 impl LineWriter {
-    /// Starts the thread. `on_error` is called for the first of each run of failed writes.
+    /// Starts the thread. Lines wait up to `delay` for more. `on_error` is called for the first of
+    /// each run of failed writes.
     pub fn start(
         mut file: LineFile,
+        delay: Duration,
         lost: LossCounter,
         on_error: fn(&io::Error),
     ) -> io::Result<Self> {
         let next_file = Arc::<Mutex<Option<LineFile>>>::default();
         let offered = next_file.clone();
         let mut is_failing = false;
-        let worker = Worker::start(QUEUE, lost, move |batch| {
+        let worker = Worker::start(WorkerOptions { delay, ..QUEUE }, lost, move |batch| {
             if let Some(next) = lock(&offered).take() {
                 file = next;
             }
@@ -177,7 +179,7 @@ mod tests {
         let (mut reader, pipe) = io::pipe().unwrap();
         let lost = LossCounter::default();
         let file = File::from(OwnedFd::from(pipe));
-        let writer = LineWriter::start(file.into(), lost.clone(), |_| {}).unwrap();
+        let writer = LineWriter::start(file.into(), Duration::ZERO, lost.clone(), |_| {}).unwrap();
         let line = format!("{}\n", "a".repeat(999));
         writer.write(line.repeat(4000).as_bytes());
         // Once a byte has come, the thread holds them all, and these are queued behind them.

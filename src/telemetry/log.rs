@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 
@@ -16,6 +17,9 @@ use crate::util::worker::LossCounter;
 
 /// The size from which buffered lines are handed to the writing thread.
 const MAX_BUFFERED: usize = 128 << 10;
+/// How long lines wait for more. Large requests fill the recorder's batches after a few calls, and
+/// each batch would otherwise wake the writing thread.
+const WRITE_DELAY: Duration = Duration::from_millis(20);
 
 /// An open file or stream that records are to be written to, and their format.
 pub struct LogDestination {
@@ -72,7 +76,7 @@ impl LogDestination {
                 "cannot write the log, so records are dropped until it works again: {error}"
             )
         };
-        let writer = LineWriter::start(self.output, lost, failed)?;
+        let writer = LineWriter::start(self.output, WRITE_DELAY, lost, failed)?;
         let buffer = self
             .table
             .map(|style| records::header(style).into_bytes())

@@ -86,6 +86,7 @@ impl Telemetry {
         Self::with(true, |_| {
             Ok(LineWriter::start(
                 std::fs::File::create("/dev/null")?.into(),
+                Duration::ZERO,
                 Arc::default(),
                 |_| {},
             )?)

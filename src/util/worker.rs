@@ -166,6 +166,8 @@ impl<T: QueueItem> Worker<T> {
         let fills_batch = !had_full_batch && queue.size.reaches(options.batch);
         if queue.is_parked || fills_batch {
             queue.is_parked = false;
+            // On a shared core the thread may run at once, and would only wait for the lock.
+            drop(queue);
             self.0.batch_is_due.notify_one();
         }
         true

@@ -72,9 +72,9 @@ fn webhook_pods(cluster: &Cluster, plan: &AttachPlan) -> BoxStream<'static, Pod>
     else {
         return stream::pending().boxed();
     };
-    let api = cluster.api(service.namespace());
-    let events = watcher(api, watcher::Config::default().labels_from(&selector));
-    events
+    let config = watcher::Config::default().labels_from(&selector);
+    cluster
+        .watch(service.namespace(), config)
         .default_backoff()
         .touched_objects()
         .filter_map(async |pod| pod.ok())

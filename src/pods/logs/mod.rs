@@ -11,7 +11,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use futures_util::StreamExt;
-use futures_util::stream::BoxStream;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
@@ -22,7 +21,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::PodFields;
 use super::spec::CONTAINER;
-use crate::cluster::{Cluster, HasMetadata};
+use crate::cluster::{Cluster, HasMetadata, WatchEvents};
 use crate::record::Record;
 pub use held::{HeldRecords, POD_STATUS_WAIT};
 pub use pod_events::PodHistory;
@@ -51,7 +50,7 @@ struct FollowedPod {
 /// Follows the proxy's log in every pod that a label selector matches, as pods come and go.
 pub struct LogFollower {
     api: Api<Pod>,
-    events: BoxStream<'static, Result<Event<Pod>, watcher::Error>>,
+    events: WatchEvents<Pod>,
     since: Timestamp,
     pods: HashMap<String, FollowedPod>,
     sender: mpsc::Sender<Record>,
@@ -64,7 +63,8 @@ pub struct LogFollower {
 impl LogFollower {
     pub fn new(cluster: &Cluster, namespace: &str, selector: &str, since: Timestamp) -> Self {
         let api = cluster.api::<Pod>(namespace);
-        let events = watcher::watcher(api.clone(), watcher::Config::default().labels(selector))
+        let events = cluster
+            .watch(namespace, watcher::Config::default().labels(selector))
             .default_backoff()
             .boxed();
         let (sender, records) = mpsc::channel(QUEUED_RECORDS);

@@ -105,7 +105,7 @@ async fn watch_secret(
 ) {
     // With a field selector, a Role for this one name is enough to list and watch.
     let only_this = watcher::Config::default().fields(&format!("metadata.name={}", name.name));
-    let mut events = watcher::watcher(cluster.api::<Secret>(&name.namespace), only_this).boxed();
+    let mut events = cluster.watch::<Secret>(&name.namespace, only_this);
     let source = format!("the Secret {name}");
     let mut last_seen = first.map(|secret| Ok(Some(secret.data)));
     let mut listed = None;
