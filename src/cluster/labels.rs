@@ -52,14 +52,16 @@ pub fn mismatch(selector: &Selector, labels: &Labels, owner: &str) -> Option<Str
     }
     let terms = selector.clone().into_iter();
     let unmet: Vec<_> = terms.filter(|term| !term.matches(labels)).collect();
-    let mut found: Vec<_> = unmet
+    // What is missing comes last, or its "no" would seem to cover the rest.
+    let (present, missing): (Vec<_>, Vec<_>) = unmet
         .iter()
         .map(key_of)
-        .map(|key| match labels.get(key) {
-            Some(value) => format!("{key}={value}"),
-            None => format!("no {key}"),
-        })
-        .collect();
+        .partition(|key| labels.contains_key(*key));
+    let present = present
+        .into_iter()
+        .map(|key| format!("{key}={}", labels[key]));
+    let missing = missing.into_iter().map(|key| format!("no {key}"));
+    let mut found: Vec<_> = present.chain(missing).collect();
     found.dedup();
     Some(format!(
         "wants {}, but {owner} has {}",

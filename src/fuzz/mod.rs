@@ -6,6 +6,7 @@
     reason = "a panic is how a fuzz target reports a fault"
 )]
 
+mod cel;
 mod credentials;
 mod files;
 mod logs;
@@ -25,8 +26,9 @@ pub type FuzzTarget = fn(&[u8]);
 const SECRET: &str = "Zq8LmT0pX";
 
 /// The targets by name. Each has a folder of its name in `tests/samples/fuzz`.
-const TARGETS: [(&str, FuzzTarget); 16] = [
+const TARGETS: [(&str, FuzzTarget); 17] = [
     ("answer", reviews::answer),
+    ("cel", cel::cel),
     ("certificates", protocols::certificates),
     ("credentials", credentials::credentials),
     ("drill", manifests::drill),

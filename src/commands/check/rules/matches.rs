@@ -64,16 +64,19 @@ pub fn matches(evidence: &Evidence) -> Vec<ObjectMatch> {
         };
         let may_be_exempt =
             may_exempt_reviews && REVIEW_GROUPS.contains(&write.resource.group.as_str());
-        for webhook in &webhooks {
-            let is_called = match is_called(write, &namespace, webhook) {
-                IsCalled::Yes if may_be_exempt => IsCalled::Maybe(
-                    "from Kubernetes 1.37 reviews meet no webhook, unless \
-                     ExcludeAdmissionWebhookVirtualResources is off"
-                        .into(),
-                ),
-                other => other,
-            };
-            matches.push(object_match(write, webhook, is_called));
+        let is_called = |webhook: &&Registration| match is_called(write, &namespace, webhook) {
+            IsCalled::Yes if may_be_exempt => IsCalled::Maybe(
+                "from Kubernetes 1.37 reviews meet no webhook, unless \
+                 ExcludeAdmissionWebhookVirtualResources is off"
+                    .into(),
+            ),
+            other => other,
+        };
+        let calls: Vec<IsCalled> = webhooks.iter().map(is_called).collect();
+        let last_mutator = last_mutator(&webhooks, &calls);
+        for (index, (webhook, is_called)) in webhooks.iter().zip(calls).enumerate() {
+            let is_followed = last_mutator.is_some_and(|last| last != index);
+            matches.push(object_match(write, webhook, is_called, is_followed));
         }
         if write.resource.group.is_empty() && write.resource.plural == "namespaces" {
             earlier_namespaces.insert(write.object.name(), object_write(write).labels());
@@ -82,10 +85,26 @@ pub fn matches(evidence: &Evidence) -> Vec<ObjectMatch> {
     matches
 }
 
-fn object_match(write: &ManifestWrite, webhook: &Registration, is_called: IsCalled) -> ObjectMatch {
+/// The position of the mutating webhook that may be the last to change the object.
+fn last_mutator(webhooks: &[&Registration], calls: &[IsCalled]) -> Option<usize> {
+    let may_mutate = |index: &usize| {
+        webhooks[*index].webhook_type == WebhookType::Mutating
+            && !matches!(calls[*index], IsCalled::No(_))
+    };
+    let mutators = (0..webhooks.len()).filter(may_mutate);
+    mutators.max_by_key(|index| webhooks[*index].is_reinvoked)
+}
+
+/// `is_followed` says that another webhook may change the object after this one.
+fn object_match(
+    write: &ManifestWrite,
+    webhook: &Registration,
+    is_called: IsCalled,
+    is_followed: bool,
+) -> ObjectMatch {
     let mutates_once = webhook.webhook_type == WebhookType::Mutating && !webhook.is_reinvoked;
     let (matches, reason) = match is_called {
-        IsCalled::Yes if mutates_once => {
+        IsCalled::Yes if mutates_once && is_followed => {
             let note = "not reinvoked, so it never sees what later webhooks add; if it should, and it is \
                  idempotent, set reinvocationPolicy: IfNeeded";
             (Some(true), Some(note.into()))

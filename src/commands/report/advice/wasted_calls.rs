@@ -6,10 +6,11 @@ use serde_json::{Value, json};
 
 use super::{Advice, AdviceCode, is_routine};
 use crate::record::{Outcome, Record, WebhookType};
-use crate::util::text::{shell_word, some_of};
+use crate::util::text::some_of;
 use crate::util::units::show_millis;
 use crate::view::call::{capped_name, webhook_of};
 use crate::view::totals::TimeRange;
+use crate::webhooks::WebhookId;
 
 const MAX_WEBHOOKS: usize = 128;
 /// How many resources of one webhook are counted. One that is not counted is never excluded.
@@ -144,16 +145,17 @@ impl WebhookCalls {
         {
             return None;
         }
-        let patch = self.is_named.then(|| patch(webhook, &waste));
-        let command = patch
-            .as_ref()
-            .zip(self.configuration.as_ref().zip(webhook_type));
-        let command = command.map(|(patch, (configuration, webhook_type))| {
-            let (name, patch) = (shell_word(configuration), patch.to_string());
-            format!(
-                "kubectl patch {webhook_type}webhookconfiguration {name} --type strategic -p {}",
-                shell_word(&patch)
-            )
+        let conditions = self.is_named.then(|| match_conditions(&waste));
+        let patch = conditions.as_ref().map(
+            |conditions| json!({"webhooks": [{"name": webhook, "matchConditions": conditions}]}),
+        );
+        let command = conditions.and_then(|conditions| {
+            let id = WebhookId {
+                webhook_type: webhook_type?,
+                configuration: self.configuration.clone()?,
+                name: webhook.into(),
+            };
+            Some(id.patch_command(json!({"matchConditions": conditions})))
         });
         Some(Advice {
             code: AdviceCode::WastedCalls,
@@ -221,7 +223,7 @@ impl ResourceName {
 }
 
 /// A condition for each resource, so that a later patch adds to an earlier one.
-fn patch(webhook: &str, waste: &[(&ResourceName, &ResourceCalls)]) -> Value {
+fn match_conditions(waste: &[(&ResourceName, &ResourceCalls)]) -> Value {
     let condition = |(name, calls): &(&ResourceName, &ResourceCalls)| {
         let operations: Vec<_> = calls
             .operations
@@ -245,5 +247,5 @@ fn patch(webhook: &str, waste: &[(&ResourceName, &ResourceCalls)]) -> Value {
             "expression": format!("!({})", name.expression(&calls.operations)),
         })
     };
-    json!({"webhooks": [{"name": webhook, "matchConditions": waste.iter().map(condition).collect::<Vec<_>>()}]})
+    waste.iter().map(condition).collect()
 }

@@ -415,6 +415,8 @@ fn faults_between_webhooks_are_found_though_each_is_sound() {
         called[0]["reason"].to_string(),
         &["never sees what later webhooks add", "IfNeeded"],
     );
+    // Nothing comes after the last one.
+    assert_eq!(called[1]["reason"], Value::Null);
 
     // kyverno/kyverno 2267
     let list = br#"{"kind":"APIResourceList","apiVersion":"v1","resources":[]}"#;
