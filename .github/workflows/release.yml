@@ -35,11 +35,12 @@ jobs:
           persist-credentials: false
       - run: scripts/release check
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --target "$RELEASE_TARGET"
-      - name: Install musl
+      - name: Install Zig
         if: runner.os == 'Linux'
         run: |
-          sudo apt-get update -qq
-          sudo apt-get install -qq --yes --no-install-recommends musl-tools
+          python3 -m venv "$RUNNER_TEMP/zig"
+          "$RUNNER_TEMP/zig/bin/pip" install --quiet ziglang==0.17.1 cargo-zigbuild==0.24.1
+          echo "$RUNNER_TEMP/zig/bin" >>"$GITHUB_PATH"
       - run: scripts/release build "$RELEASE_TARGET"
       - run: scripts/release image "$RELEASE_TARGET"
         if: runner.os == 'Linux'

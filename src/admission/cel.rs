@@ -16,6 +16,11 @@ use serde_json::Value;
 const MAX_ITERATIONS: u64 = 100_000;
 /// The longest expression that is parsed, in bytes.
 const LONGEST_EXPRESSION: usize = 20_000;
+/// The stack that parsing is given. The library nests up to 96 deep, and unoptimised it takes about
+/// 150 KB for each level.
+const PARSING_STACK: usize = 32 << 20;
+/// The least stack that evaluating may need at that depth. The main thread has more.
+const EVALUATING_STACK: usize = 6 << 20;
 
 /// The library's environment, with the extensions that Kubernetes has too.
 static ENVIRONMENT: LazyLock<Arc<Env>> = LazyLock::new(|| {
@@ -69,7 +74,8 @@ impl CelVariables {
 
     pub fn evaluate(&self, expression: &str) -> Result<Value, CelError> {
         let parsed = parsed(expression).ok_or(CelError::Unsupported)?;
-        match self.0.resolve(&parsed) {
+        let resolve = || self.0.resolve(&parsed);
+        match stacker::maybe_grow(EVALUATING_STACK, PARSING_STACK, resolve) {
             Ok(value) => value.json().map_err(|_| CelError::Unsupported),
             Err(ExecutionError::NoSuchKey(key)) => Err(CelError::NoSuchKey(key.to_string())),
             Err(_) => Err(CelError::Unsupported),
@@ -106,6 +112,7 @@ fn parsed(expression: &str) -> Option<Rc<IdedExpr>> {
         structs_to_maps(&mut tree);
         Some(Rc::new(tree))
     };
+    let parse = || stacker::grow(PARSING_STACK, parse);
     PARSED.with_borrow_mut(|all| all.entry(expression.into()).or_insert_with(parse).clone())
 }
 
@@ -187,6 +194,36 @@ mod tests {
             "1 +",
         ] {
             assert!(evaluate(expression).is_err(), "{expression}");
+        }
+    }
+
+    #[test]
+    fn no_depth_of_nesting_overflows_the_stack() {
+        let wrappings = [
+            ("(", ")"),
+            ("[", "][0]"),
+            ("{'a': ", "}.a"),
+            ("!(!(", "))"),
+            ("false ? false : ", ""),
+            ("", " == true"),
+            ("[1].all(x, ", ")"),
+        ];
+        for (before, after) in wrappings {
+            let nested = |depth| {
+                evaluate(&format!(
+                    "{}true{}",
+                    before.repeat(depth),
+                    after.repeat(depth)
+                ))
+            };
+            assert_eq!(nested(20), Ok(json!(true)), "{before}{after}");
+            for depth in [31, 47, 94, 1500] {
+                let value = nested(depth);
+                assert!(matches!(
+                    value,
+                    Ok(Value::Bool(true)) | Err(CelError::Unsupported)
+                ));
+            }
         }
     }
 

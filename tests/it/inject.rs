@@ -352,6 +352,17 @@ fn an_unmounted_certificate_gets_a_role_for_that_one_secret() {
 }
 
 #[test]
+fn someone_elses_role_of_the_same_name_is_not_taken_over() {
+    let role = "---\n{apiVersion: rbac.authorization.k8s.io/v1, kind: Role, \
+        metadata: {name: policy-webhook-tap, namespace: hooks}}\n";
+    let input = fixture("named-port.yaml") + role;
+    assert_contains(
+        try_inject(input, &["--tls-secret", "other"]).unwrap_err(),
+        &["Role hooks/policy-webhook-tap", "did not make"],
+    );
+}
+
+#[test]
 fn a_port_that_kubectl_apply_left_beside_its_renamed_twin_is_restored_once() {
     let at = |number: u16, key: &str| {
         let container = json!({"with": {"name": "a"}});

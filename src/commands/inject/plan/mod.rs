@@ -11,7 +11,7 @@ mod removal;
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use serde_json::Value;
 
 use super::{InjectOptions, InjectionStage};
@@ -86,15 +86,22 @@ impl InjectionPlan {
     }
 
     /// Adds an object of ours, in the position that it had if it was there before.
-    fn create(&mut self, given: IndexedObjects<'_>, object: Value) {
+    fn create(&mut self, given: IndexedObjects<'_>, object: Value) -> Result<()> {
         let mut namesakes = given.named(object.kind(), object.name(), object.namespace());
         let earlier = namesakes.find(|(_, old)| old.namespace() == object.namespace());
+        if let Some((_, theirs)) = earlier.filter(|(_, old)| !editor::is_marked(old)) {
+            bail!(
+                "the sidecar needs the name of {}, which `inject` did not make; rename or remove it",
+                theirs.title()
+            );
+        }
         let position = earlier.map_or(self.objects.len(), |(position, _)| position);
         if position == self.objects.len() {
             self.objects.push(Value::Null);
         }
         self.objects[position] = editor::mark_as_created(object);
         self.concerned.push(position);
+        Ok(())
     }
 
     /// Leaves the objects that were injected earlier, and are not concerned now, as they came.
@@ -232,7 +239,7 @@ fn add_sidecar(
         );
     }
     for role in sidecar.roles() {
-        plan.create(given, role);
+        plan.create(given, role)?;
     }
     plan.steps.extend(key_readers(workload, &keys));
     plan.warnings
