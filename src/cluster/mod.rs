@@ -42,6 +42,7 @@ use credentials::CredentialStore;
 use retry::Reachability;
 use transport::Pooling;
 
+use crate::output::NotChecked;
 pub use credentials::finish_token_refresh;
 #[cfg(any(test, fuzzing))]
 pub use credentials::plugin_answer;
@@ -120,6 +121,17 @@ impl ApiError {
     /// expired credential is none.
     pub fn is_inconclusive(&self) -> bool {
         matches!(self.code, None | Some(401 | 408 | 410 | 429 | 500..))
+    }
+
+    /// Says that `what` could not be checked because of this error.
+    pub fn left_unchecked(&self, what: impl Into<String>) -> NotChecked {
+        if self.code == Some(403) {
+            NotChecked::refused(what, &self.message)
+        } else if self.is_inconclusive() {
+            NotChecked::failed(what, &self.message)
+        } else {
+            NotChecked::new(what, &self.message)
+        }
     }
 }
 

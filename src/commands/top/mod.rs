@@ -12,7 +12,7 @@ use anyhow::{Result, bail};
 use serde::Serialize;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use crate::cluster::{ApiError, Cluster, suggest};
+use crate::cluster::{Cluster, suggest};
 use crate::output::NotChecked;
 use crate::util::text::{counted, shell_word, some_of};
 
@@ -222,7 +222,7 @@ impl TopSampler {
             let of_all = counted(expected, "apiserver");
             let what = format!("calls through {} of {of_all}", expected - seen);
             all.push(match self.apiservers.last_error() {
-                Some(error) => not_read(what, error),
+                Some(error) => error.left_unchecked(what),
                 None => NotChecked::new(what, self.why_unread()),
             });
         }
@@ -233,11 +233,11 @@ impl TopSampler {
             ));
         }
         if let Err(error) = self.apiservers.listed() {
-            all.push(not_read("whether there are more apiservers", error));
+            all.push(error.left_unchecked("whether there are more apiservers"));
         }
         for (webhook_type, error) in &self.registered.unlisted {
             let what = format!("{webhook_type} webhooks' timeouts, and those never called");
-            all.push(not_read(what, error));
+            all.push(error.left_unchecked(what));
         }
         for row in rows.iter().filter(|row| row.configurations.len() > 1) {
             let names = some_of(&row.configurations, 4);
@@ -247,17 +247,6 @@ impl TopSampler {
             ));
         }
         all
-    }
-}
-
-/// What could not be checked because a request was refused or lost.
-fn not_read(what: impl Into<String>, error: &ApiError) -> NotChecked {
-    if error.code == Some(403) {
-        NotChecked::refused(what, &error.message)
-    } else if error.is_inconclusive() {
-        NotChecked::failed(what, &error.message)
-    } else {
-        NotChecked::new(what, &error.message)
     }
 }
 

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use crate::support::check::CheckRun;
 use crate::support::node::Namespace;
-use crate::support::pki::{Pair, for_names};
+use crate::support::pki::{CA, Pair, days, for_names};
 use crate::support::process::run;
 use crate::support::{assert_contains, in_repository, wait_until};
 
@@ -179,4 +179,25 @@ fn the_fixes_that_need_a_controller_end_their_findings() {
             check(&namespace, "").about("mended").is_empty()
         });
     }
+}
+
+#[test]
+#[ignore = "needs a node: run scripts/test"]
+fn the_restart_that_is_advised_for_a_stale_certificate_ends_the_finding() {
+    let namespace = Namespace::create("stale");
+    namespace.store_certificate(&CA.leaf(|leaf| {
+        for_names(&["policy.stale.svc"])(leaf);
+        leaf.not_after = days(-1);
+    }));
+    // OPA would otherwise load a new certificate as soon as the file changes.
+    let manifests = namespace.manifests();
+    namespace.apply(&manifests.replace("--log-level=error", "--tls-cert-refresh-period=24h"));
+    namespace.rolled_out("policy");
+    namespace.issue_certificate();
+
+    namespace.shell(&check(&namespace, "").fix_command("stale", "stale_certificate"));
+    namespace.rolled_out("policy");
+    wait_until("nothing is found", || {
+        check(&namespace, "").about("stale").is_empty()
+    });
 }

@@ -431,6 +431,9 @@ fn faults_of_the_cluster_as_a_whole_are_found_and_a_refusal_is_not_taken_for_hea
         check(&apiserver, "sample").text("sample"),
         &["should have ended", "webhook-tap detach sample.example.com"],
     );
+    run(&mut apiserver.webhook_tap("detach sample.example.com"));
+    let detached = check(&apiserver, "sample").report.to_string();
+    assert!(!detached.contains("overdue_change"), "{detached}");
 
     let empty = Webhook::start(|_| {
         vec![Act::Send(with_length(

@@ -173,12 +173,16 @@ impl Namespace {
 
     pub fn issue_certificate_from(&self, ca: &Pair) -> Pair {
         let pair = ca.leaf(for_names(&[&format!("policy.{}.svc", self.name)]));
+        self.store_certificate(&pair);
+        pair
+    }
+
+    pub fn store_certificate(&self, pair: &Pair) {
         let data = json!({"tls.crt": pair.chain, "tls.key": pair.key});
         self.apply(
             &json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "policy-tls"}, "stringData": data})
                 .to_string(),
         );
-        pair
     }
 
     pub fn install(&self, manifests: &str) {

@@ -35,7 +35,7 @@ pub use objects::{
     ALLOW_INJECTION, AggregatedApi, ApiListing, INJECT_CA_FROM, INJECT_CA_FROM_SECRET,
     InjectedSecret, LiveObject, ManifestWrite, NamespaceObjects, NodeSummary, RECENT_WRITE,
     ReadyEndpoint, ServiceObjects, injected_certificate, injected_secret, object_name,
-    recent_writers, target_name, unread,
+    recent_writers, target_name,
 };
 pub use pods::{
     NamespacedWorkload, PodOwner, SidecarReadiness, SidecarTraffic, cpu_limit, has_ended, restarts,

@@ -6,7 +6,6 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use serde_json::Value;
 
 use crate::cluster::{ApiError, HasMetadata, ObjectName, ServedResource, other_writers};
-use crate::output::NotChecked;
 use crate::util::json::Fields;
 use crate::webhooks::{Registration, WebhookConfiguration};
 
@@ -165,16 +164,5 @@ pub fn target_name(webhook: &Registration) -> String {
     match webhook.service() {
         Some(reference) => format!("{}:{}", reference.service, reference.port),
         None => webhook.url().unwrap_or_default().into(),
-    }
-}
-
-/// Says that `what` could not be read.
-pub fn unread(what: impl Into<String>, error: &ApiError) -> NotChecked {
-    if error.code == Some(403) {
-        NotChecked::refused(what, &error.message)
-    } else if error.is_inconclusive() {
-        NotChecked::failed(what, &error.message)
-    } else {
-        NotChecked::new(what, &error.message)
     }
 }

@@ -18,7 +18,7 @@ use anyhow::Result;
 use indicatif::ProgressBar;
 
 use super::CheckOptions;
-use super::evidence::{Evidence, unread};
+use super::evidence::Evidence;
 use crate::cluster::{ApiError, Cluster};
 use crate::output::NotChecked;
 use crate::util::text::printable;
@@ -97,7 +97,7 @@ fn if_read<T>(
     match read {
         Ok(value) => Some(value),
         Err(error) => {
-            not_checked.push(unread(what, &error));
+            not_checked.push(error.left_unchecked(what));
             None
         }
     }

@@ -1,6 +1,6 @@
 //! Aggregated APIs that break discovery, on which webhooks such as Kyverno depend.
 
-use crate::commands::check::evidence::{AggregatedApi, ApiListing, Evidence, unread};
+use crate::commands::check::evidence::{AggregatedApi, ApiListing, Evidence};
 use crate::commands::check::finding::{Finding, Findings, Severity};
 use crate::commands::check::fix::Fix;
 use crate::record::finding_code::Fault;
@@ -22,7 +22,7 @@ pub fn check(evidence: &Evidence) -> Findings {
             ApiListing::Resources(_) => continue,
             // These are about us, and not about the API.
             ApiListing::Failed(error) if matches!(error.code, Some(401 | 403 | 429)) => {
-                findings.skip(unread(format!("the resources of {name}"), error));
+                findings.skip(error.left_unchecked(format!("the resources of {name}")));
                 continue;
             }
             ApiListing::Failed(error) => {

@@ -105,3 +105,21 @@ fn the_verdict_is_that_of_the_exit_code_and_a_stopped_run_has_a_short_axis() {
     let last = page_in(&folder).evaluate(&format!("parseFloat({ticks}.at(-1).textContent)"));
     assert!(last.as_f64().unwrap() < 100.0, "{last}");
 }
+
+#[test]
+#[ignore = "needs Chromium: run scripts/test"]
+fn a_sweeps_rate_that_failed_is_marked() {
+    // The first step has two calls.
+    let calls = AtomicUsize::new(0);
+    let overloaded = Webhook::start(move |request| match calls.fetch_add(1, SeqCst) {
+        2 => vec![Act::Close],
+        _ => allow(request),
+    });
+    let flags = "--sweep --rate 1 --duration 2s";
+    let browser = page_of(&format!("{} {flags}", overloaded.url()), 0);
+    let sweep = "document.querySelector('div:has(> svg[aria-label^=\"Latency against rate\"])')";
+    let marks = browser.evaluate(&format!("{sweep}.querySelectorAll('rect.failed').length"));
+    assert_eq!(marks, 1);
+    let legend = browser.evaluate(&format!("{sweep}.querySelector('.legend').textContent"));
+    assert!(legend.to_string().contains("did not hold"), "{legend}");
+}

@@ -261,3 +261,20 @@ fn attach_serves_the_same_view() {
     assert_eq!(attach.exit_code(), Some(0));
     browser.shows("#state", &["disconnected"]);
 }
+
+#[test]
+#[ignore = "needs Chromium: run scripts/test"]
+fn the_pane_shows_another_call_from_its_top() {
+    let (_webhook, proxy) = start();
+    call_three_times(&proxy);
+    let browser = view_of(&proxy);
+    browser.resize(1280);
+    browser.shows("#detail h2", &["crash"]);
+    let pane = "document.querySelector('#pane')";
+    browser.evaluate(&format!("{pane}.style.maxHeight = '100px'"));
+    browser.evaluate(&format!("{pane}.scrollTop = 40"));
+    assert_eq!(browser.evaluate(&format!("{pane}.scrollTop")), 40);
+    browser.act("#calls tr:last-child", "click", "");
+    browser.shows("#detail h2", &["fine"]);
+    assert_eq!(browser.evaluate(&format!("{pane}.scrollTop")), 0);
+}
