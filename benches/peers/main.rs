@@ -68,7 +68,8 @@ fn main() -> Result<ExitCode> {
         };
     }
     table.memory("idle", idle, 16.0);
-    table.memory("through the runs", setup.tap.memory_mb("VmHWM")?, 28.0);
+    table.memory("through the runs", setup.tap.memory_mb("VmHWM")?, 36.0);
+    table.memory("heap after the runs", setup.tap.memory_mb("RssAnon")?, 18.0);
     table.memory(
         "500 calls in flight",
         memory::with_calls_in_flight(&setup, 500)?,

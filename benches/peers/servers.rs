@@ -46,6 +46,7 @@ impl BenchServers {
         let folder = tempfile::tempdir()?;
         let path = folder.path();
         fixtures::write(path)?;
+        evict_binary()?;
         let (sink_port, admin_port) = (free_port()?, free_port()?);
         let webhook = webhook(path, sink_port)?;
         let to = webhook.port;
@@ -189,6 +190,21 @@ fn free_port() -> Result<u16> {
     Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
 }
 
+/// The proxy's executable. Another build can be measured, such as one from a release.
+fn binary() -> String {
+    std::env::var("WEBHOOK_TAP_BINARY").unwrap_or(env!("CARGO_BIN_EXE_webhook-tap").into())
+}
+
+/// Takes the executable out of the page cache. Linux caches a file that was just written in pieces of
+/// up to 2 MB, and maps each whole, which adds up to 7 MB of pages that the proxy never reads.
+fn evict_binary() -> Result<()> {
+    let file = File::open(binary())?;
+    file.sync_all()?;
+    #[cfg(target_os = "linux")]
+    rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed)?;
+    Ok(())
+}
+
 /// As a mutating webhook, the costlier kind: each request is kept until its answer shows that it has no patch.
 fn tap(folder: &Path, webhook_port: u16, sink_port: u16, admin_port: u16) -> Result<Server> {
     let port = free_port()?;
@@ -201,12 +217,7 @@ fn tap(folder: &Path, webhook_port: u16, sink_port: u16, admin_port: u16) -> Res
          --upstream https://127.0.0.1:{webhook_port} --upstream-ca ca.pem --upstream-server-name {NAME} {}",
         webhooks.join(" ")
     );
-    // Another build can be measured, such as one from a release.
-    let binary = std::env::var("WEBHOOK_TAP_BINARY");
-    let binary = binary
-        .as_deref()
-        .unwrap_or(env!("CARGO_BIN_EXE_webhook-tap"));
-    let line = format!("{binary}\n{}", flags.replace(' ', "\n"));
+    let line = format!("{}\n{}", binary(), flags.replace(' ', "\n"));
     Server::start(
         folder,
         "1",
