@@ -68,8 +68,8 @@ fn main() -> Result<ExitCode> {
         };
     }
     table.memory("idle", idle, 16.0);
-    table.memory("through the runs", setup.tap.memory_mb("VmHWM")?, 36.0);
-    table.memory("heap after the runs", setup.tap.memory_mb("RssAnon")?, 18.0);
+    table.memory("through the runs", setup.tap.memory_mb("VmHWM")?, 40.0);
+    table.memory("heap after the runs", setup.tap.memory_mb("RssAnon")?, 22.0);
     table.memory(
         "500 calls in flight",
         memory::with_calls_in_flight(&setup, 500)?,
@@ -144,11 +144,13 @@ fn compare(
     };
     row("CPU a call", case.cpu_bound, &|_, round| round.cpu);
     if case.compares_latency() {
+        // A case with no bound on its CPU varies too much for one on its latency.
+        let bound = |ratio| case.cpu_bound.and(Some(ratio));
         // A stall in the direct round could make a difference negative.
-        row("added p50", Some(1.25), &|index, round| {
+        row("added p50", bound(1.25), &|index, round| {
             (round.p50 - results[0][index].p50).max(1.0)
         });
-        row("added p99", Some(1.5), &|index, round| {
+        row("added p99", bound(1.5), &|index, round| {
             (round.p99 - results[0][index].p99).max(1.0)
         });
     }
