@@ -14,7 +14,7 @@ use crate::explain::Refusal;
 use crate::record::text_filter::ResponseText;
 use crate::record::{
     Cause, Effect, MAX_NAME, Note, Outcome, Record, RecordSource, RequestSummary, SCHEMA,
-    TextPolicy, WebhookType,
+    TRACE_PREFIX, TextPolicy, WebhookType,
 };
 use crate::redact::{TextFilter, WithholdReason, names_credentials};
 use crate::util::json::Fields;
@@ -26,8 +26,9 @@ const MUTATOR_FAILED_OPEN: &str = "failed-open.mutation.webhook.admission.k8s.io
 const VALIDATOR_FAILED_OPEN: &str = "failed-open.validating.webhook.admission.k8s.io/";
 const MUTATING_LATENCY: &str = "apiserver.latency.k8s.io/mutating-webhook";
 const VALIDATING_LATENCY: &str = "apiserver.latency.k8s.io/validating-webhook";
+const POLICY_FAILURE: &str = "validation.policy.admission.k8s.io/validation_failure";
 
-/// A request of which the log shows a call to a webhook, or a policy's denial.
+/// A request of which the log shows a call to a webhook, or that failed a policy.
 pub struct AuditedRequest {
     pub id: String,
     pub time: Timestamp,
@@ -38,6 +39,8 @@ pub struct AuditedRequest {
     pub calls: Vec<Record>,
     /// Why admission refused it, if it did.
     pub refusal: Option<AdmissionRefusal>,
+    /// The policies that it failed, and whose bindings do not deny.
+    pub policy_failures: Vec<PolicyFailure>,
     /// The time in all mutating webhooks. The apiserver notes it only for a slow request.
     pub mutating_ms: Option<f64>,
     /// The same, of the slowest validating webhook.
@@ -53,6 +56,17 @@ pub struct AdmissionRefusal {
     pub message: Option<String>,
     /// The apiserver's whole sentence, with only that much of a denial's message.
     pub sentence: String,
+}
+
+/// A ValidatingAdmissionPolicy that a request failed, as a binding with the action Audit notes it.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PolicyFailure {
+    pub policy: String,
+    #[serde(default)]
+    pub message: String,
+    #[serde(default)]
+    validation_actions: Vec<String>,
 }
 
 /// The value of a `mutation.` annotation.
@@ -93,7 +107,8 @@ impl AuditedRequest {
         };
         let is_refused = refusal.is_denial()
             || (refusal.involves_a_call() && refusal != Refusal::RequestTimeout);
-        if !is_refused && !annotations.keys().any(|key| key.contains("webhook")) {
+        let is_of_admission = |key: &String| key.contains("webhook") || key == POLICY_FAILURE;
+        if !is_refused && !annotations.keys().any(is_of_admission) {
             return None;
         }
         let millis = |key| {
@@ -120,6 +135,7 @@ impl AuditedRequest {
                 status: code,
                 calls: Vec::new(),
                 refusal: None,
+                policy_failures: Vec::new(),
                 mutating_ms: millis(MUTATING_LATENCY),
                 validating_ms: millis(VALIDATING_LATENCY),
             },
@@ -134,6 +150,7 @@ impl AuditedRequest {
             (call.outcome, call.effect) = (Outcome::Forwarded, Effect::Unknown);
         }
         reader.read_other_open_failures();
+        reader.read_policy_failures();
         Some(reader.audited)
     }
 
@@ -249,6 +266,27 @@ impl RequestReader<'_> {
             self.fail_open(&mut call);
             self.audited.calls.push(call);
         }
+    }
+
+    /// A binding that denies as well is left out, since its failure is the request's refusal. So are
+    /// the policies with which `trace` times others, which always fail.
+    fn read_policy_failures(&mut self) {
+        let annotation = self.annotations.get(POLICY_FAILURE);
+        let mut failures: Vec<PolicyFailure> = annotation
+            .and_then(|text| serde_json::from_str(text).ok())
+            .unwrap_or_default();
+        failures.retain(|failure| {
+            !failure
+                .validation_actions
+                .iter()
+                .any(|action| action == "Deny")
+        });
+        failures.retain(|failure| !failure.policy.starts_with(TRACE_PREFIX));
+        for failure in &mut failures {
+            failure.policy = capped(&failure.policy, MAX_NAME);
+            failure.message = self.shown(&failure.message);
+        }
+        self.audited.policy_failures = failures;
     }
 
     /// The last mutating webhook, if it changed nothing. That is also noted of one that ended the request.

@@ -27,6 +27,8 @@ pub const SCHEMA: u32 = 1;
 
 /// The name of the object in the dry runs with which `attach` and `check` try a webhook.
 pub const PROBE_NAME: &str = "webhook-tap-probe";
+/// How the names of `trace`'s temporary objects start. No name that anyone uses sorts before it.
+pub const TRACE_PREFIX: &str = "0--webhook-tap-";
 
 /// The most bytes that are recorded of a name or path that others choose.
 pub const MAX_NAME: usize = 512;

@@ -16,6 +16,11 @@ pub fn request(exporter: &PatientExporter, audited: &AuditedRequest) -> Result<(
     attributes.add("http.response.status_code", audited.status.map(i64::from));
     attributes.add("webhook_tap.mutating_ms", audited.mutating_ms);
     attributes.add("webhook_tap.validating_ms", audited.validating_ms);
+    let failures = audited.policy_failures.iter();
+    attributes.add_list(
+        "webhook_tap.policy_failures",
+        failures.map(|failure| failure.policy.clone()),
+    );
     let name = [&request.operation, &request.kind].map(|part| part.as_deref().unwrap_or_default());
     let refusal = audited.refusal.as_ref();
     let root = ComputedSpan {

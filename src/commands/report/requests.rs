@@ -10,7 +10,7 @@ use crate::logs::{AuditCounts, AuditedRequest};
 use crate::record::{Cause, Outcome, Record, RequestSummary};
 use crate::util::text::counted;
 
-/// How many different refusals, and how many different changes, are listed.
+/// How many different entries each list may have.
 const MAX_LISTED: usize = 1000;
 /// How many paths of one webhook's changes to one kind are listed.
 const MAX_PATHS: usize = 20;
@@ -18,7 +18,7 @@ const SLOWEST: usize = 10;
 /// The time from which the apiserver itself calls a request slow.
 const SLOW: SignedDuration = SignedDuration::from_millis(500);
 
-/// A request that a webhook or a policy refused.
+/// A request that a webhook or a policy refused, or that a policy which only audits would have.
 #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct RefusedRequest {
     pub namespace: Option<String>,
@@ -32,6 +32,26 @@ pub struct RefusedRequest {
     pub message: Option<String>,
 }
 
+impl RefusedRequest {
+    fn new(
+        request: &RequestSummary,
+        by: Option<String>,
+        cause: Option<Cause>,
+        message: Option<String>,
+    ) -> Self {
+        Self {
+            namespace: request.namespace.clone(),
+            kind: request.kind.clone(),
+            name: request.name.clone(),
+            operation: request.operation.clone(),
+            user: request.user.clone(),
+            by,
+            cause,
+            message,
+        }
+    }
+}
+
 /// How often one such request was made, and when last.
 #[derive(Serialize)]
 pub struct Refusals<'a> {
@@ -39,6 +59,36 @@ pub struct Refusals<'a> {
     pub request: &'a RefusedRequest,
     pub requests: u64,
     pub last: Timestamp,
+}
+
+/// Counts each different refusal.
+#[derive(Default)]
+struct RefusalCounter {
+    counts: BTreeMap<RefusedRequest, (u64, Timestamp)>,
+    unlisted: u64,
+}
+
+impl RefusalCounter {
+    fn add(&mut self, request: RefusedRequest, time: Timestamp) {
+        if self.counts.len() < MAX_LISTED || self.counts.contains_key(&request) {
+            let (count, last) = self.counts.entry(request).or_insert((0, time));
+            *count += 1;
+            *last = time.max(*last);
+        } else {
+            self.unlisted += 1;
+        }
+    }
+
+    fn latest_first(&self) -> Vec<Refusals<'_>> {
+        let entry = |(request, &(requests, last))| Refusals {
+            request,
+            requests,
+            last,
+        };
+        let mut list: Vec<_> = self.counts.iter().map(entry).collect();
+        list.sort_by_key(|one| Reverse(one.last));
+        list
+    }
 }
 
 /// What one webhook changed in objects of one kind.
@@ -79,6 +129,7 @@ pub struct RequestLists<'a> {
     pub requests: u64,
     pub cut_lines: u64,
     pub refused: Vec<Refusals<'a>>,
+    pub policy_failures: Vec<Refusals<'a>>,
     pub changes: Vec<&'a WebhookChanges>,
     pub slow_requests: &'a [SlowRequest],
 }
@@ -86,15 +137,16 @@ pub struct RequestLists<'a> {
 /// Adds up requests, in bounded memory.
 #[derive(Default)]
 pub struct RequestCounter {
-    refused: BTreeMap<RefusedRequest, (u64, Timestamp)>,
+    refused: RefusalCounter,
+    policy_failures: RefusalCounter,
     changes: BTreeMap<(String, String), WebhookChanges>,
-    unlisted: u64,
+    unlisted_changes: u64,
     slowest: Vec<SlowRequest>,
 }
 
 impl RequestCounter {
     pub fn add(&mut self, audited: &AuditedRequest) {
-        self.add_refusal(audited);
+        self.add_refusals(audited);
         for call in audited
             .calls
             .iter()
@@ -127,35 +179,20 @@ impl RequestCounter {
         self.slowest.truncate(SLOWEST);
     }
 
-    fn add_refusal(&mut self, audited: &AuditedRequest) {
-        let Some(refusal) = &audited.refusal else {
-            return;
-        };
-        let RequestSummary {
-            namespace,
-            kind,
-            name,
-            operation,
-            user,
-            ..
-        } = audited.request.clone();
-        let (by, cause, message) = (refusal.by.clone(), refusal.cause, refusal.message.clone());
-        let request = RefusedRequest {
-            namespace,
-            kind,
-            name,
-            operation,
-            user,
-            by,
-            cause,
-            message,
-        };
-        if self.refused.len() < MAX_LISTED || self.refused.contains_key(&request) {
-            let (count, last) = self.refused.entry(request).or_insert((0, audited.time));
-            *count += 1;
-            *last = audited.time.max(*last);
-        } else {
-            self.unlisted += 1;
+    fn add_refusals(&mut self, audited: &AuditedRequest) {
+        if let Some(refusal) = &audited.refusal {
+            let (by, message) = (refusal.by.clone(), refusal.message.clone());
+            self.refused.add(
+                RefusedRequest::new(&audited.request, by, refusal.cause, message),
+                audited.time,
+            );
+        }
+        for failure in &audited.policy_failures {
+            let (by, message) = (Some(failure.policy.clone()), Some(failure.message.clone()));
+            self.policy_failures.add(
+                RefusedRequest::new(&audited.request, by, None, message),
+                audited.time,
+            );
         }
     }
 
@@ -165,7 +202,7 @@ impl RequestCounter {
             call.request.kind.clone().unwrap_or_default(),
         );
         if self.changes.len() == MAX_LISTED && !self.changes.contains_key(&key) {
-            self.unlisted += 1;
+            self.unlisted_changes += 1;
             return;
         }
         let changes = self
@@ -189,21 +226,13 @@ impl RequestCounter {
     }
 
     pub fn lists(&self, counts: AuditCounts) -> RequestLists<'_> {
-        let refused = self.refused.iter();
-        let mut refused: Vec<_> = refused
-            .map(|(request, &(requests, last))| Refusals {
-                request,
-                requests,
-                last,
-            })
-            .collect();
-        refused.sort_by_key(|one| Reverse(one.last));
         let mut changes: Vec<_> = self.changes.values().collect();
         changes.sort_by_key(|one| Reverse(one.calls));
         RequestLists {
             requests: counts.requests,
             cut_lines: counts.cut_lines,
-            refused,
+            refused: self.refused.latest_first(),
+            policy_failures: self.policy_failures.latest_first(),
             changes,
             slow_requests: &self.slowest,
         }
@@ -229,10 +258,11 @@ impl RequestCounter {
                 "Skipped {events} that had been cut short or damaged, so counts may be too low."
             ));
         }
-        if self.unlisted > 0 {
+        let unlisted =
+            self.refused.unlisted + self.policy_failures.unlisted + self.unlisted_changes;
+        if unlisted > 0 {
             caveats.push(format!(
-                "The lists of refusals and of changes are cut at {MAX_LISTED}, which leaves out {}.",
-                self.unlisted
+                "The lists of refusals, failed policies and changes are cut at {MAX_LISTED}, which leaves out {unlisted}."
             ));
         }
         caveats

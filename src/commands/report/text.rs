@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 
 use super::advice::Advice;
-use super::requests::RequestLists;
+use super::requests::{Refusals, RequestLists};
 use super::result::{CallReport, GroupTotals, UncheckedCalls};
 use crate::output::records::describe_request;
 use crate::output::table::table;
@@ -95,8 +95,13 @@ fn advice_lines(advice: &Advice, style: Style) -> String {
     }
 }
 
-fn request_sections(lists: &RequestLists, report: &CallReport, style: Style) -> String {
-    let refused = lists.refused.iter().map(|one| {
+fn refusal_section(
+    title: &str,
+    refusals: &[Refusals],
+    report: &CallReport,
+    style: Style,
+) -> String {
+    let rows = refusals.iter().map(|one| {
         let request = one.request;
         let why = [
             request.cause.map(|cause| cause.to_string()),
@@ -113,6 +118,15 @@ fn request_sections(lists: &RequestLists, report: &CallReport, style: Style) -> 
             why.into_iter().flatten().collect::<Vec<_>>().join(": "),
         ]
     });
+    section(
+        title,
+        "NAMESPACE KIND NAME USER BY TIMES LAST WHY",
+        rows.collect(),
+        style,
+    )
+}
+
+fn request_sections(lists: &RequestLists, report: &CallReport, style: Style) -> String {
     let changes = lists.changes.iter().map(|one| {
         let paths = some_of(&one.paths.iter().collect::<Vec<_>>(), 3);
         vec![
@@ -134,22 +148,21 @@ fn request_sections(lists: &RequestLists, report: &CallReport, style: Style) -> 
             some_of(&one.webhooks, 3),
         ]
     });
-    section(
-        "Refused",
-        "NAMESPACE KIND NAME USER BY TIMES LAST WHY",
-        refused.collect(),
+    let mut out = refusal_section("Refused", &lists.refused, report, style);
+    out += &refusal_section(
+        "Failed a policy that only audits",
+        &lists.policy_failures,
+        report,
         style,
-    ) + &section(
+    );
+    out += &section(
         "Who changed what",
         "WEBHOOK CALLS LAST PATHS",
         changes.collect(),
         style,
-    ) + &section(
-        "Slow requests",
-        "TOOK MUTATING VALIDATING TIME OBJECT CALLED",
-        slow.collect(),
-        style,
-    )
+    );
+    let columns = "TOOK MUTATING VALIDATING TIME OBJECT CALLED";
+    out + &section("Slow requests", columns, slow.collect(), style)
 }
 
 fn describe(request: &RequestSummary) -> String {

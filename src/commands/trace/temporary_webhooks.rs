@@ -14,6 +14,7 @@ use super::chain::AdmissionChain;
 use super::entry::TemporaryEntry;
 use crate::cluster::kinds::{self, Kind};
 use crate::cluster::{ServedResource, labels};
+use crate::record::TRACE_PREFIX;
 use crate::record::WebhookType;
 use crate::session::undo_record::{SESSION_LABEL, SessionKind, UndoPlan};
 use crate::util::json::Fields;
@@ -42,10 +43,10 @@ pub struct TemporaryWebhooks {
 }
 
 impl TemporaryWebhooks {
-    /// The name of both configurations. No name that anyone uses sorts before it.
+    /// The name of both configurations.
     pub fn name(&self) -> String {
         let suffix = if self.is_labelled { "" } else { "-unlabelled" };
-        format!("0--webhook-tap-{}{suffix}", self.session)
+        format!("{TRACE_PREFIX}{}{suffix}", self.session)
     }
 
     /// The same plan, for dry runs without our label.

@@ -21,13 +21,15 @@ import { showTotals } from "./totals.js";
  * @property {import("./common.js").Call[]} examples
  * @property {import("./plot.js").Slice[]} timeline
  * @property {(Record<"code" | "webhook" | "message", string> & {command: string | null, patch: unknown})[]} advice
- * @property {(Request & Record<"by" | "cause" | "message" | "last", string | null> & {requests: number})[]} [refused]
+ * @property {Refusal[]} [refused]
+ * @property {Refusal[]} [policy_failures]
  * @property {{webhook: string, calls: number, paths: string[], example: Request}[]} [changes]
  * @property {(Record<"took_ms" | "mutating_ms" | "validating_ms", number | null>
  *   & {time: string, request: Request, webhooks: string[]})[]} [slow_requests]
  * @property {Report} [audit_log]
  */
 /** @typedef {import("./common.js").Call["request"]} Request */
+/** @typedef {Request & Record<"by" | "cause" | "message" | "last", string | null> & {requests: number}} Refusal */
 /** @typedef {import("./totals.js").Totals & import("./causes.js").Causes & Lists} Report */
 
 /** @type {Report} */
@@ -69,6 +71,25 @@ const percentiles = (title, column, groups) =>
   );
 
 /**
+ * @param {string} title
+ * @param {Refusal[]} [list]
+ */
+function refusals(title, list = []) {
+  section(
+    title,
+    ["Object", "Last (UTC)", "User", "By", "Why", "#Times"],
+    list.map((it) => [
+      subject(it),
+      during({ first: it.last, last: it.last }),
+      it.user,
+      it.by,
+      [it.cause, it.message].filter(Boolean).join(": "),
+      count(it.requests),
+    ]),
+  );
+}
+
+/**
  * @param {Report} part
  * @param {string} suffix What each title ends in.
  */
@@ -89,18 +110,8 @@ function showLists(part, suffix) {
     ["Object", "When (UTC)", "Verb", "User", "Webhook", "Cause", "#Calls"],
     part.unchecked.map((it) => [subject(it), during(it), it.operation, it.user, it.webhook, it.cause, count(it.calls)]),
   );
-  section(
-    `Refused${suffix}`,
-    ["Object", "Last (UTC)", "User", "By", "Why", "#Times"],
-    (part.refused ?? []).map((it) => [
-      subject(it),
-      during({ first: it.last, last: it.last }),
-      it.user,
-      it.by,
-      [it.cause, it.message].filter(Boolean).join(": "),
-      count(it.requests),
-    ]),
-  );
+  refusals(`Refused${suffix}`, part.refused);
+  refusals(`Failed a policy that only audits${suffix}`, part.policy_failures);
   section(
     `Who changed what${suffix}`,
     ["Webhook", "#Calls", "Last object", "Paths"],

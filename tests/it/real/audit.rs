@@ -7,7 +7,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::trace::cluster::{add, allowed, denied, with};
+use super::trace::cluster::{add, allowed, create_policy, denied, with};
 use super::traces::Rotel;
 use crate::support::apiserver::{Apiserver, CONFIGMAPS, by_service, config_map, webhook};
 use crate::support::http::Message;
@@ -330,4 +330,67 @@ fn the_proposed_patch_ends_the_waste_and_keeps_all_else() {
         before + 1,
         "what was not seen is still sent"
     );
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run scripts/test"]
+fn what_fails_a_policy_that_only_audits_is_listed_without_its_values() {
+    let cluster = AuditedCluster::start();
+    let apiserver = &cluster.apiserver;
+    let weak = json!({"expression": "object.metadata.name != 'weak'", "messageExpression": "object.data.password + ' is too weak'"});
+    let timer = json!({"validations": [{"expression": "object.metadata.name != 'sound'"}]});
+    create_policy(
+        apiserver,
+        "0--webhook-tap-abc-0-timer",
+        "configmaps",
+        "Audit",
+        timer,
+    );
+    let banned = json!({"expression": "object.metadata.name != 'banned'"});
+    create_policy(
+        apiserver,
+        "strong",
+        "configmaps",
+        "Audit",
+        json!({"validations": [weak]}),
+    );
+    create_policy(
+        apiserver,
+        "bans",
+        "configmaps",
+        "Deny",
+        json!({"validations": [banned]}),
+    );
+    let binding = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings/bans";
+    let both = json!({"spec": {"validationActions": ["Deny", "Audit"]}});
+    assert_eq!(apiserver.request("PATCH", binding, &both).status(), 200);
+    let create = |name: &str| {
+        let object = json!({"metadata": {"name": name}, "data": {"password": PLANTED}});
+        apiserver
+            .request(
+                "POST",
+                "/api/v1/namespaces/request/configmaps?dryRun=All",
+                &object,
+            )
+            .status()
+    };
+    wait_until("the policies are in force", || {
+        assert_eq!([create("weak"), create("sound")], [201, 201]);
+        create("banned");
+        let log = std::fs::read_to_string(cluster.log_of("request")).unwrap();
+        log.contains("is too weak") && log.contains(r#"[\"Deny\",\"Audit\"]"#)
+    });
+
+    let report = json_of(webhook_tap().arg("report").arg(cluster.log_of("request")));
+    assert_eq!(
+        columns(&report["policy_failures"], &["name", "by", "message"]),
+        ["weak strong [withheld] is too weak"]
+    );
+    assert_eq!(
+        columns(&report["refused"], &["name", "by"]),
+        ["banned ValidatingAdmissionPolicy bans"]
+    );
+    let text = run(webhook_tap().arg("report").arg(cluster.log_of("request")));
+    assert_contains(&text, &["Failed a policy that only audits", "is too weak"]);
+    assert!(!text.contains(PLANTED));
 }
