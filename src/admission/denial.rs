@@ -46,6 +46,10 @@ const INTERNAL_ERRORS: &[&str] = &[
     "encountered an error",
     "internal error",
     "internal server error",
+    // A cloud's SDK that has no credentials.
+    "failed to retrieve credentials",
+    "failed to refresh cached credentials",
+    "nocredentialproviders",
     // A template that does not parse or run, in Go's text/template.
     "\" at <.",
     "template: inject:",

@@ -14,7 +14,7 @@ pub const ERROR_START: &str = concat!(
     "deniedrequest|forbidden:|violatespodsecurity|failedevaluatingmatchconditions,failing",
     "|timeout:requestdidnotcompletewithin|failedtocomplete(?:mutation|validation)in[0-9]+s",
     "|theserverwasunabletoreturnaresponseinthetimeallotted",
-    r"|isinvalid:\[?spec[.:]|contextcancell?edwhencallingwebhook",
+    r"|isinvalid:[\[*]?spec[.:]|contextcancell?edwhencallingwebhook",
 );
 
 /// The reasons that follow `is forbidden:`, each with its explanation.
@@ -98,7 +98,7 @@ pub fn read(paste: &PastedText, start: usize, at: usize) -> Option<ParsedError> 
         "violatespodsecurity" => pod_security(paste.ahead(at, 20)),
         "failedevaluatingmatchconditions,failing" => return logged_condition(paste, start, at),
         "timeout:requestdidnotcompletewithin" => request_timeout(),
-        words if words.starts_with("isinvalid") => return invalid_pod(paste, start, at),
+        words if words.starts_with("isinvalid") => return invalid_object(paste, start, at),
         words if words.starts_with("contextcancel") => {
             return logged_cancellation(paste, start, at);
         }
@@ -223,19 +223,29 @@ fn policy_failure(message: &str) -> Option<PolicyFailure> {
     Some(PolicyFailure { reason, fix })
 }
 
-/// Reads a pod's validation error, if it is of a sort that mutating webhooks cause.
-fn invalid_pod(paste: &PastedText, start: usize, at: usize) -> Option<ParsedError> {
+/// Reads a validation error, if it is of a sort that mutating webhooks cause.
+fn invalid_object(paste: &PastedText, start: usize, at: usize) -> Option<ParsedError> {
     let before = paste.behind(start, 300);
-    let subject = pattern!("pod[a-z0-9.-]+$").find(before)?;
+    let pod = pattern!("pod[a-z0-9.-]+$").find(before);
+    let other = pattern!("(?:job|statefulset|persistentvolumeclaim)[a-z0-9.-]+$").find(before);
+    let subject = pod.or(other)?;
     let reason = paste.ahead(at, 1000);
-    let (established, fix) = if reason.starts_with("forbidden:podupdatesmaynot") {
+    let (established, fix) = if pattern!(concat!(
+        "^(?:forbidden:(?:podupdatesmaynot|updatestostatefulsetspec|specisimmutable)",
+        r"|template:invalidvalue:(?:core\.podtemplatespec|\{))",
+    ))
+    .is_match(reason)
+    {
         (
-            "An update changed a field of a pod that may not change.",
-            "If you did not change that field, a mutating webhook did, on UPDATE: `webhook-tap trace pod/NAME` \
+            "An update changed a field that may not change.",
+            "If you did not change that field, a mutating webhook did, on UPDATE: `webhook-tap trace KIND/NAME` \
              names it. Limit it to CREATE.",
         )
+    } else if pod.is_none() {
+        return None;
     } else if pattern!(concat!(
-        r"^(?:containers|initcontainers|volumes)\[[^,]*?",
+        // Several reasons are parted by commas, or by kubectl's bullets.
+        r"(?:^|[,*]spec\.)(?:containers|initcontainers|volumes)\[[^,*]*?",
         "(?:duplicatevalue|mustbeunique|name:notfound)",
     ))
     .is_match(reason)
@@ -243,6 +253,11 @@ fn invalid_pod(paste: &PastedText, start: usize, at: usize) -> Option<ParsedErro
         (
             "The pod has a container, a volume or a mount twice, or mounts a volume that it lacks.",
             "If your manifest does not, a mutating webhook wrote that, often by running twice or by replacing a list.",
+        )
+    } else if reason.contains("forinitcontainerswithoutrestartpolicy") {
+        (
+            "An init container has what only a native sidecar may have, and no `restartPolicy`.",
+            "If your manifest sets `restartPolicy: Always`, a mutating webhook that predates the field dropped it.",
         )
     } else if before[..subject.start()].ends_with("errorcreating:") {
         (
