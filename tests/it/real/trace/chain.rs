@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use serde_json::{Value, json};
 
 use super::cluster::{
-    TraceCluster, add, allowed, config_map, denied, entry, has_policies, pod, with,
+    TraceCluster, add, allowed, config_map, denied, entry, has_policies, pod, times_policies, with,
 };
 use crate::real::backends::Backend;
 use crate::support::terminal::assert_fits;
@@ -159,7 +159,7 @@ fn opa_kopf_and_policies_each_give_their_own_verdict() {
     if has_policies() {
         assert_eq!(fine.step("advice")["warnings"], json!(["name a team"]));
         assert_contains(text(&fine.step("unused")["reason"]), &["is-big"]);
-        assert!(fine.step("keys")["took_ms"].is_number());
+        assert_eq!(fine.step("keys")["took_ms"].is_number(), times_policies());
         let (keys, size) = (refused.step("keys"), refused.step("size"));
         assert_eq!(
             [&keys["outcome"], &size["outcome"], &size["message"]],

@@ -38,6 +38,11 @@ pub fn has_policies() -> bool {
     *MINOR >= 30
 }
 
+/// Whether the apiserver's metrics have a policy's time. Before 1.32 they say 0 for each.
+pub fn times_policies() -> bool {
+    *MINOR >= 32
+}
+
 pub fn allowed() -> Value {
     json!({"allowed": true})
 }

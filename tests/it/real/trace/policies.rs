@@ -2,7 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::cluster::{TraceCluster, add, config_map, has_policies, pod, rules, with};
+use super::cluster::{
+    TraceCluster, add, config_map, has_policies, pod, rules, times_policies, with,
+};
 use crate::support::apiserver::{Apiserver, MINOR};
 use crate::support::process::run;
 use crate::support::{assert_contains, wait_until};
@@ -46,6 +48,14 @@ fn wordy_policies_all_show_their_verdicts_and_one_that_passes_has_its_own_time()
             "{}",
             traced.stdout
         );
+    }
+    if !times_policies() {
+        assert!(
+            traced.step("a-slow")["took_ms"].is_null(),
+            "{}",
+            traced.stdout
+        );
+        return;
     }
     // Both are the apiserver's own figures, and one has 64,000 times the work of the other.
     let took = |name| traced.step(name)["took_ms"].as_f64().unwrap();

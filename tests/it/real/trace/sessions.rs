@@ -6,7 +6,8 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::cluster::{
-    TraceCluster, TraceOutput, add, allowed, config_map, denied, entry, has_policies, with,
+    TraceCluster, TraceOutput, add, allowed, config_map, denied, entry, has_policies,
+    times_policies, with,
 };
 use crate::support::control_plane::ControlPlane;
 use crate::support::process::Process;
@@ -61,7 +62,9 @@ fn an_apiserver_that_learns_late_or_is_dead_costs_no_step() {
         traced.assert_adds_up();
         let expected = format!("built-in allowed, label patched, {policy}{verdicts}");
         assert_eq!((traced.code, traced.steps(0).join(", ")), (1, expected));
-        assert!(!has_policies() || traced.step("fine")["took_ms"].is_number());
+        if has_policies() {
+            assert_eq!(traced.step("fine")["took_ms"].is_number(), times_policies());
+        }
     }
 
     // With only a late one left, the trace waits, also for an object that validation refuses.
