@@ -45,7 +45,7 @@ use transport::Pooling;
 use crate::output::NotChecked;
 pub use credentials::finish_token_refresh;
 #[cfg(any(test, fuzzing))]
-pub use credentials::plugin_answer;
+pub use credentials::{kuberc_policy, plugin_answer};
 pub use discovery::{Discovery, ServedResource};
 #[cfg(any(test, fuzzing))]
 pub use kubeconfig::{parse_kubeconfig, server_config};

@@ -26,7 +26,7 @@ pub type FuzzTarget = fn(&[u8]);
 const SECRET: &str = "Zq8LmT0pX";
 
 /// The targets by name. Each has a folder of its name in `tests/samples/fuzz`.
-const TARGETS: [(&str, FuzzTarget); 17] = [
+const TARGETS: [(&str, FuzzTarget); 18] = [
     ("answer", reviews::answer),
     ("cel", cel::cel),
     ("certificates", protocols::certificates),
@@ -36,6 +36,7 @@ const TARGETS: [(&str, FuzzTarget); 17] = [
     ("files", files::files),
     ("http", protocols::http),
     ("inject", manifests::inject),
+    ("kuberc", credentials::kuberc),
     ("logs", logs::logs),
     ("metrics", metrics::metrics),
     ("objects", objects::objects),

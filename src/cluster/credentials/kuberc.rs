@@ -62,7 +62,7 @@ fn read() -> Result<Option<(PathBuf, Value)>> {
 
 /// A policy that is mistyped permits nothing. Under an allowlist the result is the path that was
 /// checked, so that the plugin's own `env` cannot lead to another program.
-fn apply_policy(
+pub fn apply_policy(
     preferences: &Value,
     command: &str,
     find_program: impl Fn(&str) -> Option<PathBuf>,

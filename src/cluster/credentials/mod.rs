@@ -18,6 +18,8 @@ use tokio::sync::watch;
 
 use super::kubeconfig::SelectedContext;
 pub use credential::{ClientCertificate, Credential, CredentialSource, client_identity};
+#[cfg(any(test, fuzzing))]
+pub use kuberc::apply_policy as kuberc_policy;
 pub use oidc::finish_token_refresh;
 use plugin::ObtainReason;
 #[cfg(any(test, fuzzing))]
