@@ -46,11 +46,18 @@ pub struct LoadTarget {
     pub webhook: Option<Registration>,
     pub webhook_type: Option<WebhookType>,
     pub text_policy: TextPolicy,
-    /// The address that is dialled, which may be that of a port-forward.
-    dial: Origin,
+    dial: DialledAddress,
     /// The value of the Host header.
     host: String,
     tls: Option<ClientTls>,
+}
+
+/// The address that this machine connects to.
+enum DialledAddress {
+    /// The server's own.
+    Direct(Origin),
+    /// The local end of a port-forward to one of the server's pods.
+    PortForward(Origin),
 }
 
 impl LoadOptions {
@@ -71,7 +78,7 @@ impl LoadOptions {
             webhook: None,
             webhook_type: self.webhook_type,
             text_policy: self.text_policy,
-            dial: target.clone(),
+            dial: DialledAddress::Direct(target.clone()),
             host: named.authority(),
             tls: client_tls(&named, roots)?,
         })
@@ -109,26 +116,23 @@ pub fn unusable_ca_bundle(webhook: &Registration) -> String {
 }
 
 /// The address at which this machine reaches a live webhook. A Service needs a port-forward.
-async fn address_from_here(cluster: &Cluster, webhook: &Registration) -> Result<Origin> {
+async fn address_from_here(cluster: &Cluster, webhook: &Registration) -> Result<DialledAddress> {
     let mut target = webhook.destination()?;
     if let Some(reference) = webhook.service() {
         let backend = cluster.backend(&reference).await?;
         let Some(host) = backend.external_name() else {
-            tracing::warn!(
-                "this goes through a port-forward, so it measures the tunnel too, and only one \
-                 replica; `bench --in-cluster` has neither limit"
-            );
-            return cluster.forward(&reference);
+            tracing::warn!("this goes through a port-forward, so it reaches only one replica");
+            return cluster.forward(&reference).map(DialledAddress::PortForward);
         };
         target.host = host.into();
         if target.is_loopback() {
-            return Ok(target);
+            return Ok(DialledAddress::Direct(target));
         }
     }
     if let Some(why) = cluster.why_not_dial(&target).await {
         bail!("{why}; use --in-cluster or --through-apiserver");
     }
-    Ok(target)
+    Ok(DialledAddress::Direct(target))
 }
 
 /// How a server of this name is verified, unless it is called over plain HTTP.
@@ -155,10 +159,15 @@ impl LoadTarget {
         without_query(&self.path)
     }
 
+    pub fn uses_port_forward(&self) -> bool {
+        matches!(self.dial, DialledAddress::PortForward(_))
+    }
+
     /// A client for this path. `webhook_type` counts only if the target's own is not known.
     pub fn client(&self, path: &str, webhook_type: Option<WebhookType>) -> ReviewClient {
+        let (DialledAddress::Direct(address) | DialledAddress::PortForward(address)) = &self.dial;
         ReviewClient::new(
-            self.dial.clone(),
+            address.clone(),
             self.tls.clone(),
             &self.host,
             path,

@@ -117,6 +117,12 @@ async fn measure_live(
     match options.path {
         LoadPath::Direct => {
             let target = options.load.at_webhook(cluster, webhook).await?;
+            if target.uses_port_forward() {
+                tracing::warn!(
+                    "the times include the port-forward; --in-cluster needs none, and reaches \
+                     every replica"
+                );
+            }
             direct::measure(benchmark, target, other_targets, inputs).await
         }
         LoadPath::Apiserver => {

@@ -37,6 +37,13 @@ fn load_reaches_every_replica_and_a_capture_reaches_the_laptop() {
     );
     wait_until("the pod has gone", || objects() == before);
 
+    let forwarded = run("bench bench.example.com --yes --duration 1s");
+    assert_eq!(forwarded.code, 0, "{}", forwarded.stderr);
+    assert_contains(
+        forwarded.stderr,
+        &["only one replica", "the times include the port-forward"],
+    );
+
     let folder = TestFolder::new();
     let file = folder.0.path().join("calls.cap");
     let flags = format!(
@@ -79,5 +86,6 @@ fn load_reaches_every_replica_and_a_capture_reaches_the_laptop() {
         "{}",
         replayed.stderr
     );
+    assert!(!replayed.stderr.contains("--in-cluster"));
     assert_contains(replayed.stderr, &["port-forward", "only one replica"]);
 }
