@@ -7,6 +7,17 @@ use crate::inject::fixture;
 use crate::support::assert_contains;
 use crate::support::process::webhook_tap;
 
+/// What a chart holds in place of a configuration, if its webhook registers itself.
+pub const ROLE_TO_REGISTER: &str = "
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: policy}
+rules:
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingwebhookconfigurations]
+    verbs: [get, create, update]
+";
+
 /// The exit code and the output for these manifests.
 fn drill(manifests: &str, flags: &[&str]) -> (i32, String) {
     let folder = TestFolder::new().with("chart.yaml", manifests);
@@ -69,6 +80,19 @@ fn a_chart_that_gates_every_pod_is_stuck_on_its_own_and_on_the_network_plugins()
         ),
         (code, json)
     );
+}
+
+#[test]
+fn a_chart_whose_webhooks_register_themselves_is_not_called_safe() {
+    let service = "{apiVersion: v1, kind: Service, metadata: {name: policy}}";
+    for chart in [service, ROLE_TO_REGISTER] {
+        let (code, text) = drill(chart, &[]);
+        assert!(code == 0 && text.starts_with("unknown:"), "{text}");
+        assert_contains(text, &["hold no webhook configuration"]);
+    }
+    let whole = format!("{}\n---\n{ROLE_TO_REGISTER}", fixture("named-port.yaml"));
+    let (_, text) = drill(&whole, &[]);
+    assert!(text.starts_with("recovers:"), "{text}");
 }
 
 #[test]

@@ -19,6 +19,8 @@ pub struct Installed {
     pub configurations: Vec<WebhookConfiguration>,
     /// The titles of those that are from the files.
     pub from_files: BTreeSet<String>,
+    /// Whether the files seem to install webhooks that register themselves, and so are not in them.
+    pub has_unseen_webhooks: bool,
     pub catalog: ResourcesAndNamespaces,
     /// Services, workloads and pods.
     pub objects: Vec<Value>,
@@ -46,6 +48,7 @@ impl Installed {
             installed.read_pods_without_workload(cluster).await?;
         }
         installed.note_absent_namespaces();
+        installed.note_unseen_webhooks(&options.objects, cluster.is_some());
         Ok(installed)
     }
 
@@ -197,4 +200,38 @@ impl Installed {
             self.not_checked.push(NotChecked::new(what, reason));
         }
     }
+
+    /// Kyverno's chart, for one, holds no webhook configuration, only the right to create them.
+    /// Without a cluster, files that hold no webhook at all leave nothing to drill.
+    fn note_unseen_webhooks(&mut self, objects: &[Value], has_cluster: bool) {
+        let is_configuration = |object: &Value| {
+            [kinds::MUTATING.kind, kinds::VALIDATING.kind].contains(&object.kind())
+        };
+        let registers_itself =
+            !objects.iter().any(is_configuration) && objects.iter().any(may_create_configurations);
+        let is_empty = !has_cluster && Registration::all_in(&self.configurations).is_empty();
+        self.has_unseen_webhooks = registers_itself || is_empty;
+        if self.has_unseen_webhooks {
+            self.not_checked.push(NotChecked::new(
+                "the webhooks that these files install",
+                "they hold no webhook configuration. A webhook that registers itself shows only \
+                 once it runs, so drill the cluster then",
+            ));
+        }
+    }
+}
+
+/// Whether this is a ClusterRole that names the right to create webhook configurations.
+fn may_create_configurations(object: &Value) -> bool {
+    let allows = |rule: &Value| {
+        let names = |field, wanted: &[&str]| {
+            let mut listed = rule.list(field).iter().filter_map(Value::as_str);
+            listed.any(|name| wanted.contains(&name))
+        };
+        let resources = [kinds::MUTATING.plural, kinds::VALIDATING.plural, "*"];
+        names("/apiGroups", &["admissionregistration.k8s.io"])
+            && names("/resources", &resources)
+            && names("/verbs", &["create", "*"])
+    };
+    object.kind() == "ClusterRole" && object.list("/rules").iter().any(allows)
 }

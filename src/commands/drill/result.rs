@@ -161,7 +161,8 @@ impl<'a> Wording<'a> {
         let links = outcome.cycles.iter().take(1).flat_map(|cycle| &cycle.links);
         let cycles = &outcome.cycles[..outcome.cycles.len().min(MOST_CYCLES)];
         let mut result = outcome.recovery;
-        if down.iter().any(|webhook| has_no_rules_yet(webhook)) {
+        let misses_webhooks = kind == ScenarioKind::ColdStart && self.installed.has_unseen_webhooks;
+        if misses_webhooks || down.iter().any(|webhook| has_no_rules_yet(webhook)) {
             result = result.max(Recovery::Unknown);
         }
         Scenario {
@@ -372,9 +373,7 @@ pub fn limits_of(model: &ClusterModel, cluster: Option<&Cluster>) -> Vec<NotChec
         );
     }
     if model.webhooks.is_empty() {
-        let reason =
-            "none is installed or in the files; one that registers itself shows only once it runs";
-        return vec![NotChecked::new("any webhook", reason)];
+        return Vec::new();
     }
     if !model.has_network_plugin() {
         let reason = match cluster {

@@ -50,7 +50,9 @@ pub fn text(result: &DrillResult, style: Style) -> String {
         last += &format!("In a cold start: {}.\n", printable(&waves.join(" → ")));
     }
     last.extend(result.not_checked.iter().map(|note| note.line(style)));
-    paragraphs.push(last);
+    if !last.is_empty() {
+        paragraphs.push(last);
+    }
     paragraphs.join("\n")
 }
 

@@ -16,6 +16,7 @@ mod conversion;
 mod credentials;
 mod dashboard;
 mod differential;
+mod drill;
 mod incidents;
 mod key_formats;
 mod kubeconfigs;
