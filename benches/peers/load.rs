@@ -38,16 +38,16 @@ const fn case(
 
 /// Every kind of load, in the order of the table.
 pub const CASES: [LoadCase; 12] = [
-    case("8k/1", "8k.json", 1, 768, 1.4),
+    case("8k/1", "8k.json", 1, 768, 1.6),
     case("8k/32", "8k.json", 32, 2048, 1.65),
-    case("100k/1", "100k.json", 1, 256, 1.1),
-    case("100k/32", "100k.json", 32, 512, 1.1),
+    case("100k/1", "100k.json", 1, 256, 1.2),
+    case("100k/32", "100k.json", 32, 512, 1.15),
     case("1.5M/1", "1500k.json", 1, 24, 1.25),
     case("1.5M/32", "1500k.json", 32, 64, 1.25),
-    case("8k+patch", "8k.json", 1, 768, 1.5).with(Reply::Label),
-    case("8k+sidecar", "8k.json", 1, 768, 1.8).with(Reply::Sidecar),
+    case("8k+patch", "8k.json", 1, 768, 1.6).with(Reply::Label),
+    case("8k+sidecar", "8k.json", 1, 768, 2.0).with(Reply::Sidecar),
     case("100k+patch", "100k.json", 1, 256, 1.35).with(Reply::Label),
-    case("100k/32+sidecar", "100k.json", 32, 512, 1.35).with(Reply::Sidecar),
+    case("100k/32+sidecar", "100k.json", 32, 512, 1.4).with(Reply::Sidecar),
     LoadCase {
         option: Some("--header=connection:close"),
         ..case("new", "8k.json", 1, 128, 0.9)

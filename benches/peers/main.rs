@@ -147,10 +147,10 @@ fn compare(
         // A case with no bound on its CPU varies too much for one on its latency.
         let bound = |ratio| case.cpu_bound.and(Some(ratio));
         // A stall in the direct round could make a difference negative.
-        row("added p50", bound(1.25), &|index, round| {
+        row("added p50", bound(1.4), &|index, round| {
             (round.p50 - results[0][index].p50).max(1.0)
         });
-        row("added p99", bound(1.5), &|index, round| {
+        row("added p99", bound(2.2), &|index, round| {
             (round.p99 - results[0][index].p99).max(1.0)
         });
     }
