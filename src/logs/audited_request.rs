@@ -40,7 +40,7 @@ pub struct AuditedRequest {
     /// Why admission refused it, if it did.
     pub refusal: Option<AdmissionRefusal>,
     /// The policies that it failed, and whose bindings do not deny.
-    pub policy_failures: Vec<PolicyFailure>,
+    pub policy_failures: Vec<FailedPolicy>,
     /// The time in all mutating webhooks. The apiserver notes it only for a slow request.
     pub mutating_ms: Option<f64>,
     /// The same, of the slowest validating webhook.
@@ -61,7 +61,7 @@ pub struct AdmissionRefusal {
 /// A ValidatingAdmissionPolicy that a request failed, as a binding with the action Audit notes it.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct PolicyFailure {
+pub struct FailedPolicy {
     pub policy: String,
     #[serde(default)]
     pub message: String,
@@ -272,7 +272,7 @@ impl RequestReader<'_> {
     /// the policies with which `trace` times others, which always fail.
     fn read_policy_failures(&mut self) {
         let annotation = self.annotations.get(POLICY_FAILURE);
-        let mut failures: Vec<PolicyFailure> = annotation
+        let mut failures: Vec<FailedPolicy> = annotation
             .and_then(|text| serde_json::from_str(text).ok())
             .unwrap_or_default();
         failures.retain(|failure| {

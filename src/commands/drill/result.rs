@@ -323,6 +323,9 @@ fn requests_of(webhook: &Registration) -> Option<String> {
 
 /// What a drill of this model cannot know.
 pub fn limits_of(model: &ClusterModel, cluster: Option<&Cluster>) -> Vec<NotChecked> {
+    if model.webhooks.is_empty() {
+        return Vec::new();
+    }
     let mut notes = Vec::new();
     let mut note_on =
         |is_meant: &dyn Fn(usize, &Registration) -> bool, what: &str, reason: &str| {
@@ -371,9 +374,6 @@ pub fn limits_of(model: &ClusterModel, cluster: Option<&Cluster>) -> Vec<NotChec
             "the pods of",
             doubt,
         );
-    }
-    if model.webhooks.is_empty() {
-        return Vec::new();
     }
     if !model.has_network_plugin() {
         let reason = match cluster {
